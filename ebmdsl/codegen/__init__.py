@@ -1,0 +1,1 @@
+"""Writing a model out: Python for its tables and their derivatives, and the package around it."""

@@ -1,0 +1,72 @@
+"""The importable package that `ebmdsl compile` writes."""
+
+import keyword
+from collections.abc import Mapping
+from pathlib import Path
+
+from ebmdsl import files
+from ebmdsl.errors import FileError, UsageError
+from ebmdsl.runtime.program import INTERFACE_VERSION
+
+_MARK = '"""A model compiled by ebmdsl.'
+_INIT = (
+    _MARK
+    + ''' It needs NumPy and `ebmdsl.runtime`, but neither its source nor the compiler.
+
+`model` answers the same queries as in ebmdsl, and its methods are also functions of this package.
+"""
+
+from pathlib import Path
+
+from ebmdsl.runtime import open_package
+
+from .program import PROGRAM
+
+
+def load(backend={backend!r}, dtype={dtype!r}, threads={threads!r}):
+    """Another copy of the model, with its own parameters."""
+    return open_package(PROGRAM, str(Path(__file__).parent), {interface}, backend, dtype, threads)
+
+
+model = load()
+params = model.params
+read = model.read
+vocabulary = model.vocabulary
+predict = model.predict
+nbest = model.nbest
+energy = model.energy
+free_energy = model.free_energy
+marginals = model.marginals
+sample = model.sample
+loss_and_grad = model.loss_and_grad
+'''
+)
+_KERNEL_FILES = ("chain.c", "sparse.c")
+
+
+def write_package(
+    folder: files.PathLike, program: str, trained: bytes, kernels: Mapping[str, str], options: Mapping[str, object]
+) -> None:
+    target = Path(folder)
+    name = target.resolve().name
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"Python could not import a package named '{name}'; use letters, digits and underscores")
+    init = _INIT.format(interface=INTERFACE_VERSION, **options)
+    try:
+        if target.exists() and any(target.iterdir()) and not _is_ours(target):
+            raise FileError(f"{folder}: this folder holds other files; name a new or empty one")
+        target.mkdir(parents=True, exist_ok=True)
+        for stale in _KERNEL_FILES:
+            (target / stale).unlink(missing_ok=True)
+        for stale_code in target.glob("__pycache__/*.pyc"):  # a rewrite within a second would go unnoticed
+            stale_code.unlink()
+    except OSError as error:
+        raise FileError(f"{folder}: cannot write a package there: {error.strerror}") from None
+    for file, text in {"__init__.py": init, "program.py": program, **kernels}.items():
+        files.write_atomically(target / file, text.encode())
+    files.write_atomically(target / "model.safetensors", trained)
+
+
+def _is_ours(folder: Path) -> bool:
+    init = folder / "__init__.py"
+    return init.is_file() and init.read_bytes().startswith(_MARK.encode())

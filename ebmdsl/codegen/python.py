@@ -1,0 +1,207 @@
+"""An array function as Python source."""
+
+import collections
+import itertools
+import keyword
+import string
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ebmdsl.runtime import ops
+from ebmdsl.tensor.functions import ArrayFunction
+from ebmdsl.tensor.ir import Axis, Tensor, axes_of, in_order
+
+_RESERVED = {"np", "ops", "batch", "params", "gradient", "evaluate", "backward", "len", "inf", "nan", *keyword.kwlist}
+_COMPARE, _SIGN, _ATOM = 1, 7, 9
+_INFIX = {
+    "less": ("<", _COMPARE),
+    "less_equal": ("<=", _COMPARE),
+    "equal": ("==", _COMPARE),
+    "not_equal": ("!=", _COMPARE),
+    "bitwise_or": ("|", 2),
+    "bitwise_and": ("&", 3),
+    "add": ("+", 5),
+    "subtract": ("-", 5),
+    "multiply": ("*", 6),
+    "divide": ("/", 6),
+    "power": ("**", 8),
+}
+# A longer expression gets a line and a name of its own.
+_LONGEST_INLINE = 44
+
+
+class _Code(NamedTuple):
+    text: str
+    precedence: int = _ATOM
+
+    def within(self, precedence: int) -> str:
+        return self.text if self.precedence >= precedence else f"({self.text})"
+
+
+def comment(text: str) -> str:
+    """The user's text, unable to end the comment that holds it."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
+    return _Writer(function).write(name, purpose)
+
+
+class _Writer:
+    def __init__(self, function: ArrayFunction) -> None:
+        self._function = function
+        self._code: dict[Tensor, _Code] = {}
+        self._taken = set(_RESERVED)
+        self._lines: list[list[str]] = [[], [], []]  # of each stage
+        forward = [*function.checks, *function.fixed, *function.values]
+        backward = [*function.leaf_gradients.values(), *function.query_gradients]
+        features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == "product"]
+        self._order = in_order([*function.queries, *function.seeds, *forward, *backward])
+        # What only the derivative needs waits for it, unless the batch alone decides it.
+        early = set(in_order([*function.queries, *forward]))
+        self._stage = {t: t.stage if t in early or t.stage == 0 else 2 for t in self._order}
+        self._uses: dict[Tensor, list[int]] = collections.defaultdict(list)
+        for tensor in self._order:
+            for arg in tensor.args:
+                self._uses[_unlabelled(arg)] += [] if tensor.op == "relabel" else [self._stage[tensor]]
+        for stage, roots in enumerate([function.fixed, function.values, backward + features]):
+            for root in roots:
+                self._uses[_unlabelled(root)].append(stage)
+
+    def write(self, name: str, purpose: str) -> str:
+        function = self._function
+        for tensor in self._order:
+            self._emit(tensor)
+        prepare, evaluate, backward = self._lines
+        backward += [self._accumulate(leaf, gradient) for leaf, gradient in function.leaf_gradients.items()]
+        body, callback = [f"# {comment(purpose)}", *prepare], "None"
+        if function.values or not function.fixed:
+            arguments = ["gradient", *self._texts(function.seeds)]
+            evaluate += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
+            arguments = ["params", *self._texts(function.queries)]
+            body += ["", *_definition("evaluate", arguments, evaluate, f"{self._list(function.values)}, backward"), ""]
+            callback = "evaluate"
+        return "\n".join(_definition(name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
+
+    def _texts(self, tensors: Sequence[Tensor]) -> list[str]:
+        return [self._code[tensor].text for tensor in tensors]
+
+    def _list(self, tensors: Sequence[Tensor]) -> str:
+        return f"[{', '.join(self._texts(tensors))}]"
+
+    def _accumulate(self, leaf: Tensor, gradient: Tensor) -> str:
+        value = self._code[gradient].text
+        if leaf.op == "product":
+            return f"gradient.add_product({leaf.data[0]!a}, {leaf.data[1]}, {self._code[leaf.args[0]].text}, {value})"
+        method = {"param": "add(", "entries": "add_entries(", "input": "add_input(batch, "}[leaf.op]
+        return f"gradient.{method}{leaf.data!a}, {value})"
+
+    def _emit(self, tensor: Tensor) -> None:
+        if tensor.op in ("query", "seed"):
+            self._code[tensor] = _Code(self._new_name(tensor))
+            return
+        code, stage = self._expression(tensor), self._stage[tensor]
+        is_brief = self._uses[tensor] == [stage] and len(code.text) <= _LONGEST_INLINE and not tensor.name
+        if tensor in self._function.checks:
+            self._lines[stage].append(code.text)
+        elif is_brief or tensor.op in ("const", "relabel") or code.text == "batch.count":
+            self._code[tensor] = code
+        else:
+            self._code[tensor] = _Code(self._new_name(tensor))
+            axes = f"  # [{comment(', '.join(axis.name for axis in tensor.axes))}]" if tensor.axes else ""
+            self._lines[stage].append(f"{self._code[tensor].text} = {code.text}{axes}")
+
+    def _new_name(self, tensor: Tensor) -> str:
+        wish = unicodedata.normalize("NFKC", tensor.name or "").strip("_")
+        if wish.isidentifier():
+            candidates = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
+        else:
+            candidates = itertools.chain(f"{'d' if tensor.stage == 2 else 'v'}{n}" for n in itertools.count(1))
+        name = next(candidate for candidate in candidates if candidate not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def _lined_up(self, tensor: Tensor, axes: Sequence[Axis]) -> _Code:
+        """The tensor, such that NumPy's broadcasting puts its axes where they are in `axes`."""
+        code = self._code[tensor]
+        order = [tensor.axes.index(axis) for axis in axes if axis in tensor.axes]
+        if order != sorted(order):
+            code = _Code(code.within(_ATOM) + (".T" if len(order) == 2 else f".transpose{tuple(order)}"))
+        places = list(itertools.dropwhile("None".__eq__, (":" if axis in tensor.axes else "None" for axis in axes)))
+        return _Code(f"{code.within(_ATOM)}[{', '.join(places)}]") if "None" in places else code
+
+    def _expression(self, tensor: Tensor) -> _Code:
+        op, args, data = tensor.op, tensor.args, tensor.data
+        texts = self._texts(args)
+        match op:
+            case "const":
+                return _Code(repr(data), _SIGN if repr(data).startswith("-") else _ATOM)
+            case "call" if data[0] is None:
+                return _Code(".".join([*texts, data[2]]))
+            case "call":
+                return _call(data[0], *data[1], *texts)
+            case "iota":
+                return _call("np.arange", *texts)
+            case "param":
+                return _Code(f"params[{data!a}]")
+            case "input":
+                return _call("batch.column", ascii(data))
+            case "entries":
+                return _call("params.entries", ascii(data))
+            case "entry_count":
+                return _Code(f"len(params.entries({data!a}))")
+            case "product":
+                return _call("params.product", ascii(data[0]), str(data[1]), *texts)
+            case "relabel":
+                return self._code[args[0]]
+            case "arrange":
+                code = self._lined_up(args[0], tensor.axes)
+                return _call("np.broadcast_to", code.text, _tuple(texts[1:])) if texts[1:] else code
+            case "gather":
+                return _call("ops.gather", texts[0], *self._indices(args[1:]))
+            case "scatter":
+                return _call("ops.scatter_add", texts[0], _tuple(texts[1 + data :]), *self._indices(args[1 : 1 + data]))
+            case "total" | "least" | "logsumexp":
+                gone = [str(place) for place, axis in enumerate(args[0].axes) if axis not in tensor.axes]
+                return _call(f"ops.{op}", *texts, _tuple(gone))
+            case "segment_sum" | "segment_min" | "segment_logsumexp":
+                return _call(f"ops.{op}", *texts)
+            case "contract" | "contract_seed":
+                letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
+                left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))
+                return _call(f"ops.{op}", f"'{left},{right}->{result}'", *texts)
+        return self._elementwise(tensor, [self._lined_up(arg, tensor.axes) for arg in args])
+
+    def _indices(self, indices: Sequence[Tensor]) -> list[str]:
+        return [self._lined_up(index, axes_of(indices)).text for index in indices]
+
+    def _elementwise(self, tensor: Tensor, operands: Sequence[_Code]) -> _Code:
+        op, texts = tensor.op, [operand.text for operand in operands]
+        if op in _INFIX:
+            symbol, precedence = _INFIX[op]
+            left = operands[0].within(precedence + (op == "power" or precedence == _COMPARE))
+            return _Code(f"{left} {symbol} {operands[1].within(precedence + 1)}", precedence)
+        if op == "negative":
+            return _Code(f"-{operands[0].within(_SIGN + 1)}", _SIGN)
+        if op == "map":
+            return _call(tensor.data[0], *tensor.data[1], *texts)
+        function = {"real": "batch.real", "int": "ops.whole"}.get(op)
+        return _call(function or f"{'ops' if hasattr(ops, op) else 'np'}.{op}", *texts)
+
+
+def _unlabelled(tensor: Tensor) -> Tensor:
+    return tensor.args[0] if tensor.op == "relabel" else tensor
+
+
+def _call(function: str, *arguments: str) -> _Code:
+    return _Code(f"{function}({', '.join(arguments)})")
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _definition(name: str, arguments: Sequence[str], body: Sequence[str], result: str) -> list[str]:
+    lines = [*itertools.dropwhile(lambda line: not line, body), f"return {result}"]
+    return [f"def {name}({', '.join(arguments)}):", *(f"    {line}" if line else "" for line in lines)]

@@ -1,0 +1,141 @@
+"""Every fault of the user's, and how one is shown: file, line, caret and hint."""
+
+import difflib
+import unicodedata
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The characters `start:end` of a source."""
+
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def line(self) -> int:
+        return self.source.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.source.text[self.start : self.end].split())
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    message: str
+    span: Span | None = None
+    hint: str | None = None
+    severity: str = "error"
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}: {self.message}"]
+        if span := self.span:
+            text = span.source.text.split("\n")[span.line - 1].replace("\t", " ")
+            before, marked = text[: span.column - 1], text[span.column - 1 :][: span.end - span.start]
+            margin = " " * len(str(span.line))
+            lines = [
+                f"{span}:{span.column}: {lines[0]}",
+                f"  {span.line} | {text}",
+                f"  {margin} | {' ' * _cells(before)}{'^' * max(1, _cells(marked))}",
+            ]
+        if self.hint:
+            lines.append(f"  hint: {self.hint}")
+        return "\n".join(lines)
+
+
+def _cells(text: str) -> int:
+    """How many terminal cells the text takes."""
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+
+
+class EbmError(Exception):
+    """A fault in the user's model, data, files or arguments."""
+
+
+class ModelError(EbmError):
+    """One or more faults in `.ebm` source."""
+
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        super().__init__(diagnostics)
+        self.diagnostics = tuple(diagnostics)
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.diagnostics))
+
+
+class PlanError(ModelError):
+    """A valid model, or a query on it, for which there is no algorithm."""
+
+
+class DataError(EbmError):
+    """Data that cannot be read, or does not fit the model."""
+
+
+class ImpossibleError(DataError):
+    """A sample whose labels, or all of whose configurations, are forbidden."""
+
+
+class NumericError(EbmError):
+    """An energy or a loss that is not a number."""
+
+
+class UsageError(EbmError):
+    """A wrong argument, or a call in the wrong order."""
+
+
+class BackendError(EbmError):
+    """A back end that is missing or failed to build."""
+
+
+class FileError(EbmError):
+    """A file that cannot be opened or written."""
+
+
+class DamagedFileError(FileError):
+    """A trained file that is cut short, altered or of another kind."""
+
+
+class NewerFileError(FileError):
+    """A trained file in a format that a later ebmdsl wrote."""
+
+
+class EbmWarning(UserWarning):
+    """Something that the user should know, though the work goes on."""
+
+
+def fault(message: str, span: Span | None, hint: str | None = None) -> ModelError:
+    return ModelError([Diagnostic(message, span, hint)])
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, EbmWarning, stacklevel=2)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    folded = {candidate.casefold(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1)
+    return f"did you mean '{folded[close[0]]}'?" if close else None
+
+
+def unknown_choice(what: str, name: object, known: Iterable[str]) -> str:
+    """A message for a name that is not among the known ones."""
+    names = list(known)
+    choices = f"choose from {', '.join(names)}" if names else "there are none"
+    return f"unknown {what} {name!r}; {did_you_mean(str(name), names) or choices}"

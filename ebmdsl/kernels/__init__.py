@@ -1,0 +1,1 @@
+"""The algorithms: in C (`*.h`, bound by `native`) and in NumPy (`reference`)."""

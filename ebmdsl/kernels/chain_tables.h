@@ -1,0 +1,166 @@
+/* A batch of chains, and its tables as padded rows.
+ * EBM_WIDTH is the number of labels, rounded up to whole cache lines. */
+#ifndef EBM_CHAIN_TABLES_H
+#define EBM_CHAIN_TABLES_H
+
+#include "vector.h"
+
+#define VECTORS (EBM_WIDTH / LANES)
+#define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++)
+/* Products hold STRIP vectors of a row in registers, WAYS times over to hide the adder's latency. */
+#define STRIP (VECTORS <= 8 ? VECTORS : VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1)
+#define WAYS (STRIP <= 2 ? 4 : STRIP <= 4 ? 2 : 1)
+
+typedef union {
+  vec vectors[VECTORS];
+  real at[EBM_WIDTH];
+} Row;
+
+enum { OVER_ALL, OVER_TRUTH, OVER_WRONG };
+enum { NO_LINK = -1 };
+
+/* Mirrors `Chains` in interface.py. */
+typedef struct {
+  int64_t samples, labels, link_count, over;
+  const int64_t *starts;  /* [samples + 1] */
+  const real *unary;      /* [positions, labels] */
+  const real *links;      /* [link_count, labels before, labels after] */
+  const int32_t *link_at; /* [positions]: the table that leads into a position */
+  const int32_t *given;   /* [positions]: the label, or a negative number for none */
+} Chains;
+
+INLINE mask labels_below(int v, int64_t bound) {
+  return (mask)(lane_numbers() + (lane_bits)(v * LANES) < (lane_bits)bound);
+}
+
+/* Copy `count` energies and pad them with inf. Reads no further than `end`. */
+INLINE void load_padded(Row *row, const real *from, int64_t count, const real *end) {
+  if (end - from >= EBM_WIDTH) {
+    EACH_VECTOR(v) row->vectors[v] = pick(labels_below(v, count), load_unaligned(from + v * LANES), splat(INF));
+  } else {
+    EACH_VECTOR(v) row->vectors[v] = splat(INF);
+    memcpy(row->at, from, count * sizeof(real));
+  }
+}
+
+INLINE void add_unpadded(real *restrict to, const Row *row, real weight, int64_t count) {
+  int64_t k = 0;
+  for (; k + LANES <= count; k += LANES) {
+    vec sum = load_unaligned(to + k) + weight * row->vectors[k / LANES];
+    memcpy(to + k, &sum, sizeof sum);
+  }
+  for (; k < count; k++) to[k] += weight * row->at[k];
+}
+
+INLINE void fill_row(Row *row, real value) { EACH_VECTOR(v) row->vectors[v] = splat(value); }
+
+INLINE real least_of_row(const Row *row) {
+  vec least = splat(INF);
+  EACH_VECTOR(v) least = lesser(least, row->vectors[v]);
+  return least_lane(least);
+}
+
+INLINE real sum_of_row(const Row *row) {
+  vec sum = splat(0);
+  EACH_VECTOR(v) sum += row->vectors[v];
+  return sum_lanes(sum);
+}
+
+/* The energies at a position. Over `truth`, all but the given label are impossible. */
+INLINE void load_unary(Row *row, const Chains *chains, int64_t at) {
+  const real *from = chains->unary + at * chains->labels;
+  if (chains->over == OVER_TRUTH && chains->given[at] >= 0) {
+    fill_row(row, INF);
+    row->at[chains->given[at]] = from[chains->given[at]];
+  } else {
+    load_padded(row, from, chains->labels, chains->unary + chains->starts[chains->samples] * chains->labels);
+  }
+}
+
+INLINE const real *link_table(const Chains *chains, int64_t index) {
+  return chains->links + index * chains->labels * chains->labels;
+}
+
+#define SCRATCH_ROWS 65
+
+/* A call's working memory: the link table in use, which is prepared once for all the positions that
+ * share it, and some spare rows. Rows can be too large for the stack. */
+typedef struct {
+  int64_t index;
+  int has_factors, has_transpose, has_gradient;
+  real least;
+  Row *scratch;
+  Row *energy;
+  Row *factors;   /* exp(-beta (energy - least)) */
+  Row *transpose; /* of the factors */
+  Row *gradient;  /* not yet added to `gradients` */
+  real *gradients;
+} Link;
+
+static int open_link(Link *link, const Chains *chains, real *gradients) {
+  int64_t rows = chains->link_count ? chains->labels : 0;
+  Row *memory = allocate_lines((SCRATCH_ROWS + 4 * rows) * sizeof(Row));
+  if (!memory) return 0;
+  Row *tables = memory + SCRATCH_ROWS;
+  *link = (Link){.index = NO_LINK, .scratch = memory, .energy = tables, .factors = tables + rows,
+                 .transpose = tables + 2 * rows, .gradient = tables + 3 * rows, .gradients = gradients};
+  return 1;
+}
+
+static void flush_link_gradient(Link *link, const Chains *chains) {
+  int64_t labels = chains->labels;
+  if (link->has_gradient)
+    for (int64_t j = 0; j < labels; j++)
+      add_unpadded(link->gradients + (link->index * labels + j) * labels, &link->gradient[j], 1, labels);
+  link->has_gradient = 0;
+}
+
+static void close_link(Link *link, const Chains *chains) {
+  flush_link_gradient(link, chains);
+  free(link->scratch);
+}
+
+static void switch_link(Link *link, const Chains *chains, int64_t index) {
+  flush_link_gradient(link, chains);
+  const real *table = link_table(chains, index), *end = link_table(chains, chains->link_count);
+  for (int64_t j = 0; j < chains->labels; j++)
+    load_padded(&link->energy[j], table + j * chains->labels, chains->labels, end);
+  link->index = index;
+  link->has_factors = link->has_transpose = 0;
+}
+
+INLINE void use_link(Link *link, const Chains *chains, int64_t index) {
+  if (link->index != index) switch_link(link, chains, index);
+}
+
+INLINE Row *link_gradient(Link *link, const Chains *chains) {
+  if (!link->has_gradient) memset(link->gradient, 0, chains->labels * sizeof(Row));
+  link->has_gradient = 1;
+  return link->gradient;
+}
+
+/* out[k] = the semiring's sum over j of TIMES(in[j], table[j][k]). */
+#define DEFINE_PRODUCT(name, ZERO, PLUS, TIMES)                                                \
+  INLINE void name(Row *restrict out, const Row *in, const Row *table, int64_t labels) {      \
+    for (int first = 0; first < VECTORS; first += STRIP) {                                     \
+      vec sums[WAYS][STRIP];                                                                   \
+      UNROLL for (int w = 0; w < WAYS; w++) UNROLL for (int v = 0; v < STRIP; v++) sums[w][v] = splat(ZERO); \
+      int64_t j = 0;                                                                           \
+      for (; j + WAYS <= labels; j += WAYS)                                                    \
+        UNROLL for (int w = 0; w < WAYS; w++) UNROLL for (int v = 0; v < STRIP; v++)           \
+          sums[w][v] = PLUS(sums[w][v], TIMES(splat(in->at[j + w]), table[j + w].vectors[first + v])); \
+      for (; j < labels; j++)                                                                  \
+        UNROLL for (int v = 0; v < STRIP; v++)                                                 \
+          sums[0][v] = PLUS(sums[0][v], TIMES(splat(in->at[j]), table[j].vectors[first + v])); \
+      UNROLL for (int v = 0; v < STRIP; v++) {                                                 \
+        UNROLL for (int w = 1; w < WAYS; w++) sums[0][v] = PLUS(sums[0][v], sums[w][v]);       \
+        out->vectors[first + v] = sums[0][v];                                                  \
+      }                                                                                        \
+    }                                                                                          \
+  }
+#define ADD(a, b) ((a) + (b))
+#define MULTIPLY(a, b) ((a) * (b))
+DEFINE_PRODUCT(min_sum_product, INF, lesser, ADD)
+DEFINE_PRODUCT(sum_product, 0, ADD, MULTIPLY)
+
+#endif

@@ -1,0 +1,87 @@
+"""What every back end's kernels take and give."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Over = Literal["all", "truth", "wrong"]
+
+NO_LINK = -1
+LINE_BYTES = 64
+
+
+def padded_width(count: int, dtype: DTypeLike) -> int:
+    """`count` numbers, rounded up to whole cache lines."""
+    per_line = LINE_BYTES // np.dtype(dtype).itemsize
+    return max(1, -(-count // per_line)) * per_line
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An array that starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + LINE_BYTES, np.uint8)
+    skip = -memory.ctypes.data % LINE_BYTES
+    return memory[skip : skip + size].view(dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Chains:
+    """One chain of positions a sample, joined end to end. Energies are finite or +inf."""
+
+    starts: Array  # int64 [samples + 1]
+    unary: Array  # [positions, labels]
+    links: Array  # [tables, labels before, labels after]
+    link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
+    given: Array  # int32 [positions]: the label, or a negative number for none
+
+
+@dataclass(frozen=True)
+class ChainPass:
+    """The result of a forward pass."""
+
+    values: Array  # float64 [samples]
+    path: Array  # int32 [positions]: the best labels, where beta is inf and the value finite
+    # Given a weight a sample, adds to the gradients of `unary` and, unless it is None, of `links`.
+    backward: Callable[[Array, Array, Array | None], None]
+
+
+@dataclass(frozen=True)
+class SparseProduct:
+    """For each row of the result, what to add up: whole rows of a matrix, and single entries of a vector.
+
+    A frequent feature has weights for most labels and adds them as a row; a rare one has one or two.
+    Scales are the features' values, or None where all are 1.
+    """
+
+    columns: int
+    wide_starts: Array  # int64 [rows + 1]
+    wide_rows: Array  # int32
+    wide_scales: Array | None
+    single_starts: Array  # int64 [rows + 1]
+    single_entries: Array  # int32
+    single_columns: Array  # int32
+    single_scales: Array | None
+
+
+class Kernels(Protocol):
+    name: str
+
+    def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
+        """The soft minimum of each sample's energy; the minimum for beta = inf."""
+
+    def chain_best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
+        """Paths [count, positions] and their energies [count, samples], inf where there are no more."""
+
+    def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
+        """Like `chain_best`, with a random path for each row of `uniforms` [count, positions]."""
+
+    def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
+        """The sums [rows, columns]. `wide` is aligned and padded."""
+
+    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
+        """Add the gradients of `wide` and `entries` to those arrays."""

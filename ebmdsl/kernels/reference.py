@@ -1,0 +1,50 @@
+"""The NumPy back end: the plain statement of each algorithm, and the reference for the others."""
+
+import math
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array, ChainPass, Chains, Over, SparseProduct
+from ebmdsl.kernels.reference_chain import Trellis
+
+
+class ReferenceKernels:
+    name = "numpy"
+
+    def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
+        trellis = Trellis(chains, over, beta)
+        if beta < math.inf:
+            return ChainPass(trellis.values, np.zeros_like(chains.given), trellis.add_marginals)
+        path = trellis.trace_back()
+        return ChainPass(trellis.values, path, lambda *gradient: trellis.add_path(path, *gradient))
+
+    def chain_best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
+        return Trellis(chains, over, math.inf).best_paths(count)
+
+    def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
+        trellis = Trellis(chains, over, beta)
+        paths = np.array([trellis.trace_back(row) for row in uniforms])
+        energies = np.array([trellis.path_energies(path) for path in paths])
+        return paths, np.where(trellis.values < np.inf, energies, np.inf)
+
+    def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
+        out = np.zeros((len(product.wide_starts) - 1, product.columns), wide.dtype)
+        rows = wide[product.wide_rows, : product.columns]
+        np.add.at(out, _owners(product.wide_starts), _scaled(rows, product.wide_scales))
+        singles = _scaled(entries[product.single_entries], product.single_scales)
+        np.add.at(out, (_owners(product.single_starts), product.single_columns), singles)
+        return out
+
+    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
+        rows = _scaled(seed[_owners(product.wide_starts)], product.wide_scales)
+        np.add.at(wide[:, : product.columns], product.wide_rows, rows)
+        singles = seed[_owners(product.single_starts), product.single_columns]
+        np.add.at(entries, product.single_entries, _scaled(singles, product.single_scales))
+
+
+def _owners(starts: Array) -> Array:
+    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+
+def _scaled(values: Array, scales: Array | None) -> Array:
+    return values if scales is None else np.asarray((values.T * scales).T)

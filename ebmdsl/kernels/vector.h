@@ -1,0 +1,132 @@
+/* Vectors of the widest kind that the processor has, and arithmetic on them.
+ * The including file defines EBM_DOUBLE as 0 or 1. */
+#ifndef EBM_VECTOR_H
+#define EBM_VECTOR_H
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#if EBM_DOUBLE
+typedef double real;
+typedef int64_t lane_bits;
+#define X86(name) name##_pd
+#else
+typedef float real;
+typedef int32_t lane_bits;
+#define X86(name) name##_ps
+#endif
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define X86_MIN X86(_mm512_min)
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#define X86_MIN X86(_mm256_min)
+#else
+#define VECTOR_BYTES 16
+#if defined(__SSE2__)
+#define X86_MIN X86(_mm_min)
+#endif
+#endif
+
+/* Padded rows are whole cache lines, whatever the vector width, so Python need not know it. */
+#define LINE_BYTES 64
+#define LANES ((int)(VECTOR_BYTES / sizeof(real)))
+#define INF ((real)INFINITY)
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
+typedef lane_bits mask __attribute__((vector_size(VECTOR_BYTES)));
+
+enum { EBM_OK, EBM_NO_MEMORY };
+
+INLINE vec splat(real x) { return x - (vec){0}; }
+
+INLINE vec load_unaligned(const real *from) {
+  vec x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+INLINE vec pick(mask where, vec yes, vec no) { return (vec)((where & (mask)yes) | (~where & (mask)no)); }
+
+INLINE mask lane_numbers(void) {
+  mask numbers = {0};
+  for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+INLINE vec lesser(vec a, vec b) {
+#ifdef X86_MIN
+  return X86_MIN(a, b);
+#else
+  return pick((mask)(a < b), a, b);
+#endif
+}
+
+INLINE real least_lane(vec x) {
+#if defined(__AVX512F__)
+  return X86(_mm512_reduce_min)(x);
+#else
+  UNROLL for (int half = LANES / 2; half; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) x[i] = x[i + half] < x[i] ? x[i + half] : x[i];
+  return x[0];
+#endif
+}
+
+INLINE real sum_lanes(vec x) {
+#if defined(__AVX512F__)
+  return X86(_mm512_reduce_add)(x);
+#else
+  UNROLL for (int half = LANES / 2; half; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) x[i] += x[i + half];
+  return x[0];
+#endif
+}
+
+/* exp(x) for x up to about 0. Exactly 0 for NaN and below the smallest normal number, so that
+ * exp(-inf) and exp(inf - inf) both mean "impossible". */
+INLINE vec exp_or_zero(vec x) {
+#if EBM_DOUBLE
+  const real lowest = -708, rounder = 0x1.8p52, ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
+  const int degree = 13, mantissa_bits = 52, exponent_bias = 1023;
+#else
+  const real lowest = -87, rounder = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+  const int degree = 7, mantissa_bits = 23, exponent_bias = 127;
+#endif
+  static const real inverse_factorial[] = {
+      1.0,        1.0,         1.0 / 2,      1.0 / 6,       1.0 / 24,       1.0 / 120,       1.0 / 720,
+      1.0 / 5040, 1.0 / 40320, 1.0 / 362880, 1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600, 1.0 / 6227020800};
+  mask visible = (mask)(x > splat(lowest));
+  x = pick(visible, x, splat(0));
+  vec shifted = x * (real)1.4426950408889634 + rounder, power = shifted - rounder;
+  vec rest = x - power * ln2_high - power * ln2_low, series = splat(inverse_factorial[degree]);
+  _Pragma("GCC unroll 13") for (int n = degree - 1; n >= 0; n--) series = series * rest + inverse_factorial[n];
+  mask scale = ((mask)shifted - (mask)splat(rounder) + exponent_bias) << mantissa_bits;
+  return (vec)(visible & (mask)(series * (vec)scale));
+}
+
+static inline void *allocate_lines(size_t bytes) {
+  return aligned_alloc(LINE_BYTES, (bytes / LINE_BYTES + 1) * LINE_BYTES);
+}
+
+/* Subnormal numbers cost some processors a hundred cycles each, and no result depends on them. */
+#if defined(__SSE2__)
+INLINE unsigned flush_subnormals(void) {
+  unsigned before = _mm_getcsr();
+  _mm_setcsr(before | 0x8040);
+  return before;
+}
+INLINE void restore_subnormals(unsigned before) { _mm_setcsr(before); }
+#else
+INLINE unsigned flush_subnormals(void) { return 0; }
+INLINE void restore_subnormals(unsigned before) { (void)before; }
+#endif
+
+#endif

@@ -1,0 +1,1 @@
+"""Optimisers, the training loop, and the figures of an evaluation."""

@@ -1,0 +1,133 @@
+"""Limited-memory BFGS."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ebmdsl.errors import ImpossibleError, NumericError
+from ebmdsl.kernels.interface import Array
+
+Function = Callable[[Array], tuple[float, Array]]
+
+_MEMORY = 10
+_SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
+_MOST_TRIALS = 25
+# Converged: the objective fell by less than this share of itself over so many iterations.
+_TOLERANCE, _PERIOD = 1e-5, 10
+
+
+class _Curvature:
+    """The last steps s and changes of gradient y.
+
+    The two-loop recursion runs on their inner products, so that an iteration reads the long vectors just
+    twice, each time in one matrix product.
+    """
+
+    def __init__(self, gradient: Array) -> None:
+        self._vectors = np.zeros((2 * _MEMORY, len(gradient)), gradient.dtype)  # s, y, s, y, ...
+        self._with_y = np.zeros((2 * _MEMORY, _MEMORY))  # each vector times each y
+        self._with_gradient = np.zeros(2 * _MEMORY)
+        self._slots: deque[int] = deque()  # oldest first
+        self._rows = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def forget(self) -> None:
+        self._slots.clear()
+
+    def record(self, step: Array, old_gradient: Array, gradient: Array) -> None:
+        free = [slot for slot in range(_MEMORY) if slot not in self._slots]
+        slot = free[0] if free else self._slots.popleft()
+        self._rows = rows = max(self._rows, 2 * slot + 2)
+        self._vectors[2 * slot] = step
+        change = np.subtract(gradient, old_gradient, out=self._vectors[2 * slot + 1])
+        before = self._with_gradient.copy()
+        self._with_gradient[:rows] = self._vectors[:rows] @ gradient
+        self._with_y[:, slot] = self._with_gradient - before
+        self._with_y[2 * slot : 2 * slot + 2, slot] = step @ change, change @ change
+        self._with_y[2 * slot + 1] = self._with_y[1::2, slot]
+        if (self._with_y[2 * slot : 2 * slot + 2, slot] > 0).all():
+            self._slots.append(slot)
+
+    def direction(self, gradient: Array) -> Array:
+        if not self._slots:
+            return np.asarray(-gradient / np.linalg.norm(gradient))
+        s_y, y_y = self._with_y[0::2], self._with_y[1::2]
+        alpha, weights = np.zeros(_MEMORY), np.zeros(2 * _MEMORY)
+        for i in reversed(self._slots):
+            alpha[i] = (self._with_gradient[2 * i] - s_y[i] @ alpha) / s_y[i, i]
+        scale = s_y[self._slots[-1], self._slots[-1]] / y_y[self._slots[-1], self._slots[-1]]
+        weights[1::2] = -scale * alpha
+        for i in self._slots:
+            along_y = scale * (self._with_gradient[2 * i + 1] - y_y[i] @ alpha) + weights[0::2] @ s_y[:, i]
+            weights[2 * i] = alpha[i] - along_y / s_y[i, i]
+        direction: Array = (-weights[: self._rows]).astype(gradient.dtype) @ self._vectors[: self._rows]
+        direction -= gradient.dtype.type(scale) * gradient
+        return direction
+
+
+def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
+    """The start and then each iterate, with its value, until convergence."""
+    value, gradient = function(point)
+    yield point, value
+    curvature, recent = _Curvature(gradient), deque([value], maxlen=_PERIOD + 1)
+    floor = _TOLERANCE * abs(value)  # so that an objective which tends to 0 converges too
+    while gradient.any():
+        found = _line_search(function, point, value, gradient, curvature.direction(gradient))
+        if found is None:
+            if not curvature:
+                return  # as near as this precision allows
+            curvature.forget()
+            continue
+        step, point, value, new_gradient = found
+        curvature.record(step, gradient, new_gradient)
+        gradient = new_gradient
+        yield point, value
+        recent.append(value)
+        if len(recent) > _PERIOD and recent[0] - value <= _TOLERANCE * max(abs(value), floor):
+            return
+
+
+def _line_search(
+    function: Function, start: Array, value: float, gradient: Array, direction: Array
+) -> tuple[Array, Array, float, Array] | None:
+    """A step that meets Wolfe's conditions, or failing that one that lowers the value."""
+    slope = float(gradient @ direction)
+    length, has_overshot = 1.0, False
+    best, fault = None, None
+    for _ in range(_MOST_TRIALS if slope < 0 else 0):
+        step = direction if length == 1 else direction * direction.dtype.type(length)
+        point = start + step
+        try:
+            reached, new_gradient = function(point)
+        except (NumericError, ImpossibleError) as error:  # a step too far overflows, or leaves a function's domain
+            reached, new_gradient, fault = math.inf, gradient, error
+        if reached < value + _SUFFICIENT_DECREASE * length * slope:
+            best = step, point, reached, new_gradient
+            if has_overshot or float(new_gradient @ direction) >= _CURVATURE * slope:
+                break
+            length *= 4
+        elif best or -length * slope < np.finfo(start.dtype).eps * abs(value) / 16:
+            break
+        else:  # towards the least point of the parabola through what is known
+            has_overshot = True
+            guess = -slope * length**2 / (2 * (reached - value - slope * length))
+            length = min(max(guess, 0.1 * length), 0.5 * length)
+    if best is None and fault is not None:
+        raise NumericError(str(fault))
+    return best
+
+
+def iterations_left(values: Sequence[float]) -> int | None:
+    """An estimate from the latest values, if their gains keep shrinking as they have."""
+    span = min((len(values) - 1) // 2, 2 * _PERIOD)
+    if span < 2:
+        return None
+    earlier, later = values[-1 - 2 * span] - values[-1 - span], values[-1 - span] - values[-1]
+    goal = _TOLERANCE * abs(values[-1]) * span / _PERIOD
+    if not earlier > later > 0 < goal:
+        return None
+    return max(1, math.ceil(span * math.log(goal / later) / math.log(later / earlier)))

@@ -1,0 +1,287 @@
+"""The public `Model`: a compiled model, with all that needs the compiler or a file."""
+
+import contextlib
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl import files
+from ebmdsl.codegen.module import compile_graph
+from ebmdsl.codegen.package import write_package
+from ebmdsl.errors import DamagedFileError, DataError, ModelError, Source, UsageError, unknown_choice, warn
+from ebmdsl.formats.by_suffix import read_data
+from ebmdsl.kernels.interface import Array
+from ebmdsl.learn import metrics
+from ebmdsl.learn.train import Record, Settings, Trainer
+from ebmdsl.plan.describe import Plan
+from ebmdsl.runtime import trained_file
+from ebmdsl.runtime.answers import Answer
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.compiled import CompiledModel, Prepared, unknown_labels
+from ebmdsl.runtime.dataset import MISSING, Dataset, Origin
+from ebmdsl.runtime.packing import Packer
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.program import Loss
+from ebmdsl.runtime.sparse import EntryCollector
+from ebmdsl.runtime.threads import run_each
+from ebmdsl.runtime.trained_file import TrainedFile
+from ebmdsl.runtime.vocabulary import Vocabulary
+from ebmdsl.semantics.checker import check_model
+
+__all__ = ["Answer", "Dataset", "Model", "compile", "load"]
+
+
+class Model(CompiledModel):
+    """Made by `ebmdsl.compile` or `ebmdsl.load`."""
+
+    def __init__(
+        self, source: Source, consts: Mapping[str, Any], backend: str, dtype: Any, threads: int | None
+    ) -> None:
+        self._compiled = compile_graph(check_model(source, consts))
+        self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
+        self._trained_loss: str | None = None
+        super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (self._to_bytes(), "<pickle>", self._options["backend"], None, self._options["threads"])
+
+    @property
+    def plan(self) -> Plan:
+        """What `ebmdsl check` prints."""
+        return self._compiled.plan
+
+    def read(
+        self, data: Any, *, bind: Mapping[str, str] | None = None, columns: str | Sequence[str] | None = None
+    ) -> Dataset:
+        """Check and pack a file, a list of dicts or a dict of arrays.
+
+        `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
+        """
+        if not isinstance(data, str | os.PathLike):
+            if columns is not None:
+                raise UsageError("only a column file has columns to name; use bind for other names")
+            return super().read(data, bind=bind)
+        names = [name.strip() for name in columns.split(",")] if isinstance(columns, str) else columns
+        return read_data(data, Packer(self._program.schema, self._dtype, Origin(), bind or {}), names)
+
+    def fit(
+        self,
+        data: Any,
+        valid: Any = None,
+        loss: str | None = None,
+        optimizer: str | None = None,
+        epochs: int | None = None,
+        seed: int = 0,
+        *,
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        progress: bool | None = None,
+        callback: Callable[[Record], bool | None] | None = None,
+    ) -> list[Record]:
+        """Train from the present parameters, and return a record for each epoch.
+
+        `valid` is data, or the share of `data` to hold out. `callback` gets each record, and ends training by
+        returning True. The progress bar shows by default where standard error is a terminal.
+        """
+        started = time.perf_counter()
+        if not self._program.schema.parameters:
+            raise UsageError(f"the model {self.name} has no parameters, so there is nothing to train")
+        chosen = self._loss(loss)
+        settings = Settings.choose(chosen, optimizer, epochs, seed, learning_rate, batch_size)
+        training, held_out = self._split(self.read(data), valid, settings.seed)
+        prepared = self._prepare_to_train(training, chosen, settings.seed)
+        self._trained_loss = loss
+        trainer = Trainer(self._program, self._objective(chosen), prepared.batch, prepared.blocks, settings)
+        history: list[Record] = []
+        with _progress(progress, settings.optimizer, trainer.planned_epochs) as show:
+
+            def after_epoch(point: Point, record: Record) -> bool:
+                for name, values in point.values.items():
+                    self._params.store(name, point.patterns[name], values)
+                if held_out is not None:
+                    record["valid"] = self.evaluate(held_out, loss)
+                history.append(record)
+                show(history)
+                return not (callback and callback(record))
+
+            return trainer.run(self._params.point(self._kernels), started, after_epoch)
+
+    def evaluate(self, data: Any, loss: str | None = None) -> dict[str, Any]:
+        """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
+        dataset = self.read(data)
+        text = self._trained_loss if loss is None else loss
+        chosen = self._loss(text) if text is not None or self._program.loss else None
+        prepared, point = self._prepare(dataset, uses_labels=True), self._params.point(self._kernels)
+        outputs = [field.name for field in self._program.schema.with_role("output")]
+        if not len(dataset) or (outputs and not _has_labels(prepared, outputs)):
+            raise DataError(f"{dataset.origin.prefix}there are no {'labels' if len(dataset) else 'samples'} to evaluate on")
+
+        def best_labels(block: Block) -> list[Array]:
+            problem = block.energy(point)
+            energies, result = problem.forward("all", math.inf)
+            problem.require_possible(energies, "all")
+            return [result.path.take(block.layout.positions[name]) for name in outputs]
+
+        parts = run_each(best_labels, prepared.blocks, self._threads)
+        predicted = {name: np.concatenate([part[n] for part in parts]) for n, name in enumerate(outputs)}
+        figures = metrics.score(dataset, prepared.batch.data, self._vocabulary, predicted)
+        figures["loss"] = self._mean_loss(chosen, prepared, point) if chosen else None
+        return {"samples": len(dataset), **figures}
+
+    def save(self, path: files.PathLike) -> None:
+        """Write one safetensors file, with the source, constants, vocabularies and parameters."""
+        files.write_atomically(path, self._to_bytes())
+
+    def write_package(self, folder: files.PathLike) -> None:
+        """Write an importable package, as `ebmdsl compile` does."""
+        kernels = self._kernel_sources() if self._options["backend"] != "numpy" else {}
+        options = {**self._options, "dtype": self._dtype.name}
+        write_package(folder, self._compiled.source, self._to_bytes(), kernels, options)
+
+    def render(self, path: files.PathLike) -> os.PathLike[str]:
+        """Draw the factor graph. Returns the file written, which is a .dot file if Graphviz is missing."""
+        from ebmdsl.draw.render import render  # graphviz is slow to import
+
+        return render(self._compiled.graph, path)
+
+    def _to_bytes(self) -> bytes:
+        source = self._compiled.graph.source
+        return trained_file.to_bytes(source, self._trained_loss, self._constants, self._dtype, self._vocabulary, self._params)
+
+    def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
+        if text is None and not (inputs and self._program.loss):
+            return super()._loss(None)
+        if not isinstance(text, str | None):
+            raise UsageError(f"a loss is the text of an expression, such as 'hinge(m=2)'; not {text!r}")
+        reals = [field.name for field in self._program.schema.with_role("input") if field.kind == "real"]
+        for name in inputs:
+            if name not in reals:
+                raise UsageError(unknown_choice("real input", name, reals))
+        if (text, inputs) not in self._losses:
+            self._losses[text, inputs] = self._compiled.other_loss(text, inputs)
+        return self._losses[text, inputs]
+
+    def _split(self, dataset: Dataset, valid: Any, seed: int) -> tuple[Dataset, Dataset | None]:
+        if not len(dataset):
+            raise DataError(f"{dataset.origin.prefix}there are no samples to train on")
+        if not isinstance(valid, int | float):
+            return dataset, None if valid is None else self.read(valid)
+        if not 0 < valid < 1 or len(dataset) < 2:
+            raise UsageError(f"the share to hold out is between 0 and 1, of two samples or more; not {valid} of {len(dataset)}")
+        count = min(max(round(valid * len(dataset)), 1), len(dataset) - 1)
+        order = np.random.default_rng(seed).permutation(len(dataset))
+        return dataset[np.sort(order[count:])], dataset[np.sort(order[:count])]
+
+    def _prepare_to_train(self, dataset: Dataset, loss: Loss, seed: int) -> Prepared:
+        """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
+        schema = self._program.schema
+        vocabulary = self._vocabulary if self._vocabulary.is_learned else Vocabulary(schema)
+        prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
+        if unknown := unknown_labels(dataset, prepared.batch):
+            raise DataError(f"{unknown}; compile a new model to learn it")
+        outputs = [field.name for field in schema.with_role("output")]
+        if outputs and not _has_labels(prepared, outputs) and any(q.over != "all" for q in loss.queries):
+            raise DataError(f"{dataset.origin.prefix}there are no labels to train on: no sample gives {' or '.join(outputs)}")
+        params = self._params.with_vocabulary(vocabulary)
+        params.reseed(seed)
+        if self._program.sparse_reads:
+            point = params.point(self._kernels)
+            collector = EntryCollector(point.patterns)
+            run_each(lambda block: block.note_sparse_reads(point, collector), prepared.blocks, self._threads)
+            for parameter in schema.parameters:
+                if parameter.sparse:
+                    params.add_entries(parameter.name, collector.keys(parameter.name), seed)
+        point = params.point(self._kernels)
+
+        def require_possible(block: Block) -> None:
+            problem = block.energy(point)
+            problem.require_possible(problem.forward("truth", math.inf)[0], "truth")
+
+        run_each(require_possible, prepared.blocks, self._threads)
+        self._vocabulary = vocabulary
+        self._params.become(params)
+        return prepared
+
+    def _mean_loss(self, loss: Loss, prepared: Prepared, point: Point) -> float | None:
+        losses = self._objective(loss).losses(prepared.blocks, point, strict=False)
+        forbidden = np.flatnonzero(np.isnan(losses))
+        if len(forbidden):
+            prepared.warn_once(
+                f"{prepared.batch.data.where(forbidden[0])}: its labels are forbidden; "
+                f"such samples ({len(forbidden)} in all) are left out of the loss"
+            )
+        return float(np.nanmean(losses)) if len(forbidden) < len(losses) else None
+
+
+def _has_labels(prepared: Prepared, outputs: Sequence[str]) -> bool:
+    return any((prepared.batch.column(name) != MISSING).any() for name in outputs)
+
+
+def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
+    if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
+        return contextlib.nullcontext(lambda history: None)
+    from ebmdsl.learn.progress import progress_bar  # rich is slow to import
+
+    return progress_bar(optimizer, planned)
+
+
+def read_source(path: files.PathLike) -> Source:
+    if trained_file.looks_trained(files.read_bytes(path)):
+        raise UsageError(f"{path} is a trained model; open it with ebmdsl.load")
+    return Source(str(path), files.read_text(path))
+
+
+def compile(
+    path: files.PathLike | None = None,
+    backend: str = "auto",
+    dtype: Any = "float32",
+    threads: int | None = None,
+    consts: Mapping[str, Any] | None = None,
+    *,
+    source: str | None = None,
+) -> Model:
+    """Compile an `.ebm` file, or the text `source`. `consts` overrides the values of `const` statements."""
+    if (path is None) == (source is None) or not isinstance(path or source or "", str | os.PathLike):
+        raise UsageError("give either the path of an .ebm file or source=TEXT")
+    if isinstance(path, str) and "\n" in path:
+        raise UsageError("this looks like a model's text, not a path; pass it as source=TEXT")
+    text = Source("<source>", files.plain_newlines(str(source)).removeprefix("\ufeff")) if path is None else read_source(path)
+    model = Model(text, consts or {}, backend, dtype, threads)
+    for warning in model._compiled.graph.warnings:
+        warn(str(warning).replace(": warning: ", ": ", 1))
+    return model
+
+
+def load(
+    path: files.PathLike,
+    backend: str = "auto",
+    dtype: Any = None,
+    threads: int | None = None,
+    consts: Mapping[str, Any] | None = None,
+) -> Model:
+    """Open a trained file. The dtype is by default the one that it was saved in."""
+    return _from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts)
+
+
+def _from_bytes(
+    content: bytes, name: str, backend: str, dtype: Any, threads: int | None, consts: Mapping[str, Any] | None = None
+) -> Model:
+    stored = TrainedFile.parse(content, name)
+    try:
+        model = Model(stored.source, {**stored.constants, **(consts or {})}, backend, dtype or stored.dtype, threads)
+        model._restore(stored)
+    except DamagedFileError:
+        if consts:
+            raise UsageError(f"{name}: with these constants, the trained parameters no longer fit the model") from None
+        raise
+    except ModelError as error:
+        if consts:
+            raise
+        raise DamagedFileError(f"{name}: the source in this trained model is damaged:\n{error}") from None
+    model._trained_loss = stored.loss
+    return model

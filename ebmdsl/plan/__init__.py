@@ -1,0 +1,1 @@
+"""Choosing an algorithm from the structure of the graph, and saying why."""

@@ -1,0 +1,117 @@
+"""The first two plans: single variables, and chains."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.semantics.affine import difference
+from ebmdsl.semantics.expr import Expr
+from ebmdsl.semantics.graph import Graph, Term
+
+_WHAT_WORKS = "so far there are plans for single variables and for chains, such as a factor over y[t-1] and y[t]"
+
+
+@dataclass(frozen=True)
+class ChainPlan:
+    """All variables in one row, such that every factor reads one element or two neighbours."""
+
+    order: tuple[tuple[str, int | None], ...]  # each variable, with the axis that its links run along
+
+    @property
+    def axes(self) -> dict[str, int | None]:
+        return dict(self.order)
+
+    def fit(self, terms: Sequence[Term]) -> list[Term]:
+        """The terms, each with its scope in the order of the row."""
+        _refuse([(term, problem) for term in terms if (problem := _scope_problem(term) or self._misfit(term))])
+        return [dataclasses.replace(term, scope=self._in_order(term.scope)) for term in terms]
+
+    def _misfit(self, term: Term) -> str | None:
+        if len(term.scope) < 2:
+            return None
+        first, second = term.scope
+        if first.data is second.data:
+            step = _step(first, second)
+            fits = step is not None and step[0] == self.axes[first.data.name]
+        else:
+            fits = not first.args and not second.args and abs(self._place(first) - self._place(second)) == 1
+        return None if fits else "links variables that are not neighbours on the model's chain"
+
+    def _place(self, read: Expr) -> int:
+        return list(self.axes).index(read.data.name)
+
+    def _in_order(self, scope: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        if len(scope) < 2:
+            return scope
+        step = _step(*scope)
+        return scope if (step[1] > 0 if step else self._place(scope[0]) < self._place(scope[1])) else scope[::-1]
+
+
+def plan_chain(graph: Graph) -> ChainPlan:
+    """The model's own costs count too, since its loss adds them to the energy."""
+    costs = graph.loss.costs.values() if graph.loss else ()
+    axes: dict[str, int | None] = {field.name: None for field in graph.schema.with_role("output", "latent")}
+    paths = [[name] for name in axes]
+    problems = []
+    for term in itertools.chain(graph.terms, *costs):
+        problem = _scope_problem(term)
+        if not problem and len(term.scope) == 2:
+            first, second = term.scope
+            problem = _link_along_axis(first, second, axes) if first.args or second.args else _join(term, paths)
+        if problem:
+            problems.append((term, problem))
+    _refuse(problems)
+    return ChainPlan(tuple((name, axes[name]) for path in paths for name in path))
+
+
+def _scope_problem(term: Term) -> str | None:
+    if not term.has_fixed_scope:
+        return "ties together all of an array of variables, or picks one of them by another"
+    return f"ties together {len(term.scope)} variables" if len(term.scope) > 2 else None
+
+
+def _step(first: Expr, second: Expr) -> tuple[int, int] | None:
+    """The axis along which two elements of one variable are neighbours, and +1 if the second is later."""
+    if first.data is not second.data:
+        return None
+    gaps = [(axis, difference(b, a)) for axis, (a, b) in enumerate(zip(first.args, second.args, strict=True))]
+    moves = [(axis, gap) for axis, gap in gaps if gap != 0]
+    return (moves[0][0], moves[0][1]) if len(moves) == 1 and moves[0][1] in (1, -1) else None
+
+
+def _link_along_axis(first: Expr, second: Expr, axes: dict[str, int | None]) -> str | None:
+    name, step = first.data.name, _step(first, second)
+    if first.data is not second.data:
+        return f"links '{name}' with '{second.data.name}'"
+    if step is None:
+        return f"links elements of '{name}' that are not always neighbours"
+    if axes[name] not in (None, step[0]):
+        return f"links '{name}' along a second axis, which makes a grid"
+    axes[name] = step[0]
+    return None
+
+
+def _join(term: Term, paths: list[list[str]]) -> str | None:
+    """Put two single variables side by side."""
+    a, b = (read.data.name for read in term.scope)
+    left, right = (next(path for path in paths if name in path) for name in (a, b))
+    if left is right:
+        return None if abs(left.index(a) - left.index(b)) == 1 else "closes a loop"
+    if a not in (left[0], left[-1]) or b not in (right[0], right[-1]):
+        return "gives a variable a third neighbour"
+    left[:] = (left if left[-1] == a else left[::-1]) + (right if right[0] == b else right[::-1])
+    paths.remove(right)
+    return None
+
+
+def _refuse(problems: Sequence[tuple[Term, str]]) -> None:
+    by_rule = {term.rule: problem for term, problem in problems}
+    if by_rule:
+        raise PlanError(
+            [
+                Diagnostic(f"there is no plan yet for this graph: {rule} {problem}", rule.span, _WHAT_WORKS)
+                for rule, problem in by_rule.items()
+            ]
+        )

@@ -1,0 +1,22 @@
+"""All that a compiled package needs. Generated code imports these names, and nothing else of ebmdsl."""
+
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.compiled import CompiledModel, open_package
+from ebmdsl.runtime.program import Loss, Program, Query, Tables, Templates, Term
+from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
+
+__all__ = [
+    "CompiledModel",
+    "Domain",
+    "Field",
+    "Loss",
+    "Parameter",
+    "Program",
+    "Query",
+    "Schema",
+    "Tables",
+    "Templates",
+    "Term",
+    "open_package",
+    "ops",
+]

@@ -1,0 +1,131 @@
+"""Building C with the system's compiler, through a cache, and choosing a back end."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
+from ebmdsl.kernels.interface import Kernels
+from ebmdsl.kernels.native import NativeKernels
+from ebmdsl.kernels.reference import ReferenceKernels
+
+_REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
+_loaded: dict[str, ctypes.CDLL] = {}
+
+
+def choose_kernels(backend: str, dtype: np.dtype[Any], first_source: str) -> Kernels:
+    """Builds `first_source` now, so that a compiler which does not work is known before any data."""
+    if backend == "cuda":
+        raise BackendError("there is no CUDA back end yet; use 'c' or 'numpy'")
+    if backend not in ("auto", "c", "numpy"):
+        raise UsageError(unknown_choice("back end", backend, ("auto", "c", "numpy")))
+    if backend != "numpy":
+        try:
+            build(first_source)
+            return NativeKernels(dtype, build)
+        except BackendError as error:
+            if backend == "c":
+                raise
+            _say_once(f"using the much slower NumPy back end, because {error}")
+    return ReferenceKernels()
+
+
+_say_once = functools.cache(warn)
+
+
+def build(source: str) -> ctypes.CDLL:
+    if source not in _loaded:
+        _loaded[source] = _build(source)
+    return _loaded[source]
+
+
+def _build(source: str) -> ctypes.CDLL:
+    compiler = _find_compiler()
+    target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
+    command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
+    key = hashlib.sha256("\0".join([source, *command, _version(compiler), _processor()]).encode()).hexdigest()
+    folder = _cache_folder()
+    cached = folder / f"{key[:32]}.so" if folder else None
+    if cached and (library := _load_whole(cached)):
+        return library
+    is_writable = folder is not None and os.access(folder, os.W_OK)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder if is_writable else None) as scratch:
+            unit, built = Path(scratch, "kernels.c"), Path(scratch, "kernels.so")
+            unit.write_text(source, encoding="utf-8")
+            _run([*command, str(unit), "-o", str(built), "-lm"])
+            content = built.read_bytes()
+            built.write_bytes(content + hashlib.sha256(content).digest())
+            return ctypes.CDLL(str(built.replace(cached) if cached and is_writable else built))
+    except OSError as error:
+        raise BackendError(f"the kernels could not be built or loaded: {error}") from None
+
+
+def _load_whole(path: Path) -> ctypes.CDLL | None:
+    """A cached library ends in its own hash: loading a damaged one would crash the process."""
+    try:
+        content = path.read_bytes()
+        return ctypes.CDLL(str(path)) if hashlib.sha256(content[:-32]).digest() == content[-32:] else None
+    except OSError:
+        return None
+
+
+def _find_compiler() -> tuple[str, ...]:
+    if named := shlex.split(os.environ.get("CC", "")):
+        if not shutil.which(named[0]):
+            raise BackendError(f"the C compiler that CC names, '{named[0]}', was not found; {_REMEDY}")
+        return tuple(named)
+    for name in ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return (name,)
+    if importlib.util.find_spec("ziglang"):
+        return (sys.executable, "-m", "ziglang", "cc")
+    raise BackendError(f"no C compiler was found; {_REMEDY}")
+
+
+def _run(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    except OSError as error:
+        raise BackendError(f"the C compiler '{command[0]}' does not run ({error.strerror}); {_REMEDY}") from None
+    if result.returncode:
+        output = "\n".join(result.stderr.strip().splitlines()[:8])
+        raise BackendError(f"the C compiler '{command[0]}' failed; {_REMEDY}\n{output}".strip())
+    return result.stdout
+
+
+@functools.cache
+def _version(compiler: tuple[str, ...]) -> str:
+    return _run([*compiler, "--version"])
+
+
+@functools.cache
+def _processor() -> str:
+    try:
+        with Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    except OSError:
+        return platform.machine() + platform.node()
+
+
+def _cache_folder() -> Path | None:
+    try:
+        base = os.environ.get("XDG_CACHE_HOME")
+        folder = Path(os.environ.get("EBMDSL_CACHE") or Path(base or Path.home() / ".cache") / "ebmdsl")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder.resolve()
+    except (OSError, RuntimeError):
+        return None

@@ -1,0 +1,72 @@
+"""The mean loss plus the regularizer, with its gradient, over blocks on threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.errors import NumericError
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.parameters import Gradient, Point
+from ebmdsl.runtime.program import Evaluate, Loss
+from ebmdsl.runtime.threads import run_each, run_shares
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    value: float
+    gradient: Array  # in the order of `Point.vector`
+    parts: Sequence[Gradient]
+
+    def input_gradient(self, blocks: Sequence[Block], name: str) -> Array:
+        found = {key: value for part in self.parts for key, value in part.inputs.items()}
+        pieces = [found.get((block.batch, name)) for block in blocks]
+        columns = [block.batch.column(name) for block in blocks]
+        filled = [np.zeros_like(c) if piece is None else piece for c, piece in zip(columns, pieces, strict=True)]
+        return np.concatenate(filled, dtype=columns[0].dtype)
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    regularizer: Evaluate | None
+    threads: int
+
+    def evaluate(self, blocks: Sequence[Block], point: Point) -> Evaluation:
+        scale = 1 / sum(block.batch.count for block in blocks)
+
+        def work(share: Sequence[Block]) -> tuple[float, Gradient]:
+            gradient = Gradient(point)
+            total = sum(block.losses(self.loss, point, gradient, scale, True).sum() for block in share)
+            value = scale * float(total) + (self._penalty(point, gradient) if share[0] is blocks[0] else 0)
+            gradient.vector()  # folded here, while the other threads do the same
+            return value, gradient
+
+        values, gradients = zip(*run_shares(work, blocks, self.threads), strict=True)
+        vector = gradients[0].vector()
+        with np.errstate(all="ignore"):
+            for other in gradients[1:]:
+                vector += other.vector()
+        if not np.isfinite(vector).all():
+            name = next(name for name, part in point.split(vector).items() if not np.isfinite(part).all())
+            raise NumericError(f"the gradient for parameter '{name}' is NaN or inf")
+        return Evaluation(sum(values), vector, gradients)
+
+    def losses(self, blocks: Sequence[Block], point: Point, strict: bool) -> Array:
+        parts = run_each(lambda block: block.losses(self.loss, point, None, 0, strict), blocks, self.threads)
+        return np.concatenate([np.zeros(0), *parts])
+
+    def value(self, blocks: Sequence[Block], point: Point) -> float:
+        with np.errstate(all="ignore"):
+            return float(self.losses(blocks, point, strict=True).mean()) + self._penalty(point, None)
+
+    def _penalty(self, point: Point, gradient: Gradient | None) -> float:
+        if self.regularizer is None:
+            return 0.0
+        (value,), backward = self.regularizer(point)
+        if not np.isfinite(value):
+            raise NumericError(f"the regularizer is {'NaN' if np.isnan(value) else value}")
+        if gradient is not None:
+            backward(gradient, point.dtype.type(1))
+        return float(value)

@@ -1,0 +1,159 @@
+"""The array operations that generated code uses beside NumPy's own."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array
+
+
+def starts(counts: Array) -> Array:
+    """Where each of some joined segments starts, and where the last one ends."""
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=bounds[1:])
+    return bounds
+
+
+def firsts(counts: Array) -> Array:
+    return starts(counts)[:-1]
+
+
+def longest(counts: Array) -> int:
+    return int(counts.max(initial=0))
+
+
+def owners(counts: Array) -> Array:
+    """The segment of each row."""
+    return np.repeat(np.arange(len(counts)), counts)
+
+
+def ordinals(counts: Array) -> Array:
+    """The place of each row in its segment."""
+    bounds = starts(counts)
+    return np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)
+
+
+def _flat_index(shape: tuple[int, ...], indices: tuple[Any, ...]) -> Array:
+    flat = indices[0]
+    for extent, index in zip(shape[1:], indices[1:], strict=False):
+        flat = flat * extent + index
+    return np.asarray(flat)
+
+
+def gather(source: Array, *indices: Any) -> Array:
+    """`source[indices]`. An index out of range, which only a guard lets through, reads some other entry."""
+    flat, row_shape = _flat_index(source.shape, indices), source.shape[len(indices) :]
+    if source.size == 0:
+        return np.zeros(flat.shape + row_shape, source.dtype)
+    return np.asarray(source.reshape(-1, *row_shape).take(flat, axis=0, mode="clip"))
+
+
+def scatter_add(values: Array, shape: tuple[int, ...], *indices: Any) -> Array:
+    """The derivative of `gather`: zeros of `shape`, with `values` added at `indices`."""
+    values = np.asarray(values)
+    total = np.zeros(shape, values.dtype)
+    if total.size:
+        width = math.prod(shape[len(indices) :])
+        rows = np.clip(_flat_index(shape, indices), 0, total.size // width - 1).reshape(-1, 1)
+        # One dimension, because only there is `add.at` fast.
+        np.add.at(total.reshape(-1), (rows * width + np.arange(width)).reshape(-1), values.reshape(-1))
+    return total
+
+
+def _reduce_segments(function: np.ufunc, empty: float, values: Array, counts: Array) -> Array:
+    result = np.full((len(counts), *values.shape[1:]), empty, values.dtype)
+    filled = counts > 0
+    result[filled] = function.reduceat(values, firsts(counts)[filled], axis=0)
+    return result
+
+
+def segment_sum(values: Array, counts: Array) -> Array:
+    return _reduce_segments(np.add, 0, values, counts)
+
+
+def segment_min(values: Array, counts: Array) -> Array:
+    return _reduce_segments(np.minimum, _largest(values), values, counts)
+
+
+def segment_logsumexp(values: Array, counts: Array) -> Array:
+    top = _finite_or_zero(-segment_min(-values, counts))
+    return np.asarray(top + np.log(segment_sum(np.exp(values - np.repeat(top, counts, axis=0)), counts)))
+
+
+def total(values: Array, axes: tuple[int, ...]) -> Array:
+    if axes == (0,) and values.ndim == 2 and values.dtype.kind == "f":
+        return np.asarray(np.ones(len(values), values.dtype) @ values)  # several times faster than `sum`
+    return np.asarray(values.sum(axes))
+
+
+def least(values: Array, axes: tuple[int, ...]) -> Array:
+    return np.asarray(values.min(axes, initial=_largest(values)))
+
+
+def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
+    top = _finite_or_zero(values.max(axes, keepdims=True, initial=-np.inf))
+    return np.asarray(top.squeeze(axes) + np.log(np.exp(values - top).sum(axes)))
+
+
+def _largest(values: Array) -> float:
+    return np.inf if values.dtype.kind == "f" else np.iinfo(np.int64).max
+
+
+def _finite_or_zero(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0)
+
+
+def whole(x: Any) -> Array:
+    return np.asarray(x).astype(np.int64)
+
+
+def sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+def softplus(x: Any) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def times(a: Any, b: Any) -> Any:
+    """The chain rule's product. Zero wins over inf and NaN, so what is impossible or skipped has gradient 0."""
+    product = np.multiply(a, b)
+    if np.isnan(product).any():
+        return np.where((a == 0) | (b == 0), 0, product)
+    return product
+
+
+@functools.cache
+def _contraction(spec: str) -> tuple[list[int], list[int], list[int], int, int, int]:
+    left, right, result = spec.replace("->", ",").split(",")
+    both = [axis for axis in result if axis in left and axis in right]
+    summed = [axis for axis in left if axis not in result]
+    rows = [axis for axis in result if axis not in right]
+    columns = [axis for axis in result if axis not in left]
+    return (
+        [left.index(axis) for axis in both + rows + summed],
+        [right.index(axis) for axis in both + summed + columns],
+        [(both + rows + columns).index(axis) for axis in result],
+        len(both),
+        len(rows),
+        len(summed),
+    )
+
+
+def contract(spec: str, a: Array, b: Array) -> Array:
+    """`np.einsum(spec, a, b)` as one matrix product. Every summed axis is in both operands."""
+    order_a, order_b, order, both, rows, summed = _contraction(spec)
+    a, b = np.transpose(a, order_a), np.transpose(b, order_b)
+    stack, row_shape, column_shape = a.shape[:both], a.shape[both : both + rows], b.shape[both + summed :]
+    depth = math.prod(a.shape[both + rows :])
+    product = a.reshape(*stack, math.prod(row_shape), depth) @ b.reshape(*stack, depth, math.prod(column_shape))
+    return np.asarray(product.reshape(stack + row_shape + column_shape).transpose(order))
+
+
+def contract_seed(spec: str, seed: Array, other: Array) -> Array:
+    """`contract` for the chain rule. Where `other` is not finite, the result was impossible or skipped."""
+    result = contract(spec, seed, other)
+    return contract(spec, seed, _finite_or_zero(other)) if np.isnan(result).any() else result

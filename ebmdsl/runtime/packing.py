@@ -1,0 +1,239 @@
+"""From the user's samples or arrays to a `Dataset`: shapes and sizes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.columns import make_column
+from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.schema import Field, Schema
+
+_ABSENT = -1  # an axis of an output that the sample does not give
+_HIDDEN = -2  # an axis behind an empty one
+
+
+@dataclass(frozen=True)
+class Joined:
+    """One field of all samples, before any check."""
+
+    values: Any  # a flat array or list
+    shapes: Array  # [samples, axes + 1]; the last column is 1 where the sample gives the field
+
+
+@dataclass(frozen=True)
+class Packer:
+    schema: Schema
+    dtype: np.dtype[Any]
+    origin: Origin
+    bind: Mapping[str, str]  # the data's name for a field, where it differs
+
+    def __post_init__(self) -> None:
+        names = [field.name for field in self._fields] + list(self.schema.sizes)
+        for name in self.bind:
+            if name not in names:
+                raise UsageError(f"cannot bind: {unknown_choice('input or output', name, names)}")
+
+    @property
+    def _fields(self) -> list[Field]:
+        return self.schema.with_role("input") + self.schema.with_role("output")
+
+    def at(self, origin: Origin) -> "Packer":
+        return dataclasses.replace(self, origin=origin)
+
+    def key(self, name: str) -> str:
+        return self.bind.get(name, name)
+
+    def pack(self, data: Any) -> Dataset:
+        if isinstance(data, Mapping):
+            return self.from_arrays(data)
+        if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+            raise DataError(f"data is a list of dicts, one a sample, or a dict of arrays; not {_kind(data)}")
+        return self.from_samples(list(data))
+
+    def from_samples(self, samples: Sequence[Any]) -> Dataset:
+        for number, sample in enumerate(samples):
+            if not isinstance(sample, Mapping):
+                raise DataError(f"{self.origin.of(number)}: a sample maps names to values; this is {_kind(sample)}")
+        joined = {}
+        for field in self._fields:
+            values = [sample.get(self.key(field.name)) for sample in samples]
+            gaps = [number for number, value in enumerate(values) if value is None]
+            if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
+                raise self._lacks(f"{self.origin.of(gaps[0])}: ", field, samples[gaps[0]])
+            joined[field.name] = self._join_samples(field, values)
+        return self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
+
+    def from_arrays(self, arrays: Mapping[str, Any]) -> Dataset:
+        joined = {}
+        for field in self._fields:
+            if self.key(field.name) in arrays:
+                joined[field.name] = self._join_array(field, arrays)
+            elif field.role == "input" or field.name in self.bind:
+                raise self._lacks(self.origin.prefix, field, arrays)
+        sizes = {s: np.ravel(arrays[self.key(s)]).tolist() for s in self.schema.sizes if self.key(s) in arrays}
+        counts = {name: len(part.shapes) for name, part in joined.items()} or {s: len(v) for s, v in sizes.items()}
+        if len(set(counts.values())) != 1:
+            found = ", ".join(f"'{name}' has {count}" for name, count in counts.items()) or "no array is the model's"
+            raise DataError(f"{self.origin.prefix}cannot tell how many samples there are: {found}")
+        count = next(iter(counts.values()))
+        return self.finish(count, joined, lambda size: sizes.get(size, []))
+
+    def finish(
+        self,
+        count: int,
+        joined: Mapping[str, Joined],
+        stated_sizes: Callable[[str], Sequence[Any]] = lambda size: [],
+        from_text: bool = False,
+    ) -> Dataset:
+        """Check joined fields against the model. Outputs that `joined` lacks are missing labels."""
+        fields = self._fields
+        absent = {f.name: Joined([], np.full((count, len(f.shape) + 1), _ABSENT)) for f in fields}
+        parts = absent | dict(joined)
+        self._check_fixed_axes(parts)
+        sizes = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
+        dataset = Dataset(tuple(fields), {}, sizes, np.arange(count), self.origin, declarations(self.schema))
+        for field in fields:
+            given = parts[field.name].shapes[:, -1] != _ABSENT
+            values = parts[field.name].values
+            dataset.columns[field.name] = make_column(self.schema, dataset, field, values, given, self.dtype, from_text)
+        return dataset
+
+    def _lacks(self, where: str, field: Field, present: Mapping[Any, Any]) -> DataError:
+        key, names = self.key(field.name), [str(name) for name in present]
+        if key in names:
+            return DataError(f"{where}{field} is null; only labels may be missing")
+        hint = did_you_mean(key, names) or f"it has {', '.join(map(repr, names)) or 'nothing'}"
+        return DataError(f"{where}no '{key}' for {field}; {hint} (bind {field.name}=NAME to use another name)")
+
+    def _join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
+        rank = len(field.shape)
+        shapes, parts = [], []
+        for number, value in enumerate(values):
+            if value is None:
+                shapes.append((_ABSENT,) * (rank + 1))
+                continue
+            try:
+                shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
+            except ValueError as error:
+                raise DataError(f"{self.origin.of(number)}: {field} {error}; it is {_declared(field)}") from None
+            shapes.append((*shape, *(_HIDDEN,) * (rank - len(shape)), 1))
+            parts.append(flat)
+        table = np.array(shapes, np.int64).reshape(len(values), rank + 1)
+        if field.kind == "real":
+            return Joined(np.concatenate(parts) if parts else np.zeros(0), table)
+        return Joined([item for part in parts for item in part], table)
+
+    def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
+        key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
+        value = arrays[key]
+        lengths_key = next((name for name in (f"{key}_lengths", "lengths") if name in arrays), None)
+        is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
+        if isinstance(value, list | tuple) and not is_ragged:
+            try:
+                return self._join_samples(field, value)
+            except DataError as error:
+                raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError):
+            raise DataError(f"{where}'{key}' is not a rectangular array") from None
+        if array.ndim == rank + 1 and not is_ragged:
+            return Joined(array.reshape(-1), np.tile([*array.shape[1:], 1], (len(array), 1)))
+        if lengths_key is None or not is_ragged or array.ndim not in (rank, rank + 1):
+            raise DataError(
+                f"{where}'{key}' has shape {list(array.shape)}, but {field} is {_declared(field)}: it needs a first "
+                "axis of samples, or the samples' rows joined end to end and a 'lengths' array"
+            )
+        lengths = np.asarray(arrays[lengths_key])
+        if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
+            raise DataError(f"{where}'{lengths_key}' must list a whole number, 0 or more, for each sample")
+        if array.ndim == rank + 1:
+            if len(lengths) != len(array) or lengths.max(initial=0) > array.shape[1]:
+                raise DataError(f"{where}'{lengths_key}' does not fit '{key}', of shape {list(array.shape)}")
+            array = array[np.arange(array.shape[1]) < lengths[:, None]]
+        if sum(lengths.tolist()) != len(array):
+            raise DataError(f"{where}'{lengths_key}' adds up to {lengths.sum()}, but '{key}' has {len(array)} rows")
+        shapes = np.tile([*array.shape, 1], (len(lengths), 1))
+        shapes[:, 0] = lengths
+        return Joined(array.reshape(-1), shapes)
+
+    def _check_fixed_axes(self, parts: Mapping[str, Joined]) -> None:
+        for field in self._fields:
+            shapes = parts[field.name].shapes
+            for axis, extent in enumerate(field.shape):
+                if isinstance(extent, int):
+                    for sample in np.flatnonzero((shapes[:, axis] >= 0) & (shapes[:, axis] != extent))[:1]:
+                        found = [int(length) for length in shapes[sample, :-1] if length >= 0]
+                        raise DataError(
+                            f"{self.origin.of(sample)}: {field} has shape {found}; it is {_declared(field)}"
+                        )
+
+    def _read_size(
+        self, size: str, count: int, parts: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
+    ) -> Array:
+        lengths, witnesses = np.full(count, _ABSENT), np.zeros(count, np.int64)
+        fields = self._fields
+        for number, field in enumerate(fields):
+            for axis in (axis for axis, extent in enumerate(field.shape) if extent == size):
+                seen = parts[field.name].shapes[:, axis]
+                for sample in np.flatnonzero((lengths >= 0) & (seen >= 0) & (seen != lengths))[:1]:
+                    raise DataError(
+                        f"{self.origin.of(sample)}: {size} is {lengths[sample]} in {fields[witnesses[sample]]}, "
+                        f"but {seen[sample]} in {field}"
+                    )
+                news = (lengths < 0) & (seen != _ABSENT)
+                lengths[news], witnesses[news] = seen[news], number
+        unknown = np.flatnonzero(lengths == _ABSENT)
+        stated = stated_sizes(size) if len(unknown) else []
+        for sample in unknown:
+            value = stated[sample] if len(stated) == count else None
+            if not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
+                raise DataError(
+                    f"{self.origin.of(sample)}: no array shows the size {size}; "
+                    f'state it as a whole number, as in "{self.key(size)}": 5'
+                )
+            lengths[sample] = value
+        return np.maximum(lengths, 0)
+
+
+def declarations(schema: Schema) -> Any:
+    """What two models must share for one to take the other's `Dataset`."""
+    fields = schema.with_role("input", "output")
+    domains = {field.values: schema.domain(field.values).values for field in fields if field.kind == "label"}
+    return set(schema.sizes), set(fields), domains
+
+
+def _declared(field: Field) -> str:
+    return f"declared with shape [{', '.join(map(str, field.shape))}]" if field.shape else "a single value"
+
+
+def _kind(value: Any) -> str:
+    return f"a value of type {type(value).__name__}"
+
+
+def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        raise ValueError("has rows of different lengths") from None
+    if array.ndim != rank and not (array.ndim < rank and array.size == 0):
+        raise ValueError(f"has shape {list(array.shape)}")
+    # Kept as objects, so that the message can point at the one that is no number.
+    return array.shape, (array if array.dtype.kind in "biuf" else np.array(value, object)).reshape(-1)
+
+
+def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
+    items, shape = [value.tolist() if hasattr(value, "tolist") else value], []
+    while len(shape) < rank and items:
+        if not all(isinstance(item, list | tuple | range | np.ndarray) for item in items):
+            raise ValueError(f"has shape {shape}" if shape else "is a single value")
+        if len({len(item) for item in items}) > 1:
+            raise ValueError("has rows of different lengths")
+        shape.append(len(items[0]))
+        items = [inner for item in items for inner in item]
+    return tuple(shape), items

@@ -1,0 +1,199 @@
+"""The parameters' values, as generated code reads them, and the gradients that it adds to."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.kernels.interface import Array, Kernels
+from ebmdsl.runtime.batch import Batch
+from ebmdsl.runtime.dataset import FeatureRows
+from ebmdsl.runtime.schema import Parameter
+from ebmdsl.runtime.sparse import Pattern, union
+from ebmdsl.runtime.vocabulary import Vocabulary
+
+
+class _UnknownParameter(UsageError, KeyError):
+    """Also a KeyError, which `Mapping.get` and `in` rely on."""
+
+    __str__ = Exception.__str__
+
+
+class Parameters(Mapping[str, Array]):
+    """`model.params`: arrays by name; assign to set one. A sparse one is read as a dense, read-only copy."""
+
+    def __init__(self, vocabulary: Vocabulary, dtype: np.dtype[Any]) -> None:
+        self._vocabulary, self._dtype = vocabulary, dtype
+        self._declared = {parameter.name: parameter for parameter in vocabulary.schema.parameters}
+        self._patterns: dict[str, Pattern] = {}
+        self._values: dict[str, Array] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared)
+
+    def __len__(self) -> int:
+        return len(self._declared)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._declared
+
+    def __repr__(self) -> str:
+        return f"<Parameters {', '.join(self)}>"
+
+    def __getitem__(self, name: str) -> Array:
+        pattern, values = self.stored(name)
+        dense = pattern.dense(values)
+        dense.flags.writeable = pattern.keys is None
+        return dense
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        pattern, _ = self.stored(name)
+        try:
+            with np.errstate(over="ignore"):
+                dense = np.array(value, self._dtype, order="C")
+        except (TypeError, ValueError):
+            raise UsageError(f"parameter '{name}' takes an array of numbers") from None
+        if dense.shape != pattern.shape:
+            raise UsageError(f"parameter '{name}' has shape {list(pattern.shape)}, not {list(dense.shape)}")
+        if np.isnan(dense).any():
+            raise UsageError(f"the value for parameter '{name}' holds NaN")
+        if pattern.keys is not None:
+            pattern = Pattern(pattern.shape, union([pattern.keys, np.flatnonzero(dense)]))
+        self.store(name, pattern, pattern.stored(dense))
+
+    def stored(self, name: str) -> tuple[Pattern, Array]:
+        if name not in self._declared:
+            raise _UnknownParameter(unknown_choice("parameter", name, self._declared))
+        if name not in self._values:
+            declared = self._declared[name]
+            shape = tuple(self._vocabulary.extent(extent) for extent in declared.shape)
+            pattern = Pattern(shape, np.zeros(0, np.int64) if declared.sparse else None)
+            self.store(name, pattern, self._start(declared, pattern, seed=0))
+        return self._patterns[name], self._values[name]
+
+    def store(self, name: str, pattern: Pattern, values: Array) -> None:
+        self._patterns[name], self._values[name] = pattern, np.array(values, self._dtype, order="C")
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> "Parameters":
+        """A copy that knows the shapes which this one still lacks."""
+        copy = Parameters(vocabulary, self._dtype)
+        copy._patterns, copy._values = dict(self._patterns), dict(self._values)
+        return copy
+
+    def become(self, other: "Parameters") -> None:
+        """In place, because the user may hold `model.params`."""
+        vars(self).update(vars(other))
+
+    def reseed(self, seed: int) -> None:
+        """Draw the random starting values again, except where they have been set or trained."""
+        for name, declared in self._declared.items():
+            pattern, values = self.stored(name)
+            if declared.start != "constant" and np.array_equal(values, self._start(declared, pattern, seed=0)):
+                self.store(name, pattern, self._start(declared, pattern, seed))
+
+    def add_entries(self, name: str, keys: list[Array], seed: int) -> None:
+        old, values = self.stored(name)
+        assert old.keys is not None
+        all_keys = union([old.keys, *keys])
+        pattern = Pattern(old.shape, all_keys)
+        grown = self._start(self._declared[name], pattern, seed)
+        grown[np.searchsorted(all_keys, old.keys)] = values
+        self.store(name, pattern, grown)
+
+    def _start(self, declared: Parameter, pattern: Pattern, seed: int) -> Array:
+        shape, arguments = pattern.stored_shape, declared.arguments
+        if declared.start == "constant":
+            value = np.asarray(arguments[0], self._dtype)
+            whole = np.broadcast_to(value, pattern.shape)
+            return np.array(pattern.stored(whole) if value.ndim else np.broadcast_to(value, shape))
+        random = np.random.default_rng([seed, *declared.name.encode()])
+        if declared.start == "normal":
+            return np.asarray(random.normal(0, arguments[0], shape), self._dtype)
+        if declared.start == "glorot":
+            fans = sum(pattern.shape[:1]) + math.prod(pattern.shape[1:])
+            arguments = (-math.sqrt(6 / fans), math.sqrt(6 / fans))
+        return np.asarray(random.uniform(arguments[0], arguments[1], shape), self._dtype)
+
+    def point(self, kernels: Kernels) -> "Point":
+        patterns = {name: self.stored(name)[0] for name in self}
+        return Point(patterns, {name: self._values[name] for name in self}, self._dtype, kernels)
+
+
+class Point:
+    """One setting of all parameters. Generated code knows it as `params`."""
+
+    def __init__(
+        self, patterns: dict[str, Pattern], values: dict[str, Array], dtype: np.dtype[Any], kernels: Kernels
+    ) -> None:
+        self.patterns, self.values, self.dtype, self.kernels = patterns, values, dtype, kernels
+        self._derived: dict[tuple[str, int | None], Array] = {}
+
+    def vector(self) -> Array:
+        return np.concatenate([np.zeros(0, self.dtype), *(value.reshape(-1) for value in self.values.values())])
+
+    def split(self, vector: Array) -> dict[str, Array]:
+        views, start = {}, 0
+        for name, value in self.values.items():
+            views[name] = vector[start : start + value.size].reshape(value.shape)
+            start += value.size
+        return views
+
+    def at(self, vector: Array) -> "Point":
+        return Point(self.patterns, self.split(vector), self.dtype, self.kernels)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._once((name, None), lambda: self.patterns[name].dense(self.values[name]))
+
+    def entries(self, name: str) -> Array:
+        return self.values[name]
+
+    def product(self, name: str, axis: int, features: FeatureRows) -> Array:
+        """For each row of features, the sum of the parameter's slices along `axis` that they pick."""
+        matrix = self.patterns[name].matrix(axis)
+        wide = self._once((name, axis), lambda: matrix.wide_rows(self.values[name]))
+        product = matrix.product(name, features, self.dtype)
+        sums = self.kernels.sparse_product(product, wide, self.values[name])
+        return sums.reshape(len(sums), *matrix.row_shape)
+
+    def _once(self, key: tuple[str, int | None], make: Callable[[], Array]) -> Array:
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+
+class Gradient:
+    """A running sum of gradients at a point. Each thread has its own."""
+
+    def __init__(self, point: Point) -> None:
+        self._point = point
+        self._vector = np.zeros(sum(value.size for value in point.values.values()), point.dtype)
+        self._views = point.split(self._vector)
+        self._wide: dict[tuple[str, int], Array] = {}
+        self.inputs: dict[tuple[Batch, str], Array] = {}
+
+    def add(self, name: str, dense: Array) -> None:
+        self._views[name] += self._point.patterns[name].stored(dense)
+
+    def add_entries(self, name: str, values: Array) -> None:
+        self._views[name] += values
+
+    def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
+        point = self._point
+        matrix = point.patterns[name].matrix(axis)
+        if (name, axis) not in self._wide:
+            self._wide[name, axis] = matrix.zero_rows(point.dtype)
+        product, seed = matrix.product(name, features, point.dtype), np.ascontiguousarray(seed, point.dtype)
+        rows = seed.reshape(len(seed), matrix.columns)
+        point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])
+
+    def add_input(self, batch: Batch, name: str, values: Array) -> None:
+        key = (batch, name)
+        self.inputs[key] = self.inputs[key] + values if key in self.inputs else values
+
+    def vector(self) -> Array:
+        while self._wide:
+            (name, axis), wide = self._wide.popitem()
+            self._point.patterns[name].matrix(axis).add_wide_rows(wide, self._views[name])
+        return self._vector

@@ -1,0 +1,80 @@
+"""What the compiler hands to the runtime: generated functions, and what their results mean."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.runtime.schema import Extent, Schema
+
+# Raised whenever generated code would need a runtime that earlier releases lack.
+INTERFACE_VERSION = 1
+ENERGY = "E"
+
+# Generated code comes in three nested steps, each run more often than the one before:
+#   fixed, evaluate = stage(batch)                 once a batch: all that no parameter affects
+#   values, backward = evaluate(params, *queries)  once for each set of parameters
+#   query_weights = backward(gradient, *seeds)     adds to `gradient`, given a seed for each value
+Backward = Callable[..., list[Array]]
+Evaluate = Callable[..., tuple[list[Array], Backward]]
+Stage = Callable[[Any], tuple[list[Array], Evaluate]]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A table of energies for each of some instances: [instance, a label for each variable]."""
+
+    rule: str  # such as "factor 'link' (ocr.ebm:14)"
+    variables: tuple[str, ...]
+    shared: bool  # one table serves all instances, and has no instance axis
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """The energy, or a cost. For each term, `fixed` lists its instances' samples, then for each of its
+    variables their elements (row-major within the sample); `values` holds its table."""
+
+    terms: tuple[Term, ...]
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Query:
+    over: Over
+    beta: float  # inf for `min`
+    summands: tuple[tuple[str, float], ...] = ((ENERGY, 1.0),)  # ENERGY or a cost, with its multiple
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """`stage` has one value, the loss of each sample, and takes the values of `queries`."""
+
+    text: str
+    queries: tuple[Query, ...]
+    stage: Stage
+    tables: Mapping[str, Tables]  # the energy and costs that the queries name
+    smooth: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Templates:
+    """A `features` statement. `fixed` lists the text of every part of every entry."""
+
+    name: str
+    entries: tuple[tuple[str, int], ...]  # each one's source and number of parts
+    stage: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    schema: Schema
+    # The variables in the order of the chain, each with the axis that its links run along.
+    chain: tuple[tuple[str, int | None], ...]
+    energy: Tables
+    # The shapes of the widest values that one instance needs; they bound the size of a block.
+    widest: tuple[tuple[Extent, ...], ...]
+    templates: tuple[Templates, ...] = ()
+    sparse_reads: Tables | None = None  # linear in each sparse entry that the energy reads
+    regularizer: Stage | None = None
+    loss: Loss | None = None

@@ -1,0 +1,77 @@
+"""The arrays that a model declares, and their shapes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Label = str | int | float
+# A number, or the name of a size, a domain or a set of features.
+Extent = int | str
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    values: Sequence[Label] | None  # None for `auto`
+    has_spare: bool = False  # one more place on its axes, for inputs that training never met
+
+
+@dataclass(frozen=True)
+class Field:
+    """An array that each sample has. Its shape holds numbers and the names of sizes.
+
+    A batch stores it as rows, joined across samples: the `outer` axes count rows, and the `inner` axes are
+    the shape of one row.
+    """
+
+    name: str
+    role: Literal["input", "output", "latent", "features"]
+    kind: Literal["real", "int", "text", "features", "label", "index"]
+    shape: tuple[Extent, ...]
+    values: Extent | None = None  # a label's domain; an index's bound, which is a size or a number
+
+    @functools.cached_property
+    def outer(self) -> tuple[Extent, ...]:
+        if self.kind == "features":
+            return self.shape
+        ragged = [axis for axis, extent in enumerate(self.shape) if isinstance(extent, str)]
+        return self.shape[: max(ragged, default=-1) + 1]
+
+    @functools.cached_property
+    def inner(self) -> tuple[int, ...]:
+        return tuple(int(extent) for extent in self.shape[len(self.outer) :])
+
+    def __str__(self) -> str:
+        return f"{self.role} '{self.name}'"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[Extent, ...]
+    start: Literal["constant", "normal", "uniform", "glorot"] = "constant"
+    arguments: tuple[Any, ...] = (0,)
+    sparse: bool = False
+
+
+@dataclass(frozen=True)
+class Schema:
+    sizes: tuple[str, ...]
+    domains: tuple[Domain, ...]
+    fields: tuple[Field, ...]
+    parameters: tuple[Parameter, ...]
+
+    def domain(self, name: Extent | None) -> Domain:
+        return next(domain for domain in self.domains if domain.name == name)
+
+    def field(self, name: str) -> Field:
+        return next(field for field in self.fields if field.name == name)
+
+    def with_role(self, *roles: str) -> list[Field]:
+        return [field for field in self.fields if field.role in roles]
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the first `fit` decides a vocabulary."""
+        return any(d.values is None for d in self.domains) or any(f.kind == "features" for f in self.fields)

@@ -1,0 +1,185 @@
+"""Which entries of a parameter exist, and how features multiply it."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array, SparseProduct, aligned_empty, padded_width
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.dataset import FeatureRows
+
+# A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
+_WIDE_SHARE = 1 / 12
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    shape: tuple[int, ...]
+    keys: Array | None  # the sorted row-major places of the entries that exist; None where all do
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape if self.keys is None else self.keys.shape
+
+    def dense(self, values: Array) -> Array:
+        if self.keys is None:
+            return values
+        dense = np.zeros(self.shape, values.dtype)
+        dense.reshape(-1)[self.keys] = values
+        return dense
+
+    def stored(self, dense: Array) -> Array:
+        return dense if self.keys is None else np.asarray(np.reshape(dense, -1)[self.keys])
+
+    def matrix(self, axis: int) -> "FeatureMatrix":
+        if axis not in self._matrices:
+            self._matrices[axis] = DenseMatrix(self.shape, axis) if self.keys is None else SparseMatrix(self, axis)
+        return self._matrices[axis]
+
+    @functools.cached_property
+    def _matrices(self) -> dict[int, "FeatureMatrix"]:
+        return {}
+
+
+class FeatureMatrix:
+    """A parameter seen as [feature, everything else], in the form that `SparseProduct` reads."""
+
+    wide_count: int
+
+    def __init__(self, shape: tuple[int, ...], axis: int) -> None:
+        self.axis = axis
+        self.row_shape = shape[:axis] + shape[axis + 1 :]
+        self.columns = math.prod(self.row_shape)
+
+    def zero_rows(self, dtype: np.dtype[Any]) -> Array:
+        wide = aligned_empty((self.wide_count, padded_width(self.columns, dtype)), dtype)
+        wide.fill(0)
+        return wide
+
+    def wide_rows(self, values: Array) -> Array:
+        raise NotImplementedError
+
+    def add_wide_rows(self, wide: Array, values: Array) -> None:
+        raise NotImplementedError
+
+    def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any]) -> SparseProduct:
+        """What multiplying these features takes. They keep it for as long as the pattern stands."""
+        matrix, product = features.products.get((name, self.axis), (None, None))
+        if matrix is not self:
+            scales = None if features.scales is None else np.ascontiguousarray(features.scales, dtype)
+            product = self._product(features, scales)
+            features.products[name, self.axis] = self, product
+        assert isinstance(product, SparseProduct)
+        return product
+
+    def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
+        raise NotImplementedError
+
+
+class DenseMatrix(FeatureMatrix):
+    def __init__(self, shape: tuple[int, ...], axis: int) -> None:
+        super().__init__(shape, axis)
+        self.wide_count = shape[axis]
+
+    def wide_rows(self, values: Array) -> Array:
+        wide = self.zero_rows(values.dtype)
+        wide[:, : self.columns] = np.moveaxis(values, self.axis, 0).reshape(len(wide), self.columns)
+        return wide
+
+    def add_wide_rows(self, wide: Array, values: Array) -> None:
+        np.moveaxis(values, self.axis, 0)[...] += wide[:, : self.columns].reshape(len(wide), *self.row_shape)
+
+    def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
+        none = np.zeros(0, np.int32)
+        no_starts = np.zeros_like(features.starts)
+        return SparseProduct(self.columns, features.starts, features.ids, scales, no_starts, none, none, None)
+
+
+class SparseMatrix(FeatureMatrix):
+    def __init__(self, pattern: Pattern, axis: int) -> None:
+        super().__init__(pattern.shape, axis)
+        assert pattern.keys is not None
+        inner = math.prod(pattern.shape[axis + 1 :])
+        outer, last = np.divmod(pattern.keys, inner)
+        first, rows = np.divmod(outer, max(pattern.shape[axis], 1))
+        self._entry_columns = (first * inner + last).astype(np.int32)
+        counts = np.bincount(rows, minlength=pattern.shape[axis])
+        is_wide = counts > max(1, _WIDE_SHARE * self.columns)
+        self.wide_count = int(is_wide.sum())
+        self._wide_row_of = np.where(is_wide, np.cumsum(is_wide) - 1, -1).astype(np.int32)
+        self._wide_entries = np.flatnonzero(is_wide[rows])
+        self._wide_entry_rows = self._wide_row_of[rows[self._wide_entries]].astype(np.int64)
+        self._by_feature = np.argsort(rows, kind="stable").astype(np.int32)
+        self._firsts = ops.starts(counts)
+        self._single_counts = np.where(is_wide, 0, counts)
+        self._wide_places: dict[int, Array] = {}
+
+    def _places(self, wide: Array) -> Array:
+        stride = wide.shape[1]
+        if stride not in self._wide_places:
+            self._wide_places[stride] = self._wide_entry_rows * stride + self._entry_columns[self._wide_entries]
+        return self._wide_places[stride]
+
+    def wide_rows(self, values: Array) -> Array:
+        wide = self.zero_rows(values.dtype)
+        wide.reshape(-1)[self._places(wide)] = values.take(self._wide_entries)
+        return wide
+
+    def add_wide_rows(self, wide: Array, values: Array) -> None:
+        values[self._wide_entries] += wide.take(self._places(wide))
+
+    def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
+        wide_rows = self._wide_row_of.take(features.ids)
+        wide, narrow = np.flatnonzero(wide_rows >= 0), np.flatnonzero(wide_rows < 0)
+        ids = features.ids.take(narrow)
+        counts = self._single_counts.take(ids)
+        entries = self._by_feature.take(np.repeat(self._firsts.take(ids), counts) + ops.ordinals(counts))
+        wide_starts = np.searchsorted(wide, features.starts)
+        return SparseProduct(
+            self.columns,
+            wide_starts,
+            wide_rows.take(wide),
+            None if scales is None else scales.take(wide),
+            ops.starts(counts).take(features.starts - wide_starts),
+            entries,
+            self._entry_columns.take(entries),
+            None if scales is None else np.repeat(scales.take(narrow), counts),
+        )
+
+
+class EntryCollector:
+    """Stands in for a `Gradient`, and notes which entries would get one."""
+
+    def __init__(self, patterns: dict[str, Pattern]) -> None:
+        self._patterns = patterns
+        self._keys: dict[str, list[Array]] = {name: [] for name, p in patterns.items() if p.keys is not None}
+
+    def add(self, name: str, dense: Array) -> None:
+        self._keys[name].append(np.flatnonzero(dense))
+
+    def add_entries(self, name: str, values: Array) -> None:
+        self._keys[name].append(np.arange(math.prod(self._patterns[name].shape)))
+
+    def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
+        shape = self._patterns[name].shape
+        rows, columns = np.nonzero(seed.reshape(len(seed), math.prod(seed.shape[1:])))
+        inner = math.prod(shape[axis + 1 :])
+        first, last = np.divmod(columns, inner)
+        read = features[rows]
+        offsets = np.repeat(first * shape[axis] * inner + last, read.counts)
+        self._keys[name].append(_distinct(offsets + read.ids.astype(np.int64) * inner))
+
+    def keys(self, name: str) -> list[Array]:
+        return self._keys[name]
+
+
+def union(keys: list[Array]) -> Array:
+    return _distinct(np.concatenate(keys))
+
+
+def _distinct(keys: Array) -> Array:
+    keys = np.sort(keys)  # `np.unique` hashes whole numbers, which is several times slower
+    return np.asarray(keys[np.diff(keys, prepend=-1) != 0])

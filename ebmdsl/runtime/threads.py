@@ -1,0 +1,75 @@
+"""Running blocks of samples on threads. The kernels and NumPy release the GIL."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+MOST_THREADS = 1024
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Shared:
+    """What all models of one process share. A forked child inherits no threads, so it starts afresh."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(MOST_THREADS, "ebmdsl")  # starts threads only as they are needed
+        self.lock = threading.Lock()
+        self.blas_users = 0
+        self.blas_limit: Any = None
+
+
+_shared = functools.cache(_Shared)
+_blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shared.cache_clear)
+
+
+@contextlib.contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """BLAS's own threads would spin on the cores that ours need."""
+    shared = _shared()
+    with shared.lock:
+        if not shared.blas_users:
+            shared.blas_limit = _blas().limit(limits=1)
+        shared.blas_users += 1
+    try:
+        yield
+    finally:
+        with shared.lock:
+            shared.blas_users -= 1
+            if not shared.blas_users:
+                shared.blas_limit.restore_original_limits()
+
+
+def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """`work` on one run of the items a thread. The split is fixed, so sums repeat exactly."""
+
+    def quietly(share: Sequence[Item]) -> Result:
+        with np.errstate(all="ignore"):  # inf is an ordinary energy, and NaN is reported by name
+            return work(share)
+
+    count = max(1, min(threads, len(items)))
+    first, *rest = (items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count))
+    with single_threaded_blas():
+        futures = [_shared().pool.submit(quietly, share) for share in rest]
+        try:
+            return [quietly(first), *(future.result() for future in futures)]
+        finally:
+            wait(futures)
+
+
+def run_each(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    shares = run_shares(lambda share: [work(item) for item in share], items, threads)
+    return [result for share in shares for result in share]

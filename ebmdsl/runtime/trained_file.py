@@ -1,0 +1,155 @@
+"""The trained file: one safetensors file. `docs/files.md` states the format."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ebmdsl.errors import DamagedFileError, NewerFileError, Source
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.parameters import Parameters
+from ebmdsl.runtime.program import Program
+from ebmdsl.runtime.sparse import Pattern
+from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
+
+FORMAT_VERSION = 1
+
+
+def looks_trained(content: bytes) -> bool:
+    """Whether these are the first bytes of a safetensors file, which no text has."""
+    return content[6:9] == b"\0\0{"
+
+
+def to_bytes(
+    source: Source,
+    loss: str | None,
+    constants: Mapping[str, Array],
+    dtype: np.dtype[Any],
+    vocabulary: Vocabulary,
+    parameters: Parameters,
+) -> bytes:
+    """`loss` is the one trained with, if not the source's; `constants` are the values given from outside."""
+    tensors: dict[str, Array] = {}
+    text_constants = {name: value.tolist() for name, value in constants.items() if value.dtype.kind == "U"}
+    tensors |= {f"const/{name}": value for name, value in constants.items() if name not in text_constants}
+    feature_names = {}
+    for name, features in vocabulary.features.items():
+        if isinstance(features, NamedFeatures):
+            feature_names[name] = list(features.names)
+            continue
+        feature_names[name] = list(features.atoms)
+        for entry, tables in enumerate(features.tables):
+            tensors |= {f"features/{name}/{entry}/{part}": table for part, table in enumerate(tables)}
+    is_open = vocabulary.schema.is_open and not vocabulary.is_learned
+    for declared in vocabulary.schema.parameters:
+        if not is_open or all(isinstance(extent, int) for extent in declared.shape):
+            pattern, tensors[f"param/{declared.name}"] = parameters.stored(declared.name)
+            if pattern.keys is not None:
+                tensors[f"entries/{declared.name}"] = pattern.keys
+    text = {"constants": text_constants, "labels": vocabulary.learned_labels, "features": feature_names}
+    tensors["text"] = np.frombuffer(json.dumps(text).encode(), np.uint8)
+    metadata = {
+        "format": "ebmdsl",
+        "format_version": str(FORMAT_VERSION),
+        "source_name": source.name.encode(errors="replace").decode(),
+        "source": source.text,
+        "dtype": dtype.name,
+        "settings": json.dumps({"loss": loss}),
+    }
+    return safetensors.numpy.save({key: np.array(value, order="C") for key, value in tensors.items()}, metadata)
+
+
+@dataclass(frozen=True)
+class TrainedFile:
+    name: str
+    source: Source
+    dtype: str
+    loss: str | None
+    constants: dict[str, Array]
+    tensors: dict[str, Array]
+    text: dict[str, Any]
+
+    @staticmethod
+    def parse(content: bytes, name: str) -> "TrainedFile":
+        if not looks_trained(content):
+            raise DamagedFileError(f"{name}: this is not a trained model, or it is cut short")
+        header_end = 8 + int.from_bytes(content[:8], "little")
+        with _damage_in(name):
+            metadata = json.loads(content[8:header_end]).get("__metadata__", {})
+            if metadata.get("format") != "ebmdsl":
+                raise DamagedFileError(f"{name}: this safetensors file was not written by ebmdsl")
+            if int(metadata["format_version"]) > FORMAT_VERSION:
+                raise NewerFileError(
+                    f"{name}: this file has format version {metadata['format_version']}, newer than the "
+                    f"{FORMAT_VERSION} that this ebmdsl reads; upgrade ebmdsl"
+                )
+            tensors = safetensors.numpy.load(content)
+            text = json.loads(tensors["text"].tobytes())
+            constants = {key.removeprefix("const/"): t for key, t in tensors.items() if key.startswith("const/")}
+            constants |= {key: np.array(value, str) for key, value in text["constants"].items()}
+            source, loss = Source(metadata["source_name"], metadata["source"]), json.loads(metadata["settings"])["loss"]
+            _require(metadata["dtype"] in ("float32", "float64") and isinstance(loss, str | None))
+            return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text)
+
+    def restore(self, program: Program, dtype: np.dtype[Any]) -> tuple[Vocabulary, Parameters]:
+        """Everything is checked against the program, because native code trusts it."""
+        with _damage_in(self.name):
+            vocabulary = self._vocabulary(program)
+            parameters = Parameters(vocabulary, dtype)
+            for declared in program.schema.parameters:
+                if vocabulary.is_learned or all(isinstance(extent, int) for extent in declared.shape):
+                    shape = tuple(vocabulary.extent(extent) for extent in declared.shape)
+                    keys = _sorted_keys(self.tensors[f"entries/{declared.name}"]) if declared.sparse else None
+                    _require(keys is None or not len(keys) or keys[-1] < np.prod(shape))
+                    pattern, values = Pattern(shape, keys), self.tensors[f"param/{declared.name}"]
+                    _require(values.shape == pattern.stored_shape and values.dtype.kind == "f")
+                    parameters.store(declared.name, pattern, values)
+            return vocabulary, parameters
+
+    def _vocabulary(self, program: Program) -> Vocabulary:
+        schema, labels, names = program.schema, self.text["labels"], self.text["features"]
+        if schema.is_open and not labels and not names:
+            return Vocabulary(schema)
+        vocabulary = Vocabulary(schema, is_learned=True)
+        for domain in schema.domains:
+            if domain.values is None:
+                values = vocabulary.learned_labels[domain.name] = list(labels[domain.name])
+                _require(len(set(values)) == len(values) > 0)
+        for field in schema.with_role("input"):
+            if field.kind == "features":
+                vocabulary.features[field.name] = NamedFeatures(_strings(names[field.name]))
+        for templates in program.templates:
+            tables = [
+                [_sorted_keys(self.tensors[f"features/{templates.name}/{entry}/{n}"]) for n in range(max(1, parts - 1))]
+                for entry, (_, parts) in enumerate(templates.entries)
+            ]
+            vocabulary.features[templates.name] = TemplateFeatures(_strings(names[templates.name]), tables)
+        return vocabulary
+
+
+@contextmanager
+def _damage_in(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError):
+        raise DamagedFileError(f"{name}: this trained model is cut short or damaged") from None
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _sorted_keys(keys: Array) -> Array:
+    _require(keys.dtype == np.int64 and keys.ndim == 1 and (keys >= 0).all() and (keys[1:] > keys[:-1]).all())
+    return keys
+
+
+def _strings(values: Any) -> list[str]:
+    _require(isinstance(values, list) and all(isinstance(value, str) for value in values))
+    return list(values)

@@ -1,0 +1,1 @@
+"""Names, types and index ranges: from the syntax tree to the checked factor graph."""

@@ -1,0 +1,271 @@
+"""What each declaring statement means."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import Span, UsageError, did_you_mean, fault
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.schema import Domain, Extent, Field, Parameter
+from ebmdsl.runtime.text import AFTER_END, BEFORE_START
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.arrays import constant_value
+from ebmdsl.semantics.evaluate import Scope, axis_of, evaluate, evaluate_all
+from ebmdsl.semantics.expr import Expr, Index, IndexType, Stored
+from ebmdsl.semantics.functions import as_text, bind_arguments
+from ebmdsl.semantics.graph import FeatureSet
+from ebmdsl.semantics.values import Argument, DomainName, Group, Meaning, Value, label_count
+from ebmdsl.syntax import tree
+
+MOST_LABELS = 1 << 24
+MOST_PARAMETERS = 1 << 32
+_STARTS = {"normal": ["deviation"], "uniform": ["low", "high"], "glorot": []}
+_READS = {
+    "variable": "an output or latent",
+    "truth": "'truth'",
+    "query": "a query",
+    "param": "a parameter",
+    "input": "an input",
+    "size": "a size",
+    "vocabulary": "labels",
+}
+
+
+def forbid_reading(expr: Expr, uses: Sequence[str], who: str, span: Span, hint: str | None = None) -> None:
+    for use in uses:
+        if expr.depends_on(use):
+            raise fault(f"{who} cannot read {_READS[use]}", span, hint)
+
+
+def given_constant(name: str, value: Any) -> Array:
+    try:
+        array = np.array(value)
+    except (ValueError, TypeError):
+        array = np.array(None)
+    if array.dtype.kind not in "biufU" or (array.dtype.kind == "f" and np.isnan(array).any()):
+        raise UsageError(f"the constant '{name}' takes a number, text, or a rectangular list of them, without NaN")
+    return array if array.dtype.kind == "U" else array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+
+
+def size(node: tree.Size) -> Value:
+    type = IndexType("size", node.name.text)
+    return Value(ex.node("size", "int", data=node.name.text), type=type, is_bound=True, names=type)
+
+
+def constant(node: tree.Const, scope: Scope, given: Array | None) -> Value:
+    name = node.name.text
+    if node.value is None and given is None:
+        hint = f"give it with --set {name}=VALUE or --set {name}=@FILE, or in Python with consts={{...}}"
+        raise fault(f"the constant '{name}' has no value", node.name.span, hint)
+    written = None if node.value is None else evaluate(node.value, scope)
+    if given is not None:
+        if written and (written.value.body.kind == "text") != (given.dtype.kind == "U"):
+            raise UsageError(f"the constant '{name}' is {written.value.describe()}, and cannot be {given.tolist()!r}")
+        value = constant_value(given, "const", name)
+    else:
+        assert written is not None
+        forbid_reading(written.value.body, list(_READS), "a constant", written.span, "use 'let' instead")
+        value = written.value if written.value.axes else Value(ex.const(written.constant))
+    is_whole = not value.axes and value.body.kind == "int"
+    return dataclasses.replace(value, names=IndexType("const", name) if is_whole else None)
+
+
+def domain(node: tree.Domain, scope: Scope, serves_input: bool) -> DomainName:
+    name, written = node.name.text, node.values
+    if isinstance(written, tree.Name) and written.text == "auto" and "auto" not in scope:
+        declared = Domain(name, None, has_spare=serves_input)
+    elif isinstance(written, tree.Collection):
+        declared = Domain(name, _listed_labels(written, scope))
+    else:
+        count = evaluate(written, scope)
+        if count.value.body.op != "const" or count.value.body.kind != "int" or not 0 < count.constant <= MOST_LABELS:
+            hint = "for a number of values that differs by sample, use a size as the variable's type"
+            raise fault(f"a domain is a whole number from 1 to {MOST_LABELS}, {{values}} or auto", written.span, hint)
+        declared = Domain(name, range(count.constant))
+    extent = ex.node("extent", "int", data=name) if declared.values is None else label_count(declared)
+    return DomainName(Index(name.lower(), extent, IndexType("domain", name, declared)))
+
+
+def _listed_labels(written: tree.Collection, scope: Scope) -> Sequence[Any]:
+    values: list[Any] = []
+    for item in written.items:
+        value = item.text if isinstance(item, tree.Name) else evaluate(item, scope).constant
+        if value in values or (isinstance(value, float) and not math.isfinite(value)):
+            raise fault(f"{value!r} is listed twice" if value in values else "a label must be finite", item.span)
+        values.append(int(value) if isinstance(value, bool) else value)
+    if not values:
+        raise fault("a domain needs at least one value", written.span)
+    is_range = values == list(range(len(values))) and all(isinstance(value, int) for value in values)
+    return range(len(values)) if is_range else tuple(values)
+
+
+def extent_of(axis: Index) -> Extent:
+    extent: Extent = axis.extent.data
+    return extent
+
+
+def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[str], problem: str) -> tuple[Index, ...]:
+    axes = []
+    for argument in evaluate_all(nodes, scope):
+        axes.append(axis_of(argument))
+        if axes[-1].extent.op not in ("const", *allowed):
+            raise fault(problem, argument.span)
+    return tuple(axes)
+
+
+def _sample_axes(nodes: Sequence[tree.Node], scope: Scope) -> tuple[Index, ...]:
+    return _axes(nodes, scope, ["size"], "this axis must be a size, a whole number or a domain with known values")
+
+
+def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
+    name, written = node.name.text, node.type
+    role: Any = node.role
+    axes = _sample_axes(node.axes, scope)
+    if isinstance(written, tree.Binary) and written.operator == "in" and role != "input":
+        written = written.left  # bounds, which only a continuous variable has
+    base = written.array if isinstance(written, tree.Subscript) else written
+    word: Any = base.text if isinstance(base, tree.Name) else None
+    if word in ("real", "int") or (word in ("text", "features") and not _names_type(base, scope)):
+        if role != "input":
+            problem = "continuous variables have no plan yet" if word == "real" else f"an {role} cannot be '{word}'"
+            raise fault(problem.replace("an latent", "a latent"), written.span, "give it a domain, a whole number or a size")
+        axes += _sample_axes(written.indices, scope) if isinstance(written, tree.Subscript) else ()
+        field = Field(name, role, word, tuple(map(extent_of, axes)))
+        return (features_value(name, axes) if word == "features" else Value.of(Stored(role, name, axes, word))), field
+    if isinstance(written, tree.Subscript):
+        raise fault("only 'real' and 'int' take axes", written.span, f"put the axes after the name: {name}[...]")
+    if word and word not in scope:
+        hint = did_you_mean(word, [*scope, "real", "int", "text", "features"])
+        raise fault(f"unknown name '{word}'", written.span, hint or "a type is real, int, text, features, a domain or a size")
+    values = axis_of(evaluate(written, scope))
+    shape = tuple(map(extent_of, axes))
+    if values.type and values.type.domain:
+        bound = values.extent if role == "input" else label_count(values.type.domain)
+        field = Field(name, role, "label", shape, values.type.name)
+    elif values.extent.op == "size" or (values.extent.op == "const" and 0 < values.extent.data <= MOST_LABELS):
+        bound, field = values.extent, Field(name, role, "index", shape, extent_of(values))
+    else:
+        raise fault(f"the type must be a domain, a size, or a whole number from 1 to {MOST_LABELS}", written.span)
+    return Value.of(Stored(role, name, axes, "int", bound), values.type), field
+
+
+def _names_type(name: tree.Node, scope: Scope) -> bool:
+    """Whether the user has declared a domain or a size of this name, which then hides the built-in type."""
+    assert isinstance(name, tree.Name)
+    return isinstance(scope.declaration(name.text), tree.Domain | tree.Size)
+
+
+def features_value(name: str, axes: tuple[Index, ...]) -> Value:
+    type = IndexType("features", name)
+    vocabulary = Index(name, ex.node("extent", "int", data=name), type)
+    return dataclasses.replace(Value.of(Stored("features", name, (*axes, vocabulary), "real")), names=type)
+
+
+def parameter(node: tree.Param, scope: Scope) -> tuple[Value, Parameter]:
+    problem = "a parameter is the same for all samples: its axes are domains, features or whole numbers"
+    axes = _axes(node.axes, scope, ["extent"], problem)
+    shape = tuple(map(extent_of, axes))
+    if node.sparse and not axes:
+        raise fault("a sparse parameter needs axes", node.name.span)
+    if math.prod(extent for extent in shape if isinstance(extent, int)) > MOST_PARAMETERS:
+        raise fault(f"this parameter has more than {MOST_PARAMETERS} entries", node.span)
+    declared = Parameter(node.name.text, shape, sparse=node.sparse)
+    if node.start:
+        start, arguments = _start(node.start, shape, scope)
+        declared = dataclasses.replace(declared, start=start, arguments=arguments)
+    return Value.of(Stored("param", node.name.text, axes, "real", content=node.sparse)), declared
+
+
+def _start(node: tree.Node, shape: tuple[Extent, ...], scope: Scope) -> tuple[Any, tuple[Any, ...]]:
+    name = node.function.text if isinstance(node, tree.Call) and isinstance(node.function, tree.Name) else None
+    if isinstance(node, tree.Call) and name is not None and name not in scope:
+        if name not in _STARTS:
+            hint = did_you_mean(name, _STARTS) or "start from normal(s), uniform(a, b), glorot() or a constant"
+            raise fault(f"unknown name '{name}'", node.function.span, hint)
+        keywords = {a.name.text: evaluate(a.value, scope) for a in node.arguments if isinstance(a, tree.Keyword) and a.value}
+        positional = evaluate_all([a for a in node.arguments if not isinstance(a, tree.Keyword)], scope)
+        bound = bind_arguments(name, _STARTS[name], [], positional, keywords, node.span)
+        numbers = [float(Argument(bound[key].number, bound[key].span).constant) for key in _STARTS[name]]
+        low, high = [0.0, 0.0, *numbers][-2:]
+        if not (low <= high and math.isfinite(high - low)):
+            raise fault("these numbers must be finite, and give a spread of 0 or more", node.span)
+        return name, tuple(numbers)
+    value = evaluate(node, scope).constant_array
+    if np.isnan(value).any() or (value.ndim and value.shape != shape[len(shape) - value.ndim :]):
+        raise fault(f"this is not a number, or an array that fits the shape {list(shape)}", node.span)
+    return "constant", (value.tolist(),)
+
+
+def named_value(node: tree.Let, scope: Scope) -> Meaning:
+    inner, loops = scope.with_loops(node.loops)
+    written = evaluate(node.body, inner)
+    if not loops and not isinstance(written.meaning, Value):
+        return written.meaning
+    value = written.value.reshaped(written.value.body, (*loops, *written.value.axes))
+    is_rectangular = all(axis.extent.op in ("const", "size", "extent") for axis in value.axes)
+    is_sparse = any(axis.type and axis.type.kind == "features" for axis in value.axes)
+    is_work = value.body.depends_on("input", "param") and value.body.op != "read"
+    if not is_work or not is_rectangular or is_sparse or value.body.depends_on("variable", "truth", "query"):
+        return value  # written out wherever it is read
+    stored = Stored("let", node.name.text, value.axes, value.body.kind, content=value.body)
+    return value.reshaped(ex.read(stored, *map(ex.index, value.axes)), value.axes)
+
+
+def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, Field]:
+    inner, loops = scope.with_loops(node.loops)
+    _sample_axes([loop.over for loop in node.loops], scope)
+    if not isinstance(node.entries, tree.Collection) or not node.entries.items:
+        raise fault("features are listed in braces", node.entries.span, "as in {word[t], (word[t-1], word[t])}")
+    entries = []
+    for entry in evaluate_all(node.entries.items, inner):
+        parts = entry.meaning.items if isinstance(entry.meaning, Group) and entry.meaning.items else (entry,)
+        entries.append((entry.span.text, tuple(map(_template_part, parts))))
+    name = node.name.text
+    field = Field(name, "features", "features", tuple(map(extent_of, loops)))
+    return features_value(name, loops), FeatureSet(name, node.span, loops, tuple(entries)), field
+
+
+def _template_part(part: Argument) -> Expr:
+    if part.value.axes:
+        raise part.wrong("a single value", "index it")
+    body = ex.const(str(part.constant)) if part.value.body.op == "const" else as_text(part).body
+    forbid_reading(body, ["variable", "truth", "param", "query"], "a feature", part.span)
+    if any(p.op == "read" and p.data.role == "features" for p in ex.parts(body, into_lets=True)):
+        raise fault("a feature cannot read other features", part.span)
+    return _with_marks(body)
+
+
+def _with_marks(body: Expr) -> Expr:
+    """The text, or the mark of the first read that falls outside its axis."""
+
+    def written_out(part: Expr) -> Expr | None:
+        if part.op == "read" and part.data.role == "let" and part.data.content.depends_on("check"):
+            places = dict(zip(part.data.axes, part.args, strict=True))
+            return ex.rewrite(ex.substitute(part.data.content, places), written_out)
+        return None
+
+    def unchecked(part: Expr) -> Expr | None:
+        if part.op in ex.REDUCTIONS:
+            return part  # a read that leaves its axis halfway through a sum is still an error
+        return ex.rewrite(part.args[0], unchecked) if part.op == "within" else None
+
+    @functools.cache
+    def marked(part: Expr, result: Expr) -> Expr:
+        if not part.depends_on("check") or part.op in ex.REDUCTIONS:
+            return result
+        args = [ex.rewrite(arg, unchecked) for arg in part.args]
+        if part.op == "if":
+            return marked(part.args[0], ex.choose(args[0], marked(part.args[1], result), marked(part.args[2], result)))
+        if part.op == "within":
+            before, after = (ex.node("mark", "text", data=mark) for mark in (BEFORE_START, AFTER_END))
+            result = ex.choose(ex.apply("less", args[0], ex.ZERO), before, ex.choose(ex.apply("less", *args), result, after))
+        for arg in reversed(part.args):
+            result = marked(arg, result)
+        return result
+
+    body = ex.rewrite(body, written_out)
+    return marked(body, ex.rewrite(body, unchecked))

@@ -1,0 +1,88 @@
+"""The checked factor graph."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ebmdsl.errors import Diagnostic, Source, Span
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.program import Query
+from ebmdsl.runtime.schema import Schema
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Expr, Index
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A `factor`, `forbid` or `cost` statement. A `forbid`'s body is already inf or 0."""
+
+    kind: str
+    name: str
+    span: Span
+    loops: tuple[Index, ...]
+    condition: Expr
+    body: Expr
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}'"
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: Index
+    extent: Expr
+
+
+# A loop multiplies the instances, and a condition filters them.
+Step = Loop | Expr
+
+
+@dataclass(frozen=True)
+class Term:
+    """A part of a rule that has one scope: `body`, for each instance that `steps` leaves."""
+
+    rule: Rule
+    steps: tuple[Step, ...]
+    scope: tuple[Expr, ...]  # the distinct reads of variables
+    body: Expr
+
+    @property
+    def has_fixed_scope(self) -> bool:
+        """Whether each read is of one element, known before inference."""
+        bound = {step.index for step in self.steps if isinstance(step, Loop)}
+        return all(read.free <= bound and all(arg.is_fixed for arg in read.args) for read in self.scope)
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    name: str
+    span: Span
+    loops: tuple[Index, ...]
+    entries: tuple[tuple[str, tuple[Expr, ...]], ...]  # each one's source, and its parts as text
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A loss or the regularizer."""
+
+    span: Span
+    body: Expr
+    costs: Mapping[str, tuple[Term, ...]]  # those that its queries name
+
+    @property
+    def queries(self) -> list[Query]:
+        return [part.data for part in ex.parts(self.body) if part.op == "query"]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    source: Source
+    name: str
+    schema: Schema
+    constants: Mapping[str, Array]  # the values that were given from outside
+    rules: tuple[Rule, ...]  # of the energy
+    terms: tuple[Term, ...]
+    features: tuple[FeatureSet, ...]
+    regularizer: Formula | None
+    loss: Formula | None
+    warnings: tuple[Diagnostic, ...]
+    check_loss: Callable[[str], Formula]  # another loss, with the model's names in scope

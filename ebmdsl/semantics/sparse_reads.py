@@ -1,0 +1,42 @@
+"""Which entries of sparse parameters a term reads, as an expression whose gradient shows them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Expr
+from ebmdsl.semantics.graph import Term
+
+
+def sparse_read_terms(terms: Sequence[Term]) -> list[Term]:
+    """Terms that add up every read that is made. Under the given labels, an entry with a gradient exists."""
+    return [dataclasses.replace(term, body=read) for term in terms for read in _reads(term.body)]
+
+
+def _reads(body: Expr) -> list[Expr]:
+    @functools.cache
+    def visit(expr: Expr) -> list[Expr]:
+        if not expr.depends_on("param"):
+            return []
+        if expr.op == "read" and expr.data.role == "let":
+            places = dict(zip(expr.data.axes, expr.args, strict=True))
+            return visit(ex.substitute(expr.data.content, places))
+        if expr.op == "read" and expr.data.role == "param" and expr.data.content:
+            return [expr]
+        if expr.op in ex.REDUCTIONS:
+            features = ex.feature_factor(expr)
+            present = ex.read(_presence(features.data), *features.args) if features else ex.ONE
+            bodies = [ex.apply("multiply", present, read) for read in visit(expr.args[1])]
+            return [ex.reduce("sum", expr.data, body, expr.args[0]) for body in bodies]
+        if expr.op == "if" and not expr.args[0].depends_on("param"):
+            condition, then, otherwise = expr.args
+            found = [ex.choose(condition, read, ex.ZERO) for read in visit(then)]
+            return found + [ex.choose(condition, ex.ZERO, read) for read in visit(otherwise)]
+        return list(dict.fromkeys(read for arg in expr.args for read in visit(arg)))
+
+    return visit(body)
+
+
+def _presence(features: ex.Stored) -> ex.Stored:
+    return dataclasses.replace(features, role="presence")

@@ -1,0 +1,186 @@
+"""Splitting a rule into terms that each have one scope, and deciding which of its instances exist."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ebmdsl.errors import Diagnostic, fault
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.affine import implies, is_possible, linear, range_conditions
+from ebmdsl.semantics.expr import Expr
+from ebmdsl.semantics.graph import Loop, Rule, Step, Term
+
+# A reduction over variables inside a function, such as `sum(y) == 1`, is written out up to this length.
+_MOST_UNROLLED = 16
+_MOST_TERMS = 1000
+
+
+def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
+    """The rule's terms, and a warning if its edges drop a term that was in range."""
+    loops = [Loop(axis, axis.extent) for axis in rule.loops]
+    known = _conditions(loops)
+    whole = ex.choose(rule.condition, rule.body, ex.ZERO)
+
+    def needs(expr: Expr) -> list[Expr]:
+        # A read that only a comprehension's own index can push out of range is an error, not an edge.
+        found = _requirements(expr, lambda read: not read.free or not read.free.isdisjoint(rule.loops))
+        return [condition for condition in found if condition.free <= {*rule.loops} and not implies(known, condition)]
+
+    # Conditions that read no data go first: they may protect the reads of the others.
+    edges = [condition for condition in needs(rule.condition) + needs(rule.body) if condition.is_structural]
+    required = needs(whole)
+    if not is_possible([*known, *edges, *required, rule.condition]):
+        hint = "its indices always lead outside a variable, or its condition never holds; indices never wrap"
+        raise fault(f"{rule} can never have an instance", rule.span, hint)
+    terms, warnings = [], []
+    for steps, body in _split(whole, (), frozenset(rule.loops)):
+        own = [condition for condition in needs(body) if condition.is_structural]
+        terms.append(_finish(rule, list(dict.fromkeys([*loops, *edges, *own, *required, *steps])), body))
+        if len(terms) > _MOST_TERMS:
+            raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
+        in_range = [*known, *own, *needs(rule.condition), *_conditions(steps)]
+        if terms[-1].scope and not all(implies(in_range, c) for c in required if c.is_structural):
+            message = f"at the edges, {rule} drops terms that are in range along with those that are not"
+            warnings = [Diagnostic(message, rule.span, f"give each term its own {rule.kind}", "warning")]
+    return terms, warnings
+
+
+def _conditions(steps: Sequence[Step]) -> list[Expr]:
+    lists = (range_conditions(ex.index(s.index), s.extent) if isinstance(s, Loop) else [s] for s in steps)
+    return [condition for conditions in lists for condition in conditions]
+
+
+def _is_guard(expr: Expr) -> bool:
+    return expr.op == "if" and expr.args[0].is_fixed
+
+
+def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
+    """What must hold for the reads that `counts` to be of variables in range, and of labels that are given."""
+
+    @functools.cache
+    def visit(part: Expr) -> list[Expr]:
+        if not part.depends_on("variable", "truth"):
+            return []
+        found = [visit(arg) for arg in part.args]
+        if _is_guard(part):
+            common = [condition for condition in found[1] if condition in found[2]]
+            then, otherwise = (ex.all_of([c for c in branch if c not in common]) for branch in found[1:])
+            found = [found[0], common, [ex.choose(part.args[0], then, otherwise)]]
+        elif part.op in ex.REDUCTIONS:
+            each = ex.all_of([condition for condition in found[1] if part.data in condition.free])
+            every = ex.cast(ex.reduce("min", part.data, each, part.args[0]), "bool")
+            found = [found[0], [c for c in found[1] if part.data not in c.free], [] if each is ex.TRUE else [every]]
+        elif _reads_label(part) and counts(part):
+            found += [_edge_conditions(arg) for arg in part.args if arg.is_structural]
+            if part.op == "read":
+                found.append([ex.apply("less_equal", ex.ZERO, part)])
+        return [c for c in dict.fromkeys(c for conditions in found for c in conditions) if c is not ex.TRUE]
+
+    return visit(expr)
+
+
+def _reads_label(expr: Expr) -> bool:
+    return expr.op == "variable" or (expr.op == "read" and expr.data.role == "truth")
+
+
+def _edge_conditions(position: Expr) -> list[Expr]:
+    if position.op not in ("within", "add", "subtract", "multiply", "negative"):
+        return []
+    inner = [condition for arg in position.args for condition in _edge_conditions(arg)]
+    return inner + (range_conditions(*position.args) if position.op == "within" else [])
+
+
+def element_key(read: Expr) -> Any:
+    """Equal for two reads of the same element."""
+    return read.data, tuple(frozenset(linear(arg).items()) for arg in read.args)
+
+
+def _scope(expr: Expr) -> set[Any]:
+    return {element_key(part) for part in ex.parts(expr) if part.op == "variable"}
+
+
+def _spans_variables(expr: Expr) -> bool:
+    """Whether it is a reduction that reads other variables at each step."""
+    return expr.op in ex.REDUCTIONS and any(p.op == "variable" and expr.data in p.free for p in ex.parts(expr))
+
+
+def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
+    if ex.is_const(expr, 0):
+        return
+    opened = _as_sum(expr) if expr.depends_on("variable", "truth") else None
+    if opened is not None and opened.op == "add":
+        for arg in opened.args:
+            yield from _split(arg, steps, bound)
+    elif opened is not None:
+        inner = bound | {opened.data}
+        given = _requirements(opened.args[1], lambda read: read.op == "read" and opened.data in read.free)
+        loop = Loop(opened.data, opened.args[0])
+        yield from _split(opened.args[1], (*steps, loop, *(c for c in given if c.free <= inner)), inner)
+    elif guard := _deciding_guard(expr, bound):
+        for holds, step in ((ex.TRUE, guard), (ex.FALSE, ex.apply("logical_not", guard))):
+            yield from _split(ex.rewrite(expr, {guard: holds}.get), (*steps, step), bound)
+    else:
+        yield steps, expr
+
+
+def _as_sum(expr: Expr) -> Expr | None:
+    """The expression as an `add` or a `sum` whose parts belong in different terms, if it is one."""
+    op, args = expr.op, expr.args
+    if op in ("add", "subtract"):
+        return ex.node("add", expr.kind, args[0], args[1] if op == "add" else ex.apply("negative", args[1]))
+    if op == "sum":
+        return expr if _spans_variables(expr) else None
+    linear_slots = {"negative": [0], "real": [0], "divide": [0], "multiply": [0, 1]}.get(op, [])
+    for slot in linear_slots:
+        inner = _as_sum(args[slot]) if args[slot].depends_on("variable") else None
+        if inner is None:
+            continue
+
+        def around(part: Expr, slot: int = slot) -> Expr:
+            return ex.rebuild(expr, (*args[:slot], part, *args[slot + 1 :]))
+
+        if inner.op == "sum":
+            axis = inner.data.fresh()  # the other operand may hold the same sum
+            body = ex.substitute(inner.args[1], {inner.data: ex.index(axis)})
+            return ex.reduce("sum", axis, around(body), inner.args[0])
+        # Multiplying out costs digits and time, so do it only where it narrows a scope.
+        if len(_scope(expr)) > 1 + (len(args) == 2 and args[1 - slot].depends_on("variable")) or any(
+            map(_spans_variables, ex.parts(inner))
+        ):
+            return ex.node("add", expr.kind, *map(around, inner.args))
+    return None
+
+
+def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
+    """The outermost guard that decides between tables, or whether a variable is read."""
+    if _is_guard(expr):
+        return expr.args[0]
+
+    @functools.cache
+    def always_read(part: Expr) -> frozenset[Any]:
+        if _is_guard(part) and part.args[0].free <= bound:
+            return always_read(part.args[1]) & always_read(part.args[2])
+        own = [element_key(part)] if part.op == "variable" else []
+        return frozenset(own).union(*map(always_read, part.args))
+
+    doubtful = _scope(expr) - always_read(expr)
+    guards = (p for p in ex.parts(expr) if _is_guard(p) and p.args[0].free <= bound and _scope(p) & doubtful)
+    return next((guard.args[0] for guard in guards), None)
+
+
+def _finish(rule: Rule, steps: list[Step], body: Expr) -> Term:
+    known = _conditions(steps)
+    elements: dict[Any, Expr] = {}
+
+    def tidy(part: Expr) -> Expr | None:
+        if _spans_variables(part) and part.args[0].op == "const" and part.args[0].data <= _MOST_UNROLLED:
+            return ex.rewrite(ex.unrolled(part), tidy)
+        if part.op == "within" and part.is_structural and all(implies(known, c) for c in range_conditions(*part.args)):
+            return ex.rewrite(part.args[0], tidy)
+        if part.op == "variable":
+            read = ex.rebuild(part, tuple(ex.rewrite(arg, tidy) for arg in part.args))
+            return elements.setdefault(element_key(read), read)
+        return None
+
+    body = ex.cast(ex.rewrite(body, tidy), "real")
+    return Term(rule, tuple(steps), tuple(part for part in ex.parts(body) if part.op == "variable"), body)

@@ -1,0 +1,1 @@
+"""From text to a tree of frozen dataclasses with spans."""

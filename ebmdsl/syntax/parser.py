@@ -1,0 +1,246 @@
+"""Parsing statements with `grammars/ebm.lark`, and explaining where that fails."""
+
+import ast
+import dataclasses
+import functools
+import re
+import unicodedata
+import warnings
+from typing import Any
+
+import lark
+
+from ebmdsl import files
+from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fault
+from ebmdsl.syntax import tree
+from ebmdsl.syntax.statements import split_statements
+
+STATEMENTS = (
+    "model size const domain input output latent param sparse let fn features factor forbid cost loss regularizer"
+).split()
+_PLANNED = {"net": "networks", "lattice": "lattices"}
+_FORMS = {
+    "model": "model NAME",
+    "size": "size T, N",
+    "const": "const NAME = VALUE",
+    "domain": "domain NAME = 26, or = {A, B}, or = auto",
+    "input": "input NAME[AXES] : TYPE",
+    "output": "output NAME[AXES] : DOMAIN",
+    "latent": "latent NAME[AXES] : DOMAIN",
+    "param": "param NAME[AXES] = START",
+    "sparse": "sparse param NAME[AXES]",
+    "let": "let NAME = EXPRESSION, or let NAME[t in T] = EXPRESSION",
+    "fn": "fn NAME(ARGUMENTS) = EXPRESSION",
+    "features": "features NAME[t in T] = {ENTRIES}",
+    "factor": "factor NAME for t in T where CONDITION: EXPRESSION",
+    "forbid": "forbid NAME for t in T: CONDITION",
+    "cost": "cost NAME for t in T: EXPRESSION",
+}
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    grammar = files.bundled("grammars/ebm.lark").read_text(encoding="utf-8")
+    return lark.Lark(grammar, parser="lalr", start=["statement", "expression"], propagate_positions=True)
+
+
+def parse_model(source: Source) -> tuple[list[tree.Node], list[Diagnostic]]:
+    """All statements, with `Broken` in place of each one that has a diagnostic."""
+    statements: list[tree.Node] = []
+    diagnostics: list[Diagnostic] = []
+    for span, unclosed in split_statements(source):
+        try:
+            if unclosed:
+                raise fault(f"this '{unclosed.text}' is never closed", unclosed)
+            parsed = _parse(span, "statement")
+            statements += parsed if isinstance(parsed, list) else [parsed]
+        except ModelError as error:
+            statements.append(tree.Broken(span))
+            diagnostics += error.diagnostics
+    return statements, diagnostics
+
+
+def parse_expression(source: Source) -> tree.Node:
+    node: tree.Node = _parse(Span(source, 0, len(source.text)), "expression")
+    return node
+
+
+def _parse(span: Span, start: str) -> Any:
+    text = span.source.text[span.start : span.end]
+    try:
+        return _Builder(span).transform(_parser().parse(text, start))
+    except lark.exceptions.VisitError as error:
+        raise error.orig_exc from None
+    except lark.UnexpectedInput as error:
+        raise _explain(error, span, text, start) from None
+
+
+def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> ModelError:
+    def at(begin: int, length: int) -> Span:
+        return Span(span.source, span.start + begin, span.start + begin + length)
+
+    first = re.match(r"\w*", text)
+    word = first[0] if first else ""
+    if start == "statement" and word not in STATEMENTS:
+        if word in _PLANNED:
+            return fault(f"{_PLANNED[word]} are not in the language yet", at(0, len(word)))
+        hint = did_you_mean(word, STATEMENTS) or "to continue the line above, indent this one"
+        return fault(f"no statement starts with '{word or text[0]}'", at(0, len(word)), hint)
+    hint = f"the form is: {_FORMS[word]}" if start == "statement" and word in _FORMS else None
+    if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
+        return fault(f"the {start} ends too soon", at(error.token.end_pos or 0, 1), hint)
+    place = error.pos_in_stream or 0
+    found = str(error.token) if isinstance(error, lark.UnexpectedToken) else text[place]
+    if found in "\"'":
+        return fault("this text has no closing quote", at(place, 1))
+    if not found.isascii() and (stray := _stray_character(found, at(place, len(found)))):
+        return stray
+    if found in STATEMENTS and text[:place].rstrip(" \t").endswith("\n"):
+        hint = "an indented line continues the statement above; start a new one at the margin"
+    elif found == "=" and word in ("factor", "forbid", "cost") and ":" in text[:place]:
+        hint = "to compare, write '=='"
+    return fault(f"unexpected '{found}'", at(place, len(found)), hint)
+
+
+def _stray_character(text: str, span: Span) -> ModelError | None:
+    for offset, character in enumerate(text):
+        if not (("_" if offset else "") + character).isidentifier():
+            place = Span(span.source, span.start + offset, span.start + offset + 1)
+            name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
+            return fault(f"unexpected character ({name})", place, "operators and quotes are plain ASCII")
+    return None
+
+
+class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
+    """Turns the tree that lark made into ours."""
+
+    def __init__(self, statement: Span) -> None:
+        super().__init__()
+        self._statement = statement
+
+    def __default__(self, data: str, children: list[Any], meta: Any) -> Any:
+        offset = self._statement.start
+        span = Span(self._statement.source, offset + meta.start_pos, offset + meta.end_pos)
+        return getattr(_Rules, data)(span, *children)
+
+
+class _Rules:
+    """How each rule of the grammar becomes a node, given its span and its parts."""
+
+    model, const, domain, loss, regularizer = tree.ModelName, tree.Const, tree.Domain, tree.Loss, tree.Regularizer
+    conditional, attribute, keyword, formal = tree.Conditional, tree.Attribute, tree.Keyword, tree.Keyword
+    loop, slice = tree.Loop, tree.Slice
+
+    @staticmethod
+    def axes(span: Span, *items: tree.Node) -> Any:
+        return items
+
+    formals = loops = axes
+
+    @staticmethod
+    def sizes(span: Span, *names: tree.Name) -> Any:
+        return [tree.Size(span, name) for name in names]
+
+    @staticmethod
+    def variable(span: Span, role: str, name: tree.Name, axes: Any, type: tree.Node) -> tree.Node:
+        return tree.Variable(span, name, str(role), axes or (), type)
+
+    @staticmethod
+    def param(span: Span, sparse: str | None, name: tree.Name, axes: Any, start: Any) -> tree.Node:
+        return tree.Param(span, name, bool(sparse), axes or (), start)
+
+    @staticmethod
+    def let(span: Span, name: tree.Name, loops: Any, body: tree.Node) -> tree.Node:
+        return tree.Let(span, name, loops or (), body)
+
+    @staticmethod
+    def function(span: Span, name: tree.Name, formals: Any, body: tree.Node) -> tree.Node:
+        return tree.Function(span, name, formals or (), body)
+
+    @staticmethod
+    def features(span: Span, name: tree.Name, loops: Any, entries: tree.Node) -> tree.Node:
+        return tree.Features(span, name, loops or (), entries)
+
+    @staticmethod
+    def rule(span: Span, kind: str, name: tree.Name, loops: Any, condition: Any, body: tree.Node) -> tree.Node:
+        return tree.Rule(span, name, str(kind), loops or (), condition, body)
+
+    @staticmethod
+    def binary(span: Span, left: tree.Node, operator: str, right: tree.Node) -> tree.Node:
+        return tree.Binary(span, str(operator), left, right)
+
+    @staticmethod
+    def unary(span: Span, operator: str, operand: tree.Node) -> tree.Node:
+        return tree.Unary(span, str(operator), operand)
+
+    @staticmethod
+    def comparator(span: Span, *words: str) -> str:
+        return " ".join(words)
+
+    @staticmethod
+    def comparison(span: Span, *parts: Any) -> tree.Node:
+        links = [tree.Binary(span, parts[n], parts[n - 1], parts[n + 1]) for n in range(1, len(parts), 2)]
+        return functools.reduce(lambda left, right: tree.Binary(span, "and", left, right), links)
+
+    @staticmethod
+    def arguments(span: Span, *items: Any) -> Any:
+        return items[0] if isinstance(items[0], tuple) else items
+
+    @staticmethod
+    def call(span: Span, function: tree.Node, arguments: Any) -> tree.Node:
+        return tree.Call(span, function, arguments or ())
+
+    @staticmethod
+    def over(span: Span, energy: tree.Node, configurations: tree.Name, arguments: Any) -> tree.Node:
+        return tree.Over(span, energy, configurations, arguments or ())
+
+    @staticmethod
+    def comprehension(span: Span, body: tree.Node, *rest: tree.Node) -> Any:
+        """The comprehension, and the keyword arguments that follow it in a call."""
+        keywords = [item for item in rest if isinstance(item, tree.Keyword)]
+        return (tree.Comprehension(span, tuple(item for item in rest if item not in keywords), body), *keywords)
+
+    @staticmethod
+    def bracketed_comprehension(span: Span, parts: Any) -> tree.Comprehension:
+        if len(parts) > 1:
+            raise fault("a keyword argument belongs in a call", parts[1].span)
+        return tree.Comprehension(span, parts[0].clauses, parts[0].body)
+
+    @staticmethod
+    def listed_comprehension(span: Span, parts: Any) -> tree.Node:
+        return dataclasses.replace(_Rules.bracketed_comprehension(span, parts), is_list=True)
+
+    @staticmethod
+    def subscripted(span: Span, array: tree.Node, *indices: tree.Node) -> tree.Node:
+        return tree.Subscript(span, array, indices)
+
+    @staticmethod
+    def list_of(span: Span, *items: tree.Node) -> tree.Node:
+        return tree.Collection(span, "list", items)
+
+    @staticmethod
+    def tuple_of(span: Span, *items: tree.Node) -> tree.Node:
+        return tree.Collection(span, "tuple", items)
+
+    @staticmethod
+    def set_of(span: Span, *items: tree.Node) -> tree.Node:
+        return tree.Collection(span, "set", items)
+
+    @staticmethod
+    def name(span: Span, text: str) -> tree.Node:
+        if stray := _stray_character(text, span):
+            raise stray
+        return tree.Name(span, unicodedata.normalize("NFC", str(text)))
+
+    @staticmethod
+    def number(span: Span, text: str) -> tree.Node:
+        is_whole = text.replace("_", "").isdigit() and float(text) < 2**62
+        return tree.Literal(span, int(text) if is_whole else float(text))
+
+    @staticmethod
+    def string(span: Span, text: str) -> tree.Node:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # an unknown escape keeps its backslash
+                return tree.Literal(span, ast.literal_eval(str(text)))
+        except (SyntaxError, ValueError):
+            raise fault("this text has a broken escape", span, "write a backslash as \\\\") from None

@@ -1,0 +1,1 @@
+"""A small array language: lowering to it, and its derivatives."""

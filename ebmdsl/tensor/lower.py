@@ -1,0 +1,304 @@
+"""From scalar expressions to tensors over a whole batch."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ebmdsl.errors import Span, fault
+from ebmdsl.runtime.program import Query
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Expr, Index, Stored
+from ebmdsl.semantics.graph import Loop, Step
+from ebmdsl.tensor.ir import Axis, Builder, Frame, Tensor, deepest
+
+_DENSE_REDUCTION = {"sum": "total", "min": "least", "logsumexp": "logsumexp"}
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """Where an expression is evaluated."""
+
+    span: Span
+    frame: Frame | None  # None in code that reads no sample
+    bound: Mapping[Any, Tensor] = field(default_factory=dict)  # indices, variables, and features being summed
+    is_read: Tensor | None = None  # false where a guard skips the expression
+    done: dict[Expr, Tensor] = field(default_factory=dict, init=False)
+
+    def binding(self, more: Mapping[Any, Tensor], frame: Frame | None = None) -> "Context":
+        return dataclasses.replace(self, frame=frame or self.frame, bound={**self.bound, **more})
+
+
+class Lowering:
+    """A guarded branch is computed everywhere and then selected. `checks` report the reads that are out of
+    range where they count."""
+
+    def __init__(self, queries: Sequence[Query] = ()) -> None:
+        self.builder = Builder()
+        self.checks: dict[Tensor, None] = {}
+        self._queries = list(queries)
+        self._sources: dict[Stored, Tensor] = {}
+
+    def instances(self, steps: Sequence[Step], name: str, span: Span) -> Context:
+        """A context with a row for each instance that the steps leave."""
+        b = self.builder
+        context = Context(span, b.samples)
+        for step in steps:
+            assert context.frame is not None
+            if isinstance(step, Loop):
+                frame, number = b.expand(context.frame, self._count(step.extent, context), step.index.name)
+                context = context.binding({step.index: number}, frame)
+            else:
+                frame = b.filter(context.frame, self.lower(ex.cast(step, "bool"), context), name)
+                context = context.binding({key: b.lift(t, frame) for key, t in context.bound.items()}, frame)
+        return context
+
+    def with_labels(self, context: Context, scope: Sequence[Expr]) -> tuple[Context, list[Axis]]:
+        """Give each variable of the scope an axis of its values."""
+        b, axes = self.builder, []
+        for slot, read in enumerate(scope):
+            count = self.lower(read.data.bound, context)
+            length = b.call("ops.longest", count) if count.axes else count
+            name = read.data.name + "'" * sum(other.data is read.data for other in scope[slot + 1 :])
+            axes.append(b.axis(("label", slot, name), name, length, is_label=True))
+            context = context.binding({read: b.iota(axes[-1])})
+            if count.axes:
+                context = self._guarded(context, b.apply("less", b.iota(axes[-1]), count))
+        return context, axes
+
+    def element(self, read: Expr, context: Context) -> Tensor:
+        """Which element of its variable a read means, row-major within the sample."""
+        return self._row_major(read.data.axes, [self.lower(arg, context) for arg in read.args], context)
+
+    def lower(self, expr: Expr, context: Context) -> Tensor:
+        if expr not in context.done:
+            context.done[expr] = context.bound.get(expr) or self._lower(expr, context)
+        return context.done[expr]
+
+    def _lower(self, expr: Expr, context: Context) -> Tensor:
+        b = self.builder
+        if expr.op == "if":
+            test = self.lower(expr.args[0], context)
+            tests = (test, b.apply("logical_not", test))
+            branches = [
+                self.lower(branch, self._guarded(context, holds) if branch.depends_on("check") else context)
+                for branch, holds in zip(expr.args[1:], tests, strict=True)
+            ]
+            return b.where(test, *branches)
+        if expr.op in ex.REDUCTIONS:
+            return self._reduction(expr, context)
+        args = [self.lower(arg, context) for arg in expr.args]
+        match expr.op:
+            case "const":
+                return b.call("batch.text", expr.data, kind="text") if expr.kind == "text" else b.const(expr.data)
+            case "mark":
+                return b.make("const", (), (), "text", expr.data)
+            case "index":
+                return context.bound[expr.data]
+            case "size":
+                return b.call("batch.size", expr.data, axes=[b.samples]).called(expr.data)
+            case "extent" | "label_count":
+                return b.call(f"batch.{expr.op}", expr.data)
+            case "label_value" | "label_name":
+                table = b.call(f"batch.{expr.op}s", expr.data, axes=[self._anonymous(expr.data)], kind=expr.kind)
+                return b.gather(table, args)
+            case "label_place":
+                return b.map("batch.label_places", expr.data, args[0].kind == "text", args[0], kind="int")
+            case "text":
+                return b.map("batch.apply_text", expr.data, *args, kind=expr.kind)
+            case "within" | "ensure":
+                self._check("batch.check_range" if expr.op == "within" else "batch.check", expr, args, context)
+                return args[0]
+            case "query":
+                return b.make("query", (), [b.samples], "real", self._queries.index(expr.data))
+            case "real" | "int":
+                return b.cast(args[0], expr.kind)
+            case "read":
+                return self._read(expr.data, args, context)
+        return b.apply(expr.op, *args)
+
+    def _anonymous(self, key: Any) -> Axis:
+        """The first axis of a table that is only ever gathered from, so that its length is never asked."""
+        return self.builder.axis(key, "value", self.builder.const(-1))
+
+    def _guarded(self, context: Context, test: Tensor) -> Context:
+        is_read = test if context.is_read is None else self.builder.apply("bitwise_and", context.is_read, test)
+        return dataclasses.replace(context, is_read=is_read)
+
+    def _check(self, function: str, expr: Expr, args: Sequence[Tensor], context: Context) -> None:
+        b = self.builder
+        sample = b.lift(b.iota(b.samples), context.frame) if context.frame else b.const(-1)
+        tested = args if expr.op == "within" else args[1:]
+        self.checks[b.map(function, *expr.data, *tested, context.is_read or b.const(True), sample, kind="bool")] = None
+
+    def _count(self, extent: Expr, context: Context) -> Tensor:
+        is_safe = extent.op in ("size", "extent", "label_count", "index", "maximum")
+        return self.lower(extent if is_safe else ex.apply("maximum", extent, ex.ZERO), context)
+
+    def _row_major(self, axes: Sequence[Index], indices: Sequence[Tensor], context: Context) -> Tensor:
+        b = self.builder
+        flat = indices[0] if indices else b.const(0)
+        for axis, index in zip(axes[1:], indices[1:], strict=True):
+            flat = b.apply("add", b.apply("multiply", flat, self.lower(axis.extent, context)), index)
+        return flat
+
+    def _read(self, array: Stored, indices: Sequence[Tensor], context: Context) -> Tensor:
+        if array.role in ("features", "presence"):
+            hint = f"as in dot({array.name}[t], W[:, y[t]])"
+            raise fault(f"the sparse features '{array.name}' can only multiply the terms of a sum over them", context.span, hint)
+        if array not in self._sources:
+            self._sources[array] = self._source(array, context).called(array.name)
+        return self._pick(self._sources[array], array, _outer_axes(array), indices, context)
+
+    def _source(self, array: Stored, context: Context) -> Tensor:
+        """The whole array: its rows, if it differs by sample, and then its inner axes."""
+        b, outer = self.builder, _outer_axes(array)
+        own = self._own_rows(array, context.span)
+        inner = [b.axis(axis, axis.name, self.lower(axis.extent, own)) for axis in array.axes[len(outer) :]]
+        axes = [own.frame, *inner] if own.frame else inner
+        match array.role:
+            case "let":
+                places = {index: b.iota(axis) for index, axis in zip(array.axes[len(outer) :], inner, strict=True)}
+                return b.spread(self.lower(array.content, own.binding(places)), axes)
+            case "param":
+                return b.make("param", (), axes, "real", array.name)
+            case "const":
+                return b.call("batch.constant", array.name, axes=axes, kind=array.kind)
+            case "literal":
+                return b.call("batch.array", array.content.tolist(), axes=axes, kind=array.kind)
+        return b.make("input", (), axes, array.kind, array.name)
+
+    def _own_rows(self, array: Stored, span: Span) -> Context:
+        if array.uses.isdisjoint(("input", "truth", "size")):
+            return Context(span, None)
+        return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
+
+    def _pick(
+        self, source: Tensor, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context
+    ) -> Tensor:
+        """Index `source`, whose rows are those of `array`. An index that runs along a whole axis costs nothing."""
+        b = self.builder
+        if source.frame:
+            indices = [self._row(array, outer, indices[: len(outer)], context), *indices[len(outer) :]]
+        whole: dict[int, Axis] = {}
+        for place, (axis, index) in enumerate(zip(source.axes, indices, strict=True)):
+            others = [other for n, other in enumerate(indices) if n != place]
+            if index.op == "iota" and index.axes[0].length is axis.length:
+                is_shared = any(index.axes[0] in other.axes or (index.frame and other.frame) for other in others)
+                whole |= {} if is_shared else {place: index.axes[0]}
+        picked = [place for place in range(len(indices)) if place not in whole]
+        names = [whole.get(n) or b.axis((source, n), axis.name, axis.length) for n, axis in enumerate(source.axes)]
+        source = b.arrange(b.relabel(source, names), [names[n] for n in (*picked, *whole)])
+        return b.gather(source, [indices[place] for place in picked]) if picked else source
+
+    def _row(self, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context) -> Tensor:
+        b, own = self.builder, self._own_rows(array, context.span)
+        assert own.frame is not None
+        if all(own.bound[axis] is index for axis, index in zip(outer, indices, strict=True)):
+            return b.iota(own.frame)
+        counts = b.spread(self.lower(ex.product([axis.extent for axis in outer]), own), [b.samples])
+        firsts = b.call("ops.firsts", counts, axes=[b.samples])
+        return b.apply("add", firsts, self._row_major(outer, indices, own))
+
+    def _reduction(self, expr: Expr, context: Context) -> Tensor:
+        b, (extent, body) = self.builder, expr.args
+        if features := ex.feature_factor(expr):
+            return self._sum_over_features(expr, features, context)
+        if (entries := self._sum_over_entries(expr, context)) is not None:
+            return entries
+        count = self._count(extent, context)
+        if count.frame and not count.dense_axes:
+            # Without checks, which belong to the instance, the outermost frame that has its indices will do.
+            needed = [context.bound[axis].frame for axis in expr.free] + [count.frame]
+            needed += [t.frame for key, t in context.bound.items() if isinstance(key, Expr)]
+            parent = context.frame if body.depends_on("check") else deepest(needed)
+            assert parent is not None
+            frame, number = b.expand(parent, count, expr.data.name)
+            rows = self.lower(body, context.binding({expr.data: number}, frame))
+            return b.reduce_frame(f"segment_{expr.op}", rows, frame)
+        axis = b.axis(expr.data, expr.data.name, b.call("ops.longest", count) if count.axes else count)
+        if count.axes:
+            nothing = {"sum": ex.ZERO, "min": ex.INF if body.kind == "real" else ex.const(2**62)}.get(expr.op)
+            body = ex.choose(ex.apply("less", ex.index(expr.data), extent), body, nothing or ex.const(-float("inf")))
+        inner = context.binding({expr.data: b.iota(axis)})
+        if expr.op == "sum" and body.kind == "real":
+            return self._sum_of_product([self.lower(factor, inner) for factor in ex.factors(body)], axis)
+        return b.reduce(_DENSE_REDUCTION[expr.op], self.lower(body, inner), [axis])
+
+    def _sum_of_product(self, factors: Sequence[Tensor], axis: Axis) -> Tensor:
+        b = self.builder
+
+        def product(items: Sequence[Tensor]) -> Tensor:
+            return functools.reduce(functools.partial(b.apply, "multiply"), items, b.const(1.0))
+
+        along = sorted((factor for factor in factors if axis in factor.axes), key=lambda f: f.frame is None)
+        per_row = sum(factor.frame is not None for factor in along)
+        cut = per_row if 0 < per_row < len(along) else len(along) - 1
+        if len(along) > 1:
+            total = b.contract(product(along[:cut]), product(along[cut:]), axis)
+        else:
+            total = b.reduce("total", product(along), [axis])
+        return product([*(factor for factor in factors if axis not in factor.axes), total])
+
+    def _sum_over_features(self, expr: Expr, features: Expr, context: Context) -> Tensor:
+        b, array, feature = self.builder, features.data, ex.index(expr.data)
+        outer, places = array.axes[:-1], [self.lower(arg, context) for arg in features.args[:-1]]
+        own = self._own_rows(array, context.span).frame
+        assert own is not None
+        column = b.call("batch.column", array.name).called(array.name)
+        rest = ex.factors(expr.args[1])
+        rest.remove(features)
+        varying = [factor for factor in rest if expr.data in factor.free]
+        weight = varying[0] if len(varying) == 1 and varying[0].op == "read" else None
+        if weight and weight.data.role == "param" and [a for a in weight.args if expr.data in a.free] == [feature]:
+            place = weight.args.index(feature)
+            others = [axis for n, axis in enumerate(weight.data.axes) if n != place]
+            axes = [own, *(b.axis(axis, axis.name, self.lower(axis.extent, context)) for axis in others)]
+            sums = b.make("product", [column], axes, "real", (weight.data.name, place))
+            places += [self.lower(arg, context) for arg in weight.args if arg is not feature]
+            picked = self._pick(sums.called(f"{array.name}_{weight.data.name}"), array, outer, places, context)
+            scale = ex.cast(ex.product([factor for factor in rest if factor is not weight]), "real")
+            return b.apply("multiply", self.lower(scale, context), picked)
+        # Any other sum has a row for each feature that is present.
+        row = self._row(array, outer, places, context)
+        if row.dense_axes or context.frame is None:
+            hint = "multiply them by a parameter alone, as in dot(f[t], W[:, y[t]])"
+            raise fault(f"this use of the sparse features '{array.name}' has no plan yet", context.span, hint)
+
+        def part(name: str, at: Tensor, kind: ex.Kind = "int") -> Tensor:
+            return b.gather(b.call(None, column, axes=[self._anonymous(name)], kind=kind, attribute=name), [at])
+
+        frame, number = b.expand(context.frame, part("counts", row), array.name)
+        entry = b.apply("add", part("starts", row), number)
+        value = b.const(1.0) if array.role == "presence" else part("values", entry, "real")
+        inner = context.binding({expr.data: part("ids", entry), features: value}, frame)
+        return b.reduce_frame("segment_sum", self.lower(expr.args[1], inner), frame)
+
+    def _sum_over_entries(self, expr: Expr, context: Context) -> Tensor | None:
+        """A sum over a whole sparse parameter, of a function that is 0 at 0, visits only the entries that exist."""
+        body, indices, extents = expr, [], []
+        while body.op == "sum":
+            indices.append(ex.index(body.data))
+            extents.append(body.args[0])
+            body = body.args[1]
+        for read in ex.parts(body):
+            is_whole = read.op == "read" and read.data.role == "param" and read.data.content and indices
+            if is_whole and list(read.args) == indices and [axis.extent for axis in read.data.axes] == extents:
+                if not ex.is_const(ex.rewrite(body, {read: ex.const(0.0)}.get), 0):
+                    return None
+                if not ex.rewrite(body, {read: ex.node("query", "real")}.get).free.isdisjoint(i.data for i in indices):
+                    return None
+                b, name = self.builder, read.data.name
+                axis = b.axis(("entries", name), "entry", b.make("entry_count", (), (), "int", name))
+                entries = b.make("entries", (), [axis], "real", name).called(name)
+                return b.reduce("total", self.lower(body, context.binding({read: entries})), [axis])
+        return None
+
+
+def _outer_axes(array: Stored) -> Sequence[Index]:
+    """The axes that count rows; see `Field.outer`."""
+    if array.role in ("features", "presence"):
+        return array.axes[:-1]
+    ragged = [number for number, axis in enumerate(array.axes) if axis.extent.op == "size"]
+    return array.axes[: max(ragged, default=-1) + 1]
