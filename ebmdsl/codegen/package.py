@@ -41,7 +41,7 @@ sample = model.sample
 loss_and_grad = model.loss_and_grad
 '''
 )
-_KERNEL_FILES = ("chain.c", "sparse.c")
+_KERNEL_FILES = ("chain.c", "products.c")
 
 
 def write_package(

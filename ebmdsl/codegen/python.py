@@ -170,7 +170,7 @@ class _Writer:
             case "contract" | "contract_seed":
                 letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))
-                return _call(f"ops.{op}", f"'{left},{right}->{result}'", *texts)
+                return _call(f"ops.{op}", "batch.kernels", f"'{left},{right}->{result}'", *texts)
         return self._elementwise(tensor, [self._lined_up(arg, tensor.axes) for arg in args])
 
     def _indices(self, indices: Sequence[Tensor]) -> list[str]:

@@ -33,23 +33,16 @@ INLINE mask labels_below(int v, int64_t bound) {
   return (mask)(lane_numbers() + (lane_bits)(v * LANES) < (lane_bits)bound);
 }
 
-/* Copy `count` energies and pad them with inf. Reads no further than `end`. */
-INLINE void load_padded(Row *row, const real *from, int64_t count, const real *end) {
-  if (end - from >= EBM_WIDTH) {
-    EACH_VECTOR(v) row->vectors[v] = pick(labels_below(v, count), load_unaligned(from + v * LANES), splat(INF));
-  } else {
-    EACH_VECTOR(v) row->vectors[v] = splat(INF);
-    memcpy(row->at, from, count * sizeof(real));
-  }
+/* Copy `count` energies and pad them with inf. */
+INLINE void load_padded(Row *row, const real *from, int64_t count) {
+  EACH_VECTOR(v) row->vectors[v] = pick(labels_below(v, count), load_first(from + v * LANES, count - v * LANES), splat(INF));
 }
 
 INLINE void add_unpadded(real *restrict to, const Row *row, real weight, int64_t count) {
-  int64_t k = 0;
-  for (; k + LANES <= count; k += LANES) {
-    vec sum = load_unaligned(to + k) + weight * row->vectors[k / LANES];
-    memcpy(to + k, &sum, sizeof sum);
+  EACH_VECTOR(v) {
+    int64_t left = count - v * LANES;
+    store_first(to + v * LANES, load_first(to + v * LANES, left) + weight * row->vectors[v], left);
   }
-  for (; k < count; k++) to[k] += weight * row->at[k];
 }
 
 INLINE void fill_row(Row *row, real value) { EACH_VECTOR(v) row->vectors[v] = splat(value); }
@@ -73,7 +66,7 @@ INLINE void load_unary(Row *row, const Chains *chains, int64_t at) {
     fill_row(row, INF);
     row->at[chains->given[at]] = from[chains->given[at]];
   } else {
-    load_padded(row, from, chains->labels, chains->unary + chains->starts[chains->samples] * chains->labels);
+    load_padded(row, from, chains->labels);
   }
 }
 
@@ -122,9 +115,9 @@ static void close_link(Link *link, const Chains *chains) {
 
 static void switch_link(Link *link, const Chains *chains, int64_t index) {
   flush_link_gradient(link, chains);
-  const real *table = link_table(chains, index), *end = link_table(chains, chains->link_count);
+  const real *table = link_table(chains, index);
   for (int64_t j = 0; j < chains->labels; j++)
-    load_padded(&link->energy[j], table + j * chains->labels, chains->labels, end);
+    load_padded(&link->energy[j], table + j * chains->labels, chains->labels);
   link->index = index;
   link->has_factors = link->has_transpose = 0;
 }

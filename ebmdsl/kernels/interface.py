@@ -62,9 +62,8 @@ class SparseProduct:
     wide_starts: Array  # int64 [rows + 1]
     wide_rows: Array  # int32
     wide_scales: Array | None
-    single_starts: Array  # int64 [rows + 1]
+    single_places: Array  # int64: row-major, in the result
     single_entries: Array  # int32
-    single_columns: Array  # int32
     single_scales: Array | None
 
 
@@ -79,6 +78,9 @@ class Kernels(Protocol):
 
     def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
         """Like `chain_best`, with a random path for each row of `uniforms` [count, positions]."""
+
+    def matrix_product(self, a: Array, b: Array) -> Array:
+        """`a @ b`."""
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         """The sums [rows, columns]. `wide` is aligned and padded."""

@@ -21,6 +21,8 @@ from ebmdsl.kernels.interface import (
 )
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
+# Products that `thin.h` does faster than BLAS: this many columns, and enough work to pay for the call.
+_THIN_COLUMNS, _LEAST_THIN_WORK = range(12, 65), 1 << 20
 
 
 class NativeKernels:
@@ -56,6 +58,18 @@ class NativeKernels:
     def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
         return self._paths(chains, over, beta, len(uniforms), _checked(uniforms, np.float64))
 
+    def matrix_product(self, a: Array, b: Array) -> Array:
+        is_ours = a.ndim == 2 and a.dtype == b.dtype == self._dtype and a.size * b.shape[1] >= _LEAST_THIN_WORK
+        if is_ours and len(a) < b.shape[1]:
+            return self.matrix_product(b.T, a.T).T
+        if not is_ours or b.shape[1] not in _THIN_COLUMNS:
+            return np.asarray(a @ b)
+        a, b = np.require(a, requirements="A"), np.require(b, requirements="AC")
+        out = np.empty((len(a), b.shape[1]), self._dtype)
+        left, right = (_record([*m.shape, *(step // m.itemsize for step in m.strides)], m) for m in (a, b))
+        _call(self._build(products_source(self._dtype)).ebm_thin_product, left, right, out)
+        return out
+
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         out = np.empty((len(product.wide_starts) - 1, product.columns), self._dtype)
         self._sparse("ebm_sparse_product", product, wide.shape[1], wide, entries, out)
@@ -89,31 +103,30 @@ class NativeKernels:
 
     def _sparse(self, function: str, product: SparseProduct, stride: int, *arrays: Array) -> None:
         record = _record(
-            [len(product.wide_starts) - 1, product.columns, stride],
+            [len(product.wide_starts) - 1, product.columns, stride, len(product.single_places)],
             _checked(product.wide_starts, np.int64),
             _checked(product.wide_rows, np.int32),
             _checked(product.wide_scales, self._dtype),
-            _checked(product.single_starts, np.int64),
+            _checked(product.single_places, np.int64),
             _checked(product.single_entries, np.int32),
-            _checked(product.single_columns, np.int32),
             _checked(product.single_scales, self._dtype),
         )
-        library = self._build(sparse_source(self._dtype))
+        library = self._build(products_source(self._dtype))
         _call(getattr(library, function), record, *(_checked(array, self._dtype) for array in arrays))
 
 
 @functools.cache
 def chain_source(dtype: np.dtype[Any], width: int) -> str:
-    return f"#define EBM_WIDTH {width}\n" + _specialised("chain.h", dtype)
+    return f"#define EBM_WIDTH {width}\n" + _specialised(dtype, "chain.h")
 
 
 @functools.cache
-def sparse_source(dtype: np.dtype[Any]) -> str:
-    return _specialised("sparse.h", dtype)
+def products_source(dtype: np.dtype[Any]) -> str:
+    return _specialised(dtype, "sparse.h", "thin.h")
 
 
-def _specialised(header: str, dtype: np.dtype[Any]) -> str:
-    """A header and all that it includes, as one file."""
+def _specialised(dtype: np.dtype[Any], *headers: str) -> str:
+    """Some headers and all that they include, as one file."""
     seen: set[str] = set()
 
     def expand(name: str) -> str:
@@ -123,7 +136,7 @@ def _specialised(header: str, dtype: np.dtype[Any]) -> str:
         text = Path(__file__).with_name(name).read_text(encoding="utf-8")
         return re.sub(r'#include "(.+)"\n', lambda match: expand(match[1]), text)
 
-    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{expand(header)}"
+    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{''.join(map(expand, headers))}"
 
 
 def chain_width(labels: int, dtype: np.dtype[Any]) -> int:
@@ -144,10 +157,10 @@ def _address(array: Array | None) -> int:
 
 def _record(numbers: list[int], *arrays: Array | None) -> Array:
     """A C struct of 64-bit numbers followed by pointers. The caller keeps the arrays alive."""
-    return np.array([*numbers, *map(_address, arrays)], np.uint64)
+    return np.array([*numbers, *map(_address, arrays)], np.int64)
 
 
 def _call(function: Any, *arguments: Any) -> None:
-    converted = [ctypes.c_void_p(a.ctypes.data) if isinstance(a, np.ndarray) else a for a in arguments]
+    converted = [ctypes.c_void_p(_address(a)) if isinstance(a, np.ndarray) else a for a in arguments]
     if function(*converted):
         raise MemoryError

@@ -27,18 +27,21 @@ class ReferenceKernels:
         energies = np.array([trellis.path_energies(path) for path in paths])
         return paths, np.where(trellis.values < np.inf, energies, np.inf)
 
+    def matrix_product(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         out = np.zeros((len(product.wide_starts) - 1, product.columns), wide.dtype)
         rows = wide[product.wide_rows, : product.columns]
         np.add.at(out, _owners(product.wide_starts), _scaled(rows, product.wide_scales))
         singles = _scaled(entries[product.single_entries], product.single_scales)
-        np.add.at(out, (_owners(product.single_starts), product.single_columns), singles)
+        np.add.at(out.reshape(-1), product.single_places, singles)
         return out
 
     def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
         rows = _scaled(seed[_owners(product.wide_starts)], product.wide_scales)
         np.add.at(wide[:, : product.columns], product.wide_rows, rows)
-        singles = seed[_owners(product.single_starts), product.single_columns]
+        singles = seed.take(product.single_places)
         np.add.at(entries, product.single_entries, _scaled(singles, product.single_scales))
 
 

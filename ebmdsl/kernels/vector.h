@@ -62,6 +62,33 @@ INLINE mask lane_numbers(void) {
   return numbers;
 }
 
+/* The first `count` lanes, whatever its sign and size; the others are 0, and their memory is not touched. */
+INLINE vec load_first(const real *from, int64_t count) {
+  if (count >= LANES) return load_unaligned(from);
+  vec x = splat(0);
+  if (count <= 0) return x;
+#if defined(__AVX512F__)
+  x = X86(_mm512_maskz_loadu)((1 << count) - 1, from);
+#elif defined(__AVX__)
+  x = X86(_mm256_maskload)(from, (__m256i)(lane_numbers() < (lane_bits)count));
+#else
+  for (int lane = 0; lane < count; lane++) x[lane] = from[lane];
+#endif
+  return x;
+}
+
+INLINE void store_first(real *to, vec x, int64_t count) {
+  if (count >= LANES) {
+    memcpy(to, &x, sizeof x);
+  } else if (count > 0) {
+#if defined(__AVX512F__)
+    X86(_mm512_mask_storeu)(to, (1 << count) - 1, x);
+#else
+    for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
+#endif
+  }
+}
+
 INLINE vec lesser(vec a, vec b) {
 #ifdef X86_MIN
   return X86_MIN(a, b);

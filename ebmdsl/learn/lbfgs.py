@@ -11,7 +11,8 @@ from ebmdsl.kernels.interface import Array
 
 Function = Callable[[Array], tuple[float, Array]]
 
-_MEMORY = 10
+# More steps remembered mean fewer iterations, so keep as many as fit in this many numbers.
+_MEMORY_NUMBERS, _LEAST_MEMORY, _MOST_MEMORY = 1 << 22, 10, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
 _MOST_TRIALS = 25
 # Converged: the objective fell by less than this share of itself over so many iterations.
@@ -19,53 +20,52 @@ _TOLERANCE, _PERIOD = 1e-5, 10
 
 
 class _Curvature:
-    """The last steps s and changes of gradient y.
+    """The last steps s and changes of gradient y, in the compact form of Byrd, Nocedal and Schnabel.
 
-    The two-loop recursion runs on their inner products, so that an iteration reads the long vectors just
-    twice, each time in one matrix product.
+    An iteration reads the long vectors just twice, each time in one matrix product. The small matrices are
+    indexed by slot, and are 0 for a slot that is free.
     """
 
     def __init__(self, gradient: Array) -> None:
-        self._vectors = np.zeros((2 * _MEMORY, len(gradient)), gradient.dtype)  # s, y, s, y, ...
-        self._with_y = np.zeros((2 * _MEMORY, _MEMORY))  # each vector times each y
-        self._with_gradient = np.zeros(2 * _MEMORY)
-        self._slots: deque[int] = deque()  # oldest first
-        self._rows = 0
+        size = min(max(_MEMORY_NUMBERS // max(len(gradient), 1), _LEAST_MEMORY), _MOST_MEMORY)
+        self._vectors = np.zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
+        self._with_gradient = np.zeros(2 * size)
+        self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
+        self._inverse = np.zeros((size, size))  # of the triangle of each s times each y that is no older
+        self._rows = self._count = 0
+        self._scale = 0.0
 
     def __bool__(self) -> bool:
-        return bool(self._slots)
+        return self._scale > 0
 
     def forget(self) -> None:
-        self._slots.clear()
+        self._inverse.fill(0)
+        self._scale = 0.0
 
     def record(self, step: Array, old_gradient: Array, gradient: Array) -> None:
-        free = [slot for slot in range(_MEMORY) if slot not in self._slots]
-        slot = free[0] if free else self._slots.popleft()
+        slot = self._count % len(self._s_y)
         self._rows = rows = max(self._rows, 2 * slot + 2)
         self._vectors[2 * slot] = step
         change = np.subtract(gradient, old_gradient, out=self._vectors[2 * slot + 1])
         before = self._with_gradient.copy()
         self._with_gradient[:rows] = self._vectors[:rows] @ gradient
-        self._with_y[:, slot] = self._with_gradient - before
-        self._with_y[2 * slot : 2 * slot + 2, slot] = step @ change, change @ change
-        self._with_y[2 * slot + 1] = self._with_y[1::2, slot]
-        if (self._with_y[2 * slot : 2 * slot + 2, slot] > 0).all():
-            self._slots.append(slot)
+        with_change = self._with_gradient - before
+        self._y_y[slot] = self._y_y[:, slot] = with_change[1::2]
+        self._s_y[slot], self._y_y[slot, slot] = s_y, y_y = float(step @ change), float(change @ change)
+        self._inverse[slot] = self._inverse[:, slot] = 0
+        if s_y > 0 and y_y > 0:
+            self._inverse[:, slot] = self._inverse @ with_change[0::2] / -s_y
+            self._inverse[slot, slot] = 1 / s_y
+            self._scale, self._count = s_y / y_y, self._count + 1
 
     def direction(self, gradient: Array) -> Array:
-        if not self._slots:
-            return np.asarray(-gradient / np.linalg.norm(gradient))
-        s_y, y_y = self._with_y[0::2], self._with_y[1::2]
-        alpha, weights = np.zeros(_MEMORY), np.zeros(2 * _MEMORY)
-        for i in reversed(self._slots):
-            alpha[i] = (self._with_gradient[2 * i] - s_y[i] @ alpha) / s_y[i, i]
-        scale = s_y[self._slots[-1], self._slots[-1]] / y_y[self._slots[-1], self._slots[-1]]
-        weights[1::2] = -scale * alpha
-        for i in self._slots:
-            along_y = scale * (self._with_gradient[2 * i + 1] - y_y[i] @ alpha) + weights[0::2] @ s_y[:, i]
-            weights[2 * i] = alpha[i] - along_y / s_y[i, i]
-        direction: Array = (-weights[: self._rows]).astype(gradient.dtype) @ self._vectors[: self._rows]
-        direction -= gradient.dtype.type(scale) * gradient
+        if not self:
+            return np.asarray(gradient / -float(np.linalg.norm(gradient.astype(np.float64))))
+        alpha, weights = self._inverse @ self._with_gradient[0::2], np.empty_like(self._with_gradient)
+        along_y = self._scale * (self._with_gradient[1::2] - self._y_y @ alpha)
+        weights[0::2], weights[1::2] = (along_y - self._s_y * alpha) @ self._inverse, self._scale * alpha
+        direction: Array = weights[: self._rows].astype(gradient.dtype) @ self._vectors[: self._rows]
+        direction -= self._scale * gradient
         return direction
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN, Coded, Dataset, Rows
 from ebmdsl.runtime.program import Program, Templates
@@ -24,6 +24,7 @@ class Batch:
     vocabulary: Vocabulary
     constants: Mapping[str, Array]
     dtype: np.dtype[Any]
+    kernels: Kernels
     pool: TextPool
 
     def __getitem__(self, samples: Rows) -> "Batch":
@@ -120,15 +121,13 @@ def learn_labels(vocabulary: Vocabulary, dataset: Dataset) -> None:
             vocabulary.learned_labels[domain.name] = sorted(met, key=lambda label: (isinstance(label, str), label))
 
 
-def encode(
-    program: Program, dataset: Dataset, vocabulary: Vocabulary, constants: Mapping[str, Array], dtype: np.dtype[Any]
-) -> Batch:
+def encode(program: Program, raw: Batch) -> Batch:
     """Number the data's text, labels and features. A vocabulary that is not yet learned learns from it."""
+    dataset, vocabulary = raw.data, raw.vocabulary
     if not vocabulary.is_learned:
         learn_labels(vocabulary, dataset)
-    pool = TextPool()
-    columns = {f.name: _encoded(f, dataset.columns[f.name], vocabulary, pool, dtype) for f in dataset.fields}
-    batch = Batch(dataset.with_columns(dataset.fields, columns), vocabulary, constants, dtype, pool)
+    columns = {f.name: _encoded(f, dataset.columns[f.name], vocabulary, raw.pool, raw.dtype) for f in dataset.fields}
+    batch = dataclasses.replace(raw, data=dataset.with_columns(dataset.fields, columns))
     for templates in program.templates:
         columns[templates.name] = _extract(templates, batch)
     vocabulary.is_learned = True

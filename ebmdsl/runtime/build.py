@@ -18,22 +18,22 @@ import numpy as np
 
 from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
 from ebmdsl.kernels.interface import Kernels
-from ebmdsl.kernels.native import NativeKernels
+from ebmdsl.kernels.native import NativeKernels, products_source
 from ebmdsl.kernels.reference import ReferenceKernels
 
 _REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
 _loaded: dict[str, ctypes.CDLL] = {}
 
 
-def choose_kernels(backend: str, dtype: np.dtype[Any], first_source: str) -> Kernels:
-    """Builds `first_source` now, so that a compiler which does not work is known before any data."""
+def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
+    """Builds the smallest kernels now, so that a compiler which does not work is known before any data."""
     if backend == "cuda":
         raise BackendError("there is no CUDA back end yet; use 'c' or 'numpy'")
     if backend not in ("auto", "c", "numpy"):
         raise UsageError(unknown_choice("back end", backend, ("auto", "c", "numpy")))
     if backend != "numpy":
         try:
-            build(first_source)
+            build(products_source(dtype))
             return NativeKernels(dtype, build)
         except BackendError as error:
             if backend == "c":

@@ -15,7 +15,7 @@ from ebmdsl import files
 from ebmdsl.errors import DataError, NewerFileError, PlanError, UsageError, unknown_choice, warn
 from ebmdsl.errors import Diagnostic
 from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.kernels.native import chain_source, chain_width, sparse_source
+from ebmdsl.kernels.native import chain_source, chain_width, products_source
 from ebmdsl.runtime.answers import Answer, answers, best_distinct, marginals_by_name, require_room
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import Block, Problem, split_into_blocks
@@ -63,7 +63,7 @@ class CompiledModel:
         self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self._params = Parameters(self._vocabulary, self._dtype)
-        self._kernels = choose_kernels(backend, self._dtype, next(iter(self._kernel_sources().values())))
+        self._kernels = choose_kernels(backend, self._dtype)
 
     @property
     def name(self) -> str:
@@ -87,8 +87,7 @@ class CompiledModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        source = next(iter(self._kernel_sources().values()))
-        self._kernels = choose_kernels(str(self._options["backend"]), self._dtype, source)
+        self._kernels = choose_kernels(str(self._options["backend"]), self._dtype)
 
     def vocabulary(self, name: str) -> list[Label]:
         """A domain's values, or the names of some features, in the order of the axes that they index."""
@@ -211,8 +210,11 @@ class CompiledModel:
     def _objective(self, loss: Loss) -> Objective:
         stage, nothing = self._program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
         with np.errstate(all="ignore"):
-            batch = Batch(nothing, self._vocabulary, self._constants, self._dtype, TextPool())
+            batch = self._batch(nothing, self._vocabulary)
             return Objective(loss, stage(batch)[1] if stage else None, self._threads)
+
+    def _batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:
+        return Batch(dataset, vocabulary, self._constants, self._dtype, self._kernels, TextPool())
 
     def _prepare(self, dataset: Dataset, uses_labels: bool, learning: Vocabulary | None = None) -> Prepared:
         """`learning` is a vocabulary for the data to fill, in place of the model's own."""
@@ -221,7 +223,7 @@ class CompiledModel:
             vocabulary.require_learned()
         prepared: Prepared | None = dataset.prepared
         if prepared is None or prepared.owner is not vocabulary:
-            batch = encode(self._program, dataset, vocabulary, self._constants, self._dtype)
+            batch = encode(self._program, self._batch(dataset, vocabulary))
             blocks = split_into_blocks(self._program, batch, self._threads)
             prepared = dataset.prepared = Prepared(vocabulary, batch, blocks)
         if uses_labels and prepared.has_unknown_labels:
@@ -251,9 +253,8 @@ class CompiledModel:
                 counts.append(len(vocabulary.labels(field.values)))
             elif isinstance(field.values, int):
                 counts.append(field.values)
-        sources = {"chain.c": chain_source(self._dtype, chain_width(max(counts), self._dtype))}
-        has_features = any(field.kind == "features" for field in schema.fields)
-        return ({"sparse.c": sparse_source(self._dtype)} if has_features else {}) | sources
+        width = chain_width(max(counts), self._dtype)
+        return {"products.c": products_source(self._dtype), "chain.c": chain_source(self._dtype, width)}
 
     def _restore(self, stored: TrainedFile) -> None:
         self._vocabulary, self._params = stored.restore(self._program, self._dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.interface import Array, Kernels
 
 
 def starts(counts: Array) -> Array:
@@ -143,17 +143,17 @@ def _contraction(spec: str) -> tuple[list[int], list[int], list[int], int, int, 
     )
 
 
-def contract(spec: str, a: Array, b: Array) -> Array:
+def contract(kernels: Kernels, spec: str, a: Array, b: Array) -> Array:
     """`np.einsum(spec, a, b)` as one matrix product. Every summed axis is in both operands."""
     order_a, order_b, order, both, rows, summed = _contraction(spec)
     a, b = np.transpose(a, order_a), np.transpose(b, order_b)
     stack, row_shape, column_shape = a.shape[:both], a.shape[both : both + rows], b.shape[both + summed :]
     depth = math.prod(a.shape[both + rows :])
-    product = a.reshape(*stack, math.prod(row_shape), depth) @ b.reshape(*stack, depth, math.prod(column_shape))
+    product = kernels.matrix_product(a.reshape(*stack, math.prod(row_shape), depth), b.reshape(*stack, depth, math.prod(column_shape)))
     return np.asarray(product.reshape(stack + row_shape + column_shape).transpose(order))
 
 
-def contract_seed(spec: str, seed: Array, other: Array) -> Array:
+def contract_seed(kernels: Kernels, spec: str, seed: Array, other: Array) -> Array:
     """`contract` for the chain rule. Where `other` is not finite, the result was impossible or skipped."""
-    result = contract(spec, seed, other)
-    return contract(spec, seed, _finite_or_zero(other)) if np.isnan(result).any() else result
+    result = contract(kernels, spec, seed, other)
+    return contract(kernels, spec, seed, _finite_or_zero(other)) if np.isnan(result).any() else result

@@ -12,7 +12,7 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
 
 # A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
-_WIDE_SHARE = 1 / 12
+_WIDE_SHARE = 1 / 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +94,7 @@ class DenseMatrix(FeatureMatrix):
 
     def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
         none = np.zeros(0, np.int32)
-        no_starts = np.zeros_like(features.starts)
-        return SparseProduct(self.columns, features.starts, features.ids, scales, no_starts, none, none, None)
+        return SparseProduct(self.columns, features.starts, features.ids, scales, none.astype(np.int64), none, None)
 
 
 class SparseMatrix(FeatureMatrix):
@@ -138,14 +137,14 @@ class SparseMatrix(FeatureMatrix):
         counts = self._single_counts.take(ids)
         entries = self._by_feature.take(np.repeat(self._firsts.take(ids), counts) + ops.ordinals(counts))
         wide_starts = np.searchsorted(wide, features.starts)
+        rows = np.repeat(ops.owners(np.diff(features.starts - wide_starts)), counts)
         return SparseProduct(
             self.columns,
             wide_starts,
             wide_rows.take(wide),
             None if scales is None else scales.take(wide),
-            ops.starts(counts).take(features.starts - wide_starts),
+            rows * self.columns + self._entry_columns.take(entries),
             entries,
-            self._entry_columns.take(entries),
             None if scales is None else np.repeat(scales.take(narrow), counts),
         )
 

@@ -1,0 +1,22 @@
+import argparse
+import importlib
+from pathlib import Path
+
+from benchmarks.report import HEADER
+
+# Each module is imported only if it is asked for, because PyTorch's threads would disturb the others.
+MODULES = {"chunk": "crfsuite", "ocr": "crfsuite", "scores": "pytorch_crf"}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time ebmdsl beside its peers.")
+    parser.add_argument("data", type=Path, help="the folder that holds conll2000/ and ocr-letters/")
+    parser.add_argument("--only", nargs="+", choices=MODULES, default=list(MODULES))
+    parser.add_argument("--threads", type=int, help="default: all cores")
+    options = parser.parse_args()
+    if not options.data.is_dir():
+        parser.error(f"there is no folder {options.data}")
+    print(HEADER, flush=True)
+    for name in options.only:
+        benchmark = getattr(importlib.import_module(f"benchmarks.{MODULES[name]}"), name)
+        for row in benchmark(options.data, options.threads):
+            print(row, flush=True)

@@ -1,0 +1,153 @@
+"""Training `chunk` and `ocr` to the same objective as CRFsuite.
+
+Both clocks start with the data in memory and stop at the first iteration that reaches the target. Ours
+includes feature extraction and packing. CRFsuite's covers `Trainer.train` alone, not building its features.
+"""
+
+import gzip
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pycrfsuite
+
+import ebmdsl
+from benchmarks.report import Row, require
+
+MODELS = Path(__file__).parents[1] / "models"
+DECAY = 1e-4  # of both models' regularizers
+CHUNK_TARGET = 1.352
+# The column and offsets of each feature template in chunk.ebm.
+TEMPLATES = [
+    *((0, offsets) for offsets in [(-2,), (-1,), (0,), (1,), (2,), (-1, 0), (0, 1)]),
+    *((1, tuple(range(first, first + n))) for n in (1, 2, 3) for first in range(-2, 4 - n)),
+]
+
+
+class TimedTrainer(pycrfsuite.Trainer):
+    """Notes the time and the objective, as a mean over samples, of each iteration."""
+
+    def run(self, sequences, path):
+        for features, labels in sequences:
+            self.append(features, labels)
+        self.samples, self.history = len(sequences), []
+        self.set_params({"c1": 0, "c2": DECAY * self.samples, "feature.possible_transitions": True} | self.extra)
+        self.started = time.perf_counter()
+        self.train(path)
+
+    def message(self, message):
+        if message.startswith("Loss:"):
+            objective = float(message.split()[1]) / self.samples
+            self.history.append({"objective": objective, "seconds": time.perf_counter() - self.started})
+
+
+def train_peer(training, test, **extra):
+    """The history, and the labels predicted for the test sequences."""
+    trainer, tagger = TimedTrainer(), pycrfsuite.Tagger()
+    trainer.extra = extra
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.run(training, f"{folder}/model")
+        with tagger.open(f"{folder}/model"):
+            return trainer.history, [tagger.tag(features) for features, _ in test]
+
+
+def _train_ours(name, training, test, threads):
+    with warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):  # a test label that training lacks
+        model = ebmdsl.compile(MODELS / f"{name}.ebm", backend="c", threads=threads)
+        history = model.fit(model.read(training))
+        figures = model.evaluate(test)
+    return history, figures, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def train_ours(name, training, test, threads, runs=3):
+    """Each run has a process of its own, which gives its peak memory. The first fills the build cache."""
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        results = [pool.submit(_train_ours, name, training, test, threads).result() for _ in range(runs)]
+    histories, figures, megabytes = zip(*results, strict=True)
+    return histories, figures[0], max(megabytes)
+
+
+def seconds_to(target, history):
+    reached = [record["seconds"] for record in history if record["objective"] <= target]
+    require(reached, f"one ended at {history[-1]['objective']}, above {target}")
+    return reached[0]
+
+
+def read_chunks(path):
+    with gzip.open(path, "rt") as file:
+        sentences = [[line.split() for line in block.splitlines()] for block in file.read().strip().split("\n\n")]
+    sequences = []
+    for tokens in sentences:
+        padded = [["<start>"] * 2] * 2 + tokens + [["<end>"] * 2] * 2
+        features = [
+            [f"{n}={' '.join(padded[t + 2 + k][column] for k in offsets)}" for n, (column, offsets) in enumerate(TEMPLATES)]
+            for t in range(len(tokens))
+        ]
+        sequences.append((features, [token[2] for token in tokens]))
+    return sequences
+
+
+def span_f1(predicted, given):
+    def spans(sentences):
+        found = set()
+        for number, tags in enumerate(sentences):
+            start = None
+            for t, tag in enumerate([*tags, "O"]):
+                if start is not None and tag != f"I-{tags[start][2:]}":
+                    found.add((number, start, t, tags[start][2:]))
+                    start = None
+                if start is None and tag != "O":
+                    start = t
+        return found
+
+    guessed, true = spans(predicted), spans(given)
+    return 2 * len(guessed & true) / (len(guessed) + len(true))
+
+
+def chunk(data, threads):
+    training, test = data / "conll2000/train.txt.gz", data / "conll2000/test.txt.gz"
+    sequences = read_chunks(test)
+    theirs, predicted = train_peer(read_chunks(training), sequences)
+    f1 = span_f1(predicted, [labels for _, labels in sequences])
+    histories, figures, megabytes = train_ours("chunk", training, test, threads)
+    ends = theirs[-1]["objective"], histories[0][-1]["objective"]
+    require(abs(ends[0] - ends[1]) < 1e-3 and abs(f1 - figures["f1"]) < 2e-3, f"{ends}, F1 {f1} and {figures['f1']}")
+    yield Row(
+        f"`chunk`, to an objective of {CHUNK_TARGET}",
+        "CRFsuite",
+        seconds_to(CHUNK_TARGET, theirs),
+        statistics.median(seconds_to(CHUNK_TARGET, history) for history in histories),
+        f"final objective {ends[0]:.4f}, {ends[1]:.4f}; F1 {f1:.4f}, {figures['f1']:.4f}; our peak memory {megabytes:.0f} MB",
+    )
+
+
+def read_letters(path):
+    with np.load(path) as arrays:
+        cuts = np.cumsum(arrays["lengths"])[:-1]
+        words = zip(np.split(arrays["x"], cuts), np.split(arrays["y"], cuts), strict=True)
+    return [([["bias", *map(str, np.flatnonzero(image))] for image in x], list(map(str, y))) for x, y in words]
+
+
+def ocr(data, threads):
+    """CRFsuite regularizes the bias and `ocr` does not, so each side is timed to its own final objective."""
+    training, test = data / "ocr-letters/train.npz", data / "ocr-letters/test.npz"
+    sequences = read_letters(test)
+    theirs, predicted = train_peer(read_letters(training), sequences, **{"feature.possible_states": True})
+    accuracy = np.mean(np.concatenate(predicted) == np.concatenate([labels for _, labels in sequences]))
+    histories, figures, _ = train_ours("ocr", training, test, threads)
+    ends = theirs[-1]["objective"], histories[0][-1]["objective"]
+    require(0 <= ends[0] - ends[1] < 0.02 and abs(accuracy - figures["accuracy"]) < 5e-3, f"{ends}, {accuracy}, {figures}")
+    yield Row(
+        "`ocr`, to within 0.1% of the final objective",
+        "CRFsuite",
+        seconds_to(1.001 * ends[0], theirs),
+        statistics.median(seconds_to(1.001 * history[-1]["objective"], history) for history in histories),
+        f"final objective {ends[0]:.4f}, {ends[1]:.4f}; letter accuracy {accuracy:.4f}, {figures['accuracy']:.4f}",
+    )
