@@ -87,7 +87,10 @@ def read_chunks(path):
     for tokens in sentences:
         padded = [["<start>"] * 2] * 2 + tokens + [["<end>"] * 2] * 2
         features = [
-            [f"{n}={' '.join(padded[t + 2 + k][column] for k in offsets)}" for n, (column, offsets) in enumerate(TEMPLATES)]
+            [
+                f"{n}={' '.join(padded[t + 2 + k][column] for k in offsets)}"
+                for n, (column, offsets) in enumerate(TEMPLATES)
+            ]
             for t in range(len(tokens))
         ]
         sequences.append((features, [token[2] for token in tokens]))
@@ -118,7 +121,10 @@ def chunk(data, threads):
     f1 = span_f1(predicted, [labels for _, labels in sequences])
     histories, figures, megabytes = train_ours("chunk", training, test, threads)
     ends = theirs[-1]["objective"], histories[0][-1]["objective"]
-    require(abs(ends[0] - ends[1]) < 1e-3 and abs(f1 - figures["f1"]) < 2e-3, f"{ends}, F1 {f1} and {figures['f1']}")
+    require(
+        abs(ends[0] - ends[1]) < 1e-3 and abs(f1 - figures["f1"]) < 2e-3,
+        f"{ends}, F1 {f1} and {figures['f1']}",
+    )
     yield Row(
         f"`chunk`, to an objective of {CHUNK_TARGET}",
         "CRFsuite",
@@ -143,7 +149,10 @@ def ocr(data, threads):
     accuracy = np.mean(np.concatenate(predicted) == np.concatenate([labels for _, labels in sequences]))
     histories, figures, _ = train_ours("ocr", training, test, threads)
     ends = theirs[-1]["objective"], histories[0][-1]["objective"]
-    require(0 <= ends[0] - ends[1] < 0.02 and abs(accuracy - figures["accuracy"]) < 5e-3, f"{ends}, {accuracy}, {figures}")
+    require(
+        0 <= ends[0] - ends[1] < 0.02 and abs(accuracy - figures["accuracy"]) < 5e-3,
+        f"{ends}, {accuracy}, {figures}",
+    )
     yield Row(
         "`ocr`, to within 0.1% of the final objective",
         "CRFsuite",

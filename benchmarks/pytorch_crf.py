@@ -37,7 +37,10 @@ def side_by_side(theirs, ours, rounds=5):
 def compare(batch, length, labels, threads):
     torch.manual_seed(0)
     peer = CRF(labels, batch_first=True)
-    scores, tags = torch.randn(batch, length, labels, requires_grad=True), torch.randint(labels, (batch, length))
+    scores, tags = (
+        torch.randn(batch, length, labels, requires_grad=True),
+        torch.randint(labels, (batch, length)),
+    )
     model = ebmdsl.compile(MODEL, backend="c", threads=threads, consts={"labels": labels})
     for ours, theirs in NAMES.items():
         model.params[ours] = -getattr(peer, theirs).detach().numpy()
@@ -64,7 +67,10 @@ def compare(batch, length, labels, threads):
     pairs = [(-getattr(peer, theirs).grad.numpy(), gradients[ours]) for ours, theirs in NAMES.items()]
     pairs.append((scores.grad.numpy().reshape(-1, labels), gradients["score"]))
     error = max(np.abs(a - b).max() / np.abs(a).max() for a, b in pairs)
-    require(abs(value - expected) < 1e-5 * expected and error < 1e-3, f"losses {expected}, {value}; gradients {error}")
+    require(
+        abs(value - expected) < 1e-5 * expected and error < 1e-3,
+        f"losses {expected}, {value}; gradients {error}",
+    )
     shape = f"{batch} x {length} x {labels}"
     agreement = f"loss {expected:.3f}, {value:.3f}; gradients within {error:.0e}"
     yield Row(f"Loss with gradient, {shape}", "pytorch-crf", *side_by_side(their_loss, our_loss), agreement)

@@ -13,7 +13,16 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.codegen.module import compile_graph
 from ebmdsl.codegen.package import write_package
-from ebmdsl.errors import DamagedFileError, DataError, ModelError, Source, UsageError, unknown_choice, warn
+from ebmdsl.errors import (
+    DamagedFileError,
+    DataError,
+    ModelError,
+    Source,
+    UsageError,
+    fault,
+    unknown_choice,
+    warn,
+)
 from ebmdsl.formats.by_suffix import read_data
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn import metrics
@@ -48,7 +57,13 @@ class Model(CompiledModel):
         super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, (self._to_bytes(), "<pickle>", self._options["backend"], None, self._options["threads"])
+        return _from_bytes, (
+            self._to_bytes(),
+            "<pickle>",
+            self._options["backend"],
+            None,
+            self._options["threads"],
+        )
 
     @property
     def plan(self) -> Plan:
@@ -90,7 +105,7 @@ class Model(CompiledModel):
         """
         started = time.perf_counter()
         if not self._program.schema.parameters:
-            raise UsageError(f"the model {self.name} has no parameters, so there is nothing to train")
+            raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
         chosen = self._loss(loss)
         settings = Settings.choose(chosen, optimizer, epochs, seed, learning_rate, batch_size)
         training, held_out = self._split(self.read(data), valid, settings.seed)
@@ -119,7 +134,9 @@ class Model(CompiledModel):
         prepared, point = self._prepare(dataset, uses_labels=True), self._params.point(self._kernels)
         outputs = [field.name for field in self._program.schema.with_role("output")]
         if not len(dataset) or (outputs and not _has_labels(prepared, outputs)):
-            raise DataError(f"{dataset.origin.prefix}there are no {'labels' if len(dataset) else 'samples'} to evaluate on")
+            raise DataError(
+                f"{dataset.origin.prefix}there are no {'labels' if len(dataset) else 'samples'} to evaluate on"
+            )
 
         def best_labels(block: Block) -> list[Array]:
             problem = block.energy(point)
@@ -151,7 +168,9 @@ class Model(CompiledModel):
 
     def _to_bytes(self) -> bytes:
         source = self._compiled.graph.source
-        return trained_file.to_bytes(source, self._trained_loss, self._constants, self._dtype, self._vocabulary, self._params)
+        return trained_file.to_bytes(
+            source, self._trained_loss, self._constants, self._dtype, self._vocabulary, self._params
+        )
 
     def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
         if text is None and not (inputs and self._program.loss):
@@ -172,7 +191,9 @@ class Model(CompiledModel):
         if not isinstance(valid, int | float):
             return dataset, None if valid is None else self.read(valid)
         if not 0 < valid < 1 or len(dataset) < 2:
-            raise UsageError(f"the share to hold out is between 0 and 1, of two samples or more; not {valid} of {len(dataset)}")
+            raise UsageError(
+                f"the share to hold out is between 0 and 1, of two samples or more; not {valid} of {len(dataset)}"
+            )
         count = min(max(round(valid * len(dataset)), 1), len(dataset) - 1)
         order = np.random.default_rng(seed).permutation(len(dataset))
         return dataset[np.sort(order[count:])], dataset[np.sort(order[:count])]
@@ -186,7 +207,9 @@ class Model(CompiledModel):
             raise DataError(f"{unknown}; compile a new model to learn it")
         outputs = [field.name for field in schema.with_role("output")]
         if outputs and not _has_labels(prepared, outputs) and any(q.over != "all" for q in loss.queries):
-            raise DataError(f"{dataset.origin.prefix}there are no labels to train on: no sample gives {' or '.join(outputs)}")
+            raise DataError(
+                f"{dataset.origin.prefix}there are no labels to train on: no sample gives {' or '.join(outputs)}"
+            )
         params = self._params.with_vocabulary(vocabulary)
         params.reseed(seed)
         if self._program.sparse_reads:
@@ -250,7 +273,11 @@ def compile(
         raise UsageError("give either the path of an .ebm file or source=TEXT")
     if isinstance(path, str) and "\n" in path:
         raise UsageError("this looks like a model's text, not a path; pass it as source=TEXT")
-    text = Source("<source>", files.plain_newlines(str(source)).removeprefix("\ufeff")) if path is None else read_source(path)
+    text = (
+        Source("<source>", files.plain_newlines(str(source)).removeprefix("\ufeff"))
+        if path is None
+        else read_source(path)
+    )
     model = Model(text, consts or {}, backend, dtype, threads)
     for warning in model._compiled.graph.warnings:
         warn(str(warning).replace(": warning: ", ": ", 1))
@@ -269,7 +296,12 @@ def load(
 
 
 def _from_bytes(
-    content: bytes, name: str, backend: str, dtype: Any, threads: int | None, consts: Mapping[str, Any] | None = None
+    content: bytes,
+    name: str,
+    backend: str,
+    dtype: Any,
+    threads: int | None,
+    consts: Mapping[str, Any] | None = None,
 ) -> Model:
     stored = TrainedFile.parse(content, name)
     try:

@@ -9,7 +9,11 @@ import pytest
 import ebmdsl
 
 CASES = Path(__file__).parent / "cases"
-PLANNED = [*sorted(CASES.glob("chain/*.ebm")), CASES / "graph/four_factors.ebm", CASES / "graph/latent_location.ebm"]
+PLANNED = [
+    *sorted(CASES.glob("chain/*.ebm")),
+    CASES / "graph/four_factors.ebm",
+    CASES / "graph/latent_location.ebm",
+]
 UNPLANNED = [path for path in sorted(CASES.glob("graph/*.ebm")) if path not in PLANNED]
 
 

@@ -66,7 +66,9 @@ def compile_graph(graph: Graph) -> Compiled:
     try:
         return _compile(graph)
     except RecursionError:
-        raise fault(f"{graph.source.name}: an expression is nested too deeply", None, "use sum( ) for long sums") from None
+        raise fault(
+            f"{graph.source.name}: an expression is nested too deeply", None, "use sum( ) for long sums"
+        ) from None
 
 
 def _compile(graph: Graph) -> Compiled:
@@ -118,7 +120,11 @@ class _Module:
         terms = self._chain.fit(terms)
         function = functions.tables(terms, inputs)
         records = [
-            runtime.Term(f"{term.rule} ({term.rule.span})", tuple(read.data.name for read in term.scope), not table.frame)
+            runtime.Term(
+                f"{term.rule} ({term.rule.span})",
+                tuple(read.data.name for read in term.scope),
+                not table.frame,
+            )
             for term, table in zip(terms, function.values, strict=True)
         ]
         per_row = [tensor for tensor in in_order(function.values) if tensor.frame and tensor.stage]
@@ -131,7 +137,9 @@ class _Module:
         tables: dict[str, Any] = {}
         if any(name == ENERGY for query in formula.queries for name, _ in query.summands):
             terms = self._graph.terms
-            tables[ENERGY] = self.tables("ENERGY", "energy", "The energy.", terms, inputs) if inputs else _Name("ENERGY")
+            tables[ENERGY] = (
+                self.tables("ENERGY", "energy", "The energy.", terms, inputs) if inputs else _Name("ENERGY")
+            )
         for number, (name, terms) in enumerate(formula.costs.items(), 1):
             tables[name] = self.tables(f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs)
         stage = self.function("loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs))

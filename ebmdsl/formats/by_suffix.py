@@ -23,7 +23,9 @@ def suffix_of(path: files.PathLike) -> str:
 
 def format_of(path: files.PathLike) -> str:
     if suffix_of(path) not in _FORMATS:
-        raise DataError(f"{path}: cannot tell the format; a data file's name ends in {', '.join(_FORMATS)}, or that and .gz")
+        raise DataError(
+            f"{path}: cannot tell the format; a data file's name ends in {', '.join(_FORMATS)}, or that and .gz"
+        )
     return _FORMATS[suffix_of(path)]
 
 

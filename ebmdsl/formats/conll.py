@@ -63,7 +63,9 @@ class ColumnFile:
         fields = {packer.key(field.name): field for field in packer.schema.with_role("input", "output")}
         for field in fields.values():
             if len(field.shape) != 1 or field.kind == "features":
-                raise DataError(f"{self.path}: a column file has one value a token, which does not suit {field}; use .jsonl")
+                raise DataError(
+                    f"{self.path}: a column file has one value a token, which does not suit {field}; use .jsonl"
+                )
         names = list(fields if columns is None else columns)
         for name in names:
             if name != "_" and name not in fields:

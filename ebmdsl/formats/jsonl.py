@@ -22,7 +22,9 @@ def read_records(path: files.PathLike) -> tuple[list[Any], list[int]]:
             records.append(json.loads(line))
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            raise DataError(f"{path}:{number}: this line is not JSON ({reason}); each line holds one whole sample") from None
+            raise DataError(
+                f"{path}:{number}: this line is not JSON ({reason}); each line holds one whole sample"
+            ) from None
         numbers.append(number)
     return records, numbers
 

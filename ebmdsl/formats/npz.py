@@ -16,7 +16,16 @@ from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.schema import Field
 
-_DAMAGE = (ValueError, OSError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+_DAMAGE = (
+    ValueError,
+    OSError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+)
 
 
 def read_array(content: bytes, where: str) -> Array:

@@ -64,7 +64,7 @@ class NativeKernels:
             return self.matrix_product(b.T, a.T).T
         if not is_ours or b.shape[1] not in _THIN_COLUMNS:
             return np.asarray(a @ b)
-        a, b = np.require(a, requirements="A"), np.require(b, requirements="AC")
+        a, b = np.require(a, requirements="A"), np.require(b, requirements=["A", "C"])
         out = np.empty((len(a), b.shape[1]), self._dtype)
         left, right = (_record([*m.shape, *(step // m.itemsize for step in m.strides)], m) for m in (a, b))
         _call(self._build(products_source(self._dtype)).ebm_thin_product, left, right, out)

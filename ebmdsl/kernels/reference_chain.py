@@ -114,7 +114,7 @@ class Trellis:
     def best_paths(self, count: int) -> tuple[Array, Array]:
         paths = np.zeros((count, len(self._unary)), np.int32)
         energies = np.full((count, len(self._lengths)), np.inf)
-        for sample in np.flatnonzero(self.values < np.inf):
+        for sample in np.flatnonzero(self.values < np.inf).tolist():
             for rank, (regret, path) in enumerate(itertools.islice(self._in_order(sample), count)):
                 paths[rank, self._first[sample] :][: len(path)] = path
                 energies[rank, sample] = self.values[sample] + regret

@@ -47,7 +47,9 @@ class Settings:
         if name != "lbfgs" and name not in _RULES:
             raise UsageError(unknown_choice("optimizer", optimizer, ["lbfgs", *_RULES]))
         if name == "lbfgs" and wants_steps:
-            raise UsageError("lbfgs uses all samples and finds its own steps; a learning rate or batch size is for sgd and adam")
+            raise UsageError(
+                "lbfgs uses all samples and finds its own steps; a learning rate or batch size is for sgd and adam"
+            )
         if name == "lbfgs" and not loss.smooth:
             warn(f"the loss {loss.text} has kinks, at which lbfgs may stop early; adam suits it")
         if learning_rate is not None and not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
@@ -63,7 +65,12 @@ class Settings:
 
 class Trainer:
     def __init__(
-        self, program: Program, objective: Objective, batch: Batch, blocks: Sequence[Block], settings: Settings
+        self,
+        program: Program,
+        objective: Objective,
+        batch: Batch,
+        blocks: Sequence[Block],
+        settings: Settings,
     ) -> None:
         self._program, self._objective, self._batch, self._blocks = program, objective, batch, blocks
         self._settings = settings
@@ -87,9 +94,13 @@ class Trainer:
                         return history
             except NumericError as error:
                 kept = f"epoch {len(history)}" if history else "the start"
-                raise NumericError(f"training stopped, and keeps the last good parameters, from {kept}: {error}") from None
+                raise NumericError(
+                    f"training stopped, and keeps the last good parameters, from {kept}: {error}"
+                ) from None
         if is_open_ended and len(history) == _MOST_ITERATIONS:
-            warn(f"lbfgs has not converged after {_MOST_ITERATIONS} iterations; ask for more epochs, or add a regularizer")
+            warn(
+                f"lbfgs has not converged after {_MOST_ITERATIONS} iterations; ask for more epochs, or add a regularizer"
+            )
         return history
 
     def _evaluate(self, start: Point, blocks: Sequence[Block], vector: Array) -> tuple[float, Array]:

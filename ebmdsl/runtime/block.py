@@ -19,7 +19,7 @@ from ebmdsl.runtime.program import Backward, Evaluate, Loss, Program, Stage, Tab
 from ebmdsl.runtime.sparse import EntryCollector
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 21
 # Less work than this is done before another thread would wake.
 _THREAD_BYTES = 1 << 17
 
@@ -103,7 +103,8 @@ class Problem:
 
     def _blame(self, sample: int, over: Over) -> str:
         """The rule that alone forbids the sample, or else all that forbid anything in it."""
-        layout, suspects = self._block.layout, {}
+        layout = self._block.layout
+        suspects: dict[str, None] = {}
         for instances, table in zip(self._terms, self._tables, strict=True):
             rows = np.flatnonzero(instances.samples == sample)
             own = Instances(instances.term, instances.samples[rows], [e[rows] for e in instances.elements])

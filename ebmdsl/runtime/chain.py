@@ -64,7 +64,10 @@ class ChainLayout:
         counts = data.counts(field.shape)
         element, sample = ops.ordinals(counts), ops.owners(counts)
         if axis is not None and not in_order:  # the linked axis must run fastest
-            length, inner = data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample]
+            length, inner = (
+                data.counts([field.shape[axis]])[sample],
+                data.counts(field.shape[axis + 1 :])[sample],
+            )
             outer, last = np.divmod(element, inner)
             first, step = np.divmod(outer, length)
             element = (first * inner + last) * length + step
@@ -141,8 +144,7 @@ class ChainAssembly:
             rows[n] = self._link_at.take(rows[n][examples.take(rows[n])])
         self._row_counts = (layout.batch.count, layout.size, int(np.count_nonzero(examples)))
         self._placements = [
-            _Placement(rows[n], self._row_counts[arity], terms[n].term.shared)
-            for n, arity in enumerate(self._arities)
+            _Placement(rows[n], self._row_counts[arity], terms[n].term.shared) for n, arity in enumerate(self._arities)
         ]
 
     def assemble(self, tables: Sequence[Array]) -> tuple[Chains, Array]:

@@ -12,8 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError, NewerFileError, PlanError, UsageError, unknown_choice, warn
-from ebmdsl.errors import Diagnostic
+from ebmdsl.errors import (
+    DataError,
+    Diagnostic,
+    NewerFileError,
+    PlanError,
+    UsageError,
+    fault,
+    unknown_choice,
+    warn,
+)
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.kernels.native import chain_source, chain_width, products_source
 from ebmdsl.runtime.answers import Answer, answers, best_distinct, marginals_by_name, require_room
@@ -129,7 +137,9 @@ class CompiledModel:
         """For each sample, up to `k` answers with distinct outputs, best first."""
         k = whole("k", k, 1)
         return self._each_sample(
-            data, clamp, lambda block, problem, over: best_distinct(block.layout, problem, self._kernels, over, k)
+            data,
+            clamp,
+            lambda block, problem, over: best_distinct(block.layout, problem, self._kernels, over, k),
         )
 
     def energy(self, data: Any) -> Array:
@@ -204,7 +214,11 @@ class CompiledModel:
         if inputs or (text is not None and (declared is None or text != declared.text)):
             raise UsageError("a compiled package holds only its declared loss; any other needs ebmdsl.compile")
         if declared is None:
-            raise UsageError(f"the model {self.name} declares no loss; add a line such as 'loss nll()', or pass one")
+            raise fault(
+                f"the model {self.name} declares no loss",
+                None,
+                "add a line such as 'loss nll()', or pass one",
+            )
         return declared
 
     def _objective(self, loss: Loss) -> Objective:
@@ -235,7 +249,10 @@ class CompiledModel:
         self, data: Any, clamp: bool, work: Callable[[Block, Problem, Over], list[Result]]
     ) -> list[Result]:
         over: Over = "truth" if clamp else "all"
-        blocks, point = self._prepare(self.read(data), uses_labels=clamp).blocks, self._params.point(self._kernels)
+        blocks, point = (
+            self._prepare(self.read(data), uses_labels=clamp).blocks,
+            self._params.point(self._kernels),
+        )
         parts = run_each(lambda block: work(block, block.energy(point), over), blocks, self._threads)
         return [result for part in parts for result in part]
 

@@ -31,7 +31,7 @@ class Coded:
 
     def met(self) -> list[Any]:
         counts = np.bincount(self.codes.reshape(-1), minlength=len(self.values))
-        return [self.values[code] for code in np.flatnonzero(counts)]
+        return [self.values[code] for code in np.flatnonzero(counts).tolist()]
 
     def __getitem__(self, rows: Rows) -> "Coded":
         return Coded(self.codes[rows], self.values)

@@ -32,7 +32,7 @@ def owners(counts: Array) -> Array:
 def ordinals(counts: Array) -> Array:
     """The place of each row in its segment."""
     bounds = starts(counts)
-    return np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)
+    return np.asarray(np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts))
 
 
 def _flat_index(shape: tuple[int, ...], indices: tuple[Any, ...]) -> Array:
@@ -149,7 +149,9 @@ def contract(kernels: Kernels, spec: str, a: Array, b: Array) -> Array:
     a, b = np.transpose(a, order_a), np.transpose(b, order_b)
     stack, row_shape, column_shape = a.shape[:both], a.shape[both : both + rows], b.shape[both + summed :]
     depth = math.prod(a.shape[both + rows :])
-    product = kernels.matrix_product(a.reshape(*stack, math.prod(row_shape), depth), b.reshape(*stack, depth, math.prod(column_shape)))
+    product = kernels.matrix_product(
+        a.reshape(*stack, math.prod(row_shape), depth), b.reshape(*stack, depth, math.prod(column_shape))
+    )
     return np.asarray(product.reshape(stack + row_shape + column_shape).transpose(order))
 
 

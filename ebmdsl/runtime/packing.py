@@ -188,8 +188,8 @@ class Packer:
                     )
                 news = (lengths < 0) & (seen != _ABSENT)
                 lengths[news], witnesses[news] = seen[news], number
-        unknown = np.flatnonzero(lengths == _ABSENT)
-        stated = stated_sizes(size) if len(unknown) else []
+        unknown = np.flatnonzero(lengths == _ABSENT).tolist()
+        stated = stated_sizes(size) if unknown else []
         for sample in unknown:
             value = stated[sample] if len(stated) == count else None
             if not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
@@ -198,7 +198,7 @@ class Packer:
                     f'state it as a whole number, as in "{self.key(size)}": 5'
                 )
             lengths[sample] = value
-        return np.maximum(lengths, 0)
+        return np.asarray(np.maximum(lengths, 0))
 
 
 def declarations(schema: Schema) -> Any:
@@ -228,7 +228,8 @@ def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
 
 
 def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
-    items, shape = [value.tolist() if hasattr(value, "tolist") else value], []
+    items = [value.tolist() if hasattr(value, "tolist") else value]
+    shape: list[int] = []
     while len(shape) < rank and items:
         if not all(isinstance(item, list | tuple | range | np.ndarray) for item in items):
             raise ValueError(f"has shape {shape}" if shape else "is a single value")

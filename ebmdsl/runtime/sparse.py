@@ -12,7 +12,7 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
 
 # A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
-_WIDE_SHARE = 1 / 6
+_WIDE_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)

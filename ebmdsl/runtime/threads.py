@@ -14,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 MOST_THREADS = 1024
+_LARGEST_RECYCLED_BYTES = 31 << 20
 
 
 def available_cores() -> int:
@@ -28,6 +29,9 @@ class _Shared:
         self.lock = threading.Lock()
         self.blas_users = 0
         self.blas_limit: Any = None
+        # glibc returns freed memory to the system unless it has seen a larger piece freed. Without this, every
+        # block's arrays would be paged in afresh.
+        np.empty(_LARGEST_RECYCLED_BYTES, np.uint8)
 
 
 _shared = functools.cache(_Shared)

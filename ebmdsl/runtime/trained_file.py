@@ -92,7 +92,10 @@ class TrainedFile:
             text = json.loads(tensors["text"].tobytes())
             constants = {key.removeprefix("const/"): t for key, t in tensors.items() if key.startswith("const/")}
             constants |= {key: np.array(value, str) for key, value in text["constants"].items()}
-            source, loss = Source(metadata["source_name"], metadata["source"]), json.loads(metadata["settings"])["loss"]
+            source, loss = (
+                Source(metadata["source_name"], metadata["source"]),
+                json.loads(metadata["settings"])["loss"],
+            )
             _require(metadata["dtype"] in ("float32", "float64") and isinstance(loss, str | None))
             return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text)
 

@@ -18,7 +18,9 @@ Selector = tuple[Argument | None, Argument | None] | Argument
 
 def _clash(axis: IndexType | None, index: IndexType | None) -> bool:
     """A constant that serves as a size clashes only with another such constant."""
-    return axis is not None and index is not None and axis != index and (axis.kind == "const") == (index.kind == "const")
+    return (
+        axis is not None and index is not None and axis != index and (axis.kind == "const") == (index.kind == "const")
+    )
 
 
 def matched(a: Index, b: Index, span: Span) -> Index:
@@ -107,7 +109,10 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
     domain = axis.type.domain if axis.type else None
     by_place = value.domain and is_symbolic(value.domain) and axis.is_undeclared
     if by_place and value.domain and axis.extent is not ex.const(len(value.domain.values or ())):
-        raise fault(f"{label} has length {describe_axis(axis)}, not one place for each {value.domain.name}", index.span)
+        raise fault(
+            f"{label} has length {describe_axis(axis)}, not one place for each {value.domain.name}",
+            index.span,
+        )
     if by_place or (value.is_label and value.type == axis.type):
         return value.body
     if domain and not isinstance(domain.values, range):
@@ -117,9 +122,13 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
         if is_symbolic(domain) and wanted.kind != "text" and all(isinstance(v, str) for v in domain.values or ()):
             raise index.wrong(f"a label of {domain.name}")
         place = ex.node("label_place", "int", ex.cast(wanted, ex.common_kind(wanted, ex.ZERO)), data=domain.name)
-        return ex.ensure(place, ex.apply("less_equal", ex.ZERO, place), where, f"{label} is not a value of {domain.name}")
+        return ex.ensure(
+            place, ex.apply("less_equal", ex.ZERO, place), where, f"{label} is not a value of {domain.name}"
+        )
     position = index.whole
-    if position.op == "const" and (position.data < 0 or (axis.extent.op == "const" and position.data >= axis.extent.data)):
+    if position.op == "const" and (
+        position.data < 0 or (axis.extent.op == "const" and position.data >= axis.extent.data)
+    ):
         hint = f"indices start at 0 and never wrap; the last one is {describe_axis(axis)} - 1"
         raise fault(f"{label} is {position.data}, which is always out of range", index.span, hint)
     return ex.within(position, axis.extent, where, label)
@@ -130,7 +139,9 @@ def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: s
         return axis, ex.index(axis)
     for end in filter(None, (start, stop)):
         _require_type(end, axis, label)
-        if end.whole.op == "const" and not 0 <= end.whole.data <= (axis.extent.data if axis.extent.op == "const" else np.inf):
+        if end.whole.op == "const" and not 0 <= end.whole.data <= (
+            axis.extent.data if axis.extent.op == "const" else np.inf
+        ):
             raise fault(f"this end of the slice, {end.whole.data}, is out of range", end.span, "indices never wrap")
     first, last = start.whole if start else ex.ZERO, stop.whole if stop else axis.extent
     length = difference(last, first)

@@ -9,7 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ebmdsl.errors import Diagnostic, ModelError, Source, Span, UsageError, did_you_mean, fault, unknown_choice
+from ebmdsl.errors import (
+    Diagnostic,
+    ModelError,
+    Source,
+    Span,
+    UsageError,
+    did_you_mean,
+    fault,
+    unknown_choice,
+)
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 from ebmdsl.semantics import declarations
@@ -51,7 +60,11 @@ class _Checker:
         self._costs: dict[str, tuple[Term, ...]] = {}
         self._truths: dict[str, ex.Stored] = {}
         self._lock = threading.Lock()
-        standard = {"E": THE_ENERGY, HAMMING: Mix({HAMMING: 1.0}), "truth": Truth(self._given_label)}
+        standard: dict[str, Meaning] = {
+            "E": THE_ENERGY,
+            HAMMING: Mix({HAMMING: 1.0}),
+            "truth": Truth(self._given_label),
+        }
         prelude = self._scope_of(_prelude(), Scope(BUILT_IN | standard, None))
         self._scope = self._scope_of(self._statements, Scope(self._symbols(), prelude))
 
@@ -108,7 +121,9 @@ class _Checker:
     def _finish(self) -> tuple[Diagnostic, ...]:
         """Raises the errors so far, or returns the warnings."""
         # A name may be unknown only because the statement that declares it is broken.
-        doubtful = {f"unknown name '{word}'" for b in self._all(tree.Broken) for word in re.findall(r"\w+", b.span.text)}
+        doubtful = {
+            f"unknown name '{word}'" for b in self._all(tree.Broken) for word in re.findall(r"\w+", b.span.text)
+        }
         found = [d for d in dict.fromkeys(self._diagnostics) if d.message not in doubtful]
         self._diagnostics = []
         found.sort(key=lambda diagnostic: diagnostic.span.start if diagnostic.span else 0)
@@ -136,7 +151,9 @@ class _Checker:
     def _symbols(self) -> dict[str, Meaning]:
         """A bare word in a domain's braces stands for its own text."""
         lists = [node.values.items for node in self._all(tree.Domain) if isinstance(node.values, tree.Collection)]
-        return {item.text: Value(ex.const(item.text)) for items in lists for item in items if isinstance(item, tree.Name)}
+        return {
+            item.text: Value(ex.const(item.text)) for items in lists for item in items if isinstance(item, tree.Name)
+        }
 
     def _scope_of(self, statements: Sequence[tree.Node], outer: Scope) -> Scope:
         named = [node for node in statements if isinstance(node, tree.Declaration)]
@@ -196,7 +213,10 @@ class _Checker:
     def _check_function(self, node: tree.Function, scope: Scope) -> None:
         """Finds unknown names and recursion, even if nothing calls the function."""
         formals = frozenset(formal.name.text for formal in node.formals)
-        names = [*free_names(node.body, formals), *(n for f in node.formals for n in free_names(f, frozenset()))]
+        names = [
+            *free_names(node.body, formals),
+            *(n for f in node.formals for n in free_names(f, frozenset())),
+        ]
         if unknown := [name for name in names if name.text not in scope]:
             raise ModelError([diagnostic for name in unknown for diagnostic in scope.unknown(name).diagnostics])
         for name in names:
@@ -216,7 +236,9 @@ class _Checker:
         for expr, written in ((condition, node.condition or node), (body, node.body)):
             forbid_reading(expr, ["query"], f"a {node.kind}", written.span, "queries belong in the loss")
             if node.kind != "cost":
-                forbid_reading(expr, ["truth"], f"a {node.kind}", written.span, "only costs and the loss see the labels")
+                forbid_reading(
+                    expr, ["truth"], f"a {node.kind}", written.span, "only costs and the loss see the labels"
+                )
         return Rule(node.kind, node.name.text, node.name.span, loops, condition, body)
 
     def _split(self, rule: Rule) -> list[Term]:

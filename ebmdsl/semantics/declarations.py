@@ -132,7 +132,11 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     if word in ("real", "int") or (word in ("text", "features") and not _names_type(base, scope)):
         if role != "input":
             problem = "continuous variables have no plan yet" if word == "real" else f"an {role} cannot be '{word}'"
-            raise fault(problem.replace("an latent", "a latent"), written.span, "give it a domain, a whole number or a size")
+            raise fault(
+                problem.replace("an latent", "a latent"),
+                written.span,
+                "give it a domain, a whole number or a size",
+            )
         axes += _sample_axes(written.indices, scope) if isinstance(written, tree.Subscript) else ()
         field = Field(name, role, word, tuple(map(extent_of, axes)))
         return (features_value(name, axes) if word == "features" else Value.of(Stored(role, name, axes, word))), field
@@ -140,7 +144,11 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
         raise fault("only 'real' and 'int' take axes", written.span, f"put the axes after the name: {name}[...]")
     if word and word not in scope:
         hint = did_you_mean(word, [*scope, "real", "int", "text", "features"])
-        raise fault(f"unknown name '{word}'", written.span, hint or "a type is real, int, text, features, a domain or a size")
+        raise fault(
+            f"unknown name '{word}'",
+            written.span,
+            hint or "a type is real, int, text, features, a domain or a size",
+        )
     values = axis_of(evaluate(written, scope))
     shape = tuple(map(extent_of, axes))
     if values.type and values.type.domain:
@@ -186,7 +194,9 @@ def _start(node: tree.Node, shape: tuple[Extent, ...], scope: Scope) -> tuple[An
         if name not in _STARTS:
             hint = did_you_mean(name, _STARTS) or "start from normal(s), uniform(a, b), glorot() or a constant"
             raise fault(f"unknown name '{name}'", node.function.span, hint)
-        keywords = {a.name.text: evaluate(a.value, scope) for a in node.arguments if isinstance(a, tree.Keyword) and a.value}
+        keywords = {
+            a.name.text: evaluate(a.value, scope) for a in node.arguments if isinstance(a, tree.Keyword) and a.value
+        }
         positional = evaluate_all([a for a in node.arguments if not isinstance(a, tree.Keyword)], scope)
         bound = bind_arguments(name, _STARTS[name], [], positional, keywords, node.span)
         numbers = [float(Argument(bound[key].number, bound[key].span).constant) for key in _STARTS[name]]
@@ -262,7 +272,9 @@ def _with_marks(body: Expr) -> Expr:
             return marked(part.args[0], ex.choose(args[0], marked(part.args[1], result), marked(part.args[2], result)))
         if part.op == "within":
             before, after = (ex.node("mark", "text", data=mark) for mark in (BEFORE_START, AFTER_END))
-            result = ex.choose(ex.apply("less", args[0], ex.ZERO), before, ex.choose(ex.apply("less", *args), result, after))
+            result = ex.choose(
+                ex.apply("less", args[0], ex.ZERO), before, ex.choose(ex.apply("less", *args), result, after)
+            )
         for arg in reversed(part.args):
             result = marked(arg, result)
         return result

@@ -183,7 +183,7 @@ def define_function(node: tree.Function, scope: Scope) -> Function:
         if formal.name.text in formals[:number]:
             raise fault(f"the argument '{formal.name.text}' is listed twice", formal.span)
     defaults = {formal.name.text: formal.value for formal in node.formals if formal.value}
-    calls_under_way = []
+    calls_under_way: list[Span] = []
 
     def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
         if calls_under_way:

@@ -12,7 +12,16 @@ from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Loop
-from ebmdsl.semantics.values import Argument, DomainName, Function, Generator, Meaning, MixOver, Value, label_name
+from ebmdsl.semantics.values import (
+    Argument,
+    DomainName,
+    Function,
+    Generator,
+    Meaning,
+    MixOver,
+    Value,
+    label_name,
+)
 
 BUILT_IN: dict[str, Meaning] = {"inf": Value(ex.INF)}
 
@@ -84,7 +93,9 @@ def _generator(x: Argument) -> Generator:
 def _reduce(op: str, x: Argument, transform: Callable[[Expr], Expr] = lambda body: body) -> Value:
     generator = _generator(x)
     body = transform(generator.element.body)
-    if op == "min" and not all(isinstance(s, Loop) and s.extent.op == "const" and s.extent.data for s in generator.steps):
+    if op == "min" and not all(
+        isinstance(s, Loop) and s.extent.op == "const" and s.extent.data for s in generator.steps
+    ):
         body = ex.cast(body, "real")  # it may be empty, and then it is inf
     for step in reversed(generator.steps):
         if isinstance(step, Loop):

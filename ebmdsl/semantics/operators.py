@@ -6,12 +6,27 @@ import math
 
 from ebmdsl.errors import Span, fault
 from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.arrays import elementwise, matrix_product
+from ebmdsl.semantics.arrays import elementwise, matrix_product, reduced
 from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.values import Argument, Group, Meaning, Mix, Value, constant_place, is_symbolic, label_name
+from ebmdsl.semantics.values import (
+    Argument,
+    Group,
+    Meaning,
+    Mix,
+    Value,
+    constant_place,
+    is_symbolic,
+    label_name,
+)
 
 _ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "floor_divide", "%": "mod"}
-_BITWISE = {"&": "bitwise_and", "|": "bitwise_or", "^": "bitwise_xor", "<<": "left_shift", ">>": "right_shift"}
+_BITWISE = {
+    "&": "bitwise_and",
+    "|": "bitwise_or",
+    "^": "bitwise_xor",
+    "<<": "left_shift",
+    ">>": "right_shift",
+}
 _COMPARISONS = {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal"}
 _MIRRORED = {">": "<", ">=": "<="}
 
@@ -108,12 +123,9 @@ def _membership(item: Argument, container: Argument, span: Span) -> Value:
     if not members.axes:
         return elementwise(functools.partial(ex.text, "contains"), [container.text, item.text], span)
     axes = [axis.fresh() for axis in members.axes]
-    member = members.reshaped(members.at([ex.index(axis) for axis in axes]), ())
-    same = _compare("==", item, Argument(member, container.span), span)
-    body = same.body
-    for axis in reversed(axes):
-        body = ex.reduce("sum", axis, body)
-    return Value(ex.cast(body, "bool"), same.axes)
+    element = members.reshaped(members.at([ex.index(axis) for axis in axes]), ())
+    same = _compare("==", item, Argument(element, container.span), span)
+    return Value(ex.cast(reduced("sum", same.body, axes), "bool"), same.axes)
 
 
 def _compare(operator: str, left: Argument, right: Argument, span: Span) -> Value:
@@ -127,7 +139,9 @@ def _compare(operator: str, left: Argument, right: Argument, span: Span) -> Valu
     if operator == "<":
         compare = functools.partial(ex.text, "precedes")
     elif operator == "<=":
-        return elementwise(lambda a, b: ex.apply("logical_not", ex.text("precedes", b, a)), [left.text, right.text], span)
+        return elementwise(
+            lambda a, b: ex.apply("logical_not", ex.text("precedes", b, a)), [left.text, right.text], span
+        )
     return elementwise(compare, [left.text, right.text], span)
 
 
@@ -152,7 +166,11 @@ def _mix(operator: str, left: Argument, right: Argument, span: Span) -> Mix:
         names = dict.fromkeys([*a.multiples, *b.multiples])
         return Mix({name: a.multiples.get(name, 0.0) + sign * b.multiples.get(name, 0.0) for name in names})
     mix, scale = (a, right) if isinstance(a, Mix) else (b, left)
-    if isinstance(mix, Mix) and isinstance(scale.meaning, Value) and (operator == "*" or (operator == "/" and mix is a)):
+    if (
+        isinstance(mix, Mix)
+        and isinstance(scale.meaning, Value)
+        and (operator == "*" or (operator == "/" and mix is a))
+    ):
         number = Argument(scale.number, scale.span).constant
         multiple = ex.fold("divide", [1.0, number]) if operator == "/" else number
         if not math.isfinite(multiple):

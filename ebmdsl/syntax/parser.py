@@ -15,9 +15,6 @@ from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fa
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.statements import split_statements
 
-STATEMENTS = (
-    "model size const domain input output latent param sparse let fn features factor forbid cost loss regularizer"
-).split()
 _PLANNED = {"net": "networks", "lattice": "lattices"}
 _FORMS = {
     "model": "model NAME",
@@ -35,6 +32,8 @@ _FORMS = {
     "factor": "factor NAME for t in T where CONDITION: EXPRESSION",
     "forbid": "forbid NAME for t in T: CONDITION",
     "cost": "cost NAME for t in T: EXPRESSION",
+    "loss": "loss EXPRESSION",
+    "regularizer": "regularizer EXPRESSION",
 }
 
 
@@ -81,12 +80,12 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
 
     first = re.match(r"\w*", text)
     word = first[0] if first else ""
-    if start == "statement" and word not in STATEMENTS:
+    if start == "statement" and word not in _FORMS:
         if word in _PLANNED:
             return fault(f"{_PLANNED[word]} are not in the language yet", at(0, len(word)))
-        hint = did_you_mean(word, STATEMENTS) or "to continue the line above, indent this one"
-        return fault(f"no statement starts with '{word or text[0]}'", at(0, len(word)), hint)
-    hint = f"the form is: {_FORMS[word]}" if start == "statement" and word in _FORMS else None
+        advice = did_you_mean(word, _FORMS) or "to continue the line above, indent this one"
+        return fault(f"no statement starts with '{word or text[0]}'", at(0, len(word)), advice)
+    hint = f"the form is: {_FORMS[word]}" if start == "statement" else None
     if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
         return fault(f"the {start} ends too soon", at(error.token.end_pos or 0, 1), hint)
     place = error.pos_in_stream or 0
@@ -95,7 +94,7 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
         return fault("this text has no closing quote", at(place, 1))
     if not found.isascii() and (stray := _stray_character(found, at(place, len(found)))):
         return stray
-    if found in STATEMENTS and text[:place].rstrip(" \t").endswith("\n"):
+    if found in _FORMS and text[:place].rstrip(" \t").endswith("\n"):
         hint = "an indented line continues the statement above; start a new one at the margin"
     elif found == "=" and word in ("factor", "forbid", "cost") and ":" in text[:place]:
         hint = "to compare, write '=='"
@@ -127,7 +126,13 @@ class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
 class _Rules:
     """How each rule of the grammar becomes a node, given its span and its parts."""
 
-    model, const, domain, loss, regularizer = tree.ModelName, tree.Const, tree.Domain, tree.Loss, tree.Regularizer
+    model, const, domain, loss, regularizer = (
+        tree.ModelName,
+        tree.Const,
+        tree.Domain,
+        tree.Loss,
+        tree.Regularizer,
+    )
     conditional, attribute, keyword, formal = tree.Conditional, tree.Attribute, tree.Keyword, tree.Keyword
     loop, slice = tree.Loop, tree.Slice
 
@@ -198,7 +203,10 @@ class _Rules:
     def comprehension(span: Span, body: tree.Node, *rest: tree.Node) -> Any:
         """The comprehension, and the keyword arguments that follow it in a call."""
         keywords = [item for item in rest if isinstance(item, tree.Keyword)]
-        return (tree.Comprehension(span, tuple(item for item in rest if item not in keywords), body), *keywords)
+        return (
+            tree.Comprehension(span, tuple(item for item in rest if item not in keywords), body),
+            *keywords,
+        )
 
     @staticmethod
     def bracketed_comprehension(span: Span, parts: Any) -> tree.Comprehension:

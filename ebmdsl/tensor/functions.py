@@ -82,5 +82,5 @@ def _with_derivative(
         if tensor.op in ("param", "entries", "product") or (tensor.op == "input" and tensor.data in inputs)
     ]
     found = dict(gradients(b, list(zip(values, seeds, strict=True)), [*leaves, *asked]))
-    weights = [found.pop(query, None) or b.arrange(b.const(0.0), [b.samples]) for query in asked]
+    weights = [found.pop(query, b.arrange(b.const(0.0), [b.samples])) for query in asked]
     return ArrayFunction(list(lowering.checks), fixed, values, asked, seeds, found, weights)

@@ -43,14 +43,14 @@ class Lowering:
     def instances(self, steps: Sequence[Step], name: str, span: Span) -> Context:
         """A context with a row for each instance that the steps leave."""
         b = self.builder
-        context = Context(span, b.samples)
+        frame = b.samples
+        context = Context(span, frame)
         for step in steps:
-            assert context.frame is not None
             if isinstance(step, Loop):
-                frame, number = b.expand(context.frame, self._count(step.extent, context), step.index.name)
+                frame, number = b.expand(frame, self._count(step.extent, context), step.index.name)
                 context = context.binding({step.index: number}, frame)
             else:
-                frame = b.filter(context.frame, self.lower(ex.cast(step, "bool"), context), name)
+                frame = b.filter(frame, self.lower(ex.cast(step, "bool"), context), name)
                 context = context.binding({key: b.lift(t, frame) for key, t in context.bound.items()}, frame)
         return context
 
@@ -146,7 +146,11 @@ class Lowering:
     def _read(self, array: Stored, indices: Sequence[Tensor], context: Context) -> Tensor:
         if array.role in ("features", "presence"):
             hint = f"as in dot({array.name}[t], W[:, y[t]])"
-            raise fault(f"the sparse features '{array.name}' can only multiply the terms of a sum over them", context.span, hint)
+            raise fault(
+                f"the sparse features '{array.name}' can only multiply the terms of a sum over them",
+                context.span,
+                hint,
+            )
         if array not in self._sources:
             self._sources[array] = self._source(array, context).called(array.name)
         return self._pick(self._sources[array], array, _outer_axes(array), indices, context)
@@ -175,7 +179,12 @@ class Lowering:
         return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
 
     def _pick(
-        self, source: Tensor, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context
+        self,
+        source: Tensor,
+        array: Stored,
+        outer: Sequence[Index],
+        indices: Sequence[Tensor],
+        context: Context,
     ) -> Tensor:
         """Index `source`, whose rows are those of `array`. An index that runs along a whole axis costs nothing."""
         b = self.builder

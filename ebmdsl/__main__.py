@@ -1,0 +1,3 @@
+from ebmdsl.cli.main import main
+
+main()

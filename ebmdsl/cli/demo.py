@@ -1,0 +1,88 @@
+"""`ebmdsl demo`: read words from noisy letter images, with and without links between letters."""
+
+import itertools
+import string
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ebmdsl
+from ebmdsl import files
+from ebmdsl.errors import FileError
+from ebmdsl.formats import jsonl
+from ebmdsl.runtime.compiled import whole
+
+# A letter is five rows of three pixels, and a row is an octal digit.
+_GLYPHS = (
+    "25755 65656 34443 65556 74647 74644 34553 55755 72227 11152 55655 44447 57755 "
+    "65555 25552 65644 25573 65655 34216 72222 55557 55552 55775 55255 55222 71247"
+)
+_WORDS = (
+    "energy model factor graph chain label letter margin learning training inference gradient sample weight "
+    "minimum question answer network pattern picture machine vision speech writing reading thinking function "
+    "surface contrast quickly jumping puzzle example between through together nothing morning evening country"
+)
+_FLIP_CHANCE = 0.12
+_TRAINING_WORDS, _TEST_WORDS = 400, 300
+
+
+def make_words(count: int, random: np.random.Generator) -> list[dict[str, Any]]:
+    pixels = [[int(row) >> bit & 1 for row in glyph for bit in (2, 1, 0)] for glyph in _GLYPHS.split()]
+    images = dict(zip(string.ascii_lowercase, pixels, strict=True))
+    samples = []
+    for word in random.choice(_WORDS.split(), count).tolist():
+        clean = np.array([images[letter] for letter in word])
+        noisy = clean ^ (random.random(clean.shape) < _FLIP_CHANCE)
+        samples.append({"image": noisy.tolist(), "letter": list(word)})
+    return samples
+
+
+def run_demo(folder: Path, backend: str, dtype: str, threads: int | None, seed: int) -> tuple[dict[str, Any], str]:
+    """The figures, and the same in words."""
+    random = np.random.default_rng(whole("seed", seed, 0))
+    training, test = make_words(_TRAINING_WORDS, random), make_words(_TEST_WORDS, random)
+    source = files.bundled("models/letters.ebm")
+    plain, linked = (ebmdsl.compile(source, backend, dtype, threads, {"links": links}) for links in (0, 1))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"{folder}: cannot make this folder: {error.strerror}") from None
+    for model in (plain, linked):
+        model.fit(training, epochs=60, seed=seed, progress=True)
+    files.write_atomically(folder / source.name, source.read_bytes())
+    for name, samples in (("train", training), ("test", test)):
+        files.write_atomically(folder / f"{name}.jsonl", jsonl.write(samples).encode())
+    linked.save(folder / "letters.safetensors")
+    diagram = linked.render(folder / "letters.svg")
+    without, with_links = plain.evaluate(test), linked.evaluate(test)
+    lines = [
+        f"Trained on {len(training)} words of noisy letter images, on the {linked.backend} back end.",
+        *_example(test, plain.predict(test), linked.predict(test)),
+        "",
+        f"On {len(test)} new images   letters right   words right",
+        f"  without links     {without['accuracy']:13.1%}   {without['exact_match']:11.1%}",
+        f"  with links        {with_links['accuracy']:13.1%}   {with_links['exact_match']:11.1%}",
+        "",
+        f"The model, its data and its diagram, {Path(diagram).name}, are in {folder}. Next, try:",
+        f"  ebmdsl check {folder / source.name}",
+        f"  ebmdsl eval {folder / 'letters.safetensors'} --data {folder / 'test.jsonl'}",
+    ]
+    return {"without_links": without, "with_links": with_links, "diagram": str(diagram)}, "\n".join(lines)
+
+
+def _example(samples: Sequence[Any], plain: Sequence[Any], linked: Sequence[Any]) -> list[str]:
+    """The first word that only the links get right."""
+    mended = (
+        (sample, wrong)
+        for sample, wrong, right in zip(samples, plain, linked, strict=True)
+        if wrong["letter"] != right["letter"] == sample["letter"]
+    )
+    lines = []
+    for sample, wrong in itertools.islice(mended, 1):
+        rows = np.array([" ", "#"])[np.reshape(sample["image"], (-1, 5, 3)).swapaxes(0, 1)]
+        lines += ["", *(" " * 20 + "  ".join(map("".join, row)).rstrip() for row in rows)]
+        for title, answer in (("without links", wrong), ("with links", sample)):
+            lines.append(f"  {title:<18} {'    '.join(answer['letter'])}")
+    return lines

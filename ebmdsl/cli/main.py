@@ -1,0 +1,274 @@
+"""The `ebmdsl` command. Results go to standard output, and progress, warnings and errors to standard error."""
+
+import contextlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ebmdsl
+from ebmdsl import files
+from ebmdsl.cli import options, predictions
+from ebmdsl.codegen.module import compile_graph
+from ebmdsl.errors import Diagnostic, EbmError, EbmWarning, ModelError, UsageError
+
+app = typer.Typer(
+    help="Compile, train and draw energy-based models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _output(metavar: str, help: str) -> Any:
+    return typer.Option("-o", "--output", metavar=metavar, help=help)
+
+
+def _report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
+    print(json.dumps(result) if as_json else text)
+
+
+def _table(figures: Mapping[str, Any]) -> str:
+    shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in figures.items()}
+    return "\n".join(f"{name:<18}{value}" for name, value in shown.items() if value is not None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ebmdsl {ebmdsl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, _output("DIR", "Where the model, its data and its diagram go.")] = Path("ebmdsl-demo"),
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Train, evaluate and draw a bundled model; needs no files."""
+    from ebmdsl.cli.demo import run_demo
+
+    _report(as_json, *run_demo(output, backend, dtype or "float32", threads, seed))
+
+
+@app.command()
+def check(model: options.AnyModel, settings: options.Set = None, as_json: options.Json = False) -> None:
+    """Report errors and warnings, and the inference plan in plain words."""
+    try:
+        compiled = compile_graph(options.open_graph(model, settings))
+    except ModelError as error:
+        if as_json:
+            print(json.dumps({"ok": False, "errors": list(map(_as_record, error.diagnostics)), "warnings": []}))
+        raise
+    result = {"ok": True, "errors": [], "warnings": list(map(_as_record, compiled.graph.warnings))}
+    _report(as_json, result | {"model": compiled.graph.name, "plan": compiled.plan}, compiled.plan)
+
+
+def _as_record(diagnostic: Diagnostic) -> dict[str, Any]:
+    span = diagnostic.span
+    place = {"file": span.source.name, "line": span.line, "column": span.column} if span else {}
+    return {**place, "message": diagnostic.message, "hint": diagnostic.hint}
+
+
+@app.command()
+def compile(
+    model: options.AnyModel,
+    output: Annotated[Path, _output("DIR", "The package's folder; its name is what you import.")],
+    settings: options.Set = None,
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write an importable package that runs without the compiler."""
+    options.open_model(model, settings, backend, dtype, threads).write_package(output)
+    _report(as_json, {"output": str(output)}, f"wrote the package {output}")
+
+
+@app.command()
+def render(
+    model: options.AnyModel,
+    output: Annotated[Path | None, _output("FILE", "An .svg, .png, .pdf or .dot file; by default MODEL.svg.")] = None,
+    settings: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Draw the factor graph."""
+    from ebmdsl.draw.render import render
+
+    written = render(options.open_graph(model, settings), output or Path(f"{model.stem}.svg"))
+    _report(as_json, {"output": str(written)}, f"wrote {written}")
+
+
+@app.command()
+def train(
+    model: options.AnyModel,
+    data: options.Data,
+    output: Annotated[Path, _output("FILE", "The trained file, such as m.safetensors.")],
+    valid: Annotated[
+        str | None, typer.Option(metavar="FILE|SHARE", help="Data to validate on, or a share to hold out.")
+    ] = None,
+    loss: options.Loss = None,
+    optimizer: Annotated[
+        str | None, typer.Option(metavar="lbfgs|sgd|adam", help="By default, one that suits the loss.")
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", help="Passes over the data; for lbfgs, the most iterations.")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="X", help="For sgd and adam; by default found by trial.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help="For sgd and adam.")] = None,
+    settings: options.Set = None,
+    bind: options.Bind = None,
+    columns: options.Columns = None,
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Train a model, and save it."""
+    _require_output(output, data, None if options.is_trained(model) else model, Path(valid) if valid else None)
+    opened, names = (
+        options.open_model(model, settings, backend, dtype, threads),
+        options.pairs("--bind", bind),
+    )
+    training = opened.read(data, bind=names, columns=columns)
+    try:
+        held_out: Any = None if valid is None else float(valid)
+    except ValueError:
+        held_out = opened.read(valid, bind=names, columns=columns)
+    history: list[dict[str, Any]] = []
+    tuning: dict[str, Any] = {"learning_rate": learning_rate, "batch_size": batch_size}
+    try:
+        opened.fit(
+            training,
+            held_out,
+            loss,
+            optimizer,
+            epochs,
+            seed,
+            **tuning,
+            progress=True,
+            callback=history.append,
+        )
+    except (ebmdsl.NumericError, KeyboardInterrupt):
+        if history:  # under another name, since the output may be an earlier run's finished model
+            partial = output.with_name(f"{output.stem}.partial{output.suffix}")
+            opened.save(partial)
+            print(f"saved the parameters of epoch {len(history)} in {partial}", file=sys.stderr)
+        raise
+    opened.save(output)
+    last = history[-1] if history else {}
+    result = {
+        "output": str(output),
+        "epochs": len(history),
+        **{key: last.get(key) for key in ("objective", "seconds")},
+    }
+    validation = {f"valid {name}": value for name, value in last.get("valid", {}).items()}
+    _report(as_json, result | {"valid": last.get("valid"), "history": history}, _table(result | validation))
+
+
+def _require_output(output: Path, *inputs: Path | None) -> None:
+    files.require_writable(output)
+    if output.is_file() and any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise UsageError(f"{output} is one of the inputs; write to another file")
+
+
+@app.command()
+def predict(
+    model: options.ReadyModel,
+    data: options.Data,
+    output: Annotated[Path | None, _output("FILE", "By default, standard output.")] = None,
+    nbest: Annotated[int | None, typer.Option(metavar="K", help="Add the K best answers.")] = None,
+    marginals: Annotated[bool, typer.Option("--marginals", help="Add each variable's probabilities.")] = False,
+    clamp: Annotated[bool, typer.Option("--clamp", help="Hold the labels that the data gives fixed.")] = False,
+    latents: Annotated[str, typer.Option(metavar="min|sum", help="Minimise latents, or sum them out.")] = "min",
+    settings: options.Set = None,
+    bind: options.Bind = None,
+    columns: options.Columns = None,
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Write the best answer for each sample."""
+    format = predictions.output_format(data, output, nbest is not None or marginals, as_json)
+    if output:
+        _require_output(output, data, model)
+    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads))
+    dataset = opened.read(data, bind=options.pairs("--bind", bind), columns=columns)
+    content = predictions.as_bytes(
+        format,
+        opened._program.schema,
+        data,
+        output,
+        opened.predict(dataset, clamp, latents),
+        None if nbest is None else opened.nbest(dataset, nbest, clamp),
+        opened.marginals(dataset, clamp=clamp) if marginals else None,
+    )
+    if output:
+        files.write_atomically(output, content)
+    else:
+        sys.stdout.buffer.write(content)
+
+
+@app.command("eval")
+def evaluate(
+    model: options.ReadyModel,
+    data: options.Data,
+    loss: options.Loss = None,
+    settings: options.Set = None,
+    bind: options.Bind = None,
+    columns: options.Columns = None,
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Report accuracy, exact matches, the mean loss, and F1 over spans for BIO tags."""
+    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads))
+    figures = opened.evaluate(opened.read(data, bind=options.pairs("--bind", bind), columns=columns), loss)
+    _report(as_json, figures, _table(figures))
+
+
+def main() -> None:
+    """Exits with 0, with 1 for a fault in the model or data, or with 2 for wrong usage."""
+    with contextlib.suppress(AttributeError):  # a name in any script must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    with warnings.catch_warnings(action="always", category=EbmWarning):
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            try:
+                app(prog_name="ebmdsl")
+            finally:
+                sys.stdout.flush()
+        except EbmError as error:
+            print(error if isinstance(error, ModelError) else f"error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except MemoryError:
+            sys.exit("error: there is not enough memory for this model and data")
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try to flush again
+            sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {error}")
