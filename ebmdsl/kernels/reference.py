@@ -34,7 +34,7 @@ class ReferenceKernels:
         out = np.zeros((len(product.wide_starts) - 1, product.columns), wide.dtype)
         rows = wide[product.wide_rows, : product.columns]
         np.add.at(out, _owners(product.wide_starts), _scaled(rows, product.wide_scales))
-        singles = _scaled(entries[product.single_entries], product.single_scales)
+        singles = _scaled(entries.take(product.single_entries), product.single_scales)
         np.add.at(out.reshape(-1), product.single_places, singles)
         return out
 
@@ -42,7 +42,7 @@ class ReferenceKernels:
         rows = _scaled(seed[_owners(product.wide_starts)], product.wide_scales)
         np.add.at(wide[:, : product.columns], product.wide_rows, rows)
         singles = seed.take(product.single_places)
-        np.add.at(entries, product.single_entries, _scaled(singles, product.single_scales))
+        np.add.at(entries.reshape(-1), product.single_entries, _scaled(singles, product.single_scales))
 
 
 def _owners(starts: Array) -> Array:

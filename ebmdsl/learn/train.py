@@ -98,9 +98,7 @@ class Trainer:
                     f"training stopped, and keeps the last good parameters, from {kept}: {error}"
                 ) from None
         if is_open_ended and len(history) == _MOST_ITERATIONS:
-            warn(
-                f"lbfgs has not converged after {_MOST_ITERATIONS} iterations; ask for more epochs, or add a regularizer"
-            )
+            warn(f"lbfgs has not converged after {_MOST_ITERATIONS} iterations; ask for more, or add a regularizer")
         return history
 
     def _evaluate(self, start: Point, blocks: Sequence[Block], vector: Array) -> tuple[float, Array]:

@@ -50,17 +50,17 @@ class ChainPlan:
 
 
 def plan_chain(graph: Graph) -> ChainPlan:
-    """The model's own costs count too, since its loss adds them to the energy."""
-    costs = graph.loss.costs.values() if graph.loss else ()
+    """Costs get their links too where they fit, since any loss may add them to the energy."""
+    needed = [*graph.terms, *itertools.chain(*(graph.loss.costs.values() if graph.loss else ()))]
     axes: dict[str, int | None] = {field.name: None for field in graph.schema.with_role("output", "latent")}
     paths = [[name] for name in axes]
     problems = []
-    for term in itertools.chain(graph.terms, *costs):
+    for number, term in enumerate([*needed, *graph.cost_terms]):
         problem = _scope_problem(term)
         if not problem and len(term.scope) == 2:
             first, second = term.scope
             problem = _link_along_axis(first, second, axes) if first.args or second.args else _join(term, paths)
-        if problem:
+        if problem and number < len(needed):
             problems.append((term, problem))
     _refuse(problems)
     return ChainPlan(tuple((name, axes[name]) for path in paths for name in path))

@@ -99,6 +99,7 @@ class _Checker:
             self._constants,
             tuple(rules),
             tuple(terms),
+            tuple(term for cost in self._costs.values() for term in cost),
             tuple(self._features),
             Formula(penalties[0].span, total, {}) if penalties else None,
             next(iter(formulas[tree.Loss]), None),

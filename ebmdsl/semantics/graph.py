@@ -81,6 +81,7 @@ class Graph:
     constants: Mapping[str, Array]  # the values that were given from outside
     rules: tuple[Rule, ...]  # of the energy
     terms: tuple[Term, ...]
+    cost_terms: tuple[Term, ...]  # of every declared cost, whether or not the loss uses it
     features: tuple[FeatureSet, ...]
     regularizer: Formula | None
     loss: Formula | None

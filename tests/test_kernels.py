@@ -1,0 +1,144 @@
+"""The kernels against enumeration, and the back ends against each other."""
+
+import collections
+import itertools
+import math
+import os
+import platform
+
+import numpy as np
+import pytest
+from enumeration import softmin
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from ebmdsl.kernels.interface import NO_LINK, Chains
+from ebmdsl.runtime import build
+from ebmdsl.runtime.build import choose_kernels
+
+SETS = ["all", "truth", "wrong"]
+
+
+def random_chains(seed, lengths, labels, dtype, scale=1.0, forbidden=0.0, tables=2, missing=0.3):
+    random = np.random.default_rng(seed)
+    starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+    def energies(*shape):
+        return np.where(random.random(shape) < forbidden, np.inf, random.normal(0, scale, shape)).astype(dtype)
+
+    link_at = random.integers(NO_LINK if tables != 1 else 0, tables, starts[-1]).astype(np.int32)
+    link_at[starts[:-1][np.diff(starts) > 0]] = NO_LINK
+    labelled = np.where(random.random(starts[-1]) < missing, -1, random.integers(labels, size=starts[-1]))
+    return Chains(
+        starts, energies(starts[-1], labels), energies(tables, labels, labels), link_at, labelled.astype(np.int32)
+    )
+
+
+def listed_paths(chains, sample, over):
+    """Each possible path of the set, with its energy."""
+    positions = range(*chains.starts[sample : sample + 2])
+    found = {}
+    for path in itertools.product(range(chains.unary.shape[1]), repeat=len(positions)):
+        agrees = all(chains.given[at] in (-1, label) for at, label in zip(positions, path, strict=True))
+        energy = sum(float(chains.unary[at, label]) for at, label in zip(positions, path, strict=True))
+        energy += sum(float(chains.links[place]) for place in links_on(chains, positions, path))
+        if energy < math.inf and (over == "all" or agrees == (over == "truth")):
+            found[path] = energy
+    return found
+
+
+def links_on(chains, positions, path):
+    return [
+        (chains.link_at[at], path[t - 1], path[t]) for t, at in enumerate(positions) if chains.link_at[at] != NO_LINK
+    ]
+
+
+def forward_backward(kernels, chains, over, beta, weights):
+    result = kernels.chain_forward(chains, over, beta, True)
+    unary, links = np.zeros_like(chains.unary), np.zeros_like(chains.links)
+    result.backward(weights, unary, links)
+    return result.values, unary, links
+
+
+@pytest.mark.parametrize("over", SETS)
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 10**6),
+    lengths=st.lists(st.integers(0, 4), min_size=1, max_size=3),
+    labels=st.integers(1, 3),
+    beta=st.sampled_from([0.3, 1.0, 4.0, math.inf]),
+    scale=st.sampled_from([1.0, 20.0, 300.0]),
+    forbidden=st.sampled_from([0.0, 0.25]),
+    tables=st.integers(0, 3),
+)
+def test_chains_against_enumeration(backend, dtype, over, seed, lengths, labels, beta, scale, forbidden, tables):
+    kernels = choose_kernels(backend, np.dtype(dtype))
+    chains = random_chains(seed, lengths, labels, dtype, scale, forbidden, tables)
+    weights = np.linspace(-1, 2, len(lengths))
+    values, unary, links = forward_backward(kernels, chains, over, beta, weights)
+    paths, energies = kernels.chain_best(chains, over, 7)
+    tolerance = {"atol": 100 * np.finfo(dtype).eps * scale, "rtol": 1e-6}
+    expected_unary, expected_links = np.zeros(unary.shape), np.zeros(links.shape)
+    for sample, weight in enumerate(weights):
+        listed, positions = listed_paths(chains, sample, over), range(*chains.starts[sample : sample + 2])
+        value = softmin(list(listed.values()), beta)
+        assert_allclose(values[sample], value, **tolerance)
+        for path, energy in listed.items():
+            share = weight * (energy == value if beta == math.inf else math.exp(beta * (value - energy)))
+            expected_unary[list(positions), list(path)] += share
+            for place in links_on(chains, positions, path):
+                expected_links[place] += share
+        best = sorted(listed.values())[:7]
+        assert_allclose(energies[:, sample], best + [math.inf] * (7 - len(best)), **tolerance)
+        found = {tuple(path[list(positions)]) for path in paths[: len(best)]}
+        assert_allclose(sorted(listed[path] for path in found), best, **tolerance)
+    assert_allclose(unary, expected_unary, **tolerance)
+    assert_allclose(links, expected_links, **tolerance)
+
+
+@pytest.mark.parametrize("over", SETS)
+def test_samples_follow_the_distribution(backend, over):
+    chains = random_chains(3, [3], 3, "float32", forbidden=0.1, tables=1, missing=0.6)
+    uniforms = np.random.default_rng(0).random((4000, 3))
+    paths, energies = choose_kernels(backend, np.dtype("float32")).chain_sample(chains, over, 0.5, uniforms)
+    listed, counts = listed_paths(chains, 0, over), collections.Counter(map(tuple, paths.tolist()))
+    assert_allclose(energies[:, 0], [listed[tuple(path)] for path in paths.tolist()], atol=1e-6)
+    free = softmin(list(listed.values()), 0.5)
+    assert len(listed) > 2
+    assert_allclose(
+        [counts[path] / 4000 for path in listed], [math.exp(0.5 * (free - e)) for e in listed.values()], atol=0.025
+    )
+
+
+def assert_back_ends_agree(labels, dtype):
+    native, reference = (choose_kernels(name, np.dtype(dtype)) for name in ("c", "numpy"))
+    tolerance = {"atol": 2000 * np.finfo(dtype).eps, "rtol": 100 * np.finfo(dtype).eps}
+    for over, beta, (scale, tables) in itertools.product(SETS, [1.0, math.inf], [(1.0, 1), (15.0, 3)]):
+        chains = random_chains(labels, [70, 0, 1, 9], labels, dtype, scale, forbidden=0.002, tables=tables)
+        results = [
+            forward_backward(kernels, chains, over, beta, np.array([0.5, 1, -1, 2])) for kernels in (native, reference)
+        ]
+        for found, expected in zip(*results, strict=True):
+            assert_allclose(found, expected, **tolerance)
+        assert_allclose(native.chain_best(chains, over, 3)[1], reference.chain_best(chains, over, 3)[1], **tolerance)
+    random = np.random.default_rng(0)
+    for rows, depth, columns in [(1001, 130, 26), (13, 3001, 50), (3000, 40, 64)]:
+        a, b = random.normal(size=(rows, depth)).astype(dtype), random.normal(size=(columns, depth)).astype(dtype).T
+        for left in (a, np.asfortranarray(a), a[::-1]):
+            assert_allclose(native.matrix_product(left, b), left @ b, **tolerance)
+
+
+@pytest.mark.parametrize(("labels", "dtype"), [(16, "float32"), (26, "float32"), (40, "float64"), (130, "float32")])
+def test_back_ends_agree_on_wide_and_long_chains(labels, dtype):
+    assert_back_ends_agree(labels, dtype)
+
+
+NARROWER_VECTORS = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+
+
+@pytest.mark.parametrize("flags", ["-O1 -Wall -Wextra -Werror", *NARROWER_VECTORS])
+def test_other_builds_agree(flags, monkeypatch):
+    monkeypatch.setitem(os.environ, "EBMDSL_CFLAGS", flags)
+    monkeypatch.setattr(build, "_loaded", {})
+    assert_back_ends_agree(19, "float32")
