@@ -1,7 +1,6 @@
 """What each declaring statement means."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,13 @@ import numpy as np
 from ebmdsl.errors import Span, UsageError, did_you_mean, fault
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.schema import Domain, Extent, Field, Parameter
-from ebmdsl.runtime.text import AFTER_END, BEFORE_START
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import constant_value
 from ebmdsl.semantics.evaluate import Scope, axis_of, evaluate, evaluate_all
 from ebmdsl.semantics.expr import Expr, Index, IndexType, Stored
 from ebmdsl.semantics.functions import as_text, bind_arguments
 from ebmdsl.semantics.graph import FeatureSet
+from ebmdsl.semantics.marks import with_marks
 from ebmdsl.semantics.values import Argument, DomainName, Group, Meaning, Value, label_count
 from ebmdsl.syntax import tree
 
@@ -233,7 +232,7 @@ def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, F
     entries = []
     for entry in evaluate_all(node.entries.items, inner):
         parts = entry.meaning.items if isinstance(entry.meaning, Group) and entry.meaning.items else (entry,)
-        entries.append((entry.span.text, tuple(map(_template_part, parts))))
+        entries.append((entry.span.text, tuple(with_marks(_template_part(part), loops) for part in parts)))
     name = node.name.text
     field = Field(name, "features", "features", tuple(map(extent_of, loops)))
     return features_value(name, loops), FeatureSet(name, node.span, loops, tuple(entries)), field
@@ -246,38 +245,4 @@ def _template_part(part: Argument) -> Expr:
     forbid_reading(body, ["variable", "truth", "param", "query"], "a feature", part.span)
     if any(p.op == "read" and p.data.role == "features" for p in ex.parts(body, into_lets=True)):
         raise fault("a feature cannot read other features", part.span)
-    return _with_marks(body)
-
-
-def _with_marks(body: Expr) -> Expr:
-    """The text, or the mark of the first read that falls outside its axis."""
-
-    def written_out(part: Expr) -> Expr | None:
-        if part.op == "read" and part.data.role == "let" and part.data.content.depends_on("check"):
-            places = dict(zip(part.data.axes, part.args, strict=True))
-            return ex.rewrite(ex.substitute(part.data.content, places), written_out)
-        return None
-
-    def unchecked(part: Expr) -> Expr | None:
-        if part.op in ex.REDUCTIONS:
-            return part  # a read that leaves its axis halfway through a sum is still an error
-        return ex.rewrite(part.args[0], unchecked) if part.op == "within" else None
-
-    @functools.cache
-    def marked(part: Expr, result: Expr) -> Expr:
-        if not part.depends_on("check") or part.op in ex.REDUCTIONS:
-            return result
-        args = [ex.rewrite(arg, unchecked) for arg in part.args]
-        if part.op == "if":
-            return marked(part.args[0], ex.choose(args[0], marked(part.args[1], result), marked(part.args[2], result)))
-        if part.op == "within":
-            before, after = (ex.node("mark", "text", data=mark) for mark in (BEFORE_START, AFTER_END))
-            result = ex.choose(
-                ex.apply("less", args[0], ex.ZERO), before, ex.choose(ex.apply("less", *args), result, after)
-            )
-        for arg in reversed(part.args):
-            result = marked(arg, result)
-        return result
-
-    body = ex.rewrite(body, written_out)
-    return marked(body, ex.rewrite(body, unchecked))
+    return body

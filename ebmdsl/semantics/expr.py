@@ -323,6 +323,11 @@ def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
     return rewrite(expr, rule)
 
 
+def let_body(read: Expr) -> Expr:
+    """What a read of a `let` stands for."""
+    return substitute(read.data.content, dict(zip(read.data.axes, read.args, strict=True)))
+
+
 def unrolled(reduction: Expr) -> Expr:
     """A reduction of constant extent, written out."""
     items = [substitute(reduction.args[1], {reduction.data: const(n)}) for n in range(reduction.args[0].data)]

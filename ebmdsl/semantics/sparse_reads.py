@@ -20,8 +20,7 @@ def _reads(body: Expr) -> list[Expr]:
         if not expr.depends_on("param"):
             return []
         if expr.op == "read" and expr.data.role == "let":
-            places = dict(zip(expr.data.axes, expr.args, strict=True))
-            return visit(ex.substitute(expr.data.content, places))
+            return visit(ex.let_body(expr))
         if expr.op == "read" and expr.data.role == "param" and expr.data.content:
             return [expr]
         if expr.op in ex.REDUCTIONS:

@@ -1,0 +1,48 @@
+"""The examples in the manual run: models compile, and each page's Python and shell blocks run in order."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import run_python
+
+import ebmdsl
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(language):
+    pattern = re.compile(f"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    found = {name: pattern.findall(path.read_text(encoding="utf-8")) for name, path in PAGES.items()}
+    return [pytest.param(texts, id=name) for name, texts in found.items() if texts]
+
+
+@pytest.mark.parametrize("sources", blocks("ebm"))
+def test_models_compile(sources):
+    assert all("exact" in ebmdsl.compile(source=source).plan for source in sources)
+
+
+@pytest.mark.parametrize("programs", blocks("python"))
+def test_python_runs(programs, tmp_path):
+    assert run_python("-W", "error", "-c", "".join(programs), cwd=tmp_path).stderr == ""
+
+
+@pytest.mark.parametrize("scripts", blocks("sh"))
+def test_commands_run(scripts, tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    result = subprocess.run(["sh", "-ec", "".join(scripts)], cwd=tmp_path, env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("path", PAGES.values(), ids=PAGES)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", path.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (path.parent / target).exists()] == []
+
+
+def test_the_readme_shows_the_bundled_model():
+    assert (ROOT / "models/ocr.ebm").read_text() in PAGES["README.md"].read_text(encoding="utf-8")

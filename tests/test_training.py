@@ -1,0 +1,185 @@
+"""Optimisers, the training loop and the figures of an evaluation."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ebmdsl
+from ebmdsl.cli.demo import make_words
+from ebmdsl.learn import lbfgs
+
+MODELS = Path(__file__).parents[1] / "models"
+CLASSIFIER = """
+input x : real[2]
+output y : 3
+param W[3, 2] = normal(0.1)
+param b[3]
+factor f: dot(W[y], x) + b[y]
+loss nll()
+regularizer 1e-3 * sqnorm(W)
+"""
+RADIAL = CLASSIFIER.replace("dot(W[y], x) + b[y]", "sqnorm(x - W[y])")
+
+
+def blobs(count=150, scale=1.0, seed=0):
+    random = np.random.default_rng(seed)
+    labels = random.integers(3, size=count)
+    return {
+        "x": scale * (np.array([[2, 0], [-2, 1], [0, -3]])[labels] + random.normal(0, 0.7, (count, 2))),
+        "y": labels,
+    }
+
+
+def test_lbfgs_crosses_rosenbrocks_valley():
+    def rosenbrock(point):
+        x, y = point
+        return (1 - x) ** 2 + 100 * (y - x * x) ** 2, np.array([2 * (x - 1) - 400 * x * (y - x * x), 200 * (y - x * x)])
+
+    iterates = list(lbfgs.minimise(rosenbrock, np.array([-1.2, 1.0])))
+    assert iterates[-1][0] == pytest.approx([1, 1], abs=1e-5) and len(iterates) < 70
+
+
+def test_lbfgs_with_a_full_memory_solves_a_quadratic(monkeypatch):
+    monkeypatch.setattr(lbfgs, "_MEMORY_NUMBERS", 0)
+    scales = np.geomspace(1, 1000, 60)
+    *iterates, (point, _) = lbfgs.minimise(lambda p: (scales @ (p - 1) ** 2, 2 * scales * (p - 1)), np.zeros(60))
+    assert point == pytest.approx(np.ones(60), abs=1e-4) and 20 < len(iterates) < 400
+
+
+def test_training_ends_where_the_gradient_is_zero(backend, dtype):
+    model = ebmdsl.compile(source=CLASSIFIER, backend=backend, dtype=dtype)
+    history = model.fit(blobs())
+    value, gradients = model.loss_and_grad(blobs())
+    assert value == pytest.approx(history[-1]["objective"]) and abs(gradients["W"]).max() < 1e-4
+    assert [record["epoch"] for record in history] == list(range(1, len(history) + 1))
+
+
+@pytest.mark.parametrize("scale", [0.1, 30])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_stochastic_optimisers_need_no_tuning(optimizer, scale):
+    data = blobs(scale=scale)
+    start = ebmdsl.compile(source=CLASSIFIER, consts={}).loss_and_grad(data)[0]
+    best, found = (
+        ebmdsl.compile(source=CLASSIFIER).fit(data, optimizer=name, epochs=40) for name in ("lbfgs", optimizer)
+    )
+    assert found[-1]["objective"] - best[-1]["objective"] < 0.03 * start
+
+
+@pytest.mark.parametrize(
+    "loss",
+    "nll softmax_margin mee perceptron structured_hinge hinge log_loss exponential mce "
+    "energy_loss free_energy_loss lvq2 square_square square_exp".split(),
+)
+def test_every_loss_trains_with_its_default(loss):
+    model = ebmdsl.compile(source=RADIAL)
+    model.fit(blobs(), loss=f"{loss}()", epochs=15)
+    assert model.evaluate(blobs(seed=1))["accuracy"] > 0.95
+
+
+def test_a_seed_repeats_a_run_and_sets_only_untouched_parameters():
+    def run(seed, epochs):
+        model = ebmdsl.compile(source=CLASSIFIER)
+        model.fit(blobs(), valid=0.2, loss="hinge()", epochs=epochs, seed=seed)
+        return model.params["W"].tolist()
+
+    assert run(1, 2) == run(1, 2) != run(2, 2) and run(1, 0) != run(2, 0)
+    model = ebmdsl.compile(source=CLASSIFIER)
+    model.params["W"][0] = 7
+    model.fit(blobs(), epochs=0, seed=5)
+    assert model.params["W"][0, 0] == 7
+
+
+def test_validation_figures_the_callback_and_the_progress_line(capsys):
+    model = ebmdsl.compile(source=CLASSIFIER)
+    history = model.fit(blobs(), valid=0.2, progress=True, callback=lambda record: record["epoch"] == 3)
+    assert len(history) == 3 and history[-1]["valid"]["samples"] == 30
+    assert capsys.readouterr().err.startswith(
+        f"lbfgs  epoch 3  objective {history[-1]['objective']:.6g}  valid accuracy"
+    )
+
+
+def test_the_progress_bar_shows_the_time_left(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    ebmdsl.compile(source=CLASSIFIER).fit(blobs(), optimizer="adam", epochs=3, progress=True)
+    assert "0:00 left" in capsys.readouterr().err
+    assert lbfgs.iterations_left([1 + 0.5**n for n in range(9)]) == pytest.approx(12, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": "adma"}, "did you mean 'adam'"),
+        ({"epochs": -1}, "epochs is a whole number"),
+        ({"valid": 1.5}, "between 0 and 1"),
+        ({"optimizer": "lbfgs", "batch_size": 4}, "is for sgd and adam"),
+        ({"learning_rate": 0}, "positive"),
+    ],
+)
+def test_wrong_options(options, message):
+    with pytest.raises(ebmdsl.UsageError, match=message):
+        ebmdsl.compile(source=CLASSIFIER).fit(blobs(), **options)
+
+
+def test_data_without_labels_is_not_trained_on():
+    with pytest.raises(ebmdsl.DataError, match="no labels to train on: no sample gives y"):
+        ebmdsl.compile(source=CLASSIFIER).fit({"x": blobs()["x"], "label": blobs()["y"]})
+
+
+def test_a_hidden_markov_model_learns_without_labels():
+    model = ebmdsl.compile(source="""
+        size T
+        input x[T] : real
+        latent z[T] : 2
+        param centre[2] = [-0.1, 0.1]
+        param A[2, 2]
+        factor emit for t in T: (x[t] - centre[z[t]]) ** 2 / 2
+        factor move for t in T: A[z[t-1], z[t]] - softmin(A[z[t-1]])
+        loss free_energy_loss()
+    """)  # fmt: skip
+    states = np.repeat([0, 1] * 10, 10)
+    data = [{"x": 6 * states - 3 + np.random.default_rng(0).normal(size=200)}]
+    model.fit(data)
+    assert model.params["centre"] == pytest.approx([-3, 3], abs=0.2) and model.predict(data)[0]["z"] == list(states)
+    assert len(model.nbest(data, 3)[0]) == 1
+    with pytest.raises(ebmdsl.PlanError, match="latents summed out"):
+        model.predict(data, latents="sum")
+
+
+def test_figures_of_an_evaluation():
+    tags = '{O, "B-X", "I-X", "B-Y", "I-Y"}'
+    source = f"domain D = {tags}\nsize T\ninput guess[T] : D\noutput y[T] : D\nfactor f for t in T: y[t] != guess[t]"
+    data = [
+        {"y": ["B-X", "I-X", "O", "B-Y"], "guess": ["B-X", "I-X", "O", "I-Y"]},  # both spans are found
+        {"y": ["I-Y", "B-X", "B-X"], "guess": ["I-Y", "B-X", "I-X"]},  # one of three, and a false one
+        {"y": ["O", None], "guess": ["O", "B-X"]},
+        {"guess": ["O"]},
+    ]
+    expected = {"samples": 4, "accuracy": 6 / 8, "exact_match": 1 / 3, "f1": 2 * 3 / (4 + 5), "loss": None}
+    assert ebmdsl.compile(source=source).evaluate(data) == expected
+
+
+def words_for(name, count, seed):
+    """Noisy words, in the form that one of the bundled models reads."""
+    samples = []
+    for word in make_words(count, np.random.default_rng(seed)):
+        image, numbers = np.array(word["image"]), [ord(letter) - ord("a") for letter in word["letter"]]
+        halves = [["".join(map(str, row)) for row in half] for half in (image[:, :8], image[:, 8:])]
+        scores = np.eye(26)[numbers] * 3 + np.random.default_rng(len(samples)).normal(size=(len(numbers), 26))
+        forms = {
+            "letters": word,
+            "ocr": {"x": np.pad(image, ((0, 0), (0, 113))), "y": numbers},
+            "chunk": {"word": halves[0], "pos": halves[1], "tag": word["letter"]},
+            "scores": {"score": scores, "y": numbers},
+        }
+        samples.append(forms[name])
+    return samples
+
+
+@pytest.mark.parametrize("path", sorted(MODELS.glob("*.ebm")), ids=lambda path: path.stem)
+def test_bundled_models_learn(path):
+    model = ebmdsl.compile(path)
+    model.fit(words_for(path.stem, 400, seed=0), epochs=40)
+    assert model.evaluate(words_for(path.stem, 100, seed=1))["accuracy"] > 0.75
