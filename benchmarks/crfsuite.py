@@ -1,7 +1,7 @@
 """Training `chunk` and `ocr` to the same objective as CRFsuite.
 
-Both clocks start with the data in memory and stop at the first iteration that reaches the target. Ours
-includes feature extraction and packing. CRFsuite's covers `Trainer.train` alone, not building its features.
+Each clock stops at the first iteration that reaches the target. Ours starts before the file is read, and so
+includes packing and feature extraction. CRFsuite's covers `Trainer.train` alone.
 """
 
 import gzip
@@ -33,11 +33,11 @@ TEMPLATES = [
 class TimedTrainer(pycrfsuite.Trainer):
     """Notes the time and the objective, as a mean over samples, of each iteration."""
 
-    def run(self, sequences, path):
+    def run(self, sequences, path, settings):
         for features, labels in sequences:
             self.append(features, labels)
         self.samples, self.history = len(sequences), []
-        self.set_params({"c1": 0, "c2": DECAY * self.samples, "feature.possible_transitions": True} | self.extra)
+        self.set_params({"c1": 0, "c2": DECAY * self.samples, "feature.possible_transitions": True} | settings)
         self.started = time.perf_counter()
         self.train(path)
 
@@ -47,29 +47,28 @@ class TimedTrainer(pycrfsuite.Trainer):
             self.history.append({"objective": objective, "seconds": time.perf_counter() - self.started})
 
 
-def train_peer(training, test, **extra):
+def train_peer(training, test, **settings):
     """The history, and the labels predicted for the test sequences."""
     trainer, tagger = TimedTrainer(), pycrfsuite.Tagger()
-    trainer.extra = extra
     with tempfile.TemporaryDirectory() as folder:
-        trainer.run(training, f"{folder}/model")
+        trainer.run(training, f"{folder}/model", settings)
         with tagger.open(f"{folder}/model"):
             return trainer.history, [tagger.tag(features) for features, _ in test]
 
 
-def _train_ours(name, training, test, threads):
+def _train_ours(source, training, test, threads):
     with warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):  # a test label that training lacks
-        model = ebmdsl.compile(MODELS / f"{name}.ebm", backend="c", threads=threads)
-        history = model.fit(model.read(training))
+        model = ebmdsl.compile(source=source, backend="c", threads=threads)
+        history = model.fit(training)
         figures = model.evaluate(test)
     return history, figures, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def train_ours(name, training, test, threads, runs=3):
+def train_ours(source, training, test, threads, runs=3):
     """Each run has a process of its own, which gives its peak memory. The first fills the build cache."""
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        results = [pool.submit(_train_ours, name, training, test, threads).result() for _ in range(runs)]
+        results = [pool.submit(_train_ours, source, training, test, threads).result() for _ in range(runs)]
     histories, figures, megabytes = zip(*results, strict=True)
     return histories, figures[0], max(megabytes)
 
@@ -119,18 +118,16 @@ def chunk(data, threads):
     sequences = read_chunks(test)
     theirs, predicted = train_peer(read_chunks(training), sequences)
     f1 = span_f1(predicted, [labels for _, labels in sequences])
-    histories, figures, megabytes = train_ours("chunk", training, test, threads)
+    histories, figures, megabytes = train_ours((MODELS / "chunk.ebm").read_text(), training, test, threads)
     ends = theirs[-1]["objective"], histories[0][-1]["objective"]
-    require(
-        abs(ends[0] - ends[1]) < 1e-3 and abs(f1 - figures["f1"]) < 2e-3,
-        f"{ends}, F1 {f1} and {figures['f1']}",
-    )
+    found = f"final objective {ends[0]:.4f}, {ends[1]:.4f}; F1 {f1:.4f}, {figures['f1']:.4f}"
+    require(abs(ends[0] - ends[1]) < 1e-3 and abs(f1 - figures["f1"]) < 2e-3, found)
     yield Row(
         f"`chunk`, to an objective of {CHUNK_TARGET}",
         "CRFsuite",
         seconds_to(CHUNK_TARGET, theirs),
         statistics.median(seconds_to(CHUNK_TARGET, history) for history in histories),
-        f"final objective {ends[0]:.4f}, {ends[1]:.4f}; F1 {f1:.4f}, {figures['f1']:.4f}; our peak memory {megabytes:.0f} MB",
+        f"{found}; our peak memory {megabytes:.0f} MB",
     )
 
 
@@ -142,21 +139,20 @@ def read_letters(path):
 
 
 def ocr(data, threads):
-    """CRFsuite regularizes the bias and `ocr` does not, so each side is timed to its own final objective."""
+    """CRFsuite regularizes every weight, and `ocr` spares its bias. A second row gives both one objective."""
     training, test = data / "ocr-letters/train.npz", data / "ocr-letters/test.npz"
     sequences = read_letters(test)
     theirs, predicted = train_peer(read_letters(training), sequences, **{"feature.possible_states": True})
     accuracy = np.mean(np.concatenate(predicted) == np.concatenate([labels for _, labels in sequences]))
-    histories, figures, _ = train_ours("ocr", training, test, threads)
-    ends = theirs[-1]["objective"], histories[0][-1]["objective"]
-    require(
-        0 <= ends[0] - ends[1] < 0.02 and abs(accuracy - figures["accuracy"]) < 5e-3,
-        f"{ends}, {accuracy}, {figures}",
-    )
-    yield Row(
-        "`ocr`, to within 0.1% of the final objective",
-        "CRFsuite",
-        seconds_to(1.001 * ends[0], theirs),
-        statistics.median(seconds_to(1.001 * history[-1]["objective"], history) for history in histories),
-        f"final objective {ends[0]:.4f}, {ends[1]:.4f}; letter accuracy {accuracy:.4f}, {figures['accuracy']:.4f}",
-    )
+    source = (MODELS / "ocr.ebm").read_text()
+    for work, extra in [
+        ("`ocr`, to within 0.1% of the final objective", ""),
+        ("The same, with the bias regularized as in CRFsuite", f"regularizer {DECAY} * sqnorm(b)"),
+    ]:
+        histories, figures, _ = train_ours(source + extra, training, test, threads)
+        ends = theirs[-1]["objective"], histories[0][-1]["objective"]
+        found = f"final objective {ends[0]:.4f}, {ends[1]:.4f}; accuracy {accuracy:.4f}, {figures['accuracy']:.4f}"
+        require(abs(ends[0] - ends[1]) < 1e-3 if extra else ends[1] < ends[0], found)
+        require(abs(accuracy - figures["accuracy"]) < 5e-3, found)
+        seconds = statistics.median(seconds_to(1.001 * history[-1]["objective"], history) for history in histories)
+        yield Row(work, "CRFsuite", seconds_to(1.001 * ends[0], theirs), seconds, found)

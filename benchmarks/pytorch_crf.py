@@ -6,6 +6,7 @@ gradients of the scores and of the parameters, and lists of labels.
 
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,7 @@ def compare(batch, length, labels, threads):
 
 
 def scores(data, threads):
+    warnings.filterwarnings("ignore", "where received a uint8 condition")  # from inside pytorch-crf
     if threads:
         torch.set_num_threads(threads)
     for shape in SHAPES:

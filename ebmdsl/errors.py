@@ -124,13 +124,15 @@ def fault(message: str, span: Span | None, hint: str | None = None) -> ModelErro
     return ModelError([Diagnostic(message, span, hint)])
 
 
-def warn(message: str) -> None:
+def warn(message: str | Diagnostic) -> None:
+    if isinstance(message, Diagnostic):
+        message = str(message).replace("warning: ", "", 1)  # whoever shows it says so
     warnings.warn(message, EbmWarning, stacklevel=2)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), folded, n=1)
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.65)
     return f"did you mean '{folded[close[0]]}'?" if close else None
 
 

@@ -41,6 +41,7 @@ from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.semantics.checker import check_model
+from ebmdsl.semantics.labels import absent_labels
 
 __all__ = ["Answer", "Dataset", "Model", "compile", "load"]
 
@@ -226,6 +227,13 @@ class Model(CompiledModel):
             problem.require_possible(problem.forward("truth", math.inf)[0], "truth")
 
         run_each(require_possible, prepared.blocks, self._threads)
+        if vocabulary is not self._vocabulary:
+            graph = self._compiled.graph
+            for warning in absent_labels(
+                [*graph.rules, *(t.rule for t in graph.cost_terms)], vocabulary.learned_labels
+            ):
+                if warning not in graph.warnings:
+                    warn(warning)
         self._vocabulary = vocabulary
         self._params.become(params)
         return prepared
@@ -273,14 +281,12 @@ def compile(
         raise UsageError("give either the path of an .ebm file or source=TEXT")
     if isinstance(path, str) and "\n" in path:
         raise UsageError("this looks like a model's text, not a path; pass it as source=TEXT")
-    text = (
-        Source("<source>", files.plain_newlines(str(source)).removeprefix("\ufeff"))
-        if path is None
-        else read_source(path)
+    text = files.plain_newlines(source or "").removeprefix("\ufeff")
+    model = Model(
+        Source("<source>", text) if path is None else read_source(path), consts or {}, backend, dtype, threads
     )
-    model = Model(text, consts or {}, backend, dtype, threads)
     for warning in model._compiled.graph.warnings:
-        warn(str(warning).replace(": warning: ", ": ", 1))
+        warn(warning)
     return model
 
 
@@ -292,6 +298,8 @@ def load(
     consts: Mapping[str, Any] | None = None,
 ) -> Model:
     """Open a trained file. The dtype is by default the one that it was saved in."""
+    if str(path).endswith(".ebm"):
+        raise UsageError(f"{path} is a model's source; open it with ebmdsl.compile")
     return _from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts)
 
 

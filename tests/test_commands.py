@@ -76,6 +76,7 @@ def test_check(folder):
         ("compile pick.ebm -o . --backend cuda", 1, "no CUDA back end yet"),
         ("train chunk.ebm --data d.txt -o d.txt", 2, "is one of the inputs"),
         ("train chunk.ebm --data d.txt", 2, "Missing option"),
+        ("eval m.safetensors --data none.txt --data d.txt", 2, "takes one file"),
         ("check pick.ebm --set kk=1", 2, "did you mean 'k'"),
         ("render pick.ebm -o m.gif", 2, "ends in .svg"),
     ],

@@ -51,6 +51,17 @@ def test_other_faults(source, message):
         ebmdsl.compile(source=source)
 
 
+@pytest.mark.parametrize(
+    ("values", "condition"),
+    [("26", "y == 26"), ("{-1, +1}", "0 != y"), ("{O, B}", "name(y) == 'b'"), ("auto", "y == 'o'")],
+)
+def test_a_comparison_with_a_label_that_does_not_exist_is_warned_of(values, condition):
+    with pytest.warns(ebmdsl.EbmWarning, match="factor 'f' compares with .*, which is not a value of") as caught:
+        model = ebmdsl.compile(source=f"domain D = {values}\noutput y : D\nparam w\nfactor f: w * ({condition})")
+        model.fit([{"y": 1 if "1" in values or values == "26" else "O"}], loss="nll()", epochs=0)
+    assert len(caught) == 1
+
+
 def test_a_bad_loss_leaves_the_model_usable():
     model = ebmdsl.compile(HERE / "cases/chain/two_class.ebm")
     data = [{"x": [1, 2, 3], "y": 1}]

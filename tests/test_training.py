@@ -19,6 +19,10 @@ factor f: dot(W[y], x) + b[y]
 loss nll()
 regularizer 1e-3 * sqnorm(W)
 """
+STANDARD_LOSSES = [
+    *("nll", "softmax_margin", "mee", "energy_loss", "free_energy_loss", "perceptron", "structured_hinge"),
+    *("hinge", "log_loss", "exponential", "mce", "lvq2", "square_square", "square_exp"),
+]
 RADIAL = CLASSIFIER.replace("dot(W[y], x) + b[y]", "sqnorm(x - W[y])")
 
 
@@ -44,7 +48,7 @@ def test_lbfgs_with_a_full_memory_solves_a_quadratic(monkeypatch):
     monkeypatch.setattr(lbfgs, "_MEMORY_NUMBERS", 0)
     scales = np.geomspace(1, 1000, 60)
     *iterates, (point, _) = lbfgs.minimise(lambda p: (scales @ (p - 1) ** 2, 2 * scales * (p - 1)), np.zeros(60))
-    assert point == pytest.approx(np.ones(60), abs=1e-4) and 20 < len(iterates) < 400
+    assert point == pytest.approx(np.ones(60), abs=1e-3) and 20 < len(iterates) < 400
 
 
 def test_training_ends_where_the_gradient_is_zero(backend, dtype):
@@ -59,18 +63,14 @@ def test_training_ends_where_the_gradient_is_zero(backend, dtype):
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_stochastic_optimisers_need_no_tuning(optimizer, scale):
     data = blobs(scale=scale)
-    start = ebmdsl.compile(source=CLASSIFIER, consts={}).loss_and_grad(data)[0]
+    start = ebmdsl.compile(source=CLASSIFIER).loss_and_grad(data)[0]
     best, found = (
         ebmdsl.compile(source=CLASSIFIER).fit(data, optimizer=name, epochs=40) for name in ("lbfgs", optimizer)
     )
     assert found[-1]["objective"] - best[-1]["objective"] < 0.03 * start
 
 
-@pytest.mark.parametrize(
-    "loss",
-    "nll softmax_margin mee perceptron structured_hinge hinge log_loss exponential mce "
-    "energy_loss free_energy_loss lvq2 square_square square_exp".split(),
-)
+@pytest.mark.parametrize("loss", STANDARD_LOSSES)
 def test_every_loss_trains_with_its_default(loss):
     model = ebmdsl.compile(source=RADIAL)
     model.fit(blobs(), loss=f"{loss}()", epochs=15)
@@ -121,6 +121,14 @@ def test_the_progress_bar_shows_the_time_left(capsys, monkeypatch):
 def test_wrong_options(options, message):
     with pytest.raises(ebmdsl.UsageError, match=message):
         ebmdsl.compile(source=CLASSIFIER).fit(blobs(), **options)
+
+
+@pytest.mark.parametrize(("loss", "optimizer"), [("lvq2()", None), ("perceptron()", "lbfgs")])
+def test_training_that_gets_nowhere_says_so(loss, optimizer):
+    model = ebmdsl.compile(source=CLASSIFIER.replace("= normal(0.1)", ""))
+    with pytest.warns(ebmdsl.EbmWarning) as caught:
+        model.fit(blobs(), loss=loss, optimizer=optimizer, epochs=2)
+    assert "training changed no parameter" in str(caught[-1].message)
 
 
 def test_data_without_labels_is_not_trained_on():

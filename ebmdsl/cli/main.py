@@ -121,7 +121,7 @@ def render(
 @app.command()
 def train(
     model: options.AnyModel,
-    data: options.Data,
+    paths: options.Data,
     output: Annotated[Path, _output("FILE", "The trained file, such as m.safetensors.")],
     valid: Annotated[
         str | None, typer.Option(metavar="FILE|SHARE", help="Data to validate on, or a share to hold out.")
@@ -147,6 +147,7 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a model, and save it."""
+    data = options.only(paths)
     _require_output(output, data, None if options.is_trained(model) else model, Path(valid) if valid else None)
     opened, names = (
         options.open_model(model, settings, backend, dtype, threads),
@@ -197,7 +198,7 @@ def _require_output(output: Path, *inputs: Path | None) -> None:
 @app.command()
 def predict(
     model: options.ReadyModel,
-    data: options.Data,
+    paths: options.Data,
     output: Annotated[Path | None, _output("FILE", "By default, standard output.")] = None,
     nbest: Annotated[int | None, typer.Option(metavar="K", help="Add the K best answers.")] = None,
     marginals: Annotated[bool, typer.Option("--marginals", help="Add each variable's probabilities.")] = False,
@@ -213,6 +214,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write the best answer for each sample."""
+    data = options.only(paths)
     format = predictions.output_format(data, output, nbest is not None or marginals, as_json)
     if output:
         _require_output(output, data, model)
@@ -236,7 +238,7 @@ def predict(
 @app.command("eval")
 def evaluate(
     model: options.ReadyModel,
-    data: options.Data,
+    paths: options.Data,
     loss: options.Loss = None,
     settings: options.Set = None,
     bind: options.Bind = None,
@@ -249,7 +251,8 @@ def evaluate(
 ) -> None:
     """Report accuracy, exact matches, the mean loss, and F1 over spans for BIO tags."""
     opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads))
-    figures = opened.evaluate(opened.read(data, bind=options.pairs("--bind", bind), columns=columns), loss)
+    dataset = opened.read(options.only(paths), bind=options.pairs("--bind", bind), columns=columns)
+    figures = opened.evaluate(dataset, loss)
     _report(as_json, figures, _table(figures))
 
 

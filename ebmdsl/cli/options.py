@@ -20,7 +20,8 @@ AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="An .ebm file, o
 ReadyModel = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A trained file, or an .ebm file with nothing to learn.")
 ]
-Data = Annotated[Path, typer.Option(metavar="FILE", help="A .jsonl, .npz, .txt or .conll file; it may be gzipped.")]
+# A list, so that a second file is refused rather than silently taking the place of the first.
+Data = Annotated[list[Path], typer.Option("--data", metavar="FILE", help="A .jsonl, .npz, .txt or .conll file.")]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Set a const; @FILE reads the value.")
 ]
@@ -34,6 +35,12 @@ Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, all 
 Seed = Annotated[int, typer.Option(metavar="N", help="For all that is random.")]
 Loss = Annotated[str | None, typer.Option(metavar="EXPR", help="A loss in place of the model's, such as 'hinge(m=2)'.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def only(paths: Sequence[Path]) -> Path:
+    if len(paths) > 1:
+        raise UsageError("--data takes one file; join the files first")
+    return paths[0]
 
 
 def pairs(option: str, items: Sequence[str] | None) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """The importable package that `ebmdsl compile` writes."""
 
 import keyword
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from ebmdsl import files
-from ebmdsl.errors import FileError, UsageError
+from ebmdsl.errors import FileError, warn
 from ebmdsl.runtime.program import INTERFACE_VERSION
 
 _MARK = '"""A model compiled by ebmdsl.'
@@ -53,8 +54,6 @@ def write_package(
 ) -> None:
     target = Path(folder)
     name = target.resolve().name
-    if not name.isidentifier() or keyword.iskeyword(name):
-        raise UsageError(f"Python could not import a package named '{name}'; use letters, digits and underscores")
     init = _INIT.format(interface=INTERFACE_VERSION, **options)
     try:
         if target.exists() and any(target.iterdir()) and not _is_ours(target):
@@ -69,6 +68,8 @@ def write_package(
     for file, text in {"__init__.py": init, "program.py": program, **kernels}.items():
         files.write_atomically(target / file, text.encode())
     files.write_atomically(target / "model.safetensors", trained)
+    if not name.isidentifier() or keyword.iskeyword(name) or name in sys.stdlib_module_names:
+        warn(f"'import {name}' will not reach this package; rename the folder to a Python name that is not taken")
 
 
 def _is_ours(folder: Path) -> bool:

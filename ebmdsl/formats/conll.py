@@ -40,7 +40,7 @@ class ColumnFile:
                 return ColumnFile(str(path), lines, numbers, split_at_tabs)
             odd = next(n for n, row in enumerate(tokens) if len(row) != len(tokens[0]))
             raise DataError(
-                f"{path}:{numbers[odd] + 1}: this line has {len(tokens[odd])} columns, "
+                f"{path}:{numbers[odd] + 1}: this line has {len(tokens[odd])} column{'s' * (len(tokens[odd]) > 1)}, "
                 f"but line {numbers[0] + 1} has {len(tokens[0])}"
             )
         return ColumnFile(str(path), lines, numbers, tokens)
@@ -66,6 +66,8 @@ class ColumnFile:
                 raise DataError(
                     f"{self.path}: a column file has one value a token, which does not suit {field}; use .jsonl"
                 )
+        if packer.bind and columns is None:
+            raise UsageError(f"{self.path}: a column file has no names to bind; name its columns instead")
         names = list(fields if columns is None else columns)
         for name in names:
             if name != "_" and name not in fields:

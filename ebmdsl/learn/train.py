@@ -51,7 +51,7 @@ class Settings:
                 "lbfgs uses all samples and finds its own steps; a learning rate or batch size is for sgd and adam"
             )
         if name == "lbfgs" and not loss.smooth:
-            warn(f"the loss {loss.text} has kinks, at which lbfgs may stop early; adam suits it")
+            warn(f"the loss {loss.text} has kinks, at which lbfgs may stop early or never start; adam suits it")
         if learning_rate is not None and not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
             raise UsageError(f"the learning rate is a positive number; not {learning_rate!r}")
         return Settings(
@@ -83,21 +83,22 @@ class Trainer:
     def run(self, start: Point, started: float, after_epoch: Callable[[Point, Record], bool]) -> list[Record]:
         """`after_epoch` gets each good point and its record, and returns whether to go on."""
         history: list[Record] = []
-        is_open_ended = self.planned_epochs is None
         steps = self._lbfgs(start) if self._settings.optimizer == "lbfgs" else self._stochastic(start)
+        limit, vector = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs, start.vector()
         with single_threaded_blas(), np.errstate(all="ignore"):
             try:
-                limit = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs
                 for epoch, (vector, value) in enumerate(itertools.islice(steps, limit), 1):
                     history.append({"epoch": epoch, "objective": value, "seconds": time.perf_counter() - started})
                     if not after_epoch(start.at(vector), history[-1]):
                         return history
             except NumericError as error:
                 kept = f"epoch {len(history)}" if history else "the start"
-                raise NumericError(
-                    f"training stopped, and keeps the last good parameters, from {kept}: {error}"
-                ) from None
-        if is_open_ended and len(history) == _MOST_ITERATIONS:
+                advice = "; try a lower learning rate" if self._settings.learning_rate else ""
+                message = f"training stopped, and keeps the last good parameters, from {kept}: {error}{advice}"
+                raise NumericError(message) from None
+        if limit and np.array_equal(vector, start.vector()):
+            warn("training changed no parameter: from their present values, no step lowers the objective")
+        if self.planned_epochs is None and len(history) == _MOST_ITERATIONS:
             warn(f"lbfgs has not converged after {_MOST_ITERATIONS} iterations; ask for more, or add a regularizer")
         return history
 

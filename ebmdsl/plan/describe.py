@@ -1,5 +1,6 @@
 """The plan in plain words."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -21,7 +22,9 @@ def describe(graph: Graph, terms: Sequence[Term]) -> Plan:
     lines = [f"model {graph.name}", "", "Variables"]
     lines += [f"  {field.role} {_declared(field)}, {_values(graph, field)}" for field in fields]
     lines += ["", "Energy"]
-    lines += [f"  {line}" for line in dict.fromkeys(f"{term.rule}: {_table(term)}" for term in terms)] or ["  always 0"]
+    for rule, own in itertools.groupby(terms, lambda term: term.rule):
+        lines.append(f"  {rule}: {', plus '.join(dict.fromkeys(map(_table, own)))}")
+    lines += [] if terms else ["  always 0"]
     if linked:
         lines += ["", "Plan: chain, exact. Every factor reads one variable or two neighbours."]
         best, soft, cost = "min-sum (Viterbi)", "forward-backward", "K^2"
@@ -60,7 +63,7 @@ def _table(term: Term) -> str:
     scope = " and ".join(term.variables)
     if len(set(term.variables)) < len(term.variables):
         scope = f"neighbours in {term.variables[0]}"
-    return f"a table over {scope}, {'shared by all instances' if term.shared else 'one for each instance'}"
+    return f"one shared table over {scope}" if term.shared else f"a table over {scope} for each instance"
 
 
 def _query(query: Query) -> str:

@@ -145,10 +145,10 @@ class Packer:
         if array.ndim == rank + 1 and not is_ragged:
             return Joined(array.reshape(-1), np.tile([*array.shape[1:], 1], (len(array), 1)))
         if lengths_key is None or not is_ragged or array.ndim not in (rank, rank + 1):
-            raise DataError(
-                f"{where}'{key}' has shape {list(array.shape)}, but {field} is {_declared(field)}: it needs a first "
-                "axis of samples, or the samples' rows joined end to end and a 'lengths' array"
-            )
+            wanted = f"[{', '.join(map(str, ['samples', *field.shape]))}]"
+            if rank and isinstance(field.shape[0], str):
+                wanted += f", or [{', '.join(map(str, ['rows', *field.shape[1:]]))}] and a 'lengths' array"
+            raise DataError(f"{where}'{key}' has shape {list(array.shape)}, but {field} needs {wanted}")
         lengths = np.asarray(arrays[lengths_key])
         if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
             raise DataError(f"{where}'{lengths_key}' must list a whole number, 0 or more, for each sample")

@@ -28,6 +28,7 @@ from ebmdsl.semantics.evaluate import THE_ENERGY, Scope, condition_of, define_fu
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.functions import BUILT_IN
 from ebmdsl.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
+from ebmdsl.semantics.labels import absent_labels
 from ebmdsl.semantics.terms import split_rule
 from ebmdsl.semantics.values import DomainName, Meaning, Mix, Truth, Value
 from ebmdsl.syntax import tree
@@ -88,6 +89,8 @@ class _Checker:
                 elif isinstance(node, tree.Regularizer):
                     formulas[tree.Regularizer].append(self._regularizer(node.body))
         self._check_whole()
+        domains = {name: d.values for name, d in self._declared.items() if isinstance(d, Domain) and d.values}
+        self._diagnostics += absent_labels([*rules, *(cost[0].rule for cost in self._costs.values() if cost)], domains)
         warnings = self._finish()
         penalties = formulas[tree.Regularizer]
         total = functools.reduce(functools.partial(ex.apply, "add"), (part.body for part in penalties), ex.ZERO)

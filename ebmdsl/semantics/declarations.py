@@ -130,24 +130,18 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     word: Any = base.text if isinstance(base, tree.Name) else None
     if word in ("real", "int") or (word in ("text", "features") and not _names_type(base, scope)):
         if role != "input":
-            problem = "continuous variables have no plan yet" if word == "real" else f"an {role} cannot be '{word}'"
-            raise fault(
-                problem.replace("an latent", "a latent"),
-                written.span,
-                "give it a domain, a whole number or a size",
-            )
+            problem = "continuous variables have no plan yet" if word == "real" else f"only an input can be '{word}'"
+            raise fault(problem, written.span, "give it a domain, a whole number or a size")
         axes += _sample_axes(written.indices, scope) if isinstance(written, tree.Subscript) else ()
         field = Field(name, role, word, tuple(map(extent_of, axes)))
         return (features_value(name, axes) if word == "features" else Value.of(Stored(role, name, axes, word))), field
+    if word and word not in scope:
+        declared = [known for known in scope if scope.declaration(known)]
+        hint = did_you_mean(word, [*declared, "real", "int", "text", "features"])
+        types = "a type is real, int, text, features, a domain or a size"
+        raise fault(f"unknown name '{word}'", base.span, hint or types)
     if isinstance(written, tree.Subscript):
         raise fault("only 'real' and 'int' take axes", written.span, f"put the axes after the name: {name}[...]")
-    if word and word not in scope:
-        hint = did_you_mean(word, [*scope, "real", "int", "text", "features"])
-        raise fault(
-            f"unknown name '{word}'",
-            written.span,
-            hint or "a type is real, int, text, features, a domain or a size",
-        )
     values = axis_of(evaluate(written, scope))
     shape = tuple(map(extent_of, axes))
     if values.type and values.type.domain:

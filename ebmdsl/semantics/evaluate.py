@@ -61,7 +61,12 @@ class Scope:
         return found(name.span) if callable(found) else found
 
     def unknown(self, name: tree.Name) -> ModelError:
-        return fault(f"unknown name '{name.text}'", name.span, did_you_mean(name.text, self))
+        hint = did_you_mean(name.text, self)
+        if name.text == "range":
+            hint = "loop over a size itself, as in 'for t in T'; edges and 'where' leave out the rest"
+        elif hint is None and name.text.isupper():
+            hint = f"declare it, as in 'size {name.text}' or 'param {name.text}'; if it is a label, put it in quotes"
+        return fault(f"unknown name '{name.text}'", name.span, hint)
 
     def with_loops(self, loops: Sequence[tree.Loop]) -> tuple["Scope", tuple[Index, ...]]:
         scope, axes = self, []
@@ -262,7 +267,8 @@ def _substring(text: Expr, selector: Selector) -> Expr:
 def _attribute(node: tree.Attribute, scope: Scope) -> Meaning:
     owner = evaluate(node.owner, scope)
     if not isinstance(owner.meaning, Truth):
-        raise fault("only 'truth' has names after a dot, as in truth.y", node.span)
+        hint = "a function takes its argument in brackets, as in lower(word[t])"
+        raise fault("only 'truth' has names after a dot, as in truth.y", node.span, hint)
     return owner.meaning.label_of(node.name.text, node.name.span)
 
 

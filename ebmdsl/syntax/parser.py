@@ -96,6 +96,8 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
         return stray
     if found in _FORMS and text[:place].rstrip(" \t").endswith("\n"):
         hint = "an indented line continues the statement above; start a new one at the margin"
+    elif text[place - 1 : place + 1] in ("&&", "||") or found == "!":
+        hint = "write 'and', 'or' and 'not'"
     elif found == "=" and word in ("factor", "forbid", "cost") and ":" in text[:place]:
         hint = "to compare, write '=='"
     return fault(f"unexpected '{found}'", at(place, len(found)), hint)
