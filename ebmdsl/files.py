@@ -7,7 +7,7 @@ import secrets
 import zlib
 from pathlib import Path
 
-from ebmdsl.errors import FileError
+from ebmdsl.errors import FileError, UsageError
 
 PathLike = str | os.PathLike[str]
 
@@ -18,10 +18,16 @@ def bundled(relative: str) -> Path:
     return package / relative if (package / relative).exists() else package.parent / relative
 
 
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise UsageError(f"expected a file's path, not {path!r}")
+    return Path(path)
+
+
 def read_bytes(path: PathLike) -> bytes:
     """The file's content, unpacked if it is gzipped."""
     try:
-        content = Path(path).read_bytes()
+        content = as_path(path).read_bytes()
         return gzip.decompress(content) if content.startswith(b"\x1f\x8b\x08") else content
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise FileError(f"{path}: the gzip data is damaged or cut short ({error})") from None
@@ -49,7 +55,7 @@ def plain_newlines(text: str) -> str:
 
 def require_writable(path: PathLike) -> None:
     """Find a bad output path before the work that would fill it."""
-    target = Path(path)
+    target = as_path(path)
     if target.is_dir():
         raise FileError(f"{path}: cannot write it: it is a folder")
     if not target.parent.is_dir():

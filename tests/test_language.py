@@ -100,6 +100,14 @@ CHAINS = [
      "sum(b[y[t]] * (len(w[t]) + (w[t].lower()[:2] == 'ab') + ('b' in w[t]) + (w[t] + str(y[t]) < 'ab1')) for t in R)"),
     ("factor f for t in T: A[y[t-1], y[t]] * (w[t][-1] != w[t-1][0] or istitle(w[t]))",
      "sum(A[y[t-1], y[t]] * (w[t][-1] != w[t-1][0] or w[t].istitle()) for t in Q)"),
+    ("factor f for t in T: tanh(b[y[t]] + sum(A[y[t-1], y[t]] for u in T if u < t))",
+     "sum(np.tanh(b[y[t]] + t * A[y[t-1], y[t]]) for t in R)"),
+    ("let d[t in T] = g * (x[t] - x[t-1])\nfactor f for t in T where t > 0: dot(d[t], W[y[t]]) + b[(T + 2 ** y[t]) % 3] * b[T % 3]",
+     "sum(g * (x[t] - x[t-1]) @ W[y[t]] + b[(T + 2 ** y[t]) % 3] * b[T % 3] for t in Q)"),
+    ("factor f for t in T: (3 + y[t] - y[t-1]) * (inf if y[t] == 0 else g)",
+     "sum((3 + y[t] - y[t-1]) * (inf if y[t] == 0 else g) for t in Q)"),
+    ("factor f for t in T: g * (b[y[t-1]] + (A[y[t], y[t+1]] - A[y[t-1], y[t]]) / 2)",
+     "sum(g * (b[y[t-1]] + (A[y[t], y[t+1]] - A[y[t-1], y[t]]) / 2) for t in range(1, T-1))"),
     ("factor f: g * s + T\nfactor h for t in T: g * g\nregularizer sum(A * A) + max(b) + l1norm(W[:, 0] - b)", "g * s + T + T * g * g"),
 ]  # fmt: skip
 
@@ -270,6 +278,16 @@ def test_constants_can_be_given_from_outside(tmp_path):
     assert list(ebmdsl.load(tmp_path / "m").energy([{"w": "b", "y": 2}, {"w": "c", "y": 0}])) == [118.125, 0.5]
     with pytest.raises(ebmdsl.UsageError, match="unknown constant 'word'; did you mean 'words'"):
         compile64(source, consts={"word": 1})
+
+
+def test_labels_of_different_domains_compare_by_name():
+    model = compile64("domain P = {a, b}\ndomain Q = {c, b}\ninput p : P\noutput q : Q\nfactor f: p == q")
+    assert list(model.energy([{"p": p, "q": q} for p in "ab" for q in "cb"])) == [0, 0, 0, 1]
+
+
+def test_functions_that_call_each_other_twice_compile_quickly():
+    functions = "".join(f"fn h{n + 1}(v) = max(h{n}(v), h{n}(v) / 2)\n" for n in range(30))
+    assert compile64(f"output y : 2\nfn h0(v) = 3 * v\n{functions}factor f: h30(y)").energy([{"y": 1}]) == [3]
 
 
 def test_starting_values():

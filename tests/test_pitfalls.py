@@ -77,6 +77,11 @@ def test_a_sample_with_every_configuration_forbidden_is_named(build):
             query(data)
 
 
+def test_a_variable_with_no_values_is_named(build):
+    with pytest.raises(ebmdsl.ImpossibleError, match="sample 1: .* output 'y' has no value to take: K is 0"):
+        build("size K\noutput y : K\nfactor f: y").predict([{"K": 2}, {"K": 0}])
+
+
 def test_forbidden_labels_are_named_with_their_rule(build):
     model = build(NO_SWITCH)
     data = [{"e": np.zeros((3, 2)), "y": labels} for labels in ([1, 1, 1], [0, 0, 1])]

@@ -52,7 +52,7 @@ def write_package(
     kernels: Mapping[str, str],
     options: Mapping[str, object],
 ) -> None:
-    target = Path(folder)
+    target = files.as_path(folder)
     name = target.resolve().name
     init = _INIT.format(interface=INTERFACE_VERSION, **options)
     try:

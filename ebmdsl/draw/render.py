@@ -15,7 +15,7 @@ _FORMATS = ("svg", "png", "pdf", "dot")
 
 def render(graph: Graph, path: files.PathLike) -> Path:
     """Returns the file written: with no Graphviz, a .dot file in place of the picture."""
-    target = Path(path)
+    target = files.as_path(path)
     format = target.suffix.lower().removeprefix(".")
     if format not in _FORMATS:
         raise UsageError(f"{path}: a diagram's name ends in .{', .'.join(_FORMATS)}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.semantics.affine import difference
+from ebmdsl.semantics.affine import neighbour_step
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Graph, Term
 
@@ -33,7 +33,7 @@ class ChainPlan:
             return None
         first, second = term.scope
         if first.data is second.data:
-            step = _step(first, second)
+            step = neighbour_step(first, second)
             fits = step is not None and step[0] == self.axes[first.data.name]
         else:
             fits = not first.args and not second.args and abs(self._place(first) - self._place(second)) == 1
@@ -45,7 +45,7 @@ class ChainPlan:
     def _in_order(self, scope: tuple[Expr, ...]) -> tuple[Expr, ...]:
         if len(scope) < 2:
             return scope
-        step = _step(*scope)
+        step = neighbour_step(*scope)
         return scope if (step[1] > 0 if step else self._place(scope[0]) < self._place(scope[1])) else scope[::-1]
 
 
@@ -72,17 +72,8 @@ def _scope_problem(term: Term) -> str | None:
     return f"ties together {len(term.scope)} variables" if len(term.scope) > 2 else None
 
 
-def _step(first: Expr, second: Expr) -> tuple[int, int] | None:
-    """The axis along which two elements of one variable are neighbours, and +1 if the second is later."""
-    if first.data is not second.data:
-        return None
-    gaps = [(axis, difference(b, a)) for axis, (a, b) in enumerate(zip(first.args, second.args, strict=True))]
-    moves = [(axis, gap) for axis, gap in gaps if gap != 0]
-    return (moves[0][0], moves[0][1]) if len(moves) == 1 and moves[0][1] in (1, -1) else None
-
-
 def _link_along_axis(first: Expr, second: Expr, axes: dict[str, int | None]) -> str | None:
-    name, step = first.data.name, _step(first, second)
+    name, step = first.data.name, neighbour_step(first, second)
     if first.data is not second.data:
         return f"links '{name}' with '{second.data.name}'"
     if step is None:

@@ -104,6 +104,9 @@ class Problem:
     def _blame(self, sample: int, over: Over) -> str:
         """The rule that alone forbids the sample, or else all that forbid anything in it."""
         layout = self._block.layout
+        for name, counts in layout.value_counts.items():
+            if counts[sample] == 0 and all(layout.batch.data.shape_of(layout.fields[name], sample)):
+                return f", because {layout.fields[name]} has no value to take: {layout.fields[name].values} is 0"
         suspects: dict[str, None] = {}
         for instances, table in zip(self._terms, self._tables, strict=True):
             rows = np.flatnonzero(instances.samples == sample)

@@ -33,6 +33,8 @@ class Packer:
     bind: Mapping[str, str]  # the data's name for a field, where it differs
 
     def __post_init__(self) -> None:
+        if not isinstance(self.bind, Mapping):
+            raise UsageError(f"bind maps the model's names to the data's; it cannot be {self.bind!r}")
         names = [field.name for field in self._fields] + list(self.schema.sizes)
         for name in self.bind:
             if name not in names:

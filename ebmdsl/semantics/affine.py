@@ -44,6 +44,15 @@ def difference(a: Expr, b: Expr) -> int | None:
     return form.get(ex.ONE, 0) if set(form) <= {ex.ONE} else None
 
 
+def neighbour_step(first: Expr, second: Expr) -> tuple[int, int] | None:
+    """The axis along which two elements of one variable are neighbours, and +1 if the second is later."""
+    if first.data is not second.data:
+        return None
+    gaps = [(axis, difference(b, a)) for axis, (a, b) in enumerate(zip(first.args, second.args, strict=True))]
+    moves = [(axis, gap) for axis, gap in gaps if gap != 0]
+    return (moves[0][0], moves[0][1]) if len(moves) == 1 and moves[0][1] in (1, -1) else None
+
+
 def range_conditions(position: Expr, extent: Expr) -> list[Expr]:
     position = position.args[0] if position.op == "within" else position
     return [ex.apply("less_equal", ex.ZERO, position), ex.apply("less", position, extent)]

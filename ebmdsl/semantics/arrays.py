@@ -18,9 +18,9 @@ Selector = tuple[Argument | None, Argument | None] | Argument
 
 def _clash(axis: IndexType | None, index: IndexType | None) -> bool:
     """A constant that serves as a size clashes only with another such constant."""
-    return (
-        axis is not None and index is not None and axis != index and (axis.kind == "const") == (index.kind == "const")
-    )
+    if axis is None or index is None:
+        return False
+    return axis != index and (axis.kind == "const") == (index.kind == "const")
 
 
 def matched(a: Index, b: Index, span: Span) -> Index:
@@ -74,6 +74,7 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
     places: dict[Index, Expr] = {}
     kept: list[Index] = []
     picks: list[Index] | None = None  # the axes of the indices that are arrays, which run together
+    typings = [(a.type, s.value.type) for a, s in zip(array.axes, selectors, strict=False) if isinstance(s, Argument)]
     for number, declared in enumerate(array.axes):
         axis = Index(declared.name, ex.substitute(declared.extent, places), declared.type, declared.is_undeclared)
         selector = selectors[number] if number < len(selectors) else (None, None)
@@ -83,6 +84,7 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
             kept.append(new)
             continue
         index = selector.value
+        _require_type(selector, axis, label, index.type != axis.type and (index.type, axis.type) in typings)
         if index.axes:
             if picks is None:
                 picks = [own.fresh() for own in index.axes]
@@ -96,15 +98,15 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
     return array.reshaped(ex.substitute(array.body, places), kept)
 
 
-def _require_type(index: Argument, axis: Index, label: str) -> None:
+def _require_type(index: Argument, axis: Index, label: str, is_swapped: bool = False) -> None:
     have = index.value.type
-    if have and axis.type and _clash(axis.type, have):
+    is_mere_number = index.value.is_bound and axis.type is not None and axis.type.kind != "size"
+    if have and axis.type and (is_swapped or _clash(axis.type, have)) and not is_mere_number:
         hint = "are two indices swapped? If this is meant, int( ) drops an index's type"
         raise fault(f"{label} runs over {axis.type.name}, but this is an index of {have.name}", index.span, hint)
 
 
 def _position(index: Argument, axis: Index, label: str) -> Expr:
-    _require_type(index, axis, label)
     value, where = index.value, str(index.span)
     domain = axis.type.domain if axis.type else None
     by_place = value.domain and is_symbolic(value.domain) and axis.is_undeclared
@@ -137,6 +139,8 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
 def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: str, span: Span) -> tuple[Index, Expr]:
     if start is None and stop is None:
         return axis, ex.index(axis)
+    if axis.type and axis.type.domain and not isinstance(axis.type.domain.values, range):
+        raise fault(f"{label} runs over the labels of {axis.type.name}, so only ':' can slice it", span)
     for end in filter(None, (start, stop)):
         _require_type(end, axis, label)
         if end.whole.op == "const" and not 0 <= end.whole.data <= (

@@ -38,6 +38,8 @@ HAMMING = "hamming"
 
 
 def check_model(source: Source, constants: Mapping[str, Any]) -> Graph:
+    if not isinstance(constants, Mapping):
+        raise UsageError(f"consts maps names to values; it cannot be {constants!r}")
     return _Checker(source, constants).run()
 
 

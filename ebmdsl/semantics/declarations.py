@@ -47,7 +47,9 @@ def given_constant(name: str, value: Any) -> Array:
         array = np.array(None)
     if array.dtype.kind not in "biufU" or (array.dtype.kind == "f" and np.isnan(array).any()):
         raise UsageError(f"the constant '{name}' takes a number, text, or a rectangular list of them, without NaN")
-    return array if array.dtype.kind == "U" else array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+    if array.dtype.kind == "U":
+        return array
+    return array.astype(np.float64 if array.dtype.kind == "f" or array.max(initial=0) > 2**62 else np.int64)
 
 
 def size(node: tree.Size) -> Value:
@@ -212,7 +214,8 @@ def named_value(node: tree.Let, scope: Scope) -> Meaning:
     is_rectangular = all(axis.extent.op in ("const", "size", "extent") for axis in value.axes)
     is_sparse = any(axis.type and axis.type.kind == "features" for axis in value.axes)
     is_work = value.body.depends_on("input", "param") and value.body.op != "read"
-    if not is_work or not is_rectangular or is_sparse or value.body.depends_on("variable", "truth", "query"):
+    # A read that may be out of range must see the guards of each place where the value is used.
+    if not is_work or not is_rectangular or is_sparse or value.body.depends_on("variable", "truth", "query", "check"):
         return value  # written out wherever it is read
     stored = Stored("let", node.name.text, value.axes, value.body.kind, content=value.body)
     return value.reshaped(ex.read(stored, *map(ex.index, value.axes)), value.axes)

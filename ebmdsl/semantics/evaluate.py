@@ -190,6 +190,11 @@ def define_function(node: tree.Function, scope: Scope) -> Function:
     defaults = {formal.name.text: formal.value for formal in node.formals if formal.value}
     calls_under_way: list[Span] = []
 
+    def result(arguments: tuple[Meaning, ...]) -> Meaning:
+        return _meaning(node.body, Scope(dict(zip(formals, arguments, strict=True)), scope))
+
+    remembered = functools.cache(result)  # or functions that each call another twice take exponential time
+
     def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
         if calls_under_way:
             raise fault(f"'{node.name.text}' calls itself; functions cannot be recursive", span)
@@ -197,7 +202,8 @@ def define_function(node: tree.Function, scope: Scope) -> Function:
         calls_under_way.append(span)
         try:
             bound |= {name: evaluate(value, scope) for name, value in defaults.items() if name not in bound}
-            return _meaning(node.body, Scope({name: argument.meaning for name, argument in bound.items()}, scope))
+            arguments = tuple(bound[name].meaning for name in formals)
+            return (remembered if all(isinstance(a, Value) for a in arguments) else result)(arguments)
         except ModelError as error:
             raise _seen_from(error, node, span) from None
         finally:

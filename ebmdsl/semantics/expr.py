@@ -95,8 +95,7 @@ class Stored:
     def uses(self) -> frozenset[str]:
         own = {"output": "variable", "latent": "variable", "features": "input", "presence": "input"}
         if self.role == "let":
-            inherited = self.content.uses.union(*(axis.extent.uses for axis in self.axes))
-            return frozenset(inherited - {"check"})  # its checks run once, where it is computed
+            return frozenset(self.content.uses.union(*(axis.extent.uses for axis in self.axes)))
         return frozenset([own.get(self.role, self.role)]) - {"const", "literal"}
 
 
@@ -186,7 +185,7 @@ def result_kind(op: str, operands: Kind) -> Kind:
 def apply(op: str, *args: Expr) -> Expr:
     """An operation of `ELEMENTWISE`."""
     kind = common_kind(*args)
-    if op in _ALWAYS_REAL or (op == "power" and not (args[1].op == "const" and args[1].data >= 0)):
+    if op in _ALWAYS_REAL or (op == "power" and not _is_never_negative(args[1])):
         kind = "real"
     elif op == "logical_not":
         kind = "bool"
@@ -196,6 +195,10 @@ def apply(op: str, *args: Expr) -> Expr:
     if all(arg.op == "const" for arg in args):
         return const(fold(op, [arg.data for arg in args]))
     return _simplified(op, *args) or node(op, result_kind(op, kind), *args)
+
+
+def _is_never_negative(expr: Expr) -> bool:
+    return bool(expr.data >= 0) if expr.op == "const" else expr.op in ("index", "variable")
 
 
 def fold(op: str, values: list[Any]) -> Any:

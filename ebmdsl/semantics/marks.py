@@ -16,11 +16,6 @@ def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
     own = frozenset(loops)
     before, after = (ex.node("mark", "text", data=mark) for mark in (BEFORE_START, AFTER_END))
 
-    def written_out(part: Expr) -> Expr | None:
-        if part.op == "read" and part.data.role == "let" and part.data.content.depends_on("check"):
-            return ex.rewrite(ex.let_body(part), written_out)
-        return None
-
     def unchecked(part: Expr) -> Expr | None:
         return ex.rewrite(part.args[0], unchecked) if part.op == "within" and part.free <= own else None
 
@@ -39,5 +34,4 @@ def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
             result = marked(arg, result)
         return result
 
-    text = ex.rewrite(text, written_out)
     return marked(text, ex.rewrite(text, unchecked))

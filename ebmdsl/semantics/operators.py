@@ -154,6 +154,8 @@ def _comparable_to_label(label: Value, other: Argument) -> list[Value] | None:
     value, name = other.value, Value(label_name(label.body, label.domain), label.axes)
     if value.body.kind == "text":
         return [name, value]
+    if value.domain and any(d.values is None or is_symbolic(d) for d in (label.domain, value.domain)):
+        return [name, Value(label_name(value.body, value.domain), value.axes)]
     if label.domain.values is None and value.body.kind == "int" and not value.is_label:
         return [name, Value(ex.text("digits", value.body), value.axes)]
     return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ebmdsl.errors import Diagnostic, fault
 from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.affine import implies, is_possible, linear, range_conditions
+from ebmdsl.semantics.affine import implies, is_possible, linear, neighbour_step, range_conditions
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Loop, Rule, Step, Term
 
@@ -35,11 +35,12 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
     terms, warnings = [], []
     for steps, body in _split(whole, (), frozenset(rule.loops)):
         own = [condition for condition in needs(body) if condition.is_structural]
-        terms.append(_finish(rule, list(dict.fromkeys([*loops, *edges, *own, *required, *steps])), body))
+        ordered = list(dict.fromkeys([*loops, *edges, *own, *required, *steps]))
+        terms += [_finish(rule, *case) for case in _by_range(ordered, body, frozenset(rule.loops))]
         if len(terms) > _MOST_TERMS:
             raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
         in_range = [*known, *own, *needs(rule.condition), *_conditions(steps)]
-        if terms[-1].scope and not all(implies(in_range, c) for c in required if c.is_structural):
+        if _scope(body) and not all(implies(in_range, c) for c in required if c.is_structural):
             message = f"at the edges, {rule} drops terms that are in range along with those that are not"
             warnings = [Diagnostic(message, rule.span, f"give each term its own {rule.kind}", "warning")]
     return terms, warnings
@@ -147,12 +148,16 @@ def _as_sum(expr: Expr) -> Expr | None:
             axis = inner.data.fresh()  # the other operand may hold the same sum
             body = ex.substitute(inner.args[1], {inner.data: ex.index(axis)})
             return ex.reduce("sum", axis, around(body), inner.args[0])
-        # Multiplying out costs digits and time, so do it only where it narrows a scope.
-        if len(_scope(expr)) > 1 + (len(args) == 2 and args[1 - slot].depends_on("variable")) or any(
-            map(_spans_variables, ex.parts(inner))
-        ):
+        # Multiplying out costs digits and can turn inf into NaN, so do it only where it narrows a wide scope.
+        if not _is_local(expr) or any(map(_spans_variables, ex.parts(inner))):
             return ex.node("add", expr.kind, *map(around, inner.args))
     return None
+
+
+def _is_local(expr: Expr) -> bool:
+    """Whether it reads one variable, or two neighbours in an array."""
+    reads = list({element_key(part): part for part in ex.parts(expr) if part.op == "variable"}.values())
+    return len(reads) < 2 or (len(reads) == 2 and neighbour_step(*reads) is not None)
 
 
 def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
@@ -170,6 +175,20 @@ def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     doubtful = _scope(expr) - always_read(expr)
     guards = (p for p in ex.parts(expr) if _is_guard(p) and p.args[0].free <= bound and _scope(p) & doubtful)
     return next((guard.args[0] for guard in guards), None)
+
+
+def _by_range(steps: list[Step], body: Expr, loops: frozenset[Any]) -> Iterator[tuple[list[Step], Expr]]:
+    """Take a variable out of the scope where it is out of range. An instance exists there only if a guard
+    inside a comprehension skips the read."""
+    known = _conditions(steps)
+    for read in (part for part in ex.parts(body) if part.op == "variable" and part.free <= loops):
+        inside = [c for arg in read.args if arg.is_structural for c in _edge_conditions(arg)]
+        if not all(condition in known or implies(known, condition) for condition in inside):
+            yield from _by_range([*steps, *inside], body, loops)
+            outside = ex.apply("logical_not", ex.all_of(inside))
+            yield from _by_range([*steps, outside], ex.rewrite(body, {read: ex.ZERO}.get), loops)
+            return
+    yield steps, body
 
 
 def _finish(rule: Rule, steps: list[Step], body: Expr) -> Term:

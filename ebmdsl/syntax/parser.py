@@ -240,6 +240,8 @@ class _Rules:
     def name(span: Span, text: str) -> tree.Node:
         if stray := _stray_character(text, span):
             raise stray
+        if text == "not":
+            raise fault("'not' cannot be a name", span)
         return tree.Name(span, unicodedata.normalize("NFC", str(text)))
 
     @staticmethod
