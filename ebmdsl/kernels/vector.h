@@ -38,7 +38,7 @@ typedef int32_t lane_bits;
 #define LINE_BYTES 64
 #define LANES ((int)(VECTOR_BYTES / sizeof(real)))
 #define INF ((real)INFINITY)
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 8")
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
@@ -139,7 +139,7 @@ INLINE vec exp_or_zero(vec x) {
   return (vec)(visible & (mask)(series * (vec)scale));
 }
 
-static inline void *allocate_lines(size_t bytes) {
+INLINE void *allocate_lines(size_t bytes) {
   return aligned_alloc(LINE_BYTES, (bytes / LINE_BYTES + 1) * LINE_BYTES);
 }
 
