@@ -262,7 +262,7 @@ def test_no_samples(build):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_threads_pickles_and_forks_give_the_same_answers():
     model = ebmdsl.compile(source=LINKED, threads=2)
-    data = model.read(random_samples(300, longest=100))
+    data = model.read(random_samples(500, longest=100))
     model.fit(data, epochs=3)
     expected = model.predict(data)
     fresh = pickle.loads(pickle.dumps(data))

@@ -9,12 +9,18 @@ typedef struct {
   const Chains *chains;
   const Message *messages;
   int64_t first, length;
-  Row *options; /* one row a layer */
+  Row *options;       /* one row a layer */
+  const Row *columns; /* of the only link table, or NULL */
 } Walk;
 
 static Walk walk_of(const Chains *chains, int64_t sample, const Message *messages, Link *link) {
   int64_t first = chains->starts[sample];
-  return (Walk){chains, messages, first, chains->starts[sample + 1] - first, link->scratch};
+  const Row *columns = NULL;
+  if (chains->link_count == 1) { /* every step of every sample then repays the transposing */
+    use_link(link, chains, 0);
+    columns = transposed(link, link->energy, chains->labels);
+  }
+  return (Walk){chains, messages, first, chains->starts[sample + 1] - first, link->scratch, columns};
 }
 
 /* The energy of reaching each state at t and going on to `next`; at the last position, of ending there. */
@@ -30,10 +36,14 @@ INLINE void list_options(const Walk *walk, int64_t t, int32_t next) {
       fill_row(row, INF);
       continue;
     }
-    *row = *leaving;
+    if (index != NO_LINK && walk->columns) {
+      EACH_VECTOR(v) row->vectors[v] = leaving->vectors[v] + walk->columns[label].vectors[v];
+      continue;
+    }
+    EACH_VECTOR(v) row->vectors[v] = leaving->vectors[v];
     if (index == NO_LINK) continue;
     const real *column = link_table(chains, index) + label;
-    for (int64_t j = 0; j < chains->labels; j++) row->at[j] = leaving->at[j] + column[j * chains->labels];
+    for (int64_t j = 0; j < chains->labels; j++) row->at[j] += column[j * chains->labels];
   }
 }
 
@@ -41,15 +51,15 @@ INLINE real option(const Walk *walk, int32_t state) { return walk->options[state
 
 /* Ties go to the lowest state. */
 INLINE int32_t best_option(const Walk *walk) {
+  int layer = layers_of(walk->chains) == 2 && least_of_row(&walk->options[1]) < least_of_row(&walk->options[0]);
+  const Row *row = &walk->options[layer];
+  vec least = splat(least_of_row(row));
   int32_t best = 0;
-  real least = INF;
-  for (int layer = 0; layer < layers_of(walk->chains); layer++)
-    for (int32_t j = 0; j < walk->chains->labels; j++) {
-      real energy = walk->options[layer].at[j];
-      best = energy < least ? layer * EBM_WIDTH + j : best;
-      least = energy < least ? energy : least;
-    }
-  return best;
+  UNROLL for (int v = VECTORS - 1; v >= 0; v--) {
+    unsigned lanes = equal_lanes(row->vectors[v], least);
+    best = lanes ? v * LANES + __builtin_ctz(lanes) : best;
+  }
+  return layer * EBM_WIDTH + (best < walk->chains->labels ? best : 0);
 }
 
 static int32_t random_option(const Walk *walk, real beta, double uniform) {

@@ -25,13 +25,6 @@ static void make_factors(Link *link, int64_t labels, real beta) {
   link->has_factors = 1;
 }
 
-static void make_transpose(Link *link, int64_t labels) {
-  memset(link->transpose, 0, labels * sizeof(Row));
-  for (int64_t j = 0; j < labels; j++)
-    for (int64_t k = 0; k < labels; k++) link->transpose[k].at[j] = link->factors[j].at[k];
-  link->has_transpose = 1;
-}
-
 INLINE void use_factors(Link *link, const Chains *chains, int64_t index, real beta) {
   use_link(link, chains, index);
   if (!link->has_factors) make_factors(link, chains->labels, beta);
@@ -130,14 +123,14 @@ static void scaled_backward(const Chains *chains, int64_t sample, real beta, rea
       continue;
     }
     use_factors(link, chains, index, beta);
-    if (!link->has_transpose) make_transpose(link, labels);
+    const Row *transpose = transposed(link, link->factors, labels);
     int steps = 0;
     for (; steps < SCRATCH_ROWS - 1 && t > 0 && chains->link_at[first + t] == index; steps++) {
       EACH_VECTOR(v) {
         vec arriving = messages[t].arriving.vectors[v];
         ratios[steps].vectors[v] = marginal->vectors[v] * pick((mask)(arriving >= splat(SAFE)), 1 / arriving, splat(0));
       }
-      sum_product(marginal, &ratios[steps], link->transpose, labels);
+      sum_product(marginal, &ratios[steps], transpose, labels);
       t--;
       EACH_VECTOR(v) marginal->vectors[v] *= messages[t].leaving.vectors[v];
       add_unpadded(unary_gradient + (first + t) * labels, marginal, weight, labels);

@@ -80,12 +80,13 @@ INLINE const real *link_table(const Chains *chains, int64_t index) {
  * share it, and some spare rows. Rows can be too large for the stack. */
 typedef struct {
   int64_t index;
-  int has_factors, has_transpose, has_gradient;
+  int has_factors, has_gradient;
   real least;
   Row *scratch;
   Row *energy;
   Row *factors;   /* exp(-beta (energy - least)) */
-  Row *transpose; /* of the factors */
+  Row *transpose; /* of `transposed_from`: the energy, the factors, or nothing yet */
+  const Row *transposed_from;
   Row *gradient;  /* not yet added to `gradients` */
   real *gradients;
 } Link;
@@ -119,11 +120,23 @@ static void switch_link(Link *link, const Chains *chains, int64_t index) {
   for (int64_t j = 0; j < chains->labels; j++)
     load_padded(&link->energy[j], table + j * chains->labels, chains->labels);
   link->index = index;
-  link->has_factors = link->has_transpose = 0;
+  link->has_factors = 0;
+  link->transposed_from = NULL;
 }
 
 INLINE void use_link(Link *link, const Chains *chains, int64_t index) {
   if (link->index != index) switch_link(link, chains, index);
+}
+
+/* Padded with 0. */
+static const Row *transposed(Link *link, const Row *table, int64_t labels) {
+  if (link->transposed_from != table) {
+    memset(link->transpose, 0, labels * sizeof(Row));
+    for (int64_t j = 0; j < labels; j++)
+      for (int64_t k = 0; k < labels; k++) link->transpose[k].at[j] = table[j].at[k];
+    link->transposed_from = table;
+  }
+  return link->transpose;
 }
 
 INLINE Row *link_gradient(Link *link, const Chains *chains) {

@@ -97,6 +97,21 @@ INLINE vec lesser(vec a, vec b) {
 #endif
 }
 
+/* A bit for each lane. */
+INLINE unsigned equal_lanes(vec a, vec b) {
+#if defined(__AVX512F__) && EBM_DOUBLE
+  return _mm512_cmp_pd_mask(a, b, _CMP_EQ_OQ);
+#elif defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ);
+#elif defined(__AVX__)
+  return X86(_mm256_movemask)((vec)(a == b));
+#else
+  unsigned lanes = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane++) lanes |= (unsigned)(a[lane] == b[lane]) << lane;
+  return lanes;
+#endif
+}
+
 INLINE real least_lane(vec x) {
 #if defined(__AVX512F__)
   return X86(_mm512_reduce_min)(x);

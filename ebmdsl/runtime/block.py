@@ -20,8 +20,8 @@ from ebmdsl.runtime.sparse import EntryCollector
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
-# Less work than this is done before another thread would wake.
-_THREAD_BYTES = 1 << 17
+# With less work than this, a thread loses more in waiting for the GIL than it gains.
+_THREAD_BYTES = 1 << 19
 
 
 def split_into_blocks(program: Program, batch: Batch, threads: int) -> list["Block"]:

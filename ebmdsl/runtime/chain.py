@@ -108,8 +108,9 @@ class _Placement:
 
     def __init__(self, rows: Array, row_count: int, shared: bool) -> None:
         self.rows, self.shared = rows, shared
-        self.distinct = bool((rows[1:] > rows[:-1]).all()) or np.bincount(rows).max() == 1
-        self.covers_all = len(rows) == row_count and bool((rows[1:] > rows[:-1]).all())
+        is_increasing = _is_increasing(rows)
+        self.distinct = is_increasing or np.bincount(rows).max() == 1
+        self.covers_all = is_increasing and len(rows) == row_count
 
     def corner(self, stack: Array, table: Array) -> Array:
         """A table is narrower than the stack where its variables have fewer values than others."""
@@ -176,12 +177,20 @@ class ChainAssembly:
         return stack
 
 
+def _is_increasing(numbers: Array) -> bool:
+    return bool((numbers[1:] > numbers[:-1]).all())
+
+
 def _link_numbers(size: int, targets: Sequence[Array], all_shared: bool) -> tuple[Array, Array]:
     """The link table that leads into each position, and a mark on one position for each table.
 
     Positions share a table when the same shared terms apply to them.
     """
     link_at, examples = np.full(size, NO_LINK, np.int32), np.zeros(size, bool)
+    if len(targets) == 1 and _is_increasing(targets[0]):  # the usual case, without the sorting out below
+        link_at[targets[0]] = 0 if all_shared else np.arange(len(targets[0]))
+        examples[targets[0][:1] if all_shared else targets[0]] = True
+        return link_at, examples
     kinds = np.zeros(size, np.int64)
     for positions in targets:
         counts = np.bincount(positions, minlength=size)

@@ -56,6 +56,8 @@ def make_column(
         return _reals([_parsed(v) for v in values] if from_text else values, dtype, complaint).reshape(shape)
     if field.kind == "features":
         return _features(values, dtype, complaint)
+    if not given.any() and (field.kind == "index" or (field.kind == "label" and schema.domain(field.values).values)):
+        return np.full(shape, MISSING)
     present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
     coded = _coded(values, present, complaint)
 
