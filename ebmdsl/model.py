@@ -1,43 +1,28 @@
 """The public `Model`: a compiled model, with all that needs the compiler or a file."""
 
 import contextlib
-import math
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ebmdsl import files
 from ebmdsl.codegen.module import compile_graph
 from ebmdsl.codegen.package import write_package
-from ebmdsl.errors import (
-    DamagedFileError,
-    DataError,
-    ModelError,
-    Source,
-    UsageError,
-    fault,
-    unknown_choice,
-    warn,
-)
+from ebmdsl.errors import DamagedFileError, DataError, ModelError, Source, UsageError, fault, unknown_choice, warn
 from ebmdsl.formats.by_suffix import read_data
-from ebmdsl.kernels.interface import Array
-from ebmdsl.learn import metrics
+from ebmdsl.learn import metrics, preparation
 from ebmdsl.learn.train import Record, Settings, Trainer
 from ebmdsl.plan.describe import Plan
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.compiled import CompiledModel, Prepared, unknown_labels
-from ebmdsl.runtime.dataset import MISSING, Dataset, Origin
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
-from ebmdsl.runtime.sparse import EntryCollector
-from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.semantics.checker import check_model
@@ -58,13 +43,7 @@ class Model(CompiledModel):
         super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, (
-            self._to_bytes(),
-            "<pickle>",
-            self._options["backend"],
-            None,
-            self._options["threads"],
-        )
+        return _from_bytes, (self._to_bytes(), "<pickle>", self._options["backend"], None, self._options["threads"])
 
     @property
     def plan(self) -> Plan:
@@ -109,21 +88,24 @@ class Model(CompiledModel):
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
         chosen = self._loss(loss)
         settings = Settings.choose(chosen, optimizer, epochs, seed, learning_rate, batch_size)
-        training, held_out = self._split(self.read(data), valid, settings.seed)
+        training = self.read(data)
+        if not len(training):
+            raise DataError(f"{training.origin.prefix}there are no samples to train on")
+        if isinstance(valid, int | float):
+            training, valid = preparation.hold_out(training, valid, settings.seed)
+        held_out = None if valid is None else self.read(valid)
         prepared = self._prepare_to_train(training, chosen, settings.seed)
         self._trained_loss = loss
         trainer = Trainer(self._program, self._objective(chosen), prepared.batch, prepared.blocks, settings)
-        history: list[Record] = []
         with _progress(progress, settings.optimizer, trainer.planned_epochs) as show:
 
-            def after_epoch(point: Point, record: Record) -> bool:
+            def after_epoch(point: Point, history: Sequence[Record]) -> bool:
                 for name, values in point.values.items():
                     self._params.store(name, point.patterns[name], values)
                 if held_out is not None:
-                    record["valid"] = self.evaluate(held_out, loss)
-                history.append(record)
+                    history[-1]["valid"] = self.evaluate(held_out, loss)
                 show(history)
-                return not (callback and callback(record))
+                return not (callback and callback(history[-1]))
 
             return trainer.run(self._params.point(self._kernels), started, after_epoch)
 
@@ -133,23 +115,7 @@ class Model(CompiledModel):
         text = self._trained_loss if loss is None else loss
         chosen = self._loss(text) if text is not None or self._program.loss else None
         prepared, point = self._prepare(dataset, uses_labels=True), self._params.point(self._kernels)
-        outputs = [field.name for field in self._program.schema.with_role("output")]
-        if not len(dataset) or (outputs and not _has_labels(prepared, outputs)):
-            raise DataError(
-                f"{dataset.origin.prefix}there are no {'labels' if len(dataset) else 'samples'} to evaluate on"
-            )
-
-        def best_labels(block: Block) -> list[Array]:
-            problem = block.energy(point)
-            energies, result = problem.forward("all", math.inf)
-            problem.require_possible(energies, "all")
-            return [result.path.take(block.layout.positions[name]) for name in outputs]
-
-        parts = run_each(best_labels, prepared.blocks, self._threads)
-        predicted = {name: np.concatenate([part[n] for part in parts]) for n, name in enumerate(outputs)}
-        figures = metrics.score(dataset, prepared.batch.data, self._vocabulary, predicted)
-        figures["loss"] = self._mean_loss(chosen, prepared, point) if chosen else None
-        return {"samples": len(dataset), **figures}
+        return metrics.evaluate(prepared, point, chosen, self._threads)
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, with the source, constants, vocabularies and parameters."""
@@ -186,71 +152,25 @@ class Model(CompiledModel):
             self._losses[text, inputs] = self._compiled.other_loss(text, inputs)
         return self._losses[text, inputs]
 
-    def _split(self, dataset: Dataset, valid: Any, seed: int) -> tuple[Dataset, Dataset | None]:
-        if not len(dataset):
-            raise DataError(f"{dataset.origin.prefix}there are no samples to train on")
-        if not isinstance(valid, int | float):
-            return dataset, None if valid is None else self.read(valid)
-        if not 0 < valid < 1 or len(dataset) < 2:
-            raise UsageError(
-                f"the share to hold out is between 0 and 1, of two samples or more; not {valid} of {len(dataset)}"
-            )
-        count = min(max(round(valid * len(dataset)), 1), len(dataset) - 1)
-        order = np.random.default_rng(seed).permutation(len(dataset))
-        return dataset[np.sort(order[count:])], dataset[np.sort(order[:count])]
-
     def _prepare_to_train(self, dataset: Dataset, loss: Loss, seed: int) -> Prepared:
         """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
-        schema = self._program.schema
-        vocabulary = self._vocabulary if self._vocabulary.is_learned else Vocabulary(schema)
+        is_first = not self._vocabulary.is_learned
+        vocabulary = Vocabulary(self._program.schema) if is_first else self._vocabulary
         prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
-        if unknown := unknown_labels(dataset, prepared.batch):
-            raise DataError(f"{unknown}; compile a new model to learn it")
-        outputs = [field.name for field in schema.with_role("output")]
-        if outputs and not _has_labels(prepared, outputs) and any(q.over != "all" for q in loss.queries):
-            raise DataError(
-                f"{dataset.origin.prefix}there are no labels to train on: no sample gives {' or '.join(outputs)}"
-            )
+        preparation.require_labels(prepared, loss)
         params = self._params.with_vocabulary(vocabulary)
         params.reseed(seed)
         if self._program.sparse_reads:
-            point = params.point(self._kernels)
-            collector = EntryCollector(point.patterns)
-            run_each(lambda block: block.note_sparse_reads(point, collector), prepared.blocks, self._threads)
-            for parameter in schema.parameters:
-                if parameter.sparse:
-                    params.add_entries(parameter.name, collector.keys(parameter.name), seed)
-        point = params.point(self._kernels)
-
-        def require_possible(block: Block) -> None:
-            problem = block.energy(point)
-            problem.require_possible(problem.forward("truth", math.inf)[0], "truth")
-
-        run_each(require_possible, prepared.blocks, self._threads)
-        if vocabulary is not self._vocabulary:
-            graph = self._compiled.graph
-            for warning in absent_labels(
-                [*graph.rules, *(t.rule for t in graph.cost_terms)], vocabulary.learned_labels
-            ):
-                if warning not in graph.warnings:
-                    warn(warning)
+            preparation.add_sparse_entries(params, prepared.blocks, self._kernels, self._threads, seed)
+        preparation.require_possible_labels(prepared.blocks, params.point(self._kernels), self._threads)
+        graph = self._compiled.graph
+        rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []
+        for warning in absent_labels(rules, vocabulary.learned_labels):
+            if warning not in graph.warnings:
+                warn(warning)
         self._vocabulary = vocabulary
         self._params.become(params)
         return prepared
-
-    def _mean_loss(self, loss: Loss, prepared: Prepared, point: Point) -> float | None:
-        losses = self._objective(loss).losses(prepared.blocks, point, strict=False)
-        forbidden = np.flatnonzero(np.isnan(losses))
-        if len(forbidden):
-            prepared.warn_once(
-                f"{prepared.batch.data.where(forbidden[0])}: its labels are forbidden; "
-                f"such samples ({len(forbidden)} in all) are left out of the loss"
-            )
-        return float(np.nanmean(losses)) if len(forbidden) < len(losses) else None
-
-
-def _has_labels(prepared: Prepared, outputs: Sequence[str]) -> bool:
-    return any((prepared.batch.column(name) != MISSING).any() for name in outputs)
 
 
 def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
@@ -304,12 +224,7 @@ def load(
 
 
 def _from_bytes(
-    content: bytes,
-    name: str,
-    backend: str,
-    dtype: Any,
-    threads: int | None,
-    consts: Mapping[str, Any] | None = None,
+    content: bytes, name: str, backend: str, dtype: Any, threads: int | None, consts: Mapping[str, Any] | None = None
 ) -> Model:
     stored = TrainedFile.parse(content, name)
     try:

@@ -36,7 +36,7 @@ ENERGIES = [38, 51]
         COLUMNS.replace("\n", "\r\n").encode("utf-8-sig"),
         COLUMNS.encode("utf-16"),
         COLUMNS.replace(" ", "\t").replace("\u00a0", " ").encode(),
-        gzip.compress(COLUMNS.encode()),
+        gzip.compress(COLUMNS.encode(), mtime=0),
     ],
     ids=["plain", "spaced", "windows", "utf-16", "tabs", "gzip"],
 )
@@ -66,7 +66,7 @@ def test_columns_can_be_named_and_outputs_absent(tmp_path):
         (b"a 1 B\nb 1,5 B\n", r"d.txt:2: sample 0: input n\[1\] is '1,5': it must be a number"),
         (b"a\n", "d.txt:1: none of the 1 columns is input 'n'"),
         (b"a 1 B\n\xe9 1 B\n", "d.txt:2: this is not UTF-8"),
-        (gzip.compress(b"a 1 B\n" * 9)[:-9], "d.txt: the gzip data is damaged"),
+        (gzip.compress(b"a 1 B\n" * 9, mtime=0)[:-9], "d.txt: the gzip data is damaged"),
     ],
 )
 def test_faults_in_column_files(tmp_path, content, message):

@@ -169,6 +169,13 @@ def test_figures_of_an_evaluation():
     assert ebmdsl.compile(source=source).evaluate(data) == expected
 
 
+def test_a_loss_that_overflows_leaves_the_other_figures():
+    model = ebmdsl.compile(source="input x : real\noutput y : 2\nfactor f: x * y\nloss exponential()")
+    with pytest.warns(ebmdsl.EbmWarning, match="sample 1: the loss exponential.. is inf, so there is no mean loss"):
+        figures = model.evaluate([{"x": 1, "y": 0}, {"x": 1000, "y": 1}])
+    assert (figures["accuracy"], figures["loss"]) == (0.5, None)
+
+
 def words_for(name, count, seed):
     """Noisy words, in the form that one of the bundled models reads."""
     samples = []

@@ -149,10 +149,7 @@ def train(
     """Train a model, and save it."""
     data = options.only(paths)
     _require_output(output, data, None if options.is_trained(model) else model, Path(valid) if valid else None)
-    opened, names = (
-        options.open_model(model, settings, backend, dtype, threads),
-        options.pairs("--bind", bind),
-    )
+    opened, names = (options.open_model(model, settings, backend, dtype, threads), options.pairs("--bind", bind))
     training = opened.read(data, bind=names, columns=columns)
     try:
         held_out: Any = None if valid is None else float(valid)
@@ -161,17 +158,7 @@ def train(
     history: list[dict[str, Any]] = []
     tuning: dict[str, Any] = {"learning_rate": learning_rate, "batch_size": batch_size}
     try:
-        opened.fit(
-            training,
-            held_out,
-            loss,
-            optimizer,
-            epochs,
-            seed,
-            **tuning,
-            progress=True,
-            callback=history.append,
-        )
+        opened.fit(training, held_out, loss, optimizer, epochs, seed, **tuning, progress=True, callback=history.append)
     except (ebmdsl.NumericError, KeyboardInterrupt):
         if history:  # under another name, since the output may be an earlier run's finished model
             partial = output.with_name(f"{output.stem}.partial{output.suffix}")
@@ -180,11 +167,7 @@ def train(
         raise
     opened.save(output)
     last = history[-1] if history else {}
-    result = {
-        "output": str(output),
-        "epochs": len(history),
-        **{key: last.get(key) for key in ("objective", "seconds")},
-    }
+    result = {"output": str(output), "epochs": len(history), **{key: last.get(key) for key in ("objective", "seconds")}}
     validation = {f"valid {name}": value for name, value in last.get("valid", {}).items()}
     _report(as_json, result | {"valid": last.get("valid"), "history": history}, _table(result | validation))
 

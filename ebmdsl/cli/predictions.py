@@ -13,14 +13,7 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.schema import Schema
 
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".npz": "npz",
-    ".txt": "conll",
-    ".conll": "conll",
-}
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".npz": "npz", ".txt": "conll", ".conll": "conll"}
 
 
 def output_format(data: Path, output: Path | None, needs_json: bool, prefers_json: bool) -> str:

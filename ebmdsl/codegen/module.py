@@ -121,9 +121,7 @@ class _Module:
         function = functions.tables(terms, inputs)
         records = [
             runtime.Term(
-                f"{term.rule} ({term.rule.span})",
-                tuple(read.data.name for read in term.scope),
-                not table.frame,
+                f"{term.rule} ({term.rule.span})", tuple(read.data.name for read in term.scope), not table.frame
             )
             for term, table in zip(terms, function.values, strict=True)
         ]

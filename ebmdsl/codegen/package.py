@@ -46,11 +46,7 @@ _KERNEL_FILES = ("chain.c", "products.c")
 
 
 def write_package(
-    folder: files.PathLike,
-    program: str,
-    trained: bytes,
-    kernels: Mapping[str, str],
-    options: Mapping[str, object],
+    folder: files.PathLike, program: str, trained: bytes, kernels: Mapping[str, str], options: Mapping[str, object]
 ) -> None:
     target = files.as_path(folder)
     name = target.resolve().name

@@ -12,19 +12,7 @@ from ebmdsl.runtime import ops
 from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Axis, Tensor, axes_of, in_order
 
-_RESERVED = {
-    "np",
-    "ops",
-    "batch",
-    "params",
-    "gradient",
-    "evaluate",
-    "backward",
-    "len",
-    "inf",
-    "nan",
-    *keyword.kwlist,
-}
+_RESERVED = {"np", "ops", "batch", "params", "gradient", "evaluate", "backward", "len", "inf", "nan", *keyword.kwlist}
 _COMPARE, _SIGN, _ATOM = 1, 7, 9
 _INFIX = {
     "less": ("<", _COMPARE),
@@ -90,17 +78,9 @@ class _Writer:
         body, callback = [f"# {comment(purpose)}", *prepare], "None"
         if function.values or not function.fixed:
             arguments = ["gradient", *self._texts(function.seeds)]
-            evaluate += [
-                "",
-                *_definition("backward", arguments, backward, self._list(function.query_gradients)),
-                "",
-            ]
+            evaluate += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
             arguments = ["params", *self._texts(function.queries)]
-            body += [
-                "",
-                *_definition("evaluate", arguments, evaluate, f"{self._list(function.values)}, backward"),
-                "",
-            ]
+            body += ["", *_definition("evaluate", arguments, evaluate, f"{self._list(function.values)}, backward"), ""]
             callback = "evaluate"
         return "\n".join(_definition(name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
 

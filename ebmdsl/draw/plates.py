@@ -16,20 +16,8 @@ _STYLES = {
     "output": {"shape": "circle", "style": "filled", "fillcolor": "white"},
     "latent": {"shape": "circle", "style": "filled,dashed", "fillcolor": "white"},
     "features": {"shape": "box", "style": "filled,rounded", "fillcolor": "#d4d9df"},
-    "factor": {
-        "shape": "square",
-        "style": "filled",
-        "fillcolor": "#24435f",
-        "fontcolor": "white",
-        "fontsize": "11",
-    },
-    "forbid": {
-        "shape": "square",
-        "style": "filled",
-        "fillcolor": "#a8480f",
-        "fontcolor": "white",
-        "fontsize": "11",
-    },
+    "factor": {"shape": "square", "style": "filled", "fillcolor": "#24435f", "fontcolor": "white", "fontsize": "11"},
+    "forbid": {"shape": "square", "style": "filled", "fillcolor": "#a8480f", "fontcolor": "white", "fontsize": "11"},
     "param": {"shape": "plaintext", "fontcolor": "#24435f", "width": "0.3", "height": "0.3"},
 }
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "floor_divide": "//", "mod": "%"}
@@ -67,13 +55,7 @@ def plate_diagram(graph: Graph) -> graphviz.Graph:
 class _Diagram:
     def __init__(self) -> None:
         self.dot = graphviz.Graph(
-            graph_attr={
-                "fontname": _FONT,
-                "nodesep": "0.45",
-                "ranksep": "0.35",
-                "pad": "0.15",
-                "newrank": "true",
-            },
+            graph_attr={"fontname": _FONT, "nodesep": "0.45", "ranksep": "0.35", "pad": "0.15", "newrank": "true"},
             node_attr={"fontname": _FONT, "fontsize": "13", "margin": "0.03", "width": "0.6"},
             edge_attr={"fontname": _FONT, "fontsize": "10"},
         )
@@ -93,11 +75,7 @@ class _Diagram:
             with self.dot.subgraph(name=f"cluster_{number}" if plate else "outside") as group:
                 if plate:
                     group.attr(
-                        label=_text(" × ".join(plate)),
-                        labelloc="b",
-                        labeljust="r",
-                        style="rounded",
-                        color="#7c8793",
+                        label=_text(" × ".join(plate)), labelloc="b", labeljust="r", style="rounded", color="#7c8793"
                     )
                 for node, attributes in nodes:
                     group.node(node, **attributes)

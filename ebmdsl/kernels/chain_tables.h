@@ -35,7 +35,8 @@ INLINE mask labels_below(int v, int64_t bound) {
 
 /* Copy `count` energies and pad them with inf. */
 INLINE void load_padded(Row *row, const real *from, int64_t count) {
-  EACH_VECTOR(v) row->vectors[v] = pick(labels_below(v, count), load_first(from + v * LANES, count - v * LANES), splat(INF));
+  EACH_VECTOR(v)
+    row->vectors[v] = pick(labels_below(v, count), load_first(from + v * LANES, count - v * LANES), splat(INF));
 }
 
 INLINE void add_unpadded(real *restrict to, const Row *row, real weight, int64_t count) {

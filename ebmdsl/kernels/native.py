@@ -10,15 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import (
-    Array,
-    ChainPass,
-    Chains,
-    Over,
-    SparseProduct,
-    aligned_empty,
-    padded_width,
-)
+from ebmdsl.kernels.interface import Array, ChainPass, Chains, Over, SparseProduct, aligned_empty, padded_width
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
 # Products that `thin.h` does faster than BLAS: this many columns, and enough work to pay for the call.

@@ -103,10 +103,7 @@ def _line_search(
         point = start + step
         try:
             reached, new_gradient = function(point)
-        except (
-            NumericError,
-            ImpossibleError,
-        ) as error:  # a step too far overflows, or leaves a function's domain
+        except (NumericError, ImpossibleError) as error:  # a step too far overflows, or leaves a function's domain
             reached, new_gradient, fault = math.inf, gradient, error
         if reached < value + _SUFFICIENT_DECREASE * length * slope:
             best = step, point, reached, new_gradient

@@ -1,34 +1,71 @@
 """How good predictions are."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ebmdsl.errors import DataError, NumericError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.dataset import MISSING, Coded, Dataset
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.dataset import MISSING, Coded
+from ebmdsl.runtime.objective import Objective
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.program import Loss
 from ebmdsl.runtime.schema import Field
-from ebmdsl.runtime.vocabulary import Vocabulary
+from ebmdsl.runtime.threads import run_each
 
 _SPAN_TAG = re.compile(r"([BIOES])(?:[-_](.+))?", re.DOTALL)
 
 
-def score(
-    dataset: Dataset, encoded: Dataset, vocabulary: Vocabulary, predicted: dict[str, Array]
-) -> dict[str, float | None]:
+def evaluate(prepared: Prepared, point: Point, loss: Loss | None, threads: int) -> dict[str, Any]:
+    batch = prepared.batch
+    if not batch.count or prepared.lacks_labels:
+        raise DataError(
+            f"{batch.data.origin.prefix}there are no {'labels' if batch.count else 'samples'} to evaluate on"
+        )
+
+    def best_labels(block: Block) -> list[Array]:
+        problem = block.energy(point)
+        energies, result = problem.forward("all", math.inf)
+        problem.require_possible(energies, "all")
+        return [result.path.take(block.layout.positions[field.name]) for field in prepared.outputs]
+
+    predicted = [np.concatenate(parts) for parts in zip(*run_each(best_labels, prepared.blocks, threads), strict=True)]
+    mean_loss = _mean_loss(prepared, point, Objective(loss, None, threads)) if loss else None
+    return {"samples": batch.count, **_score(prepared, predicted), "loss": mean_loss}
+
+
+def _mean_loss(prepared: Prepared, point: Point, objective: Objective) -> float | None:
+    try:
+        losses = objective.losses(prepared.blocks, point, strict=False)
+    except NumericError as error:  # the other figures still hold
+        prepared.warn_once(f"{error}, so there is no mean loss", "loss")
+        return None
+    forbidden = np.flatnonzero(np.isnan(losses))
+    if len(forbidden):
+        problem = f"{prepared.batch.data.where(forbidden[0])}: its labels are forbidden"
+        prepared.warn_once(f"{problem}; such samples ({len(forbidden)} in all) are left out of the loss", "forbidden")
+    return float(np.nanmean(losses)) if len(forbidden) < len(losses) else None
+
+
+def _score(prepared: Prepared, predicted: Sequence[Array]) -> dict[str, float | None]:
     """`predicted` holds each output's label numbers, joined across samples. Missing labels are left out."""
+    dataset = prepared.batch.data
     right = labelled = 0
     mistakes, labels = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.int64)
     spans = []
-    for field in vocabulary.schema.with_role("output"):
-        given, counts = encoded.columns[field.name].reshape(-1), encoded.counts(field.shape)
-        is_given, is_right = given != MISSING, given == predicted[field.name]
+    for field, guesses in zip(prepared.outputs, predicted, strict=True):
+        given, counts = dataset.columns[field.name].reshape(-1), dataset.counts(field.shape)
+        is_given, is_right = given != MISSING, given == guesses
         right, labelled = right + int(is_right.sum()), labelled + int(is_given.sum())
         mistakes += ops.segment_sum((is_given & ~is_right).astype(np.int64), counts)
         labels += ops.segment_sum(is_given.astype(np.int64), counts)
-        if (found := _span_counts(field, dataset, vocabulary, predicted[field.name], is_given)) is not None:
+        if (found := _span_counts(field, prepared, guesses, is_given)) is not None:
             spans.append(found)
     figures: dict[str, float | None] = {
         "accuracy": right / labelled if labelled else None,
@@ -40,17 +77,15 @@ def score(
     return figures
 
 
-def _span_counts(
-    field: Field, dataset: Dataset, vocabulary: Vocabulary, predicted: Array, is_given: Array
-) -> tuple[int, int, int] | None:
+def _span_counts(field: Field, prepared: Prepared, predicted: Array, is_given: Array) -> tuple[int, int, int] | None:
     """Spans that are in both, predicted, and given; None unless the labels are BIO tags."""
-    names = vocabulary.labels(field.values) if field.kind == "label" and len(field.shape) == 1 else ()
+    names = prepared.batch.vocabulary.labels(field.values) if field.kind == "label" and len(field.shape) == 1 else ()
     prefixes = {match[1] if (match := _SPAN_TAG.fullmatch(str(name))) else None for name in names}
     if None in prefixes or not prefixes & {"B", "I"}:
         return None
-    column = dataset.columns[field.name]
+    column = prepared.columns[field.name]
     given = column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
-    starts = dataset.starts(field.shape)
+    starts = prepared.batch.data.starts(field.shape)
     guessed, true = (_spans(tags, is_given, starts) for tags in (Coded(predicted, names), given))
     return len(guessed & true), len(guessed), len(true)
 

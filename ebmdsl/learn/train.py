@@ -65,12 +65,7 @@ class Settings:
 
 class Trainer:
     def __init__(
-        self,
-        program: Program,
-        objective: Objective,
-        batch: Batch,
-        blocks: Sequence[Block],
-        settings: Settings,
+        self, program: Program, objective: Objective, batch: Batch, blocks: Sequence[Block], settings: Settings
     ) -> None:
         self._program, self._objective, self._batch, self._blocks = program, objective, batch, blocks
         self._settings = settings
@@ -80,8 +75,8 @@ class Trainer:
             steps_an_epoch = math.ceil(batch.count / self._batch_size)
             self.planned_epochs = min(max(_EPOCHS, math.ceil(_STEPS / steps_an_epoch)), _MOST_EPOCHS)
 
-    def run(self, start: Point, started: float, after_epoch: Callable[[Point, Record], bool]) -> list[Record]:
-        """`after_epoch` gets each good point and its record, and returns whether to go on."""
+    def run(self, start: Point, started: float, after_epoch: Callable[[Point, Sequence[Record]], bool]) -> list[Record]:
+        """`after_epoch` gets each good point and the records so far, and returns whether to go on."""
         history: list[Record] = []
         steps = self._lbfgs(start) if self._settings.optimizer == "lbfgs" else self._stochastic(start)
         limit, vector = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs, start.vector()
@@ -89,7 +84,7 @@ class Trainer:
             try:
                 for epoch, (vector, value) in enumerate(itertools.islice(steps, limit), 1):
                     history.append({"epoch": epoch, "objective": value, "seconds": time.perf_counter() - started})
-                    if not after_epoch(start.at(vector), history[-1]):
+                    if not after_epoch(start.at(vector), history):
                         return history
             except NumericError as error:
                 kept = f"epoch {len(history)}" if history else "the start"

@@ -106,10 +106,7 @@ class Batch:
         """The first place where `wrong` holds, if any. `sample` is -1 in code that reads no sample."""
         wrong, sample, *arrays = np.broadcast_arrays(wrong, sample, *details)
         return [
-            (
-                f"{self.data.where(sample.flat[at])}: " if sample.flat[at] >= 0 else "",
-                *(a.flat[at] for a in arrays),
-            )
+            (f"{self.data.where(sample.flat[at])}: " if sample.flat[at] >= 0 else "", *(a.flat[at] for a in arrays))
             for at in np.flatnonzero(wrong)[:1]
         ]
 

@@ -64,10 +64,7 @@ class ChainLayout:
         counts = data.counts(field.shape)
         element, sample = ops.ordinals(counts), ops.owners(counts)
         if axis is not None and not in_order:  # the linked axis must run fastest
-            length, inner = (
-                data.counts([field.shape[axis]])[sample],
-                data.counts(field.shape[axis + 1 :])[sample],
-            )
+            length, inner = (data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample])
             outer, last = np.divmod(element, inner)
             first, step = np.divmod(outer, length)
             element = (first * inner + last) * length + step

@@ -38,13 +38,7 @@ def _parsed(value: Any) -> Any:
 
 
 def make_column(
-    schema: Schema,
-    dataset: Dataset,
-    field: Field,
-    values: Any,
-    given: Array,
-    dtype: np.dtype[Any],
-    from_text: bool,
+    schema: Schema, dataset: Dataset, field: Field, values: Any, given: Array, dtype: np.dtype[Any], from_text: bool
 ) -> Any:
     """`values` holds the elements of the samples that are `given`; the others' labels are missing."""
 

@@ -1,37 +1,26 @@
 """A compiled model: everything that needs no compiler."""
 
-import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import (
-    DataError,
-    Diagnostic,
-    NewerFileError,
-    PlanError,
-    UsageError,
-    fault,
-    unknown_choice,
-    warn,
-)
+from ebmdsl.errors import DataError, Diagnostic, NewerFileError, PlanError, UsageError, fault, unknown_choice
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.kernels.native import chain_source, chain_width, products_source
 from ebmdsl.runtime.answers import Answer, answers, best_distinct, marginals_by_name, require_room
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import Block, Problem, split_into_blocks
 from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.dataset import UNKNOWN, Dataset, Origin
+from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.packing import Packer, declarations
 from ebmdsl.runtime.parameters import Parameters
+from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import INTERFACE_VERSION, Loss, Program
 from ebmdsl.runtime.schema import Label
 from ebmdsl.runtime.text import TextPool
@@ -40,26 +29,6 @@ from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import NamedFeatures, Vocabulary
 
 Result = TypeVar("Result")
-
-
-@dataclass
-class Prepared:
-    """A dataset as one model uses it."""
-
-    owner: Any
-    batch: Batch
-    blocks: Sequence[Block]
-    warned: set[str] = dataclasses.field(default_factory=set)
-
-    @functools.cached_property
-    def has_unknown_labels(self) -> bool:
-        data = self.batch.data
-        return any((data.columns[field.name] == UNKNOWN).any() for field in data.fields if field.role == "output")
-
-    def warn_once(self, message: str) -> None:
-        if message not in self.warned:
-            self.warned.add(message)
-            warn(message)
 
 
 class CompiledModel:
@@ -137,9 +106,7 @@ class CompiledModel:
         """For each sample, up to `k` answers with distinct outputs, best first."""
         k = whole("k", k, 1)
         return self._each_sample(
-            data,
-            clamp,
-            lambda block, problem, over: best_distinct(block.layout, problem, self._kernels, over, k),
+            data, clamp, lambda block, problem, over: best_distinct(block.layout, problem, self._kernels, over, k)
         )
 
     def energy(self, data: Any) -> Array:
@@ -214,11 +181,7 @@ class CompiledModel:
         if inputs or (text is not None and (declared is None or text != declared.text)):
             raise UsageError("a compiled package holds only its declared loss; any other needs ebmdsl.compile")
         if declared is None:
-            raise fault(
-                f"the model {self.name} declares no loss",
-                None,
-                "add a line such as 'loss nll()', or pass one",
-            )
+            raise fault(f"the model {self.name} declares no loss", None, "add a line such as 'loss nll()', or pass one")
         return declared
 
     def _objective(self, loss: Loss) -> Objective:
@@ -236,23 +199,20 @@ class CompiledModel:
         if learning is None:
             vocabulary.require_learned()
         prepared: Prepared | None = dataset.prepared
-        if prepared is None or prepared.owner is not vocabulary:
+        if prepared is None or prepared.batch.vocabulary is not vocabulary:
             batch = encode(self._program, self._batch(dataset, vocabulary))
             blocks = split_into_blocks(self._program, batch, self._threads)
-            prepared = dataset.prepared = Prepared(vocabulary, batch, blocks)
-        if uses_labels and prepared.has_unknown_labels:
-            unknown = unknown_labels(dataset, prepared.batch)
-            prepared.warn_once(f"{unknown}; such a label counts as wrong, and as missing in the loss")
+            prepared = dataset.prepared = Prepared(dataset.columns, batch, blocks)
+        if uses_labels and prepared.unknown_labels:
+            consequence = "such a label counts as wrong, and as missing in the loss"
+            prepared.warn_once(f"{prepared.unknown_labels}; {consequence}", "unknown")
         return prepared
 
     def _each_sample(
         self, data: Any, clamp: bool, work: Callable[[Block, Problem, Over], list[Result]]
     ) -> list[Result]:
         over: Over = "truth" if clamp else "all"
-        blocks, point = (
-            self._prepare(self.read(data), uses_labels=clamp).blocks,
-            self._params.point(self._kernels),
-        )
+        blocks, point = (self._prepare(self.read(data), uses_labels=clamp).blocks, self._params.point(self._kernels))
         parts = run_each(lambda block: work(block, block.energy(point), over), blocks, self._threads)
         return [result for part in parts for result in part]
 
@@ -288,17 +248,6 @@ def open_package(
     model = CompiledModel(program, stored.constants, backend, dtype or stored.dtype, threads)
     model._restore(stored)
     return model
-
-
-def unknown_labels(dataset: Dataset, batch: Batch) -> str | None:
-    """Names the first label that the vocabulary lacks."""
-    for field in dataset.fields:
-        if field.role == "output" and len(found := np.flatnonzero(batch.column(field.name) == UNKNOWN)):
-            column = dataset.columns[field.name]
-            label = column.values[column.codes.flat[found[0]]]
-            where = dataset.where_element(field, int(found[0]))
-            return f"{where} is {label!r}, which the first training never met ({len(found)} like it in all)"
-    return None
 
 
 def real_type(dtype: Any) -> np.dtype[Any]:

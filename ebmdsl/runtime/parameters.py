@@ -1,7 +1,7 @@
 """The parameters' values, as generated code reads them, and the gradients that it adds to."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ class _UnknownParameter(UsageError, KeyError):
     __str__ = Exception.__str__
 
 
-class Parameters(Mapping[str, Array]):
+class Parameters(MutableMapping[str, Array]):
     """`model.params`: arrays by name; assign to set one. A sparse one is read as a dense, read-only copy."""
 
     def __init__(self, vocabulary: Vocabulary, dtype: np.dtype[Any]) -> None:
@@ -62,6 +62,9 @@ class Parameters(Mapping[str, Array]):
         if pattern.keys is not None:
             pattern = Pattern(pattern.shape, union([pattern.keys, np.flatnonzero(dense)]))
         self.store(name, pattern, pattern.stored(dense))
+
+    def __delitem__(self, name: str) -> None:
+        raise UsageError("a model's parameters cannot be removed")
 
     def stored(self, name: str) -> tuple[Pattern, Array]:
         if name not in self._declared:

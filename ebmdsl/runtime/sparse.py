@@ -154,13 +154,13 @@ class EntryCollector:
 
     def __init__(self, patterns: dict[str, Pattern]) -> None:
         self._patterns = patterns
-        self._keys: dict[str, list[Array]] = {name: [] for name, p in patterns.items() if p.keys is not None}
+        self.keys: dict[str, list[Array]] = {name: [] for name, p in patterns.items() if p.keys is not None}
 
     def add(self, name: str, dense: Array) -> None:
-        self._keys[name].append(np.flatnonzero(dense))
+        self.keys[name].append(np.flatnonzero(dense))
 
     def add_entries(self, name: str, values: Array) -> None:
-        self._keys[name].append(np.arange(math.prod(self._patterns[name].shape)))
+        self.keys[name].append(np.arange(math.prod(self._patterns[name].shape)))
 
     def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
         shape = self._patterns[name].shape
@@ -169,10 +169,7 @@ class EntryCollector:
         first, last = np.divmod(columns, inner)
         read = features[rows]
         offsets = np.repeat(first * shape[axis] * inner + last, read.counts)
-        self._keys[name].append(_distinct(offsets + read.ids.astype(np.int64) * inner))
-
-    def keys(self, name: str) -> list[Array]:
-        return self._keys[name]
+        self.keys[name].append(_distinct(offsets + read.ids.astype(np.int64) * inner))
 
 
 def union(keys: list[Array]) -> Array:

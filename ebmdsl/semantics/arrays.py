@@ -111,10 +111,7 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
     domain = axis.type.domain if axis.type else None
     by_place = value.domain and is_symbolic(value.domain) and axis.is_undeclared
     if by_place and value.domain and axis.extent is not ex.const(len(value.domain.values or ())):
-        raise fault(
-            f"{label} has length {describe_axis(axis)}, not one place for each {value.domain.name}",
-            index.span,
-        )
+        raise fault(f"{label} has length {describe_axis(axis)}, not one place for each {value.domain.name}", index.span)
     if by_place or (value.is_label and value.type == axis.type):
         return value.body
     if domain and not isinstance(domain.values, range):

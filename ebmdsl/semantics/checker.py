@@ -9,16 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ebmdsl.errors import (
-    Diagnostic,
-    ModelError,
-    Source,
-    Span,
-    UsageError,
-    did_you_mean,
-    fault,
-    unknown_choice,
-)
+from ebmdsl.errors import Diagnostic, ModelError, Source, Span, UsageError, did_you_mean, fault, unknown_choice
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 from ebmdsl.semantics import declarations
@@ -219,10 +210,7 @@ class _Checker:
     def _check_function(self, node: tree.Function, scope: Scope) -> None:
         """Finds unknown names and recursion, even if nothing calls the function."""
         formals = frozenset(formal.name.text for formal in node.formals)
-        names = [
-            *free_names(node.body, formals),
-            *(n for f in node.formals for n in free_names(f, frozenset())),
-        ]
+        names = [*free_names(node.body, formals), *(n for f in node.formals for n in free_names(f, frozenset()))]
         if unknown := [name for name in names if name.text not in scope]:
             raise ModelError([diagnostic for name in unknown for diagnostic in scope.unknown(name).diagnostics])
         for name in names:

@@ -36,19 +36,7 @@ from ebmdsl.runtime.text import TEXT_OPERATIONS
 Kind = Literal["bool", "int", "real", "text"]
 REDUCTIONS = ("sum", "min", "logsumexp")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-_ALWAYS_REAL = (
-    "divide",
-    "exp",
-    "log",
-    "sqrt",
-    "tanh",
-    "sin",
-    "cos",
-    "sigmoid",
-    "softplus",
-    "logaddexp",
-    "times",
-)
+_ALWAYS_REAL = ("divide", "exp", "log", "sqrt", "tanh", "sin", "cos", "sigmoid", "softplus", "logaddexp", "times")
 _AS_OPERANDS = (
     *("add", "subtract", "multiply", "power", "floor_divide", "mod", "negative", "abs", "sign", "floor"),
     *("minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),

@@ -12,16 +12,7 @@ from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Loop
-from ebmdsl.semantics.values import (
-    Argument,
-    DomainName,
-    Function,
-    Generator,
-    Meaning,
-    MixOver,
-    Value,
-    label_name,
-)
+from ebmdsl.semantics.values import Argument, DomainName, Function, Generator, Meaning, MixOver, Value, label_name
 
 BUILT_IN: dict[str, Meaning] = {"inf": Value(ex.INF)}
 

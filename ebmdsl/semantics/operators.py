@@ -8,25 +8,10 @@ from ebmdsl.errors import Span, fault
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import elementwise, matrix_product, reduced
 from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.values import (
-    Argument,
-    Group,
-    Meaning,
-    Mix,
-    Value,
-    constant_place,
-    is_symbolic,
-    label_name,
-)
+from ebmdsl.semantics.values import Argument, Group, Meaning, Mix, Value, constant_place, is_symbolic, label_name
 
 _ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "floor_divide", "%": "mod"}
-_BITWISE = {
-    "&": "bitwise_and",
-    "|": "bitwise_or",
-    "^": "bitwise_xor",
-    "<<": "left_shift",
-    ">>": "right_shift",
-}
+_BITWISE = {"&": "bitwise_and", "|": "bitwise_or", "^": "bitwise_xor", "<<": "left_shift", ">>": "right_shift"}
 _COMPARISONS = {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal"}
 _MIRRORED = {">": "<", ">=": "<="}
 

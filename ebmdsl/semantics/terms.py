@@ -70,11 +70,7 @@ def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
         elif part.op in ex.REDUCTIONS:
             each = ex.all_of([condition for condition in found[1] if part.data in condition.free])
             every = ex.cast(ex.reduce("min", part.data, each, part.args[0]), "bool")
-            found = [
-                found[0],
-                [c for c in found[1] if part.data not in c.free],
-                [] if each is ex.TRUE else [every],
-            ]
+            found = [found[0], [c for c in found[1] if part.data not in c.free], [] if each is ex.TRUE else [every]]
         elif _reads_label(part) and counts(part):
             found += [_edge_conditions(arg) for arg in part.args if arg.is_structural]
             if part.op == "read":

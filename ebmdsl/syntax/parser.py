@@ -128,13 +128,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
 class _Rules:
     """How each rule of the grammar becomes a node, given its span and its parts."""
 
-    model, const, domain, loss, regularizer = (
-        tree.ModelName,
-        tree.Const,
-        tree.Domain,
-        tree.Loss,
-        tree.Regularizer,
-    )
+    model, const, domain, loss, regularizer = (tree.ModelName, tree.Const, tree.Domain, tree.Loss, tree.Regularizer)
     conditional, attribute, keyword, formal = tree.Conditional, tree.Attribute, tree.Keyword, tree.Keyword
     loop, slice = tree.Loop, tree.Slice
 
@@ -205,10 +199,7 @@ class _Rules:
     def comprehension(span: Span, body: tree.Node, *rest: tree.Node) -> Any:
         """The comprehension, and the keyword arguments that follow it in a call."""
         keywords = [item for item in rest if isinstance(item, tree.Keyword)]
-        return (
-            tree.Comprehension(span, tuple(item for item in rest if item not in keywords), body),
-            *keywords,
-        )
+        return (tree.Comprehension(span, tuple(item for item in rest if item not in keywords), body), *keywords)
 
     @staticmethod
     def bracketed_comprehension(span: Span, parts: Any) -> tree.Comprehension:

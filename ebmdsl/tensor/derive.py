@@ -22,10 +22,7 @@ PARTIALS: dict[str, _Partials] = {
     "multiply": lambda f, y, a, b: (b, a),
     "divide": lambda f, y, a, b: (f("divide", 1, b), f("negative", f("divide", y, b))),
     "mod": lambda f, y, a, b: (1, f("negative", f("floor_divide", a, b))),
-    "power": lambda f, y, a, b: (
-        f("times", b, f("power", a, f("subtract", b, 1))),
-        f("times", y, f("log", a)),
-    ),
+    "power": lambda f, y, a, b: (f("times", b, f("power", a, f("subtract", b, 1))), f("times", y, f("log", a))),
     "abs": lambda f, y, x: (f("sign", x),),
     "exp": lambda f, y, x: (y,),
     "log": lambda f, y, x: (f("divide", 1, x),),

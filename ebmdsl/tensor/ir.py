@@ -127,12 +127,7 @@ class Builder:
         return self.make("const", (), (), ex.const(value).kind, value)
 
     def call(
-        self,
-        function: str | None,
-        *args: Any,
-        axes: Sequence[Axis] = (),
-        kind: Kind = "int",
-        attribute: str = "",
+        self, function: str | None, *args: Any, axes: Sequence[Axis] = (), kind: Kind = "int", attribute: str = ""
     ) -> Tensor:
         """Leading arguments that are not tensors are written as literals."""
         literals, tensors = self._split_arguments(args)

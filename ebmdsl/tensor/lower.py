@@ -147,9 +147,7 @@ class Lowering:
         if array.role in ("features", "presence"):
             hint = f"as in dot({array.name}[t], W[:, y[t]])"
             raise fault(
-                f"the sparse features '{array.name}' can only multiply the terms of a sum over them",
-                context.span,
-                hint,
+                f"the sparse features '{array.name}' can only multiply the terms of a sum over them", context.span, hint
             )
         if array not in self._sources:
             self._sources[array] = self._source(array, context).called(array.name)
@@ -179,12 +177,7 @@ class Lowering:
         return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
 
     def _pick(
-        self,
-        source: Tensor,
-        array: Stored,
-        outer: Sequence[Index],
-        indices: Sequence[Tensor],
-        context: Context,
+        self, source: Tensor, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context
     ) -> Tensor:
         """Index `source`, whose rows are those of `array`. An index that runs along a whole axis costs nothing."""
         b = self.builder

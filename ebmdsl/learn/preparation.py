@@ -1,0 +1,49 @@
+"""What comes before the first step: holding data out, checking the labels, and finding sparse entries."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.errors import DataError, UsageError
+from ebmdsl.kernels.interface import Kernels
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.program import Loss
+from ebmdsl.runtime.sparse import EntryCollector
+from ebmdsl.runtime.threads import run_each
+
+
+def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
+    """The samples to train on, and those to validate on."""
+    if not 0 < share < 1 or len(dataset) < 2:
+        raise UsageError(f"the share to hold out is between 0 and 1, of two or more; not {share} of {len(dataset)}")
+    count = min(max(round(share * len(dataset)), 1), len(dataset) - 1)
+    order = np.random.default_rng(seed).permutation(len(dataset))
+    return dataset[np.sort(order[count:])], dataset[np.sort(order[:count])]
+
+
+def require_labels(prepared: Prepared, loss: Loss) -> None:
+    if prepared.unknown_labels:
+        raise DataError(f"{prepared.unknown_labels}; compile a new model to learn it")
+    if prepared.lacks_labels and any(query.over != "all" for query in loss.queries):
+        names = " or ".join(field.name for field in prepared.outputs)
+        raise DataError(f"{prepared.batch.data.origin.prefix}there are no labels to train on: no sample gives {names}")
+
+
+def add_sparse_entries(params: Parameters, blocks: Sequence[Block], kernels: Kernels, threads: int, seed: int) -> None:
+    point = params.point(kernels)
+    collector = EntryCollector(point.patterns)
+    run_each(lambda block: block.note_sparse_reads(point, collector), blocks, threads)
+    for name, keys in collector.keys.items():
+        params.add_entries(name, keys, seed)
+
+
+def require_possible_labels(blocks: Sequence[Block], point: Point, threads: int) -> None:
+    def check(block: Block) -> None:
+        problem = block.energy(point)
+        problem.require_possible(problem.forward("truth", math.inf)[0], "truth")
+
+    run_each(check, blocks, threads)
