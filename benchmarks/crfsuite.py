@@ -65,7 +65,7 @@ def _train_ours(source, training, test, threads):
 
 
 def train_ours(source, training, test, threads, runs=3):
-    """Each run has a process of its own, which gives its peak memory. The first fills the build cache."""
+    """Each run has a process of its own, which gives its peak memory. The median hides the first one's build."""
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         results = [pool.submit(_train_ours, source, training, test, threads).result() for _ in range(runs)]
