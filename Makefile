@@ -18,6 +18,8 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(if $(DATA),,$(error name the data folder: make bench DATA=FOLDER))
+	@# PGMax asks for TensorFlow and Jupyter, which only its examples use.
+	$(BIN)/python -m pip install --quiet --no-deps pgmax==0.6.1
 	$(BIN)/python -m benchmarks "$(DATA)"
 
 clean:

@@ -4,12 +4,23 @@ from pathlib import Path
 
 from benchmarks.report import HEADER
 
-# Each module is imported only if it is asked for, because PyTorch's threads would disturb the others.
-MODULES = {"chunk": "crfsuite", "ocr": "crfsuite", "scores": "pytorch_crf"}
+# Each module is imported only if it is asked for, because a peer's threads would disturb the others.
+MODULES = {
+    "chunk": "crfsuite",
+    "ocr": "crfsuite",
+    "scores": "pytorch_crf",
+    "expansion": "stereo",
+    "loopy": "stereo",
+    "bif": "networks",
+    "uai": "networks",
+    "horses": "edges",
+    "tagger": "edges",
+    "vowels": "edges",
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time ebmdsl beside its peers.")
-    parser.add_argument("data", type=Path, help="the folder that holds conll2000/ and ocr-letters/")
+    parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
     parser.add_argument("--only", nargs="+", choices=MODULES, default=list(MODULES))
     parser.add_argument("--threads", type=int, help="default: all cores")
     options = parser.parse_args()

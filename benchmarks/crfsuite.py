@@ -5,20 +5,17 @@ includes packing and feature extraction. CRFsuite's covers `Trainer.train` alone
 """
 
 import gzip
-import multiprocessing
-import resource
 import statistics
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pycrfsuite
 
 import ebmdsl
-from benchmarks.report import Row, require
+from benchmarks.report import Row, in_fresh_process, peak_megabytes, require
 
 MODELS = Path(__file__).parents[1] / "models"
 DECAY = 1e-4  # of both models' regularizers
@@ -61,14 +58,12 @@ def _train_ours(source, training, test, threads):
         model = ebmdsl.compile(source=source, backend="c", threads=threads)
         history = model.fit(training)
         figures = model.evaluate(test)
-    return history, figures, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return history, figures, peak_megabytes()
 
 
 def train_ours(source, training, test, threads, runs=3):
     """Each run has a process of its own, which gives its peak memory. The median hides the first one's build."""
-    context = multiprocessing.get_context("forkserver")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        results = [pool.submit(_train_ours, source, training, test, threads).result() for _ in range(runs)]
+    results = [in_fresh_process(_train_ours, source, training, test, threads) for _ in range(runs)]
     histories, figures, megabytes = zip(*results, strict=True)
     return histories, figures[0], max(megabytes)
 

@@ -4,8 +4,6 @@ Both sides start each call from plain arrays, so ours includes checking and pack
 gradients of the scores and of the parameters, and lists of labels.
 """
 
-import statistics
-import time
 import warnings
 from pathlib import Path
 
@@ -14,25 +12,11 @@ import torch
 from torchcrf import CRF
 
 import ebmdsl
-from benchmarks.report import Row, require
+from benchmarks.report import Row, require, side_by_side
 
 MODEL = Path(__file__).parents[1] / "models" / "scores.ebm"
 SHAPES = [(256, 50, 26), (64, 200, 128)]
 NAMES = {"A": "transitions", "first": "start_transitions", "last": "end_transitions"}
-
-
-def side_by_side(theirs, ours, rounds=5):
-    """Median seconds a call. The two take turns, so that a slow spell of the machine hits both."""
-    times = {theirs: [], ours: []}
-    for _ in range(rounds):
-        for function, samples in times.items():
-            time.sleep(0.1)  # until the other side's threads stop spinning
-            function()
-            stop = time.perf_counter() + 0.3
-            while (start := time.perf_counter()) < stop:
-                function()
-                samples.append(time.perf_counter() - start)
-    return statistics.median(times[theirs]), statistics.median(times[ours])
 
 
 def compare(batch, length, labels, threads):

@@ -1,5 +1,10 @@
-"""One row of results, and the table of them."""
+"""Timing two sides, and the table of results."""
 
+import multiprocessing
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 
@@ -17,11 +22,47 @@ class Row:
         return f"| {self.work} | {self.peer} | {times} | {ratio:.1f} | {self.agreement} |"
 
 
+@dataclass(frozen=True)
+class Finding:
+    """A row with no peer to time."""
+
+    work: str
+    seconds: float
+    result: str
+
+    def __str__(self):
+        return f"| {self.work} | | | {_duration(self.seconds)} | | {self.result} |"
+
+
 HEADER = "| Work | Peer | Its time | ebmdsl | Ratio | Answers: the peer's, ours |\n|---|---|---|---|---|---|"
 
 
 def _duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 0.5 else f"{1000 * seconds:.3g} ms"
+
+
+def side_by_side(theirs, ours, rounds=5):
+    """Median seconds a call. The two take turns, so that a slow spell of the machine hits both."""
+    times = {theirs: [], ours: []}
+    for _ in range(rounds):
+        for function, samples in times.items():
+            time.sleep(0.1)  # until the other side's threads stop spinning
+            function()
+            stop = time.perf_counter() + 0.3
+            while (start := time.perf_counter()) < stop:
+                function()
+                samples.append(time.perf_counter() - start)
+    return statistics.median(times[theirs]), statistics.median(times[ours])
+
+
+def in_fresh_process(function, *arguments):
+    """It has no plans cached, and its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def require(condition, problem):

@@ -19,7 +19,8 @@ from ebmdsl.errors import (
 )
 
 if TYPE_CHECKING:
-    from ebmdsl.model import Answer, Dataset, Model, compile, load
+    from ebmdsl.model import Answer, Dataset, Inference, Model, compile, load
+    from ebmdsl.network import Network, Solution, load_network
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,21 +33,26 @@ __all__ = [
     "EbmWarning",
     "FileError",
     "ImpossibleError",
+    "Inference",
     "Model",
     "ModelError",
+    "Network",
     "NewerFileError",
     "NumericError",
     "PlanError",
+    "Solution",
     "UsageError",
     "compile",
     "load",
+    "load_network",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # The compiler loads on first use, because compiled packages import this module and must not need it.
     if name in __all__:
-        return getattr(importlib.import_module("ebmdsl.model"), name)
+        module = "network" if name in ("Network", "Solution", "load_network") else "model"
+        return getattr(importlib.import_module(f"ebmdsl.{module}"), name)
     raise AttributeError(f"module 'ebmdsl' has no attribute {name!r}")
 
 

@@ -1,54 +1,78 @@
 """The public `Model`: a compiled model, with all that needs the compiler or a file."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ebmdsl import files
 from ebmdsl.codegen.module import compile_graph
 from ebmdsl.codegen.package import write_package
 from ebmdsl.errors import DamagedFileError, DataError, ModelError, Source, UsageError, fault, unknown_choice, warn
 from ebmdsl.formats.by_suffix import read_data
+from ebmdsl.formats.export import write_uai
 from ebmdsl.learn import metrics, preparation
 from ebmdsl.learn.train import Record, Settings, Trainer
-from ebmdsl.plan.describe import Plan
+from ebmdsl.plan.describe import Plan, describe
+from ebmdsl.plan.survey import Specimen, made_up
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.compiled import CompiledModel, sums_latents, whole
 from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
+from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.semantics.checker import check_model
 from ebmdsl.semantics.labels import absent_labels
 
-__all__ = ["Answer", "Dataset", "Model", "compile", "load"]
+__all__ = ["Answer", "Dataset", "Inference", "Model", "compile", "load"]
 
 
 class Model(CompiledModel):
     """Made by `ebmdsl.compile` or `ebmdsl.load`."""
 
     def __init__(
-        self, source: Source, consts: Mapping[str, Any], backend: str, dtype: Any, threads: int | None
+        self, source: Source, consts: Mapping[str, Any], backend: str, dtype: Any, threads: int | None, inference: Any
     ) -> None:
         self._compiled = compile_graph(check_model(source, consts))
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
         self._trained_loss: str | None = None
-        super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads)
+        super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads, inference)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, (self._to_bytes(), "<pickle>", self._options["backend"], None, self._options["threads"])
+        backend, threads = self._options["backend"], self._options["threads"]
+        return _from_bytes, (self._to_bytes(), "<pickle>", backend, None, threads, None, self._inference)
 
     @property
     def plan(self) -> Plan:
         """What `ebmdsl check` prints."""
-        return self._compiled.plan
+        return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True)
+
+    def plan_for(self, data: Any) -> Plan:
+        """The plan, with the widths and costs of these very samples."""
+        dataset = self.read(data)
+        if not len(dataset):
+            raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
+        vocabulary = self._vocabulary if self._vocabulary.is_learned else Vocabulary(self._program.schema)
+        blocks = self._prepare(dataset, uses_labels=False, learning=vocabulary).blocks
+        specimen = Specimen(blocks, self._params.with_vocabulary(vocabulary).point(self._kernels))
+        # A fault in the data is an error, unlike one in a made-up sample.
+        run_each(lambda block: block.evaluate(self._program.energy, specimen.point), blocks, self._threads)
+        return self._describe(lambda: iter([specimen]), False)
+
+    def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool) -> Plan:
+        graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
+        return describe(graph, self._program, obstacle, self._inference, specimens, is_made_up)
 
     def read(
         self, data: Any, *, bind: Mapping[str, str] | None = None, columns: str | Sequence[str] | None = None
@@ -87,6 +111,8 @@ class Model(CompiledModel):
         if not self._program.schema.parameters:
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
         chosen = self._loss(loss)
+        if optimizer is None and self._inference.method == "gibbs":
+            optimizer = "adam"  # a line search needs the gradient of the very value that it sees
         settings = Settings.choose(chosen, optimizer, epochs, seed, learning_rate, batch_size)
         training = self.read(data)
         if not len(training):
@@ -109,13 +135,14 @@ class Model(CompiledModel):
 
             return trainer.run(self._params.point(self._kernels), started, after_epoch)
 
-    def evaluate(self, data: Any, loss: str | None = None) -> dict[str, Any]:
+    def evaluate(self, data: Any, loss: str | None = None, latents: str = "min") -> dict[str, Any]:
         """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
+        sums = sums_latents(latents)
         dataset = self.read(data)
         text = self._trained_loss if loss is None else loss
-        chosen = self._loss(text) if text is not None or self._program.loss else None
+        objective = self._objective(self._loss(text)) if text is not None or self._program.loss else None
         prepared, point = self._prepare(dataset, uses_labels=True), self._params.point(self._kernels)
-        return metrics.evaluate(prepared, point, chosen, self._threads)
+        return metrics.evaluate(prepared, point, objective, self._threads, sums)
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, with the source, constants, vocabularies and parameters."""
@@ -124,8 +151,21 @@ class Model(CompiledModel):
     def write_package(self, folder: files.PathLike) -> None:
         """Write an importable package, as `ebmdsl compile` does."""
         kernels = self._kernel_sources() if self._options["backend"] != "numpy" else {}
-        options = {**self._options, "dtype": self._dtype.name}
+        options = {**self._options, "dtype": self._dtype.name, "inference": self._inference}
         write_package(folder, self._compiled.source, self._to_bytes(), kernels, options)
+
+    def export(self, data: Any, path: files.PathLike, sample: int = 0, clamp: bool = False) -> dict[str, Any]:
+        """Write one sample's graph as a UAI file; with `clamp`, its labels go to PATH.evid.
+
+        Returns the `shift`, from which the logarithm of a weight in the file is taken to give the energy, and the
+        range of numbers of each of the `variables`.
+        """
+        dataset = self.read(data)
+        if whole("the sample", sample, 0) >= len(dataset):
+            raise UsageError(f"{dataset.origin.prefix}there is no sample {sample}, since there are {len(dataset)}")
+        (block,) = self._prepare(dataset[[sample]], uses_labels=clamp).blocks
+        with np.errstate(all="ignore"):
+            return write_uai(block.energy(self._params.point(self._kernels)), path, clamp)
 
     def render(self, path: files.PathLike) -> os.PathLike[str]:
         """Draw the factor graph. Returns the file written, which is a .dot file if Graphviz is missing."""
@@ -195,6 +235,7 @@ def compile(
     consts: Mapping[str, Any] | None = None,
     *,
     source: str | None = None,
+    inference: str | Inference = "auto",
 ) -> Model:
     """Compile an `.ebm` file, or the text `source`. `consts` overrides the values of `const` statements."""
     if (path is None) == (source is None) or not isinstance(path or source or "", str | os.PathLike):
@@ -203,7 +244,12 @@ def compile(
         raise UsageError("this looks like a model's text, not a path; pass it as source=TEXT")
     text = files.plain_newlines(source or "").removeprefix("\ufeff")
     model = Model(
-        Source("<source>", text) if path is None else read_source(path), consts or {}, backend, dtype, threads
+        Source("<source>", text) if path is None else read_source(path),
+        consts or {},
+        backend,
+        dtype,
+        threads,
+        inference,
     )
     for warning in model._compiled.graph.warnings:
         warn(warning)
@@ -216,19 +262,29 @@ def load(
     dtype: Any = None,
     threads: int | None = None,
     consts: Mapping[str, Any] | None = None,
+    *,
+    inference: str | Inference = "auto",
 ) -> Model:
     """Open a trained file. The dtype is by default the one that it was saved in."""
     if str(path).endswith(".ebm"):
         raise UsageError(f"{path} is a model's source; open it with ebmdsl.compile")
-    return _from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts)
+    return _from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts, inference)
 
 
 def _from_bytes(
-    content: bytes, name: str, backend: str, dtype: Any, threads: int | None, consts: Mapping[str, Any] | None = None
+    content: bytes,
+    name: str,
+    backend: str,
+    dtype: Any,
+    threads: int | None,
+    consts: Mapping[str, Any] | None,
+    inference: Any,
 ) -> Model:
     stored = TrainedFile.parse(content, name)
     try:
-        model = Model(stored.source, {**stored.constants, **(consts or {})}, backend, dtype or stored.dtype, threads)
+        model = Model(
+            stored.source, {**stored.constants, **(consts or {})}, backend, dtype or stored.dtype, threads, inference
+        )
         model._restore(stored)
     except DamagedFileError:
         if consts:

@@ -8,13 +8,7 @@ import pytest
 
 import ebmdsl
 
-CASES = Path(__file__).parent / "cases"
-PLANNED = [
-    *sorted(CASES.glob("chain/*.ebm")),
-    CASES / "graph/four_factors.ebm",
-    CASES / "graph/latent_location.ebm",
-]
-UNPLANNED = [path for path in sorted(CASES.glob("graph/*.ebm")) if path not in PLANNED]
+CASES = sorted(Path(__file__).parent.glob("cases/*/*.ebm"))
 
 
 def assert_group(found, expected, dtype):
@@ -23,7 +17,7 @@ def assert_group(found, expected, dtype):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("path", PLANNED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case_gives_its_values(path, backend, dtype):
     case = json.loads(path.with_suffix(".json").read_text())
     model = ebmdsl.compile(path, backend=backend, dtype=dtype)
@@ -48,9 +42,3 @@ def test_case_gives_its_values(path, backend, dtype):
         value, gradients = model.loss_and_grad(data, loss)
         found = [value, *(gradients[name] for name in wanted["grad"])]
         assert_group(found, [wanted["value"], *wanted["grad"].values()], dtype)
-
-
-@pytest.mark.parametrize("path", UNPLANNED, ids=lambda path: path.stem)
-def test_other_graphs_check_but_have_no_plan(path):
-    with pytest.raises(ebmdsl.PlanError, match="there is no plan yet for this graph: factor '"):
-        ebmdsl.compile(path)

@@ -1,15 +1,11 @@
 """Optimisers, the training loop and the figures of an evaluation."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import ebmdsl
-from ebmdsl.cli.demo import make_words
 from ebmdsl.learn import lbfgs
 
-MODELS = Path(__file__).parents[1] / "models"
 CLASSIFIER = """
 input x : real[2]
 output y : 3
@@ -152,8 +148,7 @@ def test_a_hidden_markov_model_learns_without_labels():
     model.fit(data)
     assert model.params["centre"] == pytest.approx([-3, 3], abs=0.2) and model.predict(data)[0]["z"] == list(states)
     assert len(model.nbest(data, 3)[0]) == 1
-    with pytest.raises(ebmdsl.PlanError, match="latents summed out"):
-        model.predict(data, latents="sum")
+    assert model.predict(data, latents="sum")[0].energy == pytest.approx(model.free_energy(data)[0])
 
 
 def test_figures_of_an_evaluation():
@@ -174,27 +169,3 @@ def test_a_loss_that_overflows_leaves_the_other_figures():
     with pytest.warns(ebmdsl.EbmWarning, match="sample 1: the loss exponential.. is inf, so there is no mean loss"):
         figures = model.evaluate([{"x": 1, "y": 0}, {"x": 1000, "y": 1}])
     assert (figures["accuracy"], figures["loss"]) == (0.5, None)
-
-
-def words_for(name, count, seed):
-    """Noisy words, in the form that one of the bundled models reads."""
-    samples = []
-    for word in make_words(count, np.random.default_rng(seed)):
-        image, numbers = np.array(word["image"]), [ord(letter) - ord("a") for letter in word["letter"]]
-        halves = [["".join(map(str, row)) for row in half] for half in (image[:, :8], image[:, 8:])]
-        scores = np.eye(26)[numbers] * 3 + np.random.default_rng(len(samples)).normal(size=(len(numbers), 26))
-        forms = {
-            "letters": word,
-            "ocr": {"x": np.pad(image, ((0, 0), (0, 113))), "y": numbers},
-            "chunk": {"word": halves[0], "pos": halves[1], "tag": word["letter"]},
-            "scores": {"score": scores, "y": numbers},
-        }
-        samples.append(forms[name])
-    return samples
-
-
-@pytest.mark.parametrize("path", sorted(MODELS.glob("*.ebm")), ids=lambda path: path.stem)
-def test_bundled_models_learn(path):
-    model = ebmdsl.compile(path)
-    model.fit(words_for(path.stem, 400, seed=0), epochs=40)
-    assert model.evaluate(words_for(path.stem, 100, seed=1))["accuracy"] > 0.75

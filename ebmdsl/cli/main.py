@@ -14,8 +14,9 @@ import typer
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.cli import options, predictions
-from ebmdsl.codegen.module import compile_graph
-from ebmdsl.errors import Diagnostic, EbmError, EbmWarning, ModelError, UsageError
+from ebmdsl.cli.solve import solve
+from ebmdsl.errors import Diagnostic, EbmError, EbmWarning, ModelError, UsageError, warn
+from ebmdsl.runtime.inference.options import Inference
 
 app = typer.Typer(
     help="Compile, train and draw energy-based models.",
@@ -35,8 +36,8 @@ def _report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
     print(json.dumps(result) if as_json else text)
 
 
-def _table(figures: Mapping[str, Any]) -> str:
-    shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in figures.items()}
+def _table(figures: Mapping[str, Any], digits: int = 6) -> str:
+    shown = {name: f"{value:.{digits}g}" if isinstance(value, float) else value for name, value in figures.items()}
     return "\n".join(f"{name:<18}{value}" for name, value in shown.items() if value is not None)
 
 
@@ -71,16 +72,31 @@ def demo(
 
 
 @app.command()
-def check(model: options.AnyModel, settings: options.Set = None, as_json: options.Json = False) -> None:
-    """Report errors and warnings, and the inference plan in plain words."""
+@options.with_inference
+def check(
+    model: options.AnyModel,
+    inference: Inference,
+    paths: options.Data = None,
+    inputs: options.Inputs = None,
+    settings: options.Set = None,
+    bind: options.Bind = None,
+    columns: options.Columns = None,
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Report errors and warnings, and the inference plan in plain words; with data, the plan for those samples."""
     try:
-        compiled = compile_graph(options.open_graph(model, settings))
+        with warnings.catch_warnings(action="ignore", category=EbmWarning):  # the plan holds them
+            opened = options.open_model(model, settings, backend, dtype, None, inference)
     except ModelError as error:
         if as_json:
             print(json.dumps({"ok": False, "errors": list(map(_as_record, error.diagnostics)), "warnings": []}))
         raise
-    result = {"ok": True, "errors": [], "warnings": list(map(_as_record, compiled.graph.warnings))}
-    _report(as_json, result | {"model": compiled.graph.name, "plan": compiled.plan}, compiled.plan)
+    samples = options.Samples.of(paths, inputs, bind, columns) if paths or inputs else None
+    plan = opened.plan_for(samples.read(opened)) if samples else opened.plan
+    result = {"ok": True, "errors": [], "warnings": list(map(_as_record, opened._compiled.graph.warnings))}
+    _report(as_json, result | {"model": opened.name, "plan": plan}, plan)
 
 
 def _as_record(diagnostic: Diagnostic) -> dict[str, Any]:
@@ -90,9 +106,11 @@ def _as_record(diagnostic: Diagnostic) -> dict[str, Any]:
 
 
 @app.command()
+@options.with_inference
 def compile(
     model: options.AnyModel,
     output: Annotated[Path, _output("DIR", "The package's folder; its name is what you import.")],
+    inference: Inference,
     settings: options.Set = None,
     backend: options.Backend = "auto",
     dtype: options.Dtype = None,
@@ -100,7 +118,7 @@ def compile(
     as_json: options.Json = False,
 ) -> None:
     """Write an importable package that runs without the compiler."""
-    options.open_model(model, settings, backend, dtype, threads).write_package(output)
+    options.open_model(model, settings, backend, dtype, threads, inference).write_package(output)
     _report(as_json, {"output": str(output)}, f"wrote the package {output}")
 
 
@@ -119,10 +137,13 @@ def render(
 
 
 @app.command()
+@options.with_inference
 def train(
     model: options.AnyModel,
-    paths: options.Data,
     output: Annotated[Path, _output("FILE", "The trained file, such as m.safetensors.")],
+    inference: Inference,
+    paths: options.Data = None,
+    inputs: options.Inputs = None,
     valid: Annotated[
         str | None, typer.Option(metavar="FILE|SHARE", help="Data to validate on, or a share to hold out.")
     ] = None,
@@ -147,14 +168,16 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a model, and save it."""
-    data = options.only(paths)
-    _require_output(output, data, None if options.is_trained(model) else model, Path(valid) if valid else None)
-    opened, names = (options.open_model(model, settings, backend, dtype, threads), options.pairs("--bind", bind))
-    training = opened.read(data, bind=names, columns=columns)
+    samples = options.Samples.of(paths, inputs, bind, columns)
+    _require_output(
+        output, *samples.files, None if options.is_trained(model) else model, Path(valid) if valid else None
+    )
+    opened = options.open_model(model, settings, backend, dtype, threads, inference)
+    training = samples.read(opened)
     try:
         held_out: Any = None if valid is None else float(valid)
     except ValueError:
-        held_out = opened.read(valid, bind=names, columns=columns)
+        held_out = opened.read(valid, bind=samples.bind, columns=columns)
     history: list[dict[str, Any]] = []
     tuning: dict[str, Any] = {"learning_rate": learning_rate, "batch_size": batch_size}
     try:
@@ -179,14 +202,17 @@ def _require_output(output: Path, *inputs: Path | None) -> None:
 
 
 @app.command()
+@options.with_inference
 def predict(
     model: options.ReadyModel,
-    paths: options.Data,
+    inference: Inference,
+    paths: options.Data = None,
+    inputs: options.Inputs = None,
     output: Annotated[Path | None, _output("FILE", "By default, standard output.")] = None,
     nbest: Annotated[int | None, typer.Option(metavar="K", help="Add the K best answers.")] = None,
     marginals: Annotated[bool, typer.Option("--marginals", help="Add each variable's probabilities.")] = False,
     clamp: Annotated[bool, typer.Option("--clamp", help="Hold the labels that the data gives fixed.")] = False,
-    latents: Annotated[str, typer.Option(metavar="min|sum", help="Minimise latents, or sum them out.")] = "min",
+    latents: options.Latents = "min",
     settings: options.Set = None,
     bind: options.Bind = None,
     columns: options.Columns = None,
@@ -197,32 +223,35 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write the best answer for each sample."""
-    data = options.only(paths)
-    format = predictions.output_format(data, output, nbest is not None or marginals, as_json)
+    samples = options.Samples.of(paths, inputs, bind, columns)
+    format = predictions.output_format(samples.path, output, nbest is not None or marginals, as_json)
     if output:
-        _require_output(output, data, model)
-    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads))
-    dataset = opened.read(data, bind=options.pairs("--bind", bind), columns=columns)
-    content = predictions.as_bytes(
-        format,
-        opened._program.schema,
-        data,
-        output,
-        opened.predict(dataset, clamp, latents),
-        None if nbest is None else opened.nbest(dataset, nbest, clamp),
-        opened.marginals(dataset, clamp=clamp) if marginals else None,
-    )
+        _require_output(output, model, *samples.files)
+    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads, inference))
+    dataset, writer = samples.read(opened), predictions.Writer(format, opened, samples.path, samples.bind, output)
+    writer.require_fit(dataset)
+    answers = opened.predict(dataset, clamp, latents)
+    lists = None if nbest is None else opened.nbest(dataset, nbest, clamp)
+    content = writer.as_bytes(dataset, answers, lists, opened.marginals(dataset, clamp=clamp) if marginals else None)
     if output:
         files.write_atomically(output, content)
     else:
         sys.stdout.buffer.write(content)
+    if format == "image":  # which has no room for these
+        _report(as_json, figures := {"output": str(output), **predictions.figures(answers[0])}, _table(figures, 9))
+    if caveat := predictions.caveat(answers):
+        warn(caveat)
 
 
 @app.command("eval")
+@options.with_inference
 def evaluate(
     model: options.ReadyModel,
-    paths: options.Data,
+    inference: Inference,
+    paths: options.Data = None,
+    inputs: options.Inputs = None,
     loss: options.Loss = None,
+    latents: options.Latents = "min",
     settings: options.Set = None,
     bind: options.Bind = None,
     columns: options.Columns = None,
@@ -233,10 +262,40 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Report accuracy, exact matches, the mean loss, and F1 over spans for BIO tags."""
-    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads))
-    dataset = opened.read(options.only(paths), bind=options.pairs("--bind", bind), columns=columns)
-    figures = opened.evaluate(dataset, loss)
+    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads, inference))
+    figures = opened.evaluate(options.Samples.of(paths, inputs, bind, columns).read(opened), loss, latents)
     _report(as_json, figures, _table(figures))
+
+
+@app.command()
+def export(
+    model: options.ReadyModel,
+    output: Annotated[Path, _output("FILE", "The .uai file.")],
+    paths: options.Data = None,
+    inputs: options.Inputs = None,
+    sample: Annotated[int, typer.Option(metavar="N", help="Which one, counted from 0.")] = 0,
+    clamp: Annotated[bool, typer.Option("--clamp", help="Write its labels as evidence, to FILE.evid.")] = False,
+    settings: options.Set = None,
+    bind: options.Bind = None,
+    columns: options.Columns = None,
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write one sample's factor graph as a UAI file."""
+    samples = options.Samples.of(paths, inputs, bind, columns)
+    _require_output(output, model, *samples.files)
+    opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, None, Inference()))
+    result = opened.export(samples.read(opened), output, sample, clamp)
+    lines = [f"wrote {' and '.join(result[key] for key in ('output', 'evidence') if key in result)}"]
+    lines.append(f"Each table is shifted, so that energy = {result['shift']!r} - ln(product of the tables).")
+    lines += [
+        f"{name}: variables {first} to {end - 1}" for name, (first, end) in result["variables"].items() if end > first
+    ]
+    _report(as_json, result, "\n".join(lines))
+
+
+app.command()(solve)
 
 
 def main() -> None:

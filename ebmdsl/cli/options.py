@@ -1,7 +1,10 @@
 """The options that commands share, and opening what they name."""
 
 import ast
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +12,13 @@ import typer
 
 import ebmdsl
 from ebmdsl import files
-from ebmdsl.errors import UsageError, fault
-from ebmdsl.formats.by_suffix import read_constant
+from ebmdsl.errors import UsageError, fault, unknown_choice
+from ebmdsl.formats import image
+from ebmdsl.formats.by_suffix import read_constant, suffix_of
 from ebmdsl.model import Model, read_source
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.inference.options import METHODS, Inference
+from ebmdsl.runtime.schema import Field, Label
 from ebmdsl.runtime.trained_file import TrainedFile, looks_trained
 from ebmdsl.semantics.checker import check_model
 from ebmdsl.semantics.graph import Graph
@@ -21,7 +28,14 @@ ReadyModel = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A trained file, or an .ebm file with nothing to learn.")
 ]
 # A list, so that a second file is refused rather than silently taking the place of the first.
-Data = Annotated[list[Path], typer.Option("--data", metavar="FILE", help="A .jsonl, .npz, .txt or .conll file.")]
+Data = Annotated[
+    list[Path] | None, typer.Option("--data", metavar="FILE", help="A .jsonl, .npz, .txt, .conll or .conllu file.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE", help="Instead of --data: one sample's images, or .npy arrays."),
+]
+Latents = Annotated[str, typer.Option(metavar="min|sum", help="Minimise latents, or sum them out.")]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Set a const; @FILE reads the value.")
 ]
@@ -37,10 +51,83 @@ Loss = Annotated[str | None, typer.Option(metavar="EXPR", help="A loss in place 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def only(paths: Sequence[Path]) -> Path:
-    if len(paths) > 1:
-        raise UsageError("--data takes one file; join the files first")
-    return paths[0]
+_INFERENCE_OPTIONS: dict[str, Any] = {
+    "method": Annotated[str, typer.Option("--inference", metavar="NAME", help=f"One of {', '.join(METHODS)}.")],
+    "iterations": Annotated[int | None, typer.Option(metavar="N", help="The most, for approximate inference.")],
+    "damping": Annotated[float | None, typer.Option(metavar="X", help="The share of an old message that stays.")],
+    "tolerance": Annotated[float | None, typer.Option(metavar="X", help="The change at which iterations stop.")],
+    "schedule": Annotated[str, typer.Option(metavar="sequential|parallel", help="Of loopy messages.")],
+    "polish": Annotated[bool, typer.Option(help="End an approximate minimum with a local search.")],
+    "memory": Annotated[float | None, typer.Option(metavar="MB", help="The most that exact inference may take.")],
+}
+
+
+def with_inference(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command an option for each field of its argument `inference`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        chosen = {name: arguments.pop(name) for name in _INFERENCE_OPTIONS}
+        command(**arguments, inference=Inference(**chosen, seed=arguments.get("seed", 0)))
+
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "inference"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Inference, name), annotation=kind)
+        for name, kind in _INFERENCE_OPTIONS.items()
+    ]
+    vars(run)["__signature__"] = inspect.Signature([*own, *added])
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return run
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What --data or --input names, and how to read it."""
+
+    path: Path | None
+    inputs: Mapping[str, str]
+    bind: Mapping[str, str]
+    columns: str | None
+
+    @staticmethod
+    def of(
+        paths: Sequence[Path] | None, inputs: Sequence[str] | None, bind: Sequence[str] | None, columns: str | None
+    ) -> "Samples":
+        if len(paths or ()) > 1:
+            raise UsageError("--data takes one file; join the files first")
+        if bool(paths) == bool(inputs) or (inputs and (bind or columns)):
+            raise UsageError(
+                "give either --data FILE, perhaps with --bind or --columns, or --input NAME=FILE for each input"
+            )
+        return Samples(paths[0] if paths else None, pairs("--input", inputs), pairs("--bind", bind), columns)
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path] if self.path else list(map(Path, self.inputs.values()))
+
+    def read(self, model: Model) -> Dataset:
+        if self.path:
+            return model.read(self.path, bind=self.bind, columns=self.columns)
+        fields = {field.name: field for field in model._program.schema.with_role("input", "output")}
+        for name, field in fields.items():
+            if field.role == "input" and name not in self.inputs and self.inputs.keys() <= fields.keys():
+                raise UsageError(f"{field} needs a file too: --input {name}=FILE")
+        sample = {}
+        for name, path in self.inputs.items():
+            if name not in fields:
+                raise UsageError(f"--input: {unknown_choice('input or output', name, fields)}")
+            is_array = suffix_of(path) in (".npy", ".json")
+            sample[name] = (
+                read_constant(path) if is_array else image.read(path, fields[name], labels_of(model, fields[name]))
+            )
+        return model.read([sample])
+
+
+def labels_of(model: Model, field: Field) -> Sequence[Label] | None:
+    """The values of a field, where all samples have the same."""
+    if field.kind == "label":
+        return model.vocabulary(str(field.values))
+    return range(field.values) if isinstance(field.values, int) else None
 
 
 def pairs(option: str, items: Sequence[str] | None) -> dict[str, str]:
@@ -75,11 +162,16 @@ def open_graph(path: Path, settings: Sequence[str] | None) -> Graph:
 
 
 def open_model(
-    path: Path, settings: Sequence[str] | None, backend: str, dtype: str | None, threads: int | None
+    path: Path,
+    settings: Sequence[str] | None,
+    backend: str,
+    dtype: str | None,
+    threads: int | None,
+    inference: Inference,
 ) -> Model:
     if is_trained(path):
-        return ebmdsl.load(path, backend, dtype, threads, constants(settings))
-    return ebmdsl.compile(path, backend, dtype or "float32", threads, constants(settings))
+        return ebmdsl.load(path, backend, dtype, threads, constants(settings), inference=inference)
+    return ebmdsl.compile(path, backend, dtype or "float32", threads, constants(settings), inference=inference)
 
 
 def require_ready(path: Path, model: Model) -> Model:

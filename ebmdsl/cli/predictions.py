@@ -1,62 +1,103 @@
 """What `ebmdsl predict` writes."""
 
 import gzip
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ebmdsl.cli.options import labels_of
 from ebmdsl.errors import UsageError
-from ebmdsl.formats import jsonl, npz
-from ebmdsl.formats.by_suffix import format_of, suffix_of
+from ebmdsl.formats import image, jsonl, npz
+from ebmdsl.formats.by_suffix import FORMATS, format_of, suffix_of
 from ebmdsl.formats.conll import ColumnFile
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.schema import Schema
+from ebmdsl.formats.conllu import Treebank
+from ebmdsl.model import Model
+from ebmdsl.runtime.answers import Answer, Marginals
+from ebmdsl.runtime.dataset import Dataset
 
-_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".npz": "npz", ".txt": "conll", ".conll": "conll"}
+_FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
+_ECHOING = {"conll": "columns can be added only to a column file", "conllu": "CoNLL-U needs CoNLL-U data"}
 
 
-def output_format(data: Path, output: Path | None, needs_json: bool, prefers_json: bool) -> str:
-    """The output's name decides. Otherwise columns give columns, and all else JSON lines."""
-    has_columns = format_of(data) == "conll"
-    named = _FORMATS.get(suffix_of(output)) if output else None
-    if named is None and output and suffix_of(output) in (".csv", ".tsv", ".conllu", ".png"):
-        raise UsageError(f"{output}: this format cannot be written yet; use .jsonl, .npz, .txt or .conll")
+def output_format(data: Path | None, output: Path | None, needs_json: bool, prefers_json: bool) -> str:
+    """The output's name decides. Otherwise columns and CoNLL-U come back as they are, and all else as JSON lines."""
+    own, named = format_of(data) if data else None, _FORMATS.get(suffix_of(output)) if output else None
+    if named is None and output and suffix_of(output) in (".csv", ".tsv", ".jpg", ".jpeg", ".gif", ".webp"):
+        raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
     if named not in (None, "jsonl") and needs_json:
         raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
-    if named == "conll" and not has_columns:
-        raise UsageError(f"{output}: columns can be added only to a column file; write .jsonl or .npz")
-    return named or ("conll" if has_columns and not needs_json and not prefers_json else "jsonl")
+    if named in _ECHOING and named != own:
+        raise UsageError(f"{output}: {_ECHOING[named]}; write .jsonl or .npz")
+    return named or (own if own in _ECHOING and not needs_json and not prefers_json else "jsonl")
 
 
-def as_bytes(
-    format: str,
-    schema: Schema,
-    data: Path,
-    output: Path | None,
-    answers: Sequence[Answer],
-    lists: Sequence[Sequence[Answer]] | None,
-    marginals: Sequence[Mapping[str, Array]] | None,
-) -> bytes:
-    if format == "npz":
-        content = npz.write(schema.with_role("output", "latent"), answers)
-    elif format == "conll":
-        content = ColumnFile.open(data).with_answers(schema.with_role("output"), answers).encode()
-    else:
-        records = [_record(answer) for answer in answers]
-        for number, record in enumerate(records):
-            if lists is not None:
-                _add(record, "nbest", [_record(answer) for answer in lists[number]])
-            if marginals is not None:
-                _add(record, "marginals", marginals[number])
-        content = jsonl.write(records).encode()
-    return gzip.compress(content, mtime=0) if output and output.suffix == ".gz" else content
+@dataclass(frozen=True)
+class Writer:
+    format: str
+    model: Model
+    data: Path | None
+    bind: Mapping[str, str]
+    output: Path | None
+
+    def require_fit(self, dataset: Dataset) -> None:
+        """Before the work that would be lost."""
+        outputs = self.model._program.schema.with_role("output")
+        if self.format == "image" and (len(dataset) != 1 or len(outputs) != 1 or len(outputs[0].shape) != 2):
+            raise UsageError(f"{self.output}: an image holds one sample's answer, for a single output with two axes")
+
+    def as_bytes(
+        self,
+        dataset: Dataset,
+        answers: Sequence[Answer],
+        lists: Sequence[Sequence[Answer]] | None,
+        marginals: Sequence[Marginals] | None,
+    ) -> bytes:
+        schema = self.model._program.schema
+        outputs = schema.with_role("output")
+        if self.format == "npz":
+            content = npz.write(schema.with_role("output", "latent"), answers)
+        elif self.format == "image" and self.output:
+            labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
+            content = image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))
+        elif self.format == "conll" and self.data:
+            content = ColumnFile.open(self.data).with_answers(outputs, answers).encode()
+        elif self.format == "conllu" and self.data:
+            content = Treebank.open(self.data).with_answers(outputs, self.bind, answers).encode()
+        else:
+            records = [_record(answer) for answer in answers]
+            for number, record in enumerate(records):
+                if lists is not None:
+                    _add(record, "nbest", [_record(answer) for answer in lists[number]])
+                if marginals is not None:
+                    _add(record, "marginals", marginals[number])
+                    if not marginals[number].exact:
+                        _add(record, "marginals_exact", False)
+            content = jsonl.write(records).encode()
+        return gzip.compress(content, mtime=0) if self.output and self.output.suffix == ".gz" else content
+
+
+def figures(answer: Answer) -> dict[str, Any]:
+    """JSON has no infinity."""
+    found = {"energy": answer.energy if answer.energy < math.inf else None, "exact": answer.exact}
+    return found if answer.exact else found | {"converged": answer.converged, "bound": answer.bound}
+
+
+def caveat(answers: Sequence[Answer]) -> str | None:
+    approximate = [answer for answer in answers if not answer.exact]
+    if len(answers) > 1 and approximate:
+        return f"{len(approximate)} of the {len(answers)} answers are approximate"
+    for answer in approximate:
+        bound = "" if answer.bound is None else f", and the least is at least {answer.bound:.9g}"
+        return f"the answer is approximate: its energy is {answer.energy:.9g}{bound}"
+    return None
 
 
 def _record(answer: Answer) -> dict[str, Any]:
     record = dict(answer)
-    for key in ("energy", "exact"):
-        _add(record, key, getattr(answer, key))
+    for key, value in figures(answer).items():
+        _add(record, key, value)
     return record
 
 

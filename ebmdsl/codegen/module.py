@@ -13,10 +13,10 @@ from ebmdsl import runtime
 from ebmdsl.codegen.python import write_function
 from ebmdsl.errors import fault
 from ebmdsl.plan.chain import ChainPlan, plan_chain
-from ebmdsl.plan.describe import Plan, describe
+from ebmdsl.plan.limits import require_tables
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.graph import Formula, Graph, Term
+from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.semantics.sparse_reads import sparse_read_terms
 from ebmdsl.tensor import functions
 from ebmdsl.tensor.ir import Tensor, in_order
@@ -32,7 +32,7 @@ from math import inf, nan
 
 import numpy as np
 
-from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Tables, Templates, Term, ops
+from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term, ops
 '''
 _KINKED = ("minimum", "maximum", "min", "abs", "if")
 
@@ -50,7 +50,6 @@ class Compiled:
     chain: ChainPlan
     source: str
     program: runtime.Program
-    plan: Plan
 
     def other_loss(self, text: str | None, inputs: Sequence[str]) -> runtime.Loss:
         """A loss that the module lacks, or one that also has the gradients of some inputs."""
@@ -79,7 +78,7 @@ def _compile(graph: Graph) -> Compiled:
     if any(parameter.sparse for parameter in graph.schema.parameters):
         purpose = "The sum of the sparse entries that each term reads; its gradient shows which exist."
         widest = dict(module.widest)
-        reads = module.tables("SPARSE_READS", "sparse_reads", purpose, sparse_read_terms(graph.terms))
+        reads = module.tables("SPARSE_READS", "sparse_reads", purpose, sparse_read_terms(graph.terms), is_solved=False)
         program, module.widest = dataclasses.replace(program, sparse_reads=reads), widest
     if graph.regularizer:
         stage = module.function("regularizer", "The regularizer.", functions.regularizer(graph.regularizer))
@@ -92,9 +91,10 @@ def _compile(graph: Graph) -> Compiled:
         stage = module.function(f"features_{number}", purpose, functions.templates(features))
         entries = tuple((text, len(parts)) for text, parts in features.entries)
         templates.append(runtime.Templates(features.name, entries, stage))
-    module.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), widest=tuple(module.widest)))
+    sizing: dict[str, Any] = {"widest": tuple(module.widest), "loops": tuple(module.loops)}
+    module.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
     loaded: runtime.Program = _run(module.source(), {})["PROGRAM"]
-    return Compiled(graph, chain, module.source(), loaded, describe(graph, loaded.energy.terms))
+    return Compiled(graph, chain, module.source(), loaded)
 
 
 class _Module:
@@ -104,6 +104,7 @@ class _Module:
         self._graph, self._chain = graph, chain
         self._parts = [_HEADER.strip()]
         self.widest: dict[tuple[int | str, ...], None] = {}
+        self.loops: dict[tuple[int | str, ...], None] = {}
 
     def source(self) -> str:
         return "\n\n\n".join(self._parts) + "\n"
@@ -116,20 +117,27 @@ class _Module:
         self._parts.append(write_function(name, purpose, function))
         return _Name(name)
 
-    def tables(self, name: str, stage: str, purpose: str, terms: Sequence[Term], inputs: Sequence[str] = ()) -> Any:
-        terms = self._chain.fit(terms)
-        function = functions.tables(terms, inputs)
-        records = [
-            runtime.Term(
-                f"{term.rule} ({term.rule.span})", tuple(read.data.name for read in term.scope), not table.frame
-            )
-            for term, table in zip(terms, function.values, strict=True)
-        ]
+    def tables(
+        self,
+        name: str,
+        stage: str,
+        purpose: str,
+        terms: Sequence[Term],
+        inputs: Sequence[str] = (),
+        is_solved: bool = True,
+    ) -> Any:
+        require_tables(terms)
+        on_chain = self._chain.fit(terms)
+        terms = on_chain or terms
+        function, values = functions.tables(terms, inputs, finds_weights=is_solved and on_chain is None)
+        records = tuple(map(_record, terms, values))
+        summands = [summand for term in terms for total in term.totals for summand in total.summands]
+        self.loops |= dict.fromkeys(map(_loop_lengths, [] if on_chain else [*terms, *summands]))
         per_row = [tensor for tensor in in_order(function.values) if tensor.frame and tensor.stage]
         shapes = [tensor.dense_axes for tensor in (*per_row, *(table for table in function.values if table.frame))]
         shapes += [(axis,) for table in function.values for axis in table.dense_axes]
         self.widest |= dict.fromkeys(tuple(_extent(axis.length) for axis in shape) for shape in shapes)
-        return self.define(name, runtime.Tables(tuple(records), self.function(stage, purpose, function)))
+        return self.define(name, runtime.Tables(records, self.function(stage, purpose, function), on_chain is not None))
 
     def loss(self, formula: Formula, inputs: Sequence[str]) -> runtime.Loss:
         tables: dict[str, Any] = {}
@@ -142,6 +150,20 @@ class _Module:
             tables[name] = self.tables(f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs)
         stage = self.function("loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs))
         return runtime.Loss(formula.span.text, tuple(formula.queries), stage, tables, _is_smooth(formula))
+
+
+def _record(term: Term, values: Sequence[Tensor]) -> runtime.Term:
+    def names(own: Term) -> tuple[str, ...]:
+        return tuple(read.data.name for read in own.scope)
+
+    sums = tuple(runtime.Sum(tuple(map(names, total.summands)), total.modulus) for total in term.totals)
+    return runtime.Term(f"{term.rule} ({term.rule.span})", names(term), not values[0].frame, len(values) > 1, sums)
+
+
+def _loop_lengths(term: Term) -> tuple[int | str, ...]:
+    """Those that are numbers or have names."""
+    extents = (step.extent for step in term.steps if isinstance(step, Loop))
+    return tuple(extent.data for extent in extents if extent.op in ("const", "size", "extent", "label_count"))
 
 
 def _is_smooth(formula: Formula) -> bool:

@@ -19,14 +19,16 @@ _INIT = (
 
 from pathlib import Path
 
-from ebmdsl.runtime import open_package
+from ebmdsl.runtime import Inference, open_package
 
 from .program import PROGRAM
 
+INFERENCE = {inference!r}
 
-def load(backend={backend!r}, dtype={dtype!r}, threads={threads!r}):
+
+def load(backend={backend!r}, dtype={dtype!r}, threads={threads!r}, inference=INFERENCE):
     """Another copy of the model, with its own parameters."""
-    return open_package(PROGRAM, str(Path(__file__).parent), {interface}, backend, dtype, threads)
+    return open_package(PROGRAM, str(Path(__file__).parent), {interface}, backend, dtype, threads, inference)
 
 
 model = load()
@@ -37,12 +39,13 @@ predict = model.predict
 nbest = model.nbest
 energy = model.energy
 free_energy = model.free_energy
+free_energy_bounds = model.free_energy_bounds
 marginals = model.marginals
 sample = model.sample
 loss_and_grad = model.loss_and_grad
 '''
 )
-_KERNEL_FILES = ("chain.c", "products.c")
+_KERNEL_FILES = ("chain.c", "elimination.c", "products.c", "sweeps.c")
 
 
 def write_package(

@@ -11,10 +11,18 @@ from ebmdsl import files
 from ebmdsl.errors import DataError, UsageError
 from ebmdsl.formats import jsonl, npz
 from ebmdsl.formats.conll import ColumnFile
+from ebmdsl.formats.conllu import Treebank
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.packing import Packer
 
-_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz", ".txt": "conll", ".conll": "conll"}
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".npz": "npz",
+    ".txt": "conll",
+    ".conll": "conll",
+    ".conllu": "conllu",
+}
 
 
 def suffix_of(path: files.PathLike) -> str:
@@ -22,11 +30,11 @@ def suffix_of(path: files.PathLike) -> str:
 
 
 def format_of(path: files.PathLike) -> str:
-    if suffix_of(path) not in _FORMATS:
+    if suffix_of(path) not in FORMATS:
         raise DataError(
-            f"{path}: cannot tell the format; a data file's name ends in {', '.join(_FORMATS)}, or that and .gz"
+            f"{path}: cannot tell the format; a data file's name ends in {', '.join(FORMATS)}, or that and .gz"
         )
-    return _FORMATS[suffix_of(path)]
+    return FORMATS[suffix_of(path)]
 
 
 def read_data(path: files.PathLike, packer: Packer, columns: Sequence[str] | None) -> Dataset:
@@ -35,6 +43,8 @@ def read_data(path: files.PathLike, packer: Packer, columns: Sequence[str] | Non
         return ColumnFile.open(path).pack(packer, columns)
     if columns is not None:
         raise UsageError(f"{path}: only a column file has columns to name; use bind for other names")
+    if kind == "conllu":
+        return Treebank.open(path).pack(packer)
     return (jsonl.read if kind == "jsonl" else npz.read)(path, packer)
 
 

@@ -24,14 +24,6 @@ INLINE real soft_lesser(real a, real b, real beta) {
   return beta == INF || least == INF ? least : least - (real)log1p(exp(-beta * fabs(a - b))) / beta;
 }
 
-static double soft_least_of_row(const Row *row, real beta) {
-  real least = least_of_row(row);
-  if (beta == INF || least == INF) return least;
-  vec sum = splat(0);
-  EACH_VECTOR(v) sum += exp_or_zero((least - row->vectors[v]) * beta);
-  return least - log(sum_lanes(sum)) / beta;
-}
-
 /* Turn the minima that `min_sum_product` left in `out` into soft minima. */
 static void soften(Row *out, const Row *in, const Row *table, int64_t labels, real beta) {
   for (int v = 0; v * LANES < labels; v++) {
@@ -99,14 +91,6 @@ static double energy_forward(const Chains *chains, int64_t sample, real beta, Li
     total += (double)floor + shift;
   }
   return total + soft_least_of_row(&messages[length * layers - 1].leaving, beta);
-}
-
-/* Share `mass` among a row's labels in proportion to exp(-beta energy). */
-static void distribute(Row *shares, const Row *energies, real mass, real beta) {
-  real least = least_of_row(energies);
-  EACH_VECTOR(v) shares->vectors[v] = exp_or_zero((least - energies->vectors[v]) * beta);
-  real sum = sum_of_row(shares);
-  EACH_VECTOR(v) shares->vectors[v] *= sum > 0 ? mass / sum : 0;
 }
 
 /* The reverse of `leave_in_pairs`: give layer 0 its share of the paths that first differ here. */

@@ -52,13 +52,7 @@ INLINE real option(const Walk *walk, int32_t state) { return walk->options[state
 /* Ties go to the lowest state. */
 INLINE int32_t best_option(const Walk *walk) {
   int layer = layers_of(walk->chains) == 2 && least_of_row(&walk->options[1]) < least_of_row(&walk->options[0]);
-  const Row *row = &walk->options[layer];
-  vec least = splat(least_of_row(row));
-  int32_t best = 0;
-  UNROLL for (int v = VECTORS - 1; v >= 0; v--) {
-    unsigned lanes = equal_lanes(row->vectors[v], least);
-    best = lanes ? v * LANES + __builtin_ctz(lanes) : best;
-  }
+  int32_t best = best_of_row(&walk->options[layer]);
   return layer * EBM_WIDTH + (best < walk->chains->labels ? best : 0);
 }
 

@@ -3,18 +3,11 @@
 #ifndef EBM_CHAIN_TABLES_H
 #define EBM_CHAIN_TABLES_H
 
-#include "vector.h"
+#include "row.h"
 
-#define VECTORS (EBM_WIDTH / LANES)
-#define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++)
 /* Products hold STRIP vectors of a row in registers, WAYS times over to hide the adder's latency. */
 #define STRIP (VECTORS <= 8 ? VECTORS : VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1)
 #define WAYS (STRIP <= 2 ? 4 : STRIP <= 4 ? 2 : 1)
-
-typedef union {
-  vec vectors[VECTORS];
-  real at[EBM_WIDTH];
-} Row;
 
 enum { OVER_ALL, OVER_TRUTH, OVER_WRONG };
 enum { NO_LINK = -1 };
@@ -28,37 +21,6 @@ typedef struct {
   const int32_t *link_at; /* [positions]: the table that leads into a position */
   const int32_t *given;   /* [positions]: the label, or a negative number for none */
 } Chains;
-
-INLINE mask labels_below(int v, int64_t bound) {
-  return (mask)(lane_numbers() + (lane_bits)(v * LANES) < (lane_bits)bound);
-}
-
-/* Copy `count` energies and pad them with inf. */
-INLINE void load_padded(Row *row, const real *from, int64_t count) {
-  EACH_VECTOR(v)
-    row->vectors[v] = pick(labels_below(v, count), load_first(from + v * LANES, count - v * LANES), splat(INF));
-}
-
-INLINE void add_unpadded(real *restrict to, const Row *row, real weight, int64_t count) {
-  EACH_VECTOR(v) {
-    int64_t left = count - v * LANES;
-    store_first(to + v * LANES, load_first(to + v * LANES, left) + weight * row->vectors[v], left);
-  }
-}
-
-INLINE void fill_row(Row *row, real value) { EACH_VECTOR(v) row->vectors[v] = splat(value); }
-
-INLINE real least_of_row(const Row *row) {
-  vec least = splat(INF);
-  EACH_VECTOR(v) least = lesser(least, row->vectors[v]);
-  return least_lane(least);
-}
-
-INLINE real sum_of_row(const Row *row) {
-  vec sum = splat(0);
-  EACH_VECTOR(v) sum += row->vectors[v];
-  return sum_lanes(sum);
-}
 
 /* The energies at a position. Over `truth`, all but the given label are impossible. */
 INLINE void load_unary(Row *row, const Chains *chains, int64_t at) {

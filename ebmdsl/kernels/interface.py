@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+if TYPE_CHECKING:
+    from ebmdsl.kernels.graphs import GraphKernels
 
 Array = NDArray[Any]
 Over = Literal["all", "truth", "wrong"]
@@ -69,6 +72,7 @@ class SparseProduct:
 
 class Kernels(Protocol):
     name: str
+    graphs: "GraphKernels"
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         """The soft minimum of each sample's energy; the minimum for beta = inf."""

@@ -4,12 +4,15 @@ import math
 
 import numpy as np
 
+from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, Over, SparseProduct
 from ebmdsl.kernels.reference_chain import Trellis
+from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
 
 
 class ReferenceKernels:
     name = "numpy"
+    graphs: GraphKernels = ReferenceGraphKernels()
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         trellis = Trellis(chains, over, beta)

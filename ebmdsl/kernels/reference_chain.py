@@ -2,32 +2,12 @@
 
 import heapq
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from ebmdsl.kernels.interface import NO_LINK, Array, Chains, Over
-
-
-def soft_minimum(energies: Array, beta: float, axis: int) -> Array:
-    """The semiring's sum: -log(sum(exp(-beta energies))) / beta, which is the minimum for beta = inf."""
-    least: Array = energies.min(axis)
-    if beta == math.inf:
-        return least
-    total = _odds(energies, beta, axis).sum(axis)
-    return np.asarray(least - np.log(np.maximum(total, 1)) / beta)
-
-
-def _odds(energies: Array, beta: float, axis: int) -> Array:
-    least = energies.min(axis, keepdims=True)
-    return np.asarray(np.exp(beta * (np.where(least < np.inf, least, 0) - energies)))
-
-
-def _shares(energies: Array, beta: float, axis: int) -> Array:
-    """The derivative of `soft_minimum`; all 0 where everything is impossible."""
-    odds = _odds(energies, beta, axis)
-    return np.asarray(odds / np.maximum(odds.sum(axis, keepdims=True), 1))
+from ebmdsl.kernels.semiring import odds, shares, soft_minimum
 
 
 class Trellis:
@@ -70,14 +50,14 @@ class Trellis:
         mass = np.zeros_like(self._leaving)
         some = self._lengths > 0
         last = self._chains.starts[1:][some] - 1
-        mass[last, -1] = weights[some, None] * _shares(self._leaving[last, -1], self._beta, 1)
+        mass[last, -1] = weights[some, None] * shares(self._leaving[last, -1], self._beta, 1)
         for t, _, at in self._steps(backwards=True):
             if t == 0:
                 break
-            arriving = (_shares(self._across_layers(at), self._beta, 1) * mass[at, None]).sum(2)
+            arriving = (shares(self._across_layers(at), self._beta, 1) * mass[at, None]).sum(2)
             if not self._any_link(at):
                 arriving = arriving.sum(2, keepdims=True)
-            pairs = _shares(self._through_link(at), self._beta, 2) * arriving[:, :, None]
+            pairs = shares(self._through_link(at), self._beta, 2) * arriving[:, :, None]
             mass[at - 1] = pairs.sum(3)
             if links is not None:
                 tables = self._chains.link_at[at]
@@ -93,7 +73,7 @@ class Trellis:
             if uniforms is None:
                 states[at] = options.argmin(1)
             else:
-                totals = _odds(options, self._beta, 1).cumsum(1)
+                totals = odds(options, self._beta, 1).cumsum(1)
                 states[at] = (totals > uniforms[at, None] * totals[:, -1:]).argmax(1)
         return np.asarray(states[:-1] % self._labels)
 

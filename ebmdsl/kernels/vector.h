@@ -1,5 +1,5 @@
 /* Vectors of the widest kind that the processor has, and arithmetic on them.
- * The including file defines EBM_DOUBLE as 0 or 1. */
+ * The including file defines EBM_DOUBLE as 0 or 1, and may define EBM_MOST_VECTOR_BYTES for short rows. */
 #ifndef EBM_VECTOR_H
 #define EBM_VECTOR_H
 
@@ -21,10 +21,13 @@ typedef int32_t lane_bits;
 #define X86(name) name##_ps
 #endif
 
-#if defined(__AVX512F__)
+#ifndef EBM_MOST_VECTOR_BYTES
+#define EBM_MOST_VECTOR_BYTES 64
+#endif
+#if defined(__AVX512F__) && EBM_MOST_VECTOR_BYTES >= 64
 #define VECTOR_BYTES 64
 #define X86_MIN X86(_mm512_min)
-#elif defined(__AVX__)
+#elif defined(__AVX__) && EBM_MOST_VECTOR_BYTES >= 32
 #define VECTOR_BYTES 32
 #define X86_MIN X86(_mm256_min)
 #else
@@ -67,10 +70,12 @@ INLINE vec load_first(const real *from, int64_t count) {
   if (count >= LANES) return load_unaligned(from);
   vec x = splat(0);
   if (count <= 0) return x;
-#if defined(__AVX512F__)
+#if VECTOR_BYTES == 64
   x = X86(_mm512_maskz_loadu)((1 << count) - 1, from);
-#elif defined(__AVX__)
+#elif VECTOR_BYTES == 32
   x = X86(_mm256_maskload)(from, (__m256i)(lane_numbers() < (lane_bits)count));
+#elif defined(__AVX__)
+  x = X86(_mm_maskload)(from, (__m128i)(lane_numbers() < (lane_bits)count));
 #else
   for (int lane = 0; lane < count; lane++) x[lane] = from[lane];
 #endif
@@ -81,7 +86,7 @@ INLINE void store_first(real *to, vec x, int64_t count) {
   if (count >= LANES) {
     memcpy(to, &x, sizeof x);
   } else if (count > 0) {
-#if defined(__AVX512F__)
+#if VECTOR_BYTES == 64
     X86(_mm512_mask_storeu)(to, (1 << count) - 1, x);
 #else
     for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
@@ -89,6 +94,7 @@ INLINE void store_first(real *to, vec x, int64_t count) {
   }
 }
 
+/* Gives b where either is NaN. */
 INLINE vec lesser(vec a, vec b) {
 #ifdef X86_MIN
   return X86_MIN(a, b);
@@ -97,13 +103,32 @@ INLINE vec lesser(vec a, vec b) {
 #endif
 }
 
+INLINE vec greater(vec a, vec b) { return -lesser(-a, -b); }
+
+/* A vector's worth of lanes from `first` on, where `high` continues `low`. */
+#if VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 2
+#define LANES_FROM(n) n, n + 1
+#elif VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 4
+#define LANES_FROM(n) n, n + 1, n + 2, n + 3
+#elif VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 8
+#define LANES_FROM(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
+#else
+#define LANES_FROM(n) \
+  n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7, n + 8, n + 9, n + 10, n + 11, n + 12, n + 13, n + 14, n + 15
+#endif
+#ifdef __clang__
+#define WINDOW(low, high, first) __builtin_shufflevector(low, high, LANES_FROM(first))
+#else
+#define WINDOW(low, high, first) __builtin_shuffle(low, high, (mask){LANES_FROM(first)})
+#endif
+
 /* A bit for each lane. */
 INLINE unsigned equal_lanes(vec a, vec b) {
-#if defined(__AVX512F__) && EBM_DOUBLE
+#if VECTOR_BYTES == 64 && EBM_DOUBLE
   return _mm512_cmp_pd_mask(a, b, _CMP_EQ_OQ);
-#elif defined(__AVX512F__)
+#elif VECTOR_BYTES == 64
   return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ);
-#elif defined(__AVX__)
+#elif VECTOR_BYTES == 32
   return X86(_mm256_movemask)((vec)(a == b));
 #else
   unsigned lanes = 0;
@@ -113,8 +138,16 @@ INLINE unsigned equal_lanes(vec a, vec b) {
 }
 
 INLINE real least_lane(vec x) {
-#if defined(__AVX512F__)
+#if VECTOR_BYTES == 64
   return X86(_mm512_reduce_min)(x);
+#elif defined(__SSE2__) && !EBM_DOUBLE
+#if VECTOR_BYTES == 32
+  __m128 four = _mm_min_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+#else
+  __m128 four = x;
+#endif
+  __m128 two = _mm_min_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_min_ss(two, _mm_shuffle_ps(two, two, 1)));
 #else
   UNROLL for (int half = LANES / 2; half; half /= 2)
     UNROLL for (int i = 0; i < half; i++) x[i] = x[i + half] < x[i] ? x[i + half] : x[i];
@@ -123,7 +156,7 @@ INLINE real least_lane(vec x) {
 }
 
 INLINE real sum_lanes(vec x) {
-#if defined(__AVX512F__)
+#if VECTOR_BYTES == 64
   return X86(_mm512_reduce_add)(x);
 #else
   UNROLL for (int half = LANES / 2; half; half /= 2)
@@ -152,6 +185,30 @@ INLINE vec exp_or_zero(vec x) {
   _Pragma("GCC unroll 13") for (int n = degree - 1; n >= 0; n--) series = series * rest + inverse_factorial[n];
   mask scale = ((mask)shifted - (mask)splat(rounder) + exponent_bias) << mantissa_bits;
   return (vec)(visible & (mask)(series * (vec)scale));
+}
+
+/* log(x) for a positive, normal, finite x. */
+INLINE vec log_of(vec x) {
+#if EBM_DOUBLE
+  const real rounder = 0x1.8p52;
+  const int terms = 11, mantissa_bits = 52;
+#else
+  const real rounder = 0x1.8p23f;
+  const int terms = 5, mantissa_bits = 23;
+#endif
+  mask power = ((mask)x - (mask)splat((real)0.7071067811865476)) >> mantissa_bits;
+  vec rest = (vec)((mask)x - power * ((lane_bits)1 << mantissa_bits));
+  vec ratio = (rest - 1) / (rest + 1), square = ratio * ratio, series = splat(0);
+  _Pragma("GCC unroll 11") for (int n = terms - 1; n >= 0; n--) series = series * square + (real)(2.0 / (2 * n + 1));
+  return ((vec)(power + (mask)splat(rounder)) - rounder) * (real)0.6931471805599453 + ratio * series;
+}
+
+/* The soft minimum, from the least energy and the sum of exp(beta (least - energy)), which is 0 if all are inf. */
+INLINE vec softened(vec least, vec sum, real beta) { return least - log_of(greater(sum, splat(1))) * (1 / beta); }
+
+INLINE vec soft_lesser_lanes(vec a, vec b, real beta) {
+  vec least = lesser(a, b);
+  return beta == INF ? least : softened(least, 1 + exp_or_zero((least - greater(a, b)) * beta), beta);
 }
 
 INLINE void *allocate_lines(size_t bytes) {

@@ -12,32 +12,37 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, Coded
+from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.program import Loss
 from ebmdsl.runtime.schema import Field
 from ebmdsl.runtime.threads import run_each
 
 _SPAN_TAG = re.compile(r"([BIOES])(?:[-_](.+))?", re.DOTALL)
 
 
-def evaluate(prepared: Prepared, point: Point, loss: Loss | None, threads: int) -> dict[str, Any]:
+def evaluate(
+    prepared: Prepared, point: Point, objective: Objective | None, threads: int, sums_latents: bool
+) -> dict[str, Any]:
     batch = prepared.batch
     if not batch.count or prepared.lacks_labels:
         raise DataError(
             f"{batch.data.origin.prefix}there are no {'labels' if batch.count else 'samples'} to evaluate on"
         )
 
-    def best_labels(block: Block) -> list[Array]:
+    def best_labels(block: Block) -> tuple[list[Array], Exactness]:
         problem = block.energy(point)
-        energies, result = problem.forward("all", math.inf)
-        problem.require_possible(energies, "all")
-        return [result.path.take(block.layout.positions[field.name]) for field in prepared.outputs]
+        sums = sums_latents and not block.layout.is_output.all()
+        outcome = problem.graph.best_outputs("all", 1) if sums else problem.solver.reduce("all", math.inf)
+        problem.require_possible(outcome, "all", only_if_proven=True)
+        return [outcome.labels.take(block.layout.positions[f.name]) for f in prepared.outputs], Exactness.of(outcome)
 
-    predicted = [np.concatenate(parts) for parts in zip(*run_each(best_labels, prepared.blocks, threads), strict=True)]
-    mean_loss = _mean_loss(prepared, point, Objective(loss, None, threads)) if loss else None
-    return {"samples": batch.count, **_score(prepared, predicted), "loss": mean_loss}
+    labels, parts = zip(*run_each(best_labels, prepared.blocks, threads), strict=True)
+    figures = {"samples": batch.count, **_score(prepared, list(map(np.concatenate, zip(*labels, strict=True))))}
+    if approximate := sum(parts, Exactness()).approximate:
+        figures["approximate"] = approximate
+    return figures | {"loss": _mean_loss(prepared, point, objective) if objective else None}
 
 
 def _mean_loss(prepared: Prepared, point: Point, objective: Objective) -> float | None:

@@ -44,6 +44,6 @@ def add_sparse_entries(params: Parameters, blocks: Sequence[Block], kernels: Ker
 def require_possible_labels(blocks: Sequence[Block], point: Point, threads: int) -> None:
     def check(block: Block) -> None:
         problem = block.energy(point)
-        problem.require_possible(problem.forward("truth", math.inf)[0], "truth")
+        problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
 
     run_each(check, blocks, threads)

@@ -1,43 +1,39 @@
-"""The first two plans: single variables, and chains."""
+"""Whether single variables and chains, which have the quickest kernels, cover a graph."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.semantics.affine import neighbour_step
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Graph, Term
 
-_WHAT_WORKS = "so far there are plans for single variables and for chains, such as a factor over y[t-1] and y[t]"
-
 
 @dataclass(frozen=True)
 class ChainPlan:
-    """All variables in one row, such that every factor reads one element or two neighbours."""
+    """All variables in one row, such that every factor reads one element or two neighbours, if that can be."""
 
     order: tuple[tuple[str, int | None], ...]  # each variable, with the axis that its links run along
+    obstacle: str | None = None  # why the energy is no chain
 
     @property
     def axes(self) -> dict[str, int | None]:
         return dict(self.order)
 
-    def fit(self, terms: Sequence[Term]) -> list[Term]:
-        """The terms, each with its scope in the order of the row."""
-        _refuse([(term, problem) for term in terms if (problem := _scope_problem(term) or self._misfit(term))])
+    def fit(self, terms: Sequence[Term]) -> list[Term] | None:
+        """The terms, each with its scope in the order of the row; None if they do not lie on it."""
+        if self.obstacle or any(_scope_problem(term) or not self._fits(term) for term in terms):
+            return None
         return [dataclasses.replace(term, scope=self._in_order(term.scope)) for term in terms]
 
-    def _misfit(self, term: Term) -> str | None:
+    def _fits(self, term: Term) -> bool:
         if len(term.scope) < 2:
-            return None
+            return True
         first, second = term.scope
         if first.data is second.data:
             step = neighbour_step(first, second)
-            fits = step is not None and step[0] == self.axes[first.data.name]
-        else:
-            fits = not first.args and not second.args and abs(self._place(first) - self._place(second)) == 1
-        return None if fits else "links variables that are not neighbours on the model's chain"
+            return step is not None and step[0] == self.axes[first.data.name]
+        return not first.args and not second.args and abs(self._place(first) - self._place(second)) == 1
 
     def _place(self, read: Expr) -> int:
         return list(self.axes).index(read.data.name)
@@ -51,24 +47,21 @@ class ChainPlan:
 
 def plan_chain(graph: Graph) -> ChainPlan:
     """Costs get their links too where they fit, since any loss may add them to the energy."""
-    needed = [*graph.terms, *itertools.chain(*(graph.loss.costs.values() if graph.loss else ()))]
     axes: dict[str, int | None] = {field.name: None for field in graph.schema.with_role("output", "latent")}
     paths = [[name] for name in axes]
-    problems = []
-    for number, term in enumerate([*needed, *graph.cost_terms]):
+    for number, term in enumerate([*graph.terms, *graph.cost_terms]):
         problem = _scope_problem(term)
         if not problem and len(term.scope) == 2:
             first, second = term.scope
             problem = _link_along_axis(first, second, axes) if first.args or second.args else _join(term, paths)
-        if problem and number < len(needed):
-            problems.append((term, problem))
-    _refuse(problems)
+        if problem and number < len(graph.terms):
+            return ChainPlan(tuple((name, None) for name in axes), f"{term.rule} {problem}")
     return ChainPlan(tuple((name, axes[name]) for path in paths for name in path))
 
 
 def _scope_problem(term: Term) -> str | None:
-    if not term.has_fixed_scope:
-        return "ties together all of an array of variables, or picks one of them by another"
+    if term.totals or not term.has_fixed_scope:
+        return "reads a sum over many variables"
     return f"ties together {len(term.scope)} variables" if len(term.scope) > 2 else None
 
 
@@ -95,14 +88,3 @@ def _join(term: Term, paths: list[list[str]]) -> str | None:
     left[:] = (left if left[-1] == a else left[::-1]) + (right if right[0] == b else right[::-1])
     paths.remove(right)
     return None
-
-
-def _refuse(problems: Sequence[tuple[Term, str]]) -> None:
-    by_rule = {term.rule: problem for term, problem in problems}
-    if by_rule:
-        raise PlanError(
-            [
-                Diagnostic(f"there is no plan yet for this graph: {rule} {problem}", rule.span, _WHAT_WORKS)
-                for rule, problem in by_rule.items()
-            ]
-        )

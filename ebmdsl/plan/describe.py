@@ -1,10 +1,17 @@
 """The plan in plain words."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from ebmdsl.runtime.program import ENERGY, Query, Term
+import numpy as np
+
+from ebmdsl.errors import EbmError
+from ebmdsl.plan.methods import Judge, Verdict
+from ebmdsl.plan.survey import ASSUMED_LABELS, Specimen
+from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.program import ENERGY, Program, Query, Term
 from ebmdsl.runtime.schema import Field
 from ebmdsl.semantics.graph import Graph
 
@@ -16,34 +23,129 @@ class Plan(str):
         return str(self)
 
 
-def describe(graph: Graph, terms: Sequence[Term]) -> Plan:
-    linked = {name for term in terms if len(term.variables) == 2 for name in term.variables}
+def describe(
+    graph: Graph,
+    program: Program,
+    obstacle: str | None,
+    inference: Inference,
+    specimens: Callable[[], Iterator[Specimen]],
+    is_made_up: bool,
+) -> Plan:
+    """`obstacle` says why the graph is no chain."""
     fields = graph.schema.with_role("output", "latent")
     lines = [f"model {graph.name}", "", "Variables"]
     lines += [f"  {field.role} {_declared(field)}, {_values(graph, field)}" for field in fields]
-    lines += ["", "Energy"]
-    for rule, own in itertools.groupby(terms, lambda term: term.rule):
-        lines.append(f"  {rule}: {', plus '.join(dict.fromkeys(map(_table, own)))}")
-    lines += [] if terms else ["  always 0"]
-    if linked:
-        lines += ["", "Plan: chain, exact. Every factor reads one variable or two neighbours."]
-        best, soft, cost = "min-sum (Viterbi)", "forward-backward", "K^2"
-    else:
-        lines += ["", "Plan: single variables, exact. No factor reads more than one variable."]
-        best, soft, cost = "the least entry of each variable's table", "a sum over each variable's table", "K"
-    lines += [
-        f"  predict, energy: {best}",
-        f"  free_energy, marginals: {soft}",
-        "  nbest, sample: one such pass, and a walk back for each answer",
-        f"  A pass takes about {cost} steps a variable, for K values.",
-    ]
-    if graph.loss:
-        lines += ["", f"Loss: {graph.loss.span.text}"]
-        for query in graph.loss.queries:
-            pairs = ", on pairs (agrees so far, has differed)" if query.over == "wrong" else ""
-            clamps = ", with the labels held fixed" if query.over == "truth" else ""
-            lines.append(f"  {_query(query)}: {best if query.beta == math.inf else soft}{pairs}{clamps}")
+    deciders = [term.rule for term in graph.terms if is_made_up and not term.is_structural]
+    sizes = [size for size in graph.schema.sizes if any(size in (*f.shape, f.values) for f in fields)]
+    judge = Judge((lambda: iter(())) if deciders else specimens, sizes, inference)
+    is_chain = obstacle is None and inference.method in ("auto", "exact")
+    with np.errstate(all="ignore"):
+        lines += ["", "Energy", *_energy(program, specimens() if obstacle else iter(()))]
+        if is_made_up and not sizes and not (is_chain and graph.schema.is_open):
+            lines += _evaluations(judge.verdict((program.energy,)))
+        if is_chain:
+            lines += ["", *_chain(program)]
+        else:
+            lines += ["", f"Graph: {f'no chain, because {obstacle}' if obstacle else 'a chain'}."]
+            lines += [
+                f"  The data decides it, through {rule}, so each sample gets its own plan." for rule in deciders[:1]
+            ]
+            if is_made_up and not deciders and any("training" in _values(graph, field) for field in fields):
+                lines.append(
+                    f"  Until training, the figures below take an auto domain to have {ASSUMED_LABELS} values."
+                )
+            lines += ["", *_general(program, judge, inference)]
+        if graph.schema.with_role("latent") and graph.schema.with_role("output"):
+            lines.append(f"  predict, with latents summed out: {_summing_latents(program, judge, inference)}")
+        if program.loss:
+            lines += ["", f"Loss: {program.loss.text}"]
+            lines += [f"  {_query(q)}: {_for_loss(program, q, judge, is_chain)}" for q in program.loss.queries]
     return Plan("\n".join([*lines, *(f"\n{warning}" for warning in graph.warnings)]))
+
+
+def _energy(program: Program, specimens: Iterator[Specimen]) -> list[str]:
+    terms = program.energy.terms
+    forms: Sequence[str | None] = [None] * len(terms)
+    with contextlib.suppress(EbmError):  # a made-up sample need not suit the model
+        for specimen in itertools.islice(specimens, 1):
+            forms = specimen.forms(program.energy)
+    by_rule = itertools.groupby(zip(terms, forms, strict=True), lambda pair: pair[0].rule)
+    on_chain = program.energy.on_chain
+    lines = [f"  {rule}: {', plus '.join(dict.fromkeys(_table(*p, on_chain) for p in own))}" for rule, own in by_rule]
+    return lines or ["  always 0"]
+
+
+def _evaluations(verdict: Verdict) -> list[str]:
+    if verdict.survey is None:
+        return []
+    digits = verdict.survey.log10_configurations
+    configurations = f"{round(10**digits):,}" if digits < 12 else f"about 10^{digits:.0f}"
+    return [f"  In all, {verdict.survey.evaluations:,} factor evaluations, against {configurations} configurations."]
+
+
+def _chain_algorithm(program: Program, beta: float) -> str:
+    if any(len(term.variables) == 2 for term in program.energy.terms):
+        return "min-sum (Viterbi)" if beta == math.inf else "forward-backward"
+    return "the least entry of each variable's table" if beta == math.inf else "a sum over each variable's table"
+
+
+def _chain(program: Program) -> list[str]:
+    is_linked = any(len(term.variables) == 2 for term in program.energy.terms)
+    return [
+        "Plan: chain, exact. Every factor reads one variable or two neighbours."
+        if is_linked
+        else "Plan: single variables, exact. No factor reads more than one variable.",
+        f"  predict, energy: {_chain_algorithm(program, math.inf)}",
+        f"  free_energy, marginals: {_chain_algorithm(program, 1)}",
+        "  nbest, sample: one such pass, and a walk back for each answer",
+        f"  A pass takes about {'K^2' if is_linked else 'K'} steps a variable, for K values.",
+    ]
+
+
+def _general(program: Program, judge: Judge, inference: Inference) -> list[str]:
+    verdict, is_forced = judge.verdict((program.energy,)), inference.method not in ("auto", "exact")
+    fallback = "refused" if inference.method == "exact" else "Gibbs sampling; approximate"
+    drawing = judge.either(verdict, "sum-product, and a walk back for each draw", fallback)
+    lines = [
+        f"Plan: '{inference.method}' was asked for. Elimination on a junction tree would be {verdict.text}"
+        if is_forced
+        else f"Plan: elimination on a junction tree is {verdict.text}",
+        f"  predict, energy: {judge.algorithm(verdict, math.inf)}",
+        f"  free_energy, marginals: {judge.algorithm(verdict, 1)}",
+        "  nbest: as predict, and two minima over wrong for each further answer",
+        f"  sample: {fallback if inference.method == 'gibbs' else drawing}",
+    ]
+    if is_forced or not (verdict.always or inference.method == "exact"):
+        lines.append(
+            "  An iteration reads each entry of each table, but a table with a named form takes about K steps."
+        )
+    return lines
+
+
+def _summing_latents(program: Program, judge: Judge, inference: Inference) -> str:
+    otherwise = "refused" if inference.method == "exact" else "the best of a few candidates; approximate"
+    if inference.method not in ("auto", "exact"):
+        return otherwise
+    verdict = judge.verdict((program.energy,), "all", True)
+    return f"{judge.either(verdict, 'elimination with the outputs last', otherwise)}\n    It is {verdict.text}"
+
+
+def _for_loss(program: Program, query: Query, judge: Judge, is_chain: bool) -> str:
+    assert program.loss is not None
+    tables = [program.loss.tables[name] for name, _ in query.summands]
+    clamps = ", with the labels held fixed" * (query.over == "truth")
+    if is_chain and all(own.on_chain for own in tables):
+        pairs = ", on pairs (agrees so far, has differed)" * (query.over == "wrong")
+        return f"{_chain_algorithm(program, query.beta)}{pairs}{clamps}"
+    if query.over == "truth" and not program.schema.with_role("latent"):
+        return "the energy of the labels, exact; where some are missing, as above, over those alone"
+    joining = (own for own in tables if own is program.energy or any(len(t.variables) > 1 or t.sums for t in own.terms))
+    verdict = judge.verdict(sources := tuple(joining), query.over)
+    differs = sources != (program.energy,) or query.over != "all"
+    return (
+        judge.algorithm(verdict, query.beta, query.over)
+        + f"\n    Elimination{clamps}{',' * bool(clamps)} is {verdict.text}" * differs
+    )
 
 
 def _declared(field: Field) -> str:
@@ -57,13 +159,22 @@ def _values(graph: Graph, field: Field) -> str:
     return "with the values that training meets" if values is None else f"{len(values)} values"
 
 
-def _table(term: Term) -> str:
-    if not term.variables:
+def _table(term: Term, form: str | None, on_chain: bool) -> str:
+    if not term.variables and not term.sums:
         return "a constant of the sample"
-    scope = " and ".join(term.variables)
-    if len(set(term.variables)) < len(term.variables):
-        scope = f"neighbours in {term.variables[0]}"
-    return f"one shared table over {scope}" if term.shared else f"a table over {scope} for each instance"
+    names = {name: term.variables.count(name) for name in term.variables}
+    parts = [
+        name if count == 1 else f"{'neighbours in' if on_chain else f'{count} elements of'} {name}"
+        for name, count in names.items()
+    ]
+    for own in term.sums:
+        kind = {0: "sum", 2: "parity"}.get(own.modulus, f"remainder by {own.modulus}")
+        read = dict.fromkeys(name for names in own.summands for name in names)
+        parts.append(f"the {kind} of terms in {' and '.join(read)} (through running totals)")
+    scope = " and ".join(parts) + (f" ({form})" if form else "")
+    if term.shared:
+        return f"one shared table over {scope}" + ", times a weight for each instance" * term.weighted
+    return f"a table over {scope} for each instance"
 
 
 def _query(query: Query) -> str:

@@ -2,18 +2,21 @@
 
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.compiled import CompiledModel, open_package
-from ebmdsl.runtime.program import Loss, Program, Query, Tables, Templates, Term
+from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.program import Loss, Program, Query, Sum, Tables, Templates, Term
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 
 __all__ = [
     "CompiledModel",
     "Domain",
     "Field",
+    "Inference",
     "Loss",
     "Parameter",
     "Program",
     "Query",
     "Schema",
+    "Sum",
     "Tables",
     "Templates",
     "Term",

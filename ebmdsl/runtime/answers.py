@@ -1,15 +1,16 @@
 """From positions and label numbers back to the user's names and values."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.interface import Array, Kernels, Over
+from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.block import Problem
-from ebmdsl.runtime.chain import ChainLayout
+from ebmdsl.runtime.inference.outcome import Outcome
+from ebmdsl.runtime.layout import Layout
 
 # Paths times positions in one block.
 _MOST_PATH_STEPS = 1 << 28
@@ -28,23 +29,31 @@ class Answer(dict[str, Any]):
         return f"Answer({dict(self)}, energy={self.energy:.6g}, exact={self.exact})"
 
 
-def answers(layout: ChainLayout, path: Array, energies: Array, bounds: Array | None) -> list[Answer]:
-    """An exact answer for each sample."""
+class Marginals(dict[str, Array]):
+    """Maps each output and latent to its probabilities."""
+
+    __slots__ = ("converged", "exact")
+    exact: bool
+    converged: bool
+
+
+def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
     results = [Answer() for _ in range(layout.batch.count)]
     for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
-        values = path.take(layout.positions[field.name])
+        values = outcome.labels.take(layout.positions[field.name])
         labels = layout.batch.vocabulary.labels(field.values) if field.kind == "label" else range(0)
         if not isinstance(labels, range):
             values = ops.gather(np.array(labels, object), values)
         for result, value in zip(results, _per_sample(layout, field.name, values), strict=True):
             result[field.name] = value
-    limits = [None] * len(results) if bounds is None else bounds.tolist()
-    for result, energy, bound in zip(results, energies.tolist(), limits, strict=True):
-        result.energy, result.bound, result.exact, result.converged = energy, bound, True, True
+    columns = (outcome.values, outcome.bounds, outcome.exact, outcome.converged)
+    for result, energy, bound, exact, converged in zip(results, *(c.tolist() for c in columns), strict=True):
+        result.energy, result.exact, result.converged = energy, exact, converged
+        result.bound = None if bound == -np.inf else bound
     return results
 
 
-def _per_sample(layout: ChainLayout, name: str, values: Array) -> list[Any]:
+def _per_sample(layout: Layout, name: str, values: Array) -> list[Any]:
     data, field = layout.batch.data, layout.fields[name]
     if not field.shape:
         return list(values.tolist())
@@ -55,44 +64,30 @@ def _per_sample(layout: ChainLayout, name: str, values: Array) -> list[Any]:
     return [values[start:stop].reshape(data.shape_of(field, n)).tolist() for n, (start, stop) in enumerate(spans)]
 
 
-def marginals_by_name(layout: ChainLayout, marginals: Array) -> list[dict[str, Array]]:
-    data = layout.batch.data
-    results: list[dict[str, Array]] = [{} for _ in range(layout.batch.count)]
+def marginals_by_name(layout: Layout, outcome: Outcome, rows: Mapping[str, Array]) -> list[Marginals]:
+    data, results = layout.batch.data, [Marginals() for _ in range(layout.batch.count)]
     for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
-        rows, counts = marginals.take(layout.positions[field.name], axis=0), layout.value_counts[field.name]
+        counts = layout.value_counts[field.name]
         for sample, (start, stop) in enumerate(itertools.pairwise(data.starts(field.shape).tolist())):
             shape = (*data.shape_of(field, sample), counts[sample])
-            results[sample][field.name] = rows[start:stop, : counts[sample]].reshape(shape)
+            results[sample][field.name] = rows[field.name][start:stop, : counts[sample]].reshape(shape)
+    for result, exact, converged in zip(results, outcome.exact.tolist(), outcome.converged.tolist(), strict=True):
+        result.exact, result.converged = exact, converged
     return results
 
 
-def require_room(layout: ChainLayout, count: int) -> None:
+def require_room(layout: Layout, count: int) -> None:
     if count * max(layout.size, layout.batch.count) > _MOST_PATH_STEPS:
         raise UsageError(f"{count} answers a sample do not fit in memory; ask for fewer")
 
 
-def best_distinct(layout: ChainLayout, problem: Problem, kernels: Kernels, over: Over, k: int) -> list[list[Answer]]:
-    """Up to `k` answers a sample. Paths that differ only in their latents count once."""
-    outputs = [name for name, field in layout.fields.items() if field.role == "output"]
-    most = ops.segment_sum(np.log2(np.maximum(layout.labels_at(), 1)), np.diff(layout.starts)).max()
-    configurations = round(2 ** min(most, 62))
-    k = count = min(k, configurations) if outputs else 1
-    while True:
-        require_room(layout, count)
-        paths, energies = kernels.chain_best(problem.chains, over, count)
-        energies = energies + problem.offsets
-        problem.require_possible(energies[0], over)
-        ranks = [answers(layout, path, row, energies[0]) for path, row in zip(paths, energies, strict=True)]
-        results = []
-        for candidates in zip(*ranks, strict=True):
-            distinct: dict[str, Answer] = {}
-            for answer in sorted(candidates, key=lambda answer: answer.energy):
-                if answer.energy < np.inf:
-                    distinct.setdefault(repr([answer[name] for name in outputs]), answer)
-            results.append(list(distinct.values())[:k])
-        wants_more = [len(found) < k and last < np.inf for found, last in zip(results, energies[-1], strict=True)]
-        if count >= configurations or not any(wants_more):
-            return results
-        count = min(4 * count, configurations)
-        if count > 256 * k:
-            raise UsageError("n-best lists have no plan yet where so many settings of the latents share an output")
+def most_outputs(layout: Layout) -> int:
+    """How many settings of its outputs any one sample has, or a very large number."""
+    bits = np.log2(np.maximum(layout.counts, 1)) * layout.is_output
+    return round(2 ** min(float(ops.segment_sum(bits, np.diff(layout.starts)).max()), 62))
+
+
+def ranked(layout: Layout, ranks: Sequence[Outcome]) -> list[list[Answer]]:
+    """For each sample, its answers that are allowed, best first."""
+    lists = zip(*(answers(layout, rank) for rank in ranks), strict=True)
+    return [sorted((a for a in own if a.energy < np.inf), key=lambda answer: answer.energy) for own in lists]

@@ -12,6 +12,7 @@ from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN, Coded, Dataset, Rows
+from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.program import Program, Templates
 from ebmdsl.runtime.schema import Field
 from ebmdsl.runtime.text import UNSEEN, TextPool
@@ -25,6 +26,7 @@ class Batch:
     constants: Mapping[str, Array]
     dtype: np.dtype[Any]
     kernels: Kernels
+    inference: Inference
     pool: TextPool
 
     def __getitem__(self, samples: Rows) -> "Batch":
@@ -113,7 +115,7 @@ class Batch:
 
 def learn_labels(vocabulary: Vocabulary, dataset: Dataset) -> None:
     for domain in vocabulary.schema.domains:
-        if domain.values is None:
+        if domain.values is None and domain.name not in vocabulary.learned_labels:
             fields = [f for f in dataset.fields if f.kind == "label" and f.values == domain.name]
             met = {label for f in fields for label in dataset.columns[f.name].met()} - {None}
             if not met:

@@ -4,100 +4,22 @@ Variables that no factor joins are neighbours without a link, so the same kernel
 chains, and graphs in several pieces.
 """
 
+import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.kernels.interface import NO_LINK, Array, Chains
+from ebmdsl.kernels.interface import NO_LINK, Array, Chains, Over
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.dataset import MISSING
-from ebmdsl.runtime.program import Term
-from ebmdsl.runtime.schema import Field
+from ebmdsl.runtime.inference.outcome import Outcome
+from ebmdsl.runtime.layout import Instances, Layout, Table
 
 
-@dataclass(frozen=True)
-class Instances:
-    """Where a term applies."""
-
-    term: Term
-    samples: Array
-    elements: Sequence[Array]  # for each of the term's variables, row-major within the sample
-
-
-class ChainLayout:
-    """The position of every element of every variable in a batch."""
-
-    def __init__(self, batch: Batch, order: Sequence[tuple[str, int | None]]) -> None:
-        self.batch = batch
-        data, schema = batch.data, batch.vocabulary.schema
-        self.fields = {name: schema.field(name) for name, _ in order}
-        lengths = np.zeros(batch.count, np.int64)
-        for field in self.fields.values():
-            lengths += data.counts(field.shape)
-        self.starts = ops.starts(lengths)
-        self.size = int(self.starts[-1])
-        self.value_counts = {name: self._value_counts(field) for name, field in self.fields.items()}
-        self.labels = max([1, *(int(counts.max(initial=0)) for counts in self.value_counts.values())])
-        self.given = np.full(self.size, MISSING, np.int32)
-        self.positions: dict[str, Array] = {}
-        firsts = self.starts[:-1]
-        for name, axis in order:
-            field = self.fields[name]
-            self.positions[name] = self._place(field, axis, firsts, is_alone=len(order) == 1)
-            firsts = firsts + data.counts(field.shape)
-            if field.role == "output":
-                self.given[self.positions[name]] = batch.column(name).reshape(-1)
-        self.padding = self._padding()
-
-    def _value_counts(self, field: Field) -> Array:
-        assert field.values is not None
-        count = self.batch.label_count(str(field.values)) if field.kind == "label" else field.values
-        return self.batch.data.counts([count])
-
-    def _place(self, field: Field, axis: int | None, firsts: Array, is_alone: bool) -> Array:
-        data = self.batch.data
-        in_order = axis is None or axis == len(field.shape) - 1
-        if is_alone and in_order:
-            return np.arange(self.size)
-        counts = data.counts(field.shape)
-        element, sample = ops.ordinals(counts), ops.owners(counts)
-        if axis is not None and not in_order:  # the linked axis must run fastest
-            length, inner = (data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample])
-            outer, last = np.divmod(element, inner)
-            first, step = np.divmod(outer, length)
-            element = (first * inner + last) * length + step
-        return np.asarray(firsts[sample] + element)
-
-    def _padding(self) -> Array | None:
-        """Marks the labels that a position lacks, where variables differ in their number of values."""
-        if all((counts == self.labels).all() for counts in self.value_counts.values()):
-            return None
-        return np.asarray(np.arange(self.labels) >= self.labels_at()[:, None])
-
-    def labels_at(self) -> Array:
-        counts = np.zeros(self.size, np.int64)
-        for name, field in self.fields.items():
-            counts[self.positions[name]] = np.repeat(self.value_counts[name], self.batch.data.counts(field.shape))
-        return counts
-
-    def positions_of(self, instances: Instances, slot: int) -> Array:
-        name = instances.term.variables[slot]
-        firsts = self.batch.data.starts(self.fields[name].shape)
-        return np.asarray(self.positions[name].take(firsts.take(instances.samples) + instances.elements[slot]))
-
-    def allowed_by_labels(self, instances: Instances, shape: tuple[int, ...]) -> Array:
-        """Which entries of each instance's table, of this shape, agree with the given labels."""
-        allowed = np.ones((len(instances.samples), *shape), bool)
-        for slot, width in enumerate(shape):
-            positions = self.positions_of(instances, slot)
-            given = self.given[positions, None]
-            agrees = (given < 0) | (given == np.arange(width))
-            if self.padding is not None:
-                agrees &= ~self.padding[positions, :width]
-            allowed &= np.expand_dims(agrees, tuple(1 + other for other in range(len(shape)) if other != slot))
-        return allowed
+def is_worth_padding(layout: Layout) -> bool:
+    """Every position and link gets room for the most values that any variable has."""
+    most = max(layout.widths.values())
+    return most < 64 or 4 * min(layout.widths.values()) > most
 
 
 class _Placement:
@@ -131,8 +53,10 @@ class _Placement:
 class ChainAssembly:
     """How the tables of some terms add up to `Chains` and a constant for each sample."""
 
-    def __init__(self, layout: ChainLayout, terms: Sequence[Instances]) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, terms: Sequence[Instances]) -> None:
+        self.layout, self._labels = layout, max(1, *layout.widths.values())
+        is_even = all((counts == self._labels).all() for counts in layout.value_counts.values())
+        self._padding = None if is_even else np.arange(self._labels) >= layout.counts[:, None]
         self._arities = [len(instances.elements) for instances in terms]
         rows = [layout.positions_of(i, -1) if i.elements else i.samples for i in terms]
         pairs = [n for n, arity in enumerate(self._arities) if arity == 2]
@@ -146,10 +70,10 @@ class ChainAssembly:
         ]
 
     def assemble(self, tables: Sequence[Array]) -> tuple[Chains, Array]:
-        layout = self._layout
+        layout = self.layout
         offsets, unary, links = (self._stack(arity, tables) for arity in range(3))
-        if layout.padding is not None:
-            unary = np.where(layout.padding, np.inf, unary)
+        if self._padding is not None:
+            unary = np.where(self._padding, np.inf, unary)
         return Chains(layout.starts, unary, links, self._link_at, layout.given), offsets
 
     def table_gradients(self, tables: Sequence[Array], offsets: Array, unary: Array, links: Array) -> list[Array]:
@@ -160,8 +84,8 @@ class ChainAssembly:
         ]
 
     def _stack(self, arity: int, tables: Sequence[Array]) -> Array:
-        shape = (self._row_counts[arity], *(self._layout.labels,) * arity)
-        dtype = self._layout.batch.dtype if arity else np.float64
+        shape = (self._row_counts[arity], *(self._labels,) * arity)
+        dtype = self.layout.batch.dtype if arity else np.float64
         parts = [(self._placements[n], tables[n]) for n, own in enumerate(self._arities) if own == arity]
         whole = next((n for n, (place, table) in enumerate(parts) if place.covers_all and table.shape == shape), None)
         if whole is None:
@@ -172,6 +96,56 @@ class ChainAssembly:
         for placement, table in parts:
             placement.add(stack, table)
         return stack
+
+
+class ChainSolver:
+    """See `Solver` in problem.py."""
+
+    def __init__(self, assembly: ChainAssembly, tables: Sequence[Table]) -> None:
+        self._assembly, self._tables = assembly, [table.values for table in tables]
+        self._layout, self._kernels = assembly.layout, assembly.layout.batch.kernels
+        self._chains, self._offsets = assembly.assemble(self._tables)
+
+    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+        result = self._kernels.chain_forward(self._chains, over, beta, differentiable)
+        outcome = Outcome.exactly(result.values + self._offsets, result.path)
+        outcome.pullbacks.append(lambda weights, gradient: result.backward(weights, *gradient))
+        return outcome
+
+    def marginals(self, outcome: Outcome) -> dict[str, Array]:
+        rows = np.zeros_like(self._chains.unary)
+        outcome.add_gradient(np.ones(len(outcome.values)), (rows, None))
+        np.minimum(rows, 1, out=rows)
+        return {name: rows.take(positions, axis=0) for name, positions in self._layout.positions.items()}
+
+    def best(self, over: Over, count: int) -> list[Outcome]:
+        paths, energies = self._kernels.chain_best(self._chains, over, count)
+        return self._outcomes(paths, energies, energies[0] + self._offsets)
+
+    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        lengths = zip(streams, np.diff(self._layout.starts), strict=True)
+        uniforms = np.hstack([stream.random((count, length)) for stream, length in lengths])
+        paths, energies = self._kernels.chain_sample(self._chains, over, beta, uniforms)
+        return self._outcomes(paths, energies, np.full(len(streams), -math.inf))
+
+    def _outcomes(self, paths: Array, energies: Array, bounds: Array) -> list[Outcome]:
+        always = np.ones(len(bounds), bool)
+        return [
+            Outcome(row + self._offsets, path, bounds, always, always)
+            for path, row in zip(paths, energies, strict=True)
+        ]
+
+    @functools.cached_property
+    def _gradients(self) -> tuple[Array, Array, Array]:
+        return np.zeros_like(self._offsets), np.zeros_like(self._chains.unary), np.zeros_like(self._chains.links)
+
+    def backward(self, outcome: Outcome, weights: Array) -> None:
+        offsets, *rest = self._gradients
+        offsets += np.where(outcome.values < np.inf, weights, 0)
+        outcome.add_gradient(weights, rest)
+
+    def table_gradients(self) -> list[Table]:
+        return list(map(Table, self._assembly.table_gradients(self._tables, *self._gradients)))
 
 
 def _is_increasing(numbers: Array) -> bool:

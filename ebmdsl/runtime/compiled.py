@@ -9,18 +9,23 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError, Diagnostic, NewerFileError, PlanError, UsageError, fault, unknown_choice
+from ebmdsl.errors import DataError, NewerFileError, UsageError, fault, unknown_choice, warn
+from ebmdsl.kernels.c_calls import row_width
 from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.kernels.native import chain_source, chain_width, products_source
-from ebmdsl.runtime.answers import Answer, answers, best_distinct, marginals_by_name, require_room
+from ebmdsl.kernels.native import chain_source, products_source
+from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
+from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, most_outputs, ranked, require_room
 from ebmdsl.runtime.batch import Batch, encode
-from ebmdsl.runtime.block import Block, Problem, split_into_blocks
+from ebmdsl.runtime.block import Block, split_into_blocks
 from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.packing import Packer, declarations
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.program import INTERFACE_VERSION, Loss, Program
 from ebmdsl.runtime.schema import Label
 from ebmdsl.runtime.text import TextPool
@@ -33,10 +38,17 @@ Result = TypeVar("Result")
 
 class CompiledModel:
     def __init__(
-        self, program: Program, constants: Mapping[str, Array], backend: str, dtype: Any, threads: int | None
+        self,
+        program: Program,
+        constants: Mapping[str, Array],
+        backend: str,
+        dtype: Any,
+        threads: int | None,
+        inference: Any,
     ) -> None:
         self._program, self._constants, self._dtype = program, constants, real_type(dtype)
-        self._options = {"backend": backend, "threads": threads}
+        self._options, self._inference = {"backend": backend, "threads": threads}, Inference.of(inference)
+        self._approximate_losses: set[str] = set()  # those that have said so
         self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self._params = Parameters(self._vocabulary, self._dtype)
@@ -50,6 +62,10 @@ class CompiledModel:
     def backend(self) -> str:
         """The back end in use: "c" or "numpy"."""
         return self._kernels.name
+
+    @property
+    def inference(self) -> Inference:
+        return self._inference
 
     @property
     def params(self) -> Parameters:
@@ -88,71 +104,93 @@ class CompiledModel:
             raise DataError("this data was read by a model with other inputs or outputs; read it with this one")
         return data
 
-    def predict(self, data: Any, clamp: bool = False, latents: str = "min") -> list[Answer]:
-        """The best answer for each sample. `clamp` holds the given labels fixed."""
-        if latents not in ("min", "sum"):
-            raise UsageError(unknown_choice("way to treat latents", latents, ("min", "sum")))
-        if latents == "sum" and self._program.schema.with_role("latent"):
-            raise PlanError([Diagnostic("there is no plan yet for predicting with latents summed out")])
+    def predict(self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0) -> list[Answer]:
+        """The best answer for each sample. `clamp` holds the given labels fixed.
 
-        def work(block: Block, problem: Problem, over: Over) -> list[Answer]:
-            energies, result = problem.forward(over, math.inf)
-            problem.require_possible(energies, over)
-            return answers(block.layout, result.path, energies, energies)
+        With latents="sum", its outputs have the least free energy over the latents, at `beta`.
+        """
+        beta = self._beta(beta)
+        sums = sums_latents(latents) and beta < math.inf and bool(self._program.schema.with_role("latent"))
 
-        return self._each_sample(data, clamp, work)
+        def work(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
+            outcome = problem.graph.best_outputs(over, beta) if sums else problem.solver.reduce(over, math.inf)
+            problem.require_possible(outcome, over, only_if_proven=True)
+            return answers(problem.layout, outcome), []
+
+        dataset = self.read(data)
+        found = self._each_sample(dataset, clamp, work)
+        if lost := [number for number, answer in enumerate(found) if answer.energy == math.inf]:
+            problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
+            warn(f"{dataset.where(lost[0])}: {problem}" + f" ({len(lost)} samples in all)" * (len(lost) > 1))
+        return found
 
     def nbest(self, data: Any, k: int, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, up to `k` answers with distinct outputs, best first."""
         k = whole("k", k, 1)
-        return self._each_sample(
-            data, clamp, lambda block, problem, over: best_distinct(block.layout, problem, self._kernels, over, k)
-        )
+
+        def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
+            count = min(k, most_outputs(problem.layout))
+            require_room(problem.layout, count)
+            # A chain's own list would hold paths that differ only in their latents.
+            ranks = (problem.solver if problem.layout.is_output.all() else problem.graph).best(over, count)
+            problem.require_possible(ranks[0], over)
+            return ranked(problem.layout, ranks), []
+
+        return self._each_sample(data, clamp, work)
 
     def energy(self, data: Any) -> Array:
         """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
-        return np.array(self._each_sample(data, True, lambda _, p, over: p.forward(over, math.inf)[0].tolist()))
+
+        def work(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
+            outcome = problem.solver.reduce(over, math.inf)
+            return outcome.values.tolist(), [outcome]
+
+        return np.array(self._each_sample(data, True, work, "the energy is"))
 
     def free_energy(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """For each sample, -log(sum(exp(-beta E))) / beta."""
         beta = self._beta(beta)
 
-        def work(block: Block, problem: Problem, over: Over) -> list[float]:
-            values, _ = problem.forward(over, beta)
-            problem.require_possible(values, over)
-            return list(values.tolist())
+        def work(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
+            outcome = problem.require_possible(problem.solver.reduce(over, beta), over)
+            return outcome.values.tolist(), [outcome]
 
-        return np.array(self._each_sample(data, clamp, work))
+        return np.array(self._each_sample(data, clamp, work, "the free energy is"))
 
-    def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[dict[str, Array]]:
+    def free_energy_bounds(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
+        """For each sample, a lower and an upper bound on the free energy. They are equal where it is exact."""
+        beta = self._beta(beta)
+
+        def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
+            is_chain = problem.is_chain
+            outcome = problem.solver.reduce(over, beta) if is_chain else problem.graph.free_energy_bounds(over, beta)
+            problem.require_possible(outcome, over, only_if_proven=True)
+            return list(np.column_stack([outcome.bounds, outcome.values])), []
+
+        return np.array(self._each_sample(data, clamp, work)).reshape(-1, 2)
+
+    def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Marginals]:
         """For each sample, each variable's probabilities, with its values along the last axis."""
         beta = self._beta(beta)
 
-        def work(block: Block, problem: Problem, over: Over) -> list[dict[str, Array]]:
-            values, result = problem.forward(over, beta, differentiable=True)
-            problem.require_possible(values, over)
-            marginals = np.zeros_like(problem.chains.unary)
-            result.backward(np.ones(len(values)), marginals, None)
-            return marginals_by_name(block.layout, np.minimum(marginals, 1))
+        def work(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
+            outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
+            return marginals_by_name(problem.layout, outcome, problem.solver.marginals(outcome)), [outcome]
 
-        return self._each_sample(data, clamp, work)
+        return self._each_sample(data, clamp, work, "the marginals are")
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
-        """For each sample, `n` independent draws with probability proportional to exp(-beta E)."""
+        """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
         n, beta, seed = whole("n", n, 1), self._beta(beta), whole("seed", seed, 0)
         if beta == math.inf:
             raise UsageError("sampling needs a finite beta; `predict` gives the best answer")
 
-        def work(block: Block, problem: Problem, over: Over) -> list[list[Answer]]:
-            require_room(block.layout, n)
-            # A stream for each sample, so that the draws depend on neither blocks nor threads.
-            lengths = zip(block.batch.data.numbers.tolist(), np.diff(block.layout.starts), strict=True)
-            uniforms = [np.random.default_rng([seed, number]).random((n, length)) for number, length in lengths]
-            paths, energies = self._kernels.chain_sample(problem.chains, over, beta, np.hstack(uniforms))
-            energies = energies + problem.offsets
-            problem.require_possible(energies[0], over)
-            draws = [answers(block.layout, path, row, None) for path, row in zip(paths, energies, strict=True)]
-            return [list(own) for own in zip(*draws, strict=True)]
+        def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
+            require_room(problem.layout, n)
+            streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
+            draws = problem.solver.draw(over, beta, n, streams)
+            problem.require_possible(draws[0], over)
+            return [list(own) for own in zip(*(answers(problem.layout, draw) for draw in draws), strict=True)], []
 
         return self._each_sample(data, clamp, work)
 
@@ -185,13 +223,18 @@ class CompiledModel:
         return declared
 
     def _objective(self, loss: Loss) -> Objective:
+        def say_once(exactness: Exactness) -> None:
+            if loss.text not in self._approximate_losses:
+                self._approximate_losses.add(loss.text)
+                warn(f"the loss {loss.text} is {exactness}; so is its gradient")
+
         stage, nothing = self._program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
         with np.errstate(all="ignore"):
             batch = self._batch(nothing, self._vocabulary)
-            return Objective(loss, stage(batch)[1] if stage else None, self._threads)
+            return Objective(loss, stage(batch)[1] if stage else None, self._threads, say_once)
 
     def _batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:
-        return Batch(dataset, vocabulary, self._constants, self._dtype, self._kernels, TextPool())
+        return Batch(dataset, vocabulary, self._constants, self._dtype, self._kernels, self._inference, TextPool())
 
     def _prepare(self, dataset: Dataset, uses_labels: bool, learning: Vocabulary | None = None) -> Prepared:
         """`learning` is a vocabulary for the data to fill, in place of the model's own."""
@@ -209,12 +252,24 @@ class CompiledModel:
         return prepared
 
     def _each_sample(
-        self, data: Any, clamp: bool, work: Callable[[Block, Problem, Over], list[Result]]
+        self,
+        data: Any,
+        clamp: bool,
+        work: Callable[[Problem, Over], tuple[list[Result], list[Outcome]]],
+        subject: str = "",
     ) -> list[Result]:
+        """`work` also returns the outcomes to warn of if they are approximate; an `Answer` says so itself."""
         over: Over = "truth" if clamp else "all"
         blocks, point = (self._prepare(self.read(data), uses_labels=clamp).blocks, self._params.point(self._kernels))
-        parts = run_each(lambda block: work(block, block.energy(point), over), blocks, self._threads)
-        return [result for part in parts for result in part]
+
+        def solve(block: Block) -> tuple[list[Result], Exactness]:
+            results, outcomes = work(block.energy(point), over)
+            return results, Exactness.of(*outcomes)
+
+        parts = run_each(solve, blocks, self._threads)
+        if (exactness := sum((own for _, own in parts), Exactness())).approximate:
+            warn(f"{subject} {exactness}")
+        return [result for results, _ in parts for result in results]
 
     def _beta(self, beta: Any) -> float:
         if not isinstance(beta, numbers.Real) or not (1e-30 <= float(beta) <= 1e30 or beta == math.inf):
@@ -230,24 +285,39 @@ class CompiledModel:
                 counts.append(len(vocabulary.labels(field.values)))
             elif isinstance(field.values, int):
                 counts.append(field.values)
-        width = chain_width(max(counts), self._dtype)
-        return {"products.c": products_source(self._dtype), "chain.c": chain_source(self._dtype, width)}
+        dtype, labels = self._dtype, max(counts)
+        if self._program.energy.on_chain and self._inference.method in ("auto", "exact"):
+            return {"products.c": products_source(dtype), "chain.c": chain_source(dtype, row_width(labels, dtype))}
+        graphs = {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
+        return {"products.c": products_source(dtype), **graphs}
 
     def _restore(self, stored: TrainedFile) -> None:
         self._vocabulary, self._params = stored.restore(self._program, self._dtype)
 
 
 def open_package(
-    program: Program, folder: str, interface: int, backend: str, dtype: Any = None, threads: int | None = None
+    program: Program,
+    folder: str,
+    interface: int,
+    backend: str,
+    dtype: Any = None,
+    threads: int | None = None,
+    inference: Any = None,
 ) -> CompiledModel:
     """The model of the compiled package in `folder`."""
     if interface > INTERFACE_VERSION:
         raise NewerFileError(f"{folder}: a newer ebmdsl compiled this package; upgrade ebmdsl")
     path = Path(folder, "model.safetensors")
     stored = TrainedFile.parse(files.read_bytes(path), str(path))
-    model = CompiledModel(program, stored.constants, backend, dtype or stored.dtype, threads)
+    model = CompiledModel(program, stored.constants, backend, dtype or stored.dtype, threads, inference)
     model._restore(stored)
     return model
+
+
+def sums_latents(latents: Any) -> bool:
+    if latents not in ("min", "sum"):
+        raise UsageError(unknown_choice("way to treat latents", latents, ("min", "sum")))
+    return bool(latents == "sum")
 
 
 def real_type(dtype: Any) -> np.dtype[Any]:

@@ -1,6 +1,6 @@
 """The mean loss plus the regularizer, with its gradient, over blocks on threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from ebmdsl.errors import NumericError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.program import Evaluate, Loss
 from ebmdsl.runtime.threads import run_each, run_shares
@@ -32,18 +33,21 @@ class Objective:
     loss: Loss
     regularizer: Evaluate | None
     threads: int
+    on_approximation: Callable[[Exactness], None]
 
     def evaluate(self, blocks: Sequence[Block], point: Point) -> Evaluation:
         scale = 1 / sum(block.batch.count for block in blocks)
 
-        def work(share: Sequence[Block]) -> tuple[float, Gradient]:
+        def work(share: Sequence[Block]) -> tuple[float, Gradient, Exactness]:
             gradient = Gradient(point)
-            total = sum(block.losses(self.loss, point, gradient, scale, True).sum() for block in share)
+            results = [block.losses(self.loss, point, gradient, scale, True) for block in share]
+            total = sum(losses.sum() for losses, _ in results)
             value = scale * float(total) + (self._penalty(point, gradient) if share[0] is blocks[0] else 0)
             gradient.vector()  # folded here, while the other threads do the same
-            return value, gradient
+            return value, gradient, sum((exactness for _, exactness in results), Exactness())
 
-        values, gradients = zip(*run_shares(work, blocks, self.threads), strict=True)
+        values, gradients, exactness = zip(*run_shares(work, blocks, self.threads), strict=True)
+        self._report(exactness)
         vector = gradients[0].vector()
         with np.errstate(all="ignore"):
             for other in gradients[1:]:
@@ -55,7 +59,12 @@ class Objective:
 
     def losses(self, blocks: Sequence[Block], point: Point, strict: bool) -> Array:
         parts = run_each(lambda block: block.losses(self.loss, point, None, 0, strict), blocks, self.threads)
-        return np.concatenate([np.zeros(0), *parts])
+        self._report([exactness for _, exactness in parts])
+        return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
+
+    def _report(self, parts: Sequence[Exactness]) -> None:
+        if (exactness := sum(parts, Exactness())).approximate:
+            self.on_approximation(exactness)
 
     def value(self, blocks: Sequence[Block], point: Point) -> float:
         with np.errstate(all="ignore"):

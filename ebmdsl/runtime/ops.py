@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.kernels.interface import Array, Kernels
+
+_MOST_TOTALS = 1 << 16
 
 
 def starts(counts: Array) -> Array:
@@ -85,6 +88,9 @@ def segment_logsumexp(values: Array, counts: Array) -> Array:
 def total(values: Array, axes: tuple[int, ...]) -> Array:
     if axes == (0,) and values.ndim == 2 and values.dtype.kind == "f":
         return np.asarray(np.ones(len(values), values.dtype) @ values)  # several times faster than `sum`
+    if axes == (values.ndim - 1,) and values.dtype.kind == "f" and values.flags.c_contiguous and values.size > 4096:
+        rows = values.reshape(-1, values.shape[-1])  # NumPy is slow along a short last axis
+        return np.asarray(rows @ np.ones(values.shape[-1], values.dtype)).reshape(values.shape[:-1])
     return np.asarray(values.sum(axes))
 
 
@@ -95,6 +101,22 @@ def least(values: Array, axes: tuple[int, ...]) -> Array:
 def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
     top = _finite_or_zero(values.max(axes, keepdims=True, initial=-np.inf))
     return np.asarray(top.squeeze(axes) + np.log(np.exp(values - top).sum(axes)))
+
+
+def least_totals(segments: Array, table: Array, count: int) -> Array:
+    """For each segment, the sum of the least entries of its rows of whole numbers."""
+    totals = np.zeros(count, np.int64)
+    if table.size:
+        np.add.at(totals, segments, table.reshape(len(table), -1).min(1))
+    return totals
+
+
+def total_count(rule: str, counts: Array) -> int:
+    """The length of an axis that has a place for each total of a sum."""
+    if longest(counts) > _MOST_TOTALS:
+        problem = f"{rule} reads a sum of variables that can have {longest(counts):,} totals"
+        raise PlanError([Diagnostic(problem, None, f"the limit is {_MOST_TOTALS:,}; use smaller multiples")])
+    return longest(counts)
 
 
 def _largest(values: Array) -> float:

@@ -21,21 +21,37 @@ Stage = Callable[[Any], tuple[list[Array], Evaluate]]
 
 
 @dataclass(frozen=True)
+class Sum:
+    """A sum of whole numbers over too many variables for one table. Its term's table has an axis for the total:
+    from the least that the instance can reach, or the remainder by `modulus` if that is not 0."""
+
+    summands: tuple[tuple[str, ...], ...]  # the variables that each kind of summand reads
+    modulus: int = 0
+
+
+@dataclass(frozen=True)
 class Term:
-    """A table of energies for each of some instances: [instance, a label for each variable]."""
+    """A table of energies for each of some instances: [instance, a label for each variable, each total]."""
 
     rule: str  # such as "factor 'link' (ocr.ebm:14)"
     variables: tuple[str, ...]
     shared: bool  # one table serves all instances, and has no instance axis
+    weighted: bool = False  # each instance has its own multiple of the shared table
+    sums: tuple[Sum, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Tables:
-    """The energy, or a cost. For each term, `fixed` lists its instances' samples, then for each of its
-    variables their elements (row-major within the sample); `values` holds its table."""
+    """The energy, or a cost.
+
+    For each term, `fixed` lists its instances' samples; for each of its variables, their elements (row-major
+    within the sample); and for each kind of summand its instances, its variables' elements and its table.
+    `values` holds each term's table, followed by its weights if it has any.
+    """
 
     terms: tuple[Term, ...]
     stage: Stage
+    on_chain: bool = True  # every term reads one variable, or two neighbours in `Program.chain`
 
 
 @dataclass(frozen=True)
@@ -69,11 +85,12 @@ class Templates:
 class Program:
     name: str
     schema: Schema
-    # The variables in the order of the chain, each with the axis that its links run along.
+    # The variables in the order of the chain, if there is one, each with the axis that its links run along.
     chain: tuple[tuple[str, int | None], ...]
     energy: Tables
     # The shapes of the widest values that one instance needs; they bound the size of a block.
     widest: tuple[tuple[Extent, ...], ...]
+    loops: tuple[tuple[Extent, ...], ...] = ()  # and so do the lengths of the loops that make instances
     templates: tuple[Templates, ...] = ()
     sparse_reads: Tables | None = None  # linear in each sparse entry that the energy reads
     regularizer: Stage | None = None

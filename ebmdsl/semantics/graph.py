@@ -44,12 +44,30 @@ class Term:
     steps: tuple[Step, ...]
     scope: tuple[Expr, ...]  # the distinct reads of variables
     body: Expr
+    totals: tuple["Total", ...] = ()
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether sizes and constants alone decide which variables it ties together."""
+        steps = [step.extent if isinstance(step, Loop) else step for step in self.steps]
+        summands = [summand for total in self.totals for summand in total.summands]
+        parts = [*steps, *self.scope, *(summand.body for summand in summands)]
+        return not any(part.depends_on("input") for part in parts) and all(s.is_structural for s in summands)
 
     @property
     def has_fixed_scope(self) -> bool:
         """Whether each read is of one element, known before inference."""
         bound = {step.index for step in self.steps if isinstance(step, Loop)}
         return all(read.free <= bound and all(arg.is_fixed for arg in read.args) for read in self.scope)
+
+
+@dataclass(frozen=True)
+class Total:
+    """A sum of whole numbers over more variables than one table should hold."""
+
+    read: Expr  # stands for it in its term's body
+    summands: tuple[Term, ...]  # whose steps go on from that term's
+    modulus: int  # 0, unless the body needs only a remainder
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,10 @@ from typing import Any
 from ebmdsl.errors import Diagnostic, fault
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.affine import implies, is_possible, linear, neighbour_step, range_conditions
-from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.graph import Loop, Rule, Step, Term
+from ebmdsl.semantics.expr import Expr, Index, Stored
+from ebmdsl.semantics.graph import Loop, Rule, Step, Term, Total
+from ebmdsl.semantics.long_sums import can_unroll, is_countable, is_small, modulus_of, skips_variables, spans_variables
 
-# A reduction over variables inside a function, such as `sum(y) == 1`, is written out up to this length.
-_MOST_UNROLLED = 16
 _MOST_TERMS = 1000
 
 
@@ -100,11 +99,6 @@ def _scope(expr: Expr) -> set[Any]:
     return {element_key(part) for part in ex.parts(expr) if part.op == "variable"}
 
 
-def _spans_variables(expr: Expr) -> bool:
-    """Whether it is a reduction that reads other variables at each step."""
-    return expr.op in ex.REDUCTIONS and any(p.op == "variable" and expr.data in p.free for p in ex.parts(expr))
-
-
 def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
     if ex.is_const(expr, 0):
         return
@@ -120,8 +114,27 @@ def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterat
     elif guard := _deciding_guard(expr, bound):
         for holds, step in ((ex.TRUE, guard), (ex.FALSE, ex.apply("logical_not", guard))):
             yield from _split(ex.rewrite(expr, {guard: holds}.get), (*steps, step), bound)
+    elif picker := _picking_variable(expr, bound):  # y[z] is a term for each value of z
+        value = Index(picker.data.name, picker.data.bound)
+        chosen, inner = ex.rewrite(expr, {picker: ex.index(value)}.get), bound | {value}
+        for own, body in _split(chosen, (*steps, Loop(value, value.extent)), inner):
+            yield own, ex.choose(ex.apply("equal", picker, ex.index(value)), body, ex.ZERO)
+    elif skipping := next((p for p in ex.parts(expr) if _must_unroll_early(p, bound)), None):
+        yield from _split(ex.rewrite(expr, {skipping: ex.unrolled(skipping)}.get), steps, bound)
     else:
         yield steps, expr
+
+
+def _picking_variable(expr: Expr, bound: frozenset[Any]) -> Expr | None:
+    """A variable that says which element of another is read."""
+    inside = (part for read in ex.parts(expr) if read.op == "variable" for arg in read.args for part in ex.parts(arg))
+    return next((p for p in inside if p.op == "variable" and p.free <= bound and all(a.is_fixed for a in p.args)), None)
+
+
+def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
+    """Its guards decide the scope, so they must be in sight when the term is split."""
+    is_candidate = spans_variables(expr) and expr.free <= bound and can_unroll(expr)
+    return is_candidate and skips_variables(expr) and not is_countable(expr)
 
 
 def _as_sum(expr: Expr) -> Expr | None:
@@ -130,7 +143,9 @@ def _as_sum(expr: Expr) -> Expr | None:
     if op in ("add", "subtract"):
         return ex.node("add", expr.kind, args[0], args[1] if op == "add" else ex.apply("negative", args[1]))
     if op == "sum":
-        return expr if _spans_variables(expr) else None
+        return expr if spans_variables(expr) else None
+    if op == "power" and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
+        return _as_sum(ex.apply("multiply", args[0], args[0]))
     linear_slots = {"negative": [0], "real": [0], "divide": [0], "multiply": [0, 1]}.get(op, [])
     for slot in linear_slots:
         inner = _as_sum(args[slot]) if args[slot].depends_on("variable") else None
@@ -145,9 +160,13 @@ def _as_sum(expr: Expr) -> Expr | None:
             body = ex.substitute(inner.args[1], {inner.data: ex.index(axis)})
             return ex.reduce("sum", axis, around(body), inner.args[0])
         # Multiplying out costs digits and can turn inf into NaN, so do it only where it narrows a wide scope.
-        if not _is_local(expr) or any(map(_spans_variables, ex.parts(inner))):
+        if not _is_local(expr) or any(map(spans_variables, ex.parts(inner))):
             return ex.node("add", expr.kind, *map(around, inner.args))
     return None
+
+
+def _is_unwieldy(expr: Expr) -> bool:
+    return spans_variables(expr) and not is_small(expr) and not is_countable(expr)
 
 
 def _is_local(expr: Expr) -> bool:
@@ -187,13 +206,20 @@ def _by_range(steps: list[Step], body: Expr, loops: frozenset[Any]) -> Iterator[
     yield steps, body
 
 
-def _finish(rule: Rule, steps: list[Step], body: Expr) -> Term:
-    known = _conditions(steps)
+def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False) -> Term:
+    known, bound = _conditions(steps), frozenset(step.index for step in steps if isinstance(step, Loop))
     elements: dict[Any, Expr] = {}
+    sums: dict[Expr, Expr] = {}  # each with the read that stands for it
 
     def tidy(part: Expr) -> Expr | None:
-        if _spans_variables(part) and part.args[0].op == "const" and part.args[0].data <= _MOST_UNROLLED:
-            return ex.rewrite(ex.unrolled(part), tidy)
+        if spans_variables(part):
+            is_long = not is_small(part) or skips_variables(part)
+            if is_long and is_countable(part) and part.free <= bound and not is_summand:
+                return sums.setdefault(part, ex.read(Stored("latent", "total", (), "int")))
+        if part.op in ex.REDUCTIONS and can_unroll(part):
+            inner = (other for other in ex.parts(part) if other is part or part.data in other.free)
+            if any(map(spans_variables, inner)):
+                return ex.rewrite(ex.unrolled(part), tidy)
         if part.op == "within" and part.is_structural and all(implies(known, c) for c in range_conditions(*part.args)):
             return ex.rewrite(part.args[0], tidy)
         if part.op == "variable":
@@ -201,5 +227,10 @@ def _finish(rule: Rule, steps: list[Step], body: Expr) -> Term:
             return elements.setdefault(element_key(read), read)
         return None
 
-    body = ex.cast(ex.rewrite(body, tidy), "real")
-    return Term(rule, tuple(steps), tuple(part for part in ex.parts(body) if part.op == "variable"), body)
+    body = ex.cast(ex.rewrite(body, tidy), "int" if is_summand else "real")
+    totals = []
+    for whole, read in sums.items():
+        summands = [_finish(rule, [*steps, *own], part, is_summand=True) for own, part in _split(whole, (), bound)]
+        totals.append(Total(read, tuple(summands), modulus_of(read, body)))
+    scope = tuple(part for part in ex.parts(body) if part.op == "variable" and part not in sums.values())
+    return Term(rule, tuple(steps), scope, body, tuple(totals))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ebmdsl.runtime.program import Query
-from ebmdsl.semantics.graph import FeatureSet, Formula, Loop, Term
+from ebmdsl.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.tensor.derive import gradients
-from ebmdsl.tensor.ir import Tensor, in_order
+from ebmdsl.tensor.ir import Axis, Frame, Tensor, in_order
 from ebmdsl.tensor.lower import Context, Lowering
+from ebmdsl.tensor.weights import as_weighted
 
 
 @dataclass(frozen=True)
@@ -23,22 +24,78 @@ class ArrayFunction:
     query_gradients: Sequence[Tensor] = ()
 
 
-def tables(terms: Sequence[Term], inputs: Sequence[str] = ()) -> ArrayFunction:
-    """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do."""
+def tables(
+    terms: Sequence[Term], inputs: Sequence[str] = (), finds_weights: bool = False
+) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
+    """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
+
+    Also returns each term's values: its table; or, if it `finds_weights`, perhaps a shared one and its multiples.
+    """
     lowering = Lowering()
-    b, fixed, values = lowering.builder, [], []
+    b, fixed = lowering.builder, list[Tensor]()
+    values: list[Sequence[Tensor]] = []
     for term in terms:
-        context = lowering.instances(term.steps, term.rule.name, term.rule.span)
-        assert context.frame is not None
-        rows = [b.iota(b.samples), *(lowering.element(read, context) for read in term.scope)]
-        fixed += [b.spread(row, [context.frame]) for row in rows]
-        context, labels = lowering.with_labels(context, term.scope)
-        table = lowering.lower(term.body, context)
-        if context.is_read is not None:  # labels that this sample lacks
-            table = b.where(context.is_read, table, b.const(0.0))
-        assert context.frame is not None
-        values.append(b.spread(table, [context.frame, *labels] if table.frame else labels).called(term.rule.name))
-    return _with_derivative(lowering, fixed, values, [term.rule.name for term in terms], (), inputs)
+        context, labels = _locate(lowering, term, b.samples, fixed)
+        frame, name = context.frame, term.rule.name
+        assert frame is not None
+        for total in term.totals:
+            context, axis = _with_total(lowering, context, total, f"{term.rule} ({term.rule.span})", fixed)
+            labels.append(axis)
+        table = _tabulated(lowering, term, context)
+        if finds_weights and len(labels) > 1 and (parts := as_weighted(b, table)):
+            values.append(
+                [b.spread(parts[0], labels).called(name), b.spread(parts[1], [frame]).called(f"{name}_weight")]
+            )
+        else:
+            values.append([b.spread(table, [frame, *labels] if table.frame else labels).called(name)])
+    names = [
+        term.rule.name + suffix
+        for term, own in zip(terms, values, strict=True)
+        for suffix in ("", "_weight")[: len(own)]
+    ]
+    return _with_derivative(lowering, fixed, [value for own in values for value in own], names, (), inputs), values
+
+
+def _locate(lowering: Lowering, term: Term, outer: Frame, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:
+    """Lists each instance's row of the outer frame and its elements, and gives its variables axes."""
+    b, context = lowering.builder, lowering.instances(term.steps, term.rule.name, term.rule.span)
+    assert context.frame is not None
+    rows = [b.iota(outer), *(lowering.element(read, context) for read in term.scope)]
+    fixed += [b.spread(row, [context.frame]) for row in rows]
+    return lowering.with_labels(context, term.scope)
+
+
+def _tabulated(lowering: Lowering, term: Term, context: Context) -> Tensor:
+    b, table = lowering.builder, lowering.lower(term.body, context)
+    if context.is_read is None:
+        return table
+    return b.where(context.is_read, table, b.cast(b.const(0), table.kind))  # for labels that this sample lacks
+
+
+def _with_total(
+    lowering: Lowering, context: Context, total: Total, rule: str, fixed: list[Tensor]
+) -> tuple[Context, Axis]:
+    """Lists a sum's summands, and gives its total an axis; see `Sum` in runtime/program.py."""
+    b, frame = lowering.builder, context.frame
+    assert frame is not None
+    least = most = b.spread(b.const(0), [frame])
+    for summand in total.summands:
+        inner, labels = _locate(lowering, summand, frame, fixed)
+        assert inner.frame is not None
+        owners, table = b.spread(b.iota(frame), [inner.frame]), _tabulated(lowering, summand, inner)
+        fixed.append(b.spread(table, [inner.frame, *labels]).called("summands"))
+        low, high = (
+            b.call("ops.least_totals", owners, entries, frame.length, axes=[frame])
+            for entries in (fixed[-1], b.apply("negative", fixed[-1]))
+        )
+        least, most = b.apply("add", least, low), b.apply("subtract", most, high)
+    if total.modulus:
+        axis = b.axis(total.read, "remainder", b.const(total.modulus), is_label=True)
+        return context.binding({total.read: b.iota(axis)}), axis
+    counts = b.apply("add", b.apply("subtract", most, least), b.const(1))
+    axis = b.axis(total.read, "total", b.call("ops.total_count", rule, counts), is_label=True)
+    context = context.binding({total.read: b.apply("add", least.called("least_total"), b.iota(axis))})
+    return lowering.guarded(context, b.apply("less", b.iota(axis), counts)), axis
 
 
 def loss(formula: Formula, inputs: Sequence[str] = ()) -> ArrayFunction:

@@ -64,7 +64,7 @@ class Lowering:
             axes.append(b.axis(("label", slot, name), name, length, is_label=True))
             context = context.binding({read: b.iota(axes[-1])})
             if count.axes:
-                context = self._guarded(context, b.apply("less", b.iota(axes[-1]), count))
+                context = self.guarded(context, b.apply("less", b.iota(axes[-1]), count))
         return context, axes
 
     def element(self, read: Expr, context: Context) -> Tensor:
@@ -82,7 +82,7 @@ class Lowering:
             test = self.lower(expr.args[0], context)
             tests = (test, b.apply("logical_not", test))
             branches = [
-                self.lower(branch, self._guarded(context, holds) if branch.depends_on("check") else context)
+                self.lower(branch, self.guarded(context, holds) if branch.depends_on("check") else context)
                 for branch, holds in zip(expr.args[1:], tests, strict=True)
             ]
             return b.where(test, *branches)
@@ -122,7 +122,7 @@ class Lowering:
         """The first axis of a table that is only ever gathered from, so that its length is never asked."""
         return self.builder.axis(key, "value", self.builder.const(-1))
 
-    def _guarded(self, context: Context, test: Tensor) -> Context:
+    def guarded(self, context: Context, test: Tensor) -> Context:
         is_read = test if context.is_read is None else self.builder.apply("bitwise_and", context.is_read, test)
         return dataclasses.replace(context, is_read=is_read)
 

@@ -1,0 +1,68 @@
+"""`ebmdsl solve`."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ebmdsl.cli import options
+from ebmdsl.errors import UsageError
+from ebmdsl.formats import jsonl
+from ebmdsl.network import Network, Solution, load_network
+from ebmdsl.runtime.inference.options import Inference
+
+
+@options.with_inference
+def solve(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="A .uai or .bif file.")],
+    task: Annotated[str, typer.Option(metavar="PR|MAR|MAP|MMAP", help="What to compute.")],
+    inference: Inference,
+    evidence: Annotated[Path | None, typer.Option(metavar="FILE", help="A UAI evidence file.")] = None,
+    observe: Annotated[list[str] | None, typer.Option(metavar="NAME=STATE", help="Evidence by name.")] = None,
+    query: Annotated[Path | None, typer.Option(metavar="FILE", help="For MMAP: a UAI query file.")] = None,
+    ask: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For MMAP: a query variable by name.")] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Then print the best answer so far.")
+    ] = None,
+    backend: options.Backend = "auto",
+    dtype: Annotated[
+        str | None, typer.Option(metavar="float32|float64", help="By default float64, if it fits.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(metavar="N", help="No effect: one graph takes one thread.")] = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a standard task on a UAI or BIF file, in the UAI result format."""
+    if (evidence and observe) or (query and ask):
+        raise UsageError("give evidence, or a query, either as a file or by name; not both")
+    network = load_network(path, backend, dtype)
+    solution = network.solve(task, evidence or options.pairs("--observe", observe), query or ask, time_limit, inference)
+    if as_json:
+        print(jsonl.write([_record(solution)]), end="")
+    else:
+        print(solution.task, " ".join(map(str, _words(network, solution))), sep="\n")
+    if not solution.exact:
+        low, high = solution.bounds
+        doubt = "" if solution.converged else ", and not known to have converged"
+        message = f"this answer is approximate, by {solution.method}{doubt}. Its log10 value is {solution.log10:.8g}"
+        print(f"warning: {message}; the true one is between {low:.8g} and {high:.8g}", file=sys.stderr)
+
+
+def _words(network: Network, solution: Solution) -> list[Any]:
+    if solution.task == "PR":
+        return [f"{solution.log10:.12g}"]
+    if solution.task == "MAR":
+        rows = [[len(row), *(f"{chance:.9g}" for chance in row)] for row in solution.marginals.values()]
+        return [len(rows), *(word for row in rows for word in row)]
+    numbers = {name: number for number, name in enumerate(network.variables)}
+    pairs = [(numbers[name], network.variables[name].index(state)) for name, state in solution.assignment.items()]
+    return [len(pairs), *(word for pair in pairs for word in (pair if solution.task == "MMAP" else pair[1:]))]
+
+
+def _record(solution: Solution) -> dict[str, Any]:
+    """JSON has no infinity."""
+    value, *bounds = (number if math.isfinite(number) else None for number in (solution.log10, *solution.bounds))
+    unused = {"MAR": ["assignment"], "PR": ["assignment", "marginals"]}.get(solution.task, ["marginals"])
+    return {key: own for key, own in vars(solution).items() if key not in unused} | {"log10": value, "bounds": bounds}

@@ -1,0 +1,66 @@
+/* Working memory that is freed all at once. Running out of it jumps back to the entry point. */
+#ifndef EBM_ARENA_H
+#define EBM_ARENA_H
+
+#include <setjmp.h>
+
+#include "vector.h"
+
+#define CHUNK_BYTES 16384
+
+typedef struct {
+  void *volatile newest; /* each chunk starts with a pointer to the one before */
+  char *next;
+  size_t left;
+  jmp_buf failure;
+} Arena;
+
+/* Zeroed, and aligned to a cache line. */
+static void *take_bytes(Arena *arena, size_t bytes) {
+  bytes = (bytes / LINE_BYTES + 1) * LINE_BYTES;
+  if (bytes > arena->left) {
+    size_t room = bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES;
+    void **chunk = calloc(room + 2 * LINE_BYTES, 1);
+    if (!chunk) longjmp(arena->failure, 1);
+    *chunk = arena->newest;
+    arena->newest = chunk;
+    char *first = (char *)(chunk + 1) + -(uintptr_t)(chunk + 1) % LINE_BYTES;
+    if (bytes > CHUNK_BYTES) return first;
+    arena->next = first;
+    arena->left = room;
+  }
+  arena->left -= bytes;
+  return (arena->next += bytes) - bytes;
+}
+
+#define TAKE(arena, type, count) ((type *)take_bytes(arena, (size_t)(count) * sizeof(type)))
+
+static int release(Arena *arena, int status) {
+  while (arena->newest) {
+    void *chunk = arena->newest;
+    arena->newest = *(void **)chunk;
+    free(chunk);
+  }
+  arena->left = 0;
+  return status;
+}
+
+/* Memory that is used again and again, at changing sizes. It keeps its content when it grows. */
+typedef struct {
+  void *memory;
+  size_t bytes;
+} Buffer;
+
+INLINE void *at_least(Arena *arena, Buffer *buffer, size_t bytes) {
+  if (bytes > buffer->bytes || !buffer->memory) {
+    size_t room = bytes > 2 * buffer->bytes ? bytes : 2 * buffer->bytes;
+    void *memory = take_bytes(arena, room);
+    if (buffer->bytes) memcpy(memory, buffer->memory, buffer->bytes);
+    *buffer = (Buffer){memory, room};
+  }
+  return buffer->memory;
+}
+
+#define AT_LEAST(arena, buffer, type, count) ((type *)at_least(arena, buffer, (size_t)(count) * sizeof(type)))
+
+#endif

@@ -1,0 +1,55 @@
+"""Putting C source together from headers, and calling it through ctypes, which releases the GIL."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array, padded_width
+
+# Turns C source into a loaded library.
+Build = Callable[[str], ctypes.CDLL]
+
+
+def specialised(dtype: np.dtype[Any], *headers: str) -> str:
+    """Some headers and all that they include, as one file."""
+    seen: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        text = Path(__file__).with_name(name).read_text(encoding="utf-8")
+        return re.sub(r'#include "(.+)"\n', lambda match: expand(match[1]), text)
+
+    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{''.join(map(expand, headers))}"
+
+
+def row_width(labels: int, dtype: np.dtype[Any]) -> int:
+    """The row width that kernels are built for. Long rows come in steps of eight lines, which fill the
+    registers evenly and keep the number of builds small."""
+    width, step = padded_width(labels, dtype), 8 * padded_width(1, dtype)
+    return width if width <= step else -(-width // step) * step
+
+
+def checked(array: Array | None, dtype: Any) -> Array | None:
+    assert array is None or (array.dtype == dtype and array.flags.c_contiguous)
+    return array
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else int(array.ctypes.data)
+
+
+def record(numbers: list[int], *arrays: Array | None) -> Array:
+    """A C struct of 64-bit numbers followed by pointers. The caller keeps the arrays alive."""
+    return np.array([*numbers, *map(address, arrays)], np.int64)
+
+
+def call(function: Any, *arguments: Any) -> None:
+    converted = [ctypes.c_void_p(address(a)) if isinstance(a, np.ndarray) else a for a in arguments]
+    if function(*converted):
+        raise MemoryError

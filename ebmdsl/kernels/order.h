@@ -1,0 +1,301 @@
+/* The search for an order of elimination whose messages need little memory. */
+#ifndef EBM_ORDER_H
+#define EBM_ORDER_H
+
+#include "arena.h"
+#include "random.h"
+
+/* Mirrors `Shape` in graphs.py. */
+typedef struct {
+  int64_t variables, factors;
+  const int32_t *counts; /* 1 for a variable that is held fixed */
+  const int32_t *arities, *scopes;
+  const int8_t *late; /* to be eliminated after all others */
+} Shape;
+
+typedef struct {
+  double bits; /* log2 of the messages' entries */
+  double steps;
+  int64_t width;
+} Cost;
+
+/* Each free variable's free neighbours, perhaps with repeats. */
+typedef struct {
+  const Shape *shape;
+  int64_t *starts, free_count;
+  int32_t *others;
+  double *bits;
+} Neighbours;
+
+static Neighbours find_neighbours(Arena *arena, const Shape *shape) {
+  int64_t n = shape->variables;
+  Neighbours graph = {shape, TAKE(arena, int64_t, n + 2), 0, NULL, TAKE(arena, double, n)};
+  for (int is_filling = 0; is_filling < 2; is_filling++) {
+    const int32_t *scope = shape->scopes;
+    for (int64_t f = 0; f < shape->factors; scope += shape->arities[f++])
+      for (int a = 0; a < shape->arities[f]; a++)
+        for (int b = 0; b < shape->arities[f] && shape->counts[scope[a]] > 1; b++) {
+          if (a == b || shape->counts[scope[b]] == 1) continue;
+          if (is_filling) graph.others[graph.starts[scope[a] + 1]++] = scope[b];
+          else graph.starts[scope[a] + 2]++;
+        }
+    if (is_filling) break;
+    for (int64_t v = 0; v < n; v++) graph.starts[v + 2] += graph.starts[v + 1];
+    graph.others = TAKE(arena, int32_t, graph.starts[n + 1]);
+  }
+  for (int64_t v = 0; v < n; v++) {
+    graph.free_count += shape->counts[v] > 1;
+    graph.bits[v] = v && shape->counts[v] == shape->counts[v - 1] ? graph.bits[v - 1] : log2(shape->counts[v]);
+  }
+  return graph;
+}
+
+/* Appends the piece of the graph around `start`, nearest first, and returns the new length. */
+static int64_t breadth_first(const Neighbours *graph, int32_t start, int8_t *marks, int8_t mark, int32_t *order,
+                             int64_t length) {
+  marks[order[length] = start] = mark;
+  for (int64_t done = length++; done < length; done++)
+    for (int64_t at = graph->starts[order[done]]; at < graph->starts[order[done] + 1]; at++)
+      if (marks[graph->others[at]] != mark) marks[order[length++] = graph->others[at]] = mark;
+  return length;
+}
+
+/* A front that sweeps each piece from one far end: on a grid, a diagonal. A message spans at most the front. */
+static Cost sweep_order(Arena *arena, const Neighbours *graph, int32_t *order) {
+  const Shape *shape = graph->shape;
+  int8_t *marks = TAKE(arena, int8_t, shape->variables);
+  int32_t *swept = TAKE(arena, int32_t, shape->variables);
+  int64_t length = 0, placed = 0, front = 0;
+  for (int32_t v = 0; v < shape->variables; v++)
+    if (shape->counts[v] > 1 && !marks[v]) {
+      int32_t far = swept[breadth_first(graph, v, marks, 1, swept, length) - 1];
+      length = breadth_first(graph, far, marks, 2, swept, length);
+    }
+  for (int late = 0; late < 2; late++)
+    for (int64_t at = 0; at < length; at++)
+      if (shape->late[swept[at]] == late) order[placed++] = swept[at];
+  enum { IN_FRONT = 3, BEHIND };
+  Cost cost = {0};
+  double front_bits = 0, top = 0, entries = 1; /* entries are counted in units of 2^top */
+  for (int64_t at = 0; at < length; at++) {
+    int32_t v = order[at];
+    if (marks[v] == IN_FRONT) front--, front_bits -= graph->bits[v];
+    marks[v] = BEHIND;
+    for (int64_t edge = graph->starts[v]; edge < graph->starts[v + 1]; edge++)
+      if (marks[graph->others[edge]] < IN_FRONT)
+        marks[graph->others[edge]] = IN_FRONT, front++, front_bits += graph->bits[graph->others[edge]];
+    if (front_bits > top) entries *= exp2(top - front_bits), top = front_bits;
+    if (front_bits > top - 40) entries += exp2(front_bits - top);
+    cost.steps += front_bits < 200 ? exp2(front_bits + graph->bits[v]) : 1e60;
+    if (front > cost.width) cost.width = front;
+  }
+  cost.bits = top + log2(entries);
+  return cost;
+}
+
+enum { LEAST_SIZE, LEAST_FILL, LEAST_WEIGHTED_FILL };
+/* A message with more than 2^MOST_BITS entries is out of the question, so nothing finer is worked out for it. */
+#define MOST_BITS 48
+
+typedef struct {
+  int32_t *others; /* eliminated ones stay until `living_neighbours` drops them */
+  int32_t length, room, version, is_gone;
+  double bits; /* of the message that eliminating it now would make */
+} Vertex;
+
+typedef struct {
+  double score;
+  int32_t vertex, version;
+} Candidate;
+
+/* The graph as elimination changes it. */
+typedef struct {
+  Arena *arena;
+  const Neighbours *graph;
+  int rule;
+  uint64_t seed; /* 0 for no noise in the scores */
+  Vertex *vertices;
+  uint64_t *edges, edge_mask, edge_count; /* a hash set */
+  Buffer heap;
+  int64_t heap_length, effort;
+} Greedy;
+
+INLINE uint64_t edge_key(int32_t a, int32_t b) {
+  return a < b ? (uint64_t)a << 32 | (uint32_t)b : (uint64_t)b << 32 | (uint32_t)a;
+}
+
+INLINE uint64_t *edge_place(Greedy *greedy, uint64_t key) {
+  uint64_t at = (key * 0x9e3779b97f4a7c15u >> 32) & greedy->edge_mask;
+  while (greedy->edges[at] && greedy->edges[at] != key) at = (at + 1) & greedy->edge_mask;
+  greedy->effort++;
+  return greedy->edges + at;
+}
+
+static void make_room_for_edges(Greedy *greedy, uint64_t count) {
+  uint64_t *old = greedy->edges, old_room = old ? greedy->edge_mask + 1 : 0, room = 64;
+  while (room < 3 * count) room *= 2;
+  greedy->edges = TAKE(greedy->arena, uint64_t, room);
+  greedy->edge_mask = room - 1;
+  for (uint64_t at = 0; at < old_room; at++)
+    if (old[at]) *edge_place(greedy, old[at]) = old[at];
+}
+
+static void add_neighbour(Greedy *greedy, int32_t v, int32_t other) {
+  Vertex *vertex = &greedy->vertices[v];
+  if (vertex->length == vertex->room) {
+    int32_t *others = TAKE(greedy->arena, int32_t, vertex->room = 2 * vertex->room + 14);
+    vertex->others = memcpy(others, vertex->others, vertex->length * sizeof *others);
+  }
+  vertex->others[vertex->length++] = other;
+  vertex->bits += greedy->graph->bits[other];
+}
+
+/* Returns whether the edge is new. */
+static int join(Greedy *greedy, int32_t a, int32_t b) {
+  uint64_t *place = edge_place(greedy, edge_key(a, b));
+  if (*place) return 0;
+  *place = edge_key(a, b);
+  if (2 * ++greedy->edge_count > greedy->edge_mask) make_room_for_edges(greedy, greedy->edge_count);
+  add_neighbour(greedy, a, b);
+  add_neighbour(greedy, b, a);
+  return 1;
+}
+
+static Vertex *living_neighbours(Greedy *greedy, int32_t v) {
+  Vertex *vertex = &greedy->vertices[v];
+  int32_t kept = 0;
+  for (int32_t at = 0; at < vertex->length; at++)
+    if (!greedy->vertices[vertex->others[at]].is_gone) vertex->others[kept++] = vertex->others[at];
+  vertex->length = kept;
+  return vertex;
+}
+
+static double score_of(Greedy *greedy, int32_t v) {
+  const Shape *shape = greedy->graph->shape;
+  double bits = greedy->vertices[v].bits, stage = shape->late[v] * 1e12, fill = 0;
+  if (bits > MOST_BITS) return stage + 1e11;
+  bits = (double)(int64_t)(bits * 1024 + 0.5) / 1024; /* so that rounding breaks no tie */
+  if (greedy->rule == LEAST_SIZE) return stage + bits;
+  const Vertex *vertex = living_neighbours(greedy, v);
+  for (int32_t a = 0; a < vertex->length; a++)
+    for (int32_t b = 0; b < a; b++)
+      if (!*edge_place(greedy, edge_key(vertex->others[a], vertex->others[b])))
+        fill += greedy->rule == LEAST_FILL
+                    ? 1
+                    : greedy->graph->bits[vertex->others[a]] * greedy->graph->bits[vertex->others[b]];
+  if (greedy->seed) return stage + fill * (1 + 0.5 * uniform(greedy->seed, v)) + uniform(~greedy->seed, v);
+  return stage + fill + bits / (MOST_BITS + 1);
+}
+
+INLINE int comes_first(Candidate a, Candidate b) {
+  return a.score < b.score || (a.score == b.score && a.vertex < b.vertex);
+}
+
+static void rescore(Greedy *greedy, int32_t v) {
+  Candidate new = {score_of(greedy, v), v, ++greedy->vertices[v].version};
+  Candidate *heap = AT_LEAST(greedy->arena, &greedy->heap, Candidate, greedy->heap_length + 1);
+  int64_t at = greedy->heap_length++;
+  for (; at && comes_first(new, heap[(at - 1) / 2]); at = (at - 1) / 2) heap[at] = heap[(at - 1) / 2];
+  heap[at] = new;
+  greedy->effort += 8;
+}
+
+static int32_t pop_best(Greedy *greedy) {
+  for (Candidate *heap = greedy->heap.memory;;) {
+    Candidate best = heap[0], last = heap[--greedy->heap_length];
+    int64_t at = 0;
+    for (int64_t child; (child = 2 * at + 1) < greedy->heap_length; at = child) {
+      child += child + 1 < greedy->heap_length && comes_first(heap[child + 1], heap[child]);
+      if (!comes_first(heap[child], last)) break;
+      heap[at] = heap[child];
+    }
+    heap[at] = last;
+    if (best.version == greedy->vertices[best.vertex].version) return best.vertex;
+  }
+}
+
+/* Joins the neighbours of v, and lists in `stale` the vertices whose scores that changes. */
+static int64_t eliminate_vertex(Greedy *greedy, int32_t v, int32_t *stale, int32_t *listed_for) {
+  const Vertex *vertex = &greedy->vertices[v];
+  int64_t count = 0;
+  greedy->vertices[v].is_gone = 1;
+  for (int32_t a = 0; a < vertex->length; a++) {
+    greedy->vertices[vertex->others[a]].bits -= greedy->graph->bits[v];
+    listed_for[stale[count++] = vertex->others[a]] = v + 1;
+  }
+  for (int32_t a = 0; a < vertex->length; a++)
+    for (int32_t b = 0; b < a; b++) {
+      int32_t few = vertex->others[a], many = vertex->others[b];
+      if (!join(greedy, few, many) || greedy->rule == LEAST_SIZE) continue;
+      if (greedy->vertices[few].length > greedy->vertices[many].length) few = many, many = vertex->others[a];
+      const Vertex *side = living_neighbours(greedy, few);
+      for (int32_t at = 0; at < side->length; at++)
+        if (listed_for[side->others[at]] != v + 1 && *edge_place(greedy, edge_key(side->others[at], many)))
+          listed_for[stale[count++] = side->others[at]] = v + 1;
+    }
+  return count;
+}
+
+enum { COMPLETE, GIVEN_UP, HOPELESS };
+
+/* Gives up beyond `to_beat` entries. It is hopeless if the first quarter of the variables pass `limit`. */
+static int greedy_order(Greedy *greedy, double to_beat, double limit, int32_t *order, Cost *cost) {
+  const Neighbours *graph = greedy->graph;
+  int64_t n = graph->shape->variables;
+  int32_t *stale = TAKE(greedy->arena, int32_t, n), *listed_for = TAKE(greedy->arena, int32_t, n);
+  int32_t *lists = TAKE(greedy->arena, int32_t, graph->starts[n]);
+  greedy->vertices = TAKE(greedy->arena, Vertex, n);
+  make_room_for_edges(greedy, graph->starts[n] / 2);
+  for (int32_t v = 0; v < n; v++)
+    greedy->vertices[v] = (Vertex){.others = lists + graph->starts[v], .room = graph->starts[v + 1] - graph->starts[v]};
+  for (int32_t v = 0; v < n; v++)
+    for (int64_t at = graph->starts[v]; at < graph->starts[v + 1]; at++)
+      if (v < graph->others[at]) join(greedy, v, graph->others[at]);
+  for (int32_t v = 0; v < n; v++)
+    if (graph->shape->counts[v] > 1) rescore(greedy, v);
+  double entries = 1;
+  *cost = (Cost){0};
+  for (int64_t at = 0; at < graph->free_count; at++) {
+    int32_t v = order[at] = pop_best(greedy);
+    const Vertex *vertex = living_neighbours(greedy, v);
+    double size = exp2(vertex->bits);
+    entries += size;
+    if (entries > limit && 4 * at < graph->free_count) return HOPELESS;
+    if (entries > to_beat || vertex->bits > MOST_BITS) return GIVEN_UP;
+    cost->steps += size * graph->shape->counts[v];
+    if (vertex->length > cost->width) cost->width = vertex->length;
+    for (int64_t left = eliminate_vertex(greedy, v, stale, listed_for); left--;) rescore(greedy, stale[left]);
+  }
+  cost->bits = log2(entries);
+  return COMPLETE;
+}
+
+/* An order this many times over the limit is worth trying to improve. */
+#define NEAR_MISS 1024
+#define MOST_TRIES 300
+
+/* The best of a sweep, three greedy rules, and noisy repeats for as long as they are cheap beside the elimination.
+ * `trial` is memory for one try. */
+static Cost best_order(Arena *arena, Arena *trial, const Neighbours *graph, double limit, double effort,
+                       int32_t *order) {
+  Cost best = sweep_order(arena, graph, order), cost;
+  int32_t *other = TAKE(arena, int32_t, graph->free_count);
+  double spent = 0;
+  for (int try = 0; try < MOST_TRIES && best.width > 1; try++) {
+    int is_near = best.bits < log2(limit * NEAR_MISS);
+    if (try > LEAST_FILL && (spent > best.steps / 4 || spent > effort)) break;
+    if (try > LEAST_WEIGHTED_FILL && !is_near) break;
+    Greedy greedy = {trial, graph, try < 3 ? try : LEAST_FILL + try % 2, try < 3 ? 0 : scrambled(try)};
+    int outcome = greedy_order(&greedy, is_near ? exp2(best.bits + 1e-9) : limit * NEAR_MISS, limit, other, &cost);
+    release(trial, 0);
+    spent += greedy.effort;
+    if (outcome == HOPELESS && try == 0) break;
+    if (outcome == COMPLETE && (cost.bits < best.bits - 1e-9 || cost.steps <= best.steps)) {
+      best = cost;
+      memcpy(order, other, graph->free_count * sizeof *order);
+    }
+  }
+  return best;
+}
+
+#endif

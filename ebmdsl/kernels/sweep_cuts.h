@@ -1,0 +1,66 @@
+/* The expansion move: every variable keeps its label or takes `alpha`, and a minimum cut finds the best choice.
+ * From all 0 to 1, it solves a binary energy. All factors are pairs. */
+#ifndef EBM_SWEEP_CUTS_H
+#define EBM_SWEEP_CUTS_H
+
+#include "max_flow.h"
+#include "sweep_tables.h"
+
+INLINE int32_t moved_label(const Sweeper *s, int64_t v, int32_t alpha, int moves) {
+  return moves && alpha < s->counts[v] ? alpha : s->labels[v];
+}
+
+/* More than any two possible configurations differ by, so that it can stand for inf. */
+static double prohibitive(const Sweeper *s, int64_t sample) {
+  double total = 1;
+  EACH_VARIABLE(v)
+    for (int32_t k = 0; k < s->counts[v]; k++) total += s->unary[v].at[k] < INF ? s->unary[v].at[k] : 0;
+  EACH_FACTOR(factor) total += fabs(factor->weight) * s->tables[factor->table].range;
+  return 2 * total;
+}
+
+/* A pair that is not submodular is made so by raising its mixed choices, which still never makes a move worse.
+ * Returns whether there was none. With `only_exact`, such a pair leaves the labels as they are. */
+static int expand(Sweeper *s, int64_t sample, int32_t alpha, int only_exact) {
+  int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, arc = 0, at = 0;
+  int64_t first_factor = s->graphs.factor_starts[sample], arc_count = 2 * (s->graphs.factor_starts[sample + 1] - first_factor);
+  Node *nodes = AT_LEAST(&s->arena, s->parts + 8, Node, count);
+  double *capacities = AT_LEAST(&s->arena, s->parts + 9, double, arc_count), huge = prohibitive(s, sample);
+  int32_t *heads = AT_LEAST(&s->arena, s->parts + 10, int32_t, 2 * arc_count + count + 1);
+  int32_t *arcs = heads + arc_count, *arc_starts = arcs + arc_count, is_exact = 1;
+#define FINITE(energy, floor) ((energy) < INF ? (double)(energy) : (floor) + huge)
+  EACH_VARIABLE(v) {
+    const real *own = s->unary[v].at;
+    nodes[v - first] = (Node){.excess = FINITE(own[moved_label(s, v, alpha, 1)], 0) - FINITE(own[s->labels[v]], 0)};
+    arc_starts[v - first] = at;
+    EACH_EDGE(edge, v) arcs[at++] = 2 * (edge->factor - first_factor) + edge->position;
+  }
+  arc_starts[count] = at;
+  EACH_FACTOR(factor) {
+    const Table *table = &s->tables[factor->table];
+    int32_t a = scope_of(s, factor)[0], b = scope_of(s, factor)[1];
+    double e[2][2], floor = table->least < INF ? table->least : 0;
+    for (int i = 0; i < 2; i++)
+      for (int j = 0; j < 2; j++) {
+        real entry = table->values[(int64_t)moved_label(s, a, alpha, i) * table->counts[1] + moved_label(s, b, alpha, j)];
+        e[i][j] = factor->weight * FINITE(entry, floor);
+      }
+    double slack = (e[0][1] - e[0][0]) + (e[1][0] - e[1][1]);
+    if (slack < 0) {
+      is_exact &= slack > -4 * EPSILON * fabs(factor->weight) * table->range;
+      if (only_exact && !is_exact) return 0;
+      e[0][1] -= slack / 2, e[1][0] -= slack / 2, slack = 0;
+    }
+    nodes[a - first].excess += (e[1][0] - e[0][0] + e[1][1] - e[0][1]) / 2;
+    nodes[b - first].excess += (e[0][1] - e[0][0] + e[1][1] - e[1][0]) / 2;
+    heads[arc] = b - first, heads[arc + 1] = a - first;
+    capacities[arc] = capacities[arc + 1] = slack / 2;
+    arc += 2;
+  }
+#undef FINITE
+  maximise_flow(&(Flow){count, nodes, arc_starts, arcs, heads, capacities});
+  EACH_VARIABLE(v) s->labels[v] = moved_label(s, v, alpha, nodes[v - first].tree == SINK);
+  return is_exact;
+}
+
+#endif

@@ -1,0 +1,195 @@
+/* Loopy belief propagation, as min-sum or sum-product, and mean field. */
+#ifndef EBM_SWEEP_LOOPY_H
+#define EBM_SWEEP_LOOPY_H
+
+#include "sweep_messages.h"
+
+/* Around loops of hard constraints messages grow without end, and must not overflow into "impossible". */
+#define LARGEST_MESSAGE ((real)1e30)
+
+static void start_beliefs(Sweeper *s) {
+  if (!s->beliefs) s->beliefs = memcpy(TAKE(&s->arena, Row, s->variables), s->unary, s->variables * sizeof(Row));
+}
+
+/* Returns the change before damping: absolute for small entries, and relative for large ones. */
+INLINE vec replace_message(Row *message, const Row *new, const Row *belief, real damping, real unit, vec change) {
+  EACH_VECTOR(v) {
+    vec old = message->vectors[v], fresh = new->vectors[v];
+    fresh = pick((mask)(fresh < splat(INF)), lesser(fresh, splat(LARGEST_MESSAGE)), fresh);
+    vec low = lesser(old, fresh), moved = (greater(old, fresh) - low) / (unit + low);
+    change = greater(pick((mask)(belief->vectors[v] < splat(INF)), moved, splat(0)), change);
+    message->vectors[v] = damping ? lesser(fresh + damping * (old - fresh), pick((mask)(fresh < splat(INF)), splat(LARGEST_MESSAGE), fresh)) : fresh;
+  }
+  return change;
+}
+
+INLINE void fill_cavities(Sweeper *s, const Factor *factor) {
+  for (int p = 0; p < s->tables[factor->table].arity; p++)
+    take_out(&s->cavities[p], &s->beliefs[scope_of(s, factor)[p]], 1, &s->messages[factor->first_slot + p]);
+}
+
+INLINE real message_from_cavities(Sweeper *s, const Factor *factor, int position, real beta, Row *out) {
+  if (s->tables[factor->table].arity > 2) return wide_message(s, factor, position, s->cavities, beta, out);
+  return pair_message(s, factor, position, &s->cavities[1 - position], beta, out);
+}
+
+/* Every message from the old ones. */
+INLINE vec parallel_sweep(Sweeper *s, int64_t sample, real beta, real damping, real unit) {
+  vec change = splat(0);
+  Row new;
+  EACH_VARIABLE(v) s->next_beliefs[v] = s->unary[v];
+  EACH_FACTOR(factor) {
+    fill_cavities(s, factor);
+    for (int p = 0; p < s->tables[factor->table].arity; p++) {
+      Row *message = &s->messages[factor->first_slot + p];
+      int32_t v = scope_of(s, factor)[p];
+      message_from_cavities(s, factor, p, beta, &new);
+      change = replace_message(message, &new, &s->beliefs[v], damping, unit, change);
+      add_row(&s->next_beliefs[v], message);
+    }
+  }
+  EACH_VARIABLE(v) s->beliefs[v] = s->next_beliefs[v];
+  return change;
+}
+
+/* Towards the first variable and back, each hearing from the factors that hold one visited before it. */
+INLINE vec sequential_sweep(Sweeper *s, int64_t sample, real beta, real damping, real unit) {
+  int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first;
+  vec change = splat(0);
+  Row new, belief;
+  for (int64_t step = 0; step < 2 * count; step++) {
+    int64_t v = step < count ? first + count - 1 - step : first + step - count;
+    belief = s->unary[v];
+    EACH_EDGE(edge, v) {
+      const Factor *factor = &s->factors[edge->factor];
+      Row *message = &s->messages[factor->first_slot + edge->position];
+      if (step < count ? edge->has_later : edge->has_earlier) {
+        if (edge->other < 0) fill_cavities(s, factor);
+        else take_out(&s->cavities[1 - edge->position], &s->beliefs[edge->other], 1, message + 1 - 2 * edge->position);
+        message_from_cavities(s, factor, edge->position, beta, &new);
+        change = replace_message(message, &new, &s->beliefs[v], damping, unit, change);
+      }
+      add_row(&belief, message);
+    }
+    s->beliefs[v] = belief;
+  }
+  return change;
+}
+
+static double propagate(Sweeper *s, int64_t sample, real beta, real damping, int is_parallel, real unit) {
+  vec change;
+  if (beta == INF) /* a copy of the loops in which beta is a constant */
+    change = is_parallel ? parallel_sweep(s, sample, INF, damping, unit) : sequential_sweep(s, sample, INF, damping, unit);
+  else
+    change = is_parallel ? parallel_sweep(s, sample, beta, damping, unit) : sequential_sweep(s, sample, beta, damping, unit);
+  return -least_lane(-change);
+}
+
+/* In the form whose error is of second order in that of the messages. */
+static double bethe_free_energy(Sweeper *s, int64_t sample, real beta) {
+  double total = s->floors[sample];
+  Row row;
+  EACH_VARIABLE(v) {
+    double own = soft_least_of_row(&s->beliefs[v], beta);
+    if (!(own < INF)) return INF;
+    total += (1 - (s->edge_starts[v + 1] - s->edge_starts[v])) * own;
+  }
+  EACH_FACTOR(factor) {
+    fill_cavities(s, factor);
+    total += message_from_cavities(s, factor, 0, beta, &row);
+    add_row(&row, &s->cavities[0]);
+    total += soft_least_of_row(&row, beta);
+  }
+  return total;
+}
+
+static void add_own_masses(const Sweeper *s, int64_t v, const Row *shares, double weight, const Gradient *gradient) {
+  double *to = gradient->energies + s->graphs.value_starts[s->original[v]];
+  for (int32_t k = 0; k < s->counts[v]; k++) to[k] += weight * shares->at[k];
+}
+
+static void add_joint_masses(const Sweeper *s, const Factor *factor, double weight, const Gradient *gradient) {
+  const Table *table = &s->tables[factor->table];
+  for (int64_t at = 0; at < table->size; at++)
+    add_mass(&s->graphs, gradient, factor->original, table->at + at, weight * s->joint[at]);
+}
+
+static void add_beliefs(Sweeper *s, int64_t sample, real beta, double weight, const Gradient *gradient) {
+  Row shares;
+  EACH_VARIABLE(v) distribute(&shares, &s->beliefs[v], 1, beta), add_own_masses(s, v, &shares, weight, gradient);
+  if (gradient->has_tables) EACH_FACTOR(factor) {
+    int64_t size = s->tables[factor->table].size;
+    vec least = splat(INF), sum = splat(0), *joint = (vec *)s->joint;
+    fill_cavities(s, factor);
+    fill_joint(s, factor, s->cavities, -1);
+    for (int64_t at = size; at % LANES; at++) s->joint[at] = INF;
+    for (int64_t v = 0; v * LANES < size; v++) least = lesser(least, joint[v]);
+    least = splat(least_lane(least));
+    for (int64_t v = 0; v * LANES < size; v++) sum += joint[v] = exp_or_zero((least - joint[v]) * beta);
+    add_joint_masses(s, factor, weight / sum_lanes(sum), gradient);
+  }
+}
+
+/* Mean field keeps its probabilities in `beliefs`. What has probability 0 adds nothing, even if it is inf. */
+
+static void gather_probabilities(Sweeper *s, const Factor *factor, int skipped) {
+  for (int p = 0; p < s->tables[factor->table].arity; p++) s->cavities[p] = s->beliefs[scope_of(s, factor)[p]];
+  spread_rows(s, factor, s->cavities, skipped, 1);
+}
+
+INLINE void add_expected_row(Sweeper *s, const Edge *edge, int32_t count, Row *row) {
+  const Factor *factor = &s->factors[edge->factor];
+  const Table *table = &s->tables[factor->table];
+  if (edge->other >= 0) {
+    const real *from = rows_towards(table, edge->position), *shares = s->beliefs[edge->other].at;
+    for (int32_t j = 0; j < s->counts[edge->other]; j++, from += count)
+      if (shares[j] > 0)
+        EACH_VECTOR(v) row->vectors[v] += shares[j] * (factor->weight * load_first(from + v * LANES, count - v * LANES));
+    return;
+  }
+  int64_t stride = stride_at(s, factor, edge->position);
+  gather_probabilities(s, factor, edge->position);
+  EACH_ENTRY(table->size, count, stride)
+    if (s->joint[at] > 0) row->at[k] += s->joint[at] * (factor->weight * table->values[at]);
+}
+
+/* A variable all of whose values are impossible keeps its probabilities. */
+static double mean_field_sweep(Sweeper *s, int64_t sample, real beta, real damping) {
+  vec change = splat(0);
+  Row row, new;
+  EACH_VARIABLE(v) {
+    row = s->unary[v];
+    EACH_EDGE(edge, v) add_expected_row(s, edge, s->counts[v], &row);
+    if (!(least_of_row(&row) < INF)) continue;
+    distribute(&new, &row, 1, beta);
+    EACH_VECTOR(n) {
+      vec step = s->beliefs[v].vectors[n] - new.vectors[n];
+      change = greater(greater(step, -step), change);
+      s->beliefs[v].vectors[n] = new.vectors[n] + damping * step;
+    }
+  }
+  return -least_lane(-change);
+}
+
+/* The mean energy less the entropy over beta, which is never below the free energy. */
+static double mean_field_free_energy(Sweeper *s, int64_t sample, real beta) {
+  double total = s->floors[sample];
+  EACH_VARIABLE(v)
+    for (int32_t k = 0; k < s->counts[v]; k++)
+      if (s->beliefs[v].at[k] > 0) total += s->beliefs[v].at[k] * (s->unary[v].at[k] + log(s->beliefs[v].at[k]) / beta);
+  EACH_FACTOR(factor) {
+    const Table *table = &s->tables[factor->table];
+    gather_probabilities(s, factor, -1);
+    for (int64_t at = 0; at < table->size; at++)
+      if (s->joint[at] > 0) total += (double)s->joint[at] * factor->weight * table->values[at];
+  }
+  return total;
+}
+
+static void add_mean_field(Sweeper *s, int64_t sample, double weight, const Gradient *gradient) {
+  EACH_VARIABLE(v) add_own_masses(s, v, &s->beliefs[v], weight, gradient);
+  if (gradient->has_tables)
+    EACH_FACTOR(factor) gather_probabilities(s, factor, -1), add_joint_masses(s, factor, weight, gradient);
+}
+
+#endif

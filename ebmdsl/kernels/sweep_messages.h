@@ -1,0 +1,204 @@
+/* The message from a factor to one of its variables, by the quickest way that its table's form allows.
+ *
+ * A message has a least entry of 0, and what was taken off is returned. A value with an infinite message is
+ * truly impossible, so taking a message out of a belief may leave inf where inf - inf stood. */
+#ifndef EBM_SWEEP_MESSAGES_H
+#define EBM_SWEEP_MESSAGES_H
+
+#include "sweep_tables.h"
+
+INLINE void add_row(Row *to, const Row *row) { EACH_VECTOR(v) to->vectors[v] += row->vectors[v]; }
+
+INLINE void take_out(Row *cavity, const Row *belief, real share, const Row *message) {
+  EACH_VECTOR(v) cavity->vectors[v] = lesser(share * belief->vectors[v] - message->vectors[v], splat(INF));
+}
+
+INLINE real normalise(Row *row, int32_t count) {
+  EACH_VECTOR(v) row->vectors[v] = pick(labels_below(v, count), row->vectors[v], splat(INF));
+  real least = least_of_row(row);
+  EACH_VECTOR(v) row->vectors[v] = lesser(row->vectors[v] - least, splat(INF));
+  return least;
+}
+
+/* A pair's table, with a row for each label of the variable that is not at `position`. */
+INLINE const real *rows_towards(const Table *table, int position) { return position ? table->values : table->transposed; }
+
+INLINE real dense_pair_message(const Table *table, real weight, int position, const Row *in, real beta, Row *out) {
+  const real *rows = rows_towards(table, position);
+  int64_t from = table->counts[1 - position], to = table->counts[position];
+#define THROUGH(j) (in->at[j] + weight * load_first(rows + j * to + v * LANES, to - v * LANES))
+  for (int v = 0; v < VECTORS; v++) {
+    vec least = splat(INF), sum = splat(0);
+    for (int64_t j = 0; j < from && v * LANES < to; j++) least = lesser(least, THROUGH(j));
+    for (int64_t j = 0; j < from && v * LANES < to && beta < INF; j++) sum += exp_or_zero((least - THROUGH(j)) * beta);
+    out->vectors[v] = beta < INF ? softened(least, sum, beta) : least;
+  }
+#undef THROUGH
+  return normalise(out, to);
+}
+
+/* The least of parabolas rooted at each label, after Felzenszwalb and Huttenlocher. */
+static void lower_envelope(Sweeper *s, real *row, int32_t count, double curvature) {
+  int32_t *apexes = s->apexes, top = -1;
+  double *starts = s->envelope;
+  for (int32_t k = 0; k < count; k++) {
+    double start = -INFINITY;
+    if (row[k] == INF) continue;
+    for (; top >= 0; top--) {
+      start = ((double)row[k] - row[apexes[top]]) / (2 * curvature * (k - apexes[top])) + 0.5 * (k + apexes[top]);
+      if (start > starts[top]) break;
+    }
+    apexes[++top] = k, starts[top] = top ? start : -INFINITY;
+  }
+  const real *roots = memcpy(s->cavities[s->largest_arity].at, row, count * sizeof *row);
+  for (int32_t k = count; k--;) {
+    while (starts[top] > k) top--;
+    row[k] = roots[apexes[top]] + curvature * (k - apexes[top]) * (k - apexes[top]);
+  }
+}
+
+static void distance_transform(Sweeper *s, const Table *table, real weight, real *row) {
+  double last = table->band - 1, rise = (double)weight * (table->values[table->band - 1] - table->values[0]);
+  int32_t count = table->counts[0];
+  if (table->form == QUADRATIC) return lower_envelope(s, row, count, rise / (last * last));
+  real slope = rise / last;
+  for (int32_t k = 1; k < count; k++) row[k] = row[k - 1] + slope < row[k] ? row[k - 1] + slope : row[k];
+  for (int32_t k = count - 1; k--;) row[k] = row[k + 1] + slope < row[k] ? row[k + 1] + slope : row[k];
+}
+
+/* The weight is positive, and `out` may be `in`. */
+INLINE real banded_min_sum(Sweeper *s, const Table *table, real weight, const Row *in, Row *out) {
+  const real *by_distance = table->values, cap = weight * (by_distance[table->counts[0] - 1] - by_distance[0]);
+  real least = least_of_row(in);
+  if (!(least < INF)) return fill_row(out, INF), INF;
+  if (table->form != BANDED) {
+    EACH_VECTOR(v) out->vectors[v] = in->vectors[v] - least;
+    distance_transform(s, table, weight, out->at);
+    EACH_VECTOR(v) out->vectors[v] = lesser(out->vectors[v], splat(cap));
+  } else {
+    Row best = *in, below = *in, above = *in;
+    for (int32_t d = 1; d < table->band; d++) {
+      real rise = weight * (by_distance[d] - by_distance[0]);
+      shift_apart(&below, &above, INF);
+      EACH_VECTOR(v) best.vectors[v] = lesser(best.vectors[v], lesser(below.vectors[v], above.vectors[v]) + rise);
+    }
+    EACH_VECTOR(v) out->vectors[v] = lesser(best.vectors[v] - least, splat(cap));
+  }
+  return least + weight * by_distance[0];
+}
+
+/* On probabilities, which is safe while the cap leaves them far from underflow. */
+#define LARGEST_CAP (EBM_DOUBLE ? 600 : 60)
+
+INLINE real banded_sum_product(const Table *table, real weight, const Row *in, real beta, Row *out) {
+  const real *by_distance = table->values;
+  real least = least_of_row(in), scale = -beta * weight;
+  if (!(least < INF)) return fill_row(out, INF), INF;
+  vec far = exp_or_zero(splat(scale * (by_distance[table->counts[0] - 1] - by_distance[0])));
+  Row below, above;
+  EACH_VECTOR(v) below.vectors[v] = above.vectors[v] = exp_or_zero((least - in->vectors[v]) * beta);
+  vec total = far * sum_of_row(&below);
+  EACH_VECTOR(v) out->vectors[v] = total + (1 - far) * below.vectors[v];
+  for (int32_t d = 1; d < table->band; d++) {
+    vec extra = exp_or_zero(splat(scale * (by_distance[d] - by_distance[0]))) - far;
+    shift_apart(&below, &above, 0);
+    EACH_VECTOR(v) out->vectors[v] += extra * (below.vectors[v] + above.vectors[v]);
+  }
+  EACH_VECTOR(v) out->vectors[v] = log_of(out->vectors[v]) * (-1 / beta);
+  return least + weight * by_distance[0] + normalise(out, table->counts[0]);
+}
+
+/* `in` is the other variable's cavity. */
+INLINE real pair_message(Sweeper *s, const Factor *factor, int position, const Row *in, real beta, Row *out) {
+  const Table *table = &s->tables[factor->table];
+  if (table->form >= BANDED && factor->weight > 0) {
+    if (beta == INF) return banded_min_sum(s, table, factor->weight, in, out);
+    if (beta * factor->weight * table->range < LARGEST_CAP && !table->has_inf && (VECTORS > 1 || table->counts[0] > 2))
+      return banded_sum_product(table, factor->weight, in, beta, out);
+  }
+  if (in == out) in = memcpy(&s->cavities[s->largest_arity], in, sizeof *in);
+  return dense_pair_message(table, factor->weight, position, in, beta, out);
+}
+
+/* Fills `s->joint` with the outer sum, or product, of the scope's rows; the one at `skipped` counts as neutral. */
+INLINE void spread_rows(Sweeper *s, const Factor *factor, const Row *rows, int skipped, int is_product) {
+  real *joint = s->joint;
+  int64_t length = 1;
+  joint[0] = is_product;
+  for (int p = s->tables[factor->table].arity; p--; length *= s->counts[scope_of(s, factor)[p]])
+    for (int64_t k = s->counts[scope_of(s, factor)[p]]; k--;) {
+      real own = p == skipped ? is_product : rows[p].at[k];
+      for (int64_t at = 0; at < length; at++) joint[k * length + at] = is_product ? joint[at] * own : joint[at] + own;
+    }
+}
+
+static void fill_joint(Sweeper *s, const Factor *factor, const Row *cavities, int skipped) {
+  const Table *table = &s->tables[factor->table];
+  spread_rows(s, factor, cavities, skipped, 0);
+  for (int64_t at = 0; at < table->size; at += LANES)
+    *(vec *)(s->joint + at) += factor->weight * load_first(table->values + at, table->size - at);
+}
+
+INLINE int64_t stride_at(const Sweeper *s, const Factor *factor, int position) {
+  int64_t stride = 1;
+  for (int p = s->tables[factor->table].arity; --p > position;) stride *= s->counts[scope_of(s, factor)[p]];
+  return stride;
+}
+
+/* Runs over a table's entries `at`, with the label `k` that each gives the variable at some position. */
+#define EACH_ENTRY(size, count, stride)                  \
+  for (int64_t at = 0; at < (size);)                     \
+    for (int32_t k = 0; k < (count); k++)                \
+      for (int64_t stop = at + (stride); at < stop; at++)
+
+static real dense_message(Sweeper *s, const Factor *factor, int position, const Row *cavities, real beta, Row *out) {
+  int64_t size = s->tables[factor->table].size, stride = stride_at(s, factor, position);
+  int32_t count = s->counts[scope_of(s, factor)[position]];
+  real *joint = s->joint;
+  fill_joint(s, factor, cavities, position);
+  fill_row(out, INF);
+  EACH_ENTRY(size, count, stride) out->at[k] = joint[at] < out->at[k] ? joint[at] : out->at[k];
+  if (beta < INF) {
+    Row *sums = &s->cavities[s->largest_arity];
+    fill_row(sums, 0);
+    EACH_ENTRY(size, count, stride) joint[at] = out->at[k] - joint[at];
+    for (int64_t at = 0; at < size; at += LANES) *(vec *)(joint + at) = exp_or_zero(*(vec *)(joint + at) * beta);
+    EACH_ENTRY(size, count, stride) sums->at[k] += joint[at];
+    EACH_VECTOR(v) out->vectors[v] = softened(out->vectors[v], sums->vectors[v], beta);
+  }
+  return normalise(out, count);
+}
+
+/* Lane 0 holds the energy of an even sum so far, and lane 1 that of an odd one; the other lanes are not used. */
+static real parity_message(Sweeper *s, const Factor *factor, int position, const Row *cavities, real beta, Row *out) {
+  const Table *table = &s->tables[factor->table];
+  vec sums = {factor->weight * table->values[0], factor->weight * table->values[1]};
+  for (int p = 0; p < table->arity; p++)
+    if (p != position) sums = soft_lesser_lanes(sums + cavities[p].at[0], (vec){sums[1], sums[0]} + cavities[p].at[1], beta);
+  out->vectors[0] = sums;
+  return normalise(out, 2);
+}
+
+/* For any arity but 2. `cavities` has a row for each place in the scope, and `out` may be the one at `position`. */
+static real wide_message(Sweeper *s, const Factor *factor, int position, const Row *cavities, real beta, Row *out) {
+  if (s->tables[factor->table].form == PARITY) return parity_message(s, factor, position, cavities, beta, out);
+  return dense_message(s, factor, position, cavities, beta, out);
+}
+
+/* The factor's energies for one variable, where the others have their `labels`. */
+INLINE void conditional_row(const Sweeper *s, const Edge *edge, int32_t count, Row *row) {
+  const Factor *factor = &s->factors[edge->factor];
+  const Table *table = &s->tables[factor->table];
+  if (edge->other >= 0) {
+    const real *from = rows_towards(table, edge->position) + (int64_t)s->labels[edge->other] * count;
+    EACH_VECTOR(v) row->vectors[v] = factor->weight * load_first(from + v * LANES, count - v * LANES);
+    return;
+  }
+  const int32_t *scope = scope_of(s, factor);
+  int64_t at = 0, stride = stride_at(s, factor, edge->position);
+  for (int p = 0; p < table->arity; p++) at = at * s->counts[scope[p]] + (p == edge->position ? 0 : s->labels[scope[p]]);
+  fill_row(row, 0);
+  for (int32_t k = 0; k < count; k++) row->at[k] = factor->weight * table->values[at + k * stride];
+}
+
+#endif

@@ -1,0 +1,261 @@
+/* Graphs laid out for methods that sweep over the variables again and again.
+ *
+ * Variables are renumbered in breadth-first order, which makes one sweep enough on a tree, and on a grid keeps
+ * each step from waiting for the one before. Factors follow their first variable. */
+#ifndef EBM_SWEEP_TABLES_H
+#define EBM_SWEEP_TABLES_H
+
+#include "arena.h"
+#include "graph_tables.h"
+#include "row.h"
+
+#define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
+/* Up to this many distances, shifting whole rows beats a scan label by label. */
+#define WIDEST_BAND 24
+
+/* The last three depend on |a - b| alone, and are constant from `band` on. Potts is a band of 1. */
+enum { DENSE_PAIR, DENSE, PARITY, BANDED, LINEAR, QUADRATIC };
+
+typedef struct {
+  const real *values, *transposed; /* a pair's table, with a row for each label of its first and its second variable */
+  int64_t at, size;
+  int32_t form, arity, band, counts[2];
+  real least, range; /* of its finite entries */
+  int has_inf;
+} Table;
+
+typedef struct {
+  int32_t table, first_slot, original;
+  real weight;
+} Factor;
+
+/* A variable's place in a factor. */
+typedef struct {
+  int32_t factor, dual_row, other; /* `other`: the other variable of a pair, or else -1 */
+  uint8_t position, has_earlier, has_later;
+} Edge;
+
+/* Mirrors `Facts` in graphs.py. */
+typedef struct {
+  double is_forest, has_only_pairs, has_inf, scale;
+} Facts;
+
+typedef struct {
+  Arena arena;
+  Graphs graphs;
+  int64_t variables, slots, dual_rows, largest_table, largest_arity;
+  int32_t *original, *counts, *slot_variable, *edge_starts;
+  Row *unary;     /* less its least entry, and clamped */
+  double *floors; /* for each sample, the sum of those least entries */
+  Edge *edges;
+  Factor *factors;
+  Table *tables;
+  /* Each method takes what it needs of these. */
+  Row *messages, *duals, *beliefs, *next_beliefs;
+  int32_t *labels;
+  int8_t *is_stale;
+  /* Scratch. `cavities` has a spare row after those of the widest scope. */
+  Row *cavities;
+  real *joint;
+  double *envelope;
+  int32_t *apexes;
+  Buffer parts[12];
+} Sweeper;
+
+INLINE int32_t *scope_of(const Sweeper *s, const Factor *factor) { return s->slot_variable + factor->first_slot; }
+
+static int is_parity(const Table *table) {
+  for (int64_t at = 0; at < table->size; at++)
+    if (table->values[at] != table->values[__builtin_parityll(at)]) return 0;
+  return 1;
+}
+
+static int grows_as_power(const Table *table, int power) {
+  const real *by_distance = table->values;
+  double unit = (double)by_distance[table->band - 1] - by_distance[0];
+  for (int32_t d = 1; d < table->band; d++) {
+    double wanted = unit * pow((double)d / (table->band - 1), power);
+    if (!(fabs(by_distance[d] - by_distance[0] - wanted) <= 4 * EPSILON * (wanted + fabs(by_distance[0])))) return 0;
+  }
+  return unit > 0;
+}
+
+static void find_pair_form(Sweeper *s, Table *table) {
+  int32_t rows = table->counts[0], columns = table->counts[1];
+  const real *values = table->values;
+  int is_symmetric = rows == columns, is_by_distance = is_symmetric && values[0] < INF;
+  for (int32_t a = 0; a < rows && is_symmetric; a++)
+    for (int32_t b = 0; b < columns; b++) {
+      is_symmetric &= values[(int64_t)a * columns + b] == values[(int64_t)b * columns + a];
+      is_by_distance &= values[(int64_t)a * columns + b] == values[abs(a - b)];
+    }
+  table->form = DENSE_PAIR;
+  table->transposed = values;
+  if (!is_symmetric) {
+    real *transposed = TAKE(&s->arena, real, table->size);
+    for (int32_t a = 0; a < rows; a++)
+      for (int32_t b = 0; b < columns; b++) transposed[(int64_t)b * rows + a] = values[(int64_t)a * columns + b];
+    table->transposed = transposed;
+  }
+  for (int32_t d = 1; d < rows && is_by_distance; d++) is_by_distance = values[d] >= values[d - 1];
+  if (!is_symmetric || !is_by_distance) return;
+  for (table->band = rows; table->band > 1 && values[table->band - 1] == values[rows - 1];) table->band--;
+  table->form = BANDED;
+  if (table->band > WIDEST_BAND && values[rows - 1] < INF)
+    table->form = grows_as_power(table, 1) ? LINEAR : grows_as_power(table, 2) ? QUADRATIC : BANDED;
+}
+
+static Table describe_table(Sweeper *s, int64_t factor) {
+  const Graphs *graphs = &s->graphs;
+  const int32_t *scope = graphs->scopes + graphs->slot_starts[factor];
+  Table table = {.values = graphs->energies + graphs->table_at[factor], .at = graphs->table_at[factor], .size = 1,
+                 .form = DENSE, .arity = graphs->slot_starts[factor + 1] - graphs->slot_starts[factor], .least = INF,
+                 .counts = {graphs->counts[scope[0]], graphs->counts[scope[1]]}};
+  int is_binary = 1;
+  for (int32_t p = 0; p < table.arity; p++) table.size *= graphs->counts[scope[p]], is_binary &= graphs->counts[scope[p]] == 2;
+  real most = -INF;
+  for (int64_t at = 0; at < table.size; at++) {
+    real value = table.values[at];
+    table.has_inf |= value == INF;
+    if (value < table.least) table.least = value;
+    if (value > most && value < INF) most = value;
+  }
+  table.range = most > table.least ? most - table.least : 0;
+  if (table.arity == 2) find_pair_form(s, &table);
+  else if (is_binary && is_parity(&table)) table.form = PARITY;
+  if (table.size > s->largest_table) s->largest_table = table.size;
+  if (table.arity > s->largest_arity) s->largest_arity = table.arity;
+  return table;
+}
+
+/* The graph in the caller's numbering, while it is being laid out. */
+typedef struct {
+  int32_t *starts, *factors; /* of each variable */
+  int32_t *table_of, *place, *renumbered;
+} Incidence;
+
+/* Factors that follow each other and share a table share its description. */
+static void describe_tables(Sweeper *s, const int8_t *chosen, Incidence *incidence) {
+  const Graphs *graphs = &s->graphs;
+  int64_t count = 0;
+  for (int is_filling = 0; is_filling < 2; is_filling++) {
+    if (is_filling) s->tables = TAKE(&s->arena, Table, count);
+    count = 0;
+    for (int64_t sample = 0, last = -1; sample < graphs->samples; sample++)
+      for (int64_t f = graphs->factor_starts[sample]; chosen[sample] && f < graphs->factor_starts[sample + 1]; f++) {
+        if (graphs->table_at[f] != last && (count++, is_filling)) s->tables[count - 1] = describe_table(s, f);
+        last = graphs->table_at[f];
+        incidence->table_of[f] = count - 1;
+      }
+  }
+}
+
+static void list_factors_by_variable(const Sweeper *s, Incidence *incidence) {
+  const Graphs *graphs = &s->graphs;
+  for (int64_t slot = 0; slot < s->slots; slot++) incidence->starts[graphs->scopes[slot] + 2]++;
+  for (int64_t v = 0; v < s->variables; v++) incidence->starts[v + 2] += incidence->starts[v + 1];
+  for (int64_t f = 0; f < graphs->factor_starts[graphs->samples]; f++)
+    for (int64_t slot = graphs->slot_starts[f]; slot < graphs->slot_starts[f + 1]; slot++)
+      incidence->factors[incidence->starts[graphs->scopes[slot] + 1]++] = f;
+}
+
+/* Renumbers a sample's variables and factors, and returns the number of its pieces. Places are kept plus 1. */
+static int64_t renumber(Sweeper *s, int64_t sample, Incidence *incidence) {
+  const Graphs *graphs = &s->graphs;
+  int64_t placed = graphs->starts[sample], done = placed, pieces = 0, factor = graphs->factor_starts[sample];
+  int64_t next_slot = graphs->slot_starts[factor];
+  for (int64_t start = done; start < graphs->starts[sample + 1]; start++) {
+    if (!incidence->place[start]) s->original[placed] = start, incidence->place[start] = ++placed, pieces++;
+    for (; done < placed; done++)
+      for (int32_t v = s->original[done], at = incidence->starts[v]; at < incidence->starts[v + 1]; at++) {
+        int32_t f = incidence->factors[at];
+        if (incidence->renumbered[f]) continue;
+        s->factors[factor] = (Factor){incidence->table_of[f], next_slot, f, weight_of(graphs, f)};
+        incidence->renumbered[f] = ++factor;
+        for (int64_t slot = graphs->slot_starts[f]; slot < graphs->slot_starts[f + 1]; slot++) {
+          int32_t other = graphs->scopes[slot];
+          if (!incidence->place[other]) s->original[placed] = other, incidence->place[other] = ++placed;
+          s->slot_variable[next_slot++] = incidence->place[other] - 1;
+        }
+      }
+  }
+  return pieces;
+}
+
+static void lay_out_edges(Sweeper *s, int64_t sample, const Incidence *incidence) {
+  const Graphs *graphs = &s->graphs;
+  int32_t edge = s->edge_starts[graphs->starts[sample]] = graphs->slot_starts[graphs->factor_starts[sample]];
+  for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++) {
+    s->edge_starts[v + 1] = edge; /* a cursor, which ends as the next variable's start */
+    edge += incidence->starts[s->original[v] + 1] - incidence->starts[s->original[v]];
+  }
+  for (int32_t f = graphs->factor_starts[sample]; f < graphs->factor_starts[sample + 1]; f++) {
+    const int32_t *scope = scope_of(s, &s->factors[f]), arity = s->tables[s->factors[f].table].arity;
+    int32_t first = scope[0], last = scope[0];
+    for (int p = 1; p < arity; p++) first = scope[p] < first ? scope[p] : first, last = scope[p] > last ? scope[p] : last;
+    for (int p = 0; p < arity; p++) /* the ends of a pair take turns with one row of duals */
+      s->edges[s->edge_starts[scope[p] + 1]++] =
+          (Edge){f, s->dual_rows + (arity > 2) * p, arity == 2 ? scope[1 - p] : -1, p, scope[p] > first, scope[p] < last};
+    s->dual_rows += arity == 2 ? 1 : arity;
+  }
+}
+
+static void load_unaries(Sweeper *s, int64_t sample, const int32_t *fixed) {
+  const Graphs *graphs = &s->graphs;
+  double floor = 0;
+  for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++) {
+    int32_t original = s->original[v];
+    const real *own = graphs->energies + graphs->value_starts[original];
+    Row *row = &s->unary[v];
+    load_padded(row, own, s->counts[v] = graphs->counts[original]);
+    if (fixed[original] >= 0) fill_row(row, INF), row->at[fixed[original]] = own[fixed[original]];
+    real least = least_of_row(row);
+    EACH_VECTOR(n) row->vectors[n] = lesser(row->vectors[n] - least, splat(INF));
+    floor += least;
+  }
+  s->floors[sample] = floor;
+}
+
+static Facts facts_of(const Sweeper *s, int64_t sample, int64_t pieces) {
+  const Graphs *graphs = &s->graphs;
+  int64_t first = graphs->factor_starts[sample], count = graphs->factor_starts[sample + 1] - first;
+  int64_t slots = graphs->slot_starts[first + count] - graphs->slot_starts[first];
+  int has_inf = 0;
+  double ranges = 0;
+  for (const Factor *factor = s->factors + first; factor < s->factors + first + count; factor++)
+    has_inf |= s->tables[factor->table].has_inf, ranges += fabs(factor->weight) * s->tables[factor->table].range;
+  int is_forest = slots == graphs->starts[sample + 1] - graphs->starts[sample] + count - pieces;
+  return (Facts){is_forest, slots == 2 * count, has_inf, ranges > 0 ? ranges / count : 1};
+}
+
+static void lay_out(Sweeper *s, const int32_t *fixed, const int8_t *chosen, Facts *facts) {
+  const Graphs *graphs = &s->graphs;
+  Arena *arena = &s->arena;
+  int64_t n = s->variables = graphs->starts[graphs->samples], factors = graphs->factor_starts[graphs->samples];
+  s->slots = graphs->slot_starts[factors];
+  Incidence incidence = {TAKE(arena, int32_t, n + 2), TAKE(arena, int32_t, s->slots), TAKE(arena, int32_t, factors),
+                         TAKE(arena, int32_t, n), TAKE(arena, int32_t, factors)};
+  s->original = TAKE(arena, int32_t, n), s->counts = TAKE(arena, int32_t, n), s->labels = TAKE(arena, int32_t, n);
+  s->slot_variable = TAKE(arena, int32_t, s->slots), s->edge_starts = TAKE(arena, int32_t, n + 1);
+  s->unary = TAKE(arena, Row, n), s->floors = TAKE(arena, double, graphs->samples), s->is_stale = TAKE(arena, int8_t, n);
+  s->edges = TAKE(arena, Edge, s->slots), s->factors = TAKE(arena, Factor, factors);
+  describe_tables(s, chosen, &incidence);
+  list_factors_by_variable(s, &incidence);
+  for (int64_t sample = 0; sample < graphs->samples; sample++) {
+    if (!chosen[sample]) continue;
+    facts[sample] = facts_of(s, sample, renumber(s, sample, &incidence));
+    lay_out_edges(s, sample, &incidence);
+    load_unaries(s, sample, fixed);
+  }
+  s->cavities = TAKE(arena, Row, s->largest_arity + 2), s->joint = TAKE(arena, real, s->largest_table + LANES);
+  s->envelope = TAKE(arena, double, EBM_WIDTH + 1), s->apexes = TAKE(arena, int32_t, EBM_WIDTH);
+}
+
+#define EACH_VARIABLE(v) for (int64_t v = s->graphs.starts[sample]; v < s->graphs.starts[sample + 1]; v++)
+#define EACH_FACTOR(factor)                                          \
+  for (const Factor *factor = s->factors + s->graphs.factor_starts[sample], \
+                    *end = s->factors + s->graphs.factor_starts[sample + 1]; factor < end; factor++)
+#define EACH_EDGE(edge, v) \
+  for (const Edge *edge = s->edges + s->edge_starts[v], *end = s->edges + s->edge_starts[v + 1]; edge < end; edge++)
+
+#endif

@@ -1,0 +1,176 @@
+"""The public `Network`: a graph from a UAI or BIF file, and the four standard tasks on it."""
+
+import collections
+import dataclasses
+import math
+import numbers
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl import files
+from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
+from ebmdsl.formats import bif, uai
+from ebmdsl.formats.by_suffix import suffix_of
+from ebmdsl.formats.factors import FactorList
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.runtime.compiled import real_type
+from ebmdsl.runtime.inference import exact
+from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.inference.planning import Planner
+from ebmdsl.runtime.inference.standard_tasks import TASKS, solve
+from ebmdsl.runtime.inference.task import MOST_SWEPT_VALUES, Task
+from ebmdsl.runtime.layout import Table
+from ebmdsl.runtime.wiring import Group, Wiring
+
+_MEGABYTES = 1536
+
+
+@dataclass(frozen=True)
+class Solution:
+    task: str
+    log10: float  # of the total weight for PR and MAR, and of the answer's weight for MAP and MMAP
+    bounds: tuple[float, float]  # between which the true value lies
+    exact: bool
+    converged: bool
+    method: str
+    marginals: Mapping[Any, Array] = dataclasses.field(default_factory=dict)  # for MAR
+    assignment: Mapping[Any, Any] = dataclasses.field(default_factory=dict)  # for MAP and MMAP
+
+
+class Network:
+    """Made by `ebmdsl.load_network`. A UAI file's variables and states are numbers, and a BIF file's are names."""
+
+    def __init__(self, graph: FactorList, name: str, backend: str, dtype: Any) -> None:
+        self._name, self._backend, self._counts = name, backend, np.array(graph.counts, np.int64)
+        self._dtypes = [real_type(own) for own in (("float64", "float32") if dtype is None else [dtype])]
+        states: Iterable[Sequence[Any]] = graph.states or map(range, graph.counts)
+        self.variables: dict[Any, Sequence[Any]] = dict(
+            zip(graph.names or range(len(graph.counts)), states, strict=True)
+        )
+        by_shape = collections.defaultdict(list)
+        self._offset = 0.0
+        for scope, table in zip(graph.scopes, graph.tables, strict=True):
+            least = float(table.min())  # taken out, so that float32 keeps its digits for the differences
+            self._offset += least
+            if scope:
+                by_shape[table.shape].append((scope, table - (least if least < math.inf else 0)))
+        groups = [
+            Group(np.zeros(len(own), np.int64), np.array([scope for scope, _ in own]), shape, shared=False)
+            for shape, own in by_shape.items()
+        ]
+        self._tables = [Table(np.array([table for _, table in own])) for own in by_shape.values()]
+        self._wiring = Wiring(np.array([0, len(self._counts)]), self._counts, groups)
+        choose_kernels(backend, self._dtypes[0])
+
+    def __repr__(self) -> str:
+        return f"<Network {self._name}, {len(self.variables)} variables>"
+
+    def solve(
+        self,
+        task: str,
+        evidence: Mapping[Any, Any] | files.PathLike | None = None,
+        query: Iterable[Any] | files.PathLike | None = None,
+        time_limit: float | None = None,
+        inference: str | Inference = "auto",
+    ) -> Solution:
+        """`evidence` maps variables to states, and `query` lists those that MMAP maximises; either may be a file."""
+        name, options = str(task).upper(), Inference.of(inference)
+        if name not in TASKS:
+            raise UsageError(unknown_choice("task", task, TASKS))
+        if (name == "MMAP") != (query is not None):
+            raise UsageError("MMAP needs a query: the variables to maximise over. The other tasks take none")
+        if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
+            raise UsageError(f"the time limit is a positive number of seconds; not {time_limit!r}")
+        asked = self._query(query)
+        is_asked = np.isin(np.arange(len(self._counts)), asked) if name == "MMAP" else None
+        options = dataclasses.replace(options, memory=options.memory or _MEGABYTES)
+        with np.errstate(all="ignore"):
+            work = self._task(self._fixed(evidence), is_asked, options, time_limit or math.inf)
+            outcome, upper, marginals = solve(name, work, is_asked)
+        if outcome.values[0] + self._offset == math.inf and name != "PR":
+            problem = "the evidence is impossible" if evidence else "every configuration has the weight 0"
+            if not outcome.exact[0] and self._offset < math.inf:
+                problem = "no configuration of positive weight was found, though there may be one"
+            raise ImpossibleError(f"{self._name}: {problem}")
+        names, starts = list(self.variables), work.structure.value_starts.tolist()
+        listed = range(len(names)) if name == "MAP" else asked
+        value, low, high = (
+            -(float(e) + self._offset) / math.log(10) + 0.0 for e in (outcome.values[0], upper, outcome.bounds[0])
+        )
+        return Solution(
+            name,
+            value,
+            (value, value) if self._offset == math.inf else (low, high),
+            bool(outcome.exact[0]),
+            bool(outcome.converged[0]),
+            "exact inference" if outcome.exact[0] else " and ".join(sorted(outcome.approximations)),
+            {} if marginals is None else {n: marginals[starts[v] : starts[v + 1]] for v, n in enumerate(names)},
+            {names[v]: self.variables[names[v]][outcome.labels[v]] for v in listed},
+        )
+
+    def _number(self, variable: Any) -> int:
+        return _place("variable", variable, list(self.variables))
+
+    def _query(self, query: Any) -> list[int]:
+        if isinstance(query, str | os.PathLike):
+            return list(dict.fromkeys(uai.read_query(query, len(self._counts))))
+        if not isinstance(query, Iterable | None):
+            raise UsageError(f"a query is a list of variables, or a file; not {query!r}")
+        return list(dict.fromkeys(map(self._number, () if query is None else query)))
+
+    def _fixed(self, evidence: Any) -> Array:
+        labels = np.full(len(self._counts), -1)
+        if isinstance(evidence, str | os.PathLike):
+            observed = uai.read_evidence(evidence, self._counts)
+            labels[list(observed)] = list(observed.values())
+        elif isinstance(evidence, Mapping):
+            all_states = list(self.variables.values())
+            for variable, state in evidence.items():
+                number = self._number(variable)
+                labels[number] = _place(f"state of {variable}", state, all_states[number])
+        elif evidence is not None:
+            raise UsageError(f"evidence maps variables to states, or is a file; not {evidence!r}")
+        return labels
+
+    def _task(self, observed: Array, late: Array | None, options: Inference, seconds: float) -> Task:
+        """In the first dtype in which exact inference fits, or else in the first of all."""
+        structure, tasks, started = self._wiring.structure, [], time.monotonic()
+        for dtype in self._dtypes:
+            kernels, graphs = choose_kernels(self._backend, dtype).graphs, self._wiring.graphs(self._tables, dtype)
+            fixed, planner = Task.nothing_fixed(structure), Planner(structure, kernels)
+            task = Task(graphs, kernels, planner, options, lambda _: self._name, fixed, np.zeros(len(fixed), bool))
+            tasks.append(task := task.holding(observed))
+            if seconds < math.inf:  # building the kernels, which happens once, is off the clock
+                before = time.monotonic()
+                kernels.energies(graphs, ~task.everyone, fixed)
+                if structure.counts.max(initial=0) <= MOST_SWEPT_VALUES:
+                    task.sweeper(~task.everyone)
+                started += time.monotonic() - before
+            (plan,) = exact.plans_for(task, task.everyone, late=late) if options.method in ("auto", "exact") else [None]
+            if plan is None or plan.buckets is not None or 4 * 2 ** min(plan.bits, 99) > options.megabytes * 2**20:
+                break
+        return dataclasses.replace(tasks[-1 if plan and plan.buckets else 0], deadline=started + seconds)
+
+
+def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
+    """A number may be written as text."""
+    key = int(wanted) if isinstance(wanted, str) and wanted.isdecimal() and wanted not in known else wanted
+    if isinstance(key, str | numbers.Integral) and key in known:
+        return known.index(key)
+    if known and isinstance(known[0], int):
+        raise UsageError(f"unknown {what} {wanted!r}; they run from 0 to {len(known) - 1}")
+    raise UsageError(unknown_choice(what, wanted, known))
+
+
+def load_network(path: files.PathLike, backend: str = "auto", dtype: Any = None) -> Network:
+    """Open a .uai or .bif file. The dtype is by default float64, or float32 where only that fits in memory."""
+    is_bif = suffix_of(files.as_path(path)) == ".bif"
+    if not is_bif and suffix_of(path) in (".ebm", ".safetensors"):
+        raise UsageError(f"{path} is an ebmdsl model, not a UAI or BIF file; use predict, or export it")
+    return Network((bif if is_bif else uai).read(path), str(path), backend, dtype)

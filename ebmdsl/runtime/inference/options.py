@@ -1,0 +1,75 @@
+"""What the user may say about inference."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl.errors import UsageError, unknown_choice
+
+# Each method's name in plain words, for minima and for soft minima. One that lacks a kind leaves it to `auto`.
+FOR_MINIMA = {
+    "loopy": "loopy min-sum",
+    "trws": "TRW-S",
+    "cuts": "graph cuts",
+    "anneal": "simulated annealing",
+    "local": "local search",
+    "mini_buckets": "mini-buckets",
+}
+FOR_SOFT_MINIMA = {
+    "loopy": "loopy sum-product",
+    "mean_field": "mean field",
+    "gibbs": "Gibbs sampling",
+    "mini_buckets": "mini-buckets",
+}
+METHODS = ("auto", "exact", *(FOR_MINIMA | FOR_SOFT_MINIMA))
+SCHEDULES = ("sequential", "parallel")
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A method of inference and its options. None leaves an option to the method."""
+
+    method: str = "auto"
+    iterations: int | None = None
+    damping: float | None = None
+    tolerance: float | None = None
+    schedule: str = "sequential"
+    polish: bool = True
+    memory: float | None = None  # in megabytes, for one sample's messages in exact inference
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise UsageError(unknown_choice("inference method", self.method, METHODS))
+        if self.schedule not in SCHEDULES:
+            raise UsageError(unknown_choice("schedule", self.schedule, SCHEDULES))
+        self._settle("iterations", int, 1, 2**31, "a whole number, 1 or more")
+        self._settle("damping", float, 0, 1, "a number from 0 to just below 1")
+        self._settle("tolerance", float, 0, math.inf, "a number, 0 or more")
+        self._settle("memory", float, 1e-9, 1e8, "a positive number of megabytes, below 1e8")
+        self._settle("seed", int, 0, 2**64, "a whole number, 0 or more")
+        if not isinstance(self.polish, bool) or self.seed is None:
+            raise UsageError(f"polish is True or False, and seed a whole number; not {self.polish!r}, {self.seed!r}")
+
+    def _settle(self, name: str, kind: type[Any], least: float, beyond: float, wanted: str) -> None:
+        """Checks a number, and makes it a plain one that a compiled package can spell."""
+        value: Any = getattr(self, name)
+        if value is not None:
+            if not isinstance(value, numbers.Integral if kind is int else numbers.Real) or not (
+                least <= kind(value) < beyond
+            ):
+                raise UsageError(f"{name} is {wanted}; not {value!r}")
+            object.__setattr__(self, name, kind(value))
+
+    @staticmethod
+    def of(choice: Any) -> "Inference":
+        return choice if isinstance(choice, Inference) else Inference("auto" if choice is None else choice)
+
+    @property
+    def megabytes(self) -> float:
+        return self.memory or (2048 if self.method == "exact" else 512)
+
+    def method_for(self, beta: float) -> str:
+        serves = FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA
+        return self.method if self.method in serves or self.method == "exact" else "auto"

@@ -1,0 +1,142 @@
+"""Each query on general graphs: elimination for the samples that it fits, and another method for the rest."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from ebmdsl.kernels.graphs import GraphGradient, Question
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.inference import exact, minimum, soft
+from ebmdsl.runtime.inference.loopy import Propagation
+from ebmdsl.runtime.inference.options import FOR_SOFT_MINIMA, Inference
+from ebmdsl.runtime.inference.outcome import Outcome
+from ebmdsl.runtime.inference.task import Task
+
+_MIN_MARGINALS = "the least min-marginal of an incorrect value"
+
+
+def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False) -> Outcome:
+    """The soft minimum over the configurations that agree with the fixed labels."""
+    outcome, method = task.new_outcome(), task.options.method_for(beta)
+    if beta == math.inf and method in ("auto", "exact") and (slow := exact.slow_samples(task, chosen)).any():
+        minimum.try_to_prove(task, outcome, slow)
+        chosen = chosen & ~outcome.exact
+    eliminated = _to_eliminate(task, chosen, method)
+    left = exact.eliminate(task, outcome, eliminated, beta, differentiable=differentiable) | (chosen & ~eliminated)
+    if left.any() and beta == math.inf:
+        minimum.minimise(task, outcome, left, method)
+    exact.refuse_to_approximate(task, left & ~outcome.exact)
+    if left.any() and beta < math.inf:
+        soft.soften(task, outcome, left, beta, method)
+    return _with_gradient_of_labels(task, outcome) if beta == math.inf else outcome
+
+
+def _to_eliminate(task: Task, chosen: Array, method: str) -> Array:
+    """Whatever the method, a sample with nothing to choose needs no approximation."""
+    if method in ("auto", "exact"):
+        return chosen
+    return np.asarray(chosen & ~task.structure.any_in_sample((task.fixed < 0) & ~task.is_running_total))
+
+
+def _with_gradient_of_labels(task: Task, outcome: Outcome) -> Outcome:
+    labels = outcome.labels
+    outcome.pullbacks = [lambda weights, to: task.kernels.add_configuration(task.graphs, labels, weights, to)]
+    return outcome
+
+
+def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differentiable: bool = False) -> Outcome:
+    """The same, over those that differ from `avoided` in at least one free variable."""
+    outcome, avoided = task.new_outcome(), np.where(task.fixed < 0, avoided, -1).astype(np.int32)
+    outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
+    left, method = chosen & ~outcome.exact, task.options.method_for(beta)
+    if method in ("auto", "exact"):
+        left = exact.eliminate(task, outcome, left, beta, differentiable=differentiable, avoided=avoided)
+        exact.refuse_to_approximate(task, left, layers=2)
+    if beta < math.inf:
+        why = "this graph is too wide for that" if method == "auto" else f"'{method}' was asked for"
+        problem = f"softmin over wrong needs exact inference, and {why}"
+        task.refuse(left, problem, "use a loss over min(E over wrong), such as log_loss(), or use nll()")
+        return outcome
+    if left.any():
+        _approximate_wrong(task, outcome, left, avoided)
+    return _with_gradient_of_labels(task, outcome)
+
+
+def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Array) -> None:
+    structure, best = task.structure, reduce(task, chosen, math.inf)
+    is_wrong = structure.any_in_sample((avoided >= 0) & (best.labels != avoided)) | (best.values == np.inf)
+    _copy(task, outcome, best, chosen & is_wrong)
+    left = chosen & ~is_wrong
+    if not left.any():
+        return
+    sweeper = task.sweeper(left)
+    propagation = Propagation(task, sweeper, left, math.inf).run()
+    beliefs, labelled = sweeper.beliefs(left), np.flatnonzero(avoided >= 0)
+    least = task.least_own(beliefs)[0]
+    beliefs[structure.value_starts[labelled] + avoided[labelled]] = np.inf
+    regrets = np.where((avoided >= 0) & (least < np.inf), task.least_own(beliefs)[0] - least, np.inf)
+    by_regret = np.lexsort((regrets, structure.owners))
+    weakest = by_regret[structure.starts[:-1][left]]
+    weakest = weakest[regrets[weakest] < np.inf]
+    has_choice = structure.any_in_sample(weakest)
+    outcome.settle(left & ~has_choice)  # an infinite message is always right
+    second = reduce(task.forbidding(structure.value_starts[weakest] + avoided[weakest]), has_choice, math.inf)
+    task.adopt(outcome, has_choice, second.values, second.labels)
+    np.copyto(outcome.bounds, best.bounds, where=has_choice)
+    outcome.converged |= has_choice & propagation.converged & second.converged
+    outcome.settle(has_choice & propagation.exact & second.exact)
+    outcome.credit(has_choice, _MIN_MARGINALS)
+
+
+def _copy(task: Task, outcome: Outcome, source: Outcome, chosen: Array) -> None:
+    task.adopt(outcome, chosen, source.values, source.labels)
+    for name in ("bounds", "exact", "converged"):
+        np.copyto(getattr(outcome, name), getattr(source, name), where=chosen)
+    for method in source.approximations:
+        outcome.credit(chosen, method)
+
+
+def marginals(task: Task, outcome: Outcome) -> Array:
+    """Laid out like the variables' own energies; NaN if time ran out."""
+    gradient = GraphGradient.zeros(task.graphs, has_tables=False)
+    had_time = outcome.add_gradient(np.ones(task.structure.samples), gradient)
+    return np.minimum(gradient.energies, 1 if had_time else np.nan)
+
+
+def free_energy_bounds(task: Task, beta: float) -> Outcome:
+    """`bounds` and `values` lie on the two sides of the true values."""
+    task = task.using(dataclasses.replace(task.options, method="auto", memory=task.options.megabytes))
+    if beta == math.inf:
+        return reduce(task, task.everyone, beta)
+    outcome = task.new_outcome()
+    left = exact.eliminate(task, outcome, task.everyone, beta)
+    if left.any():
+        exact.eliminate(task, outcome, left, beta, may_split=True)
+        left, above = left & ~outcome.exact, task.new_outcome()
+        soft.mean_field(task, above, left, beta)
+        np.copyto(outcome.values, np.minimum(above.values, reduce(task, left, math.inf).values), where=left)
+        np.copyto(outcome.bounds, np.minimum(outcome.bounds, outcome.values), where=left)  # rounding may cross them
+    return outcome
+
+
+def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
+    """An outcome for each row of `seeds`."""
+    method = task.options.method if task.options.method in ("exact", "gibbs") else "auto"
+    wanted = exact.plans_for(task, _to_eliminate(task, task.everyone, method))
+    plans = [plan if plan and plan.buckets else None for plan in wanted]
+    left = np.array([plan is None for plan in plans], bool)
+    exact.refuse_to_approximate(task, left)
+    rows, is_settled = task.kernels.draw(task.graphs, Question(plans, task.fixed), beta, seeds), ~left
+    if left.any():
+        chain = soft.Chain(task if method == "gibbs" else task.using(Inference()), left, beta, seeds[0])
+        is_settled |= chain.start.exact & (chain.start.values == np.inf)
+        for row, labels in zip(rows, chain.draws(len(seeds)), strict=True):
+            np.copyto(row, labels, where=left[task.structure.owners])
+    outcomes = []
+    for row in rows:
+        labels = np.where(task.fixed >= 0, task.fixed, row)
+        energies = task.kernels.energies(task.graphs, task.everyone, labels)
+        outcomes.append(Outcome(energies, labels, np.full(len(left), -np.inf), is_settled, is_settled))
+        outcomes[-1].credit(left, FOR_SOFT_MINIMA["gibbs"])
+    return outcomes

@@ -1,0 +1,130 @@
+"""The variables of a batch in one row, and the tables that apply to them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.batch import Batch
+from ebmdsl.runtime.dataset import MISSING
+from ebmdsl.runtime.program import Term
+from ebmdsl.runtime.schema import Field
+
+
+@dataclass(frozen=True)
+class Summands:
+    """Whole numbers that go into one of a term's sums."""
+
+    variables: tuple[str, ...]
+    instances: Array  # whose sum each belongs to
+    elements: Sequence[Array]
+    table: Array  # [summand, a label for each variable]
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Where a term applies."""
+
+    term: Term
+    samples: Array
+    elements: Sequence[Array]  # for each of the term's variables, row-major within the sample
+    sums: Sequence[Sequence[Summands]] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """A term's energies, or their gradient."""
+
+    values: Array
+    weights: Array | None = None  # each instance's multiple of shared values
+
+    def scaled(self, scale: float) -> "Table":
+        return self if scale == 1 else Table(scale * self.values, self.weights)
+
+    def written_out(self) -> Array:
+        if self.weights is None:
+            return self.values
+        return np.asarray(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.values).all() and (self.weights is None or np.isfinite(self.weights).all()))
+
+
+class Layout:
+    """The position of every element of every variable in a batch."""
+
+    def __init__(self, batch: Batch, order: Sequence[tuple[str, int | None]]) -> None:
+        self.batch = batch
+        data, schema = batch.data, batch.vocabulary.schema
+        self.fields = {name: schema.field(name) for name, _ in order}
+        lengths = np.zeros(batch.count, np.int64)
+        for field in self.fields.values():
+            lengths += data.counts(field.shape)
+        self.starts = ops.starts(lengths)
+        self.size = int(self.starts[-1])
+        self.value_counts = {name: self._value_counts(field) for name, field in self.fields.items()}
+        self.widths = {name: int(counts.max(initial=0)) for name, counts in self.value_counts.items()}
+        self.given = np.full(self.size, MISSING, np.int32)
+        self.positions: dict[str, Array] = {}
+        firsts = self.starts[:-1]
+        for name, axis in order:
+            field = self.fields[name]
+            self.positions[name] = self._place(field, axis, firsts, is_alone=len(order) == 1)
+            firsts = firsts + data.counts(field.shape)
+            if field.role == "output":
+                self.given[self.positions[name]] = batch.column(name).reshape(-1)
+
+    def _value_counts(self, field: Field) -> Array:
+        assert field.values is not None
+        count = self.batch.label_count(str(field.values)) if field.kind == "label" else field.values
+        return self.batch.data.counts([count])
+
+    def _place(self, field: Field, axis: int | None, firsts: Array, is_alone: bool) -> Array:
+        data = self.batch.data
+        in_order = axis is None or axis == len(field.shape) - 1
+        if is_alone and in_order:
+            return np.arange(self.size)
+        counts = data.counts(field.shape)
+        element, sample = ops.ordinals(counts), ops.owners(counts)
+        if axis is not None and not in_order:  # the linked axis must run fastest
+            length, inner = (data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample])
+            outer, last = np.divmod(element, inner)
+            first, step = np.divmod(outer, length)
+            element = (first * inner + last) * length + step
+        return np.asarray(firsts[sample] + element)
+
+    @functools.cached_property
+    def counts(self) -> Array:
+        """The number of values at each position."""
+        counts = np.zeros(self.size, np.int64)
+        for name, field in self.fields.items():
+            counts[self.positions[name]] = np.repeat(self.value_counts[name], self.batch.data.counts(field.shape))
+        return counts
+
+    @functools.cached_property
+    def is_output(self) -> Array:
+        marks = np.zeros(self.size, bool)
+        for name, field in self.fields.items():
+            marks[self.positions[name]] = field.role == "output"
+        return marks
+
+    def locate(self, name: str, samples: Array, elements: Array) -> Array:
+        firsts = self.batch.data.starts(self.fields[name].shape)
+        return np.asarray(self.positions[name].take(firsts.take(samples) + elements))
+
+    def positions_of(self, instances: Instances, slot: int) -> Array:
+        return self.locate(instances.term.variables[slot], instances.samples, instances.elements[slot])
+
+    def allowed_by_labels(self, instances: Instances, shape: tuple[int, ...]) -> Array:
+        """Which entries of each instance's table, of this shape, agree with the given labels."""
+        allowed = np.ones((len(instances.samples), *shape), bool)
+        for slot, width in enumerate(shape[: len(instances.elements)]):
+            positions, labels = self.positions_of(instances, slot), np.arange(width)
+            given = self.given[positions, None]
+            agrees = ((given < 0) & (labels < self.counts[positions, None])) | (given == labels)
+            allowed &= np.expand_dims(agrees, tuple(1 + other for other in range(len(shape)) if other != slot))
+        return allowed
