@@ -12,7 +12,9 @@ from enumeration import softmin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from test_exact_graphs import GRID, grid_sample
 
+import ebmdsl
 from ebmdsl.kernels.interface import NO_LINK, Chains
 from ebmdsl.runtime import build
 from ebmdsl.runtime.build import choose_kernels
@@ -142,3 +144,8 @@ def test_other_builds_agree(flags, monkeypatch):
     monkeypatch.setitem(os.environ, "EBMDSL_CFLAGS", flags)
     monkeypatch.setattr(build, "_loaded", {})
     assert_back_ends_agree(19, "float32")
+    data, consts = [grid_sample(3, 3, 19)], {"K": 19}
+    source = GRID.replace("(y[i, j] != y[i+1, j])", "min(abs(y[i, j] - y[i+1, j]), 3)")
+    for inference in ("exact", ebmdsl.Inference("loopy", iterations=2)):
+        models = [ebmdsl.compile(source=source, backend=b, consts=consts, inference=inference) for b in ("c", "numpy")]
+        assert models[0].predict(data) == models[1].predict(data)

@@ -26,7 +26,7 @@ def test_the_diagram_shows_what_each_factor_reads(tmp_path):
     assert edges_of(OCR, tmp_path) == reads | {("y", "emit", ""), ("y", "link", "t-1"), ("y", "link", "t")}
 
 
-def test_a_graph_without_a_plan_is_drawn(tmp_path):
+def test_an_edge_shows_a_computed_index(tmp_path):
     assert ("y", "link", "(t+1)%T") in edges_of(HERE / "cases/graph/ring.ebm", tmp_path)
 
 

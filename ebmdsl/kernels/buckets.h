@@ -113,8 +113,8 @@ static void add_bucket(Builder *builder, int32_t variable, const Waiting *items,
 static Plan *build_plan(Arena *arena, const Shape *shape, const int32_t *order, int64_t free_count, double cap,
                         int64_t *word_count) {
   int64_t n = shape->variables;
-  Builder builder = {arena, shape, TAKE(arena, int32_t, n), free_count, TAKE(arena, Waiting *, free_count + 1),
-                     TAKE(arena, int64_t, n)};
+  Builder builder = {.arena = arena, shape, TAKE(arena, int32_t, n), free_count,
+                     TAKE(arena, Waiting *, free_count + 1), TAKE(arena, int64_t, n)};
   AT_LEAST(arena, &builder.separator, int32_t, n);
   for (int64_t v = 0; v < n; v++) builder.rank[v] = free_count;
   for (int64_t at = 0; at < free_count; at++) builder.rank[order[at]] = at;

@@ -93,7 +93,8 @@ int ebm_energies(const Graphs *graphs, const int8_t *active, const int32_t *labe
   return EBM_OK;
 }
 
-int ebm_add_configuration(const Graphs *graphs, const int32_t *labels, const double *weights, const Gradient *gradient) {
+int ebm_add_configuration(const Graphs *graphs, const int32_t *labels, const double *weights,
+                          const Gradient *gradient) {
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
     if (weights[sample] == 0) continue;
     for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++)

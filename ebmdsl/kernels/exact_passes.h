@@ -107,7 +107,8 @@ static void pass_to_message(const Run *run, const vec *tile, const Input *input)
 
 typedef double four_doubles __attribute__((vector_size(32), aligned(8), may_alias));
 
-static void pass_to_factor(const Run *run, const vec *tile, const Input *input, double weight, const Gradient *gradient) {
+static void pass_to_factor(const Run *run, const vec *tile, const Input *input, double weight,
+                           const Gradient *gradient) {
   const Graphs *graphs = run->graphs;
   int64_t length = run->row_length, first = graphs->table_at[input->factor] + input->at;
   for (int64_t x = 0; x < run->values; x++, first += input->step, tile += run->row_vectors) {
@@ -117,8 +118,10 @@ static void pass_to_factor(const Run *run, const vec *tile, const Input *input, 
     if (input->form == ALL_THE_SAME) {
       add_mass(graphs, gradient, input->factor, first, weight * sum_of_vectors(tile, run->row_vectors));
     } else if (graphs->weights) {
-      for (; at < length; at++)
-        add_mass(graphs, gradient, input->factor, first + (input->form == IN_A_RUN ? at : input->offsets[at]), weight * row[at]);
+      for (; at < length; at++) {
+        int64_t entry = first + (input->form == IN_A_RUN ? at : input->offsets[at]);
+        add_mass(graphs, gradient, input->factor, entry, weight * row[at]);
+      }
     } else if (input->form == IN_A_RUN) {
       for (; at + 4 <= length; at += 4)
         *(four_doubles *)(to + at) += weight * (four_doubles){row[at], row[at + 1], row[at + 2], row[at + 3]};

@@ -64,11 +64,14 @@ static void open_sample(Run *run, int64_t sample, real *messages) {
   run->first = run->graphs->starts[sample];
   run->first_factor = run->graphs->factor_starts[sample];
   run->counts = run->graphs->counts + run->first;
-  run->messages = messages ? messages : AT_LEAST(&run->arena, &run->own_messages, real, run->plan->entries * run->layers);
+  run->messages =
+      messages ? messages : AT_LEAST(&run->arena, &run->own_messages, real, run->plan->entries * run->layers);
   AT_LEAST(&run->arena, &run->axis_of, int32_t, run->graphs->starts[sample + 1] - run->first);
 }
 
-INLINE real *message_of(const Run *run, const Bucket *bucket) { return run->messages + bucket->message_at * run->layers; }
+INLINE real *message_of(const Run *run, const Bucket *bucket) {
+  return run->messages + bucket->message_at * run->layers;
+}
 
 INLINE int64_t values_of(const Run *run, const Bucket *bucket) {
   return bucket->variable < 0 ? 1 : run->counts[bucket->variable];
@@ -77,7 +80,8 @@ INLINE int64_t values_of(const Run *run, const Bucket *bucket) {
 /* A variable in n pieces is summed n times, at n times beta; by Hoelder's inequality that bounds the one sum. */
 INLINE real beta_of(const Run *run, const Bucket *bucket) {
   const int8_t *minimised = run->question->minimised;
-  return minimised && (bucket->variable < 0 || minimised[run->first + bucket->variable]) ? INF : run->beta * bucket->pieces;
+  if (minimised && (bucket->variable < 0 || minimised[run->first + bucket->variable])) return INF;
+  return run->beta * bucket->pieces;
 }
 
 INLINE int differs_from_avoided(const Run *run, const Bucket *bucket, int64_t value) {
@@ -104,7 +108,8 @@ static void find_form(const Run *run, const Bucket *bucket, Input *input) {
   input->offsets[0] = 0;
   for (int64_t axis = bucket->width, length = 1; axis-- > run->outer_axes;) {
     int64_t longer = length * run->counts[bucket->lists[axis]];
-    for (int64_t at = length; at < longer; at++) input->offsets[at] = input->offsets[at - length] + input->strides[axis];
+    for (int64_t at = length; at < longer; at++)
+      input->offsets[at] = input->offsets[at - length] + input->strides[axis];
     length = longer;
   }
 }
@@ -176,7 +181,8 @@ INLINE int is_summed(const Run *run, const Input *input) { return run->layers ==
 static double fill_base(const Run *run, const Bucket *bucket, vec *base) {
   static const real nothing = 0;
   const Graphs *graphs = run->graphs;
-  const real *own = bucket->variable < 0 ? &nothing : graphs->energies + graphs->value_starts[run->first + bucket->variable];
+  const real *own =
+      bucket->variable < 0 ? &nothing : graphs->energies + graphs->value_starts[run->first + bucket->variable];
   real least = INF, share = (real)1 / bucket->pieces;
   for (int64_t x = 0; x < run->values; x++) least = own[x] < least ? own[x] : least;
   for (int64_t x = 0; x < run->values; x++)

@@ -43,7 +43,8 @@ static Pair product_at(const Run *run, const Bucket *bucket, int64_t value, int3
   Pair product = {0, INFINITY};
   if (bucket->variable >= 0) {
     labels[run->first + bucket->variable] = value;
-    product.agrees = (double)graphs->energies[graphs->value_starts[run->first + bucket->variable] + value] / bucket->pieces;
+    product.agrees =
+        (double)graphs->energies[graphs->value_starts[run->first + bucket->variable] + value] / bucket->pieces;
     for (int64_t n = 0; n < bucket->factor_count; n++)
       product.agrees += factor_energy(graphs, run->first_factor + factors_of(bucket)[n], labels);
   }

@@ -27,7 +27,9 @@ typedef struct {
   for (int32_t at = flow->arc_starts[v], arc; at < flow->arc_starts[v + 1] && (arc = flow->arcs[at], 1); at++)
 
 /* What can flow along an arc that leads away from the tree's terminal, in the direction from source to sink. */
-INLINE double *room_outwards(const Flow *flow, int tree, int32_t arc) { return flow->capacities + (arc ^ (tree == SINK)); }
+INLINE double *room_outwards(const Flow *flow, int tree, int32_t arc) {
+  return flow->capacities + (arc ^ (tree == SINK));
+}
 
 INLINE void activate(Flow *flow, int32_t v) {
   if (flow->nodes[v].is_active) return;

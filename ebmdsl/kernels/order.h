@@ -285,7 +285,7 @@ static Cost best_order(Arena *arena, Arena *trial, const Neighbours *graph, doub
     int is_near = best.bits < log2(limit * NEAR_MISS);
     if (try > LEAST_FILL && (spent > best.steps / 4 || spent > effort)) break;
     if (try > LEAST_WEIGHTED_FILL && !is_near) break;
-    Greedy greedy = {trial, graph, try < 3 ? try : LEAST_FILL + try % 2, try < 3 ? 0 : scrambled(try)};
+    Greedy greedy = {.arena = trial, graph, try < 3 ? try : LEAST_FILL + try % 2, try < 3 ? 0 : scrambled(try)};
     int outcome = greedy_order(&greedy, is_near ? exp2(best.bits + 1e-9) : limit * NEAR_MISS, limit, other, &cost);
     release(trial, 0);
     spent += greedy.effort;

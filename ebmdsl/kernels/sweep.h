@@ -115,13 +115,15 @@ int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, const doubl
               int64_t first_sweep, int64_t sweeps, int32_t *labels) {
   EACH_ACTIVE {
     read_labels(s, sample, labels);
-    for (int64_t n = 0; n < sweeps; n++) gibbs_sweep(s, sample, betas[sample], penalties[sample], seeds[sample], first_sweep + n);
+    for (int64_t n = 0; n < sweeps; n++)
+      gibbs_sweep(s, sample, betas[sample], penalties[sample], seeds[sample], first_sweep + n);
     write_labels(s, sample, labels);
   }
   return EBM_OK;
 }
 
-int ebm_expand(Sweeper *s, const int8_t *active, int64_t alpha, int64_t only_exact, int32_t *labels, int8_t *was_exact) {
+int ebm_expand(Sweeper *s, const int8_t *active, int64_t alpha, int64_t only_exact, int32_t *labels,
+               int8_t *was_exact) {
   MAY_RUN_OUT;
   EACH_ACTIVE {
     read_labels(s, sample, labels);
@@ -133,7 +135,8 @@ int ebm_expand(Sweeper *s, const int8_t *active, int64_t alpha, int64_t only_exa
 
 int ebm_satisfy(Sweeper *s, const int8_t *active, int64_t effort, int32_t *labels, int8_t *outcomes) {
   MAY_RUN_OUT;
-  EACH_ACTIVE read_labels(s, sample, labels), outcomes[sample] = satisfy(s, sample, effort), write_labels(s, sample, labels);
+  EACH_ACTIVE
+    read_labels(s, sample, labels), outcomes[sample] = satisfy(s, sample, effort), write_labels(s, sample, labels);
   return EBM_OK;
 }
 

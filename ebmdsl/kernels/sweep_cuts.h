@@ -23,7 +23,8 @@ static double prohibitive(const Sweeper *s, int64_t sample) {
  * Returns whether there was none. With `only_exact`, such a pair leaves the labels as they are. */
 static int expand(Sweeper *s, int64_t sample, int32_t alpha, int only_exact) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, arc = 0, at = 0;
-  int64_t first_factor = s->graphs.factor_starts[sample], arc_count = 2 * (s->graphs.factor_starts[sample + 1] - first_factor);
+  int64_t first_factor = s->graphs.factor_starts[sample];
+  int64_t arc_count = 2 * (s->graphs.factor_starts[sample + 1] - first_factor);
   Node *nodes = AT_LEAST(&s->arena, s->parts + 8, Node, count);
   double *capacities = AT_LEAST(&s->arena, s->parts + 9, double, arc_count), huge = prohibitive(s, sample);
   int32_t *heads = AT_LEAST(&s->arena, s->parts + 10, int32_t, 2 * arc_count + count + 1);
@@ -42,7 +43,8 @@ static int expand(Sweeper *s, int64_t sample, int32_t alpha, int only_exact) {
     double e[2][2], floor = table->least < INF ? table->least : 0;
     for (int i = 0; i < 2; i++)
       for (int j = 0; j < 2; j++) {
-        real entry = table->values[(int64_t)moved_label(s, a, alpha, i) * table->counts[1] + moved_label(s, b, alpha, j)];
+        real entry =
+            table->values[(int64_t)moved_label(s, a, alpha, i) * table->counts[1] + moved_label(s, b, alpha, j)];
         e[i][j] = factor->weight * FINITE(entry, floor);
       }
     double slack = (e[0][1] - e[0][0]) + (e[1][0] - e[1][1]);
@@ -58,7 +60,7 @@ static int expand(Sweeper *s, int64_t sample, int32_t alpha, int only_exact) {
     arc += 2;
   }
 #undef FINITE
-  maximise_flow(&(Flow){count, nodes, arc_starts, arcs, heads, capacities});
+  maximise_flow(&(Flow){.count = count, nodes, arc_starts, arcs, heads, capacities});
   EACH_VARIABLE(v) s->labels[v] = moved_label(s, v, alpha, nodes[v - first].tree == SINK);
   return is_exact;
 }

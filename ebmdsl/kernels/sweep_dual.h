@@ -29,7 +29,8 @@ INLINE Bound dual_pass(Sweeper *s, int64_t sample, int is_backward) {
         const Factor *factor = &s->factors[edge->factor];
         real shift = edge->other >= 0 ? pair_message(s, factor, edge->position, row, INF, row)
                                       : wide_message(s, factor, edge->position, row - edge->position, INF, row);
-        if (is_backward && !goes_on) bound += shift, magnitude += fabs(shift) + fabs(factor->weight) * s->tables[factor->table].range;
+        if (is_backward && !goes_on)
+          bound += shift, magnitude += fabs(shift) + fabs(factor->weight) * s->tables[factor->table].range;
       }
       add_row(&belief, row);
     }

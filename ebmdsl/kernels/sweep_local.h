@@ -12,7 +12,8 @@ INLINE void local_energies(const Sweeper *s, int64_t v, real penalty, Row *total
   EACH_EDGE(edge, v) {
     const Table *table = &s->tables[s->factors[edge->factor].table];
     conditional_row(s, edge, s->counts[v], &row);
-    if (table->has_inf) EACH_VECTOR(n) row.vectors[n] = lesser(row.vectors[n], splat(table->least + table->range + penalty));
+    if (table->has_inf)
+      EACH_VECTOR(n) row.vectors[n] = lesser(row.vectors[n], splat(table->least + table->range + penalty));
     add_row(total, &row);
   }
 }

@@ -18,7 +18,8 @@ INLINE vec replace_message(Row *message, const Row *new, const Row *belief, real
     fresh = pick((mask)(fresh < splat(INF)), lesser(fresh, splat(LARGEST_MESSAGE)), fresh);
     vec low = lesser(old, fresh), moved = (greater(old, fresh) - low) / (unit + low);
     change = greater(pick((mask)(belief->vectors[v] < splat(INF)), moved, splat(0)), change);
-    message->vectors[v] = damping ? lesser(fresh + damping * (old - fresh), pick((mask)(fresh < splat(INF)), splat(LARGEST_MESSAGE), fresh)) : fresh;
+    vec ceiling = pick((mask)(fresh < splat(INF)), splat(LARGEST_MESSAGE), fresh);
+    message->vectors[v] = damping ? lesser(fresh + damping * (old - fresh), ceiling) : fresh;
   }
   return change;
 }
@@ -79,9 +80,11 @@ INLINE vec sequential_sweep(Sweeper *s, int64_t sample, real beta, real damping,
 static double propagate(Sweeper *s, int64_t sample, real beta, real damping, int is_parallel, real unit) {
   vec change;
   if (beta == INF) /* a copy of the loops in which beta is a constant */
-    change = is_parallel ? parallel_sweep(s, sample, INF, damping, unit) : sequential_sweep(s, sample, INF, damping, unit);
+    change =
+        is_parallel ? parallel_sweep(s, sample, INF, damping, unit) : sequential_sweep(s, sample, INF, damping, unit);
   else
-    change = is_parallel ? parallel_sweep(s, sample, beta, damping, unit) : sequential_sweep(s, sample, beta, damping, unit);
+    change =
+        is_parallel ? parallel_sweep(s, sample, beta, damping, unit) : sequential_sweep(s, sample, beta, damping, unit);
   return -least_lane(-change);
 }
 
@@ -144,7 +147,8 @@ INLINE void add_expected_row(Sweeper *s, const Edge *edge, int32_t count, Row *r
     const real *from = rows_towards(table, edge->position), *shares = s->beliefs[edge->other].at;
     for (int32_t j = 0; j < s->counts[edge->other]; j++, from += count)
       if (shares[j] > 0)
-        EACH_VECTOR(v) row->vectors[v] += shares[j] * (factor->weight * load_first(from + v * LANES, count - v * LANES));
+        EACH_VECTOR(v)
+          row->vectors[v] += shares[j] * (factor->weight * load_first(from + v * LANES, count - v * LANES));
     return;
   }
   int64_t stride = stride_at(s, factor, edge->position);

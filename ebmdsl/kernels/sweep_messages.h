@@ -21,7 +21,9 @@ INLINE real normalise(Row *row, int32_t count) {
 }
 
 /* A pair's table, with a row for each label of the variable that is not at `position`. */
-INLINE const real *rows_towards(const Table *table, int position) { return position ? table->values : table->transposed; }
+INLINE const real *rows_towards(const Table *table, int position) {
+  return position ? table->values : table->transposed;
+}
 
 INLINE real dense_pair_message(const Table *table, real weight, int position, const Row *in, real beta, Row *out) {
   const real *rows = rows_towards(table, position);
@@ -174,7 +176,8 @@ static real parity_message(Sweeper *s, const Factor *factor, int position, const
   const Table *table = &s->tables[factor->table];
   vec sums = {factor->weight * table->values[0], factor->weight * table->values[1]};
   for (int p = 0; p < table->arity; p++)
-    if (p != position) sums = soft_lesser_lanes(sums + cavities[p].at[0], (vec){sums[1], sums[0]} + cavities[p].at[1], beta);
+    if (p != position)
+      sums = soft_lesser_lanes(sums + cavities[p].at[0], (vec){sums[1], sums[0]} + cavities[p].at[1], beta);
   out->vectors[0] = sums;
   return normalise(out, 2);
 }
@@ -196,7 +199,8 @@ INLINE void conditional_row(const Sweeper *s, const Edge *edge, int32_t count, R
   }
   const int32_t *scope = scope_of(s, factor);
   int64_t at = 0, stride = stride_at(s, factor, edge->position);
-  for (int p = 0; p < table->arity; p++) at = at * s->counts[scope[p]] + (p == edge->position ? 0 : s->labels[scope[p]]);
+  for (int p = 0; p < table->arity; p++)
+    at = at * s->counts[scope[p]] + (p == edge->position ? 0 : s->labels[scope[p]]);
   fill_row(row, 0);
   for (int32_t k = 0; k < count; k++) row->at[k] = factor->weight * table->values[at + k * stride];
 }

@@ -94,7 +94,8 @@ static int32_t next_to_branch(Search *search, int64_t count, int64_t *cursor) {
     return *cursor < count ? search->first + *cursor : -1;
   }
   for (int64_t n = 0; n < count; n++)
-    if (search->sizes[n] > 1 && (best < 0 || search->sizes[n] * search->dead_ends[best] < search->sizes[best] * search->dead_ends[n]))
+    if (search->sizes[n] > 1 &&
+        (best < 0 || search->sizes[n] * search->dead_ends[best] < search->sizes[best] * search->dead_ends[n]))
       best = n;
   search->effort_left -= count / 4;
   return best < 0 ? -1 : search->first + best;
@@ -103,14 +104,16 @@ static int32_t next_to_branch(Search *search, int64_t count, int64_t *cursor) {
 static int satisfy(Sweeper *s, int64_t sample, int64_t effort) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, depth = 0, cursor = 0;
   int64_t first_factor = s->graphs.factor_starts[sample], factors = s->graphs.factor_starts[sample + 1] - first_factor;
-#define PART(number, type, length) memset(AT_LEAST(&s->arena, s->parts + number, type, length), 0, (length) * sizeof(type))
+#define PART(number, type, length) \
+  memset(AT_LEAST(&s->arena, s->parts + number, type, length), 0, (length) * sizeof(type))
   Search search = {s, first, first_factor, factors, effort, 0, 0, PART(0, int8_t, count * EBM_WIDTH),
                    PART(1, int8_t, s->largest_arity * EBM_WIDTH), PART(2, int8_t, factors), PART(3, int32_t, count),
                    PART(4, int32_t, factors), PART(5, double, count), PART(6, Removal, count * EBM_WIDTH)};
   Removal *choices = PART(7, Removal, count);
 #undef PART
   EACH_VARIABLE(v) {
-    for (int32_t k = 0; k < s->counts[v]; k++) search.sizes[v - first] += allowed_of(&search, v)[k] = s->unary[v].at[k] < INF;
+    for (int32_t k = 0; k < s->counts[v]; k++)
+      search.sizes[v - first] += allowed_of(&search, v)[k] = s->unary[v].at[k] < INF;
     if (!search.sizes[v - first]) return NONE_EXISTS;
     search.dead_ends[v - first] = 1;
   }

@@ -112,7 +112,8 @@ static Table describe_table(Sweeper *s, int64_t factor) {
                  .form = DENSE, .arity = graphs->slot_starts[factor + 1] - graphs->slot_starts[factor], .least = INF,
                  .counts = {graphs->counts[scope[0]], graphs->counts[scope[1]]}};
   int is_binary = 1;
-  for (int32_t p = 0; p < table.arity; p++) table.size *= graphs->counts[scope[p]], is_binary &= graphs->counts[scope[p]] == 2;
+  for (int32_t p = 0; p < table.arity; p++)
+    table.size *= graphs->counts[scope[p]], is_binary &= graphs->counts[scope[p]] == 2;
   real most = -INF;
   for (int64_t at = 0; at < table.size; at++) {
     real value = table.values[at];
@@ -192,10 +193,12 @@ static void lay_out_edges(Sweeper *s, int64_t sample, const Incidence *incidence
   for (int32_t f = graphs->factor_starts[sample]; f < graphs->factor_starts[sample + 1]; f++) {
     const int32_t *scope = scope_of(s, &s->factors[f]), arity = s->tables[s->factors[f].table].arity;
     int32_t first = scope[0], last = scope[0];
-    for (int p = 1; p < arity; p++) first = scope[p] < first ? scope[p] : first, last = scope[p] > last ? scope[p] : last;
+    for (int p = 1; p < arity; p++)
+      first = scope[p] < first ? scope[p] : first, last = scope[p] > last ? scope[p] : last;
     for (int p = 0; p < arity; p++) /* the ends of a pair take turns with one row of duals */
       s->edges[s->edge_starts[scope[p] + 1]++] =
-          (Edge){f, s->dual_rows + (arity > 2) * p, arity == 2 ? scope[1 - p] : -1, p, scope[p] > first, scope[p] < last};
+          (Edge){f, s->dual_rows + (arity > 2) * p, arity == 2 ? scope[1 - p] : -1, p,
+                 scope[p] > first, scope[p] < last};
     s->dual_rows += arity == 2 ? 1 : arity;
   }
 }
@@ -237,7 +240,8 @@ static void lay_out(Sweeper *s, const int32_t *fixed, const int8_t *chosen, Fact
                          TAKE(arena, int32_t, n), TAKE(arena, int32_t, factors)};
   s->original = TAKE(arena, int32_t, n), s->counts = TAKE(arena, int32_t, n), s->labels = TAKE(arena, int32_t, n);
   s->slot_variable = TAKE(arena, int32_t, s->slots), s->edge_starts = TAKE(arena, int32_t, n + 1);
-  s->unary = TAKE(arena, Row, n), s->floors = TAKE(arena, double, graphs->samples), s->is_stale = TAKE(arena, int8_t, n);
+  s->unary = TAKE(arena, Row, n), s->floors = TAKE(arena, double, graphs->samples);
+  s->is_stale = TAKE(arena, int8_t, n);
   s->edges = TAKE(arena, Edge, s->slots), s->factors = TAKE(arena, Factor, factors);
   describe_tables(s, chosen, &incidence);
   list_factors_by_variable(s, &incidence);
