@@ -8,6 +8,9 @@ from benchmarks.report import HEADER
 MODULES = {
     "chunk": "crfsuite",
     "ocr": "crfsuite",
+    "perceptron": "crfsuite",
+    "losses": "losses",
+    "linear": "losses",
     "scores": "pytorch_crf",
     "expansion": "stereo",
     "loopy": "stereo",

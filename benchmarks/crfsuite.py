@@ -126,6 +126,41 @@ def chunk(data, threads):
     )
 
 
+class EpochTimer(pycrfsuite.Trainer):
+    def __init__(self):
+        super().__init__(algorithm="ap")
+        self.ends = []
+
+    def message(self, message):
+        if message.startswith("Loss:"):
+            self.ends.append(time.perf_counter())
+
+
+def perceptron(data, threads, rounds=3):
+    """The median time between the ends of two epochs, over runs in which the two sides take turns."""
+    training, test = data / "conll2000/train.txt.gz", data / "conll2000/test.txt.gz"
+    peer, tagger, sequences = EpochTimer(), pycrfsuite.Tagger(), read_chunks(test)
+    for features, labels in read_chunks(training):
+        peer.append(features, labels)
+    theirs, ours = [], []
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):
+        for _ in range(rounds):
+            model = ebmdsl.compile(MODELS / "chunk.ebm", backend="c", threads=threads)
+            history, peer.ends = model.fit(training, loss="perceptron()"), []
+            peer.set_params({"max_iterations": len(history), "feature.possible_transitions": True})
+            peer.train(f"{folder}/model")
+            theirs += np.diff(peer.ends).tolist()
+            ours += np.diff([record["seconds"] for record in history]).tolist()
+        with tagger.open(f"{folder}/model"):
+            f1 = span_f1([tagger.tag(features) for features, _ in sequences], [labels for _, labels in sequences])
+        our_f1 = model.evaluate(test)["f1"]
+    found = f"F1 {f1:.4f}, {our_f1:.4f} after {len(history)} epochs; our whole run {history[-1]['seconds']:.1f} s"
+    require(abs(f1 - our_f1) < 5e-3, found)
+    yield Row(
+        "`chunk`, an epoch of the averaged perceptron", "CRFsuite", *map(statistics.median, (theirs, ours)), found
+    )
+
+
 def read_letters(path):
     with np.load(path) as arrays:
         cuts = np.cumsum(arrays["lengths"])[:-1]

@@ -1,6 +1,7 @@
 """The public `Model`: a compiled model, with all that needs the compiler or a file."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -13,19 +14,35 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.codegen.module import compile_graph
 from ebmdsl.codegen.package import write_package
-from ebmdsl.errors import DamagedFileError, DataError, ModelError, Source, UsageError, fault, unknown_choice, warn
+from ebmdsl.errors import (
+    DamagedFileError,
+    DataError,
+    Diagnostic,
+    ModelError,
+    NumericError,
+    Source,
+    UsageError,
+    fault,
+    unknown_choice,
+    warn,
+)
 from ebmdsl.formats.by_suffix import read_data
 from ebmdsl.formats.export import write_uai
 from ebmdsl.learn import metrics, preparation
-from ebmdsl.learn.train import Record, Settings, Trainer
+from ebmdsl.learn.advice import advise
+from ebmdsl.learn.gradient_check import gradient_errors
+from ebmdsl.learn.probe import Probe
+from ebmdsl.learn.settings import Pairing, Settings
+from ebmdsl.learn.train import Record, Trainer
+from ebmdsl.learn.warm_start import copy_parameters
+from ebmdsl.learn.watch import EarlyStopping
 from ebmdsl.plan.describe import Plan, describe
 from ebmdsl.plan.survey import Specimen, made_up
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.compiled import CompiledModel, sums_latents, whole
-from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
@@ -56,10 +73,12 @@ class Model(CompiledModel):
     @property
     def plan(self) -> Plan:
         """What `ebmdsl check` prints."""
-        return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True)
+        return self.plan_for()
 
-    def plan_for(self, data: Any) -> Plan:
-        """The plan, with the widths and costs of these very samples."""
+    def plan_for(self, data: Any = None, loss: str | None = None) -> Plan:
+        """The plan, with the widths and costs of these very samples, and for this loss."""
+        if data is None:
+            return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True, loss)
         dataset = self.read(data)
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
@@ -68,25 +87,33 @@ class Model(CompiledModel):
         specimen = Specimen(blocks, self._params.with_vocabulary(vocabulary).point(self._kernels))
         # A fault in the data is an error, unlike one in a made-up sample.
         run_each(lambda block: block.evaluate(self._program.energy, specimen.point), blocks, self._threads)
-        return self._describe(lambda: iter([specimen]), False)
+        return self._describe(lambda: iter([specimen]), False, loss)
 
-    def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool) -> Plan:
+    def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> Plan:
         graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
-        return describe(graph, self._program, obstacle, self._inference, specimens, is_made_up)
+        program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
+        text = describe(graph, program, obstacle, self._inference, specimens, is_made_up)
+        return Plan("\n\n".join([text, *self.check(loss)]))
 
     def read(
-        self, data: Any, *, bind: Mapping[str, str] | None = None, columns: str | Sequence[str] | None = None
+        self,
+        data: Any,
+        *,
+        bind: Mapping[str, str] | None = None,
+        columns: str | Sequence[str] | None = None,
+        weights: Any = None,
     ) -> Dataset:
         """Check and pack a file, a list of dicts or a dict of arrays.
 
         `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
+        `weights` are the samples' weights in the loss, or their name in the data.
         """
-        if not isinstance(data, str | os.PathLike):
-            if columns is not None:
-                raise UsageError("only a column file has columns to name; use bind for other names")
-            return super().read(data, bind=bind)
-        names = [name.strip() for name in columns.split(",")] if isinstance(columns, str) else columns
-        return read_data(data, Packer(self._program.schema, self._dtype, Origin(), bind or {}), names)
+        if isinstance(data, str | os.PathLike):
+            names = [name.strip() for name in columns.split(",")] if isinstance(columns, str) else columns
+            data = read_data(data, self._packer(bind, weights), names)
+        elif columns is not None:
+            raise UsageError("only a column file has columns to name; use bind for other names")
+        return super().read(data, bind=bind, weights=weights)
 
     def fit(
         self,
@@ -97,43 +124,93 @@ class Model(CompiledModel):
         epochs: int | None = None,
         seed: int = 0,
         *,
+        weights: Any = None,
+        patience: int | None = None,
+        start: "Model | files.PathLike | None" = None,
+        freeze: str | Sequence[str] = (),
         learning_rate: float | None = None,
         batch_size: int | None = None,
+        rate_schedule: str | None = None,
+        average: bool | None = None,
+        tolerance: float | None = None,
         progress: bool | None = None,
         callback: Callable[[Record], bool | None] | None = None,
     ) -> list[Record]:
-        """Train from the present parameters, and return a record for each epoch.
+        """Train from the present parameters, or those of `start`, and return a record for each epoch.
 
-        `valid` is data, or the share of `data` to hold out. `callback` gets each record, and ends training by
-        returning True. The progress bar shows by default where standard error is a terminal.
+        `valid` is data, or the share of `data` to hold out; with `patience`, training stops after that many epochs
+        with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True.
+        The progress bar shows by default where standard error is a terminal.
         """
         started = time.perf_counter()
         if not self._program.schema.parameters:
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
-        chosen = self._loss(loss)
-        if optimizer is None and self._inference.method == "gibbs":
-            optimizer = "adam"  # a line search needs the gradient of the very value that it sees
-        settings = Settings.choose(chosen, optimizer, epochs, seed, learning_rate, batch_size)
-        training = self.read(data)
-        if not len(training):
-            raise DataError(f"{training.origin.prefix}there are no samples to train on")
-        if isinstance(valid, int | float):
-            training, valid = preparation.hold_out(training, valid, settings.seed)
-        held_out = None if valid is None else self.read(valid)
-        prepared = self._prepare_to_train(training, chosen, settings.seed)
-        self._trained_loss = loss
-        trainer = Trainer(self._program, self._objective(chosen), prepared.batch, prepared.blocks, settings)
-        with _progress(progress, settings.optimizer, trainer.planned_epochs) as show:
+        pairing = self._pairing(loss)
+        tuning = {"learning_rate": learning_rate, "batch_size": batch_size, "rate_schedule": rate_schedule}
+        settings = pairing.settings(
+            optimizer, epochs, seed, freeze, patience, **tuning, average=average, tolerance=tolerance
+        )
+        if patience is not None and valid is None:
+            raise UsageError("early stopping needs validation data; give valid too")
+        source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
+        training, held_out = preparation.split(self.read(data, weights=weights), valid, self.read, settings.seed)
+        prepared = self._prepare_to_train(training, pairing.loss, settings)
+        if source is not None:
+            copy_parameters(source, self)
+        for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
+            warn(warning)
+        self._trained_loss, stopping = loss, EarlyStopping(patience) if patience else None
+        trainer = Trainer(
+            self._program, self._objective(pairing.loss), prepared, self._params.point(self._kernels), settings
+        )
+        with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
             def after_epoch(point: Point, history: Sequence[Record]) -> bool:
-                for name, values in point.values.items():
-                    self._params.store(name, point.patterns[name], values)
+                self._params.move_to(point)
                 if held_out is not None:
                     history[-1]["valid"] = self.evaluate(held_out, loss)
                 show(history)
-                return not (callback and callback(history[-1]))
+                is_stale = stopping is not None and stopping.should_stop(len(history), point, history[-1]["valid"])
+                return not (callback and callback(history[-1])) and not is_stale
 
-            return trainer.run(self._params.point(self._kernels), started, after_epoch)
+            history = trainer.run(started, after_epoch)
+        if stopping and stopping.best:
+            self._params.move_to(stopping.best)
+            history[stopping.best_epoch - 1]["kept"] = True
+        return history
+
+    def check(self, loss: str | None = None) -> list[str]:
+        """The warnings of `ebmdsl check`: about the source, and about this model under the loss."""
+        return list(map(str, self._warnings(loss)))
+
+    def check_gradients(self, data: Any = None, loss: str | None = None) -> dict[str, float]:
+        """For each parameter, the relative error of its derived gradient against finite differences.
+
+        This runs in float64, near the present parameters, on a few of the samples or on made-up ones.
+        """
+        twin = _from_bytes(
+            self._to_bytes(), self.name, str(self._options["backend"]), "float64", 1, None, self._inference
+        )
+        objective = twin._objective(twin._loss(loss))
+        if data is None:
+            try:
+                return gradient_errors(Probe(twin), objective)
+            except (DataError, NumericError) as error:
+                raise DataError(f"made-up samples do not suit this model, so give it some data ({error})") from None
+        return gradient_errors(Probe(twin, self.read(data)[:]), objective)
+
+    def _pairing(self, text: str | None) -> Pairing:
+        loss, graph = self._loss(text), self._compiled.graph
+        formula = graph.loss if text is None else graph.check_loss(text)
+        assert formula is not None
+        return Pairing(graph, formula, loss, self._inference.method == "gibbs")
+
+    def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
+        return advise(self, pairing, frozen) if len(self._params) else []
+
+    def _warnings(self, loss: str | None) -> list[Diagnostic]:
+        has_loss = loss is not None or self._program.loss is not None
+        return [*self._compiled.graph.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
 
     def evaluate(self, data: Any, loss: str | None = None, latents: str = "min") -> dict[str, Any]:
         """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
@@ -192,16 +269,18 @@ class Model(CompiledModel):
             self._losses[text, inputs] = self._compiled.other_loss(text, inputs)
         return self._losses[text, inputs]
 
-    def _prepare_to_train(self, dataset: Dataset, loss: Loss, seed: int) -> Prepared:
+    def _prepare_to_train(self, dataset: Dataset, loss: Loss, settings: Settings) -> Prepared:
         """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
         is_first = not self._vocabulary.is_learned
         vocabulary = Vocabulary(self._program.schema) if is_first else self._vocabulary
         prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
         preparation.require_labels(prepared, loss)
         params = self._params.with_vocabulary(vocabulary)
-        params.reseed(seed)
+        params.reseed(settings.seed, settings.frozen)
         if self._program.sparse_reads:
-            preparation.add_sparse_entries(params, prepared.blocks, self._kernels, self._threads, seed)
+            preparation.add_sparse_entries(
+                params, prepared.blocks, self._kernels, self._threads, settings.seed, settings.frozen
+            )
         preparation.require_possible_labels(prepared.blocks, params.point(self._kernels), self._threads)
         graph = self._compiled.graph
         rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []

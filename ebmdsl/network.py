@@ -133,7 +133,13 @@ class Network:
             all_states = list(self.variables.values())
             for variable, state in evidence.items():
                 number = self._number(variable)
-                labels[number] = _place(f"state of {variable}", state, all_states[number])
+                labels[number] = _place(
+                    f"state of {variable}"
+                    if isinstance(variable, str) and not variable.isdecimal()
+                    else f"state of variable {variable}",
+                    state,
+                    all_states[number],
+                )
         elif evidence is not None:
             raise UsageError(f"evidence maps variables to states, or is a file; not {evidence!r}")
         return labels
@@ -164,7 +170,7 @@ def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
     if isinstance(key, str | numbers.Integral) and key in known:
         return known.index(key)
     if known and isinstance(known[0], int):
-        raise UsageError(f"unknown {what} {wanted!r}; they run from 0 to {len(known) - 1}")
+        raise UsageError(f"{wanted!r} is no {what}; they run from 0 to {len(known) - 1}")
     raise UsageError(unknown_choice(what, wanted, known))
 
 

@@ -254,3 +254,20 @@ def test_what_a_method_cannot_do_is_refused(inference, loss, message):
 def test_wrong_options(options, message):
     with pytest.raises(ebmdsl.UsageError, match=message):
         Inference(**options)
+
+
+@given(SEEDS, st.sampled_from([1e5, 1e7, 1e9, 1e20]))
+def test_huge_entries_fake_no_proof(dtype, seed, huge):
+    sample = random_graph(seed, most=6, shape="pairs")
+    sample["strength"][::3] = huge
+    least, (answer,) = all_energies(sample).min(), model_for("c", dtype, "trws").predict([sample])
+    assert answer.bound <= least + 1e-4 and (not answer.exact or answer.energy == pytest.approx(least, abs=1e-3))
+
+
+def test_an_approximate_loss_never_falls_below_its_true_least():
+    model = ebmdsl.compile(source=GRID, inference="mean_field")
+    sample = grid_sample(4, 4, pull=9) | {"x": np.tile([0, 0.3], (4, 4, 1)), "y": np.zeros((4, 4), int)}
+    sample["x"][0, :2] = 1, 0  # mean field starts here, and never leaves the label 1
+    with pytest.warns(ebmdsl.EbmWarning) as caught:
+        assert model.loss_and_grad([sample], "nll()")[0] == 0
+    assert "the given labels alone beat the approximation" in str(caught[-1].message)

@@ -92,3 +92,10 @@ def test_faults_in_a_treebank(tmp_path, old, new, message):
     source = (MODELS / "tree_tagger.ebm").read_text()
     with pytest.raises(ebmdsl.DataError, match=message):
         ebmdsl.compile(source=source.replace(old, new) if "[T]" in old else source).fit(tmp_path / "t.conllu")
+
+
+def test_a_palette_of_colours_holds_the_labels_places(tmp_path):
+    mask = Image.fromarray(np.array([[0, 1, 2]], np.uint8)).convert("P")
+    mask.putpalette([0, 0, 0, 200, 0, 0, 0, 90, 0])
+    mask.save(tmp_path / "y.png")
+    assert image.read(tmp_path / "y.png", Field("y", "output", "index", ("H", "W")), range(3)).tolist() == [[0, 1, 2]]

@@ -19,7 +19,9 @@ def bundled(name, **consts):
 
 def test_every_model_has_a_test():
     others = [path.stem for path in MODELS.glob("*.ebm") if path.stem not in READERS]
-    assert [name for name in others if not any(test.startswith(f"test_{name}_") for test in globals())] == []
+    assert [
+        name for name in others if not any(test.startswith("test") and f"_{name}_" in test for test in globals())
+    ] == []
 
 
 def words_for(name, count, seed):
@@ -44,6 +46,41 @@ def test_readers_learn(name):
     model = bundled(name)
     model.fit(words_for(name, 400, seed=0), epochs=40)
     assert model.evaluate(words_for(name, 100, seed=1))["accuracy"] > 0.75
+
+
+def test_multiclass_and_binary_are_logistic_regression_and_the_svm():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200, 3))
+    labels = (x[:, 0] + 0.5 * random.normal(size=200) > 0.3).astype(int)
+    logistic, svm = bundled("multiclass", classes=2, inputs=3), bundled("binary", inputs=3)
+    logistic.fit({"x": x, "y": labels})
+    chances = 1 / (1 + np.exp(-x @ np.diff(logistic.params["W"], axis=0)[0] - np.diff(logistic.params["b"])))
+    assert np.mean(chances - labels) == pytest.approx(0, abs=1e-3)
+    last = svm.fit({"x": x, "y": 2 * labels - 1})[-1]
+    w, b = svm.params["w"], svm.params["b"]
+    assert last["objective"] == pytest.approx(np.maximum(0, 1 - (2 * labels - 1) * (x @ w + b)).mean() + 1e-3 * w @ w)
+    assert last["optimizer"] == "bcfw" and last["gap"] < 1e-3 * last["objective"]
+
+
+def test_hmm_learns_the_counts_of_its_data():
+    random = np.random.default_rng(0)
+    data = [{"x": random.integers(4, size=30), "y": random.integers(3, size=30)} for _ in range(10)]
+    model, counts = bundled("hmm"), np.zeros((3, 4))
+    model.fit(data, tolerance=1e-9)
+    for sample in data:
+        np.add.at(counts, (sample["y"], sample["x"]), 1)
+    odds = np.exp(-model.params["B"])
+    assert odds / odds.sum(1, keepdims=True) == pytest.approx(counts / counts.sum(1, keepdims=True), abs=2e-3)
+    assert model.check() == []
+
+
+def test_label_bias_defeats_only_the_locally_normalised_chain():
+    data = [{"x": list("rib"), "y": ["r1", "i1", "end"]}] * 6 + [{"x": list("rob"), "y": ["r2", "o2", "end"]}] * 4
+    local, whole = bundled("label_bias", local=1), bundled("label_bias")
+    for model in (local, whole):
+        model.fit(data)
+    assert local.evaluate(data)["exact_match"] == 0.6 and whole.evaluate(data)["exact_match"] == 1
+    assert local.probability(data[-1:]) == pytest.approx(0.4, abs=0.01)
 
 
 def test_figure19_takes_sixteen_evaluations():

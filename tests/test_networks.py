@@ -17,6 +17,7 @@ from random_graphs import agrees_with_labels, all_energies, marginals_of, model_
 import ebmdsl
 from ebmdsl import Inference
 from ebmdsl.runtime.inference import standard_tasks
+from ebmdsl.runtime.inference.options import METHODS
 
 PAIR = "MARKOV\n3\n2 1 2\n3\n2 2 0\n1 1\n0\n\n4\n0 2 3 2\n1 5e-1\n1 2"
 GARDEN = """
@@ -221,3 +222,11 @@ def test_the_command_prints_the_uai_result_format(tmp_path):
     assert "MMAP needs a query" in run("m.uai --task MMAP", 2).stderr
     assert "this answer is approximate, by TRW-S" in run("wide.uai --task MAP --time-limit 0.2").stderr
     assert "exact inference needs" in run("wide.uai --task PR --inference exact", 1).stderr
+
+
+@pytest.mark.parametrize("task", standard_tasks.TASKS)
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_answers_every_task(tmp_path, task, method):
+    glass, query = network(tmp_path, spin_glass(3)), [0, 4] if task == "MMAP" else None
+    found, true = (glass.solve(task, {1: 0}, query, inference=name) for name in (method, "exact"))
+    assert found.bounds[0] - 1e-9 <= true.log10 <= found.bounds[1] + 1e-9

@@ -67,6 +67,7 @@ def test_stochastic_optimisers_need_no_tuning(optimizer, scale):
 
 
 @pytest.mark.parametrize("loss", STANDARD_LOSSES)
+@pytest.mark.filterwarnings("ignore:.*has no margin")
 def test_every_loss_trains_with_its_default(loss):
     model = ebmdsl.compile(source=RADIAL)
     model.fit(blobs(), loss=f"{loss}()", epochs=15)
@@ -110,7 +111,7 @@ def test_the_progress_bar_shows_the_time_left(capsys, monkeypatch):
         ({"optimizer": "adma"}, "did you mean 'adam'"),
         ({"epochs": -1}, "epochs is a whole number"),
         ({"valid": 1.5}, "between 0 and 1"),
-        ({"optimizer": "lbfgs", "batch_size": 4}, "is for sgd and adam"),
+        ({"optimizer": "lbfgs", "batch_size": 4}, "lbfgs takes no batch size; that is for sgd, "),
         ({"learning_rate": 0}, "positive"),
     ],
 )
@@ -119,12 +120,11 @@ def test_wrong_options(options, message):
         ebmdsl.compile(source=CLASSIFIER).fit(blobs(), **options)
 
 
-@pytest.mark.parametrize(("loss", "optimizer"), [("lvq2()", None), ("perceptron()", "lbfgs")])
-def test_training_that_gets_nowhere_says_so(loss, optimizer):
+def test_training_that_gets_nowhere_says_so():
     model = ebmdsl.compile(source=CLASSIFIER.replace("= normal(0.1)", ""))
     with pytest.warns(ebmdsl.EbmWarning) as caught:
-        model.fit(blobs(), loss=loss, optimizer=optimizer, epochs=2)
-    assert "training changed no parameter" in str(caught[-1].message)
+        model.fit(blobs(), loss="lvq2()", epochs=2)
+    assert "surface is flat" in str(caught[-2].message) and "changed no parameter" in str(caught[-1].message)
 
 
 def test_data_without_labels_is_not_trained_on():

@@ -14,8 +14,13 @@ import typer
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.cli import options, predictions
+from ebmdsl.cli.compare import compare
 from ebmdsl.cli.solve import solve
 from ebmdsl.errors import Diagnostic, EbmError, EbmWarning, ModelError, UsageError, warn
+from ebmdsl.learn import gradient_check
+from ebmdsl.learn.settings import OPTIMIZERS
+from ebmdsl.learn.stochastic import SCHEDULES
+from ebmdsl.plan.describe import Plan
 from ebmdsl.runtime.inference.options import Inference
 
 app = typer.Typer(
@@ -76,6 +81,10 @@ def demo(
 def check(
     model: options.AnyModel,
     inference: Inference,
+    loss: options.Loss = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Test the derived gradients against finite differences.")
+    ] = False,
     paths: options.Data = None,
     inputs: options.Inputs = None,
     settings: options.Set = None,
@@ -93,10 +102,22 @@ def check(
         if as_json:
             print(json.dumps({"ok": False, "errors": list(map(_as_record, error.diagnostics)), "warnings": []}))
         raise
-    samples = options.Samples.of(paths, inputs, bind, columns) if paths or inputs else None
-    plan = opened.plan_for(samples.read(opened)) if samples else opened.plan
-    result = {"ok": True, "errors": [], "warnings": list(map(_as_record, opened._compiled.graph.warnings))}
-    _report(as_json, result | {"model": opened.name, "plan": plan}, plan)
+    data = options.Samples.of(paths, inputs, bind, columns).read(opened) if paths or inputs else None
+    text = plan = opened.plan_for(data, loss)
+    found = list(map(_as_record, opened._warnings(loss)))
+    result = {"ok": True, "errors": [], "warnings": found, "model": opened.name, "plan": plan}
+    if gradients:
+        errors = result["gradients"] = opened.check_gradients(data, loss)
+        verdicts = {
+            name: f"{e:.1e}  {'ok' if e < gradient_check.TOLERANCE else 'DIFFERS'}" for name, e in errors.items()
+        }
+        result["ok"] = all(error < gradient_check.TOLERANCE for error in errors.values())
+        text = Plan(
+            f"{plan}\n\nGradients: the relative error against finite differences\n{_table(verdicts) or 'no parameters'}"
+        )
+    _report(as_json, result, text)
+    if not result["ok"]:
+        raise typer.Exit(1)
 
 
 def _as_record(diagnostic: Diagnostic) -> dict[str, Any]:
@@ -149,15 +170,23 @@ def train(
     ] = None,
     loss: options.Loss = None,
     optimizer: Annotated[
-        str | None, typer.Option(metavar="lbfgs|sgd|adam", help="By default, one that suits the loss.")
+        str | None,
+        typer.Option(metavar="NAME", help=f"One of {', '.join(OPTIMIZERS)}; by default, one that suits the loss."),
     ] = None,
-    epochs: Annotated[
-        int | None, typer.Option(metavar="N", help="Passes over the data; for lbfgs, the most iterations.")
+    epochs: options.Epochs = None,
+    patience: options.Patience = None,
+    weights: options.Weights = None,
+    start: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Copy the parameters that this trained file shares.")
     ] = None,
-    learning_rate: Annotated[
-        float | None, typer.Option(metavar="X", help="For sgd and adam; by default found by trial.")
+    freeze: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A parameter to leave as it is.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(metavar="X", help="By default found by trial.")] = None,
+    rate_schedule: Annotated[str | None, typer.Option(metavar="NAME", help=f"One of {', '.join(SCHEDULES)}.")] = None,
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help="The samples in a minibatch.")] = None,
+    average: Annotated[bool | None, typer.Option(help="Keep the mean of the steps' parameters.")] = None,
+    stop_at: Annotated[
+        float | None, typer.Option(metavar="X", help="The relative gain or duality gap at which lbfgs or bcfw stops.")
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(metavar="N", help="For sgd and adam.")] = None,
     settings: options.Set = None,
     bind: options.Bind = None,
     columns: options.Columns = None,
@@ -173,13 +202,15 @@ def train(
         output, *samples.files, None if options.is_trained(model) else model, Path(valid) if valid else None
     )
     opened = options.open_model(model, settings, backend, dtype, threads, inference)
-    training = samples.read(opened)
-    try:
-        held_out: Any = None if valid is None else float(valid)
-    except ValueError:
-        held_out = opened.read(valid, bind=samples.bind, columns=columns)
+    training, held_out = samples.read(opened, weights), samples.validation(opened, valid)
     history: list[dict[str, Any]] = []
-    tuning: dict[str, Any] = {"learning_rate": learning_rate, "batch_size": batch_size}
+    tuning: dict[str, Any] = {"patience": patience, "start": start, "freeze": freeze or (), "tolerance": stop_at}
+    tuning |= {
+        "learning_rate": learning_rate,
+        "rate_schedule": rate_schedule,
+        "batch_size": batch_size,
+        "average": average,
+    }
     try:
         opened.fit(training, held_out, loss, optimizer, epochs, seed, **tuning, progress=True, callback=history.append)
     except (ebmdsl.NumericError, KeyboardInterrupt):
@@ -189,8 +220,11 @@ def train(
             print(f"saved the parameters of epoch {len(history)} in {partial}", file=sys.stderr)
         raise
     opened.save(output)
-    last = history[-1] if history else {}
+    last = next((record for record in history if record.get("kept")), history[-1] if history else {})
     result = {"output": str(output), "epochs": len(history), **{key: last.get(key) for key in ("objective", "seconds")}}
+    result |= {key: last[key] for key in ("optimizer", "gap") if key in last} | (
+        {"kept": last["epoch"]} if "kept" in last else {}
+    )
     validation = {f"valid {name}": value for name, value in last.get("valid", {}).items()}
     _report(as_json, result | {"valid": last.get("valid"), "history": history}, _table(result | validation))
 
@@ -295,6 +329,7 @@ def export(
     _report(as_json, result, "\n".join(lines))
 
 
+app.command()(compare)
 app.command()(solve)
 
 

@@ -48,6 +48,13 @@ Dtype = Annotated[
 Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, all cores.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="For all that is random.")]
 Loss = Annotated[str | None, typer.Option(metavar="EXPR", help="A loss in place of the model's, such as 'hinge(m=2)'.")]
+Epochs = Annotated[int | None, typer.Option(metavar="N", help="Passes over the data; for lbfgs and bcfw, the most.")]
+Patience = Annotated[
+    int | None, typer.Option(metavar="N", help="Stop after N epochs with no gain on --valid; keep the best.")
+]
+Weights = Annotated[
+    str | None, typer.Option(metavar="KEY|@FILE", help="The samples' weights: their name in the data, or a file.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -105,9 +112,17 @@ class Samples:
     def files(self) -> list[Path]:
         return [self.path] if self.path else list(map(Path, self.inputs.values()))
 
-    def read(self, model: Model) -> Dataset:
+    def validation(self, model: Model, valid: str | None) -> Dataset | float | None:
+        """A share to hold out, or a file like this one."""
+        try:
+            return None if valid is None else float(valid)
+        except ValueError:
+            return model.read(valid, bind=self.bind, columns=self.columns)
+
+    def read(self, model: Model, weights: str | None = None) -> Dataset:
+        given = read_constant(weights[1:]) if weights and weights.startswith("@") else weights
         if self.path:
-            return model.read(self.path, bind=self.bind, columns=self.columns)
+            return model.read(self.path, bind=self.bind, columns=self.columns, weights=given)
         fields = {field.name: field for field in model._program.schema.with_role("input", "output")}
         for name, field in fields.items():
             if field.role == "input" and name not in self.inputs and self.inputs.keys() <= fields.keys():
@@ -120,7 +135,7 @@ class Samples:
             sample[name] = (
                 read_constant(path) if is_array else image.read(path, fields[name], labels_of(model, fields[name]))
             )
-        return model.read([sample])
+        return model.read([sample], weights=given)
 
 
 def labels_of(model: Model, field: Field) -> Sequence[Label] | None:

@@ -37,8 +37,11 @@ def solve(
     """Answer a standard task on a UAI or BIF file, in the UAI result format."""
     if (evidence and observe) or (query and ask):
         raise UsageError("give evidence, or a query, either as a file or by name; not both")
+    observed = options.pairs("--observe", observe)
+    if len(observed) < len(set(observe or ())):
+        raise UsageError("--observe names a variable twice")
     network = load_network(path, backend, dtype)
-    solution = network.solve(task, evidence or options.pairs("--observe", observe), query or ask, time_limit, inference)
+    solution = network.solve(task, evidence or observed, query or ask, time_limit, inference)
     if as_json:
         print(jsonl.write([_record(solution)]), end="")
     else:

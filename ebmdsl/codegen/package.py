@@ -42,6 +42,10 @@ free_energy = model.free_energy
 free_energy_bounds = model.free_energy_bounds
 marginals = model.marginals
 sample = model.sample
+decide = model.decide
+rank = model.rank
+detect = model.detect
+probability = model.probability
 loss_and_grad = model.loss_and_grad
 '''
 )

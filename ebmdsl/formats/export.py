@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import warn
+from ebmdsl.errors import UsageError, warn
 from ebmdsl.formats import uai
+from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
 from ebmdsl.runtime.problem import Problem
 
 
 def write_uai(problem: Problem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
     """Variables are numbered as declared, each row-major; running totals follow them."""
+    if suffix_of(files.as_path(path)) == ".bif":
+        raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
     solver, layout = problem.graph, problem.layout
     graphs, structure = solver.task.graphs, solver.task.structure
     fields = layout.batch.vocabulary.schema.with_role("output", "latent")

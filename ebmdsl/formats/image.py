@@ -38,6 +38,13 @@ def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> 
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_READABLE))
         is_deep = image.mode.startswith(("I", "F"))  # Pillow would clip these to 8 bits
         pixels = np.asarray(image if is_deep else image.convert(_MODES[channels]))
+        if labels is not None and image.mode == "P" and np.ptp(np.asarray(image.convert("RGB")), axis=2).any():
+            pixels = np.asarray(image)  # the colours only show the labels, which are the palette's places
+            if pixels.max() >= len(labels):
+                raise DataError(
+                    f"{path}: it uses place {pixels.max()} of its palette, but {field} has {len(labels)} values"
+                )
+            pixels = pixels.astype(np.int64) * grey_step(len(labels))
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         raise DataError(f"{path}: this image has too many pixels") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError):

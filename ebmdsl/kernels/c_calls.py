@@ -41,7 +41,12 @@ def checked(array: Array | None, dtype: Any) -> Array | None:
 
 
 def address(array: Array | None) -> int:
-    return 0 if array is None else int(array.ctypes.data)
+    if array is None:
+        return 0
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # several times quicker than `array.ctypes`
+    except (TypeError, ValueError):  # it is read-only, strided or empty
+        return int(array.ctypes.data)
 
 
 def record(numbers: list[int], *arrays: Array | None) -> Array:

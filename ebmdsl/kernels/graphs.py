@@ -127,7 +127,7 @@ class Facts:
     is_forest: Array
     has_only_pairs: Array
     has_inf: Array  # in a factor's table
-    scale: Array  # the mean range of a table's finite entries, or 1 if that is 0
+    scale: Array  # the geometric mean of the ranges of the tables' finite entries, where they are not 0; or else 1
 
 
 class Search(enum.IntEnum):

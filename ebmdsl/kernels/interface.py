@@ -70,6 +70,23 @@ class SparseProduct:
     single_scales: Array | None
 
 
+@dataclass(frozen=True)
+class EntryProduct:
+    """Rows of features times a parameter, seen entry by entry.
+
+    Feature f has the entries `entries[firsts[f]:firsts[f + 1]]`, each in one of the `columns`. Where `firsts` is
+    None it has one in every column c, at `f * step + entries[c]`.
+    """
+
+    starts: Array  # int64 [rows + 1]
+    features: Array  # int32
+    scales: Array | None
+    firsts: Array | None  # int64
+    entries: Array  # int64
+    columns: Array | None  # int32
+    step: int
+
+
 class Kernels(Protocol):
     name: str
     graphs: "GraphKernels"
@@ -88,6 +105,9 @@ class Kernels(Protocol):
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         """The sums [rows, columns]. `wide` is aligned and padded."""
+
+    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
+        """Add the entries' gradient to `sums`. Marks and returns the unmarked ones that a non-zero seed reaches."""
 
     def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
         """Add the gradients of `wide` and `entries` to those arrays."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ebmdsl.kernels.c_calls import Build, call, checked, record, row_width, specialised
 from ebmdsl.kernels.graphs import GraphKernels
-from ebmdsl.kernels.interface import Array, ChainPass, Chains, Over, SparseProduct, aligned_empty
+from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Over, SparseProduct, aligned_empty
 from ebmdsl.kernels.native_graphs import NativeGraphKernels
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
@@ -69,6 +69,21 @@ class NativeKernels:
 
     def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
         self._sparse("ebm_sparse_product_backward", product, wide.shape[1], seed, wide, entries)
+
+    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
+        described = record(
+            [*seed.shape, product.step],
+            checked(product.starts, np.int64),
+            checked(product.features, np.int32),
+            checked(product.scales, self._dtype),
+            checked(product.firsts, np.int64),
+            checked(product.entries, np.int64),
+            checked(product.columns, np.int32),
+        )
+        reached, count = np.empty(min(sums.size, len(product.features) * seed.shape[1]), np.int64), ctypes.c_int64()
+        arrays = (checked(seed, self._dtype), checked(sums, self._dtype), checked(marks, bool), reached)
+        call(self._build(products_source(self._dtype)).ebm_reach_entries, described, *arrays, ctypes.byref(count))
+        return reached[: count.value]
 
     def _paths(
         self, chains: Chains, over: Over, beta: float, count: int, uniforms: Array | None

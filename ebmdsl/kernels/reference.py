@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ebmdsl.kernels.graphs import GraphKernels
-from ebmdsl.kernels.interface import Array, ChainPass, Chains, Over, SparseProduct
+from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Over, SparseProduct
 from ebmdsl.kernels.reference_chain import Trellis
 from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
 
@@ -46,6 +46,19 @@ class ReferenceKernels:
         np.add.at(wide[:, : product.columns], product.wide_rows, rows)
         singles = seed.take(product.single_places)
         np.add.at(entries.reshape(-1), product.single_entries, _scaled(singles, product.single_scales))
+
+    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
+        features, width = product.features.astype(np.int64), seed.shape[1]
+        counts = np.full(len(features), width) if product.firsts is None else np.diff(product.firsts)[features]
+        uses = np.repeat(np.arange(len(features)), counts)
+        places = np.arange(len(uses)) - (np.cumsum(counts) - counts)[uses]
+        places += 0 if product.firsts is None else product.firsts[features[uses]]
+        values = seed[_owners(product.starts)[uses], places if product.columns is None else product.columns[places]]
+        entries = features[uses] * product.step + product.entries[places]
+        np.add.at(sums.reshape(-1), entries, _scaled(values, None if product.scales is None else product.scales[uses]))
+        reached = np.unique(entries[(values != 0) & ~marks.reshape(-1)[entries]])
+        marks.reshape(-1)[reached] = True
+        return np.asarray(reached)
 
 
 def _owners(starts: Array) -> Array:

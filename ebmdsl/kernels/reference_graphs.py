@@ -159,9 +159,8 @@ class _ReferenceSweeper:
             reference_moves.gibbs(sample, betas[n], penalties[n], int(seeds[n]), sweeps, labels)
 
     def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        epsilon = float(np.finfo(self._graphs.energies.dtype).eps)
         return self._results(
-            active, lambda n: reference_moves.expand(self._samples[n], alpha, only_exact, labels, epsilon), bool
+            active, lambda n: reference_moves.expand(self._samples[n], alpha, only_exact, labels), bool
         )
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:

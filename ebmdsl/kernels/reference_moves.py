@@ -42,7 +42,7 @@ def descend(sample: Sample, labels: Array) -> None:
             return
 
 
-def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array, epsilon: float) -> bool:
+def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
     """A variable on the sink's side of the cut takes alpha."""
     choices = {v: [labels[v], alpha if alpha < len(own) else labels[v]] for v, own in sample.own.items()}
     owns = {v: own - (own.min() if own.min() < np.inf else 0) for v, own in sample.own.items()}
@@ -55,7 +55,7 @@ def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array, epsilon:
         a, b = factor.scope
         e = np.minimum(factor.table[np.ix_(choices[a], choices[b])], factor.finite.min() + huge)
         slack = (e[0, 1] - e[0, 0]) + (e[1, 0] - e[1, 1])
-        is_exact &= slack >= -4 * epsilon * np.ptp(factor.finite)
+        is_exact &= slack >= 0
         excess[a] += (e[1, 0] - e[0, 0] + e[1, 1] - e[0, 1]) / 2
         excess[b] += (e[0, 1] - e[0, 0] + e[1, 1] - e[1, 0]) / 2
         # Raising the mixed choices makes a pair submodular, and still never makes a move worse.

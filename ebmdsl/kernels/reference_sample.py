@@ -61,12 +61,12 @@ class Sample:
         for v, row in self.own.items():
             row[(fixed[v] >= 0) & (np.arange(len(row)) != fixed[v])] = np.inf
         slots = sum(len(factor.scope) for factor in self.factors)
-        ranges = sum(np.ptp(factor.finite) for factor in self.factors)
+        ranges = [spread for factor in self.factors if (spread := np.ptp(factor.finite))]
         self.facts = (  # as in `Facts`
             slots == len(self.own) + len(self.factors) - pieces,
             slots == 2 * len(self.factors),
             any(np.isinf(factor.table).any() for factor in self.factors),
-            ranges / len(self.factors) if ranges else 1.0,
+            np.exp(np.log(ranges).mean()) if ranges else 1.0,
         )
 
     def has_earlier(self, factor: Factor, v: int, is_backward: bool = False) -> bool:

@@ -69,4 +69,36 @@ int ebm_sparse_product_backward(const SparseProduct *product, real *seed, real *
   return EBM_OK;
 }
 
+/* Mirrors `EntryProduct`. */
+typedef struct {
+  int64_t rows, width, step;
+  const int64_t *starts;
+  const int32_t *features;
+  const real *scales;
+  const int64_t *firsts, *entries;
+  const int32_t *columns;
+} EntryProduct;
+
+/* `reached` has room for every entry; `count` takes how many it lists. */
+int ebm_reach_entries(const EntryProduct *product, const real *seed, real *sums, int8_t *marks, int64_t *reached,
+                      int64_t *count) {
+  const EntryProduct p = *product;
+  for (int64_t row = 0; row < p.rows; row++, seed += p.width) {
+    unsigned zeros = ~0u;
+    for (int64_t c = 0; c < p.width; c += LANES) zeros &= equal_lanes(load_first(seed + c, p.width - c), splat(0));
+    if (zeros == (1u << LANES) - 1) continue; /* as in most rows, under a hinge or the perceptron */
+    for (int64_t at = p.starts[row]; at < p.starts[row + 1]; at++) {
+      int64_t f = p.features[at], last = p.firsts ? p.firsts[f + 1] : p.width;
+      for (int64_t n = p.firsts ? p.firsts[f] : 0; n < last; n++) {
+        real own = seed[p.firsts ? p.columns[n] : n];
+        if (own == 0) continue;
+        int64_t entry = f * p.step + p.entries[n];
+        sums[entry] += scale_at(p.scales, at) * own;
+        if (!marks[entry]) marks[entry] = 1, reached[(*count)++] = entry;
+      }
+    }
+  }
+  return EBM_OK;
+}
+
 #endif

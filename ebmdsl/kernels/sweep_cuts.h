@@ -49,8 +49,8 @@ static int expand(Sweeper *s, int64_t sample, int32_t alpha, int only_exact) {
       }
     double slack = (e[0][1] - e[0][0]) + (e[1][0] - e[1][1]);
     if (slack < 0) {
-      is_exact &= slack > -4 * EPSILON * fabs(factor->weight) * table->range;
-      if (only_exact && !is_exact) return 0;
+      if (only_exact) return 0;
+      is_exact = 0;
       e[0][1] -= slack / 2, e[1][0] -= slack / 2, slack = 0;
     }
     nodes[a - first].excess += (e[1][0] - e[0][0] + e[1][1] - e[0][1]) / 2;

@@ -224,11 +224,15 @@ static Facts facts_of(const Sweeper *s, int64_t sample, int64_t pieces) {
   int64_t first = graphs->factor_starts[sample], count = graphs->factor_starts[sample + 1] - first;
   int64_t slots = graphs->slot_starts[first + count] - graphs->slot_starts[first];
   int has_inf = 0;
-  double ranges = 0;
-  for (const Factor *factor = s->factors + first; factor < s->factors + first + count; factor++)
-    has_inf |= s->tables[factor->table].has_inf, ranges += fabs(factor->weight) * s->tables[factor->table].range;
+  double logarithms = 0, uneven = 0, last = 0, logarithm = 0;
+  for (const Factor *factor = s->factors + first; factor < s->factors + first + count; factor++) {
+    double range = fabs(factor->weight) * s->tables[factor->table].range;
+    has_inf |= s->tables[factor->table].has_inf;
+    if (range > 0 && range != last) logarithm = log(last = range);
+    if (range > 0) logarithms += logarithm, uneven++;
+  }
   int is_forest = slots == graphs->starts[sample + 1] - graphs->starts[sample] + count - pieces;
-  return (Facts){is_forest, slots == 2 * count, has_inf, ranges > 0 ? ranges / count : 1};
+  return (Facts){is_forest, slots == 2 * count, has_inf, uneven ? exp(logarithms / uneven) : 1};
 }
 
 static void lay_out(Sweeper *s, const int32_t *fixed, const int8_t *chosen, Facts *facts) {

@@ -1,5 +1,6 @@
-"""Limited-memory BFGS."""
+"""Limited-memory BFGS; and OWL-QN, Andrew and Gao's form of it for an objective with terms c |w|."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ _MEMORY_NUMBERS, _LEAST_MEMORY, _MOST_MEMORY = 1 << 22, 10, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
 _MOST_TRIALS = 25
 # Converged: the objective fell by less than this share of itself over so many iterations.
-_TOLERANCE, _PERIOD = 1e-5, 10
+TOLERANCE, _PERIOD = 1e-5, 10
 
 
 class _Curvature:
@@ -58,25 +59,40 @@ class _Curvature:
             self._inverse[slot, slot] = 1 / s_y
             self._scale, self._count = s_y / y_y, self._count + 1
 
-    def direction(self, gradient: Array) -> Array:
+    def direction(self, gradient: Array, is_recorded: bool = True) -> Array:
+        """`is_recorded` says that this is the gradient that `record` saw last."""
         if not self:
             return np.asarray(gradient / -float(np.linalg.norm(gradient.astype(np.float64))))
-        alpha, weights = self._inverse @ self._with_gradient[0::2], np.empty_like(self._with_gradient)
-        along_y = self._scale * (self._with_gradient[1::2] - self._y_y @ alpha)
+        products, weights = self._with_gradient.copy(), np.empty_like(self._with_gradient)
+        if not is_recorded:
+            products[: self._rows] = self._vectors[: self._rows] @ gradient
+        alpha = self._inverse @ products[0::2]
+        along_y = self._scale * (products[1::2] - self._y_y @ alpha)
         weights[0::2], weights[1::2] = (along_y - self._s_y * alpha) @ self._inverse, self._scale * alpha
         direction: Array = weights[: self._rows].astype(gradient.dtype) @ self._vectors[: self._rows]
         direction -= self._scale * gradient
         return direction
 
 
-def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
-    """The start and then each iterate, with its value, until convergence."""
-    value, gradient = function(point)
+def minimise(
+    function: Function, point: Array, kinks: Array | None = None, tolerance: float = TOLERANCE
+) -> Iterator[tuple[Array, float]]:
+    """The start and then each iterate, with its value, until convergence.
+
+    `kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0.
+    """
+
+    def smooth_part(point: Array) -> tuple[float, Array]:
+        value, gradient = function(point)
+        return value, gradient if kinks is None else gradient - kinks * np.sign(point)
+
+    value, gradient = smooth_part(point)
     yield point, value
     curvature, recent = _Curvature(gradient), deque([value], maxlen=_PERIOD + 1)
-    floor = _TOLERANCE * abs(value)  # so that an objective which tends to 0 converges too
-    while gradient.any():
-        found = _line_search(function, point, value, gradient, curvature.direction(gradient))
+    floor = TOLERANCE * abs(value)  # so that an objective which tends to 0 converges too
+    while (steepest := gradient if kinks is None else _pseudo_gradient(point, gradient, kinks)).any():
+        search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)
+        found = search(smooth_part, point, value, steepest, curvature.direction(steepest, kinks is None))
         if found is None:
             if not curvature:
                 return  # as near as this precision allows
@@ -87,8 +103,33 @@ def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
         gradient = new_gradient
         yield point, value
         recent.append(value)
-        if len(recent) > _PERIOD and recent[0] - value <= _TOLERANCE * max(abs(value), floor):
+        if len(recent) > _PERIOD and recent[0] - value <= tolerance * max(abs(value), floor):
             return
+
+
+def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:
+    """At 0, an entry moves only if its slope is steeper than the kink."""
+    return np.asarray(gradient + np.where(point == 0, -np.clip(gradient, -kinks, kinks), kinks * np.sign(point)))
+
+
+def _orthant_search(
+    function: Function, start: Array, value: float, steepest: Array, direction: Array, kinks: Array
+) -> tuple[Array, Array, float, Array] | None:
+    """Backtracks. An entry with a kink stops at 0 instead of crossing it, and leaves 0 only downhill."""
+    orthant = np.where(start == 0, -np.sign(steepest), np.sign(start))
+    for halvings in range(_MOST_TRIALS):
+        point = start + direction * direction.dtype.type(0.5**halvings)
+        point[(np.sign(point) != orthant) & (kinks > 0)] = 0
+        step = point - start
+        if (slope := float(steepest @ step)) >= 0:
+            continue
+        try:
+            reached, gradient = function(point)
+        except (NumericError, ImpossibleError):
+            continue
+        if reached < value + _SUFFICIENT_DECREASE * slope:
+            return step, point, reached, gradient
+    return None
 
 
 def _line_search(
@@ -127,7 +168,7 @@ def iterations_left(values: Sequence[float]) -> int | None:
     if span < 2:
         return None
     earlier, later = values[-1 - 2 * span] - values[-1 - span], values[-1 - span] - values[-1]
-    goal = _TOLERANCE * abs(values[-1]) * span / _PERIOD
+    goal = TOLERANCE * abs(values[-1]) * span / _PERIOD
     if not earlier > later > 0 < goal:
         return None
     return max(1, math.ceil(span * math.log(goal / later) / math.log(later / earlier)))

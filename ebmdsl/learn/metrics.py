@@ -55,7 +55,8 @@ def _mean_loss(prepared: Prepared, point: Point, objective: Objective) -> float 
     if len(forbidden):
         problem = f"{prepared.batch.data.where(forbidden[0])}: its labels are forbidden"
         prepared.warn_once(f"{problem}; such samples ({len(forbidden)} in all) are left out of the loss", "forbidden")
-    return float(np.nanmean(losses)) if len(forbidden) < len(losses) else None
+    weights = np.where(np.isnan(losses), 0, prepared.batch.data.weight_of_each)
+    return float(weights @ np.nan_to_num(losses) / weights.sum()) if weights.any() else None
 
 
 def _score(prepared: Prepared, predicted: Sequence[Array]) -> dict[str, float | None]:

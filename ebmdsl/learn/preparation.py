@@ -1,7 +1,8 @@
 """What comes before the first step: holding data out, checking the labels, and finding sparse entries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,13 @@ from ebmdsl.runtime.sparse import EntryCollector
 from ebmdsl.runtime.threads import run_each
 
 
-def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The samples to train on, and those to validate on."""
+def split(dataset: Dataset, valid: Any, read: Callable[[Any], Dataset], seed: int) -> tuple[Dataset, Dataset | None]:
+    """The samples to train on, and those to validate on. `valid` is data, a share to hold out, or None."""
+    if not len(dataset):
+        raise DataError(f"{dataset.origin.prefix}there are no samples to train on")
+    if not isinstance(valid, int | float):
+        return dataset, None if valid is None else read(valid)
+    share = valid
     if not 0 < share < 1 or len(dataset) < 2:
         raise UsageError(f"the share to hold out is between 0 and 1, of two or more; not {share} of {len(dataset)}")
     count = min(max(round(share * len(dataset)), 1), len(dataset) - 1)
@@ -33,12 +39,15 @@ def require_labels(prepared: Prepared, loss: Loss) -> None:
         raise DataError(f"{prepared.batch.data.origin.prefix}there are no labels to train on: no sample gives {names}")
 
 
-def add_sparse_entries(params: Parameters, blocks: Sequence[Block], kernels: Kernels, threads: int, seed: int) -> None:
+def add_sparse_entries(
+    params: Parameters, blocks: Sequence[Block], kernels: Kernels, threads: int, seed: int, frozen: Sequence[str] = ()
+) -> None:
     point = params.point(kernels)
     collector = EntryCollector(point.patterns)
     run_each(lambda block: block.note_sparse_reads(point, collector), blocks, threads)
     for name, keys in collector.keys.items():
-        params.add_entries(name, keys, seed)
+        if name not in frozen or not params.stored(name)[1].size:
+            params.add_entries(name, keys, seed)
 
 
 def require_possible_labels(blocks: Sequence[Block], point: Point, threads: int) -> None:

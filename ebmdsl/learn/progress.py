@@ -46,7 +46,9 @@ def progress_bar(optimizer: str, planned: int | None) -> Iterator[Callable[[Sequ
 
 
 def _figures(record: Record) -> str:
-    text = f"epoch {record['epoch']}  objective {record['objective']:.6g}"
+    text = f"epoch {record['epoch']}  objective {record['objective']:.6g}" + (
+        f"  gap {record['gap']:.2g}" if "gap" in record else ""
+    )
     for name in ("f1", "accuracy", "loss"):
         if record.get("valid", {}).get(name) is not None:
             return f"{text}  valid {name} {record['valid'][name]:.4f}"

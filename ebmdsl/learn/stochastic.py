@@ -1,80 +1,154 @@
-"""Stochastic gradient descent and Adam, with a step size found by trial."""
+"""SGD, AdaGrad, Adam and the perceptron: steps on minibatches, at a rate found by trial."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.minibatches import Minibatch, Walker
+from ebmdsl.learn.penalty import Penalty
+from ebmdsl.runtime.moving import Places
 
-Minibatch = TypeVar("Minibatch")
-
-# A step size is tried for this many steps, and judged on the same minibatches.
+# A rate is tried for this many steps, and judged on the same minibatches.
 _TRIAL_STEPS = 60
 _TRIAL_FACTOR, _MOST_TRIALS = 3.0, 24
 
+# Each takes the epochs so far and those planned, and gives the share of the first rate.
+SCHEDULES: dict[str, Callable[[float, int], float]] = {
+    "linear": lambda done, planned: 1 - done / planned,
+    "cosine": lambda done, planned: (1 + math.cos(math.pi * done / planned)) / 2,
+    "inverse": lambda done, planned: 1 / (1 + done),
+    "inverse_sqrt": lambda done, planned: 1 / math.sqrt(1 + done),
+    "constant": lambda done, planned: 1,
+}
+
 
 class Rule(Protocol):
-    def __init__(self, point: Array) -> None: ...
+    def __init__(self, vector: Array) -> None: ...
 
-    def direction(self, gradient: Array) -> Array:
-        """May overwrite the gradient."""
+    def direction(self, places: Places, gradient: Array) -> Array:
+        """Its state changes at those places alone."""
 
 
 class Plain:
-    def __init__(self, point: Array) -> None:
+    def __init__(self, vector: Array) -> None:
         pass
 
-    def direction(self, gradient: Array) -> Array:
+    def direction(self, places: Places, gradient: Array) -> Array:
         return gradient
+
+
+class AdaGrad:
+    """Duchi, Hazan and Singer's rule, with a diagonal matrix."""
+
+    def __init__(self, vector: Array) -> None:
+        self._squares = np.zeros_like(vector)
+
+    def direction(self, places: Places, gradient: Array) -> Array:
+        self._squares[places] = squares = self._squares[places] + gradient * gradient
+        return np.asarray(gradient / (np.sqrt(squares) + 1e-10))
 
 
 class Adam:
     """Kingma and Ba's rule, with their constants."""
 
-    def __init__(self, point: Array) -> None:
-        self._mean, self._square, self._steps = np.zeros_like(point), np.zeros_like(point), 0
+    def __init__(self, vector: Array) -> None:
+        self._mean, self._square, self._steps = np.zeros_like(vector), np.zeros_like(vector), 0
 
-    def direction(self, gradient: Array) -> Array:
+    def direction(self, places: Places, gradient: Array) -> Array:
         self._steps += 1
-        self._mean *= 0.9
-        self._mean += 0.1 * gradient
-        self._square *= 0.999
-        self._square += 0.001 * np.square(gradient, out=gradient)
+        self._mean[places] = mean = 0.9 * self._mean[places] + 0.1 * gradient
+        self._square[places] = square = 0.999 * self._square[places] + 0.001 * gradient * gradient
         root = math.sqrt(1 - 0.999**self._steps)
-        np.sqrt(self._square, out=gradient)
-        gradient += 1e-8 * root
-        np.divide(self._mean, gradient, out=gradient)
-        gradient *= root / (1 - 0.9**self._steps)
-        return gradient
+        return np.asarray(mean / (np.sqrt(square) + 1e-8 * root) * (root / (1 - 0.9**self._steps)))
 
 
-class Descent(Generic[Minibatch]):
-    """The step size falls in a straight line to 0 over the run."""
+RULES: dict[str, type[Rule]] = {"sgd": Plain, "adagrad": AdaGrad, "adam": Adam, "perceptron": Plain}
 
-    def __init__(
-        self,
-        rule: type[Rule],
-        function: Callable[[Minibatch, Array], tuple[float, Array]],
-        value: Callable[[Sequence[Minibatch], Array], float],
-        minibatches: Sequence[Minibatch],
-    ) -> None:
-        self._rule, self._function, self._value, self._minibatches = rule, function, value, minibatches
 
-    def epochs(self, point: Array, rate: float, count: int, random: np.random.Generator) -> Iterator[Array]:
-        """The point after each pass over the minibatches."""
-        rule, size = self._rule(point), len(self._minibatches)
+class _Run:
+    """Sparse steps leave the regularizer to `owed`: an entry pays for all the steps since it last moved."""
+
+    def __init__(self, walker: Walker, rule: type[Rule], owed: Penalty | None) -> None:
+        self.walker, self._owed, self._vector = walker, owed, walker.point.flat
+        self._rule, self._is_plain, self._steps = rule(self._vector), rule is Plain, 0
+        self._paid_at = np.zeros(len(self._vector) if owed else 0, np.int32)
+        self._lag: Array | None = (
+            None  # the sum, over the samples met while averaging, of how far the point has moved since each
+        )
+        self._averaged = 0
+
+    def step(self, minibatch: Minibatch, scale: float, rate: float) -> float:
+        value, places, gradient = self.walker.gradient(minibatch, scale)
+        self._steps += 1
+        self._move(places, gradient, rate)
+        self._averaged += 0 if self._lag is None else len(minibatch.samples)
+        return value
+
+    def pay_up(self, rate: float) -> None:
+        if self._owed and self._owed.square is not None:
+            owes = (self._owed.square if self._owed.absolute is None else self._owed.square + self._owed.absolute) > 0
+            places = np.arange(len(self._vector))[self.walker.free]
+            places = places[(owes & (self._paid_at < self._steps))[places]]
+            self._move(places, np.zeros(len(places), self._vector.dtype), rate)
+
+    def _move(self, places: Places, gradient: Array, rate: float) -> None:
+        old, shrinkage = self._vector[places], None
+        if self._owed and self._owed.square is not None:
+            missed = (self._steps - self._paid_at[places]).astype(old.dtype)
+            self._paid_at[places] = self._steps
+            if self._owed.absolute is not None:
+                gradient = gradient + missed * self._owed.absolute[places] * np.sign(old)
+            if self._is_plain:  # many steps at once would overshoot 0
+                shrinkage = np.exp(-2 * rate * missed * self._owed.square[places])
+            else:
+                gradient = gradient + 2 * missed * self._owed.square[places] * old
+        new = (old if shrinkage is None else old * shrinkage) - rate * self._rule.direction(places, gradient)
+        if self._lag is not None:
+            self._lag[places] += self._averaged * (new - old)
+        self.walker.point.put(places, new)
+
+    def start_averaging(self) -> None:
+        self._lag = np.zeros(len(self._vector))
+
+    def result(self) -> Array:
+        if self._lag is None:
+            return self._vector.copy()
+        return np.asarray((self._vector - self._lag / self._averaged).astype(self._vector.dtype))
+
+
+@dataclass(frozen=True)
+class Descent:
+    rule: type[Rule]
+    new_walker: Callable[[], Walker]
+    owed: Penalty | None  # None if the walker's objective holds the regularizer, or there is none
+    minibatches: Sequence[Minibatch]
+    scale: float  # of the weighted sum of a minibatch's losses
+    schedule: str
+    first_minibatches: Sequence[Minibatch] = ()  # for the first epoch, if it has others
+
+    def epochs(
+        self, rate: float, count: int, average_from: int | None, random: np.random.Generator
+    ) -> Iterator[tuple[Array, float]]:
+        """After each pass: the point, or the mean of those since the epoch `average_from`; and the values' sum."""
+        run, share = _Run(self.new_walker(), self.rule, self.owed), SCHEDULES[self.schedule]
         for epoch in range(count):
-            rates = rate * (1 - (epoch + np.arange(size) / size) / count)
-            point = self._run(rule, point, [self._minibatches[n] for n in random.permutation(size)], rates)
-            yield point
+            if epoch == average_from:
+                run.start_averaging()
+            parts = self.minibatches if epoch else self.first_minibatches or self.minibatches
+            rates = [rate * share(epoch + step / len(parts), count) for step in range(len(parts))]
+            order = zip(random.permutation(len(parts)).tolist(), rates, strict=True)
+            total = sum(run.step(parts[number], self.scale, own) for number, own in order)
+            run.pay_up(rates[-1])
+            yield run.result(), total
 
-    def find_rate(self, point: Array) -> float:
-        """The step size that a short trial run likes best."""
-        used = self._minibatches[:_TRIAL_STEPS]
-        trial = [used[n % len(used)] for n in range(_TRIAL_STEPS)]
+    def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float]) -> float:
+        """The rate that a short trial run likes best."""
+        used = self.minibatches[:_TRIAL_STEPS]
         scores: dict[int, float] = {}
 
         def rate(power: int) -> float:
@@ -82,9 +156,11 @@ class Descent(Generic[Minibatch]):
 
         def score(power: int) -> float:
             if power not in scores:
+                run = _Run(self.new_walker(), self.rule, self.owed)
                 try:
-                    rates = rate(power) * (1 - np.arange(len(trial)) / len(trial))
-                    scores[power] = self._value(used, self._run(self._rule(point), point, trial, rates))
+                    for step in range(_TRIAL_STEPS):
+                        run.step(used[step % len(used)], self.scale, rate(power) * (1 - step / _TRIAL_STEPS))
+                    scores[power] = value(used, run.result())
                 except (NumericError, ImpossibleError):
                     scores[power] = math.inf
             return scores[power]
@@ -96,16 +172,8 @@ class Descent(Generic[Minibatch]):
         while score(best) == math.inf and len(scores) < _MOST_TRIALS:
             best -= 1
         for way in (1, -1):
-            for _ in range(8):
-                if not is_better(best + way, best):
-                    break
+            while abs(best) < _MOST_TRIALS and is_better(best + way, best):
                 best += way
+                if way > 0 and best >= 8:
+                    break
         return rate(best)
-
-    def _run(self, rule: Rule, point: Array, minibatches: Sequence[Minibatch], rates: Array) -> Array:
-        point = point.copy()
-        for minibatch, rate in zip(minibatches, rates.tolist(), strict=True):
-            direction = rule.direction(self._function(minibatch, point)[1])
-            direction *= rate
-            point -= direction
-        return point

@@ -1,121 +1,177 @@
-"""The training loop."""
+"""The training loop, around any of the optimisers."""
 
+import dataclasses
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ebmdsl.errors import NumericError, UsageError, unknown_choice, warn
+from ebmdsl.errors import NumericError, UsageError, warn
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn import lbfgs, stochastic
-from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.block import Block, split_into_blocks
-from ebmdsl.runtime.compiled import whole
-from ebmdsl.runtime.objective import Objective
+from ebmdsl.learn import frank_wolfe, lbfgs, stochastic
+from ebmdsl.learn.minibatches import Minibatch, Walker, free_places, minibatches
+from ebmdsl.learn.penalty import Penalty
+from ebmdsl.learn.settings import Settings
+from ebmdsl.learn.watch import Flatness
+from ebmdsl.runtime.objective import Objective, total_weight
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.program import Loss, Program
+from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.threads import single_threaded_blas
 
-_RULES: dict[str, type[stochastic.Rule]] = {"sgd": stochastic.Plain, "adam": stochastic.Adam}
 _MOST_ITERATIONS = 1000
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
 _EPOCHS, _STEPS, _MOST_EPOCHS = 20, 2000, 500
+_MOST_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
+# Where bcfw was only a default, adam takes over if it needs more epochs than this.
+_DUAL_TRIAL_EPOCHS = 60
 
 Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Settings:
-    optimizer: str
-    epochs: int | None
-    seed: int
-    learning_rate: float | None
-    batch_size: int | None
-
-    @staticmethod
-    def choose(
-        loss: Loss, optimizer: Any, epochs: int | None, seed: int, learning_rate: Any, batch_size: int | None
-    ) -> "Settings":
-        wants_steps = learning_rate is not None or batch_size is not None
-        name = str(optimizer).lower().replace("-", "")
-        if optimizer is None:
-            name = "lbfgs" if loss.smooth and not wants_steps else "adam"
-        if name != "lbfgs" and name not in _RULES:
-            raise UsageError(unknown_choice("optimizer", optimizer, ["lbfgs", *_RULES]))
-        if name == "lbfgs" and wants_steps:
-            raise UsageError(
-                "lbfgs uses all samples and finds its own steps; a learning rate or batch size is for sgd and adam"
-            )
-        if name == "lbfgs" and not loss.smooth:
-            warn(f"the loss {loss.text} has kinks, at which lbfgs may stop early or never start; adam suits it")
-        if learning_rate is not None and not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
-            raise UsageError(f"the learning rate is a positive number; not {learning_rate!r}")
-        return Settings(
-            name,
-            None if epochs is None else whole("epochs", epochs, 0),
-            whole("seed", seed, 0),
-            learning_rate,
-            None if batch_size is None else whole("the batch size", batch_size, 1),
-        )
+_Epochs = Iterator[tuple[Array, Record]]
 
 
 class Trainer:
     def __init__(
-        self, program: Program, objective: Objective, batch: Batch, blocks: Sequence[Block], settings: Settings
+        self, program: Program, objective: Objective, data: Prepared, start: Point, settings: Settings
     ) -> None:
-        self._program, self._objective, self._batch, self._blocks = program, objective, batch, blocks
-        self._settings = settings
-        self._batch_size = settings.batch_size or min(max(batch.count // 16, 4), 64)
+        self._program, self._objective, self._data, self._start = program, objective, data, start
+        self._settings, self._random = settings, np.random.default_rng(settings.seed)
+        self._unregularized = dataclasses.replace(objective, regularizer=None)
+        self._has_features = any(field.kind == "features" for field in program.schema.fields)
+        self._scale, count = 1 / total_weight(data.blocks), data.batch.count
+        with np.errstate(all="ignore"):
+            self._penalty = Penalty.of(objective, start)
+        self.optimizer = settings.optimizer
+        if self.optimizer in ("lbfgs", "owlqn"):
+            self.optimizer = "lbfgs" if self._penalty.absolute is None else "owlqn"
+        if settings.may_try_dual and count <= 20 * _MOST_DUAL_BLOCKS and not self._dual_misfit():
+            self.optimizer = "bcfw"
+        self._batch_size = settings.batch_size or self._usual_batch_size(count)
         self.planned_epochs = settings.epochs  # None for "until it converges"
-        if settings.epochs is None and settings.optimizer != "lbfgs":
-            steps_an_epoch = math.ceil(batch.count / self._batch_size)
+        if settings.epochs is None and self.optimizer in stochastic.RULES:
+            steps_an_epoch = math.ceil(count / self._batch_size)
             self.planned_epochs = min(max(_EPOCHS, math.ceil(_STEPS / steps_an_epoch)), _MOST_EPOCHS)
 
-    def run(self, start: Point, started: float, after_epoch: Callable[[Point, Sequence[Record]], bool]) -> list[Record]:
+    def _usual_batch_size(self, count: int) -> int:
+        if self.optimizer == "bcfw":
+            return math.ceil(count / _MOST_DUAL_BLOCKS)
+        if self.optimizer == "perceptron":  # updates made together overshoot as far as they share features
+            return min(math.ceil(count / 70), 128) if self._has_features else min(math.ceil(count / 500), _SMALL_BATCH)
+        return min(max(count // 16, 4), 64)
+
+    def run(self, started: float, after_epoch: Callable[[Point, Sequence[Record]], bool]) -> list[Record]:
         """`after_epoch` gets each good point and the records so far, and returns whether to go on."""
         history: list[Record] = []
-        steps = self._lbfgs(start) if self._settings.optimizer == "lbfgs" else self._stochastic(start)
-        limit, vector = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs, start.vector()
+        limit, point = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs, self._start
+        if not limit:
+            return history
+        method = {"lbfgs": self._lbfgs, "owlqn": self._lbfgs, "bcfw": self._frank_wolfe}.get(
+            self.optimizer, self._steps
+        )
         with single_threaded_blas(), np.errstate(all="ignore"):
+            flatness = Flatness(self._program, self._data.batch, point)
             try:
-                for epoch, (vector, value) in enumerate(itertools.islice(steps, limit), 1):
-                    history.append({"epoch": epoch, "objective": value, "seconds": time.perf_counter() - started})
-                    if not after_epoch(start.at(vector), history):
+                for epoch, (vector, record) in enumerate(itertools.islice(method(), limit), 1):
+                    seconds, point = time.perf_counter() - started, self._start.at(vector)
+                    history.append({"epoch": epoch, "optimizer": self.optimizer, **record, "seconds": seconds})
+                    if not after_epoch(point, history):
                         return history
+                    flatness.check(epoch, point, is_last=False)
             except NumericError as error:
                 kept = f"epoch {len(history)}" if history else "the start"
                 advice = "; try a lower learning rate" if self._settings.learning_rate else ""
                 message = f"training stopped, and keeps the last good parameters, from {kept}: {error}{advice}"
                 raise NumericError(message) from None
-        if limit and np.array_equal(vector, start.vector()):
+            flatness.check(len(history), point, is_last=True)
+        if np.array_equal(point.vector(), self._start.vector()):
             warn("training changed no parameter: from their present values, no step lowers the objective")
         if self.planned_epochs is None and len(history) == _MOST_ITERATIONS:
-            warn(f"lbfgs has not converged after {_MOST_ITERATIONS} iterations; ask for more, or add a regularizer")
+            gap = f", at a duality gap of {history[-1]['gap']:.3g}" if "gap" in history[-1] else ""
+            warn(f"{self.optimizer} has not converged after {limit} epochs{gap}; ask for more, or regularize more")
         return history
 
-    def _evaluate(self, start: Point, blocks: Sequence[Block], vector: Array) -> tuple[float, Array]:
-        result = self._objective.evaluate(blocks, start.at(vector))
-        return result.value, result.gradient
+    def _lbfgs(self) -> _Epochs:
+        whole, free = self._start.vector(), free_places(self._start, self._settings.frozen)
 
-    def _lbfgs(self, start: Point) -> Iterator[tuple[Array, float]]:
-        iterates = lbfgs.minimise(lambda vector: self._evaluate(start, self._blocks, vector), start.vector())
-        return itertools.islice(iterates, 1, None)
+        def filled(vector: Array) -> Array:
+            if isinstance(free, slice):
+                return vector
+            result = whole.copy()
+            result[free] = vector
+            return result
 
-    def _stochastic(self, start: Point) -> Iterator[tuple[Array, float]]:
-        random = np.random.default_rng(self._settings.seed)
-        # Samples are shuffled into minibatches once, so that each is prepared once; their order changes.
-        groups = np.array_split(random.permutation(self._batch.count), math.ceil(self._batch.count / self._batch_size))
-        minibatches = [split_into_blocks(self._program, self._batch[group], 1) for group in groups]
+        def evaluate(vector: Array) -> tuple[float, Array]:
+            result = self._objective.evaluate(self._data.blocks, self._start.at(filled(vector)))
+            return result.value, result.gradient[free]
+
+        kinks = None if self._penalty.absolute is None else self._penalty.absolute[free]
+        iterates = lbfgs.minimise(evaluate, whole[free], kinks, self._settings.tolerance or lbfgs.TOLERANCE)
+        return ((filled(vector), {"objective": value}) for vector, value in itertools.islice(iterates, 1, None))
+
+    def _minibatches(self, size: int | None = None) -> list[Minibatch]:
+        threads = 1 if self._program.energy.on_chain else self._objective.threads
+        return minibatches(self._program, self._data.batch, size or self._batch_size, self._random, threads)
+
+    def _steps(self) -> _Epochs:
+        settings, parts, is_perceptron = self._settings, self._minibatches(), self.optimizer == "perceptron"
+        # A regularizer that ties entries together needs them all at every step. The perceptron has none.
+        is_sparse = self._has_features and (is_perceptron or self._penalty.square is not None)
+        stepped = self._unregularized if is_sparse or is_perceptron else self._objective
+        # At first most samples bring an update, and many made together would overshoot.
+        warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
         descent = stochastic.Descent(
-            _RULES[self._settings.optimizer],
-            lambda blocks, vector: self._evaluate(start, blocks, vector),
-            lambda some, vector: self._objective.value([b for blocks in some for b in blocks], start.at(vector)),
-            minibatches,
+            stochastic.RULES[self.optimizer],
+            lambda: Walker(stepped, self._start, settings.frozen, is_sparse),
+            self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
+            parts,
+            self._scale * (self._data.batch.count if is_perceptron else len(parts)),
+            settings.rate_schedule
+            or ("constant" if is_perceptron or settings.average or self.optimizer == "adagrad" else "linear"),
+            self._minibatches(_SMALL_BATCH) if warms_up else (),
         )
-        rate = self._settings.learning_rate or descent.find_rate(start.vector())
-        for vector in descent.epochs(start.vector(), rate, self.planned_epochs or 0, random):
-            yield vector, self._objective.value(self._blocks, start.at(vector))
+
+        def value(some: Sequence[Minibatch], vector: Array) -> float:
+            return self._objective.value([block for part in some for block in part.blocks], self._start.at(vector))
+
+        rate, count = (
+            settings.learning_rate or (1.0 if is_perceptron else descent.find_rate(value)),
+            self.planned_epochs or 0,
+        )
+        averages = is_perceptron if settings.average is None else settings.average
+        average_from = None if not averages else 0 if is_perceptron else count // 2
+        for vector, total in descent.epochs(rate, count, average_from, self._random):
+            if is_perceptron:
+                yield vector, {"objective": total / self._data.batch.count}
+            else:
+                yield vector, {"objective": self._objective.value(self._data.blocks, self._start.at(vector))}
+
+    def _dual_misfit(self) -> str | None:
+        squares, free = self._penalty.square, free_places(self._start, self._settings.frozen)
+        if squares is None or self._penalty.absolute is not None or not squares[free].any():
+            return "its dual needs a regularizer of sqnorm terms alone"
+        return "with missing labels a hinge is not convex" if self._data.misses_labels else None
+
+    def _frank_wolfe(self) -> _Epochs:
+        walker = Walker(self._unregularized, self._start, self._settings.frozen, self._has_features)
+        squares, weights = self._penalty.square, self._data.batch.data.weights
+        if (misfit := self._dual_misfit()) or squares is None:
+            raise UsageError(f"bcfw does not fit: {misfit}; adam does")
+
+        def losses(vector: Array) -> Array:
+            own = self._objective.losses(self._data.blocks, self._start.at(vector), strict=True)
+            return np.asarray(self._scale * own * (1 if weights is None else weights))
+
+        tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
+        epochs = frank_wolfe.minimise(
+            walker, self._minibatches(), self._scale, squares, losses, tolerance, self._random
+        )
+        for number, (vector, value, gap) in enumerate(epochs, 1):
+            yield vector, {"objective": value, "gap": gap}
+            if self._settings.may_try_dual and number == _DUAL_TRIAL_EPOCHS and gap > 10 * tolerance * value:
+                settings = dataclasses.replace(self._settings, may_try_dual=False)
+                rest = Trainer(self._program, self._objective, self._data, self._start.at(vector), settings)
+                yield from ((later, record | {"optimizer": rest.optimizer}) for later, record in rest._steps())
+                return

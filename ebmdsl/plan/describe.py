@@ -30,7 +30,7 @@ def describe(
     inference: Inference,
     specimens: Callable[[], Iterator[Specimen]],
     is_made_up: bool,
-) -> Plan:
+) -> str:
     """`obstacle` says why the graph is no chain."""
     fields = graph.schema.with_role("output", "latent")
     lines = [f"model {graph.name}", "", "Variables"]
@@ -60,7 +60,7 @@ def describe(
         if program.loss:
             lines += ["", f"Loss: {program.loss.text}"]
             lines += [f"  {_query(q)}: {_for_loss(program, q, judge, is_chain)}" for q in program.loss.queries]
-    return Plan("\n".join([*lines, *(f"\n{warning}" for warning in graph.warnings)]))
+    return "\n".join(lines)
 
 
 def _energy(program: Program, specimens: Iterator[Specimen]) -> list[str]:
@@ -115,6 +115,8 @@ def _general(program: Program, judge: Judge, inference: Inference) -> list[str]:
         "  nbest: as predict, and two minima over wrong for each further answer",
         f"  sample: {fallback if inference.method == 'gibbs' else drawing}",
     ]
+    if inference.method in ("gibbs", "anneal", "local") and any(term.sums for term in program.energy.terms):
+        lines.append(f"  But '{inference.method}' will be refused: running totals block its moves of one variable.")
     if is_forced or not (verdict.always or inference.method == "exact"):
         lines.append(
             "  An iteration reads each entry of each table, but a table with a named form takes about K steps."

@@ -110,4 +110,6 @@ class Judge:
 
 def _cost(survey: Survey) -> str:
     steps = f", {survey.plan.steps:,.0f} steps a pass" if survey.plan.steps < 1e15 else ""
+    if not survey.fitting:  # the search for an order stops once it is hopeless
+        return f"width {survey.plan.width} at most, {survey.memory} of messages"
     return f"width {survey.plan.width}, {survey.memory} of messages{steps}"

@@ -4,12 +4,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ebmdsl.kernels.graphs import Elimination
 from ebmdsl.kernels.interface import Over
+from ebmdsl.plan.made_up import made_up_sample
 from ebmdsl.plan.table_forms import form_of
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import Block
@@ -19,7 +19,6 @@ from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.program import Program, Tables
-from ebmdsl.runtime.schema import Field
 from ebmdsl.runtime.vocabulary import Vocabulary
 
 ASSUMED_LABELS = 10  # of an `auto` domain, before training
@@ -98,21 +97,10 @@ def made_up(
         vocabulary = known
         if not known.is_learned:
             vocabulary = Vocabulary(schema, {d.name: range(ASSUMED_LABELS) for d in schema.domains if d.values is None})
-        fields = schema.with_role("input", "output")
-        sample = dict.fromkeys(schema.sizes, size) | {f.name: _filled(f, shapes[f.name], vocabulary) for f in fields}
+        sample = made_up_sample(schema, size, vocabulary)
         batch = encode(program, as_batch(Packer(schema, np.dtype(float), Origin(), {}).pack([sample]), vocabulary))
         params, random = Parameters(vocabulary, batch.dtype), np.random.default_rng(0)
         for name in params:
             pattern, values = params.stored(name)
             params.store(name, pattern, random.uniform(0.5, 1.5, values.shape))
         yield Specimen([Block(program, batch)], params.point(batch.kernels), size if is_growing else None)
-
-
-def _filled(field: Field, shape: Sequence[int], vocabulary: Vocabulary) -> Any:
-    if field.kind == "real":
-        return np.ones(shape)
-    value: Any = {"text": "a", "features": ["a"]}.get(field.kind, 0)
-    value = vocabulary.labels(field.values)[0] if field.kind == "label" else value
-    for length in reversed(shape):
-        value = [value] * length
-    return value

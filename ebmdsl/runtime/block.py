@@ -1,5 +1,6 @@
 """A run of samples small enough to stay in cache, and the queries and losses on it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
@@ -11,11 +12,11 @@ from ebmdsl.errors import NumericError
 from ebmdsl.kernels.interface import Array, padded_width
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.inference.outcome import Exactness
+from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.layout import Layout
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.problem import Evaluated, Problem
-from ebmdsl.runtime.program import Evaluate, Loss, Program, Stage, Tables
+from ebmdsl.runtime.program import Evaluate, Loss, Program, Query, Stage, Tables
 from ebmdsl.runtime.sparse import EntryCollector
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
@@ -70,9 +71,9 @@ class Block:
         return Problem(self.layout, self._assemblies, [(self.evaluate(self.program.energy, point), 1.0)])
 
     def losses(
-        self, loss: Loss, point: Point, gradient: Gradient | None, scale: float, strict: bool
+        self, loss: Loss, point: Point, gradient: Gradient | None, seeds: Array | None, strict: bool
     ) -> tuple[Array, Exactness]:
-        """Each sample's loss; `scale` times their gradients is added to `gradient`.
+        """Each sample's loss; their gradients, times `seeds`, are added to `gradient`.
 
         A sample whose labels are forbidden is an error if `strict`, and otherwise has the loss NaN.
         """
@@ -82,22 +83,35 @@ class Block:
             for summands in dict.fromkeys(query.summands for query in loss.queries)
         }
         outcomes = [problems[q.summands].solver.reduce(q.over, q.beta, gradient is not None) for q in loss.queries]
+        ceilings = [
+            _ceiling(problems[q.summands], q, own, gradient is not None)
+            for q, own in zip(loss.queries, outcomes, strict=True)
+        ]
+        values = [
+            own.values if c is None else np.minimum(own.values, c.values)
+            for own, c in zip(outcomes, ceilings, strict=True)
+        ]
         excused = np.zeros(self.batch.count, bool)
         for query, outcome in sorted(zip(loss.queries, outcomes, strict=True), key=lambda pair: pair[0].over):
             if query.over == "truth" and not strict:
                 excused |= outcome.values == np.inf
             elif query.over != "wrong":
                 problems[query.summands].require_possible(outcome, query.over)
-        (losses,), backward = self._stage(loss.stage)[1](point, *(outcome.values for outcome in outcomes))
+        (losses,), backward = self._stage(loss.stage)[1](point, *values)
         for sample in np.flatnonzero(~np.isfinite(losses) & ~excused)[:1]:
             value = "NaN" if np.isnan(losses[sample]) else losses[sample]
             raise NumericError(f"{self.batch.data.where(sample)}: the loss {loss.text} is {value}")
         if gradient is not None:
-            weights = backward(gradient, np.full(self.batch.count, scale))
-            for query, outcome, weight in zip(loss.queries, outcomes, weights, strict=True):
+            weights = backward(gradient, seeds)
+            for query, outcome, ceiling, weight in zip(loss.queries, outcomes, ceilings, weights, strict=True):
+                if ceiling is not None:
+                    is_beaten = ceiling.values < outcome.values
+                    problems[query.summands].solver.backward(ceiling, weight * is_beaten)
+                    weight = weight * ~is_beaten
                 problems[query.summands].solver.backward(outcome, weight)
             _pass_back(problems.values(), gradient)
-        return np.where(excused, np.nan, losses), Exactness.of(*outcomes)
+        beaten = sum(int((own.values > value + 1e-3).sum()) for own, value in zip(outcomes, values, strict=True))
+        return np.where(excused, np.nan, losses), dataclasses.replace(Exactness.of(*outcomes), beaten=beaten)
 
     def note_sparse_reads(self, point: Point, collector: EntryCollector) -> None:
         assert self.program.sparse_reads is not None
@@ -118,6 +132,16 @@ class Block:
     def evaluate(self, source: Tables, point: Point) -> Evaluated:
         fixed, evaluate = self._stage(source.stage)
         return Evaluated.unpack(source, fixed, *evaluate(point))
+
+
+def _ceiling(problem: Problem, query: Query, outcome: Outcome, differentiable: bool) -> Outcome | None:
+    """A value over all answers is at most that over the given labels. Training would exploit an approximation that
+    is not, and drive the loss below its true least."""
+    if query.over != "all" or not outcome.approximations or not (problem.layout.given >= 0).any():
+        return None
+    ceiling = problem.solver.reduce("truth", query.beta, differentiable)
+    ceiling.values = np.where(ceiling.exact & ~outcome.exact, ceiling.values, np.inf)
+    return ceiling
 
 
 def _pass_back(problems: Iterable[Problem], gradient: Gradient) -> None:

@@ -1,5 +1,7 @@
 """A compiled model: everything that needs no compiler."""
 
+import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +16,13 @@ from ebmdsl.kernels.c_calls import row_width
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.kernels.native import chain_source, products_source
 from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
+from ebmdsl.runtime import ops
 from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, most_outputs, ranked, require_room
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import Block, split_into_blocks
 from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.candidates import with_candidates
+from ebmdsl.runtime.dataset import UNKNOWN, Dataset, Origin
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.objective import Objective
@@ -48,7 +52,7 @@ class CompiledModel:
     ) -> None:
         self._program, self._constants, self._dtype = program, constants, real_type(dtype)
         self._options, self._inference = {"backend": backend, "threads": threads}, Inference.of(inference)
-        self._approximate_losses: set[str] = set()  # those that have said so
+        self._approximate_losses: set[tuple[str, bool]] = set()  # what has been said of each
         self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self._params = Parameters(self._vocabulary, self._dtype)
@@ -96,13 +100,22 @@ class CompiledModel:
             return list(features.names)
         return list(features.describe(next(t.entries for t in self._program.templates if t.name == name)))
 
-    def read(self, data: Any, *, bind: Mapping[str, str] | None = None) -> Dataset:
-        """Check and pack a list of dicts, or a dict of arrays."""
+    def read(self, data: Any, *, bind: Mapping[str, str] | None = None, weights: Any = None) -> Dataset:
+        """Check and pack a list of dicts, or a dict of arrays. `weights` are numbers, or their name in the data."""
         if not isinstance(data, Dataset):
-            return Packer(self._program.schema, self._dtype, Origin(), bind or {}).pack(data)
-        if data.packed_for != declarations(self._program.schema):
+            data = self._packer(bind, weights).pack(data)
+        elif data.packed_for != declarations(self._program.schema):
             raise DataError("this data was read by a model with other inputs or outputs; read it with this one")
-        return data
+        if isinstance(weights, str) and data.weights is None and len(data):
+            raise DataError(
+                f"{data.origin.prefix}there is no '{weights}' for the weights; give them as a list of numbers"
+            )
+        return data if isinstance(weights, str | None) else data.weighted(weights)  # type: ignore[no-any-return]
+
+    def _packer(self, bind: Mapping[str, str] | None, weights: Any) -> Packer:
+        return Packer(
+            self._program.schema, self._dtype, Origin(), bind or {}, weights if isinstance(weights, str) else None
+        )
 
     def predict(self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0) -> list[Answer]:
         """The best answer for each sample. `clamp` holds the given labels fixed.
@@ -140,12 +153,7 @@ class CompiledModel:
 
     def energy(self, data: Any) -> Array:
         """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
-
-        def work(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
-            outcome = problem.solver.reduce(over, math.inf)
-            return outcome.values.tolist(), [outcome]
-
-        return np.array(self._each_sample(data, True, work, "the energy is"))
+        return np.array(self._each_sample(data, True, functools.partial(_values_of, math.inf), "the energy is"))
 
     def free_energy(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """For each sample, -log(sum(exp(-beta E))) / beta."""
@@ -194,6 +202,47 @@ class CompiledModel:
 
         return self._each_sample(data, clamp, work)
 
+    def decide(self, data: Any, margin: float = 0.0, threshold: float = math.inf) -> list[Answer | None]:
+        """The best answer; or None, to reject the sample, where the next best is less than `margin` above it, or
+        its energy is above `threshold`."""
+        margin, threshold = _number("margin", margin, 0), _number("threshold", threshold, -math.inf)
+        return [
+            None if best.energy > threshold or any(own.energy - best.energy < margin for own in rest) else best
+            for best, *rest in self.nbest(data, 2 if margin else 1)
+        ]
+
+    def rank(self, data: Any, candidates: Any, latents: str = "min") -> list[list[tuple[int, float]]]:
+        """For each sample, its candidates' places in their list and their energies, best first."""
+        dataset, counts = with_candidates(self._program.schema, self.read(data), candidates)
+        energies = iter(self._of_labels(dataset, 1 if sums_latents(latents) else math.inf).tolist())
+        return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]
+
+    def detect(self, data: Any, threshold: float, reject: float = 0.0, latents: str = "min") -> list[bool | None]:
+        """Whether the energy of each sample's labels is at most `threshold`; None where it is within `reject` of it."""
+        threshold, reject = _number("threshold", threshold, -math.inf), _number("reject", reject, 0)
+        energies = self._of_labels(self.read(data), 1 if sums_latents(latents) else math.inf).tolist()
+        return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
+
+    def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
+        """For each sample, that of its labels given its inputs, with latents and missing labels summed out."""
+        dataset, beta = self.read(data), self._beta(beta)
+        if beta == math.inf:
+            raise UsageError("probabilities need a finite beta")
+        logarithms = np.minimum(beta * (self.free_energy(dataset, beta) - self._of_labels(dataset, beta)), 0)
+        return np.asarray(logarithms if log else np.exp(logarithms))
+
+    def _of_labels(self, dataset: Dataset, beta: float) -> Array:
+        """The soft minimum over truth. A label that the model lacks is impossible."""
+        outcome_of = functools.partial(_values_of, beta)
+        values = np.array(
+            self._each_sample(dataset, True, outcome_of, "the energy of the labels is", counts_unknown=False)
+        )
+        batch = self._prepare(dataset, uses_labels=False).batch
+        for field in self._program.schema.with_role("output"):
+            unknown = batch.column(field.name).reshape(-1) == UNKNOWN
+            values[ops.owners(batch.data.counts(field.shape))[unknown]] = np.inf
+        return values
+
     def loss_and_grad(
         self, data: Any, loss: str | None = None, *, inputs: Sequence[str] = ()
     ) -> tuple[float, dict[str, Array]]:
@@ -224,9 +273,15 @@ class CompiledModel:
 
     def _objective(self, loss: Loss) -> Objective:
         def say_once(exactness: Exactness) -> None:
-            if loss.text not in self._approximate_losses:
-                self._approximate_losses.add(loss.text)
-                warn(f"the loss {loss.text} is {exactness}; so is its gradient")
+            if (loss.text, False) not in self._approximate_losses:
+                self._approximate_losses.add((loss.text, False))
+                warn(f"the loss {loss.text} is {exactness}")
+            if exactness.beaten and (loss.text, True) not in self._approximate_losses:
+                self._approximate_losses.add((loss.text, True))
+                warn(
+                    f"in the loss {loss.text}, the given labels alone beat the approximation over all answers, so "
+                    "they took its place. Where that is common training learns little; try another inference or loss"
+                )
 
         stage, nothing = self._program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
         with np.errstate(all="ignore"):
@@ -257,10 +312,14 @@ class CompiledModel:
         clamp: bool,
         work: Callable[[Problem, Over], tuple[list[Result], list[Outcome]]],
         subject: str = "",
+        counts_unknown: bool = True,
     ) -> list[Result]:
         """`work` also returns the outcomes to warn of if they are approximate; an `Answer` says so itself."""
         over: Over = "truth" if clamp else "all"
-        blocks, point = (self._prepare(self.read(data), uses_labels=clamp).blocks, self._params.point(self._kernels))
+        blocks, point = (
+            self._prepare(self.read(data), uses_labels=clamp and counts_unknown).blocks,
+            self._params.point(self._kernels),
+        )
 
         def solve(block: Block) -> tuple[list[Result], Exactness]:
             results, outcomes = work(block.energy(point), over)
@@ -312,6 +371,17 @@ def open_package(
     model = CompiledModel(program, stored.constants, backend, dtype or stored.dtype, threads, inference)
     model._restore(stored)
     return model
+
+
+def _values_of(beta: float, problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
+    outcome = problem.solver.reduce(over, beta)
+    return outcome.values.tolist(), [outcome]
+
+
+def _number(name: str, value: Any, least: float) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) >= least:
+        raise UsageError(f"{name} is a number{', 0 or more' * (least == 0)}; not {value!r}")
+    return float(value)
 
 
 def sums_latents(latents: Any) -> bool:

@@ -1,12 +1,14 @@
 """Samples packed into flat columns, with no padding."""
 
 import dataclasses
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.schema import Extent, Field
@@ -96,6 +98,7 @@ class Dataset:
     numbers: Array  # each sample's place in its origin
     origin: Origin
     packed_for: Any = None  # the declarations that it was checked against
+    weights: Array | None = None  # of each sample in the loss
     prepared: Any = None  # what the last model to use it made of it
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)
 
@@ -113,7 +116,23 @@ class Dataset:
             chosen = slice(start, max(start, stop))
         columns = {f.name: self.columns[f.name][_rows_of(self.starts(f.outer), chosen)] for f in self.fields}
         sizes = {name: size[chosen] for name, size in self.sizes.items()}
-        return Dataset(self.fields, columns, sizes, self.numbers[chosen], self.origin, self.packed_for)
+        weights = None if self.weights is None else self.weights[chosen]
+        return Dataset(self.fields, columns, sizes, self.numbers[chosen], self.origin, self.packed_for, weights)
+
+    @property
+    def weight_of_each(self) -> Array:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    def weighted(self, weights: Any) -> "Dataset":
+        values = weights.tolist() if isinstance(weights, np.ndarray) else weights
+        if not isinstance(values, list | tuple) or len(values) != len(self):
+            raise DataError(f"{self.origin.prefix}the weights must be a list of {len(self)} numbers, one a sample")
+        for sample, value in enumerate(values):
+            if not isinstance(value, numbers.Real) or not 0 <= value <= 1e300:  # type: ignore[operator]
+                raise DataError(
+                    f"{self.where(sample)}: its weight is {value!r:.40}; it must be a finite number, 0 or more"
+                )
+        return dataclasses.replace(self, weights=np.array(values, np.float64), prepared=None)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"prepared": None}

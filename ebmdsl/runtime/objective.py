@@ -5,13 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.errors import NumericError
+from ebmdsl.errors import DataError, NumericError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.program import Evaluate, Loss
 from ebmdsl.runtime.threads import run_each, run_shares
+
+
+def total_weight(blocks: Sequence[Block]) -> float:
+    total = sum(float(block.batch.data.weight_of_each.sum()) for block in blocks)
+    if not total:
+        raise DataError(f"{blocks[0].batch.data.origin.prefix}every sample has the weight 0, so there is no mean loss")
+    return total
 
 
 @dataclass(frozen=True)
@@ -35,16 +42,16 @@ class Objective:
     threads: int
     on_approximation: Callable[[Exactness], None]
 
-    def evaluate(self, blocks: Sequence[Block], point: Point) -> Evaluation:
-        scale = 1 / sum(block.batch.count for block in blocks)
+    def evaluate(self, blocks: Sequence[Block], point: Point, scale: float | None = None) -> Evaluation:
+        """`scale` multiplies the weighted sum of the losses; by default it makes that their mean."""
+        scale = 1 / total_weight(blocks) if scale is None else scale
 
         def work(share: Sequence[Block]) -> tuple[float, Gradient, Exactness]:
             gradient = Gradient(point)
-            results = [block.losses(self.loss, point, gradient, scale, True) for block in share]
-            total = sum(losses.sum() for losses, _ in results)
-            value = scale * float(total) + (self._penalty(point, gradient) if share[0] is blocks[0] else 0)
+            value, exactness = self._add(share, point, gradient, scale)
+            value += self._penalty(point, gradient) if share[0] is blocks[0] else 0
             gradient.vector()  # folded here, while the other threads do the same
-            return value, gradient, sum((exactness for _, exactness in results), Exactness())
+            return value, gradient, exactness
 
         values, gradients, exactness = zip(*run_shares(work, blocks, self.threads), strict=True)
         self._report(exactness)
@@ -57,8 +64,26 @@ class Objective:
             raise NumericError(f"the gradient for parameter '{name}' is NaN or inf")
         return Evaluation(sum(values), vector, gradients)
 
+    def add_gradient(self, blocks: Sequence[Block], point: Point, gradient: Gradient, scale: float) -> float:
+        """On this thread, and without the regularizer."""
+        value, exactness = self._add(blocks, point, gradient, scale)
+        self._report([exactness])
+        return value
+
+    def _add(self, blocks: Sequence[Block], point: Point, gradient: Gradient, scale: float) -> tuple[float, Exactness]:
+        value, exactness = 0.0, Exactness()
+        for block in blocks:
+            seeds = scale * block.batch.data.weight_of_each
+            losses, own = block.losses(self.loss, point, gradient, seeds, True)
+            value, exactness = value + float(seeds @ losses), exactness + own
+        return value, exactness
+
+    def penalty_gradient(self, point: Point) -> Array:
+        self._penalty(point, gradient := Gradient(point))
+        return gradient.vector()
+
     def losses(self, blocks: Sequence[Block], point: Point, strict: bool) -> Array:
-        parts = run_each(lambda block: block.losses(self.loss, point, None, 0, strict), blocks, self.threads)
+        parts = run_each(lambda block: block.losses(self.loss, point, None, None, strict), blocks, self.threads)
         self._report([exactness for _, exactness in parts])
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
 
@@ -68,7 +93,8 @@ class Objective:
 
     def value(self, blocks: Sequence[Block], point: Point) -> float:
         with np.errstate(all="ignore"):
-            return float(self.losses(blocks, point, strict=True).mean()) + self._penalty(point, None)
+            weights = np.concatenate([block.batch.data.weight_of_each for block in blocks])
+            return float(weights @ self.losses(blocks, point, strict=True) / weights.sum()) + self._penalty(point, None)
 
     def _penalty(self, point: Point, gradient: Gradient | None) -> float:
         if self.regularizer is None:

@@ -31,6 +31,7 @@ class Packer:
     dtype: np.dtype[Any]
     origin: Origin
     bind: Mapping[str, str]  # the data's name for a field, where it differs
+    weights: str | None = None  # the data's name for the samples' weights
 
     def __post_init__(self) -> None:
         if not isinstance(self.bind, Mapping):
@@ -68,7 +69,8 @@ class Packer:
             if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
                 raise self._lacks(f"{self.origin.of(gaps[0])}: ", field, samples[gaps[0]])
             joined[field.name] = self._join_samples(field, values)
-        return self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
+        dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
+        return dataset.weighted([sample.get(self.weights) for sample in samples]) if self.weights else dataset
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Dataset:
         joined = {}
@@ -83,7 +85,8 @@ class Packer:
             found = ", ".join(f"'{name}' has {count}" for name, count in counts.items()) or "no array is the model's"
             raise DataError(f"{self.origin.prefix}cannot tell how many samples there are: {found}")
         count = next(iter(counts.values()))
-        return self.finish(count, joined, lambda size: sizes.get(size, []))
+        dataset = self.finish(count, joined, lambda size: sizes.get(size, []))
+        return dataset.weighted(arrays[self.weights]) if self.weights in arrays and self.weights else dataset
 
     def finish(
         self,

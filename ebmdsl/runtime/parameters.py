@@ -1,7 +1,7 @@
 """The parameters' values, as generated code reads them, and the gradients that it adds to."""
 
 import math
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,10 @@ class Parameters(MutableMapping[str, Array]):
     def store(self, name: str, pattern: Pattern, values: Array) -> None:
         self._patterns[name], self._values[name] = pattern, np.array(values, self._dtype, order="C")
 
+    def move_to(self, point: "Point") -> None:
+        for name, values in point.values.items():
+            self.store(name, point.patterns[name], values)
+
     def with_vocabulary(self, vocabulary: Vocabulary) -> "Parameters":
         """A copy that knows the shapes which this one still lacks."""
         copy = Parameters(vocabulary, self._dtype)
@@ -89,11 +93,15 @@ class Parameters(MutableMapping[str, Array]):
         """In place, because the user may hold `model.params`."""
         vars(self).update(vars(other))
 
-    def reseed(self, seed: int) -> None:
+    def reseed(self, seed: int, frozen: Sequence[str] = ()) -> None:
         """Draw the random starting values again, except where they have been set or trained."""
         for name, declared in self._declared.items():
             pattern, values = self.stored(name)
-            if declared.start != "constant" and np.array_equal(values, self._start(declared, pattern, seed=0)):
+            if (
+                declared.start != "constant"
+                and name not in frozen
+                and np.array_equal(values, self._start(declared, pattern, seed=0))
+            ):
                 self.store(name, pattern, self._start(declared, pattern, seed))
 
     def add_entries(self, name: str, keys: list[Array], seed: int) -> None:

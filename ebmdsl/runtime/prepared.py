@@ -29,6 +29,10 @@ class Prepared:
     def lacks_labels(self) -> bool:
         return bool(self.outputs) and all((self.batch.column(f.name) == MISSING).all() for f in self.outputs)
 
+    @property
+    def misses_labels(self) -> bool:
+        return any((self.batch.column(field.name) < 0).any() for field in self.outputs)
+
     @functools.cached_property
     def unknown_labels(self) -> str | None:
         """Names the first label that the vocabulary lacks."""

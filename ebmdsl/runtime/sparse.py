@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array, SparseProduct, aligned_empty, padded_width
+from ebmdsl.kernels.interface import Array, EntryProduct, SparseProduct, aligned_empty, padded_width
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
 
@@ -65,6 +65,17 @@ class FeatureMatrix:
     def add_wide_rows(self, wide: Array, values: Array) -> None:
         raise NotImplementedError
 
+    def refresh(self, wide: Array, values: Array, entries: Array) -> None:
+        """Bring `wide_rows` up to date where some entries have changed."""
+        raise NotImplementedError
+
+    def entry_product(self, features: FeatureRows, dtype: np.dtype[Any]) -> EntryProduct:
+        scales = None if features.scales is None else np.ascontiguousarray(features.scales, dtype)
+        return EntryProduct(features.starts, features.ids, scales, *self._entries_by_feature())
+
+    def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+        raise NotImplementedError
+
     def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any]) -> SparseProduct:
         """What multiplying these features takes. They keep it for as long as the pattern stands."""
         matrix, product = features.products.get((name, self.axis), (None, None))
@@ -82,7 +93,16 @@ class FeatureMatrix:
 class DenseMatrix(FeatureMatrix):
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         super().__init__(shape, axis)
-        self.wide_count = shape[axis]
+        self.wide_count, self._inner = shape[axis], math.prod(shape[axis + 1 :])
+
+    def refresh(self, wide: Array, values: Array, entries: Array) -> None:
+        outer, last = np.divmod(entries, self._inner)
+        first, rows = np.divmod(outer, max(self.wide_count, 1))
+        wide[rows, first * self._inner + last] = values.take(entries)
+
+    def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+        first, last = np.divmod(np.arange(self.columns), self._inner)
+        return None, first * self.wide_count * self._inner + last, None, self._inner
 
     def wide_rows(self, values: Array) -> Array:
         wide = self.zero_rows(values.dtype)
@@ -115,6 +135,20 @@ class SparseMatrix(FeatureMatrix):
         self._firsts = ops.starts(counts)
         self._single_counts = np.where(is_wide, 0, counts)
         self._wide_places: dict[int, Array] = {}
+
+    @functools.cached_property
+    def _lookups(self) -> tuple[Array, Array, Array]:
+        """The entries by feature, with their columns; and each entry's place among the wide ones, or -1."""
+        among_wide = np.full(len(self._entry_columns), -1, np.int32)
+        among_wide[self._wide_entries] = np.arange(len(self._wide_entries))
+        return self._by_feature.astype(np.int64), self._entry_columns.take(self._by_feature), among_wide
+
+    def refresh(self, wide: Array, values: Array, entries: Array) -> None:
+        numbers = self._lookups[2].take(entries)
+        wide.reshape(-1)[self._places(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
+
+    def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+        return self._firsts, *self._lookups[:2], 0
 
     def _places(self, wide: Array) -> Array:
         stride = wide.shape[1]

@@ -144,6 +144,8 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
         raise fault(f"unknown name '{word}'", base.span, hint or types)
     if isinstance(written, tree.Subscript):
         raise fault("only 'real' and 'int' take axes", written.span, f"put the axes after the name: {name}[...]")
+    if isinstance(written, tree.Collection):
+        raise fault("a list of values is no type", written.span, f"declare it first: domain D = {written.span.text}")
     values = axis_of(evaluate(written, scope))
     shape = tuple(map(extent_of, axes))
     if values.type and values.type.domain:

@@ -15,9 +15,10 @@ from ebmdsl.runtime.inference.task import Task
 
 TRWS_ITERATIONS, TRWS_TOLERANCE = 100, 1e-6
 ANNEALING_SWEEPS, EXPANSION_CYCLES = 1000, 20
+_PROOF_ROUNDINGS = 200
 # Decoding costs as much as a few iterations, and its result goes up and down.
 _DECODING_GAP = 10
-# In units of one over the mean range of a table.
+# In units of one over the typical range of a table.
 _FIRST_BETA, _LAST_BETA, _STAGES = 0.5, 40, 50
 # Table entries that the search for a possible configuration may read: a second or so.
 _SEARCH_EFFORT = 2 * 10**8
@@ -102,7 +103,9 @@ def trws(hunt: Hunt) -> None:
     factors = np.diff(task.structure.factor_starts)
     # The allowance for rounding covers its worst case, but errors of both signs mostly cancel.
     usual_share = 1 / np.sqrt(1 + factors / 16)
-    before = np.full(len(running), -np.inf)
+    before, epsilon = np.full(len(running), -np.inf), np.finfo(task.graphs.energies.dtype).eps
+    own = np.minimum.reduceat(task.graphs.energies[: task.structure.value_starts[-1]], task.structure.value_starts[:-1])
+    own_sizes = np.bincount(task.structure.owners, np.abs(own), len(running))
     for number in range(1, limit + 1):
         if not running.any():
             break
@@ -112,7 +115,9 @@ def trws(hunt: Hunt) -> None:
         ending, before = running & (has_stalled | (number == limit) | (task.seconds_left < 0)), bounds
         hunt.offer_decoded(ending if number % _DECODING_GAP else running)
         outcome.converged |= running & has_stalled
-        np.copyto(hunt.unbeatable, bounds + rounding * usual_share, where=running)
+        # Huge entries, even ones that the answer avoids, can leave too few digits for a proof.
+        is_sharp = rounding * usual_share <= _PROOF_ROUNDINGS * epsilon * (np.abs(bounds) + own_sizes)
+        np.copyto(hunt.unbeatable, np.where(is_sharp, bounds + rounding * usual_share, -np.inf), where=running)
         outcome.settle(running & (outcome.values <= hunt.unbeatable))
         running = running & ~ending & ~outcome.exact
     hunt.close_gaps()

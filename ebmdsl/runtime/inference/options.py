@@ -44,7 +44,7 @@ class Inference:
             raise UsageError(unknown_choice("inference method", self.method, METHODS))
         if self.schedule not in SCHEDULES:
             raise UsageError(unknown_choice("schedule", self.schedule, SCHEDULES))
-        self._settle("iterations", int, 1, 2**31, "a whole number, 1 or more")
+        self._settle("iterations", int, 1, 2**31, "a whole number, 1 or more, and below 2**31")
         self._settle("damping", float, 0, 1, "a number from 0 to just below 1")
         self._settle("tolerance", float, 0, math.inf, "a number, 0 or more")
         self._settle("memory", float, 1e-9, 1e8, "a positive number of megabytes, below 1e8")

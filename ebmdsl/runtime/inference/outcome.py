@@ -58,6 +58,7 @@ class Exactness:
     approximate: int = 0
     unconverged: int = 0
     methods: frozenset[str] = frozenset()
+    beaten: int = 0  # values over all answers that were above those over the given labels, and so surely wrong
 
     @staticmethod
     def of(*outcomes: Outcome) -> "Exactness":
@@ -75,6 +76,7 @@ class Exactness:
             self.approximate + other.approximate,
             self.unconverged + other.unconverged,
             self.methods | other.methods,
+            self.beaten + other.beaten,
         )
 
     def __str__(self) -> str:

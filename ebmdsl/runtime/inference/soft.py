@@ -73,7 +73,7 @@ class Chain:
     def __init__(self, task: Task, chosen: Array, beta: float, seeds: Array) -> None:
         task.require_single_moves(chosen, FOR_SOFT_MINIMA["gibbs"])
         self.start, self._sweeps = _start(task, chosen), task.options.iterations or GIBBS_SWEEPS
-        betas, penalties = np.full(len(chosen), beta), np.full(len(chosen), np.inf)
+        betas, penalties = np.full(len(chosen), float(beta)), np.full(len(chosen), np.inf)
         self._run = functools.partial(task.sweeper(chosen).gibbs, chosen, betas, penalties, seeds)
 
     def draws(self, count: int, gap: int | None = None) -> Iterator[Array]:

@@ -1,0 +1,140 @@
+"""Whether a loss is safe for a model, after section 5 of LeCun et al.'s tutorial.
+
+Each warning rests on an experiment on made-up samples, so it serves any loss and any way of writing a factor.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ebmdsl.errors import Diagnostic, EbmError
+from ebmdsl.kernels.interface import Array
+from ebmdsl.learn import lbfgs
+from ebmdsl.learn.loss_shape import LossShape
+from ebmdsl.learn.probe import Probe
+from ebmdsl.learn.settings import Pairing
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.moving import spans
+from ebmdsl.runtime.objective import Objective
+from ebmdsl.runtime.program import Loss
+from ebmdsl.semantics import curvature
+
+_WITH_MARGIN = "use a loss with a margin, such as nll(), hinge() or log_loss()"
+_ITERATIONS = 40
+
+
+def advise(model: CompiledModel, pairing: Pairing, frozen: Sequence[str]) -> list[Diagnostic]:
+    try:
+        with np.errstate(all="ignore"):
+            found = list(
+                _Experiments(Probe(model), pairing, frozen, lambda: model._loss("min(E over truth)")).findings()
+            )
+    except EbmError:  # made-up samples need not suit the model
+        return []
+    return [Diagnostic(message, pairing.formula.span, hint, "warning") for message, hint in found]
+
+
+class _Experiments:
+    def __init__(self, probe: Probe, pairing: Pairing, frozen: Sequence[str], energy_loss: Callable[[], Loss]) -> None:
+        self._probe, self._pairing, self._energy_loss = probe, pairing, energy_loss
+        self._objective = Objective(pairing.loss, None, 1, lambda exactness: None)
+        self._spans = {name: span for name, span in spans(probe.start).items() if name not in frozen}
+        self._is_free = np.zeros(len(probe.start.vector()), bool)
+        for span in self._spans.values():
+            self._is_free[span.start : span.stop] = True
+        self._start = self._random_vector(0.3)
+
+    def _random_vector(self, deviation: float) -> Array:
+        start = self._probe.start
+        return np.where(self._is_free, self._probe.near(start, deviation).vector(), start.vector())
+
+    def findings(self) -> Iterator[tuple[str, str]]:
+        probe, graph, loss = self._probe, self._pairing.graph, self._pairing.loss
+        if not loss.queries:
+            return
+        name, shape = f"the loss {loss.text}", LossShape(loss, probe.block.batch[0:1], probe.start.at(self._start))
+        if shape.needs_positive_energies and (least := self._least_energy()) < -1e-4:
+            yield (
+                f"{name} needs energies that are never negative, but this model can give {least:.3g}",
+                "build the factors from sqnorm, l1norm, abs, softplus or exp, or use hinge() or log_loss()",
+            )
+        if shape.only_pulls_down and (runaway := self._unbounded_parameter()):
+            yield (
+                f"the energy is unbounded below in '{runaway}', and {name} only pulls energies down",
+                f"{_WITH_MARGIN}; or normalise each factor, as in A[a, b] - softmin(A[a])",
+            )
+        elif not graph.schema.with_role("output") or all(query.over == "all" for query in loss.queries):
+            return
+        elif shape.is_perverse:
+            yield (
+                f"{name} fails the margin condition: it is least where a wrong answer has the lower energy",
+                _WITH_MARGIN,
+            )
+        elif not shape.has_margin and not self._is_linear_perceptron() and self._can_collapse():
+            yield (
+                f"{name} has no margin, and lets this model collapse: a flat energy minimises it",
+                _WITH_MARGIN,
+            )
+
+    def _is_linear_perceptron(self) -> bool:
+        """Its updates keep the weights away from 0, the flat solution."""
+        is_linear = curvature.nonlinear_rule(self._pairing.graph.rules, self._spans) is None
+        return is_linear and curvature.is_perceptron(self._pairing.formula)
+
+    def _value(self, block: Block, vector: Array) -> float:
+        try:
+            return self._objective.value([block], self._probe.start.at(vector))
+        except EbmError:
+            return math.inf
+
+    def _least_energy(self) -> float:
+        least, probe = math.inf, self._probe
+        vectors = [sign * self._random_vector(deviation) for deviation in (0, 0.1, 1, 10) for sign in (1, -1)]
+        for vector in vectors:
+            try:
+                problem = probe.block.energy(probe.start.at(np.where(self._is_free, vector, self._start)))
+                least = min(least, problem.solver.reduce("all", math.inf).values.min())
+            except EbmError:
+                continue
+        if least < 0:
+            return least
+        pulled = dataclasses.replace(self._objective, loss=self._energy_loss())
+        return self._minimum(pulled, Block(probe.block.program, probe.block.batch[0:1]))[0]
+
+    def _unbounded_parameter(self) -> str | None:
+        """One along whose gradient the loss falls without end."""
+        block = self._probe.mixed
+        result = self._objective.evaluate([block], self._probe.start.at(self._start))
+        for name, span in self._spans.items():
+            direction = np.zeros_like(self._start)
+            direction[span.start : span.stop] = -result.gradient[span.start : span.stop]
+            direction /= max(float(np.abs(direction).max(initial=0)), 1e-30)
+            near, far = (result.value - self._value(block, self._start + step * direction) for step in (1e3, 1e5))
+            if near > 1e-3 and far > 5 * near:
+                return name
+        return None
+
+    def _can_collapse(self) -> bool:
+        """Whether the model can favour many answers to each input at once, by going flat, and loses nothing by it."""
+        probe = self._probe
+        (single, _), (mixed, vector) = (self._minimum(self._objective, block) for block in (probe.block, probe.mixed))
+        solver = probe.mixed.energy(probe.start.at(vector)).solver
+        relief = solver.reduce("truth", math.inf).values - solver.reduce("all", math.inf).values
+        return mixed < single + 1e-3 and bool(relief.mean() < 1e-2)
+
+    def _minimum(self, objective: Objective, block: Block) -> tuple[float, Array]:
+        def evaluate(vector: Array) -> tuple[float, Array]:
+            result = objective.evaluate([block], self._probe.start.at(vector))
+            return result.value, result.gradient * self._is_free
+
+        found = [(math.inf, self._start)]
+        for start, count in ((np.where(self._is_free, 0, self._start), 1), (self._start, _ITERATIONS)):
+            try:
+                found += ((value, vector) for vector, value in itertools.islice(lbfgs.minimise(evaluate, start), count))
+            except EbmError:
+                continue
+        return min(found, key=lambda pair: pair[0])

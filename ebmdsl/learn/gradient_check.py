@@ -1,0 +1,36 @@
+"""Derived gradients against central differences."""
+
+import numpy as np
+
+from ebmdsl.learn.probe import Probe
+from ebmdsl.runtime.moving import spans
+from ebmdsl.runtime.objective import Objective
+
+TOLERANCE = 1e-4
+_ENTRIES = 6
+# A difference across a kink is wrong, and so is one lost in rounding; one of these steps avoids both.
+_STEPS = (1e-5, 1e-7, 1e-3)
+
+
+def gradient_errors(probe: Probe, objective: Objective) -> dict[str, float]:
+    """For each parameter: along a random direction, its steepest entries, and some others."""
+    point = probe.near(probe.start, 0.1)  # off the ties that a start at 0 is full of
+    vector, result = point.vector(), objective.evaluate([probe.block], point)
+    errors = {}
+    for name, span in spans(point).items():
+        own = result.gradient[span.start : span.stop]
+        entries = {
+            *np.argsort(-np.abs(own))[:_ENTRIES].tolist(),
+            *probe.random.permutation(len(own))[:_ENTRIES].tolist(),
+        }
+        directions = [probe.random.normal(size=len(own)) / max(len(own), 1) ** 0.5]
+        directions += [(np.arange(len(own)) == entry) * 1.0 for entry in sorted(entries)]
+        size, errors[name] = max(np.abs(own).max(initial=0), 1e-4 * (1 + abs(result.value))), 0.0
+        for direction in directions:
+            move, error = np.pad(direction, (span.start, len(vector) - span.stop)), np.inf
+            for step in _STEPS:
+                ahead, behind = (objective.value([probe.block], point.at(vector + s * move)) for s in (step, -step))
+                if (error := min(error, abs((ahead - behind) / (2 * step) - own @ direction) / size)) < TOLERANCE / 100:
+                    break
+            errors[name] = max(errors[name], float(error))
+    return errors

@@ -1,0 +1,62 @@
+"""A loss as a function of two energies, the right answer's and the most offending one's, as in section 5.4 of
+LeCun et al.'s tutorial. Every query has a value in a world with just those two answers."""
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.semiring import soft_minimum
+from ebmdsl.runtime.batch import Batch
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.program import ENERGY, Loss, Query
+
+_MAGNITUDES = np.geomspace(1e-2, 1e3, 16)
+_ENERGIES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
+_ZERO = len(_MAGNITUDES)
+
+
+class LossShape:
+    """`sample` is a batch of one, for a loss that reads sizes or inputs."""
+
+    def __init__(self, loss: Loss, sample: Batch, point: Point) -> None:
+        right, offending = (axis.reshape(-1) for axis in np.meshgrid(_ENERGIES, _ENERGIES, indexing="ij"))
+        (values,), _ = loss.stage(sample)[1](point, *(_value(query, right, offending) for query in loss.queries))
+        self._table = np.broadcast_to(values, right.shape).reshape(len(_ENERGIES), -1)  # [right, offending]
+        positive = np.where(np.isnan(self._table), np.inf, self._table)[_ZERO:, _ZERO:]
+        ordered = np.triu(np.ones(positive.shape, bool), 1)
+        self._good, self._tied, self._bad = positive[ordered].min(), np.diag(positive).min(), positive[ordered.T].min()
+
+    @property
+    def has_margin(self) -> bool:
+        """The tutorial's condition 3: some pair with the right answer strictly lower beats all the other pairs."""
+        return _is_below(self._good, min(self._tied, self._bad))
+
+    @property
+    def is_perverse(self) -> bool:
+        """Whether it is least where the right answer is the higher one."""
+        return _is_below(self._bad, min(self._tied, self._good))
+
+    @property
+    def only_pulls_down(self) -> bool:
+        """Whether no wrong answer's energy matters to it."""
+        return bool(np.allclose(self._table, self._table[:, :1], rtol=1e-9, atol=0, equal_nan=True))
+
+    @property
+    def needs_positive_energies(self) -> bool:
+        """Whether it rewards a lower right answer and a higher wrong one only as long as neither is negative."""
+        return _is_monotone(self._table[_ZERO + 1 :, _ZERO + 1 :]) and not _is_monotone(self._table)
+
+
+def _value(query: Query, right: Array, offending: Array) -> Array:
+    """A cost is 0 for the right answer, and 1 for the wrong one."""
+    multiple = dict(query.summands).get(ENERGY, 0)
+    both = np.stack([multiple * right, multiple * offending + sum(m for name, m in query.summands if name != ENERGY)])
+    return soft_minimum({"truth": both[:1], "wrong": both[1:], "all": both}[query.over], query.beta, 0)
+
+
+def _is_below(a: float, b: float) -> bool:
+    return bool(a < b and not np.isclose(a, b, rtol=1e-9, atol=1e-12))
+
+
+def _is_monotone(table: Array) -> bool:
+    pairs = ((table[1:], table[:-1]), (table[:, :-1], table[:, 1:]))
+    return all(((more >= less) | np.isclose(more, less, rtol=1e-6, atol=1e-9)).all() for more, less in pairs)

@@ -1,0 +1,43 @@
+"""What the regularizer does to each entry on its own, found by probing its gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.errors import NumericError
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.objective import Objective
+from ebmdsl.runtime.parameters import Point
+
+_NEAR_ZERO = 1e-15
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """Each array holds a coefficient for each entry of the parameters."""
+
+    absolute: Array | None  # of |w|; None where the regularizer has no such kinks at 0
+    square: Array | None  # of w^2; None unless the regularizer is only those two
+
+    @staticmethod
+    def of(objective: Objective, point: Point) -> "Penalty":
+        ones = np.ones_like(point.vector())
+        if objective.regularizer is None:
+            return Penalty(None, 0 * ones)
+
+        def slope(vector: Array) -> Array:
+            return objective.penalty_gradient(point.at(vector.astype(ones.dtype)))
+
+        mixed = np.resize([0.7, -1.9, 1.3, 0.4, -0.6, -1.1, 1.6], len(ones))
+        try:
+            jump = (slope(_NEAR_ZERO * ones) - slope(-_NEAR_ZERO * ones)) / 2
+            jump[np.abs(jump) < 1e5 * _NEAR_ZERO] = 0
+            mixed_jump = (slope(_NEAR_ZERO * mixed) - slope(-_NEAR_ZERO * mixed)) / 2 if jump.any() else jump
+            if (jump < 0).any() or not np.allclose(mixed_jump, jump * np.sign(mixed), rtol=1e-4, atol=1e-10):
+                return Penalty(None, None)
+            square = (slope(ones) - jump) / 2
+            square[np.abs(square) < 1e-6 * jump] = 0
+            is_plain = np.allclose(slope(mixed), 2 * square * mixed + jump * np.sign(mixed), rtol=1e-4, atol=0)
+        except NumericError:
+            return Penalty(None, None)
+        return Penalty(jump if jump.any() else None, square if is_plain and (square >= 0).all() else None)

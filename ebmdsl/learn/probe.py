@@ -1,0 +1,72 @@
+"""A few samples and a private copy of the parameters, for experiments that leave a model as it is."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import DataError
+from ebmdsl.learn import preparation
+from ebmdsl.plan.made_up import made_up_sample
+from ebmdsl.runtime.answers import answers
+from ebmdsl.runtime.batch import encode
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.vocabulary import Vocabulary
+
+_SAMPLES, _SIZE, _AUTO_LABELS = 4, 3, 3
+LABELLINGS = 6
+_MOST_ELEMENTS = 1 << 20
+
+
+class Probe:
+    """`block` holds a few of the given samples, or else made-up ones with labels that the model allows.
+
+    `mixed` holds each made-up input several times, with other labels each time.
+    """
+
+    def __init__(self, model: CompiledModel, data: Dataset | None = None) -> None:
+        self._model, self.random = model, np.random.default_rng(0)
+        schema = model._program.schema
+        if data is None:
+            labels: dict[str, Any] = {d.name: range(_AUTO_LABELS) for d in schema.domains if d.values is None}
+            self._vocabulary = Vocabulary(schema, labels)
+            self.params = Parameters(self._vocabulary, model._dtype)
+            if not schema.is_open:  # its present values have the right shapes
+                self.params = model.params.with_vocabulary(self._vocabulary)
+            samples = self._made_up()
+            self.block, self.mixed = self._block(samples[::LABELLINGS]), self._block(samples)
+        else:
+            if not len(data):
+                raise DataError(f"{data.origin.prefix}there are no samples")
+            self._vocabulary = model._vocabulary if model._vocabulary.is_learned else Vocabulary(schema)
+            self.params = model.params.with_vocabulary(self._vocabulary)
+            if not self._vocabulary.is_learned:
+                self._block(data)
+            self.block = self.mixed = self._block(data[:_SAMPLES])
+        if model._program.sparse_reads:
+            preparation.add_sparse_entries(self.params, [self.mixed], model._kernels, 1, seed=0)
+        self.start: Point = self.params.point(model._kernels)
+
+    def _block(self, data: Any) -> Block:
+        model = self._model
+        return Block(model._program, encode(model._program, model._batch(model.read(data), self._vocabulary)))
+
+    def _made_up(self) -> Sequence[dict[str, Any]]:
+        schema = self._vocabulary.schema
+        if any(math.prod(_SIZE if isinstance(n, str) else n for n in f.shape) > _MOST_ELEMENTS for f in schema.fields):
+            raise DataError("this model's samples are too large to make up")
+        samples = [made_up_sample(schema, _SIZE, self._vocabulary, self.random) for _ in range(_SAMPLES)]
+        block = self._block(samples)
+        with np.errstate(all="ignore"):
+            problem = block.energy(self.near(self.params.point(self._model._kernels), 0.1))
+            draws = problem.solver.draw("all", 1e-20, LABELLINGS, self.random.spawn(_SAMPLES))
+        by_sample = zip(*(answers(block.layout, problem.require_possible(draw, "all")) for draw in draws), strict=True)
+        return [sample | labels for sample, own in zip(samples, by_sample, strict=True) for labels in own]
+
+    def near(self, point: Point, deviation: float) -> Point:
+        vector = point.vector()
+        return point.at(vector + self.random.normal(0, deviation, len(vector)).astype(vector.dtype))

@@ -1,0 +1,125 @@
+"""The options of a training run, checked; and which optimiser fits a model and its loss."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.learn.stochastic import SCHEDULES
+from ebmdsl.runtime.compiled import whole
+from ebmdsl.runtime.program import Loss
+from ebmdsl.semantics import curvature
+from ebmdsl.semantics.graph import Formula, Graph
+
+# Each optimiser, with the options that it takes.
+_STEPPING = ("learning_rate", "batch_size", "rate_schedule", "average")
+OPTIMIZERS = {
+    "lbfgs": ("tolerance",),
+    "owlqn": ("tolerance",),
+    "sgd": _STEPPING,
+    "adagrad": _STEPPING,
+    "adam": _STEPPING,
+    "perceptron": ("learning_rate", "batch_size", "average"),
+    "bcfw": ("batch_size", "tolerance"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    optimizer: str
+    epochs: int | None
+    seed: int
+    frozen: tuple[str, ...]
+    patience: int | None
+    may_try_dual: bool  # the user chose nothing, and bcfw is quick on a model like this
+    learning_rate: float | None
+    batch_size: int | None
+    rate_schedule: str | None
+    average: bool | None
+    tolerance: float | None
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A model and the loss to train it with."""
+
+    graph: Graph
+    formula: Formula
+    loss: Loss
+    is_sampled: bool  # its gradients come from Gibbs sampling
+
+    def settings(self, optimizer: Any, epochs: Any, seed: Any, freeze: Any, patience: Any, **options: Any) -> Settings:
+        frozen, given = self._frozen(freeze), [name for name, value in options.items() if value is not None]
+        name = self._default(frozen, given) if optimizer is None else str(optimizer).lower().replace("-", "")
+        if name not in OPTIMIZERS:
+            raise UsageError(unknown_choice("optimizer", optimizer, OPTIMIZERS))
+        if misfit := self._misfit(name, frozen):
+            raise UsageError(f"{name} does not fit: {misfit}; {self._default(frozen, [])} does")
+        for option in given:
+            if option not in OPTIMIZERS[name]:
+                takers = ", ".join(other for other, own in OPTIMIZERS.items() if option in own)
+                raise UsageError(f"{name} takes no {option.replace('_', ' ')}; that is for {takers}")
+        for option in ("learning_rate", "tolerance"):
+            value = options[option]
+            if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+                raise UsageError(f"the {option.replace('_', ' ')} is a positive number; not {value!r}")
+        if options["rate_schedule"] not in (None, *SCHEDULES):
+            raise UsageError(unknown_choice("rate schedule", options["rate_schedule"], SCHEDULES))
+        if options["batch_size"] is not None:
+            options["batch_size"] = whole("the batch size", options["batch_size"], 1)
+        epochs = None if epochs is None else whole("epochs", epochs, 0)
+        patience = None if patience is None else whole("patience", patience, 1)
+        is_open = optimizer is None and epochs is None and not given and name == "adam"
+        may_try_dual = is_open and self._is_binary_classifier and not self._misfit("bcfw", frozen)
+        return Settings(name, epochs, whole("seed", seed, 0), frozen, patience, may_try_dual, **options)
+
+    @property
+    def _is_binary_classifier(self) -> bool:
+        """Its hinge has just two planes a sample."""
+        schema = self.graph.schema
+        output, *others = schema.with_role("output", "latent")
+        count = len(schema.domain(output.values).values or ()) if output.kind == "label" else output.values
+        return not others and not output.shape and count == 2
+
+    @property
+    def _names(self) -> list[str]:
+        return [parameter.name for parameter in self.graph.schema.parameters]
+
+    def _frozen(self, freeze: Any) -> tuple[str, ...]:
+        frozen = tuple(freeze) if isinstance(freeze, list | tuple | set | frozenset) else (freeze,)
+        for name in frozen:
+            if name not in self._names:
+                raise UsageError(f"cannot freeze: {unknown_choice('parameter', name, self._names)}")
+        if set(frozen) == set(self._names):
+            raise UsageError("every parameter is frozen, so there is nothing to train")
+        return frozen
+
+    def _default(self, frozen: Sequence[str], given: Sequence[str]) -> str:
+        for name in ("lbfgs", "perceptron", "adam", "bcfw"):
+            is_apt = name != "perceptron" or not self._nonlinearity(frozen)
+            if is_apt and not self._misfit(name, frozen) and all(option in OPTIMIZERS[name] for option in given):
+                return name
+        return "adam"
+
+    def _nonlinearity(self, frozen: Sequence[str]) -> str | None:
+        costs = [term.rule for terms in self.formula.costs.values() for term in terms]
+        rule = curvature.nonlinear_rule([*self.graph.rules, *costs], set(self._names) - set(frozen))
+        return f"{rule} ({rule.span}) is not linear in the parameters" if rule else None
+
+    def _misfit(self, name: str, frozen: Sequence[str]) -> str | None:
+        text = self.loss.text
+        if name in ("lbfgs", "owlqn") and not self.loss.smooth:
+            return f"the loss {text} has kinks, at which its line search stops early or never starts"
+        if name in ("lbfgs", "owlqn") and self.is_sampled:
+            return "its line search needs exact gradients, and Gibbs sampling gives noisy ones"
+        if name == "perceptron" and not curvature.is_perceptron(self.formula):
+            return f"its updates are those of the loss perceptron(), not of {text}"
+        if name != "bcfw":
+            return None
+        if not curvature.is_hinge_like(self.formula) or curvature.is_perceptron(self.formula):
+            return f"it solves the dual of a hinge, such as structured_hinge() or hinge(), and {text} is none"
+        if self.graph.schema.with_role("latent"):
+            return "it needs a convex objective, and with latents a hinge is not convex"
+        return (problem := self._nonlinearity(frozen)) and f"it needs a convex objective, and {problem}"

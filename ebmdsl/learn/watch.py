@@ -1,0 +1,65 @@
+"""What training keeps an eye on: the validation figure, and whether the energy has gone flat."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import EbmError, warn
+from ebmdsl.runtime.batch import Batch
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.program import Program
+
+_WATCHED_SAMPLES, _DRAWS = 8, 4
+# Flat: the relief has shrunk to this share of its largest, or ends below this many units of energy.
+_SHRUNK, _TINY = 1e-3, 1e-5
+
+
+class EarlyStopping:
+    def __init__(self, patience: int) -> None:
+        self._patience, self._score = patience, (-math.inf, -math.inf)
+        self.best: Point | None = None
+        self.best_epoch = 0
+
+    def should_stop(self, epoch: int, point: Point, figures: Mapping[str, Any]) -> bool:
+        """F1 decides if there is one, or else accuracy; the loss breaks ties."""
+        quality = next((figures[name] for name in ("f1", "accuracy") if figures.get(name) is not None), 0)
+        score = (quality, -math.inf if figures["loss"] is None else -figures["loss"])
+        if self.best is None or score > self._score:
+            self.best, self.best_epoch, self._score = point, epoch, score
+        return epoch - self.best_epoch >= self._patience
+
+
+class Flatness:
+    """A surface's relief is how far a random configuration lies above the best one, on a few samples."""
+
+    def __init__(self, program: Program, batch: Batch, start: Point) -> None:
+        chosen = np.unique(np.linspace(0, batch.count - 1, _WATCHED_SAMPLES).astype(np.int64))
+        self._block, self._has_warned = Block(program, batch[chosen]), False
+        self._largest = self._relief(start) or 0.0
+
+    def _relief(self, point: Point) -> float | None:
+        try:
+            problem = self._block.energy(point)
+            if problem.layout.counts.max(initial=0) < 2:
+                return None
+            streams = [np.random.default_rng(number) for number in range(self._block.batch.count)]
+            least, draws = problem.solver.reduce("all", math.inf), problem.solver.draw("all", 1e-20, _DRAWS, streams)
+        except EbmError:
+            return None
+        return float(np.mean([draw.values - least.values for draw in draws]))
+
+    def check(self, epoch: int, point: Point, is_last: bool) -> None:
+        if self._has_warned or not (is_last or epoch in (4, 16, 64, 256)) or (relief := self._relief(point)) is None:
+            return
+        self._largest = max(self._largest, relief)
+        if relief < _SHRUNK * self._largest or (is_last and relief < _TINY):
+            self._has_warned = True
+            before = f", down from {self._largest:.3g}" if self._largest > relief else ""
+            warn(
+                f"the energy surface is flat at epoch {epoch}: "
+                f"a random answer lies {max(relief, 0):.3g} above the best{before}. "
+                "Use a loss with a margin, such as nll() or hinge(), a weaker regularizer, or a random start"
+            )
