@@ -40,7 +40,8 @@ from ebmdsl.plan.describe import Plan, describe
 from ebmdsl.plan.survey import Specimen, made_up
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.compiled import CompiledModel, sums_latents, whole
+from ebmdsl.runtime.arguments import sums_latents, whole
+from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.parameters import Point

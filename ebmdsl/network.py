@@ -18,8 +18,8 @@ from ebmdsl.formats import bif, uai
 from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
 from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.arguments import real_type
 from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.compiled import real_type
 from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.planning import Planner

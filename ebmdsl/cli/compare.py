@@ -10,7 +10,7 @@ import typer
 from ebmdsl.cli import options
 from ebmdsl.errors import NumericError, PlanError, UsageError
 from ebmdsl.learn import preparation
-from ebmdsl.runtime.compiled import whole
+from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.inference.options import Inference
 
 _COLUMNS = ("loss", "optimizer", "epochs", "seconds", "accuracy", "exact_match", "f1", "error")

@@ -12,7 +12,7 @@ import ebmdsl
 from ebmdsl import files
 from ebmdsl.errors import FileError
 from ebmdsl.formats import jsonl
-from ebmdsl.runtime.compiled import whole
+from ebmdsl.runtime.arguments import whole
 
 # A letter is five rows of three pixels, and a row is an octal digit.
 _GLYPHS = (

@@ -36,6 +36,8 @@ def plate_diagram(graph: Graph) -> graphviz.Graph:
         for name in dict.fromkeys(read.data.name for read in _reads(parts)):
             diagram.dot.edge(diagram.ids[features.name], diagram.ids[name], style="dotted")
     for rule in graph.rules:
+        if ex.is_const(rule.body, 0):  # a constant has switched it off
+            continue
         plate = tuple(map(describe_axis, rule.loops))
         factor = diagram.node(rule.name, rule.kind, plate)
         reads = _reads([rule.condition, rule.body])

@@ -8,7 +8,7 @@ from typing import Any
 
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.learn.stochastic import SCHEDULES
-from ebmdsl.runtime.compiled import whole
+from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.program import Loss
 from ebmdsl.semantics import curvature
 from ebmdsl.semantics.graph import Formula, Graph

@@ -1,0 +1,40 @@
+"""Checking the arguments of public calls."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import UsageError, unknown_choice
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise UsageError(f"{name} is a whole number, {least} or more; not {value!r}")
+    return int(value)
+
+
+def at_least(name: str, value: Any, least: float) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) >= least:
+        raise UsageError(f"{name} is a number{', 0 or more' * (least == 0)}; not {value!r}")
+    return float(value)
+
+
+def valid_beta(beta: Any) -> float:
+    if not isinstance(beta, numbers.Real) or not (1e-30 <= float(beta) <= 1e30 or beta == math.inf):
+        raise UsageError(f"beta is a positive number, from 1e-30 to 1e30, or inf; not {beta!r}")
+    return float(beta)
+
+
+def sums_latents(latents: Any) -> bool:
+    if latents not in ("min", "sum"):
+        raise UsageError(unknown_choice("way to treat latents", latents, ("min", "sum")))
+    return bool(latents == "sum")
+
+
+def real_type(dtype: Any) -> np.dtype[Any]:
+    for name in ("float32", "float64"):
+        if dtype is not None and (dtype == name or dtype is getattr(np, name) or dtype is np.dtype(name)):
+            return np.dtype(name)
+    raise UsageError(unknown_choice("dtype", dtype, ("float32", "float64")))
