@@ -146,6 +146,7 @@ class Model(CompiledModel):
         started = time.perf_counter()
         if not self._program.schema.parameters:
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
+        loss = self._trained_loss if loss is None and self._program.loss is None else loss
         pairing = self._pairing(loss)
         tuning = {"learning_rate": learning_rate, "batch_size": batch_size, "rate_schedule": rate_schedule}
         settings = pairing.settings(

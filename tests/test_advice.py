@@ -23,6 +23,9 @@ ROOT = Path(__file__).parents[1]
         (LINEAR, "energy_loss()", "unbounded below in 'W'"),
         (LINEAR, "free_energy_loss()", "unbounded below in 'W'"),
         (f"{RADIAL} + b[y]", "energy_loss()", "unbounded below in 'b'"),
+        (f"{LINEAR} + logsumexp(W @ x)", "energy_loss()", "energy is unbounded below"),
+        (LINEAR, "right - offending", "right - offending is unbounded below in 'W'"),
+        (LINEAR, "nll() + 0.1 * right", "is unbounded below"),
         (IMPLICIT, "energy_loss()", "lets this model collapse"),
         ("sqnorm(tanh(V @ x) - W[y])", "energy_loss()", "lets this model collapse"),
         (f"sigmoid({LINEAR} + b[y])", "energy_loss()", "lets this model collapse"),
@@ -80,6 +83,19 @@ def test_training_warns_beforehand_and_notices_the_collapse():
     assert ["collapse" in str(w.message) for w in caught] == [True, False] and "is flat at epoch" in str(
         caught[1].message
     )
+
+
+@pytest.mark.parametrize(
+    ("extra", "options", "message"),
+    [
+        ("regularizer -sqnorm(W)", {}, "it seems to have no least value"),
+        ("", {"optimizer": "sgd", "learning_rate": 1e6, "epochs": 2}, "ended worse than it began"),
+    ],
+)
+def test_a_run_that_goes_astray_says_so(extra, options, message):
+    data = blobs() | {"y": np.arange(150) % 3}
+    with pytest.warns(ebmdsl.EbmWarning, match=message):
+        ebmdsl.compile(source=f"{HEAD}{LINEAR}\nloss nll()\n{extra}").fit(data, **options)
 
 
 def test_a_wrong_derivative_is_caught(monkeypatch):

@@ -166,7 +166,7 @@ def test_a_weight_counts_as_copies_of_its_sample(tmp_path):
         ([1, -1, 1, 1], "sample 1: its weight is -1"),
         ([1], "4 numbers"),
         ([0] * 4, "weight 0"),
-        ("v", "None"),
+        ("v", "there is no 'v'"),
     ):
         with pytest.raises(ebmdsl.DataError, match=message):
             model.fit(data, weights=weights)

@@ -116,6 +116,7 @@ def test_an_energy_that_is_nan_is_named(build):
         build(PLAIN + "factor root for t in T: sqrt(e[t, y[t]])").predict([{"e": [[1, 1]]}, {"e": [[1, -1]]}])
 
 
+@pytest.mark.filterwarnings("ignore:.*never negative")
 def test_a_loss_that_turns_nan_keeps_the_last_good_parameters(build):
     model, seen = build(PLAIN), []
     with pytest.raises(ebmdsl.NumericError, match=r"keeps the last good parameters, from epoch \d+: .* is NaN"):

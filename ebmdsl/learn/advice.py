@@ -62,11 +62,13 @@ class _Experiments:
                 f"{name} needs energies that are never negative, but this model can give {least:.3g}",
                 "build the factors from sqnorm, l1norm, abs, softplus or exp, or use hinge() or log_loss()",
             )
-        if shape.only_pulls_down and (runaway := self._unbounded_parameter()):
-            yield (
-                f"the energy is unbounded below in '{runaway}', and {name} only pulls energies down",
-                f"{_WITH_MARGIN}; or normalise each factor, as in A[a, b] - softmin(A[a])",
-            )
+        if not shape.has_floor and not shape.is_perverse and (runaway := self._unbounded_parameter()):
+            if shape.only_pulls_down:
+                problem = f"the energy is unbounded below in '{runaway}', and {name} only pulls energies down"
+                yield problem, f"{_WITH_MARGIN}; or normalise each factor, as in A[a, b] - softmin(A[a])"
+            else:
+                problem = f"{name} is unbounded below in '{runaway}': only a regularizer can hold it"
+                yield problem, "give it a floor, as max(0, 1 + right - offending) has"
         elif not graph.schema.with_role("output") or all(query.over == "all" for query in loss.queries):
             return
         elif shape.is_perverse:
@@ -106,17 +108,11 @@ class _Experiments:
         return self._minimum(pulled, Block(probe.block.program, probe.block.batch[0:1]))[0]
 
     def _unbounded_parameter(self) -> str | None:
-        """One along whose gradient the loss falls without end."""
-        block = self._probe.mixed
-        result = self._objective.evaluate([block], self._probe.start.at(self._start))
-        for name, span in self._spans.items():
-            direction = np.zeros_like(self._start)
-            direction[span.start : span.stop] = -result.gradient[span.start : span.stop]
-            direction /= max(float(np.abs(direction).max(initial=0)), 1e-30)
-            near, far = (result.value - self._value(block, self._start + step * direction) for step in (1e3, 1e5))
-            if near > 1e-3 and far > 5 * near:
-                return name
-        return None
+        """The one that goes furthest, if descent on the loss gets nowhere near an end."""
+        value, vector = self._minimum(self._objective, self._probe.block)
+        if value > -1e5 * (1 + abs(self._value(self._probe.block, self._start))):
+            return None
+        return max(self._spans, key=lambda name: np.abs(vector[self._spans[name]]).max(initial=0))
 
     def _can_collapse(self) -> bool:
         """Whether the model can favour many answers to each input at once, by going flat, and loses nothing by it."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ebmdsl.errors import warn
 from ebmdsl.learn.probe import Probe
 from ebmdsl.runtime.moving import spans
 from ebmdsl.runtime.objective import Objective
@@ -17,6 +18,8 @@ def gradient_errors(probe: Probe, objective: Objective) -> dict[str, float]:
     point = probe.near(probe.start, 0.1)  # off the ties that a start at 0 is full of
     vector, result = point.vector(), objective.evaluate([probe.block], point)
     errors = {}
+    if len(vector) and not result.gradient.any():
+        warn("every gradient is 0 on these samples, so the check shows little; give other data")
     for name, span in spans(point).items():
         own = result.gradient[span.start : span.stop]
         entries = {

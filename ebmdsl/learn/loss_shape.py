@@ -41,6 +41,10 @@ class LossShape:
         return bool(np.allclose(self._table, self._table[:, :1], rtol=1e-9, atol=0, equal_nan=True))
 
     @property
+    def has_floor(self) -> bool:
+        return bool(np.nanmin(self._table) > -1 + 2 * min(np.nanmin(self._table[3:-3, 3:-3]), 0))
+
+    @property
     def needs_positive_energies(self) -> bool:
         """Whether it rewards a lower right answer and a higher wrong one only as long as neither is negative."""
         return _is_monotone(self._table[_ZERO + 1 :, _ZERO + 1 :]) and not _is_monotone(self._table)

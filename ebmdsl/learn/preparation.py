@@ -24,8 +24,10 @@ def split(dataset: Dataset, valid: Any, read: Callable[[Any], Dataset], seed: in
     if not isinstance(valid, int | float):
         return dataset, None if valid is None else read(valid)
     share = valid
-    if not 0 < share < 1 or len(dataset) < 2:
-        raise UsageError(f"the share to hold out is between 0 and 1, of two or more; not {share} of {len(dataset)}")
+    if not 0 < share < 1:
+        raise UsageError(f"the share to hold out is between 0 and 1, such as 0.2; not {share}")
+    if len(dataset) < 2:
+        raise UsageError("there is only one sample, so none can be held out")
     count = min(max(round(share * len(dataset)), 1), len(dataset) - 1)
     order = np.random.default_rng(seed).permutation(len(dataset))
     return dataset[np.sort(order[count:])], dataset[np.sort(order[:count])]

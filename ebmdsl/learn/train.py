@@ -23,6 +23,8 @@ from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.threads import single_threaded_blas
 
 _MOST_ITERATIONS = 1000
+# An objective that falls this many times below its start has no floor.
+_RUNAWAY = 1e4
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
 _EPOCHS, _STEPS, _MOST_EPOCHS = 20, 2000, 500
 _MOST_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
@@ -79,19 +81,39 @@ class Trainer:
                     history.append({"epoch": epoch, "optimizer": self.optimizer, **record, "seconds": seconds})
                     if not after_epoch(point, history):
                         return history
-                    flatness.check(epoch, point, is_last=False)
+                    if record["objective"] > -_RUNAWAY:
+                        flatness.check(epoch, point, is_last=False)
             except NumericError as error:
                 kept = f"epoch {len(history)}" if history else "the start"
                 advice = "; try a lower learning rate" if self._settings.learning_rate else ""
                 message = f"training stopped, and keeps the last good parameters, from {kept}: {error}{advice}"
                 raise NumericError(message) from None
-            flatness.check(len(history), point, is_last=True)
+            if not history or not self._has_gone_astray(history[-1]):
+                flatness.check(len(history), point, is_last=True)
         if np.array_equal(point.vector(), self._start.vector()):
             warn("training changed no parameter: from their present values, no step lowers the objective")
         if self.planned_epochs is None and len(history) == _MOST_ITERATIONS:
             gap = f", at a duality gap of {history[-1]['gap']:.3g}" if "gap" in history[-1] else ""
             warn(f"{self.optimizer} has not converged after {limit} epochs{gap}; ask for more, or regularize more")
         return history
+
+    def _has_gone_astray(self, last: Record) -> bool:
+        """Warns if so."""
+        end = last["objective"]
+        if end > -_RUNAWAY and last["optimizer"] not in ("sgd", "adagrad", "adam"):
+            return False
+        start = self._objective.value(self._data.blocks, self._start)
+        if end < -_RUNAWAY * (1 + abs(start)):
+            advice = "it seems to have no least value. Check the signs in the loss and the regularizer"
+            warn(f"the objective fell from {start:.3g} to {end:.3g}: {advice}")
+        elif end > start + 0.05 * abs(start):
+            warn(
+                f"training ended worse than it began: {end:.3g}, from {start:.3g}. "
+                "Lower the learning rate, or scale the inputs"
+            )
+        else:
+            return False
+        return True
 
     def _lbfgs(self) -> _Epochs:
         whole, free = self._start.vector(), free_places(self._start, self._settings.frozen)
@@ -141,7 +163,7 @@ class Trainer:
             self.planned_epochs or 0,
         )
         averages = is_perceptron if settings.average is None else settings.average
-        average_from = None if not averages else 0 if is_perceptron else count // 2
+        average_from = None if not averages else 0 if is_perceptron or settings.patience else count // 2
         for vector, total in descent.epochs(rate, count, average_from, self._random):
             if is_perceptron:
                 yield vector, {"objective": total / self._data.batch.count}

@@ -57,9 +57,10 @@ class Flatness:
         self._largest = max(self._largest, relief)
         if relief < _SHRUNK * self._largest or (is_last and relief < _TINY):
             self._has_warned = True
-            before = f", down from {self._largest:.3g}" if self._largest > relief else ""
-            warn(
-                f"the energy surface is flat at epoch {epoch}: "
-                f"a random answer lies {max(relief, 0):.3g} above the best{before}. "
-                "Use a loss with a margin, such as nll() or hinge(), a weaker regularizer, or a random start"
+            text = (
+                f"the energy surface is flat at epoch {epoch}: a random answer lies {max(relief, 0):.3g} above the best"
             )
+            if self._largest < _TINY:
+                warn(f"{text}, as from the start. Give the parameters a random start, as in '= normal(0.1)'")
+            else:
+                warn(f"{text}, down from {self._largest:.3g}. Use a loss with a margin, or a weaker regularizer")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import NewerFileError, UsageError, warn
+from ebmdsl.errors import DataError, NewerFileError, UsageError, warn
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, most_outputs, ranked, require_room
@@ -140,6 +140,8 @@ class CompiledModel(ModelState):
         dataset, beta = self.read(data), valid_beta(beta)
         if beta == math.inf:
             raise UsageError("probabilities need a finite beta")
+        if len(dataset) and self._prepare(dataset, uses_labels=False).lacks_labels:
+            raise DataError(f"{dataset.origin.prefix}no sample has labels to give the probability of; see marginals")
         logarithms = np.minimum(beta * (self.free_energy(dataset, beta) - self._of_labels(dataset, beta)), 0)
         return np.asarray(logarithms if log else np.exp(logarithms))
 

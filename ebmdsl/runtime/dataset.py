@@ -126,7 +126,8 @@ class Dataset:
     def weighted(self, weights: Any) -> "Dataset":
         values = weights.tolist() if isinstance(weights, np.ndarray) else weights
         if not isinstance(values, list | tuple) or len(values) != len(self):
-            raise DataError(f"{self.origin.prefix}the weights must be a list of {len(self)} numbers, one a sample")
+            found = f"there are {len(values)}" if isinstance(values, list | tuple) else f"this is {values!r:.40}"
+            raise DataError(f"the weights must be a list of {len(self)} numbers, one a sample; {found}")
         for sample, value in enumerate(values):
             if not isinstance(value, numbers.Real) or not 0 <= value <= 1e300:  # type: ignore[operator]
                 raise DataError(

@@ -97,7 +97,7 @@ class ModelState:
             raise DataError("this data was read by a model with other inputs or outputs; read it with this one")
         if isinstance(weights, str) and data.weights is None and len(data):
             raise DataError(
-                f"{data.origin.prefix}there is no '{weights}' for the weights; give them as a list of numbers"
+                f"{data.origin.prefix}there is no '{weights}' for the weights; give a list, or --weights @FILE"
             )
         return data if isinstance(weights, str | None) else data.weighted(weights)  # type: ignore[no-any-return]
 

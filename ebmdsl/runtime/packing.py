@@ -70,7 +70,8 @@ class Packer:
                 raise self._lacks(f"{self.origin.of(gaps[0])}: ", field, samples[gaps[0]])
             joined[field.name] = self._join_samples(field, values)
         dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
-        return dataset.weighted([sample.get(self.weights) for sample in samples]) if self.weights else dataset
+        is_weighted = self.weights and any(self.weights in sample for sample in samples)
+        return dataset.weighted([sample.get(self.weights) for sample in samples]) if is_weighted else dataset
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Dataset:
         joined = {}
