@@ -271,3 +271,12 @@ def test_an_approximate_loss_never_falls_below_its_true_least():
     with pytest.warns(ebmdsl.EbmWarning) as caught:
         assert model.loss_and_grad([sample], "nll()")[0] == 0
     assert "the given labels alone beat the approximation" in str(caught[-1].message)
+
+
+def test_the_automatic_choice_does_well_on_a_spin_glass():
+    source = "size N\ninput J[N, N] : real\noutput s[N] : 2\nfactor f for i in N, j in i: J[i, j] * (s[i] == s[j])"
+    data = [{"J": np.random.default_rng(0).normal(size=(80, 80))}]
+    found, annealed, relaxed = (
+        ebmdsl.compile(source=source, inference=name).predict(data)[0].energy for name in ("auto", "anneal", "trws")
+    )
+    assert found < annealed + 0.3 * (relaxed - annealed) < relaxed

@@ -16,10 +16,12 @@ from ebmdsl.runtime.inference.task import Task
 TRWS_ITERATIONS, TRWS_TOLERANCE = 100, 1e-6
 ANNEALING_SWEEPS, EXPANSION_CYCLES = 1000, 20
 _PROOF_ROUNDINGS = 200
+# With a gap of this share of a table's range for each table, the relaxation says little, and annealing does better.
+_WIDE_GAP, _BRIEF_SWEEPS = 0.01, 200
 # Decoding costs as much as a few iterations, and its result goes up and down.
 _DECODING_GAP = 10
 # In units of one over the typical range of a table.
-_FIRST_BETA, _LAST_BETA, _STAGES = 0.5, 40, 50
+_FIRST_BETA, _LAST_BETA, _STAGES = 1.0, 40, 50
 # Table entries that the search for a possible configuration may read: a second or so.
 _SEARCH_EFFORT = 2 * 10**8
 
@@ -150,8 +152,10 @@ def anneal(hunt: Hunt) -> None:
     sweeps = task.options.iterations or ANNEALING_SWEEPS
     seeds = np.full(len(active), task.options.seed, np.uint64)
     hunt.start_alone()
-    stages = min(_STAGES, sweeps)
-    for stage, beta in enumerate(np.geomspace(_LAST_BETA, _FIRST_BETA, stages)[::-1]):
+    stages, structure = min(_STAGES, sweeps), task.structure
+    # A variable feels all its factors at once, so the more it has, the hotter the start must be.
+    degrees = np.diff(structure.slot_starts[structure.factor_starts]) / np.maximum(np.diff(structure.starts), 1)
+    for stage, beta in enumerate(np.geomspace(_LAST_BETA, _FIRST_BETA / np.sqrt(1 + degrees), stages)[::-1]):
         own = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
         hunt.sweeper.gibbs(active, beta / scale, scale, seeds, own, hunt.labels)
         is_last = stage == stages - 1 or task.seconds_left < 0
@@ -198,6 +202,13 @@ def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
 def automatic(hunt: Hunt) -> None:
     exact_cut(hunt)
     trws(hunt)
+    task, outcome = hunt.task, hunt.outcome
+    wide_gap = _WIDE_GAP * hunt.sweeper.facts.scale * np.diff(task.structure.factor_starts)
+    is_frustrated = hunt.open & (outcome.values - outcome.bounds > wide_gap) & (outcome.values < np.inf)
+    if (is_frustrated := is_frustrated & ~task.structure.any_in_sample(task.is_running_total)).any():
+        options = Inference(iterations=_BRIEF_SWEEPS, polish=task.options.polish, seed=task.options.seed)
+        anneal(Hunt(task.using(options), outcome, is_frustrated))
+        outcome.credit(is_frustrated, FOR_MINIMA["anneal"])
     # Where the relaxation is loose around hard constraints, as in a code, plain messages often still decode.
     lost = hunt.open & (hunt.outcome.values == np.inf)
     if lost.any():
