@@ -78,6 +78,14 @@ class Model(CompiledModel):
 
     def plan_for(self, data: Any = None, loss: str | None = None) -> Plan:
         """The plan, with the widths and costs of these very samples, and for this loss."""
+        return self._plan_and_warnings(data, loss)[0]
+
+    def _plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
+        """The plan's text ends with the warnings."""
+        text, found = self._plan_text(data, loss), self._warnings(loss)
+        return Plan("\n\n".join([text, *map(str, found)])), found
+
+    def _plan_text(self, data: Any, loss: str | None) -> str:
         if data is None:
             return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True, loss)
         dataset = self.read(data)
@@ -90,11 +98,10 @@ class Model(CompiledModel):
         run_each(lambda block: block.evaluate(self._program.energy, specimen.point), blocks, self._threads)
         return self._describe(lambda: iter([specimen]), False, loss)
 
-    def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> Plan:
+    def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> str:
         graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
         program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
-        text = describe(graph, program, obstacle, self._inference, specimens, is_made_up)
-        return Plan("\n\n".join([text, *self.check(loss)]))
+        return describe(graph, program, obstacle, self._inference, specimens, is_made_up)
 
     def read(
         self,

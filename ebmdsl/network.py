@@ -50,9 +50,8 @@ class Network:
         self._name, self._backend, self._counts = name, backend, np.array(graph.counts, np.int64)
         self._dtypes = [real_type(own) for own in (("float64", "float32") if dtype is None else [dtype])]
         states: Iterable[Sequence[Any]] = graph.states or map(range, graph.counts)
-        self.variables: dict[Any, Sequence[Any]] = dict(
-            zip(graph.names or range(len(graph.counts)), states, strict=True)
-        )
+        self._variable_names: Sequence[Any] = graph.names or range(len(graph.counts))
+        self.variables: dict[Any, Sequence[Any]] = dict(zip(self._variable_names, states, strict=True))
         by_shape = collections.defaultdict(list)
         self._offset = 0.0
         for scope, table in zip(graph.scopes, graph.tables, strict=True):
@@ -115,7 +114,7 @@ class Network:
         )
 
     def _number(self, variable: Any) -> int:
-        return _place("variable", variable, list(self.variables))
+        return _place("variable", variable, self._variable_names)
 
     def _query(self, query: Any) -> list[int]:
         if isinstance(query, str | os.PathLike):
@@ -158,7 +157,7 @@ class Network:
                 if structure.counts.max(initial=0) <= MOST_SWEPT_VALUES:
                     task.sweeper(~task.everyone)
                 started += time.monotonic() - before
-            (plan,) = exact.plans_for(task, task.everyone, late=late) if options.method in ("auto", "exact") else [None]
+            (plan,) = exact.plans_for(task, task.everyone, late=late) if options.tries_exact else [None]
             if plan is None or plan.buckets is not None or 4 * 2 ** min(plan.bits, 99) > options.megabytes * 2**20:
                 break
         return dataclasses.replace(tasks[-1 if plan and plan.buckets else 0], deadline=started + seconds)

@@ -10,7 +10,6 @@ from ebmdsl.cli import options
 from ebmdsl.cli.results import report, table
 from ebmdsl.errors import Diagnostic, EbmWarning, ModelError
 from ebmdsl.learn import gradient_check
-from ebmdsl.plan.describe import Plan
 from ebmdsl.runtime.inference.options import Inference
 
 
@@ -40,8 +39,8 @@ def check(
             print(json.dumps({"ok": False, "errors": list(map(_as_record, error.diagnostics)), "warnings": []}))
         raise
     data = options.Samples.of(paths, inputs, bind, columns).read(opened) if paths or inputs else None
-    text = plan = opened.plan_for(data, loss)
-    found = list(map(_as_record, opened._warnings(loss)))
+    plan, diagnostics = opened._plan_and_warnings(data, loss)
+    text, found = str(plan), list(map(_as_record, diagnostics))
     result = {"ok": True, "errors": [], "warnings": found, "model": opened.name, "plan": plan}
     if gradients:
         errors = result["gradients"] = opened.check_gradients(data, loss)
@@ -49,9 +48,7 @@ def check(
             name: f"{e:.1e}  {'ok' if e < gradient_check.TOLERANCE else 'DIFFERS'}" for name, e in errors.items()
         }
         result["ok"] = all(error < gradient_check.TOLERANCE for error in errors.values())
-        text = Plan(
-            f"{plan}\n\nGradients: the relative error against finite differences\n{table(verdicts) or 'no parameters'}"
-        )
+        text += f"\n\nGradients: the relative error against finite differences\n{table(verdicts) or 'no parameters'}"
     report(as_json, result, text)
     if not result["ok"]:
         raise typer.Exit(1)

@@ -32,10 +32,8 @@ def evaluate(
         )
 
     def best_labels(block: Block) -> tuple[list[Array], Exactness]:
-        problem = block.energy(point)
         sums = sums_latents and not block.layout.is_output.all()
-        outcome = problem.graph.best_outputs("all", 1) if sums else problem.solver.reduce("all", math.inf)
-        problem.require_possible(outcome, "all", only_if_proven=True)
+        outcome = block.energy(point).predict("all", 1 if sums else math.inf)
         return [outcome.labels.take(block.layout.positions[f.name]) for f in prepared.outputs], Exactness.of(outcome)
 
     labels, parts = zip(*run_each(best_labels, prepared.blocks, threads), strict=True)

@@ -77,9 +77,8 @@ class _Run:
         self.walker, self._owed, self._vector = walker, owed, walker.point.flat
         self._rule, self._is_plain, self._steps = rule(self._vector), rule is Plain, 0
         self._paid_at = np.zeros(len(self._vector) if owed else 0, np.int32)
-        self._lag: Array | None = (
-            None  # the sum, over the samples met while averaging, of how far the point has moved since each
-        )
+        # The sum, over the samples met while averaging, of how far the point has moved since each.
+        self._lag: Array | None = None
         self._averaged = 0
 
     def step(self, minibatch: Minibatch, scale: float, rate: float) -> float:

@@ -178,13 +178,13 @@ class Trainer:
 
     def _frank_wolfe(self) -> _Epochs:
         walker = Walker(self._unregularized, self._start, self._settings.frozen, self._has_features)
-        squares, weights = self._penalty.square, self._data.batch.data.weights
+        squares, weights = self._penalty.square, self._data.batch.data.weight_of_each
         if (misfit := self._dual_misfit()) or squares is None:
             raise UsageError(f"bcfw does not fit: {misfit}; adam does")
 
         def losses(vector: Array) -> Array:
             own = self._objective.losses(self._data.blocks, self._start.at(vector), strict=True)
-            return np.asarray(self._scale * own * (1 if weights is None else weights))
+            return np.asarray(self._scale * own * weights)
 
         tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
         epochs = frank_wolfe.minimise(

@@ -38,7 +38,7 @@ def describe(
     deciders = [term.rule for term in graph.terms if is_made_up and not term.is_structural]
     sizes = [size for size in graph.schema.sizes if any(size in (*f.shape, f.values) for f in fields)]
     judge = Judge((lambda: iter(())) if deciders else specimens, sizes, inference)
-    is_chain = obstacle is None and inference.method in ("auto", "exact")
+    is_chain = obstacle is None and inference.tries_exact
     with np.errstate(all="ignore"):
         lines += ["", "Energy", *_energy(program, specimens() if obstacle else iter(()))]
         if is_made_up and not sizes and not (is_chain and graph.schema.is_open):
@@ -103,7 +103,7 @@ def _chain(program: Program) -> list[str]:
 
 
 def _general(program: Program, judge: Judge, inference: Inference) -> list[str]:
-    verdict, is_forced = judge.verdict((program.energy,)), inference.method not in ("auto", "exact")
+    verdict, is_forced = judge.verdict((program.energy,)), not inference.tries_exact
     fallback = "refused" if inference.method == "exact" else "Gibbs sampling; approximate"
     drawing = judge.either(verdict, "sum-product, and a walk back for each draw", fallback)
     lines = [
@@ -126,7 +126,7 @@ def _general(program: Program, judge: Judge, inference: Inference) -> list[str]:
 
 def _summing_latents(program: Program, judge: Judge, inference: Inference) -> str:
     otherwise = "refused" if inference.method == "exact" else "the best of a few candidates; approximate"
-    if inference.method not in ("auto", "exact"):
+    if not inference.tries_exact:
         return otherwise
     verdict = judge.verdict((program.energy,), "all", True)
     return f"{judge.either(verdict, 'elimination with the outputs last', otherwise)}\n    It is {verdict.text}"

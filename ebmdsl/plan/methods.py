@@ -9,16 +9,16 @@ from ebmdsl.errors import EbmError
 from ebmdsl.kernels.interface import Over
 from ebmdsl.plan.survey import Specimen, Survey
 from ebmdsl.runtime.inference import loopy, minimum, soft
-from ebmdsl.runtime.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, Inference
+from ebmdsl.runtime.inference.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference
 from ebmdsl.runtime.program import Tables
 
 _ITERATIONS = {
-    "loopy": f"up to {{}} iterations, {loopy.ITERATIONS}",
-    "mean_field": f"up to {{}} sweeps, {loopy.ITERATIONS}",
-    "trws": f"up to {{}} iterations, {minimum.TRWS_ITERATIONS}",
-    "cuts": f"up to {{}} cycles, {minimum.EXPANSION_CYCLES}",
-    "anneal": f"{{}} sweeps, {minimum.ANNEALING_SWEEPS}",
-    "gibbs": f"{{}} sweeps, {soft.GIBBS_SWEEPS}",
+    "loopy": ("up to {} iterations", loopy.ITERATIONS),
+    "mean_field": ("up to {} sweeps", loopy.ITERATIONS),
+    "trws": ("up to {} iterations", minimum.TRWS_ITERATIONS),
+    "cuts": ("up to {} cycles", minimum.EXPANSION_CYCLES),
+    "anneal": ("{} sweeps", minimum.ANNEALING_SWEEPS),
+    "gibbs": ("{} sweeps", soft.GIBBS_SWEEPS),
 }
 _EXACTNESS = {
     "loopy": "approximate, unless the graph is a tree",
@@ -79,7 +79,7 @@ class Judge:
 
     def algorithm(self, verdict: Verdict, beta: float, over: Over = "all") -> str:
         method = self._inference.method_for(beta)
-        if method not in ("auto", "exact"):
+        if method not in EXACT_FIRST:
             return "refused" if over == "wrong" and beta < math.inf else self._approximation(method, beta, over)
         elimination = "min-sum" if beta == math.inf else "sum-product"
         elimination += " on the junction tree" + ", on pairs (agrees so far, has differed)" * (over == "wrong")
@@ -100,7 +100,7 @@ class Judge:
             method = "trws" if beta == math.inf else "loopy"
         text = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA)[method]
         if method in _ITERATIONS:
-            pattern, default = _ITERATIONS[method].split(", ")
+            pattern, default = _ITERATIONS[method]
             schedule = f"{self._inference.schedule}, " * (method == "loopy")
             text += f" ({schedule}{pattern.format(self._inference.iterations or default)})"
         if over == "wrong":

@@ -42,7 +42,7 @@ def split_into_blocks(program: Program, batch: Batch, threads: int) -> list["Blo
     for loops in program.loops:
         rows = np.maximum(rows, data.counts([name if name in data.sizes else extent(name) for name in loops]))
     ends = np.cumsum(rows) * (width * batch.dtype.itemsize)
-    is_light = program.energy.on_chain and batch.inference.method in ("auto", "exact")
+    is_light = program.energy.on_chain and batch.inference.tries_exact
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES if is_light else _GRAPH_THREAD_BYTES))))
     count = shares * math.ceil(ends[-1] / (_BLOCK_BYTES * shares))
     if count == 1:

@@ -35,12 +35,10 @@ class CompiledModel(ModelState):
         With latents="sum", its outputs have the least free energy over the latents, at `beta`.
         """
         beta = valid_beta(beta)
-        sums = sums_latents(latents) and beta < math.inf and bool(self._program.schema.with_role("latent"))
+        sums = sums_latents(latents) and bool(self._program.schema.with_role("latent"))
 
         def work(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
-            outcome = problem.graph.best_outputs(over, beta) if sums else problem.solver.reduce(over, math.inf)
-            problem.require_possible(outcome, over, only_if_proven=True)
-            return answers(problem.layout, outcome), []
+            return answers(problem.layout, problem.predict(over, beta if sums else math.inf)), []
 
         dataset = self.read(data)
         found = self._each_sample(dataset, clamp, work)

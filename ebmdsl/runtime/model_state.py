@@ -179,7 +179,7 @@ class ModelState:
             elif isinstance(field.values, int):
                 counts.append(field.values)
         dtype, labels = self._dtype, max(counts)
-        if self._program.energy.on_chain and self._inference.method in ("auto", "exact"):
+        if self._program.energy.on_chain and self._inference.tries_exact:
             return {"products.c": products_source(dtype), "chain.c": chain_source(dtype, row_width(labels, dtype))}
         graphs = {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
         return {"products.c": products_source(dtype), **graphs}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -79,7 +80,7 @@ class Problem:
 
     @property
     def is_chain(self) -> bool:
-        is_exact = self.layout.batch.inference.method in ("auto", "exact")
+        is_exact = self.layout.batch.inference.tries_exact
         return is_exact and all(source.on_chain for source in self._sources) and is_worth_padding(self.layout)
 
     @functools.cached_property
@@ -105,6 +106,12 @@ class Problem:
             own = [gradient.scaled(scale) for gradient in itertools.islice(gradients, len(part.tables))]
             results.append((part, [array for g in own for array in (g.values, g.weights) if array is not None]))
         return results
+
+    def predict(self, over: Over, latent_beta: float) -> Outcome:
+        """The best labels, with the latents summed out at this beta; for inf, minimised along with the outputs."""
+        sums = latent_beta < math.inf
+        outcome = self.graph.best_outputs(over, latent_beta) if sums else self.solver.reduce(over, math.inf)
+        return self.require_possible(outcome, over, only_if_proven=True)
 
     def require_possible(self, outcome: Outcome, over: Over, only_if_proven: bool = False) -> Outcome:
         is_lost = outcome.values == np.inf

@@ -22,13 +22,20 @@ def plans_for(
     return task.planner.plans(task.fixed < 0, late, chosen, max(limit, 1), may_split)
 
 
+def fitting_plans(
+    task: Task, chosen: Array, layers: int = 1, late: Array | None = None, may_split: bool = False
+) -> list[Elimination | None]:
+    """None where the messages would not fit."""
+    return [plan if plan and plan.buckets else None for plan in plans_for(task, chosen, layers, late, may_split)]
+
+
 def slow_samples(task: Task, chosen: Array) -> Array:
     """Those whose plans fit, but take far longer than many sweeps would."""
     structure = task.structure
     widest = int(structure.counts.max(initial=1))
     if widest > MOST_SWEPT_VALUES:
         return np.zeros_like(chosen)
-    steps = np.array([plan.steps if plan and plan.buckets else 0 for plan in plans_for(task, chosen)])
+    steps = np.array([plan.steps if plan else 0 for plan in fitting_plans(task, chosen)])
     if steps.max(initial=0) < _QUICK_STEPS:
         return np.zeros_like(chosen)
     factors = np.diff(structure.factor_starts)
@@ -50,7 +57,7 @@ def eliminate(
     if not chosen.any():
         return chosen
     layers = 1 if avoided is None else 2
-    plans = [p if p and p.buckets else None for p in plans_for(task, chosen, layers, minimised, may_split)]
+    plans = fitting_plans(task, chosen, layers, minimised, may_split)
     entries = np.array([plan.entries if plan else 0 for plan in plans])
     if not entries.any():
         return chosen

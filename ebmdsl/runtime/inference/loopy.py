@@ -30,7 +30,7 @@ class Propagation:
         for number in range(1, limit + 1):
             damping = options.damping
             if damping is None:
-                damping = np.where(number > _UNDAMPED_ITERATIONS, _LATER_DAMPING, 0).item()
+                damping = _LATER_DAMPING if number > _UNDAMPED_ITERATIONS else 0.0
             changes = self._sweeper.propagate(self.running, self._beta, damping, is_parallel, units)
             # On a tree, the messages' fixed point is the exact answer, and one plain sweep reaches it.
             self.exact |= self.running & facts.is_forest & ((changes <= rounding) | (not is_parallel and not damping))

@@ -47,7 +47,7 @@ class Hunt:
         labels = labels.copy()
         if may_polish and task.options.polish:
             self.sweeper.descend(active, labels)
-        labels = np.where(task.fixed >= 0, task.fixed, labels)
+        labels = task.with_fixed(labels)
         energies = task.kernels.energies(task.graphs, active, labels)
         is_better = active & (energies < outcome.values)
         task.adopt(outcome, is_better | (active & (outcome.values == np.inf)), energies, labels)
@@ -66,7 +66,7 @@ class Hunt:
 
     def start_alone(self) -> None:
         """Each variable takes the label that its own energies favour."""
-        self.labels = np.where(self.task.fixed >= 0, self.task.fixed, self.task.least_own(self.task.graphs.energies)[1])
+        self.labels = self.task.with_fixed(self.task.least_own(self.task.graphs.energies)[1])
 
 
 def exact_cut(hunt: Hunt) -> None:

@@ -13,7 +13,7 @@ _CANDIDATES = "comparing a few candidates"
 def minimise_some(task: Task, is_minimised: Array, beta: float) -> Outcome:
     """A value is the free energy given the minimised variables' labels. The other labels mean nothing."""
     outcome, left = task.new_outcome(), task.everyone
-    if task.options.method in ("auto", "exact"):
+    if task.options.tries_exact:
         left = exact.eliminate(task, outcome, left, beta, minimised=is_minimised)
         exact.refuse_to_approximate(task, left, late=is_minimised)
     if left.any():
@@ -29,7 +29,7 @@ def _compare_candidates(task: Task, outcome: Outcome, chosen: Array, is_minimise
     np.copyto(outcome.labels, joint.labels, where=chosen[task.structure.owners])
     outcome.converged |= chosen & joint.converged
     for labels in (joint.labels, likeliest, relaxed.labels):
-        labels = np.where(task.fixed >= 0, task.fixed, labels)
+        labels = task.with_fixed(labels)
         scored = queries.reduce(task.holding(np.where(is_minimised, labels, -1)), chosen, beta)
         is_better = chosen & (scored.values < outcome.values)
         task.adopt(outcome, is_better, scored.values, labels)

@@ -22,7 +22,8 @@ FOR_SOFT_MINIMA = {
     "gibbs": "Gibbs sampling",
     "mini_buckets": "mini-buckets",
 }
-METHODS = ("auto", "exact", *(FOR_MINIMA | FOR_SOFT_MINIMA))
+EXACT_FIRST = ("auto", "exact")  # the methods that try exact inference before any other
+METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA))
 SCHEDULES = ("sequential", "parallel")
 
 
@@ -65,6 +66,10 @@ class Inference:
     @staticmethod
     def of(choice: Any) -> "Inference":
         return choice if isinstance(choice, Inference) else Inference("auto" if choice is None else choice)
+
+    @property
+    def tries_exact(self) -> bool:
+        return self.method in EXACT_FIRST
 
     @property
     def megabytes(self) -> float:

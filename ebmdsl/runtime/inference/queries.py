@@ -9,7 +9,7 @@ from ebmdsl.kernels.graphs import GraphGradient, Question
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact, minimum, soft
 from ebmdsl.runtime.inference.loopy import Propagation
-from ebmdsl.runtime.inference.options import FOR_SOFT_MINIMA, Inference
+from ebmdsl.runtime.inference.options import EXACT_FIRST, FOR_SOFT_MINIMA, Inference
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.task import Task
 
@@ -19,7 +19,7 @@ _MIN_MARGINALS = "the least min-marginal of an incorrect value"
 def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False) -> Outcome:
     """The soft minimum over the configurations that agree with the fixed labels."""
     outcome, method = task.new_outcome(), task.options.method_for(beta)
-    if beta == math.inf and method in ("auto", "exact") and (slow := exact.slow_samples(task, chosen)).any():
+    if beta == math.inf and method in EXACT_FIRST and (slow := exact.slow_samples(task, chosen)).any():
         minimum.try_to_prove(task, outcome, slow)
         chosen = chosen & ~outcome.exact
     eliminated = _to_eliminate(task, chosen, method)
@@ -34,7 +34,7 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False)
 
 def _to_eliminate(task: Task, chosen: Array, method: str) -> Array:
     """Whatever the method, a sample with nothing to choose needs no approximation."""
-    if method in ("auto", "exact"):
+    if method in EXACT_FIRST:
         return chosen
     return np.asarray(chosen & ~task.structure.any_in_sample((task.fixed < 0) & ~task.is_running_total))
 
@@ -50,7 +50,7 @@ def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differe
     outcome, avoided = task.new_outcome(), np.where(task.fixed < 0, avoided, -1).astype(np.int32)
     outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
     left, method = chosen & ~outcome.exact, task.options.method_for(beta)
-    if method in ("auto", "exact"):
+    if method in EXACT_FIRST:
         left = exact.eliminate(task, outcome, left, beta, differentiable=differentiable, avoided=avoided)
         exact.refuse_to_approximate(task, left, layers=2)
     if beta < math.inf:
@@ -123,8 +123,7 @@ def free_energy_bounds(task: Task, beta: float) -> Outcome:
 def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
     """An outcome for each row of `seeds`."""
     method = task.options.method if task.options.method in ("exact", "gibbs") else "auto"
-    wanted = exact.plans_for(task, _to_eliminate(task, task.everyone, method))
-    plans = [plan if plan and plan.buckets else None for plan in wanted]
+    plans = exact.fitting_plans(task, _to_eliminate(task, task.everyone, method))
     left = np.array([plan is None for plan in plans], bool)
     exact.refuse_to_approximate(task, left)
     rows, is_settled = task.kernels.draw(task.graphs, Question(plans, task.fixed), beta, seeds), ~left
@@ -135,7 +134,7 @@ def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
             np.copyto(row, labels, where=left[task.structure.owners])
     outcomes = []
     for row in rows:
-        labels = np.where(task.fixed >= 0, task.fixed, row)
+        labels = task.with_fixed(row)
         energies = task.kernels.energies(task.graphs, task.everyone, labels)
         outcomes.append(Outcome(energies, labels, np.full(len(left), -np.inf), is_settled, is_settled))
         outcomes[-1].credit(left, FOR_SOFT_MINIMA["gibbs"])

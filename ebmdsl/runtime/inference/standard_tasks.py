@@ -23,8 +23,8 @@ def solve(name: str, task: Task, is_asked: Array | None) -> Result:
     """`is_asked` marks the variables that MMAP minimises."""
     if task.options.method != "auto":
         return _attempt(name, task, is_asked)
-    (plan,) = exact.plans_for(task, task.everyone, late=is_asked)
-    fits = plan is not None and plan.buckets is not None and plan.steps < _STEPS_A_SECOND * task.seconds_left
+    (plan,) = exact.fitting_plans(task, task.everyone, late=is_asked)
+    fits = plan is not None and plan.steps < _STEPS_A_SECOND * task.seconds_left
     if task.deadline == math.inf:
         return _improve(name, task, is_asked, _attempt(name, task, is_asked))
     quick = task.using(dataclasses.replace(task.options, memory=min(_QUICK_MEGABYTES, task.options.megabytes)))
@@ -74,12 +74,11 @@ def _improve(name: str, task: Task, is_asked: Array | None, result: Result) -> R
     if is_asked is None:
         anytime.improve_minimum(task, outcome)
         return outcome, outcome.values[0], None
-    (plan,) = exact.plans_for(task.holding(np.where(is_asked, 0, -1)), task.everyone)
-    can_sum = plan is not None and plan.buckets is not None
-    joint_task = _within(task, 0.3 if can_sum else 0.9)
+    (plan,) = exact.fitting_plans(task.holding(np.where(is_asked, 0, -1)), task.everyone)
+    joint_task = _within(task, 0.3 if plan else 0.9)
     joint = queries.reduce(joint_task, task.everyone, math.inf)
     anytime.improve_minimum(joint_task, joint)
-    if plan is not None and can_sum:
+    if plan:
         anytime.improve_mixed(task, outcome, is_asked, 1, joint.labels, plan.entries)
         return outcome, outcome.values[0], None
     # No estimate of the sum is sure enough to choose by, so the best joint configuration decides.

@@ -50,6 +50,10 @@ class Task:
         """With the labels that are not negative held fixed as well."""
         return dataclasses.replace(self, fixed=np.where(labels >= 0, labels, self.fixed).astype(np.int32))
 
+    def with_fixed(self, labels: Array) -> Array:
+        """The labels, with the fixed ones in their places."""
+        return np.where(self.fixed >= 0, self.fixed, labels)
+
     def forbidding(self, entries: Array) -> "Task":
         """With some of the variables' own energies made inf."""
         energies = self.graphs.energies.copy()
