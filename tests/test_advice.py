@@ -85,6 +85,15 @@ def test_training_warns_beforehand_and_notices_the_collapse():
     )
 
 
+@pytest.mark.parametrize("stopping", [{"valid": 0.2, "patience": 1}, {"callback": lambda record: True}])
+def test_a_run_that_stops_early_notices_a_flat_surface_too(stopping):
+    # From zeros, no gradient ever separates the labels.
+    model = ebmdsl.compile(source="input x : real[2]\noutput y : 3\nparam U[3]\nparam v[2]\nfactor f: U[y] * dot(v, x)")
+    with pytest.warns(ebmdsl.EbmWarning, match="surface is flat"):
+        history = model.fit(blobs(), loss="nll()", optimizer="adam", **stopping)
+    assert len(history) < 4
+
+
 @pytest.mark.parametrize(
     ("extra", "options", "message"),
     [

@@ -79,10 +79,11 @@ class Trainer:
                 for epoch, (vector, record) in enumerate(itertools.islice(method(), limit), 1):
                     seconds, point = time.perf_counter() - started, self._start.at(vector)
                     history.append({"epoch": epoch, "optimizer": self.optimizer, **record, "seconds": seconds})
-                    if not after_epoch(point, history):
-                        return history
+                    goes_on = after_epoch(point, history)
                     if record["objective"] > -_RUNAWAY:
-                        flatness.check(epoch, point, is_last=False)
+                        flatness.check(epoch, point, is_last=not goes_on)
+                    if not goes_on:
+                        return history
             except NumericError as error:
                 kept = f"epoch {len(history)}" if history else "the start"
                 advice = "; try a lower learning rate" if self._settings.learning_rate else ""
