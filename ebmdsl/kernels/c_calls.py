@@ -15,17 +15,17 @@ Build = Callable[[str], ctypes.CDLL]
 
 
 def specialised(dtype: np.dtype[Any], *headers: str) -> str:
-    """Some headers and all that they include, as one file."""
-    seen: set[str] = set()
+    """Some files of this folder and all that they include, as one file."""
+    seen: set[Path] = set()
 
-    def expand(name: str) -> str:
-        if name in seen:
+    def expand(path: Path) -> str:
+        if (path := path.resolve()) in seen:
             return ""
-        seen.add(name)
-        text = Path(__file__).with_name(name).read_text(encoding="utf-8")
-        return re.sub(r'#include "(.+)"\n', lambda match: expand(match[1]), text)
+        seen.add(path)
+        return re.sub(r'#include "(.+)"\n', lambda match: expand(path.parent / match[1]), path.read_text("utf-8"))
 
-    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{''.join(map(expand, headers))}"
+    text = "".join(expand(Path(__file__).parent / name) for name in headers)
+    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
 
 
 def row_width(labels: int, dtype: np.dtype[Any]) -> int:

@@ -2,6 +2,7 @@
 
 Arguments called `active` or `chosen` hold a bool for each sample, and results for the other samples mean nothing.
 Labels are int32, one for each variable; in `fixed` and `avoided`, a negative one stands for none.
+Only the arrays of `Graphs` and `GraphGradient` are (placed), in the sense of interface.py.
 """
 
 import enum
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import module_of, to_host
 from ebmdsl.kernels.interface import Array
 
 
@@ -50,6 +52,10 @@ class Graphs:
     energies: Array  # finite or +inf
     weights: Array | None = None  # [factors]: multiples of their tables. A table that holds inf has the weight 1.
 
+    @functools.cached_property
+    def on_host(self) -> "Graphs":
+        return Graphs(self.structure, to_host(self.energies), None if self.weights is None else to_host(self.weights))
+
     def own(self, variable: int) -> slice:
         return slice(*self.structure.value_starts[variable : variable + 2])
 
@@ -74,8 +80,9 @@ class GraphGradient:
     @staticmethod
     def zeros(graphs: Graphs, has_tables: bool) -> "GraphGradient":
         size = len(graphs.energies) if has_tables else graphs.structure.value_starts[-1]
-        weights = np.zeros(len(graphs.weights)) if has_tables and graphs.weights is not None else None
-        return GraphGradient(np.zeros(size), weights, has_tables)
+        zeros = module_of(graphs.energies).zeros
+        weights = zeros(len(graphs.weights)) if has_tables and graphs.weights is not None else None
+        return GraphGradient(zeros(int(size)), weights, has_tables)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""What every back end's kernels take and give."""
+"""What every back end's kernels take and give.
+
+An array marked (placed) is where `Kernels.place` puts it, which may be a device. All others are on the host.
+"""
 
 import math
 from collections.abc import Callable
@@ -37,8 +40,8 @@ class Chains:
     """One chain of positions a sample, joined end to end. Energies are finite or +inf."""
 
     starts: Array  # int64 [samples + 1]
-    unary: Array  # [positions, labels]
-    links: Array  # [tables, labels before, labels after]
+    unary: Array  # (placed) [positions, labels]
+    links: Array  # (placed) [tables, labels before, labels after]
     link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
     given: Array  # int32 [positions]: the label, or a negative number for none
 
@@ -49,7 +52,7 @@ class ChainPass:
 
     values: Array  # float64 [samples]
     path: Array  # int32 [positions]: the best labels, where beta is inf and the value finite
-    # Given a weight a sample, adds to the gradients of `unary` and, unless it is None, of `links`.
+    # Given a weight a sample, adds to the (placed) gradients of `unary` and, unless it is None, of `links`.
     backward: Callable[[Array, Array, Array | None], None]
 
 
@@ -91,6 +94,13 @@ class Kernels(Protocol):
     name: str
     graphs: "GraphKernels"
 
+    @property
+    def host(self) -> "Kernels":
+        """These kernels, or the CPU's beside a device."""
+
+    def place(self, array: Array) -> Array:
+        """The array where these kernels want tables and parameters, with no copy if it is there."""
+
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         """The soft minimum of each sample's energy; the minimum for beta = inf."""
 
@@ -101,7 +111,7 @@ class Kernels(Protocol):
         """Like `chain_best`, with a random path for each row of `uniforms` [count, positions]."""
 
     def matrix_product(self, a: Array, b: Array) -> Array:
-        """`a @ b`."""
+        """`a @ b`. The arrays of this and the following methods, outside a `product`, are all (placed)."""
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         """The sums [rows, columns]. `wide` is aligned and padded."""

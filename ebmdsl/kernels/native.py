@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.c_calls import Build, call, checked, record, row_width, specialised
 from ebmdsl.kernels.graphs import GraphKernels
-from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Over, SparseProduct, aligned_empty
+from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct, aligned_empty
 from ebmdsl.kernels.native_graphs import NativeGraphKernels
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
@@ -24,6 +25,13 @@ class NativeKernels:
         self._dtype = dtype
         self._build = build
         self.graphs: GraphKernels = NativeGraphKernels(dtype, build)
+
+    @property
+    def host(self) -> Kernels:
+        return self
+
+    def place(self, array: Array) -> Array:
+        return to_host(array)
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         library, width, described = self._open(chains, over)

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.graphs import GraphKernels
-from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Over, SparseProduct
+from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
 from ebmdsl.kernels.reference_chain import Trellis
 from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
 
@@ -13,6 +14,13 @@ from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
 class ReferenceKernels:
     name = "numpy"
     graphs: GraphKernels = ReferenceGraphKernels()
+
+    @property
+    def host(self) -> Kernels:
+        return self
+
+    def place(self, array: Array) -> Array:
+        return to_host(array)
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         trellis = Trellis(chains, over, beta)
