@@ -37,6 +37,7 @@ from ebmdsl.learn.train import Record, Trainer
 from ebmdsl.learn.warm_start import copy_parameters
 from ebmdsl.learn.watch import EarlyStopping
 from ebmdsl.plan.describe import Plan, describe
+from ebmdsl.plan.device import describe_device
 from ebmdsl.plan.survey import Specimen, made_up
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.answers import Answer
@@ -47,6 +48,7 @@ from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
+from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -82,7 +84,9 @@ class Model(CompiledModel):
 
     def _plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
         """The plan's text ends with the warnings."""
-        text, found = self._plan_text(data, loss), self._warnings(loss)
+        text, found = self._on_host()._plan_text(data, loss), self._warnings(loss)
+        if self.backend == "cuda":
+            text += "\n\n" + describe_device(self._program, self._inference)
         return Plan("\n\n".join([text, *map(str, found)])), found
 
     def _plan_text(self, data: Any, loss: str | None) -> str:
@@ -123,6 +127,7 @@ class Model(CompiledModel):
             raise UsageError("only a column file has columns to name; use bind for other names")
         return super().read(data, bind=bind, weights=weights)
 
+    @explaining_full_device()
     def fit(
         self,
         data: Any,
@@ -215,12 +220,13 @@ class Model(CompiledModel):
         return Pairing(graph, formula, loss, self._inference.method == "gibbs")
 
     def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
-        return advise(self, pairing, frozen) if len(self._params) else []
+        return advise(self._on_host(), pairing, frozen) if len(self._params) else []
 
     def _warnings(self, loss: str | None) -> list[Diagnostic]:
         has_loss = loss is not None or self._program.loss is not None
         return [*self._compiled.graph.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
 
+    @explaining_full_device()
     def evaluate(self, data: Any, loss: str | None = None, latents: str = "min") -> dict[str, Any]:
         """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
         sums = sums_latents(latents)

@@ -26,6 +26,7 @@ from ebmdsl.runtime.inference.planning import Planner
 from ebmdsl.runtime.inference.standard_tasks import TASKS, solve
 from ebmdsl.runtime.inference.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.runtime.layout import Table
+from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.wiring import Group, Wiring
 
 _MEGABYTES = 1536
@@ -89,7 +90,7 @@ class Network:
         asked = self._query(query)
         is_asked = np.isin(np.arange(len(self._counts)), asked) if name == "MMAP" else None
         options = dataclasses.replace(options, memory=options.memory or _MEGABYTES)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), explaining_full_device():
             work = self._task(self._fixed(evidence), is_asked, options, time_limit or math.inf)
             outcome, upper, marginals = solve(name, work, is_asked)
         if outcome.values[0] + self._offset == math.inf and name != "PR":
@@ -147,7 +148,8 @@ class Network:
         """In the first dtype in which exact inference fits, or else in the first of all."""
         structure, tasks, started = self._wiring.structure, [], time.monotonic()
         for dtype in self._dtypes:
-            kernels, graphs = choose_kernels(self._backend, dtype).graphs, self._wiring.graphs(self._tables, dtype)
+            backend = choose_kernels(self._backend, dtype)
+            kernels, graphs = backend.graphs, self._wiring.graphs(self._tables, dtype, backend)
             fixed, planner = Task.nothing_fixed(structure), Planner(structure, kernels)
             task = Task(graphs, kernels, planner, options, lambda _: self._name, fixed, np.zeros(len(fixed), bool))
             tasks.append(task := task.holding(observed))

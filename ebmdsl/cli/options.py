@@ -41,7 +41,7 @@ Set = Annotated[
 ]
 Bind = Annotated[list[str] | None, typer.Option(metavar="NAME=KEY", help="Read an input or output from another name.")]
 Columns = Annotated[str | None, typer.Option(metavar="A,_,B", help="What a column file's columns hold; _ skips one.")]
-Backend = Annotated[str, typer.Option(metavar="auto|c|numpy", help="auto is c where there is a C compiler.")]
+Backend = Annotated[str, typer.Option(metavar="auto|c|cuda|numpy", help="auto is c where there is a C compiler.")]
 Dtype = Annotated[
     str | None, typer.Option(metavar="float32|float64", help="By default a trained file's own, or float32.")
 ]

@@ -62,8 +62,8 @@ def write_package(
         if target.exists() and any(target.iterdir()) and not _is_ours(target):
             raise FileError(f"{folder}: this folder holds other files; name a new or empty one")
         target.mkdir(parents=True, exist_ok=True)
-        for stale in _KERNEL_FILES:
-            (target / stale).unlink(missing_ok=True)
+        for stale in [*(target / name for name in _KERNEL_FILES), *filter(_is_our_kernel, target.glob("*.cu"))]:
+            stale.unlink(missing_ok=True)
         for stale_code in target.glob("__pycache__/*.pyc"):  # a rewrite within a second would go unnoticed
             stale_code.unlink()
     except OSError as error:
@@ -73,6 +73,10 @@ def write_package(
     files.write_atomically(target / "model.safetensors", trained)
     if not name.isidentifier() or keyword.iskeyword(name) or name in sys.stdlib_module_names:
         warn(f"'import {name}' will not reach this package; rename the folder to a Python name that is not taken")
+
+
+def _is_our_kernel(path: Path) -> bool:
+    return b"#define EBM_DOUBLE" in path.read_bytes()
 
 
 def _is_ours(folder: Path) -> bool:

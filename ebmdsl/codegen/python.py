@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ebmdsl.runtime import ops
 from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Axis, Tensor, axes_of, in_order
+from ebmdsl.tensor.placement import with_moves
 
 _RESERVED = {"np", "ops", "batch", "params", "gradient", "evaluate", "backward", "len", "inf", "nan", *keyword.kwlist}
 _COMPARE, _SIGN, _ATOM = 1, 7, 9
@@ -45,7 +46,7 @@ def comment(text: str) -> str:
 
 
 def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
-    return _Writer(function).write(name, purpose)
+    return _Writer(with_moves(function)).write(name, purpose)
 
 
 class _Writer:
@@ -57,7 +58,7 @@ class _Writer:
         forward = [*function.checks, *function.fixed, *function.values]
         backward = [*function.leaf_gradients.values(), *function.query_gradients]
         features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == "product"]
-        self._order = in_order([*function.queries, *function.seeds, *forward, *backward])
+        self._order = in_order(function.roots)
         # What only the derivative needs waits for it, unless the batch alone decides it.
         early = set(in_order([*function.queries, *forward]))
         self._stage = {t: t.stage if t in early or t.stage == 0 else 2 for t in self._order}
@@ -146,7 +147,9 @@ class _Writer:
             case "param":
                 return _Code(f"params[{data!a}]")
             case "input":
-                return _call("batch.column", ascii(data))
+                return _call("batch.reals" if tensor.kind == "real" else "batch.column", ascii(data))
+            case "place" | "fetch":
+                return _call(f"batch.{op}", *texts)
             case "entries":
                 return _call("params.entries", ascii(data))
             case "entry_count":

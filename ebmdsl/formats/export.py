@@ -17,7 +17,7 @@ def write_uai(problem: Problem, path: files.PathLike, clamp: bool) -> dict[str, 
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
     solver, layout = problem.graph, problem.layout
-    graphs, structure = solver.task.graphs, solver.task.structure
+    graphs, structure = solver.task.graphs.on_host, solver.task.structure
     fields = layout.batch.vocabulary.schema.with_role("output", "latent")
     named = {field.name: solver.variables[layout.positions[field.name]] for field in fields}
     order = np.concatenate([*named.values(), np.flatnonzero(solver.task.is_running_total)])

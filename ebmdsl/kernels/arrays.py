@@ -25,16 +25,16 @@ def module_of(array: Any) -> Any:
 
 def as_array(values: Any) -> Array:
     """An array where the values are; NumPy's operations give a scalar in place of an array with no axes."""
-    return values if is_on_device(values) else np.asarray(values)  # type: ignore[no-any-return]
+    return values if is_on_device(values) else np.asarray(values)
 
 
 def to_host(values: Any) -> Array:
-    return values.get() if is_on_device(values) else np.asarray(values)  # type: ignore[no-any-return]
+    return values.get() if is_on_device(values) else np.asarray(values)
 
 
 def sent_to(model: Array, values: Any) -> Array:
     """The values, where `model` is."""
-    return module_of(model).asarray(values) if is_on_device(model) else to_host(values)  # type: ignore[no-any-return]
+    return module_of(model).asarray(values) if is_on_device(model) else to_host(values)
 
 
 def beside(model: Array, fixed: Any) -> Any:
@@ -49,7 +49,7 @@ def device_copy(fixed: Any) -> Any:
     if not isinstance(fixed, np.ndarray):
         return fixed
     if (copy := _copies.get(id(fixed))) is None:
-        copy = _copies[id(fixed)] = sys.modules["cupy"].asarray(fixed, order="C")
+        copy = _copies[id(fixed)] = sys.modules["cupy"].asarray(fixed, order="C")  # whoever calls has started CUDA
         weakref.finalize(fixed, _copies.pop, id(fixed), None)
     return copy
 

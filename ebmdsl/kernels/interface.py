@@ -98,7 +98,11 @@ class Kernels(Protocol):
     def host(self) -> "Kernels":
         """These kernels, or the CPU's beside a device."""
 
-    def place(self, array: Array) -> Array:
+    @property
+    def arrays(self) -> Any:
+        """The module that makes placed arrays: NumPy or CuPy."""
+
+    def place(self, array: Any) -> Array:
         """The array where these kernels want tables and parameters, with no copy if it is there."""
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:

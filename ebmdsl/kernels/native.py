@@ -20,6 +20,7 @@ _THIN_COLUMNS, _LEAST_THIN_WORK = range(12, 65), 1 << 20
 
 class NativeKernels:
     name = "c"
+    arrays: Any = np
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self._dtype = dtype
@@ -30,7 +31,7 @@ class NativeKernels:
     def host(self) -> Kernels:
         return self
 
-    def place(self, array: Array) -> Array:
+    def place(self, array: Any) -> Array:
         return to_host(array)
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:

@@ -1,6 +1,7 @@
 """The NumPy back end: the plain statement of each algorithm, and the reference for the others."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
 
 class ReferenceKernels:
     name = "numpy"
+    arrays: Any = np
     graphs: GraphKernels = ReferenceGraphKernels()
 
     @property
     def host(self) -> Kernels:
         return self
 
-    def place(self, array: Array) -> Array:
+    def place(self, array: Any) -> Array:
         return to_host(array)
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:

@@ -18,7 +18,6 @@ from ebmdsl.learn.probe import Probe
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.moving import spans
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.program import Loss
 from ebmdsl.semantics import curvature
@@ -42,7 +41,7 @@ class _Experiments:
     def __init__(self, probe: Probe, pairing: Pairing, frozen: Sequence[str], energy_loss: Callable[[], Loss]) -> None:
         self._probe, self._pairing, self._energy_loss = probe, pairing, energy_loss
         self._objective = Objective(pairing.loss, None, 1, lambda exactness: None)
-        self._spans = {name: span for name, span in spans(probe.start).items() if name not in frozen}
+        self._spans = {name: span for name, span in probe.start.spans.items() if name not in frozen}
         self._is_free = np.zeros(len(probe.start.vector()), bool)
         for span in self._spans.values():
             self._is_free[span.start : span.stop] = True

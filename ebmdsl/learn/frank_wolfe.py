@@ -2,6 +2,7 @@
 
 A minibatch's loss is a maximum of planes in the parameters, and inference finds the highest one at a point. The dual
 holds a mixture of planes for each minibatch, and the parameters minimise the regularizer plus all the mixtures.
+Each step needs the one before, so the planes stay on the host.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import UsageError
+from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Minibatch, Walker
 from ebmdsl.runtime.moving import Places
@@ -62,6 +64,10 @@ class _Mixture:
         return gap
 
 
+def _on_host(places: Places) -> Places:
+    return places if isinstance(places, slice) else to_host(places)
+
+
 def minimise(
     walker: Walker,
     minibatches: Sequence[Minibatch],
@@ -76,38 +82,44 @@ def minimise(
     `squares` are the regularizer's coefficients, and `losses` gives each sample's share of the objective. An entry
     without a coefficient, such as a bias, is pulled towards its last value instead: the proximal point method.
     """
+    flat, squares = walker.point.flat, to_host(squares)
+
+    def put(places: Places) -> None:
+        walker.point.put(places if isinstance(places, slice) else sent_to(flat, places), sent_to(flat, point[places]))
+
     is_free = np.zeros(len(squares), bool)
-    is_free[walker.free] = True
+    is_free[_on_host(walker.free)] = True
     is_loose = is_free & (squares == 0)
     stiffness = np.where(is_loose, np.median(squares[is_free & ~is_loose]), squares).astype(np.float64)
     softness = np.where(is_free, 0.5 / stiffness, 0)
-    point, centre = np.where(is_free, 0.0, walker.point.flat).astype(np.float64), np.zeros(int(is_loose.sum()))
+    point, centre = np.where(is_free, 0.0, to_host(flat)).astype(np.float64), np.zeros(int(is_loose.sum()))
     mixtures, most_numbers = [_Mixture() for _ in minibatches], _PLANE_NUMBERS // len(minibatches)
-    gaps, best, least = np.ones(len(mixtures)), point, np.inf
-    walker.point.put(slice(None), point)
+    gaps, best, least = np.ones(len(mixtures)), flat, np.inf
+    put(slice(None))
     while True:
         enough = 0.1 * gaps.mean()
         for number in random.permutation(np.flatnonzero(gaps > enough)).tolist():
             mixture = mixtures[number]
             if mixture.improve(point, softness) < 0.5 * gaps[number]:  # the cached planes explain too little
-                walker.point.put(mixture.places, point[mixture.places])
+                put(mixture.places)
                 value, places, slope = walker.gradient(minibatches[number], scale)
-                mixture.add(places, slope, value - slope @ walker.point.flat[places].astype(np.float64), most_numbers)
+                height = value - float(slope @ flat[places].astype(np.float64))
+                mixture.add(_on_host(places), to_host(slope), height, most_numbers)
                 mixture.improve(point, softness)
-            walker.point.put(mixture.places, point[mixture.places])
+            put(mixture.places)
         waiting = [mixture for mixture in mixtures if len(mixture.shares) > 1]
         for _ in range(_CACHED_PASSES):
             order = (waiting[number] for number in random.permutation(len(waiting)))
             waiting = [own for own in order if own.improve(point, softness) > 0 or np.count_nonzero(own.shares) > 1]
-        walker.point.put(slice(None), point)
-        own_losses = losses(walker.point.flat)
+        put(slice(None))
+        own_losses = losses(flat)
         if own_losses.min() < -1e-3 * np.abs(own_losses).mean() - 1e-5 * scale:
             raise UsageError("bcfw needs a loss that is never negative, and this one is for some sample; use adam")
         lower = np.array([mixture.shares @ mixture.values(point) for mixture in mixtures])
         gaps = np.maximum([own_losses[minibatch.samples].sum() for minibatch in minibatches] - lower, 0)
         penalty, drift = float(squares @ point**2), point[is_loose] - centre
         if (objective := float(own_losses.sum()) + penalty) < least:
-            best, least = walker.point.flat.copy(), objective
+            best, least = flat.copy(), objective
         pull = 2 * stiffness[is_loose] * drift  # the slope that is left along the loose entries
         gap = max(least - penalty - lower.sum(), 0) + float(np.abs(pull) @ np.maximum(np.abs(point[is_loose]), 1))
         yield best, least, gap
@@ -115,4 +127,4 @@ def minimise(
             return
         centre = point[is_loose].copy()
         point[is_loose] += drift
-        walker.point.put(np.flatnonzero(is_loose), point[is_loose])
+        put(np.flatnonzero(is_loose))

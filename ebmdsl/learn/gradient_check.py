@@ -3,8 +3,8 @@
 import numpy as np
 
 from ebmdsl.errors import warn
+from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.learn.probe import Probe
-from ebmdsl.runtime.moving import spans
 from ebmdsl.runtime.objective import Objective
 
 TOLERANCE = 1e-4
@@ -20,8 +20,8 @@ def gradient_errors(probe: Probe, objective: Objective) -> dict[str, float]:
     errors = {}
     if len(vector) and not result.gradient.any():
         warn("every gradient is 0 on these samples, so the check shows little; give other data")
-    for name, span in spans(point).items():
-        own = result.gradient[span.start : span.stop]
+    for name, span in point.spans.items():
+        own = to_host(result.gradient[span.start : span.stop])
         entries = {
             *np.argsort(-np.abs(own))[:_ENTRIES].tolist(),
             *probe.random.permutation(len(own))[:_ENTRIES].tolist(),
@@ -30,7 +30,7 @@ def gradient_errors(probe: Probe, objective: Objective) -> dict[str, float]:
         directions += [(np.arange(len(own)) == entry) * 1.0 for entry in sorted(entries)]
         size, errors[name] = max(np.abs(own).max(initial=0), 1e-4 * (1 + abs(result.value))), 0.0
         for direction in directions:
-            move, error = np.pad(direction, (span.start, len(vector) - span.stop)), np.inf
+            move, error = sent_to(vector, np.pad(direction, (span.start, len(vector) - span.stop))), np.inf
             for step in _STEPS:
                 ahead, behind = (objective.value([probe.block], point.at(vector + s * move)) for s in (step, -step))
                 if (error := min(error, abs((ahead - behind) / (2 * step) - own @ direction) / size)) < TOLERANCE / 100:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
+from ebmdsl.kernels.arrays import as_array, module_of, sent_to, to_host
 from ebmdsl.kernels.interface import Array
 
 Function = Callable[[Array], tuple[float, Array]]
@@ -24,12 +25,12 @@ class _Curvature:
     """The last steps s and changes of gradient y, in the compact form of Byrd, Nocedal and Schnabel.
 
     An iteration reads the long vectors just twice, each time in one matrix product. The small matrices are
-    indexed by slot, and are 0 for a slot that is free.
+    indexed by slot, and are 0 for a slot that is free. They stay on the host.
     """
 
     def __init__(self, gradient: Array) -> None:
         size = min(max(_MEMORY_NUMBERS // max(len(gradient), 1), _LEAST_MEMORY), _MOST_MEMORY)
-        self._vectors = np.zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
+        self._vectors: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
         self._with_gradient = np.zeros(2 * size)
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
         self._inverse = np.zeros((size, size))  # of the triangle of each s times each y that is no older
@@ -49,7 +50,7 @@ class _Curvature:
         self._vectors[2 * slot] = step
         change = np.subtract(gradient, old_gradient, out=self._vectors[2 * slot + 1])
         before = self._with_gradient.copy()
-        self._with_gradient[:rows] = self._vectors[:rows] @ gradient
+        self._with_gradient[:rows] = to_host(self._vectors[:rows] @ gradient)
         with_change = self._with_gradient - before
         self._y_y[slot] = self._y_y[:, slot] = with_change[1::2]
         self._s_y[slot], self._y_y[slot, slot] = s_y, y_y = float(step @ change), float(change @ change)
@@ -62,14 +63,14 @@ class _Curvature:
     def direction(self, gradient: Array, is_recorded: bool = True) -> Array:
         """`is_recorded` says that this is the gradient that `record` saw last."""
         if not self:
-            return np.asarray(gradient / -float(np.linalg.norm(gradient.astype(np.float64))))
+            return as_array(gradient / -float(np.linalg.norm(gradient.astype(np.float64))))
         products, weights = self._with_gradient.copy(), np.empty_like(self._with_gradient)
         if not is_recorded:
-            products[: self._rows] = self._vectors[: self._rows] @ gradient
+            products[: self._rows] = to_host(self._vectors[: self._rows] @ gradient)
         alpha = self._inverse @ products[0::2]
         along_y = self._scale * (products[1::2] - self._y_y @ alpha)
         weights[0::2], weights[1::2] = (along_y - self._s_y * alpha) @ self._inverse, self._scale * alpha
-        direction: Array = weights[: self._rows].astype(gradient.dtype) @ self._vectors[: self._rows]
+        direction: Array = sent_to(gradient, weights[: self._rows].astype(gradient.dtype)) @ self._vectors[: self._rows]
         direction -= self._scale * gradient
         return direction
 
@@ -109,7 +110,7 @@ def minimise(
 
 def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:
     """At 0, an entry moves only if its slope is steeper than the kink."""
-    return np.asarray(gradient + np.where(point == 0, -np.clip(gradient, -kinks, kinks), kinks * np.sign(point)))
+    return as_array(gradient + np.where(point == 0, -np.clip(gradient, -kinks, kinks), kinks * np.sign(point)))
 
 
 def _orthant_search(

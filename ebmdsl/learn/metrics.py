@@ -16,8 +16,8 @@ from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.room import each_block
 from ebmdsl.runtime.schema import Field
-from ebmdsl.runtime.threads import run_each
 
 _SPAN_TAG = re.compile(r"([BIOES])(?:[-_](.+))?", re.DOTALL)
 
@@ -36,7 +36,7 @@ def evaluate(
         outcome = block.energy(point).predict("all", 1 if sums else math.inf)
         return [outcome.labels.take(block.layout.positions[f.name]) for f in prepared.outputs], Exactness.of(outcome)
 
-    labels, parts = zip(*run_each(best_labels, prepared.blocks, threads), strict=True)
+    labels, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
     figures = {"samples": batch.count, **_score(prepared, list(map(np.concatenate, zip(*labels, strict=True))))}
     if approximate := sum(parts, Exactness()).approximate:
         figures["approximate"] = approximate

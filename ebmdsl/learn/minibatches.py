@@ -10,16 +10,17 @@ from ebmdsl.errors import NumericError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block, split_into_blocks
-from ebmdsl.runtime.moving import MovingPoint, Places, SparseGradient, spans
+from ebmdsl.runtime.moving import MovingPoint, Places, SparseGradient
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.program import Program
+from ebmdsl.runtime.room import with_room
 
 
 @dataclass(frozen=True)
 class Minibatch:
     samples: Array
-    blocks: Sequence[Block]
+    blocks: list[Block]
 
 
 def minibatches(
@@ -33,9 +34,8 @@ def minibatches(
 def free_places(point: Point, frozen: Sequence[str]) -> Places:
     if not frozen:
         return slice(None)
-    return np.concatenate(
-        [np.arange(span.start, span.stop) for name, span in spans(point).items() if name not in frozen]
-    )
+    arange = point.kernels.arrays.arange
+    return np.concatenate([arange(span.start, span.stop) for name, span in point.spans.items() if name not in frozen])
 
 
 class Walker:
@@ -43,15 +43,22 @@ class Walker:
 
     def __init__(self, objective: Objective, start: Point, frozen: Sequence[str], is_sparse: bool) -> None:
         self.objective, self.point, self.free = objective, MovingPoint(start), free_places(start, frozen)
-        self._frozen, self._sparse = frozen, SparseGradient(self.point) if is_sparse else None
+        self._frozen, self._is_sparse = frozen, is_sparse
+        self._spare: SparseGradient | None = None
 
     def gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Places, Array]:
         """`scale` times the weighted sum of its losses; and the places and values of the gradient of that."""
-        if self._sparse is None:
+        if not self._is_sparse:
             result = self.objective.evaluate(minibatch.blocks, self.point, scale)
             return result.value, self.free, result.gradient[self.free]
-        value = self.objective.add_gradient(minibatch.blocks, self.point, self._sparse, scale)
-        places, values = self._sparse.take(self._frozen)
+        value, places, values = with_room(minibatch.blocks, lambda: self._sparse_gradient(minibatch, scale))
         if not np.isfinite(values).all():
             raise NumericError("the gradient is NaN or inf")
+        return value, places, values
+
+    def _sparse_gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Array, Array]:
+        gradient, self._spare = self._spare or SparseGradient(self.point), None  # one that fails is half full
+        value = self.objective.add_gradient(minibatch.blocks, self.point, gradient, scale)
+        places, values = gradient.take(self._frozen)
+        self._spare = gradient
         return value, places, values

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.errors import NumericError
+from ebmdsl.kernels.arrays import sent_to
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
@@ -28,7 +29,7 @@ class Penalty:
         def slope(vector: Array) -> Array:
             return objective.penalty_gradient(point.at(vector.astype(ones.dtype)))
 
-        mixed = np.resize([0.7, -1.9, 1.3, 0.4, -0.6, -1.1, 1.6], len(ones))
+        mixed = sent_to(ones, np.resize([0.7, -1.9, 1.3, 0.4, -0.6, -1.1, 1.6], len(ones)))
         try:
             jump = (slope(_NEAR_ZERO * ones) - slope(-_NEAR_ZERO * ones)) / 2
             jump[np.abs(jump) < 1e5 * _NEAR_ZERO] = 0

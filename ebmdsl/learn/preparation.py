@@ -13,8 +13,8 @@ from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
+from ebmdsl.runtime.room import Blocks, each_block
 from ebmdsl.runtime.sparse import EntryCollector
-from ebmdsl.runtime.threads import run_each
 
 
 def split(dataset: Dataset, valid: Any, read: Callable[[Any], Dataset], seed: int) -> tuple[Dataset, Dataset | None]:
@@ -42,19 +42,19 @@ def require_labels(prepared: Prepared, loss: Loss) -> None:
 
 
 def add_sparse_entries(
-    params: Parameters, blocks: Sequence[Block], kernels: Kernels, threads: int, seed: int, frozen: Sequence[str] = ()
+    params: Parameters, blocks: Blocks, kernels: Kernels, threads: int, seed: int, frozen: Sequence[str] = ()
 ) -> None:
     point = params.point(kernels)
     collector = EntryCollector(point.patterns)
-    run_each(lambda block: block.note_sparse_reads(point, collector), blocks, threads)
+    each_block(lambda block: block.note_sparse_reads(point, collector), blocks, threads)
     for name, keys in collector.keys.items():
         if name not in frozen or not params.stored(name)[1].size:
             params.add_entries(name, keys, seed)
 
 
-def require_possible_labels(blocks: Sequence[Block], point: Point, threads: int) -> None:
+def require_possible_labels(blocks: Blocks, point: Point, threads: int) -> None:
     def check(block: Block) -> None:
         problem = block.energy(point)
         problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
 
-    run_each(check, blocks, threads)
+    each_block(check, blocks, threads)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError
+from ebmdsl.kernels.arrays import sent_to
 from ebmdsl.learn import preparation
 from ebmdsl.plan.made_up import made_up_sample
 from ebmdsl.runtime.answers import answers
@@ -69,4 +70,4 @@ class Probe:
 
     def near(self, point: Point, deviation: float) -> Point:
         vector = point.vector()
-        return point.at(vector + self.random.normal(0, deviation, len(vector)).astype(vector.dtype))
+        return point.at(vector + sent_to(vector, self.random.normal(0, deviation, len(vector)).astype(vector.dtype)))

@@ -8,9 +8,11 @@ from typing import Protocol
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
+from ebmdsl.kernels.arrays import as_array, module_of
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Minibatch, Walker
 from ebmdsl.learn.penalty import Penalty
+from ebmdsl.runtime import ops
 from ebmdsl.runtime.moving import Places
 
 # A rate is tried for this many steps, and judged on the same minibatches.
@@ -50,7 +52,7 @@ class AdaGrad:
 
     def direction(self, places: Places, gradient: Array) -> Array:
         self._squares[places] = squares = self._squares[places] + gradient * gradient
-        return np.asarray(gradient / (np.sqrt(squares) + 1e-10))
+        return as_array(gradient / (np.sqrt(squares) + 1e-10))
 
 
 class Adam:
@@ -64,7 +66,7 @@ class Adam:
         self._mean[places] = mean = 0.9 * self._mean[places] + 0.1 * gradient
         self._square[places] = square = 0.999 * self._square[places] + 0.001 * gradient * gradient
         root = math.sqrt(1 - 0.999**self._steps)
-        return np.asarray(mean / (np.sqrt(square) + 1e-8 * root) * (root / (1 - 0.9**self._steps)))
+        return as_array(mean / (np.sqrt(square) + 1e-8 * root) * (root / (1 - 0.9**self._steps)))
 
 
 RULES: dict[str, type[Rule]] = {"sgd": Plain, "adagrad": AdaGrad, "adam": Adam, "perceptron": Plain}
@@ -76,7 +78,7 @@ class _Run:
     def __init__(self, walker: Walker, rule: type[Rule], owed: Penalty | None) -> None:
         self.walker, self._owed, self._vector = walker, owed, walker.point.flat
         self._rule, self._is_plain, self._steps = rule(self._vector), rule is Plain, 0
-        self._paid_at = np.zeros(len(self._vector) if owed else 0, np.int32)
+        self._paid_at = ops.zeros(self._vector, len(self._vector) if owed else 0, np.int32)
         # The sum, over the samples met while averaging, of how far the point has moved since each.
         self._lag: Array | None = None
         self._averaged = 0
@@ -91,9 +93,9 @@ class _Run:
     def pay_up(self, rate: float) -> None:
         if self._owed and self._owed.square is not None:
             owes = (self._owed.square if self._owed.absolute is None else self._owed.square + self._owed.absolute) > 0
-            places = np.arange(len(self._vector))[self.walker.free]
+            places = module_of(self._vector).arange(len(self._vector))[self.walker.free]
             places = places[(owes & (self._paid_at < self._steps))[places]]
-            self._move(places, np.zeros(len(places), self._vector.dtype), rate)
+            self._move(places, ops.zeros(self._vector, len(places)), rate)
 
     def _move(self, places: Places, gradient: Array, rate: float) -> None:
         old, shrinkage = self._vector[places], None
@@ -112,12 +114,12 @@ class _Run:
         self.walker.point.put(places, new)
 
     def start_averaging(self) -> None:
-        self._lag = np.zeros(len(self._vector))
+        self._lag = ops.zeros(self._vector, len(self._vector), np.float64)
 
     def result(self) -> Array:
         if self._lag is None:
             return self._vector.copy()
-        return np.asarray((self._vector - self._lag / self._averaged).astype(self._vector.dtype))
+        return as_array((self._vector - self._lag / self._averaged).astype(self._vector.dtype))
 
 
 @dataclass(frozen=True)

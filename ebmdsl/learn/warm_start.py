@@ -39,7 +39,7 @@ def _moves(
     name: str, source: CompiledModel, before: Sequence[Extent], target: CompiledModel, after: Sequence[Extent]
 ) -> list[Array]:
     """For each axis, where each of the source's places goes, or -1."""
-    shapes = [model.params.stored(name)[0].shape for model in (source, target)]
+    shapes = [model.params.pattern(name).shape for model in (source, target)]
     is_named = [isinstance(a, str) and isinstance(b, str) for a, b in zip(before, after, strict=False)]
     if len(before) != len(after) or any(a != b and not named for a, b, named in zip(*shapes, is_named, strict=True)):
         raise UsageError(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError
+from ebmdsl.kernels.arrays import as_array, device_copy, to_host
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN, Coded, Dataset, Rows
@@ -42,6 +43,21 @@ class Batch:
     def column(self, name: str) -> Any:
         return self.data.columns[name]
 
+    def reals(self, name: str) -> Array:
+        """A real column, placed."""
+        column = self.column(name)
+        return as_array(device_copy(column) if self.kernels.arrays is not np else column)
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.kernels.host is not self.kernels
+
+    def place(self, values: Any) -> Array:
+        return self.kernels.place(values)
+
+    def fetch(self, values: Any) -> Array:
+        return to_host(values)
+
     def constant(self, name: str) -> Array:
         return self.array(self.constants[name])
 
@@ -49,10 +65,10 @@ class Batch:
         array = np.asarray(values)
         if array.dtype.kind == "U":
             return self.pool.numbers(array.reshape(-1).tolist()).reshape(array.shape)
-        return self.real(array) if array.dtype.kind == "f" else array.astype(np.int64)
+        return array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array.astype(np.int64)
 
     def real(self, values: Any) -> Array:
-        return np.asarray(values, self.dtype)
+        return self.place(as_array(values).astype(self.dtype, copy=False))
 
     def text(self, string: str) -> Any:
         return self.pool.numbers([string])[0]
@@ -89,7 +105,7 @@ class Batch:
         return np.array([nowhere if p is None else p for p in places], np.int64)[codes].reshape(np.shape(values))
 
     def _as_stored(self, labels: Sequence[Any]) -> list[Any]:
-        return [float(self.real(label)) if isinstance(label, float) else label for label in labels]
+        return [float(self.dtype.type(label)) if isinstance(label, float) else label for label in labels]
 
     def check_range(self, where: str, what: str, index: Any, extent: Any, is_read: Any, sample: Any) -> None:
         wrong = ((index < 0) | (index >= extent)) & is_read
@@ -128,7 +144,7 @@ def encode(program: Program, raw: Batch) -> Batch:
     dataset, vocabulary = raw.data, raw.vocabulary
     if not vocabulary.is_learned:
         learn_labels(vocabulary, dataset)
-    columns = {f.name: _encoded(f, dataset.columns[f.name], vocabulary, raw.pool, raw.dtype) for f in dataset.fields}
+    columns = {f.name: _encoded(f, dataset.columns[f.name], raw) for f in dataset.fields}
     batch = dataclasses.replace(raw, data=dataset.with_columns(dataset.fields, columns))
     for templates in program.templates:
         columns[templates.name] = _extract(templates, batch)
@@ -137,9 +153,10 @@ def encode(program: Program, raw: Batch) -> Batch:
     return dataclasses.replace(batch, data=dataset.with_columns(fields, columns))
 
 
-def _encoded(field: Field, column: Any, vocabulary: Vocabulary, pool: TextPool, dtype: np.dtype[Any]) -> Any:
+def _encoded(field: Field, column: Any, batch: Batch) -> Any:
+    vocabulary, pool = batch.vocabulary, batch.pool
     if field.kind == "real":
-        return column.astype(dtype, copy=False)
+        return (column if batch.is_on_device else to_host(column)).astype(batch.dtype, copy=False)
     if field.kind == "text":
         return pool.numbers(column.values)[column.codes]
     if field.kind == "features":

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import NumericError
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.layout import Instances, Layout, Table
 
@@ -18,7 +19,8 @@ def _irregular(terms: Sequence[Instances], tables: Sequence[Table]) -> Iterator[
 
 def require_energies(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table]) -> None:
     for instances, table, is_shared in _irregular(terms, tables):
-        if not table.min(initial=np.inf) > -np.inf:
+        if table.size and not table.min() > -np.inf:
+            table = to_host(table)
             first = np.flatnonzero(~(table > -np.inf))[0]
             row = 0 if is_shared else first // (table.size // len(table))
             problem = "NaN" if np.isnan(table.flat[first]) else "-inf"
@@ -33,7 +35,7 @@ def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[T
             return f", because {layout.fields[name]} has no value to take: {layout.fields[name].values} is 0"
     suspects: dict[str, None] = {}
     for instances, table, is_shared in _irregular(terms, tables):
-        rows = np.flatnonzero(instances.samples == sample)
+        table, rows = to_host(table), np.flatnonzero(instances.samples == sample)
         own = Instances(instances.term, instances.samples[rows], [e[rows] for e in instances.elements])
         forbidden = table[None] == np.inf if is_shared else table[rows] == np.inf
         allowed = layout.allowed_by_labels(own, forbidden.shape[1:]) | (over != "truth")

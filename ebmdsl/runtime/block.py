@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import NumericError
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, padded_width
-from ebmdsl.runtime import ops
+from ebmdsl.runtime import ops, room
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.layout import Layout
@@ -44,7 +45,8 @@ def split_into_blocks(program: Program, batch: Batch, threads: int) -> list["Blo
     ends = np.cumsum(rows) * (width * batch.dtype.itemsize)
     is_light = program.energy.on_chain and batch.inference.tries_exact
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES if is_light else _GRAPH_THREAD_BYTES))))
-    count = shares * math.ceil(ends[-1] / (_BLOCK_BYTES * shares))
+    block_bytes = room.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES
+    count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
         return [Block(program, batch)]
     cuts = np.searchsorted(ends, np.linspace(0, ends[-1], min(count, batch.count) + 1)[1:-1], "right")
@@ -60,6 +62,14 @@ class Block:
         self._stages: dict[Stage, tuple[list[Array], Evaluate]] = {}
         self._assemblies: dict[Any, Any] = {}
         self._layout: Layout | None = None
+        self.takes_turns = False  # on a device; see room.py
+
+    def forget(self) -> None:
+        self._stages, self._assemblies = {}, {}
+
+    def halves(self) -> list["Block"]:
+        cuts = sorted({0, self.batch.count // 2, self.batch.count})
+        return [Block(self.program, self.batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
     @property
     def layout(self) -> Layout:
@@ -97,12 +107,13 @@ class Block:
                 excused |= outcome.values == np.inf
             elif query.over != "wrong":
                 problems[query.summands].require_possible(outcome, query.over)
-        (losses,), backward = self._stage(loss.stage)[1](point, *values)
+        (losses,), backward = self._stage(loss.stage)[1](point, *map(self.batch.place, values))
+        losses = to_host(losses)
         for sample in np.flatnonzero(~np.isfinite(losses) & ~excused)[:1]:
             value = "NaN" if np.isnan(losses[sample]) else losses[sample]
             raise NumericError(f"{self.batch.data.where(sample)}: the loss {loss.text} is {value}")
         if gradient is not None:
-            weights = backward(gradient, seeds)
+            weights = map(to_host, backward(gradient, self.batch.place(seeds)))
             for query, outcome, ceiling, weight in zip(loss.queries, outcomes, ceilings, weights, strict=True):
                 if ceiling is not None:
                     is_beaten = ceiling.values < outcome.values
@@ -122,10 +133,12 @@ class Block:
             allowed = self.batch.real(self.layout.allowed_by_labels(instances, table.values.shape[not shared :]))
             seeds.append(ops.total(allowed, (0,)) if shared else allowed)
         reads.backward(collector, *seeds)
-        del self._stages[self.program.sparse_reads.stage]
+        self._stages.pop(self.program.sparse_reads.stage, None)
 
     def _stage(self, stage: Stage) -> tuple[list[Array], Evaluate]:
         if stage not in self._stages:
+            if self.batch.is_on_device:
+                room.move_in(self)
             self._stages[stage] = stage(self.batch)
         return self._stages[stage]
 

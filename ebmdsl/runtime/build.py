@@ -28,9 +28,11 @@ _loaded: dict[str, ctypes.CDLL] = {}
 def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
     """Builds the smallest kernels now, so that a compiler which does not work is known before any data."""
     if backend == "cuda":
-        raise BackendError("there is no CUDA back end yet; use 'c' or 'numpy'")
+        from ebmdsl.kernels.cuda.kernels import CudaKernels  # which starts CUDA only on first use
+
+        return CudaKernels(dtype, choose_kernels("auto", dtype))
     if backend not in ("auto", "c", "numpy"):
-        raise UsageError(unknown_choice("back end", backend, ("auto", "c", "numpy")))
+        raise UsageError(unknown_choice("back end", backend, ("auto", "c", "cuda", "numpy")))
     if backend != "numpy":
         try:
             build(products_source(dtype))

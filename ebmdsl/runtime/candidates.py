@@ -24,7 +24,7 @@ class _Candidates(Origin):
 
 def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[Dataset, list[int]]:
     """A sample for each candidate, and how many each of the given samples has."""
-    candidates = candidates.tolist() if isinstance(candidates, np.ndarray) else candidates
+    candidates = candidates.tolist() if hasattr(candidates, "tolist") else candidates
     is_nested = isinstance(candidates, list | tuple) and all(
         isinstance(c, list | tuple | np.ndarray) for c in candidates
     )

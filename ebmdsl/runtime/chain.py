@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import beside, to_host
 from ebmdsl.kernels.interface import NO_LINK, Array, Chains, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.inference.outcome import Outcome
@@ -40,13 +41,13 @@ class _Placement:
         if self.covers_all:
             corner += table
         elif self.distinct:
-            corner[self.rows] += table
+            corner[beside(stack, self.rows)] += table
         else:
-            np.add.at(corner, self.rows, table)
+            ops.add_at(corner, beside(stack, self.rows), table)
 
     def gradient(self, stack: Array, table: Array) -> Array:
         corner = self.corner(stack, table)
-        rows = corner if self.covers_all else corner.take(self.rows, axis=0)
+        rows = corner if self.covers_all else corner.take(beside(stack, self.rows), axis=0)
         return ops.total(rows, (0,)) if self.shared else rows
 
 
@@ -73,11 +74,11 @@ class ChainAssembly:
         layout = self.layout
         offsets, unary, links = (self._stack(arity, tables) for arity in range(3))
         if self._padding is not None:
-            unary = np.where(self._padding, np.inf, unary)
-        return Chains(layout.starts, unary, links, self._link_at, layout.given), offsets
+            unary = np.where(beside(unary, self._padding), np.inf, unary)
+        return Chains(layout.starts, unary, links, self._link_at, layout.given), to_host(offsets)
 
     def table_gradients(self, tables: Sequence[Array], offsets: Array, unary: Array, links: Array) -> list[Array]:
-        stacks = (offsets.astype(unary.dtype), unary, links)
+        stacks = (self.layout.batch.real(offsets) if 0 in self._arities else offsets, unary, links)
         return [
             placement.gradient(stacks[arity], table)
             for arity, placement, table in zip(self._arities, self._placements, tables, strict=True)
@@ -89,10 +90,10 @@ class ChainAssembly:
         parts = [(self._placements[n], tables[n]) for n, own in enumerate(self._arities) if own == arity]
         whole = next((n for n, (place, table) in enumerate(parts) if place.covers_all and table.shape == shape), None)
         if whole is None:
-            stack = np.zeros(shape, dtype)
+            stack: Array = (self.layout.batch.kernels.arrays if arity or parts else np).zeros(shape, dtype)
         else:
             table = parts.pop(whole)[1]
-            stack = np.array(table, dtype, order="C", copy=True if parts else None)
+            stack = table.astype(dtype, order="C", copy=bool(parts))
         for placement, table in parts:
             placement.add(stack, table)
         return stack
@@ -116,7 +117,7 @@ class ChainSolver:
         rows = np.zeros_like(self._chains.unary)
         outcome.add_gradient(np.ones(len(outcome.values)), (rows, None))
         np.minimum(rows, 1, out=rows)
-        return {name: rows.take(positions, axis=0) for name, positions in self._layout.positions.items()}
+        return {name: rows.take(beside(rows, at), axis=0) for name, at in self._layout.positions.items()}
 
     def best(self, over: Over, count: int) -> list[Outcome]:
         paths, energies = self._kernels.chain_best(self._chains, over, count)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError, did_you_mean
+from ebmdsl.kernels.arrays import as_array, is_on_device, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import MISSING, Coded, Dataset, FeatureRows
@@ -90,6 +91,10 @@ def _is_number(value: Any) -> bool:
 
 
 def _reals(values: Any, dtype: np.dtype[Any], complaint: _Complaint) -> Array:
+    if is_on_device(values):
+        if values.dtype.kind in "biuf" and np.isfinite(placed := values.astype(dtype, copy=False)).all():
+            return as_array(placed)
+        values = to_host(values)  # to find what is wrong
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
         values = values.tolist() if isinstance(values, np.ndarray) else values
         for element, value in enumerate(values):

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError, NewerFileError, UsageError, warn
+from ebmdsl.errors import BackendError, DataError, NewerFileError, UsageError, warn
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, most_outputs, ranked, require_room
@@ -21,11 +22,12 @@ from ebmdsl.runtime.dataset import UNKNOWN, Dataset
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.problem import Problem
-from ebmdsl.runtime.program import INTERFACE_VERSION, Program
-from ebmdsl.runtime.threads import run_each
+from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
+from ebmdsl.runtime.room import each_block, explaining_full_device
 from ebmdsl.runtime.trained_file import TrainedFile
 
 Result = TypeVar("Result")
+_Work = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
 
 
 class CompiledModel(ModelState):
@@ -63,7 +65,7 @@ class CompiledModel(ModelState):
 
     def energy(self, data: Any) -> Array:
         """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
-        return np.array(self._each_sample(data, True, functools.partial(_values_of, math.inf), "the energy is"))
+        return self._each_value(data, True, functools.partial(_values_of, math.inf), "the energy is")
 
     def free_energy(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """For each sample, -log(sum(exp(-beta E))) / beta."""
@@ -73,7 +75,7 @@ class CompiledModel(ModelState):
             outcome = problem.require_possible(problem.solver.reduce(over, beta), over)
             return outcome.values.tolist(), [outcome]
 
-        return np.array(self._each_sample(data, clamp, work, "the free energy is"))
+        return self._each_value(data, clamp, work, "the free energy is")
 
     def free_energy_bounds(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """For each sample, a lower and an upper bound on the free energy. They are equal where it is exact."""
@@ -85,17 +87,20 @@ class CompiledModel(ModelState):
             problem.require_possible(outcome, over, only_if_proven=True)
             return list(np.column_stack([outcome.bounds, outcome.values])), []
 
-        return np.array(self._each_sample(data, clamp, work)).reshape(-1, 2)
+        return self._each_value(data, clamp, work).reshape(-1, 2)
 
     def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Marginals]:
         """For each sample, each variable's probabilities, with its values along the last axis."""
-        beta = valid_beta(beta)
+        dataset, beta = self.read(data), valid_beta(beta)
 
         def work(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
             outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
-            return marginals_by_name(problem.layout, outcome, problem.solver.marginals(outcome)), [outcome]
+            rows = {
+                name: dataset.as_given(own, self._kernels) for name, own in problem.solver.marginals(outcome).items()
+            }
+            return marginals_by_name(problem.layout, outcome, rows), [outcome]
 
-        return self._each_sample(data, clamp, work, "the marginals are")
+        return self._each_sample(dataset, clamp, work, "the marginals are")
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
@@ -140,8 +145,8 @@ class CompiledModel(ModelState):
             raise UsageError("probabilities need a finite beta")
         if len(dataset) and self._prepare(dataset, uses_labels=False).lacks_labels:
             raise DataError(f"{dataset.origin.prefix}no sample has labels to give the probability of; see marginals")
-        logarithms = np.minimum(beta * (self.free_energy(dataset, beta) - self._of_labels(dataset, beta)), 0)
-        return np.asarray(logarithms if log else np.exp(logarithms))
+        logarithms = np.minimum(beta * (to_host(self.free_energy(dataset, beta)) - self._of_labels(dataset, beta)), 0)
+        return dataset.as_given(logarithms if log else np.exp(logarithms), self._kernels)
 
     def _of_labels(self, dataset: Dataset, beta: float) -> Array:
         """The soft minimum over truth. A label that the model lacks is impossible."""
@@ -155,11 +160,16 @@ class CompiledModel(ModelState):
             values[ops.owners(batch.data.counts(field.shape))[unknown]] = np.inf
         return values
 
+    def _each_value(self, data: Any, clamp: bool, work: _Work[Any], subject: str = "") -> Array:
+        dataset = self.read(data)
+        return dataset.as_given(np.array(self._each_sample(dataset, clamp, work, subject)), self._kernels)
+
+    @explaining_full_device()
     def _each_sample(
         self,
         data: Any,
         clamp: bool,
-        work: Callable[[Problem, Over], tuple[list[Result], list[Outcome]]],
+        work: _Work[Result],
         subject: str = "",
         counts_unknown: bool = True,
     ) -> list[Result]:
@@ -174,7 +184,7 @@ class CompiledModel(ModelState):
             results, outcomes = work(block.energy(point), over)
             return results, Exactness.of(*outcomes)
 
-        parts = run_each(solve, blocks, self._threads)
+        parts = each_block(solve, blocks, self._threads)
         if (exactness := sum((own for _, own in parts), Exactness())).approximate:
             warn(f"{subject} {exactness}")
         return [result for results, _ in parts for result in results]
@@ -197,6 +207,8 @@ def open_package(
     """The model of the compiled package in `folder`."""
     if interface > INTERFACE_VERSION:
         raise NewerFileError(f"{folder}: a newer ebmdsl compiled this package; upgrade ebmdsl")
+    if backend == "cuda" and interface < FIRST_INTERFACE_FOR_DEVICES:
+        raise BackendError(f"{folder}: this package was compiled for the CPU alone; compile it again to use a GPU")
     path = Path(folder, "model.safetensors")
     stored = TrainedFile.parse(files.read_bytes(path), str(path))
     model = CompiledModel(program, stored.constants, backend, dtype or stored.dtype, threads, inference)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.arrays import is_on_device, to_host
+from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.schema import Extent, Field
 
@@ -119,12 +120,16 @@ class Dataset:
         weights = None if self.weights is None else self.weights[chosen]
         return Dataset(self.fields, columns, sizes, self.numbers[chosen], self.origin, self.packed_for, weights)
 
+    def as_given(self, result: Array, kernels: Kernels) -> Array:
+        """A result goes where the data came from: it stays on a device only if some of the data was there."""
+        return kernels.place(result) if any(map(is_on_device, self.columns.values())) else to_host(result)
+
     @property
     def weight_of_each(self) -> Array:
         return np.ones(len(self)) if self.weights is None else self.weights
 
     def weighted(self, weights: Any) -> "Dataset":
-        values = weights.tolist() if isinstance(weights, np.ndarray) else weights
+        values = weights.tolist() if hasattr(weights, "tolist") else weights
         if not isinstance(values, list | tuple) or len(values) != len(self):
             found = f"there are {len(values)}" if isinstance(values, list | tuple) else f"this is {values!r:.40}"
             raise DataError(f"the weights must be a list of {len(self)} numbers, one a sample; {found}")

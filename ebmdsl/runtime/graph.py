@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.graphs import GraphGradient
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
@@ -50,7 +51,7 @@ class _Merged:
 
 def _turned(table: Array, axes: Array) -> Array:
     leading = table.ndim - len(axes)
-    return table.transpose(*range(leading), *(leading + axes))
+    return table.transpose(*range(leading), *(leading + axes).tolist())
 
 
 class GraphAssembly:
@@ -105,7 +106,7 @@ class GraphAssembly:
 
     def task(self, merged_tables: Sequence[Table]) -> Task:
         batch, structure = self.layout.batch, self._wiring.structure
-        graphs = self._wiring.graphs(merged_tables, batch.dtype)
+        graphs = self._wiring.graphs(merged_tables, batch.dtype, batch.kernels)
         fixed, is_total = Task.nothing_fixed(structure), self.by_variable(np.zeros(self.layout.size, bool), True)
         return Task(graphs, batch.kernels.graphs, self._planner, batch.inference, batch.data.where, fixed, is_total)
 
@@ -113,7 +114,7 @@ class GraphAssembly:
         offsets = np.zeros(self.layout.batch.count)
         for instances, table in zip(self._terms, tables, strict=True):
             if not instances.elements and not instances.sums:
-                np.add.at(offsets, instances.samples, table.values)
+                np.add.at(offsets, instances.samples, to_host(table.values))
         return offsets
 
     def table_gradients(
@@ -158,7 +159,8 @@ class GraphSolver:
         return self._by_position(queries.reduce(task, task.everyone, beta, differentiable))
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
-        flat, starts = self._layout.batch.real(queries.marginals(self.task, outcome)), self.task.structure.value_starts
+        flat = self._layout.batch.real(queries.placed_marginals(self.task, outcome))
+        starts = self.task.structure.value_starts
         return {
             name: ops.gather(flat, starts[self.variables[positions], None] + np.arange(self._layout.widths[name]))
             for name, positions in self._layout.positions.items()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import as_array
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.batch import Batch
@@ -47,7 +48,7 @@ class Table:
     def written_out(self) -> Array:
         if self.weights is None:
             return self.values
-        return np.asarray(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
+        return as_array(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
 
     @property
     def is_finite(self) -> bool:

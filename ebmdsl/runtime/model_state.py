@@ -1,13 +1,13 @@
 """What a compiled model holds, how it prepares data, and its loss."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ebmdsl.errors import DataError, UsageError, fault, unknown_choice, warn
 from ebmdsl.kernels.c_calls import row_width
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.kernels.native import chain_source, products_source
 from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
 from ebmdsl.runtime.arguments import real_type, whole
@@ -22,6 +22,7 @@ from ebmdsl.runtime.packing import Packer, declarations
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss, Program
+from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.schema import Label
 from ebmdsl.runtime.text import TextPool
 from ebmdsl.runtime.threads import MOST_THREADS, available_cores
@@ -45,7 +46,20 @@ class ModelState:
         self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self._params = Parameters(self._vocabulary, self._dtype)
-        self._kernels = choose_kernels(backend, self._dtype)
+        self._use(choose_kernels(backend, self._dtype))
+
+    def _use(self, kernels: Kernels) -> None:
+        self._kernels, self._params.place = kernels, kernels.place
+        self._threads = self._threads if kernels.host is kernels else 1  # a device takes one block at a time
+
+    def _on_host(self) -> Self:
+        """For planning and for experiments on a few small samples, which need no device."""
+        if self._kernels.host is self._kernels:
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _params=self._params.with_vocabulary(self._vocabulary))
+        twin._use(self._kernels.host)
+        return twin
 
     @property
     def name(self) -> str:
@@ -53,7 +67,7 @@ class ModelState:
 
     @property
     def backend(self) -> str:
-        """The back end in use: "c" or "numpy"."""
+        """The back end in use: "c", "cuda" or "numpy"."""
         return self._kernels.name
 
     @property
@@ -73,7 +87,7 @@ class ModelState:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._kernels = choose_kernels(str(self._options["backend"]), self._dtype)
+        self._use(choose_kernels(str(self._options["backend"]), self._dtype))
 
     def vocabulary(self, name: str) -> list[Label]:
         """A domain's values, or the names of some features, in the order of the axes that they index."""
@@ -106,6 +120,7 @@ class ModelState:
             self._program.schema, self._dtype, Origin(), bind or {}, weights if isinstance(weights, str) else None
         )
 
+    @explaining_full_device()
     def loss_and_grad(
         self, data: Any, loss: str | None = None, *, inputs: Sequence[str] = ()
     ) -> tuple[float, dict[str, Array]]:
@@ -124,7 +139,7 @@ class ModelState:
         for name in inputs:
             field, rows = self._program.schema.field(name), result.input_gradient(blocks, name)
             gradients[name] = rows.reshape(len(rows), *field.inner)
-        return result.value, gradients
+        return result.value, {name: dataset.as_given(own, self._kernels) for name, own in gradients.items()}
 
     def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
         declared = self._program.loss
@@ -160,7 +175,11 @@ class ModelState:
         if learning is None:
             vocabulary.require_learned()
         prepared: Prepared | None = dataset.prepared
-        if prepared is None or prepared.batch.vocabulary is not vocabulary:
+        if (
+            prepared is None
+            or prepared.batch.vocabulary is not vocabulary
+            or prepared.batch.kernels is not self._kernels
+        ):
             batch = encode(self._program, self._batch(dataset, vocabulary))
             blocks = split_into_blocks(self._program, batch, self._threads)
             prepared = dataset.prepared = Prepared(dataset.columns, batch, blocks)
@@ -170,7 +189,7 @@ class ModelState:
         return prepared
 
     def _kernel_sources(self) -> dict[str, str]:
-        """The C that this model runs on, as far as its number of labels is known."""
+        """The C or CUDA that this model runs on, as far as its number of labels is known."""
         schema, vocabulary = self._program.schema, self._vocabulary
         counts = [1]
         for field in schema.with_role("output", "latent"):
@@ -179,10 +198,16 @@ class ModelState:
             elif isinstance(field.values, int):
                 counts.append(field.values)
         dtype, labels = self._dtype, max(counts)
-        if self._program.energy.on_chain and self._inference.tries_exact:
+        is_chain = self._program.energy.on_chain and self._inference.tries_exact
+        if self.backend == "cuda":
+            from ebmdsl.kernels.cuda.kernels import sources
+
+            return sources(dtype, labels, is_chain)
+        if is_chain:
             return {"products.c": products_source(dtype), "chain.c": chain_source(dtype, row_width(labels, dtype))}
         graphs = {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
         return {"products.c": products_source(dtype), **graphs}
 
     def _restore(self, stored: TrainedFile) -> None:
         self._vocabulary, self._params = stored.restore(self._program, self._dtype)
+        self._use(self._kernels)

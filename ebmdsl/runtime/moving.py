@@ -9,18 +9,12 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
 from ebmdsl.runtime.parameters import Gradient, Point
 
-Places = Array | slice  # in `Point.vector`
-
-
-def spans(point: Point) -> dict[str, range]:
-    """Where each parameter lies in the point's vector."""
-    starts = ops.starts(np.array([value.size for value in point.values.values()], np.int64)).tolist()
-    return {name: range(*starts[n : n + 2]) for n, name in enumerate(point.values)}
+Places = Array | slice  # (placed) in `Point.vector`
 
 
 class MovingPoint(Point):
     def __init__(self, start: Point) -> None:
-        self.flat, self._spans = start.vector(), spans(start)
+        self.flat = start.vector()
         super().__init__(start.patterns, start.split(self.flat), start.dtype, start.kernels)
 
     def put(self, places: Places, values: Array) -> None:
@@ -29,7 +23,7 @@ class MovingPoint(Point):
             if axis is None or isinstance(places, slice):
                 del self._derived[name, axis]
             else:
-                span = self._spans[name]
+                span = self.spans[name]
                 entries = places[(places >= span.start) & (places < span.stop)] - span.start
                 self.patterns[name].matrix(axis).refresh(derived, self.values[name], entries)
 
@@ -39,7 +33,7 @@ class SparseGradient(Gradient):
 
     def __init__(self, point: Point) -> None:
         super().__init__(point)
-        self._spans, self._marks = spans(point), point.split(np.zeros(len(self._vector), bool))
+        self._spans, self._marks = point.spans, point.split(ops.zeros(self._vector, len(self._vector), bool))
         self._whole: set[str] = set()
         self._reached: list[tuple[str, Array]] = []
 
@@ -60,13 +54,12 @@ class SparseGradient(Gradient):
 
     def take(self, frozen: Sequence[str]) -> tuple[Array, Array]:
         """The places that have a gradient, and its values there."""
-        parts = [(name, np.arange(len(span))) for name, span in self._spans.items() if name in self._whole]
+        arange = self._point.kernels.arrays.arange
+        parts = [(name, arange(len(span))) for name, span in self._spans.items() if name in self._whole]
         for name, entries in self._reached:
             self._marks[name].reshape(-1)[entries] = False
             parts += [] if name in self._whole else [(name, entries)]
-        places = np.concatenate(
-            [np.zeros(0, np.int64), *(own + self._spans[n].start for n, own in parts if n not in frozen)]
-        )
+        places = np.concatenate([arange(0), *(own + self._spans[n].start for n, own in parts if n not in frozen)])
         values = self._vector.take(places)
         for name, entries in parts:
             self._views[name].reshape(-1)[entries] = 0

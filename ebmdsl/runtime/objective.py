@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.errors import DataError, NumericError
+from ebmdsl.kernels.arrays import is_on_device
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.program import Evaluate, Loss
-from ebmdsl.runtime.threads import run_each, run_shares
+from ebmdsl.runtime.room import Blocks, each_block, with_room
+from ebmdsl.runtime.threads import run_shares
 
 
 def total_weight(blocks: Sequence[Block]) -> float:
@@ -30,8 +32,10 @@ class Evaluation:
     def input_gradient(self, blocks: Sequence[Block], name: str) -> Array:
         found = {key: value for part in self.parts for key, value in part.inputs.items()}
         pieces = [found.get((block.batch, name)) for block in blocks]
-        columns = [block.batch.column(name) for block in blocks]
+        columns = [block.batch.reals(name) for block in blocks]
         filled = [np.zeros_like(c) if piece is None else piece for c, piece in zip(columns, pieces, strict=True)]
+        if len(filled) == 1 and is_on_device(filled[0]):
+            return filled[0].astype(columns[0].dtype, order="C", copy=False)
         return np.concatenate(filled, dtype=columns[0].dtype)
 
 
@@ -42,7 +46,7 @@ class Objective:
     threads: int
     on_approximation: Callable[[Exactness], None]
 
-    def evaluate(self, blocks: Sequence[Block], point: Point, scale: float | None = None) -> Evaluation:
+    def evaluate(self, blocks: Blocks, point: Point, scale: float | None = None) -> Evaluation:
         """`scale` multiplies the weighted sum of the losses; by default it makes that their mean."""
         scale = 1 / total_weight(blocks) if scale is None else scale
 
@@ -53,7 +57,9 @@ class Objective:
             gradient.vector()  # folded here, while the other threads do the same
             return value, gradient, exactness
 
-        values, gradients, exactness = zip(*run_shares(work, blocks, self.threads), strict=True)
+        values, gradients, exactness = zip(
+            *with_room(blocks, lambda: run_shares(work, blocks, self.threads)), strict=True
+        )
         self._report(exactness)
         vector = gradients[0].vector()
         with np.errstate(all="ignore"):
@@ -82,8 +88,8 @@ class Objective:
         self._penalty(point, gradient := Gradient(point))
         return gradient.vector()
 
-    def losses(self, blocks: Sequence[Block], point: Point, strict: bool) -> Array:
-        parts = run_each(lambda block: block.losses(self.loss, point, None, None, strict), blocks, self.threads)
+    def losses(self, blocks: Blocks, point: Point, strict: bool) -> Array:
+        parts = each_block(lambda block: block.losses(self.loss, point, None, None, strict), blocks, self.threads)
         self._report([exactness for _, exactness in parts])
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
 
@@ -91,7 +97,7 @@ class Objective:
         if (exactness := sum(parts, Exactness())).approximate:
             self.on_approximation(exactness)
 
-    def value(self, blocks: Sequence[Block], point: Point) -> float:
+    def value(self, blocks: Blocks, point: Point) -> float:
         with np.errstate(all="ignore"):
             weights = np.concatenate([block.batch.data.weight_of_each for block in blocks])
             return float(weights @ self.losses(blocks, point, strict=True) / weights.sum()) + self._penalty(point, None)
@@ -99,9 +105,9 @@ class Objective:
     def _penalty(self, point: Point, gradient: Gradient | None) -> float:
         if self.regularizer is None:
             return 0.0
-        (value,), backward = self.regularizer(point)
-        if not np.isfinite(value):
+        (penalty,), backward = self.regularizer(point)
+        if not np.isfinite(value := float(penalty)):
             raise NumericError(f"the regularizer is {'NaN' if np.isnan(value) else value}")
         if gradient is not None:
-            backward(gradient, point.dtype.type(1))
-        return float(value)
+            backward(gradient, point.kernels.arrays.ones((), point.dtype))
+        return value

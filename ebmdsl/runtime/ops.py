@@ -1,4 +1,4 @@
-"""The array operations that generated code uses beside NumPy's own."""
+"""The array operations that generated code uses beside NumPy's own. Counts are on the host; values may be placed."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.kernels.arrays import as_array, beside, is_on_device, module_of, sent_to
 from ebmdsl.kernels.interface import Array, Kernels
 
 _MOST_TOTALS = 1 << 16
@@ -38,38 +39,60 @@ def ordinals(counts: Array) -> Array:
     return np.asarray(np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts))
 
 
+def zeros(model: Array, shape: Any, dtype: Any = None) -> Array:
+    """Where `model` is, and by default of its type."""
+    return as_array(module_of(model).zeros(shape, dtype or model.dtype))
+
+
 def _flat_index(shape: tuple[int, ...], indices: tuple[Any, ...]) -> Array:
     flat = indices[0]
     for extent, index in zip(shape[1:], indices[1:], strict=False):
         flat = flat * extent + index
-    return np.asarray(flat)
+    return as_array(flat)
 
 
 def gather(source: Array, *indices: Any) -> Array:
     """`source[indices]`. An index out of range, which only a guard lets through, reads some other entry."""
     flat, row_shape = _flat_index(source.shape, indices), source.shape[len(indices) :]
     if source.size == 0:
-        return np.zeros(flat.shape + row_shape, source.dtype)
-    return np.asarray(source.reshape(-1, *row_shape).take(flat, axis=0, mode="clip"))
+        return zeros(source, flat.shape + row_shape)
+    rows = source.reshape(-1, *row_shape)
+    if is_on_device(source):  # where `take` has no modes, and wraps
+        return rows.take(sent_to(source, flat).clip(0, len(rows) - 1), axis=0)
+    return np.asarray(rows.take(flat, axis=0, mode="clip"))
 
 
 def scatter_add(values: Array, shape: tuple[int, ...], *indices: Any) -> Array:
     """The derivative of `gather`: zeros of `shape`, with `values` added at `indices`."""
-    values = np.asarray(values)
-    total = np.zeros(shape, values.dtype)
+    values = as_array(values)
+    total = zeros(values, tuple(map(int, shape)))
     if total.size:
         width = math.prod(shape[len(indices) :])
-        rows = np.clip(_flat_index(shape, indices), 0, total.size // width - 1).reshape(-1, 1)
+        rows = sent_to(values, _flat_index(shape, indices)).clip(0, total.size // width - 1).reshape(-1, 1)
         # One dimension, because only there is `add.at` fast.
-        np.add.at(total.reshape(-1), (rows * width + np.arange(width)).reshape(-1), values.reshape(-1))
+        add_at(total.reshape(-1), (rows * width + module_of(rows).arange(width)).reshape(-1), values.reshape(-1))
     return total
 
 
+def add_at(total: Array, places: Array, values: Array) -> None:
+    module_of(total).add.at(total, places, values)
+
+
 def _reduce_segments(function: np.ufunc, empty: float, values: Array, counts: Array) -> Array:
+    if is_on_device(values):  # CuPy's `reduceat` subtracts running sums, which loses digits and turns inf into NaN
+        cupy = module_of(values)
+        totals = cupy.full((len(counts), *values.shape[1:]), empty, np.float64)
+        getattr(cupy, function.__name__).at(totals, _placed_owners(values, counts), values.astype(np.float64))
+        return as_array(totals.astype(values.dtype))
     result = np.full((len(counts), *values.shape[1:]), empty, values.dtype)
     filled = counts > 0
     result[filled] = function.reduceat(values, firsts(counts)[filled], axis=0)
     return result
+
+
+def _placed_owners(rows: Array, counts: Array) -> Array:
+    cupy = module_of(rows)
+    return as_array(cupy.searchsorted(cupy.cumsum(beside(rows, counts)), cupy.arange(len(rows)), "right"))
 
 
 def segment_sum(values: Array, counts: Array) -> Array:
@@ -82,10 +105,13 @@ def segment_min(values: Array, counts: Array) -> Array:
 
 def segment_logsumexp(values: Array, counts: Array) -> Array:
     top = _finite_or_zero(-segment_min(-values, counts))
-    return np.asarray(top + np.log(segment_sum(np.exp(values - np.repeat(top, counts, axis=0)), counts)))
+    tops = top[_placed_owners(values, counts)] if is_on_device(values) else np.repeat(top, counts, axis=0)
+    return as_array(top + np.log(segment_sum(np.exp(values - tops), counts)))
 
 
 def total(values: Array, axes: tuple[int, ...]) -> Array:
+    if is_on_device(values):
+        return as_array(values.sum(axes))
     if axes == (0,) and values.ndim == 2 and values.dtype.kind == "f":
         return np.asarray(np.ones(len(values), values.dtype) @ values)  # several times faster than `sum`
     if axes == (values.ndim - 1,) and values.dtype.kind == "f" and values.flags.c_contiguous and values.size > 4096:
@@ -95,12 +121,18 @@ def total(values: Array, axes: tuple[int, ...]) -> Array:
 
 
 def least(values: Array, axes: tuple[int, ...]) -> Array:
-    return np.asarray(values.min(axes, initial=_largest(values)))
+    if not values.size:
+        return zeros(values, [length for axis, length in enumerate(values.shape) if axis not in axes]) + _largest(
+            values
+        )
+    return as_array(values.min(axes))
 
 
 def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
-    top = _finite_or_zero(values.max(axes, keepdims=True, initial=-np.inf))
-    return np.asarray(top.squeeze(axes) + np.log(np.exp(values - top).sum(axes)))
+    if not values.size:
+        return -least(values, axes)
+    top = _finite_or_zero(values.max(axes, keepdims=True))
+    return as_array(top.squeeze(axes) + np.log(np.exp(values - top).sum(axes)))
 
 
 def least_totals(segments: Array, table: Array, count: int) -> Array:
@@ -128,7 +160,7 @@ def _finite_or_zero(values: Array) -> Array:
 
 
 def whole(x: Any) -> Array:
-    return np.asarray(x).astype(np.int64)
+    return as_array(x).astype(np.int64)
 
 
 def sigmoid(x: Any) -> Any:
@@ -143,7 +175,7 @@ def softplus(x: Any) -> Any:
 def times(a: Any, b: Any) -> Any:
     """The chain rule's product. Zero wins over inf and NaN, so what is impossible or skipped has gradient 0."""
     product = np.multiply(a, b)
-    if np.isnan(product).any():
+    if is_on_device(product) or np.isnan(product).any():  # asking a device would make the host wait for it
         return np.where((a == 0) | (b == 0), 0, product)
     return product
 
@@ -174,7 +206,7 @@ def contract(kernels: Kernels, spec: str, a: Array, b: Array) -> Array:
     product = kernels.matrix_product(
         a.reshape(*stack, math.prod(row_shape), depth), b.reshape(*stack, depth, math.prod(column_shape))
     )
-    return np.asarray(product.reshape(stack + row_shape + column_shape).transpose(order))
+    return as_array(product.reshape(stack + row_shape + column_shape).transpose(order))
 
 
 def contract_seed(kernels: Kernels, spec: str, seed: Array, other: Array) -> Array:

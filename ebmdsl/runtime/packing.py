@@ -1,16 +1,18 @@
 """From the user's samples or arrays to a `Dataset`: shapes and sizes."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
+from ebmdsl.kernels.arrays import as_array, is_on_device, sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.columns import make_column
 from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.foreign import own_array
 from ebmdsl.runtime.schema import Field, Schema
 
 _ABSENT = -1  # an axis of an output that the sample does not give
@@ -23,6 +25,26 @@ class Joined:
 
     values: Any  # a flat array or list
     shapes: Array  # [samples, axes + 1]; the last column is 1 where the sample gives the field
+
+
+class _Arrays(Mapping[str, Any]):
+    """The user's arrays as our own. Only real numbers may stay on a device; the rest is checked on the host."""
+
+    def __init__(self, given: Mapping[str, Any], reals: Container[str]) -> None:
+        self._given, self._reals = given, reals
+
+    def __getitem__(self, key: str) -> Any:
+        value = own_array(self._given[key], f"'{key}'")
+        return to_host(value) if is_on_device(value) and key not in self._reals else value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._given
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._given)
+
+    def __len__(self) -> int:
+        return len(self._given)
 
 
 @dataclass(frozen=True)
@@ -73,7 +95,9 @@ class Packer:
         is_weighted = self.weights and any(self.weights in sample for sample in samples)
         return dataset.weighted([sample.get(self.weights) for sample in samples]) if is_weighted else dataset
 
-    def from_arrays(self, arrays: Mapping[str, Any]) -> Dataset:
+    def from_arrays(self, given: Mapping[str, Any]) -> Dataset:
+        reals = {self.key(field.name) for field in self._fields if field.kind == "real"}
+        arrays = _Arrays(given, reals)
         joined = {}
         for field in self._fields:
             if self.key(field.name) in arrays:
@@ -118,11 +142,13 @@ class Packer:
 
     def _join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
         rank = len(field.shape)
-        shapes, parts = [], []
+        shapes: list[tuple[int, ...]] = []
+        parts: list[Any] = []
         for number, value in enumerate(values):
             if value is None:
                 shapes.append((_ABSENT,) * (rank + 1))
                 continue
+            value = own_array(value, f"{field}")
             try:
                 shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
             except ValueError as error:
@@ -131,7 +157,9 @@ class Packer:
             parts.append(flat)
         table = np.array(shapes, np.int64).reshape(len(values), rank + 1)
         if field.kind == "real":
-            return Joined(np.concatenate(parts) if parts else np.zeros(0), table)
+            if placed := [part for part in parts if is_on_device(part)]:
+                parts = [sent_to(placed[0], part) for part in parts]
+            return Joined(parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)]), table)
         return Joined([item for part in parts for item in part], table)
 
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
@@ -145,7 +173,7 @@ class Packer:
             except DataError as error:
                 raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
         try:
-            array = np.asarray(value)
+            array = as_array(value)
         except (ValueError, TypeError):
             raise DataError(f"{where}'{key}' is not a rectangular array") from None
         if array.ndim == rank + 1 and not is_ragged:
@@ -161,7 +189,7 @@ class Packer:
         if array.ndim == rank + 1:
             if len(lengths) != len(array) or lengths.max(initial=0) > array.shape[1]:
                 raise DataError(f"{where}'{lengths_key}' does not fit '{key}', of shape {list(array.shape)}")
-            array = array[np.arange(array.shape[1]) < lengths[:, None]]
+            array = array[sent_to(array, np.arange(array.shape[1]) < lengths[:, None])]
         if sum(lengths.tolist()) != len(array):
             raise DataError(f"{where}'{lengths_key}' adds up to {lengths.sum()}, but '{key}' has {len(array)} rows")
         shapes = np.tile([*array.shape, 1], (len(lengths), 1))
@@ -224,7 +252,7 @@ def _kind(value: Any) -> str:
 
 def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except (ValueError, TypeError):
         raise ValueError("has rows of different lengths") from None
     if array.ndim != rank and not (array.ndim < rank and array.size == 0):

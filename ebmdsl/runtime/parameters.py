@@ -1,5 +1,7 @@
 """The parameters' values, as generated code reads them, and the gradients that it adds to."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -7,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, to_host
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.dataset import FeatureRows
+from ebmdsl.runtime.foreign import own_array
 from ebmdsl.runtime.schema import Parameter
 from ebmdsl.runtime.sparse import Pattern, union
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -28,7 +32,11 @@ class Parameters(MutableMapping[str, Array]):
         self._vocabulary, self._dtype = vocabulary, dtype
         self._declared = {parameter.name: parameter for parameter in vocabulary.schema.parameters}
         self._patterns: dict[str, Pattern] = {}
-        self._values: dict[str, Array] = {}
+        self._values: dict[str, Array] = {}  # on the host, until something needs them placed
+        self.place: Callable[[Any], Array] = to_host
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"place": to_host, "_values": {name: to_host(own) for name, own in self._values.items()}}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._declared)
@@ -43,16 +51,17 @@ class Parameters(MutableMapping[str, Array]):
         return f"<Parameters {', '.join(self)}>"
 
     def __getitem__(self, name: str) -> Array:
-        pattern, values = self.stored(name)
-        dense = pattern.dense(values)
-        dense.flags.writeable = pattern.keys is None
+        pattern = self.pattern(name)
+        dense = pattern.dense(self._placed(name, self.place))
+        if not is_on_device(dense):
+            dense.flags.writeable = pattern.keys is None
         return dense
 
     def __setitem__(self, name: str, value: Any) -> None:
-        pattern, _ = self.stored(name)
+        pattern, value = self.pattern(name), own_array(value, f"the value for parameter '{name}'")
         try:
             with np.errstate(over="ignore"):
-                dense = np.array(value, self._dtype, order="C")
+                dense = module_of(value).array(value, self._dtype, order="C")
         except (TypeError, ValueError):
             raise UsageError(f"parameter '{name}' takes an array of numbers") from None
         if dense.shape != pattern.shape:
@@ -60,13 +69,21 @@ class Parameters(MutableMapping[str, Array]):
         if np.isnan(dense).any():
             raise UsageError(f"the value for parameter '{name}' holds NaN")
         if pattern.keys is not None:
-            pattern = Pattern(pattern.shape, union([pattern.keys, np.flatnonzero(dense)]))
+            pattern = Pattern(pattern.shape, union([pattern.keys, to_host(np.flatnonzero(dense))]))
         self.store(name, pattern, pattern.stored(dense))
 
     def __delitem__(self, name: str) -> None:
         raise UsageError("a model's parameters cannot be removed")
 
     def stored(self, name: str) -> tuple[Pattern, Array]:
+        """With its values on the host."""
+        return self.pattern(name), to_host(self._values[name])
+
+    def _placed(self, name: str, place: Callable[[Any], Array]) -> Array:
+        values = self._values[name] = place(self._values[name])
+        return values
+
+    def pattern(self, name: str) -> Pattern:
         if name not in self._declared:
             raise _UnknownParameter(unknown_choice("parameter", name, self._declared))
         if name not in self._values:
@@ -74,10 +91,10 @@ class Parameters(MutableMapping[str, Array]):
             shape = tuple(self._vocabulary.extent(extent) for extent in declared.shape)
             pattern = Pattern(shape, np.zeros(0, np.int64) if declared.sparse else None)
             self.store(name, pattern, self._start(declared, pattern, seed=0))
-        return self._patterns[name], self._values[name]
+        return self._patterns[name]
 
     def store(self, name: str, pattern: Pattern, values: Array) -> None:
-        self._patterns[name], self._values[name] = pattern, np.array(values, self._dtype, order="C")
+        self._patterns[name], self._values[name] = pattern, as_array(values).astype(self._dtype, order="C")
 
     def move_to(self, point: "Point") -> None:
         for name, values in point.values.items():
@@ -87,6 +104,7 @@ class Parameters(MutableMapping[str, Array]):
         """A copy that knows the shapes which this one still lacks."""
         copy = Parameters(vocabulary, self._dtype)
         copy._patterns, copy._values = dict(self._patterns), dict(self._values)
+        copy.place = self.place
         return copy
 
     def become(self, other: "Parameters") -> None:
@@ -128,8 +146,8 @@ class Parameters(MutableMapping[str, Array]):
         return np.asarray(random.uniform(arguments[0], arguments[1], shape), self._dtype)
 
     def point(self, kernels: Kernels) -> "Point":
-        patterns = {name: self.stored(name)[0] for name in self}
-        return Point(patterns, {name: self._values[name] for name in self}, self._dtype, kernels)
+        patterns = {name: self.pattern(name) for name in self}
+        return Point(patterns, {name: self._placed(name, kernels.place) for name in self}, self._dtype, kernels)
 
 
 class Point:
@@ -142,14 +160,19 @@ class Point:
         self._derived: dict[tuple[str, int | None], Array] = {}
 
     def vector(self) -> Array:
-        return np.concatenate([np.zeros(0, self.dtype), *(value.reshape(-1) for value in self.values.values())])
+        nothing = self.kernels.arrays.zeros(0, self.dtype)
+        return np.concatenate([nothing, *(value.reshape(-1) for value in self.values.values())])
+
+    @functools.cached_property
+    def spans(self) -> dict[str, range]:
+        """Where each parameter lies in the vector."""
+        ends = itertools.accumulate(value.size for value in self.values.values())
+        return {
+            name: range(end - value.size, end) for (name, value), end in zip(self.values.items(), ends, strict=True)
+        }
 
     def split(self, vector: Array) -> dict[str, Array]:
-        views, start = {}, 0
-        for name, value in self.values.items():
-            views[name] = vector[start : start + value.size].reshape(value.shape)
-            start += value.size
-        return views
+        return {name: vector[at.start : at.stop].reshape(self.values[name].shape) for name, at in self.spans.items()}
 
     def at(self, vector: Array) -> "Point":
         return Point(self.patterns, self.split(vector), self.dtype, self.kernels)
@@ -179,7 +202,9 @@ class Gradient:
 
     def __init__(self, point: Point) -> None:
         self._point = point
-        self._vector = np.zeros(sum(value.size for value in point.values.values()), point.dtype)
+        self._vector: Array = point.kernels.arrays.zeros(
+            sum(value.size for value in point.values.values()), point.dtype
+        )
         self._views = point.split(self._vector)
         self._wide: dict[tuple[str, int], Array] = {}
         self.inputs: dict[tuple[Batch, str], Array] = {}
@@ -194,7 +219,7 @@ class Gradient:
         point = self._point
         matrix = point.patterns[name].matrix(axis)
         if (name, axis) not in self._wide:
-            self._wide[name, axis] = matrix.zero_rows(point.dtype)
+            self._wide[name, axis] = matrix.zero_rows(self._vector)
         product, seed = matrix.product(name, features, point.dtype), np.ascontiguousarray(seed, point.dtype)
         rows = seed.reshape(len(seed), matrix.columns)
         point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])

@@ -1,7 +1,6 @@
 """A dataset as one model uses it."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from ebmdsl.runtime.schema import Field
 class Prepared:
     columns: dict[str, Any]  # as they were read, with the labels that the vocabulary lacks
     batch: Batch
-    blocks: Sequence[Block]
+    blocks: list[Block]
     _warned: set[str] = field(default_factory=set)
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError
+from ebmdsl.kernels.arrays import as_array
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import blame
 from ebmdsl.runtime.chain import ChainAssembly, ChainSolver, is_worth_padding
@@ -52,7 +53,7 @@ class Evaluated:
     @staticmethod
     def unpack(source: Tables, fixed: Sequence[Array], values: Sequence[Array], backward: Backward) -> "Evaluated":
         """From what generated code returns; see `Tables`."""
-        arrays, results = iter(fixed), map(np.asarray, values)
+        arrays, results = iter(fixed), map(as_array, values)
         terms = [
             Instances(
                 term,

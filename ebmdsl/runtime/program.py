@@ -8,7 +8,8 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.schema import Extent, Schema
 
 # Raised whenever generated code would need a runtime that earlier releases lack.
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
+FIRST_INTERFACE_FOR_DEVICES = 2
 ENERGY = "E"
 
 # Generated code comes in three nested steps, each run more often than the one before:

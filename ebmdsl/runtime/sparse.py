@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import as_array, beside, is_on_device, to_host
 from ebmdsl.kernels.interface import Array, EntryProduct, SparseProduct, aligned_empty, padded_width
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
@@ -27,12 +28,12 @@ class Pattern:
     def dense(self, values: Array) -> Array:
         if self.keys is None:
             return values
-        dense = np.zeros(self.shape, values.dtype)
-        dense.reshape(-1)[self.keys] = values
+        dense = ops.zeros(values, self.shape)
+        dense.reshape(-1)[beside(values, self.keys)] = values
         return dense
 
     def stored(self, dense: Array) -> Array:
-        return dense if self.keys is None else np.asarray(np.reshape(dense, -1)[self.keys])
+        return dense if self.keys is None else as_array(dense.reshape(-1)[beside(dense, self.keys)])
 
     def matrix(self, axis: int) -> "FeatureMatrix":
         if axis not in self._matrices:
@@ -54,8 +55,11 @@ class FeatureMatrix:
         self.row_shape = shape[:axis] + shape[axis + 1 :]
         self.columns = math.prod(self.row_shape)
 
-    def zero_rows(self, dtype: np.dtype[Any]) -> Array:
-        wide = aligned_empty((self.wide_count, padded_width(self.columns, dtype)), dtype)
+    def zero_rows(self, values: Array) -> Array:
+        shape = (self.wide_count, padded_width(self.columns, values.dtype))
+        if is_on_device(values):
+            return ops.zeros(values, shape)
+        wide = aligned_empty(shape, values.dtype)
         wide.fill(0)
         return wide
 
@@ -94,6 +98,8 @@ class DenseMatrix(FeatureMatrix):
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         super().__init__(shape, axis)
         self.wide_count, self._inner = shape[axis], math.prod(shape[axis + 1 :])
+        first, last = np.divmod(np.arange(self.columns), max(self._inner, 1))
+        self._first_entries = first * self.wide_count * self._inner + last
 
     def refresh(self, wide: Array, values: Array, entries: Array) -> None:
         outer, last = np.divmod(entries, self._inner)
@@ -101,11 +107,10 @@ class DenseMatrix(FeatureMatrix):
         wide[rows, first * self._inner + last] = values.take(entries)
 
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
-        first, last = np.divmod(np.arange(self.columns), self._inner)
-        return None, first * self.wide_count * self._inner + last, None, self._inner
+        return None, self._first_entries, None, self._inner
 
     def wide_rows(self, values: Array) -> Array:
-        wide = self.zero_rows(values.dtype)
+        wide = self.zero_rows(values)
         wide[:, : self.columns] = np.moveaxis(values, self.axis, 0).reshape(len(wide), self.columns)
         return wide
 
@@ -144,7 +149,7 @@ class SparseMatrix(FeatureMatrix):
         return self._by_feature.astype(np.int64), self._entry_columns.take(self._by_feature), among_wide
 
     def refresh(self, wide: Array, values: Array, entries: Array) -> None:
-        numbers = self._lookups[2].take(entries)
+        numbers = beside(wide, self._lookups[2]).take(entries)
         wide.reshape(-1)[self._places(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
 
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
@@ -154,15 +159,15 @@ class SparseMatrix(FeatureMatrix):
         stride = wide.shape[1]
         if stride not in self._wide_places:
             self._wide_places[stride] = self._wide_entry_rows * stride + self._entry_columns[self._wide_entries]
-        return self._wide_places[stride]
+        return as_array(beside(wide, self._wide_places[stride]))
 
     def wide_rows(self, values: Array) -> Array:
-        wide = self.zero_rows(values.dtype)
-        wide.reshape(-1)[self._places(wide)] = values.take(self._wide_entries)
+        wide = self.zero_rows(values)
+        wide.reshape(-1)[self._places(wide)] = values.take(beside(values, self._wide_entries))
         return wide
 
     def add_wide_rows(self, wide: Array, values: Array) -> None:
-        values[self._wide_entries] += wide.take(self._places(wide))
+        values[beside(values, self._wide_entries)] += wide.take(self._places(wide))
 
     def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
         wide_rows = self._wide_row_of.take(features.ids)
@@ -191,14 +196,14 @@ class EntryCollector:
         self.keys: dict[str, list[Array]] = {name: [] for name, p in patterns.items() if p.keys is not None}
 
     def add(self, name: str, dense: Array) -> None:
-        self.keys[name].append(np.flatnonzero(dense))
+        self.keys[name].append(to_host(np.flatnonzero(dense)))
 
     def add_entries(self, name: str, values: Array) -> None:
         self.keys[name].append(np.arange(math.prod(self._patterns[name].shape)))
 
     def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
         shape = self._patterns[name].shape
-        rows, columns = np.nonzero(seed.reshape(len(seed), math.prod(seed.shape[1:])))
+        rows, columns = map(to_host, np.nonzero(seed.reshape(len(seed), math.prod(seed.shape[1:]))))
         inner = math.prod(shape[axis + 1 :])
         first, last = np.divmod(columns, inner)
         read = features[rows]

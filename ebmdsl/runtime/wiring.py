@@ -5,14 +5,16 @@ of loopy methods, no two factors on one scope. Most instances are like that, and
 The others are added up entry by entry into tables of their own.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import as_array, beside
 from ebmdsl.kernels.graphs import GraphGradient, Graphs, Structure
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.layout import Table
 
@@ -116,7 +118,7 @@ class Wiring:
             variables = group.variables[:, 0]
             if not is_plain.all() or (np.diff(variables) != 1).any():
                 return np.zeros_like(is_plain)
-            self._runs[number] = slice(self._value_starts[variables[0]], self._value_starts[variables[-1] + 1])
+            self._runs[number] = slice(*self._value_starts[[variables[0], variables[-1] + 1]].tolist())
             return is_plain
         run = self._runs[number] = slice(self._size, self._size + size * (1 if group.shared else len(is_plain)))
         self._size = run.stop
@@ -171,21 +173,24 @@ class Wiring:
         counts = np.maximum(self._counts, 1).astype(np.int32)
         return Structure(starts, counts, self._value_starts, factor_starts, ops.starts(arities), scopes, table_at)
 
-    def graphs(self, tables: Sequence[Table], dtype: np.dtype[np.floating]) -> Graphs:
-        energies = np.zeros(self._size, dtype)
-        energies[self._impossible] = np.inf
+    def graphs(self, tables: Sequence[Table], dtype: np.dtype[np.floating], kernels: Kernels) -> Graphs:
+        """A table that is not placed must never change."""
+        energies = kernels.arrays.zeros(self._size, dtype)
+        placed = functools.partial(beside, energies)
+        if len(self._impossible):
+            energies[placed(self._impossible)] = np.inf
         for number, run in self._runs.items():
-            energies[run].reshape(-1, *self._groups[number].shape)[...] += tables[number].values
+            energies[run].reshape(-1, *self._groups[number].shape)[...] += placed(tables[number].values)
         for piece, sources, targets in self._maps:
-            entries, weights = tables[piece.group].values.take(sources), tables[piece.group].weights
-            entries = entries if weights is None else entries * weights[piece.instances, None]
-            np.add.at(energies, targets.reshape(-1), entries.reshape(-1).astype(dtype, copy=False))
+            entries, weights = placed(tables[piece.group].values).take(placed(sources)), tables[piece.group].weights
+            entries = entries if weights is None else entries * weights[placed(piece.instances)][:, None]
+            ops.add_at(energies, placed(targets).reshape(-1), entries.reshape(-1).astype(dtype, copy=False))
         if all(table.weights is None for table in tables):
             return Graphs(self.structure, energies)
-        multiples = np.ones(len(self.structure.table_at), dtype)
+        multiples = kernels.arrays.ones(len(self.structure.table_at), dtype)
         for factors, run in self._weighted_factors(tables):
-            multiples[run] = np.asarray(tables[factors.group or 0].weights)[factors.instances]
-        return Graphs(self.structure, energies, multiples if self._order is None else multiples[self._order])
+            multiples[run] = as_array(tables[factors.group or 0].weights)[placed(factors.instances)]
+        return Graphs(self.structure, energies, multiples if self._order is None else multiples[placed(self._order)])
 
     def _weighted_factors(self, tables: Sequence[Table]) -> Iterator[tuple[_Factors, slice]]:
         """With their places before they are sorted by sample."""
@@ -196,20 +201,22 @@ class Wiring:
             start += len(factors.samples)
 
     def gradients(self, tables: Sequence[Table], gradient: GraphGradient) -> list[Table]:
-        values = [np.zeros(table.values.shape) for table in tables]
-        weights = [np.zeros(0 if table.weights is None else len(table.weights)) for table in tables]
+        zeros, placed = (functools.partial(function, gradient.energies) for function in (ops.zeros, beside))
+        values = [zeros(table.values.shape) for table in tables]
+        weights = [zeros(0 if table.weights is None else len(table.weights)) for table in tables]
         for number, run in self._runs.items():
             rows = gradient.energies[run].reshape(-1, *self._groups[number].shape)
             values[number] += rows.sum(0) if self._groups[number].shared else rows
         for piece, sources, targets in self._maps:
-            masses, table = gradient.energies.take(targets), tables[piece.group]
+            masses, table = gradient.energies.take(placed(targets)), tables[piece.group]
             if table.weights is not None:
-                weights[piece.group][piece.instances] += (masses * table.values.take(sources)).sum(1)
-                masses *= table.weights[piece.instances, None]
-            np.add.at(values[piece.group].reshape(-1), sources.reshape(-1), masses.reshape(-1))
+                instances = placed(piece.instances)
+                weights[piece.group][instances] += (masses * table.values.take(placed(sources))).sum(1)
+                masses *= table.weights[instances][:, None]
+            ops.add_at(values[piece.group].reshape(-1), placed(sources).reshape(-1), masses.reshape(-1))
         if gradient.weights is not None:
             unsorted = np.empty_like(gradient.weights)
-            unsorted[slice(None) if self._order is None else self._order] = gradient.weights
+            unsorted[slice(None) if self._order is None else placed(self._order)] = gradient.weights
             for factors, run in self._weighted_factors(tables):
-                weights[factors.group or 0][factors.instances] += unsorted[run]
+                weights[factors.group or 0][placed(factors.instances)] += unsorted[run]
         return [Table(v, None if t.weights is None else w) for t, v, w in zip(tables, values, weights, strict=True)]

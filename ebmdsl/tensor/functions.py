@@ -23,6 +23,11 @@ class ArrayFunction:
     leaf_gradients: dict[Tensor, Tensor] = field(default_factory=dict)  # of parameters and inputs
     query_gradients: Sequence[Tensor] = ()
 
+    @property
+    def roots(self) -> list[Tensor]:
+        forward = [*self.queries, *self.seeds, *self.checks, *self.fixed, *self.values]
+        return [*forward, *self.leaf_gradients.values(), *self.query_gradients]
+
 
 def tables(
     terms: Sequence[Term], inputs: Sequence[str] = (), finds_weights: bool = False

@@ -20,6 +20,7 @@ most one frame. Elementwise operations line their operands up by axis, not by po
 | total, least, logsumexp | a tensor | reduces the axes that the result lacks |
 | segment_sum, segment_min, segment_logsumexp | a tensor, counts | reduces a frame to its parent |
 | contract, contract_seed | two tensors | multiplies, and sums the axes that the result lacks |
+| place, fetch | a tensor | the same numbers, moved; see placement.py |
 | where, real, int; the keys of `ELEMENTWISE` | operands | |
 """
 

@@ -66,7 +66,7 @@ class Hunt:
 
     def start_alone(self) -> None:
         """Each variable takes the label that its own energies favour."""
-        self.labels = self.task.with_fixed(self.task.least_own(self.task.graphs.energies)[1])
+        self.labels = self.task.with_fixed(self.task.least_own(self.task.own_energies)[1])
 
 
 def exact_cut(hunt: Hunt) -> None:
@@ -106,7 +106,7 @@ def trws(hunt: Hunt) -> None:
     # The allowance for rounding covers its worst case, but errors of both signs mostly cancel.
     usual_share = 1 / np.sqrt(1 + factors / 16)
     before, epsilon = np.full(len(running), -np.inf), np.finfo(task.graphs.energies.dtype).eps
-    own = np.minimum.reduceat(task.graphs.energies[: task.structure.value_starts[-1]], task.structure.value_starts[:-1])
+    own = np.minimum.reduceat(task.own_energies, task.structure.value_starts[:-1])
     own_sizes = np.bincount(task.structure.owners, np.abs(own), len(running))
     for number in range(1, limit + 1):
         if not running.any():
@@ -126,7 +126,7 @@ def trws(hunt: Hunt) -> None:
 
 
 def _has_whole_energies(task: Task, chosen: Array) -> Array:
-    graphs, structure, whole = task.graphs, task.structure, np.zeros_like(chosen)
+    graphs, structure, whole = task.graphs.on_host, task.structure, np.zeros_like(chosen)
     fractions = np.append(0, np.cumsum(graphs.energies != np.floor(graphs.energies)))
     sizes = np.multiply.reduceat(structure.counts[structure.scopes], structure.slot_starts[:-1], dtype=np.int64)
     is_broken = fractions[structure.table_at + sizes] > fractions[structure.table_at]

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.graphs import GraphGradient, Question
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact, minimum, soft
@@ -98,6 +99,10 @@ def _copy(task: Task, outcome: Outcome, source: Outcome, chosen: Array) -> None:
 
 
 def marginals(task: Task, outcome: Outcome) -> Array:
+    return to_host(placed_marginals(task, outcome))
+
+
+def placed_marginals(task: Task, outcome: Outcome) -> Array:
     """Laid out like the variables' own energies; NaN if time ran out."""
     gradient = GraphGradient.zeros(task.graphs, has_tables=False)
     had_time = outcome.add_gradient(np.ones(task.structure.samples), gradient)

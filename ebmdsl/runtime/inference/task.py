@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.graphs import GraphKernels, Graphs, Structure, Sweeper
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference.options import Inference
@@ -46,6 +47,10 @@ class Task:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
+    @property
+    def own_energies(self) -> Array:
+        return to_host(self.graphs.energies[: int(self.structure.value_starts[-1])])
+
     def holding(self, labels: Array) -> "Task":
         """With the labels that are not negative held fixed as well."""
         return dataclasses.replace(self, fixed=np.where(labels >= 0, labels, self.fixed).astype(np.int32))
@@ -57,7 +62,7 @@ class Task:
     def forbidding(self, entries: Array) -> "Task":
         """With some of the variables' own energies made inf."""
         energies = self.graphs.energies.copy()
-        energies[entries] = np.inf
+        energies[sent_to(energies, entries)] = np.inf
         return dataclasses.replace(self, graphs=dataclasses.replace(self.graphs, energies=energies))
 
     def using(self, options: Inference) -> "Task":

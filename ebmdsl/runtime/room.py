@@ -1,0 +1,82 @@
+"""Running blocks within a device's memory.
+
+Blocks keep their data on the device. When it fills up, they take turns there instead; and when one does not fit
+alone, they are halved.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, MutableSequence
+from typing import TYPE_CHECKING, TypeVar
+
+from ebmdsl.errors import BackendError
+from ebmdsl.kernels.arrays import forget_copies
+from ebmdsl.kernels.cuda.device import the_device
+from ebmdsl.runtime.threads import run_each
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.block import Block
+
+Result = TypeVar("Result")
+Blocks = MutableSequence["Block"]
+
+# An evaluation holds several arrays as large as its widest table.
+_ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES = 16, 1 << 30
+_REMEDY = "free the device, use float32 or a smaller model, or use the back end 'c'"
+_residents: "weakref.WeakSet[Block]" = weakref.WeakSet()
+
+
+def device_block_bytes() -> int:
+    return max(1, min(the_device().free_bytes // _ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES))
+
+
+def move_in(block: "Block") -> None:
+    """Called before a block puts anything on the device."""
+    if block not in _residents:
+        if block.takes_turns:
+            _clear_device()
+        _residents.add(block)
+
+
+def _clear_device() -> None:
+    while _residents:
+        _residents.pop().forget()
+    forget_copies()
+
+
+def _is_device_full(error: MemoryError) -> bool:
+    return "cupy" in sys.modules and isinstance(error, sys.modules["cupy"].cuda.memory.OutOfMemoryError)
+
+
+def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
+    """`attempt` works on the blocks, which may change between one call of it and the next."""
+    while True:
+        try:
+            return attempt()
+        except MemoryError as error:
+            if not _is_device_full(error):
+                raise
+            reason = str(error)
+        _clear_device()
+        if all(block.takes_turns for block in blocks):
+            if all(block.batch.count == 1 for block in blocks):
+                raise BackendError(f"the GPU has too little memory for one sample at a time ({reason}); {_REMEDY}")
+            blocks[:] = [half for block in blocks for half in block.halves()]
+        for block in blocks:
+            block.takes_turns = True
+
+
+def each_block(work: Callable[["Block"], Result], blocks: Blocks, threads: int) -> list[Result]:
+    return with_room(blocks, lambda: run_each(work, blocks, threads))
+
+
+@contextlib.contextmanager
+def explaining_full_device() -> Iterator[None]:
+    """For what cannot be split, such as the parameters and an optimiser's state."""
+    try:
+        yield
+    except MemoryError as error:
+        if not _is_device_full(error):
+            raise
+        raise BackendError(f"the GPU has too little memory for this model ({error}); {_REMEDY}") from None
