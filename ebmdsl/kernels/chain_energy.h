@@ -6,6 +6,7 @@
 #define EBM_CHAIN_ENERGY_H
 
 #include "chain_tables.h"
+#include "semiring.h"
 
 /* What the forward pass keeps for each position and layer. */
 typedef struct {
@@ -17,11 +18,6 @@ INLINE int layers_of(const Chains *chains) { return chains->over == OVER_WRONG ?
 
 INLINE int differs(const Chains *chains, int64_t at, int64_t label) {
   return chains->over == OVER_WRONG && chains->given[at] >= 0 && chains->given[at] != label;
-}
-
-INLINE real soft_lesser(real a, real b, real beta) {
-  real least = a < b ? a : b;
-  return beta == INF || least == INF ? least : least - (real)log1p(exp(-beta * fabs(a - b))) / beta;
 }
 
 /* Turn the minima that `min_sum_product` left in `out` into soft minima. */
@@ -46,7 +42,7 @@ static void leave_in_pairs(Message *pair, const Row *unary, const Chains *chains
     EACH_VECTOR(v) pair[1].leaving.vectors[v] = lesser(pair[0].leaving.vectors[v], pair[1].leaving.vectors[v]);
   else
     for (int64_t k = 0; k < chains->labels; k++)
-      pair[1].leaving.at[k] = soft_lesser(pair[0].leaving.at[k], pair[1].leaving.at[k], beta);
+      pair[1].leaving.at[k] = soft_pair(pair[0].leaving.at[k], pair[1].leaving.at[k], beta);
   fill_row(&pair[0].leaving, INF);
   pair[0].leaving.at[given] = agreed;
   pair[1].leaving.at[given] = differed;

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.cuda import chains, products
+from ebmdsl.kernels.cuda import chains, elimination, products, sweeper
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
 from ebmdsl.kernels.graphs import GraphKernels
@@ -20,5 +20,15 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
         self.dtype, self.host = dtype, host
         self.graphs: GraphKernels = CudaGraphKernels(dtype, host.graphs)
 
-    def place(self, array: Array) -> Array:
+    @property
+    def arrays(self) -> Any:
+        return the_device().cupy
+
+    def place(self, array: Any) -> Array:
         return the_device().cupy.asarray(array)  # type: ignore[no-any-return]
+
+
+def sources(dtype: np.dtype[Any], labels: int, is_chain: bool) -> dict[str, str]:
+    """By file name, the CUDA source that a model with at most that many labels runs on. It needs no device."""
+    makers = [chains.sources] if is_chain else [elimination.sources, sweeper.sources]
+    return {name: text for make in (products.sources, *makers) for name, text in make(dtype, labels).items()}
