@@ -1,5 +1,12 @@
+import contextlib
+
+import emulator as the_emulator
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ebmdsl.errors import BackendError
+from ebmdsl.kernels.arrays import forget_copies
+from ebmdsl.kernels.cuda.device import the_device
 
 settings.register_profile(
     "quick",
@@ -10,6 +17,52 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a GPU, not on the emulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: runs CUDA kernels; given to every test that takes the fixture `cuda`")
+    if config.getoption("--gpu"):
+        try:
+            the_device()
+        except BackendError as error:
+            raise pytest.UsageError(f"--gpu needs a GPU: {error}") from None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "cuda" in item.fixturenames:
+            item.add_marker("cuda")
+    if config.getoption("--gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if "emulator" in item.fixturenames])
+        items[:] = [item for item in items if "emulator" not in item.fixturenames]
+
+
+@pytest.fixture
+def cuda(request):
+    """The device: emulated, or real under --gpu."""
+    with contextlib.nullcontext() if request.config.getoption("--gpu") else the_emulator.installed():
+        the_device.cache_clear()
+        yield the_device()
+        the_device.cache_clear()
+        forget_copies()
+
+
+@pytest.fixture
+def emulator(cuda):
+    """The package tests/emulator, for tests that make no sense on a GPU."""
+    return the_emulator
+
+
+@pytest.fixture(params=["c", "numpy", pytest.param("cuda", marks=pytest.mark.cuda)])
+def any_backend(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
 
 
 @pytest.fixture(params=["c", "numpy"])
