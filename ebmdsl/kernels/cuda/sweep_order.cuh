@@ -1,0 +1,107 @@
+/* The order in which sweeps visit the variables, and which of them may be visited at once. A block has a sample. */
+#ifndef EBM_SWEEP_ORDER_CUH
+#define EBM_SWEEP_ORDER_CUH
+
+#include "sweep_blocks.cuh"
+
+#define UNSEEN 0x7fffffff
+
+struct Incidence {
+  const i64 *edge_starts;
+  const i32 *edge_factors;
+  const i64 *slot_starts;
+  const i32 *scopes;
+};
+
+/* Once for each factor that they share. The variable itself is among them. */
+template <class Visit> INLINE void each_neighbour(const Incidence &graph, i32 v, Visit visit) {
+  for (i64 edge = graph.edge_starts[v]; edge < graph.edge_starts[v + 1]; edge++) {
+    i32 factor = graph.edge_factors[edge];
+    for (i64 slot = graph.slot_starts[factor]; slot < graph.slot_starts[factor + 1]; slot++) visit(graph.scopes[slot]);
+  }
+}
+
+/* Fills `queue` in the very order of `renumber` in sweep_tables.h, a block's worth at a time: of the variables that
+ * find a new one, the earliest in the queue gets to add it. Returns the number of pieces. */
+INLINE i32 breadth_first(const Incidence &graph, i32 first, i32 end, i32 *queue, i32 *finders, i32 *marks) {
+  IN_BLOCK(v, first, end) finders[v] = UNSEEN, marks[v] = 0;
+  __syncthreads();
+  i32 pieces = 0;
+  for (i32 done = first, placed = first, root = first; done < end;) {
+    if (done == placed) {
+      while (finders[root] != UNSEEN) root++;
+      __syncthreads();
+      if (!threadIdx.x) queue[placed] = root, finders[root] = -1;
+      placed++, pieces++;
+      __syncthreads();
+    }
+    i32 at = done + threadIdx.x, found = 0, total;
+    if (at < placed) each_neighbour(graph, queue[at], [&](i32 other) { atomicMin(&finders[other], at); });
+    __syncthreads();
+    if (at < placed)
+      each_neighbour(graph, queue[at], [&](i32 other) {
+        if (finders[other] == at && marks[other] == 0) marks[other] = 1, found++;
+      });
+    i32 to = placed + block_scan(found, total);
+    if (found)
+      each_neighbour(graph, queue[at], [&](i32 other) {
+        if (finders[other] == at && marks[other] == 1) marks[other] = 2, queue[to++] = other;
+      });
+    done = lesser(placed, done + (i32)blockDim.x), placed += total;
+    __syncthreads();
+  }
+  return pieces;
+}
+
+/* The first that no earlier neighbour has. In breadth-first order that gives a bipartite graph two colours. */
+INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i32 *colours) {
+  for (i32 base = 0;; base += 32) {
+    unsigned taken = 0;
+    each_neighbour(graph, v, [&](i32 other) {
+      if (ranks[other] < ranks[v] && (unsigned)(colours[other] - base) < 32) taken |= 1u << (colours[other] - base);
+    });
+    if (~taken) return base + __ffs(~taken) - 1;
+  }
+}
+
+/* A variable's level is one above that of all its earlier neighbours. */
+INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *ranks, i32 *levels, i32 *colours,
+                        i32 *ready, i32 *awaited) {
+  __shared__ i32 tail;
+  if (!threadIdx.x) tail = first;
+  __syncthreads();
+  IN_BLOCK(v, first, end) {
+    i32 earlier = 0;
+    each_neighbour(graph, v, [&](i32 other) { earlier += ranks[other] < ranks[v]; });
+    awaited[v] = earlier;
+    if (!earlier) ready[atomicAdd(&tail, 1)] = v;
+  }
+  for (i32 level = 0, done = first; done < end; level++) {
+    __syncthreads();
+    i32 stop = tail;
+    __syncthreads();
+    IN_BLOCK(at, done, stop) {
+      i32 v = ready[at];
+      levels[v] = level, colours[v] = free_colour(graph, v, ranks, colours);
+      each_neighbour(graph, v, [&](i32 other) {
+        if (ranks[other] > ranks[v] && atomicAdd(&awaited[other], -1) == 1) ready[atomicAdd(&tail, 1)] = other;
+      });
+    }
+    done = stop;
+  }
+}
+
+/* `found` has rows of ranks, levels and colours, and `scratch` has two rows. */
+KERNEL order_variables(const i64 *starts, const i64 *edge_starts, const i32 *edge_factors, const i64 *slot_starts,
+                       const i32 *scopes, i32 *found, i32 *pieces, i32 *scratch) {
+  Incidence graph = {edge_starts, edge_factors, slot_starts, scopes};
+  i64 variables = starts[gridDim.x];
+  i32 first = starts[blockIdx.x], end = starts[blockIdx.x + 1], *ranks = found, *queue = scratch;
+  i32 count = breadth_first(graph, first, end, queue, ranks, scratch + variables);
+  if (!threadIdx.x) pieces[blockIdx.x] = count;
+  IN_BLOCK(at, first, end) ranks[queue[at]] = at;
+  __syncthreads();
+  find_levels(graph, first, end, ranks, found + variables, found + 2 * variables, queue, scratch + variables);
+}
+
+#endif

@@ -1,0 +1,90 @@
+/* The sweeping kernels that do not depend on the number of labels. */
+#include "sweep_order.cuh"
+
+#define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
+/* Up to this many distances, shifting whole rows costs no more than a distance transform. */
+#define WIDEST_BAND 2
+
+/* Mirrors `Layout.table_shapes`. */
+struct TableShape {
+  i64 at, size, arity, columns, is_binary;
+};
+
+INLINE int parity_of(i64 x) { return (__popc((unsigned)x) + __popc((unsigned)(x >> 32))) & 1; }
+
+/* Whether the entries rise evenly within the band, and the step out of it is no higher. */
+static __device__ bool is_linear(const real *by_distance, i32 band) {
+  double base = by_distance[0], slope = (by_distance[band - 1] - base) / (band - 1);
+  int is_even = 1;
+  IN_BLOCK(d, 1, band + 1) {
+    double excess = by_distance[d] - base - slope * d;
+    is_even &= (d < band ? fabs(excess) : excess) <= 4 * EPSILON * (slope * d + fabs(base));
+  }
+  return __syncthreads_and(is_even);
+}
+
+static __device__ void find_pair_form(const real *values, Table &table) {
+  i32 count = table.columns;
+  if (table.size != (i64)count * count) return;
+  int is_symmetric = 1, is_by_distance = values[0] < INF;
+  IN_BLOCK(at, 0, table.size) {
+    i64 a = at / count, b = at % count;
+    is_symmetric &= values[at] == values[b * count + a];
+    is_by_distance &= values[at] == values[a > b ? a - b : b - a] && (a || !b || values[b] >= values[b - 1]);
+  }
+  if (__syncthreads_and(is_symmetric)) table.form = SYMMETRIC;
+  if (!__syncthreads_and(is_by_distance)) return;
+  i32 band = count;
+  IN_BLOCK(d, 1, count) if (values[d] == values[count - 1]) band = lesser(band, (i32)d);
+  table.band = (i32)block_min(band);
+  table.form = table.band > WIDEST_BAND && is_linear(values, table.band) ? LINEAR : BANDED;
+}
+
+/* A block has a table at a time. */
+KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *tables) {
+  for (i64 number = blockIdx.x; number < count; number += gridDim.x) {
+    TableShape shape = ((const TableShape *)shapes)[number];
+    const real *values = energies + shape.at;
+    real least = INF, most = -INF;
+    int has_inf = 0, is_parity = shape.is_binary && shape.arity > 2;
+    IN_BLOCK(at, 0, shape.size) {
+      least = lesser(least, values[at]);
+      if (values[at] < INF) most = greater(most, values[at]);
+      else has_inf = 1;
+      is_parity = is_parity && values[at] == values[parity_of(at)];
+    }
+    least = (real)block_min(least), most = -(real)block_min(-most);
+    Table table = {shape.at, shape.size, most > least ? most - least : 0, greater(most, least), DENSE, 0,
+                   __syncthreads_or(has_inf) != 0, (i32)shape.columns};
+    if (shape.arity == 2) find_pair_form(values, table);
+    else if (__syncthreads_and(is_parity)) table.form = PARITY;
+    if (!threadIdx.x) ((Table *)tables)[number] = table;
+  }
+}
+
+/* A block has a sample, and gives its `has_inf` and `scale` of `Facts`. */
+KERNEL measure_factors(const i64 *factor_starts, const i32 *table_numbers, const i64 *tables, const real *weights,
+                       double *facts) {
+  double logarithms = 0, uneven = 0;
+  int has_inf = 0;
+  IN_BLOCK(factor, factor_starts[blockIdx.x], factor_starts[blockIdx.x + 1]) {
+    const Table &table = ((const Table *)tables)[table_numbers[factor]];
+    double range = weights ? fabs(weights[factor] * table.range) : table.range;
+    has_inf |= table.has_inf;
+    if (range > 0) logarithms += log(range), uneven++;
+  }
+  logarithms = block_sum(logarithms), uneven = block_sum(uneven), has_inf = __syncthreads_or(has_inf);
+  if (threadIdx.x) return;
+  facts[2 * (i64)blockIdx.x] = has_inf != 0;
+  facts[2 * (i64)blockIdx.x + 1] = uneven ? exp(logarithms / uneven) : 1;
+}
+
+/* A block has a sample, and adds up its variables' parts in an order that never changes. */
+KERNEL add_up_samples(const i64 *starts, i32 columns, const double *parts, double *totals) {
+  for (i32 column = 0; column < columns; column++) {
+    double total = 0;
+    IN_BLOCK(v, starts[blockIdx.x], starts[blockIdx.x + 1]) total += parts[v * columns + column];
+    total = block_sum(total);
+    if (!threadIdx.x) totals[(i64)blockIdx.x * columns + column] = total;
+  }
+}
