@@ -4,23 +4,25 @@
 #define EBM_EXACT_WALKS_H
 
 #include "exact_passes.h"
+#include "semiring.h"
 
 typedef struct {
   double agrees, differs;
 } Pair;
 
-INLINE double soft_least_of_two(double a, double b, double beta) {
+/* Energies stay in double here. The semiring, which works in `real`, sees only their differences. */
+INLINE double soft_least_of_two(double a, double b, real beta) {
   double least = a < b ? a : b;
-  return beta == INFINITY || least == INFINITY ? least : least - log1p(exp(-beta * fabs(a - b))) / beta;
+  return least == INFINITY ? least : least + soft_pair(0, fabs(a - b), beta);
 }
 
 /* Turn energies into shares of `mass`; for beta = inf the first least one takes all. */
-static void share_out(double *energies, int64_t count, double mass, double beta) {
+static void share_out(double *energies, int64_t count, double mass, real beta) {
   int64_t best = 0;
   for (int64_t n = 1; n < count; n++) best = energies[n] < energies[best] ? n : best;
   double least = energies[best], sum = 0;
   for (int64_t n = 0; n < count; n++)
-    sum += energies[n] = beta == INFINITY || least == INFINITY ? n == best : exp(beta * (least - energies[n]));
+    sum += energies[n] = beta == INF || least == INFINITY ? n == best : odds_of(energies[n] - least, 0, beta);
   for (int64_t n = 0; n < count; n++) energies[n] *= mass / sum;
 }
 
@@ -95,12 +97,18 @@ INLINE Pair mass_of_value(const double *shares, int64_t values, int64_t x) {
   return (Pair){shares[x] + shares[values + 2 * x], shares[values + 2 * x + 1]};
 }
 
+static void start_from_fixed(const Run *run, int32_t *labels) {
+  for (int64_t v = run->first; v < run->graphs->starts[run->sample + 1]; v++)
+    labels[v] = run->question->fixed[v] < 0 ? 0 : run->question->fixed[v];
+}
+
 static void pass_back_pairs(Run *run, const Bucket *bucket, int32_t *labels, double weight, const Gradient *gradient) {
   const Graphs *graphs = run->graphs;
   int64_t values = values_of(run, bucket);
   double *shares = scalars_for(run, bucket), scale = 1 / total_mass(run, bucket);
   Pair *children = (Pair *)(shares + 3 * values);
   real *masses = open_masses(run, bucket), *own = message_of(run, bucket);
+  if (bucket->variable < 0) start_from_fixed(run, labels); /* the root comes first, and factors read fixed labels */
   for (int64_t entry = 0; entry < bucket->size; entry++) {
     for (int64_t axis = bucket->width, rest = entry; axis--; rest /= run->counts[bucket->lists[axis]])
       labels[run->first + bucket->lists[axis]] = rest % run->counts[bucket->lists[axis]];
@@ -127,11 +135,6 @@ static void pass_back_pairs(Run *run, const Bucket *bucket, int32_t *labels, dou
     }
   }
   close_masses(run, bucket);
-}
-
-static void start_from_fixed(const Run *run, int32_t *labels) {
-  for (int64_t v = run->first; v < run->graphs->starts[run->sample + 1]; v++)
-    labels[v] = run->question->fixed[v] < 0 ? 0 : run->question->fixed[v];
 }
 
 /* The best configuration that differs from the avoided labels. */
