@@ -8,7 +8,7 @@ import numpy as np
 
 from ebmdsl.kernels.c_calls import specialised
 from ebmdsl.kernels.cuda.device import WARP, the_device
-from ebmdsl.kernels.cuda.runs import Runs, once_for_each, owners, runs_by_target
+from ebmdsl.kernels.cuda.runs import once_for_each, owners, runs_by_target
 from ebmdsl.kernels.interface import NO_LINK, Array, Chains, Over
 
 # These mirror chain_block.cuh and chain_scaled.cuh.
@@ -32,10 +32,14 @@ def count_links(link_at: Array) -> int:
 
 
 @once_for_each
-def _runs_by_table(link_at: Array) -> Runs:
+def _runs_by_table(link_at: Array) -> tuple[Array, Array, Array | None]:
+    """`Runs` of positions. With one table they come in their own order, which spares new data the sorting."""
+    if link_at.max() == 0:
+        starts = np.append(np.arange(0, len(link_at), _PAIR_RUN, np.int64), len(link_at))
+        return starts, np.zeros(len(starts) - 1, np.int64), None
     linked = np.flatnonzero(link_at != NO_LINK)
     runs = runs_by_target(link_at.take(linked), _PAIR_RUN)
-    return runs._replace(terms=linked.take(runs.terms))
+    return runs.starts, runs.targets, linked.take(runs.terms)
 
 
 def _threads_for(count: float) -> int:
@@ -180,14 +184,15 @@ class SoftPass(_Recursion):
         self._launch_samples("chain_backward", self._transposes, *kept, weights, ratios, unary, links, sums)
         if ratios is None:
             return
-        runs = _runs_by_table(self._chains.link_at)
+        starts, tables, positions = _runs_by_table(self._chains.link_at)
         self._device.launch(
             self._source,
             "add_pair_marginals",
-            len(runs.targets) * math.ceil(self._labels / _TILE_LABELS) ** 2,
+            len(tables) * math.ceil(self._labels / _TILE_LABELS) ** 2,
             _TILE_THREADS,
             np.int32(self._labels),
-            *(self._device.fixed(indices, np.int64) for indices in runs),
+            *(self._device.fixed(indices, np.int64) for indices in (starts, tables, positions)),
+            self._device.fixed(self._chains.link_at, np.int32),
             *(self._owners, self._is_scaled, weights, self._leaving, ratios, self._factors, sums),
         )
 

@@ -98,19 +98,21 @@ INLINE void scaled_backward(const Chains &chains, i64 first, i64 end, real weigh
 #define TILE_THREADS (TILE_SIDE * TILE_SIDE)
 
 /* sums[j][k] += factors[j][k] (the sum over positions of weight leaving[at - 1][j] ratios[at][k]): a matrix product.
- * A block takes one tile of it for one run of at most TILE_THREADS positions that share a table. */
+ * A block takes one tile of it for one run of at most TILE_THREADS positions that share a table or have none.
+ * Null `positions` are 0, 1, 2 and so on. */
 KERNEL __launch_bounds__(TILE_THREADS)
     add_pair_marginals(i32 labels, const i64 *run_starts, const i64 *run_tables, const i64 *positions,
-                       const i32 *owners, const i8 *is_scaled, const double *weights, const real *__restrict__ leaving,
-                       const real *__restrict__ ratios, const real *__restrict__ factors, double *sums) {
+                       const i32 *link_at, const i32 *owners, const i8 *is_scaled, const double *weights,
+                       const real *__restrict__ leaving, const real *__restrict__ ratios,
+                       const real *__restrict__ factors, double *sums) {
   __shared__ i64 row_starts[TILE_THREADS];
   __shared__ real row_weights[TILE_THREADS];
   int across = (labels + TILE_LABELS - 1) / TILE_LABELS, tile = blockIdx.x % (across * across);
   int run = blockIdx.x / (across * across), count = (int)(run_starts[run + 1] - run_starts[run]);
   if ((int)threadIdx.x < count) {
-    i64 at = positions[run_starts[run] + threadIdx.x];
+    i64 place = run_starts[run] + threadIdx.x, at = positions ? positions[place] : place;
     row_starts[threadIdx.x] = at * labels;
-    row_weights[threadIdx.x] = is_scaled[owners[at]] ? (real)weights[owners[at]] : 0;
+    row_weights[threadIdx.x] = link_at[at] != NO_LINK && is_scaled[owners[at]] ? (real)weights[owners[at]] : 0;
   }
   __syncthreads();
   int top = tile / across * TILE_LABELS + threadIdx.x / TILE_SIDE;

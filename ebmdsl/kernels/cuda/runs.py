@@ -38,11 +38,12 @@ class Runs(NamedTuple):
 def runs_by_target(targets: Array, longest: int) -> Runs:
     """A target with more than `longest` terms gets several runs, so that no thread has much more to do than another."""
     is_short = targets.max(initial=0) < 1 << 16  # NumPy then sorts by radix, several times faster
-    terms = np.argsort(targets.astype(np.uint16) if is_short else targets, kind="stable").astype(np.int64)
-    in_order, places = targets.take(terms).astype(np.int64), np.arange(len(terms))
-    firsts = np.maximum.accumulate(np.where(np.diff(in_order, prepend=-1) != 0, places, 0))
-    starts = np.flatnonzero((places - firsts) % longest == 0)
-    return Runs(np.append(starts, len(terms)).astype(np.int64), in_order.take(starts), terms)
+    terms = np.argsort(targets.astype(np.uint16) if is_short else targets, kind="stable").astype(np.int64, copy=False)
+    in_order = targets.take(terms)
+    firsts = np.flatnonzero(np.append(len(terms) > 0, in_order[1:] != in_order[:-1]))
+    pieces = -(-np.diff(firsts, append=len(terms)) // longest)
+    starts = np.repeat(firsts - longest * (np.cumsum(pieces) - pieces), pieces) + longest * np.arange(pieces.sum())
+    return Runs(np.append(starts, len(terms)).astype(np.int64), in_order.take(starts).astype(np.int64), terms)
 
 
 def owners(starts: Array) -> Array:
