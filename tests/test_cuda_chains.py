@@ -53,6 +53,12 @@ def assert_agrees(chains, over, beta, scale=1.0, peer="numpy"):
         assert_array_equal(path[has_path], expected_path[has_path])
 
 
+def stays_scaled(chains, over):
+    """For each sample, whether rescaled probabilities held. A fault in them would otherwise hide behind the redo."""
+    dtype = chains.unary.dtype
+    return to_host(SoftPass(placed(kernels_for("cuda", dtype), chains), over, 1.0, dtype, False)._is_scaled).tolist()
+
+
 def with_a_table_for_each_link(chains):
     linked = chains.link_at != NO_LINK
     link_at = np.where(linked, np.cumsum(linked) - 1, NO_LINK).astype(np.int32)
@@ -92,11 +98,15 @@ def test_one_warp_and_several(labels, dtype, over):
         chains = random_chains(labels, [9, 0, 1, 5], labels, dtype, scale, forbidden=0.01, tables=tables)
         for beta in (1.0, math.inf):
             assert_agrees(chains, over, beta, scale)
+        if scale == 1 and over != "wrong":
+            assert stays_scaled(chains, over) == [1, 0, 1, 1]
 
 
 @pytest.mark.parametrize(("over", "beta"), [("all", 1.0), ("all", math.inf), ("wrong", 1.0)])
 def test_a_thread_for_each_of_1024_labels(over, beta):
-    assert_agrees(random_chains(0, [3], 1024, "float32", tables=1), over, beta)
+    chains = random_chains(0, [3], 1024, "float32", tables=1)
+    assert_agrees(chains, over, beta)
+    assert stays_scaled(chains, over) == [over == "all"]
 
 
 @pytest.mark.parametrize(("over", "tables"), [("all", 1), ("wrong", 0), ("all", 0), ("truth", 0)])
@@ -118,16 +128,14 @@ def test_samples_that_underflow_beside_samples_that_do_not():
     chains.links[0] = np.where(np.eye(3), 0, np.inf)
     chains.unary[6:12] *= 100
     assert_agrees(chains, "all", 1.0, 100)
-    run = SoftPass(placed(kernels_for("cuda", "float32"), chains), "all", 1.0, np.dtype("float32"), False)
-    assert to_host(run._is_scaled).tolist() == [1, 0, 1, 1]
+    assert stays_scaled(chains, "all") == [1, 0, 1, 1]
 
 
 def test_forbidden_links_and_missing_labels_are_not_taken_for_underflow():
     chains = random_chains(3, [8, 8], 4, "float32", tables=1, missing=0.5)
     chains.links[0, 0, 3] = chains.links[0, :, 2] = np.inf
     chains.given[chains.given > 0] = 0
-    run = SoftPass(placed(kernels_for("cuda", "float32"), chains), "truth", 1.0, np.dtype("float32"), False)
-    assert to_host(run._is_scaled).all()
+    assert stays_scaled(chains, "truth") == [1, 1]
 
 
 def test_a_second_evaluation_takes_few_launches_and_copies_a_number_a_sample(emulator):

@@ -35,7 +35,7 @@ def count_links(link_at: Array) -> int:
 def _runs_by_table(link_at: Array) -> tuple[Array, Array, Array | None]:
     """`Runs` of positions. With one table they come in their own order, which spares new data the sorting."""
     if link_at.max() == 0:
-        starts = np.append(np.arange(0, len(link_at), _PAIR_RUN, np.int64), len(link_at))
+        starts = np.append(np.arange(0, len(link_at), _PAIR_RUN, dtype=np.int64), len(link_at))
         return starts, np.zeros(len(starts) - 1, np.int64), None
     linked = np.flatnonzero(link_at != NO_LINK)
     runs = runs_by_target(link_at.take(linked), _PAIR_RUN)

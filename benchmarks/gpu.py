@@ -1,0 +1,152 @@
+"""The CUDA back end on one GPU, beside pytorch-crf on that GPU and beside our C back end.
+
+Each call starts from plain arrays, which for the two on the GPU are PyTorch's tensors there, so ours includes
+checking and packing them. Gradients stay where the scores are, and paths come back as lists.
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchcrf import CRF
+
+import ebmdsl
+from benchmarks import pytorch_crf, stereo
+from benchmarks.report import HEADER, Row, require, side_by_side
+from ebmdsl.kernels.arrays import to_host
+from ebmdsl.kernels.cuda.device import the_device
+
+AIMED_SHAPE, AIMED_RATIO, AIMED_ITERATION = (1024, 100, 64), "20 times", "0.2 ms"
+TSUKUBA = (288, 384)
+
+
+def waiting(function):
+    """Launches return before their work is done. PyTorch and CuPy share the device, so this waits for both."""
+
+    def call():
+        result = function()
+        the_device().cupy.cuda.Device().synchronize()
+        return result
+
+    return call
+
+
+def chains(shape, threads, torch_device="cuda"):
+    (batch, length, labels), names = shape, pytorch_crf.NAMES
+    torch.manual_seed(0)
+    peer = CRF(labels, batch_first=True).to(torch_device)
+    scores = torch.randn(batch, length, labels, device=torch_device, requires_grad=True)
+    tags = torch.randint(labels, (batch, length), device=torch_device)
+    models = {
+        backend: ebmdsl.compile(pytorch_crf.MODEL, backend=backend, threads=threads, consts={"labels": labels})
+        for backend in ("c", "cuda")
+    }
+    for model in models.values():
+        for ours, theirs in names.items():
+            model.params[ours] = -getattr(peer, theirs).detach().cpu().numpy()
+    arrays = {"c": {"score": scores.detach().cpu().numpy(), "y": tags.cpu().numpy()}}
+    arrays["cuda"] = {"score": scores.detach(), "y": tags}  # taken through DLPack
+
+    def their_loss():
+        peer.zero_grad()
+        scores.grad = None
+        loss = -peer(scores, tags, reduction="mean")
+        loss.backward()
+        return loss.item()
+
+    def their_paths():
+        with torch.no_grad():
+            return peer.decode(scores)
+
+    def our_loss(backend):
+        return lambda: models[backend].loss_and_grad(arrays[backend], inputs=["score"])
+
+    def our_paths(backend):
+        return lambda: [answer["y"] for answer in models[backend].predict({"score": arrays[backend]["score"]})]
+
+    def energies(paths):
+        return models["c"].energy({"score": arrays["c"]["score"], "y": np.array(paths)})
+
+    their_value = their_loss()
+    their_gradients = {ours: -getattr(peer, theirs).grad.cpu().numpy() for ours, theirs in names.items()}
+    their_gradients["score"] = scores.grad.cpu().numpy().reshape(-1, labels)
+    (value, gradients), paths = our_loss("cuda")(), our_paths("cuda")()
+    title, aim = " x ".join(map(str, shape)), f" (aim on an H100: {AIMED_RATIO})" if shape == AIMED_SHAPE else ""
+    sides = [
+        ("pytorch-crf, GPU", aim, their_loss, (their_value, their_gradients), their_paths),
+        ("ebmdsl, C", "", our_loss("c"), our_loss("c")(), our_paths("c")),
+    ]
+    for name, note, loss, (expected, wanted), decode in sides:
+        error = max(np.abs(own - to_host(gradients[key])).max() / np.abs(own).max() for key, own in wanted.items())
+        require(abs(value - expected) < 1e-5 * expected and error < 1e-3, f"losses {expected}, {value}; {error=}")
+        agreement = f"loss {expected:.3f}, {value:.3f}; gradients within {error:.0e}"
+        times = side_by_side(waiting(loss), waiting(our_loss("cuda")))
+        yield Row(f"Loss with gradient, {title}{note}", name, *times, agreement)
+
+        # Two paths may differ where their scores tie to float32's precision.
+        other_paths = decode()
+        require(np.allclose(energies(other_paths), energies(paths), rtol=1e-6), "the best paths differ in energy")
+        agreement = f"{sum(a == b for a, b in zip(other_paths, paths, strict=True))} of {batch} paths the same"
+        times = side_by_side(waiting(decode), waiting(our_paths("cuda")))
+        yield Row(f"Decoding, {title}{note}", name, *times, agreement)
+
+
+def made_up_pair(height, width):
+    """A faint texture with a nearer box in the middle, and so much noise that messages do not settle."""
+    random = np.random.default_rng(0)
+    right = random.integers(100, 120, size=(height, width, 3))
+    disparities = np.full((height, width), 3)
+    disparities[height // 4 : -height // 4, width // 4 : -width // 4] = 9
+    left = np.take_along_axis(right, np.maximum(np.arange(width) - disparities, 0)[..., None], 1)
+    return {"left": left + random.integers(-20, 21, size=left.shape), "right": right}
+
+
+def loopy(title, pair, threads, few=10, many=110):
+    """The difference between a long run and a short one leaves out what either side does once."""
+
+    def run(backend, iterations):
+        options = ebmdsl.Inference("loopy", iterations, damping=0.5, tolerance=0, schedule="parallel", polish=False)
+        model = ebmdsl.compile(stereo.MODEL, backend=backend, threads=threads, inference=options)
+        packed = model.read([pair])
+        return waiting(lambda: model.predict(packed)[0])
+
+    runs = [[run(backend, iterations) for backend in ("c", "cuda")] for iterations in (few, many)]
+    expected, found = (side() for side in runs[1])
+    require(stereo.energy_of(found["d"], stereo.match_costs(**pair)) == found.energy, "the energy is not the labels'")
+    require(abs(found.energy - expected.energy) < 0.01 * expected.energy, f"{expected.energy}, {found.energy}")
+    require(not (expected.converged or found.converged), f"a run ended before its {many} iterations")
+    short, long = (side_by_side(*sides, rounds=3) for sides in runs)
+    times = [(b - a) / (many - few) for a, b in zip(short, long, strict=True)]
+    same = np.mean(np.array(expected["d"]) == found["d"])
+    agreement = f"after {many}: energy {expected.energy:,.0f}, {found.energy:,.0f}; {same:.0%} of the labels the same"
+    work = f"{title}, one loopy min-sum iteration (aim on an H100: {AIMED_ITERATION})"
+    yield Row(work, "ebmdsl, C", *times, agreement)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, nargs="?", help="the folder of data sets; without it, images are made up")
+    parser.add_argument("--threads", type=int, help="of the C back end; default: all cores")
+    options = parser.parse_args()
+    if options.data and not (options.data / "tsukuba").is_dir():
+        parser.error(f"there is no folder {options.data / 'tsukuba'}")
+    try:
+        the_device()
+    except ebmdsl.BackendError as error:
+        raise SystemExit(f"error: {error}") from None
+    if not torch.cuda.is_available():
+        raise SystemExit(f"error: PyTorch {torch.__version__} sees no GPU; install a build of it for CUDA")
+    warnings.filterwarnings("ignore", "where received a uint8 condition")  # from inside pytorch-crf
+    print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}, CuPy {the_device().cupy.__version__}\n")
+    print(HEADER, flush=True)
+    images = ("Tsukuba", stereo.read_pair(options.data)) if options.data else ("Made-up images", made_up_pair(*TSUKUBA))
+    benchmarks = [chains(shape, options.threads) for shape in (AIMED_SHAPE, *pytorch_crf.SHAPES)]
+    for benchmark in (*benchmarks, loopy(*images, options.threads)):
+        for row in benchmark:
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
