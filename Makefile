@@ -1,14 +1,20 @@
 # Every target sets up .venv first, if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
+# The GPU targets have an environment for each version of CUDA, since two builds of CuPy cannot share one.
+CUDA ?= 12
+GPU := .venv/cuda$(CUDA)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-gpu lint bench bench-gpu clean
 
 demo: .venv/.demo
 	$(BIN)/ebmdsl demo
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto
+
+test-gpu: $(GPU)/.test
+	$(GPU)/bin/pytest -q --gpu -m cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,6 +28,9 @@ bench: .venv/.bench
 	$(BIN)/python -m pip install --quiet --no-deps pgmax==0.6.1
 	$(BIN)/python -m benchmarks "$(DATA)"
 
+bench-gpu: $(GPU)/.bench
+	$(GPU)/bin/python -m benchmarks.gpu $(if $(DATA),"$(DATA)")
+
 clean:
 	rm -rf .venv ebmdsl-demo
 
@@ -33,4 +42,14 @@ $(BIN)/python:
 .venv/.bench: EXTRAS = bench
 .venv/.demo .venv/.dev .venv/.bench: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+$(GPU)/bin/python:
+	$(if $(filter 12 13,$(CUDA)),,$(error choose CUDA=12 or CUDA=13))
+	$(PYTHON) -m venv $(GPU)
+
+$(GPU)/.test: PACKAGES = --editable ".[cuda$(CUDA),draw,plot]" hypothesis pytest scipy
+$(GPU)/.bench: PACKAGES = --editable ".[cuda$(CUDA)]" torch pytorch-crf
+$(GPU)/.test $(GPU)/.bench: pyproject.toml | $(GPU)/bin/python
+	$(GPU)/bin/python -m pip install --quiet $(PACKAGES)
 	touch $@

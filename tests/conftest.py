@@ -1,6 +1,6 @@
 import contextlib
+import importlib
 
-import emulator as the_emulator
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -45,7 +45,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def cuda(request):
     """The device: emulated, or real under --gpu."""
-    with contextlib.nullcontext() if request.config.getoption("--gpu") else the_emulator.installed():
+    with contextlib.ExitStack() as stack:
+        if not request.config.getoption("--gpu"):
+            stack.enter_context(importlib.import_module("emulator").installed())  # only Linux can import it
         the_device.cache_clear()
         yield the_device()
         the_device.cache_clear()
@@ -55,7 +57,7 @@ def cuda(request):
 @pytest.fixture
 def emulator(cuda):
     """The package tests/emulator, for tests that make no sense on a GPU."""
-    return the_emulator
+    return importlib.import_module("emulator")
 
 
 @pytest.fixture(params=["c", "numpy", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -23,7 +23,7 @@ class ndarray:
     __array_priority__ = 100
     __hash__ = None
 
-    def __init__(self, values):
+    def __init__(self, values, /):
         self._values = values
 
     def __array__(self, dtype=None, copy=None):
@@ -49,7 +49,13 @@ class ndarray:
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
         counters.operations += 1
         with np.errstate(all="ignore"):
-            self._values[index] = from_anywhere(value)
+            if is_advanced:
+                _scatter(self._values, index, from_anywhere(value))
+            else:
+                self._values[index] = operand(value)
+
+    def __rmatmul__(self, other):
+        return _cupy().matmul(other, self)
 
     def __len__(self):
         return len(self._values)
@@ -178,6 +184,15 @@ def _counterpart(*path):
         raise TypeError(str(error)) from None
 
 
+def _scatter(values, index, new):
+    """Where an index repeats, NumPy keeps the last value and a GPU any of them. This keeps the first."""
+    if not np.ndim(new):
+        values[index] = new
+        return
+    places = np.arange(values.size).reshape(values.shape)[index]
+    values.flat[places.ravel()[::-1]] = np.broadcast_to(new, places.shape).astype(values.dtype).ravel()[::-1]
+
+
 def _require_alike(host, device):
     if not isinstance(host, np.ndarray) or host.dtype != device.dtype:
         raise TypeError(f"a NumPy array of {device.dtype} is needed")
@@ -262,11 +277,12 @@ def _forward(method, function, call=lambda function, *arguments, **options: func
 _ARITHMETIC = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
     **{"mod": "remainder", "pow": "power", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
-    **{"lshift": "left_shift", "rshift": "right_shift", "matmul": "matmul"},
+    **{"lshift": "left_shift", "rshift": "right_shift"},
 }
 _OTHER_OPERATORS = {
     **dict(zip(("eq", "ne", "lt", "le", "gt", "ge"), COMPARISONS, strict=True)),
     **{"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert", "divmod": "divmod"},
+    "matmul": "matmul",
 }
 FUNCTION_METHODS = (
     *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min"),

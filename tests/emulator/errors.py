@@ -1,5 +1,9 @@
 """What the emulator raises: its own findings, and the errors that CuPy has."""
 
+import os
+
+_INITIALIZATION_ERROR = 3
+
 
 class KernelFault(Exception):
     """A kernel did what a GPU would punish with a crash, a hang or a wrong answer."""
@@ -17,6 +21,11 @@ class CUDARuntimeError(RuntimeError):
     def __init__(self, status):
         super().__init__(f"CUDA error {status}")
         self.status = status
+
+
+def require_unforked(owner):
+    if os.getpid() != owner:
+        raise CUDARuntimeError(_INITIALIZATION_ERROR)
 
 
 class OutOfMemoryError(MemoryError):

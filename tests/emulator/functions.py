@@ -89,7 +89,7 @@ def _take(a, indices, axis=None, **options):
 
 def _repeat(a, repeats, axis=None):
     if isinstance(repeats, np.ndarray):
-        raise ValueError("`repeats` must be an int or a sequence of them")
+        raise TypeError("'repeats' does not accept numpy.ndarray")
     return np.repeat(a, repeats, axis)
 
 
@@ -280,14 +280,14 @@ def copy(a, order="K"):
 @_also
 def from_dlpack(array):
     if array.__dlpack_device__()[0] != DLPACK_CUDA:
-        raise BufferError("CuPy can only take a DLPack tensor that is on a CUDA device")
+        raise TypeError("CPU arrays cannot be directly imported to CuPy")
     return ndarray(array.__dlpack__(stream=1).values)
 
 
 @_also
 def broadcast_arrays(*args):
     shape = np.broadcast_shapes(*(device_values(array).shape for array in args))
-    return [array if array.shape == shape else result(np.broadcast_to(array._values, shape)) for array in args]
+    return tuple(array if array.shape == shape else result(np.broadcast_to(array._values, shape)) for array in args)
 
 
 @_also

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from emulator.errors import OutOfMemoryError
+from emulator.errors import OutOfMemoryError, require_unforked
 from emulator.state import counters, settings
 
 DEVICE_ADDRESS, ARENA_BYTES = 0x4000_0000_0000, 16 << 30  # only what is touched takes memory
@@ -23,7 +23,7 @@ _UNIT = 512  # CuPy's pool rounds up to this
 
 class Arena:
     def __init__(self):
-        self.file = os.memfd_create("device memory")
+        self.file, self.owner = os.memfd_create("device memory"), os.getpid()
         os.ftruncate(self.file, ARENA_BYTES)
         self.words = np.frombuffer(mmap.mmap(self.file, ARENA_BYTES), np.uint32)
         self.host_address = self.words.ctypes.data
@@ -34,6 +34,7 @@ class Arena:
         self.lock = threading.RLock()
 
     def take(self, size):
+        require_unforked(self.owner)
         limit = min(settings.capacity, settings.pool_limit or settings.capacity)
         if self.used_bytes + size > limit:
             gc.collect()  # as CuPy does

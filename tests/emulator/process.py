@@ -11,10 +11,9 @@ import threading
 from dataclasses import dataclass
 
 from emulator import build, memory
-from emulator.errors import CUDARuntimeError, KernelFault
+from emulator.errors import KernelFault, require_unforked
 
 _LOAD, _LAUNCH = range(2)
-_INITIALIZATION_ERROR = 3
 _SANITIZER_OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=1:print_legend=0",
     "UBSAN_OPTIONS": "print_stacktrace=1",
@@ -35,8 +34,7 @@ class DeviceProcess:
         atexit.register(self.stop)
 
     def load(self, library, name):
-        if self.owner not in (None, os.getpid()):
-            raise CUDARuntimeError(_INITIALIZATION_ERROR)
+        require_unforked(memory.arena().owner)
         if not self.child:
             self._start()
         if (library, name) not in self.loaded:

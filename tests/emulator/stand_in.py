@@ -93,6 +93,8 @@ NAMES = {
     "cuda.MemoryPool": MemoryPool,
     "cuda.compiler.CompileException": errors.CompileException,
     "cuda.memory.OutOfMemoryError": errors.OutOfMemoryError,
+    "cuda.cublas": Module("cupy.cuda.cublas"),
+    "cuda.nvrtc.getSupportedArchs": lambda: (50, 60, 70, 75, 80, 90),
     "cuda.nvrtc.getVersion": lambda: (12, 9),
     "cuda.runtime.CUDARuntimeError": errors.CUDARuntimeError,
     "cuda.runtime.deviceSynchronize": lambda: None,

@@ -12,7 +12,7 @@ NAMES = """
     minimum mod multiply negative nextafter not_equal positive power reciprocal remainder right_shift rint sign signbit
     sin sinh sqrt square subtract tan tanh true_divide trunc
 """
-_ATOMIC = ("int32", "uint32", "uint64", "float32", "float64")
+_ATOMIC = ("int32", "int64", "uint32", "uint64", "float32", "float64")
 _AT_DTYPES = {"add": (*_ATOMIC, "float16"), "subtract": ("int32", "uint32"), "minimum": _ATOMIC, "maximum": _ATOMIC}
 
 
