@@ -21,7 +21,7 @@ from ebmdsl.runtime.inference.planning import Planner
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SEEDS = st.integers(0, 10**6)
-few = settings(max_examples=8)
+few = settings(max_examples=15)
 both_hosts = pytest.mark.parametrize("host", ["c", "numpy"])
 
 
@@ -258,6 +258,12 @@ def test_samples_that_do_not_fit_together_take_turns(free_bytes, groups, monkeyp
     assert launches.count("ebm_open_buckets") == groups
     assert_same_elimination(graphs, 0.7, skipped=[2])
     assert_same_draws(graphs, 2, skipped=[0])
+
+
+def test_a_batch_larger_than_the_device_stays_within_it(emulator):
+    graphs = graphs_of([([2] * 10, list(itertools.combinations(range(10), 2)))] * 12, "float64")
+    emulator.settings.capacity = 150_000  # the messages and masses alone take 196,608 bytes
+    assert_same_elimination(graphs, 0.7)
 
 
 def test_time_runs_out_between_levels(monkeypatch):

@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from ebmdsl.kernels.graphs import Elimination, ExactPass, GraphGradient, GraphKe
 from ebmdsl.kernels.interface import Array
 
 _MASS_BYTES = 8
-_SCHEDULE_BYTES_A_WORD = 40  # of a plan, or a little more
+_SCHEDULE_BYTES_A_WORD = 40  # of a plan; most take under 30
 
 
 @functools.cache
@@ -56,12 +55,13 @@ class CudaElimination:
             add_labelled(placed.source, graphs, placed.fixed, placed_weights, gradient)
             if kept:
                 return kept.pop().pass_down(placed_weights, gradient, deadline)
+            groups = self._groups(question, has_masses=True)
 
             def pass_both_ways(group: slice) -> bool:
-                messages = _messages(placed, question, group)
+                messages = _messages(placed, question, group, len(groups) == 1)
                 return messages.pass_up(deadline) and messages.pass_down(placed_weights, gradient, deadline)
 
-            return all(pass_both_ways(group) for group in self._groups(question, True) if weights[group].any())
+            return all(pass_both_ways(group) for group in groups if weights[group].any())
 
         return ExactPass(values, labels[0], backward)
 
@@ -96,9 +96,9 @@ class CudaElimination:
     ) -> tuple[Array, Array, list[Messages]]:
         """The values; `labels`, filled in where those are finite; and with `keep` the messages, if they all fit."""
         walked = the_device().put(labels, np.int32) if has_labels else None
-        values, groups, kept = np.zeros(len(question.plans)), list(self._groups(question, keep)), []
+        values, groups, kept = np.zeros(len(question.plans)), self._groups(question, keep), []
         for group in groups:
-            messages = _messages(placed, question, group)
+            messages = _messages(placed, question, group, len(groups) == 1)
             if not messages.pass_up(deadline):
                 values[group.start :] = np.nan
                 break
@@ -114,7 +114,7 @@ class CudaElimination:
             labels = np.where((values < np.inf)[placed.graphs.structure.owners], to_host(walked), labels)
         return values, labels, kept
 
-    def _groups(self, question: Question, has_masses: bool) -> Iterator[slice]:
+    def _groups(self, question: Question, has_masses: bool) -> list[slice]:
         """Runs of samples that fit in memory together. A sample that does not fit alone is still tried."""
         entry_bytes = question.layers * (self.dtype.itemsize + has_masses * _MASS_BYTES)
         needs = [
@@ -123,16 +123,18 @@ class CudaElimination:
         ]
         # A power of two seldom changes from call to call, so the groups' schedules can be used again.
         room = 1 << max(int(0.9 * the_device().free_bytes), 1).bit_length() - 1
-        totals, done = np.cumsum([0, *needs]), 0
+        totals, done, groups = np.cumsum([0, *needs]), 0, []
         while totals[done] < totals[-1]:
             first = int(np.searchsorted(totals, totals[done], "right")) - 1
             done = max(first + 1, int(np.searchsorted(totals, totals[first] + room, "right")) - 1)
-            yield slice(first, done)
+            groups.append(slice(first, done))
+        return groups
 
 
 def _has_plan(question: Question) -> Array:
     return np.array([plan is not None for plan in question.plans], bool)
 
 
-def _messages(placed: PlacedQuestion, question: Question, group: slice) -> Messages:
-    return Messages(placed, schedule_for(placed.graphs.structure, question.plans[group], group.start, placed.layers))
+def _messages(placed: PlacedQuestion, question: Question, group: slice, is_only_group: bool) -> Messages:
+    schedule = schedule_for(placed.graphs.structure, question.plans[group], group.start, placed.layers)
+    return Messages(placed, schedule, is_only_group)

@@ -1,6 +1,5 @@
 """The energy of one configuration a sample, and its gradient: the host's side of elimination_configurations.cuh."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.cuda.device import WARP, the_device
+from ebmdsl.kernels.cuda.runs import once_for_each
 from ebmdsl.kernels.graphs import GraphGradient, Graphs, Structure
 from ebmdsl.kernels.interface import Array
 
@@ -46,15 +46,10 @@ class Portions:
         return np.bincount(self.rows[:, 0], to_host(sums), self.samples).astype(np.float64, copy=False)
 
 
-_portions: weakref.WeakKeyDictionary[Structure, Portions] = weakref.WeakKeyDictionary()
-
-
+@once_for_each
 def _terms_of(structure: Structure) -> Portions:
     """A sample's terms are its variables and then its factors."""
-    if (portions := _portions.get(structure)) is None:
-        terms = np.diff(structure.starts) + np.diff(structure.factor_starts)
-        portions = _portions[structure] = Portions.of(terms, are_joined=False)
-    return portions
+    return Portions.of(np.diff(structure.starts) + np.diff(structure.factor_starts), are_joined=False)
 
 
 def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:

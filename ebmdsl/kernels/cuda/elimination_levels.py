@@ -14,8 +14,8 @@ from ebmdsl.kernels.interface import Array
 
 CHUNK = 4  # the values of a variable that a thread holds at once
 MOST_THREADS = 512  # in a block
-# A block gets through this many chunks in about the time that a launch would cost.
-_MOST_NARROW_CHUNKS = 16 * MOST_THREADS
+# An estimate of the chunks that a block gets through in the time that a launch from Python takes.
+_MOST_NARROW_CHUNKS = 32 * MOST_THREADS
 _MOST_LEVELS_A_STAGE = 1024  # so that a time limit is noticed
 
 

@@ -43,13 +43,15 @@ class PlacedQuestion:
 
 
 class Messages:
-    def __init__(self, question: PlacedQuestion, schedule: Schedule) -> None:
+    def __init__(self, question: PlacedQuestion, schedule: Schedule, is_only_group: bool) -> None:
         device, levels, graphs = the_device(), schedule.levels, question.graphs
         self._device, self._question, self._schedule = device, question, schedule
         dtype, buckets = graphs.energies.dtype, len(schedule.buckets)
+        # The schedules of groups that take turns would crowd each other out if they stayed on the device.
+        self._send = device.fixed if is_only_group else device.put
         tables = (schedule.buckets, schedule.inputs, schedule.runs, schedule.axes)
         self._forest = (  # FOREST_PARAMETERS
-            *(device.fixed(table, np.int64) for table in (*tables, levels.first_threads, levels.steps, levels.tracks)),
+            *(self._send(table, np.int64) for table in (*tables, levels.first_threads, levels.steps, levels.tracks)),
             *(graphs.energies, graphs.weights, question.factor_at, question.avoided, question.minimised),
             np.float64(question.beta),
             device.cupy.empty(schedule.entries * question.layers, dtype),
@@ -65,7 +67,7 @@ class Messages:
 
     def values(self) -> Array:
         """For all samples of the batch, less the terms that read only fixed variables; 0 outside the group."""
-        places = self._device.fixed(self._schedule.places, np.int64)
+        places = self._send(self._schedule.places, np.int64)
         return self._schedule.portions.add_up(self._question.source, "ebm_values", *self._forest, places)
 
     def pass_down(self, weights: Array, gradient: GraphGradient, deadline: float) -> bool:

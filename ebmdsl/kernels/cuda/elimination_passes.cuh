@@ -5,7 +5,7 @@
 
 #include "elimination_tables.cuh"
 
-#define MOST_CROWDS 8             /* that one warp looks for */
+#define MOST_CROWDS 8           /* that one warp looks for */
 #define MOST_BLIND_THREADS 1024 /* in a bucket whose warps lower its shift without looking at it first */
 
 struct Job {
