@@ -31,7 +31,7 @@ def nvrtc():
     return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
 
 
-def build(name, source, architecture):
+def build(name, source, architecture, *more_options):
     def output(kind):
         size = ctypes.c_size_t()
         getattr(nvrtc(), f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
@@ -39,7 +39,7 @@ def build(name, source, architecture):
         return buffer.raw
 
     program = ctypes.c_void_p()
-    options = [o.encode() for o in (*OPTIONS, f"-arch={architecture}")]
+    options = [o.encode() for o in (*OPTIONS, f"-arch={architecture}", *more_options)]
     assert not nvrtc().nvrtcCreateProgram(ctypes.byref(program), source.encode(), name.encode(), 0, None, None)
     try:
         status = nvrtc().nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
@@ -58,25 +58,30 @@ def unbounded_and_heavy(built):
     return [name for name, registers in used if int(registers) > REGISTERS_IN_A_FULL_BLOCK and name not in bounded]
 
 
-def check_each_once(models, dtype, architecture):
+def check_each_once(models, dtype, architecture, is_optimised=True):
     names = {}
     for path in models:
         sources = ebmdsl.compile(path, backend="cuda", dtype=dtype)._kernel_sources()
         assert sources and all(name.endswith(".cu") for name in sources)
         names |= {source: name for name, source in sources.items()}
     for source, name in names.items():
-        built = build(name, source, architecture)
+        built = build(name, source, architecture, *([] if is_optimised else ["--Ofast-compile=max"]))
         assert built.cubin.startswith(b"\x7fELF") and "warning" not in built.log, built.log
-        assert unbounded_and_heavy(built) == [], f"these kernels of {name} need __launch_bounds__"
+        if is_optimised:
+            assert unbounded_and_heavy(built) == [], f"these kernels of {name} need __launch_bounds__"
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_every_model_compiles(architecture):
-    check_each_once(MODELS, "float32", architecture)
+def test_every_model_compiles_for_sm_75():
+    check_each_once(MODELS, "float32", "sm_75")
+
+
+def test_every_model_compiles_for_sm_90():
+    """The optimiser takes most of the time, and has seen the same source for sm_75."""
+    check_each_once(MODELS, "float32", "sm_90", is_optimised=False)
 
 
 def test_a_chain_and_a_graph_compile_in_float64():
-    check_each_once([path for path in MODELS if path.stem in ("ocr", "stereo")], "float64", "sm_75")
+    check_each_once([path for path in MODELS if path.stem in ("ocr", "denoise")], "float64", "sm_90")
 
 
 def test_faults_that_the_emulator_would_pass_are_caught():

@@ -1,9 +1,18 @@
 """The emulator runs sound kernels correctly, and catches each kind of fault."""
 
+import dataclasses
+import math
+import re
+import sys
+
 import numpy as np
 import pytest
 
 from ebmdsl.kernels.c_calls import specialised
+from ebmdsl.kernels.cuda import chain_passes
+from ebmdsl.kernels.cuda.kernels import CudaKernels
+from ebmdsl.kernels.interface import NO_LINK, Chains
+from ebmdsl.kernels.reference import ReferenceKernels
 
 SOURCE = (
     specialised(np.dtype(np.float32), "cuda/common.cuh")
@@ -225,3 +234,29 @@ def test_shared_memory_must_fit(cuda, emulator):
 def test_source_that_does_not_compile_says_where(cuda, emulator):
     with pytest.raises(emulator.CompileException, match="kernel.cu:1.*missing"):
         cuda.launch('extern "C" __global__ void broken() { missing(); }', "broken", 1, 32)
+
+
+def test_a_barrier_taken_out_of_the_chain_kernels_is_missed(cuda, emulator, monkeypatch):
+    random, dtype, labels = np.random.default_rng(0), np.dtype(np.float32), 40
+    unary, links = random.normal(size=(6, labels)).astype(dtype), random.normal(size=(1, labels, labels)).astype(dtype)
+    chains = Chains(np.array([0, 6]), unary, links, np.array([NO_LINK] + 5 * [0], np.int32), np.full(6, -1, np.int32))
+    placed = dataclasses.replace(chains, unary=cuda.put(unary, dtype), links=cuda.put(links, dtype))
+    expected = ReferenceKernels().chain_forward(chains, "all", math.inf, False).values
+
+    def agrees(order):
+        with emulator.thread_order(order):
+            found = CudaKernels(dtype, ReferenceKernels()).chain_forward(placed, "all", math.inf, False).values
+        return np.allclose(found, expected)
+
+    assert all(map(agrees, emulator.ORDERS))
+    broken, count = re.subn(r"__syncthreads\(\);(?=\s*return shared_row\(0\);)", "", chain_passes.chain_source(dtype))
+    assert count == 1
+    monkeypatch.setattr(chain_passes, "chain_source", lambda dtype: broken)
+    assert not any(map(agrees, emulator.ORDERS))
+
+
+def test_the_stand_in_is_there_only_for_tests_that_ask(any_backend, request):
+    is_wanted = any_backend == "cuda"
+    is_stand_in = type(sys.modules.get("cupy")).__module__ == "emulator.stand_in"
+    assert is_stand_in == (is_wanted and not request.config.getoption("--gpu"))
+    assert bool(request.node.get_closest_marker("cuda")) == is_wanted
