@@ -239,6 +239,17 @@ def test_graphs_that_outgrow_a_block(cuda, monkeypatch, widest_stage):
     assert_draws_by_colour(twins, np.inf)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_order_is_that_of_the_reference(cuda, seed):
+    """Each has several pieces, and many variables that two others find in the same step."""
+    random, table = np.random.default_rng(seed), np.eye(FEW)
+    pairs = [[random.permutation(100)[:2] for _ in range(count)] for count in (60, 150, 300)]
+    graphs = graphs_of([([np.zeros(FEW)] * 100, [(pair, table, 1) for pair in own]) for own in pairs])
+    layout = sweep_layout.layout_of(graphs.structure, graphs.energies.dtype)
+    wanted = [v for n in range(len(pairs)) for v in Sample(graphs, np.full(300, -1), n).rank]
+    assert layout.originals[np.argsort(layout.ranks)].tolist() == wanted
+
+
 def test_one_sweep_is_exact_on_a_forest_and_the_layout_is_kept_while_it_is_needed(cuda):
     random = np.random.default_rng(0)
     scopes = [(3, 1), (1, 0, 4), (5, 2)]
@@ -253,6 +264,16 @@ def test_one_sweep_is_exact_on_a_forest_and_the_layout_is_kept_while_it_is_neede
     del twins
     gc.collect()
     assert len(sweep_layout._layouts) == kept - 1
+
+
+def test_an_iteration_is_a_launch_a_pass_and_one_small_download(cuda, emulator):
+    twins = Twins(cuda, graphs_of([grid(6, 7, by_distance(np.minimum(np.arange(SOME), 2)))], TYPES[SOME]))
+    for is_parallel in (True, False):
+        for _ in range(2):
+            emulator.counters.reset()
+            twins.ours.propagate(twins.everyone, math.inf, 0, is_parallel, np.ones(1))
+        assert emulator.counters.launches == (1 if is_parallel else 2)
+        assert (emulator.counters.bytes_to_device, emulator.counters.bytes_to_host) == (0, 8)
 
 
 @pytest.mark.parametrize("samples", [[([], [])], [([np.ones(FEW)], []), ([], [])]], ids=["no variable", "no factor"])

@@ -21,8 +21,10 @@ SWEEP_KERNEL tighten(GRAPH_PARAMETERS, WALK_PARAMETERS, const i8 *states, i32 di
       if (is_backward ? edge.has_later : edge.has_earlier) {
         double shift = message_of(graph, duals, edge, counts[v], INF, row);
         store(duals.rows, edge.row, row);
-        if (is_backward && !goes_on)
-          bound += shift, magnitude += fabs(shift) + fabs(weight_of(graph, edge.factor) * graph.tables[edge.table].range);
+        if (is_backward && !goes_on) {
+          bound += shift;
+          magnitude += fabs(shift) + fabs(weight_of(graph, edge.factor) * graph.tables[edge.table].range);
+        }
       } else {
         row = load(duals.rows, edge.row);
       }

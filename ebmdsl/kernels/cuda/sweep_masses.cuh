@@ -12,7 +12,8 @@ SWEEP_KERNEL add_own_masses(GRAPH_PARAMETERS, WALK_PARAMETERS, const double *sha
     real least = least_of(belief);
     if (least == INF) return;
     double scale = shares[SAMPLE] / odds_in(belief, least, beta);
-    EACH_CHUNK(c) if (LABEL(c) < counts[v]) gradient[own_at[v] + LABEL(c)] += scale * odds_of(belief.at[c], least, beta);
+    EACH_CHUNK(c)
+      if (LABEL(c) < counts[v]) gradient[own_at[v] + LABEL(c)] += scale * odds_of(belief.at[c], least, beta);
   });
 }
 

@@ -31,9 +31,8 @@ INLINE i32 breadth_first(const Incidence &graph, i32 first, i32 end, i32 *queue,
     if (done == placed) {
       while (finders[root] != UNSEEN) root++;
       __syncthreads();
-      if (!threadIdx.x) queue[placed] = root, finders[root] = -1;
+      if (!threadIdx.x) queue[placed] = root, finders[root] = -1; /* the same thread takes it from the queue */
       placed++, pieces++;
-      __syncthreads();
     }
     i32 at = done + threadIdx.x, found = 0, total;
     if (at < placed) each_neighbour(graph, queue[at], [&](i32 other) { atomicMin(&finders[other], at); });
@@ -64,7 +63,7 @@ INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i3
   }
 }
 
-/* A variable's level is one above that of all its earlier neighbours. */
+/* A variable's level is one above that of all its earlier neighbours. It first waits for the whole block. */
 INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *ranks, i32 *levels, i32 *colours,
                         i32 *ready, i32 *awaited) {
   __shared__ i32 tail;
@@ -100,7 +99,6 @@ KERNEL order_variables(const i64 *starts, const i64 *edge_starts, const i32 *edg
   i32 count = breadth_first(graph, first, end, queue, ranks, scratch + variables);
   if (!threadIdx.x) pieces[blockIdx.x] = count;
   IN_BLOCK(at, first, end) ranks[queue[at]] = at;
-  __syncthreads();
   find_levels(graph, first, end, ranks, found + variables, found + 2 * variables, queue, scratch + variables);
 }
 

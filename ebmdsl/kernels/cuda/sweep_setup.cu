@@ -54,7 +54,7 @@ KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *
       is_parity = is_parity && values[at] == values[parity_of(at)];
     }
     least = (real)block_min(least), most = -(real)block_min(-most);
-    Table table = {shape.at, shape.size, most > least ? most - least : 0, greater(most, least), DENSE, 0,
+    Table table = {shape.at, shape.size, most > least ? most - least : 0, least < INF ? most : 0, DENSE, 0,
                    __syncthreads_or(has_inf) != 0, (i32)shape.columns};
     if (shape.arity == 2) find_pair_form(values, table);
     else if (__syncthreads_and(is_parity)) table.form = PARITY;
