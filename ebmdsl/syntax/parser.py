@@ -15,7 +15,7 @@ from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fa
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.statements import split_statements
 
-_PLANNED = {"net": "networks", "lattice": "lattices"}
+_PLANNED = {"lattice": "lattices"}
 _FORMS = {
     "model": "model NAME",
     "size": "size T, N",
@@ -27,6 +27,7 @@ _FORMS = {
     "param": "param NAME[AXES] = START",
     "sparse": "sparse param NAME[AXES]",
     "let": "let NAME = EXPRESSION, or let NAME[t in T] = EXPRESSION",
+    "net": "net NAME = dense(10) >> tanh >> dense(2)",
     "fn": "fn NAME(ARGUMENTS) = EXPRESSION",
     "features": "features NAME[t in T] = {ENTRIES}",
     "factor": "factor NAME for t in T where CONDITION: EXPRESSION",
@@ -130,7 +131,7 @@ class _Rules:
 
     model, const, domain, loss, regularizer = (tree.ModelName, tree.Const, tree.Domain, tree.Loss, tree.Regularizer)
     conditional, attribute, keyword, formal = tree.Conditional, tree.Attribute, tree.Keyword, tree.Keyword
-    loop, slice = tree.Loop, tree.Slice
+    loop, slice, net = tree.Loop, tree.Slice, tree.Net
 
     @staticmethod
     def axes(span: Span, *items: tree.Node) -> Any:

@@ -152,6 +152,11 @@ class Let(Declaration):
 
 
 @dataclass(frozen=True)
+class Net(Declaration):
+    body: Node
+
+
+@dataclass(frozen=True)
 class Function(Declaration):
     formals: tuple[Keyword, ...]
     body: Node
