@@ -280,3 +280,17 @@ def test_the_automatic_choice_does_well_on_a_spin_glass():
         ebmdsl.compile(source=source, inference=name).predict(data)[0].energy for name in ("auto", "anneal", "trws")
     )
     assert found < annealed + 0.3 * (relaxed - annealed) < relaxed
+
+
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("method", ["loopy", "trws"])
+def test_a_table_that_jumps_after_a_smooth_rise_is_not_taken_for_a_truncated_one(power, method):
+    source = f"""
+    output a : 40
+    output b : 40
+    factor ends: 100 * (a != 0) + 100 * (b != 39)
+    factor jump: 0.01 * abs(a - b) ** {power} if abs(a - b) < 30 else 50
+    """
+    model = ebmdsl.compile(source=source, inference=method)
+    assert model.free_energy([{}], np.inf)[0] == 50
+    assert model.predict([{}])[0].bound == pytest.approx(50, abs=1e-2)

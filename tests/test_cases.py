@@ -18,10 +18,10 @@ def assert_group(found, expected, dtype):
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_case_gives_its_values(path, backend, dtype):
+def test_case_gives_its_values(path, any_backend, dtype):
     case = json.loads(path.with_suffix(".json").read_text())
-    model = ebmdsl.compile(path, backend=backend, dtype=dtype)
-    assert model.backend == backend
+    model = ebmdsl.compile(path, backend=any_backend, dtype=dtype)
+    assert model.backend == any_backend
     for name, value in case["params"].items():
         model.params[name] = value
     data, expected = model.read(case["samples"]), case["expected"]

@@ -48,7 +48,7 @@ loss nll()
 def doctor(dtype: options.Dtype = None, as_json: options.Json = False) -> None:
     """Show which compilers and devices were found, and compare each back end with the NumPy reference."""
     chosen = real_type(dtype or "float32").name
-    folder = build._cache_folder()
+    folder = build.cache_folder()
     result: dict[str, Any] = {
         "versions": {"ebmdsl": ebmdsl.__version__, "python": platform.python_version(), "numpy": np.__version__},
         "platform": platform.platform(),
@@ -89,10 +89,10 @@ def _largest_difference(found: Sequence[Any], expected: Sequence[Any]) -> float 
     return float((np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1)).max())
 
 
-def _find_compiler() -> str:
-    compiler = build._find_compiler()
+def find_compiler() -> str:
+    compiler = build.find_compiler()
     try:
-        return f"{shlex.join(compiler)}: {build._version(compiler).strip().splitlines()[0]}"
+        return f"{shlex.join(compiler)}: {build.compiler_version(compiler).strip().splitlines()[0]}"
     except (BackendError, IndexError):  # it is there, so the comparison will say what is wrong with it
         return shlex.join(compiler)
 
@@ -134,7 +134,7 @@ def _grid(inference: ebmdsl.Inference) -> Callable[[str, str], list[Any]]:
     return trial
 
 
-_FINDERS = {"c": _find_compiler, "cuda": _find_device}
+_FINDERS = {"c": find_compiler, "cuda": _find_device}
 _TRIALS = {
     "a chain with sparse features": _chain,
     "a grid, exactly": _grid(ebmdsl.Inference("exact")),

@@ -14,6 +14,7 @@ from ebmdsl import files
 from ebmdsl.cli import options, predictions
 from ebmdsl.cli.check import check
 from ebmdsl.cli.compare import compare
+from ebmdsl.cli.doctor import doctor
 from ebmdsl.cli.results import output_option, report, require_output, table
 from ebmdsl.cli.solve import solve
 from ebmdsl.cli.train import train
@@ -197,6 +198,7 @@ def export(
 
 
 app.command()(solve)
+app.command()(doctor)
 
 
 def main() -> None:

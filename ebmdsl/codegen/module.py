@@ -32,9 +32,10 @@ from math import inf, nan
 
 import numpy as np
 
-from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term, ops
+from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
+from ebmdsl.runtime import layers, ops
 '''
-_KINKED = ("minimum", "maximum", "min", "abs", "if")
+_KINKED = ("minimum", "maximum", "min", "abs", "relu", "if")
 
 
 class _Name(str):

@@ -13,7 +13,21 @@ from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Axis, Tensor, axes_of, in_order
 from ebmdsl.tensor.placement import with_moves
 
-_RESERVED = {"np", "ops", "batch", "params", "gradient", "evaluate", "backward", "len", "inf", "nan", *keyword.kwlist}
+_RESERVED = {
+    "np",
+    "ops",
+    "layers",
+    "at",
+    "batch",
+    "params",
+    "gradient",
+    "evaluate",
+    "backward",
+    "len",
+    "inf",
+    "nan",
+    *keyword.kwlist,
+}
 _COMPARE, _SIGN, _ATOM = 1, 7, 9
 _INFIX = {
     "less": ("<", _COMPARE),
@@ -170,6 +184,8 @@ class _Writer:
                 return _call(f"ops.{op}", *texts, _tuple(gone))
             case "segment_sum" | "segment_min" | "segment_logsumexp":
                 return _call(f"ops.{op}", *texts)
+            case _ if op.startswith(("convolve", "pool")):
+                return _call(f"layers.{op}", "batch.kernels", repr(tuple(data)), *texts)
             case "contract" | "contract_seed":
                 letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 if TYPE_CHECKING:
     from ebmdsl.kernels.graphs import GraphKernels
+    from ebmdsl.kernels.windows import ArrayWindows
 
 Array = NDArray[Any]
 Over = Literal["all", "truth", "wrong"]
@@ -93,6 +94,7 @@ class EntryProduct:
 class Kernels(Protocol):
     name: str
     graphs: "GraphKernels"
+    windows: "ArrayWindows"
 
     @property
     def host(self) -> "Kernels":

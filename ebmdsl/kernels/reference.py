@@ -10,11 +10,13 @@ from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
 from ebmdsl.kernels.reference_chain import Trellis
 from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
+from ebmdsl.kernels.windows import ArrayWindows
 
 
 class ReferenceKernels:
     name = "numpy"
     arrays: Any = np
+    windows = ArrayWindows()
     graphs: GraphKernels = ReferenceGraphKernels()
 
     @property

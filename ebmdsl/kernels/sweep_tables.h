@@ -77,7 +77,9 @@ static int grows_as_power(const Table *table, int power) {
     double wanted = unit * pow((double)d / (table->band - 1), power);
     if (!(fabs(by_distance[d] - by_distance[0] - wanted) <= 4 * EPSILON * (wanted + fabs(by_distance[0])))) return 0;
   }
-  return unit > 0;
+  /* Beyond the band the table is flat, which is right only if the power would have passed that height. */
+  double next = unit * pow(table->band / (table->band - 1.0), power);
+  return unit > 0 && by_distance[table->band] - by_distance[0] <= next + 4 * EPSILON * (next + fabs(by_distance[0]));
 }
 
 static void find_pair_form(Sweeper *s, Table *table) {

@@ -90,8 +90,9 @@ class Pairing:
     def _frozen(self, freeze: Any) -> tuple[str, ...]:
         frozen = tuple(freeze) if isinstance(freeze, list | tuple | set | frozenset) else (freeze,)
         for name in frozen:
-            if name not in self._names:
+            if not any(_is_part(own, name) for own in self._names):
                 raise UsageError(f"cannot freeze: {unknown_choice('parameter', name, self._names)}")
+        frozen = tuple(own for own in self._names if any(_is_part(own, name) for name in frozen))
         if set(frozen) == set(self._names):
             raise UsageError("every parameter is frozen, so there is nothing to train")
         return frozen
@@ -99,6 +100,7 @@ class Pairing:
     def _default(self, frozen: Sequence[str], given: Sequence[str]) -> str:
         for name in ("lbfgs", "perceptron", "adam", "bcfw"):
             is_apt = name != "perceptron" or not self._nonlinearity(frozen)
+            is_apt &= name != "lbfgs" or not (self.graph.schema.has_nets and self._nonlinearity(frozen))
             if is_apt and not self._misfit(name, frozen) and all(option in OPTIMIZERS[name] for option in given):
                 return name
         return "adam"
@@ -123,3 +125,8 @@ class Pairing:
         if self.graph.schema.with_role("latent"):
             return "it needs a convex objective, and with latents a hinge is not convex"
         return (problem := self._nonlinearity(frozen)) and f"it needs a convex objective, and {problem}"
+
+
+def _is_part(parameter: str, name: Any) -> bool:
+    """A net's name, or a layer's, stands for all its parameters."""
+    return f"{parameter}.".startswith(f"{name}.")

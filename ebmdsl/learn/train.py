@@ -135,7 +135,8 @@ class Trainer:
         return ((filled(vector), {"objective": value}) for vector, value in itertools.islice(iterates, 1, None))
 
     def _minibatches(self, size: int | None = None) -> list[Minibatch]:
-        threads = 1 if self._program.energy.on_chain else self._objective.threads
+        is_light = self._program.energy.on_chain and not self._program.schema.has_nets
+        threads = 1 if is_light else self._objective.threads
         return minibatches(self._program, self._data.batch, size or self._batch_size, self._random, threads)
 
     def _steps(self) -> _Epochs:

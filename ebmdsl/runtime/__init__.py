@@ -1,6 +1,6 @@
 """All that a compiled package needs. Generated code imports these names, and nothing else of ebmdsl."""
 
-from ebmdsl.runtime import ops
+from ebmdsl.runtime import layers, ops
 from ebmdsl.runtime.compiled import CompiledModel, open_package
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.program import Loss, Program, Query, Sum, Tables, Templates, Term
@@ -20,6 +20,7 @@ __all__ = [
     "Tables",
     "Templates",
     "Term",
+    "layers",
     "open_package",
     "ops",
 ]

@@ -54,12 +54,12 @@ def build(source: str) -> ctypes.CDLL:
 
 
 def _build(source: str) -> ctypes.CDLL:
-    compiler = _find_compiler()
+    compiler = find_compiler()
     target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
     command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
-    key = hashlib.sha256("\0".join([source, *command, _version(compiler), _processor()]).encode()).hexdigest()
-    folder = _cache_folder()
+    key = hashlib.sha256("\0".join([source, *command, compiler_version(compiler), _processor()]).encode()).hexdigest()
+    folder = cache_folder()
     cached = folder / f"{key[:32]}.so" if folder else None
     if cached and (library := _load_whole(cached)):
         return library
@@ -85,7 +85,7 @@ def _load_whole(path: Path) -> ctypes.CDLL | None:
         return None
 
 
-def _find_compiler() -> tuple[str, ...]:
+def find_compiler() -> tuple[str, ...]:
     if named := shlex.split(os.environ.get("CC", "")):
         if not shutil.which(named[0]):
             raise BackendError(f"the C compiler that CC names, '{named[0]}', was not found; {_REMEDY}")
@@ -110,7 +110,7 @@ def _run(command: list[str]) -> str:
 
 
 @functools.cache
-def _version(compiler: tuple[str, ...]) -> str:
+def compiler_version(compiler: tuple[str, ...]) -> str:
     return _run([*compiler, "--version"])
 
 
@@ -123,7 +123,7 @@ def _processor() -> str:
         return platform.machine() + platform.node()
 
 
-def _cache_folder() -> Path | None:
+def cache_folder() -> Path | None:
     try:
         base = os.environ.get("XDG_CACHE_HOME")
         folder = Path(os.environ.get("EBMDSL_CACHE") or Path(base or Path.home() / ".cache") / "ebmdsl")

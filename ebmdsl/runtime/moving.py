@@ -48,7 +48,7 @@ class SparseGradient(Gradient):
     def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
         point = self._point
         matrix = point.patterns[name].matrix(axis)
-        rows = np.ascontiguousarray(seed, point.dtype).reshape(len(seed), matrix.columns)
+        rows = seed.astype(point.dtype, order="C", copy=False).reshape(len(seed), matrix.columns)
         product = matrix.entry_product(features, point.dtype)
         self._reached.append((name, point.kernels.reach_entries(product, rows, self._views[name], self._marks[name])))
 

@@ -168,6 +168,10 @@ def sigmoid(x: Any) -> Any:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
+def relu(x: Any) -> Any:
+    return np.maximum(x, 0)
+
+
 def softplus(x: Any) -> Any:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 

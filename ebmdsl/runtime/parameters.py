@@ -220,7 +220,7 @@ class Gradient:
         matrix = point.patterns[name].matrix(axis)
         if (name, axis) not in self._wide:
             self._wide[name, axis] = matrix.zero_rows(self._vector)
-        product, seed = matrix.product(name, features, point.dtype), np.ascontiguousarray(seed, point.dtype)
+        product, seed = matrix.product(name, features, point.dtype), seed.astype(point.dtype, order="C", copy=False)
         rows = seed.reshape(len(seed), matrix.columns)
         point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])
 

@@ -53,6 +53,7 @@ class Parameter:
     start: Literal["constant", "normal", "uniform", "glorot"] = "constant"
     arguments: tuple[Any, ...] = (0,)
     sparse: bool = False
+    net: str | None = None  # that declares it
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Schema:
 
     def with_role(self, *roles: str) -> list[Field]:
         return [field for field in self.fields if field.role in roles]
+
+    @property
+    def has_nets(self) -> bool:
+        return any(parameter.net for parameter in self.parameters)
 
     @property
     def is_open(self) -> bool:

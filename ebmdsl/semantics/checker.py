@@ -20,6 +20,7 @@ from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.functions import BUILT_IN
 from ebmdsl.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
 from ebmdsl.semantics.labels import absent_labels
+from ebmdsl.semantics.nets import declare_net
 from ebmdsl.semantics.terms import split_rule
 from ebmdsl.semantics.values import DomainName, Meaning, Mix, Truth, Value
 from ebmdsl.syntax import tree
@@ -50,9 +51,11 @@ class _Checker:
         self._meanings: dict[tree.Declaration, Meaning | None] = {}  # None for one that failed
         self._under_way: list[tree.Declaration] = []
         self._declared: dict[str, Domain | Field | Parameter] = {}
+        self._nets: dict[str, Callable[[], list[Parameter]]] = {}
         self._features: list[FeatureSet] = []
         self._costs: dict[str, tuple[Term, ...]] = {}
         self._truths: dict[str, ex.Stored] = {}
+        self._parameters: set[str] = set()
         self._lock = threading.Lock()
         standard: dict[str, Meaning] = {
             "E": THE_ENERGY,
@@ -70,7 +73,8 @@ class _Checker:
         rules: list[Rule] = []
         terms: list[Term] = []
         formulas: dict[type, list[Formula]] = {tree.Loss: [], tree.Regularizer: []}
-        for node in self._statements:
+        # Factors go first, since their calls give the nets their shapes.
+        for node in sorted(self._statements, key=lambda node: not isinstance(node, tree.Rule)):
             with self._reporting(node.span):
                 if isinstance(node, tree.Rule) and node.kind != "cost":
                     rules.append(self._rule(node))
@@ -88,10 +92,12 @@ class _Checker:
         penalties = formulas[tree.Regularizer]
         total = functools.reduce(functools.partial(ex.apply, "add"), (part.body for part in penalties), ex.ZERO)
         names = [node.name.text for node in self._all(tree.ModelName)]
+        schema = self._schema()
+        self._parameters = {parameter.name for parameter in schema.parameters}
         return Graph(
             self._source,
             names[0] if names else Path(self._source.name.strip("<>")).name.split(".")[0],
-            self._schema(),
+            schema,
             self._constants,
             tuple(rules),
             tuple(terms),
@@ -196,6 +202,8 @@ class _Checker:
             case tree.Features():
                 meaning, features, self._declared[name] = declarations.feature_set(node, scope)
                 self._features.append(features)
+            case tree.Net():
+                meaning, self._nets[name] = declare_net(name, evaluate(node.body, scope))
             case tree.Let():
                 return declarations.named_value(node, scope)
             case tree.Function():
@@ -287,11 +295,19 @@ class _Checker:
         with self._lock:
             with self._reporting(Span(source, 0, len(text))):
                 formula = self._loss(parse_expression(source))
+                self._require_known_parameters(formula)
             self._finish()
             return formula
 
+    def _require_known_parameters(self, formula: Formula) -> None:
+        for part in ex.parts(formula.body, into_lets=True):
+            if part.op == "read" and part.data.role == "param" and part.data.name not in self._parameters:
+                raise fault("this loss calls a net that the model itself never calls", formula.span)
+
     def _schema(self) -> Schema:
-        declared = [self._declared.get(node.name.text) for node in self._named()]
+        declared: list[Any] = []
+        for name in (node.name.text for node in self._named()):
+            declared += self._nets[name]() if name in self._nets else [self._declared.get(name)]
         return Schema(
             tuple(node.name.text for node in self._all(tree.Size)),
             tuple(item for item in declared if isinstance(item, Domain)),

@@ -22,9 +22,10 @@ def nonlinear_rule(rules: Sequence[Rule], parameters: Collection[str]) -> Rule |
         degrees = [degree(arg) for arg in expr.args]
         if expr.op == "read" and not any(degrees):
             return expr.data.role == "param" and expr.data.name in parameters
-        if expr.op == "multiply":
+        if expr.op in ("multiply", "convolve"):
             return sum(degrees)
         linear = {"add": (0, 1), "subtract": (0, 1), "negative": (0,), "divide": (0,), "sum": (1,), "if": (1, 2)}
+        linear |= {"array": (1,), "element": (0,)}
         bent = [own for slot, own in enumerate(degrees) if slot not in linear.get(expr.op, ())]
         return math.inf if any(bent) else max(degrees)
 

@@ -12,16 +12,17 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.schema import Domain, Extent, Field, Parameter
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import constant_value
-from ebmdsl.semantics.evaluate import Scope, axis_of, evaluate, evaluate_all
+from ebmdsl.semantics.evaluate import Scope, evaluate, evaluate_all
 from ebmdsl.semantics.expr import Expr, Index, IndexType, Stored
 from ebmdsl.semantics.functions import as_text, bind_arguments
 from ebmdsl.semantics.graph import FeatureSet
 from ebmdsl.semantics.marks import with_marks
-from ebmdsl.semantics.values import Argument, DomainName, Group, Meaning, Value, label_count
+from ebmdsl.semantics.nets import MOST_PARAMETERS
+from ebmdsl.semantics.sharing import stored
+from ebmdsl.semantics.values import Argument, DomainName, Group, Meaning, Value, axis_of, label_count
 from ebmdsl.syntax import tree
 
 MOST_LABELS = 1 << 24
-MOST_PARAMETERS = 1 << 32
 _STARTS = {"normal": ["deviation"], "uniform": ["low", "high"], "glorot": []}
 _READS = {
     "variable": "an output or latent",
@@ -212,15 +213,7 @@ def named_value(node: tree.Let, scope: Scope) -> Meaning:
     written = evaluate(node.body, inner)
     if not loops and not isinstance(written.meaning, Value):
         return written.meaning
-    value = written.value.reshaped(written.value.body, (*loops, *written.value.axes))
-    is_rectangular = all(axis.extent.op in ("const", "size", "extent") for axis in value.axes)
-    is_sparse = any(axis.type and axis.type.kind == "features" for axis in value.axes)
-    is_work = value.body.depends_on("input", "param") and value.body.op != "read"
-    # A read that may be out of range must see the guards of each place where the value is used.
-    if not is_work or not is_rectangular or is_sparse or value.body.depends_on("variable", "truth", "query", "check"):
-        return value  # written out wherever it is read
-    stored = Stored("let", node.name.text, value.axes, value.body.kind, content=value.body)
-    return value.reshaped(ex.read(stored, *map(ex.index, value.axes)), value.axes)
+    return stored(node.name.text, written.value.reshaped(written.value.body, (*loops, *written.value.axes)))
 
 
 def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, Field]:

@@ -9,22 +9,23 @@ from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.kernels.interface import Over
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics import operators
+from ebmdsl.semantics import nets, operators
 from ebmdsl.semantics.arrays import Selector, stack, subscript
 from ebmdsl.semantics.expr import Expr, Index
 from ebmdsl.semantics.functions import bind_arguments, needs_sampler
 from ebmdsl.semantics.graph import Loop, Step
 from ebmdsl.semantics.values import (
     Argument,
-    DomainName,
     Function,
     Generator,
     Group,
     Meaning,
     Mix,
     MixOver,
+    Net,
     Truth,
     Value,
+    axis_of,
 )
 from ebmdsl.syntax import tree
 
@@ -76,24 +77,6 @@ class Scope:
             axes.append(axis_of(evaluate(loop.over, scope)).fresh(loop.name.text))
             scope = Scope({loop.name.text: Value.along(axes[-1])}, scope)
         return scope, tuple(axes)
-
-
-def axis_of(argument: Argument) -> Index:
-    """What a domain, a size, a set of features or a whole number stands for in brackets or after `in`."""
-    meaning = argument.meaning
-    if isinstance(meaning, DomainName):
-        return meaning.axis.fresh()
-    if isinstance(meaning, Value) and meaning.names and meaning.names.kind == "features":
-        return meaning.axes[-1].fresh()
-    if not isinstance(meaning, Value) or meaning.axes or meaning.body.kind in ("real", "text"):
-        raise argument.wrong("a size, a domain or a whole number")
-    extent = argument.whole
-    if not extent.is_fixed:
-        raise fault("a length cannot depend on variables or parameters", argument.span, "filter with 'if' instead")
-    if extent.op == "const" and extent.data < 0:
-        raise fault(f"a length cannot be negative; this is {extent.data}", argument.span)
-    is_size = meaning.type is not None and meaning.type.kind == "size"
-    return Index("k", extent, meaning.names or (meaning.type if is_size else None))
 
 
 def evaluate(node: tree.Node, scope: Scope) -> Argument:
@@ -160,6 +143,8 @@ def _binary(node: tree.Binary, scope: Scope) -> Meaning:
     if node.operator in ("in", "not in") and isinstance(second, tree.Collection):
         second = dataclasses.replace(second, kind="set")  # so that each label in it is checked
     left, right = evaluate_all([node.left, second], scope)
+    if node.operator == ">>" and any(isinstance(side.meaning, Function) for side in (left, right)):
+        return nets.joined(left, right)
     return operators.binary(node.operator, left, right, node.span)
 
 
@@ -272,9 +257,11 @@ def _substring(text: Expr, selector: Selector) -> Expr:
 
 def _attribute(node: tree.Attribute, scope: Scope) -> Meaning:
     owner = evaluate(node.owner, scope)
+    if isinstance(owner.meaning, Net):
+        return owner.meaning.part(node.name.text, node.name.span)
     if not isinstance(owner.meaning, Truth):
         hint = "a function takes its argument in brackets, as in lower(word[t])"
-        raise fault("only 'truth' has names after a dot, as in truth.y", node.span, hint)
+        raise fault("only 'truth' and nets have names after a dot, as in truth.y", node.span, hint)
     return owner.meaning.label_of(node.name.text, node.name.span)
 
 

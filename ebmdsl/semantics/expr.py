@@ -15,6 +15,9 @@ constructors fold constants and make every cast explicit.
 | ensure | value, condition | (where, problem): the value; the condition must hold |
 | if | condition, then, else | only the chosen branch counts as read |
 | sum, min, logsumexp | extent, body | the `Index` that it binds |
+| array | extent, body | the `Index` that it binds. This and the next are whole arrays, which only `element` reads. |
+| convolve, pool | an image [height, width, channels], and a convolution's weights | the `Window` |
+| element | an array, indices | |
 | text | arguments | a key of `TEXT_OPERATIONS` |
 | mark | | a boundary mark, as text |
 | query | | the `Query` |
@@ -34,9 +37,16 @@ from ebmdsl.runtime.schema import Domain
 from ebmdsl.runtime.text import TEXT_OPERATIONS
 
 Kind = Literal["bool", "int", "real", "text"]
+Role = Literal[
+    "input", "output", "latent", "continuous", "truth", "param", "const", "literal", "let", "features", "presence"
+]
 REDUCTIONS = ("sum", "min", "logsumexp")
+BINDERS = (*REDUCTIONS, "array")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-_ALWAYS_REAL = ("divide", "exp", "log", "sqrt", "tanh", "sin", "cos", "sigmoid", "softplus", "logaddexp", "times")
+_ALWAYS_REAL = (
+    *("divide", "exp", "log", "sqrt", "tanh", "sin", "cos"),
+    *("sigmoid", "softplus", "relu", "logaddexp", "times"),
+)
 _AS_OPERANDS = (
     *("add", "subtract", "multiply", "power", "floor_divide", "mod", "negative", "abs", "sign", "floor"),
     *("minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
@@ -70,9 +80,12 @@ class Index:
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """An array that expressions read. Reading `presence` gives 1 for each feature that is there."""
+    """An array that expressions read. Reading `presence` gives 1 for each feature that is there.
 
-    role: Literal["input", "output", "latent", "truth", "param", "const", "literal", "let", "features", "presence"]
+    A real output or latent is `continuous`. It is read like data, at the points that inference tries.
+    """
+
+    role: Role
     name: str
     axes: tuple[Index, ...]
     kind: Kind
@@ -86,9 +99,13 @@ class Stored:
             return frozenset(self.content.uses.union(*(axis.extent.uses for axis in self.axes)))
         return frozenset([own.get(self.role, self.role)]) - {"const", "literal"}
 
+    @property
+    def is_per_sample(self) -> bool:
+        return not self.uses.isdisjoint(("input", "truth", "size", "continuous"))
+
 
 class Expr:
-    """`uses` names what it depends on: size, input, truth, variable, param, query, vocabulary, and check."""
+    """`uses` names what it depends on: size, input, truth, variable, continuous, param, query, vocabulary, check."""
 
     __slots__ = ("__weakref__", "args", "data", "free", "kind", "op", "uses")
     op: str
@@ -108,7 +125,7 @@ class Expr:
     @property
     def is_fixed(self) -> bool:
         """Whether indices, constants and the data alone decide it."""
-        return not self.depends_on("variable", "param", "query")
+        return not self.depends_on("variable", "continuous", "param", "query")
 
     @property
     def is_structural(self) -> bool:
@@ -129,7 +146,7 @@ def node(op: str, kind: Kind, *args: Expr, data: Any = None) -> Expr:
             expr = _interned[op, kind, args, data] = Expr()
             expr.op, expr.kind, expr.args, expr.data = op, kind, args, data
             free = frozenset([data] if op == "index" else []).union(*(arg.free for arg in args))
-            expr.free = args[0].free | (args[1].free - {data}) if op in REDUCTIONS else free
+            expr.free = args[0].free | (args[1].free - {data}) if op in BINDERS else free
             own = data.uses if isinstance(data, Stored) else frozenset([_USES[op]] if op in _USES else [])
             expr.uses = own.union(*(arg.uses for arg in args))
         return expr
@@ -306,7 +323,7 @@ def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
     def rule(part: Expr) -> Expr | None:
         if part.free.isdisjoint(values):
             return part
-        if part.op in REDUCTIONS and part.data in values:
+        if part.op in BINDERS and part.data in values:
             outer = {axis: value for axis, value in values.items() if axis is not part.data}
             return rebuild(part, (substitute(part.args[0], values), substitute(part.args[1], outer)))
         return values[part.data] if part.op == "index" else None

@@ -12,7 +12,7 @@ from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Loop
-from ebmdsl.semantics.values import Argument, DomainName, Function, Generator, Meaning, MixOver, Value, label_name
+from ebmdsl.semantics.values import Argument, DomainName, Function, Generator, Meaning, MixOver, Net, Value, label_name
 
 BUILT_IN: dict[str, Meaning] = {"inf": Value(ex.INF)}
 
@@ -40,7 +40,7 @@ def bind_arguments(
     return bound | dict(keywords)
 
 
-def _define(name: str, formals: Sequence[str], body: Callable[..., Meaning], optional: Sequence[str] = ()) -> None:
+def define(name: str, formals: Sequence[str], body: Callable[..., Meaning], optional: Sequence[str] = ()) -> None:
     def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
         bound = bind_arguments(name, formals, optional, positional, keywords, span)
         return body(span, *(bound.get(formal) for formal in formals))
@@ -66,7 +66,16 @@ def _pointwise(op: str, span: Span, x: Argument) -> Value:
 
 
 def _relu(span: Span, x: Argument) -> Value:
-    return elementwise(lambda v: ex.choose(ex.apply("less_equal", v, ex.ZERO), ex.ZERO, v), [x.number], span)
+    op = ("relu",) if x.number.body.kind == "real" else ("maximum", ex.ZERO)
+    return elementwise(functools.partial(ex.apply, *op), [x.number], span)
+
+
+def _norm(transform: Callable[[Expr], Expr], span: Span, x: Argument) -> Value:
+    """That of a net is over its weights, without the biases."""
+    if not isinstance(x.meaning, Net):
+        return _reduce("sum", x, transform)
+    parts = [_reduce("sum", Argument(weight, span), transform).body for weight in x.meaning.weights(x.span)]
+    return Value(functools.reduce(functools.partial(ex.apply, "add"), parts))
 
 
 def _whole(span: Span, x: Argument) -> Value:
@@ -175,21 +184,21 @@ def needs_sampler(span: Span) -> NoReturn:
 
 
 for _op in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "sigmoid", "softplus"):
-    _define(_op, ["x"], functools.partial(_pointwise, _op))
+    define(_op, ["x"], functools.partial(_pointwise, _op))
 for _op, _function in TEXT_FUNCTIONS.items():
     _formals = ["text", *("n" if kind == "int" else "part" for kind in _function.takes[1:])]
-    _define(_op, _formals, functools.partial(_text_function, _op))
-_define("len", ["x"], _length)
-_define("relu", ["x"], _relu)
-_define("int", ["x"], _whole)
-_define("name", ["label"], _name)
-_define("dot", ["a", "b"], _dot)
-_define("sum", ["x"], lambda span, x: _reduce("sum", x))
-_define("mean", ["x"], _mean)
-_define("sqnorm", ["x"], lambda span, x: _reduce("sum", x, lambda v: ex.apply("power", v, ex.const(2))))
-_define("l1norm", ["x"], lambda span, x: _reduce("sum", x, lambda v: ex.apply("abs", v)))
-_define("logsumexp", ["x"], lambda span, x: _reduce("logsumexp", x))
-_define("softmin", ["x", "beta"], _softmin, optional=["beta"])
+    define(_op, _formals, functools.partial(_text_function, _op))
+define("len", ["x"], _length)
+define("relu", ["x"], _relu)
+define("int", ["x"], _whole)
+define("name", ["label"], _name)
+define("dot", ["a", "b"], _dot)
+define("sum", ["x"], lambda span, x: _reduce("sum", x))
+define("mean", ["x"], _mean)
+define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply("power", v, ex.const(2))))
+define("l1norm", ["x"], functools.partial(_norm, lambda v: ex.apply("abs", v)))
+define("logsumexp", ["x"], lambda span, x: _reduce("logsumexp", x))
+define("softmin", ["x", "beta"], _softmin, optional=["beta"])
 _define_variadic("min", functools.partial(_extreme, "minimum"))
 _define_variadic("max", functools.partial(_extreme, "maximum"))
 _define_variadic("concat", _concat)

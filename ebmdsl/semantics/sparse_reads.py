@@ -23,7 +23,7 @@ def _reads(body: Expr) -> list[Expr]:
             return visit(ex.let_body(expr))
         if expr.op == "read" and expr.data.role == "param" and expr.data.content:
             return [expr]
-        if expr.op in ex.REDUCTIONS:
+        if expr.op in ex.BINDERS:
             features = ex.feature_factor(expr)
             present = ex.read(_presence(features.data), *features.args) if features else ex.ONE
             bodies = [ex.apply("multiply", present, read) for read in visit(expr.args[1])]

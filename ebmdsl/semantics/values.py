@@ -118,6 +118,18 @@ class Function:
         return "a function; call it with ( )"
 
 
+@dataclass(frozen=True)
+class Net(Function):
+    """See nets.py."""
+
+    stages: tuple[Any, ...]
+    weights: Callable[[Span], list[Value]]
+    part: Callable[[str, Span], "Meaning"]
+
+    def describe(self) -> str:
+        return "a net; call it with ( )"
+
+
 Meaning = Value | DomainName | Group | Generator | Mix | MixOver | Truth | Function
 
 
@@ -237,3 +249,21 @@ def constant_place(value: Any, domain: Domain, span: Span) -> Expr:
         hint = did_you_mean(value, names) if isinstance(value, str) else None
         raise fault(f"{value!r} is not a value of {domain.name}", span, hint or f"its values are {listed}")
     return ex.const(domain.values.index(value))
+
+
+def axis_of(argument: Argument) -> Index:
+    """What a domain, a size, a set of features or a whole number stands for in brackets or after `in`."""
+    meaning = argument.meaning
+    if isinstance(meaning, DomainName):
+        return meaning.axis.fresh()
+    if isinstance(meaning, Value) and meaning.names and meaning.names.kind == "features":
+        return meaning.axes[-1].fresh()
+    if not isinstance(meaning, Value) or meaning.axes or meaning.body.kind in ("real", "text"):
+        raise argument.wrong("a size, a domain or a whole number")
+    extent = argument.whole
+    if not extent.is_fixed:
+        raise fault("a length cannot depend on variables or parameters", argument.span, "filter with 'if' instead")
+    if extent.op == "const" and extent.data < 0:
+        raise fault(f"a length cannot be negative; this is {extent.data}", argument.span)
+    is_size = meaning.type is not None and meaning.type.kind == "size"
+    return Index("k", extent, meaning.names or (meaning.type if is_size else None))

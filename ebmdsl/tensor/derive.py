@@ -32,6 +32,7 @@ PARTIALS: dict[str, _Partials] = {
     "tanh": lambda f, y, x: (f("subtract", 1, f("multiply", y, y)),),
     "sigmoid": lambda f, y, x: (f("multiply", y, f("sigmoid", f("negative", x))),),
     "softplus": lambda f, y, x: (f("sigmoid", x),),
+    "relu": lambda f, y, x: (f("sign", y),),
     "logaddexp": lambda f, y, a, b: (f("exp", f("subtract", a, y)), f("exp", f("subtract", b, y))),
     "minimum": lambda f, y, a, b: (_lesser_share(f, a, b), _lesser_share(f, b, a)),
     "maximum": lambda f, y, a, b: (_lesser_share(f, b, a), _lesser_share(f, a, b)),
@@ -62,6 +63,14 @@ def _contract(b: Builder, g: Tensor, y: Tensor, left: Tensor, right: Tensor) -> 
     return [b.make("contract_seed", [seed, other], own.axes, "real") for own, other in ((left, right), (right, left))]
 
 
+def _convolve(b: Builder, g: Tensor, y: Tensor, images: Tensor, weights: Tensor) -> Sequence[Tensor]:
+    seed = b.arrange(g, y.axes)
+    return [
+        b.make("convolve_for_images", [seed, images, weights], images.axes, "real", y.data),
+        b.make("convolve_for_weights", [seed, images], weights.axes, "real", y.data),
+    ]
+
+
 PULLBACKS: dict[str, _Pullback] = {
     "where": lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
     "relabel": lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
@@ -74,6 +83,8 @@ PULLBACKS: dict[str, _Pullback] = {
     "logsumexp": _logsumexp,
     "segment_logsumexp": _logsumexp,
     "contract": _contract,
+    "convolve": _convolve,
+    "pool": lambda b, g, y, x: (b.make("pool_for_images", [b.arrange(g, y.axes), x, y], x.axes, "real", y.data),),
 }
 # The result of these has axes that an operand lacks, and the operand's gradient is summed over them.
 _BROADCASTING = {*PARTIALS, "where", "arrange"}

@@ -20,6 +20,7 @@ most one frame. Elementwise operations line their operands up by axis, not by po
 | total, least, logsumexp | a tensor | reduces the axes that the result lacks |
 | segment_sum, segment_min, segment_logsumexp | a tensor, counts | reduces a frame to its parent |
 | contract, contract_seed | two tensors | multiplies, and sums the axes that the result lacks |
+| convolve, pool, and their derivatives in `runtime/layers.py` | as there | the `Window` |
 | place, fetch | a tensor | the same numbers, moved; see placement.py |
 | where, real, int; the keys of `ELEMENTWISE` | operands | |
 """
@@ -260,6 +261,6 @@ class Builder:
         rows = self.spread(tensor, (frame, *tensor.dense_axes))
         return self.make(op, [rows, frame.counts], (frame.parent, *rows.dense_axes), tensor.kind)
 
-    def contract(self, a: Tensor, b: Tensor, summed: Axis) -> Tensor:
+    def contract(self, a: Tensor, b: Tensor, summed: Sequence[Axis]) -> Tensor:
         a, b = self._in_one_frame([a, b])
-        return self.make("contract", [a, b], [axis for axis in axes_of([a, b]) if axis is not summed], "real")
+        return self.make("contract", [a, b], [axis for axis in axes_of([a, b]) if axis not in summed], "real")

@@ -11,7 +11,7 @@ from ebmdsl.runtime.program import Query
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index, Stored
 from ebmdsl.semantics.graph import Loop, Step
-from ebmdsl.tensor.ir import Axis, Builder, Frame, Tensor, deepest
+from ebmdsl.tensor.ir import Axis, Builder, Frame, Tensor, deepest, ordered
 
 _DENSE_REDUCTION = {"sum": "total", "min": "least", "logsumexp": "logsumexp"}
 
@@ -88,6 +88,9 @@ class Lowering:
             return b.where(test, *branches)
         if expr.op in ex.REDUCTIONS:
             return self._reduction(expr, context)
+        if expr.op == "element":
+            array, places = self._whole(expr.args[0], context), [self.lower(arg, context) for arg in expr.args[1:]]
+            return self._index(array, [*map(b.iota, array.axes[: -len(places)]), *places])
         args = [self.lower(arg, context) for arg in expr.args]
         match expr.op:
             case "const":
@@ -117,6 +120,21 @@ class Lowering:
             case "read":
                 return self._read(expr.data, args, context)
         return b.apply(expr.op, *args)
+
+    def _whole(self, array: Expr, context: Context) -> Tensor:
+        """An array, with its own axes after those that it gets from the context."""
+        b = self.builder
+        if array.op == "array":
+            axes = []
+            while array.op == "array":
+                axes.append(b.axis(array.data, array.data.name, self.lower(array.args[0], context)))
+                context, array = context.binding({array.data: b.iota(axes[-1])}), array.args[1]
+            body = self.lower(array, context)
+            return b.arrange(body, [*ordered(axis for axis in body.axes if axis not in axes), *axes])
+        operands = [self._whole(arg, context) for arg in array.args]
+        lengths = [*map(b.const, array.data.places), operands[-1].axes[0 if operands[1:] else -1].length]
+        own = [b.axis((array, n), name, lengths[n]) for n, name in enumerate(("row", "column", "channel"))]
+        return b.make(array.op, operands, [*operands[0].axes[:-3], *own], "real", array.data)
 
     def _anonymous(self, key: Any) -> Axis:
         """The first axis of a table that is only ever gathered from, so that its length is never asked."""
@@ -172,17 +190,21 @@ class Lowering:
         return b.make("input", (), axes, array.kind, array.name)
 
     def _own_rows(self, array: Stored, span: Span) -> Context:
-        if array.uses.isdisjoint(("input", "truth", "size")):
+        if not array.is_per_sample:
             return Context(span, None)
         return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
 
     def _pick(
         self, source: Tensor, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context
     ) -> Tensor:
-        """Index `source`, whose rows are those of `array`. An index that runs along a whole axis costs nothing."""
-        b = self.builder
+        """Index `source`, whose rows are those of `array`."""
         if source.frame:
             indices = [self._row(array, outer, indices[: len(outer)], context), *indices[len(outer) :]]
+        return self._index(source, indices)
+
+    def _index(self, source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        """An index that runs along a whole axis costs nothing."""
+        b = self.builder
         whole: dict[int, Axis] = {}
         for place, (axis, index) in enumerate(zip(source.axes, indices, strict=True)):
             others = [other for n, other in enumerate(indices) if n != place]
@@ -225,23 +247,29 @@ class Lowering:
             body = ex.choose(ex.apply("less", ex.index(expr.data), extent), body, nothing or ex.const(-float("inf")))
         inner = context.binding({expr.data: b.iota(axis)})
         if expr.op == "sum" and body.kind == "real":
-            return self._sum_of_product([self.lower(factor, inner) for factor in ex.factors(body)], axis)
+            axes = [axis]
+            while _is_plain_sum(body):  # nested sums make one matrix product
+                axes.append(b.axis(body.data, body.data.name, self.lower(body.args[0], inner)))
+                inner, body = inner.binding({body.data: b.iota(axes[-1])}), body.args[1]
+            return self._sum_of_product([self.lower(factor, inner) for factor in ex.factors(body)], axes)
         return b.reduce(_DENSE_REDUCTION[expr.op], self.lower(body, inner), [axis])
 
-    def _sum_of_product(self, factors: Sequence[Tensor], axis: Axis) -> Tensor:
+    def _sum_of_product(self, factors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
         b = self.builder
 
         def product(items: Sequence[Tensor]) -> Tensor:
             return functools.reduce(functools.partial(b.apply, "multiply"), items, b.const(1.0))
 
-        along = sorted((factor for factor in factors if axis in factor.axes), key=lambda f: f.frame is None)
+        along = sorted((f for f in factors if not set(axes).isdisjoint(f.axes)), key=lambda f: f.frame is None)
+        if len(axes) > 1 and not all(set(axes) <= set(factor.axes) for factor in along):
+            return self._sum_of_product([self._sum_of_product(factors, axes[-1:])], axes[:-1])
         per_row = sum(factor.frame is not None for factor in along)
         cut = per_row if 0 < per_row < len(along) else len(along) - 1
         if len(along) > 1:
-            total = b.contract(product(along[:cut]), product(along[cut:]), axis)
+            total = b.contract(product(along[:cut]), product(along[cut:]), axes)
         else:
-            total = b.reduce("total", product(along), [axis])
-        return product([*(factor for factor in factors if axis not in factor.axes), total])
+            total = b.reduce("total", product(along), axes)
+        return product([*(factor for factor in factors if factor not in along), total])
 
     def _sum_over_features(self, expr: Expr, features: Expr, context: Context) -> Tensor:
         b, array, feature = self.builder, features.data, ex.index(expr.data)
@@ -298,9 +326,16 @@ class Lowering:
         return None
 
 
+def _is_plain_sum(expr: Expr) -> bool:
+    """Whether it is a sum of products along an axis that is the same everywhere, with nothing sparse in it."""
+    if expr.op != "sum" or expr.args[0].op not in ("const", "extent") or ex.feature_factor(expr):
+        return False
+    return not any(part.op == "read" and part.data.role == "param" and part.data.content for part in ex.parts(expr))
+
+
 def _outer_axes(array: Stored) -> Sequence[Index]:
     """The axes that count rows; see `Field.outer`."""
     if array.role in ("features", "presence"):
         return array.axes[:-1]
-    ragged = [number for number, axis in enumerate(array.axes) if axis.extent.op == "size"]
+    ragged = [number for number, axis in enumerate(array.axes) if axis.extent.depends_on("size")]
     return array.axes[: max(ragged, default=-1) + 1]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,5 @@ class Device:
 
 
 the_device = functools.cache(Device)
+if hasattr(os, "register_at_fork"):  # so that a child is told why it cannot use the device
+    os.register_at_fork(after_in_child=the_device.cache_clear)

@@ -9,12 +9,14 @@ from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
 from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, Kernels
+from ebmdsl.kernels.windows import ArrayWindows
 
 
 class CudaKernels(chains.CudaChains, products.CudaProducts):
     """`host` runs the methods that are sequential by nature."""
 
     name = "cuda"
+    windows = ArrayWindows()
 
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
         self.dtype, self.host = dtype, host
