@@ -1,0 +1,1 @@
+"""Paths through lattices: the interface, its NumPy reference and its C."""

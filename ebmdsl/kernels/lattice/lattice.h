@@ -1,0 +1,106 @@
+/* The entry points of the passes and walks. */
+#include "passes.h"
+#include "walks.h"
+
+typedef struct {
+  Plan plan;
+  Search search;
+  Buffer values, steps;
+} Work;
+
+/* Runs the statements with an arena, which a lack of memory leaves by a jump. */
+#define WITH_MEMORY(...)                     \
+  Arena arena = {0};                         \
+  unsigned before = flush_subnormals();      \
+  int status = EBM_OK;                       \
+  if (setjmp(arena.failure)) {               \
+    status = EBM_NO_MEMORY;                  \
+  } else {                                   \
+    Work *work = TAKE(&arena, Work, 1);      \
+    __VA_ARGS__                              \
+  }                                          \
+  restore_subnormals(before);                \
+  return release(&arena, status)
+
+static Sample in_scratch(Sample s, Work *work, Arena *arena) {
+  s.values = AT_LEAST(arena, &work->values, real, s.steps * s.width);
+  s.at = AT_LEAST(arena, &work->steps, Step, s.steps);
+  return s;
+}
+
+static Sample in_kept(Sample s, real **values, Step **steps) {
+  s.values = *values, s.at = *steps;
+  *values += s.steps * s.width, *steps += s.steps;
+  return s;
+}
+
+static void forward_all(const Lattices *all, double beta, double beam, real *kept, Step *steps, double *values,
+                        uint8_t *is_pruned, Work *work, Arena *arena) {
+  for (int64_t n = 0; n < all->samples; n++) {
+    Sample s =
+        kept ? in_kept(sample_of(all, n, beta), &kept, &steps) : in_scratch(sample_of(all, n, beta), work, arena);
+    is_pruned[n] = (uint8_t)forward_sample(&s, &work->plan, beam, arena);
+    values[n] = value_of(&s);
+  }
+}
+
+/* `kept` and `steps` are NULL unless a backward pass is to follow. */
+int ebm_lattice_forward(const Lattices *all, double beta, double beam, real *kept, Step *steps, double *values,
+                        uint8_t *is_pruned) {
+  WITH_MEMORY(forward_all(all, beta, beam, kept, steps, values, is_pruned, work, &arena););
+}
+
+static void backward_all(const Lattices *all, double beta, real *kept, Step *steps, const double *weights,
+                         real *gradient, Work *work, Arena *arena) {
+  for (int64_t n = 0; n < all->samples; n++) {
+    Sample s = in_kept(sample_of(all, n, beta), &kept, &steps);
+    real weight = (real)weights[n];
+    if (weight == 0 || value_of(&s) == INFINITY) continue;
+    if (beta < INFINITY) backward_sample(&s, &work->plan, weight, gradient, arena);
+    for (int64_t state = s.states - 1, step = s.steps - 1; beta == INFINITY && state;) {
+      Ways ways = ways_into(&s, state, step, arena, &work->plan.ways);
+      int64_t arc = ways.first + ways.best;
+      add_to_reads(&s, reads_of_state(&s, state), all->state_terms, step, weight, gradient);
+      add_to_reads(&s, reads_of_arc(&s, arc), all->arc_terms, step, weight, gradient);
+      state = all->sources[arc], step -= all->backs[arc];
+    }
+  }
+}
+
+int ebm_lattice_backward(const Lattices *all, double beta, real *kept, Step *steps, const double *weights,
+                         real *gradient) {
+  WITH_MEMORY(backward_all(all, beta, kept, steps, weights, gradient, work, &arena););
+}
+
+/* `seeds` is NULL for the best paths, and `marks` for random ones. `energies` starts as inf, and `lengths` as 0. */
+typedef struct {
+  int64_t count, marks_have_steps;
+  const int32_t *marks;
+  const uint64_t *seeds;
+  double *energies;
+  int64_t *lengths;
+  uint8_t *is_pruned;
+  List *moves;
+} Wanted;
+
+static void paths_of_all(const Lattices *all, double beta, double beam, const Wanted *w, Work *work, Arena *arena) {
+  for (int64_t n = 0, first = 0; n < all->samples; n++, first += w->count) {
+    Sample s = in_scratch(sample_of(all, n, beta), work, arena);
+    w->is_pruned[n] = (uint8_t)forward_sample(&s, &work->plan, beam, arena);
+    if (value_of(&s) == INFINITY) continue;
+    if (!w->seeds && w->count > 1) {
+      best_paths(&s, w->count, w->marks, (int)w->marks_have_steps, w->energies + first, w->lengths + first, w->moves,
+                 &work->search, arena);
+      continue;
+    }
+    for (int64_t path = first; path < first + w->count; path++) {
+      int64_t done = w->moves->count;
+      w->energies[path] = walk(&s, w->seeds ? w->seeds[path] : 0, w->moves, arena, &work->plan.ways);
+      w->lengths[path] = (w->moves->count - done) / 2;
+    }
+  }
+}
+
+int ebm_lattice_paths(const Lattices *all, double beta, double beam, const Wanted *wanted) {
+  WITH_MEMORY(paths_of_all(all, beta, beam, wanted, work, &arena););
+}

@@ -1,0 +1,137 @@
+"""The C kernels for lattices."""
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.kernels.c_calls import Build, call, checked, record, specialised
+from ebmdsl.kernels.interface import Array, aligned_empty
+from ebmdsl.kernels.lattice.interface import Automata, LatticePass, Lattices, Machines, Ordering, Paths, Product
+
+
+@functools.cache
+def lattice_source(dtype: np.dtype[Any]) -> str:
+    return specialised(dtype, "lattice/lattice.h", "lattice/structure.h", "lattice/distances.h")
+
+
+def _all(dtype: Any, *arrays: Array) -> list[Array | None]:
+    return [checked(array, dtype) for array in arrays]
+
+
+def _columns(numbers: Array, width: int) -> Array:
+    """A copy of what a `List` of containers.h holds, in rows of this width."""
+    count, _, pointer = numbers.tolist()
+    items = np.frombuffer((ctypes.c_int64 * count).from_address(pointer), np.int64) if count else np.zeros(0, np.int64)
+    return items.reshape(-1, width).T.copy()
+
+
+class NativeLatticeKernels:
+    def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
+        self._dtype, self._build = dtype, build
+
+    @property
+    def _library(self) -> ctypes.CDLL:
+        return self._build(lattice_source(self._dtype))
+
+    def _described(self, lattices: Lattices) -> Array:
+        a = lattices.automata
+        return record(
+            [*lattices.firsts.shape, a.arc_reads.shape[1], a.state_reads.shape[1]],
+            checked(a.state_starts, np.int64),
+            checked(a.running, np.int32),
+            checked(a.arc_starts, np.int64),
+            *_all(np.int32, a.sources, a.backs),
+            *_all(np.int64, a.arc_reads, a.state_reads, lattices.automaton_of, lattices.steps),
+            checked(lattices.energies, self._dtype),
+            *_all(np.int64, lattices.firsts, lattices.widths),
+        )
+
+    @contextlib.contextmanager
+    def _list(self) -> Iterator[Array]:
+        numbers = np.zeros(3, np.int64)
+        try:
+            yield numbers
+        finally:
+            self._library.ebm_free_list(ctypes.c_void_p(numbers.ctypes.data))
+
+    def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
+        kept = steps = None
+        if differentiable:
+            widths = (np.diff(lattices.automata.state_starts)[lattices.automaton_of] + 31) // 16 * 16
+            kept = aligned_empty((int(widths @ lattices.steps) + 1,), self._dtype)
+            steps = np.empty((int(lattices.steps.sum()) + 1, 2))
+        values, is_pruned = np.empty(len(lattices.steps)), np.empty(len(lattices.steps), bool)
+        numbers = ctypes.c_double(beta), ctypes.c_double(lattices.beam)
+        call(self._library.ebm_lattice_forward, self._described(lattices), *numbers, kept, steps, values, is_pruned)
+
+        def backward(weights: Array, gradient: Array) -> None:
+            assert differentiable and len(weights) == len(values) and gradient.shape == lattices.energies.shape
+            arrays = kept, steps, checked(weights, np.float64), checked(gradient, self._dtype)
+            call(self._library.ebm_lattice_backward, self._described(lattices), numbers[0], *arrays)
+
+        return LatticePass(values, is_pruned, backward)
+
+    def best(self, lattices: Lattices, count: int, marks: Array, marks_have_steps: bool) -> Paths:
+        return self._paths(lattices, math.inf, [count, marks_have_steps], checked(marks, np.int32), None)
+
+    def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
+        return self._paths(lattices, beta, [count, 0], None, checked(seeds, np.uint64))
+
+    def _paths(self, lattices: Lattices, beta: float, numbers: list[int], *guides: Array | None) -> Paths:
+        shape = (len(lattices.steps), numbers[0])
+        energies, lengths, is_pruned = np.full(shape, np.inf), np.zeros(shape, np.int64), np.empty(shape[0], bool)
+        with self._list() as moves:
+            wanted = record(numbers, *guides, energies, lengths, is_pruned, moves)
+            arguments = self._described(lattices), ctypes.c_double(beta), ctypes.c_double(lattices.beam), wanted
+            call(self._library.ebm_lattice_paths, *arguments)
+            return Paths(energies, is_pruned, lengths, *_columns(moves, 2))
+
+    def _pairs(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
+        reals = (checked(array, self._dtype) for array in (rows, columns, scales))
+        return record([len(blocks), rows.shape[1]], *reals, checked(blocks, np.int64))
+
+    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
+        out = np.empty(int(blocks[:, 1] @ blocks[:, 3]), self._dtype)
+        call(self._library.ebm_distances, self._pairs(rows, columns, scales, blocks), out)
+        return out
+
+    def distances_backward(
+        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+    ) -> Array:
+        gradient, pairs = np.zeros_like(columns if operand else rows), self._pairs(rows, columns, scales, blocks)
+        call(self._library.ebm_distances_backward, pairs, checked(seed, self._dtype), ctypes.c_int64(operand), gradient)
+        return gradient
+
+    def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
+        starts = np.zeros(len(lefts) + 1, np.int64)
+        with self._list() as states, self._list() as arcs:
+            described = record(
+                [len(automata.running), len(lefts)],
+                *_all(np.int64, automata.state_starts, automata.arc_starts),
+                *_all(np.int32, automata.sources, labels),
+                *_all(np.int64, machines.firsts, machines.arc_starts),
+                checked(machines.inputs, np.int32),
+                *_all(np.int64, machines.targets, lefts, rights, starts, states, arcs),
+            )
+            call(self._library.ebm_lattice_compose, described)
+            left_states, _, is_entered = _columns(states, 3)
+            return Product(starts, left_states, is_entered.astype(bool), *_columns(arcs, 4))
+
+    def order(self, state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
+        states, levels = np.empty(len(is_closing), np.int64), np.empty(len(is_closing), np.int32)
+        arcs, kept = np.empty(len(sources), np.int64), np.zeros(2, np.int64)
+        described = record(
+            [len(state_starts) - 1, len(sources)],
+            checked(state_starts, np.int64),
+            checked(is_closing, bool),
+            *_all(np.int64, sources, targets),
+            checked(backs, np.int32),
+            *(states, levels, arcs, kept),
+        )
+        call(self._library.ebm_lattice_order, described)
+        return Ordering(states[: kept[0]], levels[: kept[0]], arcs[: kept[1]])

@@ -1,0 +1,186 @@
+/* Min-sum and forward-backward on one sample, a slice at a time. */
+#ifndef EBM_LATTICE_PASSES_H
+#define EBM_LATTICE_PASSES_H
+
+#include "slices.h"
+
+/* With fewer steps, laying out slices costs more than it saves. */
+#define LEAST_STEPS_FOR_SLICES 3
+
+/* Copies the step's row of each table, and finds what takes earlier values to its base. */
+INLINE void enter_step(const Sample *s, Plan *plan, int64_t step) {
+  for (int64_t table = 0; table < s->all->tables; table++)
+    if (s->widths[table])
+      memcpy(ITEMS(plan->row, real) + ITEMS(plan->offsets, int64_t)[table],
+             s->all->energies + s->firsts[table] + step * s->widths[table], (size_t)s->widths[table] * sizeof(real));
+  for (int64_t back = 0; back <= plan->most_back && back <= step; back++)
+    ITEMS(plan->shifts, real)[back] = (real)(s->at[step - back].base - s->at[step].base);
+}
+
+INLINE vec slot_energy(const Plan *plan, const Slot *slot) {
+  vec energy = slot->steady;
+  const Picks *picks = ITEMS(plan->picks, Picks) + slot->first_moving;
+  for (int n = 0; n < slot->moving; n++) energy += picked(ITEMS(plan->row, real), picks + n);
+  return energy;
+}
+
+INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
+
+INLINE vec slot_arrival(const Sample *s, const Plan *plan, const Slot *slot, int64_t step, int has_beam) {
+  if (slot->back > step) return splat(INF);
+  vec before = picked(s->values + (step - slot->back) * s->width, &slot->sources);
+  if (has_beam && slot->back)
+    before = pick((mask)(before > splat((real)s->at[step - slot->back].limit)), splat(INF), before);
+  if (has_beam && all_equal(before, INF)) return before;
+  return before + (slot_energy(plan, slot) + ITEMS(plan->shifts, real)[slot->back]);
+}
+
+/* values[i] = softmin(values[i], values[i - 1] + costs[i]), from `carry` on, by doubling. */
+INLINE vec along_link(vec values, vec costs, real carry, real beta) {
+#define DOUBLING(n)                                                                                   \
+  if (n < LANES) {                                                                                    \
+    values = soft_lesser_lanes(values, WINDOW(splat(INF), values, ((LANES - n) & (LANES - 1))) + costs, beta); \
+    costs += WINDOW(splat(0), costs, ((LANES - n) & (LANES - 1)));                                    \
+  }
+  DOUBLING(1) DOUBLING(2) DOUBLING(4) DOUBLING(8)
+  return soft_lesser_lanes(values, carry + costs, beta);
+}
+
+/* `beta` and `has_beam` are constants where it matters. Returns the least value. */
+INLINE real forward_slices(const Sample *s, const Plan *plan, int64_t step, real beta, int has_beam) {
+  real *values = s->values + step * s->width;
+  vec *candidates = ITEMS(plan->candidates, vec), lowest = splat(values[0]);
+  for (const Slice *slice = ITEMS(plan->slices, Slice), *stop = slice + plan->slice_count; slice < stop; slice++) {
+    const Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
+    int first = 1 + slice->has_link;
+    vec least = splat(INF), own = slot_energy(plan, slots);
+    for (int n = first; n < slice->slots; n++) {
+      vec arrival = slot_arrival(s, plan, slots + n, step, has_beam);
+      if (beta < INF) candidates[n] = arrival;
+      least = lesser(least, arrival);
+    }
+    if (beta < INF && slice->slots > first + 1 && !all_equal(least, INF)) {
+      vec sum = splat(0);
+      for (int n = first; n < slice->slots; n++) sum += exp_or_zero((least - candidates[n]) * beta);
+      least = softened(least, sum, beta);
+    }
+    least += own;
+    if (slice->has_link) least = along_link(least, slot_energy(plan, slots + 1) + own, values[slice->first - 1], beta);
+    memcpy(values + slice->first, &least, sizeof least);
+    lowest = lesser(lowest, least);
+  }
+  return least_lane(lowest);
+}
+
+static real forward_running(Sample *s, Plan *plan, int64_t step, int has_beam, Arena *arena) {
+  if (s->steps >= LEAST_STEPS_FOR_SLICES) {
+    enter_step(s, plan, step);
+    if (s->beta < INF) return forward_slices(s, plan, step, s->beta, has_beam);
+    return has_beam ? forward_slices(s, plan, step, INF, 1) : forward_slices(s, plan, step, INF, 0);
+  }
+  forward_cells(s, 1, s->running, step, arena, &plan->ways);
+  real least = INF, *values = s->values + step * s->width;
+  for (int64_t state = 0; state < s->running; state++) least = values[state] < least ? values[state] : least;
+  return least;
+}
+
+/* Returns whether the beam dropped a cell. */
+static int forward_steps(Sample *s, Plan *plan, double beam, Arena *arena) {
+  int is_pruned = 0;
+  double base = 0;
+  for (int64_t step = 0; step < s->steps; step++) {
+    real *values = s->values + step * s->width;
+    for (int64_t state = 0; state < s->width; state += LANES) *(vec *)(values + state) = splat(INF);
+    if (!step) values[0] = 0;
+    s->at[step].base = base;
+    real least = forward_running(s, plan, step, beam < INFINITY, arena);
+    s->at[step].limit = least + beam;
+    if (least < INF) base += least;
+    for (int64_t state = 0; beam < INFINITY && !is_pruned && step + 1 < s->steps && state < s->running; state++)
+      is_pruned = values[state] < INF && values[state] > (real)s->at[step].limit;
+  }
+  if (s->steps) forward_cells(s, s->running, s->states, s->steps - 1, arena, &plan->ways);
+  return is_pruned;
+}
+
+static int forward_sample(Sample *s, Plan *plan, double beam, Arena *arena) {
+  if (s->steps >= LEAST_STEPS_FOR_SLICES) make_plan(s, plan, arena);
+  int is_pruned = forward_steps(s, plan, beam, arena);
+  return is_pruned && value_of(s) == INFINITY ? forward_steps(s, plan, INFINITY, arena) : is_pruned;
+}
+
+INLINE void add_to_slot(Plan *plan, Slot *slot, vec flow) {
+  const Picks *picks = ITEMS(plan->picks, Picks) + slot->first_moving;
+  slot->gradient += flow;
+  for (int n = 0; n < slot->moving; n++) add_picked(ITEMS(plan->row_gradient, real), picks + n, flow);
+}
+
+/* The shares are worked out afresh, so they add up to 1 however the values were rounded. */
+INLINE void backward_slice(const Sample *s, Plan *plan, const Slice *slice, int64_t step, int has_beam, real *flows) {
+  real *own = flows + step * s->width + slice->first;
+  vec flow = pick(lane_numbers() < (lane_bits)slice->count, load_unaligned(own), splat(0));
+  if (all_equal(flow, 0)) return;
+  Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
+  vec *odds = ITEMS(plan->candidates, vec), least = splat(INF), sum = splat(0);
+  for (int n = 1; n < slice->slots; n++)
+    least = lesser(least, odds[n] = slot_arrival(s, plan, slots + n, step, has_beam));
+  for (int n = 1; n < slice->slots; n++) sum += odds[n] = exp_or_zero((least - odds[n]) * s->beta);
+  vec scale = 1 / greater(sum, splat(1));
+  if (slice->has_link) {
+    vec shares = odds[1] * scale;
+    real passed = 0;
+    _Pragma("GCC unroll 16") for (int lane = LANES - 1; lane >= 0; lane--) passed =
+        (flow[lane] += passed) * shares[lane];
+    own[-1] += passed;
+  }
+  add_to_slot(plan, slots, flow);
+  for (int n = 1; n < slice->slots && slots[n].back <= step; n++) {
+    vec share = odds[n] * (flow * scale);
+    add_to_slot(plan, slots + n, share);
+    if (n > slice->has_link) add_picked(flows + (step - slots[n].back) * s->width, &slots[n].sources, share);
+  }
+}
+
+static void backward_slices(const Sample *s, Plan *plan, real weight, real *flows, real *gradient) {
+  real *row = ITEMS(plan->row_gradient, real);
+  int has_beam = s->at[0].limit < INFINITY;
+  for (int64_t step = s->steps - 1; step >= 0; step--) {
+    enter_step(s, plan, step);
+    memset(row, 0, (size_t)(plan->row_length + LANES) * sizeof(real));
+    for (int64_t n = plan->slice_count - 1; n >= 0; n--)
+      backward_slice(s, plan, ITEMS(plan->slices, Slice) + n, step, has_beam, flows);
+    for (int64_t table = 0; table < s->all->tables; table++) {
+      int64_t width = s->widths[table];
+      real *to = gradient + s->firsts[table] + step * width, *from = row + ITEMS(plan->offsets, int64_t)[table];
+      for (int64_t n = 0; n < width; n += LANES)
+        store_first(to + n, load_first(to + n, width - n) + weight * load_unaligned(from + n), width - n);
+    }
+  }
+  for (const Slice *slice = ITEMS(plan->slices, Slice), *stop = slice + plan->slice_count; slice < stop; slice++)
+    for (int n = 0; n < slice->slots; n++) {
+      const Slot *slot = ITEMS(plan->slots, Slot) + slice->first_slot + n;
+      for (int lane = 0; lane < LANES; lane++)
+        for (int64_t term = 0; slot->reads[lane] && term < (n ? s->all->arc_terms : s->all->state_terms); term++) {
+          int64_t read = slot->reads[lane][term];
+          if (read >= 0 && !s->widths[TABLE_OF(read)]) gradient[place_of(s, read, 0)] += weight * slot->gradient[lane];
+        }
+    }
+}
+
+/* For a finite beta and a finite value. */
+static void backward_sample(const Sample *s, Plan *plan, real weight, real *gradient, Arena *arena) {
+  int64_t last = s->steps - 1;
+  real *flows =
+      memset(AT_LEAST(arena, &plan->flows, real, s->steps * s->width), 0, (size_t)(s->steps * s->width) * sizeof(real));
+  flows[last * s->width + s->states - 1] = 1;
+  backward_cells(s, s->running, s->states, last, weight, flows, gradient, arena, &plan->ways);
+  if (s->steps >= LEAST_STEPS_FOR_SLICES) {
+    make_plan(s, plan, arena);
+    backward_slices(s, plan, weight, flows, gradient);
+    return;
+  }
+  for (int64_t step = last; step >= 0; step--)
+    backward_cells(s, 1, s->running, step, weight, flows, gradient, arena, &plan->ways);
+}
+
+#endif

@@ -1,0 +1,183 @@
+/* Composition, and ordering a graph. Neither looks at energies. */
+#include "containers.h"
+
+enum { FINAL = -3, OTHER, EMPTY };
+
+/* For each state, its arcs in `arcs`, in their own order. */
+typedef struct {
+  int64_t *starts, *arcs;
+} Grouped;
+
+static Grouped grouped(int64_t states, int64_t count, const int64_t *keys, Arena *arena) {
+  Grouped by = {TAKE(arena, int64_t, states + 2), TAKE(arena, int64_t, count)};
+  for (int64_t arc = 0; arc < count; arc++) by.starts[keys[arc] + 2]++;
+  for (int64_t state = 0; state < states; state++) by.starts[state + 2] += by.starts[state + 1];
+  for (int64_t arc = 0; arc < count; arc++) by.arcs[by.starts[keys[arc] + 1]++] = arc;
+  return by;
+}
+
+typedef struct {
+  int64_t automata, pairs;
+  const int64_t *state_starts, *arc_starts;
+  const int32_t *sources, *labels;
+  const int64_t *right_firsts, *right_starts;
+  const int32_t *inputs;
+  const int64_t *right_targets, *lefts, *rights;
+  int64_t *product_starts;
+  List *states; /* the left state, the right one, and whether the left was entered */
+  List *arcs;   /* the source, the target, the left arc and the right one */
+} Composition;
+
+typedef struct {
+  int64_t first, stop;
+} Range;
+
+INLINE Range taking(const Composition *c, int64_t right, int32_t label) {
+  int64_t low = c->right_starts[right], stop = c->right_starts[right + 1], high = stop;
+  while (low < high) {
+    int64_t middle = (low + high) / 2;
+    if (c->inputs[middle] < label) low = middle + 1;
+    else high = middle;
+  }
+  while (high < stop && c->inputs[high] == label) high++;
+  return (Range){low, high};
+}
+
+INLINE int64_t state_for(const Composition *c, Map *numbers, int64_t left, int64_t right, int is_entered,
+                         Arena *arena) {
+  int64_t next = c->states->count / 3, number = value_or(numbers, 2 * left + is_entered, right, next, arena);
+  if (number == next) {
+    int64_t *state = extend(c->states, 3, arena);
+    state[0] = left, state[1] = right, state[2] = is_entered;
+  }
+  return number;
+}
+
+INLINE void add_arc(const Composition *c, int64_t source, int64_t target, int64_t left, int64_t right, Arena *arena) {
+  int64_t *arc = extend(c->arcs, 4, arena);
+  arc[0] = source, arc[1] = target, arc[2] = left, arc[3] = right;
+}
+
+static void compose(const Composition *c, Arena *arena) {
+  int64_t states = c->state_starts[c->automata], count = c->arc_starts[states];
+  int64_t *sources = TAKE(arena, int64_t, count), *targets = TAKE(arena, int64_t, count);
+  for (int64_t own = 0; own < c->automata; own++)
+    for (int64_t state = c->state_starts[own]; state < c->state_starts[own + 1]; state++)
+      for (int64_t arc = c->arc_starts[state]; arc < c->arc_starts[state + 1]; arc++)
+        sources[arc] = c->state_starts[own] + c->sources[arc], targets[arc] = state;
+  Grouped leaving = grouped(states, count, sources, arena);
+  Map numbers = {0};
+  for (int64_t pair = 0; pair < c->pairs; pair++) {
+    const int64_t *bounds = c->state_starts + c->lefts[pair], left_end = bounds[1] - 1;
+    empty_map(&numbers);
+    int64_t start = state_for(c, &numbers, bounds[0], c->right_firsts[c->rights[pair]], 1, arena);
+    int64_t end = state_for(c, &numbers, left_end, -1, 0, arena);
+    for (int64_t state = start; state < c->states->count / 3; state += 1 + (state == start)) {
+      const int64_t *parts = c->states->items + 3 * state, left = parts[0], right = parts[1], is_entered = parts[2];
+      Range others = taking(c, right, OTHER), empty = taking(c, right, EMPTY), final = taking(c, right, FINAL);
+      for (int64_t n = leaving.starts[left]; n < leaving.starts[left + 1]; n++) {
+        int64_t arc = leaving.arcs[n];
+        if (c->labels[arc] == EMPTY) {
+          if (is_entered) add_arc(c, state, state_for(c, &numbers, targets[arc], right, 1, arena), arc, -1, arena);
+          continue;
+        }
+        Range match = taking(c, right, c->labels[arc]);
+        if (match.first == match.stop) match = others;
+        for (int64_t own = match.first; own < match.stop; own++)
+          add_arc(c, state, state_for(c, &numbers, targets[arc], c->right_targets[own], 1, arena), arc, own, arena);
+      }
+      for (int64_t own = empty.first; own < empty.stop; own++)
+        add_arc(c, state, state_for(c, &numbers, left, c->right_targets[own], 0, arena), -1, own, arena);
+      for (int64_t own = final.first; left == left_end && own < final.stop; own++)
+        add_arc(c, state, end, -1, own, arena);
+    }
+    c->product_starts[pair + 1] = c->states->count / 3;
+  }
+}
+
+int ebm_lattice_compose(const Composition *composition) {
+  Arena arena = {0};
+  if (setjmp(arena.failure)) return release(&arena, EBM_NO_MEMORY);
+  compose(composition, &arena);
+  return release(&arena, EBM_OK);
+}
+
+typedef struct {
+  int64_t graphs, arc_count;
+  const int64_t *state_starts;
+  const uint8_t *is_closing;
+  const int64_t *sources, *targets;
+  const int32_t *backs;
+  int64_t *states;
+  int32_t *levels;
+  int64_t *arcs, *kept; /* how many states, and how many arcs */
+} Ordering;
+
+enum { FROM_START = 1, TO_END = 2, ON_A_PATH = 3 };
+
+static void reach(int64_t from, Grouped by, const int64_t *far_ends, uint8_t *marks, uint8_t mark, int64_t *queue) {
+  marks[queue[0] = from] |= mark;
+  for (int64_t done = 0, count = 1; done < count; done++)
+    for (int64_t n = by.starts[queue[done]]; n < by.starts[queue[done] + 1]; n++)
+      if (!(marks[far_ends[by.arcs[n]]] & mark)) marks[queue[count++] = far_ends[by.arcs[n]]] |= mark;
+}
+
+/* Sets the levels of one graph's states, which start as -1. Returns the highest. */
+static int32_t find_levels(const Ordering *o, int64_t first, int64_t stop, Grouped leaving, const uint8_t *marks,
+                           int64_t *waiting, int32_t *levels, int64_t *queue) {
+  int32_t highest = -1;
+  for (int closing = 0; closing < 2; closing++) {
+    int64_t count = 0;
+    for (int64_t state = first; state < stop; state++)
+      if (o->is_closing[state] == closing && !waiting[state] && (marks[state] == ON_A_PATH || state < first + 2))
+        levels[queue[count++] = state] = highest + 1;
+    for (int64_t done = 0; done < count; done++) {
+      highest = levels[queue[done]];
+      for (int64_t n = leaving.starts[queue[done]]; n < leaving.starts[queue[done] + 1]; n++) {
+        int64_t arc = leaving.arcs[n], target = o->targets[arc];
+        if (!o->backs[arc] && marks[target] == ON_A_PATH && !--waiting[target] && o->is_closing[target] == closing)
+          levels[queue[count++] = target] = highest + 1;
+      }
+    }
+  }
+  return highest;
+}
+
+static void order(const Ordering *o, Arena *arena) {
+  int64_t states = o->state_starts[o->graphs], *queue = TAKE(arena, int64_t, states + 3),
+          *waiting = TAKE(arena, int64_t, states);
+  Grouped leaving = grouped(states, o->arc_count, o->sources, arena),
+          entering = grouped(states, o->arc_count, o->targets, arena);
+  uint8_t *marks = TAKE(arena, uint8_t, states);
+  int32_t *levels = memset(TAKE(arena, int32_t, states), -1, (size_t)states * sizeof(int32_t));
+  for (int64_t graph = 0; graph < o->graphs; graph++) {
+    reach(o->state_starts[graph], leaving, o->targets, marks, FROM_START, queue);
+    reach(o->state_starts[graph] + 1, entering, o->sources, marks, TO_END, queue);
+  }
+  for (int64_t arc = 0; arc < o->arc_count; arc++)
+    waiting[o->targets[arc]] += !o->backs[arc] && (marks[o->sources[arc]] & marks[o->targets[arc]]) == ON_A_PATH;
+  for (int64_t graph = 0; graph < o->graphs; graph++) {
+    int64_t first = o->state_starts[graph], stop = o->state_starts[graph + 1], done = o->kept[0];
+    int32_t highest = find_levels(o, first, stop, leaving, marks, waiting, levels, queue);
+    int64_t *places = memset(queue, 0, (size_t)(highest + 3) * sizeof(int64_t)); /* a counting sort by level */
+    for (int64_t state = first; state < stop; state++)
+      places[levels[state] + 2] += marks[state] == ON_A_PATH || state < first + 2;
+    for (int32_t level = 0; level < highest + 2; level++) places[level + 1] += places[level];
+    for (int64_t state = first; state < stop; state++)
+      if (marks[state] == ON_A_PATH || state < first + 2)
+        o->states[done + places[levels[state] + 1]++] = state, o->kept[0]++;
+  }
+  for (int64_t place = 0; place < o->kept[0]; place++) {
+    int64_t state = o->states[place];
+    o->levels[place] = levels[state];
+    for (int64_t n = entering.starts[state]; n < entering.starts[state + 1]; n++)
+      if ((marks[o->sources[entering.arcs[n]]] & marks[state]) == ON_A_PATH) o->arcs[o->kept[1]++] = entering.arcs[n];
+  }
+}
+
+int ebm_lattice_order(const Ordering *ordering) {
+  Arena arena = {0};
+  if (setjmp(arena.failure)) return release(&arena, EBM_NO_MEMORY);
+  order(ordering, &arena);
+  return release(&arena, EBM_OK);
+}
