@@ -19,6 +19,8 @@ MODULES = {
     "horses": "edges",
     "tagger": "edges",
     "vowels": "edges",
+    **dict.fromkeys(("digits", "siamese", "faces", "ocr_net"), "nets"),
+    **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
 }
 
 if __name__ == "__main__":

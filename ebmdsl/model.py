@@ -44,6 +44,7 @@ from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.arguments import sums_latents, whole
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.discrete import DiscreteProblem
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
@@ -64,7 +65,7 @@ class Model(CompiledModel):
     def __init__(
         self, source: Source, consts: Mapping[str, Any], backend: str, dtype: Any, threads: int | None, inference: Any
     ) -> None:
-        self._compiled = compile_graph(check_model(source, consts))
+        self._compiled = compile_graph(check_model(source, consts), Inference.of(inference).candidates)
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
         self._trained_loss: str | None = None
         super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads, inference)
@@ -99,7 +100,7 @@ class Model(CompiledModel):
         blocks = self._prepare(dataset, uses_labels=False, learning=vocabulary).blocks
         specimen = Specimen(blocks, self._params.with_vocabulary(vocabulary).point(self._kernels))
         # A fault in the data is an error, unlike one in a made-up sample.
-        run_each(lambda block: block.evaluate(self._program.energy, specimen.point), blocks, self._threads)
+        run_each(lambda block: block.energy(specimen.point), blocks, self._threads)
         return self._describe(lambda: iter([specimen]), False, loss)
 
     def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> str:
@@ -217,7 +218,9 @@ class Model(CompiledModel):
         loss, graph = self._loss(text), self._compiled.graph
         formula = graph.loss if text is None else graph.check_loss(text)
         assert formula is not None
-        return Pairing(graph, formula, loss, self._inference.method == "gibbs")
+        return Pairing(
+            graph, formula, loss, self._inference.method == "gibbs" or bool(loss.drawn) or loss.takes_samples
+        )
 
     def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
         return advise(self._on_host(), pairing, frozen) if len(self._params) else []
@@ -257,7 +260,10 @@ class Model(CompiledModel):
             raise UsageError(f"{dataset.origin.prefix}there is no sample {sample}, since there are {len(dataset)}")
         (block,) = self._prepare(dataset[[sample]], uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
-            return write_uai(block.energy(self._params.point(self._kernels)), path, clamp)
+            problem = block.energy(self._params.point(self._kernels))
+            if not isinstance(problem, DiscreteProblem):
+                raise UsageError(f"a UAI file holds only a graph of discrete variables, which {self.name} is not")
+            return write_uai(problem, path, clamp)
 
     def render(self, path: files.PathLike) -> os.PathLike[str]:
         """Draw the factor graph. Returns the file written, which is a .dot file if Graphviz is missing."""
@@ -296,7 +302,8 @@ class Model(CompiledModel):
             preparation.add_sparse_entries(
                 params, prepared.blocks, self._kernels, self._threads, settings.seed, settings.frozen
             )
-        preparation.require_possible_labels(prepared.blocks, params.point(self._kernels), self._threads)
+        if not loss.drawn:  # which would list the domains after all
+            preparation.require_possible_labels(prepared.blocks, params.point(self._kernels), self._threads)
         graph = self._compiled.graph
         rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []
         for warning in absent_labels(rules, vocabulary.learned_labels):

@@ -69,7 +69,7 @@ def both(source, **options):
         (CHAIN, {}),
         (CHAIN, {"freeze": "A", "optimizer": "adam", "learning_rate": 0.1, "average": True}),
         (CHAIN + "regularizer 0.05 * l1norm(W)", {}),
-        (CHAIN, {"loss": "structured_hinge()", "optimizer": "bcfw"}),
+        (CHAIN, {"loss": "structured_hinge()", "optimizer": "bcfw", "epochs": 1}),  # later, rounding decides ties
         (TAGGER, {}),
         (TAGGER, {"optimizer": "sgd", "learning_rate": 0.1}),
         (TAGGER, {"optimizer": "adagrad", "learning_rate": 0.1, "freeze": "V"}),
@@ -81,7 +81,7 @@ def both(source, **options):
 @pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")
 def test_training_goes_as_on_the_cpu(cuda, source, options):
     cpu, gpu = both(source, dtype="float64")
-    histories = [model.fit(samples(), valid=samples(3, 1), epochs=3, **options) for model in (cpu, gpu)]
+    histories = [model.fit(samples(), valid=samples(3, 1), **({"epochs": 3} | options)) for model in (cpu, gpu)]
     assert_allclose(*([record["objective"] for record in history] for history in histories), rtol=1e-7)
     for name in cpu.params:
         assert_allclose(gpu.params[name].get(), cpu.params[name], atol=1e-7)

@@ -23,7 +23,7 @@ def blocks(language):
 
 @pytest.mark.parametrize("sources", blocks("ebm"))
 def test_models_compile(sources):
-    assert all("exact" in ebmdsl.compile(source=source).plan for source in sources)
+    assert all("Plan: " in ebmdsl.compile(source=source).plan for source in sources)
 
 
 @pytest.mark.parametrize("programs", blocks("python"))

@@ -1,5 +1,6 @@
 """Each file in `models/` does its job, on made-up data."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,9 @@ def bundled(name, **consts):
 
 
 def test_every_model_has_a_test():
+    text = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*models.py"))
     others = [path.stem for path in MODELS.glob("*.ebm") if path.stem not in READERS]
-    assert [
-        name for name in others if not any(test.startswith("test") and f"_{name}_" in test for test in globals())
-    ] == []
+    assert [name for name in others if not re.search(rf"def test\w*_{name}_", text)] == []
 
 
 def words_for(name, count, seed):

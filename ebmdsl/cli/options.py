@@ -65,6 +65,7 @@ _INFERENCE_OPTIONS: dict[str, Any] = {
     "tolerance": Annotated[float | None, typer.Option(metavar="X", help="The change at which iterations stop.")],
     "schedule": Annotated[str, typer.Option(metavar="sequential|parallel", help="Of loopy messages.")],
     "polish": Annotated[bool, typer.Option(help="End an approximate minimum with a local search.")],
+    "draws": Annotated[int | None, typer.Option(metavar="N", help="Starts, chains, or values for importance.")],
     "memory": Annotated[float | None, typer.Option(metavar="MB", help="The most that exact inference may take.")],
 }
 

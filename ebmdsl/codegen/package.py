@@ -41,6 +41,7 @@ energy = model.energy
 free_energy = model.free_energy
 free_energy_bounds = model.free_energy_bounds
 marginals = model.marginals
+covariance = model.covariance
 sample = model.sample
 decide = model.decide
 rank = model.rank

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ebmdsl.runtime import ops
 from ebmdsl.tensor.functions import ArrayFunction
-from ebmdsl.tensor.ir import Axis, Tensor, axes_of, in_order
+from ebmdsl.tensor.ir import AT_POINTS, BACKWARD, Axis, Tensor, axes_of, in_order
 from ebmdsl.tensor.placement import with_moves
 
 _RESERVED = {
@@ -68,34 +68,45 @@ class _Writer:
         self._function = function
         self._code: dict[Tensor, _Code] = {}
         self._taken = set(_RESERVED)
-        self._lines: list[list[str]] = [[], [], []]  # of each stage
+        self._lines: list[list[str]] = [[], [], [], []]  # of each stage
         forward = [*function.checks, *function.fixed, *function.values]
-        backward = [*function.leaf_gradients.values(), *function.query_gradients]
+        backward = [*function.leaf_gradients.values(), *function.query_gradients, *function.point_gradients]
         features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == "product"]
         self._order = in_order(function.roots)
         # What only the derivative needs waits for it, unless the batch alone decides it.
-        early = set(in_order([*function.queries, *forward]))
-        self._stage = {t: t.stage if t in early or t.stage == 0 else 2 for t in self._order}
+        early = set(in_order([*function.queries, *function.points, *forward]))
+        self._stage = {t: t.stage if t in early or t.stage == 0 else BACKWARD for t in self._order}
         self._uses: dict[Tensor, list[int]] = collections.defaultdict(list)
         for tensor in self._order:
             for arg in tensor.args:
                 self._uses[_unlabelled(arg)] += [] if tensor.op == "relabel" else [self._stage[tensor]]
-        for stage, roots in enumerate([function.fixed, function.values, backward + features]):
+        last = AT_POINTS if function.points else 1
+        for stage, roots in ((0, function.fixed), (last, function.values), (BACKWARD, backward + features)):
             for root in roots:
                 self._uses[_unlabelled(root)].append(stage)
 
     def write(self, name: str, purpose: str) -> str:
         function = self._function
+        prepare, evaluate, at, backward = self._lines
+        slopes = set(in_order(function.point_gradients))
         for tensor in self._order:
-            self._emit(tensor)
-        prepare, evaluate, backward = self._lines
+            if tensor in slopes or self._stage[tensor] < BACKWARD or tensor.op == "seed":
+                self._emit(tensor)
+        if function.point_gradients:
+            backward += ["if gradient is None:", f"    return {self._list(function.point_gradients)}"]
+        for tensor in self._order:
+            if tensor not in self._code and self._stage[tensor] == BACKWARD:
+                self._emit(tensor)
         backward += [self._accumulate(leaf, gradient) for leaf, gradient in function.leaf_gradients.items()]
         body, callback = [f"# {comment(purpose)}", *prepare], "None"
         if function.values or not function.fixed:
             arguments = ["gradient", *self._texts(function.seeds)]
-            evaluate += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
+            at += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
+            result = f"{self._list(function.values)}, backward"
+            if function.points:
+                at, result = ["", *_definition("at", self._texts(function.points), at, result), ""], "at"
             arguments = ["params", *self._texts(function.queries)]
-            body += ["", *_definition("evaluate", arguments, evaluate, f"{self._list(function.values)}, backward"), ""]
+            body += ["", *_definition("evaluate", arguments, evaluate + at, result), ""]
             callback = "evaluate"
         return "\n".join(_definition(name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
 
@@ -113,7 +124,7 @@ class _Writer:
         return f"gradient.{method}{leaf.data!a}, {value})"
 
     def _emit(self, tensor: Tensor) -> None:
-        if tensor.op in ("query", "seed"):
+        if tensor.op in ("query", "seed", "points", "point_count"):
             self._code[tensor] = _Code(self._new_name(tensor))
             return
         code, stage = self._expression(tensor), self._stage[tensor]
@@ -132,7 +143,7 @@ class _Writer:
         if wish.isidentifier():
             candidates = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
         else:
-            candidates = itertools.chain(f"{'d' if tensor.stage == 2 else 'v'}{n}" for n in itertools.count(1))
+            candidates = itertools.chain(f"{'d' if tensor.stage == BACKWARD else 'v'}{n}" for n in itertools.count(1))
         name = next(candidate for candidate in candidates if candidate not in self._taken)
         self._taken.add(name)
         return name

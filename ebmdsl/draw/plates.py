@@ -41,13 +41,15 @@ def plate_diagram(graph: Graph) -> graphviz.Graph:
         plate = tuple(map(describe_axis, rule.loops))
         factor = diagram.node(rule.name, rule.kind, plate)
         reads = _reads([rule.condition, rule.body])
-        elements = dict.fromkeys((r.data.name, _subscript(r, rule.loops)) for r in reads if r.op == "variable")
+        elements = dict.fromkeys((r.data.name, _subscript(r, rule.loops)) for r in reads if _is_variable(r))
         for name, subscript in elements:
             is_plain = subscript == _names(rule.loops) and sum(name == other for other, _ in elements) == 1
             diagram.dot.edge(
                 diagram.ids[name], factor, label=_text("" if is_plain or not subscript else f" {subscript} ")
             )
-        for name, role in {read.data.name: read.data.role for read in reads if read.op == "read"}.items():
+        for name, role in {
+            read.data.name.split(".")[0]: read.data.role for read in reads if not _is_variable(read)
+        }.items():
             if name not in diagram.ids:  # a parameter stands beside the first factor that uses it
                 diagram.node(name, "param", plate)
             diagram.dot.edge(factor, diagram.ids[name], style="dotted" if role == "param" else "solid")
@@ -90,12 +92,16 @@ def _text(text: str) -> str:
 
 
 def _plate_of(field: Field) -> tuple[str, ...]:
-    return tuple(map(str, field.outer if field.role == "input" else field.shape))
+    return tuple(map(str, field.outer if field.role == "input" or field.kind == "real" else field.shape))
 
 
 def _reads(exprs: Sequence[Expr]) -> list[Expr]:
     parts = (part for expr in exprs for part in ex.parts(expr, into_lets=True))
     return [p for p in parts if p.op in ("read", "variable") and p.data.role not in ("let", "const", "literal")]
+
+
+def _is_variable(read: Expr) -> bool:
+    return bool(read.op == "variable" or read.data.role == "continuous")
 
 
 def _names(loops: Sequence[Index]) -> str:

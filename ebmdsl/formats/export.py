@@ -9,10 +9,10 @@ from ebmdsl.errors import UsageError, warn
 from ebmdsl.formats import uai
 from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
-from ebmdsl.runtime.problem import Problem
+from ebmdsl.runtime.discrete import DiscreteProblem
 
 
-def write_uai(problem: Problem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
+def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
     """Variables are numbered as declared, each row-major; running totals follow them."""
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")

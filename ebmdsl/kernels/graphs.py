@@ -149,7 +149,8 @@ class Sweeper(Protocol):
     One sweeper serves only one of `propagate`, `mean_field` and `tighten`. Labels are changed in place.
     """
 
-    facts: Facts
+    @property
+    def facts(self) -> Facts: ...
 
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         """An iteration of belief propagation. Returns the largest change of a message before damping, over the

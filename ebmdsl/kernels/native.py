@@ -12,6 +12,7 @@ from ebmdsl.kernels.c_calls import Build, call, checked, record, row_width, spec
 from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct, aligned_empty
 from ebmdsl.kernels.native_graphs import NativeGraphKernels
+from ebmdsl.kernels.native_windows import NativeWindows
 from ebmdsl.kernels.windows import ArrayWindows
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
@@ -22,11 +23,11 @@ _THIN_COLUMNS, _LEAST_THIN_WORK = range(12, 65), 1 << 20
 class NativeKernels:
     name = "c"
     arrays: Any = np
-    windows = ArrayWindows()
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self._dtype = dtype
         self._build = build
+        self.windows: ArrayWindows = NativeWindows(dtype, build)
         self.graphs: GraphKernels = NativeGraphKernels(dtype, build)
 
     @property

@@ -18,6 +18,7 @@ from ebmdsl.learn.probe import Probe
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.continuous.estimate import Divergence
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.program import Loss
 from ebmdsl.semantics import curvature
@@ -53,7 +54,10 @@ class _Experiments:
 
     def findings(self) -> Iterator[tuple[str, str]]:
         probe, graph, loss = self._probe, self._pairing.graph, self._pairing.loss
-        if not loss.queries:
+        if not loss.queries or loss.takes_samples:
+            return
+        if (found := self._continuous_problem()) is not None:
+            yield found
             return
         name, shape = f"the loss {loss.text}", LossShape(loss, probe.block.batch[0:1], probe.start.at(self._start))
         if shape.needs_positive_energies and (least := self._least_energy()) < -1e-4:
@@ -80,6 +84,27 @@ class _Experiments:
                 f"{name} has no margin, and lets this model collapse: a flat energy minimises it",
                 _WITH_MARGIN,
             )
+
+    def _continuous_problem(self) -> tuple[str, str] | None:
+        loss, fields = self._pairing.loss, self._pairing.graph.schema.continuous
+        if any(f.role == "output" for f in fields) and any(q.over == "wrong" and not q.epsilon for q in loss.queries):
+            problem = f"in the loss {loss.text}, epsilon is 0, so a real answer counts as wrong however near it is"
+            return problem, "say how near is right, as in hinge(m = 1, epsilon = 0.1)"
+        names = [f"'{field.name}'" for field in fields if not math.isfinite(field.bounds[1] - field.bounds[0])]
+        if not names or all(query.beta == math.inf for query in loss.queries):
+            return None
+        for vector in (self._probe.start.vector(), *(self._random_vector(size) for size in (0.3, 1, 3, 3))):
+            try:
+                self._objective.value([self._probe.block], self._probe.start.at(vector))
+            except Divergence:
+                problem = f"softmin over {' and '.join(names)} may diverge: for some parameters the energy stops rising"
+                return (
+                    problem,
+                    "give bounds, as in 'real in [-1, 1]', or add a factor that grows, such as a multiple of sqnorm",
+                )
+            except EbmError:
+                continue
+        return None
 
     def _is_linear_perceptron(self) -> bool:
         """Its updates keep the weights away from 0, the flat solution."""

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.errors import DataError, NumericError
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.block import Block
@@ -32,12 +33,19 @@ def evaluate(
         )
 
     def best_labels(block: Block) -> tuple[list[Array], Exactness]:
-        sums = sums_latents and not block.layout.is_output.all()
+        sums = sums_latents and bool(block.program.schema.with_role("latent"))
         outcome = block.energy(point).predict("all", 1 if sums else math.inf)
-        return [outcome.labels.take(block.layout.positions[f.name]) for f in prepared.outputs], Exactness.of(outcome)
+        found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
+        return [found[field.name] for field in prepared.outputs], Exactness.of(outcome)
 
     labels, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
-    figures = {"samples": batch.count, **_score(prepared, list(map(np.concatenate, zip(*labels, strict=True))))}
+    predicted = dict(zip(prepared.outputs, map(np.concatenate, zip(*labels, strict=True)), strict=True))
+    reals = {field: predicted.pop(field) for field in prepared.outputs if field.kind == "real"}
+    figures: dict[str, Any] = {
+        "samples": batch.count,
+        **(_score(prepared, predicted) if predicted or not reals else {}),
+    }
+    figures |= _errors(prepared, reals) if reals else {}
     if approximate := sum(parts, Exactness()).approximate:
         figures["approximate"] = approximate
     return figures | {"loss": _mean_loss(prepared, point, objective) if objective else None}
@@ -57,13 +65,22 @@ def _mean_loss(prepared: Prepared, point: Point, objective: Objective) -> float 
     return float(weights @ np.nan_to_num(losses) / weights.sum()) if weights.any() else None
 
 
-def _score(prepared: Prepared, predicted: Sequence[Array]) -> dict[str, float | None]:
+def _errors(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float | None]:
+    """Over all real elements that have a label."""
+    gaps = [guesses - to_host(prepared.batch.column(field.name)).reshape(-1) for field, guesses in predicted.items()]
+    gap = np.concatenate(gaps, dtype=np.float64)
+    if not len(gap := gap[~np.isnan(gap)]):
+        return {"mae": None, "rmse": None}
+    return {"mae": float(np.abs(gap).mean()), "rmse": math.sqrt(np.square(gap).mean())}
+
+
+def _score(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float | None]:
     """`predicted` holds each output's label numbers, joined across samples. Missing labels are left out."""
     dataset = prepared.batch.data
     right = labelled = 0
     mistakes, labels = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.int64)
     spans = []
-    for field, guesses in zip(prepared.outputs, predicted, strict=True):
+    for field, guesses in predicted.items():
         given, counts = dataset.columns[field.name].reshape(-1), dataset.counts(field.shape)
         is_given, is_right = given != MISSING, given == guesses
         right, labelled = right + int(is_right.sum()), labelled + int(is_given.sum())

@@ -28,7 +28,7 @@ def minibatches(
 ) -> list[Minibatch]:
     """Samples are shuffled into them once, so that each is prepared once."""
     groups = np.array_split(random.permutation(batch.count), math.ceil(batch.count / size))
-    return [Minibatch(group, split_into_blocks(program, batch[group], threads)) for group in groups]
+    return [Minibatch(group, split_into_blocks(program, batch[group], threads, True)) for group in groups]
 
 
 def free_places(point: Point, frozen: Sequence[str]) -> Places:

@@ -54,7 +54,9 @@ class Probe:
 
     def _block(self, data: Any) -> Block:
         model = self._model
-        return Block(model._program, encode(model._program, model._batch(model.read(data), self._vocabulary)))
+        block = Block(model._program, encode(model._program, model._batch(model.read(data), self._vocabulary)))
+        block.chance.repeats = True
+        return block
 
     def _made_up(self) -> Sequence[dict[str, Any]]:
         schema = self._vocabulary.schema
@@ -64,7 +66,7 @@ class Probe:
         block = self._block(samples)
         with np.errstate(all="ignore"):
             problem = block.energy(self.near(self.params.point(self._model._kernels), 0.1))
-            draws = problem.solver.draw("all", 1e-20, LABELLINGS, self.random.spawn(_SAMPLES))
+            draws = problem.scatter(LABELLINGS, self.random.spawn(_SAMPLES))
         by_sample = zip(*(answers(block.layout, problem.require_possible(draw, "all")) for draw in draws), strict=True)
         return [sample | labels for sample, own in zip(samples, by_sample, strict=True) for labels in own]
 

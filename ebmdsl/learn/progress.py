@@ -49,7 +49,7 @@ def _figures(record: Record) -> str:
     text = f"epoch {record['epoch']}  objective {record['objective']:.6g}" + (
         f"  gap {record['gap']:.2g}" if "gap" in record else ""
     )
-    for name in ("f1", "accuracy", "loss"):
+    for name in ("f1", "accuracy", "mae", "loss"):
         if record.get("valid", {}).get(name) is not None:
             return f"{text}  valid {name} {record['valid'][name]:.4f}"
     return text

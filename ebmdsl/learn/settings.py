@@ -48,7 +48,7 @@ class Pairing:
     graph: Graph
     formula: Formula
     loss: Loss
-    is_sampled: bool  # its gradients come from Gibbs sampling
+    is_sampled: bool  # its gradients come from random draws
 
     def settings(self, optimizer: Any, epochs: Any, seed: Any, freeze: Any, patience: Any, **options: Any) -> Settings:
         frozen, given = self._frozen(freeze), [name for name, value in options.items() if value is not None]
@@ -115,13 +115,15 @@ class Pairing:
         if name in ("lbfgs", "owlqn") and not self.loss.smooth:
             return f"the loss {text} has kinks, at which its line search stops early or never starts"
         if name in ("lbfgs", "owlqn") and self.is_sampled:
-            return "its line search needs exact gradients, and Gibbs sampling gives noisy ones"
+            return "its line search needs exact gradients, and sampling gives noisy ones"
         if name == "perceptron" and not curvature.is_perceptron(self.formula):
             return f"its updates are those of the loss perceptron(), not of {text}"
         if name != "bcfw":
             return None
         if not curvature.is_hinge_like(self.formula) or curvature.is_perceptron(self.formula):
             return f"it solves the dual of a hinge, such as structured_hinge() or hinge(), and {text} is none"
+        if self.graph.schema.continuous or self.loss.drawn:
+            return "it needs each worst answer exactly, and with real variables or sampling it cannot have that"
         if self.graph.schema.with_role("latent"):
             return "it needs a convex objective, and with latents a hinge is not convex"
         return (problem := self._nonlinearity(frozen)) and f"it needs a convex objective, and {problem}"

@@ -27,6 +27,7 @@ _MOST_ITERATIONS = 1000
 _RUNAWAY = 1e4
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
 _EPOCHS, _STEPS, _MOST_EPOCHS = 20, 2000, 500
+_RATE_FOR_SAMPLES = 0.03
 _MOST_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
 # Where bcfw was only a default, adam takes over if it needs more epochs than this.
 _DUAL_TRIAL_EPOCHS = 60
@@ -101,7 +102,9 @@ class Trainer:
     def _has_gone_astray(self, last: Record) -> bool:
         """Warns if so."""
         end = last["objective"]
-        if end > -_RUNAWAY and last["optimizer"] not in ("sgd", "adagrad", "adam"):
+        if end > -_RUNAWAY and (
+            last["optimizer"] not in ("sgd", "adagrad", "adam") or self._objective.loss.takes_samples
+        ):
             return False
         start = self._objective.value(self._data.blocks, self._start)
         if end < -_RUNAWAY * (1 + abs(start)):
@@ -160,8 +163,10 @@ class Trainer:
         def value(some: Sequence[Minibatch], vector: Array) -> float:
             return self._objective.value([block for part in some for block in part.blocks], self._start.at(vector))
 
+        # Contrastive divergence is the gradient of nothing, so no trial can judge a rate by its value.
+        fixed_rate = 1.0 if is_perceptron else _RATE_FOR_SAMPLES if self._objective.loss.takes_samples else None
         rate, count = (
-            settings.learning_rate or (1.0 if is_perceptron else descent.find_rate(value)),
+            settings.learning_rate or fixed_rate or descent.find_rate(value),
             self.planned_epochs or 0,
         )
         averages = is_perceptron if settings.average is None else settings.average
@@ -169,6 +174,8 @@ class Trainer:
         for vector, total in descent.epochs(rate, count, average_from, self._random):
             if is_perceptron:
                 yield vector, {"objective": total / self._data.batch.count}
+            elif self._objective.loss.takes_samples or self._objective.loss.drawn:  # a second pass would be as noisy
+                yield vector, {"objective": total / len(parts)}
             else:
                 yield vector, {"objective": self._objective.value(self._data.blocks, self._start.at(vector))}
 

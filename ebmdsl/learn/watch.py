@@ -24,8 +24,9 @@ class EarlyStopping:
         self.best_epoch = 0
 
     def should_stop(self, epoch: int, point: Point, figures: Mapping[str, Any]) -> bool:
-        """F1 decides if there is one, or else accuracy; the loss breaks ties."""
-        quality = next((figures[name] for name in ("f1", "accuracy") if figures.get(name) is not None), 0)
+        """F1 decides if there is one, or else accuracy, or the error of real outputs; the loss breaks ties."""
+        quality = next((figures[name] for name in ("f1", "accuracy") if figures.get(name) is not None), None)
+        quality = -(figures.get("mae") or 0) if quality is None else quality
         score = (quality, -math.inf if figures["loss"] is None else -figures["loss"])
         if self.best is None or score > self._score:
             self.best, self.best_epoch, self._score = point, epoch, score
@@ -43,10 +44,10 @@ class Flatness:
     def _relief(self, point: Point) -> float | None:
         try:
             problem = self._block.energy(point)
-            if problem.layout.counts.max(initial=0) < 2:
+            if problem.layout.counts.max(initial=0) < 2 and not self._block.program.schema.continuous:
                 return None
             streams = [np.random.default_rng(number) for number in range(self._block.batch.count)]
-            least, draws = problem.solver.reduce("all", math.inf), problem.solver.draw("all", 1e-20, _DRAWS, streams)
+            least, draws = problem.solver.reduce("all", math.inf), problem.scatter(_DRAWS, streams)
         except EbmError:
             return None
         return float(np.mean([draw.values - least.values for draw in draws]))

@@ -47,7 +47,7 @@ class ChainPlan:
 
 def plan_chain(graph: Graph) -> ChainPlan:
     """Costs get their links too where they fit, since any loss may add them to the energy."""
-    axes: dict[str, int | None] = {field.name: None for field in graph.schema.with_role("output", "latent")}
+    axes: dict[str, int | None] = {field.name: None for field in graph.schema.discrete}
     paths = [[name] for name in axes]
     for number, term in enumerate([*graph.terms, *graph.cost_terms]):
         problem = _scope_problem(term)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import EbmError
+from ebmdsl.plan import continuous
 from ebmdsl.plan.methods import Judge, Verdict
 from ebmdsl.plan.survey import ASSUMED_LABELS, Specimen
 from ebmdsl.runtime.inference.options import Inference
@@ -35,6 +36,9 @@ def describe(
     fields = graph.schema.with_role("output", "latent")
     lines = [f"model {graph.name}", "", "Variables"]
     lines += [f"  {field.role} {_declared(field)}, {_values(graph, field)}" for field in fields]
+    if graph.schema.continuous:
+        lines += ["", "Energy", *_energy(program, iter(())), "", *continuous.describe_plan(program, inference)]
+        return "\n".join(lines + _loss(program, lambda query: continuous.describe_query(program, inference, query)))
     deciders = [term.rule for term in graph.terms if is_made_up and not term.is_structural]
     sizes = [size for size in graph.schema.sizes if any(size in (*f.shape, f.values) for f in fields)]
     judge = Judge((lambda: iter(())) if deciders else specimens, sizes, inference)
@@ -57,10 +61,20 @@ def describe(
             lines += ["", *_general(program, judge, inference)]
         if graph.schema.with_role("latent") and graph.schema.with_role("output"):
             lines.append(f"  predict, with latents summed out: {_summing_latents(program, judge, inference)}")
-        if program.loss:
-            lines += ["", f"Loss: {program.loss.text}"]
-            lines += [f"  {_query(q)}: {_for_loss(program, q, judge, is_chain)}" for q in program.loss.queries]
+        lines += _loss(program, lambda query: _for_loss(program, query, judge, is_chain))
+    if program.loss and program.loss.drawn:
+        names, count = " and ".join(program.loss.drawn), inference.candidates
+        lines.append(
+            f"  But of {names} it takes only the label and {count} random values: importance sampling; approximate."
+        )
     return "\n".join(lines)
+
+
+def _loss(program: Program, method: Callable[[Query], str]) -> list[str]:
+    loss = program.loss
+    return (
+        ["", f"Loss: {loss.text}", *(f"  {_query(query)}: {method(query)}" for query in loss.queries)] if loss else []
+    )
 
 
 def _energy(program: Program, specimens: Iterator[Specimen]) -> list[str]:
@@ -134,7 +148,13 @@ def _summing_latents(program: Program, judge: Judge, inference: Inference) -> st
 
 def _for_loss(program: Program, query: Query, judge: Judge, is_chain: bool) -> str:
     assert program.loss is not None
+    if query.over == "samples":
+        start = "where its last ones ended" if query.persistent else "the labels"
+        sweeps = f"{query.steps} sweep{'s' * (query.steps > 1)}"
+        return f"{sweeps} of Gibbs sampling from {start}, in two blocks where the graph is bipartite; random"
     tables = [program.loss.tables[name] for name, _ in query.summands]
+    if program.loss.drawn and not (is_chain and all(own.on_chain for own in tables)):
+        return "as above"
     clamps = ", with the labels held fixed" * (query.over == "truth")
     if is_chain and all(own.on_chain for own in tables):
         pairs = ", on pairs (agrees so far, has differed)" * (query.over == "wrong")
@@ -155,6 +175,8 @@ def _declared(field: Field) -> str:
 
 
 def _values(graph: Graph, field: Field) -> str:
+    if field.kind == "real":
+        return "real" + f", from {field.bounds[0]:g} to {field.bounds[1]:g}" * any(map(math.isfinite, field.bounds))
     if field.kind != "label":
         return f"{field.values} values"
     values = graph.schema.domain(field.values).values
@@ -163,7 +185,7 @@ def _values(graph: Graph, field: Field) -> str:
 
 def _table(term: Term, form: str | None, on_chain: bool) -> str:
     if not term.variables and not term.sums:
-        return "a constant of the sample"
+        return "a function of the real variables" if term.varies else "a constant of the sample"
     names = {name: term.variables.count(name) for name in term.variables}
     parts = [
         name if count == 1 else f"{'neighbours in' if on_chain else f'{count} elements of'} {name}"
@@ -176,7 +198,7 @@ def _table(term: Term, form: str | None, on_chain: bool) -> str:
     scope = " and ".join(parts) + (f" ({form})" if form else "")
     if term.shared:
         return f"one shared table over {scope}" + ", times a weight for each instance" * term.weighted
-    return f"a table over {scope} for each instance"
+    return f"a table over {scope} for each instance" + " and point" * term.varies
 
 
 def _query(query: Query) -> str:
@@ -185,4 +207,4 @@ def _query(query: Query) -> str:
         scale = "" if abs(multiple) == 1 else f"{abs(multiple):g} * "
         text += f" {'-' if multiple < 0 else '+'} {scale}{name if name == ENERGY else name.removeprefix('cost ')}"
     inside = f"{text.removeprefix(' + ').strip() or 0} over {query.over}"
-    return f"min({inside})" if query.beta == math.inf else f"softmin({inside}, beta = {query.beta:g})"
+    return f"{query.reduction}({inside}{f', beta = {query.beta:g}' * (query.reduction == 'softmin')})"

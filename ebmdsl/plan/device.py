@@ -9,10 +9,12 @@ def describe_device(program: Program, inference: Inference) -> str:
 
     names = FOR_MINIMA | FOR_SOFT_MINIMA
     on_gpu, on_cpu = ["tables and their gradients"], ["reading and indexing the data"]
-    if program.energy.on_chain and inference.tries_exact:
+    if program.schema.continuous:
+        on_cpu.append("choosing the points at which to read real variables, and sparse solves")
+    if program.schema.discrete and program.energy.on_chain and inference.tries_exact:
         on_gpu.append("the chain's passes")
         on_cpu.append("nbest")
-    else:
+    elif program.schema.discrete:
         used = ("loopy", "trws", "anneal", "gibbs", "cuts") if inference.tries_exact else (inference.method,)
         on_gpu.append("elimination, a level of the junction tree at a time")
         on_cpu.append("the search for an order of elimination")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.semantics.graph import Term
+from ebmdsl.semantics.graph import Graph, Term
 
 MOST_TABLE_ENTRIES = 1 << 26
 _WHAT_WORKS = (
@@ -28,3 +28,17 @@ def _problem(term: Term) -> str | None:
             size = f"{entries:,} entries; the limits are 40 variables and {MOST_TABLE_ENTRIES:,} entries"
             return f"ties together {len(own.scope)} variables, in a table of {size}"
     return None
+
+
+def drawn_variables(graph: Graph, candidates: int) -> tuple[str, ...]:
+    """Those that may have more values than importance sampling draws."""
+    if not candidates:
+        return ()
+    if graph.schema.continuous or any(term.totals for term in (*graph.terms, *graph.cost_terms)):
+        problem = "importance sampling serves neither real variables nor functions of long sums"
+        raise PlanError([Diagnostic(problem, None, "let inference be 'auto'")])
+    counts = {
+        field.name: len(graph.schema.domain(field.values).values or ()) if field.kind == "label" else field.values
+        for field in graph.schema.discrete
+    }
+    return tuple(name for name, count in counts.items() if isinstance(count, int) and not 0 < count <= candidates)

@@ -17,7 +17,7 @@ def made_up_sample(
     for field in schema.with_role("input", "output"):
         shape = [size if isinstance(extent, str) else extent for extent in field.shape]
         if field.kind == "real":
-            sample[field.name] = np.ones(shape) if random is None else random.normal(size=shape)
+            sample[field.name] = np.clip(np.ones(shape) if random is None else random.normal(size=shape), *field.bounds)
         else:
             sample[field.name] = _nested(shape, _choices(field, size, vocabulary), random)
     return sample

@@ -3,10 +3,11 @@
 from ebmdsl.runtime import layers, ops
 from ebmdsl.runtime.compiled import CompiledModel, open_package
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.program import Loss, Program, Query, Sum, Tables, Templates, Term
+from ebmdsl.runtime.program import ClosedForm, Loss, Program, Query, Sum, Tables, Templates, Term
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 
 __all__ = [
+    "ClosedForm",
     "CompiledModel",
     "Domain",
     "Field",

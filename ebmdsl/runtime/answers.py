@@ -9,8 +9,10 @@ import numpy as np
 from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
+from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Layout
+from ebmdsl.runtime.schema import Field
 
 # Paths times positions in one block.
 _MOST_PATH_STEPS = 1 << 28
@@ -30,7 +32,7 @@ class Answer(dict[str, Any]):
 
 
 class Marginals(dict[str, Array]):
-    """Maps each output and latent to its probabilities."""
+    """Maps each output and latent to its probabilities; a real one, to its means and variances."""
 
     __slots__ = ("converged", "exact")
     exact: bool
@@ -40,11 +42,13 @@ class Marginals(dict[str, Array]):
 def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
     results = [Answer() for _ in range(layout.batch.count)]
     for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
-        values = outcome.labels.take(layout.positions[field.name])
+        values = (
+            outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(layout.positions[field.name])
+        )
         labels = layout.batch.vocabulary.labels(field.values) if field.kind == "label" else range(0)
         if not isinstance(labels, range):
             values = ops.gather(np.array(labels, object), values)
-        for result, value in zip(results, _per_sample(layout, field.name, values), strict=True):
+        for result, value in zip(results, _per_sample(layout.batch.data, field, values), strict=True):
             result[field.name] = value
     columns = (outcome.values, outcome.bounds, outcome.exact, outcome.converged)
     for result, energy, bound, exact, converged in zip(results, *(c.tolist() for c in columns), strict=True):
@@ -53,8 +57,7 @@ def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
     return results
 
 
-def _per_sample(layout: Layout, name: str, values: Array) -> list[Any]:
-    data, field = layout.batch.data, layout.fields[name]
+def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
     if not field.shape:
         return list(values.tolist())
     spans = itertools.pairwise(data.starts(field.shape).tolist())
@@ -67,7 +70,7 @@ def _per_sample(layout: Layout, name: str, values: Array) -> list[Any]:
 def marginals_by_name(layout: Layout, outcome: Outcome, rows: Mapping[str, Array]) -> list[Marginals]:
     data, results = layout.batch.data, [Marginals() for _ in range(layout.batch.count)]
     for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
-        counts = layout.value_counts[field.name]
+        counts = data.counts([2]) if field.kind == "real" else layout.value_counts[field.name]
         for sample, (start, stop) in enumerate(itertools.pairwise(data.starts(field.shape).tolist())):
             shape = (*data.shape_of(field, sample), counts[sample])
             results[sample][field.name] = rows[field.name][start:stop, : counts[sample]].reshape(shape)

@@ -29,6 +29,9 @@ class Batch:
     kernels: Kernels
     inference: Inference
     pool: TextPool
+    labels_met: Mapping[str, Array] = dataclasses.field(
+        default_factory=dict
+    )  # in all the data, for importance sampling
 
     def __getitem__(self, samples: Rows) -> "Batch":
         return dataclasses.replace(self, data=self.data[samples])
@@ -150,7 +153,9 @@ def encode(program: Program, raw: Batch) -> Batch:
         columns[templates.name] = _extract(templates, batch)
     vocabulary.is_learned = True
     fields = program.schema.with_role("input", "output", "features")
-    return dataclasses.replace(batch, data=dataset.with_columns(fields, columns))
+    outputs = [f.name for f in program.schema.discrete if f.role == "output" and raw.inference.candidates]
+    met = {name: columns[name][columns[name] >= 0] for name in outputs}
+    return dataclasses.replace(batch, data=dataset.with_columns(fields, columns), labels_met=met)
 
 
 def _encoded(field: Field, column: Any, batch: Batch) -> Any:

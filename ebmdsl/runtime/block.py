@@ -1,9 +1,10 @@
 """A run of samples small enough to stay in cache, and the queries and losses on it."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,16 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, padded_width
 from ebmdsl.runtime import ops, room
 from ebmdsl.runtime.batch import Batch
+from ebmdsl.runtime.continuous.problem import ContinuousProblem
+from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.importance import SampledProblem, draw_candidates
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
-from ebmdsl.runtime.layout import Layout
+from ebmdsl.runtime.layout import Instances, Layout
 from ebmdsl.runtime.parameters import Gradient, Point
-from ebmdsl.runtime.problem import Evaluated, Problem
+from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Evaluate, Loss, Program, Query, Stage, Tables
 from ebmdsl.runtime.sparse import EntryCollector
+from ebmdsl.runtime.tables import Evaluated, Pointwise, instances_of
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
@@ -26,9 +31,11 @@ _BLOCK_BYTES = 1 << 21
 _THREAD_BYTES = 1 << 19
 # Other graphs take far more work for their size.
 _GRAPH_THREAD_BYTES = 1 << 16
+# A search among real values reads its tables at about this many points at once.
+_USUAL_POINTS = 32
 
 
-def split_into_blocks(program: Program, batch: Batch, threads: int) -> list["Block"]:
+def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_losses: bool = False) -> list["Block"]:
     if not batch.count:
         return []
     data = batch.data
@@ -36,7 +43,10 @@ def split_into_blocks(program: Program, batch: Batch, threads: int) -> list["Blo
     def extent(name: int | str) -> int:
         return int(data.sizes[str(name)].max()) if name in data.sizes else batch.vocabulary.extent(name)
 
-    width = padded_width(max((math.prod(map(extent, shape)) for shape in program.widest), default=1), batch.dtype)
+    most = batch.inference.candidates + 1 if only_for_losses and batch.inference.candidates else math.inf
+    widths = (math.prod(int(min(extent(name), most)) for name in shape) for shape in program.widest)
+    width = padded_width(max(widths, default=1), batch.dtype)
+    width *= _USUAL_POINTS if program.schema.continuous and not program.energy.closed_form else 1
     rows = np.ones(batch.count, np.int64)
     for field in program.schema.fields:
         rows = np.maximum(rows, data.counts(field.shape if field.role in ("output", "latent") else field.outer))
@@ -59,7 +69,7 @@ class Block:
 
     def __init__(self, program: Program, batch: Batch) -> None:
         self.program, self.batch = program, batch
-        self._stages: dict[Stage, tuple[list[Array], Evaluate]] = {}
+        self._stages: dict[Stage, tuple[list[Instances], Evaluate]] = {}
         self._assemblies: dict[Any, Any] = {}
         self._layout: Layout | None = None
         self.takes_turns = False  # on a device; see room.py
@@ -77,8 +87,19 @@ class Block:
             self._layout = Layout(self.batch, self.program.chain)
         return self._layout
 
+    @functools.cached_property
+    def chance(self) -> Chance:
+        return Chance(self.batch.inference.seed, self.batch.count, *self.batch.data.numbers[:4].tolist())
+
     def energy(self, point: Point) -> Problem:
-        return Problem(self.layout, self._assemblies, [(self.evaluate(self.program.energy, point), 1.0)])
+        return self._problem([(self._pointwise(self.program.energy, point), 1.0)])
+
+    def _problem(self, parts: Sequence[tuple[Pointwise, float]], candidates: Any = None) -> Problem:
+        if self.program.schema.continuous:
+            return ContinuousProblem(self.layout, self._assemblies, parts)
+        if candidates and parts:
+            return SampledProblem(self.layout, self._assemblies, parts, candidates)
+        return DiscreteProblem(self.layout, self._assemblies, [(part.at(), scale) for part, scale in parts])
 
     def losses(
         self, loss: Loss, point: Point, gradient: Gradient | None, seeds: Array | None, strict: bool
@@ -87,12 +108,13 @@ class Block:
 
         A sample whose labels are forbidden is an error if `strict`, and otherwise has the loss NaN.
         """
-        evaluated = {name: self.evaluate(tables, point) for name, tables in loss.tables.items()}
+        tables, chance = {name: self._pointwise(source, point) for name, source in loss.tables.items()}, self.chance
+        candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
         problems = {
-            summands: Problem(self.layout, self._assemblies, [(evaluated[name], times) for name, times in summands])
+            summands: self._problem([(tables[name], times) for name, times in summands], candidates)
             for summands in dict.fromkeys(query.summands for query in loss.queries)
         }
-        outcomes = [problems[q.summands].solver.reduce(q.over, q.beta, gradient is not None) for q in loss.queries]
+        outcomes = [problems[q.summands].ask(q, gradient is not None, chance) for q in loss.queries]
         ceilings = [
             _ceiling(problems[q.summands], q, own, gradient is not None)
             for q, own in zip(loss.queries, outcomes, strict=True)
@@ -105,7 +127,7 @@ class Block:
         for query, outcome in sorted(zip(loss.queries, outcomes, strict=True), key=lambda pair: pair[0].over):
             if query.over == "truth" and not strict:
                 excused |= outcome.values == np.inf
-            elif query.over != "wrong":
+            elif query.over == "all" or query.over == "truth":
                 problems[query.summands].require_possible(outcome, query.over)
         (losses,), backward = self._stage(loss.stage)[1](point, *map(self.batch.place, values))
         losses = to_host(losses)
@@ -117,9 +139,9 @@ class Block:
             for query, outcome, ceiling, weight in zip(loss.queries, outcomes, ceilings, weights, strict=True):
                 if ceiling is not None:
                     is_beaten = ceiling.values < outcome.values
-                    problems[query.summands].solver.backward(ceiling, weight * is_beaten)
+                    problems[query.summands].backward(ceiling, weight * is_beaten)
                     weight = weight * ~is_beaten
-                problems[query.summands].solver.backward(outcome, weight)
+                problems[query.summands].backward(outcome, weight)
             _pass_back(problems.values(), gradient)
         beaten = sum(int((own.values > value + 1e-3).sum()) for own, value in zip(outcomes, values, strict=True))
         return np.where(excused, np.nan, losses), dataclasses.replace(Exactness.of(*outcomes), beaten=beaten)
@@ -135,22 +157,26 @@ class Block:
         reads.backward(collector, *seeds)
         self._stages.pop(self.program.sparse_reads.stage, None)
 
-    def _stage(self, stage: Stage) -> tuple[list[Array], Evaluate]:
+    def _stage(self, stage: Stage, source: Tables | None = None) -> tuple[list[Instances], Evaluate]:
         if stage not in self._stages:
             if self.batch.is_on_device:
                 room.move_in(self)
-            self._stages[stage] = stage(self.batch)
+            fixed, evaluate = stage(self.batch)
+            self._stages[stage] = instances_of(source, fixed) if source else [], evaluate
         return self._stages[stage]
 
     def evaluate(self, source: Tables, point: Point) -> Evaluated:
-        fixed, evaluate = self._stage(source.stage)
-        return Evaluated.unpack(source, fixed, *evaluate(point))
+        return self._pointwise(source, point).at()
+
+    def _pointwise(self, source: Tables, point: Point) -> Pointwise:
+        terms, evaluate = self._stage(source.stage, source)
+        return Pointwise(source, terms, lambda: evaluate(point), lambda other: self._pointwise(other, point))
 
 
 def _ceiling(problem: Problem, query: Query, outcome: Outcome, differentiable: bool) -> Outcome | None:
     """A value over all answers is at most that over the given labels. Training would exploit an approximation that
     is not, and drive the loss below its true least."""
-    if query.over != "all" or not outcome.approximations or not (problem.layout.given >= 0).any():
+    if query.over != "all" or not outcome.approximations or not problem.has_ceiling(query):
         return None
     ceiling = problem.solver.reduce("truth", query.beta, differentiable)
     ceiling.values = np.where(ceiling.exact & ~outcome.exact, ceiling.values, np.inf)
@@ -159,11 +185,9 @@ def _ceiling(problem: Problem, query: Query, outcome: Outcome, differentiable: b
 
 def _pass_back(problems: Iterable[Problem], gradient: Gradient) -> None:
     """Carry the tables' gradients on to the parameters, once for the energy and once for each cost."""
-    totals: dict[Tables, tuple[Evaluated, list[Array]]] = {}
+    totals: dict[Evaluated, list[Array]] = {}
     for problem in problems:
         for part, seeds in problem.table_gradients():
-            if part.source in totals:
-                seeds = [a + b for a, b in zip(totals[part.source][1], seeds, strict=True)]
-            totals[part.source] = part, seeds
-    for part, seeds in totals.values():
+            totals[part] = [a + b for a, b in zip(totals[part], seeds, strict=True)] if part in totals else seeds
+    for part, seeds in totals.items():
         part.backward(gradient, *seeds)

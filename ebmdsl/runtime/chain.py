@@ -4,6 +4,7 @@ Variables that no factor joins are neighbours without a link, so the same kernel
 chains, and graphs in several pieces.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -108,7 +109,14 @@ class ChainSolver:
         self._chains, self._offsets = assembly.assemble(self._tables)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
-        result = self._kernels.chain_forward(self._chains, over, beta, differentiable)
+        return self._reduced(self._chains, over, beta, differentiable)
+
+    def score(self, labels: Array) -> Outcome:
+        """The energy of one configuration a sample."""
+        return self._reduced(dataclasses.replace(self._chains, given=labels.astype(np.int32)), "truth", math.inf, True)
+
+    def _reduced(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> Outcome:
+        result = self._kernels.chain_forward(chains, over, beta, differentiable)
         outcome = Outcome.exactly(result.values + self._offsets, result.path)
         outcome.pullbacks.append(lambda weights, gradient: result.backward(weights, *gradient))
         return outcome

@@ -47,13 +47,16 @@ def make_column(
         return DataError(f"{dataset.where_element(field, element)} {problem}")
 
     shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
+    present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
     if field.kind == "real":
-        return _reals([_parsed(v) for v in values] if from_text else values, dtype, complaint).reshape(shape)
+        values = [_parsed(v) for v in values] if from_text else values
+        if field.role == "output":
+            return _real_labels(field, values, present, dtype, complaint).reshape(shape)
+        return _reals(values, dtype, complaint).reshape(shape)
     if field.kind == "features":
         return _features(values, dtype, complaint)
     if not given.any() and (field.kind == "index" or (field.kind == "label" and schema.domain(field.values).values)):
         return np.full(shape, MISSING)
-    present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
     coded = _coded(values, present, complaint)
 
     def convert(function: Callable[[Any], Any]) -> list[Any]:
@@ -106,6 +109,26 @@ def _reals(values: Any, dtype: np.dtype[Any], complaint: _Complaint) -> Array:
         element = int(np.argmin(np.isfinite(column)))
         reason = f"too large for {dtype}" if math.isfinite(values[element]) else "it must be finite"
         raise complaint(element, f"is {'NaN' if math.isnan(values[element]) else values[element]}: {reason}")
+    return column
+
+
+def _real_labels(
+    field: Field, values: Any, present: Array | None, dtype: np.dtype[Any], complaint: _Complaint
+) -> Array:
+    """NaN stands for one that is missing."""
+    if not isinstance(values, list) and (values := to_host(values)).dtype.kind in "biuf":
+        is_missing = np.isnan(values)
+        values = np.where(is_missing, 0, values)
+    else:
+        is_missing = np.array([value is None or (_is_number(value) and value != value) for value in values], bool)
+        values = [0 if gap else value for value, gap in zip(values, is_missing, strict=True)]
+    places = np.arange(len(values)) if present is None else np.flatnonzero(present)
+    numbers = _reals(values, dtype, lambda at, problem: complaint(int(places[at]), problem))
+    low, high = np.array(field.bounds, dtype)
+    for at in np.flatnonzero(~is_missing & ((numbers < low) | (numbers > high)))[:1]:
+        raise complaint(int(places[at]), f"is {values[at]}: its bounds are [{low:g}, {high:g}]")
+    column = np.full(len(values) if present is None else len(present), np.nan, dtype)
+    column[places[~is_missing]] = numbers[~is_missing]
     return column
 
 

@@ -14,10 +14,11 @@ from ebmdsl.errors import BackendError, DataError, NewerFileError, UsageError, w
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, most_outputs, ranked, require_room
+from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_room
 from ebmdsl.runtime.arguments import at_least, sums_latents, valid_beta, whole
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.candidates import with_candidates
+from ebmdsl.runtime.continuous.problem import ContinuousProblem
 from ebmdsl.runtime.dataset import UNKNOWN, Dataset
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.model_state import ModelState
@@ -25,6 +26,8 @@ from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
 from ebmdsl.runtime.room import each_block, explaining_full_device
 from ebmdsl.runtime.trained_file import TrainedFile
+
+_MOST_COVARIANCE_ROWS = 8192
 
 Result = TypeVar("Result")
 _Work = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
@@ -54,10 +57,7 @@ class CompiledModel(ModelState):
         k = whole("k", k, 1)
 
         def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
-            count = min(k, most_outputs(problem.layout))
-            require_room(problem.layout, count)
-            # A chain's own list would hold paths that differ only in their latents.
-            ranks = (problem.solver if problem.layout.is_output.all() else problem.graph).best(over, count)
+            ranks = problem.best(over, k)
             problem.require_possible(ranks[0], over)
             return ranked(problem.layout, ranks), []
 
@@ -82,8 +82,7 @@ class CompiledModel(ModelState):
         beta = valid_beta(beta)
 
         def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
-            is_chain = problem.is_chain
-            outcome = problem.solver.reduce(over, beta) if is_chain else problem.graph.free_energy_bounds(over, beta)
+            outcome = problem.free_energy_bounds(over, beta)
             problem.require_possible(outcome, over, only_if_proven=True)
             return list(np.column_stack([outcome.bounds, outcome.values])), []
 
@@ -101,6 +100,21 @@ class CompiledModel(ModelState):
             return marginals_by_name(problem.layout, outcome, rows), [outcome]
 
         return self._each_sample(dataset, clamp, work, "the marginals are")
+
+    def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
+        """For each sample, that of its real variables' elements: in the order declared, each row-major."""
+        dataset, beta, fields = self.read(data), valid_beta(beta), self._program.schema.continuous
+        if not fields:
+            raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
+        if np.max(sum(dataset.counts(field.shape) for field in fields), initial=0) > _MOST_COVARIANCE_ROWS:
+            raise UsageError(f"a covariance has at most {_MOST_COVARIANCE_ROWS} rows; marginals gives the variances")
+
+        def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
+            assert isinstance(problem, ContinuousProblem)
+            outcome = problem.require_possible(problem.reduce(over, beta), over)
+            return [dataset.as_given(own, self._kernels) for own in problem.covariances(outcome)], [outcome]
+
+        return self._each_sample(dataset, clamp, work, "the covariance is")
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
@@ -139,13 +153,16 @@ class CompiledModel(ModelState):
         return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
 
     def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
-        """For each sample, that of its labels given its inputs, with latents and missing labels summed out."""
+        """For each sample, that of its labels given its inputs, with latents and missing labels summed out. With
+        real outputs it is a density."""
         dataset, beta = self.read(data), valid_beta(beta)
         if beta == math.inf:
             raise UsageError("probabilities need a finite beta")
         if len(dataset) and self._prepare(dataset, uses_labels=False).lacks_labels:
             raise DataError(f"{dataset.origin.prefix}no sample has labels to give the probability of; see marginals")
-        logarithms = np.minimum(beta * (to_host(self.free_energy(dataset, beta)) - self._of_labels(dataset, beta)), 0)
+        logarithms = beta * (to_host(self.free_energy(dataset, beta)) - self._of_labels(dataset, beta))
+        if all(field.role == "latent" for field in self._program.schema.continuous):
+            logarithms = np.minimum(logarithms, 0)
         return dataset.as_given(logarithms if log else np.exp(logarithms), self._kernels)
 
     def _of_labels(self, dataset: Dataset, beta: float) -> Array:
@@ -155,7 +172,7 @@ class CompiledModel(ModelState):
             self._each_sample(dataset, True, outcome_of, "the energy of the labels is", counts_unknown=False)
         )
         batch = self._prepare(dataset, uses_labels=False).batch
-        for field in self._program.schema.with_role("output"):
+        for field in (field for field in self._program.schema.discrete if field.role == "output"):
             unknown = batch.column(field.name).reshape(-1) == UNKNOWN
             values[ops.owners(batch.data.counts(field.shape))[unknown]] = np.inf
         return values

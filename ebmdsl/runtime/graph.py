@@ -12,7 +12,7 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.graphs import GraphGradient
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.inference import mixed, queries, ranking
+from ebmdsl.runtime.inference import mixed, queries, ranking, walks
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.planning import Planner
 from ebmdsl.runtime.inference.task import Task
@@ -157,6 +157,15 @@ class GraphSolver:
         if over == "wrong":
             return self._by_position(queries.reduce_wrong(task, task.everyone, beta, self.given, differentiable))
         return self._by_position(queries.reduce(task, task.everyone, beta, differentiable))
+
+    def score(self, labels: Array) -> Outcome:
+        """The energy of one configuration a sample."""
+        task = self.task.holding(self._assembly.by_variable(labels, -1))
+        return self._by_position(queries.reduce(task, task.everyone, math.inf))
+
+    def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
+        start, is_output = (self._assembly.by_variable(own, 0) for own in (labels, self._layout.is_output))
+        return np.asarray(walks.walk(self.task, start, is_output, steps, random)[self.variables])
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         flat = self._layout.batch.real(queries.placed_marginals(self.task, outcome))

@@ -1,7 +1,8 @@
 """The variables of a batch in one row, and the tables that apply to them."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,10 +57,10 @@ class Table:
 
 
 class Layout:
-    """The position of every element of every variable in a batch."""
+    """The position of every element of every discrete variable in a batch."""
 
     def __init__(self, batch: Batch, order: Sequence[tuple[str, int | None]]) -> None:
-        self.batch = batch
+        self.batch, self._order = batch, order
         data, schema = batch.data, batch.vocabulary.schema
         self.fields = {name: schema.field(name) for name, _ in order}
         lengths = np.zeros(batch.count, np.int64)
@@ -78,6 +79,20 @@ class Layout:
             firsts = firsts + data.counts(field.shape)
             if field.role == "output":
                 self.given[self.positions[name]] = batch.column(name).reshape(-1)
+
+    def repeated(self, count: int) -> "Layout":
+        """Of all samples, `count` times over. Its batch holds only their labels."""
+        data, outputs = self.batch.data, [field for field in self.fields.values() if field.role == "output"]
+        copies = data.with_columns(outputs, data.columns)[np.tile(np.arange(len(data)), count)]
+        return Layout(dataclasses.replace(self.batch, data=copies), self._order)
+
+    def with_candidates(self, counts: Mapping[str, int]) -> "Layout":
+        """In which some variables have that many values, of which the first is the given one."""
+        layout = Layout(self.batch, self._order)
+        for name, count in counts.items():
+            layout.value_counts[name], layout.widths[name] = np.full(self.batch.count, count), count
+            layout.given[self.positions[name]] = np.minimum(self.given[self.positions[name]], 0)
+        return layout
 
     def _value_counts(self, field: Field) -> Array:
         assert field.values is not None

@@ -192,7 +192,7 @@ class ModelState:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
         schema, vocabulary = self._program.schema, self._vocabulary
         counts = [1]
-        for field in schema.with_role("output", "latent"):
+        for field in schema.discrete:
             if field.kind == "label" and (vocabulary.is_learned or schema.domain(field.values).values):
                 counts.append(len(vocabulary.labels(field.values)))
             elif isinstance(field.values, int):

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import warn
+from ebmdsl.kernels.arrays import to_host
+from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN
@@ -26,16 +28,20 @@ class Prepared:
 
     @property
     def lacks_labels(self) -> bool:
-        return bool(self.outputs) and all((self.batch.column(f.name) == MISSING).all() for f in self.outputs)
+        return bool(self.outputs) and all(self.is_missing(field).all() for field in self.outputs)
 
     @property
     def misses_labels(self) -> bool:
-        return any((self.batch.column(field.name) < 0).any() for field in self.outputs)
+        return bool(self.unknown_labels) or any(self.is_missing(field).any() for field in self.outputs)
+
+    def is_missing(self, output: Field) -> Array:
+        column = self.batch.column(output.name).reshape(-1)
+        return to_host(np.isnan(column) if output.kind == "real" else column == MISSING)
 
     @functools.cached_property
     def unknown_labels(self) -> str | None:
         """Names the first label that the vocabulary lacks."""
-        for output in self.outputs:
+        for output in (own for own in self.outputs if own.kind == "label"):
             if len(found := np.flatnonzero(self.batch.column(output.name) == UNKNOWN)):
                 column = self.columns[output.name]
                 label = column.values[column.codes.flat[found[0]]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.schema import Extent, Schema
@@ -16,8 +16,11 @@ ENERGY = "E"
 #   fixed, evaluate = stage(batch)                 once a batch: all that no parameter affects
 #   values, backward = evaluate(params, *queries)  once for each set of parameters
 #   query_weights = backward(gradient, *seeds)     adds to `gradient`, given a seed for each value
+# Tables that read variables at points have one more step. Without a `gradient`, they return the points' own:
+#   at = evaluate(params)
+#   values, backward = at(count, *points)
 Backward = Callable[..., list[Array]]
-Evaluate = Callable[..., tuple[list[Array], Backward]]
+Evaluate = Callable[..., Any]
 Stage = Callable[[Any], tuple[list[Array], Evaluate]]
 
 
@@ -39,6 +42,7 @@ class Term:
     shared: bool  # one table serves all instances, and has no instance axis
     weighted: bool = False  # each instance has its own multiple of the shared table
     sums: tuple[Sum, ...] = ()
+    varies: bool = False  # it reads real variables, and its table has an axis of points after that of instances
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +57,34 @@ class Tables:
     terms: tuple[Term, ...]
     stage: Stage
     on_chain: bool = True  # every term reads one variable, or two neighbours in `Program.chain`
+    points: tuple[str, ...] = ()  # the variables that it reads at points: real ones, or those whose values are drawn
+    closed_form: "ClosedForm | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class ClosedForm:
+    """An energy that is quadratic in the real variables, or a norm for each; see semantics/closed_forms.py.
+
+    Each term has a number for each of its instances: the multiple of a product of two elements, or one's centre.
+    """
+
+    tables: Tables
+    cones: tuple[tuple[float, int], ...] = ()  # of each norm: its slope, and how many elements it joins
+    has_gradient: bool = False
 
 
 @dataclass(frozen=True)
 class Query:
-    over: Over
+    over: Over | Literal["samples"]
     beta: float  # inf for `min`
     summands: tuple[tuple[str, float], ...] = ((ENERGY, 1.0),)  # ENERGY or a cost, with its multiple
+    epsilon: float | None = 0.0  # of `wrong`; None if it is no constant, which only discrete outputs allow
+    steps: int = 0  # of `samples`, whose query is a mean
+    persistent: bool = False
+
+    @property
+    def reduction(self) -> str:
+        return "mean" if self.over == "samples" else "min" if self.beta == float("inf") else "softmin"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +96,11 @@ class Loss:
     stage: Stage
     tables: Mapping[str, Tables]  # the energy and costs that the queries name
     smooth: bool
+    drawn: tuple[str, ...] = ()  # the variables whose values importance sampling draws
+
+    @property
+    def takes_samples(self) -> bool:
+        return any(query.over == "samples" for query in self.queries)
 
 
 @dataclass(frozen=True, eq=False)

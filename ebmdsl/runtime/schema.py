@@ -1,6 +1,7 @@
 """The arrays that a model declares, and their shapes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,6 +31,7 @@ class Field:
     kind: Literal["real", "int", "text", "features", "label", "index"]
     shape: tuple[Extent, ...]
     values: Extent | None = None  # a label's domain; an index's bound, which is a size or a number
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # of a real output or latent
 
     @functools.cached_property
     def outer(self) -> tuple[Extent, ...]:
@@ -71,6 +73,14 @@ class Schema:
 
     def with_role(self, *roles: str) -> list[Field]:
         return [field for field in self.fields if field.role in roles]
+
+    @property
+    def discrete(self) -> list[Field]:
+        return [field for field in self.with_role("output", "latent") if field.kind != "real"]
+
+    @property
+    def continuous(self) -> list[Field]:
+        return [field for field in self.with_role("output", "latent") if field.kind == "real"]
 
     @property
     def has_nets(self) -> bool:

@@ -26,11 +26,11 @@ def linear(expr: Expr) -> Form:
         for scale, other in (expr.args, expr.args[::-1]):
             if scale.op == "const":
                 return _combine({}, linear(other), scale.data)
-    return {ex.rewrite(expr, _unchecked): 1}
+    return {unchecked(expr): 1}
 
 
-def _unchecked(part: Expr) -> Expr | None:
-    return ex.rewrite(part.args[0], _unchecked) if part.op in ("within", "ensure") else None
+def unchecked(expr: Expr) -> Expr:
+    return ex.rewrite(expr, lambda part: unchecked(part.args[0]) if part.op in ("within", "ensure") else None)
 
 
 def _combine(first: Form, second: Form, scale: int) -> Form:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from ebmdsl.semantics.functions import BUILT_IN
 from ebmdsl.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
 from ebmdsl.semantics.labels import absent_labels
 from ebmdsl.semantics.nets import declare_net
-from ebmdsl.semantics.terms import split_rule
+from ebmdsl.semantics.terms import is_given, split_rule
 from ebmdsl.semantics.values import DomainName, Meaning, Mix, Truth, Value
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.parser import parse_expression, parse_model
@@ -251,6 +252,10 @@ class _Checker:
     def _outputs(self) -> dict[str, tree.Variable]:
         return {node.name.text: node for node in self._all(tree.Variable) if node.role == "output"}
 
+    def _real_outputs(self) -> list[str]:
+        outputs = {name: self._resolve(node, self._scope, node.span) for name, node in self._outputs().items()}
+        return [name for name, value in outputs.items() if isinstance(value, Value) and value.body.kind == "real"]
+
     def _given_label(self, name: str, span: Span) -> Value:
         outputs = self._outputs()
         if name not in outputs:
@@ -259,7 +264,10 @@ class _Checker:
         assert isinstance(value, Value)
         return Value.of(self._truths.setdefault(name, dataclasses.replace(value.body.data, role="truth")), value.type)
 
-    def _hamming(self) -> tuple[Term, ...]:
+    def _hamming(self, span: Span) -> tuple[Term, ...]:
+        for name in self._real_outputs():
+            hint = f"declare a cost, as in 'cost gap: l1norm({name} - truth.{name})', and pass it to the loss"
+            raise fault(f"hamming counts labels that differ, and '{name}' is real", span, hint)
         terms: list[Term] = []
         for name, node in self._outputs().items():
             label, given = self._scope.find(node.name), self._given_label(name, node.span)
@@ -274,14 +282,18 @@ class _Checker:
         forbid_reading(body, ["variable"], "a loss", node.span, "it sees them through queries, such as min(E over all)")
 
         def given(part: Expr) -> Expr | None:
+            if part.op == "query" and part.data.epsilon != 0 and not self._real_outputs():
+                return ex.node("query", "real", data=dataclasses.replace(part.data, epsilon=0.0))
+            if part.op == "query" and (part.data.epsilon is None or not 0 <= part.data.epsilon < math.inf):
+                raise fault("with real outputs, epsilon is a constant, 0 or more", node.span)
             if part.op != "read" or part.data.role != "truth":
                 return None
             problem = f"the loss reads truth.{part.data.name}, which this sample lacks"
-            return ex.ensure(part, ex.apply("less_equal", ex.ZERO, part), str(node.span), problem)
+            return ex.ensure(part, is_given(part), str(node.span), problem)
 
         formula = Formula(node.span, ex.cast(ex.rewrite(body, given), "real"), {})
         names = dict.fromkeys(name for query in formula.queries for name, _ in query.summands if name != ENERGY)
-        costs = {name: self._hamming() if name == HAMMING else self._costs[name] for name in names}
+        costs = {name: self._hamming(node.span) if name == HAMMING else self._costs[name] for name in names}
         return dataclasses.replace(formula, costs=costs)
 
     def _regularizer(self, node: tree.Node) -> Formula:

@@ -26,6 +26,7 @@ MOST_LABELS = 1 << 24
 _STARTS = {"normal": ["deviation"], "uniform": ["low", "high"], "glorot": []}
 _READS = {
     "variable": "an output or latent",
+    "continuous": "an output or latent",
     "truth": "'truth'",
     "query": "a query",
     "param": "a parameter",
@@ -37,7 +38,7 @@ _READS = {
 
 def forbid_reading(expr: Expr, uses: Sequence[str], who: str, span: Span, hint: str | None = None) -> None:
     for use in uses:
-        if expr.depends_on(use):
+        if expr.depends_on(use, "continuous" if use == "variable" else use):
             raise fault(f"{who} cannot read {_READS[use]}", span, hint)
 
 
@@ -127,16 +128,22 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     name, written = node.name.text, node.type
     role: Any = node.role
     axes = _sample_axes(node.axes, scope)
-    if isinstance(written, tree.Binary) and written.operator == "in" and role != "input":
-        written = written.left  # bounds, which only a continuous variable has
+    limits = None
+    if isinstance(written, tree.Binary) and written.operator == "in":
+        limits = written.right
+        written = written.left
     base = written.array if isinstance(written, tree.Subscript) else written
     word: Any = base.text if isinstance(base, tree.Name) else None
+    if limits and (role == "input" or word != "real"):
+        raise fault("only a real output or latent has bounds", limits.span)
     if word in ("real", "int") or (word in ("text", "features") and not _names_type(base, scope)):
-        if role != "input":
-            problem = "continuous variables have no plan yet" if word == "real" else f"only an input can be '{word}'"
-            raise fault(problem, written.span, "give it a domain, a whole number or a size")
+        if role != "input" and word != "real":
+            raise fault(f"only an input can be '{word}'", written.span, "give it a domain, a whole number or a size")
         axes += _sample_axes(written.indices, scope) if isinstance(written, tree.Subscript) else ()
         field = Field(name, role, word, tuple(map(extent_of, axes)))
+        if role != "input":
+            field = dataclasses.replace(field, bounds=_bounds(limits, scope)) if limits else field
+            return Value.of(Stored("continuous", name, axes, "real")), field
         return (features_value(name, axes) if word == "features" else Value.of(Stored(role, name, axes, word))), field
     if word and word not in scope:
         declared = [known for known in scope if scope.declaration(known)]
@@ -157,6 +164,13 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     else:
         raise fault(f"the type must be a domain, a size, or a whole number from 1 to {MOST_LABELS}", written.span)
     return Value.of(Stored(role, name, axes, "int", bound), values.type), field
+
+
+def _bounds(written: tree.Node, scope: Scope) -> tuple[float, float]:
+    pair = evaluate(written, scope).constant_array
+    if pair.shape != (2,) or not pair[0] < pair[1]:
+        raise fault("bounds are two numbers, the lower one first", written.span, "as in [-1, 1] or [0, inf]")
+    return float(pair[0]), float(pair[1])
 
 
 def _names_type(name: tree.Node, scope: Scope) -> bool:

@@ -7,12 +7,12 @@ from typing import cast
 
 from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.kernels.interface import Over
-from ebmdsl.runtime.program import ENERGY
+from ebmdsl.runtime.program import ENERGY, Query
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics import nets, operators
 from ebmdsl.semantics.arrays import Selector, stack, subscript
 from ebmdsl.semantics.expr import Expr, Index
-from ebmdsl.semantics.functions import bind_arguments, needs_sampler
+from ebmdsl.semantics.functions import bind_arguments
 from ebmdsl.semantics.graph import Loop, Step
 from ebmdsl.semantics.values import (
     Argument,
@@ -29,7 +29,7 @@ from ebmdsl.semantics.values import (
 )
 from ebmdsl.syntax import tree
 
-_SETS = ("all", "truth", "wrong")
+_SETS = {"all": [], "truth": [], "wrong": ["epsilon"], "samples": ["start", "steps", "persistent"]}
 THE_ENERGY = Mix({ENERGY: 1.0})
 
 
@@ -149,13 +149,22 @@ def _binary(node: tree.Binary, scope: Scope) -> Meaning:
 
 
 def _call(node: tree.Call, scope: Scope) -> Meaning:
-    nodes = [a.value if isinstance(a, tree.Keyword) and a.value else a for a in node.arguments]
-    function, *arguments = evaluate_all([node.function, *nodes], scope)
+    function, *arguments = evaluate_all([node.function, *map(_value_of, node.arguments)], scope)
     if not isinstance(function.meaning, Function):
         raise function.wrong("a function", "index an array with [ ]; a declaration hides a built-in of its name")
+    return function.meaning.call(*_sorted_out(node.arguments, arguments), node.span)
+
+
+def _value_of(argument: tree.Node) -> tree.Node:
+    return argument.value if isinstance(argument, tree.Keyword) and argument.value else argument
+
+
+def _sorted_out(
+    nodes: Sequence[tree.Node], arguments: Sequence[Argument]
+) -> tuple[list[Argument], dict[str, Argument]]:
     positional: list[Argument] = []
     keywords: dict[str, Argument] = {}
-    for written, argument in zip(node.arguments, arguments, strict=True):
+    for written, argument in zip(nodes, arguments, strict=True):
         if isinstance(written, tree.Keyword):
             if written.name.text in keywords:
                 raise fault(f"the argument '{written.name.text}' is given twice", written.span)
@@ -164,7 +173,7 @@ def _call(node: tree.Call, scope: Scope) -> Meaning:
             raise fault("an argument without a name cannot follow one with a name", written.span)
         else:
             positional.append(argument)
-    return function.meaning.call(positional, keywords, node.span)
+    return positional, keywords
 
 
 def define_function(node: tree.Function, scope: Scope) -> Function:
@@ -284,16 +293,32 @@ def _comprehension(node: tree.Comprehension, scope: Scope) -> Meaning:
 
 def _over(node: tree.Over, scope: Scope) -> Meaning:
     name = node.configurations
-    if name.text == "samples":
-        needs_sampler(name.span)
     if name.text not in _SETS:
-        hint = did_you_mean(name.text, _SETS) or "the sets are all, truth and wrong"
+        hint = did_you_mean(name.text, _SETS) or "the sets are all, truth, wrong and samples"
         raise fault(f"unknown set '{name.text}'", name.span, hint)
-    if len(node.arguments) > (name.text == "wrong"):
+    if len(node.arguments) > len(formals := _SETS[name.text]):
         raise fault(f"too many arguments for '{name.text}'", node.arguments[-1].span)
-    for epsilon in node.arguments:  # checked, though only a continuous output would use it
-        _ = evaluate(epsilon.value if isinstance(epsilon, tree.Keyword) and epsilon.value else epsilon, scope).scalar
+    # The one argument of `wrong` may go by any name.
+    written = [_value_of(own) for own in node.arguments] if name.text == "wrong" else node.arguments
+    arguments = _sorted_out(written, evaluate_all([_value_of(own) for own in written], scope))
+    given = bind_arguments(name.text, formals, formals, *arguments, node.span)
+    query = _walk(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
+    if epsilon := given.get("epsilon"):
+        distance = float(epsilon.scalar.data) if epsilon.scalar.op == "const" else None
+        query = dataclasses.replace(query, epsilon=distance)
     energy = evaluate(node.energy, Scope({"E": THE_ENERGY}, scope))
     if not isinstance(energy.meaning, Mix):
         raise energy.wrong("E, plus or minus multiples of costs")
-    return MixOver(energy.meaning, cast(Over, name.text))
+    return MixOver(energy.meaning, query)
+
+
+def _walk(given: Mapping[str, Argument]) -> Query:
+    if "start" in given and not isinstance(given["start"].meaning, Truth):
+        raise given["start"].wrong("'truth', where the samples start")
+    steps, persistent = (
+        Argument(Value(given[key].whole), given[key].span).constant if key in given else usual
+        for key, usual in (("steps", 1), ("persistent", 0))
+    )
+    if steps < 1:
+        raise fault("a walk takes 1 step or more", given["steps"].span)
+    return Query("samples", 1.0, steps=steps, persistent=bool(persistent))

@@ -1,12 +1,11 @@
 """The built-in functions."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
 
 from ebmdsl.errors import Span, did_you_mean, fault
-from ebmdsl.runtime.program import Query
 from ebmdsl.runtime.text import TEXT_FUNCTIONS
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
@@ -106,13 +105,23 @@ def _reduce(op: str, x: Argument, transform: Callable[[Expr], Expr] = lambda bod
 
 
 def _mean(span: Span, x: Argument) -> Value:
+    if isinstance(x.meaning, MixOver):
+        if x.meaning.query.over != "samples":
+            raise fault("a mean is over samples( )", x.span, "over other sets, take min or softmin")
+        return _query(x.meaning, 1.0)
     total, count = _reduce("sum", x), _reduce("sum", x, lambda _: ex.ONE)
     return Value(ex.apply("divide", total.body, count.body), total.axes)
 
 
 def _query(x: MixOver, beta: float) -> Value:
     summands = tuple((name, float(multiple)) for name, multiple in x.mix.multiples.items() if multiple)
-    return Value(ex.node("query", "real", data=Query(x.over, beta, summands)))
+    return Value(ex.node("query", "real", data=dataclasses.replace(x.query, beta=beta, summands=summands)))
+
+
+def _reduced_over(x: MixOver, beta: float, span: Span) -> Value:
+    if x.query.over == "samples":
+        raise fault("only a mean can be over samples( )", span)
+    return _query(x, beta)
 
 
 def _extreme(op: str, span: Span, arguments: Sequence[Argument]) -> Value:
@@ -122,7 +131,7 @@ def _extreme(op: str, span: Span, arguments: Sequence[Argument]) -> Value:
         return elementwise(lambda *items: functools.reduce(pairwise, items), numbers, span, typed=True)
     (x,) = arguments
     if op == "minimum":
-        return _query(x.meaning, math.inf) if isinstance(x.meaning, MixOver) else _reduce("min", x)
+        return _reduced_over(x.meaning, math.inf, x.span) if isinstance(x.meaning, MixOver) else _reduce("min", x)
     least = _reduce("min", x, _negative)
     return Value(_negative(least.body), least.axes)
 
@@ -132,7 +141,7 @@ def _softmin(span: Span, x: Argument, beta: Argument | None) -> Value:
     if beta and sharpness.op == "const" and not (1e-30 <= sharpness.data <= 1e30 or sharpness is ex.INF):
         raise fault(f"beta must be positive, from 1e-30 to 1e30, or inf; it is {sharpness.data}", beta.span)
     if isinstance(x.meaning, MixOver):
-        return _query(x.meaning, float(beta.constant) if beta else 1.0)
+        return _reduced_over(x.meaning, float(beta.constant) if beta else 1.0, x.span)
     if sharpness is ex.INF:
         return _reduce("min", x)
     total = _reduce("logsumexp", x, lambda body: _negative(ex.apply("multiply", sharpness, body)))
@@ -179,10 +188,6 @@ def _length(span: Span, x: Argument) -> Value:
     return Value(x.value.axes[0].extent) if x.value.axes else _text_function("len", span, x)
 
 
-def needs_sampler(span: Span) -> NoReturn:
-    raise fault("contrastive divergence and samples( ) have no plan yet", span, "nll() is exact on chains")
-
-
 for _op in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "sigmoid", "softplus"):
     define(_op, ["x"], functools.partial(_pointwise, _op))
 for _op, _function in TEXT_FUNCTIONS.items():
@@ -202,4 +207,3 @@ define("softmin", ["x", "beta"], _softmin, optional=["beta"])
 _define_variadic("min", functools.partial(_extreme, "minimum"))
 _define_variadic("max", functools.partial(_extreme, "maximum"))
 _define_variadic("concat", _concat)
-BUILT_IN["contrastive_divergence"] = Function(lambda positional, keywords, span: needs_sampler(span))

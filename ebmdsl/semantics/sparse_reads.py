@@ -28,7 +28,7 @@ def _reads(body: Expr) -> list[Expr]:
             present = ex.read(_presence(features.data), *features.args) if features else ex.ONE
             bodies = [ex.apply("multiply", present, read) for read in visit(expr.args[1])]
             return [ex.reduce("sum", expr.data, body, expr.args[0]) for body in bodies]
-        if expr.op == "if" and not expr.args[0].depends_on("param"):
+        if expr.op == "if" and not expr.args[0].depends_on("param", "continuous"):
             condition, then, otherwise = expr.args
             found = [ex.choose(condition, read, ex.ZERO) for read in visit(then)]
             return found + [ex.choose(condition, ex.ZERO, read) for read in visit(otherwise)]

@@ -12,6 +12,7 @@ from ebmdsl.semantics.graph import Loop, Rule, Step, Term, Total
 from ebmdsl.semantics.long_sums import can_unroll, is_countable, is_small, modulus_of, skips_variables, spans_variables
 
 _MOST_TERMS = 1000
+_LABELS = ("variable", "continuous", "truth")
 
 
 def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
@@ -39,7 +40,9 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
         if len(terms) > _MOST_TERMS:
             raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
         in_range = [*known, *own, *needs(rule.condition), *_conditions(steps)]
-        if _scope(body) and not all(implies(in_range, c) for c in required if c.is_structural):
+        if body.depends_on("variable", "continuous") and not all(
+            implies(in_range, c) for c in required if c.is_structural
+        ):
             message = f"at the edges, {rule} drops terms that are in range along with those that are not"
             warnings = [Diagnostic(message, rule.span, f"give each term its own {rule.kind}", "warning")]
     return terms, warnings
@@ -59,7 +62,7 @@ def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
 
     @functools.cache
     def visit(part: Expr) -> list[Expr]:
-        if not part.depends_on("variable", "truth"):
+        if not part.depends_on(*_LABELS):
             return []
         found = [visit(arg) for arg in part.args]
         if _is_guard(part):
@@ -72,15 +75,20 @@ def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
             found = [found[0], [c for c in found[1] if part.data not in c.free], [] if each is ex.TRUE else [every]]
         elif _reads_label(part) and counts(part):
             found += [_edge_conditions(arg) for arg in part.args if arg.is_structural]
-            if part.op == "read":
-                found.append([ex.apply("less_equal", ex.ZERO, part)])
+            if part.data.role == "truth":
+                found.append([is_given(part)])
         return [c for c in dict.fromkeys(c for conditions in found for c in conditions) if c is not ex.TRUE]
 
     return visit(expr)
 
 
 def _reads_label(expr: Expr) -> bool:
-    return expr.op == "variable" or (expr.op == "read" and expr.data.role == "truth")
+    return expr.op == "variable" or (expr.op == "read" and not expr.data.uses.isdisjoint(_LABELS))
+
+
+def is_given(label: Expr) -> Expr:
+    """A missing one is negative, or NaN if it is real."""
+    return ex.apply("equal", label, label) if label.kind == "real" else ex.apply("less_equal", ex.ZERO, label)
 
 
 def _edge_conditions(position: Expr) -> list[Expr]:
@@ -102,13 +110,13 @@ def _scope(expr: Expr) -> set[Any]:
 def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
     if ex.is_const(expr, 0):
         return
-    opened = _as_sum(expr) if expr.depends_on("variable", "truth") else None
+    opened = _as_sum(expr) if expr.depends_on(*_LABELS) else None
     if opened is not None and opened.op == "add":
         for arg in opened.args:
             yield from _split(arg, steps, bound)
     elif opened is not None:
         inner = bound | {opened.data}
-        given = _requirements(opened.args[1], lambda read: read.op == "read" and opened.data in read.free)
+        given = _requirements(opened.args[1], lambda read: read.data.role == "truth" and opened.data in read.free)
         loop = Loop(opened.data, opened.args[0])
         yield from _split(opened.args[1], (*steps, loop, *(c for c in given if c.free <= inner)), inner)
     elif guard := _deciding_guard(expr, bound):
@@ -143,7 +151,7 @@ def _as_sum(expr: Expr) -> Expr | None:
     if op in ("add", "subtract"):
         return ex.node("add", expr.kind, args[0], args[1] if op == "add" else ex.apply("negative", args[1]))
     if op == "sum":
-        return expr if spans_variables(expr) else None
+        return expr if spans_variables(expr) or _spans_real_labels(expr) else None
     if op == "power" and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
         return _as_sum(ex.apply("multiply", args[0], args[0]))
     linear_slots = {"negative": [0], "real": [0], "divide": [0], "multiply": [0, 1]}.get(op, [])
@@ -163,6 +171,12 @@ def _as_sum(expr: Expr) -> Expr | None:
         if not _is_local(expr) or any(map(spans_variables, ex.parts(inner))):
             return ex.node("add", expr.kind, *map(around, inner.args))
     return None
+
+
+def _spans_real_labels(total: Expr) -> bool:
+    """Then one that is missing drops only its own term."""
+    reads = (part for part in ex.parts(total) if part.op == "read" and part.data.role == "truth")
+    return any(read.kind == "real" and total.data in read.free for read in reads)
 
 
 def _is_unwieldy(expr: Expr) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import Span, did_you_mean, fault
-from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.program import Query
 from ebmdsl.runtime.schema import Domain
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index, IndexType, Stored
@@ -96,10 +97,10 @@ class Mix:
 @dataclass(frozen=True)
 class MixOver:
     mix: Mix
-    over: Over
+    query: Query  # whose beta and summands are still to come
 
     def describe(self) -> str:
-        return "an energy over a set, which only min and softmin take"
+        return "an energy over a set, which only min, softmin and mean take"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ebmdsl.tensor.ir import Builder, Frame, Tensor, in_order
+from ebmdsl.tensor.ir import BACKWARD, Builder, Frame, Tensor, in_order
 
 # Takes the builder's `apply`, the result and the operands; gives a partial derivative for each operand.
 _Partials = Callable[..., Sequence[Tensor | float]]
@@ -112,7 +112,7 @@ def gradients(
     for tensor in reversed(order):
         if tensor not in active or tensor not in found:
             continue
-        if tensor.name and found[tensor].stage == 2:
+        if tensor.name and found[tensor].stage == BACKWARD:
             found[tensor].called(f"d_{tensor.name}")
         if tensor in leaves:
             continue

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ebmdsl.runtime.program import Query
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.closed_forms import Monomial
 from ebmdsl.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.tensor.derive import gradients
 from ebmdsl.tensor.ir import Axis, Frame, Tensor, in_order
@@ -22,21 +24,23 @@ class ArrayFunction:
     seeds: Sequence[Tensor] = ()
     leaf_gradients: dict[Tensor, Tensor] = field(default_factory=dict)  # of parameters and inputs
     query_gradients: Sequence[Tensor] = ()
+    points: Sequence[Tensor] = ()  # their count, and then each variable's; or nothing
+    point_gradients: Sequence[Tensor] = ()
 
     @property
     def roots(self) -> list[Tensor]:
-        forward = [*self.queries, *self.seeds, *self.checks, *self.fixed, *self.values]
-        return [*forward, *self.leaf_gradients.values(), *self.query_gradients]
+        forward = [*self.queries, *self.points, *self.seeds, *self.checks, *self.fixed, *self.values]
+        return [*forward, *self.leaf_gradients.values(), *self.query_gradients, *self.point_gradients]
 
 
 def tables(
-    terms: Sequence[Term], inputs: Sequence[str] = (), finds_weights: bool = False
+    terms: Sequence[Term], inputs: Sequence[str] = (), finds_weights: bool = False, drawn: Sequence[str] = ()
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
     Also returns each term's values: its table; or, if it `finds_weights`, perhaps a shared one and its multiples.
     """
-    lowering = Lowering()
+    lowering = Lowering(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
     for term in terms:
@@ -47,7 +51,9 @@ def tables(
             context, axis = _with_total(lowering, context, total, f"{term.rule} ({term.rule.span})", fixed)
             labels.append(axis)
         table = _tabulated(lowering, term, context)
-        if finds_weights and len(labels) > 1 and (parts := as_weighted(b, table)):
+        if term.body.depends_on("continuous"):
+            values.append([b.spread(table, [frame, b.points, *labels]).called(name)])
+        elif finds_weights and len(labels) > 1 and (parts := as_weighted(b, table)):
             values.append(
                 [b.spread(parts[0], labels).called(name), b.spread(parts[1], [frame]).called(f"{name}_weight")]
             )
@@ -59,6 +65,19 @@ def tables(
         for suffix in ("", "_weight")[: len(own)]
     ]
     return _with_derivative(lowering, fixed, [value for own in values for value in own], names, (), inputs), values
+
+
+def monomials(parts: Sequence[tuple[Term, Monomial]], inputs: Sequence[str] = ()) -> ArrayFunction:
+    """For each, as for a term of `tables`: its samples and elements, and a number for each of them."""
+    lowering = Lowering()
+    b, fixed, values = lowering.builder, list[Tensor](), list[Tensor]()
+    for term, part in parts:
+        context, axes = lowering.along(part.loops, lowering.instances(term.steps, term.rule.name, term.rule.span))
+        assert context.frame is not None
+        rows = [b.iota(b.samples), *(lowering.element(read, context) for read in part.reads)]
+        fixed += [b.spread(row, [context.frame, *axes]) for row in rows]
+        values.append(b.spread(lowering.lower(ex.cast(part.multiple, "real"), context), [context.frame, *axes]))
+    return _with_derivative(lowering, fixed, values, [term.rule.name for term, _ in parts], (), inputs)
 
 
 def _locate(lowering: Lowering, term: Term, outer: Frame, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:
@@ -137,12 +156,16 @@ def _with_derivative(
     seeds = [b.make("seed", (), v.axes, "real", n).called(f"d_{names[n]}") for n, v in enumerate(values)]
     asked = [b.make("query", (), [b.samples], "real", number) for number in range(len(queries))]
     for tensor, query in zip(asked, queries, strict=True):
-        tensor.called(f"{'min' if query.beta == float('inf') else 'softmin'}_{query.over}")
+        tensor.called(f"{query.reduction}_{query.over}")
     leaves = [
         tensor
         for tensor in in_order(values)
         if tensor.op in ("param", "entries", "product") or (tensor.op == "input" and tensor.data in inputs)
     ]
-    found = dict(gradients(b, list(zip(values, seeds, strict=True)), [*leaves, *asked]))
+    points = [tensor for tensor in in_order([*lowering.checks, *values]) if tensor.op == "points"]
+    reals = [tensor for tensor in points if tensor.kind == "real"]
+    found = dict(gradients(b, list(zip(values, seeds, strict=True)), [*leaves, *asked, *reals]))
     weights = [found.pop(query, b.arrange(b.const(0.0), [b.samples])) for query in asked]
-    return ArrayFunction(list(lowering.checks), fixed, values, asked, seeds, found, weights)
+    slopes = [found.pop(tensor, b.arrange(b.const(0.0), tensor.axes)) for tensor in reals]
+    arguments = [b.points.length, *points] if points else []
+    return ArrayFunction(list(lowering.checks), fixed, values, asked, seeds, found, weights, arguments, slopes)

@@ -13,6 +13,7 @@ most one frame. Elementwise operations line their operands up by axis, not by po
 | entries, entry_count | | a sparse parameter's name: its stored values, and how many |
 | product | features | (the parameter's name, its axis of features) |
 | query, seed | | its number among the arguments of `evaluate`, or of `backward` |
+| points, point_count | | a variable's name: the values at which to read it, and how many for each element |
 | relabel | a tensor | the same array, with other names for its axes |
 | arrange | a tensor, the result's lengths if it gains axes | transposes and broadcasts |
 | gather | source, indices | picks along the source's first axes |
@@ -32,6 +33,10 @@ from typing import Any
 
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Kind
+
+AT_POINTS, BACKWARD = 2, 3
+_STAGES = dict.fromkeys(("param", "entries", "entry_count", "product", "query"), 1)
+_STAGES |= {"points": AT_POINTS, "point_count": AT_POINTS, "seed": BACKWARD}
 
 
 @dataclass(eq=False)
@@ -59,13 +64,12 @@ class Tensor:
     data: Any
     axes: tuple[Axis, ...]
     kind: Kind
-    # 0 if the batch alone decides it, 1 if it depends on parameters or queries, 2 if on a seed.
+    # 0 if the batch alone decides it, 1 if it depends on parameters or queries, 2 if on points, 3 if on a seed.
     stage: int = field(init=False)
     name: str | None = None
 
     def __post_init__(self) -> None:
-        own = {"param": 1, "entries": 1, "entry_count": 1, "product": 1, "query": 1, "seed": 2}.get(self.op, 0)
-        self.stage = max([own, *(arg.stage for arg in self.args)])
+        self.stage = max([_STAGES.get(self.op, 0), *(arg.stage for arg in self.args)])
 
     def __repr__(self) -> str:
         return f"<{self.op} [{', '.join(axis.name for axis in self.axes)}]>"
@@ -118,6 +122,8 @@ class Builder:
         self._axes: dict[Any, Any] = {}
         self._age = itertools.count()
         self.samples = Frame("sample", self.call(None, attribute="batch.count"), (0, 0))
+        self.points = Axis("point", self.make("point_count", (), (), "int").called("count"), (1, 0))
+        next(self._age)
 
     def make(self, op: str, args: Sequence[Tensor], axes: Sequence[Axis], kind: Kind, data: Any = None) -> Tensor:
         key = (op, tuple(args), tuple(axes), kind, data)

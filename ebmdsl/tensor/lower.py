@@ -34,17 +34,18 @@ class Lowering:
     """A guarded branch is computed everywhere and then selected. `checks` report the reads that are out of
     range where they count."""
 
-    def __init__(self, queries: Sequence[Query] = ()) -> None:
-        self.builder = Builder()
+    def __init__(self, queries: Sequence[Query] = (), drawn: Sequence[str] = ()) -> None:
+        """The `drawn` variables take only some of their values, which come as points [elements, values]."""
+        self.builder, self._drawn = Builder(), drawn
         self.checks: dict[Tensor, None] = {}
         self._queries = list(queries)
         self._sources: dict[Stored, Tensor] = {}
 
-    def instances(self, steps: Sequence[Step], name: str, span: Span) -> Context:
+    def instances(self, steps: Sequence[Step], name: str, span: Span, outer: Context | None = None) -> Context:
         """A context with a row for each instance that the steps leave."""
         b = self.builder
-        frame = b.samples
-        context = Context(span, frame)
+        context = outer or Context(span, b.samples)
+        frame = context.frame or b.samples
         for step in steps:
             if isinstance(step, Loop):
                 frame, number = b.expand(frame, self._count(step.extent, context), step.index.name)
@@ -54,6 +55,17 @@ class Lowering:
                 context = context.binding({key: b.lift(t, frame) for key, t in context.bound.items()}, frame)
         return context
 
+    def along(self, loops: Sequence[Loop], context: Context) -> tuple[Context, list[Axis]]:
+        """Further loops; those of a constant length get dense axes where they can."""
+        b, axes = self.builder, []
+        for place, loop in enumerate(loops):
+            if loop.extent.op == "const" and not any(loop.index in later.extent.free for later in loops[place:]):
+                axes.append(b.axis(loop.index, loop.index.name, self.lower(loop.extent, context)))
+                context = context.binding({loop.index: b.iota(axes[-1])})
+            else:
+                context = self.instances([loop], loop.index.name, context.span, context)
+        return context, axes
+
     def with_labels(self, context: Context, scope: Sequence[Expr]) -> tuple[Context, list[Axis]]:
         """Give each variable of the scope an axis of its values."""
         b, axes = self.builder, []
@@ -61,11 +73,22 @@ class Lowering:
             count = self.lower(read.data.bound, context)
             length = b.call("ops.longest", count) if count.axes else count
             name = read.data.name + "'" * sum(other.data is read.data for other in scope[slot + 1 :])
-            axes.append(b.axis(("label", slot, name), name, length, is_label=True))
+            is_drawn = read.data.name in self._drawn
+            axes.append(b.axis(("label", slot, name), name, b.points.length if is_drawn else length, is_label=True))
+            if is_drawn:
+                context = context.binding({read: self._candidates(read, axes[-1], context)})
+                continue
             context = context.binding({read: b.iota(axes[-1])})
             if count.axes:
                 context = self.guarded(context, b.apply("less", b.iota(axes[-1]), count))
         return context, axes
+
+    def _candidates(self, read: Expr, labels: Axis, context: Context) -> Tensor:
+        b, array = self.builder, read.data
+        points = b.make("points", (), [self._anonymous(array), b.points], "int", array.name).called(array.name)
+        counts = b.spread(self.lower(ex.product([axis.extent for axis in array.axes]), context), [b.samples])
+        element = b.apply("add", b.call("ops.firsts", counts, axes=[b.samples]), self.element(read, context))
+        return b.gather(b.relabel(points, [points.axes[0], labels]), [element])
 
     def element(self, read: Expr, context: Context) -> Tensor:
         """Which element of its variable a read means, row-major within the sample."""
@@ -176,8 +199,10 @@ class Lowering:
         b, outer = self.builder, _outer_axes(array)
         own = self._own_rows(array, context.span)
         inner = [b.axis(axis, axis.name, self.lower(axis.extent, own)) for axis in array.axes[len(outer) :]]
-        axes = [own.frame, *inner] if own.frame else inner
+        axes = [*filter(None, [own.frame]), *[b.points] * ("continuous" in array.uses), *inner]
         match array.role:
+            case "continuous":
+                return b.make("points", (), axes, "real", array.name)
             case "let":
                 places = {index: b.iota(axis) for index, axis in zip(array.axes[len(outer) :], inner, strict=True)}
                 return b.spread(self.lower(array.content, own.binding(places)), axes)
@@ -199,7 +224,8 @@ class Lowering:
     ) -> Tensor:
         """Index `source`, whose rows are those of `array`."""
         if source.frame:
-            indices = [self._row(array, outer, indices[: len(outer)], context), *indices[len(outer) :]]
+            points = [self.builder.iota(axis) for axis in source.axes if axis is self.builder.points]
+            indices = [self._row(array, outer, indices[: len(outer)], context), *points, *indices[len(outer) :]]
         return self._index(source, indices)
 
     def _index(self, source: Tensor, indices: Sequence[Tensor]) -> Tensor:

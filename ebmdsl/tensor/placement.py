@@ -10,7 +10,7 @@ import functools
 from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Tensor, in_order
 
-_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "real")
+_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "points", "real")
 _ON_HOST = ("call", "map", "iota", "product")  # what their operands must be
 
 
@@ -52,4 +52,6 @@ def with_moves(function: ArrayFunction) -> ArrayFunction:
         [copies[tensor] for tensor in function.seeds],
         {copies[leaf]: moved(gradient, True) for leaf, gradient in function.leaf_gradients.items()},
         [moved(tensor, True) for tensor in function.query_gradients],
+        [copies[tensor] for tensor in function.points],
+        [moved(tensor, True) for tensor in function.point_gradients],
     )

@@ -23,7 +23,9 @@ FOR_SOFT_MINIMA = {
     "mini_buckets": "mini-buckets",
 }
 EXACT_FIRST = ("auto", "exact")  # the methods that try exact inference before any other
-METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA))
+FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, leave discrete graphs to `auto`
+METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance")
+CANDIDATES = 100
 SCHEDULES = ("sequential", "parallel")
 
 
@@ -39,6 +41,7 @@ class Inference:
     polish: bool = True
     memory: float | None = None  # in megabytes, for one sample's messages in exact inference
     seed: int = 0
+    draws: int | None = None  # the starts of descent, the chains of langevin, or the values that importance draws
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -46,6 +49,7 @@ class Inference:
         if self.schedule not in SCHEDULES:
             raise UsageError(unknown_choice("schedule", self.schedule, SCHEDULES))
         self._settle("iterations", int, 1, 2**31, "a whole number, 1 or more, and below 2**31")
+        self._settle("draws", int, 1, 2**20, "a whole number, 1 or more, and below 2**20")
         self._settle("damping", float, 0, 1, "a number from 0 to just below 1")
         self._settle("tolerance", float, 0, math.inf, "a number, 0 or more")
         self._settle("memory", float, 1e-9, 1e8, "a positive number of megabytes, below 1e8")
@@ -69,7 +73,13 @@ class Inference:
 
     @property
     def tries_exact(self) -> bool:
-        return self.method in EXACT_FIRST
+        """On a discrete graph."""
+        return self.method not in FOR_MINIMA and self.method not in FOR_SOFT_MINIMA
+
+    @property
+    def candidates(self) -> int:
+        """How many values of a variable importance sampling draws; 0 if it was not asked for."""
+        return (self.draws or CANDIDATES) if self.method == "importance" else 0
 
     @property
     def megabytes(self) -> float:

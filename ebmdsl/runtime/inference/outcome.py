@@ -24,6 +24,7 @@ class Outcome:
     converged: Array
     approximations: set[str] = field(default_factory=set)  # the methods behind the values that are not exact
     pullbacks: list[Pullback] = field(default_factory=list)
+    reals: dict[str, Array] = field(default_factory=dict)  # beside the labels: each real variable's elements
 
     @staticmethod
     def exactly(values: Array, labels: Array) -> "Outcome":

@@ -1,0 +1,74 @@
+"""The energy or a cost at one setting of the parameters, from what generated code returns."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl.kernels.arrays import as_array
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.layout import Instances, Summands, Table
+from ebmdsl.runtime.program import Backward, Tables
+
+
+def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
+    """See `Tables`."""
+    arrays = iter(fixed)
+    return [
+        Instances(
+            term,
+            next(arrays),
+            [next(arrays) for _ in term.variables],
+            [
+                [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in own.summands]
+                for own in term.sums
+            ],
+        )
+        for term in source.terms
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluated:
+    source: Tables
+    terms: Sequence[Instances]
+    tables: Sequence[Table]
+    backward: Backward
+
+    @staticmethod
+    def unpack(source: Tables, terms: Sequence[Instances], values: Sequence[Array], backward: Backward) -> "Evaluated":
+        results = map(as_array, values)
+        tables = [Table(next(results), next(results) if term.weighted else None) for term in source.terms]
+        return Evaluated(source, terms, tables, backward)
+
+
+# Some tables, each with the seeds that its `backward` takes.
+Seeds = list[tuple[Evaluated, list[Array]]]
+
+
+class Pointwise:
+    """Tables that may still lack the points at which to read some variables. All that needs none is done once."""
+
+    def __init__(
+        self,
+        source: Tables,
+        terms: Sequence[Instances],
+        evaluate: Callable[[], Any],
+        other: Callable[[Tables], "Pointwise"],
+    ) -> None:
+        self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
+
+    @functools.cached_property
+    def _result(self) -> Any:
+        result = self._evaluate()
+        return result if self.source.points else Evaluated.unpack(self.source, self._terms, *result)
+
+    def at(self, count: int = 0, points: Mapping[str, Array] | None = None) -> Evaluated:
+        if not self.source.points:
+            return self._result  # type: ignore[no-any-return]
+        arrays = [(points or {})[name] for name in self.source.points]
+        return Evaluated.unpack(self.source, self._terms, *self._result(count, *arrays))
+
+    def closed_form(self) -> Evaluated:
+        assert self.source.closed_form is not None
+        return self._other(self.source.closed_form.tables).at()
