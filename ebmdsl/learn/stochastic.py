@@ -17,7 +17,10 @@ from ebmdsl.runtime.moving import Places
 
 # A rate is tried for this many steps, and judged on the same minibatches.
 _TRIAL_STEPS = 60
+# Fewer steps show whether a rate that is likely to serve is too high.
+_CHECKING_STEPS = 16
 _TRIAL_FACTOR, _MOST_TRIALS = 3.0, 24
+STEPS_FOR_NETS = 3000
 
 # Each takes the epochs so far and those planned, and gives the share of the first rate.
 SCHEDULES: dict[str, Callable[[float, int], float]] = {
@@ -27,6 +30,15 @@ SCHEDULES: dict[str, Callable[[float, int], float]] = {
     "inverse_sqrt": lambda done, planned: 1 / math.sqrt(1 + done),
     "constant": lambda done, planned: 1,
 }
+
+
+def most_rate_for_nets(weights: int, steps: int) -> float:
+    """For Adam. A short trial favours rates that saturate or kill units, which costs more later than it gains.
+
+    Adam moves every weight by about the rate, so a larger net needs a lower one; a short run can risk a higher one.
+    """
+    usual = min(max(1 / math.sqrt(weights), 0.001), 0.005)
+    return min(usual * math.sqrt(max(STEPS_FOR_NETS / steps, 1)), 0.03)
 
 
 class Rule(Protocol):
@@ -147,20 +159,21 @@ class Descent:
             run.pay_up(rates[-1])
             yield run.result(), total
 
-    def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float]) -> float:
-        """The rate that a short trial run likes best."""
-        used = self.minibatches[:_TRIAL_STEPS]
+    def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float], ceiling: float | None = None) -> float:
+        """The rate that a short trial run likes best, of those up to the ceiling."""
+        steps = _CHECKING_STEPS if ceiling else _TRIAL_STEPS
+        used = self.minibatches[:steps]
         scores: dict[int, float] = {}
 
         def rate(power: int) -> float:
-            return float(0.03 * _TRIAL_FACTOR**power)
+            return float((ceiling or 0.03) * _TRIAL_FACTOR**power)
 
         def score(power: int) -> float:
             if power not in scores:
                 run = _Run(self.new_walker(), self.rule, self.owed)
                 try:
-                    for step in range(_TRIAL_STEPS):
-                        run.step(used[step % len(used)], self.scale, rate(power) * (1 - step / _TRIAL_STEPS))
+                    for step in range(steps):
+                        run.step(used[step % len(used)], self.scale, rate(power) * (1 - step / steps))
                     scores[power] = value(used, run.result())
                 except (NumericError, ImpossibleError):
                     scores[power] = math.inf
@@ -172,7 +185,7 @@ class Descent:
         best = 0
         while score(best) == math.inf and len(scores) < _MOST_TRIALS:
             best -= 1
-        for way in (1, -1):
+        for way in (-1,) if ceiling else (1, -1):
             while abs(best) < _MOST_TRIALS and is_better(best + way, best):
                 best += way
                 if way > 0 and best >= 8:

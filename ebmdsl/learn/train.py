@@ -44,6 +44,8 @@ class Trainer:
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._unregularized = dataclasses.replace(objective, regularizer=None)
         self._has_features = any(field.kind == "features" for field in program.schema.fields)
+        of_nets = {parameter.name for parameter in program.schema.parameters if parameter.net}
+        self._net_weights = sum(len(start.spans[name]) for name in of_nets - {*settings.frozen})
         self._scale, count = 1 / total_weight(data.blocks), data.batch.count
         with np.errstate(all="ignore"):
             self._penalty = Penalty.of(objective, start)
@@ -55,15 +57,16 @@ class Trainer:
         self._batch_size = settings.batch_size or self._usual_batch_size(count)
         self.planned_epochs = settings.epochs  # None for "until it converges"
         if settings.epochs is None and self.optimizer in stochastic.RULES:
+            steps = stochastic.STEPS_FOR_NETS if self._net_weights else _STEPS
             steps_an_epoch = math.ceil(count / self._batch_size)
-            self.planned_epochs = min(max(_EPOCHS, math.ceil(_STEPS / steps_an_epoch)), _MOST_EPOCHS)
+            self.planned_epochs = min(max(_EPOCHS, math.ceil(steps / steps_an_epoch)), _MOST_EPOCHS)
 
     def _usual_batch_size(self, count: int) -> int:
         if self.optimizer == "bcfw":
             return math.ceil(count / _MOST_DUAL_BLOCKS)
         if self.optimizer == "perceptron":  # updates made together overshoot as far as they share features
             return min(math.ceil(count / 70), 128) if self._has_features else min(math.ceil(count / 500), _SMALL_BATCH)
-        return min(max(count // 16, 4), 64)
+        return min(max(count // (10 if self._net_weights else 16), 4), 64)
 
     def run(self, started: float, after_epoch: Callable[[Point, Sequence[Record]], bool]) -> list[Record]:
         """`after_epoch` gets each good point and the records so far, and returns whether to go on."""
@@ -159,25 +162,28 @@ class Trainer:
             or ("constant" if is_perceptron or settings.average or self.optimizer == "adagrad" else "linear"),
             self._minibatches(_SMALL_BATCH) if warms_up else (),
         )
-
-        def value(some: Sequence[Minibatch], vector: Array) -> float:
-            return self._objective.value([block for part in some for block in part.blocks], self._start.at(vector))
-
-        # Contrastive divergence is the gradient of nothing, so no trial can judge a rate by its value.
-        fixed_rate = 1.0 if is_perceptron else _RATE_FOR_SAMPLES if self._objective.loss.takes_samples else None
-        rate, count = (
-            settings.learning_rate or fixed_rate or descent.find_rate(value),
-            self.planned_epochs or 0,
-        )
+        count = self.planned_epochs or 0
+        rate = settings.learning_rate or (1.0 if is_perceptron else self._usual_rate(descent, count * len(parts)))
         averages = is_perceptron if settings.average is None else settings.average
         average_from = None if not averages else 0 if is_perceptron or settings.patience else count // 2
-        for vector, total in descent.epochs(rate, count, average_from, self._random):
+        is_noisy = self._objective.loss.takes_samples or self._objective.loss.drawn  # as a second pass would be
+        for epoch, (vector, total) in enumerate(descent.epochs(rate, count, average_from, self._random), 1):
             if is_perceptron:
                 yield vector, {"objective": total / self._data.batch.count}
-            elif self._objective.loss.takes_samples or self._objective.loss.drawn:  # a second pass would be as noisy
+            elif is_noisy or (self._net_weights and not is_sparse and epoch < count):  # a net's pass is dear
                 yield vector, {"objective": total / len(parts)}
             else:
                 yield vector, {"objective": self._objective.value(self._data.blocks, self._start.at(vector))}
+
+    def _usual_rate(self, descent: stochastic.Descent, steps: int) -> float:
+        def value(some: Sequence[Minibatch], vector: Array) -> float:
+            return self._objective.value([block for part in some for block in part.blocks], self._start.at(vector))
+
+        has_ceiling = self._net_weights and self.optimizer == "adam"
+        ceiling = stochastic.most_rate_for_nets(self._net_weights, steps) if has_ceiling else None
+        if self._objective.loss.takes_samples:  # it is the gradient of nothing, so no trial can judge a rate
+            return ceiling or _RATE_FOR_SAMPLES
+        return descent.find_rate(value, ceiling)
 
     def _dual_misfit(self) -> str | None:
         squares, free = self._penalty.square, free_places(self._start, self._settings.frozen)
