@@ -1,10 +1,13 @@
 """The CUDA back end through the public interface: training, arrays that stay on the device, and full memory."""
 
+import gc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.runtime import room
 
 CHAIN = """
 domain Tag = 3
@@ -162,3 +165,52 @@ def test_planning_and_packaging_need_no_device(tmp_path, monkeypatch):
     assert list((tmp_path / "ring").glob("*.cu"))
     ebmdsl.compile(source=RING, backend="c").write_package(tmp_path / "ring")
     assert not list((tmp_path / "ring").glob("*.cu"))
+
+
+def leave_free(cuda, emulator, size):
+    room.clear_device()
+    gc.collect()
+    emulator.settings.capacity = cuda.cupy.get_default_memory_pool().used_bytes() + size
+
+
+def long_samples(count):
+    random = np.random.default_rng(0)
+    return {"x": random.normal(size=(count, 60, 4)), "y": random.integers(3, size=(count, 60))}
+
+
+@pytest.mark.parametrize("source", [CHAIN, RING], ids=["chain", "ring"])
+def test_training_copies_the_data_once(cuda, emulator, source):
+    model, traffic = ebmdsl.compile(source=source, backend="cuda"), []
+
+    def count(record):
+        traffic.append(emulator.counters.bytes_to_device + emulator.counters.bytes_to_host)
+        emulator.counters.reset()
+
+    data = long_samples(8)
+    model.fit(data, epochs=3, callback=count)
+    # A graph's clamps are 4 bytes a variable for each query; tables and indices stay where they are.
+    assert traffic[0] > 4 * data["x"].size and traffic[2] < (1500 if source is CHAIN else 1500 + 24 * data["y"].size)
+
+
+@pytest.mark.parametrize("source", [CHAIN, TAGGER], ids=["dense", "sparse"])
+def test_data_too_large_for_the_device_takes_turns_in_smaller_blocks(cuda, emulator, source, monkeypatch):
+    (cpu, gpu), data = both(source, dtype="float64"), long_samples(24)
+    data["word"] = np.where(data["x"][..., 0] > 0, "up", "down")
+    monkeypatch.setattr("ebmdsl.runtime.room.device_block_bytes", lambda: 1 << 30)  # as if memory went after the plan
+    leave_free(cuda, emulator, 100 << 10)
+    for model in (cpu, gpu):
+        model.fit(data, epochs=1, optimizer="sgd", learning_rate=0.01, batch_size=24)
+    assert_allclose(gpu.params["A"].get(), cpu.params["A"], atol=1e-10)
+    packed = gpu.read(data)
+    assert gpu.predict(packed) == cpu.predict(data) and gpu.loss_and_grad(packed)[0] == pytest.approx(
+        cpu.loss_and_grad(data)[0]
+    )
+    assert len(packed.prepared.blocks) > 1
+
+
+def test_too_little_memory_for_one_sample_or_for_the_parameters_says_so(cuda, emulator):
+    leave_free(cuda, emulator, 4096)
+    with pytest.raises(ebmdsl.BackendError, match="too little memory for one sample.*back end 'c'"):
+        ebmdsl.compile(source=CHAIN, backend="cuda").loss_and_grad(long_samples(4))
+    with pytest.raises(ebmdsl.BackendError, match="too little memory for this model"):
+        ebmdsl.compile(source=CHAIN + "param B[5000]\nfactor big: B[0]", backend="cuda").predict(long_samples(1))

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import EbmError, warn
+from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.program import Program
+from ebmdsl.runtime.room import each_block
 
 _WATCHED_SAMPLES, _DRAWS = 8, 4
 # Flat: the relief has shrunk to this share of its largest, or ends below this many units of energy.
@@ -38,19 +40,15 @@ class Flatness:
 
     def __init__(self, program: Program, batch: Batch, start: Point) -> None:
         chosen = np.unique(np.linspace(0, batch.count - 1, _WATCHED_SAMPLES).astype(np.int64))
-        self._block, self._has_warned = Block(program, batch[chosen]), False
+        self._blocks, self._has_warned = [Block(program, batch[chosen])], False
         self._largest = self._relief(start) or 0.0
 
     def _relief(self, point: Point) -> float | None:
         try:
-            problem = self._block.energy(point)
-            if problem.layout.counts.max(initial=0) < 2 and not self._block.program.schema.continuous:
-                return None
-            streams = [np.random.default_rng(number) for number in range(self._block.batch.count)]
-            least, draws = problem.solver.reduce("all", math.inf), problem.scatter(_DRAWS, streams)
+            reliefs = np.concatenate(each_block(lambda block: _reliefs(block, point), self._blocks, 1))
         except EbmError:
             return None
-        return float(np.mean([draw.values - least.values for draw in draws]))
+        return float(reliefs.mean()) if len(reliefs) else None
 
     def check(self, epoch: int, point: Point, is_last: bool) -> None:
         if self._has_warned or not (is_last or epoch in (4, 16, 64, 256)) or (relief := self._relief(point)) is None:
@@ -65,3 +63,13 @@ class Flatness:
                 warn(f"{text}, as from the start. Give the parameters a random start, as in '= normal(0.1)'")
             else:
                 warn(f"{text}, down from {self._largest:.3g}. Use a loss with a margin, or a weaker regularizer")
+
+
+def _reliefs(block: Block, point: Point) -> Array:
+    """There are none where there is nothing to choose."""
+    problem = block.energy(point)
+    if problem.layout.counts.max(initial=0) < 2 and not block.program.schema.continuous:
+        return np.zeros(0)
+    streams = [np.random.default_rng(number) for number in range(block.batch.count)]
+    least = problem.solver.reduce("all", math.inf)
+    return np.concatenate([draw.values - least.values for draw in problem.scatter(_DRAWS, streams)])

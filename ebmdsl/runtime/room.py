@@ -5,6 +5,7 @@ alone, they are halved.
 """
 
 import contextlib
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableSequence
@@ -34,12 +35,12 @@ def device_block_bytes() -> int:
 def move_in(block: "Block") -> None:
     """Called before a block puts anything on the device."""
     if block not in _residents:
-        if block.takes_turns:
-            _clear_device()
+        if block.takes_turns or the_device().is_crowded:  # the optimiser needs room too
+            clear_device()
         _residents.add(block)
 
 
-def _clear_device() -> None:
+def clear_device() -> None:
     while _residents:
         _residents.pop().forget()
     forget_copies()
@@ -58,7 +59,8 @@ def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
             if not _is_device_full(error):
                 raise
             reason = str(error)
-        _clear_device()
+        clear_device()
+        gc.collect()  # the failed attempt's arrays may be held in cycles
         if all(block.takes_turns for block in blocks):
             if all(block.batch.count == 1 for block in blocks):
                 raise BackendError(f"the GPU has too little memory for one sample at a time ({reason}); {_REMEDY}")

@@ -33,6 +33,11 @@ class Device:
         free = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
         return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether we hold two thirds of what we could."""
+        return bool(self.cupy.get_default_memory_pool().used_bytes() > 2 * self.free_bytes)
+
     def put(self, array: Array, dtype: Any) -> Array:
         """A host array, on the device."""
         return self.cupy.asarray(np.ascontiguousarray(array, dtype))  # type: ignore[no-any-return]
