@@ -53,7 +53,13 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         module = "network" if name in ("Network", "Solution", "load_network") else "model"
         return getattr(importlib.import_module(f"ebmdsl.{module}"), name)
+    if name in ("torch", "sklearn"):  # which need their extras
+        return importlib.import_module(f"ebmdsl.{name}")
     raise AttributeError(f"module 'ebmdsl' has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module("ebmdsl.notebook").register(shell)
 
 
 def __dir__() -> list[str]:

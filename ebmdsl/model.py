@@ -14,6 +14,7 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.codegen.module import compile_graph
 from ebmdsl.codegen.package import write_package
+from ebmdsl.draw import plot as plots
 from ebmdsl.errors import (
     DamagedFileError,
     DataError,
@@ -26,6 +27,10 @@ from ebmdsl.errors import (
     unknown_choice,
     warn,
 )
+from ebmdsl.explain.answer import explain
+from ebmdsl.explain.contents import inspect
+from ebmdsl.explain.entries import Report
+from ebmdsl.explain.factors import FactorMarginals, factor_marginals
 from ebmdsl.formats.by_suffix import read_data
 from ebmdsl.formats.export import write_uai
 from ebmdsl.learn import metrics, preparation
@@ -41,7 +46,7 @@ from ebmdsl.plan.device import describe_device
 from ebmdsl.plan.survey import Specimen, made_up
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.arguments import sums_latents, whole
+from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.discrete import DiscreteProblem
@@ -68,6 +73,7 @@ class Model(CompiledModel):
         self._compiled = compile_graph(check_model(source, consts), Inference.of(inference).candidates)
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
         self._trained_loss: str | None = None
+        self._training: dict[str, Any] = {}
         super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads, inference)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -178,10 +184,22 @@ class Model(CompiledModel):
         trainer = Trainer(
             self._program, self._objective(pairing.loss), prepared, self._params.point(self._kernels), settings
         )
+        used = {
+            "samples": len(training),
+            **_plain(
+                seed=seed,
+                patience=patience,
+                freeze=list(settings.frozen) or None,
+                average=average,
+                tolerance=tolerance,
+                **tuning,
+            ),
+        }
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
             def after_epoch(point: Point, history: Sequence[Record]) -> bool:
                 self._params.move_to(point)
+                self._training = {"options": used, "history": history}
                 if held_out is not None:
                     history[-1]["valid"] = self.evaluate(held_out, loss)
                 show(history)
@@ -193,6 +211,35 @@ class Model(CompiledModel):
             self._params.move_to(stopping.best)
             history[stopping.best_epoch - 1]["kept"] = True
         return history
+
+    @property
+    def history(self) -> list[Record]:
+        """The records of the last `fit`, without their times. A trained file keeps them."""
+        return [
+            {key: own for key, own in record.items() if key != "seconds"}
+            for record in self._training.get("history", [])
+        ]
+
+    def factor_marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[FactorMarginals]:
+        """For each sample, {factor: {the elements that an instance reads: their joint probabilities}}."""
+        return self._each_sample(
+            data, clamp, functools.partial(factor_marginals, valid_beta(beta)), "the marginals are"
+        )
+
+    def explain(self, data: Any, sample: int = 0, top: int = 10) -> Report:
+        """One sample's energy by factor, and by the `top` weights, for the prediction and the truth side by side."""
+        with np.errstate(all="ignore"):
+            return explain(self._on_host(), self._compiled.graph, self._one_of(data, sample), whole("top", top, 0))
+
+    def inspect(self, top: int = 10) -> Report:
+        """The source, the settings of the last training, the sizes, and each parameter's `top` strongest weights."""
+        return inspect(self, self._compiled.graph, self._trained_loss, self._training, whole("top", top, 0))
+
+    def _one_of(self, data: Any, sample: int) -> Dataset:
+        dataset = self.read(data)
+        if whole("the sample", sample, 0) >= len(dataset):
+            raise UsageError(f"{dataset.origin.prefix}there is no sample {sample}, since there are {len(dataset)}")
+        return dataset[[sample]]
 
     def check(self, loss: str | None = None) -> list[str]:
         """The warnings of `ebmdsl check`: about the source, and about this model under the loss."""
@@ -255,10 +302,7 @@ class Model(CompiledModel):
         Returns the `shift`, from which the logarithm of a weight in the file is taken to give the energy, and the
         range of numbers of each of the `variables`.
         """
-        dataset = self.read(data)
-        if whole("the sample", sample, 0) >= len(dataset):
-            raise UsageError(f"{dataset.origin.prefix}there is no sample {sample}, since there are {len(dataset)}")
-        (block,) = self._prepare(dataset[[sample]], uses_labels=clamp).blocks
+        (block,) = self._prepare(self._one_of(data, sample), uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
             problem = block.energy(self._params.point(self._kernels))
             if not isinstance(problem, DiscreteProblem):
@@ -271,10 +315,19 @@ class Model(CompiledModel):
 
         return render(self._compiled.graph, path)
 
+    def plot(
+        self, path: files.PathLike, data: Any = None, *, fit: Mapping[str, Any] | None = None, **view: Any
+    ) -> dict[str, Any]:
+        """Draw the energy surface. With `fit`, the options of `Model.fit`, it trains first; a .gif shows the training.
+
+        `view` takes axes, ranges, scale, sample, resolution, relative, every and title. Returns the plot's figures.
+        """
+        return plots.plot(self, path, data, plots.View(**view), self.fit, fit)
+
     def _to_bytes(self) -> bytes:
-        source = self._compiled.graph.source
+        source, training = self._compiled.graph.source, self._training and self._training | {"history": self.history}
         return trained_file.to_bytes(
-            source, self._trained_loss, self._constants, self._dtype, self._vocabulary, self._params
+            source, self._trained_loss, training, self._constants, self._dtype, self._vocabulary, self._params
         )
 
     def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
@@ -312,6 +365,11 @@ class Model(CompiledModel):
         self._vocabulary = vocabulary
         self._params.become(params)
         return prepared
+
+
+def _plain(**options: Any) -> dict[str, Any]:
+    """Those that were given, as JSON can hold them."""
+    return {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
 
 
 def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
@@ -395,5 +453,5 @@ def _from_bytes(
         if consts:
             raise
         raise DamagedFileError(f"{name}: the source in this trained model is damaged:\n{error}") from None
-    model._trained_loss = stored.loss
+    model._trained_loss, model._training = stored.loss, stored.training
     return model

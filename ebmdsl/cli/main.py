@@ -15,6 +15,9 @@ from ebmdsl.cli import options, predictions
 from ebmdsl.cli.check import check
 from ebmdsl.cli.compare import compare
 from ebmdsl.cli.doctor import doctor
+from ebmdsl.cli.explain import explain, inspect
+from ebmdsl.cli.new import new
+from ebmdsl.cli.plot import plot
 from ebmdsl.cli.results import output_option, report, require_output, table
 from ebmdsl.cli.solve import solve
 from ebmdsl.cli.train import train
@@ -24,7 +27,6 @@ from ebmdsl.runtime.inference.options import Inference
 app = typer.Typer(
     help="Compile, train and draw energy-based models.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -63,6 +65,7 @@ def demo(
     report(as_json, *run_demo(output, backend, dtype or "float32", threads, seed))
 
 
+app.command()(new)
 app.command()(check)
 
 
@@ -101,6 +104,7 @@ def render(
 
 app.command()(train)
 app.command()(compare)
+app.command()(plot)
 
 
 @app.command()
@@ -175,7 +179,7 @@ def export(
     output: Annotated[Path, output_option("FILE", "The .uai file.")],
     paths: options.Data = None,
     inputs: options.Inputs = None,
-    sample: Annotated[int, typer.Option(metavar="N", help="Which one, counted from 0.")] = 0,
+    sample: options.Sample = 0,
     clamp: Annotated[bool, typer.Option("--clamp", help="Write its labels as evidence, to FILE.evid.")] = False,
     settings: options.Set = None,
     bind: options.Bind = None,
@@ -197,6 +201,8 @@ def export(
     report(as_json, result, "\n".join(lines))
 
 
+app.command()(explain)
+app.command()(inspect)
 app.command()(solve)
 app.command()(doctor)
 

@@ -17,11 +17,17 @@ from ebmdsl.formats import image
 from ebmdsl.formats.by_suffix import read_constant, suffix_of
 from ebmdsl.model import Model, read_source
 from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.inference.options import METHODS, Inference
+from ebmdsl.runtime.inference.options import METHODS, SCHEDULES, Inference
 from ebmdsl.runtime.schema import Field, Label
 from ebmdsl.runtime.trained_file import TrainedFile, looks_trained
 from ebmdsl.semantics.checker import check_model
 from ebmdsl.semantics.graph import Graph
+
+
+def one_of(choices: Sequence[str], help: str) -> Any:
+    """An option whose values the shell can complete."""
+    return typer.Option(metavar="|".join(choices), help=help, autocompletion=lambda: list(choices))
+
 
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="An .ebm file, or a trained file.")]
 ReadyModel = Annotated[
@@ -35,16 +41,15 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=FILE", help="Instead of --data: one sample's images, or .npy arrays."),
 ]
-Latents = Annotated[str, typer.Option(metavar="min|sum", help="Minimise latents, or sum them out.")]
+Sample = Annotated[int, typer.Option(metavar="N", help="Which one, counted from 0.")]
+Latents = Annotated[str, one_of(["min", "sum"], "Minimise latents, or sum them out.")]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Set a const; @FILE reads the value.")
 ]
 Bind = Annotated[list[str] | None, typer.Option(metavar="NAME=KEY", help="Read an input or output from another name.")]
 Columns = Annotated[str | None, typer.Option(metavar="A,_,B", help="What a column file's columns hold; _ skips one.")]
-Backend = Annotated[str, typer.Option(metavar="auto|c|cuda|numpy", help="auto is c where there is a C compiler.")]
-Dtype = Annotated[
-    str | None, typer.Option(metavar="float32|float64", help="By default a trained file's own, or float32.")
-]
+Backend = Annotated[str, one_of(["auto", "c", "cuda", "numpy"], "auto is c where there is a C compiler.")]
+Dtype = Annotated[str | None, one_of(["float32", "float64"], "By default a trained file's own, or float32.")]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, all cores.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="For all that is random.")]
 Loss = Annotated[str | None, typer.Option(metavar="EXPR", help="A loss in place of the model's, such as 'hinge(m=2)'.")]
@@ -59,11 +64,16 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 _INFERENCE_OPTIONS: dict[str, Any] = {
-    "method": Annotated[str, typer.Option("--inference", metavar="NAME", help=f"One of {', '.join(METHODS)}.")],
+    "method": Annotated[
+        str,
+        typer.Option(
+            "--inference", metavar="NAME", help=f"One of {', '.join(METHODS)}.", autocompletion=lambda: METHODS
+        ),
+    ],
     "iterations": Annotated[int | None, typer.Option(metavar="N", help="The most, for approximate inference.")],
     "damping": Annotated[float | None, typer.Option(metavar="X", help="The share of an old message that stays.")],
     "tolerance": Annotated[float | None, typer.Option(metavar="X", help="The change at which iterations stop.")],
-    "schedule": Annotated[str, typer.Option(metavar="sequential|parallel", help="Of loopy messages.")],
+    "schedule": Annotated[str, one_of(SCHEDULES, "Of loopy messages.")],
     "polish": Annotated[bool, typer.Option(help="End an approximate minimum with a local search.")],
     "draws": Annotated[int | None, typer.Option(metavar="N", help="Starts, chains, or values for importance.")],
     "memory": Annotated[float | None, typer.Option(metavar="MB", help="The most that exact inference may take.")],

@@ -28,6 +28,7 @@ def looks_trained(content: bytes) -> bool:
 def to_bytes(
     source: Source,
     loss: str | None,
+    training: Mapping[str, Any],
     constants: Mapping[str, Array],
     dtype: np.dtype[Any],
     vocabulary: Vocabulary,
@@ -59,7 +60,7 @@ def to_bytes(
         "source_name": source.name.encode(errors="replace").decode(),
         "source": source.text,
         "dtype": dtype.name,
-        "settings": json.dumps({"loss": loss}),
+        "settings": json.dumps({"loss": loss, "training": training}),
     }
     return safetensors.numpy.save({key: np.array(value, order="C") for key, value in tensors.items()}, metadata)
 
@@ -73,6 +74,7 @@ class TrainedFile:
     constants: dict[str, Array]
     tensors: dict[str, Array]
     text: dict[str, Any]
+    training: dict[str, Any]  # the `options` and `history` of the last run; earlier files have neither
 
     @staticmethod
     def parse(content: bytes, name: str) -> "TrainedFile":
@@ -92,12 +94,13 @@ class TrainedFile:
             text = json.loads(tensors["text"].tobytes())
             constants = {key.removeprefix("const/"): t for key, t in tensors.items() if key.startswith("const/")}
             constants |= {key: np.array(value, str) for key, value in text["constants"].items()}
-            source, loss = (
-                Source(metadata["source_name"], metadata["source"]),
-                json.loads(metadata["settings"])["loss"],
+            source, settings = Source(metadata["source_name"], metadata["source"]), json.loads(metadata["settings"])
+            loss, training = settings["loss"], settings.get("training", {})
+            _require(
+                isinstance(training.get("options", {}), dict) and all(map(_is_record, training.get("history", [])))
             )
             _require(metadata["dtype"] in ("float32", "float64") and isinstance(loss, str | None))
-            return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text)
+            return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text, training)
 
     def restore(self, program: Program, dtype: np.dtype[Any]) -> tuple[Vocabulary, Parameters]:
         """Everything is checked against the program, because native code trusts it."""
@@ -146,6 +149,11 @@ def _damage_in(name: str) -> Iterator[None]:
 def _require(condition: Any) -> None:
     if not condition:
         raise ValueError
+
+
+def _is_record(record: Any) -> bool:
+    figures = [record["epoch"], record["objective"], *record.get("valid", {}).values()]
+    return all(isinstance(figure, int | float | None) for figure in figures)
 
 
 def _sorted_keys(keys: Array) -> Array:

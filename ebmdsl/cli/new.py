@@ -1,0 +1,49 @@
+"""`ebmdsl new`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ebmdsl import files
+from ebmdsl.cli import options
+from ebmdsl.cli.results import report
+from ebmdsl.errors import FileError, UsageError, did_you_mean
+
+
+def _bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(files.bundled("models").glob("*.ebm"))}
+
+
+def _described() -> list[tuple[str, str]]:
+    """Each bundled model's name, with the first line of its comment."""
+    return [(name, files.read_text(path).partition("\n")[0].lstrip("# ")) for name, path in _bundled().items()]
+
+
+def new(
+    name: Annotated[Path, typer.Argument(metavar="NAME", help="The model's name; it goes to NAME.ebm.")],
+    start: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="MODEL", help="A bundled model; leave it out for a list.", autocompletion=_described
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Start a model from a bundled one."""
+    models = _bundled()
+    if (source := models.get((start or "").removesuffix(".ebm"))) is None:
+        listed = "\n".join(f"  {name:<16}{purpose}" for name, purpose in _described())
+        problem = f"unknown model {start!r}" if start else "say which model to start from, as in --from ocr"
+        raise UsageError(f"{problem}; {did_you_mean(start or '', models) or f'these are bundled:{chr(10)}{listed}'}")
+    if not name.name:
+        raise UsageError("give the new model a name")
+    target = name if name.suffix == ".ebm" else name.with_name(f"{name.name}.ebm")
+    if target.exists():
+        raise FileError(f"{target} is there already; choose another name, or remove it")
+    word = "".join(character if f"_{character}".isidentifier() else "_" for character in target.stem)
+    word = word if word.isidentifier() and word != "not" else f"_{word}"
+    text = re.sub(r"^model \w+", f"model {word}", files.read_text(source), count=1, flags=re.MULTILINE)
+    files.write_atomically(target, text.encode())
+    report(as_json, {"output": str(target)}, f"wrote {target}; try: ebmdsl check {target}")

@@ -1,0 +1,98 @@
+"""One sample's energy by factor and by feature, for the prediction and the truth side by side."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.explain.entries import EntryNames, Report, columns, largest
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.answers import Answer
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.explain import Anatomy
+from ebmdsl.semantics import curvature
+from ebmdsl.semantics.graph import Graph
+
+_LONGEST_ANSWER = 400  # characters
+
+
+def explain(model: CompiledModel, graph: Graph, sample: Dataset, top: int) -> Report:
+    prepared, point = model._prepare(sample, uses_labels=True), model.params.point(model._kernels)
+    (block,), notes = prepared.blocks, list[str]()
+    answers: dict[str, Answer] = {"prediction": model.predict(sample)[0]}
+    if prepared.outputs and not prepared.lacks_labels:
+        problem = block.energy(point)
+        if problem.solver.reduce("truth", math.inf).values[0] < math.inf:
+            answers["truth"] = model.predict(sample, clamp=True)[0]
+        else:
+            notes.append(f"The labels are forbidden{problem.why_forbidden(0, 'truth')}.")
+    by_rule, by_entry = {}, {}
+    for side in answers:
+        problem = block.energy(point)
+        anatomy = Anatomy(problem, problem.solver.reduce("truth" if side == "truth" else "all", math.inf, True))
+        by_rule[side], by_entry[side] = anatomy.by_rule(), anatomy.by_entry(point)
+    rules = dict.fromkeys(rule for own in by_rule.values() for rule in own)
+    factors = [{"factor": rule, **{side: own.get(rule, 0.0) for side, own in by_rule.items()}} for rule in rules]
+    bent = [name for name in model.params if curvature.nonlinear_rule(graph.rules, [name])]
+    features = _features(
+        EntryNames(model, graph), {n: s for n, s in point.spans.items() if n not in bent}, by_entry, top
+    )
+    notes += [f"The energy is not linear in {', '.join(bent)}, whose entries so have no share of their own."] * bool(
+        bent
+    )
+    notes += [f"The {side} is approximate." for side, answer in answers.items() if not answer.exact]
+    data = {
+        "sample": int(sample.numbers[0]),
+        **{side: {"values": dict(own), "energy": own.energy, "exact": own.exact} for side, own in answers.items()},
+        "factors": factors,
+        "features": features,
+        "notes": notes,
+    }
+    total = {"factor": "energy", **{side: answer.energy for side, answer in answers.items()}}
+    lines = [sample.where(0), *_side_by_side(answers), "", *_table("factor", [*factors, total], answers)]
+    lines += ["", *_table("feature", features, answers)] if features else []
+    return Report(data, lines + ["", *notes] * bool(notes))
+
+
+def _features(
+    names: EntryNames, spans: Mapping[str, range], shares: Mapping[str, Array], top: int
+) -> list[dict[str, Any]]:
+    """Those that set the two sides apart most; or, if none does, those with the largest shares."""
+    sides = list(shares.values())
+    is_linear = np.zeros(len(sides[0]), bool)
+    for span in spans.values():
+        is_linear[span.start : span.stop] = True
+    gaps = np.abs(sides[-1] - sides[0]) * is_linear
+    found = []
+    for place in largest(gaps if gaps.any() else np.abs(sides[0]) * is_linear, top):
+        name, span = next(pair for pair in spans.items() if place in pair[1])
+        found.append(
+            {"feature": names.of(name, place - span.start), **{s: float(own[place]) + 0.0 for s, own in shares.items()}}
+        )
+    return found
+
+
+def _side_by_side(answers: Mapping[str, Answer]) -> list[str]:
+    lines = []
+    for name in answers["prediction"]:
+        for side, answer in answers.items():
+            text = _spelled(answer[name])
+            lines.append(
+                f"  {side:<10}  {name} = {text if len(text) <= _LONGEST_ANSWER else text[:_LONGEST_ANSWER] + ' ...'}"
+            )
+    return lines
+
+
+def _spelled(value: Any, is_inner: bool = False) -> str:
+    if not isinstance(value, list | tuple):
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+    text = " ".join(_spelled(item, True) for item in value)
+    return f"[{text}]" if is_inner else text
+
+
+def _table(kind: str, rows: list[dict[str, Any]], sides: Mapping[str, Answer]) -> list[str]:
+    compares = "truth" in sides
+    body = [[*row.values(), *([row["truth"] - row["prediction"]] if compares else [])] for row in rows]
+    return columns([[kind, *sides, *["truth - prediction"] * compares], *body])

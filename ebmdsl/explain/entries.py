@@ -1,0 +1,63 @@
+"""The entries of parameters, by the names of their features and labels."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Index
+from ebmdsl.semantics.graph import Graph
+
+
+class EntryNames:
+    def __init__(self, model: CompiledModel, graph: Graph) -> None:
+        self._model, self._vocabulary = model, functools.cache(model.vocabulary)
+        reads = (part for rule in graph.rules for part in ex.parts(rule.body, into_lets=True) if part.op == "read")
+        self._axes = {read.data.name: read.data.axes for read in reads if read.data.role == "param"}
+
+    def of(self, parameter: str, entry: int) -> str:
+        """Such as "W[word[t]=the, B-NP]", for an entry's place among those that are stored."""
+        pattern = self._model.params.pattern(parameter)
+        places = np.unravel_index(entry if pattern.keys is None else pattern.keys[entry], pattern.shape)
+        axes: Sequence[Index | None] = self._axes.get(parameter) or [None] * len(places)
+        names = [self._name(axis, int(place)) for axis, place in zip(axes, places, strict=True)]
+        return f"{parameter}[{', '.join(names)}]" if names else parameter
+
+    def _name(self, axis: Index | None, place: int) -> str:
+        if axis is None or axis.type is None or axis.type.kind not in ("domain", "features"):
+            return str(place)
+        names = self._vocabulary(axis.type.name)
+        return str(names[place]) if place < len(names) else "<unseen>"
+
+
+def largest(sizes: Array, count: int) -> list[int]:
+    """The places of the largest that are above 0, largest first."""
+    places = np.argsort(-sizes, kind="stable")[:count]
+    return list(places[sizes[places] > 0].tolist())
+
+
+def columns(rows: Sequence[Sequence[Any]], indent: str = "") -> list[str]:
+    """The first column to the left, and the others to the right."""
+    cells = [
+        ["" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row]
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        (indent + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])).rstrip() for row in cells
+    ]
+
+
+class Report(dict[str, Any]):
+    """Plain data that shows as a page of text."""
+
+    def __init__(self, data: dict[str, Any], lines: Sequence[str]) -> None:
+        super().__init__(data)
+        self._text = "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self._text

@@ -1,0 +1,62 @@
+"""The joint probabilities of the variables that each instance of a factor reads."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.errors import UsageError
+from ebmdsl.kernels.arrays import module_of, to_host
+from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.runtime.blame import _element
+from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.inference.outcome import Outcome
+from ebmdsl.runtime.layout import Instances, Layout, Table
+from ebmdsl.runtime.problem import Problem
+
+
+class FactorMarginals(dict[str, dict[tuple[str, ...], Array]]):
+    """Maps each factor's name, and then the elements that an instance reads, to their probabilities."""
+
+    __slots__ = ("converged", "exact")
+    exact: bool
+    converged: bool
+
+
+def factor_marginals(beta: float, given: Problem, over: Over) -> tuple[list[FactorMarginals], list[Outcome]]:
+    """They are the free energy's gradient, once each instance has a table of its own."""
+    if not isinstance(given, DiscreteProblem):
+        raise UsageError("factor marginals are for graphs of discrete variables; see marginals")
+    layout, ((energy, _),) = given.layout, given._parts
+    terms = [
+        dataclasses.replace(i, term=dataclasses.replace(i.term, shared=False, weighted=False)) for i in energy.terms
+    ]
+    tables = [_for_each_instance(*pair) for pair in zip(energy.terms, energy.tables, strict=True)]
+    problem = DiscreteProblem(layout, {}, [(dataclasses.replace(energy, terms=terms, tables=tables), 1.0)])
+    outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
+    problem.backward(outcome, np.ones(layout.batch.count))
+    results = [FactorMarginals() for _ in range(layout.batch.count)]
+    for instances, masses in zip(terms, problem.table_gradients()[0][1], strict=True):
+        if names := instances.term.variables:
+            masses = np.minimum(to_host(masses).sum(tuple(range(1 + len(names), masses.ndim))), 1)
+            _add(results, layout, instances, masses)
+    for result, exact, converged in zip(results, outcome.exact.tolist(), outcome.converged.tolist(), strict=True):
+        result.exact, result.converged = exact, converged
+    return results, [outcome]
+
+
+def _for_each_instance(instances: Instances, table: Table) -> Table:
+    values = table.written_out()
+    if instances.term.shared and table.weights is None:
+        values = module_of(values).broadcast_to(values, (len(instances.samples), *values.shape))
+    return Table(values)
+
+
+def _add(results: Sequence[FactorMarginals], layout: Layout, instances: Instances, masses: Array) -> None:
+    names, factor = instances.term.variables, instances.term.rule.split("'")[1]
+    for row, sample in enumerate(instances.samples.tolist()):
+        scope = tuple(
+            _element(layout, name, sample, at[row]) for name, at in zip(names, instances.elements, strict=True)
+        )
+        own = masses[row][tuple(slice(layout.value_counts[name][sample]) for name in names)]
+        results[sample].setdefault(factor, {})[scope] = own
