@@ -31,11 +31,13 @@ class Window(NamedTuple):
             )
             yield i, j, (slice(None), rows, columns)
 
+    def padded_lengths(self, images: Array) -> tuple[int, ...]:
+        sides = zip(images.shape[1:3], self.before, self.size, self.stride, self.places, strict=True)
+        return tuple(max(before + length, size + step * (count - 1)) for length, before, size, step, count in sides)
+
     def padded_zeros(self, images: Array) -> tuple[Array, Array]:
         """Zeros that hold all windows, and the view of them where the images go."""
-        sides = zip(images.shape[1:3], self.before, self.size, self.stride, self.places, strict=True)
-        lengths = [max(before + length, size + step * (count - 1)) for length, before, size, step, count in sides]
-        whole = module_of(images).zeros((len(images), *lengths, images.shape[3]), images.dtype)
+        whole = module_of(images).zeros((len(images), *self.padded_lengths(images), images.shape[3]), images.dtype)
         (top, left), (height, width) = self.before, images.shape[1:3]
         return whole, whole[:, top : top + height, left : left + width]
 

@@ -39,18 +39,29 @@ def free_places(point: Point, frozen: Sequence[str]) -> Places:
 
 
 class Walker:
-    """With `is_sparse`, a gradient lists only the entries of the features that are present."""
+    """With `is_sparse`, a gradient lists only the entries of the features that are present.
 
-    def __init__(self, objective: Objective, start: Point, frozen: Sequence[str], is_sparse: bool) -> None:
+    Otherwise `squares` may stand in for the regularizer: the coefficient of each entry's square.
+    """
+
+    def __init__(
+        self, objective: Objective, start: Point, frozen: Sequence[str], is_sparse: bool, squares: Array | None = None
+    ) -> None:
         self.objective, self.point, self.free = objective, MovingPoint(start), free_places(start, frozen)
         self._frozen, self._is_sparse = frozen, is_sparse
+        self._decay = None if squares is None else 2 * squares
         self._spare: SparseGradient | None = None
 
     def gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Places, Array]:
         """`scale` times the weighted sum of its losses; and the places and values of the gradient of that."""
         if not self._is_sparse:
             result = self.objective.evaluate(minibatch.blocks, self.point, scale)
-            return result.value, self.free, result.gradient[self.free]
+            if self._decay is None:
+                return result.value, self.free, result.gradient[self.free]
+            gradient = self._decay * self.point.flat
+            penalty = float(gradient @ self.point.flat) / 2
+            gradient += result.gradient
+            return result.value + penalty, self.free, gradient[self.free]
         value, places, values = with_room(minibatch.blocks, lambda: self._sparse_gradient(minibatch, scale))
         if not np.isfinite(values).all():
             raise NumericError("the gradient is NaN or inf")

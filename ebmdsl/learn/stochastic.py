@@ -75,10 +75,18 @@ class Adam:
 
     def direction(self, places: Places, gradient: Array) -> Array:
         self._steps += 1
-        self._mean[places] = mean = 0.9 * self._mean[places] + 0.1 * gradient
-        self._square[places] = square = 0.999 * self._square[places] + 0.001 * gradient * gradient
-        root = math.sqrt(1 - 0.999**self._steps)
-        return as_array(mean / (np.sqrt(square) + 1e-8 * root) * (root / (1 - 0.9**self._steps)))
+        mean, square = self._mean[places], self._square[places]  # views, in a dense step
+        mean *= 0.9
+        mean += 0.1 * gradient
+        square *= 0.999
+        square += 0.001 * gradient * gradient
+        if not isinstance(places, slice):
+            self._mean[places], self._square[places] = mean, square
+        root, step = math.sqrt(1 - 0.999**self._steps), np.sqrt(square)
+        step += 1e-8 * root
+        np.divide(mean, step, out=step)
+        step *= root / (1 - 0.9**self._steps)
+        return as_array(step)
 
 
 RULES: dict[str, type[Rule]] = {"sgd": Plain, "adagrad": AdaGrad, "adam": Adam, "perceptron": Plain}

@@ -149,12 +149,15 @@ class Trainer:
         settings, parts, is_perceptron = self._settings, self._minibatches(), self.optimizer == "perceptron"
         # A regularizer that ties entries together needs them all at every step. The perceptron has none.
         is_sparse = self._has_features and (is_perceptron or self._penalty.square is not None)
-        stepped = self._unregularized if is_sparse or is_perceptron else self._objective
+        # Over the many weights of a net, plain decay is quicker in one pass than through generated code.
+        decays = self._net_weights and self._objective.regularizer and not (is_sparse or is_perceptron)
+        squares = self._penalty.square if decays and self._penalty.absolute is None else None
+        stepped = self._unregularized if is_sparse or is_perceptron or squares is not None else self._objective
         # At first most samples bring an update, and many made together would overshoot.
         warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
         descent = stochastic.Descent(
             stochastic.RULES[self.optimizer],
-            lambda: Walker(stepped, self._start, settings.frozen, is_sparse),
+            lambda: Walker(stepped, self._start, settings.frozen, is_sparse, squares),
             self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
             parts,
             self._scale * (self._data.batch.count if is_perceptron else len(parts)),

@@ -42,9 +42,7 @@ def _product(axes: Sequence[Index]) -> Expr:
     return ex.product([axis.extent for axis in axes])
 
 
-def _with_bias(owner: Owner, value: Value, has_bias: bool) -> Value:
-    if not has_bias:
-        return value
+def with_bias(owner: Owner, value: Value) -> Value:
     bias = owner.parameter("bias", value.axes[-1:], None).at(_places(value.axes[-1:]))
     return Value(ex.apply("add", value.body, bias), value.axes)
 
@@ -66,7 +64,8 @@ class Dense:
         is_sparse = any(axis.type and axis.type.kind == "features" for axis in inner)
         if is_sparse and len(inner) > 1:
             raise owner.misfit("takes sparse features alone, with no other fixed axis")
-        return _with_bias(owner, Value(reduced("sum", ex.product(factors), summed), (*outer, output)), self.has_bias)
+        result = Value(reduced("sum", ex.product(factors), summed), (*outer, output))
+        return with_bias(owner, result) if self.has_bias else result
 
 
 @dataclass(frozen=True)
@@ -175,6 +174,8 @@ def _tapped(owner: Owner, image: Value, slides: Sequence[_Slide], channel: Index
 
 @dataclass(frozen=True)
 class Convolution:
+    """The net adds its bias, which may wait for a pool."""
+
     span: Span
     outputs: Index
     sizes: tuple[int, ...]
@@ -204,7 +205,7 @@ class Convolution:
                 _as_array(owner, "weight", weight, rank + 2, rank),
             )
             body = _element(ex.node("convolve", "real", *arrays, data=_window(slides)), slides, output)
-        return _with_bias(owner, Value(body, (*outer, *(slide.result for slide in slides), output)), self.has_bias)
+        return Value(body, (*outer, *(slide.result for slide in slides), output))
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,9 @@ class Pooling:
             body = _element(ex.node("pool", "real", array, data=_window(slides, self.pooling)), slides, channel)
         axes = (*image.axes[: -rank - 1], *(slide.result for slide in slides))
         return Value(body, (*axes, channel)) if has_channels else Value(ex.substitute(body, {channel: ex.ZERO}), axes)
+
+    def keeps_channels_of(self, layer: Convolution) -> bool:
+        return max(len(self.sizes), len(self.strides)) <= len(layer.sizes)
 
     def _by_taps(self, entry: Expr, taps: Sequence[Index]) -> Expr:
         if self.pooling == "mean":

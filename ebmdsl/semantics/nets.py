@@ -12,11 +12,12 @@ from ebmdsl.runtime.schema import Parameter
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index, Stored
 from ebmdsl.semantics.functions import BUILT_IN, define
-from ebmdsl.semantics.layers import Convolution, Dense, Embedding, Layer, Pooling, describe_shape
+from ebmdsl.semantics.layers import Convolution, Dense, Embedding, Layer, Pooling, describe_shape, with_bias
 from ebmdsl.semantics.sharing import by_rows, stored
 from ebmdsl.semantics.values import Argument, Function, Group, Meaning, Net, Value, axis_of
 
 MOST_PARAMETERS = 1 << 32
+_RISING = ("relu", "tanh", "sigmoid", "softplus", "exp")
 
 
 class _Owned:
@@ -72,6 +73,13 @@ class _Step:
     span: Span
 
 
+@dataclass(frozen=True)
+class _Bias:
+    """A convolution's."""
+
+    owner: _Owned
+
+
 _Stage = Layer | _Owned | _Step
 
 
@@ -104,12 +112,33 @@ def _chain(stages: tuple[_Stage, ...]) -> Net:
     return Net(call, stages, _weights(stages), functools.partial(_part, stages))
 
 
+def _in_cheapest_order(stages: Sequence[_Stage]) -> list[_Stage | _Bias]:
+    """A pool goes before whatever gives the same result after it, and then has fewer entries to work on."""
+    order: list[_Stage | _Bias] = []
+    for stage in stages:
+        layer, place = stage.layer if isinstance(stage, _Owned) else None, len(order)
+        while isinstance(layer, Pooling) and place and _commutes(layer, order[place - 1]):
+            place -= 1
+        order.insert(place, stage)
+        if isinstance(stage, _Owned) and isinstance(layer, Convolution) and layer.has_bias:
+            order.append(_Bias(stage))
+    return order
+
+
+def _commutes(pool: Pooling, stage: _Stage | _Bias) -> bool:
+    if isinstance(stage, _Bias):
+        return isinstance(stage.owner.layer, Convolution) and pool.keeps_channels_of(stage.owner.layer)
+    return isinstance(stage, _Step) and pool.pooling == "max" and any(stage.function is BUILT_IN[f] for f in _RISING)
+
+
 def _through(stages: Sequence[_Stage], value: Value, rows: int, span: Span) -> Value:
     rank = None
-    for stage in stages:
+    for stage in _in_cheapest_order(stages):
         given = Argument(value, span)
         if isinstance(stage, _Step):
             value = _apply_step(stage, value, rows)
+        elif isinstance(stage, _Bias):
+            value = stored(f"{stage.owner.net}_{stage.owner.name}_biased", with_bias(stage.owner, value))
         elif isinstance(stage, _Owned):
             stage.call = span
             value = stored(f"{stage.net}_{stage.name}", stage.layer.apply(stage, given, rows, rank))
