@@ -351,3 +351,15 @@ def test_approximations_say_so_and_labels_are_checked():
         with pytest.raises(ebmdsl.DataError, match=message):
             model.read([{"x": 1}, {"x": 1, "y": label}])
     assert model.predict([]) == []
+
+
+def test_nbest_lists_discrete_outputs_that_no_local_minimum_of_a_latent_has():
+    model = compiled("output c : 3\nlatent z : real in [-3, 3]\nfactor f: (1.2 - z - c) ** 2 + z ** 2")
+    (ranked,) = model.nbest([{}], 5)
+    assert [answer["c"] for answer in ranked] == [1, 2, 0]
+    assert [answer.energy for answer in ranked] == pytest.approx([0.02, 0.32, 0.72])
+
+
+def test_quadrature_follows_a_thin_curved_valley():
+    model = compiled("output y : real[2]\nfactor f: (1 - y[0]) ** 2 + 100 * (y[1] - y[0] ** 2) ** 2")
+    assert model.free_energy([{}])[0] == pytest.approx(-math.log(math.pi / 10), abs=1e-3)

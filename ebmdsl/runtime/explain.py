@@ -12,7 +12,6 @@ from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Table
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.problem import Problem
-from ebmdsl.runtime.tables import Seeds
 
 
 class Anatomy:
@@ -22,7 +21,7 @@ class Anatomy:
         """`outcome` is a minimum of the problem, which has had no backward pass yet."""
         self._layout, self._labels = problem.layout, outcome.labels
         problem.backward(outcome, np.ones(len(outcome.values)))
-        self._seeds: Seeds = problem.table_gradients()
+        self._seeds = list(problem.table_gradients())
 
     def _terms(self) -> list[tuple[Instances, Table, Table]]:
         """Each term with its table and the marks."""

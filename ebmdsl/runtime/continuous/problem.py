@@ -1,9 +1,11 @@
 """Queries on a block whose model has real variables."""
 
+import copy
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +18,14 @@ from ebmdsl.kernels.semiring import shares, soft_minimum
 from ebmdsl.runtime import blame, ops
 from ebmdsl.runtime.continuous import langevin, methods
 from ebmdsl.runtime.continuous.estimate import Estimate
+from ebmdsl.runtime.continuous.ranks import distinct_ranks
 from ebmdsl.runtime.continuous.space import Region, Space, by_element, pick
-from ebmdsl.runtime.continuous.surface import Eliminated, Surface, at_minimum
+from ebmdsl.runtime.continuous.surface import Eliminated, Surface, at_minimum, runs_of
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Layout
 from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Query
-from ebmdsl.runtime.tables import Pointwise, Seeds
+from ebmdsl.runtime.tables import Evaluated, Pointwise
 
 _MOST_MINIMA = 100
 _MIXING_STEPS = 30  # which make draws that share a point differ
@@ -127,8 +130,9 @@ class ContinuousProblem(Problem):
     def backward(self, outcome: Outcome, weights: Array) -> None:
         outcome.add_gradient(weights, self._seeds)
 
-    def table_gradients(self) -> Seeds:
-        return self._seeds
+    def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]:
+        """Each is made only when it is asked for, so that the last one's arrays can go."""
+        return itertools.chain.from_iterable(self._seeds)
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         """A real element's row is its mean and its variance."""
@@ -172,29 +176,29 @@ class ContinuousProblem(Problem):
             problem = "beside real variables, predict sums latents out only if they are discrete and all outputs real"
             raise PlanError([Diagnostic(problem, None, "minimise the latents, or compare candidates with rank")])
         found = self._outcome(surface, methods.least(surface, self._everyone), self._everyone)
-        found.labels = Eliminated(at_minimum(surface), self._points_of(found), False).outcome.labels
+        found.labels = Eliminated(at_minimum(surface), self._space.joined(found.reals), False).outcome.labels
         return self.require_possible(found, over, only_if_proven=True)
-
-    def _points_of(self, outcome: Outcome) -> Array:
-        points = np.zeros((len(self._space.owners), 1))
-        for name, at in self._space.positions.items():
-            points[at, 0] = outcome.reals[name]
-        return points
 
     def best(self, over: Over, count: int) -> list[Outcome]:
         """Distinct local minima; of those with the same outputs, only the lowest."""
-        surface, space, layout = self._surface(over, math.inf), self._space, self.layout
         if count > _MOST_MINIMA:
             raise UsageError(f"nbest looks for at most {_MOST_MINIMA} local minima of real variables")
-        ranks: list[Outcome] = []
-        for estimates in methods.distinct_minima(surface, self._everyone, count):
-            found = self._outcome(surface, estimates, self._everyone)
-            for earlier in ranks:
-                differs = space.any(space.is_output & (self._points_of(found) != self._points_of(earlier))[:, 0])
-                changed = layout.is_output & (found.labels != earlier.labels)
-                found.values[~differs & (ops.segment_sum(changed * 1, np.diff(layout.starts)) == 0)] = np.inf
-            ranks.append(found)
-        return ranks
+        surface, everyone = self._surface(over, math.inf), self._everyone
+        found = [self._outcome(surface, own, everyone) for own in methods.distinct_minima(surface, everyone, count)]
+        if self.layout.is_output.any() and count > 1:
+            found += self._with_other_labels(surface, found[0], count)
+        return distinct_ranks(self.layout, self._space, found, count)
+
+    def _with_other_labels(self, surface: Surface, best: Outcome, count: int) -> Iterator[_Found]:
+        """The discrete outputs that come next at the best point, each with the real values that suit it."""
+        for rank in Eliminated(surface, self._space.joined(best.reals), False).problem.best(surface.over, count)[1:]:
+            layout = copy.copy(self.layout)
+            layout.given = np.where(layout.is_output, rank.labels, -1).astype(np.int32)
+            found = self._solve(
+                dataclasses.replace(surface, layout=layout, kept={}, over="truth"), rank.values < np.inf
+            )
+            found.exact = found.exact & best.exact
+            yield found
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         surface, owners = self._surface(over, beta), self._space.owners
@@ -260,7 +264,9 @@ class ContinuousProblem(Problem):
 
         def walked(start: tuple[Array, Array, Array] | None) -> tuple[Array, Array, Array]:
             if start is None or not query.persistent:
-                points = self._points_of(self.require_possible(self.draw("truth", 1.0, 1, streams)[0], "truth"))
+                points = self._space.joined(
+                    self.require_possible(self.draw("truth", 1.0, 1, streams)[0], "truth").reals
+                )
             else:
                 points = start[0]
             walkers = langevin.Walkers(surface, points, streams, np.ones(len(streams)) if start is None else start[2])
@@ -280,7 +286,7 @@ class ContinuousProblem(Problem):
             plain = surface.read(points)
             values, seeds = plain.values[:, 0], functools.partial(plain.seeds)
         outcome = Outcome.exactly(values, labels)
-        outcome.pullbacks.append(lambda weights, found: found.extend(seeds(weights[:, None])))
+        outcome.pullbacks.append(lambda weights, found: found.append(seeds(weights[:, None])))
         return outcome
 
     def why_forbidden(self, sample: int, over: Over) -> str:
@@ -293,12 +299,16 @@ class ContinuousProblem(Problem):
         return blame.why_forbidden(self.layout, [own for own, _ in pairs], tables, sample, over)
 
 
-def _pull_back(surface: Surface, estimate: Estimate, weights: Array, found: Seeds) -> None:
+def _pull_back(surface: Surface, estimate: Estimate, weights: Array, found: list[Any]) -> None:
     if (weights := weights * estimate.chosen).any():
-        found += surface.read(estimate.points, differentiable=True).seeds(weights[:, None] * estimate.weights)
+        found.append(
+            pair
+            for some in runs_of(estimate.points)
+            for pair in surface.read(estimate.points[:, some], True).seeds(weights[:, None] * estimate.weights[:, some])
+        )
         form = surface.parts[0][0].source.closed_form if estimate.spread else None
-        found += estimate.spread.seeds(weights) if estimate.spread and form and form.has_gradient else []
+        found.append(estimate.spread.seeds(weights) if estimate.spread and form and form.has_gradient else [])
 
 
-def _share_of(outcome: Outcome, share: Array, weights: Array, found: Seeds) -> bool:
+def _share_of(outcome: Outcome, share: Array, weights: Array, found: list[Any]) -> bool:
     return outcome.add_gradient(weights * share, found)

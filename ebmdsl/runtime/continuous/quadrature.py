@@ -96,10 +96,11 @@ def _refined(surface: Surface, chosen: Array, elements: Array, low: Array, high:
         surface, chosen, elements, centres, np.broadcast_to((high - low)[:, None] / (2 * side), centres.shape)
     )
     corners = lattice_of(np.array([-0.5, 0.5]), dimensions)
-    for _ in range(surface.space.batch.inference.iterations or ROUNDS):
+    for number in range(surface.space.batch.inference.iterations or ROUNDS):
         if (converged := _has_converged(surface, panels)).all():
             return panels, converged
-        worst = np.argsort(-panels.errors, 1, kind="stable")[:, : _SPLITS[dimensions]]
+        count = _SPLITS[dimensions] * (1 + number // 3 * (dimensions > 1))  # a thin ridge crosses ever more panels
+        worst = np.argsort(-panels.errors, 1, kind="stable")[:, :count]
         halves = np.repeat(panels.halves[rows, worst], len(corners), 1)
         centres = np.repeat(panels.centres[rows, worst], len(corners), 1) + halves * np.tile(
             corners, (worst.shape[1], 1)

@@ -68,6 +68,13 @@ class Space:
         for name, rows in arrays.items():
             points[self.positions[name]] += np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
 
+    def joined(self, by_name: Mapping[str, Array]) -> Array:
+        """One point, from each variable's elements."""
+        point = np.zeros((len(self.owners), 1))
+        for name, at in self.positions.items():
+            point[at, 0] = by_name[name]
+        return point
+
     def scattered(self, chances: Array) -> Array:
         """Points from numbers between 0 and 1: even within bounds, and otherwise on a logistic curve's scale."""
         low, high, free = self.low[:, None], self.high[:, None], np.log(chances / (1 - chances))

@@ -17,6 +17,12 @@ from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Layout, Summands, Table
 from ebmdsl.runtime.tables import Evaluated, Pointwise, Seeds
 
+_MOST_POINTS = 1200  # in one evaluation, which bounds its memory
+
+
+def runs_of(points: Array) -> list[slice]:
+    return [slice(first, first + _MOST_POINTS) for first in range(0, points.shape[1], _MOST_POINTS)]
+
 
 class Reading(Protocol):
     """A surface at some points."""
@@ -70,7 +76,7 @@ class Surface:
         return reading
 
     def values(self, points: Array) -> Array:
-        return self.read(points).values
+        return np.hstack([self.read(points[:, some]).values for some in runs_of(points)])
 
     def values_and_slopes(self, points: Array) -> tuple[Array, Array]:
         reading, slopes = self.read(points, differentiable=True), np.zeros(points.shape)
@@ -120,6 +126,7 @@ class Eliminated:
         self._parts, self._count, samples = surface.evaluated(points), points.shape[1], surface.space.batch.count
         if (key := ("copies", self._count)) not in surface.kept:
             surface.kept[key] = surface.layout.repeated(self._count), {}
+            surface.kept[key][0].given = np.tile(surface.layout.given, self._count)
         layout, assemblies = surface.kept[key]
         copies = [(self._copied(part, samples, assemblies), scale) for part, scale in self._parts]
         self.problem = DiscreteProblem(layout, assemblies, copies)
