@@ -11,6 +11,8 @@ import numpy as np
 
 from ebmdsl.kernels.interface import Array
 
+_SIGN = np.uint64(1 << 63)
+_KEY_OF_INF = np.float64(np.inf).view(np.uint64) ^ _SIGN
 _copies: dict[int, Array] = {}
 
 
@@ -52,6 +54,24 @@ def device_copy(fixed: Any) -> Any:
         copy = _copies[id(fixed)] = sys.modules["cupy"].asarray(fixed, order="C")  # whoever calls has started CUDA
         weakref.finalize(fixed, _copies.pop, id(fixed), None)
     return copy
+
+
+def least_by_owner(values: Array, owners: Array, count: int) -> Array:
+    """On a device, the least of each owner's rows: inf, or the largest int64, where it has none.
+
+    CuPy's `minimum.at` rounds float64 to float32 and skips NaN, so this compares integers that are ordered alike.
+    """
+    cupy, is_real = module_of(values), values.dtype.kind == "f"
+    wide = values.astype(np.float64 if is_real else np.int64)
+    bits = wide.view(np.uint64)
+    keys = bits ^ _SIGN
+    if is_real:
+        keys = np.where(bits >= _SIGN, ~bits, keys) * ~np.isnan(wide)  # the key 0 stands for a NaN
+    least = cupy.full((count, *values.shape[1:]), _KEY_OF_INF if is_real else ~np.uint64(0), np.uint64)
+    cupy.minimum.at(least, owners, keys)
+    if is_real:
+        return as_array(np.where(least >= _SIGN, least ^ _SIGN, ~least).view(np.float64).astype(values.dtype))
+    return as_array((least ^ _SIGN).view(np.int64))
 
 
 def forget_copies() -> None:

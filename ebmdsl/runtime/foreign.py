@@ -5,14 +5,19 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError
-from ebmdsl.kernels.arrays import is_on_device
+from ebmdsl.kernels.arrays import is_on_device, module_of
 from ebmdsl.kernels.cuda.device import the_device
 
 _CUDA_KINDS = (2, 13)  # DLPack's numbers for device memory and managed memory
 
 
 def own_array(value: Any, what: str) -> Any:
-    """NumPy's or CuPy's view of such an array. Anything else stays as it is."""
+    """NumPy's or CuPy's view of such an array; a copy, if it is on another GPU. Anything else stays as it is."""
+    array = _viewed(value, what)
+    return module_of(array).asarray(array) if is_on_device(array) else array
+
+
+def _viewed(value: Any, what: str) -> Any:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__") or is_on_device(value):
         return value
     value = value.detach() if hasattr(value, "detach") else value  # PyTorch keeps what needs a gradient to itself

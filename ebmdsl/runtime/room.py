@@ -25,6 +25,9 @@ Blocks = MutableSequence["Block"]
 # An evaluation holds several arrays as large as its widest table.
 _ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES = 16, 1 << 30
 _REMEDY = "free the device, use float32 or a smaller model, or use the back end 'c'"
+# Loading a kernel, its local memory and cuBLAS all take memory outside CuPy's pool, and fail in their own ways.
+# cuBLAS says that it is not initialised when it has no room to start.
+_FULL_STATUSES = {"CUDADriverError": (2,), "CUDARuntimeError": (2,), "CUBLASError": (1, 3)}
 _residents: "weakref.WeakSet[Block]" = weakref.WeakSet()
 
 
@@ -46,8 +49,10 @@ def clear_device() -> None:
     forget_copies()
 
 
-def _is_device_full(error: MemoryError) -> bool:
-    return "cupy" in sys.modules and isinstance(error, sys.modules["cupy"].cuda.memory.OutOfMemoryError)
+def _is_device_full(error: Exception) -> bool:
+    if isinstance(error, MemoryError):
+        return "cupy" in sys.modules and isinstance(error, sys.modules["cupy"].cuda.memory.OutOfMemoryError)
+    return getattr(error, "status", None) in _FULL_STATUSES.get(type(error).__name__, ())
 
 
 def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
@@ -55,12 +60,13 @@ def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
     while True:
         try:
             return attempt()
-        except MemoryError as error:
+        except (MemoryError, RuntimeError) as error:
             if not _is_device_full(error):
                 raise
             reason = str(error)
         clear_device()
         gc.collect()  # the failed attempt's arrays may be held in cycles
+        the_device().cupy.get_default_memory_pool().free_all_blocks()  # only the pool itself can use what it keeps
         if all(block.takes_turns for block in blocks):
             if all(block.batch.count == 1 for block in blocks):
                 raise BackendError(f"the GPU has too little memory for one sample at a time ({reason}); {_REMEDY}")
@@ -78,7 +84,7 @@ def explaining_full_device() -> Iterator[None]:
     """For what cannot be split, such as the parameters and an optimiser's state."""
     try:
         yield
-    except MemoryError as error:
+    except (MemoryError, RuntimeError) as error:
         if not _is_device_full(error):
             raise
         raise BackendError(f"the GPU has too little memory for this model ({error}); {_REMEDY}") from None

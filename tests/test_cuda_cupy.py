@@ -1,0 +1,67 @@
+"""Where CuPy on a real GPU does what NumPy does not."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ebmdsl
+from ebmdsl.kernels.arrays import least_by_owner
+from ebmdsl.runtime.foreign import own_array
+
+MODEL = "input x : real[2]\noutput y : 2\nparam W[2, 2] = normal(1)\nfactor score: dot(W[y], x)\nloss nll()"
+DATA = {"x": np.arange(8.0).reshape(4, 2), "y": np.array([0, 1, 1, 0])}
+REALS = [0.1 + 1e-12, 0.1, -1e300, -1 / 3, np.inf, -np.inf, 1, np.nan, -np.nan, -2, 0, 1e-310]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.array(REALS),
+        np.array(REALS[:2] + REALS[4:], np.float32),
+        np.array([2**60 + 1, 2**60 + 2, -(2**63), 0, 3, -1]),
+    ],
+    ids=lambda values: values.dtype.name,
+)
+def test_least_by_owner_keeps_every_digit_and_nan(cuda, values):
+    rows, count = np.stack([values, values[::-1]], 1), len(values) // 2
+    found = least_by_owner(cuda.cupy.asarray(rows), cuda.cupy.arange(len(rows)) // 2, count + 1).get()
+    assert found.dtype == values.dtype
+    assert_array_equal(found[:-1], rows.reshape(count, 2, 2).min(1))
+    assert_array_equal(found[-1], np.inf if values.dtype.kind == "f" else 2**63 - 1)
+
+
+def failing_products(monkeypatch, cuda, name, status, times):
+    error, matmul, turns = type(name, (RuntimeError,), {"status": status}), cuda.cupy.matmul, iter(range(times))
+
+    def product(a, b):
+        if next(turns, None) is not None:
+            raise error(f"status {status}")
+        return matmul(a, b)
+
+    monkeypatch.setattr(cuda.cupy, "matmul", product)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("CUDADriverError", 2), ("CUDARuntimeError", 2), ("CUBLASError", 1), ("CUBLASError", 3)]
+)
+def test_memory_that_runs_out_outside_the_pool(cuda, monkeypatch, name, status):
+    cpu, gpu = (ebmdsl.compile(source=MODEL, backend=backend) for backend in ("c", "cuda"))
+    failing_products(monkeypatch, cuda, name, status, times=2)
+    assert_allclose(gpu.free_energy(DATA), cpu.free_energy(DATA), rtol=1e-5)
+    failing_products(monkeypatch, cuda, name, status, times=100)
+    with pytest.raises(ebmdsl.BackendError, match="too little memory"):
+        gpu.free_energy(DATA)
+
+
+def test_other_faults_of_the_driver_are_not_taken_for_a_full_device(cuda, monkeypatch):
+    with pytest.raises(failing_products(monkeypatch, cuda, "CUDADriverError", 700, times=1)):
+        ebmdsl.compile(source=MODEL, backend="cuda").free_energy(DATA)
+
+
+def test_an_array_on_another_gpu_is_brought_over(cuda, emulator, monkeypatch):
+    """`cupy.asarray` does that, and kernels do not."""
+    near, far = cuda.cupy.ones(3), cuda.cupy.ones(3)
+    assert own_array(near, "x") is near
+    monkeypatch.setattr(cuda.cupy, "asarray", lambda array: near if array is far else array)
+    assert own_array(far, "x") is near
