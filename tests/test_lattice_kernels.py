@@ -83,8 +83,11 @@ def test_values_and_gradients(dtype, beta, beam):
 def test_best_and_random_paths(seed):
     lattices, random = random_lattices(seed), np.random.default_rng(seed)
     marks = random.integers(-2, 2, len(lattices.automata.sources)).astype(np.int32)
+    groups = np.where(lattices.automata.sources == 0, np.arange(len(marks)) % 3 - 1, -1).astype(np.int32)
     for count, with_steps in ((1, False), (4, False), (3, True)):
-        expected, actual = (kernels.best(lattices, count, marks, with_steps) for kernels in (REFERENCE, native()))
+        expected, actual = (
+            kernels.best(lattices, count, marks, groups, with_steps) for kernels in (REFERENCE, native())
+        )
         np.testing.assert_allclose(actual.energies, expected.energies)
         assert actual.lengths.sum() == len(actual.arcs)
     seeds = random.integers(2**63, size=(4, 3)).astype(np.uint64)

@@ -16,9 +16,11 @@ from ebmdsl.plan.chain import ChainPlan, plan_chain
 from ebmdsl.plan.limits import drawn_variables, require_tables
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.checker import HAMMING
 from ebmdsl.semantics.closed_forms import closed_form
 from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
-from ebmdsl.semantics.sparse_reads import sparse_read_terms
+from ebmdsl.semantics.lattice.checked import Lattice
+from ebmdsl.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.tensor import functions
 from ebmdsl.tensor.ir import Tensor, in_order
 
@@ -34,7 +36,7 @@ from math import inf, nan
 import numpy as np
 
 from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
-from ebmdsl.runtime import ClosedForm, layers, ops
+from ebmdsl.runtime import ClosedForm, Lattice, LatticeTable, Machine, layers, ops, pairwise
 '''
 _KINKED = ("minimum", "maximum", "min", "abs", "relu", "if")
 
@@ -84,6 +86,8 @@ def _compile(graph: Graph, candidates: int) -> Compiled:
         widest = dict(module.widest)
         reads = module.tables("SPARSE_READS", "sparse_reads", purpose, sparse_read_terms(graph.terms), is_solved=False)
         program, module.widest = dataclasses.replace(program, sparse_reads=reads), widest
+    if graph.lattice:
+        program = dataclasses.replace(program, lattice=module.lattice(graph.lattice))
     if graph.regularizer:
         stage = module.function("regularizer", "The regularizer.", functions.regularizer(graph.regularizer))
         program = dataclasses.replace(program, regularizer=stage)
@@ -130,11 +134,15 @@ class _Module:
         inputs: Sequence[str] = (),
         is_solved: bool = True,
         drawn: Sequence[str] = (),
+        cost: str | None = None,
     ) -> Any:
         require_tables(terms)
+        lattice = None if cost else self._graph.lattice
+        bodies = [own.body if is_solved else sum_of_reads(own.body) for own in (lattice.tables if lattice else ())]
         on_chain = self._chain.fit(terms)
         terms = on_chain or terms
-        function, values = functions.tables(terms, inputs, finds_weights=is_solved and on_chain is None, drawn=drawn)
+        finds_weights = is_solved and on_chain is None and self._graph.lattice is None
+        function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies)
         if function.points and not is_solved:
             raise fault("a real output or latent cannot pick the entries of a sparse parameter", None)
         records = tuple(map(_record, terms, values))
@@ -146,8 +154,27 @@ class _Module:
         self.widest |= dict.fromkeys(tuple(_extent(axis.length) for axis in shape) for shape in shapes)
         form = self._closed_form(terms, inputs) if name == "ENERGY" else None
         points = tuple(tensor.data for tensor in function.points[1:])
-        return self.define(
-            name, runtime.Tables(records, self.function(stage, purpose, function), on_chain is not None, points, form)
+        counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
+        written = self.function(stage, purpose, function)
+        return self.define(name, runtime.Tables(records, written, on_chain is not None, points, form, counts_tags))
+
+    def lattice(self, lattice: Lattice) -> runtime.Lattice:
+        measure, structure = functions.lattice_functions(lattice)
+        return runtime.Lattice(
+            lattice.name,
+            str(lattice.span),
+            tuple(axis.name for axis in lattice.variables),
+            tuple(axis.type.name if axis.type and axis.type.domain else None for axis in lattice.axes),
+            lattice.step is not None,
+            tuple(runtime.LatticeTable(table.rule, table.moves, table.is_shared) for table in lattice.tables),
+            lattice.state_tables,
+            tuple(tuple(table for table, _ in lattice.reads(arcs)) for arcs in lattice.arcs),
+            self.function("measure", "The lengths of the lattice's axes, and the widths of its tables.", measure),
+            self.function("structure", "The lattice's states and arcs, and what each reads.", structure),
+            lattice.deciding_sizes,
+            lattice.output,
+            lattice.emits,
+            lattice.machines,
         )
 
     def _closed_form(self, terms: Sequence[Term], inputs: Sequence[str]) -> runtime.ClosedForm | None:
@@ -173,7 +200,7 @@ class _Module:
             )
         for number, (name, terms) in enumerate(formula.costs.items(), 1):
             tables[name] = self.tables(
-                f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn
+                f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn, cost=name
             )
         stage = self.function("loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs))
         return runtime.Loss(formula.span.text, tuple(formula.queries), stage, tables, _is_smooth(formula), drawn)

@@ -42,6 +42,7 @@ free_energy = model.free_energy
 free_energy_bounds = model.free_energy_bounds
 marginals = model.marginals
 covariance = model.covariance
+arcs = model.arcs
 sample = model.sample
 decide = model.decide
 rank = model.rank
@@ -50,7 +51,7 @@ probability = model.probability
 loss_and_grad = model.loss_and_grad
 '''
 )
-_KERNEL_FILES = ("chain.c", "elimination.c", "products.c", "sweeps.c")
+_KERNEL_FILES = ("chain.c", "elimination.c", "lattice.c", "products.c", "sweeps.c", "windows.c")
 
 
 def write_package(

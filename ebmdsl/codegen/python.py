@@ -17,6 +17,7 @@ _RESERVED = {
     "np",
     "ops",
     "layers",
+    "pairwise",
     "at",
     "batch",
     "params",
@@ -197,6 +198,8 @@ class _Writer:
                 return _call(f"ops.{op}", *texts)
             case _ if op.startswith(("convolve", "pool")):
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(data)), *texts)
+            case "distances" | "distances_backward":
+                return _call(f"pairwise.{op}", "batch.kernels", *([] if data is None else [str(data)]), *texts)
             case "contract" | "contract_seed":
                 letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))

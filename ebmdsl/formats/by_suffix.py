@@ -59,6 +59,8 @@ def read_constant(path: files.PathLike) -> Any:
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path}: this is not JSON ({error})") from None
     lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if all(line.isdecimal() for line in lines) and any(line[0] == "0" and line[1:] for line in lines):
+        return lines  # words of digits, whose leading zeros count
     try:
         rows = [[float(cell) for cell in line.split()] for line in lines]
     except ValueError:

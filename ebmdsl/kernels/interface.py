@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 if TYPE_CHECKING:
     from ebmdsl.kernels.graphs import GraphKernels
+    from ebmdsl.kernels.lattice.interface import LatticeKernels
     from ebmdsl.kernels.windows import ArrayWindows
 
 Array = NDArray[Any]
@@ -94,6 +95,7 @@ class EntryProduct:
 class Kernels(Protocol):
     name: str
     graphs: "GraphKernels"
+    lattices: "LatticeKernels"
     windows: "ArrayWindows"
 
     @property

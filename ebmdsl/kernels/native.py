@@ -11,6 +11,8 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.c_calls import Build, call, checked, record, row_width, specialised
 from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct, aligned_empty
+from ebmdsl.kernels.lattice.interface import LatticeKernels
+from ebmdsl.kernels.lattice.native import NativeLatticeKernels
 from ebmdsl.kernels.native_graphs import NativeGraphKernels
 from ebmdsl.kernels.native_windows import NativeWindows
 from ebmdsl.kernels.windows import ArrayWindows
@@ -29,6 +31,7 @@ class NativeKernels:
         self._build = build
         self.windows: ArrayWindows = NativeWindows(dtype, build)
         self.graphs: GraphKernels = NativeGraphKernels(dtype, build)
+        self.lattices: LatticeKernels = NativeLatticeKernels(dtype, build)
 
     @property
     def host(self) -> Kernels:

@@ -8,6 +8,8 @@ import numpy as np
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
+from ebmdsl.kernels.lattice.interface import LatticeKernels
+from ebmdsl.kernels.lattice.reference import ReferenceLatticeKernels
 from ebmdsl.kernels.reference_chain import Trellis
 from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
 from ebmdsl.kernels.windows import ArrayWindows
@@ -18,6 +20,7 @@ class ReferenceKernels:
     arrays: Any = np
     windows = ArrayWindows()
     graphs: GraphKernels = ReferenceGraphKernels()
+    lattices: LatticeKernels = ReferenceLatticeKernels()
 
     @property
     def host(self) -> Kernels:

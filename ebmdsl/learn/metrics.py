@@ -10,6 +10,7 @@ import numpy as np
 from ebmdsl.errors import DataError, NumericError
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.edit_distance import sequence_figures
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, Coded
@@ -32,19 +33,25 @@ def evaluate(
             f"{batch.data.origin.prefix}there are no {'labels' if batch.count else 'samples'} to evaluate on"
         )
 
-    def best_labels(block: Block) -> tuple[list[Array], Exactness]:
-        sums = sums_latents and bool(block.program.schema.with_role("latent"))
+    sequences = [field for field in prepared.outputs if field.is_sequence]
+    arrays = [field for field in prepared.outputs if not field.is_sequence]
+
+    def best_labels(block: Block) -> tuple[list[Array], list[Array], Exactness]:
+        sums = sums_latents and block.program.has_latents
         outcome = block.energy(point).predict("all", 1 if sums else math.inf)
         found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
-        return [found[field.name] for field in prepared.outputs], Exactness.of(outcome)
+        spelled = [own[:, 0] for field in sequences for own in outcome.lists[field.name].split()]
+        return [found[field.name] for field in arrays], spelled, Exactness.of(outcome)
 
-    labels, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
-    predicted = dict(zip(prepared.outputs, map(np.concatenate, zip(*labels, strict=True)), strict=True))
+    labels, spelled, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
+    predicted = dict(zip(arrays, map(np.concatenate, zip(*labels, strict=True)), strict=True))
     reals = {field: predicted.pop(field) for field in prepared.outputs if field.kind == "real"}
     figures: dict[str, Any] = {
         "samples": batch.count,
-        **(_score(prepared, predicted) if predicted or not reals else {}),
+        **(_score(prepared, predicted) if predicted or not (reals or sequences) else {}),
     }
+    for field in sequences:
+        figures = sequence_figures(prepared, field, [own for part in spelled for own in part], predicted, figures)
     figures |= _errors(prepared, reals) if reals else {}
     if approximate := sum(parts, Exactness()).approximate:
         figures["approximate"] = approximate

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.errors import DataError, UsageError
+from ebmdsl.errors import DataError, ImpossibleError, UsageError, warn
 from ebmdsl.kernels.interface import Kernels
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import Dataset
@@ -55,6 +55,21 @@ def add_sparse_entries(
 def require_possible_labels(blocks: Blocks, point: Point, threads: int) -> None:
     def check(block: Block) -> None:
         problem = block.energy(point)
-        problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
+        try:
+            problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
+        except ImpossibleError as error:
+            hint = ". To leave such samples out, give --skip-impossible, or skip_impossible=True"
+            raise ImpossibleError(f"{error}{hint * bool(block.program.lattice)}") from None
 
     each_block(check, blocks, threads)
+
+
+def possible_part(dataset: Dataset, blocks: Blocks, point: Point, threads: int) -> Dataset:
+    """Without the samples whose labels are forbidden, of which it warns. If all are, the check will name one."""
+    parts = each_block(lambda block: block.energy(point).solver.reduce("truth", math.inf).values, blocks, threads)
+    is_lost = np.concatenate(parts) == np.inf
+    if is_lost.all() or not is_lost.any():
+        return dataset
+    first = dataset.where(int(is_lost.argmax()))
+    warn(f"skipping {is_lost.sum()} of {len(dataset)} samples, whose labels are forbidden; the first is {first}")
+    return dataset[np.flatnonzero(~is_lost)]

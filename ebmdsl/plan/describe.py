@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import EbmError
-from ebmdsl.plan import continuous
+from ebmdsl.plan import continuous, lattice
 from ebmdsl.plan.methods import Judge, Verdict
 from ebmdsl.plan.survey import ASSUMED_LABELS, Specimen
 from ebmdsl.runtime.inference.options import Inference
@@ -36,6 +36,11 @@ def describe(
     fields = graph.schema.with_role("output", "latent")
     lines = [f"model {graph.name}", "", "Variables"]
     lines += [f"  {field.role} {_declared(field)}, {_values(graph, field)}" for field in fields]
+    if graph.lattice:
+        lines += [f"  a path through lattice '{graph.lattice.name}'", "", "Energy"]
+        lines += [*(_energy(program, iter(())) if graph.terms else ()), *lattice.describe_tables(graph.lattice)]
+        lines += ["", *lattice.describe_plan(graph.lattice, program, inference)]
+        return "\n".join(lines + _loss(program, lambda query: lattice.describe_query(program, inference, query)))
     if graph.schema.continuous:
         lines += ["", "Energy", *_energy(program, iter(())), "", *continuous.describe_plan(program, inference)]
         return "\n".join(lines + _loss(program, lambda query: continuous.describe_query(program, inference, query)))
@@ -171,6 +176,8 @@ def _for_loss(program: Program, query: Query, judge: Judge, is_chain: bool) -> s
 
 
 def _declared(field: Field) -> str:
+    if field.is_sequence:
+        return f"{field.name}, a sequence of any length"
     return field.name + (f"[{', '.join(map(str, field.shape))}]" if field.shape else "")
 
 

@@ -11,7 +11,9 @@ def describe_device(program: Program, inference: Inference) -> str:
     on_gpu, on_cpu = ["tables and their gradients"], ["reading and indexing the data"]
     if program.schema.continuous:
         on_cpu.append("choosing the points at which to read real variables, and sparse solves")
-    if program.schema.discrete and program.energy.on_chain and inference.tries_exact:
+    if program.lattice:
+        on_cpu.append("composition, and the lattice's passes")
+    elif program.schema.discrete and program.energy.on_chain and inference.tries_exact:
         on_gpu.append("the chain's passes")
         on_cpu.append("nbest")
     elif program.schema.discrete:

@@ -1,8 +1,9 @@
 """All that a compiled package needs. Generated code imports these names, and nothing else of ebmdsl."""
 
-from ebmdsl.runtime import layers, ops
+from ebmdsl.runtime import layers, ops, pairwise
 from ebmdsl.runtime.compiled import CompiledModel, open_package
 from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.lattice.records import Lattice, LatticeTable, Machine
 from ebmdsl.runtime.program import ClosedForm, Loss, Program, Query, Sum, Tables, Templates, Term
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 
@@ -12,7 +13,10 @@ __all__ = [
     "Domain",
     "Field",
     "Inference",
+    "Lattice",
+    "LatticeTable",
     "Loss",
+    "Machine",
     "Parameter",
     "Program",
     "Query",
@@ -24,4 +28,5 @@ __all__ = [
     "layers",
     "open_package",
     "ops",
+    "pairwise",
 ]

@@ -19,7 +19,7 @@ _MOST_PATH_STEPS = 1 << 28
 
 
 class Answer(dict[str, Any]):
-    """Maps each output and latent to its value."""
+    """Maps each output and latent to its value, and a lattice to the states of its path."""
 
     __slots__ = ("bound", "converged", "energy", "exact")
     energy: float
@@ -39,9 +39,13 @@ class Marginals(dict[str, Array]):
     converged: bool
 
 
+def _variables(layout: Layout) -> list[Field]:
+    return [field for field in layout.batch.vocabulary.schema.with_role("output", "latent") if not field.is_sequence]
+
+
 def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
     results = [Answer() for _ in range(layout.batch.count)]
-    for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
+    for field in _variables(layout):
         values = (
             outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(layout.positions[field.name])
         )
@@ -50,6 +54,14 @@ def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
             values = ops.gather(np.array(labels, object), values)
         for result, value in zip(results, _per_sample(layout.batch.data, field, values), strict=True):
             result[field.name] = value
+    for name, listed in outcome.lists.items():
+        items = listed.items.astype(object)
+        for part, domain in enumerate(listed.domains):
+            if domain and not isinstance(labels := layout.batch.vocabulary.labels(domain), range):
+                items[:, part] = np.array(labels, object)[listed.items[:, part]]
+        flat = (items[:, 0] if len(listed.domains) == 1 else items).tolist()
+        for result, (start, stop) in zip(results, itertools.pairwise(ops.starts(listed.counts).tolist()), strict=True):
+            result[name] = flat[start:stop]
     columns = (outcome.values, outcome.bounds, outcome.exact, outcome.converged)
     for result, energy, bound, exact, converged in zip(results, *(c.tolist() for c in columns), strict=True):
         result.energy, result.exact, result.converged = energy, exact, converged
@@ -67,13 +79,18 @@ def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
     return [values[start:stop].reshape(data.shape_of(field, n)).tolist() for n, (start, stop) in enumerate(spans)]
 
 
-def marginals_by_name(layout: Layout, outcome: Outcome, rows: Mapping[str, Array]) -> list[Marginals]:
+def marginals_by_name(
+    layout: Layout, outcome: Outcome, rows: Mapping[str, Array], further_shapes: Mapping[str, Array]
+) -> list[Marginals]:
     data, results = layout.batch.data, [Marginals() for _ in range(layout.batch.count)]
-    for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
+    for field in _variables(layout):
         counts = data.counts([2]) if field.kind == "real" else layout.value_counts[field.name]
         for sample, (start, stop) in enumerate(itertools.pairwise(data.starts(field.shape).tolist())):
             shape = (*data.shape_of(field, sample), counts[sample])
             results[sample][field.name] = rows[field.name][start:stop, : counts[sample]].reshape(shape)
+    for name, shapes in further_shapes.items():
+        for result, shape, start in zip(results, shapes, ops.firsts(shapes.prod(1)), strict=True):
+            result[name] = rows[name][start : start + shape.prod()].reshape(shape.tolist())
     for result, exact, converged in zip(results, outcome.exact.tolist(), outcome.converged.tolist(), strict=True):
         result.exact, result.converged = exact, converged
     return results

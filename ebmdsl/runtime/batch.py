@@ -15,7 +15,7 @@ from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN, Coded, Dataset, Rows
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.program import Program, Templates
-from ebmdsl.runtime.schema import Field
+from ebmdsl.runtime.schema import Field, tags_for
 from ebmdsl.runtime.text import UNSEEN, TextPool
 from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 
@@ -133,13 +133,19 @@ class Batch:
 
 
 def learn_labels(vocabulary: Vocabulary, dataset: Dataset) -> None:
+    def met_of(domain: str) -> set[Any]:
+        fields = [f for f in dataset.fields if f.kind == "label" and f.values == domain]
+        return {label for f in fields for label in dataset.columns[f.name].met()} - {None}
+
+    tags = {domain.tags_of: domain.name for domain in vocabulary.schema.domains if domain.tags_of}
     for domain in vocabulary.schema.domains:
-        if domain.values is None and domain.name not in vocabulary.learned_labels:
-            fields = [f for f in dataset.fields if f.kind == "label" and f.values == domain.name]
-            met = {label for f in fields for label in dataset.columns[f.name].met()} - {None}
+        if domain.values is None and domain.name not in vocabulary.learned_labels and not domain.tags_of:
+            met = met_of(domain.name) | {tag[2:] for tag in met_of(tags.get(domain.name, "")) if tag != "O"}
             if not met:
                 raise DataError(f"{dataset.origin.prefix}the training data has no value for the domain {domain.name}")
             vocabulary.learned_labels[domain.name] = sorted(met, key=lambda label: (isinstance(label, str), label))
+            if domain.name in tags:
+                vocabulary.learned_labels[tags[domain.name]] = list(tags_for(vocabulary.learned_labels[domain.name]))
 
 
 def encode(program: Program, raw: Batch) -> Batch:

@@ -41,7 +41,7 @@ def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[T
         allowed = layout.allowed_by_labels(own, forbidden.shape[1:]) | (over != "truth")
         for row in np.flatnonzero((forbidden | ~allowed).all(tuple(range(1, allowed.ndim))))[:1]:
             places = zip(own.term.variables, own.elements, strict=True)
-            at = " and ".join(_element(layout, name, sample, elements[row]) for name, elements in places)
+            at = " and ".join(element_name(layout, name, sample, elements[row]) for name, elements in places)
             return f" by {own.term.rule}" + (f", at {at}" if at else "")
         if (forbidden & allowed).any():
             suspects[own.term.rule] = None
@@ -49,6 +49,6 @@ def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[T
     return f" by {' together with '.join(suspects)}" if suspects else hint
 
 
-def _element(layout: Layout, name: str, sample: int, element: int) -> str:
+def element_name(layout: Layout, name: str, sample: int, element: int) -> str:
     shape = layout.batch.data.shape_of(layout.fields[name], sample)
     return f"{name}{[int(i) for i in np.unravel_index(element, shape)] or ''}"

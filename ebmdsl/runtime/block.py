@@ -18,6 +18,9 @@ from ebmdsl.runtime.continuous.problem import ContinuousProblem
 from ebmdsl.runtime.discrete import DiscreteProblem
 from ebmdsl.runtime.importance import SampledProblem, draw_candidates
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
+from ebmdsl.runtime.lattice.assembly import Assembly
+from ebmdsl.runtime.lattice.measure import Measure
+from ebmdsl.runtime.lattice.problem import LatticeProblem, spelled_entries
 from ebmdsl.runtime.layout import Instances, Layout
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.problem import Chance, Problem
@@ -53,6 +56,9 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
     for loops in program.loops:
         rows = np.maximum(rows, data.counts([name if name in data.sizes else extent(name) for name in loops]))
     ends = np.cumsum(rows) * (width * batch.dtype.itemsize)
+    if program.lattice:
+        with np.errstate(all="ignore"):
+            ends = ends + np.cumsum(Measure(program.lattice, batch).bytes)
     is_light = program.energy.on_chain and batch.inference.tries_exact
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES if is_light else _GRAPH_THREAD_BYTES))))
     block_bytes = room.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES
@@ -95,11 +101,20 @@ class Block:
         return self._problem([(self._pointwise(self.program.energy, point), 1.0)])
 
     def _problem(self, parts: Sequence[tuple[Pointwise, float]], candidates: Any = None) -> Problem:
+        if self.program.lattice:
+            return LatticeProblem(self._lattices(), [(part.at(), scale) for part, scale in parts])
         if self.program.schema.continuous:
             return ContinuousProblem(self.layout, self._assemblies, parts)
         if candidates and parts:
             return SampledProblem(self.layout, self._assemblies, parts, candidates)
         return DiscreteProblem(self.layout, self._assemblies, [(part.at(), scale) for part, scale in parts])
+
+    def _lattices(self) -> Assembly:
+        assert self.program.lattice is not None
+        assembly: Assembly | None = self._assemblies.get(self.program.lattice)
+        if assembly is None:
+            assembly = self._assemblies[self.program.lattice] = Assembly(self.program.lattice, self.layout)
+        return assembly
 
     def losses(
         self, loss: Loss, point: Point, gradient: Gradient | None, seeds: Array | None, strict: bool
@@ -154,6 +169,9 @@ class Block:
             shared = instances.term.shared
             allowed = self.batch.real(self.layout.allowed_by_labels(instances, table.values.shape[not shared :]))
             seeds.append(ops.total(allowed, (0,)) if shared else allowed)
+        if self.program.lattice:
+            pairs = zip(spelled_entries(self._lattices()), reads.lattice, strict=True)
+            seeds += [seed.reshape(table.shape) for seed, table in pairs]
         reads.backward(collector, *seeds)
         self._stages.pop(self.program.sparse_reads.stage, None)
 
@@ -188,6 +206,9 @@ def _pass_back(problems: Iterable[Problem], gradient: Gradient) -> None:
     totals: dict[Evaluated, list[Array]] = {}
     for problem in problems:
         for part, seeds in problem.table_gradients():
-            totals[part] = [a + b for a, b in zip(totals[part], seeds, strict=True)] if part in totals else seeds
+            if part.source.points:  # never shared, and large
+                part.backward(gradient, *seeds)
+            else:
+                totals[part] = [a + b for a, b in zip(totals[part], seeds, strict=True)] if part in totals else seeds
     for part, seeds in totals.items():
         part.backward(gradient, *seeds)

@@ -44,10 +44,11 @@ def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[
         samples
     )
     copies = dataset[owners]
-    for size, lengths in copies.sizes.items():
+    for size, lengths in ((size, copies.sizes[size]) for size in schema.sizes):
         for number in np.flatnonzero((packed.sizes[size] != lengths) & (packed.counts([size]) + lengths > 0))[:1]:
             raise DataError(
                 f"{origin.of(number)}: {size} is {packed.sizes[size][number]}, but {lengths[number]} in the sample"
             )
     labelled = copies.with_columns(copies.fields, copies.columns | packed.columns)
+    labelled = dataclasses.replace(labelled, sizes=packed.sizes, _starts={})  # a sequence has a size of its own
     return dataclasses.replace(labelled, numbers=packed.numbers, origin=origin), counts.tolist()

@@ -75,7 +75,7 @@ def make_column(
     if field.kind == "label":
         domain = schema.domain(field.values)
         if domain.values is None:
-            return Coded(coded.codes.reshape(shape), convert(_free_label))
+            return Coded(coded.codes.reshape(shape), convert(_free_tag if domain.tags_of else _free_label))
         places = convert(_label_finder(domain.name, domain.values))
         return np.array(places, np.int64)[coded.codes].reshape(shape)
     numbers = np.array(convert(lambda v: _whole(_parsed(v) if from_text else v)), np.int64)[coded.codes]
@@ -172,6 +172,12 @@ def _free_label(value: Any) -> Label | None:
     if value is None or isinstance(value, str | int):
         return value
     raise ValueError("a label is text or a finite number")
+
+
+def _free_tag(value: Any) -> Any:
+    if value is None or value == "O" or (isinstance(value, str) and value[:2] in ("B-", "I-") and value[2:]):
+        return value
+    raise ValueError("spans are written as the tags O, B-KIND and I-KIND")
 
 
 def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:

@@ -21,6 +21,9 @@ from ebmdsl.runtime.candidates import with_candidates
 from ebmdsl.runtime.continuous.problem import ContinuousProblem
 from ebmdsl.runtime.dataset import UNKNOWN, Dataset
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
+from ebmdsl.runtime.lattice.marginals import of_arcs
+from ebmdsl.runtime.lattice.paths import Arcs
+from ebmdsl.runtime.lattice.problem import LatticeProblem
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
@@ -40,7 +43,7 @@ class CompiledModel(ModelState):
         With latents="sum", its outputs have the least free energy over the latents, at `beta`.
         """
         beta = valid_beta(beta)
-        sums = sums_latents(latents) and bool(self._program.schema.with_role("latent"))
+        sums = sums_latents(latents) and self._program.has_latents
 
         def work(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
             return answers(problem.layout, problem.predict(over, beta if sums else math.inf)), []
@@ -97,9 +100,22 @@ class CompiledModel(ModelState):
             rows = {
                 name: dataset.as_given(own, self._kernels) for name, own in problem.solver.marginals(outcome).items()
             }
-            return marginals_by_name(problem.layout, outcome, rows), [outcome]
+            return marginals_by_name(problem.layout, outcome, rows, problem.further_shapes), [outcome]
 
         return self._each_sample(dataset, clamp, work, "the marginals are")
+
+    def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
+        """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
+        beta = valid_beta(beta)
+        if self._program.lattice is None:
+            raise UsageError(f"the model {self.name} has no lattice; see marginals")
+
+        def work(problem: Problem, over: Over) -> tuple[list[Arcs], list[Outcome]]:
+            assert isinstance(problem, LatticeProblem)
+            outcome, found = of_arcs(problem, over, beta)
+            return found, [outcome]
+
+        return self._each_sample(data, clamp, work, "the arcs' marginals are")
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, that of its real variables' elements: in the order declared, each row-major."""
@@ -172,7 +188,7 @@ class CompiledModel(ModelState):
             self._each_sample(dataset, True, outcome_of, "the energy of the labels is", counts_unknown=False)
         )
         batch = self._prepare(dataset, uses_labels=False).batch
-        for field in (field for field in self._program.schema.discrete if field.role == "output"):
+        for field in (field for field in self._program.schema.with_role("output") if field.kind != "real"):
             unknown = batch.column(field.name).reshape(-1) == UNKNOWN
             values[ops.owners(batch.data.counts(field.shape))[unknown]] = np.inf
         return values

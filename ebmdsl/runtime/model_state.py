@@ -8,8 +8,10 @@ import numpy as np
 from ebmdsl.errors import DataError, UsageError, fault, unknown_choice, warn
 from ebmdsl.kernels.c_calls import row_width
 from ebmdsl.kernels.interface import Array, Kernels
+from ebmdsl.kernels.lattice.native import lattice_source
 from ebmdsl.kernels.native import chain_source, products_source
 from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
+from ebmdsl.kernels.native_windows import windows_source
 from ebmdsl.runtime.arguments import real_type, whole
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import split_into_blocks
@@ -42,6 +44,10 @@ class ModelState:
     ) -> None:
         self._program, self._constants, self._dtype = program, constants, real_type(dtype)
         self._options, self._inference = {"backend": backend, "threads": threads}, Inference.of(inference)
+        if program.lattice and self._inference.method not in ("auto", "exact"):
+            raise UsageError(f"'{self._inference.method}' does not serve a lattice; its one approximation is a beam")
+        if self._inference.beam and (not program.lattice or self._inference.method == "exact"):
+            raise UsageError("a beam is an approximation for lattices" + ", so it is not exact" * bool(program.lattice))
         self._approximate_losses: set[tuple[str, bool]] = set()  # what has been said of each
         self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
@@ -203,10 +209,14 @@ class ModelState:
             from ebmdsl.kernels.cuda.kernels import sources
 
             return sources(dtype, labels, is_chain)
+        common = {"products.c": products_source(dtype)} | (
+            {"windows.c": windows_source(dtype)} if schema.has_nets else {}
+        )
+        if self._program.lattice:
+            return common | {"lattice.c": lattice_source(dtype)}
         if is_chain:
-            return {"products.c": products_source(dtype), "chain.c": chain_source(dtype, row_width(labels, dtype))}
-        graphs = {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
-        return {"products.c": products_source(dtype), **graphs}
+            return common | {"chain.c": chain_source(dtype, row_width(labels, dtype))}
+        return common | {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
 
     def _restore(self, stored: TrainedFile) -> None:
         self._vocabulary, self._params = stored.restore(self._program, self._dtype)

@@ -123,9 +123,11 @@ class Packer:
         """Check joined fields against the model. Outputs that `joined` lacks are missing labels."""
         fields = self._fields
         absent = {f.name: Joined([], np.full((count, len(f.shape) + 1), _ABSENT)) for f in fields}
+        absent |= {f.name: self._join_samples(f, [None] * count) for f in fields if f.is_sequence}
         parts = absent | dict(joined)
         self._check_fixed_axes(parts)
         sizes = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
+        sizes |= {str(f.shape[0]): parts[f.name].shapes[:, 0].astype(np.int64) for f in fields if f.is_sequence}
         dataset = Dataset(tuple(fields), {}, sizes, np.arange(count), self.origin, declarations(self.schema))
         for field in fields:
             given = parts[field.name].shapes[:, -1] != _ABSENT
@@ -145,6 +147,7 @@ class Packer:
         shapes: list[tuple[int, ...]] = []
         parts: list[Any] = []
         for number, value in enumerate(values):
+            value = self._sequence(field, value, number) if field.is_sequence else value
             if value is None:
                 shapes.append((_ABSENT,) * (rank + 1))
                 continue
@@ -162,9 +165,18 @@ class Packer:
             return Joined(parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)]), table)
         return Joined([item for part in parts for item in part], table)
 
+    def _sequence(self, field: Field, value: Any, sample: int) -> Any:
+        if isinstance(value, list | tuple) and len(value) > 1 and any(label is None for label in value):
+            raise DataError(f"{self.origin.of(sample)}: {field} has a missing label; give all of a sequence, or none")
+        return [None] if value is None else list(value) if isinstance(value, str) else value
+
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
         key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
         value = arrays[key]
+        if field.is_sequence and f"{key}_lengths" not in arrays and getattr(value, "ndim", 1):
+            is_text = isinstance(value, np.ndarray) and value.dtype.kind == "U"
+            if is_text or getattr(value, "ndim", 2) > 1:  # each item is one sample's
+                return self._join_samples(field, list(value))
         lengths_key = next((name for name in (f"{key}_lengths", "lengths") if name in arrays), None)
         is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
         if isinstance(value, list | tuple) and not is_ragged:
@@ -243,6 +255,8 @@ def declarations(schema: Schema) -> Any:
 
 
 def _declared(field: Field) -> str:
+    if field.is_sequence:
+        return "a sequence: a list of labels, or a text with one in each character"
     return f"declared with shape [{', '.join(map(str, field.shape))}]" if field.shape else "a single value"
 
 
@@ -252,7 +266,8 @@ def _kind(value: Any) -> str:
 
 def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
     try:
-        array = as_array(value)
+        is_placed = isinstance(value, list | tuple) and value and is_on_device(value[0])
+        array = np.stack([sent_to(value[0], row) for row in value]) if is_placed else as_array(value)
     except (ValueError, TypeError):
         raise ValueError("has rows of different lengths") from None
     if array.ndim != rank and not (array.ndim < rank and array.size == 0):

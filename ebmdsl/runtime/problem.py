@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Layout
 from ebmdsl.runtime.program import Query
-from ebmdsl.runtime.tables import Seeds
+from ebmdsl.runtime.tables import Evaluated
 
 State = TypeVar("State")
 
@@ -62,6 +62,11 @@ class Problem(abc.ABC):
     def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
         """A query of a loss."""
 
+    @property
+    def further_shapes(self) -> dict[str, Array]:
+        """[samples, axes] for each of the marginals that is no variable's, and comes as one row."""
+        return {}
+
     def has_ceiling(self, query: Query) -> bool:
         """Whether the value of this query over all is at most that over truth, and approximations may miss that."""
         return bool((self.layout.given >= 0).any())
@@ -71,7 +76,7 @@ class Problem(abc.ABC):
         self.solver.backward(outcome, weights)
 
     @abc.abstractmethod
-    def table_gradients(self) -> Seeds: ...
+    def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]: ...
 
     @abc.abstractmethod
     def predict(self, over: Over, latent_beta: float) -> Outcome:

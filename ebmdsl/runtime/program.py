@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.runtime.lattice.records import Lattice
 from ebmdsl.runtime.schema import Extent, Schema
 
 # Raised whenever generated code would need a runtime that earlier releases lack.
@@ -51,7 +52,8 @@ class Tables:
 
     For each term, `fixed` lists its instances' samples; for each of its variables, their elements (row-major
     within the sample); and for each kind of summand its instances, its variables' elements and its table.
-    `values` holds each term's table, followed by its weights if it has any.
+    `values` holds each term's table, followed by its weights if it has any; and then, for the energy, the tables of
+    the lattice.
     """
 
     terms: tuple[Term, ...]
@@ -59,6 +61,7 @@ class Tables:
     on_chain: bool = True  # every term reads one variable, or two neighbours in `Program.chain`
     points: tuple[str, ...] = ()  # the variables that it reads at points: real ones, or those whose values are drawn
     closed_form: "ClosedForm | None" = None
+    counts_tags: bool = False  # it also has 1 for each given tag of spans that differs
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,3 +129,8 @@ class Program:
     sparse_reads: Tables | None = None  # linear in each sparse entry that the energy reads
     regularizer: Stage | None = None
     loss: Loss | None = None
+    lattice: Lattice | None = None
+
+    @property
+    def has_latents(self) -> bool:
+        return self.lattice is not None or bool(self.schema.with_role("latent"))

@@ -16,6 +16,11 @@ class Domain:
     name: str
     values: Sequence[Label] | None  # None for `auto`
     has_spare: bool = False  # one more place on its axes, for inputs that training never met
+    tags_of: str | None = None  # the domain of the kinds of spans, if this holds their tags
+
+
+def tags_for(kinds: Sequence[Label]) -> tuple[str, ...]:
+    return "O", *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Field:
     shape: tuple[Extent, ...]
     values: Extent | None = None  # a label's domain; an index's bound, which is a size or a number
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of a real output or latent
+    is_sequence: bool = False  # its one axis is a size of its own. One that is not given is a single missing label.
 
     @functools.cached_property
     def outer(self) -> tuple[Extent, ...]:
@@ -76,7 +82,11 @@ class Schema:
 
     @property
     def discrete(self) -> list[Field]:
-        return [field for field in self.with_role("output", "latent") if field.kind != "real"]
+        return [field for field in self.with_role("output", "latent") if field.kind != "real" and not field.is_sequence]
+
+    def spelled_values(self, output: Field) -> Extent | None:
+        """What the labels of a sequence, or the kinds of spans, are values of."""
+        return output.values if output.is_sequence else self.domain(output.values).tags_of
 
     @property
     def continuous(self) -> list[Field]:

@@ -34,12 +34,13 @@ class Evaluated:
     terms: Sequence[Instances]
     tables: Sequence[Table]
     backward: Backward
+    lattice: Sequence[Array] = ()  # its tables
 
     @staticmethod
     def unpack(source: Tables, terms: Sequence[Instances], values: Sequence[Array], backward: Backward) -> "Evaluated":
         results = map(as_array, values)
         tables = [Table(next(results), next(results) if term.weighted else None) for term in source.terms]
-        return Evaluated(source, terms, tables, backward)
+        return Evaluated(source, terms, tables, backward, list(results))
 
 
 # Some tables, each with the seeds that its `backward` takes.

@@ -21,9 +21,11 @@ from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.functions import BUILT_IN
 from ebmdsl.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
 from ebmdsl.semantics.labels import absent_labels
+from ebmdsl.semantics.lattice.outputs import spelled_as, spelled_output
+from ebmdsl.semantics.lattice.whole import check_lattice, stray_statements
 from ebmdsl.semantics.nets import declare_net
 from ebmdsl.semantics.terms import is_given, split_rule
-from ebmdsl.semantics.values import DomainName, Meaning, Mix, Truth, Value
+from ebmdsl.semantics.values import DomainName, Meaning, Mix, Spelled, Truth, Value
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.parser import parse_expression, parse_model
 
@@ -53,6 +55,7 @@ class _Checker:
         self._under_way: list[tree.Declaration] = []
         self._declared: dict[str, Domain | Field | Parameter] = {}
         self._nets: dict[str, Callable[[], list[Parameter]]] = {}
+        self._tags: Domain | None = None  # of spans
         self._features: list[FeatureSet] = []
         self._costs: dict[str, tuple[Term, ...]] = {}
         self._truths: dict[str, ex.Stored] = {}
@@ -74,12 +77,16 @@ class _Checker:
         rules: list[Rule] = []
         terms: list[Term] = []
         formulas: dict[type, list[Formula]] = {tree.Loss: [], tree.Regularizer: []}
-        # Factors go first, since their calls give the nets their shapes.
-        for node in sorted(self._statements, key=lambda node: not isinstance(node, tree.Rule)):
+        lattice = None
+        # Factors and lattices go first, since their calls give the nets their shapes.
+        for node in sorted(self._statements, key=lambda node: not isinstance(node, tree.Rule | tree.Lattice)):
             with self._reporting(node.span):
                 if isinstance(node, tree.Rule) and node.kind != "cost":
                     rules.append(self._rule(node))
                     terms += self._split(rules[-1])
+                elif isinstance(node, tree.Lattice) and node is self._all(tree.Lattice)[0]:
+                    lattice, lines = check_lattice(node, self._statements, self._scope)
+                    rules += lines
                 elif isinstance(node, tree.Declaration):
                     self._resolve(node, self._scope, node.span)
                 elif isinstance(node, tree.Loss):
@@ -108,9 +115,10 @@ class _Checker:
             next(iter(formulas[tree.Loss]), None),
             warnings,
             self._other_loss,
+            lattice,
         )
 
-    def _all(self, kind: type[Any]) -> list[Any]:
+    def _all(self, kind: Any) -> list[Any]:
         return [node for node in self._statements if isinstance(node, kind)]
 
     @contextmanager
@@ -140,7 +148,8 @@ class _Checker:
             for node in self._all(kind)[1:]:
                 self._diagnostics.append(Diagnostic(f"the model already has a {what}", node.span))
         self._first_of_each([node for node in self._all(tree.Rule) if node.kind != "cost"])
-        if not self._all(tree.Broken) and all(node.role == "input" for node in self._all(tree.Variable)):
+        self._diagnostics += stray_statements(self._statements)
+        if not self._all(tree.Broken | tree.Lattice) and all(node.role == "input" for node in self._all(tree.Variable)):
             message = f"{self._source.name} declares no output or latent"
             self._diagnostics.append(Diagnostic(message, None, "add one, as in 'output y : 2'"))
 
@@ -196,6 +205,8 @@ class _Checker:
                 meaning = declarations.domain(node, scope, serves_input)
                 assert isinstance(meaning, DomainName) and meaning.axis.type and meaning.axis.type.domain
                 self._declared[name] = meaning.axis.type.domain
+            case tree.Variable() if spelled_as(node):
+                meaning, self._declared[name], self._tags = spelled_output(node, scope)
             case tree.Variable():
                 meaning, self._declared[name] = declarations.variable(node, scope)
             case tree.Param():
@@ -261,7 +272,8 @@ class _Checker:
         if name not in outputs:
             raise fault(f"'{name}' is not an output, so it has no given label", span, did_you_mean(name, outputs))
         value = self._resolve(outputs[name], self._scope, span)
-        assert isinstance(value, Value)
+        if not isinstance(value, Value):
+            raise fault(f"the given '{name}' cannot be read, since a lattice spells it", span, "use 'over truth'")
         return Value.of(self._truths.setdefault(name, dataclasses.replace(value.body.data, role="truth")), value.type)
 
     def _hamming(self, span: Span) -> tuple[Term, ...]:
@@ -270,7 +282,12 @@ class _Checker:
             raise fault(f"hamming counts labels that differ, and '{name}' is real", span, hint)
         terms: list[Term] = []
         for name, node in self._outputs().items():
-            label, given = self._scope.find(node.name), self._given_label(name, node.span)
+            if isinstance(label := self._scope.find(node.name), Spelled):
+                if label.tokens is None:
+                    hint = "use a loss with one margin for all wrong answers, such as hinge()"
+                    raise fault(f"hamming is not defined on the sequence '{name}', whose length varies", span, hint)
+                continue  # the runtime counts tags
+            given = self._given_label(name, node.span)
             assert isinstance(label, Value)
             differs = ex.apply("not_equal", label.body, given.body)
             if ex.ZERO not in (axis.extent for axis in label.axes):
@@ -282,6 +299,8 @@ class _Checker:
         forbid_reading(body, ["variable"], "a loss", node.span, "it sees them through queries, such as min(E over all)")
 
         def given(part: Expr) -> Expr | None:
+            if part.op == "query" and part.data.over == "samples" and self._all(tree.Lattice):
+                raise fault("a lattice has no chain of samples", node.span, "nll() is exact on it")
             if part.op == "query" and part.data.epsilon != 0 and not self._real_outputs():
                 return ex.node("query", "real", data=dataclasses.replace(part.data, epsilon=0.0))
             if part.op == "query" and (part.data.epsilon is None or not 0 <= part.data.epsilon < math.inf):
@@ -322,7 +341,7 @@ class _Checker:
             declared += self._nets[name]() if name in self._nets else [self._declared.get(name)]
         return Schema(
             tuple(node.name.text for node in self._all(tree.Size)),
-            tuple(item for item in declared if isinstance(item, Domain)),
+            tuple(item for item in (*declared, self._tags) if isinstance(item, Domain)),
             tuple(item for item in declared if isinstance(item, Field)),
             tuple(item for item in declared if isinstance(item, Parameter)),
         )

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import Span, UsageError, did_you_mean, fault
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.foreign import own_array
 from ebmdsl.runtime.schema import Domain, Extent, Field, Parameter
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import constant_value
@@ -44,7 +46,7 @@ def forbid_reading(expr: Expr, uses: Sequence[str], who: str, span: Span, hint: 
 
 def given_constant(name: str, value: Any) -> Array:
     try:
-        array = np.array(value)
+        array = np.array(to_host(own_array(value, f"the constant '{name}'")))
     except (ValueError, TypeError):
         array = np.array(None)
     if array.dtype.kind not in "biufU" or (array.dtype.kind == "f" and np.isnan(array).any()):
@@ -120,14 +122,14 @@ def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[str], prob
     return tuple(axes)
 
 
-def _sample_axes(nodes: Sequence[tree.Node], scope: Scope) -> tuple[Index, ...]:
+def sample_axes(nodes: Sequence[tree.Node], scope: Scope) -> tuple[Index, ...]:
     return _axes(nodes, scope, ["size"], "this axis must be a size, a whole number or a domain with known values")
 
 
 def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     name, written = node.name.text, node.type
     role: Any = node.role
-    axes = _sample_axes(node.axes, scope)
+    axes = sample_axes(node.axes, scope)
     limits = None
     if isinstance(written, tree.Binary) and written.operator == "in":
         limits = written.right
@@ -139,7 +141,7 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     if word in ("real", "int") or (word in ("text", "features") and not _names_type(base, scope)):
         if role != "input" and word != "real":
             raise fault(f"only an input can be '{word}'", written.span, "give it a domain, a whole number or a size")
-        axes += _sample_axes(written.indices, scope) if isinstance(written, tree.Subscript) else ()
+        axes += sample_axes(written.indices, scope) if isinstance(written, tree.Subscript) else ()
         field = Field(name, role, word, tuple(map(extent_of, axes)))
         if role != "input":
             field = dataclasses.replace(field, bounds=_bounds(limits, scope)) if limits else field
@@ -232,7 +234,7 @@ def named_value(node: tree.Let, scope: Scope) -> Meaning:
 
 def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, Field]:
     inner, loops = scope.with_loops(node.loops)
-    _sample_axes([loop.over for loop in node.loops], scope)
+    sample_axes([loop.over for loop in node.loops], scope)
     if not isinstance(node.entries, tree.Collection) or not node.entries.items:
         raise fault("features are listed in braces", node.entries.span, "as in {word[t], (word[t-1], word[t])}")
     entries = []

@@ -9,11 +9,12 @@ from ebmdsl.runtime.program import Query
 from ebmdsl.runtime.schema import Schema
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index
+from ebmdsl.semantics.lattice.checked import Lattice
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A `factor`, `forbid` or `cost` statement. A `forbid`'s body is already inf or 0."""
+    """A `factor`, `forbid` or `cost` statement, or a line of a lattice. A `forbid`'s body is already inf or 0."""
 
     kind: str
     name: str
@@ -105,3 +106,4 @@ class Graph:
     loss: Formula | None
     warnings: tuple[Diagnostic, ...]
     check_loss: Callable[[str], Formula]  # another loss, with the model's names in scope
+    lattice: Lattice | None = None  # its lines are among the rules, but have no terms

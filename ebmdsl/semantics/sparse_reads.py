@@ -14,6 +14,11 @@ def sparse_read_terms(terms: Sequence[Term]) -> list[Term]:
     return [dataclasses.replace(term, body=read) for term in terms for read in _reads(term.body)]
 
 
+def sum_of_reads(body: Expr) -> Expr:
+    """The same for a table of a lattice."""
+    return functools.reduce(functools.partial(ex.apply, "add"), _reads(body), ex.const(0.0))
+
+
 def _reads(body: Expr) -> list[Expr]:
     @functools.cache
     def visit(expr: Expr) -> list[Expr]:

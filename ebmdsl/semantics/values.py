@@ -131,7 +131,18 @@ class Net(Function):
         return "a net; call it with ( )"
 
 
-Meaning = Value | DomainName | Group | Generator | Mix | MixOver | Truth | Function
+@dataclass(frozen=True)
+class Spelled:
+    """An output that a lattice's labels make up."""
+
+    alphabet: Index
+    tokens: Index | None  # that spans lie along; a sequence has none
+
+    def describe(self) -> str:
+        return "an output that a lattice spells, which only its arcs can weigh"
+
+
+Meaning = Spelled | Value | DomainName | Group | Generator | Mix | MixOver | Truth | Function
 
 
 @dataclass(frozen=True)

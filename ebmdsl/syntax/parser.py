@@ -15,7 +15,13 @@ from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fa
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.statements import split_statements
 
-_PLANNED = {"lattice": "lattices"}
+_SPELLING = re.compile(r"([^\s=]+)\s*=\s*(?=labels\b)")
+_CLAUSES = {
+    "node": "node: ENERGY",
+    "arc": "arc FROM -> TO for k in K where CONDITION emits LABEL: ENERGY, in which all after FROM is optional",
+    "start": "start STATE for k in K where CONDITION emits LABEL: ENERGY, in which all after STATE is optional",
+    "end": "end STATE for k in K where CONDITION emits LABEL: ENERGY, in which all after STATE is optional",
+}
 _FORMS = {
     "model": "model NAME",
     "size": "size T, N",
@@ -33,6 +39,7 @@ _FORMS = {
     "factor": "factor NAME for t in T where CONDITION: EXPRESSION",
     "forbid": "forbid NAME for t in T: CONDITION",
     "cost": "cost NAME for t in T: EXPRESSION",
+    "lattice": "lattice NAME for t in T, s in S from STATE to STATE:, and then indented lines such as arc (t-1, s)",
     "loss": "loss EXPRESSION",
     "regularizer": "regularizer EXPRESSION",
 }
@@ -52,12 +59,19 @@ def parse_model(source: Source) -> tuple[list[tree.Node], list[Diagnostic]]:
         try:
             if unclosed:
                 raise fault(f"this '{unclosed.text}' is never closed", unclosed)
-            parsed = _parse(span, "statement")
+            parsed = _spelling(span) or _parse(span, "statement")
             statements += parsed if isinstance(parsed, list) else [parsed]
         except ModelError as error:
             statements.append(tree.Broken(span))
             diagnostics += error.diagnostics
     return statements, diagnostics
+
+
+def _spelling(span: Span) -> tree.Node | None:
+    if not (found := _SPELLING.match(span.text)):
+        return None
+    name = _Rules.name(Span(span.source, span.start, span.start + found.end(1)), found[1])
+    return tree.Spelling(span, name, _parse(Span(span.source, span.start + found.end(), span.end), "expression"))
 
 
 def parse_expression(source: Source) -> tree.Node:
@@ -82,11 +96,15 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
     first = re.match(r"\w*", text)
     word = first[0] if first else ""
     if start == "statement" and word not in _FORMS:
-        if word in _PLANNED:
-            return fault(f"{_PLANNED[word]} are not in the language yet", at(0, len(word)))
         advice = did_you_mean(word, _FORMS) or "to continue the line above, indent this one"
+        if word in _CLAUSES:
+            advice = "the lines of a lattice are indented"
+        elif re.match(r"\w+\s*=", text):
+            advice = "name a value with 'let'; an output that a lattice spells is written text = labels(...)"
         return fault(f"no statement starts with '{word or text[0]}'", at(0, len(word)), advice)
     hint = f"the form is: {_FORMS[word]}" if start == "statement" else None
+    if word == "lattice" and start == "statement":
+        hint = _clause_hint(text, error.pos_in_stream or 0) or hint
     if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
         return fault(f"the {start} ends too soon", at(error.token.end_pos or 0, 1), hint)
     place = error.pos_in_stream or 0
@@ -102,6 +120,15 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
     elif found == "=" and word in ("factor", "forbid", "cost") and ":" in text[:place]:
         hint = "to compare, write '=='"
     return fault(f"unexpected '{found}'", at(place, len(found)), hint)
+
+
+def _clause_hint(text: str, place: int) -> str | None:
+    """For a fault at this place in a lattice, if that is past its first line."""
+    lines = [line for line in re.finditer(r"\n[^\S\n]+(\w+)", text) if line.start(1) <= place]
+    if lines and lines[-1].start(1) == place and lines[-1][1] not in _CLAUSES:
+        return did_you_mean(lines[-1][1], _CLAUSES) or "a line of a lattice starts with node, arc, start or end"
+    kinds = [line[1] for line in lines if line[1] in _CLAUSES and line.start(1) < place]
+    return f"the form is: {_CLAUSES[kinds[-1]]}" if kinds else None
 
 
 def _stray_character(text: str, span: Span) -> ModelError | None:
@@ -122,7 +149,8 @@ class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
 
     def __default__(self, data: str, children: list[Any], meta: Any) -> Any:
         offset = self._statement.start
-        span = Span(self._statement.source, offset + meta.start_pos, offset + meta.end_pos)
+        bounds = (0, 0) if meta.empty else (meta.start_pos, meta.end_pos)
+        span = Span(self._statement.source, offset + bounds[0], offset + bounds[1])
         return getattr(_Rules, data)(span, *children)
 
 
@@ -166,6 +194,45 @@ class _Rules:
     @staticmethod
     def rule(span: Span, kind: str, name: tree.Name, loops: Any, condition: Any, body: tree.Node) -> tree.Node:
         return tree.Rule(span, name, str(kind), loops or (), condition, body)
+
+    @staticmethod
+    def lattice(span: Span, name: tree.Name, loops: Any, condition: Any, start: Any, end: Any, *rest: Any) -> tree.Node:
+        starts = [tree.Clause(start.span, "start", target=start)] if start else []
+        ends = [tree.Clause(end.span, "end", source=end)] if end else []
+        return tree.Lattice(span, name, loops, condition, (*starts, *rest, *ends))
+
+    @staticmethod
+    def node_clause(span: Span, condition: Any, energy: tree.Node) -> tree.Node:
+        return tree.Clause(span, "node", condition=condition, energy=energy)
+
+    @staticmethod
+    def arc_clause(span: Span, source: tree.Node, target: Any, details: Any) -> tree.Node:
+        return tree.Clause(span, "arc", source, target, *details)
+
+    @staticmethod
+    def terminal_clause(span: Span, kind: str, state: tree.Node, details: Any) -> tree.Node:
+        source, target = (None, state) if kind == "start" else (state, None)
+        return tree.Clause(span, str(kind), source, target, *details)
+
+    @staticmethod
+    def maybe(span: Span, *parts: Any) -> Any:
+        return parts[-1]
+
+    @staticmethod
+    def details(span: Span, loops: Any, *rest: Any) -> Any:
+        return loops or (), *rest
+
+    @staticmethod
+    def emission(span: Span, label: tree.Node, condition: Any, otherwise: Any, start: Any, stop: Any) -> tree.Node:
+        if otherwise is None:
+            return tree.Emission(span, label, condition, start, stop)
+        if condition is None:
+            raise fault("this 'else' has no 'if'", otherwise.span)
+        return tree.Emission(span, tree.Conditional(span, label, condition, otherwise), None, start, stop)
+
+    @staticmethod
+    def any_place(span: Span, colon: str) -> tree.Node:
+        return tree.Slice(span, None, None)
 
     @staticmethod
     def binary(span: Span, left: tree.Node, operator: str, right: tree.Node) -> tree.Node:
@@ -229,7 +296,7 @@ class _Rules:
         return tree.Collection(span, "set", items)
 
     @staticmethod
-    def name(span: Span, text: str) -> tree.Node:
+    def name(span: Span, text: str) -> tree.Name:
         if stray := _stray_character(text, span):
             raise stray
         if text == "not":

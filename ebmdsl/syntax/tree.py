@@ -177,6 +177,45 @@ class Rule(Declaration):
 
 
 @dataclass(frozen=True)
+class Emission(Node):
+    """`emits label if condition over start:stop`."""
+
+    label: Node
+    condition: Node | None
+    start: Node | None
+    stop: Node | None
+
+
+@dataclass(frozen=True)
+class Clause(Node):
+    """A line of a lattice. A start has no source and an end no target; an arc without one leads to every state."""
+
+    kind: str  # "node", "arc", "start" or "end"
+    source: Node | None = None
+    target: Node | None = None
+    loops: tuple[Loop, ...] = ()
+    condition: Node | None = None
+    emission: Emission | None = None
+    energy: Node | None = None
+
+
+@dataclass(frozen=True)
+class Lattice(Node):
+    name: Name
+    loops: tuple[Loop, ...]
+    condition: Node | None
+    clauses: tuple[Clause, ...]
+
+
+@dataclass(frozen=True)
+class Spelling(Node):
+    """`output = labels(...)`."""
+
+    name: Name
+    body: Node
+
+
+@dataclass(frozen=True)
 class Loss(Node):
     body: Node
 

@@ -71,6 +71,11 @@ def _convolve(b: Builder, g: Tensor, y: Tensor, images: Tensor, weights: Tensor)
     ]
 
 
+def _distances(b: Builder, g: Tensor, y: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+    args = [b.arrange(g, y.axes), *operands]
+    return [b.make("distances_backward", args, operands[slot].axes, "real", slot) for slot in range(3)]
+
+
 PULLBACKS: dict[str, _Pullback] = {
     "where": lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
     "relabel": lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
@@ -84,6 +89,7 @@ PULLBACKS: dict[str, _Pullback] = {
     "segment_logsumexp": _logsumexp,
     "contract": _contract,
     "convolve": _convolve,
+    "distances": _distances,
     "pool": lambda b, g, y, x: (b.make("pool_for_images", [b.arrange(g, y.axes), x, y], x.axes, "real", y.data),),
 }
 # The result of these has axes that an operand lacks, and the operand's gradient is summed over them.

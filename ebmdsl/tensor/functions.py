@@ -7,7 +7,10 @@ from ebmdsl.runtime.program import Query
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.closed_forms import Monomial
 from ebmdsl.semantics.graph import FeatureSet, Formula, Loop, Term, Total
+from ebmdsl.semantics.lattice.checked import Lattice
+from ebmdsl.tensor import lattice as lattices
 from ebmdsl.tensor.derive import gradients
+from ebmdsl.tensor.distances import DistanceLowering
 from ebmdsl.tensor.ir import Axis, Frame, Tensor, in_order
 from ebmdsl.tensor.lower import Context, Lowering
 from ebmdsl.tensor.weights import as_weighted
@@ -34,13 +37,19 @@ class ArrayFunction:
 
 
 def tables(
-    terms: Sequence[Term], inputs: Sequence[str] = (), finds_weights: bool = False, drawn: Sequence[str] = ()
+    terms: Sequence[Term],
+    inputs: Sequence[str] = (),
+    finds_weights: bool = False,
+    drawn: Sequence[str] = (),
+    lattice: Lattice | None = None,
+    bodies: Sequence[ex.Expr] = (),
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
     Also returns each term's values: its table; or, if it `finds_weights`, perhaps a shared one and its multiples.
+    The function's values end with the `bodies`, one for each table of the lattice.
     """
-    lowering = Lowering(drawn=drawn)
+    lowering = (DistanceLowering if lattice else Lowering)(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
     for term in terms:
@@ -64,7 +73,20 @@ def tables(
         for term, own in zip(terms, values, strict=True)
         for suffix in ("", "_weight")[: len(own)]
     ]
-    return _with_derivative(lowering, fixed, [value for own in values for value in own], names, (), inputs), values
+    results = [value for own in values for value in own]
+    if lattice:
+        results += [lattices.tabulate(lowering, lattice, *pair) for pair in zip(lattice.tables, bodies, strict=True)]
+        names += [table.name for table in lattice.tables]
+    return _with_derivative(lowering, fixed, results, names, (), inputs), values
+
+
+def lattice_functions(lattice: Lattice) -> list[ArrayFunction]:
+    """Its measure and its structure."""
+    found = []
+    for lower in (lattices.measure, lattices.structure):
+        fixed = lower(lowering := Lowering(), lattice)
+        found.append(ArrayFunction(list(lowering.checks), fixed))
+    return found
 
 
 def monomials(parts: Sequence[tuple[Term, Monomial]], inputs: Sequence[str] = ()) -> ArrayFunction:

@@ -22,6 +22,7 @@ most one frame. Elementwise operations line their operands up by axis, not by po
 | segment_sum, segment_min, segment_logsumexp | a tensor, counts | reduces a frame to its parent |
 | contract, contract_seed | two tensors | multiplies, and sums the axes that the result lacks |
 | convolve, pool, and their derivatives in `runtime/layers.py` | as there | the `Window` |
+| distances, distances_backward | as in `runtime/pairwise.py` | in the second, which operand the gradient is for |
 | place, fetch | a tensor | the same numbers, moved; see placement.py |
 | where, real, int; the keys of `ELEMENTWISE` | operands | |
 """
@@ -36,6 +37,7 @@ from ebmdsl.semantics.expr import Kind
 
 AT_POINTS, BACKWARD = 2, 3
 _STAGES = dict.fromkeys(("param", "entries", "entry_count", "product", "query"), 1)
+_STAGES["distances"] = 1  # quick to make, and too large to keep for all the data
 _STAGES |= {"points": AT_POINTS, "point_count": AT_POINTS, "seed": BACKWARD}
 
 

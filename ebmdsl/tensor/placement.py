@@ -10,7 +10,7 @@ import functools
 from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Tensor, in_order
 
-_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "points", "real")
+_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "points", "real", "distances")
 _ON_HOST = ("call", "map", "iota", "product")  # what their operands must be
 
 
@@ -18,6 +18,8 @@ def _array_operands(tensor: Tensor) -> int:
     """How many operands go where the result is. The rest are lengths and counts."""
     if tensor.op in _ON_HOST:
         return 0
+    if tensor.op.startswith("distances"):
+        return 3 if tensor.op == "distances" else 4
     if tensor.op == "scatter":
         return int(1 + tensor.data)
     return 1 if tensor.op == "arrange" or tensor.op.startswith("segment_") else len(tensor.args)

@@ -9,6 +9,8 @@ from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
 from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, Kernels
+from ebmdsl.kernels.lattice.downloading import DownloadingLatticeKernels
+from ebmdsl.kernels.lattice.interface import LatticeKernels
 from ebmdsl.kernels.windows import ArrayWindows
 
 
@@ -21,6 +23,7 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
         self.dtype, self.host = dtype, host
         self.graphs: GraphKernels = CudaGraphKernels(dtype, host.graphs)
+        self.lattices: LatticeKernels = DownloadingLatticeKernels(host.lattices, self.place)
 
     @property
     def arrays(self) -> Any:

@@ -32,6 +32,13 @@ INLINE void distance_tile(const real *rows, int height, int64_t depth, const vec
   UNROLL for (int i = 0; i < height; i++) store_first(out + i * width, sums[i], count);
 }
 
+INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int64_t depth, const vec *columns,
+                          const vec *scales, real *out, int64_t width, int64_t count) {
+  for (; i + TILE <= stop; i += TILE)
+    distance_tile(rows + i * depth, TILE, depth, columns, scales, out + i * width, width, count);
+  for (; i < stop; i++) distance_tile(rows + i * depth, 1, depth, columns, scales, out + i * width, width, count);
+}
+
 /* Rows are taken in bands, so that what a pass over the columns writes stays in cache. */
 #define BAND 128
 
@@ -44,21 +51,13 @@ int ebm_distances(const Pairs *p, real *out) {
     for (int64_t top = 0; top < b->height; top += BAND)
       for (int64_t next = 0; next < b->width; next += LANES) {
         /* The last vector overlaps the one before, since a whole store is quicker than a part. */
-        int64_t j = next && next + LANES > b->width ? b->width - LANES : next, count = b->width - j, i = top;
+        int64_t j = next && next + LANES > b->width ? b->width - LANES : next, count = b->width - j;
         int64_t bottom = top + BAND < b->height ? top + BAND : b->height;
         transpose(p->columns + (b->column + j) * depth, count, depth, columns);
         if (p->scales) transpose(p->scales + (b->column + j) * depth, count, depth, scales);
-#define TILES(height, own_scales)                                                                                     \
-  for (; i + height <= bottom; i += height)                                                                           \
-  distance_tile(p->rows + (b->row + i) * depth, height, depth, columns, own_scales, out + i * b->width + j, b->width, \
-                count)
-        if (p->scales) {
-          TILES(TILE, scales);
-          TILES(1, scales);
-        } else {
-          TILES(TILE, NULL);
-          TILES(1, NULL);
-        }
+        const real *rows = p->rows + b->row * depth;
+        if (p->scales) distance_band(rows, top, bottom, depth, columns, scales, out + j, b->width, count);
+        else distance_band(rows, top, bottom, depth, columns, NULL, out + j, b->width, count);
       }
   free(columns);
   return EBM_OK;

@@ -33,8 +33,8 @@ class DownloadingLatticeKernels:
 
         return dataclasses.replace(found, backward=backward)
 
-    def best(self, lattices: Lattices, count: int, marks: Array, marks_have_steps: bool) -> Paths:
-        return self._host.best(_fetched(lattices), count, marks, marks_have_steps)
+    def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
+        return self._host.best(_fetched(lattices), count, marks, groups, marks_have_steps)
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
         return self._host.sample(_fetched(lattices), beta, count, seeds)

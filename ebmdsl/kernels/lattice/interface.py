@@ -111,10 +111,11 @@ class LatticeKernels(Protocol):
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
         """The soft minimum of the energies of each sample's paths; the minimum for beta = inf."""
 
-    def best(self, lattices: Lattices, count: int, marks: Array, marks_have_steps: bool) -> Paths:
-        """The best path for each of the `count` best sequences of marks (int32 [arcs], negative for none).
+    def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
+        """The best path for each of the `count` best pairs of a sequence of marks and a group.
 
-        With `marks_have_steps`, equal marks at different steps differ.
+        Both are int32 [arcs], negative for none; at most one arc of a path has a group. With `marks_have_steps`, equal
+        marks at different steps differ.
         """
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:

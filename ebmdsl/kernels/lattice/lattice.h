@@ -75,7 +75,7 @@ int ebm_lattice_backward(const Lattices *all, double beta, real *kept, Step *ste
 /* `seeds` is NULL for the best paths, and `marks` for random ones. `energies` starts as inf, and `lengths` as 0. */
 typedef struct {
   int64_t count, marks_have_steps;
-  const int32_t *marks;
+  const int32_t *marks, *groups;
   const uint64_t *seeds;
   double *energies;
   int64_t *lengths;
@@ -89,8 +89,8 @@ static void paths_of_all(const Lattices *all, double beta, double beam, const Wa
     w->is_pruned[n] = (uint8_t)forward_sample(&s, &work->plan, beam, arena);
     if (value_of(&s) == INFINITY) continue;
     if (!w->seeds && w->count > 1) {
-      best_paths(&s, w->count, w->marks, (int)w->marks_have_steps, w->energies + first, w->lengths + first, w->moves,
-                 &work->search, arena);
+      best_paths(&s, w->count, w->marks, w->groups, (int)w->marks_have_steps, w->energies + first, w->lengths + first,
+                 w->moves, &work->search, arena);
       continue;
     }
     for (int64_t path = first; path < first + w->count; path++) {

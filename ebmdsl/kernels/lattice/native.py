@@ -76,11 +76,11 @@ class NativeLatticeKernels:
 
         return LatticePass(values, is_pruned, backward)
 
-    def best(self, lattices: Lattices, count: int, marks: Array, marks_have_steps: bool) -> Paths:
-        return self._paths(lattices, math.inf, [count, marks_have_steps], checked(marks, np.int32), None)
+    def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
+        return self._paths(lattices, math.inf, [count, marks_have_steps], *_all(np.int32, marks, groups), None)
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
-        return self._paths(lattices, beta, [count, 0], None, checked(seeds, np.uint64))
+        return self._paths(lattices, beta, [count, 0], None, None, checked(seeds, np.uint64))
 
     def _paths(self, lattices: Lattices, beta: float, numbers: list[int], *guides: Array | None) -> Paths:
         shape = (len(lattices.steps), numbers[0])

@@ -129,8 +129,7 @@ INLINE void backward_slice(const Sample *s, Plan *plan, const Slice *slice, int6
   if (slice->has_link) {
     vec shares = odds[1] * scale;
     real passed = 0;
-    _Pragma("GCC unroll 16") for (int lane = LANES - 1; lane >= 0; lane--) passed =
-        (flow[lane] += passed) * shares[lane];
+    UNROLL for (int lane = LANES - 1; lane >= 0; lane--) passed = (flow[lane] += passed) * shares[lane];
     own[-1] += passed;
   }
   add_to_slot(plan, slots, flow);

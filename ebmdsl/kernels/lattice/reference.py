@@ -107,18 +107,19 @@ class _Sample:
             cell, energy = before, energy + own
         return energy, arcs[::-1]
 
-    def best(self, count: int, marks: Array, marks_have_steps: bool) -> list[_Path]:
+    def best(self, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> list[_Path]:
         """Each cell keeps its best path for each of its `count` best sequences of marks."""
         if count == 1:
             return [self.walk(lambda energies, _: int(energies.argmin()))]
-        kept: dict[tuple[int, int], dict[tuple[Any, ...], _Path]] = {(0, 0): {(): (0.0, [])}}
+        kept: dict[tuple[int, int], dict[tuple[Any, ...], _Path]] = {(0, 0): {(-1,): (0.0, [])}}
         for step, state in np.argwhere(self._values < np.inf)[1:].tolist():
             found: dict[tuple[Any, ...], _Path] = {}
             for arc, before, _, own in self._ways_into(step, state):
                 mark = ((int(marks[arc]), step * marks_have_steps),) * bool(marks[arc] >= 0)
-                for sequence, (energy, arcs) in kept[before].items():
-                    if energy + own < found.get(sequence + mark, (math.inf,))[0]:
-                        found[sequence + mark] = energy + own, [*arcs, (arc, step)]
+                for (group, *sequence), (energy, arcs) in kept[before].items():
+                    key = (max(group, int(groups[arc])), *sequence, *mark)
+                    if energy + own < found.get(key, (math.inf,))[0]:
+                        found[key] = energy + own, [*arcs, (arc, step)]
             kept[step, state] = dict(sorted(found.items(), key=lambda item: item[1][0])[:count])
         return list(kept[self._steps - 1, self._end].values())
 
@@ -152,9 +153,9 @@ class ReferenceLatticeKernels:
 
         return LatticePass(np.array([s.value for s in samples]), np.array([s.is_pruned for s in samples]), backward)
 
-    def best(self, lattices: Lattices, count: int, marks: Array, marks_have_steps: bool) -> Paths:
+    def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
         samples = _samples(lattices, math.inf)
-        return _joined(samples, count, lambda number: samples[number].best(count, marks, marks_have_steps))
+        return _joined(samples, count, lambda number: samples[number].best(count, marks, groups, marks_have_steps))
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
         samples = _samples(lattices, beta)

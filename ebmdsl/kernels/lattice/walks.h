@@ -29,7 +29,7 @@ static double walk(const Sample *s, uint64_t seed, List *moves, Arena *arena, Bu
 /* The end of a path: from a cell by `arc`, and on as in the tail `next`. `sequence` numbers its marks. */
 typedef struct {
   double energy;
-  int64_t state, step, arc, next, sequence;
+  int64_t state, step, arc, next, sequence, group;
 } Tail;
 
 typedef struct {
@@ -67,18 +67,19 @@ static Rank pop(Search *search) {
 }
 
 /* A* with the forward values as exact estimates. A cell is left once for each of its `count` best sequences. */
-static void best_paths(const Sample *s, int64_t count, const int32_t *marks, int marks_have_steps, double *energies,
-                       int64_t *lengths, List *moves, Search *search, Arena *arena) {
+static void best_paths(const Sample *s, int64_t count, const int32_t *marks, const int32_t *groups,
+                       int marks_have_steps, double *energies, int64_t *lengths, List *moves, Search *search,
+                       Arena *arena) {
   size_t cells = (size_t)(s->steps * s->states);
   int32_t *visits = memset(AT_LEAST(arena, &search->visits, int32_t, cells), 0, cells * sizeof(int32_t));
   search->tail_count = search->heap_count = 0;
   empty_map(&search->sequences), empty_map(&search->seen);
-  push(search, (Tail){0, s->states - 1, s->steps - 1, -1, -1, 0}, 0, arena);
+  push(search, (Tail){0, s->states - 1, s->steps - 1, -1, -1, 0, 0}, 0, arena);
   for (int64_t found = 0; found < count && search->heap_count;) {
     Rank rank = pop(search);
     const Tail *tails = search->tails.memory, tail = tails[rank.tail];
-    int64_t cell = tail.step * s->states + tail.state;
-    if (visits[cell] >= count || value_or(&search->seen, cell, tail.sequence, rank.tail, arena) != rank.tail) continue;
+    int64_t cell = tail.step * s->states + tail.state, answer = tail.sequence + (tail.group << 32);
+    if (visits[cell] >= count || value_or(&search->seen, cell, answer, rank.tail, arena) != rank.tail) continue;
     visits[cell]++;
     if (!tail.state) {
       for (const Tail *part = &tail; part->arc >= 0; part = tails + part->next, lengths[found]++) {
@@ -92,7 +93,8 @@ static void best_paths(const Sample *s, int64_t count, const int32_t *marks, int
     for (int64_t n = ways.count - 1, arc = ways.first + n; n >= 0; n--, arc--) {
       if (ways.odds[n] == INFINITY) continue;
       Tail longer = {tail.energy + arc_energy(s, arc, tail.step) + state_energy(s, tail.state, tail.step),
-                     s->all->sources[arc], tail.step - s->all->backs[arc], arc, rank.tail, tail.sequence};
+                     s->all->sources[arc], tail.step - s->all->backs[arc], arc, rank.tail, tail.sequence,
+                     groups[arc] < 0 ? tail.group : groups[arc] + 1};
       int64_t mark = marks[arc] + (marks_have_steps ? tail.step << 32 : 0);
       if (marks[arc] >= 0)
         longer.sequence = value_or(&search->sequences, tail.sequence, mark, search->sequences.count + 1, arena);

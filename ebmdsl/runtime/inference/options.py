@@ -42,6 +42,7 @@ class Inference:
     memory: float | None = None  # in megabytes, for one sample's messages in exact inference
     seed: int = 0
     draws: int | None = None  # the starts of descent, the chains of langevin, or the values that importance draws
+    beam: float | None = None  # a lattice drops the states that are this far above the best of their step
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -52,6 +53,7 @@ class Inference:
         self._settle("draws", int, 1, 2**20, "a whole number, 1 or more, and below 2**20")
         self._settle("damping", float, 0, 1, "a number from 0 to just below 1")
         self._settle("tolerance", float, 0, math.inf, "a number, 0 or more")
+        self._settle("beam", float, 1e-30, math.inf, "a positive number")
         self._settle("memory", float, 1e-9, 1e8, "a positive number of megabytes, below 1e8")
         self._settle("seed", int, 0, 2**64, "a whole number, 0 or more")
         if not isinstance(self.polish, bool) or self.seed is None:

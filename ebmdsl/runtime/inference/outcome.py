@@ -13,6 +13,18 @@ from ebmdsl.kernels.interface import Array
 Pullback = Callable[[Array, Any], bool | None]
 
 
+@dataclass(frozen=True)
+class Listed:
+    """A list of its own length for each sample, joined end to end."""
+
+    items: Array  # [items, parts]
+    counts: Array
+    domains: tuple[str | None, ...]  # whose labels the parts are places of
+
+    def split(self) -> list[Array]:
+        return np.split(self.items, np.cumsum(self.counts)[:-1])
+
+
 @dataclass
 class Outcome:
     """Each method fills in the samples that it serves."""
@@ -25,6 +37,7 @@ class Outcome:
     approximations: set[str] = field(default_factory=set)  # the methods behind the values that are not exact
     pullbacks: list[Pullback] = field(default_factory=list)
     reals: dict[str, Array] = field(default_factory=dict)  # beside the labels: each real variable's elements
+    lists: dict[str, Listed] = field(default_factory=dict)  # and a lattice's path, and the sequence that it spells
 
     @staticmethod
     def exactly(values: Array, labels: Array) -> "Outcome":

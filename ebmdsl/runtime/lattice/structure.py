@@ -1,0 +1,224 @@
+"""The automata of some samples: as the rules write them, and composed with transducers."""
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import DataError
+from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.lattice.interface import EMPTY, NO_READ, Automata
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.batch import Batch
+from ebmdsl.runtime.lattice import machines
+from ebmdsl.runtime.lattice.machines import SAME, Transducers
+from ebmdsl.runtime.lattice.records import END, FIRST_STATE, Lattice, Machine
+from ebmdsl.runtime.schema import Extent, Label
+from ebmdsl.runtime.vocabulary import Vocabulary
+
+NO_STATE = -1
+# Past this many arcs, the automata that samples of equal sizes share are forgotten when new sizes come.
+_MOST_SHARED_ARCS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    automata: Automata
+    automaton_of: Array  # each sample's
+    labels: Array  # int32 [arcs]
+    # int32 [arcs, 2]: the lattice's own states that each arc joins, or NO_STATE where only a machine moves
+    joins: Array
+
+    def picked(self, automaton_of: Array) -> "Structure":
+        return dataclasses.replace(self, automaton_of=automaton_of)
+
+    def with_reads(self, reads: Array) -> "Structure":
+        """One more term in the energy of each arc."""
+        terms = np.column_stack([self.automata.arc_reads, reads])
+        return dataclasses.replace(self, automata=dataclasses.replace(self.automata, arc_reads=terms))
+
+    def arcs_of(self, automaton: int) -> slice:
+        return slice(*self.automata.arc_starts[self.automata.state_starts[automaton : automaton + 2]])
+
+    @property
+    def arc_counts(self) -> Array:
+        return np.diff(self.automata.arc_starts[self.automata.state_starts])
+
+
+@dataclass(frozen=True)
+class _Loose:
+    """Graphs laid out as a `Product` is."""
+
+    state_starts: Array
+    is_closing: Array
+    state_reads: Array
+    sources: Array
+    targets: Array
+    backs: Array
+    arc_reads: Array
+    labels: Array
+    joins: Array
+
+
+def _ordered(batch: Batch, loose: _Loose, samples: Array, cycle: str) -> Structure:
+    """`samples` names one that has each graph."""
+    sources, targets, backs = loose.sources, loose.targets, loose.backs.astype(np.int32, copy=False)
+    by_back = np.argsort(backs, kind="stable") if backs.any() else slice(None)
+    found = batch.kernels.lattices.order(
+        loose.state_starts, loose.is_closing, sources[by_back], targets[by_back], backs[by_back]
+    )
+    arcs = found.arcs if isinstance(by_back, slice) else by_back[found.arcs]
+    graphs = np.searchsorted(loose.state_starts, found.states, "right") - 1
+    for state in np.flatnonzero(found.levels < 0)[:1]:
+        raise DataError(f"{batch.data.where(samples[graphs[state]])}: {cycle}")
+    starts = ops.starts(np.bincount(graphs, minlength=len(samples)))
+    places = np.zeros(len(loose.is_closing), np.int32)
+    places[found.states] = np.arange(len(graphs)) - starts[graphs]
+    automata = Automata(
+        starts,
+        np.bincount(graphs[~loose.is_closing[found.states]], minlength=len(samples)).astype(np.int32),
+        found.levels,
+        ops.starts(np.bincount(targets[arcs], minlength=len(places))[found.states]),
+        places[sources[arcs]],
+        backs[arcs],
+        loose.arc_reads.take(arcs, 0),
+        loose.state_reads.take(found.states, 0),
+    )
+    return Structure(automata, np.arange(len(samples)), loose.labels[arcs], loose.joins.take(arcs, 0))
+
+
+def _written(lattice: Lattice, batch: Batch) -> Structure:
+    fixed = iter(lattice.structure(batch)[0])
+
+    def reads(count: int, tables: Sequence[int], terms: int) -> Array:
+        found = np.full((count, terms), NO_READ)
+        for term, table in enumerate(tables):
+            found[:, term] = machines.read_of(table, next(fixed))
+        return found
+
+    owners = next(fixed)
+    starts = ops.starts(np.bincount(owners, minlength=batch.count) + FIRST_STATE)
+    state_reads = np.full((starts[-1], len(lattice.state_tables)), NO_READ)
+    own_states = np.arange(len(owners)) + FIRST_STATE * (owners + 1)
+    state_reads[own_states] = reads(len(owners), lattice.state_tables, len(lattice.state_tables))
+    rules, terms = [], max(map(len, lattice.arc_tables))
+    for tables in lattice.arc_tables:
+        columns = [next(fixed) for _ in range(5)]
+        rules.append([*columns, reads(len(columns[0]), tables, terms)])
+    samples, sources, targets, backs, labels, arc_reads = (np.concatenate(own) for own in zip(*rules, strict=True))
+    is_closing = np.zeros(starts[-1], bool)
+    is_closing[starts[:-1] + END] = True
+    joins = np.column_stack([sources, targets]).astype(np.int32)
+    arcs = starts[samples] + sources, starts[samples] + targets, np.minimum(backs, 2**31 - 1), arc_reads
+    loose = _Loose(starts, is_closing, state_reads, *arcs, labels.astype(np.int32), joins)
+    cycle = f"the arcs of lattice '{lattice.name}' ({lattice.where}) form a cycle, so a path could go on for ever"
+    return _ordered(batch, loose, np.arange(batch.count), cycle)
+
+
+def composed(
+    batch: Batch,
+    left: Structure,
+    right: Transducers,
+    rights: Array | None = None,
+    on: Array | None = None,
+    name: str = "",
+) -> Structure:
+    """Each sample's automaton with its own machine of `rights`, or all with the first.
+
+    The machines read `on` in place of the arcs' labels, if it is given.
+    """
+    if rights is None:
+        lefts, samples, pair_of = np.unique(left.automaton_of, return_index=True, return_inverse=True)
+        rights = np.zeros_like(lefts)
+    else:
+        lefts, samples, pair_of = left.automaton_of, np.arange(batch.count), np.arange(batch.count)
+    own, labels = left.automata, left.labels if on is None else on.astype(np.int32)
+    product = batch.kernels.lattices.compose(own, labels, right.machines, lefts, rights)
+
+    def taken(array: Array, arcs: Array, otherwise: int) -> Array:
+        return np.concatenate([array, np.full((1, *array.shape[1:]), otherwise, array.dtype)]).take(arcs, 0)
+
+    arc_reads = taken(own.arc_reads, product.left_arcs, NO_READ)
+    if (right.reads != NO_READ).any():
+        arc_reads = np.column_stack([arc_reads, taken(right.reads, product.right_arcs, NO_READ)])
+    outputs = taken(right.outputs, product.right_arcs, SAME)
+    closing = np.repeat(own.state_starts[lefts] + own.running[lefts], np.diff(product.state_starts))
+    loose = _Loose(
+        product.state_starts,
+        product.left_states >= closing,
+        taken(own.state_reads, np.where(product.is_entered, product.left_states, -1), NO_READ),
+        product.sources,
+        product.targets,
+        taken(own.backs, product.left_arcs, 0),
+        arc_reads,
+        np.where(outputs == SAME, taken(left.labels, product.left_arcs, EMPTY), outputs),
+        taken(left.joins, product.left_arcs, NO_STATE),
+    )
+    cycle = f"{name} has a cycle of arcs that read no label, so a path could go on for ever"
+    return _ordered(batch, loose, samples, cycle).picked(pair_of)
+
+
+def _joined(first: Structure, second: Structure) -> Structure:
+    def join(name: str) -> Array:
+        a, b = getattr(first.automata, name), getattr(second.automata, name)
+        return np.concatenate([a, a[-1] + b[1:] if name.endswith("_starts") else b])
+
+    automata = Automata(*(join(own.name) for own in dataclasses.fields(Automata)))
+    labels, joins = np.concatenate([first.labels, second.labels]), np.concatenate([first.joins, second.joins])
+    return Structure(automata, first.automaton_of, labels, joins)
+
+
+def labels_of(vocabulary: Vocabulary, alphabet: Extent | None) -> Sequence[Label]:
+    return range(alphabet) if isinstance(alphabet, int) else vocabulary.labels(alphabet)
+
+
+@dataclass
+class _Known:
+    """What a model keeps from one batch to the next."""
+
+    machines: dict[Machine, Transducers] = field(default_factory=dict)
+    shared: Structure | None = None
+    numbers: dict[Any, int] = field(default_factory=dict)  # of the shared automata, by their sizes
+    lock: Any = field(default_factory=threading.RLock)
+
+
+# A model's vocabulary is its own, and with the source it decides all of this.
+_known: weakref.WeakKeyDictionary[Vocabulary, _Known] = weakref.WeakKeyDictionary()
+
+
+def transducers(lattice: Lattice, vocabulary: Vocabulary) -> list[Transducers]:
+    known = _known.setdefault(vocabulary, _Known())
+    with known.lock:
+        for machine in lattice.machines:
+            if machine not in known.machines:
+                alphabets = labels_of(vocabulary, machine.reads), labels_of(vocabulary, machine.writes)
+                known.machines[machine] = machines.build(machine, *alphabets, is_strict=False)
+        return [known.machines[machine] for machine in lattice.machines]
+
+
+def _built(lattice: Lattice, batch: Batch) -> Structure:
+    structure = _written(lattice, batch)
+    for machine, own in zip(lattice.machines, transducers(lattice, batch.vocabulary), strict=True):
+        structure = composed(batch, structure, own, name=f"the {machine.kind} ({machine.where})")
+    return structure
+
+
+def structure_of(lattice: Lattice, batch: Batch) -> Structure:
+    """The lattice, composed with all its machines."""
+    if lattice.sizes is None:
+        return _built(lattice, batch)
+    keys = list(zip(*(batch.size(size).tolist() for size in lattice.sizes), strict=True)) or [()] * batch.count
+    known = _known.setdefault(batch.vocabulary, _Known())
+    with known.lock:
+        if known.shared and len(known.shared.labels) > _MOST_SHARED_ARCS and not known.numbers.keys() >= set(keys):
+            known.shared, known.numbers = None, {}
+        if news := {key: sample for sample, key in enumerate(keys) if key not in known.numbers}:
+            more = _built(lattice, batch[np.array(list(news.values()))])
+            known.shared = _joined(known.shared, more) if known.shared else more
+            known.numbers |= {key: number for number, key in enumerate(news, len(known.numbers))}
+        assert known.shared is not None
+        return known.shared.picked(np.array([known.numbers[key] for key in keys], np.int64))
