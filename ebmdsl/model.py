@@ -309,11 +309,31 @@ class Model(CompiledModel):
                 raise UsageError(f"a UAI file holds only a graph of discrete variables, which {self.name} is not")
             return write_uai(problem, path, clamp)
 
-    def render(self, path: files.PathLike) -> os.PathLike[str]:
+    def render(
+        self,
+        path: files.PathLike,
+        view: str | None = None,
+        *,
+        data: Any = None,
+        sample: int = 0,
+        sizes: Mapping[str, int] | None = None,
+        clamp: bool = False,
+        answer: bool | None = None,
+        start: Mapping[str, int] | None = None,
+        limit: int | None = None,
+        theme: str = "light",
+        legend: bool = False,
+    ) -> os.PathLike[str]:
         """Draw the factor graph. Returns the file written, which is a .dot file if Graphviz is missing."""
-        from ebmdsl.draw.render import render  # graphviz is slow to import
+        from ebmdsl.draw.render import Request, render  # graphviz is slow to import
 
-        return render(self._compiled.graph, path)
+        request = Request(view, data, sample, sizes, clamp, answer, start, limit, theme, legend)
+        return render(self._compiled.graph, path, request, self)
+
+    def _repr_svg_(self) -> str | None:
+        from ebmdsl.draw.render import plates_as_svg
+
+        return plates_as_svg(self._compiled.graph)
 
     def plot(
         self, path: files.PathLike, data: Any = None, *, fit: Mapping[str, Any] | None = None, **view: Any

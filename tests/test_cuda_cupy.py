@@ -65,3 +65,11 @@ def test_an_array_on_another_gpu_is_brought_over(cuda, emulator, monkeypatch):
     assert own_array(near, "x") is near
     monkeypatch.setattr(cuda.cupy, "asarray", lambda array: near if array is far else array)
     assert own_array(far, "x") is near
+
+
+def test_a_minimum_over_a_size_keeps_its_digits_and_its_gradient(cuda):
+    source = MODEL.replace("x :", "x[T] :").replace("dot(W[y], x)", "min(dot(W[y], x[t]) for t in T)") + "\nsize T"
+    data = {"x": np.random.default_rng(0).normal(size=(4, 3, 2)), "y": DATA["y"]}
+    cpu, gpu = (ebmdsl.compile(source=source, backend=b, dtype="float64").loss_and_grad(data) for b in ("c", "cuda"))
+    assert_allclose(gpu[1]["W"], cpu[1]["W"], rtol=1e-10)
+    assert gpu[0] == pytest.approx(cpu[0], rel=1e-12)

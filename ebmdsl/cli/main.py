@@ -18,6 +18,7 @@ from ebmdsl.cli.doctor import doctor
 from ebmdsl.cli.explain import explain, inspect
 from ebmdsl.cli.new import new
 from ebmdsl.cli.plot import plot
+from ebmdsl.cli.render import render
 from ebmdsl.cli.results import output_option, report, require_output, table
 from ebmdsl.cli.solve import solve
 from ebmdsl.cli.train import train
@@ -86,22 +87,7 @@ def compile(
     report(as_json, {"output": str(output)}, f"wrote the package {output}")
 
 
-@app.command()
-def render(
-    model: options.AnyModel,
-    output: Annotated[
-        Path | None, output_option("FILE", "An .svg, .png, .pdf or .dot file; by default MODEL.svg.")
-    ] = None,
-    settings: options.Set = None,
-    as_json: options.Json = False,
-) -> None:
-    """Draw the factor graph."""
-    from ebmdsl.draw.render import render
-
-    written = render(options.open_graph(model, settings), output or Path(f"{model.stem}.svg"))
-    report(as_json, {"output": str(written)}, f"wrote {written}")
-
-
+app.command()(render)
 app.command()(train)
 app.command()(compare)
 app.command()(plot)

@@ -16,6 +16,7 @@ def whole(name: str, value: Any, least: int) -> int:
 
 
 def at_least(name: str, value: Any, least: float) -> float:
+    value = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(value, numbers.Real) or not float(value) >= least:
         raise UsageError(f"{name} is a number{', 0 or more' * (least == 0)}; not {value!r}")
     return float(value)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.kernels.arrays import as_array, beside, is_on_device, module_of, sent_to
+from ebmdsl.kernels.arrays import as_array, beside, is_on_device, least_by_owner, module_of, sent_to
 from ebmdsl.kernels.interface import Array, Kernels
 
 _MOST_TOTALS = 1 << 16
@@ -79,11 +79,6 @@ def add_at(total: Array, places: Array, values: Array) -> None:
 
 
 def _reduce_segments(function: np.ufunc, empty: float, values: Array, counts: Array) -> Array:
-    if is_on_device(values):  # CuPy's `reduceat` subtracts running sums, which loses digits and turns inf into NaN
-        cupy = module_of(values)
-        totals = cupy.full((len(counts), *values.shape[1:]), empty, np.float64)
-        getattr(cupy, function.__name__).at(totals, _placed_owners(values, counts), values.astype(np.float64))
-        return as_array(totals.astype(values.dtype))
     result = np.full((len(counts), *values.shape[1:]), empty, values.dtype)
     filled = counts > 0
     result[filled] = function.reduceat(values, firsts(counts)[filled], axis=0)
@@ -96,10 +91,16 @@ def _placed_owners(rows: Array, counts: Array) -> Array:
 
 
 def segment_sum(values: Array, counts: Array) -> Array:
+    if is_on_device(values):  # CuPy's `reduceat` subtracts running sums, which loses digits and turns inf into NaN
+        totals = zeros(values, (len(counts), *values.shape[1:]), np.float64)
+        add_at(totals, _placed_owners(values, counts), values.astype(np.float64))
+        return totals.astype(values.dtype)
     return _reduce_segments(np.add, 0, values, counts)
 
 
 def segment_min(values: Array, counts: Array) -> Array:
+    if is_on_device(values):
+        return least_by_owner(values, _placed_owners(values, counts), len(counts))
     return _reduce_segments(np.minimum, _largest(values), values, counts)
 
 
@@ -114,6 +115,9 @@ def total(values: Array, axes: tuple[int, ...]) -> Array:
         return as_array(values.sum(axes))
     if axes == (0,) and values.ndim == 2 and values.dtype.kind == "f":
         return np.asarray(np.ones(len(values), values.dtype) @ values)  # several times faster than `sum`
+    is_leading = 1 < len(axes) < values.ndim and axes == tuple(range(len(axes)))
+    if is_leading and values.size and values.flags.c_contiguous:
+        return total(values.reshape(math.prod(values.shape[: len(axes)]), -1), (0,)).reshape(values.shape[len(axes) :])
     if axes == (values.ndim - 1,) and values.dtype.kind == "f" and values.flags.c_contiguous and values.size > 4096:
         rows = values.reshape(-1, values.shape[-1])  # NumPy is slow along a short last axis
         return np.asarray(rows @ np.ones(values.shape[-1], values.dtype)).reshape(values.shape[:-1])

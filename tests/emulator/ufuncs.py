@@ -14,6 +14,7 @@ NAMES = """
 """
 _ATOMIC = ("int32", "int64", "uint32", "uint64", "float32", "float64")
 _AT_DTYPES = {"add": (*_ATOMIC, "float16"), "subtract": ("int32", "uint32"), "minimum": _ATOMIC, "maximum": _ATOMIC}
+_SKIPPING_NAN = {"minimum": np.fmin, "maximum": np.fmax}  # CuPy's atomics.cuh uses fminf and fmaxf, even for float64
 
 
 def device_values(array):
@@ -64,7 +65,10 @@ class ufunc:
             raise TypeError(f"cupy.{self.__name__}.at only supports {', '.join(allowed)} as data type")
         counters.operations += 1
         with np.errstate(all="ignore"):
-            self._numpy.at(values, host_index(a.shape, indices)[0], np.asarray(from_anywhere(b)).astype(a.dtype))
+            function, new = self._numpy, np.asarray(from_anywhere(b)).astype(a.dtype)
+            if a.dtype.kind == "f" and self.__name__ in _SKIPPING_NAN:
+                function, new = _SKIPPING_NAN[self.__name__], new.astype(np.float32)
+            function.at(values, host_index(a.shape, indices)[0], new)
 
     def _require(self, method, *names):
         if self.__name__ not in names:
