@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.learn.stochastic import Descent
 from ebmdsl.runtime import ops
 
 
@@ -218,3 +219,47 @@ def test_starting_values_keep_a_deep_net_in_scale():
         source=f"input x : real[64]\noutput y : 1\nnet G = {layers}\nfactor f: sqnorm(G(x)) / 64 + y"
     )
     assert 0.1 < model.energy({"x": np.random.default_rng(0).normal(size=(50, 64))}).mean() < 10
+
+
+@pytest.mark.parametrize("activation", ["tanh", "abs"])
+@pytest.mark.parametrize("kind", ["pool", "mean_pool"])
+def test_a_pool_goes_first_only_where_that_changes_nothing(activation, kind):
+    source = f"""
+    input x : real[6, 2]
+    output y : 1
+    net G = conv1d(4, 3) >> {activation} >> {kind}(2)
+    net H = conv1d(4, 3) >> {activation} >> {kind}((2, 2))
+    factor f: sum(sin(G(x))) + sum(sin(H(x))) + y
+    """
+    (model, values), x = randomised(source), np.random.default_rng(0).normal(size=(6, 2))
+    g, h = (getattr(np, activation)(convolve(values, f"{net}.conv1", x)) for net in "GH")
+    reduce = np.max if kind == "pool" else np.mean
+    expected = np.sin(pool(g, 1, 2, 2, reduce)).sum() + np.sin(pool(h[..., None], 2, 2, 2, reduce)).sum()
+    assert model.energy([{"x": x}])[0] == pytest.approx(expected)
+
+
+SMALL = "input x : real[2]\noutput y : 2\nnet G = dense(8) >> tanh >> dense(2)\nfactor f: G(x)[y]\nloss nll()\n"
+
+
+def crossed():
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    return {"x": x, "y": (x[:, 0] * x[:, 1] > 0).astype(int)}
+
+
+def test_plain_decay_takes_the_steps_that_the_regularizer_would():
+    """The second regularizer is the first, but for a term too small to matter that is no square."""
+    runs = []
+    for extra in ("", " + 1e-12 * sum(G.dense1.bias)"):
+        model = ebmdsl.compile(source=f"{SMALL}regularizer 0.01 * sqnorm(G){extra}", dtype="float64")
+        history = model.fit(crossed(), epochs=4, learning_rate=0.02, freeze="G.dense2.bias")
+        assert history[-1]["objective"] == pytest.approx(model.loss_and_grad(crossed())[0])
+        runs.append([*(record["objective"] for record in history), *model.params["G.dense1.weight"].ravel()])
+    assert_allclose(*runs, atol=1e-6)
+
+
+def test_the_trial_lowers_a_nets_rate_where_it_must_and_never_raises_it(monkeypatch):
+    rates, find_rate = [], Descent.find_rate
+    monkeypatch.setattr(Descent, "find_rate", lambda *given: rates.append(find_rate(*given)) or rates[-1])
+    for source in (SMALL, SMALL.replace("G(x)[y]", "G(x)[y] + 1e3 * b[y]") + "param b[2]"):
+        ebmdsl.compile(source=source).fit(crossed(), callback=lambda record: True)
+    assert rates[0] == 0.005 and rates[1] < 0.005
