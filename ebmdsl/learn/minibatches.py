@@ -1,5 +1,6 @@
 """The loss's gradient on one minibatch after another, at parameters that move in between."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.room import with_room
 
+# Each block makes passes over all of a net's weights, which cost more than a larger block's cache misses.
+_NET_BLOCKS_JOINED = 4
+
 
 @dataclass(frozen=True)
 class Minibatch:
@@ -28,7 +32,17 @@ def minibatches(
 ) -> list[Minibatch]:
     """Samples are shuffled into them once, so that each is prepared once."""
     groups = np.array_split(random.permutation(batch.count), math.ceil(batch.count / size))
-    return [Minibatch(group, split_into_blocks(program, batch[group], threads, True)) for group in groups]
+    return [Minibatch(group, _blocks(program, batch[group], threads)) for group in groups]
+
+
+def _blocks(program: Program, batch: Batch, threads: int) -> list[Block]:
+    blocks = split_into_blocks(program, batch, threads, True)
+    count = threads * math.ceil(len(blocks) / (_NET_BLOCKS_JOINED * threads))
+    if not program.schema.has_nets or batch.is_on_device or count >= len(blocks):
+        return blocks
+    starts = list(itertools.accumulate((block.batch.count for block in blocks), initial=0))
+    cuts = [starts[len(blocks) * number // count] for number in range(count + 1)]
+    return [Block(program, batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
 
 def free_places(point: Point, frozen: Sequence[str]) -> Places:
