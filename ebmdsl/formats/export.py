@@ -14,8 +14,6 @@ from ebmdsl.runtime.discrete import DiscreteProblem
 
 def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
     """Variables are numbered as declared, each row-major; running totals follow them."""
-    if not isinstance(problem, DiscreteProblem):
-        raise UsageError("a UAI file holds a graph of discrete variables, and so no lattice; see Model.arcs")
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
     solver, layout = problem.graph, problem.layout

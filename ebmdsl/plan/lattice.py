@@ -22,7 +22,9 @@ def _algorithm(beta: float) -> str:
 
 
 def _has_beam(program: Program, inference: Inference) -> bool:
-    return bool(inference.beam and program.lattice and program.lattice.has_steps)
+    return bool(
+        inference.beam and program.lattice and (program.lattice.has_steps or program.lattice.may_fold(program.schema))
+    )
 
 
 def describe_plan(lattice: Lattice, program: Program, inference: Inference) -> list[str]:
@@ -44,6 +46,8 @@ def describe_plan(lattice: Lattice, program: Program, inference: Inference) -> l
         detail = {"lexicon": f"of {len(machine.lines):,} words", "ngram": f"of order {machine.order}"}
         size = detail.get(machine.kind, f"of {len(machine.lines):,} lines")
         lines.append(f"  It is composed with the {machine.kind} {size} ({machine.where}), as far as paths reach.")
+    if program.lattice and program.lattice.may_fold(program.schema):
+        lines.append(f"  Where arcs are short, each {first} becomes a step, and all samples share one product.")
     lines += [
         f"  predict, energy: {_algorithm(math.inf)}",
         f"  free_energy, marginals, arcs: {_algorithm(1)}",

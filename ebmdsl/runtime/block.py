@@ -30,6 +30,8 @@ from ebmdsl.runtime.tables import Evaluated, Pointwise, instances_of
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
+# A lattice's block costs more Python, and its kernels go through a sample at a time anyway.
+_LATTICE_BLOCK_BYTES = 1 << 23
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
 # Other graphs take far more work for their size.
@@ -61,7 +63,9 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
             ends = ends + np.cumsum(Measure(program.lattice, batch).bytes)
     is_light = program.energy.on_chain and batch.inference.tries_exact
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES if is_light else _GRAPH_THREAD_BYTES))))
-    block_bytes = room.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES
+    block_bytes = (
+        room.device_block_bytes() if batch.is_on_device else _LATTICE_BLOCK_BYTES if program.lattice else _BLOCK_BYTES
+    )
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
         return [Block(program, batch)]

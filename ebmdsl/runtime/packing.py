@@ -173,11 +173,10 @@ class Packer:
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
         key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
         value = arrays[key]
-        if field.is_sequence and f"{key}_lengths" not in arrays and getattr(value, "ndim", 1):
-            is_text = isinstance(value, np.ndarray) and value.dtype.kind == "U"
-            if is_text or getattr(value, "ndim", 2) > 1:  # each item is one sample's
-                return self._join_samples(field, list(value))
-        lengths_key = next((name for name in (f"{key}_lengths", "lengths") if name in arrays), None)
+        keys = [f"{key}_lengths"] if field.is_sequence else [f"{key}_lengths", "lengths"]
+        lengths_key = next((name for name in keys if name in arrays), None)
+        if field.is_sequence and lengths_key is None and isinstance(value, np.ndarray) and value.ndim == 1:
+            value = value.tolist() if value.dtype.kind in "UO" else value  # a text for each sample
         is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
         if isinstance(value, list | tuple) and not is_ragged:
             try:
@@ -193,7 +192,7 @@ class Packer:
         if lengths_key is None or not is_ragged or array.ndim not in (rank, rank + 1):
             wanted = f"[{', '.join(map(str, ['samples', *field.shape]))}]"
             if rank and isinstance(field.shape[0], str):
-                wanted += f", or [{', '.join(map(str, ['rows', *field.shape[1:]]))}] and a 'lengths' array"
+                wanted += f", or [{', '.join(map(str, ['rows', *field.shape[1:]]))}] and a '{keys[-1]}' array"
             raise DataError(f"{where}'{key}' has shape {list(array.shape)}, but {field} needs {wanted}")
         lengths = np.asarray(arrays[lengths_key])
         if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):

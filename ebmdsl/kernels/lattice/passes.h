@@ -46,28 +46,54 @@ INLINE vec along_link(vec values, vec costs, real carry, real beta) {
   return soft_lesser_lanes(values, carry + costs, beta);
 }
 
-/* `beta` and `has_beam` are constants where it matters. Returns the least value. */
-INLINE real forward_slices(const Sample *s, const Plan *plan, int64_t step, real beta, int has_beam) {
+/* Stores the slice's values, from the energies of arriving by all but its link. */
+INLINE vec finish_slice(const Plan *plan, const Slice *slice, vec arriving, real beta, real *values) {
+  const Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
+  vec own = slot_energy(plan, slots), result = arriving + own;
+  if (slice->has_link) result = along_link(result, slot_energy(plan, slots + 1) + own, values[slice->first - 1], beta);
+  memcpy(values + slice->first, &result, sizeof result);
+  return result;
+}
+
+/* This and the next return the least value. */
+INLINE real least_slices(const Sample *s, const Plan *plan, int64_t step, int has_beam) {
   real *values = s->values + step * s->width;
-  vec *candidates = ITEMS(plan->candidates, vec), lowest = splat(values[0]);
+  vec lowest = splat(values[0]);
   for (const Slice *slice = ITEMS(plan->slices, Slice), *stop = slice + plan->slice_count; slice < stop; slice++) {
     const Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
-    int first = 1 + slice->has_link;
-    vec least = splat(INF), own = slot_energy(plan, slots);
-    for (int n = first; n < slice->slots; n++) {
-      vec arrival = slot_arrival(s, plan, slots + n, step, has_beam);
-      if (beta < INF) candidates[n] = arrival;
-      least = lesser(least, arrival);
+    vec least = splat(INF);
+    for (int n = 1 + slice->has_link; n < slice->slots; n++)
+      least = lesser(least, slot_arrival(s, plan, slots + n, step, has_beam));
+    lowest = lesser(lowest, finish_slice(plan, slice, least, INF, values));
+  }
+  return least_lane(lowest);
+}
+
+/* Three short loops over each wave keep the processor far busier than one long one. */
+INLINE real soft_slices(const Sample *s, Plan *plan, int64_t step, int has_beam) {
+  real *values = s->values + step * s->width, beta = s->beta;
+  vec *odds = ITEMS(plan->odds, vec), lowest = splat(values[0]);
+  for (Slice *wave = ITEMS(plan->slices, Slice), *stop = wave + plan->slice_count, *slice = wave; wave < stop;) {
+    int count = 0;
+    do {
+      const Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
+      int first = 1 + slice->has_link, done = count;
+      vec least = first < slice->slots ? slot_arrival(s, plan, slots + first, step, has_beam) : splat(INF);
+      for (int n = first + 1; n < slice->slots; n++) { /* the least has the odds 1, so only the others are kept */
+        vec arrival = slot_arrival(s, plan, slots + n, step, has_beam);
+        odds[count] = greater(least, arrival), least = lesser(least, arrival);
+        count += !all_equal(odds[count], INF);
+      }
+      for (int n = done; n < count; n++) odds[n] = (least - odds[n]) * beta;
+      slice->least = least, slice->first_odds = done;
+    } while (++slice < stop && !slice->starts_wave);
+    for (int n = 0; n < count; n++) odds[n] = exp_or_zero(odds[n]);
+    for (Slice *own = slice - 1; own >= wave; count = own->first_odds, own--) {
+      vec sum = splat(1);
+      for (int n = own->first_odds; n < count; n++) sum += odds[n];
+      if (own->first_odds < count) own->least -= log_of(sum) * (1 / beta);
     }
-    if (beta < INF && slice->slots > first + 1 && !all_equal(least, INF)) {
-      vec sum = splat(0);
-      for (int n = first; n < slice->slots; n++) sum += exp_or_zero((least - candidates[n]) * beta);
-      least = softened(least, sum, beta);
-    }
-    least += own;
-    if (slice->has_link) least = along_link(least, slot_energy(plan, slots + 1) + own, values[slice->first - 1], beta);
-    memcpy(values + slice->first, &least, sizeof least);
-    lowest = lesser(lowest, least);
+    for (; wave < slice; wave++) lowest = lesser(lowest, finish_slice(plan, wave, wave->least, beta, values));
   }
   return least_lane(lowest);
 }
@@ -75,8 +101,8 @@ INLINE real forward_slices(const Sample *s, const Plan *plan, int64_t step, real
 static real forward_running(Sample *s, Plan *plan, int64_t step, int has_beam, Arena *arena) {
   if (s->steps >= LEAST_STEPS_FOR_SLICES) {
     enter_step(s, plan, step);
-    if (s->beta < INF) return forward_slices(s, plan, step, s->beta, has_beam);
-    return has_beam ? forward_slices(s, plan, step, INF, 1) : forward_slices(s, plan, step, INF, 0);
+    if (s->beta < INF) return has_beam ? soft_slices(s, plan, step, 1) : soft_slices(s, plan, step, 0);
+    return has_beam ? least_slices(s, plan, step, 1) : least_slices(s, plan, step, 0);
   }
   forward_cells(s, 1, s->running, step, arena, &plan->ways);
   real least = INF, *values = s->values + step * s->width;
@@ -115,29 +141,55 @@ INLINE void add_to_slot(Plan *plan, Slot *slot, vec flow) {
   for (int n = 0; n < slot->moving; n++) add_picked(ITEMS(plan->row_gradient, real), picks + n, flow);
 }
 
-/* The shares are worked out afresh, so they add up to 1 however the values were rounded. */
-INLINE void backward_slice(const Sample *s, Plan *plan, const Slice *slice, int64_t step, int has_beam, real *flows) {
-  real *own = flows + step * s->width + slice->first;
-  vec flow = pick(lane_numbers() < (lane_bits)slice->count, load_unaligned(own), splat(0));
-  if (all_equal(flow, 0)) return;
+INLINE vec flow_of(const Slice *slice, const real *flows) {
+  return pick(lane_numbers() < (lane_bits)slice->count, load_unaligned(flows + slice->first), splat(0));
+}
+
+/* Passes a slice's flow on to its arcs. What goes to an earlier step is left in `odds`, with its slot in `pending`. */
+INLINE void share_out(Plan *plan, const Slice *slice, int64_t step, real *flows) {
   Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
-  vec *odds = ITEMS(plan->candidates, vec), least = splat(INF), sum = splat(0);
-  for (int n = 1; n < slice->slots; n++)
-    least = lesser(least, odds[n] = slot_arrival(s, plan, slots + n, step, has_beam));
-  for (int n = 1; n < slice->slots; n++) sum += odds[n] = exp_or_zero((least - odds[n]) * s->beta);
+  const Slot **pending = ITEMS(plan->pending, const Slot *) + slice->first_odds;
+  vec *odds = ITEMS(plan->odds, vec) + slice->first_odds, flow = flow_of(slice, flows), sum = splat(0);
+  for (int n = 0; n < slice->slots - 1; n++) sum += odds[n];
   vec scale = 1 / greater(sum, splat(1));
   if (slice->has_link) {
-    vec shares = odds[1] * scale;
+    vec shares = odds[0] * scale;
     real passed = 0;
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) passed = (flow[lane] += passed) * shares[lane];
-    own[-1] += passed;
+    flows[slice->first - 1] += passed;
   }
-  add_to_slot(plan, slots, flow);
-  for (int n = 1; n < slice->slots && slots[n].back <= step; n++) {
-    vec share = odds[n] * (flow * scale);
-    add_to_slot(plan, slots + n, share);
-    if (n > slice->has_link) add_picked(flows + (step - slots[n].back) * s->width, &slots[n].sources, share);
+  add_to_slot(plan, slots++, flow);
+  for (int n = 0; n < slice->slots - 1; n++) {
+    add_to_slot(plan, slots + n, odds[n] *= flow * scale);
+    pending[n] = slots[n].back && slots[n].back <= step ? slots + n : NULL;
+    if (!slots[n].back && n >= slice->has_link) add_picked(flows, &slots[n].sources, odds[n]);
   }
+}
+
+/* Does the wave that ends with `last`, and returns its first slice. `flows` is the step's row.
+ * The shares are worked out afresh, so they add up to 1 however the values were rounded. */
+INLINE Slice *backward_wave(const Sample *s, Plan *plan, Slice *last, int64_t step, int has_beam, real *flows) {
+  vec *odds = ITEMS(plan->odds, vec);
+  Slice *slice = last + 1;
+  int count = 0, is_linked = 0;
+  do {
+    slice--;
+    const Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot + 1;
+    int is_idle = !is_linked && all_equal(flow_of(slice, flows), 0), arcs = is_idle ? 0 : slice->slots - 1;
+    vec least = splat(INF), *own = odds + count;
+    for (int n = 0; n < arcs; n++) least = lesser(least, own[n] = slot_arrival(s, plan, slots + n, step, has_beam));
+    for (int n = 0; n < arcs; n++) own[n] = (least - own[n]) * s->beta;
+    slice->first_odds = is_idle ? -1 : count, is_linked = !is_idle && slice->has_link, count += arcs;
+  } while (!slice->starts_wave);
+  for (int n = 0; n < count; n++) odds[n] = exp_or_zero(odds[n]);
+  for (; last >= slice; last--)
+    if (last->first_odds >= 0) share_out(plan, last, step, flows);
+  /* Neighbouring slots often add to overlapping places, and the second would wait for the first. */
+  const Slot *const *pending = ITEMS(plan->pending, const Slot *);
+  for (int first = 0; first < 4; first++)
+    for (int n = first; n < count; n += 4)
+      if (pending[n]) add_picked(flows - pending[n]->back * s->width, &pending[n]->sources, odds[n]);
+  return slice;
 }
 
 static void backward_slices(const Sample *s, Plan *plan, real weight, real *flows, real *gradient) {
@@ -146,8 +198,9 @@ static void backward_slices(const Sample *s, Plan *plan, real weight, real *flow
   for (int64_t step = s->steps - 1; step >= 0; step--) {
     enter_step(s, plan, step);
     memset(row, 0, (size_t)(plan->row_length + LANES) * sizeof(real));
-    for (int64_t n = plan->slice_count - 1; n >= 0; n--)
-      backward_slice(s, plan, ITEMS(plan->slices, Slice) + n, step, has_beam, flows);
+    for (Slice *first = ITEMS(plan->slices, Slice), *done = first + plan->slice_count; done > first;)
+      done = has_beam ? backward_wave(s, plan, done - 1, step, 1, flows + step * s->width)
+                      : backward_wave(s, plan, done - 1, step, 0, flows + step * s->width);
     for (int64_t table = 0; table < s->all->tables; table++) {
       int64_t width = s->widths[table];
       real *to = gradient + s->firsts[table] + step * width, *from = row + ITEMS(plan->offsets, int64_t)[table];

@@ -27,7 +27,7 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         return [(arc, int(machines.targets[arc])) for arc in arcs if machines.inputs[arc] == label]
 
     def moves(left: int, right: int, is_entered: bool, end: _State) -> Iterator[tuple[int, int, _State]]:
-        for arc, target, label in leaving[left]:
+        for arc, target, label in sorted(leaving[left], key=lambda own: own[2]):
             if label != EMPTY:
                 yield from ((arc, own, (target, to, True)) for own, to in taking(right, label) or taking(right, OTHER))
             elif is_entered:

@@ -9,6 +9,7 @@
 
 enum { SCATTERED, IN_A_ROW, ONE_PLACE };
 #define UNUSED_LANE (-1)
+#define WAVE_SLOTS 96 /* few enough to stay in the nearest cache */
 
 /* A place for each lane. */
 typedef struct {
@@ -23,13 +24,17 @@ typedef struct {
   const int64_t *reads[LANES];
 } Slot;
 
-/* Its slots begin with that of the states' own energies, and then the link if it has one. */
+/* Its slots begin with that of the states' own energies, and then the link if it has one.
+ * A wave is a run of slices with no arcs but links between them. Their exponentials can all be taken together. */
 typedef struct {
-  int32_t first, count, first_slot, slots, has_link;
+  int32_t first, count, first_slot, slots, has_link, starts_wave;
+  int32_t newest_source; /* at the same step, and not by a link */
+  int32_t first_odds;    /* in the wave under way; negative if the slice can be skipped */
+  vec least;
 } Slice;
 
 typedef struct {
-  Buffer slices, slots, picks, offsets, row, row_gradient, candidates, shifts, ways, flows;
+  Buffer slices, slots, picks, offsets, row, row_gradient, odds, pending, shifts, ways, flows;
   int64_t slice_count, slot_count, pick_count, row_length, most_back;
 } Plan;
 
@@ -125,7 +130,7 @@ static Slice slice_from(const Sample *s, Plan *plan, int64_t first, Arena *arena
   int64_t links[LANES], next[LANES], arcs[LANES];
   const int64_t *reads[LANES], *stops = s->arc_starts + first + 1;
   for (int lane = 0; lane < LANES; lane++) links[lane] = -1;
-  Slice slice = {(int32_t)first, slice_length(s, first, links), (int32_t)plan->slot_count, 0, 0};
+  Slice slice = {(int32_t)first, slice_length(s, first, links), (int32_t)plan->slot_count, 0, 0, 0, -1, 0, {0}};
   for (int lane = 0; lane < LANES; lane++) {
     reads[lane] = lane < slice.count ? reads_of_state(s, first + lane) : NULL;
     next[lane] = lane < slice.count ? s->arc_starts[first + lane] : 0;
@@ -144,9 +149,13 @@ static Slice slice_from(const Sample *s, Plan *plan, int64_t first, Arena *arena
       arcs[lane] =
           lane < slice.count && next[lane] < stops[lane] && s->all->backs[next[lane]] == back ? next[lane]++ : -1;
     add_arcs(s, plan, arcs, back, arena);
+    for (int lane = 0; !back && lane < LANES; lane++)
+      if (arcs[lane] >= 0 && s->all->sources[arcs[lane]] > slice.newest_source)
+        slice.newest_source = s->all->sources[arcs[lane]];
   }
   slice.slots = (int32_t)plan->slot_count - slice.first_slot;
-  AT_LEAST(arena, &plan->candidates, vec, slice.slots);
+  AT_LEAST(arena, &plan->odds, vec, WAVE_SLOTS + slice.slots);
+  AT_LEAST(arena, &plan->pending, const Slot *, WAVE_SLOTS + slice.slots);
   return slice;
 }
 
@@ -155,8 +164,10 @@ static void make_plan(const Sample *s, Plan *plan, Arena *arena) {
   plan->slice_count = plan->slot_count = plan->pick_count = plan->most_back = 0, plan->row_length = 1;
   for (int64_t table = 0; table < s->all->tables; table++)
     offsets[table] = plan->row_length, plan->row_length += s->widths[table];
-  for (int64_t first = 1; first < s->running;) {
+  for (int64_t first = 1, wave_first = 0, wave_slot = 0; first < s->running;) {
     Slice slice = slice_from(s, plan, first, arena);
+    slice.starts_wave = first == 1 || slice.newest_source >= wave_first || slice.first_slot >= wave_slot + WAVE_SLOTS;
+    if (slice.starts_wave) wave_first = first, wave_slot = slice.first_slot;
     AT_LEAST(arena, &plan->slices, Slice, plan->slice_count + 1)[plan->slice_count] = slice;
     plan->slice_count++, first += slice.count;
   }

@@ -32,15 +32,21 @@ typedef struct {
   int64_t first, stop;
 } Range;
 
-INLINE Range taking(const Composition *c, int64_t right, int32_t label) {
-  int64_t low = c->right_starts[right], stop = c->right_starts[right + 1], high = stop;
-  while (low < high) {
-    int64_t middle = (low + high) / 2;
-    if (c->inputs[middle] < label) low = middle + 1;
-    else high = middle;
+/* The first place in a sorted range whose label is at least this. */
+INLINE int64_t first_from(const int32_t *labels, Range range, int32_t label) {
+  while (range.first < range.stop) {
+    int64_t middle = (range.first + range.stop) / 2;
+    if (labels[middle] < label) range.first = middle + 1;
+    else range.stop = middle;
   }
-  while (high < stop && c->inputs[high] == label) high++;
-  return (Range){low, high};
+  return range.first;
+}
+
+/* Takes the places with this label off the front of the range. */
+INLINE Range taken(const int32_t *labels, Range *range, int32_t label) {
+  int64_t first = range->first;
+  while (range->first < range->stop && labels[range->first] == label) range->first++;
+  return (Range){first, range->first};
 }
 
 INLINE int64_t state_for(const Composition *c, Map *numbers, int64_t left, int64_t right, int is_entered,
@@ -65,7 +71,14 @@ static void compose(const Composition *c, Arena *arena) {
     for (int64_t state = c->state_starts[own]; state < c->state_starts[own + 1]; state++)
       for (int64_t arc = c->arc_starts[state]; arc < c->arc_starts[state + 1]; arc++)
         sources[arc] = c->state_starts[own] + c->sources[arc], targets[arc] = state;
-  Grouped leaving = grouped(states, count, sources, arena);
+  /* Each state's arcs, by label. */
+  int64_t *keys = TAKE(arena, int64_t, count), most = 0;
+  for (int64_t arc = 0; arc < count; arc++) most = (keys[arc] = c->labels[arc] - EMPTY) > most ? keys[arc] : most;
+  const int64_t *by_label = grouped(most + 1, count, keys, arena).arcs;
+  for (int64_t n = 0; n < count; n++) keys[n] = sources[by_label[n]];
+  Grouped leaving = grouped(states, count, keys, arena);
+  int32_t *labels = TAKE(arena, int32_t, count);
+  for (int64_t n = 0; n < count; n++) labels[n] = c->labels[leaving.arcs[n] = by_label[leaving.arcs[n]]];
   Map numbers = {0};
   for (int64_t pair = 0; pair < c->pairs; pair++) {
     const int64_t *bounds = c->state_starts + c->lefts[pair], left_end = bounds[1] - 1;
@@ -74,17 +87,21 @@ static void compose(const Composition *c, Arena *arena) {
     int64_t end = state_for(c, &numbers, left_end, -1, 0, arena);
     for (int64_t state = start; state < c->states->count / 3; state += 1 + (state == start)) {
       const int64_t *parts = c->states->items + 3 * state, left = parts[0], right = parts[1], is_entered = parts[2];
-      Range others = taking(c, right, OTHER), empty = taking(c, right, EMPTY), final = taking(c, right, FINAL);
-      for (int64_t n = leaving.starts[left]; n < leaving.starts[left + 1]; n++) {
-        int64_t arc = leaving.arcs[n];
-        if (c->labels[arc] == EMPTY) {
-          if (is_entered) add_arc(c, state, state_for(c, &numbers, targets[arc], right, 1, arena), arc, -1, arena);
-          continue;
-        }
-        Range match = taking(c, right, c->labels[arc]);
+      Range lefts = {leaving.starts[left], leaving.starts[left + 1]}, silent = taken(labels, &lefts, EMPTY);
+      Range rights = {c->right_starts[right], c->right_starts[right + 1]}, final = taken(c->inputs, &rights, FINAL);
+      Range others = taken(c->inputs, &rights, OTHER), empty = taken(c->inputs, &rights, EMPTY);
+      for (const int64_t *arc = leaving.arcs + silent.first; is_entered && arc < leaving.arcs + silent.stop; arc++)
+        add_arc(c, state, state_for(c, &numbers, targets[*arc], right, 1, arena), *arc, -1, arena);
+      while (lefts.first < lefts.stop) { /* each side leaps to the other's next label */
+        int32_t label = labels[lefts.first];
+        rights.first = first_from(c->inputs, rights, label);
+        Range same = taken(labels, &lefts, label), match = taken(c->inputs, &rights, label);
         if (match.first == match.stop) match = others;
-        for (int64_t own = match.first; own < match.stop; own++)
-          add_arc(c, state, state_for(c, &numbers, targets[arc], c->right_targets[own], 1, arena), arc, own, arena);
+        for (const int64_t *arc = leaving.arcs + same.first; arc < leaving.arcs + same.stop; arc++)
+          for (int64_t own = match.first; own < match.stop; own++)
+            add_arc(c, state, state_for(c, &numbers, targets[*arc], c->right_targets[own], 1, arena), *arc, own, arena);
+        if (others.first < others.stop) continue;
+        lefts.first = rights.first < rights.stop ? first_from(labels, lefts, c->inputs[rights.first]) : lefts.stop;
       }
       for (int64_t own = empty.first; own < empty.stop; own++)
         add_arc(c, state, state_for(c, &numbers, left, c->right_targets[own], 0, arena), -1, own, arena);

@@ -2,15 +2,17 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.lattice import spans
+from ebmdsl.runtime.lattice.folding import Folding, folded
 from ebmdsl.runtime.lattice.machines import selectors
 from ebmdsl.runtime.lattice.measure import Measure
 from ebmdsl.runtime.lattice.records import AGREES, DIFFERS, MISTAKES, Lattice
@@ -19,6 +21,8 @@ from ebmdsl.runtime.layout import Layout
 
 # A composition with more arcs than this for each sample is made again when needed, rather than kept for all the data.
 _MOST_KEPT_ARCS = 4096
+
+Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,19 @@ class Assembly:
         self.has_spans = self.output is not None and not self.output.is_sequence
         sequences: list[Array | None] = []
         if self.output and self.output.is_sequence:
-            parts = np.split(self.batch.column(self.output.name), self.batch.data.starts(self.output.shape)[1:-1])
-            sequences = [None if (own < 0).any() else own for own in parts]
+            column, starts = self.batch.column(self.output.name), self.batch.data.starts(self.output.shape)
+            gaps, bounds = np.diff(ops.starts(column < 0)[starts]).tolist(), itertools.pairwise(starts.tolist())
+            sequences = [None if gap else column[start:stop] for gap, (start, stop) in zip(gaps, bounds, strict=True)]
         self.given = Labels(layout.given, sequences)
 
     def with_given(self, labels: Labels) -> "Assembly":
         other = copy.copy(self)
-        other.given, other._kept = labels, {"all": self.all}
+        other.given, other._kept = labels, {key: own for key, own in self._kept.items() if key == "all"}
         return other
 
-    def keep(self, key: Any, make: Callable[[], Any]) -> Any:
-        if (found := self._kept.get(key)) is None:
+    def keep(self, key: Any, make: Callable[[], Kept]) -> Kept:
+        found: Kept | None = self._kept.get(key)
+        if found is None:
             found = make()
             is_shared = key == "all" and self.lattice.sizes is not None
             if is_shared or not isinstance(found, Structure) or len(found.labels) <= _MOST_KEPT_ARCS * self.batch.count:
@@ -56,8 +62,12 @@ class Assembly:
 
     @property
     def all(self) -> Structure:
-        structure: Structure = self.keep("all", lambda: structure_of(self.lattice, self.batch))
-        return structure
+        return self.keep("all", lambda: structure_of(self.lattice, self.batch))
+
+    @functools.cached_property
+    def folding(self) -> Folding | None:
+        may_fold = self.lattice.may_fold(self.batch.vocabulary.schema)
+        return folded(self.lattice, self.batch, self.measure) if may_fold else None
 
     def extra(self, table: int) -> int:
         """The number of one of the tables that follow the lattice's own."""
@@ -78,7 +88,7 @@ class Assembly:
                 agrees &= (given < 0) | (given == own)
             return agrees
 
-        return self.keep("settings", find)  # type: ignore[no-any-return]
+        return self.keep("settings", find)
 
     @functools.cached_property
     def segments(self) -> spans.Segments:
@@ -104,9 +114,11 @@ class Assembly:
             barred = np.where((mistakes > 0) == (table == AGREES), np.float32(np.inf), np.float32(0))
             return self.batch.real(mistakes if table == MISTAKES else barred)
 
-        return self.keep(("spans", table), make)  # type: ignore[no-any-return]
+        return self.keep(("spans", table), make)
 
-    def selected(self, over: Over, counts_mistakes: bool, everything: Callable[[], Structure]) -> Structure:
+    def selected(
+        self, over: Over, counts_mistakes: bool, everything: Callable[[], Structure], is_folded: bool
+    ) -> Structure:
         """The paths whose labels are any, the given ones, or others; whatever the variables are."""
 
         def make() -> Structure:
@@ -121,4 +133,6 @@ class Assembly:
                 return composed(self.batch, structure, pairs, on=self.segments.of_arcs)
             return structure.with_reads(self.segments.reads(self.extra(AGREES))) if over == "truth" else structure
 
-        return everything() if over == "all" and not counts_mistakes else self.keep((over, counts_mistakes), make)  # type: ignore[no-any-return]
+        if over == "all" and not counts_mistakes:
+            return everything()
+        return self.keep((over, counts_mistakes, is_folded), make)

@@ -12,7 +12,8 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.kernels.lattice.interface import PLACE_MASK, TABLE_SHIFT, Lattices
 from ebmdsl.runtime import blame, ops
 from ebmdsl.runtime.lattice.assembly import Assembly
-from ebmdsl.runtime.lattice.records import EXTRA_TABLES
+from ebmdsl.runtime.lattice.folding import Folding
+from ebmdsl.runtime.lattice.records import EXTRA_TABLES, FOLDED, PRIOR
 from ebmdsl.runtime.lattice.structure import Structure
 from ebmdsl.runtime.layout import Instances
 from ebmdsl.runtime.tables import Evaluated, Seeds
@@ -91,7 +92,13 @@ class Energies:
                     raise NumericError(f"{self._batch.data.where(sample)}: {problem}; an energy is a number or inf")
         return np.where(table > -np.inf, table, 0)
 
-    def pool(self, structure: Structure, extras: Mapping[int, Extra], beam: float) -> Pool:
+    def folded(self, folding: Folding) -> Extra:
+        entries = self._batch.real(np.where(folding.arcs < 0, np.float32(np.inf), np.float32(0)))
+        for table, (own, places) in zip(self._tables, folding.reads, strict=True):
+            ops.add_at(entries, beside(table, own), table[beside(table, places)])
+        return Extra(entries, np.full(self._batch.count, folding.width), True)
+
+    def pool(self, structure: Structure, steps: Array, extras: Mapping[int, Extra], beam: float) -> Pool:
         measure, records = self._assembly.measure, self._assembly.lattice.tables
         arrays = [*self._tables, *(extra.entries for extra in extras.values())]
         starts = ops.starts(np.array([len(array) for array in arrays], np.int64)).tolist()
@@ -100,17 +107,24 @@ class Energies:
             firsts[:, number] = starts[number] + measure.firsts(number)
             widths[:, number] = measure.widths[number] * record.moves
         for start, (number, extra) in zip(starts[len(records) :], extras.items(), strict=False):
-            sizes = extra.widths * measure.steps if extra.moves else extra.widths
+            sizes = extra.widths * steps if extra.moves else extra.widths
             firsts[:, len(records) + number] = start + ops.firsts(sizes)
             widths[:, len(records) + number] = extra.widths * extra.moves
         # The kernels want an entry to point at, even where nothing reads one.
         entries = arrays[0] if len(arrays) == 1 and starts[-1] else np.concatenate([*arrays, self._zeros(1)])
         entries = self._batch.kernels.arrays.ascontiguousarray(entries, self._batch.dtype)
-        lattices = Lattices(structure.automata, structure.automaton_of, measure.steps, entries, firsts, widths, beam)
+        lattices = Lattices(structure.automata, structure.automaton_of, steps, entries, firsts, widths, beam)
         parts = [slice(*pair) for pair in itertools.pairwise(starts)]
         return Pool(lattices, dict(zip(extras, parts[len(records) :], strict=True)), parts[: len(records)])
 
     def add_gradient(self, pool: Pool, gradient: Array) -> None:
+        if PRIOR in pool.parts:
+            self.prior_gradient += gradient[pool.parts[PRIOR]]
+        if FOLDED in pool.parts and (folding := self._assembly.folding):
+            for part, (own, places) in zip(pool.own, folding.reads, strict=True):
+                ops.add_at(
+                    gradient[part], beside(gradient, places), gradient[pool.parts[FOLDED]][beside(gradient, own)]
+                )
         for number, (part, known) in enumerate(zip(pool.own, self._gradients, strict=True)):
             self._gradients[number] = gradient[part] if known is None else known + gradient[part]
 

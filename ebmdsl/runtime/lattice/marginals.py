@@ -41,7 +41,7 @@ def _probed(
 
 def of_states(problem: "LatticeProblem", over: Over, beta: float) -> dict[str, Array]:
     """Rows for each variable and for the tags of spans; and the chance of passing each state, in one row."""
-    assembly, (selection,) = problem.assembly, problem.selections(over)
+    assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     measure, count, widths = assembly.measure, assembly.batch.count, assembly.layout.widths
     probes = {PROBE: (selection.structure.joins[:, 1] - FIRST_STATE, measure.settings * measure.places)}
     if assembly.has_spans:
@@ -62,7 +62,7 @@ def of_states(problem: "LatticeProblem", over: Over, beta: float) -> dict[str, A
 
 
 def of_arcs(problem: "LatticeProblem", over: Over, beta: float) -> tuple[Outcome, list[paths.Arcs]]:
-    assembly, (selection,) = problem.assembly, problem.selections(over)
+    assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     structure, measure, vocabulary = selection.structure, assembly.measure, assembly.batch.vocabulary
     counts = structure.arc_counts[structure.automaton_of]
     probe = {PROBE: (ops.ordinals(structure.arc_counts), counts)}

@@ -13,7 +13,7 @@ from ebmdsl.runtime.lattice.records import FIRST_STATE, Lattice
 from ebmdsl.runtime.lattice.structure import transducers
 
 # Roughly what a state costs, with its arcs, where there are no steps to share them.
-_BYTES_WITHOUT_STEPS = 32
+_BYTES_WITHOUT_STEPS = 16
 
 
 def unravelled(numbers: Array, lengths: Sequence[Array]) -> list[Array]:

@@ -42,7 +42,9 @@ def marks(assembly: Assembly, structure: Structure) -> tuple[Array, Array]:
     """What tells answers apart: each arc's label or span, and on a start the values of the outputs."""
     labels = structure.labels
     if assembly.has_spans:
-        labels = np.where(labels == EMPTY, EMPTY, assembly.segments.of_arcs)
+        labels = np.where(labels == EMPTY, EMPTY, assembly.segments.of_arcs).astype(np.int32)
+    if not assembly.lattice.variables:
+        return labels, np.full_like(labels, -1)
     sample_of = np.zeros(len(structure.arc_counts), np.int64)
     sample_of[structure.automaton_of] = np.arange(assembly.batch.count)
     samples, measure = np.repeat(sample_of, structure.arc_counts), assembly.measure
@@ -51,7 +53,7 @@ def marks(assembly: Assembly, structure: Structure) -> tuple[Array, Array]:
     for name, own, length in zip(assembly.lattice.variables, values, measure.variables, strict=True):
         if assembly.layout.fields[name].role == "output":
             groups = groups * length[samples] + own
-    return labels.astype(np.int32), np.where(structure.joins[:, 0] == START, groups, -1).astype(np.int32)
+    return labels, np.where(structure.joins[:, 0] == START, groups, -1).astype(np.int32)
 
 
 def outcomes(assembly: Assembly, structure: Structure, paths: Paths, constants: Array) -> list[Outcome]:

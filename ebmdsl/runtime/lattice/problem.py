@@ -18,7 +18,7 @@ from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.lattice import marginals, paths
 from ebmdsl.runtime.lattice.assembly import Assembly, Labels
 from ebmdsl.runtime.lattice.energies import Energies, Extra, Pool
-from ebmdsl.runtime.lattice.records import AGREES, DIFFERS, MISTAKES, PRIOR
+from ebmdsl.runtime.lattice.records import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
 from ebmdsl.runtime.lattice.structure import Structure, labels_of
 from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Query
@@ -34,6 +34,7 @@ class Selection:
     """Some paths: those of the structure, with the settings that the prior leaves."""
 
     structure: Structure
+    steps: Array
     extras: Mapping[int, Extra]
     beam: float
 
@@ -56,18 +57,18 @@ class LatticeProblem(Problem):
     def solver(self) -> "LatticeProblem":
         return self
 
-    def selections(self, over: Over) -> list[Selection]:
+    def selections(self, over: Over, may_fold: bool = True) -> list[Selection]:
         """No two share a path. A wrong one has a wrong variable, or else right ones and wrong labels."""
-        assembly = self.assembly
+        assembly, select = self.assembly, functools.partial(self._selection, over, may_fold)
         if over == "all":
-            return [self._selection("all", None, over)]
+            return [select("all", None)]
         agrees = assembly.agreeing_settings()
         if over == "truth":
-            return [self._selection("truth" if assembly.has_spelling else "all", agrees, over)]
-        found = [] if agrees.all() else [self._selection("all", ~agrees, over)]
-        return found + ([self._selection("wrong", agrees, over)] if assembly.has_spelling else [])
+            return [select("truth" if assembly.has_spelling else "all", agrees)]
+        found = [] if agrees.all() else [select("all", ~agrees)]
+        return found + ([select("wrong", agrees)] if assembly.has_spelling else [])
 
-    def _selection(self, labels: Over, settings: Array | None, over: Over) -> Selection:
+    def _selection(self, over: Over, may_fold: bool, labels: Over, settings: Array | None) -> Selection:
         assembly, prior, extras = self.assembly, self.energies.prior, {}
         if assembly.lattice.variables:
             prior = prior if settings is None else np.where(self._batch.place(settings), prior, np.inf)
@@ -78,10 +79,14 @@ class LatticeProblem(Problem):
             entries = cost * assembly.span_table(table) if table == MISTAKES else assembly.span_table(table)
             extras[table] = Extra(entries, np.full(self._batch.count, assembly.segments.count), True)
         beam = math.inf if over == "truth" else self._batch.inference.beam or math.inf
-        return Selection(assembly.selected(labels, bool(cost), self._everything), extras, beam)
+        if may_fold and (folding := assembly.folding):
+            structure = assembly.selected(labels, False, lambda: folding.structure, is_folded=True)
+            return Selection(structure, folding.steps, {FOLDED: self.energies.folded(folding)}, beam)
+        structure = assembly.selected(labels, bool(cost), self._everything, is_folded=False)
+        return Selection(structure, assembly.measure.steps, extras, beam)
 
     def pool(self, selection: Selection) -> Pool:
-        return self.energies.pool(selection.structure, selection.extras, selection.beam)
+        return self.energies.pool(selection.structure, selection.steps, selection.extras, selection.beam)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         pools = [self.pool(selection) for selection in self.selections(over)]
@@ -95,8 +100,6 @@ class LatticeProblem(Problem):
             for pool, own, share in zip(pools, passes, semiring.shares(values, beta, 0), strict=False):
                 own.backward(weights * share, gradient := np.zeros_like(pool.lattices.energies))
                 energies.add_gradient(pool, gradient)
-                if PRIOR in pool.parts:
-                    energies.prior_gradient += gradient[pool.parts[PRIOR]]
             if not self.assembly.lattice.variables:
                 energies.prior_gradient += self._batch.real(weights)
 
@@ -132,7 +135,9 @@ class LatticeProblem(Problem):
         found = find(self.pool(selection).lattices, selection.structure)
         ranks = max(1, int((found.energies < np.inf).sum(1).max()))
         found = dataclasses.replace(found, energies=found.energies[:, :ranks], lengths=found.lengths[:, :ranks])
-        return paths.outcomes(self.assembly, selection.structure, found, np.asarray(self.constants))
+        folding = self.assembly.folding
+        structure, found = folding.unfolded(selection.structure, found) if folding else (selection.structure, found)
+        return paths.outcomes(self.assembly, structure, found, np.asarray(self.constants))
 
     def best(self, over: Over, count: int) -> list[Outcome]:
         def find(lattices: Lattices, structure: Structure) -> Paths:

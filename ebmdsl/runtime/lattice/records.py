@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ebmdsl.runtime.schema import Extent
+from ebmdsl.runtime.schema import Extent, Schema
 
 # A lattice's own states are numbered from FIRST_STATE, row-major over its variables and its axes, less the steps.
 START, END, FIRST_STATE = 0, 1, 2
 # The tables that the runtime adds after a lattice's own: the factors' sum for each setting of the variables, which the
-# starts read; three over segments, for spans; and two of zeros, whose gradients are marginals.
-PRIOR, MISTAKES, AGREES, DIFFERS, PROBE, SECOND_PROBE, EXTRA_TABLES = range(7)
+# starts read; three over segments, for spans; that of folding.py; and two of zeros, whose gradients are marginals.
+PRIOR, MISTAKES, AGREES, DIFFERS, FOLDED, PROBE, SECOND_PROBE, EXTRA_TABLES = range(8)
 
 
 @dataclass(frozen=True)
@@ -60,3 +60,8 @@ class Lattice:
     output: str | None = None  # that the labels spell
     emits: Extent | None = None  # a domain, or a number of labels
     machines: tuple[Machine, ...] = ()
+
+    def may_fold(self, schema: Schema) -> bool:
+        """See folding.py. It pays only where each sample would have a product of its own."""
+        is_own = self.machines and self.sizes is None and not (self.has_steps or self.variables)
+        return bool(is_own) and schema.field(str(self.output)).is_sequence

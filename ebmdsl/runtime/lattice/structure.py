@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,7 +91,7 @@ def _ordered(batch: Batch, loose: _Loose, samples: Array, cycle: str) -> Structu
     return Structure(automata, np.arange(len(samples)), loose.labels[arcs], loose.joins.take(arcs, 0))
 
 
-def _written(lattice: Lattice, batch: Batch) -> Structure:
+def written(lattice: Lattice, batch: Batch) -> Structure:
     fixed = iter(lattice.structure(batch)[0])
 
     def reads(count: int, tables: Sequence[int], terms: int) -> Array:
@@ -183,6 +183,7 @@ class _Known:
     machines: dict[Machine, Transducers] = field(default_factory=dict)
     shared: Structure | None = None
     numbers: dict[Any, int] = field(default_factory=dict)  # of the shared automata, by their sizes
+    folded: dict[Any, Structure] = field(default_factory=dict)
     lock: Any = field(default_factory=threading.RLock)
 
 
@@ -200,8 +201,16 @@ def transducers(lattice: Lattice, vocabulary: Vocabulary) -> list[Transducers]:
         return [known.machines[machine] for machine in lattice.machines]
 
 
-def _built(lattice: Lattice, batch: Batch) -> Structure:
-    structure = _written(lattice, batch)
+def remembered(vocabulary: Vocabulary, key: Any, make: Callable[[], Structure]) -> Structure:
+    known = _known.setdefault(vocabulary, _Known())
+    with known.lock:
+        if key not in known.folded:
+            is_full = sum(len(own.labels) for own in known.folded.values()) > _MOST_SHARED_ARCS
+            known.folded = {**({} if is_full else known.folded), key: make()}
+        return known.folded[key]
+
+
+def with_machines(lattice: Lattice, batch: Batch, structure: Structure) -> Structure:
     for machine, own in zip(lattice.machines, transducers(lattice, batch.vocabulary), strict=True):
         structure = composed(batch, structure, own, name=f"the {machine.kind} ({machine.where})")
     return structure
@@ -210,14 +219,15 @@ def _built(lattice: Lattice, batch: Batch) -> Structure:
 def structure_of(lattice: Lattice, batch: Batch) -> Structure:
     """The lattice, composed with all its machines."""
     if lattice.sizes is None:
-        return _built(lattice, batch)
+        return with_machines(lattice, batch, written(lattice, batch))
     keys = list(zip(*(batch.size(size).tolist() for size in lattice.sizes), strict=True)) or [()] * batch.count
     known = _known.setdefault(batch.vocabulary, _Known())
     with known.lock:
         if known.shared and len(known.shared.labels) > _MOST_SHARED_ARCS and not known.numbers.keys() >= set(keys):
             known.shared, known.numbers = None, {}
         if news := {key: sample for sample, key in enumerate(keys) if key not in known.numbers}:
-            more = _built(lattice, batch[np.array(list(news.values()))])
+            examples = batch[np.array(list(news.values()))]
+            more = with_machines(lattice, examples, written(lattice, examples))
             known.shared = _joined(known.shared, more) if known.shared else more
             known.numbers |= {key: number for number, key in enumerate(news, len(known.numbers))}
         assert known.shared is not None

@@ -1,0 +1,68 @@
+"""CTC beside PyTorch's, and time warping beside dtaidistance's C code."""
+
+from pathlib import Path
+
+import numpy as np
+
+import ebmdsl
+from benchmarks.report import Row, require, side_by_side
+
+MODELS = Path(__file__).parents[1] / "models"
+BATCH, FRAMES, SYMBOLS, LABELS = 64, 200, 30, 40
+
+
+def ctc(data, threads):
+    """Both sides start each call from plain arrays of logits and labels, and give the gradient of the logits."""
+    import torch
+
+    if threads:
+        torch.set_num_threads(threads)
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(BATCH, FRAMES, SYMBOLS)).astype(np.float32)
+    text = random.integers(1, SYMBOLS, (BATCH, LABELS))
+    model = ebmdsl.compile(MODELS / "ctc.ebm", backend="c", threads=threads)
+    frames_first, lengths = logits.transpose(1, 0, 2).copy(), ([FRAMES] * BATCH, [LABELS] * BATCH)
+
+    def theirs(dtype=torch.float32):
+        given = torch.from_numpy(frames_first).to(dtype).requires_grad_()
+        loss = torch.nn.functional.ctc_loss(given.log_softmax(2), torch.from_numpy(text), *lengths, reduction="sum")
+        (loss / BATCH).backward()
+        return loss.item() / BATCH, given.grad.numpy()
+
+    def ours():
+        return model.loss_and_grad({"logits": logits, "text": text}, inputs="logits")
+
+    # PyTorch's own float32 gradient is further than 1e-4 from its float64 one.
+    (expected, slopes), (value, gradients) = theirs(torch.float64), ours()
+    error = np.abs(gradients["logits"].reshape(logits.shape) - slopes.transpose(1, 0, 2)).max() / np.abs(slopes).max()
+    require(abs(value - expected) < 1e-4 and error < 1e-4, f"losses {expected}, {value}; gradients {error}")
+    work = f"CTC loss with gradient, {BATCH} x {FRAMES} frames x {SYMBOLS} symbols, {LABELS} labels"
+    agreement = f"loss {expected:.4f}, {value:.4f}; gradients within {error:.0e}"
+    yield Row(work, "PyTorch ctc_loss", *side_by_side(theirs, ours), agreement)
+
+
+def warp(data, threads):
+    """A sample is a pair, so reading copies each utterance once for each of its pairs; the second row includes that."""
+    from dtaidistance import dtw_ndim
+
+    with np.load(data / "spoken-digits/test.npz") as stored:
+        utterances = np.split(stored["x"].astype(np.float32), np.cumsum(stored["lengths"])[:-1])
+    doubles, pairs = [own.astype(np.float64) for own in utterances], np.triu_indices(len(utterances), 1)
+    arrays = {}
+    for name, numbers in zip("ab", pairs, strict=True):
+        arrays[name] = np.concatenate([utterances[n] for n in numbers])
+        arrays[f"{name}_lengths"] = np.array([len(utterances[n]) for n in numbers])
+    model = ebmdsl.compile(MODELS / "warp.ebm", backend="c", threads=threads)
+    packed = model.read(arrays)
+
+    def theirs():
+        return np.array(dtw_ndim.distance_matrix_fast(doubles, compact=True, parallel=threads != 1))
+
+    def ours():
+        return np.sqrt(model.energy(packed[:]))  # a slice starts with nothing prepared
+
+    error = np.abs(ours() / theirs() - 1).max()
+    require(error < 1e-5, f"the distances differ by {error}")
+    work, agreement = f"Time warping, all pairs of {len(utterances)} digits", f"distances within {error:.0e}"
+    yield Row(work, "dtaidistance", *side_by_side(theirs, ours), agreement)
+    yield Row("The same, with reading", "dtaidistance", *side_by_side(theirs, lambda: model.energy(arrays)), agreement)
