@@ -1,0 +1,175 @@
+"""Which elements of a sample a plot varies, and over which values."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.errors import DataError, UsageError, unknown_choice
+from ebmdsl.kernels.arrays import to_host
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.columns import LabelIndex
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Coded, Dataset
+from ebmdsl.runtime.schema import Field, Label, Schema
+
+_ELEMENT = re.compile(r"\s*([^\s\[\]]+)\s*(?:\[([0-9]{1,18}(?:\s*,\s*[0-9]{1,18})*)\])?\s*")
+_KINDS = ("real", "label", "index")
+_MARGIN = 0.1  # of the labels' span, so that the energy is seen to rise beyond them
+_MOST_LABELS = 1000
+_PREDICTED_FOR_A_SPAN = 200
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Element:
+    field: Field
+    index: tuple[int, ...]
+
+    def __str__(self) -> str:
+        is_alone = all(extent == 1 for extent in self.field.shape)
+        return self.field.name if is_alone else f"{self.field.name}{list(self.index)}"
+
+    def places(self, data: Dataset) -> tuple[Array, Array]:
+        """For each sample, whether it has this element, and where that would be in the flattened column."""
+        exists, offsets = np.ones(len(data), bool), np.zeros(len(data), np.int64)
+        for at, extent in zip(self.index, self.field.shape, strict=True):
+            lengths = data.counts([extent])
+            exists, offsets = exists & (at < lengths), offsets * lengths + at
+        return exists, data.starts(self.field.shape)[:-1] + offsets
+
+    def of(self, answer: Mapping[str, Any]) -> Any:
+        value = answer[self.field.name]
+        for at in self.index:
+            value = value[at]
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    element: Element
+    values: Array  # reals, or the places of labels
+    labels: Sequence[Label] | None = None
+
+    @property
+    def is_input(self) -> bool:
+        return self.element.field.role == "input"
+
+    def seen_in(self, data: Dataset) -> Array:
+        return _seen(self.element, data, self.labels)
+
+    def answered_in(self, answers: Sequence[Mapping[str, Any]]) -> Array:
+        values = [self.element.of(answer) for answer in answers]
+        return np.array(values if self.labels is None else list(map(LabelIndex(self.labels).find, values)), float)
+
+
+def _seen(element: Element, data: Dataset, labels: Sequence[Label] | None) -> Array:
+    """The element's value in each sample, or its label's place; NaN where it has none."""
+    column, (exists, places) = data.columns[element.field.name], element.places(data)
+    seen = np.full(len(data), np.nan)
+    if isinstance(column, Coded):
+        index = LabelIndex(labels or ())
+        known = np.array([None if value is None else index.find(value) for value in column.values], float)
+        seen[exists] = known[column.codes.reshape(-1)[places[exists]]]
+    else:
+        seen[exists] = to_host(column).reshape(-1)[places[exists]]
+    return seen if labels is None else np.where(seen < 0, np.nan, seen)
+
+
+def choose_elements(schema: Schema, held: Dataset, names: str | Sequence[str] | None) -> list[Element]:
+    """One or two, of which the last is an output. `held` is the sample whose sizes the plot has."""
+    if names is None:
+        return _usual_elements(schema, held)
+    names = re.split(r",(?![^\[]*\])", names) if isinstance(names, str) else names
+    if not isinstance(names, list | tuple) or not 1 <= len(names) <= 2:
+        raise UsageError(f"a plot has one axis or two, such as 'x[0], y'; not {names!r}")
+    elements = [parse_element(schema, held, name) for name in names]
+    if len(set(elements)) < len(elements):
+        raise UsageError(f"both axes are {elements[0]}; name it once for a curve")
+    if all(element.field.role == "input" for element in elements):
+        outputs = ", ".join(field.name for field in schema.with_role("output"))
+        raise UsageError(f"one axis must be an output: {outputs}")
+    return sorted(elements, key=lambda element: element.field.role == "output")
+
+
+def _usual_elements(schema: Schema, held: Dataset) -> list[Element]:
+    def first_two(role: str) -> list[Element]:
+        fields = [field for field in schema.with_role(role) if field.kind in _KINDS]
+        return [
+            Element(field, tuple(map(int, np.unravel_index(place, held.shape_of(field, 0)))))
+            for field in sorted(fields, key=lambda field: field.kind != "real")
+            for place in range(min(2, held.counts(field.shape)[0]))
+        ][:2]
+
+    inputs, outputs = first_two("input"), first_two("output")
+    if not outputs:
+        raise DataError(f"{held.where(0)} has no element of any output; choose another sample")
+    return [inputs[0], outputs[0]] if inputs else outputs
+
+
+def parse_element(schema: Schema, held: Dataset, text: Any) -> Element:
+    """A bare name stands for its first element."""
+    if not (match := _ELEMENT.fullmatch(text) if isinstance(text, str) else None):
+        raise UsageError(f"an axis is a name, perhaps with indices, such as y or x[2, 0]; not {text!r}")
+    fields = {field.name: field for field in schema.with_role("input", "output")}
+    if match[1] in (field.name for field in schema.with_role("latent")):
+        raise UsageError(f"latent '{match[1]}' cannot be an axis, since a plot minimises over latents")
+    if (field := fields.get(match[1])) is None:
+        raise UsageError(unknown_choice("input or output", match[1], fields))
+    if field.kind not in _KINDS:
+        raise UsageError(f"{field} is of type {field.kind}; an axis is real, or has a domain")
+    shape = held.shape_of(field, 0)
+    index = tuple(map(int, match[2].split(","))) if match[2] else (0,) * len(shape)
+    if len(index) != len(shape) or any(at >= length for at, length in zip(index, shape, strict=True)):
+        found = f"has the shape {list(shape)}" if shape else "is a single value"
+        raise UsageError(f"there is no {text.strip()}: {field} {found}")
+    return Element(field, index)
+
+
+def valid_range(name: object, span: Any) -> Range:
+    try:
+        low, high = map(float, None if isinstance(span, str) else span)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise UsageError(f"the range of {name} is two numbers; not {span!r}") from None
+    if not -1e30 <= low < high <= 1e30:
+        raise UsageError(f"the range of {name} must rise, and lie within ±1e30; it is {low:g} to {high:g}")
+    return low, high
+
+
+def make_axis(model: CompiledModel, data: Dataset, held: Dataset, element: Element, span: Any, steps: int) -> Axis:
+    field = element.field
+    if field.kind != "real":
+        if span is not None:
+            raise UsageError(f"{element} is discrete, so it has no range to set")
+        labels: Sequence[Label] = (
+            model.vocabulary(str(field.values)) if field.kind == "label" else range(held.counts([field.values or 0])[0])
+        )
+        if len(labels) > _MOST_LABELS:
+            raise UsageError(f"{element} has {len(labels)} values, and an axis has room for {_MOST_LABELS}")
+        return Axis(element, np.arange(len(labels)), labels)
+    low, high = _usual_range(model, data, element) if span is None else valid_range(element, span)
+    if low < field.bounds[0] or high > field.bounds[1]:
+        raise UsageError(
+            f"the range of {element} must lie within its bounds, [{field.bounds[0]:g}, {field.bounds[1]:g}]"
+        )
+    return Axis(element, np.linspace(low, high, steps))
+
+
+def _usual_range(model: CompiledModel, data: Dataset, element: Element) -> Range:
+    """The bounds, or else the span of the data, or else that of the answers."""
+    least, most = element.field.bounds
+    if math.isfinite(least) and math.isfinite(most):
+        return least, most
+    seen = _seen(element, data, None)
+    if np.isnan(seen).all():
+        having = np.flatnonzero(element.places(data)[0])[:_PREDICTED_FOR_A_SPAN]
+        seen = np.array([element.of(answer) for answer in model.predict(data[having])])
+    low, high = float(np.nanmin(seen)), float(np.nanmax(seen))
+    margin = (high - low) * _MARGIN * (element.field.role == "output")
+    if high - low <= 1e-4 * abs(high):
+        margin = max(1.0, abs(high) * _MARGIN)
+    return max(low - margin, least), min(high + margin, most)

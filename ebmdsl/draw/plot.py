@@ -1,0 +1,162 @@
+"""A picture of the energy surface, an animation of it over training, or learning curves."""
+
+import importlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl import files
+from ebmdsl.draw.axes import Range, valid_range
+from ebmdsl.draw.surface import Section, Surface
+from ebmdsl.errors import BackendError, EbmWarning, UsageError
+from ebmdsl.learn.train import Record
+from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Dataset
+
+_FORMATS = ("png", "svg", "pdf", "gif")
+# A scale that shrank with the energy would make a collapsed surface look like a sound one. The default margins are 1.
+_LEAST_SCALE = 1.0
+# Most happens early, and how long a run will be is not known, so each frame is this many times later than the last.
+_FRAME_GROWTH = 1.2
+
+Fit = Callable[..., list[Record]]
+
+
+@dataclass(frozen=True)
+class View:
+    axes: str | Sequence[str] | None = None
+    ranges: Mapping[str, Range] | None = None
+    scale: Range | None = None
+    sample: int | None = None
+    resolution: int | None = None
+    relative: bool = False
+    every: int | None = None
+    title: str | None = None
+    curves: bool = False
+
+    @property
+    def surface_options(self) -> list[str]:
+        """Those that were given."""
+        return [
+            name
+            for name, own in vars(self).items()
+            if name not in ("title", "curves") and own is not None and own is not False
+        ]
+
+
+def format_of(path: files.PathLike) -> str:
+    """Also finds whatever else would keep the file from being drawn, before any training."""
+    format = files.as_path(path).suffix.lower().removeprefix(".")
+    if format not in _FORMATS:
+        raise UsageError(f"{path}: a plot's name ends in .png, .svg or .pdf, or in .gif for an animation")
+    files.require_writable(path)
+    try:
+        importlib.import_module("matplotlib")
+    except ImportError as error:
+        remedy = "install ebmdsl's extra [plot] (pip install matplotlib)"
+        raise BackendError(f"plotting needs matplotlib, which cannot be imported ({error}); {remedy}") from None
+    return format
+
+
+def plot(
+    model: CompiledModel, path: files.PathLike, data: Any, view: View, fit: Fit, training: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Calls `fit` with the options in `training`, if there are any or the file is an animation."""
+    format = format_of(path)
+    from ebmdsl.draw.picture import Painter
+
+    check_view(view, format)
+    if not isinstance(training, Mapping | None):
+        raise UsageError(f"fit holds the options of training, such as {{'epochs': 5}}, or is {{}}; not {training!r}")
+    if view.curves:
+        if training is not None:
+            fit(_read(model, data), **training)
+        return plot_curves({model.name: getattr(model, "history", [])}, path, view.title)
+    scale = None if view.scale is None else valid_range("the energy", view.scale)
+    dataset, trains = _read(model, data), format == "gif" or training is not None
+    options = dict(training or {})
+    if trains:  # which draws the starting values, and learns the labels of an `auto` domain
+        fit(dataset, **options | {"epochs": 0, "progress": False, "callback": None})
+    section = Section(model, dataset, view.axes, view.ranges, view.sample, view.resolution)
+    film = _Film(section, view.every, options.get("callback"))
+    if format == "gif":
+        film.take(0)
+        options["callback"] = film.after_epoch
+    history = fit(dataset, **options) if trains else []
+    kept = next((record["epoch"] for record in history if record.get("kept")), len(history))
+    frames = [*(frame for frame in film.frames if frame[0] < len(history)), (kept, section.surface())]
+    surfaces = [surface.above_its_floor() if view.relative else surface for _, surface in frames]
+    name = view.title or model.name + (f", {options['loss']}" if options.get("loss") else "")
+    painter = Painter(section, scale or _scale_for(surfaces), view.relative)
+    if format == "gif":
+        content = painter.animation(surfaces, [f"{name}: epoch {epoch}" for epoch, _ in frames])
+    else:
+        content = painter.picture(surfaces[-1], name, format)
+    files.write_atomically(path, content)
+    result = {"output": str(path), **_figures(section, surfaces[-1]), "scale": list(painter.scale)}
+    result |= {"epochs": len(history)} if trains else {}
+    return result | (
+        {"frames": [{"epoch": epoch, "rise": own.rise} for epoch, own in frames]} if format == "gif" else {}
+    )
+
+
+def plot_curves(runs: Mapping[str, Sequence[Record]], path: files.PathLike, title: str | None) -> dict[str, Any]:
+    """`runs` holds the history of each, under its name in the legend."""
+    format = format_of(path)
+    from ebmdsl.draw.curves import figures_in, paint_curves
+
+    check_view(View(curves=True), format)
+    for name, history in runs.items():
+        if not history:
+            raise UsageError(f"{name} holds no history of training, so it has no learning curves; train it first")
+    files.write_atomically(path, paint_curves(runs, title, format))
+    return {"output": str(path), "curves": figures_in(runs), "runs": {name: len(own) for name, own in runs.items()}}
+
+
+def check_view(view: View, format: str) -> None:
+    if view.curves and format == "gif":
+        raise UsageError("learning curves are a still picture; end the file's name in .png, .svg or .pdf")
+    if view.curves and view.surface_options:
+        raise UsageError(f"learning curves take no {view.surface_options[0]}; that is for a surface")
+    if view.every is not None and whole("the epochs between frames", view.every, 1) and format != "gif":
+        raise UsageError("only an animation has frames to space; end the file's name in .gif")
+    if not isinstance(view.ranges, Mapping | None):
+        raise UsageError(f"ranges maps axes to their ends, such as {{'y': (0, 1)}}; not {view.ranges!r}")
+
+
+def _read(model: CompiledModel, data: Any) -> Dataset:
+    schema = model._program.schema
+    if data is None and (schema.with_role("input") or schema.sizes):
+        raise UsageError(f"the model {model.name} has inputs or sizes, so its surface needs data")
+    return model.read([{}] if data is None else data)
+
+
+class _Film:
+    def __init__(self, section: Section, every: int | None, callback: Callable[[Record], Any] | None) -> None:
+        self._section, self._every, self._callback = section, every, callback
+        self.frames: list[tuple[int, Surface]] = []
+
+    def take(self, epoch: int) -> None:
+        with warnings.catch_warnings(action="ignore", category=EbmWarning):  # the last frame says it, once
+            self.frames.append((epoch, self._section.surface()))
+
+    def after_epoch(self, record: Record) -> bool:
+        last = self.frames[-1][0]
+        if record["epoch"] >= (last + self._every if self._every else last * _FRAME_GROWTH):
+            self.take(record["epoch"])
+        return bool(self._callback and self._callback(record))
+
+
+def _scale_for(surfaces: Sequence[Surface]) -> Range:
+    lows, highs = zip(*(surface.extremes for surface in surfaces), strict=True)
+    return min(lows), max(*highs, min(lows) + max(_LEAST_SCALE, 1e-6 * abs(min(lows))))
+
+
+def _figures(section: Section, surface: Surface) -> dict[str, Any]:
+    axes = {
+        str(axis.element): axis.values[[0, -1]].tolist() if axis.labels is None else list(axis.labels)
+        for axis in section.axes
+    }
+    return {"axes": axes, "points": len(section.points), "energy": list(surface.extremes), "rise": surface.rise}

@@ -1,0 +1,153 @@
+"""The energy on a grid over one or two elements of a sample."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.draw.axes import Axis, Element, choose_elements, make_axis, parse_element
+from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
+from ebmdsl.kernels.arrays import to_host
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import MISSING, Coded, Dataset, Origin
+from ebmdsl.runtime.schema import Field
+
+# Along a real axis. A point costs far more where other reals must be minimised at it.
+_STEPS, _STEPS_WITH_SEARCH, _MOST_STEPS = 101, 41, 1000
+_MOST_NUMBERS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    energies: Array  # one dimension for each axis; inf where forbidden
+    minima: Array  # a row of coordinates for each value of an input axis, or else just one
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        allowed = self.energies[np.isfinite(self.energies)]
+        return float(allowed.min()), float(allowed.max())
+
+    def _by_input(self) -> Array:
+        return self.energies.reshape(len(self.minima), -1)
+
+    @property
+    def rise(self) -> float:
+        """The energy's range over the outputs in view, averaged over the inputs. A collapse takes it to 0."""
+        rows = np.ma.masked_invalid(self._by_input())
+        return float((rows.max(1) - rows.min(1)).mean())
+
+    def above_its_floor(self) -> "Surface":
+        rows = self._by_input()
+        floors = np.nan_to_num(rows.min(1, keepdims=True), posinf=0)
+        return Surface((rows - floors).reshape(self.energies.shape), self.minima)
+
+
+class Section:
+    """The samples that a plot evaluates: all but its axes is held, or left free to be minimised."""
+
+    def __init__(
+        self,
+        model: CompiledModel,
+        data: Dataset,
+        names: str | Sequence[str] | None = None,
+        ranges: Mapping[str, Any] | None = None,
+        sample: int | None = None,
+        resolution: int | None = None,
+    ) -> None:
+        if not len(data):
+            raise DataError(f"{data.origin.prefix}there are no samples to plot")
+        if sample is not None and whole("the sample", sample, 0) >= len(data):
+            raise UsageError(f"{data.origin.prefix}there is no sample {sample}, since there are {len(data)}")
+        if resolution is not None and whole("the resolution", resolution, 2) > _MOST_STEPS:
+            raise UsageError(f"the resolution is at most {_MOST_STEPS}; not {resolution}")
+        self._model, self._sample, schema = model, sample, model._program.schema
+        held = data[[sample or 0]]
+        self._elements = choose_elements(schema, held, names)
+        self._held = held.with_columns(held.fields, {f.name: self._held_column(f, held, data) for f in held.fields})
+        spans = {parse_element(schema, held, name): span for name, span in (ranges or {}).items()}
+        for element in spans.keys() - set(self._elements):
+            raise UsageError(f"{element} has a range but is no axis; those are {', '.join(map(str, self._elements))}")
+        steps = resolution or (_STEPS_WITH_SEARCH if self._others(schema.continuous) else _STEPS)
+        self.axes = [make_axis(model, data, held, element, spans.get(element), steps) for element in self._elements]
+        self.has_input = self.axes[0].is_input
+        points = np.column_stack([axis.seen_in(data) for axis in self.axes])
+        self.points: Array = points[~np.isnan(points).any(1)]
+
+    def _takes_mean(self, field: Field) -> bool:
+        return self._sample is None and field.kind == "real" and not field.outer
+
+    def _held_column(self, field: Field, held: Dataset, data: Dataset) -> Any:
+        column = held.columns[field.name]
+        if field.role == "output" and isinstance(column, Coded):
+            return Coded(np.zeros_like(column.codes), [None])
+        if field.role == "output":
+            return np.full(column.shape, np.nan if field.kind == "real" else MISSING, column.dtype)
+        if self._takes_mean(field):
+            return to_host(data.columns[field.name]).mean(0, np.float64, keepdims=True).astype(column.dtype)
+        return to_host(column) if field.kind == "real" else column
+
+    def _others(self, fields: Sequence[Field]) -> list[Field]:
+        """Those with an element that is on no axis."""
+        on_axes = [element.field for element in self._elements]
+        others = [field for field in fields if self._held.counts(field.shape)[0] > on_axes.count(field)]
+        return sorted(others, key=on_axes.count)
+
+    @property
+    def caption(self) -> str:
+        """What became of the elements that are not in view."""
+        schema, on_axes = self._model._program.schema, [element.field for element in self._elements]
+        inputs = self._others(schema.with_role("input"))
+        fates = {
+            "at the mean": [field for field in inputs if self._takes_mean(field)],
+            f"as in sample {self._sample or 0}": [field for field in inputs if not self._takes_mean(field)],
+            "minimised": self._others(schema.with_role("output", "latent")),
+        }
+        return "; ".join(
+            f"{', '.join('the rest of ' * (field in on_axes) + field.name for field in fields)} {fate}"
+            for fate, fields in fates.items()
+            if fields
+        )
+
+    def surface(self) -> Surface:
+        """At the model's present parameters."""
+        parts = [to_host(self._model.energy(part)) for part in self._grid(self.axes)]
+        energies = np.concatenate(parts).astype(float).reshape([len(axis.values) for axis in self.axes])
+        if not np.isfinite(energies).any():
+            raise ImpossibleError("every point of the plot is forbidden; try other axes or ranges, or another sample")
+        return Surface(energies, self._minima())
+
+    def _minima(self) -> Array:
+        inputs, outputs = self.axes[: self.has_input], self.axes[self.has_input :]
+        try:
+            answers = [answer for part in self._grid(inputs) for answer in self._model.predict(part)]
+        except (ImpossibleError, NumericError) as error:  # the surface is still worth seeing, and shows why
+            warn(f"the plot has no predicted minimum: {error}")
+            return np.full((len(inputs[0].values) if inputs else 1, len(self.axes)), np.nan)
+        return np.column_stack([*(axis.values for axis in inputs), *(axis.answered_in(answers) for axis in outputs)])
+
+    def _grid(self, axes: Sequence[Axis]) -> Iterator[Dataset]:
+        """A sample for each combination of the axes' values, a few at a time."""
+        held, coordinates = self._held, [own.ravel() for own in np.meshgrid(*(a.values for a in axes), indexing="ij")]
+        count = math.prod(len(axis.values) for axis in axes)
+        step = max(1, _MOST_NUMBERS_AT_ONCE // sum(int(held.counts(field.shape)[0]) for field in held.fields))
+        for start in range(0, count, step):
+            numbers = np.arange(start, min(start + step, count))
+            part = held[np.zeros(len(numbers), np.int64)]
+            for axis, values in zip(axes, coordinates, strict=True):
+                _set(part, axis.element, values[numbers], axis.labels)
+            yield dataclasses.replace(part, numbers=numbers, origin=Origin("the plot's grid"), weights=None)
+
+
+def _set(data: Dataset, element: Element, values: Array, labels: Sequence[Any] | None) -> None:
+    name, places = element.field.name, element.places(data)[1]
+    column = data.columns[name]
+    if isinstance(column, Coded):
+        column.codes.flat[places] = len(column.values) + values
+        data.columns[name] = Coded(column.codes, [*column.values, *(labels or ())])
+    else:
+        column.flat[places] = values
