@@ -5,7 +5,7 @@ BIN := .venv/bin
 CUDA ?= 12
 GPU := .venv/cuda$(CUDA)
 
-.PHONY: demo test test-gpu lint bench bench-gpu clean
+.PHONY: demo test test-gpu lint bench bench-gpu gallery clean
 
 demo: .venv/.demo
 	$(BIN)/ebmdsl demo
@@ -31,6 +31,9 @@ bench: .venv/.bench
 bench-gpu: $(GPU)/.bench
 	$(GPU)/bin/python -m benchmarks.gpu $(if $(DATA),"$(DATA)")
 
+gallery: .venv/.demo
+	$(BIN)/python docs/gallery/redraw.py
+
 clean:
 	rm -rf .venv ebmdsl-demo
 
@@ -39,7 +42,7 @@ $(BIN)/python:
 
 .venv/.demo: EXTRAS = draw
 .venv/.dev: EXTRAS = draw,dev
-.venv/.bench: EXTRAS = bench
+.venv/.bench: EXTRAS = bench,plot
 .venv/.demo .venv/.dev .venv/.bench: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@

@@ -21,6 +21,9 @@ MODULES = {
     "vowels": "edges",
     **dict.fromkeys(("digits", "siamese", "faces", "ocr_net"), "nets"),
     **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
+    **dict.fromkeys(("ctc", "warp"), "lattices"),
+    **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
+    "reader": "reader",
 }
 
 if __name__ == "__main__":

@@ -19,12 +19,13 @@ from ebmdsl.errors import (
 )
 
 if TYPE_CHECKING:
-    from ebmdsl.model import Answer, Dataset, Inference, Model, compile, load
+    from ebmdsl.model import Answer, Arcs, Dataset, Inference, Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
 
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "Arcs",
     "BackendError",
     "DamagedFileError",
     "DataError",

@@ -51,6 +51,7 @@ from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.discrete import DiscreteProblem
 from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.lattice.paths import Arcs
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
@@ -61,7 +62,7 @@ from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.semantics.checker import check_model
 from ebmdsl.semantics.labels import absent_labels
 
-__all__ = ["Answer", "Dataset", "Inference", "Model", "compile", "load"]
+__all__ = ["Answer", "Arcs", "Dataset", "Inference", "Model", "compile", "load"]
 
 
 class Model(CompiledModel):
@@ -153,6 +154,7 @@ class Model(CompiledModel):
         rate_schedule: str | None = None,
         average: bool | None = None,
         tolerance: float | None = None,
+        skip_impossible: bool = False,
         progress: bool | None = None,
         callback: Callable[[Record], bool | None] | None = None,
     ) -> list[Record]:
@@ -175,7 +177,7 @@ class Model(CompiledModel):
             raise UsageError("early stopping needs validation data; give valid too")
         source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
         training, held_out = preparation.split(self.read(data, weights=weights), valid, self.read, settings.seed)
-        prepared = self._prepare_to_train(training, pairing.loss, settings)
+        prepared = self._prepare_to_train(training, pairing.loss, settings, skip_impossible)
         if source is not None:
             copy_parameters(source, self)
         for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
@@ -185,7 +187,7 @@ class Model(CompiledModel):
             self._program, self._objective(pairing.loss), prepared, self._params.point(self._kernels), settings
         )
         used = {
-            "samples": len(training),
+            "samples": prepared.batch.count,
             **_plain(
                 seed=seed,
                 patience=patience,
@@ -277,14 +279,16 @@ class Model(CompiledModel):
         return [*self._compiled.graph.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
 
     @explaining_full_device()
-    def evaluate(self, data: Any, loss: str | None = None, latents: str = "min") -> dict[str, Any]:
+    def evaluate(
+        self, data: Any, loss: str | None = None, latents: str = "min", per_label: bool = False
+    ) -> dict[str, Any]:
         """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
         sums = sums_latents(latents)
         dataset = self.read(data)
         text = self._trained_loss if loss is None else loss
         objective = self._objective(self._loss(text)) if text is not None or self._program.loss else None
         prepared, point = self._prepare(dataset, uses_labels=True), self._params.point(self._kernels)
-        return metrics.evaluate(prepared, point, objective, self._threads, sums)
+        return metrics.evaluate(prepared, point, objective, self._threads, sums, per_label)
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, with the source, constants, vocabularies and parameters."""
@@ -363,7 +367,7 @@ class Model(CompiledModel):
             self._losses[text, inputs] = self._compiled.other_loss(text, inputs)
         return self._losses[text, inputs]
 
-    def _prepare_to_train(self, dataset: Dataset, loss: Loss, settings: Settings) -> Prepared:
+    def _prepare_to_train(self, dataset: Dataset, loss: Loss, settings: Settings, skip_impossible: bool) -> Prepared:
         """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
         is_first = not self._vocabulary.is_learned
         vocabulary = Vocabulary(self._program.schema) if is_first else self._vocabulary
@@ -375,7 +379,10 @@ class Model(CompiledModel):
             preparation.add_sparse_entries(
                 params, prepared.blocks, self._kernels, self._threads, settings.seed, settings.frozen
             )
-        if not loss.drawn:  # which would list the domains after all
+        if skip_impossible:
+            dataset = preparation.possible_part(dataset, prepared.blocks, params.point(self._kernels), self._threads)
+            prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
+        elif not loss.drawn:  # which would list the domains after all
             preparation.require_possible_labels(prepared.blocks, params.point(self._kernels), self._threads)
         graph = self._compiled.graph
         rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []

@@ -1,5 +1,6 @@
 """The `%%ebm` cell, which `%load_ext ebmdsl` brings to IPython and Jupyter."""
 
+import re
 import shlex
 from typing import Any
 
@@ -18,7 +19,8 @@ def register(shell: Any) -> None:
         """
         try:
             name, options = _arguments(line, shell)
-            compiled = model.compile(source=cell, **options)
+            is_named = not name or re.search(r"^model\b", cell, re.MULTILINE)
+            compiled = model.compile(source=cell if is_named else f"{cell}\nmodel {name}", **options)
         except EbmError as error:
             error._render_traceback_ = str(error).splitlines  # type: ignore[attr-defined]  # IPython shows only this
             raise

@@ -63,6 +63,7 @@ def test_unsafe_pairs_get_a_warning_with_its_remedy_and_safe_ones_none(energy, l
         assert warning in found[0] and found[0].startswith("<source>:7:") and "hint: " in found[0]
 
 
+@pytest.mark.filterwarnings("ignore:the loss .* is approximate")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("models/*.ebm")), ids=lambda path: path.stem)
 def test_bundled_models_are_safe_and_their_gradients_right(path):
     model = ebmdsl.compile(path)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from commands import run_ebmdsl
+from commands import run_ebmdsl, run_python
 from IPython.core.interactiveshell import InteractiveShell
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Error, Keyword, Name, Operator
@@ -18,6 +18,10 @@ KEYWORDS = {
     word for found in re.findall(r": /\(?([a-z|]+)\)?\\b/$", GRAMMAR, re.MULTILINE) for word in found.split("|")
 }
 RULES = json.loads((ROOT / "grammars/ebm.tmLanguage.json").read_text())["patterns"]
+RUN_NOTEBOOK = """
+import sys, nbclient, nbformat
+nbformat.write(nbclient.execute(nbformat.read(sys.argv[1], 4), cwd=".", timeout=300), "ran.ipynb")
+"""
 
 
 def tokens(text):
@@ -78,3 +82,15 @@ def test_a_cell_defines_a_model_that_shows_as_its_diagram(tmp_path, monkeypatch,
     printed = capsys.readouterr().out
     assert "unknown name 'z'" in printed and "Traceback" not in printed
     shell.history_manager.end_session()
+
+
+def test_the_tutorial_notebook_runs(tmp_path, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    run_python("-c", RUN_NOTEBOOK, ROOT / "examples/tutorial.ipynb", cwd=tmp_path)
+    cells = json.loads((tmp_path / "ran.ipynb").read_text(encoding="utf-8"))["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    kinds, text = [kind for output in outputs for kind in output.get("data", {})], json.dumps(outputs)
+    assert (kinds.count("image/svg+xml"), kinds.count("image/png")) == (8, 1)
+    assert "lets this model collapse" in text and "16 factor evaluations" in text and "places found: 1.0" in text
+    assert float(re.search(r"rose from [\d.]+ to ([\d.]+)", text)[1]) > 0.3

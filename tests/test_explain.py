@@ -116,3 +116,18 @@ def test_factor_marginals_against_enumeration(ring, any_backend):
         assert_allclose(found["back"]["y[2]", "y[0]"], joint.sum(1).T, atol=1e-12)
     clamped = model.factor_marginals([{"x": x, "y": [None, 2, None]}], 2, clamp=True)[0]["link"]["y[0]", "y[1]"]
     assert_allclose(clamped[:, 2], joint[:, 2].sum(1) / joint[:, 2].sum())
+
+
+def test_scores_for_each_label_and_kind_of_span(tmp_path):
+    source = 'domain Tag = {O, "B-X", "I-X", "B-Y"}\nsize T\ninput guess[T] : Tag\noutput tag[T] : Tag\nfactor f for t in T: tag[t] != guess[t]'
+    data = [{"guess": ["B-X", "I-X", "O", "B-Y", "B-X", "O"], "tag": ["B-X", "I-X", "B-X", "O", "B-X", None]}]
+    figures = ebmdsl.compile(source=source).evaluate(data, per_label=True)
+    assert figures["labels"]["tag"]["B-X"] == {"precision": 1, "recall": 2 / 3, "f1": 0.8, "support": 3}
+    assert figures["labels"]["tag"]["O"] == {"precision": 0, "recall": 0, "f1": 0, "support": 1}
+    assert figures["spans"]["tag"]["Y"] == {"precision": 0, "recall": None, "f1": 0, "support": 0}
+    assert figures["spans"]["tag"]["X"]["f1"] == 0.8
+    (tmp_path / "m.ebm").write_text(source)
+    (tmp_path / "d.jsonl").write_text(json.dumps(data[0]))
+    assert ["B-X", "1.0000", "0.6667", "0.8000", "3"] in map(
+        str.split, run_ebmdsl("eval m.ebm --data d.jsonl", cwd=tmp_path).stdout.splitlines()
+    )

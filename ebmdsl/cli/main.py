@@ -19,7 +19,7 @@ from ebmdsl.cli.explain import explain, inspect
 from ebmdsl.cli.new import new
 from ebmdsl.cli.plot import plot
 from ebmdsl.cli.render import render
-from ebmdsl.cli.results import output_option, report, require_output, table
+from ebmdsl.cli.results import output_option, report, require_output, score_tables, table
 from ebmdsl.cli.solve import solve
 from ebmdsl.cli.train import train
 from ebmdsl.errors import EbmError, EbmWarning, ModelError, UsageError, warn
@@ -153,10 +153,11 @@ def evaluate(
     seed: options.Seed = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Report accuracy, exact matches, the mean loss, and F1 over spans for BIO tags."""
+    """Report accuracy, exact matches, the mean loss, and precision, recall and F1 for each label."""
     opened = options.require_ready(model, options.open_model(model, settings, backend, dtype, threads, inference))
-    figures = opened.evaluate(options.Samples.of(paths, inputs, bind, columns).read(opened), loss, latents)
-    report(as_json, figures, table(figures))
+    figures = opened.evaluate(options.Samples.of(paths, inputs, bind, columns).read(opened), loss, latents, True)
+    overall = {name: value for name, value in figures.items() if name not in ("labels", "spans")}
+    report(as_json, figures, "\n\n".join([table(overall), *score_tables(figures)]))
 
 
 @app.command()

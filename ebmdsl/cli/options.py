@@ -76,6 +76,9 @@ _INFERENCE_OPTIONS: dict[str, Any] = {
     "schedule": Annotated[str, one_of(SCHEDULES, "Of loopy messages.")],
     "polish": Annotated[bool, typer.Option(help="End an approximate minimum with a local search.")],
     "draws": Annotated[int | None, typer.Option(metavar="N", help="Starts, chains, or values for importance.")],
+    "beam": Annotated[
+        float | None, typer.Option(metavar="X", help="In a lattice, drop states this far above the best.")
+    ],
     "memory": Annotated[float | None, typer.Option(metavar="MB", help="The most that exact inference may take.")],
 }
 

@@ -43,6 +43,9 @@ def train(
     stop_at: Annotated[
         float | None, typer.Option(metavar="X", help="The relative gain or duality gap at which lbfgs or bcfw stops.")
     ] = None,
+    skip_impossible: Annotated[
+        bool, typer.Option("--skip-impossible", help="Leave out samples whose labels are forbidden, and count them.")
+    ] = False,
     settings: options.Set = None,
     bind: options.Bind = None,
     columns: options.Columns = None,
@@ -64,6 +67,7 @@ def train(
         "rate_schedule": rate_schedule,
         "batch_size": batch_size,
         "average": average,
+        "skip_impossible": skip_impossible,
     }
     try:
         opened.fit(training, held_out, loss, optimizer, epochs, seed, **tuning, progress=True, callback=history.append)

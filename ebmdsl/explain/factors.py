@@ -8,7 +8,7 @@ import numpy as np
 from ebmdsl.errors import UsageError
 from ebmdsl.kernels.arrays import module_of, to_host
 from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.runtime.blame import _element
+from ebmdsl.runtime.blame import element_name
 from ebmdsl.runtime.discrete import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Layout, Table
@@ -56,7 +56,7 @@ def _add(results: Sequence[FactorMarginals], layout: Layout, instances: Instance
     names, factor = instances.term.variables, instances.term.rule.split("'")[1]
     for row, sample in enumerate(instances.samples.tolist()):
         scope = tuple(
-            _element(layout, name, sample, at[row]) for name, at in zip(names, instances.elements, strict=True)
+            element_name(layout, name, sample, at[row]) for name, at in zip(names, instances.elements, strict=True)
         )
         own = masses[row][tuple(slice(layout.value_counts[name][sample]) for name in names)]
         results[sample].setdefault(factor, {})[scope] = own

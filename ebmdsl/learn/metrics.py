@@ -11,6 +11,7 @@ from ebmdsl.errors import DataError, NumericError
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.edit_distance import sequence_figures
+from ebmdsl.learn.per_label import scores
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, Coded
@@ -25,7 +26,12 @@ _SPAN_TAG = re.compile(r"([BIOES])(?:[-_](.+))?", re.DOTALL)
 
 
 def evaluate(
-    prepared: Prepared, point: Point, objective: Objective | None, threads: int, sums_latents: bool
+    prepared: Prepared,
+    point: Point,
+    objective: Objective | None,
+    threads: int,
+    sums_latents: bool,
+    per_label: bool = False,
 ) -> dict[str, Any]:
     batch = prepared.batch
     if not batch.count or prepared.lacks_labels:
@@ -55,7 +61,33 @@ def evaluate(
     figures |= _errors(prepared, reals) if reals else {}
     if approximate := sum(parts, Exactness()).approximate:
         figures["approximate"] = approximate
-    return figures | {"loss": _mean_loss(prepared, point, objective) if objective else None}
+    figures["loss"] = _mean_loss(prepared, point, objective) if objective else None
+    return figures | (_by_label(prepared, predicted) if per_label and predicted else {})
+
+
+def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, Any]:
+    figures: dict[str, Any] = {"labels": {}}
+    for field, guesses in predicted.items():
+        is_given = prepared.batch.column(field.name).reshape(-1) != MISSING
+        guessed, true = (_names(tags)[is_given] for tags in _tags(field, prepared, guesses))
+        figures["labels"][field.name] = scores(true[true == guessed], guessed, true)
+        if (spans := _span_sets(field, prepared, guesses, is_given)) is not None:
+            figures.setdefault("spans", {})[field.name] = scores(*([kind for *_, kind in own] for own in spans))
+    return figures
+
+
+def _tags(field: Field, prepared: Prepared, guesses: Array) -> tuple[Coded, Coded]:
+    """The predicted labels and the given ones, among which may be some that training never met."""
+    column = prepared.columns[field.name]
+    if field.kind == "label":
+        names = prepared.batch.vocabulary.labels(field.values)
+    else:
+        names = range(1 + max(guesses.max(initial=0), column.max(initial=0)))
+    return Coded(guesses, names), column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
+
+
+def _names(tags: Coded) -> Array:
+    return _column(list(map(str, tags.values)), tags.codes.reshape(-1))
 
 
 def _mean_loss(prepared: Prepared, point: Point, objective: Objective) -> float | None:
@@ -93,8 +125,8 @@ def _score(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, fl
         right, labelled = right + int(is_right.sum()), labelled + int(is_given.sum())
         mistakes += ops.segment_sum((is_given & ~is_right).astype(np.int64), counts)
         labels += ops.segment_sum(is_given.astype(np.int64), counts)
-        if (found := _span_counts(field, prepared, guesses, is_given)) is not None:
-            spans.append(found)
+        if (found := _span_sets(field, prepared, guesses, is_given)) is not None:
+            spans.append(list(map(len, found)))
     figures: dict[str, float | None] = {
         "accuracy": right / labelled if labelled else None,
         "exact_match": float((mistakes[labels > 0] == 0).mean()) if labelled else None,
@@ -105,17 +137,15 @@ def _score(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, fl
     return figures
 
 
-def _span_counts(field: Field, prepared: Prepared, predicted: Array, is_given: Array) -> tuple[int, int, int] | None:
+def _span_sets(field: Field, prepared: Prepared, predicted: Array, is_given: Array) -> list[set[Any]] | None:
     """Spans that are in both, predicted, and given; None unless the labels are BIO tags."""
     names = prepared.batch.vocabulary.labels(field.values) if field.kind == "label" and len(field.shape) == 1 else ()
     prefixes = {match[1] if (match := _SPAN_TAG.fullmatch(str(name))) else None for name in names}
     if None in prefixes or not prefixes & {"B", "I"}:
         return None
-    column = prepared.columns[field.name]
-    given = column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
     starts = prepared.batch.data.starts(field.shape)
-    guessed, true = (_spans(tags, is_given, starts) for tags in (Coded(predicted, names), given))
-    return len(guessed & true), len(guessed), len(true)
+    guessed, true = (_spans(tags, is_given, starts) for tags in _tags(field, prepared, predicted))
+    return [guessed & true, guessed, true]
 
 
 def _spans(tags: Coded, is_given: Array, starts: Array) -> set[tuple[Any, ...]]:

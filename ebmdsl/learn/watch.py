@@ -68,7 +68,7 @@ class Flatness:
 def _reliefs(block: Block, point: Point) -> Array:
     """There are none where there is nothing to choose."""
     problem = block.energy(point)
-    if problem.layout.counts.max(initial=0) < 2 and not block.program.schema.continuous:
+    if problem.layout.counts.max(initial=0) < 2 and not (block.program.schema.continuous or block.program.lattice):
         return np.zeros(0)
     streams = [np.random.default_rng(number) for number in range(block.batch.count)]
     least = problem.solver.reduce("all", math.inf)
