@@ -1,0 +1,66 @@
+"""Checking what a layer is called with."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ebmdsl.errors import DataError, UsageError, unknown_choice
+from ebmdsl.runtime.schema import Field, Schema
+
+REDUCTIONS = ("mean", "sum", "token_mean", "none")
+
+
+def bind(schema: Schema, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value by its field's name, as a tensor or a list."""
+    fields = {field.name: field for field in schema.with_role("input") + schema.with_role("output")}
+    if len(values) > len(fields):
+        raise UsageError(f"the layer takes {', '.join(fields)}, but got {len(values)} values; name any mask=")
+    given = dict(zip(fields, values, strict=False))
+    for name in named:
+        if name in given:
+            raise UsageError(f"{fields[name]} is given twice")
+        if name not in fields:
+            raise UsageError(unknown_choice("input or output", name, fields))
+    given = {name: value for name, value in {**given, **named}.items() if value is not None}
+    for field in schema.with_role("input"):
+        if field.name not in given:
+            raise UsageError(f"{field} is not given; the layer takes {', '.join(fields)}")
+    return {name: _tensor_or_list(field, given[name]) for name, field in fields.items() if name in given}
+
+
+def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool) -> None:
+    outputs = schema.with_role("output")
+    if needs_labels and outputs and not any(field.name in given for field in outputs):
+        names = " or ".join(field.name for field in outputs)
+        raise UsageError(f"the loss needs labels, so give {names}; for the best answer, call decode")
+    for field in outputs:
+        if getattr(given.get(field.name), "requires_grad", False) and torch.is_grad_enabled():
+            raise UsageError(f"{field} requires a gradient, but labels get none; detach it")
+
+
+def valid_reduction(reduction: Any) -> str:
+    if reduction not in REDUCTIONS:
+        raise UsageError(unknown_choice("reduction", reduction, REDUCTIONS))
+    return str(reduction)
+
+
+def _tensor_or_list(field: Field, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested or value.is_complex():
+            raise DataError(f"{field} must be a plain, dense tensor of real or whole numbers")
+        return value
+    if isinstance(value, np.ndarray):
+        kind = value.dtype.kind
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), "C")) if kind in "biuf" else value.tolist()
+    if type(value) not in (list, tuple):  # a PackedSequence is a kind of tuple
+        raise DataError(
+            f"{field} takes a padded tensor, or a list with each sample's values; not {type(value).__name__}"
+        )
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, torch.Tensor):  # its gradient would be lost
+        raise DataError(f"{field} is a list of tensors; stack them, or pad them with pad_sequence and give lengths")
+    return value

@@ -1,0 +1,237 @@
+"""Padded tensors to a `Dataset`, whose samples are joined with no padding; and results back again."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ebmdsl.errors import DataError, UsageError, unknown_choice
+from ebmdsl.kernels.interface import Array
+from ebmdsl.model import Model
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.dataset import MISSING
+from ebmdsl.runtime.packing import Joined
+from ebmdsl.runtime.schema import Field, Label, Schema
+from ebmdsl.torch.arrays import array_of
+
+IGNORED = -100  # PyTorch's mark for a label that is not given
+
+
+class PaddedBatch:
+    """`given` holds tensors with samples along the first axis, and lists with each sample's own values."""
+
+    def __init__(self, model: Model, given: Mapping[str, Any], mask: Any, lengths: Any) -> None:
+        self._model, self._schema = model, model._program.schema
+        self._padded: dict[str, int] = {}  # each size's length in the tensors
+        self._kept: dict[str, Array] = {}  # [sample, step], for the sizes that have a mask or lengths
+        self.reals: dict[str, torch.Tensor] = {}  # each real input's rows, which autograd ties to the padded tensor
+        fields = {self._schema.field(name): value for name, value in given.items()}
+        masks, stated = self._by_size("mask", mask), self._by_size("lengths", lengths)
+        self.count = _sample_count({**given, **{f"the mask of {s}": m for s, m in masks.items()}}, stated)
+        tensors = {field: value for field, value in fields.items() if isinstance(value, torch.Tensor)}
+        self._measure(tensors)
+        self._read_masks(masks, stated, tensors)
+        self._lengths = {size: np.full(self.count, length) for size, length in self._padded.items()}
+        self._lengths |= {size: kept.sum(1) for size, kept in self._kept.items()}
+
+        packer = model._packer(None, None)
+        joined = {f.name: packer._join_samples(f, value) for f, value in fields.items() if f not in tensors}
+        ready: dict[str, Array] = {}
+        for field, tensor in tensors.items():
+            rows = self._rows(field, tensor)
+            if field.kind == "real":
+                if field.role == "input":
+                    self.reals[field.name] = rows
+                joined[field.name] = self._joined(field, array_of(rows, model._kernels))
+            elif field.role == "output" and self._labels(field) and not field.is_sequence:
+                ready[field.name] = self._places(field, rows)  # already as the packer would make them
+            else:
+                joined[field.name] = self._joined(field, self._written(field, rows))
+        self.dataset = packer.finish(
+            self.count, joined, lambda size: self._lengths[size].tolist() if size in self._lengths else []
+        )
+        self._require_same_sizes()
+        self.dataset.columns.update(ready)
+
+    @property
+    def steps(self) -> int:
+        """How many elements all samples' outputs have."""
+        return sum(int(self.dataset.counts(field.shape).sum()) for field in self._schema.with_role("output"))
+
+    def pad(self, field: Field, values: Array, filler: float) -> Array:
+        """`values` has a row for each element of the field. They go back to where their steps were."""
+        for size in (extent for extent in field.shape if isinstance(extent, str) and extent not in self._padded):
+            self._keep_first(size, self.dataset.sizes[size])
+        shape = (self.count, *self._padded_shape(field.shape), *values.shape[1:])
+        if (kept := self._kept_rows(field)) is None:
+            return values.reshape(shape)
+        padded = np.full(shape, filler, values.dtype)
+        padded[kept] = values.reshape(-1, *shape[kept.ndim :]) if values.size else filler
+        return padded
+
+    def value_count(self, field: Field) -> int:
+        """The length of the last axis of its marginals."""
+        if field.kind == "real":
+            return 2
+        size = str(field.values)
+        return len(self._labels(field)) or self._padded.get(size, int(self.dataset.sizes[size].max(initial=0)))
+
+    def _labels(self, field: Field) -> Sequence[Label]:
+        """Empty where the values are whole numbers with no bound, or with one for each sample."""
+        if field.kind == "label":
+            return self._model._vocabulary.labels(field.values)
+        return range(field.values if isinstance(field.values, int) else 0)
+
+    def _by_size(self, what: str, given: Any) -> dict[str, Array]:
+        if given is None:
+            return {}
+        sizes = _size_names(self._schema)
+        if not isinstance(given, Mapping):
+            declared = [name for name, size in sizes.items() if name == size]
+            if len(declared) != 1:
+                example = f"say which it is for, as in {what}={{{declared[0]!r}: ...}}" if declared else "leave it out"
+                raise UsageError(f"{what}: the model {self._model.name} has {len(declared) or 'no'} sizes; {example}")
+            given = {declared[0]: given}
+        for name in given:
+            if name not in sizes:
+                raise UsageError(f"{what}: {unknown_choice('size', name, sizes)}")
+        return {sizes[name]: _on_host(value, what) for name, value in given.items()}
+
+    def _measure(self, tensors: Mapping[Field, torch.Tensor]) -> None:
+        for field, tensor in tensors.items():
+            if field.kind in ("text", "features"):
+                raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
+            for extent, length in zip(field.shape, tensor.shape[1:], strict=False):
+                if isinstance(extent, str):
+                    self._padded.setdefault(extent, length)
+            if tensor.ndim != len(field.shape) + 1 or tensor.shape[1:] != self._padded_shape(field.shape):
+                known = self._padded if tensor.ndim == len(field.shape) + 1 else {}
+                axes = ["batch", *(f"{e} = {known[str(e)]}" if e in known else str(e) for e in field.shape)]
+                raise DataError(f"{field} has shape {list(tensor.shape)}, but needs [{', '.join(axes)}]")
+
+    def _read_masks(
+        self, masks: Mapping[str, Array], stated: Mapping[str, Array], tensors: Mapping[Field, torch.Tensor]
+    ) -> None:
+        for size, mask in masks.items():
+            if size in stated:
+                raise UsageError(f"give either a mask or lengths for {size}, not both")
+            if mask.ndim != 2 or mask.shape[1] != self._padded.setdefault(size, mask.shape[1]):
+                wanted = f"{size} = {self._padded[size]}" if size in self._padded else size
+                raise DataError(f"the mask has shape {list(mask.shape)}, but needs [batch, {wanted}]")
+            kept = self._kept[size] = mask.astype(bool)
+            if mask.dtype != bool and (kept != mask).any():
+                raise DataError("a mask holds 1 or True for the steps to keep, and 0 or False for the others")
+            pointer = next((f for f in self._schema.fields if f.kind == "index" and f.values == size), None)
+            if pointer and (kept[:, 1:] > kept[:, :-1]).any():
+                raise DataError(
+                    f"the mask of {size} cannot have holes, since they would shift what {pointer} points to"
+                )
+        for size, lengths in stated.items():
+            if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
+                raise DataError("lengths must list a whole number, 0 or more, for each sample")
+            if lengths.max(initial=0) > self._padded.get(size, math.inf):
+                raise DataError(f"a length is {lengths.max()}, but the tensors have {size} = {self._padded[size]}")
+            self._keep_first(size, lengths)
+        for field, tensor in tensors.items():
+            if field.is_sequence and field.shape[0] not in self._kept:
+                self._kept[str(field.shape[0])] = _on_host(tensor, str(field)) != IGNORED
+
+    def _keep_first(self, size: str, lengths: Array) -> None:
+        self._kept[size] = np.arange(self._padded.setdefault(size, int(lengths.max(initial=0)))) < lengths[:, None]
+
+    def _padded_shape(self, shape: tuple[int | str, ...]) -> tuple[int, ...]:
+        return tuple(self._padded[extent] if isinstance(extent, str) else extent for extent in shape)
+
+    def _kept_rows(self, field: Field) -> Array | None:
+        """A mark for each place on the field's outer axes; None where all are kept."""
+        masked = [(axis, self._kept[str(size)]) for axis, size in enumerate(field.outer) if size in self._kept]
+        if all(own.all() for _, own in masked):
+            return None
+        kept = np.ones((self.count, *self._padded_shape(field.outer)), bool)
+        for axis, own in masked:
+            kept &= np.expand_dims(own, tuple(1 + other for other in range(len(field.outer)) if other != axis))
+        return kept
+
+    def _rows(self, field: Field, tensor: torch.Tensor) -> torch.Tensor:
+        if field.kind != "real":
+            tensor = tensor.cpu()  # where they are checked
+        rows = tensor.flatten(0, len(field.outer))
+        kept = self._kept_rows(field)
+        return rows if kept is None else rows.index_select(0, torch.from_numpy(np.flatnonzero(kept)).to(rows.device))
+
+    def _joined(self, field: Field, values: Array) -> Joined:
+        shapes = np.ones((self.count, len(field.shape) + 1), np.int64)
+        for axis, extent in enumerate(field.shape):
+            shapes[:, axis] = self._lengths[extent] if isinstance(extent, str) else extent
+        return Joined(values.reshape(-1), shapes)
+
+    def _places(self, field: Field, rows: torch.Tensor) -> Array:
+        """The places of its labels in their domain, checked."""
+        places, count = _whole_numbers(field, rows), len(self._labels(field))
+        may_miss = field.role == "output" and not field.is_sequence
+        is_missing = (places == IGNORED) & may_miss
+        for element in np.flatnonzero(((places < 0) | (places >= count)) & ~is_missing)[:1]:
+            counts = np.prod(self._joined(field, places).shapes, axis=1)
+            allowed = f"0 to {count - 1}" + f", or {IGNORED} for none" * may_miss
+            raise DataError(
+                f"sample {ops.owners(counts)[element]}: {field} holds {places.flat[element]}, "
+                f"but a tensor holds a label's place in its domain: {allowed}"
+            )
+        return np.where(is_missing, MISSING, places)
+
+    def _written(self, field: Field, rows: torch.Tensor) -> Array:
+        """Its values as a data file would have them."""
+        if labels := self._labels(field):
+            places = self._places(field, rows)
+            if isinstance(labels, range) and places.min(initial=0) >= 0:
+                return places
+            return np.array([*labels, None], object)[places]
+        numbers = _whole_numbers(field, rows)
+        is_missing = (numbers == IGNORED) & (field.role == "output")
+        return np.where(is_missing, np.array(None), numbers) if is_missing.any() else numbers
+
+    def _require_same_sizes(self) -> None:
+        """Lists bring lengths of their own."""
+        for size, lengths in self._lengths.items():
+            for sample in np.flatnonzero(self.dataset.sizes[size] != lengths)[:1]:
+                raise DataError(
+                    f"sample {sample}: {size} is {self.dataset.sizes[size][sample]} in a list, but {lengths[sample]} "
+                    "by the tensors and their mask or lengths; a list holds only the steps that are kept"
+                )
+
+
+def _size_names(schema: Schema) -> dict[str, str]:
+    """What the user calls each size. A sequence output has one of its own, under its name."""
+    own = {str(field.shape[0]): field.name for field in schema.fields if field.is_sequence}
+    return {own.get(size, size): size for size in (*schema.sizes, *own)}
+
+
+def _sample_count(given: Mapping[str, Any], lengths: Mapping[str, Array]) -> int:
+    counts = {}
+    for name, value in {**given, **{f"the lengths of {size}": own for size, own in lengths.items()}}.items():
+        if getattr(value, "ndim", 1) == 0:
+            raise DataError(f"{name} is a single value, but needs a first axis with an entry for each sample")
+        counts[name] = len(value)
+    if len(set(counts.values())) != 1:
+        found = ", ".join(f"{name} has {count}" for name, count in counts.items()) or "nothing is given"
+        raise DataError(f"cannot tell how many samples there are: {found}; the batch is the first axis")
+    return next(iter(counts.values()))
+
+
+def _on_host(value: Any, what: str) -> Array:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    try:
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    except (ValueError, TypeError, RuntimeError):
+        pass
+    raise DataError(f"{what} must be a tensor, or a rectangular list of numbers")
+
+
+def _whole_numbers(field: Field, rows: torch.Tensor) -> Array:
+    if rows.is_floating_point() or rows.is_complex():
+        raise DataError(f"{field} takes whole numbers, not {rows.dtype}; convert it with .long()")
+    return rows.long().numpy()

@@ -1,0 +1,192 @@
+"""The scikit-learn estimator, under scikit-learn's own tools."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("sklearn")  # `make test-gpu` collects this file without it
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import ebmdsl
+from ebmdsl.sklearn import Estimator, samples
+
+MODELS = Path(__file__).parents[1] / "models"
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(90, 4))
+Y = (X[:, :3] + 0.3 * RANDOM.normal(size=(90, 3))).argmax(1)
+NAMED = """
+const epochs = 1
+domain Size = {small, medium, large}
+input  x : real[2, 2]
+output y : Size
+param W[Size, 2, 2]
+factor score: epochs * dot(W[y], x)
+loss nll()
+"""
+RIDGE = """
+input  x : real[4]
+output y : real
+param w[4]
+param b
+factor fit: (dot(w, x) + b - y) ** 2
+loss energy_loss()
+regularizer 0.1 * sqnorm(w)
+"""
+TEXTS = ["Ann met Bob", "Bob ran", "we met Ann Lee", "Cy Lee ran home", "they ran", "we met Cy"] * 2
+SENTENCES = [[{"word": word.lower(), "title": word.istitle(), "bias": 1.0} for word in s.split()] for s in TEXTS]
+TAGS = [["PER" if word.istitle() else "O" for word in text.split()] for text in TEXTS]
+
+
+def classifier(**options):
+    return Estimator("multiclass", classes=3, inputs=4, **options)
+
+
+def test_a_weighted_classifier_is_logistic_regression():
+    weights = 1.0 + Y
+    ours = classifier(decay=0.01, dtype="float64", tolerance=1e-10).fit(X, Y, weights)
+    theirs = LogisticRegression(C=1 / (2 * 0.01 * weights.sum()), tol=1e-10).fit(X, Y, weights)
+    assert is_classifier(ours) and ours.classes_.tolist() == [0, 1, 2] and ours.n_features_in_ == 4
+    assert ours.predict_proba(X) == pytest.approx(theirs.predict_proba(X), abs=1e-4)
+    assert (ours.predict(X) == theirs.predict(X)).all()
+    assert ours.score(X, Y, weights) == pytest.approx(theirs.score(X, Y, weights))
+
+
+def test_a_real_output_is_regression():
+    y = X @ [1, 2, 0, -1] + 3 + Y
+    ours, theirs = Estimator(RIDGE, dtype="float64", tolerance=1e-10).fit(X, y), Ridge(0.1 * len(X)).fit(X, y)
+    assert is_regressor(ours) and not hasattr(ours, "predict_proba") and not hasattr(ours, "classes_")
+    assert ours.predict(X) == pytest.approx(theirs.predict(X), abs=1e-4)
+    assert ours.score(X, y, 1 + Y) == pytest.approx(theirs.score(X, y, 1 + Y), abs=1e-5)
+    two = Estimator("input x : real[4]\noutput y : real[2]\nfactor f: sqnorm(y - x[:2])").fit(X)
+    assert two.score(X, X[:, :2] * [2, 9]) == pytest.approx(r2_score(X[:, :2] * [2, 9], two.predict(X)))
+
+
+def test_a_grid_searches_constants_and_options_inside_a_pipeline():
+    grid = {"estimator__decay": [100.0, 1e-3], "estimator__epochs": [0, 20]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), classifier()), grid, cv=2, scoring="neg_log_loss").fit(X, Y)
+    assert search.best_params_ == {"estimator__decay": 1e-3, "estimator__epochs": 20}
+    assert (pickle.loads(pickle.dumps(search)).predict_proba(X) == search.predict_proba(X)).all()
+    assert "multiclass" in search._repr_html_()
+
+
+def test_clones_keep_the_options_and_nothing_learned():
+    consts = {"classes": 3, "inputs": 4}
+    first = Estimator(MODELS / "multiclass.ebm", consts, epochs=3).set_params(consts__decay=0.5).fit(X, Y)
+    second = clone(first)
+    assert second.get_params() == first.get_params() and second.get_params()["decay"] == 0.5 and len(consts) == 2
+    with pytest.raises(NotFittedError):
+        second.predict(X)
+    lent = clone(Estimator(first.model_, epochs=3))
+    for other in (second.set_params(**first.get_params()), lent, first):
+        assert other.fit(X, Y).history_[-1]["objective"] == first.history_[-1]["objective"]
+
+
+def test_named_classes_are_sorted_and_flat_rows_take_the_declared_shape():
+    names = np.array(["small", "medium", "large"])[Y]
+    estimator = Estimator(NAMED, {"epochs": 2}, epochs=10).fit(X, names, X_val=X[:9], y_val=names[:9])
+    assert estimator.classes_.tolist() == ["large", "medium", "small"] and "valid" in estimator.history_[0]
+    assert (estimator.classes_[estimator.predict_proba(X).argmax(1)] == estimator.predict(X.reshape(-1, 2, 2))).all()
+    assert (estimator.get_params()["epochs"], estimator.get_params()["consts__epochs"]) == (10, 2)
+    assert estimator.predict(X[:0]).shape == (0,) and estimator.predict_proba(X[:0]).shape == (0, 3)
+
+
+def test_sequences_of_feature_dicts():
+    search = GridSearchCV(Estimator("crfsuite"), {"c1": [0, 0.01], "c2": [0.01]}, cv=2).fit(SENTENCES, TAGS)
+    tagger = pickle.loads(pickle.dumps(search.best_estimator_))
+    assert tagger.predict([*SENTENCES, []]) == [*TAGS, []]
+    assert tagger.classes_.tolist() == ["O", "PER"] and not is_classifier(tagger)
+    ((first, second),) = tagger.predict_marginals([[{"word": "new", "title": True}, {"title": False, "bias": 1}]])
+    assert first["PER"] > 0.5 > second["PER"] and sum(first.values()) == pytest.approx(1)
+    assert tagger.score(SENTENCES[:2], [["PER", None, "never met"], ["PER", "O"]], [1, 3]) == 7 / 8
+
+
+def test_feature_dicts_follow_python_crfsuite():
+    items = [
+        {"w": "a:b", "on": True, "off": False, "n": 2, "f": np.float32(0.5), "np": np.True_, b"raw": b"x"},
+        {"up": {"w": "é", "deep": {"n": -1.5}, "list": ["a", "b", "a"]}, "set": {"c"}, "none": []},
+        ["plain", ("paired", 3)],
+    ]
+    rows = samples.read(ebmdsl.compile(MODELS / "crfsuite.ebm"), [items]).columns["x"]
+    assert rows.counts.tolist() == [7, 6, 2]
+    assert [(rows.names[at], value) for at, value in zip(rows.ids, rows.values, strict=True)] == [
+        *[("w:a:b", 1), ("on", 1), ("off", 0), ("n", 2), ("f", 0.5), ("np", 1), ("raw:x", 1)],
+        *[("up:w:é", 1), ("up:deep:n", -1.5), ("up:list:a", 1), ("up:list:b", 1), ("up:list:a", 1), ("set:c", 1)],
+        *[("plain", 1), ("paired", 3)],
+    ]
+
+
+def test_a_classifier_takes_dicts_and_sparse_matrices():
+    source = "domain C = auto\ninput x : features\noutput y : C\nparam W[x, C]\nfactor f: dot(x, W[:, y])\nloss nll()"
+    words, tags = ([own for row in rows for own in row] for rows in (SENTENCES, TAGS))
+    for estimator in (Estimator(source, epochs=9), make_pipeline(DictVectorizer(), Estimator(source, epochs=9))):
+        assert cross_val_score(estimator, words, tags, cv=2).tolist() == [1, 1]
+
+
+def test_several_inputs_and_outputs_go_by_name():
+    source = """
+        size T
+        input  x[T] : real
+        input  flip : real
+        output y[T] : 2
+        output any : 2
+        param w
+        factor each for t in T: w * flip * x[t] * y[t]
+        forbid agree for t in T: y[t] > any
+        factor few: 0.01 * any
+        loss nll()
+    """
+    inputs = [{"x": [1, -1], "flip": 1}, {"x": [1], "flip": -1}]
+    outputs = [{"y": [1, 0], "any": 1}, {"y": [0], "any": 0}]
+    estimator = Estimator(source, epochs=5).fit(inputs, outputs)
+    assert estimator.predict(inputs) == estimator.predict({"x": [[1, -1], [1]], "flip": [1, -1]}) == outputs
+    assert estimator.score([x | y for x, y in zip(inputs, outputs, strict=True)]) == 1
+    with pytest.raises(ebmdsl.DataError, match="list of dicts with the keys x, flip"):
+        estimator.predict(X)
+    with pytest.raises(ebmdsl.DataError, match="list of dicts with the keys y, any"):
+        estimator.fit(inputs, [0, 1])
+    with pytest.raises(ebmdsl.UsageError, match="one discrete output"):
+        estimator.predict_marginals(inputs)
+
+
+def test_a_sequence_output_is_scored_whole():
+    logits = [9 * np.eye(3)[frames] for frames in ([1, 1, 0, 1], [2, 0], [0], [1])]
+    estimator = Estimator("ctc", symbols=3).fit(logits)
+    assert estimator.predict(logits) == [[1, 1], [2], [], [1]]
+    assert estimator.score(logits, [[1, 1], [2, 1], [], None]) == 2 / 3
+
+
+def test_faults_are_named():
+    fitted, tagger = classifier(epochs=1).fit(X, Y), Estimator("crfsuite")
+    faults = {
+        "did you mean 'decay'": lambda: fitted.set_params(decai=1),
+        "did you mean 'epochs'": lambda: Estimator("crfsuite", epoch=1),
+        "did you mean 'crfsuite'": lambda: Estimator("crfsuit").fit(X, Y),
+        "an .ebm file": lambda: Estimator(3).fit(X, Y),
+        "consts maps": lambda: Estimator("crfsuite", [1]).fit(X, Y),
+        "unknown name 'z'": lambda: cross_val_score(Estimator("output y : 2\nfactor f: z"), X, Y, error_score="raise"),
+        "not fitted": lambda: tagger.predict(SENTENCES),
+        "X has 90 samples, but y has 5": lambda: fitted.fit(X, Y[:5]),
+        r"has shape \[3\]": lambda: fitted.predict(X[:, :3]),
+        "an entry for each sample": lambda: fitted.predict(None),
+        "no labels to train on": lambda: fitted.fit(X),
+        "no labels to score": lambda: fitted.score(X),
+        "if X is one sequence, put it in a list": lambda: tagger.fit(SENTENCES[0], TAGS[0]),
+        "y_val needs X_val": lambda: fitted.fit(X, Y, y_val=Y),
+        r"sample 0: input x\[1\] feature 'a:b' is None": lambda: tagger.fit([[{}, {"a": {"b": None}}]], [["O", "O"]]),
+        "feature 'a' is nan": lambda: tagger.fit([[{"a": np.nan}]], [["O"]]),
+        "under 'a'.*write a vector as a dict": lambda: tagger.fit([[{"a": [0.5, 1.5]}]], [["O"]]),
+        "must be a dict of features": lambda: tagger.fit([["word"]], [["O"]]),
+        "T is 1 in input 'x', but 2": lambda: tagger.fit([[{}]], [["O", "O"]]),
+    }
+    for message, call in faults.items():
+        with pytest.raises(ebmdsl.EbmError, match=message):
+            call()
