@@ -116,7 +116,7 @@ def scenes(faces, others, count, random):
 
 def detection(model, test, corners):
     """The accuracy; and for each face, how many pixels off the best window is, along the worse axis."""
-    accuracy, has_face = model.evaluate(test, latents="sum")["accuracy"], test["face"] == 1
+    accuracy, has_face = model.evaluate(test)["accuracy"], test["face"] == 1
     answers = model.predict({"x": test["x"][has_face], "face": test["face"][has_face]}, clamp=True)
     found = 2 * np.array([[answer["row"], answer["column"]] for answer in answers])
     return accuracy, np.abs(found - corners[has_face]).max(1)
@@ -127,7 +127,7 @@ def faces(data, threads):
     # Neighbours in the file are often alike, so the last fifth of each kind is held out, and not a random one.
     kinds = [patches["x"][patches["y"] == label] for label in (1, 0)]
     training = scenes(*(own[: len(own) * 4 // 5] for own in kinds), 6000, random)[0]
-    model, seconds = trained("faces", training, threads)
+    model, seconds = trained("faces", training, threads, epochs=10)
     accuracy, misses = detection(model, *scenes(*(own[len(own) * 4 // 5 :] for own in kinds), 2000, random))
     result = f"accuracy {accuracy:.4f}; the place is within 2 pixels for {(misses <= 2).mean():.4f} of the faces"
     yield Finding("Training `faces` on 6,000 scenes", seconds, result)
