@@ -58,9 +58,10 @@ WORDS = ["ab", "a", "abc", "cb", "bb", "ab"]
 def readings(p, sample):
     def leaving(cut):
         pieces = [s for s, span in enumerate(sample["span"]) if span[0] == cut]
-        return [
-            (sample["span"][s][1], (sample["piece"][s] @ p["W"])[k] ** 2, "abc"[k]) for s in pieces for k in range(3)
-        ]
+        for s, k in itertools.product(pieces, range(4)):
+            target = sample["span"][s][1]
+            energy = (sample["piece"][s] @ p["W"])[k] ** 2 if k < 3 else p["noise"] + s
+            yield target, energy + 0.1 * target, "abc"[k : k + 1]
 
     return walks(0, (sample["C"] - 1).__eq__, leaving)
 
@@ -198,13 +199,16 @@ CASES = {
         param first[Char]
         param last[Char]
         param w[6]
+        param noise
         lattice path for c in C from 0 to C-1:
           arc span[s, 0] -> span[s, 1] for s in S, k in Char emits k: (piece[s] @ W)[k] ** 2
+          arc span[s, 0] -> span[s, 1] for s in S: noise + s
+          node: 0.1 * c
         text = labels(compose(path, lexicon(words, weights = w), ngram(A, first = first, last = last)))
         """,
         [
             {"piece": normal(6, 2), "span": [[0, 1], [1, 2], [2, 3], [0, 2], [1, 3], [0, 3]], "C": 4, "text": "ab"},
-            {"piece": normal(3, 2), "span": [[1, 2], [0, 1], [0, 2]], "C": 3, "text": "a"},
+            {"piece": normal(4, 2), "span": [[1, 2], [0, 1], [0, 2], [0, 1]], "C": 3, "text": "a"},
         ],
         reader,
         {"words": WORDS},

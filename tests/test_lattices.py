@@ -128,7 +128,7 @@ def test_summing_the_paths_out(name):
     ):
         summed = by_outputs(paths, 1)
         assert answer.energy == pytest.approx(summed[outputs_of(answer, paths)])
-        assert answer.exact == (len(summed) <= 8)
+        assert answer.exact == (len(summed) < 9)
         assert answer.energy == pytest.approx(min(summed.values())) or not answer.exact
 
 

@@ -62,7 +62,7 @@ class ColumnFile:
     def _layout(self, packer: Packer, columns: Sequence[str] | None) -> dict[int, Field]:
         fields = {packer.key(field.name): field for field in packer.schema.with_role("input", "output")}
         for field in fields.values():
-            if len(field.shape) != 1 or field.kind == "features":
+            if len(field.shape) != 1 or field.kind == "features" or field.is_sequence:
                 raise DataError(
                     f"{self.path}: a column file has one value a token, which does not suit {field}; use .jsonl"
                 )

@@ -3,7 +3,7 @@
 import math
 
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.lattice.problem import RESCORED
+from ebmdsl.runtime.lattice.summed import RESCORED
 from ebmdsl.runtime.program import Program, Query
 from ebmdsl.semantics.lattice.checked import Lattice
 
@@ -55,8 +55,10 @@ def describe_plan(lattice: Lattice, program: Program, inference: Inference) -> l
         "  sample: the forward pass, and a walk back for each draw",
     ]
     if program.schema.with_role("output"):
-        rescoring = f"the {RESCORED + 1} best outputs are scored again; approximate where there may be more"
-        lines.append(f"  predict, with paths summed out: {rescoring if lattice.output else 'a sum for each answer'}")
+        rescoring = f"the {RESCORED} best outputs are scored again; approximate where there may be more"
+        lines.append(
+            f"  predict, with paths summed out: {rescoring if lattice.output else 'the likeliest of the marginals'}"
+        )
     return lines
 
 

@@ -58,7 +58,7 @@ def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
         items = listed.items.astype(object)
         for part, domain in enumerate(listed.domains):
             if domain and not isinstance(labels := layout.batch.vocabulary.labels(domain), range):
-                items[:, part] = np.array(labels, object)[listed.items[:, part]]
+                items[:, part] = np.array([*labels, None], object)[listed.items[:, part]]  # None for an unseen value
         flat = (items[:, 0] if len(listed.domains) == 1 else items).tolist()
         for result, (start, stop) in zip(results, itertools.pairwise(ops.starts(listed.counts).tolist()), strict=True):
             result[name] = flat[start:stop]

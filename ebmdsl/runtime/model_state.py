@@ -208,7 +208,7 @@ class ModelState:
         if self.backend == "cuda":
             from ebmdsl.kernels.cuda.kernels import sources
 
-            return sources(dtype, labels, is_chain)
+            return sources(dtype, labels, is_chain, has_lattice=self._program.lattice is not None)
         common = {"products.c": products_source(dtype)} | (
             {"windows.c": windows_source(dtype)} if schema.has_nets else {}
         )

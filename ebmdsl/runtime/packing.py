@@ -123,7 +123,7 @@ class Packer:
         """Check joined fields against the model. Outputs that `joined` lacks are missing labels."""
         fields = self._fields
         absent = {f.name: Joined([], np.full((count, len(f.shape) + 1), _ABSENT)) for f in fields}
-        absent |= {f.name: self._join_samples(f, [None] * count) for f in fields if f.is_sequence}
+        absent |= {f.name: Joined([None] * count, np.ones((count, 2), np.int64)) for f in fields if f.is_sequence}
         parts = absent | dict(joined)
         self._check_fixed_axes(parts)
         sizes = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}

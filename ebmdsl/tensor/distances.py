@@ -1,9 +1,11 @@
 """Finding that a sum is a squared distance between a row and a column, so that no array of differences is made."""
 
+from collections.abc import Sequence
+
 from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Expr
+from ebmdsl.semantics.expr import Expr, Index
 from ebmdsl.semantics.graph import Loop
-from ebmdsl.tensor.ir import Axis, Tensor, ordered
+from ebmdsl.tensor.ir import Axis, Frame, Tensor, ordered
 from ebmdsl.tensor.lower import Context, Lowering
 
 
@@ -22,26 +24,32 @@ class DistanceLowering(Lowering):
         rows, columns, scales = (self.lower(part, context.binding(along)) for part in parts)
         if rows.frame is None or rows.dense_axes != (axis,):
             return None
-        counts, own = [], ordered(a for a in (*columns.axes, *scales.axes) if a is not axis)
-        axes = (rows.frame, *own)
-        if columns.frame or scales.frame:  # each sample has its own columns, if they run along a loop inside the rows'
-            frame, (index, *others) = context.frame, [*(parts[1].free | parts[2].free) - {expr.data}] or [None]
-            if own != (frame,) or frame is None or frame.parent is not rows.frame or rows.frame.parent is not b.samples:
+        own = ordered(other for other in (*columns.axes, *scales.axes) if other is not axis)
+        axes, counts = (rows.frame, *own), list[Tensor]()
+        if columns.frame or scales.frame:
+            alone = self._own_columns(rows.frame, parts[1:], expr.data, context) if own == (context.frame,) else None
+            if alone is None:
                 return None
-            if index is None or others or index.extent.free or any(part.depends_on("check") for part in parts[1:]):
-                return None
-            if (frame, context.bound[index]) != b.expand(rows.frame, self._count(index.extent, context), index.name):
-                return None
-            alone = self.instances([Loop(index, index.extent)], index.name, context.span)
-            if alone.frame is None or alone.frame.counts is None or rows.frame.counts is None:
-                return None
+            assert alone.frame and alone.frame.counts and rows.frame.counts
             columns, scales = (self.lower(part, alone.binding(along)) for part in parts[1:])
-            counts, own, axes = [rows.frame.counts, alone.frame.counts], (alone.frame,), (frame,)
+            axes, own, counts = own, (alone.frame,), [rows.frame.counts, alone.frame.counts]
         if not own:
             return None
         scales = scales if scales.is_const(1) else b.spread(scales, (*own, axis))
         operands = [b.arrange(rows, (rows.frame, axis)), b.spread(columns, (*own, axis)), scales, *counts]
         return b.make("distances", operands, axes, "real")
+
+    def _own_columns(self, rows: Frame, parts: Sequence[Expr], summed: Index, context: Context) -> Context | None:
+        """Each sample's columns, if the context is a loop over them inside a loop over its rows."""
+        b, indices = self.builder, {index for part in parts for index in part.free} - {summed}
+        if len(indices) != 1 or rows.parent is not b.samples or any(part.depends_on("check") for part in parts):
+            return None
+        (index,) = indices
+        if index.extent.free or rows.counts is None:
+            return None
+        if (context.frame, context.bound[index]) != b.expand(rows, self._count(index.extent, context), index.name):
+            return None
+        return self.instances([Loop(index, index.extent)], index.name, context.span)
 
 
 def _as_square(expr: Expr) -> tuple[Expr, Expr] | None:

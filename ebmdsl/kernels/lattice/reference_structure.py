@@ -43,11 +43,11 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         queue = [(int(automata.state_starts[left]), int(machines.firsts[right]), True), end]
         numbers = {state: number for number, state in enumerate(queue, len(states))}
         for state in queue:
-            for left_arc, right_arc, target in moves(*state, end) if state != end else ():
-                if target not in numbers:
-                    numbers[target] = len(states) + len(queue)
-                    queue.append(target)
-                arcs.append((numbers[state], numbers[target], left_arc, right_arc))
+            for left_arc, right_arc, reached in moves(*state, end) if state != end else ():
+                if reached not in numbers:
+                    numbers[reached] = len(states) + len(queue)
+                    queue.append(reached)
+                arcs.append((numbers[state], numbers[reached], left_arc, right_arc))
         states += queue
         starts.append(len(states))
     table, columns = np.array(states, np.int64).reshape(-1, 3), np.array(arcs, np.int64).reshape(-1, 4).T.copy()

@@ -79,6 +79,14 @@ class Assembly:
         samples = ops.owners(self.measure.settings)
         return samples, self.measure.values_of(samples, ops.ordinals(self.measure.settings))
 
+    def outputs_of(self, samples: Array, settings: Array) -> Array:
+        """For each setting, a number that only those of its sample with the same outputs share."""
+        numbers, values = np.zeros(len(samples), np.int64), self.measure.values_of(samples, settings)
+        for name, own, length in zip(self.lattice.variables, values, self.measure.variables, strict=True):
+            if self.layout.fields[name].role == "output":
+                numbers = numbers * length[samples] + own
+        return numbers
+
     def agreeing_settings(self) -> Array:
         def find() -> Array:
             samples, values = self.settings

@@ -48,11 +48,7 @@ def marks(assembly: Assembly, structure: Structure) -> tuple[Array, Array]:
     sample_of = np.zeros(len(structure.arc_counts), np.int64)
     sample_of[structure.automaton_of] = np.arange(assembly.batch.count)
     samples, measure = np.repeat(sample_of, structure.arc_counts), assembly.measure
-    values = measure.values_of(samples, measure.setting_of(samples, structure.joins[:, 1]))
-    groups = np.zeros(len(samples), np.int64)
-    for name, own, length in zip(assembly.lattice.variables, values, measure.variables, strict=True):
-        if assembly.layout.fields[name].role == "output":
-            groups = groups * length[samples] + own
+    groups = assembly.outputs_of(samples, measure.setting_of(samples, structure.joins[:, 1]))
     return labels, np.where(structure.joins[:, 0] == START, groups, -1).astype(np.int32)
 
 

@@ -15,7 +15,7 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.kernels.lattice.interface import Lattices, Paths
 from ebmdsl.runtime import blame
 from ebmdsl.runtime.inference.outcome import Outcome
-from ebmdsl.runtime.lattice import marginals, paths
+from ebmdsl.runtime.lattice import marginals, paths, summed
 from ebmdsl.runtime.lattice.assembly import Assembly, Labels
 from ebmdsl.runtime.lattice.energies import Energies, Extra, Pool
 from ebmdsl.runtime.lattice.records import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
@@ -24,8 +24,6 @@ from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Query
 from ebmdsl.runtime.tables import Evaluated, Seeds
 
-# With the paths summed out, the best labels are sought among those of this many best paths.
-RESCORED = 8
 _MOST_PATH_STEPS = 1 << 26
 
 
@@ -156,32 +154,10 @@ class LatticeProblem(Problem):
     def predict(self, over: Over, latent_beta: float) -> Outcome:
         if latent_beta == math.inf:
             return self.require_possible(self.best(over, 1)[0], over)
-        assembly, measure = self.assembly, self.assembly.measure
-        # Without a spelled output, all the answers can be listed.
-        count = RESCORED if assembly.output else int(measure.settings.max(initial=1))
-        ranks = self.best(over, count + bool(assembly.output))
-        self.require_possible(ranks[0], over)
-        values = np.array(
-            [np.where(r.values < np.inf, self._given(r).reduce("truth", latent_beta).values, np.inf) for r in ranks]
-        )
-        winners, outcome = values.argmin(0), ranks[0]
-        found = self._given(*ranks, winners=winners).best("truth", 1)[0]
-        found.values, found.bounds = values.min(0), values.min(0)
-        is_cut = (ranks[-1].values < np.inf) & (len(ranks) > count)
-        found.exact, found.bounds = ~is_cut, np.where(is_cut, -np.inf, found.bounds)
-        found.credit(is_cut, "rescoring the best paths")
-        return paths.approximated(found, ~outcome.exact)
+        return summed.best_outputs(self, over, latent_beta)
 
-    def _given(self, *ranks: Outcome, winners: Array | None = None) -> "LatticeProblem":
-        """The same problem, in which each sample's labels are the outputs of one of these."""
-        winners, output = np.zeros(self._batch.count, np.int64) if winners is None else winners, self.assembly.output
-        positions = np.array([rank.labels for rank in ranks])
-        positions = positions[np.repeat(winners, np.diff(self.layout.starts)), np.arange(self.layout.size)]
-        sequences = []
-        if output and output.is_sequence:
-            lists = [rank.lists[output.name].split() for rank in ranks]
-            sequences = [lists[winner][sample][:, 0] for sample, winner in enumerate(winners)]
-        labels = Labels(np.where(self.layout.is_output, positions, -1), sequences)
+    def given(self, labels: Labels) -> "LatticeProblem":
+        """The same problem with other labels, and no gradient so far."""
         return LatticeProblem(self.assembly.with_given(labels), self._parts)
 
     def why_forbidden(self, sample: int, over: Over) -> str:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from ebmdsl.errors import Span
-from ebmdsl.kernels.lattice.interface import EMPTY
 from ebmdsl.runtime.lattice.records import END, FIRST_STATE, START
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.affine import difference, implies, linear, range_conditions
@@ -122,7 +121,7 @@ class Arranger:
         energy = _sum([ex.choose(ex.all_of(list(node.conditions)), node.energy, ex.ZERO) for node in nodes])
         return self._energy_tables(nodes[0] if nodes else any_clause, loops, energy, guards, bars)
 
-    def arcs(self, clause: Clause, label: Expr | None) -> Arcs:
+    def arcs(self, clause: Clause, label: Expr) -> Arcs:
         step, back, energy, conditions = self._step, ex.ZERO, clause.energy, list(clause.conditions)
         at_target = dict(zip(self._axes, clause.target, strict=False))
         conditions += [ex.substitute(own, at_target) for own in self._exists if at_target and self._is_steady(own)]
@@ -144,7 +143,7 @@ class Arranger:
             self._number(clause.source, START),
             self._number(clause.target, END),
             back,
-            ex.const(EMPTY) if label is None else ex.choose(clause.emits, label, ex.const(EMPTY)),
+            label,
             tuple(self._energy_tables(clause, clause.loops, energy, guards, bars)),
         )
 

@@ -12,7 +12,7 @@ from ebmdsl.runtime.lattice.records import Machine
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import constant_value, subscript
 from ebmdsl.semantics.declarations import forbid_reading
-from ebmdsl.semantics.evaluate import Scope, evaluate
+from ebmdsl.semantics.evaluate import Scope, condition_of, evaluate
 from ebmdsl.semantics.expr import Expr, Index
 from ebmdsl.semantics.functions import bind_arguments
 from ebmdsl.semantics.lattice.outputs import alphabet_of, name_of
@@ -34,10 +34,13 @@ def _called(node: tree.Node) -> str | None:
     return node.function.text if isinstance(node, tree.Call) and isinstance(node.function, tree.Name) else None
 
 
-def machine_calls(node: tree.Spelling, lattice: str) -> list[tree.Call]:
-    """In the order in which the labels pass through them."""
+def machine_calls(node: tree.Spelling, lattice: str, scope: Scope) -> list[tree.Call]:
+    """In the order in which the labels pass through them. A constant may choose between two parts."""
 
     def flattened(part: tree.Node) -> list[tree.Node]:
+        if isinstance(part, tree.Conditional):
+            holds = Argument(Value(condition_of(part.condition, scope)), part.condition.span).constant
+            return flattened(part.then if holds else part.otherwise)
         if isinstance(part, tree.Call) and _called(part) == "compose" and part.arguments:
             return [item for argument in part.arguments for item in flattened(argument)]
         return [part]

@@ -1,13 +1,15 @@
 """A lattice together with the rest of its model."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ebmdsl.errors import Diagnostic, ModelError, did_you_mean, fault
+from ebmdsl.kernels.lattice.interface import EMPTY
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.affine import difference
 from ebmdsl.semantics.evaluate import Scope
-from ebmdsl.semantics.expr import Index, Stored
+from ebmdsl.semantics.expr import Expr, Index, Stored
 from ebmdsl.semantics.graph import Rule
 from ebmdsl.semantics.lattice.arrange import Arranger, obstacle_to_steps
 from ebmdsl.semantics.lattice.checked import Lattice
@@ -17,7 +19,8 @@ from ebmdsl.semantics.lattice.outputs import name_of, spelled_as
 from ebmdsl.semantics.values import Spelled, Value, describe_axis, label_count
 from ebmdsl.syntax import tree
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def _each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -65,7 +68,7 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
     output = next((own for own in declared if spelled_as(own)), None)
     spelled = scope.find(output.name) if output else None
     assert spelled is None or isinstance(spelled, Spelled)
-    calls = _machines(node, output, clauses, [s for s in statements if isinstance(s, tree.Spelling)])
+    calls = _machines(node, output, clauses, [s for s in statements if isinstance(s, tree.Spelling)], scope)
     _each(lambda clause: _require_cover(clause, spelled, reader.axes[0]), clauses)
     if changes_labels(calls) and spelled and spelled.tokens:
         raise fault("a transducer cannot rewrite spans", calls[0].span, "an acceptor can weigh or forbid their kinds")
@@ -73,10 +76,7 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
     obstacle = obstacle_to_steps(reader.axes[0], clauses)
     arranger = Arranger(list(variables.values()), reader.axes, None if obstacle else reader.axes[0], reader.exists)
     state_tables = arranger.state_tables([clause for clause in clauses if clause.rule.kind == "node"], clauses[0])
-    arcs = _each(
-        lambda own: arranger.arcs(own, place_on(alphabet, own.label, "the labels") if own.label and alphabet else None),
-        [clause for clause in clauses if clause.rule.kind != "node"],
-    )
+    arcs = _each(lambda own: arranger.arcs(*_labelled(own, alphabet)), [c for c in clauses if c.rule.kind != "node"])
     machines, known = [], len(arranger.tables)
     if spelled and alphabet:
         composer = Composer(scope, alphabet, spelled.alphabet, arranger.table)
@@ -111,7 +111,11 @@ def _variable(node: tree.Variable, scope: Scope) -> tuple[Stored, Index]:
 
 
 def _machines(
-    node: tree.Lattice, output: tree.Variable | None, clauses: Sequence[Clause], spellings: Sequence[tree.Spelling]
+    node: tree.Lattice,
+    output: tree.Variable | None,
+    clauses: Sequence[Clause],
+    spellings: Sequence[tree.Spelling],
+    scope: Scope,
 ) -> list[tree.Call]:
     labels = [clause.label for clause in clauses if clause.label]
     if labels and output is None:
@@ -121,10 +125,20 @@ def _machines(
         raise fault(f"nothing spells '{output.name.text}'", output.name.span, hint)
     for spelling in spellings[:1]:
         if output is None or spelling.name.text != output.name.text:
-            hint = did_you_mean(spelling.name.text, [output.name.text] if output else [])
-            raise fault(f"'{spelling.name.text}' is not an output of type sequence or spans", spelling.name.span, hint)
-        return machine_calls(spelling, node.name.text)
+            near = did_you_mean(spelling.name.text, [output.name.text] if output else [])
+            raise fault(f"'{spelling.name.text}' is not an output of type sequence or spans", spelling.name.span, near)
+        return machine_calls(spelling, node.name.text, scope)
     return []
+
+
+def _labelled(clause: Clause, alphabet: Index | None) -> tuple[Clause, Expr]:
+    """With its label's place. No arc emits the spare value that an `auto` domain has for inputs."""
+    if clause.label is None or alphabet is None:
+        return clause, ex.const(EMPTY)
+    label = ex.choose(clause.emits, place_on(alphabet, clause.label, "the labels"), ex.const(EMPTY))
+    if alphabet.type and alphabet.type.domain and alphabet.type.domain.has_spare:
+        clause = dataclasses.replace(clause, conditions=(*clause.conditions, ex.apply("less", label, alphabet.extent)))
+    return clause, label
 
 
 def _emitted_alphabet(clauses: Sequence[Clause]) -> Index:
