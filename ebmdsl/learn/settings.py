@@ -79,6 +79,8 @@ class Pairing:
     def _is_binary_classifier(self) -> bool:
         """Its hinge has just two planes a sample."""
         schema = self.graph.schema
+        if self.graph.lattice:
+            return False
         output, *others = schema.with_role("output", "latent")
         count = len(schema.domain(output.values).values or ()) if output.kind == "label" else output.values
         return not others and not output.shape and count == 2
@@ -124,7 +126,7 @@ class Pairing:
             return f"it solves the dual of a hinge, such as structured_hinge() or hinge(), and {text} is none"
         if self.graph.schema.continuous or self.loss.drawn:
             return "it needs each worst answer exactly, and with real variables or sampling it cannot have that"
-        if self.graph.schema.with_role("latent"):
+        if self.graph.schema.with_role("latent") or self.graph.lattice:
             return "it needs a convex objective, and with latents a hinge is not convex"
         return (problem := self._nonlinearity(frozen)) and f"it needs a convex objective, and {problem}"
 

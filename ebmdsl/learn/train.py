@@ -27,7 +27,7 @@ _MOST_ITERATIONS = 1000
 _RUNAWAY = 1e4
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
 _EPOCHS, _STEPS, _MOST_EPOCHS = 20, 2000, 500
-_RATE_FOR_SAMPLES = 0.03
+_RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 _MOST_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
 # Where bcfw was only a default, adam takes over if it needs more epochs than this.
 _DUAL_TRIAL_EPOCHS = 60
@@ -185,7 +185,8 @@ class Trainer:
         has_ceiling = self._net_weights and self.optimizer == "adam"
         ceiling = stochastic.most_rate_for_nets(self._net_weights, steps) if has_ceiling else None
         if self._objective.loss.takes_samples:  # it is the gradient of nothing, so no trial can judge a rate
-            return ceiling or _RATE_FOR_SAMPLES
+            lags = any(query.persistent for query in self._objective.loss.queries)  # its chains must keep up
+            return min(ceiling or math.inf, _RATE_FOR_PERSISTENT_SAMPLES if lags else _RATE_FOR_SAMPLES)
         return descent.find_rate(value, ceiling)
 
     def _dual_misfit(self) -> str | None:

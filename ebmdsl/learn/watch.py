@@ -60,7 +60,8 @@ class Flatness:
                 f"the energy surface is flat at epoch {epoch}: a random answer lies {max(relief, 0):.3g} above the best"
             )
             if self._largest < _TINY:
-                warn(f"{text}, as from the start. Give the parameters a random start, as in '= normal(0.1)'")
+                advice = "Give the parameters a random start, as in '= normal(0.1)', or regularize less"
+                warn(f"{text}, as from the start. {advice}")
             else:
                 warn(f"{text}, down from {self._largest:.3g}. Use a loss with a margin, or a weaker regularizer")
 
