@@ -12,7 +12,8 @@ def describe_device(program: Program, inference: Inference) -> str:
     if program.schema.continuous:
         on_cpu.append("choosing the points at which to read real variables, and sparse solves")
     if program.lattice:
-        on_cpu.append("composition, and the lattice's passes")
+        on_gpu.append("the lattice's passes, best paths and samples")
+        on_cpu += ["listing the lattice's arcs, and composition", "nbest"]
     elif program.schema.discrete and program.energy.on_chain and inference.tries_exact:
         on_gpu.append("the chain's passes")
         on_cpu.append("nbest")

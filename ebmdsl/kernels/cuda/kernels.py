@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.cuda import chains, elimination, products, sweeper
+from ebmdsl.kernels.cuda import chains, elimination, lattice, products, sweeper
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
 from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, Kernels
-from ebmdsl.kernels.lattice.downloading import DownloadingLatticeKernels
 from ebmdsl.kernels.lattice.interface import LatticeKernels
 from ebmdsl.kernels.windows import ArrayWindows
 
@@ -23,7 +22,7 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
         self.dtype, self.host = dtype, host
         self.graphs: GraphKernels = CudaGraphKernels(dtype, host.graphs)
-        self.lattices: LatticeKernels = DownloadingLatticeKernels(host.lattices, self.place)
+        self.lattices: LatticeKernels = lattice.CudaLatticeKernels(dtype, host.lattices)
 
     @property
     def arrays(self) -> Any:
@@ -33,7 +32,8 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
         return the_device().cupy.asarray(array)  # type: ignore[no-any-return]
 
 
-def sources(dtype: np.dtype[Any], labels: int, is_chain: bool) -> dict[str, str]:
+def sources(dtype: np.dtype[Any], labels: int, is_chain: bool, has_lattice: bool = False) -> dict[str, str]:
     """By file name, the CUDA source that a model with at most that many labels runs on. It needs no device."""
-    makers = [chains.sources] if is_chain else [elimination.sources, sweeper.sources]
+    of_factors = [chains.sources] if is_chain else [elimination.sources, sweeper.sources]
+    makers = [lattice.sources] if has_lattice else of_factors
     return {name: text for make in (products.sources, *makers) for name, text in make(dtype, labels).items()}
