@@ -101,7 +101,13 @@ def test_ten_thousand_steps_lose_no_digits_in_float32():
 
 
 def test_a_beam_is_marked_wherever_it_prunes():
-    source = "size T\ninput x[T] : real[2]\nlattice path for t in T, k in 2 from (0, :) to (T-1, :):\n node: x[t, k]\n arc (t-1, k)"
+    source = """
+    size T
+    input x[T] : real[2]
+    lattice path for t in T, k in 2 from (0, :) to (T-1, :):
+      node: x[t, k]
+      arc (t-1, k)
+    """
     model = ebmdsl.compile(source=source, inference=ebmdsl.Inference(beam=2))
     data = [{"x": [[0, 3], [9, 0], [0, 0]]}, {"x": [[0, 1], [1, 0], [0, 5]]}]
     assert [(a.energy, a.exact, a.bound) for a in model.predict(data)] == [(9, False, None), (1, True, 1)]
@@ -192,7 +198,12 @@ def test_faults_in_the_source(old, new, problem):
 
 
 def test_faults_that_the_data_shows():
-    listed = "size C, S\ninput cut[S, 2] : int\nlattice path for c in C from 0 to C-1:\n arc cut[s, 0] -> cut[s, 1] for s in S"
+    listed = """
+    size C, S
+    input cut[S, 2] : int
+    lattice path for c in C from 0 to C-1:
+      arc cut[s, 0] -> cut[s, 1] for s in S
+    """
     model = ebmdsl.compile(source=listed)
     assert model.predict([{"C": 3, "cut": [[1, 2], [0, 1]]}, {"C": 1, "cut": []}]) == [
         {"path": [0, 1, 2]},

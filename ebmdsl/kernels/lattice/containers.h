@@ -42,7 +42,7 @@ INLINE Entry *entry_for(const Map *map, int64_t first, int64_t second) {
 }
 
 /* The pair's value, which is `value` if it had none. The map has been emptied at least once. */
-INLINE int64_t value_or(Map *map, int64_t first, int64_t second, int64_t value, Arena *arena) {
+static int64_t value_or(Map *map, int64_t first, int64_t second, int64_t value, Arena *arena) {
   if (2 * map->count >= map->room) {
     Map old = *map;
     map->room = old.room ? 4 * old.room : 256;

@@ -1,6 +1,6 @@
 /* Squared distances between all rows and all columns of each block. The differences are never stored, and never
  * multiplied out, which would lose the digits of a near match. */
-#include "../arena.h"
+#include "sample.h"
 
 typedef struct {
   int64_t row, height, column, width;
@@ -63,19 +63,32 @@ int ebm_distances(const Pairs *p, real *out) {
   return EBM_OK;
 }
 
-/* Adds to `gradient`. Most of the seeds of a best path are 0, and are skipped. */
+/* For one row, and `count` columns from `first` on: what the seeds add to coordinates k to k + LANES of an operand. */
+INLINE void pull_back(const Pairs *p, const real *seeds, int64_t i, int64_t first, int64_t count, int64_t k,
+                      int operand, real *gradient) {
+  int64_t depth = p->depth, left = depth - k;
+  vec row = load_first(p->rows + i * depth + k, left), sum = splat(0);
+  for (int64_t n = 0, at = first * depth + k; n < count; n++, at += depth) {
+    if (seeds[n] == 0) continue;
+    vec gap = row - load_first(p->columns + at, left), term = seeds[n] * gap;
+    if (operand == 2) term *= gap;
+    else if (p->scales) term *= load_first(p->scales + at, left);
+    if (operand == 0) sum += term;
+    else store_first(gradient + at, load_first(gradient + at, left) + (real)(operand == 1 ? -2 : 1) * term, left);
+  }
+  if (operand == 0) store_first(gradient + i * depth + k, load_first(gradient + i * depth + k, left) + 2 * sum, left);
+}
+
+/* Adds to `gradient`. Most of the seeds of a best path are 0, and are skipped a vector at a time. */
 int ebm_distances_backward(const Pairs *p, const real *seeds, int64_t operand, real *gradient) {
-  int64_t depth = p->depth;
   unsigned before = flush_subnormals();
   for (const Block *b = p->blocks; b < p->blocks + p->block_count; b++)
-    for (int64_t i = b->row; i < b->row + b->height; i++)
-      for (int64_t j = b->column; j < b->column + b->width; j++) {
-        real seed = *seeds++ * (operand == 0 ? 2 : operand == 1 ? -2 : 1), *to = gradient + (operand ? j : i) * depth;
-        for (int64_t k = 0, left = depth; seed != 0 && left > 0; k += LANES, left -= LANES) {
-          vec gap = load_first(p->rows + i * depth + k, left) - load_first(p->columns + j * depth + k, left);
-          if (operand == 2) gap *= gap;
-          else if (p->scales) gap *= load_first(p->scales + j * depth + k, left);
-          store_first(to + k, load_first(to + k, left) + seed * gap, left);
+    for (int64_t i = b->row; i < b->row + b->height; i++, seeds += b->width)
+      for (int64_t j = 0, stop = 0; j < b->width; j = stop += LANES) {
+        while (stop < b->width && !all_equal(load_first(seeds + stop, b->width - stop), 0)) stop += LANES;
+        for (int64_t k = 0, count = (stop < b->width ? stop : b->width) - j; count && k < p->depth; k += LANES) {
+          if (operand == 0) pull_back(p, seeds + j, i, b->column + j, count, k, 0, gradient);
+          else pull_back(p, seeds + j, i, b->column + j, count, k, (int)operand, gradient);
         }
       }
   restore_subnormals(before);

@@ -24,8 +24,6 @@ INLINE vec slot_energy(const Plan *plan, const Slot *slot) {
   return energy;
 }
 
-INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
-
 INLINE vec slot_arrival(const Sample *s, const Plan *plan, const Slot *slot, int64_t step, int has_beam) {
   if (slot->back > step) return splat(INF);
   vec before = picked(s->values + (step - slot->back) * s->width, &slot->sources);
@@ -101,7 +99,7 @@ INLINE real soft_slices(const Sample *s, Plan *plan, int64_t step, int has_beam)
 static real forward_running(Sample *s, Plan *plan, int64_t step, int has_beam, Arena *arena) {
   if (s->steps >= LEAST_STEPS_FOR_SLICES) {
     enter_step(s, plan, step);
-    if (s->beta < INF) return has_beam ? soft_slices(s, plan, step, 1) : soft_slices(s, plan, step, 0);
+    if (s->beta < INF) return soft_slices(s, plan, step, has_beam);
     return has_beam ? least_slices(s, plan, step, 1) : least_slices(s, plan, step, 0);
   }
   forward_cells(s, 1, s->running, step, arena, &plan->ways);
@@ -199,8 +197,7 @@ static void backward_slices(const Sample *s, Plan *plan, real weight, real *flow
     enter_step(s, plan, step);
     memset(row, 0, (size_t)(plan->row_length + LANES) * sizeof(real));
     for (Slice *first = ITEMS(plan->slices, Slice), *done = first + plan->slice_count; done > first;)
-      done = has_beam ? backward_wave(s, plan, done - 1, step, 1, flows + step * s->width)
-                      : backward_wave(s, plan, done - 1, step, 0, flows + step * s->width);
+      done = backward_wave(s, plan, done - 1, step, has_beam, flows + step * s->width);
     for (int64_t table = 0; table < s->all->tables; table++) {
       int64_t width = s->widths[table];
       real *to = gradient + s->firsts[table] + step * width, *from = row + ITEMS(plan->offsets, int64_t)[table];

@@ -32,6 +32,8 @@ typedef struct {
   Step *at;
 } Sample;
 
+INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
+
 /* Whole lines, with room for a vector that starts at the last state. native.py has the same. */
 INLINE int64_t row_width(int64_t states) { return (states + 31) / 16 * 16; }
 
@@ -86,7 +88,7 @@ typedef struct {
   double least, total, *odds;
 } Ways;
 
-INLINE Ways ways_into(const Sample *s, int64_t state, int64_t step, Arena *arena, Buffer *buffer) {
+static Ways ways_into(const Sample *s, int64_t state, int64_t step, Arena *arena, Buffer *buffer) {
   Ways ways = {s->arc_starts[state], s->arc_starts[state + 1] - s->arc_starts[state], 0, INFINITY, 0, NULL};
   ways.odds = AT_LEAST(arena, buffer, double, ways.count);
   for (int64_t n = 0; n < ways.count; n++) {

@@ -100,7 +100,7 @@ class Arranger:
         parts = [guarded(ex.choose(allowed, ex.const(0.0), ex.INF))] if bars else []
         for summand in _summands(energy):
             own = ex.rewrite(summand, unchecked)
-            is_barred = own.depends_on("check") or allowed.free <= own.free  # where it is barred it may be NaN
+            is_barred = own.depends_on("check") or not allowed.free.isdisjoint(own.free)  # it may be NaN there
             parts.append(guarded(ex.choose(allowed, own, ex.ZERO) if is_barred else own))
         groups: list[Expr] = []
         for part in sorted(parts, key=lambda own: -len(own.free)):
