@@ -15,7 +15,7 @@ def describe_plan(program: Program, inference: Inference) -> list[str]:
         f"Plan: real variables. The energy {'is quadratic in them' if form and not form.cones else shape}.",
         f"  predict: {_method(program, inference, fields, math.inf)}",
         f"  free_energy, marginals, covariance: {_method(program, inference, fields, 1)}",
-        "  nbest: as predict, keeping the local minima between which the energy rises",
+        f"  nbest: as predict, {'which has one minimum' if form else 'with the minima between which the energy rises'}",
         "  sample: from a closed form, exact; or else from the points of free_energy, with Langevin steps after",
     ]
     if program.schema.discrete:
