@@ -30,7 +30,8 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
 
 def table(figures: Mapping[str, Any], digits: int = 6) -> str:
     shown = {name: f"{value:.{digits}g}" if isinstance(value, float) else value for name, value in figures.items()}
-    return "\n".join(f"{name:<18}{value}" for name, value in shown.items() if value is not None)
+    width = max([16, *map(len, shown)]) + 2
+    return "\n".join(f"{name:<{width}}{value}" for name, value in shown.items() if value is not None)
 
 
 def score_tables(figures: Mapping[str, Any]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from ebmdsl.kernels.arrays import as_array, beside, is_on_device, least_by_owner
 from ebmdsl.kernels.interface import Array, Kernels
 
 _MOST_TOTALS = 1 << 16
+_SHORT_AXIS = 12
 
 
 def starts(counts: Array) -> Array:
@@ -124,19 +125,26 @@ def total(values: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(values.sum(axes))
 
 
+def _extreme(function: np.ufunc, values: Array, axes: tuple[int, ...]) -> Array:
+    is_short = axes == (values.ndim - 1,) and values.shape[-1] <= _SHORT_AXIS and values.size > 4096
+    if is_short and not is_on_device(values):  # NumPy is slow along a short last axis
+        return as_array(functools.reduce(function, np.moveaxis(values, -1, 0)))
+    return as_array(values.min(axes) if function is np.minimum else values.max(axes))
+
+
 def least(values: Array, axes: tuple[int, ...]) -> Array:
     if not values.size:
         return zeros(values, [length for axis, length in enumerate(values.shape) if axis not in axes]) + _largest(
             values
         )
-    return as_array(values.min(axes))
+    return _extreme(np.minimum, values, axes)
 
 
 def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
     if not values.size:
         return -least(values, axes)
-    top = _finite_or_zero(values.max(axes, keepdims=True))
-    return as_array(top.squeeze(axes) + np.log(np.exp(values - top).sum(axes)))
+    top = _finite_or_zero(_extreme(np.maximum, values, axes))
+    return as_array(top + np.log(total(np.exp(values - np.expand_dims(top, axes)), axes)))
 
 
 def least_totals(segments: Array, table: Array, count: int) -> Array:
@@ -211,9 +219,8 @@ def contract(kernels: Kernels, spec: str, a: Array, b: Array) -> Array:
     a, b = np.transpose(a, order_a), np.transpose(b, order_b)
     stack, row_shape, column_shape = a.shape[:both], a.shape[both : both + rows], b.shape[both + summed :]
     depth = math.prod(a.shape[both + rows :])
-    product = kernels.matrix_product(
-        a.reshape(*stack, math.prod(row_shape), depth), b.reshape(*stack, depth, math.prod(column_shape))
-    )
+    a, b = a.reshape(*stack, math.prod(row_shape), depth), b.reshape(*stack, depth, math.prod(column_shape))
+    product = a * b if depth == 1 else kernels.matrix_product(a, b)  # BLAS is slow at an outer product
     return as_array(product.reshape(stack + row_shape + column_shape).transpose(order))
 
 
