@@ -150,6 +150,7 @@ def test_ways_of_giving_a_sequence():
         assert model.energy({"x": x, "text": text}).tolist() == [-10, -5]
     assert model.energy({"x": x, "text": np.array(list("abba")), "text_lengths": [2, 2]}).tolist() == [-10, -5]
     assert model.energy({"x": x}).tolist() == [-10, -10]
+    assert model.probability([{"x": [], "text": ""}]) == 1
     assert model.rank({"x": x[:1]}, [["bb", "a", "ab"]]) == [[(2, -10), (0, -5), (1, math.inf)]]
     for text, problem in ((["a", None], "give all of a sequence"), ("az", "Letter has the values"), (3, "a sequence")):
         with pytest.raises(ebmdsl.DataError, match=problem):

@@ -28,6 +28,8 @@ class Prepared:
 
     @property
     def lacks_labels(self) -> bool:
+        if any(field.is_sequence and not self.batch.data.counts(field.shape).all() for field in self.outputs):
+            return False  # an empty sequence is a label
         return bool(self.outputs) and all(self.is_missing(field).all() for field in self.outputs)
 
     @property
