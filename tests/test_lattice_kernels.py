@@ -39,8 +39,8 @@ def random_lattices(seed, dtype=np.float64, samples=4):
                 for _ in range(random.integers(3) // (1 + seed % 2) + (state in (1, count - 1)))
             ]
             if state < running[-1]:
-                own += [(back, state - gap) for back, gap in pattern]
-                own += [(random.integers(1, 4), random.integers(running[-1])) for _ in range(random.integers(3))]
+                own += [(back, state - gap) for back, gap in pattern if state > gap or not back]
+                own += [(random.integers(1, 4), random.integers(1, running[-1])) for _ in range(random.integers(3))]
             arcs += sorted(own, key=lambda arc: arc[0])
             degrees.append(len(own))
     backs, sources = np.array(arcs, np.int32).T.copy()

@@ -109,7 +109,7 @@ def test_a_beam_is_marked_wherever_it_prunes():
       arc (t-1, k)
     """
     model = ebmdsl.compile(source=source, inference=ebmdsl.Inference(beam=2))
-    data = [{"x": [[0, 3], [9, 0], [0, 0]]}, {"x": [[0, 1], [1, 0], [0, 5]]}]
+    data = [{"x": [[5, 8], [4, -5], [0, 0]]}, {"x": [[-5, -4], [6, 5], [0, 5]]}]
     assert [(a.energy, a.exact, a.bound) for a in model.predict(data)] == [(9, False, None), (1, True, 1)]
     with pytest.warns(ebmdsl.EbmWarning, match="approximate, by a beam, for 1 of 2"):
         model.free_energy(data)

@@ -48,7 +48,8 @@ class Lattices:
     firsts: Array  # int64 [samples, tables]
     widths: Array  # int64 [samples, tables]: 0 for a table that is the same at every step
     # No arc to a later step leaves a cell that is more than this above the least running one of its step.
-    # A sample in which that leaves no path is done again without.
+    # The first state, whose arcs have no `back`, does not count. A sample with no path left is done again
+    # without the beam.
     beam: float = float("inf")
 
 

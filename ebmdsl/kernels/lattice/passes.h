@@ -56,7 +56,7 @@ INLINE vec finish_slice(const Plan *plan, const Slice *slice, vec arriving, real
 /* This and the next return the least value. */
 INLINE real least_slices(const Sample *s, const Plan *plan, int64_t step, int has_beam) {
   real *values = s->values + step * s->width;
-  vec lowest = splat(values[0]);
+  vec lowest = splat(INF);
   for (const Slice *slice = ITEMS(plan->slices, Slice), *stop = slice + plan->slice_count; slice < stop; slice++) {
     const Slot *slots = ITEMS(plan->slots, Slot) + slice->first_slot;
     vec least = splat(INF);
@@ -70,7 +70,7 @@ INLINE real least_slices(const Sample *s, const Plan *plan, int64_t step, int ha
 /* Three short loops over each wave keep the processor far busier than one long one. */
 INLINE real soft_slices(const Sample *s, Plan *plan, int64_t step, int has_beam) {
   real *values = s->values + step * s->width, beta = s->beta;
-  vec *odds = ITEMS(plan->odds, vec), lowest = splat(values[0]);
+  vec *odds = ITEMS(plan->odds, vec), lowest = splat(INF);
   for (Slice *wave = ITEMS(plan->slices, Slice), *stop = wave + plan->slice_count, *slice = wave; wave < stop;) {
     int count = 0;
     do {
@@ -104,7 +104,7 @@ static real forward_running(Sample *s, Plan *plan, int64_t step, int has_beam, A
   }
   forward_cells(s, 1, s->running, step, arena, &plan->ways);
   real least = INF, *values = s->values + step * s->width;
-  for (int64_t state = 0; state < s->running; state++) least = values[state] < least ? values[state] : least;
+  for (int64_t state = 1; state < s->running; state++) least = values[state] < least ? values[state] : least;
   return least;
 }
 
@@ -120,7 +120,7 @@ static int forward_steps(Sample *s, Plan *plan, double beam, Arena *arena) {
     real least = forward_running(s, plan, step, beam < INFINITY, arena);
     s->at[step].limit = least + beam;
     if (least < INF) base += least;
-    for (int64_t state = 0; beam < INFINITY && !is_pruned && step + 1 < s->steps && state < s->running; state++)
+    for (int64_t state = 1; beam < INFINITY && !is_pruned && step + 1 < s->steps && state < s->running; state++)
       is_pruned = values[state] < INF && values[state] > (real)s->at[step].limit;
   }
   if (s->steps) forward_cells(s, s->running, s->states, s->steps - 1, arena, &plan->ways);

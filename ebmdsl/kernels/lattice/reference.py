@@ -42,9 +42,9 @@ class _Sample:
             for states in self._levels_at(step):
                 arriving = semiring.soft_minimum(self._candidates(step, states)[1], self._beta, 1)
                 self._values[step, states] = arriving + self._read(self._state_reads(states), step)
-            self._limits[step] = self._values[step, : self._running].min() + beam
-        dropped = self._values[:-1] > self._limits[:-1, None]
-        self.is_pruned = bool((dropped & (self._values[:-1] < np.inf)).any())
+            self._limits[step] = self._values[step, 1 : self._running].min(initial=np.inf) + beam
+        dropped = self._values[:-1, 1:] > self._limits[:-1, None]
+        self.is_pruned = bool((dropped & (self._values[:-1, 1:] < np.inf)).any())
         self.value = float(self._values[-1, -1]) if self._steps else math.inf
 
     def _levels_at(self, step: int) -> list[Array]:
