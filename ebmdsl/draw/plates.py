@@ -1,123 +1,284 @@
-"""The factor graph in plate notation."""
+"""The factor graph in plate notation: variables on top, factors below them, and inputs at the bottom."""
 
+import collections
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import graphviz
-
+from ebmdsl.draw import marks
+from ebmdsl.draw.clutter import Clutter
+from ebmdsl.draw.nesting import Frame, Item, lay_out
+from ebmdsl.draw.notation import LARGE, NORMAL, SMALL
+from ebmdsl.draw.reads import fields_read, length_of, subscript, weights_read
+from ebmdsl.draw.scene import Edge, Node, Scene, Text, extent_of, shown, square
 from ebmdsl.runtime.schema import Field
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index
 from ebmdsl.semantics.graph import Graph
-from ebmdsl.semantics.values import describe_axis
 
-_FONT = "Helvetica"
-_STYLES = {
-    "input": {"shape": "circle", "style": "filled", "fillcolor": "#d4d9df"},
-    "output": {"shape": "circle", "style": "filled", "fillcolor": "white"},
-    "latent": {"shape": "circle", "style": "filled,dashed", "fillcolor": "white"},
-    "features": {"shape": "box", "style": "filled,rounded", "fillcolor": "#d4d9df"},
-    "factor": {"shape": "square", "style": "filled", "fillcolor": "#24435f", "fontcolor": "white", "fontsize": "11"},
-    "forbid": {"shape": "square", "style": "filled", "fillcolor": "#a8480f", "fontcolor": "white", "fontsize": "11"},
-    "param": {"shape": "plaintext", "fontcolor": "#24435f", "width": "0.3", "height": "0.3"},
-}
-_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "floor_divide": "//", "mod": "%"}
+_VARIABLES, _FACTORS, _INPUTS, _SOURCES = range(4)
+_MOST_FACTORS, _MOST_FIELDS = 16, 24
+# More or longer subscripts than this are listed under their factor, and not written along edges.
+_LONGEST_EDGE_LABEL, _MOST_LISTED = 10, 4
+_LEAST_DIAMETER, _TO_WEIGHTS = 36, 20
 
 
-def plate_diagram(graph: Graph) -> graphviz.Graph:
-    """Variables are on top, factors below them, and inputs and parameters at the bottom.
+@dataclass(eq=False)
+class _Plate:
+    lengths: tuple[str, ...]
+    indices: tuple[str, ...] = ()  # their names, once a factor has given them some
+    frame: Frame = field(default_factory=Frame)
+    outer: "_Plate | None" = None
 
-    An edge says which element a factor reads, unless it is the one at the factor's own indices.
-    """
-    diagram = _Diagram()
-    for field in graph.schema.fields:
-        diagram.node(field.name, field.role, _plate_of(field))
-    for features in graph.features:
-        parts = [part for _, entry in features.entries for part in entry]
-        for name in dict.fromkeys(read.data.name for read in _reads(parts)):
-            diagram.dot.edge(diagram.ids[features.name], diagram.ids[name], style="dotted")
+    @property
+    def caption(self) -> str:
+        named = list(zip(self.indices or [""] * len(self.lengths), self.lengths, strict=True))
+        for length in self.outer.lengths if self.outer else ():
+            named.remove(next(pair for pair in named if pair[1] == length))
+        if self.indices:
+            return shown(", ".join(f"{index} in {length}" for index, length in named), 60)
+        return shown(" × ".join(length for _, length in named), 60)
+
+
+@dataclass(eq=False)
+class _Factor:
+    kind: str
+    name: str
+    loops: tuple[Index, ...]
+    exprs: Sequence[Expr]
+    reads: list[Expr]
+    writes: str | None = None  # the output that a lattice spells
+    weights: Sequence[marks.Weight] = ()
+    subscripts: dict[str, list[str]] = field(default_factory=dict)  # for each field; "" where it goes without saying
+    listing: str = ""
+
+
+def plates(graph: Graph) -> Scene:
+    return _Plates(graph).scene
+
+
+def _factors_of(graph: Graph) -> list[_Factor]:
+    """All the lines of a lattice are one factor."""
+    found = []
     for rule in graph.rules:
-        if ex.is_const(rule.body, 0):  # a constant has switched it off
-            continue
-        plate = tuple(map(describe_axis, rule.loops))
-        factor = diagram.node(rule.name, rule.kind, plate)
-        reads = _reads([rule.condition, rule.body])
-        elements = dict.fromkeys((r.data.name, _subscript(r, rule.loops)) for r in reads if _is_variable(r))
-        for name, subscript in elements:
-            is_plain = subscript == _names(rule.loops) and sum(name == other for other, _ in elements) == 1
-            diagram.dot.edge(
-                diagram.ids[name], factor, label=_text("" if is_plain or not subscript else f" {subscript} ")
-            )
-        for name, role in {
-            read.data.name.split(".")[0]: read.data.role for read in reads if not _is_variable(read)
-        }.items():
-            if name not in diagram.ids:  # a parameter stands beside the first factor that uses it
-                diagram.node(name, "param", plate)
-            diagram.dot.edge(factor, diagram.ids[name], style="dotted" if role == "param" else "solid")
-    return diagram.finish(graph.name)
+        if rule.kind in ("factor", "forbid") and not ex.is_const(rule.body, 0):  # or a constant has switched it off
+            exprs = [rule.condition, rule.body]
+            found.append(_Factor(rule.kind, shown(rule.name), rule.loops, exprs, fields_read(exprs)))
+    if lattice := graph.lattice:
+        exprs = [table.body for table in lattice.tables]
+        exprs += [part for own in lattice.arcs for part in (*own.conditions, own.source, own.target, own.label)]
+        lines = [f"lattice {shown(lattice.name)}", ", ".join(f"{a.name} in {length_of(a, {})}" for a in lattice.axes)]
+        lines += [f"with {', '.join(own.kind for own in lattice.machines)}"] if lattice.machines else []
+        text = "\n".join(shown(line, 44) for line in lines)
+        found.insert(0, _Factor("lattice", text, (), exprs, fields_read(exprs), lattice.output))
+        found[0].subscripts = {variable.name: [""] for variable in lattice.variables}
+    return found
 
 
-class _Diagram:
-    def __init__(self) -> None:
-        self.dot = graphviz.Graph(
-            graph_attr={"fontname": _FONT, "nodesep": "0.45", "ranksep": "0.35", "pad": "0.15", "newrank": "true"},
-            node_attr={"fontname": _FONT, "fontsize": "13", "margin": "0.03", "width": "0.6"},
-            edge_attr={"fontname": _FONT, "fontsize": "10"},
-        )
-        self.ids: dict[str, str] = {}  # of all but factors, whose names are a world of their own
-        self._plates: dict[tuple[str, ...], list[tuple[str, Mapping[str, str]]]] = {}
+def _is_numeric(lengths: Sequence[str]) -> bool:
+    return any(length[0].isdigit() for length in lengths)
 
-    def node(self, name: str, style: str, plate: tuple[str, ...]) -> str:
-        node = f"n{sum(map(len, self._plates.values()))}"
-        self._plates.setdefault(plate, []).append((node, {"label": _text(name), **_STYLES[style]}))
-        if style not in ("factor", "forbid"):
-            self.ids[name] = node
-        return node
 
-    def finish(self, title: str) -> graphviz.Graph:
-        self.dot.attr(label=_text(title), labelloc="t")
-        for number, (plate, nodes) in enumerate(self._plates.items()):
-            with self.dot.subgraph(name=f"cluster_{number}" if plate else "outside") as group:
-                if plate:
-                    group.attr(
-                        label=_text(" × ".join(plate)), labelloc="b", labeljust="r", style="rounded", color="#7c8793"
+class _Plates:
+    def __init__(self, graph: Graph) -> None:
+        self.scene, self._schema = Scene(shown(graph.name, 60)), graph.schema
+        factors = _factors_of(graph)
+        self._factors = factors[:_MOST_FACTORS]
+        while self._factors[1:] and len({r.data.name for own in self._factors for r in own.reads}) > _MOST_FIELDS:
+            self._factors.pop()
+        self._sources = {
+            features.name: [read.data.name for read in fields_read([p for _, entry in features.entries for p in entry])]
+            for features in graph.features
+        }
+        self._reads = [read for factor in self._factors for read in factor.reads]
+        used = {read.data.name for read in self._reads} | {factor.writes for factor in self._factors}
+        used |= {name for factor in self._factors for name in factor.subscripts}
+        fields = sorted(graph.schema.fields, key=lambda own: own.name not in used)
+        if len(self._factors) < len(factors):
+            self.scene.cuts.append(f"{len(self._factors)} of {len(factors)} factors are drawn")
+            fields = [own for own in fields if own.name in used]
+        self._fields = {own.name: own for own in graph.schema.fields if own in fields[:_MOST_FIELDS]}
+        if len(self._fields) < len(graph.schema.fields):
+            self.scene.cuts.append(f"{len(self._fields)} of {len(graph.schema.fields)} variables and inputs are drawn")
+        self._page = _Plate(())
+        self._plates: dict[object, _Plate] = {(): self._page}
+        self._items: dict[str | _Factor, Item] = {}
+        self._nodes: dict[str | _Factor, Node] = {}
+        for own in self._fields.values():
+            self._add_field(own, used)
+        homes = [self._describe(factor) for factor in self._factors]
+        for factor, plate in zip(self._factors, homes, strict=True):
+            self._add_factor(factor, plate)
+        self._nest()
+        links = [(name, factor) for factor in self._factors for name in factor.subscripts]
+        pairs = [(a, b) for a, names in self._sources.items() for b in dict.fromkeys(names)]
+        self._derived = [pair for pair in pairs if {*pair} <= self._fields.keys()]
+        ends = [(self._items[a], self._items[b]) for a, b in (*links, *self._derived)]
+        if self._items:
+            lay_out(self._page.frame, ends)
+        self._draw()
+
+    def _lengths(self, own: Field) -> tuple[str, ...]:
+        """Of the axes along which it has a circle for each index. A vector that is read whole has none."""
+        rank = len(own.outer if own.role == "input" else own.shape)
+        reads = [(read, factor) for factor in self._factors for read in factor.reads if read.data.name == own.name]
+        if own.kind == "real":
+            rank = len(own.outer)
+            while rank < len(own.shape) and any(
+                r.args[rank].is_fixed and r.args[rank].free & {*f.loops} for r, f in reads
+            ):
+                rank += 1
+        if reads:
+            return tuple(length_of(axis, {}) for axis in reads[0][0].data.axes[:rank])
+        return tuple(map(str, own.shape[:rank]))
+
+    def _add_field(self, own: Field, used: set[str | None]) -> None:
+        text, is_real = shown(own.name), own.kind == "real" and own.role != "input"
+        size = LARGE if len(text) <= 2 else NORMAL
+        extent = square(max(_LEAST_DIAMETER, marks.diameter_for(text, size, is_real)))
+        if own.kind == "features":
+            extent = complex(max(_LEAST_DIAMETER, extent_of(text, size).real + 16), 28)
+        node = self._nodes[own.name] = self.scene.node("features" if own.kind == "features" else own.role, 0, extent)
+        node.text, node.size, node.has_ring = text, size, is_real
+        is_source = own.name not in used and any(own.name in names for names in self._sources.values())
+        row = _VARIABLES if own.role in ("output", "latent") else _SOURCES if is_source else _INPUTS
+        self._items[own.name] = Item(row, extent / 2, extent / 2, _INPUTS if row == _VARIABLES else None)
+        lengths = self._lengths(own)
+        # A lattice stands between its output and its inputs, so one plate cannot hold both.
+        key = own.name if lengths and any(own.name == factor.writes for factor in self._factors) else lengths
+        self._plates.setdefault(key, _Plate(lengths)).frame.children.append(self._items[own.name])
+
+    def _describe(self, factor: _Factor) -> _Plate:
+        """Finds its plate, and what it reads in terms of that plate's indices."""
+        lengths, own = tuple(length_of(axis, {}) for axis in factor.loops), tuple(map(ex.index, factor.loops))
+        # Two lengths that are the same number are the same axis only if the factor runs along it.
+        is_shared = not _is_numeric(lengths) or any(read.args[: len(own)] == own for read in factor.reads)
+        plate = self._plates.setdefault(lengths if is_shared else factor, _Plate(lengths))
+        plate.indices = plate.indices or tuple(axis.name for axis in factor.loops)
+        names = dict(zip(factor.loops, plate.indices, strict=True))
+        factor.weights = weights_read(factor.exprs, self._schema)
+        factor.subscripts = {name: texts for name, texts in factor.subscripts.items() if name in self._fields}
+        for read in factor.reads:
+            if read.data.name in self._fields:
+                text = subscript(read.args[: len(self._lengths(self._fields[read.data.name]))], names)
+                text = "" if factor.kind == "lattice" else text
+                texts = factor.subscripts.setdefault(read.data.name, [])
+                texts += [text] * (text not in texts)
+        for name, texts in factor.subscripts.items():
+            is_input = self._fields[name].role in ("input", "features")
+            if (len(texts) == 1 and {*texts[0].split(", ")} <= {"", ":", *plate.indices}) or (
+                is_input and len(texts) > 1
+            ):
+                texts[:] = texts if not is_input and self._is_turned(texts[0], plate) else [""]
+        if factor.writes and factor.writes in self._fields:
+            factor.subscripts[factor.writes] = [""]
+        return plate
+
+    @staticmethod
+    def _is_turned(text: str, plate: _Plate) -> bool:
+        named = [index for index in text.split(", ") if index not in ("", ":")]
+        return named != [index for index in plate.indices if index in named]
+
+    def _is_listed(self, name: str) -> bool:
+        """All factors show a variable's subscripts in the same way."""
+        is_variable = self._fields[name].role in ("output", "latent")
+        lists = [factor.subscripts.get(name, []) for factor in self._factors if is_variable]
+        return any(len(own) > _MOST_LISTED or any(len(text) > _LONGEST_EDGE_LABEL for text in own) for own in lists)
+
+    def _add_factor(self, factor: _Factor, plate: _Plate) -> None:
+        listed = [f"{n}[{t}]" for n, texts in factor.subscripts.items() if self._is_listed(n) for t in texts if t]
+        if len(listed) > _MOST_LISTED:
+            listed[_MOST_LISTED - 1 :] = [f"and {len(listed) - _MOST_LISTED + 1} more"]
+        factor.listing = "\n".join(shown(line, 44) for line in listed)
+        name, weights = extent_of(factor.name, NORMAL), marks.weights_extent(factor.weights, True)
+        below = extent_of(factor.listing, SMALL) + 4j if listed else 0j
+        half = marks.FACTOR_SIDE / 2
+        left, right = half + 5 + name.real, _TO_WEIGHTS + weights.real if factor.weights else half
+        if factor.kind == "lattice":
+            half, left = name.imag / 2 + 7, name.real / 2 + 12
+            right = left + (right - marks.FACTOR_SIDE / 2)
+        if any(len(texts) > 1 and not self._is_listed(name) for name, texts in factor.subscripts.items()):
+            longest = max(extent_of(text, SMALL).real for texts in factor.subscripts.values() for text in texts)
+            left, right = (max(side, longest + 12) for side in (left, right))  # room for the edges' labels
+        height = max(half, weights.imag / 2)
+        before = complex(max(left, below.real / 2), height)
+        self._items[factor] = Item(_FACTORS, before, complex(max(right, below.real / 2), height + below.imag))
+        plate.frame.children.append(self._items[factor])
+
+    def _nest(self) -> None:
+        """Each plate goes into the largest one whose axes are some of its own."""
+        shared = [plate for key, plate in self._plates.items() if isinstance(key, tuple)]
+        for plate in self._plates.values():
+            if plate is not self._page:
+                inside = collections.Counter(plate.lengths)
+                around = (o for o in shared if collections.Counter(o.lengths) < inside and not _is_numeric(o.lengths))
+                plate.outer = max(around, key=lambda other: len(other.lengths))
+                plate.outer.frame.children.append(plate.frame)
+                plate.frame.least_width = extent_of(plate.caption, NORMAL).real + 16
+
+    def _draw(self) -> None:
+        scene = self.scene
+        frames = [plate for plate in self._plates.values() if plate is not self._page]
+        for plate in frames:
+            scene.node("plate", (plate.frame.low + plate.frame.high) / 2, plate.frame.high - plate.frame.low)
+        for name in self._fields:
+            self._nodes[name].at = self._items[name].at
+        for factor in self._factors:
+            self._draw_factor(factor, self._items[factor])
+        clutter = Clutter(scene)
+        for factor in self._factors:
+            if name_beside := self._nodes[factor].name:
+                clutter.add_box(name_beside.at, name_beside.extent)
+        labels = self._draw_edges(clutter)
+        for plate in frames:
+            extent, low, high = extent_of(plate.caption, NORMAL), plate.frame.low, plate.frame.high
+            ends = (high.real - 7 - extent.real / 2, low.real + 7 + extent.real / 2)
+            height = low.imag + 10 if plate.frame.has_caption_on_top else high.imag - 10
+            at = clutter.choose([complex(end, height) for end in ends], extent)
+            scene.write(plate.caption, at, NORMAL, "muted").hides_lines = True
+        for edge, (text, away) in labels.items():
+            clutter.label(edge, Text(text, size=SMALL), (0.6, 0.7, 0.5, 0.78, 0.4), away)
+
+    def _draw_factor(self, factor: _Factor, item: Item) -> None:
+        scene, name = self.scene, Text(factor.name)
+        if factor.kind == "lattice":
+            node = scene.node("lattice", item.at, name.extent + 24 + 14j, name.text)
+        else:
+            node = marks.factor(scene, factor.kind, item.at)
+            name.at, node.name = item.at - node.extent.real / 2 - 5 - name.extent.real / 2, name
+        self._nodes[factor] = node
+        if factor.weights:
+            left = item.at + (node.extent.real - marks.FACTOR_SIDE) / 2 + _TO_WEIGHTS
+            marks.stack_weights(scene, factor.weights, left)
+            scene.edge(node, scene.node("point", left, 1 + 1j), "uses")
+        if factor.listing:
+            at = item.at + 1j * (item.after.imag - extent_of(factor.listing, SMALL).imag / 2)
+            scene.write(factor.listing, at, SMALL).hides_lines = True
+
+    def _draw_edges(self, clutter: Clutter) -> Mapping[Edge, tuple[str, complex]]:
+        """Returns the labels, each with the way out of its bundle of edges."""
+        scene, labels = self.scene, dict[Edge, tuple[str, complex]]()
+        for factor in self._factors:
+            for name, texts in factor.subscripts.items():
+                texts, first, second = [""] if self._is_listed(name) else texts, self._nodes[name], self._nodes[factor]
+                texts = list(map(shown, texts)) if len(texts) < 3 else ["\n".join(texts)]  # two edges have two sides
+                first, second = (second, first) if name == factor.writes else (first, second)
+                span = second.at - first.at
+                # An edge that comes from far to one side may have to turn in, to keep clear of names and nodes.
+                shares = [(0.5, 0.5), (0.62, 0.4), (0.8, 0.35), (0.9, 0.2), (0.95, 0.5), (0.3, 0.6)]
+                controls = [first.at + complex(x * span.real, y * span.imag) for x, y in shares]
+                costs = [clutter.of_edge(Edge(first, second, control=own), counts_lines=False) for own in controls]
+                costs = [cost + 8 * rank for rank, cost in enumerate(costs)]
+                costs[0] += 70 * (abs(span.real) > 2.2 * abs(span.imag)) - 50
+                control = controls[costs.index(min(costs))]
+                for place, text in enumerate(texts):
+                    aside = 1j * span / abs(span) * 22 * ((len(texts) - 1) / 2 - place) * (1 if span.imag > 0 else -1)
+                    edge = scene.edge(
+                        first, second, control=None if control + aside == controls[0] else control + aside
                     )
-                for node, attributes in nodes:
-                    group.node(node, **attributes)
-        return self.dot
-
-
-def _text(text: str) -> str:
-    escaped: str = graphviz.escape(text.replace("&", "&amp;"))
-    return escaped
-
-
-def _plate_of(field: Field) -> tuple[str, ...]:
-    return tuple(map(str, field.outer if field.role == "input" or field.kind == "real" else field.shape))
-
-
-def _reads(exprs: Sequence[Expr]) -> list[Expr]:
-    parts = (part for expr in exprs for part in ex.parts(expr, into_lets=True))
-    return [p for p in parts if p.op in ("read", "variable") and p.data.role not in ("let", "const", "literal")]
-
-
-def _is_variable(read: Expr) -> bool:
-    return bool(read.op == "variable" or read.data.role == "continuous")
-
-
-def _names(loops: Sequence[Index]) -> str:
-    return ", ".join(axis.name for axis in loops)
-
-
-def _subscript(read: Expr, loops: Sequence[Index]) -> str:
-    return ", ".join(_index(arg) if arg.free <= {*loops} else ":" for arg in read.args)
-
-
-def _index(expr: Expr, is_operand: bool = False) -> str:
-    if expr.op in ("within", "ensure", "int"):
-        return _index(expr.args[0], is_operand)
-    if expr.op in _SYMBOLS:
-        text = _SYMBOLS[expr.op].join(_index(arg, is_operand=True) for arg in expr.args)
-        return f"({text})" if is_operand else text
-    if expr.op in ("read", "variable"):
-        return str(expr.data.name) + (f"[{', '.join(map(_index, expr.args))}]" if expr.args else "")
-    return str(getattr(expr.data, "name", expr.data)) if expr.op in ("index", "size", "const") else "…"
+                    edge.has_arrow = name == factor.writes
+                    labels |= {edge: (text, aside)} if text else {}
+        for features, source in self._derived:
+            clutter.bend(scene.edge(self._nodes[features], self._nodes[source], "derives"))
+        for edge in scene.edges:
+            clutter.add_edge(edge)
+        return labels

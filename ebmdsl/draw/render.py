@@ -1,47 +1,105 @@
-"""Laying a diagram out with whichever Graphviz there is."""
+"""From a request to a file: choosing the view, and writing it in the format that the file's name asks for."""
 
-import shutil
+import dataclasses
 from pathlib import Path
 
-import graphviz
+import numpy as np
 
 from ebmdsl import files
-from ebmdsl.draw.plates import plate_diagram
-from ebmdsl.errors import BackendError, UsageError, warn
+from ebmdsl.draw import dot, tikz
+from ebmdsl.draw.junction import junction_tree
+from ebmdsl.draw.lattice import lattice
+from ebmdsl.draw.marks import add_legend
+from ebmdsl.draw.notation import THEMES
+from ebmdsl.draw.plates import plates
+from ebmdsl.draw.sample import Request, Sample
+from ebmdsl.draw.scene import Scene
+from ebmdsl.draw.trellis import trellis
+from ebmdsl.draw.unrolled import unrolled
+from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
+from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.semantics.graph import Graph
 
-_FORMATS = ("svg", "png", "pdf", "dot")
+__all__ = ["Request", "plates_as_svg", "render", "scene_of", "view_of"]
+
+_FORMATS = ("svg", "png", "pdf", "dot", "tex", "tikz")
+_VIEWS_OF_SAMPLES = {"unrolled": unrolled, "trellis": trellis, "junction": junction_tree, "lattice": lattice}
+_VIEWS = ("plates", *_VIEWS_OF_SAMPLES)
 
 
-def render(graph: Graph, path: files.PathLike) -> Path:
-    """Returns the file written: with no Graphviz, a .dot file in place of the picture."""
-    target = files.as_path(path)
+def render(
+    graph: Graph, path: files.PathLike, request: Request | None = None, model: CompiledModel | None = None
+) -> Path:
+    """Returns the file written: with no Graphviz, a .dot file in place of a picture. Plates need no `model`."""
+    target, request = files.as_path(path), request or Request()
     format = target.suffix.lower().removeprefix(".")
     if format not in _FORMATS:
         raise UsageError(f"{path}: a diagram's name ends in .{', .'.join(_FORMATS)}")
+    if not isinstance(request.theme, str) or request.theme not in THEMES:
+        raise UsageError(unknown_choice("theme", request.theme, THEMES))
     files.require_writable(target)
-    diagram = plate_diagram(graph)
-    if format == "png":
-        diagram.attr(dpi="144")
-    content = None if format == "dot" else _picture(diagram, format)
-    if content is None and format != "dot":
+    scene, colours = scene_of(graph, request, model), THEMES[request.theme]
+    content: bytes | None = None
+    if format in ("tex", "tikz"):
+        content = (tikz.as_document if format == "tex" else tikz.as_picture)(scene, colours).encode()
+    elif format != "dot" and (content := dot.picture(scene, colours, format)) is None:
         target = target.with_suffix(".dot")
         warn(
             f"Graphviz was not found, so the diagram is in {target} and not drawn; install Graphviz, "
             "or ebmdsl's extra [draw] (pip install pygraphviz)"
         )
-    files.write_atomically(target, diagram.source.encode() if content is None else content)
+    files.write_atomically(target, dot.as_dot(scene, colours).source.encode() if content is None else content)
     return target
 
 
-def _picture(diagram: graphviz.Graph, format: str) -> bytes | None:
-    try:
-        if shutil.which("dot"):
-            return bytes(diagram.pipe(format=format, quiet=True))
-        import pygraphviz
+def plates_as_svg(graph: Graph) -> str | None:
+    """The `svg` element alone, for a notebook; None if there is no Graphviz."""
+    content = dot.picture(scene_of(graph, Request()), THEMES["light"], "svg")
+    return None if content is None else content[max(content.find(b"<svg"), 0) :].decode()
 
-        return bytes(pygraphviz.AGraph(string=diagram.source).draw(format=format, prog="dot"))
-    except ImportError:
-        return None
-    except (graphviz.CalledProcessError, OSError, ValueError) as error:
-        raise BackendError(f"Graphviz could not draw the {format} file: {error}") from None
+
+def view_of(request: Request) -> str:
+    """The view that is asked for, or that the other options imply."""
+    asked = {
+        "data": request.data is not None,
+        "sizes": bool(request.sizes),
+        "answer": bool(request.answer),
+        "start": bool(request.start),
+        "limit": request.limit is not None,
+    }
+    view = ("unrolled" if any(asked.values()) else "plates") if request.view is None else request.view
+    if view not in _VIEWS:
+        raise UsageError(unknown_choice("view", view, _VIEWS))
+    if view == "plates" and any(asked.values()):
+        raise UsageError(f"plates stand for all samples and take no {next(filter(asked.get, asked))}; try unrolled")
+    if asked["data"] and asked["sizes"]:
+        raise UsageError("a sample has sizes of its own; give either data or sizes")
+    if not asked["data"] and (request.clamp or request.sample != 0):
+        raise UsageError(f"{'clamp' if request.clamp else 'sample'} needs data too")
+    return view
+
+
+def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None) -> Scene:
+    if (view := view_of(request)) == "plates":
+        scene = plates(graph)
+    else:
+        assert model is not None
+        if graph.lattice and view == "junction":
+            raise UsageError(f"{graph.name} is a lattice, and has no junction tree; try the view lattice")
+        if not graph.lattice and view == "lattice":
+            raise UsageError(f"{graph.name} has no lattice; the view trellis draws a chain as one")
+        view = "lattice" if graph.lattice else view  # which is its own trellis, and what it unrolls to
+        request = dataclasses.replace(request, answer=False) if view == "junction" else request
+        try:
+            with np.errstate(all="ignore"):
+                scene = _VIEWS_OF_SAMPLES[view](Sample(graph, model, request))
+        except DataError as error:
+            if request.data is not None or not graph.schema.with_role("input"):
+                raise
+            raise DataError(
+                f"made-up inputs do not suit this model, so give it a sample or other sizes ({error})"
+            ) from None
+    if request.legend:
+        add_legend(scene)
+    scene.add_caption()
+    return scene

@@ -1,0 +1,120 @@
+"""A scene as DOT with every place fixed, and that as a picture, by whichever Graphviz there is."""
+
+import re
+import shutil
+from collections.abc import Mapping
+
+import graphviz
+
+from ebmdsl.draw.notation import EDGES, NODES, RING_GAP
+from ebmdsl.draw.scene import Edge, Node, Scene, Text
+from ebmdsl.errors import BackendError
+
+_FONT = "Helvetica"
+_ARROW_SIZE, _ARROW_POINTS = 0.55, 10  # Graphviz's arrow is that long at size 1
+_DOTS_AN_INCH, _MOST_DOTS = 144, 8000
+# Graphviz's comments, and its titles, which a browser would show as tips though they are only ids.
+_NOISE = re.compile(rb"<!--.*?-->\n?|<title>.*?</title>\n?", re.DOTALL)
+_Colours = Mapping[str, str]
+
+
+def as_dot(scene: Scene, colours: _Colours) -> graphviz.Graph:
+    """The layout engine nop2 moves nothing, so `dot -Tsvg` draws the file as it is."""
+    dot = graphviz.Graph(
+        graph_attr={"layout": "nop2", "outputorder": "edgesfirst", "pad": "0.15", "bgcolor": colours["paper"]},
+        node_attr={"fontname": _FONT, "margin": "0", "shape": "plaintext"},
+        edge_attr={"fontname": _FONT},
+    )
+    ids = {node: f"n{number}" for number, node in enumerate(scene.nodes)}
+    for node, name in ids.items():
+        dot.node(name, **_node(node, colours))
+        if node.has_ring:
+            ring = Node(node.kind, node.at, node.extent - 2 * RING_GAP * (1 + 1j))
+            dot.node(f"{name}_ring", **_node(ring, colours) | {"fillcolor": "none", "penwidth": "0.7"})
+    for edge in scene.edges:
+        tail = ids[edge.first]
+        if edge.kind == "path":  # Graphviz paints edges in the order of their tails, and this must lie on top
+            dot.node(tail := f"{tail}_path", **_box(edge.first.at, 1 + 1j), label="")
+        dot.edge(tail, ids[edge.second], **_edge(edge, colours))
+    for number, text in enumerate(scene.texts):
+        dot.node(f"t{number}", **_text(text, colours))
+    return dot
+
+
+def picture(scene: Scene, colours: _Colours, format: str) -> bytes | None:
+    """None if there is no Graphviz."""
+    dot = as_dot(scene, colours)
+    if format == "png":
+        low, high = scene.bounds()
+        dot.attr(dpi=str(min(_DOTS_AN_INCH, int(72 * _MOST_DOTS / abs(high - low + 1)))))
+    content = _painted(dot, format)
+    return _NOISE.sub(b"", content) if content and format == "svg" else content
+
+
+def _painted(dot: graphviz.Graph, format: str) -> bytes | None:
+    try:
+        if shutil.which("dot"):
+            return bytes(dot.pipe(format=format, quiet=True))
+        import pygraphviz
+
+        return bytes(pygraphviz.AGraph(string=dot.source).draw(format=format, prog="nop2"))
+    except ImportError:
+        return None
+    except (graphviz.CalledProcessError, OSError, ValueError) as error:
+        raise BackendError(f"Graphviz could not draw the {format} file: {error}") from None
+
+
+def _escaped(text: str, line_end: str = "") -> str:
+    lines = [graphviz.escape(line.replace("&", "&amp;")) for line in text.split("\n")]
+    escaped: str = graphviz.nohtml((line_end or r"\n").join(lines) + line_end)
+    return escaped
+
+
+def _point(at: complex) -> str:
+    return f"{round(at.real, 1) + 0:g},{round(-at.imag, 1) + 0:g}"
+
+
+def _box(at: complex, extent: complex) -> dict[str, str]:
+    return {"pos": _point(at), "width": f"{extent.real / 72:.3f}", "height": f"{extent.imag / 72:.3f}"}
+
+
+def _node(node: Node, colours: _Colours) -> dict[str, str]:
+    style = NODES[node.kind]
+    parts = ["filled", *["rounded"] * (style.shape == "rounded"), *["dashed"] * style.is_dashed]
+    found = _box(node.at, node.extent) | {
+        "label": _escaped(node.text),
+        "shape": "circle" if style.shape == "circle" else "box",
+        "fixedsize": "shape",
+        "style": ",".join(parts),
+        "fillcolor": colours[style.fill] if style.fill else "none",
+        "color": colours[style.line] if style.line else "none",
+        "penwidth": f"{style.weight:g}",
+        "fontcolor": colours[style.text],
+        "fontsize": str(node.size),
+    }
+    if name := node.name:  # which takes the font, so a mark on the node is a text of its own
+        found |= {"xlabel": _escaped(name.text), "xlp": _point(name.at)}
+        found |= {"fontcolor": colours[name.colour], "fontsize": str(name.size)}
+    return found
+
+
+def _edge(edge: Edge, colours: _Colours) -> dict[str, str]:
+    style, tip = EDGES[edge.kind], []
+    found = {"color": colours[style.colour], "penwidth": f"{style.weight:g}"}
+    found |= {"style": style.dashes} if style.dashes else {}
+    until = 1.0
+    if edge.has_arrow:
+        tip = [f"e,{_point(edge.cubic(edge.share_outside(1))[-1])}"]
+        until = edge.share_outside(1 + _ARROW_SIZE * _ARROW_POINTS)
+        found |= {"dir": "forward", "arrowsize": str(_ARROW_SIZE)}
+    found["pos"] = " ".join([*tip, *map(_point, edge.cubic(until))])
+    if label := edge.label:
+        found |= {"label": _escaped(label.text), "lp": _point(label.at)}
+        found |= {"fontcolor": colours[label.colour], "fontsize": str(label.size)}
+    return found
+
+
+def _text(text: Text, colours: _Colours) -> dict[str, str]:
+    found = _box(text.at, text.extent) | {"fontcolor": colours[text.colour], "fontsize": str(text.size)}
+    found |= {"style": "filled", "fillcolor": colours["paper"]} if text.hides_lines else {}
+    return found | {"label": _escaped(text.text, r"\l" if text.is_flush_left else "")}

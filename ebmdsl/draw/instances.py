@@ -1,0 +1,91 @@
+"""Every instance of a term in one sample, with the elements of the variables and inputs that it reads."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.codegen.python import write_function
+from ebmdsl.draw.reads import is_field
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.batch import Batch
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Expr, Index
+from ebmdsl.semantics.graph import Loop, Term
+from ebmdsl.tensor.functions import ArrayFunction
+from ebmdsl.tensor.ir import Frame, Tensor
+from ebmdsl.tensor.lower import Lowering
+
+
+@dataclass(frozen=True)
+class Read:
+    name: str
+    instances: Array  # that make it
+    indices: Sequence[Array | None]  # None for an axis that is read whole, or where a variable says
+
+
+@dataclass(frozen=True)
+class Listing:
+    """In the order of the term's table."""
+
+    term: Term
+    loops: Array  # [instance, index of the rule]
+    reads: Sequence[Read]
+
+
+def _bound(term: Term) -> set[Index]:
+    return {step.index for step in term.steps if isinstance(step, Loop)}
+
+
+def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
+    """Each read of a field, the condition under which it is made, and those of its indices that an instance fixes."""
+    bound, seen, waiting = _bound(term), set(), [(term.body, ex.TRUE)]
+    while waiting:
+        if (item := waiting.pop()) in seen:
+            continue
+        seen.add(item)
+        part, guard = item
+        if is_field(part):
+            yield part, guard, [arg if arg.is_fixed and arg.free <= bound else None for arg in part.args]
+        if part.op == "read" and part.data.role == "let":
+            waiting.append((ex.let_body(part), guard))
+        elif part.op == "variable":  # an input that says which element is read shows in the edges themselves
+            continue
+        elif part.op == "if" and guard is ex.TRUE and part.args[0].is_fixed and part.args[0].free <= bound:
+            test, then, otherwise = part.args
+            waiting += [(otherwise, ex.apply("logical_not", test)), (then, test), (test, guard)]
+        else:
+            waiting += [(arg, guard) for arg in reversed(part.args)]
+
+
+def listing(term: Term, batch: Batch) -> Listing:
+    """The compiler lists them, as it does for inference, so the two cannot disagree."""
+    lowering, fixed = Lowering(), list[Tensor]()
+    b, sums = lowering.builder, {total.read for total in term.totals}
+    wanted: list[tuple[str, list[bool]]] = []
+    outer: Frame | None = None
+    for own in (term, *(summand for total in term.totals for summand in total.summands)):
+        context = lowering.instances(own.steps, own.rule.name, own.rule.span)
+        assert context.frame is not None
+        if outer is None:
+            outer = context.frame
+            columns = [b.iota(outer), *(lowering.lower(ex.index(axis), context) for axis in term.rule.loops)]
+            fixed += [b.spread(column, [outer]) for column in columns]
+        for read, guard, indices in guarded_reads(own):
+            if read not in sums:
+                exprs = [ex.cast(guard, "int"), *(index for index in indices if index is not None)]
+                columns = [b.iota(outer), *(lowering.lower(expr, context) for expr in exprs)]
+                fixed += [b.spread(column, [context.frame]) for column in columns]
+                wanted.append((read.data.name, [index is not None for index in indices]))
+    names: dict[str, Any] = {"np": np, "ops": ops, "inf": math.inf, "nan": math.nan}
+    exec(write_function("listing", "Indices.", ArrayFunction([], fixed)), names)
+    arrays = map(np.asarray, names["listing"](batch)[0])
+    loops = np.column_stack([next(arrays) for _ in range(1 + len(term.rule.loops))])[:, 1:]
+    reads = []
+    for name, are_fixed in wanted:
+        instances, is_made = next(arrays), next(arrays) != 0
+        reads.append(Read(name, instances[is_made], [next(arrays)[is_made] if own else None for own in are_fixed]))
+    return Listing(term, loops, reads)

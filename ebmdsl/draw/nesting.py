@@ -1,0 +1,188 @@
+"""Laying out a few items in rows, inside frames that nest, with short edges and few crossings."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ebmdsl.kernels.interface import Array
+
+_GAP, _PADDING, _CAPTION_HEIGHT = 22.0, 11.0, 13.0
+_LEAST_ROW_PITCH, _LEAST_ROW_GAP = 74.0, 20.0
+_MOST_ORDERS, _MOST_MOVES = 500, 4
+
+
+@dataclass(eq=False)
+class Item:
+    row: int
+    # How far it reaches from its centre: to the left and up, and to the right and down.
+    before: complex
+    after: complex
+    other_row: int | None = None  # where it goes if that saves a crossing
+    at: complex = 0j
+
+    @property
+    def items(self) -> list["Item"]:
+        return [self]
+
+
+@dataclass(eq=False)
+class Frame:
+    least_width: float = 0.0
+    children: list["Item | Frame"] = field(default_factory=list)
+    low: complex = 0j
+    high: complex = 0j
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for child in self.children for item in child.items]
+
+    @property
+    def has_caption_on_top(self) -> bool:
+        """If it holds only the top row, all its edges leave at the bottom."""
+        return all(item.row == 0 for item in self.items)
+
+    def frames(self) -> Iterator["Frame"]:
+        """Itself, and all within it."""
+        yield self
+        for child in self.children:
+            if isinstance(child, Frame):
+                yield from child.frames()
+
+
+_Links = Sequence[tuple[Item, Item]]
+
+
+def lay_out(page: Frame, links: _Links) -> None:
+    """Sets each item's `at`, and the corners of each frame but the page."""
+    _sort_by_neighbours(page, links)
+    tangle = _order(page, links)
+    for item in [item for item in page.items if item.other_row is not None][::-1][:_MOST_MOVES]:
+        if tangle < 1 or item.other_row is None:
+            break
+        row, orders = item.row, [(frame, list(frame.children)) for frame in page.frames()]
+        item.row = item.other_row
+        if (moved := _order(page, links)) < tangle - 0.5:
+            tangle = moved
+        else:
+            item.row = row
+            for frame, children in orders:
+                frame.children = children
+    _set_rows(page)
+    _set_columns(page, links)
+
+
+def _tangle(page: Frame, links: _Links) -> float:
+    """The crossings, and a little for edges that run far sideways."""
+    items, places = page.items, dict[Item, float]()
+    for row in {item.row for item in items}:
+        own = [item for item in items if item.row == row]
+        places |= {item: place - (len(own) - 1) / 2 for place, item in enumerate(own)}
+    pairs = ((a, b) if a.row < b.row else (b, a) for a, b in links)
+    ends = np.array([(a.row, b.row, places[a], places[b]) for a, b in pairs]).reshape(-1, 4)
+    steps = ends[:, None] - ends
+    crossings = (steps[..., 0] == 0) & (steps[..., 1] == 0) & (steps[..., 2] * steps[..., 3] < 0)
+    return float(crossings.sum() / 2 + 0.02 * ((ends[:, 2] - ends[:, 3]) ** 2).sum())
+
+
+def _sort_by_neighbours(page: Frame, links: _Links) -> None:
+    """A start for graphs too large for `_order` to try all its moves: depth first along the edges."""
+    if all(len(frame.children) ** 2 <= _MOST_ORDERS / 3 for frame in page.frames()):
+        return
+    ranks: dict[Item, int] = {}
+    waiting = page.items[::-1]
+    while waiting:
+        if (item := waiting.pop()) not in ranks:
+            ranks[item] = len(ranks)
+            waiting += [b if a is item else a for a, b in links if item in (a, b)]
+    for frame in page.frames():
+        frame.children.sort(key=lambda child: min(ranks[item] for item in child.items))
+
+
+def _order(page: Frame, links: _Links) -> float:
+    """Moves one child of a frame at a time while that helps, so that the order declared wins a tie."""
+    least, tries, has_gained = _tangle(page, links), 0, True
+    while has_gained:
+        has_gained = False
+        for frame in list(page.frames()):
+            for source, target in itertools.permutations(range(len(frame.children)), 2):
+                before = list(frame.children)
+                frame.children.insert(target, frame.children.pop(source))
+                if (tangle := _tangle(page, links)) < least - 1e-9:
+                    least, has_gained = tangle, True
+                else:
+                    frame.children = before
+                if (tries := tries + 1) > _MOST_ORDERS:
+                    return least
+    return least
+
+
+def _rows_of(part: Item | Frame) -> range:
+    rows = [item.row for item in part.items]
+    return range(min(rows), max(rows) + 1)
+
+
+def _reach(part: Item | Frame, row: int, is_down: bool) -> float:
+    """How far it extends from the row's middle, if the row is its last in that direction."""
+    if isinstance(part, Item):
+        return (part.after if is_down else part.before).imag if part.row == row else 0.0
+    inner = max(_reach(child, row, is_down) for child in part.children)
+    return inner + (_PADDING + _CAPTION_HEIGHT * (is_down != part.has_caption_on_top)) * (
+        _rows_of(part)[-1 if is_down else 0] == row
+    )
+
+
+def _set_rows(page: Frame) -> None:
+    rows = sorted({item.row for item in page.items})
+    heights = {rows[0]: 0.0}
+    for upper, lower in itertools.pairwise(rows):
+        down, up = (max(_reach(child, *end) for child in page.children) for end in ((upper, True), (lower, False)))
+        heights[lower] = heights[upper] + max(_LEAST_ROW_PITCH, down + _LEAST_ROW_GAP + up)
+    for item in page.items:
+        item.at = 1j * heights[item.row]
+    for frame in list(page.frames())[1:]:
+        first, last = _rows_of(frame)[0], _rows_of(frame)[-1]
+        frame.low = 1j * (heights[first] - _reach(frame, first, False))
+        frame.high = 1j * (heights[last] + _reach(frame, last, True))
+
+
+def _set_columns(page: Frame, links: _Links) -> None:
+    """Least squares of the edges' lengths, with neighbours kept apart. A frame has an unknown for each side."""
+    items, frames = page.items, list(page.frames())[1:]
+    lefts: dict[Item | Frame, tuple[int, float]] = {item: (n, -item.before.real) for n, item in enumerate(items)}
+    rights: dict[Item | Frame, tuple[int, float]] = {item: (n, item.after.real) for n, item in enumerate(items)}
+    for n, frame in enumerate(frames):
+        lefts[frame], rights[frame] = (len(items) + 2 * n, 0.0), (len(items) + 2 * n + 1, 0.0)
+    apart = [(lefts[frame], rights[frame], frame.least_width) for frame in frames]
+    for frame in frames:
+        for child in frame.children:
+            apart += [(lefts[frame], lefts[child], _PADDING), (rights[child], rights[frame], _PADDING)]
+    for frame in page.frames():
+        pairs = itertools.combinations(frame.children, 2)
+        apart += [(rights[a], lefts[b], _GAP) for a, b in pairs if {*_rows_of(a)} & {*_rows_of(b)}]
+    unit = np.eye(len(items) + 2 * len(frames))
+    springs = [unit[lefts[a][0]] - unit[lefts[b][0]] for a, b in links]
+    springs += [0.1 * (unit[lefts[frame][0]] - unit[rights[frame][0]]) for frame in frames]
+    places = _least_squares(
+        np.vstack([*springs, 0.03 * unit]),
+        np.array([unit[right] - unit[left] for (left, _), (right, _), _ in apart]),
+        np.array([gap + first - second for (_, first), (_, second), gap in apart]),
+    ).round()
+    for item in items:
+        item.at += places[lefts[item][0]]
+    for frame in frames:
+        frame.low, frame.high = frame.low + places[lefts[frame][0]], frame.high + places[rights[frame][0]]
+
+
+def _least_squares(matrix: Array, constraints: Array, bounds: Array) -> Array:
+    """The x of least |matrix @ x| with constraints @ x >= bounds, by Lawson and Hanson's reduction."""
+    if not len(bounds):
+        return np.zeros(matrix.shape[1])
+    from scipy.optimize import nnls  # slow to import
+
+    inverse = np.linalg.inv(np.linalg.qr(matrix, mode="r"))
+    scale = abs(bounds).sum()
+    dual, goal = np.vstack([(constraints @ inverse).T, bounds / scale]), np.eye(len(inverse) + 1)[-1]
+    residual = dual @ nnls(dual, goal, maxiter=100 * len(bounds))[0] - goal
+    return np.asarray(scale * inverse @ (-residual[:-1] / residual[-1]))

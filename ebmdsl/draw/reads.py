@@ -1,0 +1,63 @@
+"""What expressions read, and their indices as the user would write them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ebmdsl.draw.marks import Weight
+from ebmdsl.runtime.schema import Schema
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Expr, Index
+
+_SYMBOLS = {"add": ("+", 1), "subtract": ("-", 1), "multiply": ("*", 2), "floor_divide": ("//", 2), "mod": ("%", 2)}
+_OF_FIELDS = ("input", "features", "presence", "output", "latent", "continuous")
+
+
+def parts_through_lets(expr: Expr) -> Iterator[Expr]:
+    """Like `parts`, with each `let` written out at the indices that it is read at."""
+    seen, waiting = set(), [expr]
+    while waiting:
+        if (part := waiting.pop()) not in seen:
+            seen.add(part)
+            yield part
+            is_let = part.op == "read" and part.data.role == "let"
+            waiting += [ex.let_body(part)] if is_let else reversed(part.args)
+
+
+def is_field(part: Expr) -> bool:
+    return part.op in ("read", "variable") and part.data.role in _OF_FIELDS
+
+
+def fields_read(exprs: Sequence[Expr]) -> list[Expr]:
+    return list(dict.fromkeys(part for expr in exprs for part in parts_through_lets(expr) if is_field(part)))
+
+
+def weights_read(exprs: Sequence[Expr], schema: Schema) -> list[Weight]:
+    """In the order declared. A net stands for all its parameters."""
+    parts = (part for expr in exprs for part in ex.parts(expr, into_lets=True))
+    names = {part.data.name for part in parts if part.op == "read" and part.data.role == "param"}
+    used = (parameter for parameter in schema.parameters if parameter.name in names)
+    return list(dict.fromkeys(("net", own.net) if own.net else ("parameter", own.name) for own in used))
+
+
+def subscript(indices: Sequence[Expr], names: Mapping[Index, str]) -> str:
+    """With a colon for each that depends on other indices than those of `names`."""
+    return ", ".join(written(index, names) if index.free <= names.keys() else ":" for index in indices)
+
+
+def written(expr: Expr, names: Mapping[Index, str], binding: int = 0) -> str:
+    """In brackets if its operator binds less tightly than `binding`."""
+    if expr.op in ("within", "ensure", "int", "label_value"):
+        return written(expr.args[0], names, binding)
+    if expr.op in _SYMBOLS:
+        symbol, own = _SYMBOLS[expr.op]
+        text = written(expr.args[0], names, own) + symbol + written(expr.args[1], names, own + (expr.op != "add"))
+        return f"({text})" if own < binding else text
+    if expr.op in ("read", "variable"):
+        inner = ", ".join(written(arg, names) for arg in expr.args)
+        return str(expr.data.name) + (f"[{inner}]" if inner else "")
+    if expr.op == "index":
+        return names.get(expr.data, str(expr.data.name))
+    return str(expr.data) if expr.op in ("size", "const", "extent", "label_count") else "…"
+
+
+def length_of(axis: Index, names: Mapping[Index, str]) -> str:
+    return axis.type.name if axis.type and axis.extent.op not in _SYMBOLS else written(axis.extent, names)

@@ -1,0 +1,239 @@
+"""The one sample that a view draws, given or made up, and what inference says about it."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.draw.scene import number, shown
+from ebmdsl.errors import NumericError, UsageError, unknown_choice
+from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.batch import encode
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.inference.outcome import Exactness, Outcome
+from ebmdsl.runtime.parameters import Parameters
+from ebmdsl.runtime.problem import Problem
+from ebmdsl.runtime.schema import Field, Label, Schema, tags_for
+from ebmdsl.runtime.vocabulary import Vocabulary
+from ebmdsl.semantics.graph import Graph
+
+_USUAL_SIZE, _LATTICE_SIZE = 4, 6
+_ASSUMED_LABELS, _MOST_MADE_UP_ELEMENTS = 3, 1 << 22
+_GREATEST_LIMIT = 64
+# Marginals take many more sweeps than an answer does.
+_MOST_FOR_MARGINALS = 20_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `Model.render`."""
+
+    view: str | None = None
+    data: Any = None
+    sample: int = 0
+    sizes: Mapping[str, int] | None = None
+    clamp: bool = False
+    answer: bool | None = None
+    start: Mapping[str, int] | None = None
+    limit: int | None = None
+    theme: str = "light"
+    legend: bool = False
+
+
+class Sample:
+    def __init__(self, graph: Graph, model: CompiledModel, request: Request) -> None:
+        self.graph, self.model, self.schema = graph, model._on_host(), graph.schema
+        self.is_given, self.over = request.data is not None, _over(request.clamp)
+        self._wants_answer, self._number = request.answer, request.sample
+        self.limit = None if request.limit is None else whole("the limit", request.limit, 2)
+        if self.limit and self.limit > _GREATEST_LIMIT:
+            raise UsageError(
+                f"the limit is at most {_GREATEST_LIMIT}, not {self.limit}; use start to draw another part"
+            )
+        self.vocabulary, self._assumed = self.model._vocabulary, list[str]()
+        if not self.vocabulary.is_learned:
+            self.vocabulary = Vocabulary(self.schema)
+        dataset = (
+            self._given(request) if self.is_given else self._made_up(_by_size(self.schema, request.sizes, "sizes"))
+        )
+        self.batch = encode(self.model._program, self.model._batch(dataset, self.vocabulary))
+        self.sizes = {name: int(self.batch.size(name)[0]) for name in self.schema.sizes}
+        self.starts = _by_size(self.schema, request.start, "start")
+        for name, start in self.starts.items():
+            if start >= max(self.sizes[name], 1):
+                raise UsageError(f"the diagram cannot start at {name} = {start}, since {name} is {self.sizes[name]}")
+        self.block = Block(self.model._program, self.batch)
+
+    def _given(self, request: Request) -> Dataset:
+        dataset = self.model.read(request.data)
+        if whole("the sample", request.sample, 0) >= len(dataset):
+            problem = f"there is no sample {request.sample}, since there are {len(dataset)}"
+            raise UsageError(dataset.origin.prefix + problem)
+        dataset = dataset[[request.sample]]
+        labelled = set()
+        for field in (field for field in dataset.fields if field.kind == "label"):
+            kinds = self.schema.domain(field.values).tags_of
+            if {*_met(dataset, field)} - {None, "O" if kinds else None}:
+                labelled.add(kinds or field.values)
+        self._assume_labels(labelled)
+        return dataset
+
+    def _assume_labels(self, but: set[Any]) -> None:
+        """The `auto` domains that the sample does not fill get numbers for labels."""
+        learned = self.vocabulary.learned_labels
+        for domain in self.schema.domains if not self.vocabulary.is_learned else ():
+            if domain.values is None and (domain.tags_of or domain.name) not in but:
+                numbers = range(_ASSUMED_LABELS)
+                learned[domain.name] = tags_for(numbers) if domain.tags_of else numbers
+                self._assumed += [] if domain.tags_of else [shown(domain.name)]
+
+    def _made_up(self, given: Mapping[str, int]) -> Dataset:
+        sizes = dict.fromkeys(self.schema.sizes, _LATTICE_SIZE if self.graph.lattice else _USUAL_SIZE) | dict(given)
+        self._assume_labels(set())
+        sample: dict[str, Any] = dict(sizes)
+        for field in self.schema.with_role("input"):
+            shape = [sizes[extent] if isinstance(extent, str) else extent for extent in field.shape]
+            if math.prod(shape) > _MOST_MADE_UP_ELEMENTS:
+                raise UsageError(f"at these sizes {field} has {math.prod(shape)} elements; a diagram shows only a few")
+            if field.kind == "real":
+                sample[field.name] = np.ones(shape)
+            else:
+                plainest: Any = {"text": "a", "features": ["a"]}.get(field.kind, 0)
+                plainest = self.vocabulary.labels(field.values)[0] if field.kind == "label" else plainest
+                sample[field.name] = functools.reduce(lambda inner, length: [inner] * length, shape[::-1], plainest)
+        for field in self.schema.with_role("output", "latent"):
+            if (
+                math.prod(sizes.get(str(n), 1) if isinstance(n, str) else n for n in field.shape)
+                > _MOST_MADE_UP_ELEMENTS
+            ):
+                raise UsageError(f"at these sizes {field} has too many elements; a diagram shows only a few")
+        return self.model.read([sample])
+
+    @functools.cached_property
+    def is_trained(self) -> bool:
+        """Or has nothing to learn."""
+        params = self.model._params
+        if not self.model._vocabulary.is_learned:
+            return False
+        fresh = Parameters(self.vocabulary, self.batch.dtype)
+        return not len(params) or any(not np.array_equal(params.stored(n)[1], fresh.stored(n)[1]) for n in params)
+
+    @functools.cached_property
+    def has_answer(self) -> bool:
+        is_real = self.is_given or not self.schema.with_role("input")
+        if self._wants_answer and not is_real:
+            raise UsageError("an answer needs the inputs; give data too")
+        if self._wants_answer:
+            self.model._vocabulary.require_learned()
+        return self.is_given and self.is_trained if self._wants_answer is None else self._wants_answer
+
+    def problem(self) -> Problem:
+        params = self.model._params
+        params = params if self.vocabulary is self.model._vocabulary else params.with_vocabulary(self.vocabulary)
+        return self.block.energy(params.point(self.batch.kernels))
+
+    @functools.cached_property
+    def solved(self) -> tuple[Problem, Outcome]:
+        problem = self.problem()
+        if self.graph.lattice:
+            return problem, problem.predict(self.over, math.inf)
+        best = problem.solver.reduce(self.over, math.inf, differentiable=True)  # its gradient gives the energies
+        return problem, problem.require_possible(best, self.over, only_if_proven=True)
+
+    @functools.cached_property
+    def marginals(self) -> tuple[dict[str, Array], Outcome] | None:
+        """A row for each element; None where they would take long, or do not exist."""
+        if self._is_large:
+            return None
+        problem = self.problem()
+        try:
+            outcome = problem.solver.reduce(self.over, 1.0, differentiable=True)
+        except NumericError:  # an energy can have a minimum though its integral diverges
+            return None
+        return (problem.solver.marginals(outcome), outcome) if np.isfinite(outcome.values[0]) else None
+
+    @property
+    def _is_large(self) -> bool:
+        return sum(math.prod(self.shape(f)) for f in self.schema.with_role("output", "latent")) > _MOST_FOR_MARGINALS
+
+    def shape(self, field: Field) -> tuple[int, ...]:
+        return self.batch.data.shape_of(field, 0)
+
+    def labels(self, field: Field) -> Sequence[Label]:
+        if field.kind == "label":
+            return self.vocabulary.labels(field.values)
+        return range(self.sizes[field.values] if isinstance(field.values, str) else field.values or 0)
+
+    def value(self, field: Field, stored: Any) -> str | None:
+        """One element as the data writes it; None for a label that is missing."""
+        if field.kind == "real":
+            return None if np.isnan(stored) else number(float(stored))
+        if field.kind == "text":
+            return shown(self.batch.pool.strings[stored], 14)
+        if field.kind == "int":
+            return str(stored)
+        labels = self.labels(field)
+        return shown(labels[stored], 14) if 0 <= stored < len(labels) else None if stored == -1 else "?"
+
+    def words(self, length: int) -> list[str]:
+        """The first text input that has one axis, of this length."""
+        for field in self.schema.with_role("input") if self.is_given else ():
+            if field.kind == "text" and self.shape(field) == (length,):
+                return [self.value(field, own) or "" for own in self.batch.column(field.name)]
+        return []
+
+    def window(self, extent: int | str, length: int, limit: int) -> range:
+        """The part of an axis that is drawn."""
+        start = self.starts.get(str(extent), 0)
+        return range(start, min(length, start + (self.limit or limit)))
+
+    def notes(self, has_marginals: bool = True, counts_labels: bool = True) -> list[str]:
+        """For the caption."""
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
+        notes = [f"Sample {self._number}{f', with {sizes}' * bool(sizes)}." if self.is_given else sizes and sizes + "."]
+        for name in self._assumed if counts_labels else ():
+            notes.append(f"Training decides the labels of {name}; here it has {_ASSUMED_LABELS}.")
+        if not self.is_given and not all(term.is_structural for term in self.graph.terms):
+            notes.append("The inputs decide which factors there are, so a sample may have others.")
+        if not self.has_answer:
+            if self.is_given and self._wants_answer is None:
+                notes.append("The model is not trained, so no answer is drawn.")
+            return [" ".join(notes).strip()] * any(notes)
+        best = self.solved[1]
+        notes.append(f"The answer has the energy {number(best.values[0])}" + _caveat(best, ", and is") + ".")
+        notes += ["The model is not trained."] * (not self.is_trained)
+        if has_marginals and self.marginals and not self.marginals[1].exact[0]:
+            notes.append(_caveat(self.marginals[1], "The marginals are") + ".")
+        elif has_marginals and not self.marginals:
+            reason = "the graph is large" if self._is_large else "the free energy is not finite"
+            notes.append(f"The marginals are left out, since {reason}.")
+        return [" ".join(notes).strip()]
+
+
+def _over(clamp: bool) -> Over:
+    return "truth" if clamp else "all"
+
+
+def _met(dataset: Dataset, field: Field) -> list[Any]:
+    column = dataset.columns[field.name]
+    return list(column.met()) if hasattr(column, "met") else []
+
+
+def _caveat(outcome: Outcome, subject: str) -> str:
+    exactness = Exactness.of(outcome)
+    return f"{subject} {exactness}" if exactness.approximate else ""
+
+
+def _by_size(schema: Schema, numbers: Any, what: str) -> dict[str, int]:
+    if not isinstance(numbers, Mapping | None):
+        raise UsageError(f"{what} maps the names of sizes to numbers, as in {{'T': 5}}; not {numbers!r}")
+    for name in numbers or ():
+        if name not in schema.sizes:
+            raise UsageError(unknown_choice("size", name, schema.sizes))
+    return {name: whole(f"{name} in {what}", value, 0) for name, value in (numbers or {}).items()}

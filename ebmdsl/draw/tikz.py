@@ -1,0 +1,136 @@
+"""A scene as TikZ, which needs only LaTeX's base and the package tikz."""
+
+import unicodedata
+from collections.abc import Mapping
+
+from ebmdsl.draw.notation import EDGES, NODES, RING_GAP
+from ebmdsl.draw.scene import Edge, Node, Scene, Text
+
+_PAGE_MARGIN = 10
+_GREEK = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon varphi chi "
+    "psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+# The default font encoding has other glyphs in the places of some of these, and joins others into ligatures.
+_SPECIAL = {
+    **{c: f"\\{c}" for c in "#%&_"},
+    **{c: f"{{\\ttfamily\\char{ord(c)}}}" for c in "\"\\{}~^'`"},
+    **{c: f"${c}$" for c in "<>|"},
+    "$": r"{\char36}",
+    "-": r"-\kern0pt{}",
+    " ": r"\ ",
+    "×": r"$\times$",
+    "−": "$-$",
+    "±": r"$\pm$",
+    "∞": r"$\infty$",
+    "…": r"\dots{}",
+    **{c: f"$\\{name}$" for c, name in zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)},
+    "ß": r"\ss{}",
+    **{c: f"\\{name}{{}}" for c, name in zip("æÆœŒøØłŁ", ("ae", "AE", "oe", "OE", "o", "O", "l", "L"), strict=True)},
+}
+_ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+)
+# pdfTeX stops at a character that it has no glyph for, so it gets the character's number instead.
+_OTHER_CHARACTERS = r"\providecommand{\ebmchar}[2]{\ifdefined\Umathcode#1\else{\tiny U+#2}\fi}%"
+
+
+def as_picture(scene: Scene, colours: Mapping[str, str]) -> str:
+    """For `\\input`. Its colours and styles are local to it."""
+    low, high = scene.bounds()
+    margin = _PAGE_MARGIN * (1 + 1j)
+    ids = {node: f"n{number}" for number, node in enumerate(scene.nodes)}
+    styles = [
+        *(f"ebm {kind}/.style={{{_node_style(kind)}}}" for kind in dict.fromkeys(node.kind for node in scene.nodes)),
+        *(f"ebm {kind}/.style={{{_edge_style(kind)}}}" for kind in dict.fromkeys(edge.kind for edge in scene.edges)),
+    ]
+    labels = [*(node.name for node in scene.nodes), *(edge.label for edge in scene.edges)]
+    page = f"{_point(low - margin)} rectangle {_point(high + margin)}"
+    lines = [
+        r"% Needs \usepackage{tikz}.",
+        r"\begingroup",
+        _OTHER_CHARACTERS,
+        *(rf"\definecolor{{ebm-{name}}}{{HTML}}{{{value[1:]}}}%" for name, value in colours.items()),
+        r"\begin{tikzpicture}[x=1bp, y=-1bp, >=latex, every node/.style={inner sep=0, align=center},",
+        ",\n".join(f"  {style}" for style in styles) + "]",
+        rf"\fill[ebm-paper, use as bounding box] {page};",
+        *(rf"\coordinate ({name}) at {_point(node.at)};" for node, name in ids.items()),
+        *(_edge(edge, ids) for edge in scene.edges),
+        *(_node(node, name) for node, name in ids.items()),
+        *map(_text, [*filter(None, labels), *scene.texts]),
+        r"\end{tikzpicture}%",
+        r"\endgroup",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def as_document(scene: Scene, colours: Mapping[str, str]) -> str:
+    """One page, of the picture's size."""
+    low, high = scene.bounds()
+    page = high - low + 2 * _PAGE_MARGIN * (1 + 1j)
+    return (
+        "\\documentclass{article}\n"
+        f"\\usepackage[papersize={{{page.real + 0.1:.1f}bp,{page.imag + 0.1:.1f}bp}}, margin=0pt]{{geometry}}\n"
+        "\\usepackage{tikz}\n\\pagestyle{empty}\n\\begin{document}\n\\noindent\n"
+        f"{as_picture(scene, colours)}\\end{{document}}\n"
+    )
+
+
+def escaped(text: str) -> str:
+    return "".join(map(_character, unicodedata.normalize("NFC", text)))
+
+
+def _character(character: str) -> str:
+    if character in _SPECIAL or character.isascii():
+        return _SPECIAL.get(character, character)
+    letter, accent = (parts := unicodedata.normalize("NFD", character))[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and accent in _ACCENTS:
+        dotless = f"\\{letter}" if letter in "ij" else letter
+        return f"\\{_ACCENTS[accent]}{{{dotless}}}"
+    return f"\\ebmchar{{{character}}}{{{ord(character):04X}}}"
+
+
+def _point(at: complex) -> str:
+    return f"({round(at.real, 1) + 0:g},{round(at.imag, 1) + 0:g})"
+
+
+def _node_style(kind: str) -> str:
+    style = NODES[kind]
+    parts = [{"circle": "circle", "box": "rectangle", "rounded": "rounded corners=6bp"}[style.shape]]
+    parts += [f"fill=ebm-{style.fill}"] if style.fill else []
+    parts += [f"draw=ebm-{style.line}", f"line width={style.weight:g}bp"] if style.line else []
+    return ", ".join([*parts, *["dashed"] * style.is_dashed, f"text=ebm-{style.text}"])
+
+
+def _edge_style(kind: str) -> str:
+    style = EDGES[kind]
+    return ", ".join([f"draw=ebm-{style.colour}", f"line width={style.weight:g}bp", *filter(None, [style.dashes])])
+
+
+def _content(text: str, size: int) -> tuple[str, str]:
+    """The font, and the lines. After a line's end, `\\\\` must not take a bracket for its option."""
+    font = rf"font=\sffamily\fontsize{{{size}}}{{{1.2 * size:g}}}\selectfont"
+    return font, r"\\{}".join(map(escaped, text.split("\n")))
+
+
+def _node(node: Node, name: str) -> str:
+    font, lines = _content(node.text, node.size)
+    options = f"ebm {node.kind}, minimum width={node.extent.real:.1f}bp, minimum height={node.extent.imag:.1f}bp"
+    drawn = rf"\node[{options}{f', {font}' if lines else ''}] at ({name}) {{{lines}}};"
+    radius = node.extent.real / 2 - RING_GAP
+    ring = rf" \draw[ebm {node.kind}, fill=none, line width=0.7bp] ({name}) circle ({radius:.1f}bp);"
+    return drawn + ring * node.has_ring
+
+
+def _edge(edge: Edge, ids: Mapping[Node, str]) -> str:
+    _, near, far, end = edge.cubic(edge.share_outside(1) if edge.has_arrow else 1)
+    way = "--" if edge.control is None else f".. controls {_point(near)} and {_point(far)} .."
+    arrow, target = (", ->", _point(end)) if edge.has_arrow else ("", f"({ids[edge.second]})")
+    return rf"\draw[ebm {edge.kind}{arrow}] ({ids[edge.first]}) {way} {target};"
+
+
+def _text(text: Text) -> str:
+    font, lines = _content(text.text, text.size)
+    options = [f"text=ebm-{text.colour}", font, *["fill=ebm-paper, inner sep=1bp"] * text.hides_lines]
+    options += ["anchor=west, align=left"] * text.is_flush_left
+    return rf"\node[{', '.join(options)}] at {_point(text.at - text.is_flush_left * text.extent.real / 2)} {{{lines}}};"
