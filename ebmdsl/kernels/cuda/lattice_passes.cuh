@@ -54,14 +54,14 @@ INLINE bool prune(const Sample &s, i32 step, double beam) {
   __shared__ double of_warps[MOST_THREADS / WARP];
   const double *values = s.values + s.cell(step, 0);
   double least = NEVER;
-  for (i32 state = threadIdx.x; state < s.running; state += blockDim.x) least = min(least, values[state]);
+  for (i32 state = 1 + threadIdx.x; state < s.running; state += blockDim.x) least = min(least, values[state]);
   least = warp_min(least);
   if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = least;
   __syncthreads();
   for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) least = min(least, of_warps[warp]);
   if (!threadIdx.x) s.limits[step] = least + beam;
   bool drops = false;
-  for (i32 state = threadIdx.x; state < s.running; state += blockDim.x)
+  for (i32 state = 1 + threadIdx.x; state < s.running; state += blockDim.x)
     drops |= values[state] > least + beam && values[state] < NEVER;
   return __syncthreads_or(drops);
 }
