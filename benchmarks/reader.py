@@ -11,6 +11,7 @@ from benchmarks.report import Finding
 
 MODEL = Path(__file__).parents[1] / "models/reader.ebm"
 FORWARD, VITERBI, MARGIN = "nll()", "perceptron()", "hinge()"
+LENGTH = 5
 
 
 def strings(path, words, count, random):
@@ -19,11 +20,19 @@ def strings(path, words, count, random):
         return [segmentation_graph(picture) | {"text": word} for picture, word in pictures]
 
 
+def fits_a_word(sample):
+    """Whether some path has as many pieces as a word has digits. A very wide string can have none."""
+    reached = [0]
+    for _ in range(LENGTH):
+        reached = sample["span"][np.isin(sample["span"][:, 0], reached), 1]
+    return sample["C"] - 1 in reached
+
+
 def reader(data, threads):
     random = np.random.default_rng(0)
-    words = [f"{code:05}" for code in random.choice(10**5, 1000, replace=False)]
+    words = [f"{code:0{LENGTH}}" for code in random.choice(10**LENGTH, 1000, replace=False)]
     training = strings(data / "mnist/train5k.npz", words, 8000, random)
-    test = strings(data / "mnist/t10k.npz", words, 2000, random)
+    test = strings(data / "mnist/t10k.npz", words, 1000, random)
 
     def compiled(use_lexicon):
         return ebmdsl.compile(MODEL, threads=threads, consts={"words": words, "use_lexicon": use_lexicon})
@@ -32,8 +41,11 @@ def reader(data, threads):
         model = compiled(use_lexicon)
         for name in trained.params:
             model.params[name] = trained.params[name]
-        figures = model.evaluate(test)
-        return f"{figures['label_error_rate']:.2%} of characters and {figures['sequence_error_rate']:.2%} of words"
+        # A string that gets no answer counts as wholly wrong.
+        answered = [sample for sample in test if not use_lexicon or fits_a_word(sample)]
+        figures, share = model.evaluate(answered), len(answered) / len(test)
+        characters, whole = (1 - share + share * figures[f"{unit}_error_rate"] for unit in ("label", "sequence"))
+        return f"{characters:.2%} of characters and {whole:.2%} of words"
 
     def train(model, samples, loss, how, **options):
         start = time.perf_counter()

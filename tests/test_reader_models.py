@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import ebmdsl
 from benchmarks.digit_strings import INK, cuts, segmentation_graph, touching
@@ -29,7 +30,7 @@ def sample(word, random):
 
 def test_reader_finds_cuts_that_it_was_never_shown_and_its_lexicon_mends_a_word():
     random, free, bound = np.random.default_rng(0), compiled(0), compiled(1)
-    free.fit([sample(word, random) for word in WORDS * 8], epochs=10, batch_size=8, learning_rate=0.005)
+    free.fit([sample(word, random) for word in WORDS * 2], epochs=20, batch_size=6, learning_rate=0.005)
     for name in free.params:
         bound.params[name] = free.params[name]
     assert bound.evaluate([sample(word, random) for word in WORDS])["sequence_error_rate"] == 0
@@ -38,6 +39,11 @@ def test_reader_finds_cuts_that_it_was_never_shown_and_its_lexicon_mends_a_word(
     (as_written,), (mended,) = free.predict(misspelt), bound.predict(misspelt)
     assert as_written["text"] == [2, 1, 0, 1] and np.ravel(as_written["reading"]).tolist() == [0, 2, 4, 6, 8]
     assert mended["text"] == [2, 1, 0, 0] and mended.energy > as_written.energy
+
+
+@pytest.mark.parametrize("loss", ["nll()", "perceptron()", "hinge()"])
+def test_reader_has_the_right_gradients(loss):
+    assert max(compiled(1).check_gradients([sample("120", np.random.default_rng(0))], loss).values()) < 1e-4
 
 
 def test_touching_rings_are_cut_where_they_meet():
