@@ -47,6 +47,14 @@ def test_lbfgs_with_a_full_memory_solves_a_quadratic(monkeypatch):
     assert point == pytest.approx(np.ones(60), abs=1e-3) and 20 < len(iterates) < 400
 
 
+def test_a_stiff_parameter_does_not_hide_a_slack_one(dtype):
+    source = "output y : real[2]\nparam mu[2]\nparam L[2, 2] = [[1, 0], [0, 1]]\nfactor f: 0.5 * sqnorm(L @ (y - mu))"
+    y = np.random.default_rng(0).multivariate_normal([100, -3], [[4, 1], [1, 0.5]], 200)
+    model = ebmdsl.compile(source=source, dtype=dtype)
+    objective = model.fit({"y": y}, loss="nll()")[-1]["objective"]
+    assert objective == pytest.approx(np.linalg.slogdet(2 * np.pi * np.e * np.cov(y.T, bias=True))[1] / 2, abs=1e-3)
+
+
 def test_training_ends_where_the_gradient_is_zero(backend, dtype):
     model = ebmdsl.compile(source=CLASSIFIER, backend=backend, dtype=dtype)
     history = model.fit(blobs())

@@ -1,9 +1,10 @@
 """Limited-memory BFGS; and OWL-QN, Andrew and Gao's form of it for an objective with terms c |w|."""
 
 import functools
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
 _MOST_TRIALS = 25
 # Converged: the objective fell by less than this share of itself over so many iterations.
 TOLERANCE, _PERIOD = 1e-5, 10
+# A probe's length, as a share of its parameter's; and the least curvature whose units float32 can hold.
+_PROBE, _LEAST_BEND = 1e-3, 1e-20
 
 
 class _Curvature:
@@ -76,11 +79,16 @@ class _Curvature:
 
 
 def minimise(
-    function: Function, point: Array, kinks: Array | None = None, tolerance: float = TOLERANCE
+    function: Function,
+    point: Array,
+    kinks: Array | None = None,
+    tolerance: float = TOLERANCE,
+    sizes: Sequence[int] = (),
 ) -> Iterator[tuple[Array, float]]:
     """The start and then each iterate, with its value, until convergence.
 
     `kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0.
+    `sizes` parts the vector into parameters, whose scales may differ.
     """
 
     def smooth_part(point: Array) -> tuple[float, Array]:
@@ -89,23 +97,75 @@ def minimise(
 
     value, gradient = smooth_part(point)
     yield point, value
-    curvature, recent = _Curvature(gradient), deque([value], maxlen=_PERIOD + 1)
     floor = TOLERANCE * abs(value)  # so that an objective which tends to 0 converges too
+
+    def least_gain(value: float) -> float:
+        return tolerance * max(abs(value), floor)
+
+    point, value, gradient = yield from _descend(smooth_part, point, value, gradient, kinks, least_gain)
+    while kinks is None and len(sizes) > 1:
+        units, before = _units_if_stalled(function, point, gradient, sizes, least_gain(value)), value
+        if units is None:
+            return
+        point, value, gradient = yield from _descend(function, point, value, gradient, None, least_gain, units)
+        if before - value <= least_gain(value):
+            return
+
+
+def _units_if_stalled(
+    function: Function, point: Array, gradient: Array, sizes: Sequence[int], least_gain: float
+) -> Array | None:
+    """A stiff parameter can hide the slope of a slack one. So measure the curvature along each one's own gradient, and
+    if steps on them alone promise a gain, give the units in which those curvatures are all 1."""
+    units, promised = np.ones_like(point), 0.0
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+        own = slice(start, stop)
+        if not (slope := float(np.linalg.norm(gradient[own].astype(np.float64)))):
+            continue
+        length, probed = _PROBE * max(float(np.linalg.norm(point[own])), 1), point.copy()
+        direction = gradient[own] / -slope
+        probed[own] += length * direction
+        try:
+            bend = abs(float((function(probed)[1][own] - gradient[own]) @ direction)) / length
+        except (NumericError, ImpossibleError):
+            continue
+        if bend > _LEAST_BEND:
+            units[own], promised = bend**-0.5, promised + slope**2 / (2 * bend)
+    return units if promised > least_gain else None
+
+
+def _descend(
+    function: Function,
+    point: Array,
+    value: float,
+    gradient: Array,
+    kinks: Array | None,
+    least_gain: Callable[[float], float],
+    units: Array | None = None,
+) -> Generator[tuple[Array, float], None, tuple[Array, float, Array]]:
+    """Yields the iterates, and returns the last with its gradient. Curvature is modelled in the `units` given."""
+
+    def in_units(vector: Array) -> Array:
+        return vector if units is None else as_array(vector * units)
+
+    curvature, recent = _Curvature(gradient), deque([value], maxlen=_PERIOD + 1)
     while (steepest := gradient if kinks is None else _pseudo_gradient(point, gradient, kinks)).any():
         search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)
-        found = search(smooth_part, point, value, steepest, curvature.direction(steepest, kinks is None))
+        direction = in_units(curvature.direction(in_units(steepest), kinks is None))
+        found = search(function, point, value, steepest, direction)
         if found is None:
             if not curvature:
-                return  # as near as this precision allows
+                break  # as near as this precision allows
             curvature.forget()
             continue
         step, point, value, new_gradient = found
-        curvature.record(step, gradient, new_gradient)
+        curvature.record(step if units is None else step / units, in_units(gradient), in_units(new_gradient))
         gradient = new_gradient
         yield point, value
         recent.append(value)
-        if len(recent) > _PERIOD and recent[0] - value <= tolerance * max(abs(value), floor):
-            return
+        if len(recent) > _PERIOD and recent[0] - value <= least_gain(value):
+            break
+    return point, value, gradient
 
 
 def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:

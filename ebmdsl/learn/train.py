@@ -137,7 +137,10 @@ class Trainer:
             return result.value, result.gradient[free]
 
         kinks = None if self._penalty.absolute is None else self._penalty.absolute[free]
-        iterates = lbfgs.minimise(evaluate, whole[free], kinks, self._settings.tolerance or lbfgs.TOLERANCE)
+        sizes = [
+            span.stop - span.start for name, span in self._start.spans.items() if name not in self._settings.frozen
+        ]
+        iterates = lbfgs.minimise(evaluate, whole[free], kinks, self._settings.tolerance or lbfgs.TOLERANCE, sizes)
         return ((filled(vector), {"objective": value}) for vector, value in itertools.islice(iterates, 1, None))
 
     def _minibatches(self, size: int | None = None) -> list[Minibatch]:
@@ -169,7 +172,7 @@ class Trainer:
         rate = settings.learning_rate or (1.0 if is_perceptron else self._usual_rate(descent, count * len(parts)))
         averages = is_perceptron if settings.average is None else settings.average
         average_from = None if not averages else 0 if is_perceptron or settings.patience else count // 2
-        is_noisy = self._objective.loss.takes_samples or self._objective.loss.drawn  # as a second pass would be
+        is_noisy = self._objective.loss.is_random  # as a second pass would be
         for epoch, (vector, total) in enumerate(descent.epochs(rate, count, average_from, self._random), 1):
             if is_perceptron:
                 yield vector, {"objective": total / self._data.batch.count}

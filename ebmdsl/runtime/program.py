@@ -105,6 +105,10 @@ class Loss:
     def takes_samples(self) -> bool:
         return any(query.over == "samples" for query in self.queries)
 
+    @property
+    def is_random(self) -> bool:
+        return self.takes_samples or bool(self.drawn)
+
 
 @dataclass(frozen=True, eq=False)
 class Templates:
