@@ -13,9 +13,10 @@ from torchcrf import CRF
 
 import ebmdsl
 from benchmarks.report import Row, require, side_by_side
+from ebmdsl.torch import Layer
 
 MODEL = Path(__file__).parents[1] / "models" / "scores.ebm"
-SHAPES = [(256, 50, 26), (64, 200, 128)]
+SHAPES = [(32, 25, 9), (256, 50, 26), (64, 200, 128)]
 NAMES = {"A": "transitions", "first": "start_transitions", "last": "end_transitions"}
 
 
@@ -59,6 +60,19 @@ def compare(batch, length, labels, threads):
     shape = f"{batch} x {length} x {labels}"
     agreement = f"loss {expected:.3f}, {value:.3f}; gradients within {error:.0e}"
     yield Row(f"Loss with gradient, {shape}", "pytorch-crf", *side_by_side(their_loss, our_loss), agreement)
+
+    layer = Layer(model)
+
+    def layer_loss():
+        layer.zero_grad()
+        scores.grad = None
+        loss = layer(scores, tags)
+        loss.backward()
+        return loss.item()
+
+    require(abs((value := layer_loss()) - expected) < 1e-5 * expected, f"losses {expected}, {value}")
+    agreement = f"loss {expected:.3f}, {value:.3f}"
+    yield Row(f"The same through `Layer`, {shape}", "pytorch-crf", *side_by_side(their_loss, layer_loss), agreement)
 
     # Two paths may differ where their scores tie to float32's precision.
     same = sum(a == b for a, b in zip(their_paths(), our_paths(), strict=True))

@@ -267,9 +267,7 @@ class Model(CompiledModel):
         loss, graph = self._loss(text), self._compiled.graph
         formula = graph.loss if text is None else graph.check_loss(text)
         assert formula is not None
-        return Pairing(
-            graph, formula, loss, self._inference.method == "gibbs" or bool(loss.drawn) or loss.takes_samples
-        )
+        return Pairing(graph, formula, loss, self._inference.method == "gibbs" or loss.is_random)
 
     def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
         return advise(self._on_host(), pairing, frozen) if len(self._params) else []

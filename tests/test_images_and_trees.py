@@ -41,6 +41,16 @@ def test_images_go_in_and_come_out(tmp_path):
     assert "needs a file too" in run_ebmdsl(f"predict {inputs.rpartition(' --')[0]}", cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.parametrize("element", ["real", "real[3]"])
+def test_real_values_come_out_as_pixels(tmp_path, element):
+    pixels = np.array([[10, 50, 90], [130, 0, 7]], np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "in.png")
+    fields = f"size H, W\ninput x[H, W] : {element}\noutput y[H, W] : {element}\n"
+    (tmp_path / "m.ebm").write_text(fields + "factor f for i in H, j in W: sum((y[i, j] - 2 * x[i, j] - 0.2) ** 2)")
+    assert "the image clips" in run_ebmdsl("predict m.ebm --input x=in.png -o out.png", cwd=tmp_path).stderr
+    assert np.asarray(Image.open(tmp_path / "out.png").convert("L")).tolist() == [[20, 100, 180], [255, 0, 14]]
+
+
 @pytest.mark.parametrize("labels", [(-1, 1), ("a", "b", "c"), range(200), range(1000)], ids=len)
 def test_a_grid_of_labels_survives_an_image(tmp_path, labels):
     grid = [[labels[0], labels[-1]], [labels[1], labels[0]]]

@@ -93,6 +93,15 @@ def test_importance_sampling_estimates_the_loss_from_a_few_values(any_backend):
     assert "importance sampling" in sampled.plan
 
 
+@pytest.mark.filterwarnings("ignore:the loss .* is approximate")
+def test_each_call_draws_afresh_and_a_seed_repeats_the_run():
+    def run():
+        model = ebmdsl.compile(source=WORDS, inference=ebmdsl.Inference("importance", draws=10))
+        return [model.loss_and_grad(sentences(2))[0] for _ in range(3)]
+
+    assert len(set(values := run())) == 3 and run() == values
+
+
 def test_importance_sampling_lists_a_domain_that_turns_out_small_and_learns():
     source, data = WORDS.replace("120", "auto").replace("% 2", "== 1"), sentences(60)
     exact, sampled = (ebmdsl.compile(source=source, inference=way, dtype="float64") for way in ("auto", "importance"))

@@ -44,7 +44,9 @@ class Writer:
     def require_fit(self, dataset: Dataset) -> None:
         """Before the work that would be lost."""
         outputs = self.model._program.schema.with_role("output")
-        if self.format == "image" and (len(dataset) != 1 or len(outputs) != 1 or len(outputs[0].shape) != 2):
+        if self.format != "image" or not self.output:
+            return
+        if len(dataset) != 1 or len(outputs) != 1 or not image.can_hold(outputs[0], suffix_of(self.output)):
             raise UsageError(f"{self.output}: an image holds one sample's answer, for a single output with two axes")
 
     def as_bytes(
@@ -58,6 +60,8 @@ class Writer:
         outputs = schema.with_role("output")
         if self.format == "npz":
             content = npz.write(schema.with_role("output", "latent"), answers)
+        elif self.format == "image" and self.output and outputs[0].kind == "real":
+            content = image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
         elif self.format == "image" and self.output:
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
             content = image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))

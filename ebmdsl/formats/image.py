@@ -1,4 +1,4 @@
-"""Images as the arrays of one sample, and a grid of labels as an image."""
+"""Images as the arrays of one sample, and a grid of labels or reals as an image."""
 
 import io
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError, UsageError
+from ebmdsl.errors import DataError, UsageError, warn
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.schema import Field, Label
 
@@ -60,12 +60,34 @@ def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> 
 
 
 def write(grid: Any, labels: Sequence[Label], suffix: str) -> bytes:
-    from PIL import Image
-
     places = {label: place for place, label in enumerate(labels)}
     greys = np.array([[places[label] for label in row] for row in grid]) * grey_step(len(labels))
-    if not greys.size or len(labels) > (256 if suffix == ".bmp" else 65536):
-        raise DataError("this answer is empty, or has too many labels for an image; write .jsonl")
+    if len(labels) > (256 if suffix == ".bmp" else 65536):
+        raise DataError("this answer has too many labels for an image; write .jsonl")
+    return _encoded(greys.astype(np.uint8 if len(labels) <= 256 else np.uint16), suffix)
+
+
+def write_reals(grid: Any, suffix: str) -> bytes:
+    """The numbers are the pixels' own, as they are in reading."""
+    pixels = np.round(np.array(grid, float))
+    if clipped := int(((pixels < 0) | (pixels > 255)).sum()):
+        warn(f"the image clips {clipped} of {pixels.size} values to the range 0 to 255; .npz keeps them")
+    pixels = pixels.clip(0, 255).astype(np.uint8)
+    return _encoded(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels, suffix)
+
+
+def can_hold(field: Field, suffix: str) -> bool:
+    channels: Any = field.shape[2:]
+    if field.kind != "real" or len(field.shape) < 2:
+        return len(field.shape) == 2
+    return channels in _MODES and (channels != (4,) or WRITABLE[suffix] in ("PNG", "TIFF"))  # others drop alpha
+
+
+def _encoded(pixels: Array, suffix: str) -> bytes:
+    from PIL import Image
+
+    if not pixels.size:
+        raise DataError("this answer is empty, so it makes no image; write .jsonl")
     buffer = io.BytesIO()
-    Image.fromarray(greys.astype(np.uint8 if len(labels) <= 256 else np.uint16)).save(buffer, WRITABLE[suffix])
+    Image.fromarray(pixels).save(buffer, WRITABLE[suffix])
     return buffer.getvalue()

@@ -25,7 +25,10 @@ def require_energies(layout: Layout, terms: Sequence[Instances], tables: Sequenc
             row = 0 if is_shared else first // (table.size // len(table))
             problem = "NaN" if np.isnan(table.flat[first]) else "-inf"
             where = layout.batch.data.where(instances.samples[row])
-            raise NumericError(f"{where}: {instances.term.rule} gives {problem}; an energy is a number or inf")
+            hint = "an energy is a number or inf"
+            if layout.batch.vocabulary.schema.has_nets:
+                hint += ". Is the sample shorter than a net's window? A max or mean over no rows gives this"
+            raise NumericError(f"{where}: {instances.term.rule} gives {problem}; {hint}")
 
 
 def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table], sample: int, over: Over) -> str:

@@ -49,6 +49,7 @@ class ModelState:
         if self._inference.beam and (not program.lattice or self._inference.method == "exact"):
             raise UsageError("a beam is an approximation for lattices" + ", so it is not exact" * bool(program.lattice))
         self._approximate_losses: set[tuple[str, bool]] = set()  # what has been said of each
+        self._random_calls = 0
         self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self._params = Parameters(self._vocabulary, self._dtype)
@@ -140,6 +141,10 @@ class ModelState:
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples, so there is no mean loss")
         blocks, point = self._prepare(dataset, uses_labels=True).blocks, self._params.point(self._kernels)
+        if objective.loss.is_random:  # or each minibatch of a user's own loop would get the same draws
+            self._random_calls += 1
+            for block in blocks:
+                block.chance.reseed(self._random_calls)
         result = objective.evaluate(blocks, point)
         gradients = {name: point.patterns[name].dense(part) for name, part in point.split(result.gradient).items()}
         for name in inputs:

@@ -45,6 +45,9 @@ class Chance:
     def random(self) -> np.random.Generator:
         return np.random.default_rng(self._seeds)
 
+    def reseed(self, number: int) -> None:
+        self.random = np.random.default_rng([*self._seeds, number])
+
     def draw(self, key: Any, next_state: Callable[[State | None], State]) -> State:
         if not (self.repeats and key in self._states):
             self._states[key] = next_state(self._states.get(key))

@@ -65,6 +65,10 @@ class Scope:
         hint = did_you_mean(name.text, self)
         if name.text == "range":
             hint = "loop over a size itself, as in 'for t in T'; edges and 'where' leave out the rest"
+        elif name.text in ("same", "valid"):
+            hint = f'a padding is text: write "{name.text}", in quotes'
+        elif name.text == "softmax":
+            hint = "a loss such as nll() normalises the energies itself; elsewhere write exp(z - logsumexp(z))"
         elif hint is None and name.text.isupper():
             hint = f"declare it, as in 'size {name.text}' or 'param {name.text}'; if it is a label, put it in quotes"
         return fault(f"unknown name '{name.text}'", name.span, hint)

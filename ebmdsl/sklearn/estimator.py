@@ -32,11 +32,11 @@ _TRAINING = (
 _NESTED = "consts__"
 
 
-class _NotFitted(UsageError, NotFittedError):  # type: ignore[misc]
+class NotFitted(UsageError, NotFittedError):  # type: ignore[misc]
     """Of both libraries' kinds."""
 
 
-class _UnknownOption(UsageError, ValueError):
+class UnknownOption(UsageError, ValueError):
     """Also a ValueError, as from any other estimator."""
 
 
@@ -165,7 +165,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         known = [node.name.text for node in statements if isinstance(node, tree.Const)]
         for name in values:
             if name not in known and not faults:  # `fit` reports those
-                raise _UnknownOption(unknown_choice("constant or option", name, [*known, *self._get_param_names()]))
+                raise UnknownOption(unknown_choice("constant or option", name, [*known, *self._get_param_names()]))
         self.consts = self._own_constants() | dict(values)  # a new dict, since the old one is the caller's
 
     def _own_constants(self) -> dict[str, Any]:
@@ -205,7 +205,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fitted(self) -> Model:
         if not hasattr(self, "model_"):
-            raise _NotFitted("this Estimator is not fitted yet; call fit first")
+            raise NotFitted("this Estimator is not fitted yet; call fit first")
         return self.model_
 
     def _output(self) -> Field | None:

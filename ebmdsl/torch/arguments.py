@@ -30,12 +30,26 @@ def bind(schema: Schema, values: Sequence[Any], named: Mapping[str, Any]) -> dic
     return {name: _tensor_or_list(field, given[name]) for name, field in fields.items() if name in given}
 
 
+def bind_query(schema: Schema, values: Sequence[Any], named: Mapping[str, Any], clamp: bool) -> dict[str, Any]:
+    """pytorch-crf takes a mask where we take labels, so labels by their place must be wanted."""
+    inputs = schema.with_role("input")
+    if len(values) > len(inputs) and not clamp:
+        names = ", ".join(field.name for field in inputs) or "no input"
+        raise UsageError(
+            f"this takes {names}, but got {len(values)} values; name any mask=, and give labels with clamp=True"
+        )
+    return bind(schema, values, named)
+
+
 def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool) -> None:
     outputs = schema.with_role("output")
     if needs_labels and outputs and not any(field.name in given for field in outputs):
         names = " or ".join(field.name for field in outputs)
         raise UsageError(f"the loss needs labels, so give {names}; for the best answer, call decode")
     for field in outputs:
+        count = len(schema.domain(field.values).values or ()) if field.kind == "label" else field.values
+        if getattr(given.get(field.name), "dtype", None) == torch.bool and isinstance(count, int) and count > 2:
+            raise UsageError(f"{field} has {count} values, but got a tensor of bools; name any mask=")
         if getattr(given.get(field.name), "requires_grad", False) and torch.is_grad_enabled():
             raise UsageError(f"{field} requires a gradient, but labels get none; detach it")
 

@@ -15,7 +15,7 @@ from ebmdsl.model import Model, _from_bytes
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.sparse import Pattern
 from ebmdsl.torch import queries
-from ebmdsl.torch.arguments import bind, require_labels, valid_reduction
+from ebmdsl.torch.arguments import bind, bind_query, require_labels, valid_reduction
 from ebmdsl.torch.arrays import array_of, tensor_of
 from ebmdsl.torch.functions import EachLoss, Losses, Penalty, TotalLoss
 from ebmdsl.torch.padding import PaddedBatch
@@ -110,7 +110,7 @@ class Layer(nn.Module):
         if not batch.count:
             raise DataError("the batch has no samples, so there is no loss")
         blocks, point = model._prepare(batch.dataset, uses_labels=True).blocks, model.params.point(model._kernels)
-        seed = int(torch.randint(1 << 62, ())) if objective.loss.drawn or objective.loss.takes_samples else None
+        seed = int(torch.randint(1 << 62, ())) if objective.loss.is_random else None
         call = Losses(objective, blocks, point, list(inputs), seed, device, _torch_type(model))
         tensors = [*params, *inputs.values()]
         if reduction == "none":
@@ -134,7 +134,7 @@ class Layer(nn.Module):
         **named: Any,
     ) -> dict[str, torch.Tensor]:
         """The best value of each output and latent, padded like the inputs: with -100, or NaN for reals."""
-        given = bind(self._model._program.schema, values, named)
+        given = bind_query(self._model._program.schema, values, named, clamp)
         model, _, device = self._now(given)
         found = queries.best_answers(model, PaddedBatch(model, given, mask, lengths), clamp, latents, beta)
         return {name: tensor_of(array, device) for name, array in found.items()}
@@ -152,7 +152,7 @@ class Layer(nn.Module):
         **named: Any,
     ) -> dict[str, torch.Tensor]:
         """Each variable's probabilities along a last axis, padded with 0. They have no gradient."""
-        given = bind(self._model._program.schema, values, named)
+        given = bind_query(self._model._program.schema, values, named, clamp)
         model, _, device = self._now(given)
         found = queries.marginals(model, PaddedBatch(model, given, mask, lengths), clamp, beta)
         return {name: tensor_of(array, device) for name, array in found.items()}

@@ -19,7 +19,10 @@ class Divergence(NumericError):
     def check(space: Space, samples: Array, problem: str) -> None:
         for sample in np.flatnonzero(samples)[:1]:
             names = [f"'{name}'" for name, at in space.positions.items() if not space.is_bounded[at].all()]
-            hint = "give bounds, as in 'real in [-1, 1]', or add a factor that grows, such as a multiple of sqnorm"
+            hint = (
+                "give bounds, as in 'real in [-1, 1]', or add a factor that grows, such as a multiple of sqnorm. "
+                "A parameter that weighs such a factor starts at 0, and must stay above it: write exp(a) for a"
+            )
             where = space.batch.data.where(sample)
             raise Divergence(f"{where}: {problem.format(' or '.join(names) or 'a variable')}; {hint}")
 
