@@ -11,6 +11,8 @@ demo: .venv/.demo
 	$(BIN)/ebmdsl demo
 
 test: .venv/.dev
+	@# Hundreds of tests start Python afresh, which is slow where it may not cache bytecode itself.
+	$(BIN)/python -m compileall -q ebmdsl
 	$(BIN)/pytest -q -n auto
 
 test-gpu: $(GPU)/.test

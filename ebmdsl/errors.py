@@ -1,6 +1,7 @@
 """Every fault of the user's, and how one is shown: file, line, caret and hint."""
 
 import difflib
+import sys
 import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
@@ -127,7 +128,10 @@ def fault(message: str, span: Span | None, hint: str | None = None) -> ModelErro
 def warn(message: str | Diagnostic) -> None:
     if isinstance(message, Diagnostic):
         message = str(message).replace("warning: ", "", 1)  # whoever shows it says so
-    warnings.warn(message, EbmWarning, stacklevel=2)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ebmdsl."):  # to the user's own line
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, EbmWarning, stacklevel=level)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

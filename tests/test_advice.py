@@ -68,7 +68,10 @@ def test_unsafe_pairs_get_a_warning_with_its_remedy_and_safe_ones_none(energy, l
 def test_bundled_models_are_safe_and_their_gradients_right(path):
     model = ebmdsl.compile(path)
     assert model.check() == []
-    if model.params:
+    if path.stem == "reader":  # its arcs come from the data; test_reader_models.py gives it some
+        with pytest.raises(ebmdsl.EbmError, match="give it some data"):
+            model.check_gradients()
+    elif model.params:
         assert max(model.check_gradients().values()) < 1e-5
 
 

@@ -1,12 +1,13 @@
 """A few samples and a private copy of the parameters, for experiments that leave a model as it is."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ebmdsl.errors import DataError
+from ebmdsl.errors import DataError, ImpossibleError
 from ebmdsl.kernels.arrays import sent_to
 from ebmdsl.learn import preparation
 from ebmdsl.plan.made_up import made_up_sample
@@ -16,9 +17,11 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.schema import tags_for
 from ebmdsl.runtime.vocabulary import Vocabulary
 
-_SAMPLES, _SIZE, _AUTO_LABELS = 4, 3, 3
+_SAMPLES, _AUTO_LABELS = 4, 3
+_SIZES = (3, 12, 48)  # a path through a lattice may need many steps
 LABELLINGS = 6
 _MOST_ELEMENTS = 1 << 20
 
@@ -33,7 +36,10 @@ class Probe:
         self._model, self.random = model, np.random.default_rng(0)
         schema = model._program.schema
         if data is None:
-            labels: dict[str, Any] = {d.name: range(_AUTO_LABELS) for d in schema.domains if d.values is None}
+            numbers = range(_AUTO_LABELS)
+            labels: dict[str, Any] = {
+                d.name: tags_for(numbers) if d.tags_of else numbers for d in schema.domains if d.values is None
+            }
             self._vocabulary = Vocabulary(schema, labels)
             self.params = Parameters(self._vocabulary, model._dtype)
             if not schema.is_open:  # its present values have the right shapes
@@ -59,10 +65,16 @@ class Probe:
         return block
 
     def _made_up(self) -> Sequence[dict[str, Any]]:
+        for size in _SIZES[:-1] if self._model._program.lattice else ():
+            with contextlib.suppress(ImpossibleError):
+                return self._made_up_at(size)
+        return self._made_up_at(_SIZES[-1 if self._model._program.lattice else 0])
+
+    def _made_up_at(self, size: int) -> Sequence[dict[str, Any]]:
         schema = self._vocabulary.schema
-        if any(math.prod(_SIZE if isinstance(n, str) else n for n in f.shape) > _MOST_ELEMENTS for f in schema.fields):
+        if any(math.prod(size if isinstance(n, str) else n for n in f.shape) > _MOST_ELEMENTS for f in schema.fields):
             raise DataError("this model's samples are too large to make up")
-        samples = [made_up_sample(schema, _SIZE, self._vocabulary, self.random) for _ in range(_SAMPLES)]
+        samples = [made_up_sample(schema, size, self._vocabulary, self.random) for _ in range(_SAMPLES)]
         block = self._block(samples)
         with np.errstate(all="ignore"):
             problem = block.energy(self.near(self.params.point(self._model._kernels), 0.1))
