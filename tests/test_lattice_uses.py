@@ -11,6 +11,7 @@ from commands import run_python
 from lattice_listing import CASES
 
 import ebmdsl
+from ebmdsl.formats.by_suffix import read_constant
 from ebmdsl.learn.edit_distance import edit_distances
 from ebmdsl.runtime.lattice import folding
 
@@ -180,6 +181,8 @@ def test_machines(machine, said, expected, energy):
             "in the word 'az', 'z' is not a label of Letter",
         ),
         ("loss", 'text = labels(compose(path, acceptor("0 1 a x\\n1")))\nloss', "line 1.*neither a number"),
+        ("loss", 'text = labels(compose(path, lexicon(["a", ""])))\nloss', "a word is empty"),
+        ("loss", 'text = labels(compose(path, acceptor("a.fst")))\nloss', "--set NAME=@FILE"),
         ("loss", 'text = labels(compose(path, acceptor("0 1 a")))\nloss', "no line names a final state"),
         ("loss", 'text = labels(compose(path, lexicon(["a"], weights = b)))\nloss', "needs a place for each word"),
         ("loss", "text = labels(compose(path, ngrams(b)))\nloss", "did you mean 'ngram'"),
@@ -196,6 +199,29 @@ def test_machines(machine, said, expected, energy):
 def test_faults_in_the_source(old, new, problem):
     with pytest.raises(ebmdsl.ModelError, match=problem):
         ebmdsl.compile(source=SPELLER.replace(old, new))
+
+
+@pytest.mark.parametrize("default", ["", ' = ["0"]'])
+@pytest.mark.parametrize(
+    ("machine", "text"),
+    [("lexicon(given)", "21\n120\n"), ("lexicon(given)", "2 1\n1 2 0\n"), ("lexicon(given)", "2 1\n1 2\n"),
+     ("acceptor(given)", "0 1 2 0.5\n1 2 1\n\n2\n")],
+)  # fmt: skip
+def test_machines_from_files_of_numbers(tmp_path, machine, text, default):
+    (tmp_path / "m.ebm").write_text(
+        f"const given{default}\noutput text : sequence[3]\nlattice path for t in 3 from 0 to 2:\n"
+        f"  arc t-1 for k in 3 emits k: k * t\ntext = labels(compose(path, {machine}))"
+    )
+    (tmp_path / "given.txt").write_text(text)
+    model = ebmdsl.compile(tmp_path / "m.ebm", consts={"given": read_constant(tmp_path / "given.txt")})
+    model.save(tmp_path / "m.safetensors")
+    assert ebmdsl.load(tmp_path / "m.safetensors").predict([{}])[0]["text"] == [2, 1]
+
+
+@pytest.mark.parametrize("default", ["", " = [[1, 2]]"])
+def test_ragged_numbers_are_named_where_a_table_is_needed(default):
+    with pytest.raises(ebmdsl.EbmError, match="rows of numbers given for it differ in length"):
+        ebmdsl.compile(source=f"const H{default}\noutput y : 2\nfactor f: H[0, y]", consts={"H": ["1 2", "3"]})
 
 
 def test_faults_that_the_data_shows():

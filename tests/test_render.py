@@ -323,3 +323,15 @@ def test_wrong_requests(tmp_path, name, options, message):
     with pytest.raises(ebmdsl.UsageError, match=message):
         bundled(name).render(tmp_path / "m.svg", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_lattice_says_what_its_machines_add_alone():
+    source = """
+    domain Letter = {a, " "}
+    output text : sequence[Letter]
+    lattice path for t in 2 from 0 to 1:
+      arc t-1 for k in Letter emits k: 1
+    text = labels(compose(path, transducer("0 1 a a\\n1 2 <eps> a 0.5\\n2 2")))
+    """
+    notes = draw(ebmdsl.compile(source=source), "lattice", data=[{}]).notes
+    assert any(re.fullmatch(r"Moves of the transducer alone add 2.50? to the best path, and emit a.", n) for n in notes)

@@ -76,10 +76,18 @@ class _Lattice:
         assert checked is not None
         if sample.has_answer and checked.output:
             spelled = answers(sample.solved[0].layout, sample.solved[1])[0][checked.output]
-            self.scene.notes.append(f"It spells {shown(checked.output)} = {shown(' '.join(map(str, spelled)), 90)}")
+            self.scene.notes.append(f"It spells {shown(checked.output)} = {shown(' '.join(map(shown, spelled)), 90)}")
         if checked.machines:
             kinds = " and ".join(dict.fromkeys(machine.kind for machine in checked.machines))
             self.scene.notes.append(f"The arcs are those of its composition with the {kinds}.")
+            arcs = self._all
+            alone = np.flatnonzero(arcs.is_best & (arcs.sources[:, 0] < 0) & (arcs.targets[:, 0] < 0))
+            labels = " ".join(shown(arcs.labels[at]) for at in alone if arcs.labels[at] is not None)
+            if sample.has_answer and (labels or arcs.energies[alone].any()):
+                added = f"{number(float(arcs.energies[alone].sum()))} to the best path" + f", and emit {labels}" * bool(
+                    labels
+                )
+                self.scene.notes.append(f"Moves of the {kinds} alone add {added}.")
 
     def _of_one_setting(self) -> Array:
         """The arcs on which the outputs and latents have the values of the best path."""

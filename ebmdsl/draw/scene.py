@@ -158,6 +158,7 @@ def wrapped(words: Sequence[str], width: float, size: int = SMALL, joint: str = 
 def shown(value: object, most: int = 24) -> str:
     """The user's text on one line, with what cannot be printed written as an escape."""
     text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value)[: most + 1])
+    text = f'"{text}"' if text.isspace() else text
     return text if len(text) <= most else text[: most - 1] + "…"
 
 

@@ -65,8 +65,10 @@ def read_constant(path: files.PathLike) -> Any:
         rows = [[float(cell) for cell in line.split()] for line in lines]
     except ValueError:
         return lines
-    if len(set(map(len, rows))) != 1:
-        raise DataError(f"{path}: {'the rows differ in length' if rows else 'this file is empty'}")
+    if not rows:
+        raise DataError(f"{path}: this file is empty")
+    if len(set(map(len, rows))) > 1:
+        return lines  # as OpenFst's text is
     table = np.array(rows)
     is_whole = all(cell.lstrip("+-").isdigit() and len(cell) < 16 for cell in text.split())
     table = table.astype(np.int64) if is_whole else table

@@ -63,7 +63,8 @@ class Flatness:
                 advice = "Give the parameters a random start, as in '= normal(0.1)', or regularize less"
                 warn(f"{text}, as from the start. {advice}")
             else:
-                warn(f"{text}, down from {self._largest:.3g}. Use a loss with a margin, or a weaker regularizer")
+                advice = "Use a loss with a margin, or a weaker regularizer; or lower the rate, or start from nll()"
+                warn(f"{text}, down from {self._largest:.3g}. {advice}")
 
 
 def _reliefs(block: Block, point: Point) -> Array:

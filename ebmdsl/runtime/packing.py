@@ -280,7 +280,8 @@ def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
     shape: list[int] = []
     while len(shape) < rank and items:
         if not all(isinstance(item, list | tuple | range | np.ndarray) for item in items):
-            raise ValueError(f"has shape {shape}" if shape else "is a single value")
+            single = "is a text, where a list is needed" if isinstance(value, str) else "is a single value"
+            raise ValueError(f"has shape {shape}" if shape else single)
         if len({len(item) for item in items}) > 1:
             raise ValueError("has rows of different lengths")
         shape.append(len(items[0]))

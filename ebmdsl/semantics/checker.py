@@ -94,6 +94,10 @@ class _Checker:
                 elif isinstance(node, tree.Regularizer):
                     formulas[tree.Regularizer].append(self._regularizer(node.body))
         self._check_whole()
+        for const in self._all(tree.Const) if any(d.severity == "error" for d in self._diagnostics) else ():
+            if (given := self._constants.get(const.name.text)) is not None and declarations.is_ragged(given):
+                problem = f"'{const.name.text}' is text, since {declarations.RAGGED}"
+                self._diagnostics.append(Diagnostic(problem, const.name.span))
         domains = {name: d.values for name, d in self._declared.items() if isinstance(d, Domain) and d.values}
         self._diagnostics += absent_labels([*rules, *(cost[0].rule for cost in self._costs.values() if cost)], domains)
         warnings = self._finish()

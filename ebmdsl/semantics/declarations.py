@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,6 +57,22 @@ def given_constant(name: str, value: Any) -> Array:
     return array.astype(np.float64 if array.dtype.kind == "f" or array.max(initial=0) > 2**62 else np.int64)
 
 
+def numbers_as_lines(table: Array) -> tuple[str, ...]:
+    """Undoes the reading of a text file as numbers. A row ends in a space, which keeps its numbers apart."""
+    if table.ndim == 1:
+        return tuple(map(str, table.tolist()))
+    rows = table.tolist()
+    return tuple("".join(f"{int(c) if isinstance(c, float) and c.is_integer() else c} " for c in row) for row in rows)
+
+
+RAGGED = "the rows of numbers given for it differ in length"
+
+
+def is_ragged(given: Array) -> bool:
+    rows = [line.split() for line in given.tolist()] if given.dtype.kind == "U" and given.ndim == 1 else []
+    return len(set(map(len, rows))) > 1 and all(re.fullmatch(r"[-+.\deE]+", cell) for row in rows for cell in row)
+
+
 def size(node: tree.Size) -> Value:
     type = IndexType("size", node.name.text)
     return Value(ex.node("size", "int", data=node.name.text), type=type, is_bound=True, names=type)
@@ -68,8 +85,12 @@ def constant(node: tree.Const, scope: Scope, given: Array | None) -> Value:
         raise fault(f"the constant '{name}' has no value", node.name.span, hint)
     written = None if node.value is None else evaluate(node.value, scope)
     if given is not None:
-        if written and (written.value.body.kind == "text") != (given.dtype.kind == "U"):
-            raise UsageError(f"the constant '{name}' is {written.value.describe()}, and cannot be {given.tolist()!r}")
+        is_text = bool(written and written.value.body.kind == "text")
+        if is_text and written and len(written.value.axes) == 1 and given.dtype.kind != "U" and given.ndim in (1, 2):
+            given = np.array(numbers_as_lines(given), str)
+        if written and is_text != (given.dtype.kind == "U"):
+            problem = f"{RAGGED}, so it is text" if is_ragged(given) else f"cannot be {given.tolist()!r:.200}"
+            raise UsageError(f"the constant '{name}' is {written.value.describe()}, and {problem}")
         value = constant_value(given, "const", name)
     else:
         assert written is not None

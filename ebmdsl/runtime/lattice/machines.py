@@ -107,7 +107,7 @@ def _from_text(machine: Machine, *finders: Callable[[str], int | None]) -> list[
         try:
             labels: list[Any] = [find(symbol) for find, symbol in zip(finders, line.symbols, strict=False)]
         except ValueError as error:
-            raise ValueError(f"line {number + 1}: {error}") from None
+            raise ValueError(f"{openfst.line_name(number + 1)}: {error}") from None
         labels = labels or [FINAL, EMPTY]
         if None not in labels and line.weight < np.inf:
             arcs.append((line.source, line.target or 0, labels[0], labels[-1], int(read_of(machine.tables[0], number))))

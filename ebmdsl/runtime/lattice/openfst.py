@@ -38,11 +38,15 @@ def parse(lines: Sequence[str], symbols: int) -> list[Line]:
             own = () if is_final else tuple(cells[2 : 2 + symbols])
             parsed.append(Line(source, None if is_final else target[0], own, _weight(rest[0]) if rest else 0.0))
         except ValueError as error:
-            raise ValueError(f"line {number}, {line!r:.60}: {error}") from None
+            raise ValueError(f"{line_name(number)}, {line!r:.60}: {error}") from None
     finals = [line.source for line in parsed if line.target is None]
     if not finals or len(set(finals)) < len(finals):
         raise ValueError("a final state is listed twice" if finals else "no line names a final state")
     return parsed
+
+
+def line_name(number: int) -> str:
+    return f"line {number}" + " of those with text" * (number > 1)
 
 
 def _weight(text: str) -> float:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ebmdsl.errors import Span, did_you_mean, fault
+from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.runtime.lattice import machines, openfst
 from ebmdsl.runtime.lattice.records import Machine
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import constant_value, subscript
-from ebmdsl.semantics.declarations import forbid_reading
+from ebmdsl.semantics.declarations import forbid_reading, numbers_as_lines
 from ebmdsl.semantics.evaluate import Scope, condition_of, evaluate
 from ebmdsl.semantics.expr import Expr, Index
 from ebmdsl.semantics.functions import bind_arguments
@@ -90,7 +90,9 @@ class Composer:
             if (known := _labels(reads)) and (written := _labels(self.alphabet)):
                 machines.build(machine, known, written, is_strict=True)
         except ValueError as error:
-            raise fault(f"the {kind} '{source.span.text}' is faulty: {error}", source.span) from None
+            is_one = not source.value.axes and len(str(source.value.body.data).split()) == 1
+            hint = "to read a file, give a constant as --set NAME=@FILE" if is_one else None
+            raise fault(f"the {kind} '{source.span.text}' is faulty: {error}", source.span, hint) from None
         return machine
 
     def _table(self, machine: Machine, span: Span, loops: Sequence[Index], body: Expr) -> int:
@@ -120,6 +122,8 @@ class Composer:
         if weights := given.get("weights"):
             word = Index("word", ex.const(len(words)))
             table = self._table(blank, weights.span, [word], _element(weights, [word], "word"))
+        if not all(map(machines.pieces, words)):
+            raise ValueError("a word is empty")
         separator = str(given["separator"].constant) if "separator" in given else None
         if separator is not None and any(separator in machines.pieces(word) for word in words):
             raise ValueError(f"a word holds the separator {separator!r}")
@@ -152,10 +156,13 @@ def _element(weights: Argument, loops: Sequence[Index], each: str) -> Expr:
         raise weights.wrong(f"a number for each {each}")
     for axis, loop in zip(value.axes, loops, strict=False):
         if axis.extent.op == loop.extent.op == "const" and axis.extent is not loop.extent:
-            problem = f"this has an axis over {describe_axis(axis)}, but needs a place for each {each}"
+            problem = f"this has an axis of length {axis.extent.data}, but needs a place for each {each}"
             raise fault(f"{problem}, and there are {loop.extent.data}", weights.span)
     indices = [Argument(Value.along(loop), weights.span) for loop in loops[: len(value.axes)]]
-    return subscript(value, indices, f"'{weights.span.text}'", weights.span).body
+    try:
+        return subscript(value, indices, f"'{weights.span.text}'", weights.span).body
+    except ModelError:
+        raise weights.wrong(f"an array whose every axis runs over {describe_axis(loops[0])}") from None
 
 
 def _lines(argument: Argument, wanted: str) -> tuple[str, ...]:
@@ -168,7 +175,4 @@ def _lines(argument: Argument, wanted: str) -> tuple[str, ...]:
     if not is_whole or len(value.axes) > 2 or (value.body.kind == "real" and len(value.axes) == 1):
         raise argument.wrong(wanted)
     assert isinstance(content, np.ndarray)
-    if content.ndim == 1:
-        return tuple(map(str, content.tolist()))
-    rows = content.tolist()
-    return tuple("".join(f"{int(c) if isinstance(c, float) and c.is_integer() else c} " for c in row) for row in rows)
+    return numbers_as_lines(content)

@@ -135,7 +135,11 @@ def _labelled(clause: Clause, alphabet: Index | None) -> tuple[Clause, Expr]:
     """With its label's place. No arc emits the spare value that an `auto` domain has for inputs."""
     if clause.label is None or alphabet is None:
         return clause, ex.const(EMPTY)
-    label = ex.choose(clause.emits, place_on(alphabet, clause.label, "the labels"), ex.const(EMPTY))
+    try:
+        label = ex.choose(clause.emits, place_on(alphabet, clause.label, "the labels"), ex.const(EMPTY))
+    except ModelError as error:
+        hint = "an arc emits a label of the output, unless a transducer in labels(compose(...)) rewrites it"
+        raise fault(error.diagnostics[0].message, clause.label.span, hint) from None
     if alphabet.type and alphabet.type.domain and alphabet.type.domain.has_spare:
         clause = dataclasses.replace(clause, conditions=(*clause.conditions, ex.apply("less", label, alphabet.extent)))
     return clause, label
