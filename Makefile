@@ -13,7 +13,8 @@ demo: .venv/.demo
 test: .venv/.dev
 	@# Hundreds of tests start Python afresh, which is slow where it may not cache bytecode itself.
 	$(BIN)/python -m compileall -q ebmdsl
-	$(BIN)/pytest -q -n auto
+	@# Each worker has one core, so a second thread in BLAS would only spin.
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 test-gpu: $(GPU)/.test
 	$(GPU)/bin/pytest -q --gpu -m cuda

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 
 import pytest
@@ -30,6 +31,12 @@ def pytest_configure(config):
             the_device()
         except BackendError as error:
             raise pytest.UsageError(f"--gpu needs a GPU: {error}") from None
+
+
+def pytest_collection_finish():
+    """Collecting has imported PyTorch and the like, whose objects every pass of the garbage collector would visit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

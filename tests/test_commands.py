@@ -33,6 +33,7 @@ def folder(tmp_path_factory):
 
 def test_eval(folder):
     figures = json.loads(run_ebmdsl("eval m.safetensors --data d.txt --json --backend numpy", cwd=folder).stdout)
+    assert figures.pop("labels")["tag"]["B-NP"]["support"] == 2 and figures.pop("spans")["tag"]["NP"]["f1"] == 1
     assert figures == {"samples": 2, "accuracy": 1, "exact_match": 1, "f1": 1, "loss": pytest.approx(0, abs=0.01)}
 
 
@@ -73,7 +74,7 @@ def test_check(folder):
         ("eval m.safetensors --data p.jsonl", 1, "p.jsonl:1: sample 0: no 'word'"),
         ("train chunk.ebm --data d.txt -o no/m.safetensors", 1, "there is no folder no"),
         ("train pick.ebm --data p.jsonl -o x", 1, "nothing to train"),
-        ("compile pick.ebm -o . --backend cuda", 1, "no CUDA back end yet"),
+        ("compile pick.ebm -o . --backend cuda", 1, "this folder holds other files"),
         ("train chunk.ebm --data d.txt -o d.txt", 2, "is one of the inputs"),
         ("train chunk.ebm --data d.txt", 2, "Missing option"),
         ("eval m.safetensors --data none.txt --data d.txt", 2, "takes one file"),

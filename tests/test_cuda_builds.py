@@ -81,7 +81,9 @@ def test_every_model_compiles_for_sm_90():
 
 
 def test_a_chain_and_a_graph_compile_in_float64():
-    check_each_once([path for path in MODELS if path.stem in ("ocr", "denoise")], "float64", "sm_90")
+    check_each_once(
+        [path for path in MODELS if path.stem in ("ocr", "denoise")], "float64", "sm_90", is_optimised=False
+    )
 
 
 def test_faults_that_the_emulator_would_pass_are_caught():

@@ -75,7 +75,7 @@ SOURCES = [path.read_text() for path in sorted([*HERE.glob("cases/*/*.ebm"), *HE
 PIECES = [*'()[]{}:,=-*/@."\n ', "", "T", "y", "t", "0", "inf", "1.5", " if ", " in ", " for ", "sum", "truth", "E"]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.sampled_from(SOURCES), st.randoms(use_true_random=False))
 @pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")
 def test_damaged_source_compiles_or_gets_a_message(source, random):

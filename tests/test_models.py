@@ -19,7 +19,7 @@ def bundled(name, **consts):
 
 
 def test_every_model_has_a_test():
-    text = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*models.py"))
+    text = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
     others = [path.stem for path in MODELS.glob("*.ebm") if path.stem not in READERS]
     assert [name for name in others if not re.search(rf"def test\w*_{name}_", text)] == []
 

@@ -78,7 +78,8 @@ def test_the_build_cache_is_reused_and_mended(tmp_path):
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").iterdir()}
 
     built = entries()
-    assert len(built) == 2 and entries() == built
-    damaged = min(built, key=lambda path: path.stat().st_size)
-    damaged.write_bytes(damaged.read_bytes()[:2000])
-    assert entries().keys() == built.keys() and damaged.stat().st_size > 2000
+    assert len(built) == 3 and entries() == built
+    damaged = [min(built, key=lambda path: path.stat().st_size), *(path for path in built if path.suffix == ".lalr")]
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:2000])
+    assert entries().keys() == built.keys() and all(path.stat().st_size > 2000 for path in damaged)

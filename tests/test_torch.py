@@ -157,7 +157,9 @@ def test_holes_drop_steps_and_minus_100_leaves_a_label_free(any_backend):
     close([loss.item(), of_scores[mask].numpy(), of_links.numpy()], [value, expected["score"], expected["A"]])
     assert not of_scores[~mask].any()
     for clamp in (False, True):
-        paths, chances = (query(scores, tags, mask=mask, clamp=clamp)["y"] for query in (layer.decode, layer.marginals))
+        paths, chances = (
+            query(scores, y=tags, mask=mask, clamp=clamp)["y"] for query in (layer.decode, layer.marginals)
+        )
         assert paths[mask].tolist() == [tag for own in model.predict(samples, clamp) for tag in own["y"]]
         close(chances[mask].numpy(), np.concatenate([own["y"] for own in model.marginals(samples, clamp=clamp)]))
         assert not chances[~mask].any()

@@ -16,7 +16,7 @@ from ebmdsl.cli.results import report
 from ebmdsl.errors import BackendError, EbmWarning
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.model import Model
-from ebmdsl.runtime import build
+from ebmdsl.runtime import build, cache
 from ebmdsl.runtime.arguments import real_type
 
 _TOLERANCES = {"float32": 1e-3, "float64": 1e-6}
@@ -48,7 +48,7 @@ loss nll()
 def doctor(dtype: options.Dtype = None, as_json: options.Json = False) -> None:
     """Show which compilers and devices were found, and compare each back end with the NumPy reference."""
     chosen = real_type(dtype or "float32").name
-    folder = build.cache_folder()
+    folder = cache.cache_folder()
     result: dict[str, Any] = {
         "versions": {"ebmdsl": ebmdsl.__version__, "python": platform.python_version(), "numpy": np.__version__},
         "platform": platform.platform(),

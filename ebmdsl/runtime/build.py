@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import importlib.util
 import os
 import platform
@@ -20,6 +19,7 @@ from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
 from ebmdsl.kernels.interface import Kernels
 from ebmdsl.kernels.native import NativeKernels, products_source
 from ebmdsl.kernels.reference import ReferenceKernels
+from ebmdsl.runtime import cache
 
 _REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
 _loaded: dict[str, ctypes.CDLL] = {}
@@ -58,9 +58,8 @@ def _build(source: str) -> ctypes.CDLL:
     target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
     command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
-    key = hashlib.sha256("\0".join([source, *command, compiler_version(compiler), _processor()]).encode()).hexdigest()
-    folder = cache_folder()
-    cached = folder / f"{key[:32]}.so" if folder else None
+    cached = cache.entry(".so", source, *command, compiler_version(compiler), _processor())
+    folder = cached.parent if cached else None
     if cached and (library := _load_whole(cached)):
         return library
     is_writable = folder is not None and os.access(folder, os.W_OK)
@@ -69,18 +68,15 @@ def _build(source: str) -> ctypes.CDLL:
             unit, built = Path(scratch, "kernels.c"), Path(scratch, "kernels.so")
             unit.write_text(source, encoding="utf-8")
             _run([*command, str(unit), "-o", str(built), "-lm"])
-            content = built.read_bytes()
-            built.write_bytes(content + hashlib.sha256(content).digest())
+            built.write_bytes(cache.sealed(built.read_bytes()))
             return ctypes.CDLL(str(built.replace(cached) if cached and is_writable else built))
     except OSError as error:
         raise BackendError(f"the kernels could not be built or loaded: {error}") from None
 
 
 def _load_whole(path: Path) -> ctypes.CDLL | None:
-    """A cached library ends in its own hash: loading a damaged one would crash the process."""
     try:
-        content = path.read_bytes()
-        return ctypes.CDLL(str(path)) if hashlib.sha256(content[:-32]).digest() == content[-32:] else None
+        return None if cache.read_whole(path) is None else ctypes.CDLL(str(path))
     except OSError:
         return None
 

@@ -3,15 +3,18 @@
 import ast
 import dataclasses
 import functools
+import io
 import re
+import sys
 import unicodedata
 import warnings
 from typing import Any
 
 import lark
 
-from ebmdsl import files
+from ebmdsl import __version__, files
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fault
+from ebmdsl.runtime import cache
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.statements import split_statements
 
@@ -48,7 +51,14 @@ _FORMS = {
 @functools.cache
 def _parser() -> lark.Lark:
     grammar = files.bundled("grammars/ebm.lark").read_text(encoding="utf-8")
-    return lark.Lark(grammar, parser="lalr", start=["statement", "expression"], propagate_positions=True)
+
+    def tables() -> bytes:  # working them out takes a third of a short command's time
+        parser = lark.Lark(grammar, parser="lalr", start=["statement", "expression"], propagate_positions=True)
+        parser.save(buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    entry = cache.entry(".lalr", grammar, lark.__version__, sys.version, __version__)
+    return lark.Lark.load(io.BytesIO(cache.kept(entry, tables)))
 
 
 def parse_model(source: Source) -> tuple[list[tree.Node], list[Diagnostic]]:
