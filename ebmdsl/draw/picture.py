@@ -135,7 +135,8 @@ class Painter:
             energies, own = np.ma.masked_invalid(surface.energies[:, place]), points[points[:, 1] == place, 0]
             name = plain(f" {up.element} = {label}")  # a legend drops a name that starts with _
             panel.plot(across.values, energies, label=name, **line_style(place))
-            panel.scatter(own, np.interp(own, across.values, energies.filled(np.nan)), **_DATA_STYLE | {"c": colour})
+            style: dict[str, Any] = _DATA_STYLE | {"c": colour}
+            panel.scatter(own, np.interp(own, across.values, energies.filled(np.nan)), **style)
         if len(points):
             panel.scatter([], [], **_DATA_STYLE, label="data, on its label's curve")
         lowest = np.ma.masked_invalid(surface.energies.min(1))

@@ -12,7 +12,7 @@ from typing import Any
 
 import lark
 
-from ebmdsl import __version__, files
+from ebmdsl import files
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fault
 from ebmdsl.runtime import cache
 from ebmdsl.syntax import tree
@@ -51,13 +51,13 @@ _FORMS = {
 @functools.cache
 def _parser() -> lark.Lark:
     grammar = files.bundled("grammars/ebm.lark").read_text(encoding="utf-8")
+    options = {"parser": "lalr", "start": ["statement", "expression"], "propagate_positions": True}
 
     def tables() -> bytes:  # working them out takes a third of a short command's time
-        parser = lark.Lark(grammar, parser="lalr", start=["statement", "expression"], propagate_positions=True)
-        parser.save(buffer := io.BytesIO())
+        lark.Lark(grammar, **options).save(buffer := io.BytesIO())
         return buffer.getvalue()
 
-    entry = cache.entry(".lalr", grammar, lark.__version__, sys.version, __version__)
+    entry = cache.entry(".lalr", grammar, lark.__version__, sys.version, repr(options))
     return lark.Lark.load(io.BytesIO(cache.kept(entry, tables)))
 
 
