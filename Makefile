@@ -5,14 +5,15 @@ BIN := .venv/bin
 CUDA ?= 12
 GPU := .venv/cuda$(CUDA)
 
+# Python compiles only what it imports, which is quicker than pip compiling it all; but it must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint bench bench-gpu gallery clean
 
 demo: .venv/.demo
 	$(BIN)/ebmdsl demo
 
 test: .venv/.dev
-	@# Hundreds of tests start Python afresh, which is slow where it may not cache bytecode itself.
-	$(BIN)/python -m compileall -q ebmdsl
 	@# Each worker has one core, so a second thread in BLAS would only spin.
 	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
@@ -47,7 +48,7 @@ $(BIN)/python:
 .venv/.dev: EXTRAS = draw,dev
 .venv/.bench: EXTRAS = bench,plot
 .venv/.demo .venv/.dev .venv/.bench: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@
 
 $(GPU)/bin/python:

@@ -58,7 +58,7 @@ class Painter:
     @property
     def _points(self) -> Array:
         points = self.section.points
-        return points[np.linspace(0, len(points) - 1, min(len(points), _MOST_POINTS)).astype(int)]
+        return np.asarray(points[np.linspace(0, len(points) - 1, min(len(points), _MOST_POINTS)).astype(int)])
 
     def _figure(self, surface: Surface, title: str) -> Figure:
         figure, axes = new_figure(*_INCHES), self.section.axes
