@@ -4,7 +4,6 @@ import collections
 import itertools
 import math
 import os
-import platform
 
 import numpy as np
 import pytest
@@ -136,7 +135,8 @@ def test_back_ends_agree_on_wide_and_long_chains(labels, dtype):
     assert_back_ends_agree(labels, dtype)
 
 
-NARROWER_VECTORS = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+# A flag for what this processor lacks would only repeat the usual build.
+NARROWER_VECTORS = [f"-mno-{name}" for name in ("avx512f", "avx") if name in build._processor().split()]
 
 
 @pytest.mark.parametrize("flags", ["-O1 -Wall -Wextra -Werror", *NARROWER_VECTORS])
