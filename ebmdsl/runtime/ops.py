@@ -10,6 +10,7 @@ from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.kernels.arrays import as_array, beside, is_on_device, least_by_owner, module_of, sent_to
 from ebmdsl.kernels.interface import Array, Kernels
 
+_SAFE_EXPONENT = 30  # within this of 0, sums of exponentials neither overflow nor vanish in float32
 _MOST_TOTALS = 1 << 16
 _SHORT_AXIS = 12
 
@@ -143,6 +144,8 @@ def least(values: Array, axes: tuple[int, ...]) -> Array:
 def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
     if not values.size:
         return -least(values, axes)
+    if isinstance(values, np.ndarray) and values.min() > -_SAFE_EXPONENT and values.max() < _SAFE_EXPONENT:
+        return as_array(np.log(total(np.exp(values), axes)))  # each row's largest is slow to find, and not needed
     top = _finite_or_zero(_extreme(np.maximum, values, axes))
     return as_array(top + np.log(total(np.exp(values - np.expand_dims(top, axes)), axes)))
 

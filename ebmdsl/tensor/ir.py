@@ -206,6 +206,9 @@ class Builder:
             return args[1]
         if op == "negative" and args[0].op == "negative":
             return args[0].args[0]
+        for first, second in (args, args[::-1]) if op == "add" and args[0].kind == "real" else ():
+            if second.op == "negative":  # which spares a pass over it
+                return self.apply("subtract", first, second.args[0])
         return self.make(op, args, axes_of(args), ex.result_kind(op, args[0].kind))
 
     def where(self, condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:

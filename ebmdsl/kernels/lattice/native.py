@@ -13,10 +13,13 @@ from ebmdsl.kernels.c_calls import Build, call, checked, record, specialised
 from ebmdsl.kernels.interface import Array, aligned_empty
 from ebmdsl.kernels.lattice.interface import Automata, LatticePass, Lattices, Machines, Ordering, Paths, Product
 
+# The passes test flags in their inner loops, which only -O3 lifts out. Before GCC 12 the pragma drops other options.
+_UNSWITCHED = '#if __GNUC__ >= 12 && !defined __clang__\n#pragma GCC optimize("O3")\n#endif\n'
+
 
 @functools.cache
 def lattice_source(dtype: np.dtype[Any]) -> str:
-    return specialised(dtype, "lattice/lattice.h", "lattice/structure.h", "lattice/distances.h")
+    return _UNSWITCHED + specialised(dtype, "lattice/lattice.h", "lattice/structure.h", "lattice/distances.h")
 
 
 def _all(dtype: Any, *arrays: Array) -> list[Array | None]:

@@ -6,6 +6,8 @@
 
 /* With fewer steps, laying out slices costs more than it saves. */
 #define LEAST_STEPS_FOR_SLICES 3
+/* A state this unlikely passes nothing back. That is far below the rounding of a total, and lets slices be skipped. */
+#define NO_FLOW ((real)(sizeof(real) == 4 ? 1e-12 : 1e-200))
 
 /* Copies the step's row of each table, and finds what takes earlier values to its base. */
 INLINE void enter_step(const Sample *s, Plan *plan, int64_t step) {
@@ -140,7 +142,8 @@ INLINE void add_to_slot(Plan *plan, Slot *slot, vec flow) {
 }
 
 INLINE vec flow_of(const Slice *slice, const real *flows) {
-  return pick(lane_numbers() < (lane_bits)slice->count, load_unaligned(flows + slice->first), splat(0));
+  vec flow = load_unaligned(flows + slice->first);
+  return pick((lane_numbers() < (lane_bits)slice->count) & (mask)(flow > splat(NO_FLOW)), flow, splat(0));
 }
 
 /* Passes a slice's flow on to its arcs. What goes to an earlier step is left in `odds`, with its slot in `pending`. */
