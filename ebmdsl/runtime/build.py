@@ -117,13 +117,3 @@ def _processor() -> str:
             return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
     except OSError:
         return platform.machine() + platform.node()
-
-
-def cache_folder() -> Path | None:
-    try:
-        base = os.environ.get("XDG_CACHE_HOME")
-        folder = Path(os.environ.get("EBMDSL_CACHE") or Path(base or Path.home() / ".cache") / "ebmdsl")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder.resolve()
-    except (OSError, RuntimeError):
-        return None
