@@ -7,9 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ebmdsl.cli.main import COMMANDS, main
+
 # Starting Python takes longer than most commands, so each is forked from a process that has only imported them.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["commands", "ebmdsl.cli.main", "typer._adapters"])
+_FORKS.set_forkserver_preload(["commands", *(f"ebmdsl.cli.{name}" for name in COMMANDS)])
 
 
 def _checked(result, status):
@@ -24,8 +26,6 @@ def run_python(*arguments, cwd, status=0, **environment):
 
 
 def _as_command(words, cwd, outputs):
-    from ebmdsl.cli.main import main
-
     os.chdir(cwd)
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)

@@ -58,6 +58,15 @@ def test_a_model_with_nothing_to_learn_takes_constants_and_clamps(folder):
     assert [(r["energy"], r["_energy"]) for r in map(json.loads, output.splitlines())] == [(1, -4), (0, -7.5)]
 
 
+def test_a_model_with_no_input_needs_no_data(tmp_path):
+    (tmp_path / "m.ebm").write_text("output y : 3\nfactor f: (y - 1) * (y - 1)")
+    assert json.loads(run_ebmdsl("predict m.ebm", cwd=tmp_path).stdout) == {"y": 1, "energy": 0, "exact": True}
+    run_ebmdsl("explain m.ebm", cwd=tmp_path)
+    run_ebmdsl("export m.ebm -o m.uai", cwd=tmp_path)
+    assert (tmp_path / "m.uai").read_text().split()[:3] == ["MARKOV", "1", "3"]
+    assert "give either --data" in run_ebmdsl("eval m.ebm", cwd=tmp_path, status=2).stderr
+
+
 def test_check(folder):
     assert run_ebmdsl("check m.safetensors", cwd=folder).stdout == f"{ebmdsl.load(folder / 'm.safetensors').plan}\n"
     assert "Plan: single variables, exact" in run_ebmdsl("check pick.ebm", cwd=folder).stdout
@@ -78,6 +87,8 @@ def test_check(folder):
         ("train chunk.ebm --data d.txt -o d.txt", 2, "is one of the inputs"),
         ("train chunk.ebm --data d.txt", 2, "Missing option"),
         ("eval m.safetensors --data none.txt --data d.txt", 2, "takes one file"),
+        ("predict pick.ebm", 2, "give either --data"),
+        ("predic pick.ebm", 2, "Did you mean 'predict'"),
         ("check pick.ebm --set kk=1", 2, "did you mean 'k'"),
         ("render pick.ebm -o m.gif", 2, "ends in .svg"),
     ],

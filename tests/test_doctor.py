@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-import typer
 from commands import run_ebmdsl
 
 from ebmdsl.cli import doctor
@@ -24,9 +23,9 @@ def no_device(monkeypatch):
 
 def examine(capsys, fails=False):
     if fails:
-        with pytest.raises(typer.Exit) as caught:
+        with pytest.raises(SystemExit) as caught:
             doctor.doctor(as_json=True)
-        assert caught.value.exit_code == 1
+        assert caught.value.code == 1
     else:
         doctor.doctor(as_json=True)
     result = json.loads(capsys.readouterr().out)
@@ -64,7 +63,7 @@ def test_wrong_answers_are_a_failure(no_device, capsys, monkeypatch):
         return dataclasses.replace(result, values=result.values + 0.5)
 
     monkeypatch.setattr(NativeKernels, "chain_forward", too_high)
-    with pytest.raises(typer.Exit):
+    with pytest.raises(SystemExit):
         doctor.doctor()
     text = capsys.readouterr().out
     assert "c: disagrees" in text and "a chain with sparse features    5.0e-01" in text

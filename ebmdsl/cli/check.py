@@ -1,44 +1,38 @@
 """`ebmdsl check`."""
 
 import json
+import sys
 import warnings
 from typing import Annotated, Any
 
-import typer
-
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report, table
+from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.setup import Setup
+from ebmdsl.cli.signature import flag
 from ebmdsl.errors import Diagnostic, EbmWarning, ModelError
 from ebmdsl.learn import gradient_check
-from ebmdsl.runtime.inference.options import Inference
 
 
-@options.with_inference
 def check(
     model: options.AnyModel,
-    inference: Inference,
     loss: options.Loss = None,
-    gradients: Annotated[
-        bool, typer.Option("--gradients", help="Test the derived gradients against finite differences.")
-    ] = False,
-    paths: options.Data = None,
-    inputs: options.Inputs = None,
-    settings: options.Set = None,
-    bind: options.Bind = None,
-    columns: options.Columns = None,
-    backend: options.Backend = "auto",
-    dtype: options.Dtype = None,
+    gradients: Annotated[bool, flag("--gradients", "Test the derived gradients against finite differences.")] = False,
+    *,
+    samples: Samples,
+    setup: Setup,
+    inference: options.Method,
     as_json: options.Json = False,
 ) -> None:
     """Report errors and warnings, and the inference plan in plain words; with data, the plan for those samples."""
     try:
         with warnings.catch_warnings(action="ignore", category=EbmWarning):  # the plan holds them
-            opened = options.open_model(model, settings, backend, dtype, None, inference)
+            opened = setup.open(model, inference)
     except ModelError as error:
         if as_json:
             print(json.dumps({"ok": False, "errors": list(map(_as_record, error.diagnostics)), "warnings": []}))
         raise
-    data = options.Samples.of(paths, inputs, bind, columns).read(opened) if paths or inputs else None
+    data = samples.read(opened) if samples.are_given else None
     plan, diagnostics = opened._plan_and_warnings(data, loss)
     text, found = str(plan), list(map(_as_record, diagnostics))
     result = {"ok": True, "errors": [], "warnings": found, "model": opened.name, "plan": plan}
@@ -51,7 +45,7 @@ def check(
         text += f"\n\nGradients: the relative error against finite differences\n{table(verdicts) or 'no parameters'}"
     report(as_json, result, text)
     if not result["ok"]:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _as_record(diagnostic: Diagnostic) -> dict[str, Any]:

@@ -5,50 +5,50 @@ import sys
 import time
 from typing import Annotated, Any
 
-import typer
-
 from ebmdsl.cli import options
+from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.setup import Setup
+from ebmdsl.cli.signature import Option
 from ebmdsl.errors import NumericError, PlanError, UsageError
 from ebmdsl.learn import preparation
-from ebmdsl.runtime.arguments import whole
-from ebmdsl.runtime.inference.options import Inference
 
 _COLUMNS = ("loss", "optimizer", "epochs", "seconds", "accuracy", "exact_match", "f1", "error")
 
 
-@options.with_inference
 def compare(
     model: options.AnyModel,
-    losses: Annotated[list[str], typer.Option("--loss", metavar="EXPR", help="A loss to try; give several.")],
-    inference: Inference,
-    paths: options.Data = None,
-    valid: Annotated[str, typer.Option(metavar="FILE|SHARE", help="Data to judge by, or a share to hold out.")] = "0.2",
+    losses: Annotated[list[str], Option("EXPR", "A loss to try; give several.", ["--loss"])],
+    valid: Annotated[str, Option("FILE|SHARE", "Data to judge by, or a share to hold out.")] = "0.2",
     epochs: options.Epochs = None,
     patience: options.Patience = None,
     weights: options.Weights = None,
-    settings: options.Set = None,
-    bind: options.Bind = None,
-    columns: options.Columns = None,
-    backend: options.Backend = "auto",
-    dtype: options.Dtype = None,
-    threads: options.Threads = None,
-    seed: options.Seed = 0,
+    *,
+    samples: Samples,
+    setup: Setup,
+    inference: options.Method,
     as_json: options.Json = False,
 ) -> None:
     """Train under each loss, from the same start, and print their quality and time in one table."""
-    samples = options.Samples.of(paths, None, bind, columns)
-    models = [options.open_model(model, settings, backend, dtype, threads, inference) for _ in losses]
+    samples.require()
+    models = [setup.open(model, inference) for _ in losses]
     for own, loss in zip(models, losses, strict=True):
         own._loss(loss)  # a misspelt one is found before any training
     data, given = samples.read(models[0], weights), samples.validation(models[0], valid)
-    training, held_out = preparation.split(data, given, models[0].read, whole("seed", seed, 0))
+    training, held_out = preparation.split(data, given, models[0].read, inference.seed)
     rows: list[dict[str, Any]] = []
     for loss in losses:
         print(loss, file=sys.stderr)
         own, start = models.pop(0), time.perf_counter()
         try:
             history = own.fit(
-                training, held_out if patience else None, loss, None, epochs, seed, patience=patience, progress=True
+                training,
+                held_out if patience else None,
+                loss,
+                None,
+                epochs,
+                inference.seed,
+                patience=patience,
+                progress=True,
             )
             spent = {"epochs": len(history), "seconds": time.perf_counter() - start}
             figures = {name: value for name, value in own.evaluate(held_out).items() if name != "loss"}

@@ -4,12 +4,14 @@ import itertools
 import string
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 import ebmdsl
 from ebmdsl import files
+from ebmdsl.cli import options
+from ebmdsl.cli.results import output_option, report
 from ebmdsl.errors import FileError
 from ebmdsl.formats import jsonl
 from ebmdsl.runtime.arguments import whole
@@ -39,12 +41,21 @@ def make_words(count: int, random: np.random.Generator) -> list[dict[str, Any]]:
     return samples
 
 
-def run_demo(folder: Path, backend: str, dtype: str, threads: int | None, seed: int) -> tuple[dict[str, Any], str]:
-    """The figures, and the same in words."""
+def demo(
+    folder: Annotated[Path, output_option("DIR", "Where the model, its data and its diagram go.")] = Path(
+        "ebmdsl-demo"
+    ),
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Train, evaluate and draw a bundled model; needs no files."""
     random = np.random.default_rng(whole("seed", seed, 0))
     training, test = make_words(_TRAINING_WORDS, random), make_words(_TEST_WORDS, random)
     source = files.bundled("models/letters.ebm")
-    plain, linked = (ebmdsl.compile(source, backend, dtype, threads, {"links": links}) for links in (0, 1))
+    plain, linked = (ebmdsl.compile(source, backend, dtype or "float32", threads, {"links": links}) for links in (0, 1))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -69,7 +80,7 @@ def run_demo(folder: Path, backend: str, dtype: str, threads: int | None, seed: 
         f"  ebmdsl check {folder / source.name}",
         f"  ebmdsl eval {folder / 'letters.safetensors'} --data {folder / 'test.jsonl'}",
     ]
-    return {"without_links": without, "with_links": with_links, "diagram": str(diagram)}, "\n".join(lines)
+    report(as_json, {"without_links": without, "with_links": with_links, "diagram": str(diagram)}, "\n".join(lines))
 
 
 def _example(samples: Sequence[Any], plain: Sequence[Any], linked: Sequence[Any]) -> list[str]:

@@ -3,12 +3,12 @@
 import os
 import platform
 import shlex
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import typer
 
 import ebmdsl
 from ebmdsl.cli import options
@@ -62,7 +62,7 @@ def doctor(dtype: options.Dtype = None, as_json: options.Json = False) -> None:
     result["ok"] = all(own["status"] in ("ok", "missing") for own in result["backends"].values())
     report(as_json, result, _as_text(result))
     if not result["ok"]:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _examine(backend: str, dtype: str, expected: dict[str, list[Any]]) -> dict[str, Any]:

@@ -4,11 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report
+from ebmdsl.cli.signature import Argument, Option
 from ebmdsl.errors import FileError, UsageError, did_you_mean
 
 
@@ -22,12 +21,9 @@ def _described() -> list[tuple[str, str]]:
 
 
 def new(
-    name: Annotated[Path, typer.Argument(metavar="NAME", help="The model's name; it goes to NAME.ebm.")],
+    name: Annotated[Path, Argument("NAME", "The model's name; it goes to NAME.ebm.")],
     start: Annotated[
-        str | None,
-        typer.Option(
-            "--from", metavar="MODEL", help="A bundled model; leave it out for a list.", autocompletion=_described
-        ),
+        str | None, Option("MODEL", "A bundled model; leave it out for a list.", ["--from"], _described)
     ] = None,
     as_json: options.Json = False,
 ) -> None:

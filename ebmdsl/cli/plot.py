@@ -1,77 +1,40 @@
 """`ebmdsl plot`."""
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report, require_output, table
-from ebmdsl.cli.train import train
+from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.setup import Setup, is_trained
+from ebmdsl.cli.signature import Argument, Option, flag
+from ebmdsl.cli.training import Training
 from ebmdsl.draw import plot as plots
 from ebmdsl.errors import UsageError
 from ebmdsl.model import Model
-from ebmdsl.runtime.inference.options import Inference
-
-_TRAINING_OPTIONS = (
-    *("loss", "optimizer", "epochs", "learning_rate", "rate_schedule", "batch_size", "average", "stop_at"),
-    *("valid", "patience", "weights", "start", "freeze"),
-)
 
 
-def _with_training(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the options of `train`. Its argument `training` gets those that were given."""
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        chosen = {name: arguments.pop(name) for name in _TRAINING_OPTIONS}
-        command(**arguments, training={name: value for name, value in chosen.items() if value not in (None, [])})
-
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "training"]
-    borrowed = inspect.signature(train).parameters
-    added = [borrowed[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in _TRAINING_OPTIONS]
-    vars(run)["__signature__"] = inspect.Signature([*own, *added])
-    return run
-
-
-@options.with_inference
-@_with_training
 def plot(
-    models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="An .ebm or trained file; for curves, several trained.")
-    ],
+    models: Annotated[list[Path], Argument("MODEL...", "An .ebm or trained file; for curves, several trained.")],
     output: Annotated[Path, output_option("FILE", "A .png, .svg or .pdf picture, or a .gif of the training.")],
-    inference: Inference,
-    training: dict[str, Any],
-    paths: options.Data = None,
-    inputs: options.Inputs = None,
-    curves: Annotated[bool, typer.Option("--curves", help="Draw the learning curves, not the surface.")] = False,
-    axes: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Such as 'x[1],y'; an output alone gives a curve.")
-    ] = None,
+    curves: Annotated[bool, flag("--curves", "Draw the learning curves, not the surface.")] = False,
+    axes: Annotated[str | None, Option("A,B", "Such as 'x[1],y'; an output alone gives a curve.")] = None,
     ranges: Annotated[
-        list[str] | None, typer.Option("--range", metavar="AXIS=LOW:HIGH", help="By default its bounds, or the data's.")
+        list[str] | None, Option("AXIS=LOW:HIGH", "By default its bounds, or the data's.", ["--range"])
     ] = None,
-    scale: Annotated[str | None, typer.Option(metavar="LOW:HIGH", help="Of the energy; by default at least 1.")] = None,
-    sample: Annotated[
-        int | None, typer.Option(metavar="N", help="Hold the other inputs as in this sample, not at their mean.")
-    ] = None,
-    resolution: Annotated[int | None, typer.Option(metavar="N", help="The points along a real axis.")] = None,
-    relative: Annotated[bool, typer.Option("--relative", help="Subtract the least energy at each input.")] = False,
-    every: Annotated[int | None, typer.Option(metavar="N", help="Epochs between frames; by default they grow.")] = None,
-    title: Annotated[str | None, typer.Option(metavar="TEXT", help="By default the model's name.")] = None,
-    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the trained model too.")] = None,
-    settings: options.Set = None,
-    bind: options.Bind = None,
-    columns: options.Columns = None,
-    backend: options.Backend = "auto",
-    dtype: options.Dtype = None,
-    threads: options.Threads = None,
-    seed: options.Seed = 0,
+    scale: Annotated[str | None, Option("LOW:HIGH", "Of the energy; by default at least 1.")] = None,
+    sample: Annotated[int | None, Option("N", "Hold the other inputs as in this sample, not at their mean.")] = None,
+    resolution: Annotated[int | None, Option("N", "The points along a real axis.")] = None,
+    relative: Annotated[bool, flag("--relative", "Subtract the least energy at each input.")] = False,
+    every: Annotated[int | None, Option("N", "Epochs between frames; by default they grow.")] = None,
+    title: Annotated[str | None, Option("TEXT", "By default the model's name.")] = None,
+    save: Annotated[Path | None, Option("FILE", "Keep the trained model too.")] = None,
+    *,
+    samples: Samples,
+    training: Training,
+    setup: Setup,
+    inference: options.Method,
     as_json: options.Json = False,
 ) -> None:
     """Draw the energy surface, an animation of its training, or learning curves.
@@ -83,32 +46,30 @@ def plot(
     ends = None if scale is None else _span("--scale", scale)
     view = plots.View(axes, spans, ends, sample, resolution, relative, every, title, curves or len(models) > 1)
     plots.check_view(view, format)
-    samples = options.Samples.of(paths, inputs, bind, columns) if paths or inputs or bind or columns else None
-    sources = [*(samples.files if samples else ()), Path(training["valid"]) if "valid" in training else None]
+    sources, is_tuned = [*samples.files, training.valid_file], training != Training()
     require_output(output, *models, *sources)
     if save:
-        require_output(save, *sources, None if options.is_trained(model) else model)
+        require_output(save, *sources, None if is_trained(model) else model)
         if save.resolve() == output.resolve():
             raise UsageError(f"{save} cannot hold both the plot and the model")
-    if len(models) > 1 and (training or save or not all(map(options.is_trained, models))):
+    if len(models) > 1 and (is_tuned or save or not all(map(is_trained, models))):
         raise UsageError(
             "several models give their learning curves alone; train each first, and name the trained files"
         )
-    opened = [options.open_model(path, settings, backend, dtype, threads, inference) for path in models]
+    opened = [setup.open(path, inference) for path in models]
     first = opened[0]
-    trains = format == "gif" or bool(training) or bool(len(first.params) and not options.is_trained(model))
-    if samples is None and trains and len(first.params):
+    trains = format == "gif" or is_tuned or bool(len(first.params) and not is_trained(model))
+    if not samples.are_given and trains and len(first.params):
         raise UsageError(f"this plot trains {model}, so it needs --data FILE")
-    if not trains and not view.surface_options and first.history and not _has_surface(first, samples is not None):
+    if not trains and not view.surface_options and first.history and not _has_surface(first, samples.are_given):
         view = dataclasses.replace(view, curves=True)
     if view.curves and not trains:
         runs = {str(path): own.history for path, own in zip(models, opened, strict=True)}
         result = plots.plot_curves(runs, output, title)
     else:
-        data = samples.read(first, training.pop("weights", None)) if samples else None
-        training["valid"] = samples.validation(first, training.get("valid")) if samples else None
-        training |= {"tolerance": training.pop("stop_at", None), "seed": seed, "progress": True}
-        result = plots.plot(first, output, data, view, first.fit, training if trains else None)
+        data = samples.read(first, training.weights) if samples.are_given else None
+        fit = training.for_fit(samples, first) | {"seed": inference.seed, "progress": True} if trains else None
+        result = plots.plot(first, output, data, view, first.fit, fit)
     if save:
         first.save(save)
         result["saved"] = str(save)

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from ebmdsl import files
+from ebmdsl.cli.signature import Option
 from ebmdsl.errors import UsageError
 from ebmdsl.explain.entries import columns
 
 _MOST_ROWS = 50
 
 
-def output_option(metavar: str, help: str) -> Any:
-    return typer.Option("-o", "--output", metavar=metavar, help=help)
+def output_option(metavar: str, help: str) -> Option:
+    return Option(metavar, help, ["-o", "--output"])
 
 
 def require_output(output: Path, *inputs: Path | None) -> None:

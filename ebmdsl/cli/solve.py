@@ -5,33 +5,26 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from ebmdsl.cli import options
+from ebmdsl.cli.signature import Argument, Option
 from ebmdsl.errors import UsageError
 from ebmdsl.formats import jsonl
 from ebmdsl.network import Network, Solution, load_network
-from ebmdsl.runtime.inference.options import Inference
 
 
-@options.with_inference
 def solve(
-    path: Annotated[Path, typer.Argument(metavar="FILE", help="A .uai or .bif file.")],
-    task: Annotated[str, typer.Option(metavar="PR|MAR|MAP|MMAP", help="What to compute.")],
-    inference: Inference,
-    evidence: Annotated[Path | None, typer.Option(metavar="FILE", help="A UAI evidence file.")] = None,
-    observe: Annotated[list[str] | None, typer.Option(metavar="NAME=STATE", help="Evidence by name.")] = None,
-    query: Annotated[Path | None, typer.Option(metavar="FILE", help="For MMAP: a UAI query file.")] = None,
-    ask: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For MMAP: a query variable by name.")] = None,
-    time_limit: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Then print the best answer so far.")
-    ] = None,
+    path: Annotated[Path, Argument("FILE", "A .uai or .bif file.")],
+    task: Annotated[str, Option("PR|MAR|MAP|MMAP", "What to compute.")],
+    evidence: Annotated[Path | None, Option("FILE", "A UAI evidence file.")] = None,
+    observe: Annotated[list[str] | None, Option("NAME=STATE", "Evidence by name.")] = None,
+    query: Annotated[Path | None, Option("FILE", "For MMAP: a UAI query file.")] = None,
+    ask: Annotated[list[str] | None, Option("NAME", "For MMAP: a query variable by name.")] = None,
+    time_limit: Annotated[float | None, Option("SECONDS", "Then print the best answer so far.")] = None,
     backend: options.Backend = "auto",
-    dtype: Annotated[
-        str | None, typer.Option(metavar="float32|float64", help="By default float64, if it fits.")
-    ] = None,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="No effect: one graph takes one thread.")] = None,
-    seed: options.Seed = 0,
+    dtype: Annotated[str | None, Option("float32|float64", "By default float64, if it fits.")] = None,
+    threads: Annotated[int | None, Option("N", "No effect: one graph takes one thread.")] = None,
+    *,
+    inference: options.Method,
     as_json: options.Json = False,
 ) -> None:
     """Answer a standard task on a UAI or BIF file, in the UAI result format."""

@@ -1,0 +1,24 @@
+"""`ebmdsl eval`."""
+
+from ebmdsl.cli import options
+from ebmdsl.cli.results import report, score_tables, table
+from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.setup import Setup
+
+
+def eval(
+    model: options.ReadyModel,
+    loss: options.Loss = None,
+    latents: options.Latents = "min",
+    *,
+    samples: Samples,
+    setup: Setup,
+    inference: options.Method,
+    as_json: options.Json = False,
+) -> None:
+    """Report accuracy, exact matches, the mean loss, and precision, recall and F1 for each label."""
+    samples.require()
+    opened = setup.open_ready(model, inference)
+    figures = opened.evaluate(samples.read(opened), loss, latents, True)
+    overall = {name: value for name, value in figures.items() if name not in ("labels", "spans")}
+    report(as_json, figures, "\n\n".join([table(overall), *score_tables(figures)]))

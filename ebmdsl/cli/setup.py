@@ -1,0 +1,59 @@
+"""Opening the model that a command names."""
+
+import ast
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ebmdsl
+from ebmdsl import files
+from ebmdsl.cli import options
+from ebmdsl.errors import fault
+from ebmdsl.formats.by_suffix import read_constant
+from ebmdsl.model import Model, read_source
+from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.trained_file import TrainedFile, looks_trained
+from ebmdsl.semantics.checker import check_model
+from ebmdsl.semantics.graph import Graph
+
+
+class Setup(NamedTuple):
+    settings: options.Set = None
+    backend: options.Backend = "auto"
+    dtype: options.Dtype = None
+    threads: options.Threads = None
+
+    def open(self, path: Path, inference: Inference | str = "auto") -> Model:
+        constants = self._constants()
+        if is_trained(path):
+            return ebmdsl.load(path, self.backend, self.dtype, self.threads, constants, inference=inference)
+        return ebmdsl.compile(path, self.backend, self.dtype or "float32", self.threads, constants, inference=inference)
+
+    def open_ready(self, path: Path, inference: Inference | str = "auto") -> Model:
+        """One that has nothing left to learn."""
+        model = self.open(path, inference)
+        if len(model.params) and not is_trained(path):
+            hint = f"ebmdsl train {path} --data FILE -o {path.stem}.safetensors"
+            raise fault(f"{path} has parameters to learn; train it, and name the trained file", None, hint)
+        return model
+
+    def open_graph(self, path: Path) -> Graph:
+        if not is_trained(path):
+            return check_model(read_source(path), self._constants())
+        stored = TrainedFile.parse(files.read_bytes(path), str(path))
+        return check_model(stored.source, stored.constants | self._constants())
+
+    def _constants(self) -> dict[str, Any]:
+        return {name: _value(text) for name, text in options.pairs("--set", self.settings).items()}
+
+
+def _value(text: str) -> Any:
+    if text.startswith("@"):
+        return read_constant(text[1:])
+    try:
+        return float(text) if text.strip("+- ") == "inf" else ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def is_trained(path: Path) -> bool:
+    return path.suffix == ".safetensors" or looks_trained(files.read_bytes(path))

@@ -1,0 +1,47 @@
+"""The options of training, which `train` and `plot` share."""
+
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from ebmdsl.cli import options
+from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.signature import Option, flag
+from ebmdsl.learn.settings import OPTIMIZERS
+from ebmdsl.learn.stochastic import SCHEDULES
+from ebmdsl.model import Model
+
+
+class Training(NamedTuple):
+    """All but `weights` and `stop_at` are arguments of `Model.fit`, by the same name."""
+
+    valid: Annotated[str | None, Option("FILE|SHARE", "Data to validate on, or a share to hold out.")] = None
+    loss: options.Loss = None
+    optimizer: Annotated[
+        str | None,
+        Option("NAME", f"One of {', '.join(OPTIMIZERS)}; by default, one that suits the loss."),
+    ] = None
+    epochs: options.Epochs = None
+    patience: options.Patience = None
+    weights: options.Weights = None
+    start: Annotated[Path | None, Option("FILE", "Copy the parameters that this trained file shares.")] = None
+    freeze: Annotated[list[str] | None, Option("NAME", "A parameter to leave as it is.")] = None
+    learning_rate: Annotated[float | None, Option("X", "By default found by trial.")] = None
+    rate_schedule: Annotated[str | None, Option("NAME", f"One of {', '.join(SCHEDULES)}.")] = None
+    batch_size: Annotated[int | None, Option("N", "The samples in a minibatch.")] = None
+    average: Annotated[bool | None, Option(None, "Keep the mean of the steps' parameters.")] = None
+    stop_at: Annotated[float | None, Option("X", "The relative gain or duality gap at which lbfgs or bcfw stops.")] = (
+        None
+    )
+    skip_impossible: Annotated[
+        bool, flag("--skip-impossible", "Leave out samples whose labels are forbidden, and count them.")
+    ] = False
+
+    @property
+    def valid_file(self) -> Path | None:
+        return Path(self.valid) if self.valid else None
+
+    def for_fit(self, samples: Samples, model: Model) -> dict[str, Any]:
+        arguments = self._asdict() | {"valid": samples.validation(model, self.valid), "freeze": self.freeze or ()}
+        arguments["tolerance"] = arguments.pop("stop_at")
+        del arguments["weights"]  # which are read with the data
+        return arguments
