@@ -1,15 +1,31 @@
-"""Reading and writing whole files, with faults turned into `FileError`."""
+"""Reading and writing files, with faults turned into `FileError`."""
 
 import codecs
 import gzip
+import io
+import itertools
 import os
 import secrets
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ebmdsl.errors import FileError, UsageError
 
 PathLike = str | os.PathLike[str]
+
+# A packed file is refused once it has grown past both its allowance and this many times its size.
+MOST_GROWTH = 200
+GZIP_ALLOWANCE = 256 << 20
+_CHUNK_BYTES = 1 << 20
+_MARKS = {
+    codecs.BOM_UTF8: "UTF-8",
+    codecs.BOM_UTF32_LE: "UTF-32-LE",  # before UTF-16's, with which it starts
+    codecs.BOM_UTF32_BE: "UTF-32-BE",
+    codecs.BOM_UTF16_LE: "UTF-16-LE",
+    codecs.BOM_UTF16_BE: "UTF-16-BE",
+}
 
 
 def bundled(relative: str) -> Path:
@@ -24,29 +40,77 @@ def as_path(path: PathLike) -> Path:
     return Path(path)
 
 
-def read_bytes(path: PathLike) -> bytes:
-    """The file's content, unpacked if it is gzipped."""
+def is_bomb(unpacked: int, packed: int, allowance: int) -> bool:
+    return unpacked > max(allowance, MOST_GROWTH * packed)
+
+
+def _byte_chunks(path: PathLike) -> Iterator[bytes]:
     try:
-        content = as_path(path).read_bytes()
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b\x08") else content
+        with as_path(path).open("rb") as raw:
+            if not raw.peek(3).startswith(b"\x1f\x8b\x08"):
+                yield from iter(lambda: raw.read(_CHUNK_BYTES), b"")
+                return
+            packed, unpacked = _Counted(raw), 0
+            with gzip.GzipFile(fileobj=packed) as stream:
+                while chunk := stream.read(_CHUNK_BYTES):
+                    if is_bomb(unpacked := unpacked + len(chunk), packed.count, GZIP_ALLOWANCE):
+                        raise FileError(
+                            f"{path}: this unpacks to over {GZIP_ALLOWANCE >> 20} MiB and over {MOST_GROWTH} times "
+                            "its size, which is the limit; if it is sound, unpack it first"
+                        )
+                    yield chunk
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise FileError(f"{path}: the gzip data is damaged or cut short ({error})") from None
     except OSError as error:
         raise FileError(f"{path}: cannot read it: {error.strerror}") from None
 
 
+class _Counted(io.RawIOBase):
+    """A pipe cannot tell how much of it has been read."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._stream, self.count = stream, 0
+
+    def readinto(self, buffer: Any) -> int:
+        self.count += (count := self._stream.readinto(buffer))
+        return count
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """The file's content, unpacked if it is gzipped."""
+    return b"".join(_byte_chunks(path))
+
+
 def read_text(path: PathLike) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; every line ends in a plain newline."""
-    content = read_bytes(path)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise FileError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise FileError(f"{path}: this is not UTF-8 text (it holds zero bytes); save the file as UTF-8")
-    return plain_newlines(text)
+    return "".join(text_chunks(path))
+
+
+def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -> Iterator[str]:
+    """Runs of whole lines, which end in plain newlines. A byte-order mark outranks `encoding`; the default is UTF-8."""
+    chunks = _byte_chunks(path)
+    first = next(chunks, b"")
+    encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), encoding or "UTF-8")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    problem, remedy = f"this is not {encoding} text", f"save the file as UTF-8{remedy}"
+    line = 1
+    held: list[str] = []
+    for chunk in itertools.chain([first], chunks, [b""]):
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += plain_newlines(error.object[: error.start].decode(encoding, "replace")).count("\n")
+            raise FileError(f"{path}:{line}: {problem}; {remedy}") from None
+        if (zero := text.find("\0")) >= 0:
+            line += text.count("\n", 0, zero)
+            raise FileError(f"{path}:{line}: {problem} (it holds zero bytes); {remedy}")
+        line += text.count("\n")
+        end = text.rfind("\n") + 1 if chunk else len(text)
+        if end or not chunk:
+            # Files that were joined have a mark where each began.
+            yield "".join([*held, text[:end]]).removeprefix("\ufeff").replace("\n\ufeff", "\n")
+            held = []
+        held.append(text[end:])
 
 
 def plain_newlines(text: str) -> str:

@@ -31,8 +31,10 @@ from ebmdsl.explain.answer import explain
 from ebmdsl.explain.contents import inspect
 from ebmdsl.explain.entries import Report
 from ebmdsl.explain.factors import FactorMarginals, factor_marginals
-from ebmdsl.formats.by_suffix import read_data
+from ebmdsl.formats.by_suffix import pieces
 from ebmdsl.formats.export import write_uai
+from ebmdsl.formats.piece import Piece
+from ebmdsl.formats.reading import Reading
 from ebmdsl.learn import metrics, preparation
 from ebmdsl.learn.advice import advise
 from ebmdsl.learn.gradient_check import gradient_errors
@@ -122,18 +124,32 @@ class Model(CompiledModel):
         bind: Mapping[str, str] | None = None,
         columns: str | Sequence[str] | None = None,
         weights: Any = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: int | None = None,
+        group: str | None = None,
     ) -> Dataset:
         """Check and pack a file, a list of dicts or a dict of arrays.
 
         `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
-        `weights` are the samples' weights in the loss, or their name in the data.
+        `weights` are the samples' weights in the loss, or their name in the data. The rest settle what a file leaves
+        open: `header` is the number of a table's header line, and `group` the column whose runs of rows are samples.
         """
+        reading = Reading(bind, columns, format, encoding, delimiter, decimal, header, group)
         if isinstance(data, str | os.PathLike):
-            names = [name.strip() for name in columns.split(",")] if isinstance(columns, str) else columns
-            data = read_data(data, self._packer(bind, weights), names)
-        elif columns is not None:
-            raise UsageError("only a column file has columns to name; use bind for other names")
+            (whole_file,) = self._pieces(data, reading, weights)
+            data = whole_file.pack()
+        else:
+            reading.require_fit(None, None)
         return super().read(data, bind=bind, weights=weights)
+
+    def _pieces(
+        self, path: files.PathLike, reading: Reading, weights: Any = None, size: int | None = None
+    ) -> Iterator[Piece]:
+        """A file as runs of samples, each of about `size` characters; by default as one."""
+        return pieces(path, self._packer(reading.bind, weights), reading, size)
 
     @explaining_full_device()
     def fit(

@@ -11,8 +11,7 @@ from ebmdsl.cli.options import labels_of
 from ebmdsl.errors import UsageError
 from ebmdsl.formats import image, jsonl, npz
 from ebmdsl.formats.by_suffix import FORMATS, format_of, suffix_of
-from ebmdsl.formats.conll import ColumnFile
-from ebmdsl.formats.conllu import Treebank
+from ebmdsl.formats.reading import Reading
 from ebmdsl.model import Model
 from ebmdsl.runtime.answers import Answer, Marginals
 from ebmdsl.runtime.dataset import Dataset
@@ -23,7 +22,7 @@ _ECHOING = {"conll": "columns can be added only to a column file", "conllu": "Co
 
 def output_format(data: Path | None, output: Path | None, needs_json: bool, prefers_json: bool) -> str:
     """The output's name decides. Otherwise columns and CoNLL-U come back as they are, and all else as JSON lines."""
-    own, named = format_of(data) if data else None, _FORMATS.get(suffix_of(output)) if output else None
+    own, named = format_of(data, Reading()) if data else None, _FORMATS.get(suffix_of(output)) if output else None
     if named is None and output and suffix_of(output) in (".csv", ".tsv", ".jpg", ".jpeg", ".gif", ".webp"):
         raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
     if named not in (None, "jsonl") and needs_json:
@@ -65,10 +64,10 @@ class Writer:
         elif self.format == "image" and self.output:
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
             content = image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))
-        elif self.format == "conll" and self.data:
-            content = ColumnFile.open(self.data).with_answers(outputs, answers).encode()
-        elif self.format == "conllu" and self.data:
-            content = Treebank.open(self.data).with_answers(outputs, self.bind, answers).encode()
+        elif self.format in _ECHOING and self.data:
+            inputs = [field.name for field in schema.with_role("input")]
+            reading = Reading(self.bind) if self.format == "conllu" else Reading(columns=inputs)
+            content = next(self.model._pieces(self.data, reading)).with_answers(answers)
         else:
             records = [_record(answer) for answer in answers]
             for number, record in enumerate(records):

@@ -1,18 +1,18 @@
 """Choosing a format by a file's name."""
 
+import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError, UsageError
-from ebmdsl.formats import jsonl, npz
-from ebmdsl.formats.conll import ColumnFile
-from ebmdsl.formats.conllu import Treebank
-from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.errors import DataError
+from ebmdsl.formats import conll, conllu, jsonl, npz
+from ebmdsl.formats.piece import Piece, Start
+from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime.packing import Packer
 
 FORMATS = {
@@ -23,35 +23,37 @@ FORMATS = {
     ".conll": "conll",
     ".conllu": "conllu",
 }
+_READERS = {"jsonl": jsonl.pieces, "npz": npz.pieces, "conll": conll.pieces, "conllu": conllu.pieces}
 
 
 def suffix_of(path: files.PathLike) -> str:
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
-def format_of(path: files.PathLike) -> str:
-    if suffix_of(path) not in FORMATS:
+def format_of(path: files.PathLike, reading: Reading) -> str:
+    if reading.format is None and suffix_of(path) not in FORMATS:
         raise DataError(
-            f"{path}: cannot tell the format; a data file's name ends in {', '.join(FORMATS)}, or that and .gz"
+            f"{path}: cannot tell the format; a data file's name ends in {', '.join(FORMATS)}, or that and .gz "
+            "(or give --format)"
         )
-    return FORMATS[suffix_of(path)]
+    return reading.format or FORMATS[suffix_of(path)]
 
 
-def read_data(path: files.PathLike, packer: Packer, columns: Sequence[str] | None) -> Dataset:
-    kind = format_of(path)
-    if kind == "conll":
-        return ColumnFile.open(path).pack(packer, columns)
-    if columns is not None:
-        raise UsageError(f"{path}: only a column file has columns to name; use bind for other names")
-    if kind == "conllu":
-        return Treebank.open(path).pack(packer)
-    return (jsonl.read if kind == "jsonl" else npz.read)(path, packer)
+def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[Piece]:
+    """The file in order, as one piece or more. Each ends with the sample in which it reaches `size` characters.
+
+    With no size there is one piece, and an .npz file is always one.
+    """
+    files.as_path(path)
+    format = format_of(path, reading)
+    reading.require_fit(path, format)
+    return _READERS[format](Start(str(path), packer, reading), size)
 
 
 def read_constant(path: files.PathLike) -> Any:
     """An .npy array, JSON, or text: a table of numbers, or else one string a line."""
     if suffix_of(path) == ".npy":
-        return npz.read_array(files.read_bytes(path), str(path))
+        return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
     text = files.read_text(path)
     if suffix_of(path) == ".json":
         try:

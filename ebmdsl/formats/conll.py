@@ -1,106 +1,153 @@
 """CoNLL columns: one token a line, and a blank line between samples."""
 
-import itertools
+import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ebmdsl import files
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
-from ebmdsl.runtime.dataset import Dataset, Origin
-from ebmdsl.runtime.packing import Joined, Packer
+from ebmdsl.formats.numbers import read_numbers
+from ebmdsl.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.packing import Joined
 from ebmdsl.runtime.schema import Field
 
-_DOCUMENT_MARK = "-DOCSTART-"
+_MARK = "-DOCSTART-"
+_MARK_LINE = re.compile(rf"^[ \t]*{_MARK}(?:[ \t].*)?$", re.MULTILINE)
 # Only spaces and tabs separate columns: other white space, such as a no-break space, is part of a word.
-_CELL = re.compile(r"[^ \t]+")
+_CELL = re.compile(r"[^ \t\n]+")
 
 
 @dataclass(frozen=True)
-class ColumnFile:
-    path: str
-    lines: Sequence[str]
-    token_lines: Sequence[int]  # counted from 0
-    tokens: Sequence[Sequence[str]]
+class _Layout:
+    """What the file's first token shows, and all must share."""
 
-    @staticmethod
-    def open(path: files.PathLike) -> "ColumnFile":
-        text = files.read_text(path)
-        lines = text.removesuffix("\n").split("\n")
-        is_plain = text.isascii() and not re.search("[\v\f\x1c-\x1f]", text)
-        rows = list(map(str.split if is_plain else _CELL.findall, lines))
-        numbers = [number for number, row in enumerate(rows) if row and row[0] != _DOCUMENT_MARK]
-        tokens = [rows[number] for number in numbers]
-        if len(set(map(len, tokens))) > 1:  # perhaps tabs separate the columns, and a word holds a space
-            split_at_tabs = [[cell.strip(" ") for cell in lines[number].rstrip().split("\t")] for number in numbers]
-            if len(set(map(len, split_at_tabs))) == 1 and len(split_at_tabs[0]) > 1 and all(map(all, split_at_tabs)):
-                return ColumnFile(str(path), lines, numbers, split_at_tabs)
-            odd = next(n for n, row in enumerate(tokens) if len(row) != len(tokens[0]))
-            raise DataError(
-                f"{path}:{numbers[odd] + 1}: this line has {len(tokens[odd])} column{'s' * (len(tokens[odd]) > 1)}, "
-                f"but line {numbers[0] + 1} has {len(tokens[0])}"
-            )
-        return ColumnFile(str(path), lines, numbers, tokens)
+    line: int
+    width: int
+    fields: dict[int, Field]  # by column
 
-    def pack(self, packer: Packer, columns: Sequence[str] | None) -> Dataset:
-        numbers = np.array(self.token_lines, np.int64)
-        firsts = np.flatnonzero(np.diff(numbers, prepend=-2) > 1)
-        lengths = np.diff(firsts, append=len(numbers))
+
+@dataclass(frozen=True)
+class Tokens(Piece):
+    text: str
+    token_lines: Array  # counted from 0
+    cells: Sequence[str]  # of all tokens, row by row
+    layout: _Layout | None
+
+    @functools.cached_property
+    def firsts(self) -> Array:
+        """Each sample's first token."""
+        return np.flatnonzero(np.diff(self.token_lines, prepend=-2) > 1)
+
+    def pack(self) -> Dataset:
+        lengths = np.diff(self.firsts, append=len(self.token_lines))
         shapes = np.stack([lengths, np.ones_like(lengths)], axis=1)
-        joined = {}
-        for place, field in self._layout(packer, columns).items():
-            cells: list[Any] = [row[place] for row in self.tokens]
-            if field.role == "output" and "?" in cells:
-                cells = [None if cell == "?" else cell for cell in cells]
-            joined[field.name] = Joined(cells, shapes)
-        origin = Origin(self.path, (numbers[firsts] + 1).tolist(), line_per_row=True)
-        return packer.at(origin).finish(len(firsts), joined, from_text=True)
+        fields = self.layout.fields if self.layout else {}
+        joined = {field.name: Joined(self._values(place, field), shapes) for place, field in fields.items()}
+        packer = self.start.packer_for(self.token_lines[self.firsts].tolist(), line_per_row=True)
+        return packer.finish(len(self.firsts), joined)
 
-    def _layout(self, packer: Packer, columns: Sequence[str] | None) -> dict[int, Field]:
-        fields = {packer.key(field.name): field for field in packer.schema.with_role("input", "output")}
-        for field in fields.values():
-            if len(field.shape) != 1 or field.kind == "features" or field.is_sequence:
-                raise DataError(
-                    f"{self.path}: a column file has one value a token, which does not suit {field}; use .jsonl"
-                )
-        if packer.bind and columns is None:
-            raise UsageError(f"{self.path}: a column file has no names to bind; name its columns instead")
-        names = list(fields if columns is None else columns)
-        for name in names:
-            if name != "_" and name not in fields:
-                raise UsageError(f"in the columns: {unknown_choice('input or output', name, fields)} (_ skips one)")
-            if name != "_" and names.count(name) > 1:
-                raise UsageError(f"the columns name '{name}' twice")
-        if not self.tokens:
-            return {}
-        width, where = len(self.tokens[0]), f"{self.path}:{self.token_lines[0] + 1}"
-        layout = {place: fields[name] for place, name in enumerate(names[:width]) if name != "_"}
-        for field in fields.values():
-            if field.role == "input" and field not in layout.values():
-                raise DataError(f"{where}: none of the {width} columns is {field}; they are read as {', '.join(names)}")
-        if columns is None and width > len(names):
-            warn(
-                f"{where}: there are {width} columns, and the first {len(names)} are read as {', '.join(names)}; "
-                "name the columns, with _ for one to skip, to choose others"
-            )
-        return layout
+    def _values(self, place: int, field: Field) -> Any:
+        assert self.layout
+        cells, stated = self.cells[place :: self.layout.width], self.start.reading.decimal
+        if field.kind in ("real", "int", "index"):
+            return read_numbers(field, cells, stated or ".", bool(stated), functools.partial(self._complaint, field))
+        if field.role == "output" and "?" in cells:
+            return [None if cell == "?" else cell for cell in cells]
+        return cells
 
-    def with_answers(self, outputs: Sequence[Field], answers: Sequence[Mapping[str, Any]]) -> str:
-        """The file as it came, with a further column for each output."""
-        lines = list(self.lines)
-        for number, labels in zip(self.token_lines, _token_labels(outputs, answers), strict=True):
-            separator = "\t" if "\t" in lines[number] or any(" " in label for label in labels) else " "
-            cells = [lines[number].rstrip(" \t")] if separator in lines[number] else _CELL.findall(lines[number])
-            lines[number] = separator.join([*cells, *labels])
-        for number, line in enumerate(lines):
-            if line.startswith(_DOCUMENT_MARK) and _CELL.findall(line)[0] == _DOCUMENT_MARK:
+    def _complaint(self, field: Field, token: int, problem: str) -> DataError:
+        sample = int(np.searchsorted(self.firsts, token, "right")) - 1
+        where = f"{self.start.at(self.token_lines[token])}: sample {self.start.sample + sample}"
+        return DataError(f"{where}: {field.role} {field.name}[{token - self.firsts[sample]}] {problem}")
+
+    def with_answers(self, answers: Answers) -> bytes:
+        """The lines as they came, with a further column for each output."""
+        lines, numbers = split_lines(self.text), self.token_lines.tolist()
+        outputs, stated = self.start.packer.schema.with_role("output"), self.start.reading.separator
+        columns = [token_labels(field, answers, len(numbers)) for field in outputs]
+        for number, *labels in zip(numbers, *columns, strict=True):
+            line = lines[number].rstrip(" \t")
+            separator = stated or ("\t" if "\t" in line or " " in "".join(labels) else " ")
+            lines[number] = separator.join([*([line] if stated or separator in line else _CELL.findall(line)), *labels])
+        for number, line in enumerate(lines if _MARK in self.text else ()):
+            if _MARK_LINE.match(line):
                 lines[number] = ("\t" if "\t" in line else " ").join([line.rstrip(), *["O"] * len(outputs)])
-        return "".join(f"{line}\n" for line in lines) if any(lines) else ""
+        return join_lines(lines)
 
 
-def _token_labels(outputs: Sequence[Field], answers: Sequence[Mapping[str, Any]]) -> Iterator[Sequence[str]]:
-    columns = [itertools.chain.from_iterable([answer[field.name] for answer in answers]) for field in outputs]
-    return zip(*(map(str, column) for column in columns), strict=True)
+def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+    names, layout = _names(start), None
+    for text in start.texts(BLANK_LINE, size):
+        numbers, width, cells = _tokens(start, text, layout, len(names))
+        if layout is None and len(numbers):
+            layout = _layout(start, names, int(numbers[0]), width)
+        yield (piece := Tokens(start, text, numbers, cells, layout))
+        start = start.after(text.count("\n"), len(piece.firsts))
+
+
+def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tuple[Array, int, list[str]]:
+    """The lines that are tokens, how many cells each has, and all the cells."""
+    text, stated = _MARK_LINE.sub("", text) if _MARK in text else text, start.reading.separator
+    is_plain = text.isascii() and not any(space in text for space in "\v\f\x1c\x1d\x1e\x1f")
+    split, lines = str.split if is_plain else _CELL.findall, split_lines(text)
+    widths = np.fromiter(map(len, map(split, lines)), np.int64, len(lines))
+    numbers = np.flatnonzero(widths)
+    if not len(numbers):
+        return numbers, 0, []
+    widths, cells = widths[numbers], None
+    wanted = layout.width if layout else named
+    if stated not in (None, " ") or (not stated and "\t" in text and (widths != wanted).any()):
+        # Perhaps tabs separate the columns, and a word holds a space.
+        rows = [[cell.strip(" ") for cell in lines[n].strip(" \t").split(stated or "\t")] for n in numbers.tolist()]
+        own = np.array(list(map(len, rows)))
+        is_ragged = (widths != (layout.width if layout else widths[0])).any()
+        if stated or (own.min() > 1 and all(map(all, rows)) and (is_ragged or (own == wanted).all())):
+            widths, cells = own, [cell for row in rows for cell in row]
+    first, width = (layout.line, layout.width) if layout else (start.line + numbers[0], int(widths[0]))
+    for odd in np.flatnonzero(widths != width)[:1]:
+        raise DataError(
+            f"{start.at(numbers[odd])}: this line has {widths[odd]} column{'s' * int(widths[odd] > 1)}, "
+            f"but line {first} has {width}; if a word holds a space, part the columns by tabs (--delimiter tab)"
+        )
+    return numbers, width, split(text) if cells is None else cells
+
+
+def _fields(start: Start) -> dict[str, Field]:
+    return {start.packer.key(field.name): field for field in start.packer.schema.with_role("input", "output")}
+
+
+def _names(start: Start) -> list[str]:
+    fields, columns = _fields(start), start.reading.column_names
+    for field in fields.values():
+        if len(field.shape) != 1 or field.kind == "features" or field.is_sequence:
+            raise DataError(
+                f"{start.path}: a column file has one value a token, which does not suit {field}; use .jsonl"
+            )
+    if start.packer.bind and columns is None:
+        raise UsageError(f"{start.path}: a column file has no names to bind; name its columns instead")
+    names = list(fields if columns is None else columns)
+    for name in names:
+        if name != "_" and name not in fields:
+            raise UsageError(f"in the columns: {unknown_choice('input or output', name, fields)} (_ skips one)")
+        if name != "_" and names.count(name) > 1:
+            raise UsageError(f"the columns name '{name}' twice")
+    return names
+
+
+def _layout(start: Start, names: Sequence[str], offset: int, width: int) -> _Layout:
+    fields, where = _fields(start), start.at(offset)
+    placed = {place: fields[name] for place, name in enumerate(names[:width]) if name != "_"}
+    for field in fields.values():
+        if field.role == "input" and field not in placed.values():
+            raise DataError(f"{where}: none of the {width} columns is {field}; they are read as {', '.join(names)}")
+    if start.reading.columns is None and width > len(names):
+        warn(
+            f"{where}: there are {width} columns, and the first {len(names)} are read as {', '.join(names)}; "
+            "name the columns, with _ for one to skip, to choose others"
+        )
+    return _Layout(start.line + offset, width, placed)

@@ -1,21 +1,25 @@
 """NumPy archives: one array a name. Nothing is ever unpickled."""
 
+import contextlib
 import io
+import shutil
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
 import numpy as np
 
 from ebmdsl import files
 from ebmdsl.errors import DataError
+from ebmdsl.formats.piece import Answers, Piece, Start, making_way
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.dataset import Dataset, Origin
-from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.schema import Field
 
+ALLOWANCE = 2 << 30  # see `files.is_bomb`
 _DAMAGE = (
     ValueError,
     OSError,
@@ -28,13 +32,13 @@ _DAMAGE = (
 )
 
 
-def read_array(content: bytes, where: str) -> Array:
+def read_array(stream: IO[bytes], where: str) -> Array:
     """One array in the .npy format."""
     try:
-        array: Array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        array: Array = np.lib.format.read_array(stream, allow_pickle=False)
         return array
     except (*_DAMAGE, MemoryError) as error:
-        if "pickle" in str(error):
+        if "allow_pickle=False" in str(error):
             raise DataError(f"{where} holds Python objects, which are never unpickled; save plain arrays") from None
         raise DataError(f"{where} is damaged, or is not a NumPy array") from None
 
@@ -42,13 +46,18 @@ def read_array(content: bytes, where: str) -> Array:
 class _Archive(Mapping[str, Array]):
     """Reads an array only when it is asked for, so that those which the model ignores do no harm."""
 
-    def __init__(self, path: files.PathLike) -> None:
+    def __init__(self, path: str, content: bytes) -> None:
         self._path = path
         try:
-            self._zip = zipfile.ZipFile(io.BytesIO(files.read_bytes(path)))
+            self._zip = zipfile.ZipFile(io.BytesIO(content))
         except _DAMAGE:
             raise DataError(f"{path}: this is not an .npz archive, or it is cut short") from None
-        self._members = {name.removesuffix(".npy"): name for name in self._zip.namelist()}
+        self._members = {member.filename.removesuffix(".npy"): member for member in self._zip.infolist()}
+        if files.is_bomb(sum(member.file_size for member in self._members.values()), len(content), ALLOWANCE):
+            raise DataError(
+                f"{path}: this unpacks to over {ALLOWANCE >> 30} GiB and over {files.MOST_GROWTH} times its size, "
+                "which is the limit; if it is sound, save it with np.savez"
+            )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
@@ -60,19 +69,47 @@ class _Archive(Mapping[str, Array]):
         return name in self._members
 
     def __getitem__(self, name: str) -> Array:
+        with self.open(name) as stream:
+            return read_array(stream, f"{self._path}: the array '{name}'")
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        member = self._members[name]
+        # With the other methods, zipfile does not stop at the size that the archive states.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise DataError(f"{self._path}: the array '{name}' is not packed as NumPy packs it; save it with np.savez")
         try:
-            content = self._zip.read(self._members[name])
+            with self._zip.open(member) as stream:
+                yield stream
         except _DAMAGE:
             raise DataError(f"{self._path}: the array '{name}' is damaged") from None
-        return read_array(content, f"{self._path}: the array '{name}'")
 
 
-def read(path: files.PathLike, packer: Packer) -> Dataset:
-    return packer.at(Origin(str(path))).from_arrays(_Archive(path))
+@dataclass(frozen=True)
+class Arrays(Piece):
+    content: bytes
+
+    def pack(self) -> Dataset:
+        return self.start.packer.at(Origin(self.start.path)).from_arrays(_Archive(self.start.path, self.content))
+
+    def with_answers(self, answers: Answers) -> bytes:
+        """The arrays as they came, and one for each variable. One whose name an answer takes becomes given_NAME."""
+        archive, buffer = _Archive(self.start.path, self.content), io.BytesIO()
+        buffer.write(write(self.start.packer.schema.with_role("output", "latent"), answers))
+        with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as target:
+            taken = [name.removesuffix(".npy") for name in target.namelist()]
+            for name, new_name in making_way(archive, taken).items():
+                with archive.open(name) as source, target.open(f"{new_name}.npy", "w", force_zip64=True) as copy:
+                    shutil.copyfileobj(source, copy)
+        return buffer.getvalue()
+
+
+def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+    yield Arrays(start, files.read_bytes(start.path))
 
 
 def write(variables: Sequence[Field], answers: Sequence[Mapping[str, Any]]) -> bytes:
-    """An array for each variable, laid out as `read` takes it."""
+    """An array for each variable, laid out as it would be read."""
     arrays: dict[str, Array] = {}
     for field in variables:
         values = [answer[field.name] for answer in answers]

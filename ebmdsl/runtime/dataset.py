@@ -79,9 +79,10 @@ class Origin:
     file: str | None = None
     lines: Sequence[int] | None = None  # where each sample starts
     line_per_row: bool = False
+    first: int = 0  # the number of the first sample here, if these are a later piece of the file
 
     def of(self, sample: int, row: int = 0) -> str:
-        line = "" if self.lines is None else f":{self.lines[sample] + row * self.line_per_row}"
+        line = "" if self.lines is None else f":{self.lines[sample - self.first] + row * self.line_per_row}"
         return f"{self.file}{line}: sample {sample}" if self.file else f"sample {sample}"
 
     @property

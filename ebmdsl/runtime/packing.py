@@ -73,6 +73,9 @@ class Packer:
     def key(self, name: str) -> str:
         return self.bind.get(name, name)
 
+    def _where(self, sample: int) -> str:
+        return self.origin.of(self.origin.first + sample)
+
     def pack(self, data: Any) -> Dataset:
         if isinstance(data, Mapping):
             return self.from_arrays(data)
@@ -83,14 +86,14 @@ class Packer:
     def from_samples(self, samples: Sequence[Any]) -> Dataset:
         for number, sample in enumerate(samples):
             if not isinstance(sample, Mapping):
-                raise DataError(f"{self.origin.of(number)}: a sample maps names to values; this is {_kind(sample)}")
+                raise DataError(f"{self._where(number)}: a sample maps names to values; this is {_kind(sample)}")
         joined = {}
         for field in self._fields:
             values = [sample.get(self.key(field.name)) for sample in samples]
             gaps = [number for number, value in enumerate(values) if value is None]
             if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
-                raise self._lacks(f"{self.origin.of(gaps[0])}: ", field, samples[gaps[0]])
-            joined[field.name] = self._join_samples(field, values)
+                raise self._lacks(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
+            joined[field.name] = self.join_samples(field, values)
         dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
         is_weighted = self.weights and any(self.weights in sample for sample in samples)
         return dataset.weighted([sample.get(self.weights) for sample in samples]) if is_weighted else dataset
@@ -128,7 +131,8 @@ class Packer:
         self._check_fixed_axes(parts)
         sizes = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
         sizes |= {str(f.shape[0]): parts[f.name].shapes[:, 0].astype(np.int64) for f in fields if f.is_sequence}
-        dataset = Dataset(tuple(fields), {}, sizes, np.arange(count), self.origin, declarations(self.schema))
+        numbers = self.origin.first + np.arange(count)
+        dataset = Dataset(tuple(fields), {}, sizes, numbers, self.origin, declarations(self.schema))
         for field in fields:
             given = parts[field.name].shapes[:, -1] != _ABSENT
             values = parts[field.name].values
@@ -142,7 +146,7 @@ class Packer:
         hint = did_you_mean(key, names) or f"it has {', '.join(map(repr, names)) or 'nothing'}"
         return DataError(f"{where}no '{key}' for {field}; {hint} (bind {field.name}=NAME to use another name)")
 
-    def _join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
+    def join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
         rank = len(field.shape)
         shapes: list[tuple[int, ...]] = []
         parts: list[Any] = []
@@ -155,7 +159,7 @@ class Packer:
             try:
                 shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
             except ValueError as error:
-                raise DataError(f"{self.origin.of(number)}: {field} {error}; it is {_declared(field)}") from None
+                raise DataError(f"{self._where(number)}: {field} {error}; it is {_declared(field)}") from None
             shapes.append((*shape, *(_HIDDEN,) * (rank - len(shape)), 1))
             parts.append(flat)
         table = np.array(shapes, np.int64).reshape(len(values), rank + 1)
@@ -167,7 +171,7 @@ class Packer:
 
     def _sequence(self, field: Field, value: Any, sample: int) -> Any:
         if isinstance(value, list | tuple) and len(value) > 1 and any(label is None for label in value):
-            raise DataError(f"{self.origin.of(sample)}: {field} has a missing label; give all of a sequence, or none")
+            raise DataError(f"{self._where(sample)}: {field} has a missing label; give all of a sequence, or none")
         return [None] if value is None else list(value) if isinstance(value, str) else value
 
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
@@ -180,7 +184,7 @@ class Packer:
         is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
         if isinstance(value, list | tuple) and not is_ragged:
             try:
-                return self._join_samples(field, value)
+                return self.join_samples(field, value)
             except DataError as error:
                 raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
         try:
@@ -214,9 +218,7 @@ class Packer:
                 if isinstance(extent, int):
                     for sample in np.flatnonzero((shapes[:, axis] >= 0) & (shapes[:, axis] != extent))[:1]:
                         found = [int(length) for length in shapes[sample, :-1] if length >= 0]
-                        raise DataError(
-                            f"{self.origin.of(sample)}: {field} has shape {found}; it is {_declared(field)}"
-                        )
+                        raise DataError(f"{self._where(sample)}: {field} has shape {found}; it is {_declared(field)}")
 
     def _read_size(
         self, size: str, count: int, parts: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
@@ -228,7 +230,7 @@ class Packer:
                 seen = parts[field.name].shapes[:, axis]
                 for sample in np.flatnonzero((lengths >= 0) & (seen >= 0) & (seen != lengths))[:1]:
                     raise DataError(
-                        f"{self.origin.of(sample)}: {size} is {lengths[sample]} in {fields[witnesses[sample]]}, "
+                        f"{self._where(sample)}: {size} is {lengths[sample]} in {fields[witnesses[sample]]}, "
                         f"but {seen[sample]} in {field}"
                     )
                 news = (lengths < 0) & (seen != _ABSENT)
@@ -239,7 +241,7 @@ class Packer:
             value = stated[sample] if len(stated) == count else None
             if not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
                 raise DataError(
-                    f"{self.origin.of(sample)}: no array shows the size {size}; "
+                    f"{self._where(sample)}: no array shows the size {size}; "
                     f'state it as a whole number, as in "{self.key(size)}": 5'
                 )
             lengths[sample] = value

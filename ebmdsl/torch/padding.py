@@ -37,7 +37,7 @@ class PaddedBatch:
         self._lengths |= {size: kept.sum(1) for size, kept in self._kept.items()}
 
         packer = model._packer(None, None)
-        joined = {f.name: packer._join_samples(f, value) for f, value in fields.items() if f not in tensors}
+        joined = {f.name: packer.join_samples(f, value) for f, value in fields.items() if f not in tensors}
         ready: dict[str, Array] = {}
         for field, tensor in tensors.items():
             rows = self._rows(field, tensor)
