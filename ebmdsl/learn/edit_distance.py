@@ -36,31 +36,27 @@ def _padded(sequences: Sequence[Any]) -> tuple[Array, Array]:
     return table, lengths
 
 
-def _rate(errors: Array, given: Sequence[Any]) -> float:
-    return float(errors.sum() / max(1, sum(map(len, given))))
-
-
-def sequence_figures(
-    prepared: Prepared, field: Field, guesses: Sequence[Array], others: Mapping[Field, Array], figures: dict[str, Any]
-) -> dict[str, Any]:
-    """`figures`, which are of the `others`, with those of the sequence; which is left out where it is not given."""
+def sequence_sums(
+    prepared: Prepared, field: Field, guesses: Sequence[Array], others: Mapping[Field, Array]
+) -> dict[str, float]:
+    """`others` are the guesses for the other outputs. A sample that does not give the sequence is left out."""
     data = prepared.batch.data
     given = np.split(data.columns[field.name], data.starts(field.shape)[1:-1])
     chosen = [n for n, own in enumerate(given) if MISSING not in own]
     if not chosen:
-        return figures
+        return {}
     given, guesses = [given[n] for n in chosen], [guesses[n] for n in chosen]
     errors = edit_distances(given, guesses)
     is_right = errors == 0
     for other, guessed in others.items():
         labels = data.columns[other.name]
         is_right &= ((labels == MISSING) | (labels == guessed))[chosen]
-    figures = figures | {
-        "accuracy": figures.get("accuracy", max(0.0, 1 - _rate(errors, given))),
-        "exact_match": float(is_right.mean()),
-        "edit_distance": float(errors.mean()),
-        "label_error_rate": _rate(errors, given),
-        "sequence_error_rate": float((errors > 0).mean()),
+    sums: dict[str, float] = {
+        "sequences": len(chosen),
+        "symbols": sum(map(len, given)),
+        "edits": int(errors.sum()),
+        "wrong sequences": int((errors > 0).sum()),
+        "right samples with sequences": int(is_right.sum()),
     }
     if (separator := _separator(prepared, field)) is not None:
         numbers: dict[tuple[int, ...], int] = {}
@@ -70,8 +66,22 @@ def sequence_figures(
             return [numbers.setdefault(tuple(run), len(numbers)) for is_gap, run in runs if not is_gap]
 
         given_words = list(map(words, given))
-        figures["word_error_rate"] = _rate(edit_distances(given_words, list(map(words, guesses))), given_words)
-    return figures
+        sums["words"] = sum(map(len, given_words))
+        sums["word edits"] = int(edit_distances(given_words, list(map(words, guesses))).sum())
+    return sums
+
+
+def sequence_figures(sums: Mapping[str, float], figures: dict[str, Any]) -> dict[str, Any]:
+    """`figures`, which are of the other outputs, with those of the sequence."""
+    count, rate = sums["sequences"], sums["edits"] / max(1, sums["symbols"])
+    figures = figures | {
+        "accuracy": figures.get("accuracy", max(0.0, 1 - rate)),
+        "exact_match": sums["right samples with sequences"] / count,
+        "edit_distance": sums["edits"] / count,
+        "label_error_rate": rate,
+        "sequence_error_rate": sums["wrong sequences"] / count,
+    }
+    return figures | ({"word_error_rate": sums["word edits"] / max(1, sums["words"])} if "words" in sums else {})
 
 
 def _separator(prepared: Prepared, field: Field) -> int | None:

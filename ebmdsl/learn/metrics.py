@@ -1,8 +1,10 @@
-"""How good predictions are."""
+"""How good predictions are. Each shard gives a `Tally`, and the figures come from the sum of those."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,70 +12,130 @@ import numpy as np
 from ebmdsl.errors import DataError, NumericError
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.edit_distance import sequence_figures
-from ebmdsl.learn.per_label import scores
+from ebmdsl.learn.edit_distance import sequence_figures, sequence_sums
+from ebmdsl.learn.per_label import Hits
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, Coded
 from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared
 from ebmdsl.runtime.room import each_block
 from ebmdsl.runtime.schema import Field
 
 _SPAN_TAG = re.compile(r"([BIOES])(?:[-_](.+))?", re.DOTALL)
 
 
-def evaluate(
-    prepared: Prepared,
-    point: Point,
-    objective: Objective | None,
-    threads: int,
-    sums_latents: bool,
-    per_label: bool = False,
-) -> dict[str, Any]:
-    batch = prepared.batch
-    if not batch.count or prepared.lacks_labels:
-        raise DataError(
-            f"{batch.data.origin.prefix}there are no {'labels' if batch.count else 'samples'} to evaluate on"
+def require_labelled(census: Census, prefix: str) -> None:
+    if census.lacks_labels:
+        raise DataError(f"{prefix}there are no {'labels' if census.samples else 'samples'} to evaluate on")
+
+
+@dataclass(frozen=True)
+class Tally:
+    census: Census = dataclasses.field(default_factory=Census)
+    sums: Mapping[str, float] = dataclasses.field(default_factory=dict)  # only those that suit the model's outputs
+    hits: Mapping[tuple[str, str], Hits] = dataclasses.field(
+        default_factory=dict
+    )  # by "labels" or "spans", and the output
+    forbidden: Cases = dataclasses.field(default_factory=Cases)  # samples that are left out of the loss
+    loss_fault: str | None = None
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.census + other.census,
+            {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in {**self.sums, **other.sums}},
+            {key: self.hits.get(key, Hits()) + other.hits.get(key, Hits()) for key in {**self.hits, **other.hits}},
+            self.forbidden + other.forbidden,
+            self.loss_fault or other.loss_fault,
         )
 
-    sequences = [field for field in prepared.outputs if field.is_sequence]
-    arrays = [field for field in prepared.outputs if not field.is_sequence]
+    def figures(self, prefix: str, warn_once: OnceEach) -> dict[str, Any]:
+        require_labelled(self.census, prefix)
+        if self.census.unknown_labels:
+            warn_once(f"{self.census.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")
+        sums = self.sums
+        figures: dict[str, Any] = {"samples": self.census.samples}
+        if "labels" in sums:
+            figures["accuracy"] = _share(sums["right labels"], sums["labels"])
+            figures["exact_match"] = _share(sums["right samples"], sums["samples with labels"])
+        if "spans" in sums and sums["labels"]:
+            figures["f1"] = 2 * sums["right spans"] / sums["spans"] if sums["spans"] else 1.0
+        if "sequences" in sums:
+            figures = sequence_figures(sums, figures)
+        if "reals" in sums:
+            square = _share(sums["squared gaps"], sums["reals"])
+            figures |= {"mae": _share(sums["gaps"], sums["reals"]), "rmse": square and math.sqrt(square)}
+        if sums["approximate"]:
+            figures["approximate"] = sums["approximate"]
+        figures["loss"] = self._mean_loss(warn_once)
+        for (kind, name), hits in self.hits.items():
+            figures.setdefault(kind, {})[name] = hits.scores()
+        return figures
 
-    def best_labels(block: Block) -> tuple[list[Array], list[Array], Exactness]:
-        sums = sums_latents and block.program.has_latents
-        outcome = block.energy(point).predict("all", 1 if sums else math.inf)
-        found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
-        spelled = [own[:, 0] for field in sequences for own in outcome.lists[field.name].split()]
-        return [found[field.name] for field in arrays], spelled, Exactness.of(outcome)
-
-    labels, spelled, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
-    predicted = dict(zip(arrays, map(np.concatenate, zip(*labels, strict=True)), strict=True))
-    reals = {field: predicted.pop(field) for field in prepared.outputs if field.kind == "real"}
-    figures: dict[str, Any] = {
-        "samples": batch.count,
-        **(_score(prepared, predicted) if predicted or not (reals or sequences) else {}),
-    }
-    for field in sequences:
-        figures = sequence_figures(prepared, field, [own for part in spelled for own in part], predicted, figures)
-    figures |= _errors(prepared, reals) if reals else {}
-    if approximate := sum(parts, Exactness()).approximate:
-        figures["approximate"] = approximate
-    figures["loss"] = _mean_loss(prepared, point, objective) if objective else None
-    return figures | (_by_label(prepared, predicted) if per_label and predicted else {})
+    def _mean_loss(self, warn_once: OnceEach) -> float | None:
+        if self.loss_fault:  # the other figures still hold
+            warn_once(f"{self.loss_fault}, so there is no mean loss", "loss")
+            return None
+        if count := self.forbidden.count:
+            problem = f"{self.forbidden.example}: its labels are forbidden"
+            warn_once(f"{problem}; such samples ({count} in all) are left out of the loss", "forbidden")
+        return _share(self.sums.get("loss", 0), self.sums.get("weight", 0))
 
 
-def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, Any]:
-    figures: dict[str, Any] = {"labels": {}}
-    for field, guesses in predicted.items():
-        is_given = prepared.batch.column(field.name).reshape(-1) != MISSING
-        guessed, true = (_names(tags)[is_given] for tags in _tags(field, prepared, guesses))
-        figures["labels"][field.name] = scores(true[true == guessed], guessed, true)
-        if (spans := _span_sets(field, prepared, guesses, is_given)) is not None:
-            figures.setdefault("spans", {})[field.name] = scores(*([kind for *_, kind in own] for own in spans))
-    return figures
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+@dataclass(frozen=True)
+class Judge:
+    objective: Objective | None
+    point: Point
+    sums_latents: bool = False
+    per_label: bool = False
+
+    def __call__(self, prepared: Prepared, threads: int) -> Tally:
+        if not prepared.blocks:
+            return Tally()
+        sequences = [field for field in prepared.outputs if field.is_sequence]
+        arrays = [field for field in prepared.outputs if not field.is_sequence]
+
+        def best_labels(block: Block) -> tuple[list[Array], list[Array], Exactness]:
+            sums = self.sums_latents and block.program.has_latents
+            outcome = block.energy(self.point).predict("all", 1 if sums else math.inf)
+            found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
+            spelled = [own[:, 0] for field in sequences for own in outcome.lists[field.name].split()]
+            return [found[field.name] for field in arrays], spelled, Exactness.of(outcome)
+
+        labels, spelled, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
+        predicted = dict(zip(arrays, map(np.concatenate, zip(*labels, strict=True)), strict=True))
+        reals = {field: predicted.pop(field) for field in prepared.outputs if field.kind == "real"}
+        sums: dict[str, float] = {"approximate": sum(parts, Exactness()).approximate}
+        sums |= _label_sums(prepared, predicted) if predicted or not (reals or sequences) else {}
+        for sequence in sequences:
+            sums |= sequence_sums(prepared, sequence, [own for part in spelled for own in part], predicted)
+        sums |= _real_sums(prepared, reals) if reals else {}
+        tally = Tally(prepared.census, sums, _by_label(prepared, predicted) if self.per_label else {})
+        return tally + _losses(prepared, self.point, self.objective) if self.objective else tally
+
+
+def evaluate(
+    prepared: Prepared, point: Point, objective: Objective | None, threads: int, sums_latents: bool, per_label: bool
+) -> dict[str, Any]:
+    require_labelled(prepared.census, prefix := prepared.batch.data.origin.prefix)
+    return Judge(objective, point, sums_latents, per_label)(prepared, threads).figures(prefix, prepared.warn_once)
+
+
+def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[tuple[str, str], Hits]:
+    hits = {}
+    for output, guesses in predicted.items():
+        is_given = prepared.batch.column(output.name).reshape(-1) != MISSING
+        guessed, true = (_names(tags)[is_given] for tags in _tags(output, prepared, guesses))
+        hits["labels", output.name] = Hits.of(true[true == guessed], guessed, true)
+        if (spans := _span_sets(output, prepared, guesses, is_given)) is not None:
+            hits["spans", output.name] = Hits.of(*([kind for *_, kind in own] for own in spans))
+    return hits
 
 
 def _tags(field: Field, prepared: Prepared, guesses: Array) -> tuple[Coded, Coded]:
@@ -90,51 +152,47 @@ def _names(tags: Coded) -> Array:
     return _column(list(map(str, tags.values)), tags.codes.reshape(-1))
 
 
-def _mean_loss(prepared: Prepared, point: Point, objective: Objective) -> float | None:
+def _losses(prepared: Prepared, point: Point, objective: Objective) -> Tally:
     try:
         losses = objective.losses(prepared.blocks, point, strict=False)
-    except NumericError as error:  # the other figures still hold
-        prepared.warn_once(f"{error}, so there is no mean loss", "loss")
-        return None
-    forbidden = np.flatnonzero(np.isnan(losses))
-    if len(forbidden):
-        problem = f"{prepared.batch.data.where(forbidden[0])}: its labels are forbidden"
-        prepared.warn_once(f"{problem}; such samples ({len(forbidden)} in all) are left out of the loss", "forbidden")
-    weights = np.where(np.isnan(losses), 0, prepared.batch.data.weight_of_each)
-    return float(weights @ np.nan_to_num(losses) / weights.sum()) if weights.any() else None
+    except NumericError as error:
+        return Tally(loss_fault=str(error))
+    data, forbidden = prepared.batch.data, np.flatnonzero(np.isnan(losses))
+    weights = np.where(np.isnan(losses), 0, data.weight_of_each)
+    return Tally(
+        sums={"loss": float(weights @ np.nan_to_num(losses)), "weight": float(weights.sum())},
+        forbidden=Cases(len(forbidden), data.where(forbidden[0]) if len(forbidden) else ""),
+    )
 
 
-def _errors(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float | None]:
+def _real_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float]:
     """Over all real elements that have a label."""
     gaps = [guesses - to_host(prepared.batch.column(field.name)).reshape(-1) for field, guesses in predicted.items()]
     gap = np.concatenate(gaps, dtype=np.float64)
-    if not len(gap := gap[~np.isnan(gap)]):
-        return {"mae": None, "rmse": None}
-    return {"mae": float(np.abs(gap).mean()), "rmse": math.sqrt(np.square(gap).mean())}
+    gap = gap[~np.isnan(gap)]
+    return {"reals": len(gap), "gaps": float(np.abs(gap).sum()), "squared gaps": float(np.square(gap).sum())}
 
 
-def _score(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float | None]:
+def _label_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float]:
     """`predicted` holds each output's label numbers, joined across samples. Missing labels are left out."""
     dataset = prepared.batch.data
-    right = labelled = 0
     mistakes, labels = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.int64)
-    spans = []
-    for field, guesses in predicted.items():
-        given, counts = dataset.columns[field.name].reshape(-1), dataset.counts(field.shape)
-        is_given, is_right = given != MISSING, given == guesses
-        right, labelled = right + int(is_right.sum()), labelled + int(is_given.sum())
-        mistakes += ops.segment_sum((is_given & ~is_right).astype(np.int64), counts)
+    sums: dict[str, float] = {}
+    for output, guesses in predicted.items():
+        given, counts = dataset.columns[output.name].reshape(-1), dataset.counts(output.shape)
+        is_given = given != MISSING
+        mistakes += ops.segment_sum((is_given & (given != guesses)).astype(np.int64), counts)
         labels += ops.segment_sum(is_given.astype(np.int64), counts)
-        if (found := _span_sets(field, prepared, guesses, is_given)) is not None:
-            spans.append(list(map(len, found)))
-    figures: dict[str, float | None] = {
-        "accuracy": right / labelled if labelled else None,
-        "exact_match": float((mistakes[labels > 0] == 0).mean()) if labelled else None,
+        if (found := _span_sets(output, prepared, guesses, is_given)) is not None:
+            common, guessed, true = map(len, found)
+            sums["right spans"] = sums.get("right spans", 0) + common
+            sums["spans"] = sums.get("spans", 0) + guessed + true
+    return sums | {
+        "labels": int(labels.sum()),
+        "right labels": int(labels.sum() - mistakes.sum()),
+        "samples with labels": int((labels > 0).sum()),
+        "right samples": int(((labels > 0) & (mistakes == 0)).sum()),
     }
-    if spans and labelled:
-        common, guessed, true = np.sum(spans, axis=0).tolist()
-        figures["f1"] = 2 * common / (guessed + true) if guessed + true else 1.0
-    return figures
 
 
 def _span_sets(field: Field, prepared: Prepared, predicted: Array, is_given: Array) -> list[set[Any]] | None:

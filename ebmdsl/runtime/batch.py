@@ -15,7 +15,7 @@ from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN, Coded, Dataset, Rows
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.program import Program, Templates
-from ebmdsl.runtime.schema import Field, tags_for
+from ebmdsl.runtime.schema import Field, Label, tags_for
 from ebmdsl.runtime.text import UNSEEN, TextPool
 from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 
@@ -132,17 +132,22 @@ class Batch:
         ]
 
 
-def learn_labels(vocabulary: Vocabulary, dataset: Dataset) -> None:
+def labels_in(dataset: Dataset) -> set[tuple[Any, Label]]:
+    """Each label that an open domain takes in the data, after the domain's name."""
+    fields = [f for f in dataset.fields if f.kind == "label" and isinstance(dataset.columns[f.name], Coded)]
+    return {(f.values, label) for f in fields for label in dataset.columns[f.name].met() if label is not None}
+
+
+def learn_labels(vocabulary: Vocabulary, labels: set[tuple[Any, Label]], prefix: str) -> None:
     def met_of(domain: str) -> set[Any]:
-        fields = [f for f in dataset.fields if f.kind == "label" and f.values == domain]
-        return {label for f in fields for label in dataset.columns[f.name].met()} - {None}
+        return {label for name, label in labels if name == domain}
 
     tags = {domain.tags_of: domain.name for domain in vocabulary.schema.domains if domain.tags_of}
     for domain in vocabulary.schema.domains:
         if domain.values is None and domain.name not in vocabulary.learned_labels and not domain.tags_of:
             met = met_of(domain.name) | {tag[2:] for tag in met_of(tags.get(domain.name, "")) if tag != "O"}
             if not met:
-                raise DataError(f"{dataset.origin.prefix}the training data has no value for the domain {domain.name}")
+                raise DataError(f"{prefix}the training data has no value for the domain {domain.name}")
             vocabulary.learned_labels[domain.name] = sorted(met, key=lambda label: (isinstance(label, str), label))
             if domain.name in tags:
                 vocabulary.learned_labels[tags[domain.name]] = list(tags_for(vocabulary.learned_labels[domain.name]))
@@ -152,7 +157,7 @@ def encode(program: Program, raw: Batch) -> Batch:
     """Number the data's text, labels and features. A vocabulary that is not yet learned learns from it."""
     dataset, vocabulary = raw.data, raw.vocabulary
     if not vocabulary.is_learned:
-        learn_labels(vocabulary, dataset)
+        learn_labels(vocabulary, labels_in(dataset), dataset.origin.prefix)
     columns = {f.name: _encoded(f, dataset.columns[f.name], raw) for f in dataset.fields}
     batch = dataclasses.replace(raw, data=dataset.with_columns(dataset.fields, columns))
     for templates in program.templates:

@@ -14,13 +14,72 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, UNKNOWN
 from ebmdsl.runtime.schema import Field
 
+UNKNOWN_LABELS_COUNT = "such a label counts as wrong, and as missing in the loss"
+
+
+@dataclass(frozen=True)
+class Cases:
+    """How often something is amiss, with one example for the message."""
+
+    count: int = 0
+    example: str = ""
+
+    def __add__(self, other: "Cases") -> "Cases":
+        return Cases(self.count + other.count, self.example or other.example)
+
+
+@dataclass(frozen=True)
+class Census:
+    """What is known of some samples and their labels before any inference. Those of shards add up."""
+
+    samples: int = 0
+    weight: float = 0.0
+    unlabelled: int = 0  # the samples of shards that have no label at all
+    has_gaps: bool = False
+    unknown: Cases = Cases()
+
+    def __add__(self, other: "Census") -> "Census":
+        return Census(
+            self.samples + other.samples,
+            self.weight + other.weight,
+            self.unlabelled + other.unlabelled,
+            self.has_gaps or other.has_gaps,
+            self.unknown + other.unknown,
+        )
+
+    @property
+    def lacks_labels(self) -> bool:
+        return self.unlabelled == self.samples
+
+    @property
+    def misses_labels(self) -> bool:
+        return self.has_gaps or bool(self.unknown.count)
+
+    @property
+    def unknown_labels(self) -> str | None:
+        """Names a label that the vocabulary lacks."""
+        count, example = self.unknown.count, self.unknown.example
+        return f"{example}, which the first training never met ({count} like it in all)" if count else None
+
+
+class OnceEach:
+    """Warns once for each topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(message)
+
 
 @dataclass
 class Prepared:
-    columns: dict[str, Any]  # as they were read, with the labels that the vocabulary lacks
+    columns: dict[str, Any]  # the outputs as they were read, with the labels that the vocabulary lacks
     batch: Batch
     blocks: list[Block]
-    _warned: set[str] = field(default_factory=set)
+    warn_once: OnceEach = field(default_factory=OnceEach)
 
     @property
     def outputs(self) -> list[Field]:
@@ -28,30 +87,33 @@ class Prepared:
 
     @property
     def lacks_labels(self) -> bool:
-        if any(field.is_sequence and not self.batch.data.counts(field.shape).all() for field in self.outputs):
-            return False  # an empty sequence is a label
-        return bool(self.outputs) and all(self.is_missing(field).all() for field in self.outputs)
+        return self.census.lacks_labels
 
     @property
     def misses_labels(self) -> bool:
-        return bool(self.unknown_labels) or any(self.is_missing(field).any() for field in self.outputs)
-
-    def is_missing(self, output: Field) -> Array:
-        column = self.batch.column(output.name).reshape(-1)
-        return to_host(np.isnan(column) if output.kind == "real" else column == MISSING)
+        return self.census.misses_labels
 
     @functools.cached_property
     def unknown_labels(self) -> str | None:
-        """Names the first label that the vocabulary lacks."""
+        return Census(unknown=self._unknown_labels()).unknown_labels
+
+    @functools.cached_property
+    def census(self) -> Census:
+        data, gaps = self.batch.data, [self._is_missing(output) for output in self.outputs]
+        has_empty_sequence = any(own.is_sequence and not data.counts(own.shape).all() for own in self.outputs)
+        lacks_labels = bool(gaps) and all(own.all() for own in gaps) and not has_empty_sequence  # which is a label
+        weight, has_gaps = float(data.weight_of_each.sum()), any(own.any() for own in gaps)
+        return Census(len(data), weight, len(data) * lacks_labels, has_gaps, self._unknown_labels())
+
+    def _is_missing(self, output: Field) -> Array:
+        column = self.batch.column(output.name).reshape(-1)
+        return to_host(np.isnan(column) if output.kind == "real" else column == MISSING)
+
+    def _unknown_labels(self) -> Cases:
+        cases = Cases()
         for output in (own for own in self.outputs if own.kind == "label"):
             if len(found := np.flatnonzero(self.batch.column(output.name) == UNKNOWN)):
                 column = self.columns[output.name]
                 label = column.values[column.codes.flat[found[0]]]
-                where = self.batch.data.where_element(output, int(found[0]))
-                return f"{where} is {label!r}, which the first training never met ({len(found)} like it in all)"
-        return None
-
-    def warn_once(self, message: str, topic: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)
+                cases += Cases(len(found), f"{self.batch.data.where_element(output, int(found[0]))} is {label!r}")
+        return cases

@@ -1,5 +1,6 @@
 """What the first `fit` learns from the data before any parameter: labels and features."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime import ops
+from ebmdsl.runtime import ops, sparse
 from ebmdsl.runtime.dataset import FeatureRows
 from ebmdsl.runtime.schema import Extent, Label, Schema
 from ebmdsl.runtime.text import MARKS
@@ -24,6 +25,10 @@ def _present(ids: Array, counts: Array, scales: Array | None) -> FeatureRows:
     return FeatureRows(starts, ids[known].astype(np.int32), None if scales is None else scales[known])
 
 
+def _sorted_union(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(sorted([*first, *second])))
+
+
 @dataclass(frozen=True)
 class NamedFeatures:
     """The features of a `features` input."""
@@ -34,12 +39,18 @@ class NamedFeatures:
     def learn(rows: FeatureRows) -> "NamedFeatures":
         return NamedFeatures(sorted(rows.names[number] for number in np.unique(rows.ids)))
 
+    def __or__(self, other: "NamedFeatures") -> "NamedFeatures":
+        return NamedFeatures(_sorted_union(self.names, other.names))
+
     def __len__(self) -> int:
         return len(self.names)
 
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
     def encode(self, rows: FeatureRows) -> FeatureRows:
-        numbers = {name: number for number, name in enumerate(self.names)}
-        table = np.array([numbers.get(name, -1) for name in rows.names], np.int64)
+        table = np.array([self._numbers.get(name, -1) for name in rows.names], np.int64)
         return _present(table[rows.ids], rows.counts, rows.scales)
 
 
@@ -62,7 +73,10 @@ class TemplateFeatures:
         for parts in entries:
             for part in parts:
                 used[part] = True
-        atom_of = np.cumsum(used) - 1
+        # Sorted, so that the numbering does not depend on how the data is ordered or cut into shards.
+        order = sorted(np.flatnonzero(used)[len(MARKS) :].tolist(), key=strings.__getitem__)
+        atom_of = np.arange(len(strings))
+        atom_of[order] = np.arange(len(order)) + len(MARKS)
         tables: list[list[Array]] = []
         places = []
         for parts in entries:
@@ -72,16 +86,40 @@ class TemplateFeatures:
                 table, place = np.unique(place << _ATOM_BITS | atoms, return_inverse=True)
                 tables[-1].append(table)
             places.append(place)
-        features = TemplateFeatures([strings[n] for n in np.flatnonzero(used)[len(MARKS) :]], tables)
+        features = TemplateFeatures([strings[n] for n in order], tables)
         return features, features._rows(places)
+
+    def merged(self, other: "TemplateFeatures", part_counts: Sequence[int]) -> "TemplateFeatures":
+        """What `learn` gives for the data of both."""
+        tables: list[list[Array]] = []
+        union = TemplateFeatures(_sorted_union(self.atoms, other.atoms), tables)
+        moves = [union._atoms_of([*MARKS, *own.atoms]) for own in (self, other)]
+        for parts, *pair in zip(part_counts, self.tables, other.tables, strict=True):
+            tables.append([])
+            places = moves if parts > 1 else [np.zeros(1, np.int64)] * 2
+            for level in zip(*pair, strict=True):
+                keys = [
+                    place[table >> _ATOM_BITS] << _ATOM_BITS | move[table & (1 << _ATOM_BITS) - 1]
+                    for table, place, move in zip(level, places, moves, strict=True)
+                ]
+                tables[-1].append(sparse.union(keys))
+                places = [np.searchsorted(tables[-1][-1], own) for own in keys]
+        return union
 
     def __len__(self) -> int:
         return sum(len(tables[-1]) for tables in self.tables)
 
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {atom: number for number, atom in enumerate(self.atoms, len(MARKS))}
+
+    def _atoms_of(self, strings: Sequence[str]) -> Array:
+        """For the strings of a pool; -1 where one is no atom."""
+        numbers = self._numbers
+        return np.array([*range(len(MARKS)), *(numbers.get(text, -1) for text in strings[len(MARKS) :])])
+
     def encode(self, strings: Sequence[str], entries: Sequence[Sequence[Array]]) -> FeatureRows:
-        numbers = {atom: number for number, atom in enumerate(self.atoms, len(MARKS))}
-        atom_of = np.array([*range(len(MARKS)), *(numbers.get(text, -1) for text in strings[len(MARKS) :])])
-        places = []
+        atom_of, places = self._atoms_of(strings), []
         for parts, tables in zip(entries, self.tables, strict=True):
             place, rest = self._begin(atom_of, parts)
             for atoms, table in zip(rest, tables, strict=True):
