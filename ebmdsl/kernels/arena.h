@@ -1,4 +1,4 @@
-/* Working memory that is freed all at once. Running out of it jumps back to the entry point. */
+/* Working memory that is freed all at once. Running out of it, or an interrupt, jumps back to the entry point. */
 #ifndef EBM_ARENA_H
 #define EBM_ARENA_H
 
@@ -14,6 +14,11 @@ typedef struct {
   size_t left;
   jmp_buf failure;
 } Arena;
+
+/* See `should_stop`. */
+INLINE void leave_if_stopped(Arena *arena, int64_t work) {
+  if (should_stop(work)) longjmp(arena->failure, 1);
+}
 
 /* Zeroed, and aligned to a cache line. */
 static void *take_bytes(Arena *arena, size_t bytes) {

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.kernels.interface import Array, padded_width
+from ebmdsl.kernels.interrupts import pending
 
 # Turns C source into a loaded library.
 Build = Callable[[str], ctypes.CDLL]
@@ -24,7 +25,7 @@ def specialised(dtype: np.dtype[Any], *headers: str) -> str:
         seen.add(path)
         return re.sub(r'#include "(.+)"\n', lambda match: expand(path.parent / match[1]), path.read_text("utf-8"))
 
-    text = "".join(expand(Path(__file__).parent / name) for name in headers)
+    text = "".join(expand(Path(__file__).parent / name) for name in ("interrupts.h", *headers))
     return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
 
 
@@ -56,5 +57,11 @@ def record(numbers: list[int], *arrays: Array | None) -> Array:
 
 def call(function: Any, *arguments: Any) -> None:
     converted = [ctypes.c_void_p(address(a)) if isinstance(a, np.ndarray) else a for a in arguments]
-    if function(*converted):
+    try:
+        status = function(*converted)
+    finally:  # a second Ctrl-C must not leave the first behind for a later call
+        error, pending.error = pending.error, None
+    if error is not None:
+        raise error
+    if status:
         raise MemoryError

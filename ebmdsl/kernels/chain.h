@@ -31,7 +31,7 @@ int ebm_chain_forward(const Chains *chains, double beta, Message *kept, int8_t *
   Message *reused = messages_for_longest(chains);
   if (!reused || !open_link(&link, chains, NULL)) return free(reused), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  for (int64_t sample = 0; sample < chains->samples; sample++) {
+  for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first;
     Message *messages = kept ? kept + first * layers_of(chains) : reused;
     if (is_fully_clamped(chains, sample)) {
@@ -63,7 +63,7 @@ int ebm_chain_backward(const Chains *chains, double beta, const Message *kept, c
   Link link;
   if (!open_link(&link, chains, link_gradients)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  for (int64_t sample = 0; sample < chains->samples; sample++) {
+  for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample];
     real weight = (real)weights[sample];
     if (weight == 0) continue;
@@ -88,11 +88,11 @@ int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const doub
   Detour *queue = malloc(count * sizeof *queue);
   if (!messages || !queue || !open_link(&link, chains, NULL)) return free(messages), free(queue), EBM_NO_MEMORY;
   int64_t positions = chains->starts[chains->samples];
-  for (int64_t sample = 0; sample < chains->samples; sample++) {
+  for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     if (!(energy_forward(chains, sample, (real)beta, &link, messages) < INF)) continue;
     Walk walk = walk_of(chains, sample, messages, &link);
     int64_t found = uniforms ? count : list_best(&walk, count, queue, paths + walk.first, positions);
-    for (int64_t n = 0; n < found; n++) {
+    for (int64_t n = 0; n < found && !should_stop(walk.length * EBM_WIDTH); n++) {
       int32_t *path = paths + n * positions + walk.first;
       if (uniforms) trace_back(&walk, (real)beta, uniforms + n * positions + walk.first, path);
       energies[n * chains->samples + sample] = path_energy(chains, sample, path);

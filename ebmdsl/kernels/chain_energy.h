@@ -56,6 +56,7 @@ static double energy_forward(const Chains *chains, int64_t sample, real beta, Li
   if (length == 0) return layers == 2 ? INF : 0;
   double total = 0;
   for (int64_t t = 0; t < length; t++) {
+    if (should_stop(EBM_WIDTH * EBM_WIDTH)) return INF;
     Message *here = messages + t * layers;
     int32_t index = t ? chains->link_at[first + t] : NO_LINK;
     if (index != NO_LINK) use_link(link, chains, index);
@@ -138,7 +139,7 @@ static void energy_backward(const Chains *chains, int64_t sample, real beta, rea
       EACH_VECTOR(v) mass[layer].vectors[v] /= total;
       add_unpadded(unary_gradient + (first + t) * chains->labels, &mass[layer], weight, chains->labels);
     }
-    if (t == 0) return;
+    if (t == 0 || should_stop(EBM_WIDTH * EBM_WIDTH)) return;
     if (layers == 2) return_to_agreeing(mass, here, chains, first + t, beta);
     int32_t index = chains->link_at[first + t];
     if (index != NO_LINK) use_link(link, chains, index);

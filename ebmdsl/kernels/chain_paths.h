@@ -122,7 +122,7 @@ static void offer(Detour *queue, int64_t begin, int64_t *end, int64_t capacity, 
 static int64_t list_best(const Walk *walk, int64_t count, Detour *queue, int32_t *paths, int64_t stride) {
   int64_t found = 0, end = 1;
   queue[0] = (Detour){0, 0, walk->length, 0};
-  for (; found < end; found++) {
+  for (; found < end && !should_stop((walk->length + count) * EBM_WIDTH); found++) {
     Detour detour = queue[found];
     int32_t *path = paths + found * stride, state = detour.state;
     if (found) {

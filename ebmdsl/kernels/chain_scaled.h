@@ -35,6 +35,7 @@ static int small_entries_are_impossible(const Chains *chains, int64_t first, int
                                         const Message *messages) {
   Row *before = &link->scratch[0], *unary = &link->scratch[1];
   for (int64_t t = 1; t < length; t++) {
+    if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
     if (chains->link_at[first + t] == NO_LINK) continue;
     const real *table = link_table(chains, chains->link_at[first + t]);
     load_unary(before, chains, first + t - 1);
@@ -64,6 +65,7 @@ static int scaled_forward(const Chains *chains, int64_t sample, real beta, Link 
   vec smallest = splat(1);
   real inverse = 1; /* of the last normaliser: applied after the product, which need not wait for it */
   for (int64_t t = 0; t < length; t++) {
+    if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
     Message *here = messages + t;
     int32_t index = t ? chains->link_at[first + t] : NO_LINK;
     if (index == NO_LINK) {
@@ -135,6 +137,7 @@ static void scaled_backward(const Chains *chains, int64_t sample, real beta, rea
       EACH_VECTOR(v) marginal->vectors[v] *= messages[t].leaving.vectors[v];
       add_unpadded(unary_gradient + (first + t) * labels, marginal, weight, labels);
     }
+    if (should_stop((int64_t)steps * EBM_WIDTH * EBM_WIDTH)) return;
     if (link->gradients) add_pair_marginals(link, chains, messages + t + steps - 1, ratios, steps, weight);
     real drift = sum_of_row(marginal); /* rounding would add up along a long chain */
     EACH_VECTOR(v) marginal->vectors[v] /= drift;

@@ -83,6 +83,7 @@ int ebm_grid_product(const GridProduct *product) {
     list_offsets(&p.left_rows, row, at.rows, at.left_rows);
     list_offsets(&p.out_rows, row, at.rows, at.out_rows);
     for (int64_t first = 0; first < depth; first += BLOCK_DEPTH) {
+      if (should_stop(at.rows * BLOCK_DEPTH * p.columns)) return restore_subnormals(mode), EBM_OK;
       at.depth = smaller(depth - first, BLOCK_DEPTH);
       list_offsets(&p.left_columns, first, at.depth, at.left_columns);
       for (int64_t column = 0; column < p.columns; column += 2 * LANES) {

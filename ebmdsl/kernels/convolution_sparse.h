@@ -75,6 +75,7 @@ int ebm_add_patches_to_filters(const SparseSeed *sparse) {
   const unsigned mode = flush_subnormals();
   for (int64_t first = 0; first < grid_length(&s.places); first += BLOCK_PLACES) {
     const int64_t count = smaller(grid_length(&s.places) - first, BLOCK_PLACES);
+    if (should_stop(count * s.outputs * s.rows * s.run)) break;
     list_offsets(&s.places, first, count, patches);
     memset(counts, 0, s.outputs * sizeof *counts);
     for (int64_t place = 0; place < count; place++) {
@@ -100,6 +101,7 @@ int ebm_add_filters_to_patches(const SparseSeed *sparse) {
   const unsigned mode = flush_subnormals();
   for (int64_t first = 0; first < grid_length(&s.places); first += BLOCK_PLACES) {
     const int64_t count = smaller(grid_length(&s.places) - first, BLOCK_PLACES);
+    if (should_stop(count * s.outputs * s.rows * s.run)) break;
     list_offsets(&s.places, first, count, patches);
     for (int64_t place = 0; place < count; place++) {
       const real *seed = s.seed + (first + place) * s.outputs;

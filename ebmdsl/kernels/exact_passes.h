@@ -55,6 +55,7 @@ static double eliminate_bucket(Run *run, const Bucket *bucket) {
   if (!(floor < INF)) return INF;
   real *message = message_of(run, bucket), beta = beta_of(run, bucket), shift = INF;
   for (int64_t at = 0; at < bucket->size; at += run->row_length, next_tile(run, bucket)) {
+    leave_if_stopped(&run->arena, run->values * run->row_length * (run->input_count + 1));
     if (is_late(run)) return NAN;
     vec *tiles[2] = {fill_tile(run, base, base + vectors), base + 2 * vectors};
     if (run->layers == 2) multiply_pairs(run, bucket, tiles[0], tiles[1], base + 3 * vectors, beta);
@@ -176,6 +177,7 @@ static void pass_back_bucket(Run *run, const Bucket *bucket, double weight, cons
   fill_base(run, bucket, base);
   if (run->outer_axes) sums = memset(base + 2 * vectors, 0, vectors * sizeof(vec));
   for (int64_t at = 0; at < bucket->size; at += run->row_length, next_tile(run, bucket)) {
+    leave_if_stopped(&run->arena, run->values * run->row_length * (run->input_count + 1));
     if (is_late(run)) return;
     vec *tile = fill_tile(run, base, base + vectors);
     for (int64_t v = 0; v < across; v++) {

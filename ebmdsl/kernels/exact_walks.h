@@ -110,6 +110,7 @@ static void pass_back_pairs(Run *run, const Bucket *bucket, int32_t *labels, dou
   real *masses = open_masses(run, bucket), *own = message_of(run, bucket);
   if (bucket->variable < 0) start_from_fixed(run, labels); /* the root comes first, and factors read fixed labels */
   for (int64_t entry = 0; entry < bucket->size; entry++) {
+    leave_if_stopped(&run->arena, 256 * values);
     for (int64_t axis = bucket->width, rest = entry; axis--; rest /= run->counts[bucket->lists[axis]])
       labels[run->first + bucket->lists[axis]] = rest % run->counts[bucket->lists[axis]];
     share_among_values(run, bucket, labels, (Pair){own[entry] * scale, own[bucket->size + entry] * scale}, shares);
@@ -159,6 +160,7 @@ static void trace_back(Run *run, const uint64_t *seed, int32_t *labels) {
   for (int64_t b = run->plan->bucket_count - 2; b >= 0; b -= bucket_of(run->plan, b)->pieces) {
     const Bucket *bucket = bucket_of(run->plan, b);
     int64_t values = values_of(run, bucket), chosen = 0;
+    leave_if_stopped(&run->arena, 64 * values);
     double *shares = scalars_for(run, bucket), left = seed ? uniform(*seed, bucket->variable) : 0;
     for (int64_t x = 0; x < values; x++) {
       shares[x] = 0;

@@ -122,7 +122,7 @@ static void maximise_flow(Flow *flow) {
       flow->nodes[v].tree = flow->nodes[v].excess > 0 ? SOURCE : SINK, flow->nodes[v].parent = AT_TERMINAL;
       activate(flow, v);
     }
-  while (flow->first_active >= 0) {
+  while (flow->first_active >= 0 && !should_stop(256)) {
     int32_t v = flow->first_active, bridge = flow->nodes[v].tree == FREE ? -1 : grow(flow, v);
     if (bridge < 0) {
       flow->nodes[v].is_active = 0, flow->first_active = flow->nodes[v].next_active;

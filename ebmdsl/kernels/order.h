@@ -152,6 +152,7 @@ static void add_neighbour(Greedy *greedy, int32_t v, int32_t other) {
 
 /* Returns whether the edge is new. */
 static int join(Greedy *greedy, int32_t a, int32_t b) {
+  leave_if_stopped(greedy->arena, 64);
   uint64_t *place = edge_place(greedy, edge_key(a, b));
   if (*place) return 0;
   *place = edge_key(a, b);
@@ -192,6 +193,7 @@ INLINE int comes_first(Candidate a, Candidate b) {
 }
 
 static void rescore(Greedy *greedy, int32_t v) {
+  leave_if_stopped(greedy->arena, 1024);
   Candidate new = {score_of(greedy, v), v, ++greedy->vertices[v].version};
   Candidate *heap = AT_LEAST(greedy->arena, &greedy->heap, Candidate, greedy->heap_length + 1);
   int64_t at = greedy->heap_length++;

@@ -8,7 +8,9 @@
 #include "sweep_search.h"
 
 #define MAY_RUN_OUT if (setjmp(s->arena.failure)) return EBM_NO_MEMORY
-#define EACH_ACTIVE for (int64_t sample = 0; sample < s->graphs.samples; sample++) if (active[sample])
+#define EACH_ACTIVE                                              \
+  for (int64_t sample = 0; sample < s->graphs.samples; sample++) \
+    if (active[sample] && !should_stop((s->graphs.starts[sample + 1] - s->graphs.starts[sample]) * EBM_WIDTH))
 
 static void read_labels(Sweeper *s, int64_t sample, const int32_t *labels) {
   EACH_VARIABLE(v) s->labels[v] = labels[s->original[v]];
@@ -115,7 +117,7 @@ int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, const doubl
               int64_t first_sweep, int64_t sweeps, int32_t *labels) {
   EACH_ACTIVE {
     read_labels(s, sample, labels);
-    for (int64_t n = 0; n < sweeps; n++)
+    for (int64_t n = 0; n < sweeps && !should_stop(0); n++)
       gibbs_sweep(s, sample, betas[sample], penalties[sample], seeds[sample], first_sweep + n);
     write_labels(s, sample, labels);
   }

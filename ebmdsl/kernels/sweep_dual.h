@@ -18,6 +18,7 @@ INLINE Bound dual_pass(Sweeper *s, int64_t sample, int is_backward) {
   double bound = s->floors[sample], magnitude = 0;
   Row belief;
   for (int64_t step = 0; step < count; step++) {
+    if (should_stop(VISIT_WORK)) break;
     int64_t v = is_backward ? first + count - 1 - step : first + step;
     int32_t onward = 0, degree = s->edge_starts[v + 1] - s->edge_starts[v];
     belief = s->unary[v];

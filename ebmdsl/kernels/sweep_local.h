@@ -22,6 +22,7 @@ static void gibbs_sweep(Sweeper *s, int64_t sample, real beta, real penalty, uin
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first;
   Row energies, shares;
   EACH_VARIABLE(v) {
+    if (should_stop(VISIT_WORK)) break;
     local_energies(s, v, penalty, &energies);
     distribute(&shares, &energies, 1, beta);
     double left = uniform(seed, sweep * count + v - first);
@@ -41,6 +42,7 @@ static void descend(Sweeper *s, int64_t sample) {
     has_moved = 0;
     EACH_VARIABLE(v) {
       if (!s->is_stale[v]) continue;
+      if (should_stop(VISIT_WORK)) return;
       local_energies(s, v, PENALTY, &energies);
       int32_t best = best_of_row(&energies);
       if (energies.at[best] < energies.at[s->labels[v]]) {

@@ -40,6 +40,7 @@ INLINE vec parallel_sweep(Sweeper *s, int64_t sample, real beta, real damping, r
   Row new;
   EACH_VARIABLE(v) s->next_beliefs[v] = s->unary[v];
   EACH_FACTOR(factor) {
+    if (should_stop(VISIT_WORK)) break;
     fill_cavities(s, factor);
     for (int p = 0; p < s->tables[factor->table].arity; p++) {
       Row *message = &s->messages[factor->first_slot + p];
@@ -59,6 +60,7 @@ INLINE vec sequential_sweep(Sweeper *s, int64_t sample, real beta, real damping,
   vec change = splat(0);
   Row new, belief;
   for (int64_t step = 0; step < 2 * count; step++) {
+    if (should_stop(VISIT_WORK)) break;
     int64_t v = step < count ? first + count - 1 - step : first + step - count;
     belief = s->unary[v];
     EACH_EDGE(edge, v) {
@@ -98,6 +100,7 @@ static double bethe_free_energy(Sweeper *s, int64_t sample, real beta) {
     total += (1 - (s->edge_starts[v + 1] - s->edge_starts[v])) * own;
   }
   EACH_FACTOR(factor) {
+    if (should_stop(VISIT_WORK)) break;
     fill_cavities(s, factor);
     total += message_from_cavities(s, factor, 0, beta, &row);
     add_row(&row, &s->cavities[0]);
@@ -162,6 +165,7 @@ static double mean_field_sweep(Sweeper *s, int64_t sample, real beta, real dampi
   vec change = splat(0);
   Row row, new;
   EACH_VARIABLE(v) {
+    if (should_stop(VISIT_WORK)) break;
     row = s->unary[v];
     EACH_EDGE(edge, v) add_expected_row(s, edge, s->counts[v], &row);
     if (!(least_of_row(&row) < INF)) continue;
@@ -182,6 +186,7 @@ static double mean_field_free_energy(Sweeper *s, int64_t sample, real beta) {
     for (int32_t k = 0; k < s->counts[v]; k++)
       if (s->beliefs[v].at[k] > 0) total += s->beliefs[v].at[k] * (s->unary[v].at[k] + log(s->beliefs[v].at[k]) / beta);
   EACH_FACTOR(factor) {
+    if (should_stop(VISIT_WORK)) break;
     const Table *table = &s->tables[factor->table];
     gather_probabilities(s, factor, -1);
     for (int64_t at = 0; at < table->size; at++)

@@ -58,6 +58,7 @@ static int make_consistent(Search *search) {
   const Sweeper *s = search->s;
   int is_alive = 1;
   while (search->queue_length) {
+    leave_if_stopped(&search->s->arena, VISIT_WORK);
     int32_t f = search->queue[--search->queue_length];
     const Factor *factor = &s->factors[f];
     int arity = s->tables[factor->table].arity;

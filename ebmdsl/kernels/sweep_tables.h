@@ -261,6 +261,9 @@ static void lay_out(Sweeper *s, const int32_t *fixed, const int8_t *chosen, Fact
   s->envelope = TAKE(arena, double, EBM_WIDTH + 1), s->apexes = TAKE(arena, int32_t, EBM_WIDTH);
 }
 
+/* For `should_stop`: about the most that a variable or a factor costs in a sweep. */
+#define VISIT_WORK (EBM_WIDTH * EBM_WIDTH + s->largest_table)
+
 #define EACH_VARIABLE(v) for (int64_t v = s->graphs.starts[sample]; v < s->graphs.starts[sample + 1]; v++)
 #define EACH_FACTOR(factor)                                          \
   for (const Factor *factor = s->factors + s->graphs.factor_starts[sample], \

@@ -1,5 +1,6 @@
 """Building C with the system's compiler, through a cache, and choosing a back end."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -7,22 +8,28 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
+from ebmdsl.kernels import interrupts
 from ebmdsl.kernels.interface import Kernels
 from ebmdsl.kernels.native import NativeKernels, products_source
 from ebmdsl.kernels.reference import ReferenceKernels
 from ebmdsl.runtime import cache
+from ebmdsl.runtime.threads import SECONDS_BETWEEN_LOOKS
 
 _REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
 _loaded: dict[str, ctypes.CDLL] = {}
+_building: dict[str, threading.Lock] = {}  # so that threads which need one library start one compiler
+os.register_at_fork(after_in_child=_building.clear)
 
 
 def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
@@ -48,8 +55,13 @@ _say_once = functools.cache(warn)
 
 
 def build(source: str) -> ctypes.CDLL:
-    if source not in _loaded:
-        _loaded[source] = _build(source)
+    while source not in _loaded:
+        if (lock := _building.setdefault(source, threading.Lock())).acquire(timeout=SECONDS_BETWEEN_LOOKS):
+            try:
+                if source not in _loaded:
+                    _loaded[source] = interrupts.connect(_build(source))
+            finally:
+                lock.release()
     return _loaded[source]
 
 
@@ -58,27 +70,29 @@ def _build(source: str) -> ctypes.CDLL:
     target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
     command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
-    cached = cache.entry(".so", source, *command, compiler_version(compiler), _processor())
-    folder = cached.parent if cached else None
-    if cached and (library := _load_whole(cached)):
-        return library
-    is_writable = folder is not None and os.access(folder, os.W_OK)
+    entry = cache.entry(".so", source, *command, compiler_version(compiler), _processor())
     try:
-        with tempfile.TemporaryDirectory(dir=folder if is_writable else None) as scratch:
-            unit, built = Path(scratch, "kernels.c"), Path(scratch, "kernels.so")
-            unit.write_text(source, encoding="utf-8")
-            _run([*command, str(unit), "-o", str(built), "-lm"])
-            built.write_bytes(cache.sealed(built.read_bytes()))
-            return ctypes.CDLL(str(built.replace(cached) if cached and is_writable else built))
+        return _load(cache.kept(entry, lambda: _compiled(source, command)), entry)
     except OSError as error:
         raise BackendError(f"the kernels could not be built or loaded: {error}") from None
 
 
-def _load_whole(path: Path) -> ctypes.CDLL | None:
-    try:
-        return None if cache.read_whole(path) is None else ctypes.CDLL(str(path))
-    except OSError:
-        return None
+def _compiled(source: str, command: list[str]) -> bytes:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        unit, built = Path(scratch, "kernels.c"), Path(scratch, "kernels.so")
+        unit.write_text(source, encoding="utf-8")
+        _run([*command, str(unit), "-o", str(built), "-lm"], TMPDIR=scratch)
+        return built.read_bytes()
+
+
+def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
+    """From a copy if the cache could not take it, has dropped it since, or lies where no code may run."""
+    with contextlib.suppress(OSError):
+        if cache.read_whole(entry) is not None:
+            return ctypes.CDLL(str(entry))
+    with tempfile.TemporaryDirectory() as scratch:
+        (copy := Path(scratch, "kernels.so")).write_bytes(library)
+        return ctypes.CDLL(str(copy))
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -94,15 +108,30 @@ def find_compiler() -> tuple[str, ...]:
     raise BackendError(f"no C compiler was found; {_REMEDY}")
 
 
-def _run(command: list[str]) -> str:
+def _run(command: list[str], **environment: str) -> str:
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        # In a group of its own, so that an interrupt can end the programs that the compiler starts too.
+        process = subprocess.Popen(command, env=os.environ | environment, errors="replace", process_group=0, **pipes)
     except OSError as error:
         raise BackendError(f"the C compiler '{command[0]}' does not run ({error.strerror}); {_REMEDY}") from None
-    if result.returncode:
-        output = "\n".join(result.stderr.strip().splitlines()[:8])
-        raise BackendError(f"the C compiler '{command[0]}' failed; {_REMEDY}\n{output}".strip())
-    return result.stdout
+    with process:
+        try:
+            output, complaints = _output_of(process)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        complaints = "\n".join(complaints.strip().splitlines()[:8])
+        raise BackendError(f"the C compiler '{command[0]}' failed; {_REMEDY}\n{complaints}".strip())
+    return output
+
+
+def _output_of(process: "subprocess.Popen[str]") -> tuple[str, str]:
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=SECONDS_BETWEEN_LOOKS)
 
 
 @functools.cache

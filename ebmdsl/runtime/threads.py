@@ -1,19 +1,24 @@
 """Running blocks of samples on threads. The kernels and NumPy release the GIL."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ebmdsl.errors import EbmError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 MOST_THREADS = 1024
+# A thread that waits sees no interrupt, so it waits in turns this long.
+SECONDS_BETWEEN_LOOKS = 0.05
 _LARGEST_RECYCLED_BYTES = 31 << 20
 
 
@@ -57,6 +62,50 @@ def single_threaded_blas() -> Iterator[None]:
                 shared.blas_limit.restore_original_limits()
 
 
+class _Dismissed(BaseException):
+    """Ends the work of a thread whose caller was interrupted."""
+
+
+class _Crew:
+    """The pool's threads while they work for one call. Ctrl-C reaches only the main thread, so this passes it on."""
+
+    def __init__(self) -> None:
+        self._futures: list[Future[Any]] = []
+        self._lock = threading.Lock()
+        self._at_work: set[int] = set()
+        self._is_dismissed = False
+
+    def start(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
+        self._futures.append(future := _shared().pool.submit(self._serve, work, item))
+        return future
+
+    def wait(self) -> None:
+        while self._futures and wait(self._futures, SECONDS_BETWEEN_LOOKS).not_done:
+            pass
+
+    def dismiss(self) -> None:
+        with self._lock:
+            self._is_dismissed = True
+            for thread in self._at_work:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Dismissed))
+        self.wait()
+
+    def _serve(self, work: Callable[[Item], Result], item: Item) -> Result:
+        try:
+            with self._lock:
+                self._at_work.add(threading.get_ident())
+            self._leave_if_dismissed()
+            return work(item)
+        finally:
+            with self._lock:
+                self._at_work.discard(threading.get_ident())
+            self._leave_if_dismissed()  # any call also raises what is still on its way, before the pool's code runs
+
+    def _leave_if_dismissed(self) -> None:
+        if self._is_dismissed:
+            raise _Dismissed
+
+
 def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], threads: int) -> list[Result]:
     """`work` on one run of the items a thread. The split is fixed, so sums repeat exactly."""
 
@@ -67,11 +116,21 @@ def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], 
     count = max(1, min(threads, len(items)))
     first, *rest = (items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count))
     with single_threaded_blas():
-        futures = [_shared().pool.submit(quietly, share) for share in rest]
+        if not rest:
+            return [quietly(first)]
+        crew = _Crew()
         try:
-            return [quietly(first), *(future.result() for future in futures)]
-        finally:
-            wait(futures)
+            futures = [crew.start(quietly, share) for share in rest]
+            try:
+                own = quietly(first)
+            except EbmError:
+                crew.wait()
+                raise
+            crew.wait()
+        except BaseException:
+            crew.dismiss()
+            raise
+        return [own, *(future.result() for future in futures)]
 
 
 def run_each(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:

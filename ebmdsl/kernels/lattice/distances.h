@@ -53,6 +53,7 @@ int ebm_distances(const Pairs *p, real *out) {
         /* The last vector overlaps the one before, since a whole store is quicker than a part. */
         int64_t j = next && next + LANES > b->width ? b->width - LANES : next, count = b->width - j;
         int64_t bottom = top + BAND < b->height ? top + BAND : b->height;
+        if (should_stop(BAND * LANES * depth)) return free(columns), EBM_OK;
         transpose(p->columns + (b->column + j) * depth, count, depth, columns);
         if (p->scales) transpose(p->scales + (b->column + j) * depth, count, depth, scales);
         const real *rows = p->rows + b->row * depth;
@@ -83,7 +84,7 @@ INLINE void pull_back(const Pairs *p, const real *seeds, int64_t i, int64_t firs
 int ebm_distances_backward(const Pairs *p, const real *seeds, int64_t operand, real *gradient) {
   unsigned before = flush_subnormals();
   for (const Block *b = p->blocks; b < p->blocks + p->block_count; b++)
-    for (int64_t i = b->row; i < b->row + b->height; i++, seeds += b->width)
+    for (int64_t i = b->row; i < b->row + b->height && !should_stop(b->width * p->depth); i++, seeds += b->width)
       for (int64_t j = 0, stop = 0; j < b->width; j = stop += LANES) {
         while (stop < b->width && !all_equal(load_first(seeds + stop, b->width - stop), 0)) stop += LANES;
         for (int64_t k = 0, count = (stop < b->width ? stop : b->width) - j; count && k < p->depth; k += LANES) {

@@ -115,6 +115,7 @@ static int forward_steps(Sample *s, Plan *plan, double beam, Arena *arena) {
   int is_pruned = 0;
   double base = 0;
   for (int64_t step = 0; step < s->steps; step++) {
+    leave_if_stopped(arena, s->width + s->arc_starts[s->running] - s->arc_starts[0]);
     real *values = s->values + step * s->width;
     for (int64_t state = 0; state < s->width; state += LANES) *(vec *)(values + state) = splat(INF);
     if (!step) values[0] = 0;
@@ -197,6 +198,7 @@ static void backward_slices(const Sample *s, Plan *plan, real weight, real *flow
   real *row = ITEMS(plan->row_gradient, real);
   int has_beam = s->at[0].limit < INFINITY;
   for (int64_t step = s->steps - 1; step >= 0; step--) {
+    if (should_stop(s->width + s->arc_starts[s->running] - s->arc_starts[0])) return;
     enter_step(s, plan, step);
     memset(row, 0, (size_t)(plan->row_length + LANES) * sizeof(real));
     for (Slice *first = ITEMS(plan->slices, Slice), *done = first + plan->slice_count; done > first;)

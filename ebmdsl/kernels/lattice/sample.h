@@ -90,6 +90,7 @@ typedef struct {
 
 static Ways ways_into(const Sample *s, int64_t state, int64_t step, Arena *arena, Buffer *buffer) {
   Ways ways = {s->arc_starts[state], s->arc_starts[state + 1] - s->arc_starts[state], 0, INFINITY, 0, NULL};
+  leave_if_stopped(arena, 16 * ways.count);
   ways.odds = AT_LEAST(arena, buffer, double, ways.count);
   for (int64_t n = 0; n < ways.count; n++) {
     ways.odds[n] = arriving_by(s, ways.first + n, step);

@@ -86,6 +86,7 @@ static void compose(const Composition *c, Arena *arena) {
     int64_t start = state_for(c, &numbers, bounds[0], c->right_firsts[c->rights[pair]], 1, arena);
     int64_t end = state_for(c, &numbers, left_end, -1, 0, arena);
     for (int64_t state = start; state < c->states->count / 3; state += 1 + (state == start)) {
+      leave_if_stopped(arena, 1024);
       const int64_t *parts = c->states->items + 3 * state, left = parts[0], right = parts[1], is_entered = parts[2];
       Range lefts = {leaving.starts[left], leaving.starts[left + 1]}, silent = taken(labels, &lefts, EMPTY);
       Range rights = {c->right_starts[right], c->right_starts[right + 1]}, final = taken(c->inputs, &rights, FINAL);

@@ -1,0 +1,56 @@
+/* Letting Python stop a kernel; see interrupts.py. `specialised` puts this file before all others.
+ *
+ * A loop that may run long calls `should_stop` with the rough number of operations since its last call. If that says
+ * yes, the kernel may leave any nonsense in its outputs, but must free its memory and stay within its arrays. It goes
+ * on saying yes until the kernel has returned. */
+#ifndef EBM_INTERRUPTS_H
+#define EBM_INTERRUPTS_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+#define WORK_BETWEEN_CLOCK_READS (1 << 20)
+#define SECONDS_BETWEEN_QUESTIONS 0.05
+
+/* Functions of Python's C API, and two objects to call; mirrors `_table` in interrupts.py. */
+typedef struct {
+  int (*is_running)(void), (*take_lock)(void);
+  void (*release_lock)(int), *(*call)(void *, ...), (*forget)(void *);
+  void (*fetch_error)(void **, void **, void **), (*complete_error)(void **, void **, void **);
+  void *look_up, *keep;
+} Interpreter;
+
+static const Interpreter *interpreter;
+static _Thread_local int64_t work_before_clock_read;
+static _Thread_local double time_of_next_question;
+
+void ebm_connect(const Interpreter *table) { interpreter = table; }
+
+static __attribute__((noinline, cold, unused)) int ask_python(void) {
+  struct timespec clock;
+  clock_gettime(CLOCK_MONOTONIC, &clock);
+  double now = clock.tv_sec + 1e-9 * clock.tv_nsec;
+  if (now >= time_of_next_question && interpreter && interpreter->is_running()) {
+    int lock = interpreter->take_lock();
+    void *answer = interpreter->call(interpreter->look_up, NULL), *error[3];
+    if (!answer) {
+      interpreter->fetch_error(error, error + 1, error + 2);
+      interpreter->complete_error(error, error + 1, error + 2);
+      interpreter->forget(interpreter->call(interpreter->keep, error[1], NULL));
+      for (int part = 0; part < 3; part++) interpreter->forget(error[part]);
+    }
+    interpreter->forget(answer);
+    interpreter->release_lock(lock);
+    if (!answer) return 1;
+    time_of_next_question = now + SECONDS_BETWEEN_QUESTIONS;
+  }
+  work_before_clock_read = WORK_BETWEEN_CLOCK_READS;
+  return 0;
+}
+
+static inline __attribute__((always_inline, unused)) int should_stop(int64_t work) {
+  return __builtin_expect((work_before_clock_read -= work) < 0, 0) && ask_python();
+}
+
+#endif
