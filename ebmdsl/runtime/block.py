@@ -1,11 +1,16 @@
-"""A run of samples small enough to stay in cache, and the queries and losses on it."""
+"""A run of samples small enough to stay in cache, and the queries and losses on it.
+
+A plan is imported when a model first takes it.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,19 +19,17 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, padded_width
 from ebmdsl.runtime import ops, room
 from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.continuous.problem import ContinuousProblem
 from ebmdsl.runtime.discrete import DiscreteProblem
-from ebmdsl.runtime.importance import SampledProblem, draw_candidates
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
-from ebmdsl.runtime.lattice.assembly import Assembly
-from ebmdsl.runtime.lattice.measure import Measure
-from ebmdsl.runtime.lattice.problem import LatticeProblem, spelled_entries
 from ebmdsl.runtime.layout import Instances, Layout
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Evaluate, Loss, Program, Query, Stage, Tables
 from ebmdsl.runtime.sparse import EntryCollector
 from ebmdsl.runtime.tables import Evaluated, Pointwise, instances_of
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.lattice.assembly import Assembly
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
@@ -40,7 +43,7 @@ _GRAPH_THREAD_BYTES = 1 << 16
 _USUAL_POINTS = 32
 
 
-def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_losses: bool = False) -> list["Block"]:
+def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_losses: bool = False) -> list[Block]:
     if not batch.count:
         return []
     data = batch.data
@@ -59,6 +62,8 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
         rows = np.maximum(rows, data.counts([name if name in data.sizes else extent(name) for name in loops]))
     ends = np.cumsum(rows) * (width * batch.dtype.itemsize)
     if program.lattice:
+        from ebmdsl.runtime.lattice.measure import Measure
+
         with np.errstate(all="ignore"):
             ends = ends + np.cumsum(Measure(program.lattice, batch).bytes)
     is_light = program.energy.on_chain and batch.inference.tries_exact
@@ -87,7 +92,7 @@ class Block:
     def forget(self) -> None:
         self._stages, self._assemblies = {}, {}
 
-    def halves(self) -> list["Block"]:
+    def halves(self) -> list[Block]:
         cuts = sorted({0, self.batch.count // 2, self.batch.count})
         return [Block(self.program, self.batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
@@ -106,10 +111,16 @@ class Block:
 
     def _problem(self, parts: Sequence[tuple[Pointwise, float]], candidates: Any = None) -> Problem:
         if self.program.lattice:
+            from ebmdsl.runtime.lattice.problem import LatticeProblem
+
             return LatticeProblem(self._lattices(), [(part.at(), scale) for part, scale in parts])
         if self.program.schema.continuous:
+            from ebmdsl.runtime.continuous.problem import ContinuousProblem
+
             return ContinuousProblem(self.layout, self._assemblies, parts)
         if candidates and parts:
+            from ebmdsl.runtime.importance import SampledProblem
+
             return SampledProblem(self.layout, self._assemblies, parts, candidates)
         return DiscreteProblem(self.layout, self._assemblies, [(part.at(), scale) for part, scale in parts])
 
@@ -117,6 +128,8 @@ class Block:
         assert self.program.lattice is not None
         assembly: Assembly | None = self._assemblies.get(self.program.lattice)
         if assembly is None:
+            from ebmdsl.runtime.lattice.assembly import Assembly
+
             assembly = self._assemblies[self.program.lattice] = Assembly(self.program.lattice, self.layout)
         return assembly
 
@@ -127,6 +140,8 @@ class Block:
 
         A sample whose labels are forbidden is an error if `strict`, and otherwise has the loss NaN.
         """
+        from ebmdsl.runtime.importance import draw_candidates
+
         tables, chance = {name: self._pointwise(source, point) for name, source in loss.tables.items()}, self.chance
         candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
         problems = {
@@ -174,6 +189,8 @@ class Block:
             allowed = self.batch.real(self.layout.allowed_by_labels(instances, table.values.shape[not shared :]))
             seeds.append(ops.total(allowed, (0,)) if shared else allowed)
         if self.program.lattice:
+            from ebmdsl.runtime.lattice.problem import spelled_entries
+
             pairs = zip(spelled_entries(self._lattices()), reads.lattice, strict=True)
             seeds += [seed.reshape(table.shape) for seed, table in pairs]
         reads.backward(collector, *seeds)

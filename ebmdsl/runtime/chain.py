@@ -4,6 +4,8 @@ Variables that no factor joins are neighbours without a link, so the same kernel
 chains, and graphs in several pieces.
 """
 
+from __future__ import annotations  # or they would import numpy.random
+
 import dataclasses
 import functools
 import math

@@ -1,11 +1,13 @@
 """A compiled model: the queries that need no compiler."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -17,18 +19,16 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_room
 from ebmdsl.runtime.arguments import at_least, sums_latents, valid_beta, whole
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.candidates import with_candidates
-from ebmdsl.runtime.continuous.problem import ContinuousProblem
 from ebmdsl.runtime.dataset import UNKNOWN, Dataset
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
-from ebmdsl.runtime.lattice.marginals import of_arcs
-from ebmdsl.runtime.lattice.paths import Arcs
-from ebmdsl.runtime.lattice.problem import LatticeProblem
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
 from ebmdsl.runtime.room import each_block, explaining_full_device
 from ebmdsl.runtime.trained_file import TrainedFile
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.lattice.paths import Arcs
 
 _MOST_COVARIANCE_ROWS = 8192
 
@@ -106,6 +106,9 @@ class CompiledModel(ModelState):
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
+        from ebmdsl.runtime.lattice.marginals import of_arcs
+        from ebmdsl.runtime.lattice.problem import LatticeProblem
+
         beta = valid_beta(beta)
         if self._program.lattice is None:
             raise UsageError(f"the model {self.name} has no lattice; see marginals")
@@ -119,6 +122,8 @@ class CompiledModel(ModelState):
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, that of its real variables' elements: in the order declared, each row-major."""
+        from ebmdsl.runtime.continuous.problem import ContinuousProblem
+
         dataset, beta, fields = self.read(data), valid_beta(beta), self._program.schema.continuous
         if not fields:
             raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
@@ -158,6 +163,8 @@ class CompiledModel(ModelState):
 
     def rank(self, data: Any, candidates: Any, latents: str = "min") -> list[list[tuple[int, float]]]:
         """For each sample, its candidates' places in their list and their energies, best first."""
+        from ebmdsl.runtime.candidates import with_candidates
+
         dataset, counts = with_candidates(self._program.schema, self.read(data), candidates)
         energies = iter(self._of_labels(dataset, 1 if sums_latents(latents) else math.inf).tolist())
         return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]

@@ -1,10 +1,12 @@
 """Queries on a block whose variables are all discrete, by the plan for chains or that for any graph."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,12 +14,14 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import blame
 from ebmdsl.runtime.answers import most_outputs, require_room
 from ebmdsl.runtime.chain import ChainAssembly, ChainSolver, is_worth_padding
-from ebmdsl.runtime.graph import GraphAssembly, GraphSolver
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Layout
 from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Query
 from ebmdsl.runtime.tables import Evaluated, Seeds
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.graph import GraphSolver
 
 
 class DiscreteProblem(Problem):
@@ -45,8 +49,12 @@ class DiscreteProblem(Problem):
     @functools.cached_property
     def graph(self) -> GraphSolver:
         """The general plan, which serves chains too."""
+        from ebmdsl.runtime.graph import GraphSolver
+
         key = (self._sources, tuple(table.is_finite for table in self.tables if table.weights is not None))
         if key not in self._assemblies:
+            from ebmdsl.runtime.graph import GraphAssembly
+
             self._assemblies[key] = GraphAssembly(self.layout, self.terms, self.tables)
         return GraphSolver(self._assemblies[key], self.tables)
 

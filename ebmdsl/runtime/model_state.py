@@ -1,17 +1,16 @@
 """What a compiled model holds, how it prepares data, and its loss."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ebmdsl.errors import DataError, UsageError, fault, unknown_choice, warn
 from ebmdsl.kernels.c_calls import row_width
 from ebmdsl.kernels.interface import Array, Kernels
-from ebmdsl.kernels.lattice.native import lattice_source
 from ebmdsl.kernels.native import chain_source, products_source
-from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
-from ebmdsl.kernels.native_windows import windows_source
 from ebmdsl.runtime.arguments import real_type, whole
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import split_into_blocks
@@ -19,7 +18,6 @@ from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Exactness
-from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.packing import Packer, declarations
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.prepared import Prepared
@@ -30,6 +28,9 @@ from ebmdsl.runtime.text import TextPool
 from ebmdsl.runtime.threads import MOST_THREADS, available_cores
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import NamedFeatures, Vocabulary
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.objective import Objective
 
 
 class ModelState:
@@ -161,6 +162,8 @@ class ModelState:
         return declared
 
     def _objective(self, loss: Loss) -> Objective:
+        from ebmdsl.runtime.objective import Objective
+
         def say_once(exactness: Exactness) -> None:
             if (loss.text, False) not in self._approximate_losses:
                 self._approximate_losses.add((loss.text, False))
@@ -201,6 +204,9 @@ class ModelState:
 
     def _kernel_sources(self) -> dict[str, str]:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
+        from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
+        from ebmdsl.kernels.native_windows import windows_source
+
         schema, vocabulary = self._program.schema, self._vocabulary
         counts = [1]
         for field in schema.discrete:
@@ -218,6 +224,8 @@ class ModelState:
             {"windows.c": windows_source(dtype)} if schema.has_nets else {}
         )
         if self._program.lattice:
+            from ebmdsl.kernels.lattice.native import lattice_source
+
             return common | {"lattice.c": lattice_source(dtype)}
         if is_chain:
             return common | {"chain.c": chain_source(dtype, row_width(labels, dtype))}

@@ -1,5 +1,7 @@
 """What every plan offers for a weighted sum of the energy and costs on a block."""
 
+from __future__ import annotations  # or they would import numpy.random
+
 import abc
 import functools
 from collections.abc import Callable, Iterable, Sequence
