@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ebmdsl import own_code as own_code  # which notes the time
 from ebmdsl.errors import (
     BackendError,
     DamagedFileError,
@@ -19,8 +20,12 @@ from ebmdsl.errors import (
 )
 
 if TYPE_CHECKING:
-    from ebmdsl.model import Answer, Arcs, Dataset, Inference, Model, compile, load
+    from ebmdsl.model import Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
+    from ebmdsl.runtime.answers import Answer
+    from ebmdsl.runtime.dataset import Dataset
+    from ebmdsl.runtime.inference.options import Inference
+    from ebmdsl.runtime.lattice.paths import Arcs
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,12 +53,20 @@ __all__ = [
     "load_network",
 ]
 
+_HOMES = {
+    **dict.fromkeys(("Model", "compile", "load"), "model"),
+    **dict.fromkeys(("Network", "Solution", "load_network"), "network"),
+    "Answer": "runtime.answers",
+    "Arcs": "runtime.lattice.paths",
+    "Dataset": "runtime.dataset",
+    "Inference": "runtime.inference.options",
+}
+
 
 def __getattr__(name: str) -> Any:
     # The compiler loads on first use, because compiled packages import this module and must not need it.
-    if name in __all__:
-        module = "network" if name in ("Network", "Solution", "load_network") else "model"
-        return getattr(importlib.import_module(f"ebmdsl.{module}"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"ebmdsl.{_HOMES[name]}"), name)
     if name in ("torch", "sklearn"):  # which need their extras
         return importlib.import_module(f"ebmdsl.{name}")
     raise AttributeError(f"module 'ebmdsl' has no attribute {name!r}")

@@ -1,4 +1,9 @@
-"""The public `Model`: a compiled model, with all that needs the compiler or a file."""
+"""The public `Model`: a compiled model, with all that needs the compiler or a file.
+
+Each method imports what it alone needs, so that a process which only predicts starts quickly.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -7,14 +12,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.codegen.module import compile_graph
-from ebmdsl.codegen.package import write_package
-from ebmdsl.draw import plot as plots
+from ebmdsl.codegen.compilation import Compilation
 from ebmdsl.errors import (
     DamagedFileError,
     DataError,
@@ -27,33 +30,15 @@ from ebmdsl.errors import (
     unknown_choice,
     warn,
 )
-from ebmdsl.explain.answer import explain
-from ebmdsl.explain.contents import inspect
-from ebmdsl.explain.entries import Report
-from ebmdsl.explain.factors import FactorMarginals, factor_marginals
 from ebmdsl.formats.by_suffix import pieces
-from ebmdsl.formats.export import write_uai
 from ebmdsl.formats.piece import Piece
 from ebmdsl.formats.reading import Reading
-from ebmdsl.learn import metrics, preparation
-from ebmdsl.learn.advice import advise
-from ebmdsl.learn.gradient_check import gradient_errors
-from ebmdsl.learn.probe import Probe
-from ebmdsl.learn.settings import Pairing, Settings
-from ebmdsl.learn.train import Record, Trainer
-from ebmdsl.learn.warm_start import copy_parameters
-from ebmdsl.learn.watch import EarlyStopping
-from ebmdsl.plan.describe import Plan, describe
-from ebmdsl.plan.device import describe_device
-from ebmdsl.plan.survey import Specimen, made_up
 from ebmdsl.runtime import trained_file
-from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.discrete import DiscreteProblem
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.lattice.paths import Arcs
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
@@ -61,23 +46,35 @@ from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
-from ebmdsl.semantics.checker import check_model
-from ebmdsl.semantics.labels import absent_labels
 
-__all__ = ["Answer", "Arcs", "Dataset", "Inference", "Model", "compile", "load"]
+if TYPE_CHECKING:
+    from ebmdsl.explain.entries import Report
+    from ebmdsl.explain.factors import FactorMarginals
+    from ebmdsl.learn.settings import Pairing, Settings
+    from ebmdsl.learn.train import Record
+    from ebmdsl.plan.describe import Plan
+    from ebmdsl.plan.survey import Specimen
 
 
 class Model(CompiledModel):
     """Made by `ebmdsl.compile` or `ebmdsl.load`."""
 
     def __init__(
-        self, source: Source, consts: Mapping[str, Any], backend: str, dtype: Any, threads: int | None, inference: Any
+        self,
+        source: Source,
+        consts: Mapping[str, Any],
+        backend: str,
+        dtype: Any,
+        threads: int | None,
+        inference: Any,
+        is_kept: bool = False,
     ) -> None:
-        self._compiled = compile_graph(check_model(source, consts), Inference.of(inference).candidates)
+        """`is_kept` puts the program in the cache. It is for files, which another process is likely to open again."""
+        self._compiled = Compilation(source, consts, Inference.of(inference).candidates, is_kept)
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
         self._trained_loss: str | None = None
         self._training: dict[str, Any] = {}
-        super().__init__(self._compiled.program, self._compiled.graph.constants, backend, dtype, threads, inference)
+        super().__init__(self._compiled.program, self._compiled.constants, backend, dtype, threads, inference)
 
     def __reduce__(self) -> tuple[Any, ...]:
         backend, threads = self._options["backend"], self._options["threads"]
@@ -94,12 +91,18 @@ class Model(CompiledModel):
 
     def _plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
         """The plan's text ends with the warnings."""
+        from ebmdsl.plan.describe import Plan
+
         text, found = self._on_host()._plan_text(data, loss), self._warnings(loss)
         if self.backend == "cuda":
+            from ebmdsl.plan.device import describe_device
+
             text += "\n\n" + describe_device(self._program, self._inference)
         return Plan("\n\n".join([text, *map(str, found)])), found
 
     def _plan_text(self, data: Any, loss: str | None) -> str:
+        from ebmdsl.plan.survey import Specimen, made_up
+
         if data is None:
             return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True, loss)
         dataset = self.read(data)
@@ -113,6 +116,8 @@ class Model(CompiledModel):
         return self._describe(lambda: iter([specimen]), False, loss)
 
     def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> str:
+        from ebmdsl.plan.describe import describe
+
         graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
         program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
         return describe(graph, program, obstacle, self._inference, specimens, is_made_up)
@@ -163,7 +168,7 @@ class Model(CompiledModel):
         *,
         weights: Any = None,
         patience: int | None = None,
-        start: "Model | files.PathLike | None" = None,
+        start: Model | files.PathLike | None = None,
         freeze: str | Sequence[str] = (),
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -180,6 +185,10 @@ class Model(CompiledModel):
         with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True.
         The progress bar shows by default where standard error is a terminal.
         """
+        from ebmdsl.learn import preparation
+        from ebmdsl.learn.train import Trainer
+        from ebmdsl.learn.watch import EarlyStopping
+
         started = time.perf_counter()
         if not self._program.schema.parameters:
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
@@ -195,6 +204,8 @@ class Model(CompiledModel):
         training, held_out = preparation.split(self.read(data, weights=weights), valid, self.read, settings.seed)
         prepared = self._prepare_to_train(training, pairing.loss, settings, skip_impossible)
         if source is not None:
+            from ebmdsl.learn.warm_start import copy_parameters
+
             copy_parameters(source, self)
         for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
             warn(warning)
@@ -240,17 +251,23 @@ class Model(CompiledModel):
 
     def factor_marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[FactorMarginals]:
         """For each sample, {factor: {the elements that an instance reads: their joint probabilities}}."""
+        from ebmdsl.explain.factors import factor_marginals
+
         return self._each_sample(
             data, clamp, functools.partial(factor_marginals, valid_beta(beta)), "the marginals are"
         )
 
     def explain(self, data: Any, sample: int = 0, top: int = 10) -> Report:
         """One sample's energy by factor, and by the `top` weights, for the prediction and the truth side by side."""
+        from ebmdsl.explain.answer import explain
+
         with np.errstate(all="ignore"):
             return explain(self._on_host(), self._compiled.graph, self._one_of(data, sample), whole("top", top, 0))
 
     def inspect(self, top: int = 10) -> Report:
         """The source, the settings of the last training, the sizes, and each parameter's `top` strongest weights."""
+        from ebmdsl.explain.contents import inspect
+
         return inspect(self, self._compiled.graph, self._trained_loss, self._training, whole("top", top, 0))
 
     def _one_of(self, data: Any, sample: int) -> Dataset:
@@ -268,6 +285,9 @@ class Model(CompiledModel):
 
         This runs in float64, near the present parameters, on a few of the samples or on made-up ones.
         """
+        from ebmdsl.learn.gradient_check import gradient_errors
+        from ebmdsl.learn.probe import Probe
+
         twin = _from_bytes(
             self._to_bytes(), self.name, str(self._options["backend"]), "float64", 1, None, self._inference
         )
@@ -280,23 +300,29 @@ class Model(CompiledModel):
         return gradient_errors(Probe(twin, self.read(data)[:]), objective)
 
     def _pairing(self, text: str | None) -> Pairing:
+        from ebmdsl.learn.settings import Pairing
+
         loss, graph = self._loss(text), self._compiled.graph
         formula = graph.loss if text is None else graph.check_loss(text)
         assert formula is not None
         return Pairing(graph, formula, loss, self._inference.method == "gibbs" or loss.is_random)
 
     def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
+        from ebmdsl.learn.advice import advise
+
         return advise(self._on_host(), pairing, frozen) if len(self._params) else []
 
     def _warnings(self, loss: str | None) -> list[Diagnostic]:
         has_loss = loss is not None or self._program.loss is not None
-        return [*self._compiled.graph.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
+        return [*self._compiled.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
 
     @explaining_full_device()
     def evaluate(
         self, data: Any, loss: str | None = None, latents: str = "min", per_label: bool = False
     ) -> dict[str, Any]:
         """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
+        from ebmdsl.learn import metrics
+
         sums = sums_latents(latents)
         dataset = self.read(data)
         text = self._trained_loss if loss is None else loss
@@ -310,6 +336,8 @@ class Model(CompiledModel):
 
     def write_package(self, folder: files.PathLike) -> None:
         """Write an importable package, as `ebmdsl compile` does."""
+        from ebmdsl.codegen.package import write_package
+
         kernels = self._kernel_sources() if self._options["backend"] != "numpy" else {}
         options = {**self._options, "dtype": self._dtype.name, "inference": self._inference}
         write_package(folder, self._compiled.source, self._to_bytes(), kernels, options)
@@ -320,6 +348,8 @@ class Model(CompiledModel):
         Returns the `shift`, from which the logarithm of a weight in the file is taken to give the energy, and the
         range of numbers of each of the `variables`.
         """
+        from ebmdsl.formats.export import write_uai
+
         (block,) = self._prepare(self._one_of(data, sample), uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
             problem = block.energy(self._params.point(self._kernels))
@@ -343,7 +373,7 @@ class Model(CompiledModel):
         legend: bool = False,
     ) -> os.PathLike[str]:
         """Draw the factor graph. Returns the file written, which is a .dot file if Graphviz is missing."""
-        from ebmdsl.draw.render import Request, render  # graphviz is slow to import
+        from ebmdsl.draw.render import Request, render
 
         request = Request(view, data, sample, sizes, clamp, answer, start, limit, theme, legend)
         return render(self._compiled.graph, path, request, self)
@@ -360,10 +390,12 @@ class Model(CompiledModel):
 
         `view` takes axes, ranges, scale, sample, resolution, relative, every and title. Returns the plot's figures.
         """
+        from ebmdsl.draw import plot as plots
+
         return plots.plot(self, path, data, plots.View(**view), self.fit, fit)
 
     def _to_bytes(self) -> bytes:
-        source, training = self._compiled.graph.source, self._training and self._training | {"history": self.history}
+        source, training = self._compiled.origin, self._training and self._training | {"history": self.history}
         return trained_file.to_bytes(
             source, self._trained_loss, training, self._constants, self._dtype, self._vocabulary, self._params
         )
@@ -383,6 +415,9 @@ class Model(CompiledModel):
 
     def _prepare_to_train(self, dataset: Dataset, loss: Loss, settings: Settings, skip_impossible: bool) -> Prepared:
         """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
+        from ebmdsl.learn import preparation
+        from ebmdsl.semantics.labels import absent_labels
+
         is_first = not self._vocabulary.is_learned
         vocabulary = Vocabulary(self._program.schema) if is_first else self._vocabulary
         prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
@@ -416,7 +451,7 @@ def _plain(**options: Any) -> dict[str, Any]:
 def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
     if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
         return contextlib.nullcontext(lambda history: None)
-    from ebmdsl.learn.progress import progress_bar  # rich is slow to import
+    from ebmdsl.learn.progress import progress_bar
 
     return progress_bar(optimizer, planned)
 
@@ -450,8 +485,9 @@ def compile(
         dtype,
         threads,
         inference,
+        is_kept=path is not None,
     )
-    for warning in model._compiled.graph.warnings:
+    for warning in model._compiled.warnings:
         warn(warning)
     return model
 
@@ -483,7 +519,13 @@ def _from_bytes(
     stored = TrainedFile.parse(content, name)
     try:
         model = Model(
-            stored.source, {**stored.constants, **(consts or {})}, backend, dtype or stored.dtype, threads, inference
+            stored.source,
+            {**stored.constants, **(consts or {})},
+            backend,
+            dtype or stored.dtype,
+            threads,
+            inference,
+            is_kept=True,
         )
         model._restore(stored)
     except DamagedFileError:

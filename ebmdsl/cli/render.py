@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
+from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report, require_output
 from ebmdsl.cli.samples import Samples
-from ebmdsl.cli.setup import Setup
+from ebmdsl.cli.setup import Setup, is_trained
 from ebmdsl.cli.signature import Option, flag
 from ebmdsl.draw import render as diagrams
 from ebmdsl.errors import UsageError
+from ebmdsl.model import read_source
+from ebmdsl.runtime.trained_file import TrainedFile
+from ebmdsl.semantics.checker import check_model
+from ebmdsl.semantics.graph import Graph
 
 _Numbers = list[str] | None
 
@@ -59,12 +64,19 @@ def render(
     target = output or Path(f"{model.stem}.svg")
     require_output(target, model, *samples.files)
     if diagrams.view_of(request) == "plates":  # which even a model that no algorithm can take has
-        written = diagrams.render(setup.open_graph(model), target, request)
+        written = diagrams.render(_graph_of(model, setup), target, request)
     else:
         opened = setup.open(model, inference)
         request = dataclasses.replace(request, data=samples.read(opened) if samples.are_given else None)
         written = diagrams.render(opened._compiled.graph, target, request, opened)
     report(as_json, {"output": str(written)}, f"wrote {written}")
+
+
+def _graph_of(path: Path, setup: Setup) -> Graph:
+    if not is_trained(path):
+        return check_model(read_source(path), setup.constants())
+    stored = TrainedFile.parse(files.read_bytes(path), str(path))
+    return check_model(stored.source, stored.constants | setup.constants())
 
 
 def _numbers(option: str, items: Sequence[str] | None) -> dict[str, int]:

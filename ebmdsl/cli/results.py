@@ -8,7 +8,6 @@ from typing import Any
 from ebmdsl import files
 from ebmdsl.cli.signature import Option
 from ebmdsl.errors import UsageError
-from ebmdsl.explain.entries import columns
 
 _MOST_ROWS = 50
 
@@ -35,6 +34,8 @@ def table(figures: Mapping[str, Any], digits: int = 6) -> str:
 
 def score_tables(figures: Mapping[str, Any]) -> Iterator[str]:
     """Of the labels and spans of each output."""
+    from ebmdsl.explain.entries import columns
+
     for kind in ("labels", "spans"):
         for name, scores in figures.get(kind, {}).items():
             rows = [

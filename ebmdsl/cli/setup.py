@@ -9,11 +9,9 @@ from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.errors import fault
 from ebmdsl.formats.by_suffix import read_constant
-from ebmdsl.model import Model, read_source
+from ebmdsl.model import Model
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.trained_file import TrainedFile, looks_trained
-from ebmdsl.semantics.checker import check_model
-from ebmdsl.semantics.graph import Graph
+from ebmdsl.runtime.trained_file import looks_trained
 
 
 class Setup(NamedTuple):
@@ -23,7 +21,7 @@ class Setup(NamedTuple):
     threads: options.Threads = None
 
     def open(self, path: Path, inference: Inference | str = "auto") -> Model:
-        constants = self._constants()
+        constants = self.constants()
         if is_trained(path):
             return ebmdsl.load(path, self.backend, self.dtype, self.threads, constants, inference=inference)
         return ebmdsl.compile(path, self.backend, self.dtype or "float32", self.threads, constants, inference=inference)
@@ -36,13 +34,7 @@ class Setup(NamedTuple):
             raise fault(f"{path} has parameters to learn; train it, and name the trained file", None, hint)
         return model
 
-    def open_graph(self, path: Path) -> Graph:
-        if not is_trained(path):
-            return check_model(read_source(path), self._constants())
-        stored = TrainedFile.parse(files.read_bytes(path), str(path))
-        return check_model(stored.source, stored.constants | self._constants())
-
-    def _constants(self) -> dict[str, Any]:
+    def constants(self) -> dict[str, Any]:
         return {name: _value(text) for name, text in options.pairs("--set", self.settings).items()}
 
 

@@ -1,18 +1,16 @@
 """A whole model as one Python module, which defines PROGRAM."""
 
 import ast
+import contextlib
 import dataclasses
-import hashlib
-import linecache
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ebmdsl import runtime
 from ebmdsl.codegen.python import write_function
 from ebmdsl.errors import fault
-from ebmdsl.plan.chain import ChainPlan, plan_chain
+from ebmdsl.plan.chain import ChainPlan
 from ebmdsl.plan.limits import drawn_variables, require_tables
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
@@ -48,36 +46,26 @@ class _Name(str):
         return str(self)
 
 
-@dataclass(frozen=True)
-class Compiled:
-    graph: Graph
-    chain: ChainPlan
-    source: str
-    program: runtime.Program
-    candidates: int
-
-    def other_loss(self, text: str | None, inputs: Sequence[str]) -> runtime.Loss:
-        """A loss that the module lacks, or one that also has the gradients of some inputs."""
-        formula = self.graph.loss if text is None else self.graph.check_loss(text)
-        assert formula is not None
-        module = _Module(self.graph, self.chain, self.candidates)
-        module.define("LOSS", module.loss(formula, inputs))
-        loss: runtime.Loss = _run(module.source(), {"ENERGY": self.program.energy})["LOSS"]
-        return loss
-
-
-def compile_graph(graph: Graph, candidates: int = 0) -> Compiled:
-    """With `candidates`, losses draw that many values of each variable that has more."""
+@contextlib.contextmanager
+def refusing_depth(graph: Graph) -> Iterator[None]:
     try:
-        return _compile(graph, candidates)
+        yield
     except RecursionError:
         raise fault(
             f"{graph.source.name}: an expression is nested too deeply", None, "use sum( ) for long sums"
         ) from None
 
 
-def _compile(graph: Graph, candidates: int) -> Compiled:
-    chain = plan_chain(graph)
+def write_loss(graph: Graph, chain: ChainPlan, candidates: int, text: str | None, inputs: Sequence[str]) -> str:
+    """A module that defines LOSS, and is given the program's ENERGY."""
+    formula = graph.loss if text is None else graph.check_loss(text)
+    assert formula is not None
+    module = _Module(graph, chain, candidates)
+    module.define("LOSS", module.loss(formula, inputs))
+    return module.source()
+
+
+def write_program(graph: Graph, chain: ChainPlan, candidates: int) -> str:
     module = _Module(graph, chain, candidates)
     energy = module.tables("ENERGY", "energy", "The energy, as a table for each term.", graph.terms)
     program = runtime.Program(graph.name, graph.schema, chain.order, energy, ())
@@ -101,8 +89,7 @@ def _compile(graph: Graph, candidates: int) -> Compiled:
         templates.append(runtime.Templates(features.name, entries, stage))
     sizing: dict[str, Any] = {"widest": tuple(module.widest), "loops": tuple(module.loops)}
     module.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
-    loaded: runtime.Program = _run(module.source(), {})["PROGRAM"]
-    return Compiled(graph, chain, module.source(), loaded, candidates)
+    return module.source()
 
 
 class _Module:
@@ -254,10 +241,3 @@ def _literal(value: Any, indent: str) -> str:
     if "\n" not in line and len(indent + line) <= 100:
         return line
     return "".join([opening, "\n", *(f"{indent}    {item},\n" for item in items), indent, closing])
-
-
-def _run(source: str, names: dict[str, Any]) -> dict[str, Any]:
-    name = f"<ebmdsl {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # for profilers
-    exec(compile(source, name, "exec"), names)
-    return names

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, UsageError, did_you_mean, fault, unknown_choice
+from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 from ebmdsl.semantics import declarations
@@ -19,6 +20,7 @@ from ebmdsl.semantics.declarations import forbid_reading
 from ebmdsl.semantics.evaluate import THE_ENERGY, Scope, condition_of, define_function, evaluate, free_names
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.functions import BUILT_IN
+from ebmdsl.semantics.given import given_constants
 from ebmdsl.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
 from ebmdsl.semantics.labels import absent_labels
 from ebmdsl.semantics.lattice.outputs import spelled_as, spelled_output
@@ -33,9 +35,7 @@ HAMMING = "hamming"
 
 
 def check_model(source: Source, constants: Mapping[str, Any]) -> Graph:
-    if not isinstance(constants, Mapping):
-        raise UsageError(f"consts maps names to values; it cannot be {constants!r}")
-    return _Checker(source, constants).run()
+    return _Checker(source, given_constants(constants)).run()
 
 
 @functools.cache
@@ -47,10 +47,10 @@ def _prelude() -> list[tree.Node]:
 
 
 class _Checker:
-    def __init__(self, source: Source, constants: Mapping[str, Any]) -> None:
+    def __init__(self, source: Source, constants: Mapping[str, Array]) -> None:
         self._source = source
         self._statements, self._diagnostics = parse_model(source)
-        self._constants = {name: declarations.given_constant(name, value) for name, value in constants.items()}
+        self._constants = constants
         self._meanings: dict[tree.Declaration, Meaning | None] = {}  # None for one that failed
         self._under_way: list[tree.Declaration] = []
         self._declared: dict[str, Domain | Field | Parameter] = {}

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import Span, UsageError, did_you_mean, fault
-from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.foreign import own_array
 from ebmdsl.runtime.schema import Domain, Extent, Field, Parameter
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import constant_value
@@ -43,18 +41,6 @@ def forbid_reading(expr: Expr, uses: Sequence[str], who: str, span: Span, hint: 
     for use in uses:
         if expr.depends_on(use, "continuous" if use == "variable" else use):
             raise fault(f"{who} cannot read {_READS[use]}", span, hint)
-
-
-def given_constant(name: str, value: Any) -> Array:
-    try:
-        array = np.array(to_host(own_array(value, f"the constant '{name}'")))
-    except (ValueError, TypeError):
-        array = np.array(None)
-    if array.dtype.kind not in "biufU" or (array.dtype.kind == "f" and np.isnan(array).any()):
-        raise UsageError(f"the constant '{name}' takes a number, text, or a rectangular list of them, without NaN")
-    if array.dtype.kind == "U":
-        return array
-    return array.astype(np.float64 if array.dtype.kind == "f" or array.max(initial=0) > 2**62 else np.int64)
 
 
 def numbers_as_lines(table: Array) -> tuple[str, ...]:

@@ -17,7 +17,10 @@ from ebmdsl import files
 from ebmdsl.errors import EbmError, Source, UsageError, unknown_choice, warn
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.model import Answer, Dataset, Inference, Model, read_source
+from ebmdsl.model import Model, read_source
+from ebmdsl.runtime.answers import Answer
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.schema import Field, Label
 from ebmdsl.semantics.checker import check_model
 from ebmdsl.sklearn import samples, scores
@@ -179,7 +182,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _source(self) -> Source:
         model = self.model
         if isinstance(model, Model):
-            return model._compiled.graph.source
+            return model._compiled.origin
         if not isinstance(model, str | os.PathLike):
             raise UsageError(
                 f"the model is an .ebm file, a bundled model's name, its text or a Model; not {model!r:.40}"
@@ -199,7 +202,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             options |= {**self.model._options, "dtype": self.model._dtype, "inference": self.model.inference}
         options |= {name: own for name in options if (own := getattr(self, name)) is not None}
         model = Model(self._source(), self._constants(), **options)
-        for warning in model._compiled.graph.warnings:
+        for warning in model._compiled.warnings:
             warn(warning)
         return model
 
