@@ -90,17 +90,19 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
     chunks = _byte_chunks(path)
     first = next(chunks, b"")
     encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), encoding or "UTF-8")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    decoder = codecs.getincrementaldecoder(encoding)()
     problem, remedy = f"this is not {encoding} text", f"save the file as UTF-8{remedy}"
-    line = 1
+    line, returns = 1, ""
     held: list[str] = []
     for chunk in itertools.chain([first], chunks, [b""]):
         try:
-            text = decoder.decode(chunk, final=not chunk)
+            text = returns + decoder.decode(chunk, final=not chunk)
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
-                line += plain_newlines(error.object[: error.start].decode(encoding, "replace")).count("\n")
+                line += plain_newlines(returns + error.object[: error.start].decode(encoding, "replace")).count("\n")
             raise FileError(f"{path}:{line}: {problem}; {remedy}") from None
+        returns = text[-2:][len(text[-2:].rstrip("\r")) :] if chunk else ""  # their newline may be yet to come
+        text = plain_newlines(text.removesuffix(returns))
         if (zero := text.find("\0")) >= 0:
             line += text.count("\n", 0, zero)
             raise FileError(f"{path}:{line}: {problem} (it holds zero bytes); {remedy}")
@@ -114,7 +116,8 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
 
 
 def plain_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """Python's csv module ends lines in CR CR LF on Windows, unless the file is opened with care."""
+    return text if "\r" not in text else text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def require_writable(path: PathLike) -> None:

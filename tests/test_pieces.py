@@ -20,6 +20,8 @@ WORD = "{}\t{}\t_\t{}\t_\t_\t0\t_\t_\t_\n"
 FILES = {
     "d.jsonl": ('{"form": ["a", "né"], "upos": [0, 1]}\n\n{"form": ["b"]}\n{"form": ["cc"], "upos": [LAST]}', 4),
     "d.conll": ("-DOCSTART- O\n\na 0\nné 1\n \n\nb ?\n\ncc LAST", 9),
+    "d.csv": ("A title\nform,upos\na,0\nné,1\n,\n\nb,\n\ncc,LAST", 9),
+    "d.tsv": ('form\tupos\n["a", "né"]\t[0, 1]\n["b"]\t\n["cc"]\t[LAST]', 4),
     "d.conllu": (
         f"# one\n{WORD.format(1, 'a', 0)}{WORD.format(2, 'né', 1)}\n{WORD.format(1, 'b', '_')}\n"
         + WORD.format(1, "cc", "LAST"),

@@ -27,20 +27,22 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write the best answer for each sample."""
-    format = predictions.output_format(samples.path, output, nbest is not None or marginals, as_json)
     if output:
         require_output(output, model, *samples.files)
     opened = setup.open_ready(model, inference)
-    dataset, writer = samples.read(opened), predictions.Writer(format, opened, samples.path, samples.bind, output)
+    writer = predictions.Writer.of(opened, samples, output, nbest is not None or marginals, as_json)
+    piece = next(opened._pieces(samples.path, samples.reading)) if samples.path else None
+    dataset = piece.pack() if piece else samples.read(opened)
     writer.require_fit(dataset)
     answers = opened.predict(dataset, clamp, latents)
     lists = None if nbest is None else opened.nbest(dataset, nbest, clamp)
-    content = writer.as_bytes(dataset, answers, lists, opened.marginals(dataset, clamp=clamp) if marginals else None)
+    odds = opened.marginals(dataset, clamp=clamp) if marginals else None
+    content = writer.as_bytes(piece, dataset, answers, lists, odds)
     if output:
         files.write_atomically(output, content)
     else:
         sys.stdout.buffer.write(content)
-    if format == "image":  # which has no room for these
+    if writer.format == "image":  # which has no room for these
         report(as_json, figures := {"output": str(output), **predictions.figures(answers[0])}, table(figures, 9))
     if caveat := predictions.caveat(answers):
         warn(caveat)

@@ -1,44 +1,54 @@
 """What `ebmdsl predict` writes."""
 
+import codecs
 import gzip
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ebmdsl.cli.options import labels_of
+from ebmdsl.cli.samples import Samples
 from ebmdsl.errors import UsageError
-from ebmdsl.formats import image, jsonl, npz
+from ebmdsl.formats import crfsuite, image, jsonl, npz, table
 from ebmdsl.formats.by_suffix import FORMATS, format_of, suffix_of
-from ebmdsl.formats.reading import Reading
+from ebmdsl.formats.piece import Answers, Piece
 from ebmdsl.model import Model
 from ebmdsl.runtime.answers import Answer, Marginals
 from ebmdsl.runtime.dataset import Dataset
 
 _FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
-_ECHOING = {"conll": "columns can be added only to a column file", "conllu": "CoNLL-U needs CoNLL-U data"}
-
-
-def output_format(data: Path | None, output: Path | None, needs_json: bool, prefers_json: bool) -> str:
-    """The output's name decides. Otherwise columns and CoNLL-U come back as they are, and all else as JSON lines."""
-    own, named = format_of(data, Reading()) if data else None, _FORMATS.get(suffix_of(output)) if output else None
-    if named is None and output and suffix_of(output) in (".csv", ".tsv", ".jpg", ".jpeg", ".gif", ".webp"):
-        raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
-    if named not in (None, "jsonl") and needs_json:
-        raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
-    if named in _ECHOING and named != own:
-        raise UsageError(f"{output}: {_ECHOING[named]}; write .jsonl or .npz")
-    return named or (own if own in _ECHOING and not needs_json and not prefers_json else "jsonl")
+# What can be written only from data of these formats.
+_SOURCES = {
+    "conll": (("conll", "crfsuite"), "columns can be added only to a column file"),
+    "conllu": (("conllu",), "CoNLL-U needs CoNLL-U data"),
+    "crfsuite": (("crfsuite",), "CRFsuite's format needs data in that format"),
+}
 
 
 @dataclass(frozen=True)
 class Writer:
     format: str
     model: Model
-    data: Path | None
-    bind: Mapping[str, str]
     output: Path | None
+    keeps_data: bool  # or else it writes the answers alone
+
+    @staticmethod
+    def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
+        """The output's name decides the format. Otherwise text comes back in its own, and all else as JSON lines."""
+        own = format_of(samples.path, samples.reading, model._program.schema) if samples.path else None
+        named = _FORMATS.get(suffix_of(output)) if output else None
+        if output and named is None and suffix_of(output) in (".jpg", ".jpeg", ".gif", ".webp"):
+            raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
+        if output and suffix_of(output) == ".txt" and own in ("crfsuite", *table.DELIMITERS):
+            named = own
+        if named not in (None, "jsonl") and needs_json:
+            raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
+        if named in _SOURCES and own not in _SOURCES[named][0]:
+            raise UsageError(f"{output}: {_SOURCES[named][1]}; write .jsonl, .csv or .npz")
+        format = named or ("jsonl" if own in (None, "npz") or needs_json or prefers_json else str(own))
+        return Writer(format, model, output, format == own and not (format == "jsonl" and prefers_json))
 
     def require_fit(self, dataset: Dataset) -> None:
         """Before the work that would be lost."""
@@ -50,35 +60,37 @@ class Writer:
 
     def as_bytes(
         self,
+        piece: Piece | None,
         dataset: Dataset,
         answers: Sequence[Answer],
         lists: Sequence[Sequence[Answer]] | None,
         marginals: Sequence[Marginals] | None,
     ) -> bytes:
+        """For one piece of the data, if that is a file. In a format of lines, those of all pieces add up to a file."""
+        is_first = piece is None or piece.start.sample == 0
+        records = _records(answers, lists, marginals) if self.format == "jsonl" else answers
+        content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
+        if self.format in table.DELIMITERS and self.output and is_first and not content.isascii():
+            content = codecs.BOM_UTF8 + content  # or Excel would read it in the system's own encoding
+        return gzip.compress(content, mtime=0) if self.output and self.output.suffix.lower() == ".gz" else content
+
+    def _converted(self, piece: Piece | None, dataset: Dataset, answers: Answers) -> bytes:
         schema = self.model._program.schema
         outputs = schema.with_role("output")
         if self.format == "npz":
-            content = npz.write(schema.with_role("output", "latent"), answers)
-        elif self.format == "image" and self.output and outputs[0].kind == "real":
-            content = image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
-        elif self.format == "image" and self.output:
+            return npz.write(schema.with_role("output", "latent"), answers)
+        if self.format == "image" and self.output and outputs[0].kind == "real":
+            return image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
+        if self.format == "image" and self.output:
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
-            content = image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))
-        elif self.format in _ECHOING and self.data:
-            inputs = [field.name for field in schema.with_role("input")]
-            reading = Reading(self.bind) if self.format == "conllu" else Reading(columns=inputs)
-            content = next(self.model._pieces(self.data, reading)).with_answers(answers)
-        else:
-            records = [_record(answer) for answer in answers]
-            for number, record in enumerate(records):
-                if lists is not None:
-                    _add(record, "nbest", [_record(answer) for answer in lists[number]])
-                if marginals is not None:
-                    _add(record, "marginals", marginals[number])
-                    if not marginals[number].exact:
-                        _add(record, "marginals_exact", False)
-            content = jsonl.write(records).encode()
-        return gzip.compress(content, mtime=0) if self.output and self.output.suffix == ".gz" else content
+            return image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))
+        if self.format == "conll" and isinstance(piece, crfsuite.Items):
+            return piece.as_columns(answers)
+        if (delimiter := table.DELIMITERS.get(self.format)) and isinstance(piece, table.Table):
+            return piece.with_answers(answers, delimiter)
+        if delimiter:
+            return table.write(outputs, answers, delimiter, with_header=dataset.origin.first == 0)
+        return jsonl.write(answers).encode()
 
 
 def figures(answer: Answer) -> dict[str, Any]:
@@ -95,6 +107,20 @@ def caveat(answers: Sequence[Answer]) -> str | None:
         bound = "" if answer.bound is None else f", and the least is at least {answer.bound:.9g}"
         return f"the answer is approximate: its energy is {answer.energy:.9g}{bound}"
     return None
+
+
+def _records(
+    answers: Sequence[Answer], lists: Sequence[Sequence[Answer]] | None, marginals: Sequence[Marginals] | None
+) -> Answers:
+    records = [_record(answer) for answer in answers]
+    for number, record in enumerate(records):
+        if lists is not None:
+            _add(record, "nbest", [_record(answer) for answer in lists[number]])
+        if marginals is not None:
+            _add(record, "marginals", marginals[number])
+            if not marginals[number].exact:
+                _add(record, "marginals_exact", False)
+    return records
 
 
 def _record(answer: Answer) -> dict[str, Any]:

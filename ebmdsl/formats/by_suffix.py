@@ -1,8 +1,9 @@
 """Choosing a format by a file's name."""
 
+import functools
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from ebmdsl import files
 from ebmdsl.errors import DataError
-from ebmdsl.formats import conll, conllu, jsonl, npz
+from ebmdsl.formats import conll, conllu, crfsuite, jsonl, npz, table
 from ebmdsl.formats.piece import Piece, Start
 from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime.packing import Packer
+from ebmdsl.runtime.schema import Schema
 
 FORMATS = {
     ".jsonl": "jsonl",
@@ -22,21 +24,33 @@ FORMATS = {
     ".txt": "conll",
     ".conll": "conll",
     ".conllu": "conllu",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".crfsuite": "crfsuite",
 }
-_READERS = {"jsonl": jsonl.pieces, "npz": npz.pieces, "conll": conll.pieces, "conllu": conllu.pieces}
+_READERS: dict[str, Callable[[Start, int | None], Iterator[Piece]]] = {
+    "jsonl": jsonl.pieces,
+    "npz": npz.pieces,
+    "conll": conll.pieces,
+    "conllu": conllu.pieces,
+    "crfsuite": crfsuite.pieces,
+    **{format: functools.partial(table.pieces, delimiter) for format, delimiter in table.DELIMITERS.items()},
+}
 
 
 def suffix_of(path: files.PathLike) -> str:
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
-def format_of(path: files.PathLike, reading: Reading) -> str:
+def format_of(path: files.PathLike, reading: Reading, schema: Schema) -> str:
     if reading.format is None and suffix_of(path) not in FORMATS:
         raise DataError(
             f"{path}: cannot tell the format; a data file's name ends in {', '.join(FORMATS)}, or that and .gz "
             "(or give --format)"
         )
-    return reading.format or FORMATS[suffix_of(path)]
+    format = reading.format or FORMATS[suffix_of(path)]
+    takes_features = any(field.kind == "features" for field in schema.with_role("input"))  # which no column holds
+    return "crfsuite" if takes_features and not reading.format and suffix_of(path) == ".txt" else format
 
 
 def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[Piece]:
@@ -45,7 +59,7 @@ def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | N
     With no size there is one piece, and an .npz file is always one.
     """
     files.as_path(path)
-    format = format_of(path, reading)
+    format = format_of(path, reading, packer.schema)
     reading.require_fit(path, format)
     return _READERS[format](Start(str(path), packer, reading), size)
 

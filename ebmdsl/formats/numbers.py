@@ -43,11 +43,11 @@ def shown_mark(cells: Iterable[str]) -> str | None:
 
 
 def read_numbers(
-    field: Field, cells: Sequence[str], mark: str | None, is_stated: bool, complaint: Complaint
+    field: Field, cells: Sequence[str], mark: str, is_stated: bool, complaint: Complaint
 ) -> Array | list[Any]:
-    """`mark` is the decimal mark, if it is known. Only if the user stated it is 1,234 or 1.234 taken for thousands."""
+    """`mark` is the decimal mark. Only if the user stated it does the other group thousands in 1,234 or 1.234."""
     joined = "".join(cells)
-    is_plain = mark and (mark == "." or "." not in joined) and not _NOT_PLAIN.search(joined.replace(mark, "."))
+    is_plain = (mark == "." or "." not in joined) and not _NOT_PLAIN.search(joined.replace(mark, "."))
     if field.kind == "real" and is_plain:
         with contextlib.suppress(ValueError):
             return np.array(cells if mark == "." else [cell.replace(",", ".") for cell in cells], np.float64)
@@ -61,11 +61,11 @@ def read_numbers(
     return [numbers[cell] for cell in cells]
 
 
-def number(cell: str, mark: str | None, is_stated: bool) -> int | float:
+def number(cell: str, mark: str, is_stated: bool) -> int | float:
     text = cell.translate(_TYPOGRAPHY)
     if text.lower() in _TRUTHS:
         return _TRUTHS[text.lower()]
-    if _EITHER.fullmatch(text) and (mark is None or (mark not in text and not is_stated)):
+    if _EITHER.fullmatch(text) and mark not in text and not is_stated:
         raise ValueError(
             "its mark may be a decimal one, or group thousands; say which, with --decimal . or --decimal ,"
         )
