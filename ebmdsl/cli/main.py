@@ -1,6 +1,7 @@
 """The `ebmdsl` command. Results go to standard output, and progress, warnings and errors to standard error."""
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -27,7 +28,13 @@ class _Commands(Mapping[str, click.Command]):
     def __getitem__(self, name: str) -> click.Command:
         if name not in COMMANDS:
             raise KeyError(name)
-        return as_command(name, getattr(importlib.import_module(f"ebmdsl.cli.{name}"), name))
+        # What imports make lasts to the end, so the collector need not search it, now or on exit.
+        gc.disable()
+        try:
+            return as_command(name, getattr(importlib.import_module(f"ebmdsl.cli.{name}"), name))
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def __iter__(self) -> Iterator[str]:
         return iter(COMMANDS)
