@@ -16,7 +16,7 @@ from ebmdsl.cli.results import report
 from ebmdsl.errors import BackendError, EbmWarning
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.model import Model
-from ebmdsl.runtime import build, cache
+from ebmdsl.runtime import c_compiler, cache
 from ebmdsl.runtime.arguments import real_type
 
 _TOLERANCES = {"float32": 1e-3, "float64": 1e-6}
@@ -90,9 +90,9 @@ def _largest_difference(found: Sequence[Any], expected: Sequence[Any]) -> float 
 
 
 def find_compiler() -> str:
-    compiler = build.find_compiler()
+    compiler = c_compiler.find()
     try:
-        return f"{shlex.join(compiler)}: {build.compiler_version(compiler).strip().splitlines()[0]}"
+        return f"{shlex.join(compiler)}: {c_compiler.version(compiler).strip().splitlines()[0]}"
     except (BackendError, IndexError):  # it is there, so the comparison will say what is wrong with it
         return shlex.join(compiler)
 

@@ -3,15 +3,9 @@
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import os
 import platform
 import shlex
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -22,11 +16,9 @@ from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
 from ebmdsl.kernels import interrupts
 from ebmdsl.kernels.interface import Kernels
 from ebmdsl.kernels.native import NativeKernels, products_source
-from ebmdsl.kernels.reference import ReferenceKernels
-from ebmdsl.runtime import cache
+from ebmdsl.runtime import c_compiler, cache
 from ebmdsl.runtime.threads import SECONDS_BETWEEN_LOOKS
 
-_REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
 _loaded: dict[str, ctypes.CDLL] = {}
 _building: dict[str, threading.Lock] = {}  # so that threads which need one library start one compiler
 os.register_at_fork(after_in_child=_building.clear)
@@ -48,6 +40,8 @@ def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
             if backend == "c":
                 raise
             _say_once(f"using the much slower NumPy back end, because {error}")
+    from ebmdsl.kernels.reference import ReferenceKernels
+
     return ReferenceKernels()
 
 
@@ -66,23 +60,15 @@ def build(source: str) -> ctypes.CDLL:
 
 
 def _build(source: str) -> ctypes.CDLL:
-    compiler = find_compiler()
+    compiler = c_compiler.find()
     target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
     command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
-    entry = cache.entry(".so", source, *command, compiler_version(compiler), _processor())
+    entry = cache.entry(".so", source, *command, c_compiler.identity(compiler), _processor())
     try:
-        return _load(cache.kept(entry, lambda: _compiled(source, command)), entry)
+        return _load(cache.kept(entry, lambda: c_compiler.compiled(source, command)), entry)
     except OSError as error:
         raise BackendError(f"the kernels could not be built or loaded: {error}") from None
-
-
-def _compiled(source: str, command: list[str]) -> bytes:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        unit, built = Path(scratch, "kernels.c"), Path(scratch, "kernels.so")
-        unit.write_text(source, encoding="utf-8")
-        _run([*command, str(unit), "-o", str(built), "-lm"], TMPDIR=scratch)
-        return built.read_bytes()
 
 
 def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
@@ -90,53 +76,11 @@ def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
     with contextlib.suppress(OSError):
         if cache.read_whole(entry) is not None:
             return ctypes.CDLL(str(entry))
+    import tempfile
+
     with tempfile.TemporaryDirectory() as scratch:
         (copy := Path(scratch, "kernels.so")).write_bytes(library)
         return ctypes.CDLL(str(copy))
-
-
-def find_compiler() -> tuple[str, ...]:
-    if named := shlex.split(os.environ.get("CC", "")):
-        if not shutil.which(named[0]):
-            raise BackendError(f"the C compiler that CC names, '{named[0]}', was not found; {_REMEDY}")
-        return tuple(named)
-    for name in ("cc", "gcc", "clang"):
-        if shutil.which(name):
-            return (name,)
-    if importlib.util.find_spec("ziglang"):
-        return (sys.executable, "-m", "ziglang", "cc")
-    raise BackendError(f"no C compiler was found; {_REMEDY}")
-
-
-def _run(command: list[str], **environment: str) -> str:
-    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    try:
-        # In a group of its own, so that an interrupt can end the programs that the compiler starts too.
-        process = subprocess.Popen(command, env=os.environ | environment, errors="replace", process_group=0, **pipes)
-    except OSError as error:
-        raise BackendError(f"the C compiler '{command[0]}' does not run ({error.strerror}); {_REMEDY}") from None
-    with process:
-        try:
-            output, complaints = _output_of(process)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            raise
-    if process.returncode:
-        complaints = "\n".join(complaints.strip().splitlines()[:8])
-        raise BackendError(f"the C compiler '{command[0]}' failed; {_REMEDY}\n{complaints}".strip())
-    return output
-
-
-def _output_of(process: "subprocess.Popen[str]") -> tuple[str, str]:
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.communicate(timeout=SECONDS_BETWEEN_LOOKS)
-
-
-@functools.cache
-def compiler_version(compiler: tuple[str, ...]) -> str:
-    return _run([*compiler, "--version"])
 
 
 @functools.cache

@@ -13,7 +13,6 @@ import os
 import pwd
 import re
 import stat
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -84,6 +83,8 @@ def _candidates() -> Iterator[Path]:
         return
     with contextlib.suppress(RuntimeError):  # there may be no home
         yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ebmdsl")
+    import tempfile
+
     with contextlib.suppress(OSError):
         yield Path(tempfile.gettempdir(), f"ebmdsl-{os.geteuid()}")
 
@@ -122,6 +123,8 @@ def _seal(path: Path, content: bytes) -> bytes:
 
 
 def _store(path: Path, content: bytes) -> None:
+    import tempfile
+
     descriptor, draft = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".draft", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:

@@ -1,12 +1,10 @@
 """Running blocks of samples on threads. The kernels and NumPy release the GIL."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,7 +28,6 @@ class _Shared:
     """What all models of one process share. A forked child inherits no threads, so it starts afresh."""
 
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(MOST_THREADS, "ebmdsl")  # starts threads only as they are needed
         self.lock = threading.Lock()
         self.blas_users = 0
         self.blas_limit: Any = None
@@ -62,50 +59,6 @@ def single_threaded_blas() -> Iterator[None]:
                 shared.blas_limit.restore_original_limits()
 
 
-class _Dismissed(BaseException):
-    """Ends the work of a thread whose caller was interrupted."""
-
-
-class _Crew:
-    """The pool's threads while they work for one call. Ctrl-C reaches only the main thread, so this passes it on."""
-
-    def __init__(self) -> None:
-        self._futures: list[Future[Any]] = []
-        self._lock = threading.Lock()
-        self._at_work: set[int] = set()
-        self._is_dismissed = False
-
-    def start(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
-        self._futures.append(future := _shared().pool.submit(self._serve, work, item))
-        return future
-
-    def wait(self) -> None:
-        while self._futures and wait(self._futures, SECONDS_BETWEEN_LOOKS).not_done:
-            pass
-
-    def dismiss(self) -> None:
-        with self._lock:
-            self._is_dismissed = True
-            for thread in self._at_work:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Dismissed))
-        self.wait()
-
-    def _serve(self, work: Callable[[Item], Result], item: Item) -> Result:
-        try:
-            with self._lock:
-                self._at_work.add(threading.get_ident())
-            self._leave_if_dismissed()
-            return work(item)
-        finally:
-            with self._lock:
-                self._at_work.discard(threading.get_ident())
-            self._leave_if_dismissed()  # any call also raises what is still on its way, before the pool's code runs
-
-    def _leave_if_dismissed(self) -> None:
-        if self._is_dismissed:
-            raise _Dismissed
-
-
 def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], threads: int) -> list[Result]:
     """`work` on one run of the items a thread. The split is fixed, so sums repeat exactly."""
 
@@ -118,7 +71,9 @@ def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], 
     with single_threaded_blas():
         if not rest:
             return [quietly(first)]
-        crew = _Crew()
+        from ebmdsl.runtime.crew import Crew  # which a run on one thread does without
+
+        crew = Crew()
         try:
             futures = [crew.start(quietly, share) for share in rest]
             try:
