@@ -12,6 +12,7 @@ from ebmdsl.formats.by_suffix import read_constant
 from ebmdsl.model import Model
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.trained_file import looks_trained
+from ebmdsl.syntax.typography import plain_text
 
 
 class Setup(NamedTuple):
@@ -41,8 +42,9 @@ class Setup(NamedTuple):
 def _value(text: str) -> Any:
     if text.startswith("@"):
         return read_constant(text[1:])
+    plain = plain_text(text).strip()
     try:
-        return float(text) if text.strip("+- ") == "inf" else ast.literal_eval(text.strip())
+        return float(plain) if plain.strip("+- ") == "inf" else ast.literal_eval(plain)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
 

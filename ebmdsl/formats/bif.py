@@ -12,7 +12,7 @@ from ebmdsl.formats.factors import FactorList, energies_of
 from ebmdsl.kernels.interface import Array
 
 # A state's name is anything without a separator, such as `<5`, `12+` or `Asy/Patch`.
-_TOKEN = re.compile(r'//.*|/\*(?s:.*?)\*/|"[^"\n]*"|[{}()\[\];|,]|[^\s{}()\[\];|,"]+|"')
+_TOKEN = re.compile(r'//.*|/\*(?s:.*?)(?:\*/|\Z)|"[^"\n]*"|[{}()\[\];|,]|[^\s{}()\[\];|,"]+|"')
 _MOST_ENTRIES = 1 << 26
 
 
@@ -24,7 +24,7 @@ class _Reader:
     def __init__(self, path: files.PathLike) -> None:
         self._path, self._text = path, files.read_text(path)
         self._tokens = [token for token in _TOKEN.finditer(self._text) if not token[0].startswith(("//", "/*"))]
-        self._at = 0
+        self._at = self._entries = 0
         self._states: dict[str, list[str]] = {}
         self._tables: dict[str, tuple[list[str], Array]] = {}
 
@@ -110,6 +110,9 @@ class _Reader:
             raise self._fault(f"{scope[0]!r} already has a probability block")
         if math.prod(shape) > _MOST_ENTRIES or len(shape) > 40:
             raise self._fault(f"the table of {scope[0]!r} has more than {_MOST_ENTRIES:,} entries, or 40 variables")
+        self._entries += math.prod(shape)  # a default row fills a table of any size
+        if self._entries > 4 * _MOST_ENTRIES:
+            raise self._fault(f"with that of {scope[0]!r}, the tables have more than {4 * _MOST_ENTRIES:,} entries")
         table, default = np.full(shape, np.nan), np.full(shape[0], np.nan)
         self._next("{")
         for kind in self._statements("table", "default", "("):

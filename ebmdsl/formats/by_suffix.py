@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ebmdsl import files
 from ebmdsl.errors import DataError
-from ebmdsl.formats import conll, conllu, crfsuite, jsonl, npz, table
+from ebmdsl.formats import conll, conllu, constants, crfsuite, jsonl, npz, table
 from ebmdsl.formats.piece import Piece, Start
 from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime.packing import Packer
@@ -68,24 +66,9 @@ def read_constant(path: files.PathLike) -> Any:
     """An .npy array, JSON, or text: a table of numbers, or else one string a line."""
     if suffix_of(path) == ".npy":
         return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
-    text = files.read_text(path)
-    if suffix_of(path) == ".json":
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}: this is not JSON ({error})") from None
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    if all(line.isdecimal() for line in lines) and any(line[0] == "0" and line[1:] for line in lines):
-        return lines  # words of digits, whose leading zeros count
+    if suffix_of(path) != ".json":
+        return constants.read_lines(path, is_table=suffix_of(path) in (".csv", ".tsv"))
     try:
-        rows = [[float(cell) for cell in line.split()] for line in lines]
-    except ValueError:
-        return lines
-    if not rows:
-        raise DataError(f"{path}: this file is empty")
-    if len(set(map(len, rows))) > 1:
-        return lines  # as OpenFst's text is
-    table = np.array(rows)
-    is_whole = all(cell.lstrip("+-").isdigit() and len(cell) < 16 for cell in text.split())
-    table = table.astype(np.int64) if is_whole else table
-    return table[:, 0] if table.shape[1] == 1 else table
+        return json.loads(files.read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path}: this is not JSON ({error})") from None

@@ -11,7 +11,7 @@ import numpy as np
 from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,15})?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,15})?", re.ASCII)
 _SMALLEST_NORMAL = float(np.finfo(np.float64).tiny)
 
 

@@ -17,6 +17,7 @@ from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fa
 from ebmdsl.runtime import cache
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.statements import split_statements
+from ebmdsl.syntax.typography import plain_source
 
 _SPELLING = re.compile(r"([^\s=]+)\s*=\s*(?=labels\b)")
 _CLAUSES = {
@@ -65,7 +66,7 @@ def parse_model(source: Source) -> tuple[list[tree.Node], list[Diagnostic]]:
     """All statements, with `Broken` in place of each one that has a diagnostic."""
     statements: list[tree.Node] = []
     diagnostics: list[Diagnostic] = []
-    for span, unclosed in split_statements(source):
+    for span, unclosed in split_statements(plain_source(source)):
         try:
             if unclosed:
                 raise fault(f"this '{unclosed.text}' is never closed", unclosed)
@@ -85,6 +86,7 @@ def _spelling(span: Span) -> tree.Node | None:
 
 
 def parse_expression(source: Source) -> tree.Node:
+    source = plain_source(source)
     node: tree.Node = _parse(Span(source, 0, len(source.text)), "expression")
     return node
 

@@ -1,0 +1,37 @@
+"""Source that was pasted from a paper, or that an editor has made pretty."""
+
+import re
+
+from ebmdsl.errors import Source
+
+_PLAIN = {
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212\ufe63", "-"),
+    **dict.fromkeys("\u00b7\u00d7\u2217\u2219\u22c5", "*"),
+    **dict.fromkeys("\u00ad\u200b\u200e\u200f\u2060\ufeff", ""),  # which nobody can see
+    **{chr(ord(mark) + 0xFEE0): mark for mark in "%&()*+,-./:<=>@[]^{|}~"},  # as East Asian keyboards type them
+    **{"÷": "/", "\u2215": "/", "≤": "<=", "≥": ">=", "≠": "!=", "→": "->", "∈": " in ", "∞": "inf"},
+}
+# Each kind of quote, as any language opens and closes it. An editor may have curled only one of a pair.
+_DOUBLE, _SINGLE = '"“”„«»', "'‘’‚"
+_PIECE = re.compile(
+    r"""(?P<kept>"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|#.*|[^\W\d][\w\u00b7]*+)"""
+    rf"|[{_DOUBLE}](?P<double>(?:\\.|[^{_DOUBLE}\\\n])*+)[{_DOUBLE}]"
+    rf"|[{_SINGLE}](?P<single>(?:\\.|[^{_SINGLE}\\\n])*+)[{_SINGLE}]"
+    rf"|[{''.join(_PLAIN)}]"
+)
+
+
+def plain_text(text: str) -> str:
+    """Texts, comments and names stay as they are, and so does every line's number."""
+    return text if text.isascii() else _PIECE.sub(_plain, text)
+
+
+def plain_source(source: Source) -> Source:
+    return source if (text := plain_text(source.text)) == source.text else Source(source.name, text)
+
+
+def _plain(piece: re.Match[str]) -> str:
+    if piece.lastgroup in ("double", "single"):
+        quote = '"' if piece.lastgroup == "double" else "'"
+        return f"{quote}{piece[piece.lastgroup]}{quote}"
+    return piece["kept"] or _PLAIN[piece[0]]
