@@ -1,10 +1,12 @@
 """Every fault of the user's, and how one is shown: file, line, caret and hint."""
 
+import contextlib
 import difflib
 import sys
 import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 
@@ -125,9 +127,25 @@ def fault(message: str, span: Span | None, hint: str | None = None) -> ModelErro
     return ModelError([Diagnostic(message, span, hint)])
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """This thread's go to the list, unshown."""
+    token = _collected.set(found := list[str]())
+    try:
+        yield found
+    finally:
+        _collected.reset(token)
+
+
 def warn(message: str | Diagnostic) -> None:
     if isinstance(message, Diagnostic):
         message = str(message).replace("warning: ", "", 1)  # whoever shows it says so
+    if (found := _collected.get()) is not None:
+        found.append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ebmdsl."):  # to the user's own line
         frame, level = frame.f_back, level + 1

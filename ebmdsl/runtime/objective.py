@@ -1,6 +1,7 @@
 """The mean loss plus the regularizer, with its gradient, over blocks on threads."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.program import Evaluate, Loss
 from ebmdsl.runtime.room import Blocks, each_block, with_room
-from ebmdsl.runtime.threads import run_shares
+from ebmdsl.runtime.threads import run_each, run_shares
 
 
 def total_weight(blocks: Sequence[Block]) -> float:
@@ -21,6 +22,12 @@ def total_weight(blocks: Sequence[Block]) -> float:
     if not total:
         raise DataError(f"{blocks[0].batch.data.origin.prefix}every sample has the weight 0, so there is no mean loss")
     return total
+
+
+def _require_finite(gradient: Array, point: Point) -> None:
+    if not np.isfinite(gradient).all():
+        name = next(name for name, part in point.split(gradient).items() if not np.isfinite(part).all())
+        raise NumericError(f"the gradient for parameter '{name}' is NaN or inf")
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,50 @@ class Objective:
         with np.errstate(all="ignore"):
             for other in gradients[1:]:
                 vector += other.vector()
-        if not np.isfinite(vector).all():
-            name = next(name for name, part in point.split(vector).items() if not np.isfinite(part).all())
-            raise NumericError(f"the gradient for parameter '{name}' is NaN or inf")
+        _require_finite(vector, point)
         return Evaluation(sum(values), vector, gradients)
+
+    def add_up(self, shards: Iterable[Blocks], point: Point, scale: float) -> tuple[float, Array]:
+        """Without the regularizer. Each thread keeps one gradient for all shards, since it may be larger than one."""
+        value, exactness, gradients = 0.0, Exactness(), [Gradient(point)]
+
+        def on_threads(blocks: Blocks) -> list[tuple[float, Exactness]]:
+            count = min(self.threads, len(blocks))
+            gradients.extend(Gradient(point) for _ in range(count - len(gradients)))
+            shares = [blocks[len(blocks) * n // count : len(blocks) * (n + 1) // count] for n in range(count)]
+            return run_each(lambda n: self._add(shares[n], point, gradients[n], scale), range(count), count)
+
+        def on_device(blocks: Blocks) -> list[tuple[float, Exactness]]:
+            result = self._add(
+                blocks, point, own := Gradient(point), scale
+            )  # an attempt that fails leaves it half full
+            gradients[0].vector()[:] += own.vector()
+            return [result]
+
+        with np.errstate(all="ignore"):
+            for blocks in shards:
+                attempt = functools.partial(on_threads if point.kernels.host is point.kernels else on_device, blocks)
+                for part, own in with_room(blocks, attempt):
+                    value, exactness = value + part, exactness + own
+            vector, *others = run_each(Gradient.vector, gradients, len(gradients))
+            for other in others:
+                vector += other
+        self._report([exactness])
+        return value, vector
+
+    def regularized(self, parts: Sequence[tuple[float, Array]], point: Point) -> tuple[float, Array]:
+        """The objective and its gradient, from some results of `add_up`."""
+        with np.errstate(all="ignore"):
+            value, vector = self._penalty(point, gradient := Gradient(point)), gradient.vector()
+            for own_value, own_vector in parts:
+                value += own_value
+                vector += point.kernels.place(own_vector)
+        _require_finite(vector, point)
+        return value, vector
+
+    def penalty(self, point: Point) -> float:
+        with np.errstate(all="ignore"):
+            return self._penalty(point, None)
 
     def add_gradient(self, blocks: Sequence[Block], point: Point, gradient: Gradient, scale: float) -> float:
         """On this thread, and without the regularizer."""
