@@ -24,6 +24,7 @@ MODULES = {
     **dict.fromkeys(("ctc", "warp"), "lattices"),
     **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
     "reader": "reader",
+    "start_up": "start_up",
     "machine": "machine",
 }
 
