@@ -1,7 +1,10 @@
 """What helps in writing a model: highlighting, completion, `ebmdsl new`, and notebook cells."""
 
 import json
+import os
 import re
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -58,6 +61,20 @@ def test_the_shell_completes_commands_and_values(typed, offered, tmp_path):
         "COMP_CWORD": str(len(typed.split())),
     }
     assert run_ebmdsl("", cwd=tmp_path, **shell).stdout.split() == [offered]
+
+
+def test_installed_completion_works_in_bash(tmp_path):
+    (tmp_path / ".bashrc").write_text("KEPT=yes")
+    script = """
+        ebmdsl --install-completion >&2 && ebmdsl --install-completion >&2 && source ~/.bashrc
+        compopt() { echo files; }
+        ask() { COMP_WORDS=(ebmdsl "$@") COMP_CWORD=$# COMPREPLY=(); _ebmdsl_completion ebmdsl; echo ${COMPREPLY[@]}; }
+        echo $KEPT; ask predict --latents s; ask compare --valid a
+    """
+    places = {"HOME": str(tmp_path), "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    result = subprocess.run(["bash", "-c", script], env=os.environ | places, capture_output=True)
+    assert result.stdout.split() == [b"yes", b"sum", b"files"], result.stderr
+    assert (tmp_path / ".bashrc").read_text().count("source") == 1
 
 
 def test_new_copies_a_bundled_model_under_a_new_name(tmp_path):

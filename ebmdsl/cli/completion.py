@@ -25,7 +25,7 @@ def install(app: click.Command) -> None:
     script = _script(app, shell)
     if shell == "bash":
         path = home / ".bash_completions/ebmdsl.sh"
-        _add_line(home / ".bashrc", f"source {shlex.quote(str(path))}")
+        _add_line(home / ".bashrc", "source ~/.bash_completions/ebmdsl.sh")
     elif shell == "zsh":
         path = home / ".zfunc/_ebmdsl"
         _add_line(home / ".zshrc", "fpath+=~/.zfunc; autoload -Uz compinit; compinit")
@@ -58,10 +58,10 @@ def _script(app: click.Command, shell: str) -> str:
 
 
 def _add_line(path: Path, line: str) -> None:
-    if not (path.is_file() and line.encode() in path.read_bytes().replace(b"'", b"")):
+    if not (path.is_file() and os.fsencode(line) in path.read_bytes()):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as file:
-            file.write(f"\n{line}\n")
+        with path.open("ab") as file:
+            file.write(os.fsencode(f"\n{line}\n"))
 
 
 def answer_older_script(app: click.Command, shell: str) -> None:

@@ -86,6 +86,8 @@ def _for_click(parameter: inspect.Parameter, role: Argument | Option) -> click.P
         details["is_flag"] = True
     if role.values:
         details["shell_complete"] = _offering(role.values)
+    elif kind is str:  # which may name a file, as --valid does
+        details["shell_complete"] = click.Path().shell_complete
     return click.Option([parameter.name, *flags], multiple=is_list, show_default=True, **details)
 
 
