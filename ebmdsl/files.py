@@ -1,13 +1,14 @@
 """Reading and writing files, with faults turned into `FileError`."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
 import os
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ PathLike = str | os.PathLike[str]
 MOST_GROWTH = 200
 GZIP_ALLOWANCE = 256 << 20
 _CHUNK_BYTES = 1 << 20
+_OPEN_FILES = Path("/proc/self/fd")
 _MARKS = {
     codecs.BOM_UTF8: "UTF-8",
     codecs.BOM_UTF32_LE: "UTF-32-LE",  # before UTF-16's, with which it starts
@@ -120,30 +122,85 @@ def plain_newlines(text: str) -> str:
     return text if "\r" not in text else text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_stream(path: PathLike) -> bool:
+    """A pipe or a device, which cannot be replaced."""
+    return Path(path).exists() and not Path(path).is_file()
+
+
 def require_writable(path: PathLike) -> None:
     """Find a bad output path before the work that would fill it."""
-    target = as_path(path)
-    if target.is_dir():
-        raise FileError(f"{path}: cannot write it: it is a folder")
-    if not target.parent.is_dir():
-        raise FileError(f"{path}: cannot write it: there is no folder {target.parent}")
-    if not os.access(target if target.exists() else target.parent, os.W_OK):
-        raise FileError(f"{path}: cannot write it: permission denied")
+    with _writing(path):
+        if as_path(path).is_dir():
+            raise FileError(f"{path}: cannot write it: it is a folder")
+        folder = Path(os.path.realpath(path)).parent if Path(path).is_symlink() else Path(path).parent
+        if not is_stream(path) and not folder.is_dir():
+            raise FileError(f"{path}: cannot write it: there is no folder {folder}")
+        needed = [path] * Path(path).exists() + [folder] * (not is_stream(path))
+        if not all(os.access(own, os.W_OK) for own in needed):
+            raise FileError(f"{path}: cannot write it: permission denied")
+        if not is_stream(path):
+            with _Draft(Path(os.path.realpath(path))):  # some folders refuse files whatever their permissions say
+                pass
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
-    """Leave either the old file or the whole new one."""
+    with atomic_writer(path) as write:
+        write(content)
+
+
+@contextlib.contextmanager
+def atomic_writer(path: PathLike) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function that adds to a new file. Whatever happens, either the old file or the whole new one is left."""
     require_writable(path)
+    with contextlib.ExitStack() as stack:
+        with _writing(path):
+            draft = None if is_stream(path) else stack.enter_context(_Draft(Path(os.path.realpath(path))))
+            file = draft.file if draft else stack.enter_context(Path(path).open("wb", buffering=0))
+
+        def write(content: bytes) -> None:
+            with _writing(path):
+                rest = memoryview(content)
+                while rest:
+                    rest = rest[file.write(rest) :]
+
+        yield write
+        if draft:
+            with _writing(path):
+                draft.publish()
+
+
+@contextlib.contextmanager
+def _writing(path: PathLike) -> Iterator[None]:
     try:
-        if Path(path).exists() and not Path(path).is_file():  # a pipe or a device cannot be replaced
-            Path(path).write_bytes(content)
-            return
-        target = Path(path).resolve()
-        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            draft.write_bytes(content)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise FileError(f"{path}: cannot write it: {error.strerror}") from None
+
+
+class _Draft(contextlib.AbstractContextManager["_Draft"]):
+    """On Linux it has no name until it is whole, so that even a killed process leaves nothing behind."""
+
+    def __init__(self, target: Path) -> None:
+        self._target, self._name = target, target.with_name(f".{secrets.token_hex(8)}.tmp")
+        self._is_nameless = hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir()
+        if self._is_nameless:
+            try:
+                self.file = io.FileIO(os.open(target.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "w")
+            except OSError:  # not on every file system
+                self._is_nameless = False
+        if not self._is_nameless:
+            self.file = io.FileIO(self._name, "x")
+
+    def publish(self) -> None:
+        os.fsync(self.file.fileno())  # or a power cut could leave the new name on an empty file
+        if self._is_nameless:
+            # Only with a folder's descriptor does Python follow the link; an absolute path then ignores which.
+            os.link(_OPEN_FILES / str(self.file.fileno()), self._name, src_dir_fd=self.file.fileno())
+        self.file.close()
+        with contextlib.suppress(OSError):
+            self._name.chmod(self._target.stat().st_mode & 0o777)
+        self._name.replace(self._target)
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+        self._name.unlink(missing_ok=True)

@@ -178,16 +178,20 @@ class Model(CompiledModel):
         skip_impossible: bool = False,
         progress: bool | None = None,
         callback: Callable[[Record], bool | None] | None = None,
+        checkpoint: files.PathLike | None = None,
+        resume: bool = False,
     ) -> list[Record]:
         """Train from the present parameters, or those of `start`, and return a record for each epoch.
 
         `valid` is data, or the share of `data` to hold out; with `patience`, training stops after that many epochs
         with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True.
-        The progress bar shows by default where standard error is a terminal.
+        The progress bar shows by default where standard error is a terminal. The file `checkpoint` is kept up to
+        date as the run goes, and with `resume` the run goes on from it.
         """
         from ebmdsl.learn import preparation
+        from ebmdsl.learn.checkpoint import Checkpoint
         from ebmdsl.learn.train import Trainer
-        from ebmdsl.learn.watch import EarlyStopping
+        from ebmdsl.runtime.digest import digest, digest_of_samples
 
         started = time.perf_counter()
         if not self._program.schema.parameters:
@@ -200,6 +204,10 @@ class Model(CompiledModel):
         )
         if patience is not None and valid is None:
             raise UsageError("early stopping needs validation data; give valid too")
+        if checkpoint is not None:
+            files.require_writable(checkpoint)
+        elif resume:
+            raise UsageError("to resume, name the checkpoint too: checkpoint=PATH")
         source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
         training, held_out = preparation.split(self.read(data, weights=weights), valid, self.read, settings.seed)
         prepared = self._prepare_to_train(training, pairing.loss, settings, skip_impossible)
@@ -209,10 +217,22 @@ class Model(CompiledModel):
             copy_parameters(source, self)
         for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
             warn(warning)
-        self._trained_loss, stopping = loss, EarlyStopping(patience) if patience else None
-        trainer = Trainer(
-            self._program, self._objective(pairing.loss), prepared, self._params.point(self._kernels), settings
-        )
+        self._trained_loss, point = loss, self._params.point(self._kernels)
+
+        def describe_run() -> dict[str, Any]:
+            return dataclasses.asdict(settings) | {
+                "source": digest(self._compiled.origin.text),
+                "constants": digest(self._constants),
+                "loss": pairing.loss.text,
+                "dtype": self._dtype.name,
+                "inference": repr(dataclasses.replace(self._inference, seed=0)),
+                "threads": self._threads if pairing.loss.is_random else None,  # each has its own random numbers
+                "data": digest_of_samples(training),
+                "validation data": None if held_out is None else digest_of_samples(held_out),
+            }
+
+        journal = None if checkpoint is None else Checkpoint(checkpoint, resume, describe_run, self._to_bytes)
+        trainer = Trainer(self._program, self._objective(pairing.loss), prepared, point, settings, journal)
         used = {
             "samples": prepared.batch.count,
             **_plain(
@@ -226,20 +246,17 @@ class Model(CompiledModel):
         }
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
-            def after_epoch(point: Point, history: Sequence[Record]) -> bool:
+            def adopt(point: Point, history: Sequence[Record]) -> None:
                 self._params.move_to(point)
                 self._training = {"options": used, "history": history}
+
+            def wants_to_stop(point: Point, history: Sequence[Record]) -> bool:
                 if held_out is not None:
                     history[-1]["valid"] = self.evaluate(held_out, loss)
                 show(history)
-                is_stale = stopping is not None and stopping.should_stop(len(history), point, history[-1]["valid"])
-                return not (callback and callback(history[-1])) and not is_stale
+                return bool(callback and callback(history[-1]))
 
-            history = trainer.run(started, after_epoch)
-        if stopping and stopping.best:
-            self._params.move_to(stopping.best)
-            history[stopping.best_epoch - 1]["kept"] = True
-        return history
+            return trainer.run(started, adopt, wants_to_stop)
 
     @property
     def history(self) -> list[Record]:
@@ -394,10 +411,10 @@ class Model(CompiledModel):
 
         return plots.plot(self, path, data, plots.View(**view), self.fit, fit)
 
-    def _to_bytes(self) -> bytes:
+    def _to_bytes(self, resume: Mapping[str, Any] | None = None) -> bytes:
         source, training = self._compiled.origin, self._training and self._training | {"history": self.history}
         return trained_file.to_bytes(
-            source, self._trained_loss, training, self._constants, self._dtype, self._vocabulary, self._params
+            source, self._trained_loss, training, self._constants, self._dtype, self._vocabulary, self._params, resume
         )
 
     def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:

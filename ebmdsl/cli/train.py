@@ -1,14 +1,14 @@
 """`ebmdsl train`."""
 
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import ebmdsl
+from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report, require_output, table
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup, is_trained
+from ebmdsl.cli.signature import flag
 from ebmdsl.cli.training import Training
 
 
@@ -18,6 +18,7 @@ def train(
     *,
     samples: Samples,
     training: Training,
+    resume: Annotated[bool, flag("--resume", "Go on from the checkpoint of a run that was cut off.")] = False,
     setup: Setup,
     inference: options.Method,
     as_json: options.Json = False,
@@ -27,16 +28,12 @@ def train(
     require_output(output, *samples.files, None if is_trained(model) else model, training.valid_file)
     opened = setup.open(model, inference)
     data, arguments = samples.read(opened, training.weights), training.for_fit(samples, opened)
-    history: list[dict[str, Any]] = []
-    try:
-        opened.fit(data, **arguments, seed=inference.seed, progress=True, callback=history.append)
-    except (ebmdsl.NumericError, KeyboardInterrupt):
-        if history:  # under another name, since the output may be an earlier run's finished model
-            partial = output.with_name(f"{output.stem}.partial{output.suffix}")
-            opened.save(partial)
-            print(f"saved the parameters of epoch {len(history)} in {partial}", file=sys.stderr)
-        raise
+    # Under another name, since the output may be an earlier run's finished model.
+    checkpoint = None if files.is_stream(output) else output.with_name(f"{output.stem}.partial{output.suffix}")
+    history = opened.fit(data, **arguments, seed=inference.seed, progress=True, checkpoint=checkpoint, resume=resume)
     opened.save(output)
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
     last = next((record for record in history if record.get("kept")), history[-1] if history else {})
     result = {"output": str(output), "epochs": len(history), **{key: last.get(key) for key in ("objective", "seconds")}}
     result |= {key: last[key] for key in ("optimizer", "gap") if key in last} | (

@@ -6,6 +6,7 @@ Each step needs the one before, so the planes stay on the host.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Minibatch, Walker
+from ebmdsl.learn.state import Resumable, State, require
 from ebmdsl.runtime.moving import Places
 
 TOLERANCE = 1e-3
@@ -26,6 +28,14 @@ class _Mixture:
     def __init__(self) -> None:
         self.places: Places = np.zeros(0, np.int64)
         self.slopes, self.heights, self.shares = np.zeros((1, 0)), np.zeros(1), np.ones(1)
+
+    def state(self) -> list[Array | None]:
+        return [None if isinstance(self.places, slice) else self.places, self.slopes, self.heights, self.shares]
+
+    def restore(self, state: Sequence[Any], point: Array) -> None:
+        self.places = slice(None) if state[0] is None else state[0]
+        self.slopes, self.heights, self.shares = (np.array(own, np.float64) for own in state[1:])
+        require(self.values(point).shape == self.heights.shape == self.shares.shape == (len(self.slopes),))
 
     def values(self, point: Array) -> Array:
         return np.asarray(self.heights + self.slopes @ point[self.places])
@@ -68,63 +78,91 @@ def _on_host(places: Places) -> Places:
     return places if isinstance(places, slice) else to_host(places)
 
 
-def minimise(
-    walker: Walker,
-    minibatches: Sequence[Minibatch],
-    scale: float,
-    squares: Array,
-    losses: Callable[[Array], Array],
-    tolerance: float,
-    random: np.random.Generator,
-) -> Iterator[tuple[Array, float, float]]:
-    """After each epoch: the best point so far, its objective, and the duality gap.
+class Minimiser(Resumable):
+    """An entry with no coefficient, such as a bias, is pulled towards its last value: the proximal point method."""
 
-    `squares` are the regularizer's coefficients, and `losses` gives each sample's share of the objective. An entry
-    without a coefficient, such as a bias, is pulled towards its last value instead: the proximal point method.
-    """
-    flat, squares = walker.point.flat, to_host(squares)
+    KEPT = ("_point", "_centre", "_gaps", "best", "least", "gap", "epochs")
 
-    def put(places: Places) -> None:
-        walker.point.put(places if isinstance(places, slice) else sent_to(flat, places), sent_to(flat, point[places]))
+    def __init__(
+        self,
+        walker: Walker,
+        minibatches: Sequence[Minibatch],
+        scale: float,
+        squares: Array,
+        losses: Callable[[Array], Array],
+        tolerance: float,
+        random: np.random.Generator,
+    ) -> None:
+        """`squares` are the regularizer's coefficients, and `losses` gives each sample's share of the objective."""
+        self._walker, self._minibatches, self._scale, self._losses = walker, minibatches, scale, losses
+        self._squares, self._tolerance, self._random = to_host(squares), tolerance, random
+        is_free = np.zeros(len(squares), bool)
+        is_free[_on_host(walker.free)] = True
+        self._is_loose = is_loose = is_free & (self._squares == 0)
+        usual = np.median(self._squares[is_free & ~is_loose])
+        self._stiffness = np.where(is_loose, usual, self._squares).astype(np.float64)
+        self._softness = np.where(is_free, 0.5 / self._stiffness, 0)
+        self._point = np.where(is_free, 0.0, to_host(walker.point.flat)).astype(np.float64)
+        self._centre, self._gaps = np.zeros(int(is_loose.sum())), np.ones(len(minibatches))
+        self._mixtures = [_Mixture() for _ in minibatches]
+        self.best, self.least, self.gap, self.epochs = walker.point.flat, np.inf, np.inf, 0
 
-    is_free = np.zeros(len(squares), bool)
-    is_free[_on_host(walker.free)] = True
-    is_loose = is_free & (squares == 0)
-    stiffness = np.where(is_loose, np.median(squares[is_free & ~is_loose]), squares).astype(np.float64)
-    softness = np.where(is_free, 0.5 / stiffness, 0)
-    point, centre = np.where(is_free, 0.0, to_host(flat)).astype(np.float64), np.zeros(int(is_loose.sum()))
-    mixtures, most_numbers = [_Mixture() for _ in minibatches], _PLANE_NUMBERS // len(minibatches)
-    gaps, best, least = np.ones(len(mixtures)), flat, np.inf
-    put(slice(None))
-    while True:
-        enough = 0.1 * gaps.mean()
-        for number in random.permutation(np.flatnonzero(gaps > enough)).tolist():
-            mixture = mixtures[number]
+    def state(self) -> State:
+        return super().state() | {"mixtures": [mixture.state() for mixture in self._mixtures]}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        for mixture, own in zip(self._mixtures, state["mixtures"], strict=True):
+            mixture.restore(own, self._point)
+
+    def __iter__(self) -> Iterator[tuple[Array, float, float]]:
+        """After each epoch: the best point so far, its objective, and the duality gap."""
+        while not self.epochs or self.gap > self._tolerance * self.least:
+            if self.epochs:
+                drift = self._point[self._is_loose] - self._centre
+                self._centre = self._point[self._is_loose]
+                self._point[self._is_loose] += drift
+            self._put(slice(None))
+            self._find_planes()
+            self._use_cached_planes()
+            self._put(slice(None))
+            self._measure()
+            self.epochs += 1
+            yield self.best, self.least, self.gap
+
+    def _put(self, places: Places) -> None:
+        moving = self._walker.point
+        placed = places if isinstance(places, slice) else sent_to(moving.flat, places)
+        moving.put(placed, sent_to(moving.flat, self._point[places]))
+
+    def _find_planes(self) -> None:
+        point, softness, gaps = self._point, self._softness, self._gaps
+        for number in self._random.permutation(np.flatnonzero(gaps > 0.1 * gaps.mean())).tolist():
+            mixture = self._mixtures[number]
             if mixture.improve(point, softness) < 0.5 * gaps[number]:  # the cached planes explain too little
-                put(mixture.places)
-                value, places, slope = walker.gradient(minibatches[number], scale)
-                height = value - float(slope @ flat[places].astype(np.float64))
-                mixture.add(_on_host(places), to_host(slope), height, most_numbers)
+                self._put(mixture.places)
+                value, places, slope = self._walker.gradient(self._minibatches[number], self._scale)
+                height = value - float(slope @ self._walker.point.flat[places].astype(np.float64))
+                mixture.add(_on_host(places), to_host(slope), height, _PLANE_NUMBERS // len(self._mixtures))
                 mixture.improve(point, softness)
-            put(mixture.places)
-        waiting = [mixture for mixture in mixtures if len(mixture.shares) > 1]
+            self._put(mixture.places)
+
+    def _use_cached_planes(self) -> None:
+        point, softness = self._point, self._softness
+        waiting = [mixture for mixture in self._mixtures if len(mixture.shares) > 1]
         for _ in range(_CACHED_PASSES):
-            order = (waiting[number] for number in random.permutation(len(waiting)))
+            order = (waiting[number] for number in self._random.permutation(len(waiting)))
             waiting = [own for own in order if own.improve(point, softness) > 0 or np.count_nonzero(own.shares) > 1]
-        put(slice(None))
-        own_losses = losses(flat)
-        if own_losses.min() < -1e-3 * np.abs(own_losses).mean() - 1e-5 * scale:
+
+    def _measure(self) -> None:
+        point, flat, loose = self._point, self._walker.point.flat, self._point[self._is_loose]
+        losses = self._losses(flat)
+        if losses.min() < -1e-3 * np.abs(losses).mean() - 1e-5 * self._scale:
             raise UsageError("bcfw needs a loss that is never negative, and this one is for some sample; use adam")
-        lower = np.array([mixture.shares @ mixture.values(point) for mixture in mixtures])
-        gaps = np.maximum([own_losses[minibatch.samples].sum() for minibatch in minibatches] - lower, 0)
-        penalty, drift = float(squares @ point**2), point[is_loose] - centre
-        if (objective := float(own_losses.sum()) + penalty) < least:
-            best, least = flat.copy(), objective
-        pull = 2 * stiffness[is_loose] * drift  # the slope that is left along the loose entries
-        gap = max(least - penalty - lower.sum(), 0) + float(np.abs(pull) @ np.maximum(np.abs(point[is_loose]), 1))
-        yield best, least, gap
-        if gap <= tolerance * least:
-            return
-        centre = point[is_loose].copy()
-        point[is_loose] += drift
-        put(np.flatnonzero(is_loose))
+        lower = np.array([mixture.shares @ mixture.values(point) for mixture in self._mixtures])
+        self._gaps = np.maximum([losses[minibatch.samples].sum() for minibatch in self._minibatches] - lower, 0)
+        penalty = float(self._squares @ point**2)
+        if (objective := float(losses.sum()) + penalty) < self.least:
+            self.best, self.least = flat.copy(), objective
+        pull = 2 * self._stiffness[self._is_loose] * (loose - self._centre)  # the slope left along the loose entries
+        self.gap = float(max(self.least - penalty - lower.sum(), 0) + np.abs(pull) @ np.maximum(np.abs(loose), 1))

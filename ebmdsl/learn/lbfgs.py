@@ -3,14 +3,14 @@
 import functools
 import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.arrays import as_array, module_of, sent_to, to_host
 from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.state import Resumable, State, like, require
 
 Function = Callable[[Array], tuple[float, Array]]
 
@@ -24,12 +24,14 @@ TOLERANCE, _PERIOD = 1e-5, 10
 _PROBE, _LEAST_BEND = 1e-3, 1e-20
 
 
-class _Curvature:
+class _Curvature(Resumable):
     """The last steps s and changes of gradient y, in the compact form of Byrd, Nocedal and Schnabel.
 
     An iteration reads the long vectors just twice, each time in one matrix product. The small matrices are
     indexed by slot, and are 0 for a slot that is free. They stay on the host.
     """
+
+    KEPT = ("_with_gradient", "_s_y", "_y_y", "_inverse", "_count", "_scale")
 
     def __init__(self, gradient: Array) -> None:
         size = min(max(_MEMORY_NUMBERS // max(len(gradient), 1), _LEAST_MEMORY), _MOST_MEMORY)
@@ -42,6 +44,15 @@ class _Curvature:
 
     def __bool__(self) -> bool:
         return self._scale > 0
+
+    def state(self) -> State:
+        return super().state() | {"vectors": self._vectors[: self._rows]}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._rows = len(state["vectors"])
+        require(self._count >= 0)
+        self._vectors[: self._rows] = like(self._vectors[: self._rows], state["vectors"])
 
     def forget(self) -> None:
         self._inverse.fill(0)
@@ -78,38 +89,92 @@ class _Curvature:
         return direction
 
 
-def minimise(
-    function: Function,
-    point: Array,
-    kinks: Array | None = None,
-    tolerance: float = TOLERANCE,
-    sizes: Sequence[int] = (),
-) -> Iterator[tuple[Array, float]]:
-    """The start and then each iterate, with its value, until convergence.
+class Minimiser(Resumable):
+    KEPT = ("point", "value", "_gradient", "_curvature", "_recent", "_floor", "_round_began_at")
 
-    `kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0.
-    `sizes` parts the vector into parameters, whose scales may differ.
-    """
+    def __init__(
+        self,
+        function: Function,
+        point: Array,
+        kinks: Array | None = None,
+        tolerance: float = TOLERANCE,
+        sizes: Sequence[int] = (),
+    ) -> None:
+        """`kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0.
 
-    def smooth_part(point: Array) -> tuple[float, Array]:
-        value, gradient = function(point)
-        return value, gradient if kinks is None else gradient - kinks * np.sign(point)
+        `sizes` parts the vector into parameters, whose scales may differ.
+        """
+        self._function, self._kinks, self._tolerance, self._sizes = function, kinks, tolerance, sizes
+        self.point = point
+        self.value, self._gradient = self._smooth_part(point)
+        self._floor = TOLERANCE * abs(self.value)  # so that an objective which tends to 0 converges too
+        self._begin_round(None)
+        self._round_began_at = math.inf
 
-    value, gradient = smooth_part(point)
-    yield point, value
-    floor = TOLERANCE * abs(value)  # so that an objective which tends to 0 converges too
+    def _begin_round(self, units: Array | None) -> None:
+        """Curvature is modelled in the `units` given."""
+        self._units, self._curvature = units, _Curvature(self._gradient)
+        self._recent, self._round_began_at = [self.value], self.value
 
-    def least_gain(value: float) -> float:
-        return tolerance * max(abs(value), floor)
+    def state(self) -> State:
+        return super().state() | {"units": self._units}
 
-    point, value, gradient = yield from _descend(smooth_part, point, value, gradient, kinks, least_gain)
-    while kinks is None and len(sizes) > 1:
-        units, before = _units_if_stalled(function, point, gradient, sizes, least_gain(value)), value
-        if units is None:
-            return
-        point, value, gradient = yield from _descend(function, point, value, gradient, None, least_gain, units)
-        if before - value <= least_gain(value):
-            return
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._units = None if state["units"] is None else like(self.point, state["units"])
+
+    def _smooth_part(self, point: Array) -> tuple[float, Array]:
+        value, gradient = self._function(point)
+        return float(value), gradient if self._kinks is None else gradient - self._kinks * np.sign(point)
+
+    @property
+    def _least_gain(self) -> float:
+        return self._tolerance * max(abs(self.value), self._floor)
+
+    def __iter__(self) -> Iterator[tuple[Array, float]]:
+        """Each iterate with its value, until convergence."""
+        while True:
+            while not self._has_converged() and self._step():
+                yield self.point, self.value
+            if self._kinks is not None or len(self._sizes) < 2 or self._round_began_at - self.value <= self._least_gain:
+                return
+            units = _units_if_stalled(self._function, self.point, self._gradient, self._sizes, self._least_gain)
+            if units is None:
+                return
+            self._begin_round(units)
+
+    def _has_converged(self) -> bool:
+        return len(self._recent) > _PERIOD and self._recent[0] - self.value <= self._least_gain
+
+    def _in_units(self, vector: Array) -> Array:
+        return vector if self._units is None else as_array(vector * self._units)
+
+    def _step(self) -> bool:
+        """Fails when the point is as near as this precision allows."""
+        kinks, gradient, curvature = self._kinks, self._gradient, self._curvature
+        steepest = gradient if kinks is None else _pseudo_gradient(self.point, gradient, kinks)
+        if not steepest.any():
+            return False
+        search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)
+        while True:
+            direction = self._in_units(curvature.direction(self._in_units(steepest), kinks is None))
+            if found := search(self._smooth_part, self.point, self.value, steepest, direction):
+                break
+            if not curvature:
+                return False
+            curvature.forget()
+        step, self.point, self.value, self._gradient = found
+        step = step if self._units is None else step / self._units
+        curvature.record(step, self._in_units(gradient), self._in_units(self._gradient))
+        self._recent = [*self._recent[-_PERIOD:], self.value]
+        return True
+
+
+def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
+    """The start and then each iterate, with its value."""
+    minimiser = Minimiser(function, point)
+    yield minimiser.point, minimiser.value
+    yield from minimiser
 
 
 def _units_if_stalled(
@@ -132,40 +197,6 @@ def _units_if_stalled(
         if bend > _LEAST_BEND:
             units[own], promised = bend**-0.5, promised + slope**2 / (2 * bend)
     return units if promised > least_gain else None
-
-
-def _descend(
-    function: Function,
-    point: Array,
-    value: float,
-    gradient: Array,
-    kinks: Array | None,
-    least_gain: Callable[[float], float],
-    units: Array | None = None,
-) -> Generator[tuple[Array, float], None, tuple[Array, float, Array]]:
-    """Yields the iterates, and returns the last with its gradient. Curvature is modelled in the `units` given."""
-
-    def in_units(vector: Array) -> Array:
-        return vector if units is None else as_array(vector * units)
-
-    curvature, recent = _Curvature(gradient), deque([value], maxlen=_PERIOD + 1)
-    while (steepest := gradient if kinks is None else _pseudo_gradient(point, gradient, kinks)).any():
-        search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)
-        direction = in_units(curvature.direction(in_units(steepest), kinks is None))
-        found = search(function, point, value, steepest, direction)
-        if found is None:
-            if not curvature:
-                break  # as near as this precision allows
-            curvature.forget()
-            continue
-        step, point, value, new_gradient = found
-        curvature.record(step if units is None else step / units, in_units(gradient), in_units(new_gradient))
-        gradient = new_gradient
-        yield point, value
-        recent.append(value)
-        if len(recent) > _PERIOD and recent[0] - value <= least_gain(value):
-            break
-    return point, value, gradient
 
 
 def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:

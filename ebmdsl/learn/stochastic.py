@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from ebmdsl.kernels.arrays import as_array, module_of
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Minibatch, Walker
 from ebmdsl.learn.penalty import Penalty
+from ebmdsl.learn.state import Resumable, State, like
 from ebmdsl.runtime import ops
+from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.moving import Places
 
 # A rate is tried for this many steps, and judged on the same minibatches.
@@ -41,23 +42,21 @@ def most_rate_for_nets(weights: int, steps: int) -> float:
     return min(usual * math.sqrt(max(STEPS_FOR_NETS / steps, 1)), 0.03)
 
 
-class Rule(Protocol):
-    def __init__(self, vector: Array) -> None: ...
+class Rule(Resumable):
+    """Plain steps, which the other rules refine."""
 
-    def direction(self, places: Places, gradient: Array) -> Array:
-        """Its state changes at those places alone."""
-
-
-class Plain:
     def __init__(self, vector: Array) -> None:
         pass
 
     def direction(self, places: Places, gradient: Array) -> Array:
+        """Its state changes at those places alone."""
         return gradient
 
 
-class AdaGrad:
+class AdaGrad(Rule):
     """Duchi, Hazan and Singer's rule, with a diagonal matrix."""
+
+    KEPT = ("_squares",)
 
     def __init__(self, vector: Array) -> None:
         self._squares = np.zeros_like(vector)
@@ -67,8 +66,10 @@ class AdaGrad:
         return as_array(gradient / (np.sqrt(squares) + 1e-10))
 
 
-class Adam:
+class Adam(Rule):
     """Kingma and Ba's rule, with their constants."""
+
+    KEPT = ("_mean", "_square", "_steps")
 
     def __init__(self, vector: Array) -> None:
         self._mean, self._square, self._steps = np.zeros_like(vector), np.zeros_like(vector), 0
@@ -89,19 +90,31 @@ class Adam:
         return as_array(step)
 
 
-RULES: dict[str, type[Rule]] = {"sgd": Plain, "adagrad": AdaGrad, "adam": Adam, "perceptron": Plain}
+RULES: dict[str, type[Rule]] = {"sgd": Rule, "adagrad": AdaGrad, "adam": Adam, "perceptron": Rule}
 
 
-class _Run:
+class _Run(Resumable):
     """Sparse steps leave the regularizer to `owed`: an entry pays for all the steps since it last moved."""
+
+    KEPT = ("_rule", "_steps", "_paid_at", "_averaged")
 
     def __init__(self, walker: Walker, rule: type[Rule], owed: Penalty | None) -> None:
         self.walker, self._owed, self._vector = walker, owed, walker.point.flat
-        self._rule, self._is_plain, self._steps = rule(self._vector), rule is Plain, 0
+        self._rule, self._is_plain, self._steps = rule(self._vector), rule is Rule, 0
         self._paid_at = ops.zeros(self._vector, len(self._vector) if owed else 0, np.int32)
         # The sum, over the samples met while averaging, of how far the point has moved since each.
         self._lag: Array | None = None
         self._averaged = 0
+
+    def state(self) -> State:
+        return super().state() | {"vector": self._vector, "lag": self._lag}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self.walker.point.put(slice(None), like(self._vector, state["vector"]))
+        if state["lag"] is not None:
+            self.start_averaging()
+            self._lag = like(self._lag, state["lag"])
 
     def step(self, minibatch: Minibatch, scale: float, rate: float) -> float:
         value, places, gradient = self.walker.gradient(minibatch, scale)
@@ -152,21 +165,6 @@ class Descent:
     schedule: str
     first_minibatches: Sequence[Minibatch] = ()  # for the first epoch, if it has others
 
-    def epochs(
-        self, rate: float, count: int, average_from: int | None, random: np.random.Generator
-    ) -> Iterator[tuple[Array, float]]:
-        """After each pass: the point, or the mean of those since the epoch `average_from`; and the values' sum."""
-        run, share = _Run(self.new_walker(), self.rule, self.owed), SCHEDULES[self.schedule]
-        for epoch in range(count):
-            if epoch == average_from:
-                run.start_averaging()
-            parts = self.minibatches if epoch else self.first_minibatches or self.minibatches
-            rates = [rate * share(epoch + step / len(parts), count) for step in range(len(parts))]
-            order = zip(random.permutation(len(parts)).tolist(), rates, strict=True)
-            total = sum(run.step(parts[number], self.scale, own) for number, own in order)
-            run.pay_up(rates[-1])
-            yield run.result(), total
-
     def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float], ceiling: float | None = None) -> float:
         """The rate that a short trial run likes best, of those up to the ceiling."""
         steps = _CHECKING_STEPS if ceiling else _TRIAL_STEPS
@@ -199,3 +197,39 @@ class Descent:
                 if way > 0 and best >= 8:
                     break
         return rate(best)
+
+
+class Epochs(Resumable):
+    KEPT = ("_run", "_done", "rate")
+
+    def __init__(self, descent: Descent, count: int, average_from: int | None, random: np.random.Generator) -> None:
+        self._descent, self._count, self._average_from, self._random = descent, count, average_from, random
+        self._run, self._done = _Run(descent.new_walker(), descent.rule, descent.owed), 0
+        self.rate = 1.0
+
+    def _drawing_blocks(self) -> list[Block]:
+        is_random = self._run.walker.objective.loss.is_random
+        return [block for part in self._descent.minibatches for block in part.blocks] if is_random else []
+
+    def state(self) -> State:
+        queries = self._run.walker.objective.loss.queries
+        return super().state() | {"chances": [block.chance.state(queries) for block in self._drawing_blocks()]}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        for block, own in zip(self._drawing_blocks(), state["chances"], strict=True):
+            block.chance.restore(self._run.walker.objective.loss.queries, own)
+
+    def __iter__(self) -> Iterator[tuple[int, Array, float]]:
+        """After each pass: its number; the point, or the mean of those since `average_from`; and the values' sum."""
+        descent, run, share = self._descent, self._run, SCHEDULES[self._descent.schedule]
+        for epoch in range(self._done, self._count):
+            if epoch == self._average_from:
+                run.start_averaging()
+            parts = descent.minibatches if epoch else descent.first_minibatches or descent.minibatches
+            rates = [self.rate * share(epoch + step / len(parts), self._count) for step in range(len(parts))]
+            order = zip(self._random.permutation(len(parts)).tolist(), rates, strict=True)
+            total = sum(run.step(parts[number], descent.scale, own) for number, own in order)
+            run.pay_up(rates[-1])
+            self._done += 1
+            yield self._done, run.result(), total

@@ -8,6 +8,7 @@ import numpy as np
 
 from ebmdsl.errors import EbmError, warn
 from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.state import Resumable
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.parameters import Point
@@ -19,24 +20,27 @@ _WATCHED_SAMPLES, _DRAWS = 8, 4
 _SHRUNK, _TINY = 1e-3, 1e-5
 
 
-class EarlyStopping:
-    def __init__(self, patience: int) -> None:
-        self._patience, self._score = patience, (-math.inf, -math.inf)
-        self.best: Point | None = None
-        self.best_epoch = 0
+class EarlyStopping(Resumable):
+    KEPT = ("_score", "best", "best_epoch")
 
-    def should_stop(self, epoch: int, point: Point, figures: Mapping[str, Any]) -> bool:
+    def __init__(self, patience: int, start: Array) -> None:
+        self._patience, self._score = patience, [-math.inf, -math.inf]
+        self.best, self.best_epoch = start, 0
+
+    def should_stop(self, epoch: int, vector: Array, figures: Mapping[str, Any]) -> bool:
         """F1 decides if there is one, or else accuracy, or the error of real outputs; the loss breaks ties."""
         quality = next((figures[name] for name in ("f1", "accuracy") if figures.get(name) is not None), None)
         quality = -(figures.get("mae") or 0) if quality is None else quality
-        score = (quality, -math.inf if figures["loss"] is None else -figures["loss"])
-        if self.best is None or score > self._score:
-            self.best, self.best_epoch, self._score = point, epoch, score
+        score = [quality, -math.inf if figures["loss"] is None else -figures["loss"]]
+        if not self.best_epoch or score > self._score:
+            self.best, self.best_epoch, self._score = vector, epoch, score
         return epoch - self.best_epoch >= self._patience
 
 
-class Flatness:
+class Flatness(Resumable):
     """A surface's relief is how far a random configuration lies above the best one, on a few samples."""
+
+    KEPT = ("_largest", "_has_warned")
 
     def __init__(self, program: Program, batch: Batch, start: Point) -> None:
         chosen = np.unique(np.linspace(0, batch.count - 1, _WATCHED_SAMPLES).astype(np.int64))

@@ -63,12 +63,17 @@ class DiscreteProblem(Problem):
             return self.solver.reduce(query.over, query.beta, differentiable)
 
         def walked(labels: Array | None) -> Array:
-            if labels is None or not query.persistent:
+            if labels is None or not query.persistent or not self._is_configuration(labels):
                 (start,) = self.solver.draw("truth", 1, 1, [chance.random] * self.layout.batch.count)
                 labels = self.require_possible(start, "truth").labels
             return self.graph.walk(labels, query.steps, chance.random)
 
         return self.solver.score(chance.draw(query, walked))
+
+    def _is_configuration(self, labels: Any) -> bool:
+        counts = self.layout.counts
+        fits = isinstance(labels, np.ndarray) and labels.shape == counts.shape and labels.dtype.kind == "i"
+        return fits and bool(((labels >= 0) & (labels < counts)).all())
 
     def table_gradients(self) -> Seeds:
         gradients, results = iter(self.solver.table_gradients()), []

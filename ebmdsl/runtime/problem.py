@@ -50,6 +50,14 @@ class Chance:
     def reseed(self, number: int) -> None:
         self.random = np.random.default_rng([*self._seeds, number])
 
+    def state(self, keys: Sequence[Any]) -> dict[str, Any]:
+        return {"random": self.random.bit_generator.state, "carried": [self._states.get(key) for key in keys]}
+
+    def restore(self, keys: Sequence[Any], state: dict[str, Any]) -> None:
+        """What is carried comes from a file, so its query must check it."""
+        self.random.bit_generator.state = state["random"]
+        self._states = dict(zip(keys, state["carried"], strict=True))
+
     def draw(self, key: Any, next_state: Callable[[State | None], State]) -> State:
         if not (self.repeats and key in self._states):
             self._states[key] = next_state(self._states.get(key))

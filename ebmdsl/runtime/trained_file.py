@@ -33,9 +33,13 @@ def to_bytes(
     dtype: np.dtype[Any],
     vocabulary: Vocabulary,
     parameters: Parameters,
+    resume: Mapping[str, Array] | None = None,
 ) -> bytes:
-    """`loss` is the one trained with, if not the source's; `constants` are the values given from outside."""
-    tensors: dict[str, Array] = {}
+    """`loss` is the one trained with, if not the source's; `constants` are the values given from outside.
+
+    `resume` holds the further tensors of a checkpoint.
+    """
+    tensors = dict(resume or {})
     text_constants = {name: value.tolist() for name, value in constants.items() if value.dtype.kind == "U"}
     tensors |= {f"const/{name}": value for name, value in constants.items() if name not in text_constants}
     feature_names = {}
@@ -62,7 +66,7 @@ def to_bytes(
         "dtype": dtype.name,
         "settings": json.dumps({"loss": loss, "training": training}),
     }
-    return safetensors.numpy.save({key: np.array(value, order="C") for key, value in tensors.items()}, metadata)
+    return safetensors.numpy.save({key: np.asarray(value, order="C") for key, value in tensors.items()}, metadata)
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,7 @@ class TrainedFile:
             constants |= {key: np.array(value, str) for key, value in text["constants"].items()}
             source, settings = Source(metadata["source_name"], metadata["source"]), json.loads(metadata["settings"])
             loss, training = settings["loss"], settings.get("training", {})
-            _require(
-                isinstance(training.get("options", {}), dict) and all(map(_is_record, training.get("history", [])))
-            )
+            _require(isinstance(training.get("options", {}), dict) and all(map(is_record, training.get("history", []))))
             _require(metadata["dtype"] in ("float32", "float64") and isinstance(loss, str | None))
             return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text, training)
 
@@ -151,7 +153,7 @@ def _require(condition: Any) -> None:
         raise ValueError
 
 
-def _is_record(record: Any) -> bool:
+def is_record(record: Any) -> bool:
     figures = [record["epoch"], record["objective"], *record.get("valid", {}).values()]
     return all(isinstance(figure, int | float | None) for figure in figures)
 

@@ -258,11 +258,17 @@ class ContinuousProblem(Problem):
         points = self._space.scattered(by_element(self._space, streams, "random", count))
         return self._completed(self._surface("all", 1e-20), points, streams)
 
+    def _is_walk(self, carried: Any) -> bool:
+        shapes = [getattr(own, "shape", None) for own in carried] if isinstance(carried, list | tuple) else []
+        return shapes[::2] == [(self._space.sizes.sum(), 1), (self.layout.batch.count,)]
+
     def _walk(self, query: Query, chance: Chance) -> Outcome:
         """Langevin steps with the discrete variables summed out, which are then drawn at the end."""
         surface, streams = self._surface("all", 1.0), [chance.random] * self.layout.batch.count
 
         def walked(start: tuple[Array, Array, Array] | None) -> tuple[Array, Array, Array]:
+            if start is not None and not self._is_walk(start):
+                start = None
             if start is None or not query.persistent:
                 points = self._space.joined(
                     self.require_possible(self.draw("truth", 1.0, 1, streams)[0], "truth").reals
