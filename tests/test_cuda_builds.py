@@ -67,6 +67,7 @@ def check_each_once(models, dtype, architecture, is_optimised=True):
     for source, name in names.items():
         built = build(name, source, architecture, *([] if is_optimised else ["--Ofast-compile=max"]))
         assert built.cubin.startswith(b"\x7fELF") and "warning" not in built.log, built.log
+        assert ".entry _Z" not in built.ptx, f'CuPy finds a kernel of {name} only if it is extern "C"'
         if is_optimised:
             assert unbounded_and_heavy(built) == [], f"these kernels of {name} need __launch_bounds__"
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ebmdsl
 from ebmdsl.kernels.arrays import least_by_owner
 from ebmdsl.runtime.foreign import own_array
+from ebmdsl.semantics.expr import ELEMENTWISE
 
 MODEL = "input x : real[2]\noutput y : 2\nparam W[2, 2] = normal(1)\nfactor score: dot(W[y], x)\nloss nll()"
 DATA = {"x": np.arange(8.0).reshape(4, 2), "y": np.array([0, 1, 1, 0])}
@@ -59,12 +60,58 @@ def test_other_faults_of_the_driver_are_not_taken_for_a_full_device(cuda, monkey
         ebmdsl.compile(source=MODEL, backend="cuda").free_energy(DATA)
 
 
-def test_an_array_on_another_gpu_is_brought_over(cuda, emulator, monkeypatch):
+def test_an_array_on_another_gpu_is_brought_over(cuda, emulator):
     """`cupy.asarray` does that, and kernels do not."""
-    near, far = cuda.cupy.ones(3), cuda.cupy.ones(3)
+    near = cuda.cupy.arange(6.0)
     assert own_array(near, "x") is near
-    monkeypatch.setattr(cuda.cupy, "asarray", lambda array: near if array is far else array)
-    assert own_array(far, "x") is near
+    for far in near, near[::2]:
+        emulator.settings.elsewhere = far
+        assert own_array(far, "x") is not far and own_array(far, "x").tolist() == far.tolist()
+
+
+def test_a_backward_pass_runs_on_the_gpu_of_its_forward_pass(cuda, emulator):
+    from ebmdsl.torch import Layer
+
+    layers = [Layer(ebmdsl.compile(source=MODEL, backend=backend)) for backend in ("c", "cuda")]
+    losses = [layer(**DATA, reduction="none") for layer in layers]
+    emulator.settings.current_device = 1
+    for own in losses:
+        own.square().sum().backward()
+    assert_allclose(*(next(layer.parameters()).grad for layer in layers), rtol=1e-4)
+    assert emulator.settings.current_device == 1
+
+
+def test_tensors_come_and_go_on_any_stream(cuda, request):
+    """Only on a real GPU do they pass through DLPack."""
+    import torch
+
+    from ebmdsl.torch import Layer
+
+    device = "cuda" if request.config.getoption("--gpu") else "cpu"
+    gradients = []
+    for backend in ("c", "cuda"):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            layer = Layer(ebmdsl.compile(source=MODEL, backend=backend)).to(device)
+            x = torch.tensor(DATA["x"], dtype=torch.float32, device=device, requires_grad=True)
+            layer(x=x.sin(), y=torch.tensor(DATA["y"], device=device), reduction="none").square().sum().backward()
+            gradients.append(torch.cat([x.grad, next(layer.parameters()).grad]).cpu())
+    assert_allclose(*gradients, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_each_operation_of_the_language_gives_what_it_gives_on_the_host(cuda, dtype, name):
+    function = ELEMENTWISE[name]
+    is_unary = getattr(function, "nin", 0) == 1 or name in ("sigmoid", "softplus", "relu")
+    is_whole = name.startswith("bitwise") or name.endswith("shift")
+    reals = np.array([-np.inf, -7.5, -1, -0.1, 0, 0.1, 0.3, 1, 2, 1e10, np.inf, np.nan], dtype)
+    values = np.arange(12) if is_whole else reals
+    number = values[6].item()
+    cases = [(values,)] if is_unary else [(values[:, None], values), (values, number), (number, values)]
+    for operands in cases:
+        with np.errstate(all="ignore"):
+            expected = function(*operands)
+        found = function(*(cuda.cupy.asarray(x) if np.ndim(x) else x for x in operands)).get()
+        assert_allclose(found, expected, rtol=8 * np.finfo(dtype).eps, strict=True)
 
 
 def test_a_minimum_over_a_size_keeps_its_digits_and_its_gradient(cuda):

@@ -1,6 +1,8 @@
 """The stand-in for CuPy offers no more than CuPy does, and acts as CuPy does where that differs from NumPy."""
 
+import ast
 import pickle
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +10,11 @@ import numpy as np
 import pytest
 from commands import run_python
 
+from ebmdsl.runtime import ops
+from ebmdsl.semantics.expr import ELEMENTWISE
+
 HOST = np.arange(6.0)
+TESTS = Path(__file__).parent
 
 
 @pytest.fixture
@@ -18,9 +24,48 @@ def cupy(cuda):
 
 
 def test_the_real_cupy_has_every_name_and_keyword(tmp_path):
-    said = run_python("-m", "emulator.audit", cwd=tmp_path, PYTHONPATH=str(Path(__file__).parent)).stdout
+    said = run_python("-m", "emulator.audit", cwd=tmp_path, PYTHONPATH=str(TESTS)).stdout
     *differences, last = said.splitlines()
-    assert differences == [] and int(last.split()[0]) > 300
+    assert differences == [] and int(last.split()[0]) > 200
+
+
+def listed_calls():
+    rows = [line.split(" | ") for line in (TESTS / "emulator/CALLS.md").read_text("utf-8").splitlines()]
+    rows = [row for row in rows if row[0].startswith("| `")]
+    assert all(len(row) == 3 for row in rows)
+    return {name for row in rows for name in re.findall(r"`(.+?)`", row[0])}
+
+
+def test_the_table_of_calls_is_what_the_stand_in_offers(emulator):
+    offered = {name for name, _ in emulator.stand_in.offered()}
+    offered = {re.sub(r"^ndarray(?=\.)|^cuda\.(?=(Device|MemoryPool)\.)", "", name) for name in offered}
+    forms = {f".__{form}{name[3:]}" for name in offered if name.startswith(".__") for form in "ri"}
+    assert offered - forms == listed_calls()
+
+
+def names_on_cupy(node):
+    """The names that follow CuPy in a chain of attributes, or None if it starts elsewhere."""
+    if isinstance(node, ast.Name):
+        return {"cupy": [], "runtime": ["cuda", "runtime"]}.get(node.id)
+    if isinstance(node, ast.Attribute):
+        if node.attr == "cupy" or ast.unparse(node).endswith("kernels.arrays"):
+            return []
+        return None if (before := names_on_cupy(node.value)) in (None, ["__version__"]) else [*before, node.attr]
+    text = ast.unparse(node) if isinstance(node, ast.Call | ast.Subscript) else ""
+    return [] if re.fullmatch(r"module_of\([^()]*\)|sys\.modules\['cupy'\]", text) else None
+
+
+def test_the_source_names_no_call_that_the_table_lacks():
+    """What reaches CuPy through NumPy shows only as it runs, and then the stand-in refuses it."""
+    named = {np.__dict__[name].__name__ for name in ELEMENTWISE if not hasattr(ops, name)}
+    for path in (TESTS.parent / "ebmdsl").rglob("*.py"):
+        if re.search(r"cupy|module_of|kernels\.arrays\.", text := path.read_text("utf-8")):
+            chains = (names_on_cupy(node) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute))
+            named |= {re.sub(r"\w+\.at$", "ufunc.at", ".".join(chain)) for chain in chains if chain}
+    listed = listed_calls()
+    modules = {name.rsplit(".", cut)[0] for name in listed for cut in (1, 2)}
+    assert {"cuda.runtime.memGetInfo", "ufunc.at", "lib.stride_tricks.as_strided"} <= named
+    assert named - listed - modules == set()
 
 
 @pytest.mark.parametrize(
@@ -72,17 +117,22 @@ def test_what_cupy_refuses(cupy, code):
         "np.zeros((2, 1), np.int32, like=x)",
         "np.full_like(np.broadcast_to(x, (2, 6)), 7)",
         "np.linalg.norm(x)",
-        "np.pad(x, (1, 0), constant_values=9).cumsum()",
-        "np.bincount(x.astype(int) // 2, x)",
-        "np.take_along_axis(x, np.argsort(-x), 0)",
-        "np.add.reduceat(x, [0, 2, 2])",
-        "np.searchsorted(x, np.unique(x.clip(2, None)))",
+        "np.concatenate([x[:0], x]).cumsum()",
+        "np.searchsorted(x, x.clip(2, None))",
+        "x.reshape(2, 3).T @ np.broadcast_to(x[:2, None], (2, 4))",
+        "np.where(x > 2, np.inf, np.where(x > 0, x, np.nan)).reshape(2, 3).min(1)",
+        "np.full_like(x, -np.inf).max()",
     ],
 )
 def test_numpy_s_functions_give_device_arrays(cupy, code):
     on_device, on_host = (eval(code, {"np": np, "x": x}) for x in (cupy.asarray(HOST), HOST))
     assert isinstance(on_device, cupy.ndarray) and (on_device.dtype, on_device.shape) == (on_host.dtype, on_host.shape)
     np.testing.assert_allclose(on_device.get(), on_host)
+
+
+def test_reals_are_divided_by_a_floor_and_reductions_keep_fortran_order(cupy):
+    assert float(cupy.ones(()) // 0.1) == 10 and np.isnan(float(cupy.ones(()) % np.inf))
+    assert not cupy.ones((2, 3, 4)).T.sum(0).flags.c_contiguous
 
 
 def test_indices_wrap_and_nothing_warns(cupy):

@@ -12,9 +12,10 @@ _CUDA_KINDS = (2, 13)  # DLPack's numbers for device memory and managed memory
 
 
 def own_array(value: Any, what: str) -> Any:
-    """NumPy's or CuPy's view of such an array; a copy, if it is on another GPU. Anything else stays as it is."""
+    """NumPy's or CuPy's view of such an array; a copy, if it is on another GPU or strided on ours. Others stay."""
     array = _viewed(value, what)
-    return module_of(array).asarray(array) if is_on_device(array) else array
+    # CuPy cannot bring a strided array from another GPU as it is.
+    return module_of(array).asarray(array, order="C") if is_on_device(array) else array
 
 
 def _viewed(value: Any, what: str) -> Any:

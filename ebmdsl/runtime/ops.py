@@ -178,6 +178,27 @@ def whole(x: Any) -> Array:
     return as_array(x).astype(np.int64)
 
 
+def _are_placed_reals(*operands: Any) -> bool:
+    return any(is_on_device(x) and x.dtype.kind == "f" for x in operands)
+
+
+def _placed_divmod(a: Any, b: Any) -> tuple[Array, Array]:
+    """NumPy's results. CuPy goes by floor(a / b), and so has 1 % 0.1 as 0, and 1 % inf as NaN."""
+    rest = np.fmod(a, b)
+    is_short = (rest != 0) & ((rest < 0) != (b < 0))  # fmod rounds towards 0
+    nearly = (a - rest) / b - is_short
+    floor = np.floor(nearly)
+    return np.where(np.zeros_like(rest) == b, a / b, floor + (nearly - floor > 0.5)), np.where(is_short, rest + b, rest)
+
+
+def floor_divide(a: Any, b: Any) -> Any:
+    return _placed_divmod(a, b)[0] if _are_placed_reals(a, b) else np.floor_divide(a, b)
+
+
+def mod(a: Any, b: Any) -> Any:
+    return _placed_divmod(a, b)[1] if _are_placed_reals(a, b) else np.mod(a, b)
+
+
 def sigmoid(x: Any) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, small) / (1 + small)

@@ -9,7 +9,7 @@ from ebmdsl.runtime.lattice.records import Lattice
 from ebmdsl.runtime.schema import Extent, Schema
 
 # Raised whenever generated code would need a runtime that earlier releases lack.
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 FIRST_INTERFACE_FOR_DEVICES = 2
 ENERGY = "E"
 

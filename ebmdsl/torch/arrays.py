@@ -1,5 +1,7 @@
 """Between tensors and a back end's arrays, with no copy where both are in the same memory."""
 
+import contextlib
+
 import numpy as np
 import torch
 
@@ -20,3 +22,8 @@ def tensor_of(array: Array, device: torch.device, dtype: torch.dtype | None = No
         return torch.from_dlpack(array).to(device, dtype)  # type: ignore[attr-defined]
     # NumPy's broadcast views are read-only, which PyTorch cannot honour.
     return torch.from_numpy(np.require(to_host(array), requirements=["C", "W"])).to(device, dtype)
+
+
+def current_gpu(kernels: Kernels) -> contextlib.AbstractContextManager[object]:
+    """Entering it makes this thread's present GPU the current one again, in any thread."""
+    return contextlib.nullcontext() if kernels.host is kernels else kernels.arrays.cuda.Device()

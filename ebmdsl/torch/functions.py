@@ -16,7 +16,7 @@ from ebmdsl.runtime.parameters import Gradient, Point
 from ebmdsl.runtime.problem import Chance
 from ebmdsl.runtime.room import Blocks, explaining_full_device, with_room
 from ebmdsl.runtime.threads import run_shares
-from ebmdsl.torch.arrays import tensor_of
+from ebmdsl.torch.arrays import current_gpu, tensor_of
 
 
 @dataclass
@@ -91,7 +91,7 @@ class EachLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Losses, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.call = call
+        ctx.call, ctx.gpu = call, current_gpu(call.point.kernels)
         ctx.save_for_backward(*tensors)  # `call` reads their memory, and this has autograd refuse it once changed
         return tensor_of(call.values(), call.device, call.dtype)
 
@@ -99,8 +99,9 @@ class EachLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         _refuse_second_derivatives()
         tensors = ctx.saved_tensors
-        _, gradients = ctx.call.with_gradients(upstream.cpu().double().numpy())
-        return None, *_like(gradients, tensors, ctx.needs_input_grad[1:])
+        with ctx.gpu:  # autograd calls from a thread of its own, whose GPU may be another
+            _, gradients = ctx.call.with_gradients(upstream.cpu().double().numpy())
+            return None, *_like(gradients, tensors, ctx.needs_input_grad[1:])
 
 
 class Penalty(torch.autograd.Function):

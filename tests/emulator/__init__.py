@@ -26,9 +26,10 @@ wait. Unless an order is chosen, the order of threads changes from block to bloc
 
 Shared memory and `cupy.empty` start as NaN, or as huge integers. An array with no entries is a null pointer.
 
-The stand-in (array.py, ufuncs.py, functions.py, stand_in.py) offers a part of CuPy, and refuses the rest. audit.py
-holds it against the installed CuPy. As there, reductions give arrays with no axes, index arrays wrap, a scatter to
-one place twice need not keep the last value, and nothing warns. Host arrays that CuPy would copy silently are counted.
+The stand-in (array.py, ufuncs.py, functions.py, stand_in.py) offers the part of CuPy that CALLS.md lists, and refuses
+the rest. audit.py holds it against the installed CuPy. As there, reductions give arrays with no axes, index arrays
+wrap, a scatter to one place twice need not keep the last value, and nothing warns. Host arrays that CuPy would copy
+silently are counted.
 
 What it cannot show: speed; a race that needs a thread to be interrupted, such as `+=` in place of `atomicAdd`; the
 last bits that fused multiply-adds and `__expf` change; a block that needs too many registers.

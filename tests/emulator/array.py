@@ -72,9 +72,6 @@ class ndarray:
     def __float__(self):
         return float(self.get())
 
-    def __format__(self, form):
-        return format(self.get(), form)
-
     def __repr__(self):
         return f"device {self._values!r}"
 
@@ -106,10 +103,6 @@ class ndarray:
         return SimpleNamespace(ptr=memory.device_address(self._values))
 
     @property
-    def device(self):
-        return _cupy().cuda.Device()
-
-    @property
     def flags(self):
         flags = self._values.flags
         return SimpleNamespace(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous)
@@ -118,32 +111,15 @@ class ndarray:
     def T(self):
         return ndarray(self._values.T)
 
-    @property
-    def mT(self):
-        return ndarray(self._values.mT)
-
-    def get(self, *, order="C", out=None):
+    def get(self):
         counters.fetched(self.nbytes)
-        if out is None:
-            return self._values.copy(order)
-        _require_alike(out, self)
-        out[...] = self._values
-        return out
-
-    def set(self, arr):
-        _require_alike(arr, self)
-        if not self._values.flags.forc:
-            raise RuntimeError("Cannot set to non-contiguous array")
-        self._values[...] = from_anywhere(arr)
+        return self._values.copy()
 
     def item(self):
         return self.get().item()
 
     def tolist(self):
         return self.get().tolist()
-
-    def tobytes(self):
-        return self.get().tobytes()
 
     def fill(self, value):
         if isinstance(value, ndarray) and value.ndim:
@@ -158,9 +134,6 @@ class ndarray:
     def copy(self, order="C"):
         return result(self._values.copy(order), keep_layout=True)
 
-    def flatten(self):
-        return result(self._values.flatten())
-
     def reshape(self, *shape):
         return result(self._values.reshape(*shape))
 
@@ -172,9 +145,6 @@ class ndarray:
 
     def clip(self, min=None, max=None, out=None):
         return _cupy().clip(self, min, max, out)
-
-    def sort(self, axis=-1):
-        self[...] = _cupy().sort(self, axis)
 
 
 def _counterpart(*path):
@@ -191,13 +161,6 @@ def _scatter(values, index, new):
         return
     places = np.arange(values.size).reshape(values.shape)[index]
     values.flat[places.ravel()[::-1]] = np.broadcast_to(new, places.shape).astype(values.dtype).ravel()[::-1]
-
-
-def _require_alike(host, device):
-    if not isinstance(host, np.ndarray) or host.dtype != device.dtype:
-        raise TypeError(f"a NumPy array of {device.dtype} is needed")
-    if host.shape != device.shape:
-        raise ValueError(f"Shape mismatch: {host.shape} and {device.shape}")
 
 
 def result(values, keep_layout=False):
@@ -281,13 +244,10 @@ _ARITHMETIC = {
 }
 _OTHER_OPERATORS = {
     **dict(zip(("eq", "ne", "lt", "le", "gt", "ge"), COMPARISONS, strict=True)),
-    **{"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert", "divmod": "divmod"},
+    **{"neg": "negative", "abs": "absolute", "invert": "invert", "divmod": "divmod"},
     "matmul": "matmul",
 }
-FUNCTION_METHODS = (
-    *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min"),
-    *("nonzero", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
-)
+FUNCTION_METHODS = ("all", "any", "cumsum", "max", "min", "nonzero", "ravel", "sum", "take")
 
 for _name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides"):
     setattr(ndarray, _name, property(lambda self, name=_name: getattr(self._values, name)))

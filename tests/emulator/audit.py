@@ -9,17 +9,11 @@ import cupy
 from emulator import array, stand_in
 
 # CuPy takes these through *args or **kwargs, or lists them only in its Cython source.
-_UNLISTED = {"ufunc.__call__": {"casting"}, "matmul": {"x1", "x2"}, "atleast_1d": {"arys"}, "atleast_2d": {"arys"}}
+_UNLISTED = {"ufunc.__call__": {"casting"}, "matmul": {"x1", "x2"}}
 
 
 def _offered():
-    for name, value in stand_in.NAMES.items():
-        yield name, value
-        if isinstance(value, type) and value.__module__.startswith("emulator"):
-            for member, own in vars(value).items():
-                is_protocol = callable(own) and member.startswith("__") and member != "__init__"
-                if is_protocol or not member.startswith("_"):
-                    yield f"{name}.{member}", own
+    yield from stand_in.offered()
     for name in array.FUNCTION_METHODS:  # they take what the function takes
         for keyword in list(inspect.signature(stand_in.NAMES[name]).parameters)[1:]:
             yield f"ndarray.{name}", keyword

@@ -27,10 +27,6 @@ class RawKernel:
         self.code, self.name, self.options = code, name, options
         self._opted_in = None
 
-    def compile(self):
-        with device_process.lock:
-            device_process.load(_library(self.code), self.name)
-
     @property
     def max_dynamic_shared_size_bytes(self):
         """A GPU starts at 48 kB less the static shared memory. That is known here only as the kernel runs, so this is
@@ -46,6 +42,7 @@ class RawKernel:
         self._opted_in = size
 
     def __call__(self, grid, block, args, *, shared_mem=0):
+        self._require(settings.current_device == 0, "its arrays are not on the current device")
         library, arena = _library(self.code), memory.arena()
         with device_process.lock:
             kernel = device_process.load(library, self.name)

@@ -10,6 +10,8 @@ class Settings:
     seed: int = 0
     capacity: int = 1 << 30  # bytes of device memory
     pool_limit: int = 0
+    current_device: int = 0  # all arrays are on device 0, so no kernel runs while this is another
+    elsewhere: object = None  # an array that `asarray` takes for one on another GPU
     kernel_seconds: float = 60  # of processor time, after which a launch counts as deadlocked
 
 
