@@ -25,7 +25,8 @@ def specialised(dtype: np.dtype[Any], *headers: str) -> str:
         seen.add(path)
         return re.sub(r'#include "(.+)"\n', lambda match: expand(path.parent / match[1]), path.read_text("utf-8"))
 
-    text = "".join(expand(Path(__file__).parent / name) for name in ("interrupts.h", *headers))
+    first = [] if headers[0].startswith("cuda/") else ["interrupts.h"]  # a GPU has no signals, and NVRTC no C library
+    text = "".join(expand(Path(__file__).parent / name) for name in (*first, *headers))
     return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
 
 
