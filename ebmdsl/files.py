@@ -6,7 +6,6 @@ import gzip
 import io
 import itertools
 import os
-import secrets
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,10 +45,12 @@ def is_bomb(unpacked: int, packed: int, allowance: int) -> bool:
     return unpacked > max(allowance, MOST_GROWTH * packed)
 
 
-def _byte_chunks(path: PathLike) -> Iterator[bytes]:
+def _byte_chunks(path: PathLike, at_once: bool = False) -> Iterator[bytes]:
     try:
         with as_path(path).open("rb") as raw:
             if not raw.peek(3).startswith(b"\x1f\x8b\x08"):
+                if at_once:  # so that there is nothing to join; a pipe has the size 0
+                    yield raw.read(os.fstat(raw.fileno()).st_size)
                 yield from iter(lambda: raw.read(_CHUNK_BYTES), b"")
                 return
             packed, unpacked = _Counted(raw), 0
@@ -80,7 +81,7 @@ class _Counted(io.RawIOBase):
 
 def read_bytes(path: PathLike) -> bytes:
     """The file's content, unpacked if it is gzipped."""
-    return b"".join(_byte_chunks(path))
+    return b"".join(_byte_chunks(path, at_once=True))
 
 
 def read_text(path: PathLike) -> str:
@@ -181,7 +182,7 @@ class _Draft(contextlib.AbstractContextManager["_Draft"]):
     """On Linux it has no name until it is whole, so that even a killed process leaves nothing behind."""
 
     def __init__(self, target: Path) -> None:
-        self._target, self._name = target, target.with_name(f".{secrets.token_hex(8)}.tmp")
+        self._target, self._name = target, target.with_name(f".{os.urandom(8).hex()}.tmp")
         self._is_nameless = hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir()
         if self._is_nameless:
             try:

@@ -1,6 +1,7 @@
 """Choosing a format by a file's name."""
 
 import functools
+import importlib
 import io
 import json
 from collections.abc import Callable, Iterator
@@ -9,7 +10,6 @@ from typing import Any
 
 from ebmdsl import files
 from ebmdsl.errors import DataError
-from ebmdsl.formats import conll, conllu, constants, crfsuite, jsonl, npz, table
 from ebmdsl.formats.piece import Piece, Start
 from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime.packing import Packer
@@ -25,14 +25,6 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".crfsuite": "crfsuite",
-}
-_READERS: dict[str, Callable[[Start, int | None], Iterator[Piece]]] = {
-    "jsonl": jsonl.pieces,
-    "npz": npz.pieces,
-    "conll": conll.pieces,
-    "conllu": conllu.pieces,
-    "crfsuite": crfsuite.pieces,
-    **{format: functools.partial(table.pieces, delimiter) for format, delimiter in table.DELIMITERS.items()},
 }
 
 
@@ -59,11 +51,22 @@ def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | N
     files.as_path(path)
     format = format_of(path, reading, packer.schema)
     reading.require_fit(path, format)
-    return _READERS[format](Start(str(path), packer, reading), size)
+    return _reader(format)(Start(str(path), packer, reading), size)
+
+
+def _reader(format: str) -> Callable[[Start, int | None], Iterator[Piece]]:
+    """Each format but the tables has a module of its name, which is imported when it is used."""
+    if format in ("csv", "tsv"):
+        from ebmdsl.formats import table
+
+        return functools.partial(table.pieces, table.DELIMITERS[format])
+    return importlib.import_module(f"ebmdsl.formats.{format}").pieces  # type: ignore[no-any-return]
 
 
 def read_constant(path: files.PathLike) -> Any:
     """An .npy array, JSON, or text: a table of numbers, or else one string a line."""
+    from ebmdsl.formats import constants, npz
+
     if suffix_of(path) == ".npy":
         return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
     if suffix_of(path) != ".json":
