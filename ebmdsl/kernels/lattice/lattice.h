@@ -3,7 +3,7 @@
 #include "walks.h"
 
 typedef struct {
-  Plan plan;
+  Passes passes;
   Search search;
   Buffer values, steps;
 } Work;
@@ -23,42 +23,43 @@ typedef struct {
   return release(&arena, status)
 
 static Sample in_scratch(Sample s, Work *work, Arena *arena) {
-  s.values = AT_LEAST(arena, &work->values, real, s.steps * s.width);
+  s.values = AT_LEAST(arena, &work->values, real, cells_of(&s)) + s.width;
   s.at = AT_LEAST(arena, &work->steps, Step, s.steps);
   return s;
 }
 
+/* The values, and a number for each arc. native.py has the same. */
 static Sample in_kept(Sample s, real **values, Step **steps) {
-  s.values = *values, s.at = *steps;
-  *values += s.steps * s.width, *steps += s.steps;
+  s.values = *values + s.width, s.at = *steps;
+  *values += cells_of(&s) + row_width(s.arc_starts[s.states] - s.arc_starts[0]), *steps += s.steps;
   return s;
 }
 
 static void forward_all(const Lattices *all, double beta, double beam, real *kept, Step *steps, double *values,
-                        uint8_t *is_pruned, Work *work, Arena *arena) {
+                        uint8_t *methods, Work *work, Arena *arena) {
   for (int64_t n = 0; n < all->samples; n++) {
     Sample s =
         kept ? in_kept(sample_of(all, n, beta), &kept, &steps) : in_scratch(sample_of(all, n, beta), work, arena);
-    is_pruned[n] = (uint8_t)forward_sample(&s, &work->plan, beam, arena);
+    methods[n] = (uint8_t)reduce_sample(&s, &work->passes, beam, kept != NULL, arena);
     values[n] = value_of(&s);
   }
 }
 
 /* `kept` and `steps` are NULL unless a backward pass is to follow. */
 int ebm_lattice_forward(const Lattices *all, double beta, double beam, real *kept, Step *steps, double *values,
-                        uint8_t *is_pruned) {
-  WITH_MEMORY(forward_all(all, beta, beam, kept, steps, values, is_pruned, work, &arena););
+                        uint8_t *methods) {
+  WITH_MEMORY(forward_all(all, beta, beam, kept, steps, values, methods, work, &arena););
 }
 
-static void backward_all(const Lattices *all, double beta, real *kept, Step *steps, const double *weights,
-                         real *gradient, Work *work, Arena *arena) {
+static void backward_all(const Lattices *all, double beta, real *kept, Step *steps, const uint8_t *methods,
+                         const double *weights, real *gradient, Work *work, Arena *arena) {
   for (int64_t n = 0; n < all->samples; n++) {
     Sample s = in_kept(sample_of(all, n, beta), &kept, &steps);
     real weight = (real)weights[n];
     if (weight == 0 || value_of(&s) == INFINITY) continue;
-    if (beta < INFINITY) backward_sample(&s, &work->plan, weight, gradient, arena);
+    if (beta < INFINITY) backward_sample(&s, &work->passes, methods[n], weight, gradient, arena);
     for (int64_t state = s.states - 1, step = s.steps - 1; beta == INFINITY && state;) {
-      Ways ways = ways_into(&s, state, step, arena, &work->plan.ways);
+      Ways ways = ways_into(&s, state, step, arena, &work->passes.ways);
       int64_t arc = ways.first + ways.best;
       add_to_reads(&s, reads_of_state(&s, state), all->state_terms, step, weight, gradient);
       add_to_reads(&s, reads_of_arc(&s, arc), all->arc_terms, step, weight, gradient);
@@ -67,9 +68,9 @@ static void backward_all(const Lattices *all, double beta, real *kept, Step *ste
   }
 }
 
-int ebm_lattice_backward(const Lattices *all, double beta, real *kept, Step *steps, const double *weights,
-                         real *gradient) {
-  WITH_MEMORY(backward_all(all, beta, kept, steps, weights, gradient, work, &arena););
+int ebm_lattice_backward(const Lattices *all, double beta, real *kept, Step *steps, const uint8_t *methods,
+                         const double *weights, real *gradient) {
+  WITH_MEMORY(backward_all(all, beta, kept, steps, methods, weights, gradient, work, &arena););
 }
 
 /* `seeds` is NULL for the best paths, and `marks` for random ones. `energies` starts as inf, and `lengths` as 0. */
@@ -86,7 +87,7 @@ typedef struct {
 static void paths_of_all(const Lattices *all, double beta, double beam, const Wanted *w, Work *work, Arena *arena) {
   for (int64_t n = 0, first = 0; n < all->samples; n++, first += w->count) {
     Sample s = in_scratch(sample_of(all, n, beta), work, arena);
-    w->is_pruned[n] = (uint8_t)forward_sample(&s, &work->plan, beam, arena);
+    w->is_pruned[n] = (uint8_t)forward_sample(&s, &work->passes, beam, arena);
     if (value_of(&s) == INFINITY) continue;
     if (!w->seeds && w->count > 1) {
       best_paths(&s, w->count, w->marks, w->groups, (int)w->marks_have_steps, w->energies + first, w->lengths + first,
@@ -95,7 +96,7 @@ static void paths_of_all(const Lattices *all, double beta, double beam, const Wa
     }
     for (int64_t path = first; path < first + w->count; path++) {
       int64_t done = w->moves->count;
-      w->energies[path] = walk(&s, w->seeds ? w->seeds[path] : 0, w->moves, arena, &work->plan.ways);
+      w->energies[path] = walk(&s, w->seeds ? w->seeds[path] : 0, w->moves, arena, &work->passes.ways);
       w->lengths[path] = (w->moves->count - done) / 2;
     }
   }

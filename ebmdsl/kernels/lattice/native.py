@@ -13,6 +13,7 @@ from ebmdsl.kernels.c_calls import Build, call, checked, record, specialised
 from ebmdsl.kernels.interface import Array, aligned_empty
 from ebmdsl.kernels.lattice.interface import Automata, LatticePass, Lattices, Machines, Ordering, Paths, Product
 
+_PRUNED = 1  # as in passes.h
 # The passes test flags in their inner loops, which only -O3 lifts out. Before GCC 12 the pragma drops other options.
 _UNSWITCHED = '#if __GNUC__ >= 12 && !defined __clang__\n#pragma GCC optimize("O3")\n#endif\n'
 
@@ -44,7 +45,7 @@ class NativeLatticeKernels:
     def _described(self, lattices: Lattices) -> Array:
         a = lattices.automata
         return record(
-            [*lattices.firsts.shape, a.arc_reads.shape[1], a.state_reads.shape[1]],
+            [*lattices.firsts.shape, len(a.running), a.arc_reads.shape[1], a.state_reads.shape[1]],
             checked(a.state_starts, np.int64),
             checked(a.running, np.int32),
             checked(a.arc_starts, np.int64),
@@ -65,19 +66,21 @@ class NativeLatticeKernels:
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
         kept = steps = None
         if differentiable:
-            widths = (np.diff(lattices.automata.state_starts)[lattices.automaton_of] + 31) // 16 * 16
-            kept = aligned_empty((int(widths @ lattices.steps) + 1,), self._dtype)
+            starts = lattices.automata.state_starts
+            counts = np.diff([starts, lattices.automata.arc_starts[starts]])[:, lattices.automaton_of]
+            widths, arcs = (counts + 31) // 16 * 16  # see `in_kept` in lattice.h
+            kept = aligned_empty((int(widths @ (lattices.steps + 1) + arcs.sum()) + 1,), self._dtype)
             steps = np.empty((int(lattices.steps.sum()) + 1, 2))
-        values, is_pruned = np.empty(len(lattices.steps)), np.empty(len(lattices.steps), bool)
+        values, methods = np.empty(len(lattices.steps)), np.empty(len(lattices.steps), np.uint8)
         numbers = ctypes.c_double(beta), ctypes.c_double(lattices.beam)
-        call(self._library.ebm_lattice_forward, self._described(lattices), *numbers, kept, steps, values, is_pruned)
+        call(self._library.ebm_lattice_forward, self._described(lattices), *numbers, kept, steps, values, methods)
 
         def backward(weights: Array, gradient: Array) -> None:
             assert differentiable and len(weights) == len(values) and gradient.shape == lattices.energies.shape
-            arrays = kept, steps, checked(weights, np.float64), checked(gradient, self._dtype)
+            arrays = kept, steps, methods, checked(weights, np.float64), checked(gradient, self._dtype)
             call(self._library.ebm_lattice_backward, self._described(lattices), numbers[0], *arrays)
 
-        return LatticePass(values, is_pruned, backward)
+        return LatticePass(values, methods == _PRUNED, backward)
 
     def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
         return self._paths(lattices, math.inf, [count, marks_have_steps], *_all(np.int32, marks, groups), None)

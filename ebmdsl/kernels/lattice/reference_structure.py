@@ -67,7 +67,8 @@ def order(state_starts: Array, is_closing: Array, sources: Array, targets: Array
     is_kept = _reached(count, starts, sources, targets) & _reached(count, ends, targets, sources)
     arcs = np.flatnonzero(is_kept[sources] & is_kept[targets])
     is_kept[starts] = is_kept[ends] = True
-    within, levels, level = arcs[backs[arcs] == 0], np.full(count, -1), 0
+    within, levels, level = arcs[backs[arcs] == 0], np.full(count, -1), 1
+    levels[starts] = 0
     for group in (is_kept & ~is_closing, is_kept & is_closing):
         while True:
             is_ready = group & (levels < 0)

@@ -5,11 +5,12 @@
 #include "../arena.h"
 #include "../semiring.h"
 
+#define ITEMS(buffer, type) ((type *)(buffer).memory)
 #define TABLE_OF(read) ((read) >> 32)
 #define PLACE_OF(read) ((read) & 0xffffffff)
 
 typedef struct {
-  int64_t samples, tables, arc_terms, state_terms;
+  int64_t samples, tables, automata, arc_terms, state_terms;
   const int64_t *state_starts;
   const int32_t *running;
   const int64_t *arc_starts;
@@ -26,9 +27,10 @@ typedef struct {
 
 typedef struct {
   const Lattices *all;
-  int64_t steps, states, running, width;
+  int64_t automaton, steps, states, running, width;
+  int64_t moving_tables; /* none from this one on moves */
   const int64_t *arc_starts, *state_reads, *firsts, *widths;
-  real beta, *values; /* [steps, width] */
+  real beta, *values; /* [steps, width], after a row of margin */
   Step *at;
 } Sample;
 
@@ -39,10 +41,15 @@ INLINE int64_t row_width(int64_t states) { return (states + 31) / 16 * 16; }
 
 static Sample sample_of(const Lattices *all, int64_t number, double beta) {
   int64_t own = all->automaton_of[number], first = all->state_starts[own], states = all->state_starts[own + 1] - first;
-  return (Sample){all, all->steps[number], states, all->running[own], row_width(states),
+  int64_t moving = all->tables;
+  while (moving && !all->widths[number * all->tables + moving - 1]) moving--;
+  return (Sample){all, own, all->steps[number], states, all->running[own], row_width(states), moving,
                   all->arc_starts + first, all->state_reads + first * all->state_terms,
                   all->firsts + number * all->tables, all->widths + number * all->tables, (real)beta, NULL, NULL};
 }
+
+INLINE int64_t cells_of(const Sample *s) { return (s->steps + 1) * s->width; }
+INLINE int64_t work_of_step(const Sample *s) { return s->width + s->arc_starts[s->running] - s->arc_starts[0]; }
 
 INLINE int64_t place_of(const Sample *s, int64_t read, int64_t step) {
   return s->firsts[TABLE_OF(read)] + step * s->widths[TABLE_OF(read)] + PLACE_OF(read);
@@ -57,7 +64,7 @@ INLINE double sum_of_reads(const Sample *s, const int64_t *reads, int64_t terms,
 
 INLINE void add_to_reads(const Sample *s, const int64_t *reads, int64_t terms, int64_t step, real amount,
                          real *gradient) {
-  for (int64_t n = 0; n < terms; n++)
+  for (int64_t n = 0; gradient && n < terms; n++)
     if (reads[n] >= 0) gradient[place_of(s, reads[n], step)] += amount;
 }
 
@@ -128,6 +135,16 @@ static void backward_cells(const Sample *s, int64_t first, int64_t stop, int64_t
       add_to_reads(s, reads_of_arc(s, arc), all->arc_terms, step, weight * share, gradient);
     }
   }
+}
+
+/* Goes back through the closing states, and returns the last step's row of flows, which `buffer` has in its place among
+ * the others. `gradient` may be NULL. */
+static real *closing_flows(const Sample *s, real weight, real *gradient, Buffer *buffer, Arena *arena, Buffer *ways) {
+  real *flows = AT_LEAST(arena, buffer, real, s->steps * s->width), *last = flows + (s->steps - 1) * s->width;
+  memset(last, 0, (size_t)s->width * sizeof(real));
+  last[s->states - 1] = 1;
+  backward_cells(s, s->running, s->states, s->steps - 1, weight, flows, gradient, arena, ways);
+  return last;
 }
 
 INLINE double value_of(const Sample *s) {

@@ -143,11 +143,11 @@ static void reach(int64_t from, Grouped by, const int64_t *far_ends, uint8_t *ma
 /* Sets the levels of one graph's states, which start as -1. Returns the highest. */
 static int32_t find_levels(const Ordering *o, int64_t first, int64_t stop, Grouped leaving, const uint8_t *marks,
                            int64_t *waiting, int32_t *levels, int64_t *queue) {
-  int32_t highest = -1;
+  int32_t highest = levels[first] = 0;
   for (int closing = 0; closing < 2; closing++) {
     int64_t count = 0;
-    for (int64_t state = first; state < stop; state++)
-      if (o->is_closing[state] == closing && !waiting[state] && (marks[state] == ON_A_PATH || state < first + 2))
+    for (int64_t state = first + 1; state < stop; state++)
+      if (o->is_closing[state] == closing && !waiting[state] && (marks[state] == ON_A_PATH || state == first + 1))
         levels[queue[count++] = state] = highest + 1;
     for (int64_t done = 0; done < count; done++) {
       highest = levels[queue[done]];
@@ -172,8 +172,11 @@ static void order(const Ordering *o, Arena *arena) {
     reach(o->state_starts[graph], leaving, o->targets, marks, FROM_START, queue);
     reach(o->state_starts[graph] + 1, entering, o->sources, marks, TO_END, queue);
   }
-  for (int64_t arc = 0; arc < o->arc_count; arc++)
-    waiting[o->targets[arc]] += !o->backs[arc] && (marks[o->sources[arc]] & marks[o->targets[arc]]) == ON_A_PATH;
+  for (int64_t graph = 0; graph < o->graphs; graph++) /* the start has a level to itself, so nothing waits for it */
+    for (int64_t n = leaving.starts[o->state_starts[graph] + 1]; n < leaving.starts[o->state_starts[graph + 1]]; n++) {
+      int64_t arc = leaving.arcs[n];
+      waiting[o->targets[arc]] += !o->backs[arc] && (marks[o->sources[arc]] & marks[o->targets[arc]]) == ON_A_PATH;
+    }
   for (int64_t graph = 0; graph < o->graphs; graph++) {
     int64_t first = o->state_starts[graph], stop = o->state_starts[graph + 1], done = o->kept[0];
     int32_t highest = find_levels(o, first, stop, leaving, marks, waiting, levels, queue);
