@@ -26,8 +26,16 @@ NO_SWITCH = PLAIN + "forbid switch for t in T: y[t-1] != y[t]\n"
 ODDS = [1 / (1 + math.exp(-1)), 1 / (1 + math.exp(1))]
 
 
-@pytest.fixture
-def build(backend, dtype):
+# A triangle that adds nothing to any energy or free energy, and that no chain can hold.
+TRIANGLE = "\nlatent corner[3] : 2\nforbid pin for i in 3: corner[i] + corner[(i + 1) % 3] > 0\n"
+BUILDS = [f"{backend} {dtype}" for backend in ("c", "numpy") for dtype in ("float32", "float64")]
+
+
+@pytest.fixture(params=[*BUILDS, pytest.param("cuda float32", marks=pytest.mark.cuda)])
+def build(request):
+    backend, dtype = request.param.split()
+    if backend == "cuda":
+        request.getfixturevalue("cuda")
     return lambda source, **options: ebmdsl.compile(source=source, backend=backend, dtype=dtype, **options)
 
 
@@ -53,6 +61,37 @@ def test_underflow_in_an_entry_is_noticed(build, scale):
     model, data = build(NO_SWITCH), [{"e": scale * np.array([[0, 120]] + [[20, 0]] * 10)}]
     assert_allclose(model.free_energy(data), 120 * scale, rtol=1e-7)
     assert_allclose(model.marginals(data)[0]["y"], [[0, 1]] * 11, atol=1e-6)
+
+
+def test_the_plan_for_any_graph_keeps_these_numbers_too(build):
+    model = build(NO_SWITCH + TRIANGLE)
+    data = [{"e": [[-1000, -999]]}, {"e": [[0, 120]] + [[20, 0]] * 10}, {"e": []}]
+    assert not model._program.energy.on_chain
+    assert_allclose(model.free_energy(data), [-1000 + math.log(ODDS[0]), 120, 0], rtol=1e-7)
+    large, late, _ = model.marginals(data)
+    assert_allclose([*large["y"], *late["y"]], [ODDS] + [[0, 1]] * 11, atol=1e-6)
+    model.params["b"] = [0, np.inf]
+    for loss in ("nll()", "hinge()"):  # there is no wrong answer
+        value, gradients = model.loss_and_grad([{"e": [[1, 0], [1, 0]], "y": [0, 0]}], loss)
+        assert_allclose([value, *gradients["b"]], 0, atol=1e-6)
+    with pytest.raises(ebmdsl.ImpossibleError, match="sample 1: its labels are forbidden by forbid 'switch'"):
+        build(NO_SWITCH + TRIANGLE).fit([{"e": np.zeros((2, 2)), "y": labels} for labels in ([0, 0], [0, 1])])
+
+
+def test_a_lattice_keeps_these_numbers_too(build):
+    model = build("""
+        size T
+        input e[T] : real[2]
+        output text : sequence[2]
+        lattice G for t in T, k in 2 to (T - 1, :):
+          start (0, c) for c in 2 emits c
+          node: e[t, k]
+          arc (t - 1, k)
+        text = labels(G)
+    """)
+    data = [{"e": [[-1000, -999]]}, {"e": [[0, 120]] + [[20, 0]] * 10}, {"e": np.tile([10, 10], (500, 1))}]
+    assert_allclose(model.free_energy(data), [-1000 + math.log(ODDS[0]), 120, 5000 - math.log(2)], rtol=2e-7)
+    assert [answer["text"] for answer in model.predict(data[:2])] == [[0], [1]]
 
 
 def test_inf_in_a_table_has_marginal_and_gradient_zero(build):
@@ -109,6 +148,15 @@ def test_an_input_that_is_not_finite_is_named(bad, tmp_path):
     np.savez(tmp_path / "d.npz", e=[[0, 0], [0, 0], [0, bad]], lengths=[1, 2])
     with pytest.raises(ebmdsl.DataError, match=r"d.npz: sample 1: input e\[1, 1\] is (NaN|-?inf|1e\+300)"):
         ebmdsl.compile(source=PLAIN).read(tmp_path / "d.npz")
+
+
+@pytest.mark.parametrize("bad", ["NaN", "Infinity"])
+def test_an_input_that_is_not_finite_is_named_in_a_text_file(bad, tmp_path):
+    (tmp_path / "d.jsonl").write_text(f'{{"e": [[0, 0]]}}\n{{"e": [[0, {bad}]]}}')
+    (tmp_path / "d.csv").write_text(f"e0,e1\n0,0\n\n0,{bad}")
+    for name, line in (("d.jsonl", 2), ("d.csv", 4)):
+        with pytest.raises(ebmdsl.DataError, match=f"{name}:{line}: sample 1: input '?e"):
+            ebmdsl.compile(source=PLAIN).read(tmp_path / name)
 
 
 def test_an_energy_that_is_nan_is_named(build):
@@ -291,4 +339,5 @@ def test_odd_names_and_labels_stay_text(build, tmp_path):
     """
     model = build(source)
     assert model.predict([{"lambda": "{0}"}]) == [{"int": "'''\n"}]
+    assert np.isfinite(model.loss_and_grad([{"lambda": "<b>", "int": "{0}"}])[1]["__global__"]).all()
     assert ">__global__</text>" in model.render(tmp_path / "m.svg").read_text()
