@@ -8,7 +8,7 @@ GPU := .venv/cuda$(CUDA)
 # Python compiles only what it imports, which is quicker than pip compiling it all; but it must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint bench bench-gpu gallery clean
+.PHONY: demo test test-gpu fuzz lint bench bench-gpu gallery clean
 
 demo: .venv/.demo
 	$(BIN)/ebmdsl demo
@@ -19,6 +19,11 @@ test: .venv/.dev
 
 test-gpu: $(GPU)/.test
 	$(GPU)/bin/pytest -q --gpu -m cuda
+
+fuzz: SECONDS ?= 30
+fuzz: .venv/.dev
+	$(BIN)/python -m pip install --quiet atheris
+	PYTHONPATH=tests OPENBLAS_NUM_THREADS=1 $(BIN)/python -m fuzz $(SECONDS) $(TARGETS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

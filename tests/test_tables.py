@@ -121,6 +121,11 @@ def test_a_table_that_is_ambiguous_or_wrong(rows, tmp_path, content, message):
         read(rows, tmp_path / "d.csv", content)
 
 
+def test_a_row_of_totals_is_pointed_out(rows, tmp_path):
+    with pytest.warns(ebmdsl.EbmWarning, match="d.csv:4: this looks like a row of totals"):
+        read(rows, tmp_path / "d.csv", CLEAN + "Total,1234.75,8,7,\n")
+
+
 def test_options_settle_and_none_is_ignored(rows, tmp_path):
     path, text = tmp_path / "d.dat", "x0:x1:item_count\n1.250:0:0\n"
     for mark, energy in ((".", 1.25), (",", 1250)):

@@ -43,7 +43,7 @@ def _delimited(path: files.PathLike, lines: dict[int, str]) -> Array | None:
     last = next(reversed(lines.values()))
     if (delimiter := next((mark for mark in ";\t," if mark in last), None)) is None:
         return None
-    rows = {}
+    rows: dict[int, list[str]] = {}
     for line, text in lines.items():
         try:
             cells = [cell.strip() for cell in next(csv.reader([text.rstrip(f"{delimiter} ")], delimiter=delimiter), [])]

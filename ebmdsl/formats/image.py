@@ -1,6 +1,7 @@
 """Images as the arrays of one sample, and a grid of labels or reals as an image."""
 
 import io
+import struct
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -34,11 +35,13 @@ def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> 
         )
     content = files.read_bytes(path)
     try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+        with warnings.catch_warnings(action="ignore"):  # about metadata and transparency
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_READABLE))
-        is_deep = image.mode.startswith(("I", "F"))  # Pillow would clip these to 8 bits
-        pixels = np.asarray(image if is_deep else image.convert(_MODES[channels]))
-        if labels is not None and image.mode == "P" and np.ptp(np.asarray(image.convert("RGB")), axis=2).any():
+            is_deep = image.mode.startswith(("I", "F"))  # Pillow would clip these to 8 bits
+            pixels = np.asarray(image if is_deep else image.convert(_MODES[channels]))
+            is_coloured = image.mode == "P" and np.ptp(np.asarray(image.convert("RGB")), axis=2).any()
+        if labels is not None and is_coloured:
             pixels = np.asarray(image)  # the colours only show the labels, which are the palette's places
             if pixels.max() >= len(labels):
                 raise DataError(
@@ -46,13 +49,15 @@ def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> 
                 )
             pixels = pixels.astype(np.int64) * grey_step(len(labels))
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
-        raise DataError(f"{path}: this image has too many pixels") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError):
+        raise DataError(f"{path}: this image has too many pixels; the limit is {Image.MAX_IMAGE_PIXELS:,}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, ArithmeticError, struct.error):
         raise DataError(f"{path}: this is damaged, or is none of {', '.join(_READABLE)}") from None
     if channels and pixels.ndim == 2:
         pixels = np.repeat(pixels[:, :, None], channels[0], 2)
     if labels is None:
         return pixels
+    if not (pixels.min() >= 0 and pixels.max() < np.inf):
+        raise DataError(f"{path}: a pixel is negative or not finite, so it is no label of {field}")
     step = grey_step(len(labels))
     if pixels.max() >= len(labels) or not (pixels % step).any():  # or else it holds the labels' places themselves
         pixels = np.minimum(np.round(pixels / step), len(labels) - 1)

@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import math
 import shutil
+import sys
 import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,9 +23,11 @@ from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.schema import Field
 
 ALLOWANCE = 2 << 30  # see `files.is_bomb`
+_LONGEST_EMPTY = 1 << 24
 _DAMAGE = (
     ValueError,
     OSError,
+    OverflowError,
     EOFError,
     RuntimeError,
     SyntaxError,
@@ -35,12 +40,24 @@ _DAMAGE = (
 def read_array(stream: IO[bytes], where: str) -> Array:
     """One array in the .npy format."""
     try:
-        array: Array = np.lib.format.read_array(stream, allow_pickle=False)
-        return array
-    except (*_DAMAGE, MemoryError) as error:
+        with warnings.catch_warnings(action="ignore"):  # about the spelling of its header
+            array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+        if not _is_sound(array):
+            raise ValueError
+    except (*_DAMAGE, TypeError, IndexError, MemoryError) as error:
         if "allow_pickle=False" in str(error):
             raise DataError(f"{where} holds Python objects, which are never unpickled; save plain arrays") from None
         raise DataError(f"{where} is damaged, or is not a NumPy array") from None
+    if array.dtype.kind not in "biufUS":
+        raise DataError(f"{where} has the type {array.dtype.name}; save real numbers or text")
+    return array
+
+
+def _is_sound(array: Array) -> bool:
+    """NumPy checks neither characters, nor the axes of an array that takes no bytes."""
+    if not array.nbytes:
+        return math.prod(filter(None, array.shape)) <= _LONGEST_EMPTY
+    return array.dtype.kind != "U" or bool(array.ravel("K").view(f"{array.dtype.str[0]}u4").max() <= sys.maxunicode)
 
 
 class _Archive(Mapping[str, Array]):

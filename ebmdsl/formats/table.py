@@ -2,10 +2,10 @@
 
 import csv
 import functools
-import io
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from ebmdsl.errors import DataError, warn
 from ebmdsl.formats import cells, numbers
 from ebmdsl.formats.cells import PADDING
-from ebmdsl.formats.piece import Answers, Piece, Start, split_lines
+from ebmdsl.formats.piece import Answers, Piece, Start, join_lines, split_lines
 from ebmdsl.formats.table_layout import MOST_TITLE_LINES, Header, Layout, find_header, find_layout
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.packing import Joined, Packer
@@ -164,13 +164,12 @@ def _answer_cells(value: Any, shape: Sequence[Any], mark: str) -> list[str]:
 
 
 def _encoded(rows: Iterable[Sequence[str]], delimiter: str) -> bytes:
-    buffer = io.StringIO()
-    # A spreadsheet may take any of these for the delimiter, and so start a cell, and a formula, in mid-text.
-    marks = frozenset(f'{delimiter},;\t\r\n"') - ({","} if delimiter == ";" else set())
-    for row in rows:
-        quoted = (cell if marks.isdisjoint(cell) else '"{}"'.format(cell.replace('"', '""')) for cell in row)
-        buffer.write(f"{delimiter.join(quoted)}\n")
-    return buffer.getvalue().encode(errors="backslashreplace")
+    # A spreadsheet may take another mark for the delimiter, and so start a formula in mid-text.
+    special = re.compile(rf'["\r\n{re.escape(delimiter)}]|[,;\t]\s*[-=+@]')
+    quoted = (
+        ['"{}"'.format(cell.replace('"', '""')) if special.search(cell) else cell for cell in row] for row in rows
+    )
+    return join_lines([delimiter.join(row) for row in quoted])
 
 
 def write(outputs: Sequence[Field], answers: Answers, delimiter: str, with_header: bool) -> bytes:
@@ -252,10 +251,20 @@ def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]],
         rows.append(row)
         offsets.append(offset)
         length, is_parted = length + sum(map(len, row)) + len(row), False
+    last = Table(start, layout, rows, offsets, firsts)
+    _warn_of_doubts(last)
+    yield last
+
+
+def _warn_of_doubts(last: Table) -> None:
+    start, layout, rows = last.start, last.layout, last.rows
     unused = set(range(len(layout.header.names))).difference(*layout.places.values())
-    if unused and layout.group is None and start.sample == 0 and len(firsts) == 1 < len(rows):
+    if unused and layout.group is None and start.sample == 0 and len(last.firsts) == 1 < len(rows):
         warn(
             f"{start.path}: all {len(rows)} rows are read as one sample; if a column tells samples apart, "
             f"name it, as in --group '{layout.header.names[min(unused)]}'"
         )
-    yield Table(start, layout, rows, offsets, firsts)
+    if rows and any(
+        rows[-1][place].strip(" :").lower() in ("total", "totals", "grand total", "sum") for place in unused
+    ):
+        warn(f"{start.at(last.offsets[-1])}: this looks like a row of totals, but is read as data; remove it if so")

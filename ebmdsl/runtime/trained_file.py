@@ -1,7 +1,8 @@
 """The trained file: one safetensors file. `docs/files.md` states the format."""
 
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from ebmdsl.errors import DamagedFileError, NewerFileError, Source
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.program import Program
+from ebmdsl.runtime.schema import tags_for
 from ebmdsl.runtime.sparse import Pattern
+from ebmdsl.runtime.text import MARKS
 from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 
 FORMAT_VERSION = 1
@@ -113,7 +116,7 @@ class TrainedFile:
                 if vocabulary.is_learned or all(isinstance(extent, int) for extent in declared.shape):
                     shape = tuple(vocabulary.extent(extent) for extent in declared.shape)
                     keys = _sorted_keys(self.tensors[f"entries/{declared.name}"]) if declared.sparse else None
-                    _require(keys is None or not len(keys) or keys[-1] < np.prod(shape))
+                    _require(keys is None or not len(keys) or int(keys[-1]) < math.prod(shape) < 2**63)
                     pattern, values = Pattern(shape, keys), self.tensors[f"param/{declared.name}"]
                     _require(values.shape == pattern.stored_shape and values.dtype.kind == "f")
                     parameters.store(declared.name, pattern, values)
@@ -126,8 +129,10 @@ class TrainedFile:
         vocabulary = Vocabulary(schema, is_learned=True)
         for domain in schema.domains:
             if domain.values is None:
-                values = vocabulary.learned_labels[domain.name] = list(labels[domain.name])
+                values = vocabulary.learned_labels[domain.name] = labels[domain.name]
+                _require(isinstance(values, list) and all(map(_is_label, values)))
                 _require(len(set(values)) == len(values) > 0)
+                _require(not domain.tags_of or values == list(tags_for(labels[domain.tags_of])))
         for field in schema.with_role("input"):
             if field.kind == "features":
                 vocabulary.features[field.name] = NamedFeatures(_strings(names[field.name]))
@@ -136,7 +141,10 @@ class TrainedFile:
                 [_sorted_keys(self.tensors[f"features/{templates.name}/{entry}/{n}"]) for n in range(max(1, parts - 1))]
                 for entry, (_, parts) in enumerate(templates.entries)
             ]
-            vocabulary.features[templates.name] = TemplateFeatures(_strings(names[templates.name]), tables)
+            atoms = _strings(names[templates.name])
+            for levels, (_, parts) in zip(tables, templates.entries, strict=True):
+                _require_known_parts(levels, len(MARKS) + len(atoms), parts)
+            vocabulary.features[templates.name] = TemplateFeatures(atoms, tables)
         return vocabulary
 
 
@@ -144,7 +152,15 @@ class TrainedFile:
 def _damage_in(name: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError):
+    except (
+        ValueError,
+        OverflowError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ):
         raise DamagedFileError(f"{name}: this trained model is cut short or damaged") from None
 
 
@@ -161,6 +177,18 @@ def is_record(record: Any) -> bool:
 def _sorted_keys(keys: Array) -> Array:
     _require(keys.dtype == np.int64 and keys.ndim == 1 and (keys >= 0).all() and (keys[1:] > keys[:-1]).all())
     return keys
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _require_known_parts(levels: Sequence[Array], atoms: int, parts: int) -> None:
+    highs = atoms if parts > 1 else 1
+    for keys in levels:
+        high, low = np.divmod(keys, 1 << 32)
+        _require((high < highs).all() and (low < atoms).all())
+        highs = len(keys)
 
 
 def _strings(values: Any) -> list[str]:
