@@ -18,7 +18,7 @@ from ebmdsl.formats import bif, uai
 from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.arguments import real_type
+from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.inference.options import Inference
@@ -47,7 +47,7 @@ class Solution:
 class Network:
     """Made by `ebmdsl.load_network`. A UAI file's variables and states are numbers, and a BIF file's are names."""
 
-    def __init__(self, graph: FactorList, name: str, backend: str, dtype: Any) -> None:
+    def __init__(self, graph: FactorList, name: str, backend: str, dtype: Any, threads: int | None = None) -> None:
         self._name, self._backend, self._counts = name, backend, np.array(graph.counts, np.int64)
         self._dtypes = [real_type(own) for own in (("float64", "float32") if dtype is None else [dtype])]
         states: Iterable[Sequence[Any]] = graph.states or map(range, graph.counts)
@@ -66,7 +66,8 @@ class Network:
         ]
         self._tables = [Table(np.array([table for _, table in own])) for own in by_shape.values()]
         self._wiring = Wiring(np.array([0, len(self._counts)]), self._counts, groups)
-        choose_kernels(backend, self._dtypes[0])
+        kernels, threads = choose_kernels(backend, self._dtypes[0]), thread_count(threads)
+        self._threads = threads if kernels.host is kernels else 1  # a device takes one thing at a time
 
     def __repr__(self) -> str:
         return f"<Network {self._name}, {len(self.variables)} variables>"
@@ -162,7 +163,9 @@ class Network:
             (plan,) = exact.plans_for(task, task.everyone, late=late) if options.tries_exact else [None]
             if plan is None or plan.buckets is not None or 4 * 2 ** min(plan.bits, 99) > options.megabytes * 2**20:
                 break
-        return dataclasses.replace(tasks[-1 if plan and plan.buckets else 0], deadline=started + seconds)
+        return dataclasses.replace(
+            tasks[-1 if plan and plan.buckets else 0], deadline=started + seconds, threads=self._threads
+        )
 
 
 def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
@@ -175,9 +178,9 @@ def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
     raise UsageError(unknown_choice(what, wanted, known))
 
 
-def load_network(path: files.PathLike, backend: str = "auto", dtype: Any = None) -> Network:
+def load_network(path: files.PathLike, backend: str = "auto", dtype: Any = None, threads: int | None = None) -> Network:
     """Open a .uai or .bif file. The dtype is by default float64, or float32 where only that fits in memory."""
     is_bif = suffix_of(files.as_path(path)) == ".bif"
     if not is_bif and suffix_of(path) in (".ebm", ".safetensors"):
         raise UsageError(f"{path} is an ebmdsl model, not a UAI or BIF file; use predict, or export it")
-    return Network((bif if is_bif else uai).read(path), str(path), backend, dtype)
+    return Network((bif if is_bif else uai).read(path), str(path), backend, dtype, threads)

@@ -22,7 +22,7 @@ def solve(
     time_limit: Annotated[float | None, Option("SECONDS", "Then print the best answer so far.")] = None,
     backend: options.Backend = "auto",
     dtype: Annotated[str | None, Option("float32|float64", "By default float64, if it fits.")] = None,
-    threads: Annotated[int | None, Option("N", "No effect: one graph takes one thread.")] = None,
+    threads: options.Threads = None,
     *,
     inference: options.Method,
     as_json: options.Json = False,
@@ -33,7 +33,7 @@ def solve(
     observed = options.pairs("--observe", observe)
     if len(observed) < len(set(observe or ())):
         raise UsageError("--observe names a variable twice")
-    network = load_network(path, backend, dtype)
+    network = load_network(path, backend, dtype, threads)
     solution = network.solve(task, evidence or observed, query or ask, time_limit, inference)
     if as_json:
         print(jsonl.write([_record(solution)]), end="")

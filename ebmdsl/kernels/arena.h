@@ -3,10 +3,12 @@
 #define EBM_ARENA_H
 
 #include <setjmp.h>
+#include <sys/mman.h>
 
 #include "vector.h"
 
 #define CHUNK_BYTES 16384
+#define HUGE_PAGE_BYTES (2 << 20)
 
 typedef struct {
   void *volatile newest; /* each chunk starts with a pointer to the one before */
@@ -20,6 +22,15 @@ INLINE void leave_if_stopped(Arena *arena, int64_t work) {
   if (should_stop(work)) longjmp(arena->failure, 1);
 }
 
+/* Touching fresh memory a small page at a time can cost more than the work on it. */
+static void prefer_huge_pages(void *memory, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  size_t skipped = -(uintptr_t)memory % HUGE_PAGE_BYTES;
+  if (bytes >= skipped + HUGE_PAGE_BYTES)
+    madvise((char *)memory + skipped, (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+#endif
+}
+
 /* Zeroed, and aligned to a cache line. */
 static void *take_bytes(Arena *arena, size_t bytes) {
   bytes = (bytes / LINE_BYTES + 1) * LINE_BYTES;
@@ -27,6 +38,7 @@ static void *take_bytes(Arena *arena, size_t bytes) {
     size_t room = bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES;
     void **chunk = calloc(room + 2 * LINE_BYTES, 1);
     if (!chunk) longjmp(arena->failure, 1);
+    prefer_huge_pages(chunk, room);
     *chunk = arena->newest;
     arena->newest = chunk;
     char *first = (char *)(chunk + 1) + -(uintptr_t)(chunk + 1) % LINE_BYTES;

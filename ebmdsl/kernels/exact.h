@@ -2,6 +2,7 @@
 #ifndef EBM_EXACT_H
 #define EBM_EXACT_H
 
+#include "cutset.h"
 #include "exact_walks.h"
 
 /* Fills `cost` with (bits, steps, width), and `found` with the address and length of a plan if there is one. */
@@ -15,6 +16,14 @@ int ebm_plan(const Shape *shape, double limit, double cap, double effort, double
   cost[0] = best.bits, cost[1] = best.steps, cost[2] = best.width;
   if (best.bits <= log2(limit) || cap < INFINITY)
     found[0] = (intptr_t)build_plan(&arena, shape, order, graph.free_count, cap, found + 1);
+  return release(&arena, EBM_OK);
+}
+
+int ebm_cutset(const Shape *shape, double bits, uint64_t seed, int8_t *held) {
+  Arena arena = {0};
+  if (setjmp(arena.failure)) return release(&arena, EBM_NO_MEMORY);
+  Neighbours graph = find_neighbours(&arena, shape);
+  find_cutset(&arena, &graph, bits, seed, held);
   return release(&arena, EBM_OK);
 }
 

@@ -201,6 +201,9 @@ class GraphKernels(Protocol):
         """There are buckets if the messages have at most `limit` entries; or, with a finite `cap`, always, split
         until none spans more entries than that. `effort` bounds the steps of the search for an order."""
 
+    def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
+        """Marks few variables, at random, without which some order has no message of more than 2^bits entries."""
+
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
         """With `keep`, all samples' messages are held for the backward pass, instead of being made again."""
 
@@ -212,4 +215,5 @@ class GraphKernels(Protocol):
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
         """The gradient of `energies`, with a weight for each sample."""
 
-    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array) -> Sweeper: ...
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
+        """No result depends on the number of threads."""

@@ -48,9 +48,7 @@ class NativeGraphKernels:
         return self._build(elimination_source(self._dtype))
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
-        lists = [checked(array, np.int32) for array in (shape.counts, shape.arities, shape.scopes)]
-        described = record([len(shape.counts), len(shape.arities)], *lists, checked(shape.late, bool))
-        cost, found = (c_double * 3)(), (c_int64 * 2)()
+        described, cost, found = _shape_record(shape), (c_double * 3)(), (c_int64 * 2)()
         call(self._library.ebm_plan, described, c_double(limit), c_double(cap), c_double(effort), cost, found)
         bits, steps, width = cost
         if not found[0]:
@@ -59,6 +57,11 @@ class NativeGraphKernels:
         self._library.ebm_free(ctypes.c_void_p(found[0]))
         is_split = bool(cap < math.inf and words[0] > np.count_nonzero(shape.counts > 1) + 1)
         return Elimination(bits, steps, int(width), _Words(words, address(words)), int(words[1]), is_split)
+
+    def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
+        held = np.zeros(len(shape.counts), bool)
+        call(self._library.ebm_cutset, _shape_record(shape), c_double(bits), ctypes.c_uint64(seed), held)
+        return held
 
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
         deadline = time.monotonic() + seconds
@@ -94,9 +97,9 @@ class NativeGraphKernels:
         arguments = (checked(labels, np.int32), checked(weights, np.float64), _gradient_record(gradient))
         call(self._library.ebm_add_configuration, _graphs_record(graphs, self._dtype), *arguments)
 
-    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array) -> Sweeper:
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
         library = self._build(sweeps_source(self._dtype, int(graphs.structure.counts.max(initial=1))))
-        return _NativeSweeper(library, graphs, self._dtype, fixed, chosen)
+        return _NativeSweeper(library, graphs, self._dtype, fixed, chosen, threads)
 
     def _ask(self, function: Any, graphs: Graphs, question: Question, *arguments: Any) -> None:
         plans = np.array([plan.buckets.address if plan else 0 for plan in question.plans], np.int64)
@@ -106,11 +109,19 @@ class NativeGraphKernels:
 
 
 class _NativeSweeper:
-    def __init__(self, library: ctypes.CDLL, graphs: Graphs, dtype: Any, fixed: Array, chosen: Array) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, graphs: Graphs, dtype: Any, fixed: Array, chosen: Array, threads: int
+    ) -> None:
         self._library, self._graphs, self._chosen = library, graphs, chosen.copy()
         self._handle, facts = ctypes.c_void_p(), np.ones((graphs.structure.samples, 4))
         weakref.finalize(self, library.ebm_close, self._handle)
-        arguments = (checked(fixed, np.int32), checked(chosen, bool), facts, ctypes.byref(self._handle))
+        arguments = (
+            checked(fixed, np.int32),
+            checked(chosen, bool),
+            c_int64(threads),
+            facts,
+            ctypes.byref(self._handle),
+        )
         call(library.ebm_open, _graphs_record(graphs, dtype), *arguments)
         self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3].copy())
 
@@ -169,6 +180,11 @@ class _NativeSweeper:
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._results("satisfy", active, c_int64(effort), checked(labels, np.int32), dtype=np.int8)
+
+
+def _shape_record(shape: Shape) -> Array:
+    lists = [checked(array, np.int32) for array in (shape.counts, shape.arities, shape.scopes)]
+    return record([len(shape.counts), len(shape.arities)], *lists, checked(shape.late, bool))
 
 
 def _graphs_record(graphs: Graphs, dtype: Any) -> Array:

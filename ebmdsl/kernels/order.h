@@ -176,7 +176,7 @@ static double score_of(Greedy *greedy, int32_t v) {
   double bits = greedy->vertices[v].bits, stage = shape->late[v] * 1e12, fill = 0;
   if (bits > MOST_BITS) return stage + 1e11;
   bits = (double)(int64_t)(bits * 1024 + 0.5) / 1024; /* so that rounding breaks no tie */
-  if (greedy->rule == LEAST_SIZE) return stage + bits;
+  if (greedy->rule == LEAST_SIZE) return stage + bits + (greedy->seed ? uniform(~greedy->seed, v) : 0);
   const Vertex *vertex = living_neighbours(greedy, v);
   for (int32_t a = 0; a < vertex->length; a++)
     for (int32_t b = 0; b < a; b++)
@@ -238,13 +238,9 @@ static int64_t eliminate_vertex(Greedy *greedy, int32_t v, int32_t *stale, int32
   return count;
 }
 
-enum { COMPLETE, GIVEN_UP, HOPELESS };
-
-/* Gives up beyond `to_beat` entries. It is hopeless if the first quarter of the variables pass `limit`. */
-static int greedy_order(Greedy *greedy, double to_beat, double limit, int32_t *order, Cost *cost) {
+static void start_greedy(Greedy *greedy) {
   const Neighbours *graph = greedy->graph;
   int64_t n = graph->shape->variables;
-  int32_t *stale = TAKE(greedy->arena, int32_t, n), *listed_for = TAKE(greedy->arena, int32_t, n);
   int32_t *lists = TAKE(greedy->arena, int32_t, graph->starts[n]);
   greedy->vertices = TAKE(greedy->arena, Vertex, n);
   make_room_for_edges(greedy, graph->starts[n] / 2);
@@ -255,6 +251,16 @@ static int greedy_order(Greedy *greedy, double to_beat, double limit, int32_t *o
       if (v < graph->others[at]) join(greedy, v, graph->others[at]);
   for (int32_t v = 0; v < n; v++)
     if (graph->shape->counts[v] > 1) rescore(greedy, v);
+}
+
+enum { COMPLETE, GIVEN_UP, HOPELESS };
+
+/* Gives up beyond `to_beat` entries. It is hopeless if the first quarter of the variables pass `limit`. */
+static int greedy_order(Greedy *greedy, double to_beat, double limit, int32_t *order, Cost *cost) {
+  const Neighbours *graph = greedy->graph;
+  int64_t n = graph->shape->variables;
+  int32_t *stale = TAKE(greedy->arena, int32_t, n), *listed_for = TAKE(greedy->arena, int32_t, n);
+  start_greedy(greedy);
   double entries = 1;
   *cost = (Cost){0};
   for (int64_t at = 0; at < graph->free_count; at++) {
@@ -275,6 +281,28 @@ static int greedy_order(Greedy *greedy, double to_beat, double limit, int32_t *o
 /* An order this many times over the limit is worth trying to improve. */
 #define NEAR_MISS 1024
 #define MOST_TRIES 300
+#define FEWEST_PROBED 1024
+
+/* What is left of the graph if only the first `count` of `variables` stay. `shape` takes its counts and lateness. */
+static Neighbours part_of(Arena *arena, const Neighbours *graph, const int32_t *variables, int64_t count,
+                          Shape *shape) {
+  int32_t *places = TAKE(arena, int32_t, graph->shape->variables), *counts = TAKE(arena, int32_t, count); /* plus 1 */
+  int8_t *late = TAKE(arena, int8_t, count);
+  int64_t length = 0;
+  for (int32_t n = 0; n < count; n++)
+    places[variables[n]] = n + 1, length += graph->starts[variables[n] + 1] - graph->starts[variables[n]];
+  *shape = (Shape){.variables = count, .counts = counts, .late = late};
+  Neighbours part = {shape, TAKE(arena, int64_t, count + 1), count, TAKE(arena, int32_t, length),
+                     TAKE(arena, double, count)};
+  length = 0;
+  for (int32_t n = 0; n < count; part.starts[++n] = length) {
+    int32_t v = variables[n];
+    counts[n] = graph->shape->counts[v], late[n] = graph->shape->late[v], part.bits[n] = graph->bits[v];
+    for (int64_t at = graph->starts[v]; at < graph->starts[v + 1]; at++)
+      if (places[graph->others[at]]) part.others[length++] = places[graph->others[at]] - 1;
+  }
+  return part;
+}
 
 /* The best of a sweep, three greedy rules, and noisy repeats for as long as they are cheap beside the elimination.
  * `trial` is memory for one try. */
@@ -282,6 +310,14 @@ static Cost best_order(Arena *arena, Arena *trial, const Neighbours *graph, doub
                        int32_t *order) {
   Cost best = sweep_order(arena, graph, order), cost;
   int32_t *other = TAKE(arena, int32_t, graph->free_count);
+  /* No graph is narrower than a part of it, so a part may rule out a large one. This one would, if it were a grid. */
+  double far = log2(limit * NEAR_MISS), side = 2 * far * best.width / fmax(best.bits, 1);
+  double probed = fmax(FEWEST_PROBED, side * side);
+  if (best.bits >= far && graph->free_count > 4 * probed) {
+    Shape shape;
+    Neighbours part = part_of(arena, graph, order, probed, &shape);
+    if (best_order(arena, trial, &part, limit, effort, other).bits >= far) return best;
+  }
   double spent = 0;
   for (int try = 0; try < MOST_TRIES && best.width > 1; try++) {
     int is_near = best.bits < log2(limit * NEAR_MISS);

@@ -22,6 +22,9 @@ class ReferenceGraphKernels:
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
         return reference_order.plan(shape, limit, cap)
 
+    def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
+        return reference_order.cutset(shape, bits, seed)
+
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
         deadline, kept = time.monotonic() + seconds, {}
         values, labels = np.zeros(graphs.structure.samples), np.maximum(question.fixed, 0)
@@ -61,7 +64,7 @@ class ReferenceGraphKernels:
             if gradient.weights is not None:
                 gradient.weights[:] += masses * np.where(masses != 0, graphs.energies[entries], 0)
 
-    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array) -> Sweeper:
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
         return _ReferenceSweeper(graphs, fixed, chosen)
 
 

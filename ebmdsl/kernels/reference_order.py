@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.kernels.graphs import Elimination, Shape
+from ebmdsl.kernels.interface import Array
 
 _Neighbours = dict[int, set[int]]
 # A message with more than 2^this entries is out of the question, so nothing finer is worked out for it.
@@ -33,6 +34,12 @@ def plan(shape: Shape, limit: float, cap: float) -> Elimination:
     buckets = planner.buckets(order, cap)
     entries = sum(planner.entries(bucket.separator) for bucket in buckets)
     return Elimination(bits, steps, width, buckets, entries, len(buckets) > len(order) + 1)
+
+
+def cutset(shape: Shape, bits: float, seed: int) -> Array:
+    held = np.zeros(len(shape.counts), bool)
+    held[_Planner(shape).cutset(bits, np.random.default_rng(seed).random((2, len(held))))] = True
+    return held
 
 
 class _Planner:
@@ -93,6 +100,21 @@ class _Planner:
                 scores[other] = self._late[other], score(graph, other), other
                 heapq.heappush(heap, scores[other])
         return order
+
+    def cutset(self, bits: float, noise: Array) -> list[int]:
+        """Eliminates by least size. Wherever the next message would pass `bits`, one of its variables is held."""
+        graph, held = self._neighbours(), []
+        scores = {v: self.size(graph, v) + noise[0, v] for v in graph}
+        while graph:
+            if self.size(graph, v := min(graph, key=scores.__getitem__)) <= bits:
+                changed = _eliminate(graph, v)
+            else:
+                held.append(max(graph[v], key=lambda other: self.size(graph, other) * (1 + 2 * noise[1, other])))
+                changed = graph.pop(held[-1])
+                for other in changed:
+                    graph[other].remove(held[-1])
+            scores |= {other: self.size(graph, other) + noise[0, other] for other in changed}
+        return held
 
     def cost(self, order: Sequence[int]) -> tuple[float, float, int]:
         """As in `Elimination`: bits, steps and width."""

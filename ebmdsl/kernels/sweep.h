@@ -1,5 +1,5 @@
 /* The sweeping kernels that Python calls; see `Sweeper` in graphs.py. Each serves the samples that are `active`,
- * takes and gives labels in the caller's numbering, and runs on the calling thread. */
+ * and takes and gives labels in the caller's numbering. */
 #ifndef EBM_SWEEP_H
 #define EBM_SWEEP_H
 
@@ -20,18 +20,42 @@ static void write_labels(const Sweeper *s, int64_t sample, int32_t *labels) {
   EACH_VARIABLE(v) labels[s->original[v]] = s->labels[v];
 }
 
+/* Adds up the least entries that it takes off. */
+static Tally visit_to_load(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  const int32_t *fixed = settings;
+  const Graphs *graphs = &s->graphs;
+  Tally tally = {0};
+  EACH_VISITED(v) __builtin_prefetch(graphs->energies + graphs->value_starts[s->original[v]]);
+  EACH_VISITED(v) {
+    int32_t original = s->original[v];
+    const real *own = graphs->energies + graphs->value_starts[original];
+    Row *row = &s->unary[v];
+    load_padded(row, own, s->counts[v] = graphs->counts[original]);
+    if (fixed[original] >= 0) fill_row(row, INF), row->at[fixed[original]] = own[fixed[original]];
+    real least = least_of_row(row);
+    EACH_VECTOR(n) row->vectors[n] = lesser(row->vectors[n] - least, splat(INF));
+    tally.sum += least;
+  }
+  return tally;
+}
+
 int ebm_close(Sweeper *s) {
   if (s) release(&s->arena, 0);
   return free(s), EBM_OK;
 }
 
 /* The caller closes what it is given, even after a failure. */
-int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, Facts *facts, Sweeper **opened) {
+int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, int64_t threads, Facts *facts,
+             Sweeper **opened) {
   Sweeper *s = *opened = calloc(1, sizeof *s);
   if (!s) return EBM_NO_MEMORY;
   MAY_RUN_OUT;
-  s->graphs = *graphs;
-  lay_out(s, fixed, chosen, facts);
+  s->graphs = *graphs, s->threads = threads < MOST_WORKERS ? threads : MOST_WORKERS;
+  lay_out(s, chosen, facts);
+  find_smoothness(s, chosen);
+  for (int64_t sample = 0; sample < graphs->samples; sample++)
+    if (chosen[sample])
+      find_waves(s, sample), s->floors[sample] = sweep_in_waves(s, sample, visit_to_load, fixed, FORWARD).sum;
   return EBM_OK;
 }
 
@@ -40,9 +64,8 @@ int ebm_propagate(Sweeper *s, const int8_t *active, double beta, double damping,
   MAY_RUN_OUT;
   start_beliefs(s);
   if (!s->messages) s->messages = TAKE(&s->arena, Row, s->slots);
-  if (is_parallel && !s->next_beliefs) s->next_beliefs = TAKE(&s->arena, Row, s->variables);
   unsigned before = flush_subnormals();
-  EACH_ACTIVE changes[sample] = propagate(s, sample, beta, damping, is_parallel, units[sample]);
+  EACH_ACTIVE changes[sample] = propagate(s, sample, (Propagation){beta, damping, units[sample], is_parallel});
   restore_subnormals(before);
   return EBM_OK;
 }

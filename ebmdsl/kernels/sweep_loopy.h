@@ -2,10 +2,7 @@
 #ifndef EBM_SWEEP_LOOPY_H
 #define EBM_SWEEP_LOOPY_H
 
-#include "sweep_messages.h"
-
-/* Around loops of hard constraints messages grow without end, and must not overflow into "impossible". */
-#define LARGEST_MESSAGE ((real)1e30)
+#include "sweep_smooth.h"
 
 static void start_beliefs(Sweeper *s) {
   if (!s->beliefs) s->beliefs = memcpy(TAKE(&s->arena, Row, s->variables), s->unary, s->variables * sizeof(Row));
@@ -26,68 +23,78 @@ INLINE vec replace_message(Row *message, const Row *new, const Row *belief, real
 
 INLINE void fill_cavities(Sweeper *s, const Factor *factor) {
   for (int p = 0; p < s->tables[factor->table].arity; p++)
-    take_out(&s->cavities[p], &s->beliefs[scope_of(s, factor)[p]], 1, &s->messages[factor->first_slot + p]);
+    take_out(&s->scratch.cavities[p], &s->beliefs[scope_of(s, factor)[p]], 1, &s->messages[factor->first_slot + p]);
 }
 
 INLINE real message_from_cavities(Sweeper *s, const Factor *factor, int position, real beta, Row *out) {
-  if (s->tables[factor->table].arity > 2) return wide_message(s, factor, position, s->cavities, beta, out);
-  return pair_message(s, factor, position, &s->cavities[1 - position], beta, out);
+  if (s->tables[factor->table].arity > 2) return wide_message(s, factor, position, s->scratch.cavities, beta, out);
+  return pair_message(s, factor, position, &s->scratch.cavities[1 - position], beta, out);
 }
 
-/* Every message from the old ones. */
-INLINE vec parallel_sweep(Sweeper *s, int64_t sample, real beta, real damping, real unit) {
-  vec change = splat(0);
-  Row new;
-  EACH_VARIABLE(v) s->next_beliefs[v] = s->unary[v];
-  EACH_FACTOR(factor) {
-    if (should_stop(VISIT_WORK)) break;
+/* The factor's message to the variable at `position`, from the other's cavity if it is a pair. */
+INLINE vec update_message(Sweeper *s, const Factor *factor, int position, const Row *cavity, const Row *belief,
+                          Propagation how, vec change) {
+  Row new, wide;
+  if (cavity) pair_message(s, factor, position, cavity, how.beta, &new);
+  else wide_message(s, factor, position, s->scratch.cavities, how.beta, &wide), copy_row(&new, &wide);
+  return replace_message(&s->messages[factor->first_slot + position], &new, belief, how.damping, how.unit, change);
+}
+
+/* Every message from the old ones. A factor sends all of its own when its first variable is visited; after that
+ * visit, nothing needs the variable's old belief. */
+INLINE vec send_all(Sweeper *s, const Edge *edge, int64_t v, Propagation how, vec change) {
+  const Factor *factor = &s->factors[edge->factor];
+  if (edge->other < 0) {
     fill_cavities(s, factor);
-    for (int p = 0; p < s->tables[factor->table].arity; p++) {
-      Row *message = &s->messages[factor->first_slot + p];
-      int32_t v = scope_of(s, factor)[p];
-      message_from_cavities(s, factor, p, beta, &new);
-      change = replace_message(message, &new, &s->beliefs[v], damping, unit, change);
-      add_row(&s->next_beliefs[v], message);
-    }
+    for (int p = 0; p < s->tables[factor->table].arity; p++)
+      change = update_message(s, factor, p, NULL, &s->beliefs[scope_of(s, factor)[p]], how, change);
+    return change;
   }
-  EACH_VARIABLE(v) s->beliefs[v] = s->next_beliefs[v];
-  return change;
+  const Row *own = &s->beliefs[v], *other = &s->beliefs[edge->other], *messages = s->messages + factor->first_slot;
+  Row from_own, from_other;
+  take_out(&from_own, own, 1, messages + edge->position);
+  take_out(&from_other, other, 1, messages + 1 - edge->position);
+  change = update_message(s, factor, edge->position, &from_other, own, how, change);
+  return update_message(s, factor, 1 - edge->position, &from_own, other, how, change);
 }
 
-/* Towards the first variable and back, each hearing from the factors that hold one visited before it. */
-INLINE vec sequential_sweep(Sweeper *s, int64_t sample, real beta, real damping, real unit) {
-  int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first;
+/* The sequential schedule goes towards the first variable and back. Each hears from the factors that hold one
+ * visited before it. */
+INLINE vec hear(Sweeper *s, const Edge *edge, int64_t v, Propagation how, vec change) {
+  const Factor *factor = &s->factors[edge->factor];
+  if (edge->other < 0)
+    return fill_cavities(s, factor), update_message(s, factor, edge->position, NULL, &s->beliefs[v], how, change);
+  Row cavity;
+  take_out(&cavity, &s->beliefs[edge->other], 1, s->messages + factor->first_slot + 1 - edge->position);
+  return update_message(s, factor, edge->position, &cavity, &s->beliefs[v], how, change);
+}
+
+INLINE Tally propagate_among(Sweeper *s, Propagation how, int64_t from, int64_t to, int step) {
   vec change = splat(0);
-  Row new, belief;
-  for (int64_t step = 0; step < 2 * count; step++) {
-    if (should_stop(VISIT_WORK)) break;
-    int64_t v = step < count ? first + count - 1 - step : first + step - count;
-    belief = s->unary[v];
+  EACH_VISITED(v) {
+    Row belief;
+    copy_row(&belief, &s->unary[v]);
     EACH_EDGE(edge, v) {
-      const Factor *factor = &s->factors[edge->factor];
-      Row *message = &s->messages[factor->first_slot + edge->position];
-      if (step < count ? edge->has_later : edge->has_earlier) {
-        if (edge->other < 0) fill_cavities(s, factor);
-        else take_out(&s->cavities[1 - edge->position], &s->beliefs[edge->other], 1, message + 1 - 2 * edge->position);
-        message_from_cavities(s, factor, edge->position, beta, &new);
-        change = replace_message(message, &new, &s->beliefs[v], damping, unit, change);
-      }
-      add_row(&belief, message);
+      if (how.is_parallel && !edge->has_earlier) change = send_all(s, edge, v, how, change);
+      if (!how.is_parallel && follows_another(edge, step)) change = hear(s, edge, v, how, change);
+      add_row(&belief, &s->messages[s->factors[edge->factor].first_slot + edge->position]);
     }
-    s->beliefs[v] = belief;
+    copy_row(&s->beliefs[v], &belief);
   }
-  return change;
+  return (Tally){.most = -least_lane(-change)};
 }
 
-static double propagate(Sweeper *s, int64_t sample, real beta, real damping, int is_parallel, real unit) {
-  vec change;
-  if (beta == INF) /* a copy of the loops in which beta is a constant */
-    change =
-        is_parallel ? parallel_sweep(s, sample, INF, damping, unit) : sequential_sweep(s, sample, INF, damping, unit);
-  else
-    change =
-        is_parallel ? parallel_sweep(s, sample, beta, damping, unit) : sequential_sweep(s, sample, beta, damping, unit);
-  return -least_lane(-change);
+static Tally visit_to_propagate(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  Propagation how = *(const Propagation *)settings;
+  if (how.beta < INF) return propagate_among(s, how, from, to, step);
+  how.beta = INF; /* a copy of the loop in which that is a constant */
+  return propagate_among(s, how, from, to, step);
+}
+
+static double propagate(Sweeper *s, int64_t sample, Propagation how) {
+  Visit *visit = s->smooth.band && how.beta == INF ? visit_to_propagate_smooth : visit_to_propagate;
+  double change = how.is_parallel ? 0 : sweep_in_waves(s, sample, visit, &how, BACKWARD).most;
+  return fmax(change, sweep_in_waves(s, sample, visit, &how, FORWARD).most);
 }
 
 /* In the form whose error is of second order in that of the messages. */
@@ -103,7 +110,7 @@ static double bethe_free_energy(Sweeper *s, int64_t sample, real beta) {
     if (should_stop(VISIT_WORK)) break;
     fill_cavities(s, factor);
     total += message_from_cavities(s, factor, 0, beta, &row);
-    add_row(&row, &s->cavities[0]);
+    add_row(&row, &s->scratch.cavities[0]);
     total += soft_least_of_row(&row, beta);
   }
   return total;
@@ -115,9 +122,9 @@ static void add_own_masses(const Sweeper *s, int64_t v, const Row *shares, doubl
 }
 
 static void add_joint_masses(const Sweeper *s, const Factor *factor, double weight, const Gradient *gradient) {
-  const Table *table = &s->tables[factor->table];
-  for (int64_t at = 0; at < table->size; at++)
-    add_mass(&s->graphs, gradient, factor->original, table->at + at, weight * s->joint[at]);
+  int64_t first = s->graphs.table_at[factor->original];
+  for (int64_t at = 0; at < s->tables[factor->table].size; at++)
+    add_mass(&s->graphs, gradient, factor->original, first + at, weight * s->scratch.joint[at]);
 }
 
 static void add_beliefs(Sweeper *s, int64_t sample, real beta, double weight, const Gradient *gradient) {
@@ -125,10 +132,10 @@ static void add_beliefs(Sweeper *s, int64_t sample, real beta, double weight, co
   EACH_VARIABLE(v) distribute(&shares, &s->beliefs[v], 1, beta), add_own_masses(s, v, &shares, weight, gradient);
   if (gradient->has_tables) EACH_FACTOR(factor) {
     int64_t size = s->tables[factor->table].size;
-    vec least = splat(INF), sum = splat(0), *joint = (vec *)s->joint;
+    vec least = splat(INF), sum = splat(0), *joint = (vec *)s->scratch.joint;
     fill_cavities(s, factor);
-    fill_joint(s, factor, s->cavities, -1);
-    for (int64_t at = size; at % LANES; at++) s->joint[at] = INF;
+    fill_joint(s, factor, s->scratch.cavities, -1);
+    for (int64_t at = size; at % LANES; at++) s->scratch.joint[at] = INF;
     for (int64_t v = 0; v * LANES < size; v++) least = lesser(least, joint[v]);
     least = splat(least_lane(least));
     for (int64_t v = 0; v * LANES < size; v++) sum += joint[v] = exp_or_zero((least - joint[v]) * beta);
@@ -139,8 +146,8 @@ static void add_beliefs(Sweeper *s, int64_t sample, real beta, double weight, co
 /* Mean field keeps its probabilities in `beliefs`. What has probability 0 adds nothing, even if it is inf. */
 
 static void gather_probabilities(Sweeper *s, const Factor *factor, int skipped) {
-  for (int p = 0; p < s->tables[factor->table].arity; p++) s->cavities[p] = s->beliefs[scope_of(s, factor)[p]];
-  spread_rows(s, factor, s->cavities, skipped, 1);
+  for (int p = 0; p < s->tables[factor->table].arity; p++) s->scratch.cavities[p] = s->beliefs[scope_of(s, factor)[p]];
+  spread_rows(s, factor, s->scratch.cavities, skipped, 1);
 }
 
 INLINE void add_expected_row(Sweeper *s, const Edge *edge, int32_t count, Row *row) {
@@ -157,7 +164,7 @@ INLINE void add_expected_row(Sweeper *s, const Edge *edge, int32_t count, Row *r
   int64_t stride = stride_at(s, factor, edge->position);
   gather_probabilities(s, factor, edge->position);
   EACH_ENTRY(table->size, count, stride)
-    if (s->joint[at] > 0) row->at[k] += s->joint[at] * (factor->weight * table->values[at]);
+    if (s->scratch.joint[at] > 0) row->at[k] += s->scratch.joint[at] * (factor->weight * table->values[at]);
 }
 
 /* A variable all of whose values are impossible keeps its probabilities. */
@@ -190,7 +197,7 @@ static double mean_field_free_energy(Sweeper *s, int64_t sample, real beta) {
     const Table *table = &s->tables[factor->table];
     gather_probabilities(s, factor, -1);
     for (int64_t at = 0; at < table->size; at++)
-      if (s->joint[at] > 0) total += (double)s->joint[at] * factor->weight * table->values[at];
+      if (s->scratch.joint[at] > 0) total += (double)s->scratch.joint[at] * factor->weight * table->values[at];
   }
   return total;
 }

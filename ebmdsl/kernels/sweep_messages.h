@@ -7,6 +7,18 @@
 
 #include "sweep_tables.h"
 
+/* Around loops of hard constraints messages grow without end, and must not overflow into "impossible". */
+#define LARGEST_MESSAGE ((real)1e30)
+
+/* The settings of an iteration of belief propagation. */
+typedef struct {
+  real beta, damping, unit;
+  int is_parallel;
+} Propagation;
+
+/* An assignment may go through memory in narrower pieces, which stalls the next load. */
+INLINE void copy_row(Row *to, const Row *row) { EACH_VECTOR(v) to->vectors[v] = row->vectors[v]; }
+
 INLINE void add_row(Row *to, const Row *row) { EACH_VECTOR(v) to->vectors[v] += row->vectors[v]; }
 
 INLINE void take_out(Row *cavity, const Row *belief, real share, const Row *message) {
@@ -41,8 +53,8 @@ INLINE real dense_pair_message(const Table *table, real weight, int position, co
 
 /* The least of parabolas rooted at each label, after Felzenszwalb and Huttenlocher. */
 static void lower_envelope(Sweeper *s, real *row, int32_t count, double curvature) {
-  int32_t *apexes = s->apexes, top = -1;
-  double *starts = s->envelope;
+  int32_t *apexes = s->scratch.apexes, top = -1;
+  double *starts = s->scratch.envelope;
   for (int32_t k = 0; k < count; k++) {
     double start = -INFINITY;
     if (row[k] == INF) continue;
@@ -52,7 +64,7 @@ static void lower_envelope(Sweeper *s, real *row, int32_t count, double curvatur
     }
     apexes[++top] = k, starts[top] = top ? start : -INFINITY;
   }
-  const real *roots = memcpy(s->cavities[s->largest_arity].at, row, count * sizeof *row);
+  const real *roots = memcpy(s->scratch.cavities[s->largest_arity].at, row, count * sizeof *row);
   for (int32_t k = count; k--;) {
     while (starts[top] > k) top--;
     row[k] = roots[apexes[top]] + curvature * (k - apexes[top]) * (k - apexes[top]);
@@ -68,25 +80,30 @@ static void distance_transform(Sweeper *s, const Table *table, real weight, real
   for (int32_t k = count - 1; k--;) row[k] = row[k + 1] + slope < row[k] ? row[k + 1] + slope : row[k];
 }
 
-/* The weight is positive, and `out` may be `in`. */
-INLINE real banded_min_sum(Sweeper *s, const Table *table, real weight, const Row *in, Row *out) {
-  const real *by_distance = table->values, cap = weight * (by_distance[table->counts[0] - 1] - by_distance[0]);
+/* In this and the next, the weight is positive, and `out` may be `in`. */
+INLINE real banded_min_sum(const Table *table, real weight, const Row *in, Row *out) {
+  const real *by_distance = table->values;
+  real least = least_of_row(in);
+  if (__builtin_expect(!(least < INF), 0)) return fill_row(out, INF), INF;
+  Row best, below, above;
+  copy_row(&best, in), copy_row(&below, in), copy_row(&above, in);
+  for (int32_t d = 1; d < table->band; d++) {
+    real rise = weight * (by_distance[d] - by_distance[0]);
+    shift_apart(&below, &above, INF);
+    EACH_VECTOR(v) best.vectors[v] = lesser(best.vectors[v], lesser(below.vectors[v], above.vectors[v]) + rise);
+  }
+  EACH_VECTOR(v) out->vectors[v] = lesser(best.vectors[v] - least, splat(weight * table->height));
+  return least + weight * by_distance[0];
+}
+
+INLINE real power_min_sum(Sweeper *s, const Table *table, real weight, const Row *in, Row *out) {
   real least = least_of_row(in);
   if (!(least < INF)) return fill_row(out, INF), INF;
-  if (table->form != BANDED) {
-    EACH_VECTOR(v) out->vectors[v] = in->vectors[v] - least;
-    distance_transform(s, table, weight, out->at);
-    EACH_VECTOR(v) out->vectors[v] = lesser(out->vectors[v], splat(cap));
-  } else {
-    Row best = *in, below = *in, above = *in;
-    for (int32_t d = 1; d < table->band; d++) {
-      real rise = weight * (by_distance[d] - by_distance[0]);
-      shift_apart(&below, &above, INF);
-      EACH_VECTOR(v) best.vectors[v] = lesser(best.vectors[v], lesser(below.vectors[v], above.vectors[v]) + rise);
-    }
-    EACH_VECTOR(v) out->vectors[v] = lesser(best.vectors[v] - least, splat(cap));
-  }
-  return least + weight * by_distance[0];
+  Row row;
+  EACH_VECTOR(v) row.vectors[v] = in->vectors[v] - least;
+  distance_transform(s, table, weight, row.at);
+  EACH_VECTOR(v) out->vectors[v] = lesser(row.vectors[v], splat(weight * table->height));
+  return least + weight * table->values[0];
 }
 
 /* On probabilities, which is safe while the cap leaves them far from underflow. */
@@ -96,7 +113,7 @@ INLINE real banded_sum_product(const Table *table, real weight, const Row *in, r
   const real *by_distance = table->values;
   real least = least_of_row(in), scale = -beta * weight;
   if (!(least < INF)) return fill_row(out, INF), INF;
-  vec far = exp_or_zero(splat(scale * (by_distance[table->counts[0] - 1] - by_distance[0])));
+  vec far = exp_or_zero(splat(scale * table->height));
   Row below, above;
   EACH_VECTOR(v) below.vectors[v] = above.vectors[v] = exp_or_zero((least - in->vectors[v]) * beta);
   vec total = far * sum_of_row(&below);
@@ -114,17 +131,21 @@ INLINE real banded_sum_product(const Table *table, real weight, const Row *in, r
 INLINE real pair_message(Sweeper *s, const Factor *factor, int position, const Row *in, real beta, Row *out) {
   const Table *table = &s->tables[factor->table];
   if (table->form >= BANDED && factor->weight > 0) {
-    if (beta == INF) return banded_min_sum(s, table, factor->weight, in, out);
+    if (beta == INF && (EBM_WIDTH <= WIDEST_BAND || table->form == BANDED))
+      return banded_min_sum(table, factor->weight, in, out);
+    if (beta == INF) return power_min_sum(s, table, factor->weight, in, out);
     if (beta * factor->weight * table->range < LARGEST_CAP && !table->has_inf && (VECTORS > 1 || table->counts[0] > 2))
       return banded_sum_product(table, factor->weight, in, beta, out);
   }
-  if (in == out) in = memcpy(&s->cavities[s->largest_arity], in, sizeof *in);
-  return dense_pair_message(table, factor->weight, position, in, beta, out);
+  Row from, to; /* indexed by label, so in memory; the caller's rows may stay in registers */
+  copy_row(&from, in);
+  real least = dense_pair_message(table, factor->weight, position, &from, beta, &to);
+  return copy_row(out, &to), least;
 }
 
-/* Fills `s->joint` with the outer sum, or product, of the scope's rows; the one at `skipped` counts as neutral. */
+/* Fills `s->scratch.joint` with the outer sum, or product, of the scope's rows; the one at `skipped` counts as neutral. */
 INLINE void spread_rows(Sweeper *s, const Factor *factor, const Row *rows, int skipped, int is_product) {
-  real *joint = s->joint;
+  real *joint = s->scratch.joint;
   int64_t length = 1;
   joint[0] = is_product;
   for (int p = s->tables[factor->table].arity; p--; length *= s->counts[scope_of(s, factor)[p]])
@@ -138,7 +159,7 @@ static void fill_joint(Sweeper *s, const Factor *factor, const Row *cavities, in
   const Table *table = &s->tables[factor->table];
   spread_rows(s, factor, cavities, skipped, 0);
   for (int64_t at = 0; at < table->size; at += LANES)
-    *(vec *)(s->joint + at) += factor->weight * load_first(table->values + at, table->size - at);
+    *(vec *)(s->scratch.joint + at) += factor->weight * load_first(table->values + at, table->size - at);
 }
 
 INLINE int64_t stride_at(const Sweeper *s, const Factor *factor, int position) {
@@ -156,12 +177,12 @@ INLINE int64_t stride_at(const Sweeper *s, const Factor *factor, int position) {
 static real dense_message(Sweeper *s, const Factor *factor, int position, const Row *cavities, real beta, Row *out) {
   int64_t size = s->tables[factor->table].size, stride = stride_at(s, factor, position);
   int32_t count = s->counts[scope_of(s, factor)[position]];
-  real *joint = s->joint;
+  real *joint = s->scratch.joint;
   fill_joint(s, factor, cavities, position);
   fill_row(out, INF);
   EACH_ENTRY(size, count, stride) out->at[k] = joint[at] < out->at[k] ? joint[at] : out->at[k];
   if (beta < INF) {
-    Row *sums = &s->cavities[s->largest_arity];
+    Row *sums = &s->scratch.cavities[s->largest_arity];
     fill_row(sums, 0);
     EACH_ENTRY(size, count, stride) joint[at] = out->at[k] - joint[at];
     for (int64_t at = 0; at < size; at += LANES) *(vec *)(joint + at) = exp_or_zero(*(vec *)(joint + at) * beta);
@@ -201,8 +222,10 @@ INLINE void conditional_row(const Sweeper *s, const Edge *edge, int32_t count, R
   int64_t at = 0, stride = stride_at(s, factor, edge->position);
   for (int p = 0; p < table->arity; p++)
     at = at * s->counts[scope[p]] + (p == edge->position ? 0 : s->labels[scope[p]]);
-  fill_row(row, 0);
-  for (int32_t k = 0; k < count; k++) row->at[k] = factor->weight * table->values[at + k * stride];
+  Row entries;
+  fill_row(&entries, 0);
+  for (int32_t k = 0; k < count; k++) entries.at[k] = factor->weight * table->values[at + k * stride];
+  copy_row(row, &entries);
 }
 
 #endif

@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.runtime.threads import MOST_THREADS, available_cores
 
 
 def whole(name: str, value: Any, least: int) -> int:
     if not isinstance(value, numbers.Integral) or value < least:
         raise UsageError(f"{name} is a whole number, {least} or more; not {value!r}")
     return int(value)
+
+
+def thread_count(threads: Any) -> int:
+    return min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
 
 
 def at_least(name: str, value: Any, least: float) -> float:

@@ -76,6 +76,7 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
         return [Block(program, batch)]
     cuts = np.searchsorted(ends, np.linspace(0, ends[-1], min(count, batch.count) + 1)[1:-1], "right")
     bounds = sorted({0, *cuts.tolist(), batch.count})
+    batch = dataclasses.replace(batch, threads=max(1, threads // (len(bounds) - 1)))
     return [Block(program, batch[slice(start, stop)]) for start, stop in itertools.pairwise(bounds)]
 
 

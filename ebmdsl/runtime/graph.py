@@ -108,7 +108,8 @@ class GraphAssembly:
         batch, structure = self.layout.batch, self._wiring.structure
         graphs = self._wiring.graphs(merged_tables, batch.dtype, batch.kernels)
         fixed, is_total = Task.nothing_fixed(structure), self.by_variable(np.zeros(self.layout.size, bool), True)
-        return Task(graphs, batch.kernels.graphs, self._planner, batch.inference, batch.data.where, fixed, is_total)
+        parts = (graphs, batch.kernels.graphs, self._planner, batch.inference, batch.data.where, fixed, is_total)
+        return Task(*parts, threads=batch.threads)
 
     def offsets(self, tables: Sequence[Table]) -> Array:
         offsets = np.zeros(self.layout.batch.count)

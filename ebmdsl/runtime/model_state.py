@@ -11,7 +11,7 @@ from ebmdsl.errors import DataError, UsageError, fault, unknown_choice, warn
 from ebmdsl.kernels.c_calls import row_width
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.kernels.native import chain_source, products_source
-from ebmdsl.runtime.arguments import real_type, whole
+from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import split_into_blocks
 from ebmdsl.runtime.build import choose_kernels
@@ -25,7 +25,6 @@ from ebmdsl.runtime.program import Loss, Program
 from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.schema import Label
 from ebmdsl.runtime.text import TextPool
-from ebmdsl.runtime.threads import MOST_THREADS, available_cores
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import NamedFeatures, Vocabulary
 
@@ -51,7 +50,7 @@ class ModelState:
             raise UsageError("a beam is an approximation for lattices" + ", so it is not exact" * bool(program.lattice))
         self._approximate_losses: set[tuple[str, bool]] = set()  # what has been said of each
         self._random_calls = 0
-        self._threads = min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
+        self._threads = thread_count(threads)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self._params = Parameters(self._vocabulary, self._dtype)
         self._use(choose_kernels(backend, self._dtype))

@@ -40,6 +40,9 @@ class CudaElimination:
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
         return levelled(self.host.plan(shape, limit, cap, effort), shape.counts)
 
+    def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
+        return self.host.cutset(shape, bits, seed)
+
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
         deadline, device = time.monotonic() + seconds, the_device()
         placed, has_labels = self._placed(graphs, question, beta), beta == math.inf or question.minimised is not None

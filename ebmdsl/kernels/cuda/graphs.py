@@ -16,5 +16,5 @@ class CudaGraphKernels(CudaElimination):
     def __init__(self, dtype: np.dtype[Any], host: GraphKernels) -> None:
         self.dtype, self.host = dtype, host
 
-    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array) -> Sweeper:
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
         return CudaSweeper(graphs, fixed, chosen, self.host)

@@ -1,7 +1,12 @@
-"""Improving one graph's best configuration for as long as there is time: annealing, and exact moves of many
-variables at once."""
+"""Improving one graph's best configuration for as long as there is time, by exact moves of many variables at once.
+
+A move holds a random cutset, and elimination finds the best labels of all the rest. A trial starts from annealing, or
+from TRW-S or a move on shaken energies, and moves until that stops helping. It is then crossed with the best so far, by
+a move among the variables where the two differ. Trials are seeded, so threads change only how many there is time for.
+"""
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -11,30 +16,90 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact, minimum
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Outcome
+from ebmdsl.runtime.inference.planning import Planner
 from ebmdsl.runtime.inference.task import Task
+from ebmdsl.runtime.threads import run_each
 
 _MOVE_MEGABYTES, _BOUND_MEGABYTES = 0.25, 32
-_PATIENCE = 30  # moves without a gain
-_ROUNDS_WITHOUT_A_LIMIT = 4
+_PATIENCE = 30  # moves of the minimised variables without a gain
+# The bits of a move's largest message are drawn from these. At the first, planning costs more than elimination.
+_MOVE_BITS = range(12, 18)
+_BITS_ABOVE_THE_MEAN = 2  # most messages are far smaller than the largest
+_IDLE_MOVES = 4
+_TRIALS_A_ROUND, _ROUNDS_WITHOUT_A_LIMIT = 6, 2
+_FEWEST_SWEEPS, _MOST_DOUBLINGS = 50, 6
+_RELAXATION_ITERATIONS, _REPAIR_EFFORT = 30, 10**6
 
 
 def improve_minimum(task: Task, outcome: Outcome) -> None:
-    random = np.random.default_rng(task.options.seed)
     if not outcome.exact[0] and task.seconds_left > 0:
         minimum.mini_buckets(minimum.Hunt(task.using(Inference(memory=_BOUND_MEGABYTES)), outcome, task.everyone))
+    seeds, alone = np.random.SeedSequence(task.options.seed), dataclasses.replace(task, threads=1)
     for number in itertools.count() if task.deadline < math.inf else range(_ROUNDS_WITHOUT_A_LIMIT):
         if outcome.exact[0] or task.seconds_left < 0:
             return
-        trial = task.new_outcome()
-        if number:
-            options = Inference(iterations=250 << min(number, 6), seed=int(random.integers(2**63)))
-            minimum.anneal(minimum.Hunt(task.using(options), trial, task.everyone))
-        else:
-            task.adopt(trial, task.everyone, outcome.values, outcome.labels)
-        _move_blocks(task.using(Inference(memory=_MOVE_MEGABYTES)), trial, None, math.inf, random)
-        task.adopt(outcome, trial.values < outcome.values, trial.values, trial.labels)
+        streams = list(map(np.random.default_rng, seeds.spawn(_TRIALS_A_ROUND)))
+        trial = functools.partial(_trial, alone, outcome, number)
+        for found, random in zip(run_each(trial, list(enumerate(streams)), task.threads), streams, strict=True):
+            _cross(alone, outcome, found, random)
         outcome.settle(outcome.values <= outcome.bounds)
         outcome.approximations.add("a search from many starts")
+
+
+def _trial(task: Task, best: Outcome, round_number: int, numbered: tuple[int, np.random.Generator]) -> Outcome:
+    """Single moves may never satisfy hard constraints, so a start that fails falls back on the next kind."""
+    (number, random), trial = numbered, task.new_outcome()
+    if number % 3 == 2 and task.seconds_left > 0:
+        sweeps = _FEWEST_SWEEPS << int(random.integers(min(round_number, _MOST_DOUBLINGS) + 1))
+        options = Inference(iterations=sweeps, seed=_seed(random))
+        minimum.anneal(minimum.Hunt(task.using(options), trial, task.everyone))
+    if number % 3 and trial.values[0] == math.inf and task.seconds_left > 0:
+        shaken = _shaken(task, random).using(Inference(iterations=_RELAXATION_ITERATIONS))
+        minimum.trws(hunt := minimum.Hunt(shaken, trial, task.everyone))
+        minimum.find_possible(hunt, _REPAIR_EFFORT)
+    if trial.values[0] == math.inf:
+        trial.labels[:] = best.labels
+        if (number or round_number) and task.seconds_left > 0:
+            _move(_shaken(task, random), trial, task.fixed < 0, random)
+    trial.values = task.kernels.energies(task.graphs, task.everyone, trial.labels)
+    idle = 0
+    while idle < _IDLE_MOVES and task.seconds_left > 0:
+        idle = 0 if _move(task, trial, task.fixed < 0, random) else idle + 1
+    return trial
+
+
+def _shaken(task: Task, random: np.random.Generator) -> Task:
+    """With noise on the variables' own energies, from a little to a few times a table's typical range."""
+    size = task.sweeper(task.everyone).facts.scale[0] * 2 ** random.uniform(-3, 1)
+    return task.adding(size * random.gumbel(size=task.structure.value_starts[-1]))
+
+
+def _cross(task: Task, best: Outcome, other: Outcome, random: np.random.Generator) -> None:
+    """Leaves in `best` something at least as good as either."""
+    differs = best.labels != other.labels
+    task.adopt(best, other.values < best.values, other.values, other.labels)
+    if differs.any() and other.values[0] < math.inf and task.seconds_left > 0:
+        _move(task, best, differs, random)
+
+
+def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator) -> bool:
+    """Returns whether it gained more than rounding."""
+    planner = Planner(task.structure, task.kernels, is_brief=True)
+    room = task.options.megabytes * 2**20 / (task.graphs.energies.itemsize * max(movable.sum(), 1))
+    bits = min(float(random.choice(_MOVE_BITS)), math.log2(room) + _BITS_ABOVE_THE_MEAN)
+    held = ~movable | task.kernels.cutset(planner.shape(0, movable, np.zeros_like(movable)), bits, _seed(random))
+    narrowed = dataclasses.replace(task, planner=planner).holding(np.where(held, best.labels, -1))
+    moved = task.new_outcome()
+    if exact.eliminate(narrowed, moved, task.everyone, math.inf)[0] or moved.values[0] == math.inf:
+        return False
+    values = task.kernels.energies(task.graphs, task.everyone, moved.labels)
+    has_gained = bool(values[0] + 1e-9 * abs(values[0]) < best.values[0])
+    task.adopt(best, values <= best.values, values, moved.labels)
+    return has_gained
+
+
+def _seed(random: np.random.Generator) -> int:
+    return int(random.integers(2**63))
 
 
 def improve_mixed(task: Task, outcome: Outcome, is_minimised: Array, beta: float, start: Array, entries: int) -> None:
@@ -51,9 +116,9 @@ def improve_mixed(task: Task, outcome: Outcome, is_minimised: Array, beta: float
         outcome.approximations.add("local search")
 
 
-def _move_blocks(task: Task, best: Outcome, minimised: Array | None, beta: float, random: np.random.Generator) -> None:
+def _move_blocks(task: Task, best: Outcome, minimised: Array, beta: float, random: np.random.Generator) -> None:
     """Frees as many variables as elimination can take, and holds the others, until that stops helping."""
-    movable = (task.fixed < 0) & (True if minimised is None else minimised)
+    movable = (task.fixed < 0) & minimised
     size, idle = min(16.0, movable.sum() / 2), 0
     while idle < _PATIENCE and task.seconds_left > 0 and movable.any():
         held, trial = movable & ~_neighbourhood(task, movable, round(size), random), task.new_outcome()

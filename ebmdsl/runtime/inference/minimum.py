@@ -182,12 +182,12 @@ def mini_buckets(hunt: Hunt) -> None:
     outcome.settle(served & (relaxed.exact | (outcome.values <= relaxed.bounds)))
 
 
-def find_possible(hunt: Hunt) -> None:
+def find_possible(hunt: Hunt, effort: int = _SEARCH_EFFORT) -> None:
     """For the samples whose best configuration so far breaks a hard constraint."""
     lost = hunt.open & (hunt.outcome.values == np.inf)
     if lost.any():
         labels = hunt.outcome.labels.copy()
-        results = hunt.sweeper.satisfy(lost, _SEARCH_EFFORT, labels)
+        results = hunt.sweeper.satisfy(lost, effort, labels)
         hunt.offer(lost & (results == Search.FOUND), labels)
         hunt.outcome.settle(lost & (results == Search.NONE_EXISTS))
 

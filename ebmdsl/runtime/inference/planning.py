@@ -55,8 +55,9 @@ if hasattr(os, "register_at_fork"):  # another thread may have held the lock
 class Planner:
     """Plans for the samples of one structure. Training asks for the same ones again and again."""
 
-    def __init__(self, structure: Structure, kernels: GraphKernels) -> None:
-        self._structure, self._kernels = structure, kernels
+    def __init__(self, structure: Structure, kernels: GraphKernels, is_brief: bool = False) -> None:
+        """A brief planner serves questions that are asked once: it tries few orders, and spares the cache."""
+        self._structure, self._kernels, self._is_brief = structure, kernels, is_brief
         self._remembered: dict[object, Sequence[Elimination | None]] = {}
 
     def plans(
@@ -80,6 +81,8 @@ class Planner:
         return Shape(counts, arities, structure.scopes[slots[0] : slots[-1]] - first, late[first:last])
 
     def _whole_plan(self, shape: Shape, limit: float) -> Elimination:
+        if self._is_brief:
+            return self._kernels.plan(shape, limit, math.inf, 0)
         return cache.plan(self._kernels, shape, limit, math.inf)
 
     def _split_plan(self, shape: Shape, limit: float) -> Elimination:

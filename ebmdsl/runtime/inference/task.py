@@ -30,6 +30,7 @@ class Task:
     fixed: Array  # see `holding`
     is_running_total: Array  # marks the variables that only add others up
     deadline: float = math.inf  # on the clock of `time.monotonic`
+    threads: int = 1  # that may work on one sample
 
     @staticmethod
     def nothing_fixed(structure: Structure) -> Array:
@@ -65,6 +66,12 @@ class Task:
         energies[sent_to(energies, entries)] = np.inf
         return dataclasses.replace(self, graphs=dataclasses.replace(self.graphs, energies=energies))
 
+    def adding(self, own_energies: Array) -> "Task":
+        """With more energy for each variable's values."""
+        energies = self.graphs.energies.copy()
+        energies[: len(own_energies)] += sent_to(energies, own_energies.astype(energies.dtype))
+        return dataclasses.replace(self, graphs=dataclasses.replace(self.graphs, energies=energies))
+
     def using(self, options: Inference) -> "Task":
         return dataclasses.replace(self, options=options)
 
@@ -79,7 +86,7 @@ class Task:
         too_many = self.structure.any_in_sample(self.structure.counts > MOST_SWEPT_VALUES)
         problem = f"approximate inference takes variables of at most {MOST_SWEPT_VALUES} values"
         self.refuse(too_many, problem, "use exact inference, with more memory if it needs that")
-        return self.kernels.sweeper(self.graphs, self.fixed, chosen)
+        return self.kernels.sweeper(self.graphs, self.fixed, chosen, self.threads)
 
     def require_single_moves(self, chosen: Array, method: str) -> None:
         blocked = chosen & self.structure.any_in_sample(self.is_running_total)

@@ -1,0 +1,209 @@
+/* Min-sum sweeps where every factor is a pair that rises with |a - b| and soon levels off, as in most models of images.
+ *
+ * The results are those of the general loops. But a factor is here only a few heights, and no message can be inf,
+ * which leaves less than half the instructions. A variable's links to earlier variables come before the others. */
+#ifndef EBM_SWEEP_SMOOTH_H
+#define EBM_SWEEP_SMOOTH_H
+
+#include "sweep_messages.h"
+#include "sweep_waves.h"
+
+#define WIDEST_SMOOTH_BAND 8
+#define ROWS_AHEAD 24
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
+
+/* The widest band, or 0 if some factor is not smooth. */
+static int32_t smooth_band(const Sweeper *s, const int8_t *chosen) {
+  int32_t band = 0;
+  if (!has_only_pairs(&s->graphs)) return 0;
+  for (const Table *table = s->tables; table < s->tables + s->table_count; table++) {
+    if (table->form != BANDED || table->has_inf || table->band > WIDEST_SMOOTH_BAND) return 0;
+    if (table->band > band) band = table->band;
+  }
+  for (int64_t sample = 0; sample < s->graphs.samples && s->graphs.weights; sample++)
+    if (chosen[sample]) EACH_FACTOR(factor)
+      if (!(factor->weight >= 0 && factor->weight * s->tables[factor->table].height < LARGEST_MESSAGE)) return 0;
+  return band;
+}
+
+static void write_heights(real *heights, int32_t band, const Table *table, real weight) {
+  for (int32_t d = 1; d <= band; d++)
+    heights[d - 1] = weight * (d < table->band ? table->values[d] - table->values[0] : table->height);
+}
+
+static void find_smoothness(Sweeper *s, const int8_t *chosen) {
+  Smoothness *smooth = &s->smooth;
+  if (!(smooth->band = smooth_band(s, chosen))) return;
+  smooth->stride = s->table_count > 1 || s->graphs.weights ? smooth->band : 0;
+  smooth->heights = TAKE(&s->arena, real, smooth->band + smooth->stride * s->slots / 2);
+  smooth->links = TAKE(&s->arena, int32_t, s->slots), smooth->splits = TAKE(&s->arena, int32_t, s->variables);
+  smooth->bases = TAKE(&s->arena, Tally, s->graphs.samples);
+  write_heights(smooth->heights, smooth->band, s->tables, 1);
+  for (int64_t sample = 0; sample < s->graphs.samples; sample++) {
+    if (!chosen[sample]) continue;
+    Tally base = {0};
+    EACH_FACTOR(factor) {
+      const Table *table = &s->tables[factor->table];
+      real *heights = smooth->heights + smooth->stride * (factor - s->factors);
+      double least = (double)factor->weight * table->least;
+      base.sum += least, base.magnitude += fabs(least) + factor->weight * table->range;
+      if (smooth->stride) write_heights(heights, smooth->band, table, factor->weight);
+    }
+    smooth->bases[sample] = base;
+    EACH_VARIABLE(v) {
+      int32_t split = s->edge_starts[v];
+      EACH_EDGE(edge, v) smooth->links[edge - s->edges] = 2 * edge->factor + edge->position, split += edge->has_earlier;
+      smooth->splits[v] = split;
+    }
+  }
+}
+
+/* Copies of a loop for the usual bands, in which the band is a constant. */
+#define FOR_ITS_BAND(loop, ...)                                                                      \
+  (s->smooth.band == 1 ? loop(s, 1, __VA_ARGS__) : s->smooth.band == 2 ? loop(s, 2, __VA_ARGS__) \
+                                                                       : loop(s, s->smooth.band, __VA_ARGS__))
+
+INLINE const real *heights_of(const Smoothness *smooth, int64_t link) {
+  return smooth->heights + smooth->stride * (link >> 1);
+}
+
+/* Returns what it takes off. */
+INLINE real smooth_message(const real *heights, int32_t band, Row *row) {
+  real least = least_of_row(row);
+  Row below, above;
+  copy_row(&below, row), copy_row(&above, row);
+  for (int32_t d = 1; d < band; d++) {
+    shift_apart(&below, &above, INF);
+    EACH_VECTOR(v)
+      row->vectors[v] = lesser(row->vectors[v], lesser(below.vectors[v], above.vectors[v]) + heights[d - 1]);
+  }
+  EACH_VECTOR(v) row->vectors[v] = lesser(row->vectors[v] - least, splat(heights[band - 1]));
+  return least;
+}
+
+/* Adds a factor's energies, where the other variable has its label. */
+INLINE void add_smooth_row(const Sweeper *s, int64_t link, Row *total) {
+  const Factor *factor = &s->factors[link >> 1];
+  const Table *table = s->smooth.stride ? &s->tables[factor->table] : s->tables;
+  const real weight = s->smooth.stride ? factor->weight : 1;
+  int64_t count = table->counts[0];
+  const real *row = table->values + count * s->labels[s->slot_variable[link ^ 1]];
+  EACH_VECTOR(v) total->vectors[v] += weight * load_first(row + v * LANES, count - v * LANES);
+}
+
+/* For rows that lie in the order of the sweep. The processor's own prefetching starts too late on each wave. */
+INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
+  for (int n = 0; n < count && VECTORS <= 4; n++)
+    __builtin_prefetch((const void *)((uintptr_t)rows + (first + n + step * count * ROWS_AHEAD) * sizeof(Row)));
+}
+
+/* TRW-S at a variable with this many links on the side that the sweep comes from, and on the other. */
+INLINE void tighten_smooth_variable(const Sweeper *s, int32_t band, int64_t v, const int32_t *behind, int32_t heard,
+                                    const int32_t *ahead, int32_t onward, int step, Tally *tally) {
+  Row belief, row, *duals = s->duals;
+  copy_row(&belief, &s->unary[v]);
+  prefetch_rows(s->unary, v, 1, step);
+  if (onward) prefetch_rows(duals, ahead[0] >> 1, 2, step);
+  UNROLL_TWICE for (int32_t n = 0; n < onward; n++) add_row(&belief, &duals[ahead[n] >> 1]);
+  UNROLL_TWICE for (int32_t n = 0; n < heard; n++) add_row(&belief, &duals[behind[n] >> 1]);
+  int32_t parts = onward > heard ? onward : heard;
+  if (step == BACKWARD && (onward < parts || !parts)) {
+    real least = least_of_row(&belief);
+    tally->sum += (parts ? 1 - (double)onward / parts : 1) * least, tally->magnitude += least;
+  }
+  UNROLL_TWICE for (int32_t n = 0; n < onward; n++) {
+    Row *dual = &duals[ahead[n] >> 1];
+    EACH_VECTOR(k) row.vectors[k] = (real)1 / parts * belief.vectors[k] - dual->vectors[k];
+    real least = smooth_message(heights_of(&s->smooth, ahead[n]), band, &row);
+    copy_row(dual, &row);
+    if (step == BACKWARD) tally->sum += least, tally->magnitude += fabs(least);
+  }
+}
+
+INLINE Tally tighten_smooth_among(const Sweeper *sweeper, int32_t band, int64_t from, int64_t to, int step) {
+  const Sweeper *restrict s = sweeper;
+  Tally tally = {0};
+  EACH_VISITED(v) {
+    const int32_t *earlier = s->smooth.links + s->edge_starts[v], *later = s->smooth.links + s->smooth.splits[v];
+    int32_t before = later - earlier, after = s->edge_starts[v + 1] - s->smooth.splits[v];
+    const int32_t *behind = step == FORWARD ? earlier : later, *ahead = step == FORWARD ? later : earlier;
+    if (before == 2 && after == 2) tighten_smooth_variable(s, band, v, behind, 2, ahead, 2, step, &tally);
+    else if (step == FORWARD) tighten_smooth_variable(s, band, v, behind, before, ahead, after, step, &tally);
+    else tighten_smooth_variable(s, band, v, behind, after, ahead, before, step, &tally);
+  }
+  return tally;
+}
+
+static Tally visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  if (step == FORWARD) return FOR_ITS_BAND(tighten_smooth_among, from, to, FORWARD);
+  return FOR_ITS_BAND(tighten_smooth_among, from, to, BACKWARD);
+}
+
+/* As `replace_message`, from the other variable's cavity. */
+INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity, const Row *belief, Propagation how,
+                                 Row *message, vec change) {
+  smooth_message(heights, band, cavity);
+  EACH_VECTOR(v) {
+    vec old = message->vectors[v], fresh = cavity->vectors[v], low = lesser(old, fresh);
+    vec moved = (vec)((mask)(old - fresh) & ~(mask)splat(-0.0)) / (how.unit + low);
+    change = lesser((vec)((mask)(belief->vectors[v] < splat(INF)) & (mask)-moved), change);
+    message->vectors[v] = fresh + how.damping * (old - fresh);
+  }
+  return change;
+}
+
+/* `change` is kept negative, so that a minimum finds the largest. */
+INLINE Tally propagate_smooth_among(const Sweeper *sweeper, int32_t band, Propagation how, int64_t from, int64_t to,
+                                    int step) {
+  const Sweeper *restrict s = sweeper;
+  const int32_t *links = s->smooth.links;
+  Row *messages = s->messages, *beliefs = s->beliefs;
+  vec change = splat(0);
+  EACH_VISITED(v) {
+    int32_t first = s->edge_starts[v], split = s->smooth.splits[v], end = s->edge_starts[v + 1];
+    int hears_later = how.is_parallel || step == BACKWARD;
+    Row inward, outward, belief;
+    prefetch_rows(s->unary, v, 1, step), prefetch_rows(beliefs, v, 1, step);
+    if (first < end) prefetch_rows(messages, links[end - 1], 4, step);
+    if (first < end && step == BACKWARD) prefetch_rows(messages, links[first], 4, step);
+    for (int32_t at = hears_later ? split : first; at < (hears_later ? end : split); at++) {
+      int64_t link = links[at], other = s->slot_variable[link ^ 1];
+      const real *heights = heights_of(&s->smooth, link);
+      if (how.is_parallel) prefetch_rows(beliefs, other, 1, step);
+      EACH_VECTOR(k) inward.vectors[k] = beliefs[other].vectors[k] - messages[link ^ 1].vectors[k];
+      EACH_VECTOR(k) outward.vectors[k] = beliefs[v].vectors[k] - messages[link].vectors[k];
+      change = update_smooth_message(heights, band, &inward, &beliefs[v], how, &messages[link], change);
+      if (how.is_parallel)
+        change = update_smooth_message(heights, band, &outward, &beliefs[other], how, &messages[link ^ 1], change);
+    }
+    copy_row(&belief, &s->unary[v]);
+    for (int32_t at = first; at < end; at++) add_row(&belief, &messages[links[at]]);
+    copy_row(&beliefs[v], &belief);
+  }
+  return (Tally){.most = -least_lane(change)};
+}
+
+static Tally visit_to_propagate_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  Propagation how = *(const Propagation *)settings;
+  if (how.is_parallel) return FOR_ITS_BAND(propagate_smooth_among, how, from, to, FORWARD);
+  return FOR_ITS_BAND(propagate_smooth_among, how, from, to, step);
+}
+
+static Tally visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  const int32_t *links = s->smooth.links;
+  const Row *rows = s->duals ? s->duals : s->messages;
+  EACH_VISITED(v) {
+    Row total;
+    copy_row(&total, &s->unary[v]);
+    prefetch_rows(s->unary, v, 1, FORWARD);
+    for (int32_t at = s->edge_starts[v]; at < s->smooth.splits[v]; at++) add_smooth_row(s, links[at], &total);
+    for (int32_t at = s->smooth.splits[v]; at < s->edge_starts[v + 1]; at++) {
+      int64_t row = links[at] >> (s->duals != NULL);
+      prefetch_rows(rows, row, 1, 2 * FORWARD), add_row(&total, &rows[row]);
+    }
+    s->labels[v] = best_of_row(&total);
+  }
+  return (Tally){0};
+}
+
+#endif
