@@ -86,6 +86,12 @@ def test_networks_and_evidence_from_windows(tmp_path, encoding):
         assert 10**solution.log10 == pytest.approx(0.75)
 
 
+def test_a_scope_whose_table_no_file_could_hold(tmp_path):
+    (tmp_path / "n.uai").write_text(f"MARKOV 1 16777216 1 999 {'0 ' * 999}\n1 1")
+    with pytest.raises(ebmdsl.DataError, match="n.uai:2: by its scope, table 0 has more entries"):
+        ebmdsl.load_network(tmp_path / "n.uai", "numpy")
+
+
 def test_archives_that_grow_past_the_limit_are_refused(tmp_path, monkeypatch):
     model = ebmdsl.compile(source="input x : real\noutput y : 2\nfactor f: x * y", backend="numpy")
     (tmp_path / "d.jsonl").write_bytes(gzip.compress(b" " * 2**22 + b'{"x": 1}'))

@@ -105,6 +105,8 @@ def test_a_table_as_people_save_it(rows, tmp_path, way):
         (CLEAN + "Total,1234.75\n", ":4: this row has 2 cells"),
         (CLEAN.replace("b c", '"b c'), ":3: a quote is not closed"),
         (CLEAN.partition("\n")[2], ":1: no column is 'x'.*--bind x=FIRST..LAST.*--columns"),
+        ("a,1\nkind,2\n", ":2: this may be the header, but line 1 looks like a row; give --header 2, or --columns"),
+        ('x,item_count\n"[0x' + "f" * 4000 + ', 1]",1', ":2: sample 0: .* must be a list"),
         (CLEAN.replace("id", "kind"), ":1: columns 1 and 5 are both 'kind'"),
         (CLEAN.replace("id", "x2"), ":1: input 'x' has 3 columns, but it takes 2"),
         (CLEAN.replace("-2", ""), ":2: sample 0: input 'x', in column 'x1', is '': it must be a number"),
@@ -115,6 +117,7 @@ def test_a_table_as_people_save_it(rows, tmp_path, way):
         ("x0;x1;item_count\n1,5;2.5;3\n", ":2: sample 0: .* is '2.5': it has a point"),
         (CLEAN.replace("b c", "B C"), ":3: sample 1: output kind is 'B C'.*did you mean 'b c'"),
     ],
+    ids=lambda value: str(value)[-24:],
 )
 def test_a_table_that_is_ambiguous_or_wrong(rows, tmp_path, content, message):
     with pytest.raises(ebmdsl.EbmError, match=f"d.csv{message}"):

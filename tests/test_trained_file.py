@@ -54,6 +54,41 @@ def test_tensors_that_do_not_fit_never_reach_native_code(tmp_path):
             ebmdsl.load(rewritten(tmp_path / "m", change))
 
 
+def test_vocabularies_that_do_not_fit_are_damage(tmp_path):
+    tensors = safetensors.numpy.load_file(VERSION_1)
+    text = tensors["text"].tobytes()
+    changes = [{name: tensors[name] + step} for name in ("features/f/1/0", "features/f/3/1") for step in (99, 99 << 32)]
+    changes += [{"text": np.frombuffer(text.replace(b'"B"', label), np.uint8)} for label in (b"null", b"NaN", b"[]")]
+    for change in changes:
+        with pytest.raises(ebmdsl.DamagedFileError):
+            ebmdsl.load(rewritten(tmp_path / "m", change))
+
+
+def test_no_text_of_a_trained_file_runs_as_code(tmp_path):
+    marker = tmp_path / "ran"
+    code = f"open({str(marker)!r}, 'w')"
+    text = "".join(f"{way_out}+{code}+{way_out}{end}{code}#" for way_out in ("'", '"', '"""') for end in "\n\r\f")
+    source = f"""
+        const given
+        domain D = {{{text!r}, b}}
+        input word : text
+        output y : D
+        param w[D]
+        features f = {{word == {text!r}}}
+        factor e: w[y] + (name(y) == given) + 2 * (word == {text!r})  # \f{code}
+        loss nll() + 0 * len({text!r})
+    """
+    model = ebmdsl.compile(source=source, backend="numpy", consts={"given": text})
+    model.fit([{"word": text, "y": "b"}], epochs=0)
+    model.save(tmp_path / "m")
+    with safetensors.safe_open(tmp_path / "m", "np") as file:
+        metadata = file.metadata() | {"source_name": text}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(tmp_path / "m"), tmp_path / "other", metadata)
+    loaded = ebmdsl.load(tmp_path / "other", "numpy")
+    assert list(loaded.energy([{"word": text, "y": text}])) == [3] and loaded.evaluate([{"word": "", "y": "b"}])["loss"]
+    assert not marker.exists()
+
+
 @settings(max_examples=150)
 @given(st.randoms(use_true_random=False))
 @pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")

@@ -54,6 +54,6 @@ def listed(cell: str) -> Any:
     except (ValueError, RecursionError):
         try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(cell)
+                return json.loads(json.dumps(ast.literal_eval(cell)))  # so that it holds only what JSON can
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return None

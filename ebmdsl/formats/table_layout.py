@@ -1,6 +1,7 @@
 """Finding a table's header and delimiter, and which of its columns fill which input or output."""
 
 import csv
+import itertools
 import math
 import re
 import unicodedata
@@ -14,6 +15,7 @@ from ebmdsl.formats.piece import Start
 from ebmdsl.runtime.schema import Extent, Field
 
 MOST_TITLE_LINES = 100
+_MOST_HEADER_GAP = 10  # between a title that happens to hold a name, and the header
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,22 @@ def find_header(start: Start, lines: Sequence[str], usual: str) -> Header:
         found = [_places(field, packer.key(field.name), header.names) for field in fields]
         return sum(map(bool, found + [_named(packer.key(size), header.names) for size in sizes]))
 
-    headers = [Header(offset, d, _split(lines[offset], d)) for offset in offsets for d in delimiters]
-    for is_spaced in (False, True):  # spaces come last, since a title may well hold the names between them
-        best = max((header for header in headers if (header.delimiter == " ") == is_spaced), key=named, default=None)
-        if best and named(best):
+    for tried in ([d for d in delimiters if d != " "], [" "] * (" " in delimiters)):  # a title has spaces too
+        best, most = None, 0
+        for offset, delimiter in itertools.product(offsets, tried):
+            if (count := named(header := Header(offset, delimiter, _split(lines[offset], delimiter)))) > most:
+                best, most = header, count
+            if best and (most >= max(len(fields), 2) or offset > best.offset + _MOST_HEADER_GAP):
+                break
+        if best:
+            above = [n for n in offsets if n < best.offset and len(_split(lines[n], best.delimiter)) == len(best.names)]
+            if most == 1 and len(above) > 3 * (len(best.names) == 1):
+                raise DataError(
+                    f"{start.at(best.offset)}: this may be the header, but line {above[0] + 1} looks like a row; "
+                    f"give --header {best.offset + 1}, or --columns if there is no header"
+                )
             return best
+    headers = [Header(offset, d, _split(lines[offset], d)) for offset in offsets[:10] for d in delimiters]
     return max(headers, key=lambda header: len(header.names) * (header.delimiter != " "))  # for the message
 
 

@@ -60,6 +60,8 @@ def read(path: files.PathLike) -> FactorList:
     tables = []
     for factor, scope in enumerate(scopes):
         size = math.prod(counts[v] for v in scope)
+        if size > 2**62:
+            raise DataError(f"{text.where(text.at)}: by its scope, table {factor} has more entries than any file holds")
         text.whole(f"the number of entries of table {factor}, by its scope,", size, size)
         energies = text.energies(size, f"table {factor}")
         scope[:] = [v for v in scope if counts[v] > 1]

@@ -119,7 +119,8 @@ class TrainedFile:
                     _require(keys is None or not len(keys) or int(keys[-1]) < math.prod(shape) < 2**63)
                     pattern, values = Pattern(shape, keys), self.tensors[f"param/{declared.name}"]
                     _require(values.shape == pattern.stored_shape and values.dtype.kind == "f")
-                    parameters.store(declared.name, pattern, values)
+                    with np.errstate(over="ignore"):  # as when a parameter is set
+                        parameters.store(declared.name, pattern, values)
             return vocabulary, parameters
 
     def _vocabulary(self, program: Program) -> Vocabulary:

@@ -27,4 +27,5 @@ def _as_array(name: str, value: Any) -> Array:
         raise UsageError(f"the constant '{name}' takes a number, text, or a rectangular list of them, without NaN")
     if array.dtype.kind == "U":
         return array
-    return array.astype(np.float64 if array.dtype.kind == "f" or array.max(initial=0) > 2**62 else np.int64)
+    with np.errstate(over="ignore"):  # from a long double
+        return array.astype(np.float64 if array.dtype.kind == "f" or array.max(initial=0) > 2**62 else np.int64)
