@@ -80,7 +80,7 @@ def test_values_and_gradients(dtype, beta, beam):
 
 
 def regular_lattices(seed, dtype, diagonals, is_markov, spread=1.0, samples=5):
-    """Arcs along some (back, offset) diagonals, with gaps. If `is_markov`, stray arcs too, and no arc's energy moves."""
+    """Arcs along (back, offset) diagonals, with gaps. If `is_markov`, stray arcs too, and no arc's energy moves."""
     random = np.random.default_rng(seed)
     running, arcs, degrees = int(random.integers(2, 45)), [], [0]
     for state in range(1, running):
@@ -174,13 +174,29 @@ def test_composing_and_ordering(seed):
     expected, product = (kernels.compose(automata, labels, machines, *pairs) for kernels in (REFERENCE, native()))
     for name, array in vars(expected).items():
         np.testing.assert_array_equal(getattr(product, name), array)
-    is_closing = np.isin(product.left_states, automata.state_starts[1:] - 1)
-    backs = np.where(product.left_arcs < 0, seed % 2, automata.backs[product.left_arcs]).astype(np.int32)
+    backs = np.where(product.left_arcs < 0, seed % 2, product.backs)
+    is_closing = np.isin(np.arange(len(product.entered)), product.state_starts + 1)
     graph = product.state_starts, is_closing, product.sources, product.targets, backs
     expected, actual = (kernels.order(*graph) for kernels in (REFERENCE, native()))
-    np.testing.assert_array_equal(actual.states, expected.states)
-    np.testing.assert_array_equal(actual.arcs, expected.arcs)
+    for name in vars(expected).keys() - {"levels"}:
+        np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
     np.testing.assert_array_equal(actual.levels < 0, expected.levels < 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", [0, 1, 5, 16, 37])
+def test_normalising_rows(dtype, width):
+    scores, seed = np.random.default_rng(0).normal(size=(2, 21, width)).astype(dtype)
+    scores[0] *= 100
+    scores[1] += 1e4
+    scores[2], scores[3:6, -1:], seed[[2, 4]] = -np.inf, [[-np.inf], [np.inf], [np.nan]], 0
+    with np.errstate(all="ignore"):
+        expected, actual = (kernels.normalised(scores) for kernels in (REFERENCE, native(dtype)))
+        gradients = [kernels.normalised_backward(seed, actual) for kernels in (REFERENCE, native(dtype))]
+    tolerance = 10 * np.finfo(dtype).eps
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(*gradients, atol=10 * tolerance)
+    np.testing.assert_allclose(np.exp(-actual[[0, 1, 6]]).sum(1), width > 0, rtol=tolerance)
 
 
 @pytest.mark.parametrize("is_scaled", [False, True])

@@ -1,4 +1,4 @@
-"""Convolution and pooling as generated code calls them: on the last three axes, with any number before those."""
+"""Layers as generated code calls them: on the last few axes, with any number before those."""
 
 import math
 from typing import Any
@@ -41,3 +41,17 @@ def pool(kernels: Kernels, window: Any, images: Array) -> Array:
 def pool_for_images(kernels: Kernels, window: Any, seed: Array, images: Array, pooled: Array) -> Array:
     gradient = kernels.windows.pool_for_images(_images(seed), _images(images), _images(pooled), Window(*window))
     return _like(images, gradient)
+
+
+def _rows(kernels: Kernels, values: Array) -> Array:
+    rows: Array = kernels.arrays.ascontiguousarray(values)
+    return rows.reshape(math.prod(values.shape[:-1]), values.shape[-1])
+
+
+def normalised(kernels: Kernels, scores: Array) -> Array:
+    """logsumexp(scores) - scores, along the last axis."""
+    return kernels.lattices.normalised(_rows(kernels, scores)).reshape(scores.shape)
+
+
+def normalised_backward(kernels: Kernels, seed: Array, energies: Array) -> Array:
+    return kernels.lattices.normalised_backward(_rows(kernels, seed), _rows(kernels, energies)).reshape(seed.shape)

@@ -90,6 +90,7 @@ PULLBACKS: dict[str, _Pullback] = {
     "contract": _contract,
     "convolve": _convolve,
     "distances": _distances,
+    "normalised": lambda b, g, y, x: (b.make("normalised_backward", [b.arrange(g, y.axes), y], y.axes, "real"),),
     "pool": lambda b, g, y, x: (b.make("pool_for_images", [b.arrange(g, y.axes), x, y], x.axes, "real", y.data),),
 }
 # The result of these has axes that an operand lacks, and the operand's gradient is summed over them.

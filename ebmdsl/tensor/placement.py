@@ -10,7 +10,7 @@ import functools
 from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Tensor, in_order
 
-_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "points", "real", "distances")
+_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "points", "real", "distances", "normalised")
 _ON_HOST = ("call", "map", "iota", "product")  # what their operands must be
 
 

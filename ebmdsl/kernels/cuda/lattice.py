@@ -12,6 +12,7 @@ from ebmdsl.kernels.c_calls import specialised
 from ebmdsl.kernels.cuda.device import WARP, the_device
 from ebmdsl.kernels.cuda.lattice_stages import stages_of
 from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.lattice import normalising
 from ebmdsl.kernels.lattice.interface import LatticeKernels, LatticePass, Lattices, Paths
 
 # The gradient of distances takes one atomic addition for this many pairs.
@@ -96,6 +97,9 @@ class _Forward:
 
 class CudaLatticeKernels:
     """`host` builds structure, and searches for more paths than the best."""
+
+    normalised = staticmethod(normalising.normalised)
+    normalised_backward = staticmethod(normalising.normalised_backward)
 
     def __init__(self, dtype: np.dtype[Any], host: LatticeKernels) -> None:
         self._dtype, self._host = dtype, host

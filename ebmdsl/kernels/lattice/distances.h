@@ -12,13 +12,18 @@ typedef struct {
   const Block *blocks;
 } Pairs;
 
-#define TILE 4
+#define TILE 8
 
-/* One vector for each of the `depth` coordinates of `count` columns. */
+/* One vector for each of the `depth` coordinates of `count` columns. Lanes past the last repeat it. */
 INLINE void transpose(const real *columns, int64_t count, int64_t depth, vec *lanes) {
-  for (int lane = 0; lane < LANES; lane++)
-    for (int64_t k = 0; k < depth; k++)
-      ((real *)lanes)[k * LANES + lane] = lane < count ? columns[lane * depth + k] : 0;
+  const real *from[LANES];
+  _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
+    from[lane] = columns + (lane < count ? lane : count - 1) * depth;
+  for (int64_t k = 0; k < depth; k++) {
+    vec x = splat(0);
+    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) x[lane] = from[lane][k];
+    lanes[k] = x;
+  }
 }
 
 INLINE void distance_tile(const real *rows, int height, int64_t depth, const vec *columns, const vec *scales,
@@ -34,9 +39,14 @@ INLINE void distance_tile(const real *rows, int height, int64_t depth, const vec
 
 INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int64_t depth, const vec *columns,
                           const vec *scales, real *out, int64_t width, int64_t count) {
-  for (; i + TILE <= stop; i += TILE)
+  if (stop - i < TILE) {
+    for (; i < stop; i++) distance_tile(rows + i * depth, 1, depth, columns, scales, out + i * width, width, count);
+    return;
+  }
+  for (; i < stop; i += TILE) { /* the last tile overlaps the one before */
+    if (i + TILE > stop) i = stop - TILE;
     distance_tile(rows + i * depth, TILE, depth, columns, scales, out + i * width, width, count);
-  for (; i < stop; i++) distance_tile(rows + i * depth, 1, depth, columns, scales, out + i * width, width, count);
+  }
 }
 
 /* Rows are taken in bands, so that what a pass over the columns writes stays in cache. */

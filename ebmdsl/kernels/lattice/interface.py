@@ -91,20 +91,26 @@ class Product:
     """
 
     state_starts: Array  # [pairs + 1]. Each one's first state is its start, and its second its end.
-    left_states: Array  # [states]: in the automata's arrays
-    is_entered: Array  # bool [states]: whether the automaton moved into it, and so pays for its state
+    entered: Array  # [states]: the automaton's own, if it moved there and so pays for it; otherwise -1
+    is_closing: Array  # bool [states]
     sources: Array  # [arcs]: numbered across the pairs
     targets: Array
+    backs: Array
     left_arcs: Array  # [arcs]: -1 where the automaton stays
     right_arcs: Array  # and where the machine does
 
 
 @dataclass(frozen=True)
 class Ordering:
-    """The states and arcs that lie on a path, in the order of `Automata`. Starts and ends are always kept."""
+    """The states and arcs that lie on a path, laid out as `Automata` are. Starts and ends are always kept."""
 
-    states: Array
-    levels: Array  # of the ordered states; -1 for one on or after a cycle of arcs with no `back`
+    state_starts: Array
+    running: Array
+    levels: Array  # -1 for a state on or after a cycle of arcs with no `back`
+    arc_starts: Array
+    sources: Array
+    backs: Array
+    states: Array  # int64: which of the given ones each is
     arcs: Array
 
 
@@ -136,6 +142,12 @@ class LatticeKernels(Protocol):
     ) -> Array:
         """The (placed) gradient for the rows (0), the columns (1) or the scales (2)."""
 
+    def normalised(self, scores: Array) -> Array:
+        """logsumexp(row) - row, for each row of a (placed) matrix."""
+
+    def normalised_backward(self, seed: Array, energies: Array) -> Array:
+        """The (placed) gradient for the scores, given what `normalised` made of them."""
+
     # The last two only look at structure, so a device leaves them to its host.
 
     def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
@@ -144,5 +156,5 @@ class LatticeKernels(Protocol):
     def order(self, state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
         """For graphs laid out as in `Product`. A closing state has only the last step, and leads only to others.
 
-        The arcs into a state keep their order. `is_closing` is bool, `backs` int32, and the rest int64.
+        Arcs into a state that go equally far back keep their order. `is_closing` is bool, and the rest are int64.
         """

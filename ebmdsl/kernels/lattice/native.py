@@ -20,7 +20,8 @@ _UNSWITCHED = '#if __GNUC__ >= 12 && !defined __clang__\n#pragma GCC optimize("O
 
 @functools.cache
 def lattice_source(dtype: np.dtype[Any]) -> str:
-    return _UNSWITCHED + specialised(dtype, "lattice/lattice.h", "lattice/structure.h", "lattice/distances.h")
+    headers = "lattice.h", "structure.h", "distances.h", "normalising.h"
+    return _UNSWITCHED + specialised(dtype, *(f"lattice/{name}" for name in headers))
 
 
 def _all(dtype: Any, *arrays: Array) -> list[Array | None]:
@@ -113,31 +114,48 @@ class NativeLatticeKernels:
         call(self._library.ebm_distances_backward, pairs, checked(seed, self._dtype), ctypes.c_int64(operand), gradient)
         return gradient
 
+    def normalised(self, scores: Array) -> Array:
+        out = np.empty_like(scores)
+        call(self._library.ebm_normalise, checked(scores, self._dtype), *map(ctypes.c_int64, scores.shape), out)
+        return out
+
+    def normalised_backward(self, seed: Array, energies: Array) -> Array:
+        assert seed.shape == energies.shape
+        out, shape = np.empty_like(seed), map(ctypes.c_int64, seed.shape)
+        call(self._library.ebm_normalise_backward, *_all(self._dtype, seed, energies), *shape, out)
+        return out
+
     def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
         starts = np.zeros(len(lefts) + 1, np.int64)
         with self._list() as states, self._list() as arcs:
             described = record(
                 [len(automata.running), len(lefts)],
                 *_all(np.int64, automata.state_starts, automata.arc_starts),
-                *_all(np.int32, automata.sources, labels),
+                *_all(np.int32, automata.running, automata.sources, automata.backs, labels),
                 *_all(np.int64, machines.firsts, machines.arc_starts),
                 checked(machines.inputs, np.int32),
                 *_all(np.int64, machines.targets, lefts, rights, starts, states, arcs),
             )
             call(self._library.ebm_lattice_compose, described)
-            left_states, _, is_entered = _columns(states, 3)
-            return Product(starts, left_states, is_entered.astype(bool), *_columns(arcs, 4))
+            entered, is_closing = np.empty(starts[-1], np.int64), np.empty(starts[-1], bool)
+            columns = [np.empty(arcs[0] // 4, np.int64) for _ in range(5)]
+            call(self._library.ebm_lattice_copy_product, described, record([], entered, is_closing, *columns))
+            return Product(starts, entered, is_closing, *columns)
 
     def order(self, state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
-        states, levels = np.empty(len(is_closing), np.int64), np.empty(len(is_closing), np.int32)
-        arcs, kept = np.empty(len(sources), np.int64), np.zeros(2, np.int64)
+        graphs, count = len(state_starts) - 1, len(is_closing)
+        starts, running = np.zeros(graphs + 1, np.int64), np.zeros(graphs, np.int32)
+        levels, arc_starts, states = np.empty(count, np.int32), np.zeros(count + 1, np.int64), np.empty(count, np.int64)
+        ends, lags, arcs = (np.empty(len(sources), dtype) for dtype in (np.int32, np.int32, np.int64))
         described = record(
-            [len(state_starts) - 1, len(sources)],
+            [graphs, len(sources)],
             checked(state_starts, np.int64),
             checked(is_closing, bool),
-            *_all(np.int64, sources, targets),
-            checked(backs, np.int32),
-            *(states, levels, arcs, kept),
+            *_all(np.int64, sources, targets, backs),
+            *(starts, running, levels, arc_starts, ends, lags, states, arcs),
         )
         call(self._library.ebm_lattice_order, described)
-        return Ordering(states[: kept[0]], levels[: kept[0]], arcs[: kept[1]])
+        kept, used = starts[-1], arc_starts[starts[-1]]
+        return Ordering(
+            starts, running, levels[:kept], arc_starts[: kept + 1], ends[:used], lags[:used], states[:kept], arcs[:used]
+        )

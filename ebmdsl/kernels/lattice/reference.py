@@ -9,7 +9,7 @@ import numpy as np
 
 from ebmdsl.kernels import semiring
 from ebmdsl.kernels.interface import Array
-from ebmdsl.kernels.lattice import reference_structure
+from ebmdsl.kernels.lattice import normalising, reference_structure
 from ebmdsl.kernels.lattice.interface import PLACE_MASK, TABLE_SHIFT, LatticePass, Lattices, Paths
 
 # An energy, and each arc with the step that it leads into.
@@ -142,6 +142,8 @@ def _joined(samples: Sequence[_Sample], count: int, paths_of: Callable[[int], li
 class ReferenceLatticeKernels:
     compose = staticmethod(reference_structure.compose)
     order = staticmethod(reference_structure.order)
+    normalised = staticmethod(normalising.normalised)
+    normalised_backward = staticmethod(normalising.normalised_backward)
 
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
         samples = _samples(lattices, beta)

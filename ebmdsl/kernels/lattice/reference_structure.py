@@ -51,7 +51,9 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         states += queue
         starts.append(len(states))
     table, columns = np.array(states, np.int64).reshape(-1, 3), np.array(arcs, np.int64).reshape(-1, 4).T.copy()
-    return Product(np.array(starts), table[:, 0], table[:, 2].astype(bool), *columns)
+    is_closing = table[:, 0] >= np.repeat(automata.state_starts[lefts] + automata.running[lefts], np.diff(starts))
+    entered, backs = np.where(table[:, 2], table[:, 0], -1), np.append(automata.backs, 0)[columns[2]]
+    return Product(np.array(starts), entered, is_closing, columns[0], columns[1], backs, columns[2], columns[3])
 
 
 def _reached(count: int, seeds: Array, sources: Array, targets: Array) -> Array:
@@ -80,4 +82,15 @@ def order(state_starts: Array, is_closing: Array, sources: Array, targets: Array
     states = states[np.lexsort((levels[states], owners[states]))]
     places = np.zeros(count, np.int64)
     places[states] = np.arange(len(states))
-    return Ordering(states, levels[states].astype(np.int32), arcs[np.argsort(places[targets[arcs]], kind="stable")])
+    arcs = arcs[np.lexsort((backs[arcs], places[targets[arcs]]))]
+    kept_starts = np.searchsorted(owners[states], np.arange(len(state_starts)))
+    return Ordering(
+        kept_starts,
+        np.bincount(owners[is_kept & ~is_closing], minlength=len(starts)).astype(np.int32),
+        levels[states].astype(np.int32),
+        np.searchsorted(places[targets[arcs]], np.arange(len(states) + 1)),
+        (places - kept_starts[owners])[sources[arcs]].astype(np.int32),
+        backs[arcs].astype(np.int32),
+        states,
+        arcs,
+    )

@@ -19,7 +19,7 @@ static Grouped grouped(int64_t states, int64_t count, const int64_t *keys, Arena
 typedef struct {
   int64_t automata, pairs;
   const int64_t *state_starts, *arc_starts;
-  const int32_t *sources, *labels;
+  const int32_t *running, *sources, *backs, *labels;
   const int64_t *right_firsts, *right_starts;
   const int32_t *inputs;
   const int64_t *right_targets, *lefts, *rights;
@@ -27,6 +27,13 @@ typedef struct {
   List *states; /* the left state, the right one, and whether the left was entered */
   List *arcs;   /* the source, the target, the left arc and the right one */
 } Composition;
+
+/* The arrays of `Product` in interface.py. */
+typedef struct {
+  int64_t *entered;
+  uint8_t *is_closing;
+  int64_t *sources, *targets, *backs, *left_arcs, *right_arcs;
+} Product;
 
 typedef struct {
   int64_t first, stop;
@@ -120,15 +127,34 @@ int ebm_lattice_compose(const Composition *composition) {
   return release(&arena, EBM_OK);
 }
 
+/* Once the caller knows how much room the product needs. */
+int ebm_lattice_copy_product(const Composition *c, const Product *to) {
+  for (int64_t pair = 0; pair < c->pairs; pair++)
+    for (int64_t state = c->product_starts[pair]; state < c->product_starts[pair + 1]; state++) {
+      const int64_t *parts = c->states->items + 3 * state, left = c->lefts[pair];
+      to->entered[state] = parts[2] ? parts[0] : -1;
+      to->is_closing[state] = parts[0] >= c->state_starts[left] + c->running[left];
+    }
+  for (int64_t arc = 0; arc < c->arcs->count / 4; arc++) {
+    const int64_t *parts = c->arcs->items + 4 * arc;
+    to->sources[arc] = parts[0], to->targets[arc] = parts[1], to->backs[arc] = parts[2] < 0 ? 0 : c->backs[parts[2]];
+    to->left_arcs[arc] = parts[2], to->right_arcs[arc] = parts[3];
+  }
+  return EBM_OK;
+}
+
 typedef struct {
   int64_t graphs, arc_count;
   const int64_t *state_starts;
   const uint8_t *is_closing;
-  const int64_t *sources, *targets;
-  const int32_t *backs;
-  int64_t *states;
-  int32_t *levels;
-  int64_t *arcs, *kept; /* how many states, and how many arcs */
+  const int64_t *sources, *targets, *backs;
+  struct { /* as `Ordering` in interface.py */
+    int64_t *state_starts;
+    int32_t *running, *levels;
+    int64_t *arc_starts;
+    int32_t *sources, *backs;
+    int64_t *states, *arcs;
+  } kept;
 } Ordering;
 
 enum { FROM_START = 1, TO_END = 2, ON_A_PATH = 3 };
@@ -161,12 +187,33 @@ static int32_t find_levels(const Ordering *o, int64_t first, int64_t stop, Group
   return highest;
 }
 
+typedef struct {
+  int64_t back, arc;
+} Entering;
+
+static int by_back(const void *a, const void *b) {
+  const Entering *first = a, *second = b;
+  int64_t gap = first->back != second->back ? first->back - second->back : first->arc - second->arc;
+  return (gap > 0) - (gap < 0);
+}
+
+static void sort_by_back(const Ordering *o, int64_t *arcs, int64_t count, Buffer *buffer, Arena *arena) {
+  int is_sorted = 1;
+  for (int64_t n = 1; n < count; n++) is_sorted &= o->backs[arcs[n - 1]] <= o->backs[arcs[n]];
+  if (is_sorted) return;
+  Entering *items = AT_LEAST(arena, buffer, Entering, count);
+  for (int64_t n = 0; n < count; n++) items[n] = (Entering){o->backs[arcs[n]], arcs[n]};
+  qsort(items, (size_t)count, sizeof *items, by_back);
+  for (int64_t n = 0; n < count; n++) arcs[n] = items[n].arc;
+}
+
 static void order(const Ordering *o, Arena *arena) {
   int64_t states = o->state_starts[o->graphs], *queue = TAKE(arena, int64_t, states + 3),
           *waiting = TAKE(arena, int64_t, states);
   Grouped leaving = grouped(states, o->arc_count, o->sources, arena),
           entering = grouped(states, o->arc_count, o->targets, arena);
   uint8_t *marks = TAKE(arena, uint8_t, states);
+  int32_t *numbers = TAKE(arena, int32_t, states); /* within the ordered graph */
   int32_t *levels = memset(TAKE(arena, int32_t, states), -1, (size_t)states * sizeof(int32_t));
   for (int64_t graph = 0; graph < o->graphs; graph++) {
     reach(o->state_starts[graph], leaving, o->targets, marks, FROM_START, queue);
@@ -178,21 +225,29 @@ static void order(const Ordering *o, Arena *arena) {
       waiting[o->targets[arc]] += !o->backs[arc] && (marks[o->sources[arc]] & marks[o->targets[arc]]) == ON_A_PATH;
     }
   for (int64_t graph = 0; graph < o->graphs; graph++) {
-    int64_t first = o->state_starts[graph], stop = o->state_starts[graph + 1], done = o->kept[0];
+    int64_t first = o->state_starts[graph], stop = o->state_starts[graph + 1], done = o->kept.state_starts[graph];
     int32_t highest = find_levels(o, first, stop, leaving, marks, waiting, levels, queue);
     int64_t *places = memset(queue, 0, (size_t)(highest + 3) * sizeof(int64_t)); /* a counting sort by level */
     for (int64_t state = first; state < stop; state++)
       places[levels[state] + 2] += marks[state] == ON_A_PATH || state < first + 2;
     for (int32_t level = 0; level < highest + 2; level++) places[level + 1] += places[level];
+    o->kept.state_starts[graph + 1] = done + places[highest + 2];
     for (int64_t state = first; state < stop; state++)
-      if (marks[state] == ON_A_PATH || state < first + 2)
-        o->states[done + places[levels[state] + 1]++] = state, o->kept[0]++;
+      if (marks[state] == ON_A_PATH || state < first + 2) {
+        o->kept.states[done + (numbers[state] = (int32_t)places[levels[state] + 1]++)] = state;
+        o->kept.running[graph] += !o->is_closing[state];
+      }
   }
-  for (int64_t place = 0; place < o->kept[0]; place++) {
-    int64_t state = o->states[place];
-    o->levels[place] = levels[state];
+  Buffer sorting = {0};
+  for (int64_t place = 0, count = 0; place < o->kept.state_starts[o->graphs]; place++) {
+    int64_t state = o->kept.states[place], first = count, *arcs = o->kept.arcs;
+    leave_if_stopped(arena, 16 * (entering.starts[state + 1] - entering.starts[state]));
     for (int64_t n = entering.starts[state]; n < entering.starts[state + 1]; n++)
-      if ((marks[o->sources[entering.arcs[n]]] & marks[state]) == ON_A_PATH) o->arcs[o->kept[1]++] = entering.arcs[n];
+      if ((marks[o->sources[entering.arcs[n]]] & marks[state]) == ON_A_PATH) arcs[count++] = entering.arcs[n];
+    sort_by_back(o, arcs + first, count - first, &sorting, arena);
+    for (int64_t n = first; n < count; n++)
+      o->kept.sources[n] = numbers[o->sources[arcs[n]]], o->kept.backs[n] = (int32_t)o->backs[arcs[n]];
+    o->kept.levels[place] = levels[state], o->kept.arc_starts[place + 1] = count;
   }
 }
 

@@ -136,18 +136,21 @@ def selectors(sequences: Sequence[Array | None], agrees: bool) -> Transducers:
 
     None is a sequence that is not given, with which all agree.
     """
-    is_given = np.array([sequence is not None for sequence in sequences], bool)
-    lengths = np.array([0 if sequence is None else len(sequence) for sequence in sequences], np.int64)
-    labels = np.concatenate([np.zeros(0, np.int64), *(own for own in sequences if own is not None)])
-    starts = ops.starts(lengths + 2)
-    firsts, lasts, others = starts[:-1], starts[1:] - 2, starts[1:] - 1
-    before = np.repeat(firsts, lengths) + ops.ordinals(lengths)
-    groups: list[Sequence[Any]] = [(before, before + 1, labels, SAME)]
+    lengths = np.array([-1 if sequence is None else len(sequence) for sequence in sequences], np.int64)
+    starts, is_given = ops.starts(np.maximum(lengths, 0) + 2), lengths >= 0
+    states, lasts, others = np.arange(starts[-1]), starts[1:] - 2, starts[1:] - 1
+    # A row for each state, with a place for each arc that it may have, in their order: FINAL, OTHER and its label.
+    exists, (inputs, targets) = np.zeros((len(states), 3), bool), np.empty((2, len(states), 3), np.int64)
+    exists[:, 2], exists[lasts, 2], exists[others, 2] = True, False, False
+    inputs[:, 0], inputs[:, 1], targets[:, 0], targets[:, 2] = FINAL, OTHER, states, states + 1
+    inputs[exists[:, 2], 2] = np.concatenate([np.zeros(0, np.int64), *(own for own in sequences if own is not None)])
     if agrees:
-        groups += [(lasts, lasts, FINAL, EMPTY), (lasts[~is_given], lasts[~is_given], OTHER, SAME)]
+        exists[lasts, 0], exists[lasts, 1], targets[:, 1] = True, ~is_given, states
     else:
-        groups += [(before, np.repeat(others, lengths), OTHER, SAME), (before, before, FINAL, EMPTY)]
-        groups += [(states[is_given], others[is_given], OTHER, SAME) for states in (lasts, others)]
-        groups.append((others, others, FINAL, EMPTY))
-    columns = (np.concatenate(column) for column in zip(*map(_broadcast, groups), strict=True))
-    return Transducers.of(firsts, int(starts[-1]), *columns, NO_READ)
+        exists[:, :2], exists[lasts, 0], exists[lasts, 1], exists[others, 1] = True, False, is_given, is_given
+        targets[:, 1] = np.repeat(others, np.diff(starts))
+    arcs = np.flatnonzero(exists)
+    labels, arc_starts = inputs.take(arcs).astype(np.int32), np.searchsorted(arcs, np.arange(0, exists.size + 1, 3))
+    outputs = np.where(labels == FINAL, np.int32(EMPTY), np.int32(SAME))
+    machines = Machines(starts[:-1], arc_starts, labels, targets.take(arcs))
+    return Transducers(machines, outputs, np.full(len(arcs), NO_READ))

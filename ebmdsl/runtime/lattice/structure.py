@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array
-from ebmdsl.kernels.lattice.interface import EMPTY, NO_READ, Automata
+from ebmdsl.kernels.lattice.interface import EMPTY, NO_READ, Automata, Ordering
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.lattice import machines
@@ -49,46 +49,18 @@ class Structure:
         return np.diff(self.automata.arc_starts[self.automata.state_starts])
 
 
-@dataclass(frozen=True)
-class _Loose:
-    """Graphs laid out as a `Product` is."""
-
-    state_starts: Array
-    is_closing: Array
-    state_reads: Array
-    sources: Array
-    targets: Array
-    backs: Array
-    arc_reads: Array
-    labels: Array
-    joins: Array
-
-
-def _ordered(batch: Batch, loose: _Loose, samples: Array, cycle: str) -> Structure:
-    """`samples` names one that has each graph."""
-    sources, targets, backs = loose.sources, loose.targets, loose.backs.astype(np.int32, copy=False)
-    by_back = np.argsort(backs, kind="stable") if backs.any() else slice(None)
-    found = batch.kernels.lattices.order(
-        loose.state_starts, loose.is_closing, sources[by_back], targets[by_back], backs[by_back]
-    )
-    arcs = found.arcs if isinstance(by_back, slice) else by_back[found.arcs]
-    graphs = np.searchsorted(loose.state_starts, found.states, "right") - 1
+def _ordered(batch: Batch, graphs: Sequence[Array], samples: Array, cycle: str) -> Ordering:
+    """`graphs` is what `order` takes, and `samples` names one that has each."""
+    found = batch.kernels.lattices.order(*graphs)
     for state in np.flatnonzero(found.levels < 0)[:1]:
-        raise DataError(f"{batch.data.where(samples[graphs[state]])}: {cycle}")
-    starts = ops.starts(np.bincount(graphs, minlength=len(samples)))
-    places = np.zeros(len(loose.is_closing), np.int32)
-    places[found.states] = np.arange(len(graphs)) - starts[graphs]
-    automata = Automata(
-        starts,
-        np.bincount(graphs[~loose.is_closing[found.states]], minlength=len(samples)).astype(np.int32),
-        found.levels,
-        ops.starts(np.bincount(targets[arcs], minlength=len(places))[found.states]),
-        places[sources[arcs]],
-        backs[arcs],
-        loose.arc_reads.take(arcs, 0),
-        loose.state_reads.take(found.states, 0),
-    )
-    return Structure(automata, np.arange(len(samples)), loose.labels[arcs], loose.joins.take(arcs, 0))
+        graph = np.searchsorted(found.state_starts, state, "right") - 1
+        raise DataError(f"{batch.data.where(samples[graph])}: {cycle}")
+    return found
+
+
+def _automata(own: Ordering, arc_reads: Array, state_reads: Array) -> Automata:
+    shape = own.state_starts, own.running, own.levels, own.arc_starts, own.sources, own.backs
+    return Automata(*shape, arc_reads, state_reads)
 
 
 def written(lattice: Lattice, batch: Batch) -> Structure:
@@ -112,11 +84,13 @@ def written(lattice: Lattice, batch: Batch) -> Structure:
     samples, sources, targets, backs, labels, arc_reads = (np.concatenate(own) for own in zip(*rules, strict=True))
     is_closing = np.zeros(starts[-1], bool)
     is_closing[starts[:-1] + END] = True
-    joins = np.column_stack([sources, targets]).astype(np.int32)
-    arcs = starts[samples] + sources, starts[samples] + targets, np.minimum(backs, 2**31 - 1), arc_reads
-    loose = _Loose(starts, is_closing, state_reads, *arcs, labels.astype(np.int32), joins)
+    backs = np.minimum(backs, 2**31 - 1, dtype=np.int64)
+    graphs = starts, is_closing, starts[samples] + sources, starts[samples] + targets, backs
     cycle = f"the arcs of lattice '{lattice.name}' ({lattice.where}) form a cycle, so a path could go on for ever"
-    return _ordered(batch, loose, np.arange(batch.count), cycle)
+    found = _ordered(batch, graphs, np.arange(batch.count), cycle)
+    automata = _automata(found, arc_reads.take(found.arcs, 0), state_reads.take(found.states, 0))
+    joins = np.column_stack([sources, targets]).astype(np.int32).take(found.arcs, 0)
+    return Structure(automata, np.arange(batch.count), labels[found.arcs].astype(np.int32), joins)
 
 
 def composed(
@@ -138,28 +112,22 @@ def composed(
         lefts, samples, pair_of = left.automaton_of, np.arange(batch.count), np.arange(batch.count)
     own, labels = left.automata, left.labels if on is None else on.astype(np.int32)
     product = batch.kernels.lattices.compose(own, labels, right.machines, lefts, rights)
-
-    def taken(array: Array, arcs: Array, otherwise: int) -> Array:
-        return np.concatenate([array, np.full((1, *array.shape[1:]), otherwise, array.dtype)]).take(arcs, 0)
-
-    arc_reads = taken(own.arc_reads, product.left_arcs, NO_READ)
-    if (right.reads != NO_READ).any():
-        arc_reads = np.column_stack([arc_reads, taken(right.reads, product.right_arcs, NO_READ)])
-    outputs = taken(right.outputs, product.right_arcs, SAME)
-    closing = np.repeat(own.state_starts[lefts] + own.running[lefts], np.diff(product.state_starts))
-    loose = _Loose(
-        product.state_starts,
-        product.left_states >= closing,
-        taken(own.state_reads, np.where(product.is_entered, product.left_states, -1), NO_READ),
-        product.sources,
-        product.targets,
-        taken(own.backs, product.left_arcs, 0),
-        arc_reads,
-        np.where(outputs == SAME, taken(left.labels, product.left_arcs, EMPTY), outputs),
-        taken(left.joins, product.left_arcs, NO_STATE),
-    )
+    graphs = product.state_starts, product.is_closing, product.sources, product.targets, product.backs
     cycle = f"{name} has a cycle of arcs that read no label, so a path could go on for ever"
-    return _ordered(batch, loose, samples, cycle).picked(pair_of)
+    found = _ordered(batch, graphs, samples, cycle)
+    left_arcs, right_arcs = product.left_arcs.take(found.arcs), product.right_arcs.take(found.arcs)
+    arc_reads = _taken(own.arc_reads, left_arcs, NO_READ)
+    if (right.reads != NO_READ).any():
+        arc_reads = np.column_stack([arc_reads, _taken(right.reads, right_arcs, NO_READ)])
+    automata = _automata(found, arc_reads, _taken(own.state_reads, product.entered.take(found.states), NO_READ))
+    outputs = _taken(right.outputs, right_arcs, SAME)
+    labels = np.where(outputs == SAME, _taken(left.labels, left_arcs, EMPTY), outputs)
+    return Structure(automata, pair_of, labels, _taken(left.joins, left_arcs, NO_STATE))
+
+
+def _taken(array: Array, rows: Array, otherwise: int) -> Array:
+    """`otherwise` is for the row -1."""
+    return np.concatenate([array, np.full((1, *array.shape[1:]), otherwise, array.dtype)]).take(rows, 0)
 
 
 def _joined(first: Structure, second: Structure) -> Structure:
@@ -220,15 +188,19 @@ def structure_of(lattice: Lattice, batch: Batch) -> Structure:
     """The lattice, composed with all its machines."""
     if lattice.sizes is None:
         return with_machines(lattice, batch, written(lattice, batch))
-    keys = list(zip(*(batch.size(size).tolist() for size in lattice.sizes), strict=True)) or [()] * batch.count
+    sizes, codes = [batch.size(size) for size in lattice.sizes], np.zeros(batch.count, np.int64)
+    firsts = np.arange(min(batch.count, 1))
+    for own in sizes:
+        _, firsts, codes = np.unique(codes * (ops.longest(own) + 1) + own, return_index=True, return_inverse=True)
+    keys = list(zip(*(own[firsts].tolist() for own in sizes), strict=True)) or [()] * len(firsts)
     known = _known.setdefault(batch.vocabulary, _Known())
     with known.lock:
         if known.shared and len(known.shared.labels) > _MOST_SHARED_ARCS and not known.numbers.keys() >= set(keys):
             known.shared, known.numbers = None, {}
-        if news := {key: sample for sample, key in enumerate(keys) if key not in known.numbers}:
+        if news := {key: sample for sample, key in zip(firsts, keys, strict=True) if key not in known.numbers}:
             examples = batch[np.array(list(news.values()))]
             more = with_machines(lattice, examples, written(lattice, examples))
             known.shared = _joined(known.shared, more) if known.shared else more
             known.numbers |= {key: number for number, key in enumerate(news, len(known.numbers))}
         assert known.shared is not None
-        return known.shared.picked(np.array([known.numbers[key] for key in keys], np.int64))
+        return known.shared.picked(np.array([known.numbers[key] for key in keys], np.int64)[codes])
