@@ -26,69 +26,43 @@ INLINE void fill_cavities(Sweeper *s, const Factor *factor) {
     take_out(&s->scratch.cavities[p], &s->beliefs[scope_of(s, factor)[p]], 1, &s->messages[factor->first_slot + p]);
 }
 
-INLINE real message_from_cavities(Sweeper *s, const Factor *factor, int position, real beta, Row *out) {
-  if (s->tables[factor->table].arity > 2) return wide_message(s, factor, position, s->scratch.cavities, beta, out);
-  return pair_message(s, factor, position, &s->scratch.cavities[1 - position], beta, out);
+static NOINLINE real message_from_cavities(Sweeper *s, const Factor *factor, int position, real beta, Row *out) {
+  const Row *cavities = s->scratch.cavities;
+  if (s->tables[factor->table].arity > 2) return wide_message(s, factor, position, cavities, beta, out);
+  if (beta == INF) return pair_message(s, factor, position, &cavities[1 - position], INF, out);
+  return pair_message(s, factor, position, &cavities[1 - position], beta, out);
 }
 
-/* The factor's message to the variable at `position`, from the other's cavity if it is a pair. */
-INLINE vec update_message(Sweeper *s, const Factor *factor, int position, const Row *cavity, const Row *belief,
-                          Propagation how, vec change) {
-  Row new, wide;
-  if (cavity) pair_message(s, factor, position, cavity, how.beta, &new);
-  else wide_message(s, factor, position, s->scratch.cavities, how.beta, &wide), copy_row(&new, &wide);
-  return replace_message(&s->messages[factor->first_slot + position], &new, belief, how.damping, how.unit, change);
-}
-
-/* Every message from the old ones. A factor sends all of its own when its first variable is visited; after that
- * visit, nothing needs the variable's old belief. */
-INLINE vec send_all(Sweeper *s, const Edge *edge, int64_t v, Propagation how, vec change) {
+/* The factor's message to the edge's variable, or in the parallel schedule all its messages. */
+INLINE vec update_messages(Sweeper *s, const Edge *edge, Propagation how, vec change) {
   const Factor *factor = &s->factors[edge->factor];
-  if (edge->other < 0) {
-    fill_cavities(s, factor);
-    for (int p = 0; p < s->tables[factor->table].arity; p++)
-      change = update_message(s, factor, p, NULL, &s->beliefs[scope_of(s, factor)[p]], how, change);
-    return change;
+  Row new, *messages = s->messages + factor->first_slot;
+  int first = how.is_parallel ? 0 : edge->position, other = 1 - edge->position;
+  if (how.is_parallel || edge->other < 0) fill_cavities(s, factor);
+  else take_out(&s->scratch.cavities[other], &s->beliefs[edge->other], 1, messages + other);
+  for (int p = first, end = how.is_parallel ? s->tables[factor->table].arity : first + 1; p < end; p++) {
+    message_from_cavities(s, factor, p, how.beta, &new);
+    change = replace_message(messages + p, &new, &s->beliefs[scope_of(s, factor)[p]], how.damping, how.unit, change);
   }
-  const Row *own = &s->beliefs[v], *other = &s->beliefs[edge->other], *messages = s->messages + factor->first_slot;
-  Row from_own, from_other;
-  take_out(&from_own, own, 1, messages + edge->position);
-  take_out(&from_other, other, 1, messages + 1 - edge->position);
-  change = update_message(s, factor, edge->position, &from_other, own, how, change);
-  return update_message(s, factor, 1 - edge->position, &from_own, other, how, change);
+  return change;
 }
 
-/* The sequential schedule goes towards the first variable and back. Each hears from the factors that hold one
- * visited before it. */
-INLINE vec hear(Sweeper *s, const Edge *edge, int64_t v, Propagation how, vec change) {
-  const Factor *factor = &s->factors[edge->factor];
-  if (edge->other < 0)
-    return fill_cavities(s, factor), update_message(s, factor, edge->position, NULL, &s->beliefs[v], how, change);
-  Row cavity;
-  take_out(&cavity, &s->beliefs[edge->other], 1, s->messages + factor->first_slot + 1 - edge->position);
-  return update_message(s, factor, edge->position, &cavity, &s->beliefs[v], how, change);
-}
-
-INLINE Tally propagate_among(Sweeper *s, Propagation how, int64_t from, int64_t to, int step) {
+/* The sequential schedule goes towards the first variable and back, each hearing from the factors that hold one
+ * visited before it. In the parallel one every message comes from the old ones: a factor sends all of its own when its
+ * first variable is visited, after which nothing needs that variable's old belief. */
+static Tally visit_to_propagate(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  const Propagation how = *(const Propagation *)settings;
   vec change = splat(0);
   EACH_VISITED(v) {
     Row belief;
+    EACH_EDGE(edge, v)
+      if (how.is_parallel ? !edge->has_earlier : follows_another(edge, step))
+        change = update_messages(s, edge, how, change);
     copy_row(&belief, &s->unary[v]);
-    EACH_EDGE(edge, v) {
-      if (how.is_parallel && !edge->has_earlier) change = send_all(s, edge, v, how, change);
-      if (!how.is_parallel && follows_another(edge, step)) change = hear(s, edge, v, how, change);
-      add_row(&belief, &s->messages[s->factors[edge->factor].first_slot + edge->position]);
-    }
+    EACH_EDGE(edge, v) add_row(&belief, &s->messages[s->factors[edge->factor].first_slot + edge->position]);
     copy_row(&s->beliefs[v], &belief);
   }
   return (Tally){.most = -least_lane(-change)};
-}
-
-static Tally visit_to_propagate(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
-  Propagation how = *(const Propagation *)settings;
-  if (how.beta < INF) return propagate_among(s, how, from, to, step);
-  how.beta = INF; /* a copy of the loop in which that is a constant */
-  return propagate_among(s, how, from, to, step);
 }
 
 static double propagate(Sweeper *s, int64_t sample, Propagation how) {

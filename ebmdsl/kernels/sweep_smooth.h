@@ -10,7 +10,7 @@
 
 #define WIDEST_SMOOTH_BAND 8
 #define ROWS_AHEAD 24
-#define UNROLL_TWICE _Pragma("GCC unroll 2")
+#define HAS_SHORT_ROWS (VECTORS <= 4)
 
 /* The widest band, or 0 if some factor is not smooth. */
 static int32_t smooth_band(const Sweeper *s, const int8_t *chosen) {
@@ -58,11 +58,6 @@ static void find_smoothness(Sweeper *s, const int8_t *chosen) {
   }
 }
 
-/* Copies of a loop for the usual bands, in which the band is a constant. */
-#define FOR_ITS_BAND(loop, ...)                                                                      \
-  (s->smooth.band == 1 ? loop(s, 1, __VA_ARGS__) : s->smooth.band == 2 ? loop(s, 2, __VA_ARGS__) \
-                                                                       : loop(s, s->smooth.band, __VA_ARGS__))
-
 INLINE const real *heights_of(const Smoothness *smooth, int64_t link) {
   return smooth->heights + smooth->stride * (link >> 1);
 }
@@ -93,50 +88,61 @@ INLINE void add_smooth_row(const Sweeper *s, int64_t link, Row *total) {
 
 /* For rows that lie in the order of the sweep. The processor's own prefetching starts too late on each wave. */
 INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
-  for (int n = 0; n < count && VECTORS <= 4; n++)
+  for (int n = 0; n < count && HAS_SHORT_ROWS; n++)
     __builtin_prefetch((const void *)((uintptr_t)rows + (first + n + step * count * ROWS_AHEAD) * sizeof(Row)));
 }
 
-/* TRW-S at a variable with this many links on the side that the sweep comes from, and on the other. */
-INLINE void tighten_smooth_variable(const Sweeper *s, int32_t band, int64_t v, const int32_t *behind, int32_t heard,
-                                    const int32_t *ahead, int32_t onward, int step, Tally *tally) {
-  Row belief, row, *duals = s->duals;
-  copy_row(&belief, &s->unary[v]);
-  prefetch_rows(s->unary, v, 1, step);
-  if (onward) prefetch_rows(duals, ahead[0] >> 1, 2, step);
-  UNROLL_TWICE for (int32_t n = 0; n < onward; n++) add_row(&belief, &duals[ahead[n] >> 1]);
-  UNROLL_TWICE for (int32_t n = 0; n < heard; n++) add_row(&belief, &duals[behind[n] >> 1]);
-  int32_t parts = onward > heard ? onward : heard;
-  if (step == BACKWARD && (onward < parts || !parts)) {
-    real least = least_of_row(&belief);
-    tally->sum += (parts ? 1 - (double)onward / parts : 1) * least, tally->magnitude += least;
-  }
-  UNROLL_TWICE for (int32_t n = 0; n < onward; n++) {
-    Row *dual = &duals[ahead[n] >> 1];
-    EACH_VECTOR(k) row.vectors[k] = (real)1 / parts * belief.vectors[k] - dual->vectors[k];
-    real least = smooth_message(heights_of(&s->smooth, ahead[n]), band, &row);
-    copy_row(dual, &row);
-    if (step == BACKWARD) tally->sum += least, tally->magnitude += fabs(least);
-  }
+INLINE void pass_on(const Sweeper *s, int32_t band, const Row *belief, real share, int64_t link, int step,
+                    Tally *tally) {
+  Row row, *dual = &s->duals[link >> 1];
+  EACH_VECTOR(k) row.vectors[k] = share * belief->vectors[k] - dual->vectors[k];
+  real least = smooth_message(heights_of(&s->smooth, link), band, &row);
+  copy_row(dual, &row);
+  if (step == BACKWARD) tally->sum += least, tally->magnitude += fabs(least);
 }
 
-INLINE Tally tighten_smooth_among(const Sweeper *sweeper, int32_t band, int64_t from, int64_t to, int step) {
-  const Sweeper *restrict s = sweeper;
+/* TRW-S at any variable. */
+static NOINLINE Tally tighten_smooth_variable(const Sweeper *s, int64_t v, int step) {
+  const int32_t *links = s->smooth.links, first = s->edge_starts[v], end = s->edge_starts[v + 1];
+  int32_t split = s->smooth.splits[v], onward = step == FORWARD ? end - split : split - first;
+  int32_t parts = end - split > split - first ? end - split : split - first;
+  Tally tally = {0};
+  Row belief;
+  copy_row(&belief, &s->unary[v]);
+  for (int32_t at = first; at < end; at++) add_row(&belief, &s->duals[links[at] >> 1]);
+  if (step == BACKWARD && (onward < parts || !parts)) {
+    real least = least_of_row(&belief);
+    tally.sum = (parts ? 1 - (double)onward / parts : 1) * least, tally.magnitude = least;
+  }
+  for (const int32_t *link = links + (step == FORWARD ? split : first); onward--; link++)
+    pass_on(s, s->smooth.band, &belief, (real)1 / parts, *link, step, &tally);
+  return tally;
+}
+
+/* With straight code for two links on each side, as inside a grid. */
+INLINE Tally tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64_t from, int64_t to, int step) {
   Tally tally = {0};
   EACH_VISITED(v) {
-    const int32_t *earlier = s->smooth.links + s->edge_starts[v], *later = s->smooth.links + s->smooth.splits[v];
-    int32_t before = later - earlier, after = s->edge_starts[v + 1] - s->smooth.splits[v];
-    const int32_t *behind = step == FORWARD ? earlier : later, *ahead = step == FORWARD ? later : earlier;
-    if (before == 2 && after == 2) tighten_smooth_variable(s, band, v, behind, 2, ahead, 2, step, &tally);
-    else if (step == FORWARD) tighten_smooth_variable(s, band, v, behind, before, ahead, after, step, &tally);
-    else tighten_smooth_variable(s, band, v, behind, after, ahead, before, step, &tally);
+    int32_t first = s->edge_starts[v], split = s->smooth.splits[v];
+    const int32_t *links = s->smooth.links + first, *onward = links + 2 * (step == FORWARD);
+    prefetch_rows(s->unary, v, 1, step);
+    if (split != first + 2 || s->edge_starts[v + 1] != first + 4) {
+      add_tally(&tally, tighten_smooth_variable(s, v, step));
+      continue;
+    }
+    Row belief;
+    prefetch_rows(s->duals, onward[0] >> 1, 2, step);
+    copy_row(&belief, &s->unary[v]);
+    UNROLL for (int n = 0; n < 4; n++) add_row(&belief, &s->duals[links[n] >> 1]);
+    UNROLL for (int n = 0; n < 2; n++) pass_on(s, band, &belief, 0.5, onward[n], step, &tally);
   }
   return tally;
 }
 
+/* A band of 1 skips the loop over distances. Where rows are short, one of 2 gains by being a constant. */
 static Tally visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
-  if (step == FORWARD) return FOR_ITS_BAND(tighten_smooth_among, from, to, FORWARD);
-  return FOR_ITS_BAND(tighten_smooth_among, from, to, BACKWARD);
+  if (s->smooth.band != 2 || !HAS_SHORT_ROWS) return tighten_smooth_among(s, s->smooth.band, from, to, step);
+  return step == FORWARD ? tighten_smooth_among(s, 2, from, to, FORWARD) : tighten_smooth_among(s, 2, from, to, BACKWARD);
 }
 
 /* As `replace_message`, from the other variable's cavity. */
@@ -153,9 +159,8 @@ INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity,
 }
 
 /* `change` is kept negative, so that a minimum finds the largest. */
-INLINE Tally propagate_smooth_among(const Sweeper *sweeper, int32_t band, Propagation how, int64_t from, int64_t to,
+INLINE Tally propagate_smooth_among(const Sweeper *restrict s, int32_t band, Propagation how, int64_t from, int64_t to,
                                     int step) {
-  const Sweeper *restrict s = sweeper;
   const int32_t *links = s->smooth.links;
   Row *messages = s->messages, *beliefs = s->beliefs;
   vec change = splat(0);
@@ -185,8 +190,8 @@ INLINE Tally propagate_smooth_among(const Sweeper *sweeper, int32_t band, Propag
 
 static Tally visit_to_propagate_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   Propagation how = *(const Propagation *)settings;
-  if (how.is_parallel) return FOR_ITS_BAND(propagate_smooth_among, how, from, to, FORWARD);
-  return FOR_ITS_BAND(propagate_smooth_among, how, from, to, step);
+  if (s->smooth.band == 2 && HAS_SHORT_ROWS) return propagate_smooth_among(s, 2, how, from, to, step);
+  return propagate_smooth_among(s, s->smooth.band, how, from, to, step);
 }
 
 static Tally visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {

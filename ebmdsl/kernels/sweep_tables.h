@@ -14,6 +14,7 @@
 /* Up to this many distances, shifting whole rows beats a scan label by label. */
 #define WIDEST_BAND 24
 #define QUEUE_AHEAD 16
+#define NOINLINE __attribute__((noinline))
 
 /* The last three depend on |a - b| alone, and are constant from `band` on. Potts is a band of 1. */
 enum { DENSE_PAIR, DENSE, PARITY, BANDED, LINEAR, QUADRATIC };

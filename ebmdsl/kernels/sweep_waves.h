@@ -112,7 +112,7 @@ INLINE void add_tally(Tally *total, Tally part) {
 }
 
 /* On the calling thread. */
-static Tally sweep_alone(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
+static NOINLINE Tally sweep_alone(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, run = 4 * CHUNK_VARIABLES;
   Tally total = {0};
   for (int64_t done = 0; done < count && !should_stop(run * VISIT_WORK); done += run) {
@@ -124,7 +124,7 @@ static Tally sweep_alone(Sweeper *s, int64_t sample, Visit *visit, const void *s
 }
 
 /* A visit may write only what belongs to its variable or to one of that variable's factors. */
-static Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
+static NOINLINE Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
   const Waves *waves = s->waves[sample];
   if (!waves) return sweep_alone(s, sample, visit, settings, step);
   Sweep sweep = {s, waves, visit, settings, step, waves->workers};
