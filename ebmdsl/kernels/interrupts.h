@@ -10,8 +10,10 @@
 #include <stdint.h>
 #include <time.h>
 
+#ifndef WORK_BETWEEN_CLOCK_READS /* tests ask at every chance */
 #define WORK_BETWEEN_CLOCK_READS (1 << 20)
 #define SECONDS_BETWEEN_QUESTIONS 0.05
+#endif
 
 /* Functions of Python's C API, and two objects to call; mirrors `_table` in interrupts.py. */
 typedef struct {

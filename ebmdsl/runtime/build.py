@@ -21,7 +21,8 @@ from ebmdsl.runtime.threads import SECONDS_BETWEEN_LOOKS
 
 _loaded: dict[str, ctypes.CDLL] = {}
 _building: dict[str, threading.Lock] = {}  # so that threads which need one library start one compiler
-os.register_at_fork(after_in_child=_building.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_building.clear)
 
 
 def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:

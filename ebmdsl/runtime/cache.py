@@ -7,10 +7,8 @@ folder without locks.
 
 import contextlib
 import functools
-import grp
 import hashlib
 import os
-import pwd
 import re
 import stat
 import time
@@ -24,6 +22,8 @@ MOST_BYTES, MOST_ENTRIES = 256 << 20, 4096
 _SHARE_BETWEEN_TRIMS = 1 / 32
 _SEAL_BYTES = hashlib.sha256().digest_size
 _HOUR = 3600
+_HAS_OWNERS = os.name == "posix"
+_READING = sum(getattr(os, flag, 0) for flag in ("O_RDONLY", "O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 # Entries and their drafts. The user may name a folder that holds other files too.
 _OUR_NAME = re.compile(r"[0-9a-f]{32}\.[\w.]+")
 _room_before_trim: dict[Path, float] = {}
@@ -63,7 +63,7 @@ def read_whole(path: Path | None) -> bytes | None:
     if path is None:
         return None
     try:
-        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        with os.fdopen(os.open(path, _READING), "rb") as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode) or not _is_private(status):
                 return None
@@ -86,11 +86,13 @@ def _candidates() -> Iterator[Path]:
     import tempfile
 
     with contextlib.suppress(OSError):
-        yield Path(tempfile.gettempdir(), f"ebmdsl-{os.geteuid()}")
+        yield Path(tempfile.gettempdir(), f"ebmdsl-{os.geteuid() if _HAS_OWNERS else 'cache'}")
 
 
 def _exposed_part(folder: Path) -> Path | None:
     """Whoever can write to a folder above can swap this one for another, unless it is sticky, as /tmp is."""
+    if not _HAS_OWNERS:
+        return None
     if not _is_private(folder.stat()):
         return folder
     owners = (os.geteuid(), 0, Path(folder.anchor).stat().st_uid)  # a user namespace gives root another number
@@ -102,7 +104,7 @@ def _exposed_part(folder: Path) -> Path | None:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not _others_may_write(status)
+    return not _HAS_OWNERS or (status.st_uid == os.geteuid() and not _others_may_write(status))
 
 
 def _others_may_write(status: os.stat_result) -> bool:
@@ -111,6 +113,9 @@ def _others_may_write(status: os.stat_result) -> bool:
 
 def _is_own_group(number: int) -> bool:
     """Many systems give each user a group of the same name, and let that group write by default."""
+    import grp
+    import pwd
+
     try:
         user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(number)
     except KeyError:
