@@ -34,7 +34,7 @@ from math import inf, nan
 import numpy as np
 
 from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
-from ebmdsl.runtime import ClosedForm, Lattice, LatticeTable, Machine, layers, ops, pairwise
+from ebmdsl.runtime import ClosedForm, Lattice, LatticeTable, Machine, layers, limits, ops, pairwise
 '''
 _KINKED = ("minimum", "maximum", "min", "abs", "relu", "if")
 

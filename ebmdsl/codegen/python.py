@@ -17,6 +17,7 @@ _RESERVED = {
     "np",
     "ops",
     "layers",
+    "limits",
     "pairwise",
     "at",
     "batch",
@@ -132,7 +133,7 @@ class _Writer:
         is_brief = self._uses[tensor] == [stage] and len(code.text) <= _LONGEST_INLINE and not tensor.name
         if tensor in self._function.checks:
             self._lines[stage].append(code.text)
-        elif is_brief or tensor.op in ("const", "relabel") or code.text == "batch.count":
+        elif is_brief or tensor.op in ("const", "relabel") or code.text in ("batch", "batch.count"):
             self._code[tensor] = code
         else:
             self._code[tensor] = _Code(self._new_name(tensor))

@@ -1,6 +1,6 @@
 """All that a compiled package needs. Generated code imports these names, and nothing else of ebmdsl."""
 
-from ebmdsl.runtime import layers, ops, pairwise
+from ebmdsl.runtime import layers, limits, ops, pairwise
 from ebmdsl.runtime.compiled import CompiledModel, open_package
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.lattice.records import Lattice, LatticeTable, Machine
@@ -26,6 +26,7 @@ __all__ = [
     "Templates",
     "Term",
     "layers",
+    "limits",
     "open_package",
     "ops",
     "pairwise",

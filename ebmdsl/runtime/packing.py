@@ -13,6 +13,7 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.columns import make_column
 from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.foreign import own_array
+from ebmdsl.runtime.limits import require_variables
 from ebmdsl.runtime.schema import Field, Schema
 
 _ABSENT = -1  # an axis of an output that the sample does not give
@@ -133,6 +134,7 @@ class Packer:
         sizes |= {str(f.shape[0]): parts[f.name].shapes[:, 0].astype(np.int64) for f in fields if f.is_sequence}
         numbers = self.origin.first + np.arange(count)
         dataset = Dataset(tuple(fields), {}, sizes, numbers, self.origin, declarations(self.schema))
+        require_variables(self.schema, dataset)
         for field in fields:
             given = parts[field.name].shapes[:, -1] != _ABSENT
             values = parts[field.name].values

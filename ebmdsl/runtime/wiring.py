@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.kernels.arrays import as_array, beside
 from ebmdsl.kernels.graphs import GraphGradient, Graphs, Structure
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.layout import Table
+from ebmdsl.runtime.limits import MOST_ROWS
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,9 @@ class Wiring:
 
         samples = joined(factors.samples for factors in self._factors)
         arities = joined(np.full(*factors.scopes.shape) for factors in self._factors)
+        if max(slots := int(arities.sum()), starts[-1]) > MOST_ROWS:
+            problem = f"this graph has {starts[-1]:,} variables, which its factors read {slots:,} times"
+            raise PlanError([Diagnostic(problem, None, f"the limit on each is {MOST_ROWS:,}")])
         scopes = joined(factors.scopes.reshape(-1) for factors in self._factors).astype(np.int32)
         table_at = joined(factors.table_at for factors in self._factors)
         self._order = np.argsort(samples, kind="stable") if (samples[1:] < samples[:-1]).any() else None

@@ -10,6 +10,7 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.affine import difference
 from ebmdsl.semantics.expr import Expr, Index, IndexType, Stored
+from ebmdsl.semantics.limits import MOST_LIST_ENTRIES, require_axes
 from ebmdsl.semantics.values import Argument, Value, constant_place, describe_axis, is_symbolic
 
 # The two ends of a slice, or an index.
@@ -168,10 +169,13 @@ def stack(items: Sequence[Argument], span: Span) -> Value:
     values = [item.text if is_text else item.number for item in items]
     if len({len(value.axes) for value in values}) > 1:
         raise fault("the items of this list differ in shape", span)
+    require_axes(1 + len(values[0].axes), span)
     contents = [_literal_content(value) for value in values]
     if all(content is not None for content in contents):
         if len({np.shape(content) for content in contents}) > 1:
             raise fault("the rows of this list differ in length", span)
+        if len(contents) * np.size(contents[0]) > MOST_LIST_ENTRIES:
+            raise fault(f"a list has at most {MOST_LIST_ENTRIES:,} entries", span, "give more with --set NAME=@FILE")
         return constant_value(np.array(contents), "literal", "table")
     axes, elements = align(values, span)
     axis = Index("k", ex.const(len(items)), is_undeclared=True)

@@ -25,6 +25,7 @@ from ebmdsl.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
 from ebmdsl.semantics.labels import absent_labels
 from ebmdsl.semantics.lattice.outputs import spelled_as, spelled_output
 from ebmdsl.semantics.lattice.whole import check_lattice, stray_statements
+from ebmdsl.semantics.limits import bounded_work
 from ebmdsl.semantics.nets import declare_net
 from ebmdsl.semantics.terms import is_given, split_rule
 from ebmdsl.semantics.values import DomainName, Meaning, Mix, Spelled, Truth, Value
@@ -128,7 +129,8 @@ class _Checker:
     @contextmanager
     def _reporting(self, span: Span) -> Iterator[None]:
         try:
-            yield
+            with bounded_work(span):
+                yield
         except ModelError as error:
             self._diagnostics += error.diagnostics
         except RecursionError:

@@ -17,6 +17,7 @@ from ebmdsl.semantics.evaluate import Scope, evaluate, evaluate_all
 from ebmdsl.semantics.expr import Expr, Index, IndexType, Stored
 from ebmdsl.semantics.functions import as_text, bind_arguments
 from ebmdsl.semantics.graph import FeatureSet
+from ebmdsl.semantics.limits import require_axes
 from ebmdsl.semantics.marks import with_marks
 from ebmdsl.semantics.nets import MOST_PARAMETERS
 from ebmdsl.semantics.sharing import stored
@@ -124,6 +125,7 @@ def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[str], prob
     axes = []
     for argument in evaluate_all(nodes, scope):
         axes.append(axis_of(argument))
+        require_axes(len(axes), argument.span)
         if axes[-1].extent.op not in ("const", *allowed):
             raise fault(problem, argument.span)
     return tuple(axes)

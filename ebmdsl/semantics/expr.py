@@ -35,6 +35,7 @@ import numpy as np
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.schema import Domain
 from ebmdsl.runtime.text import TEXT_OPERATIONS
+from ebmdsl.semantics.limits import count_step
 
 Kind = Literal["bool", "int", "real", "text"]
 Role = Literal[
@@ -140,6 +141,7 @@ _lock = threading.Lock()
 
 
 def node(op: str, kind: Kind, *args: Expr, data: Any = None) -> Expr:
+    count_step()
     with _lock:
         expr = _interned.get((op, kind, args, data))
         if expr is None:
@@ -359,7 +361,16 @@ def parts(expr: Expr, into_lets: bool = False) -> Iterator[Expr]:
 
 
 def factors(expr: Expr) -> list[Expr]:
-    return [*factors(expr.args[0]), *factors(expr.args[1])] if expr.op == "multiply" else [expr]
+    """Past some dozens, a product that has been opened once stays whole: squares of squares double their number."""
+    found: list[Expr] = []
+    opened, stack = set(), [expr]
+    while stack:
+        if (part := stack.pop()).op == "multiply" and (len(found) < 64 or part not in opened):
+            opened.add(part)
+            stack += reversed(part.args)
+        else:
+            found.append(part)
+    return found
 
 
 def product(items: list[Expr]) -> Expr:

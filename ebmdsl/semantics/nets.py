@@ -13,6 +13,7 @@ from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index, Stored
 from ebmdsl.semantics.functions import BUILT_IN, define
 from ebmdsl.semantics.layers import Convolution, Dense, Embedding, Layer, Pooling, describe_shape, with_bias
+from ebmdsl.semantics.limits import MOST_LAYERS
 from ebmdsl.semantics.sharing import by_rows, stored
 from ebmdsl.semantics.values import Argument, Function, Group, Meaning, Net, Value, axis_of
 
@@ -156,7 +157,9 @@ def _apply_step(step: _Step, value: Value, rows: int) -> Value:
 
 
 def joined(left: Argument, right: Argument) -> Net:
-    return _chain(_stages(left) + _stages(right))
+    if len(stages := _stages(left) + _stages(right)) > MOST_LAYERS:
+        raise fault(f"a net has at most {MOST_LAYERS:,} layers and functions", right.span)
+    return _chain(stages)
 
 
 def declare_net(name: str, body: Argument) -> tuple[Net, Callable[[], list[Parameter]]]:

@@ -110,7 +110,7 @@ def _scope(expr: Expr) -> set[Any]:
 def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
     if ex.is_const(expr, 0):
         return
-    opened = _as_sum(expr) if expr.depends_on(*_LABELS) else None
+    opened = _as_sum(expr, set()) if expr.depends_on(*_LABELS) else None
     if opened is not None and opened.op == "add":
         for arg in opened.args:
             yield from _split(arg, steps, bound)
@@ -145,18 +145,20 @@ def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
     return is_candidate and skips_variables(expr) and not is_countable(expr)
 
 
-def _as_sum(expr: Expr) -> Expr | None:
+def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
     """The expression as an `add` or a `sum` whose parts belong in different terms, if it is one."""
+    if expr in tried:
+        return None
     op, args = expr.op, expr.args
     if op in ("add", "subtract"):
         return ex.node("add", expr.kind, args[0], args[1] if op == "add" else ex.apply("negative", args[1]))
     if op == "sum":
         return expr if spans_variables(expr) or _spans_real_labels(expr) else None
     if op == "power" and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
-        return _as_sum(ex.apply("multiply", args[0], args[0]))
+        return _as_sum(ex.apply("multiply", args[0], args[0]), tried)
     linear_slots = {"negative": [0], "real": [0], "divide": [0], "multiply": [0, 1]}.get(op, [])
     for slot in linear_slots:
-        inner = _as_sum(args[slot]) if args[slot].depends_on("variable") else None
+        inner = _as_sum(args[slot], tried) if args[slot].depends_on("variable") else None
         if inner is None:
             continue
 
@@ -170,6 +172,7 @@ def _as_sum(expr: Expr) -> Expr | None:
         # Multiplying out costs digits and can turn inf into NaN, so do it only where it narrows a wide scope.
         if not _is_local(expr) or any(map(spans_variables, ex.parts(inner))):
             return ex.node("add", expr.kind, *map(around, inner.args))
+    tried.add(expr)  # in vain; a part may be shared many times over
     return None
 
 

@@ -8,11 +8,13 @@ from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.closed_forms import Monomial
 from ebmdsl.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.semantics.lattice.checked import Lattice
+from ebmdsl.semantics.limits import bounded_work
 from ebmdsl.tensor import lattice as lattices
 from ebmdsl.tensor.derive import gradients
 from ebmdsl.tensor.distances import DistanceLowering
 from ebmdsl.tensor.ir import Axis, Frame, Tensor, in_order
 from ebmdsl.tensor.lower import Context, Lowering
+from ebmdsl.tensor.sizes import size_checks
 from ebmdsl.tensor.weights import as_weighted
 
 
@@ -85,7 +87,7 @@ def lattice_functions(lattice: Lattice) -> list[ArrayFunction]:
     found = []
     for lower in (lattices.measure, lattices.structure):
         fixed = lower(lowering := Lowering(), lattice)
-        found.append(ArrayFunction(list(lowering.checks), fixed))
+        found.append(ArrayFunction(_checks(lowering, fixed), fixed))
     return found
 
 
@@ -112,7 +114,8 @@ def _locate(lowering: Lowering, term: Term, outer: Frame, fixed: list[Tensor]) -
 
 
 def _tabulated(lowering: Lowering, term: Term, context: Context) -> Tensor:
-    b, table = lowering.builder, lowering.lower(term.body, context)
+    with bounded_work(term.rule.span):
+        b, table = lowering.builder, lowering.lower(term.body, context)
     if context.is_read is None:
         return table
     return b.where(context.is_read, table, b.cast(b.const(0), table.kind))  # for labels that this sample lacks
@@ -163,7 +166,11 @@ def templates(features: FeatureSet) -> ArrayFunction:
     assert context.frame is not None
     parts = [lowering.lower(part, context) for _, entry in features.entries for part in entry]
     fixed = [lowering.builder.spread(part, [context.frame]) for part in parts]
-    return ArrayFunction(list(lowering.checks), fixed)
+    return ArrayFunction(_checks(lowering, fixed), fixed)
+
+
+def _checks(lowering: Lowering, results: Sequence[Tensor]) -> list[Tensor]:
+    return [*size_checks(lowering.builder, [*lowering.checks, *results]), *lowering.checks]
 
 
 def _with_derivative(
@@ -190,4 +197,5 @@ def _with_derivative(
     weights = [found.pop(query, b.arrange(b.const(0.0), [b.samples])) for query in asked]
     slopes = [found.pop(tensor, b.arrange(b.const(0.0), tensor.axes)) for tensor in reals]
     arguments = [b.points.length, *points] if points else []
-    return ArrayFunction(list(lowering.checks), fixed, values, asked, seeds, found, weights, arguments, slopes)
+    checks = _checks(lowering, [*fixed, *values])
+    return ArrayFunction(checks, fixed, values, asked, seeds, found, weights, arguments, slopes)

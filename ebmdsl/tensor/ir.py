@@ -32,8 +32,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ebmdsl.errors import Span
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Kind
+from ebmdsl.semantics.limits import count_step
 
 AT_POINTS, BACKWARD = 2, 3
 _STAGES = dict.fromkeys(("param", "entries", "entry_count", "product", "query"), 1)
@@ -69,6 +71,7 @@ class Tensor:
     # 0 if the batch alone decides it, 1 if it depends on parameters or queries, 2 if on points, 3 if on a seed.
     stage: int = field(init=False)
     name: str | None = None
+    span: Span | None = None  # of the statement that first needed it
 
     def __post_init__(self) -> None:
         self.stage = max([_STAGES.get(self.op, 0), *(arg.stage for arg in self.args)])
@@ -123,14 +126,16 @@ class Builder:
         self._tensors: dict[Any, Tensor] = {}
         self._axes: dict[Any, Any] = {}
         self._age = itertools.count()
+        self.span: Span | None = None  # what is being lowered
         self.samples = Frame("sample", self.call(None, attribute="batch.count"), (0, 0))
         self.points = Axis("point", self.make("point_count", (), (), "int").called("count"), (1, 0))
         next(self._age)
 
     def make(self, op: str, args: Sequence[Tensor], axes: Sequence[Axis], kind: Kind, data: Any = None) -> Tensor:
         key = (op, tuple(args), tuple(axes), kind, data)
+        count_step()
         if key not in self._tensors:
-            self._tensors[key] = Tensor(op, tuple(args), data, tuple(axes), kind)
+            self._tensors[key] = Tensor(op, tuple(args), data, tuple(axes), kind, span=self.span)
         return self._tensors[key]
 
     def const(self, value: Any) -> Tensor:

@@ -44,7 +44,7 @@ class Lowering:
     def instances(self, steps: Sequence[Step], name: str, span: Span, outer: Context | None = None) -> Context:
         """A context with a row for each instance that the steps leave."""
         b = self.builder
-        context = outer or Context(span, b.samples)
+        context, b.span = outer or Context(span, b.samples), span
         frame = context.frame or b.samples
         for step in steps:
             if isinstance(step, Loop):
@@ -96,6 +96,7 @@ class Lowering:
 
     def lower(self, expr: Expr, context: Context) -> Tensor:
         if expr not in context.done:
+            self.builder.span = context.span
             context.done[expr] = context.bound.get(expr) or self._lower(expr, context)
         return context.done[expr]
 

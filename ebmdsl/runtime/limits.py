@@ -1,0 +1,85 @@
+"""Refusing what cannot fit, before it is allocated. docs/limits.md states these limits."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ebmdsl.errors import DataError, Diagnostic, PlanError
+from ebmdsl.kernels.interface import Array
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.batch import Batch
+    from ebmdsl.runtime.dataset import Dataset
+    from ebmdsl.runtime.schema import Schema
+
+# The kernels number variables, factors and their slots in 32 bits.
+MOST_ROWS = 2**31 - 64
+# A row of a loop, or an element of a variable, takes at least three indices.
+_ROW_BYTES = 24
+# Whatever makes or reads an array needs as much again.
+_COPIES = 2
+
+
+@functools.cache
+def memory_bytes() -> int:
+    """The machine's, or less if a container or `ulimit -v` says so."""
+    if os.name != "posix":
+        return sys.maxsize
+    import resource
+
+    found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            found.append(int(Path("/sys/fs/cgroup", name).read_text(encoding="ascii")))
+    return min(size for size in found if size > 0)
+
+
+def most_rows() -> int:
+    return min(MOST_ROWS, memory_bytes() // _ROW_BYTES)
+
+
+def most_entries(dtype: np.dtype[np.generic]) -> int:
+    return memory_bytes() // (_COPIES * dtype.itemsize)
+
+
+def require_rows(where: str, counts: Array) -> None:
+    """Called by generated code before a loop, with its length for each row of the loop around it."""
+    if (rows := counts.sum(dtype=float)) > most_rows():
+        problem = f"{where}: its loops have {rows:,.0f} steps, and the limit is {most_rows():,}"
+        raise PlanError([Diagnostic(problem, None, "all steps are listed before 'where' or 'if' drops any")])
+
+
+def require_entries(where: str, batch: "Batch", *lengths: int) -> None:
+    """Called by generated code before it makes arrays of this shape. A device has its own way; see room.py."""
+    if not batch.is_on_device and math.prod(map(int, lengths)) > most_entries(batch.dtype):
+        sample = f"{batch.data.where(0)}: " * (batch.count == 1)
+        raise PlanError([Diagnostic(f"{sample}{where}: it needs {too_large(lengths, batch.dtype)}")])
+
+
+def too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
+    return (
+        f"an array of {' x '.join(f'{length:,}' for length in lengths)} numbers; with "
+        f"{memory_bytes() / 2**30:.1f} GiB of memory the limit is {most_entries(dtype):,} in {dtype}"
+    )
+
+
+def require_variables(schema: "Schema", dataset: "Dataset") -> None:
+    """Outputs and latents need no data to be large, and a product of sizes could wrap around."""
+    fields = schema.with_role("output", "latent")
+    longest = {name: int(sizes.max(initial=0)) for name, sizes in dataset.sizes.items()}
+    if sum(math.prod(longest[e] if isinstance(e, str) else e for e in f.shape) for f in fields) <= most_rows():
+        return
+    for sample in range(len(dataset)):
+        counts = {field: math.prod(dataset.shape_of(field, sample)) for field in fields}
+        if sum(counts.values()) > most_rows():
+            largest = max(counts, key=counts.__getitem__)
+            raise DataError(
+                f"{dataset.where(sample)}: {largest} has {counts[largest]:,} elements, and the limit is "
+                f"{most_rows():,} for all outputs and latents of a sample"
+            )

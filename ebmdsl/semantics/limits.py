@@ -1,0 +1,49 @@
+"""Bounds on the work of checking a model, since a few lines can stand for an expression of any size.
+docs/limits.md states them."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+
+from ebmdsl.errors import Span, fault
+
+MOST_STEPS, STEPS_FOR_A_CHARACTER = 200_000, 20
+MOST_AXES = 48
+MOST_LIST_ENTRIES = 1 << 24
+MOST_LAYERS = 1000
+
+
+class TooLargeError(Exception):
+    """Says what is; whoever knows the statement reports it."""
+
+
+class _Budget(threading.local):
+    steps_left: float = math.inf
+
+
+_budget = _Budget()
+
+
+@contextlib.contextmanager
+def bounded_work(span: Span) -> Iterator[None]:
+    """For one statement, with those that it is the first to use."""
+    before, _budget.steps_left = _budget.steps_left, MOST_STEPS + STEPS_FOR_A_CHARACTER * len(span.source.text)
+    try:
+        yield
+    except TooLargeError as error:
+        hint = "functions and lets are written out where they are used; use a loop, such as sum( ), instead"
+        raise fault(str(error), span, hint) from None
+    finally:
+        _budget.steps_left = before
+
+
+def count_step() -> None:
+    _budget.steps_left -= 1
+    if _budget.steps_left < 0:
+        raise TooLargeError(f"this is too large: writing it out takes over {MOST_STEPS:,} steps")
+
+
+def require_axes(count: int, span: Span) -> None:
+    if count > MOST_AXES:
+        raise fault(f"an array has at most {MOST_AXES} axes", span)
