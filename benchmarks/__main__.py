@@ -26,6 +26,7 @@ MODULES = {
     "reader": "reader",
     "start_up": "start_up",
     "machine": "machine",
+    "limits": "chain_limits",
 }
 
 if __name__ == "__main__":

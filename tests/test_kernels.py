@@ -98,6 +98,48 @@ def test_chains_against_enumeration(backend, dtype, over, seed, lengths, labels,
     assert_allclose(links, expected_links, **tolerance)
 
 
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 10**6),
+    labels=st.sampled_from([1, 2, 3, 7, 8]),
+    beta=st.sampled_from([0.3, 1.0]),
+    scale=st.sampled_from([1.0, 12.0, 300.0]),
+    forbidden=st.sampled_from([0.0, 0.05, 0.5]),
+    tables=st.integers(0, 1),
+    size=st.sampled_from([1e-20, 1.0, 1e25]),
+)
+def test_many_samples_get_what_each_gets_alone(dtype, seed, labels, beta, scale, forbidden, tables, size):
+    """Many run abreast, beside some that are empty, impossible, or too extreme to be rescaled."""
+    kernels, random = choose_kernels("c", np.dtype(dtype)), np.random.default_rng(seed)
+    lengths = random.integers(0, 9, 70)
+    chains = random_chains(seed, lengths, labels, dtype, scale, forbidden, tables)
+    chains.link_at[random.random(len(chains.link_at)) < 0.1] = NO_LINK
+    weights = random.integers(-1, 3, len(lengths)) * size
+    alone = []
+    for sample, at in enumerate(itertools.starmap(slice, itertools.pairwise(chains.starts))):
+        own = Chains(
+            np.array([0, lengths[sample]]), chains.unary[at], chains.links, chains.link_at[at], chains.given[at]
+        )
+        alone.append(forward_backward(kernels, own, "all", beta, weights[sample : sample + 1]))
+    values, unary, links = forward_backward(kernels, chains, "all", beta, weights)
+    expected, error = list(zip(*alone, strict=True)), 100 * np.finfo(dtype).eps * scale
+    assert_allclose(values, np.concatenate(expected[0]), atol=error)
+    assert_allclose(unary / size, np.concatenate(expected[1]) / size, atol=error)
+    assert_allclose(links / size, sum(expected[2]) / size, atol=10 * error)
+    assert (kernels.chain_forward(chains, "all", beta, False).values == values).all()
+
+
+def test_a_long_list_of_best_paths_has_every_path_in_order(backend):
+    chains = random_chains(0, [6], 3, "float64", tables=1)
+    chains.unary[...], chains.links[...] = chains.unary.round(), chains.links.round()  # for ties
+    listed = listed_paths(chains, 0, "all")
+    for count in (100, 800):
+        paths, energies = choose_kernels(backend, np.dtype("float64")).chain_best(chains, "all", count)
+        best = sorted(listed.values())[:count]
+        assert energies[:, 0].tolist() == best + [math.inf] * (count - len(best))
+        assert sorted(listed[path] for path in {tuple(path) for path in paths[: len(best)]}) == best
+
+
 @pytest.mark.parametrize("over", SETS)
 def test_samples_follow_the_distribution(backend, over):
     chains = random_chains(3, [3], 3, "float32", forbidden=0.1, tables=1, missing=0.6)
@@ -123,11 +165,15 @@ def assert_back_ends_agree(labels, dtype):
         for found, expected in zip(*results, strict=True):
             assert_allclose(found, expected, **tolerance)
         assert_allclose(native.chain_best(chains, over, 3)[1], reference.chain_best(chains, over, 3)[1], **tolerance)
+    many = random_chains(labels, [20, 17, 0, 1] * 16, labels, dtype, tables=1)
+    results = [forward_backward(kernels, many, "all", 1.0, np.linspace(-1, 2, 64)) for kernels in (native, reference)]
+    for found, expected in zip(*results, strict=True):
+        assert_allclose(found, expected, **tolerance)
     random = np.random.default_rng(0)
-    for rows, depth, columns in [(1001, 130, 26), (13, 3001, 50), (3000, 40, 64)]:
+    for rows, depth, columns in [(1001, 230, 22), (13, 3001, 50), (3000, 40, 64), (26, 300, 149)]:
         a, b = random.normal(size=(rows, depth)).astype(dtype), random.normal(size=(columns, depth)).astype(dtype).T
-        for left in (a, np.asfortranarray(a), a[::-1]):
-            assert_allclose(native.matrix_product(left, b), left @ b, **tolerance)
+        for left, right in [(a, b), (np.asfortranarray(a), b.copy()), (a[::-1], b.copy())]:
+            assert_allclose(native.matrix_product(left, right), left @ b, **tolerance)
 
 
 @pytest.mark.parametrize(("labels", "dtype"), [(16, "float32"), (26, "float32"), (40, "float64"), (130, "float32")])

@@ -67,7 +67,10 @@ static double energy_forward(const Chains *chains, int64_t sample, real beta, Li
       } else if (index == NO_LINK) {
         fill_row(arriving, (real)soft_least_of_row(&here[layer - layers].leaving, beta));
       } else {
-        min_sum_product(arriving, &here[layer - layers].leaving, link->energy, chains->labels);
+        if (chains->link_count == 1) /* every step then repays finding the table's range */
+          min_sum_of_contenders(arriving, &here[layer - layers].leaving, link, chains->labels);
+        else
+          min_sum_product(arriving, &here[layer - layers].leaving, link->energy, chains->labels);
         if (beta < INF) soften(arriving, &here[layer - layers].leaving, link->energy, chains->labels, beta);
       }
     }

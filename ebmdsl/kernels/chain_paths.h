@@ -109,21 +109,52 @@ typedef struct {
   int32_t state;
 } Detour;
 
-/* Insert into queue[begin:*end], which is sorted by regret and ends at `capacity`. */
-static void offer(Detour *queue, int64_t begin, int64_t *end, int64_t capacity, Detour detour) {
-  if (*end == capacity && (begin == capacity || detour.regret >= queue[capacity - 1].regret)) return;
-  int64_t at = *end < capacity ? (*end)++ : capacity - 1;
-  for (; at > begin && queue[at - 1].regret > detour.regret; at--) queue[at] = queue[at - 1];
-  queue[at] = detour;
+/* Of equal ones, that which was offered first comes first. */
+INLINE int precedes(const Detour *a, const Detour *b) {
+  if (a->regret != b->regret) return a->regret < b->regret;
+  return a->parent != b->parent ? a->parent < b->parent : a->t != b->t ? a->t > b->t : a->state < b->state;
+}
+
+static int compare_detours(const void *a, const void *b) { return precedes(b, a) - precedes(a, b); }
+
+/* A binary heap with the best detour on top. */
+typedef struct {
+  Detour *heap;
+  int64_t size;
+  double limit; /* enough paths are known that have no more regret than this */
+} Queue;
+
+/* The heap has room for twice the `wanted` paths. When that fills, the worse half goes; what is sorted is a heap. */
+static void offer(Queue *queue, Detour detour, int64_t wanted) {
+  if (queue->size >= 2 * wanted) {
+    qsort(queue->heap, queue->size, sizeof detour, compare_detours);
+    queue->size = wanted, queue->limit = queue->heap[wanted - 1].regret;
+  }
+  int64_t at = queue->size++;
+  for (; at && precedes(&detour, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2) queue->heap[at] = queue->heap[(at - 1) / 2];
+  queue->heap[at] = detour;
+}
+
+static Detour take_best(Queue *queue) {
+  Detour *heap = queue->heap, best = heap[0], last = heap[--queue->size];
+  int64_t at = 0;
+  for (int64_t child; (child = 2 * at + 1) < queue->size; at = child) {
+    child += child + 1 < queue->size && precedes(&heap[child + 1], &heap[child]);
+    if (!precedes(&heap[child], &last)) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = last;
+  return best;
 }
 
 /* Writes up to `count` paths, `stride` apart, and returns how many. Every path is one detour from a better
  * one, so each path found offers the detours that branch off before its own. */
-static int64_t list_best(const Walk *walk, int64_t count, Detour *queue, int32_t *paths, int64_t stride) {
-  int64_t found = 0, end = 1;
-  queue[0] = (Detour){0, 0, walk->length, 0};
-  for (; found < end && !should_stop((walk->length + count) * EBM_WIDTH); found++) {
-    Detour detour = queue[found];
+static int64_t list_best(const Walk *walk, int64_t count, Detour *room, int32_t *paths, int64_t stride) {
+  int64_t found = 0;
+  Queue queue = {room, 0, INFINITY};
+  offer(&queue, (Detour){0, 0, walk->length, 0}, count);
+  for (; found < count && queue.size && !should_stop(walk->length * EBM_WIDTH); found++) {
+    Detour detour = take_best(&queue);
     int32_t *path = paths + found * stride, state = detour.state;
     if (found) {
       memcpy(path, paths + detour.parent * stride, walk->length * sizeof *path);
@@ -133,11 +164,10 @@ static int64_t list_best(const Walk *walk, int64_t count, Detour *queue, int32_t
       list_options(walk, t, state);
       state = best_option(walk);
       path[t] = state % EBM_WIDTH;
-      for (int32_t other = 0; other < layers_of(walk->chains) * EBM_WIDTH; other++)
-        if (other != state && option(walk, other) < INF) {
-          double regret = detour.regret + ((double)option(walk, other) - option(walk, state));
-          offer(queue, found + 1, &end, count, (Detour){regret, found, t, other});
-        }
+      for (int32_t other = 0; found + 1 < count && other < layers_of(walk->chains) * EBM_WIDTH; other++) {
+        double regret = detour.regret + ((double)option(walk, other) - option(walk, state));
+        if (regret < queue.limit && other != state) offer(&queue, (Detour){regret, found, t, other}, count - found - 1);
+      }
     }
   }
   return found;

@@ -30,22 +30,18 @@ INLINE void use_factors(Link *link, const Chains *chains, int64_t index, real be
   if (!link->has_factors) make_factors(link, chains->labels, beta);
 }
 
-/* Whether every small arriving entry is one that no possible path reaches. */
-static int small_entries_are_impossible(const Chains *chains, int64_t first, int64_t length, Link *link,
-                                        const Message *messages) {
+/* Whether no possible path reaches the small entries that arrive through the link into a position. `earlier` is
+ * what arrived at the position before. Entries are `stride` apart. */
+static int small_entries_are_impossible(const Chains *chains, int64_t at, const real *earlier, const real *arriving,
+                                        int stride, Link *link) {
   Row *before = &link->scratch[0], *unary = &link->scratch[1];
-  for (int64_t t = 1; t < length; t++) {
-    if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
-    if (chains->link_at[first + t] == NO_LINK) continue;
-    const real *table = link_table(chains, chains->link_at[first + t]);
-    load_unary(before, chains, first + t - 1);
-    load_unary(unary, chains, first + t);
-    for (int64_t k = 0; k < chains->labels; k++)
-      if (messages[t].arriving.at[k] < SAFE && unary->at[k] < INF)
-        for (int64_t j = 0; j < chains->labels; j++)
-          if (table[j * chains->labels + k] < INF && before->at[j] < INF && messages[t - 1].arriving.at[j] > 0)
-            return 0;
-  }
+  const real *table = link_table(chains, chains->link_at[at]);
+  load_unary(before, chains, at - 1);
+  load_unary(unary, chains, at);
+  for (int64_t k = 0; k < chains->labels; k++)
+    if (arriving[k * stride] < SAFE && unary->at[k] < INF)
+      for (int64_t j = 0; j < chains->labels; j++)
+        if (table[j * chains->labels + k] < INF && before->at[j] < INF && earlier[j * stride] > 0) return 0;
   return 1;
 }
 
@@ -89,7 +85,14 @@ static int scaled_forward(const Chains *chains, int64_t sample, real beta, Link 
   }
   if (length) EACH_VECTOR(v) messages[length - 1].leaving.vectors[v] *= inverse;
   *free_energy = shifts - (log_scale + log(scale)) / beta;
-  return least_lane(smallest) >= SAFE || small_entries_are_impossible(chains, first, length, link, messages);
+  if (least_lane(smallest) < SAFE)
+    for (int64_t t = 1; t < length; t++) {
+      if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
+      if (chains->link_at[first + t] != NO_LINK &&
+          !small_entries_are_impossible(chains, first + t, messages[t - 1].arriving.at, messages[t].arriving.at, 1, link))
+        return 0;
+    }
+  return 1;
 }
 
 /* gradient[j][k] += weight factors[j][k] (the sum over i of last[-i].leaving[j] ratios[i][k]). */

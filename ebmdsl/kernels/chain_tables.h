@@ -43,10 +43,11 @@ INLINE const real *link_table(const Chains *chains, int64_t index) {
  * share it, and some spare rows. Rows can be too large for the stack. */
 typedef struct {
   int64_t index;
-  int has_factors, has_gradient;
+  int has_factors, has_gradient, has_range;
   real least;
   Row *scratch;
   Row *energy;
+  Row *range;     /* the least and the greatest energy from each label */
   Row *factors;   /* exp(-beta (energy - least)) */
   Row *transpose; /* of `transposed_from`: the energy, the factors, or nothing yet */
   const Row *transposed_from;
@@ -56,11 +57,12 @@ typedef struct {
 
 static int open_link(Link *link, const Chains *chains, real *gradients) {
   int64_t rows = chains->link_count ? chains->labels : 0;
-  Row *memory = allocate_lines((SCRATCH_ROWS + 4 * rows) * sizeof(Row));
+  Row *memory = allocate_lines((SCRATCH_ROWS + 2 + 4 * rows) * sizeof(Row));
   if (!memory) return 0;
-  Row *tables = memory + SCRATCH_ROWS;
-  *link = (Link){.index = NO_LINK, .scratch = memory, .energy = tables, .factors = tables + rows,
-                 .transpose = tables + 2 * rows, .gradient = tables + 3 * rows, .gradients = gradients};
+  Row *tables = memory + SCRATCH_ROWS + 2;
+  *link = (Link){.index = NO_LINK, .scratch = memory, .range = tables - 2, .energy = tables,
+                 .factors = tables + rows, .transpose = tables + 2 * rows, .gradient = tables + 3 * rows,
+                 .gradients = gradients};
   return 1;
 }
 
@@ -83,7 +85,7 @@ static void switch_link(Link *link, const Chains *chains, int64_t index) {
   for (int64_t j = 0; j < chains->labels; j++)
     load_padded(&link->energy[j], table + j * chains->labels, chains->labels);
   link->index = index;
-  link->has_factors = 0;
+  link->has_factors = link->has_range = 0;
   link->transposed_from = NULL;
 }
 
@@ -131,5 +133,47 @@ INLINE Row *link_gradient(Link *link, const Chains *chains) {
 #define MULTIPLY(a, b) ((a) * (b))
 DEFINE_PRODUCT(min_sum_product, INF, lesser, ADD)
 DEFINE_PRODUCT(sum_product, 0, ADD, MULTIPLY)
+
+static void find_range(Link *link, int64_t labels) {
+  fill_row(&link->range[0], INF);
+  fill_row(&link->range[1], INF);
+  for (int64_t j = 0; j < labels; j++) {
+    vec most = splat(-INF);
+    EACH_VECTOR(v) most = greater(most, pick(labels_below(v, labels), link->energy[j].vectors[v], most));
+    link->range[0].at[j] = least_of_row(&link->energy[j]);
+    link->range[1].at[j] = -least_lane(-most);
+  }
+  link->has_range = 1;
+}
+
+/* `min_sum_product` with the link in use, to the same bits. It passes over each label whose best way on costs more
+ * than some other's worst. That is most of them where the positions' own energies differ more than the link's. */
+INLINE void min_sum_of_contenders(Row *restrict out, const Row *in, Link *link, int64_t labels) {
+  if (!link->has_range) find_range(link, labels);
+  vec ceiling = splat(LARGEST);
+  EACH_VECTOR(v) ceiling = lesser(ceiling, in->vectors[v] + link->range[1].vectors[v]);
+  ceiling = splat(least_lane(ceiling));
+  uint64_t contenders[(EBM_WIDTH + 63) / 64] = {0};
+  int count = 0;
+  UNROLL_TILE for (int v = 0; v < VECTORS; v++) {
+    vec floor = in->vectors[v] + link->range[0].vectors[v];
+    contenders[v * LANES / 64] |= (uint64_t)equal_lanes(lesser(floor, ceiling), floor) << (v * LANES % 64);
+  }
+  for (int word = 0; word < (EBM_WIDTH + 63) / 64; word++) count += __builtin_popcountll(contenders[word]);
+  if (2 * count > labels) {
+    min_sum_product(out, in, link->energy, labels);
+    return;
+  }
+  for (int first = 0; first < VECTORS; first += STRIP) {
+    vec least[STRIP];
+    UNROLL for (int v = 0; v < STRIP; v++) least[v] = splat(INF);
+    for (int word = 0; word < (EBM_WIDTH + 63) / 64; word++)
+      for (uint64_t left = contenders[word]; left; left &= left - 1) {
+        int64_t j = 64 * word + __builtin_ctzll(left);
+        UNROLL for (int v = 0; v < STRIP; v++) least[v] = lesser(least[v], in->at[j] + link->energy[j].vectors[first + v]);
+      }
+    UNROLL for (int v = 0; v < STRIP; v++) out->vectors[first + v] = least[v];
+  }
+}
 
 #endif

@@ -18,8 +18,8 @@ from ebmdsl.kernels.native_windows import NativeWindows
 from ebmdsl.kernels.windows import ArrayWindows
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
-# Products that `thin.h` does faster than BLAS: this many columns, and enough work to pay for the call.
-_THIN_COLUMNS, _LEAST_THIN_WORK = range(12, 65), 1 << 20
+# Products that `thin.h` does faster than BLAS: this many rows or columns, and enough work to pay for the call.
+_THIN_SIDES, _LEAST_THIN_WORK = range(12, 65), 1 << 20
 
 
 class NativeKernels:
@@ -41,11 +41,12 @@ class NativeKernels:
         return to_host(array)
 
     def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
-        library, width, described = self._open(chains, over)
+        library, described = self._open(chains, over)
         samples, positions = len(chains.starts) - 1, len(chains.unary)
         kept = None
         if differentiable and beta < math.inf and not (over == "truth" and (chains.given >= 0).all()):
-            kept = aligned_empty((positions, 2 if over == "wrong" else 1, 2, width), self._dtype)
+            call(library.ebm_chain_room, described, ctypes.c_double(beta), ctypes.byref(room := ctypes.c_int64()))
+            kept = aligned_empty((room.value,), np.uint8)
         methods, values = np.empty(samples, np.int8), np.empty(samples)
         path = np.zeros(positions, np.int32)
         state = (ctypes.c_double(beta), kept, methods, path)
@@ -67,9 +68,9 @@ class NativeKernels:
 
     def matrix_product(self, a: Array, b: Array) -> Array:
         is_ours = a.ndim == 2 and a.dtype == b.dtype == self._dtype and a.size * b.shape[1] >= _LEAST_THIN_WORK
-        if is_ours and len(a) < b.shape[1]:
+        if is_ours and len(a) < b.shape[1] and not b.flags.c_contiguous:
             return self.matrix_product(b.T, a.T).T
-        if not is_ours or b.shape[1] not in _THIN_COLUMNS:
+        if not is_ours or min(len(a), b.shape[1]) not in _THIN_SIDES:
             return np.asarray(a @ b)
         a, b = np.require(a, requirements="A"), np.require(b, requirements=["A", "C"])
         out = np.empty((len(a), b.shape[1]), self._dtype)
@@ -103,16 +104,15 @@ class NativeKernels:
     def _paths(
         self, chains: Chains, over: Over, beta: float, count: int, uniforms: Array | None
     ) -> tuple[Array, Array]:
-        library, _, described = self._open(chains, over)
+        library, described = self._open(chains, over)
         paths = np.zeros((count, len(chains.unary)), np.int32)
         energies = np.full((count, len(chains.starts) - 1), np.inf)
         arguments = (ctypes.c_double(beta), ctypes.c_int64(count), uniforms, paths, energies)
         call(library.ebm_chain_paths, described, *arguments)
         return paths, energies
 
-    def _open(self, chains: Chains, over: Over) -> tuple[ctypes.CDLL, int, Array]:
+    def _open(self, chains: Chains, over: Over) -> tuple[ctypes.CDLL, Array]:
         labels = chains.unary.shape[1]
-        width = row_width(labels, self._dtype)
         described = record(
             [len(chains.starts) - 1, labels, len(chains.links), _OVER[over]],
             checked(chains.starts, np.int64),
@@ -121,7 +121,7 @@ class NativeKernels:
             checked(chains.link_at, np.int32),
             checked(chains.given, np.int32),
         )
-        return self._build(chain_source(self._dtype, width)), width, described
+        return self._build(chain_source(self._dtype, row_width(labels, self._dtype))), described
 
     def _sparse(self, function: str, product: SparseProduct, stride: int, *arrays: Array) -> None:
         described = record(

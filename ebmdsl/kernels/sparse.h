@@ -5,7 +5,7 @@
 #include "vector.h"
 
 /* The weights are scattered over megabytes, so each is asked for this many steps before it is needed. */
-#define AHEAD 32
+#define AHEAD 64
 
 typedef struct {
   int64_t rows, columns, stride, singles;
@@ -19,53 +19,75 @@ typedef struct {
 
 INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at] : 1; }
 
-INLINE int64_t ahead_of(int64_t at, int64_t count) { return at + AHEAD < count ? at + AHEAD : at; }
+#define STRIP_VECTORS 4
 
-/* `lines` cache lines of each row, from `column` on. With `backward`, the sums flow into `wide` instead. */
-INLINE void wide_strip(const SparseProduct p, int64_t column, int lines, int backward, real *wide, real *sums) {
-  const int vectors = lines * LINE_BYTES / VECTOR_BYTES;
-  const int64_t count = p.wide_starts[p.rows], width = p.columns - column;
+/* `vectors` of each row, from `column` on. With `backward`, the sums flow into `wide` instead. */
+INLINE void wide_strip(const SparseProduct p, int64_t column, int vectors, int is_scaled, int backward, real *wide,
+                       real *sums) {
+  const int64_t count = p.wide_starts[p.rows];
+  /* A row's last vector reaches into the next row, whose first columns are written later. */
+  int64_t left = p.rows * p.columns - column;
   wide += column, sums += column;
-  for (int64_t row = 0; row < p.rows; row++, sums += p.columns) {
-    vec part[2 * LINE_BYTES / VECTOR_BYTES];
+  for (int64_t row = 0; row < p.rows; row++, sums += p.columns, left -= p.columns) {
+    const int64_t stop = p.wide_starts[row + 1];
+    const int32_t *later_rows = p.wide_rows + (stop + AHEAD <= count ? AHEAD : 0);
+    vec part[STRIP_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++)
-      part[v] = backward ? load_first(sums + v * LANES, width - v * LANES) : splat(0);
-    for (int64_t at = p.wide_starts[row]; at < p.wide_starts[row + 1]; at++) {
-      const char *later = (const char *)(wide + p.wide_rows[ahead_of(at, count)] * p.stride);
-      UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(later + line * LINE_BYTES);
+      part[v] = backward ? load_first(sums + v * LANES, p.columns - column - v * LANES) : splat(0);
+    for (int64_t at = p.wide_starts[row]; at < stop; at++) {
+      const char *later = (const char *)(wide + later_rows[at] * p.stride);
+      UNROLL for (int byte = 0; byte < vectors * VECTOR_BYTES; byte += LINE_BYTES) __builtin_prefetch(later + byte);
       vec *weights = (vec *)(wide + p.wide_rows[at] * p.stride);
-      real scale = scale_at(p.wide_scales, at);
+      real scale = is_scaled ? p.wide_scales[at] : 1;
       UNROLL for (int v = 0; v < vectors; v++)
         if (backward) weights[v] += scale * part[v]; else part[v] += scale * weights[v];
     }
-    if (!backward) UNROLL for (int v = 0; v < vectors; v++) store_first(sums + v * LANES, part[v], width - v * LANES);
+    if (!backward) UNROLL for (int v = 0; v < vectors; v++) store_first(sums + v * LANES, part[v], left - v * LANES);
   }
 }
 
 INLINE void wide_product(const SparseProduct p, int backward, real *wide, real *sums) {
-  const int64_t per_line = LINE_BYTES / sizeof(real);
-  int64_t column = 0;
-  for (; column + per_line < p.columns; column += 2 * per_line) wide_strip(p, column, 2, backward, wide, sums);
-  if (column < p.columns) wide_strip(p, column, 1, backward, wide, sums);
+  const int64_t vectors = (p.columns + LANES - 1) / LANES;
+  for (int64_t strip = (vectors + STRIP_VECTORS - 1) / STRIP_VECTORS - 1; strip >= 0; strip--) {
+    const int64_t first = strip * STRIP_VECTORS;
+#define STRIP_OF(size)                                                     \
+  if (p.wide_scales) wide_strip(p, first * LANES, size, 1, backward, wide, sums); \
+  else wide_strip(p, first * LANES, size, 0, backward, wide, sums);        \
+  break;
+    switch (vectors - first) {
+      case 1: STRIP_OF(1)
+      case 2: STRIP_OF(2)
+      case 3: STRIP_OF(3)
+      default: STRIP_OF(STRIP_VECTORS)
+    }
+#undef STRIP_OF
+  }
 }
 
-int ebm_sparse_product(const SparseProduct *product, real *wide, const real *entries, real *sums) {
-  const SparseProduct p = *product;
-  wide_product(p, 0, wide, sums);
-  for (int64_t at = 0; at < p.singles; at++) {
-    __builtin_prefetch(entries + p.single_entries[ahead_of(at, p.singles)]);
-    sums[p.single_places[at]] += scale_at(p.single_scales, at) * entries[p.single_entries[at]];
+INLINE void single_product(const SparseProduct p, int backward, real *entries, real *sums) {
+  int64_t at = 0;
+  if (!p.single_scales)
+    for (; at + AHEAD < p.singles; at++) {
+      __builtin_prefetch(entries + p.single_entries[at + AHEAD]);
+      real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at];
+      if (backward) *entry += *sum; else *sum += *entry;
+    }
+  for (; at < p.singles; at++) {
+    __builtin_prefetch(entries + p.single_entries[at + AHEAD < p.singles ? at + AHEAD : at]);
+    real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at], scale = scale_at(p.single_scales, at);
+    if (backward) *entry += scale * *sum; else *sum += scale * *entry;
   }
+}
+
+int ebm_sparse_product(const SparseProduct *product, real *wide, real *entries, real *sums) {
+  wide_product(*product, 0, wide, sums);
+  single_product(*product, 0, entries, sums);
   return EBM_OK;
 }
 
 int ebm_sparse_product_backward(const SparseProduct *product, real *seed, real *wide, real *entries) {
-  const SparseProduct p = *product;
-  wide_product(p, 1, wide, seed);
-  for (int64_t at = 0; at < p.singles; at++) {
-    __builtin_prefetch(entries + p.single_entries[ahead_of(at, p.singles)]);
-    entries[p.single_entries[at]] += scale_at(p.single_scales, at) * seed[p.single_places[at]];
-  }
+  wide_product(*product, 1, wide, seed);
+  single_product(*product, 1, entries, seed);
   return EBM_OK;
 }
 

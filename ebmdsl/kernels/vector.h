@@ -3,6 +3,7 @@
 #ifndef EBM_VECTOR_H
 #define EBM_VECTOR_H
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -14,10 +15,12 @@
 #if EBM_DOUBLE
 typedef double real;
 typedef int64_t lane_bits;
+#define LARGEST DBL_MAX
 #define X86(name) name##_pd
 #else
 typedef float real;
 typedef int32_t lane_bits;
+#define LARGEST FLT_MAX
 #define X86(name) name##_ps
 #endif
 
@@ -43,6 +46,7 @@ typedef int32_t lane_bits;
 #define INF ((real)INFINITY)
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL_TILE _Pragma("GCC unroll 16")
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
 typedef lane_bits mask __attribute__((vector_size(VECTOR_BYTES)));
@@ -88,6 +92,8 @@ INLINE void store_first(real *to, vec x, int64_t count) {
   } else if (count > 0) {
 #if VECTOR_BYTES == 64
     X86(_mm512_mask_storeu)(to, (1 << count) - 1, x);
+#elif VECTOR_BYTES == 32
+    X86(_mm256_maskstore)(to, (__m256i)(lane_numbers() < (lane_bits)count), x);
 #else
     for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
 #endif
@@ -105,22 +111,43 @@ INLINE vec lesser(vec a, vec b) {
 
 INLINE vec greater(vec a, vec b) { return -lesser(-a, -b); }
 
-/* A vector's worth of lanes from `first` on, where `high` continues `low`. */
+/* Lane n of the result is lane PLACE(n, x) of `low` continued by `high`. */
 #if VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 2
-#define LANES_FROM(n) n, n + 1
+#define PLACES(P, x) P(0, x), P(1, x)
 #elif VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 4
-#define LANES_FROM(n) n, n + 1, n + 2, n + 3
+#define PLACES(P, x) P(0, x), P(1, x), P(2, x), P(3, x)
 #elif VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 8
-#define LANES_FROM(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
+#define PLACES(P, x) P(0, x), P(1, x), P(2, x), P(3, x), P(4, x), P(5, x), P(6, x), P(7, x)
 #else
-#define LANES_FROM(n) \
-  n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7, n + 8, n + 9, n + 10, n + 11, n + 12, n + 13, n + 14, n + 15
+#define PLACES(P, x)                                                                                          \
+  P(0, x), P(1, x), P(2, x), P(3, x), P(4, x), P(5, x), P(6, x), P(7, x), P(8, x), P(9, x), P(10, x), P(11, x), \
+      P(12, x), P(13, x), P(14, x), P(15, x)
 #endif
 #ifdef __clang__
-#define WINDOW(low, high, first) __builtin_shufflevector(low, high, LANES_FROM(first))
+#define SHUFFLE(low, high, PLACE, x) __builtin_shufflevector(low, high, PLACES(PLACE, x))
 #else
-#define WINDOW(low, high, first) __builtin_shuffle(low, high, (mask){LANES_FROM(first)})
+#define SHUFFLE(low, high, PLACE, x) __builtin_shuffle(low, high, (mask){PLACES(PLACE, x)})
 #endif
+
+/* A vector's worth of lanes from `first` on. */
+#define SHIFTED_PLACE(n, first) (n + (first))
+#define WINDOW(low, high, first) SHUFFLE(low, high, SHIFTED_PLACE, first)
+
+/* Swaps the corners of every square of twice this size, on the diagonal or not. All sizes together transpose. */
+#define UPPER_PLACE(n, size) (n & (size) ? LANES + n - (size) : n)
+#define LOWER_PLACE(n, size) (n & (size) ? LANES + n : (n + (size)) % LANES)
+#define SWAP_CORNERS(rows, size)                                  \
+  UNROLL_TILE for (int n = 0; n + size < LANES; n++)              \
+    if (!(n & size)) {                                            \
+      vec upper = rows[n], lower = rows[n + size];                \
+      rows[n] = SHUFFLE(upper, lower, UPPER_PLACE, size);         \
+      rows[n + size] = SHUFFLE(upper, lower, LOWER_PLACE, size);  \
+    }
+
+/* Of LANES vectors. */
+INLINE void transpose_square(vec *rows) {
+  SWAP_CORNERS(rows, 1) SWAP_CORNERS(rows, 2) SWAP_CORNERS(rows, 4) SWAP_CORNERS(rows, 8)
+}
 
 /* A bit for each lane. */
 INLINE unsigned equal_lanes(vec a, vec b) {
