@@ -9,6 +9,7 @@ MODULES = {
     "chunk": "crfsuite",
     "ocr": "crfsuite",
     "perceptron": "crfsuite",
+    "tagging": "tagging",
     "losses": "losses",
     "linear": "losses",
     "scores": "pytorch_crf",

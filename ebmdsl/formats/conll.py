@@ -11,8 +11,9 @@ import numpy as np
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
 from ebmdsl.formats.numbers import read_numbers
 from ebmdsl.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
+from ebmdsl.formats.spans import Spans
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.dataset import Coded, Dataset
 from ebmdsl.runtime.packing import Joined
 from ebmdsl.runtime.schema import Field
 
@@ -35,7 +36,7 @@ class _Layout:
 class Tokens(Piece):
     text: str
     token_lines: Array  # counted from 0
-    cells: Sequence[str]  # of all tokens, row by row
+    cells: Spans  # of all tokens, row by row
     layout: _Layout | None
 
     @functools.cached_property
@@ -55,10 +56,12 @@ class Tokens(Piece):
         assert self.layout
         cells, stated = self.cells[place :: self.layout.width], self.start.reading.decimal
         if field.kind in ("real", "int", "index"):
-            return read_numbers(field, cells, stated or ".", bool(stated), functools.partial(self._complaint, field))
-        if field.role == "output" and "?" in cells:
-            return [None if cell == "?" else cell for cell in cells]
-        return cells
+            complaint = functools.partial(self._complaint, field)
+            return read_numbers(field, cells.strings(), stated or ".", bool(stated), complaint)
+        coded = cells.coded()
+        if field.role == "output":
+            return Coded(coded.codes, [None if cell == "?" else cell for cell in coded.values])
+        return coded
 
     def _complaint(self, field: Field, token: int, problem: str) -> DataError:
         sample = int(np.searchsorted(self.firsts, token, "right")) - 1
@@ -90,31 +93,30 @@ def pieces(start: Start, size: int | None) -> Iterator[Piece]:
         start = start.after(text.count("\n"), len(piece.firsts))
 
 
-def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tuple[Array, int, list[str]]:
+def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tuple[Array, int, Spans]:
     """The lines that are tokens, how many cells each has, and all the cells."""
     text, stated = _MARK_LINE.sub("", text) if _MARK in text else text, start.reading.separator
-    is_plain = text.isascii() and not any(space in text for space in "\v\f\x1c\x1d\x1e\x1f")
-    split, lines = str.split if is_plain else _CELL.findall, split_lines(text)
-    widths = np.fromiter(map(len, map(split, lines)), np.int64, len(lines))
+    cells, widths = Spans.between_blanks(text)
     numbers = np.flatnonzero(widths)
     if not len(numbers):
-        return numbers, 0, []
-    widths, cells = widths[numbers], None
+        return numbers, 0, cells
+    widths = widths[numbers]
     wanted = layout.width if layout else named
     if stated not in (None, " ") or (not stated and "\t" in text and (widths != wanted).any()):
         # Perhaps tabs separate the columns, and a word holds a space.
+        lines = split_lines(text)
         rows = [[cell.strip(" ") for cell in lines[n].strip(" \t").split(stated or "\t")] for n in numbers.tolist()]
         own = np.array(list(map(len, rows)))
         is_ragged = (widths != (layout.width if layout else widths[0])).any()
         if stated or (own.min() > 1 and all(map(all, rows)) and (is_ragged or (own == wanted).all())):
-            widths, cells = own, [cell for row in rows for cell in row]
+            widths, cells = own, Spans.of([cell for row in rows for cell in row])
     first, width = (layout.line, layout.width) if layout else (start.line + numbers[0], int(widths[0]))
     for odd in np.flatnonzero(widths != width)[:1]:
         raise DataError(
             f"{start.at(numbers[odd])}: this line has {widths[odd]} column{'s' * int(widths[odd] > 1)}, "
             f"but line {first} has {width}; if a word holds a space, part the columns by tabs (--delimiter tab)"
         )
-    return numbers, width, split(text) if cells is None else cells
+    return numbers, width, cells
 
 
 def _fields(start: Start) -> dict[str, Field]:

@@ -78,6 +78,27 @@ class NativeKernels:
         call(self._build(products_source(self._dtype)).ebm_thin_product, left, right, out)
         return out
 
+    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
+        library, counts = self._build(products_source(self._dtype)), np.zeros(2, np.int64)
+        arguments = self._entry_record(whole, len(whole.starts) - 1, columns), checked(wide_row_of, np.int32)
+        call(library.ebm_count_uses, *arguments, counts)
+        wide, singles = counts.tolist()
+
+        def room(count: int, dtype: Any) -> Array:
+            return np.empty(count + 1, dtype)[:count]  # the kernel writes one more
+
+        product = SparseProduct(
+            columns,
+            np.zeros(len(whole.starts), np.int64),
+            room(wide, np.int32),
+            None if whole.scales is None else room(wide, self._dtype),
+            room(singles, np.int64),
+            room(singles, np.int32),
+            None if whole.scales is None else room(singles, self._dtype),
+        )
+        call(library.ebm_split_uses, *arguments, self._sparse_record(product, 0))
+        return product
+
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         out = np.empty((len(product.wide_starts) - 1, product.columns), self._dtype)
         self._sparse("ebm_sparse_product", product, wide.shape[1], wide, entries, out)
@@ -87,15 +108,7 @@ class NativeKernels:
         self._sparse("ebm_sparse_product_backward", product, wide.shape[1], seed, wide, entries)
 
     def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
-        described = record(
-            [*seed.shape, product.step],
-            checked(product.starts, np.int64),
-            checked(product.features, np.int32),
-            checked(product.scales, self._dtype),
-            checked(product.firsts, np.int64),
-            checked(product.entries, np.int64),
-            checked(product.columns, np.int32),
-        )
+        described = self._entry_record(product, *seed.shape)
         reached, count = np.empty(min(sums.size, len(product.features) * seed.shape[1]), np.int64), ctypes.c_int64()
         arrays = (checked(seed, self._dtype), checked(sums, self._dtype), checked(marks, bool), reached)
         call(self._build(products_source(self._dtype)).ebm_reach_entries, described, *arrays, ctypes.byref(count))
@@ -123,8 +136,19 @@ class NativeKernels:
         )
         return self._build(chain_source(self._dtype, row_width(labels, self._dtype))), described
 
-    def _sparse(self, function: str, product: SparseProduct, stride: int, *arrays: Array) -> None:
-        described = record(
+    def _entry_record(self, product: EntryProduct, rows: int, width: int) -> Array:
+        return record(
+            [rows, width, product.step],
+            checked(product.starts, np.int64),
+            checked(product.features, np.int32),
+            checked(product.scales, self._dtype),
+            checked(product.firsts, np.int64),
+            checked(product.entries, np.int64),
+            checked(product.columns, np.int32),
+        )
+
+    def _sparse_record(self, product: SparseProduct, stride: int) -> Array:
+        return record(
             [len(product.wide_starts) - 1, product.columns, stride, len(product.single_places)],
             checked(product.wide_starts, np.int64),
             checked(product.wide_rows, np.int32),
@@ -133,7 +157,9 @@ class NativeKernels:
             checked(product.single_entries, np.int32),
             checked(product.single_scales, self._dtype),
         )
-        library = self._build(products_source(self._dtype))
+
+    def _sparse(self, function: str, product: SparseProduct, stride: int, *arrays: Array) -> None:
+        library, described = self._build(products_source(self._dtype)), self._sparse_record(product, stride)
         call(getattr(library, function), described, *(checked(array, self._dtype) for array in arrays))
 
 

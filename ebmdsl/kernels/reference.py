@@ -48,6 +48,24 @@ class ReferenceKernels:
     def matrix_product(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)
 
+    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
+        assert whole.firsts is not None and whole.columns is not None
+        rows, scales = wide_row_of.take(whole.features), whole.scales
+        wide, narrow = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
+        firsts = whole.firsts.take(whole.features[narrow])
+        counts = whole.firsts.take(whole.features[narrow] + 1) - firsts
+        uses = np.repeat(narrow, counts)
+        places = np.arange(len(uses)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        return SparseProduct(
+            columns,
+            np.searchsorted(wide, whole.starts),
+            rows.take(wide),
+            None if scales is None else scales.take(wide),
+            _owners(whole.starts).take(uses) * columns + whole.columns.take(places),
+            whole.entries.take(places).astype(np.int32),
+            None if scales is None else scales.take(uses),
+        )
+
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         out = np.zeros((len(product.wide_starts) - 1, product.columns), wide.dtype)
         rows = wide[product.wide_rows, : product.columns]

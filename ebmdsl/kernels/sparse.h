@@ -9,12 +9,12 @@
 
 typedef struct {
   int64_t rows, columns, stride, singles;
-  const int64_t *wide_starts;
-  const int32_t *wide_rows;
-  const real *wide_scales; /* NULL where every one is 1 */
-  const int64_t *single_places;
-  const int32_t *single_entries;
-  const real *single_scales;
+  int64_t *wide_starts;
+  int32_t *wide_rows;
+  real *wide_scales; /* NULL where every one is 1 */
+  int64_t *single_places;
+  int32_t *single_entries;
+  real *single_scales;
 } SparseProduct;
 
 INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at] : 1; }
@@ -100,6 +100,52 @@ typedef struct {
   const int64_t *firsts, *entries;
   const int32_t *columns;
 } EntryProduct;
+
+/* `counts` takes how many whole rows, and how many single entries, the features add. */
+int ebm_count_uses(const EntryProduct *whole, const int32_t *wide_row_of, int64_t *counts) {
+  const EntryProduct p = *whole;
+  int64_t wide = 0, singles = 0;
+  for (int64_t at = 0; at < p.starts[p.rows]; at++) {
+    const int64_t f = p.features[at], is_wide = wide_row_of[f] >= 0;
+    wide += is_wide, singles += (1 - is_wide) * (p.firsts[f + 1] - p.firsts[f]);
+  }
+  counts[0] = wide, counts[1] = singles;
+  return EBM_OK;
+}
+
+#define USES_AT_ONCE 256
+
+/* Fills in `split`, whose arrays have room for one more than was counted. No processor can foresee a use's kind, so
+ * each is written down as both, and counted as one. */
+int ebm_split_uses(const EntryProduct *whole, const int32_t *wide_row_of, const SparseProduct *split) {
+  const EntryProduct p = *whole;
+  const SparseProduct out = *split;
+  int64_t wide = 0, singles = 0, row = 0, narrow[USES_AT_ONCE], narrow_rows[USES_AT_ONCE];
+  for (int64_t at = 0; row < p.rows;) {
+    int count = 0;
+    while (row < p.rows && count < USES_AT_ONCE) {
+      if (at == p.starts[row + 1]) {
+        out.wide_starts[++row] = wide;
+        continue;
+      }
+      const int32_t own = out.wide_rows[wide] = wide_row_of[p.features[at]];
+      if (p.scales) out.wide_scales[wide] = p.scales[at];
+      narrow[count] = at++, narrow_rows[count] = row;
+      wide += own >= 0, count += own < 0;
+    }
+    for (int use = 0; use < count; use++) { /* their entries are far apart */
+      const int64_t first = p.firsts[p.features[narrow[use]]];
+      __builtin_prefetch(p.entries + first), __builtin_prefetch(p.columns + first);
+    }
+    for (int use = 0; use < count; use++)
+      for (int64_t f = p.features[narrow[use]], n = p.firsts[f]; n < p.firsts[f + 1]; n++, singles++) {
+        out.single_places[singles] = narrow_rows[use] * p.width + p.columns[n];
+        out.single_entries[singles] = (int32_t)p.entries[n];
+        if (p.scales) out.single_scales[singles] = p.scales[narrow[use]];
+      }
+  }
+  return EBM_OK;
+}
 
 /* `reached` has room for every entry; `count` takes how many it lists. */
 int ebm_reach_entries(const EntryProduct *product, const real *seed, real *sums, int8_t *marks, int64_t *reached,

@@ -12,6 +12,7 @@ from ebmdsl.kernels.arrays import as_array, is_on_device, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import MISSING, Coded, Dataset, FeatureRows
+from ebmdsl.runtime.distinct import numbered
 from ebmdsl.runtime.schema import Field, Label, Schema
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -71,7 +72,9 @@ def make_column(
         return results
 
     if field.kind == "text":
-        return Coded(coded.codes.reshape(shape), convert(_text))
+        return Coded(
+            coded.codes.reshape(shape), coded.values if set(map(type, coded.values)) == {str} else convert(_text)
+        )
     if field.kind == "label":
         domain = schema.domain(field.values)
         if domain.values is None:
@@ -133,8 +136,11 @@ def _real_labels(
 
 
 def _coded(values: Any, present: Array | None, complaint: _Complaint) -> Coded:
-    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        distinct, codes = np.unique(values, return_inverse=True)
+    if isinstance(values, Coded):
+        coded = values
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        is_whole = values.dtype.kind == "i"
+        distinct, codes = numbered(values.astype(np.int64)) if is_whole else np.unique(values, return_inverse=True)
         coded = Coded(codes, distinct.tolist())
     else:
         items = values.tolist() if isinstance(values, np.ndarray) else values

@@ -1,6 +1,8 @@
 """Samples packed into flat columns, with no padding."""
 
+import collections
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,7 +31,7 @@ class Coded:
 
     @staticmethod
     def of(items: Sequence[Any]) -> "Coded":
-        numbers = {item: number for number, item in enumerate(dict.fromkeys(items))}
+        numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
         return Coded(np.fromiter(map(numbers.__getitem__, items), np.int64, len(items)), list(numbers))
 
     def met(self) -> list[Any]:

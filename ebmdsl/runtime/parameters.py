@@ -187,7 +187,7 @@ class Point:
         """For each row of features, the sum of the parameter's slices along `axis` that they pick."""
         matrix = self.patterns[name].matrix(axis)
         wide = self._once((name, axis), lambda: matrix.wide_rows(self.values[name]))
-        product = matrix.product(name, features, self.dtype)
+        product = matrix.product(name, features, self.dtype, self.kernels)
         sums = self.kernels.sparse_product(product, wide, self.values[name])
         return sums.reshape(len(sums), *matrix.row_shape)
 
@@ -220,7 +220,8 @@ class Gradient:
         matrix = point.patterns[name].matrix(axis)
         if (name, axis) not in self._wide:
             self._wide[name, axis] = matrix.zero_rows(self._vector)
-        product, seed = matrix.product(name, features, point.dtype), seed.astype(point.dtype, order="C", copy=False)
+        product = matrix.product(name, features, point.dtype, point.kernels)
+        seed = seed.astype(point.dtype, order="C", copy=False)
         rows = seed.reshape(len(seed), matrix.columns)
         point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])
 

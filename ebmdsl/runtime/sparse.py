@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.kernels.arrays import as_array, beside, is_on_device, to_host
-from ebmdsl.kernels.interface import Array, EntryProduct, SparseProduct, aligned_empty, padded_width
+from ebmdsl.kernels.interface import Array, EntryProduct, Kernels, SparseProduct, aligned_empty, padded_width
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
+from ebmdsl.runtime.distinct import distinct
 
 # A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
 _WIDE_SHARE = 1 / 8
@@ -80,17 +81,16 @@ class FeatureMatrix:
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
         raise NotImplementedError
 
-    def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any]) -> SparseProduct:
+    def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any], kernels: Kernels) -> SparseProduct:
         """What multiplying these features takes. They keep it for as long as the pattern stands."""
         matrix, product = features.products.get((name, self.axis), (None, None))
         if matrix is not self:
-            scales = None if features.scales is None else np.ascontiguousarray(features.scales, dtype)
-            product = self._product(features, scales)
+            product = self._product(self.entry_product(features, dtype), kernels)
             features.products[name, self.axis] = self, product
         assert isinstance(product, SparseProduct)
         return product
 
-    def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
+    def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
         raise NotImplementedError
 
 
@@ -117,9 +117,11 @@ class DenseMatrix(FeatureMatrix):
     def add_wide_rows(self, wide: Array, values: Array) -> None:
         np.moveaxis(values, self.axis, 0)[...] += wide[:, : self.columns].reshape(len(wide), *self.row_shape)
 
-    def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
+    def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
         none = np.zeros(0, np.int32)
-        return SparseProduct(self.columns, features.starts, features.ids, scales, none.astype(np.int64), none, None)
+        return SparseProduct(
+            self.columns, whole.starts, whole.features, whole.scales, none.astype(np.int64), none, None
+        )
 
 
 class SparseMatrix(FeatureMatrix):
@@ -136,24 +138,24 @@ class SparseMatrix(FeatureMatrix):
         self._wide_row_of = np.where(is_wide, np.cumsum(is_wide) - 1, -1).astype(np.int32)
         self._wide_entries = np.flatnonzero(is_wide[rows])
         self._wide_entry_rows = self._wide_row_of[rows[self._wide_entries]].astype(np.int64)
-        self._by_feature = np.argsort(rows, kind="stable").astype(np.int32)
+        self._by_feature = np.argsort(rows, kind="stable")
+        self._columns_by_feature = self._entry_columns.take(self._by_feature)
         self._firsts = ops.starts(counts)
-        self._single_counts = np.where(is_wide, 0, counts)
         self._wide_places: dict[int, Array] = {}
 
     @functools.cached_property
-    def _lookups(self) -> tuple[Array, Array, Array]:
-        """The entries by feature, with their columns; and each entry's place among the wide ones, or -1."""
-        among_wide = np.full(len(self._entry_columns), -1, np.int32)
-        among_wide[self._wide_entries] = np.arange(len(self._wide_entries))
-        return self._by_feature.astype(np.int64), self._entry_columns.take(self._by_feature), among_wide
+    def _among_wide(self) -> Array:
+        """Each entry's place among the wide ones, or -1."""
+        places = np.full(len(self._entry_columns), -1, np.int32)
+        places[self._wide_entries] = np.arange(len(self._wide_entries))
+        return places
 
     def refresh(self, wide: Array, values: Array, entries: Array) -> None:
-        numbers = beside(wide, self._lookups[2]).take(entries)
+        numbers = beside(wide, self._among_wide).take(entries)
         wide.reshape(-1)[self._places(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
 
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
-        return self._firsts, *self._lookups[:2], 0
+        return self._firsts, self._by_feature, self._columns_by_feature, 0
 
     def _places(self, wide: Array) -> Array:
         stride = wide.shape[1]
@@ -169,23 +171,8 @@ class SparseMatrix(FeatureMatrix):
     def add_wide_rows(self, wide: Array, values: Array) -> None:
         values[beside(values, self._wide_entries)] += wide.take(self._places(wide))
 
-    def _product(self, features: FeatureRows, scales: Array | None) -> SparseProduct:
-        wide_rows = self._wide_row_of.take(features.ids)
-        wide, narrow = np.flatnonzero(wide_rows >= 0), np.flatnonzero(wide_rows < 0)
-        ids = features.ids.take(narrow)
-        counts = self._single_counts.take(ids)
-        entries = self._by_feature.take(np.repeat(self._firsts.take(ids), counts) + ops.ordinals(counts))
-        wide_starts = np.searchsorted(wide, features.starts)
-        rows = np.repeat(ops.owners(np.diff(features.starts - wide_starts)), counts)
-        return SparseProduct(
-            self.columns,
-            wide_starts,
-            wide_rows.take(wide),
-            None if scales is None else scales.take(wide),
-            rows * self.columns + self._entry_columns.take(entries),
-            entries,
-            None if scales is None else np.repeat(scales.take(narrow), counts),
-        )
+    def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
+        return kernels.split_product(whole, self._wide_row_of, self.columns)
 
 
 class EntryCollector:
@@ -203,18 +190,14 @@ class EntryCollector:
 
     def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
         shape = self._patterns[name].shape
-        rows, columns = map(to_host, np.nonzero(seed.reshape(len(seed), math.prod(seed.shape[1:]))))
-        inner = math.prod(shape[axis + 1 :])
+        inner, width = math.prod(shape[axis + 1 :]), math.prod(seed.shape[1:])
+        rows, columns = np.divmod(to_host(np.flatnonzero(seed != 0)), max(width, 1))
         first, last = np.divmod(columns, inner)
-        read = features[rows]
-        offsets = np.repeat(first * shape[axis] * inner + last, read.counts)
-        self.keys[name].append(_distinct(offsets + read.ids.astype(np.int64) * inner))
+        read = features if np.array_equal(rows, np.arange(len(seed))) else features[rows]
+        kind = np.int32 if math.prod(shape) < 2**31 else np.int64  # the narrower sorts twice as fast
+        offsets = np.repeat((first * shape[axis] * inner + last).astype(kind), read.counts)
+        self.keys[name].append(distinct(offsets + read.ids.astype(kind, copy=False) * inner).astype(np.int64))
 
 
 def union(keys: list[Array]) -> Array:
-    return _distinct(np.concatenate(keys))
-
-
-def _distinct(keys: Array) -> Array:
-    keys = np.sort(keys)  # `np.unique` hashes whole numbers, which is several times slower
-    return np.asarray(keys[np.diff(keys, prepend=-1) != 0])
+    return distinct(np.concatenate(keys))

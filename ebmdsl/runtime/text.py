@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.distinct import first_places, numbered
 
 # Numbers that no string has: what a feature template reads past either end, and an input never met.
 BEFORE_START, AFTER_END, UNSEEN = 0, 1, 2
@@ -82,9 +83,9 @@ class TextPool:
         first = np.arange(min(1, combination.size))
         for column, argument in zip(columns, arguments, strict=True):
             if np.size(argument) > 1:
-                distinct, codes = np.unique(column.reshape(-1), return_inverse=True)
-                keys = combination * len(distinct) + codes
-                _, first, combination = np.unique(keys, return_index=True, return_inverse=True)
+                distinct, codes = numbered(column.reshape(-1).astype(np.int64))
+                met, combination = numbered(combination * len(distinct) + codes)
+                first = first_places(combination, len(met))
         lists = [column.flat[first].tolist() for column in columns]
         values = [
             [self.strings[number] for number in items] if kind == "text" else items

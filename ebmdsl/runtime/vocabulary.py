@@ -1,8 +1,10 @@
 """What the first `fit` learns from the data before any parameter: labels and features."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops, sparse
 from ebmdsl.runtime.dataset import FeatureRows
+from ebmdsl.runtime.distinct import distinct, numbered
 from ebmdsl.runtime.schema import Extent, Label, Schema
 from ebmdsl.runtime.text import MARKS
 
@@ -37,7 +40,7 @@ class NamedFeatures:
 
     @staticmethod
     def learn(rows: FeatureRows) -> "NamedFeatures":
-        return NamedFeatures(sorted(rows.names[number] for number in np.unique(rows.ids)))
+        return NamedFeatures(sorted(rows.names[number] for number in distinct(rows.ids)))
 
     def __or__(self, other: "NamedFeatures") -> "NamedFeatures":
         return NamedFeatures(_sorted_union(self.names, other.names))
@@ -52,6 +55,41 @@ class NamedFeatures:
     def encode(self, rows: FeatureRows) -> FeatureRows:
         table = np.array([self._numbers.get(name, -1) for name in rows.names], np.int64)
         return _present(table[rows.ids], rows.counts, rows.scales)
+
+
+class _Level(NamedTuple):
+    """The distinct combinations of an entry's first few parts, in order."""
+
+    before: Array  # each one's place in the level before; in the first level of several parts, its first atom
+    atoms: Array  # of its last part
+    codes: Array  # each row's combination
+
+
+class _Combinations:
+    """Entries often begin with the same parts, which are then combined only once."""
+
+    def __init__(self, atom_of: Array) -> None:
+        self._atom_of = atom_of
+        self._known: dict[tuple[int, ...], _Level] = {}
+
+    def levels(self, parts: Sequence[Array]) -> list[_Level]:
+        """One for each of the entry's tables."""
+        return [self._level(parts[:count]) for count in range(min(2, len(parts)), len(parts) + 1)]
+
+    def _level(self, parts: Sequence[Array]) -> _Level:
+        if (key := tuple(map(id, parts))) not in self._known:
+            self._known[key] = self._combine(parts)
+        return self._known[key]
+
+    def _combine(self, parts: Sequence[Array]) -> _Level:
+        if len(parts) == 1:
+            atoms, codes = numbered(self._atom_of.take(parts[0]))
+            return _Level(np.zeros_like(atoms), atoms, codes)
+        head, last = self._level(parts[:-1]), self._level(parts[-1:])
+        pairs, codes = numbered(head.codes * len(last.atoms) + last.codes)
+        before = pairs // max(len(last.atoms), 1)
+        atoms = last.atoms.take(pairs - before * len(last.atoms))
+        return _Level(head.atoms.take(before) if len(parts) == 2 else before, atoms, codes)
 
 
 @dataclass(frozen=True)
@@ -70,24 +108,17 @@ class TemplateFeatures:
     def learn(strings: Sequence[str], entries: Sequence[Sequence[Array]]) -> tuple["TemplateFeatures", FeatureRows]:
         """`entries` holds each part of each entry, as numbers of `strings`."""
         used = np.arange(len(strings)) < len(MARKS)
-        for parts in entries:
-            for part in parts:
-                used[part] = True
+        for part in {id(part): part for parts in entries for part in parts}.values():
+            used[part] = True
         # Sorted, so that the numbering does not depend on how the data is ordered or cut into shards.
         order = sorted(np.flatnonzero(used)[len(MARKS) :].tolist(), key=strings.__getitem__)
         atom_of = np.arange(len(strings))
         atom_of[order] = np.arange(len(order)) + len(MARKS)
-        tables: list[list[Array]] = []
-        places = []
-        for parts in entries:
-            tables.append([])
-            place, rest = TemplateFeatures._begin(atom_of, parts)
-            for atoms in rest:
-                table, place = np.unique(place << _ATOM_BITS | atoms, return_inverse=True)
-                tables[-1].append(table)
-            places.append(place)
+        combinations = _Combinations(atom_of)
+        levels = [combinations.levels(parts) for parts in entries]
+        tables = [[level.before << _ATOM_BITS | level.atoms for level in own] for own in levels]
         features = TemplateFeatures([strings[n] for n in order], tables)
-        return features, features._rows(places)
+        return features, features._rows([(np.arange(len(own[-1].atoms)), own[-1].codes) for own in levels])
 
     def merged(self, other: "TemplateFeatures", part_counts: Sequence[int]) -> "TemplateFeatures":
         """What `learn` gives for the data of both."""
@@ -115,19 +146,21 @@ class TemplateFeatures:
 
     def _atoms_of(self, strings: Sequence[str]) -> Array:
         """For the strings of a pool; -1 where one is no atom."""
-        numbers = self._numbers
-        return np.array([*range(len(MARKS)), *(numbers.get(text, -1) for text in strings[len(MARKS) :])])
+        found = map(self._numbers.get, strings[len(MARKS) :], itertools.repeat(-1))
+        return np.fromiter(itertools.chain(range(len(MARKS)), found), np.int64, len(strings))
 
     def encode(self, strings: Sequence[str], entries: Sequence[Sequence[Array]]) -> FeatureRows:
-        atom_of, places = self._atoms_of(strings), []
+        combinations, found = _Combinations(self._atoms_of(strings)), []
         for parts, tables in zip(entries, self.tables, strict=True):
-            place, rest = self._begin(atom_of, parts)
-            for atoms, table in zip(rest, tables, strict=True):
-                keys = place << _ATOM_BITS | atoms  # negative if either is unknown, and so in no table
-                place = np.searchsorted(table, keys)
-                place[(place == len(table)) | (ops.gather(table, place) != keys)] = -1
-            places.append(place)
-        return self._rows(places)
+            levels, places = combinations.levels(parts), None
+            for level, table in zip(levels, tables, strict=True):
+                before = level.before if places is None else places.take(level.before)
+                keys = before << _ATOM_BITS | level.atoms  # negative if either is unknown, and so in no table
+                places = np.searchsorted(table, keys)
+                places[(places == len(table)) | (ops.gather(table, places) != keys)] = -1
+            assert places is not None
+            found.append((places, levels[-1].codes))
+        return self._rows(found)
 
     def describe(self, entries: Sequence[tuple[str, int]]) -> list[str]:
         """Each feature's name, such as "(pos[t-1], pos[t])=DT|NN"."""
@@ -140,17 +173,14 @@ class TemplateFeatures:
             names += [f"{source}={text[:-1]}" for text in texts]
         return names
 
-    @staticmethod
-    def _begin(atom_of: Array, parts: Sequence[Array]) -> tuple[Array, list[Array]]:
-        atoms = [atom_of[part] for part in parts]
-        return (atoms[0], atoms[1:]) if len(atoms) > 1 else (np.zeros_like(atoms[0]), atoms)
-
-    def _rows(self, places: Sequence[Array]) -> FeatureRows:
+    def _rows(self, found: Sequence[tuple[Array, Array]]) -> FeatureRows:
+        """For each entry: its combinations' places in its last table, or -1; and each row's combination."""
         firsts = ops.starts(np.array([len(tables[-1]) for tables in self.tables]))
-        ids = np.empty((len(places[0]), len(places)), np.int32)
-        for entry, place in enumerate(places):
-            ids[:, entry] = np.where(place < 0, -1, place + firsts[entry])
-        return _present(ids.reshape(-1), np.full(len(ids), len(places)), None)
+        ids = np.empty((len(found), len(found[0][1])), np.int32)
+        for entry, (places, codes) in enumerate(found):
+            np.where(places < 0, -1, places + firsts[entry]).astype(np.int32).take(codes, out=ids[entry], mode="clip")
+        counts, flat = (ids >= 0).sum(0, np.int32), ids.T.reshape(-1)
+        return FeatureRows(ops.starts(counts), flat if counts.sum() == len(flat) else flat[flat >= 0], None)
 
 
 @dataclass(eq=False)

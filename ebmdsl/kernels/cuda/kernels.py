@@ -8,7 +8,7 @@ from ebmdsl.kernels.cuda import chains, elimination, lattice, products, sweeper
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
 from ebmdsl.kernels.graphs import GraphKernels
-from ebmdsl.kernels.interface import Array, Kernels
+from ebmdsl.kernels.interface import Array, EntryProduct, Kernels, SparseProduct
 from ebmdsl.kernels.lattice.interface import LatticeKernels
 from ebmdsl.kernels.windows import ArrayWindows
 
@@ -27,6 +27,9 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
     @property
     def arrays(self) -> Any:
         return the_device().cupy
+
+    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
+        return self.host.split_product(whole, wide_row_of, columns)
 
     def place(self, array: Any) -> Array:
         return the_device().cupy.asarray(array)  # type: ignore[no-any-return]
