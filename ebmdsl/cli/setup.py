@@ -12,7 +12,6 @@ from ebmdsl.formats.by_suffix import read_constant
 from ebmdsl.model import Model
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.trained_file import looks_trained
-from ebmdsl.syntax.typography import plain_text
 
 
 class Setup(NamedTuple):
@@ -40,6 +39,8 @@ class Setup(NamedTuple):
 
 
 def _value(text: str) -> Any:
+    from ebmdsl.syntax.typography import plain_text
+
     if text.startswith("@"):
         return read_constant(text[1:])
     plain = plain_text(text).strip()
