@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ebmdsl.runtime.dataset import Dataset
     from ebmdsl.runtime.inference.options import Inference
     from ebmdsl.runtime.lattice.paths import Arcs
+    from ebmdsl.scale.shards import Shards
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "NewerFileError",
     "NumericError",
     "PlanError",
+    "Shards",
     "Solution",
     "UsageError",
     "compile",
@@ -60,6 +62,7 @@ _HOMES = {
     "Arcs": "runtime.lattice.paths",
     "Dataset": "runtime.dataset",
     "Inference": "runtime.inference.options",
+    "Shards": "scale.shards",
 }
 
 

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,23 +33,25 @@ from ebmdsl.formats.by_suffix import pieces
 from ebmdsl.formats.piece import Piece
 from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime import trained_file
+from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.discrete import DiscreteProblem
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.prepared import OnceEach
 from ebmdsl.runtime.program import Loss
 from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
+from ebmdsl.scale import one_pass
+from ebmdsl.scale.shards import Shards, expand, names_files
 
 if TYPE_CHECKING:
     from ebmdsl.explain.entries import Report
     from ebmdsl.explain.factors import FactorMarginals
-    from ebmdsl.learn.settings import Pairing, Settings
+    from ebmdsl.learn.settings import Pairing
     from ebmdsl.learn.train import Record
     from ebmdsl.plan.describe import Plan
     from ebmdsl.plan.survey import Specimen
@@ -136,25 +137,67 @@ class Model(CompiledModel):
         header: int | None = None,
         group: str | None = None,
     ) -> Dataset:
-        """Check and pack a file, a list of dicts or a dict of arrays.
+        """Check and pack files, a list of dicts or a dict of arrays.
 
         `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
         `weights` are the samples' weights in the loss, or their name in the data. The rest settle what a file leaves
         open: `header` is the number of a table's header line, and `group` the column whose runs of rows are samples.
         """
         reading = Reading(bind, columns, format, encoding, delimiter, decimal, header, group)
-        if isinstance(data, str | os.PathLike):
-            (whole_file,) = self._pieces(data, reading, weights)
-            data = whole_file.pack()
-        else:
-            reading.require_fit(None, None)
+        if names_files(data):
+            return self.stream(data, weights=weights, **vars(reading)).joined()
+        reading.require_fit(None, None)
+        if isinstance(data, Shards):
+            return super().read(data.weighted(weights).joined())
         return super().read(data, bind=bind, weights=weights)
+
+    def stream(
+        self,
+        paths: files.PathLike | Sequence[files.PathLike],
+        *,
+        weights: Any = None,
+        keep: float | None = None,
+        **options: Any,
+    ) -> Shards:
+        """Files, patterns or folders as data that is never in memory whole. The `options` are those of `read`.
+
+        Training holds up to `keep` megabytes of it in memory, and the rest in a temporary file.
+        """
+        for name in options.keys() - vars(Reading()):
+            raise UsageError(unknown_choice("option", name, ["weights", "keep", *vars(Reading())]))
+        reading = Reading(**options)
+        return Shards(expand(paths, reading.format), self._packer(reading.bind, None), reading, keep=keep).weighted(
+            weights
+        )
+
+    def _source(self, data: Any, cluster: Any, weights: Any = None) -> Shards | Dataset:
+        """Files stay where they are if they are large, or for workers to read."""
+        if isinstance(data, Shards):
+            return data.read_by(self._packer(None, None)).weighted(weights)
+        if not names_files(data):
+            return self.read(data, weights=weights)
+        shards = self.stream(data, weights=weights)
+        return shards if cluster is not None else shards.or_joined()
 
     def _pieces(
         self, path: files.PathLike, reading: Reading, weights: Any = None, size: int | None = None
     ) -> Iterator[Piece]:
         """A file as runs of samples, each of about `size` characters; by default as one."""
         return pieces(path, self._packer(reading.bind, weights), reading, size)
+
+    def predict(
+        self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0, *, cluster: Any = None
+    ) -> list[Answer]:
+        """The best answer for each sample. `clamp` holds the given labels fixed; `cluster` is as in `fit`.
+
+        With latents="sum", its outputs have the least free energy over the latents, at `beta`.
+        """
+        if isinstance(source := self._source(data, cluster), Dataset) and cluster is None:
+            return super().predict(source, clamp, latents, beta)
+        parts = one_pass.each_piece(
+            self, source, functools.partial(one_pass.predicted, self, clamp, latents, beta), cluster
+        )
+        return [answer for part in parts for answer in part]
 
     @explaining_full_device()
     def fit(
@@ -180,18 +223,19 @@ class Model(CompiledModel):
         callback: Callable[[Record], bool | None] | None = None,
         checkpoint: files.PathLike | None = None,
         resume: bool = False,
+        cluster: Any = None,
     ) -> list[Record]:
         """Train from the present parameters, or those of `start`, and return a record for each epoch.
 
         `valid` is data, or the share of `data` to hold out; with `patience`, training stops after that many epochs
         with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True.
         The progress bar shows by default where standard error is a terminal. The file `checkpoint` is kept up to
-        date as the run goes, and with `resume` the run goes on from it.
+        date as the run goes, and with `resume` the run goes on from it. `cluster` is a Dask client, or its
+        scheduler's address, whose workers then hold the data.
         """
-        from ebmdsl.learn import preparation
-        from ebmdsl.learn.checkpoint import Checkpoint
-        from ebmdsl.learn.train import Trainer
-        from ebmdsl.runtime.digest import digest, digest_of_samples
+        from ebmdsl.learn.fitting import Fitting
+        from ebmdsl.learn.warm_start import copy_parameters
+        from ebmdsl.scale.sharded import open_corpus
 
         started = time.perf_counter()
         if not self._program.schema.parameters:
@@ -209,54 +253,21 @@ class Model(CompiledModel):
         elif resume:
             raise UsageError("to resume, name the checkpoint too: checkpoint=PATH")
         source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
-        training, held_out = preparation.split(self.read(data, weights=weights), valid, self.read, settings.seed)
-        prepared = self._prepare_to_train(training, pairing.loss, settings, skip_impossible)
-        if source is not None:
-            from ebmdsl.learn.warm_start import copy_parameters
-
-            copy_parameters(source, self)
-        for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
-            warn(warning)
-        self._trained_loss, point = loss, self._params.point(self._kernels)
-
-        def describe_run() -> dict[str, Any]:
-            return dataclasses.asdict(settings) | {
-                "source": digest(self._compiled.origin.text),
-                "constants": digest(self._constants),
-                "loss": pairing.loss.text,
-                "dtype": self._dtype.name,
-                "inference": repr(dataclasses.replace(self._inference, seed=0)),
-                "threads": self._threads if pairing.loss.is_random else None,  # each has its own random numbers
-                "data": digest_of_samples(training),
-                "validation data": None if held_out is None else digest_of_samples(held_out),
-            }
-
-        journal = None if checkpoint is None else Checkpoint(checkpoint, resume, describe_run, self._to_bytes)
-        trainer = Trainer(self._program, self._objective(pairing.loss), prepared, point, settings, journal)
-        used = {
-            "samples": prepared.batch.count,
-            **_plain(
-                seed=seed,
-                patience=patience,
-                freeze=list(settings.frozen) or None,
-                average=average,
-                tolerance=tolerance,
-                **tuning,
-            ),
-        }
-        with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
-
-            def adopt(point: Point, history: Sequence[Record]) -> None:
-                self._params.move_to(point)
-                self._training = {"options": used, "history": history}
-
-            def wants_to_stop(point: Point, history: Sequence[Record]) -> bool:
-                if held_out is not None:
-                    history[-1]["valid"] = self.evaluate(held_out, loss)
-                show(history)
-                return bool(callback and callback(history[-1]))
-
-            return trainer.run(started, adopt, wants_to_stop)
+        with contextlib.ExitStack() as stack:
+            given = [self._source(data, cluster, weights)]
+            given += [] if isinstance(valid, int | float | None) else [self._source(valid, cluster)]
+            corpus, *held_out = (stack.enter_context(open_corpus(self, own, cluster)) for own in given)
+            fitting = Fitting(self, pairing, settings, corpus, *held_out)
+            if isinstance(valid, int | float):
+                fitting.hold_out(valid)
+            fitting.prepare(skip_impossible)
+            if source is not None:
+                copy_parameters(source, self)
+            for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
+                warn(warning)
+            self._trained_loss = loss
+            journal = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self._to_bytes)
+            return fitting.run(started, journal, progress, callback, functools.partial(setattr, self, "_training"))
 
     @property
     def history(self) -> list[Record]:
@@ -335,17 +346,22 @@ class Model(CompiledModel):
 
     @explaining_full_device()
     def evaluate(
-        self, data: Any, loss: str | None = None, latents: str = "min", per_label: bool = False
+        self, data: Any, loss: str | None = None, latents: str = "min", per_label: bool = False, *, cluster: Any = None
     ) -> dict[str, Any]:
         """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
-        from ebmdsl.learn import metrics
+        from ebmdsl.learn.corpus import InMemory
+        from ebmdsl.learn.metrics import Judge, Tally
 
-        sums = sums_latents(latents)
-        dataset = self.read(data)
+        sums, source = sums_latents(latents), self._source(data, cluster)
         text = self._trained_loss if loss is None else loss
         objective = self._objective(self._loss(text)) if text is not None or self._program.loss else None
-        prepared, point = self._prepare(dataset, uses_labels=True), self._params.point(self._kernels)
-        return metrics.evaluate(prepared, point, objective, self._threads, sums, per_label)
+        self._vocabulary.require_learned()
+        judge = Judge(objective, self._params.point(self._kernels), sums, per_label)
+        if isinstance(source, Dataset) and cluster is None:
+            (corpus := InMemory(self, source)).prepare(self._vocabulary)
+            return corpus.figures(judge)
+        tallies = one_pass.each_piece(self, source, functools.partial(one_pass.judged, self, judge), cluster)
+        return sum(tallies, Tally()).figures(source.origin.prefix, OnceEach())
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, with the source, constants, vocabularies and parameters."""
@@ -429,48 +445,6 @@ class Model(CompiledModel):
         if (text, inputs) not in self._losses:
             self._losses[text, inputs] = self._compiled.other_loss(text, inputs)
         return self._losses[text, inputs]
-
-    def _prepare_to_train(self, dataset: Dataset, loss: Loss, settings: Settings, skip_impossible: bool) -> Prepared:
-        """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
-        from ebmdsl.learn import preparation
-        from ebmdsl.semantics.labels import absent_labels
-
-        is_first = not self._vocabulary.is_learned
-        vocabulary = Vocabulary(self._program.schema) if is_first else self._vocabulary
-        prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
-        preparation.require_labels(prepared, loss)
-        params = self._params.with_vocabulary(vocabulary)
-        params.reseed(settings.seed, settings.frozen)
-        if self._program.sparse_reads:
-            preparation.add_sparse_entries(
-                params, prepared.blocks, self._kernels, self._threads, settings.seed, settings.frozen
-            )
-        if skip_impossible:
-            dataset = preparation.possible_part(dataset, prepared.blocks, params.point(self._kernels), self._threads)
-            prepared = self._prepare(dataset, uses_labels=False, learning=vocabulary)
-        elif not loss.drawn:  # which would list the domains after all
-            preparation.require_possible_labels(prepared.blocks, params.point(self._kernels), self._threads)
-        graph = self._compiled.graph
-        rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []
-        for warning in absent_labels(rules, vocabulary.learned_labels):
-            if warning not in graph.warnings:
-                warn(warning)
-        self._vocabulary = vocabulary
-        self._params.become(params)
-        return prepared
-
-
-def _plain(**options: Any) -> dict[str, Any]:
-    """Those that were given, as JSON can hold them."""
-    return {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
-
-
-def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
-    if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
-        return contextlib.nullcontext(lambda history: None)
-    from ebmdsl.learn.progress import progress_bar
-
-    return progress_bar(optimizer, planned)
 
 
 def read_source(path: files.PathLike) -> Source:

@@ -33,8 +33,10 @@ def compare(
     models = [setup.open(model, inference) for _ in losses]
     for own, loss in zip(models, losses, strict=True):
         own._loss(loss)  # a misspelt one is found before any training
-    data, given = samples.read(models[0], weights), samples.validation(models[0], valid)
-    training, held_out = preparation.split(data, given, models[0].read, inference.seed)
+    training, held_out = samples.read(models[0], weights), samples.validation(models[0], valid)
+    if isinstance(held_out, float):
+        kept, held = preparation.split_places(len(training), training.origin.prefix, held_out, inference.seed)
+        training, held_out = training[kept], training[held]
     rows: list[dict[str, Any]] = []
     for loss in losses:
         print(loss, file=sys.stderr)

@@ -2,7 +2,7 @@
 
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report, score_tables, table
-from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.setup import Setup
 
 
@@ -12,6 +12,7 @@ def eval(
     latents: options.Latents = "min",
     *,
     samples: Samples,
+    scheduler: options.Scheduler = None,
     setup: Setup,
     inference: options.Method,
     as_json: options.Json = False,
@@ -19,6 +20,6 @@ def eval(
     """Report accuracy, exact matches, the mean loss, and precision, recall and F1 for each label."""
     samples.require()
     opened = setup.open_ready(model, inference)
-    figures = opened.evaluate(samples.read(opened), loss, latents, True)
+    figures = opened.evaluate(samples.source(opened, Spread(scheduler)), loss, latents, True, cluster=scheduler)
     overall = {name: value for name, value in figures.items() if name not in ("labels", "spans")}
     report(as_json, figures, "\n\n".join([table(overall), *score_tables(figures)]))

@@ -25,6 +25,7 @@ Loss = Annotated[str | None, Option("EXPR", "A loss in place of the model's, suc
 Epochs = Annotated[int | None, Option("N", "Passes over the data; for lbfgs and bcfw, the most.")]
 Patience = Annotated[int | None, Option("N", "Stop after N epochs with no gain on --valid; keep the best.")]
 Weights = Annotated[str | None, Option("KEY|@FILE", "The samples' weights: their name in the data, or a file.")]
+Scheduler = Annotated[str | None, Option("ADDRESS", "A Dask scheduler, whose workers read the data and do the work.")]
 Json = Annotated[bool, flag("--json", "Print the result as JSON.")]
 
 

@@ -46,7 +46,7 @@ def plot(
     ends = None if scale is None else _span("--scale", scale)
     view = plots.View(axes, spans, ends, sample, resolution, relative, every, title, curves or len(models) > 1)
     plots.check_view(view, format)
-    sources, is_tuned = [*samples.files, training.valid_file], training != Training()
+    sources, is_tuned = [*samples.files, *samples.validation_files(training.valid)], training != Training()
     require_output(output, *models, *sources)
     if save:
         require_output(save, *sources, None if is_trained(model) else model)

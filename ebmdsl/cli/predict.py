@@ -1,16 +1,23 @@
 """`ebmdsl predict`."""
 
+import contextlib
+import functools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 from ebmdsl import files
 from ebmdsl.cli import options, predictions
+from ebmdsl.cli.output import Part, write_parts
 from ebmdsl.cli.results import output_option, report, require_output, table
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
 from ebmdsl.errors import warn
+from ebmdsl.formats.piece import Piece
+from ebmdsl.scale.one_pass import each_piece
+from ebmdsl.scale.shards import Packable
 
 
 def predict(
@@ -22,6 +29,7 @@ def predict(
     latents: options.Latents = "min",
     *,
     samples: Samples,
+    scheduler: options.Scheduler = None,
     setup: Setup,
     inference: options.Method,
     as_json: options.Json = False,
@@ -31,18 +39,29 @@ def predict(
         require_output(output, model, *samples.files)
     opened = setup.open_ready(model, inference)
     writer = predictions.Writer.of(opened, samples, output, nbest is not None or marginals, as_json)
-    piece = next(opened._pieces(samples.path, samples.reading)) if samples.path else None
-    dataset = piece.pack() if piece else samples.read(opened)
-    writer.require_fit(dataset)
-    answers = opened.predict(dataset, clamp, latents)
-    lists = None if nbest is None else opened.nbest(dataset, nbest, clamp)
-    odds = opened.marginals(dataset, clamp=clamp) if marginals else None
-    content = writer.as_bytes(piece, dataset, answers, lists, odds)
-    if output:
-        files.write_atomically(output, content)
-    else:
-        sys.stdout.buffer.write(content)
+    data = samples.stream(opened) if samples.paths and writer.format != "image" else samples.read(opened)
+    work, summary = functools.partial(_answer, writer, clamp, latents, nbest, marginals), predictions.Summary()
+
+    def parts() -> Iterator[Part]:
+        for part, own in each_piece(opened, data, work, scheduler):
+            summary.add(own)
+            yield part
+
+    with files.atomic_writer(output) if output else contextlib.nullcontext(sys.stdout.buffer.write) as write:
+        write_parts(parts(), writer.format, output.name if output else None, write)
     if writer.format == "image":  # which has no room for these
-        report(as_json, figures := {"output": str(output), **predictions.figures(answers[0])}, table(figures, 9))
-    if caveat := predictions.caveat(answers):
-        warn(caveat)
+        report(as_json, figures := {"output": str(output), **(summary.first or {})}, table(figures, 9))
+    if summary.caveat:
+        warn(summary.caveat)
+
+
+def _answer(
+    writer: predictions.Writer, clamp: bool, latents: str, nbest: int | None, marginals: bool, piece: Packable
+) -> tuple[Part, predictions.Summary]:
+    model, dataset = writer.model, piece.pack()
+    writer.require_fit(dataset)
+    answers = model.predict(dataset, clamp, latents)
+    lists = None if nbest is None else model.nbest(dataset, nbest, clamp)
+    odds = model.marginals(dataset, clamp=clamp) if marginals else None
+    part = writer.as_part(piece if isinstance(piece, Piece) else None, dataset, answers, lists, odds)
+    return part, predictions.Summary.of(answers)

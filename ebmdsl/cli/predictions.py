@@ -1,7 +1,5 @@
 """What `ebmdsl predict` writes."""
 
-import codecs
-import gzip
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl.cli.options import labels_of
+from ebmdsl.cli.output import Part
 from ebmdsl.cli.samples import Samples
 from ebmdsl.errors import UsageError
 from ebmdsl.formats import crfsuite, image, jsonl, npz, table
@@ -37,7 +36,8 @@ class Writer:
     @staticmethod
     def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
         """The output's name decides the format. Otherwise text comes back in its own, and all else as JSON lines."""
-        own = format_of(samples.path, samples.reading, model._program.schema) if samples.path else None
+        formats = {format_of(path, samples.reading, model._program.schema) for path in samples.paths}
+        own = formats.pop() if len(formats) == 1 else None
         named = _FORMATS.get(suffix_of(output)) if output else None
         if output and named is None and suffix_of(output) in (".jpg", ".jpeg", ".gif", ".webp"):
             raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
@@ -48,7 +48,8 @@ class Writer:
         if named in _SOURCES and own not in _SOURCES[named][0]:
             raise UsageError(f"{output}: {_SOURCES[named][1]}; write .jsonl, .csv or .npz")
         format = named or ("jsonl" if own in (None, "npz") or needs_json or prefers_json else str(own))
-        return Writer(format, model, output, format == own and not (format == "jsonl" and prefers_json))
+        leaves_data = (format == "jsonl" and prefers_json) or (format == "npz" and len(samples.paths) > 1)
+        return Writer(format, model, output, format == own and not leaves_data)
 
     def require_fit(self, dataset: Dataset) -> None:
         """Before the work that would be lost."""
@@ -58,21 +59,20 @@ class Writer:
         if len(dataset) != 1 or len(outputs) != 1 or not image.can_hold(outputs[0], suffix_of(self.output)):
             raise UsageError(f"{self.output}: an image holds one sample's answer, for a single output with two axes")
 
-    def as_bytes(
+    def as_part(
         self,
         piece: Piece | None,
         dataset: Dataset,
         answers: Sequence[Answer],
         lists: Sequence[Sequence[Answer]] | None,
         marginals: Sequence[Marginals] | None,
-    ) -> bytes:
-        """For one piece of the data, if that is a file. In a format of lines, those of all pieces add up to a file."""
-        is_first = piece is None or piece.start.sample == 0
+    ) -> Part:
+        """For one piece of the data, if that is in files."""
         records = _records(answers, lists, marginals) if self.format == "jsonl" else answers
         content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
-        if self.format in table.DELIMITERS and self.output and is_first and not content.isascii():
-            content = codecs.BOM_UTF8 + content  # or Excel would read it in the system's own encoding
-        return gzip.compress(content, mtime=0) if self.output and self.output.suffix.lower() == ".gz" else content
+        if dataset.origin.first:
+            return Part(content)
+        return Part(content, dataset.origin.file, not isinstance(piece, table.Table) or piece.layout.header.offset >= 0)
 
     def _converted(self, piece: Piece | None, dataset: Dataset, answers: Answers) -> bytes:
         schema = self.model._program.schema
@@ -99,14 +99,31 @@ def figures(answer: Answer) -> dict[str, Any]:
     return found if answer.exact else found | {"converged": answer.converged, "bound": answer.bound}
 
 
-def caveat(answers: Sequence[Answer]) -> str | None:
-    approximate = [answer for answer in answers if not answer.exact]
-    if len(answers) > 1 and approximate:
-        return f"{len(approximate)} of the {len(answers)} answers are approximate"
-    for answer in approximate:
-        bound = "" if answer.bound is None else f", and the least is at least {answer.bound:.9g}"
-        return f"the answer is approximate: its energy is {answer.energy:.9g}{bound}"
-    return None
+@dataclass
+class Summary:
+    """Of the answers so far."""
+
+    count: int = 0
+    approximate: int = 0
+    first: dict[str, Any] | None = None  # its figures
+
+    def add(self, other: "Summary") -> None:
+        self.count, self.approximate = self.count + other.count, self.approximate + other.approximate
+        self.first = self.first or other.first
+
+    @staticmethod
+    def of(answers: Sequence[Answer]) -> "Summary":
+        return Summary(len(answers), sum(not own.exact for own in answers), figures(answers[0]) if answers else None)
+
+    @property
+    def caveat(self) -> str | None:
+        if not self.approximate or not self.first:
+            return None
+        if self.count > 1:
+            return f"{self.approximate} of the {self.count} answers are approximate"
+        energy, bound = self.first["energy"], self.first["bound"]
+        least = "" if bound is None else f", and the least is at least {bound:.9g}"
+        return f"the answer is approximate: its energy is {math.inf if energy is None else energy:.9g}{least}"
 
 
 def _records(

@@ -1,9 +1,9 @@
 """What --data or --input names, and how to read it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
-from ebmdsl.cli.options import labels_of, pairs
+from ebmdsl.cli.options import Scheduler, labels_of, pairs
 from ebmdsl.cli.signature import Option, one_of
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.formats import image
@@ -11,17 +11,41 @@ from ebmdsl.formats.by_suffix import read_constant, suffix_of
 from ebmdsl.formats.reading import OPTIONS, Reading
 from ebmdsl.model import Model
 from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.scale.shards import Shards, expand
 
 _WAYS = "give either --data FILE, perhaps with --bind or --columns, or --input NAME=FILE for each input"
+
+
+class Spread(NamedTuple):
+    """Where the data is held."""
+
+    scheduler: Scheduler = None
+    keep: Annotated[float | None, Option("MB", "Stream the data, and keep this much of it in a process's memory.")] = (
+        None
+    )
+
+
+def _share(valid: str) -> float | None:
+    try:
+        return float(valid)
+    except ValueError:
+        return None
+
+
+def _weights(option: str | None) -> Any:
+    return read_constant(option[1:]) if option and option.startswith("@") else option
 
 
 class Samples:
     def __init__(
         self,
-        # A list, so that a second file is refused rather than silently taking the place of the first.
         paths: Annotated[
             list[Path] | None,
-            Option("FILE", "A .jsonl, .npz, .csv, .tsv, .txt, .conll, .conllu or .crfsuite file.", ["--data"]),
+            Option(
+                "FILE",
+                "A .jsonl, .npz, .csv, .tsv, .txt, .conll, .conllu or .crfsuite file; a folder or pattern; or several.",
+                ["--data"],
+            ),
         ] = None,
         inputs: Annotated[
             list[str] | None,
@@ -36,12 +60,10 @@ class Samples:
         header: Annotated[int | None, Option("LINE", "The line of a table's header, counted from 1.")] = None,
         group: Annotated[str | None, Option("COLUMN", "In a table, rows that share this are one sample.")] = None,
     ) -> None:
-        if len(paths or ()) > 1:
-            raise UsageError("--data takes one file; join the files first")
         self.reading = Reading(pairs("--bind", bind), columns, format, encoding, delimiter, decimal, header, group)
         if inputs if paths else self.reading.given:
             raise UsageError(_WAYS)
-        self.path = paths[0] if paths else None
+        self.paths = expand(paths, format) if paths else []
         self.inputs = pairs("--input", inputs)
 
     @property
@@ -50,24 +72,39 @@ class Samples:
 
     @property
     def files(self) -> list[Path]:
-        return [self.path] if self.path else list(map(Path, self.inputs.values()))
+        return list(map(Path, self.paths or self.inputs.values()))
 
     def require(self) -> None:
         if not self.are_given:
             raise UsageError(_WAYS)
 
-    def validation(self, model: Model, valid: str | None) -> Dataset | float | None:
-        """A share to hold out, or a file like this one."""
-        try:
-            return None if valid is None else float(valid)
-        except ValueError:
-            return model.read(valid, **vars(self.reading))
+    def validation_files(self, valid: str | None) -> list[Path]:
+        return [] if valid is None or _share(valid) is not None else list(map(Path, expand(valid, self.reading.format)))
+
+    def validation(
+        self, model: Model, valid: str | None, spread: Spread | None = None
+    ) -> Shards | Dataset | float | None:
+        """A share to hold out, or files like these."""
+        if valid is None or _share(valid) is not None:
+            return None if valid is None else _share(valid)
+        return self._opened(model, [valid], None, spread)
+
+    def stream(self, model: Model) -> Shards:
+        return model.stream(self.paths, **vars(self.reading))
+
+    def source(self, model: Model, spread: Spread, weights: str | None = None) -> Shards | Dataset:
+        """Like `read`, but files stay where they are if they are large, or for workers to read."""
+        return self._opened(model, self.paths, weights, spread) if self.paths else self.read(model, weights)
+
+    def _opened(self, model: Model, paths: list[str], weights: str | None, spread: Spread | None) -> Shards | Dataset:
+        shards = model.stream(paths, weights=_weights(weights), keep=spread and spread.keep, **vars(self.reading))
+        return shards.joined() if spread is None else shards.or_joined() if spread.scheduler is None else shards
 
     def read(self, model: Model, weights: str | None = None) -> Dataset:
         """A model with no input needs no data: it gets one sample, which is empty."""
-        given = read_constant(weights[1:]) if weights and weights.startswith("@") else weights
-        if self.path:
-            return model.read(self.path, **vars(self.reading), weights=given)
+        given = _weights(weights)
+        if self.paths:
+            return model.read(self.paths, **vars(self.reading), weights=given)
         fields = {field.name: field for field in model._program.schema.with_role("input", "output")}
         if any(field.role == "input" for field in fields.values()):
             self.require()

@@ -6,7 +6,7 @@ from typing import Annotated
 from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report, require_output, table
-from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.setup import Setup, is_trained
 from ebmdsl.cli.signature import flag
 from ebmdsl.cli.training import Training
@@ -18,6 +18,7 @@ def train(
     *,
     samples: Samples,
     training: Training,
+    spread: Spread,
     resume: Annotated[bool, flag("--resume", "Go on from the checkpoint of a run that was cut off.")] = False,
     setup: Setup,
     inference: options.Method,
@@ -25,12 +26,14 @@ def train(
 ) -> None:
     """Train a model, and save it."""
     samples.require()
-    require_output(output, *samples.files, None if is_trained(model) else model, training.valid_file)
+    sources = [*samples.files, *samples.validation_files(training.valid), None if is_trained(model) else model]
+    require_output(output, *sources)
     opened = setup.open(model, inference)
-    data, arguments = samples.read(opened, training.weights), training.for_fit(samples, opened)
+    data, arguments = samples.source(opened, spread, training.weights), training.for_fit(samples, opened, spread)
+    arguments |= {"seed": inference.seed, "cluster": spread.scheduler}
     # Under another name, since the output may be an earlier run's finished model.
     checkpoint = None if files.is_stream(output) else output.with_name(f"{output.stem}.partial{output.suffix}")
-    history = opened.fit(data, **arguments, seed=inference.seed, progress=True, checkpoint=checkpoint, resume=resume)
+    history = opened.fit(data, **arguments, progress=True, checkpoint=checkpoint, resume=resume)
     opened.save(output)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from ebmdsl.cli import options
-from ebmdsl.cli.samples import Samples
+from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.signature import Option, flag
 from ebmdsl.learn.settings import OPTIMIZERS
 from ebmdsl.learn.stochastic import SCHEDULES
@@ -36,12 +36,11 @@ class Training(NamedTuple):
         bool, flag("--skip-impossible", "Leave out samples whose labels are forbidden, and count them.")
     ] = False
 
-    @property
-    def valid_file(self) -> Path | None:
-        return Path(self.valid) if self.valid else None
-
-    def for_fit(self, samples: Samples, model: Model) -> dict[str, Any]:
-        arguments = self._asdict() | {"valid": samples.validation(model, self.valid), "freeze": self.freeze or ()}
+    def for_fit(self, samples: Samples, model: Model, spread: Spread | None = None) -> dict[str, Any]:
+        arguments = self._asdict() | {
+            "valid": samples.validation(model, self.valid, spread),
+            "freeze": self.freeze or (),
+        }
         arguments["tolerance"] = arguments.pop("stop_at")
         del arguments["weights"]  # which are read with the data
         return arguments

@@ -120,13 +120,6 @@ class Judge:
         return tally + _losses(prepared, self.point, self.objective) if self.objective else tally
 
 
-def evaluate(
-    prepared: Prepared, point: Point, objective: Objective | None, threads: int, sums_latents: bool, per_label: bool
-) -> dict[str, Any]:
-    require_labelled(prepared.census, prefix := prepared.batch.data.origin.prefix)
-    return Judge(objective, point, sums_latents, per_label)(prepared, threads).figures(prefix, prepared.warn_once)
-
-
 def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[tuple[str, str], Hits]:
     hits = {}
     for output, guesses in predicted.items():

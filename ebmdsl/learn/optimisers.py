@@ -10,13 +10,13 @@ import numpy as np
 from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn import frank_wolfe, lbfgs, stochastic
+from ebmdsl.learn.corpus import Corpus, mean_objective
 from ebmdsl.learn.minibatches import Minibatch, Walker, free_places, minibatches
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like
-from ebmdsl.runtime.objective import Objective, total_weight
+from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Program
 
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
@@ -31,9 +31,7 @@ _Epochs = Iterator[tuple[Array, Record]]
 
 
 class Optimiser:
-    def __init__(
-        self, program: Program, objective: Objective, data: Prepared, start: Point, settings: Settings
-    ) -> None:
+    def __init__(self, program: Program, objective: Objective, data: Corpus, start: Point, settings: Settings) -> None:
         self._program, self._objective, self._data, self._start = program, objective, data, start
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._method: Resumable = Resumable()
@@ -42,7 +40,7 @@ class Optimiser:
         self._has_features = any(field.kind == "features" for field in program.schema.fields)
         of_nets = {parameter.name for parameter in program.schema.parameters if parameter.net}
         self._net_weights = sum(len(start.spans[name]) for name in of_nets - {*settings.frozen})
-        self._scale, count = 1 / total_weight(data.blocks), data.batch.count
+        self._scale, count = 1 / require_weight(data.census.weight, data.prefix), data.count
         with np.errstate(all="ignore"):
             self._penalty = Penalty.of(objective, start)
         self.name = settings.optimizer
@@ -93,8 +91,8 @@ class Optimiser:
             return result
 
         def evaluate(vector: Array) -> tuple[float, Array]:
-            result = self._objective.evaluate(self._data.blocks, self._start.at(filled(vector)))
-            return result.value, result.gradient[free]
+            value, gradient = self._data.evaluate(self._objective, self._start.at(filled(vector)), self._scale)
+            return value, gradient[free]
 
         kinks = None if self._penalty.absolute is None else self._penalty.absolute[free]
         sizes = [
@@ -105,9 +103,7 @@ class Optimiser:
         return ((filled(vector), {"optimizer": self.name, "objective": value}) for vector, value in iterates)
 
     def _minibatches(self, size: int | None = None) -> list[Minibatch]:
-        is_light = self._program.energy.on_chain and not self._program.schema.has_nets
-        threads = 1 if is_light else self._objective.threads
-        return minibatches(self._program, self._data.batch, size or self._batch_size, self._random, threads)
+        return minibatches(self._data, size or self._batch_size, self._random, self._objective.loss)
 
     def _steps(self, state: State | None) -> _Epochs:
         settings, parts, is_perceptron = self._settings, self._minibatches(), self.name == "perceptron"
@@ -124,7 +120,7 @@ class Optimiser:
             lambda: Walker(stepped, self._start, settings.frozen, is_sparse, squares),
             self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
             parts,
-            self._scale * (self._data.batch.count if is_perceptron else len(parts)),
+            self._scale * (self._data.count if is_perceptron else len(parts)),
             settings.rate_schedule
             or ("constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"),
             self._minibatches(_SMALL_BATCH) if warms_up else (),
@@ -140,10 +136,10 @@ class Optimiser:
 
         def objective(epoch: int, vector: Array, total: float) -> float:
             if is_perceptron:
-                return total / self._data.batch.count
+                return total / self._data.count
             if is_noisy or (self._net_weights and not is_sparse and epoch < count):  # a net's pass is dear
                 return total / len(parts)
-            return self._objective.value(self._data.blocks, self._start.at(vector))
+            return mean_objective([self._data], self._objective, self._start.at(vector))
 
         return (
             (vector, {"optimizer": self.name, "objective": objective(epoch, vector, total)})
@@ -152,7 +148,7 @@ class Optimiser:
 
     def _usual_rate(self, descent: stochastic.Descent, steps: int) -> float:
         def value(some: Sequence[Minibatch], vector: Array) -> float:
-            return self._objective.value([block for part in some for block in part.blocks], self._start.at(vector))
+            return mean_objective([part.data for part in some], self._objective, self._start.at(vector))
 
         has_ceiling = self._net_weights and self.name == "adam"
         ceiling = stochastic.most_rate_for_nets(self._net_weights, steps) if has_ceiling else None
@@ -165,17 +161,16 @@ class Optimiser:
         squares, free = self._penalty.square, free_places(self._start, self._settings.frozen)
         if squares is None or self._penalty.absolute is not None or not squares[free].any():
             return "its dual needs a regularizer of sqnorm terms alone"
-        return "with missing labels a hinge is not convex" if self._data.misses_labels else None
+        return "with missing labels a hinge is not convex" if self._data.census.misses_labels else None
 
     def _frank_wolfe(self, state: State | None) -> _Epochs:
         walker = Walker(self._unregularized, self._start, self._settings.frozen, self._has_features)
-        squares, weights = self._penalty.square, self._data.batch.data.weight_of_each
+        squares = self._penalty.square
         if (misfit := self._dual_misfit()) or squares is None:
             raise UsageError(f"bcfw does not fit: {misfit}; adam does")
 
         def losses(vector: Array) -> Array:
-            own = self._objective.losses(self._data.blocks, self._start.at(vector), strict=True)
-            return np.asarray(self._scale * own * weights)
+            return self._scale * self._data.weighted_losses(self._objective, self._start.at(vector))
 
         tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
         dual = frank_wolfe.Minimiser(walker, self._minibatches(), self._scale, squares, losses, tolerance, self._random)

@@ -1,58 +1,72 @@
 """What comes before the first step: holding data out, checking the labels, and finding sparse entries."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ebmdsl.errors import DataError, ImpossibleError, UsageError, warn
-from ebmdsl.kernels.interface import Kernels
+from ebmdsl.kernels.interface import Array, Kernels
+from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss
-from ebmdsl.runtime.room import Blocks, each_block
-from ebmdsl.runtime.sparse import EntryCollector
+from ebmdsl.runtime.room import each_block
+from ebmdsl.runtime.schema import Schema
+from ebmdsl.runtime.sparse import EntryCollector, union
 
 
-def split(dataset: Dataset, valid: Any, read: Callable[[Any], Dataset], seed: int) -> tuple[Dataset, Dataset | None]:
-    """The samples to train on, and those to validate on. `valid` is data, a share to hold out, or None."""
-    if not len(dataset):
-        raise DataError(f"{dataset.origin.prefix}there are no samples to train on")
-    if not isinstance(valid, int | float):
-        return dataset, None if valid is None else read(valid)
-    share = valid
+def require_samples(count: int, prefix: str) -> None:
+    if not count:
+        raise DataError(f"{prefix}there are no samples to train on")
+
+
+def split_places(count: int, prefix: str, share: float, seed: int) -> tuple[Array, Array]:
+    """Those of the samples to train on, and those of the `share` to validate on."""
+    require_samples(count, prefix)
     if not 0 < share < 1:
         raise UsageError(f"the share to hold out is between 0 and 1, such as 0.2; not {share}")
-    if len(dataset) < 2:
+    if count < 2:
         raise UsageError("there is only one sample, so none can be held out")
-    count = min(max(round(share * len(dataset)), 1), len(dataset) - 1)
-    order = np.random.default_rng(seed).permutation(len(dataset))
-    return dataset[np.sort(order[count:])], dataset[np.sort(order[:count])]
+    held = min(max(round(share * count), 1), count - 1)
+    order = np.random.default_rng(seed).permutation(count)
+    return np.sort(order[held:]), np.sort(order[:held])
 
 
-def require_labels(prepared: Prepared, loss: Loss) -> None:
-    if prepared.unknown_labels:
-        raise DataError(f"{prepared.unknown_labels}; compile a new model to learn it")
-    if prepared.lacks_labels and any(query.over != "all" for query in loss.queries):
-        names = " or ".join(field.name for field in prepared.outputs)
-        raise DataError(f"{prepared.batch.data.origin.prefix}there are no labels to train on: no sample gives {names}")
+def require_labels(data: Corpus, schema: Schema, loss: Loss) -> None:
+    if data.census.unknown_labels:
+        raise DataError(f"{data.census.unknown_labels}; compile a new model to learn it")
+    if data.census.lacks_labels and any(query.over != "all" for query in loss.queries):
+        names = " or ".join(field.name for field in schema.with_role("output"))
+        raise DataError(f"{data.prefix}there are no labels to train on: no sample gives {names}")
 
 
 def add_sparse_entries(
-    params: Parameters, blocks: Blocks, kernels: Kernels, threads: int, seed: int, frozen: Sequence[str] = ()
+    params: Parameters, data: Samples, kernels: Kernels, seed: int, frozen: Sequence[str] = ()
 ) -> None:
-    point = params.point(kernels)
-    collector = EntryCollector(point.patterns)
-    each_block(lambda block: block.note_sparse_reads(point, collector), blocks, threads)
-    for name, keys in collector.keys.items():
+    parts = data.ask(functools.partial(_entries_read, params.point(kernels)))
+    for name in parts[0]:
         if name not in frozen or not params.stored(name)[1].size:
-            params.add_entries(name, keys, seed)
+            params.add_entries(name, [keys for part in parts for keys in part[name]], seed)
 
 
-def require_possible_labels(blocks: Blocks, point: Point, threads: int) -> None:
+def _entries_read(point: Point, shards: Iterable[Prepared], threads: int) -> dict[str, list[Array]]:
+    collector = EntryCollector(point.patterns)
+    for shard in shards:
+        each_block(lambda block: block.note_sparse_reads(point, collector), shard.blocks, threads)
+        for keys in collector.keys.values():
+            if len(keys) > 1 and sum(map(len, keys[1:])) > len(keys[0]):  # so that they grow with the entries alone
+                keys[:] = [union(keys)]
+    return collector.keys
+
+
+def require_possible_labels(data: Samples, point: Point) -> None:
+    data.ask(functools.partial(_check_labels, point))
+
+
+def _check_labels(point: Point, shards: Iterable[Prepared], threads: int) -> None:
     def check(block: Block) -> None:
         problem = block.energy(point)
         try:
@@ -61,15 +75,20 @@ def require_possible_labels(blocks: Blocks, point: Point, threads: int) -> None:
             hint = ". To leave such samples out, give --skip-impossible, or skip_impossible=True"
             raise ImpossibleError(f"{error}{hint * bool(block.program.lattice)}") from None
 
-    each_block(check, blocks, threads)
+    for shard in shards:
+        each_block(check, shard.blocks, threads)
 
 
-def possible_part(dataset: Dataset, blocks: Blocks, point: Point, threads: int) -> Dataset:
-    """Without the samples whose labels are forbidden, of which it warns. If all are, the check will name one."""
-    parts = each_block(lambda block: block.energy(point).solver.reduce("truth", math.inf).values, blocks, threads)
-    is_lost = np.concatenate(parts) == np.inf
+def possible_places(data: Corpus, point: Point) -> Array | None:
+    """Those of the samples whose labels are allowed, with a warning; None if all are, or none (training names one)."""
+    is_lost = data.each(functools.partial(_are_forbidden, point))
     if is_lost.all() or not is_lost.any():
-        return dataset
-    first = dataset.where(int(is_lost.argmax()))
-    warn(f"skipping {is_lost.sum()} of {len(dataset)} samples, whose labels are forbidden; the first is {first}")
-    return dataset[np.flatnonzero(~is_lost)]
+        return None
+    first = data.where(int(is_lost.argmax()))
+    warn(f"skipping {is_lost.sum()} of {data.count} samples, whose labels are forbidden; the first is {first}")
+    return np.flatnonzero(~is_lost)
+
+
+def _are_forbidden(point: Point, shard: Prepared, threads: int) -> Array:
+    parts = each_block(lambda block: block.energy(point).solver.reduce("truth", math.inf).values, shard.blocks, threads)
+    return np.asarray(np.concatenate(parts) == np.inf)

@@ -10,6 +10,7 @@ import numpy as np
 from ebmdsl.errors import DataError, ImpossibleError
 from ebmdsl.kernels.arrays import sent_to
 from ebmdsl.learn import preparation
+from ebmdsl.learn.corpus import OneShard
 from ebmdsl.plan.made_up import made_up_sample
 from ebmdsl.runtime.answers import answers
 from ebmdsl.runtime.batch import encode
@@ -17,6 +18,7 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.schema import tags_for
 from ebmdsl.runtime.vocabulary import Vocabulary
 
@@ -55,7 +57,8 @@ class Probe:
                 self._block(data)
             self.block = self.mixed = self._block(data[:_SAMPLES])
         if model._program.sparse_reads:
-            preparation.add_sparse_entries(self.params, [self.mixed], model._kernels, 1, seed=0)
+            mixed = OneShard(Prepared({}, self.mixed.batch, [self.mixed]), 1)
+            preparation.add_sparse_entries(self.params, mixed, model._kernels, seed=0)
         self.start: Point = self.params.point(model._kernels)
 
     def _block(self, data: Any) -> Block:

@@ -9,11 +9,10 @@ import numpy as np
 from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.arrays import as_array, module_of
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.minibatches import Minibatch, Walker
+from ebmdsl.learn.minibatches import Drawing, Minibatch, Walker
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.state import Resumable, State, like
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.moving import Places
 
 # A rate is tried for this many steps, and judged on the same minibatches.
@@ -207,18 +206,17 @@ class Epochs(Resumable):
         self._run, self._done = _Run(descent.new_walker(), descent.rule, descent.owed), 0
         self.rate = 1.0
 
-    def _drawing_blocks(self) -> list[Block]:
-        is_random = self._run.walker.objective.loss.is_random
-        return [block for part in self._descent.minibatches for block in part.blocks] if is_random else []
+    @property
+    def _drawing(self) -> list[Drawing]:
+        return [part.data for part in self._descent.minibatches if isinstance(part.data, Drawing)]
 
     def state(self) -> State:
-        queries = self._run.walker.objective.loss.queries
-        return super().state() | {"chances": [block.chance.state(queries) for block in self._drawing_blocks()]}
+        return super().state() | {"chances": [part.state() for part in self._drawing]}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        for block, own in zip(self._drawing_blocks(), state["chances"], strict=True):
-            block.chance.restore(self._run.walker.objective.loss.queries, own)
+        for part, own in zip(self._drawing, state["chances"], strict=True):
+            part.restore(own)
 
     def __iter__(self) -> Iterator[tuple[int, Array, float]]:
         """After each pass: its number; the point, or the mean of those since `average_from`; and the values' sum."""

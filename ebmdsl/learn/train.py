@@ -9,13 +9,13 @@ import numpy as np
 
 from ebmdsl.errors import NumericError, warn
 from ebmdsl.learn.checkpoint import Checkpoint
+from ebmdsl.learn.corpus import Corpus, mean_objective
 from ebmdsl.learn.optimisers import Optimiser, Record
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import State, like, require
 from ebmdsl.learn.watch import EarlyStopping, Flatness
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.threads import single_threaded_blas
 from ebmdsl.runtime.trained_file import is_record
@@ -34,7 +34,7 @@ class Trainer:
         self,
         program: Program,
         objective: Objective,
-        data: Prepared,
+        data: Corpus,
         start: Point,
         settings: Settings,
         checkpoint: Checkpoint | None = None,
@@ -52,7 +52,7 @@ class Trainer:
         self._limit = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs
         self._stopping = EarlyStopping(settings.patience, self._start.vector()) if settings.patience else None
         with np.errstate(all="ignore"):
-            self._flatness = Flatness(program, data.batch, self._start)
+            self._flatness = Flatness(data, self._start)
 
     def _restoring(self) -> contextlib.AbstractContextManager[None]:
         return self._checkpoint.checking() if self._checkpoint and self._stored else contextlib.nullcontext()
@@ -143,7 +143,7 @@ class Trainer:
             last["optimizer"] not in ("sgd", "adagrad", "adam") or self._objective.loss.takes_samples
         ):
             return False
-        start = self._objective.value(self._data.blocks, self._start)
+        start = mean_objective([self._data], self._objective, self._start)
         if end < -_RUNAWAY * (1 + abs(start)):
             advice = "it seems to have no least value. Check the signs in the loss and the regularizer"
             warn(f"the objective fell from {start:.3g} to {end:.3g}: {advice}")

@@ -1,18 +1,19 @@
 """What training keeps an eye on: the validation figure, and whether the energy has gone flat."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.errors import EbmError, warn
 from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.state import Resumable
-from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.program import Program
+from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.room import each_block
 
 _WATCHED_SAMPLES, _DRAWS = 8, 4
@@ -42,14 +43,14 @@ class Flatness(Resumable):
 
     KEPT = ("_largest", "_has_warned")
 
-    def __init__(self, program: Program, batch: Batch, start: Point) -> None:
-        chosen = np.unique(np.linspace(0, batch.count - 1, _WATCHED_SAMPLES).astype(np.int64))
-        self._blocks, self._has_warned = [Block(program, batch[chosen])], False
+    def __init__(self, data: Corpus, start: Point) -> None:
+        chosen = np.unique(np.linspace(0, data.count - 1, _WATCHED_SAMPLES).astype(np.int64))
+        (self._watched,), self._has_warned = data.dealt([chosen]), False
         self._largest = self._relief(start) or 0.0
 
     def _relief(self, point: Point) -> float | None:
         try:
-            reliefs = np.concatenate(each_block(lambda block: _reliefs(block, point), self._blocks, 1))
+            reliefs = np.concatenate(self._watched.ask(functools.partial(_all_reliefs, point)))
         except EbmError:
             return None
         return float(reliefs.mean()) if len(reliefs) else None
@@ -69,6 +70,11 @@ class Flatness(Resumable):
             else:
                 advice = "Use a loss with a margin, or a weaker regularizer; or lower the rate, or start from nll()"
                 warn(f"{text}, down from {self._largest:.3g}. {advice}")
+
+
+def _all_reliefs(point: Point, shards: Iterable[Prepared], threads: int) -> Array:
+    parts = [own for shard in shards for own in each_block(lambda block: _reliefs(block, point), shard.blocks, 1)]
+    return np.concatenate([np.zeros(0), *parts])
 
 
 def _reliefs(block: Block, point: Point) -> Array:

@@ -1,6 +1,7 @@
 """A checksum that tells whether data is the same as before."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +9,44 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.kernels.arrays import to_host
-from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.dataset import Coded, Dataset, FeatureRows
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
-def digest_of_samples(dataset: Dataset) -> int:
-    return digest({"columns": dataset.columns, "sizes": dataset.sizes, "weights": dataset.weights})
+def digest_of_samples(dataset: Dataset, places: Array) -> int:
+    """`places` are the samples' own in all the data. The digests of its parts add up to the whole's, modulo 2**64."""
+    marks = _mixed(places.astype(np.uint64)) + _rows(dataset.weight_of_each)
+    for name in sorted(dataset.sizes):
+        marks = _mixed(marks) + dataset.sizes[name].astype(np.uint64)
+    for field in dataset.fields:
+        marks = _mixed(marks) + _runs(_rows(dataset.columns[field.name]), dataset.counts(field.outer))
+    return int(_mixed(marks).sum())
+
+
+def _rows(column: Any) -> Array:
+    """A mark for each row."""
+    if isinstance(column, FeatureRows):
+        return _runs(_rows(Coded(column.ids, column.names)) + _rows(column.values.astype(np.float64)), column.counts)
+    if isinstance(column, Coded):
+        column = np.array([zlib.crc32(ascii(value).encode()) for value in column.values], np.uint32)[column.codes]
+    column = np.ascontiguousarray(to_host(column))
+    words = column.reshape(len(column), math.prod(column.shape[1:])).view(np.uint32)
+    return np.asarray(np.einsum("ij,j->i", words, _mixed(np.arange(words.shape[1], dtype=np.uint64)), dtype=np.uint64))
+
+
+def _runs(marks: Array, counts: Array) -> Array:
+    sums = np.cumsum(_mixed(_mixed(marks) + ops.ordinals(counts).astype(np.uint64)))
+    return np.diff(np.concatenate([np.zeros(1, np.uint64), sums])[ops.starts(counts)])
+
+
+def _mixed(marks: Array) -> Array:
+    """Each bit of the result depends on many of the mark's."""
+    marks = (marks + 1) * _ODD
+    marks = (marks ^ (marks >> 32)) * _ODD
+    return np.asarray(marks ^ (marks >> 29))
 
 
 def digest(value: Any, so_far: int = 0) -> int:

@@ -19,8 +19,12 @@ from ebmdsl.runtime.threads import run_each, run_shares
 
 def total_weight(blocks: Sequence[Block]) -> float:
     total = sum(float(block.batch.data.weight_of_each.sum()) for block in blocks)
+    return require_weight(total, blocks[0].batch.data.origin.prefix)
+
+
+def require_weight(total: float, prefix: str) -> float:
     if not total:
-        raise DataError(f"{blocks[0].batch.data.origin.prefix}every sample has the weight 0, so there is no mean loss")
+        raise DataError(f"{prefix}every sample has the weight 0, so there is no mean loss")
     return total
 
 

@@ -89,10 +89,6 @@ class Prepared:
     def lacks_labels(self) -> bool:
         return self.census.lacks_labels
 
-    @property
-    def misses_labels(self) -> bool:
-        return self.census.misses_labels
-
     @functools.cached_property
     def unknown_labels(self) -> str | None:
         return Census(unknown=self._unknown_labels()).unknown_labels

@@ -1,0 +1,122 @@
+"""One call of `fit`: from the data to the checks, the vocabulary and the trainer."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl import files
+from ebmdsl.errors import warn
+from ebmdsl.learn import preparation
+from ebmdsl.learn.checkpoint import Checkpoint
+from ebmdsl.learn.corpus import Corpus
+from ebmdsl.learn.metrics import Judge
+from ebmdsl.learn.settings import Pairing, Settings
+from ebmdsl.learn.train import Record, Trainer
+from ebmdsl.runtime.digest import digest
+from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.vocabulary import Vocabulary
+from ebmdsl.semantics.labels import absent_labels
+
+_RECORDED = ("seed", "patience", "frozen", "average", "tolerance", "learning_rate", "batch_size", "rate_schedule")
+
+
+@dataclass
+class Fitting:
+    model: ModelState
+    pairing: Pairing
+    settings: Settings
+    data: Corpus
+    held_out: Corpus | None = None
+
+    def hold_out(self, share: float) -> None:
+        kept, held = preparation.split_places(self.data.count, self.data.prefix, share, self.settings.seed)
+        self.data, self.held_out = self.data.select(kept), self.data.select(held)
+
+    def prepare(self, skip_impossible: bool) -> None:
+        """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
+        model, loss, settings = self.model, self.pairing.loss, self.settings
+        preparation.require_samples(self.data.count, self.data.prefix)
+        is_first = not model._vocabulary.is_learned
+        vocabulary = Vocabulary(model._program.schema) if is_first else model._vocabulary
+        self.data.prepare(vocabulary)
+        preparation.require_labels(self.data, model._program.schema, loss)
+        params = model._params.with_vocabulary(vocabulary)
+        params.reseed(settings.seed, settings.frozen)
+        if model._program.sparse_reads:
+            preparation.add_sparse_entries(params, self.data, model._kernels, settings.seed, settings.frozen)
+        if skip_impossible:
+            if (places := preparation.possible_places(self.data, params.point(model._kernels))) is not None:
+                self.data = self.data.select(places)
+                self.data.prepare(vocabulary)
+        elif not loss.drawn:  # which would list the domains after all
+            preparation.require_possible_labels(self.data, params.point(model._kernels))
+        if self.held_out is not None:
+            self.held_out.prepare(vocabulary)
+        graph = self.pairing.graph
+        rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []
+        for warning in absent_labels(rules, vocabulary.learned_labels):
+            if warning not in graph.warnings:
+                warn(warning)
+        model._vocabulary = vocabulary
+        model._params.become(params)
+
+    def checkpoint(
+        self, path: files.PathLike, resume: bool, to_bytes: Callable[[Mapping[str, Any]], bytes]
+    ) -> Checkpoint:
+        return Checkpoint(path, resume, self._describe, to_bytes)
+
+    def _describe(self) -> dict[str, Any]:
+        model, loss = self.model, self.pairing.loss
+        return dataclasses.asdict(self.settings) | {
+            "source": digest(self.pairing.graph.source.text),
+            "constants": digest(model._constants),
+            "loss": loss.text,
+            "dtype": model._dtype.name,
+            "inference": repr(dataclasses.replace(model._inference, seed=0)),
+            "threads": model._threads if loss.is_random else None,  # each has its own random numbers
+            "data": self.data.digest(),
+            "validation data": None if self.held_out is None else self.held_out.digest(),
+        }
+
+    def run(
+        self,
+        started: float,
+        checkpoint: Checkpoint | None,
+        progress: bool | None,
+        callback: Callable[[Record], bool | None] | None,
+        keep: Callable[[dict[str, Any]], None],
+    ) -> list[Record]:
+        """`keep` gets what the trained file tells of the run, whenever the parameters move."""
+        model, objective = self.model, self.model._objective(self.pairing.loss)
+        start = model._params.point(model._kernels)
+        trainer = Trainer(model._program, objective, self.data, start, self.settings, checkpoint)
+        given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
+        given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
+        options |= {name: np.asarray(value).tolist() for name, value in given.items() if value is not None}
+        with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
+
+            def adopt(point: Point, history: Sequence[Record]) -> None:
+                model._params.move_to(point)
+                keep({"options": options, "history": history})
+
+            def wants_to_stop(point: Point, history: Sequence[Record]) -> bool:
+                if self.held_out is not None:
+                    history[-1]["valid"] = self.held_out.figures(Judge(objective, point))
+                show(history)
+                return bool(callback and callback(history[-1]))
+
+            return trainer.run(started, adopt, wants_to_stop)
+
+
+def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
+    if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
+        return contextlib.nullcontext(lambda history: None)
+    from ebmdsl.learn.progress import progress_bar  # rich is slow to import
+
+    return progress_bar(optimizer, planned)
