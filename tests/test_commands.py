@@ -86,7 +86,7 @@ def test_check(folder):
         ("compile pick.ebm -o . --backend cuda", 1, "this folder holds other files"),
         ("train chunk.ebm --data d.txt -o d.txt", 2, "is one of the inputs"),
         ("train chunk.ebm --data d.txt", 2, "Missing option"),
-        ("eval m.safetensors --data none.txt --data d.txt", 2, "takes one file"),
+        ("eval m.safetensors --data d.txt --data none.txt", 1, "none.txt: cannot read it"),
         ("predict pick.ebm", 2, "give either --data"),
         ("predic pick.ebm", 2, "Did you mean 'predict'"),
         ("check pick.ebm --set kk=1", 2, "did you mean 'k'"),

@@ -124,7 +124,8 @@ class Workers:
     def _gather(self, futures: list[Any]) -> list[Reply]:
         while True:
             with contextlib.suppress(TimeoutError):
-                distributed.wait(futures, timeout=_LOOKING_SECONDS)
+                for future in futures:  # `distributed.wait` would need this to be the default client
+                    future.exception(_LOOKING_SECONDS)
                 return list(self._client.gather(futures))
             self._addresses()  # with no worker left, the tasks would wait for ever
 

@@ -65,9 +65,7 @@ class Holder:
     def start(self, setup: bytes, threads: int, memory_limit: int | None) -> None:
         version, rest = pickle.loads(setup)
         if version != _VERSION:
-            raise BackendError(
-                f"a worker has ebmdsl {_VERSION}, and this is {version}; they must be the same"
-            )
+            raise BackendError(f"a worker has ebmdsl {_VERSION}, and this is {version}; they must be the same")
         pickled, share, keep = pickle.loads(rest)
         model = pickle.loads(pickled)
         if model._options["threads"] is None:
