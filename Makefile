@@ -1,6 +1,8 @@
 # Every target sets up .venv first, if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+TORCH := $(shell grep -m1 -o 'torch==[0-9.]*' pyproject.toml)
 # The GPU targets have an environment for each version of CUDA, since two builds of CuPy cannot share one.
 CUDA ?= 12
 GPU := .venv/cuda$(CUDA)
@@ -50,17 +52,26 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: EXTRAS = draw
-.venv/.dev: EXTRAS = draw,dev
 .venv/.bench: EXTRAS = bench,plot
-.venv/.demo .venv/.dev .venv/.bench: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+.venv/.demo .venv/.bench: pyproject.toml | $(BIN)/python
+	$(PIP_INSTALL) --editable ".[$(EXTRAS)]"
+	touch $@
+
+# uv is several times quicker than pip, but reads none of pip's settings. So pip chooses the build of PyTorch, and
+# takes over where uv fails.
+.venv/.dev: pyproject.toml | $(BIN)/python
+	rm -rf .venv/wheels
+	$(PIP_INSTALL) uv & $(BIN)/python -m pip download --quiet --no-deps --dest .venv/wheels $(TORCH); wait
+	$(BIN)/uv pip install --quiet --python $(BIN)/python .venv/wheels/torch-*.whl --editable ".[draw,dev]" \
+		|| $(PIP_INSTALL) --editable ".[draw,dev]"
+	rm -rf .venv/wheels
 	touch $@
 
 $(GPU)/bin/python:
 	$(if $(filter 12 13,$(CUDA)),,$(error choose CUDA=12 or CUDA=13))
 	$(PYTHON) -m venv $(GPU)
 
-$(GPU)/.test: PACKAGES = --editable ".[cuda$(CUDA),draw,plot]" hypothesis pytest scipy
+$(GPU)/.test: PACKAGES = --editable ".[cuda$(CUDA),draw,plot]" hypothesis pytest pytorch-crf scipy torch
 $(GPU)/.bench: PACKAGES = --editable ".[cuda$(CUDA)]" torch pytorch-crf
 $(GPU)/.test $(GPU)/.bench: pyproject.toml | $(GPU)/bin/python
 	$(GPU)/bin/python -m pip install --quiet $(PACKAGES)

@@ -36,6 +36,7 @@ class JunctionTree:
         self._fixed, self._counts = question.fixed[self.variables], structure.counts[self.variables]
         self._buckets: Sequence[Bucket] = plan.buckets
         self._messages: list[Array] = []
+        self._found_inputs: dict[int, list[tuple[Sequence[int | None], Array]]] = {}
         self.value = math.nan
         for bucket in self._buckets:
             if time.monotonic() > deadline:
@@ -61,6 +62,11 @@ class JunctionTree:
 
     def _inputs(self, bucket: Bucket) -> list[tuple[Sequence[int | None], Array]]:
         """The variable's own energies, the factors and the messages, each with its axes."""
+        if id(bucket) not in self._found_inputs:
+            self._found_inputs[id(bucket)] = self._find_inputs(bucket)
+        return self._found_inputs[id(bucket)]
+
+    def _find_inputs(self, bucket: Bucket) -> list[tuple[Sequence[int | None], Array]]:
         layers, own, differs = self._question.layers, np.zeros(1), np.zeros(1, bool)
         if bucket.variable is not None:
             own = self._graphs.energies[self._graphs.own(self._first + bucket.variable)].astype(float) / bucket.pieces
@@ -72,7 +78,7 @@ class JunctionTree:
         for factor in bucket.factors:
             scope, part = self._scope(factor)
             table = self._graphs.table(self._first_factor + factor)[part]
-            inputs.append((scope, np.stack([table, np.full_like(table, np.inf)][:layers])))
+            inputs.append((scope, table[None] if layers == 1 else np.stack([table, np.full_like(table, np.inf)])))
         return inputs + [(self._buckets[child].separator, self._messages[child]) for child in bucket.children]
 
     def _products(self, bucket: Bucket) -> list[Array]:
@@ -80,7 +86,7 @@ class JunctionTree:
         first, *rest = (_lined_up(bucket, *each) for each in self._inputs(bucket))
         products = [np.broadcast_to(first, (*first.shape[:2], *self._counts[list(bucket.separator)]))]
         for table in rest:
-            product = products[-1] + table
+            product = np.add(products[-1], table, order="C")
             if len(table) == 2:
                 product[1] = soft_minimum(_ways_to_differ(products[-1], table), self._beta, 0)
             products.append(product)
@@ -144,10 +150,17 @@ def _places(bucket: Bucket, scope: Sequence[int | None]) -> list[int]:
 
 
 def _lined_up(bucket: Bucket, scope: Sequence[int | None], table: Array) -> Array:
-    padded = table.reshape(*table.shape, *[1] * (1 + len(bucket.separator) - len(scope)))
-    return np.moveaxis(padded, range(table.ndim), _places(bucket, scope))
+    places = _places(bucket, scope)
+    shape = [1] * (2 + len(bucket.separator))
+    for place, length in zip(places, table.shape, strict=True):
+        shape[place] = length
+    return table.transpose(sorted(range(table.ndim), key=places.__getitem__)).reshape(shape)
 
 
 def _summed_to(bucket: Bucket, scope: Sequence[int | None], mass: Array) -> Array:
-    moved = np.moveaxis(mass, _places(bucket, scope), range(1 + len(scope)))
-    return np.asarray(moved.sum(tuple(range(1 + len(scope), mass.ndim))))
+    places = _places(bucket, scope)
+    for axis in range(mass.ndim):  # the outermost first, since NumPy is slow along short inner axes
+        if axis not in places:
+            mass = mass.sum(axis, keepdims=True)
+    others = [axis for axis in range(mass.ndim) if axis not in places]
+    return mass.transpose(places + others).reshape([mass.shape[place] for place in places])

@@ -11,15 +11,18 @@ Axes = int | tuple[int, ...]
 
 def soft_minimum(energies: Array, beta: float, axis: Axes) -> Array:
     """The semiring's sum: -log(sum(exp(-beta energies))) / beta, which is the minimum for beta = inf."""
-    least: Array = energies.min(axis)
     if beta == math.inf:
-        return least
-    total = odds(energies, beta, axis).sum(axis)
-    return np.asarray(least - np.log(np.maximum(total, 1)) / beta)
+        return energies.min(axis)  # type: ignore[no-any-return]
+    least = energies.min(axis, keepdims=True)
+    total = _odds_against(least, energies, beta).sum(axis)
+    return np.asarray(least.squeeze(axis) - np.log(np.maximum(total, 1)) / beta)
 
 
 def odds(energies: Array, beta: float, axis: Axes) -> Array:
-    least = energies.min(axis, keepdims=True)
+    return _odds_against(energies.min(axis, keepdims=True), energies, beta)
+
+
+def _odds_against(least: Array, energies: Array, beta: float) -> Array:
     return np.asarray(np.exp(beta * (np.where(least < np.inf, least, 0) - energies)))
 
 
