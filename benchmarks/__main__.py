@@ -17,6 +17,8 @@ MODULES = {
     "loopy": "stereo",
     "bif": "networks",
     "uai": "networks",
+    "toulbar2": "map_search",
+    "graph_limits": "graph_limits",
     "horses": "edges",
     "tagger": "edges",
     "vowels": "edges",

@@ -11,13 +11,15 @@ from benchmarks.report import Finding, Row, in_fresh_process, peak_megabytes, re
 from ebmdsl.runtime.inference import planning
 
 
-def compare_marginals(path):
+def compare_marginals(path, threads):
     import pyagrum
 
-    peer, network = pyagrum.loadBN(str(path)), ebmdsl.load_network(path, backend="c")
+    peer, network = pyagrum.loadBN(str(path)), ebmdsl.load_network(path, backend="c", threads=threads)
 
     def theirs():
         engine = pyagrum.LazyPropagation(peer)
+        if threads:
+            engine.setNumberOfThreads(threads)
         engine.makeInference()
         return {name: engine.posterior(name).toarray() for name in peer.names()}
 
@@ -32,12 +34,19 @@ def compare_marginals(path):
 
 
 def bif(data, threads):
-    return (compare_marginals(data / f"bif/{name}.bif") for name in ("alarm", "insurance", "hailfinder", "win95pts"))
+    return (
+        compare_marginals(data / f"bif/{name}.bif", threads)
+        for name in ("alarm", "insurance", "hailfinder", "win95pts")
+    )
 
 
-def solve_all_tasks(path):
+def solve_all_tasks(path, threads):
     """For a fresh process, so that the peak memory is this model's."""
-    network, evidence, start = ebmdsl.load_network(path, backend="c"), Path(f"{path}.evid"), time.perf_counter()
+    network, evidence, start = (
+        ebmdsl.load_network(path, backend="c", threads=threads),
+        Path(f"{path}.evid"),
+        time.perf_counter(),
+    )
     solutions = [network.solve(task, evidence if evidence.exists() else None) for task in ("PR", "MAP", "MAR")]
     require(abs(network.solve("PR", solutions[1].assignment).log10 - solutions[1].log10) < 1e-4, f"the MAP of {path}")
     return solutions, time.perf_counter() - start, peak_megabytes()
@@ -47,7 +56,7 @@ def uai(data, threads):
     errors, times, peaks = {"PR": [], "MAP": [], "MAR": []}, [], []
     for row in csv.DictReader((data / "uai/index.tsv").read_text().splitlines(), delimiter="\t"):
         path = data / "uai" / row["file"]
-        (total, best, marginals), seconds, peak = in_fresh_process(solve_all_tasks, path)
+        (total, best, marginals), seconds, peak = in_fresh_process(solve_all_tasks, path, threads)
         if not row["exact_log10_Z"]:
             values = [f"{s.task} {s.log10:.3f}, {'exact' if s.exact else 'approximate'}" for s in (total, best)]
             yield Finding(f"PR, MAP and MAR of `{path.stem}`", seconds, f"{'; '.join(values)}; {peak:.0f} MB")

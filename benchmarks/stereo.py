@@ -1,5 +1,7 @@
 """`models/stereo.ebm` on the Tsukuba pair: to a low energy beside PyMaxflow, and a loopy iteration beside PGMax."""
 
+import functools
+import os
 import statistics
 import time
 from pathlib import Path
@@ -69,7 +71,8 @@ def expansion(data, threads):
         return best
 
     def our_energy(iterations):
-        return ebmdsl.compile(MODEL, inference=ebmdsl.Inference(iterations=iterations)).predict([pair])[0].energy
+        model = ebmdsl.compile(MODEL, threads=threads, inference=ebmdsl.Inference(iterations=iterations))
+        return model.predict([pair])[0].energy
 
     enough = next(count for count in range(15, 100) if our_energy(count) <= 1.0023 * BOUND)
     theirs, ours, defaults = [], [], []
@@ -88,6 +91,8 @@ def expansion(data, threads):
 
 
 def loopy(data, threads):
+    if threads == 1:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     from pgmax import fgraph, fgroup, infer, vgroup
 
     pair = read_pair(data)
@@ -106,14 +111,21 @@ def loopy(data, threads):
         result.ftov_msgs.block_until_ready()
         return result
 
-    def ours(iterations):
+    @functools.cache
+    def our_model(iterations):
         options = ebmdsl.Inference("loopy", iterations, damping=0.5, tolerance=0, schedule="parallel", polish=False)
-        return ebmdsl.compile(MODEL, backend="c", threads=threads, inference=options).predict(packed)[0]
+        return ebmdsl.compile(MODEL, backend="c", threads=threads, inference=options)
 
-    # The difference between a long run and a short one leaves out what either side does once.
-    few, many = 1, 9
-    short, long = (side_by_side(lambda n=n: theirs(n), lambda n=n: ours(n), rounds=3) for n in (few, many))
-    their_time, our_time = ((b - a) / (many - few) for a, b in zip(short, long, strict=True))
+    def ours(iterations):
+        return our_model(iterations).predict(packed)[0]
+
+    # The difference between a long run and a short one leaves out what either side does once. Ours must be longer to
+    # stand out from that, and so it also pays for decoding after every tenth iteration.
+    many, very_many = 9, 49
+    short = side_by_side(lambda: theirs(1), lambda: ours(1), rounds=3)
+    long = side_by_side(lambda: theirs(many), lambda: ours(very_many), rounds=3)
+    their_time, our_time = (long[0] - short[0]) / (many - 1), (long[1] - short[1]) / (very_many - 1)
+    require(not ours(very_many).converged, "our long run stopped early")
     their_labels = np.asarray(infer.decode_map_states(peer.get_beliefs(theirs(many)))[cells])
     same, energies = (their_labels == ours(many)["d"]).mean(), (energy_of(their_labels, costs), ours(many).energy)
     require(same > 0.8 and energies[1] < 1.01 * energies[0], f"{same:.0%} of the labels agree; energies {energies}")
