@@ -7,6 +7,7 @@ through all the data, so a number means the same to every store.
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -202,9 +203,10 @@ class Store:
             shard = self._load(shelf, entry, briefly=cost > self._room)
             if cost <= self._room:
                 entry.kept, self._room = shard, self._room - cost
+            known = _contents(caches := _products(shard.blocks))
             yield shard
-            if not (entry.kept or entry.products) and any(map(any, products := _products(shard.blocks))):
-                entry.products = self._spill.put(products)
+            if not entry.kept and not all(map(operator.is_, [*known, None], [*_contents(caches), None])):
+                entry.products = self._spill.put(caches)
 
     def _load(self, shelf: _Shelf, entry: _Entry, briefly: bool) -> Prepared:
         data, outputs = self._spill.get(entry.slot, briefly)
@@ -228,3 +230,7 @@ def _products(blocks: Sequence[Block]) -> list[list[dict[Any, Any]]]:
     """For each block, the cache of each set of features. To fill one takes longer than a pass of training."""
     columns = (block.batch.data.columns.values() for block in blocks)
     return [[column.products for column in own if isinstance(column, FeatureRows)] for own in columns]
+
+
+def _contents(caches: list[list[dict[Any, Any]]]) -> list[Any]:
+    return [product for own in caches for cache in own for product in cache.values()]
