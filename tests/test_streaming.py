@@ -238,7 +238,7 @@ def test_commands_take_several_files(folder, tmp_path):
     line = f"train {model._compiled.origin.name} --data train --keep 0 --valid train/*8.txt --epochs 3 --dtype float64"
     run_ebmdsl(f"{line} -o m.safetensors", tmp_path)
     assert_trained_alike(ebmdsl.load(tmp_path / "m.safetensors"), model)
-    several = "--data train/part-8.txt --data train/part-1*.txt"
+    several = "--data train/part-8.txt train/part-9.txt --data train/part-1*.txt"
     whole = run_ebmdsl("predict m.safetensors --data all.txt", tmp_path).stdout
     run_ebmdsl(f"predict m.safetensors {several} -o out.txt.gz", tmp_path)
     assert gzip.decompress((tmp_path / "out.txt.gz").read_bytes()).decode() == whole

@@ -47,11 +47,27 @@ class _App(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        return name, command, _with_each_data_file(words) if name in ("train", "predict", "eval") else words
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
             sys.exit(130)
+
+
+def _with_each_data_file(words: list[str]) -> list[str]:
+    """A shell turns `--data *.txt` into several words. Once the model is named, they can only be more data."""
+    if not words or words[0].startswith("-"):
+        return words
+    result: list[str] = []
+    for word in words:
+        result += ["--data", word] if result[-2:-1] == ["--data"] and not word.startswith("-") else [word]
+    return result
 
 
 def _set_up_completion(context: click.Context, option: click.Parameter, wanted: bool) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from operator import itemgetter, methodcaller
 from typing import Any
 
-from ebmdsl.errors import BackendError, UsageError
+from ebmdsl.errors import BackendError, UsageError, warn
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.scale.repeats import Repeats
@@ -130,11 +130,13 @@ class Workers:
             self._addresses()  # with no worker left, the tasks would wait for ever
 
     def _addresses(self) -> list[str]:
-        deadline = time.monotonic() + WAITING_SECONDS
+        deadline, has_warned = time.monotonic() + WAITING_SECONDS, False
         while not (addresses := sorted(self._client.nthreads())):
-            if time.monotonic() > deadline:
+            if (left := deadline - time.monotonic()) < 0:
                 raise BackendError(f"the cluster has had no worker for {WAITING_SECONDS} seconds")
-            self.repeats.show([f"the cluster has no worker; waiting up to {WAITING_SECONDS} seconds for one"])
+            if not has_warned and WAITING_SECONDS - left > CONNECTING_SECONDS:
+                warn(f"the cluster has no worker; waiting up to {WAITING_SECONDS} seconds for one")
+                has_warned = True
             time.sleep(0.2)
         return addresses
 

@@ -1,0 +1,94 @@
+"""The part of `Model` that takes its data from files, whole or as a stream."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ebmdsl import files
+from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.formats.by_suffix import pieces
+from ebmdsl.formats.piece import Piece
+from ebmdsl.formats.reading import Reading
+from ebmdsl.runtime.answers import Answer
+from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.scale import one_pass
+from ebmdsl.scale.shards import Shards, expand, names_files
+
+
+class ReadingModel(CompiledModel):
+    def read(
+        self,
+        data: Any,
+        *,
+        bind: Mapping[str, str] | None = None,
+        columns: str | Sequence[str] | None = None,
+        weights: Any = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: int | None = None,
+        group: str | None = None,
+    ) -> Dataset:
+        """Check and pack files, a list of dicts or a dict of arrays.
+
+        `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
+        `weights` are the samples' weights in the loss, or their name in the data. The rest settle what a file leaves
+        open: `header` is the number of a table's header line, and `group` the column whose runs of rows are samples.
+        """
+        reading = Reading(bind, columns, format, encoding, delimiter, decimal, header, group)
+        if names_files(data):
+            return self.stream(data, weights=weights, **vars(reading)).joined()
+        reading.require_fit(None, None)
+        if isinstance(data, Shards):
+            return super().read(data.weighted(weights).joined())
+        return super().read(data, bind=bind, weights=weights)
+
+    def stream(
+        self,
+        paths: files.PathLike | Sequence[files.PathLike],
+        *,
+        weights: Any = None,
+        keep: float | None = None,
+        **options: Any,
+    ) -> Shards:
+        """Files, patterns or folders as data that is never in memory whole. The `options` are those of `read`.
+
+        Training holds up to `keep` megabytes of it in memory, and the rest in a temporary file.
+        """
+        for name in options.keys() - vars(Reading()):
+            raise UsageError(unknown_choice("option", name, ["weights", "keep", *vars(Reading())]))
+        reading = Reading(**options)
+        return Shards(expand(paths, reading.format), self._packer(reading.bind, None), reading, keep=keep).weighted(
+            weights
+        )
+
+    def _source(self, data: Any, cluster: Any, weights: Any = None) -> Shards | Dataset:
+        """Files stay where they are if they are large, or for workers to read."""
+        if isinstance(data, Shards):
+            return data.read_by(self._packer(None, None)).weighted(weights)
+        if not names_files(data):
+            return self.read(data, weights=weights)
+        shards = self.stream(data, weights=weights)
+        return shards if cluster is not None else shards.or_joined()
+
+    def _pieces(
+        self, path: files.PathLike, reading: Reading, weights: Any = None, size: int | None = None
+    ) -> Iterator[Piece]:
+        """A file as runs of samples, each of about `size` characters; by default as one."""
+        return pieces(path, self._packer(reading.bind, weights), reading, size)
+
+    def predict(
+        self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0, *, cluster: Any = None
+    ) -> list[Answer]:
+        """The best answer for each sample. `clamp` holds the given labels fixed; `cluster` is as in `fit`.
+
+        With latents="sum", its outputs have the least free energy over the latents, at `beta`.
+        """
+        if isinstance(source := self._source(data, cluster), Dataset) and cluster is None:
+            return super().predict(source, clamp, latents, beta)
+        parts = one_pass.each_piece(
+            self, source, functools.partial(one_pass.predicted, self, clamp, latents, beta), cluster
+        )
+        return [answer for part in parts for answer in part]
