@@ -129,17 +129,22 @@ class SparseMatrix(FeatureMatrix):
         super().__init__(pattern.shape, axis)
         assert pattern.keys is not None
         inner = math.prod(pattern.shape[axis + 1 :])
-        outer, last = np.divmod(pattern.keys, inner)
-        first, rows = np.divmod(outer, max(pattern.shape[axis], 1))
-        self._entry_columns = (first * inner + last).astype(np.int32)
+        rows = pattern.keys // inner  # several times as fast as `np.divmod`
+        self._entry_columns = (pattern.keys - rows * inner).astype(np.int32)
+        if axis:
+            first, rows = np.divmod(rows, max(pattern.shape[axis], 1))
+            self._entry_columns += first * inner
+            self._by_feature = np.argsort(rows, kind="stable")
+            self._columns_by_feature = self._entry_columns.take(self._by_feature)
+        else:  # the keys' own order
+            self._by_feature, self._columns_by_feature = np.arange(len(rows)), self._entry_columns
         counts = np.bincount(rows, minlength=pattern.shape[axis])
         is_wide = counts > max(1, _WIDE_SHARE * self.columns)
-        self.wide_count = int(is_wide.sum())
-        self._wide_row_of = np.where(is_wide, np.cumsum(is_wide) - 1, -1).astype(np.int32)
-        self._wide_entries = np.flatnonzero(is_wide[rows])
+        self.wide_count = int(np.count_nonzero(is_wide))
+        self._wide_row_of = np.full(len(counts), -1, np.int32)
+        self._wide_row_of[is_wide] = np.arange(self.wide_count)
+        self._wide_entries = np.flatnonzero(is_wide.take(rows))
         self._wide_entry_rows = self._wide_row_of[rows[self._wide_entries]].astype(np.int64)
-        self._by_feature = np.argsort(rows, kind="stable")
-        self._columns_by_feature = self._entry_columns.take(self._by_feature)
         self._firsts = ops.starts(counts)
         self._wide_places: dict[int, Array] = {}
 
