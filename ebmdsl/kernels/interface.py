@@ -94,9 +94,15 @@ class EntryProduct:
 
 class Kernels(Protocol):
     name: str
-    graphs: "GraphKernels"
-    lattices: "LatticeKernels"
-    windows: "ArrayWindows"
+
+    @property
+    def graphs(self) -> "GraphKernels": ...
+
+    @property
+    def lattices(self) -> "LatticeKernels": ...
+
+    @property
+    def windows(self) -> "ArrayWindows": ...
 
     @property
     def host(self) -> "Kernels":

@@ -1,21 +1,22 @@
-"""The C kernels for chains and products."""
+"""The C kernels for chains and products. The others are imported when a model needs them."""
+
+from __future__ import annotations
 
 import ctypes
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.c_calls import Build, call, checked, record, row_width, specialised
-from ebmdsl.kernels.graphs import GraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct, aligned_empty
-from ebmdsl.kernels.lattice.interface import LatticeKernels
-from ebmdsl.kernels.lattice.native import NativeLatticeKernels
-from ebmdsl.kernels.native_graphs import NativeGraphKernels
-from ebmdsl.kernels.native_windows import NativeWindows
-from ebmdsl.kernels.windows import ArrayWindows
+
+if TYPE_CHECKING:
+    from ebmdsl.kernels.graphs import GraphKernels
+    from ebmdsl.kernels.lattice.interface import LatticeKernels
+    from ebmdsl.kernels.windows import ArrayWindows
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
 # Products that `thin.h` does faster than BLAS: this many rows or columns, and enough work to pay for the call.
@@ -29,9 +30,24 @@ class NativeKernels:
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self._dtype = dtype
         self._build = build
-        self.windows: ArrayWindows = NativeWindows(dtype, build)
-        self.graphs: GraphKernels = NativeGraphKernels(dtype, build)
-        self.lattices: LatticeKernels = NativeLatticeKernels(dtype, build)
+
+    @functools.cached_property
+    def windows(self) -> ArrayWindows:
+        from ebmdsl.kernels.native_windows import NativeWindows
+
+        return NativeWindows(self._dtype, self._build)
+
+    @functools.cached_property
+    def graphs(self) -> GraphKernels:
+        from ebmdsl.kernels.native_graphs import NativeGraphKernels
+
+        return NativeGraphKernels(self._dtype, self._build)
+
+    @functools.cached_property
+    def lattices(self) -> LatticeKernels:
+        from ebmdsl.kernels.lattice.native import NativeLatticeKernels
+
+        return NativeLatticeKernels(self._dtype, self._build)
 
     @property
     def host(self) -> Kernels:
