@@ -1,61 +1,54 @@
-"""A file that is read in pieces is the same as one that is read whole."""
+"""Tables of the data that are worked out a few rows at a time."""
 
-import gzip
-import pickle
-
+import numpy as np
 import pytest
+from enumeration import assert_gradients
+from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl import files
-from ebmdsl.formats.reading import Reading
+from ebmdsl.runtime import batch
 
-TAGGER = """
-size T
-input form[T] : text
-output upos[T] : 3
-factor f for t in T: (upos[t] - len(form[t])) ** 2
+# `x` is read both row by row and at other rows, and `gap` is needed by a second table.
+SOURCE = """
+    size T
+    input x[T] : real[3]
+    output y[T] : 4
+    param w = 0.7
+    fn gap(t, d) = l1norm(x[t] - x[t - d]) if t >= d else 5
+    factor near for t in T: w * gap(t, y[t]) + max(abs(x[t, k] - y[t]) for k in 3)
+    factor next for t in T: tanh(gap(t, y[t])) * (y[t] != y[t + 1])
 """
-WORD = "{}\t{}\t_\t{}\t_\t_\t0\t_\t_\t_\n"
-# Three samples, with the number of the line that holds the last label.
-FILES = {
-    "d.jsonl": ('{"form": ["a", "né"], "upos": [0, 1]}\n\n{"form": ["b"]}\n{"form": ["cc"], "upos": [LAST]}', 4),
-    "d.conll": ("-DOCSTART- O\n\na 0\nné 1\n \n\nb ?\n\ncc LAST", 9),
-    "d.csv": ("A title\nform,upos\na,0\nné,1\n,\n\nb,\n\ncc,LAST", 9),
-    "d.tsv": ('form\tupos\n["a", "né"]\t[0, 1]\n["b"]\t\n["cc"]\t[LAST]', 4),
-    "d.conllu": (
-        f"# one\n{WORD.format(1, 'a', 0)}{WORD.format(2, 'né', 1)}\n{WORD.format(1, 'b', '_')}\n"
-        + WORD.format(1, "cc", "LAST"),
-        7,
-    ),
-}
 
 
-@pytest.fixture(scope="module")
-def model():
-    return ebmdsl.compile(source=TAGGER, backend="numpy")
+def energy_of(x, y):
+    gaps = np.array([np.abs(x[t] - x[t - d]).sum() if t >= d else 5 for t, d in enumerate(y)])
+    return 0.7 * gaps.sum() + np.abs(x - y[:, None]).max(1).sum() + np.tanh(gaps[:-1]) @ (y[1:] != y[:-1])
 
 
-@pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("size", [1, 30])
-@pytest.mark.parametrize("chunk", [5, 1000])
-def test_pieces_add_up_to_the_file(model, tmp_path, monkeypatch, name, size, chunk):
-    monkeypatch.setattr(files, "_CHUNK_BYTES", chunk)
-    path, (text, line) = tmp_path / f"{name}.gz", FILES[name]
-    path.write_bytes(gzip.compress(text.replace("LAST", "0").replace("\n", "\r\n").encode("utf-16")))
-    (whole,), pieces = model._pieces(path, Reading()), list(model._pieces(path, Reading(), size=size))
-    parts = [pickle.loads(pickle.dumps(piece)).pack() for piece in pieces]
-    assert [energy for part in parts for energy in model.energy(part)] == [2, 0, 4] == list(model.energy(path))
-    assert [number for part in parts for number in part.numbers] == [0, 1, 2]
-    assert size > 1 or max(map(len, parts)) == 1
-    written = b"".join(piece.with_answers(model.predict(piece.pack())) for piece in pieces)
-    assert written == whole.with_answers(model.predict(path))
-
-    path.write_text(text.replace("LAST", "7"), encoding="utf-8")
-    with pytest.raises(ebmdsl.DataError, match=rf"{name}.gz:{line}: sample 2: output upos\[0\] is 7"):
-        [piece.pack() for piece in model._pieces(path, Reading(), size=size)]
+@pytest.fixture
+def pieces(monkeypatch):
+    """The number of pieces of each table."""
+    counts, run_each = [], batch.run_each
+    monkeypatch.setattr(batch, "_FEWEST_ROWS_TO_CUT", 2)
+    monkeypatch.setattr(batch, "_PIECE_ENTRIES", 12)
+    monkeypatch.setattr(batch, "run_each", lambda *given: counts.append(len(given[1])) or run_each(*given))
+    return counts
 
 
-def test_a_later_piece_must_have_the_columns_of_the_first(model, tmp_path):
-    (tmp_path / "d.txt").write_text("a 0\n\nb\n")
-    with pytest.raises(ebmdsl.DataError, match="d.txt:3: this line has 1 column, but line 1 has 2"):
-        list(model._pieces(tmp_path / "d.txt", Reading(), size=1))
+def samples():
+    random = np.random.default_rng(0)
+    return [{"x": random.normal(size=(length, 3)), "y": random.integers(4, size=length)} for length in (11, 1, 5)]
+
+
+def test_pieces_give_the_whole_table_and_its_gradients(pieces):
+    model, data = ebmdsl.compile(source=SOURCE, dtype="float64", threads=1), samples()
+    assert_allclose(model.energy(data), [energy_of(**sample) for sample in data])
+    assert pieces and min(pieces) > 1
+    assert_gradients(model, data, "nll()")
+
+
+def test_threads_share_the_pieces_of_one_large_sample():
+    random = np.random.default_rng(0)
+    sample = {"x": random.normal(size=(40000, 3)), "y": random.integers(4, size=40000)}
+    one, three = (ebmdsl.compile(source=SOURCE, dtype="float64", threads=n).energy([sample])[0] for n in (1, 3))
+    assert one == three == pytest.approx(energy_of(**sample))

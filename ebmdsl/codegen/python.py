@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ebmdsl.runtime import ops
 from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import AT_POINTS, BACKWARD, Axis, Tensor, axes_of, in_order
+from ebmdsl.tensor.pieces import Piece, in_pieces
 from ebmdsl.tensor.placement import with_moves
 
 _RESERVED = {
@@ -62,7 +63,7 @@ def comment(text: str) -> str:
 
 
 def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
-    return _Writer(with_moves(function)).write(name, purpose)
+    return _Writer(in_pieces(with_moves(function))).write(name, purpose)
 
 
 class _Writer:
@@ -79,7 +80,9 @@ class _Writer:
         early = set(in_order([*function.queries, *function.points, *forward]))
         self._stage = {t: t.stage if t in early or t.stage == 0 else BACKWARD for t in self._order}
         self._uses: dict[Tensor, list[int]] = collections.defaultdict(list)
-        for tensor in self._order:
+        within_pieces = in_order(tensor.data.result for tensor in self._order if tensor.op == "in_pieces")
+        self._stage |= dict.fromkeys(within_pieces, 0)
+        for tensor in (*self._order, *within_pieces):
             for arg in tensor.args:
                 self._uses[_unlabelled(arg)] += [] if tensor.op == "relabel" else [self._stage[tensor]]
         last = AT_POINTS if function.points else 1
@@ -126,7 +129,7 @@ class _Writer:
         return f"gradient.{method}{leaf.data!a}, {value})"
 
     def _emit(self, tensor: Tensor) -> None:
-        if tensor.op in ("query", "seed", "points", "point_count"):
+        if tensor.op in ("query", "seed", "points", "point_count", "argument"):
             self._code[tensor] = _Code(self._new_name(tensor))
             return
         code, stage = self._expression(tensor), self._stage[tensor]
@@ -183,6 +186,8 @@ class _Writer:
                 return _Code(f"len(params.entries({data!a}))")
             case "product":
                 return _call("params.product", ascii(data[0]), str(data[1]), *texts)
+            case "in_pieces":
+                return _call("batch.in_pieces", self._define(data), self._list(args[: data.cut]), *texts[data.cut :])
             case "relabel":
                 return self._code[args[0]]
             case "arrange":
@@ -206,6 +211,15 @@ class _Writer:
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))
                 return _call(f"ops.{op}", "batch.kernels", f"'{left},{right}->{result}'", *texts)
         return self._elementwise(tensor, [self._lined_up(arg, tensor.axes) for arg in args])
+
+    def _define(self, piece: Piece) -> str:
+        lines, start = self._lines[0], len(self._lines[0])
+        for tensor in in_order([*piece.arguments, piece.result])[:-1]:
+            self._emit(tensor)
+        name = self._new_name(Tensor("call", (), None, (), "real", name="piece"))
+        definition = _definition(name, self._texts(piece.arguments), lines[start:], self._expression(piece.result).text)
+        lines[start:] = ["", *definition, ""]
+        return name
 
     def _indices(self, indices: Sequence[Tensor]) -> list[str]:
         return [self._lined_up(index, axes_of(indices)).text for index in indices]

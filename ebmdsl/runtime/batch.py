@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,11 @@ from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.program import Program, Templates
 from ebmdsl.runtime.schema import Field, Label, tags_for
 from ebmdsl.runtime.text import UNSEEN, TextPool
+from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
+
+# Of the result, so that the wider arrays on the way to it stay in cache.
+_PIECE_ENTRIES, _FEWEST_ROWS_TO_CUT = 1 << 15, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +114,20 @@ class Batch:
 
     def _as_stored(self, labels: Sequence[Any]) -> list[Any]:
         return [float(self.dtype.type(label)) if isinstance(label, float) else label for label in labels]
+
+    def in_pieces(self, function: Callable[..., Array], cut: Sequence[Array], *whole: Any) -> Array:
+        """`function(*cut, *whole)`, where a row of the result needs only that row of each array in `cut`."""
+        count = len(cut[0])
+        if self.is_on_device or count <= _FEWEST_ROWS_TO_CUT:
+            return function(*cut, *whole)
+        model = function(*(array[:1] for array in cut), *whole)
+        result, step = np.empty((count, *model.shape[1:]), model.dtype), max(1, _PIECE_ENTRIES // max(model.size, 1))
+
+        def fill(start: int) -> None:
+            result[start : start + step] = function(*(array[start : start + step] for array in cut), *whole)
+
+        run_each(fill, range(0, count, step), self.threads)
+        return result
 
     def check_range(self, where: str, what: str, index: Any, extent: Any, is_read: Any, sample: Any) -> None:
         wrong = ((index < 0) | (index >= extent)) & is_read
