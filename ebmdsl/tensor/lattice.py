@@ -16,7 +16,8 @@ def _loops(indices: Sequence[Index]) -> list[Loop]:
 
 
 def _length(axis: Index) -> Expr:
-    return axis.extent if axis.extent.op == "size" else ex.apply("maximum", axis.extent, ex.ZERO)
+    is_count = axis.extent.op in ("size", "extent", "label_count")
+    return axis.extent if is_count else ex.apply("maximum", axis.extent, ex.ZERO)
 
 
 def measure(lowering: Lowering, lattice: Lattice) -> list[Tensor]:

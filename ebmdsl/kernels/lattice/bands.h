@@ -130,7 +130,7 @@ INLINE real band_step(const Sample *s, Band *band, int64_t step, int diagonals) 
       least = n ? lesser(least, own) : own;
     }
     least += owns[v];
-    if (links) least = along_link(least, links[v] + owns[v], carry, INF), carry = splat(least[LANES - 1]);
+    if (links) least = least_along_link(least, links[v] + owns[v], carry), carry = splat(least[LANES - 1]);
     memcpy(row + 1 + v * LANES, &least, sizeof least);
     lowest = lesser(lowest, least);
   }

@@ -14,14 +14,12 @@ from ebmdsl.kernels.interface import Array, aligned_empty
 from ebmdsl.kernels.lattice.interface import Automata, LatticePass, Lattices, Machines, Ordering, Paths, Product
 
 _PRUNED = 1  # as in passes.h
-# The passes test flags in their inner loops, which only -O3 lifts out. Before GCC 12 the pragma drops other options.
-_UNSWITCHED = '#if __GNUC__ >= 12 && !defined __clang__\n#pragma GCC optimize("O3")\n#endif\n'
 
 
 @functools.cache
 def lattice_source(dtype: np.dtype[Any]) -> str:
     headers = "lattice.h", "structure.h", "distances.h", "normalising.h"
-    return _UNSWITCHED + specialised(dtype, *(f"lattice/{name}" for name in headers))
+    return specialised(dtype, *(f"lattice/{name}" for name in headers))
 
 
 def _all(dtype: Any, *arrays: Array) -> list[Array | None]:

@@ -149,15 +149,28 @@ INLINE vec noticeable(vec flows, int64_t count) {
   return pick((lane_numbers() < (lane_bits)count) & (mask)(flows > splat(NO_FLOW)), flows, splat(0));
 }
 
-/* values[i] = softmin(values[i], values[i - 1] + costs[i]), from `carry` on, by doubling. */
+#define SHIFTED(x, filler, n) WINDOW(filler, x, ((LANES - n) & (LANES - 1)))
+#define DOUBLINGS(step) step(1) step(2) step(4) step(8)
+
+/* values[i] = min(values[i], values[i - 1] + costs[i]), from `carry` on, by doubling. */
+INLINE vec least_along_link(vec values, vec costs, vec carry) {
+#define LEAST_OF(n) \
+  if (n < LANES) values = lesser(values, SHIFTED(values, splat(INF), n) + costs), costs += SHIFTED(costs, splat(0), n);
+  DOUBLINGS(LEAST_OF)
+  return lesser(values, carry + costs);
+}
+
+/* The same with soft minima. Beside the least energies the odds follow a linear recursion, so the doubling takes no
+ * exponentials. */
 INLINE vec along_link(vec values, vec costs, vec carry, real beta) {
-#define DOUBLING(n)                                                                                   \
-  if (n < LANES) {                                                                                    \
-    values = soft_lesser_lanes(values, WINDOW(splat(INF), values, ((LANES - n) & (LANES - 1))) + costs, beta); \
-    costs += WINDOW(splat(0), costs, ((LANES - n) & (LANES - 1)));                                    \
-  }
-  DOUBLING(1) DOUBLING(2) DOUBLING(4) DOUBLING(8)
-  return soft_lesser_lanes(values, carry + costs, beta);
+  vec least = least_along_link(values, costs, carry);
+  if (beta == INF) return least;
+  vec sums = exp_or_zero((least - values) * beta);
+  vec shares = exp_or_zero(lesser(splat(0), (least - (SHIFTED(least, carry, 1) + costs)) * beta));
+#define SUM_OF(n) \
+  if (n < LANES) sums += SHIFTED(sums, splat(0), n) * shares, shares *= SHIFTED(shares, splat(1), n);
+  DOUBLINGS(SUM_OF)
+  return softened(least, sums + shares, beta);
 }
 
 /* Each lane passes its share of its flow to the one before. `passed` comes into the last, and leaves the first. */
