@@ -145,6 +145,30 @@ def test_error_rates():
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("latents", ["min", "sum"])
+def test_a_sample_with_no_path_counts_as_wrong(latents):
+    def figures(model, data):
+        with (
+            pytest.warns(ebmdsl.EbmWarning, match="left out of the loss"),
+            pytest.warns(ebmdsl.EbmWarning, match=r"its lattice has no path; such samples \(. in all\) count as wrong"),
+        ):
+            return model.evaluate(data, latents=latents, per_label=True)
+
+    speller = ebmdsl.compile(source=SPELLER.replace("emits k:", "where T != 2 emits k:"))
+    data = [{"x": says("ab"), "text": "ab"}, {"x": says("aba"), "text": "aba"}, {"x": says("ab"), "text": ""}]
+    found = figures(speller, data)
+    assert (found["exact_match"], found["edit_distance"]) == pytest.approx((1 / 3, 1))
+    assert found["loss"] == pytest.approx(speller.evaluate(data[1:2])["loss"])
+    assert figures(speller, data[:1])["exact_match"] == 0
+
+    chunker = ebmdsl.compile(source=CHUNKER.replace("from 0 to T", "where T != 2 from 0 to T"))
+    right, lost = {"word": ["a"], "chunk": ["B-X"]}, {"word": ["a", "b"], "chunk": ["B-X", "O"]}
+    chunker.fit([right])
+    found = figures(chunker, [lost, right])
+    assert (found["accuracy"], found["f1"]) == pytest.approx((1 / 3, 2 / 3))
+    assert found["labels"]["chunk"].keys() == {"B-X", "O"}
+
+
 def test_ways_of_giving_a_sequence():
     model, x = ebmdsl.compile(source=SPELLER), np.array([says("ab"), says("bb")])
     for text in (["ab", "ba"], np.array(["ab", "ba"]), np.array([["a", "b"], ["b", "a"]]), [["a", "b"], "ba"]):

@@ -13,11 +13,10 @@ from ebmdsl.errors import DataError, NumericError
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.edit_distance import sequence_figures, sequence_sums
+from ebmdsl.learn.guesses import NO_ANSWER, guesses_of
 from ebmdsl.learn.per_label import Hits
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import MISSING, Coded
-from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared
@@ -41,6 +40,7 @@ class Tally:
     )  # by "labels" or "spans", and the output
     forbidden: Cases = dataclasses.field(default_factory=Cases)  # samples that are left out of the loss
     loss_fault: str | None = None
+    pathless: Cases = dataclasses.field(default_factory=Cases)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -49,12 +49,16 @@ class Tally:
             {key: self.hits.get(key, Hits()) + other.hits.get(key, Hits()) for key in {**self.hits, **other.hits}},
             self.forbidden + other.forbidden,
             self.loss_fault or other.loss_fault,
+            self.pathless + other.pathless,
         )
 
     def figures(self, prefix: str, warn_once: OnceEach) -> dict[str, Any]:
         require_labelled(self.census, prefix)
         if self.census.unknown_labels:
             warn_once(f"{self.census.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")
+        if count := self.pathless.count:
+            problem = f"{self.pathless.example}: its lattice has no path"
+            warn_once(f"{problem}; such samples ({count} in all) count as wrong", "pathless")
         sums = self.sums
         figures: dict[str, Any] = {"samples": self.census.samples}
         if "labels" in sums:
@@ -100,23 +104,19 @@ class Judge:
             return Tally()
         sequences = [field for field in prepared.outputs if field.is_sequence]
         arrays = [field for field in prepared.outputs if not field.is_sequence]
-
-        def best_labels(block: Block) -> tuple[list[Array], list[Array], Exactness]:
-            sums = self.sums_latents and block.program.has_latents
-            outcome = block.energy(self.point).predict("all", 1 if sums else math.inf)
-            found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
-            spelled = [own[:, 0] for field in sequences for own in outcome.lists[field.name].split()]
-            return [found[field.name] for field in arrays], spelled, Exactness.of(outcome)
-
-        labels, spelled, parts = zip(*each_block(best_labels, prepared.blocks, threads), strict=True)
+        parts = each_block(
+            lambda block: guesses_of(block, self.point, prepared.outputs, self.sums_latents), prepared.blocks, threads
+        )
+        labels, spelled = [part.arrays for part in parts], [own for part in parts for own in part.spelled]
         predicted = dict(zip(arrays, map(np.concatenate, zip(*labels, strict=True)), strict=True))
         reals = {field: predicted.pop(field) for field in prepared.outputs if field.kind == "real"}
-        sums: dict[str, float] = {"approximate": sum(parts, Exactness()).approximate}
+        sums: dict[str, float] = {"approximate": sum(part.exactness.approximate for part in parts)}
         sums |= _label_sums(prepared, predicted) if predicted or not (reals or sequences) else {}
         for sequence in sequences:
-            sums |= sequence_sums(prepared, sequence, [own for part in spelled for own in part], predicted)
+            sums |= sequence_sums(prepared, sequence, spelled, predicted)
         sums |= _real_sums(prepared, reals) if reals else {}
-        tally = Tally(prepared.census, sums, _by_label(prepared, predicted) if self.per_label else {})
+        hits = _by_label(prepared, predicted) if self.per_label else {}
+        tally = Tally(prepared.census, sums, hits, pathless=sum((part.pathless for part in parts), Cases()))
         return tally + _losses(prepared, self.point, self.objective) if self.objective else tally
 
 
@@ -125,7 +125,8 @@ def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[tupl
     for output, guesses in predicted.items():
         is_given = prepared.batch.column(output.name).reshape(-1) != MISSING
         guessed, true = (_names(tags)[is_given] for tags in _tags(output, prepared, guesses))
-        hits["labels", output.name] = Hits.of(true[true == guessed], guessed, true)
+        is_answered = guesses[is_given] != NO_ANSWER
+        hits["labels", output.name] = Hits.of(true[is_answered & (true == guessed)], guessed[is_answered], true)
         if (spans := _span_sets(output, prepared, guesses, is_given)) is not None:
             hits["spans", output.name] = Hits.of(*([kind for *_, kind in own] for own in spans))
     return hits
@@ -138,7 +139,8 @@ def _tags(field: Field, prepared: Prepared, guesses: Array) -> tuple[Coded, Code
         names = prepared.batch.vocabulary.labels(field.values)
     else:
         names = range(1 + max(guesses.max(initial=0), column.max(initial=0)))
-    return Coded(guesses, names), column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
+    guessed = Coded(np.where(guesses == NO_ANSWER, len(names), guesses), [*names, ""])
+    return guessed, column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
 
 
 def _names(tags: Coded) -> Array:

@@ -139,7 +139,8 @@ class Block:
     ) -> tuple[Array, Exactness]:
         """Each sample's loss; their gradients, times `seeds`, are added to `gradient`.
 
-        A sample whose labels are forbidden is an error if `strict`, and otherwise has the loss NaN.
+        A sample whose labels are forbidden, or whose lattice has no path, is an error if `strict`, and otherwise has
+        the loss NaN.
         """
         from ebmdsl.runtime.importance import draw_candidates
 
@@ -160,7 +161,7 @@ class Block:
         ]
         excused = np.zeros(self.batch.count, bool)
         for query, outcome in sorted(zip(loss.queries, outcomes, strict=True), key=lambda pair: pair[0].over):
-            if query.over == "truth" and not strict:
+            if not strict and (query.over == "truth" or (query.over == "all" and self.program.lattice)):
                 excused |= outcome.values == np.inf
             elif query.over == "all" or query.over == "truth":
                 problems[query.summands].require_possible(outcome, query.over)
