@@ -25,6 +25,7 @@ MODULES = {
     **dict.fromkeys(("digits", "siamese", "faces", "ocr_net"), "nets"),
     **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
     **dict.fromkeys(("ctc", "warp"), "lattices"),
+    "lattice_limits": "lattice_limits",
     **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
     "reader": "reader",
     "start_up": "start_up",
