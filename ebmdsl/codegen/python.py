@@ -204,6 +204,8 @@ class _Writer:
                 return _call(f"ops.{op}", *texts)
             case _ if op.startswith(("convolve", "pool")):
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(data)), *texts)
+            case "normalised" | "normalised_backward":
+                return _call(f"layers.{op}", "batch.kernels", *texts)
             case "distances" | "distances_backward":
                 return _call(f"pairwise.{op}", "batch.kernels", *([] if data is None else [str(data)]), *texts)
             case "contract" | "contract_seed":

@@ -11,7 +11,7 @@ from ebmdsl.semantics.lattice.checked import Lattice
 from ebmdsl.semantics.limits import bounded_work
 from ebmdsl.tensor import lattice as lattices
 from ebmdsl.tensor.derive import gradients
-from ebmdsl.tensor.distances import DistanceLowering
+from ebmdsl.tensor.fused import FusedLowering
 from ebmdsl.tensor.ir import Axis, Frame, Tensor, in_order
 from ebmdsl.tensor.lower import Context, Lowering
 from ebmdsl.tensor.sizes import size_checks
@@ -51,7 +51,7 @@ def tables(
     Also returns each term's values: its table; or, if it `finds_weights`, perhaps a shared one and its multiples.
     The function's values end with the `bodies`, one for each table of the lattice.
     """
-    lowering = (DistanceLowering if lattice else Lowering)(drawn=drawn)
+    lowering = (FusedLowering if lattice else Lowering)(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
     for term in terms:

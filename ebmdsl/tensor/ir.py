@@ -24,6 +24,7 @@ most one frame. Elementwise operations line their operands up by axis, not by po
 | convolve, pool, and their derivatives in `runtime/layers.py` | as there | the `Window` |
 | distances, distances_backward | as in `runtime/pairwise.py` | in the second, which operand the gradient is for |
 | in_pieces, argument | those of its `Piece`; none | the `Piece`, whose operations start from arguments; see pieces.py |
+| normalised, normalised_backward | as in `runtime/layers.py` | |
 | place, fetch | a tensor | the same numbers, moved; see placement.py |
 | where, real, int; the keys of `ELEMENTWISE` | operands | |
 """

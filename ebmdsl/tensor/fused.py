@@ -1,4 +1,7 @@
-"""Finding that a sum is a squared distance between a row and a column, so that no array of differences is made."""
+"""Finding the parts of a lattice's tables that one kernel computes, so that no arrays are made in between.
+
+These are a squared distance between a row and a column, and scores less their logsumexp.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,28 @@ from ebmdsl.tensor.ir import Axis, Frame, Tensor, ordered
 from ebmdsl.tensor.lower import Context, Lowering
 
 
-class DistanceLowering(Lowering):
+class FusedLowering(Lowering):
+    def _lower(self, expr: Expr, context: Context) -> Tensor:
+        if sides := _as_difference(expr):
+            if (energies := self._normalised(*sides, context)) is not None:
+                return energies
+            if (energies := self._normalised(sides[1], sides[0], context)) is not None:
+                return self.builder.apply("negative", energies)
+        return super()._lower(expr, context)
+
+    def _normalised(self, total: Expr, score: Expr, context: Context) -> Tensor | None:
+        """`total - score`, if the first is the logsumexp of the second along one of its axes."""
+        if total.op != "logsumexp" or total.args[0].free or total.depends_on("check"):
+            return None
+        b, (extent, body), scores = self.builder, total.args, self.lower(score, context)
+        length, outer = self.lower(extent, context), self.lower(total, context).axes
+        for axis in scores.dense_axes if scores.kind == "real" else ():
+            is_whole = axis.length is length and axis not in outer
+            if is_whole and self.lower(body, context.binding({total.data: b.iota(axis)})) is scores:
+                axes = (*(other for other in scores.axes if other is not axis), axis)
+                return b.make("normalised", [b.arrange(scores, axes)], axes, "real")
+        return None
+
     def _reduction(self, expr: Expr, context: Context) -> Tensor:
         if expr.op == "sum" and expr.args[0].op == "const" and (found := _as_square(expr.args[1])):
             difference, scale = found
@@ -50,6 +74,15 @@ class DistanceLowering(Lowering):
         if (context.frame, context.bound[index]) != b.expand(rows, self._count(index.extent, context), index.name):
             return None
         return self.instances([Loop(index, index.extent)], index.name, context.span)
+
+
+def _as_difference(expr: Expr) -> tuple[Expr, Expr] | None:
+    if expr.op == "subtract":
+        return expr.args[0], expr.args[1]
+    for first, second in (expr.args, expr.args[::-1]) if expr.op == "add" else ():
+        if second.op == "negative":
+            return first, second.args[0]
+    return None
 
 
 def _as_square(expr: Expr) -> tuple[Expr, Expr] | None:
