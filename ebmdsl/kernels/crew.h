@@ -14,6 +14,7 @@
 #define MOST_WORKERS 16
 #define SPINS_BEFORE_SLEEP 4000
 #define SLEEP_NANOSECONDS 50000
+#define LEAST_SHARE_RUNNING 0.6
 #define WORKER_STACK_BYTES (8 << 20)
 
 /* Worker 0 is the calling thread. */
@@ -32,6 +33,12 @@ typedef struct {
   Piece *work;
   void *job;
 } Crew;
+
+static double read_clock(clockid_t clock) {
+  struct timespec now = {0};
+  clock_gettime(clock, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
 
 static void wait_a_little(int64_t times_so_far) {
   if (times_so_far > SPINS_BEFORE_SLEEP) nanosleep(&(struct timespec){.tv_nsec = SLEEP_NANOSECONDS}, NULL);
@@ -61,23 +68,26 @@ static void *join_crew(void *address) {
   return serve(crew, atomic_fetch_add(&crew->started, 1)), NULL;
 }
 
-/* Does every piece, with fewer threads if the system has none to give. They inherit the mode for subnormals. */
-static void work_in_stages(Piece *work, void *job, int64_t stages, int workers) {
+/* Does every piece, with fewer threads if the system has none to give. They inherit the mode for subnormals.
+ * Returns whether the caller was long without a core, in which case the threads cost more than they saved. */
+static int work_in_stages(Piece *work, void *job, int64_t stages, int workers) {
   Crew *crew = workers > 1 ? aligned_alloc(_Alignof(Crew), sizeof *crew) : NULL;
   pthread_attr_t attributes;
   if (!crew || pthread_attr_init(&attributes)) {
     for (int64_t stage = 0; stage < stages; stage++)
       for (int piece = 0; piece < workers; piece++) work(job, 0, stage, piece);
-    return free(crew);
+    return free(crew), 0;
   }
   *crew = (Crew){.members = workers, .started = 1, .workers = workers, .stages = stages, .work = work, .job = job};
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
+  double start = read_clock(CLOCK_MONOTONIC), own_start = read_clock(CLOCK_THREAD_CPUTIME_ID);
   pthread_t thread;
   for (int n = 1; n < workers; n++)
     if (pthread_create(&thread, &attributes, join_crew, crew)) atomic_fetch_sub(&crew->members, 1);
   pthread_attr_destroy(&attributes);
   serve(crew, 0);
+  return read_clock(CLOCK_THREAD_CPUTIME_ID) - own_start < LEAST_SHARE_RUNNING * (read_clock(CLOCK_MONOTONIC) - start);
 }
 
 #endif

@@ -14,10 +14,12 @@
 /* A few tenths of a microsecond of work. */
 #define CHUNK_VARIABLES (VECTORS <= 2 ? 16 : VECTORS < 32 ? 32 / VECTORS : 1)
 #define FEWEST_CHUNKS_TO_SHARE 256
+#define LONGEST_REST 64
 #define CHUNKS_FOR_A_WORKER 3 /* in an average wave */
 
 struct Waves {
   int64_t count, workers;
+  int64_t rest, last_rest; /* sweeps to make without threads, after those got in each other's way */
   int32_t *starts;       /* each wave's chunks */
   int32_t *chunk_starts; /* each chunk's places in `visiting` */
   Tally *tallies;
@@ -63,7 +65,7 @@ static void find_waves(Sweeper *s, int64_t sample) {
   if (workers < 2) return;
   for (int64_t wave = 0; wave < count; wave++) chunks += chunks_in(sizes[wave]);
   Waves *waves = s->waves[sample] = TAKE(&s->arena, Waves, 1);
-  *waves = (Waves){count, workers < s->threads ? workers : s->threads, TAKE(&s->arena, int32_t, count + 1),
+  *waves = (Waves){count, workers < s->threads ? workers : s->threads, 0, 0, TAKE(&s->arena, int32_t, count + 1),
                    TAKE(&s->arena, int32_t, chunks + 1), TAKE(&s->arena, Tally, chunks)};
   waves->chunk_starts[0] = first;
   for (int64_t wave = 0, chunk = 0; wave < count; waves->starts[++wave] = chunk) {
@@ -125,10 +127,13 @@ static NOINLINE Tally sweep_alone(Sweeper *s, int64_t sample, Visit *visit, cons
 
 /* A visit may write only what belongs to its variable or to one of that variable's factors. */
 static NOINLINE Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
-  const Waves *waves = s->waves[sample];
+  Waves *waves = s->waves[sample];
   if (!waves) return sweep_alone(s, sample, visit, settings, step);
-  Sweep sweep = {s, waves, visit, settings, step, waves->workers};
-  work_in_stages(visit_piece, &sweep, waves->count, waves->workers);
+  Sweep sweep = {s, waves, visit, settings, step, waves->rest ? 1 : waves->workers};
+  int was_crowded = work_in_stages(visit_piece, &sweep, waves->count, sweep.workers);
+  if (waves->rest) waves->rest--;
+  else if (was_crowded) waves->rest = waves->last_rest = fmin(4 * waves->last_rest + 1, LONGEST_REST);
+  else waves->last_rest /= 2;
   Tally total = {0};
   for (int64_t chunk = 0; chunk < waves->starts[waves->count]; chunk++) add_tally(&total, waves->tallies[chunk]);
   return total;
