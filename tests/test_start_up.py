@@ -21,7 +21,8 @@ NOT_FOR_PREDICTING = [
     *(f"ebmdsl.{name}" for name in ("explain", "draw", "network", "cli.train", "cli.completion")),
     *(f"ebmdsl.runtime.{name}" for name in ("continuous", "lattice.problem", "graph", "importance", "objective")),
     *(f"ebmdsl.kernels.{name}" for name in ("graphs", "lattice", "reference", "cuda.kernels")),
-    *("subprocess", "concurrent.futures"),
+    *(f"ebmdsl.formats.{name}" for name in ("table", "npz", "conllu", "crfsuite", "uai")),
+    *("dask", "distributed", "subprocess", "concurrent.futures"),
 ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ebmdsl.errors import DataError
-from ebmdsl.formats import table
+from ebmdsl.formats.by_suffix import TABLE_DELIMITERS
 
 _BLANK_LINE_PARTS_SAMPLES = ("conll", "conllu", "crfsuite")
 
@@ -28,9 +28,9 @@ def write_parts(parts: Iterable[Part], format: str, name: str | None, write: Cal
     emit = write_packed if name and name.lower().endswith(".gz") else write
     if format == "npz":
         return _write_archives((part.content for part in parts), emit)
-    contents = _with_one_header(parts) if format in table.DELIMITERS else _kept_apart(parts, format)
+    contents = _with_one_header(parts) if format in TABLE_DELIMITERS else _kept_apart(parts, format)
     for number, content in enumerate(contents):
-        is_for_excel = format in table.DELIMITERS and name and not number and not content.isascii()
+        is_for_excel = format in TABLE_DELIMITERS and name and not number and not content.isascii()
         emit(codecs.BOM_UTF8 + content if is_for_excel else content)  # or it would assume the system's own encoding
 
 

@@ -10,8 +10,8 @@ from ebmdsl.cli.options import labels_of
 from ebmdsl.cli.output import Part
 from ebmdsl.cli.samples import Samples
 from ebmdsl.errors import UsageError
-from ebmdsl.formats import crfsuite, image, jsonl, npz, table
-from ebmdsl.formats.by_suffix import FORMATS, format_of, suffix_of
+from ebmdsl.formats import image, jsonl
+from ebmdsl.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
 from ebmdsl.formats.piece import Answers, Piece
 from ebmdsl.model import Model
 from ebmdsl.runtime.answers import Answer, Marginals
@@ -41,7 +41,7 @@ class Writer:
         named = _FORMATS.get(suffix_of(output)) if output else None
         if output and named is None and suffix_of(output) in (".jpg", ".jpeg", ".gif", ".webp"):
             raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
-        if output and suffix_of(output) == ".txt" and own in ("crfsuite", *table.DELIMITERS):
+        if output and suffix_of(output) == ".txt" and own in ("crfsuite", *TABLE_DELIMITERS):
             named = own
         if named not in (None, "jsonl") and needs_json:
             raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
@@ -72,23 +72,30 @@ class Writer:
         content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
         if dataset.origin.first:
             return Part(content)
-        return Part(content, dataset.origin.file, not isinstance(piece, table.Table) or piece.layout.header.offset >= 0)
+        return Part(content, dataset.origin.file, not (piece and piece.lacks_header))
 
     def _converted(self, piece: Piece | None, dataset: Dataset, answers: Answers) -> bytes:
         schema = self.model._program.schema
         outputs = schema.with_role("output")
         if self.format == "npz":
+            from ebmdsl.formats import npz
+
             return npz.write(schema.with_role("output", "latent"), answers)
         if self.format == "image" and self.output and outputs[0].kind == "real":
             return image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
         if self.format == "image" and self.output:
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
             return image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))
-        if self.format == "conll" and isinstance(piece, crfsuite.Items):
-            return piece.as_columns(answers)
-        if (delimiter := table.DELIMITERS.get(self.format)) and isinstance(piece, table.Table):
-            return piece.with_answers(answers, delimiter)
-        if delimiter:
+        if self.format == "conll":
+            from ebmdsl.formats import crfsuite
+
+            if isinstance(piece, crfsuite.Items):
+                return piece.as_columns(answers)
+        if delimiter := TABLE_DELIMITERS.get(self.format):
+            from ebmdsl.formats import table
+
+            if isinstance(piece, table.Table):
+                return piece.with_answers(answers, delimiter)
             return table.write(outputs, answers, delimiter, with_header=dataset.origin.first == 0)
         return jsonl.write(answers).encode()
 

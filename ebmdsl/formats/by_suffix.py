@@ -26,6 +26,7 @@ FORMATS = {
     ".tsv": "tsv",
     ".crfsuite": "crfsuite",
 }
+TABLE_DELIMITERS = {"csv": ",", "tsv": "\t"}
 
 
 def suffix_of(path: files.PathLike) -> str:
@@ -56,10 +57,10 @@ def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | N
 
 def _reader(format: str) -> Callable[[Start, int | None], Iterator[Piece]]:
     """Each format but the tables has a module of its name, which is imported when it is used."""
-    if format in ("csv", "tsv"):
+    if format in TABLE_DELIMITERS:
         from ebmdsl.formats import table
 
-        return functools.partial(table.pieces, table.DELIMITERS[format])
+        return functools.partial(table.pieces, TABLE_DELIMITERS[format])
     return importlib.import_module(f"ebmdsl.formats.{format}").pieces  # type: ignore[no-any-return]
 
 

@@ -64,6 +64,11 @@ class Start:
 class Piece(ABC):
     start: Start
 
+    @property
+    def lacks_header(self) -> bool:
+        """Whether it is of a table that has none."""
+        return False
+
     @abstractmethod
     def pack(self) -> Dataset:
         """Its samples, perhaps none, numbered as they are in the whole file."""

@@ -21,8 +21,6 @@ from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.packing import Joined, Packer
 from ebmdsl.runtime.schema import Field
 
-DELIMITERS = {"csv": ",", "tsv": "\t"}
-
 
 @dataclass(frozen=True)
 class Table(Piece):
@@ -32,6 +30,10 @@ class Table(Piece):
     rows: Sequence[Sequence[str]]
     offsets: Sequence[int]  # of the rows' lines
     firsts: Sequence[int]  # each sample's first row
+
+    @property
+    def lacks_header(self) -> bool:
+        return self.layout.header.offset < 0
 
     @property
     def _spans(self) -> list[tuple[int, int]]:
