@@ -102,7 +102,7 @@ def test_chains_against_enumeration(backend, dtype, over, seed, lengths, labels,
 @given(
     seed=st.integers(0, 10**6),
     labels=st.sampled_from([1, 2, 3, 7, 8]),
-    beta=st.sampled_from([0.3, 1.0]),
+    beta=st.sampled_from([0.3, 1.0, math.inf]),
     scale=st.sampled_from([1.0, 12.0, 300.0]),
     forbidden=st.sampled_from([0.0, 0.05, 0.5]),
     tables=st.integers(0, 1),
@@ -114,6 +114,8 @@ def test_many_samples_get_what_each_gets_alone(dtype, seed, labels, beta, scale,
     lengths = random.integers(0, 9, 70)
     chains = random_chains(seed, lengths, labels, dtype, scale, forbidden, tables)
     chains.link_at[random.random(len(chains.link_at)) < 0.1] = NO_LINK
+    if seed % 2:  # for ties
+        chains.unary[...], chains.links[...] = chains.unary.round(), chains.links.round()
     weights = random.integers(-1, 3, len(lengths)) * size
     alone = []
     for sample, at in enumerate(itertools.starmap(slice, itertools.pairwise(chains.starts))):
@@ -166,9 +168,10 @@ def assert_back_ends_agree(labels, dtype):
             assert_allclose(found, expected, **tolerance)
         assert_allclose(native.chain_best(chains, over, 3)[1], reference.chain_best(chains, over, 3)[1], **tolerance)
     many = random_chains(labels, [20, 17, 0, 1] * 16, labels, dtype, tables=1)
-    results = [forward_backward(kernels, many, "all", 1.0, np.linspace(-1, 2, 64)) for kernels in (native, reference)]
-    for found, expected in zip(*results, strict=True):
-        assert_allclose(found, expected, **tolerance)
+    for beta in (1.0, math.inf):
+        results = [forward_backward(own, many, "all", beta, np.linspace(-1, 2, 64)) for own in (native, reference)]
+        for found, expected in zip(*results, strict=True):
+            assert_allclose(found, expected, **tolerance)
     random = np.random.default_rng(0)
     for rows, depth, columns in [(1001, 230, 22), (13, 3001, 50), (3000, 40, 64), (26, 300, 149)]:
         a, b = random.normal(size=(rows, depth)).astype(dtype), random.normal(size=(columns, depth)).astype(dtype).T

@@ -47,6 +47,6 @@ def test_back_ends_split_features_alike(seed, rows, is_scaled):
         random.integers(5, size=firsts[-1], dtype=np.int32),
         0,
     )
-    wide_row_of = random.integers(-6, 4, 20, np.int32).clip(-1)
-    splits = (choose_kernels(name, real).split_product(whole, wide_row_of, 5) for name in ("c", "numpy"))
+    form_of = np.where(random.random(20) < 0.5, random.integers(4, size=20), ~np.diff(firsts)).astype(np.int32)
+    splits = (choose_kernels(name, real).split_product(whole, form_of, 5) for name in ("c", "numpy"))
     assert_equal(*map(dataclasses.asdict, splits))

@@ -3,6 +3,7 @@
 #define EBM_CHAIN_H
 
 #include "chain_abreast.h"
+#include "chain_best_abreast.h"
 #include "chain_paths.h"
 
 /* How the forward pass served a sample, and so how the backward pass must. */
@@ -27,8 +28,9 @@ static Message *messages_for_longest(const Chains *chains) {
 /* The room that `kept` needs. */
 int ebm_chain_room(const Chains *chains, double beta, int64_t *bytes) {
   Runs runs;
-  *bytes = share_out(chains, beta, &runs) ? runs.steps * step_vectors(chains->labels) * sizeof(vec)
-                                          : chains->starts[chains->samples] * layers_of(chains) * sizeof(Message);
+  *bytes = beta < INF && share_out(chains, &runs)
+               ? runs.steps * step_vectors(chains->labels) * sizeof(vec)
+               : chains->starts[chains->samples] * layers_of(chains) * sizeof(Message);
   return EBM_OK;
 }
 
@@ -40,8 +42,9 @@ int ebm_chain_forward(const Chains *chains, double beta, Message *kept, int8_t *
   if (!reused || !open_link(&link, chains, NULL)) return free(reused), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   Runs runs;
-  const int is_abreast = share_out(chains, beta, &runs);
-  if (is_abreast) forward_abreast(chains, &runs, (real)beta, &link, kept, values);
+  int is_abreast = (beta < INF || IS_BEST_ABREAST) && share_out(chains, &runs);
+  if (is_abreast && beta < INF) forward_abreast(chains, &runs, (real)beta, &link, kept, values);
+  if (is_abreast && beta == INF) is_abreast = best_abreast(chains, &runs, &link, paths, values);
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first;
     Message *messages = kept && !is_abreast ? kept + first * layers_of(chains) : reused;
@@ -49,9 +52,11 @@ int ebm_chain_forward(const Chains *chains, double beta, Message *kept, int8_t *
       methods[sample] = BY_PATH;
       memcpy(paths + first, chains->given + first, length * sizeof *paths);
       values[sample] = path_energy(chains, sample, paths + first);
-    } else if (is_abreast ? !isnan(values[sample])
-                          : beta < INF && chains->over != OVER_WRONG &&
-                                scaled_forward(chains, sample, (real)beta, &link, messages, values + sample)) {
+    } else if (is_abreast && !isnan(values[sample])) {
+      methods[sample] = beta < INF ? BY_SCALING : BY_PATH;
+      if (beta == INF) values[sample] = path_energy(chains, sample, paths + first);
+    } else if (!is_abreast && beta < INF && chains->over != OVER_WRONG &&
+               scaled_forward(chains, sample, (real)beta, &link, messages, values + sample)) {
       methods[sample] = BY_SCALING;
     } else {
       methods[sample] = beta < INF ? BY_ENERGIES : BY_PATH;
@@ -109,7 +114,7 @@ int ebm_chain_backward(const Chains *chains, double beta, const Message *kept, c
   Runs runs;
   if (!open_link(&link, chains, link_gradients)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  int status = share_out(chains, beta, &runs)
+  int status = beta < INF && share_out(chains, &runs)
                    ? all_backward_abreast(chains, &runs, (real)beta, kept, methods, weights, &link, unary_gradient)
                    : all_backward_in_turn(chains, (real)beta, kept, methods, paths, weights, &link, unary_gradient);
   close_link(&link, chains);

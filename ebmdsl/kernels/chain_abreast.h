@@ -1,25 +1,12 @@
-/* The recursion of chain_scaled.h on several samples abreast, one in each lane of a vector.
- *
- * With few labels, a row spends most of its time on padding, on sums across lanes and on waiting for the step
- * before. Here a vector holds one label, so there is none of that. Each lane takes a run of whole samples, end
- * to end; the first position of each is one more that has no link. All links must be one table. */
+/* The recursion of chain_scaled.h on samples abreast; see chain_lanes.h. */
 #ifndef EBM_CHAIN_ABREAST_H
 #define EBM_CHAIN_ABREAST_H
 
+#include "chain_lanes.h"
 #include "chain_scaled.h"
 
-#define MOST_LABELS_ABREAST 128
-#define ABREAST_WIDTH (EBM_WIDTH <= MOST_LABELS_ABREAST ? EBM_WIDTH : LANES) /* wider builds never come here */
-#define EACH_LANE(lane) for (int lane = 0; lane < LANES; lane++)
 /* The backward pass adds up the pairs' marginals after this many steps, while they are in the nearest cache. */
 #define STEPS_AT_ONCE 16
-/* Memory is asked for this many steps before it is needed. */
-#define STEPS_AHEAD 2
-
-/* Lane n has the samples from firsts[n] up to firsts[n + 1]. */
-typedef struct {
-  int64_t steps, firsts[LANES + 1];
-} Runs;
 
 /* What the forward pass keeps for each step. */
 typedef struct {
@@ -32,20 +19,6 @@ INLINE int64_t step_vectors(int64_t labels) { return 2 + 2 * labels; }
 
 INLINE Step *step_at(const void *steps, int64_t t, int64_t labels) {
   return (Step *)((vec *)steps + t * step_vectors(labels));
-}
-
-/* Returns whether the samples can run abreast, and fill enough of the lanes to gain by it. */
-static int share_out(const Chains *chains, double beta, Runs *runs) {
-  if (beta == INF || chains->over != OVER_ALL || chains->link_count > 1 || EBM_WIDTH > MOST_LABELS_ABREAST) return 0;
-  const int64_t *starts = chains->starts, positions = starts[chains->samples];
-  int64_t sample = runs->steps = runs->firsts[0] = 0;
-  EACH_LANE(lane) {
-    while (sample < chains->samples && (starts[sample] + starts[sample + 1]) * LANES <= 2 * positions * (lane + 1))
-      sample++;
-    int64_t length = starts[runs->firsts[lane + 1] = sample] - starts[runs->firsts[lane]];
-    if (length > runs->steps) runs->steps = length;
-  }
-  return positions && 3 * runs->steps * LANES <= 5 * positions;
 }
 
 #define LABELS_AT_ONCE 12
@@ -69,50 +42,22 @@ static void product_abreast(vec *restrict out, const vec *in, const Row *table, 
   }
 }
 
-/* Lanes read and add whole vectors, which reach into the next row but never past `end`. An idle lane is at `end`. */
-INLINE void load_abreast(vec *out, const real *rows, const int64_t *offsets, int64_t labels, int64_t end) {
-  for (int64_t first = 0; first < labels; first += LANES) {
-    vec square[LANES];
-    UNROLL_TILE EACH_LANE(n) square[n] = load_first(rows + offsets[n] + first, end - offsets[n] - first);
-    transpose_square(square);
-    UNROLL_TILE EACH_LANE(n) out[first + n] = square[n];
-  }
-}
-
-INLINE void add_abreast(real *rows, const vec *in, const int64_t *offsets, int64_t labels, int64_t end) {
-  for (int64_t first = 0; first < labels; first += LANES) {
-    vec square[LANES];
-    UNROLL_TILE EACH_LANE(n) square[n] = in[first + n];
-    transpose_square(square);
-    UNROLL_TILE EACH_LANE(n) {
-      real *to = rows + offsets[n] + first;
-      int64_t left = end - offsets[n] - first;
-      __builtin_prefetch(to - STEPS_AHEAD * labels);
-      store_first(to, load_first(to, left) + square[n], left);
-    }
-  }
-}
-
 /* Sets each sample's free energy, or NaN where underflow may have cost a digit. `kept` may be NULL. */
 static void forward_abreast(const Chains *chains, const Runs *runs, real beta, Link *link, void *kept, double *values) {
   const int64_t labels = chains->labels, *starts = chains->starts, end = starts[chains->samples] * labels;
   vec energies[ABREAST_WIDTH], arrivals[2][ABREAST_WIDTH] = {0}, last_two[2 * (2 + 2 * ABREAST_WIDTH)];
-  int64_t samples[LANES], offsets[LANES];
+  Cursor cursor = first_cursor(runs);
+  const int64_t *samples = cursor.samples, *offsets = cursor.offsets;
   double scales[LANES];
   if (chains->link_count) use_factors(link, chains, 0, beta);
   memset(values, 0, chains->samples * sizeof *values);
-  EACH_LANE(n) samples[n] = runs->firsts[n], scales[n] = 1;
+  EACH_LANE(n) scales[n] = 1;
   const Step *before = NULL;
   for (int64_t t = 0; t < runs->steps && !should_stop(labels * labels * LANES); t++) {
     Step *here = kept ? step_at(kept, t, labels) : step_at(last_two, t % 2, labels);
-    vec *own = here->labels, *leaving = own + labels, *arriving = arrivals[t % 2], unlinked = splat(1);
-    EACH_LANE(n) {
-      int64_t at = starts[runs->firsts[n]] + t;
-      offsets[n] = at < starts[runs->firsts[n + 1]] ? at * labels : end;
-      if (offsets[n] == end) continue;
-      while (at == starts[samples[n] + 1]) samples[n]++;
-      unlinked[n] = at == starts[samples[n]] || chains->link_at[at] == NO_LINK;
-    }
+    vec *own = here->labels, *leaving = own + labels, *arriving = arrivals[t % 2];
+    advance(&cursor, chains, runs, t);
+    const vec unlinked = cursor.unlinked;
     load_abreast(energies, chains->unary, offsets, labels, end);
     vec least = splat(INF), smallest = splat(1), sum = splat(0);
     for (int64_t k = 0; k < labels; k++) least = lesser(least, energies[k]);

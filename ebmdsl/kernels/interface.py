@@ -127,9 +127,9 @@ class Kernels(Protocol):
     def matrix_product(self, a: Array, b: Array) -> Array:
         """`a @ b`. The arrays of this and the following methods, outside a `product`, are all (placed)."""
 
-    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
-        """Sorts the uses of features with `firsts` by the int32 `wide_row_of` each, which is on the host: a row, or
-        -1 to add its entries singly."""
+    def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
+        """Sorts the uses of features with `firsts` by their forms, on the host. A feature's form is an int32: its
+        wide row, or ~n if its n entries are added singly."""
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         """The sums [rows, columns]. `wide` is aligned and padded."""

@@ -94,10 +94,10 @@ class NativeKernels:
         call(self._build(products_source(self._dtype)).ebm_thin_product, left, right, out)
         return out
 
-    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
+    def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
         library, counts = self._build(products_source(self._dtype)), np.zeros(2, np.int64)
-        arguments = self._entry_record(whole, len(whole.starts) - 1, columns), checked(wide_row_of, np.int32)
-        call(library.ebm_count_uses, *arguments, counts)
+        described, forms = self._entry_record(whole, len(whole.starts) - 1, columns), np.empty_like(whole.features)
+        call(library.ebm_look_up_forms, described, checked(form_of, np.int32), forms, counts)
         wide, singles = counts.tolist()
 
         def room(count: int, dtype: Any) -> Array:
@@ -112,7 +112,7 @@ class NativeKernels:
             room(singles, np.int32),
             None if whole.scales is None else room(singles, self._dtype),
         )
-        call(library.ebm_split_uses, *arguments, self._sparse_record(product, 0))
+        call(library.ebm_split_uses, described, forms, self._sparse_record(product, 0))
         return product
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:

@@ -48,12 +48,12 @@ class ReferenceKernels:
     def matrix_product(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)
 
-    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
+    def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
         assert whole.firsts is not None and whole.columns is not None
-        rows, scales = wide_row_of.take(whole.features), whole.scales
+        rows, scales = form_of.take(whole.features), whole.scales
         wide, narrow = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
         firsts = whole.firsts.take(whole.features[narrow])
-        counts = whole.firsts.take(whole.features[narrow] + 1) - firsts
+        counts = ~rows[narrow]
         uses = np.repeat(narrow, counts)
         places = np.arange(len(uses)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
         return SparseProduct(

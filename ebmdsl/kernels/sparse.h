@@ -21,14 +21,17 @@ INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at
 
 #define STRIP_VECTORS 4
 
-/* `vectors` of each row, from `column` on. With `backward`, the sums flow into `wide` instead. */
-INLINE void wide_strip(const SparseProduct p, int64_t column, int vectors, int is_scaled, int backward, real *wide,
-                       real *sums) {
+/* These rows' sums stay in the nearest cache from their wide rows to their single entries. */
+#define ROWS_AT_ONCE 64
+
+/* `vectors` of some rows, from `column` on. With `backward`, the sums flow into `wide` instead. */
+INLINE void wide_strip(const SparseProduct p, int64_t first_row, int64_t end_row, int64_t column, int vectors,
+                       int is_scaled, int backward, real *wide, real *sums) {
   const int64_t count = p.wide_starts[p.rows];
   /* A row's last vector reaches into the next row, whose first columns are written later. */
-  int64_t left = p.rows * p.columns - column;
-  wide += column, sums += column;
-  for (int64_t row = 0; row < p.rows; row++, sums += p.columns, left -= p.columns) {
+  int64_t left = (p.rows - first_row) * p.columns - column;
+  wide += column, sums += first_row * p.columns + column;
+  for (int64_t row = first_row; row < end_row; row++, sums += p.columns, left -= p.columns) {
     const int64_t stop = p.wide_starts[row + 1];
     const int32_t *later_rows = p.wide_rows + (stop + AHEAD <= count ? AHEAD : 0);
     vec part[STRIP_VECTORS];
@@ -46,13 +49,13 @@ INLINE void wide_strip(const SparseProduct p, int64_t column, int vectors, int i
   }
 }
 
-INLINE void wide_product(const SparseProduct p, int backward, real *wide, real *sums) {
+INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_row, int backward, real *wide, real *sums) {
   const int64_t vectors = (p.columns + LANES - 1) / LANES;
   for (int64_t strip = (vectors + STRIP_VECTORS - 1) / STRIP_VECTORS - 1; strip >= 0; strip--) {
     const int64_t first = strip * STRIP_VECTORS;
-#define STRIP_OF(size)                                                     \
-  if (p.wide_scales) wide_strip(p, first * LANES, size, 1, backward, wide, sums); \
-  else wide_strip(p, first * LANES, size, 0, backward, wide, sums);        \
+#define STRIP_OF(size)                                                                                \
+  if (p.wide_scales) wide_strip(p, first_row, end_row, first * LANES, size, 1, backward, wide, sums); \
+  else wide_strip(p, first_row, end_row, first * LANES, size, 0, backward, wide, sums);               \
   break;
     switch (vectors - first) {
       case 1: STRIP_OF(1)
@@ -64,31 +67,32 @@ INLINE void wide_product(const SparseProduct p, int backward, real *wide, real *
   }
 }
 
-INLINE void single_product(const SparseProduct p, int backward, real *entries, real *sums) {
-  int64_t at = 0;
-  if (!p.single_scales)
-    for (; at + AHEAD < p.singles; at++) {
-      __builtin_prefetch(entries + p.single_entries[at + AHEAD]);
-      real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at];
-      if (backward) *entry += *sum; else *sum += *entry;
-    }
-  for (; at < p.singles; at++) {
-    __builtin_prefetch(entries + p.single_entries[at + AHEAD < p.singles ? at + AHEAD : at]);
-    real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at], scale = scale_at(p.single_scales, at);
-    if (backward) *entry += scale * *sum; else *sum += scale * *entry;
+/* From `at` on, up to the first whose place is `end` or later, which it returns. */
+INLINE int64_t single_product(const SparseProduct p, int64_t at, int64_t end, int backward, real *entries, real *sums) {
+  for (; at < p.singles && p.single_places[at] < end; at++) {
+    if (at + AHEAD < p.singles) __builtin_prefetch(entries + p.single_entries[at + AHEAD]);
+    real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at];
+    if (backward) *entry += scale_at(p.single_scales, at) * *sum; else *sum += scale_at(p.single_scales, at) * *entry;
   }
+  return at;
+}
+
+INLINE int sparse_product(const SparseProduct p, int backward, real *wide, real *entries, real *sums) {
+  for (int64_t row = 0, at = 0; row < p.rows; row += ROWS_AT_ONCE) {
+    const int64_t end = row + ROWS_AT_ONCE < p.rows ? row + ROWS_AT_ONCE : p.rows;
+    if (should_stop((p.wide_starts[end] - p.wide_starts[row] + ROWS_AT_ONCE) * p.columns)) break;
+    wide_product(p, row, end, backward, wide, sums);
+    at = single_product(p, at, end * p.columns, backward, entries, sums);
+  }
+  return EBM_OK;
 }
 
 int ebm_sparse_product(const SparseProduct *product, real *wide, real *entries, real *sums) {
-  wide_product(*product, 0, wide, sums);
-  single_product(*product, 0, entries, sums);
-  return EBM_OK;
+  return sparse_product(*product, 0, wide, entries, sums);
 }
 
 int ebm_sparse_product_backward(const SparseProduct *product, real *seed, real *wide, real *entries) {
-  wide_product(*product, 1, wide, seed);
-  single_product(*product, 1, entries, seed);
-  return EBM_OK;
+  return sparse_product(*product, 1, wide, entries, seed);
 }
 
 /* Mirrors `EntryProduct`. */
@@ -101,13 +105,16 @@ typedef struct {
   const int32_t *columns;
 } EntryProduct;
 
-/* `counts` takes how many whole rows, and how many single entries, the features add. */
-int ebm_count_uses(const EntryProduct *whole, const int32_t *wide_row_of, int64_t *counts) {
-  const EntryProduct p = *whole;
+/* Looks up each use's form; see `split_product` in interface.py. `counts` takes how many whole rows, and how many
+ * single entries, they add. */
+int ebm_look_up_forms(const EntryProduct *whole, const int32_t *form_of, int32_t *forms, int64_t *counts) {
+  const int32_t *features = whole->features;
+  const int64_t uses = whole->starts[whole->rows];
   int64_t wide = 0, singles = 0;
-  for (int64_t at = 0; at < p.starts[p.rows]; at++) {
-    const int64_t f = p.features[at], is_wide = wide_row_of[f] >= 0;
-    wide += is_wide, singles += (1 - is_wide) * (p.firsts[f + 1] - p.firsts[f]);
+  for (int64_t at = 0; at < uses; at++) {
+    if (at + AHEAD < uses) __builtin_prefetch(form_of + features[at + AHEAD]);
+    const int32_t form = forms[at] = form_of[features[at]];
+    wide += form >= 0, singles += ~form & -(form < 0);
   }
   counts[0] = wide, counts[1] = singles;
   return EBM_OK;
@@ -115,31 +122,31 @@ int ebm_count_uses(const EntryProduct *whole, const int32_t *wide_row_of, int64_
 
 #define USES_AT_ONCE 256
 
-/* Fills in `split`, whose arrays have room for one more than was counted. No processor can foresee a use's kind, so
- * each is written down as both, and counted as one. */
-int ebm_split_uses(const EntryProduct *whole, const int32_t *wide_row_of, const SparseProduct *split) {
+/* Fills in `split`, whose wide arrays have room for one more than was counted. No processor can foresee a use's form,
+ * so each is written down as both, and counted as one. */
+int ebm_split_uses(const EntryProduct *whole, const int32_t *forms, const SparseProduct *split) {
   const EntryProduct p = *whole;
   const SparseProduct out = *split;
-  int64_t wide = 0, singles = 0, row = 0, narrow[USES_AT_ONCE], narrow_rows[USES_AT_ONCE];
+  int64_t wide = 0, singles = 0, row = 0, narrow[USES_AT_ONCE], rows[USES_AT_ONCE], firsts[USES_AT_ONCE];
   for (int64_t at = 0; row < p.rows;) {
     int count = 0;
     while (row < p.rows && count < USES_AT_ONCE) {
-      if (at == p.starts[row + 1]) {
-        out.wide_starts[++row] = wide;
-        continue;
+      int64_t stop = p.starts[row + 1];
+      for (stop = stop - at < USES_AT_ONCE - count ? stop : at + USES_AT_ONCE - count; at < stop; at++) {
+        const int32_t form = out.wide_rows[wide] = forms[at];
+        if (p.scales) out.wide_scales[wide] = p.scales[at];
+        narrow[count] = at, rows[count] = row;
+        wide += form >= 0, count += form < ~0;
       }
-      const int32_t own = out.wide_rows[wide] = wide_row_of[p.features[at]];
-      if (p.scales) out.wide_scales[wide] = p.scales[at];
-      narrow[count] = at++, narrow_rows[count] = row;
-      wide += own >= 0, count += own < 0;
+      if (at == p.starts[row + 1]) out.wide_starts[++row] = wide;
     }
-    for (int use = 0; use < count; use++) { /* their entries are far apart */
-      const int64_t first = p.firsts[p.features[narrow[use]]];
-      __builtin_prefetch(p.entries + first), __builtin_prefetch(p.columns + first);
-    }
+    /* These are all far apart. In loops of their own, the processor waits for many at once. */
+    for (int use = 0; use < count; use++) firsts[use] = p.firsts[p.features[narrow[use]]];
     for (int use = 0; use < count; use++)
-      for (int64_t f = p.features[narrow[use]], n = p.firsts[f]; n < p.firsts[f + 1]; n++, singles++) {
-        out.single_places[singles] = narrow_rows[use] * p.width + p.columns[n];
+      __builtin_prefetch(p.entries + firsts[use]), __builtin_prefetch(p.columns + firsts[use]);
+    for (int use = 0; use < count; use++)
+      for (int64_t n = firsts[use], stop = n + ~forms[narrow[use]]; n < stop; n++, singles++) {
+        out.single_places[singles] = rows[use] * p.width + p.columns[n];
         out.single_entries[singles] = (int32_t)p.entries[n];
         if (p.scales) out.single_scales[singles] = p.scales[narrow[use]];
       }

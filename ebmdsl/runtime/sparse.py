@@ -141,10 +141,10 @@ class SparseMatrix(FeatureMatrix):
         counts = np.bincount(rows, minlength=pattern.shape[axis])
         is_wide = counts > max(1, _WIDE_SHARE * self.columns)
         self.wide_count = int(np.count_nonzero(is_wide))
-        self._wide_row_of = np.full(len(counts), -1, np.int32)
-        self._wide_row_of[is_wide] = np.arange(self.wide_count)
+        self._form_of = ~counts.astype(np.int32)  # see `Kernels.split_product`
+        self._form_of[is_wide] = np.arange(self.wide_count)
         self._wide_entries = np.flatnonzero(is_wide.take(rows))
-        self._wide_entry_rows = self._wide_row_of[rows[self._wide_entries]].astype(np.int64)
+        self._wide_entry_rows = self._form_of[rows[self._wide_entries]].astype(np.int64)
         self._firsts = ops.starts(counts)
         self._wide_places: dict[int, Array] = {}
 
@@ -177,7 +177,7 @@ class SparseMatrix(FeatureMatrix):
         values[beside(values, self._wide_entries)] += wide.take(self._places(wide))
 
     def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
-        return kernels.split_product(whole, self._wide_row_of, self.columns)
+        return kernels.split_product(whole, self._form_of, self.columns)
 
 
 class EntryCollector:

@@ -28,8 +28,8 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
     def arrays(self) -> Any:
         return the_device().cupy
 
-    def split_product(self, whole: EntryProduct, wide_row_of: Array, columns: int) -> SparseProduct:
-        return self.host.split_product(whole, wide_row_of, columns)
+    def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
+        return self.host.split_product(whole, form_of, columns)
 
     def place(self, array: Any) -> Array:
         return the_device().cupy.asarray(array)  # type: ignore[no-any-return]
