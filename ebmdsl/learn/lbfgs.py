@@ -8,16 +8,25 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
-from ebmdsl.kernels.arrays import as_array, module_of, sent_to, to_host
+from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, sent_to, to_host
 from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.conditioning import Metric, Shapes
 from ebmdsl.learn.state import Resumable, State, like, require
+from ebmdsl.runtime.threads import run_each
 
 Function = Callable[[Array], tuple[float, Array]]
+# The share of the direction that was taken, and the point that it reached with its value and gradient.
+_Found = tuple[float, Array, float, Array]
 
 # More steps remembered mean fewer iterations, so keep as many as fit in this many numbers.
 _MEMORY_NUMBERS, _LEAST_MEMORY, _MOST_MEMORY = 1 << 22, 10, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
 _MOST_TRIALS = 25
+# The usual guess at the curvature of unseen directions is too high once the stiff ones are remembered. So it is
+# lowered until the least point of a line lies at about the first trial.
+_MOST_BOLDNESS = 8.0
+# Long vectors are cut into pieces of this length for threads, whose number then changes no result.
+_PIECE = 1 << 17
 # Converged: the objective fell by less than this share of itself over so many iterations.
 TOLERANCE, _PERIOD = 1e-5, 10
 # A probe's length, as a share of its parameter's; and the least curvature whose units float32 can hold.
@@ -31,16 +40,18 @@ class _Curvature(Resumable):
     indexed by slot, and are 0 for a slot that is free. They stay on the host.
     """
 
-    KEPT = ("_with_gradient", "_s_y", "_y_y", "_inverse", "_count", "_scale")
+    KEPT = ("_with_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_boldness")
 
-    def __init__(self, gradient: Array) -> None:
+    def __init__(self, gradient: Array, threads: int) -> None:
         size = min(max(_MEMORY_NUMBERS // max(len(gradient), 1), _LEAST_MEMORY), _MOST_MEMORY)
         self._vectors: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
         self._with_gradient = np.zeros(2 * size)
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
         self._inverse = np.zeros((size, size))  # of the triangle of each s times each y that is no older
-        self._rows = self._count = 0
-        self._scale = 0.0
+        self._rows = self.count = 0
+        self._scale, self._boldness, self._threads = 0.0, 1.0, threads
+        count = 1 if is_on_device(gradient) else 2 * (len(gradient) // (2 * _PIECE)) or 1
+        self._pieces = [slice(len(gradient) * n // count, len(gradient) * (n + 1) // count) for n in range(count)]
 
     def __bool__(self) -> bool:
         return self._scale > 0
@@ -51,46 +62,68 @@ class _Curvature(Resumable):
     def restore(self, state: State) -> None:
         super().restore(state)
         self._rows = len(state["vectors"])
-        require(self._count >= 0)
+        require(self.count >= 0)
         self._vectors[: self._rows] = like(self._vectors[: self._rows], state["vectors"])
+
+    def pairs(self) -> tuple[Array, Array]:
+        """The steps and the changes, a row for each."""
+        rows = 2 * min(self.count, len(self._s_y))
+        return self._vectors[0:rows:2], self._vectors[1:rows:2]
 
     def forget(self) -> None:
         self._inverse.fill(0)
-        self._scale = 0.0
+        self._scale, self._boldness = 0.0, 1.0
 
-    def record(self, step: Array, old_gradient: Array, gradient: Array) -> None:
-        slot = self._count % len(self._s_y)
+    def record(self, step: Array, old_gradient: Array, gradient: Array) -> tuple[float, float]:
+        """Returns the step's products with the change of gradient, and with the new gradient."""
+        slot = self.count % len(self._s_y)
         self._rows = rows = max(self._rows, 2 * slot + 2)
-        self._vectors[2 * slot] = step
-        change = np.subtract(gradient, old_gradient, out=self._vectors[2 * slot + 1])
+
+        def products(piece: slice) -> Array:
+            vectors, new = self._vectors[:rows, piece], gradient[piece]
+            vectors[2 * slot] = step[piece]
+            change = np.subtract(new, old_gradient[piece], out=vectors[2 * slot + 1])
+            return np.append(to_host(vectors @ new), [float(vectors[2 * slot] @ change), float(change @ change)])
+
+        *with_gradient, s_y, y_y = np.sum(run_each(products, self._pieces, self._threads), 0).tolist()
         before = self._with_gradient.copy()
-        self._with_gradient[:rows] = to_host(self._vectors[:rows] @ gradient)
+        self._with_gradient[:rows] = with_gradient
         with_change = self._with_gradient - before
         self._y_y[slot] = self._y_y[:, slot] = with_change[1::2]
-        self._s_y[slot], self._y_y[slot, slot] = s_y, y_y = float(step @ change), float(change @ change)
+        self._s_y[slot], self._y_y[slot, slot] = s_y, y_y
         self._inverse[slot] = self._inverse[:, slot] = 0
         if s_y > 0 and y_y > 0:
             self._inverse[:, slot] = self._inverse @ with_change[0::2] / -s_y
             self._inverse[slot, slot] = 1 / s_y
-            self._scale, self._count = s_y / y_y, self._count + 1
+            self._scale, self.count = s_y / y_y, self.count + 1
+        return s_y, with_gradient[2 * slot]
 
-    def direction(self, gradient: Array, is_recorded: bool = True) -> Array:
+    def adapt(self, best_length: float) -> None:
+        """Told where the least point along the last direction lay."""
+        self._boldness = min(max(self._boldness * min(max(best_length, 0.25), 2) ** 0.3, 1), _MOST_BOLDNESS)
+
+    def direction(self, gradient: Array, is_recorded: bool) -> Array:
         """`is_recorded` says that this is the gradient that `record` saw last."""
         if not self:
             return as_array(gradient / -float(np.linalg.norm(gradient.astype(np.float64))))
         products, weights = self._with_gradient.copy(), np.empty_like(self._with_gradient)
+        vectors, scale = self._vectors[: self._rows], self._scale * self._boldness
         if not is_recorded:
-            products[: self._rows] = to_host(self._vectors[: self._rows] @ gradient)
+            products[: self._rows] = to_host(vectors @ gradient)
         alpha = self._inverse @ products[0::2]
-        along_y = self._scale * (products[1::2] - self._y_y @ alpha)
-        weights[0::2], weights[1::2] = (along_y - self._s_y * alpha) @ self._inverse, self._scale * alpha
-        direction: Array = sent_to(gradient, weights[: self._rows].astype(gradient.dtype)) @ self._vectors[: self._rows]
-        direction -= self._scale * gradient
-        return direction
+        along_y = scale * (products[1::2] - self._y_y @ alpha)
+        weights[0::2], weights[1::2] = (along_y - self._s_y * alpha) @ self._inverse, scale * alpha
+        placed, result = sent_to(gradient, weights[: self._rows].astype(gradient.dtype)), np.empty_like(gradient)
+
+        def combine(piece: slice) -> None:
+            np.subtract(placed @ vectors[:, piece], scale * gradient[piece], out=result[piece])
+
+        run_each(combine, self._pieces, self._threads)
+        return as_array(result)
 
 
 class Minimiser(Resumable):
-    KEPT = ("point", "value", "_gradient", "_curvature", "_recent", "_floor", "_round_began_at")
+    KEPT = ("point", "value", "_gradient", "_curvature", "_recent", "_floor", "_round_began_at", "_is_learning")
 
     def __init__(
         self,
@@ -98,30 +131,29 @@ class Minimiser(Resumable):
         point: Array,
         kinks: Array | None = None,
         tolerance: float = TOLERANCE,
-        sizes: Sequence[int] = (),
+        shapes: Shapes | None = None,
+        threads: int = 1,
     ) -> None:
-        """`kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0.
-
-        `sizes` parts the vector into parameters, whose scales may differ.
-        """
-        self._function, self._kinks, self._tolerance, self._sizes = function, kinks, tolerance, sizes
-        self.point = point
+        """`kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0."""
+        self._function, self._kinks, self._tolerance, self._threads = function, kinks, tolerance, threads
+        self.point, self._shapes = point, shapes if shapes and kinks is None else Shapes()
         self.value, self._gradient = self._smooth_part(point)
         self._floor = TOLERANCE * abs(self.value)  # so that an objective which tends to 0 converges too
-        self._begin_round(None)
-        self._round_began_at = math.inf
+        self._begin_round(self._shapes.first_metric(self._gradient))
+        self._round_began_at, self._is_learning = math.inf, True
 
-    def _begin_round(self, units: Array | None) -> None:
-        """Curvature is modelled in the `units` given."""
-        self._units, self._curvature = units, _Curvature(self._gradient)
-        self._recent, self._round_began_at = [self.value], self.value
+    def _begin_round(self, metric: Metric) -> None:
+        """Curvature is modelled in the coordinates that the metric maps to the entries."""
+        self._metric, self._curvature = metric, _Curvature(self._gradient, self._threads)
+        self._slope, self._recent, self._is_learning = metric(self._gradient), [self.value], False
 
     def state(self) -> State:
-        return super().state() | {"units": self._units}
+        return super().state() | {"metric": self._metric.state()}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._units = None if state["units"] is None else like(self.point, state["units"])
+        self._metric = self._shapes.restored_metric(state["metric"], self.point)
+        self._slope = self._metric(self._gradient)
 
     def _smooth_part(self, point: Array) -> tuple[float, Array]:
         value, gradient = self._function(point)
@@ -133,39 +165,44 @@ class Minimiser(Resumable):
 
     def __iter__(self) -> Iterator[tuple[Array, float]]:
         """Each iterate with its value, until convergence."""
+        sizes = self._shapes.sizes
         while True:
             while not self._has_converged() and self._step():
                 yield self.point, self.value
-            if self._kinks is not None or len(self._sizes) < 2 or self._round_began_at - self.value <= self._least_gain:
+            if len(sizes) < 2 or self._round_began_at - self.value <= self._least_gain:
                 return
-            units = _units_if_stalled(self._function, self.point, self._gradient, self._sizes, self._least_gain)
-            if units is None:
+            if (
+                units := _units_if_stalled(self._function, self.point, self._gradient, sizes, self._least_gain)
+            ) is None:
                 return
-            self._begin_round(units)
+            self._begin_round(Metric(units))
+            self._round_began_at = self.value
 
     def _has_converged(self) -> bool:
         return len(self._recent) > _PERIOD and self._recent[0] - self.value <= self._least_gain
 
-    def _in_units(self, vector: Array) -> Array:
-        return vector if self._units is None else as_array(vector * self._units)
-
     def _step(self) -> bool:
         """Fails when the point is as near as this precision allows."""
-        kinks, gradient, curvature = self._kinks, self._gradient, self._curvature
-        steepest = gradient if kinks is None else _pseudo_gradient(self.point, gradient, kinks)
+        if self._is_learning and self._curvature.count == self._shapes.steps_to_learn_from:
+            self._begin_round(self._shapes.learnt_metric(*self._curvature.pairs()))
+        kinks, curvature, metric = self._kinks, self._curvature, self._metric
+        steepest = self._gradient if kinks is None else _pseudo_gradient(self.point, self._gradient, kinks)
         if not steepest.any():
             return False
         search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)
         while True:
-            direction = self._in_units(curvature.direction(self._in_units(steepest), kinks is None))
-            if found := search(self._smooth_part, self.point, self.value, steepest, direction):
+            direction = curvature.direction(self._slope if kinks is None else steepest, kinks is None)
+            if found := search(self._smooth_part, self.point, self.value, steepest, metric(direction)):
                 break
             if not curvature:
                 return False
             curvature.forget()
-        step, self.point, self.value, self._gradient = found
-        step = step if self._units is None else step / self._units
-        curvature.record(step, self._in_units(gradient), self._in_units(self._gradient))
+        (length, point, self.value, self._gradient), was_guided = found, bool(curvature)
+        step = point - self.point if kinks is not None else direction if length == 1 else direction * length
+        self.point, before, self._slope = point, self._slope, metric(self._gradient)
+        bend, slope = curvature.record(step, before, self._slope)
+        if kinks is None and was_guided and bend > 0:
+            curvature.adapt(length * (1 - slope / bend))
         self._recent = [*self._recent[-_PERIOD:], self.value]
         return True
 
@@ -206,7 +243,7 @@ def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:
 
 def _orthant_search(
     function: Function, start: Array, value: float, steepest: Array, direction: Array, kinks: Array
-) -> tuple[Array, Array, float, Array] | None:
+) -> _Found | None:
     """Backtracks. An entry with a kink stops at 0 instead of crossing it, and leaves 0 only downhill."""
     orthant = np.where(start == 0, -np.sign(steepest), np.sign(start))
     for halvings in range(_MOST_TRIALS):
@@ -220,13 +257,11 @@ def _orthant_search(
         except (NumericError, ImpossibleError):
             continue
         if reached < value + _SUFFICIENT_DECREASE * slope:
-            return step, point, reached, gradient
+            return 0.5**halvings, point, reached, gradient
     return None
 
 
-def _line_search(
-    function: Function, start: Array, value: float, gradient: Array, direction: Array
-) -> tuple[Array, Array, float, Array] | None:
+def _line_search(function: Function, start: Array, value: float, gradient: Array, direction: Array) -> _Found | None:
     """A step that meets Wolfe's conditions, or failing that one that lowers the value."""
     slope = float(gradient @ direction)
     length, has_overshot = 1.0, False
@@ -239,7 +274,7 @@ def _line_search(
         except (NumericError, ImpossibleError) as error:  # a step too far overflows, or leaves a function's domain
             reached, new_gradient, fault = math.inf, gradient, error
         if reached < value + _SUFFICIENT_DECREASE * length * slope:
-            best = step, point, reached, new_gradient
+            best = length, point, reached, new_gradient
             if has_overshot or float(new_gradient @ direction) >= _CURVATURE * slope:
                 break
             length *= 4

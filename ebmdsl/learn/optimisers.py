@@ -10,6 +10,7 @@ import numpy as np
 from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn import frank_wolfe, lbfgs, stochastic
+from ebmdsl.learn.conditioning import Shapes
 from ebmdsl.learn.corpus import Corpus, mean_objective
 from ebmdsl.learn.minibatches import Minibatch, Walker, free_places, minibatches
 from ebmdsl.learn.penalty import Penalty
@@ -95,10 +96,13 @@ class Optimiser:
             return value, gradient[free]
 
         kinks = None if self._penalty.absolute is None else self._penalty.absolute[free]
-        sizes = [
-            span.stop - span.start for name, span in self._start.spans.items() if name not in self._settings.frozen
-        ]
-        iterates = lbfgs.Minimiser(evaluate, whole[free], kinks, self._settings.tolerance or lbfgs.TOLERANCE, sizes)
+        shapes, tolerance = (
+            Shapes.of(self._program.schema, self._start, self._settings.frozen),
+            self._settings.tolerance,
+        )
+        iterates = lbfgs.Minimiser(
+            evaluate, whole[free], kinks, tolerance or lbfgs.TOLERANCE, shapes, self._objective.threads
+        )
         self._use(iterates, state)
         return ((filled(vector), {"optimizer": self.name, "objective": value}) for vector, value in iterates)
 
