@@ -96,6 +96,7 @@ static Cost sweep_order(Arena *arena, const Neighbours *graph, int32_t *order) {
 enum { LEAST_SIZE, LEAST_FILL, LEAST_WEIGHTED_FILL };
 /* A message with more than 2^MOST_BITS entries is out of the question, so nothing finer is worked out for it. */
 #define MOST_BITS 48
+#define MOST_FOR_A_MATRIX 2048
 
 typedef struct {
   int32_t *others; /* eliminated ones stay until `living_neighbours` drops them */
@@ -115,7 +116,8 @@ typedef struct {
   int rule;
   uint64_t seed; /* 0 for no noise in the scores */
   Vertex *vertices;
-  uint64_t *edges, edge_mask, edge_count; /* a hash set */
+  uint64_t *edges, edge_mask, edge_count; /* a hash set; or, with `row_words`, a row of bits for each vertex */
+  int64_t row_words;
   Buffer heap;
   int64_t heap_length, effort;
 } Greedy;
@@ -127,8 +129,14 @@ INLINE uint64_t edge_key(int32_t a, int32_t b) {
 INLINE uint64_t *edge_place(Greedy *greedy, uint64_t key) {
   uint64_t at = (key * 0x9e3779b97f4a7c15u >> 32) & greedy->edge_mask;
   while (greedy->edges[at] && greedy->edges[at] != key) at = (at + 1) & greedy->edge_mask;
-  greedy->effort++;
   return greedy->edges + at;
+}
+
+INLINE int is_set(const uint64_t *bits, int32_t place) { return bits[place >> 6] >> (place & 63) & 1; }
+
+INLINE int are_joined(Greedy *greedy, int32_t a, int32_t b) {
+  greedy->effort++;
+  return greedy->row_words ? is_set(greedy->edges + a * greedy->row_words, b) : *edge_place(greedy, edge_key(a, b)) != 0;
 }
 
 static void make_room_for_edges(Greedy *greedy, uint64_t count) {
@@ -153,10 +161,14 @@ static void add_neighbour(Greedy *greedy, int32_t v, int32_t other) {
 /* Returns whether the edge is new. */
 static int join(Greedy *greedy, int32_t a, int32_t b) {
   leave_if_stopped(greedy->arena, 64);
-  uint64_t *place = edge_place(greedy, edge_key(a, b));
-  if (*place) return 0;
-  *place = edge_key(a, b);
-  if (2 * ++greedy->edge_count > greedy->edge_mask) make_room_for_edges(greedy, greedy->edge_count);
+  if (are_joined(greedy, a, b)) return 0;
+  if (greedy->row_words) {
+    greedy->edges[a * greedy->row_words + (b >> 6)] |= (uint64_t)1 << (b & 63);
+    greedy->edges[b * greedy->row_words + (a >> 6)] |= (uint64_t)1 << (a & 63);
+  } else {
+    *edge_place(greedy, edge_key(a, b)) = edge_key(a, b);
+    if (2 * ++greedy->edge_count > greedy->edge_mask) make_room_for_edges(greedy, greedy->edge_count);
+  }
   add_neighbour(greedy, a, b);
   add_neighbour(greedy, b, a);
   return 1;
@@ -171,19 +183,34 @@ static Vertex *living_neighbours(Greedy *greedy, int32_t v) {
   return vertex;
 }
 
+/* The edges that eliminating a vertex would add; if weighted, each counts as the product of its ends' bits. */
+static double fill_of(Greedy *greedy, const Vertex *vertex, int is_weighted) {
+  const int32_t *others = vertex->others;
+  const double *bits = greedy->graph->bits;
+  double fill = 0;
+  for (int32_t a = 1; a < vertex->length; a++) {
+    int32_t missing = 0;
+    double weight = 0;
+    if (greedy->row_words && !is_weighted) {
+      const uint64_t *row = greedy->edges + others[a] * greedy->row_words;
+      for (int32_t b = 0; b < a; b++) missing += !is_set(row, others[b]);
+      greedy->effort += a;
+    } else {
+      for (int32_t b = 0, is_missing; b < a; b++)
+        missing += is_missing = !are_joined(greedy, others[a], others[b]), weight += is_missing * bits[others[b]];
+    }
+    fill += is_weighted ? weight * bits[others[a]] : missing;
+  }
+  return fill;
+}
+
 static double score_of(Greedy *greedy, int32_t v) {
   const Shape *shape = greedy->graph->shape;
-  double bits = greedy->vertices[v].bits, stage = shape->late[v] * 1e12, fill = 0;
+  double bits = greedy->vertices[v].bits, stage = shape->late[v] * 1e12;
   if (bits > MOST_BITS) return stage + 1e11;
   bits = (double)(int64_t)(bits * 1024 + 0.5) / 1024; /* so that rounding breaks no tie */
   if (greedy->rule == LEAST_SIZE) return stage + bits + (greedy->seed ? uniform(~greedy->seed, v) : 0);
-  const Vertex *vertex = living_neighbours(greedy, v);
-  for (int32_t a = 0; a < vertex->length; a++)
-    for (int32_t b = 0; b < a; b++)
-      if (!*edge_place(greedy, edge_key(vertex->others[a], vertex->others[b])))
-        fill += greedy->rule == LEAST_FILL
-                    ? 1
-                    : greedy->graph->bits[vertex->others[a]] * greedy->graph->bits[vertex->others[b]];
+  double fill = fill_of(greedy, living_neighbours(greedy, v), greedy->rule == LEAST_WEIGHTED_FILL);
   if (greedy->seed) return stage + fill * (1 + 0.5 * uniform(greedy->seed, v)) + uniform(~greedy->seed, v);
   return stage + fill + bits / (MOST_BITS + 1);
 }
@@ -232,7 +259,7 @@ static int64_t eliminate_vertex(Greedy *greedy, int32_t v, int32_t *stale, int32
       if (greedy->vertices[few].length > greedy->vertices[many].length) few = many, many = vertex->others[a];
       const Vertex *side = living_neighbours(greedy, few);
       for (int32_t at = 0; at < side->length; at++)
-        if (listed_for[side->others[at]] != v + 1 && *edge_place(greedy, edge_key(side->others[at], many)))
+        if (listed_for[side->others[at]] != v + 1 && are_joined(greedy, side->others[at], many))
           listed_for[stale[count++] = side->others[at]] = v + 1;
     }
   return count;
@@ -243,7 +270,8 @@ static void start_greedy(Greedy *greedy) {
   int64_t n = graph->shape->variables;
   int32_t *lists = TAKE(greedy->arena, int32_t, graph->starts[n]);
   greedy->vertices = TAKE(greedy->arena, Vertex, n);
-  make_room_for_edges(greedy, graph->starts[n] / 2);
+  if (n > MOST_FOR_A_MATRIX) make_room_for_edges(greedy, graph->starts[n] / 2);
+  else greedy->edges = TAKE(greedy->arena, uint64_t, n * (greedy->row_words = n / 64 + 1));
   for (int32_t v = 0; v < n; v++)
     greedy->vertices[v] = (Vertex){.others = lists + graph->starts[v], .room = graph->starts[v + 1] - graph->starts[v]};
   for (int32_t v = 0; v < n; v++)
