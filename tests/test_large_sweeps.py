@@ -3,6 +3,7 @@
 import functools
 import math
 import multiprocessing
+import threading
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ import ebmdsl
 from ebmdsl import Inference
 from ebmdsl.kernels.graphs import Shape
 from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.runtime.inference import anytime, standard_tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is approximate:ebmdsl.EbmWarning", "ignore:.*are approximate")
 METHODS = {
@@ -143,3 +145,21 @@ def test_the_search_finds_the_best_of_a_glass_on_any_number_of_threads(tmp_path)
     )
     assert best.exact and one == three and one.log10 == pytest.approx(best.log10)
     assert "a search from many starts" in one.method
+
+
+@pytest.mark.parametrize("ends_in_time", [True, False])
+def test_the_search_runs_beside_elimination_and_stops_with_it(tmp_path, monkeypatch, ends_in_time):
+    best = network(tmp_path, spin_glass(8)).solve("MAP")
+    (path,), has_searched = tmp_path.iterdir(), threading.Event()
+    eliminate, cross = standard_tasks._eliminate, anytime._cross
+    monkeypatch.setattr(standard_tasks, "_QUICK_MEGABYTES", 0.002)
+    monkeypatch.setattr(anytime, "_BOUND_MEGABYTES", 0.002)
+    monkeypatch.setattr(anytime, "_cross", lambda *given: cross(*given) or has_searched.set())
+    monkeypatch.setattr(
+        standard_tasks,
+        "_eliminate",
+        lambda *given: eliminate(*given) if has_searched.wait(60) and ends_in_time else None,
+    )
+    found = ebmdsl.load_network(path, threads=2).solve("MAP", time_limit=3600)
+    assert has_searched.is_set() and found.exact == ends_in_time
+    assert found.bounds[0] == found.log10 <= best.log10 + 1e-9 <= found.bounds[1] + 2e-9

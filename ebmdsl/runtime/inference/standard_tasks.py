@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ebmdsl.runtime.inference import anytime, exact, mixed, queries
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.task import Task
+from ebmdsl.runtime.threads import run_each
 
 TASKS = ("PR", "MAR", "MAP", "MMAP")
 # Within a time limit, approximate methods eliminate only what takes no time to speak of.
@@ -29,8 +31,30 @@ def solve(name: str, task: Task, is_asked: Array | None) -> Result:
         return _improve(name, task, is_asked, _attempt(name, task, is_asked))
     quick = task.using(dataclasses.replace(task.options, memory=min(_QUICK_MEGABYTES, task.options.megabytes)))
     result = _attempt(name, quick, is_asked)  # an answer to fall back on
-    proven = _eliminate(name, task, is_asked) if fits and not result[0].exact[0] else None
+    if not fits or result[0].exact[0]:
+        return _improve(name, quick, is_asked, result)
+    if name == "MAP" and task.threads > 1:
+        return _eliminate_while_searching(task, quick, result)
+    # The search for a better configuration is left a share of the time.
+    proven = _eliminate(name, _within(task, 0.8 if name.endswith("MAP") else 1), is_asked)
     return proven or _improve(name, quick, is_asked, result)
+
+
+def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Result:
+    """Elimination takes one thread, and may not end in time."""
+    has_ended = threading.Event()
+    search = dataclasses.replace(quick, threads=task.threads - 1, called_off=has_ended)
+
+    def work(is_search: bool) -> Result | None:
+        if is_search:
+            return _improve("MAP", search, None, result)
+        try:
+            return _eliminate("MAP", task, None)
+        finally:
+            has_ended.set()
+
+    proven, found = run_each(work, [False, True], 2)
+    return proven or found or result
 
 
 def _attempt(name: str, task: Task, is_asked: Array | None) -> Result:
@@ -47,9 +71,8 @@ def _attempt(name: str, task: Task, is_asked: Array | None) -> Result:
 
 
 def _eliminate(name: str, task: Task, is_asked: Array | None) -> Result | None:
-    """None if time runs out. The search for a better configuration is left a share of it."""
+    """None if time runs out."""
     outcome, beta = task.new_outcome(), math.inf if name == "MAP" else 1
-    task = _within(task, 0.8 if name.endswith("MAP") else 1)
     if exact.eliminate(task, outcome, task.everyone, beta, differentiable=name == "MAR", minimised=is_asked)[0]:
         return None
     marginals = queries.marginals(task, outcome) if name == "MAR" else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Task:
     is_running_total: Array  # marks the variables that only add others up
     deadline: float = math.inf  # on the clock of `time.monotonic`
     threads: int = 1  # that may work on one sample
+    called_off: threading.Event | None = None  # another thread may end the time early
 
     @staticmethod
     def nothing_fixed(structure: Structure) -> Array:
@@ -46,7 +48,7 @@ class Task:
 
     @property
     def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+        return -1 if self.called_off and self.called_off.is_set() else self.deadline - time.monotonic()
 
     @property
     def own_energies(self) -> Array:
