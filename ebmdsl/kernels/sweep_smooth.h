@@ -17,7 +17,7 @@ static int32_t smooth_band(const Sweeper *s, const int8_t *chosen) {
   int32_t band = 0;
   if (!has_only_pairs(&s->graphs)) return 0;
   for (const Table *table = s->tables; table < s->tables + s->table_count; table++) {
-    if (table->form != BANDED || table->has_inf || table->band > WIDEST_SMOOTH_BAND) return 0;
+    if (table->form != BANDED || !(table->height < LARGEST_MESSAGE) || table->band > WIDEST_SMOOTH_BAND) return 0;
     if (table->band > band) band = table->band;
   }
   for (int64_t sample = 0; sample < s->graphs.samples && s->graphs.weights; sample++)

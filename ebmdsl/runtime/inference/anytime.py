@@ -25,7 +25,8 @@ _PATIENCE = 30  # moves of the minimised variables without a gain
 # The bits of a move's largest message are drawn from these. At the first, planning costs more than elimination.
 _MOVE_BITS = range(12, 18)
 _BITS_ABOVE_THE_MEAN = 2  # most messages are far smaller than the largest
-_IDLE_MOVES = 4
+_MOVE_ENTRIES, _LEAST_MEAN_ENTRIES = 1 << 21, 64
+_IDLE_MOVES, _MOST_MOVES = 4, 30
 _TRIALS_A_ROUND, _ROUNDS_WITHOUT_A_LIMIT = 6, 2
 _FEWEST_SWEEPS, _MOST_DOUBLINGS = 50, 6
 _RELAXATION_ITERATIONS, _REPAIR_EFFORT = 30, 10**6
@@ -63,7 +64,9 @@ def _trial(task: Task, best: Outcome, round_number: int, numbered: tuple[int, np
             _move(_shaken(task, random), trial, task.fixed < 0, random)
     trial.values = task.kernels.energies(task.graphs, task.everyone, trial.labels)
     idle = 0
-    while idle < _IDLE_MOVES and task.seconds_left > 0:
+    for _ in range(_MOST_MOVES):
+        if idle == _IDLE_MOVES or task.seconds_left < 0:
+            break
         idle = 0 if _move(task, trial, task.fixed < 0, random) else idle + 1
     return trial
 
@@ -85,8 +88,7 @@ def _cross(task: Task, best: Outcome, other: Outcome, random: np.random.Generato
 def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator) -> bool:
     """Returns whether it gained more than rounding."""
     planner = Planner(task.structure, task.kernels, is_brief=True)
-    room = task.options.megabytes * 2**20 / (task.graphs.energies.itemsize * max(movable.sum(), 1))
-    bits = min(float(random.choice(_MOVE_BITS)), math.log2(room) + _BITS_ABOVE_THE_MEAN)
+    bits = min(float(random.choice(_MOVE_BITS)), _most_bits(task, max(int(movable.sum()), 1)))
     held = ~movable | task.kernels.cutset(planner.shape(0, movable, np.zeros_like(movable)), bits, _seed(random))
     narrowed = dataclasses.replace(task, planner=planner).holding(np.where(held, best.labels, -1))
     moved = task.new_outcome()
@@ -96,6 +98,12 @@ def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator
     has_gained = bool(values[0] + 1e-9 * abs(values[0]) < best.values[0])
     task.adopt(best, values <= best.values, values, moved.labels)
     return has_gained
+
+
+def _most_bits(task: Task, variables: int) -> float:
+    """Of a move's largest message. A large graph gains more from many narrow moves than from a few wide ones."""
+    room = task.options.megabytes * 2**20 / task.graphs.energies.itemsize
+    return math.log2(min(room, max(_MOVE_ENTRIES, _LEAST_MEAN_ENTRIES * variables)) / variables) + _BITS_ABOVE_THE_MEAN
 
 
 def _seed(random: np.random.Generator) -> int:
