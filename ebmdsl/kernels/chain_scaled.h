@@ -52,6 +52,7 @@ static int scaled_forward(const Chains *chains, int64_t sample, real beta, Link 
   double shifts = 0, log_scale = 0, scale = 1;
   /* A pass of its own: these steps do not wait for each other, so the processor overlaps them. */
   for (int64_t t = 0; t < length; t++) {
+    if (should_stop(8 * EBM_WIDTH)) return 0;
     Row *row = &messages[t].leaving;
     load_unary(row, chains, first + t);
     real least = least_of_row(row);

@@ -22,8 +22,8 @@ pending = _Pending()
 
 
 def _look_up() -> None:
-    if pending.error is not None:
-        raise pending.error
+    if (error := pending.error) is not None:
+        raise error
 
 
 _keep = functools.partial(setattr, pending, "error")  # runs no Python instruction, so a second Ctrl-C cannot break it

@@ -72,6 +72,7 @@ def _run(command: list[str], **environment: str) -> str:
         except BaseException:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
             raise
     if process.returncode:
         complaints = "\n".join(complaints.strip().splitlines()[:8])
