@@ -10,6 +10,16 @@
 #define CHUNK_BYTES 16384
 #define HUGE_PAGE_BYTES (2 << 20)
 
+/* Without these, AddressSanitizer would see a chunk as one array. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define CLOSE_BYTES(memory, bytes) __asan_poison_memory_region(memory, bytes)
+#define OPENED_BYTES(memory, bytes) (__asan_unpoison_memory_region(memory, bytes), memory)
+#else
+#define CLOSE_BYTES(memory, bytes) (void)0
+#define OPENED_BYTES(memory, bytes) (memory)
+#endif
+
 typedef struct {
   void *volatile newest; /* each chunk starts with a pointer to the one before */
   char *next;
@@ -32,8 +42,8 @@ static void prefer_huge_pages(void *memory, size_t bytes) {
 }
 
 /* Zeroed, and aligned to a cache line. */
-static void *take_bytes(Arena *arena, size_t bytes) {
-  bytes = (bytes / LINE_BYTES + 1) * LINE_BYTES;
+static void *take_bytes(Arena *arena, size_t wanted) {
+  size_t bytes = (wanted / LINE_BYTES + 1) * LINE_BYTES;
   if (bytes > arena->left) {
     size_t room = bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES;
     void **chunk = calloc(room + 2 * LINE_BYTES, 1);
@@ -42,12 +52,14 @@ static void *take_bytes(Arena *arena, size_t bytes) {
     *chunk = arena->newest;
     arena->newest = chunk;
     char *first = (char *)(chunk + 1) + -(uintptr_t)(chunk + 1) % LINE_BYTES;
-    if (bytes > CHUNK_BYTES) return first;
+    CLOSE_BYTES(first, room);
+    if (bytes > CHUNK_BYTES) return OPENED_BYTES(first, wanted);
     arena->next = first;
     arena->left = room;
   }
   arena->left -= bytes;
-  return (arena->next += bytes) - bytes;
+  arena->next += bytes;
+  return OPENED_BYTES(arena->next - bytes, wanted);
 }
 
 #define TAKE(arena, type, count) ((type *)take_bytes(arena, (size_t)(count) * sizeof(type)))

@@ -1,0 +1,282 @@
+"""Work for every C kernel, at edge sizes, with wild numbers, and interrupted part way. For run.py.
+
+The arguments are a dtype and the numbers of labels for chains and graphs; each width of row costs a build.
+"""
+
+import contextlib
+import functools
+import math
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+from numpy.testing import assert_equal
+
+import ebmdsl
+from ebmdsl import files
+from ebmdsl.kernels import interrupts
+from ebmdsl.runtime import build
+
+random = np.random.default_rng(0)
+WILD_INDICES = [-1, 2**31, 2**32 + 1, -(2**32), 2**52]
+CHAIN = """
+size T
+input x[T] : real[3]
+input w[T] : text
+output y[T] : L
+features f[t in T] = {1, w[t], (w[t-1], w[t])}
+param W[L, 3]
+param V[f, L]
+sparse param S[f, L]
+param A[L, L]
+factor emit for t in T: dot(W[y[t]], x[t]) + dot(f[t], V[:, y[t]]) + dot(f[t], S[:, y[t]])
+factor link for t in T where x[t, 0] < 1: A[y[t-1], y[t]]
+loss nll() + sigmoid(softmin(E over truth) - softmin(E over wrong)) + hinge()
+"""
+THIN = "input x : real[131]\noutput y : 13\nparam W[13, 131]\nfactor f: dot(W[y], x)\nloss nll()"
+GRID = """
+size H, W
+input x[H, W] : real
+output y[H, W] : L
+param b[L]
+param A[L, L]
+param g
+factor own for i in H, j in W: b[y[i, j]] * x[i, j]
+factor down for i in H, j in W: abs(g) * min(abs(y[i, j] - y[i+1, j]), 2)
+factor across for i in H, j in W: A[y[i, j], y[i, j+1]] * x[i, j] ** 2
+loss nll() + hinge()
+"""
+WIDE = """
+factor corner for i in H, j in W: g * (y[i, j] == y[i+1, j] + y[i, j+1])
+forbid diagonal for i in H, j in W: y[i, j] == y[i+1, j+1]
+"""
+FRUSTRATED = """
+input x[21, 21] : real
+output y[21] : L
+factor pair for i in 21, j in i: x[i, j] * (y[i] == y[j])
+"""
+SMOOTH = """
+size H, W
+input x[H, W] : real
+output y[H, W] : L
+factor own for i in H, j in W: abs(x[i, j] - y[i, j])
+factor down for i in H, j in W: min(abs(y[i, j] - y[i+1, j]), 2)
+factor across for i in H, j in W: min(abs(y[i, j] - y[i, j+1]), 2)
+"""
+COLOURING = "output y[7] : L\nforbid same for i in 7, j in i where (i + j) % 4: y[i] == y[j]"
+CONVOLUTION = """
+input x : real[9, 7, 9]
+output y : 2
+net G = conv2d(17, 3) >> relu >> pool(3, stride = 2) >> conv2d(3, 2, stride = 2, padding = "valid") >> dense(2)
+net M = conv2d(33, 1) >> tanh >> mean_pool(2) >> dense(2)
+factor f: G(x)[y] + M(x)[y]
+loss nll()
+"""
+# Indices that come from the data, from a constant, and from arithmetic that wraps around.
+INDEXING = """
+size T
+const c = [0, 1]
+input k[T] : int
+output y[T] : 3
+param A[3, 3]
+factor pair for t in T where k[t] != 7: A[y[t], y[k[t]]]
+factor wrapped for t in T: A[y[t], (k[t] * 4096 * 4096) % 3] + A[y[t], c[t % 2]]
+loss nll()
+"""
+ARCS = """
+size N, M
+input ends[M, 2] : int
+param g
+lattice l for n in N from 0 to N-1:
+  arc ends[m, 0] -> ends[m, 1] for m in M: g * m
+"""
+LEXICON = """
+const words = ["21", "1", "221"]
+param B[Symbol, Symbol]
+text = labels(compose(frames, lexicon(words), ngram(B)))
+"""
+
+
+class Interrupter:
+    """Stands in for `interrupts.pending`, which a kernel reads whenever it looks up from its work."""
+
+    def __init__(self):
+        self.true, self.looks, self.stop_at = interrupts.pending, 0, None
+
+    @property
+    def error(self):
+        self.looks += 1
+        return KeyboardInterrupt() if self.looks == self.stop_at else self.true.error
+
+
+def survives_interrupts(action):
+    """Returns how many interrupts it got. The last run shows that they damaged nothing."""
+    interrupter.stop_at = None
+    action()  # later runs find the same plans and stages in place
+    interrupter.looks = 0
+    first, stops = action(), sorted({1 + interrupter.looks * n // 3 for n in range(3) if interrupter.looks})
+    for interrupter.stop_at in stops:
+        interrupter.looks = 0
+        with contextlib.suppress(KeyboardInterrupt):
+            action()
+            raise AssertionError("an interrupt was lost")
+    interrupter.stop_at = None
+    assert_equal(action(), first)
+    return len(stops)
+
+
+def compiled(source, labels=None, threads=1, **options):
+    head = f"domain L = {labels}\n" if labels else ""
+    return ebmdsl.compile(source=head + source, backend="c", dtype=dtype, threads=threads, **options)
+
+
+def exercise(model, samples, *queries):
+    """Each query is a method's name, or that and its options."""
+    data, pairs = model.read(samples), [(query, {}) if isinstance(query, str) else query for query in queries]
+    actions = [functools.partial(getattr(model, name), data, **options) for name, options in pairs]
+    for name, value in model.params.items():
+        model.params[name] = random.normal(size=value.shape)
+    assert sum(map(survives_interrupts, actions)), f"no kernel of this model can be interrupted:\n{model.plan}"
+    for wild in ([0.0], [1e30, -1e30, 1.0], [np.finfo(dtype).max / 2, -np.finfo(dtype).max / 2]):
+        for name, value in model.params.items():
+            model.params[name] = random.choice(wild, value.shape)
+        for action in actions:
+            with contextlib.suppress(ebmdsl.EbmError):
+                action()
+
+
+def some_labels(shape, labels):
+    return np.where(random.random(shape) < 0.8, random.integers(labels, size=shape), None).tolist()
+
+
+def chains(labels):
+    words = [[f"w{n}" for n in random.integers(9, size=length)] for length in (1, 0, 2, 67, *range(3, 18))]
+    samples = [{"x": random.normal(size=(len(w), 3)), "w": w, "y": some_labels(len(w), labels)} for w in words]
+    model = compiled(CHAIN, labels)
+    model.fit(samples, loss="perceptron()", epochs=1)
+    exercise(
+        model,
+        samples,
+        "loss_and_grad",
+        "predict",
+        ("nbest", {"k": 5}),
+        ("sample", {"n": 2}),
+        ("marginals", {"beta": 1e4}),
+    )
+
+
+def graphs(labels):
+    shapes = [(1, 1), (0, 2), (2, 1), (3, 3)]
+    samples = [{"x": random.normal(size=shape), "y": some_labels(shape, labels)} for shape in shapes]
+    soft = ("loss_and_grad", {"loss": "nll()"})
+    exercise(
+        compiled(GRID, labels),
+        samples,
+        "loss_and_grad",
+        ("sample", {"n": 2}),
+        ("nbest", {"k": 2}),
+        "free_energy_bounds",
+    )
+    exercise(compiled(GRID, labels, inference=ebmdsl.Inference("cuts", iterations=2)), samples, "predict")
+    unlabelled = [samples[0], *({"x": sample["x"]} for sample in samples[1:])]  # random labels would be forbidden
+    for method, *queries in [
+        ("loopy", ("nbest", {"k": 2}), soft),
+        ("trws", "predict"),
+        ("mean_field", soft),
+        ("gibbs", "marginals"),
+        ("mini_buckets", "free_energy"),
+    ]:
+        options = {"memory": 1e-4} if method == "mini_buckets" else {"iterations": 3}
+        exercise(compiled(GRID + WIDE, labels, inference=ebmdsl.Inference(method, **options)), unlabelled, *queries)
+    with contextlib.suppress(ebmdsl.ImpossibleError):
+        compiled(COLOURING, labels, inference="local").predict([{}])
+
+
+def searches(labels):
+    """Only a search from many starts holds cutsets."""
+    model = compiled(FRUSTRATED, labels)
+    with tempfile.TemporaryDirectory() as folder:
+        model.export([{"x": random.normal(size=(21, 21))}], path := Path(folder, "grid.uai"))
+        network = ebmdsl.load_network(path, backend="c", dtype=dtype, threads=1)
+    network.solve("MAP", inference=ebmdsl.Inference(memory=1e-4))
+
+
+def shared_sweeps(labels):
+    """Threads share the sweeps of a grid this large."""
+    model = compiled(SMOOTH, labels, threads=2, inference=ebmdsl.Inference("trws", iterations=1))
+    data = model.read([{"x": random.uniform(0, labels, (197, 199))}])
+    interrupter.looks, interrupter.stop_at = 0, 200
+    with contextlib.suppress(KeyboardInterrupt):
+        model.predict(data)
+    (answer,) = model.predict(data)
+    assert answer.bound <= answer.energy and interrupter.looks > 200
+
+
+def products():
+    samples = {"x": random.normal(size=(617, 131)), "y": random.integers(13, size=617)}
+    exercise(compiled(THIN), samples, "loss_and_grad")
+
+
+def windows():
+    samples = {"x": random.normal(size=(3, 9, 7, 9)), "y": np.arange(3) % 2}
+    exercise(compiled(CONVOLUTION), samples, ("loss_and_grad", {"inputs": ["x"]}))
+
+
+def lattices():
+    ctc = files.bundled("models/ctc.ebm").read_text()
+    samples = [{"logits": random.normal(size=(n, 17)), "text": text} for n, text in [(1, [1]), (2, [1]), (19, [1])]]
+    queries = (
+        ("loss_and_grad", {"loss": "nll() + hinge()", "inputs": ["logits"]}),
+        ("nbest", {"k": 3}),
+        ("sample", {"n": 2}),
+    )
+    exercise(compiled(ctc, consts={"symbols": 17}), samples, *queries)
+    samples = [{"logits": random.normal(size=(n, 3)), "text": [1]} for n in (1, 6)]
+    exercise(compiled(ctc + LEXICON, consts={"symbols": 3}, inference=ebmdsl.Inference(beam=2)), samples, "marginals")
+    warp = files.bundled("models/warp.ebm").read_text()
+    lengths = [(1, 1), (5, 17), (33, 2)]
+    samples = [{"a": random.normal(size=(t, 13)), "b": random.normal(size=(s, 13))} for t, s in lengths]
+    exercise(
+        compiled(warp), samples, "predict", ("loss_and_grad", {"loss": "softmin(E over all)", "inputs": ["a", "b"]})
+    )
+
+
+def wild_indices():
+    model, arcs = compiled(INDEXING), compiled(ARCS)
+    assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
+    for wild in WILD_INDICES:
+        for own, sample in [
+            (model, {"k": [0, wild, 1]}),
+            (model, {"k": [0, 0], "y": [wild, 0]}),
+            (compiled(INDEXING, consts={"c": [0, wild]}), {"k": [0, 1]}),
+            (arcs, {"N": 2, "ends": [[0, 1], [0, wild]]}),
+            (arcs, {"N": 2, "ends": [[0, 1], [wild, 1]]}),
+        ]:
+            with contextlib.suppress(ebmdsl.EbmError):
+                own.marginals([sample], clamp=True)
+                raise AssertionError(f"{wild} was not refused in {sample}")
+
+
+def idle_entry_points():
+    """ctypes keeps each function that has been asked for."""
+    defined = {name for source in build._loaded for name in re.findall(r"^\w+ (ebm_\w+)\(", source, re.MULTILINE)}
+    return sorted(defined - {name for library in build._loaded.values() for name in vars(library)})
+
+
+if __name__ == "__main__":
+    dtype, *counts = sys.argv[1:]
+    warnings.simplefilter("ignore", ebmdsl.EbmWarning)
+    interrupts.pending = interrupter = Interrupter()
+    for count in map(int, counts):
+        chains(count)
+        graphs(count)
+        searches(count)
+        shared_sweeps(count)
+    products()
+    windows()
+    lattices()
+    wild_indices()
+    print("idle:", *idle_entry_points())
