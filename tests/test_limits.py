@@ -30,6 +30,7 @@ TOO_LARGE_TO_CHECK = [
     ("factor f: h40\n" + doubling("let h0 = b[y]", "let h{new} = h{old} + h{old}"), ":6:.*more than 1000 terms"),
     (doubling("net n0 = dense(1)", "net n{new} = n{old} >> n{old}"), ":16:.*at most 1,000 layers"),
     (doubling("const c0 = [1, 2]", "const c{new} = [c{old}, c{old}]"), ":30:.*a list has at most"),
+    (doubling("const c0 = 'ab'", "const c{new} = c{old} + c{old}"), ":30:.*a text of over"),
     ("param W[70000, 70000]", ":6:.*more than 4294967296 entries"),
     ("domain D = 100000000000", ":6:.*from 1 to 16777216"),
 ]
@@ -77,3 +78,5 @@ def test_the_limit_follows_the_machine_s_memory(monkeypatch):
     assert energy(table) == 0
     with pytest.raises(ebmdsl.PlanError, match="the limit is 2,000 in float64"):
         energy(table, x=np.ones(3))
+    with pytest.raises(ebmdsl.PlanError, match="parameter 'W' is an array of 3 x 667 numbers"):
+        energy("param W[3, 667]")

@@ -59,10 +59,15 @@ def require_entries(where: str, batch: "Batch", *lengths: int) -> None:
     """Called by generated code before it makes arrays of this shape. A device has its own way; see room.py."""
     if not batch.is_on_device and math.prod(map(int, lengths)) > most_entries(batch.dtype):
         sample = f"{batch.data.where(0)}: " * (batch.count == 1)
-        raise PlanError([Diagnostic(f"{sample}{where}: it needs {too_large(lengths, batch.dtype)}")])
+        raise PlanError([Diagnostic(f"{sample}{where}: it needs {_too_large(lengths, batch.dtype)}")])
 
 
-def too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
+def require_parameter(name: str, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> None:
+    if math.prod(shape) > most_entries(dtype):
+        raise PlanError([Diagnostic(f"parameter '{name}' is {_too_large(shape, dtype)}")])
+
+
+def _too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
     return (
         f"an array of {' x '.join(f'{length:,}' for length in lengths)} numbers; with "
         f"{memory_bytes() / 2**30:.1f} GiB of memory the limit is {most_entries(dtype):,} in {dtype}"

@@ -14,6 +14,7 @@ from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.dataset import FeatureRows
 from ebmdsl.runtime.foreign import own_array
+from ebmdsl.runtime.limits import require_parameter
 from ebmdsl.runtime.schema import Parameter
 from ebmdsl.runtime.sparse import Pattern, union
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -133,6 +134,7 @@ class Parameters(MutableMapping[str, Array]):
 
     def _start(self, declared: Parameter, pattern: Pattern, seed: int) -> Array:
         shape, arguments = pattern.stored_shape, declared.arguments
+        require_parameter(declared.name, shape, self._dtype)
         if declared.start == "constant":
             value = np.asarray(arguments[0], self._dtype)
             whole = np.broadcast_to(value, pattern.shape)

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.kernels.arrays import as_array, beside, is_on_device, to_host
 from ebmdsl.kernels.interface import Array, EntryProduct, Kernels, SparseProduct, aligned_empty, padded_width
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import FeatureRows
 from ebmdsl.runtime.distinct import distinct
+from ebmdsl.runtime.limits import MOST_ROWS
 
 # A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
 _WIDE_SHARE = 1 / 8
@@ -55,6 +57,9 @@ class FeatureMatrix:
         self.axis = axis
         self.row_shape = shape[:axis] + shape[axis + 1 :]
         self.columns = math.prod(self.row_shape)
+        if max(self.columns, shape[axis]) > MOST_ROWS:
+            problem = f"a parameter of shape {list(shape)} has over {MOST_ROWS:,} features, or entries for each"
+            raise PlanError([Diagnostic(problem)])
 
     def zero_rows(self, values: Array) -> Array:
         shape = (self.wide_count, padded_width(self.columns, values.dtype))

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.distinct import first_places, numbered
 
 # Numbers that no string has: what a feature template reads past either end, and an input never met.
 BEFORE_START, AFTER_END, UNSEEN = 0, 1, 2
 MARKS = ("<start>", "<end>", "<unseen>")
+MOST_JOINED_CHARACTERS = 1 << 24
 
 
 def _shape(text: str) -> str:
@@ -23,6 +25,12 @@ def _shape(text: str) -> str:
     categories = ((unicodedata.category(c), c) for c in text)
     marks = (classes.get(category, c) for category, c in categories if category[0] != "M")
     return "".join(mark for mark, _ in itertools.groupby(marks))
+
+
+def _joined(first: str, second: str) -> str:
+    if len(first) + len(second) > MOST_JOINED_CHARACTERS:
+        raise DataError(f"the model joins a text of over {MOST_JOINED_CHARACTERS:,} characters")
+    return first + second
 
 
 class TextFunction(NamedTuple):
@@ -52,7 +60,7 @@ TEXT_FUNCTIONS = {
 TEXT_OPERATIONS = TEXT_FUNCTIONS | {
     "slice": TextFunction(lambda text, start, stop: text[start:stop], ("text", "int", "int"), "text"),
     "character": TextFunction(lambda text, n: text[n : n + 1 or None], ("text", "int"), "text"),
-    "join": TextFunction(operator.add, _TWO, "text"),
+    "join": TextFunction(_joined, _TWO, "text"),
     "precedes": TextFunction(operator.lt, _TWO, "bool"),
     "digits": TextFunction(str, ("int",), "text"),
 }

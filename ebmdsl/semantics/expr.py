@@ -32,10 +32,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ebmdsl.errors import DataError
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.schema import Domain
 from ebmdsl.runtime.text import TEXT_OPERATIONS
-from ebmdsl.semantics.limits import count_step
+from ebmdsl.semantics.limits import TooLargeError, count_step
 
 Kind = Literal["bool", "int", "real", "text"]
 Role = Literal[
@@ -255,7 +256,10 @@ def reduce(op: str, axis: Index, body: Expr, extent: Expr | None = None) -> Expr
 def text(function: str, *args: Expr) -> Expr:
     operation = TEXT_OPERATIONS[function]
     if all(arg.op == "const" for arg in args):
-        return const(operation.apply(*(arg.data for arg in args)))
+        try:
+            return const(operation.apply(*(arg.data for arg in args)))
+        except DataError as error:
+            raise TooLargeError(error) from None
     kind: Any = operation.gives
     return node("text", kind, *args, data=function)
 
