@@ -29,6 +29,7 @@ MODULES = {
     **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
     "reader": "reader",
     "start_up": "start_up",
+    "scale": "scale",
     "machine": "machine",
     "limits": "chain_limits",
 }
