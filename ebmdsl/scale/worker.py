@@ -68,6 +68,7 @@ class Holder:
             raise BackendError(f"a worker has ebmdsl {_VERSION}, and this is {version}; they must be the same")
         pickled, share, keep = pickle.loads(rest)
         model = pickle.loads(pickled)
+        model._program = dataclasses.replace(model._program, regularizer=None)  # the client adds it
         if model._options["threads"] is None:
             model._threads = min(model._threads, threads)
         if keep is None and memory_limit:
@@ -91,8 +92,8 @@ class Holder:
             patterns = {name: self.patterns[number] for name, (number, _) in detail.items()}
             values = {name: model._kernels.place(own) for name, (_, own) in detail.items()}
             return Point(patterns, values, model._dtype, model._kernels)
-        if detail not in self._objectives:  # the client adds the regularizer
-            self._objectives[detail] = dataclasses.replace(model._objective(model._loss(detail)), regularizer=None)
+        if detail not in self._objectives:
+            self._objectives[detail] = model._objective(model._loss(detail))
         return self._objectives[detail]
 
 
