@@ -113,16 +113,18 @@ class Assembly:
         return bool((self._tags >= 0).any()) if self.has_spans else any(s is not None for s in self.given.sequences)
 
     def span_table(self, table: int) -> Array:
-        """MISTAKES, AGREES or DIFFERS, placed."""
+        """MISTAKES, AGREES or DIFFERS, placed. All three come from the counts, which take far less room to keep."""
 
-        def make() -> Array:
+        def count() -> Array:
             assert self.output is not None
             tags = spans.well_formed(self._tags, self.batch.data.counts(self.output.shape))
-            mistakes = self.segments.mistakes(tags, self.layout.widths[self.output.name]).reshape(-1)
-            barred = np.where((mistakes > 0) == (table == AGREES), np.float32(np.inf), np.float32(0))
-            return self.batch.real(mistakes if table == MISTAKES else barred)
+            mistakes = self.segments.mistakes(tags, self.layout.widths[self.output.name]).reshape(-1).clip(0)
+            return self.batch.place(mistakes.astype(np.min_scalar_type(ops.longest(mistakes))))
 
-        return self.keep(("spans", table), make)
+        mistakes, real = self.keep("spans", count), self.batch.dtype.type
+        if table == MISTAKES:
+            return mistakes.astype(real)
+        return np.where(mistakes > 0 if table == AGREES else mistakes == 0, real(np.inf), real(0))
 
     def selected(
         self, over: Over, counts_mistakes: bool, everything: Callable[[], Structure], is_folded: bool
