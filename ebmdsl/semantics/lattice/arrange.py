@@ -112,6 +112,8 @@ class Arranger:
                 groups.append(part)
         rule = clause.rule
         text = f"the {rule.kind} of lattice '{rule.name}' ({rule.span})"
+        # The kernels take neighbouring states together, so their entries should be neighbours too.
+        loops = sorted(loops, key=lambda axis: axis in self._state_axes)
         return [self.table(rule.kind, text, rule.span, [a for a in loops if a in own.free], own) for own in groups]
 
     def state_tables(self, nodes: Sequence[Clause], any_clause: Clause) -> list[int]:
