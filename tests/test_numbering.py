@@ -27,7 +27,7 @@ def test_cells_are_those_between_blanks(parts):
     rows = [re.findall("[^ \t]+", line) for line in text.split("\n")]
     cells, widths = Spans.between_blanks(text)
     assert widths.tolist() == list(map(len, rows))
-    split = text.split(" ")  # some are empty
+    split = re.split("[ \n]", text)  # some are empty
     for own, expected in [(cells, [cell for row in rows for cell in row]), (Spans.of(split), split)]:
         coded = own.coded()
         assert own.strings() == [coded.values[code] for code in coded.codes] == expected

@@ -74,8 +74,8 @@ def close(ours, theirs):
 def test_it_gives_the_numbers_of_pytorch_crf(reduction, backend, monkeypatch):
     from torchcrf import CRF
 
-    monkeypatch.setattr(block, "_BLOCK_BYTES", 256)  # several blocks on each of two threads
-    monkeypatch.setattr(block, "_THREAD_BYTES", 256)
+    monkeypatch.setattr(block, "_BLOCK_BYTES", 64)  # several blocks on each of two threads
+    monkeypatch.setattr(block, "_THREAD_BYTES", 128)
     layer, peer, (scores, tags) = crf(backend=backend, threads=2), CRF(4, batch_first=True), batch(9)
     layer.load_state_dict({ours: -getattr(peer, theirs) for ours, theirs in THEIR_NAMES.items()})
     mask = torch.arange(5) < torch.tensor([5, 1, 3, 2, 5, 4, 1, 5, 2])[:, None]

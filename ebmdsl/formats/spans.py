@@ -11,12 +11,13 @@ from ebmdsl.runtime.distinct import first_places, numbered
 
 # A cell of up to this many bytes is one number, with its length in the lowest bits.
 _SHORT, _LENGTH_BITS = 7, 3
+_PADDING = b" " * (_SHORT + 1)
 _MASKS = (1 << 8 * np.arange(_SHORT + 1)) - 1
 
 
 @dataclass(frozen=True)
 class Spans:
-    content: bytes  # UTF-8
+    content: bytes  # UTF-8, and then _PADDING; no cell holds a line end
     begins: Array
     ends: Array
 
@@ -24,29 +25,35 @@ class Spans:
     def of(cells: Sequence[str]) -> "Spans":
         parts = [_encoded(cell) for cell in cells]
         lengths = np.fromiter(map(len, parts), np.int64, len(parts))
-        return Spans(b"".join(parts), np.cumsum(lengths) - lengths, np.cumsum(lengths))
+        return Spans(b"".join([*parts, _PADDING]), np.cumsum(lengths) - lengths, np.cumsum(lengths))
 
     @staticmethod
     def between_blanks(text: str) -> tuple["Spans", Array]:
         """What spaces, tabs and line ends part; and how many cells each line has."""
-        content = _encoded(f" {text}\n")
+        content = _encoded(f" {text}\n") + _PADDING
         codes = np.frombuffer(content, np.uint8)
         is_line_end = codes == ord("\n")
         is_blank = is_line_end | (codes == ord(" ")) | (codes == ord("\t"))
         edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]) + 1
-        line_ends = np.searchsorted(edges[::2], np.flatnonzero(is_line_end))
-        return Spans(content, edges[::2], edges[1::2]), np.diff(line_ends, prepend=0)
+        begins_cell = is_blank[:-1] > is_blank[1:]
+        line_ends = np.flatnonzero(is_line_end[1:].compress(is_line_end[1:] | begins_cell))  # among both kinds
+        return Spans(content, edges[::2], edges[1::2]), np.diff(line_ends, prepend=-1) - 1
 
     def __getitem__(self, cells: slice | Array) -> "Spans":
         return Spans(self.content, self.begins[cells], self.ends[cells])
 
     def strings(self) -> list[str]:
-        content, spans = self.content, zip(self.begins.tolist(), self.ends.tolist(), strict=True)
-        return [content[begin:end].decode("utf-8", "surrogatepass") for begin, end in spans]
+        """By one decoding, which is several times faster than one for each cell."""
+        sizes = self.ends - self.begins + 1
+        stops = np.cumsum(sizes)
+        places = np.repeat(self.ends + 1 - stops, sizes) + np.arange(sizes.sum())
+        joined = np.frombuffer(self.content, np.uint8).take(places)
+        joined[stops - 1] = ord("\n")
+        return str(joined.tobytes(), "utf-8", "surrogatepass").split("\n")[:-1]
 
     def coded(self) -> Coded:
         """As `Coded.of(self.strings())`."""
-        eight_from = np.ndarray(len(self.content) + 1, "<i8", self.content + bytes(8), strides=1)
+        eight_from = np.ndarray(len(self.content) - _SHORT, "<i8", self.content, strides=1)
         lengths = self.ends - self.begins
         keys = (eight_from[self.begins] & _MASKS.take(lengths, mode="clip")) << _LENGTH_BITS | lengths
         long = np.flatnonzero(lengths > _SHORT)

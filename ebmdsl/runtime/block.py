@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
-# A lattice's block costs more Python, and its kernels go through a sample at a time anyway.
-_LATTICE_BLOCK_BYTES = 1 << 23
+# The kernels of lattices and plain chains do nearly all the work, and go through a few samples at a time anyway.
+_STREAMED_BLOCK_FACTOR = 4
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
 # Other graphs take far more work for their size.
@@ -67,10 +67,12 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
         with np.errstate(all="ignore"):
             ends = ends + np.cumsum(Measure(program.lattice, batch).bytes)
     is_light = program.energy.on_chain and batch.inference.tries_exact
-    shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES if is_light else _GRAPH_THREAD_BYTES))))
-    block_bytes = (
-        room.device_block_bytes() if batch.is_on_device else _LATTICE_BLOCK_BYTES if program.lattice else _BLOCK_BYTES
-    )
+    is_plain = is_light and all(len(shape) <= 1 for shape in program.widest)
+    is_plain = is_plain and not (program.schema.has_nets or program.schema.continuous or program.lattice)
+    thread_bytes = _THREAD_BYTES * (2 if is_plain else 1) if is_light else _GRAPH_THREAD_BYTES
+    shares = int(min(threads, max(1, ends[-1] // thread_bytes)))
+    block_bytes = _BLOCK_BYTES * (_STREAMED_BLOCK_FACTOR if program.lattice or is_plain else 1)
+    block_bytes = room.device_block_bytes() if batch.is_on_device else block_bytes
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
         return [Block(program, batch)]
@@ -142,10 +144,12 @@ class Block:
         A sample whose labels are forbidden, or whose lattice has no path, is an error if `strict`, and otherwise has
         the loss NaN.
         """
-        from ebmdsl.runtime.importance import draw_candidates
-
         tables, chance = {name: self._pointwise(source, point) for name, source in loss.tables.items()}, self.chance
-        candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
+        candidates = None
+        if loss.drawn:
+            from ebmdsl.runtime.importance import draw_candidates
+
+            candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
         problems = {
             summands: self._problem([(tables[name], times) for name, times in summands], candidates)
             for summands in dict.fromkeys(query.summands for query in loss.queries)

@@ -67,7 +67,7 @@ class ChainAssembly:
         all_shared = all(terms[n].term.shared for n in pairs)
         self._link_at, examples = _link_numbers(layout.size, [rows[n] for n in pairs], all_shared)
         for n in pairs:  # positions that share a link need it added up only once
-            rows[n] = self._link_at.take(rows[n][examples.take(rows[n])])
+            rows[n] = self._link_at.take(rows[n].compress(examples.take(rows[n])))
         self._row_counts = (layout.batch.count, layout.size, int(np.count_nonzero(examples)))
         self._placements = [
             _Placement(rows[n], self._row_counts[arity], terms[n].term.shared) for n, arity in enumerate(self._arities)

@@ -56,6 +56,10 @@ class Table:
         return bool(np.isfinite(self.values).all() and (self.weights is None or np.isfinite(self.weights).all()))
 
 
+def _runs_along_last(field: Field, axis: int | None) -> bool:
+    return axis is None or axis == len(field.shape) - 1
+
+
 class Layout:
     """The position of every element of every discrete variable in a batch."""
 
@@ -72,13 +76,14 @@ class Layout:
         self.widths = {name: int(counts.max(initial=0)) for name, counts in self.value_counts.items()}
         self.given = np.full(self.size, MISSING, np.int32)
         self.positions: dict[str, Array] = {}
+        self._is_one_row = len(order) == 1 and _runs_along_last(self.fields[order[0][0]], order[0][1])
         firsts = self.starts[:-1]
         for name, axis in order:
             field = self.fields[name]
-            self.positions[name] = self._place(field, axis, firsts, is_alone=len(order) == 1)
+            self.positions[name] = self._place(field, axis, firsts)
             firsts = firsts + data.counts(field.shape)
             if field.role == "output":
-                self.given[self.positions[name]] = batch.column(name).reshape(-1)
+                self.given[slice(None) if self._is_one_row else self.positions[name]] = batch.column(name).reshape(-1)
 
     def repeated(self, count: int) -> "Layout":
         """Of all samples, `count` times over. Its batch holds only their labels."""
@@ -99,14 +104,13 @@ class Layout:
         count = self.batch.label_count(str(field.values)) if field.kind == "label" else field.values
         return self.batch.data.counts([count])
 
-    def _place(self, field: Field, axis: int | None, firsts: Array, is_alone: bool) -> Array:
+    def _place(self, field: Field, axis: int | None, firsts: Array) -> Array:
         data = self.batch.data
-        in_order = axis is None or axis == len(field.shape) - 1
-        if is_alone and in_order:
+        if self._is_one_row:
             return np.arange(self.size)
         counts = data.counts(field.shape)
         element, sample = ops.ordinals(counts), ops.owners(counts)
-        if axis is not None and not in_order:  # the linked axis must run fastest
+        if axis is not None and not _runs_along_last(field, axis):  # the linked axis must run fastest
             length, inner = (data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample])
             outer, last = np.divmod(element, inner)
             first, step = np.divmod(outer, length)
@@ -130,7 +134,8 @@ class Layout:
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         firsts = self.batch.data.starts(self.fields[name].shape)
-        return np.asarray(self.positions[name].take(firsts.take(samples) + elements))
+        places = np.asarray(firsts.take(samples) + elements)
+        return places if self._is_one_row else self.positions[name].take(places)
 
     def positions_of(self, instances: Instances, slot: int) -> Array:
         return self.locate(instances.term.variables[slot], instances.samples, instances.elements[slot])
@@ -140,7 +145,11 @@ class Layout:
         allowed = np.ones((len(instances.samples), *shape), bool)
         for slot, width in enumerate(shape[: len(instances.elements)]):
             positions, labels = self.positions_of(instances, slot), np.arange(width)
-            given = self.given[positions, None]
-            agrees = ((given < 0) & (labels < self.counts[positions, None])) | (given == labels)
+            given = self.given.take(positions)
+            known, missing = np.flatnonzero((given >= 0) & (given < width)), np.flatnonzero(given < 0)
+            agrees = np.zeros((len(given), width), bool)
+            agrees[known, given[known]] = True
+            if len(missing):
+                agrees[missing] = labels < self.counts[positions[missing], None]
             allowed &= np.expand_dims(agrees, tuple(1 + other for other in range(len(shape)) if other != slot))
         return allowed

@@ -179,7 +179,10 @@ class TemplateFeatures:
         ids = np.empty((len(found), len(found[0][1])), np.int32)
         for entry, (places, codes) in enumerate(found):
             np.where(places < 0, -1, places + firsts[entry]).astype(np.int32).take(codes, out=ids[entry], mode="clip")
-        counts, flat = (ids >= 0).sum(0, np.int32), ids.T.reshape(-1)
+        counts, flat = np.full(ids.shape[1], len(ids), np.int32), ids.T.reshape(-1)
+        for own, (places, _) in zip(ids, found, strict=True):
+            if places.min(initial=0) < 0:
+                counts -= own < 0
         return FeatureRows(ops.starts(counts), flat if counts.sum() == len(flat) else flat[flat >= 0], None)
 
 
