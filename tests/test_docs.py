@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,19 @@ def test_commands_run(scripts, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_the_worked_examples_extend_the_compiler(tmp_path):
+    (diffs,), (checks,) = (blocks(language)[0].values for language in ("diff", "py"))
+    for folder in ("ebmdsl", "grammars"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for name, hunk in re.findall(r"^--- (.+)\n((?:(?!--- ).*\n)+)", "".join(diffs), re.MULTILINE):
+        old, new = ("\n".join(line[1:] for line in hunk.splitlines() if line[0] != mark) for mark in "+-")
+        text = (tmp_path / name).read_text(encoding="utf-8")
+        assert text.count(old) == 1, name
+        (tmp_path / name).write_text(text.replace(old, new), encoding="utf-8")
+    assert len(checks) == 3
+    run_python("-c", "import math, ebmdsl\n" + "".join(checks), cwd=tmp_path)
+
+
 @pytest.mark.parametrize("path", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(path):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", path.read_text(encoding="utf-8"))
@@ -46,3 +60,8 @@ def test_links_lead_somewhere(path):
 
 def test_the_readme_shows_the_bundled_model():
     assert (ROOT / "models/ocr.ebm").read_text() in PAGES["README.md"].read_text(encoding="utf-8")
+
+
+def test_the_table_of_the_tutorial_has_every_model():
+    text = PAGES["paper.md"].read_text(encoding="utf-8")
+    assert [path.name for path in ROOT.glob("models/*.ebm") if f"/{path.name})" not in text] == []

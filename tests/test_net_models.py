@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import ebmdsl
 
@@ -75,3 +76,13 @@ def test_ocr_net_reads_letters_that_no_linear_emission_can():
     net.fit(training, epochs=5)
     linear.fit(training, epochs=20)
     assert net.evaluate(test)["accuracy"] > 0.99 and linear.evaluate(test)["accuracy"] < 0.7
+
+
+def test_next_word_gives_each_word_that_may_follow_its_share():
+    random = np.random.default_rng(0)
+    before = random.integers(4, size=(400, 2))
+    word = before[:, 0] + 4 * random.integers(2, size=400)
+    model = compiled("next_word", words=8, context=2, width=6)
+    model.fit({"before": before, "word": word}, epochs=20, learning_rate=0.03)
+    (found,) = model.marginals([{"before": [1, 3]}])
+    assert found["word"] == pytest.approx([0, 0.5, 0, 0, 0, 0.5, 0, 0], abs=0.2)

@@ -11,6 +11,7 @@ import numpy as np
 from ebmdsl.draw.scene import number, shown
 from ebmdsl.errors import NumericError, UsageError, unknown_choice
 from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.plan.made_up import made_up_labels
 from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.batch import encode
 from ebmdsl.runtime.block import Block
@@ -19,7 +20,7 @@ from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.problem import Problem
-from ebmdsl.runtime.schema import Field, Label, Schema, tags_for
+from ebmdsl.runtime.schema import Field, Label, Schema
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.semantics.graph import Graph
 
@@ -86,12 +87,11 @@ class Sample:
 
     def _assume_labels(self, but: set[Any]) -> None:
         """The `auto` domains that the sample does not fill get numbers for labels."""
-        learned = self.vocabulary.learned_labels
-        for domain in self.schema.domains if not self.vocabulary.is_learned else ():
-            if domain.values is None and (domain.tags_of or domain.name) not in but:
-                numbers = range(_ASSUMED_LABELS)
-                learned[domain.name] = tags_for(numbers) if domain.tags_of else numbers
-                self._assumed += [] if domain.tags_of else [shown(domain.name)]
+        for name, labels in () if self.vocabulary.is_learned else made_up_labels(self.schema, _ASSUMED_LABELS).items():
+            kinds = self.schema.domain(name).tags_of
+            if (kinds or name) not in but:
+                self.vocabulary.learned_labels[name] = labels
+                self._assumed += [] if kinds else [shown(name)]
 
     def _made_up(self, given: Mapping[str, int]) -> Dataset:
         sizes = dict.fromkeys(self.schema.sizes, _LATTICE_SIZE if self.graph.lattice else _USUAL_SIZE) | dict(given)

@@ -11,7 +11,7 @@ from ebmdsl.errors import DataError, ImpossibleError
 from ebmdsl.kernels.arrays import sent_to
 from ebmdsl.learn import preparation
 from ebmdsl.learn.corpus import OneShard
-from ebmdsl.plan.made_up import made_up_sample
+from ebmdsl.plan.made_up import made_up_labels, made_up_sample
 from ebmdsl.runtime.answers import answers
 from ebmdsl.runtime.batch import encode
 from ebmdsl.runtime.block import Block
@@ -19,7 +19,6 @@ from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.schema import tags_for
 from ebmdsl.runtime.vocabulary import Vocabulary
 
 _SAMPLES, _AUTO_LABELS = 4, 3
@@ -38,11 +37,7 @@ class Probe:
         self._model, self.random = model, np.random.default_rng(0)
         schema = model._program.schema
         if data is None:
-            numbers = range(_AUTO_LABELS)
-            labels: dict[str, Any] = {
-                d.name: tags_for(numbers) if d.tags_of else numbers for d in schema.domains if d.values is None
-            }
-            self._vocabulary = Vocabulary(schema, labels)
+            self._vocabulary = Vocabulary(schema, made_up_labels(schema, _AUTO_LABELS))
             self.params = Parameters(self._vocabulary, model._dtype)
             if not schema.is_open:  # its present values have the right shapes
                 self.params = model.params.with_vocabulary(self._vocabulary)

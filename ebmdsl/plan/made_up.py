@@ -5,8 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.runtime.schema import Field, Schema
+from ebmdsl.runtime.schema import Field, Label, Schema, tags_for
 from ebmdsl.runtime.vocabulary import Vocabulary
+
+
+def made_up_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
+    """Numbers for each `auto` domain, and the tags that spans of those have."""
+    return {d.name: tags_for(range(count)) if d.tags_of else range(count) for d in schema.domains if d.values is None}
 
 
 def made_up_sample(

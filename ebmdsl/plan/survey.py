@@ -9,7 +9,7 @@ import numpy as np
 
 from ebmdsl.kernels.graphs import Elimination
 from ebmdsl.kernels.interface import Over
-from ebmdsl.plan.made_up import made_up_sample
+from ebmdsl.plan.made_up import made_up_labels, made_up_sample
 from ebmdsl.plan.table_forms import form_of
 from ebmdsl.runtime.batch import Batch, encode
 from ebmdsl.runtime.block import Block
@@ -96,7 +96,7 @@ def made_up(
             return
         vocabulary = known
         if not known.is_learned:
-            vocabulary = Vocabulary(schema, {d.name: range(ASSUMED_LABELS) for d in schema.domains if d.values is None})
+            vocabulary = Vocabulary(schema, made_up_labels(schema, ASSUMED_LABELS))
         sample = made_up_sample(schema, size, vocabulary)
         batch = encode(program, as_batch(Packer(schema, np.dtype(float), Origin(), {}).pack([sample]), vocabulary))
         params, random = Parameters(vocabulary, batch.dtype), np.random.default_rng(0)
