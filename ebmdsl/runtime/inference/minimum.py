@@ -1,5 +1,6 @@
 """Looking for the least energy where elimination does not fit, or was not asked for."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -106,8 +107,7 @@ def trws(hunt: Hunt) -> None:
     # The allowance for rounding covers its worst case, but errors of both signs mostly cancel.
     usual_share = 1 / np.sqrt(1 + factors / 16)
     before, epsilon = np.full(len(running), -np.inf), np.finfo(task.graphs.energies.dtype).eps
-    own = np.minimum.reduceat(task.own_energies, task.structure.value_starts[:-1])
-    own_sizes = np.bincount(task.structure.owners, np.abs(own), len(running))
+    own_sizes = functools.cache(lambda: _own_sizes(task))  # a pass over all own energies, and seldom needed
     for number in range(1, limit + 1):
         if not running.any():
             break
@@ -118,11 +118,18 @@ def trws(hunt: Hunt) -> None:
         hunt.offer_decoded(ending if number % _DECODING_GAP else running)
         outcome.converged |= running & has_stalled
         # Huge entries, even ones that the answer avoids, can leave too few digits for a proof.
-        is_sharp = rounding * usual_share <= _PROOF_ROUNDINGS * epsilon * (np.abs(bounds) + own_sizes)
+        excess = rounding * usual_share / (_PROOF_ROUNDINGS * epsilon) - np.abs(bounds)
+        is_sharp = excess <= (own_sizes() if (excess[running] > 0).any() else 0)
         np.copyto(hunt.unbeatable, np.where(is_sharp, bounds + rounding * usual_share, -np.inf), where=running)
         outcome.settle(running & (outcome.values <= hunt.unbeatable))
         running = running & ~ending & ~outcome.exact
     hunt.close_gaps()
+
+
+def _own_sizes(task: Task) -> Array:
+    """For each sample, the sum of the magnitudes of its variables' least own energies."""
+    least = np.minimum.reduceat(task.own_energies, task.structure.value_starts[:-1])
+    return np.bincount(task.structure.owners, np.abs(least), task.structure.samples)
 
 
 def _has_whole_energies(task: Task, chosen: Array) -> Array:

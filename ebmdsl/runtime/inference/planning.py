@@ -30,9 +30,10 @@ class _Cache:
         self._bytes, self._lock = 0, threading.Lock()
 
     def plan(self, kernels: GraphKernels, shape: Shape, limit: float, cap: float) -> Elimination:
-        parts = (shape.counts, shape.arities, shape.scopes, shape.late)
-        digest = hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
-        key = (kernels.name, limit, cap, len(shape.counts), len(shape.arities), digest)
+        digest = hashlib.sha256()
+        for part in (shape.counts, shape.arities, shape.scopes, shape.late):
+            digest.update(part.data)
+        key = (kernels.name, limit, cap, len(shape.counts), len(shape.arities), digest.digest())
         with self._lock:
             if key in self._plans:
                 self._plans.move_to_end(key)
