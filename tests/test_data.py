@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ebmdsl
+from ebmdsl.formats.reading import Reading
 
 TAGGER = """
 domain Tag = {O, B}
@@ -54,6 +55,10 @@ def test_columns_can_be_named_and_outputs_absent(tmp_path):
     path.write_text("ab 1 B more\n")
     with pytest.warns(ebmdsl.EbmWarning, match="there are 4 columns, and the first 3 are read as word, n, tag"):
         assert list(model.energy(path)) == [112]
+    path.write_text("\nWord N\nab 1\n")
+    with pytest.warns(ebmdsl.EbmWarning, match="d.txt:2: .* if it is a header, give --format tsv"):
+        next(model._pieces(path, Reading()))
+    assert list(model.energy(model.read(path, format="tsv"))) == [100]
     path.write_text("")
     assert model.predict(path) == []
 

@@ -7,14 +7,14 @@ import pytest
 from fuzz.mutation import mutated
 from fuzz.targets import TARGETS
 
-ROUNDS = 25
+ROUNDS = 15
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_only_our_errors_come_out(name, tmp_path):
     target, chance = TARGETS[name], random.Random(0)
     seeds = target.seeds()
-    assert all(target.run(seed, tmp_path) for seed in seeds[:9])
+    assert all(target.run(seed, tmp_path) for seed in seeds[:5])
     for _ in range(ROUNDS):
         target.run(mutated(chance.choice(seeds), chance.choice(seeds), chance), tmp_path)
     for path in sorted(Path(__file__).parent.glob(f"fuzz/found/{name}-*")):

@@ -81,6 +81,7 @@ SAVED = {
     "aligned": (CLEAN.replace("b c", '"b c"').replace(",", "   "), {}),
     "joined files": (CLEAN.replace("008", "\ufeff" + CLEAN[: CLEAN.index("007")] + "008"), {}),
     "lists": ('x,item_count,kind\n"[1234.5, -2]",3.0,né\n"[0.25, 10]",4,b c\n', {}),
+    "accents apart": (CLEAN.replace("é", "e\u0301"), {}),
     "cp1252": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "other names": (CLEAN.replace("x0,x1", "a,b"), {"bind": {"x": "a..b"}}),
     "no header": (

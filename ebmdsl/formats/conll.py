@@ -89,6 +89,9 @@ def pieces(start: Start, size: int | None) -> Iterator[Piece]:
         numbers, width, cells = _tokens(start, text, layout, len(names))
         if layout is None and len(numbers):
             layout = _layout(start, names, int(numbers[0]), width)
+            first_cells = text.split("\n", int(numbers[0]) + 1)[numbers[0]].casefold().split()
+            if width > 1 and first_cells == [name.casefold() for name in names[:width]]:
+                warn(f"{start.at(numbers[0])}: this is read as a token; if it is a header, give --format tsv")
         yield (piece := Tokens(start, text, numbers, cells, layout))
         start = start.after(text.count("\n"), len(piece.firsts))
 

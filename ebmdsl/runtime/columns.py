@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ebmdsl.runtime.dataset import MISSING, Coded, Dataset, FeatureRows
 from ebmdsl.runtime.distinct import numbered
 from ebmdsl.runtime.schema import Field, Label, Schema
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # Takes an element's number and what is wrong with it.
 _Complaint = Callable[[int, str], DataError]
 
@@ -29,7 +30,12 @@ class LabelIndex:
     def find(self, label: Any) -> int | None:
         if label in self._places:
             return self._places[label]
-        return self._places.get(_parsed(label) if isinstance(label, str) else str(label))
+        if not isinstance(label, str):
+            return self._places.get(str(label))
+        for form in ("NFC", "NFD"):  # an accent is a character of its own in some editors
+            if (spelling := unicodedata.normalize(form, label)) in self._places:
+                return self._places[spelling]
+        return self._places.get(_parsed(label))
 
 
 def _parsed(value: Any) -> Any:
