@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ebmdsl.kernels.arrays import as_array
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.lattice import spans
@@ -123,7 +124,7 @@ class Assembly:
 
         mistakes, real = self.keep("spans", count), self.batch.dtype.type
         if table == MISTAKES:
-            return mistakes.astype(real)
+            return as_array(mistakes.astype(real))
         return np.where(mistakes > 0 if table == AGREES else mistakes == 0, real(np.inf), real(0))
 
     def selected(
