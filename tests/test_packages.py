@@ -38,7 +38,7 @@ def test_a_compiled_package_needs_no_source_and_no_compiler(tmp_path):
         run_ebmdsl(f"compile {trained.name} -o tagger", cwd=tmp_path)
     trained.unlink()
     found = json.loads(run_python("-c", USE_PACKAGE, STORED / "version1.json", cwd=tmp_path).stdout)
-    assert found == [expected["predict"], objective, ["errors", "files", "kernels", "runtime"]]
+    assert found == [expected["predict"], objective, ["errors", "files", "kernels", "own_code", "runtime"]]
     assert "gradient.add('A', d_link * 2.0)" in (tmp_path / "tagger/program.py").read_text(encoding="utf-8")
     assert "int ebm_chain_forward(" in (tmp_path / "tagger/chain.c").read_text()
 
