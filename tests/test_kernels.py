@@ -1,6 +1,7 @@
 """The kernels against enumeration, and the back ends against each other."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import os
@@ -129,6 +130,14 @@ def test_many_samples_get_what_each_gets_alone(dtype, seed, labels, beta, scale,
     assert_allclose(unary / size, np.concatenate(expected[1]) / size, atol=error)
     assert_allclose(links / size, sum(expected[2]) / size, atol=10 * error)
     assert (kernels.chain_forward(chains, "all", beta, False).values == values).all()
+
+
+def test_long_chains_abreast_keep_their_digits():
+    narrow = random_chains(0, [50_000] * 16, 5, "float32", scale=3, tables=1)
+    wide = dataclasses.replace(narrow, unary=narrow.unary.astype(float), links=narrow.links.astype(float))
+    results = [forward_backward(choose_kernels("c", c.unary.dtype), c, "all", 1.0, np.ones(16)) for c in (narrow, wide)]
+    for found, expected in zip(*results, strict=True):
+        assert np.abs(found - expected).max() < 3e-6 * np.abs(expected).max()
 
 
 def test_a_long_list_of_best_paths_has_every_path_in_order(backend):

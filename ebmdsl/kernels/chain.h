@@ -83,7 +83,8 @@ static int all_backward_abreast(const Chains *chains, const Runs *runs, real bet
   int has_room = messages && accepted;
   for (int64_t sample = 0; has_room && sample < chains->samples; sample++) {
     accepted[sample] = methods[sample] == BY_SCALING ? weights[sample] : 0;
-    if (methods[sample] == BY_ENERGIES && weights[sample] != 0 && energy_forward(chains, sample, beta, link, messages) < INF)
+    if (methods[sample] == BY_ENERGIES && weights[sample] != 0 &&
+        energy_forward(chains, sample, beta, link, messages) < INF)
       energy_backward(chains, sample, beta, (real)weights[sample], link, messages, unary_gradient);
   }
   has_room = has_room && backward_abreast(chains, runs, beta, accepted, link, kept, unary_gradient);

@@ -96,11 +96,13 @@ static void forward_abreast(const Chains *chains, const Runs *runs, real beta, L
 typedef vec PairRow[PAIR_WIDTH];
 
 /* Two rows of pairs, from column k on. */
-INLINE void pair_tile(PairRow *pairs, const vec *leaving, int64_t stride, PairRow *ratios, int steps, int64_t k, int size) {
+INLINE void pair_tile(PairRow *pairs, const vec *leaving, int64_t stride, PairRow *ratios, int steps, int64_t k,
+                      int size) {
   vec sums[2][PAIR_COLUMNS];
   UNROLL for (int c = 0; c < size; c++) sums[0][c] = sums[1][c] = splat(0);
   for (int i = 0; i < steps; i++, leaving -= stride)
-    UNROLL for (int c = 0; c < size; c++) UNROLL for (int r = 0; r < 2; r++) sums[r][c] += leaving[r] * ratios[i][k + c];
+    UNROLL for (int c = 0; c < size; c++) UNROLL for (int r = 0; r < 2; r++)
+      sums[r][c] += leaving[r] * ratios[i][k + c];
   UNROLL for (int r = 0; r < 2; r++) UNROLL for (int c = 0; c < size; c++) pairs[r][k + c] += sums[r][c];
 }
 
@@ -115,6 +117,19 @@ static void add_pairs_abreast(PairRow *pairs, const Step *last, PairRow *ratios,
       else
         pair_tile(pairs + j, last->labels + labels + j, step_vectors(labels), ratios, steps, k, PAIR_COLUMNS - 1);
   }
+}
+
+/* A longer sum would lose digits. */
+#define ROUNDS_IN_A_SUM 64
+
+/* Adds the pairs to the link's gradient, and clears them. */
+static void hand_over_pairs(PairRow *pairs, real weight, Link *link, const Chains *chains) {
+  Row *gradient = link_gradient(link, chains);
+  for (int64_t j = 0; j < chains->labels; j++)
+    for (int64_t k = 0; k < chains->labels; k++) {
+      gradient[j].at[k] += weight * (link->factors[j].at[k] * sum_lanes(pairs[j][k]));
+      pairs[j][k] = splat(0);
+    }
 }
 
 /* Add `weights` times the marginals. A sample that the forward pass refused must have the weight 0. */
@@ -137,6 +152,7 @@ static int backward_abreast(const Chains *chains, const Runs *runs, real beta, c
   int64_t samples[LANES], offsets[LANES];
   EACH_LANE(n) samples[n] = runs->firsts[n + 1];
   int gathered = 0;
+  int64_t rounds = 0;
   for (int64_t t = runs->steps - 1; t >= 0 && !should_stop(2 * labels * labels * LANES); t--) {
     const Step *here = step_at(kept, t, labels);
     const vec *own = here->labels, *leaving = own + labels;
@@ -162,14 +178,11 @@ static int backward_abreast(const Chains *chains, const Runs *runs, real beta, c
     if (!t || !transpose) continue;
     product_abreast(onward, ratios[gathered], transpose, labels);
     if (++gathered < STEPS_AT_ONCE && t > 1) continue;
-    if (link->gradients) add_pairs_abreast(pairs, step_at(kept, t + gathered - 2, labels), ratios, gathered, labels);
+    if (link->gradients) {
+      add_pairs_abreast(pairs, step_at(kept, t + gathered - 2, labels), ratios, gathered, labels);
+      if (++rounds % ROUNDS_IN_A_SUM == 0 || t == 1) hand_over_pairs(pairs, (real)largest, link, chains);
+    }
     gathered = 0;
-  }
-  if (transpose && link->gradients) {
-    Row *gradient = link_gradient(link, chains);
-    for (int64_t j = 0; j < labels; j++)
-      for (int64_t k = 0; k < labels; k++)
-        gradient[j].at[k] += (real)largest * (link->factors[j].at[k] * sum_lanes(pairs[j][k]));
   }
   free(ratios);
   return 1;

@@ -131,7 +131,8 @@ static void offer(Queue *queue, Detour detour, int64_t wanted) {
     queue->size = wanted, queue->limit = queue->heap[wanted - 1].regret;
   }
   int64_t at = queue->size++;
-  for (; at && precedes(&detour, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2) queue->heap[at] = queue->heap[(at - 1) / 2];
+  for (; at && precedes(&detour, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2)
+    queue->heap[at] = queue->heap[(at - 1) / 2];
   queue->heap[at] = detour;
 }
 

@@ -90,7 +90,8 @@ static int scaled_forward(const Chains *chains, int64_t sample, real beta, Link 
     for (int64_t t = 1; t < length; t++) {
       if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
       if (chains->link_at[first + t] != NO_LINK &&
-          !small_entries_are_impossible(chains, first + t, messages[t - 1].arriving.at, messages[t].arriving.at, 1, link))
+          !small_entries_are_impossible(chains, first + t, messages[t - 1].arriving.at, messages[t].arriving.at, 1,
+                                        link))
         return 0;
     }
   return 1;

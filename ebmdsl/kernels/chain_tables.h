@@ -170,7 +170,8 @@ INLINE void min_sum_of_contenders(Row *restrict out, const Row *in, Link *link, 
     for (int word = 0; word < (EBM_WIDTH + 63) / 64; word++)
       for (uint64_t left = contenders[word]; left; left &= left - 1) {
         int64_t j = 64 * word + __builtin_ctzll(left);
-        UNROLL for (int v = 0; v < STRIP; v++) least[v] = lesser(least[v], in->at[j] + link->energy[j].vectors[first + v]);
+        UNROLL for (int v = 0; v < STRIP; v++)
+          least[v] = lesser(least[v], in->at[j] + link->energy[j].vectors[first + v]);
       }
     UNROLL for (int v = 0; v < STRIP; v++) out->vectors[first + v] = least[v];
   }

@@ -49,7 +49,8 @@ INLINE void wide_strip(const SparseProduct p, int64_t first_row, int64_t end_row
   }
 }
 
-INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_row, int backward, real *wide, real *sums) {
+INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_row, int backward, real *wide,
+                         real *sums) {
   const int64_t vectors = (p.columns + LANES - 1) / LANES;
   for (int64_t strip = (vectors + STRIP_VECTORS - 1) / STRIP_VECTORS - 1; strip >= 0; strip--) {
     const int64_t first = strip * STRIP_VECTORS;

@@ -1,5 +1,5 @@
 /* A matrix product with few columns or few rows, as in inputs times a weight for each label, and its gradient.
- * BLAS would first copy the large operand into its own layout, which for such shapes costs as much as the arithmetic. */
+ * BLAS would first copy the large operand into its own layout, which here costs as much as the arithmetic. */
 #ifndef EBM_THIN_H
 #define EBM_THIN_H
 
