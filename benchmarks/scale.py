@@ -117,7 +117,7 @@ def _round(client, megabytes):
 def cluster(shards, folder):
     import distributed
 
-    model = ebmdsl.load(folder / "m.safetensors")
+    model = ebmdsl.load(trained := folder / "m.safetensors")
     megabytes = sum(model.params.stored(name)[1].nbytes for name in model.params) / 2**20
     local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
@@ -129,10 +129,13 @@ def cluster(shards, folder):
         rate = f"{4 * megabytes / (full - empty):.0f} MB/s, counting both ways to both workers"
         yield Finding(f"A Dask round with CoNLL-2000's gradient of {megabytes:.2f} MB", full, rate)
         some = shards[:COPIES_ON_DASK]
-        alone, shared = in_fresh_process(_fit, some, 1, np.inf), _fit(some, None, np.inf, client=client)
-    require(abs(shared.value / alone.value - 1) < 1e-5, f"the objectives {alone.value} and, on Dask, {shared.value}")
+        alone, shared = in_fresh_process(_fit, some, 1, np.inf), _fit(some, None, np.inf, trained, client)
+    # At the same parameters, since two runs in float32 drift apart, as they do on different numbers of threads.
+    here, _ = ebmdsl.load(trained).loss_and_grad(shards[0])
+    require(abs(shared.value / here - 1) < 1e-5, f"the objectives {here} and, on Dask, {shared.value}")
     for way, own in {"one thread": alone, "2 Dask workers of one thread": shared}.items():
         result = f"objective {own.value:.6f}; {own.seconds:.1f} s for reading and {ITERATIONS} iterations"
+        result += f"; one process finds {here:.6f} at these parameters" * (own is shared)
         yield Finding(f"CoNLL-2000 {COPIES_ON_DASK}x, {way}: one iteration", own.iteration, result)
 
 
