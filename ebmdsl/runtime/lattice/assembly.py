@@ -125,7 +125,7 @@ class Assembly:
         mistakes, real = self.keep("spans", count), self.batch.dtype.type
         if table == MISTAKES:
             return as_array(mistakes.astype(real))
-        return np.where(mistakes > 0 if table == AGREES else mistakes == 0, real(np.inf), real(0))
+        return as_array(np.where(mistakes > 0 if table == AGREES else mistakes == 0, real(np.inf), real(0)))
 
     def selected(
         self, over: Over, counts_mistakes: bool, everything: Callable[[], Structure], is_folded: bool
