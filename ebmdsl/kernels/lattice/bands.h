@@ -23,6 +23,8 @@ typedef struct {
 typedef struct {
   int diagonals, has_link;
   int64_t vectors;
+  int64_t own_read; /* that of state 1, if the states' energies are read straight from a table; otherwise -1 */
+  int needs_row;
   Strip strips[MOST_STRIPS];
   Slots slots;
   Buffer arcs, energies;
@@ -57,6 +59,21 @@ static void fill_strip(const Sample *s, Band *band, int number, const int64_t *a
   }
 }
 
+/* The first state's moving read, if each has just one and they lie in a row. */
+static int64_t read_in_a_row(const Sample *s) {
+  int64_t first = -1;
+  for (int64_t state = 1; state < s->running; state++) {
+    int count = 0;
+    for (const int64_t *read = reads_of_state(s, state), *stop = read + s->all->state_terms; read < stop; read++) {
+      if (!moves(s, *read)) continue;
+      if (state == 1) first = *read;
+      if (count++ || *read != first + state - 1) return -1;
+    }
+    if (!count) return -1;
+  }
+  return first;
+}
+
 /* Returns whether the automaton is a band. */
 static int make_band(const Sample *s, Band *band, Arena *arena) {
   int64_t vectors = (s->running - 2 + LANES) / LANES, length = vectors * LANES;
@@ -77,10 +94,14 @@ static int make_band(const Sample *s, Band *band, Arena *arena) {
   vec *energies = AT_LEAST(arena, &band->energies, vec, strips * vectors);
   empty_slots(s, &band->slots, arena);
   Slot *slots = AT_LEAST(arena, &band->slots.slots, Slot, strips * vectors);
+  band->own_read = read_in_a_row(s), band->needs_row = 0;
   for (int number = 0; number < strips; number++) {
     Strip *strip = band->strips + number;
     strip->energies = energies + number * vectors, strip->slots = slots + band->slots.count;
-    if (number != LINK || band->has_link) fill_strip(s, band, number, arcs + number * length, arena);
+    if (number == LINK && !band->has_link) continue;
+    fill_strip(s, band, number, arcs + number * length, arena);
+    strip->is_moving = strip->is_moving && (number != OWN || band->own_read < 0);
+    band->needs_row |= strip->is_moving;
   }
   return 1;
 }
@@ -119,18 +140,22 @@ INLINE real band_step(const Sample *s, Band *band, int64_t step, int diagonals) 
   *(vec *)row = splat(INF);
   for (int64_t state = vectors * LANES; state < s->width; state += LANES) *(vec *)(row + state) = splat(INF);
   Arrival arrivals[MOST_DIAGONALS];
-  load_row(s, &band->slots, step);
+  if (band->needs_row) load_row(s, &band->slots, step);
   find_arrivals(s, band, step, diagonals, arrivals);
   const vec *owns = energies_now(band, OWN), *links = band->has_link ? energies_now(band, LINK) : NULL;
+  const real *table = band->own_read < 0 ? NULL : s->all->energies + place_of(s, band->own_read, step);
+  int64_t count = s->running - 1;
   vec lowest = splat(INF), carry = splat(INF);
   for (int64_t v = 0; v < vectors; v++) {
     vec least = splat(INF);
     UNROLL for (int n = 0; n < diagonals; n++) {
-      vec own = load_unaligned(arrivals[n].sources + v * LANES) + (arrivals[n].energies[v] + arrivals[n].shift);
-      least = n ? lesser(least, own) : own;
+      vec way = load_unaligned(arrivals[n].sources + v * LANES) + (arrivals[n].energies[v] + arrivals[n].shift);
+      least = n ? lesser(least, way) : way;
     }
-    least += owns[v];
-    if (links) least = least_along_link(least, links[v] + owns[v], carry), carry = splat(least[LANES - 1]);
+    vec own = owns[v];
+    if (table) own += load_first(table + v * LANES, count - v * LANES);
+    least += own;
+    if (links) least = least_along_link(least, links[v] + own, carry), carry = splat(least[LANES - 1]);
     memcpy(row + 1 + v * LANES, &least, sizeof least);
     lowest = lesser(lowest, least);
   }

@@ -34,8 +34,6 @@ typedef struct {
   Map kind_numbers;
 } Markov;
 
-INLINE int moves(const Sample *s, int64_t read) { return read >= 0 && s->widths[TABLE_OF(read)]; }
-
 INLINE const int64_t *reads_of_kind(const Sample *s, const Markov *m, int64_t kind) {
   return reads_of_state(s, ITEMS(m->examples, int32_t)[kind] + 1);
 }

@@ -51,6 +51,8 @@ static Sample sample_of(const Lattices *all, int64_t number, double beta) {
 INLINE int64_t cells_of(const Sample *s) { return (s->steps + 1) * s->width; }
 INLINE int64_t work_of_step(const Sample *s) { return s->width + s->arc_starts[s->running] - s->arc_starts[0]; }
 
+INLINE int moves(const Sample *s, int64_t read) { return read >= 0 && s->widths[TABLE_OF(read)]; }
+
 INLINE int64_t place_of(const Sample *s, int64_t read, int64_t step) {
   return s->firsts[TABLE_OF(read)] + step * s->widths[TABLE_OF(read)] + PLACE_OF(read);
 }
