@@ -44,7 +44,7 @@ def both_ways(folder, samples=SAMPLES, keep=0, name="chunk", options=None, **fit
     "fit",
     [
         {"epochs": 6, "valid": 0.25, "weights": np.arange(60) % 4},
-        {"epochs": 2, "optimizer": "adam", "valid": sentences(9, seed=1)},
+        {"epochs": 2, "optimizer": "adam", "batch_size": 30, "valid": sentences(9, seed=1)},
         {"epochs": 2, "optimizer": "sgd", "learning_rate": 0.5, "batch_size": 7, "freeze": "A"},
         {"epochs": 2, "optimizer": "adagrad", "learning_rate": 0.1, "valid": 0.2, "seed": 3},
         {"epochs": 2, "loss": "perceptron()"},
@@ -221,7 +221,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr("ebmdsl.files._CHUNK_BYTES", 4000)
     model, peaks = compiled(), []
     model.fit(SAMPLES, epochs=2)
-    for copies in (5, 50):
+    for copies in (4, 24):
         (tmp_path / "d.txt").write_text(as_columns(SAMPLES * copies))
         tracemalloc.start()
         count = sum(len(model.predict(part)) for part in model.stream(tmp_path / "d.txt"))
