@@ -41,9 +41,9 @@ SMOOTH = """
 """
 
 
-def wide_graph(is_smooth, count=4200):
+def wide_graph(is_smooth):
     """Random and sparse, so that it falls into a few long waves."""
-    random = np.random.default_rng(0)
+    random, count = np.random.default_rng(0), 12000 if is_smooth else 4200
     near = np.unique(np.sort(random.integers(count, size=(3000, 2))), axis=0)
     near, others = near[near[:, 0] < near[:, 1]], 0 if is_smooth else 200
     return {

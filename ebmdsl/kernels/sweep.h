@@ -55,7 +55,7 @@ int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, i
   find_smoothness(s, chosen);
   for (int64_t sample = 0; sample < graphs->samples; sample++)
     if (chosen[sample])
-      find_waves(s, sample), s->floors[sample] = sweep_in_waves(s, sample, visit_to_load, fixed, FORWARD).sum;
+      find_waves(s, sample), s->floors[sample] = sweep_in_waves(s, sample, visit_to_load, fixed, FORWARD, 1).sum;
   return EBM_OK;
 }
 

@@ -58,8 +58,8 @@ static Tally visit_to_tighten(Sweeper *restrict s, const void *settings, int64_t
 
 static Bound tighten(Sweeper *s, int64_t sample) {
   Visit *visit = s->smooth.band ? visit_to_tighten_smooth : visit_to_tighten;
-  sweep_in_waves(s, sample, visit, NULL, FORWARD);
-  Tally tally = sweep_in_waves(s, sample, visit, NULL, BACKWARD);
+  sweep_in_waves(s, sample, visit, NULL, FORWARD, s->smooth.band);
+  Tally tally = sweep_in_waves(s, sample, visit, NULL, BACKWARD, s->smooth.band);
   if (s->smooth.band) add_tally(&tally, s->smooth.bases[sample]);
   double bound = s->floors[sample] + tally.sum;
   return (Bound){bound, bound < INF ? 4 * EPSILON * tally.magnitude : 0};
@@ -99,7 +99,7 @@ static Tally visit_to_decode(Sweeper *restrict s, const void *settings, int64_t 
 }
 
 static void decode(Sweeper *s, int64_t sample) {
-  sweep_in_waves(s, sample, s->smooth.band ? visit_to_decode_smooth : visit_to_decode, NULL, FORWARD);
+  sweep_in_waves(s, sample, s->smooth.band ? visit_to_decode_smooth : visit_to_decode, NULL, FORWARD, s->smooth.band);
 }
 
 #endif

@@ -43,7 +43,7 @@ static Tally visit_to_draw(Sweeper *restrict s, const void *settings, int64_t fr
 
 static void gibbs_sweep(Sweeper *s, int64_t sample, real beta, real penalty, uint64_t seed, int64_t sweep) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first;
-  sweep_in_waves(s, sample, visit_to_draw, &(Draws){beta, penalty, seed, sweep * count - first}, FORWARD);
+  sweep_in_waves(s, sample, visit_to_draw, &(Draws){beta, penalty, seed, sweep * count - first}, FORWARD, 0);
 }
 
 /* Rounding could make moves go round in a circle. */
@@ -72,7 +72,7 @@ static Tally visit_to_descend(Sweeper *restrict s, const void *settings, int64_t
 /* Until no variable gains by a move of its own. After the first sweep, too few are stale for threads to pay. */
 static void descend(Sweeper *s, int64_t sample) {
   EACH_VARIABLE(v) s->is_stale[v] = 1;
-  double moves = sweep_in_waves(s, sample, visit_to_descend, NULL, FORWARD).sum;
+  double moves = sweep_in_waves(s, sample, visit_to_descend, NULL, FORWARD, s->smooth.band).sum;
   for (int sweep = 1; moves && sweep < MOST_DESCENT_SWEEPS; sweep++)
     moves = sweep_alone(s, sample, visit_to_descend, NULL, FORWARD).sum;
 }

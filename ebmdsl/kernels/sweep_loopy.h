@@ -66,9 +66,10 @@ static Tally visit_to_propagate(Sweeper *restrict s, const void *settings, int64
 }
 
 static double propagate(Sweeper *s, int64_t sample, Propagation how) {
-  Visit *visit = s->smooth.band && how.beta == INF ? visit_to_propagate_smooth : visit_to_propagate;
-  double change = how.is_parallel ? 0 : sweep_in_waves(s, sample, visit, &how, BACKWARD).most;
-  return fmax(change, sweep_in_waves(s, sample, visit, &how, FORWARD).most);
+  int is_smooth = s->smooth.band && how.beta == INF;
+  Visit *visit = is_smooth ? visit_to_propagate_smooth : visit_to_propagate;
+  double change = how.is_parallel ? 0 : sweep_in_waves(s, sample, visit, &how, BACKWARD, is_smooth).most;
+  return fmax(change, sweep_in_waves(s, sample, visit, &how, FORWARD, is_smooth).most);
 }
 
 /* In the form whose error is of second order in that of the messages. */

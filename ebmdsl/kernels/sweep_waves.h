@@ -15,10 +15,12 @@
 #define CHUNK_VARIABLES (VECTORS <= 2 ? 16 : VECTORS < 32 ? 32 / VECTORS : 1)
 #define FEWEST_CHUNKS_TO_SHARE 256
 #define LONGEST_REST 64
-#define CHUNKS_FOR_A_WORKER 3 /* in an average wave */
+/* In an average wave. Handing one over between cores takes up to two microseconds, so light visits need more. */
+#define CHUNKS_FOR_A_WORKER 3
+#define LIGHT_VISITS_FOR_ONE 5
 
 struct Waves {
-  int64_t count, workers;
+  int64_t count, workers; /* that the graph could keep busy */
   int64_t rest, last_rest; /* sweeps to make without threads, after those got in each other's way */
   int32_t *starts;       /* each wave's chunks */
   int32_t *chunk_starts; /* each chunk's places in `visiting` */
@@ -65,7 +67,7 @@ static void find_waves(Sweeper *s, int64_t sample) {
   if (workers < 2) return;
   for (int64_t wave = 0; wave < count; wave++) chunks += chunks_in(sizes[wave]);
   Waves *waves = s->waves[sample] = TAKE(&s->arena, Waves, 1);
-  *waves = (Waves){count, workers < s->threads ? workers : s->threads, 0, 0, TAKE(&s->arena, int32_t, count + 1),
+  *waves = (Waves){count, workers, 0, 0, TAKE(&s->arena, int32_t, count + 1),
                    TAKE(&s->arena, int32_t, chunks + 1), TAKE(&s->arena, Tally, chunks)};
   waves->chunk_starts[0] = first;
   for (int64_t wave = 0, chunk = 0; wave < count; waves->starts[++wave] = chunk) {
@@ -74,7 +76,8 @@ static void find_waves(Sweeper *s, int64_t sample) {
     sizes[wave] = start; /* from here on, a cursor */
   }
   EACH_VARIABLE(v) s->visiting[sizes[wave_of[v - first]]++] = v;
-  for (; s->scratches < waves->workers; s->scratches++) s->scratch_of[s->scratches] = new_scratch(s);
+  while (s->scratches < workers && s->scratches < s->threads)
+    s->scratch_of[s->scratches] = new_scratch(s), s->scratches++;
 }
 
 typedef struct {
@@ -126,10 +129,12 @@ static NOINLINE Tally sweep_alone(Sweeper *s, int64_t sample, Visit *visit, cons
 }
 
 /* A visit may write only what belongs to its variable or to one of that variable's factors. */
-static NOINLINE Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
+static NOINLINE Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step,
+                                     int is_light) {
   Waves *waves = s->waves[sample];
   if (!waves) return sweep_alone(s, sample, visit, settings, step);
-  Sweep sweep = {s, waves, visit, settings, step, waves->rest ? 1 : waves->workers};
+  int workers = fmin(s->threads, waves->workers / (is_light ? LIGHT_VISITS_FOR_ONE : 1));
+  Sweep sweep = {s, waves, visit, settings, step, waves->rest || !workers ? 1 : workers};
   int was_crowded = work_in_stages(visit_piece, &sweep, waves->count, sweep.workers);
   if (waves->rest) waves->rest--;
   else if (was_crowded) waves->rest = waves->last_rest = fmin(4 * waves->last_rest + 1, LONGEST_REST);
