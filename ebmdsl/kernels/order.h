@@ -136,7 +136,8 @@ INLINE int is_set(const uint64_t *bits, int32_t place) { return bits[place >> 6]
 
 INLINE int are_joined(Greedy *greedy, int32_t a, int32_t b) {
   greedy->effort++;
-  return greedy->row_words ? is_set(greedy->edges + a * greedy->row_words, b) : *edge_place(greedy, edge_key(a, b)) != 0;
+  if (greedy->row_words) return is_set(greedy->edges + a * greedy->row_words, b);
+  return *edge_place(greedy, edge_key(a, b)) != 0;
 }
 
 static void make_room_for_edges(Greedy *greedy, uint64_t count) {

@@ -10,7 +10,8 @@ INLINE void local_energies(const Sweeper *s, int64_t v, real penalty, Row *total
   Row row;
   copy_row(total, &s->unary[v]);
   if (s->smooth.band) {
-    for (int32_t at = s->edge_starts[v]; at < s->edge_starts[v + 1]; at++) add_smooth_row(s, s->smooth.links[at], total);
+    for (int32_t at = s->edge_starts[v]; at < s->edge_starts[v + 1]; at++)
+      add_smooth_row(s, s->smooth.links[at], total);
     return;
   }
   EACH_EDGE(edge, v) {

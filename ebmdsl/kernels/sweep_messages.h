@@ -143,7 +143,7 @@ INLINE real pair_message(Sweeper *s, const Factor *factor, int position, const R
   return copy_row(out, &to), least;
 }
 
-/* Fills `s->scratch.joint` with the outer sum, or product, of the scope's rows; the one at `skipped` counts as neutral. */
+/* Fills `joint` with the outer sum, or product, of the scope's rows; the one at `skipped` counts as neutral. */
 INLINE void spread_rows(Sweeper *s, const Factor *factor, const Row *rows, int skipped, int is_product) {
   real *joint = s->scratch.joint;
   int64_t length = 1;

@@ -142,7 +142,8 @@ INLINE Tally tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64
 /* A band of 1 skips the loop over distances. Where rows are short, one of 2 gains by being a constant. */
 static Tally visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   if (s->smooth.band != 2 || !HAS_SHORT_ROWS) return tighten_smooth_among(s, s->smooth.band, from, to, step);
-  return step == FORWARD ? tighten_smooth_among(s, 2, from, to, FORWARD) : tighten_smooth_among(s, 2, from, to, BACKWARD);
+  if (step == FORWARD) return tighten_smooth_among(s, 2, from, to, FORWARD);
+  return tighten_smooth_among(s, 2, from, to, BACKWARD);
 }
 
 /* As `replace_message`, from the other variable's cavity. */
