@@ -235,9 +235,8 @@ class Model(ReadingModel):
         from ebmdsl.learn.gradient_check import gradient_errors
         from ebmdsl.learn.probe import Probe
 
-        twin = _from_bytes(
-            self._to_bytes(), self.name, str(self._options["backend"]), "float64", 1, None, self._inference
-        )
+        backend = str(self._options["backend"])
+        twin = _from_bytes(self._to_bytes(), self.name, backend, "float64", 1, None, self._inference, is_kept=False)
         objective = twin._objective(twin._loss(loss))
         if data is None:
             try:
@@ -425,6 +424,7 @@ def _from_bytes(
     threads: int | None,
     consts: Mapping[str, Any] | None,
     inference: Any,
+    is_kept: bool = True,
 ) -> Model:
     stored = TrainedFile.parse(content, name)
     try:
@@ -435,7 +435,7 @@ def _from_bytes(
             dtype or stored.dtype,
             threads,
             inference,
-            is_kept=True,
+            is_kept,
         )
         model._restore(stored)
     except DamagedFileError:

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from file_pieces import pieces_of
 
 import ebmdsl
 from ebmdsl.formats.reading import Reading
@@ -57,7 +58,7 @@ def test_columns_can_be_named_and_outputs_absent(tmp_path):
         assert list(model.energy(path)) == [112]
     path.write_text("\nWord N\nab 1\n")
     with pytest.warns(ebmdsl.EbmWarning, match="d.txt:2: .* if it is a header, give --format tsv"):
-        next(model._pieces(path, Reading()))
+        next(pieces_of(model, path, Reading()))
     assert list(model.energy(model.read(path, format="tsv"))) == [100]
     path.write_text("")
     assert model.predict(path) == []

@@ -170,3 +170,33 @@ def test_draws_follow_the_distribution(name):
             assert counts.pop(key, 0) / 3000 == pytest.approx(math.exp(0.8 * (total - energy)), abs=0.035)
         assert not counts
         assert min(abs(own[0].energy - path[0]) for path in paths) < 1e-9
+
+
+WARPS = {
+    "plain": "arc (t-1, s)\n  arc (t-1, s-1)\n  arc (t, s-1)",
+    "priced": "arc (t-1, s): 0.5\n  arc (t-1, s-1): -1\n  arc (t, s-1): s / 8\n  node: inf if s == 40 else s / 4",
+    "skipping": "arc (t-1, s-1)\n  arc (t-2, s-1): 1\n  arc (t-1, s-2): 2\n  arc (t-3, s)",
+    "far back": "arc (t-1, s-1)\n  arc (t-4, s)\n  arc (t, s-1)",
+}
+
+
+@pytest.mark.parametrize("arcs", WARPS.values(), ids=WARPS)
+def test_least_energies_found_abreast_are_those_of_the_best_paths(arcs, dtype):
+    """Paths are found a sample at a time. The sizes vary, and some samples have no path."""
+    source = f"""
+size T, S
+input a[T] : real[3]
+input b[S] : real[3]
+lattice l for t in T, s in S from (0, 0) to (T-1, S-1):
+  node: sqnorm(a[t] - b[s])
+  {arcs}
+"""
+    random = np.random.default_rng(0)
+    lengths = [*random.integers(1, 30, (70, 2)), *random.integers([300, 36], [400, 44], (9, 2))]
+    data = [{"a": random.normal(size=(t, 3)), "b": random.normal(size=(s, 3))} for t, s in lengths]
+    model = ebmdsl.compile(source=source, dtype=dtype, backend="c", threads=1)
+    found, alone = model.energy(data), np.concatenate([model.energy([sample]) for sample in data])
+    np.testing.assert_allclose(found, alone, rtol=1e-6 if dtype == "float32" else 1e-13)
+    possible = [sample for sample, energy in zip(data, found, strict=True) if energy < np.inf]
+    np.testing.assert_allclose([own.energy for own in model.predict(possible)], found[found < np.inf], rtol=1e-6)
+    assert len(possible) > 20

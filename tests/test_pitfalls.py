@@ -248,7 +248,7 @@ def test_any_text_survives_saving(tmp_path):
     model.save(tmp_path / "m")
     loaded = ebmdsl.load(tmp_path / "m")
     assert loaded.predict(data) == [{"tag": texts[::-1]}]
-    assert loaded.vocabulary("f") == [f"word[t]={text}" for text in texts]
+    assert loaded.vocabulary("f") == [f"word[t]={text}" for text in sorted(texts)]
 
 
 def test_a_label_that_training_never_met():

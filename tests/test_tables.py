@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 from commands import run_ebmdsl
+from file_pieces import pieces_of
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -62,7 +63,7 @@ def read(model, path, content, **options):
 
 
 def predicted(model, path, **options):
-    (piece,) = model._pieces(path, Reading(**options))
+    (piece,) = pieces_of(model, path, Reading(**options))
     return piece.with_answers(model.predict(piece.pack())).decode()
 
 
@@ -200,7 +201,7 @@ def test_crfsuite_format(tmp_path):
     assert model.vocabulary("x") == twin.vocabulary("x") == ["back\\", "len", "w=a:b", "w=x y"]
     np.testing.assert_array_equal(model.params["W"], twin.params["W"])
     assert predicted(model, path) == ITEMS.replace("?", "A").replace("\t\n", "\n")
-    pieces = list(model._pieces(path, Reading(), size=1))
+    pieces = list(pieces_of(model, path, Reading(), size=1))
     assert [piece.as_columns(model.predict(piece.pack())) for piece in pieces] == [b"1 A A\n2 B B\n\n", b"4 ? A\n"]
     assert list(model.energy(read(model, path, "?  w=a\\:b:2 \r\n"))) == list(model.energy(AS_DICTS[1:]))
     with pytest.raises(ebmdsl.DataError, match=r"d.txt:4: sample 1: input 'x' holds 'w=a:b': .* as \\:"):

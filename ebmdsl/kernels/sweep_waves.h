@@ -134,7 +134,7 @@ static NOINLINE Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, c
   Waves *waves = s->waves[sample];
   if (!waves) return sweep_alone(s, sample, visit, settings, step);
   int workers = fmin(s->threads, waves->workers / (is_light ? LIGHT_VISITS_FOR_ONE : 1));
-  Sweep sweep = {s, waves, visit, settings, step, waves->rest || !workers ? 1 : workers};
+  Sweep sweep = {s, waves, visit, settings, step, waves->rest || !workers ? 1 : workers, 0};
   int was_crowded = work_in_stages(visit_piece, &sweep, waves->count, sweep.workers);
   if (waves->rest) waves->rest--;
   else if (was_crowded) waves->rest = waves->last_rest = fmin(4 * waves->last_rest + 1, LONGEST_REST);

@@ -1,13 +1,11 @@
 """The part of `Model` that takes its data from files, whole or as a stream."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ebmdsl import files
 from ebmdsl.errors import UsageError, unknown_choice
-from ebmdsl.formats.by_suffix import pieces
-from ebmdsl.formats.piece import Piece
 from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.compiled import CompiledModel
@@ -72,12 +70,6 @@ class ReadingModel(CompiledModel):
             return self.read(data, weights=weights)
         shards = self.stream(data, weights=weights)
         return shards if cluster is not None else shards.or_joined()
-
-    def _pieces(
-        self, path: files.PathLike, reading: Reading, weights: Any = None, size: int | None = None
-    ) -> Iterator[Piece]:
-        """A file as runs of samples, each of about `size` characters; by default as one."""
-        return pieces(path, self._packer(reading.bind, weights), reading, size)
 
     def predict(
         self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0, *, cluster: Any = None

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from file_pieces import pieces_of
 from PIL import Image
 
 import ebmdsl
@@ -131,12 +132,12 @@ def _data(name, *cases):
         model_name, options, _ = cases[content[0] % len(cases) if content else 0]
         model, path = _model(model_name), _saved(folder / name, content[1:])
         whole = model.read(path, **options)
-        assert sum(len(piece.pack()) for piece in model._pieces(path, Reading(**options), size=20)) == len(whole)
+        assert sum(len(piece.pack()) for piece in pieces_of(model, path, Reading(**options), size=20)) == len(whole)
         if model._program.schema.is_open:
             if model_name == "features":
                 ebmdsl.compile(source=SOURCES[model_name], backend="numpy").fit(whole, epochs=0)
         elif _is_small(whole):
-            next(model._pieces(path, Reading(**options))).with_answers(model.predict(whole, clamp=True))
+            next(pieces_of(model, path, Reading(**options))).with_answers(model.predict(whole, clamp=True))
 
     def seeds():
         return [bytes([n]) + (seed.encode() if isinstance(seed, str) else seed) for n, (*_, seed) in enumerate(cases)]

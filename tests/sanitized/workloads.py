@@ -242,6 +242,9 @@ def lattices():
     exercise(
         compiled(warp), samples, "predict", ("loss_and_grad", {"loss": "softmin(E over all)", "inputs": ["a", "b"]})
     )
+    lengths = random.integers([3, 1], [12, 20], (40, 2))
+    samples = [{"a": random.normal(size=(t, 13)), "b": random.normal(size=(s, 13))} for t, s in lengths]
+    exercise(compiled(warp), samples, "energy")
 
 
 def wild_indices():

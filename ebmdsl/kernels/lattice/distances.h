@@ -12,65 +12,92 @@ typedef struct {
   const Block *blocks;
 } Pairs;
 
+/* A tile is so many rows by one vector of columns, or by two. Either fills the registers. */
 #define TILE 8
-
-/* One vector for each of the `depth` coordinates of `count` columns. Lanes past the last repeat it. */
-INLINE void transpose(const real *columns, int64_t count, int64_t depth, vec *lanes) {
-  const real *from[LANES];
-  _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
-    from[lane] = columns + (lane < count ? lane : count - 1) * depth;
-  for (int64_t k = 0; k < depth; k++) {
-    vec x = splat(0);
-    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) x[lane] = from[lane][k];
-    lanes[k] = x;
-  }
-}
-
-INLINE void distance_tile(const real *rows, int height, int64_t depth, const vec *columns, const vec *scales,
-                          real *out, int64_t width, int64_t count) {
-  vec sums[TILE] = {0};
-  for (int64_t k = 0; k < depth; k++)
-    UNROLL for (int i = 0; i < height; i++) {
-      vec gap = rows[i * depth + k] - columns[k];
-      sums[i] += scales ? gap * scales[k] * gap : gap * gap;
-    }
-  UNROLL for (int i = 0; i < height; i++) store_first(out + i * width, sums[i], count);
-}
-
-INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int64_t depth, const vec *columns,
-                          const vec *scales, real *out, int64_t width, int64_t count) {
-  if (stop - i < TILE) {
-    for (; i < stop; i++) distance_tile(rows + i * depth, 1, depth, columns, scales, out + i * width, width, count);
-    return;
-  }
-  for (; i < stop; i += TILE) { /* the last tile overlaps the one before */
-    if (i + TILE > stop) i = stop - TILE;
-    distance_tile(rows + i * depth, TILE, depth, columns, scales, out + i * width, width, count);
-  }
-}
-
+#define WIDE_TILE 6
 /* Rows are taken in bands, so that what a pass over the columns writes stays in cache. */
 #define BAND 128
 
-int ebm_distances(const Pairs *p, real *out) {
-  int64_t depth = p->depth;
-  vec *columns = allocate_lines(2 * (size_t)depth * sizeof(vec));
-  if (!columns) return EBM_NO_MEMORY;
-  vec *scales = columns + depth;
-  for (const Block *b = p->blocks; b < p->blocks + p->block_count; out += b->height * b->width, b++)
-    for (int64_t top = 0; top < b->height; top += BAND)
-      for (int64_t next = 0; next < b->width; next += LANES) {
-        /* The last vector overlaps the one before, since a whole store is quicker than a part. */
-        int64_t j = next && next + LANES > b->width ? b->width - LANES : next, count = b->width - j;
-        int64_t bottom = top + BAND < b->height ? top + BAND : b->height;
-        if (should_stop(BAND * LANES * depth)) return free(columns), EBM_OK;
-        transpose(p->columns + (b->column + j) * depth, count, depth, columns);
-        if (p->scales) transpose(p->scales + (b->column + j) * depth, count, depth, scales);
-        const real *rows = p->rows + b->row * depth;
-        if (p->scales) distance_band(rows, top, bottom, depth, columns, scales, out + j, b->width, count);
-        else distance_band(rows, top, bottom, depth, columns, NULL, out + j, b->width, count);
+/* One vector for each of the `depth` coordinates of `count` columns, and up to a vector's worth of spare ones. */
+static void transpose(const real *columns, int64_t count, int64_t depth, vec *lanes) {
+  for (int64_t k = 0; k < depth; k += LANES) {
+    vec square[LANES];
+    UNROLL_TILE for (int n = 0; n < LANES; n++) {
+      int64_t at = (n < count ? n : count - 1) * depth + k;
+      square[n] = load_first(columns + at, count * depth - at);
+    }
+    transpose_square(square);
+    UNROLL_TILE for (int n = 0; n < LANES; n++) lanes[k + n] = square[n];
+  }
+}
+
+/* Up to two vectors of a block's columns, transposed. */
+typedef struct {
+  vec *columns[2], *scales[2];
+  int64_t firsts[2], count; /* a vector holds `count` columns */
+  const char *ahead[2];     /* the next block's rows and columns, which are asked for a little at a time */
+} Panel;
+
+INLINE void distance_tile(const real *rows, int height, int vectors, int is_scaled, int64_t depth, const Panel *panel,
+                          real *out, int64_t width) {
+  vec sums[2][TILE] = {{{0}}};
+  for (int64_t k = 0; k < depth; k++)
+    UNROLL for (int i = 0; i < height; i++)
+      UNROLL for (int v = 0; v < vectors; v++) {
+        vec gap = rows[i * depth + k] - panel->columns[v][k];
+        sums[v][i] += is_scaled ? gap * panel->scales[v][k] * gap : gap * gap;
       }
-  free(columns);
+  int64_t count = vectors == 2 ? LANES : panel->count;
+  UNROLL for (int i = 0; i < height; i++)
+    UNROLL for (int v = 0; v < vectors; v++) store_first(out + i * width + panel->firsts[v], sums[v][i], count);
+}
+
+INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int vectors, int is_scaled, int64_t depth,
+                          Panel *panel, real *out, int64_t width) {
+  const int height = vectors == 2 ? WIDE_TILE : TILE;
+  if (stop - i < height) {
+    for (; i < stop; i++) distance_tile(rows + i * depth, 1, vectors, is_scaled, depth, panel, out + i * width, width);
+    return;
+  }
+  for (; i < stop; i += height) { /* the last tile overlaps the one before */
+    if (i + height > stop) i = stop - height;
+    UNROLL for (int n = 0; n < 4; n++) __builtin_prefetch(panel->ahead[n % 2]), panel->ahead[n % 2] += LINE_BYTES;
+    distance_tile(rows + i * depth, height, vectors, is_scaled, depth, panel, out + i * width, width);
+  }
+}
+
+/* Returns how many vectors it took. The last overlaps the one before, since a whole store is quicker than a part. */
+static int fill_panel(const Pairs *p, const Block *b, int64_t next, Panel *panel) {
+  int vectors = !p->scales && next + LANES < b->width ? 2 : 1;
+  panel->count = b->width < LANES ? b->width : LANES;
+  for (int v = 0; v < vectors; v++, next += LANES) {
+    int64_t j = panel->firsts[v] = next + LANES > b->width ? b->width - panel->count : next;
+    transpose(p->columns + (b->column + j) * p->depth, panel->count, p->depth, panel->columns[v]);
+    if (p->scales) transpose(p->scales + (b->column + j) * p->depth, panel->count, p->depth, panel->scales[v]);
+  }
+  return vectors;
+}
+
+int ebm_distances(const Pairs *p, real *out) {
+  int64_t depth = p->depth, room = depth + LANES;
+  vec *memory = allocate_lines(3 * (size_t)room * sizeof(vec));
+  if (!memory) return EBM_NO_MEMORY;
+  Panel panel = {{memory, memory + room}, {memory + 2 * room, NULL}, {0, 0}, 0, {NULL, NULL}};
+  for (const Block *b = p->blocks; b < p->blocks + p->block_count; out += b->height * b->width, b++) {
+    const real *rows = p->rows + b->row * depth;
+    panel.ahead[0] = (const char *)(rows + b->height * depth);
+    panel.ahead[1] = (const char *)(p->columns + (b->column + b->width) * depth);
+    for (int64_t top = 0; top < b->height; top += BAND)
+      for (int64_t next = 0, vectors; next < b->width; next += vectors * LANES) {
+        int64_t bottom = top + BAND < b->height ? top + BAND : b->height;
+        if (should_stop(BAND * LANES * depth)) return free(memory), EBM_OK;
+        vectors = fill_panel(p, b, next, &panel);
+        if (p->scales) distance_band(rows, top, bottom, 1, 1, depth, &panel, out, b->width);
+        else if (vectors == 2) distance_band(rows, top, bottom, 2, 0, depth, &panel, out, b->width);
+        else distance_band(rows, top, bottom, 1, 0, depth, &panel, out, b->width);
+      }
+  }
+  free(memory);
   return EBM_OK;
 }
 

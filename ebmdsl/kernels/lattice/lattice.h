@@ -1,10 +1,12 @@
 /* The entry points of the passes and walks. */
+#include "bands_abreast.h"
 #include "passes.h"
 #include "walks.h"
 
 typedef struct {
   Passes passes;
   Search search;
+  Abreast abreast;
   Buffer values, steps;
 } Work;
 
@@ -35,8 +37,55 @@ static Sample in_kept(Sample s, real **values, Step **steps) {
   return s;
 }
 
+typedef struct {
+  int64_t vectors, steps, number;
+} Size;
+
+static int larger_first(const void *left, const void *right) {
+  const Size *a = left, *b = right;
+  if (a->vectors != b->vectors) return a->vectors > b->vectors ? -1 : 1;
+  return a->steps != b->steps ? (a->steps > b->steps ? -1 : 1) : a->number < b->number ? -1 : 1;
+}
+
+/* A group with few lanes filled is slower than its samples one by one. */
+static void finish_group(Work *work, double *values, Arena *arena) {
+  Abreast *group = &work->abreast;
+  if (3 * group->count > LANES) run_abreast(group, values, &work->values, arena, &work->passes.ways);
+  for (; group->count; group->count--) {
+    Sample s = in_scratch(group->lanes[group->count - 1].sample, work, arena);
+    forward_sample(&s, &work->passes, INFINITY, arena);
+    values[group->lanes[group->count - 1].number] = value_of(&s);
+  }
+}
+
+/* Samples go in order of size, so that those which run abreast are alike. */
+static void least_of_all(const Lattices *all, double *values, Work *work, Arena *arena) {
+  Size *sizes = TAKE(arena, Size, all->samples);
+  for (int64_t n = 0; n < all->samples; n++)
+    sizes[n] = (Size){(all->running[all->automaton_of[n]] - 2 + LANES) / LANES, all->steps[n], n};
+  qsort(sizes, (size_t)all->samples, sizeof(Size), larger_first);
+  for (const Size *size = sizes; size < sizes + all->samples; size++) {
+    Sample s = sample_of(all, size->number, INFINITY);
+    const Band *band = band_for(&s, &work->passes, arena);
+    if (suits_abreast(&s, band)) {
+      if (!may_join(&work->abreast, &s, band)) finish_group(work, values, arena);
+      join(&work->abreast, &s, size->number, band_for(&s, &work->passes, arena), arena);
+      continue;
+    }
+    s = in_scratch(s, work, arena);
+    forward_sample(&s, &work->passes, INFINITY, arena);
+    values[size->number] = value_of(&s);
+  }
+  finish_group(work, values, arena);
+}
+
 static void forward_all(const Lattices *all, double beta, double beam, real *kept, Step *steps, double *values,
                         uint8_t *methods, Work *work, Arena *arena) {
+  if (!kept && beta == INFINITY && beam == INFINITY) {
+    memset(methods, PLAIN, (size_t)all->samples);
+    least_of_all(all, values, work, arena);
+    return;
+  }
   for (int64_t n = 0; n < all->samples; n++) {
     Sample s =
         kept ? in_kept(sample_of(all, n, beta), &kept, &steps) : in_scratch(sample_of(all, n, beta), work, arena);
