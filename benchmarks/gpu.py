@@ -10,12 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torchcrf import CRF
 
 import ebmdsl
 from benchmarks import pytorch_crf, stereo
 from benchmarks.report import HEADER, Row, require, side_by_side
-from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.cuda.device import the_device
 
 AIMED_SHAPE, AIMED_RATIO, AIMED_ITERATION = (1024, 100, 64), "20 times", "0.2 ms"
@@ -34,63 +32,22 @@ def waiting(function):
 
 
 def chains(shape, threads, torch_device="cuda"):
-    (batch, length, labels), names = shape, pytorch_crf.NAMES
-    torch.manual_seed(0)
-    peer = CRF(labels, batch_first=True).to(torch_device)
-    scores = torch.randn(batch, length, labels, device=torch_device, requires_grad=True)
-    tags = torch.randint(labels, (batch, length), device=torch_device)
-    models = {
-        backend: ebmdsl.compile(pytorch_crf.MODEL, backend=backend, threads=threads, consts={"labels": labels})
-        for backend in ("c", "cuda")
-    }
-    for model in models.values():
-        for ours, theirs in names.items():
-            model.params[ours] = -getattr(peer, theirs).detach().cpu().numpy()
-    arrays = {"c": {"score": scores.detach().cpu().numpy(), "y": tags.cpu().numpy()}}
-    arrays["cuda"] = {"score": scores.detach(), "y": tags}  # taken through DLPack
-
-    def their_loss():
-        peer.zero_grad()
-        scores.grad = None
-        loss = -peer(scores, tags, reduction="mean")
-        loss.backward()
-        return loss.item()
-
-    def their_paths():
-        with torch.no_grad():
-            return peer.decode(scores)
-
-    def our_loss(backend):
-        return lambda: models[backend].loss_and_grad(arrays[backend], inputs=["score"])
-
-    def our_paths(backend):
-        return lambda: [answer["y"] for answer in models[backend].predict({"score": arrays[backend]["score"]})]
-
-    def energies(paths):
-        return models["c"].energy({"score": arrays["c"]["score"], "y": np.array(paths)})
-
-    their_value = their_loss()
-    their_gradients = {ours: -getattr(peer, theirs).grad.cpu().numpy() for ours, theirs in names.items()}
-    their_gradients["score"] = scores.grad.cpu().numpy().reshape(-1, labels)
-    (value, gradients), paths = our_loss("cuda")(), our_paths("cuda")()
+    peer = pytorch_crf.Peer(*shape, torch_device)
+    on_host, tensors = peer.twin("c", threads), {"score": peer.scores.detach(), "y": peer.tags}  # taken through DLPack
+    c_loss, c_paths = pytorch_crf.calls(on_host, peer.arrays)
+    our_loss, our_paths = pytorch_crf.calls(peer.twin("cuda", threads), tensors)
+    found, paths = our_loss(), our_paths()
     title, aim = " x ".join(map(str, shape)), f" (aim on an H100: {AIMED_RATIO})" if shape == AIMED_SHAPE else ""
     sides = [
-        ("pytorch-crf, GPU", aim, their_loss, (their_value, their_gradients), their_paths),
-        ("ebmdsl, C", "", our_loss("c"), our_loss("c")(), our_paths("c")),
+        ("pytorch-crf, GPU", aim, peer.loss, peer.loss_and_grad(), peer.paths),
+        ("ebmdsl, C", "", c_loss, c_loss(), c_paths),
     ]
-    for name, note, loss, (expected, wanted), decode in sides:
-        error = max(np.abs(own - to_host(gradients[key])).max() / np.abs(own).max() for key, own in wanted.items())
-        require(abs(value - expected) < 1e-5 * expected and error < 1e-3, f"losses {expected}, {value}; {error=}")
-        agreement = f"loss {expected:.3f}, {value:.3f}; gradients within {error:.0e}"
-        times = side_by_side(waiting(loss), waiting(our_loss("cuda")))
+    for name, note, loss, expected, decode in sides:
+        agreement = pytorch_crf.same_losses(expected, found)
+        times = side_by_side(waiting(loss), waiting(our_loss))
         yield Row(f"Loss with gradient, {title}{note}", name, *times, agreement)
-
-        # Two paths may differ where their scores tie to float32's precision.
-        other_paths = decode()
-        require(np.allclose(energies(other_paths), energies(paths), rtol=1e-6), "the best paths differ in energy")
-        agreement = f"{sum(a == b for a, b in zip(other_paths, paths, strict=True))} of {batch} paths the same"
-        times = side_by_side(waiting(decode), waiting(our_paths("cuda")))
-        yield Row(f"Decoding, {title}{note}", name, *times, agreement)
+        agreement = pytorch_crf.same_paths(on_host, peer.arrays["score"], decode(), paths)
+        yield Row(f"Decoding, {title}{note}", name, *side_by_side(waiting(decode), waiting(our_paths)), agreement)
 
 
 def made_up_pair(height, width):

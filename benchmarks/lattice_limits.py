@@ -10,7 +10,7 @@ import numpy as np
 import ebmdsl
 from benchmarks.lattices import BATCH, FRAMES, LABELS, SYMBOLS
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
-from ebmdsl.kernels.windows import Window
+from ebmdsl.kernels.windows.arrays import Window
 from ebmdsl.runtime.build import choose_kernels
 
 MODELS = Path(__file__).parents[1] / "models"

@@ -13,6 +13,7 @@ from torchcrf import CRF
 
 import ebmdsl
 from benchmarks.report import Row, require, side_by_side
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.torch import Layer
 
 MODEL = Path(__file__).parents[1] / "models" / "scores.ebm"
@@ -20,66 +21,85 @@ SHAPES = [(32, 25, 9), (256, 50, 26), (64, 200, 128)]
 NAMES = {"A": "transitions", "first": "start_transitions", "last": "end_transitions"}
 
 
-def compare(batch, length, labels, threads):
-    torch.manual_seed(0)
-    peer = CRF(labels, batch_first=True)
-    scores, tags = (
-        torch.randn(batch, length, labels, requires_grad=True),
-        torch.randint(labels, (batch, length)),
-    )
-    model = ebmdsl.compile(MODEL, backend="c", threads=threads, consts={"labels": labels})
-    for ours, theirs in NAMES.items():
-        model.params[ours] = -getattr(peer, theirs).detach().numpy()
-    arrays = {"score": scores.detach().numpy(), "y": tags.numpy()}
+class Peer:
+    """pytorch-crf on random scores and tags."""
 
-    def their_loss():
-        peer.zero_grad()
-        scores.grad = None
-        loss = -peer(scores, tags, reduction="mean")
+    def __init__(self, batch, length, labels, device="cpu"):
+        torch.manual_seed(0)
+        self._crf = CRF(labels, batch_first=True).to(device)
+        self.scores = torch.randn(batch, length, labels, device=device, requires_grad=True)
+        self.tags = torch.randint(labels, (batch, length), device=device)
+        self.arrays = {"score": self.scores.detach().cpu().numpy(), "y": self.tags.cpu().numpy()}
+
+    def twin(self, backend, threads):
+        """Our model, with the same parameters."""
+        model = ebmdsl.compile(MODEL, backend=backend, threads=threads, consts={"labels": self._crf.num_tags})
+        for ours, theirs in NAMES.items():
+            model.params[ours] = -getattr(self._crf, theirs).detach().cpu().numpy()
+        return model
+
+    def loss(self):
+        self._crf.zero_grad()
+        self.scores.grad = None
+        loss = -self._crf(self.scores, self.tags, reduction="mean")
         loss.backward()
         return loss.item()
 
-    def our_loss():
-        return model.loss_and_grad(arrays, inputs=["score"])
+    def loss_and_grad(self):
+        """As ours gives them."""
+        value = self.loss()
+        gradients = {ours: -getattr(self._crf, theirs).grad.cpu().numpy() for ours, theirs in NAMES.items()}
+        return value, gradients | {"score": self.scores.grad.cpu().numpy().reshape(-1, self._crf.num_tags)}
 
-    def their_paths():
+    def paths(self):
         with torch.no_grad():
-            return peer.decode(scores)
+            return self._crf.decode(self.scores)
 
-    def our_paths():
-        return [answer["y"] for answer in model.predict({"score": arrays["score"]})]
 
-    expected, (value, gradients) = their_loss(), our_loss()
-    pairs = [(-getattr(peer, theirs).grad.numpy(), gradients[ours]) for ours, theirs in NAMES.items()]
-    pairs.append((scores.grad.numpy().reshape(-1, labels), gradients["score"]))
-    error = max(np.abs(a - b).max() / np.abs(a).max() for a, b in pairs)
-    require(
-        abs(value - expected) < 1e-5 * expected and error < 1e-3,
-        f"losses {expected}, {value}; gradients {error}",
+def calls(model, arrays):
+    """Our loss with its gradients, and our decoding."""
+    return (
+        lambda: model.loss_and_grad(arrays, inputs=["score"]),
+        lambda: [answer["y"] for answer in model.predict({"score": arrays["score"]})],
     )
-    shape = f"{batch} x {length} x {labels}"
-    agreement = f"loss {expected:.3f}, {value:.3f}; gradients within {error:.0e}"
-    yield Row(f"Loss with gradient, {shape}", "pytorch-crf", *side_by_side(their_loss, our_loss), agreement)
+
+
+def same_losses(theirs, ours):
+    (expected, wanted), (value, gradients) = theirs, ours
+    error = max(np.abs(own - to_host(gradients[name])).max() / np.abs(own).max() for name, own in wanted.items())
+    require(abs(value - expected) < 1e-5 * expected and error < 1e-3, f"losses {expected}, {value}; gradients {error}")
+    return f"loss {expected:.3f}, {value:.3f}; gradients within {error:.0e}"
+
+
+def same_paths(model, scores, theirs, ours):
+    """Two paths may differ where their scores tie to float32's precision."""
+    energies = [model.energy({"score": scores, "y": np.array(paths)}) for paths in (theirs, ours)]
+    require(np.allclose(*energies, rtol=1e-6), "the best paths differ in energy")
+    return f"{sum(a == b for a, b in zip(theirs, ours, strict=True))} of {len(ours)} paths the same"
+
+
+def compare(batch, length, labels, threads):
+    peer, shape = Peer(batch, length, labels), f"{batch} x {length} x {labels}"
+    model = peer.twin("c", threads)
+    our_loss, our_paths = calls(model, peer.arrays)
+    agreement, expected = same_losses(peer.loss_and_grad(), our_loss()), peer.loss()
+    yield Row(f"Loss with gradient, {shape}", "pytorch-crf", *side_by_side(peer.loss, our_loss), agreement)
 
     layer = Layer(model)
 
     def layer_loss():
         layer.zero_grad()
-        scores.grad = None
-        loss = layer(scores, tags)
+        peer.scores.grad = None
+        loss = layer(peer.scores, peer.tags)
         loss.backward()
         return loss.item()
 
     require(abs((value := layer_loss()) - expected) < 1e-5 * expected, f"losses {expected}, {value}")
     agreement = f"loss {expected:.3f}, {value:.3f}"
-    yield Row(f"The same through `Layer`, {shape}", "pytorch-crf", *side_by_side(their_loss, layer_loss), agreement)
+    yield Row(f"The same through `Layer`, {shape}", "pytorch-crf", *side_by_side(peer.loss, layer_loss), agreement)
 
-    # Two paths may differ where their scores tie to float32's precision.
-    same = sum(a == b for a, b in zip(their_paths(), our_paths(), strict=True))
-    energies = [model.energy({"score": arrays["score"], "y": np.array(paths())}) for paths in (their_paths, our_paths)]
-    require(np.allclose(*energies, rtol=1e-6), "the best paths differ in energy")
-    agreement = f"{same} of {batch} paths the same"
-    yield Row(f"Decoding, {shape}", "pytorch-crf", *side_by_side(their_paths, our_paths), agreement)
+    agreement = same_paths(model, peer.arrays["score"], peer.paths(), our_paths())
+    yield Row(f"Decoding, {shape}", "pytorch-crf", *side_by_side(peer.paths, our_paths), agreement)
 
 
 def scores(data, threads):

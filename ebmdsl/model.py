@@ -32,7 +32,7 @@ from ebmdsl.errors import (
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
 from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.prepared import OnceEach
 from ebmdsl.runtime.program import Loss

@@ -20,6 +20,7 @@ from ebmdsl.formats.factors import FactorList
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.runtime.discrete.wiring import Group, Wiring
 from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.planning import Planner
@@ -27,7 +28,6 @@ from ebmdsl.runtime.inference.standard_tasks import TASKS, solve
 from ebmdsl.runtime.inference.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.runtime.layout import Table
 from ebmdsl.runtime.room import explaining_full_device
-from ebmdsl.runtime.wiring import Group, Wiring
 
 _MEGABYTES = 1536
 

@@ -15,7 +15,7 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.cuda import elimination_levels, elimination_messages, elimination_schedule
 from ebmdsl.kernels.cuda.device import Device, the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
-from ebmdsl.kernels.graphs import GraphGradient, Graphs, Question, Structure
+from ebmdsl.kernels.graph.interface import GraphGradient, Graphs, Question, Structure
 from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.inference.planning import Planner
 

@@ -16,10 +16,10 @@ from ebmdsl import Inference
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.cuda import sweep_layout, sweep_stages
 from ebmdsl.kernels.cuda.sweeper import CudaSweeper
-from ebmdsl.kernels.graphs import GraphGradient, Graphs, Structure
-from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
-from ebmdsl.kernels.reference_moves import _local_energies
-from ebmdsl.kernels.reference_sample import Sample
+from ebmdsl.kernels.graph.interface import GraphGradient, Graphs, Structure
+from ebmdsl.kernels.graph.reference import ReferenceGraphKernels
+from ebmdsl.kernels.graph.reference_moves import _local_energies
+from ebmdsl.kernels.graph.reference_sample import Sample
 from ebmdsl.kernels.semiring import random_label, uniform
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is approximate:ebmdsl.EbmWarning", "ignore:.*are approximate")

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from random_graphs import agrees_with_labels, all_energies, energy_of, marginals_of, model_for, random_graph
 
 import ebmdsl
-from ebmdsl.kernels.native_graphs import NativeGraphKernels
+from ebmdsl.kernels.graph.native import NativeGraphKernels
 from ebmdsl.runtime.inference import exact, planning
 
 SEEDS = st.integers(0, 10**6)

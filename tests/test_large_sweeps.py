@@ -16,7 +16,7 @@ from test_networks import network, spin_glass
 
 import ebmdsl
 from ebmdsl import Inference
-from ebmdsl.kernels.graphs import Shape
+from ebmdsl.kernels.graph.interface import Shape
 from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.inference import anytime, standard_tasks
 

@@ -56,7 +56,7 @@ def test_a_warm_predict_imports_neither_the_compiler_nor_other_plans(tmp_path):
         result = run_python("-c", program, "predict", "m.safetensors", "--data", "d.txt", cwd=tmp_path)
         assert result.stdout.split()[3::4] == ["B-NP", "I-NP", "B-VP"]
     imported = json.loads(result.stderr)
-    assert "ebmdsl.runtime.chain" in imported
+    assert "ebmdsl.runtime.discrete.chain" in imported
     assert [name for name in NOT_FOR_PREDICTING if name in imported] == []
 
 

@@ -6,8 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ebmdsl.kernels.native_windows import NativeWindows
-from ebmdsl.kernels.windows import ArrayWindows, Window
+from ebmdsl.kernels.windows.arrays import ArrayWindows, Window
+from ebmdsl.kernels.windows.native import NativeWindows
 from ebmdsl.runtime.build import build
 
 DTYPES = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)

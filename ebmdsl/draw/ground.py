@@ -11,8 +11,8 @@ import numpy as np
 from ebmdsl.draw.instances import Listing, Read, guarded_reads, listing
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import shown
+from ebmdsl.explain.anatomy import instance_energies
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.explain import instance_energies
 from ebmdsl.runtime.schema import Field
 from ebmdsl.semantics.expr import Expr
 from ebmdsl.semantics.graph import Rule

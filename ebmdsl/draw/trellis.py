@@ -14,8 +14,8 @@ from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Edge, Node, Scene, extent_of, number, shown, square
 from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.discrete import DiscreteProblem
-from ebmdsl.runtime.graph import GraphSolver
+from ebmdsl.runtime.discrete.graph import GraphSolver
+from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.schema import Label
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_LABELLED_ARCS = 10, 8, 9

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.explain.anatomy import Anatomy
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.explain import Anatomy
 from ebmdsl.semantics import curvature
 from ebmdsl.semantics.graph import Graph
 

@@ -9,7 +9,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.kernels.arrays import module_of, to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.blame import element_name
-from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Layout, Table
 from ebmdsl.runtime.problem import Problem

@@ -9,7 +9,7 @@ from ebmdsl.errors import UsageError, warn
 from ebmdsl.formats import uai
 from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
-from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.discrete.problem import DiscreteProblem
 
 
 def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> dict[str, Any]:

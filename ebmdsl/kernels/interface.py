@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 if TYPE_CHECKING:
-    from ebmdsl.kernels.graphs import GraphKernels
+    from ebmdsl.kernels.graph.interface import GraphKernels
     from ebmdsl.kernels.lattice.interface import LatticeKernels
-    from ebmdsl.kernels.windows import ArrayWindows
+    from ebmdsl.kernels.windows.arrays import ArrayWindows
 
 Array = NDArray[Any]
 Over = Literal["all", "truth", "wrong"]

@@ -14,9 +14,9 @@ from ebmdsl.kernels.c_calls import Build, call, checked, record, row_width, spec
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct, aligned_empty
 
 if TYPE_CHECKING:
-    from ebmdsl.kernels.graphs import GraphKernels
+    from ebmdsl.kernels.graph.interface import GraphKernels
     from ebmdsl.kernels.lattice.interface import LatticeKernels
-    from ebmdsl.kernels.windows import ArrayWindows
+    from ebmdsl.kernels.windows.arrays import ArrayWindows
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
 # Products that `thin.h` does faster than BLAS: this many rows or columns, and enough work to pay for the call.
@@ -33,13 +33,13 @@ class NativeKernels:
 
     @functools.cached_property
     def windows(self) -> ArrayWindows:
-        from ebmdsl.kernels.native_windows import NativeWindows
+        from ebmdsl.kernels.windows.native import NativeWindows
 
         return NativeWindows(self._dtype, self._build)
 
     @functools.cached_property
     def graphs(self) -> GraphKernels:
-        from ebmdsl.kernels.native_graphs import NativeGraphKernels
+        from ebmdsl.kernels.graph.native import NativeGraphKernels
 
         return NativeGraphKernels(self._dtype, self._build)
 
@@ -181,7 +181,7 @@ class NativeKernels:
 
 @functools.cache
 def chain_source(dtype: np.dtype[Any], width: int) -> str:
-    return f"#define EBM_WIDTH {width}\n" + specialised(dtype, "chain.h")
+    return f"#define EBM_WIDTH {width}\n" + specialised(dtype, "chain/chain.h")
 
 
 @functools.cache

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.graphs import GraphKernels
+from ebmdsl.kernels.chain.reference import Trellis
+from ebmdsl.kernels.graph.interface import GraphKernels
+from ebmdsl.kernels.graph.reference import ReferenceGraphKernels
 from ebmdsl.kernels.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
 from ebmdsl.kernels.lattice.interface import LatticeKernels
 from ebmdsl.kernels.lattice.reference import ReferenceLatticeKernels
-from ebmdsl.kernels.reference_chain import Trellis
-from ebmdsl.kernels.reference_graphs import ReferenceGraphKernels
-from ebmdsl.kernels.windows import ArrayWindows
+from ebmdsl.kernels.windows.arrays import ArrayWindows
 
 
 class ReferenceKernels:

@@ -19,7 +19,7 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, padded_width
 from ebmdsl.runtime import ops, room
 from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.layout import Instances, Layout
 from ebmdsl.runtime.parameters import Gradient, Point
@@ -122,7 +122,7 @@ class Block:
 
             return ContinuousProblem(self.layout, self._assemblies, parts)
         if candidates and parts:
-            from ebmdsl.runtime.importance import SampledProblem
+            from ebmdsl.runtime.discrete.importance import SampledProblem
 
             return SampledProblem(self.layout, self._assemblies, parts, candidates)
         return DiscreteProblem(self.layout, self._assemblies, [(part.at(), scale) for part, scale in parts])
@@ -147,7 +147,7 @@ class Block:
         tables, chance = {name: self._pointwise(source, point) for name, source in loss.tables.items()}, self.chance
         candidates = None
         if loss.drawn:
-            from ebmdsl.runtime.importance import draw_candidates
+            from ebmdsl.runtime.discrete.importance import draw_candidates
 
             candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
         problems = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.kernels.interface import Array, Kernels
-from ebmdsl.kernels.windows import Window
+from ebmdsl.kernels.windows.arrays import Window
 
 
 def _images(values: Array) -> Array:

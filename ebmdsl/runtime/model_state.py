@@ -203,8 +203,8 @@ class ModelState:
 
     def _kernel_sources(self) -> dict[str, str]:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
-        from ebmdsl.kernels.native_graphs import elimination_source, sweeps_source
-        from ebmdsl.kernels.native_windows import windows_source
+        from ebmdsl.kernels.graph.native import elimination_source, sweeps_source
+        from ebmdsl.kernels.windows.native import windows_source
 
         schema, vocabulary = self._program.schema, self._vocabulary
         counts = [1]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ebmdsl.errors import Span
-from ebmdsl.kernels.windows import Window
+from ebmdsl.kernels.windows.arrays import Window
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.arrays import reduced
 from ebmdsl.semantics.expr import Expr, Index

@@ -15,7 +15,7 @@ from ebmdsl.kernels.cuda.elimination_levels import CHUNK, MOST_THREADS
 from ebmdsl.kernels.cuda.elimination_messages import Messages, PlacedQuestion
 from ebmdsl.kernels.cuda.elimination_plans import levelled
 from ebmdsl.kernels.cuda.elimination_schedule import schedule_for
-from ebmdsl.kernels.graphs import Elimination, ExactPass, GraphGradient, GraphKernels, Graphs, Question, Shape
+from ebmdsl.kernels.graph.interface import Elimination, ExactPass, GraphGradient, GraphKernels, Graphs, Question, Shape
 from ebmdsl.kernels.interface import Array
 
 _MASS_BYTES = 8

@@ -8,7 +8,7 @@ import numpy as np
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.cuda.device import WARP, the_device
 from ebmdsl.kernels.cuda.runs import once_for_each
-from ebmdsl.kernels.graphs import GraphGradient, Graphs, Structure
+from ebmdsl.kernels.graph.interface import GraphGradient, Graphs, Structure
 from ebmdsl.kernels.interface import Array
 
 _ITEMS_A_PORTION = 16 * WARP

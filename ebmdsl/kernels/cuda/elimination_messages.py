@@ -12,7 +12,7 @@ from ebmdsl.kernels.cuda.device import WARP, the_device
 from ebmdsl.kernels.cuda.elimination_configurations import gradient_arguments, graph_arguments
 from ebmdsl.kernels.cuda.elimination_levels import MOST_THREADS, Stage
 from ebmdsl.kernels.cuda.elimination_schedule import Schedule
-from ebmdsl.kernels.graphs import GraphGradient, Graphs, Question
+from ebmdsl.kernels.graph.interface import GraphGradient, Graphs, Question
 from ebmdsl.kernels.interface import Array
 
 _WIDE_THREADS, _BLOCKS_A_PROCESSOR = 256, 32

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import Elimination
+from ebmdsl.kernels.graph.interface import Elimination
+from ebmdsl.kernels.graph.reference_order import Bucket
 from ebmdsl.kernels.interface import Array
-from ebmdsl.kernels.reference_order import Bucket
 
 # The words of a `Plan` and of a `Bucket` in buckets.h, up to their lists.
 PLAN_WORDS = 2

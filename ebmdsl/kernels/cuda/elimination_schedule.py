@@ -9,7 +9,7 @@ import numpy as np
 from ebmdsl.kernels.cuda import elimination_plans as layout
 from ebmdsl.kernels.cuda.elimination_configurations import Portions, ragged
 from ebmdsl.kernels.cuda.elimination_levels import CHUNK, Levels, arrange, lanes_for, threads_for
-from ebmdsl.kernels.graphs import Elimination, Structure
+from ebmdsl.kernels.graph.interface import Elimination, Structure
 from ebmdsl.kernels.interface import Array
 
 _REMEMBERED_SCHEDULES = 8

@@ -6,7 +6,7 @@ import numpy as np
 
 from ebmdsl.kernels.cuda.elimination import CudaElimination
 from ebmdsl.kernels.cuda.sweeper import CudaSweeper
-from ebmdsl.kernels.graphs import GraphKernels, Graphs, Sweeper
+from ebmdsl.kernels.graph.interface import GraphKernels, Graphs, Sweeper
 from ebmdsl.kernels.interface import Array
 
 

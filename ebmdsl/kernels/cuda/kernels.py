@@ -7,10 +7,10 @@ import numpy as np
 from ebmdsl.kernels.cuda import chains, elimination, lattice, products, sweeper
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
-from ebmdsl.kernels.graphs import GraphKernels
+from ebmdsl.kernels.graph.interface import GraphKernels
 from ebmdsl.kernels.interface import Array, EntryProduct, Kernels, SparseProduct
 from ebmdsl.kernels.lattice.interface import LatticeKernels
-from ebmdsl.kernels.windows import ArrayWindows
+from ebmdsl.kernels.windows.arrays import ArrayWindows
 
 
 class CudaKernels(chains.CudaChains, products.CudaProducts):

@@ -10,7 +10,7 @@ from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.sweep_layout import layout_of
 from ebmdsl.kernels.cuda.sweep_source import TABLE_WORDS, setup_source, sweep_source, threads_for
 from ebmdsl.kernels.cuda.sweep_stages import Launch
-from ebmdsl.kernels.graphs import Facts, Graphs
+from ebmdsl.kernels.graph.interface import Facts, Graphs
 from ebmdsl.kernels.interface import Array
 
 _MOST_TABLE_BLOCKS = 1 << 14

@@ -14,7 +14,7 @@ import numpy as np
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.sweep_source import row_width, setup_source, team_size, threads_for
 from ebmdsl.kernels.cuda.sweep_stages import Stages, stable_order, starts_of
-from ebmdsl.kernels.graphs import Structure
+from ebmdsl.kernels.graph.interface import Structure
 from ebmdsl.kernels.interface import Array
 
 _FACTORS_A_BUNDLE = 64

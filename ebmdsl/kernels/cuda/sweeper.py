@@ -13,7 +13,7 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.kernels.cuda.sweep_graph import SweptGraphs
 from ebmdsl.kernels.cuda.sweep_source import sources
-from ebmdsl.kernels.graphs import Facts, GraphGradient, GraphKernels, Graphs, Sweeper
+from ebmdsl.kernels.graph.interface import Facts, GraphGradient, GraphKernels, Graphs, Sweeper
 from ebmdsl.kernels.interface import Array
 
 __all__ = ["ON_HOST", "CudaSweeper", "sources"]

@@ -12,7 +12,7 @@ from ebmdsl.kernels.arrays import module_of, to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import blame, ops
 from ebmdsl.runtime.continuous.space import Region, Space
-from ebmdsl.runtime.discrete import DiscreteProblem
+from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Layout, Summands, Table
 from ebmdsl.runtime.tables import Evaluated, Pointwise, Seeds

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import Elimination, Question
+from ebmdsl.kernels.graph.interface import Elimination, Question
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.task import MOST_SWEPT_VALUES, Task

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import Sweeper
+from ebmdsl.kernels.graph.interface import Sweeper
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference.task import Task
 

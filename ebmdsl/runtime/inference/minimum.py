@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import Search
+from ebmdsl.kernels.graph.interface import Search
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.inference.loopy import Propagation

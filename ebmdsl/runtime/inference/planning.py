@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import Elimination, GraphKernels, Shape, Structure
+from ebmdsl.kernels.graph.interface import Elimination, GraphKernels, Shape, Structure
 from ebmdsl.kernels.interface import Array
 
 # Steps of the search for an order: a few tenths of a second. It stops sooner where the elimination is cheap,

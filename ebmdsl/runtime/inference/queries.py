@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.graphs import GraphGradient, Question
+from ebmdsl.kernels.graph.interface import GraphGradient, Question
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact, minimum, soft
 from ebmdsl.runtime.inference.loopy import Propagation

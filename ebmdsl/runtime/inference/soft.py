@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import GraphGradient
+from ebmdsl.kernels.graph.interface import GraphGradient
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact, minimum
 from ebmdsl.runtime.inference.loopy import ITERATIONS, TOLERANCE, Propagation

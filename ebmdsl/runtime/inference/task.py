@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.kernels.arrays import sent_to, to_host
-from ebmdsl.kernels.graphs import GraphKernels, Graphs, Structure, Sweeper
+from ebmdsl.kernels.graph.interface import GraphKernels, Graphs, Structure, Sweeper
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Outcome

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from ebmdsl.kernels.graphs import Question, Structure
+from ebmdsl.kernels.graph.interface import Question, Structure
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.inference.task import Task

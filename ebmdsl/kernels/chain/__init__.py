@@ -1,0 +1,1 @@
+"""Chains: the C, and its NumPy reference."""

@@ -1,0 +1,1 @@
+"""Graphs of any shape: elimination and the sweeping methods, in C and NumPy."""

@@ -1,0 +1,204 @@
+/* One sample's elimination, and the sum of a bucket's tables.
+ *
+ * That sum is never whole in memory. It is made a tile at a time: a row for each value of the bucket's variable,
+ * along the last axes of the separator. */
+#ifndef EBM_EXACT_TABLES_H
+#define EBM_EXACT_TABLES_H
+
+#include <time.h>
+
+#include "buckets.h"
+#include "tables.h"
+
+#define TILE_ENTRIES 4096
+
+/* Mirrors `Question` in interface.py, with a plan for each sample, or NULL to skip it. */
+typedef struct {
+  const Plan *const *plans;
+  const int32_t *fixed;
+  const int32_t *avoided; /* NULL, or labels that a configuration must differ from somewhere */
+  const int8_t *minimised; /* NULL, or the variables that take a minimum whatever beta is */
+} Question;
+
+/* How a table's entries lie along a row of the tile. */
+enum { ALL_THE_SAME, IN_A_RUN, SCATTERED };
+
+typedef struct {
+  const real *values;
+  real *mass;     /* a message's probabilities, in the backward pass */
+  int64_t factor; /* -1 for a message */
+  real weight;
+  int form, moves; /* `moves`: whether it differs from tile to tile */
+  int64_t at, step, size; /* the tile's first entry; the stride of the bucket's variable; the entries of a layer */
+  int64_t *strides;
+  int32_t *offsets;
+} Input;
+
+typedef struct {
+  Arena arena;
+  const Graphs *graphs;
+  const Question *question;
+  double beta, deadline;
+  int layers; /* 2 for pairs (agrees so far, has differed); the answer is in the last */
+  /* The sample. Plans number variables and factors from its first. */
+  const Plan *plan;
+  int64_t sample, first, first_factor;
+  const int32_t *counts;
+  real *messages;
+  /* The bucket. */
+  Input *inputs;
+  int64_t input_count, values, outer_axes, row_length, row_vectors, digits[64];
+  Buffer own_messages, axis_of, input_memory, stride_memory, offset_memory, tiles, masses, scalars, layer_of;
+} Run;
+
+INLINE double seconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+INLINE int is_late(const Run *run) { return run->deadline < INFINITY && seconds_now() > run->deadline; }
+
+static void open_sample(Run *run, int64_t sample, real *messages) {
+  run->plan = run->question->plans[run->sample = sample];
+  run->first = run->graphs->starts[sample];
+  run->first_factor = run->graphs->factor_starts[sample];
+  run->counts = run->graphs->counts + run->first;
+  run->messages =
+      messages ? messages : AT_LEAST(&run->arena, &run->own_messages, real, run->plan->entries * run->layers);
+  AT_LEAST(&run->arena, &run->axis_of, int32_t, run->graphs->starts[sample + 1] - run->first);
+}
+
+INLINE real *message_of(const Run *run, const Bucket *bucket) {
+  return run->messages + bucket->message_at * run->layers;
+}
+
+INLINE int64_t values_of(const Run *run, const Bucket *bucket) {
+  return bucket->variable < 0 ? 1 : run->counts[bucket->variable];
+}
+
+/* A variable in n pieces is summed n times, at n times beta; by Hoelder's inequality that bounds the one sum. */
+INLINE real beta_of(const Run *run, const Bucket *bucket) {
+  const int8_t *minimised = run->question->minimised;
+  if (minimised && (bucket->variable < 0 || minimised[run->first + bucket->variable])) return INF;
+  return run->beta * bucket->pieces;
+}
+
+INLINE int differs_from_avoided(const Run *run, const Bucket *bucket, int64_t value) {
+  if (run->layers == 1 || bucket->variable < 0) return 0;
+  int32_t avoided = run->question->avoided[run->first + bucket->variable];
+  return avoided >= 0 && avoided != value;
+}
+
+static void place_axis(Run *run, const Bucket *bucket, Input *input, int64_t variable) {
+  int32_t fixed = run->question->fixed[run->first + variable];
+  if (variable == bucket->variable) input->step = input->size;
+  else if (fixed >= 0) input->at += fixed * input->size;
+  else input->strides[((int32_t *)run->axis_of.memory)[variable]] = input->size;
+  input->size *= run->counts[variable];
+}
+
+static void find_form(const Run *run, const Bucket *bucket, Input *input) {
+  int is_same = 1, is_run = 1;
+  for (int64_t axis = bucket->width, length = 1; axis-- > run->outer_axes; length *= run->counts[bucket->lists[axis]])
+    is_same &= input->strides[axis] == 0, is_run &= input->strides[axis] == length;
+  for (int64_t axis = 0; axis < run->outer_axes; axis++) input->moves |= input->strides[axis] != 0;
+  input->form = is_same ? ALL_THE_SAME : is_run ? IN_A_RUN : SCATTERED;
+  if (input->form != SCATTERED) return;
+  input->offsets[0] = 0;
+  for (int64_t axis = bucket->width, length = 1; axis-- > run->outer_axes;) {
+    int64_t longer = length * run->counts[bucket->lists[axis]];
+    for (int64_t at = length; at < longer; at++)
+      input->offsets[at] = input->offsets[at - length] + input->strides[axis];
+    length = longer;
+  }
+}
+
+/* The root's factors read only fixed variables, and are added up apart, in double. */
+static void open_bucket(Run *run, const Bucket *bucket) {
+  const Graphs *graphs = run->graphs;
+  run->values = values_of(run, bucket);
+  run->row_length = 1;
+  for (run->outer_axes = bucket->width; run->outer_axes; run->outer_axes--) {
+    int64_t longer = run->row_length * run->counts[bucket->lists[run->outer_axes - 1]];
+    if (run->row_length >= LANES && longer * run->values > TILE_ENTRIES) break;
+    if (run->row_length > 1 && longer > TILE_ENTRIES) break;
+    run->row_length = longer;
+  }
+  run->row_vectors = (run->row_length + LANES - 1) / LANES;
+  for (int64_t axis = 0; axis < bucket->width; axis++)
+    ((int32_t *)run->axis_of.memory)[bucket->lists[axis]] = axis, run->digits[axis] = 0;
+  int64_t factors = bucket->variable < 0 ? 0 : bucket->factor_count, count = factors + bucket->child_count;
+  run->inputs = AT_LEAST(&run->arena, &run->input_memory, Input, run->input_count = count);
+  int64_t *strides = AT_LEAST(&run->arena, &run->stride_memory, int64_t, count * bucket->width);
+  int32_t *offsets = AT_LEAST(&run->arena, &run->offset_memory, int32_t, count * run->row_length);
+  memset(strides, 0, count * bucket->width * sizeof *strides);
+  for (int64_t n = 0; n < count; n++) {
+    Input *input = &run->inputs[n];
+    *input = (Input){.factor = -1, .weight = 1, .size = 1, .strides = strides + n * bucket->width,
+                     .offsets = offsets + n * run->row_length};
+    if (n < factors) {
+      int64_t f = input->factor = run->first_factor + factors_of(bucket)[n];
+      input->values = graphs->energies + graphs->table_at[f];
+      input->weight = weight_of(graphs, f);
+      for (int64_t slot = graphs->slot_starts[f + 1]; slot-- > graphs->slot_starts[f];)
+        place_axis(run, bucket, input, graphs->scopes[slot] - run->first);
+    } else {
+      const Bucket *child = bucket_of(run->plan, children_of(bucket)[n - factors]);
+      input->values = message_of(run, child);
+      for (int64_t axis = child->width; axis--;) place_axis(run, bucket, input, child->lists[axis]);
+    }
+    find_form(run, bucket, input);
+  }
+}
+
+static void next_tile(Run *run, const Bucket *bucket) {
+  for (int64_t axis = run->outer_axes; axis--;) {
+    int64_t move = ++run->digits[axis] < run->counts[bucket->lists[axis]] ? 1 : 1 - run->digits[axis];
+    for (int64_t n = 0; n < run->input_count; n++) run->inputs[n].at += move * run->inputs[n].strides[axis];
+    if (move == 1) return;
+    run->digits[axis] = 0;
+  }
+}
+
+static void add_to_tile(const Run *run, vec *tile, const Input *input, int layer) {
+  int64_t length = run->row_length, vectors = run->row_vectors;
+  const real *from = input->values + layer * input->size + input->at, weight = input->weight;
+  for (int64_t x = 0; x < run->values; x++, from += input->step, tile += vectors) {
+    if (input->form == ALL_THE_SAME)
+      for (int64_t v = 0; v < vectors; v++) tile[v] += weight * *from;
+    else if (input->form == IN_A_RUN)
+      for (int64_t v = 0; v < vectors; v++) tile[v] += weight * load_first(from + v * LANES, length - v * LANES);
+    else
+      for (int64_t at = 0; at < length; at++) ((real *)tile)[at] += weight * from[input->offsets[at]];
+  }
+}
+
+/* In pairs, messages are multiplied in one by one instead. */
+INLINE int is_summed(const Run *run, const Input *input) { return run->layers == 1 || input->factor >= 0; }
+
+/* What all tiles share: the variable's own energies, less the least, which is returned, and inputs that stay. */
+static double fill_base(const Run *run, const Bucket *bucket, vec *base) {
+  static const real nothing = 0;
+  const Graphs *graphs = run->graphs;
+  const real *own =
+      bucket->variable < 0 ? &nothing : graphs->energies + graphs->value_starts[run->first + bucket->variable];
+  real least = INF, share = (real)1 / bucket->pieces;
+  for (int64_t x = 0; x < run->values; x++) least = own[x] < least ? own[x] : least;
+  for (int64_t x = 0; x < run->values; x++)
+    for (int64_t v = 0; v < run->row_vectors; v++) base[x * run->row_vectors + v] = splat((own[x] - least) * share);
+  for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++)
+    if (!input->moves && is_summed(run, input)) add_to_tile(run, base, input, 0);
+  return (double)least / bucket->pieces;
+}
+
+/* Returns `tile`, or the base itself if there is only one. */
+static vec *fill_tile(const Run *run, vec *base, vec *tile) {
+  if (!run->outer_axes) return base;
+  memcpy(tile, base, run->values * run->row_vectors * sizeof(vec));
+  for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++)
+    if (input->moves && is_summed(run, input)) add_to_tile(run, tile, input, 0);
+  return tile;
+}
+
+#endif

@@ -1,0 +1,146 @@
+/* A search for any configuration that breaks no hard constraint.
+ *
+ * It backtracks, keeps every remaining value supported in every factor, and branches on the variable with the
+ * fewest values for the dead ends that it has been part of. */
+#ifndef EBM_SWEEP_SEARCH_H
+#define EBM_SWEEP_SEARCH_H
+
+#include "sweep_tables.h"
+
+/* Mirrors `Search` in interface.py. */
+enum { GAVE_UP, FOUND, NONE_EXISTS };
+
+typedef struct {
+  int32_t variable, value;
+  int64_t trail_length; /* of a choice: before it was made */
+} Removal;
+
+typedef struct {
+  Sweeper *s;
+  int64_t first, first_factor, factor_count, effort_left, trail_length, queue_length;
+  int8_t *allowed, *supported, *is_queued;
+  int32_t *sizes, *queue;
+  double *dead_ends;
+  Removal *trail;
+} Search;
+
+INLINE int8_t *allowed_of(const Search *search, int64_t v) { return search->allowed + (v - search->first) * EBM_WIDTH; }
+
+INLINE void queue_factor(Search *search, int32_t f) {
+  const Sweeper *s = search->s;
+  if (search->is_queued[f - search->first_factor] || !s->tables[s->factors[f].table].has_inf) return;
+  search->is_queued[f - search->first_factor] = 1;
+  search->queue[search->queue_length++] = f;
+}
+
+static void remove_value(Search *search, int32_t v, int32_t value) {
+  const Sweeper *s = search->s;
+  allowed_of(search, v)[value] = 0;
+  search->sizes[v - search->first]--;
+  search->trail[search->trail_length++] = (Removal){v, value, 0};
+  EACH_EDGE(edge, v) queue_factor(search, edge->factor);
+}
+
+/* Marks the values that have a possible entry, among those whose labels before `position` lead to `at`. */
+static int mark_support(Search *search, const Factor *factor, int position, int64_t at) {
+  const Sweeper *s = search->s;
+  const Table *table = &s->tables[factor->table];
+  if (position == table->arity) return search->effort_left--, table->values[at] < INF;
+  int32_t v = scope_of(s, factor)[position], any = 0;
+  for (int32_t k = 0; k < s->counts[v]; k++)
+    if (allowed_of(search, v)[k] && mark_support(search, factor, position + 1, at * s->counts[v] + k))
+      any = search->supported[position * EBM_WIDTH + k] = 1;
+  return any;
+}
+
+/* Returns 0 at a dead end. */
+static int make_consistent(Search *search) {
+  const Sweeper *s = search->s;
+  int is_alive = 1;
+  while (search->queue_length) {
+    leave_if_stopped(&search->s->arena, VISIT_WORK);
+    int32_t f = search->queue[--search->queue_length];
+    const Factor *factor = &s->factors[f];
+    int arity = s->tables[factor->table].arity;
+    if (is_alive) {
+      memset(search->supported, 0, arity * EBM_WIDTH);
+      is_alive = mark_support(search, factor, 0, 0);
+      for (int p = 0; p < arity; p++) {
+        int32_t v = scope_of(s, factor)[p];
+        search->dead_ends[v - search->first] += !is_alive;
+        for (int32_t k = 0; k < s->counts[v] && is_alive; k++)
+          if (allowed_of(search, v)[k] && !search->supported[p * EBM_WIDTH + k]) remove_value(search, v, k);
+      }
+    }
+    search->is_queued[f - search->first_factor] = 0;
+  }
+  return is_alive;
+}
+
+/* Its present label if that is left, and otherwise the one of least own energy. */
+static int32_t preferred_value(const Search *search, int32_t v) {
+  const Sweeper *s = search->s;
+  const int8_t *allowed = allowed_of(search, v);
+  int32_t best = -1;
+  for (int32_t k = 0; k < s->counts[v]; k++)
+    if (allowed[k] && (best < 0 || s->unary[v].at[k] < s->unary[v].at[best])) best = k;
+  return allowed[s->labels[v]] ? s->labels[v] : best;
+}
+
+/* Until there is a dead end to learn from, the first variable that is open will do, which keeps big graphs quick. */
+static int32_t next_to_branch(Search *search, int64_t count, int64_t *cursor) {
+  int64_t best = -1;
+  if (*cursor >= 0) {
+    while (*cursor < count && search->sizes[*cursor] == 1) ++*cursor;
+    return *cursor < count ? search->first + *cursor : -1;
+  }
+  for (int64_t n = 0; n < count; n++)
+    if (search->sizes[n] > 1 &&
+        (best < 0 || search->sizes[n] * search->dead_ends[best] < search->sizes[best] * search->dead_ends[n]))
+      best = n;
+  search->effort_left -= count / 4;
+  return best < 0 ? -1 : search->first + best;
+}
+
+static int satisfy(Sweeper *s, int64_t sample, int64_t effort) {
+  int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, depth = 0, cursor = 0;
+  int64_t first_factor = s->graphs.factor_starts[sample], factors = s->graphs.factor_starts[sample + 1] - first_factor;
+#define PART(number, type, length) \
+  memset(AT_LEAST(&s->arena, s->parts + number, type, length), 0, (length) * sizeof(type))
+  Search search = {s, first, first_factor, factors, effort, 0, 0, PART(0, int8_t, count * EBM_WIDTH),
+                   PART(1, int8_t, s->largest_arity * EBM_WIDTH), PART(2, int8_t, factors), PART(3, int32_t, count),
+                   PART(4, int32_t, factors), PART(5, double, count), PART(6, Removal, count * EBM_WIDTH)};
+  Removal *choices = PART(7, Removal, count);
+#undef PART
+  EACH_VARIABLE(v) {
+    for (int32_t k = 0; k < s->counts[v]; k++)
+      search.sizes[v - first] += allowed_of(&search, v)[k] = s->unary[v].at[k] < INF;
+    if (!search.sizes[v - first]) return NONE_EXISTS;
+    search.dead_ends[v - first] = 1;
+  }
+  for (int64_t f = 0; f < factors; f++) queue_factor(&search, first_factor + f);
+  while (search.effort_left > 0) {
+    if (make_consistent(&search)) {
+      int32_t v = next_to_branch(&search, count, &cursor);
+      if (v < 0) {
+        EACH_VARIABLE(each) s->labels[each] = preferred_value(&search, each);
+        return FOUND;
+      }
+      Removal choice = choices[depth++] = (Removal){v, preferred_value(&search, v), search.trail_length};
+      for (int32_t k = 0; k < s->counts[v]; k++)
+        if (k != choice.value && allowed_of(&search, v)[k]) remove_value(&search, v, k);
+    } else if (depth--) {
+      cursor = -1;
+      while (search.trail_length > choices[depth].trail_length) {
+        Removal undone = search.trail[--search.trail_length];
+        allowed_of(&search, undone.variable)[undone.value] = 1, search.sizes[undone.variable - first]++;
+      }
+      remove_value(&search, choices[depth].variable, choices[depth].value);
+    } else {
+      return NONE_EXISTS;
+    }
+  }
+  return GAVE_UP;
+}
+
+#endif

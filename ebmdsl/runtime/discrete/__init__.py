@@ -1,0 +1,1 @@
+"""The plans for discrete variables: chains, and graphs of any shape."""
