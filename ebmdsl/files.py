@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ebmdsl.errors import FileError, UsageError
+from ebmdsl.errors import FileError, UsageError, warn
 
 PathLike = str | os.PathLike[str]
 
@@ -94,6 +94,10 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
     first = next(chunks, b"")
     encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), encoding or "UTF-8")
     decoder = codecs.getincrementaldecoder(encoding)()
+    if not codecs.lookup(encoding).name.startswith("utf") and not first.isascii():
+        with contextlib.suppress(UnicodeError):
+            codecs.getincrementaldecoder("UTF-8")().decode(first)
+            warn(f"{path}: this looks like UTF-8, but is read as {encoding}, which would garble its letters")
     problem, remedy = f"this is not {encoding} text", f"save the file as UTF-8{remedy}"
     line, returns = 1, ""
     held: list[str] = []

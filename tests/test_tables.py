@@ -229,3 +229,33 @@ def test_predict_keeps_the_data_beside_the_answers(tmp_path):
     assert (tmp_path / "out.csv").read_text() == "kind\nb c\n"
     predict("d.csv -o out.tsv")
     assert (tmp_path / "out.tsv").read_bytes().startswith(b"\xef\xbb\xbfX0\tX1")
+
+
+def test_a_column_that_is_not_read_can_show_the_decimal_mark(tmp_path):
+    model = ebmdsl.compile(source="input price : real\noutput y : 1\nfactor f: price")
+    (path := tmp_path / "d.tsv").write_text("price\tother\n1.234\t3,5\n999\t1.234,5\n")
+    with pytest.raises(ebmdsl.DataError, match="d.tsv:2: .* --decimal"):
+        model.read(path)
+    assert model.energy(model.read(path, decimal=",")).tolist() == [1234, 999]
+
+
+def test_utf8_that_is_read_in_another_encoding_gets_a_warning(tmp_path):
+    model, path = ebmdsl.compile(source="input city : text\noutput y : 1\nfactor f: len(city)"), tmp_path / "d.csv"
+    path.write_text("city\nKöln\n", encoding="cp1252")
+    assert model.energy(model.read(path, encoding="cp1252")).tolist() == [4]
+    path.write_text("city\nKöln\n", encoding="utf-8")
+    with pytest.warns(ebmdsl.EbmWarning, match="looks like UTF-8"):
+        model.read(path, encoding="cp1252")
+
+
+def test_the_commands_lose_nothing_in_silence(tmp_path):
+    texts = {"m.ebm": FEATURES, "a.txt": "A\tf\nB\tg\n", "b.txt": "A\tf\n\nB\tg\n", "bare.txt": "f\tg\n"}
+    texts |= {"t.ebm": TAGGER.replace("input bias : real", "const bias = 2"), "c.conll": "a O\n", "d.conll": "a\n"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    report = run_ebmdsl("train m.ebm --data a.txt --valid a.txt --valid b.txt --epochs 2 -o m --json", tmp_path)
+    assert json.loads(report.stdout)["valid"]["samples"] == 3
+    assert "would replace" in run_ebmdsl("train m.ebm --data a.txt -o b.txt", tmp_path, 2).stderr
+    assert "start each line with a label" in run_ebmdsl("predict m --data bare.txt", tmp_path).stderr
+    assert "cannot be written" in run_ebmdsl("predict m --data a.txt -o a.xlsx", tmp_path, 2).stderr
+    assert "d.conll have 2 columns" in run_ebmdsl("predict t.ebm --data *.conll", tmp_path).stderr

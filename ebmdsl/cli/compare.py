@@ -18,7 +18,9 @@ _COLUMNS = ("loss", "optimizer", "epochs", "seconds", "accuracy", "exact_match",
 def compare(
     model: options.AnyModel,
     losses: Annotated[list[str], Option("EXPR", "A loss to try; give several.", ["--loss"])],
-    valid: Annotated[str, Option("FILE|SHARE", "Data to judge by, or a share to hold out.")] = "0.2",
+    valid: Annotated[
+        list[str] | None, Option("FILE|SHARE", "Data to judge by, or a share to hold out; by default 0.2.")
+    ] = None,
     epochs: options.Epochs = None,
     patience: options.Patience = None,
     weights: options.Weights = None,
@@ -33,7 +35,7 @@ def compare(
     models = [setup.open(model, inference) for _ in losses]
     for own, loss in zip(models, losses, strict=True):
         own._loss(loss)  # a misspelt one is found before any training
-    training, held_out = samples.read(models[0], weights), samples.validation(models[0], valid)
+    training, held_out = samples.read(models[0], weights), samples.validation(models[0], valid or ["0.2"])
     if isinstance(held_out, float):
         kept, held = preparation.split_places(len(training), training.origin.prefix, held_out, inference.seed)
         training, held_out = training[kept], training[held]

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ebmdsl.errors import DataError
+from ebmdsl.errors import DataError, warn
 from ebmdsl.formats.by_suffix import TABLE_DELIMITERS
 
 _BLANK_LINE_PARTS_SAMPLES = ("conll", "conllu", "crfsuite")
@@ -36,11 +36,20 @@ def write_parts(parts: Iterable[Part], format: str, name: str | None, write: Cal
 
 def _kept_apart(parts: Iterable[Part], format: str) -> Iterator[bytes]:
     """A file need not end in a blank line, and its last sample would then run into the next file's first."""
-    is_open = False
+    is_open, first = False, None
     for part in parts:
+        if format == "conll" and part.file and (count := _column_count(part.content)):
+            first = first or (part.file, count)
+            if count != first[1]:
+                warn(f"the answers for {part.file} have {count} columns, and those for {first[0]} have {first[1]}")
         yield b"\n" + part.content if part.file and is_open and part.content else part.content
         if part.content and format in _BLANK_LINE_PARTS_SAMPLES:
             is_open = bool(part.content[:-1].rpartition(b"\n")[2].strip())
+
+
+def _column_count(content: bytes) -> int:
+    line = next((own for own in io.BytesIO(content) if own.strip() and not own.startswith(b"-DOCSTART-")), b"")
+    return len(line.split(b"\t" if b"\t" in line else None))
 
 
 def _with_one_header(parts: Iterable[Part]) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from typing import Any
 from ebmdsl.cli.options import labels_of
 from ebmdsl.cli.output import Part
 from ebmdsl.cli.samples import Samples
-from ebmdsl.errors import UsageError
+from ebmdsl.errors import UsageError, warn
 from ebmdsl.formats import image, jsonl
 from ebmdsl.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
 from ebmdsl.formats.piece import Answers, Piece
@@ -18,6 +18,7 @@ from ebmdsl.runtime.answers import Answer, Marginals
 from ebmdsl.runtime.dataset import Dataset
 
 _FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
+_UNWRITABLE = (".jpg", ".jpeg", ".gif", ".webp", ".xlsx", ".xls", ".ods", ".parquet")
 # What can be written only from data of these formats.
 _SOURCES = {
     "conll": (("conll", "crfsuite"), "columns can be added only to a column file"),
@@ -39,14 +40,15 @@ class Writer:
         formats = {format_of(path, samples.reading, model._program.schema) for path in samples.paths}
         own = formats.pop() if len(formats) == 1 else None
         named = _FORMATS.get(suffix_of(output)) if output else None
-        if output and named is None and suffix_of(output) in (".jpg", ".jpeg", ".gif", ".webp"):
+        if output and named is None and suffix_of(output) in _UNWRITABLE:
             raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
         if output and suffix_of(output) == ".txt" and own in ("crfsuite", *TABLE_DELIMITERS):
             named = own
         if named not in (None, "jsonl") and needs_json:
             raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
         if named in _SOURCES and own not in _SOURCES[named][0]:
-            raise UsageError(f"{output}: {_SOURCES[named][1]}; write .jsonl, .csv or .npz")
+            why = "the data files differ in format" if len(formats) > 1 else _SOURCES[named][1]
+            raise UsageError(f"{output}: {why}; write .jsonl, .csv or .npz")
         format = named or ("jsonl" if own in (None, "npz") or needs_json or prefers_json else str(own))
         leaves_data = (format == "jsonl" and prefers_json) or (format == "npz" and len(samples.paths) > 1)
         return Writer(format, model, output, format == own and not leaves_data)
@@ -68,6 +70,8 @@ class Writer:
         marginals: Sequence[Marginals] | None,
     ) -> Part:
         """For one piece of the data, if that is in files."""
+        if self.format == "crfsuite" and (unknown := self.model._prepare(dataset, uses_labels=False).unknown_labels):
+            warn(f"{unknown}. The answer takes its place, so start each line with a label or ?, and not with a feature")
         records = _records(answers, lists, marginals) if self.format == "jsonl" else answers
         content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
         if dataset.origin.first:

@@ -25,9 +25,10 @@ class Spread(NamedTuple):
     )
 
 
-def _share(valid: str) -> float | None:
+def _share(valid: list[str]) -> float | None:
+    """As with any option that takes one value, the last counts."""
     try:
-        return float(valid)
+        return list(map(float, valid))[-1]
     except ValueError:
         return None
 
@@ -78,16 +79,16 @@ class Samples:
         if not self.are_given:
             raise UsageError(_WAYS)
 
-    def validation_files(self, valid: str | None) -> list[Path]:
-        return [] if valid is None or _share(valid) is not None else list(map(Path, expand(valid, self.reading.format)))
+    def validation_files(self, valid: list[str] | None) -> list[Path]:
+        return [] if not valid or _share(valid) is not None else list(map(Path, expand(valid, self.reading.format)))
 
     def validation(
-        self, model: Model, valid: str | None, spread: Spread | None = None
+        self, model: Model, valid: list[str] | None, spread: Spread | None = None
     ) -> Shards | Dataset | float | None:
         """A share to hold out, or files like these."""
-        if valid is None or _share(valid) is not None:
-            return None if valid is None else _share(valid)
-        return self._opened(model, [valid], None, spread)
+        if not valid or _share(valid) is not None:
+            return _share(valid) if valid else None
+        return self._opened(model, valid, None, spread)
 
     def stream(self, model: Model) -> Shards:
         return model.stream(self.paths, **vars(self.reading))

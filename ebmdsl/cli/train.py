@@ -10,6 +10,8 @@ from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.setup import Setup, is_trained
 from ebmdsl.cli.signature import flag
 from ebmdsl.cli.training import Training
+from ebmdsl.errors import UsageError
+from ebmdsl.formats.by_suffix import FORMATS, suffix_of
 
 
 def train(
@@ -28,6 +30,13 @@ def train(
     samples.require()
     sources = [*samples.files, *samples.validation_files(training.valid), None if is_trained(model) else model]
     require_output(output, *sources)
+    if (
+        suffix_of(output) in (*FORMATS, ".ebm")
+        and output.is_file()
+        and output.stat().st_size
+        and not is_trained(output)
+    ):
+        raise UsageError(f"{output} holds data or a source, which training would replace; name a .safetensors file")
     opened = setup.open(model, inference)
     data, arguments = samples.source(opened, spread, training.weights), training.for_fit(samples, opened, spread)
     arguments |= {"seed": inference.seed, "cluster": spread.scheduler}

@@ -14,7 +14,7 @@ from ebmdsl.model import Model
 class Training(NamedTuple):
     """All but `weights` and `stop_at` are arguments of `Model.fit`, by the same name."""
 
-    valid: Annotated[str | None, Option("FILE|SHARE", "Data to validate on, or a share to hold out.")] = None
+    valid: Annotated[list[str] | None, Option("FILE|SHARE", "Data to validate on, or a share to hold out.")] = None
     loss: options.Loss = None
     optimizer: Annotated[
         str | None,

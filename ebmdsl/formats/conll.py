@@ -131,7 +131,8 @@ def _names(start: Start) -> list[str]:
     for field in fields.values():
         if len(field.shape) != 1 or field.kind == "features" or field.is_sequence:
             raise DataError(
-                f"{start.path}: a column file has one value a token, which does not suit {field}; use .jsonl"
+                f"{start.path}: a column file has one value a token, which does not suit {field}; "
+                "for a table with a header, give --format tsv or csv, or else use .jsonl"
             )
     if start.packer.bind and columns is None:
         raise UsageError(f"{start.path}: a column file has no names to bind; name its columns instead")

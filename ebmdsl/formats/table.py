@@ -85,7 +85,8 @@ class Table(Piece):
         layout, schema = self.layout, self.start.packer.schema
         places = [place for f, own in layout.places.items() if numbers.holds_numbers(schema, f) for place in own]
         places += [] if layout.weight is None else [layout.weight]
-        found = (row[place].strip(PADDING) for row in self.rows for place in places)
+        unused = sorted(set(range(len(layout.header.names))).difference(places, *layout.places.values()))
+        found = (row[place].strip(PADDING) for some in (places, unused) for row in self.rows for place in some)
         usual = "," if layout.header.delimiter == ";" else "."
         return self.start.reading.decimal or numbers.shown_mark(found) or usual
 

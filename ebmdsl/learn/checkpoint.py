@@ -68,8 +68,8 @@ class Checkpoint:
                 )
 
     def _read(self) -> State | None:
-        tensors = TrainedFile.parse(files.read_bytes(self.path), str(self.path)).tensors
         with self.checking():
+            tensors = TrainedFile.parse(files.read_bytes(self.path), str(self.path)).tensors
             if (state := from_tensors(tensors)) is not None:
                 require(np.array_equal(tensors[_CHECKSUM], _checksum(tensors)))
             return state
@@ -79,8 +79,10 @@ class Checkpoint:
         """Around code that takes a stored state apart."""
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise DamagedFileError(f"{self.path}: this checkpoint is damaged; start afresh") from None
+        except (DamagedFileError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            raise DamagedFileError(
+                f"{self.path}: this checkpoint is damaged; remove it, and train from the start"
+            ) from None
 
     @property
     def is_due(self) -> bool:

@@ -148,7 +148,8 @@ def _stray_character(text: str, span: Span) -> ModelError | None:
         if not (("_" if offset else "") + character).isidentifier():
             place = Span(span.source, span.start + offset, span.start + offset + 1)
             name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
-            return fault(f"unexpected character ({name})", place, "operators and quotes are plain ASCII")
+            hint = "write a power as x ** 2" if "superscript" in name else "write the operator or the name in ASCII"
+            return fault(f"unexpected character ({name})", place, hint)
     return None
 
 

@@ -1,5 +1,5 @@
 /* The chain recursion on energies: min-sum for beta = inf, else log-sum-exp. Min-sum rounds exactly as
- * ../chain_energy.h does, so both find the same best path.
+ * ../chain/energy.h does, so both find the same best path.
  *
  * A thread holds its label's `counted` paths, those of the set. Over `wrong` it also holds the `agreeing` ones, which
  * have not yet differed from the labels; messages then have those as layer 0, and the counted ones as layer 1. */

@@ -1,4 +1,4 @@
-/* Forward-backward on rescaled probabilities, with the test for underflow that ../chain_scaled.h explains.
+/* Forward-backward on rescaled probabilities, with the test for underflow that ../chain/scaled.h explains.
  * `staged` counts the numbers in all link tables where they fit in shared memory, and is 0 otherwise. */
 #ifndef EBM_CHAIN_SCALED_CUH
 #define EBM_CHAIN_SCALED_CUH

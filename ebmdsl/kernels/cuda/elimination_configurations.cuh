@@ -5,7 +5,7 @@
 
 #include "common.cuh"
 
-/* Mirrors `Graphs` and its `Structure` in graphs.py. */
+/* Mirrors `Graphs` and its `Structure` in ../graph/interface.py. */
 struct Graphs {
   const i64 *starts, *value_starts, *factor_starts, *slot_starts, *table_at;
   const i32 *counts, *scopes;

@@ -1,4 +1,4 @@
-/* TRW-S, and choosing labels by messages; ../sweep_dual.h is the same on the CPU, and says how they work. */
+/* TRW-S, and choosing labels by messages; ../graph/sweep_dual.h is the same on the CPU, and says how they work. */
 #ifndef EBM_SWEEP_DUAL_CUH
 #define EBM_SWEEP_DUAL_CUH
 

@@ -1,4 +1,4 @@
-/* Loopy belief propagation, as min-sum or sum-product; ../sweep_loopy.h is the same on the CPU. */
+/* Loopy belief propagation, as min-sum or sum-product; ../graph/sweep_loopy.h is the same on the CPU. */
 #ifndef EBM_SWEEP_LOOPY_CUH
 #define EBM_SWEEP_LOOPY_CUH
 

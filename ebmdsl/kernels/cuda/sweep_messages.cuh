@@ -7,7 +7,7 @@
 
 #include "sweep_graph.cuh"
 
-/* TRW-S keeps no beliefs: its rows hold what the variables give their factors, as in ../sweep_dual.h. */
+/* TRW-S keeps no beliefs: its rows hold what the variables give their factors, as in ../graph/sweep_dual.h. */
 struct Messages {
   Rows rows, beliefs;
 };
