@@ -237,13 +237,17 @@ class Model(ReadingModel):
 
         backend = str(self._options["backend"])
         twin = _from_bytes(self._to_bytes(), self.name, backend, "float64", 1, None, self._inference, is_kept=False)
-        objective = twin._objective(twin._loss(loss))
-        if data is None:
-            try:
-                return gradient_errors(Probe(twin), objective)
-            except (DataError, NumericError) as error:
-                raise DataError(f"made-up samples do not suit this model, so give it some data ({error})") from None
-        return gradient_errors(Probe(twin, self.read(data)[:]), objective)
+        chosen = twin._loss(loss)
+
+        def errors(probe: Probe) -> dict[str, float]:
+            return gradient_errors(probe, twin._objective(chosen, probe.vocabulary))
+
+        if data is not None:
+            return errors(Probe(twin, self.read(data)[:]))
+        try:
+            return errors(Probe(twin))
+        except (DataError, NumericError) as error:
+            raise DataError(f"made-up samples do not suit this model, so give it some data ({error})") from None
 
     def _pairing(self, text: str | None) -> Pairing:
         from ebmdsl.learn.settings import Pairing

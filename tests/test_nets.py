@@ -196,7 +196,7 @@ def test_a_net_on_sparse_features_and_an_auto_domain_learns_and_is_saved(tmp_pat
     input word[T] : text
     output tag[T] : Tag
     features f[t in T] = {word[t]}
-    net G = dense(6) >> relu >> conv1d(8, 3) >> tanh >> dense(Tag)
+    net G = dense(16) >> relu >> conv1d(8, 3) >> tanh >> dense(Tag)
     factor emit for t in T: G(f)[t, tag[t]]
     loss nll()
     """

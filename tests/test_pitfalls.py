@@ -205,7 +205,7 @@ def test_a_sample_has_the_same_answer_alone_and_among_others(build):
 
 
 def test_threads_and_blocks_change_no_answer(dtype):
-    data = random_samples(700, longest=200)
+    data = random_samples(1000, longest=200)
     one, five = (ebmdsl.compile(source=LINKED, dtype=dtype, threads=threads) for threads in (1, 5))
     one.params["A"] = five.params["A"] = [[0.3, -1], [2, 0]]
     packed = five.read(data)

@@ -37,18 +37,18 @@ class Probe:
         self._model, self.random = model, np.random.default_rng(0)
         schema = model._program.schema
         if data is None:
-            self._vocabulary = Vocabulary(schema, made_up_labels(schema, _AUTO_LABELS))
-            self.params = Parameters(self._vocabulary, model._dtype)
+            self.vocabulary = Vocabulary(schema, made_up_labels(schema, _AUTO_LABELS))
+            self.params = Parameters(self.vocabulary, model._dtype)
             if not schema.is_open:  # its present values have the right shapes
-                self.params = model.params.with_vocabulary(self._vocabulary)
+                self.params = model.params.with_vocabulary(self.vocabulary)
             samples = self._made_up()
             self.block, self.mixed = self._block(samples[::LABELLINGS]), self._block(samples)
         else:
             if not len(data):
                 raise DataError(f"{data.origin.prefix}there are no samples")
-            self._vocabulary = model._vocabulary if model._vocabulary.is_learned else Vocabulary(schema)
-            self.params = model.params.with_vocabulary(self._vocabulary)
-            if not self._vocabulary.is_learned:
+            self.vocabulary = model._vocabulary if model._vocabulary.is_learned else Vocabulary(schema)
+            self.params = model.params.with_vocabulary(self.vocabulary)
+            if not self.vocabulary.is_learned:
                 self._block(data)
             self.block = self.mixed = self._block(data[:_SAMPLES])
         if model._program.sparse_reads:
@@ -58,7 +58,7 @@ class Probe:
 
     def _block(self, data: Any) -> Block:
         model = self._model
-        block = Block(model._program, encode(model._program, model._batch(model.read(data), self._vocabulary)))
+        block = Block(model._program, encode(model._program, model._batch(model.read(data), self.vocabulary)))
         block.chance.repeats = True
         return block
 
@@ -69,10 +69,10 @@ class Probe:
         return self._made_up_at(_SIZES[-1 if self._model._program.lattice else 0])
 
     def _made_up_at(self, size: int) -> Sequence[dict[str, Any]]:
-        schema = self._vocabulary.schema
+        schema = self.vocabulary.schema
         if any(math.prod(size if isinstance(n, str) else n for n in f.shape) > _MOST_ELEMENTS for f in schema.fields):
             raise DataError("this model's samples are too large to make up")
-        samples = [made_up_sample(schema, size, self._vocabulary, self.random) for _ in range(_SAMPLES)]
+        samples = [made_up_sample(schema, size, self.vocabulary, self.random) for _ in range(_SAMPLES)]
         block = self._block(samples)
         with np.errstate(all="ignore"):
             problem = block.energy(self.near(self.params.point(self._model._kernels), 0.1))

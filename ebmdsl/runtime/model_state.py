@@ -160,7 +160,7 @@ class ModelState:
             raise fault(f"the model {self.name} declares no loss", None, "add a line such as 'loss nll()', or pass one")
         return declared
 
-    def _objective(self, loss: Loss) -> Objective:
+    def _objective(self, loss: Loss, vocabulary: Vocabulary | None = None) -> Objective:
         from ebmdsl.runtime.objective import Objective
 
         def say_once(exactness: Exactness) -> None:
@@ -176,7 +176,7 @@ class ModelState:
 
         stage, nothing = self._program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
         with np.errstate(all="ignore"):
-            batch = self._batch(nothing, self._vocabulary)
+            batch = self._batch(nothing, vocabulary or self._vocabulary)
             return Objective(loss, stage(batch)[1] if stage else None, self._threads, say_once)
 
     def _batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:

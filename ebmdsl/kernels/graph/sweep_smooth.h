@@ -141,6 +141,7 @@ INLINE Tally tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64
 
 /* A band of 1 skips the loop over distances. Where rows are short, one of 2 gains by being a constant. */
 static Tally visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  (void)settings;
   if (s->smooth.band != 2 || !HAS_SHORT_ROWS) return tighten_smooth_among(s, s->smooth.band, from, to, step);
   if (step == FORWARD) return tighten_smooth_among(s, 2, from, to, FORWARD);
   return tighten_smooth_among(s, 2, from, to, BACKWARD);
@@ -196,6 +197,7 @@ static Tally visit_to_propagate_smooth(Sweeper *restrict s, const void *settings
 }
 
 static Tally visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  (void)settings;
   const int32_t *links = s->smooth.links;
   const Row *rows = s->duals ? s->duals : s->messages;
   EACH_VISITED(v) {
