@@ -186,6 +186,14 @@ def assert_back_ends_agree(labels, dtype):
         a, b = random.normal(size=(rows, depth)).astype(dtype), random.normal(size=(columns, depth)).astype(dtype).T
         for left, right in [(a, b), (np.asfortranarray(a), b.copy()), (a[::-1], b.copy())]:
             assert_allclose(native.matrix_product(left, right), left @ b, **tolerance)
+        a *= random.random(a.shape) < 0.1
+        seeds = random.normal(size=(rows, columns)).astype(dtype)
+        for left, right in [(a, b), (a.T, seeds), (seeds.T, a)]:
+            assert_allclose(native.matrix_product(left, right), left @ right, **tolerance)
+        b[0, 0] = seeds[0, 0] = np.inf
+        with np.errstate(invalid="ignore"):
+            for left, right in [(a, b), (seeds.T, a)]:
+                assert (np.isnan(native.matrix_product(left, right)) == np.isnan(left @ right)).all()
 
 
 @pytest.mark.parametrize(("labels", "dtype"), [(16, "float32"), (26, "float32"), (40, "float64"), (130, "float32")])

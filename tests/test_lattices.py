@@ -3,12 +3,14 @@
 import collections
 import functools
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 from lattice_listing import CASES
 
 import ebmdsl
+from ebmdsl.runtime.lattice import shared_pass
 
 every_case = pytest.mark.parametrize("name", CASES)
 both_backends = pytest.mark.parametrize("backend", ["c", "numpy"])
@@ -200,3 +202,15 @@ lattice l for t in T, s in S from (0, 0) to (T-1, S-1):
     possible = [sample for sample, energy in zip(data, found, strict=True) if energy < np.inf]
     np.testing.assert_allclose([own.energy for own in model.predict(possible)], found[found < np.inf], rtol=1e-6)
     assert len(possible) > 20
+
+
+def test_threads_that_share_a_pass_change_no_result(monkeypatch):
+    monkeypatch.setattr(shared_pass, "_THREAD_CELLS", 1)
+    random = np.random.default_rng(0)
+    data = [{"logits": random.normal(size=(n, 4)), "text": random.integers(1, 4, n // 3)} for n in (9, 3, 30, 12, 7)]
+    path = Path(__file__).parents[1] / "models/ctc.ebm"
+    (value, gradients), (shared, its_gradients) = (
+        ebmdsl.compile(path, threads=threads, consts={"symbols": 4}).loss_and_grad(data, inputs="logits")
+        for threads in (1, 3)
+    )
+    assert shared == value and (its_gradients["logits"] == gradients["logits"]).all()

@@ -47,7 +47,8 @@ class Reading:
         if self.header is not None and not (isinstance(self.header, int) and self.header > 0):
             raise UsageError(f"header is the number of a line, counted from 1; not {self.header!r}")
         try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+            if self.encoding:
+                io.TextIOWrapper(io.BytesIO(), self.encoding)
         except (LookupError, ValueError):
             raise UsageError(f"unknown encoding {self.encoding!r}; try cp1252, latin-1 or utf-16-le") from None
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
 # Products that `thin.h` does faster than BLAS: this many rows or columns, and enough work to pay for the call.
 _THIN_SIDES, _LEAST_THIN_WORK = range(12, 65), 1 << 20
+# Skipping zeros pays where about this many rows, spread evenly, have at most this share of other entries.
+_ROWS_LOOKED_AT, _MOSTLY_ZERO = 32, 0.33
 
 
 class NativeKernels:
@@ -88,11 +90,29 @@ class NativeKernels:
             return self.matrix_product(b.T, a.T).T
         if not is_ours or min(len(a), b.shape[1]) not in _THIN_SIDES:
             return np.asarray(a @ b)
+        if (skipping := self._skipping_zeros(a, b)) is not None:
+            return skipping
         a, b = np.require(a, requirements="A"), np.require(b, requirements=["A", "C"])
         out = np.empty((len(a), b.shape[1]), self._dtype)
         left, right = (record([*m.shape, *(step // m.itemsize for step in m.strides)], m) for m in (a, b))
         call(self._build(products_source(self._dtype)).ebm_thin_product, left, right, out)
         return out
+
+    def _skipping_zeros(self, a: Array, b: Array) -> Array | None:
+        """For inputs times weights, and for that product's gradient either way round."""
+        if len(a) > a.shape[1]:
+            large, other, is_backward = a, b, False
+        else:
+            (large, other), is_backward = (a.T, b) if len(a) > b.shape[1] else (b, a.T), True
+        looked_at = large[:: len(large) // _ROWS_LOOKED_AT + 1]
+        if not large.flags.carray or np.count_nonzero(looked_at) > _MOSTLY_ZERO * looked_at.size:
+            return None
+        other, is_finite = np.require(other, requirements=["A", "C"]), np.zeros(1, np.int64)
+        out = np.empty((large.shape[is_backward], other.shape[1]), self._dtype)
+        small, tall = (out, other) if is_backward else (other, out)
+        described = record([*large.shape, other.shape[1], is_backward], large, small, tall)
+        call(self._build(products_source(self._dtype)).ebm_mostly_zero_product, described, is_finite)
+        return None if not is_finite[0] else out.T if large is b else out
 
     def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
         library, counts = self._build(products_source(self._dtype)), np.zeros(2, np.int64)
@@ -186,4 +206,4 @@ def chain_source(dtype: np.dtype[Any], width: int) -> str:
 
 @functools.cache
 def products_source(dtype: np.dtype[Any]) -> str:
-    return specialised(dtype, "sparse.h", "thin.h")
+    return specialised(dtype, "sparse.h", "thin.h", "mostly_zero.h")

@@ -81,7 +81,7 @@ class Shapes:
         sizes[is_feature] = np.bincount(self.features + 1, sizes)[self.features + 1][is_feature]
         if not len(usual := sizes[is_feature & (sizes > 0)]):
             return Metric()
-        return Metric(sent_to(gradient, (1 + sizes / (_FEATURE_KNEE * np.median(usual))) ** _FEATURE_POWER))
+        return Metric(sent_to(gradient, (1 + sizes / (_FEATURE_KNEE * _middle(usual))) ** _FEATURE_POWER))
 
     @property
     def steps_to_learn_from(self) -> int | None:
@@ -99,7 +99,7 @@ class Shapes:
             return Metric()
         values, vectors = np.linalg.eigh(rows.T @ rows)
         mixing = (vectors * (np.maximum(values, 0) / values.mean() + _MIXING_FLOOR) ** _MIXING_POWER) @ vectors.T
-        mixing /= np.median(np.diag(mixing))
+        mixing /= _middle(np.diag(mixing))
         return Metric(None, sent_to(changes, self.by_label), sent_to(changes, mixing.astype(changes.dtype)))
 
     def restored_metric(self, state: State, vector: Array) -> Metric:
@@ -109,3 +109,8 @@ class Shapes:
         assert self.by_label is not None
         fresh = sent_to(vector, np.zeros((self.by_label.shape[1],) * 2, vector.dtype))
         return Metric(None, sent_to(vector, self.by_label), like(fresh, state["mixing"]))
+
+
+def _middle(values: Array) -> float:
+    """`np.median` would import `numpy.ma`, which takes as long as a few iterations."""
+    return float(np.partition(values, len(values) // 2)[len(values) // 2])

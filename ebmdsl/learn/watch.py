@@ -12,6 +12,7 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.state import Resumable
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.distinct import distinct
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.room import each_block
@@ -44,7 +45,7 @@ class Flatness(Resumable):
     KEPT = ("_largest", "_has_warned")
 
     def __init__(self, data: Corpus, start: Point) -> None:
-        chosen = np.unique(np.linspace(0, data.count - 1, _WATCHED_SAMPLES).astype(np.int64))
+        chosen = distinct(np.linspace(0, data.count - 1, _WATCHED_SAMPLES).astype(np.int64))
         (self._watched,), self._has_warned = data.dealt([chosen]), False
         self._largest = self._relief(start) or 0.0
 

@@ -72,6 +72,8 @@ def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
 def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
     if not field.shape:
         return list(values.tolist())
+    if len(data) and all(isinstance(n, int) or not np.ptp(data.sizes[n]) for n in field.shape):
+        return list(values.reshape(len(data), *data.shape_of(field, 0)).tolist())
     spans = itertools.pairwise(data.starts(field.shape).tolist())
     if len(field.shape) == 1:
         flat = values.tolist()

@@ -36,7 +36,7 @@ class Batch:
     labels_met: Mapping[str, Array] = dataclasses.field(
         default_factory=dict
     )  # in all the data, for importance sampling
-    threads: int = 1  # that may work on one sample together
+    threads: int = 1  # that may work on this block together
 
     def __getitem__(self, samples: Rows) -> "Batch":
         return dataclasses.replace(self, data=self.data[samples])

@@ -39,6 +39,8 @@ _STREAMED_BLOCK_FACTOR = 4
 _THREAD_BYTES = 1 << 19
 # Other graphs take far more work for their size.
 _GRAPH_THREAD_BYTES = 1 << 16
+# A block of lattices takes milliseconds of Python, which threads cannot share.
+_LATTICE_THREAD_BYTES = 1 << 22
 # A search among real values reads its tables at about this many points at once.
 _USUAL_POINTS = 32
 
@@ -70,12 +72,14 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
     is_plain = is_light and all(len(shape) <= 1 for shape in program.widest)
     is_plain = is_plain and not (program.schema.has_nets or program.schema.continuous or program.lattice)
     thread_bytes = _THREAD_BYTES * (2 if is_plain else 1) if is_light else _GRAPH_THREAD_BYTES
+    shares_passes = bool(program.lattice) and not program.schema.has_nets  # see lattice/shared_pass.py
+    thread_bytes = _LATTICE_THREAD_BYTES if shares_passes else thread_bytes
     shares = int(min(threads, max(1, ends[-1] // thread_bytes)))
     block_bytes = _BLOCK_BYTES * (_STREAMED_BLOCK_FACTOR if program.lattice or is_plain else 1)
     block_bytes = room.device_block_bytes() if batch.is_on_device else block_bytes
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
-        return [Block(program, batch)]
+        return [Block(program, dataclasses.replace(batch, threads=threads) if shares_passes else batch)]
     cuts = np.searchsorted(ends, np.linspace(0, ends[-1], min(count, batch.count) + 1)[1:-1], "right")
     bounds = sorted({0, *cuts.tolist(), batch.count})
     batch = dataclasses.replace(batch, threads=max(1, threads // (len(bounds) - 1)))

@@ -218,6 +218,7 @@ def shared_sweeps(labels):
 def products():
     samples = {"x": random.normal(size=(617, 131)), "y": random.integers(13, size=617)}
     exercise(compiled(THIN), samples, "loss_and_grad")
+    exercise(compiled(THIN), samples | {"x": samples["x"] * (samples["x"] > 1)}, "loss_and_grad")
 
 
 def windows():

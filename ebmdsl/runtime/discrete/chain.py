@@ -148,7 +148,8 @@ class ChainSolver:
 
     @functools.cached_property
     def _gradients(self) -> tuple[Array, Array, Array]:
-        return np.zeros_like(self._offsets), np.zeros_like(self._chains.unary), np.zeros_like(self._chains.links)
+        unary, links = self._chains.unary, self._chains.links
+        return np.zeros(len(self._offsets)), ops.zeros(unary, unary.shape), ops.zeros(links, links.shape)
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
         offsets, *rest = self._gradients

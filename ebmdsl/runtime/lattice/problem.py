@@ -15,7 +15,7 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.kernels.lattice.interface import Lattices, Paths
 from ebmdsl.runtime import blame
 from ebmdsl.runtime.inference.outcome import Outcome
-from ebmdsl.runtime.lattice import marginals, paths, summed
+from ebmdsl.runtime.lattice import marginals, paths, shared_pass, summed
 from ebmdsl.runtime.lattice.assembly import Assembly, Labels
 from ebmdsl.runtime.lattice.energies import Energies, Extra, Pool
 from ebmdsl.runtime.lattice.records import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
@@ -88,7 +88,7 @@ class LatticeProblem(Problem):
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         pools = [self.pool(selection) for selection in self.selections(over)]
-        passes = [self._batch.kernels.lattices.forward(pool.lattices, beta, differentiable) for pool in pools]
+        passes = [shared_pass.forward(self._batch, pool.lattices, beta, differentiable) for pool in pools]
         values = np.array([own.values for own in passes] or [np.full(self._batch.count, np.inf)])
         least = values[0] if len(values) == 1 else semiring.soft_minimum(values, beta, 0)
         exactly = Outcome.exactly(least + self.constants, np.zeros(self.layout.size, np.int32))
