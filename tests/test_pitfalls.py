@@ -341,3 +341,11 @@ def test_odd_names_and_labels_stay_text(build, tmp_path):
     assert model.predict([{"lambda": "{0}"}]) == [{"int": "'''\n"}]
     assert np.isfinite(model.loss_and_grad([{"lambda": "<b>", "int": "{0}"}])[1]["__global__"]).all()
     assert ">__global__</text>" in model.render(tmp_path / "m.svg").read_text()
+
+
+@pytest.mark.parametrize("loss", ["energy_loss()", "nll()"])
+def test_the_gradient_of_a_link_keeps_its_digits_over_many_positions(loss):
+    data = random_samples(1000, longest=200)
+    single, double = (ebmdsl.compile(source=LINKED, dtype=dtype, threads=1) for dtype in ("float32", "float64"))
+    single.params["A"] = double.params["A"] = [[0.3, -1], [2, 0]]
+    assert_allclose(single.loss_and_grad(data, loss)[1]["A"], double.loss_and_grad(data, loss)[1]["A"], rtol=1e-5)

@@ -93,19 +93,29 @@ static int all_backward_abreast(const Chains *chains, const Runs *runs, real bet
   return has_room ? EBM_OK : EBM_NO_MEMORY;
 }
 
+/* Adding one weight to a `real` over and over rounds the same way each time, so such sums are kept as doubles. */
+#define USES_OF_A_SHARED_LINK 64
+
 static int all_backward_in_turn(const Chains *chains, real beta, const Message *kept, const int8_t *methods,
                                 const int32_t *paths, const double *weights, Link *link, real *unary_gradient) {
+  const int64_t entries = link->gradients ? chains->link_count * chains->labels * chains->labels : 0;
+  const int is_shared = entries && chains->starts[chains->samples] >= USES_OF_A_SHARED_LINK * chains->link_count;
+  double *sums = NULL;
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample];
     real weight = (real)weights[sample];
     if (weight == 0) continue;
+    if (methods[sample] == BY_PATH && is_shared && !sums && !(sums = calloc(entries, sizeof *sums)))
+      return EBM_NO_MEMORY;
     if (methods[sample] == BY_PATH)
-      add_path(chains, sample, paths + first, weight, unary_gradient, link->gradients);
+      add_path(chains, sample, paths + first, weight, unary_gradient, link->gradients, sums);
     else if (methods[sample] == BY_SCALING)
       scaled_backward(chains, sample, beta, weight, link, kept + first, unary_gradient);
     else if (methods[sample] == BY_ENERGIES)
       energy_backward(chains, sample, beta, weight, link, kept + first * layers_of(chains), unary_gradient);
   }
+  for (int64_t entry = 0; sums && entry < entries; entry++) link->gradients[entry] += (real)sums[entry];
+  free(sums);
   return EBM_OK;
 }
 

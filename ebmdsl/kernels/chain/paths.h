@@ -92,13 +92,16 @@ static double path_energy(const Chains *chains, int64_t sample, const int32_t *p
   return total;
 }
 
+/* The links' share goes to `link_sums` if there are such, and else to `link_gradients`. */
 static void add_path(const Chains *chains, int64_t sample, const int32_t *path, real weight, real *unary_gradient,
-                     real *link_gradients) {
+                     real *link_gradients, double *link_sums) {
   int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first, labels = chains->labels;
   for (int64_t t = 0; t < length; t++) {
     unary_gradient[(first + t) * labels + path[t]] += weight;
     int64_t index = t && link_gradients ? chains->link_at[first + t] : NO_LINK;
-    if (index != NO_LINK) link_gradients[(index * labels + path[t - 1]) * labels + path[t]] += weight;
+    if (index == NO_LINK) continue;
+    int64_t entry = (index * labels + path[t - 1]) * labels + path[t];
+    if (link_sums) link_sums[entry] += weight; else link_gradients[entry] += weight;
   }
 }
 

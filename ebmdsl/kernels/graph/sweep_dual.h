@@ -20,6 +20,7 @@ INLINE void add_least(Tally *tally, const Sweeper *s, const Factor *factor, real
 }
 
 static Tally visit_to_tighten(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  (void)settings;
   Tally tally = {0};
   EACH_VISITED(v) {
     int32_t onward = 0, degree = s->edge_starts[v + 1] - s->edge_starts[v];
@@ -83,6 +84,7 @@ static void decided_message(Sweeper *s, const Edge *edge, int64_t v, Row *out) {
 /* Each variable in turn takes its best label, given the labels before it and the messages from after it. That
  * breaks ties consistently, as the best of each belief would not. */
 static Tally visit_to_decode(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  (void)settings;
   EACH_VISITED(v) {
     Row total, row, wide;
     copy_row(&total, &s->unary[v]);

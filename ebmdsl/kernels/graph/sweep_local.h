@@ -52,6 +52,7 @@ static void gibbs_sweep(Sweeper *s, int64_t sample, real beta, real penalty, uin
 
 /* Counts the moves. */
 static Tally visit_to_descend(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  (void)settings;
   Tally tally = {0};
   EACH_VISITED(v) {
     if (!s->is_stale[v]) continue;
