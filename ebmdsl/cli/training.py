@@ -25,7 +25,7 @@ class Training(NamedTuple):
     weights: options.Weights = None
     start: Annotated[Path | None, Option("FILE", "Copy the parameters that this trained file shares.")] = None
     freeze: Annotated[list[str] | None, Option("NAME", "A parameter to leave as it is.")] = None
-    learning_rate: Annotated[float | None, Option("X", "By default found by trial.")] = None
+    learning_rate: Annotated[float | None, Option("X", "By default chosen to suit the model, mostly by trial.")] = None
     rate_schedule: Annotated[str | None, Option("NAME", f"One of {', '.join(SCHEDULES)}.")] = None
     batch_size: Annotated[int | None, Option("N", "The samples in a minibatch.")] = None
     average: Annotated[bool | None, Option(None, "Keep the mean of the steps' parameters.")] = None

@@ -18,8 +18,9 @@ Function = Callable[[Array], tuple[float, Array]]
 # The share of the direction that was taken, and the point that it reached with its value and gradient.
 _Found = tuple[float, Array, float, Array]
 
-# More steps remembered mean fewer iterations, so keep as many as fit in this many numbers.
-_MEMORY_NUMBERS, _LEAST_MEMORY, _MOST_MEMORY = 1 << 22, 10, 200
+# More steps remembered mean fewer iterations, so keep as many as fit in this many numbers. Up to the usual
+# count, they are worth four times that room.
+_MEMORY_NUMBERS, _LEAST_MEMORY, _USUAL_MEMORY, _MOST_MEMORY = 1 << 22, 10, 16, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
 _MOST_TRIALS = 25
 # The usual guess at the curvature of unseen directions is too high once the stiff ones are remembered. So it is
@@ -43,7 +44,8 @@ class _Curvature(Resumable):
     KEPT = ("_with_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_boldness")
 
     def __init__(self, gradient: Array, threads: int) -> None:
-        size = min(max(_MEMORY_NUMBERS // max(len(gradient), 1), _LEAST_MEMORY), _MOST_MEMORY)
+        fitting = _MEMORY_NUMBERS / max(len(gradient), 1)
+        size = int(min(max(fitting, min(4 * fitting, _USUAL_MEMORY), _LEAST_MEMORY), _MOST_MEMORY))
         self._vectors: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
         self._with_gradient = np.zeros(2 * size)
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
 # The kernels of lattices and plain chains do nearly all the work, and go through a few samples at a time anyway.
-_STREAMED_BLOCK_FACTOR = 4
+_LATTICE_BLOCK_FACTOR, _PLAIN_BLOCK_FACTOR = 4, 2
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
 # Other graphs take far more work for their size.
@@ -75,7 +75,7 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
     shares_passes = bool(program.lattice) and not program.schema.has_nets  # see lattice/shared_pass.py
     thread_bytes = _LATTICE_THREAD_BYTES if shares_passes else thread_bytes
     shares = int(min(threads, max(1, ends[-1] // thread_bytes)))
-    block_bytes = _BLOCK_BYTES * (_STREAMED_BLOCK_FACTOR if program.lattice or is_plain else 1)
+    block_bytes = _BLOCK_BYTES * (_LATTICE_BLOCK_FACTOR if program.lattice else _PLAIN_BLOCK_FACTOR if is_plain else 1)
     block_bytes = room.device_block_bytes() if batch.is_on_device else block_bytes
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
