@@ -5,6 +5,7 @@ import dataclasses
 import math
 import numbers
 import os
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
 from ebmdsl.formats import bif, uai
 from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
+from ebmdsl.kernels.graph.interface import Graphs
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.build import choose_kernels
@@ -30,6 +32,10 @@ from ebmdsl.runtime.layout import Table
 from ebmdsl.runtime.room import explaining_full_device
 
 _MEGABYTES = 1536
+
+# An older pickle of a network names the modules of its parts so.
+sys.modules.setdefault("ebmdsl.runtime.wiring", sys.modules[Wiring.__module__])
+sys.modules.setdefault("ebmdsl.kernels.graphs", sys.modules[Graphs.__module__])
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,12 @@ class Network:
         ]
         self._tables = [Table(np.array([table for _, table in own])) for own in by_shape.values()]
         self._wiring = Wiring(np.array([0, len(self._counts)]), self._counts, groups)
+        self._graphs: dict[np.dtype[Any], Graphs] = {}
         kernels, threads = choose_kernels(backend, self._dtypes[0]), thread_count(threads)
         self._threads = threads if kernels.host is kernels else 1  # a device takes one thing at a time
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_threads": 1} | state, _graphs={})  # an older pickle lacks both
 
     def __repr__(self) -> str:
         return f"<Network {self._name}, {len(self.variables)} variables>"
@@ -150,7 +160,9 @@ class Network:
         structure, tasks, started = self._wiring.structure, [], time.monotonic()
         for dtype in self._dtypes:
             backend = choose_kernels(self._backend, dtype)
-            kernels, graphs = backend.graphs, self._wiring.graphs(self._tables, dtype, backend)
+            if dtype not in self._graphs:
+                self._graphs[dtype] = self._wiring.graphs(self._tables, dtype, backend)
+            kernels, graphs = backend.graphs, self._graphs[dtype]
             fixed, planner = Task.nothing_fixed(structure), Planner(structure, kernels)
             task = Task(graphs, kernels, planner, options, lambda _: self._name, fixed, np.zeros(len(fixed), bool))
             tasks.append(task := task.holding(observed))

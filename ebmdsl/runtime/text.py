@@ -75,14 +75,12 @@ class TextPool:
         self._lock = threading.Lock()
 
     def numbers(self, strings: Iterable[str]) -> Array:
-        result = []
+        strings, numbers = list(strings), self._numbers
         with self._lock:
-            for string in strings:
-                number = self._numbers.setdefault(string, len(self.strings))
-                if number == len(self.strings):
-                    self.strings.append(string)
-                result.append(number)
-        return np.array(result, np.int64)
+            new = list(itertools.filterfalse(numbers.__contains__, dict.fromkeys(strings)))
+            numbers.update(zip(new, itertools.count(len(self.strings))))
+            self.strings += new
+            return np.fromiter(map(numbers.__getitem__, strings), np.int64, len(strings))
 
     def apply(self, name: str, *arguments: Any) -> Array:
         function = TEXT_OPERATIONS[name]
