@@ -150,8 +150,9 @@ def _match(data, threads, factor):
 
 
 def pixels(data, threads):
-    """The large pair is the small one tiled, so that disparities keep their range."""
-    small, large = (in_fresh_process(_match, data, threads, factor) for factor in (1, COPIES))
+    """The large pair is the small one tiled, so that disparities keep their range. Each time is a median."""
+    runs = [[in_fresh_process(_match, data, threads, factor) for factor in (1, COPIES)] for _ in range(7)]
+    small, large = (sorted(own)[len(own) // 2] for own in zip(*runs, strict=True))
     require(abs(large.value / (COPIES * small.value) - 1) < 0.05, f"the energies {small.value} and {large.value}")
     yield Finding(f"Tsukuba 1x, {SWEEPS} sweeps", small.seconds, str(small))
     yield Finding(f"Tsukuba {COPIES}x the pixels, {SWEEPS} sweeps", large.seconds, large.beside(small))
