@@ -135,17 +135,24 @@ def is_stream(path: PathLike) -> bool:
 def require_writable(path: PathLike) -> None:
     """Find a bad output path before the work that would fill it."""
     with _writing(path):
-        if as_path(path).is_dir():
-            raise FileError(f"{path}: cannot write it: it is a folder")
-        folder = Path(os.path.realpath(path)).parent if Path(path).is_symlink() else Path(path).parent
-        if not is_stream(path) and not folder.is_dir():
-            raise FileError(f"{path}: cannot write it: there is no folder {folder}")
-        needed = [path] * Path(path).exists() + [folder] * (not is_stream(path))
-        if not all(os.access(own, os.W_OK) for own in needed):
-            raise FileError(f"{path}: cannot write it: permission denied")
+        _require_permission(path)
         if not is_stream(path):
-            with _Draft(Path(os.path.realpath(path))):  # some folders refuse files whatever their permissions say
+            with _Draft(path):  # some folders refuse files whatever their permissions say
                 pass
+
+
+def _require_permission(path: PathLike) -> None:
+    target = as_path(path)
+    if target.is_dir():
+        raise FileError(f"{path}: cannot write it: it is a folder")
+    needed = [target] if target.exists() else []
+    if not is_stream(target):
+        folder = Path(os.path.realpath(target)).parent if target.is_symlink() else target.parent
+        if not folder.is_dir():
+            raise FileError(f"{path}: cannot write it: there is no folder {folder}")
+        needed.append(folder)
+    if not all(os.access(own, os.W_OK) for own in needed):
+        raise FileError(f"{path}: cannot write it: permission denied")
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
@@ -156,10 +163,10 @@ def write_atomically(path: PathLike, content: bytes) -> None:
 @contextlib.contextmanager
 def atomic_writer(path: PathLike) -> Iterator[Callable[[bytes], None]]:
     """Gives a function that adds to a new file. Whatever happens, either the old file or the whole new one is left."""
-    require_writable(path)
     with contextlib.ExitStack() as stack:
         with _writing(path):
-            draft = None if is_stream(path) else stack.enter_context(_Draft(Path(os.path.realpath(path))))
+            _require_permission(path)
+            draft = None if is_stream(path) else stack.enter_context(_Draft(path))
             file = draft.file if draft else stack.enter_context(Path(path).open("wb", buffering=0))
 
         def write(content: bytes) -> None:
@@ -185,7 +192,8 @@ def _writing(path: PathLike) -> Iterator[None]:
 class _Draft(contextlib.AbstractContextManager["_Draft"]):
     """On Linux it has no name until it is whole, so that even a killed process leaves nothing behind."""
 
-    def __init__(self, target: Path) -> None:
+    def __init__(self, path: PathLike) -> None:
+        target = Path(os.path.realpath(path))
         self._target, self._name = target, target.with_name(f".{os.urandom(8).hex()}.tmp")
         self._is_nameless = hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir()
         if self._is_nameless:

@@ -14,12 +14,12 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.errors import DamagedFileError, EbmError, FileError, UsageError, warn
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.state import State, from_tensors, require, to_tensors
+from ebmdsl.learn.state import PREFIX, State, from_tensors, require, to_tensors
 from ebmdsl.runtime.trained_file import TrainedFile
 
 # Between writes lie a tenth of the run so far, within these bounds; and at least so many times a write's own time.
 _LEAST_SECONDS, _MOST_SECONDS, _PAUSE_IN_WRITES = 1.0, 60.0, 50
-_CHECKSUM = "resume/checksum"
+_CHECKSUM = f"{PREFIX}checksum"
 
 
 class Checkpoint:
@@ -115,5 +115,5 @@ class Checkpoint:
 
 
 def _checksum(tensors: Mapping[str, Array]) -> Array:
-    names = sorted(name for name in tensors if name.startswith("resume/") and name != _CHECKSUM)
+    names = sorted(name for name in tensors if name.startswith(PREFIX) and name != _CHECKSUM)
     return np.array([zlib.crc32(np.ascontiguousarray(tensors[name]).data) for name in names], np.int64)

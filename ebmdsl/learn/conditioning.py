@@ -29,10 +29,10 @@ class Metric:
     mixing: Array | None = None
 
     def __call__(self, vector: Array) -> Array:
-        result = vector if self.units is None else as_array(vector * self.units)
-        if self.mixing is not None:
-            result = result.copy() if result is vector else result
-            result[self.places] = vector[self.places] @ self.mixing
+        if self.mixing is None:
+            return vector if self.units is None else as_array(vector * self.units)
+        result = vector.copy()
+        result[self.places] = vector[self.places] @ self.mixing
         return result
 
     def state(self) -> State:

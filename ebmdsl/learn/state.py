@@ -10,7 +10,7 @@ from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.interface import Array
 
 State = dict[str, Any]
-_PREFIX = "resume/"
+PREFIX = "resume/"
 
 
 class Resumable:
@@ -52,15 +52,15 @@ def to_tensors(state: State) -> dict[str, Array]:
     def set_aside(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        tensors[name := f"{_PREFIX}{len(tensors)}"] = to_host(value)
-        return {_PREFIX: name}
+        tensors[name := f"{PREFIX}{len(tensors)}"] = to_host(value)
+        return {PREFIX: name}
 
     tree = json.dumps(state, default=set_aside)
-    return tensors | {f"{_PREFIX}tree": np.frombuffer(tree.encode(), np.uint8)}
+    return tensors | {f"{PREFIX}tree": np.frombuffer(tree.encode(), np.uint8)}
 
 
 def from_tensors(tensors: Mapping[str, Array]) -> State | None:
-    if f"{_PREFIX}tree" not in tensors:
+    if f"{PREFIX}tree" not in tensors:
         return None
-    tree = tensors[f"{_PREFIX}tree"].tobytes()
-    return dict(json.loads(tree, object_hook=lambda node: tensors[node[_PREFIX]] if _PREFIX in node else node))
+    tree = tensors[f"{PREFIX}tree"].tobytes()
+    return dict(json.loads(tree, object_hook=lambda node: tensors[node[PREFIX]] if PREFIX in node else node))

@@ -83,10 +83,8 @@ class Trainer:
         if self._checkpoint and is_paused:
             self._checkpoint.write(self._state())
         if self._stopping and self._stopping.best_epoch:
-            self._point, self._history[self._stopping.best_epoch - 1]["kept"] = (
-                self._start.at(self._stopping.best),
-                True,
-            )
+            self._point = self._start.at(self._stopping.best)
+            self._history[self._stopping.best_epoch - 1]["kept"] = True
             adopt(self._point, self._history)
         if self._checkpoint and not is_paused:
             self._checkpoint.write(self._progress() | {"is_finished": True})

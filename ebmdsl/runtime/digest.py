@@ -1,6 +1,5 @@
 """A checksum that tells whether data is the same as before."""
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Mapping
@@ -50,13 +49,11 @@ def _mixed(marks: Array) -> Array:
 
 
 def digest(value: Any, so_far: int = 0) -> int:
-    """Of arrays and plain values, in mappings and dataclasses."""
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+    """Of text, arrays, and mappings of those."""
     if isinstance(value, Mapping):
         for name in sorted(value):
             so_far = digest(value[name], digest(name, so_far))
         return so_far
-    if hasattr(value, "dtype") and value.dtype != object:
-        return zlib.crc32(np.ascontiguousarray(to_host(value)).data, digest(value.shape, so_far))
-    return zlib.crc32(ascii(value.tolist() if hasattr(value, "tolist") else value).encode(), so_far)
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(np.ascontiguousarray(value).data, digest(value.shape, so_far))
+    return zlib.crc32(ascii(value).encode(), so_far)
