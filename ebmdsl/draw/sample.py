@@ -13,10 +13,10 @@ from ebmdsl.errors import NumericError, UsageError, unknown_choice
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.plan.made_up import made_up_labels
 from ebmdsl.runtime.arguments import whole
-from ebmdsl.runtime.batch import encode
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.encoding import encode
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.problem import Problem

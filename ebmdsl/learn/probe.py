@@ -13,10 +13,10 @@ from ebmdsl.learn import preparation
 from ebmdsl.learn.corpus import OneShard
 from ebmdsl.plan.made_up import made_up_labels, made_up_sample
 from ebmdsl.runtime.answers import answers
-from ebmdsl.runtime.batch import encode
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.encoding import encode
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.vocabulary import Vocabulary

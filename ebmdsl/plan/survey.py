@@ -11,10 +11,11 @@ from ebmdsl.kernels.graph.interface import Elimination
 from ebmdsl.kernels.interface import Over
 from ebmdsl.plan.made_up import made_up_labels, made_up_sample
 from ebmdsl.plan.table_forms import form_of
-from ebmdsl.runtime.batch import Batch, encode
+from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.discrete.graph import GraphAssembly, GraphSolver
+from ebmdsl.runtime.encoding import encode
 from ebmdsl.runtime.inference import exact
 from ebmdsl.runtime.packing import Packer
 from ebmdsl.runtime.parameters import Parameters, Point

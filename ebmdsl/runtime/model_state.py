@@ -12,10 +12,11 @@ from ebmdsl.kernels.c_calls import row_width
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.kernels.native import chain_source, products_source
 from ebmdsl.runtime.arguments import real_type, thread_count
-from ebmdsl.runtime.batch import Batch, encode
+from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import split_into_blocks
 from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.dataset import Dataset, Origin
+from ebmdsl.runtime.encoding import encode
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.packing import Packer, declarations

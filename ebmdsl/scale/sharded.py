@@ -13,8 +13,8 @@ from ebmdsl.errors import collecting_warnings
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus, InMemory, Job, Samples
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.batch import learn_labels
 from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.encoding import learn_labels
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.prepared import Census, OnceEach
 from ebmdsl.runtime.vocabulary import Vocabulary

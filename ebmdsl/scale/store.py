@@ -17,10 +17,11 @@ import numpy as np
 from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Job, step_blocks
-from ebmdsl.runtime.batch import Batch, encode, labels_in
+from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import Block, split_into_blocks
 from ebmdsl.runtime.dataset import Dataset, FeatureRows
 from ebmdsl.runtime.digest import digest_of_samples
+from ebmdsl.runtime.encoding import encode, labels_in
 from ebmdsl.runtime.joining import Origins, join
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.prepared import Census, Prepared
