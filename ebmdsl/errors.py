@@ -140,14 +140,19 @@ def collecting_warnings() -> Iterator[list[str]]:
         _collected.reset(token)
 
 
+# The packages whose frames may lie between the user's call and a warning.
+_LIBRARIES = {"ebmdsl", "joblib", "sklearn", "torch", *sys.stdlib_module_names}
+
+
 def warn(message: str | Diagnostic) -> None:
+    """Issue an `EbmWarning` that points at the nearest line of the user's own code."""
     if isinstance(message, Diagnostic):
         message = str(message).replace("warning: ", "", 1)  # whoever shows it says so
     if (found := _collected.get()) is not None:
         found.append(message)
         return
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ebmdsl."):  # to the user's own line
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, EbmWarning, stacklevel=level)
 
