@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import UsageError, unknown_choice
-from ebmdsl.runtime.threads import MOST_THREADS, available_cores
+from ebmdsl.runtime.cores import available_cores
+from ebmdsl.runtime.threads import MOST_THREADS
 
 
 def whole(name: str, value: Any, least: int) -> int:

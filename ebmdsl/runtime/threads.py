@@ -20,10 +20,6 @@ SECONDS_BETWEEN_LOOKS = 0.05
 _LARGEST_RECYCLED_BYTES = 31 << 20
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Shared:
     """What all models of one process share. A forked child inherits no threads, so it starts afresh."""
 
