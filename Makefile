@@ -6,18 +6,46 @@ TORCH := $(shell grep -m1 -o 'torch==[0-9.]*' pyproject.toml)
 # The GPU targets have an environment for each version of CUDA, since two builds of CuPy cannot share one.
 CUDA ?= 12
 GPU := .venv/cuda$(CUDA)
+# test-lowest and test-newest each have an environment in this folder, and an interpreter of their own.
+ENVS ?= .venv/versions
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.14
+# What to ask pip for to get a CPU build of PyTorch. Without it, those two targets leave out the tests that need one.
+CPU_TORCH ?=
+TORCH_TESTS := --ignore-glob 'tests/test_torch*.py' \
+	$(foreach page,pytorch moving,--deselect 'tests/test_docs.py::test_python_runs[$(page).md]')
+# Each worker has one core, so a second thread in BLAS would only spin.
+ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
+TESTS ?= -n auto --dist worksteal
 
 # Python compiles only what it imports, which is quicker than pip compiling it all; but it must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu fuzz lint bench bench-gpu gallery clean
+.PHONY: demo test test-lowest test-newest test-gpu fuzz lint bench bench-gpu gallery clean
 
 demo: .venv/.demo
 	$(BIN)/ebmdsl demo
 
 test: .venv/.dev
-	@# Each worker has one core, so a second thread in BLAS would only spin.
-	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+	$(ONE_THREAD) $(BIN)/pytest -q $(TESTS)
+
+# The lower bounds of pyproject.toml, for the dependencies and every extra that users install.
+test-lowest: $(ENVS)/lowest/bin/uv
+	$< pip compile --quiet --python $(<D)/python --resolution lowest-direct --no-deps pyproject.toml \
+		$(foreach extra,cc cuda12 dask draw plot sklearn,--extra $(extra)) > $(ENVS)/lowest/bounds.txt
+	$< pip install --quiet --python $(<D)/python --constraints $(ENVS)/lowest/bounds.txt --editable ".[cc,test]"
+	$(test-in-environment)
+
+test-newest: $(ENVS)/newest/bin/uv
+	$< pip install --quiet --python $(<D)/python --upgrade --editable ".[cc,test]"
+	$(test-in-environment)
+
+define test-in-environment
+$(if $(CPU_TORCH),$(<D)/python -m pip install --quiet --no-compile $(CPU_TORCH))
+$(if $(CPU_TORCH),$< pip install --quiet --python $(<D)/python pytorch-crf)
+$(if $(CPU_TORCH),,@echo "The tests of PyTorch are left out, since CPU_TORCH is not set.")
+$(ONE_THREAD) $(<D)/pytest -q $(if $(CPU_TORCH),,$(TORCH_TESTS)) $(TESTS)
+endef
 
 test-gpu: $(GPU)/.test
 	$(GPU)/bin/pytest -q --gpu -m cuda
@@ -62,10 +90,16 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	rm -rf .venv/wheels
 	$(PIP_INSTALL) uv & $(BIN)/python -m pip download --quiet --no-deps --dest .venv/wheels $(TORCH); wait
-	$(BIN)/uv pip install --quiet --python $(BIN)/python .venv/wheels/torch-*.whl --editable ".[draw,dev]" \
-		|| $(PIP_INSTALL) --editable ".[draw,dev]"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python .venv/wheels/torch-*.whl --editable ".[dev]" \
+		|| $(PIP_INSTALL) --editable ".[dev]"
 	rm -rf .venv/wheels
 	touch $@
+
+$(ENVS)/lowest/bin/uv: INTERPRETER = $(OLDEST_PYTHON)
+$(ENVS)/newest/bin/uv: INTERPRETER = $(NEWEST_PYTHON)
+$(ENVS)/%/bin/uv:
+	$(INTERPRETER) -m venv $(ENVS)/$*
+	$(@D)/python -m pip install --quiet uv
 
 $(GPU)/bin/python:
 	$(if $(filter 12 13,$(CUDA)),,$(error choose CUDA=12 or CUDA=13))
