@@ -18,6 +18,7 @@ from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
 from ebmdsl.formats import bif, uai
 from ebmdsl.formats.by_suffix import suffix_of
 from ebmdsl.formats.factors import FactorList
+from ebmdsl.formats.numbers import PLAIN
 from ebmdsl.kernels.graph.interface import Graphs
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.arguments import real_type, thread_count
@@ -32,6 +33,7 @@ from ebmdsl.runtime.layout import Table
 from ebmdsl.runtime.room import explaining_full_device
 
 _MEGABYTES = 1536
+_OTHER_TASK_NAMES = {"MPE": "MAP"}
 
 # An older pickle of a network names the modules of its parts so.
 sys.modules.setdefault("ebmdsl.runtime.wiring", sys.modules[Wiring.__module__])
@@ -91,9 +93,10 @@ class Network:
         inference: str | Inference = "auto",
     ) -> Solution:
         """`evidence` maps variables to states, and `query` lists those that MMAP maximises; either may be a file."""
-        name, options = str(task).upper(), Inference.of(inference)
+        given_name, options = str(task).upper(), Inference.of(inference)
+        name = _OTHER_TASK_NAMES.get(given_name, given_name)
         if name not in TASKS:
-            raise UsageError(unknown_choice("task", task, TASKS))
+            raise UsageError(unknown_choice("task", task, [*TASKS, *_OTHER_TASK_NAMES]))
         if (name == "MMAP") != (query is not None):
             raise UsageError("MMAP needs a query: the variables to maximise over. The other tasks take none")
         if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
@@ -115,7 +118,7 @@ class Network:
             -(float(e) + self._offset) / math.log(10) + 0.0 for e in (outcome.values[0], upper, outcome.bounds[0])
         )
         return Solution(
-            name,
+            given_name,
             value,
             (value, value) if self._offset == math.inf else (low, high),
             bool(outcome.exact[0]),
@@ -181,18 +184,45 @@ class Network:
 
 
 def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
-    """A number may be written as text."""
-    key = int(wanted) if isinstance(wanted, str) and wanted.isdecimal() and wanted not in known else wanted
-    if isinstance(key, str | numbers.Integral) and key in known:
-        return known.index(key)
-    if known and isinstance(known[0], int):
+    """Where a variable or a state is among the `known` ones, which are names or a range of numbers.
+
+    A number finds the name that spells it. Where no name is a number, it counts the names from 0.
+    """
+    wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
+    if isinstance(wanted, str) and not isinstance(known, range) and wanted in known:
+        return known.index(wanted)
+    names = () if isinstance(known, range) else known
+    if isinstance(wanted, bool) and str(wanted).lower() in (folded := [name.lower() for name in names]):
+        return folded.index(str(wanted).lower())
+    number = float(wanted) if isinstance(wanted, str) and PLAIN.fullmatch(wanted) else wanted
+    if isinstance(number, int | float):
+        spelled = {float(name): place for place, name in enumerate(names) if PLAIN.fullmatch(name)}
+        if number in spelled:
+            return spelled[number]
+        if not spelled and not (names and isinstance(wanted, bool)) and 0 <= number < len(known) and number % 1 == 0:
+            return int(number)
+    if isinstance(known, range):
         raise UsageError(f"{wanted!r} is no {what}; they run from 0 to {len(known) - 1}")
     raise UsageError(unknown_choice(what, wanted, known))
 
 
-def load_network(path: files.PathLike, backend: str = "auto", dtype: Any = None, threads: int | None = None) -> Network:
-    """Open a .uai or .bif file. The dtype is by default float64, or float32 where only that fits in memory."""
+def load_network(
+    path: files.PathLike,
+    backend: str = "auto",
+    dtype: Any = None,
+    threads: int | None = None,
+    *,
+    table_order: str | None = None,
+) -> Network:
+    """Open a .uai or .bif file. The dtype is by default float64, or float32 where only that fits in memory.
+
+    `table_order` says how a UAI file lists its tables' entries: "standard", "pgmpy" or "pyagrum".
+    """
     is_bif = suffix_of(files.as_path(path)) == ".bif"
     if not is_bif and suffix_of(path) in (".ebm", ".safetensors"):
         raise UsageError(f"{path} is an ebmdsl model, not a UAI or BIF file; use predict, or export it")
-    return Network((bif if is_bif else uai).read(path), str(path), backend, dtype, threads)
+    if table_order not in (None, *uai.TABLE_ORDERS):
+        raise UsageError(unknown_choice("table order", table_order, uai.TABLE_ORDERS))
+    if is_bif and table_order:
+        raise UsageError(f"{path}: the table order applies to UAI files, not to BIF")
+    return Network(bif.read(path) if is_bif else uai.read(path, table_order), str(path), backend, dtype, threads)

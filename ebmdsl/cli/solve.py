@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ebmdsl.cli import options
-from ebmdsl.cli.signature import Argument, Option
+from ebmdsl.cli.signature import Argument, Option, one_of
 from ebmdsl.errors import UsageError
 from ebmdsl.formats import jsonl
+from ebmdsl.formats.uai import TABLE_ORDERS
 from ebmdsl.network import Network, Solution, load_network
 
 
 def solve(
     path: Annotated[Path, Argument("FILE", "A .uai or .bif file.")],
-    task: Annotated[str, Option("PR|MAR|MAP|MMAP", "What to compute.")],
+    task: Annotated[str, Option("PR|MAR|MAP|MPE|MMAP", "What to compute. MPE is another name for MAP.")],
     evidence: Annotated[Path | None, Option("FILE", "A UAI evidence file.")] = None,
     observe: Annotated[list[str] | None, Option("NAME=STATE", "Evidence by name.")] = None,
     query: Annotated[Path | None, Option("FILE", "For MMAP: a UAI query file.")] = None,
     ask: Annotated[list[str] | None, Option("NAME", "For MMAP: a query variable by name.")] = None,
     time_limit: Annotated[float | None, Option("SECONDS", "Then print the best answer so far.")] = None,
+    table_order: Annotated[str | None, one_of(TABLE_ORDERS, "Of the entries in a UAI file's tables.")] = None,
     backend: options.Backend = "auto",
     dtype: Annotated[str | None, Option("float32|float64", "By default float64, if it fits.")] = None,
     threads: options.Threads = None,
@@ -33,7 +35,7 @@ def solve(
     observed = options.pairs("--observe", observe)
     if len(observed) < len(set(observe or ())):
         raise UsageError("--observe names a variable twice")
-    network = load_network(path, backend, dtype, threads)
+    network = load_network(path, backend, dtype, threads, table_order=table_order)
     solution = network.solve(task, evidence or observed, query or ask, time_limit, inference)
     if as_json:
         print(jsonl.write([_record(solution)]), end="")

@@ -2,23 +2,30 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError
+from ebmdsl.errors import DataError, warn
 from ebmdsl.formats.factors import FactorList, energies_of
 from ebmdsl.kernels.interface import Array
 
 MOST_VALUES = 1 << 24
 # exp(-energy) leaves the range of a float beyond this.
 LARGEST_PLAIN_ENERGY = 700
+# In which order a file's tables list their entries: the format's, or that of a tool which departs from it.
+TABLE_ORDERS = ("standard", "pgmpy", "pyagrum")
+_SETTLE_ORDER = "say which is right, with --table-order {} or --table-order standard"
+_ROUNDING = 0.011  # of the sum of a row of probabilities
+# The very spacing and comments with which pyAgrum starts a file.
+_PYAGRUM_START = re.compile(r"BAYES\n\d+\n(?:\d+ )+\n\d+\n(?:\d+ )+  # |MARKOV\n\d+ # nbr Nodes\n")
 
 
 class _Words:
     def __init__(self, path: files.PathLike) -> None:
-        self._path, self._text = path, re.sub("#.*", "", files.read_text(path))
+        text = files.read_text(path)
+        self._path, self._text, self.is_from_pyagrum = path, re.sub("#.*", "", text), bool(_PYAGRUM_START.match(text))
         self.words, self.at = self._text.split(), 0
 
     def where(self, place: int) -> str:
@@ -46,8 +53,8 @@ class _Words:
             raise DataError(f"{self.where(self.at)}: {self.words[self.at]!r:.40} follows {what}")
 
 
-def read(path: files.PathLike) -> FactorList:
-    """A BAYES file's tables are taken as they are, like a MARKOV one's."""
+def read(path: files.PathLike, order: str | None = None) -> FactorList:
+    """No table is renormalised. `order` is one of `TABLE_ORDERS`; by default the tables show it, where they can."""
     text = _Words(path)
     if (kind := text.take(1, "its first word")[0]).upper() not in ("MARKOV", "BAYES"):
         raise DataError(f"{text.where(0)}: a UAI model starts with MARKOV or BAYES, not {kind!r:.40}")
@@ -57,17 +64,58 @@ def read(path: files.PathLike) -> FactorList:
     for factor in range(text.whole("the number of factors")):
         slots = range(text.whole(f"the number of variables of factor {factor}"))
         scopes.append([text.whole(f"a variable of factor {factor}", 0, len(counts) - 1) for _ in slots])
-    tables = []
+    entries, starts = [], []
     for factor, scope in enumerate(scopes):
         size = math.prod(counts[v] for v in scope)
         if size > 2**62:
             raise DataError(f"{text.where(text.at)}: by its scope, table {factor} has more entries than any file holds")
         text.whole(f"the number of entries of table {factor}, by its scope,", size, size)
-        energies = text.energies(size, f"table {factor}")
-        scope[:] = [v for v in scope if counts[v] > 1]
-        tables.append(energies.reshape([counts[v] for v in scope]))
+        starts.append(text.at)
+        entries.append(text.energies(size, f"table {factor}"))
     text.finish("the last table")
+    is_bayes = kind.upper() == "BAYES"
+    if order is None and text.is_from_pyagrum:
+        order = _pyagrum_order(text, scopes, is_bayes, starts)
+    elif order is None and is_bayes and all(scopes):
+        order = _order_by_sums(text, [counts[scope[-1]] for scope in scopes], entries, starts)
+    scopes = [[v for v in _slowest_first(scope, is_bayes, order) if counts[v] > 1] for scope in scopes]
+    tables = [flat.reshape([counts[v] for v in scope]) for flat, scope in zip(entries, scopes, strict=True)]
     return FactorList(counts, scopes, tables)
+
+
+def _slowest_first(scope: list[int], is_bayes: bool, order: str | None) -> list[int]:
+    """The variables of a table's axes. In a BAYES file, a scope lists the parents and then the child."""
+    if order == "pyagrum":
+        return scope[-2::-1] + scope[-1:] if is_bayes else sorted(scope, reverse=True)
+    return scope[::-1] if order == "pgmpy" and is_bayes else scope
+
+
+def _pyagrum_order(text: _Words, scopes: Sequence[list[int]], is_bayes: bool, starts: Sequence[int]) -> str:
+    changed = next((n for n, scope in enumerate(scopes) if _slowest_first(scope, is_bayes, "pyagrum") != scope), None)
+    if changed is not None:
+        warn(
+            f"{text.where(starts[changed])}: by its comments, pyAgrum wrote this file, so table {changed} and the "
+            f"others are read in pyAgrum's order and not the format's; {_SETTLE_ORDER.format('pyagrum')}"
+        )
+    return "pyagrum"
+
+
+def _order_by_sums(text: _Words, states: Sequence[int], entries: Sequence[Array], starts: Sequence[int]) -> str:
+    """`states` counts those of each table's child. A table that has absorbed evidence adds up to 1 in no order."""
+
+    def adds_up(energies: Array, axis: int) -> bool:
+        with np.errstate(over="ignore"):
+            return bool((abs(np.exp(-energies).sum(axis) - 1) <= _ROUNDING).all())
+
+    tables = list(zip(entries, states, strict=True))
+    odd = next((n for n, (flat, count) in enumerate(tables) if not adds_up(flat.reshape(-1, count), 1)), None)
+    if odd is None or not all(adds_up(flat.reshape(count, -1), 0) for flat, count in tables):
+        return "standard"
+    warn(
+        f"{text.where(starts[odd])}: the probabilities of table {odd} add up to 1 only if its scope's first variable "
+        f"changes fastest, as pgmpy writes it, so all tables are read that way; {_SETTLE_ORDER.format('pgmpy')}"
+    )
+    return "pgmpy"
 
 
 def read_evidence(path: files.PathLike, counts: Array) -> dict[int, int]:
@@ -94,10 +142,12 @@ def read_query(path: files.PathLike, variables: int) -> list[int]:
 def write(graph: FactorList) -> tuple[str, float]:
     """The text, and the shift: an energy is the shift minus the logarithm of the product of the file's tables."""
     lines = ["MARKOV", str(len(graph.counts)), " ".join(map(str, graph.counts)), str(len(graph.scopes))]
-    lines += [" ".join(map(str, [len(scope), *scope])) for scope in graph.scopes]
+    # Each scope is listed in falling order, which pyAgrum assumes whatever the file says.
+    lines += [" ".join(map(str, [len(scope), *sorted(scope, reverse=True)])) for scope in graph.scopes]
     shifts = [float(table.min()) if table.min() < np.inf else 0.0 for table in graph.tables]
-    for table, shift in zip(graph.tables, shifts, strict=True):
-        lines += ["", str(table.size), " ".join(map(_weight, (table - shift).reshape(-1).tolist()))]
+    for scope, table, shift in zip(graph.scopes, graph.tables, shifts, strict=True):
+        energies = (table - shift).transpose(np.argsort(scope)[::-1]) if scope else table - shift
+        lines += ["", str(table.size), " ".join(map(_weight, energies.reshape(-1).tolist()))]
     return "\n".join(lines) + "\n", math.fsum(shifts)
 
 
