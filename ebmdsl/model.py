@@ -182,6 +182,7 @@ class Model(ReadingModel):
             fitting.prepare(skip_impossible)
             if source is not None:
                 copy_parameters(source, self)
+            fitting.choose_precision(checkpoint if resume else None)
             for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
                 warn(warning)
             self._trained_loss = loss

@@ -18,6 +18,7 @@ from ebmdsl.semantics.checker import HAMMING
 from ebmdsl.semantics.closed_forms import closed_form
 from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.semantics.lattice.checked import Lattice
+from ebmdsl.semantics.precision import may_overflow, needs_float64
 from ebmdsl.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.tensor import functions
 from ebmdsl.tensor.ir import Tensor, in_order
@@ -68,7 +69,7 @@ def write_loss(graph: Graph, chain: ChainPlan, candidates: int, text: str | None
 def write_program(graph: Graph, chain: ChainPlan, candidates: int) -> str:
     module = _Module(graph, chain, candidates)
     energy = module.tables("ENERGY", "energy", "The energy, as a table for each term.", graph.terms)
-    program = runtime.Program(graph.name, graph.schema, chain.order, energy, ())
+    program = runtime.Program(graph.name, graph.schema, chain.order, energy, (), needs_float64=needs_float64(graph))
     if any(parameter.sparse for parameter in graph.schema.parameters):
         purpose = "The sum of the sparse entries that each term reads; its gradient shows which exist."
         widest = dict(module.widest)
@@ -153,7 +154,7 @@ class _Module:
             tuple(axis.name for axis in lattice.variables),
             tuple(axis.type.name if axis.type and axis.type.domain else None for axis in lattice.axes),
             lattice.step is not None,
-            tuple(runtime.LatticeTable(table.rule, table.moves, table.is_shared) for table in lattice.tables),
+            tuple(runtime.LatticeTable(t.rule, t.moves, t.is_shared, may_overflow(t.body)) for t in lattice.tables),
             lattice.state_tables,
             tuple(tuple(table for table, _ in lattice.reads(arcs)) for arcs in lattice.arcs),
             self.function("measure", "The lengths of the lattice's axes, and the widths of its tables.", measure),
@@ -199,7 +200,7 @@ def _record(term: Term, values: Sequence[Tensor]) -> runtime.Term:
 
     sums = tuple(runtime.Sum(tuple(map(names, total.summands)), total.modulus) for total in term.totals)
     rule, varies = f"{term.rule} ({term.rule.span})", term.body.depends_on("continuous")
-    return runtime.Term(rule, names(term), not values[0].frame, len(values) > 1, sums, varies)
+    return runtime.Term(rule, names(term), not values[0].frame, len(values) > 1, sums, varies, may_overflow(term.body))
 
 
 def _loop_lengths(term: Term) -> tuple[int | str, ...]:

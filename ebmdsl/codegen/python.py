@@ -13,6 +13,7 @@ from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import AT_POINTS, BACKWARD, Axis, Tensor, axes_of, in_order
 from ebmdsl.tensor.pieces import Piece, in_pieces
 from ebmdsl.tensor.placement import with_moves
+from ebmdsl.tensor.precision import with_rounding
 
 _RESERVED = {
     "np",
@@ -63,7 +64,7 @@ def comment(text: str) -> str:
 
 
 def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
-    return _Writer(in_pieces(with_moves(function))).write(name, purpose)
+    return _Writer(in_pieces(with_moves(with_rounding(function)))).write(name, purpose)
 
 
 class _Writer:

@@ -109,6 +109,10 @@ class Kernels(Protocol):
         """These kernels, or the CPU's beside a device."""
 
     @property
+    def in_float64(self) -> "Kernels":
+        """The same back end's kernels for float64."""
+
+    @property
     def arrays(self) -> Any:
         """The module that makes placed arrays: NumPy or CuPy."""
 

@@ -55,6 +55,10 @@ class NativeKernels:
     def host(self) -> Kernels:
         return self
 
+    @functools.cached_property
+    def in_float64(self) -> Kernels:
+        return self if self._dtype == np.float64 else NativeKernels(np.dtype(np.float64), self._build)
+
     def place(self, array: Any) -> Array:
         return to_host(array)
 

@@ -26,6 +26,10 @@ class ReferenceKernels:
     def host(self) -> Kernels:
         return self
 
+    @property
+    def in_float64(self) -> Kernels:
+        return self
+
     def place(self, array: Any) -> Array:
         return to_host(array)
 

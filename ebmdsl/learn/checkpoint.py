@@ -114,6 +114,13 @@ class Checkpoint:
             warn(f"saved the parameters of epoch {epoch} in {self.path}{resumes}")
 
 
+def stored_dtype(path: files.PathLike) -> str | None:
+    """The dtype of the run in a checkpoint; None if there is no such file, or it is damaged."""
+    with contextlib.suppress(FileError):
+        return TrainedFile.parse(files.read_bytes(path), str(path)).dtype
+    return None
+
+
 def _checksum(tensors: Mapping[str, Array]) -> Array:
     names = sorted(name for name in tensors if name.startswith(PREFIX) and name != _CHECKSUM)
     return np.array([zlib.crc32(np.ascontiguousarray(tensors[name]).data) for name in names], np.int64)

@@ -86,7 +86,7 @@ class Corpus(Samples):
     def where(self, place: int) -> str: ...
 
     @abstractmethod
-    def digest(self) -> int:
+    def digest(self, dtype: np.dtype[Any]) -> int:
         """The same for the same samples, however they are held."""
 
     def figures(self, judge: Judge) -> dict[str, Any]:
@@ -125,8 +125,8 @@ class InMemory(OneShard, Corpus):
     def where(self, place: int) -> str:
         return self._dataset.where(place)
 
-    def digest(self) -> int:
-        return digest_of_samples(self._dataset, np.arange(self.count))
+    def digest(self, dtype: np.dtype[Any]) -> int:
+        return digest_of_samples(self._dataset, np.arange(self.count), dtype)
 
 
 def step_blocks(program: Program, batch: Batch, threads: int) -> list[Block]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.errors import warn
 from ebmdsl.learn import preparation
-from ebmdsl.learn.checkpoint import Checkpoint
+from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.metrics import Judge
 from ebmdsl.learn.settings import Pairing, Settings
@@ -20,6 +20,8 @@ from ebmdsl.learn.train import Record, Trainer
 from ebmdsl.runtime.digest import digest
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.precision import FLOAT64
+from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.semantics.labels import absent_labels
 
@@ -66,6 +68,14 @@ class Fitting:
         model._vocabulary = vocabulary
         model._params.become(params)
 
+    def choose_precision(self, resumed: files.PathLike | None) -> None:
+        """Move the model to float64 if its data needs that, unless the run goes on from a checkpoint in float32."""
+        params, fields = self.model._params, self.model._program.schema.with_role("input", "output")
+        if params.dtype == FLOAT64 or all(field.kind not in ("real", "features") for field in fields):
+            return
+        if any(self.data.ask(_needs_float64)) and (resumed is None or stored_dtype(resumed) != "float32"):
+            params.move_to_float64()
+
     def checkpoint(
         self, path: files.PathLike, resume: bool, to_bytes: Callable[[Mapping[str, Any]], bytes]
     ) -> Checkpoint:
@@ -80,8 +90,8 @@ class Fitting:
             "dtype": model._dtype.name,
             "inference": repr(dataclasses.replace(model._inference, seed=0)),
             "threads": model._threads if loss.is_random else None,  # each has its own random numbers
-            "data": self.data.digest(),
-            "validation data": None if self.held_out is None else self.held_out.digest(),
+            "data": self.data.digest(model._dtype),
+            "validation data": None if self.held_out is None else self.held_out.digest(model._dtype),
         }
 
     def run(
@@ -112,6 +122,10 @@ class Fitting:
                 return bool(callback and callback(history[-1]))
 
             return trainer.run(started, adopt, wants_to_stop)
+
+
+def _needs_float64(shards: Iterable[Prepared], threads: int) -> bool:
+    return any(shard.batch.needs_float64() for shard in shards)
 
 
 def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:

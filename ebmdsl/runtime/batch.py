@@ -11,8 +11,9 @@ from ebmdsl.errors import DataError
 from ebmdsl.kernels.arrays import as_array, device_copy, to_host
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.columns import LabelIndex
-from ebmdsl.runtime.dataset import Dataset, Rows
+from ebmdsl.runtime.dataset import Dataset, FeatureRows, Rows
 from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.precision import FLOAT64, LARGEST_RATIO, column_needs_float64, finite_range, magnitude, without_loss
 from ebmdsl.runtime.text import UNSEEN, TextPool
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -49,9 +50,28 @@ class Batch:
         return self.data.columns[name]
 
     def reals(self, name: str) -> Array:
-        """A real column, placed."""
+        """A real column, placed. It is in float64 if `dtype` would round it."""
         column = self.column(name)
-        return as_array(device_copy(column) if self.kernels.arrays is not np else column)
+        return self._with_digits(as_array(device_copy(column) if self.kernels.arrays is not np else column))
+
+    def _with_digits(self, values: Array) -> Array:
+        return values.astype(np.promote_types(values.dtype, self.dtype), copy=False)
+
+    def feature_values(self, features: FeatureRows) -> Array:
+        return self._with_digits(features.values)
+
+    def in_float64(self) -> "Batch":
+        return dataclasses.replace(self, dtype=FLOAT64, kernels=self.kernels.in_float64)
+
+    def needs_float64(self) -> bool:
+        """Whether float32 is likely to lose what matters in some real input or label, or in the features' values."""
+        for field in self.data.fields:
+            if field.kind == "real" and column_needs_float64(self.column(field.name)):
+                return True
+            scales = self.column(field.name).scales if field.kind == "features" else None
+            if scales is not None and magnitude(*finite_range(scales)) > LARGEST_RATIO:
+                return True
+        return False
 
     @property
     def is_on_device(self) -> bool:
@@ -70,7 +90,7 @@ class Batch:
         array = np.asarray(values)
         if array.dtype.kind == "U":
             return self.pool.numbers(array.reshape(-1).tolist()).reshape(array.shape)
-        return array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array.astype(np.int64)
+        return without_loss(array, self.dtype) if array.dtype.kind == "f" else array.astype(np.int64)
 
     def real(self, values: Any) -> Array:
         return self.place(as_array(values).astype(self.dtype, copy=False))
@@ -103,14 +123,11 @@ class Batch:
     def label_places(self, domain: str, are_text: bool, values: Any) -> Array:
         """Where each value stands in the domain. One that it lacks gets the spare place, or -1."""
         labels = self.vocabulary.labels(domain)
-        index = LabelIndex(labels if are_text else self._as_stored(labels))
+        index = LabelIndex(labels if are_text else _rounded_like(values, labels))
         nowhere = len(labels) if self.vocabulary.schema.domain(domain).has_spare else -1
         distinct, codes = np.unique(values, return_inverse=True)
         places = [index.find(self.pool.strings[v] if are_text else v) for v in distinct.tolist()]
         return np.array([nowhere if p is None else p for p in places], np.int64)[codes].reshape(np.shape(values))
-
-    def _as_stored(self, labels: Sequence[Any]) -> list[Any]:
-        return [float(self.dtype.type(label)) if isinstance(label, float) else label for label in labels]
 
     def in_pieces(self, function: Callable[..., Array], cut: Sequence[Array], *whole: Any) -> Array:
         """`function(*cut, *whole)`, where a row of the result needs only that row of each array in `cut`."""
@@ -146,3 +163,8 @@ class Batch:
             (f"{self.data.where(sample.flat[at])}: " if sample.flat[at] >= 0 else "", *(a.flat[at] for a in arrays))
             for at in np.flatnonzero(wrong)[:1]
         ]
+
+
+def _rounded_like(values: Any, labels: Sequence[Any]) -> list[Any]:
+    dtype = np.result_type(values, 1.0)
+    return [float(dtype.type(label)) if isinstance(label, float) else label for label in labels]

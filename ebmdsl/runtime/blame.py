@@ -18,6 +18,8 @@ def _irregular(terms: Sequence[Instances], tables: Sequence[Table]) -> Iterator[
 
 
 def require_energies(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table]) -> None:
+    if all(table.weights is None and table.least > -np.inf for table in tables):
+        return
     for instances, table, is_shared in _irregular(terms, tables):
         if table.size and not table.min() > -np.inf:
             table = to_host(table)
@@ -48,8 +50,7 @@ def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[T
             return f" by {own.term.rule}" + (f", at {at}" if at else "")
         if (forbidden & allowed).any():
             suspects[own.term.rule] = None
-    hint = f", or an energy is too large for {layout.batch.dtype}" if layout.batch.dtype == np.float32 else ""
-    return f" by {' together with '.join(suspects)}" if suspects else hint
+    return f" by {' together with '.join(suspects)}" if suspects else ""
 
 
 def element_name(layout: Layout, name: str, sample: int, element: int) -> str:

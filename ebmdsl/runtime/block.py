@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,10 +23,11 @@ from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.layout import Instances, Layout
 from ebmdsl.runtime.parameters import Gradient, Point
+from ebmdsl.runtime.precision import FLOAT64
 from ebmdsl.runtime.problem import Chance, Problem
-from ebmdsl.runtime.program import Evaluate, Loss, Program, Query, Stage, Tables
+from ebmdsl.runtime.program import ENERGY, Evaluate, Loss, Program, Query, Stage, Tables
 from ebmdsl.runtime.sparse import EntryCollector
-from ebmdsl.runtime.tables import Evaluated, Pointwise, instances_of
+from ebmdsl.runtime.tables import Evaluated, Pointwise, fit_float32, instances_of
 
 if TYPE_CHECKING:
     from ebmdsl.runtime.lattice.assembly import Assembly
@@ -98,6 +99,7 @@ class Block:
 
     def forget(self) -> None:
         self._stages, self._assemblies = {}, {}
+        vars(self).pop("_in_float64", None)
 
     def halves(self) -> list[Block]:
         cuts = sorted({0, self.batch.count // 2, self.batch.count})
@@ -113,8 +115,33 @@ class Block:
     def chance(self) -> Chance:
         return Chance(self.batch.inference.seed, self.batch.count, *self.batch.data.numbers[:4].tolist())
 
-    def energy(self, point: Point) -> Problem:
-        return self._problem([(self._pointwise(self.program.energy, point), 1.0)])
+    @functools.cached_property
+    def _in_float64(self) -> Block:
+        twin = Block(self.program, self.batch.in_float64())
+        twin.takes_turns = self.takes_turns
+        return twin
+
+    @functools.cached_property
+    def _needs_float64(self) -> bool:
+        return self.program.needs_float64 or self.batch.needs_float64()
+
+    def _tabulate(
+        self, sources: Mapping[str, Tables], point: Point, betas: Iterable[float]
+    ) -> tuple[Block, Point, dict[str, Pointwise]]:
+        """The tables, with enough digits for queries at these betas; and the block and point that have their dtype."""
+        if self.batch.dtype == FLOAT64:
+            point = point.in_float64()
+        elif point.dtype == FLOAT64 or self._needs_float64:
+            return self._in_float64._tabulate(sources, point, betas)
+        tables = {name: self._pointwise(source, point) for name, source in sources.items()}
+        if self.batch.dtype == FLOAT64 or fit_float32(tables.values(), self.program.lattice, betas):
+            return self, point, tables
+        return self._in_float64._tabulate(sources, point, betas)
+
+    def energy(self, point: Point, beta: float = math.inf) -> Problem:
+        """The problem of the energy alone, with enough digits for queries at `beta`."""
+        block, _, tables = self._tabulate({ENERGY: self.program.energy}, point, [beta])
+        return block._problem([(tables[ENERGY], 1.0)])
 
     def _problem(self, parts: Sequence[tuple[Pointwise, float]], candidates: Any = None) -> Problem:
         if self.program.lattice:
@@ -148,7 +175,19 @@ class Block:
         A sample whose labels are forbidden, or whose lattice has no path, is an error if `strict`, and otherwise has
         the loss NaN.
         """
-        tables, chance = {name: self._pointwise(source, point) for name, source in loss.tables.items()}, self.chance
+        block, point, tables = self._tabulate(loss.tables, point, loss.betas)
+        return block._losses(loss, point, tables, self.chance, gradient, seeds, strict)
+
+    def _losses(
+        self,
+        loss: Loss,
+        point: Point,
+        tables: Mapping[str, Pointwise],
+        chance: Chance,
+        gradient: Gradient | None,
+        seeds: Array | None,
+        strict: bool,
+    ) -> tuple[Array, Exactness]:
         candidates = None
         if loss.drawn:
             from ebmdsl.runtime.discrete.importance import draw_candidates
@@ -192,7 +231,10 @@ class Block:
 
     def note_sparse_reads(self, point: Point, collector: EntryCollector) -> None:
         assert self.program.sparse_reads is not None
-        reads = self.evaluate(self.program.sparse_reads, point)
+        if point.dtype != self.batch.dtype:
+            twin = self if self.batch.dtype == FLOAT64 else self._in_float64
+            return twin.note_sparse_reads(point.in_float64(), collector)
+        reads = self._pointwise(self.program.sparse_reads, point).at()
         seeds = []
         for instances, table in zip(reads.terms, reads.tables, strict=True):
             shared = instances.term.shared
@@ -215,7 +257,7 @@ class Block:
         return self._stages[stage]
 
     def evaluate(self, source: Tables, point: Point) -> Evaluated:
-        return self._pointwise(source, point).at()
+        return self._tabulate({"": source}, point, [math.inf])[2][""].at()
 
     def _pointwise(self, source: Tables, point: Point) -> Pointwise:
         terms, evaluate = self._stage(source.stage, source)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError, did_you_mean
-from ebmdsl.kernels.arrays import as_array, is_on_device, to_host
+from ebmdsl.kernels.arrays import is_on_device, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import MISSING, Coded, Dataset, FeatureRows
 from ebmdsl.runtime.distinct import numbered
+from ebmdsl.runtime.precision import without_loss
 from ebmdsl.runtime.schema import Field, Label, Schema
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -103,22 +104,22 @@ def _is_number(value: Any) -> bool:
 
 
 def _reals(values: Any, dtype: np.dtype[Any], complaint: _Complaint) -> Array:
+    """In `dtype`, or in float64 if that would round them."""
     if is_on_device(values):
-        if values.dtype.kind in "biuf" and np.isfinite(placed := values.astype(dtype, copy=False)).all():
-            return as_array(placed)
+        if values.dtype.kind in "biuf" and np.isfinite(placed := without_loss(values, dtype)).all():
+            return placed
         values = to_host(values)  # to find what is wrong
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
         values = values.tolist() if isinstance(values, np.ndarray) else values
         for element, value in enumerate(values):
             if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
                 raise complaint(element, f"is {value!r:.40}: it must be a number")
-    with np.errstate(over="ignore"):
-        column = np.array(values, dtype)
-    if not np.isfinite(column).all():
+        values = np.array(values, np.float64)
+    column = without_loss(values, dtype)
+    if values.dtype.kind == "f" and not np.isfinite(column).all():
         element = int(np.argmin(np.isfinite(column)))
-        reason = f"too large for {dtype}" if math.isfinite(values[element]) else "it must be finite"
-        raise complaint(element, f"is {'NaN' if math.isnan(values[element]) else values[element]}: {reason}")
-    return column
+        raise complaint(element, f"is {'NaN' if math.isnan(column[element]) else column[element]}: it must be finite")
+    return column.copy() if column is values else column
 
 
 def _real_labels(
@@ -133,10 +134,10 @@ def _real_labels(
         values = [0 if gap else value for value, gap in zip(values, is_missing, strict=True)]
     places = np.arange(len(values)) if present is None else np.flatnonzero(present)
     numbers = _reals(values, dtype, lambda at, problem: complaint(int(places[at]), problem))
-    low, high = np.array(field.bounds, dtype)
+    low, high = np.array(field.bounds, numbers.dtype)
     for at in np.flatnonzero(~is_missing & ((numbers < low) | (numbers > high)))[:1]:
         raise complaint(int(places[at]), f"is {values[at]}: its bounds are [{low:g}, {high:g}]")
-    column = np.full(len(values) if present is None else len(present), np.nan, dtype)
+    column = np.full(len(values) if present is None else len(present), np.nan, numbers.dtype)
     column[places[~is_missing]] = numbers[~is_missing]
     return column
 

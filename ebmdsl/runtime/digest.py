@@ -11,27 +11,32 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import Coded, Dataset, FeatureRows
+from ebmdsl.runtime.precision import FLOAT64
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
-def digest_of_samples(dataset: Dataset, places: Array) -> int:
-    """`places` are the samples' own in all the data. The digests of its parts add up to the whole's, modulo 2**64."""
-    marks = _mixed(places.astype(np.uint64)) + _rows(dataset.weight_of_each)
+def digest_of_samples(dataset: Dataset, places: Array, dtype: np.dtype[Any]) -> int:
+    """`places` are the samples' own in all the data. The digests of its parts add up to the whole's, modulo 2**64.
+
+    Real numbers count as `dtype` holds them, since parts of one column may be stored in different types.
+    """
+    marks = _mixed(places.astype(np.uint64)) + _rows(dataset.weight_of_each, FLOAT64)
     for name in sorted(dataset.sizes):
         marks = _mixed(marks) + dataset.sizes[name].astype(np.uint64)
     for field in dataset.fields:
-        marks = _mixed(marks) + _runs(_rows(dataset.columns[field.name]), dataset.counts(field.outer))
+        marks = _mixed(marks) + _runs(_rows(dataset.columns[field.name], dtype), dataset.counts(field.outer))
     return int(_mixed(marks).sum())
 
 
-def _rows(column: Any) -> Array:
+def _rows(column: Any, dtype: np.dtype[Any]) -> Array:
     """A mark for each row."""
     if isinstance(column, FeatureRows):
-        return _runs(_rows(Coded(column.ids, column.names)) + _rows(column.values.astype(np.float64)), column.counts)
+        names, values = Coded(column.ids, column.names), column.values.astype(dtype)
+        return _runs(_rows(names, dtype) + _rows(values, FLOAT64), column.counts)
     if isinstance(column, Coded):
         column = np.array([zlib.crc32(ascii(value).encode()) for value in column.values], np.uint32)[column.codes]
-    column = np.ascontiguousarray(to_host(column))
+    column = np.ascontiguousarray(to_host(column), dtype if column.dtype.kind == "f" else None)
     words = column.reshape(len(column), math.prod(column.shape[1:])).view(np.uint32)
     return np.asarray(np.einsum("ij,j->i", words, _mixed(np.arange(words.shape[1], dtype=np.uint64)), dtype=np.uint64))
 

@@ -56,7 +56,7 @@ def encode(program: Program, raw: Batch) -> Batch:
 def _encoded(field: Field, column: Any, batch: Batch) -> Any:
     vocabulary, pool = batch.vocabulary, batch.pool
     if field.kind == "real":
-        return (column if batch.is_on_device else to_host(column)).astype(batch.dtype, copy=False)
+        return column if batch.is_on_device else to_host(column)
     if field.kind == "text":
         return pool.numbers(column.values)[column.codes]
     if field.kind == "features":

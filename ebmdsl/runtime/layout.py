@@ -51,6 +51,11 @@ class Table:
             return self.values
         return as_array(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
 
+    @functools.cached_property
+    def least(self) -> float:
+        """Of the values; NaN if any is."""
+        return float(self.values.min()) if self.values.size else np.inf
+
     @property
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.values).all() and (self.weights is None or np.isfinite(self.weights).all()))

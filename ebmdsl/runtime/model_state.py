@@ -43,7 +43,7 @@ class ModelState:
         threads: int | None,
         inference: Any,
     ) -> None:
-        self._program, self._constants, self._dtype = program, constants, real_type(dtype)
+        self._program, self._constants, dtype = program, constants, real_type(dtype)
         self._options, self._inference = {"backend": backend, "threads": threads}, Inference.of(inference)
         if program.lattice and self._inference.method not in ("auto", "exact"):
             raise UsageError(f"'{self._inference.method}' does not serve a lattice; its one approximation is a beam")
@@ -53,12 +53,20 @@ class ModelState:
         self._random_calls = 0
         self._threads = thread_count(threads)
         self._vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
-        self._params = Parameters(self._vocabulary, self._dtype)
+        self._params = Parameters(self._vocabulary, dtype)
         self._use(choose_kernels(backend, self._dtype))
 
     def _use(self, kernels: Kernels) -> None:
-        self._kernels, self._params.place = kernels, kernels.place
+        self._chosen_kernels, self._params.place = kernels, kernels.place
         self._threads = self._threads if kernels.host is kernels else 1  # a device takes one block at a time
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return self._params.dtype
+
+    @property
+    def _kernels(self) -> Kernels:
+        return self._chosen_kernels.in_float64 if self._dtype == np.float64 else self._chosen_kernels
 
     def _on_host(self) -> Self:
         """For planning and for experiments on a few small samples, which need no device."""
@@ -91,7 +99,7 @@ class ModelState:
         return f"<{type(self).__name__} {self.name}, {self.backend}, {self._dtype}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kernels"}
+        return {name: value for name, value in vars(self).items() if name != "_chosen_kernels"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -233,4 +241,4 @@ class ModelState:
 
     def _restore(self, stored: TrainedFile) -> None:
         self._vocabulary, self._params = stored.restore(self._program, self._dtype)
-        self._use(self._kernels)
+        self._use(self._chosen_kernels)

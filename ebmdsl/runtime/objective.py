@@ -42,12 +42,12 @@ class Evaluation:
 
     def input_gradient(self, blocks: Sequence[Block], name: str) -> Array:
         found = {key: value for part in self.parts for key, value in part.inputs.items()}
-        pieces = [found.get((block.batch, name)) for block in blocks]
-        columns = [block.batch.reals(name) for block in blocks]
-        filled = [np.zeros_like(c) if piece is None else piece for c, piece in zip(columns, pieces, strict=True)]
+        pieces = [found.get((block.batch.data, name)) for block in blocks]
+        pairs, dtype = zip(blocks, pieces, strict=True), self.gradient.dtype
+        filled = [np.zeros_like(block.batch.reals(name)) if piece is None else piece for block, piece in pairs]
         if len(filled) == 1 and is_on_device(filled[0]):
-            return filled[0].astype(columns[0].dtype, order="C", copy=False)
-        return np.concatenate(filled, dtype=columns[0].dtype)
+            return filled[0].astype(dtype, order="C", copy=False)
+        return np.concatenate(filled, dtype=dtype)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, to_host
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.dataset import FeatureRows
+from ebmdsl.runtime.dataset import Dataset, FeatureRows
 from ebmdsl.runtime.foreign import own_array
 from ebmdsl.runtime.limits import require_parameter
+from ebmdsl.runtime.precision import FLOAT64, column_needs_float64, without_loss
 from ebmdsl.runtime.schema import Parameter
 from ebmdsl.runtime.sparse import Pattern, union
 from ebmdsl.runtime.vocabulary import Vocabulary
+
+Derived = TypeVar("Derived")
 
 
 class _UnknownParameter(UsageError, KeyError):
@@ -35,6 +38,24 @@ class Parameters(MutableMapping[str, Array]):
         self._patterns: dict[str, Pattern] = {}
         self._values: dict[str, Array] = {}  # on the host, until something needs them placed
         self.place: Callable[[Any], Array] = to_host
+        for declared in self._declared.values():
+            if declared.start == "constant":
+                self._widen_if_needed(np.asarray(declared.arguments[0], FLOAT64))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of every parameter. It moves from float32 to float64 when one needs the digits."""
+        return self._dtype
+
+    def move_to_float64(self) -> None:
+        """From now on, hold every parameter in float64."""
+        self._dtype = FLOAT64
+        self._values = {name: values.astype(FLOAT64, copy=False) for name, values in self._values.items()}
+
+    def _widen_if_needed(self, values: Array) -> None:
+        is_at_risk = not np.can_cast(values.dtype, self._dtype) and column_needs_float64(values.reshape(-1))
+        if is_at_risk and without_loss(values, self._dtype).dtype == FLOAT64:
+            self.move_to_float64()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"place": to_host, "_values": {name: to_host(own) for name, own in self._values.items()}}
@@ -62,7 +83,7 @@ class Parameters(MutableMapping[str, Array]):
         pattern, value = self.pattern(name), own_array(value, f"the value for parameter '{name}'")
         try:
             with np.errstate(over="ignore"):
-                dense = module_of(value).array(value, self._dtype, order="C")
+                dense = module_of(value).array(value, FLOAT64, order="C")
         except (TypeError, ValueError):
             raise UsageError(f"parameter '{name}' takes an array of numbers") from None
         if dense.shape != pattern.shape:
@@ -95,7 +116,8 @@ class Parameters(MutableMapping[str, Array]):
         return self._patterns[name]
 
     def store(self, name: str, pattern: Pattern, values: Array) -> None:
-        self._patterns[name], self._values[name] = pattern, as_array(values).astype(self._dtype, order="C")
+        self._widen_if_needed(values := as_array(values))
+        self._patterns[name], self._values[name] = pattern, values.astype(self._dtype, order="C")
 
     def move_to(self, point: "Point") -> None:
         for name, values in point.values.items():
@@ -149,6 +171,7 @@ class Parameters(MutableMapping[str, Array]):
 
     def point(self, kernels: Kernels) -> "Point":
         patterns = {name: self.pattern(name) for name in self}
+        kernels = kernels.in_float64 if self._dtype == FLOAT64 else kernels
         return Point(patterns, {name: self._placed(name, kernels.place) for name in self}, self._dtype, kernels)
 
 
@@ -159,7 +182,15 @@ class Point:
         self, patterns: dict[str, Pattern], values: dict[str, Array], dtype: np.dtype[Any], kernels: Kernels
     ) -> None:
         self.patterns, self.values, self.dtype, self.kernels = patterns, values, dtype, kernels
-        self._derived: dict[tuple[str, int | None], Array] = {}
+        # Other forms of the values, by parameter and axis of features. Those with no axis are dropped if any changes.
+        self._derived: dict[tuple[str, int | None], Any] = {}
+
+    def in_float64(self) -> "Point":
+        def copy() -> Point:
+            values = {name: own.astype(FLOAT64) for name, own in self.values.items()}
+            return Point(self.patterns, values, FLOAT64, self.kernels.in_float64)
+
+        return self if self.dtype == FLOAT64 else self._once(("", None), copy)
 
     def vector(self) -> Array:
         nothing = self.kernels.arrays.zeros(0, self.dtype)
@@ -193,10 +224,10 @@ class Point:
         sums = self.kernels.sparse_product(product, wide, self.values[name])
         return sums.reshape(len(sums), *matrix.row_shape)
 
-    def _once(self, key: tuple[str, int | None], make: Callable[[], Array]) -> Array:
+    def _once(self, key: tuple[str, int | None], make: Callable[[], Derived]) -> Derived:
         if key not in self._derived:
             self._derived[key] = make()
-        return self._derived[key]
+        return self._derived[key]  # type: ignore[no-any-return]
 
 
 class Gradient:
@@ -209,7 +240,7 @@ class Gradient:
         )
         self._views = point.split(self._vector)
         self._wide: dict[tuple[str, int], Array] = {}
-        self.inputs: dict[tuple[Batch, str], Array] = {}
+        self.inputs: dict[tuple[Dataset, str], Array] = {}
 
     def add(self, name: str, dense: Array) -> None:
         self._views[name] += self._point.patterns[name].stored(dense)
@@ -228,7 +259,7 @@ class Gradient:
         point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])
 
     def add_input(self, batch: Batch, name: str, values: Array) -> None:
-        key = (batch, name)
+        key = (batch.data, name)
         self.inputs[key] = self.inputs[key] + values if key in self.inputs else values
 
     def vector(self) -> Array:

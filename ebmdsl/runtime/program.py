@@ -1,5 +1,6 @@
 """What the compiler hands to the runtime: generated functions, and what their results mean."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from ebmdsl.runtime.lattice.records import Lattice
 from ebmdsl.runtime.schema import Extent, Schema
 
 # Raised whenever generated code would need a runtime that earlier releases lack.
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 FIRST_INTERFACE_FOR_DEVICES = 2
 ENERGY = "E"
 
@@ -44,6 +45,7 @@ class Term:
     weighted: bool = False  # each instance has its own multiple of the shared table
     sums: tuple[Sum, ...] = ()
     varies: bool = False  # it reads real variables, and its table has an axis of points after that of instances
+    may_overflow: bool = False  # so an entry that is not finite in float32 may be in float64
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,11 @@ class Loss:
     def takes_samples(self) -> bool:
         return any(query.over == "samples" for query in self.queries)
 
+    @functools.cached_property
+    def betas(self) -> frozenset[float]:
+        """How sharply the queries depend on the tables: each one's beta, times the largest multiple that it takes."""
+        return frozenset(q.beta * max([1, *(abs(multiple) for _, multiple in q.summands)]) for q in self.queries)
+
     @property
     def is_random(self) -> bool:
         return self.takes_samples or bool(self.drawn)
@@ -134,6 +141,7 @@ class Program:
     regularizer: Stage | None = None
     loss: Loss | None = None
     lattice: Lattice | None = None
+    needs_float64: bool = False  # whatever the data and the parameters are
 
     @property
     def has_latents(self) -> bool:

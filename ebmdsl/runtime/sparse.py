@@ -88,10 +88,10 @@ class FeatureMatrix:
 
     def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any], kernels: Kernels) -> SparseProduct:
         """What multiplying these features takes. They keep it for as long as the pattern stands."""
-        matrix, product = features.products.get((name, self.axis), (None, None))
+        matrix, product = features.products.get((name, self.axis, dtype), (None, None))
         if matrix is not self:
             product = self._product(self.entry_product(features, dtype), kernels)
-            features.products[name, self.axis] = self, product
+            features.products[name, self.axis, dtype] = self, product
         assert isinstance(product, SparseProduct)
         return product
 

@@ -1,13 +1,15 @@
 """The energy or a cost at one setting of the parameters, from what generated code returns."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ebmdsl.kernels.arrays import as_array
 from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.lattice.records import Lattice
 from ebmdsl.runtime.layout import Instances, Summands, Table
+from ebmdsl.runtime.precision import TableForm, TableSummary, finite_range, magnitude, tables_need_float64
 from ebmdsl.runtime.program import Backward, Tables
 
 
@@ -73,3 +75,18 @@ class Pointwise:
     def closed_form(self) -> Evaluated:
         assert self.source.closed_form is not None
         return self._other(self.source.closed_form.tables).at()
+
+
+def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iterable[float]) -> bool:
+    """Whether these float32 tables have digits enough for queries at the `betas`. Those read at points are not made."""
+    judged: list[tuple[TableSummary, bool]] = []
+    for part in (own.at() for own in parts if not own.source.points):
+        for term, table in zip(part.source.terms, part.tables, strict=True):
+            scale = 1 if table.weights is None else magnitude(*finite_range(table.weights))
+            form: TableForm = "shared" if term.shared else "by instance"
+            judged.append((TableSummary(table.values, table.least, form, scale), term.may_overflow))
+        for record, values in zip(lattice.tables if lattice else (), part.lattice, strict=False):
+            judged.append((TableSummary(values, Table(values).least, "lattice"), record.may_overflow))
+    if any(may_overflow and not table.is_finite for table, may_overflow in judged):
+        return False
+    return not any(tables_need_float64([table for table, _ in judged], beta) for beta in betas)

@@ -125,5 +125,5 @@ class _Sharded(Corpus):
     def where(self, place: int) -> str:
         return str(next(filter(None, self._stores.do(methodcaller("where", int(self._numbers(np.array(place))))))))
 
-    def digest(self) -> int:
-        return int(sum(self._stores.do(methodcaller("digest", self._is_chosen))) % 2**64)
+    def digest(self, dtype: np.dtype[Any]) -> int:
+        return int(sum(self._stores.do(methodcaller("digest", self._is_chosen, dtype))) % 2**64)

@@ -109,9 +109,9 @@ class Store:
             dataset = dataclasses.replace(dataset, weights=None if own is None else own.copy())
             self._raw.append((slot, dataclasses.replace(dataset, columns={}, sizes={}, _starts={})))
 
-    def digest(self, is_chosen: Array) -> int:
+    def digest(self, is_chosen: Array, dtype: np.dtype[Any]) -> int:
         places = np.cumsum(is_chosen) - 1
-        return sum(digest_of_samples(dataset, places[dataset.numbers]) for dataset in self._shards(is_chosen))
+        return sum(digest_of_samples(dataset, places[dataset.numbers], dtype) for dataset in self._shards(is_chosen))
 
     def where(self, number: int) -> str | None:
         is_here = any(own.numbers[0] <= number <= own.numbers[-1] for _, own in self._raw)

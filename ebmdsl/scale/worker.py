@@ -19,6 +19,7 @@ from ebmdsl.kernels.arrays import is_on_device, to_host
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.precision import FLOAT64
 from ebmdsl.runtime.sparse import Pattern
 from ebmdsl.runtime.threads import single_threaded_blas
 from ebmdsl.scale.shards import Share
@@ -91,6 +92,8 @@ class Holder:
         if kind == "point":
             patterns = {name: self.patterns[number] for name, (number, _) in detail.items()}
             values = {name: model._kernels.place(own) for name, (_, own) in detail.items()}
+            if any(own.dtype == FLOAT64 for own in values.values()):  # the client's model may have moved to it
+                return Point(patterns, values, FLOAT64, model._kernels.in_float64)
             return Point(patterns, values, model._dtype, model._kernels)
         if detail not in self._objectives:
             self._objectives[detail] = model._objective(model._loss(detail))

@@ -1,6 +1,6 @@
 """The functions that a model compiles to, each with its derivative."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ebmdsl.runtime.program import Query
@@ -36,6 +36,11 @@ class ArrayFunction:
     def roots(self) -> list[Tensor]:
         forward = [*self.queries, *self.points, *self.seeds, *self.checks, *self.fixed, *self.values]
         return [*forward, *self.leaf_gradients.values(), *self.query_gradients, *self.point_gradients]
+
+    def mapped(self, copy: Callable[[Tensor], Tensor]) -> "ArrayFunction":
+        """With `copy` applied to each of its tensors."""
+        lists = {name: list(map(copy, tensors)) for name, tensors in vars(self).items() if name != "leaf_gradients"}
+        return ArrayFunction(**lists, leaf_gradients={copy(leaf): copy(g) for leaf, g in self.leaf_gradients.items()})
 
 
 def tables(

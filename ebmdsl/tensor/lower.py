@@ -323,12 +323,13 @@ class Lowering:
             hint = "multiply them by a parameter alone, as in dot(f[t], W[:, y[t]])"
             raise fault(f"this use of the sparse features '{array.name}' has no plan yet", context.span, hint)
 
-        def part(name: str, at: Tensor, kind: ex.Kind = "int") -> Tensor:
-            return b.gather(b.call(None, column, axes=[self._anonymous(name)], kind=kind, attribute=name), [at])
+        def part(name: str, at: Tensor) -> Tensor:
+            return b.gather(b.call(None, column, axes=[self._anonymous(name)], attribute=name), [at])
 
         frame, number = b.expand(context.frame, part("counts", row), array.name)
         entry = b.apply("add", part("starts", row), number)
-        value = b.const(1.0) if array.role == "presence" else part("values", entry, "real")
+        values = b.call("batch.feature_values", column, axes=[self._anonymous("values")], kind="real")
+        value = b.const(1.0) if array.role == "presence" else b.gather(values, [entry])
         inner = context.binding({expr.data: part("ids", entry), features: value}, frame)
         return b.reduce_frame("segment_sum", self.lower(expr.args[1], inner), frame)
 

@@ -75,8 +75,4 @@ def in_pieces(function: ArrayFunction) -> ArrayFunction:
     for tensor in order if runs else ():
         args = tuple(copies[arg] for arg in tensor.args)
         copies[tensor] = _fused(runs[tensor], copies) if tensor in runs else dataclasses.replace(tensor, args=args)
-    if not runs:
-        return function
-    lists = {name: [copies[t] for t in own] for name, own in vars(function).items() if name != "leaf_gradients"}
-    gradients = {copies[leaf]: copies[gradient] for leaf, gradient in function.leaf_gradients.items()}
-    return ArrayFunction(**lists, leaf_gradients=gradients)
+    return function.mapped(copies.__getitem__) if runs else function

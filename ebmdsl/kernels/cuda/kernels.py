@@ -1,5 +1,6 @@
 """The CUDA back end's `Kernels`."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,10 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
     @property
     def arrays(self) -> Any:
         return the_device().cupy
+
+    @functools.cached_property
+    def in_float64(self) -> Kernels:
+        return self if self.dtype == np.float64 else CudaKernels(np.dtype(np.float64), self.host.in_float64)
 
     def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
         return self.host.split_product(whole, form_of, columns)

@@ -20,6 +20,7 @@ class LatticeTable:
     rule: str  # such as "the arc of lattice 'warp' (warp.ebm:12)"
     moves: bool = False
     shared: bool = False  # by all samples
+    may_overflow: bool = False  # so an entry that is not finite in float32 may be in float64
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,53 @@
+"""What a model's expressions alone say about whether float32 serves it; see runtime/precision.py for the rest."""
+
+import numpy as np
+
+from ebmdsl.runtime.precision import LARGEST_RATIO, finite_range, magnitude
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.expr import Expr
+from ebmdsl.semantics.graph import Graph
+
+
+def needs_float64(graph: Graph) -> bool:
+    """Whether the model always computes in float64: it has a large constant, magnifies the rounding of a difference,
+    or has real variables and no net.
+
+    Systems of equations and integrals over real variables lose many digits, and only nets gain much from float32.
+    """
+    if graph.schema.continuous and not graph.schema.has_nets:
+        return True
+    bodies = [rule.body for rule in graph.rules] + [term.body for term in graph.cost_terms]
+    parts = (part for body in bodies for part in ex.parts(body, into_lets=True))
+    return any(_is_large_constant(part) or _magnifies_rounding(part) for part in parts)
+
+
+def _magnifies_rounding(part: Expr) -> bool:
+    """As log(1 - sigmoid(x)) does, which has no digit left in float32 at x = 16."""
+    operands = {"log": part.args, "divide": part.args[1:]}.get(part.op, ())
+    return any(map(_may_cancel, operands))
+
+
+def _may_cancel(operand: Expr) -> bool:
+    """Whether it is a difference of numbers that have been rounded already."""
+    if operand.op == "read" and operand.data.role == "let":
+        return _may_cancel(operand.data.content)
+    if operand.op == "subtract":
+        return any(arg.op not in ("const", "read") or arg.depends_on("param") for arg in operand.args)
+    return operand.op in ("add", "multiply", "maximum") and any(map(_may_cancel, operand.args))
+
+
+def _is_large_constant(part: Expr) -> bool:
+    if part.kind != "real" or not (
+        part.op == "const" or (part.op == "read" and part.data.role in ("const", "literal"))
+    ):
+        return False
+    values = np.asarray(part.data if part.op == "const" else part.data.content)
+    return magnitude(*finite_range(values)) > LARGEST_RATIO
+
+
+def may_overflow(body: Expr) -> bool:
+    """Whether moderate operands can give inf or NaN in float32 and a number in float64, as in log(exp(x))."""
+    return any(
+        part.op in ("exp", "log") or (part.op in ("divide", "power") and part.args[1].op != "const")
+        for part in ex.parts(body, into_lets=True)
+    )
