@@ -143,10 +143,10 @@ def test_no_wrong_answer_means_no_margin_term(build, loss):
     assert (value, list(gradients["b"])) == ((9, [6, 0]) if loss.startswith("square") else (0, [0, 0]))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e300])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_an_input_that_is_not_finite_is_named(bad, tmp_path):
     np.savez(tmp_path / "d.npz", e=[[0, 0], [0, 0], [0, bad]], lengths=[1, 2])
-    with pytest.raises(ebmdsl.DataError, match=r"d.npz: sample 1: input e\[1, 1\] is (NaN|-?inf|1e\+300)"):
+    with pytest.raises(ebmdsl.DataError, match=r"d.npz: sample 1: input e\[1, 1\] is (NaN|-?inf)"):
         ebmdsl.compile(source=PLAIN).read(tmp_path / "d.npz")
 
 

@@ -35,6 +35,7 @@ class Batch:
         default_factory=dict
     )  # in all the data, for importance sampling
     threads: int = 1  # that may work on this block together
+    is_widened: bool = False  # `dtype` is float64 though the model's is float32
 
     def __getitem__(self, samples: Rows) -> "Batch":
         return dataclasses.replace(self, data=self.data[samples])
@@ -61,7 +62,7 @@ class Batch:
         return self._with_digits(features.values)
 
     def in_float64(self) -> "Batch":
-        return dataclasses.replace(self, dtype=FLOAT64, kernels=self.kernels.in_float64)
+        return dataclasses.replace(self, dtype=FLOAT64, kernels=self.kernels.in_float64, is_widened=True)
 
     def needs_float64(self) -> bool:
         """Whether float32 is likely to lose what matters in some real input or label, or in the features' values."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import as_array, to_host
+from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 
 FLOAT64 = np.dtype(np.float64)
@@ -20,9 +20,8 @@ _SAMPLED_ROWS = 32
 TableForm = Literal["shared", "by instance", "lattice"]
 
 
-def without_loss(values: Any, dtype: np.dtype[Any]) -> Array:
+def without_loss(values: Array, dtype: np.dtype[Any]) -> Array:
     """The numbers in `dtype` if it holds every one exactly, and otherwise in float64. It may return `values` itself."""
-    values = as_array(values)
     if np.can_cast(values.dtype, dtype):
         return values.astype(dtype, copy=False)
     with np.errstate(over="ignore"):
