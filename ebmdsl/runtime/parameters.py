@@ -137,13 +137,16 @@ class Parameters(MutableMapping[str, Array]):
     def reseed(self, seed: int, frozen: Sequence[str] = ()) -> None:
         """Draw the random starting values again, except where they have been set or trained."""
         for name, declared in self._declared.items():
-            pattern, values = self.stored(name)
-            if (
-                declared.start != "constant"
-                and name not in frozen
-                and np.array_equal(values, self._start(declared, pattern, seed=0))
-            ):
+            pattern = self.pattern(name)
+            if declared.start != "constant" and name not in frozen and self.is_at_start(name, seed=0):
                 self.store(name, pattern, self._start(declared, pattern, seed))
+
+    def is_at_start(self, name: str, seed: int) -> bool:
+        """Whether it has its declared starting values for this seed. They may have been drawn in float32."""
+        pattern, values = self.stored(name)
+        start = self._start(self._declared[name], pattern, seed)
+        with np.errstate(over="ignore"):
+            return np.array_equal(values, start) or np.array_equal(values, start.astype(np.float32))
 
     def add_entries(self, name: str, keys: list[Array], seed: int) -> None:
         old, values = self.stored(name)
