@@ -29,7 +29,6 @@ def energy_of(x, y):
 def pieces(monkeypatch):
     """The number of pieces of each table."""
     counts, run_each = [], batch.run_each
-    monkeypatch.setattr(batch, "_FEWEST_ROWS_TO_CUT", 2)
     monkeypatch.setattr(batch, "_PIECE_ENTRIES", 12)
     monkeypatch.setattr(batch, "run_each", lambda *given: counts.append(len(given[1])) or run_each(*given))
     return counts

@@ -26,6 +26,7 @@ _RESERVED = {
     "params",
     "gradient",
     "evaluate",
+    "shared",
     "backward",
     "len",
     "inf",
@@ -46,6 +47,8 @@ _INFIX = {
     "divide": ("/", 6),
     "power": ("**", 8),
 }
+# The step before stage 0, for what no sample changes. All blocks of a batch share its results.
+_SHARED = -1
 # A longer expression gets a line and a name of its own.
 _LONGEST_INLINE = 44
 
@@ -72,7 +75,8 @@ class _Writer:
         self._function = function
         self._code: dict[Tensor, _Code] = {}
         self._taken = set(_RESERVED)
-        self._lines: list[list[str]] = [[], [], [], []]  # of each stage
+        self._named: list[Tensor] = []  # those of the shared step that have a variable
+        self._lines: dict[int, list[str]] = {stage: [] for stage in range(_SHARED, BACKWARD + 1)}
         forward = [*function.checks, *function.fixed, *function.values]
         backward = [*function.leaf_gradients.values(), *function.query_gradients, *function.point_gradients]
         features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == "product"]
@@ -80,9 +84,15 @@ class _Writer:
         # What only the derivative needs waits for it, unless the batch alone decides it.
         early = set(in_order([*function.queries, *function.points, *forward]))
         self._stage = {t: t.stage if t in early or t.stage == 0 else BACKWARD for t in self._order}
+        for tensor in self._order:
+            if not (tensor.stage or _reads_samples(tensor)) and all(self._stage[a] == _SHARED for a in tensor.args):
+                self._stage[tensor] = _SHARED
         self._uses: dict[Tensor, list[int]] = collections.defaultdict(list)
-        within_pieces = in_order(tensor.data.result for tensor in self._order if tensor.op == "in_pieces")
-        self._stage |= dict.fromkeys(within_pieces, 0)
+        within_pieces = []
+        for tensor in (tensor for tensor in self._order if tensor.op == "in_pieces"):
+            members = in_order([tensor.data.result])
+            self._stage |= {member: self._stage[tensor] for member in members if member not in self._stage}
+            within_pieces += members
         for tensor in (*self._order, *within_pieces):
             for arg in tensor.args:
                 self._uses[_unlabelled(arg)] += [] if tensor.op == "relabel" else [self._stage[tensor]]
@@ -93,7 +103,7 @@ class _Writer:
 
     def write(self, name: str, purpose: str) -> str:
         function = self._function
-        prepare, evaluate, at, backward = self._lines
+        shared, prepare, evaluate, at, backward = self._lines.values()
         slopes = set(in_order(function.point_gradients))
         for tensor in self._order:
             if tensor in slopes or self._stage[tensor] < BACKWARD or tensor.op == "seed":
@@ -104,7 +114,7 @@ class _Writer:
             if tensor not in self._code and self._stage[tensor] == BACKWARD:
                 self._emit(tensor)
         backward += [self._accumulate(leaf, gradient) for leaf, gradient in function.leaf_gradients.items()]
-        body, callback = [f"# {comment(purpose)}", *prepare], "None"
+        body, callback = [f"# {comment(purpose)}", *self._once(shared), *prepare], "None"
         if function.values or not function.fixed:
             arguments = ["gradient", *self._texts(function.seeds)]
             at += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
@@ -115,6 +125,11 @@ class _Writer:
             body += ["", *_definition("evaluate", arguments, evaluate + at, result), ""]
             callback = "evaluate"
         return "\n".join(_definition(name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
+
+    def _once(self, lines: Sequence[str]) -> list[str]:
+        """The lines of the shared step as a function, and its call."""
+        results = self._list([tensor for tensor in self._named if max(self._uses[tensor], default=_SHARED) > _SHARED])
+        return [*_definition("shared", [], lines, results), "", f"{results} = batch.once(shared)"] if lines else []
 
     def _texts(self, tensors: Sequence[Tensor]) -> list[str]:
         return [self._code[tensor].text for tensor in tensors]
@@ -143,6 +158,7 @@ class _Writer:
             self._code[tensor] = _Code(self._new_name(tensor))
             axes = f"  # [{comment(', '.join(axis.name for axis in tensor.axes))}]" if tensor.axes else ""
             self._lines[stage].append(f"{self._code[tensor].text} = {code.text}{axes}")
+            self._named += [tensor] if stage == _SHARED else []
 
     def _new_name(self, tensor: Tensor) -> str:
         wish = unicodedata.normalize("NFKC", tensor.name or "").strip("_")
@@ -188,7 +204,9 @@ class _Writer:
             case "product":
                 return _call("params.product", ascii(data[0]), str(data[1]), *texts)
             case "in_pieces":
-                return _call("batch.in_pieces", self._define(data), self._list(args[: data.cut]), *texts[data.cut :])
+                count, name = len(data.arguments), self._define(data, self._lines[self._stage[tensor]])
+                cut, whole = self._list(args[: data.cut]), self._list(args[data.cut : count])
+                return _call("batch.in_pieces", name, cut, whole, *texts[count:])
             case "relabel":
                 return self._code[args[0]]
             case "arrange":
@@ -215,8 +233,8 @@ class _Writer:
                 return _call(f"ops.{op}", "batch.kernels", f"'{left},{right}->{result}'", *texts)
         return self._elementwise(tensor, [self._lined_up(arg, tensor.axes) for arg in args])
 
-    def _define(self, piece: Piece) -> str:
-        lines, start = self._lines[0], len(self._lines[0])
+    def _define(self, piece: Piece, lines: list[str]) -> str:
+        start = len(lines)
         for tensor in in_order([*piece.arguments, piece.result])[:-1]:
             self._emit(tensor)
         name = self._new_name(Tensor("call", (), None, (), "real", name="piece"))
@@ -239,6 +257,11 @@ class _Writer:
             return _call(tensor.data[0], *tensor.data[1], *texts)
         function = {"real": "batch.real", "int": "ops.whole"}.get(op)
         return _call(function or f"{'ops' if hasattr(ops, op) else 'np'}.{op}", *texts)
+
+
+def _reads_samples(tensor: Tensor) -> bool:
+    is_of_batch = tensor.op == "call" and (tensor.data[0] == "batch.column" or tensor.data[2] == "batch.count")
+    return is_of_batch or tensor.frame is not None
 
 
 def _unlabelled(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Samples in a model's own numbering, as generated code reads them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError
-from ebmdsl.kernels.arrays import as_array, device_copy, to_host
+from ebmdsl.kernels.arrays import as_array, device_copy, module_of, to_host
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import Dataset, FeatureRows, Rows
@@ -18,8 +19,8 @@ from ebmdsl.runtime.text import UNSEEN, TextPool
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.vocabulary import Vocabulary
 
-# Of the result, so that the wider arrays on the way to it stay in cache.
-_PIECE_ENTRIES, _FEWEST_ROWS_TO_CUT = 1 << 15, 4096
+# The size of a piece's widest array: on the host it stays in cache, and on a device it is worth a launch.
+_PIECE_ENTRIES, _DEVICE_PIECE_ENTRIES = 1 << 17, 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Batch:
     )  # in all the data, for importance sampling
     threads: int = 1  # that may work on this block together
     is_widened: bool = False  # `dtype` is float64 though the model's is float32
+    shared: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # the results of `once`
 
     def __getitem__(self, samples: Rows) -> "Batch":
         return dataclasses.replace(self, data=self.data[samples])
@@ -130,18 +132,30 @@ class Batch:
         places = [index.find(self.pool.strings[v] if are_text else v) for v in distinct.tolist()]
         return np.array([nowhere if p is None else p for p in places], np.int64)[codes].reshape(np.shape(values))
 
-    def in_pieces(self, function: Callable[..., Array], cut: Sequence[Array], *whole: Any) -> Array:
-        """`function(*cut, *whole)`, where a row of the result needs only that row of each array in `cut`."""
-        count = len(cut[0])
-        if self.is_on_device or count <= _FEWEST_ROWS_TO_CUT:
+    def once(self, function: Callable[[], list[Any]]) -> list[Any]:
+        """The results of a generated function that reads no sample, which all parts of this batch share."""
+        key = (function.__code__, self.dtype, self.vocabulary)
+        return self.shared[key] if key in self.shared else self.shared.setdefault(key, function())
+
+    def in_pieces(
+        self, function: Callable[..., Array], cut: Sequence[Array], whole: Sequence[Any], *lengths: int
+    ) -> Array:
+        """`function(*cut, *whole)`, where a row of the result needs only that row of each array in `cut`.
+
+        `lengths` is the shape of a row of the widest array that the function makes.
+        """
+        most = _DEVICE_PIECE_ENTRIES if self.is_on_device else _PIECE_ENTRIES
+        count, step = len(cut[0]), max(1, most // max(math.prod(map(int, lengths)), 1))
+        if count <= step:
             return function(*cut, *whole)
-        model = function(*(array[:1] for array in cut), *whole)
-        result, step = np.empty((count, *model.shape[1:]), model.dtype), max(1, _PIECE_ENTRIES // max(model.size, 1))
+        first = function(*(array[:step] for array in cut), *whole)
+        result: Array = module_of(first).empty((count, *first.shape[1:]), first.dtype)
+        result[:step] = first
 
         def fill(start: int) -> None:
             result[start : start + step] = function(*(array[start : start + step] for array in cut), *whole)
 
-        run_each(fill, range(0, count, step), self.threads)
+        run_each(fill, range(step, count, step), self.threads)
         return result
 
     def check_range(self, where: str, what: str, index: Any, extent: Any, is_read: Any, sample: Any) -> None:
@@ -154,8 +168,10 @@ class Batch:
                 )
 
     def check(self, where: str, problem: str, holds: Any, is_read: Any, sample: Any) -> None:
-        for (place,) in self._first(np.logical_not(holds) & is_read, sample):
-            raise DataError(f"{place}{where}: {problem}")
+        wrong = np.logical_not(holds) & is_read
+        if np.any(wrong):
+            for (place,) in self._first(wrong, sample):
+                raise DataError(f"{place}{where}: {problem}")
 
     def _first(self, wrong: Any, sample: Any, *details: Any) -> list[tuple[Any, ...]]:
         """The first place where `wrong` holds, if any. `sample` is -1 in code that reads no sample."""

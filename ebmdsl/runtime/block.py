@@ -17,7 +17,7 @@ import numpy as np
 from ebmdsl.errors import NumericError
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, padded_width
-from ebmdsl.runtime import ops, room
+from ebmdsl.runtime import room
 from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
@@ -100,6 +100,7 @@ class Block:
     def forget(self) -> None:
         self._stages, self._assemblies = {}, {}
         vars(self).pop("_in_float64", None)
+        self.batch.shared.clear()
 
     def halves(self) -> list[Block]:
         cuts = sorted({0, self.batch.count // 2, self.batch.count})
@@ -237,9 +238,10 @@ class Block:
         reads = self._pointwise(self.program.sparse_reads, point).at()
         seeds = []
         for instances, table in zip(reads.terms, reads.tables, strict=True):
-            shared = instances.term.shared
-            allowed = self.batch.real(self.layout.allowed_by_labels(instances, table.values.shape[not shared :]))
-            seeds.append(ops.total(allowed, (0,)) if shared else allowed)
+            if instances.term.shared:
+                seeds.append(self.batch.real(self.layout.allowed_anywhere(instances, table.values.shape)))
+            else:
+                seeds.append(self.batch.real(self.layout.allowed_by_labels(instances, table.values.shape[1:])))
         if self.program.lattice:
             from ebmdsl.runtime.lattice.problem import spelled_entries
 

@@ -158,3 +158,18 @@ class Layout:
                 agrees[missing] = labels < self.counts[positions[missing], None]
             allowed &= np.expand_dims(agrees, tuple(1 + other for other in range(len(shape)) if other != slot))
         return allowed
+
+    def allowed_anywhere(self, instances: Instances, shape: tuple[int, ...]) -> Array:
+        """Which entries of a table that the instances share agree with the given labels in at least one of them."""
+        allowed, slots = np.zeros(shape, bool), range(len(instances.elements))
+        positions = np.array([self.positions_of(instances, slot) for slot in slots], np.int64)
+        positions = positions.reshape(len(slots), len(instances.samples))
+        given = self.given.take(positions)
+        is_labelled = (given >= 0).all(0)
+        if is_labelled.any():
+            allowed[tuple(given[:, is_labelled])] = True
+        # A missing label allows each of its variable's n values; it is written as -1 - n.
+        patterns = np.where(given >= 0, given, -1 - self.counts.take(positions))[:, ~is_labelled]
+        for pattern in set(map(tuple, patterns.T.tolist())):
+            allowed[tuple(label if label >= 0 else slice(-1 - label) for label in pattern)] = True
+        return allowed

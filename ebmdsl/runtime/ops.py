@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.errors import DataError, Diagnostic, PlanError
 from ebmdsl.kernels.arrays import as_array, beside, is_on_device, least_by_owner, module_of, sent_to
 from ebmdsl.kernels.interface import Array, Kernels
 
@@ -150,11 +150,19 @@ def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
     return as_array(top + np.log(total(np.exp(values - np.expand_dims(top, axes)), axes)))
 
 
+def occurrences(items: Any, members: Array) -> Array:
+    """How often each item occurs among the sorted members."""
+    return np.asarray(np.searchsorted(members, items, "right") - np.searchsorted(members, items, "left"))
+
+
 def least_totals(segments: Array, table: Array, count: int) -> Array:
     """For each segment, the sum of the least entries of its rows of whole numbers."""
     totals = np.zeros(count, np.int64)
     if table.size:
-        np.add.at(totals, segments, table.reshape(len(table), -1).min(1))
+        least = table.reshape(len(table), -1).min(1)
+        if np.abs(np.bincount(segments, least)).max() >= 2**62:
+            raise DataError("a sum of whole numbers over variables passes 2^62")
+        np.add.at(totals, segments, least)
     return totals
 
 

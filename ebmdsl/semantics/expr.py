@@ -212,8 +212,9 @@ def _is_never_negative(expr: Expr) -> bool:
 def fold(op: str, values: list[Any]) -> Any:
     with np.errstate(all="ignore"):
         result = np.asarray(ELEMENTWISE[op](*values)).item()
-        if op in ("add", "subtract", "multiply", "power") and isinstance(result, int):
-            rounded = float(ELEMENTWISE[op](*map(float, values)))
+        if op in ("add", "subtract", "multiply", "power", "left_shift") and isinstance(result, int):
+            first, second = map(float, values)
+            rounded = float(ops.times(first, np.exp2(second)) if op == "left_shift" else ELEMENTWISE[op](first, second))
             return result if abs(rounded) < 2**62 else rounded  # rather than wrap around
         return result
 

@@ -9,7 +9,7 @@ from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr, Index
 from ebmdsl.semantics.graph import Loop
 from ebmdsl.tensor.ir import Axis, Frame, Tensor, ordered
-from ebmdsl.tensor.lower import Context, Lowering
+from ebmdsl.tensor.lower import Context, Lowering, has_checks
 
 
 class FusedLowering(Lowering):
@@ -23,7 +23,7 @@ class FusedLowering(Lowering):
 
     def _normalised(self, total: Expr, score: Expr, context: Context) -> Tensor | None:
         """`total - score`, if the first is the logsumexp of the second along one of its axes."""
-        if total.op != "logsumexp" or total.args[0].free or total.depends_on("check"):
+        if total.op != "logsumexp" or total.args[0].free or has_checks(total):
             return None
         b, (extent, body), scores = self.builder, total.args, self.lower(score, context)
         length, outer = self.lower(extent, context), self.lower(total, context).axes
@@ -66,7 +66,7 @@ class FusedLowering(Lowering):
     def _own_columns(self, rows: Frame, parts: Sequence[Expr], summed: Index, context: Context) -> Context | None:
         """Each sample's columns, if the context is a loop over them inside a loop over its rows."""
         b, indices = self.builder, {index for part in parts for index in part.free} - {summed}
-        if len(indices) != 1 or rows.parent is not b.samples or any(part.depends_on("check") for part in parts):
+        if len(indices) != 1 or rows.parent is not b.samples or any(map(has_checks, parts)):
             return None
         (index,) = indices
         if index.extent.free or rows.counts is None:

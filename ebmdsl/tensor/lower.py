@@ -9,6 +9,7 @@ from typing import Any
 from ebmdsl.errors import Span, fault
 from ebmdsl.runtime.program import Query
 from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics import overflow
 from ebmdsl.semantics.expr import Expr, Index, Stored
 from ebmdsl.semantics.graph import Loop, Step
 from ebmdsl.tensor.ir import Axis, Builder, Frame, Tensor, deepest, ordered
@@ -106,10 +107,12 @@ class Lowering:
             test = self.lower(expr.args[0], context)
             tests = (test, b.apply("logical_not", test))
             branches = [
-                self.lower(branch, self.guarded(context, holds) if branch.depends_on("check") else context)
+                self.lower(branch, self.guarded(context, holds) if has_checks(branch) else context)
                 for branch, holds in zip(expr.args[1:], tests, strict=True)
             ]
             return b.where(test, *branches)
+        if (fits := overflow.condition(expr)) is not None:
+            self._check("batch.check", (str(context.span), overflow.PROBLEM), [self.lower(fits, context)], context)
         if expr.op in ex.REDUCTIONS:
             return self._reduction(expr, context)
         if expr.op == "element":
@@ -134,8 +137,11 @@ class Lowering:
                 return b.map("batch.label_places", expr.data, args[0].kind == "text", args[0], kind="int")
             case "text":
                 return b.map("batch.apply_text", expr.data, *args, kind=expr.kind)
-            case "within" | "ensure":
-                self._check("batch.check_range" if expr.op == "within" else "batch.check", expr, args, context)
+            case "within":
+                self._check("batch.check_range", expr.data, args, context)
+                return args[0]
+            case "ensure":
+                self._check("batch.check", expr.data, args[1:], context)
                 return args[0]
             case "query":
                 return b.make("query", (), [b.samples], "real", self._queries.index(expr.data))
@@ -168,11 +174,10 @@ class Lowering:
         is_read = test if context.is_read is None else self.builder.apply("bitwise_and", context.is_read, test)
         return dataclasses.replace(context, is_read=is_read)
 
-    def _check(self, function: str, expr: Expr, args: Sequence[Tensor], context: Context) -> None:
+    def _check(self, function: str, words: Sequence[str], tested: Sequence[Tensor], context: Context) -> None:
         b = self.builder
         sample = b.lift(b.iota(b.samples), context.frame) if context.frame else b.const(-1)
-        tested = args if expr.op == "within" else args[1:]
-        self.checks[b.map(function, *expr.data, *tested, context.is_read or b.const(True), sample, kind="bool")] = None
+        self.checks[b.map(function, *words, *tested, context.is_read or b.const(True), sample, kind="bool")] = None
 
     def _count(self, extent: Expr, context: Context) -> Tensor:
         is_safe = extent.op in ("size", "extent", "label_count", "index", "maximum")
@@ -263,7 +268,7 @@ class Lowering:
             # Without checks, which belong to the instance, the outermost frame that has its indices will do.
             needed = [context.bound[axis].frame for axis in expr.free] + [count.frame]
             needed += [t.frame for key, t in context.bound.items() if isinstance(key, Expr)]
-            parent = context.frame if body.depends_on("check") else deepest(needed)
+            parent = context.frame if has_checks(body) else deepest(needed)
             assert parent is not None
             frame, number = b.expand(parent, count, expr.data.name)
             rows = self.lower(body, context.binding({expr.data: number}, frame))
@@ -279,7 +284,20 @@ class Lowering:
                 axes.append(b.axis(body.data, body.data.name, self.lower(body.args[0], inner)))
                 inner, body = inner.binding({body.data: b.iota(axes[-1])}), body.args[1]
             return self._sum_of_product([self.lower(factor, inner) for factor in ex.factors(body)], axes)
+        if expr.op == "sum" and (matches := self._matches(body, axis, inner)) is not None:
+            return matches
         return b.reduce(_DENSE_REDUCTION[expr.op], self.lower(body, inner), [axis])
+
+    def _matches(self, body: Expr, axis: Axis, context: Context) -> Tensor | None:
+        """The sum of `item == members[k]` along the axis, as in `word in names`, by a search of the sorted members."""
+        if body.op != "int" or body.args[0].op != "equal" or not body.is_fixed:
+            return None
+        b, sides = self.builder, [self.lower(arg, context) for arg in body.args[0].args]
+        for item, members in (sides, sides[::-1]):
+            if members.axes == (axis,) and axis not in item.axes:
+                members = b.call("np.sort", members, axes=[axis], kind=members.kind)
+                return b.call("ops.occurrences", item, members, axes=item.axes)
+        return None
 
     def _sum_of_product(self, factors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
         b = self.builder
@@ -352,6 +370,11 @@ class Lowering:
                 entries = b.make("entries", (), [axis], "real", name).called(name)
                 return b.reduce("total", self.lower(body, context.binding({read: entries})), [axis])
         return None
+
+
+def has_checks(expr: Expr) -> bool:
+    """Whether lowering it adds checks, which must know the guards around it."""
+    return expr.depends_on("check") or overflow.has_risk(expr)
 
 
 def _is_plain_sum(expr: Expr) -> bool:
