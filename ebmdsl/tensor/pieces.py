@@ -73,7 +73,7 @@ def _outer_reduction(last: Tensor) -> list[Tensor] | None:
     lengths = [axis.length.data if axis.length.op == "const" else math.inf for axis in axes]
     if any(arg.frame for arg in last.args) or math.prod(lengths) < _SMALL_ARRAY:
         return None
-    wide, stack = set(), [last]
+    wide, stack = set[Tensor](), [last]
     while stack:
         news = {arg for arg in stack.pop().args if set(arg.axes) >= axes} - wide
         if any(arg.op not in (*_ELEMENT_BY_ELEMENT, *_PRODUCTS) or set(arg.axes) != axes for arg in news):
