@@ -30,10 +30,11 @@ from ebmdsl.errors import (
     warn,
 )
 from ebmdsl.runtime import trained_file
-from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
+from ebmdsl.runtime.arguments import valid_beta, whole
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.latents import LatentPlan
 from ebmdsl.runtime.prepared import OnceEach
 from ebmdsl.runtime.program import Loss
 from ebmdsl.runtime.room import explaining_full_device
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from ebmdsl.learn.train import Record
     from ebmdsl.plan.describe import Plan
     from ebmdsl.plan.survey import Specimen
+    from ebmdsl.runtime.batch import Batch
 
 
 class Model(ReadingModel):
@@ -90,11 +92,42 @@ class Model(ReadingModel):
         from ebmdsl.plan.describe import Plan
 
         text, found = self._on_host()._plan_text(data, loss), self._warnings(loss)
+        if self._program.has_latents:
+            text += "\n\n" + self._describe_latents(loss)
         if self.backend == "cuda":
             from ebmdsl.plan.device import describe_device
 
             text += "\n\n" + describe_device(self._program, self._inference)
         return Plan("\n\n".join([text, *map(str, found)])), found
+
+    def _plan_for_latents(self) -> LatentPlan:
+        if self._latent_plan is None and self._program.has_latents:
+            plan, _ = self._reason_about_latents(self._trained_loss)
+            if not self._vocabulary.is_learned:  # whose size may yet change it
+                return plan
+            self._latent_plan = plan
+        return super()._plan_for_latents()
+
+    def _reason_about_latents(self, text: str | None) -> tuple[LatentPlan, str]:
+        if text is None and self._program.loss is None:
+            return LatentPlan(), "no loss sums them out"
+        from ebmdsl.plan.latents import plan_latents
+
+        host, program = self._on_host(), self._program
+
+        def as_batch(dataset: Dataset, vocabulary: Vocabulary) -> Batch:
+            return dataclasses.replace(host._batch(dataset, vocabulary), inference=Inference())
+
+        return plan_latents(self._compiled.graph, program, self._loss(text), self._vocabulary, as_batch)
+
+    def _describe_latents(self, loss: str | None) -> str:
+        plan, reason = self._reason_about_latents(self._trained_loss if loss is None else loss)
+        if self._chosen_latents:
+            reason = f"the model's latents were set to '{self._chosen_latents}'"
+        elif self._way_under(plan) != plan.automatic:
+            reason = f"summing them out by '{self._inference.method}' would be approximate"
+        way = f"summed out at beta = {plan.beta:g}" if self._way_under(plan) == "sum" else "minimised"
+        return f"Latents: {way} by predict, nbest, rank, decide, detect and eval,\n  because {reason}."
 
     def _plan_text(self, data: Any, loss: str | None) -> str:
         from ebmdsl.plan.survey import Specimen, made_up
@@ -146,6 +179,9 @@ class Model(ReadingModel):
     ) -> list[Record]:
         """Train from the present parameters, or those of `start`, and return a record for each epoch.
 
+        The data's new labels and features join those that the model and `start` already have. A call that fails
+        before its first epoch ends leaves the model as it was.
+
         `valid` is data, or the share of `data` to hold out; with `patience`, training stops after that many epochs
         with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True.
         The progress bar shows by default where standard error is a terminal. The file `checkpoint` is kept up to
@@ -153,7 +189,7 @@ class Model(ReadingModel):
         scheduler's address, whose workers then hold the data.
         """
         from ebmdsl.learn.fitting import Fitting
-        from ebmdsl.learn.warm_start import copy_parameters
+        from ebmdsl.learn.preparation import require_gradient
         from ebmdsl.scale.sharded import open_corpus
 
         started = time.perf_counter()
@@ -165,6 +201,8 @@ class Model(ReadingModel):
         settings = pairing.settings(
             optimizer, epochs, seed, freeze, patience, **tuning, average=average, tolerance=tolerance
         )
+        if settings.epochs != 0:
+            require_gradient(pairing, settings.frozen)
         if patience is not None and valid is None:
             raise UsageError("early stopping needs validation data; give valid too")
         if checkpoint is not None:
@@ -179,15 +217,27 @@ class Model(ReadingModel):
             fitting = Fitting(self, pairing, settings, corpus, *held_out)
             if isinstance(valid, int | float):
                 fitting.hold_out(valid)
-            fitting.prepare(skip_impossible)
-            if source is not None:
-                copy_parameters(source, self)
+            stack.enter_context(self._undoing_failure(lambda: fitting.has_trained))
+            fitting.prepare(skip_impossible, source, checkpoint if resume else None)
             fitting.choose_precision(checkpoint if resume else None)
             for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
                 warn(warning)
-            self._trained_loss = loss
+            self._trained_loss, self._latent_plan = loss, None
             journal = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self._to_bytes)
             return fitting.run(started, journal, progress, callback, functools.partial(setattr, self, "_training"))
+
+    @contextlib.contextmanager
+    def _undoing_failure(self, is_worth_keeping: Callable[[], bool]) -> Iterator[None]:
+        """After an exception, puts back all that `fit` changes."""
+        kept = self._vocabulary, self._trained_loss, self._training, self._latent_plan
+        params = self._params.with_vocabulary(self._vocabulary)
+        try:
+            yield
+        except BaseException:
+            if not is_worth_keeping():
+                self._vocabulary, self._trained_loss, self._training, self._latent_plan = kept
+                self._params.become(params)
+            raise
 
     @property
     def history(self) -> list[Record]:
@@ -201,16 +251,19 @@ class Model(ReadingModel):
         """For each sample, {factor: {the elements that an instance reads: their joint probabilities}}."""
         from ebmdsl.explain.factors import factor_marginals
 
-        return self._each_sample(
-            data, clamp, functools.partial(factor_marginals, valid_beta(beta)), "the marginals are"
-        )
+        work = functools.partial(factor_marginals, beta := valid_beta(beta))
+        return self._each_sample(data, clamp, work, "the marginals are", beta=beta)
 
-    def explain(self, data: Any, sample: int = 0, top: int = 10) -> Report:
-        """One sample's energy by factor, and by the `top` weights, for the prediction and the truth side by side."""
+    def explain(self, data: Any, sample: int = 0, top: int = 10, latents: str | None = None) -> Report:
+        """One sample's energy by factor, and by the `top` weights, for the prediction and the truth side by side.
+
+        `latents` is as in `predict`.
+        """
         from ebmdsl.explain.answer import explain
 
         with np.errstate(all="ignore"):
-            return explain(self._on_host(), self._compiled.graph, self._one_of(data, sample), whole("top", top, 0))
+            one, top, latent_beta = self._one_of(data, sample), whole("top", top, 0), self._latent_beta(latents)
+            return explain(self._on_host(), self._compiled.graph, one, top, latent_beta)
 
     def inspect(self, top: int = 10) -> Report:
         """The source, the settings of the last training, the sizes, and each parameter's `top` strongest weights."""
@@ -269,17 +322,28 @@ class Model(ReadingModel):
 
     @explaining_full_device()
     def evaluate(
-        self, data: Any, loss: str | None = None, latents: str = "min", per_label: bool = False, *, cluster: Any = None
+        self,
+        data: Any,
+        loss: str | None = None,
+        latents: str | None = None,
+        per_label: bool = False,
+        *,
+        cluster: Any = None,
     ) -> dict[str, Any]:
-        """The figures of `ebmdsl eval`. The loss is by default the one last trained with."""
+        """The figures of `ebmdsl eval`. The loss is by default the one last trained with.
+
+        `latents` is as in `predict`. `outputs` holds the figures of each output, if there are several or with
+        `per_label`, which also adds `labels` and `spans`.
+        """
         from ebmdsl.learn.corpus import InMemory
         from ebmdsl.learn.metrics import Judge, Tally
 
-        sums, source = sums_latents(latents), self._source(data, cluster)
+        latent_beta, source = self._latent_beta(latents), self._source(data, cluster)
         text = self._trained_loss if loss is None else loss
         objective = self._objective(self._loss(text)) if text is not None or self._program.loss else None
         self._vocabulary.require_learned()
-        judge = Judge(objective, self._params.point(self._kernels), sums, per_label)
+        per_output = per_label or len(self._program.schema.with_role("output")) > 1
+        judge = Judge(objective, self._params.point(self._kernels), latent_beta, per_label, per_output)
         if isinstance(source, Dataset) and cluster is None:
             (corpus := InMemory(self, source)).prepare(self._vocabulary)
             return corpus.figures(judge)
@@ -353,7 +417,14 @@ class Model(ReadingModel):
     def _to_bytes(self, resume: Mapping[str, Any] | None = None) -> bytes:
         source, training = self._compiled.origin, self._training and self._training | {"history": self.history}
         return trained_file.to_bytes(
-            source, self._trained_loss, training, self._constants, self._dtype, self._vocabulary, self._params, resume
+            source,
+            self._trained_loss,
+            training,
+            self._constants,
+            self._dtype,
+            self._vocabulary,
+            self._params,
+            resume,
         )
 
     def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
@@ -452,4 +523,6 @@ def _from_bytes(
             raise
         raise DamagedFileError(f"{name}: the source in this trained model is damaged:\n{error}") from None
     model._trained_loss, model._training = stored.loss, stored.training
+    if consts:  # which may change the structure
+        model._latent_plan = None
     return model

@@ -164,5 +164,5 @@ def test_a_failed_first_fit_leaves_the_vocabulary_open():
     with pytest.warns(ebmdsl.EbmWarning, match="'bad', which is not a value of D"):
         model.fit([{"y": "good"}, {"y": "fine"}], epochs=0)
     assert model.vocabulary("D") == ["fine", "good"]
-    with pytest.raises(ebmdsl.DataError, match="sample 0: output y is 'new', which the first training never met"):
-        model.fit([{"y": "new"}])
+    model.fit([{"y": "new"}], epochs=0)
+    assert model.vocabulary("D") == ["fine", "good", "new"]

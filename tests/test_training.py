@@ -169,6 +169,7 @@ def test_figures_of_an_evaluation():
         {"guess": ["O"]},
     ]
     expected = {"samples": 4, "accuracy": 6 / 8, "exact_match": 1 / 3, "f1": 2 * 3 / (4 + 5), "loss": None}
+    expected |= {"strict_f1": 2 * 1 / (2 + 4), "skipped": 2}
     assert ebmdsl.compile(source=source).evaluate(data) == expected
 
 

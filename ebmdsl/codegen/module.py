@@ -16,6 +16,7 @@ from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.checker import HAMMING
 from ebmdsl.semantics.closed_forms import closed_form
+from ebmdsl.semantics.gradient_flow import is_flat
 from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.semantics.lattice.checked import Lattice
 from ebmdsl.semantics.precision import may_overflow, needs_float64
@@ -191,7 +192,8 @@ class _Module:
                 f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn, cost=name
             )
         stage = self.function("loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs))
-        return runtime.Loss(formula.span.text, tuple(formula.queries), stage, tables, _is_smooth(formula), drawn)
+        queries, flat = tuple(formula.queries), is_flat(self._graph, formula, inputs)
+        return runtime.Loss(formula.span.text, queries, stage, tables, _is_smooth(formula), drawn, flat)
 
 
 def _record(term: Term, values: Sequence[Tensor]) -> runtime.Term:

@@ -46,7 +46,7 @@ class _Lattice:
         self.scene = Scene(shown(sample.graph.name, 60), notes=sample.notes(has_marginals=False))
         structure = problem.selections(sample.over)[0].structure
         count = int(structure.arc_counts[structure.automaton_of[0]]) * int(problem.assembly.measure.steps[0])
-        self._all = self._best_path(count) if count > _MOST_LISTED else of_arcs(problem, sample.over, 1.0)[1][0]
+        self._all = self._best_path(count) if count > _MOST_LISTED else self._listed(problem)
         self._lengths = [int(length[0]) for length in problem.assembly.measure.axes]
         size = next((part.data for part in ex.parts(checked.axes[0].extent) if part.op == "size"), "")
         self._columns = sample.window(size, self._lengths[0], _MOST_COLUMNS)
@@ -58,6 +58,18 @@ class _Lattice:
         self._passing = self._chances(chosen)
         self._rows = self._choose_rows(chosen)
         self._draw(self._arcs(chosen))
+
+    def _listed(self, problem: LatticeProblem) -> Arcs:
+        """Where paths are summed out, the best one is that of the answer; and a spelled answer has its own arcs."""
+        sample = self._sample
+        if not sample.has_answer or sample.summed is None:
+            return of_arcs(problem, sample.over, 1.0)[1][0]
+        answered = sample.solved[0]
+        assert isinstance(answered, LatticeProblem)
+        if problem.assembly.output:
+            self.scene.cuts.append("only the paths that spell the answer are drawn")
+            return of_arcs(answered, "truth", 1.0)[1][0]
+        return of_arcs(problem, sample.over, 1.0, answered)[1][0]
 
     def _best_path(self, count: int) -> Arcs:
         """In place of more arcs than could be listed in a few seconds."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from ebmdsl.draw.scene import number, shown
 from ebmdsl.errors import NumericError, UsageError, unknown_choice
+from ebmdsl.explain.anatomy import labelled_with
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.plan.made_up import made_up_labels
 from ebmdsl.runtime.arguments import whole
@@ -133,18 +134,26 @@ class Sample:
             self.model._vocabulary.require_learned()
         return self.is_given and self.is_trained if self._wants_answer is None else self._wants_answer
 
-    def problem(self) -> Problem:
+    def problem(self, block: Block | None = None, beta: float = math.inf) -> Problem:
         params = self.model._params
         params = params if self.vocabulary is self.model._vocabulary else params.with_vocabulary(self.vocabulary)
-        return self.block.energy(params.point(self.batch.kernels))
+        return (block or self.block).energy(params.point(self.batch.kernels), beta)
+
+    @functools.cached_property
+    def summed(self) -> Outcome | None:
+        """The answer, if the model sums its latents out."""
+        beta = self.model._latent_beta()
+        return self.problem(beta=beta).predict(self.over, beta) if beta < math.inf else None
 
     @functools.cached_property
     def solved(self) -> tuple[Problem, Outcome]:
-        problem = self.problem()
+        """The answer as a minimum. Where latents are summed out, the problem has the answer's outputs as labels."""
+        problem = self.problem(labelled_with(self.block, self.summed) if self.summed else None)
+        over: Over = "truth" if self.summed else self.over
         if self.graph.lattice:
-            return problem, problem.predict(self.over, math.inf)
-        best = problem.solver.reduce(self.over, math.inf, differentiable=True)  # its gradient gives the energies
-        return problem, problem.require_possible(best, self.over, only_if_proven=True)
+            return problem, problem.predict(over, math.inf)
+        best = problem.solver.reduce(over, math.inf, differentiable=True)  # its gradient gives the energies
+        return problem, problem.require_possible(best, over, only_if_proven=True)
 
     @functools.cached_property
     def marginals(self) -> tuple[dict[str, Array], Outcome] | None:
@@ -205,8 +214,8 @@ class Sample:
             if self.is_given and self._wants_answer is None:
                 notes.append("The model is not trained, so no answer is drawn.")
             return [" ".join(notes).strip()] * any(notes)
-        best = self.solved[1]
-        notes.append(f"The answer has the energy {number(best.values[0])}" + _caveat(best, ", and is") + ".")
+        best, summing = self.summed or self.solved[1], " with its latents summed out" if self.summed else ""
+        notes.append(f"The answer has the energy {number(best.values[0])}{summing}" + _caveat(best, ", and is") + ".")
         notes += ["The model is not trained."] * (not self.is_trained)
         if has_marginals and self.marginals and not self.marginals[1].exact[0]:
             notes.append(_caveat(self.marginals[1], "The marginals are") + ".")

@@ -1,6 +1,7 @@
 """What one configuration's energy is made of: factors, their instances, and the parameters' entries."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
+from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Table
 from ebmdsl.runtime.parameters import Gradient, Point
@@ -63,6 +65,23 @@ class Anatomy:
         for part, seeds in self._seeds:
             part.backward(gradient, *seeds)
         return to_host(ops.times(gradient.vector(), point.vector()))
+
+
+def labelled_with(block: Block, outcome: Outcome) -> Block:
+    """The block with the outcome's outputs as its labels. Its minimum over truth has the best latents for them."""
+    data = block.batch.data
+    columns, sizes = dict(data.columns), dict(data.sizes)
+    for field in block.program.schema.with_role("output"):
+        if field.is_sequence:
+            listed = outcome.lists[field.name]
+            columns[field.name], sizes[str(field.shape[0])] = listed.items[:, 0].astype(np.int64), listed.counts
+        elif field.kind == "real":
+            columns[field.name] = to_host(outcome.reals[field.name]).reshape(columns[field.name].shape)
+        else:
+            labels = outcome.labels.take(block.layout.positions[field.name])
+            columns[field.name] = labels.astype(np.int64).reshape(columns[field.name].shape)
+    data = dataclasses.replace(data, columns=columns, sizes=sizes, _starts={})
+    return Block(block.program, dataclasses.replace(block.batch, data=data))
 
 
 def instance_energies(problem: Problem, outcome: Outcome) -> Sequence[tuple[Instances, Array]]:

@@ -6,33 +6,46 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.explain.anatomy import Anatomy
+from ebmdsl.explain.anatomy import Anatomy, labelled_with
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.answers import Answer
+from ebmdsl.runtime.answers import answers as as_answers
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.semantics import curvature
 from ebmdsl.semantics.graph import Graph
 
 _LONGEST_ANSWER = 400  # characters
+_OTHER_LATENTS = "other values of the latents"
 
 
-def explain(model: CompiledModel, graph: Graph, sample: Dataset, top: int) -> Report:
+def explain(model: CompiledModel, graph: Graph, sample: Dataset, top: int, latent_beta: float) -> Report:
+    """Where latents are summed out, at `latent_beta`, the factors are those of the best latents for each side."""
     prepared, point = model._prepare(sample, uses_labels=True), model.params.point(model._kernels)
     (block,), notes = prepared.blocks, list[str]()
-    answers: dict[str, Answer] = {"prediction": model.predict(sample)[0]}
+    sides: dict[str, Over] = {"prediction": "all"}
     if prepared.outputs and not prepared.lacks_labels:
         problem = block.energy(point)
         if problem.solver.reduce("truth", math.inf).values[0] < math.inf:
-            answers["truth"] = model.predict(sample, clamp=True)[0]
+            sides["truth"] = "truth"
         else:
             notes.append(f"The labels are forbidden{problem.why_forbidden(0, 'truth')}.")
-    by_rule, by_entry = {}, {}
-    for side in answers:
-        problem = block.energy(point)
-        anatomy = Anatomy(problem, problem.solver.reduce("truth" if side == "truth" else "all", math.inf, True))
+    answers, by_rule, by_entry = dict[str, Answer](), {}, {}
+    for side, over in sides.items():
+        problem = block.energy(point, latent_beta)
+        outcome = problem.predict(over, latent_beta)
+        (answers[side],) = as_answers(problem.layout, outcome)
+        is_summed = latent_beta < math.inf
+        problem = (labelled_with(block, outcome) if is_summed else block).energy(point)
+        anatomy = Anatomy(problem, least := problem.solver.reduce("truth" if is_summed else over, math.inf, True))
         by_rule[side], by_entry[side] = anatomy.by_rule(), anatomy.by_entry(point)
+        if is_summed:
+            by_rule[side][_OTHER_LATENTS] = float(outcome.values[0] - least.values[0])
+    if latent_beta < math.inf:
+        notes.append(
+            f"Latents are summed out. The factors are at their best values, and '{_OTHER_LATENTS}' adds the rest."
+        )
     rules = dict.fromkeys(rule for own in by_rule.values() for rule in own)
     factors = [{"factor": rule, **{side: own.get(rule, 0.0) for side, own in by_rule.items()}} for rule in rules]
     bent = [name for name in model.params if curvature.nonlinear_rule(graph.rules, [name])]

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DamagedFileError, EbmError, FileError, UsageError, warn
+from ebmdsl.errors import DamagedFileError, EbmError, FileError, Source, UsageError, warn
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.state import PREFIX, State, from_tensors, require, to_tensors
+from ebmdsl.runtime.parameters import Parameters
+from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.trained_file import TrainedFile
+from ebmdsl.runtime.vocabulary import Vocabulary
 
 # Between writes lie a tenth of the run so far, within these bounds; and at least so many times a write's own time.
 _LEAST_SECONDS, _MOST_SECONDS, _PAUSE_IN_WRITES = 1.0, 60.0, 50
@@ -118,6 +121,17 @@ def stored_dtype(path: files.PathLike) -> str | None:
     """The dtype of the run in a checkpoint; None if there is no such file, or it is damaged."""
     with contextlib.suppress(FileError):
         return TrainedFile.parse(files.read_bytes(path), str(path)).dtype
+    return None
+
+
+def stored_model(
+    path: files.PathLike, source: Source, program: Program, dtype: np.dtype[Any]
+) -> tuple[Vocabulary, Parameters] | None:
+    """What a run of this source had learned; None if the file holds no such run, which `Checkpoint` then reports."""
+    with contextlib.suppress(FileError):
+        stored = TrainedFile.parse(files.read_bytes(path), str(path))
+        if stored.source.text == source.text and _CHECKSUM in stored.tensors:
+            return stored.restore(program, dtype)
     return None
 
 

@@ -76,7 +76,11 @@ class Corpus(Samples):
 
     @abstractmethod
     def prepare(self, vocabulary: Vocabulary) -> None:
-        """A vocabulary that is not yet learned learns from all the samples."""
+        """A vocabulary that is not yet learned adds the labels and features of all the samples."""
+
+    def has_taught(self, vocabulary: Vocabulary) -> bool:
+        """Whether the vocabulary is known to have learned from these very samples, and so has nothing to add."""
+        return False
 
     @abstractmethod
     def dealt(self, groups: Sequence[Array]) -> list[Samples]:
@@ -115,8 +119,14 @@ class InMemory(OneShard, Corpus):
         return InMemory(self._model, self._dataset[places])
 
     def prepare(self, vocabulary: Vocabulary) -> None:
+        is_teaching = not vocabulary.is_learned
         self._shard = self._model._prepare(self._dataset, uses_labels=False, learning=vocabulary)
+        self._shard.has_taught |= is_teaching
         self.census, self.warn_once = self._shard.census, self._shard.warn_once
+
+    def has_taught(self, vocabulary: Vocabulary) -> bool:
+        prepared: Prepared | None = self._dataset.prepared
+        return prepared is not None and prepared.has_taught and prepared.batch.vocabulary is vocabulary
 
     def dealt(self, groups: Sequence[Array]) -> list[Samples]:
         batches, program, threads = (self._shard.batch[group] for group in groups), self._model._program, self._threads

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.errors import warn
 from ebmdsl.learn import preparation
-from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype
+from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype, stored_model
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.metrics import Judge
 from ebmdsl.learn.settings import Pairing, Settings
 from ebmdsl.learn.train import Record, Trainer
+from ebmdsl.learn.warm_start import Weights, copy_parameters, inherit_vocabulary
+from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.digest import digest
 from ebmdsl.runtime.model_state import ModelState
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.precision import FLOAT64
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -30,26 +33,33 @@ _RECORDED = ("seed", "patience", "frozen", "average", "tolerance", "learning_rat
 
 @dataclass
 class Fitting:
-    model: ModelState
+    model: CompiledModel
     pairing: Pairing
     settings: Settings
     data: Corpus
     held_out: Corpus | None = None
+    has_trained: bool = dataclasses.field(default=False, init=False)  # for a whole epoch
 
     def hold_out(self, share: float) -> None:
         kept, held = preparation.split_places(self.data.count, self.data.prefix, share, self.settings.seed)
         self.data, self.held_out = self.data.select(kept), self.data.select(held)
 
-    def prepare(self, skip_impossible: bool) -> None:
-        """Learn the vocabulary and the sparse entries. The model changes only if the data is fit to train on."""
+    def prepare(self, skip_impossible: bool, start: ModelState | None, resumed: files.PathLike | None) -> None:
+        """Check the data, and give the model the vocabulary, sparse entries and parameters that the run starts from.
+
+        Those are the ones in the checkpoint `resumed`, if it holds a run; or else the model's own, with what `start`
+        and the data add to them.
+        """
         model, loss, settings = self.model, self.pairing.loss, self.settings
         preparation.require_samples(self.data.count, self.data.prefix)
         is_first = not model._vocabulary.is_learned
-        vocabulary = Vocabulary(model._program.schema) if is_first else model._vocabulary
-        self.data.prepare(vocabulary)
-        preparation.require_labels(self.data, model._program.schema, loss)
-        params = model._params.with_vocabulary(vocabulary)
-        params.reseed(settings.seed, settings.frozen)
+        if resumed and (stored := stored_model(resumed, self.pairing.graph.source, model._program, model._dtype)):
+            vocabulary, params = stored
+            params.place = model._params.place
+            self.data.prepare(vocabulary)
+        else:
+            vocabulary = self._learn_vocabulary(start)
+            params = self._starting_parameters(vocabulary, start)
         if model._program.sparse_reads:
             preparation.add_sparse_entries(params, self.data, model._kernels, settings.seed, settings.frozen)
         if skip_impossible:
@@ -58,6 +68,8 @@ class Fitting:
                 self.data.prepare(vocabulary)
         elif not loss.drawn:  # which would list the domains after all
             preparation.require_possible_labels(self.data, params.point(model._kernels))
+        objective = model._objective(loss, vocabulary)
+        preparation.require_labels(self.data, self.pairing, objective, params.point(model._kernels), settings.frozen)
         if self.held_out is not None:
             self.held_out.prepare(vocabulary)
         graph = self.pairing.graph
@@ -67,6 +79,31 @@ class Fitting:
                 warn(warning)
         model._vocabulary = vocabulary
         model._params.become(params)
+
+    def _learn_vocabulary(self, start: ModelState | None) -> Vocabulary:
+        """The model's labels and features, those of `start` and those of the data, which is then prepared for them."""
+        vocabulary = self.model._vocabulary
+        if vocabulary.schema.is_open and (start is not None or not self.data.has_taught(vocabulary)):
+            vocabulary = vocabulary.reopened()
+            if start is not None:
+                inherit_vocabulary(Weights.of(start), self.model._program, vocabulary)
+        self.data.prepare(vocabulary)
+        return vocabulary
+
+    def _starting_parameters(self, vocabulary: Vocabulary, start: ModelState | None) -> Parameters:
+        """A new label or feature gets the declared starting values."""
+        model, seed, frozen = self.model, self.settings.seed, self.settings.frozen
+        known = model._vocabulary if model._vocabulary.is_learned else vocabulary
+        params = present = model._params.with_vocabulary(known)
+        present.reseed(seed, frozen)
+        if vocabulary is not known:
+            params = Parameters(vocabulary, present.dtype)
+            params.place = present.place
+            params.reseed(seed, frozen)
+            copy_parameters(Weights(model._program, known, present), Weights(model._program, vocabulary, params))
+        if start is not None:
+            copy_parameters(Weights.of(start), Weights(model._program, vocabulary, params))
+        return params
 
     def choose_precision(self, resumed: files.PathLike | None) -> None:
         """Move the model to float64 if its data needs that, unless the run goes on from a checkpoint in float32."""
@@ -105,6 +142,7 @@ class Fitting:
         """`keep` gets what the trained file tells of the run, whenever the parameters move."""
         model, objective = self.model, self.model._objective(self.pairing.loss)
         start = model._params.point(model._kernels)
+        latent_beta = math.inf if self.held_out is None else model._latent_beta()
         trainer = Trainer(model._program, objective, self.data, start, self.settings, checkpoint)
         given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
         given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
@@ -117,7 +155,8 @@ class Fitting:
 
             def wants_to_stop(point: Point, history: Sequence[Record]) -> bool:
                 if self.held_out is not None:
-                    history[-1]["valid"] = self.held_out.figures(Judge(objective, point))
+                    history[-1]["valid"] = self.held_out.figures(Judge(objective, point, latent_beta))
+                self.has_trained = True
                 show(history)
                 return bool(callback and callback(history[-1]))
 

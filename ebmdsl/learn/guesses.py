@@ -26,14 +26,14 @@ class Guesses:
     pathless: Cases
 
 
-def guesses_of(block: Block, point: Point, outputs: Sequence[Field], sums_latents: bool) -> Guesses:
-    problem = block.energy(point)
+def guesses_of(block: Block, point: Point, outputs: Sequence[Field], latent_beta: float) -> Guesses:
+    problem = block.energy(point, latent_beta)
     try:
-        outcome = problem.predict("all", 1 if sums_latents and block.program.has_latents else math.inf)
+        outcome = problem.predict("all", latent_beta)
     except ImpossibleError:
         if not block.program.lattice or (has_path := problem.solver.reduce("all", math.inf).values < np.inf).all():
             raise
-        return _around_the_pathless(block, has_path, point, outputs, sums_latents)
+        return _around_the_pathless(block, has_path, point, outputs, latent_beta)
     found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
     arrays = [found[field.name] for field in outputs if not field.is_sequence]
     spelled = [own[:, 0] for field in outputs if field.is_sequence for own in outcome.lists[field.name].split()]
@@ -41,14 +41,14 @@ def guesses_of(block: Block, point: Point, outputs: Sequence[Field], sums_latent
 
 
 def _around_the_pathless(
-    block: Block, has_path: Array, point: Point, outputs: Sequence[Field], sums_latents: bool
+    block: Block, has_path: Array, point: Point, outputs: Sequence[Field], latent_beta: float
 ) -> Guesses:
     data, kept, exactness = block.batch.data, np.flatnonzero(has_path), Exactness()
     masks = [np.repeat(has_path, data.counts(field.shape)) for field in outputs if not field.is_sequence]
     arrays = [np.full(len(mask), NO_ANSWER) for mask in masks]
     spelled = [np.array([NO_ANSWER])] * (len(data) * any(field.is_sequence for field in outputs))
     if len(kept):
-        rest = guesses_of(Block(block.program, block.batch[kept]), point, outputs, sums_latents)
+        rest = guesses_of(Block(block.program, block.batch[kept]), point, outputs, latent_beta)
         exactness = rest.exactness
         for array, mask, own in zip(arrays, masks, rest.arrays, strict=True):
             array[mask] = own

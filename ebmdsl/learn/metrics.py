@@ -1,9 +1,9 @@
 """How good predictions are. Each shard gives a `Tally`, and the figures come from the sum of those."""
 
 import dataclasses
+import functools
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +15,17 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.edit_distance import sequence_figures, sequence_sums
 from ebmdsl.learn.guesses import NO_ANSWER, guesses_of
 from ebmdsl.learn.per_label import Hits
+from ebmdsl.learn.span_tags import Scheme, Span
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import MISSING, Coded
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared
+from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared, added
 from ebmdsl.runtime.room import each_block
 from ebmdsl.runtime.schema import Field
 
-_SPAN_TAG = re.compile(r"([BIOES])(?:[-_](.+))?", re.DOTALL)
+# Where a smaller share of the given spans is well formed, the tags follow other rules, such as IOB1's.
+_LEAST_WELL_FORMED = 0.1
 
 
 def require_labelled(census: Census, prefix: str) -> None:
@@ -33,11 +35,12 @@ def require_labelled(census: Census, prefix: str) -> None:
 
 @dataclass(frozen=True)
 class Tally:
+    """Counts that add up over shards. Of the sums, there are only those that suit the model's outputs."""
+
     census: Census = dataclasses.field(default_factory=Census)
-    sums: Mapping[str, float] = dataclasses.field(default_factory=dict)  # only those that suit the model's outputs
-    hits: Mapping[tuple[str, str], Hits] = dataclasses.field(
-        default_factory=dict
-    )  # by "labels" or "spans", and the output
+    sums: Mapping[str, float] = dataclasses.field(default_factory=dict)  # over all outputs
+    output_sums: Mapping[tuple[str, str], float] = dataclasses.field(default_factory=dict)  # by output and name
+    hits: Mapping[tuple[str, str], Hits] = dataclasses.field(default_factory=dict)  # by "labels" or "spans", and output
     forbidden: Cases = dataclasses.field(default_factory=Cases)  # samples that are left out of the loss
     loss_fault: str | None = None
     pathless: Cases = dataclasses.field(default_factory=Cases)
@@ -45,38 +48,39 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
             self.census + other.census,
-            {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in {**self.sums, **other.sums}},
-            {key: self.hits.get(key, Hits()) + other.hits.get(key, Hits()) for key in {**self.hits, **other.hits}},
+            added(self.sums, other.sums),
+            added(self.output_sums, other.output_sums),
+            added(self.hits, other.hits),
             self.forbidden + other.forbidden,
             self.loss_fault or other.loss_fault,
             self.pathless + other.pathless,
         )
 
     def figures(self, prefix: str, warn_once: OnceEach) -> dict[str, Any]:
+        """The result of `Model.evaluate`. `prefix` names the data in messages."""
         require_labelled(self.census, prefix)
+        if unlabelled := self.census.unlabelled_outputs:
+            warn_once(f"{prefix}{unlabelled}, which the figures so leave out", "unlabelled")
         if self.census.unknown_labels:
             warn_once(f"{self.census.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")
         if count := self.pathless.count:
             problem = f"{self.pathless.example}: its lattice has no path"
             warn_once(f"{problem}; such samples ({count} in all) count as wrong", "pathless")
-        sums = self.sums
-        figures: dict[str, Any] = {"samples": self.census.samples}
-        if "labels" in sums:
-            figures["accuracy"] = _share(sums["right labels"], sums["labels"])
-            figures["exact_match"] = _share(sums["right samples"], sums["samples with labels"])
-        if "spans" in sums and sums["labels"]:
-            figures["f1"] = 2 * sums["right spans"] / sums["spans"] if sums["spans"] else 1.0
-        if "sequences" in sums:
-            figures = sequence_figures(sums, figures)
-        if "reals" in sums:
-            square = _share(sums["squared gaps"], sums["reals"])
-            figures |= {"mae": _share(sums["gaps"], sums["reals"]), "rmse": square and math.sqrt(square)}
-        if sums["approximate"]:
-            figures["approximate"] = sums["approximate"]
+        figures: dict[str, Any] = {"samples": self.census.samples, **_quality(self.sums)}
+        if skipped := sum(self.census.missing.values()):
+            figures["skipped"] = skipped
+        if self.sums["approximate"]:
+            figures["approximate"] = self.sums["approximate"]
         figures["loss"] = self._mean_loss(warn_once)
+        if self.output_sums:
+            figures["outputs"] = {name: self._of_output(name) for name in self.census.given}
         for (kind, name), hits in self.hits.items():
             figures.setdefault(kind, {})[name] = hits.scores()
         return figures
+
+    def _of_output(self, name: str) -> dict[str, Any]:
+        sums = {key: value for (output, key), value in self.output_sums.items() if output == name}
+        return {"labelled": self.census.given[name], "skipped": self.census.missing[name], **_quality(sums)}
 
     def _mean_loss(self, warn_once: OnceEach) -> float | None:
         if self.loss_fault:  # the other figures still hold
@@ -92,31 +96,67 @@ def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
+def _quality(sums: Mapping[str, float]) -> dict[str, Any]:
+    """The figures that compare answers with labels, for one output or for all."""
+    figures: dict[str, Any] = {}
+    if "labels" in sums:
+        figures["accuracy"] = _share(sums["right labels"], sums["labels"])
+        figures["exact_match"] = _share(sums["right samples"], sums["samples with labels"])
+    if sums.get("tags"):
+        figures["f1"] = _f1(sums, "spans")
+        is_followed = sums["given strict spans"] >= _LEAST_WELL_FORMED * sums["given spans"]
+        figures["strict_f1"] = _f1(sums, "strict spans") if is_followed else None
+    if "sequences" in sums:
+        figures = sequence_figures(sums, figures)
+    if "reals" in sums:
+        square = _share(sums["squared gaps"], sums["reals"])
+        figures |= {"mae": _share(sums["gaps"], sums["reals"]), "rmse": square and math.sqrt(square)}
+    return figures
+
+
+def _f1(sums: Mapping[str, float], name: str) -> float:
+    count = sums[f"guessed {name}"] + sums[f"given {name}"]
+    return 2 * sums[f"right {name}"] / count if count else 1.0
+
+
 @dataclass(frozen=True)
 class Judge:
+    """Predicts a shard, and compares the answers with its labels."""
+
     objective: Objective | None
     point: Point
-    sums_latents: bool = False
+    latent_beta: float = math.inf  # at which latents are summed out; inf minimises them
     per_label: bool = False
+    per_output: bool = False
 
     def __call__(self, prepared: Prepared, threads: int) -> Tally:
         if not prepared.blocks:
             return Tally()
-        sequences = [field for field in prepared.outputs if field.is_sequence]
-        arrays = [field for field in prepared.outputs if not field.is_sequence]
+        outputs = prepared.outputs
         parts = each_block(
-            lambda block: guesses_of(block, self.point, prepared.outputs, self.sums_latents), prepared.blocks, threads
+            lambda block: guesses_of(block, self.point, outputs, self.latent_beta), prepared.blocks, threads
         )
-        labels, spelled = [part.arrays for part in parts], [own for part in parts for own in part.spelled]
-        predicted = dict(zip(arrays, map(np.concatenate, zip(*labels, strict=True)), strict=True))
-        reals = {field: predicted.pop(field) for field in prepared.outputs if field.kind == "real"}
+        joined = map(np.concatenate, zip(*(part.arrays for part in parts), strict=True))
+        arrays = dict(zip((field for field in outputs if not field.is_sequence), joined, strict=True))
+        discrete = {field: guesses for field, guesses in arrays.items() if field.kind != "real"}
+        spelled = [own for part in parts for own in part.spelled]
+
+        def sums_of(field: Field, beside: Mapping[Field, Array]) -> dict[str, float]:
+            if field.is_sequence:
+                return sequence_sums(prepared, field, spelled, beside)
+            return (_real_sums if field.kind == "real" else _span_sums)(prepared, field, arrays[field])
+
+        by_output = {field: sums_of(field, discrete) for field in outputs}
         sums: dict[str, float] = {"approximate": sum(part.exactness.approximate for part in parts)}
-        sums |= _label_sums(prepared, predicted) if predicted or not (reals or sequences) else {}
-        for sequence in sequences:
-            sums |= sequence_sums(prepared, sequence, spelled, predicted)
-        sums |= _real_sums(prepared, reals) if reals else {}
-        hits = _by_label(prepared, predicted) if self.per_label else {}
-        tally = Tally(prepared.census, sums, hits, pathless=sum((part.pathless for part in parts), Cases()))
+        sums |= _label_sums(prepared, discrete) if discrete or not outputs else {}
+        sums = functools.reduce(added, by_output.values(), sums)
+        output_sums: dict[tuple[str, str], float] = {}
+        for field in outputs if self.per_output else ():
+            alone = sums_of(field, {}) if field.is_sequence and discrete else by_output[field]
+            alone = alone | (_label_sums(prepared, {field: discrete[field]}) if field in discrete else {})
+            output_sums |= {(field.name, name): value for name, value in alone.items()}
+        hits = _by_label(prepared, discrete) if self.per_label else {}
+        tally = Tally(prepared.census, sums, output_sums, hits, pathless=sum((p.pathless for p in parts), Cases()))
         return tally + _losses(prepared, self.point, self.objective) if self.objective else tally
 
 
@@ -127,8 +167,9 @@ def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[tupl
         guessed, true = (_names(tags)[is_given] for tags in _tags(output, prepared, guesses))
         is_answered = guesses[is_given] != NO_ANSWER
         hits["labels", output.name] = Hits.of(true[is_answered & (true == guessed)], guessed[is_answered], true)
-        if (spans := _span_sets(output, prepared, guesses, is_given)) is not None:
-            hits["spans", output.name] = Hits.of(*([kind for *_, kind in own] for own in spans))
+        if spans := _span_sets(prepared, output, guesses):
+            found, given = spans["spans"]
+            hits["spans", output.name] = Hits.of(*([kind for *_, kind in own] for own in (found & given, found, given)))
     return hits
 
 
@@ -144,7 +185,7 @@ def _tags(field: Field, prepared: Prepared, guesses: Array) -> tuple[Coded, Code
 
 
 def _names(tags: Coded) -> Array:
-    return _column(list(map(str, tags.values)), tags.codes.reshape(-1))
+    return np.asarray(np.array(list(map(str, tags.values)), str)[tags.codes.reshape(-1)])
 
 
 def _losses(prepared: Prepared, point: Point, objective: Objective) -> Tally:
@@ -160,29 +201,23 @@ def _losses(prepared: Prepared, point: Point, objective: Objective) -> Tally:
     )
 
 
-def _real_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float]:
-    """Over all real elements that have a label."""
-    gaps = [guesses - to_host(prepared.batch.column(field.name)).reshape(-1) for field, guesses in predicted.items()]
-    gap = np.concatenate(gaps, dtype=np.float64)
-    gap = gap[~np.isnan(gap)]
-    return {"reals": len(gap), "gaps": float(np.abs(gap).sum()), "squared gaps": float(np.square(gap).sum())}
+def _real_sums(prepared: Prepared, field: Field, guesses: Array) -> dict[str, float]:
+    """Over the elements that have a label."""
+    gaps = (guesses - to_host(prepared.batch.column(field.name)).reshape(-1)).astype(np.float64)
+    gaps = gaps[~np.isnan(gaps)]
+    return {"reals": len(gaps), "gaps": float(np.abs(gaps).sum()), "squared gaps": float(np.square(gaps).sum())}
 
 
 def _label_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float]:
     """`predicted` holds each output's label numbers, joined across samples. Missing labels are left out."""
     dataset = prepared.batch.data
     mistakes, labels = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.int64)
-    sums: dict[str, float] = {}
     for output, guesses in predicted.items():
         given, counts = dataset.columns[output.name].reshape(-1), dataset.counts(output.shape)
         is_given = given != MISSING
         mistakes += ops.segment_sum((is_given & (given != guesses)).astype(np.int64), counts)
         labels += ops.segment_sum(is_given.astype(np.int64), counts)
-        if (found := _span_sets(output, prepared, guesses, is_given)) is not None:
-            common, guessed, true = map(len, found)
-            sums["right spans"] = sums.get("right spans", 0) + common
-            sums["spans"] = sums.get("spans", 0) + guessed + true
-    return sums | {
+    return {
         "labels": int(labels.sum()),
         "right labels": int(labels.sum() - mistakes.sum()),
         "samples with labels": int((labels > 0).sum()),
@@ -190,29 +225,18 @@ def _label_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[st
     }
 
 
-def _span_sets(field: Field, prepared: Prepared, predicted: Array, is_given: Array) -> list[set[Any]] | None:
-    """Spans that are in both, predicted, and given; None unless the labels are BIO tags."""
+def _span_sums(prepared: Prepared, field: Field, guesses: Array) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for name, (guessed, given) in _span_sets(prepared, field, guesses).items():
+        sums |= {f"right {name}": len(guessed & given), f"guessed {name}": len(guessed), f"given {name}": len(given)}
+    return sums and sums | {"tags": prepared.census.given[field.name]}
+
+
+def _span_sets(prepared: Prepared, field: Field, guesses: Array) -> dict[str, tuple[set[Span], set[Span]]]:
+    """The predicted and the given "spans" and "strict spans"; empty unless the labels are tags of spans."""
     names = prepared.batch.vocabulary.labels(field.values) if field.kind == "label" and len(field.shape) == 1 else ()
-    prefixes = {match[1] if (match := _SPAN_TAG.fullmatch(str(name))) else None for name in names}
-    if None in prefixes or not prefixes & {"B", "I"}:
-        return None
-    starts = prepared.batch.data.starts(field.shape)
-    guessed, true = (_spans(tags, is_given, starts) for tags in _tags(field, prepared, predicted))
-    return [guessed & true, guessed, true]
-
-
-def _spans(tags: Coded, is_given: Array, starts: Array) -> set[tuple[Any, ...]]:
-    """As the CoNLL scorer has it, an I tag that continues nothing starts a span."""
-    matches = [_SPAN_TAG.fullmatch(str(name)) for name in tags.values]
-    codes = tags.codes.reshape(-1)
-    prefix = np.where(is_given, _column([match[1] if match else "O" for match in matches], codes), "O")
-    kind = _column([(match[2] or "") if match else "" for match in matches], codes)
-    continues = np.zeros(len(codes) + 1, bool)
-    continues[1:-1] = np.isin(prefix[:-1], ["B", "I"]) & np.isin(prefix[1:], ["I", "E"]) & (kind[:-1] == kind[1:])
-    continues[starts] = False
-    firsts, lasts = (np.flatnonzero((prefix != "O") & ~link) for link in (continues[:-1], continues[1:]))
-    return set(zip(firsts.tolist(), lasts.tolist(), kind[firsts].tolist(), strict=True))
-
-
-def _column(values: Sequence[str], codes: Array) -> Array:
-    return np.asarray(np.array(values, str)[codes])
+    if (scheme := Scheme.of(names)) is None:
+        return {}
+    is_given, starts = prepared.batch.column(field.name).reshape(-1) != MISSING, prepared.batch.data.starts(field.shape)
+    guessed, given = (scheme.spans(tags, is_given, starts) for tags in _tags(field, prepared, guesses))
+    return {"spans": (guessed[0], given[0]), "strict spans": (guessed[1], given[1])}

@@ -6,16 +6,21 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ebmdsl.errors import DataError, ImpossibleError, UsageError, warn
+from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
+from ebmdsl.kernels.arrays import sent_to
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.learn.corpus import Corpus, Samples
+from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.program import Loss
 from ebmdsl.runtime.room import each_block
-from ebmdsl.runtime.schema import Schema
 from ebmdsl.runtime.sparse import EntryCollector, union
+from ebmdsl.semantics.gradient_flow import has_gradient
+
+# A mean change in the loss that float32's rounding can explain, on samples of thousands of elements.
+_ROUNDING = 1e-3
 
 
 def require_samples(count: int, prefix: str) -> None:
@@ -35,12 +40,45 @@ def split_places(count: int, prefix: str, share: float, seed: int) -> tuple[Arra
     return np.sort(order[held:]), np.sort(order[:held])
 
 
-def require_labels(data: Corpus, schema: Schema, loss: Loss) -> None:
-    if data.census.unknown_labels:
-        raise DataError(f"{data.census.unknown_labels}; compile a new model to learn it")
-    if data.census.lacks_labels and any(query.over != "all" for query in loss.queries):
-        names = " or ".join(field.name for field in schema.with_role("output"))
-        raise DataError(f"{data.prefix}there are no labels to train on: no sample gives {names}")
+def require_gradient(pairing: Pairing, frozen: Sequence[str]) -> None:
+    """Raises a UsageError if the loss's formula gives all the parameters that are not frozen the gradient 0."""
+    pairing.loss.require_gradient()
+    if not has_gradient(pairing.graph, pairing.formula, _free_parameters(pairing, frozen)):
+        why = f"no factor passes one to a parameter{' that is not frozen' if frozen else ''}"
+        raise UsageError(f"the gradient of the loss {pairing.loss.text} is always 0, since {why}")
+
+
+def _free_parameters(pairing: Pairing, frozen: Sequence[str]) -> list[str]:
+    return [parameter.name for parameter in pairing.graph.schema.parameters if parameter.name not in frozen]
+
+
+def require_labels(data: Corpus, pairing: Pairing, objective: Objective, point: Point, frozen: Sequence[str]) -> None:
+    """Warns of an output that no sample labels. Raises a DataError if none does, and the loss needs them."""
+    census, queries = data.census, pairing.loss.queries
+    if all(query.over == "all" for query in queries) and not pairing.formula.costs:
+        return
+    if census.lacks_labels and (
+        any(query.over == "wrong" for query in queries)
+        or not has_gradient(pairing.graph, pairing.formula, _free_parameters(pairing, frozen), has_labels=False)
+        or _is_constant(data, objective, point)
+    ):
+        names = " or ".join(field.name for field in pairing.graph.schema.with_role("output"))
+        problem = f"no sample gives {names}, and without labels the loss {pairing.loss.text} teaches nothing"
+        raise DataError(f"{data.prefix}there are no labels to train on: {problem}")
+    if unlabelled := census.unlabelled_outputs:
+        advice = "If the data has labels under another name, bind that name"
+        warn(f"{data.prefix}{unlabelled}, which training so treats as latent. {advice}")
+
+
+def _is_constant(data: Corpus, objective: Objective, point: Point) -> bool:
+    """Whether no sample's loss moves with the parameters, as in a model that is normalised over its outputs alone."""
+    vector = point.vector()
+    noise = sent_to(vector, np.random.default_rng(0).normal(0, 0.5, len(vector)).astype(vector.dtype))
+    try:
+        here, there = (data.weighted_losses(objective, own) for own in (point, point.at(vector + noise)))
+    except NumericError:  # so it does move
+        return False
+    return bool(np.abs(here - there).sum() <= _ROUNDING * data.census.weight)
 
 
 def add_sparse_entries(

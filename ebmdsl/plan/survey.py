@@ -24,6 +24,7 @@ from ebmdsl.runtime.vocabulary import Vocabulary
 
 ASSUMED_LABELS = 10  # of an `auto` domain, before training
 _SIZES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
+_FIXED_SIZE = 8  # where no variable depends on a size
 _MOST_ELEMENTS, _MOST_GROWING_ELEMENTS = 1 << 20, 5000
 
 
@@ -82,13 +83,13 @@ class Specimen:
 
 
 def made_up(
-    program: Program, known: Vocabulary, as_batch: Callable[[Dataset, Vocabulary], Batch]
+    program: Program, known: Vocabulary, as_batch: Callable[[Dataset, Vocabulary], Batch], sizes: Sequence[int] = _SIZES
 ) -> Iterator[Specimen]:
     """One sample with every label given, at growing sizes. The parameters are random, so no table is flat."""
     schema = program.schema
     is_growing = any(isinstance(n, str) for f in schema.with_role("output", "latent") for n in f.shape)
     is_growing |= any(f.kind == "index" and isinstance(f.values, str) for f in schema.with_role("output", "latent"))
-    for size in _SIZES if is_growing else _SIZES[5:6]:
+    for size in sizes if is_growing else [_FIXED_SIZE]:
         shapes = {f.name: [size if isinstance(n, str) else n for n in f.shape] for f in schema.fields}
         most = max(math.prod(shapes[f.name]) for f in schema.with_role("output", "latent"))
         if max(map(math.prod, shapes.values())) > _MOST_ELEMENTS or (

@@ -17,10 +17,12 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_room
-from ebmdsl.runtime.arguments import at_least, sums_latents, valid_beta, whole
+from ebmdsl.runtime.arguments import at_least, valid_beta, whole
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.dataset import UNKNOWN, Dataset
+from ebmdsl.runtime.inference.options import EXACT_FIRST
 from ebmdsl.runtime.inference.outcome import Exactness, Outcome
+from ebmdsl.runtime.latents import LatentPlan, valid_way
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
@@ -37,34 +39,69 @@ _Work = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
 
 
 class CompiledModel(ModelState):
-    def predict(self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0) -> list[Answer]:
+    _latent_plan: LatentPlan | None = None
+    _chosen_latents: str | None = None
+
+    @property
+    def latents(self) -> str:
+        """How answers are compared: with the latents minimised, "min", or summed out, "sum".
+
+        By default they are summed out if the loss does so, and the model's structure and inference make that exact.
+        Assign "min" or "sum" to choose for good, or None for the default. A query's own `latents` overrides it.
+        """
+        return self._chosen_latents or self._way_under(self._plan_for_latents())
+
+    @latents.setter
+    def latents(self, way: str | None) -> None:
+        self._chosen_latents = valid_way(way)
+
+    def _way_under(self, plan: LatentPlan) -> str:
+        is_exact = self._inference.method in (*EXACT_FIRST, "importance")
+        return self._chosen_latents or (plan.automatic if is_exact else "min")
+
+    def _plan_for_latents(self) -> LatentPlan:
+        return self._latent_plan or LatentPlan()
+
+    def _label_beta(self, latents: str | None = None, beta: float | None = None) -> float:
+        """The beta at which latents and missing labels are summed out of the labels' energy; inf minimises them."""
+        beta = None if beta is None else valid_beta(beta)
+        return (beta or self._plan_for_latents().beta) if (valid_way(latents) or self.latents) == "sum" else math.inf
+
+    def _latent_beta(self, latents: str | None = None, beta: float | None = None) -> float:
+        """The argument of `Problem.predict` and `Problem.best`, for a query's `latents` and `beta`."""
+        beta = self._label_beta(latents, beta)
+        return beta if self._program.has_latents else math.inf
+
+    def predict(
+        self, data: Any, clamp: bool = False, latents: str | None = None, beta: float | None = None
+    ) -> list[Answer]:
         """The best answer for each sample. `clamp` holds the given labels fixed.
 
-        With latents="sum", its outputs have the least free energy over the latents, at `beta`.
+        `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
+        least free energy over the latents, at `beta`, which is by default that of the loss.
         """
-        beta = valid_beta(beta)
-        sums = sums_latents(latents) and self._program.has_latents
+        latent_beta = self._latent_beta(latents, beta)
 
         def work(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
-            return answers(problem.layout, problem.predict(over, beta if sums else math.inf)), []
+            return answers(problem.layout, problem.predict(over, latent_beta)), []
 
         dataset = self.read(data)
-        found = self._each_sample(dataset, clamp, work)
+        found = self._each_sample(dataset, clamp, work, beta=latent_beta)
         if lost := [number for number, answer in enumerate(found) if answer.energy == math.inf]:
             problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
             warn(f"{dataset.where(lost[0])}: {problem}" + f" ({len(lost)} samples in all)" * (len(lost) > 1))
         return found
 
-    def nbest(self, data: Any, k: int, clamp: bool = False) -> list[list[Answer]]:
-        """For each sample, up to `k` answers with distinct outputs, best first."""
-        k = whole("k", k, 1)
+    def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
+        """For each sample, up to `k` answers with distinct outputs, best first. `latents` is as in `predict`."""
+        k, latent_beta = whole("k", k, 1), self._latent_beta(latents)
 
         def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
-            ranks = problem.best(over, k)
+            ranks = problem.best(over, k, latent_beta)
             problem.require_possible(ranks[0], over)
             return ranked(problem.layout, ranks), []
 
-        return self._each_sample(data, clamp, work)
+        return self._each_sample(data, clamp, work, beta=latent_beta)
 
     def energy(self, data: Any) -> Array:
         """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
@@ -78,7 +115,7 @@ class CompiledModel(ModelState):
             outcome = problem.require_possible(problem.solver.reduce(over, beta), over)
             return outcome.values.tolist(), [outcome]
 
-        return self._each_value(data, clamp, work, "the free energy is")
+        return self._each_value(data, clamp, work, "the free energy is", beta)
 
     def free_energy_bounds(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """For each sample, a lower and an upper bound on the free energy. They are equal where it is exact."""
@@ -89,7 +126,7 @@ class CompiledModel(ModelState):
             problem.require_possible(outcome, over, only_if_proven=True)
             return list(np.column_stack([outcome.bounds, outcome.values])), []
 
-        return self._each_value(data, clamp, work).reshape(-1, 2)
+        return self._each_value(data, clamp, work, beta=beta).reshape(-1, 2)
 
     def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Marginals]:
         """For each sample, each variable's probabilities, with its values along the last axis."""
@@ -102,7 +139,7 @@ class CompiledModel(ModelState):
             }
             return marginals_by_name(problem.layout, outcome, rows, problem.further_shapes), [outcome]
 
-        return self._each_sample(dataset, clamp, work, "the marginals are")
+        return self._each_sample(dataset, clamp, work, "the marginals are", beta=beta)
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
@@ -118,7 +155,7 @@ class CompiledModel(ModelState):
             outcome, found = of_arcs(problem, over, beta)
             return found, [outcome]
 
-        return self._each_sample(data, clamp, work, "the arcs' marginals are")
+        return self._each_sample(data, clamp, work, "the arcs' marginals are", beta=beta)
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, that of its real variables' elements: in the order declared, each row-major."""
@@ -135,7 +172,7 @@ class CompiledModel(ModelState):
             outcome = problem.require_possible(problem.reduce(over, beta), over)
             return [dataset.as_given(own, self._kernels) for own in problem.covariances(outcome)], [outcome]
 
-        return self._each_sample(dataset, clamp, work, "the covariance is")
+        return self._each_sample(dataset, clamp, work, "the covariance is", beta=beta)
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
@@ -150,29 +187,31 @@ class CompiledModel(ModelState):
             problem.require_possible(draws[0], over)
             return [list(own) for own in zip(*(answers(problem.layout, draw) for draw in draws), strict=True)], []
 
-        return self._each_sample(data, clamp, work)
+        return self._each_sample(data, clamp, work, beta=beta)
 
-    def decide(self, data: Any, margin: float = 0.0, threshold: float = math.inf) -> list[Answer | None]:
+    def decide(
+        self, data: Any, margin: float = 0.0, threshold: float = math.inf, latents: str | None = None
+    ) -> list[Answer | None]:
         """The best answer; or None, to reject the sample, where the next best is less than `margin` above it, or
-        its energy is above `threshold`."""
+        its energy is above `threshold`. `latents` is as in `predict`."""
         margin, threshold = at_least("margin", margin, 0), at_least("threshold", threshold, -math.inf)
         return [
             None if best.energy > threshold or any(own.energy - best.energy < margin for own in rest) else best
-            for best, *rest in self.nbest(data, 2 if margin else 1)
+            for best, *rest in self.nbest(data, 2 if margin else 1, latents=latents)
         ]
 
-    def rank(self, data: Any, candidates: Any, latents: str = "min") -> list[list[tuple[int, float]]]:
+    def rank(self, data: Any, candidates: Any, latents: str | None = None) -> list[list[tuple[int, float]]]:
         """For each sample, its candidates' places in their list and their energies, best first."""
         from ebmdsl.runtime.candidates import with_candidates
 
         dataset, counts = with_candidates(self._program.schema, self.read(data), candidates)
-        energies = iter(self._of_labels(dataset, 1 if sums_latents(latents) else math.inf).tolist())
+        energies = iter(self._of_labels(dataset, self._label_beta(latents)).tolist())
         return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]
 
-    def detect(self, data: Any, threshold: float, reject: float = 0.0, latents: str = "min") -> list[bool | None]:
+    def detect(self, data: Any, threshold: float, reject: float = 0.0, latents: str | None = None) -> list[bool | None]:
         """Whether the energy of each sample's labels is at most `threshold`; None where it is within `reject` of it."""
         threshold, reject = at_least("threshold", threshold, -math.inf), at_least("reject", reject, 0)
-        energies = self._of_labels(self.read(data), 1 if sums_latents(latents) else math.inf).tolist()
+        energies = self._of_labels(self.read(data), self._label_beta(latents)).tolist()
         return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
 
     def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
@@ -192,7 +231,7 @@ class CompiledModel(ModelState):
         """The soft minimum over truth. A label that the model lacks is impossible."""
         outcome_of = functools.partial(_values_of, beta)
         values = np.array(
-            self._each_sample(dataset, True, outcome_of, "the energy of the labels is", counts_unknown=False)
+            self._each_sample(dataset, True, outcome_of, "the energy of the labels is", counts_unknown=False, beta=beta)
         )
         batch = self._prepare(dataset, uses_labels=False).batch
         for field in (field for field in self._program.schema.with_role("output") if field.kind != "real"):
@@ -200,9 +239,9 @@ class CompiledModel(ModelState):
             values[ops.owners(batch.data.counts(field.shape))[unknown]] = np.inf
         return values
 
-    def _each_value(self, data: Any, clamp: bool, work: _Work[Any], subject: str = "") -> Array:
+    def _each_value(self, data: Any, clamp: bool, work: _Work[Any], subject: str = "", beta: float = math.inf) -> Array:
         dataset = self.read(data)
-        return dataset.as_given(np.array(self._each_sample(dataset, clamp, work, subject)), self._kernels)
+        return dataset.as_given(np.array(self._each_sample(dataset, clamp, work, subject, beta=beta)), self._kernels)
 
     @explaining_full_device()
     def _each_sample(
@@ -212,8 +251,12 @@ class CompiledModel(ModelState):
         work: _Work[Result],
         subject: str = "",
         counts_unknown: bool = True,
+        beta: float = math.inf,
     ) -> list[Result]:
-        """`work` also returns the outcomes to warn of if they are approximate; an `Answer` says so itself."""
+        """`work` also returns the outcomes to warn of if they are approximate; an `Answer` says so itself.
+
+        `beta` is that of its queries, which decides how many digits the tables need.
+        """
         over: Over = "truth" if clamp else "all"
         blocks, point = (
             self._prepare(self.read(data), uses_labels=clamp and counts_unknown).blocks,
@@ -221,7 +264,7 @@ class CompiledModel(ModelState):
         )
 
         def solve(block: Block) -> tuple[list[Result], Exactness]:
-            results, outcomes = work(block.energy(point), over)
+            results, outcomes = work(block.energy(point, beta), over)
             return results, Exactness.of(*outcomes)
 
         parts = each_block(solve, blocks, self._threads)

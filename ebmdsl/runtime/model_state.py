@@ -16,7 +16,7 @@ from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import split_into_blocks
 from ebmdsl.runtime.build import choose_kernels
 from ebmdsl.runtime.dataset import Dataset, Origin
-from ebmdsl.runtime.encoding import encode
+from ebmdsl.runtime.encoding import encode, names_on
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.packing import Packer, declarations
@@ -27,7 +27,7 @@ from ebmdsl.runtime.room import explaining_full_device
 from ebmdsl.runtime.schema import Label
 from ebmdsl.runtime.text import TextPool
 from ebmdsl.runtime.trained_file import TrainedFile
-from ebmdsl.runtime.vocabulary import NamedFeatures, Vocabulary
+from ebmdsl.runtime.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from ebmdsl.runtime.objective import Objective
@@ -111,13 +111,7 @@ class ModelState:
         known = [d.name for d in schema.domains] + [f.name for f in schema.fields if f.kind == "features"]
         if name not in known:
             raise UsageError(unknown_choice("domain or set of features", name, known))
-        self._vocabulary.extent(name)  # refuses while it is unknown
-        features = self._vocabulary.features.get(name)
-        if features is None:
-            return list(self._vocabulary.labels(name))
-        if isinstance(features, NamedFeatures):
-            return list(features.names)
-        return list(features.describe(next(t.entries for t in self._program.templates if t.name == name)))
+        return list(names_on(self._program, self._vocabulary, name))
 
     def read(self, data: Any, *, bind: Mapping[str, str] | None = None, weights: Any = None) -> Dataset:
         """Check and pack a list of dicts, or a dict of arrays. `weights` are numbers, or their name in the data."""
@@ -146,6 +140,7 @@ class ModelState:
         """
         inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
         objective = self._objective(self._loss(loss, inputs))
+        objective.loss.require_gradient()
         dataset = self.read(data)
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples, so there is no mean loss")

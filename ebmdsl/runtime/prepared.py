@@ -1,8 +1,9 @@
 """A dataset as one model uses it."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,15 @@ from ebmdsl.runtime.dataset import MISSING, UNKNOWN
 from ebmdsl.runtime.schema import Field
 
 UNKNOWN_LABELS_COUNT = "such a label counts as wrong, and as missing in the loss"
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def added(first: Mapping[Key, Value], second: Mapping[Key, Value]) -> dict[Key, Value]:
+    """The sum for each key that both have, and the value of any other."""
+    both = {key: first[key] + second[key] for key in first.keys() & second.keys()}  # type: ignore[operator]
+    return {**first, **second, **both}
 
 
 @dataclass(frozen=True)
@@ -34,26 +44,32 @@ class Census:
 
     samples: int = 0
     weight: float = 0.0
-    unlabelled: int = 0  # the samples of shards that have no label at all
-    has_gaps: bool = False
+    given: Mapping[str, int] = field(default_factory=dict)  # each output's elements with a label; a sequence is one
+    missing: Mapping[str, int] = field(default_factory=dict)  # and those without
     unknown: Cases = Cases()
 
     def __add__(self, other: "Census") -> "Census":
         return Census(
             self.samples + other.samples,
             self.weight + other.weight,
-            self.unlabelled + other.unlabelled,
-            self.has_gaps or other.has_gaps,
+            added(self.given, other.given),
+            added(self.missing, other.missing),
             self.unknown + other.unknown,
         )
 
     @property
     def lacks_labels(self) -> bool:
-        return self.unlabelled == self.samples
+        return not self.samples or (bool(self.given) and not any(self.given.values()))
+
+    @property
+    def unlabelled_outputs(self) -> str | None:
+        """Names the outputs that no sample labels."""
+        names = [f"'{name}'" for name, count in self.missing.items() if count and not self.given[name]]
+        return f"no sample labels the output{'s' if len(names) > 1 else ''} {' and '.join(names)}" if names else None
 
     @property
     def misses_labels(self) -> bool:
-        return self.has_gaps or bool(self.unknown.count)
+        return any(self.missing.values()) or bool(self.unknown.count)
 
     @property
     def unknown_labels(self) -> str | None:
@@ -80,6 +96,7 @@ class Prepared:
     batch: Batch
     blocks: list[Block]
     warn_once: OnceEach = field(default_factory=OnceEach)
+    has_taught: bool = False  # the batch's vocabulary learned from these samples
 
     @property
     def outputs(self) -> list[Field]:
@@ -95,11 +112,12 @@ class Prepared:
 
     @functools.cached_property
     def census(self) -> Census:
-        data, gaps = self.batch.data, [self._is_missing(output) for output in self.outputs]
-        has_empty_sequence = any(own.is_sequence and not data.counts(own.shape).all() for own in self.outputs)
-        lacks_labels = bool(gaps) and all(own.all() for own in gaps) and not has_empty_sequence  # which is a label
-        weight, has_gaps = float(data.weight_of_each.sum()), any(own.any() for own in gaps)
-        return Census(len(data), weight, len(data) * lacks_labels, has_gaps, self._unknown_labels())
+        data, given, missing = self.batch.data, {}, {}
+        for output in self.outputs:
+            gaps = self._is_missing(output)
+            missing[output.name] = int(gaps.sum())
+            given[output.name] = (len(data) if output.is_sequence else len(gaps)) - missing[output.name]
+        return Census(len(data), float(data.weight_of_each.sum()), given, missing, self._unknown_labels())
 
     def _is_missing(self, output: Field) -> Array:
         column = self.batch.column(output.name).reshape(-1)

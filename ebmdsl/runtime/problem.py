@@ -4,6 +4,7 @@ from __future__ import annotations  # or they would import numpy.random
 
 import abc
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -96,8 +97,8 @@ class Problem(abc.ABC):
         """The best answers, with the latents summed out at this beta; for inf, minimised along with the outputs."""
 
     @abc.abstractmethod
-    def best(self, over: Over, count: int) -> list[Outcome]:
-        """Up to `count` ranks with distinct outputs; the value is inf where a sample has no more."""
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        """Up to `count` ranks with distinct outputs, valued as in `predict`; inf where a sample has no more."""
 
     def scatter(self, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         """Random configurations that pay no heed to the energy, except that it is finite."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ebmdsl.errors import UsageError
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime.lattice.records import Lattice
 from ebmdsl.runtime.schema import Extent, Schema
@@ -102,6 +103,12 @@ class Loss:
     tables: Mapping[str, Tables]  # the energy and costs that the queries name
     smooth: bool
     drawn: tuple[str, ...] = ()  # the variables whose values importance sampling draws
+    is_flat: bool = False  # its formula gives every parameter, and every input that was asked for, the gradient 0
+
+    def require_gradient(self) -> None:
+        """Raises a UsageError if the gradient is always 0."""
+        if self.is_flat:
+            raise UsageError(no_gradient(self.text))
 
     @property
     def takes_samples(self) -> bool:
@@ -115,6 +122,15 @@ class Loss:
     @property
     def is_random(self) -> bool:
         return self.takes_samples or bool(self.drawn)
+
+
+def no_gradient(loss: str) -> str:
+    """The message for a loss whose gradient is always 0."""
+    return (
+        f"the gradient of the loss {loss} is always 0, so it can train nothing: no gradient passes through a "
+        "comparison, or through the choice of a best or a sampled answer. Train with a loss of the energy E, such as "
+        "structured_hinge() or softmax_margin(), which take a cost; `evaluate` can still report this one"
+    )
 
 
 @dataclass(frozen=True, eq=False)

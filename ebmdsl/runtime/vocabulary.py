@@ -1,4 +1,4 @@
-"""What the first `fit` learns from the data before any parameter: labels and features."""
+"""What `fit` learns from the data before any parameter: labels and features."""
 
 import functools
 import itertools
@@ -17,6 +17,8 @@ from ebmdsl.runtime.schema import Extent, Label, Schema
 from ebmdsl.runtime.text import MARKS
 
 _ATOM_BITS = 32
+# The entries of a `features` statement: each one's source text, and its number of parts.
+Entries = Sequence[tuple[str, int]]
 
 
 def _present(ids: Array, counts: Array, scales: Array | None) -> FeatureRows:
@@ -26,6 +28,13 @@ def _present(ids: Array, counts: Array, scales: Array | None) -> FeatureRows:
         return FeatureRows(ops.starts(counts), ids.astype(np.int32), scales)
     starts = ops.starts(known)[ops.starts(counts)]
     return FeatureRows(starts, ids[known].astype(np.int32), None if scales is None else scales[known])
+
+
+def _look_up(table: Array, keys: Array) -> Array:
+    """Each key's place in the sorted table, or -1. A key with an unknown part is negative, and so in no table."""
+    places = np.searchsorted(table, keys)
+    places[(places == len(table)) | (ops.gather(table, places) != keys)] = -1
+    return places
 
 
 def _sorted_union(first: Sequence[str], second: Sequence[str]) -> list[str]:
@@ -137,8 +146,36 @@ class TemplateFeatures:
                 places = [np.searchsorted(tables[-1][-1], own) for own in keys]
         return union
 
+    def for_entries(self, own: Entries, wanted: Entries) -> "TemplateFeatures":
+        """These features, whose statement has the entries `own`, for a statement with the `wanted` ones."""
+        tables = dict(zip(own, self.tables, strict=True))
+        empty = np.zeros(0, np.int64)
+        return TemplateFeatures(self.atoms, [tables.get(entry, [empty] * max(1, entry[1] - 1)) for entry in wanted])
+
+    def places_of(self, entries: Entries, other: "TemplateFeatures", other_entries: Entries) -> Array:
+        """The number here of each of the other's features, or -1. Entries are matched by their source text."""
+        atoms, firsts = self._atoms_of([*MARKS, *other.atoms]), ops.starts(self._counts)
+        unmatched, found = dict(enumerate(entries)), []
+        for entry, other_tables in zip(other_entries, other.tables, strict=True):
+            number = next((number for number, candidate in unmatched.items() if candidate == entry), None)
+            if number is None:
+                found.append(np.full(len(other_tables[-1]), -1))
+                continue
+            del unmatched[number]  # a statement may list an entry twice
+            places = atoms if entry[1] > 1 else np.zeros(1, np.int64)
+            for table, other_table in zip(self.tables[number], other_tables, strict=True):
+                before, last = np.divmod(other_table, 1 << _ATOM_BITS)
+                places = _look_up(table, places[before] << _ATOM_BITS | atoms[last])
+            found.append(np.where(places < 0, -1, places + firsts[number]))
+        return np.concatenate(found)
+
+    @property
+    def _counts(self) -> Array:
+        """How many features each entry has."""
+        return np.array([len(tables[-1]) for tables in self.tables])
+
     def __len__(self) -> int:
-        return sum(len(tables[-1]) for tables in self.tables)
+        return int(self._counts.sum())
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
@@ -155,14 +192,12 @@ class TemplateFeatures:
             levels, places = combinations.levels(parts), None
             for level, table in zip(levels, tables, strict=True):
                 before = level.before if places is None else places.take(level.before)
-                keys = before << _ATOM_BITS | level.atoms  # negative if either is unknown, and so in no table
-                places = np.searchsorted(table, keys)
-                places[(places == len(table)) | (ops.gather(table, places) != keys)] = -1
+                places = _look_up(table, before << _ATOM_BITS | level.atoms)
             assert places is not None
             found.append((places, levels[-1].codes))
         return self._rows(found)
 
-    def describe(self, entries: Sequence[tuple[str, int]]) -> list[str]:
+    def describe(self, entries: Entries) -> list[str]:
         """Each feature's name, such as "(pos[t-1], pos[t])=DT|NN"."""
         atoms, names = [*MARKS, *self.atoms], []
         for (source, parts), tables in zip(entries, self.tables, strict=True):
@@ -175,7 +210,7 @@ class TemplateFeatures:
 
     def _rows(self, found: Sequence[tuple[Array, Array]]) -> FeatureRows:
         """For each entry: its combinations' places in its last table, or -1; and each row's combination."""
-        firsts = ops.starts(np.array([len(tables[-1]) for tables in self.tables]))
+        firsts = ops.starts(self._counts)
         ids = np.empty((len(found), len(found[0][1])), np.int32)
         for entry, (places, codes) in enumerate(found):
             np.where(places < 0, -1, places + firsts[entry]).astype(np.int32).take(codes, out=ids[entry], mode="clip")
@@ -188,10 +223,20 @@ class TemplateFeatures:
 
 @dataclass(eq=False)
 class Vocabulary:
+    """The labels of a model's `auto` domains, and its features.
+
+    Until it `is_learned`, encoding data adds to what it holds. After that it never changes, so that whatever was
+    prepared for it stays valid; further training makes another.
+    """
+
     schema: Schema
     learned_labels: dict[str, Sequence[Label]] = field(default_factory=dict)
     features: dict[str, NamedFeatures | TemplateFeatures] = field(default_factory=dict)
     is_learned: bool = False
+
+    def reopened(self) -> "Vocabulary":
+        """A copy that will add the labels and features of the data that it encodes next."""
+        return Vocabulary(self.schema, dict(self.learned_labels), dict(self.features))
 
     def require_learned(self) -> None:
         if self.schema.is_open and not self.is_learned:

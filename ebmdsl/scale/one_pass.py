@@ -27,7 +27,9 @@ def each_piece(
         yield from workers.each_piece(work)
 
 
-def predicted(model: CompiledModel, clamp: bool, latents: str, beta: float, piece: Packable) -> list[Answer]:
+def predicted(
+    model: CompiledModel, clamp: bool, latents: str | None, beta: float | None, piece: Packable
+) -> list[Answer]:
     return model.predict(packed(piece), clamp, latents, beta)
 
 

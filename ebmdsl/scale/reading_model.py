@@ -72,11 +72,18 @@ class ReadingModel(CompiledModel):
         return shards if cluster is not None else shards.or_joined()
 
     def predict(
-        self, data: Any, clamp: bool = False, latents: str = "min", beta: float = 1.0, *, cluster: Any = None
+        self,
+        data: Any,
+        clamp: bool = False,
+        latents: str | None = None,
+        beta: float | None = None,
+        *,
+        cluster: Any = None,
     ) -> list[Answer]:
         """The best answer for each sample. `clamp` holds the given labels fixed; `cluster` is as in `fit`.
 
-        With latents="sum", its outputs have the least free energy over the latents, at `beta`.
+        `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
+        least free energy over the latents, at `beta`, which is by default that of the loss.
         """
         if isinstance(source := self._source(data, cluster), Dataset) and cluster is None:
             return super().predict(source, clamp, latents, beta)

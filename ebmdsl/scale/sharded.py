@@ -111,7 +111,9 @@ class _Sharded(Corpus):
         learn_labels(vocabulary, set().union(*self._stores.do(methodcaller("labels", self._is_chosen))), self.prefix)
         if any(field.kind == "features" for field in vocabulary.schema.fields):
             parts = self._stores.do(methodcaller("features", self._is_chosen, vocabulary.learned_labels))
-            vocabulary.features = merged_features(self._model._program, filter(None, parts)) or {}
+            vocabulary.features = (
+                merged_features(self._model._program, filter(None, [vocabulary.features, *parts])) or {}
+            )
         vocabulary.is_learned = True
 
     def ask(self, job: Job[Result]) -> list[Result]:

@@ -142,6 +142,8 @@ static void pass_back_pairs(Run *run, const Bucket *bucket, int32_t *labels, dou
 static void trace_back_pairs(Run *run, int32_t *labels) {
   int8_t *has_differed = AT_LEAST(&run->arena, &run->layer_of, int8_t, run->plan->bucket_count);
   has_differed[run->plan->bucket_count - 1] = 1;
+  double beta = run->beta;
+  run->beta = INFINITY; /* variables that were summed out come last, and their labels mean nothing */
   for (int64_t b = run->plan->bucket_count; b--;) {
     const Bucket *bucket = bucket_of(run->plan, b);
     int64_t values = values_of(run, bucket), x = 0;
@@ -153,6 +155,7 @@ static void trace_back_pairs(Run *run, int32_t *labels) {
     share_among_children(run, bucket, labels, children, mass);
     for (int64_t n = 0; n < bucket->child_count; n++) has_differed[children_of(bucket)[n]] = children[n].differs > 0;
   }
+  run->beta = beta;
 }
 
 /* Each variable takes its best value given those eliminated after it; or, with a seed, a random one. */

@@ -88,7 +88,7 @@ class JunctionTree:
         for table in rest:
             product = np.add(products[-1], table, order="C")
             if len(table) == 2:
-                product[1] = soft_minimum(_ways_to_differ(products[-1], table), self._beta, 0)
+                product[1] = soft_minimum(_ways_to_differ(products[-1], table), self._beta_of(bucket), 0)
             products.append(product)
         return products
 
@@ -112,7 +112,9 @@ class JunctionTree:
         for scope, table in inputs[:0:-1]:
             own, before = mass, products.pop()
             if len(table) == 2:
-                ways = mass[1] * shares(_ways_to_differ(before, _lined_up(bucket, scope, table)), self._beta, 0)
+                ways = mass[1] * shares(
+                    _ways_to_differ(before, _lined_up(bucket, scope, table)), self._beta_of(bucket), 0
+                )
                 own = np.stack([mass[0] + ways[1], ways[0] + ways[2]])
                 mass = np.stack([mass[0] + ways[0], ways[1] + ways[2]])
             found.append(_summed_to(bucket, scope, own))

@@ -179,8 +179,12 @@ class ContinuousProblem(Problem):
         found.labels = Eliminated(at_minimum(surface), self._space.joined(found.reals), False).outcome.labels
         return self.require_possible(found, over, only_if_proven=True)
 
-    def best(self, over: Over, count: int) -> list[Outcome]:
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         """Distinct local minima; of those with the same outputs, only the lowest."""
+        if latent_beta < math.inf:
+            if count > 1:
+                raise UsageError("beside real variables, only the best answer has its latents summed out")
+            return [self.predict(over, latent_beta)]
         if count > _MOST_MINIMA:
             raise UsageError(f"nbest looks for at most {_MOST_MINIMA} local minima of real variables")
         surface, everyone = self._surface(over, math.inf), self._everyone

@@ -14,7 +14,7 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.discrete.running_totals import RunningTotals
 from ebmdsl.runtime.discrete.wiring import Group, Wiring
-from ebmdsl.runtime.inference import mixed, queries, ranking, walks
+from ebmdsl.runtime.inference import queries, ranking, walks
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.planning import Planner
 from ebmdsl.runtime.inference.task import Task
@@ -176,9 +176,9 @@ class GraphSolver:
             for name, positions in self._layout.positions.items()
         }
 
-    def best(self, over: Over, count: int) -> list[Outcome]:
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         is_output = self._assembly.by_variable(self._layout.is_output, False)
-        return list(map(self._by_position, ranking.best_distinct(self._task(over), is_output, count)))
+        return list(map(self._by_position, ranking.best_distinct(self._task(over), is_output, count, latent_beta)))
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         seeds = np.column_stack([stream.integers(2**64, size=count, dtype=np.uint64) for stream in streams])
@@ -186,14 +186,6 @@ class GraphSolver:
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self._by_position(queries.free_energy_bounds(self._task(over), beta))
-
-    def best_outputs(self, over: Over, beta: float) -> Outcome:
-        """With the latents summed out. Their labels are then the best that go with those outputs."""
-        task, is_output = self._task(over), self._assembly.by_variable(self._layout.is_output, False)
-        outcome = mixed.minimise_some(task, is_output, beta)
-        completed = task.holding(np.where(is_output, outcome.labels, -1))
-        outcome.labels = queries.reduce(completed, outcome.values < np.inf, math.inf).labels
-        return self._by_position(outcome)
 
     @functools.cached_property
     def _gradients(self) -> tuple[Array, GraphGradient]:

@@ -84,13 +84,15 @@ class DiscreteProblem(Problem):
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
         sums = latent_beta < math.inf
-        outcome = self.graph.best_outputs(over, latent_beta) if sums else self.solver.reduce(over, math.inf)
+        outcome = self.graph.best(over, 1, latent_beta)[0] if sums else self.solver.reduce(over, math.inf)
         return self.require_possible(outcome, over, only_if_proven=True)
 
-    def best(self, over: Over, count: int) -> list[Outcome]:
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         require_room(self.layout, count := min(count, most_outputs(self.layout)))
+        if np.all(self.layout.is_output):
+            return self.solver.best(over, count)
         # A chain's own list would hold paths that differ only in their latents.
-        return (self.solver if np.all(self.layout.is_output) else self.graph).best(over, count)
+        return self.graph.best(over, count, latent_beta)
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self.solver.reduce(over, beta) if self.is_chain else self.graph.free_energy_bounds(over, beta)

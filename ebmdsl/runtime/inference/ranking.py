@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.inference import queries
+from ebmdsl.runtime.inference import mixed
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.task import Task
 
@@ -25,9 +25,14 @@ class _Part:
     energy: float  # of the runner-up
 
 
-def best_distinct(task: Task, is_output: Array, count: int) -> list[Outcome]:
-    """An outcome for each rank, with the value inf where a sample has no more."""
-    structure, ranks = task.structure, [queries.reduce(task, task.everyone, math.inf)]
+def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+    """An outcome for each rank, with the value inf where a sample has no more.
+
+    The variables that are no outputs are summed out at `latent_beta`; for inf, they are minimised.
+    """
+    structure, ranks = task.structure, [mixed.minimise_some(task, is_output, latent_beta)]
+    if count == 1:
+        return ranks
     spans = [slice(*structure.starts[n : n + 2]) for n in range(structure.samples)]
     parts: list[list[_Part]] = [[] for _ in spans]
     first = ranks[0]
@@ -43,7 +48,7 @@ def best_distinct(task: Task, is_output: Array, count: int) -> list[Outcome]:
             for n, (_, best) in batch.items():
                 chosen[n], avoided[spans[n]] = True, best
             narrowed = task.forbidding(np.concatenate([np.zeros(0, np.int64), *(part[0] for part in batch.values())]))
-            found = queries.reduce_wrong(narrowed, chosen, math.inf, np.where(is_output, avoided, -1))
+            found = mixed.minimise_some_wrong(narrowed, chosen, is_output, latent_beta, avoided)
             rank.exact, rank.converged = (
                 rank.exact & (found.exact | ~chosen),
                 rank.converged & (found.converged | ~chosen),

@@ -61,12 +61,17 @@ def of_states(problem: "LatticeProblem", over: Over, beta: float) -> dict[str, A
     return rows | {assembly.lattice.name: np.concatenate(states)}
 
 
-def of_arcs(problem: "LatticeProblem", over: Over, beta: float) -> tuple[Outcome, list[paths.Arcs]]:
+def of_arcs(
+    problem: "LatticeProblem", over: Over, beta: float, answered: "LatticeProblem | None" = None
+) -> tuple[Outcome, list[paths.Arcs]]:
+    """`answered` is the same problem with other labels for its single outputs, which the best path must then have."""
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     structure, measure, vocabulary = selection.structure, assembly.measure, assembly.batch.vocabulary
     counts = structure.arc_counts[structure.automaton_of]
     probe = {PROBE: (ops.ordinals(structure.arc_counts), counts)}
-    (soft, outcome), (hard, _) = (_probed(problem, selection, over, own, probe) for own in (beta, math.inf))
+    soft, outcome = _probed(problem, selection, over, beta, probe)
+    best = answered.selections("truth", may_fold=False)[0] if answered else selection
+    hard, _ = _probed(answered or problem, best, over, math.inf, probe)
     usable = _probed(problem, selection, over, 1e-20, probe)[0][PROBE] + soft[PROBE] + hard[PROBE] > 0
     lattices, results = problem.pool(selection).lattices, []
     lattices = dataclasses.replace(lattices, energies=to_host(lattices.energies))

@@ -137,7 +137,10 @@ class LatticeProblem(Problem):
         structure, found = folding.unfolded(selection.structure, found) if folding else (selection.structure, found)
         return paths.outcomes(self.assembly, structure, found, np.asarray(self.constants))
 
-    def best(self, over: Over, count: int) -> list[Outcome]:
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        if latent_beta < math.inf:
+            return summed.best_outputs(self, over, count, latent_beta)
+
         def find(lattices: Lattices, structure: Structure) -> Paths:
             marks = paths.marks(self.assembly, structure) if count > 1 else (structure.labels, structure.labels)
             return self._batch.kernels.lattices.best(lattices, count, *marks, self.assembly.has_spans)
@@ -152,9 +155,7 @@ class LatticeProblem(Problem):
         return self._walks(over, count, find)
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
-        if latent_beta == math.inf:
-            return self.require_possible(self.best(over, 1)[0], over)
-        return summed.best_outputs(self, over, latent_beta)
+        return self.require_possible(self.best(over, 1, latent_beta)[0], over)
 
     def given(self, labels: Labels) -> "LatticeProblem":
         """The same problem with other labels, and no gradient so far."""
