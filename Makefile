@@ -29,11 +29,13 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(ONE_THREAD) $(BIN)/pytest -q $(TESTS)
 
-# The lower bounds of pyproject.toml, for the dependencies and every extra that users install.
+# The lower bounds of pyproject.toml, for the dependencies and every extra that users install. That Matplotlib
+# makes later releases of pyparsing warn, and warnings are errors in the tests.
 test-lowest: $(ENVS)/lowest/bin/uv
 	$< pip compile --quiet --python $(<D)/python --resolution lowest-direct --no-deps pyproject.toml \
 		$(foreach extra,cc cuda12 dask draw plot sklearn,--extra $(extra)) > $(ENVS)/lowest/bounds.txt
-	$< pip install --quiet --python $(<D)/python --constraints $(ENVS)/lowest/bounds.txt --editable ".[cc,test]"
+	$< pip install --quiet --python $(<D)/python --constraints $(ENVS)/lowest/bounds.txt --editable ".[cc,test]" \
+		"pyparsing<3.3"
 	$(test-in-environment)
 
 test-newest: $(ENVS)/newest/bin/uv

@@ -53,7 +53,7 @@ def classifier(**options):
 def test_a_weighted_classifier_is_logistic_regression():
     weights = 1.0 + Y
     ours = classifier(decay=0.01, dtype="float64", tolerance=1e-10).fit(X, Y, weights)
-    theirs = LogisticRegression(C=1 / (2 * 0.01 * weights.sum()), tol=1e-10).fit(X, Y, weights)
+    theirs = LogisticRegression(tol=1e-10).fit(X, Y, weights / (2 * 0.01 * weights.sum()))
     assert is_classifier(ours) and ours.classes_.tolist() == [0, 1, 2] and ours.n_features_in_ == 4
     assert ours.predict_proba(X) == pytest.approx(theirs.predict_proba(X), abs=1e-4)
     assert (ours.predict(X) == theirs.predict(X)).all()

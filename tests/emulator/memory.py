@@ -19,11 +19,13 @@ from emulator.state import counters, settings
 DEVICE_ADDRESS, ARENA_BYTES = 0x4000_0000_0000, 16 << 30  # only what is touched takes memory
 GARBAGE = 0x7FFD_A5A5  # NaN as a float32 and, twice over, as a float64; a wild index as an integer
 _UNIT = 512  # CuPy's pool rounds up to this
+_CLOSE_ON_EXEC = 1
 
 
 class Arena:
     def __init__(self):
-        self.file, self.owner = os.memfd_create("device memory"), os.getpid()
+        # Through libc, since a Python built for old systems, as conda's is, lacks os.memfd_create.
+        self.file, self.owner = ctypes.CDLL(None).memfd_create(b"device memory", _CLOSE_ON_EXEC), os.getpid()
         os.ftruncate(self.file, ARENA_BYTES)
         self.words = np.frombuffer(mmap.mmap(self.file, ARENA_BYTES), np.uint32)
         self.host_address = self.words.ctypes.data

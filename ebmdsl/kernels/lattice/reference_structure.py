@@ -52,7 +52,7 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         starts.append(len(states))
     table, columns = np.array(states, np.int64).reshape(-1, 3), np.array(arcs, np.int64).reshape(-1, 4).T.copy()
     is_closing = table[:, 0] >= np.repeat(automata.state_starts[lefts] + automata.running[lefts], np.diff(starts))
-    entered, backs = np.where(table[:, 2], table[:, 0], -1), np.append(automata.backs, 0)[columns[2]]
+    entered, backs = np.where(table[:, 2], table[:, 0], -1), np.append(automata.backs, [0])[columns[2]]
     return Product(np.array(starts), entered, is_closing, columns[0], columns[1], backs, columns[2], columns[3])
 
 
