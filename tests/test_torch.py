@@ -271,10 +271,18 @@ def test_dtypes_and_layouts():
     assert layer.decode(scores[:0])["y"].shape == (0, 5) and layer(scores[:, :0], tags[:, :0]) == 0
 
 
+def test_results_keep_the_dtype_of_the_tensors_where_the_model_needs_float64():
+    source = "input x : real[2]\noutput y : 2\nparam b = 100000.1\nfactor f: b - x[y]\nloss nll()"
+    layer, x = ebmdsl.torch.Layer(ebmdsl.compile(source=source)).float(), torch.randn(3, 2, requires_grad=True)
+    y = torch.tensor([0, 1, 1])
+    close(*([own, *gradients(own, [x])] for own in (layer(x, y), torch.nn.functional.cross_entropy(x, y))))
+    close([layer.marginals(x)["y"], layer.nbest(x, k=1)[1][:, 0]], [x.softmax(1), layer.b - x.amax(1)])
+
+
 def test_without_a_gradient_none_is_worked_out(monkeypatch):
     layer, (scores, tags) = crf(), batch()
     expected = {reduction: layer(scores, tags, reduction=reduction) for reduction in ("none", "mean")}
-    monkeypatch.delattr("ebmdsl.torch.functions.Losses.with_gradients")
+    monkeypatch.delattr("ebmdsl.torch.losses.Gradient")
     with torch.no_grad():
         close({reduction: layer(scores, tags, reduction=reduction) for reduction in expected}, expected)
 
@@ -287,10 +295,128 @@ def test_autograd_refuses_parameters_that_changed_before_the_backward_pass():
         losses.sum().backward()
 
 
-def test_torch_compile_leaves_the_layer_alone():
+def test_torch_compile_runs_a_call_with_lists_between_two_graphs():
     layer, (scores, tags), graphs = crf(), batch(), []
-    compiled = torch.compile(lambda x: layer(x.tanh(), tags), backend=lambda graph, _: graphs.append(graph) or graph)
-    assert compiled(scores.detach()) == layer(scores.tanh(), tags) and len(graphs) == 1
+
+    def loss(x):
+        return layer(x.tanh(), tags.tolist(), lengths=[5, 5, 5])
+
+    with torch.no_grad():
+        compiled = torch.compile(loss, backend=lambda graph, _: graphs.append(graph) or graph)
+        assert compiled(scores.detach()) == loss(scores) and "tanh" in graphs[0].code
+    assert not any("ebmdsl" in graph.code for graph in graphs)
+
+
+def enumerated(layer, scores):
+    """All paths of one sample, and their energies."""
+    paths = torch.cartesian_prod(*[torch.arange(scores.shape[1])] * len(scores)).reshape(-1, len(scores))
+    links = layer.A[paths[:, :-1], paths[:, 1:]].sum(1) + layer.first[paths[:, 0]] + layer.last[paths[:, -1]]
+    return paths, links - scores[torch.arange(len(scores)), paths].sum(1)
+
+
+def test_scores_of_minus_infinity_are_masks(any_backend):
+    layer, (raw, tags) = crf(backend=any_backend), batch(length=3)
+    is_masked = (torch.rand(raw.shape) < 0.5).scatter(2, tags[..., None], False)
+    scores, expected = raw.masked_fill(is_masked, -torch.inf), []
+    best, chances = layer.decode(scores)["y"], layer.marginals(scores)["y"]
+    for own, labels, found in zip(scores, tags, best, strict=True):
+        paths, energies = enumerated(layer, own)
+        expected.append(energies[(paths == labels).all(1)] + torch.logsumexp(-energies, 0))
+        assert torch.equal(found, paths[energies.argmin()])
+    ours, theirs, tensors = layer(scores, tags), torch.cat(expected).mean(), [raw, *layer.parameters()]
+    close([ours, *torch.autograd.grad(ours, tensors, retain_graph=True)], [theirs, *gradients(theirs, tensors)])
+    assert not chances[is_masked].any()
+    with pytest.raises(ebmdsl.NumericError, match="gives -inf"):
+        layer(-scores, tags)
+    with pytest.raises(ebmdsl.DataError, match="is NaN"):
+        layer(0 * scores, tags)
+
+
+def test_a_masked_score_has_no_part_in_the_gradient_of_its_weight():
+    layer = ebmdsl.torch.Layer(
+        ebmdsl.compile(source="input x : real[3]\noutput y : 3\nparam w = 2\nfactor f: -w * x[y]")
+    )
+    x, y = torch.tensor([[1, -torch.inf, 3]]), torch.tensor([0])
+    expected = torch.nn.functional.cross_entropy(layer.w * x[:, [0, 2]], y)
+    close(gradients(layer(x, y, loss="nll()"), [layer.w]), gradients(expected, [layer.w]))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_impossible_samples_can_have_the_loss_zero(reduction, any_backend):
+    layer, (raw, tags) = crf(backend=any_backend), batch(4)
+    is_masked, lengths = torch.zeros(raw.shape, dtype=torch.bool), torch.tensor([5, 2, 4, 3])
+    is_masked[0, 1, tags[0, 1]] = is_masked[2, 3] = True  # its label, and all labels
+    scores, tensors, rest = raw.masked_fill(is_masked, -torch.inf), [raw, *layer.parameters()], [1, 3]
+    with pytest.raises(ebmdsl.ImpossibleError, match="zero_infinity=True"):
+        layer(scores, tags)
+    theirs = torch.zeros(4).index_put(
+        [torch.tensor(rest)], layer(raw[rest], tags[rest], lengths=[2, 3], reduction="none")
+    )
+    layer.zero_infinity, theirs = True, theirs.mean() if reduction == "mean" else theirs
+    ours, upstream = layer(scores, tags, lengths=lengths, reduction=reduction), torch.randn(theirs.shape)
+    close(*([own, *gradients((own * upstream).sum(), tensors)] for own in (ours, theirs)))
+    nothing = layer(raw - torch.inf, tags, reduction=reduction).sum()
+    assert nothing == 0 and not any(own.any() for own in gradients(nothing, tensors))
+    with torch.no_grad():
+        assert (layer(scores, loss="softmin(E over all)", reduction="none") == 0).tolist() == [
+            False,
+            False,
+            True,
+            False,
+        ]
+
+
+def test_zero_infinity_is_that_of_pytorchs_ctc_loss():
+    model = ebmdsl.compile(ROOT / "models/ctc.ebm", consts={"symbols": 4})
+    layer, (logits, _) = ebmdsl.torch.Layer(model, reduction="sum", zero_infinity=True), batch(length=4)
+    text, frames = torch.tensor([[1, 1, 2], [3, 3, 3], [2, -100, -100]]), [4, 4, 2]
+    peer = torch.nn.CTCLoss(reduction="sum", zero_infinity=True)
+    theirs = peer(logits.log_softmax(2).transpose(0, 1), text.relu(), frames, [3, 3, 1])
+    close(*([own, *gradients(own, [logits])] for own in (layer(logits, text, lengths=frames), theirs)))
+    masked, low = (logits.masked_fill(torch.arange(4) == 3, fill) for fill in (-torch.inf, -1e4))
+    close(*([own, *gradients(own, [logits])] for own in (layer(masked, text), layer(low, text))))
+
+
+def test_nbest_and_draws_against_enumeration(backend, monkeypatch):
+    monkeypatch.setattr(block, "_BLOCK_BYTES", 64)
+    layer, (scores, _) = crf(2, backend=backend).requires_grad_(False), batch(3, 3, 2)
+    mask = torch.tensor([[1, 1, 1], [0, 1, 0], [1, 0, 1]], dtype=torch.bool)
+    (best, energies), (draws, drawn) = (
+        layer.nbest(scores, k=5, mask=mask),
+        layer.sample(scores, n=2000, mask=mask, beta=0.5),
+    )
+    assert best["y"].shape == (3, 5, 3) and draws["y"].shape == (3, 2000, 3) and energies.dtype == torch.float32
+    for n, kept in enumerate(mask):
+        paths, expected = enumerated(layer, scores[n, kept].detach())
+        order = expected.argsort()[:5]
+        assert torch.equal(best["y"][n, : len(order), kept], paths[order])
+        close(energies[n].tolist(), [*expected[order].tolist(), *[np.inf] * (5 - len(order))])
+        assert all((own == -100).all() for own in (best["y"][n, len(order) :], draws["y"][n, :, ~kept]))
+        hits = (draws["y"][n][:, None, kept] == paths).all(2).float()
+        assert (hits.mean(0) - (-0.5 * expected).softmax(0)).abs().max() < 0.04
+        close(drawn[n], hits @ expected)
+
+
+def test_draws_follow_pytorchs_seed_and_say_when_they_are_approximate():
+    layer, (scores, tags) = crf(), batch()
+    torch.manual_seed(1)
+    first, second = (layer.sample(scores, n=9)[0]["y"] for _ in range(2))
+    torch.manual_seed(1)
+    assert torch.equal(first, layer.sample(scores, n=9)[0]["y"]) and not torch.equal(first, second)
+    assert torch.equal(layer.sample(scores, tags, clamp=True)[0]["y"][:, 0], tags)
+    with pytest.warns(ebmdsl.EbmWarning, match="the draws are approximate") as seen:
+        crf(inference="gibbs").sample(scores)
+    assert seen[0].filename == __file__
+
+
+def test_nbest_of_a_lattice():
+    model = ebmdsl.compile(ROOT / "models/ctc.ebm", consts={"symbols": 3})
+    (logits, _), frames = batch(2, 4, 3), [4, 1]
+    found, energies = ebmdsl.torch.Layer(model).nbest(logits, k=4, lengths=frames)
+    for n, answers in enumerate(model.nbest([{"logits": own[:t]} for own, t in zip(logits, frames, strict=True)], 4)):
+        lacking = 4 - len(answers)
+        assert [row[row != -100].tolist() for row in found["text"][n]] == [a["text"] for a in answers] + [[]] * lacking
+        close(energies[n].tolist(), [own.energy for own in answers] + [np.inf] * lacking)
 
 
 def test_faults_are_named():
@@ -323,7 +449,7 @@ def test_faults_are_named():
         "list of tensors": lambda: layer(list(x), y),
         "not PackedSequence": lambda: layer(torch.nn.utils.rnn.pack_sequence(list(x)), y),
         "no samples": lambda: layer(x[:0], y[:0]),
-        "no second derivatives": lambda: torch.autograd.grad(layer(x, y), x, create_graph=True),
+        "no second derivatives": lambda: torch.autograd.grad(layer(x, y), x, create_graph=True)[0].sum().backward(),
         "takes a model": lambda: ebmdsl.torch.Layer("scores.ebm"),
     }
     for message, call in faults.items():

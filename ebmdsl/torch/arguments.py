@@ -1,6 +1,6 @@
 """Checking what a layer is called with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,33 +12,35 @@ from ebmdsl.runtime.schema import Field, Schema
 REDUCTIONS = ("mean", "sum", "token_mean", "none")
 
 
-def bind(schema: Schema, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value by its field's name, as a tensor or a list."""
-    fields = {field.name: field for field in schema.with_role("input") + schema.with_role("output")}
-    if len(values) > len(fields):
-        raise UsageError(f"the layer takes {', '.join(fields)}, but got {len(values)} values; name any mask=")
-    given = dict(zip(fields, values, strict=False))
-    for name in named:
+def field_name(schema: Schema, name: str) -> str:
+    """The name of the input or output that a value is for. One given by its place has that number as its name."""
+    return (schema.with_role("input") + schema.with_role("output"))[int(name)].name if name.isdecimal() else name
+
+
+def bind(schema: Schema, values: Mapping[str, Any], takes_labels: bool) -> dict[str, Any]:
+    """Each value by its field's name, as a tensor or a list.
+
+    pytorch-crf takes a mask where we take labels, so labels may come by their place only with `takes_labels`.
+    """
+    inputs = schema.with_role("input")
+    fields = {field.name: field for field in inputs + schema.with_role("output")}
+    count = max((int(name) + 1 for name in values if name.isdecimal()), default=0)
+    if count > len(inputs) and not takes_labels:
+        names = ", ".join(field.name for field in inputs) or "no input"
+        raise UsageError(f"this takes {names}, but got {count} values; name any mask=, and give labels with clamp=True")
+    if count > len(fields):
+        raise UsageError(f"the layer takes {', '.join(fields)}, but got {count} values; name any mask=")
+    given = {}
+    for key, value in values.items():
+        if (name := field_name(schema, key)) not in fields:
+            raise UsageError(unknown_choice("input or output", name, fields))
         if name in given:
             raise UsageError(f"{fields[name]} is given twice")
-        if name not in fields:
-            raise UsageError(unknown_choice("input or output", name, fields))
-    given = {name: value for name, value in {**given, **named}.items() if value is not None}
-    for field in schema.with_role("input"):
+        given[name] = value
+    for field in inputs:
         if field.name not in given:
             raise UsageError(f"{field} is not given; the layer takes {', '.join(fields)}")
     return {name: _tensor_or_list(field, given[name]) for name, field in fields.items() if name in given}
-
-
-def bind_query(schema: Schema, values: Sequence[Any], named: Mapping[str, Any], clamp: bool) -> dict[str, Any]:
-    """pytorch-crf takes a mask where we take labels, so labels by their place must be wanted."""
-    inputs = schema.with_role("input")
-    if len(values) > len(inputs) and not clamp:
-        names = ", ".join(field.name for field in inputs) or "no input"
-        raise UsageError(
-            f"this takes {names}, but got {len(values)} values; name any mask=, and give labels with clamp=True"
-        )
-    return bind(schema, values, named)
 
 
 def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool) -> None:
@@ -50,8 +52,6 @@ def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool)
         count = len(schema.domain(field.values).values or ()) if field.kind == "label" else field.values
         if getattr(given.get(field.name), "dtype", None) == torch.bool and isinstance(count, int) and count > 2:
             raise UsageError(f"{field} has {count} values, but got a tensor of bools; name any mask=")
-        if getattr(given.get(field.name), "requires_grad", False) and torch.is_grad_enabled():
-            raise UsageError(f"{field} requires a gradient, but labels get none; detach it")
 
 
 def valid_reduction(reduction: Any) -> str:

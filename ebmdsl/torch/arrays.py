@@ -1,6 +1,7 @@
 """Between tensors and a back end's arrays, with no copy where both are in the same memory."""
 
 import contextlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,10 @@ import torch
 from ebmdsl.kernels.arrays import is_on_device, to_host
 from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.foreign import own_array
+
+
+def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.float64 if dtype == np.float64 else torch.float32
 
 
 def array_of(tensor: torch.Tensor, kernels: Kernels) -> Array:

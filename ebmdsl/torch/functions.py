@@ -1,137 +1,183 @@
-"""The loss and the regularizer, as operations that autograd can pass through."""
+"""The rules by which autograd and `torch.func` pass through a call: first derivatives, and `vmap`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.autograd.function import Function
 
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.inference.outcome import Exactness
-from ebmdsl.runtime.objective import Evaluation, Objective
-from ebmdsl.runtime.parameters import Gradient, Point
-from ebmdsl.runtime.problem import Chance
-from ebmdsl.runtime.room import Blocks, explaining_full_device, with_room
-from ebmdsl.runtime.threads import run_shares
-from ebmdsl.torch.arrays import current_gpu, tensor_of
+from ebmdsl.torch.call import DIFFERENTIABLE, Call
+from ebmdsl.torch.padding import IGNORED
+
+_NO_SECOND_DERIVATIVES = "a Layer has no second derivatives, so its gradient cannot be differentiated"
 
 
-@dataclass
-class Losses:
-    """One call of a layer. Its gradients come for the parameters, in their order, and then for `inputs`."""
-
-    objective: Objective
-    blocks: Blocks
-    point: Point
-    inputs: Sequence[str]
-    seed: int | None  # of the draws, for a loss that makes any
-    device: torch.device
-    dtype: torch.dtype
-    _seeded: set[Block] = field(default_factory=set)
-
-    def values(self) -> Array:
-        self._seed_blocks()
-        return self.objective.losses(self.blocks, self.point, strict=True)
-
-    def with_gradients(self, weights: Array) -> tuple[Array, list[Array]]:
-        """Each sample's loss, and the gradients of their weighted sum."""
-        objective, point = self.objective, self.point
-
-        def work(share: Sequence[Block]) -> tuple[list[tuple[Array, Exactness]], Gradient]:
-            gradient = Gradient(point)
-            found = [
-                own.losses(objective.loss, point, gradient, weights[own.batch.data.numbers], True) for own in share
-            ]
-            gradient.vector()
-            return found, gradient
-
-        def attempt() -> list[tuple[list[tuple[Array, Exactness]], Gradient]]:
-            self._seed_blocks()
-            return run_shares(work, self.blocks, objective.threads)
-
-        with explaining_full_device():
-            shares = with_room(self.blocks, attempt)
-        losses, exactness = zip(*(pair for found, _ in shares for pair in found), strict=True)
-        objective._report(exactness)
-        parts = [gradient for _, gradient in shares]
-        with np.errstate(all="ignore"):
-            total = Evaluation(0, sum((part.vector() for part in parts[1:]), parts[0].vector()), parts)
-        of_inputs = [total.input_gradient(self.blocks, name) for name in self.inputs]
-        return np.concatenate(losses), [*point.split(total.gradient).values(), *of_inputs]
-
-    def _seed_blocks(self) -> None:
-        """A block's own draws would be the same for every batch. These stand until the backward pass is over."""
-        if self.seed is not None:
-            for block in set(self.blocks) - self._seeded:
-                block.chance = Chance(self.seed, int(block.batch.data.numbers[0]))
-                block.chance.repeats = True
-                self._seeded.add(block)
+def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The call's results, tied to the tensors for whatever differentiation or `vmap` is under way."""
+    transforms = [own.key() for own in _functorch.get_interpreter_stack() or ()]
+    if _functorch.TransformType.Functionalize in transforms:
+        raise UsageError("torch.func.functionalize cannot pass through a Layer; torch.export can")
+    is_transformed = bool(transforms) or any(
+        _dual(call, own).tangent is not None for own in tensors if own.is_floating_point()
+    )
+    needs_gradient = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+    if call.method not in DIFFERENTIABLE:
+        return _apply(_NoDerivative, call, tensors) if is_transformed else call(*tensors)
+    if not is_transformed and not any(needs_gradient):
+        return call(*tensors)
+    if call.wanted:
+        return _apply(_NoDerivative, call, tensors)
+    if is_transformed or call.is_per_sample:
+        # Labels and masks are copied, so that the caller may change them before the backward pass.
+        return _apply(_LateGradient, call, [own if own.is_floating_point() else own.clone() for own in tensors])
+    return _apply(_EarlyGradient, call.with_gradients(needs_gradient), tensors)[:1]
 
 
-class TotalLoss(torch.autograd.Function):
-    """All samples count alike, so each block's gradient is taken at once, while its tables are in cache."""
+def _dual(call: Call, tensor: torch.Tensor) -> Any:
+    """A compiled graph enters forward mode without telling Python, so an operator must name its only level, 0."""
+    return forward_ad.unpack_dual(tensor, level=0 if call.is_operator else None)  # type: ignore[no-untyped-call]
+
+
+def _apply(function: type[Function], call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return list(function.apply(call, *tensors))  # type: ignore[no-untyped-call]
+
+
+class _EarlyGradient(Function):
+    """A single value in reverse mode. Each block's gradient is taken at once, while its tables are in cache.
+
+    The gradients are outputs too, so that an attempt to differentiate them comes back here.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: Losses, count: int, scale: float, *tensors: torch.Tensor) -> torch.Tensor:
-        losses, gradients = call.with_gradients(np.full(count, scale))
-        ctx.save_for_backward(*_like(gradients, tensors, ctx.needs_input_grad[3:]))
-        return torch.tensor(scale * losses.sum(), dtype=call.dtype, device=call.device)
+    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        value, *gradients = call(*tensors)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*gradients)
+        return value, *gradients
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        _refuse_second_derivatives()
-        return None, None, None, *_times(ctx.saved_tensors, upstream)
+    def backward(ctx: Any, cotangent: torch.Tensor | None, *of_gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        if any(own is not None for own in of_gradients):
+            raise UsageError(_NO_SECOND_DERIVATIVES)
+        if cotangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return _spread([own * cotangent.to(own.device) for own in ctx.saved_tensors], ctx.needs_input_grad)
 
 
-class EachLoss(torch.autograd.Function):
-    """The samples' weights are known only on the way back, so the queries run again then."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Losses, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.call, ctx.gpu = call, current_gpu(call.point.kernels)
-        ctx.save_for_backward(*tensors)  # `call` reads their memory, and this has autograd refuse it once changed
-        return tensor_of(call.values(), call.device, call.dtype)
+class _Mapped(Function):
+    """Under `vmap`, the call runs once for each place on the mapped axis."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        _refuse_second_derivatives()
-        tensors = ctx.saved_tensors
-        with ctx.gpu:  # autograd calls from a thread of its own, whose GPU may be another
-            _, gradients = ctx.call.with_gradients(upstream.cpu().double().numpy())
-            return None, *_like(gradients, tensors, ctx.needs_input_grad[1:])
+    def forward(call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(call(*tensors))
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[int | None], call: Call, *tensors: torch.Tensor) -> Any:
+        if not info.batch_size:
+            raise UsageError("vmap cannot map a Layer over an axis of length 0")
+        pairs, results = list(zip(tensors, axes[1:], strict=True)), []
+        for place in range(info.batch_size):
+            results.append(_apply(cls, call, [own if axis is None else own.select(axis, place) for own, axis in pairs]))
+        stacked = tuple(map(_stacked, zip(*results, strict=True)))
+        return stacked, (0,) * len(stacked)
 
 
-class Penalty(torch.autograd.Function):
+class _LateGradient(_Mapped):
+    """The queries run again when a derivative is asked for, since only then are the samples' weights known."""
+
     @staticmethod
-    def forward(ctx: Any, objective: Objective, point: Point, *tensors: torch.Tensor) -> torch.Tensor:
-        with np.errstate(all="ignore"):
-            value = objective._penalty(point, gradient := Gradient(point))
-        ctx.save_for_backward(*_like(list(point.split(gradient.vector()).values()), tensors, ctx.needs_input_grad[2:]))
-        return tensors[0].new_tensor(value)
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.call, *tensors = inputs
+        ctx.shape, ctx.like = output[0].shape, {"dtype": output[0].dtype, "device": output[0].device}
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)  # the call reads their memory, and this has autograd refuse it once changed
+        ctx.save_for_forward(*tensors)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        _refuse_second_derivatives()
-        return None, None, *_times(ctx.saved_tensors, upstream)
+    def backward(ctx: Any, cotangent: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if cotangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        gradients = _gradients(ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:], cotangent)
+        return _spread(gradients, ctx.needs_input_grad)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor]:
+        """The gradients times the tangents. All samples share a parameter, so its gradient takes a pass for each."""
+        call, ones = ctx.call, torch.ones(ctx.shape, **ctx.like)
+        # An outer level of forward mode must see these passes, or it would take their tangents to be 0.
+        with forward_ad._set_fwd_grad_enabled(True):
+            tensors = [_dual(call, own).primal for own in ctx.saved_tensors]
+
+            def products(of_parameters: bool, cotangent: torch.Tensor) -> list[torch.Tensor]:
+                pairs = zip(call.keys, tangents, strict=True)
+                chosen = [own if key.startswith("param:") == of_parameters else None for key, own in pairs]
+                gradients = _gradients(call, tensors, [own is not None for own in chosen], cotangent)
+                given = [own for own in chosen if own is not None]
+                return [_product(*pair).to(**ctx.like) for pair in zip(gradients, given, strict=True)]
+
+            def of_parameters(cotangent: torch.Tensor) -> torch.Tensor:
+                return sum((own.sum() for own in products(True, cotangent)), ones.new_zeros(()))
+
+            cotangents = torch.eye(len(ones), **ctx.like) if call.is_per_sample else [ones]
+            tangent = torch.stack([of_parameters(own) for own in cotangents]).reshape(ctx.shape)
+            return (sum((own.reshape(*ctx.shape, -1).sum(-1) for own in products(False, ones)), tangent),)
 
 
-def _refuse_second_derivatives() -> None:
-    """Under `once_differentiable`, a penalty on the gradient would silently have no effect."""
-    if torch.is_grad_enabled():
-        raise UsageError("a Layer has no second derivatives, so its backward pass cannot take create_graph=True")
+class _NoDerivative(_Mapped):
+    """A query or a gradient. Differentiating its real results is an error, where 0 would be a wrong answer."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.are_real = [own.is_floating_point() for own in output]
+        ctx.mark_non_differentiable(*(own for own in output if not own.is_floating_point()))
+        ctx.refusal = (
+            f"the results of a Layer's {inputs[0].method} have no derivatives; detach the tensors that it takes"
+        )
+        if inputs[0].wanted:
+            ctx.refusal = _NO_SECOND_DERIVATIVES
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> None:
+        raise UsageError(ctx.refusal)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> tuple[None, ...]:
+        if any(ctx.are_real):
+            raise UsageError(ctx.refusal)
+        return (None,) * len(ctx.are_real)
 
 
-def _like(
-    gradients: Sequence[Array], tensors: Sequence[torch.Tensor], needed: Sequence[bool]
-) -> list[torch.Tensor | None]:
-    return [
-        tensor_of(gradient, tensor.device, tensor.dtype).reshape(tensor.shape) if is_needed else None
-        for gradient, tensor, is_needed in zip(gradients, tensors, needed, strict=True)
-    ]
+def _gradients(
+    call: Call, tensors: Sequence[torch.Tensor], is_wanted: Sequence[bool], cotangent: torch.Tensor
+) -> list[torch.Tensor]:
+    if not any(is_wanted):
+        return []
+    if _functorch.is_legacy_batchedtensor(cotangent):
+        raise UsageError("a Layer's losses cannot take is_grads_batched or vectorize; use torch.func.jacrev")
+    return apply(call.with_gradients(is_wanted).with_key("cotangent"), [*tensors, cotangent])[1:]
 
 
-def _times(gradients: Sequence[torch.Tensor | None], upstream: torch.Tensor) -> list[torch.Tensor | None]:
-    return [None if gradient is None else gradient * upstream.to(gradient.device) for gradient in gradients]
+def _spread(gradients: Sequence[torch.Tensor], is_wanted: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
+    remaining = iter(gradients)
+    return tuple(next(remaining) if flag else None for flag in is_wanted)
+
+
+def _product(gradient: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
+    """Padding and masked scores have the gradient 0, and may have any tangent, even NaN."""
+    return gradient * torch.where((gradient == 0) & ~tangent.isfinite(), 0, tangent)
+
+
+def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Paths and sequences differ in length, so whole numbers are padded to the longest."""
+    shape = [max(lengths) for lengths in zip(*(own.shape for own in tensors), strict=True)]
+    if all(list(own.shape) == shape for own in tensors):
+        return torch.stack(list(tensors))
+    if tensors[0].is_floating_point():
+        raise UsageError("vmap needs results of one shape, but these depend on the lengths; put the samples in a batch")
+    stacked = tensors[0].new_full((len(tensors), *shape), IGNORED)
+    for row, own in zip(stacked, tensors, strict=True):
+        row[tuple(map(slice, own.shape))] = own
+    return stacked

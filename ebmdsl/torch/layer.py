@@ -1,64 +1,66 @@
 """The module: its parameters and state, and what its calls take."""
 
 import functools
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from ebmdsl.errors import DataError, UsageError, warn
+from ebmdsl.errors import UsageError, warn
 from ebmdsl.kernels.interface import Array
-from ebmdsl.model import Model, _from_bytes
-from ebmdsl.runtime.parameters import Parameters
+from ebmdsl.model import Model
+from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
 from ebmdsl.runtime.sparse import Pattern
-from ebmdsl.torch import queries
-from ebmdsl.torch.arguments import bind, bind_query, require_labels, valid_reduction
-from ebmdsl.torch.arrays import array_of, tensor_of
-from ebmdsl.torch.functions import EachLoss, Losses, Penalty, TotalLoss
-from ebmdsl.torch.padding import PaddedBatch
+from ebmdsl.torch import functions, operators, queries
+from ebmdsl.torch.arguments import valid_reduction
+from ebmdsl.torch.call import Call, keyed
+from ebmdsl.torch.evaluator import Evaluator, copy_of, untraced
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def _untraced(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keeps `torch.compile` from rewriting the runtime's NumPy. Its tracer is slow to import, so this waits for it."""
-    disabled: list[Callable[Arguments, Result]] = []
-
-    @functools.wraps(method)
-    def call(*values: Arguments.args, **named: Arguments.kwargs) -> Result:
-        if not disabled and "torch._dynamo" in sys.modules:
-            disabled.append(torch.compiler.disable(method))  # type: ignore[no-untyped-call]
-        return (disabled[0] if disabled else method)(*values, **named)
-
-    return call
+Tensors = dict[str, torch.Tensor]
+# The attributes that `Layer._derive` sets, which a pickle leaves out.
+_DERIVED = ("_evaluator", "_description", "_answer_names", "_marginal_names", "_losses_without_draws")
 
 
 class Layer(nn.Module):
     """A model's loss as a module. It starts from a copy of the model's parameters.
 
     Calls take the inputs and then the outputs, in the order declared or by name, with samples along the first axis.
+    With `zero_infinity`, a sample whose labels are impossible has the loss 0 and no gradient, and is no error.
     """
 
-    def __init__(self, model: Model, loss: str | None = None, reduction: str = "mean") -> None:
+    zero_infinity = False  # for pickles that lack it
+
+    def __init__(
+        self, model: Model, loss: str | None = None, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
         super().__init__()
         if not isinstance(model, Model):
             raise UsageError(f"a Layer takes a model from ebmdsl.compile or ebmdsl.load; not {model!r:.60}")
         model._vocabulary.require_learned()
         self.loss = model._trained_loss if loss is None and model._program.loss is None else loss
-        self.reduction = valid_reduction(reduction)
+        self.reduction, self.zero_infinity = valid_reduction(reduction), zero_infinity
         if self.loss is not None:
             model._loss(self.loss)  # so that a fault in it shows here
         self._model = model
-        self._twins: dict[str, Model] = {}  # the same in the other dtype
         self._patterns: dict[str, Pattern] = {}
         self._paths: dict[str, tuple[str, ...]] = {}  # the attributes that lead to each parameter
         self._entries: dict[str, str] = {}  # the buffer that lists each sparse parameter's entries
         for name in model.params:
             self._adopt(name, *model.params.stored(name))
+        self._derive()
+
+    def _derive(self) -> None:
+        """Works out beforehand what calls need of the model, since `torch.compile` cannot trace its code."""
+        self._evaluator = Evaluator(self._model, self._patterns)
+        takes_lists = any(field.kind in ("text", "features") for field in self._evaluator.schema.with_role("input"))
+        self._description = "" if takes_lists else operators.describe(self._evaluator)
+        self._answer_names = queries.result_names(self._model, "decode")
+        self._marginal_names = queries.result_names(self._model, "marginals")
+        has_loss = self.loss is not None or self._model._program.loss is not None
+        self._losses_without_draws = [self.loss] if has_loss and not self._model._loss(self.loss).is_random else []
 
     def _adopt(self, name: str, pattern: Pattern, values: Array) -> None:
         def free(module: nn.Module, word: str) -> str:
@@ -88,7 +90,6 @@ class Layer(nn.Module):
         """The parameters, by the model's names. A sparse one lists the entries that exist."""
         return {name: functools.reduce(getattr, path, self) for name, path in self._paths.items()}  # type: ignore[misc]
 
-    @_untraced
     def forward(
         self,
         /,
@@ -100,28 +101,17 @@ class Layer(nn.Module):
         **named: Any,
     ) -> torch.Tensor:
         """The loss, without the regularizer. `mask` or `lengths` says which steps count; a label of -100 is missing."""
-        reduction = valid_reduction(self.reduction if reduction is None else reduction)
-        given = bind(self._model._program.schema, values, named)
-        model, params, device = self._now(given)
-        batch = PaddedBatch(model, given, mask, lengths)
-        inputs = {name: rows for name, rows in batch.reals.items() if rows.requires_grad and torch.is_grad_enabled()}
-        objective = model._objective(model._loss(self.loss if loss is None else loss, tuple(inputs)))
-        require_labels(model._program.schema, given, any(query.over != "all" for query in objective.loss.queries))
-        if not batch.count:
-            raise DataError("the batch has no samples, so there is no loss")
-        blocks, point = model._prepare(batch.dataset, uses_labels=True).blocks, model.params.point(model._kernels)
-        seed = int(torch.randint(1 << 62, ())) if objective.loss.is_random else None
-        call = Losses(objective, blocks, point, list(inputs), seed, device, _torch_type(model))
-        tensors = [*params, *inputs.values()]
-        if reduction == "none":
-            return EachLoss.apply(call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
-        scale = 1 / (1 if reduction == "sum" else batch.count if reduction == "mean" else max(batch.steps, 1))
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return TotalLoss.apply(call, batch.count, scale, *tensors)  # type: ignore[no-any-return, no-untyped-call]
-        return torch.tensor(scale * call.values().sum(), dtype=call.dtype, device=device)
+        loss = self.loss if loss is None else loss
+        options = {
+            "loss": loss,
+            "reduction": valid_reduction(self.reduction if reduction is None else reduction),
+            "zero_infinity": bool(self.zero_infinity),
+        }
+        draws = loss not in self._losses_without_draws and (
+            torch.compiler.is_dynamo_compiling() or self._model._loss(loss).is_random
+        )
+        return self._call("loss", keyed(values, named, mask, lengths) | (_seed() if draws else {}), options)[0]
 
-    @_untraced
-    @torch.no_grad()
     def decode(
         self,
         /,
@@ -132,15 +122,47 @@ class Layer(nn.Module):
         latents: str = "min",
         beta: float = 1.0,
         **named: Any,
-    ) -> dict[str, torch.Tensor]:
+    ) -> Tensors:
         """The best value of each output and latent, padded like the inputs: with -100, or NaN for reals."""
-        given = bind_query(self._model._program.schema, values, named, clamp)
-        model, _, device = self._now(given)
-        found = queries.best_answers(model, PaddedBatch(model, given, mask, lengths), clamp, latents, beta)
-        return {name: tensor_of(array, device) for name, array in found.items()}
+        sums_latents(latents)
+        options = {"clamp": bool(clamp), "latents": latents, "beta": valid_beta(beta)}
+        found = self._call("decode", keyed(values, named, mask, lengths), options)
+        return dict(zip(self._answer_names, found, strict=True))
 
-    @_untraced
-    @torch.no_grad()
+    def nbest(
+        self, /, *values: Any, k: int, mask: Any = None, lengths: Any = None, clamp: bool = False, **named: Any
+    ) -> tuple[Tensors, torch.Tensor]:
+        """Each sample's `k` best answers with distinct outputs, best first, and their energies.
+
+        The answers are as from `decode`, but [batch, k, ...], and the energies are [batch, k]. Where a sample has
+        fewer answers, the rest are padding, with the energy inf.
+        """
+        options = {"clamp": bool(clamp), "count": whole("k", k, 1)}
+        *answers, energies = self._call("nbest", keyed(values, named, mask, lengths), options)
+        return dict(zip(self._answer_names, answers, strict=True)), energies
+
+    def sample(
+        self,
+        /,
+        *values: Any,
+        n: int = 1,
+        mask: Any = None,
+        lengths: Any = None,
+        clamp: bool = False,
+        beta: float = 1.0,
+        **named: Any,
+    ) -> tuple[Tensors, torch.Tensor]:
+        """`n` draws for each sample, with probability proportional to exp(-beta E), and their energies.
+
+        The draws are as from `decode`, but [batch, n, ...], and the energies are [batch, n]. The seed comes from
+        PyTorch's generator.
+        """
+        if beta == math.inf:
+            raise UsageError("sampling needs a finite beta; `decode` gives the best answer")
+        options = {"clamp": bool(clamp), "count": whole("n", n, 1), "beta": valid_beta(beta)}
+        *draws, energies = self._call("sample", keyed(values, named, mask, lengths) | _seed(), options)
+        return dict(zip(self._answer_names, draws, strict=True)), energies
+
     def marginals(
         self,
         /,
@@ -150,27 +172,46 @@ class Layer(nn.Module):
         clamp: bool = False,
         beta: float = 1.0,
         **named: Any,
-    ) -> dict[str, torch.Tensor]:
+    ) -> Tensors:
         """Each variable's probabilities along a last axis, padded with 0. They have no gradient."""
-        given = bind_query(self._model._program.schema, values, named, clamp)
-        model, _, device = self._now(given)
-        found = queries.marginals(model, PaddedBatch(model, given, mask, lengths), clamp, beta)
-        return {name: tensor_of(array, device) for name, array in found.items()}
+        options = {"clamp": bool(clamp), "beta": valid_beta(beta)}
+        found = self._call("marginals", keyed(values, named, mask, lengths), options)
+        return dict(zip(self._marginal_names, found, strict=True))
 
-    @_untraced
     def regularizer(self) -> torch.Tensor:
         """The model's `regularizer`, to add to a loss; 0 if it has none."""
-        model, params, device = self._now({})
-        if model._program.regularizer is None or not params:
-            return torch.zeros((), dtype=_torch_type(model), device=device)
-        objective = model._objective(model._loss("0"))
-        return Penalty.apply(objective, model.params.point(model._kernels), *params)  # type: ignore[no-any-return, no-untyped-call]
+        return self._call("regularizer", {}, {})[0]
 
     def to_model(self) -> Model:
         """A new model with the present parameters, to query, save or compile without PyTorch."""
-        model = self._now({})[0]
+        roles = {"param": self.params, "entries": {}}
+        model = self._evaluator.model_at(roles, self._evaluator.result_type(roles, {})["dtype"])
         model._trained_loss = model._trained_loss if self.loss is None else self.loss
-        return _copy(model, model._dtype.name)
+        return copy_of(model, model._dtype.name)
+
+    def _call(self, method: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> list[torch.Tensor]:
+        """Through an operator while PyTorch records a graph, and otherwise directly, which is quicker."""
+        arguments = {f"param:{name}": tensor for name, tensor in self.params.items()}
+        arguments.update({f"entries:{name}": getattr(self, buffer) for name, buffer in self._entries.items()})
+        arguments.update(given)
+        if operators.is_tracing():
+            if self._description and all(isinstance(value, torch.Tensor) for value in given.values()):
+                return operators.call_operator(method, self._description, arguments, (), options)
+            if not torch.compiler.is_dynamo_compiling():  # which ends its graph here
+                raise UsageError(
+                    "a Layer can be traced or exported only if its values, mask and lengths are all tensors; "
+                    "a model with text or features cannot be"
+                )
+        return self._call_directly(method, arguments, options)
+
+    @untraced
+    def _call_directly(
+        self, method: str, arguments: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> list[torch.Tensor]:
+        tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+        others = {key: value for key, value in arguments.items() if key not in tensors}
+        call = Call(self._evaluator.run, method, options, tuple(tensors), others)
+        return functions.apply(call, list(tensors.values()))
 
     def extra_repr(self) -> str:
         declared = self._model._program.loss
@@ -179,7 +220,12 @@ class Layer(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         patterns = {name: Pattern(own.shape, own.keys) for name, own in self._patterns.items()}  # without their caches
-        return {**super().__getstate__(), "_twins": {}, "_patterns": patterns}  # type: ignore[no-untyped-call]
+        state = {**super().__getstate__(), "_patterns": patterns}  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._derive()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
         """A sparse parameter takes on the saved entries, however many they are."""
@@ -197,48 +243,11 @@ class Layer(nn.Module):
             if parameter.shape != keys.shape:
                 parameter.data, parameter.grad = parameter.new_empty(keys.shape), None
                 setattr(self, buffer, getattr(self, buffer).new_empty(keys.shape))
+        if self._entries:
+            self._derive()
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
-    def _now(self, given: dict[str, Any]) -> tuple[Model, list[torch.Tensor], torch.device]:
-        """A model that reads the parameters' own memory, those parameters, and the device for results.
 
-        It is in float64 if a parameter or a real input is. The real tensors of `given` are cast to its dtype.
-        """
-        schema, params = self._model._program.schema, self.params
-        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-        reals = {name: tensor for name, tensor in tensors.items() if schema.field(name).kind == "real"}
-        deciding = [*params.values(), *(own for name, own in reals.items() if schema.field(name).role == "input")]
-        is_double = (
-            any(own.dtype == torch.float64 for own in deciding) if deciding else self._model._dtype == np.float64
-        )
-        base = self._in_dtype("float64" if is_double else "float32")
-        dtype, model = _torch_type(base), object.__new__(type(base))
-        given.update({name: tensor.to(dtype) for name, tensor in reals.items()})
-        params = {name: tensor.to(dtype) for name, tensor in params.items()}
-        views = Parameters(base._vocabulary, base._dtype)
-        views.place, views._patterns = base._kernels.place, dict(self._patterns)
-        for name, tensor in params.items():
-            if tensor.shape != (shape := self._patterns[name].stored_shape):
-                raise UsageError(f"parameter '{name}' has shape {list(shape)}, not {list(tensor.shape)}")
-            views._values[name] = array_of(tensor, base._kernels)
-        vars(model).update(vars(base), _params=views)
-        first = next(iter([*reals.values(), *params.values(), *tensors.values()]), None)
-        return model, list(params.values()), torch.device("cpu") if first is None else first.device
-
-    def _in_dtype(self, dtype: str) -> Model:
-        if self._model._dtype == dtype:
-            return self._model
-        if dtype not in self._twins:
-            self._twins[dtype] = _copy(self._model, dtype)
-        return self._twins[dtype]
-
-
-def _copy(model: Model, dtype: str) -> Model:
-    options: Mapping[str, Any] = model._options
-    return _from_bytes(
-        model._to_bytes(), model.name, options["backend"], dtype, options["threads"], None, model.inference
-    )
-
-
-def _torch_type(model: Model) -> torch.dtype:
-    return torch.float64 if model._dtype == np.float64 else torch.float32
+def _seed() -> Tensors:
+    """A tensor from PyTorch's generator, so that a recorded graph draws a new one at each run."""
+    return {"seed": torch.randint(1 << 62, (), device="cpu")}

@@ -14,38 +14,100 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import MISSING
 from ebmdsl.runtime.packing import Joined
 from ebmdsl.runtime.schema import Field, Label, Schema
-from ebmdsl.torch.arrays import array_of
+from ebmdsl.torch.arrays import array_of, torch_type
 
 IGNORED = -100  # PyTorch's mark for a label that is not given
 
 
-class PaddedBatch:
-    """`given` holds tensors with samples along the first axis, and lists with each sample's own values."""
+class PaddedShapes:
+    """What the shapes of a call's arguments say. It reads no values, so a tracer's tensors serve too.
 
-    def __init__(self, model: Model, given: Mapping[str, Any], mask: Any, lengths: Any) -> None:
+    `given` holds tensors with samples along the first axis, and lists with each sample's own values. `masks` and
+    `lengths` are by size, or under "" for the only one.
+    """
+
+    def __init__(
+        self, model: Model, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
+    ) -> None:
         self._model, self._schema = model, model._program.schema
-        self._padded: dict[str, int] = {}  # each size's length in the tensors
-        self._kept: dict[str, Array] = {}  # [sample, step], for the sizes that have a mask or lengths
-        self.reals: dict[str, torch.Tensor] = {}  # each real input's rows, which autograd ties to the padded tensor
-        fields = {self._schema.field(name): value for name, value in given.items()}
-        masks, stated = self._by_size("mask", mask), self._by_size("lengths", lengths)
-        self.count = _sample_count({**given, **{f"the mask of {s}": m for s, m in masks.items()}}, stated)
-        tensors = {field: value for field, value in fields.items() if isinstance(value, torch.Tensor)}
-        self._measure(tensors)
-        self._read_masks(masks, stated, tensors)
-        self._lengths = {size: np.full(self.count, length) for size, length in self._padded.items()}
-        self._lengths |= {size: kept.sum(1) for size, kept in self._kept.items()}
+        self._masks, self._stated = self._by_size("mask", masks), self._by_size("lengths", lengths)
+        self.count = _sample_count({**given, **{f"the mask of {s}": m for s, m in self._masks.items()}}, self._stated)
+        self._tensors = {self._schema.field(name): own for name, own in given.items() if isinstance(own, torch.Tensor)}
+        self.sizes: dict[str, int] = {}  # each size's length in the tensors
+        self._measure()
 
+    def labels(self, field: Field) -> Sequence[Label]:
+        """Empty where the values are whole numbers with no bound, or with one for each sample."""
+        if field.kind == "label":
+            return self._model._vocabulary.labels(field.values)
+        return range(field.values if isinstance(field.values, int) else 0)
+
+    def _by_size(self, what: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        if not given:
+            return {}
+        sizes = _size_names(self._schema)
+        if "" in given:
+            declared = [name for name, size in sizes.items() if name == size]
+            if len(declared) != 1:
+                example = f"say which it is for, as in {what}={{{declared[0]!r}: ...}}" if declared else "leave it out"
+                raise UsageError(f"{what}: the model {self._model.name} has {len(declared) or 'no'} sizes; {example}")
+            given = {declared[0]: given[""]}
+        for name in given:
+            if name not in sizes:
+                raise UsageError(f"{what}: {unknown_choice('size', name, sizes)}")
+        return {
+            sizes[name]: own if isinstance(own, torch.Tensor) else _on_host(own, what) for name, own in given.items()
+        }
+
+    def _measure(self) -> None:
+        for field, tensor in self._tensors.items():
+            if field.kind in ("text", "features"):
+                raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
+            for extent, length in zip(field.shape, tensor.shape[1:], strict=False):
+                if isinstance(extent, str):
+                    self.sizes.setdefault(extent, length)
+            if tensor.ndim != len(field.shape) + 1 or tensor.shape[1:] != self._padded_shape(field.shape):
+                known = self.sizes if tensor.ndim == len(field.shape) + 1 else {}
+                axes = ["batch", *(f"{e} = {known[str(e)]}" if e in known else str(e) for e in field.shape)]
+                raise DataError(f"{field} has shape {list(tensor.shape)}, but needs [{', '.join(axes)}]")
+        for size, mask in self._masks.items():
+            if size in self._stated:
+                raise UsageError(f"give either a mask or lengths for {size}, not both")
+            if mask.ndim != 2 or mask.shape[1] != self.sizes.setdefault(size, mask.shape[1]):
+                wanted = f"{size} = {self.sizes[size]}" if size in self.sizes else size
+                raise DataError(f"the mask has shape {list(mask.shape)}, but needs [batch, {wanted}]")
+
+    def _padded_shape(self, shape: tuple[int | str, ...]) -> tuple[int, ...]:
+        return tuple(self.sizes[extent] if isinstance(extent, str) else extent for extent in shape)
+
+
+class PaddedBatch(PaddedShapes):
+    """The arguments as a `dataset`."""
+
+    def __init__(
+        self, model: Model, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
+    ) -> None:
+        super().__init__(model, given, masks, lengths)
+        self._kept: dict[str, Array] = {}  # [sample, step], for the sizes that have a mask or lengths
+        self._read_masks()
+        self._lengths = {size: np.full(self.count, length) for size, length in self.sizes.items()}
+        self._lengths |= {size: kept.sum(1) for size, kept in self._kept.items()}
+        self.has_infinities = False
+
+        fields, tensors = {self._schema.field(name): value for name, value in given.items()}, self._tensors
         packer = model._packer(None, None)
         joined = {f.name: packer.join_samples(f, value) for f, value in fields.items() if f not in tensors}
         ready: dict[str, Array] = {}
         for field, tensor in tensors.items():
             rows = self._rows(field, tensor)
             if field.kind == "real":
-                if field.role == "input":
-                    self.reals[field.name] = rows
-                joined[field.name] = self._joined(field, array_of(rows, model._kernels))
-            elif field.role == "output" and self._labels(field) and not field.is_sequence:
+                values = array_of(rows.to(torch_type(model._dtype)), model._kernels)
+                if field.role == "input" and (is_infinite := np.isinf(values)).any():
+                    # The packer refuses infinities, but here they are masks. It still checks the other values.
+                    self.has_infinities, ready[field.name] = True, values
+                    values = np.where(is_infinite, 0, values)
+                joined[field.name] = self._joined(field, values)
+            elif field.role == "output" and self.labels(field) and not field.is_sequence:
                 ready[field.name] = self._places(field, rows)  # already as the packer would make them
             else:
                 joined[field.name] = self._joined(field, self._written(field, rows))
@@ -62,7 +124,7 @@ class PaddedBatch:
 
     def pad(self, field: Field, values: Array, filler: float) -> Array:
         """`values` has a row for each element of the field. They go back to where their steps were."""
-        for size in (extent for extent in field.shape if isinstance(extent, str) and extent not in self._padded):
+        for size in (extent for extent in field.shape if isinstance(extent, str) and extent not in self.sizes):
             self._keep_first(size, self.dataset.sizes[size])
         shape = (self.count, *self._padded_shape(field.shape), *values.shape[1:])
         if (kept := self._kept_rows(field)) is None:
@@ -76,50 +138,21 @@ class PaddedBatch:
         if field.kind == "real":
             return 2
         size = str(field.values)
-        return len(self._labels(field)) or self._padded.get(size, int(self.dataset.sizes[size].max(initial=0)))
+        return len(self.labels(field)) or self.sizes.get(size, int(self.dataset.sizes[size].max(initial=0)))
 
-    def _labels(self, field: Field) -> Sequence[Label]:
-        """Empty where the values are whole numbers with no bound, or with one for each sample."""
-        if field.kind == "label":
-            return self._model._vocabulary.labels(field.values)
-        return range(field.values if isinstance(field.values, int) else 0)
+    def pad_input(self, field: Field, rows: torch.Tensor, samples: Array) -> torch.Tensor:
+        """An input's rows in these samples, put back in their places among rows of zeros."""
+        kept = self._kept_rows(field)
+        if len(samples) < self.count:
+            is_chosen = np.isin(np.arange(self.count), samples).reshape(-1, *(1,) * len(field.outer))
+            kept = np.broadcast_to(is_chosen, (self.count, *self._padded_shape(field.outer))) & (kept is None or kept)
+        if kept is None:
+            return rows
+        places = torch.from_numpy(np.flatnonzero(kept)).to(rows.device)
+        return rows.new_zeros((kept.size, *field.inner)).index_copy_(0, places, rows.reshape(len(places), *field.inner))
 
-    def _by_size(self, what: str, given: Any) -> dict[str, Array]:
-        if given is None:
-            return {}
-        sizes = _size_names(self._schema)
-        if not isinstance(given, Mapping):
-            declared = [name for name, size in sizes.items() if name == size]
-            if len(declared) != 1:
-                example = f"say which it is for, as in {what}={{{declared[0]!r}: ...}}" if declared else "leave it out"
-                raise UsageError(f"{what}: the model {self._model.name} has {len(declared) or 'no'} sizes; {example}")
-            given = {declared[0]: given}
-        for name in given:
-            if name not in sizes:
-                raise UsageError(f"{what}: {unknown_choice('size', name, sizes)}")
-        return {sizes[name]: _on_host(value, what) for name, value in given.items()}
-
-    def _measure(self, tensors: Mapping[Field, torch.Tensor]) -> None:
-        for field, tensor in tensors.items():
-            if field.kind in ("text", "features"):
-                raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
-            for extent, length in zip(field.shape, tensor.shape[1:], strict=False):
-                if isinstance(extent, str):
-                    self._padded.setdefault(extent, length)
-            if tensor.ndim != len(field.shape) + 1 or tensor.shape[1:] != self._padded_shape(field.shape):
-                known = self._padded if tensor.ndim == len(field.shape) + 1 else {}
-                axes = ["batch", *(f"{e} = {known[str(e)]}" if e in known else str(e) for e in field.shape)]
-                raise DataError(f"{field} has shape {list(tensor.shape)}, but needs [{', '.join(axes)}]")
-
-    def _read_masks(
-        self, masks: Mapping[str, Array], stated: Mapping[str, Array], tensors: Mapping[Field, torch.Tensor]
-    ) -> None:
-        for size, mask in masks.items():
-            if size in stated:
-                raise UsageError(f"give either a mask or lengths for {size}, not both")
-            if mask.ndim != 2 or mask.shape[1] != self._padded.setdefault(size, mask.shape[1]):
-                wanted = f"{size} = {self._padded[size]}" if size in self._padded else size
-                raise DataError(f"the mask has shape {list(mask.shape)}, but needs [batch, {wanted}]")
+    def _read_masks(self) -> None:
+        for size, mask in ((size, _on_host(own, "mask")) for size, own in self._masks.items()):
             kept = self._kept[size] = mask.astype(bool)
             if mask.dtype != bool and (kept != mask).any():
                 raise DataError("a mask holds 1 or True for the steps to keep, and 0 or False for the others")
@@ -128,21 +161,18 @@ class PaddedBatch:
                 raise DataError(
                     f"the mask of {size} cannot have holes, since they would shift what {pointer} points to"
                 )
-        for size, lengths in stated.items():
+        for size, lengths in ((size, _on_host(own, "lengths")) for size, own in self._stated.items()):
             if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
                 raise DataError("lengths must list a whole number, 0 or more, for each sample")
-            if lengths.max(initial=0) > self._padded.get(size, math.inf):
-                raise DataError(f"a length is {lengths.max()}, but the tensors have {size} = {self._padded[size]}")
+            if lengths.max(initial=0) > self.sizes.get(size, math.inf):
+                raise DataError(f"a length is {lengths.max()}, but the tensors have {size} = {self.sizes[size]}")
             self._keep_first(size, lengths)
-        for field, tensor in tensors.items():
+        for field, tensor in self._tensors.items():
             if field.is_sequence and field.shape[0] not in self._kept:
                 self._kept[str(field.shape[0])] = _on_host(tensor, str(field)) != IGNORED
 
     def _keep_first(self, size: str, lengths: Array) -> None:
-        self._kept[size] = np.arange(self._padded.setdefault(size, int(lengths.max(initial=0)))) < lengths[:, None]
-
-    def _padded_shape(self, shape: tuple[int | str, ...]) -> tuple[int, ...]:
-        return tuple(self._padded[extent] if isinstance(extent, str) else extent for extent in shape)
+        self._kept[size] = np.arange(self.sizes.setdefault(size, int(lengths.max(initial=0)))) < lengths[:, None]
 
     def _kept_rows(self, field: Field) -> Array | None:
         """A mark for each place on the field's outer axes; None where all are kept."""
@@ -169,7 +199,7 @@ class PaddedBatch:
 
     def _places(self, field: Field, rows: torch.Tensor) -> Array:
         """The places of its labels in their domain, checked."""
-        places, count = _whole_numbers(field, rows), len(self._labels(field))
+        places, count = _whole_numbers(field, rows), len(self.labels(field))
         may_miss = field.role == "output" and not field.is_sequence
         is_missing = (places == IGNORED) & may_miss
         for element in np.flatnonzero(((places < 0) | (places >= count)) & ~is_missing)[:1]:
@@ -183,7 +213,7 @@ class PaddedBatch:
 
     def _written(self, field: Field, rows: torch.Tensor) -> Array:
         """Its values as a data file would have them."""
-        if labels := self._labels(field):
+        if labels := self.labels(field):
             places = self._places(field, rows)
             if isinstance(labels, range) and places.min(initial=0) >= 0:
                 return places
@@ -208,16 +238,17 @@ def _size_names(schema: Schema) -> dict[str, str]:
     return {own.get(size, size): size for size in (*schema.sizes, *own)}
 
 
-def _sample_count(given: Mapping[str, Any], lengths: Mapping[str, Array]) -> int:
-    counts = {}
+def _sample_count(given: Mapping[str, Any], lengths: Mapping[str, Any]) -> int:
+    counts: dict[str, int] = {}
     for name, value in {**given, **{f"the lengths of {size}": own for size, own in lengths.items()}}.items():
         if getattr(value, "ndim", 1) == 0:
             raise DataError(f"{name} is a single value, but needs a first axis with an entry for each sample")
-        counts[name] = len(value)
-    if len(set(counts.values())) != 1:
+        counts[name] = value.shape[0] if isinstance(value, torch.Tensor) else len(value)  # len would fix a traced size
+    first, *rest = counts.values() or [None]
+    if first is None or any(count != first for count in rest):
         found = ", ".join(f"{name} has {count}" for name, count in counts.items()) or "nothing is given"
         raise DataError(f"cannot tell how many samples there are: {found}; the batch is the first axis")
-    return next(iter(counts.values()))
+    return first
 
 
 def _on_host(value: Any, what: str) -> Array:

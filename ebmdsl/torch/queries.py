@@ -1,7 +1,9 @@
-"""Best answers and marginals of a padded batch, as padded arrays."""
+"""The queries on a padded batch. Each gives padded arrays, in the order of `result_names`."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,42 +11,119 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.model import Model
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.arguments import sums_latents, valid_beta
+from ebmdsl.runtime.answers import require_room
+from ebmdsl.runtime.arguments import sums_latents
 from ebmdsl.runtime.inference.outcome import Listed, Outcome
 from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.schema import Field
-from ebmdsl.torch.padding import IGNORED, PaddedBatch
+from ebmdsl.torch.padding import IGNORED, PaddedBatch, PaddedShapes
 
-# The values of one block's variables, and what is of a length of its own: a lattice's path, or a sequence.
-_Best = tuple[dict[str, Array], dict[str, Listed]]
+# One block's outcomes, and the places of each discrete variable in their labels.
+_Answers = tuple[list[Outcome], dict[str, Array]]
 # One block's marginals, and each sample's shape for those of a lattice's states.
 _Chances = tuple[dict[str, Array], dict[str, Array]]
 
 
-def best_answers(model: Model, batch: PaddedBatch, clamp: bool, latents: str, beta: float) -> dict[str, Array]:
-    program, beta = model._program, valid_beta(beta)
-    sums = sums_latents(latents) and program.has_latents
+def result_names(model: Model, method: str) -> list[str]:
+    """The variables, the sequences and the lattice. After them, `nbest` and `sample` give the energies."""
+    lattice = model._program.lattice
+    sequences = [] if method == "marginals" else _sequences(model)
+    return [*(field.name for field in _variables(model)), *sequences, *([lattice.name] if lattice else [])]
 
-    def work(problem: Problem, over: Over) -> tuple[list[_Best], list[Outcome]]:
-        outcome = problem.predict(over, beta if sums else math.inf)
-        labels = {name: outcome.labels.take(at) for name, at in problem.layout.positions.items()}
-        return [(outcome.reals | labels, outcome.lists)], [outcome]
 
-    parts, padded = model._each_sample(batch.dataset, clamp, work, "the best answers are"), {}
+def result_shapes(
+    model: Model, padded: PaddedShapes, method: str, count: int | None, unknown: Callable[[], Any]
+) -> list[tuple[tuple[int, ...], bool]]:
+    """Each result's shape, and whether it is real. `unknown` stands for a length that depends on the values."""
+    length = functools.cache(lambda extent: padded.sizes[extent] if extent in padded.sizes else unknown())
+    first, lattice = (padded.count, *([count] if count else [])), model._program.lattice
+    shapes = []
     for field in _variables(model):
-        dtype, filler = (model._dtype, math.nan) if field.kind == "real" else (np.dtype(np.int64), IGNORED)
-        values = np.concatenate([np.zeros(0, dtype), *(own[field.name] for own, _ in parts)], dtype=dtype)
-        padded[field.name] = batch.pad(field, values, filler)
-    for name in (field.name for field in program.schema.fields if field.is_sequence):
-        padded[name] = _padded_lists([lists[name] for _, lists in parts], 1)[..., 0]
-    if lattice := program.lattice:
-        padded[lattice.name] = _padded_lists([lists[lattice.name] for _, lists in parts], len(lattice.axes))
-    return padded
+        shape = (*first, *(length(extent) if isinstance(extent, str) else extent for extent in field.shape))
+        if method == "marginals":
+            shape += (2 if field.kind == "real" else len(padded.labels(field)) or length(field.values),)
+        shapes.append((shape, method == "marginals" or field.kind == "real"))
+    if method == "marginals":
+        return shapes + ([((*first, *(unknown() for _ in lattice.axes)), True)] if lattice else [])
+    shapes += [((*first, unknown()), False) for _ in _sequences(model)]
+    shapes += [((*first, unknown(), len(lattice.axes)), False)] if lattice else []
+    return shapes + ([(first, True)] if count else [])
 
 
-def marginals(model: Model, batch: PaddedBatch, clamp: bool, beta: float) -> dict[str, Array]:
-    beta = valid_beta(beta)
+def decode(model: Model, batch: PaddedBatch, clamp: bool, latents: str, beta: float) -> list[Array]:
+    latent_beta = beta if sums_latents(latents) and model._program.has_latents else math.inf
 
+    def find(problem: Problem, over: Over) -> list[Outcome]:
+        return [problem.predict(over, latent_beta)]
+
+    return [own[:, 0] for own in _answers(model, batch, clamp, 1, find, "the best answers are")[:-1]]
+
+
+def nbest(model: Model, batch: PaddedBatch, clamp: bool, count: int) -> list[Array]:
+    def find(problem: Problem, over: Over) -> list[Outcome]:
+        ranks = problem.best(over, count)
+        problem.require_possible(ranks[0], over)
+        return ranks
+
+    results = _answers(model, batch, clamp, count, find, "the best answers are")
+    samples, order = np.arange(batch.count)[:, None], np.argsort(results[-1], axis=1, kind="stable")
+    *answers, energies = (own[samples, order] for own in results)
+    for own in answers:
+        own[energies == np.inf] = math.nan if own.dtype.kind == "f" else IGNORED
+    return [*answers, energies]
+
+
+def sample(model: Model, batch: PaddedBatch, clamp: bool, count: int, beta: float, seed: int) -> list[Array]:
+    def find(problem: Problem, over: Over) -> list[Outcome]:
+        require_room(problem.layout, count)
+        streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
+        draws = problem.solver.draw(over, beta, count, streams)
+        problem.require_possible(draws[0], over)
+        return draws
+
+    return _answers(model, batch, clamp, count, find, "the draws are")
+
+
+def _answers(
+    model: Model,
+    batch: PaddedBatch,
+    clamp: bool,
+    count: int,
+    find: Callable[[Problem, Over], list[Outcome]],
+    subject: str,
+) -> list[Array]:
+    """Each result as [sample, answer, ...], and then the energies: inf where `find` gives too few answers."""
+
+    def work(problem: Problem, over: Over) -> tuple[list[_Answers], list[Outcome]]:
+        outcomes = find(problem, over)
+        return [(outcomes, problem.layout.positions)], outcomes
+
+    def joined(columns: Callable[[Outcome, dict[str, Array]], Array], filler: float, dtype: type) -> Array:
+        """A column for each answer, with the rows of all blocks."""
+        parts: list[Array] = [np.zeros((0, count), dtype)]
+        for outcomes, positions in blocks:
+            found = np.stack([columns(own, positions).reshape(-1) for own in outcomes], 1)
+            parts.append(np.full((len(found), count), filler, dtype))
+            parts[-1][:, : len(outcomes)] = found
+        return np.concatenate(parts)
+
+    def values_of(field: Field, outcome: Outcome, positions: dict[str, Array]) -> Array:
+        return outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(positions[field.name])
+
+    blocks, results = model._each_sample(batch.dataset, clamp, work, subject), []
+    for field in _variables(model):
+        filler, dtype = (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
+        rows = joined(functools.partial(values_of, field), filler, dtype)
+        results.append(np.moveaxis(batch.pad(field, rows, filler), -1, 1))
+    for name in _sequences(model):
+        results.append(_padded_lists([[own.lists[name] for own in found] for found, _ in blocks], count, 1)[..., 0])
+    if lattice := model._program.lattice:
+        paths = [[own.lists[lattice.name] for own in found] for found, _ in blocks]
+        results.append(_padded_lists(paths, count, len(lattice.axes)))
+    return [*results, joined(lambda outcome, _: outcome.values, math.inf, np.float64)]
+
+
+def marginals(model: Model, batch: PaddedBatch, clamp: bool, beta: float) -> list[Array]:
     def work(problem: Problem, over: Over) -> tuple[list[_Chances], list[Outcome]]:
         outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
         rows = {name: to_host(own) for name, own in problem.solver.marginals(outcome).items()}
@@ -64,16 +143,23 @@ def marginals(model: Model, batch: PaddedBatch, clamp: bool, beta: float) -> dic
         padded[lattice.name] = np.zeros((batch.count, *shapes.max(0, initial=0)), model._dtype)
         for own, shape, start in zip(padded[lattice.name], shapes, ops.firsts(shapes.prod(1)), strict=True):
             own[tuple(map(slice, shape))] = chances[start : start + shape.prod()].reshape(shape)
-    return padded
+    return list(padded.values())
 
 
 def _variables(model: Model) -> list[Field]:
     return [field for field in model._program.schema.with_role("output", "latent") if not field.is_sequence]
 
 
-def _padded_lists(blocks: Sequence[Listed], parts: int) -> Array:
-    counts = np.concatenate([np.zeros(0, np.int64), *(own.counts for own in blocks)])
-    padded = np.full((len(counts), counts.max(initial=0), parts), IGNORED, np.int64)
-    items = np.concatenate([np.zeros((0, parts), np.int64), *(own.items for own in blocks)])
-    padded[np.arange(padded.shape[1]) < counts[:, None]] = items
-    return padded
+def _sequences(model: Model) -> list[str]:
+    return [field.name for field in model._program.schema.fields if field.is_sequence]
+
+
+def _padded_lists(blocks: Sequence[Sequence[Listed]], count: int, parts: int) -> Array:
+    """[sample, answer, longest, part], from each block's lists for each answer."""
+    longest = max((int(own.counts.max(initial=0)) for lists in blocks for own in lists), default=0)
+    padded = [np.zeros((0, count, longest, parts), np.int64)]
+    for lists in blocks:
+        padded.append(np.full((len(lists[0].counts), count, longest, parts), IGNORED, np.int64))
+        for answer, own in enumerate(lists):
+            padded[-1][:, answer][np.arange(longest) < own.counts[:, None]] = own.items
+    return np.concatenate(padded)

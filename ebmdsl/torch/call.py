@@ -1,0 +1,65 @@
+"""One call of a layer, as a function from a flat list of tensors to a list of tensors.
+
+Autograd, `torch.func` and the tracers see only tensors in flat lists, so everything else about a call is kept here.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+# The methods that have gradients. The others are queries, whose results come in the order of `result_names`.
+DIFFERENTIABLE = ("loss", "regularizer")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A key is a role, and for most roles a name after a colon: "param:A", "value:score", "mask", "lengths:T".
+
+    A value that was given by its place has that number as its name.
+    """
+
+    run: Callable[["Call", Sequence[torch.Tensor]], list[torch.Tensor]]
+    method: str
+    options: Mapping[str, Any]
+    keys: tuple[str, ...]  # of the tensors
+    others: Mapping[str, Any] = field(default_factory=dict)  # the arguments that are no tensors, by their keys
+    wanted: tuple[int, ...] = ()  # the places of the tensors whose gradients follow the value in the results
+    is_operator: bool = False  # whether it runs through `torch.ops.ebmdsl`
+    memo: dict[str, Any] = field(default_factory=dict)  # what the forward pass leaves for the backward pass
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self.run(self, tensors)
+
+    @property
+    def is_per_sample(self) -> bool:
+        return self.options.get("reduction") == "none"
+
+    def with_key(self, key: str) -> "Call":
+        """The same call with one more tensor, at the end."""
+        return dataclasses.replace(self, keys=(*self.keys, key))
+
+    def with_gradients(self, is_wanted: Sequence[bool]) -> "Call":
+        """The gradients are those of the value times the tensor "cotangent", if there is one."""
+        return dataclasses.replace(self, wanted=tuple(place for place, flag in enumerate(is_wanted) if flag))
+
+    def by_role(self, tensors: Sequence[torch.Tensor]) -> dict[str, dict[str, Any]]:
+        """All arguments, as {role: {name: value}}. A role with no name has the name ""."""
+        roles: dict[str, dict[str, Any]] = {role: {} for role in ("param", "entries", "value", "mask", "lengths")}
+        for key, value in (*zip(self.keys, tensors, strict=True), *self.others.items()):
+            role, _, name = key.partition(":")
+            roles.setdefault(role, {})[name] = value
+        return roles
+
+
+def keyed(values: Sequence[Any], named: Mapping[str, Any], mask: Any, lengths: Any) -> dict[str, Any]:
+    """The user's arguments by their keys, without those that are None."""
+    arguments = {f"value:{name}": value for name, value in [*enumerate(values), *named.items()]}
+    for role, given in (("mask", mask), ("lengths", lengths)):
+        if isinstance(given, Mapping):
+            arguments.update({f"{role}:{size}": value for size, value in given.items()})
+        else:
+            arguments[role] = given
+    return {key: value for key, value in arguments.items() if value is not None}

@@ -1,0 +1,175 @@
+"""Running a layer's calls on plain tensors, with the model's own runtime."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+from ebmdsl.errors import UsageError
+from ebmdsl.kernels.interface import Array
+from ebmdsl.model import Model, _from_bytes
+from ebmdsl.runtime.parameters import Gradient, Parameters
+from ebmdsl.runtime.sparse import Pattern
+from ebmdsl.torch import queries
+from ebmdsl.torch.arguments import bind, field_name, require_labels
+from ebmdsl.torch.arrays import array_of, tensor_of, torch_type
+from ebmdsl.torch.call import Call
+from ebmdsl.torch.losses import Losses
+from ebmdsl.torch.padding import PaddedBatch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Roles = dict[str, dict[str, Any]]  # see `Call.by_role`
+
+
+def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keeps `torch.compile` from rewriting the runtime's NumPy. Its tracer is slow to import, so this waits for it."""
+    disabled: list[Callable[Arguments, Result]] = []
+
+    @functools.wraps(function)
+    def call(*values: Arguments.args, **named: Arguments.kwargs) -> Result:
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+        return (disabled[0] if disabled else function)(*values, **named)
+
+    return call
+
+
+class Evaluator:
+    """A model without its parameters' values, which each call brings."""
+
+    def __init__(self, model: Model, patterns: Mapping[str, Pattern]) -> None:
+        self.model, self.patterns, self.schema = model, dict(patterns), model._program.schema
+        self._twins: dict[str, Model] = {}  # the same model in the other dtype
+
+    @untraced
+    def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The call's results, as constants."""
+        with torch.no_grad():
+            roles = call.by_role(tensors)
+            if call.method == "loss":
+                return self._loss(call, tensors, roles)
+            if call.method == "regularizer":
+                return self._regularizer(call, tensors, roles)
+            given = self.given(call, roles)
+            model, batch = self._model_and_batch(roles, given)
+            seed = {"seed": int(roles["seed"][""])} if "seed" in roles else {}
+            found = getattr(queries, call.method)(model, batch, **call.options, **seed)
+            like = self.result_type(roles, given)
+            return [tensor_of(own, like["device"], like["dtype"] if own.dtype.kind == "f" else None) for own in found]
+
+    def given(self, call: Call, roles: Roles) -> dict[str, Any]:
+        """The inputs and labels, by their fields' names."""
+        if call.method == "regularizer":
+            return {}
+        return bind(self.schema, roles["value"], takes_labels=call.options.get("clamp", True))
+
+    def result_type(self, roles: Roles, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The dtype of real results, float64 if a parameter or a real input has it, and the device of all."""
+        params = roles["param"].values()
+        tensors = {self.schema.field(name): own for name, own in given.items() if isinstance(own, torch.Tensor)}
+        reals = {field: tensor for field, tensor in tensors.items() if field.kind == "real"}
+        deciding = [*params, *(own for field, own in reals.items() if field.role == "input")]
+        is_double = any(own.dtype == torch.float64 for own in deciding) if deciding else self.model._dtype == np.float64
+        first = next(iter([*reals.values(), *params, *tensors.values()]), None)
+        return {
+            "dtype": torch.float64 if is_double else torch.float32,
+            "device": torch.device("cpu") if first is None else first.device,
+        }
+
+    def model_at(self, roles: Roles, dtype: torch.dtype) -> Model:
+        """A model in this dtype, or in float64 if it needs that. It reads the parameters' own memory where it can."""
+        name = "float64" if dtype == torch.float64 else "float32"
+        if self.model._dtype != name and name not in self._twins:
+            self._twins[name] = copy_of(self.model, name)
+        base = self._twins.get(name, self.model)
+        views = object.__new__(Parameters)
+        vars(views).update(vars(base._params), _patterns=dict(self.patterns), _values={})
+        for name, tensor in roles["param"].items():
+            if tensor.shape != (shape := self.patterns[name].stored_shape):
+                raise UsageError(f"parameter '{name}' has shape {list(shape)}, not {list(tensor.shape)}")
+            views._values[name] = array_of(tensor.to(torch_type(base._dtype)), base._kernels)
+        for name, tensor in roles["entries"].items():
+            if not np.array_equal(tensor.numpy(force=True), np.asarray(self.patterns[name].keys)):
+                raise UsageError(
+                    f"the sparse parameter '{name}' has other entries than the layer; only the layer's own "
+                    "load_state_dict changes them, and a traced or exported layer keeps those that it had"
+                )
+        model = object.__new__(type(base))
+        vars(model).update(vars(base), _params=views)
+        return model
+
+    def _model_and_batch(self, roles: Roles, given: Mapping[str, Any]) -> tuple[Model, PaddedBatch]:
+        model = self.model_at(roles, self.result_type(roles, given)["dtype"])
+        return model, PaddedBatch(model, given, roles["mask"], roles["lengths"])
+
+    def _loss(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
+        given, options = self.given(call, roles), call.options
+        # The backward pass of a loss for each sample finds the batch as the forward pass prepared it.
+        identities = [id(own) for key, own in zip(call.keys, tensors, strict=True) if key != "cotangent"]
+        if call.memo.get("identities") != identities:
+            seed = int(roles["seed"][""]) if "seed" in roles else None
+            losses = Losses(*self._model_and_batch(roles, given), options["loss"], seed, options["zero_infinity"])
+            call.memo.update(identities=identities, tensors=tensors, losses=losses)
+        losses = call.memo["losses"]
+        batch, wanted, like = losses.batch, self._wanted_names(call), self.result_type(roles, given)
+        inputs = tuple(name for name in given if name in wanted)
+        # Blocks keep their work for each objective, so a forward pass takes the one that its backward pass will.
+        tracked = tuple(
+            f.name for f in self.schema.with_role("input") if getattr(given[f.name], "requires_grad", False)
+        )
+        objective = losses.objective(tracked if call.is_per_sample and not wanted else inputs)
+        require_labels(self.schema, given, any(query.over != "all" for query in objective.loss.queries))
+
+        reduction = options["reduction"]
+        scale = 1 / (batch.count if reduction == "mean" else max(batch.steps, 1) if reduction == "token_mean" else 1)
+        weights = np.full(batch.count, scale) * _cotangent(roles) if wanted else None
+        with losses.gpu:  # autograd calls from a thread of its own, whose GPU may be another
+            values, gradients = losses.evaluate(objective, weights, inputs)
+            results = [torch.tensor(values if call.is_per_sample else scale * values.sum(), **like)]
+            for place, name in zip(call.wanted, wanted, strict=True):
+                tensor = tensors[place]
+                if name not in gradients:
+                    results.append(tensor.new_zeros(tensor.shape))
+                    continue
+                gradient = tensor_of(gradients[name], tensor.device, tensor.dtype)
+                if name in inputs:
+                    gradient = batch.pad_input(self.schema.field(name), gradient, losses.samples)
+                results.append(gradient.reshape(tensor.shape))
+        return results
+
+    def _wanted_names(self, call: Call) -> list[str | None]:
+        """The parameter or input of each gradient that is wanted; None for a mask, whose gradient is 0."""
+        names: list[str | None] = []
+        for role, _, name in (call.keys[place].partition(":") for place in call.wanted):
+            if role == "value" and (field := self.schema.field(name := field_name(self.schema, name))).role == "output":
+                raise UsageError(f"{field} requires a gradient, but labels get none; detach it")
+            names.append(name if role in ("param", "value") else None)
+        return names
+
+    def _regularizer(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
+        like = self.result_type(roles, {})
+        model = self.model_at(roles, like["dtype"])
+        point = model.params.point(model._kernels)
+        with np.errstate(all="ignore"):
+            value = model._objective(model._loss("0"))._penalty(point, gradient := Gradient(point))
+            gradients = point.split(gradient.vector() * float(_cotangent(roles)))
+        wanted = zip(self._wanted_names(call), (tensors[place] for place in call.wanted), strict=True)
+        return [
+            torch.tensor(value, **like),
+            *(tensor_of(gradients[str(name)], own.device, own.dtype).reshape(own.shape) for name, own in wanted),
+        ]
+
+
+def _cotangent(roles: Roles) -> Array:
+    return roles["cotangent"][""].cpu().double().numpy(force=True) if "cotangent" in roles else np.ones(())
+
+
+def copy_of(model: Model, dtype: str) -> Model:
+    options: Mapping[str, Any] = model._options
+    return _from_bytes(
+        model._to_bytes(), model.name, options["backend"], dtype, options["threads"], None, model.inference
+    )

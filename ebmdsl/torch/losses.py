@@ -1,0 +1,116 @@
+"""The losses of a padded batch, and their gradients."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.errors import DataError, ImpossibleError, NumericError
+from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.model import Model
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.inference.outcome import Exactness, Outcome
+from ebmdsl.runtime.objective import Evaluation, Objective
+from ebmdsl.runtime.parameters import Gradient
+from ebmdsl.runtime.problem import Chance, Problem
+from ebmdsl.runtime.room import explaining_full_device, with_room
+from ebmdsl.runtime.threads import run_shares
+from ebmdsl.torch.arrays import current_gpu
+from ebmdsl.torch.padding import PaddedBatch
+
+
+class Losses:
+    """A batch, prepared for any number of passes. With a `seed`, all of them make the same draws."""
+
+    def __init__(
+        self, model: Model, batch: PaddedBatch, loss: str | None, seed: int | None, zero_infinity: bool
+    ) -> None:
+        if not batch.count:
+            raise DataError("the batch has no samples, so there is no loss")
+        self.model, self.batch, self.gpu = model, batch, current_gpu(model._kernels)
+        self._loss, self._seed, self._zero_infinity = loss, seed, zero_infinity
+        self._objectives: dict[tuple[str, ...], Objective] = {}
+        self._point = model.params.point(model._kernels)
+        self._use(batch.dataset)
+
+    def _use(self, dataset: Dataset) -> None:
+        self.samples = dataset.numbers  # those that count; the others are impossible
+        self._blocks = self.model._prepare(dataset, uses_labels=True).blocks
+        self._seeded: set[Block] = set()
+
+    def objective(self, inputs: tuple[str, ...]) -> Objective:
+        """The loss, compiled to give gradients for these real inputs too."""
+        if inputs not in self._objectives:
+            self._objectives[inputs] = self.model._objective(self.model._loss(self._loss, inputs))
+        return self._objectives[inputs]
+
+    def evaluate(
+        self, objective: Objective, weights: Array | None, inputs: Sequence[str]
+    ) -> tuple[Array, dict[str, Array]]:
+        """Each sample's loss. With `weights`, also the gradients of the weighted sum, for the parameters and `inputs`.
+
+        An input's gradient has the rows of `samples`, joined end to end.
+        """
+        try:
+            found, gradients = self._pass(objective, weights, inputs)
+        except ImpossibleError as error:
+            if not self._zero_infinity:
+                raise ImpossibleError(f"{error}; zero_infinity=True gives such a sample the loss 0") from None
+            self._use(self.batch.dataset[self._possible(objective)])
+            found, gradients = self._pass(objective, weights, inputs)
+        if self.batch.has_infinities:
+            for name in (name for name, own in gradients.items() if not np.isfinite(own).all()):
+                raise NumericError(f"the gradient for '{name}' is NaN or inf; an infinite input can only mask a label")
+        losses = np.zeros(self.batch.count)
+        losses[self.samples] = found
+        return losses, gradients
+
+    def _possible(self, objective: Objective) -> Array:
+        clamp = any(query.over == "truth" for query in objective.loss.queries)
+
+        def work(problem: Problem, over: Over) -> tuple[list[bool], list[Outcome]]:
+            outcome = problem.solver.reduce(over, math.inf)
+            return (outcome.values < math.inf).tolist(), [outcome]
+
+        return np.flatnonzero(self.model._each_sample(self.batch.dataset, clamp, work, "which samples are possible is"))
+
+    def _pass(
+        self, objective: Objective, weights: Array | None, inputs: Sequence[str]
+    ) -> tuple[Array, dict[str, Array]]:
+        point, blocks = self._point, self._blocks
+        if weights is None:
+            self._seed_blocks()
+            return objective.losses(blocks, point, strict=True), {}
+        if not blocks:
+            return np.zeros(0), {}
+
+        def work(share: Sequence[Block]) -> tuple[list[tuple[Array, Exactness]], Gradient]:
+            gradient = Gradient(point)
+            found = [
+                own.losses(objective.loss, point, gradient, weights[own.batch.data.numbers], True) for own in share
+            ]
+            gradient.vector()
+            return found, gradient
+
+        def attempt() -> list[tuple[list[tuple[Array, Exactness]], Gradient]]:
+            self._seed_blocks()
+            return run_shares(work, blocks, objective.threads)
+
+        with explaining_full_device():
+            shares = with_room(blocks, attempt)
+        losses, exactness = zip(*(pair for found, _ in shares for pair in found), strict=True)
+        objective._report(exactness)
+        parts = [gradient for _, gradient in shares]
+        with np.errstate(all="ignore"):
+            total = Evaluation(0, sum((part.vector() for part in parts[1:]), parts[0].vector()), parts)
+        of_inputs = {name: total.input_gradient(blocks, name) for name in inputs}
+        return np.concatenate(losses), point.split(total.gradient) | of_inputs
+
+    def _seed_blocks(self) -> None:
+        """A block's own draws would be the same for every batch. These stand until the backward pass is over."""
+        if self._seed is not None:
+            for block in set(self._blocks) - self._seeded:
+                block.chance = Chance(self._seed, int(block.batch.data.numbers[0]))
+                block.chance.repeats = True
+                self._seeded.add(block)

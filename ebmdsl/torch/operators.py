@@ -1,0 +1,140 @@
+"""A layer's calls as the custom operators `torch.ops.ebmdsl.*`, which tracers record instead of their results.
+
+An operator takes the model as text, so a saved graph runs in any process that has imported `ebmdsl.torch`. Saved
+graphs rely on these schemas, on that text's form and on the keys of `Call`: add to them, but do not change them.
+"""
+
+import base64
+import dataclasses
+import functools
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ebmdsl.model import _from_bytes
+from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.torch import functions, queries
+from ebmdsl.torch.arrays import torch_type
+from ebmdsl.torch.call import DIFFERENTIABLE, Call
+from ebmdsl.torch.evaluator import Evaluator
+from ebmdsl.torch.padding import PaddedShapes
+
+_OPTIONS = {
+    "loss": {"loss": "str?", "reduction": "str", "zero_infinity": "bool"},
+    "regularizer": {},
+    "decode": {"clamp": "bool", "latents": "str?", "beta": "float"},
+    "marginals": {"clamp": "bool", "beta": "float"},
+    "nbest": {"clamp": "bool", "count": "int"},
+    "sample": {"clamp": "bool", "count": "int", "beta": "float"},
+}
+
+
+def is_tracing() -> bool:
+    """Whether PyTorch is recording a graph, in which results worked out by NumPy would become constants."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # make_fx
+    )
+
+
+def describe(evaluator: Evaluator) -> str:
+    """The model as an operator's first argument: its options, and its trained file with all parameters at 0."""
+    zeros = {name: torch.zeros(own.stored_shape, device="cpu") for name, own in evaluator.patterns.items()}
+    model = evaluator.model_at({"param": zeros, "entries": {}}, torch_type(evaluator.model._dtype))
+    model._training = {}
+    file = base64.b64encode(zlib.compress(model._to_bytes())).decode()
+    options = {name: model._options[name] for name in ("backend", "threads")}
+    return json.dumps({**options, "inference": dataclasses.asdict(model.inference), "file": file}, default=int)
+
+
+@functools.lru_cache(maxsize=64)
+def _evaluator(description: str) -> Evaluator:
+    parts = json.loads(description)
+    content, inference = zlib.decompress(base64.b64decode(parts["file"])), Inference(**parts["inference"])
+    model = _from_bytes(content, "<traced layer>", parts["backend"], None, parts["threads"], None, inference)
+    return Evaluator(model, {name: model.params.pattern(name) for name in model.params})
+
+
+def call_operator(
+    method: str,
+    description: str,
+    arguments: Mapping[str, torch.Tensor],
+    wanted: Sequence[int],
+    options: Mapping[str, Any],
+) -> list[torch.Tensor]:
+    operator = getattr(torch.ops.ebmdsl, method).default
+    in_order = [options[name] for name in _OPTIONS[method]]
+    return operator(description, " ".join(arguments), list(arguments.values()), list(wanted), *in_order)  # type: ignore[no-any-return]
+
+
+def _kernel(
+    step: Any,
+    method: str,
+    description: str,
+    keys: str,
+    tensors: Sequence[torch.Tensor],
+    wanted: Sequence[int],
+    *rest: Any,
+) -> list[torch.Tensor]:
+    """Turns an operator's arguments back into a `Call`, and does one of the steps below with it."""
+
+    def below_autograd(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            arguments = dict(zip(call.keys, tensors, strict=True))
+            return call_operator(method, description, arguments, call.wanted, call.options)
+
+    options = dict(zip(_OPTIONS[method], rest, strict=True))
+    call = Call(below_autograd, method, options, tuple(keys.split()), wanted=tuple(wanted), is_operator=True)
+    return step(_evaluator(description), call, tensors)  # type: ignore[no-any-return]
+
+
+def _differentiate(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return functions.apply(call, tensors)
+
+
+def _compute(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """An operator's results must each have aligned memory of their own."""
+    results = evaluator.run(call, tensors)
+    return [own.clone(memory_format=torch.contiguous_format) for own in results]
+
+
+def _empty_results(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The results' shapes and dtypes, for tracers whose tensors hold no values."""
+    roles = call.by_role(tensors)
+    given = evaluator.given(call, roles)
+    like = evaluator.result_type(roles, given)
+    gradients = [tensors[place].new_empty(tensors[place].shape) for place in call.wanted]
+    if call.method in DIFFERENTIABLE and not call.is_per_sample:
+        return [torch.empty((), **like), *gradients]
+    unknown = torch.library.get_ctx().new_dynamic_size
+    padded = PaddedShapes(evaluator.model, given, roles["mask"], roles["lengths"])
+    if call.is_per_sample:
+        return [torch.empty(padded.count, **like), *gradients]
+    shapes = queries.result_shapes(evaluator.model, padded, call.method, call.options.get("count"), unknown)
+    return [torch.empty(shape, **like if is_real else like | {"dtype": torch.int64}) for shape, is_real in shapes]
+
+
+_library = torch.library.Library("ebmdsl", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _register(method: str) -> None:
+    options = "".join(f", {kind} {name}" for name, kind in _OPTIONS[method].items())
+    schema = f"{method}(str model, str keys, Tensor[] tensors, int[] wanted{options}) -> Tensor[]"
+    _library.define(schema, tags=[torch.Tag.cudagraph_unsafe])  # type: ignore[no-untyped-call]
+    # `register_autograd` would drop tangents and refuse `torch.func`, so the layer's own rules serve both.
+    steps = {
+        "FuncTorchDynamicLayerFrontMode": _differentiate,
+        "Autograd": _differentiate,
+        "CompositeExplicitAutograd": _compute,
+    }
+    for dispatch_key, step in steps.items():
+        _library.impl(method, functools.partial(_kernel, step, method), dispatch_key)  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"ebmdsl::{method}", functools.partial(_kernel, _empty_results, method), lib=_library)
+
+
+for _method in _OPTIONS:
+    _register(_method)
