@@ -4,14 +4,15 @@ import codecs
 import contextlib
 import gzip
 import io
-import itertools
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ebmdsl.errors import FileError, UsageError, warn
+import webencodings
+
+from ebmdsl.errors import FileError, UsageError
 
 PathLike = str | os.PathLike[str]
 
@@ -19,14 +20,6 @@ PathLike = str | os.PathLike[str]
 MOST_GROWTH = 200
 GZIP_ALLOWANCE = 256 << 20
 _CHUNK_BYTES = 1 << 20
-_OPEN_FILES = Path("/proc/self/fd")
-_MARKS = {
-    codecs.BOM_UTF8: "UTF-8",
-    codecs.BOM_UTF32_LE: "UTF-32-LE",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-}
 
 
 def bundled(relative: str) -> Path:
@@ -89,37 +82,37 @@ def read_text(path: PathLike) -> str:
 
 
 def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -> Iterator[str]:
-    """Runs of whole lines, which end in plain newlines. A byte-order mark outranks `encoding`; the default is UTF-8."""
-    chunks = _byte_chunks(path)
-    first = next(chunks, b"")
-    encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), encoding or "UTF-8")
-    decoder = codecs.getincrementaldecoder(encoding)()
-    if not codecs.lookup(encoding).name.startswith("utf") and not first.isascii():
-        with contextlib.suppress(UnicodeError):
-            codecs.getincrementaldecoder("UTF-8")().decode(first)
-            warn(f"{path}: this looks like UTF-8, but is read as {encoding}, which would garble its letters")
-    problem, remedy = f"this is not {encoding} text", f"save the file as UTF-8{remedy}"
-    line, returns = 1, ""
+    """Runs of whole lines, which end in plain newlines. A byte-order mark outranks `encoding`; the default is UTF-8.
+
+    `remedy` ends the message about a file in another encoding.
+    """
+    name, line = encoding or "UTF-8", 1
+    stated = webencodings.Encoding(name, codecs.lookup(name))
+    try:
+        texts, _ = webencodings.iter_decode(_byte_chunks(path), stated, errors="strict")
+        for text in _whole_lines(texts):
+            if (zero := text.find("\0")) >= 0:
+                line += text.count("\n", 0, zero)
+                problem = f"this is not {name} text (it holds zero bytes)"
+                raise FileError(f"{path}:{line}: {problem}; save the file as UTF-8{remedy}")
+            line += text.count("\n")
+            yield text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files have a mark where each began
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += plain_newlines(error.object[: error.start].decode(error.encoding, "replace")).count("\n")
+        raise FileError(f"{path}:{line}: this is not {name} text; save the file as UTF-8{remedy}") from None
+
+
+def _whole_lines(texts: Iterable[str]) -> Iterator[str]:
+    """The same text, cut only at the ends of lines."""
     held: list[str] = []
-    for chunk in itertools.chain([first], chunks, [b""]):
-        try:
-            text = returns + decoder.decode(chunk, final=not chunk)
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += plain_newlines(returns + error.object[: error.start].decode(encoding, "replace")).count("\n")
-            raise FileError(f"{path}:{line}: {problem}; {remedy}") from None
-        returns = text[-2:][len(text[-2:].rstrip("\r")) :] if chunk else ""  # their newline may be yet to come
-        text = plain_newlines(text.removesuffix(returns))
-        if (zero := text.find("\0")) >= 0:
-            line += text.count("\n", 0, zero)
-            raise FileError(f"{path}:{line}: {problem} (it holds zero bytes); {remedy}")
-        line += text.count("\n")
-        end = text.rfind("\n") + 1 if chunk else len(text)
-        if end or not chunk:
-            # Files that were joined have a mark where each began.
-            yield "".join([*held, text[:end]]).removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    for text in texts:
+        body = text.rstrip("\r")  # the newline after a last return may be yet to come
+        if end := max(body.rfind("\n"), body.rfind("\r")) + 1:
+            yield plain_newlines("".join([*held, text[:end]]))
             held = []
         held.append(text[end:])
+    yield plain_newlines("".join(held))
 
 
 def plain_newlines(text: str) -> str:
@@ -132,13 +125,42 @@ def is_stream(path: PathLike) -> bool:
     return Path(path).exists() and not Path(path).is_file()
 
 
-def require_writable(path: PathLike) -> None:
-    """Find a bad output path before the work that would fill it."""
+def looks_trained(content: bytes) -> bool:
+    """Whether these are the first bytes of a safetensors file, which no text has."""
+    return content[6:9] == b"\0\0{"
+
+
+def is_trained(path: PathLike) -> bool:
+    """Whether the file's name or its first bytes are those of a trained file."""
+    return Path(path).suffix == ".safetensors" or looks_trained(next(_byte_chunks(path), b""))
+
+
+def require_writable(path: PathLike, reads: Iterable[PathLike] = (), *, replaces_trained: bool = False) -> None:
+    """Find a bad output path before the work that would fill it. `reads` are the files that this work reads.
+
+    No output replaces one of those, or a source; nor a trained file, unless `replaces_trained`.
+    """
     with _writing(path):
         _require_permission(path)
-        if not is_stream(path):
-            with _Draft(path):  # some folders refuse files whatever their permissions say
-                pass
+        _require_replaceable(path, reads, replaces_trained)
+        if not is_stream(path):  # some folders refuse files whatever their permissions say
+            (draft := _draft_beside(Path(os.path.realpath(path)))).touch(exist_ok=False)
+            draft.unlink()
+
+
+def _require_replaceable(path: PathLike, reads: Iterable[PathLike], replaces_trained: bool) -> None:
+    target = Path(os.path.realpath(path))
+    if not target.is_file():
+        return
+    if any(Path(read).exists() and target.samefile(read) for read in reads):
+        raise UsageError(f"{path} is one of the inputs; write to another file")
+    if not target.stat().st_size:
+        return
+    if ".ebm" in (suffix.lower() for suffix in (target.suffix, Path(path).suffix)):
+        raise UsageError(f"{path} is a model's source, which this would replace; write to another file")
+    with contextlib.suppress(FileError):  # what cannot be read may still be replaced
+        if not replaces_trained and is_trained(target):
+            raise UsageError(f"{path} is a trained model, which this would replace; name another file, or remove it")
 
 
 def _require_permission(path: PathLike) -> None:
@@ -156,29 +178,59 @@ def _require_permission(path: PathLike) -> None:
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
-    with atomic_writer(path) as write:
+    """Write a whole file, as `atomic_writer` does. Only a trained file may take the place of a trained file."""
+    with atomic_writer(path, replaces_trained=looks_trained(content)) as write:
         write(content)
 
 
 @contextlib.contextmanager
-def atomic_writer(path: PathLike) -> Iterator[Callable[[bytes], None]]:
-    """Gives a function that adds to a new file. Whatever happens, either the old file or the whole new one is left."""
+def atomic_writer(path: PathLike, *, replaces_trained: bool = False) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function that adds to a new file. Whatever happens, either the old file or the whole new one is left.
+
+    It follows links, keeps the old file's permissions, and refuses what `require_writable` does.
+    """
     with contextlib.ExitStack() as stack:
         with _writing(path):
             _require_permission(path)
-            draft = None if is_stream(path) else stack.enter_context(_Draft(path))
-            file = draft.file if draft else stack.enter_context(Path(path).open("wb", buffering=0))
+            _require_replaceable(path, (), replaces_trained)
+            target, is_file = Path(os.path.realpath(path)), not is_stream(path)
+            file = stack.enter_context(replacing(target) if is_file else io.FileIO(path, "w"))
+            if is_file:
+                with contextlib.suppress(OSError):  # there may be no old file
+                    Path(file.name).chmod(target.stat().st_mode & 0o777)
 
         def write(content: bytes) -> None:
             with _writing(path):
-                rest = memoryview(content)
-                while rest:
-                    rest = rest[file.write(rest) :]
+                write_whole(file, content)
 
         yield write
-        if draft:
-            with _writing(path):
-                draft.publish()
+        with _writing(path):
+            if is_file:
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+            stack.close()
+
+
+@contextlib.contextmanager
+def replacing(target: Path, mode: int = 0o666) -> Iterator[io.FileIO]:
+    """A new, hidden file, which takes the target's name if the block ends well, and is removed otherwise."""
+    draft = _draft_beside(target)
+    try:
+        with io.FileIO(draft, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(file: io.FileIO, content: bytes) -> None:
+    """An unbuffered file may take only a part at a time."""
+    rest = memoryview(content)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def _draft_beside(target: Path) -> Path:
+    return target.with_name(f".{os.urandom(16).hex()}.draft")
 
 
 @contextlib.contextmanager
@@ -187,33 +239,3 @@ def _writing(path: PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileError(f"{path}: cannot write it: {error.strerror}") from None
-
-
-class _Draft(contextlib.AbstractContextManager["_Draft"]):
-    """On Linux it has no name until it is whole, so that even a killed process leaves nothing behind."""
-
-    def __init__(self, path: PathLike) -> None:
-        target = Path(os.path.realpath(path))
-        self._target, self._name = target, target.with_name(f".{os.urandom(8).hex()}.tmp")
-        self._is_nameless = hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir()
-        if self._is_nameless:
-            try:
-                self.file = io.FileIO(os.open(target.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "w")
-            except OSError:  # not on every file system
-                self._is_nameless = False
-        if not self._is_nameless:
-            self.file = io.FileIO(self._name, "x")
-
-    def publish(self) -> None:
-        os.fsync(self.file.fileno())  # or a power cut could leave the new name on an empty file
-        if self._is_nameless:
-            # Only with a folder's descriptor does Python follow the link; an absolute path then ignores which.
-            os.link(_OPEN_FILES / str(self.file.fileno()), self._name, src_dir_fd=self.file.fileno())
-        self.file.close()
-        with contextlib.suppress(OSError):
-            self._name.chmod(self._target.stat().st_mode & 0o777)
-        self._name.replace(self._target)
-
-    def __exit__(self, *_: object) -> None:
-        self.file.close()
-        self._name.unlink(missing_ok=True)

@@ -43,6 +43,7 @@ from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.scale import one_pass
 from ebmdsl.scale.reading_model import ReadingModel
+from ebmdsl.scale.shards import files_behind
 
 if TYPE_CHECKING:
     from ebmdsl.explain.entries import Report
@@ -206,7 +207,7 @@ class Model(ReadingModel):
         if patience is not None and valid is None:
             raise UsageError("early stopping needs validation data; give valid too")
         if checkpoint is not None:
-            files.require_writable(checkpoint)
+            files.require_writable(checkpoint, files_behind(data, valid), replaces_trained=True)
         elif resume:
             raise UsageError("to resume, name the checkpoint too: checkpoint=PATH")
         source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
@@ -360,7 +361,10 @@ class Model(ReadingModel):
 
         kernels = self._kernel_sources() if self._options["backend"] != "numpy" else {}
         options = {**self._options, "dtype": self._dtype.name, "inference": self._inference}
-        write_package(folder, self._compiled.source, self._to_bytes(), kernels, options)
+        # Messages in the program name the source, so it is compiled again under the name that is shipped.
+        origin = trained_file.shipped(self._compiled.origin)
+        compiled = Compilation(origin, self._constants, self._inference.candidates, is_kept=False)
+        write_package(folder, compiled.source, self._to_bytes(), kernels, options)
 
     def export(self, data: Any, path: files.PathLike, sample: int = 0, clamp: bool = False) -> dict[str, Any]:
         """Write one sample's graph as a UAI file; with `clamp`, its labels go to PATH.evid.
@@ -370,6 +374,7 @@ class Model(ReadingModel):
         """
         from ebmdsl.formats.export import write_uai
 
+        files.require_writable(path, files_behind(data))
         (block,) = self._prepare(self._one_of(data, sample), uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
             problem = block.energy(self._params.point(self._kernels))
@@ -442,7 +447,7 @@ class Model(ReadingModel):
 
 
 def read_source(path: files.PathLike) -> Source:
-    if trained_file.looks_trained(files.read_bytes(path)):
+    if files.looks_trained(files.read_bytes(path)):
         raise UsageError(f"{path} is a trained model; open it with ebmdsl.load")
     return Source(str(path), files.read_text(path))
 

@@ -88,10 +88,10 @@ def test_without_a_home_it_lives_among_the_temporary_files(tmp_path, monkeypatch
 
 
 def test_a_library_loads_though_the_cache_cannot_be_written(folder, monkeypatch):
-    def refuse(**_):
+    def refuse(*_, **__):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr("ebmdsl.files.replacing", refuse)
     assert build.build("int seven(void) { return 7; }").seven() == 7 and not list(folder.iterdir())
 
 

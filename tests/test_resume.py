@@ -182,12 +182,13 @@ def test_on_a_full_disk_the_last_good_file_stands(path, every_epoch):
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
-def test_a_file_being_written_is_nowhere_to_be_seen_and_keeps_its_mode(path):
+def test_a_file_being_written_is_hidden_and_keeps_its_mode(path):
     path.write_bytes(b"old")
     path.chmod(0o640)
-    with files.atomic_writer(path) as write:
+    with files.atomic_writer(path, replaces_trained=True) as write:
         write(b"new" * 10000)
-        assert list(path.parent.iterdir()) == [path] and path.read_bytes() == b"old"
+        assert list(path.parent.glob("[!.]*")) == [path] and path.read_bytes() == b"old"
+    assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == b"new" * 10000 and path.stat().st_mode & 0o777 == 0o640
 
 

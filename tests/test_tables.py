@@ -239,13 +239,15 @@ def test_a_column_that_is_not_read_can_show_the_decimal_mark(tmp_path):
     assert model.energy(model.read(path, decimal=",")).tolist() == [1234, 999]
 
 
-def test_utf8_that_is_read_in_another_encoding_gets_a_warning(tmp_path):
+def test_a_byte_order_mark_outranks_the_stated_encoding(tmp_path):
     model, path = ebmdsl.compile(source="input city : text\noutput y : 1\nfactor f: len(city)"), tmp_path / "d.csv"
-    path.write_text("city\nKöln\n", encoding="cp1252")
-    assert model.energy(model.read(path, encoding="cp1252")).tolist() == [4]
-    path.write_text("city\nKöln\n", encoding="utf-8")
-    with pytest.warns(ebmdsl.EbmWarning, match="looks like UTF-8"):
-        model.read(path, encoding="cp1252")
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+        path.write_text("city\nKöln\n", encoding=encoding)
+        assert model.energy(model.read(path, encoding="cp1252")).tolist() == [4]
+    path.write_text("city\nKoln\n", encoding="utf-16-le")
+    with pytest.raises(ebmdsl.FileError, match="d.csv:1: this is not UTF-8 text .*--encoding"):
+        model.read(path)
+    assert model.energy(model.read(path, encoding="utf-16-le")).tolist() == [4]
 
 
 def test_the_commands_lose_nothing_in_silence(tmp_path):

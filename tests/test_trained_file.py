@@ -83,6 +83,7 @@ def test_no_text_of_a_trained_file_runs_as_code(tmp_path):
     model.save(tmp_path / "m")
     with safetensors.safe_open(tmp_path / "m", "np") as file:
         metadata = file.metadata() | {"source_name": text}
+    del metadata["checksum"]
     safetensors.numpy.save_file(safetensors.numpy.load_file(tmp_path / "m"), tmp_path / "other", metadata)
     loaded = ebmdsl.load(tmp_path / "other", "numpy")
     assert list(loaded.energy([{"word": text, "y": text}])) == [3] and loaded.evaluate([{"word": "", "y": "b"}])["loss"]

@@ -12,7 +12,7 @@ import ebmdsl
 from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report
-from ebmdsl.errors import FileError
+from ebmdsl.errors import FileError, warn
 from ebmdsl.formats import jsonl
 from ebmdsl.runtime.arguments import whole
 
@@ -62,10 +62,13 @@ def demo(
         raise FileError(f"{folder}: cannot make this folder: {error.strerror}") from None
     for model in (plain, linked):
         model.fit(training, epochs=60, seed=seed, progress=True)
-    files.write_atomically(folder / source.name, source.read_bytes())
-    for name, samples in (("train", training), ("test", test)):
-        files.write_atomically(folder / f"{name}.jsonl", jsonl.write(samples).encode())
-    linked.save(folder / "letters.safetensors")
+    contents = {source.name: source.read_bytes(), "letters.safetensors": linked._to_bytes()}
+    contents |= {"train.jsonl": jsonl.write(training).encode(), "test.jsonl": jsonl.write(test).encode()}
+    for name, content in contents.items():
+        if not (path := folder / name).exists():
+            files.write_atomically(path, content)
+        elif files.read_bytes(path) != content:
+            warn(f"{path} is kept as it was, though it differs from this run's; remove it, or name another folder")
     diagram = linked.render(folder / "letters.svg")
     without, with_links = plain.evaluate(test), linked.evaluate(test)
     lines = [

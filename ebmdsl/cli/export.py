@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
+from ebmdsl import files
 from ebmdsl.cli import options
-from ebmdsl.cli.results import output_option, report, require_output
+from ebmdsl.cli.results import output_option, report
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import flag
@@ -21,7 +22,8 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write one sample's factor graph as a UAI file."""
-    require_output(output, model, *samples.files)
+    for target in [output, f"{output}.evid"] if clamp else [output]:
+        files.require_writable(target, [model, *samples.files, *setup.files])
     opened = setup.open_ready(model)
     result = opened.export(samples.read(opened), output, sample, clamp)
     lines = [f"wrote {' and '.join(result[key] for key in ('output', 'evidence') if key in result)}"]

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Annotated
 
 from ebmdsl.cli import options
-from ebmdsl.cli.results import output_option, report, require_output, table
+from ebmdsl.cli.results import output_option, report, table
 from ebmdsl.cli.samples import Samples
-from ebmdsl.cli.setup import Setup, is_trained
+from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Argument, Option, flag
-from ebmdsl.cli.training import Training
+from ebmdsl.cli.training import Training, require_no_data
 from ebmdsl.draw import plot as plots
 from ebmdsl.errors import UsageError
+from ebmdsl.files import is_trained, require_writable
 from ebmdsl.model import Model
 
 
@@ -46,10 +47,11 @@ def plot(
     ends = None if scale is None else _span("--scale", scale)
     view = plots.View(axes, spans, ends, sample, resolution, relative, every, title, curves or len(models) > 1)
     plots.check_view(view, format)
-    sources, is_tuned = [*samples.files, *samples.validation_files(training.valid)], training != Training()
-    require_output(output, *models, *sources)
+    reads, is_tuned = [*models, *training.files(samples), *setup.files], training != Training()
+    require_writable(output, reads)
     if save:
-        require_output(save, *sources, None if is_trained(model) else model)
+        require_writable(save, reads)
+        require_no_data(save)
         if save.resolve() == output.resolve():
             raise UsageError(f"{save} cannot hold both the plot and the model")
     if len(models) > 1 and (is_tuned or save or not all(map(is_trained, models))):

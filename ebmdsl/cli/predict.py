@@ -10,7 +10,7 @@ from typing import Annotated
 from ebmdsl import files
 from ebmdsl.cli import options, predictions
 from ebmdsl.cli.output import Part, write_parts
-from ebmdsl.cli.results import output_option, report, require_output, table
+from ebmdsl.cli.results import output_option, report, table
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
@@ -36,7 +36,7 @@ def predict(
 ) -> None:
     """Write the best answer for each sample."""
     if output:
-        require_output(output, model, *samples.files)
+        files.require_writable(output, [model, *samples.files, *setup.files])
     opened = setup.open_ready(model, inference)
     writer = predictions.Writer.of(opened, samples, output, nbest is not None or marginals, as_json)
     data = samples.stream(opened) if samples.paths and writer.format != "image" else samples.read(opened)

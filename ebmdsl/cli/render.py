@@ -7,9 +7,9 @@ from typing import Annotated
 
 from ebmdsl import files
 from ebmdsl.cli import options
-from ebmdsl.cli.results import output_option, report, require_output
+from ebmdsl.cli.results import output_option, report
 from ebmdsl.cli.samples import Samples
-from ebmdsl.cli.setup import Setup, is_trained
+from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
 from ebmdsl.draw import render as diagrams
 from ebmdsl.errors import UsageError
@@ -62,7 +62,7 @@ def render(
         legend,
     )
     target = output or Path(f"{model.stem}.svg")
-    require_output(target, model, *samples.files)
+    files.require_writable(target, [model, *samples.files, *setup.files])
     if diagrams.view_of(request) == "plates":  # which even a model that no algorithm can take has
         written = diagrams.render(_graph_of(model, setup), target, request)
     else:
@@ -73,7 +73,7 @@ def render(
 
 
 def _graph_of(path: Path, setup: Setup) -> Graph:
-    if not is_trained(path):
+    if not files.is_trained(path):
         return check_model(read_source(path), setup.constants())
     stored = TrainedFile.parse(files.read_bytes(path), str(path))
     return check_model(stored.source, stored.constants | setup.constants())

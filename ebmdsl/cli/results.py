@@ -2,24 +2,15 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from ebmdsl import files
 from ebmdsl.cli.signature import Option
-from ebmdsl.errors import UsageError
 
 _MOST_ROWS = 50
 
 
 def output_option(metavar: str, help: str) -> Option:
     return Option(metavar, help, ["-o", "--output"])
-
-
-def require_output(output: Path, *inputs: Path | None) -> None:
-    files.require_writable(output)
-    if output.is_file() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise UsageError(f"{output} is one of the inputs; write to another file")
 
 
 def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ebmdsl
-from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.errors import fault
+from ebmdsl.files import is_trained
 from ebmdsl.formats.by_suffix import read_constant
 from ebmdsl.model import Model
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.trained_file import looks_trained
 
 
 class Setup(NamedTuple):
@@ -34,6 +33,11 @@ class Setup(NamedTuple):
             raise fault(f"{path} has parameters to learn; train it, and name the trained file", None, hint)
         return model
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that --set reads."""
+        return [Path(text[1:]) for text in options.pairs("--set", self.settings).values() if text.startswith("@")]
+
     def constants(self) -> dict[str, Any]:
         return {name: _value(text) for name, text in options.pairs("--set", self.settings).items()}
 
@@ -48,7 +52,3 @@ def _value(text: str) -> Any:
         return float(plain) if plain.strip("+- ") == "inf" else ast.literal_eval(plain)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
-
-
-def is_trained(path: Path) -> bool:
-    return path.suffix == ".safetensors" or looks_trained(files.read_bytes(path))

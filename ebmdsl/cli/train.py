@@ -5,13 +5,11 @@ from typing import Annotated
 
 from ebmdsl import files
 from ebmdsl.cli import options
-from ebmdsl.cli.results import output_option, report, require_output, table
+from ebmdsl.cli.results import output_option, report, table
 from ebmdsl.cli.samples import Samples, Spread
-from ebmdsl.cli.setup import Setup, is_trained
+from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import flag
-from ebmdsl.cli.training import Training
-from ebmdsl.errors import UsageError
-from ebmdsl.formats.by_suffix import FORMATS, suffix_of
+from ebmdsl.cli.training import Training, require_no_data
 
 
 def train(
@@ -28,20 +26,15 @@ def train(
 ) -> None:
     """Train a model, and save it."""
     samples.require()
-    sources = [*samples.files, *samples.validation_files(training.valid), None if is_trained(model) else model]
-    require_output(output, *sources)
-    if (
-        suffix_of(output) in (*FORMATS, ".ebm")
-        and output.is_file()
-        and output.stat().st_size
-        and not is_trained(output)
-    ):
-        raise UsageError(f"{output} holds data or a source, which training would replace; name a .safetensors file")
+    # Under another name, since the output may be an earlier run's finished model.
+    checkpoint = None if files.is_stream(output) else output.with_name(f"{output.stem}.partial{output.suffix}")
+    reads = [*training.files(samples), *setup.files, *([] if files.is_trained(model) else [model])]
+    for target in [output, checkpoint] if checkpoint else [output]:
+        files.require_writable(target, reads, replaces_trained=True)
+        require_no_data(target)
     opened = setup.open(model, inference)
     data, arguments = samples.source(opened, spread, training.weights), training.for_fit(samples, opened, spread)
     arguments |= {"seed": inference.seed, "cluster": spread.scheduler}
-    # Under another name, since the output may be an earlier run's finished model.
-    checkpoint = None if files.is_stream(output) else output.with_name(f"{output.stem}.partial{output.suffix}")
     history = opened.fit(data, **arguments, progress=True, checkpoint=checkpoint, resume=resume)
     opened.save(output)
     if checkpoint:

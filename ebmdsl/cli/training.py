@@ -6,6 +6,9 @@ from typing import Annotated, Any, NamedTuple
 from ebmdsl.cli import options
 from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.signature import Option, flag
+from ebmdsl.errors import UsageError
+from ebmdsl.files import is_trained
+from ebmdsl.formats.by_suffix import FORMATS, suffix_of
 from ebmdsl.learn.settings import OPTIMIZERS
 from ebmdsl.learn.stochastic import SCHEDULES
 from ebmdsl.model import Model
@@ -36,6 +39,11 @@ class Training(NamedTuple):
         bool, flag("--skip-impossible", "Leave out samples whose labels are forbidden, and count them.")
     ] = False
 
+    def files(self, samples: Samples) -> list[Path]:
+        """The data that training reads: the samples, the validation data and the weights."""
+        weights = [Path(self.weights[1:])] if self.weights and self.weights.startswith("@") else []
+        return [*samples.files, *samples.validation_files(self.valid), *weights]
+
     def for_fit(self, samples: Samples, model: Model, spread: Spread | None = None) -> dict[str, Any]:
         arguments = self._asdict() | {
             "valid": samples.validation(model, self.valid, spread),
@@ -44,3 +52,9 @@ class Training(NamedTuple):
         arguments["tolerance"] = arguments.pop("stop_at")
         del arguments["weights"]  # which are read with the data
         return arguments
+
+
+def require_no_data(output: Path) -> None:
+    """A trained model is never meant to take the place of a data file, even of one that this run does not read."""
+    if suffix_of(output.resolve()) in FORMATS and output.is_file() and output.stat().st_size and not is_trained(output):
+        raise UsageError(f"{output} holds data, which training would replace; name a .safetensors file")

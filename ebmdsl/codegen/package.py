@@ -51,6 +51,7 @@ probability = model.probability
 loss_and_grad = model.loss_and_grad
 '''
 )
+_TRAINED = "model.safetensors"
 _KERNEL_FILES = ("chain.c", "elimination.c", "lattice.c", "products.c", "sweeps.c", "windows.c")
 
 
@@ -60,19 +61,22 @@ def write_package(
     target = files.as_path(folder)
     name = target.resolve().name
     init = _INIT.format(interface=INTERFACE_VERSION, **options)
+    texts = {"__init__.py": init, "program.py": program, **kernels}
+    contents = {file: text.encode() for file, text in texts.items()} | {_TRAINED: trained}
     try:
         if target.exists() and any(target.iterdir()) and not _is_ours(target):
             raise FileError(f"{folder}: this folder holds other files; name a new or empty one")
         target.mkdir(parents=True, exist_ok=True)
+        for file in contents:  # so that a refusal leaves the package whole
+            files.require_writable(target / file, replaces_trained=file == _TRAINED)
         for stale in [*(target / name for name in _KERNEL_FILES), *filter(_is_our_kernel, target.glob("*.cu"))]:
             stale.unlink(missing_ok=True)
         for stale_code in target.glob("__pycache__/*.pyc"):  # a rewrite within a second would go unnoticed
             stale_code.unlink()
     except OSError as error:
         raise FileError(f"{folder}: cannot write a package there: {error.strerror}") from None
-    for file, text in {"__init__.py": init, "program.py": program, **kernels}.items():
-        files.write_atomically(target / file, text.encode())
-    files.write_atomically(target / "model.safetensors", trained)
+    for file, content in contents.items():
+        files.write_atomically(target / file, content)
     if not name.isidentifier() or keyword.iskeyword(name) or name in sys.stdlib_module_names:
         warn(f"'import {name}' will not reach this package; rename the folder to a Python name that is not taken")
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ebmdsl import files
 from ebmdsl.errors import warn
 
 MOST_BYTES, MOST_ENTRIES = 256 << 20, 4096
@@ -25,7 +26,7 @@ _HOUR = 3600
 _HAS_OWNERS = os.name == "posix"
 _READING = sum(getattr(os, flag, 0) for flag in ("O_RDONLY", "O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 # Entries and their drafts. The user may name a folder that holds other files too.
-_OUR_NAME = re.compile(r"[0-9a-f]{32}\.[\w.]+")
+_OUR_NAME = re.compile(r"\.?[0-9a-f]{32}\.[\w.]+")
 _room_before_trim: dict[Path, float] = {}
 _say_once = functools.cache(warn)
 
@@ -128,15 +129,8 @@ def _seal(path: Path, content: bytes) -> bytes:
 
 
 def _store(path: Path, content: bytes) -> None:
-    import tempfile
-
-    descriptor, draft = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".draft", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content + _seal(path, content))
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with files.replacing(path, mode=0o600) as file:
+        files.write_whole(file, content + _seal(path, content))
     room = _room_before_trim.get(path.parent, 0) - max(len(content) / MOST_BYTES, 1 / MOST_ENTRIES)
     _room_before_trim[path.parent] = room if room > 0 else _SHARE_BETWEEN_TRIMS
     if room <= 0:

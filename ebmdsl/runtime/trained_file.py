@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from ebmdsl.errors import DamagedFileError, NewerFileError, Source
+from ebmdsl.files import looks_trained
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.program import Program
@@ -23,9 +26,9 @@ from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabular
 FORMAT_VERSION = 1
 
 
-def looks_trained(content: bytes) -> bool:
-    """Whether these are the first bytes of a safetensors file, which no text has."""
-    return content[6:9] == b"\0\0{"
+def shipped(source: Source) -> Source:
+    """The source under its file's name alone, since the names of the author's folders may be private."""
+    return Source(re.split(r"[/\\]", source.name)[-1], source.text)
 
 
 def to_bytes(
@@ -37,10 +40,11 @@ def to_bytes(
     vocabulary: Vocabulary,
     parameters: Parameters,
     resume: Mapping[str, Array] | None = None,
+    latents: Mapping[str, Any] | None = None,
 ) -> bytes:
     """`loss` is the one trained with, if not the source's; `constants` are the values given from outside.
 
-    `resume` holds the further tensors of a checkpoint.
+    `resume` holds the further tensors of a checkpoint, and `latents` says how the model treats its latents.
     """
     tensors = dict(resume or {})
     text_constants = {name: value.tolist() for name, value in constants.items() if value.dtype.kind == "U"}
@@ -60,16 +64,41 @@ def to_bytes(
             if pattern.keys is not None:
                 tensors[f"entries/{declared.name}"] = pattern.keys
     text = {"constants": text_constants, "labels": vocabulary.learned_labels, "features": feature_names}
-    tensors["text"] = np.frombuffer(json.dumps(text).encode(), np.uint8)
+    tensors["text"] = np.frombuffer(json.dumps(text, sort_keys=True).encode(), np.uint8)
     metadata = {
         "format": "ebmdsl",
         "format_version": str(FORMAT_VERSION),
-        "source_name": source.name.encode(errors="replace").decode(),
+        "source_name": shipped(source).name.encode(errors="replace").decode(),
         "source": source.text,
         "dtype": dtype.name,
-        "settings": json.dumps({"loss": loss, "training": training}),
+        "settings": json.dumps({"loss": loss, "training": training} | ({"latents": latents} if latents else {})),
     }
-    return safetensors.numpy.save({key: np.asarray(value, order="C") for key, value in tensors.items()}, metadata)
+    tensors = {key: np.asarray(value, order="C") for key, value in tensors.items()}
+    return _serialized(tensors, metadata | {"checksum": _checksum(tensors, metadata)})
+
+
+def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> str:
+    """Of the content and not of its layout, so that another safetensors library may write the file again."""
+    names = sorted(tensors)
+    described = [sorted(metadata.items()), [[name, tensors[name].dtype.name, tensors[name].shape] for name in names]]
+    crc = zlib.crc32(json.dumps(described).encode())
+    for name in names:
+        crc = zlib.crc32(tensors[name].data, crc)
+    return f"{crc:08x}"
+
+
+def _serialized(tensors: dict[str, Array], metadata: Mapping[str, str]) -> bytes:
+    """The header is written here, because the library lists metadata in an order that changes from call to call."""
+    content = safetensors.numpy.save(tensors)
+    header_end = _header_end(content)
+    entries = json.loads(content[8:header_end]) | {"__metadata__": metadata}
+    header = json.dumps(entries, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % 8)  # which aligns the tensors
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[header_end:]])
+
+
+def _header_end(content: bytes) -> int:
+    return 8 + int.from_bytes(content[:8], "little")
 
 
 @dataclass(frozen=True)
@@ -82,14 +111,14 @@ class TrainedFile:
     tensors: dict[str, Array]
     text: dict[str, Any]
     training: dict[str, Any]  # the `options` and `history` of the last run; earlier files have neither
+    latents: dict[str, Any] | None  # how the model treats them; earlier files do not say
 
     @staticmethod
     def parse(content: bytes, name: str) -> "TrainedFile":
         if not looks_trained(content):
             raise DamagedFileError(f"{name}: this is not a trained model, or it is cut short")
-        header_end = 8 + int.from_bytes(content[:8], "little")
         with _damage_in(name):
-            metadata = json.loads(content[8:header_end]).get("__metadata__", {})
+            metadata = json.loads(content[8 : _header_end(content)]).get("__metadata__", {})
             if metadata.get("format") != "ebmdsl":
                 raise DamagedFileError(f"{name}: this safetensors file was not written by ebmdsl")
             if int(metadata["format_version"]) > FORMAT_VERSION:
@@ -98,6 +127,9 @@ class TrainedFile:
                     f"{FORMAT_VERSION} that this ebmdsl reads; upgrade ebmdsl"
                 )
             tensors = safetensors.numpy.load(content)
+            checksum = metadata.pop("checksum", None)  # the first files have none
+            if checksum is not None and checksum != _checksum(tensors, metadata):
+                raise DamagedFileError(f"{name}: this trained model is damaged: it does not match its checksum")
             text = json.loads(tensors["text"].tobytes())
             constants = {key.removeprefix("const/"): t for key, t in tensors.items() if key.startswith("const/")}
             constants |= {key: np.array(value, str) for key, value in text["constants"].items()}
@@ -105,7 +137,8 @@ class TrainedFile:
             loss, training = settings["loss"], settings.get("training", {})
             _require(isinstance(training.get("options", {}), dict) and all(map(is_record, training.get("history", []))))
             _require(metadata["dtype"] in ("float32", "float64") and isinstance(loss, str | None))
-            return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text, training)
+            _require((latents := settings.get("latents")) is None or _are_latent_settings(latents))
+            return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text, training, latents)
 
     def restore(self, program: Program, dtype: np.dtype[Any]) -> tuple[Vocabulary, Parameters]:
         """Everything is checked against the program, because native code trusts it."""
@@ -168,6 +201,15 @@ def _damage_in(name: str) -> Iterator[None]:
 def _require(condition: Any) -> None:
     if not condition:
         raise ValueError
+
+
+def _are_latent_settings(latents: Any) -> bool:
+    return bool(
+        latents.keys() == {"beta", "automatic", "chosen"}
+        and 1e-30 <= latents["beta"] <= 1e30
+        and latents["automatic"] in ("min", "sum")
+        and latents["chosen"] in (None, "min", "sum")
+    )
 
 
 def is_record(record: Any) -> bool:

@@ -64,6 +64,19 @@ def expand(names: files.PathLike | Sequence[files.PathLike], format: str | None 
     return paths
 
 
+def files_behind(*data: Any) -> list[str]:
+    """The files that some data is read from, or came from; none for samples that were made in memory."""
+    paths: list[str] = []
+    for given in data:
+        if isinstance(given, Shards):
+            paths += given.paths
+        elif isinstance(given, Dataset):
+            paths += filter(None, [given.origin.file])
+        elif names_files(given):
+            paths += expand(given)
+    return paths
+
+
 def _matches(pattern: str) -> list[str]:
     """Sorted with numbers by their value, so that part-2 comes before part-10."""
 
@@ -136,9 +149,8 @@ class Shards:
 
     def read_by(self, packer: Packer) -> "Shards":
         """For the model of this packer, which need not be the one that named them."""
-        return dataclasses.replace(
-            self, packer=dataclasses.replace(self.packer, schema=packer.schema, dtype=packer.dtype)
-        )
+        taken = dataclasses.replace(self.packer, schema=packer.schema, dtype=packer.dtype, learned=packer.learned)
+        return dataclasses.replace(self, packer=taken)
 
     def format_of(self, path: str) -> str:
         return format_of(path, self.reading, self.packer.schema)
