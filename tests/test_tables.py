@@ -231,11 +231,11 @@ def test_predict_keeps_the_data_beside_the_answers(tmp_path):
     assert (tmp_path / "out.tsv").read_bytes().startswith(b"\xef\xbb\xbfX0\tX1")
 
 
-def test_a_column_that_is_not_read_can_show_the_decimal_mark(tmp_path):
+def test_a_column_that_is_not_read_can_only_raise_a_doubt_about_the_decimal_mark(tmp_path):
     model = ebmdsl.compile(source="input price : real\noutput y : 1\nfactor f: price")
     (path := tmp_path / "d.tsv").write_text("price\tother\n1.234\t3,5\n999\t1.234,5\n")
-    with pytest.raises(ebmdsl.DataError, match="d.tsv:2: .* --decimal"):
-        model.read(path)
+    with pytest.warns(ebmdsl.EbmWarning, match="d.tsv:2: .* --decimal"):
+        assert model.energy(path) == pytest.approx([1.234, 999])
     assert model.energy(model.read(path, decimal=",")).tolist() == [1234, 999]
 
 

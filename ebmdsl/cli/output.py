@@ -48,7 +48,7 @@ def _kept_apart(parts: Iterable[Part], format: str) -> Iterator[bytes]:
 
 
 def _column_count(content: bytes) -> int:
-    line = next((own for own in io.BytesIO(content) if own.strip() and not own.startswith(b"-DOCSTART-")), b"")
+    line = next((own for own in io.BytesIO(content) if own.strip() and not own.startswith((b"-DOCSTART-", b"#"))), b"")
     return len(line.split(b"\t" if b"\t" in line else None))
 
 

@@ -33,6 +33,7 @@ class Writer:
     model: Model
     output: Path | None
     keeps_data: bool  # or else it writes the answers alone
+    masks: str  # the encoding of an image of labels
 
     @staticmethod
     def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
@@ -51,7 +52,7 @@ class Writer:
             raise UsageError(f"{output}: {why}; write .jsonl, .csv or .npz")
         format = named or ("jsonl" if own in (None, "npz") or needs_json or prefers_json else str(own))
         leaves_data = (format == "jsonl" and prefers_json) or (format == "npz" and len(samples.paths) > 1)
-        return Writer(format, model, output, format == own and not leaves_data)
+        return Writer(format, model, output, format == own and not leaves_data, samples.masks or "greys")
 
     def require_fit(self, dataset: Dataset) -> None:
         """Before the work that would be lost."""
@@ -89,7 +90,7 @@ class Writer:
             return image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
         if self.format == "image" and self.output:
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
-            return image.write(answers[0][outputs[0].name], labels, suffix_of(self.output))
+            return image.write(answers[0][outputs[0].name], labels, suffix_of(self.output), self.masks)
         if self.format == "conll":
             from ebmdsl.formats import crfsuite
 

@@ -8,7 +8,8 @@ from ebmdsl.cli.signature import Option, one_of
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.formats import image
 from ebmdsl.formats.by_suffix import read_constant, suffix_of
-from ebmdsl.formats.reading import OPTIONS, Reading
+from ebmdsl.formats.masks import ENCODINGS
+from ebmdsl.formats.reading import OPTIONS, TOTALS, Reading
 from ebmdsl.model import Model
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.scale.shards import Shards, expand
@@ -60,10 +61,33 @@ class Samples:
         decimal: Annotated[str | None, Option(".|,", "The decimal mark of the data's numbers.")] = None,
         header: Annotated[int | None, Option("LINE", "The line of a table's header, counted from 1.")] = None,
         group: Annotated[str | None, Option("COLUMN", "In a table, rows that share this are one sample.")] = None,
+        missing: Annotated[
+            list[str] | None, Option("MARK", "What stands for a missing label, in place of the format's own marks.")
+        ] = None,
+        comments: Annotated[
+            bool | None, Option(None, "Whether a line that starts with # above a sentence is a comment.")
+        ] = None,
+        totals: Annotated[str | None, one_of(TOTALS, "What to do with a table's rows that look like totals.")] = None,
+        masks: Annotated[str | None, one_of(ENCODINGS, "What the pixels are in an image of labels.")] = None,
     ) -> None:
-        self.reading = Reading(pairs("--bind", bind), columns, format, encoding, delimiter, decimal, header, group)
-        if inputs if paths else self.reading.given:
+        self.reading = Reading(
+            pairs("--bind", bind),
+            columns,
+            format,
+            encoding,
+            delimiter,
+            decimal,
+            header,
+            group,
+            missing,
+            comments,
+            totals,
+        )
+        if inputs if paths else set(self.reading.given) - {"missing"}:
             raise UsageError(_WAYS)
+        if masks not in (None, *ENCODINGS):
+            raise UsageError(unknown_choice("kind of mask", masks, ENCODINGS))
+        self.masks = masks
         self.paths = expand(paths, format) if paths else []
         self.inputs = pairs("--input", inputs)
 
@@ -112,12 +136,14 @@ class Samples:
         for name, field in fields.items():
             if field.role == "input" and name not in self.inputs and self.inputs.keys() <= fields.keys():
                 raise UsageError(f"{field} needs a file too: --input {name}=FILE")
-        sample = {}
+        sample, images = {}, []
         for name, path in self.inputs.items():
             if name not in fields:
                 raise UsageError(f"--input: {unknown_choice('input or output', name, fields)}")
-            is_array = suffix_of(path) in (".npy", ".json")
-            sample[name] = (
-                read_constant(path) if is_array else image.read(path, fields[name], labels_of(model, fields[name]))
-            )
-        return model.read([sample], weights=given)
+            if suffix_of(path) in (".npy", ".json"):
+                sample[name] = read_constant(path)
+            else:
+                images.append(image.Wanted(path, fields[name], labels_of(model, fields[name])))
+        arrays = image.read_all(images, self.masks, self.reading.missing)
+        sample |= {wanted.field.name: array for wanted, array in zip(images, arrays, strict=True)}
+        return model.read([sample], weights=given, missing=self.reading.missing)

@@ -1,5 +1,6 @@
 """Choosing a format by a file's name."""
 
+import dataclasses
 import functools
 import importlib
 import io
@@ -52,6 +53,7 @@ def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | N
     files.as_path(path)
     format = format_of(path, reading, packer.schema)
     reading.require_fit(path, format)
+    packer = dataclasses.replace(packer, missing=reading.missing)
     return _reader(format)(Start(str(path), packer, reading), size)
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
+from ebmdsl.formats.comments import without_comments
+from ebmdsl.formats.labels import marks_in_text, read_labels
 from ebmdsl.formats.numbers import read_numbers
 from ebmdsl.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
 from ebmdsl.formats.spans import Spans
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.dataset import Coded, Dataset
+from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.packing import Joined
 from ebmdsl.runtime.schema import Field
 
@@ -55,13 +57,11 @@ class Tokens(Piece):
     def _values(self, place: int, field: Field) -> Any:
         assert self.layout
         cells, stated = self.cells[place :: self.layout.width], self.start.reading.decimal
+        marks = marks_in_text(self.start.packer, field)
         if field.kind in ("real", "int", "index"):
             complaint = functools.partial(self._complaint, field)
-            return read_numbers(field, cells.strings(), stated or ".", bool(stated), complaint)
-        coded = cells.coded()
-        if field.role == "output":
-            return Coded(coded.codes, [None if cell == "?" else cell for cell in coded.values])
-        return coded
+            return read_numbers(field, cells.strings(), stated or ".", bool(stated), marks, complaint)
+        return read_labels(field, cells.coded(), marks, lambda token: self.start.at(self.token_lines[token]))
 
     def _complaint(self, field: Field, token: int, problem: str) -> DataError:
         sample = int(np.searchsorted(self.firsts, token, "right")) - 1
@@ -99,12 +99,13 @@ def pieces(start: Start, size: int | None) -> Iterator[Piece]:
 def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tuple[Array, int, Spans]:
     """The lines that are tokens, how many cells each has, and all the cells."""
     text, stated = _MARK_LINE.sub("", text) if _MARK in text else text, start.reading.separator
+    wanted = layout.width if layout else named
+    text = without_comments(start, text, wanted)
     cells, widths = Spans.between_blanks(text)
     numbers = np.flatnonzero(widths)
     if not len(numbers):
         return numbers, 0, cells
     widths = widths[numbers]
-    wanted = layout.width if layout else named
     if stated not in (None, " ") or (not stated and "\t" in text and (widths != wanted).any()):
         # Perhaps tabs separate the columns, and a word holds a space.
         lines = split_lines(text)
@@ -115,9 +116,12 @@ def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tupl
             widths, cells = own, Spans.of([cell for row in rows for cell in row])
     first, width = (layout.line, layout.width) if layout else (start.line + numbers[0], int(widths[0]))
     for odd in np.flatnonzero(widths != width)[:1]:
+        remedy = "if a word holds a space, part the columns by tabs (--delimiter tab)"
+        if split_lines(text)[numbers[odd]].startswith("#"):
+            remedy = "a comment must stand above its sentence, and --comments reads every such line as one"
         raise DataError(
             f"{start.at(numbers[odd])}: this line has {widths[odd]} column{'s' * int(widths[odd] > 1)}, "
-            f"but line {first} has {width}; if a word holds a space, part the columns by tabs (--delimiter tab)"
+            f"but line {first} has {width}; {remedy}"
         )
     return numbers, width, cells
 

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ebmdsl.errors import DataError, UsageError, unknown_choice
+from ebmdsl.formats.labels import marks_in_text, read_labels
 from ebmdsl.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
-from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.dataset import Coded, Dataset
 from ebmdsl.runtime.packing import Joined
 from ebmdsl.runtime.schema import Field
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_LISTS = ("feats", "deps", "misc")  # in which _ is the empty list, and so an ordinary value
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 
 
@@ -29,11 +32,19 @@ class Treebank(Piece):
         for field in packer.schema.with_role("input", "output"):
             key = packer.key(field.name).lower()
             if key in FIELDS or field.role == "input" or field.name in packer.bind:
-                place = self._place(field, key)
-                gaps = () if field.role == "input" else ("_",) if key in ("form", "lemma") else ("_", "?")
-                joined[field.name] = Joined([None if w[place] in gaps else w[place] for w in self.words], shapes)
+                joined[field.name] = Joined(self._values(field, key), shapes)
         packer = self.start.packer_for([self.word_lines[first] for first in firsts.tolist()])
         return packer.finish(len(firsts), joined, from_text=True)
+
+    def _values(self, field: Field, key: str) -> Any:
+        packer, place = self.start.packer, self._place(field, key)
+        if key in ("form", "lemma"):  # where ? is a word
+            marks = packer.marks(field, ["_"])
+        else:
+            marks = marks_in_text(packer, field, [] if key in _LISTS else ["_"])
+        cells = Coded.of([word[place] for word in self.words])
+        labels = read_labels(field, cells, marks, lambda word: self.start.at(self.word_lines[word]))
+        return [labels.values[code] for code in labels.codes.tolist()] if field.kind == "real" else labels
 
     def _place(self, field: Field, key: str) -> int:
         path = self.start.path

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.errors import DataError
+from ebmdsl.formats.labels import marks_in_text, read_labels
 from ebmdsl.formats.numbers import PLAIN
 from ebmdsl.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import Coded, Dataset, FeatureRows
 from ebmdsl.runtime.packing import Joined
+from ebmdsl.runtime.precision import without_loss
 from ebmdsl.runtime.schema import Field
 
 _NAME = re.compile(r"(?:\\[:\\]|[^:])*+")
@@ -36,8 +38,9 @@ class Items(Piece):
     def pack(self) -> Dataset:
         lengths = np.diff(np.array(self.firsts, np.int64), append=len(self.item_lines))
         shapes = np.stack([lengths, np.ones_like(lengths)], axis=1)
-        labels = [None if label in ("", "?") else _unescaped(label) for label in self._labels]
-        joined = {self.input.name: Joined([()] * len(labels), shapes), self.output.name: Joined(labels, shapes)}
+        cells, marks = Coded.of(self._labels), marks_in_text(self.start.packer, self.output)
+        labels = read_labels(self.output, cells, marks, lambda item: self.start.at(self.item_lines[item]), _unescaped)
+        joined = {self.input.name: Joined([()] * len(cells.codes), shapes), self.output.name: Joined(labels, shapes)}
         packer = self.start.packer_for([self.item_lines[first] for first in self.firsts], line_per_row=True)
         dataset = packer.finish(len(self.firsts), joined)
         dataset.columns[self.input.name] = self._features()
@@ -48,11 +51,11 @@ class Items(Piece):
         rows = [list(filter(None, self.lines[n].rstrip(" ").split(self.delimiter)[1:])) for n in self.item_lines]
         starts, dtype = ops.starts(np.array(list(map(len, rows)), np.int64)), self.start.packer.dtype
         attributes = Coded.of(list(itertools.chain.from_iterable(rows)))
-        names, scales = list(attributes.values), np.ones(len(attributes.values), dtype)
+        names, scales = list(attributes.values), np.ones(len(attributes.values))
         for code, attribute in enumerate(attributes.values):
             if ":" in attribute or "\\" in attribute:
                 names[code], scale = _parsed(attribute)
-                if not abs(scale) <= float(np.finfo(dtype).max):
+                if not math.isfinite(scale):
                     item = int(np.searchsorted(starts, np.argmax(attributes.codes == code), "right")) - 1
                     sample = self.start.sample + int(np.searchsorted(self.firsts, item, "right")) - 1
                     raise DataError(
@@ -61,7 +64,7 @@ class Items(Piece):
                     )
                 scales[code] = scale
         named = Coded.of(names)
-        values = None if (scales == 1).all() else scales[attributes.codes]
+        values = None if (scales == 1).all() else without_loss(scales, dtype)[attributes.codes]
         return FeatureRows(starts, named.codes[attributes.codes], values, named.values)
 
     def with_answers(self, answers: Answers) -> bytes:

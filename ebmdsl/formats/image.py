@@ -1,35 +1,62 @@
 """Images as the arrays of one sample, and a grid of labels or reals as an image."""
 
+import functools
 import io
 import struct
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ebmdsl import files
 from ebmdsl.errors import DataError, UsageError, warn
+from ebmdsl.formats import masks
 from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.columns import parsed_number
 from ebmdsl.runtime.schema import Field, Label
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # Formats that keep every grey level as it is written.
 WRITABLE = {".png": "PNG", ".bmp": "BMP", ".pgm": "PPM", ".tif": "TIFF", ".tiff": "TIFF"}
 _READABLE = ["PNG", "JPEG", "BMP", "PPM", "TIFF", "GIF", "WEBP"]
 _MODES = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
+# The comment by which a mask that we write says what its pixels are.
+_SIGNATURE = "ebmdsl mask of {}"
 
 
-def grey_step(count: int) -> int:
-    """Between one label's grey and the next's."""
-    return 255 if count == 2 else max(256 // count, 1)
+class Wanted(NamedTuple):
+    """An image file and the field that it fills. `labels` are the field's values, unless it takes the pixels' own."""
+
+    path: files.PathLike
+    field: Field
+    labels: Sequence[Label] | None
 
 
 def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> Array:
-    """`labels` are the field's values, unless it takes the pixels' own."""
+    """One image by itself, with no options; see `read_all`."""
+    return read_all([Wanted(path, field, labels)])[0]
+
+
+def read_all(
+    wanted: Sequence[Wanted], encoding: str | None = None, missing: Sequence[Label] | None = None
+) -> list[Array]:
+    """The arrays of one sample's images.
+
+    `encoding` is that of the masks among them, one of `masks.ENCODINGS`, and `missing` has the pixels of no label.
+    """
+    found = [_opened(image, encoding, missing) for image in wanted]
+    all_masks = [item for item in found if isinstance(item, masks.Mask)]
+    return [item.read(encoding, all_masks) if isinstance(item, masks.Mask) else item for item in found]
+
+
+def _opened(wanted: Wanted, encoding: str | None, missing: Sequence[Label] | None) -> Array | masks.Mask:
     from PIL import Image, ImageOps  # slow to import
 
-    channels: Any = field.shape[2:]
-    if len(field.shape) < 2 or channels not in _MODES or field.kind in ("text", "features"):
+    path, field, labels = wanted
+    if len(field.shape) < 2 or field.shape[2:] not in _MODES or field.kind in ("text", "features"):
         raise UsageError(
             f"{path}: an image fills an array [H, W] of numbers or labels, or one of 1, 3 or 4 channels; not {field}"
         )
@@ -38,38 +65,74 @@ def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> 
         with warnings.catch_warnings(action="ignore"):  # about metadata and transparency
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_READABLE))
-            is_deep = image.mode.startswith(("I", "F"))  # Pillow would clip these to 8 bits
-            pixels = np.asarray(image if is_deep else image.convert(_MODES[channels]))
-            is_coloured = image.mode == "P" and np.ptp(np.asarray(image.convert("RGB")), axis=2).any()
-        if labels is not None and is_coloured:
-            pixels = np.asarray(image)  # the colours only show the labels, which are the palette's places
-            if pixels.max() >= len(labels):
-                raise DataError(
-                    f"{path}: it uses place {pixels.max()} of its palette, but {field} has {len(labels)} values"
-                )
-            pixels = pixels.astype(np.int64) * grey_step(len(labels))
+            if labels is None:
+                return _pixels(_opaque(image) if field.shape[2:] != (4,) else image, field)
+            signed = next((name for name in masks.ENCODINGS if _SIGNATURE.format(name).encode() in content), None)
+            return _mask(image, wanted, signed, encoding, _marks(field, missing))
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         raise DataError(f"{path}: this image has too many pixels; the limit is {Image.MAX_IMAGE_PIXELS:,}") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, ArithmeticError, struct.error):
         raise DataError(f"{path}: this is damaged, or is none of {', '.join(_READABLE)}") from None
-    if channels and pixels.ndim == 2:
-        pixels = np.repeat(pixels[:, :, None], channels[0], 2)
-    if labels is None:
-        return pixels
-    if not (pixels.min() >= 0 and pixels.max() < np.inf):
-        raise DataError(f"{path}: a pixel is negative or not finite, so it is no label of {field}")
-    step = grey_step(len(labels))
-    if pixels.max() >= len(labels) or not (pixels % step).any():  # or else it holds the labels' places themselves
-        pixels = np.minimum(np.round(pixels / step), len(labels) - 1)
-    return np.asarray(np.array(labels, object)[pixels.astype(np.int64)])
 
 
-def write(grid: Any, labels: Sequence[Label], suffix: str) -> bytes:
+def _is_deep(image: "Image") -> bool:
+    """Pillow would clip these to 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _pixels(image: "Image", field: Field) -> Array:
+    channels: Any = field.shape[2:]
+    return _in_channels(np.asarray(image if _is_deep(image) else image.convert(_MODES[channels])), field)
+
+
+def _in_channels(pixels: Array, field: Field) -> Array:
+    channels: Any = field.shape[2:]
+    return np.repeat(pixels[:, :, None], channels[0], 2) if channels and pixels.ndim == 2 else pixels
+
+
+def _opaque(image: "Image") -> "Image":
+    """As it looks on white paper; or on black, if all that it shows is white."""
+    from PIL import Image
+
+    if _is_deep(image) or not image.has_transparency_data:
+        return image
+    drawing = image.convert("RGBA")
+    on_white, on_black = (Image.alpha_composite(Image.new("RGBA", image.size, c), drawing) for c in ("white", "black"))
+    return on_black if np.asarray(on_white).min() == 255 and np.asarray(drawing)[..., 3].any() else on_white
+
+
+def _has_colours(colours: Any) -> bool:
+    return bool(np.ptp(np.reshape(colours, (-1, 3)), axis=1).any())
+
+
+def _marks(field: Field, missing: Sequence[Label] | None) -> Sequence[float]:
+    if field.role != "output":
+        return ()
+    return masks.USUAL_MARKS if missing is None else [n for n in map(parsed_number, missing) if not isinstance(n, str)]
+
+
+def _mask(image: "Image", wanted: Wanted, signed: str | None, stated: str | None, marks: Sequence[float]) -> masks.Mask:
+    assert wanted.labels is not None
+    mask = functools.partial(masks.Mask, str(wanted.path), wanted.field, wanted.labels, marks=marks)
+    shown = image if image.mode == "L" else _opaque(image)  # a transparent grey is still a label's
+    is_coloured = not _is_deep(image) and _has_colours(shown.convert("RGB"))
+    if image.mode == "1" or (image.mode == "P" and stated != "greys" and _has_colours(image.getpalette())):
+        # A palette's colours only show the labels. But a stock palette may also hold a picture in black and white.
+        indexed = mask(pixels=_in_channels(np.asarray(image).astype(np.uint8), wanted.field), declared="numbers")
+        if is_coloured or not indexed.strays("numbers"):
+            return indexed
+    if is_coloured and stated == "numbers":
+        raise DataError(f"{wanted.path}: it has colours, not the labels' numbers; save it as greys, or with a palette")
+    return mask(pixels=_pixels(shown, wanted.field), declared=signed, is_coloured=is_coloured)
+
+
+def write(grid: Any, labels: Sequence[Label], suffix: str, encoding: str = "greys") -> bytes:
+    """A mask, with a comment that names its encoding."""
     places = {label: place for place, label in enumerate(labels)}
-    greys = np.array([[places[label] for label in row] for row in grid]) * grey_step(len(labels))
+    pixels = np.array([[places[label] for label in row] for row in grid]) * masks.step(encoding, len(labels))
     if len(labels) > (256 if suffix == ".bmp" else 65536):
         raise DataError("this answer has too many labels for an image; write .jsonl")
-    return _encoded(greys.astype(np.uint8 if len(labels) <= 256 else np.uint16), suffix)
+    return _encoded(pixels.astype(np.uint8 if len(labels) <= 256 else np.uint16), suffix, _SIGNATURE.format(encoding))
 
 
 def write_reals(grid: Any, suffix: str) -> bytes:
@@ -88,11 +151,17 @@ def can_hold(field: Field, suffix: str) -> bool:
     return channels in _MODES and (channels != (4,) or WRITABLE[suffix] in ("PNG", "TIFF"))  # others drop alpha
 
 
-def _encoded(pixels: Array, suffix: str) -> bytes:
-    from PIL import Image
+def _encoded(pixels: Array, suffix: str, comment: str = "") -> bytes:
+    from PIL import Image, PngImagePlugin
 
     if not pixels.size:
         raise DataError("this answer is empty, so it makes no image; write .jsonl")
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, WRITABLE[suffix])
-    return buffer.getvalue()
+    buffer, format, notes = io.BytesIO(), WRITABLE[suffix], PngImagePlugin.PngInfo()
+    notes.add_text("Comment", comment)
+    Image.fromarray(pixels).save(buffer, format, **({"pnginfo": notes, "description": comment} if comment else {}))
+    content = buffer.getvalue()
+    if comment and format == "PPM":  # Pillow writes no comment here
+        return content.replace(b"\n", f"\n# {comment}\n".encode(), 1)
+    if comment and format == "BMP":  # which has no place for one but after the pixels; its header states the size
+        return content[:2] + struct.pack("<I", len(content) + len(comment)) + content[6:] + comment.encode()
+    return content

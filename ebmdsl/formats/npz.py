@@ -38,7 +38,7 @@ _DAMAGE = (
 
 
 def read_array(stream: IO[bytes], where: str) -> Array:
-    """One array in the .npy format."""
+    """One array in the .npy format. Bytes become text."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about the spelling of its header
             array: Array = np.lib.format.read_array(stream, allow_pickle=False)
@@ -50,7 +50,10 @@ def read_array(stream: IO[bytes], where: str) -> Array:
         raise DataError(f"{where} is damaged, or is not a NumPy array") from None
     if array.dtype.kind not in "biufUS":
         raise DataError(f"{where} has the type {array.dtype.name}; save real numbers or text")
-    return array
+    try:
+        return np.strings.decode(array, "utf-8").astype(str) if array.dtype.kind == "S" else array
+    except UnicodeDecodeError:
+        raise DataError(f"{where} holds bytes that are not UTF-8 text; decode them, and save the text") from None
 
 
 def _is_sound(array: Array) -> bool:

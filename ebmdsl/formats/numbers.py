@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmdsl.errors import DataError
 from ebmdsl.kernels.interface import Array
+from ebmdsl.runtime.missing import Marks
 from ebmdsl.runtime.schema import Field, Schema
 
 PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
@@ -17,7 +18,6 @@ _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # its mark may be decimal, or may group thousands
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?", re.ASCII)
 _TRUTHS = {"true": 1, "false": 0}
-_GAPS = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "none"])
 
 # Takes an element's number and what is wrong with it.
 Complaint = Callable[[int, str], DataError]
@@ -28,6 +28,11 @@ def holds_numbers(schema: Schema, field: Field) -> bool:
         return field.kind in ("real", "int", "index")
     values = schema.domain(field.values).values
     return isinstance(values, range) or (values is not None and not any(isinstance(v, str) for v in values))
+
+
+def is_ambiguous(cell: str) -> bool:
+    """Whether the mark in a number such as 1.234 may be decimal, or may group thousands."""
+    return bool(_EITHER.fullmatch(cell.translate(_TYPOGRAPHY)))
 
 
 def shown_mark(cells: Iterable[str]) -> str | None:
@@ -43,22 +48,35 @@ def shown_mark(cells: Iterable[str]) -> str | None:
 
 
 def read_numbers(
-    field: Field, cells: Sequence[str], mark: str, is_stated: bool, complaint: Complaint
+    field: Field, cells: Sequence[str], mark: str, is_stated: bool, missing: Marks, complaint: Complaint
 ) -> Array | list[Any]:
     """`mark` is the decimal mark. Only if the user stated it does the other group thousands in 1,234 or 1.234."""
     joined = "".join(cells)
     is_plain = (mark == "." or "." not in joined) and not _NOT_PLAIN.search(joined.replace(mark, "."))
     if field.kind == "real" and is_plain:
         with contextlib.suppress(ValueError):
-            return np.array(cells if mark == "." else [cell.replace(",", ".") for cell in cells], np.float64)
-    numbers = {}
+            plain = np.array(cells if mark == "." else [cell.replace(",", ".") for cell in cells], np.float64)
+            return missing.blanked(field, plain)  # type: ignore[no-any-return]
+    numbers: dict[str, int | float | None] = {}
     for cell in dict.fromkeys(cells):
         try:
-            is_gap = field.role == "output" and cell.lower() in _GAPS
-            numbers[cell] = None if is_gap else number(cell, mark, is_stated)
+            is_missing = cell in missing or (value := number(cell, mark, is_stated)) in missing
+            numbers[cell] = None if is_missing else value
         except ValueError as error:
             raise complaint(cells.index(cell), f"is {cell!r:.40}: {error}") from None
     return [numbers[cell] for cell in cells]
+
+
+def numbers_or_zeros(cells: Sequence[str], mark: str) -> Array:
+    """A lenient reading, in which any cell that is no finite number counts as 0."""
+    with contextlib.suppress(ValueError):
+        if mark == ".":
+            return np.nan_to_num(np.array(cells, np.float64), posinf=0, neginf=0)
+    numbers = dict.fromkeys(cells, 0.0)
+    for cell in numbers:
+        with contextlib.suppress(ValueError):
+            numbers[cell] = float(number(cell.strip(), mark, is_stated=True))
+    return np.nan_to_num(np.array([numbers[cell] for cell in cells]), posinf=0, neginf=0)
 
 
 def number(cell: str, mark: str, is_stated: bool) -> int | float:

@@ -3,21 +3,24 @@
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ebmdsl import files
 from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.runtime.missing import stated_marks
 
-_TABLE_OPTIONS = ("columns", "encoding", "delimiter", "decimal", "header", "group")
-# The options that each format takes, besides `bind`.
+_TABLE_OPTIONS = ("columns", "encoding", "delimiter", "decimal", "header", "group", "totals")
+# The options that each format takes, besides `bind` and `missing`.
 OPTIONS = {
     "jsonl": ("encoding",),
     "npz": (),
-    "conll": ("columns", "encoding", "delimiter", "decimal"),
+    "conll": ("columns", "encoding", "delimiter", "decimal", "comments"),
     "conllu": ("encoding",),
     "csv": _TABLE_OPTIONS,
     "tsv": _TABLE_OPTIONS,
     "crfsuite": ("encoding",),
 }
+TOTALS = ("drop", "keep")
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -33,8 +36,16 @@ class Reading:
     decimal: str | None = None  # the decimal mark
     header: int | None = None  # its line, counted from 1
     group: str | None = None  # the column that tells which rows are one sample
+    missing: Any = None  # the marks of a missing label, in place of the format's own
+    comments: bool | None = None  # whether each line that starts with # above a sentence is one
+    totals: str | None = None  # what to do with rows that look like totals
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "missing", stated_marks(self.missing))
+        if not isinstance(self.comments, bool | None):
+            raise UsageError(f"comments is True or False, not {self.comments!r}")
+        if self.totals not in (None, *TOTALS):
+            raise UsageError(f"totals is 'drop' or 'keep', not {self.totals!r}")
         for name in ("format", "encoding", "delimiter", "decimal", "group"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise UsageError(f"{name} is a text, not {value!r}")
@@ -67,7 +78,7 @@ class Reading:
 
     def require_fit(self, path: files.PathLike | None, format: str | None) -> None:
         """No option may be silently ignored. Data that is no file has no path and no format."""
-        known = ("bind", "format", *OPTIONS[format]) if format else ("bind",)
+        known = ("bind", "missing", *(("format", *OPTIONS[format]) if format else ()))
         for name in (name for name in self.given if name not in known):
             problem = f"{name} does not apply to {f'the format {format}' if format else 'data that is not in a file'}"
             if name == "columns":

@@ -15,9 +15,13 @@ import numpy as np
 from ebmdsl.errors import DataError, warn
 from ebmdsl.formats import cells, numbers
 from ebmdsl.formats.cells import PADDING
+from ebmdsl.formats.decimal_mark import DecimalMark
+from ebmdsl.formats.labels import NOT_AVAILABLE, marks_in_text, read_labels
 from ebmdsl.formats.piece import Answers, Piece, Start, join_lines, split_lines
 from ebmdsl.formats.table_layout import MOST_TITLE_LINES, Header, Layout, find_header, find_layout
-from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.formats.totals import Totals
+from ebmdsl.runtime.dataset import Coded, Dataset
+from ebmdsl.runtime.missing import Marks
 from ebmdsl.runtime.packing import Joined, Packer
 from ebmdsl.runtime.schema import Field
 
@@ -30,6 +34,7 @@ class Table(Piece):
     rows: Sequence[Sequence[str]]
     offsets: Sequence[int]  # of the rows' lines
     firsts: Sequence[int]  # each sample's first row
+    mark: str = "."  # the decimal mark
 
     @property
     def lacks_header(self) -> bool:
@@ -38,6 +43,15 @@ class Table(Piece):
     @property
     def _spans(self) -> list[tuple[int, int]]:
         return list(itertools.pairwise([*self.firsts, len(self.rows)]))
+
+    def without(self, dropped: Sequence[int]) -> "Table":
+        """Less some rows, and any sample that has no others."""
+        if not dropped:
+            return self
+        kept = np.delete(np.arange(len(self.rows)), dropped).tolist()
+        firsts = np.flatnonzero(np.diff(np.searchsorted(self.firsts, kept, "right"), prepend=0)).tolist()
+        rows, offsets = [self.rows[row] for row in kept], [self.offsets[row] for row in kept]
+        return Table(self.start, self.layout, rows, offsets, firsts, self.mark)
 
     def pack(self) -> Dataset:
         layout, count = self.layout, len(self.firsts)
@@ -77,18 +91,12 @@ class Table(Piece):
 
     def _read_numbers(self, field: Field, found: Sequence[str], complaint: numbers.Complaint) -> Any:
         bare = [cell.strip(PADDING) for cell in found]
-        return numbers.read_numbers(field, bare, self._mark, bool(self.start.reading.decimal), complaint)
+        is_stated = bool(self.start.reading.decimal)
+        return numbers.read_numbers(field, bare, self.mark, is_stated, self._marks(field), complaint)
 
-    @functools.cached_property
-    def _mark(self) -> str:
-        """The decimal mark: as stated, as some number shows it, or as is usual with the delimiter."""
-        layout, schema = self.layout, self.start.packer.schema
-        places = [place for f, own in layout.places.items() if numbers.holds_numbers(schema, f) for place in own]
-        places += [] if layout.weight is None else [layout.weight]
-        unused = sorted(set(range(len(layout.header.names))).difference(places, *layout.places.values()))
-        found = (row[place].strip(PADDING) for some in (places, unused) for row in self.rows for place in some)
-        usual = "," if layout.header.delimiter == ";" else "."
-        return self.start.reading.decimal or numbers.shown_mark(found) or usual
+    def _marks(self, field: Field) -> Marks:
+        """NA may well be the spelling of a sequence."""
+        return marks_in_text(self.start.packer, field, () if field.is_sequence else NOT_AVAILABLE)
 
     def _joined(self, packer: Packer, field: Field) -> Joined:
         places, shape, counts_rows = (
@@ -99,16 +107,20 @@ class Table(Piece):
         found, complaint = self._cells(places, counts_rows, str(field))
         is_listed = field.kind == "features" or field.is_sequence or (len(places) == 1 and shape not in ((), (1,)))
         if is_listed or (shape == (1,) and any(cells.listed(cell) for cell in found[:1])):
-            values = [_array(field, cell, functools.partial(complaint, at)) for at, cell in enumerate(found)]
+            marks = self._marks(field)
+            values = [_array(field, cell, marks, functools.partial(complaint, at)) for at, cell in enumerate(found)]
             return packer.join_samples(field, [values[a:b] for a, b in self._spans] if counts_rows else values)
         shapes = np.tile(np.array([*[0] * counts_rows, *shape, 1], np.int64), (len(self.firsts), 1))
         if counts_rows:
             shapes[:, 0] = np.diff(self.firsts, append=len(self.rows))
         if numbers.holds_numbers(packer.schema, field):
             return Joined(self._read_numbers(field, found, complaint), shapes)
-        gaps = ("", "?") if field.role == "output" else ()
-        texts = {cell: None if cell.strip(PADDING) in gaps else cells.unguarded(cell) for cell in set(found)}
-        return Joined([texts[cell] for cell in found], shapes)
+        rows = range(len(self.rows)) if counts_rows else self.firsts
+
+        def where(element: int) -> str:
+            return self.start.at(self.offsets[rows[element // len(places)]])
+
+        return Joined(read_labels(field, Coded.of(found), self._marks(field), where, cells.unguarded), shapes)
 
     def with_answers(self, answers: Answers, delimiter: str | None = None) -> bytes:
         """The header and the rows, with further columns predicted_NAME. A title is left out."""
@@ -128,18 +140,18 @@ class Table(Piece):
             for (first, end), answer in zip(self._spans, answers, strict=True):
                 values = answer[field.name] if layout.counts_rows(field) else [answer[field.name]] * (end - first)
                 for row, value in zip(rows[first:end], values, strict=True):
-                    row += _answer_cells(value, layout.row_shape(field), self._mark)
+                    row += _answer_cells(value, layout.row_shape(field), self.mark)
         if layout.size and layout.group is None:
             rows = [row for first, end in self._spans for row in (*rows[first:end], [])]
         has_header = self.start.sample == 0 and layout.header.offset >= 0
         return _encoded([list(map(cells.guarded, names))] * has_header + rows, delimiter or layout.header.delimiter)
 
 
-def _array(field: Field, cell: str, complaint: Callable[[str], DataError]) -> Any:
+def _array(field: Field, cell: str, marks: Marks, complaint: Callable[[str], DataError]) -> Any:
     text = cells.unguarded(cell)
     if (value := cells.listed(text)) is not None:
         return value
-    if field.role == "output" and cell.strip(PADDING) in ("", "?"):
+    if cell.strip(PADDING) in marks:
         return None
     if field.is_sequence or field.kind == "features":
         return text if field.is_sequence else text.split()
@@ -236,6 +248,12 @@ def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]],
     firsts: list[int] = []
     groups: dict[str, int] = {}  # the line on which each began
     length, is_parted = 0, True
+    decimal_mark, totals = DecimalMark(start, layout), Totals(start, layout)
+
+    def finished(ends: bool) -> Table:
+        mark = decimal_mark.of_piece(rows, offsets, ends)
+        return Table(start, layout, rows, offsets, firsts, mark).without(totals.rows_to_drop(rows, offsets, mark, ends))
+
     for offset, row in records:
         if not row:
             is_parted = True
@@ -245,8 +263,8 @@ def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]],
             is_parted = not rows or group not in ("", rows[firsts[-1]][layout.group].strip(PADDING))
         if is_parted or layout.size is None:
             if size is not None and length >= size:
-                yield Table(start, layout, rows, offsets, firsts)
-                start, rows, offsets, firsts, groups, length = start.after(0, len(firsts)), [], [], [], {}, 0
+                yield (table := finished(ends=False))
+                start, rows, offsets, firsts, groups, length = start.after(0, len(table.firsts)), [], [], [], {}, 0
             if group and groups.setdefault(group, offset) != offset:
                 problem = f"the rows of {group!r:.40} began on line {groups[group] + 1}; sort the rows by their group"
                 raise DataError(f"{start.at(offset)}: {problem}")
@@ -254,12 +272,12 @@ def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]],
         rows.append(row)
         offsets.append(offset)
         length, is_parted = length + sum(map(len, row)) + len(row), False
-    last = Table(start, layout, rows, offsets, firsts)
-    _warn_of_doubts(last)
+    last = finished(ends=True)
+    _warn_of_single_sample(last)
     yield last
 
 
-def _warn_of_doubts(last: Table) -> None:
+def _warn_of_single_sample(last: Table) -> None:
     start, layout, rows = last.start, last.layout, last.rows
     unused = set(range(len(layout.header.names))).difference(*layout.places.values())
     if unused and layout.group is None and start.sample == 0 and len(last.firsts) == 1 < len(rows):
@@ -267,7 +285,3 @@ def _warn_of_doubts(last: Table) -> None:
             f"{start.path}: all {len(rows)} rows are read as one sample; if a column tells samples apart, "
             f"name it, as in --group '{layout.header.names[min(unused)]}'"
         )
-    if rows and any(
-        rows[-1][place].strip(" :").lower() in ("total", "totals", "grand total", "sum") for place in unused
-    ):
-        warn(f"{start.at(last.offsets[-1])}: this looks like a row of totals, but is read as data; remove it if so")

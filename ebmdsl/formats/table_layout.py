@@ -11,6 +11,7 @@ from typing import Any
 
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.formats.cells import listed, unguarded
+from ebmdsl.formats.labels import NOT_AVAILABLE
 from ebmdsl.formats.piece import Start
 from ebmdsl.runtime.schema import Extent, Field
 
@@ -162,7 +163,8 @@ def _counted_size(places: dict[Field, list[int]], row: Sequence[str] | None) -> 
     ragged = [field for field in places if any(isinstance(e, str) for e in field.shape) and not field.is_sequence]
     if len({field.shape[0] for field in ragged}) != 1 or any(isinstance(e, str) for f in ragged for e in f.shape[1:]):
         return None
-    cells = {field: cell for field in ragged if row and (cell := row[places[field][0]].strip()) not in ("", "?")}
+    gaps = ("", "?", *NOT_AVAILABLE)
+    cells = {field: cell for field in ragged if row and (cell := row[places[field][0]].strip()) not in gaps}
     is_whole = [_depth(listed(cell)) >= len(field.shape) + (field.kind == "features") for field, cell in cells.items()]
     return None if is_whole and all(is_whole) else ragged[0].shape[0]
 

@@ -36,10 +36,10 @@ class LabelIndex:
         for form in ("NFC", "NFD"):  # an accent is a character of its own in some editors
             if (spelling := unicodedata.normalize(form, label)) in self._places:
                 return self._places[spelling]
-        return self._places.get(_parsed(label))
+        return self._places.get(parsed_number(label))
 
 
-def _parsed(value: Any) -> Any:
+def parsed_number(value: Any) -> Any:
     """The number that some text spells, or else the value as it is."""
     if not isinstance(value, str) or not _NUMBER.fullmatch(value):
         return value
@@ -57,7 +57,7 @@ def make_column(
     shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
     present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
     if field.kind == "real":
-        values = [_parsed(v) for v in values] if from_text else values
+        values = [parsed_number(v) for v in values] if from_text else values
         if field.role == "output":
             return _real_labels(field, values, present, dtype, complaint).reshape(shape)
         return _reals(values, dtype, complaint).reshape(shape)
@@ -88,7 +88,7 @@ def make_column(
             return Coded(coded.codes.reshape(shape), convert(_free_tag if domain.tags_of else _free_label))
         places = convert(_label_finder(domain.name, domain.values))
         return np.array(places, np.int64)[coded.codes].reshape(shape)
-    numbers = np.array(convert(lambda v: _whole(_parsed(v) if from_text else v)), np.int64)[coded.codes]
+    numbers = np.array(convert(lambda v: _whole(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
     if field.kind == "index":
         assert field.values is not None
         bounds = np.repeat(dataset.counts([field.values]), dataset.counts(field.shape))

@@ -19,6 +19,7 @@ from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.encoding import encode, names_on
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.inference.outcome import Exactness
+from ebmdsl.runtime.missing import stated_marks
 from ebmdsl.runtime.packing import Packer, declarations
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.prepared import Prepared
@@ -113,10 +114,17 @@ class ModelState:
             raise UsageError(unknown_choice("domain or set of features", name, known))
         return list(names_on(self._program, self._vocabulary, name))
 
-    def read(self, data: Any, *, bind: Mapping[str, str] | None = None, weights: Any = None) -> Dataset:
-        """Check and pack a list of dicts, or a dict of arrays. `weights` are numbers, or their name in the data."""
+    def read(
+        self, data: Any, *, bind: Mapping[str, str] | None = None, weights: Any = None, missing: Any = None
+    ) -> Dataset:
+        """Check and pack a list of dicts, or a dict of arrays. `weights` are numbers, or their name in the data.
+
+        `missing` is a value that stands for a missing label, such as -100, or a list of such values.
+        """
         if not isinstance(data, Dataset):
-            data = self._packer(bind, weights).pack(data)
+            data = self._packer(bind, weights, missing).pack(data)
+        elif missing is not None:
+            raise UsageError("this data is read already; give missing when you first read it")
         elif data.packed_for != declarations(self._program.schema):
             raise DataError("this data was read by a model with other inputs or outputs; read it with this one")
         if isinstance(weights, str) and data.weights is None and len(data):
@@ -125,9 +133,10 @@ class ModelState:
             )
         return data if isinstance(weights, str | None) else data.weighted(weights)  # type: ignore[no-any-return]
 
-    def _packer(self, bind: Mapping[str, str] | None, weights: Any) -> Packer:
+    def _packer(self, bind: Mapping[str, str] | None, weights: Any, missing: Any = None) -> Packer:
+        weights_name, learned = weights if isinstance(weights, str) else None, self._vocabulary.learned_labels
         return Packer(
-            self._program.schema, self._dtype, Origin(), bind or {}, weights if isinstance(weights, str) else None
+            self._program.schema, self._dtype, Origin(), bind or {}, weights_name, stated_marks(missing), learned
         )
 
     @explaining_full_device()

@@ -1,7 +1,7 @@
 """From the user's samples or arrays to a `Dataset`: shapes and sizes."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from ebmdsl.runtime.columns import make_column
 from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.foreign import own_array
 from ebmdsl.runtime.limits import require_variables
-from ebmdsl.runtime.schema import Field, Schema
+from ebmdsl.runtime.missing import Marks, decoded, is_absent, unmasked
+from ebmdsl.runtime.schema import Field, Label, Schema
 
 _ABSENT = -1  # an axis of an output that the sample does not give
 _HIDDEN = -2  # an axis behind an empty one
@@ -35,7 +36,9 @@ class _Arrays(Mapping[str, Any]):
         self._given, self._reals = given, reals
 
     def __getitem__(self, key: str) -> Any:
-        value = own_array(self._given[key], f"'{key}'")
+        value = unmasked(own_array(self._given[key], f"'{key}'"))
+        if hasattr(value, "iloc"):  # a pandas column, whose cells may hold arrays
+            value = value.tolist() if value.ndim == 1 and value.dtype == object else value.to_numpy()
         return to_host(value) if is_on_device(value) and key not in self._reals else value
 
     def __contains__(self, key: object) -> bool:
@@ -55,6 +58,8 @@ class Packer:
     origin: Origin
     bind: Mapping[str, str]  # the data's name for a field, where it differs
     weights: str | None = None  # the data's name for the samples' weights
+    missing: tuple[Label, ...] | None = None  # the marks of a missing label, if the user has stated them
+    learned: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)  # the labels of `auto` domains
 
     def __post_init__(self) -> None:
         if not isinstance(self.bind, Mapping):
@@ -74,12 +79,18 @@ class Packer:
     def key(self, name: str) -> str:
         return self.bind.get(name, name)
 
+    def marks(self, field: Field, usual: Collection[Label] = ()) -> Marks:
+        """What stands for a missing label of the field, in a format that has these `usual` marks."""
+        return Marks.of(self.schema, field, usual, self.missing, self.learned)
+
     def _where(self, sample: int) -> str:
         return self.origin.of(self.origin.first + sample)
 
     def pack(self, data: Any) -> Dataset:
         if isinstance(data, Mapping):
             return self.from_arrays(data)
+        if hasattr(data, "iloc") and hasattr(data, "columns"):  # a pandas DataFrame
+            return self.from_arrays(dict(data.items()))
         if isinstance(data, str | bytes) or not isinstance(data, Iterable):
             raise DataError(f"data is a list of dicts, one a sample, or a dict of arrays; not {_kind(data)}")
         return self.from_samples(list(data))
@@ -149,15 +160,20 @@ class Packer:
         return DataError(f"{where}no '{key}' for {field}; {hint} (bind {field.name}=NAME to use another name)")
 
     def join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
-        rank = len(field.shape)
+        rank, marks = len(field.shape), self.marks(field)
         shapes: list[tuple[int, ...]] = []
         parts: list[Any] = []
         for number, value in enumerate(values):
-            value = self._sequence(field, value, number) if field.is_sequence else value
+            if field.role == "output" and rank and (is_absent(value) or value in marks):
+                value = None
+            if field.is_sequence:
+                value = [None] if value is None else list(text) if isinstance(text := decoded(value), str) else value
             if value is None:
                 shapes.append((_ABSENT,) * (rank + 1))
                 continue
-            value = own_array(value, f"{field}")
+            # A real input's rows are not searched entry by entry; there a masked one becomes NaN, which is refused.
+            depth = rank - (field.role == "input") if field.kind == "real" else 0
+            value = unmasked(own_array(value, f"{field}"), depth)
             try:
                 shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
             except ValueError as error:
@@ -168,13 +184,20 @@ class Packer:
         if field.kind == "real":
             if placed := [part for part in parts if is_on_device(part)]:
                 parts = [sent_to(placed[0], part) for part in parts]
-            return Joined(parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)]), table)
-        return Joined([item for part in parts for item in part], table)
+            return self._joined(field, parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)]), table)
+        return self._joined(field, [item for part in parts for item in part], table)
 
-    def _sequence(self, field: Field, value: Any, sample: int) -> Any:
-        if isinstance(value, list | tuple) and len(value) > 1 and any(label is None for label in value):
-            raise DataError(f"{self._where(sample)}: {field} has a missing label; give all of a sequence, or none")
-        return [None] if value is None else list(value) if isinstance(value, str) else value
+    def _joined(self, field: Field, values: Any, shapes: Array) -> Joined:
+        """With None for each missing label. A sequence is missing only as a whole."""
+        values = self.marks(field).blanked(field, values)
+        if field.is_sequence and isinstance(values, list):
+            samples = np.repeat(np.arange(len(shapes)), np.maximum(shapes[:, 0], 0))
+            for element, label in enumerate(values):
+                if label is None and shapes[sample := int(samples[element]), 0] > 1:
+                    raise DataError(
+                        f"{self._where(sample)}: {field} has a missing label; give all of a sequence, or none"
+                    )
+        return Joined(values, shapes)
 
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
         key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
@@ -182,7 +205,7 @@ class Packer:
         keys = [f"{key}_lengths"] if field.is_sequence else [f"{key}_lengths", "lengths"]
         lengths_key = next((name for name in keys if name in arrays), None)
         if field.is_sequence and lengths_key is None and isinstance(value, np.ndarray) and value.ndim == 1:
-            value = value.tolist() if value.dtype.kind in "UO" else value  # a text for each sample
+            value = value.tolist() if value.dtype.kind in "SUO" else value  # a text for each sample
         is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
         if isinstance(value, list | tuple) and not is_ragged:
             try:
@@ -190,11 +213,11 @@ class Packer:
             except DataError as error:
                 raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
         try:
-            array = as_array(value)
+            array = as_array(unmasked(value, rank + (field.role == "output")))
         except (ValueError, TypeError):
             raise DataError(f"{where}'{key}' is not a rectangular array") from None
         if array.ndim == rank + 1 and not is_ragged:
-            return Joined(array.reshape(-1), np.tile([*array.shape[1:], 1], (len(array), 1)))
+            return self._joined(field, array.reshape(-1), np.tile([*array.shape[1:], 1], (len(array), 1)))
         if lengths_key is None or not is_ragged or array.ndim not in (rank, rank + 1):
             wanted = f"[{', '.join(map(str, ['samples', *field.shape]))}]"
             if rank and isinstance(field.shape[0], str):
@@ -211,7 +234,7 @@ class Packer:
             raise DataError(f"{where}'{lengths_key}' adds up to {lengths.sum()}, but '{key}' has {len(array)} rows")
         shapes = np.tile([*array.shape, 1], (len(lengths), 1))
         shapes[:, 0] = lengths
-        return Joined(array.reshape(-1), shapes)
+        return self._joined(field, array.reshape(-1), shapes)
 
     def _check_fixed_axes(self, parts: Mapping[str, Joined]) -> None:
         for field in self._fields:

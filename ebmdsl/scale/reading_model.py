@@ -28,20 +28,25 @@ class ReadingModel(CompiledModel):
         decimal: str | None = None,
         header: int | None = None,
         group: str | None = None,
+        missing: Any = None,
+        comments: bool | None = None,
+        totals: str | None = None,
     ) -> Dataset:
         """Check and pack files, a list of dicts or a dict of arrays.
 
         `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
         `weights` are the samples' weights in the loss, or their name in the data. The rest settle what a file leaves
         open: `header` is the number of a table's header line, and `group` the column whose runs of rows are samples.
+        `missing` is the mark of a missing label, or a list of them, in place of the format's own. `comments` says
+        whether lines that start with # above a sentence are comments, and `totals` is "drop" or "keep".
         """
-        reading = Reading(bind, columns, format, encoding, delimiter, decimal, header, group)
+        reading = Reading(bind, columns, format, encoding, delimiter, decimal, header, group, missing, comments, totals)
         if names_files(data):
             return self.stream(data, weights=weights, **vars(reading)).joined()
         reading.require_fit(None, None)
         if isinstance(data, Shards):
-            return super().read(data.weighted(weights).joined())
-        return super().read(data, bind=bind, weights=weights)
+            return super().read(data.weighted(weights).joined(), missing=missing)
+        return super().read(data, bind=bind, weights=weights, missing=missing)
 
     def stream(
         self,

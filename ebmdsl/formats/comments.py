@@ -1,0 +1,71 @@
+"""Telling the comments above a sentence in a column file from tokens that start with #."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from ebmdsl.errors import warn
+from ebmdsl.formats.piece import Start
+
+# A run of lines that start with #, and the line after it. The first # leads the pattern so that the search is quick.
+_RUN = re.compile(r"(#(?<![^\n]#).*(?:\n#.*)*)\n?(.*)")
+# `# sent_id = 1` as in CoNLL-U, `# id 1` as in MultiCoNER, `#begin document` as in CoNLL-2012, and the like.
+_METADATA = re.compile(
+    r"# *[a-z][\w.:-]*(?: [\w.-]+)? =(?:\s|$)|# ?[a-z][\w.-]*=|# (?:id|newdoc|newpar)\b|#(?:begin|end) document"
+)
+_CELL = re.compile(r"[^ \t]+")
+
+
+def without_comments(start: Start, text: str, usual_width: int) -> str:
+    """The text, with an empty line for each comment. `usual_width` is the tokens' number of columns, as far as known.
+
+    A line that starts with # is a comment if it is above a sentence, and is metadata or does not fit the columns.
+    """
+    if start.reading.comments is False or "#" not in text:
+        return text
+    parts, done = [], 0
+    for run in _runs_above_sentences(text):
+        lines, separator = run[1].split("\n"), start.reading.separator
+        widths = _widths(run[2], separator) if run[2].strip(" \t") else {usual_width}
+        found = [n for n, line in enumerate(lines, 1) if start.reading.comments or _is_comment(line, widths, separator)]
+        count = max(found, default=0)  # a token cannot stand above a comment
+        if count < len(lines) and _may_be_comment(lines[count], text):
+            where = start.at(text.count("\n", 0, run.start()) + count)
+            warn(f"{where}: this line is read as a token, but may be a comment; give --comments or --no-comments")
+        if count:
+            parts += [text[done : run.start()], "\n" * (count - 1)]
+            done = run.start() + len("\n".join(lines[:count]))
+    return "".join([*parts, text[done:]])
+
+
+def _runs_above_sentences(text: str) -> Iterator[re.Match[str]]:
+    for run in _RUN.finditer(text):
+        before = max(run.start() - 1, 0)
+        if not text[text.rfind("\n", 0, before) + 1 : before].strip(" \t"):
+            yield run
+
+
+def _widths(line: str, separator: str | None) -> set[int]:
+    """The numbers of columns that a line may have. With tabs, a word may hold a space."""
+    by_blanks = len(_CELL.findall(line))
+    by_separator = line.strip(" \t").count(separator or "\t") + 1
+    if separator not in (None, " "):
+        return {by_separator}
+    return {by_blanks, by_separator} if separator is None and by_separator > 1 else {by_blanks}
+
+
+def _is_comment(line: str, widths: Collection[int], separator: str | None) -> bool:
+    if _METADATA.match(line):
+        return True
+    found = _widths(line, separator)
+    is_hashtag = line[1:2].isalnum() and max(found) < min(widths)  # with a column left out, which is an error
+    return found.isdisjoint(widths) and not is_hashtag
+
+
+def _may_be_comment(line: str, text: str) -> bool:
+    """Whether a line that fits the columns reads like `# two words`, and no other line ends as it does."""
+    cells = line.split(" ")
+    if "\t" in line or cells[0] != "#" or len(cells) < 2 or not any(cell.islower() for cell in cells):
+        return False
+    ending = cells[-1] + "\n"
+    first = text.find(ending)
+    return first < 0 or text.find(ending, first + 1) < 0
