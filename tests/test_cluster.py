@@ -55,6 +55,16 @@ def test_the_objective_is_that_of_one_process_and_only_parameters_travel(client,
     assert {own.laddr.ip for own in listening if own.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
+def test_further_training_adds_the_labels_and_features_that_workers_meet(client, tmp_path):
+    ours, theirs = compiled(), compiled()
+    for model in (ours, theirs):
+        model.fit(SAMPLES[:20], epochs=2)
+    ours.fit(write_shards(tmp_path / "more", SAMPLES[40:]), epochs=2, cluster=client)
+    theirs.fit(SAMPLES[40:], epochs=2)
+    assert_trained_alike(ours, theirs)
+    assert "B-VP" in ours.vocabulary("Tag") and ours.vocabulary("f") == theirs.vocabulary("f")
+
+
 @pytest.mark.parametrize(
     "fit",
     [

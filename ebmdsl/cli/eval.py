@@ -1,10 +1,14 @@
 """`ebmdsl eval`."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report, score_tables, table
 from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.setup import Setup
 from ebmdsl.errors import warn
+from ebmdsl.explain.entries import columns
 
 
 def eval(
@@ -18,11 +22,26 @@ def eval(
     inference: options.Method,
     as_json: options.Json = False,
 ) -> None:
-    """Report accuracy, exact matches, the mean loss, and precision, recall and F1 for each label."""
+    """Report accuracy and the mean loss, the figures of each output, and precision, recall and F1 for each label."""
     samples.require()
     opened = setup.open_ready(model, inference)
     figures = opened.evaluate(samples.source(opened, Spread(scheduler)), loss, latents, True, cluster=scheduler)
     if figures["samples"] and all(value is None for name, value in figures.items() if name != "samples"):
         warn(f"{opened.name} has neither outputs nor a loss, so there is nothing to score; predict gives its energies")
-    overall = {name: value for name, value in figures.items() if name not in ("labels", "spans")}
-    report(as_json, figures, "\n\n".join([table(overall), *score_tables(figures)]))
+    overall = {name: value for name, value in figures.items() if name not in ("outputs", "labels", "spans")}
+    report(as_json, figures, "\n\n".join([table(overall), *_output_table(figures), *score_tables(figures)]))
+
+
+def _output_table(figures: Mapping[str, Any]) -> Iterator[str]:
+    """A row for each output, with the figures that any of them has."""
+    if outputs := figures.get("outputs"):
+        names = list(
+            dict.fromkeys(name for own in outputs.values() for name, value in own.items() if value is not None)
+        )
+        rows = [[output, *(_cell(name, own.get(name)) for name in names)] for output, own in outputs.items()]
+        yield "\n".join(columns([["output", *names], *rows]))
+
+
+def _cell(name: str, value: Any) -> Any:
+    """Errors of real outputs have any scale, and keep their significant digits."""
+    return f"{value:.4f}" if isinstance(value, float) and name not in ("mae", "rmse") else value

@@ -28,6 +28,9 @@ _ITERATIONS = 40
 
 
 def advise(model: CompiledModel, pairing: Pairing, frozen: Sequence[str]) -> list[Diagnostic]:
+    if pairing.loss.is_flat:
+        problem = f"the gradient of the loss {pairing.loss.text} is always 0, so training refuses it"
+        return [Diagnostic(problem, pairing.formula.span, "use a loss of the energy E, such as nll()", "warning")]
     try:
         with np.errstate(all="ignore"):
             found = list(

@@ -60,7 +60,9 @@ class Tally:
         """The result of `Model.evaluate`. `prefix` names the data in messages."""
         require_labelled(self.census, prefix)
         if unlabelled := self.census.unlabelled_outputs:
-            warn_once(f"{prefix}{unlabelled}, which the figures so leave out", "unlabelled")
+            warn_once(
+                f"{prefix}{unlabelled}, which the figures therefore leave out{self.census.unread_hint}", "unlabelled"
+            )
         if self.census.unknown_labels:
             warn_once(f"{self.census.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")
         if count := self.pathless.count:

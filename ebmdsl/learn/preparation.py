@@ -64,10 +64,10 @@ def require_labels(data: Corpus, pairing: Pairing, objective: Objective, point: 
     ):
         names = " or ".join(field.name for field in pairing.graph.schema.with_role("output"))
         problem = f"no sample gives {names}, and without labels the loss {pairing.loss.text} teaches nothing"
-        raise DataError(f"{data.prefix}there are no labels to train on: {problem}")
-    if unlabelled := census.unlabelled_outputs:
-        advice = "If the data has labels under another name, bind that name"
-        warn(f"{data.prefix}{unlabelled}, which training so treats as latent. {advice}")
+        raise DataError(f"{data.prefix}there are no labels to train on: {problem}{census.unread_hint}")
+    # Data that has nothing but the inputs is plainly meant for training without labels.
+    if census.unlabelled_outputs and (census.unread or not census.lacks_labels):
+        warn(f"{data.prefix}{census.unlabelled_outputs}, which training therefore takes as latent{census.unread_hint}")
 
 
 def _is_constant(data: Corpus, objective: Objective, point: Point) -> bool:

@@ -104,6 +104,7 @@ class Dataset:
     packed_for: Any = None  # the declarations that it was checked against
     weights: Array | None = None  # of each sample in the loss
     prepared: Any = None  # what the last model to use it made of it
+    unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -121,7 +122,8 @@ class Dataset:
         columns = {f.name: self.columns[f.name][_rows_of(self.starts(f.outer), chosen)] for f in self.fields}
         sizes = {name: size[chosen] for name, size in self.sizes.items()}
         weights = None if self.weights is None else self.weights[chosen]
-        return Dataset(self.fields, columns, sizes, self.numbers[chosen], self.origin, self.packed_for, weights)
+        numbers = self.numbers[chosen]
+        return Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
 
     def as_given(self, result: Array, kernels: Kernels) -> Array:
         """A result goes where the data came from: it stays on a device only if some of the data was there."""

@@ -45,7 +45,7 @@ def join(parts: Sequence[Dataset]) -> Dataset:
     is_weighted = any(part.weights is not None for part in parts)
     weights = np.concatenate([part.weight_of_each for part in parts]) if is_weighted else None
     numbers = np.concatenate([part.numbers for part in parts])
-    return Dataset(first.fields, columns, sizes, numbers, first.origin, first.packed_for, weights)
+    return Dataset(first.fields, columns, sizes, numbers, first.origin, first.packed_for, weights, unread=first.unread)
 
 
 def _column(parts: Sequence[Any]) -> Any:

@@ -16,6 +16,7 @@ from ebmdsl.runtime.dataset import MISSING, UNKNOWN
 from ebmdsl.runtime.schema import Field
 
 UNKNOWN_LABELS_COUNT = "such a label counts as wrong, and as missing in the loss"
+_MOST_NAMES = 8
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -47,6 +48,7 @@ class Census:
     given: Mapping[str, int] = field(default_factory=dict)  # each output's elements with a label; a sequence is one
     missing: Mapping[str, int] = field(default_factory=dict)  # and those without
     unknown: Cases = Cases()
+    unread: tuple[str, ...] = ()  # as in `Dataset`
 
     def __add__(self, other: "Census") -> "Census":
         return Census(
@@ -55,6 +57,7 @@ class Census:
             added(self.given, other.given),
             added(self.missing, other.missing),
             self.unknown + other.unknown,
+            self.unread or other.unread,
         )
 
     @property
@@ -66,6 +69,12 @@ class Census:
         """Names the outputs that no sample labels."""
         names = [f"'{name}'" for name, count in self.missing.items() if count and not self.given[name]]
         return f"no sample labels the output{'s' if len(names) > 1 else ''} {' and '.join(names)}" if names else None
+
+    @property
+    def unread_hint(self) -> str:
+        """A further sentence for a message about absent labels, if they may be in the data under another name."""
+        names = ", ".join(map(repr, self.unread[:_MOST_NAMES])) + (", ..." if self.unread[_MOST_NAMES:] else "")
+        return names and f". The data also has {names}; bind OUTPUT=NAME to read labels from another name"
 
     @property
     def misses_labels(self) -> bool:
@@ -117,7 +126,7 @@ class Prepared:
             gaps = self._is_missing(output)
             missing[output.name] = int(gaps.sum())
             given[output.name] = (len(data) if output.is_sequence else len(gaps)) - missing[output.name]
-        return Census(len(data), float(data.weight_of_each.sum()), given, missing, self._unknown_labels())
+        return Census(len(data), float(data.weight_of_each.sum()), given, missing, self._unknown_labels(), data.unread)
 
     def _is_missing(self, output: Field) -> Array:
         column = self.batch.column(output.name).reshape(-1)
