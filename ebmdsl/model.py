@@ -421,6 +421,9 @@ class Model(ReadingModel):
 
     def _to_bytes(self, resume: Mapping[str, Any] | None = None) -> bytes:
         source, training = self._compiled.origin, self._training and self._training | {"history": self.history}
+        latents = None
+        if self._program.has_latents or self._chosen_latents:
+            latents = dataclasses.asdict(self._plan_for_latents()) | {"chosen": self._chosen_latents}
         return trained_file.to_bytes(
             source,
             self._trained_loss,
@@ -430,6 +433,7 @@ class Model(ReadingModel):
             self._vocabulary,
             self._params,
             resume,
+            latents,
         )
 
     def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:

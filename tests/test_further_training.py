@@ -225,23 +225,17 @@ def test_further_training_resumes_from_its_checkpoint(tmp_path):
         assert weights(model) == weights(whole)
 
 
-def state_of(model):
-    content = model._to_bytes()
-    header_end = 8 + int.from_bytes(content[:8], "little")
-    return json.loads(content[8:header_end]), content[header_end:]
-
-
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_a_fit_that_fails_changes_nothing(tmp_path, is_trained):
     model, damaged = trained() if is_trained else tagger(), tmp_path / "run.safetensors"
     damaged.write_bytes(b"no checkpoint")
     misfit = ebmdsl.compile(source="output y : 2\nparam A[2]\nfactor f: A[y]")
     unlabelled = [NEW[0] | {"tag": [None] * 3}]
-    params, before = model.params, state_of(model)
+    params, before = model.params, pickle.dumps(model)
     for options in ({"start": misfit}, {"checkpoint": damaged, "resume": True}, {"valid": unlabelled}):
         with pytest.raises(ebmdsl.EbmError):
             model.fit(NEW, loss="softmax_margin()", seed=1, **options)
-        assert state_of(model) == before and model.params is params
+        assert pickle.dumps(model) == before and model.params is params
 
 
 def test_the_command_trains_on(tmp_path):

@@ -14,7 +14,6 @@ from ebmdsl.explain.entries import columns
 def eval(
     model: options.ReadyModel,
     loss: options.Loss = None,
-    latents: options.Latents = "min",
     *,
     samples: Samples,
     scheduler: options.Scheduler = None,
@@ -25,7 +24,7 @@ def eval(
     """Report accuracy and the mean loss, the figures of each output, and precision, recall and F1 for each label."""
     samples.require()
     opened = setup.open_ready(model, inference)
-    figures = opened.evaluate(samples.source(opened, Spread(scheduler)), loss, latents, True, cluster=scheduler)
+    figures = opened.evaluate(samples.source(opened, Spread(scheduler)), loss, per_label=True, cluster=scheduler)
     if figures["samples"] and all(value is None for name, value in figures.items() if name != "samples"):
         warn(f"{opened.name} has neither outputs nor a loss, so there is nothing to score; predict gives its energies")
     overall = {name: value for name, value in figures.items() if name not in ("outputs", "labels", "spans")}

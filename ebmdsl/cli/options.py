@@ -15,7 +15,9 @@ ReadyModel = Annotated[Path, Argument("MODEL", "A trained file, or an .ebm file 
 Sample = Annotated[int, Option("N", "Which one, counted from 0.")]
 Top = Annotated[int, Option("N", "How many weights to list.")]
 Clamp = Annotated[bool, flag("--clamp", "Hold the labels that the data gives fixed.")]
-Latents = Annotated[str, one_of(["min", "sum"], "Minimise latents, or sum them out.")]
+Latents = Annotated[
+    str | None, one_of(["min", "sum"], "Minimise latents, or sum them out; by default, as the loss does.")
+]
 Set = Annotated[list[str] | None, Option("NAME=VALUE", "Set a const; @FILE reads the value.", ["--set"])]
 Backend = Annotated[str, one_of(["auto", "c", "cuda", "numpy"], "auto is c where there is a C compiler.")]
 Dtype = Annotated[str | None, one_of(["float32", "float64"], "By default a trained file's own, or float32.")]

@@ -26,7 +26,6 @@ def predict(
     nbest: Annotated[int | None, Option("K", "Add the K best answers.")] = None,
     marginals: Annotated[bool, flag("--marginals", "Add each variable's probabilities.")] = False,
     clamp: options.Clamp = False,
-    latents: options.Latents = "min",
     *,
     samples: Samples,
     scheduler: options.Scheduler = None,
@@ -40,7 +39,7 @@ def predict(
     opened = setup.open_ready(model, inference)
     writer = predictions.Writer.of(opened, samples, output, nbest is not None or marginals, as_json)
     data = samples.stream(opened) if samples.paths and writer.format != "image" else samples.read(opened)
-    work, summary = functools.partial(_answer, writer, clamp, latents, nbest, marginals), predictions.Summary()
+    work, summary = functools.partial(_answer, writer, clamp, nbest, marginals), predictions.Summary()
 
     def parts() -> Iterator[Part]:
         for part, own in each_piece(opened, data, work, scheduler):
@@ -56,11 +55,11 @@ def predict(
 
 
 def _answer(
-    writer: predictions.Writer, clamp: bool, latents: str, nbest: int | None, marginals: bool, piece: Packable
+    writer: predictions.Writer, clamp: bool, nbest: int | None, marginals: bool, piece: Packable
 ) -> tuple[Part, predictions.Summary]:
     model, dataset = writer.model, piece.pack()
     writer.require_fit(dataset)
-    answers = model.predict(dataset, clamp, latents)
+    answers = model.predict(dataset, clamp)
     lists = None if nbest is None else model.nbest(dataset, nbest, clamp)
     odds = model.marginals(dataset, clamp=clamp) if marginals else None
     part = writer.as_part(piece if isinstance(piece, Piece) else None, dataset, answers, lists, odds)

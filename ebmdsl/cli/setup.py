@@ -18,12 +18,18 @@ class Setup(NamedTuple):
     backend: options.Backend = "auto"
     dtype: options.Dtype = None
     threads: options.Threads = None
+    latents: options.Latents = None
 
     def open(self, path: Path, inference: Inference | str = "auto") -> Model:
         constants = self.constants()
         if is_trained(path):
-            return ebmdsl.load(path, self.backend, self.dtype, self.threads, constants, inference=inference)
-        return ebmdsl.compile(path, self.backend, self.dtype or "float32", self.threads, constants, inference=inference)
+            model = ebmdsl.load(path, self.backend, self.dtype, self.threads, constants, inference=inference)
+        else:
+            dtype = self.dtype or "float32"
+            model = ebmdsl.compile(path, self.backend, dtype, self.threads, constants, inference=inference)
+        if self.latents:
+            model.latents = self.latents
+        return model
 
     def open_ready(self, path: Path, inference: Inference | str = "auto") -> Model:
         """One that has nothing left to learn."""

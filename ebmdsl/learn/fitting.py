@@ -146,6 +146,8 @@ class Fitting:
         trainer = Trainer(model._program, objective, self.data, start, self.settings, checkpoint)
         given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
         given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
+        if unlabelled := self.data.census.unlabelled:
+            options["unlabelled"] = unlabelled
         options |= {name: np.asarray(value).tolist() for name, value in given.items() if value is not None}
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 

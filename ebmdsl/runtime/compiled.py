@@ -72,6 +72,12 @@ class CompiledModel(ModelState):
         beta = self._label_beta(latents, beta)
         return beta if self._program.has_latents else math.inf
 
+    def _restore(self, stored: TrainedFile) -> None:
+        super()._restore(stored)
+        if stored.latents:
+            self._latent_plan = LatentPlan(stored.latents["automatic"], stored.latents["beta"])
+            self._chosen_latents = stored.latents["chosen"]
+
     def predict(
         self, data: Any, clamp: bool = False, latents: str | None = None, beta: float | None = None
     ) -> list[Answer]:

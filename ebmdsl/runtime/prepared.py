@@ -65,9 +65,14 @@ class Census:
         return not self.samples or (bool(self.given) and not any(self.given.values()))
 
     @property
+    def unlabelled(self) -> list[str]:
+        """The outputs that no sample labels."""
+        return [name for name, count in self.missing.items() if count and not self.given[name]]
+
+    @property
     def unlabelled_outputs(self) -> str | None:
-        """Names the outputs that no sample labels."""
-        names = [f"'{name}'" for name, count in self.missing.items() if count and not self.given[name]]
+        """Names them, for a message."""
+        names = [f"'{name}'" for name in self.unlabelled]
         return f"no sample labels the output{'s' if len(names) > 1 else ''} {' and '.join(names)}" if names else None
 
     @property
