@@ -20,7 +20,7 @@ _PROPERTY = re.compile(rf"(?:{_QUOTED}|[^;])*+")
 # Names are free text, such as `<5`, `very young` or the interval `(0, 5]`.
 _BETWEEN_COMMAS = re.compile(rf"(?:{_QUOTED}|[(\[][^()\[\]]*[)\]]|[^,|])++")
 _WORD = re.compile(rf"{_QUOTED}|[^\s,|]+")
-_TYPE = re.compile(r"\s*discrete\s*\[\s*(\d{1,18})\s*\]\s*", re.IGNORECASE | re.ASCII)
+_TYPE = re.compile(r"\s*discrete\s*\[\s*([0-9]{1,18})\s*\]\s*", re.IGNORECASE)
 _NUMBER = re.compile(r"[^\s,]+")
 _MOST_ENTRIES = 1 << 26
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from ebmdsl.errors import warn
 from ebmdsl.formats.piece import Start
 
-# A run of lines that start with #, and the line after it. The first # leads the pattern so that the search is quick.
-_RUN = re.compile(r"(#(?<![^\n]#).*(?:\n#.*)*)\n?(.*)")
+# A run of lines that start with #, and the line after it.
+_RUN = re.compile(r"^(#.*(?:\n#.*)*)\n?(.*)", re.MULTILINE)
 # `# sent_id = 1` as in CoNLL-U, `# id 1` as in MultiCoNER, `#begin document` as in CoNLL-2012, and the like.
 _METADATA = re.compile(
     r"# *[a-z][\w.:-]*(?: [\w.-]+)? =(?:\s|$)|# ?[a-z][\w.-]*=|# (?:id|newdoc|newpar)\b|#(?:begin|end) document"
@@ -38,10 +38,12 @@ def without_comments(start: Start, text: str, usual_width: int) -> str:
 
 
 def _runs_above_sentences(text: str) -> Iterator[re.Match[str]]:
-    for run in _RUN.finditer(text):
-        before = max(run.start() - 1, 0)
-        if not text[text.rfind("\n", 0, before) + 1 : before].strip(" \t"):
+    position = 0
+    while (position := text.find("#", position)) >= 0:  # which is much quicker than a pattern's search
+        run, before = _RUN.match(text, position), max(position - 1, 0)
+        if run and not text[text.rfind("\n", 0, before) + 1 : before].strip(" \t"):
             yield run
+        position = run.end(1) if run else position + 1
 
 
 def _widths(line: str, separator: str | None) -> set[int]:

@@ -31,7 +31,7 @@ def read_labels(
     if not marks.values:
         return Coded(cells.codes, values)
     is_mark = [cell.strip(" \t\u00a0") in marks for cell in cells.values]
-    for code in np.flatnonzero(is_mark) if marks.may_be_labels else ():
+    for code in np.flatnonzero(is_mark).tolist() if marks.may_be_labels else ():
         if (mark := cells.values[code].strip()) not in _BEYOND_DOUBT:
             warn(
                 f"{where(int(np.argmax(cells.codes == code)))}: each {mark!r} of {field} is read as a missing label; "

@@ -76,7 +76,7 @@ def numbers_or_zeros(cells: Sequence[str], mark: str) -> Array:
     for cell in numbers:
         with contextlib.suppress(ValueError):
             numbers[cell] = float(number(cell.strip(), mark, is_stated=True))
-    return np.nan_to_num(np.array([numbers[cell] for cell in cells]), posinf=0, neginf=0)
+    return np.nan_to_num(np.array([numbers[cell] for cell in cells], np.float64), posinf=0, neginf=0)
 
 
 def number(cell: str, mark: str, is_stated: bool) -> int | float:

@@ -12,15 +12,23 @@ from ebmdsl.formats.piece import Start
 from ebmdsl.formats.table_layout import Layout
 from ebmdsl.kernels.interface import Array
 
-_WORD = re.compile(
-    r"\b(?:(?:sub)?tota(?:ls?|le|al|ux)|sum(?:me|a|ma)?|somme|gesamt\w*|ergebnis|razem|итого|всего)\b|[合总總小][计計]|합계",
-    re.IGNORECASE,
+_WORDS = (
+    *("total", "totals", "subtotal", "subtotals", "totale", "totaal", "totaux", "sum", "summe", "suma", "summa", "somme"),
+    *("gesamt", "gesamtsumme", "gesamtergebnis", "ergebnis", "razem", "итого", "всего", "합계"),
+    *("合计", "总计", "小计", "合計", "總計", "総計", "小計"),
 )
+_WORD = re.compile(rf"\b(?:{'|'.join(_WORDS)})\b", re.IGNORECASE)
 # Only the first few columns of each kind are looked at, which keeps wide tables quick to read.
 _MOST_SUMMED_COLUMNS, _MOST_NAMING_COLUMNS = 6, 3
 _ROUNDING = 1e-3
 # With no word for it, a row counts as totals only if so many additions come out right; with an empty cell, one will do.
 _LEAST_ADDITIONS = 3
+
+
+def _may_hold_word(cells: Sequence[str]) -> bool:
+    """Many times quicker than a search with `_WORD` in each cell."""
+    text = "\n".join(cells).lower()
+    return any(word in text for word in _WORDS)
 
 
 class _Sums:
@@ -86,7 +94,7 @@ class Totals:
 
     def _find(self, rows: Sequence[Sequence[str]], values: Array, ends: bool) -> tuple[list[int], list[int]]:
         """The rows that are certainly totals, and the first and last rows if they may be."""
-        places = [place for place in self._naming if _WORD.search("\n".join(row[place] for row in rows))]
+        places = [place for place in self._naming if _may_hold_word([row[place] for row in rows])]
         named = {number for place in places for number, row in enumerate(rows) if _WORD.search(row[place])}
         last, done = len(rows) - 1, 0
         certain, doubtful = [], []

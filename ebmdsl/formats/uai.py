@@ -18,14 +18,15 @@ LARGEST_PLAIN_ENERGY = 700
 TABLE_ORDERS = ("standard", "pgmpy", "pyagrum")
 _SETTLE_ORDER = "say which is right, with --table-order {} or --table-order standard"
 _ROUNDING = 0.011  # of the sum of a row of probabilities
-# The very spacing and comments with which pyAgrum starts a file.
-_PYAGRUM_START = re.compile(r"BAYES\n\d+\n(?:\d+ )+\n\d+\n(?:\d+ )+  # |MARKOV\n\d+ # nbr Nodes\n")
+# pyAgrum's comments: a variable's name, three spaces after each scope of a BAYES file; and one in a MARKOV file.
+_PYAGRUM_SCOPE = re.compile(r"^(?:\d+ ){2,}  # \S", re.MULTILINE)
+_PYAGRUM_COUNT = "# nbr Nodes"
 
 
 class _Words:
     def __init__(self, path: files.PathLike) -> None:
-        text = files.read_text(path)
-        self._path, self._text, self.is_from_pyagrum = path, re.sub("#.*", "", text), bool(_PYAGRUM_START.match(text))
+        self.with_comments = files.read_text(path)
+        self._path, self._text = path, re.sub("#.*", "", self.with_comments)
         self.words, self.at = self._text.split(), 0
 
     def where(self, place: int) -> str:
@@ -74,7 +75,7 @@ def read(path: files.PathLike, order: str | None = None) -> FactorList:
         entries.append(text.energies(size, f"table {factor}"))
     text.finish("the last table")
     is_bayes = kind.upper() == "BAYES"
-    if order is None and text.is_from_pyagrum:
+    if order is None and _has_pyagrum_comments(text.with_comments, len(scopes)):
         order = _pyagrum_order(text, scopes, is_bayes, starts)
     elif order is None and is_bayes and all(scopes):
         order = _order_by_sums(text, [counts[scope[-1]] for scope in scopes], entries, starts)
@@ -88,6 +89,10 @@ def _slowest_first(scope: list[int], is_bayes: bool, order: str | None) -> list[
     if order == "pyagrum":
         return scope[-2::-1] + scope[-1:] if is_bayes else sorted(scope, reverse=True)
     return scope[::-1] if order == "pgmpy" and is_bayes else scope
+
+
+def _has_pyagrum_comments(text: str, factors: int) -> bool:
+    return "#" in text and (_PYAGRUM_COUNT in text or len(_PYAGRUM_SCOPE.findall(text)) == factors)
 
 
 def _pyagrum_order(text: _Words, scopes: Sequence[list[int]], is_bayes: bool, starts: Sequence[int]) -> str:
