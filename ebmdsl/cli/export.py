@@ -22,7 +22,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write one sample's factor graph as a UAI file."""
-    for target in [output, f"{output}.evid"] if clamp else [output]:
+    for target in [output, Path(f"{output}.evid")] if clamp else [output]:
         files.require_writable(target, [model, *samples.files, *setup.files])
     opened = setup.open_ready(model)
     result = opened.export(samples.read(opened), output, sample, clamp)

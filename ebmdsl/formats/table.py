@@ -224,10 +224,10 @@ def _records(start: Start, header: Header, lines: Iterator[tuple[int, str]]) -> 
             except csv.Error:
                 problem = 'a quote is not closed at the end of its cell; within a quoted cell, write " as ""'
                 raise DataError(f"{start.at(offset)}: {problem}") from None
-        if not any(cell.strip(PADDING) for cell in row):
+        if not "".join(row).strip(PADDING):
             yield offset, []
             continue
-        if len(row) < width or any(cell.strip(PADDING) for cell in row[width:]):
+        if len(row) < width or "".join(row[width:]).strip(PADDING):
             named = f"the header on line {header.offset + 1} has" if header.offset >= 0 else "--columns names"
             raise DataError(
                 f"{start.at(offset)}: this row has {len(row)} cell{'s' * (len(row) > 1)}, but {named} {width}; "

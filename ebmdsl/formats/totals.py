@@ -13,7 +13,20 @@ from ebmdsl.formats.table_layout import Layout
 from ebmdsl.kernels.interface import Array
 
 _WORDS = (
-    *("total", "totals", "subtotal", "subtotals", "totale", "totaal", "totaux", "sum", "summe", "suma", "summa", "somme"),
+    *(
+        "total",
+        "totals",
+        "subtotal",
+        "subtotals",
+        "totale",
+        "totaal",
+        "totaux",
+        "sum",
+        "summe",
+        "suma",
+        "summa",
+        "somme",
+    ),
     *("gesamt", "gesamtsumme", "gesamtergebnis", "ergebnis", "razem", "итого", "всего", "합계"),
     *("合计", "总计", "小计", "合計", "總計", "総計", "小計"),
 )

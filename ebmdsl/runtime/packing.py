@@ -19,6 +19,7 @@ from ebmdsl.runtime.schema import Field, Label, Schema
 
 _ABSENT = -1  # an axis of an output that the sample does not give
 _HIDDEN = -2  # an axis behind an empty one
+_ROW_TYPES = (list, tuple, range, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class Packer:
         shapes: list[tuple[int, ...]] = []
         parts: list[Any] = []
         for number, value in enumerate(values):
-            if field.role == "output" and rank and (is_absent(value) or value in marks):
+            if field.role == "output" and rank and type(value) is not list and (is_absent(value) or value in marks):
                 value = None
             if field.is_sequence:
                 value = [None] if value is None else list(text) if isinstance(text := decoded(value), str) else value
@@ -173,7 +174,8 @@ class Packer:
                 continue
             # A real input's rows are not searched entry by entry; there a masked one becomes NaN, which is refused.
             depth = rank - (field.role == "input") if field.kind == "real" else 0
-            value = unmasked(own_array(value, f"{field}"), depth)
+            if depth > 0 or type(value) is not list:
+                value = unmasked(own_array(value, f"{field}"), depth)
             try:
                 shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
             except ValueError as error:
@@ -306,7 +308,7 @@ def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
     items = [value.tolist() if hasattr(value, "tolist") else value]
     shape: list[int] = []
     while len(shape) < rank and items:
-        if not all(isinstance(item, list | tuple | range | np.ndarray) for item in items):
+        if not all(isinstance(item, _ROW_TYPES) for item in items):
             single = "is a text, where a list is needed" if isinstance(value, str) else "is a single value"
             raise ValueError(f"has shape {shape}" if shape else single)
         if len({len(item) for item in items}) > 1:
