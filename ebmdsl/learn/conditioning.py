@@ -1,11 +1,13 @@
 """Coordinates in which L-BFGS needs fewer iterations, from the shapes of the parameters and the gradients met."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.arrays import as_array, sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.state import State, like, require
@@ -18,6 +20,12 @@ _FEATURE_POWER, _FEATURE_KNEE = -0.18, 3
 _MIXING_POWER, _MIXING_FLOOR = -0.17, 0.005
 # Mixing is learnt from at least and at most so many steps: those that give more rows than there are columns.
 _LEAST_STEPS, _MOST_STEPS, _MOST_COLUMNS = 8, 10, 512
+# A probe's length, as a share of its coordinate's; and the least curvature whose units float32 can hold.
+_PROBE, _LEAST_BEND = 1e-3, 1e-20
+# The whole Hessian takes an evaluation for each entry. It is worth that for so many, or where the data's scale is odd.
+_FEW_ENTRIES, _MOST_SCALED_ENTRIES = 12, 256
+
+Function = Callable[[Array], tuple[float, Array]]
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,10 @@ class Shapes:
     sizes: Sequence[int] = ()  # of its parameters
     features: Array | None = None  # for each entry, a number that the weights of one feature share, or -1
     by_label: Array | None = None  # the places of dense weights, with a row for each label
+    is_small: bool = False  # enough for its whole Hessian to be measured
 
     @staticmethod
-    def of(schema: Schema, point: Point, frozen: Sequence[str]) -> "Shapes":
+    def of(schema: Schema, point: Point, frozen: Sequence[str], is_scaled: bool) -> "Shapes":
         names = {field.name for field in schema.fields if field.kind == "features"}
         domains = {domain.name: len(domain.values) for domain in schema.domains if domain.values is not None}
         labels = next((domains.get(str(field.values), field.values) for field in schema.discrete), None)
@@ -67,11 +76,14 @@ class Shapes:
                 features.append(count + keys // math.prod(pattern.shape[axis + 1 :]) % max(pattern.shape[axis], 1))
                 count += pattern.shape[axis]
             sizes.append(size)
+        is_small = sum(sizes) <= (_MOST_SCALED_ENTRIES if is_scaled else _FEW_ENTRIES)
         if count:
-            return Shapes(sizes, features=np.concatenate(features))
+            return Shapes(sizes, np.concatenate(features), None, is_small)
         by_label = np.hstack(tables) if tables else np.zeros((0, 0))
         rows, columns = by_label.shape
-        return Shapes(sizes, by_label=by_label if 1 < columns <= min(_MOST_COLUMNS, rows * _MOST_STEPS) else None)
+        return Shapes(
+            sizes, None, by_label if 1 < columns <= min(_MOST_COLUMNS, rows * _MOST_STEPS) else None, is_small
+        )
 
     def first_metric(self, gradient: Array) -> Metric:
         """The size of a feature's gradient stands in for its count."""
@@ -102,13 +114,61 @@ class Shapes:
         mixing /= _middle(np.diag(mixing))
         return Metric(None, sent_to(changes, self.by_label), sent_to(changes, mixing.astype(changes.dtype)))
 
+    def measured_metric(self, function: Function, point: Array, gradient: Array, last: Metric) -> tuple[Metric, float]:
+        """The metric in which the curvature that probes find is 1, and what a Newton step in it promises to gain.
+
+        They go along each entry if there are few, and otherwise along each parameter's own gradient.
+        """
+
+        def change(step: Array) -> Array:
+            try:
+                return to_host(function(point + sent_to(point, step.astype(point.dtype)))[1] - gradient)
+            except (NumericError, ImpossibleError):
+                return np.zeros(len(point))
+
+        if self.is_small and gradient.any():
+            return _newton_metric(change, point, to_host(gradient), last)
+        units, promised = np.ones(len(point), point.dtype), 0.0
+        for start, stop in itertools.pairwise([0, *itertools.accumulate(self.sizes)] if len(self.sizes) > 1 else []):
+            own, direction = slice(start, stop), np.zeros(len(point), point.dtype)
+            if slope := float(np.linalg.norm(gradient[own].astype(np.float64))):
+                direction[own] = to_host(gradient[own]) / -slope
+                length = _PROBE * max(float(np.linalg.norm(point[own])), 1)
+                if (bend := abs(float(change(length * direction)[own] @ direction[own])) / length) > _LEAST_BEND:
+                    units[own], promised = bend**-0.5, promised + slope**2 / (2 * bend)
+        return Metric(sent_to(point, units)), promised
+
     def restored_metric(self, state: State, vector: Array) -> Metric:
         if state["mixing"] is None:
             return Metric(None if state["units"] is None else like(vector, state["units"]))
-        require(self.by_label is not None)
-        assert self.by_label is not None
-        fresh = sent_to(vector, np.zeros((self.by_label.shape[1],) * 2, vector.dtype))
-        return Metric(None, sent_to(vector, self.by_label), like(fresh, state["mixing"]))
+        places = np.arange(len(vector))[None] if len(state["mixing"]) == len(vector) else self.by_label
+        require(places is not None)
+        assert places is not None
+        fresh = sent_to(vector, np.zeros((places.shape[1],) * 2, vector.dtype))
+        return Metric(None, sent_to(vector, places), like(fresh, state["mixing"]))
+
+
+def _newton_metric(
+    change: Callable[[Array], Array], point: Array, gradient: Array, last: Metric
+) -> tuple[Metric, float]:
+    """The Hessian by differences, in the last such metric if there is one, so that each round resolves more of it."""
+    count, eps = len(point), float(np.finfo(point.dtype).eps)
+    if last.mixing is not None and len(last.mixing) == count:
+        basis = to_host(last.mixing).astype(np.float64)
+    else:
+        basis = np.diag(np.maximum(np.abs(to_host(point)), 1)).astype(np.float64)
+    hessian = np.array([basis @ change(_PROBE * direction) for direction in basis]) / _PROBE
+    scales = np.sqrt(np.abs(np.diag(hessian)))
+    if not (np.isfinite(hessian).all() and scales.any()):
+        return last, 0
+    scales = np.where(scales > 0, scales, scales.max())
+    curvatures, directions = np.linalg.eigh((hessian + hessian.T) / (2 * np.outer(scales, scales)))
+    curvatures = np.maximum(np.abs(curvatures), eps / _PROBE * np.abs(curvatures).max())  # or rounding would decide
+    root = (basis / scales) @ directions / np.sqrt(curvatures)
+    axes, lengths, _ = np.linalg.svd(root)
+    mixing = ((axes * lengths) @ axes.T).astype(point.dtype)
+    promised = float(np.sum((gradient @ root) ** 2)) / 2
+    return Metric(None, sent_to(point, np.arange(count)[None]), sent_to(point, mixing)), promised
 
 
 def _middle(values: Array) -> float:

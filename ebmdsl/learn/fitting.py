@@ -141,9 +141,8 @@ class Fitting:
     ) -> list[Record]:
         """`keep` gets what the trained file tells of the run, whenever the parameters move."""
         model, objective = self.model, self.model._objective(self.pairing.loss)
-        start = model._params.point(model._kernels)
         latent_beta = math.inf if self.held_out is None else model._latent_beta()
-        trainer = Trainer(model._program, objective, self.data, start, self.settings, checkpoint)
+        trainer = Trainer(model, self.pairing, objective, self.data, self.settings, checkpoint)
         given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
         given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
         if unlabelled := self.data.census.unlabelled:

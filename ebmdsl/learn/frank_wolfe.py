@@ -14,6 +14,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Minibatch, Walker
+from ebmdsl.learn.scaling.coordinates import Coordinates
 from ebmdsl.learn.state import Resumable, State, require
 from ebmdsl.runtime.moving import Places
 
@@ -79,7 +80,8 @@ def _on_host(places: Places) -> Places:
 
 
 class Minimiser(Resumable):
-    """An entry with no coefficient, such as a bias, is pulled towards its last value: the proximal point method."""
+    """An entry with no coefficient, such as a bias, is pulled towards its last value: the proximal point method. So is
+    one whose coefficient is weak for the size of its column. The planes and the point are in `coordinates`."""
 
     KEPT = ("_point", "_centre", "_gaps", "best", "least", "gap", "epochs")
 
@@ -92,16 +94,22 @@ class Minimiser(Resumable):
         losses: Callable[[Array], Array],
         tolerance: float,
         random: np.random.Generator,
+        coordinates: Coordinates,
     ) -> None:
-        """`squares` are the regularizer's coefficients, and `losses` gives each sample's share of the objective."""
+        """`squares` are the regularizer's coefficients, and `losses` gives each sample's share of the objective.
+
+        No entry with a coefficient is the target of a shear, and there are shears only if gradients are dense.
+        """
         self._walker, self._minibatches, self._scale, self._losses = walker, minibatches, scale, losses
         self._squares, self._tolerance, self._random = to_host(squares), tolerance, random
         is_free = np.zeros(len(squares), bool)
         is_free[_on_host(walker.free)] = True
-        self._is_loose = is_loose = is_free & (self._squares == 0)
-        usual = np.median(self._squares[is_free & ~is_loose])
-        self._stiffness = np.where(is_loose, usual, self._squares).astype(np.float64)
-        self._softness = np.where(is_free, 0.5 / self._stiffness, 0)
+        usual, self._coordinates = np.median(self._squares[is_free & (self._squares > 0)]), coordinates
+        floor = np.where(self._squares > 0, np.minimum(self._squares, usual), usual)
+        self._squares = self._squares if coordinates.units is None else self._squares * coordinates.units**2
+        stiffness = np.maximum(self._squares, floor).astype(np.float64)
+        self._is_loose = is_loose = is_free & (self._squares < stiffness)
+        self._pull, self._softness = (stiffness - self._squares)[is_loose], np.where(is_free, 0.5 / stiffness, 0)
         self._point = np.where(is_free, 0.0, to_host(walker.point.flat)).astype(np.float64)
         self._centre, self._gaps = np.zeros(int(is_loose.sum())), np.ones(len(minibatches))
         self._mixtures = [_Mixture() for _ in minibatches]
@@ -121,7 +129,7 @@ class Minimiser(Resumable):
             if self.epochs:
                 drift = self._point[self._is_loose] - self._centre
                 self._centre = self._point[self._is_loose]
-                self._point[self._is_loose] += drift
+                self._point[self._is_loose] += drift * (2 * self._pull * self._softness[self._is_loose])
             self._put(slice(None))
             self._find_planes()
             self._use_cached_planes()
@@ -131,9 +139,9 @@ class Minimiser(Resumable):
             yield self.best, self.least, self.gap
 
     def _put(self, places: Places) -> None:
-        moving = self._walker.point
+        moving, places = self._walker.point, slice(None) if self._coordinates.shears else places
         placed = places if isinstance(places, slice) else sent_to(moving.flat, places)
-        moving.put(placed, sent_to(moving.flat, self._point[places]))
+        moving.put(placed, sent_to(moving.flat, self._coordinates.at(places).step(self._point[places])))
 
     def _find_planes(self) -> None:
         point, softness, gaps = self._point, self._softness, self._gaps
@@ -143,7 +151,8 @@ class Minimiser(Resumable):
                 self._put(mixture.places)
                 value, places, slope = self._walker.gradient(self._minibatches[number], self._scale)
                 height = value - float(slope @ self._walker.point.flat[places].astype(np.float64))
-                mixture.add(_on_host(places), to_host(slope), height, _PLANE_NUMBERS // len(self._mixtures))
+                slope = self._coordinates.at(places).slope(to_host(slope))
+                mixture.add(_on_host(places), slope, height, _PLANE_NUMBERS // len(self._mixtures))
                 mixture.improve(point, softness)
             self._put(mixture.places)
 
@@ -164,5 +173,5 @@ class Minimiser(Resumable):
         penalty = float(self._squares @ point**2)
         if (objective := float(losses.sum()) + penalty) < self.least:
             self.best, self.least = flat.copy(), objective
-        pull = 2 * self._stiffness[self._is_loose] * (loose - self._centre)  # the slope left along the loose entries
+        pull = 2 * self._pull * (loose - self._centre)  # the slope left along the loose entries
         self.gap = float(max(self.least - penalty - lower.sum(), 0) + np.abs(pull) @ np.maximum(np.abs(loose), 1))

@@ -1,20 +1,18 @@
 """Limited-memory BFGS; and OWL-QN, Andrew and Gao's form of it for an objective with terms c |w|."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, sent_to, to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.conditioning import Metric, Shapes
+from ebmdsl.learn.conditioning import Function, Metric, Shapes
 from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.runtime.threads import run_each
 
-Function = Callable[[Array], tuple[float, Array]]
 # The share of the direction that was taken, and the point that it reached with its value and gradient.
 _Found = tuple[float, Array, float, Array]
 
@@ -30,8 +28,6 @@ _MOST_BOLDNESS = 8.0
 _PIECE = 1 << 17
 # Converged: the objective fell by less than this share of itself over so many iterations.
 TOLERANCE, _PERIOD = 1e-5, 10
-# A probe's length, as a share of its parameter's; and the least curvature whose units float32 can hold.
-_PROBE, _LEAST_BEND = 1e-3, 1e-20
 
 
 class _Curvature(Resumable):
@@ -139,6 +135,7 @@ class Minimiser(Resumable):
         """`kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0."""
         self._function, self._kinks, self._tolerance, self._threads = function, kinks, tolerance, threads
         self.point, self._shapes = point, shapes if shapes and kinks is None else Shapes()
+        self._evaluations, self.promised = 0, 0.0  # the gain that the curvature promised where the last round ended
         self.value, self._gradient = self._smooth_part(point)
         self._floor = TOLERANCE * abs(self.value)  # so that an objective which tends to 0 converges too
         self._begin_round(self._shapes.first_metric(self._gradient))
@@ -158,6 +155,7 @@ class Minimiser(Resumable):
         self._slope = self._metric(self._gradient)
 
     def _smooth_part(self, point: Array) -> tuple[float, Array]:
+        self._evaluations += 1
         value, gradient = self._function(point)
         return float(value), gradient if self._kinks is None else gradient - self._kinks * np.sign(point)
 
@@ -167,18 +165,22 @@ class Minimiser(Resumable):
 
     def __iter__(self) -> Iterator[tuple[Array, float]]:
         """Each iterate with its value, until convergence."""
-        sizes = self._shapes.sizes
         while True:
             while not self._has_converged() and self._step():
                 yield self.point, self.value
-            if len(sizes) < 2 or self._round_began_at - self.value <= self._least_gain:
+            # A stiff direction can hide the slope of a slack one.
+            metric, self.promised = self._shapes.measured_metric(
+                self._function, self.point, self._gradient, self._metric
+            )
+            if min(self.promised, self._round_began_at - self.value) <= self._least_gain:
                 return
-            if (
-                units := _units_if_stalled(self._function, self.point, self._gradient, sizes, self._least_gain)
-            ) is None:
-                return
-            self._begin_round(Metric(units))
+            self._begin_round(metric)
             self._round_began_at = self.value
+
+    def descend(self, evaluations: int) -> None:
+        """Takes steps until it has made about so many evaluations in all, or converges."""
+        while self._evaluations < evaluations and not self._has_converged() and self._step():
+            pass
 
     def _has_converged(self) -> bool:
         return len(self._recent) > _PERIOD and self._recent[0] - self.value <= self._least_gain
@@ -214,28 +216,6 @@ def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
     minimiser = Minimiser(function, point)
     yield minimiser.point, minimiser.value
     yield from minimiser
-
-
-def _units_if_stalled(
-    function: Function, point: Array, gradient: Array, sizes: Sequence[int], least_gain: float
-) -> Array | None:
-    """A stiff parameter can hide the slope of a slack one. So measure the curvature along each one's own gradient, and
-    if steps on them alone promise a gain, give the units in which those curvatures are all 1."""
-    units, promised = np.ones_like(point), 0.0
-    for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
-        own = slice(start, stop)
-        if not (slope := float(np.linalg.norm(gradient[own].astype(np.float64)))):
-            continue
-        length, probed = _PROBE * max(float(np.linalg.norm(point[own])), 1), point.copy()
-        direction = gradient[own] / -slope
-        probed[own] += length * direction
-        try:
-            bend = abs(float((function(probed)[1][own] - gradient[own]) @ direction)) / length
-        except (NumericError, ImpossibleError):
-            continue
-        if bend > _LEAST_BEND:
-            units[own], promised = bend**-0.5, promised + slope**2 / (2 * bend)
-    return units if promised > least_gain else None
 
 
 def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:

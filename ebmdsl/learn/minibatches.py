@@ -92,6 +92,7 @@ class Walker:
         self, objective: Objective, start: Point, frozen: Sequence[str], is_sparse: bool, squares: Array | None = None
     ) -> None:
         self.objective, self.point, self.free = objective, MovingPoint(start), free_places(start, frozen)
+        self.is_sparse = is_sparse
         self._sparse = _SparseJob(objective, self.point, frozen) if is_sparse else None
         self._decay = None if squares is None else 2 * squares
 

@@ -1,19 +1,21 @@
 """The optimiser of a run, set up for its model and data, as a source of epochs."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ebmdsl.errors import UsageError
+from ebmdsl.errors import NumericError, UsageError
+from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn import frank_wolfe, lbfgs, stochastic
 from ebmdsl.learn.conditioning import Shapes
 from ebmdsl.learn.corpus import Corpus, mean_objective
+from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.minibatches import Minibatch, Walker, free_places, minibatches
-from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like
 from ebmdsl.runtime.objective import Objective, require_weight
@@ -26,14 +28,18 @@ _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 _MOST_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
 # Where bcfw was only a default, adam takes over if it needs more epochs than this.
 _DUAL_TRIAL_EPOCHS = 60
+_LEAST_CHECKING_PASSES = 8
 
 Record = dict[str, Any]
 _Epochs = Iterator[tuple[Array, Record]]
 
 
 class Optimiser:
-    def __init__(self, program: Program, objective: Objective, data: Corpus, start: Point, settings: Settings) -> None:
+    def __init__(
+        self, program: Program, objective: Objective, data: Corpus, start: Point, settings: Settings, geometry: Geometry
+    ) -> None:
         self._program, self._objective, self._data, self._start = program, objective, data, start
+        self._geometry, self._penalty = geometry, geometry.penalty
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._method: Resumable = Resumable()
         self._successor: Optimiser | None = None
@@ -42,13 +48,13 @@ class Optimiser:
         of_nets = {parameter.name for parameter in program.schema.parameters if parameter.net}
         self._net_weights = sum(len(start.spans[name]) for name in of_nets - {*settings.frozen})
         self._scale, count = 1 / require_weight(data.census.weight, data.prefix), data.count
-        with np.errstate(all="ignore"):
-            self._penalty = Penalty.of(objective, start)
         self.name = settings.optimizer
         if self.name in ("lbfgs", "owlqn"):
             self.name = "lbfgs" if self._penalty.absolute is None else "owlqn"
         if settings.may_try_dual and count <= 20 * _MOST_DUAL_BLOCKS and not self._dual_misfit():
-            self.name = "bcfw"
+            assert self._penalty.square is not None
+            needs_shears = to_host(self._penalty.square)[geometry.scaling.coordinates.shear_targets()].any()
+            self.name = self.name if needs_shears else "bcfw"  # whose dual takes none on regularized entries
         self._batch_size = settings.batch_size or self._usual_batch_size(count)
         self.planned_epochs = settings.epochs  # None for "until it converges"
         if settings.epochs is None and self.name in stochastic.RULES:
@@ -82,29 +88,53 @@ class Optimiser:
             method.restore(state["method"])
 
     def _lbfgs(self, state: State | None) -> _Epochs:
-        whole, free = self._start.vector(), free_places(self._start, self._settings.frozen)
+        minimiser, parameters = self._quasi_newton(self._start)
+        self._use(minimiser, state)
+        return ((parameters(u), {"optimizer": self.name, "objective": value}) for u, value in minimiser)
 
-        def filled(vector: Array) -> Array:
+    def _quasi_newton(self, start: Point) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
+        """A minimiser over the coordinates of the free entries, and the map from those to all the parameters."""
+        whole, free, kinks = start.vector(), free_places(start, self._settings.frozen), self._penalty.absolute
+        coordinates = (self._geometry.scaling.coordinates if kinks is None else self._geometry.pinning(kinks > 0)).at(
+            free
+        )
+        first, origin, kinks = whole[free], None, None if kinks is None else kinks[free]
+        if coordinates:
+            units = sent_to(whole, coordinates.units)
+            has_kink = np.zeros_like(first, dtype=bool) if kinks is None else kinks > 0  # which must stay at 0
+            first, kinks = first * has_kink / units, None if kinks is None else kinks * units
+            origin = (whole[free] - coordinates.step(first)) * ~has_kink
+
+        def parameters(u: Array) -> Array:
+            values = u if origin is None else origin + coordinates.step(u)
             if isinstance(free, slice):
-                return vector
+                return values
             result = whole.copy()
-            result[free] = vector
+            result[free] = values
             return result
 
-        def evaluate(vector: Array) -> tuple[float, Array]:
-            value, gradient = self._data.evaluate(self._objective, self._start.at(filled(vector)), self._scale)
-            return value, gradient[free]
+        def evaluate(u: Array) -> tuple[float, Array]:
+            value, gradient = self._data.evaluate(self._objective, start.at(parameters(u)), self._scale)
+            return value, coordinates.slope(gradient[free])
 
-        kinks = None if self._penalty.absolute is None else self._penalty.absolute[free]
-        shapes, tolerance = (
-            Shapes.of(self._program.schema, self._start, self._settings.frozen),
-            self._settings.tolerance,
-        )
-        iterates = lbfgs.Minimiser(
-            evaluate, whole[free], kinks, tolerance or lbfgs.TOLERANCE, shapes, self._objective.threads
-        )
-        self._use(iterates, state)
-        return ((filled(vector), {"optimizer": self.name, "objective": value}) for vector, value in iterates)
+        shapes = Shapes.of(self._program.schema, start, self._settings.frozen, bool(coordinates))
+        tolerance = self._settings.tolerance or lbfgs.TOLERANCE
+        return lbfgs.Minimiser(evaluate, first, kinks, tolerance, shapes, self._objective.threads), parameters
+
+    def missed_gain(self, point: Point, epochs: int) -> float:
+        """After the last epoch: by how much the objective could still fall from this point, as far as a brief look
+        shows. That takes a tenth as many passes over the data as the run, or a few."""
+        if self._successor:
+            return self._successor.missed_gain(point, epochs)
+        if isinstance(self._method, lbfgs.Minimiser):
+            return self._method.promised
+        if self.name in ("bcfw", "perceptron") or self._objective.loss.is_random:
+            return 0
+        minimiser, _ = self._quasi_newton(point)
+        before = minimiser.value
+        with contextlib.suppress(NumericError):
+            minimiser.descend(evaluations=max(epochs // 10, _LEAST_CHECKING_PASSES))
+        return before - minimiser.value
 
     def _minibatches(self, size: int | None = None) -> list[Minibatch]:
         return minibatches(self._data, size or self._batch_size, self._random, self._objective.loss)
@@ -129,6 +159,8 @@ class Optimiser:
             or ("constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"),
             self._minibatches(_SMALL_BATCH) if warms_up else (),
         )
+        if not (self.name == "sgd" and settings.learning_rate):  # such a rate is in the parameters' own units
+            descent = self._standardised(descent)
         count = self.planned_epochs or 0
         averages = is_perceptron if settings.average is None else settings.average
         average_from = None if not averages else 0 if is_perceptron or settings.patience else count // 2
@@ -150,6 +182,13 @@ class Optimiser:
             for epoch, vector, total in epochs
         )
 
+    def _standardised(self, descent: stochastic.Descent) -> stochastic.Descent:
+        scaling, gain = self._geometry.scaling, 1.0
+        if scaling.scales_targets:  # the loss has the target's units, which would upset a rule's own constants
+            gradient = descent.minibatches[0].data.evaluate(self._unregularized, self._start, descent.scale)[1]
+            gain = 1 / (float(np.linalg.norm(scaling.coordinates.slope(gradient).astype(np.float64))) or 1)
+        return dataclasses.replace(descent, coordinates=scaling.coordinates, gain=gain)
+
     def _usual_rate(self, descent: stochastic.Descent, steps: int) -> float:
         def value(some: Sequence[Minibatch], vector: Array) -> float:
             return mean_objective([part.data for part in some], self._objective, self._start.at(vector))
@@ -168,16 +207,20 @@ class Optimiser:
         return "with missing labels a hinge is not convex" if self._data.census.misses_labels else None
 
     def _frank_wolfe(self, state: State | None) -> _Epochs:
-        walker = Walker(self._unregularized, self._start, self._settings.frozen, self._has_features)
         squares = self._penalty.square
         if (misfit := self._dual_misfit()) or squares is None:
             raise UsageError(f"bcfw does not fit: {misfit}; adam does")
+        coordinates = self._geometry.pinning(squares > 0)
+        is_sparse = self._has_features and not coordinates.shears
+        walker = Walker(self._unregularized, self._start, self._settings.frozen, is_sparse)
 
         def losses(vector: Array) -> Array:
             return self._scale * self._data.weighted_losses(self._objective, self._start.at(vector))
 
         tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
-        dual = frank_wolfe.Minimiser(walker, self._minibatches(), self._scale, squares, losses, tolerance, self._random)
+        dual = frank_wolfe.Minimiser(
+            walker, self._minibatches(), self._scale, squares, losses, tolerance, self._random, coordinates
+        )
         self._use(dual, state)
 
         def is_too_slow() -> bool:
@@ -196,5 +239,7 @@ class Optimiser:
 
     def _hand_over(self, vector: Array, state: State | None) -> _Epochs:
         settings = dataclasses.replace(self._settings, may_try_dual=False)
-        self._successor = Optimiser(self._program, self._objective, self._data, self._start.at(vector), settings)
+        self._successor = Optimiser(
+            self._program, self._objective, self._data, self._start.at(vector), settings, self._geometry
+        )
         return self._successor.epochs(state)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ebmdsl.kernels.arrays import as_array, module_of
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Drawing, Minibatch, Walker
 from ebmdsl.learn.penalty import Penalty
+from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, SparseCoordinates
 from ebmdsl.learn.state import Resumable, State, like
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.moving import Places
@@ -97,10 +99,13 @@ class _Run(Resumable):
 
     KEPT = ("_rule", "_steps", "_paid_at", "_averaged")
 
-    def __init__(self, walker: Walker, rule: type[Rule], owed: Penalty | None) -> None:
-        self.walker, self._owed, self._vector = walker, owed, walker.point.flat
-        self._rule, self._is_plain, self._steps = rule(self._vector), rule is Rule, 0
-        self._paid_at = ops.zeros(self._vector, len(self._vector) if owed else 0, np.int32)
+    def __init__(self, descent: "Descent") -> None:
+        self.walker, self._owed, self._gain = descent.new_walker(), descent.owed, descent.gain
+        self._vector, coordinates = self.walker.point.flat, descent.coordinates
+        self._sparse = SparseCoordinates(coordinates, self._vector) if coordinates and self.walker.is_sparse else None
+        self._coordinates = coordinates.at(self.walker.free)
+        self._rule, self._is_plain, self._steps = descent.rule(self._vector), descent.rule is Rule, 0
+        self._paid_at = ops.zeros(self._vector, len(self._vector) if self._owed else 0, np.int32)
         # The sum, over the samples met while averaging, of how far the point has moved since each.
         self._lag: Array | None = None
         self._averaged = 0
@@ -130,17 +135,25 @@ class _Run(Resumable):
             self._move(places, ops.zeros(self._vector, len(places)), rate)
 
     def _move(self, places: Places, gradient: Array, rate: float) -> None:
+        coordinates = self._coordinates
+        if self._sparse:
+            places, gradient, coordinates = self._sparse.completed(cast(Array, places), gradient)
         old, shrinkage = self._vector[places], None
         if self._owed and self._owed.square is not None:
             missed = (self._steps - self._paid_at[places]).astype(old.dtype)
             self._paid_at[places] = self._steps
             if self._owed.absolute is not None:
                 gradient = gradient + missed * self._owed.absolute[places] * np.sign(old)
+            decay = 2 * missed * self._owed.square[places]
             if self._is_plain:  # many steps at once would overshoot 0
-                shrinkage = np.exp(-2 * rate * missed * self._owed.square[places])
-            else:
-                gradient = gradient + 2 * missed * self._owed.square[places] * old
-        new = (old if shrinkage is None else old * shrinkage) - rate * self._rule.direction(places, gradient)
+                exponents = rate * self._gain * decay * (1 if coordinates.units is None else coordinates.units**2)
+                sheared = len(self._sparse.sheared) if self._sparse else 0  # these miss no step, and move together
+                exponents[:sheared], decay[sheared:] = 0, 0
+                shrinkage = np.exp(-exponents)
+            gradient = gradient + decay * old
+        slope = coordinates.slope(gradient if self._gain == 1 else self._gain * gradient)
+        step = coordinates.step(self._rule.direction(places, slope))
+        new = (old if shrinkage is None else old * shrinkage) - rate * step
         if self._lag is not None:
             self._lag[places] += self._averaged * (new - old)
         self.walker.point.put(places, new)
@@ -163,6 +176,8 @@ class Descent:
     scale: float  # of the weighted sum of a minibatch's losses
     schedule: str
     first_minibatches: Sequence[Minibatch] = ()  # for the first epoch, if it has others
+    coordinates: Coordinates = IDENTITY  # in which the rule works
+    gain: float = 1  # multiplies each gradient
 
     def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float], ceiling: float | None = None) -> float:
         """The rate that a short trial run likes best, of those up to the ceiling."""
@@ -175,7 +190,7 @@ class Descent:
 
         def score(power: int) -> float:
             if power not in scores:
-                run = _Run(self.new_walker(), self.rule, self.owed)
+                run = _Run(self)
                 try:
                     for step in range(steps):
                         run.step(used[step % len(used)], self.scale, rate(power) * (1 - step / steps))
@@ -203,7 +218,7 @@ class Epochs(Resumable):
 
     def __init__(self, descent: Descent, count: int, average_from: int | None, random: np.random.Generator) -> None:
         self._descent, self._count, self._average_from, self._random = descent, count, average_from, random
-        self._run, self._done = _Run(descent.new_walker(), descent.rule, descent.owed), 0
+        self._run, self._done = _Run(descent), 0
         self.rate = 1.0
 
     @property

@@ -1,6 +1,7 @@
 """The training loop: epochs, early stopping, checkpoints, and the warnings about how it went."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -10,13 +11,14 @@ import numpy as np
 from ebmdsl.errors import NumericError, warn
 from ebmdsl.learn.checkpoint import Checkpoint
 from ebmdsl.learn.corpus import Corpus, mean_objective
+from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.optimisers import Optimiser, Record
-from ebmdsl.learn.settings import Settings
+from ebmdsl.learn.settings import Pairing, Settings
 from ebmdsl.learn.state import State, like, require
 from ebmdsl.learn.watch import EarlyStopping, Flatness
+from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.threads import single_threaded_blas
 from ebmdsl.runtime.trained_file import is_record
 
@@ -25,6 +27,9 @@ __all__ = ["Record", "Trainer"]
 _MOST_ITERATIONS = 1000
 # An objective that falls this many times below its start has no floor.
 _RUNAWAY = 1e4
+# A run has stalled if it left this share of its objective, and of what it gained. To find that out takes some passes
+# over the data, so a stochastic run is checked only if it made many epochs, or gained little.
+_STALLED, _EPOCHS_WORTH_A_CHECK = 0.1, 80
 
 _Listener = Callable[[Point, Sequence[Record]], object]
 
@@ -32,14 +37,15 @@ _Listener = Callable[[Point, Sequence[Record]], object]
 class Trainer:
     def __init__(
         self,
-        program: Program,
+        model: ModelState,
+        pairing: Pairing,
         objective: Objective,
         data: Corpus,
-        start: Point,
         settings: Settings,
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._objective, self._data, self._settings, self._checkpoint = objective, data, settings, checkpoint
+        self._given = start = model._params.point(model._kernels)
         self._stored, self._start, self._point = checkpoint.stored if checkpoint else None, start, start
         self._history: list[Record] = []
         with self._restoring():
@@ -47,7 +53,13 @@ class Trainer:
                 self._start, self._point = (start.at(like(start.vector(), stored[key])) for key in ("start", "point"))
                 self._history = list(stored["history"])
                 require(all(is_record(record) and record["seconds"] >= 0 for record in self._history))
-        self._optimiser = Optimiser(program, objective, data, self._start, settings)
+        # A checkpoint that does not say so holds an optimiser's state in the parameters' own coordinates.
+        self._standardises = bool(stored.get("standardises")) if stored else settings.epochs != 0
+        with single_threaded_blas(), np.errstate(all="ignore"):
+            geometry = Geometry(pairing, objective, data, start, model._vocabulary, settings.frozen, self._standardises)
+            if self._standardises and not stored:
+                self._start = self._point = geometry.first_point(model._params, start, settings.seed)
+        self._optimiser = Optimiser(model._program, objective, data, self._start, settings, geometry)
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
         self._limit = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs
         self._stopping = EarlyStopping(settings.patience, self._start.vector()) if settings.patience else None
@@ -80,6 +92,8 @@ class Trainer:
             advice = "; try a lower learning rate" if self._settings.learning_rate else ""
             message = f"training stopped, and keeps the last good parameters, from {kept}: {error}{advice}"
             raise NumericError(message) from None
+        if not self._history and self._point is not self._given:  # the start itself is the optimum
+            adopt(self._point, self._history)
         if self._checkpoint and is_paused:
             self._checkpoint.write(self._state())
         if self._stopping and self._stopping.best_epoch:
@@ -120,19 +134,38 @@ class Trainer:
 
     def _state(self) -> State:
         watchers = {"flatness": self._flatness.state(), "stopping": self._stopping.state() if self._stopping else None}
-        return self._progress() | watchers | {"optimiser": self._optimiser.state()}
+        return self._progress() | watchers | {"optimiser": self._optimiser.state(), "standardises": self._standardises}
 
     def _warn_of_the_end(self) -> None:
         history = self._history
         if not history or not self._has_gone_astray(history[-1]):
             self._flatness.check(len(history), self._point, is_last=True)
-        if np.array_equal(self._point.vector(), self._start.vector()):
+            self._warn_of_a_stall()
+        if np.array_equal(self._point.vector(), (self._start if self._stored else self._given).vector()):
             warn("training changed no parameter: from their present values, no step lowers the objective")
         if self.planned_epochs is None and len(history) == _MOST_ITERATIONS:
             gap = f", at a duality gap of {history[-1]['gap']:.3g}" if "gap" in history[-1] else ""
             warn(
                 f"{self.optimizer} has not converged after {len(history)} epochs{gap}; ask for more, or regularize more"
             )
+
+    @functools.cached_property
+    def _first_objective(self) -> float:
+        return mean_objective([self._data], self._objective, self._start)
+
+    def _warn_of_a_stall(self) -> None:
+        """For a run that has ended by itself, though the objective can still fall by much."""
+        history, is_stochastic = self._history, self.planned_epochs is not None
+        if not history or len(history) == self._settings.epochs or (not is_stochastic and len(history) == self._limit):
+            return
+        end, is_stochastic = history[-1]["objective"], history[-1]["optimizer"] in ("sgd", "adagrad", "adam")
+        fall = (self._first_objective if is_stochastic else history[0]["objective"]) - end
+        if is_stochastic and len(history) < _EPOCHS_WORTH_A_CHECK and fall > _STALLED * abs(end):
+            return
+        if (gain := self._optimiser.missed_gain(self._point, len(history))) > _STALLED * max(abs(end), fall):
+            advice = "Train for more epochs, or at another rate" if is_stochastic else "Try adam, or another start"
+            name = history[-1]["optimizer"]
+            warn(f"{name} stalled at the objective {end:.4g}, which can still fall by about {gain:.2g}. {advice}")
 
     def _has_gone_astray(self, last: Record) -> bool:
         """Warns if so."""
@@ -141,15 +174,12 @@ class Trainer:
             last["optimizer"] not in ("sgd", "adagrad", "adam") or self._objective.loss.takes_samples
         ):
             return False
-        start = mean_objective([self._data], self._objective, self._start)
+        start = self._first_objective
         if end < -_RUNAWAY * (1 + abs(start)):
             advice = "it seems to have no least value. Check the signs in the loss and the regularizer"
             warn(f"the objective fell from {start:.3g} to {end:.3g}: {advice}")
         elif end > start + 0.05 * abs(start):
-            warn(
-                f"training ended worse than it began: {end:.3g}, from {start:.3g}. "
-                "Lower the learning rate, or scale the inputs"
-            )
+            warn(f"training ended worse than it began: {end:.3g}, from {start:.3g}. Lower the learning rate")
         else:
             return False
         return True

@@ -1,0 +1,1 @@
+"""Coordinates for the parameters in which the data's columns look standardised."""

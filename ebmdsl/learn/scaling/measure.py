@@ -1,0 +1,127 @@
+"""The data's columns, as training finds them. The results are the same however the data is cut into shards."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.codegen.python import write_function
+from ebmdsl.errors import Span
+from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.corpus import Corpus, Samples
+from ebmdsl.learn.scaling.forms import Columns
+from ebmdsl.runtime import layers, ops
+from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.schema import Schema
+from ebmdsl.tensor.functions import ArrayFunction
+from ebmdsl.tensor.ir import Tensor
+from ebmdsl.tensor.lower import Lowering
+
+# Samples are drawn in rounds, up to these totals: until there are enough of them and of rows, or too many numbers.
+_ROUNDS = (4, 32, 256, 2048)
+_ENOUGH_SAMPLES, _ENOUGH_ROWS, _MOST_NUMBERS = 256, 1500, 1 << 22
+
+
+@dataclass(frozen=True)
+class FeatureMoments:
+    """Sums over all the data, for each feature of a set. Those of shards add up."""
+
+    rows: int
+    counts: Array
+    sums: Array
+    squares: Array
+
+    def __add__(self, other: "FeatureMoments") -> "FeatureMoments":
+        return FeatureMoments(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def feature_moments(schema: Schema, data: Corpus) -> dict[str, FeatureMoments]:
+    """Of each set of features that has values other than 1."""
+    names = [field.name for field in schema.with_role("input") if field.kind == "features"]
+    parts = [part for part in data.ask(functools.partial(_feature_moments, names)) if part] if names else []
+    totals = {name: functools.reduce(FeatureMoments.__add__, (part[name] for part in parts)) for name in names}
+    return {name: own for name, own in totals.items() if (own.squares != own.counts).any()}
+
+
+def _feature_moments(names: Sequence[str], shards: Iterable[Prepared], threads: int) -> dict[str, FeatureMoments]:
+    totals: dict[str, FeatureMoments] = {}
+    for shard in shards:
+        for name in names:
+            rows, extent = shard.batch.column(name), shard.batch.extent(name)
+            if rows.scales is None:
+                counts = sums = squares = np.bincount(rows.ids, minlength=extent)
+            else:
+                values = rows.scales.astype(np.float64)
+                counts, sums, squares = (np.bincount(rows.ids, w, extent) for w in (values != 0, values, values**2))
+            own = FeatureMoments(len(rows.starts) - 1, counts, sums, squares)
+            totals[name] = totals[name] + own if name in totals else own
+    return totals
+
+
+def sampled_columns(wanted: Iterable[Columns], data: Corpus, span: Span) -> dict[Columns, Array]:
+    """Each as an array [rows, columns], on a fixed random choice of the samples that have a weight."""
+    wanted = list(dict.fromkeys(wanted))
+    if not wanted:
+        return {}
+    job = functools.partial(_evaluate, _source(wanted, span))
+    found: list[list[Array]] = [[] for _ in wanted]
+    for before, total, samples in _rounds(data):
+        if sum(part.size for parts in found for part in parts) * total > _MOST_NUMBERS * before:
+            break
+        shards = [shard for holder in samples.ask(job) for shard in holder]
+        for parts, pairs in zip(found, zip(*shards, strict=True), strict=True):
+            if filled := [pair for pair in pairs if len(pair[0])]:
+                owners, values = map(np.concatenate, zip(*filled, strict=True))
+                parts.append(values[np.argsort(owners, kind="stable")])
+        if total >= _ENOUGH_SAMPLES and all(sum(map(len, parts)) >= _ENOUGH_ROWS for parts in found):
+            break
+    return {own: np.concatenate(parts) for own, parts in zip(wanted, found, strict=True) if parts}
+
+
+def _rounds(data: Corpus) -> Iterator[tuple[int, int, Samples]]:
+    """The samples of each round, after how many were drawn before and with it."""
+    places, drawn = np.random.default_rng(0).choice(data.count, min(data.count, _ROUNDS[-1]), replace=False), 0
+    for totals in (_ROUNDS[:-1], _ROUNDS[-1:]):  # dealing copies the samples, and the last round is seldom needed
+        bounds = list(itertools.pairwise(sorted({drawn, *(min(total, len(places)) for total in totals)})))
+        dealt = data.dealt([places[start:stop] for start, stop in bounds]) if bounds else []
+        for (before, drawn), samples in zip(bounds, dealt, strict=True):
+            yield before, drawn, samples
+
+
+def _source(wanted: Sequence[Columns], span: Span) -> str:
+    """A function of a batch that gives, for each, the sample of each row and the values."""
+    lowering = Lowering()
+    b, results = lowering.builder, list[Tensor]()
+    for columns in wanted:
+        rows = lowering.instances(columns.steps, "rows", span)
+        cells, axes = lowering.along(columns.axes, rows)
+        assert rows.frame is not None and cells.frame is not None
+        value = b.spread(lowering.lower(columns.value, cells), [cells.frame, *axes])
+        results += [b.spread(b.iota(b.samples), [rows.frame]), value]
+    return write_function("columns", "The data that parameters meet.", ArrayFunction([], results))
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(source: str) -> Any:
+    names: dict[str, Any] = {"np": np, "ops": ops, "layers": layers, "inf": math.inf, "nan": math.nan}
+    exec(source, names)
+    return names["columns"]
+
+
+def _evaluate(source: str, shards: Iterable[Prepared], threads: int) -> list[list[tuple[Array, Array]]]:
+    results = []
+    for shard in shards:
+        data = shard.batch.data
+        with np.errstate(all="ignore"):
+            arrays = _compiled(source)(shard.batch)[0]
+        pairs = []
+        for owners, values in zip(arrays[::2], arrays[1::2], strict=True):
+            counts = data.weight_of_each[owners] > 0
+            values = values.reshape(len(owners), values.size // max(len(owners), 1))
+            pairs.append((data.numbers[owners][counts], values[counts]))
+        results.append(pairs)
+    return results

@@ -1,0 +1,108 @@
+"""Hidden values that start alike. They get the same gradient, so no optimiser would ever tell them apart."""
+
+import collections
+import functools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.kernels.arrays import to_host
+from ebmdsl.kernels.interface import Array
+from ebmdsl.learn.corpus import Corpus
+from ebmdsl.learn.scaling.places import Places
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.semantics import expr as ex
+from ebmdsl.semantics.affine import unchecked
+from ebmdsl.semantics.expr import Expr, Index
+from ebmdsl.semantics.graph import Graph
+
+# The noise changes a factor's energy by about this much. Much less would leave the run on the plateau around a saddle.
+_NOISE = 0.5
+_USUAL_FEATURES = 16  # that are present at once
+
+_Axis = tuple[str, int]  # a parameter's name, and one of its axes
+
+
+def noise_to_break_symmetry(
+    graph: Graph, data: Corpus, point: Point, places: Places, frozen: Collection[str]
+) -> dict[str, float]:
+    """The deviation of the noise for each parameter that treats two hidden values alike; usually there is none."""
+    uses, deviations = _Uses(graph), dict[str, float]()
+    given = _given_labels([key for key in uses.axes if key in uses.outputs], data)
+    observed = {*uses.emitted, *(uses.outputs - given.keys())}
+    labelled = {axis for key in (*observed, *given) for axis in uses.axes.get(key, ())}
+    for key in [key for key in uses.axes if key not in observed]:
+        # A sum over the labels, as in a normaliser, hides nothing.
+        axes = [axis for axis in uses.axes[key] if key in given or axis not in labelled]
+        if axes and _has_alike_values(point, places, axes, given.get(key, [])):
+            deviations |= {name: _NOISE / math.sqrt(uses.terms(name, point)) for name, _ in axes if name not in frozen}
+    return deviations
+
+
+class _Uses:
+    """`axes` has the parameters' axes that run over each thing that may be hidden. Those are the values of a discrete
+    variable, the elements of a latent array, a lattice's states, and the operands of a minimum or a soft minimum."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.axes: dict[Any, dict[_Axis, None]] = collections.defaultdict(dict)
+        self.outputs = {field.name for field in graph.schema.with_role("output")}
+        self._latents = {field.name for field in graph.schema.with_role("latent")}
+        self._features = {field.name for field in graph.schema.fields if field.kind == "features"}
+        self._summed: dict[str, dict[int, Expr]] = collections.defaultdict(dict)
+        self.emitted: set[Index] = set()
+        self._states: set[Index] = set()
+        if graph.lattice:
+            self.emitted = {index for arcs in graph.lattice.arcs for index in arcs.label.free}
+            self._states = {*graph.lattice.axes, *self.emitted}
+        for rule in graph.rules:
+            self._add(rule.body)
+
+    def terms(self, name: str, point: Point) -> int:
+        """How many of the parameter's entries one energy adds up."""
+        shape, extents = point.patterns[name].shape, self._summed[name].items()
+        return max(math.prod(_USUAL_FEATURES if own.data in self._features else shape[n] for n, own in extents), 1)
+
+    def _add(self, body: Expr) -> None:
+        parts = list(ex.parts(body, into_lets=True))
+        keys: dict[Index, Any] = {index: index for index in self._states}
+        keys |= {part.data: part.data for part in parts if part.op in ("min", "logsumexp")}
+        for part in parts:
+            if part.op in ("variable", "read") and part.data.role != "let" and part.data.name in self._latents:
+                plain = ((n, unchecked(arg)) for n, arg in enumerate(part.args))
+                keys |= {arg.data: (part.data.name, n) for n, arg in plain if arg.op == "index"}
+        summed = {part.data: part.args[0] for part in parts if part.op == "sum"}
+        for read in (part for part in parts if part.op == "read" and part.data.role == "param"):
+            for axis, arg in enumerate(read.args):
+                found = [part.data.name for part in ex.parts(arg) if part.op == "variable"]
+                found = found or [keys[index] for index in arg.free if index in keys]
+                for key in found:
+                    self.axes[key][read.data.name, axis] = None
+                if arg.op == "index" and arg.data in summed:
+                    self._summed[read.data.name][axis] = summed[arg.data]
+
+
+def _given_labels(outputs: Sequence[str], data: Corpus) -> dict[str, Array]:
+    """For each output that some sample leaves out, the values that the others give."""
+    if not (outputs and data.census.misses_labels):
+        return {}
+    parts = [part for own in data.ask(functools.partial(_labels_met, outputs)) for part in own]
+    met = {name: np.unique(np.concatenate([part[name] for part in parts])) for name in outputs}
+    return {name: labels[labels >= 0] for name, labels in met.items() if labels.min(initial=0) < 0}
+
+
+def _labels_met(outputs: Sequence[str], shards: Iterable[Prepared], threads: int) -> list[dict[str, Array]]:
+    return [{name: np.unique(shard.batch.column(name)) for name in outputs} for shard in shards]
+
+
+def _has_alike_values(point: Point, places: Places, axes: Sequence[_Axis], labelled: Any) -> bool:
+    """Whether two values without labels have the same entries on all these axes, in any order."""
+    count = min(point.patterns[name].shape[axis] for name, axis in axes)
+    signatures = np.zeros(count)
+    for number, (name, axis) in enumerate(axes):
+        values = to_host(point.values[name]).reshape(-1).astype(np.float64)
+        marks = np.sin(1 + number + 1e3 * np.arcsinh(np.nan_to_num(values))) - np.sin(1 + number)  # a hash; 0 at 0
+        signatures += np.bincount(places.along(name, axis), marks, count)[:count]
+    return bool((np.diff(np.sort(signatures[~np.isin(np.arange(count), labelled)])) < 1e-11).any())
