@@ -196,8 +196,19 @@ class Case:
             slack *= 1 + abs(slopes).max() + abs(objective) / 100
             assert slopes.min() - slack <= slope <= slopes.max() + slack, f"{name}: {slope} against {slopes}"
 
+    def _check_summed_latents(self, model, data, close):
+        beta = model._latent_beta("sum")
+        for (judge, energies), ranked in zip(self.listed, model.nbest(data, 3, latents="sum"), strict=True):
+            by_outputs = {}
+            for row, value in zip(judge.rows, energies, strict=True):
+                by_outputs.setdefault(repr(judge.as_data(row, ["output"])), []).append(value)
+            free = {outputs: softmin(values, beta) for outputs, values in by_outputs.items()}
+            own = [free[repr(judge.as_data(judge.rows[judge.row_of(answer)], ["output"]))] for answer in ranked]
+            expected = sorted(value for value in free.values() if value < math.inf)[:3]
+            assert_allclose([[answer.energy for answer in ranked], own], [expected] * 2, **close, err_msg="summed")
+
     def _check_queries(self, model, close):
-        data = model.read([judge.data for judge, _ in self.listed])
+        data, model.latents = model.read([judge.data for judge, _ in self.listed]), "min"
         results = model.free_energy(data, 0.7), model.energy(data), model.predict(data), model.predict(data, clamp=True)
         results += model.marginals(data), model.nbest(data, 3), model.sample(data, 2)
         for (judge, energies), *own in zip(self.listed, *results, strict=True):
@@ -218,6 +229,8 @@ class Case:
             for n, (variable, place) in enumerate(judge.elements):
                 expected = np.bincount([row[n] for row in judge.rows], probabilities)
                 assert_allclose(np.asarray(marginals[variable.name])[place], expected, **close, err_msg="marginals")
+        if any(variable.role == "latent" for variable in self.made.variables):
+            self._check_summed_latents(model, data, close)
 
 
 def check_model(seed, backends):

@@ -22,6 +22,7 @@ def test_case_gives_its_values(path, any_backend, dtype):
     case = json.loads(path.with_suffix(".json").read_text())
     model = ebmdsl.compile(path, backend=any_backend, dtype=dtype)
     assert model.backend == any_backend
+    model.latents = "min"  # as in the expected answers
     for name, value in case["params"].items():
         model.params[name] = value
     data, expected = model.read(case["samples"]), case["expected"]

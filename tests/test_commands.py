@@ -34,7 +34,9 @@ def folder(tmp_path_factory):
 def test_eval(folder):
     figures = json.loads(run_ebmdsl("eval m.safetensors --data d.txt --json --backend numpy", cwd=folder).stdout)
     assert figures.pop("labels")["tag"]["B-NP"]["support"] == 2 and figures.pop("spans")["tag"]["NP"]["f1"] == 1
-    assert figures == {"samples": 2, "accuracy": 1, "exact_match": 1, "f1": 1, "loss": pytest.approx(0, abs=0.01)}
+    quality = {"accuracy": 1, "exact_match": 1, "f1": 1, "strict_f1": 1}
+    assert figures.pop("outputs") == {"tag": {"labelled": 5, "skipped": 0, **quality}}
+    assert figures == {"samples": 2, **quality, "loss": pytest.approx(0, abs=0.01)}
 
 
 def test_predict_adds_a_column_to_a_column_file(folder):

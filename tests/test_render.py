@@ -211,7 +211,8 @@ def test_the_trellis_of_figure_19():
     assert [own.text for own in nodes(scene, "best")] == [str(answer[name]) for name in ("z1", "z2", "y1", "y2")]
     assert len(scene.edges) == 16 + 3  # an arc for each entry of a factor, and those to the end
     on_path = [own.text for own in scene.texts if own.size == SMALL and own.colour == "ink"]
-    assert sum(map(value_of, on_path)) == pytest.approx(answer.energy, abs=0.02)
+    # The answer's own energy has the latents summed out.
+    assert sum(map(value_of, on_path)) == pytest.approx(model.energy([sample | answer])[0], abs=0.02)
 
 
 def test_a_trellis_lacks_what_is_forbidden(chain):

@@ -60,6 +60,8 @@ class Table(Piece):
         joined = {field.name: self._joined(packer, field) for field in layout.places}
         sizes = {size: self._numbers(size, place) for size, place in layout.stated_sizes.items()}
         dataset = packer.finish(count, joined, lambda size: sizes.get(size, []))
+        read = {layout.group, layout.weight, *layout.stated_sizes.values()}.union(*layout.places.values())
+        dataset.unread = tuple(name for place, name in enumerate(layout.header.names) if name and place not in read)
         return dataset if layout.weight is None else dataset.weighted(self._numbers("the weight", layout.weight))
 
     def _fault(self, row: int, place: int, what: str, problem: str) -> DataError:

@@ -108,6 +108,7 @@ class Packer:
                 raise self._lacks(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
             joined[field.name] = self.join_samples(field, values)
         dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
+        dataset.unread = self._unread(samples[0] if samples else ())
         is_weighted = self.weights and any(self.weights in sample for sample in samples)
         return dataset.weighted([sample.get(self.weights) for sample in samples]) if is_weighted else dataset
 
@@ -127,7 +128,12 @@ class Packer:
             raise DataError(f"{self.origin.prefix}cannot tell how many samples there are: {found}")
         count = next(iter(counts.values()))
         dataset = self.finish(count, joined, lambda size: sizes.get(size, []))
+        dataset.unread = self._unread(name for name in arrays if not str(name).endswith("lengths"))
         return dataset.weighted(arrays[self.weights]) if self.weights in arrays and self.weights else dataset
+
+    def _unread(self, names: Iterable[Any]) -> tuple[str, ...]:
+        read = {self.weights, *map(self.key, [*(field.name for field in self._fields), *self.schema.sizes])}
+        return tuple(str(name) for name in names if name not in read)
 
     def finish(
         self,
