@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from ebmdsl.errors import FileError, UsageError
 
 PathLike = str | os.PathLike[str]
@@ -86,6 +84,8 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
 
     `remedy` ends the message about a file in another encoding.
     """
+    import webencodings  # which a compiled package never needs
+
     name, line = encoding or "UTF-8", 1
     stated = webencodings.Encoding(name, codecs.lookup(name))
     try:

@@ -141,3 +141,7 @@ def test_the_option_of_the_commands(tmp_path):
     (tmp_path / "d.csv").write_text("x,y\n2,0\n2,-1\n2,.\n1,\n")
     result = run_ebmdsl("predict m.ebm --data d.csv --missing -1 --missing . --clamp --json --backend numpy", tmp_path)
     assert [json.loads(line)["y"] for line in result.stdout.splitlines()] == [0, 2, 2, 1]
+    (tmp_path / "m.ebm").write_text("domain L = {a, b}\ninput x : real\noutput y : L\nfactor f: x * (y == a)")
+    (tmp_path / "d.csv").write_text("x,y\n2,-\n")
+    result = run_ebmdsl("predict m.ebm --data d.csv --missing - --backend numpy", tmp_path)
+    assert result.stdout == "x,y,predicted_y\n2,-,b\n"

@@ -64,7 +64,12 @@ def test_a_table_of_constants(tmp_path, name, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("1,2\n3,4,5\n", "2: this row has 3 cells"), ("1,x\n3,4\n", "1: 'x' is not"), ("1.250;2", "1: '1.250'")],
+    [
+        ("1,2\n3,4,5\n", "2: this row has 3 cells"),
+        ("1,x\n3,4\n", "1: 'x' is not"),
+        ("1.250;2", "1: '1.250'"),
+        ("1,2\n3,4\nA note\n", "3: this row has 1"),
+    ],
 )
 def test_a_wrong_table_of_constants(tmp_path, text, message):
     (tmp_path / "c.csv").write_text(text)

@@ -40,8 +40,10 @@ def _spaced(lines: Sequence[str]) -> Array | None:
 
 
 def _delimited(path: files.PathLike, lines: dict[int, str]) -> Array | None:
-    last = next(reversed(lines.values()))
-    if (delimiter := next((mark for mark in ";\t," if mark in last), None)) is None:
+    texts = list(lines.values())
+    # The middle line counts too, or a note below a table would turn it into a list of strings.
+    shown = (mark for text in (texts[-1], texts[len(texts) // 2]) for mark in ";\t," if mark in text)
+    if (delimiter := next(shown, None)) is None:
         return None
     rows: dict[int, list[str]] = {}
     for line, text in lines.items():

@@ -133,7 +133,10 @@ class Table(Piece):
             if not numbers.holds_numbers(schema, field) and not field.is_sequence
             for place in own
         }
-        rows = [[_passed_on(cell, place in texts) for place, cell in enumerate(row)] for row in self.rows]
+        marks = dict.fromkeys(range(len(names)), Marks())
+        for field, places in layout.places.items():
+            marks |= dict.fromkeys(places, self._marks(field))
+        rows = [[_passed_on(cell, place in texts, marks[place]) for place, cell in enumerate(row)] for row in self.rows]
         for field in schema.with_role("output"):
             name = f"predicted_{field.name}"
             while any(other == name or other.startswith(f"{name}[") for other in names):
@@ -160,8 +163,10 @@ def _array(field: Field, cell: str, marks: Marks, complaint: Callable[[str], Dat
     raise complaint(f"is {cell!r:.40}: it must be a list such as [1, 2], or else have a column for each element")
 
 
-def _passed_on(cell: str, is_text: bool) -> str:
-    bare = cell.strip(PADDING)
+def _passed_on(cell: str, is_text: bool, marks: Marks) -> str:
+    """A mark gets no apostrophe, which would make a label of it."""
+    if (bare := cell.strip(PADDING)) in marks:
+        return bare
     return cells.guarded(cells.unguarded(cell)) if is_text and bare != "?" else cells.defused(bare)
 
 
