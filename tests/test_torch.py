@@ -240,6 +240,25 @@ def test_an_optimiser_trains_it_and_its_state_travels(tmp_path):
         assert other(**data) == layer(**data) and other.A.data_ptr() != layer.A.data_ptr()
 
 
+def test_decoding_treats_latents_as_the_layers_loss_does():
+    source = "input x : real[2, 2]\noutput y : 2\nlatent z : 2\nfactor f: x[y, z]\nloss nll()"
+    model, x = ebmdsl.compile(source=source), torch.tensor([[[0, 9], [0.1, 0.1]]])
+    summing, minimising = ebmdsl.torch.Layer(model), ebmdsl.torch.Layer(model, "perceptron()")
+    for layer, best in ((summing, 1), (minimising, 0), (copy.deepcopy(minimising), 0)):
+        assert layer.decode(x)["y"] == layer.nbest(x, k=2)[0]["y"][:, 0] == best
+        assert layer.to_model().predict({"x": x})[0]["y"] == best
+    assert summing.decode(x, latents="min")["y"] == 0 and model.latents == "sum"
+
+
+def test_further_training_of_the_model_leaves_the_layer_alone():
+    model = ebmdsl.compile(source=SPARSE)
+    model.fit(WORDS, epochs=0)
+    layer = ebmdsl.torch.Layer(model)
+    before = layer(**WORDS)
+    model.fit({"word": [["new", "a"]], "score": [[1, 1]], "y": [["A", "N"]]}, epochs=1)
+    assert layer(**WORDS) == before == pickle.loads(pickle.dumps(layer))(**WORDS)
+
+
 def test_sparse_parameters_bring_their_entries():
     model = ebmdsl.compile(source=SPARSE)
     with pytest.raises(ebmdsl.UsageError, match="0 epochs"):

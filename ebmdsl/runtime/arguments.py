@@ -34,12 +34,6 @@ def valid_beta(beta: Any) -> float:
     return float(beta)
 
 
-def sums_latents(latents: Any) -> bool:
-    if latents not in ("min", "sum"):
-        raise UsageError(unknown_choice("way to treat latents", latents, ("min", "sum")))
-    return bool(latents == "sum")
-
-
 def real_type(dtype: Any) -> np.dtype[Any]:
     for name in ("float32", "float64"):
         if dtype is not None and (dtype == name or dtype is getattr(np, name) or dtype is np.dtype(name)):

@@ -86,6 +86,7 @@ class Evaluator:
         if self.model._dtype != name and name not in self._twins:
             self._twins[name] = copy_of(self.model, name)
         base = self._twins.get(name, self.model)
+        base._plan_for_latents()  # here, where it is kept for the next call
         views = object.__new__(Parameters)
         vars(views).update(vars(base._params), _patterns=dict(self.patterns), _values={})
         for name, tensor in roles["param"].items():
@@ -98,9 +99,7 @@ class Evaluator:
                     f"the sparse parameter '{name}' has other entries than the layer; only the layer's own "
                     "load_state_dict changes them, and a traced or exported layer keeps those that it had"
                 )
-        model = object.__new__(type(base))
-        vars(model).update(vars(base), _params=views)
-        return model
+        return with_parameters(base, views)
 
     def _model_and_batch(self, roles: Roles, given: Mapping[str, Any]) -> tuple[Model, PaddedBatch]:
         model = self.model_at(roles, self.result_type(roles, given)["dtype"])
@@ -123,6 +122,8 @@ class Evaluator:
         )
         objective = losses.objective(tracked if call.is_per_sample and not wanted else inputs)
         require_labels(self.schema, given, any(query.over != "all" for query in objective.loss.queries))
+        if wanted:
+            objective.loss.require_gradient()
 
         reduction = options["reduction"]
         scale = 1 / (batch.count if reduction == "mean" else max(batch.steps, 1) if reduction == "token_mean" else 1)
@@ -166,6 +167,13 @@ class Evaluator:
 
 def _cotangent(roles: Roles) -> Array:
     return roles["cotangent"][""].cpu().double().numpy(force=True) if "cotangent" in roles else np.ones(())
+
+
+def with_parameters(model: Model, parameters: Parameters) -> Model:
+    """A shallow copy, which shares the compiled code."""
+    copy = object.__new__(type(model))
+    vars(copy).update(vars(model), _params=parameters)
+    return copy
 
 
 def copy_of(model: Model, dtype: str) -> Model:

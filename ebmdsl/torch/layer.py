@@ -12,12 +12,12 @@ from torch import nn
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.kernels.interface import Array
 from ebmdsl.model import Model
-from ebmdsl.runtime.arguments import sums_latents, valid_beta, whole
+from ebmdsl.runtime.arguments import valid_beta, whole
 from ebmdsl.runtime.sparse import Pattern
 from ebmdsl.torch import functions, operators, queries
 from ebmdsl.torch.arguments import valid_reduction
 from ebmdsl.torch.call import Call, keyed
-from ebmdsl.torch.evaluator import Evaluator, copy_of, untraced
+from ebmdsl.torch.evaluator import Evaluator, copy_of, untraced, with_parameters
 
 Tensors = dict[str, torch.Tensor]
 # The attributes that `Layer._derive` sets, which a pickle leaves out.
@@ -44,7 +44,9 @@ class Layer(nn.Module):
         self.reduction, self.zero_infinity = valid_reduction(reduction), zero_infinity
         if self.loss is not None:
             model._loss(self.loss)  # so that a fault in it shows here
-        self._model = model
+        self._model = with_parameters(
+            model, model.params.with_vocabulary(model._vocabulary)
+        )  # `fit` may change `model`
         self._patterns: dict[str, Pattern] = {}
         self._paths: dict[str, tuple[str, ...]] = {}  # the attributes that lead to each parameter
         self._entries: dict[str, str] = {}  # the buffer that lists each sparse parameter's entries
@@ -54,6 +56,7 @@ class Layer(nn.Module):
 
     def _derive(self) -> None:
         """Works out beforehand what calls need of the model, since `torch.compile` cannot trace its code."""
+        self._follow_loss(self._model)
         self._evaluator = Evaluator(self._model, self._patterns)
         takes_lists = any(field.kind in ("text", "features") for field in self._evaluator.schema.with_role("input"))
         self._description = "" if takes_lists else operators.describe(self._evaluator)
@@ -61,6 +64,11 @@ class Layer(nn.Module):
         self._marginal_names = queries.result_names(self._model, "marginals")
         has_loss = self.loss is not None or self._model._program.loss is not None
         self._losses_without_draws = [self.loss] if has_loss and not self._model._loss(self.loss).is_random else []
+
+    def _follow_loss(self, model: Model) -> None:
+        """Marks the model as trained with the layer's loss, which decides how predictions treat latents."""
+        if self.loss is not None:
+            model._trained_loss, model._latent_plan = self.loss, None
 
     def _adopt(self, name: str, pattern: Pattern, values: Array) -> None:
         def free(module: nn.Module, word: str) -> str:
@@ -119,25 +127,35 @@ class Layer(nn.Module):
         mask: Any = None,
         lengths: Any = None,
         clamp: bool = False,
-        latents: str = "min",
-        beta: float = 1.0,
+        latents: str | None = None,
+        beta: float | None = None,
         **named: Any,
     ) -> Tensors:
-        """The best value of each output and latent, padded like the inputs: with -100, or NaN for reals."""
-        sums_latents(latents)
-        options = {"clamp": bool(clamp), "latents": latents, "beta": valid_beta(beta)}
+        """The best value of each output and latent, padded like the inputs: with -100, or NaN for reals.
+
+        `latents` and `beta` are as in `Model.predict`, and by default follow the layer's loss.
+        """
+        options = {"clamp": bool(clamp), "latents": latents, "beta": None if beta is None else valid_beta(beta)}
         found = self._call("decode", keyed(values, named, mask, lengths), options)
         return dict(zip(self._answer_names, found, strict=True))
 
     def nbest(
-        self, /, *values: Any, k: int, mask: Any = None, lengths: Any = None, clamp: bool = False, **named: Any
+        self,
+        /,
+        *values: Any,
+        k: int,
+        mask: Any = None,
+        lengths: Any = None,
+        clamp: bool = False,
+        latents: str | None = None,
+        **named: Any,
     ) -> tuple[Tensors, torch.Tensor]:
         """Each sample's `k` best answers with distinct outputs, best first, and their energies.
 
         The answers are as from `decode`, but [batch, k, ...], and the energies are [batch, k]. Where a sample has
         fewer answers, the rest are padding, with the energy inf.
         """
-        options = {"clamp": bool(clamp), "count": whole("k", k, 1)}
+        options = {"clamp": bool(clamp), "count": whole("k", k, 1), "latents": latents}
         *answers, energies = self._call("nbest", keyed(values, named, mask, lengths), options)
         return dict(zip(self._answer_names, answers, strict=True)), energies
 
@@ -186,7 +204,7 @@ class Layer(nn.Module):
         """A new model with the present parameters, to query, save or compile without PyTorch."""
         roles = {"param": self.params, "entries": {}}
         model = self._evaluator.model_at(roles, self._evaluator.result_type(roles, {})["dtype"])
-        model._trained_loss = model._trained_loss if self.loss is None else self.loss
+        self._follow_loss(model)
         return copy_of(model, model._dtype.name)
 
     def _call(self, method: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> list[torch.Tensor]:

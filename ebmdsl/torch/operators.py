@@ -25,9 +25,9 @@ from ebmdsl.torch.padding import PaddedShapes
 _OPTIONS = {
     "loss": {"loss": "str?", "reduction": "str", "zero_infinity": "bool"},
     "regularizer": {},
-    "decode": {"clamp": "bool", "latents": "str?", "beta": "float"},
+    "decode": {"clamp": "bool", "latents": "str?", "beta": "float?"},
     "marginals": {"clamp": "bool", "beta": "float"},
-    "nbest": {"clamp": "bool", "count": "int"},
+    "nbest": {"clamp": "bool", "count": "int", "latents": "str?"},
     "sample": {"clamp": "bool", "count": "int", "beta": "float"},
 }
 

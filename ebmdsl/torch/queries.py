@@ -12,7 +12,6 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.model import Model
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.answers import require_room
-from ebmdsl.runtime.arguments import sums_latents
 from ebmdsl.runtime.inference.outcome import Listed, Outcome
 from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.schema import Field
@@ -50,22 +49,24 @@ def result_shapes(
     return shapes + ([(first, True)] if count else [])
 
 
-def decode(model: Model, batch: PaddedBatch, clamp: bool, latents: str, beta: float) -> list[Array]:
-    latent_beta = beta if sums_latents(latents) and model._program.has_latents else math.inf
+def decode(model: Model, batch: PaddedBatch, clamp: bool, latents: str | None, beta: float | None) -> list[Array]:
+    latent_beta = model._latent_beta(latents, beta)
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
         return [problem.predict(over, latent_beta)]
 
-    return [own[:, 0] for own in _answers(model, batch, clamp, 1, find, "the best answers are")[:-1]]
+    return [own[:, 0] for own in _answers(model, batch, clamp, 1, find, latent_beta, "the best answers are")[:-1]]
 
 
-def nbest(model: Model, batch: PaddedBatch, clamp: bool, count: int) -> list[Array]:
+def nbest(model: Model, batch: PaddedBatch, clamp: bool, count: int, latents: str | None) -> list[Array]:
+    latent_beta = model._latent_beta(latents)
+
     def find(problem: Problem, over: Over) -> list[Outcome]:
-        ranks = problem.best(over, count)
+        ranks = problem.best(over, count, latent_beta)
         problem.require_possible(ranks[0], over)
         return ranks
 
-    results = _answers(model, batch, clamp, count, find, "the best answers are")
+    results = _answers(model, batch, clamp, count, find, latent_beta, "the best answers are")
     samples, order = np.arange(batch.count)[:, None], np.argsort(results[-1], axis=1, kind="stable")
     *answers, energies = (own[samples, order] for own in results)
     for own in answers:
@@ -81,7 +82,7 @@ def sample(model: Model, batch: PaddedBatch, clamp: bool, count: int, beta: floa
         problem.require_possible(draws[0], over)
         return draws
 
-    return _answers(model, batch, clamp, count, find, "the draws are")
+    return _answers(model, batch, clamp, count, find, beta, "the draws are")
 
 
 def _answers(
@@ -90,6 +91,7 @@ def _answers(
     clamp: bool,
     count: int,
     find: Callable[[Problem, Over], list[Outcome]],
+    beta: float,
     subject: str,
 ) -> list[Array]:
     """Each result as [sample, answer, ...], and then the energies: inf where `find` gives too few answers."""
@@ -110,7 +112,7 @@ def _answers(
     def values_of(field: Field, outcome: Outcome, positions: dict[str, Array]) -> Array:
         return outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(positions[field.name])
 
-    blocks, results = model._each_sample(batch.dataset, clamp, work, subject), []
+    blocks, results = model._each_sample(batch.dataset, clamp, work, subject, beta=beta), []
     for field in _variables(model):
         filler, dtype = (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
         rows = joined(functools.partial(values_of, field), filler, dtype)
@@ -129,7 +131,7 @@ def marginals(model: Model, batch: PaddedBatch, clamp: bool, beta: float) -> lis
         rows = {name: to_host(own) for name, own in problem.solver.marginals(outcome).items()}
         return [(rows, problem.further_shapes)], [outcome]
 
-    parts, padded = model._each_sample(batch.dataset, clamp, work, "the marginals are"), {}
+    parts, padded = model._each_sample(batch.dataset, clamp, work, "the marginals are", beta=beta), {}
     for field in _variables(model):
         width, start = batch.value_count(field), 0
         rows = np.zeros((int(batch.dataset.counts(field.shape).sum()), width), model._dtype)
