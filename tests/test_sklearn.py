@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 
 pytest.importorskip("sklearn")  # `make test-gpu` collects this file without it
+import pandas
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import r2_score
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
 
 import ebmdsl
 from ebmdsl.sklearn import Estimator, samples
@@ -44,10 +47,87 @@ regularizer 0.1 * sqnorm(w)
 TEXTS = ["Ann met Bob", "Bob ran", "we met Ann Lee", "Cy Lee ran home", "they ran", "we met Cy"] * 2
 SENTENCES = [[{"word": word.lower(), "title": word.istitle(), "bias": 1.0} for word in s.split()] for s in TEXTS]
 TAGS = [["PER" if word.istitle() else "O" for word in text.split()] for text in TEXTS]
+NEED_AN_EXACT_OPTIMUM = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")]
 
 
 def classifier(**options):
     return Estimator("multiclass", classes=3, inputs=4, **options)
+
+
+@pytest.mark.filterwarnings("ignore:training changed no parameter")  # on a single class
+@pytest.mark.parametrize(("model", "is_of_its_kind"), [("multiclass", is_classifier), ("least_squares", is_regressor)])
+def test_it_passes_the_checks_of_scikit_learn(model, is_of_its_kind, monkeypatch):
+    monkeypatch.setattr(ebmdsl.Model, "_advice", lambda *_: [])  # it only warns, and would be most of the time
+    results = estimator_checks.check_estimator(Estimator(model), on_fail=None, on_skip=None)
+    failed = {own["check_name"]: own["exception"] for own in results if own["status"] == "failed"}
+    assert {name: error for name, error in failed.items() if name not in NEED_AN_EXACT_OPTIMUM} == {}
+    assert is_of_its_kind(Estimator(model)) and sum(own["status"] == "passed" for own in results) > 50
+    for name in NEED_AN_EXACT_OPTIMUM:
+        getattr(estimator_checks, name)("Estimator", Estimator(model, decay=1.0, dtype="float64", tolerance=1e-14))
+
+
+@pytest.mark.parametrize("names", [[0, 1, 2], [1, 2, 40], ["c", "a", "b"]])
+def test_the_data_gives_the_columns_and_the_classes(names):
+    y = np.array(names)[Y]
+    ours = Estimator("multiclass", decay=1 / (2 * len(X)), dtype="float64", tolerance=1e-10).fit(X, y)
+    theirs = LogisticRegression(tol=1e-10).fit(X, y)
+    assert ours.classes_.tolist() == sorted(names) and ours.consts == {"decay": 1 / (2 * len(X))}
+    assert ours.predict_proba(X) == pytest.approx(theirs.predict_proba(X), abs=1e-4)
+    assert [own["y"] for own in ours.model_.predict({"x": X})] == theirs.predict(X).tolist()
+    known = Y < 2
+    resumed = Estimator("multiclass", start=ours.model_, epochs=0).fit(X[known], pandas.Categorical(y[known]))
+    assert resumed.predict_proba(X) == pytest.approx(ours.predict_proba(X), abs=1e-5)
+    assert ours.fit(X[known, :2], y[known]).score(X[:, :2], y) == (ours.predict(X[:, :2]) == y).mean()
+
+
+def test_only_constants_that_are_free_follow_the_data():
+    head, tail = "const k\nconst n\ndomain C = k\n", "output y : C\nparam b[C]\nloss nll()\nfactor f: b[y] - "
+    free = Estimator(f"{head}input x : real[n]\n{tail}sum(x) * b[y]", epochs=1)
+    assert is_classifier(free) and free.fit(X, Y).predict_proba(X).shape == (90, 3)
+    assert clone(free).set_params(k=5).fit(X, Y).predict_proba(X).shape == (90, 5)
+    scores = Estimator(f"{head}input x : real[C]\n{tail}x[y]", n=1, epochs=1)
+    assert scores.fit(X, Y).classes_.tolist() == [0, 1, 2, 3]
+    numbers = Estimator(f"{head}input x : real[n]\n{tail}x[y]", k=4, epochs=1)
+    assert numbers.fit(X, Y).classes_.tolist() == [0, 1, 2, 3]
+
+
+def test_one_against_the_rest():
+    names = np.array(["c", "a", "b"])[Y]
+    binary = Estimator("binary", loss="nll()", decay=1 / (2 * len(X)), dtype="float64", tolerance=1e-10)
+    ours, theirs = (OneVsRestClassifier(own).fit(X, names) for own in (binary, LogisticRegression(tol=1e-10)))
+    assert ours.predict_proba(X) == pytest.approx(theirs.predict_proba(X), abs=1e-4)
+    assert (ours.predict(X) == theirs.predict(X)).all()
+    words = np.where(Y == 0, "yes", "no")
+    assert binary.fit(X, words).predict_proba(X) == pytest.approx(ours.estimators_[2].predict_proba(X))
+    assert binary.score(X, words) == (binary.predict(X) == words).mean() > 0.8
+    assert set(binary.predict_marginals(X)[0]) == {"no", "yes"}
+
+
+def test_cross_validated_predictions():
+    names, estimator = np.array(["small", "medium", "large"])[Y], Estimator(NAMED, epochs=10)
+    chances = cross_val_predict(estimator, X, names, cv=2, method="predict_proba")
+    assert (np.unique(names)[chances.argmax(1)] == cross_val_predict(estimator, X, names, cv=2)).all()
+    assert cross_val_predict(Estimator("crfsuite"), SENTENCES, TAGS, cv=2).tolist() == TAGS
+    assert np.array(Estimator("crfsuite").fit(SENTENCES, TAGS).predict(SENTENCES[:1])).shape == (1, 3)
+
+
+def test_the_columns_of_a_data_frame():
+    frame, y = pandas.DataFrame(X, columns=list("abcd")), pandas.Series(Y, dtype="Int64").mask(np.arange(90) == 3)
+    estimator = classifier(epochs=5).fit(frame, y)
+    assert estimator.feature_names_in_.tolist() == list("abcd") and estimator.score(frame, y) > 0.8
+    for method in (estimator.predict, estimator.predict_proba, lambda x: estimator.score(x, y)):
+        with pytest.raises(ValueError, match="must be in the same order"):
+            method(frame[list("bacd")])
+    assert not hasattr(estimator.fit(X, Y), "feature_names_in_")
+    named = Estimator("input a : real\ninput b : real\noutput y : 2\nfactor f: y * (a - b)").fit(frame)
+    assert named.predict(frame[["b", "a"]]).tolist() == (frame.a < frame.b).tolist()
+
+
+def test_warnings_point_at_the_users_call_through_scikit_learn():
+    ring = "input x : real\noutput s[3] : 2\nfactor f for i in 3: x * (s[i] == s[(i + 1) % 3])"
+    with pytest.warns(ebmdsl.EbmWarning, match="approximate") as seen:
+        cross_val_predict(Estimator(ring, inference="loopy"), np.ones((2, 1)), cv=2)
+    assert {own.filename for own in seen} == {__file__}
 
 
 def test_a_weighted_classifier_is_logistic_regression():
@@ -175,7 +255,11 @@ def test_faults_are_named():
         "unknown name 'z'": lambda: cross_val_score(Estimator("output y : 2\nfactor f: z"), X, Y, error_score="raise"),
         "not fitted": lambda: tagger.predict(SENTENCES),
         "X has 90 samples, but y has 5": lambda: fitted.fit(X, Y[:5]),
-        r"has shape \[3\]": lambda: fitted.predict(X[:, :3]),
+        "X has 3 features, but Estimator is expecting 4": lambda: fitted.predict(X[:, :3]),
+        r"has shape \[3\]": lambda: fitted.fit(X[:, :3], Y),
+        "did you mean 'large'": lambda: Estimator(NAMED).fit(X, np.array(["small", "medium", "lrge"])[Y]),
+        "has the values 0 to 2": lambda: classifier().fit(X, np.arange(90) % 4),
+        "looks continuous": lambda: Estimator("multiclass").fit(X, Y / 4),
         "an entry for each sample": lambda: fitted.predict(None),
         "no labels to train on": lambda: fitted.fit(X),
         "no labels to score": lambda: fitted.score(X),
@@ -190,3 +274,4 @@ def test_faults_are_named():
     for message, call in faults.items():
         with pytest.raises(ebmdsl.EbmError, match=message):
             call()
+    assert fitted.n_features_in_ == 4 and fitted.score(X, Y) > 0.5  # a fit that failed changed nothing

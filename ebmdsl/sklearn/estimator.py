@@ -1,6 +1,8 @@
 """The estimator: its options, and the form of its results."""
 
+import copy
 import functools
+import itertools
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -14,16 +16,18 @@ from sklearn.utils import ClassifierTags, RegressorTags
 from sklearn.utils.metaestimators import available_if
 
 from ebmdsl import files
-from ebmdsl.errors import EbmError, Source, UsageError, unknown_choice, warn
+from ebmdsl.errors import DataError, EbmError, ModelError, Source, UsageError, unknown_choice, warn
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.model import Model, read_source
 from ebmdsl.runtime.answers import Answer
+from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import Dataset
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.schema import Field, Label
+from ebmdsl.runtime.schema import Field, Label, Schema
 from ebmdsl.semantics.checker import check_model
-from ebmdsl.sklearn import samples, scores
+from ebmdsl.sklearn import classes, samples, scores, tables
+from ebmdsl.sklearn.sizing import size_constants
 from ebmdsl.syntax import tree
 from ebmdsl.syntax.parser import parse_model
 
@@ -33,6 +37,7 @@ _TRAINING = (
     *("learning_rate", "batch_size", "rate_schedule", "average", "tolerance"),
 )
 _NESTED = "consts__"
+_LEARNED = ("model_", "history_", "classes_", "n_features_in_", "feature_names_in_", "_stand_ins")
 
 
 class NotFitted(UsageError, NotFittedError):  # type: ignore[misc]
@@ -43,12 +48,27 @@ class UnknownOption(UsageError, ValueError):
     """Also a ValueError, as from any other estimator."""
 
 
+class Predictions(list[Any]):
+    """A list of outputs that `np.concatenate` joins though their lengths differ, as `cross_val_predict` needs."""
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        try:
+            return np.empty(0).__array_function__(function, (np.ndarray,), arguments, options)
+        except ValueError:
+            if function is not np.concatenate or not all(isinstance(own, Predictions) for own in arguments[0]):
+                raise
+            return np.fromiter(itertools.chain(*arguments[0]), object)
+
+
 class Estimator(BaseEstimator):  # type: ignore[misc]
     """Trains a model afresh at each `fit`. Any further keyword sets the `const` of that name.
 
     `model` is an `.ebm` file, the name of a bundled one, a model's text, or a `Model`, which lends its source, its
     constants and its options. The other arguments are those of `ebmdsl.compile`, `Model.fit` and `Model.predict`.
+    A constant that gives the number of columns or of classes follows the training data, unless it is set.
     """
+
+    _stand_ins: Mapping[Any, Any] = {}  # the model's label for each class, where y held others
 
     def __init__(
         self,
@@ -68,7 +88,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         rate_schedule: str | None = None,
         average: bool | None = None,
         tolerance: float | None = None,
-        latents: str = "min",
+        latents: str | None = None,
         backend: str | None = None,
         dtype: Any = None,
         threads: int | None = None,
@@ -95,64 +115,107 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self._set_constants({name.removeprefix(_NESTED): own for name, own in params.items() if name not in options})
         return self
 
+    @tables.as_value_errors()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
-        """`X_val` and `y_val` are validation data, in place of the share `valid`."""
+        """Compile the model and train it. `X_val` and `y_val` are validation data, in place of the share `valid`."""
         if X_val is None and y_val is not None:
             raise UsageError("y_val needs X_val")
-        model = self._compile()
-        dataset, history = model.read(samples.read(model, X, y), weights=sample_weight), []
-        if len(model.params) or model._program.schema.is_open:  # the constants of any other can still be searched
-            valid = self.valid if X_val is None else samples.read(model, X_val, y_val)
-            history = model.fit(dataset, valid, **{name: getattr(self, name) for name in _TRAINING}, progress=False)
-        for name in ("classes_", "n_features_in_"):
-            if hasattr(self, name):
-                delattr(self, name)
-        self.model_, self.history_ = model, history
-        if labels := self._labels():
-            is_mixed = len({isinstance(label, str) for label in labels}) > 1
-            # scikit-learn's metrics take the columns of `predict_proba` to be sorted.
-            self.classes_ = np.array(labels, object) if is_mixed else np.array(sorted(labels))
-        if len(getattr(X, "shape", ())) == 2:
-            self.n_features_in_ = X.shape[1]
+        # A copy collects what is learned, so that a fit that fails leaves this estimator as it was.
+        fitted = copy.copy(self)
+        for name in _LEARNED:
+            fitted.__dict__.pop(name, None)
+        fitted._train(X, y, sample_weight, X_val, y_val)
+        for name in _LEARNED:
+            self.__dict__.pop(name, None)
+        self.__dict__.update(vars(fitted))
         return self
 
+    def _train(self, x: Any, y: Any, weights: Any, x_val: Any, y_val: Any) -> None:
+        source, constants, schema = self._source(), self._constants(), self._schema()
+        sizes = size_constants(source)
+        inputs, output = schema.with_role("input"), self._output()
+        has_free_width = sizes.width is not None and sizes.width not in constants
+        x = tables.checked(self, x, inputs, True, has_free_width)
+        if output is not None and not output.shape:
+            y, y_val = tables.single_values(y), tables.single_values(y_val)
+        if y is None and self._kind() and schema.parameters and not tables.is_by_name(x, inputs):
+            raise DataError("there are no labels to train on: fit requires y to be passed, but the target y is None")
+        if has_free_width and not tables.is_by_name(x, inputs) and hasattr(self, "n_features_in_"):
+            constants[str(sizes.width)] = self.n_features_in_
+        given = [own for own in (y, y_val) if self._kind() == "classifier" and np.iterable(own)]
+        met = classes.distinct(itertools.chain(*given))
+        if met and sizes.classes and sizes.classes not in constants:
+            counted = constants | {sizes.classes: len(met)}
+            if self._takes_the_same_inputs(sizes.open_source, counted, constants):
+                source, constants = sizes.open_source, counted
+
+        model = self.model_ = self._compile(source, constants)
+        if met and not self._declared_labels():
+            classes.require_discrete(met)
+        elif met:
+            self._stand_ins = classes.stand_ins(met, self._declared_labels())
+        dataset, self.history_ = self._read(x, y, weights), []
+        if len(model.params) or model._program.schema.is_open:  # the constants of any other can still be searched
+            valid = self.valid if x_val is None else self._read(tables.checked(self, x_val, inputs, False), y_val)
+            options = {name: getattr(self, name) for name in _TRAINING}
+            self.history_ = model.fit(dataset, valid, **options, progress=False)
+        if labels := self._labels():
+            self.classes_ = classes.as_array(classes.in_order(self._stand_ins or labels))
+
+    def _takes_the_same_inputs(self, source: Source, constants: Mapping[str, Any], before: Mapping[str, Any]) -> bool:
+        """Whether this changed source is sound, with the inputs that the model has under the constants `before`."""
+        try:
+            changed, original = _schema_of(source, constants), _schema_of(self._source(), before)
+        except ModelError:
+            return False
+        return changed.with_role("input") == original.with_role("input")
+
+    @tables.as_value_errors()
     def predict(self, X: Any) -> Any:
         """An array if the one output has a fixed shape, or else a list; for several outputs, a list of dicts."""
-        answers, output = self._answers(samples.read(self._fitted(), X)), self._output()
+        answers, output = self._answers(self._read(self._checked(X))), self._output()
         if output is None:
             names = [field.name for field in self.model_._program.schema.with_role("output")]
             return [{name: answer[name] for name in names} for answer in answers]
         values = [answer[output.name] for answer in answers]
         if output.outer:
-            return values
+            return Predictions(values)
         dtype = self.classes_.dtype if hasattr(self, "classes_") else float if output.kind == "real" else int
-        return np.array(values, dtype).reshape(len(values), *output.inner)
+        return np.array(self._as_classes(values), dtype).reshape(len(values), *output.inner)
 
     @available_if(lambda self: self._kind() == "classifier")  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
-        """[sample, class], in the order of `classes_`."""
-        rows, places = self._marginals(X), {label: place for place, label in enumerate(self._labels())}
-        table = np.array(rows, float).reshape(len(rows), len(places))[
-            :, [places[own] for own in self.classes_.tolist()]
-        ]
+        """Each class's probability, as [sample, class], in the order of `classes_`."""
+        rows = self._marginals(X)
+        places = {label: place for place, label in enumerate(self._as_classes(self._labels()))}
+        columns = [places[own] for own in self.classes_.tolist()]
+        table = np.array(rows, float).reshape(len(rows), len(places))[:, columns]
         return np.asarray(table / table.sum(1, keepdims=True))
 
     def predict_marginals(self, X: Any) -> list[Any]:
         """For each element of each sample's output, a dict from its labels to their probabilities."""
-        rows, labels = self._marginals(X), self._labels()
+        rows, labels = self._marginals(X), self._as_classes(self._labels())
 
         def named(own: Any) -> Any:
             if own.ndim > 1:
                 return list(map(named, own))
             return dict(zip(labels or range(len(own)), own.tolist(), strict=True))
 
-        return list(map(named, rows))
+        return Predictions(map(named, rows))
 
+    @tables.as_value_errors()
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy over the labelled elements of discrete outputs; R² if all outputs are real."""
-        model = self._fitted()
-        dataset = model.read(samples.read(model, X, y), weights=sample_weight)
-        return scores.score(model, dataset, self._answers(dataset))
+        x, output, is_unknown = self._checked(X), self._output(), np.zeros(0, bool)
+        y = tables.single_values(y) if output is not None and not output.shape else y
+        if self._kind() == "classifier" and np.iterable(y):
+            # A class that training never met, as a fold may have, is no error: its samples count as wrong.
+            index, y = LabelIndex(self.classes_.tolist()), list(y)
+            unknown = {own for own in classes.distinct(y) if index.find(own) is None}
+            is_unknown = np.array([np.isscalar(own) and own in unknown for own in y], bool)
+            y = [self.classes_[0] if flag else own for own, flag in zip(y, is_unknown, strict=True)]
+        dataset = self._read(x, y, sample_weight)
+        return scores.score(self.model_, dataset, self._answers(dataset), np.flatnonzero(is_unknown))
 
     def __sklearn_tags__(self) -> Any:
         tags, kind = super().__sklearn_tags__(), self._kind()
@@ -162,12 +225,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _set_constants(self, values: Mapping[str, Any]) -> None:
-        if not values:
+        """It refuses only a name that a sound model lacks. Any other fault is for `fit` to report."""
+        if not values or not isinstance(self.consts, Mapping | None):
             return
-        statements, faults = parse_model(self._source())
-        known = [node.name.text for node in statements if isinstance(node, tree.Const)]
-        for name in values:
-            if name not in known and not faults:  # `fit` reports those
+        try:
+            statements, faults = parse_model(self._source())
+        except EbmError:
+            pass
+        else:
+            known = [node.name.text for node in statements if isinstance(node, tree.Const)]
+            for name in (name for name in values if name not in known and not faults):
                 raise UnknownOption(unknown_choice("constant or option", name, [*known, *self._get_param_names()]))
         self.consts = self._own_constants() | dict(values)  # a new dict, since the old one is the caller's
 
@@ -196,12 +263,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             model = bundled[model]
         return read_source(model)
 
-    def _compile(self) -> Model:
+    def _compile(self, source: Source, constants: Mapping[str, Any]) -> Model:
         options: dict[str, Any] = {"backend": "auto", "dtype": "float32", "threads": None, "inference": "auto"}
         if isinstance(self.model, Model):
             options |= {**self.model._options, "dtype": self.model._dtype, "inference": self.model.inference}
         options |= {name: own for name in options if (own := getattr(self, name)) is not None}
-        model = Model(self._source(), self._constants(), **options)
+        model = Model(source, constants, **options)
+        if isinstance(self.model, Model):
+            model.latents = self.model._chosen_latents
         for warning in model._compiled.warnings:
             warn(warning)
         return model
@@ -211,14 +280,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise NotFitted("this Estimator is not fitted yet; call fit first")
         return self.model_
 
+    def _schema(self) -> Schema:
+        if hasattr(self, "model_"):
+            return self.model_._program.schema
+        return _schema_of(self._source(), self._constants())
+
     def _output(self) -> Field | None:
         """The model's output, if it has just one. scikit-learn asks before `fit`, which is where faults are shown."""
         try:
-            if hasattr(self, "model_"):
-                outputs = self.model_._program.schema.with_role("output")
-            else:
-                outputs = _outputs_of(self._source(), pickle.dumps(self._constants()))
-        except (EbmError, pickle.PicklingError):
+            outputs = self._schema().with_role("output")
+        except EbmError:
             return None
         return outputs[0] if len(outputs) == 1 else None
 
@@ -236,20 +307,52 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             return list(self.model_._vocabulary.labels(output.values))
         return list(range(output.values)) if output is not None and isinstance(output.values, int) else []
 
+    def _declared_labels(self) -> list[Label]:
+        """A classifier's labels; none for an `auto` domain."""
+        output = self._output()
+        is_auto = output is not None and output.kind == "label" and self._schema().domain(output.values).values is None
+        return [] if is_auto else self._labels()
+
+    def _as_classes(self, labels: list[Any]) -> list[Any]:
+        class_of = {label: own for own, label in self._stand_ins.items()}
+        return [class_of[label] for label in labels] if class_of else labels
+
+    def _checked(self, x: Any) -> Any:
+        return tables.checked(self, x, self._fitted()._program.schema.with_role("input"), False)
+
+    def _read(self, x: Any, y: Any = None, weights: Any = None) -> Dataset:
+        if self._stand_ins and y is not None:
+            y = [self._stand_ins.get(own, own) if np.isscalar(own) else own for own in y]
+        weights = np.asarray(weights) if hasattr(weights, "__array__") else weights
+        dataset = self.model_.read(samples.read(self.model_, x, y), weights=weights)
+        if len(dataset) and not dataset.weight_of_each.any():
+            raise DataError("every sample's weight is zero")
+        return dataset
+
     def _answers(self, dataset: Dataset) -> list[Answer]:
         answers = self.model_.predict(dataset, latents=self.latents)
         if count := sum(not answer.exact for answer in answers):  # an array of labels cannot say so itself
             warn(f"{count} of {len(answers)} predictions are approximate; model_.predict says which")
         return answers
 
+    @tables.as_value_errors()
     def _marginals(self, x: Any) -> list[Array]:
         model, output = self._fitted(), self._output()
         if output is None or output.kind == "real" or output.is_sequence:
             raise UsageError("this needs a model with one discrete output, which is no sequence; see model_.marginals")
-        return [to_host(own[output.name]) for own in model.marginals(samples.read(model, x))]
+        return [to_host(own[output.name]) for own in model.marginals(self._read(self._checked(x)))]
+
+
+def _schema_of(source: Source, constants: Mapping[str, Any]) -> Schema:
+    """2 stands in for a size that has no default and is left to the data."""
+    constants = {**dict.fromkeys(size_constants(source).without_default, 2), **constants}
+    try:
+        pickled = pickle.dumps(constants)  # arrays cannot be a cache's key
+    except (pickle.PicklingError, AttributeError):
+        return check_model(source, constants).schema
+    return _cached_schema(source, pickled)
 
 
 @functools.lru_cache(maxsize=16)
-def _outputs_of(source: Source, constants: bytes) -> list[Field]:
-    """The constants are pickled, since arrays cannot be a cache's key."""
-    return check_model(source, pickle.loads(constants)).schema.with_role("output")
+def _cached_schema(source: Source, constants: bytes) -> Schema:
+    return check_model(source, pickle.loads(constants)).schema

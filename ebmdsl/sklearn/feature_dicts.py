@@ -10,6 +10,7 @@ from ebmdsl.errors import DataError
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.dataset import Coded, Dataset, FeatureRows
 from ebmdsl.runtime.packing import Joined, Packer
+from ebmdsl.runtime.precision import without_loss
 from ebmdsl.runtime.schema import Field
 
 _COLLECTIONS = (Mapping, list, tuple, set, frozenset)
@@ -40,11 +41,10 @@ class FeatureDictPacker(Packer):
             except RecursionError:
                 raise DataError(f"{dataset.where_element(field, element)} is nested too deeply") from None
             starts[element + 1] = len(names)
-        with np.errstate(over="ignore"):
-            scales = np.array(values, self.dtype)
+        scales = without_loss(np.array(values, np.float64), self.dtype)
         for at in np.flatnonzero(~np.isfinite(scales))[:1]:
             where = dataset.where_element(field, int(ops.owners(np.diff(starts))[at]))
-            raise DataError(f"{where} feature {names[at]!r} is {values[at]}: it must be finite in {self.dtype}")
+            raise DataError(f"{where} feature {names[at]!r} is {values[at]}: it must be finite")
         coded = Coded.of(names)
         return FeatureRows(starts, coded.codes, None if (scales == 1).all() else scales, coded.values)
 

@@ -13,6 +13,7 @@ from ebmdsl.model import Model
 from ebmdsl.runtime.dataset import Dataset, Origin
 from ebmdsl.runtime.schema import Field, Schema
 from ebmdsl.sklearn.feature_dicts import FeatureDictPacker
+from ebmdsl.sklearn.tables import is_by_name, is_frame
 
 
 def read(model: Model, x: Any, y: Any = None) -> Dataset:
@@ -31,7 +32,7 @@ def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
     inputs = schema.with_role("input")
     names = [*(field.name for field in schema.with_role("input", "output")), *schema.sizes]
     only = inputs[0] if len(inputs) == 1 else None
-    if hasattr(x, "columns") and hasattr(x, "to_numpy") and (only is None or only.name in list(x.columns)):
+    if is_frame(x) and is_by_name(x, inputs):
         x = {name: x[name] for name in x.columns}
     if scipy.sparse.issparse(x):
         x = _feature_lists(x) if only and only.kind == "features" and not only.shape else x.toarray()
@@ -62,7 +63,7 @@ def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
 
 def output_columns(schema: Schema, y: Any, count: int) -> dict[str, Any]:
     outputs = schema.with_role("output")
-    if len(outputs) > 1 and hasattr(y, "columns") and hasattr(y, "to_dict"):
+    if len(outputs) > 1 and is_frame(y):
         y = y.to_dict("records")
     rows = _by_sample(y, "y")
     if len(rows) != count:

@@ -17,10 +17,13 @@ from ebmdsl.runtime.dataset import MISSING, Dataset
 from ebmdsl.runtime.schema import Field
 
 
-def score(model: Model, dataset: Dataset, answers: Sequence[Mapping[str, Any]]) -> float:
+def score(model: Model, dataset: Dataset, answers: Sequence[Mapping[str, Any]], surely_wrong: Array) -> float:
+    """`surely_wrong` lists the samples that count as wrong whatever their answers."""
     batch, outputs = model._prepare(dataset, uses_labels=False).batch, model._program.schema.with_role("output")
     if discrete := [field for field in outputs if field.kind != "real"]:
-        right, total = sum(_right_and_total(batch, field, answers) for field in discrete) @ dataset.weight_of_each
+        counts = np.sum([_right_and_total(batch, field, answers) for field in discrete], 0)
+        counts[0, surely_wrong] = 0
+        right, total = counts @ dataset.weight_of_each
         if total:
             return float(right / total)
     elif shares := [own for field in outputs for own in _explained(batch, field, answers)]:
