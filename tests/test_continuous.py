@@ -58,7 +58,7 @@ def test_a_quadratic_chain_is_its_gaussian(any_backend):
     data = [{"x": random.normal(size=(n, 2)) / 2, "y": random.normal(size=(n, 2))} for n in (3, 1, 0, 40)]
     found = zip(
         data,
-        model.predict(data),
+        model.predict(data, latents="min"),
         model.free_energy(data, 2),
         model.marginals(data, 2),
         model.covariance(data, 2),
@@ -85,7 +85,7 @@ def test_a_gaussian_is_sampled_and_clamped():
     hessian, mean, _ = dense_quadratic(lambda flat: kalman_energy(x, flat), 5)
     assert_allclose(np.mean(draws, 0), mean, atol=0.02)
     assert_allclose(np.cov(np.transpose(draws)), np.linalg.inv(2 * hessian), atol=0.01)
-    answer = model.predict([{"x": x, "y": [[1, None], [None, -1]]}], clamp=True)[0]
+    answer = model.predict([{"x": x, "y": [[1, None], [None, -1]]}], clamp=True, latents="min")[0]
     _, free, least = dense_quadratic(lambda v: kalman_energy(x, np.array([1, v[0], v[1], -1, v[2]])), 3)
     assert_allclose(np.append(answer["y"], answer["drift"]), [1, free[0], free[1], -1, free[2]])
     assert answer.energy == pytest.approx(least) == model.energy([{"x": x, "y": [[1, None], [None, -1]]}])[0]
@@ -284,7 +284,7 @@ def test_a_cost_on_real_labels_and_a_net_of_the_output():
     """
     data = [{"x": [0.3], "y": [0.5, None]}, {"x": [-1], "y": [0, 0.2]}]
     model = compiled(source)
-    assert model.loss_and_grad(data, "min(-gap over all)")[0] == pytest.approx(-(1.5**2 + 1 + 1.2**2) / 2)
+    assert model.evaluate(data, "min(-gap over all)")["loss"] == pytest.approx(-(1.5**2 + 1 + 1.2**2) / 2)
     for loss in ("structured_hinge(gap)", "softmax_margin(cost = gap)"):
         assert_gradients(model, data, loss, 1e-4)
     with pytest.raises(ebmdsl.ModelError, match="hamming counts labels that differ, and 'y' is real"):

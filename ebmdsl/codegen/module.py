@@ -15,7 +15,7 @@ from ebmdsl.plan.limits import drawn_variables, require_tables
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.checker import HAMMING
-from ebmdsl.semantics.closed_forms import closed_form
+from ebmdsl.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
 from ebmdsl.semantics.gradient_flow import is_flat
 from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.semantics.lattice.checked import Lattice
@@ -36,7 +36,7 @@ from math import inf, nan
 import numpy as np
 
 from ebmdsl.runtime import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
-from ebmdsl.runtime import ClosedForm, Lattice, LatticeTable, Machine, layers, limits, ops, pairwise
+from ebmdsl.runtime import ClosedForm, Kinks, Lattice, LatticeTable, Machine, layers, limits, ops, pairwise
 '''
 _KINKED = ("minimum", "maximum", "min", "abs", "relu", "if")
 
@@ -145,7 +145,9 @@ class _Module:
         points = tuple(tensor.data for tensor in function.points[1:])
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
         written = self.function(stage, purpose, function)
-        return self.define(name, runtime.Tables(records, written, on_chain is not None, points, form, counts_tags))
+        reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
+        tables = runtime.Tables(records, written, on_chain is not None, points, form, counts_tags, reads, kinks)
+        return self.define(name, tables)
 
     def lattice(self, lattice: Lattice) -> runtime.Lattice:
         measure, structure = functions.lattice_functions(lattice)
@@ -171,12 +173,36 @@ class _Module:
             return None
         function = functions.monomials(form.parts, inputs)
         purpose = "The centre of each norm." if form.cones else "The multiple of each product of two real elements."
-        records = tuple(
-            runtime.Term(f"{term.rule} ({term.rule.span})", tuple(read.data.name for read in part.reads), False)
-            for term, part in form.parts
+        tables, jacobian = self._parts_of("closed_form", purpose, form.parts, function), None
+        if form.jacobian:
+            purpose = "The entries of the Jacobian of what the energy squares."
+            jacobian = self._parts_of("jacobian", purpose, form.jacobian)
+        return runtime.ClosedForm(tables, form.cones, bool(function.leaf_gradients), jacobian)
+
+    def _kinks(self, terms: Sequence[Term]) -> runtime.Kinks | None:
+        if (form := kinked_form(terms)) is None:
+            return None
+        return runtime.Kinks(
+            self._parts_of("products", "The multiple of each product of two real elements.", form.products),
+            self._parts_of("kink_slopes", "The slopes within each absolute value.", form.slopes),
+            self._parts_of("kink_constants", "The constants within each absolute value.", form.constants),
         )
-        tables = runtime.Tables(records, self.function("closed_form", purpose, function))
-        return runtime.ClosedForm(tables, form.cones, bool(function.leaf_gradients))
+
+    def _real_reads(self, stage: str, terms: Sequence[Term]) -> runtime.Tables | None:
+        fields = self._graph.schema.continuous
+        if len(fields) + sum(bool(field.shape) for field in fields) < 2 or not (parts := real_reads(terms)):
+            return None
+        purpose = "The real elements that each instance reads."
+        return self._parts_of(f"{stage}_reads", purpose, parts)
+
+    def _parts_of(
+        self, stage: str, purpose: str, parts: Sequence[Part], function: functions.ArrayFunction | None = None
+    ) -> runtime.Tables:
+        records = []
+        for part in parts:
+            rule, names = part.term.rule, tuple(read.data.name for read in (*part.monomial.reads, *part.term.scope))
+            records.append(runtime.Term(f"{rule} ({rule.span})", names, False, part_of=part.part_of))
+        return runtime.Tables(tuple(records), self.function(stage, purpose, function or functions.monomials(parts)))
 
     def loss(self, formula: Formula, inputs: Sequence[str]) -> runtime.Loss:
         tables: dict[str, Any] = {}

@@ -42,8 +42,9 @@ def describe(
         lines += ["", *lattice.describe_plan(graph.lattice, program, inference)]
         return "\n".join(lines + _loss(program, lambda query: lattice.describe_query(program, inference, query)))
     if graph.schema.continuous:
-        lines += ["", "Energy", *_energy(program, iter(())), "", *continuous.describe_plan(program, inference)]
-        return "\n".join(lines + _loss(program, lambda query: continuous.describe_query(program, inference, query)))
+        plan = continuous.ContinuousPlan(program, inference, specimens())
+        lines += ["", "Energy", *_energy(program, iter(())), "", *plan.lines()]
+        return "\n".join(lines + _loss(program, plan.query))
     deciders = [term.rule for term in graph.terms if is_made_up and not term.is_structural]
     sizes = [size for size in graph.schema.sizes if any(size in (*f.shape, f.values) for f in fields)]
     judge = Judge((lambda: iter(())) if deciders else specimens, sizes, inference)

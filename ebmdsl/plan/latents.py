@@ -51,7 +51,9 @@ def _obstacle(graph: Graph, program: Program, vocabulary: Vocabulary, as_batch: 
         spelled = graph.lattice.output
         return spelled and f"the search for the likeliest '{spelled}', over all its paths, would be approximate"
     if schema.continuous:
-        return "beside these real variables, summing them out would be approximate"
+        from ebmdsl.runtime.continuous.latents import sums_exactly
+
+        return None if sums_exactly(program) else "beside these real variables, summing them out would be approximate"
     if math.prod(_configurations(field, vocabulary) for field in schema.discrete) <= _CHEAP_STEPS:
         return None
     for term in graph.terms:

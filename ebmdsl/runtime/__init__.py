@@ -4,7 +4,7 @@ from ebmdsl.runtime import layers, limits, ops, pairwise
 from ebmdsl.runtime.compiled import CompiledModel, open_package
 from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.lattice.records import Lattice, LatticeTable, Machine
-from ebmdsl.runtime.program import ClosedForm, Loss, Program, Query, Sum, Tables, Templates, Term
+from ebmdsl.runtime.program import ClosedForm, Kinks, Loss, Program, Query, Sum, Tables, Templates, Term
 from ebmdsl.runtime.schema import Domain, Field, Parameter, Schema
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Domain",
     "Field",
     "Inference",
+    "Kinks",
     "Lattice",
     "LatticeTable",
     "Loss",

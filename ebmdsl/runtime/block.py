@@ -57,7 +57,8 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
     most = batch.inference.candidates + 1 if only_for_losses and batch.inference.candidates else math.inf
     widths = (math.prod(int(min(extent(name), most)) for name in shape) for shape in program.widest)
     width = padded_width(max(widths, default=1), batch.dtype)
-    width *= _USUAL_POINTS if program.schema.continuous and not program.energy.closed_form else 1
+    takes_points = program.schema.discrete or not program.energy.closed_form
+    width *= _USUAL_POINTS if program.schema.continuous and takes_points else 1
     rows = np.ones(batch.count, np.int64)
     for field in program.schema.fields:
         rows = np.maximum(rows, data.counts(field.shape if field.role in ("output", "latent") else field.outer))

@@ -47,6 +47,9 @@ class Term:
     sums: tuple[Sum, ...] = ()
     varies: bool = False  # it reads real variables, and its table has an axis of points after that of instances
     may_overflow: bool = False  # so an entry that is not finite in float32 may be in float64
+    # In `Tables.reads`, the number of the term that it reads for; elsewhere, of its square or kink. `fixed` then
+    # lists, after the elements, each entry's instance of that.
+    part_of: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,8 @@ class Tables:
     points: tuple[str, ...] = ()  # the variables that it reads at points: real ones, or those whose values are drawn
     closed_form: "ClosedForm | None" = None
     counts_tags: bool = False  # it also has 1 for each given tag of spans that differs
+    reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
+    kinks: "Kinks | None" = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +77,22 @@ class ClosedForm:
     """An energy that is quadratic in the real variables, or a norm for each; see semantics/closed_forms.py.
 
     Each term has a number for each of its instances: the multiple of a product of two elements, or one's centre.
+    Its real variables come first. Any discrete ones follow, and give its table their axes.
     """
 
     tables: Tables
     cones: tuple[tuple[float, int], ...] = ()  # of each norm: its slope, and how many elements it joins
     has_gradient: bool = False
+    jacobian: Tables | None = None  # the entries of a J whose J'J is the Hessian, if the energy is a sum of squares
+
+
+@dataclass(frozen=True, eq=False)
+class Kinks:
+    """An energy that is a quadratic plus absolute values; see `KinkedForm` in semantics/closed_forms.py."""
+
+    products: Tables
+    slopes: Tables
+    constants: Tables
 
 
 @dataclass(frozen=True)

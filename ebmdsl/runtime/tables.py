@@ -20,7 +20,7 @@ def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
         Instances(
             term,
             next(arrays),
-            [next(arrays) for _ in term.variables],
+            [next(arrays) for _ in range(len(term.variables) + (term.part_of is not None))],
             [
                 [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in own.summands]
                 for own in term.sums
@@ -72,9 +72,9 @@ class Pointwise:
         arrays = [(points or {})[name] for name in self.source.points]
         return Evaluated.unpack(self.source, self._terms, *self._result(count, *arrays))
 
-    def closed_form(self) -> Evaluated:
-        assert self.source.closed_form is not None
-        return self._other(self.source.closed_form.tables).at()
+    def related(self, source: Tables) -> Evaluated:
+        """Other tables, such as a closed form's, for the same block and parameters."""
+        return self._other(source).at()
 
 
 def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iterable[float]) -> bool:

@@ -1,14 +1,16 @@
-"""Finding that an energy is quadratic in its real variables, or a norm of their distance from something else."""
+"""How an energy depends on its real variables: which elements each term reads, and whether it is quadratic in them, a
+quadratic with kinks, or a norm of their distance from something else. Coefficients may read discrete variables."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.affine import unchecked
-from ebmdsl.semantics.expr import Expr
+from ebmdsl.semantics.expr import Expr, Stored
 from ebmdsl.semantics.graph import Loop, Term
 
 _MOST_MONOMIALS = 400
@@ -34,27 +36,193 @@ class Monomial:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A monomial for each instance of a term, and for each value of the discrete variables in that term's scope."""
+
+    term: Term
+    monomial: Monomial
+    part_of: int | None = None  # see `Term` in runtime/program.py
+
+
+@dataclass(frozen=True)
 class Form:
     """Of a quadratic energy, `parts` are the products of two elements. Of norms, each multiple is a centre."""
 
-    parts: Sequence[tuple[Term, Monomial]]
+    parts: Sequence[Part]
     cones: tuple[tuple[float, int], ...] = ()  # for each norm, its slope and how many elements it joins
+    jacobian: Sequence[Part] = ()  # the entries of a matrix J whose J'J is the Hessian, if that comes from squares
+
+
+@dataclass(frozen=True)
+class _Summand:
+    """The sum, over the loops, of a weight times the square or the absolute value of an affine function."""
+
+    loops: tuple[Loop, ...]
+    weight: Expr
+    affine: Expr
 
 
 def closed_form(terms: Sequence[Term], variables: int) -> Form | None:
-    """`variables` counts the real ones."""
-    own = [term for term in terms if term.body.depends_on("continuous")]
-    if not own or any(term.scope or term.totals for term in own):
+    """The form that the terms have for every configuration of the discrete variables. `variables` counts the real."""
+    varying = [
+        dataclasses.replace(term, scope=tuple(map(unchecked, term.scope)))
+        for term in terms
+        if term.body.depends_on("continuous")
+    ]
+    if not varying or any(term.totals for term in varying):
         return None
-    cones = [cone for term in own if (cone := _cone(term))]
-    if len({part.reads[0].data for part, _ in cones}) == len(own) == variables:
-        return Form([(term, part) for term, (part, _) in zip(own, cones, strict=True)], tuple(c for _, c in cones))
-    expansions = [_expanded(unchecked(term.body)) for term in own]
-    if any(found is None for found in expansions):
+    cones = [cone for term in varying if (cone := _cone(term))]
+    if len({centre.reads[0].data for centre, _ in cones}) == len(varying) == variables:
+        parts = [Part(term, centre) for term, (centre, _) in zip(varying, cones, strict=True)]
+        form = Form(parts, tuple(shape for _, shape in cones))
+    else:
+        expansions = [_expanded(unchecked(term.body)) for term in varying]
+        if any(found is None for found in expansions):
+            return None
+        pairs = zip(varying, expansions, strict=True)
+        parts = [Part(term, _summed_inside(m)) for term, found in pairs for m in found or () if len(m.reads) == 2]
+        form = Form(parts, (), _jacobian(varying))
+    loops = [loop for part in parts for loop in part.monomial.loops]
+    return form if parts and all(loop.extent.is_fixed for loop in loops) else None
+
+
+@dataclass(frozen=True)
+class KinkedForm:
+    """A quadratic plus absolute values of affine functions: the quadratic's products of two elements, and the slopes
+    and constants of each function, times its weight. A negative weight makes those NaN."""
+
+    products: Sequence[Part]
+    slopes: Sequence[Part]
+    constants: Sequence[Part]
+
+
+def kinked_form(terms: Sequence[Term]) -> KinkedForm | None:
+    """If the terms have that form, with at least one kink, and join no real variable to a discrete one."""
+    products, entries, numbers = list[Part](), list[Part](), itertools.count()
+    for term in (term for term in terms if term.body.depends_on("continuous")):
+        body = ex.rewrite(unchecked(term.body), _as_absolute_value)
+        smooth = ex.rewrite(body, lambda part: ex.const(0.0) if _is_kink(part) else None)
+        monomials, kinks = _expanded(smooth), _kinks(body)
+        if term.scope or term.totals or monomials is None or kinks is None:
+            return None
+        products += [Part(term, _summed_inside(monomial)) for monomial in monomials if len(monomial.reads) == 2]
+        for kink in kinks:
+            entries += _row(term, kink, ex.apply("power", ex.apply("sqrt", kink.weight), ex.const(2)), next(numbers))
+    slopes, constants = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
+    return KinkedForm(products, slopes, constants) if slopes else None
+
+
+def _as_absolute_value(expr: Expr) -> Expr | None:
+    """A rule for `rewrite` that writes relu, minimum and maximum of affine functions through abs."""
+    if expr.op not in ("relu", "minimum", "maximum") or not expr.depends_on("continuous"):
         return None
-    pairs = zip(own, expansions, strict=True)
-    parts = [(term, _summed_inside(part)) for term, found in pairs for part in found or () if len(part.reads) == 2]
-    return Form(parts) if parts else None
+    first, second = (*expr.args, ex.ZERO)[:2]
+    kink = ex.apply("abs", ex.apply("subtract", first, second))
+    total = ex.apply("subtract" if expr.op == "minimum" else "add", ex.apply("add", first, second), kink)
+    return ex.apply("divide", total, ex.const(2)) if _is_kink(kink) else expr
+
+
+def _is_kink(expr: Expr) -> bool:
+    monomials = _expanded(expr.args[0]) if expr.op == "abs" and expr.depends_on("continuous") else None
+    return monomials is not None and all(len(monomial.reads) < 2 for monomial in monomials)
+
+
+def _kinks(expr: Expr) -> list[_Summand] | None:
+    """The absolute values in an expression; None unless it is linear in them."""
+    if _is_kink(expr):
+        return [_Summand((), ex.ONE, expr.args[0])]
+    return _summands(expr, _kinks) if any(map(_is_kink, ex.parts(expr))) else []
+
+
+def real_reads(terms: Sequence[Term]) -> list[Part]:
+    """The real elements that each instance of each term may read. An index that the instance does not decide stands
+    for its whole axis."""
+    parts = []
+    for number, term in enumerate(terms):
+        bound = {step.index for step in term.steps if isinstance(step, Loop)}
+        patterns: dict[tuple[Stored, tuple[Expr | None, ...]], None] = {}
+        seen, waiting = set(), [term.body]
+        while waiting:
+            for read in ex.parts(waiting.pop()):
+                if read.op != "read" or "continuous" not in read.data.uses:
+                    continue
+                indices = tuple(unchecked(i) if i.is_fixed and i.free <= bound else None for i in read.args)
+                if read.data.role == "continuous":
+                    patterns[read.data, indices] = None
+                elif (read.data, indices) not in seen:
+                    seen.add((read.data, indices))
+                    waiting.append(ex.let_body(read))
+        for array, indices in patterns:
+            axes = [axis.fresh() for axis in array.axes]
+            loops = tuple(Loop(axis, axis.extent) for axis, index in zip(axes, indices, strict=True) if index is None)
+            read = ex.read(array, *(index or ex.index(axis) for axis, index in zip(axes, indices, strict=True)))
+            parts.append(Part(dataclasses.replace(term, scope=()), Monomial(loops, ex.ONE, (read,)), number))
+    return parts
+
+
+def _jacobian(terms: Sequence[Term]) -> list[Part]:
+    """A row for each square. It is empty unless the terms are sums of squares and of affine functions."""
+    found = [_squares(unchecked(term.body)) for term in terms]
+    if any(squares is None for squares in found):
+        return []
+    parts = []
+    pairs = [(term, square) for term, squares in zip(terms, found, strict=True) for square in squares or ()]
+    for number, (term, square) in enumerate(pairs):
+        root = ex.apply("sqrt", ex.apply("multiply", ex.const(2.0), square.weight))
+        parts += [part for part in _row(term, square, root, number) if part.monomial.reads]
+    return parts
+
+
+def _row(term: Term, summand: _Summand, multiple: Expr, number: int) -> list[Part]:
+    """The monomials of a multiple of the summand's affine function, for each turn of its loops."""
+    rows = dataclasses.replace(term, steps=(*term.steps, *summand.loops))
+    return [
+        Part(rows, _summed_inside(Monomial(m.loops, ex.apply("times", multiple, m.multiple), m.reads)), number)
+        for m in _expanded(summand.affine) or ()
+    ]
+
+
+def _squares(expr: Expr) -> list[_Summand] | None:
+    """The squares in a quadratic expression; None if it has any other product of real elements."""
+    if all(len(part.reads) < 2 for part in _expanded(expr) or ()):
+        return []
+    if expr.op == "read":
+        return _squares(ex.let_body(expr))
+    if expr.op == "power":
+        return [_Summand((), ex.ONE, expr.args[0])]
+    varying, weight = _factors(expr)
+    if len(varying) == 2 and varying[0] is varying[1]:
+        return [_Summand((), weight, varying[0])]
+    return _summands(expr, _squares)
+
+
+def _factors(expr: Expr) -> tuple[list[Expr], Expr]:
+    """Those that read real variables, and the product of the others."""
+    varying = [factor for factor in ex.factors(expr) if factor.depends_on("continuous")]
+    return varying, ex.product([factor for factor in ex.factors(expr) if not factor.depends_on("continuous")])
+
+
+def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list[_Summand] | None:
+    """What `find` finds in the operands of a linear operation, with their weights in it; None for any other."""
+    op, args = expr.op, expr.args
+    if op == "multiply" and len((split := _factors(expr))[0]) == 1:
+        operands = [(split[0][0], split[1])]
+    elif op == "divide" and not args[1].depends_on("continuous"):
+        operands = [(args[0], ex.apply("divide", ex.ONE, args[1]))]
+    elif op == "if" and not args[0].depends_on("continuous"):
+        operands = [(args[1], args[0]), (args[2], ex.apply("logical_not", args[0]))]
+    elif op == "sum" and args[0].is_fixed:
+        operands = [(args[1], ex.ONE)]
+    elif signs := {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(op):
+        operands = [(arg, ex.const(sign)) for arg, sign in zip(args, signs, strict=True)]
+    else:
+        return None
+    loops, found = (Loop(expr.data, args[0]),) if op == "sum" else (), []
+    for operand, weight in operands:
+        if (inner := find(operand)) is None:
+            return None
+        found += [_Summand(loops + s.loops, ex.apply("times", weight, s.weight), s.affine) for s in inner]
+    return found
 
 
 @functools.lru_cache(maxsize=256)

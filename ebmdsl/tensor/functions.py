@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ebmdsl.runtime.program import Query
 from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.closed_forms import Monomial
+from ebmdsl.semantics.closed_forms import Part
 from ebmdsl.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.semantics.lattice.checked import Lattice
 from ebmdsl.semantics.limits import bounded_work
@@ -96,17 +96,23 @@ def lattice_functions(lattice: Lattice) -> list[ArrayFunction]:
     return found
 
 
-def monomials(parts: Sequence[tuple[Term, Monomial]], inputs: Sequence[str] = ()) -> ArrayFunction:
-    """For each, as for a term of `tables`: its samples and elements, and a number for each of them."""
+def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunction:
+    """For each, as for a term of `tables`: its samples, its real and discrete elements, and a table of numbers."""
     lowering = Lowering()
     b, fixed, values = lowering.builder, list[Tensor](), list[Tensor]()
-    for term, part in parts:
-        context, axes = lowering.along(part.loops, lowering.instances(term.steps, term.rule.name, term.rule.span))
-        assert context.frame is not None
-        rows = [b.iota(b.samples), *(lowering.element(read, context) for read in part.reads)]
+    for part in parts:
+        term, monomial = part.term, part.monomial
+        outer = lowering.instances(term.steps, term.rule.name, term.rule.span)
+        context, axes = lowering.along(monomial.loops, outer)
+        assert outer.frame is not None and context.frame is not None
+        rows = [b.iota(b.samples), *(lowering.element(read, context) for read in (*monomial.reads, *term.scope))]
+        rows += [] if part.part_of is None else [b.iota(outer.frame)]
         fixed += [b.spread(row, [context.frame, *axes]) for row in rows]
-        values.append(b.spread(lowering.lower(ex.cast(part.multiple, "real"), context), [context.frame, *axes]))
-    return _with_derivative(lowering, fixed, values, [term.rule.name for term, _ in parts], (), inputs)
+        inner, labels = lowering.with_labels(context, term.scope)
+        values.append(
+            b.spread(lowering.lower(ex.cast(monomial.multiple, "real"), inner), [context.frame, *axes, *labels])
+        )
+    return _with_derivative(lowering, fixed, values, [part.term.rule.name for part in parts], (), inputs)
 
 
 def _locate(lowering: Lowering, term: Term, outer: Frame, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:

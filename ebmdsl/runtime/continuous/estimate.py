@@ -1,6 +1,5 @@
 """What one method finds for the samples that it serves."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from ebmdsl.errors import NumericError
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.continuous.space import Space, pick
+from ebmdsl.runtime.continuous.proposal import Proposal
+from ebmdsl.runtime.continuous.space import Space, Streams, pick
 from ebmdsl.runtime.tables import Seeds
 
 
@@ -17,13 +17,14 @@ class Divergence(NumericError):
 
     @staticmethod
     def check(space: Space, samples: Array, problem: str) -> None:
-        for sample in np.flatnonzero(samples)[:1]:
-            names = [f"'{name}'" for name, at in space.positions.items() if not space.is_bounded[at].all()]
+        if samples.any():
+            fields = space.batch.vocabulary.schema.continuous
+            names = [f"'{field.name}'" for field in fields if not np.isfinite(field.bounds).all()]
             hint = (
                 "give bounds, as in 'real in [-1, 1]', or add a factor that grows, such as a multiple of sqnorm. "
                 "A parameter that weighs such a factor starts at 0, and must stay above it: write exp(a) for a"
             )
-            where = space.batch.data.where(sample)
+            where = space.where(int(samples.argmax()))
             raise Divergence(f"{where}: {problem.format(' or '.join(names) or 'a variable')}; {hint}")
 
 
@@ -38,7 +39,7 @@ class Spread(Protocol):
 
     def covariance(self, sample: int) -> Array: ...
 
-    def offsets(self, streams: Sequence[np.random.Generator], count: int) -> Array:
+    def offsets(self, streams: Streams, count: int) -> Array:
         """Random ones, [elements, count]."""
 
     def seeds(self, weights: Array) -> Seeds:
@@ -50,12 +51,13 @@ class Estimate:
     """Weighted points. The gradient of a value is their weighted sum of the energy's gradients."""
 
     chosen: Array
-    values: Array
+    values: Array  # less the surface's offsets
     points: Array
     weights: Array  # a sample's add up to 1, unless its value is inf
     converged: Array
     method: str | None = None  # None where it is exact
     spread: Spread | None = None
+    proposal: Proposal | None = None  # that Markov chains started from, if they gave the points
 
     @staticmethod
     def best_of(

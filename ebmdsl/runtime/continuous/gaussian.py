@@ -1,163 +1,142 @@
 """A quadratic energy: its minimum, and its Gaussian's free energy and covariance, through one sparse factorisation
 for the whole batch."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.kernels.arrays import to_host
+from ebmdsl.errors import PlanError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.continuous.space import by_element
-from ebmdsl.runtime.continuous.surface import Surface
-from ebmdsl.runtime.tables import Evaluated, Seeds
+from ebmdsl.runtime.continuous.factorisation import BandedQR, Cholesky, Entries, Factorisation
+from ebmdsl.runtime.continuous.space import Streams, by_element, rounding
+from ebmdsl.runtime.continuous.surface import Coefficients, Surface
+from ebmdsl.runtime.program import ClosedForm
+from ebmdsl.runtime.tables import Seeds
 
-_LEAST_BLOCK = 64  # smaller ones would leave the time to Python
-# A ridge keeps a singular sample from stopping the others, and a pivot this small shows it.
-_RIDGE, _FLAT = 4e-16, 1e-11
+ILL_CONDITIONED = "an ill-conditioned factorisation"
+_LARGEST_ERROR = 0.01  # of a factorisation from which iterative refinement still converges
+
+
+def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> Iterator["Gaussian"]:
+    """Between them they serve the chosen samples whose Hessian is positive definite, each by the cheapest
+    factorisation that is accurate for it."""
+    products, eps = surface.coefficients(form.tables), rounding(surface.space)
+    # Refinement repairs a mean, but not a determinant or a covariance.
+    gaussian = Gaussian(surface, products, None, chosen, eps**0.4 if is_soft else _LARGEST_ERROR)
+    yield gaussian
+    if (chosen := chosen & ~gaussian.served).any() and form.jacobian:
+        with contextlib.suppress(PlanError):  # its band does not fit in memory
+            gaussian = Gaussian(surface, products, surface.coefficients(form.jacobian), chosen, eps**0.25)
+            yield gaussian
+    if (chosen := chosen & ~gaussian.served).any() and is_soft:
+        yield Gaussian(surface, products, None, chosen, 10 * _LARGEST_ERROR, ILL_CONDITIONED)
 
 
 class Gaussian:
-    """A `Spread`, over the free elements of the chosen samples whose Hessian is positive definite."""
+    """A `Spread`, over the free elements of the samples that it has `served`.
 
-    def __init__(self, surface: Surface, products: Evaluated, scale: float, chosen: Array) -> None:
-        """`products` holds the multiple of each product of two elements in the energy, before `scale`."""
-        self._surface, self._products, self._scale = surface, products, scale
-        space = self._space = surface.space
-        self._pairs = [
-            [space.locate(name, own.samples, at) for name, at in zip(own.term.variables, own.elements, strict=True)]
-            for own in products.terms
-        ]
-        self._ends = [_joined([pair[slot] for pair in self._pairs]) for slot in (0, 1)]
-        self.served = chosen
-        while (is_bent := self._factorise()).any():
-            self.served = self.served & ~is_bent
+    Those are the chosen ones whose factorisation has a relative error of at most `largest_error`. It factorises the
+    `jacobian` if there is one, and otherwise the Hessian, from the multiples of the `products` of two elements.
+    """
+
+    def __init__(
+        self,
+        surface: Surface,
+        products: Coefficients,
+        jacobian: Coefficients | None,
+        chosen: Array,
+        largest_error: float,
+        method: str | None = None,  # to own up to, if that error is too large for an exact answer
+    ) -> None:
+        self._surface, self._space, self._products, self._jacobian = surface, surface.space, products, jacobian
+        self._scale, self.served, self.method = surface.joint.parts[0][1], chosen, method
+        self._factors: Factorisation
+        while (is_refused := (errors := self._factorise()) > largest_error).any():
+            self.served = self.served & ~is_refused
+        self.mean, self.least = surface.region.origin.copy(), np.zeros(len(chosen))
+        if len(self._free):
+            self._descend(errors.max())
 
     def _factorise(self) -> Array:
-        """Returns the samples that turn out not to be positive definite."""
-        from scipy import sparse  # slow to import
-        from scipy.sparse.linalg import splu
-
+        """Returns each sample's relative error: inf where the Hessian is not positive definite."""
         space = self._space
         self._free = np.flatnonzero(self._surface.region.is_free & self.served[space.owners])
-        self._number = np.full(len(space.owners), -1)
-        self._number[self._free] = np.arange(size := len(self._free))
-        if not size:
-            return np.zeros_like(self.served)
-        rows, columns = (ops.gather(self._number, end) for end in self._ends)
-        entries = self._scale * _joined([to_host(table.values) for table in self._products.tables]).astype(np.float64)
+        self._number = np.full(len(space.owners) + 1, -1)  # the last is for the elements that the surface lacks
+        self._number[self._free] = np.arange(len(self._free))
+        if not len(self._free):
+            return np.zeros(len(self.served))
+        owners, entries = space.owners[self._free], self._entries()
+        if (is_odd := ~np.isfinite(entries[2])).any():
+            return np.where(np.bincount(owners[entries[1][is_odd]], minlength=len(self.served)), np.inf, 0)
+        self._factors = (BandedQR if self._jacobian else Cholesky)(entries, owners, space.batch.inference.megabytes)
+        return self._factors.conditions(len(self.served)) * rounding(space)
+
+    def _entries(self) -> Entries:
+        """Those of the matrix to factorise that belong to free elements."""
+        if self._jacobian:
+            rows, columns = self._jacobian.rows, self._number[self._jacobian.elements[0]]
+            values = np.sqrt(self._scale) * self._jacobian.values
+        else:
+            rows, columns = (self._number[elements] for elements in self._products.elements)
+            values = self._scale * self._products.values
         used = (rows >= 0) & (columns >= 0)
-        if (is_odd := used & ~np.isfinite(entries)).any():
-            return np.asarray(np.bincount(space.owners[self._free[rows[is_odd]]], minlength=len(self.served)) > 0)
-        half = sparse.csc_array((entries[used], (rows[used], columns[used])), shape=(size, size))
-        diagonal = np.abs(2 * half.diagonal())
-        self._hessian: Any = sparse.csc_array(half + half.T + sparse.diags_array(_RIDGE * diagonal + 1e-300))
-        self._factors = splu(self._hessian, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-        self._pivots = self._factors.U.diagonal()[self._factors.perm_c]
-        is_flat = ~(self._pivots > (_FLAT + 8 * np.finfo(space.batch.dtype).eps) * diagonal) | (diagonal == 0)
-        is_flat |= self._factors.perm_r != self._factors.perm_c
-        return np.asarray(np.bincount(space.owners[self._free[is_flat]], minlength=len(self.served)) > 0)
+        return rows[used], columns[used], values[used]
 
-    def mean(self) -> Array:
-        """By Newton's step, which is exact; a second one takes up the rounding of the first."""
-        point = self._surface.region.origin.copy()
-        for _ in range(2 * bool(len(self._free))):
-            point[self._free] -= self._factors.solve(self._surface.values_and_slopes(point)[1][self._free])
-        return point
+    def _descend(self, error: float) -> None:
+        """Newton's steps, of which the first would be exact but for the factorisation's error. The slopes come from
+        the energy as it is written, so they have none of that error, and the later steps remove it."""
+        space, eps = self._space, rounding(self._space)
+        count = math.ceil(math.log(eps) / math.log(min(10 * error, 0.1))) + (2 if self._jacobian else 0)
+        step = np.zeros(len(space.owners))
+        for _ in range(max(count, 2)):
+            values, slopes = self._surface.values_and_slopes(self.mean)
+            step[self._free] = self._factors.solve(slopes[self._free, 0])
+            self.mean[:, 0] -= step
+        gains = space.dot(slopes[:, 0], step) / 2
+        self.least = values[:, 0] - gains
+        lengths, sizes = space.dot(step, step), space.dot(self.mean, self.mean)[:, 0]
+        self.served = self.served & ((lengths <= eps**0.75 * sizes) | (np.abs(gains) <= eps))
 
-    def free_energy_gain(self) -> Array:
-        """What the free energy adds to the least energy."""
-        beta, logarithms = self._surface.beta, np.zeros(len(self._number))
-        if len(self._free):
-            logarithms[self._free] = np.log(beta * self._pivots / (2 * math.pi))
-        return self._space.total(logarithms) / (2 * beta)
+    def free_energies(self) -> Array:
+        beta, logarithms = self._surface.beta, np.zeros(len(self._space.owners))
+        logarithms[self._free] = np.log(beta * self._factors.pivots / (2 * math.pi))
+        return self.least + self._space.total(logarithms) / (2 * beta)
 
     def variances(self) -> Array:
-        elements = np.arange(len(self._number))
+        elements = np.arange(len(self._space.owners))
         return self._covariances(elements, elements)
 
     def covariance(self, sample: int) -> Array:
-        numbers = self._number[slice(*self._space.starts[sample : sample + 2])]
-        free, matrix = np.flatnonzero(numbers >= 0), np.zeros((len(numbers),) * 2)
-        if len(free):
-            own = slice(numbers[free[0]], numbers[free[-1]] + 1)
-            matrix[np.ix_(free, free)] = np.linalg.inv(self._hessian[own, own].toarray()) / self._surface.beta
-        return matrix
+        return self._dense_rows[slice(*self._space.starts[sample : sample + 2]), : self._space.sizes[sample]]
 
-    def offsets(self, streams: Sequence[np.random.Generator], count: int) -> Array:
-        noise, offsets = (
-            by_element(self._space, streams, "standard_normal", count),
-            np.zeros((len(self._number), count)),
-        )
-        if len(self._free):
-            order, scaled = self._factors.perm_c, np.empty((len(self._free), count))
-            scaled[order] = noise[self._free] * np.sqrt(self._pivots / self._surface.beta)[:, None]
-            offsets[self._free] = self._factors.solve((self._factors.L @ scaled)[order])
+    @functools.cached_property
+    def _dense_rows(self) -> Array:
+        """Each element's covariances with those of its sample; one solve serves a column of every sample."""
+        sizes = self._space.sizes
+        rows = np.zeros((len(self._space.owners), sizes[self.served].max(initial=0)))
+        units = ops.ordinals(sizes)[self._free, None] == np.arange(rows.shape[1])
+        rows[self._free] = self._factors.solve(units / self._surface.beta)
+        return rows
+
+    def offsets(self, streams: Streams, count: int) -> Array:
+        noise = by_element(self._space, streams, "standard_normal", count)
+        offsets = np.zeros(noise.shape)
+        offsets[self._free] = self._factors.correlated(noise[self._free]) / math.sqrt(self._surface.beta)
         return offsets
 
     def seeds(self, weights: Array) -> Seeds:
         """The gradient of the free energy for a product's multiple is the covariance of its two elements."""
-        parts = np.split(self._covariances(*self._ends), np.cumsum([pair[0].size for pair in self._pairs]))
-        seeds = [
-            self._space.batch.real(self._scale * weights[own.samples] * part.reshape(own.samples.shape))
-            for own, part in zip(self._products.terms, parts, strict=False)
-        ]
-        return [(self._products, seeds)]
+        first, second = self._products.elements
+        by_product = ops.gather(weights[self._space.owners], first)
+        return self._products.seeds(self._scale * by_product * self._covariances(first, second))
 
     def _covariances(self, first: Array, second: Array) -> Array:
-        """Of pairs of elements that are equal or that a product joins.
-
-        In an order that makes the Hessian a band, it is tridiagonal in blocks. Two passes then give those blocks of
-        its inverse, in time linear in a chain's length.
-        """
-        rows, columns, found = ops.gather(self._number, first), ops.gather(self._number, second), np.zeros(len(first))
-        if not len(wanted := np.flatnonzero((rows >= 0) & (columns >= 0))):
-            return found
-        ranks, matrix, width = self._banded
-        early, late = np.sort([ranks[rows[wanted]], ranks[columns[wanted]]], 0)
-        blocks = [slice(start, start + width) for start in range(0, len(ranks), width)]
-        inverses: list[Array] = []
-        for number, block in enumerate(blocks):
-            own = matrix[block, block].toarray()
-            if number:
-                link = matrix[block, blocks[number - 1]]
-                own -= link @ (link @ inverses[-1]).T
-            inverses.append(np.linalg.inv(own))
-        order = np.argsort(early // width, kind="stable")
-        starts, after = ops.starts(np.bincount(early // width, minlength=len(blocks))), np.zeros((0, 0))
-        for number in reversed(range(len(blocks))):
-            own = inverses.pop()
-            gain = matrix[blocks[number + 1], blocks[number]] @ own if len(after) else np.zeros((0, len(own)))
-            below = -after @ gain
-            after, asked = own - gain.T @ below, order[starts[number] : starts[number + 1]]
-            found[wanted[asked]] = np.vstack([after, below])[
-                late[asked] - number * width, early[asked] - number * width
-            ]
-        return found / self._surface.beta
-
-    @functools.cached_property
-    def _banded(self) -> tuple[Array, Any, int]:
-        """Each free element's rank in that order, the Hessian in it, and the width of a block."""
-        from scipy import sparse
-        from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-        rows, columns = (ops.gather(self._number, end) for end in self._ends)
-        rows, columns = rows[used := (rows >= 0) & (columns >= 0)], columns[used]
-        links = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=self._hessian.shape)
-        orders = [np.arange(len(self._free)), reverse_cuthill_mckee(links)]
-        widths = [int(np.abs((ranks := np.argsort(own))[rows] - ranks[columns]).max(initial=0)) for own in orders]
-        order, width = orders[int(np.argmin(widths))], max(min(widths), _LEAST_BLOCK)
-        if (
-            megabytes := 8 * len(order) * min(width, len(order)) / 2**20
-        ) > self._surface.space.batch.inference.megabytes:
-            problem = f"the covariances of this quadratic energy need {megabytes:.0f} MB"
-            raise PlanError([Diagnostic(problem, None, "allow inference more memory")])
-        return np.argsort(order), sparse.csr_array(self._hessian)[order][:, order], width
-
-
-def _joined(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([np.zeros(0, np.int64), *(np.ravel(array) for array in arrays)])
+        """Of pairs of elements that are equal or that a product joins."""
+        rows, columns, found = self._number[first], self._number[second], np.zeros(len(first))
+        wanted = (rows >= 0) & (columns >= 0)
+        found[wanted] = self._factors.inverse_at(rows[wanted], columns[wanted]) / self._surface.beta
+        return found

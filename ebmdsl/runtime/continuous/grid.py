@@ -5,14 +5,15 @@ import itertools
 import numpy as np
 
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.continuous.space import precision
+from ebmdsl.runtime.continuous.space import precision, rounding
 from ebmdsl.runtime.continuous.surface import Surface
 
-MOST_DIMENSIONS = 3
+USUAL_DIMENSIONS, MOST_DIMENSIONS = 2, 3
 # By the number of dimensions: the points along an axis of the first grid, and of each finer one.
 FIRST_POINTS = {1: 129, 2: 33, 3: 13}
 _LATER_POINTS = {1: 17, 2: 7, 3: 5}
 _MOST_ROUNDS = 60
+_LEVEL = 1000  # times the tolerance: a difference in energy across a grid that ends its refinement
 
 
 def lattice_of(along: Array, dimensions: int) -> Array:
@@ -43,18 +44,23 @@ def local_minima(surface: Surface, chosen: Array, count: int) -> tuple[Array, Ar
     reach, is_real = np.full(least.shape, 1 / (side - 1)), least < np.inf
     steps = lattice_of(np.linspace(-1, 1, _LATER_POINTS[dimensions]), dimensions)
     is_rim, tolerance = (np.abs(steps) == 1).any(1), space.batch.inference.tolerance or precision(space)
+    running = is_real & (reach > tolerance)
     for _ in range(space.batch.inference.iterations or _MOST_ROUNDS):
-        if not (is_real & (reach > tolerance)).any():
+        if not running.any():
             break
         coordinates, values = tried(centres[:, :, None] + (reach[..., None] * width)[:, :, None] * steps)
         winner = values.argmin(2)
-        is_better = is_real & (values.min(2) < least) & (reach > tolerance)
+        is_better = running & (values.min(2) < least)
         moved = np.take_along_axis(coordinates, winner[..., None, None], 2)[:, :, 0]
         centres, least = np.where(is_better[..., None], moved, centres), np.where(is_better, values.min(2), least)
         # A best point on the rim may lie in a valley that goes on beyond it.
         reach = np.where(is_better & is_rim[winner], reach, reach * 2 / (_LATER_POINTS[dimensions] - 1))
+        # Bounds far wider than a dip say nothing of its size, so the energy must have levelled out too.
+        is_uneven = np.where(values < np.inf, values, -np.inf).max(2) - least > _LEVEL * tolerance
+        is_resolved = (reach[..., None] * width > rounding(space) * (np.abs(centres) + 1e-9 * width)).any(2)
+        running &= (reach > tolerance) | (is_uneven & is_resolved)
     all_values, converged = np.full((len(chosen), least.shape[1]), np.inf), np.ones((len(chosen), least.shape[1]), bool)
-    all_values[chosen], converged[chosen] = least, reach <= tolerance
+    all_values[chosen], converged[chosen] = least, ~running
     return region.with_coordinates(elements, centres), all_values, converged
 
 

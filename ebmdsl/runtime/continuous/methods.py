@@ -1,110 +1,135 @@
 """Which method serves each sample of a query on a surface."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.continuous import descent, grid, langevin, quadrature
-from ebmdsl.runtime.continuous.estimate import ENDLESS, Divergence, Estimate
-from ebmdsl.runtime.continuous.gaussian import Gaussian
+from ebmdsl.runtime.continuous import annealing, grid, minima, quadrature
+from ebmdsl.runtime.continuous.descent import descend
+from ebmdsl.runtime.continuous.estimate import ENDLESS, Divergence, Estimate, Spread
 from ebmdsl.runtime.continuous.norms import Cones
-from ebmdsl.runtime.continuous.space import pick
+from ebmdsl.runtime.continuous.solution import WeightedPoints
+from ebmdsl.runtime.continuous.space import Streams, pick, rounding
 from ebmdsl.runtime.continuous.surface import Surface
-from ebmdsl.runtime.inference.options import FOR_REALS
 
 GRID, DESCENT = "a grid with refinement", "gradient descent from several starts"
-USUAL_GRID_DIMENSIONS = 2
+INTERIOR_POINT = "an interior-point method"
 _GRID_CANDIDATES = 3
 
-Streams = Callable[[], Sequence[np.random.Generator]]
-Minima = tuple[Array, Array, Array, Array, str]  # the samples served; points, values, converged; the method
+
+def least(surface: Surface, chosen: Array, guess: Array | None = None) -> list[WeightedPoints]:
+    """Minima. The surface's beta applies to its discrete variables alone."""
+    found, left, guesses = _direct(surface, chosen, is_soft=False)
+    for some, (points, values, converged), method in _local_minima(surface, left, 0, guesses, guess):
+        found.append(Estimate.best_of(surface.space, some, points, values, converged, method))
+    return [WeightedPoints(surface, estimate) for estimate in found]
 
 
-def least(surface: Surface, chosen: Array) -> list[Estimate]:
-    """Together they serve the chosen samples. The surface's beta applies to the discrete variables alone."""
-    found, left, guess = _exactly(surface, chosen, is_soft=False)
-    return found + [Estimate.best_of(surface.space, *own) for own in _local_minima(surface, left, 0, guess)]
-
-
-def softly(surface: Surface, chosen: Array, streams: Streams, draws: int = 0) -> list[Estimate]:
-    """`draws` is the least number of chains."""
-    found, left, _ = _exactly(surface, chosen, is_soft=True)
-    options = surface.space.batch.inference
+def softly(surface: Surface, chosen: Array, streams: Callable[[], Streams], draws: int = 0) -> list[WeightedPoints]:
+    """Soft minima. `draws` is the least number of chains."""
+    found, left, _ = _direct(surface, chosen, is_soft=True)
     for some in _on_grids(surface, left, "langevin"):
         found.append(quadrature.integrate(surface, some))
         left = left & ~some
     if left.any():
-        found.append(langevin.anneal(surface, left, streams(), max(draws, options.draws or langevin.CHAINS)))
-    return found
+        found.append(annealing.anneal(surface, left, streams(), draws))
+    return [WeightedPoints(surface, estimate) for estimate in found]
 
 
-def _exactly(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estimate], Array, Array | None]:
-    """Also returns the samples that are left, and a closed form's best point, which is a good start for those."""
-    region, space = surface.region, surface.space
-    served, point, gain = chosen & (region.dimensions == 0), region.origin, np.zeros(len(chosen))
-    spread: Cones | Gaussian | None = None
-    form, left = surface.parts[0][0].source.closed_form if len(surface.parts) == 1 else None, chosen & ~served
-    if form and left.any() and not (is_soft and region.side) and space.batch.inference.method not in FOR_REALS:
-        tables, scale = surface.parts[0][0].closed_form(), surface.parts[0][1]
-        if form.cones:
-            spread = Cones(surface, form, tables, scale, left, is_soft)
-        else:
-            spread = Gaussian(surface, tables, scale, left & region.is_open if is_soft else left)
-            Divergence.check(space, left & region.is_open & ~spread.served & is_soft, ENDLESS)
-        point = spread.mean()
-        is_inside = ~space.any(region.clipped(point) != point) & ~np.asarray(region.excludes(point))
-        served, point = served | (spread.served & is_inside[:, 0]), region.clipped(point)
-        gain = spread.free_energy_gain() if is_soft else gain
-    _refuse_to_approximate(surface, chosen & ~served)
-    if not served.any():
-        return [], chosen, None if spread is None else point
-    values, weights = surface.values(point)[:, 0] + gain, np.ones((len(chosen), 1))
-    estimate = Estimate(served, values, point, weights, np.ones_like(chosen), None, spread if is_soft else None)
-    return [estimate], chosen & ~served, None if spread is None else point
+def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estimate], Array, Array]:
+    """By the methods that need no search. Also returns the samples that are left, and good starts for those."""
+    region, space, form = surface.region, surface.space, surface.closed_form
+    found, guesses, left = list[Estimate](), [np.zeros((len(space.owners), 0))], chosen & (region.dimensions > 0)
+
+    def serve(
+        some: Array, point: Array, spread: Spread | None = None, values: Array | None = None, method: str | None = None
+    ) -> None:
+        if some.any():
+            values = surface.values(point)[:, 0] if values is None else values
+            found.append(Estimate(some, values, point, np.ones((len(some), 1)), np.ones_like(some), method, spread))
+
+    def is_inside(point: Array) -> Array:
+        guesses.append(region.clipped(point))
+        return np.asarray(~space.any(guesses[-1] != point) & ~np.asarray(region.excludes(point)))[:, 0]
+
+    serve(chosen & ~left, region.origin)
+    if form and form.cones and left.any() and not (is_soft and region.side):
+        cones = Cones(surface, form, left, is_soft)
+        served = cones.served & is_inside(point := cones.mean())
+        values: Array | None = surface.values(point)[:, 0] + (cones.free_energy_gain() if is_soft else 0)
+        serve(served, point, cones if is_soft else None, values)
+        left = left & ~served
+    elif form and (wanted := left & region.is_open & (not region.side) if is_soft else left).any():
+        from ebmdsl.runtime.continuous.gaussian import gaussians  # it needs SciPy, which is slow to import
+
+        for gaussian in gaussians(surface, form, wanted, is_soft):
+            if (served := gaussian.served & is_inside(gaussian.mean)).any():
+                _refuse_to_approximate(surface, served & bool(gaussian.method))
+                values = gaussian.free_energies() if is_soft else None
+                serve(served, guesses[-1], gaussian if is_soft else None, values, gaussian.method)
+                left = left & ~served
+        if is_soft and (wanted & left).any():
+            Divergence.check(space, wanted & left & (surface.values(region.origin)[:, 0] < np.inf), ENDLESS)
+            serve(wanted & left, region.origin)  # they are forbidden at every point
+            left = left & ~wanted
+    _refuse_to_approximate(surface, left)
+    products = surface.kinks.products if surface.kinks else form.tables if form and not form.cones else None
+    wanted = left & (region.dimensions > 1) & (~region.is_open | bool(surface.kinks))
+    if products and not is_soft and not region.side and wanted.any():
+        from ebmdsl.runtime.continuous.interior_point import QuadraticProgram
+
+        point, served = QuadraticProgram(surface, products, surface.kinks, wanted).solve()
+        serve(served, point, method=INTERIOR_POINT)
+        left = left & ~served
+    return found, left, np.hstack(guesses)
 
 
 def _refuse_to_approximate(surface: Surface, left: Array) -> None:
-    batch = surface.space.batch
-    for sample in np.flatnonzero(left & (batch.inference.method == "exact"))[:1]:
-        problem = f"{batch.data.where(sample)}: this query on real variables has no closed form"
+    if left.any() and surface.space.batch.inference.method == "exact":
+        problem = f"{surface.space.where(int(left.argmax()))}: this query on real variables has no closed form"
         raise PlanError([Diagnostic(problem, None, "let inference be 'auto' for an approximate answer")])
 
 
 def _on_grids(surface: Surface, chosen: Array, rival: str) -> Iterator[Array]:
     """The samples of each dimension that a grid serves, unless its `rival` was asked for."""
-    batch, dimensions = surface.space.batch, surface.region.dimensions
-    method = batch.inference.method
-    for sample in np.flatnonzero(chosen & (dimensions > grid.MOST_DIMENSIONS) & (method == "grid"))[:1]:
+    method, dimensions = surface.space.batch.inference.method, surface.region.dimensions
+    if method == "grid" and (is_large := chosen & (dimensions > grid.MOST_DIMENSIONS)).any():
+        sample = int(is_large.argmax())
         problem = f"a grid takes at most {grid.MOST_DIMENSIONS} real numbers, and this query has {dimensions[sample]}"
-        raise PlanError([Diagnostic(f"{batch.data.where(sample)}: {problem}", None, "let inference be 'auto'")])
-    most = {"grid": grid.MOST_DIMENSIONS, rival: 0}.get(method, USUAL_GRID_DIMENSIONS)
+        raise PlanError([Diagnostic(f"{surface.space.where(sample)}: {problem}", None, "let inference be 'auto'")])
+    most = {"grid": grid.MOST_DIMENSIONS, rival: 0}.get(method, grid.USUAL_DIMENSIONS)
     return (some for count in range(1, most + 1) if (some := chosen & (dimensions == count)).any())
 
 
-def _local_minima(surface: Surface, chosen: Array, wanted: int, guess: Array | None = None) -> Iterator[Minima]:
-    """Candidates for the `wanted` lowest; some may be the same one."""
+def _local_minima(
+    surface: Surface, chosen: Array, wanted: int, guesses: Array, guess: Array | None
+) -> Iterator[tuple[Array, minima.Minima, str]]:
+    """Candidates for the `wanted` lowest, with the samples that they serve and the method. Some may be the same."""
+    if not chosen.any():
+        return
     region, options = surface.region, surface.space.batch.inference
+    starts = np.hstack([minima.from_configurations(surface, chosen), *([] if guess is None else [guess])])
     for some in _on_grids(surface, chosen & region.is_boxed, "descent"):
-        yield some, *grid.local_minima(surface, some, wanted + _GRID_CANDIDATES), GRID
+        found = grid.local_minima(surface, some, wanted + _GRID_CANDIDATES)
+        yield some, minima.side_by_side(found, descend(surface, some, starts)) if starts.size else found, GRID
         chosen = chosen & ~some
     if chosen.any():
-        points = descent.starting_points(region, options.draws or descent.STARTS * (1 + wanted))
-        points[:, -1:] = points[:, -1:] if guess is None else guess
-        yield chosen, *descent.descend(surface, chosen, points), DESCENT
+        count = options.draws or minima.STARTS * (1 + wanted)
+        yield chosen, minima.search(surface, chosen, np.hstack([starts, guesses]), count), DESCENT
 
 
-def distinct_minima(surface: Surface, chosen: Array, count: int) -> list[list[Estimate]]:
-    """For each rank, its estimates. Two minima are distinct if the energy rises between them."""
-    found, left, guess = _exactly(surface, chosen, is_soft=False)
+def distinct_minima(surface: Surface, chosen: Array, count: int, guess: Array) -> list[list[WeightedPoints]]:
+    """For each rank, its solutions. Two minima are distinct if the energy rises between them."""
+    found, left, guesses = _direct(surface, chosen, is_soft=False)
     ranks: list[list[Estimate]] = [found, *([] for _ in range(count - 1))]
     space = surface.space
-    for some, points, values, converged, method in _local_minima(surface, left, count, guess):
+    for some, (points, values, converged), method in _local_minima(surface, left, count, guesses, guess):
         for rank in ranks:
             rank.append(Estimate.best_of(space, some, points, values, converged, method))
             best = pick(points, values.argmin(1)[:, None], space.owners)
-            ridge = np.max([surface.values(best + share * (points - best)) for share in (0.1, 0.3, 0.5, 0.7, 0.9)], 0)
-            is_apart = ridge > values + 30 * np.finfo(space.batch.dtype).eps * (1 + np.abs(values))
-            values = np.where(is_apart, values, np.inf)
-    return ranks
+            shares = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+            ridge = np.max([surface.values(best + share * (points - best)) for share in shares], 0)
+            values = np.where(ridge > values + 30 * rounding(space) * (1 + np.abs(values)), values, np.inf)
+    return [[WeightedPoints(surface, estimate) for estimate in rank] for rank in ranks]

@@ -1,36 +1,36 @@
 """An energy that is a multiple of the distance from each variable to a centre, as in l1norm(G(x) - y)."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.continuous.space import by_element
+from ebmdsl.runtime import ops
+from ebmdsl.runtime.continuous.space import Streams, by_element
 from ebmdsl.runtime.continuous.surface import Surface
 from ebmdsl.runtime.program import ClosedForm
-from ebmdsl.runtime.tables import Evaluated, Seeds
+from ebmdsl.runtime.tables import Seeds
 
 
 class Cones:
     """A `Spread`. Each run of a few elements has a cone of its own; in an l1 norm, each element."""
 
-    def __init__(
-        self, surface: Surface, form: ClosedForm, centres: Evaluated, scale: float, chosen: Array, is_soft: bool
-    ) -> None:
-        self._surface, space, region = surface, surface.space, surface.region
+    def __init__(self, surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> None:
+        self._surface, space, region, joint = surface, surface.space, surface.region, surface.joint
+        centres, scale, size = surface.coefficients(form.tables), joint.parts[0][1], len(joint.space.owners)
         self._centres = region.origin.copy()
-        self._slopes, self._dimensions = np.ones(len(space.owners)), np.ones(len(space.owners), np.int64)
-        is_cut = np.zeros(len(space.owners), bool)  # its cone has both free and fixed elements
-        for own, table, (slope, dimensions) in zip(centres.terms, centres.tables, form.cones, strict=True):
-            self._centres[space.locate(own.term.variables[0], own.samples, own.elements[0]), 0] = to_host(table.values)
-            at = space.positions[own.term.variables[0]]
-            self._slopes[at], self._dimensions[at] = scale * slope, dimensions
-            is_cut[at] = np.repeat(np.ptp(region.is_free[at].reshape(-1, dimensions) * 1, 1), dimensions)
+        self._centres[centres.elements[0], 0] = centres.values
+        slopes, dimensions, cones = np.ones(size), np.ones(size, np.int64), np.arange(size)
+        is_cut = np.zeros(size, bool)  # its cone has both free and fixed elements
+        for term, (slope, count) in zip(form.tables.terms, form.cones, strict=True):
+            at = joint.variables.positions[term.variables[0]]
+            slopes[at], dimensions[at], cones[at] = scale * slope, count, np.repeat(at[::count], count)
+            is_cut[at] = np.repeat(np.ptp(joint.region.is_free[at].reshape(-1, count) * 1, 1), count)
+        self._slopes, self._dimensions = slopes[surface.originals], dimensions[surface.originals]
+        self._cones = space.owners * size + cones[surface.originals]  # sorted, and equal within a cone
         self.served = chosen & (scale > 0) & ~space.any(~np.isfinite(self._centres[:, 0]))
         if is_soft:
-            self.served &= region.is_open & ~space.any(is_cut)
+            self.served &= region.is_open & ~space.any(is_cut[surface.originals])
         self._is_covered = region.is_free & self.served[space.owners]
 
     def mean(self) -> Array:
@@ -53,17 +53,14 @@ class Cones:
     def covariance(self, sample: int) -> Array:
         return np.diag(self.variances()[slice(*self._surface.space.starts[sample : sample + 2])])
 
-    def offsets(self, streams: Sequence[np.random.Generator], count: int) -> Array:
+    def offsets(self, streams: Streams, count: int) -> Array:
         """A direction that is even over the sphere, and a length that is a sum of exponential draws."""
         space = self._surface.space
         offsets, lengths = (
             by_element(space, streams, kind, count) for kind in ("standard_normal", "standard_exponential")
         )
-        for at in space.positions.values():
-            shape = (-1, int(self._dimensions[at].max(initial=1)), count)
-            own = offsets[at].reshape(shape)
-            own *= lengths[at].reshape(shape).sum(1, keepdims=True) / np.linalg.norm(own, axis=1, keepdims=True)
-            offsets[at] = own.reshape(-1, count)
+        sizes = np.unique(self._cones, return_counts=True)[1]
+        offsets *= np.repeat(ops.segment_sum(lengths, sizes) / np.sqrt(ops.segment_sum(offsets**2, sizes)), sizes, 0)
         return np.where(self._is_covered[:, None], offsets / (self._surface.beta * self._slopes[:, None]), 0)
 
     def seeds(self, weights: Array) -> Seeds:

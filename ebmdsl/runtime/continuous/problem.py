@@ -16,44 +16,49 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.kernels.semiring import shares, soft_minimum
 from ebmdsl.runtime import blame, ops
-from ebmdsl.runtime.continuous import langevin, methods
-from ebmdsl.runtime.continuous.estimate import Estimate
-from ebmdsl.runtime.continuous.ranks import distinct_ranks
-from ebmdsl.runtime.continuous.space import Region, Space, by_element, pick
-from ebmdsl.runtime.continuous.surface import Eliminated, Surface, at_minimum, runs_of
+from ebmdsl.runtime.continuous import langevin, latents, methods, ranks
+from ebmdsl.runtime.continuous.conditioned import Conditioned, Elimination, solved
+from ebmdsl.runtime.continuous.groups import Groups
+from ebmdsl.runtime.continuous.solution import Solution, by_solution, combined
+from ebmdsl.runtime.continuous.space import BatchSpace, Region, Streams, by_element
+from ebmdsl.runtime.continuous.surface import Eliminated, JointSurface, Parts
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Layout
 from ebmdsl.runtime.problem import Chance, Problem
 from ebmdsl.runtime.program import Query
-from ebmdsl.runtime.tables import Evaluated, Pointwise
+from ebmdsl.runtime.tables import Evaluated
 
 _MOST_MINIMA = 100
-_MIXING_STEPS = 30  # which make draws that share a point differ
 
 
 @dataclass
 class _Found(Outcome):
-    """With the weighted points behind it."""
+    """With the solutions behind it."""
 
-    clouds: list[tuple[Surface, Estimate]] = field(default_factory=list)
+    solutions: Sequence[Solution] = field(default_factory=list)
 
 
 class ContinuousProblem(Problem):
     """It is its own `Solver`."""
 
-    def __init__(self, layout: Layout, kept: dict[Any, Any], parts: Sequence[tuple[Pointwise, float]]) -> None:
+    def __init__(self, layout: Layout, kept: dict[Any, Any], parts: Parts) -> None:
         if "space" not in kept:
-            kept["space"] = Space(layout.batch)
+            kept["space"] = BatchSpace(layout.batch)
         self.layout, self._kept, self._parts, self._seeds = layout, kept, parts, list[Any]()
-        self._space: Space = kept["space"]
+        self._space: BatchSpace = kept["space"]
         self._everyone = np.ones(layout.batch.count, bool)
 
     @property
     def solver(self) -> "ContinuousProblem":
         return self
 
-    def _surface(self, over: Over, beta: float) -> Surface:
-        return Surface(Region.of(self._space, over == "truth"), self._parts, self.layout, self._kept, over, beta)
+    def _surface(self, over: Over, beta: float) -> JointSurface:
+        region = Region.of(self._space, over == "truth")
+        return JointSurface(region, self._space, self._parts, self.layout, self._kept, over, beta)
+
+    def groups(self) -> Groups:
+        """Those of a query over all configurations, without their cases."""
+        return Groups(self._surface("all", math.inf), most_cases=0)
 
     def _streams(self) -> list[np.random.Generator]:
         """The same for every query, so that a sampled value does not jump about as the parameters move."""
@@ -70,15 +75,15 @@ class ContinuousProblem(Problem):
         )
 
     def has_ceiling(self, query: Query) -> bool:
-        return query.beta == math.inf  # the energy at one point does not bound an integral
+        # The energy at one point does not bound an integral.
+        return query.beta == math.inf or bool(np.isnan(self._space.given).all() and super().has_ceiling(query))
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         return self._wrong(beta, 0.0) if over == "wrong" else self._solve(self._surface(over, beta), self._everyone)
 
-    def _solve(self, surface: Surface, chosen: Array) -> _Found:
-        if surface.beta == math.inf:
-            return self._outcome(surface, methods.least(surface, chosen), chosen)
-        return self._outcome(surface, methods.softly(surface, chosen, self._streams), chosen)
+    def _solve(self, surface: JointSurface, chosen: Array) -> _Found:
+        solve = methods.least if surface.beta == math.inf else functools.partial(methods.softly, streams=self._streams)
+        return self._outcome(surface, solved(surface, chosen, solve), chosen)
 
     def _wrong(self, beta: float, epsilon: float) -> Outcome:
         """Either the real outputs are far from their labels, or they are near and a discrete one differs."""
@@ -100,32 +105,15 @@ class ContinuousProblem(Problem):
             outcome.pullbacks.append(functools.partial(_share_of, own, share))
         return outcome
 
-    def _outcome(self, surface: Surface, estimates: Sequence[Estimate], chosen: Array) -> _Found:
+    def _outcome(self, surface: JointSurface, solutions: Sequence[Solution], chosen: Array) -> _Found:
         """Samples that are not chosen have the value inf."""
-        values, exact, converged = np.full(len(chosen), np.inf), ~chosen, ~chosen
-        found = _Found(values, np.zeros(self.layout.size, np.int32), values, exact, converged)
-        best = surface.region.origin.copy()
-        for estimate in estimates:
-            own, owners = estimate.chosen, self._space.owners
-            values[own], exact[own], converged[own] = estimate.values[own], not estimate.method, estimate.converged[own]
-            best[own[owners]] = pick(estimate.points, estimate.weights.argmax(1)[:, None], owners)[own[owners]]
-            found.clouds.append((surface, estimate))
-            found.pullbacks.append(functools.partial(_pull_back, surface, estimate))
-            if estimate.method:
-                found.credit(own, estimate.method)
-        if self.layout.fields and estimates and (surface.beta == math.inf or surface.approximations):
-            discrete = Eliminated(surface, best, False).outcome
-            found.labels, found.exact, found.converged = (
-                discrete.labels,
-                exact & discrete.exact,
-                converged & discrete.converged,
-            )
-            found.approximations |= surface.approximations
-        found.reals, found.bounds = self._by_name(best[:, 0]), np.where(found.exact, values, -np.inf)
+        found = _Found(**vars(combined(surface, solutions, chosen)), solutions=solutions)
+        found.pullbacks += [solution.pull_back for solution in solutions]
+        points = [solution.best_point() for solution in solutions]
+        found.reals = self._space.by_name(
+            by_solution(solutions, self._space.owners, points, surface.region.origin)[:, 0]
+        )
         return found
-
-    def _by_name(self, by_element: Array) -> dict[str, Array]:
-        return {name: by_element[at].astype(self.layout.batch.dtype) for name, at in self._space.positions.items()}
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
         outcome.add_gradient(weights, self._seeds)
@@ -137,128 +125,147 @@ class ContinuousProblem(Problem):
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         """A real element's row is its mean and its variance."""
         assert isinstance(outcome, _Found)
-        space, layout = self._space, self.layout
-        moments = np.zeros((len(space.owners), 2))
-        rows = {name: np.zeros((len(at), layout.widths[name])) for name, at in layout.positions.items()}
-        for surface, estimate in outcome.clouds:
-            weights = estimate.weights * estimate.chosen[:, None]
-            mean = (weights[space.owners] * estimate.points).sum(1)
-            variance = (weights[space.owners] * (estimate.points - mean[:, None]) ** 2).sum(1)
-            moments += np.column_stack([mean, variance + (estimate.spread.variances() if estimate.spread else 0)])
-            if layout.fields:
-                reading = Eliminated(surface, estimate.points, True)
-                for name, own in reading.problem.solver.marginals(reading.outcome).items():
-                    owners = ops.owners(layout.batch.data.counts(layout.fields[name].shape))
-                    by_point = to_host(own).reshape(weights.shape[1], *rows[name].shape)
-                    rows[name] += np.einsum("pev,ep->ev", by_point, weights[owners])
-        return {name: own.astype(layout.batch.dtype) for name, own in rows.items()} | self._by_name(moments)
+        space, layout, solutions = self._space, self.layout, outcome.solutions
+        moments = by_solution(
+            solutions, space.owners, [own.moments() for own in solutions], np.zeros((len(space.owners), 2))
+        )
+        found = space.by_name(moments)
+        marginals = [solution.label_marginals() for solution in solutions if layout.fields]
+        for name, variable in layout.fields.items():
+            owners, width = ops.owners(layout.batch.data.counts(variable.shape)), layout.widths[name]
+            rows = [to_host(own[name])[:, :width] for own in marginals]
+            found[name] = by_solution(solutions, owners, rows, np.zeros((len(owners), width))).astype(
+                layout.batch.dtype
+            )
+        return found
 
     def covariances(self, outcome: Outcome) -> list[Array]:
         assert isinstance(outcome, _Found)
-        found: dict[int, Array] = {}
-        for _, estimate in outcome.clouds:
-            for sample in np.flatnonzero(estimate.chosen).tolist():
-                points, weights = (
-                    estimate.points[slice(*self._space.starts[sample : sample + 2])],
-                    estimate.weights[sample],
-                )
-                offsets = points - (points @ weights)[:, None]
-                found[sample] = (offsets * weights) @ offsets.T + (
-                    estimate.spread.covariance(sample) if estimate.spread else 0
-                )
+        found = {n: own.covariance(n) for own in outcome.solutions for n in np.flatnonzero(own.chosen).tolist()}
         return [found[sample] for sample in range(len(found))]
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
-        schema, surface = self.layout.batch.vocabulary.schema, self._surface(over, latent_beta)
         if latent_beta == math.inf:
-            return self.require_possible(self._solve(surface, self._everyone), over, only_if_proven=True)
-        if any(f.role == "latent" for f in schema.continuous) or any(f.role == "output" for f in schema.discrete):
-            problem = "beside real variables, predict sums latents out only if they are discrete and all outputs real"
-            raise PlanError([Diagnostic(problem, None, "minimise the latents, or compare candidates with rank")])
-        found = self._outcome(surface, methods.least(surface, self._everyone), self._everyone)
-        found.labels = Eliminated(at_minimum(surface), self._space.joined(found.reals), False).outcome.labels
+            found: Outcome = self._solve(self._surface(over, math.inf), self._everyone)
+        elif conditioned := self._without_real_latents(over, latent_beta):
+            found = conditioned.answer(conditioned.problem().predict(over, self._discrete_beta(latent_beta)))
+        else:
+            found = self._with_likeliest_latents(self._modes(over, latent_beta, 1)[0], over)
         return self.require_possible(found, over, only_if_proven=True)
+
+    def _discrete_beta(self, latent_beta: float) -> float:
+        return math.inf if self.layout.is_output.all() else latent_beta
+
+    def _without_real_latents(self, over: Over, beta: float) -> Conditioned | None:
+        """The discrete problem that is left once the real latents are summed out and the real outputs minimised.
+
+        It is None where all outputs are real and all latents discrete, which needs a search instead.
+        """
+        schema, surface = self.layout.batch.vocabulary.schema, self._surface(over, beta)
+        if all(f.role == "output" for f in schema.continuous) and all(f.role == "latent" for f in schema.discrete):
+            return None
+        problem = (
+            "beside real outputs, latents are summed out only if all are discrete and no output is, "
+            "or if all are real and the energy has a closed form without bounds"
+        )
+        if latents.reals_go_first(schema, self._parts[0][0].source.closed_form is not None):
+            if (elimination := Elimination.of(surface, is_soft=True)).served.all():
+                solve = functools.partial(latents.best_outputs, streams=self._streams)
+                return Conditioned(surface, elimination, self._everyone, solve, beta)
+            problem = "the real latents share factors with too many discrete variables to be summed out first"
+        raise PlanError([Diagnostic(problem, None, "minimise the latents, or compare candidates with rank")])
+
+    def _modes(self, over: Over, beta: float, count: int) -> list[_Found]:
+        """Distinct local minima over the real variables, with the discrete ones summed out at `beta`."""
+        surface, everyone = self._surface(over, beta), self._everyone
+        guess = self._space.joined(self._solve(self._surface(over, math.inf), everyone).reals)
+        return [
+            self._outcome(surface, own, everyone) for own in methods.distinct_minima(surface, everyone, count, guess)
+        ]
+
+    def _with_likeliest_latents(self, outcome: Outcome, over: Over) -> Outcome:
+        point = self._space.joined(outcome.reals)
+        outcome.labels = Eliminated(self._surface(over, math.inf), point, False).outcome.labels
+        return outcome
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         """Distinct local minima; of those with the same outputs, only the lowest."""
-        if latent_beta < math.inf:
-            if count > 1:
-                raise UsageError("beside real variables, only the best answer has its latents summed out")
-            return [self.predict(over, latent_beta)]
         if count > _MOST_MINIMA:
             raise UsageError(f"nbest looks for at most {_MOST_MINIMA} local minima of real variables")
-        surface, everyone = self._surface(over, math.inf), self._everyone
-        found = [self._outcome(surface, own, everyone) for own in methods.distinct_minima(surface, everyone, count)]
-        if self.layout.is_output.any() and count > 1:
-            found += self._with_other_labels(surface, found[0], count)
-        return distinct_ranks(self.layout, self._space, found, count)
+        surface = self._surface(over, math.inf)
+        if latent_beta == math.inf:
+            found = self._candidates(surface, count)
+        elif conditioned := self._without_real_latents(over, latent_beta):
+            return list(
+                map(conditioned.answer, conditioned.problem().best(over, count, self._discrete_beta(latent_beta)))
+            )
+        else:
+            found = [self._with_likeliest_latents(mode, over) for mode in self._modes(over, latent_beta, count)]
+        return ranks.distinct_ranks(surface, found, count)
 
-    def _with_other_labels(self, surface: Surface, best: Outcome, count: int) -> Iterator[_Found]:
+    def _candidates(self, surface: JointSurface, count: int) -> list[Outcome]:
+        """The minimum, and then other local minima in no order. Some may be the same."""
+        first = self._solve(surface, self._everyone)
+        found, listed = list[Outcome]([first]), ~self._everyone
+        if count == 1:
+            return found
+        for solution in first.solutions:
+            if isinstance(solution, Conditioned) and surface.is_coupled:
+                found += ranks.by_configuration(solution, count)
+                listed = listed | solution.chosen
+        if (searched := ~first.exact).any():  # with a closed form, a configuration has only one minimum
+            minima = methods.distinct_minima(surface, searched, count, self._space.joined(first.reals))
+            found += [self._outcome(surface, solutions, searched) for solutions in minima]
+        if self.layout.is_output.any() and not listed.all():
+            found += self._with_other_labels(surface, first, ~listed, count)
+        return found
+
+    def _with_other_labels(self, surface: JointSurface, best: Outcome, chosen: Array, count: int) -> Iterator[_Found]:
         """The discrete outputs that come next at the best point, each with the real values that suit it."""
         for rank in Eliminated(surface, self._space.joined(best.reals), False).problem.best(surface.over, count)[1:]:
             layout = copy.copy(self.layout)
             layout.given = np.where(layout.is_output, rank.labels, -1).astype(np.int32)
-            found = self._solve(
-                dataclasses.replace(surface, layout=layout, kept={}, over="truth"), rank.values < np.inf
-            )
-            found.exact = found.exact & best.exact
-            yield found
+            held = dataclasses.replace(surface, layout=layout, kept={}, over="truth")
+            yield self._solve(held, chosen & (rank.values < np.inf))
 
-    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
-        surface, owners = self._surface(over, beta), self._space.owners
-        estimates = methods.softly(surface, self._everyone, lambda: streams, draws=count)
-        found, points = self._outcome(surface, estimates, self._everyone), np.repeat(surface.region.origin, count, 1)
-        for estimate in estimates:
-            own = self._draws_from(surface, estimate, count, streams)
-            points = np.where(estimate.chosen[owners, None], own, points)
-        outcomes = self._completed(surface, points, streams)
+    def draw(self, over: Over, beta: float, count: int, streams: Streams) -> list[Outcome]:
+        return self._drawn(over, beta, count, streams, checks=True)
+
+    def _drawn(self, over: Over, beta: float, count: int, streams: Streams, checks: bool) -> list[Outcome]:
+        """If it `checks`, Markov chains run on to show whether they agree."""
+        surface, space = self._surface(over, beta), self._space
+        solutions = solved(
+            surface, self._everyone, functools.partial(methods.softly, streams=lambda: streams, draws=count)
+        )
+        found = self.require_possible(combined(surface, solutions, self._everyone), over)
+        points, flags = zip(*(solution.draws(streams, count, checks) for solution in solutions), strict=True)
+        converged = by_solution(solutions, space.samples, [own[:, None] for own in flags], found.exact[:, None])[:, 0]
+        outcomes = self._completed(
+            surface, by_solution(solutions, space.owners, points, surface.region.origin), streams
+        )
         for outcome in outcomes:
-            outcome.exact = outcome.converged = outcome.exact & found.exact
+            outcome.exact, outcome.converged = outcome.exact & found.exact, outcome.converged & converged
             outcome.approximations |= found.approximations
         return outcomes
 
-    def _draws_from(
-        self, surface: Surface, estimate: Estimate, count: int, streams: Sequence[np.random.Generator]
-    ) -> Array:
-        space = self._space
-        if not estimate.method:
-            return np.asarray(
-                estimate.points + (estimate.spread.offsets(streams, count) if estimate.spread else np.zeros(count))
-            )
-        totals = estimate.weights.cumsum(1)
-        columns = np.array(
-            [np.searchsorted(row, own.random(count) * row[-1]) for row, own in zip(totals, streams, strict=True)]
-        )
-        walkers = langevin.Walkers(surface, pick(estimate.points, columns, space.owners), streams, np.ones(len(totals)))
-        mean = (estimate.weights[space.owners] * estimate.points).sum(1, keepdims=True)
-        walkers.widths = np.sqrt(((estimate.points - mean) ** 2).mean(1, keepdims=True)) + 1e-12
-        return walkers.run(_MIXING_STEPS, tunes=True).run(_MIXING_STEPS).points
-
-    def _completed(self, surface: Surface, points: Array, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+    def _completed(self, surface: JointSurface, points: Array, streams: Streams) -> list[Outcome]:
         """An outcome for each point, with discrete labels that are drawn given it."""
-        count, samples = points.shape[1], self.layout.batch.count
+        count, unbounded = points.shape[1], np.full(self.layout.batch.count, -np.inf)
         if self.layout.fields:
             problem = Eliminated(surface, points, False).problem
-            (all_draws,) = problem.solver.draw(surface.over, surface.beta, 1, [*streams] * count)
+            (draws,) = problem.solver.draw(surface.over, surface.beta, 1, [*streams] * count)
         else:
-            all_draws = Outcome.exactly(surface.values(points).T.reshape(-1), np.zeros(0, np.int32))
-        values, labels, exact = (
-            own.reshape(count, -1) for own in (all_draws.values, all_draws.labels, all_draws.exact)
-        )
-        return [
-            Outcome(
-                values[n],
-                labels[n],
-                np.full(samples, -np.inf),
-                exact[n],
-                exact[n],
-                {*all_draws.approximations},
-                reals=self._by_name(points[:, n]),
+            draws = Outcome.exactly(surface.values(points).T.reshape(-1), np.zeros(0, np.int32))
+        columns = (own.reshape(count, -1) for own in (draws.values, draws.labels, draws.exact, draws.converged))
+        outcomes = []
+        for point, values, labels, exact, converged in zip(points.T, *columns, strict=True):
+            outcomes.append(
+                Outcome(values + surface.offsets, labels, unbounded, exact, converged, {*draws.approximations})
             )
-            for n in range(count)
-        ]
+            outcomes[-1].reals = self._space.by_name(point)
+        return outcomes
 
-    def scatter(self, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+    def scatter(self, count: int, streams: Streams) -> list[Outcome]:
         points = self._space.scattered(by_element(self._space, streams, "random", count))
         return self._completed(self._surface("all", 1e-20), points, streams)
 
@@ -274,9 +281,7 @@ class ContinuousProblem(Problem):
             if start is not None and not self._is_walk(start):
                 start = None
             if start is None or not query.persistent:
-                points = self._space.joined(
-                    self.require_possible(self.draw("truth", 1.0, 1, streams)[0], "truth").reals
-                )
+                points = self._space.joined(self._drawn("truth", 1.0, 1, streams, checks=False)[0].reals)
             else:
                 points = start[0]
             walkers = langevin.Walkers(surface, points, streams, np.ones(len(streams)) if start is None else start[2])
@@ -284,7 +289,7 @@ class ContinuousProblem(Problem):
                 stride = np.median(walkers.run(langevin.TUNING_STEPS, tunes=True).stride)
                 walkers = langevin.Walkers(surface, points, streams, np.full(len(streams), stride))
             for _ in range(query.steps):  # all share one stride, so that no chain's own past steers it much
-                walkers.stride = walkers.stride * math.exp(walkers.step().mean() - langevin.ACCEPTED)
+                walkers.tune(float(walkers.step().mean()))
             return walkers.points, self._completed(surface, walkers.points, streams)[0].labels, walkers.stride
 
         points, labels, _ = chance.draw(query, walked)
@@ -295,7 +300,7 @@ class ContinuousProblem(Problem):
         else:
             plain = surface.read(points)
             values, seeds = plain.values[:, 0], functools.partial(plain.seeds)
-        outcome = Outcome.exactly(values, labels)
+        outcome = Outcome.exactly(values + surface.offsets, labels)
         outcome.pullbacks.append(lambda weights, found: found.append(seeds(weights[:, None])))
         return outcome
 
@@ -307,17 +312,6 @@ class ContinuousProblem(Problem):
         pairs = [pair for part in parts for pair in zip(part.terms, part.tables, strict=True)]
         tables = [dataclasses.replace(t, values=t.values[:, 0]) if own.term.varies else t for own, t in pairs]
         return blame.why_forbidden(self.layout, [own for own, _ in pairs], tables, sample, over)
-
-
-def _pull_back(surface: Surface, estimate: Estimate, weights: Array, found: list[Any]) -> None:
-    if (weights := weights * estimate.chosen).any():
-        found.append(
-            pair
-            for some in runs_of(estimate.points)
-            for pair in surface.read(estimate.points[:, some], True).seeds(weights[:, None] * estimate.weights[:, some])
-        )
-        form = surface.parts[0][0].source.closed_form if estimate.spread else None
-        found.append(estimate.spread.seeds(weights) if estimate.spread and form and form.has_gradient else [])
 
 
 def _share_of(outcome: Outcome, share: Array, weights: Array, found: list[Any]) -> bool:

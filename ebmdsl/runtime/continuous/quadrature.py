@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.continuous import descent
+from ebmdsl.runtime.continuous import minima
 from ebmdsl.runtime.continuous.estimate import ENDLESS, Divergence, Estimate, normalised
 from ebmdsl.runtime.continuous.extent import NEGLIGIBLE, reach
 from ebmdsl.runtime.continuous.grid import lattice_of
-from ebmdsl.runtime.continuous.space import pick
+from ebmdsl.runtime.continuous.space import pick, wants_float64
 from ebmdsl.runtime.continuous.surface import Surface
 
 METHOD, ROUNDS = "quadrature", 40
@@ -17,6 +17,9 @@ METHOD, ROUNDS = "quadrature", 40
 _FIRST_PANELS, _SPLITS = {1: 32, 2: 8, 3: 4}, {1: 8, 2: 8, 3: 4}
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
 _MOST_WIDENINGS = 8
+
+# Known local minima: their coordinates [chosen samples, peaks, dimensions], and the logarithm of the density there.
+_Peaks = tuple[Array, Array]
 
 
 @dataclass
@@ -35,9 +38,11 @@ def integrate(surface: Surface, chosen: Array) -> Estimate:
     """For chosen samples of one dimension."""
     region, space = surface.region, surface.space
     elements = region.free_elements(chosen)
-    low, high = _box(surface, chosen, elements)
+    points, values = _local_minima(surface, chosen)
+    low, high = _box(surface, chosen, elements, points, values)
+    peaks = points[elements].transpose(0, 2, 1), -surface.beta * values[chosen]
     for _ in range(_MOST_WIDENINGS):
-        panels, converged = _refined(surface, chosen, elements, low, high)
+        panels, converged = _refined(surface, chosen, elements, low, high, peaks)
         nodes = panels.nodes.reshape(len(elements), -1, elements.shape[1])
         totals, weights = normalised(panels.masses.reshape(len(elements), -1))
         # A slanted valley runs further than a walk along each axis shows.
@@ -66,21 +71,29 @@ def _for_all(chosen: Array, rows: Array) -> Array:
 
 
 def _tolerance(surface: Surface) -> float:
-    batch = surface.space.batch
-    return batch.inference.tolerance or (1e-4 if batch.dtype == np.float32 else 1e-7)
+    return surface.space.batch.inference.tolerance or (1e-7 if wants_float64(surface.space) else 1e-4)
 
 
-def _box(surface: Surface, chosen: Array, elements: Array) -> tuple[Array, Array]:
+def _local_minima(surface: Surface, chosen: Array) -> tuple[Array, Array]:
+    """Points and their values. Within bounds, only those that configurations of the discrete variables point to."""
+    points, unboxed = minima.from_configurations(surface, chosen), chosen & ~surface.region.is_boxed
+    values = surface.values(points) if points.size else np.zeros((len(chosen), 0))
+    if unboxed.any():
+        ends, reached, _ = minima.search(surface, unboxed, points)
+        points, values = np.hstack([points, ends]), np.hstack([values, reached])
+    return points, values
+
+
+def _box(surface: Surface, chosen: Array, elements: Array, points: Array, values: Array) -> tuple[Array, Array]:
     """The bounds; or, for lack of one, as far as the probability reaches from the local minima."""
     region, space = surface.region, surface.space
     low, high, unboxed = space.low[elements], space.high[elements], chosen & ~region.is_boxed
     if not unboxed.any():
         return low, high
-    points, values, _ = descent.descend(surface, unboxed, descent.starting_points(region, descent.STARTS))
     least, best = values.min(1), pick(points, values.argmin(1)[:, None], space.owners)
-    minima = np.where((surface.beta * (values - least[:, None]) < NEGLIGIBLE)[space.owners], points, best)[elements]
+    modes = np.where((surface.beta * (values - least[:, None]) < NEGLIGIBLE)[space.owners], points, best)[elements]
     for axis in range(elements.shape[1]):
-        for sign, bounds, ends in ((-1, low, minima.min(2)), (1, high, minima.max(2))):
+        for sign, bounds, ends in ((-1, low, modes.min(2)), (1, high, modes.max(2))):
             direction, is_missing = np.zeros(len(space.owners)), ~np.isfinite(bounds[:, axis])
             direction[elements[:, axis]] = sign
             far = reach(surface, _for_all(chosen, is_missing), best, least, direction)[1][chosen]
@@ -88,12 +101,14 @@ def _box(surface: Surface, chosen: Array, elements: Array) -> tuple[Array, Array
     return low, high
 
 
-def _refined(surface: Surface, chosen: Array, elements: Array, low: Array, high: Array) -> tuple[_Panels, Array]:
+def _refined(
+    surface: Surface, chosen: Array, elements: Array, low: Array, high: Array, peaks: _Peaks
+) -> tuple[_Panels, Array]:
     samples, dimensions = elements.shape
     side, rows = _FIRST_PANELS[dimensions], np.arange(samples)[:, None]
     centres = low[:, None] + (high - low)[:, None] * lattice_of((np.arange(side) + 0.5) / side, dimensions)
     panels = _measured(
-        surface, chosen, elements, centres, np.broadcast_to((high - low)[:, None] / (2 * side), centres.shape)
+        surface, chosen, elements, centres, np.broadcast_to((high - low)[:, None] / (2 * side), centres.shape), peaks
     )
     corners = lattice_of(np.array([-0.5, 0.5]), dimensions)
     for number in range(surface.space.batch.inference.iterations or ROUNDS):
@@ -105,7 +120,7 @@ def _refined(surface: Surface, chosen: Array, elements: Array, low: Array, high:
         centres = np.repeat(panels.centres[rows, worst], len(corners), 1) + halves * np.tile(
             corners, (worst.shape[1], 1)
         )
-        parts = _measured(surface, chosen, elements, centres, halves / 2)
+        parts = _measured(surface, chosen, elements, centres, halves / 2, peaks)
         # A sample that is done keeps its panels, so that its batch does not matter.
         is_split = ~converged[:, None] & (panels.errors[rows, worst] > -np.inf)
         before = np.logaddexp.reduce(panels.masses[rows, worst], 2)
@@ -127,7 +142,9 @@ def _has_converged(surface: Surface, panels: _Panels) -> Array:
     return np.asarray(normalised(panels.errors)[0] <= total + np.log(_tolerance(surface)))
 
 
-def _measured(surface: Surface, chosen: Array, elements: Array, centres: Array, halves: Array) -> _Panels:
+def _measured(
+    surface: Surface, chosen: Array, elements: Array, centres: Array, halves: Array, peaks: _Peaks
+) -> _Panels:
     """With a first guess at each error, from how uneven the panel is."""
     samples, dimensions = elements.shape
     nodes = centres[:, :, None] + halves[:, :, None] * lattice_of(_NODES, dimensions)
@@ -139,4 +156,10 @@ def _measured(surface: Surface, chosen: Array, elements: Array, centres: Array, 
     is_rough = (drop > 6) | (heights == -np.inf).any(2)
     # A peak may hide between the nodes, or between the outer ones and the rim.
     errors = volumes + top + np.where(is_rough, 0.3 * drop, np.log(0.02 * drop))
+    for place, height in zip(peaks[0].transpose(1, 0, 2), peaks[1].T, strict=True):
+        is_missed = (np.abs(place[:, None] - centres) <= 1.5 * halves).all(2) & (height[:, None] > top + 1)
+        errors, is_rough = (
+            np.where(is_missed, np.maximum(errors, volumes + height[:, None]), errors),
+            is_rough | is_missed,
+        )
     return _Panels(centres, halves, nodes, masses, errors, is_rough)

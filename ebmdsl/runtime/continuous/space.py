@@ -17,28 +17,33 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.batch import Batch
 
+Streams = Sequence[np.random.Generator]  # one for each sample of the batch
+
 
 class Space:
-    """A sample's elements are its variables' in the order declared, each row-major."""
+    """Real elements in one row, cut into runs that are solved independently. The methods call each run a sample,
+    though it may be only a part of one of the batch's samples; `samples` says of which."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch, data = batch, batch.data
-        self.fields = {field.name: field for field in batch.vocabulary.schema.continuous}
-        self.sizes: Array = sum((data.counts(f.shape) for f in self.fields.values()), np.zeros(batch.count, np.int64))
-        self.starts, self.owners = ops.starts(self.sizes), ops.owners(self.sizes)
+    def __init__(self, batch: Batch, sizes: Array, samples: Array) -> None:
+        self.batch, self.sizes, self.samples = batch, sizes, samples
+        self.starts, self.owners = ops.starts(sizes), ops.owners(sizes)
         self.low, self.high, self.given = (np.full(len(self.owners), np.nan) for _ in range(3))
         self.is_output = np.zeros(len(self.owners), bool)
-        self.positions: dict[str, Array] = {}
-        firsts = self.starts[:-1]
-        for name, field in self.fields.items():
-            counts = data.counts(field.shape)
-            at = self.positions[name] = np.repeat(firsts, counts) + ops.ordinals(counts)
-            self.low[at], self.high[at] = field.bounds
-            if field.role == "output":
-                self.given[at], self.is_output[at] = to_host(batch.column(name)).reshape(-1), True
-            firsts = firsts + counts
-        self.is_bounded = np.isfinite(self.low) & np.isfinite(self.high)
-        self._is_scalar = bool((self.sizes == 1).all())
+        self._is_scalar = bool((sizes == 1).all())
+
+    @functools.cached_property
+    def is_bounded(self) -> Array:
+        return np.asarray(np.isfinite(self.low) & np.isfinite(self.high))
+
+    def where(self, sample: int) -> str:
+        return self.batch.data.where(self.samples[sample])
+
+    def copies(self, elements: Array, sizes: Array, samples: Array) -> "Space":
+        """A space of copies of these elements, in runs of these sizes."""
+        space = Space(self.batch, sizes, samples)
+        space.low, space.high = self.low[elements], self.high[elements]
+        space.given, space.is_output = self.given[elements], self.is_output[elements]
+        return space
 
     def total(self, by_element: Array) -> Array:
         return by_element if self._is_scalar else ops.segment_sum(by_element, self.sizes)
@@ -48,6 +53,33 @@ class Space:
 
     def dot(self, a: Array, b: Array) -> Array:
         return self.total(a * b)
+
+    def scattered(self, chances: Array) -> Array:
+        """Points from numbers between 0 and 1: even within bounds, and otherwise on a logistic curve's scale."""
+        low, high, free = self.low[:, None], self.high[:, None], np.log(chances / (1 - chances))
+        one_sided = np.where(
+            np.isfinite(low), low + np.abs(free), np.where(np.isfinite(high), high - np.abs(free), free)
+        )
+        return np.asarray(np.where(self.is_bounded[:, None], low + chances * (high - low), one_sided))
+
+
+class BatchSpace(Space):
+    """A run for each sample of the batch. Its elements are its variables' in the order declared, each row-major."""
+
+    def __init__(self, batch: Batch) -> None:
+        data = batch.data
+        self.fields = {field.name: field for field in batch.vocabulary.schema.continuous}
+        sizes = sum((data.counts(f.shape) for f in self.fields.values()), np.zeros(batch.count, np.int64))
+        super().__init__(batch, sizes, np.arange(batch.count))
+        self.positions: dict[str, Array] = {}
+        firsts = self.starts[:-1]
+        for name, field in self.fields.items():
+            counts = data.counts(field.shape)
+            at = self.positions[name] = np.repeat(firsts, counts) + ops.ordinals(counts)
+            self.low[at], self.high[at] = field.bounds
+            if field.role == "output":
+                self.given[at], self.is_output[at] = to_host(batch.column(name)).reshape(-1), True
+            firsts = firsts + counts
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         """An element out of range, which only a guard lets through, is taken as some other of its sample."""
@@ -68,20 +100,15 @@ class Space:
         for name, rows in arrays.items():
             points[self.positions[name]] += np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
 
+    def by_name(self, by_element: Array) -> dict[str, Array]:
+        return {name: by_element[at].astype(self.batch.dtype) for name, at in self.positions.items()}
+
     def joined(self, by_name: Mapping[str, Array]) -> Array:
         """One point, from each variable's elements."""
         point = np.zeros((len(self.owners), 1))
         for name, at in self.positions.items():
             point[at, 0] = by_name[name]
         return point
-
-    def scattered(self, chances: Array) -> Array:
-        """Points from numbers between 0 and 1: even within bounds, and otherwise on a logistic curve's scale."""
-        low, high, free = self.low[:, None], self.high[:, None], np.log(chances / (1 - chances))
-        one_sided = np.where(
-            np.isfinite(low), low + np.abs(free), np.where(np.isfinite(high), high - np.abs(free), free)
-        )
-        return np.asarray(np.where(self.is_bounded[:, None], low + chances * (high - low), one_sided))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +123,10 @@ class Region:
     @staticmethod
     def of(space: Space, clamps: bool) -> "Region":
         return Region(space, space.given if clamps else np.full_like(space.given, np.nan))
+
+    def holding(self, is_held: Array, point: Array) -> "Region":
+        """With more elements fixed, as they are in this point."""
+        return dataclasses.replace(self, fixed=np.where(is_held, point[:, 0], self.fixed))
 
     def on_side(self, side: Literal["far", "near"], epsilon: float) -> "Region":
         return dataclasses.replace(self, side=side, epsilon=epsilon)
@@ -169,13 +200,34 @@ def pick(points: Array, columns: Array, owners: Array) -> Array:
     return np.take_along_axis(points, columns[owners], 1)
 
 
-def by_element(space: Space, streams: Sequence[np.random.Generator], method: str, count: int) -> Array:
-    """Random numbers [elements, count]; each sample's are from its own stream."""
+def random_rows(owners: Array, streams: Streams, method: str, count: int) -> Array:
+    """Random numbers [rows, count], each row from the stream of its sample in the sorted `owners`."""
     if all(stream is streams[0] for stream in streams):
-        return np.asarray(getattr(streams[0], method)((len(space.owners), count)))
-    return np.concatenate([getattr(own, method)((size, count)) for own, size in zip(streams, space.sizes, strict=True)])
+        return np.asarray(getattr(streams[0], method)((len(owners), count)))
+    sizes = np.bincount(owners, minlength=len(streams))
+    return np.concatenate([getattr(stream, method)((size, count)) for stream, size in zip(streams, sizes, strict=True)])
+
+
+def by_element(space: Space, streams: Streams, method: str, count: int) -> Array:
+    """Random numbers [elements, count]."""
+    return random_rows(space.samples[space.owners], streams, method, count)
+
+
+def wants_float64(space: Space) -> bool:
+    """Whether the user asked for float64's digits, which the default tolerances then aim for."""
+    return bool(space.batch.dtype == np.float64) and not space.batch.is_widened
 
 
 def precision(space: Space) -> float:
     """The relative accuracy that searches aim for."""
-    return math.sqrt(np.finfo(space.batch.dtype).eps) / 100
+    return math.sqrt(np.finfo(np.float64 if wants_float64(space) else np.float32).eps) / 100
+
+
+def rounding(space: Space) -> float:
+    """The relative rounding error of points and energies."""
+    return float(np.finfo(space.batch.dtype).eps)
+
+
+def farthest(space: Space) -> float:
+    """A distance from 0 at which a search is taken to go on for ever."""
+    return 1e20 if space.batch.dtype == np.float64 else 1e15

@@ -1,27 +1,29 @@
 """The energy as a function of the real variables alone, with any discrete ones minimised or summed out."""
 
+import abc
 import dataclasses
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from ebmdsl.kernels.arrays import module_of, to_host
 from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import blame, ops
-from ebmdsl.runtime.continuous.space import Region, Space
+from ebmdsl.runtime.continuous.space import BatchSpace, Region, Space
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
+from ebmdsl.runtime.inference.options import FOR_REALS
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Layout, Summands, Table
+from ebmdsl.runtime.program import ClosedForm, Kinks, Tables
 from ebmdsl.runtime.tables import Evaluated, Pointwise, Seeds
 
-_MOST_POINTS = 1200  # in one evaluation, which bounds its memory
+MOST_POINTS = 1200  # in one evaluation, which bounds its memory
+_MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
 
-
-def runs_of(points: Array) -> list[slice]:
-    return [slice(first, first + _MOST_POINTS) for first in range(0, points.shape[1], _MOST_POINTS)]
+Parts = Sequence[tuple[Pointwise, float]]  # the energy and any costs, each with its multiple
 
 
 class Reading(Protocol):
@@ -34,22 +36,172 @@ class Reading(Protocol):
 
 
 @dataclass(frozen=True)
-class Surface:
+class Coefficients:
+    """The numbers of a closed form in one row, each with the one or two real elements that it belongs to."""
+
+    values: Array  # float64
+    elements: list[Array]  # -1 for one that the surface lacks
+    rows: Array  # of the Jacobian; only for its entries
+    seeds: Callable[[Array], Seeds]  # from a gradient for each value
+
+
+class Surface(abc.ABC):
+    """Each sample's energy as a function of its real elements, less a constant: its `offsets`. So a large cost that
+    every point pays takes no digits from a search."""
+
     region: Region
-    parts: Sequence[tuple[Pointwise, float]]
-    layout: Layout  # of the discrete variables
-    kept: dict[Any, Any]  # what the layout and the terms alone decide
-    over: Over
     beta: float
-    approximations: set[str] = dataclasses.field(default_factory=set)  # that the discrete variables have needed
 
     @property
     def space(self) -> Space:
         return self.region.space
 
+    @property
+    @abc.abstractmethod
+    def joint(self) -> "JointSurface":
+        """The surface that this is a part of, or itself."""
+
+    @property
+    @abc.abstractmethod
+    def originals(self) -> Array:
+        """Which of the joint surface's elements each element is."""
+
+    @property
+    @abc.abstractmethod
+    def offsets(self) -> Array: ...
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        """Unless the user asked for a search."""
+        parts, method = self.joint.parts, self.space.batch.inference.method
+        return parts[0][0].source.closed_form if len(parts) == 1 and method not in FOR_REALS else None
+
+    @property
+    def kinks(self) -> Kinks | None:
+        """Where an interior-point method can use them."""
+        return None
+
+    @property
+    def most_points(self) -> int:
+        return MOST_POINTS
+
+    @abc.abstractmethod
+    def within(self, region: Region) -> Self:
+        """The same energy on another region of the same space."""
+
+    @abc.abstractmethod
+    def read(self, points: Array, differentiable: bool = False) -> Reading: ...
+
+    @abc.abstractmethod
+    def coefficients(self, source: Tables) -> Coefficients:
+        """Of the closed form's tables, without the energy's multiple."""
+
+    @abc.abstractmethod
+    def slopes_of(self, seeds: Seeds, count: int) -> Array:
+        """The gradient for the `count` points of the reading that gave these seeds."""
+
+    def runs_of(self, points: Array) -> list[slice]:
+        return [slice(first, first + self.most_points) for first in range(0, points.shape[1], self.most_points)]
+
+    def values(self, points: Array) -> Array:
+        return np.hstack([self.read(points[:, run]).values for run in self.runs_of(points)])
+
+    def values_and_slopes(self, points: Array) -> tuple[Array, Array]:
+        values, slopes = np.empty((len(self.space.sizes), points.shape[1])), np.empty(points.shape)
+        for run in self.runs_of(points):
+            reading = self.read(points[:, run], differentiable=True)
+            values[:, run] = reading.values
+            slopes[:, run] = self.slopes_of(reading.seeds(np.isfinite(reading.values) * 1.0), reading.values.shape[1])
+        return values, np.where(self.region.is_free[:, None] & np.isfinite(slopes), slopes, 0)
+
+
+@dataclass
+class JointSurface(Surface):
+    """Over all real variables of each sample, with the discrete ones minimised or summed out at each point."""
+
+    region: Region
+    variables: BatchSpace  # the region's space
+    parts: Parts
+    layout: Layout  # of the discrete variables
+    kept: dict[Any, Any]  # what the layout and the terms alone decide
+    over: Over
+    beta: float
+    approximations: set[str] = dataclasses.field(default_factory=set)  # that the discrete variables have needed
+    held: Array | None = None  # labels [positions, points] to hold at each point; -1 leaves one to be minimised
+    only_real_terms: bool = False  # the terms that read no real variable count as 0
+    _offsets: Array | None = dataclasses.field(default=None, init=False)
+
+    @property
+    def joint(self) -> "JointSurface":
+        return self
+
+    @property
+    def originals(self) -> Array:
+        return np.arange(len(self.space.owners))
+
+    @property
+    def offsets(self) -> Array:
+        """The sum, over the instances that read no real variable, of the least entry of each one's table."""
+        if self._offsets is None:
+            self.relative(self.region.origin)
+        assert self._offsets is not None
+        return self._offsets
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether any term reads both a real and a discrete variable."""
+        return any(t.varies and (t.variables or t.sums) for part, _ in self.parts for t in part.source.terms)
+
+    @functools.cached_property
+    def coupled_positions(self) -> Array:
+        """For each position of the layout, whether such a term reads it."""
+        marks = np.zeros(self.layout.size, bool)
+        for instances in (i for part, _ in self.evaluated(self.region.origin) for i in part.terms if i.term.varies):
+            for slot in range(len(instances.elements)):
+                marks[self.layout.positions_of(instances, slot)] = True
+            for name in (name for kinds in instances.sums for summands in kinds for name in summands.variables):
+                marks[self.layout.positions[name]] = True
+        return marks
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        return None if self.is_coupled else super().closed_form
+
+    @property
+    def kinks(self) -> Kinks | None:
+        is_plain = [scale for _, scale in self.parts] == [1] and not self.region.side
+        return (
+            self.parts[0][0].source.kinks if is_plain and self.space.batch.inference.method not in FOR_REALS else None
+        )
+
+    def within(self, region: Region) -> Self:
+        return dataclasses.replace(self, region=region)
+
     def evaluated(self, points: Array) -> list[tuple[Evaluated, float]]:
-        arrays = self.space.arrays(points)
+        arrays = self.variables.arrays(points)
         return [(self._defined(part.at(points.shape[1], arrays), points), scale) for part, scale in self.parts]
+
+    def relative(self, points: Array) -> list[tuple[Evaluated, float]]:
+        """The tables at these points, less the offsets."""
+        batch, found = self.space.batch, []
+        offsets = np.zeros(batch.count)
+        for part, scale in self.evaluated(points):
+            tables = list(part.tables)
+            for number, (instances, table) in enumerate(zip(part.terms, part.tables, strict=True)):
+                if instances.term.varies or not table.values.size:
+                    continue
+                if self.only_real_terms:
+                    tables[number] = Table(ops.zeros(table.values, table.values.shape), table.weights)
+                elif table.weights is None:
+                    rows = table.values.reshape(1 if instances.term.shared else len(table.values), -1)
+                    least = to_host(rows.min(1))
+                    least = np.where(np.isfinite(least), least, 0)
+                    tables[number] = Table((rows - batch.real(least[:, None])).reshape(table.values.shape))
+                    each = np.broadcast_to(least, instances.samples.shape)
+                    offsets += scale * np.bincount(instances.samples, each, batch.count)
+            found.append((dataclasses.replace(part, tables=tables), scale))
+        self._offsets = offsets
+        return found
 
     def _defined(self, part: Evaluated, points: Array) -> Evaluated:
         """On a bound, a factor such as y log(y) may have no value. Such a point is passed over."""
@@ -75,22 +227,80 @@ class Surface:
             reading.values = np.where(self.region.excludes(points), np.inf, reading.values)
         return reading
 
-    def values(self, points: Array) -> Array:
-        return np.hstack([self.read(points[:, some]).values for some in runs_of(points)])
+    def runs_of(self, points: Array) -> list[slice]:
+        return super().runs_of(points) if self.held is None else [slice(None)]
 
-    def values_and_slopes(self, points: Array) -> tuple[Array, Array]:
-        reading, slopes = self.read(points, differentiable=True), np.zeros(points.shape)
-        for part, seeds in reading.seeds(np.isfinite(reading.values) * 1.0):
+    def slopes_of(self, seeds: Seeds, count: int) -> Array:
+        slopes = np.zeros((len(self.space.owners), count))
+        for part, arrays in seeds:
             if part.source.points:
-                self.space.add_arrays(slopes, dict(zip(part.source.points, part.backward(None, *seeds), strict=True)))
-        return reading.values, np.where(self.region.is_free[:, None] & np.isfinite(slopes), slopes, 0)
+                gradients = part.backward(None, *arrays)
+                self.variables.add_arrays(slopes, dict(zip(part.source.points, gradients, strict=True)))
+        return slopes
+
+    def located(self, instances: Instances) -> list[Array]:
+        """The positions of the real elements of each entry of a closed form's table."""
+        pairs = zip(instances.term.variables, instances.elements, strict=False)
+        names = self.variables.fields
+        return [self.variables.locate(name, instances.samples, at).ravel() for name, at in pairs if name in names]
+
+    def coefficients(self, source: Tables) -> Coefficients:
+        if not source.terms:
+            return Coefficients(np.zeros(0), [], np.zeros(0, np.int64), lambda _: [])
+        part = self.parts[0][0].related(source)
+        values = [to_host(table.values) for table in part.tables]
+
+        def seeds(gradient: Array) -> Seeds:
+            pieces = np.split(gradient, np.cumsum([table.size for table in values]))
+            return [(part, [self.space.batch.real(g.reshape(t.shape)) for g, t in zip(pieces, values, strict=False)])]
+
+        elements = [joined(slot) for slot in zip(*map(self.located, part.terms), strict=True)]
+        return Coefficients(joined(values).astype(np.float64), elements, joined(jacobian_rows(part)), seeds)
+
+
+def no_stage(batch: Any) -> Any:
+    """The stage of tables that are made at run time."""
+    raise NotImplementedError
+
+
+def zero_seeds(table: Table) -> list[Array]:
+    return [ops.zeros(array, array.shape) for array in (table.values, table.weights) if array is not None]
+
+
+def discrete_terms(surface: JointSurface) -> list[tuple[Evaluated, float]]:
+    """The terms that read no real variable."""
+
+    def without_reals(part: Evaluated) -> Evaluated:
+        kept = [number for number, term in enumerate(part.source.terms) if not term.varies]
+        if (key := ("without reals", part.source)) not in surface.kept:
+            terms = tuple(part.source.terms[number] for number in kept)
+            surface.kept[key] = Tables(terms, no_stage, part.source.on_chain)
+
+        def backward(gradient: Any, *seeds: Array) -> list[Array]:
+            given, padded = iter(seeds), []
+            for term, table in zip(part.source.terms, part.tables, strict=True):
+                padded += [zeros if term.varies else next(given) for zeros in zero_seeds(table)]
+            return part.backward(gradient, *padded)
+
+        return Evaluated(surface.kept[key], [part.terms[n] for n in kept], [part.tables[n] for n in kept], backward)
+
+    return [(without_reals(part), scale) for part, scale in surface.evaluated(surface.region.origin)]
+
+
+def jacobian_rows(part: Evaluated) -> list[Array]:
+    """For the entries of each table of a Jacobian, a number that only those of one row share."""
+    return [i.elements[-1].ravel() * _MOST_SUMMANDS + i.term.part_of for i in part.terms if i.term.part_of is not None]
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    return np.concatenate([np.zeros(0, np.int64), *(np.ravel(array) for array in arrays)])
 
 
 class _Summed:
     """Without discrete variables, each instance of a term is one number at each point."""
 
-    def __init__(self, surface: Surface, points: Array) -> None:
-        self._batch, self._parts = surface.space.batch, surface.evaluated(points)
+    def __init__(self, surface: JointSurface, points: Array) -> None:
+        self._batch, self._parts = surface.space.batch, surface.relative(points)
         self.values = np.zeros((self._batch.count, points.shape[1]))
         for part, scale in self._parts:
             for instances, table in zip(part.terms, part.tables, strict=True):
@@ -119,18 +329,22 @@ class _Summed:
 class Eliminated:
     """Each point gets a copy of each sample's discrete graph, and the usual plans solve them all together.
 
-    `outcome` is for all samples at the first point, then all at the second, and so on.
+    `outcome` is for all samples at the first point, then all at the second, and so on. Its values lack the
+    surface's offsets.
     """
 
-    def __init__(self, surface: Surface, points: Array, differentiable: bool) -> None:
-        self._parts, self._count, samples = surface.evaluated(points), points.shape[1], surface.space.batch.count
+    def __init__(self, surface: JointSurface, points: Array, differentiable: bool) -> None:
+        self._parts, self._count, samples = surface.relative(points), points.shape[1], surface.space.batch.count
         if (key := ("copies", self._count)) not in surface.kept:
             surface.kept[key] = surface.layout.repeated(self._count), {}
             surface.kept[key][0].given = np.tile(surface.layout.given, self._count)
         layout, assemblies = surface.kept[key]
         copies = [(self._copied(part, samples, assemblies), scale) for part, scale in self._parts]
         self.problem = DiscreteProblem(layout, assemblies, copies)
-        self.outcome = self.problem.solver.reduce(surface.over, surface.beta, differentiable)
+        if surface.held is None:
+            self.outcome = self.problem.solver.reduce(surface.over, surface.beta, differentiable)
+        else:
+            self.outcome = self.problem.solver.score(surface.held.T.reshape(layout.size))
         self.values = self.outcome.values.reshape(self._count, samples).T
 
     def _copied(self, part: Evaluated, samples: int, kept: dict[Any, Any]) -> Evaluated:
@@ -163,12 +377,6 @@ class Eliminated:
     def _by_point(self, rows: Array) -> Array:
         return rows.reshape(self._count, len(rows) // self._count, *rows.shape[1:])
 
-    def labels(self, columns: Array, labels: Array | None = None) -> Array:
-        """Each sample's, at one of its points."""
-        by_point = (self.outcome.labels if labels is None else labels).reshape(self._count, -1)
-        owners = ops.owners(np.diff(self.problem.layout.starts[: len(columns) + 1]))
-        return np.asarray(by_point[columns[owners], np.arange(len(owners))])
-
 
 def _tiled(rows: Array, count: int) -> Array:
     copies: Array = module_of(rows).broadcast_to(rows, (count, *rows.shape))
@@ -192,7 +400,3 @@ def _repeated(instances: Instances, count: int, samples: int) -> Instances:
         for own in instances.sums
     ]
     return Instances(instances.term, shifted(instances.samples, samples), tiled(instances.elements), sums)
-
-
-def at_minimum(surface: Surface) -> Surface:
-    return dataclasses.replace(surface, beta=math.inf)
