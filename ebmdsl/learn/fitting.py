@@ -145,8 +145,7 @@ class Fitting:
         trainer = Trainer(model, self.pairing, objective, self.data, self.settings, checkpoint)
         given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
         given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
-        if unlabelled := self.data.census.unlabelled:
-            options["unlabelled"] = unlabelled
+        given["unlabelled"] = self.data.census.unlabelled or None
         options |= {name: np.asarray(value).tolist() for name, value in given.items() if value is not None}
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
