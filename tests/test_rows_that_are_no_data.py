@@ -42,8 +42,9 @@ def test_comments_and_tokens_that_look_like_them(column, text, columns, words):
     assert column(TAGGER, "d.conll", text, "word", columns=columns) == words
 
 
-def test_a_comment_that_fits_the_columns(column):
-    text = "a O\n\n# second\nb O\n"
+@pytest.mark.parametrize("comment", ["# second", "# Second", "# 2"])
+def test_a_comment_that_fits_the_columns(column, comment):
+    text = f"a O\n\n{comment}\nb O\n"
     with pytest.warns(ebmdsl.EbmWarning, match="d.conll:3: .*--comments or --no-comments"):
         column(TAGGER, "d.conll", text, "word")
     assert column(TAGGER, "d.conll", text, "word", comments=True) == ["a", "b"]

@@ -1,7 +1,8 @@
 """Telling the comments above a sentence in a column file from tokens that start with #."""
 
+import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ebmdsl.errors import warn
 from ebmdsl.formats.piece import Start
@@ -22,13 +23,13 @@ def without_comments(start: Start, text: str, usual_width: int) -> str:
     """
     if start.reading.comments is False or "#" not in text:
         return text
-    parts, done = [], 0
+    parts, done, last_cells = [], 0, functools.cache(lambda: _last_cells(text))
     for run in _runs_above_sentences(text):
         lines, separator = run[1].split("\n"), start.reading.separator
         widths = _widths(run[2], separator) if run[2].strip(" \t") else {usual_width}
         found = [n for n, line in enumerate(lines, 1) if start.reading.comments or _is_comment(line, widths, separator)]
         count = max(found, default=0)  # a token cannot stand above a comment
-        if count < len(lines) and _may_be_comment(lines[count], text):
+        if count < len(lines) and _may_be_comment(lines[count], last_cells):
             where = start.at(text.count("\n", 0, run.start()) + count)
             warn(f"{where}: this line is read as a token, but may be a comment; give --comments or --no-comments")
         if count:
@@ -63,11 +64,13 @@ def _is_comment(line: str, widths: Collection[int], separator: str | None) -> bo
     return found.isdisjoint(widths) and not is_hashtag
 
 
-def _may_be_comment(line: str, text: str) -> bool:
-    """Whether a line that fits the columns reads like `# two words`, and no other line ends as it does."""
-    cells = line.split(" ")
-    if "\t" in line or cells[0] != "#" or len(cells) < 2 or not any(cell.islower() for cell in cells):
-        return False
-    ending = cells[-1] + "\n"
-    first = text.find(ending)
-    return first < 0 or text.find(ending, first + 1) < 0
+def _may_be_comment(line: str, last_cells: Callable[[], Collection[str]]) -> bool:
+    """Whether a line that fits the columns ends in no label: neither a tag in capitals, nor what a token ends in."""
+    cells = _CELL.findall(line)
+    return cells[0] == "#" and len(cells) > 1 and not cells[-1].isupper() and cells[-1] not in last_cells()
+
+
+def _last_cells(text: str) -> set[str]:
+    """Of the lines that do not start with #."""
+    lines = (line for line in set(text.split("\n")) if not line.startswith("#"))
+    return {cell for line in lines for cell in _CELL.findall(line)[-1:]}
