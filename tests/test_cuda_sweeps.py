@@ -171,6 +171,17 @@ def test_messages_follow_the_reference_under_any_mix_of_schedules(cuda, beta, la
 
 
 @each_width
+def test_reweighted_messages_follow_the_reference(cuda, labels, seed, hard):
+    twins = Twins(cuda, *random_batch(seed, labels, hard))
+    for sweeper in (twins.ours, twins.theirs):
+        sweeper.reweight()
+    twins.propagate(0.8, 0.3, is_parallel=seed % 2 > 0)
+    for sweeper in (twins.ours, twins.theirs):
+        sweeper.collect(twins.everyone, 0.8)
+    twins.compare_answers(0.8)
+
+
+@each_width
 def test_trws_and_the_facts_follow_the_reference(cuda, labels, seed, hard):
     twins = Twins(cuda, *random_batch(seed, labels, hard))
     twins.agree(dataclasses.astuple(twins.ours.facts), dataclasses.astuple(twins.theirs.facts))

@@ -9,7 +9,7 @@ SWEEP_KERNEL tighten(GRAPH_PARAMETERS, WALK_PARAMETERS, const i8 *states, i32 di
                      real *messages, double *parts) {
   if (states[SAMPLE] == IDLE) return;
   const Graph graph = THE_GRAPH;
-  const Messages duals = {{messages, slots}, {nullptr, 0}};
+  const Messages duals = {{messages, slots}, {nullptr, 0}, nullptr};
   const bool is_backward = direction == BACKWARD;
   each_variable(THE_WALK, is_backward, [&](i32 v) {
     double bound = floors[v], magnitude = 0;
@@ -55,12 +55,12 @@ SWEEP_KERNEL decode(GRAPH_PARAMETERS, WALK_PARAMETERS, const i8 *states, real *m
   const Graph graph = THE_GRAPH;
   const Messages state = THE_MESSAGES;
   each_variable(THE_WALK, false, [&](i32 v) {
-    auto decided_cavity = [&](i64 slot, i32 label) {
-      i32 other = slot_variables[slot];
-      return other > v ? cavity_at(graph, state, slot, label) : labels[other] == label ? (real)0 : INF;
-    };
     Row total = load(graph.own, v), row;
     each_edge(graph, v, [&](const Edge &edge) {
+      auto decided_cavity = [&](i64 slot, i32 label) {
+        i32 other = slot_variables[slot];
+        return other > v ? cavity_at(graph, state, edge.factor, slot, label) : labels[other] == label ? (real)0 : INF;
+      };
       if (!edge.has_earlier) row = load(state.rows, edge.row);
       else if (edge.has_later) wide_message(graph, edge, counts[v], decided_cavity, INF, row);
       else conditional_row(graph, edge, counts[v], labels, row);

@@ -25,12 +25,12 @@ struct Graph {
   Rows own;                       /* clamped, and less their least entry */
 };
 
-/* A kernel cannot take a struct, so it takes the members. */
+/* A kernel cannot take a struct, so it takes the members. The appearances are those of `Messages`. */
 #define GRAPH_PARAMETERS                                                                                          \
   i64 variables, i64 slots, const i32 *__restrict__ counts, const i32 *__restrict__ edge_starts,                  \
       const i32 *__restrict__ edges, const i64 *__restrict__ slot_starts, const i32 *__restrict__ slot_variables, \
       const i32 *__restrict__ slot_rows, const i64 *__restrict__ tables, const real *__restrict__ energies,       \
-      const real *__restrict__ weights, real *__restrict__ own
+      const real *__restrict__ weights, real *__restrict__ own, const real *__restrict__ appearances
 #define THE_GRAPH                                                                                               \
   Graph{variables, slots, counts, edge_starts, (const Edge *)edges, slot_starts, slot_variables, slot_rows, \
         (const Table *)tables, energies, weights, {own, variables}}

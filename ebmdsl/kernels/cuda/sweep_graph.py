@@ -26,7 +26,7 @@ class SweptGraphs:
         self._tables = self._describe_tables(graphs.energies)
         self.own = device.cupy.empty(self.variables * layout.width, self.dtype)
         self.floors = device.cupy.empty(self.variables, self.dtype)
-        self._graph = (  # GRAPH_PARAMETERS of sweep_graph.cuh
+        self._graph = (  # GRAPH_PARAMETERS of sweep_graph.cuh, but for the last
             np.int64(self.variables),
             np.int64(self.slots),
             *(device.fixed(array, np.int32) for array in (layout.counts, layout.edge_starts, layout.edges)),
@@ -37,6 +37,7 @@ class SweptGraphs:
             graphs.weights,
             self.own,
         )
+        self.appearances: Array | None = None
         self.own_at = device.fixed(layout.own_at, np.int64)
         held = self.put_labels(fixed) if fixed.max(initial=-1) >= 0 else None
         self.launch_each("load_own", self.variables * layout.team, self.own_at, held, self.floors)
@@ -53,9 +54,10 @@ class SweptGraphs:
     def facts(self) -> Facts:
         numbers = self.device.fixed(self.layout.table_numbers, np.int32)
         found = self._by_sample(
-            "measure_factors", self.structure.factor_starts, 2, numbers, self._tables, self._weights
+            "measure_factors", self.structure.factor_starts, 3, numbers, self._tables, self._weights
         )
-        return Facts(self.layout.is_forest, self.layout.has_only_pairs, found[:, 0] > 0, found[:, 1].copy())
+        floors = found[:, 2] + self.totals(self.floors.astype(np.float64).reshape(-1, 1))[:, 0]
+        return Facts(self.layout.is_forest, self.layout.has_only_pairs, found[:, 0] > 0, found[:, 1].copy(), floors)
 
     def totals(self, parts: Array) -> Array:
         """From float64 [variables, columns] on the device to [samples, columns] on the host."""
@@ -82,12 +84,11 @@ class SweptGraphs:
 
     def walk(self, name: str, launches: Iterable[Launch], *arguments: Any) -> None:
         for launch in launches:
-            self.device.launch(
-                self._source, name, launch.blocks, launch.threads, *self._graph, *launch.walk, *arguments
-            )
+            graph = (*self._graph, self.appearances)
+            self.device.launch(self._source, name, launch.blocks, launch.threads, *graph, *launch.walk, *arguments)
 
     def launch_each(self, name: str, threads: int, *arguments: Any) -> None:
-        self.device.launch_each(self._source, name, threads, *self._graph, *arguments)
+        self.device.launch_each(self._source, name, threads, *self._graph, self.appearances, *arguments)
 
     def sent(self, role: str, values: Array, dtype: Any) -> Array:
         """A number for each sample, on the device. Most are the same in the next iteration, and are not sent again."""

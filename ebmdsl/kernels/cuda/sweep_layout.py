@@ -101,6 +101,15 @@ class Layout:
         return self.by_colour.order().astype(np.int32)
 
     @functools.cached_property
+    def appearances(self) -> Array:
+        """Of each factor; see `Sweeper.reweight`."""
+        factors, has_earlier = self.edges[:, 3], self.edges[:, 6] > 0
+        variables = np.repeat(np.arange(len(self.counts)), np.diff(self.edge_starts))[has_earlier]
+        appearances = np.ones(len(self.table_numbers))
+        np.minimum.at(appearances, factors[has_earlier], 1 / np.bincount(variables)[variables])
+        return appearances
+
+    @functools.cached_property
     def bundles(self) -> Bundles:
         factors = stable_order(self.table_numbers)
         tables = self.table_numbers[factors]

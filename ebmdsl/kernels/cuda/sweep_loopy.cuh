@@ -31,7 +31,7 @@ SWEEP_KERNEL propagate(GRAPH_PARAMETERS, WALK_PARAMETERS, const i8 *states, i32 
   const i8 state = states[SAMPLE];
   if (state == IDLE) return;
   const Graph graph = THE_GRAPH;
-  const Messages old = THE_MESSAGES, next = {{next_messages, slots}, {next_beliefs, variables}};
+  const Messages old = THE_MESSAGES, next = {{next_messages, slots}, {next_beliefs, variables}, nullptr};
   const real unit = units[SAMPLE];
   real change = 0;
   each_variable(THE_WALK, direction == BACKWARD, [&](i32 v) {
@@ -61,13 +61,15 @@ SWEEP_KERNEL bethe(GRAPH_PARAMETERS, WALK_PARAMETERS, const i8 *states, real bet
   const Messages state = THE_MESSAGES;
   each_variable(THE_WALK, false, [&](i32 v) {
     double alone = soft_least_of(load(state.beliefs, v), beta);
-    double part = alone < INF ? floors[v] + (1 - (edge_starts[v + 1] - edge_starts[v])) * alone : INF;
+    double part = alone < INF ? floors[v] + alone : INF;
     each_edge(graph, v, [&](const Edge &edge) {
+      const real appearance = appearance_of(state, edge.factor);
+      if (alone < INF) part -= appearance * alone;
       if (edge.position) return;
       Row row;
       part += message_of(graph, state, edge, counts[v], beta, row);
-      add(row, cavity_of(state, v, edge.row));
-      part += soft_least_of(row, beta);
+      add(row, cavity_of(state, edge.factor, v, edge.row));
+      part += soft_least_of(row, beta / appearance);
     });
     if (!LANE) parts[v] = part;
   });

@@ -22,7 +22,7 @@ INLINE real joint_energy(const Graph &graph, const Messages &messages, i64 facto
   real energy = weight_of(graph, factor) * graph.energies[table.at + entry];
   for (i64 slot = graph.slot_starts[factor + 1] - 1; slot >= graph.slot_starts[factor]; slot--) {
     i32 labels = graph.counts[graph.slot_variables[slot]];
-    energy += cavity_at(graph, messages, slot, (i32)(entry % labels)), entry /= labels;
+    energy += cavity_at(graph, messages, factor, slot, (i32)(entry % labels)), entry /= labels;
   }
   return energy;
 }
@@ -38,12 +38,13 @@ SWEEP_KERNEL weigh_factors(GRAPH_PARAMETERS, i64 factors, const i32 *table_numbe
     const Table table = graph.tables[table_numbers[factor]];
     const double share = shares[owners[slot_variables[slot_starts[factor]]]];
     const i64 size = share == 0 ? 0 : table.size;
+    const real factor_beta = beta / appearance_of(state, factor);
     real least = INF;
     for (i64 at = LANE; at < size; at += TEAM) least = lesser(least, joint_energy(graph, state, factor, table, at));
     least = warp_min(least, TEAM);
     double total = 0, mean = 0;
     for (i64 at = LANE; at < size; at += TEAM) {
-      double odds = odds_of(joint_energy(graph, state, factor, table, at), least, beta);
+      double odds = odds_of(joint_energy(graph, state, factor, table, at), least, factor_beta);
       if (odds > 0) total += odds, mean += odds * energies[table.at + at];
     }
     total = warp_sum(total, TEAM), mean = warp_sum(mean, TEAM);
@@ -73,7 +74,8 @@ SWEEP_KERNEL add_table_masses(GRAPH_PARAMETERS, i64 bundles, const i64 *bundle_s
     for (i64 at = bundle_starts[bundle]; at < bundle_starts[bundle + 1]; at++) {
       i64 factor = bundled_factors[at];
       if (scales[factor] == 0) continue;
-      real odds = odds_of(joint_energy(graph, state, factor, table, entry), minima[factor], beta);
+      real energy = joint_energy(graph, state, factor, table, entry);
+      real odds = odds_of(energy, minima[factor], beta / appearance_of(state, factor));
       mass += scales[factor] * odds * weight_of(graph, factor);
     }
     if (mass != 0) atomicAdd(&gradient[table.at + entry], mass);

@@ -10,26 +10,34 @@
 /* TRW-S keeps no beliefs: its rows hold what the variables give their factors, as in ../graph/sweep_dual.h. */
 struct Messages {
   Rows rows, beliefs;
+  const real *appearances; /* of each factor, in tree-reweighted belief propagation; otherwise null */
 };
 
-#define THE_MESSAGES Messages{{messages, slots}, {beliefs, variables}}
+#define THE_MESSAGES Messages{{messages, slots}, {beliefs, variables}, appearances}
+
+/* A factor hears this share of each belief, and sums at beta over it. */
+INLINE real appearance_of(const Messages &messages, i64 factor) {
+  return messages.appearances ? messages.appearances[factor] : 1;
+}
 
 INLINE real taken_out(real belief, real message) { return belief < INF ? belief - message : INF; }
 
 /* What a variable tells the factor whose message to it is in `row`. */
-INLINE Row cavity_of(const Messages &messages, i32 v, i32 row) {
+INLINE Row cavity_of(const Messages &messages, i64 factor, i32 v, i32 row) {
   Row cavity = load(messages.rows, row);
   if (messages.beliefs.numbers) {
     Row belief = load(messages.beliefs, v);
-    EACH_CHUNK(c) cavity.at[c] = taken_out(belief.at[c], cavity.at[c]);
+    real appearance = appearance_of(messages, factor);
+    EACH_CHUNK(c) cavity.at[c] = taken_out(appearance * belief.at[c], cavity.at[c]);
   }
   return cavity;
 }
 
-INLINE real cavity_at(const Graph &graph, const Messages &messages, i64 slot, i32 label) {
+INLINE real cavity_at(const Graph &graph, const Messages &messages, i64 factor, i64 slot, i32 label) {
   real message = *place_of(messages.rows, graph.slot_rows[slot], label);
   if (!messages.beliefs.numbers) return message;
-  return taken_out(*place_of(messages.beliefs, graph.slot_variables[slot], label), message);
+  real belief = *place_of(messages.beliefs, graph.slot_variables[slot], label);
+  return taken_out(appearance_of(messages, factor) * belief, message);
 }
 
 /* The entries of a table in which all variables but one have given labels, and the energy of those labels. */
@@ -111,7 +119,7 @@ INLINE void banded_message(const Table &table, const real *by_distance, real wei
 
 INLINE real pair_message(const Graph &graph, const Messages &messages, const Edge &edge, i32 count, real beta,
                          Row &out) {
-  Row in = cavity_of(messages, edge.other, edge.other_row);
+  Row in = cavity_of(messages, edge.factor, edge.other, edge.other_row);
   const Table table = graph.tables[edge.table];
   const real *values = graph.energies + table.at, weight = weight_of(graph, edge.factor);
   if (table.form >= BANDED && weight > 0) {
@@ -166,8 +174,9 @@ INLINE real wide_message(const Graph &graph, const Edge &edge, i32 count, Cavity
 
 /* To a variable of `count` values. It has a least entry of 0, and what was taken off is returned. */
 INLINE real message_of(const Graph &graph, const Messages &messages, const Edge &edge, i32 count, real beta, Row &out) {
+  if (messages.appearances) beta /= appearance_of(messages, edge.factor);
   if (edge.other >= 0) return pair_message(graph, messages, edge, count, beta, out);
-  auto cavity = [&](i64 slot, i32 label) { return cavity_at(graph, messages, slot, label); };
+  auto cavity = [&](i64 slot, i32 label) { return cavity_at(graph, messages, edge.factor, slot, label); };
   return wide_message(graph, edge, count, cavity, beta, out);
 }
 

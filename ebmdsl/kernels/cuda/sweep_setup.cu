@@ -62,21 +62,25 @@ KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *
   }
 }
 
-/* A block has a sample, and gives its `has_inf` and `scale` of `Facts`. */
+/* A block has a sample, and gives its `has_inf` and `scale` of `Facts`, and its factors' part of the `floor`. */
 KERNEL measure_factors(const i64 *factor_starts, const i32 *table_numbers, const i64 *tables, const real *weights,
                        double *facts) {
-  double logarithms = 0, uneven = 0;
+  double logarithms = 0, uneven = 0, floor = 0;
   int has_inf = 0;
   IN_BLOCK(factor, factor_starts[blockIdx.x], factor_starts[blockIdx.x + 1]) {
     const Table &table = ((const Table *)tables)[table_numbers[factor]];
     double range = weights ? fabs(weights[factor] * table.range) : table.range;
+    double weight = weights ? weights[factor] : 1;
+    floor += weight * table.worst - (weight > 0 ? range : 0);
     has_inf |= table.has_inf;
     if (range > 0) logarithms += log(range), uneven++;
   }
   logarithms = block_sum(logarithms), uneven = block_sum(uneven), has_inf = __syncthreads_or(has_inf);
+  floor = block_sum(floor);
   if (threadIdx.x) return;
-  facts[2 * (i64)blockIdx.x] = has_inf != 0;
-  facts[2 * (i64)blockIdx.x + 1] = uneven ? exp(logarithms / uneven) : 1;
+  facts[3 * (i64)blockIdx.x] = has_inf != 0;
+  facts[3 * (i64)blockIdx.x + 1] = uneven ? exp(logarithms / uneven) : 1;
+  facts[3 * (i64)blockIdx.x + 2] = floor;
 }
 
 /* A block has a sample, and adds up its variables' parts in an order that never changes. */

@@ -57,6 +57,10 @@ class CudaSweeper:
     def _states(self, active: Array) -> Array:
         return self._swept.sent("states", active & self._chosen, np.int8)
 
+    def reweight(self) -> None:
+        swept = self._swept
+        swept.appearances = swept.device.put(swept.layout.appearances, self._real)
+
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         swept, active = self._swept, active & self._chosen
         if self._beliefs is None:
@@ -73,6 +77,13 @@ class CudaSweeper:
                 swept.walk("propagate", launches, self._states(active), direction, *settings, *rows, *rows, changes)
             self._has_stale_spares = self._has_stale_spares | active
         return to_host(changes).view(np.float64)
+
+    def collect(self, active: Array, beta: float) -> None:
+        swept, rows = self._swept, (self._messages, self._beliefs)
+        settings = (self._real(beta), self._real(0), swept.sent("units", np.ones(len(active)), np.float64))
+        changes = self._zeros(len(active), np.uint64)
+        swept.walk("propagate", swept.by_level[::-1], self._states(active), _BACKWARD, *settings, *rows, *rows, changes)
+        self._has_stale_spares = self._has_stale_spares | (active & self._chosen)
 
     def bethe(self, active: Array, beta: float) -> Array:
         swept, parts = self._swept, self._zeros((self._swept.variables, 1))

@@ -135,6 +135,7 @@ class Facts:
     has_only_pairs: Array
     has_inf: Array  # in a factor's table
     scale: Array  # the geometric mean of the ranges of the tables' finite entries, where they are not 0; or else 1
+    floor: Array  # the sum of the least entries of all tables, with the variables' own energies
 
 
 class Search(enum.IntEnum):
@@ -152,12 +153,26 @@ class Sweeper(Protocol):
     @property
     def facts(self) -> Facts: ...
 
+    def reweight(self) -> None:
+        """Makes belief propagation tree-reweighted (Wainwright, Jaakkola and Willsky 2005), before it starts.
+
+        Each factor's entropy then counts with an appearance probability in place of 1. Those of the factors that
+        join a variable to earlier ones add up to at most 1, so the sum bounds the true entropy, for any arity.
+        """
+
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         """An iteration of belief propagation. Returns the largest change of a message before damping, over the
         sum of the sample's unit and the message."""
 
+    def collect(self, active: Array, beta: float) -> None:
+        """After `propagate`, one undamped pass of messages from the last variable to the first."""
+
     def bethe(self, active: Array, beta: float) -> Array:
-        """The Bethe free energy. It is inf only if no configuration is possible."""
+        """The Bethe free energy. It is inf only if no configuration is possible.
+
+        After `reweight` it is the tree-reweighted one. Straight after `collect`, that is a lower bound on the true
+        free energy, whether or not the messages have converged.
+        """
 
     def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None: ...
 

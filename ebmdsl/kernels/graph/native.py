@@ -124,7 +124,7 @@ class _NativeSweeper:
         self, library: ctypes.CDLL, graphs: Graphs, dtype: Any, fixed: Array, chosen: Array, threads: int
     ) -> None:
         self._library, self._graphs, self._chosen = library, graphs, chosen.copy()
-        self._handle, facts = ctypes.c_void_p(), np.ones((graphs.structure.samples, 4))
+        self._handle, facts = ctypes.c_void_p(), np.ones((graphs.structure.samples, 5))
         weakref.finalize(self, library.ebm_close, self._handle)
         arguments = (
             checked(fixed, np.int32),
@@ -134,7 +134,7 @@ class _NativeSweeper:
             ctypes.byref(self._handle),
         )
         call(library.ebm_open, _graphs_record(graphs, dtype), *arguments)
-        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3].copy())
+        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3].copy(), facts[:, 4].copy())
 
     def _run(self, function: str, active: Array, *arguments: Any) -> None:
         call(getattr(self._library, f"ebm_{function}"), self._handle, active & self._chosen, *arguments)
@@ -144,9 +144,15 @@ class _NativeSweeper:
         self._run(function, active, *arguments, results)
         return results
 
+    def reweight(self) -> None:
+        self._run("reweight", self._chosen)
+
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         arguments = (c_double(beta), c_double(damping), c_int64(is_parallel), checked(units, np.float64))
         return self._results("propagate", active, *arguments)
+
+    def collect(self, active: Array, beta: float) -> None:
+        self._run("collect", active, c_double(beta))
 
     def bethe(self, active: Array, beta: float) -> Array:
         return self._results("bethe", active, c_double(beta))

@@ -97,9 +97,9 @@ class _ReferenceSweeper:
         self._graphs = graphs
         self._samples = {n: Sample(graphs, fixed, n) for n in np.flatnonzero(chosen).tolist()}
         self._states: dict[int, Any] = {}
-        facts = np.ones((len(chosen), 4))
-        facts[chosen] = np.reshape([sample.facts for sample in self._samples.values()], (-1, 4))
-        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3])
+        facts = np.ones((len(chosen), 5))
+        facts[chosen] = np.reshape([sample.facts for sample in self._samples.values()], (-1, 5))
+        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3], facts[:, 4])
 
     def _active(self, active: Array) -> list[tuple[int, Sample]]:
         return [(n, sample) for n, sample in self._samples.items() if active[n]]
@@ -115,10 +115,18 @@ class _ReferenceSweeper:
             self._states[n] = kind(self._samples[n])
         return self._states[n]
 
+    def reweight(self) -> None:
+        for n in self._samples:
+            self._state(n, BeliefPropagation).reweight()
+
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         return self._results(
             active, lambda n: self._state(n, BeliefPropagation).propagate(beta, damping, is_parallel, units[n])
         )
+
+    def collect(self, active: Array, beta: float) -> None:
+        for n, _ in self._active(active):
+            self._states[n].collect(beta)
 
     def bethe(self, active: Array, beta: float) -> Array:
         return self._results(active, lambda n: self._states[n].bethe(beta))

@@ -1,7 +1,7 @@
 """Belief propagation, TRW-S and mean field on one sample, in NumPy and float64, with every table dense."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -62,10 +62,34 @@ class Messages:
 
 
 class BeliefPropagation(Messages):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
+        self._appearances = dict.fromkeys(sample.factors, 1.0)
+
+    def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
+        return lambda v: _less(self._appearances[factor] * self.belief(v), self._messages[factor, v])
+
+    def reweight(self) -> None:
+        for v, factors in self._sample.factors_of.items():
+            inward = [factor for factor in factors if self._sample.has_earlier(factor, v)]
+            for factor in inward:
+                self._appearances[factor] = min(self._appearances[factor], 1 / len(inward))
+
     def propagate(self, beta: float, damping: float, is_parallel: bool, unit: float) -> float:
+        steps = [list(self._messages)] if is_parallel else [*self._pass(is_backward=True), *self._pass(False)]
+        return self._update(steps, beta, damping, unit)
+
+    def collect(self, beta: float) -> None:
+        self._update(self._pass(is_backward=True), beta, 0, 1)
+
+    def _update(self, steps: Iterable[list[tuple[Factor, int]]], beta: float, damping: float, unit: float) -> float:
+        """Replaces the messages of each step at once, and returns the largest change."""
         change = 0.0
-        for edges in [list(self._messages)] if is_parallel else self._there_and_back():
-            updates = [(f, v, _message(f, v, self._to_factor(f), beta)[0], self.belief(v) < np.inf) for f, v in edges]
+        for edges in steps:
+            updates = [
+                (f, v, _message(f, v, self._to_factor(f), beta / self._appearances[f])[0], self.belief(v) < np.inf)
+                for f, v in edges
+            ]
             for factor, v, new, is_possible in updates:
                 old, is_finite = self._messages[factor, v], new < np.inf
                 new = np.where(is_finite, np.minimum(new, _LARGEST_MESSAGE), np.inf)
@@ -76,23 +100,23 @@ class BeliefPropagation(Messages):
                 self._messages[factor, v] = new
         return change
 
-    def _there_and_back(self) -> Iterator[list[tuple[Factor, int]]]:
+    def _pass(self, is_backward: bool) -> Iterator[list[tuple[Factor, int]]]:
         sample = self._sample
-        for is_backward in (True, False):
-            for v in sample.sweep(is_backward):
-                yield [(factor, v) for factor in sample.factors_of[v] if sample.has_earlier(factor, v, is_backward)]
+        for v in sample.sweep(is_backward):
+            yield [(factor, v) for factor in sample.factors_of[v] if sample.has_earlier(factor, v, is_backward)]
 
     def bethe(self, beta: float) -> float:
         total = self._floor()
         for v, factors in self._sample.factors_of.items():
             if (own := float(soft_minimum(self.belief(v), beta, 0))) == np.inf:
                 return math.inf
-            total += (1 - len(factors)) * own
-        joints = (_joint(factor, self._to_factor(factor)).reshape(-1) for factor in self._sample.factors)
-        return total + sum(float(soft_minimum(joint, beta, 0)) for joint in joints)
+            total += (1 - sum(self._appearances[factor] for factor in factors)) * own
+        for factor, appearance in self._appearances.items():
+            total += float(soft_minimum(_joint(factor, self._to_factor(factor)).reshape(-1), beta / appearance, 0))
+        return total
 
     def factor_marginal(self, factor: Factor, beta: float) -> Array:
-        return shares(_joint(factor, self._to_factor(factor)).reshape(-1), beta, 0)
+        return shares(_joint(factor, self._to_factor(factor)).reshape(-1), beta / self._appearances[factor], 0)
 
 
 class Dual(Messages):

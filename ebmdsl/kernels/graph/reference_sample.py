@@ -67,6 +67,7 @@ class Sample:
             slots == 2 * len(self.factors),
             any(np.isinf(factor.table).any() for factor in self.factors),
             np.exp(np.log(ranges).mean()) if ranges else 1.0,
+            sum(own.min() for own in self.own.values()) + sum(factor.finite.min() for factor in self.factors),
         )
 
     def has_earlier(self, factor: Factor, v: int, is_backward: bool = False) -> bool:

@@ -53,9 +53,19 @@ int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, i
   s->graphs = *graphs, s->threads = threads < MOST_WORKERS ? threads : MOST_WORKERS;
   lay_out(s, chosen, facts);
   find_smoothness(s, chosen);
-  for (int64_t sample = 0; sample < graphs->samples; sample++)
-    if (chosen[sample])
-      find_waves(s, sample), s->floors[sample] = sweep_in_waves(s, sample, visit_to_load, fixed, FORWARD, 1).sum;
+  for (int64_t sample = 0; sample < graphs->samples; sample++) {
+    if (!chosen[sample]) continue;
+    find_waves(s, sample);
+    s->floors[sample] = sweep_in_waves(s, sample, visit_to_load, fixed, FORWARD, 1).sum;
+    facts[sample].floor += s->floors[sample];
+  }
+  return EBM_OK;
+}
+
+int ebm_reweight(Sweeper *s, const int8_t *active) {
+  MAY_RUN_OUT;
+  s->appearances = TAKE(&s->arena, real, s->graphs.factor_starts[s->graphs.samples]);
+  EACH_ACTIVE reweight(s, sample);
   return EBM_OK;
 }
 
@@ -66,6 +76,13 @@ int ebm_propagate(Sweeper *s, const int8_t *active, double beta, double damping,
   if (!s->messages) s->messages = TAKE(&s->arena, Row, s->slots);
   unsigned before = flush_subnormals();
   EACH_ACTIVE changes[sample] = propagate(s, sample, (Propagation){beta, damping, units[sample], is_parallel});
+  restore_subnormals(before);
+  return EBM_OK;
+}
+
+int ebm_collect(Sweeper *s, const int8_t *active, double beta) {
+  unsigned before = flush_subnormals();
+  EACH_ACTIVE sweep_in_waves(s, sample, visit_to_propagate, &(Propagation){beta, 0, 1, 0}, BACKWARD, 0);
   restore_subnormals(before);
   return EBM_OK;
 }

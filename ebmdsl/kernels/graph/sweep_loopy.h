@@ -1,4 +1,4 @@
-/* Loopy belief propagation, as min-sum or sum-product, and mean field. */
+/* Loopy belief propagation, as min-sum, sum-product or tree-reweighted sum-product, and mean field. */
 #ifndef EBM_SWEEP_LOOPY_H
 #define EBM_SWEEP_LOOPY_H
 
@@ -6,6 +6,22 @@
 
 static void start_beliefs(Sweeper *s) {
   if (!s->beliefs) s->beliefs = memcpy(TAKE(&s->arena, Row, s->variables), s->unary, s->variables * sizeof(Row));
+}
+
+/* See `Sweeper.reweight` in interface.py. */
+static void reweight(Sweeper *s, int64_t sample) {
+  EACH_FACTOR(factor) s->appearances[factor - s->factors] = 1;
+  EACH_VARIABLE(v) {
+    int32_t inward = 0;
+    EACH_EDGE(edge, v) inward += edge->has_earlier;
+    EACH_EDGE(edge, v)
+      if (edge->has_earlier) s->appearances[edge->factor] = fmin(s->appearances[edge->factor], (real)1 / inward);
+  }
+}
+
+/* A factor hears this share of each belief, and sums at beta over it. */
+INLINE real appearance_of(const Sweeper *s, const Factor *factor) {
+  return s->appearances ? s->appearances[factor - s->factors] : 1;
 }
 
 /* Returns the change before damping: absolute for small entries, and relative for large ones. */
@@ -23,11 +39,13 @@ INLINE vec replace_message(Row *message, const Row *new, const Row *belief, real
 
 INLINE void fill_cavities(Sweeper *s, const Factor *factor) {
   for (int p = 0; p < s->tables[factor->table].arity; p++)
-    take_out(&s->scratch.cavities[p], &s->beliefs[scope_of(s, factor)[p]], 1, &s->messages[factor->first_slot + p]);
+    take_out(&s->scratch.cavities[p], &s->beliefs[scope_of(s, factor)[p]], appearance_of(s, factor),
+             &s->messages[factor->first_slot + p]);
 }
 
 static NOINLINE real message_from_cavities(Sweeper *s, const Factor *factor, int position, real beta, Row *out) {
   const Row *cavities = s->scratch.cavities;
+  if (s->appearances) beta /= appearance_of(s, factor);
   if (s->tables[factor->table].arity > 2) return wide_message(s, factor, position, cavities, beta, out);
   if (beta == INF) return pair_message(s, factor, position, &cavities[1 - position], INF, out);
   return pair_message(s, factor, position, &cavities[1 - position], beta, out);
@@ -39,7 +57,7 @@ INLINE vec update_messages(Sweeper *s, const Edge *edge, Propagation how, vec ch
   Row new, *messages = s->messages + factor->first_slot;
   int first = how.is_parallel ? 0 : edge->position, other = 1 - edge->position;
   if (how.is_parallel || edge->other < 0) fill_cavities(s, factor);
-  else take_out(&s->scratch.cavities[other], &s->beliefs[edge->other], 1, messages + other);
+  else take_out(&s->scratch.cavities[other], &s->beliefs[edge->other], appearance_of(s, factor), messages + other);
   for (int p = first, end = how.is_parallel ? s->tables[factor->table].arity : first + 1; p < end; p++) {
     message_from_cavities(s, factor, p, how.beta, &new);
     change = replace_message(messages + p, &new, &s->beliefs[scope_of(s, factor)[p]], how.damping, how.unit, change);
@@ -79,14 +97,15 @@ static double bethe_free_energy(Sweeper *s, int64_t sample, real beta) {
   EACH_VARIABLE(v) {
     double own = soft_least_of_row(&s->beliefs[v], beta);
     if (!(own < INF)) return INF;
-    total += (1 - (s->edge_starts[v + 1] - s->edge_starts[v])) * own;
+    total += own;
+    EACH_EDGE(edge, v) total -= appearance_of(s, &s->factors[edge->factor]) * own;
   }
   EACH_FACTOR(factor) {
     if (should_stop(VISIT_WORK)) break;
     fill_cavities(s, factor);
     total += message_from_cavities(s, factor, 0, beta, &row);
     add_row(&row, &s->scratch.cavities[0]);
-    total += soft_least_of_row(&row, beta);
+    total += soft_least_of_row(&row, beta / appearance_of(s, factor));
   }
   return total;
 }
@@ -113,7 +132,8 @@ static void add_beliefs(Sweeper *s, int64_t sample, real beta, double weight, co
     for (int64_t at = size; at % LANES; at++) s->scratch.joint[at] = INF;
     for (int64_t v = 0; v * LANES < size; v++) least = lesser(least, joint[v]);
     least = splat(least_lane(least));
-    for (int64_t v = 0; v * LANES < size; v++) sum += joint[v] = exp_or_zero((least - joint[v]) * beta);
+    real factor_beta = beta / appearance_of(s, factor);
+    for (int64_t v = 0; v * LANES < size; v++) sum += joint[v] = exp_or_zero((least - joint[v]) * factor_beta);
     add_joint_masses(s, factor, weight / sum_lanes(sum), gradient);
   }
 }

@@ -41,7 +41,7 @@ typedef struct {
 
 /* Mirrors `Facts` in interface.py. */
 typedef struct {
-  double is_forest, has_only_pairs, has_inf, scale;
+  double is_forest, has_only_pairs, has_inf, scale, floor;
 } Facts;
 
 /* A thread's own. `cavities` has a spare row after those of the widest scope. */
@@ -80,6 +80,7 @@ typedef struct {
   Smoothness smooth;
   /* Each method takes what it needs of these. */
   Row *messages, *duals, *beliefs;
+  real *appearances; /* of each factor, in tree-reweighted belief propagation; otherwise NULL */
   int32_t *labels;
   int8_t *is_stale;
   Scratch scratch;
@@ -264,20 +265,22 @@ static void lay_out_edges(Sweeper *s, int64_t sample, const Incidence *incidence
   }
 }
 
+/* The floor lacks the variables' own energies. */
 static Facts facts_of(const Sweeper *s, int64_t sample, int64_t pieces) {
   const Graphs *graphs = &s->graphs;
   int64_t first = graphs->factor_starts[sample], count = graphs->factor_starts[sample + 1] - first;
   int64_t slots = graphs->slot_starts[first + count] - graphs->slot_starts[first];
   int has_inf = 0;
-  double logarithms = 0, uneven = 0, last = 0, logarithm = 0;
+  double logarithms = 0, uneven = 0, last = 0, logarithm = 0, floor = 0;
   for (const Factor *factor = s->factors + first; factor < s->factors + first + count; factor++) {
-    double range = fabs(factor->weight) * s->tables[factor->table].range;
+    double range = fabs(factor->weight) * s->tables[factor->table].range, least = s->tables[factor->table].least;
+    if (least < INF) floor += factor->weight * least - (factor->weight < 0 ? range : 0);
     has_inf |= s->tables[factor->table].has_inf;
     if (range > 0 && range != last) logarithm = log(last = range);
     if (range > 0) logarithms += logarithm, uneven++;
   }
   int is_forest = slots == graphs->starts[sample + 1] - graphs->starts[sample] + count - pieces;
-  return (Facts){is_forest, slots == 2 * count, has_inf, uneven ? exp(logarithms / uneven) : 1};
+  return (Facts){is_forest, slots == 2 * count, has_inf, uneven ? exp(logarithms / uneven) : 1, floor};
 }
 
 static Scratch new_scratch(Sweeper *s) {
