@@ -78,7 +78,7 @@ def test_the_free_energy_lies_between_its_bounds(backend, seed, hard, beta):
     assert -np.inf < max(lower, below) - 1e-9 <= softmin(energies, beta) <= min(upper, above) + 1e-9 < np.inf
 
 
-@pytest.mark.parametrize("method", ["loopy", "mean_field", "mini_buckets"])
+@pytest.mark.parametrize("method", ["loopy", "trw", "mean_field", "mini_buckets"])
 def test_an_approximate_free_energy_has_its_own_gradient(backend, method):
     model = model_for(backend, inference=Inference(method, tolerance=1e-11, memory=TINY))
     assert_gradients(model, [random_graph(seed, most=4) for seed in (4, 9)], "nll(0.3)")
@@ -89,6 +89,7 @@ def test_an_approximate_free_energy_has_its_own_gradient(backend, method):
     [
         Inference("loopy", iterations=4, polish=False),
         Inference("loopy", iterations=4, schedule="parallel", damping=0.4),
+        Inference("trw", iterations=3),
         Inference("trws", iterations=3, polish=False),
         Inference("mean_field", iterations=3, damping=0.2),
         Inference("gibbs", iterations=20),

@@ -19,6 +19,7 @@ from ebmdsl.semantics.closed_forms import Part, closed_form, kinked_form, real_r
 from ebmdsl.semantics.gradient_flow import is_flat
 from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.semantics.lattice.checked import Lattice
+from ebmdsl.semantics.monotonicity import signed_queries
 from ebmdsl.semantics.precision import may_overflow, needs_float64
 from ebmdsl.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.tensor import functions
@@ -218,7 +219,7 @@ class _Module:
                 f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn, cost=name
             )
         stage = self.function("loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs))
-        queries, flat = tuple(formula.queries), is_flat(self._graph, formula, inputs)
+        queries, flat = signed_queries(formula), is_flat(self._graph, formula, inputs)
         return runtime.Loss(formula.span.text, queries, stage, tables, _is_smooth(formula), drawn, flat)
 
 

@@ -124,7 +124,7 @@ def _chain(program: Program) -> list[str]:
 
 def _general(program: Program, judge: Judge, inference: Inference) -> list[str]:
     verdict, is_forced = judge.verdict((program.energy,)), not inference.tries_exact
-    fallback = "refused" if inference.method == "exact" else "Gibbs sampling; approximate"
+    fallback = "refused" if inference.method == "exact" else "Gibbs sampling, in several chains; approximate"
     drawing = judge.either(verdict, "sum-product, and a walk back for each draw", fallback)
     lines = [
         f"Plan: '{inference.method}' was asked for. Elimination on a junction tree would be {verdict.text}"
@@ -166,12 +166,13 @@ def _for_loss(program: Program, query: Query, judge: Judge, is_chain: bool) -> s
         pairs = ", on pairs (agrees so far, has differed)" * (query.over == "wrong")
         return f"{_chain_algorithm(program, query.beta)}{pairs}{clamps}"
     if query.over == "truth" and not program.schema.with_role("latent"):
-        return "the energy of the labels, exact; where some are missing, as above, over those alone"
+        wide = judge.bounding(query.beta, query.side)
+        return f"the energy of the labels, exact; where some are missing, as above, over those alone{wide}"
     joining = (own for own in tables if own is program.energy or any(len(t.variables) > 1 or t.sums for t in own.terms))
     verdict = judge.verdict(sources := tuple(joining), query.over)
     differs = sources != (program.energy,) or query.over != "all"
     return (
-        judge.algorithm(verdict, query.beta, query.over)
+        judge.algorithm(verdict, query.beta, query.over, query.side)
         + f"\n    Elimination{clamps}{',' * bool(clamps)} is {verdict.text}" * differs
     )
 

@@ -3,6 +3,8 @@
 from ebmdsl.runtime.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, Inference
 from ebmdsl.runtime.program import Program
 
+_AUTOMATIC = ("loopy", "trw", "trws", "anneal", "gibbs", "cuts", "mean_field")
+
 
 def describe_device(program: Program, inference: Inference) -> str:
     from ebmdsl.kernels.cuda.sweeper import ON_HOST  # the CUDA modules load only for this back end
@@ -18,7 +20,7 @@ def describe_device(program: Program, inference: Inference) -> str:
         on_gpu.append("the chain's passes")
         on_cpu.append("nbest")
     elif program.schema.discrete:
-        used = ("loopy", "trws", "anneal", "gibbs", "cuts") if inference.tries_exact else (inference.method,)
+        used = _AUTOMATIC if inference.tries_exact else (inference.method,)
         on_gpu.append("elimination, a level of the junction tree at a time")
         on_cpu.append("the search for an order of elimination")
         for method in dict.fromkeys([*used, "local"]):

@@ -8,22 +8,24 @@ from dataclasses import dataclass
 from ebmdsl.errors import EbmError
 from ebmdsl.kernels.interface import Over
 from ebmdsl.plan.survey import Specimen, Survey
-from ebmdsl.runtime.inference import loopy, minimum, soft
-from ebmdsl.runtime.inference.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference
+from ebmdsl.runtime.inference import gibbs, loopy, minimum
+from ebmdsl.runtime.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.runtime.program import Tables
 
 _ITERATIONS = {
     "loopy": ("up to {} iterations", loopy.ITERATIONS),
+    "trw": ("up to {} iterations", loopy.REWEIGHTED_ITERATIONS),
     "mean_field": ("up to {} sweeps", loopy.ITERATIONS),
     "trws": ("up to {} iterations", minimum.TRWS_ITERATIONS),
     "cuts": ("up to {} cycles", minimum.EXPANSION_CYCLES),
     "anneal": ("{} sweeps", minimum.ANNEALING_SWEEPS),
-    "gibbs": ("{} sweeps", soft.GIBBS_SWEEPS),
+    "gibbs": ("{} sweeps", gibbs.SWEEPS),
 }
 _EXACTNESS = {
     "loopy": "approximate, unless the graph is a tree",
     "trws": "with a lower bound; approximate unless the gap closes",
     "cuts": "exact if the energy is binary and submodular, and otherwise approximate",
+    "trw": "approximate, a lower bound",
     "mean_field": "approximate, an upper bound",
     "mini_buckets": "approximate, with a lower bound",
 }
@@ -77,7 +79,8 @@ class Judge:
     def _at(self, size: int | None, survey: Survey) -> str:
         return f"\n      At {' = '.join(self._sizes)} = {size}: {_cost(survey)}."
 
-    def algorithm(self, verdict: Verdict, beta: float, over: Over = "all") -> str:
+    def algorithm(self, verdict: Verdict, beta: float, over: Over = "all", side: Side | None = None) -> str:
+        """`side` is that of the bound which a loss takes."""
         method = self._inference.method_for(beta)
         if method not in EXACT_FIRST:
             return "refused" if over == "wrong" and beta < math.inf else self._approximation(method, beta, over)
@@ -87,7 +90,13 @@ class Judge:
         other = "one graph cut if the energy is binary and submodular, which is exact;\n      or else " * may_cut
         if method == "exact" or (over == "wrong" and beta < math.inf):
             return self.either(verdict, elimination, f"{other}refused")
-        return self.either(verdict, elimination, other + self._approximation(method, beta, over))
+        return self.either(verdict, elimination, other + self._approximation(_automatic(beta, side), beta, over))
+
+    def bounding(self, beta: float, side: Side) -> str:
+        """A clause on the bound that a loss takes in place of an estimate, if it does."""
+        if beta == math.inf or self._inference.method_for(beta) != "auto":
+            return ""
+        return f",\n      but with the {side} bound of {FOR_SOFT_MINIMA[BOUNDING[side]]} where they are too wide"
 
     @staticmethod
     def either(verdict: Verdict, exact: str, otherwise: str) -> str:
@@ -96,16 +105,20 @@ class Judge:
         return f"{exact}, exact, where it fits.\n      Elsewhere: {otherwise}"
 
     def _approximation(self, method: str, beta: float, over: Over) -> str:
-        if method == "auto":
-            method = "trws" if beta == math.inf else "loopy"
         text = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA)[method]
         if method in _ITERATIONS:
             pattern, default = _ITERATIONS[method]
-            schedule = f"{self._inference.schedule}, " * (method == "loopy")
+            schedule = f"{self._inference.schedule}, " * (method in ("loopy", "trw"))
             text += f" ({schedule}{pattern.format(self._inference.iterations or default)})"
         if over == "wrong":
             return f"{text}, then the least min-marginal of an incorrect value; approximate"
         return f"{text}; {_EXACTNESS.get(method, 'approximate')}"
+
+
+def _automatic(beta: float, side: Side | None) -> str:
+    if beta == math.inf:
+        return "trws"
+    return BOUNDING[side] if side else "loopy"
 
 
 def _cost(survey: Survey) -> str:

@@ -200,6 +200,9 @@ class Block:
             for summands in dict.fromkeys(query.summands for query in loss.queries)
         }
         outcomes = [problems[q.summands].ask(q, gradient is not None, chance) for q in loss.queries]
+        for query, outcome in zip(loss.queries, outcomes, strict=True):
+            if not strict and gradient is None and query.over != "samples":  # the figure that `evaluate` reports
+                problems[query.summands].clip(outcome, query.over, query.beta)
         ceilings = [
             _ceiling(problems[q.summands], q, own, gradient is not None)
             for q, own in zip(loss.queries, outcomes, strict=True)

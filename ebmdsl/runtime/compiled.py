@@ -118,7 +118,7 @@ class CompiledModel(ModelState):
         beta = valid_beta(beta)
 
         def work(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
-            outcome = problem.require_possible(problem.solver.reduce(over, beta), over)
+            outcome = problem.require_possible(problem.clip(problem.solver.reduce(over, beta), over, beta), over)
             return outcome.values.tolist(), [outcome]
 
         return self._each_value(data, clamp, work, "the free energy is", beta)
@@ -280,7 +280,7 @@ class CompiledModel(ModelState):
 
 
 def _values_of(beta: float, problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
-    outcome = problem.solver.reduce(over, beta)
+    outcome = problem.clip(problem.solver.reduce(over, beta), over, beta)
     return outcome.values.tolist(), [outcome]
 
 

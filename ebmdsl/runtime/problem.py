@@ -110,6 +110,13 @@ class Problem(abc.ABC):
         outcome.values = np.where(outcome.exact | (beta == np.inf), outcome.values, np.inf)
         return outcome
 
+    def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
+        """Moves the approximate values of a soft minimum into its `free_energy_bounds`.
+
+        It is for values that are reported. The outcome's gradient stays that of the values before.
+        """
+        return outcome
+
     @abc.abstractmethod
     def why_forbidden(self, sample: int, over: Over) -> str:
         """The end of a sentence such as "its labels are forbidden"."""

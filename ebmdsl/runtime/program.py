@@ -103,6 +103,13 @@ class Query:
     epsilon: float | None = 0.0  # of `wrong`; None if it is no constant, which only discrete outputs allow
     steps: int = 0  # of `samples`, whose query is a mean
     persistent: bool = False
+    sign: int = 0  # of a soft minimum: 1 if the loss rises with it, -1 if it falls, and 0 if that is not known
+
+    @property
+    def side(self) -> Literal["lower", "upper"]:
+        """The bound that can only raise the loss. Most losses rise with `truth`, and fall with `all`."""
+        rises = self.sign > 0 if self.sign else self.over == "truth"
+        return "upper" if rises else "lower"
 
     @property
     def reduction(self) -> str:

@@ -184,6 +184,7 @@ def graphs(labels):
     unlabelled = [samples[0], *({"x": sample["x"]} for sample in samples[1:])]  # random labels would be forbidden
     for method, *queries in [
         ("loopy", ("nbest", {"k": 2}), soft),
+        ("trw", soft),
         ("trws", "predict"),
         ("mean_field", soft),
         ("gibbs", "marginals"),

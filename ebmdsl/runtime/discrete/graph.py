@@ -15,6 +15,7 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.discrete.running_totals import RunningTotals
 from ebmdsl.runtime.discrete.wiring import Group, Wiring
 from ebmdsl.runtime.inference import queries, ranking, walks
+from ebmdsl.runtime.inference.options import Side
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.planning import Planner
 from ebmdsl.runtime.inference.task import Task
@@ -109,7 +110,7 @@ class GraphAssembly:
         graphs = self._wiring.graphs(merged_tables, batch.dtype, batch.kernels)
         fixed, is_total = Task.nothing_fixed(structure), self.by_variable(np.zeros(self.layout.size, bool), True)
         parts = (graphs, batch.kernels.graphs, self._planner, batch.inference, batch.data.where, fixed, is_total)
-        return Task(*parts, threads=batch.threads)
+        return Task(*parts, threads=batch.threads, is_widened=batch.is_widened)
 
     def offsets(self, tables: Sequence[Table]) -> Array:
         offsets = np.zeros(self.layout.batch.count)
@@ -153,11 +154,14 @@ class GraphSolver:
         changes = {"values": outcome.values + self.offsets, "bounds": bounds, "exact": outcome.exact | is_forbidden}
         return dataclasses.replace(outcome, labels=outcome.labels[self.variables], **changes)
 
-    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+    def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
         task = self._task(over)
         if over == "wrong":
             return self._by_position(queries.reduce_wrong(task, task.everyone, beta, self.given, differentiable))
-        return self._by_position(queries.reduce(task, task.everyone, beta, differentiable))
+        return self._by_position(queries.reduce(task, task.everyone, beta, differentiable, side))
+
+    def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
+        return self._by_position(queries.estimate_limits(self._task(over), chosen, beta))
 
     def score(self, labels: Array) -> Outcome:
         """The energy of one configuration a sample."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.outcome import Outcome
@@ -94,6 +94,9 @@ class SampledProblem(DiscreteProblem):
 
     def has_ceiling(self, query: Query) -> bool:
         return False  # the labels are among the candidates
+
+    def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
+        return outcome  # bounds on a sum over the candidates say nothing of the whole
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
         self._solvers[id(outcome)].backward(outcome, weights)

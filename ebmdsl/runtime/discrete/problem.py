@@ -59,8 +59,10 @@ class DiscreteProblem(Problem):
         return GraphSolver(self._assemblies[key], self.tables)
 
     def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
-        if query.over != "samples":
+        if query.over != "samples" and self.is_chain:
             return self.solver.reduce(query.over, query.beta, differentiable)
+        if query.over != "samples":
+            return self.graph.reduce(query.over, query.beta, differentiable, query.side)
 
         def walked(labels: Array | None) -> Array:
             if labels is None or not query.persistent or not self._is_configuration(labels):
@@ -96,6 +98,14 @@ class DiscreteProblem(Problem):
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self.solver.reduce(over, beta) if self.is_chain else self.graph.free_energy_bounds(over, beta)
+
+    def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
+        if beta < math.inf and not self.is_chain and not outcome.exact.all():
+            limits = self.graph.estimate_limits(over, beta, ~outcome.exact)
+            outcome.values = np.where(
+                outcome.exact, outcome.values, np.clip(outcome.values, limits.bounds, limits.values)
+            )
+        return outcome
 
     def why_forbidden(self, sample: int, over: Over) -> str:
         return blame.why_forbidden(self.layout, self.terms, self.tables, sample, over)

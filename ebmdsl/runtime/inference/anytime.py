@@ -102,8 +102,8 @@ def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator
 
 def _most_bits(task: Task, variables: int) -> float:
     """Of a move's largest message. A large graph gains more from many narrow moves than from a few wide ones."""
-    room = task.options.megabytes * 2**20 / task.graphs.energies.itemsize
-    return math.log2(min(room, max(_MOVE_ENTRIES, _LEAST_MEAN_ENTRIES * variables)) / variables) + _BITS_ABOVE_THE_MEAN
+    entries = min(task.most_entries, max(_MOVE_ENTRIES, _LEAST_MEAN_ENTRIES * variables))
+    return math.log2(entries / variables) + _BITS_ABOVE_THE_MEAN
 
 
 def _seed(random: np.random.Generator) -> int:

@@ -18,8 +18,7 @@ _QUICK_STEPS = 1e6
 def plans_for(
     task: Task, chosen: Array, layers: int = 1, late: Array | None = None, may_split: bool = False
 ) -> Sequence[Elimination | None]:
-    limit = task.options.megabytes * 2**20 / (layers * task.graphs.energies.itemsize)
-    return task.planner.plans(task.fixed < 0, late, chosen, max(limit, 1), may_split)
+    return task.planner.plans(task.fixed < 0, late, chosen, max(task.most_entries / layers, 1), may_split)
 
 
 def fitting_plans(

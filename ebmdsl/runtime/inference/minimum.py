@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ebmdsl.kernels.graph.interface import Search
+from ebmdsl.kernels.graph.interface import Search, Structure
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.inference import exact
+from ebmdsl.runtime.inference import centring, exact
 from ebmdsl.runtime.inference.loopy import Propagation
 from ebmdsl.runtime.inference.options import FOR_MINIMA, Inference
 from ebmdsl.runtime.inference.outcome import Outcome
@@ -16,7 +16,11 @@ from ebmdsl.runtime.inference.task import Task
 
 TRWS_ITERATIONS, TRWS_TOLERANCE = 100, 1e-6
 ANNEALING_SWEEPS, EXPANSION_CYCLES = 1000, 20
-_PROOF_ROUNDINGS = 200
+# An answer has converged if it is within this share of the bound's height above the floor, which no constant changes.
+# Once the bound has stalled, a gap of the second share is no longer worth more iterations.
+_CONVERGED_GAP, _FINAL_GAP = 1e-3, 2e-3
+# A proof may allow for so many roundings of that height, or for this share of a table's typical range.
+_PROOF_ROUNDINGS, _PROOF_SHARE = 200, 1e-3
 # With a gap of this share of a table's range for each table, the relaxation says little, and annealing does better.
 _WIDE_GAP, _BRIEF_SWEEPS = 0.01, 200
 # Decoding costs as much as a few iterations, and its result goes up and down.
@@ -54,12 +58,37 @@ class Hunt:
         task.adopt(outcome, is_better | (active & (outcome.values == np.inf)), energies, labels)
         return np.asarray(is_better)
 
+    @functools.cached_property
+    def total_range(self) -> Array:
+        """For each sample, a table's typical range for each of its tables."""
+        return np.asarray(self.sweeper.facts.scale * np.diff(self.task.structure.factor_starts))
+
+    @functools.cached_property
+    def _own_range(self) -> Array:
+        return centring.typical_own_range(self.task)  # a pass over all variables, and seldom needed
+
+    def heights(self, energies: Array) -> Array:
+        """Above the floor. Unlike the energies themselves, these change with no constant in a table."""
+        return np.asarray(np.maximum(energies - self.sweeper.facts.floor, 0))
+
+    def prove(self, active: Array, bounds: Array, rounding: Array) -> None:
+        """Marks as exact the answers that meet these lower bounds, which rounding may have moved this far."""
+        # That is the worst case, but errors of both signs mostly cancel.
+        allowance = rounding / np.sqrt(1 + np.diff(self.task.structure.factor_starts) / 16)
+        # Huge entries, even ones that the answer avoids, can leave too few digits for a proof.
+        sizes = np.minimum(self.heights(bounds), np.abs(bounds))
+        is_sharp = allowance <= _PROOF_ROUNDINGS * np.finfo(self.task.graphs.energies.dtype).eps * sizes
+        if not is_sharp[active].all():
+            is_sharp |= allowance <= _PROOF_SHARE * np.minimum(self.sweeper.facts.scale, self._own_range)
+        np.copyto(self.unbeatable, np.where(is_sharp, bounds + allowance, -np.inf), where=active)
+        self.outcome.settle(active & (self.outcome.values <= self.unbeatable))
+
     def close_gaps(self) -> None:
-        """Marks as exact what the bounds prove. Whole energies that differ do so by at least 1."""
+        """Marks as exact what the bounds prove. Energies that differ by an integer do so by at least 1."""
         outcome = self.outcome
         outcome.settle(self.open & (outcome.values <= np.maximum(self.unbeatable, outcome.bounds)))
         if (is_near := self.open & (outcome.values - outcome.bounds < 1)).any():
-            outcome.settle(_has_whole_energies(self.task, is_near))
+            outcome.settle(is_near & centring.has_integer_differences(self.task))
 
     def offer_decoded(self, active: Array) -> None:
         self.sweeper.decode(active, self.labels)
@@ -100,49 +129,30 @@ def cuts(hunt: Hunt) -> None:
 
 
 def trws(hunt: Hunt) -> None:
+    """The decoded answer can go on falling long after the bound has stalled, so only a small gap is convergence."""
     task, outcome, running = hunt.task, hunt.outcome, hunt.open
     limit = task.options.iterations or TRWS_ITERATIONS
     tolerance = TRWS_TOLERANCE if task.options.tolerance is None else task.options.tolerance
-    factors = np.diff(task.structure.factor_starts)
-    # The allowance for rounding covers its worst case, but errors of both signs mostly cancel.
-    usual_share = 1 / np.sqrt(1 + factors / 16)
-    before, epsilon = np.full(len(running), -np.inf), np.finfo(task.graphs.energies.dtype).eps
-    own_sizes = functools.cache(lambda: _own_sizes(task))  # a pass over all own energies, and seldom needed
+    before, had_stalled = np.full(len(running), -np.inf), np.zeros_like(running)
     for number in range(1, limit + 1):
         if not running.any():
             break
         bounds, rounding = hunt.sweeper.tighten(running)
         np.copyto(outcome.bounds, np.maximum(outcome.bounds, bounds - rounding), where=running)
-        has_stalled = bounds - before <= tolerance * hunt.sweeper.facts.scale * factors
-        ending, before = running & (has_stalled | (number == limit) | (task.seconds_left < 0)), bounds
-        hunt.offer_decoded(ending if number % _DECODING_GAP else running)
-        outcome.converged |= running & has_stalled
-        # Huge entries, even ones that the answer avoids, can leave too few digits for a proof.
-        excess = rounding * usual_share / (_PROOF_ROUNDINGS * epsilon) - np.abs(bounds)
-        is_sharp = excess <= (own_sizes() if (excess[running] > 0).any() else 0)
-        np.copyto(hunt.unbeatable, np.where(is_sharp, bounds + rounding * usual_share, -np.inf), where=running)
-        outcome.settle(running & (outcome.values <= hunt.unbeatable))
-        running = running & ~ending & ~outcome.exact
+        has_stalled, before = bounds - before <= tolerance * hunt.total_range, bounds
+        is_last = number == limit or task.seconds_left < 0
+        hunt.offer_decoded(running & (is_last or number % _DECODING_GAP == 0 or has_stalled & ~had_stalled))
+        had_stalled |= has_stalled
+        hunt.prove(running, bounds, rounding)
+        gaps, heights = outcome.values - bounds, hunt.heights(bounds)
+        outcome.converged |= running & (gaps <= _CONVERGED_GAP * heights)
+        may_stop = (gaps <= _FINAL_GAP * heights) | _has_wide_gap(hunt) | (task.options.tolerance is not None)
+        running = running & ~((has_stalled & may_stop) | outcome.exact | is_last)
     hunt.close_gaps()
 
 
-def _own_sizes(task: Task) -> Array:
-    """For each sample, the sum of the magnitudes of its variables' least own energies."""
-    least = np.minimum.reduceat(task.own_energies, task.structure.value_starts[:-1])
-    return np.bincount(task.structure.owners, np.abs(least), task.structure.samples)
-
-
-def _has_whole_energies(task: Task, chosen: Array) -> Array:
-    graphs, structure, whole = task.graphs.on_host, task.structure, np.zeros_like(chosen)
-    fractions = np.append(0, np.cumsum(graphs.energies != np.floor(graphs.energies)))
-    sizes = np.multiply.reduceat(structure.counts[structure.scopes], structure.slot_starts[:-1], dtype=np.int64)
-    is_broken = fractions[structure.table_at + sizes] > fractions[structure.table_at]
-    is_broken |= graphs.weights is not None and graphs.weights != np.floor(graphs.weights)
-    for sample in np.flatnonzero(chosen):
-        first, last = structure.value_starts[structure.starts[sample : sample + 2]]
-        factors = slice(*structure.factor_starts[sample : sample + 2])
-        whole[sample] = fractions[first] == fractions[last] and not is_broken[factors].any()
-    return whole
+def _has_wide_gap(hunt: Hunt) -> Array:
+    return np.asarray(hunt.outcome.values - hunt.outcome.bounds > _WIDE_GAP * hunt.total_range)
 
 
 def loopy(hunt: Hunt) -> None:
@@ -154,15 +164,20 @@ def loopy(hunt: Hunt) -> None:
     hunt.outcome.settle(propagation.exact)
 
 
+def melting_beta(structure: Structure) -> Array:
+    """For each sample, a beta at which single moves mix quickly, in units of one over the typical range of a table."""
+    # A variable feels all its factors at once, so the more it has, the hotter it must be.
+    degrees = np.diff(structure.slot_starts[structure.factor_starts]) / np.maximum(np.diff(structure.starts), 1)
+    return np.asarray(_FIRST_BETA / np.sqrt(1 + degrees))
+
+
 def anneal(hunt: Hunt) -> None:
     task, scale, active = hunt.task, hunt.sweeper.facts.scale, hunt.open
     sweeps = task.options.iterations or ANNEALING_SWEEPS
     seeds = np.full(len(active), task.options.seed, np.uint64)
     hunt.start_alone()
-    stages, structure = min(_STAGES, sweeps), task.structure
-    # A variable feels all its factors at once, so the more it has, the hotter the start must be.
-    degrees = np.diff(structure.slot_starts[structure.factor_starts]) / np.maximum(np.diff(structure.starts), 1)
-    for stage, beta in enumerate(np.geomspace(_LAST_BETA, _FIRST_BETA / np.sqrt(1 + degrees), stages)[::-1]):
+    stages = min(_STAGES, sweeps)
+    for stage, beta in enumerate(np.geomspace(_LAST_BETA, melting_beta(task.structure), stages)[::-1]):
         own = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
         hunt.sweeper.gibbs(active, beta / scale, scale, seeds, own, hunt.labels)
         is_last = stage == stages - 1 or task.seconds_left < 0
@@ -183,10 +198,12 @@ def mini_buckets(hunt: Hunt) -> None:
     relaxed, outcome, chosen = hunt.task.new_outcome(), hunt.outcome, hunt.open
     served = chosen & ~exact.eliminate(hunt.task, relaxed, chosen, math.inf, may_split=True)
     hunt.offer(served, relaxed.labels)
-    rounding = 64 * np.finfo(hunt.task.graphs.energies.dtype).eps * np.abs(np.nan_to_num(relaxed.bounds, posinf=0))
+    magnitudes = np.nan_to_num(hunt.heights(relaxed.bounds), posinf=0) + hunt.total_range
+    rounding = 16 * np.finfo(hunt.task.graphs.energies.dtype).eps * magnitudes
     np.copyto(outcome.bounds, np.maximum(outcome.bounds, relaxed.bounds - rounding), where=served)
     outcome.converged |= served
-    outcome.settle(served & (relaxed.exact | (outcome.values <= relaxed.bounds)))
+    outcome.settle(served & relaxed.exact)
+    hunt.prove(served, relaxed.bounds, rounding)
 
 
 def find_possible(hunt: Hunt, effort: int = _SEARCH_EFFORT) -> None:
@@ -199,19 +216,28 @@ def find_possible(hunt: Hunt, effort: int = _SEARCH_EFFORT) -> None:
         hunt.outcome.settle(lost & (results == Search.NONE_EXISTS))
 
 
+def possible_start(task: Task, chosen: Array) -> Outcome:
+    """A configuration that breaks no hard constraint, if one can be found."""
+    outcome = task.new_outcome()
+    hunt = Hunt(task.using(Inference()), outcome, chosen)
+    local(hunt)
+    find_possible(hunt)
+    return outcome
+
+
 def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
     """The quick ways to an exact minimum, which do not always succeed."""
-    hunt = Hunt(task.using(Inference()), outcome, chosen)
-    exact_cut(hunt)
-    trws(hunt)
+    with centring.centred(task.using(Inference()), outcome, chosen) as centred:
+        hunt = Hunt(centred, outcome, chosen)
+        exact_cut(hunt)
+        trws(hunt)
 
 
 def automatic(hunt: Hunt) -> None:
     exact_cut(hunt)
     trws(hunt)
     task, outcome = hunt.task, hunt.outcome
-    wide_gap = _WIDE_GAP * hunt.sweeper.facts.scale * np.diff(task.structure.factor_starts)
-    is_frustrated = hunt.open & (outcome.values - outcome.bounds > wide_gap) & (outcome.values < np.inf)
+    is_frustrated = hunt.open & _has_wide_gap(hunt) & (outcome.values < np.inf)
     if (is_frustrated := is_frustrated & ~task.structure.any_in_sample(task.is_running_total)).any():
         options = Inference(iterations=_BRIEF_SWEEPS, polish=task.options.polish, seed=task.options.seed)
         anneal(Hunt(task.using(options), outcome, is_frustrated))
@@ -239,9 +265,10 @@ _METHODS: dict[str, Callable[[Hunt], None]] = {
 def minimise(task: Task, outcome: Outcome, chosen: Array, method: str) -> None:
     if method in ("anneal", "local"):
         task.require_single_moves(chosen, FOR_MINIMA[method])
-    hunt = Hunt(task, outcome, chosen)
-    _METHODS[method](hunt)
-    if method != "exact":
-        find_possible(hunt)
-        hunt.close_gaps()
-        outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))
+    with centring.centred(task, outcome, chosen) as centred:
+        hunt = Hunt(centred, outcome, chosen)
+        _METHODS[method](hunt)
+        if method != "exact":
+            find_possible(hunt)
+            hunt.close_gaps()
+            outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))

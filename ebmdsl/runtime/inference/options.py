@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ebmdsl.errors import UsageError, unknown_choice
 
@@ -18,6 +18,7 @@ FOR_MINIMA = {
 }
 FOR_SOFT_MINIMA = {
     "loopy": "loopy sum-product",
+    "trw": "tree-reweighted sum-product",
     "mean_field": "mean field",
     "gibbs": "Gibbs sampling",
     "mini_buckets": "mini-buckets",
@@ -27,6 +28,9 @@ FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, l
 METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance")
 CANDIDATES = 100
 SCHEDULES = ("sequential", "parallel")
+
+Side = Literal["lower", "upper"]  # of a bound on a soft minimum
+BOUNDING: dict[Side, str] = {"lower": "trw", "upper": "mean_field"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Inference:
     polish: bool = True
     memory: float | None = None  # in megabytes, for one sample's messages in exact inference
     seed: int = 0
-    draws: int | None = None  # the starts of descent, the chains of langevin, or the values that importance draws
+    draws: int | None = None  # descent's starts, the chains of langevin or gibbs, or importance's values
     beam: float | None = None  # a lattice drops the states that are this far above the best of their step
 
     def __post_init__(self) -> None:

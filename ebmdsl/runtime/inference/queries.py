@@ -8,17 +8,22 @@ import numpy as np
 from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.graph.interface import GraphGradient, Question
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.inference import exact, minimum, soft
+from ebmdsl.runtime.inference import centring, exact, gibbs, minimum, soft
 from ebmdsl.runtime.inference.loopy import Propagation
-from ebmdsl.runtime.inference.options import EXACT_FIRST, FOR_SOFT_MINIMA, Inference
+from ebmdsl.runtime.inference.options import EXACT_FIRST, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.task import Task
 
 _MIN_MARGINALS = "the least min-marginal of an incorrect value"
+# For mini-buckets beside other bounds, unless the user sets `memory`. Their time grows with it, and their bound hardly.
+_SPLIT_MEGABYTES = 32
 
 
-def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False) -> Outcome:
-    """The soft minimum over the configurations that agree with the fixed labels."""
+def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
+    """The soft minimum over the configurations that agree with the fixed labels.
+
+    Where a sum must be approximated, `side` asks for a bound in place of an estimate, unless the user named a method.
+    """
     outcome, method = task.new_outcome(), task.options.method_for(beta)
     if beta == math.inf and method in EXACT_FIRST and (slow := exact.slow_samples(task, chosen)).any():
         minimum.try_to_prove(task, outcome, slow)
@@ -29,7 +34,8 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False)
         minimum.minimise(task, outcome, left, method)
     exact.refuse_to_approximate(task, left & ~outcome.exact)
     if left.any() and beta < math.inf:
-        soft.soften(task, outcome, left, beta, method)
+        with centring.centred(task, outcome, left) as centred:
+            soft.soften(centred, outcome, left, beta, method, side)
     return _with_gradient_of_labels(task, outcome) if beta == math.inf else outcome
 
 
@@ -71,7 +77,7 @@ def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Arr
     left = chosen & ~is_wrong
     if not left.any():
         return
-    sweeper = task.sweeper(left)
+    sweeper = centring.centre(task).task.sweeper(left)
     propagation = Propagation(task, sweeper, left, math.inf).run()
     beliefs, labelled = sweeper.beliefs(left), np.flatnonzero(avoided >= 0)
     least = task.least_own(beliefs)[0]
@@ -111,17 +117,44 @@ def placed_marginals(task: Task, outcome: Outcome) -> Array:
 
 def free_energy_bounds(task: Task, beta: float) -> Outcome:
     """`bounds` and `values` lie on the two sides of the true values."""
+    split_megabytes = task.options.memory or _SPLIT_MEGABYTES
     task = task.using(dataclasses.replace(task.options, method="auto", memory=task.options.megabytes))
     if beta == math.inf:
         return reduce(task, task.everyone, beta)
     outcome = task.new_outcome()
     left = exact.eliminate(task, outcome, task.everyone, beta)
     if left.any():
-        exact.eliminate(task, outcome, left, beta, may_split=True)
-        left, above = left & ~outcome.exact, task.new_outcome()
-        soft.mean_field(task, above, left, beta)
-        np.copyto(outcome.values, np.minimum(above.values, reduce(task, left, math.inf).values), where=left)
-        np.copyto(outcome.bounds, np.minimum(outcome.bounds, outcome.values), where=left)  # rounding may cross them
+        with centring.centred(task, outcome, left) as centred:
+            _bound_both_sides(centred, outcome, left, beta, split_megabytes)
+    return outcome
+
+
+def _bound_both_sides(task: Task, outcome: Outcome, chosen: Array, beta: float, split_megabytes: float) -> None:
+    exact.eliminate(task.using(Inference(memory=split_megabytes)), outcome, chosen, beta, may_split=True)
+    chosen = chosen & ~outcome.exact
+    reweighted, from_even, from_best = (task.new_outcome() for _ in range(3))
+    soft.tree_reweighted(task, reweighted, chosen, beta)
+    soft.mean_field(task, from_even, chosen, beta)
+    best = reduce(task, chosen, math.inf)
+    soft.mean_field(task, from_best, chosen, beta, best.labels)  # even odds can be a saddle point
+    upper = np.minimum.reduce([from_even.values, from_best.values, best.values])
+    lower = np.maximum(outcome.bounds, reweighted.bounds)
+    np.copyto(outcome.values, upper, where=chosen)
+    np.copyto(outcome.bounds, np.minimum(lower, upper), where=chosen)  # rounding may cross them
+
+
+def estimate_limits(task: Task, chosen: Array, beta: float) -> Outcome:
+    """The `free_energy_bounds` of those chosen samples that are too wide to eliminate; -inf and inf for the others.
+
+    So a method that the user named on a narrow graph keeps its own value, and so does one that is itself a bound.
+    """
+    outcome = task.new_outcome()
+    if chosen.any() and task.options.method_for(beta) in ("auto", "loopy", "gibbs"):
+        is_wide = chosen & np.array([plan is None for plan in exact.fitting_plans(task, chosen)])
+        if is_wide.any():
+            automatic = task.using(dataclasses.replace(task.options, method="auto"))
+            with centring.centred(automatic, outcome, is_wide) as centred:
+                _bound_both_sides(centred, outcome, is_wide, beta, task.options.memory or _SPLIT_MEGABYTES)
     return outcome
 
 
@@ -132,15 +165,22 @@ def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
     left = np.array([plan is None for plan in plans], bool)
     exact.refuse_to_approximate(task, left)
     rows, is_settled = task.kernels.draw(task.graphs, Question(plans, task.fixed), beta, seeds), ~left
+    agree = np.zeros_like(left)
     if left.any():
-        chain = soft.Chain(task if method == "gibbs" else task.using(Inference()), left, beta, seeds[0])
-        is_settled |= chain.start.exact & (chain.start.values == np.inf)
-        for row, labels in zip(rows, chain.draws(len(seeds)), strict=True):
-            np.copyto(row, labels, where=left[task.structure.owners])
+        options = task.options if method == "gibbs" else Inference()
+        chains = gibbs.Chains(centring.centre(task).task.using(options), left, beta, seeds[0])
+        is_settled |= chains.start.exact & (chains.start.values == np.inf)
+        count = options.draws or min(max(len(rows), gibbs.FEWEST_CHAINS), gibbs.MOST_CHAINS)
+        gap = max(1, round(gibbs.THINNING * (options.iterations or gibbs.SWEEPS)))
+        # The chains take turns, so that any run of draws comes from many.
+        places = np.argsort(np.arange(len(rows)) % count, kind="stable")
+        for place, labels in zip(places, chains.draws(len(rows), gap, count), strict=True):
+            np.copyto(rows[place], labels, where=left[task.structure.owners])
+        agree = chains.agree
     outcomes = []
     for row in rows:
         labels = task.with_fixed(row)
         energies = task.kernels.energies(task.graphs, task.everyone, labels)
-        outcomes.append(Outcome(energies, labels, np.full(len(left), -np.inf), is_settled, is_settled))
+        outcomes.append(Outcome(energies, labels, np.full(len(left), -np.inf), is_settled, is_settled | agree))
         outcomes[-1].credit(left, FOR_SOFT_MINIMA["gibbs"])
     return outcomes

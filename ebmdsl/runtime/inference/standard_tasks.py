@@ -90,7 +90,9 @@ def _improve(name: str, task: Task, is_asked: Array | None, result: Result) -> R
     if outcome.exact[0] or task.seconds_left < 0:
         return result
     if name in ("PR", "MAR"):
-        bounds = queries.free_energy_bounds(task, 1)
+        bounds = queries.free_energy_bounds(
+            task.using(dataclasses.replace(task.options, memory=task.options.megabytes)), 1
+        )
         outcome.bounds, outcome.values = bounds.bounds, np.clip(outcome.values, bounds.bounds, bounds.values)
         outcome.settle(bounds.exact & (bounds.values == math.inf))
         return outcome, bounds.values[0], marginals

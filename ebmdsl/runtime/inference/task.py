@@ -33,6 +33,7 @@ class Task:
     deadline: float = math.inf  # on the clock of `time.monotonic`
     threads: int = 1  # that may work on one sample
     called_off: threading.Event | None = None  # another thread may end the time early
+    is_widened: bool = False  # the energies of a float32 model are in float64, for their digits
 
     @staticmethod
     def nothing_fixed(structure: Structure) -> Array:
@@ -49,6 +50,11 @@ class Task:
     @property
     def seconds_left(self) -> float:
         return -1 if self.called_off and self.called_off.is_set() else self.deadline - time.monotonic()
+
+    @property
+    def most_entries(self) -> float:
+        """Of one sample's messages. They count in the model's own type, so that widening changes no plan."""
+        return self.options.megabytes * 2**20 / (4 if self.is_widened else self.graphs.energies.itemsize)
 
     @property
     def own_energies(self) -> Array:
