@@ -11,7 +11,7 @@ from ebmdsl.errors import EbmError
 from ebmdsl.plan import continuous, lattice
 from ebmdsl.plan.methods import Judge, Verdict
 from ebmdsl.plan.survey import ASSUMED_LABELS, Specimen
-from ebmdsl.runtime.inference.options import Inference
+from ebmdsl.runtime.inference.options import ESTIMATING, Inference
 from ebmdsl.runtime.program import ENERGY, Program, Query, Term
 from ebmdsl.runtime.schema import Field
 from ebmdsl.semantics.graph import Graph
@@ -135,6 +135,8 @@ def _general(program: Program, judge: Judge, inference: Inference) -> list[str]:
         "  nbest: as predict, and two minima over wrong for each further answer",
         f"  sample: {fallback if inference.method == 'gibbs' else drawing}",
     ]
+    if not verdict.always and inference.method_for(1) in ESTIMATING:
+        lines.append("  Where it is too wide, free_energy, probability and eval keep within free_energy_bounds.")
     if inference.method in ("gibbs", "anneal", "local") and any(term.sums for term in program.energy.terms):
         lines.append(f"  But '{inference.method}' will be refused: running totals block its moves of one variable.")
     if is_forced or not (verdict.always or inference.method == "exact"):

@@ -24,6 +24,7 @@ FOR_SOFT_MINIMA = {
     "mini_buckets": "mini-buckets",
 }
 EXACT_FIRST = ("auto", "exact")  # the methods that try exact inference before any other
+ESTIMATING = ("auto", "loopy", "gibbs")  # those whose approximate free energy is no bound
 FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, leave discrete graphs to `auto`
 METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance")
 CANDIDATES = 100

@@ -10,7 +10,7 @@ from ebmdsl.kernels.graph.interface import GraphGradient, Question
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.inference import centring, exact, gibbs, minimum, soft
 from ebmdsl.runtime.inference.loopy import Propagation
-from ebmdsl.runtime.inference.options import EXACT_FIRST, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.runtime.inference.options import ESTIMATING, EXACT_FIRST, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.inference.task import Task
 
@@ -149,7 +149,7 @@ def estimate_limits(task: Task, chosen: Array, beta: float) -> Outcome:
     So a method that the user named on a narrow graph keeps its own value, and so does one that is itself a bound.
     """
     outcome = task.new_outcome()
-    if chosen.any() and task.options.method_for(beta) in ("auto", "loopy", "gibbs"):
+    if chosen.any() and task.options.method_for(beta) in ESTIMATING:
         is_wide = chosen & np.array([plan is None for plan in exact.fitting_plans(task, chosen)])
         if is_wide.any():
             automatic = task.using(dataclasses.replace(task.options, method="auto"))
