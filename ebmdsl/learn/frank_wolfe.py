@@ -21,6 +21,8 @@ from ebmdsl.runtime.moving import Places
 TOLERANCE = 1e-3
 _PLANE_NUMBERS, _MOST_PLANES = 1 << 25, 12
 _CACHED_PASSES = 10
+# Of a rescaled entry. The dual is slow where a coefficient is much weaker than this on standardised data.
+_LEAST_STIFFNESS = 1e-3
 
 
 class _Mixture:
@@ -104,10 +106,10 @@ class Minimiser(Resumable):
         self._squares, self._tolerance, self._random = to_host(squares), tolerance, random
         is_free = np.zeros(len(squares), bool)
         is_free[_on_host(walker.free)] = True
-        usual, self._coordinates = np.median(self._squares[is_free & (self._squares > 0)]), coordinates
-        floor = np.where(self._squares > 0, np.minimum(self._squares, usual), usual)
-        self._squares = self._squares if coordinates.units is None else self._squares * coordinates.units**2
-        stiffness = np.maximum(self._squares, floor).astype(np.float64)
+        self._coordinates, units = coordinates, np.ones(1) if coordinates.units is None else coordinates.units
+        self._squares = self._squares * units**2
+        stiffness = np.maximum(self._squares, _LEAST_STIFFNESS * (units != 1))
+        stiffness[self._squares == 0] = np.median(stiffness[is_free & (self._squares > 0)])
         self._is_loose = is_loose = is_free & (self._squares < stiffness)
         self._pull, self._softness = (stiffness - self._squares)[is_loose], np.where(is_free, 0.5 / stiffness, 0)
         self._point = np.where(is_free, 0.0, to_host(walker.point.flat)).astype(np.float64)

@@ -34,9 +34,14 @@ class Geometry:
             self._standardiser = Standardiser(pairing.graph, pairing.formula, data, point, self._places, frozen)
             self.scaling = self._standardiser.scaling(self.penalty)
 
-    def pinning(self, is_pinned: Array) -> Coordinates:
-        """Coordinates in which each of these entries moves with its own alone, so that its penalty keeps its form."""
-        return self._standardiser.scaling(self.penalty, is_pinned).coordinates if self._standardiser else IDENTITY
+    def evened(self, is_pinned: Array | None = None) -> Coordinates:
+        """For an optimiser whose steps grow with the gradient: coordinates in which the objective curves evenly.
+
+        An entry that `is_pinned` moves with its own coordinate alone, so that its penalty keeps its form.
+        """
+        if not (self._standardiser and self.scaling.coordinates):
+            return IDENTITY
+        return self._standardiser.scaling(self.penalty, True, is_pinned).coordinates
 
     def first_point(self, params: Parameters, point: Point, seed: int) -> Point:
         """Where a run begins, given the present parameters."""

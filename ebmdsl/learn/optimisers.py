@@ -95,9 +95,7 @@ class Optimiser:
     def _quasi_newton(self, start: Point) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
         """A minimiser over the coordinates of the free entries, and the map from those to all the parameters."""
         whole, free, kinks = start.vector(), free_places(start, self._settings.frozen), self._penalty.absolute
-        coordinates = (self._geometry.scaling.coordinates if kinks is None else self._geometry.pinning(kinks > 0)).at(
-            free
-        )
+        coordinates = self._geometry.evened(None if kinks is None else kinks > 0).at(free)
         first, origin, kinks = whole[free], None, None if kinks is None else kinks[free]
         if coordinates:
             units = sent_to(whole, coordinates.units)
@@ -183,11 +181,14 @@ class Optimiser:
         )
 
     def _standardised(self, descent: stochastic.Descent) -> stochastic.Descent:
-        scaling, gain = self._geometry.scaling, 1.0
-        if scaling.scales_targets:  # the loss has the target's units, which would upset a rule's own constants
+        scaling, is_plain, gain = self._geometry.scaling, descent.rule is stochastic.Rule, 1.0
+        coordinates = self._geometry.evened() if is_plain else scaling.coordinates
+        if scaling.target_ratio:  # gradients then have the targets' units, which the rates and epsilons do not expect
             gradient = descent.minibatches[0].data.evaluate(self._unregularized, self._start, descent.scale)[1]
-            gain = 1 / (float(np.linalg.norm(scaling.coordinates.slope(gradient).astype(np.float64))) or 1)
-        return dataclasses.replace(descent, coordinates=scaling.coordinates, gain=gain)
+            gain = 1 / (float(np.linalg.norm(coordinates.slope(gradient).astype(np.float64))) or 1)
+            most = float(np.finfo(gradient.dtype).max) ** 0.25
+            gain *= 1 if is_plain else min(scaling.target_ratio**2, most)  # for the smallest target's sake
+        return dataclasses.replace(descent, coordinates=coordinates, gain=gain)
 
     def _usual_rate(self, descent: stochastic.Descent, steps: int) -> float:
         def value(some: Sequence[Minibatch], vector: Array) -> float:
@@ -210,7 +211,7 @@ class Optimiser:
         squares = self._penalty.square
         if (misfit := self._dual_misfit()) or squares is None:
             raise UsageError(f"bcfw does not fit: {misfit}; adam does")
-        coordinates = self._geometry.pinning(squares > 0)
+        coordinates = self._geometry.evened(squares > 0)
         is_sparse = self._has_features and not coordinates.shears
         walker = Walker(self._unregularized, self._start, self._settings.frozen, is_sparse)
 

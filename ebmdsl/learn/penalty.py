@@ -42,13 +42,13 @@ class Penalty:
 
         mixed = sent_to(ones, np.resize([0.7, -1.9, 1.3, 0.4, -0.6, -1.1, 1.6], len(ones)))
         try:
-            at_mixed = slope(mixed)
+            at_ones, at_mixed = slope(ones), slope(mixed)
             jump = (slope(_NEAR_ZERO * ones) - slope(-_NEAR_ZERO * ones)) / 2
-            jump[np.abs(jump) < 1e5 * _NEAR_ZERO] = 0
+            jump[np.abs(jump) < 1e5 * _NEAR_ZERO * np.maximum(np.abs(at_ones), 1)] = 0
             mixed_jump = (slope(_NEAR_ZERO * mixed) - slope(-_NEAR_ZERO * mixed)) / 2 if jump.any() else jump
             if (jump < 0).any() or not np.allclose(mixed_jump, jump * np.sign(mixed), rtol=1e-4, atol=1e-10):
                 return Penalty(None, None, np.abs(at_mixed / mixed) / 2)
-            square = (slope(ones) - jump) / 2
+            square = (at_ones - jump) / 2
             square[np.abs(square) < 1e-6 * jump] = 0
             is_plain = np.allclose(at_mixed, 2 * square * mixed + jump * np.sign(mixed), rtol=1e-4, atol=0)
         except NumericError:

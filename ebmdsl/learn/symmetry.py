@@ -34,9 +34,11 @@ def noise_to_break_symmetry(
     given = _given_labels([key for key in uses.axes if key in uses.outputs], data)
     observed = {*uses.emitted, *(uses.outputs - given.keys())}
     labelled = {axis for key in (*observed, *given) for axis in uses.axes.get(key, ())}
+    of_variables = {axis for key, axes in uses.axes.items() if isinstance(key, str) for axis in axes}
     for key in [key for key in uses.axes if key not in observed]:
-        # A sum over the labels, as in a normaliser, hides nothing.
-        axes = [axis for axis in uses.axes[key] if key in given or axis not in labelled]
+        # A sum over a variable's values, as in a normaliser, hides nothing of its own.
+        taken = set() if key in given else labelled if isinstance(key, str) else labelled | of_variables
+        axes = [axis for axis in uses.axes[key] if axis not in taken]
         if axes and _has_alike_values(point, places, axes, given.get(key, [])):
             deviations |= {name: _NOISE / math.sqrt(uses.terms(name, point)) for name, _ in axes if name not in frozen}
     return deviations
@@ -78,7 +80,7 @@ class _Uses:
             for axis, arg in enumerate(read.args):
                 found = [part.data.name for part in ex.parts(arg) if part.op == "variable"]
                 found = found or [keys[index] for index in arg.free if index in keys]
-                for key in found:
+                for key in () if arg.depends_on("input") else found:
                     self.axes[key][read.data.name, axis] = None
                 if arg.op == "index" and arg.data in summed:
                     self._summed[read.data.name][axis] = summed[arg.data]

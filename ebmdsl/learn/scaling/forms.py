@@ -7,6 +7,7 @@ of a column does, or is added to data, as the mean of a target is. This module f
 
 import collections
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,8 +85,8 @@ class Residual:
     target: Columns
     models: Sequence[LinearModel]
     multipliers: list[Multiplier] = field(default_factory=list)
-    # Set if the energy is its square, and the loss compares that across these values of a discrete variable.
-    compared_over: Index | None = None
+    stiffness: float | None = None  # c, if the energy holds c times its square
+    compared_over: Index | None = None  # the discrete variable across whose values the loss compares that square
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,7 @@ class Forms:
             learned = [own for own in monomial.factors if own.depends_on("param")]
             for factor in (own for own in learned if not is_parameter(own)):
                 self._look_into(scope.within((), guards), factor)
-            self._note_residual(scope.within((), guards), learned, is_energy)
+            self._note_residual(scope.within((), guards), monomial.factors, is_energy)
             # In the energy itself a real output multiplies weights and biases alike, as a label does.
             factors = [own if is_energy or own in learned else self._observed(own) for own in monomial.factors]
             data = [own for own in factors if own.is_fixed and (own.depends_on(*_DATA) or not own.free & self._labels)]
@@ -300,10 +301,10 @@ class Forms:
         design = [Columns(own.coefficient, steps, (*separate, *own.columns)) for own in (*weights, bias) if own]
         return LinearModel(weights, tuple(design), separate, context[2], bias)
 
-    def _note_residual(self, scope: _Scope, learned: Sequence[Expr], is_energy: bool) -> None:
+    def _note_residual(self, scope: _Scope, factors: Sequence[Expr], is_energy: bool) -> None:
         """For a product that holds a power of one residual: what the other factors say of its scale."""
         powers = collections.Counter[Expr]()
-        for factor in learned:
+        for factor in (own for own in factors if own.depends_on("param")):
             base, power = _as_power(factor)
             powers[base] += power  # type: ignore[assignment]
         sums = [base for base in powers if base.op != "exp" and not is_parameter(base)]
@@ -313,15 +314,16 @@ class Forms:
         is_square = is_energy and power == 2
         if not (powers or is_square) or (residual := self._operand(scope, sums[0])) is None:
             return
-        labels = list(sums[0].free & self._labels)
-        if not powers and self._compares and len(labels) == 1 and not residual.target.value.depends_on("truth"):
-            residual.compared_over = labels[0]
+        if not powers:
+            residual.stiffness, labels = abs(_constant(factors)), list(sums[0].free & self._labels)
+            if self._compares and len(labels) == 1 and not residual.target.value.depends_on("truth"):
+                residual.compared_over = labels[0]
         for base, own in powers.items():
             inside = self._expand(base.args[0]) if base.op == "exp" else [Monomial((base,))]
             reads = [factor for monomial in inside for factor in monomial.factors if factor.op != "const"]
             if len(inside) != 1 or len(reads) != 1 or not is_parameter(reads[0]) or reads[0].data.name in self._frozen:
                 continue
-            if times := own * ex.product([factor for factor in inside[0].factors if factor.op == "const"]).data:
+            if times := own * _constant(inside[0].factors):
                 residual.multipliers.append(Multiplier(reads[0], -power / times, base.op == "exp"))
 
 
@@ -331,6 +333,10 @@ def _as_power(factor: Expr) -> tuple[Expr, float]:
         base, power = _as_power(factor.args[0])
         return base, power * factor.args[1].data
     return _as_power(factor.args[0]) if factor.op == "abs" else (factor, 1)
+
+
+def _constant(factors: Sequence[Expr]) -> float:
+    return float(math.prod(factor.data for factor in factors if factor.op == "const"))
 
 
 def _total(factors: Sequence[Expr], loops: Sequence[Loop]) -> Expr:

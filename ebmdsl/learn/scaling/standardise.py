@@ -1,35 +1,25 @@
 """From the model's linear forms and the data's columns to coordinates for all the parameters."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.scaling import columns, measure
-from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, Shear
-from ebmdsl.learn.scaling.forms import FeatureWeight, Forms, LinearModel, Residual, Weight, rows_of
+from ebmdsl.learn.scaling.builder import Builder, Scaling, Target
+from ebmdsl.learn.scaling.forms import Forms, LinearModel, Residual, Weight
 from ebmdsl.learn.scaling.places import Places
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.graph import Formula, Graph, Loop
+from ebmdsl.semantics.graph import Formula, Graph
 
 # Of each set of features, at most so many are centred like dense columns.
 _MOST_DENSE_FEATURES = 32
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """On standardised data, the parameters u would give the model that `origin + coordinates.step(u)` gives here."""
-
-    coordinates: Coordinates = IDENTITY
-    origin: Array | None = None
-    scales_targets: bool = False  # so the objective may be of any size
 
 
 class Standardiser:
@@ -39,6 +29,7 @@ class Standardiser:
         self, graph: Graph, loss: Formula, data: Corpus, point: Point, places: Places, frozen: Collection[str]
     ) -> None:
         self._point, self._places = point, places
+        self._is_soft = any(query.beta < math.inf for query in loss.queries)
         self._features = measure.feature_moments(graph.schema, data)
         dense = {name: ids for name, own in self._features.items() if len(ids := _dense_features(own))}
         self._forms = forms = Forms(graph, loss, frozen, dense)
@@ -47,21 +38,50 @@ class Standardiser:
         self._columns = {key: columns.filled(own) for key, own in sampled.items()}
         self._awkward = {key for key, own in self._columns.items() if columns.Moments.of(own).is_awkward.any()}
 
-    def scaling(self, penalty: Penalty, is_pinned: Array | None = None) -> Scaling:
-        """An entry that `is_pinned` moves with its own coordinate alone."""
+    def scaling(self, penalty: Penalty, evens_curvature: bool = False, is_pinned: Array | None = None) -> Scaling:
+        """A unit is how far a parameter may have to go. That suits starting values, and rules such as Adam's.
+
+        With `evens_curvature`, the units of squared residuals make them curve alike instead, whatever their targets'
+        sizes. An entry that `is_pinned` moves with its own coordinate alone.
+        """
         if not (self._awkward or self._features):
             return Scaling()
-        builder = _Builder(self._point, self._places, penalty.ridge, is_pinned)
+        builder = Builder(self._point, self._places, penalty.ridge, is_pinned)
         for weight in self._forms.feature_weights:
             if weight.features in self._features:
                 builder.scale_features(weight, self._features[weight.features])
-        for residual in self._forms.residuals:
-            if residual.target in self._awkward:
-                builder.scale_target(residual, self._columns[residual.target], *self._constant(residual.models))
+        # Under a soft minimum, energies have a unit already.
+        squares = [(own.stiffness, target.sizes.max()) for own, target in self._targets if own.stiffness]
+        common = 1 if self._is_soft else max((size * math.sqrt(stiffness) for stiffness, size in squares), default=1)
+        for residual, target in self._targets:
+            if residual.compared_over:
+                builder.compare_centres(residual, target)
+            if evens_curvature and residual.stiffness:
+                target = dataclasses.replace(target, sizes=np.full_like(target.sizes, common / residual.stiffness**0.5))
+            builder.scale_target(residual, target)
         for model in self._forms.models:
             if not self._awkward.isdisjoint(model.design):
                 builder.scale_weights(model, self._designs(model))
         return builder.result()
+
+    @functools.cached_property
+    def _targets(self) -> list[tuple[Residual, Target]]:
+        """There are none unless one is awkward."""
+        residuals = [own for own in self._forms.residuals if own.target in self._columns]
+        if self._awkward.isdisjoint(own.target for own in residuals):
+            return []
+        return [(own, self._target(own)) for own in residuals]
+
+    def _target(self, residual: Residual) -> Target:
+        moments, (constant, misfit) = (
+            columns.Moments.of(self._columns[residual.target]),
+            self._constant(residual.models),
+        )
+        sizes = moments.size(np.hypot(moments.deviation, moments.mean * misfit))
+        sizes = np.where(
+            sizes > 30 * np.finfo(self._point.dtype).eps * np.abs(moments.mean), sizes, np.abs(moments.mean)
+        )
+        return Target(np.where(moments.is_awkward, moments.mean, 0), np.where(moments.is_awkward, sizes, 1), constant)
 
     def _designs(self, model: LinearModel) -> Array:
         """[separate designs, rows, columns]"""
@@ -90,126 +110,3 @@ def _dense_features(moments: measure.FeatureMoments) -> Array:
     spreads = mean_squares / np.maximum(squared_means, 1e-300) - 1  # the variance, relative to the mean's square
     far = np.flatnonzero((moments.counts > 0) & (spreads < columns.MOST_OFFSET**-2))
     return far[np.argsort(spreads[far], kind="stable")][:_MOST_DENSE_FEATURES] if spreads[far].any() else far[:0]
-
-
-class _Builder:
-    """An entry's unit is the size of its target over that of its column. Where it has several, the first decides."""
-
-    def __init__(self, point: Point, places: Places, ridge: Array | float, is_pinned: Array | None) -> None:
-        count = sum(map(len, point.spans.values()))
-        self._point, self._places, self._eps = point, places, float(np.finfo(point.dtype).eps)
-        self._ridge = np.zeros(count) + to_host(ridge)
-        self._is_pinned = np.zeros(count, bool) if is_pinned is None else to_host(is_pinned)
-        self._units, self._target_sizes, self._origin = np.ones(count), np.ones(count), np.zeros(count)
-        self._has_column, self._has_target = np.zeros(count, bool), np.zeros(count, bool)
-        self._shears: list[Shear] = []
-
-    def result(self) -> Scaling:
-        units, dtype = self._units * self._target_sizes, self._point.dtype
-        if (units == 1).all() and not self._shears and not self._origin.any():
-            return Scaling()
-        shears = [Shear(s.sources, s.targets, s.matrix.astype(dtype), s.gains.astype(dtype)) for s in self._shears]
-        return Scaling(
-            Coordinates(units.astype(dtype), shears), self._origin.astype(dtype), bool(self._has_target.any())
-        )
-
-    def scale_features(self, weight: FeatureWeight, moments: measure.FeatureMoments) -> None:
-        sizes = np.sqrt(moments.squares / np.maximum(moments.counts, 1))
-        sizes = columns.trusted_sizes(sizes, moments.counts / moments.rows)
-        sizes = sizes[self._places.along(weight.parameter, weight.axis)]
-        entries = np.flatnonzero(columns.is_awkward_size(sizes))
-        places = self._point.spans[weight.parameter].start + entries
-        self._units[places] = 1 / np.sqrt(sizes[entries] ** 2 + self._ridge[places])
-
-    def scale_weights(self, model: LinearModel, designs: Array) -> None:
-        rows = _led_by(model.separate, model.weights[0].rows)
-        grids = [self._places.grid(own.read, [*rows, *own.columns]) for own in model.weights]
-        if not all(grid.size for grid in grids):
-            return
-        shape = (len(designs), math.prod(grids[0].shape[len(model.separate) : len(rows)]), -1)
-        weights, biases = np.concatenate([grid.reshape(shape) for grid in grids], axis=2), None
-        if model.bias:
-            further = [row for row in model.bias.rows if row not in model.weights[0].rows]
-            biases = self._places.grid(model.bias.read, [*rows, *further]).reshape(shape)
-        for number, design in enumerate(designs):
-            self._scale_columns(design, weights[number], None if biases is None else biases[number])
-
-    def _scale_columns(self, design: Array, weights: Array, biases: Array | None) -> None:
-        """`weights` holds places [rows, columns]. `biases` is [rows, copies], for the design's last column."""
-        own = np.sort(np.unique(weights[0], return_index=True)[1])
-        own = own[(weights[:, own] >= 0).all(0) & ~self._has_column[weights[:, own]].any(0)]
-        if not len(own):
-            return
-        sources = weights[:, own]
-        targets = [sources[:, n, None] for n in range(len(own))]
-        if biases is not None and (biases >= 0).all():
-            targets, own = [*targets, biases], np.append(own, -1)
-        is_bias = np.arange(len(targets)) == sources.shape[1]
-        ridge = np.array([self._ridge[places].max() for places in targets])
-        may_move = np.array([not self._is_pinned[places].any() for places in targets])
-        if (found := columns.standardised(design[:, own], ridge, may_move, is_bias, self._eps)) is None:
-            return
-        self._units[sources], self._has_column[sources] = found.units[~is_bias], True
-        for is_chosen in (is_bias[found.targets], ~is_bias[found.targets]):
-            if is_chosen.any():
-                moved = np.stack([targets[n] for n in found.targets[is_chosen]], axis=1)
-                matrix = found.mixing[~is_bias][:, is_chosen]
-                self._shears.append(Shear(sources, moved, matrix, self._target_sizes[sources[:, :1]]))
-
-    def scale_target(self, residual: Residual, target: Array, constant: Mapping[Weight, Array], misfit: float) -> None:
-        """At the values `constant`, the models add up to 1, give or take `misfit`."""
-        moments, axes = columns.Moments.of(target), residual.target.axes
-        sizes = moments.size(np.hypot(moments.deviation, moments.mean * misfit))
-        sizes = np.where(sizes > 30 * self._eps * np.abs(moments.mean), sizes, np.abs(moments.mean))
-        sizes, means = np.where(moments.is_awkward, sizes, 1), np.where(moments.is_awkward, moments.mean, 0)
-        weights = [weight for model in residual.models for weight in model.weights]
-        if residual.compared_over and len(weights) == 1 and weights[0].is_bias and constant:
-            self._compare_centres(weights[0].read, ex.index(residual.compared_over), axes, sizes)
-        for weight in weights:
-            places, own_sizes, own_means = self._by_target(weight.read, weight.columns, axes, sizes, means)
-            self._origin[places[places >= 0]] = (own_means * constant.get(weight, 0))[places >= 0]
-            self._take_target(places, own_sizes)
-        for multiplier in residual.multipliers:
-            places, own_sizes = self._by_target(multiplier.read, (), axes, sizes)
-            if multiplier.is_logarithm:
-                self._origin[places[places >= 0]] = multiplier.power * np.log(own_sizes[places >= 0])
-            else:
-                self._take_target(places, own_sizes**multiplier.power)
-
-    def _take_target(self, places: Array, sizes: Array) -> None:
-        is_new = (places >= 0) & ~self._has_target[places]
-        self._target_sizes[places[is_new]], self._has_target[places[is_new]] = sizes[is_new], True
-
-    def _by_target(self, read: Expr, own: Sequence[Loop], axes: Sequence[Loop], *values: Array) -> list[Array]:
-        """The read's places [rows, its own columns], and at each the values that are given for the target's axes."""
-        rows = rows_of(read, own)
-        shared = [axis for axis in axes if ex.index(axis.index) in rows]
-        places = self._places.grid(read, [*_led_by(shared, rows), *own])
-        lengths, others = list(map(self._places.length, axes)), [n for n, a in enumerate(axes) if a not in shared]
-        pooled = [value.reshape(lengths).mean(tuple(others)).reshape(-1, 1) for value in values]
-        places = places.reshape(len(pooled[0]), places.size // len(pooled[0]))
-        width = math.prod(map(self._places.length, own))
-        return [part.reshape(-1, width) for part in np.broadcast_arrays(places, *pooled)]
-
-    def _compare_centres(self, read: Expr, label: Expr, axes: Sequence[Loop], sizes: Array) -> None:
-        """Across labels, (x - centre) ** 2 varies as x times the centres' differences. So those are like weights of x,
-        and only the centres' mean is of the size of x."""
-        if label not in read.args or label.data in {axis.index for axis in axes}:
-            return
-        places, sizes = self._by_target(read, (), axes, sizes)
-        span = self._point.spans[read.data.name]
-        if (places < 0).any() or self._is_pinned[places].any() or self._has_target[places].any():
-            return
-        order = np.argsort(
-            self._places.along(read.data.name, read.args.index(label))[places[:, 0] - span.start], kind="stable"
-        )
-        count = self._point.patterns[read.data.name].shape[read.args.index(label)]
-        places, sizes = (own[order].reshape(count, -1).T for own in (places, sizes))
-        units = 1 / np.sqrt(sizes**2 + self._ridge[places].max())
-        self._take_target(places, units)
-        self._shears.append(Shear(places, places[:, None], np.full((count, 1), 1 / count), (sizes - units)[:, :1]))
-
-
-def _led_by(loops: Sequence[Loop], rows: Sequence[Expr]) -> list[Loop | Expr]:
-    """The rows, with those that these loops run along first."""
-    return [*loops, *(row for row in rows if row not in [ex.index(loop.index) for loop in loops])]
