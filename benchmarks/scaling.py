@@ -13,7 +13,7 @@ import numpy as np
 
 import ebmdsl
 
-_SAMPLES = 600
+_SAMPLES = 200
 _Draw = Callable[[np.random.Generator, int], Any]
 _KINDS: dict[str, _Draw] = {
     "share": lambda random, n: random.random(n),

@@ -121,7 +121,7 @@ def test_frank_wolfe_stops_on_a_gap_that_bounds_its_error(source, data, options)
 
 
 def test_adam_takes_over_from_a_default_dual_that_gets_nowhere():
-    data = blobs(30, scale=300) | {"y": np.arange(30) % 2}
+    data = blobs(30) | {"y": np.arange(30) % 2}
     _, history = trained(
         LINEAR.replace("3", "2").replace("1e-2", "1e-6"), data, loss="hinge()", callback=lambda r: r["epoch"] > 61
     )

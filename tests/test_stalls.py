@@ -17,11 +17,12 @@ def test_steps_that_are_too_short(optimizer):
         ebmdsl.compile(source=SQUARE).fit(DATA, optimizer=optimizer, learning_rate=1e-4, batch_size=16)
 
 
-def test_a_line_search_that_the_gradient_misleads():
+@pytest.mark.parametrize(("name", "regularizer"), [("lbfgs", ""), ("owlqn", "\nregularizer 1e-3 * l1norm(w)")])
+def test_a_line_search_that_the_gradient_misleads(name, regularizer):
     """`//` has no slope, so the energy rises in small steps wherever its gradient says that it falls."""
     source = SOURCE.format("(dot(w, x) + b - y) ** 2 + 1e-3 * (1e4 * abs(w[1]) // 1)")
-    with pytest.warns(ebmdsl.EbmWarning, match="lbfgs stalled"):
-        ebmdsl.compile(source=source).fit(DATA)
+    with pytest.warns(ebmdsl.EbmWarning, match=f"{name} stalled"):
+        ebmdsl.compile(source=source + regularizer).fit(DATA)
 
 
 @pytest.mark.parametrize(

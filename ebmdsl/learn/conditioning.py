@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.arrays import as_array, sent_to, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.state import State, like, require
@@ -25,7 +24,8 @@ _PROBE, _LEAST_BEND = 1e-3, 1e-20
 # The whole Hessian takes an evaluation for each entry. It is worth that for so many, or where the data's scale is odd.
 _FEW_ENTRIES, _MOST_SCALED_ENTRIES = 12, 256
 
-Function = Callable[[Array], tuple[float, Array]]
+# How a step from the present point changes the gradient. Both are on the host.
+Change = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -114,22 +114,15 @@ class Shapes:
         mixing /= _middle(np.diag(mixing))
         return Metric(None, sent_to(changes, self.by_label), sent_to(changes, mixing.astype(changes.dtype)))
 
-    def measured_metric(self, function: Function, point: Array, gradient: Array, last: Metric) -> tuple[Metric, float]:
+    def measured_metric(self, change: Change, point: Array, gradient: Array, last: Metric) -> tuple[Metric, float]:
         """The metric in which the curvature that probes find is 1, and what a Newton step in it promises to gain.
 
         They go along each entry if there are few, and otherwise along each parameter's own gradient.
         """
-
-        def change(step: Array) -> Array:
-            try:
-                return to_host(function(point + sent_to(point, step.astype(point.dtype)))[1] - gradient)
-            except (NumericError, ImpossibleError):
-                return np.zeros(len(point))
-
         if self.is_small and gradient.any():
             return _newton_metric(change, point, to_host(gradient), last)
         units, promised = np.ones(len(point), point.dtype), 0.0
-        for start, stop in itertools.pairwise([0, *itertools.accumulate(self.sizes)] if len(self.sizes) > 1 else []):
+        for start, stop in itertools.pairwise([0, *itertools.accumulate(self.sizes)]):
             own, direction = slice(start, stop), np.zeros(len(point), point.dtype)
             if slope := float(np.linalg.norm(gradient[own].astype(np.float64))):
                 direction[own] = to_host(gradient[own]) / -slope
@@ -148,9 +141,7 @@ class Shapes:
         return Metric(None, sent_to(vector, places), like(fresh, state["mixing"]))
 
 
-def _newton_metric(
-    change: Callable[[Array], Array], point: Array, gradient: Array, last: Metric
-) -> tuple[Metric, float]:
+def _newton_metric(change: Change, point: Array, gradient: Array, last: Metric) -> tuple[Metric, float]:
     """The Hessian by differences, in the last such metric if there is one, so that each round resolves more of it."""
     count, eps = len(point), float(np.finfo(point.dtype).eps)
     if last.mixing is not None and len(last.mixing) == count:

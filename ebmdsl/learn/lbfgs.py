@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, sent_to, to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.conditioning import Function, Metric, Shapes
+from ebmdsl.learn.conditioning import Metric, Shapes
 from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.runtime.threads import run_each
 
+Function = Callable[[Array], tuple[float, Array]]
 # The share of the direction that was taken, and the point that it reached with its value and gradient.
 _Found = tuple[float, Array, float, Array]
 
@@ -134,7 +135,8 @@ class Minimiser(Resumable):
     ) -> None:
         """`kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0."""
         self._function, self._kinks, self._tolerance, self._threads = function, kinks, tolerance, threads
-        self.point, self._shapes = point, shapes if shapes and kinks is None else Shapes()
+        shapes = shapes or Shapes()
+        self.point, self._shapes = point, shapes if kinks is None else Shapes(shapes.sizes)  # kinks allow no metric
         self._evaluations, self.promised = 0, 0.0  # the gain that the curvature promised where the last round ended
         self.value, self._gradient = self._smooth_part(point)
         self._floor = TOLERANCE * abs(self.value)  # so that an objective which tends to 0 converges too
@@ -160,6 +162,17 @@ class Minimiser(Resumable):
         return float(value), gradient if self._kinks is None else gradient - self._kinks * np.sign(point)
 
     @property
+    def _steepest(self) -> Array:
+        return self._gradient if self._kinks is None else _pseudo_gradient(self.point, self._gradient, self._kinks)
+
+    def _change(self, step: Array) -> Array:
+        try:
+            gradient = self._smooth_part(self.point + sent_to(self.point, step.astype(self.point.dtype)))[1]
+        except (NumericError, ImpossibleError):
+            return np.zeros(len(step))
+        return to_host(gradient - self._gradient)
+
+    @property
     def _least_gain(self) -> float:
         return self._tolerance * max(abs(self.value), self._floor)
 
@@ -169,10 +182,8 @@ class Minimiser(Resumable):
             while not self._has_converged() and self._step():
                 yield self.point, self.value
             # A stiff direction can hide the slope of a slack one.
-            metric, self.promised = self._shapes.measured_metric(
-                self._function, self.point, self._gradient, self._metric
-            )
-            if min(self.promised, self._round_began_at - self.value) <= self._least_gain:
+            metric, self.promised = self._shapes.measured_metric(self._change, self.point, self._steepest, self._metric)
+            if self._kinks is not None or min(self.promised, self._round_began_at - self.value) <= self._least_gain:
                 return
             self._begin_round(metric)
             self._round_began_at = self.value
@@ -190,7 +201,7 @@ class Minimiser(Resumable):
         if self._is_learning and self._curvature.count == self._shapes.steps_to_learn_from:
             self._begin_round(self._shapes.learnt_metric(*self._curvature.pairs()))
         kinks, curvature, metric = self._kinks, self._curvature, self._metric
-        steepest = self._gradient if kinks is None else _pseudo_gradient(self.point, self._gradient, kinks)
+        steepest = self._steepest
         if not steepest.any():
             return False
         search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)

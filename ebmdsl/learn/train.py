@@ -27,9 +27,11 @@ __all__ = ["Record", "Trainer"]
 _MOST_ITERATIONS = 1000
 # An objective that falls this many times below its start has no floor.
 _RUNAWAY = 1e4
-# A run has stalled if it left this share of its objective, and of what it gained. To find that out takes some passes
-# over the data, so a stochastic run is checked only if it made many epochs, or gained little.
-_STALLED, _EPOCHS_WORTH_A_CHECK = 0.1, 80
+# A run has stalled if it could still gain this share of its objective. Since that may tend to 0, the gain must also be
+# such a share of the fall so far; or for an exact method, of a thousandth of the fall.
+_STALLED, _EXACT_SHARE = 0.1, 1e-3
+# The check takes some passes over the data, so a stochastic run gets it only if it made many, or gained little.
+_STOCHASTIC, _EPOCHS_WORTH_A_CHECK = ("sgd", "adagrad", "adam"), 80
 
 _Listener = Callable[[Point, Sequence[Record]], object]
 
@@ -155,24 +157,23 @@ class Trainer:
 
     def _warn_of_a_stall(self) -> None:
         """For a run that has ended by itself, though the objective can still fall by much."""
-        history, is_stochastic = self._history, self.planned_epochs is not None
-        if not history or len(history) == self._settings.epochs or (not is_stochastic and len(history) == self._limit):
+        history = self._history
+        if not history or len(history) == (self._settings.epochs or _MOST_ITERATIONS):
             return
-        end, is_stochastic = history[-1]["objective"], history[-1]["optimizer"] in ("sgd", "adagrad", "adam")
-        fall = (self._first_objective if is_stochastic else history[0]["objective"]) - end
-        if is_stochastic and len(history) < _EPOCHS_WORTH_A_CHECK and fall > _STALLED * abs(end):
-            return
+        name, end = history[-1]["optimizer"], history[-1]["objective"]
+        if name in _STOCHASTIC:
+            fall, advice = self._first_objective - end, "Train for more epochs, or at another rate"
+            if len(history) < _EPOCHS_WORTH_A_CHECK and fall > _STALLED * abs(end):
+                return
+        else:
+            fall, advice = _EXACT_SHARE * (history[0]["objective"] - end), "Try adam, or another start"
         if (gain := self._optimiser.missed_gain(self._point, len(history))) > _STALLED * max(abs(end), fall):
-            advice = "Train for more epochs, or at another rate" if is_stochastic else "Try adam, or another start"
-            name = history[-1]["optimizer"]
             warn(f"{name} stalled at the objective {end:.4g}, which can still fall by about {gain:.2g}. {advice}")
 
     def _has_gone_astray(self, last: Record) -> bool:
         """Warns if so."""
         end = last["objective"]
-        if end > -_RUNAWAY and (
-            last["optimizer"] not in ("sgd", "adagrad", "adam") or self._objective.loss.takes_samples
-        ):
+        if end > -_RUNAWAY and (last["optimizer"] not in _STOCHASTIC or self._objective.loss.takes_samples):
             return False
         start = self._first_objective
         if end < -_RUNAWAY * (1 + abs(start)):

@@ -8,8 +8,8 @@ from ebmdsl.kernels.interface import Array
 
 # Columns within this factor of the size 1, whose means lie within so many deviations of 0, train well as they are.
 _SIZE_FACTOR, MOST_OFFSET = 4.0, 2.0
-# A column that is this seldom other than 0 tells little of its size.
-_RARE = 0.05
+# A column that is mostly 0 may be this much smaller than the others by chance, as a faint pixel at the border is.
+_FAINTEST = 1 / 256
 # A column is replaced by its residual on the others if that leaves less than this share of its size.
 _DEPENDENT, _MOST_COLUMNS_TO_COMPARE, _LEAST_ROWS_A_COLUMN = 0.03, 128, 4
 
@@ -19,11 +19,11 @@ def is_awkward_size(sizes: Array) -> Array:
 
 
 def trusted_sizes(sizes: Array, shares: Array) -> Array:
-    """The last axis counts columns. A rare one, such as a pixel at the border, is taken to be no smaller than most."""
-    is_seen = sizes > 0
-    if not (is_rare := is_seen & (shares < _RARE)).any():
+    """The sizes, with the usual one for faint columns. `shares` says how often each column is other than 0."""
+    if not len(seen := sizes[sizes > 0]):
         return sizes
-    return np.where(is_rare, np.maximum(sizes, min(np.sort(sizes[is_seen])[is_seen.sum() // 2], 1)), sizes)
+    usual = min(np.partition(seen, len(seen) // 2)[len(seen) // 2], 1)
+    return np.where((shares < 0.5) & (sizes > _FAINTEST * usual), np.maximum(sizes, usual), sizes)
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,10 @@ from ebmdsl.tensor.functions import ArrayFunction
 from ebmdsl.tensor.ir import Tensor
 from ebmdsl.tensor.lower import Lowering
 
-# Samples are drawn in rounds, up to these totals: until there are enough of them and of rows, or too many numbers.
-_ROUNDS = (4, 32, 256, 2048)
-_ENOUGH_SAMPLES, _ENOUGH_ROWS, _MOST_NUMBERS = 256, 1500, 1 << 22
+# Samples are drawn in rounds, up to these totals, until there is enough of everything or the next would be too large.
+# Dealing copies the samples, so the later rounds are dealt only when they are needed.
+_ROUNDS, _GROWTH = ((4, 32, 256), (2048,), (16384,)), 8
+_ENOUGH_SAMPLES, _ENOUGH_ROWS, _ENOUGH_NUMBERS, _MOST_NUMBERS = 256, 1500, 1 << 17, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -69,27 +70,27 @@ def sampled_columns(wanted: Iterable[Columns], data: Corpus, span: Span) -> dict
         return {}
     job = functools.partial(_evaluate, _source(wanted, span))
     found: list[list[Array]] = [[] for _ in wanted]
-    for before, total, samples in _rounds(data):
-        if sum(part.size for parts in found for part in parts) * total > _MOST_NUMBERS * before:
-            break
+    for total, samples in _rounds(data):
         shards = [shard for holder in samples.ask(job) for shard in holder]
         for parts, pairs in zip(found, zip(*shards, strict=True), strict=True):
             if filled := [pair for pair in pairs if len(pair[0])]:
                 owners, values = map(np.concatenate, zip(*filled, strict=True))
                 parts.append(values[np.argsort(owners, kind="stable")])
-        if total >= _ENOUGH_SAMPLES and all(sum(map(len, parts)) >= _ENOUGH_ROWS for parts in found):
+        numbers, rows = sum(p.size for parts in found for p in parts), min(sum(map(len, parts)) for parts in found)
+        is_enough = total >= _ENOUGH_SAMPLES and rows >= _ENOUGH_ROWS and numbers >= _ENOUGH_NUMBERS
+        if is_enough or numbers * min(_GROWTH * total, data.count) > _MOST_NUMBERS * total:
             break
     return {own: np.concatenate(parts) for own, parts in zip(wanted, found, strict=True) if parts}
 
 
-def _rounds(data: Corpus) -> Iterator[tuple[int, int, Samples]]:
-    """The samples of each round, after how many were drawn before and with it."""
-    places, drawn = np.random.default_rng(0).choice(data.count, min(data.count, _ROUNDS[-1]), replace=False), 0
-    for totals in (_ROUNDS[:-1], _ROUNDS[-1:]):  # dealing copies the samples, and the last round is seldom needed
+def _rounds(data: Corpus) -> Iterator[tuple[int, Samples]]:
+    """How many samples have been drawn with each round, and its own."""
+    places, drawn = np.random.default_rng(0).choice(data.count, min(data.count, _ROUNDS[-1][-1]), replace=False), 0
+    for totals in _ROUNDS:
         bounds = list(itertools.pairwise(sorted({drawn, *(min(total, len(places)) for total in totals)})))
         dealt = data.dealt([places[start:stop] for start, stop in bounds]) if bounds else []
-        for (before, drawn), samples in zip(bounds, dealt, strict=True):
-            yield before, drawn, samples
+        for (_, drawn), samples in zip(bounds, dealt, strict=True):
+            yield drawn, samples
 
 
 def _source(wanted: Sequence[Columns], span: Span) -> str:
