@@ -114,6 +114,16 @@ def test_inputs_keep_their_digits(kind, start, unit, gap):
     assert model.predict([{"x": start + unit * np.array([0, 5, 50, 60, 70])}])[0]["y"] == [0, 0, 1, 0, 0]
 
 
+def test_an_offset_does_not_add_up_along_a_wide_lattice():
+    model = ebmdsl.compile(
+        source="size T, S\ninput c[T, S] : real\nlattice walk for t in T, s in S from (0, 0) to (T-1, S-1):\n"
+        "  node: c[t, s]\n  arc (t-1, s)\n  arc (t, s-1)"
+    )
+    costs = np.random.default_rng(0).normal(size=(30, 2000))
+    plain, raised = (model.marginals([{"c": costs + offset}])[0]["walk"] for offset in (0, 25))
+    assert_allclose(raised, plain, atol=5e-4)
+
+
 def test_data_is_rounded_only_where_it_meets_a_parameter(any_backend):
     model = ebmdsl.compile(
         backend=any_backend,

@@ -12,15 +12,16 @@ from ebmdsl.codegen.python import write_function
 from ebmdsl.errors import fault
 from ebmdsl.plan.chain import ChainPlan
 from ebmdsl.plan.limits import drawn_variables, require_tables
+from ebmdsl.runtime.lattice.records import END, START
 from ebmdsl.runtime.program import ENERGY
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.checker import HAMMING
 from ebmdsl.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
 from ebmdsl.semantics.gradient_flow import is_flat
 from ebmdsl.semantics.graph import Formula, Graph, Loop, Term
-from ebmdsl.semantics.lattice.checked import Lattice
+from ebmdsl.semantics.lattice.checked import Arcs, Lattice
 from ebmdsl.semantics.monotonicity import signed_queries
-from ebmdsl.semantics.precision import may_overflow, needs_float64
+from ebmdsl.semantics.precision import may_overflow, needs_float64, numeric_fields
 from ebmdsl.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.tensor import functions
 from ebmdsl.tensor.ir import Tensor, in_order
@@ -71,7 +72,8 @@ def write_loss(graph: Graph, chain: ChainPlan, candidates: int, text: str | None
 def write_program(graph: Graph, chain: ChainPlan, candidates: int) -> str:
     module = _Module(graph, chain, candidates)
     energy = module.tables("ENERGY", "energy", "The energy, as a table for each term.", graph.terms)
-    program = runtime.Program(graph.name, graph.schema, chain.order, energy, (), needs_float64=needs_float64(graph))
+    program = runtime.Program(graph.name, graph.schema, chain.order, energy, ())
+    program = dataclasses.replace(program, needs_float64=needs_float64(graph), numeric_fields=numeric_fields(graph))
     if any(parameter.sparse for parameter in graph.schema.parameters):
         purpose = "The sum of the sparse entries that each term reads; its gradient shows which exist."
         widest = dict(module.widest)
@@ -167,6 +169,7 @@ class _Module:
             lattice.output,
             lattice.emits,
             lattice.machines,
+            lattice.step is not None and any(map(_stays_in_a_step, lattice.arcs)),
         )
 
     def _closed_form(self, terms: Sequence[Term], inputs: Sequence[str]) -> runtime.ClosedForm | None:
@@ -230,6 +233,11 @@ def _record(term: Term, values: Sequence[Tensor]) -> runtime.Term:
     sums = tuple(runtime.Sum(tuple(map(names, total.summands)), total.modulus) for total in term.totals)
     rule, varies = f"{term.rule} ({term.rule.span})", term.body.depends_on("continuous")
     return runtime.Term(rule, names(term), not values[0].frame, len(values) > 1, sums, varies, may_overflow(term.body))
+
+
+def _stays_in_a_step(arcs: Arcs) -> bool:
+    is_between_states = not ex.is_const(arcs.source, START) and not ex.is_const(arcs.target, END)
+    return is_between_states and not (arcs.back.op == "const" and arcs.back.data > 0)
 
 
 def _loop_lengths(term: Term) -> tuple[int | str, ...]:

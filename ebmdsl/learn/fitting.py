@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -107,10 +108,11 @@ class Fitting:
 
     def choose_precision(self, resumed: files.PathLike | None) -> None:
         """Move the model to float64 if its data needs that, unless the run goes on from a checkpoint in float32."""
-        params, fields = self.model._params, self.model._program.schema.with_role("input", "output")
-        if params.dtype == FLOAT64 or all(field.kind not in ("real", "features") for field in fields):
+        params, fields = self.model._params, self.model._program.numeric_fields
+        if params.dtype == FLOAT64 or not fields:
             return
-        if any(self.data.ask(_needs_float64)) and (resumed is None or stored_dtype(resumed) != "float32"):
+        is_needed = any(self.data.ask(functools.partial(_needs_float64, fields)))
+        if is_needed and (resumed is None or stored_dtype(resumed) != "float32"):
             params.move_to_float64()
 
     def checkpoint(
@@ -163,8 +165,8 @@ class Fitting:
             return trainer.run(started, adopt, wants_to_stop)
 
 
-def _needs_float64(shards: Iterable[Prepared], threads: int) -> bool:
-    return any(shard.batch.needs_float64() for shard in shards)
+def _needs_float64(fields: Sequence[str], shards: Iterable[Prepared], threads: int) -> bool:
+    return any(shard.batch.needs_float64(fields) for shard in shards)
 
 
 def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:

@@ -106,7 +106,7 @@ def require_possible_labels(data: Samples, point: Point) -> None:
 
 def _check_labels(point: Point, shards: Iterable[Prepared], threads: int) -> None:
     def check(block: Block) -> None:
-        problem = block.energy(point)
+        problem = block.energy(point, beta=1)  # only inf matters, so near ties need no more digits
         try:
             problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
         except ImpossibleError as error:
@@ -128,5 +128,7 @@ def possible_places(data: Corpus, point: Point) -> Array | None:
 
 
 def _are_forbidden(point: Point, shard: Prepared, threads: int) -> Array:
-    parts = each_block(lambda block: block.energy(point).solver.reduce("truth", math.inf).values, shard.blocks, threads)
+    parts = each_block(
+        lambda block: block.energy(point, beta=1).solver.reduce("truth", math.inf).values, shard.blocks, threads
+    )
     return np.asarray(np.concatenate(parts) == np.inf)

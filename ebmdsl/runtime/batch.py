@@ -14,7 +14,7 @@ from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.runtime.columns import LabelIndex
 from ebmdsl.runtime.dataset import Dataset, FeatureRows, Rows
 from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.precision import FLOAT64, LARGEST_RATIO, column_needs_float64, finite_range, magnitude, without_loss
+from ebmdsl.runtime.precision import FLOAT64, column_needs_float64, without_loss
 from ebmdsl.runtime.text import UNSEEN, TextPool
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -66,15 +66,11 @@ class Batch:
     def in_float64(self) -> "Batch":
         return dataclasses.replace(self, dtype=FLOAT64, kernels=self.kernels.in_float64, is_widened=True)
 
-    def needs_float64(self) -> bool:
-        """Whether float32 is likely to lose what matters in some real input or label, or in the features' values."""
-        for field in self.data.fields:
-            if field.kind == "real" and column_needs_float64(self.column(field.name)):
-                return True
-            scales = self.column(field.name).scales if field.kind == "features" else None
-            if scales is not None and magnitude(*finite_range(scales)) > LARGEST_RATIO:
-                return True
-        return False
+    def needs_float64(self, fields: Sequence[str]) -> bool:
+        """Whether float32 is likely to lose what matters in one of these columns of numbers or of valued features."""
+        columns = map(self.column, fields)
+        numbers = (column.scales if isinstance(column, FeatureRows) else column for column in columns)
+        return any(column is not None and column_needs_float64(column) for column in numbers)
 
     @property
     def is_on_device(self) -> bool:

@@ -125,7 +125,15 @@ class Block:
 
     @functools.cached_property
     def _needs_float64(self) -> bool:
-        return self.program.needs_float64 or self.batch.needs_float64()
+        return self.program.needs_float64 or self.batch.needs_float64(self.program.numeric_fields)
+
+    @functools.cached_property
+    def _run_length(self) -> int:
+        """Kernels move a path's energy to float64 at each step, but a path may stay in a step for many states."""
+        lattice = self.program.lattice
+        if lattice is None or not lattice.has_arcs_within_steps:
+            return 1
+        return max((int(lengths.max()) for lengths in self._lattices().measure.axes[1:]), default=1)
 
     def _tabulate(
         self, sources: Mapping[str, Tables], point: Point, betas: Iterable[float]
@@ -136,7 +144,7 @@ class Block:
         elif point.dtype == FLOAT64 or self._needs_float64:
             return self._in_float64._tabulate(sources, point, betas)
         tables = {name: self._pointwise(source, point) for name, source in sources.items()}
-        if self.batch.dtype == FLOAT64 or fit_float32(tables.values(), self.program.lattice, betas):
+        if self.batch.dtype == FLOAT64 or fit_float32(tables.values(), self.program.lattice, betas, self._run_length):
             return self, point, tables
         return self._in_float64._tabulate(sources, point, betas)
 

@@ -14,6 +14,8 @@ FLOAT64 = np.dtype(np.float64)
 LARGEST_RATIO = 1024
 # An offset that all values of a table share adds up along a path, so it has a lower limit.
 _LARGEST_OFFSET_RATIO = 32
+# The same for the sum of those offsets along a run of entries that a kernel adds up in float32.
+_LARGEST_SUM_RATIO = 4096
 # Spreads are estimated from about this many rows, evenly spaced.
 _SAMPLED_ROWS = 32
 # One table for all instances, one with a row for each, or a lattice's, in which any two entries may compete.
@@ -91,18 +93,19 @@ def _typical(sizes: Array) -> float:
     return positive[len(positive) // 2] if positive else 0.0
 
 
-def tables_need_float64(tables: Sequence[TableSummary], beta: float) -> bool:
+def tables_need_float64(tables: Sequence[TableSummary], beta: float, run_length: int) -> bool:
     """Whether rounding these tables to float32 could show in a query at `beta`; inf stands for a minimum.
 
     A soft minimum resolves differences of 1 / beta. A minimum resolves any, so the tables' own spread sets its scale.
+    The kernels add up to `run_length` entries before they move the sum to float64.
     """
     largest = max((table.magnitude for table in tables), default=0)
     if largest > LARGEST_RATIO or (beta < math.inf and largest * beta > LARGEST_RATIO):
         return True
-    offset, unit = 0.0, 1 / beta
+    offset, unit, offset_ratio = 0.0, 1 / beta, min(_LARGEST_OFFSET_RATIO, _LARGEST_SUM_RATIO / max(run_length, 1))
     for table in sorted(tables, key=lambda table: table.form != "shared"):  # the quickest to judge first
-        if largest <= _LARGEST_OFFSET_RATIO * unit:
+        if largest <= offset_ratio * unit:
             return False
         table_offset, spread = table.offset_and_spread()
         offset, unit = max(offset, table_offset), max(unit, spread)
-    return largest > LARGEST_RATIO * unit or offset > _LARGEST_OFFSET_RATIO * unit
+    return largest > LARGEST_RATIO * unit or offset > offset_ratio * unit

@@ -181,6 +181,7 @@ class Program:
     loss: Loss | None = None
     lattice: Lattice | None = None
     needs_float64: bool = False  # whatever the data and the parameters are
+    numeric_fields: tuple[str, ...] = ()  # those whose values may call for float64
 
     @property
     def has_latents(self) -> bool:

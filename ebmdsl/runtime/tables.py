@@ -77,8 +77,11 @@ class Pointwise:
         return self._other(source).at()
 
 
-def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iterable[float]) -> bool:
-    """Whether these float32 tables have digits enough for queries at the `betas`. Those read at points are not made."""
+def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iterable[float], run_length: int) -> bool:
+    """Whether these float32 tables have digits enough for queries at the `betas`; see `tables_need_float64`.
+
+    Tables that are read at points are not made, and not judged.
+    """
     judged: list[tuple[TableSummary, bool]] = []
     for part in (own.at() for own in parts if not own.source.points):
         for term, table in zip(part.source.terms, part.tables, strict=True):
@@ -89,4 +92,4 @@ def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iter
             judged.append((TableSummary(values, Table(values).least, "lattice"), record.may_overflow))
     if any(may_overflow and not table.is_finite for table, may_overflow in judged):
         return False
-    return not any(tables_need_float64([table for table, _ in judged], beta) for beta in betas)
+    return not any(tables_need_float64([table for table, _ in judged], beta, run_length) for beta in betas)

@@ -1,5 +1,7 @@
 """What a model's expressions alone say about whether float32 serves it; see runtime/precision.py for the rest."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ebmdsl.runtime.precision import LARGEST_RATIO, finite_range, magnitude
@@ -16,9 +18,26 @@ def needs_float64(graph: Graph) -> bool:
     """
     if graph.schema.continuous and not graph.schema.has_nets:
         return True
-    bodies = [rule.body for rule in graph.rules] + [term.body for term in graph.cost_terms]
-    parts = (part for body in bodies for part in ex.parts(body, into_lets=True))
-    return any(_is_large_constant(part) or _magnifies_rounding(part) for part in parts)
+    return any(_is_large_constant(part) or _magnifies_rounding(part) for part in _parts(graph))
+
+
+def numeric_fields(graph: Graph) -> tuple[str, ...]:
+    """The inputs and outputs whose values enter real arithmetic; not whole numbers that only index or are compared."""
+    stack = [part.args[0] for part in _parts(graph) if part.op == "real"]
+    converted: set[Expr] = set()
+    while stack:
+        if (part := stack.pop()).kind == "int" and part not in converted:
+            converted.add(part)
+            stack += part.args if part.op != "read" else [part.data.content] if part.data.role == "let" else []
+    names = {part.data.name for part in converted if part.op == "read" and part.data.role == "input"}
+    fields = graph.schema.with_role("input", "output")
+    return tuple(f.name for f in fields if f.kind in ("real", "features") or (f.kind == "int" and f.name in names))
+
+
+def _parts(graph: Graph) -> Iterator[Expr]:
+    bodies = [term.body for term in (*graph.terms, *graph.cost_terms)]
+    bodies += [table.body for table in graph.lattice.tables] if graph.lattice else []
+    return (part for body in bodies for part in ex.parts(body, into_lets=True))
 
 
 def _magnifies_rounding(part: Expr) -> bool:

@@ -61,6 +61,7 @@ class Lattice:
     output: str | None = None  # that the labels spell
     emits: Extent | None = None  # a domain, or a number of labels
     machines: tuple[Machine, ...] = ()
+    has_arcs_within_steps: bool = False  # so a path may pass many states of one step
 
     def may_fold(self, schema: Schema) -> bool:
         """See folding.py. It pays only where each sample would have a product of its own."""
