@@ -296,3 +296,16 @@ def test_summing_a_gaussian_latent_out_changes_only_the_energy():
 )
 def test_the_plan_says_how_the_configurations_are_solved(source, expected):
     assert f"predict: {expected}" in compiled(source).plan
+
+
+def test_a_loss_bounds_the_sum_over_a_wide_graph_as_it_does_without_reals():
+    grid = """output s[4, 4] : 2\nparam w = 1
+factor across for i in 4, j in 4: w * (s[i, j] != s[i, j+1])
+factor down for i in 4, j in 4: w * (s[i, j] != s[i+1, j])
+loss nll()
+"""
+    reals = "latent h[4, 4] : real\nfactor near for i in 4, j in 4: (h[i, j] - 50 * s[i, j]) ** 2"
+    data = [{"s": np.eye(4, dtype=int)}]
+    (plain, wanted), (mixed, found) = (compiled(own, memory=1e-6).loss_and_grad(data) for own in (grid, grid + reals))
+    assert mixed == pytest.approx(plain, abs=1e-3) and mixed > compiled(grid).loss_and_grad(data)[0] + 0.01
+    assert found["w"] == pytest.approx(wanted["w"], abs=1e-2)

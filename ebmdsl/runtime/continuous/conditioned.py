@@ -143,9 +143,6 @@ class Conditioned(Solution):
         parts = [*self._discrete, (Evaluated(elimination.source, terms, tables, no_stage), 1.0)]
         return DiscreteProblem(layout or self.surface.layout, {} if layout else elimination.assemblies, parts)
 
-    def _reduced(self, problem: DiscreteProblem, beta: float) -> Outcome:
-        return problem.solver.reduce(self.surface.over, beta, differentiable=True)
-
     def _by_case(self, seeds: Sequence[Array]) -> Array:
         found = np.zeros(len(self._groups.of_case))
         for factor, seed in zip(self._elimination.factors, seeds, strict=True):
@@ -156,12 +153,12 @@ class Conditioned(Solution):
     def _probabilities(self, energies: Array, beta: float) -> Array:
         """Of each case, if the cases have these energies."""
         problem = self.problem(energies)
-        problem.backward(self._reduced(problem, beta), self.chosen * 1.0)
+        problem.backward(self.surface.reduced(problem, beta, True), self.chosen * 1.0)
         return self._by_case(problem.table_gradients()[-1][1])
 
     @functools.cached_property
     def _solved(self) -> Outcome:
-        return self.problem().solver.reduce(self.surface.over, self._beta)
+        return self.surface.reduced(self.problem(), self._beta, False)
 
     def _completed(self, outcome: Outcome) -> Outcome:
         exact, converged = outcome.exact & self._is_exact, outcome.converged & self._has_converged
@@ -209,7 +206,7 @@ class Conditioned(Solution):
             found.append(self.surface.read(self.best_point(), True).seeds(weights[:, None]))
             return
         problem = self.problem()
-        problem.backward(self._reduced(problem, self._beta), weights)
+        problem.backward(self.surface.reduced(problem, self._beta, True), weights)
         *discrete, (_, seeds) = problem.table_gradients()
         found.append([(part, arrays) for part, arrays in discrete if arrays])
         for solution in self._solutions:
@@ -217,7 +214,7 @@ class Conditioned(Solution):
 
     def label_marginals(self) -> dict[str, Array]:
         problem = self.problem()
-        return problem.solver.marginals(self._reduced(problem, self._beta))
+        return problem.solver.marginals(self.surface.reduced(problem, self._beta, True))
 
     @functools.cached_property
     def _case_moments(self) -> Array:

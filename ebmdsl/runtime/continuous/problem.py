@@ -68,11 +68,9 @@ class ContinuousProblem(Problem):
     def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
         if query.over == "samples":
             return self._walk(query, chance)
-        return (
-            self._wrong(query.beta, query.epsilon or 0.0)
-            if query.over == "wrong"
-            else self.reduce(query.over, query.beta)
-        )
+        if query.over == "wrong":
+            return self._wrong(query.beta, query.epsilon or 0.0)
+        return self._solve(dataclasses.replace(self._surface(query.over, query.beta), bound=query.side), self._everyone)
 
     def has_ceiling(self, query: Query) -> bool:
         # The energy at one point does not bound an integral.

@@ -14,7 +14,7 @@ from ebmdsl.kernels.interface import Array, Over
 from ebmdsl.runtime import blame, ops
 from ebmdsl.runtime.continuous.space import BatchSpace, Region, Space
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
-from ebmdsl.runtime.inference.options import FOR_REALS
+from ebmdsl.runtime.inference.options import FOR_REALS, Side
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Instances, Layout, Summands, Table
 from ebmdsl.runtime.program import ClosedForm, Kinks, Tables
@@ -127,6 +127,7 @@ class JointSurface(Surface):
     over: Over
     beta: float
     approximations: set[str] = dataclasses.field(default_factory=set)  # that the discrete variables have needed
+    bound: Side | None = None  # that a loss asks for, where a sum over the discrete variables is approximate
     held: Array | None = None  # labels [positions, points] to hold at each point; -1 leaves one to be minimised
     only_real_terms: bool = False  # the terms that read no real variable count as 0
     _offsets: Array | None = dataclasses.field(default=None, init=False)
@@ -176,6 +177,12 @@ class JointSurface(Surface):
 
     def within(self, region: Region) -> Self:
         return dataclasses.replace(self, region=region)
+
+    def reduced(self, problem: DiscreteProblem, beta: float, differentiable: bool) -> Outcome:
+        """This query's soft minimum over the discrete variables of a problem."""
+        if problem.is_chain:
+            return problem.solver.reduce(self.over, beta, differentiable)
+        return problem.graph.reduce(self.over, beta, differentiable, self.bound)
 
     def evaluated(self, points: Array) -> list[tuple[Evaluated, float]]:
         arrays = self.variables.arrays(points)
@@ -342,7 +349,7 @@ class Eliminated:
         copies = [(self._copied(part, samples, assemblies), scale) for part, scale in self._parts]
         self.problem = DiscreteProblem(layout, assemblies, copies)
         if surface.held is None:
-            self.outcome = self.problem.solver.reduce(surface.over, surface.beta, differentiable)
+            self.outcome = surface.reduced(self.problem, surface.beta, differentiable)
         else:
             self.outcome = self.problem.solver.score(surface.held.T.reshape(layout.size))
         self.values = self.outcome.values.reshape(self._count, samples).T
