@@ -309,3 +309,25 @@ loss nll()
     (plain, wanted), (mixed, found) = (compiled(own, memory=1e-6).loss_and_grad(data) for own in (grid, grid + reals))
     assert mixed == pytest.approx(plain, abs=1e-3) and mixed > compiled(grid).loss_and_grad(data)[0] + 0.01
     assert found["w"] == pytest.approx(wanted["w"], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        "sum(f[k] * sqnorm(y - W[k, z]) for k in f)",
+        "sqnorm(y - sum(f[k] * W[k, z] for k in f))",
+        "sum(f[k] * l1norm(y - W[k, 0]) for k in f) + sqnorm(y) + z",
+    ],
+)
+def test_sparse_features_may_weigh_squares_and_kinks(factor):
+    model = compiled(f"""
+    input word : text
+    output y : real[2]
+    latent z : 2
+    features f = {{word}}
+    param W[f, 2] = 0.25
+    factor fit: {factor}
+    loss perceptron()
+    """)
+    model.fit([{"word": "a", "y": [0, 0]}], epochs=0)
+    assert model.predict([{"word": "a"}])[0]["y"] == pytest.approx([0.25, 0.25], abs=1e-4)

@@ -176,10 +176,8 @@ def _jacobian(terms: Sequence[Term]) -> list[Part]:
 def _row(term: Term, summand: _Summand, multiple: Expr, number: int) -> list[Part]:
     """The monomials of a multiple of the summand's affine function, for each turn of its loops."""
     rows = dataclasses.replace(term, steps=(*term.steps, *summand.loops))
-    return [
-        Part(rows, _summed_inside(Monomial(m.loops, ex.apply("times", multiple, m.multiple), m.reads)), number)
-        for m in _expanded(summand.affine) or ()
-    ]
+    monomials = map(_summed_inside, _expanded(summand.affine) or ())
+    return [Part(rows, Monomial(m.loops, ex.apply("times", multiple, m.multiple), m.reads), number) for m in monomials]
 
 
 def _squares(expr: Expr) -> list[_Summand] | None:
@@ -211,7 +209,7 @@ def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list
         operands = [(args[0], ex.apply("divide", ex.ONE, args[1]))]
     elif op == "if" and not args[0].depends_on("continuous"):
         operands = [(args[1], args[0]), (args[2], ex.apply("logical_not", args[0]))]
-    elif op == "sum" and args[0].is_fixed:
+    elif op == "sum" and args[0].is_fixed and not ex.feature_factor(expr):
         operands = [(args[1], ex.ONE)]
     elif signs := {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(op):
         operands = [(arg, ex.const(sign)) for arg, sign in zip(args, signs, strict=True)]

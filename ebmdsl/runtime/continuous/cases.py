@@ -10,17 +10,9 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import blame, ops
 from ebmdsl.runtime.continuous.groups import Groups, Picks
+from ebmdsl.runtime.continuous.joint import JointSurface, jacobian_rows, joined, zero_seeds
 from ebmdsl.runtime.continuous.space import Region
-from ebmdsl.runtime.continuous.surface import (
-    MOST_POINTS,
-    Coefficients,
-    JointSurface,
-    Reading,
-    Surface,
-    jacobian_rows,
-    joined,
-    zero_seeds,
-)
+from ebmdsl.runtime.continuous.surface import MOST_POINTS, Coefficients, Reading, Surface
 from ebmdsl.runtime.layout import Instances, Table
 from ebmdsl.runtime.program import Tables
 from ebmdsl.runtime.tables import Seeds

@@ -16,9 +16,10 @@ from ebmdsl.runtime.continuous.cases import Cases, CaseSurface
 from ebmdsl.runtime.continuous.estimate import Divergence
 from ebmdsl.runtime.continuous.grid import USUAL_DIMENSIONS
 from ebmdsl.runtime.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES, Groups, Picks
+from ebmdsl.runtime.continuous.joint import JointSurface, discrete_terms, no_stage
 from ebmdsl.runtime.continuous.solution import Solution, WeightedPoints, by_solution, combined
 from ebmdsl.runtime.continuous.space import Streams
-from ebmdsl.runtime.continuous.surface import JointSurface, Surface, discrete_terms, no_stage
+from ebmdsl.runtime.continuous.surface import Surface
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
 from ebmdsl.runtime.inference.options import FOR_REALS
 from ebmdsl.runtime.inference.outcome import Outcome

@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
-from ebmdsl.runtime.continuous.surface import JointSurface, joined
+from ebmdsl.runtime.continuous.joint import JointSurface, joined
 from ebmdsl.runtime.layout import Instances
 
 # The most cases of one group, where each has a closed form and where each needs a search.

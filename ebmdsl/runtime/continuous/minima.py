@@ -11,8 +11,9 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.continuous.descent import along_limits, descend
 from ebmdsl.runtime.continuous.extent import axis_widths, probe_signs
+from ebmdsl.runtime.continuous.joint import JointSurface, discrete_terms
 from ebmdsl.runtime.continuous.space import Region, pick
-from ebmdsl.runtime.continuous.surface import JointSurface, Surface, discrete_terms
+from ebmdsl.runtime.continuous.surface import Surface
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
 
 STARTS = 12

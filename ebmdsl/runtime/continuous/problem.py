@@ -19,9 +19,9 @@ from ebmdsl.runtime import blame, ops
 from ebmdsl.runtime.continuous import langevin, latents, methods, ranks
 from ebmdsl.runtime.continuous.conditioned import Conditioned, Elimination, solved
 from ebmdsl.runtime.continuous.groups import Groups
+from ebmdsl.runtime.continuous.joint import Eliminated, JointSurface, Parts
 from ebmdsl.runtime.continuous.solution import Solution, by_solution, combined
 from ebmdsl.runtime.continuous.space import BatchSpace, Region, Streams, by_element
-from ebmdsl.runtime.continuous.surface import Eliminated, JointSurface, Parts
 from ebmdsl.runtime.inference.outcome import Outcome
 from ebmdsl.runtime.layout import Layout
 from ebmdsl.runtime.problem import Chance, Problem

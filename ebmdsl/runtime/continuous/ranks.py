@@ -11,8 +11,8 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.continuous.conditioned import Conditioned
 from ebmdsl.runtime.continuous.extent import axis_widths
+from ebmdsl.runtime.continuous.joint import JointSurface
 from ebmdsl.runtime.continuous.space import pick, precision, rounding
-from ebmdsl.runtime.continuous.surface import JointSurface
 from ebmdsl.runtime.inference.outcome import Outcome
 
 _SPARE_CONFIGURATIONS = 32  # beyond the answers asked for, since some hold no local minimum

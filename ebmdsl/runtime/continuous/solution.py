@@ -11,10 +11,11 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
 from ebmdsl.runtime.continuous.estimate import Estimate
+from ebmdsl.runtime.continuous.joint import Eliminated, JointSurface
 from ebmdsl.runtime.continuous.langevin import Walkers
 from ebmdsl.runtime.continuous.proposal import Proposal
 from ebmdsl.runtime.continuous.space import Streams, pick, random_rows
-from ebmdsl.runtime.continuous.surface import Eliminated, JointSurface, Surface
+from ebmdsl.runtime.continuous.surface import Surface
 from ebmdsl.runtime.inference.outcome import Outcome
 
 _MIXING_STEPS = 30  # which make draws that share a point differ
