@@ -47,6 +47,8 @@ SPELLINGS = {
     "let": VECTOR + WEIGHTS + "let c = x / 2\nlet s = W @ c\nfactor f: s[y] * 2 + b[y]\nloss nll()",
     "wider bias": VECTOR + "latent z : 1\nparam W[2, 2]\nparam b[2, 1]\nfactor f: dot(W[y], x) + b[y, z]\nloss nll()",
     "in the loss": REAL + "param w[2]\nparam b\nfactor f: y * y\nloss (dot(w, x) + b - truth.y) ** 2",
+    "beside an embedding": VECTOR
+    + "net V = embedding(2)\nnet G = dense(4) >> tanh >> dense(1)\nfactor f: G(concat(V(y), x))[0]\nloss nll()",
     "ragged convolution": SEQUENCE
     + "net G = conv1d(3, 1) >> tanh >> dense(2)\nfactor f for t in T: G(x)[t, y[t]]\nloss nll()",
 }
@@ -154,6 +156,7 @@ def test_lbfgs_finds_the_same_optimum_however_the_model_is_written(name, scale):
         {"optimizer": "adagrad"},
         {"optimizer": "adam", "average": True},
         {"loss": "perceptron()"},
+        {"loss": "mce()"},
         {"optimizer": "lbfgs"},
     ],
     ids=str,
@@ -252,6 +255,13 @@ def test_adam_reaches_the_optimum_however_the_model_is_written(name):
     options = {"optimizer": "adam", "epochs": 40, "learning_rate": 0.1, "batch_size": 48}
     found, expected = outcome(OPTIMA[name], [1e3, 1e3], [1e4, -20], **options), outcome(OPTIMA[name], **options)
     assert found[0] < expected[0] + 0.01
+
+
+@pytest.mark.parametrize(("last", "scale"), [("relu", 1e5), ("relu", 1e-5), ("softplus", 1e5)])
+def test_a_net_that_ends_in_a_rectifier_reaches_its_target(last, scale):
+    source = STRUCTURES["net with a real output"].replace("dense(1)", f"dense(1) >> {last}")
+    history = ebmdsl.compile(source=source).fit(samples(source, scale, 10), epochs=10, learning_rate=0.03)
+    assert history[-1]["objective"] < 0.7 * scale**2  # the mean alone gets 1
 
 
 def test_centres_move_to_their_data_at_any_scale():

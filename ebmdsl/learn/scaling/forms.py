@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.scaling.monomials import Expander, Monomial, is_let, is_parameter
+from ebmdsl.learn.scaling.monomials import Expander, Monomial, is_let, is_parameter, written_out
 from ebmdsl.semantics import expr as ex
 from ebmdsl.semantics.affine import unchecked
 from ebmdsl.semantics.expr import Expr, Index, Stored
@@ -85,6 +85,7 @@ class Residual:
     target: Columns
     models: Sequence[LinearModel]
     multipliers: list[Multiplier] = field(default_factory=list)
+    least_size: float = 0  # below which the models are not linear in the target
     stiffness: float | None = None  # c, if the energy holds c times its square
     compared_over: Index | None = None  # the discrete variable across whose values the loss compares that square
 
@@ -181,7 +182,17 @@ class Forms:
         """Takes the expression as a sum of its own."""
         if expr not in self._seen:
             self._seen[expr] = None
-            self._seen[expr] = self._add_sum([(scope, own) for own in self._expand(expr)], is_energy=False)
+            monomials = self._expand(expr)
+            learned = [factor for own in monomials for factor in own.factors if factor.depends_on("param")]
+            # A rectifier passes its operand on wherever it can meet a target, so that operand has the target's scale.
+            last = written_out(learned[0]) if len(learned) == 1 < len(monomials) else expr
+            if is_rectified := last is not expr and last.op in ("relu", "softplus"):
+                monomials = [
+                    part for own in monomials for part in own.replacing(learned[0], self._expand(last.args[0]))
+                ]
+            residual = self._seen[expr] = self._add_sum([(scope, own) for own in monomials], is_energy=False)
+            if residual and is_rectified and last.op == "softplus":
+                residual.least_size = 1
         return self._seen[expr]
 
     def _look_into(self, scope: _Scope, factor: Expr) -> None:

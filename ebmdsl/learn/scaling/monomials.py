@@ -1,6 +1,7 @@
 """An expression multiplied out, as far as it is linear in the parameters."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ebmdsl.semantics import expr as ex
@@ -28,6 +29,13 @@ class Monomial:
 
     def times(self, *factors: Expr) -> "Monomial":
         return Monomial((*self.factors, *factors), self.summed, self.minimised)
+
+    def replacing(self, factor: Expr, terms: Sequence["Monomial"]) -> list["Monomial"]:
+        """Multiplied out, with the sum of `terms` in place of the factor."""
+        if factor not in self.factors:
+            return [self]
+        rest = [own for own in self.factors if own is not factor]
+        return [Monomial((*t.factors, *rest), self.summed + t.summed, self.minimised + t.minimised) for t in terms]
 
 
 def is_parameter(expr: Expr) -> bool:
@@ -64,6 +72,8 @@ class Expander:
         if op in ("multiply", "divide", "negative"):
             factors = _factors(expr)
             learned = [factor for factor in factors if factor.depends_on("param")]
+            if (branches := _by_branch(factors)) is not None:
+                return self(branches)
             if len(learned) > 1:
                 return [Monomial(tuple(factors))]
             return self._times(learned[0], *(factor for factor in factors if factor is not learned[0]))
@@ -78,6 +88,24 @@ class Expander:
         if is_let(expr) and expr.data.content.op in _WRITTEN_OUT:
             return self(unchecked(ex.let_body(expr)))
         return [Monomial((expr,))]
+
+
+def written_out(expr: Expr) -> Expr:
+    """What a read of a `let` stands for; anything else stays."""
+    return written_out(unchecked(ex.let_body(expr))) if is_let(expr) else expr
+
+
+def _by_branch(factors: list[Expr]) -> Expr | None:
+    """A weight times a choice between data and other values, as `concat` makes, with the choice outermost."""
+    unknown = [factor for factor in factors if factor.depends_on("param", "continuous") and not is_parameter(factor)]
+    if len(unknown) != 1 or not any(map(is_parameter, factors)):
+        return None
+    choice = written_out(unknown[0])
+    if choice.op != "if" or not choice.args[0].is_fixed:
+        return None
+    rest = [factor for factor in factors if factor is not unknown[0]]
+    then, otherwise = (ex.ZERO if ex.is_const(own, 0) else ex.product([own, *rest]) for own in choice.args[1:])
+    return ex.choose(choice.args[0], then, otherwise)
 
 
 def _factors(expr: Expr) -> list[Expr]:

@@ -81,7 +81,11 @@ class Standardiser:
         sizes = np.where(
             sizes > 30 * np.finfo(self._point.dtype).eps * np.abs(moments.mean), sizes, np.abs(moments.mean)
         )
-        return Target(np.where(moments.is_awkward, moments.mean, 0), np.where(moments.is_awkward, sizes, 1), constant)
+        return Target(
+            np.where(moments.is_awkward, moments.mean, 0),
+            np.where(moments.is_awkward, sizes.clip(residual.least_size), 1),
+            constant,
+        )
 
     def _designs(self, model: LinearModel) -> Array:
         """[separate designs, rows, columns]"""
