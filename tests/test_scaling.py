@@ -264,6 +264,22 @@ def test_a_net_that_ends_in_a_rectifier_reaches_its_target(last, scale):
     assert history[-1]["objective"] < 0.7 * scale**2  # the mean alone gets 1
 
 
+def test_whole_numbers_are_columns_too():
+    source = STRUCTURES["single variable"]
+    data = samples(source, 10, 0)
+    whole = data | {"x": data["x"].round().astype(int) + 1_700_000_000}
+    found = ebmdsl.compile(source=source.replace("real", "int")).fit(whole)[-1]["objective"]
+    assert found == approx(
+        ebmdsl.compile(source=source).fit(data | {"x": data["x"].round()})[-1]["objective"], rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-200])
+def test_a_column_too_small_for_any_weight_does_no_harm(scale):
+    source = STRUCTURES["single variable"]
+    assert outcome(source, [1e-3, scale])[0] == approx(outcome(source, [1, 0])[0], rel=1e-5)
+
+
 def test_centres_move_to_their_data_at_any_scale():
     source = VECTOR + "param mu[2, 2]\nfactor f: sqnorm(x - mu[y])\nloss energy_loss()"
     data, model = samples(source, **AWKWARD), ebmdsl.compile(source=source)

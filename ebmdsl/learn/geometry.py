@@ -6,9 +6,10 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.learn import start, symmetry
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.penalty import Penalty
+from ebmdsl.learn.scaling.builder import Scaling
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates
 from ebmdsl.learn.scaling.places import Places
-from ebmdsl.learn.scaling.standardise import Scaling, Standardiser
+from ebmdsl.learn.scaling.standardise import Standardiser
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, Point

@@ -6,7 +6,7 @@ import numpy as np
 
 from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.kernels.interface import Array
-from ebmdsl.learn.scaling.standardise import Scaling
+from ebmdsl.learn.scaling.builder import Scaling
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.schema import Parameter
 

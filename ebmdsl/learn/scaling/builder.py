@@ -61,7 +61,7 @@ class Builder:
         sizes = np.sqrt(moments.squares / np.maximum(moments.counts, 1))
         sizes = columns.trusted_sizes(sizes, moments.counts / moments.rows)
         sizes = sizes[self._places.along(weight.parameter, weight.axis)]
-        entries = np.flatnonzero(columns.is_awkward_size(sizes))
+        entries = np.flatnonzero(columns.is_awkward_size(columns.within_range(sizes[None], self._point.dtype)[0]))
         places = self._point.spans[weight.parameter].start + entries
         self._units[places] = 1 / np.sqrt(sizes[entries] ** 2 + self._ridge[places])
 

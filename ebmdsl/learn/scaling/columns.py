@@ -1,6 +1,7 @@
 """The standardisation of one design matrix."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +64,12 @@ def filled(columns: Array) -> Array:
     first = np.take_along_axis(np.where(is_finite, columns, 0), is_finite.argmax(0)[None], 0)
     means = first + np.where(is_finite, columns - first, 0).sum(0) / np.maximum(is_finite.sum(0), 1)
     return np.where(is_finite, columns, means)
+
+
+def within_range(columns: Array, dtype: np.dtype[Any]) -> Array:
+    """With zeros for the columns whose units or their squares would not fit in `dtype`. Those are left as they are."""
+    largest, limit = np.abs(columns).max(0), float(np.finfo(dtype).max) ** 0.4
+    return np.asarray(columns * ((largest > 1 / limit) & (largest < limit)))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.learn.scaling.forms import Columns
 from ebmdsl.runtime import layers, ops
+from ebmdsl.runtime.precision import FLOAT64
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.schema import Schema
 from ebmdsl.tensor.functions import ArrayFunction
@@ -63,12 +64,15 @@ def _feature_moments(names: Sequence[str], shards: Iterable[Prepared], threads: 
     return totals
 
 
-def sampled_columns(wanted: Iterable[Columns], data: Corpus, span: Span) -> dict[Columns, Array]:
-    """Each as an array [rows, columns], on a fixed random choice of the samples that have a weight."""
+def sampled_columns(wanted: Iterable[Columns], data: Corpus, dtype: np.dtype[Any], span: Span) -> dict[Columns, Array]:
+    """Each as an array [rows, columns], on a fixed random choice of the samples that have a weight.
+
+    `dtype` is that of the parameters.
+    """
     wanted = list(dict.fromkeys(wanted))
     if not wanted:
         return {}
-    job = functools.partial(_evaluate, _source(wanted, span))
+    job = functools.partial(_evaluate, _source(wanted, span), dtype)
     found: list[list[Array]] = [[] for _ in wanted]
     for total, samples in _rounds(data):
         shards = [shard for holder in samples.ask(job) for shard in holder]
@@ -113,12 +117,14 @@ def _compiled(source: str) -> Any:
     return names["columns"]
 
 
-def _evaluate(source: str, shards: Iterable[Prepared], threads: int) -> list[list[tuple[Array, Array]]]:
+def _evaluate(
+    source: str, dtype: np.dtype[Any], shards: Iterable[Prepared], threads: int
+) -> list[list[tuple[Array, Array]]]:
     results = []
     for shard in shards:
         data = shard.batch.data
         with np.errstate(all="ignore"):
-            arrays = _compiled(source)(shard.batch)[0]
+            arrays = _compiled(source)(shard.batch.in_float64() if dtype == FLOAT64 else shard.batch)[0]
         pairs = []
         for owners, values in zip(arrays[::2], arrays[1::2], strict=True):
             counts = data.weight_of_each[owners] > 0

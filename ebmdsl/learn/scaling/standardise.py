@@ -34,9 +34,10 @@ class Standardiser:
         dense = {name: ids for name, own in self._features.items() if len(ids := _dense_features(own))}
         self._forms = forms = Forms(graph, loss, frozen, dense)
         wanted = [*(part for model in forms.models for part in model.design), *(own.target for own in forms.residuals)]
-        sampled = measure.sampled_columns(wanted, data, loss.span)
+        sampled = measure.sampled_columns(wanted, data, point.dtype, loss.span)
         self._columns = {key: columns.filled(own) for key, own in sampled.items()}
         self._awkward = {key for key, own in self._columns.items() if columns.Moments.of(own).is_awkward.any()}
+        self._columns |= {key: columns.within_range(self._columns[key], point.dtype) for key in self._awkward}
 
     def scaling(self, penalty: Penalty, evens_curvature: bool = False, is_pinned: Array | None = None) -> Scaling:
         """A unit is how far a parameter may have to go. That suits starting values, and rules such as Adam's.
