@@ -43,6 +43,7 @@ class Evaluator:
 
     def __init__(self, model: Model, patterns: Mapping[str, Pattern]) -> None:
         self.model, self.patterns, self.schema = model, dict(patterns), model._program.schema
+        self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
         self._twins: dict[str, Model] = {}  # the same model in the other dtype
 
     @untraced
@@ -55,10 +56,10 @@ class Evaluator:
             if call.method == "regularizer":
                 return self._regularizer(call, tensors, roles)
             given = self.given(call, roles)
-            model, batch = self._model_and_batch(roles, given)
+            like = self.result_type(roles, given)
+            model, batch = self._model_and_batch(roles, given, like["dtype"])
             seed = {"seed": int(roles["seed"][""])} if "seed" in roles else {}
             found = getattr(queries, call.method)(model, batch, **call.options, **seed)
-            like = self.result_type(roles, given)
             return [tensor_of(own, like["device"], like["dtype"] if own.dtype.kind == "f" else None) for own in found]
 
     def given(self, call: Call, roles: Roles) -> dict[str, Any]:
@@ -70,9 +71,9 @@ class Evaluator:
     def result_type(self, roles: Roles, given: Mapping[str, Any]) -> dict[str, Any]:
         """The dtype of real results, float64 if a parameter or a real input has it, and the device of all."""
         params = roles["param"].values()
-        tensors = {self.schema.field(name): own for name, own in given.items() if isinstance(own, torch.Tensor)}
-        reals = {field: tensor for field, tensor in tensors.items() if field.kind == "real"}
-        deciding = [*params, *(own for field, own in reals.items() if field.role == "input")]
+        tensors = {name: own for name, own in given.items() if isinstance(own, torch.Tensor)}
+        reals = {name: tensor for name, tensor in tensors.items() if name in self._real_roles}
+        deciding = [*params, *(own for name, own in reals.items() if self._real_roles[name] == "input")]
         is_double = any(own.dtype == torch.float64 for own in deciding) if deciding else self.model._dtype == np.float64
         first = next(iter([*reals.values(), *params, *tensors.values()]), None)
         return {
@@ -101,20 +102,22 @@ class Evaluator:
                 )
         return with_parameters(base, views)
 
-    def _model_and_batch(self, roles: Roles, given: Mapping[str, Any]) -> tuple[Model, PaddedBatch]:
-        model = self.model_at(roles, self.result_type(roles, given)["dtype"])
+    def _model_and_batch(self, roles: Roles, given: Mapping[str, Any], dtype: torch.dtype) -> tuple[Model, PaddedBatch]:
+        model = self.model_at(roles, dtype)
         return model, PaddedBatch(model, given, roles["mask"], roles["lengths"])
 
     def _loss(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
         given, options = self.given(call, roles), call.options
+        like = self.result_type(roles, given)
         # The backward pass of a loss for each sample finds the batch as the forward pass prepared it.
         identities = [id(own) for key, own in zip(call.keys, tensors, strict=True) if key != "cotangent"]
         if call.memo.get("identities") != identities:
             seed = int(roles["seed"][""]) if "seed" in roles else None
-            losses = Losses(*self._model_and_batch(roles, given), options["loss"], seed, options["zero_infinity"])
+            model, batch = self._model_and_batch(roles, given, like["dtype"])
+            losses = Losses(model, batch, options["loss"], seed, options["zero_infinity"])
             call.memo.update(identities=identities, tensors=tensors, losses=losses)
         losses = call.memo["losses"]
-        batch, wanted, like = losses.batch, self._wanted_names(call), self.result_type(roles, given)
+        batch, wanted = losses.batch, self._wanted_names(call)
         inputs = tuple(name for name in given if name in wanted)
         # Blocks keep their work for each objective, so a forward pass takes the one that its backward pass will.
         tracked = tuple(

@@ -101,21 +101,28 @@ class PaddedBatch(PaddedShapes):
         for field, tensor in tensors.items():
             rows = self._rows(field, tensor)
             if field.kind == "real":
-                values = array_of(rows.to(torch_type(model._dtype)), model._kernels)
-                if field.role == "input" and (is_infinite := np.isinf(values)).any():
-                    # The packer refuses infinities, but here they are masks. It still checks the other values.
-                    self.has_infinities, ready[field.name] = True, values
-                    values = np.where(is_infinite, 0, values)
-                joined[field.name] = self._joined(field, values)
+                joined[field.name] = self._joined(field, array_of(rows.to(torch_type(model._dtype)), model._kernels))
             elif field.role == "output" and self.labels(field) and not field.is_sequence:
                 ready[field.name] = self._places(field, rows)  # already as the packer would make them
             else:
                 joined[field.name] = self._joined(field, self._written(field, rows))
-        self.dataset = packer.finish(
-            self.count, joined, lambda size: self._lengths[size].tolist() if size in self._lengths else []
-        )
+        try:
+            self.dataset = packer.finish(self.count, joined, self._stated_lengths)
+        except DataError:  # the packer refuses infinities, which are masks here; it then checks all else
+            for field in (own for own in tensors if own.kind == "real" and own.role == "input"):
+                values = joined[field.name].values
+                if (is_infinite := np.isinf(values)).any():
+                    self.has_infinities, ready[field.name] = True, values.reshape(-1, *field.inner)
+                    joined[field.name] = self._joined(field, np.where(is_infinite, 0, values))
+            if not self.has_infinities:
+                raise
+        if self.has_infinities:
+            self.dataset = packer.finish(self.count, joined, self._stated_lengths)
         self._require_same_sizes()
         self.dataset.columns.update(ready)
+
+    def _stated_lengths(self, size: str) -> Sequence[int]:
+        return self._lengths[size].tolist() if size in self._lengths else []
 
     @property
     def steps(self) -> int:
@@ -179,6 +186,8 @@ class PaddedBatch(PaddedShapes):
         masked = [(axis, self._kept[str(size)]) for axis, size in enumerate(field.outer) if size in self._kept]
         if all(own.all() for _, own in masked):
             return None
+        if len(field.outer) == 1:
+            return masked[0][1]
         kept = np.ones((self.count, *self._padded_shape(field.outer)), bool)
         for axis, own in masked:
             kept &= np.expand_dims(own, tuple(1 + other for other in range(len(field.outer)) if other != axis))

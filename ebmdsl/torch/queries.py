@@ -105,9 +105,9 @@ def _answers(
         parts: list[Array] = [np.zeros((0, count), dtype)]
         for outcomes, positions in blocks:
             found = np.stack([columns(own, positions).reshape(-1) for own in outcomes], 1)
-            parts.append(np.full((len(found), count), filler, dtype))
-            parts[-1][:, : len(outcomes)] = found
-        return np.concatenate(parts)
+            lacking = count - len(outcomes)
+            parts.append(np.hstack([found, np.full((len(found), lacking), filler)]) if lacking else found)
+        return np.concatenate(parts, dtype=dtype)
 
     def values_of(field: Field, outcome: Outcome, positions: dict[str, Array]) -> Array:
         return outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(positions[field.name])
