@@ -57,7 +57,6 @@ regularizer 1e-3 * (sqnorm(A) + sqnorm(B))"""
     assert final(source, [{"x": [0, 1] * 4, "y": 1}, {"x": [0] * 4 + [1] * 4, "y": 0}]) < 0.2
 
 
-@pytest.mark.filterwarnings("ignore:the loss nll.. is approximate")
 def test_a_mixture_finds_its_clusters():
     source = "output y : real\nlatent z : 2\nparam mu[2]\nparam b[2]\nfactor f: (y - mu[z]) ** 2 / 2 + b[z]\nloss nll()"
     model = ebmdsl.compile(source=source)

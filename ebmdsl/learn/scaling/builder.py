@@ -98,7 +98,8 @@ class Builder:
             if is_chosen.any():
                 moved = np.stack([targets[n] for n in found.targets[is_chosen]], axis=1)
                 matrix = found.mixing[~is_bias][:, is_chosen]
-                self._shears.append(Shear(sources, moved, matrix, self._target_sizes[sources[:, :1]]))
+                used = slice(np.flatnonzero(matrix.any(1))[-1] + 1)  # a bias, which comes last, moves nothing
+                self._shears.append(Shear(sources[:, used], moved, matrix[used], self._target_sizes[sources[:, :1]]))
 
     def scale_target(self, residual: Residual, target: Target) -> None:
         axes, sizes = residual.target.axes, target.sizes

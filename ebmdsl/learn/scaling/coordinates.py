@@ -1,5 +1,6 @@
 """The map from an optimiser's coordinates to the parameters."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,12 @@ class Shear:
     targets: Array  # [rows, n, copies]; no place is there twice
     matrix: Array  # [m, n]
     gains: Array  # [rows, 1]
+
+    @functools.cached_property
+    def flat_sources(self) -> Places:
+        """A slice where they lie in order, as a layer's weights do, since that is several times as quick."""
+        flat = self.sources.reshape(-1)
+        return slice(int(flat[0]), int(flat[-1]) + 1) if (np.diff(flat) == 1).all() else flat
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,8 @@ class Coordinates:
             return u
         result = as_array(u * beside(u, self.units))
         for shear in self.shears:
-            moves = (u[beside(u, shear.sources)] @ beside(u, shear.matrix)) * beside(u, shear.gains)
+            sources = u[beside(u, shear.flat_sources)].reshape(shear.sources.shape)
+            moves = (sources @ beside(u, shear.matrix)) * beside(u, shear.gains)
             result[beside(u, shear.targets)] += moves[:, :, None]
         return result
 
@@ -51,7 +59,9 @@ class Coordinates:
         result = as_array(gradient * beside(gradient, self.units))
         for shear in self.shears:
             pulls = gradient[beside(gradient, shear.targets)].sum(axis=2) * beside(gradient, shear.gains)
-            result[beside(gradient, shear.sources)] += pulls @ beside(gradient, shear.matrix).T
+            matrix = beside(gradient, shear.matrix).T
+            shares = pulls * matrix if len(matrix) == 1 else pulls @ matrix  # BLAS is slow at an outer product
+            result[beside(gradient, shear.flat_sources)] += shares.reshape(-1)
         return result
 
     def shear_targets(self) -> Array:
