@@ -15,6 +15,7 @@ from ebmdsl.errors import (
     ModelError,
     NewerFileError,
     NumericError,
+    OutOfMemoryError,
     PlanError,
     UsageError,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "Network",
     "NewerFileError",
     "NumericError",
+    "OutOfMemoryError",
     "PlanError",
     "Shards",
     "Solution",

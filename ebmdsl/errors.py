@@ -107,6 +107,10 @@ class BackendError(EbmError):
     """A back end that is missing or failed to build."""
 
 
+class OutOfMemoryError(EbmError, MemoryError):
+    """Work that needs more memory than the machine will give."""
+
+
 class FileError(EbmError):
     """A file that cannot be opened or written."""
 

@@ -37,7 +37,7 @@ from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.runtime.latents import LatentPlan
 from ebmdsl.runtime.prepared import OnceEach
 from ebmdsl.runtime.program import Loss
-from ebmdsl.runtime.room import explaining_full_device
+from ebmdsl.runtime.room import methods_report_full_memory, reports_full_memory
 from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from ebmdsl.runtime.batch import Batch
 
 
+@methods_report_full_memory
 class Model(ReadingModel):
     """Made by `ebmdsl.compile` or `ebmdsl.load`."""
 
@@ -152,7 +153,6 @@ class Model(ReadingModel):
         program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
         return describe(graph, program, obstacle, self._inference, specimens, is_made_up)
 
-    @explaining_full_device()
     def fit(
         self,
         data: Any,
@@ -321,7 +321,6 @@ class Model(ReadingModel):
         has_loss = loss is not None or self._program.loss is not None
         return [*self._compiled.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
 
-    @explaining_full_device()
     def evaluate(
         self,
         data: Any,
@@ -456,6 +455,7 @@ def read_source(path: files.PathLike) -> Source:
     return Source(str(path), files.read_text(path))
 
 
+@reports_full_memory
 def compile(
     path: files.PathLike | None = None,
     backend: str = "auto",
@@ -486,6 +486,7 @@ def compile(
     return model
 
 
+@reports_full_memory
 def load(
     path: files.PathLike,
     backend: str = "auto",

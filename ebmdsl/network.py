@@ -30,7 +30,7 @@ from ebmdsl.runtime.inference.planning import Planner
 from ebmdsl.runtime.inference.standard_tasks import TASKS, solve
 from ebmdsl.runtime.inference.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.runtime.layout import Table
-from ebmdsl.runtime.room import explaining_full_device
+from ebmdsl.runtime.room import methods_report_full_memory, reports_full_memory
 
 _MEGABYTES = 1536
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
@@ -52,6 +52,7 @@ class Solution:
     assignment: Mapping[Any, Any] = dataclasses.field(default_factory=dict)  # for MAP and MMAP
 
 
+@methods_report_full_memory
 class Network:
     """Made by `ebmdsl.load_network`. A UAI file's variables and states are numbers, and a BIF file's are names."""
 
@@ -104,7 +105,7 @@ class Network:
         asked = self._query(query)
         is_asked = np.isin(np.arange(len(self._counts)), asked) if name == "MMAP" else None
         options = dataclasses.replace(options, memory=options.memory or _MEGABYTES)
-        with np.errstate(all="ignore"), explaining_full_device():
+        with np.errstate(all="ignore"):
             work = self._task(self._fixed(evidence), is_asked, options, time_limit or math.inf)
             outcome, upper, marginals = solve(name, work, is_asked)
         if outcome.values[0] + self._offset == math.inf and name != "PR":
@@ -206,6 +207,7 @@ def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
     raise UsageError(unknown_choice(what, wanted, known))
 
 
+@reports_full_memory
 def load_network(
     path: files.PathLike,
     backend: str = "auto",

@@ -106,3 +106,17 @@ def test_slices_give_the_whole_reduction_and_its_gradients(entry, any_backend, m
     assert model.energy([{"u": 1, "y": 4}])[0] == pytest.approx(eval(entry, names))
     if any_backend == "c":
         assert_gradients(model, [{"u": 1, "y": 4}, {"u": 3, "y": 0}])
+
+
+@pytest.mark.parametrize("call", ["predict", "loss_and_grad", "fit", "evaluate", "explain", "factor_marginals"])
+def test_memory_that_the_machine_refuses_is_our_error(call, monkeypatch):
+    model = ebmdsl.compile(source=TABLE.format(5, 3, "w * abs(a - b)"))
+    monkeypatch.setattr(batch.Batch, "once", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(ebmdsl.OutOfMemoryError, match="not enough memory for this model and data .*1.00 EiB"):
+        getattr(model, call)([{"u": 1, "y": 4}])
+
+
+def test_a_sparse_parameter_too_large_to_write_out():
+    model = ebmdsl.compile(source="const K = 1000000\noutput y : 2\nsparse param A[K, K]\nfactor f: A[y, y]")
+    with pytest.raises(ebmdsl.EbmError):
+        model.params["A"]

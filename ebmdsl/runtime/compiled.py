@@ -26,7 +26,7 @@ from ebmdsl.runtime.latents import LatentPlan, valid_way
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.problem import Problem
 from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
-from ebmdsl.runtime.room import each_block, explaining_full_device
+from ebmdsl.runtime.room import each_block, methods_report_full_memory, reports_full_memory
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ Result = TypeVar("Result")
 _Work = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
 
 
+@methods_report_full_memory
 class CompiledModel(ModelState):
     _latent_plan: LatentPlan | None = None
     _chosen_latents: str | None = None
@@ -249,7 +250,7 @@ class CompiledModel(ModelState):
         dataset = self.read(data)
         return dataset.as_given(np.array(self._each_sample(dataset, clamp, work, subject, beta=beta)), self._kernels)
 
-    @explaining_full_device()
+    @reports_full_memory
     def _each_sample(
         self,
         data: Any,

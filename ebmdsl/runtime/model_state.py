@@ -24,7 +24,7 @@ from ebmdsl.runtime.packing import Packer, declarations
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.program import Loss, Program
-from ebmdsl.runtime.room import explaining_full_device
+from ebmdsl.runtime.room import methods_report_full_memory
 from ebmdsl.runtime.schema import Label
 from ebmdsl.runtime.text import TextPool
 from ebmdsl.runtime.trained_file import TrainedFile
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from ebmdsl.runtime.objective import Objective
 
 
+@methods_report_full_memory
 class ModelState:
     def __init__(
         self,
@@ -139,7 +140,6 @@ class ModelState:
             self._program.schema, self._dtype, Origin(), bind or {}, weights_name, stated_marks(missing), learned
         )
 
-    @explaining_full_device()
     def loss_and_grad(
         self, data: Any, loss: str | None = None, *, inputs: Sequence[str] = ()
     ) -> tuple[float, dict[str, Array]]:

@@ -74,6 +74,7 @@ class Parameters(MutableMapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         pattern = self.pattern(name)
+        require_parameter(name, pattern.shape, self._dtype)  # a sparse one may be too large to write out
         dense = pattern.dense(self._placed(name, self.place))
         if not is_on_device(dense):
             dense.flags.writeable = pattern.keys is None

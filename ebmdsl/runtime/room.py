@@ -1,17 +1,18 @@
-"""Running blocks within a device's memory.
+"""Running blocks within a device's memory, and saying so when that or the host's runs out.
 
 Blocks keep their data on the device. When it fills up, they take turns there instead; and when one does not fit
 alone, they are halved.
 """
 
-import contextlib
+import functools
 import gc
 import sys
+import types
 import weakref
-from collections.abc import Callable, Iterator, MutableSequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, MutableSequence
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from ebmdsl.errors import BackendError
+from ebmdsl.errors import BackendError, OutOfMemoryError
 from ebmdsl.kernels.arrays import forget_copies
 from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.runtime.threads import run_each
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from ebmdsl.runtime.block import Block
 
 Result = TypeVar("Result")
+Class = TypeVar("Class", bound=type)
+Arguments = ParamSpec("Arguments")
 Blocks = MutableSequence["Block"]
 
 # An evaluation holds several arrays as large as its widest table.
@@ -79,12 +82,27 @@ def each_block(work: Callable[["Block"], Result], blocks: Blocks, threads: int) 
     return with_room(blocks, lambda: run_each(work, blocks, threads))
 
 
-@contextlib.contextmanager
-def explaining_full_device() -> Iterator[None]:
-    """For what cannot be split, such as the parameters and an optimiser's state."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not _is_device_full(error):
-            raise
-        raise BackendError(f"the GPU has too little memory for this model ({error}); {_REMEDY}") from None
+def reports_full_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes a public function raise an EbmError when the host or the device runs out of memory."""
+
+    @functools.wraps(function)
+    def reporting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except (MemoryError, RuntimeError) as error:
+            if _is_device_full(error):
+                raise BackendError(f"the GPU has too little memory for this model ({error}); {_REMEDY}") from None
+            if isinstance(error, RuntimeError | OutOfMemoryError):
+                raise
+            detail = f" ({error})" if str(error) else ""
+            raise OutOfMemoryError(f"there is not enough memory for this model and data{detail}") from None
+
+    return reporting
+
+
+def methods_report_full_memory(cls: Class) -> Class:
+    """Applies `reports_full_memory` to each public method that the class defines."""
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, types.FunctionType) and not name.startswith("_"):
+            setattr(cls, name, reports_full_memory(member))
+    return cls

@@ -10,10 +10,12 @@ from ebmdsl.formats.reading import Reading
 from ebmdsl.runtime.answers import Answer
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.dataset import Dataset
+from ebmdsl.runtime.room import methods_report_full_memory
 from ebmdsl.scale import one_pass
 from ebmdsl.scale.shards import Shards, expand, names_files
 
 
+@methods_report_full_memory
 class ReadingModel(CompiledModel):
     def read(
         self,

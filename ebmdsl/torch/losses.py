@@ -14,7 +14,7 @@ from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.objective import Evaluation, Objective
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.runtime.problem import Chance, Problem
-from ebmdsl.runtime.room import explaining_full_device, with_room
+from ebmdsl.runtime.room import reports_full_memory, with_room
 from ebmdsl.runtime.threads import run_shares
 from ebmdsl.torch.arrays import current_gpu
 from ebmdsl.torch.padding import PaddedBatch
@@ -75,6 +75,7 @@ class Losses:
 
         return np.flatnonzero(self.model._each_sample(self.batch.dataset, clamp, work, "which samples are possible is"))
 
+    @reports_full_memory
     def _pass(
         self, objective: Objective, weights: Array | None, inputs: Sequence[str]
     ) -> tuple[Array, dict[str, Array]]:
@@ -97,8 +98,7 @@ class Losses:
             self._seed_blocks()
             return run_shares(work, blocks, objective.threads)
 
-        with explaining_full_device():
-            shares = with_room(blocks, attempt)
+        shares = with_room(blocks, attempt)
         losses, exactness = zip(*(pair for found, _ in shares for pair in found), strict=True)
         objective._report(exactness)
         parts = [gradient for _, gradient in shares]
