@@ -1,7 +1,7 @@
 """How far each default optimiser ends from the optimum on awkward columns: `python -m benchmarks.scaling [CASE ...]`.
 
 No model has a regularizer, or only a slight one, so its optimum is that on standardised columns. A cell gives the
-objective's excess over the best known, as a share of that, on the raw columns and (in brackets) on standardised ones.
+objective's excess over the least that was found, as a share of that: on raw columns, and (standardised ones).
 """
 
 import sys
