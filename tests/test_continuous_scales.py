@@ -139,6 +139,33 @@ def test_a_quadratic_beyond_the_digits_of_float64_is_not_called_exact():
     assert not marginals.exact and marginals["y"][:, 1] == pytest.approx([0.5, 0.5], rel=0.01)
 
 
+@pytest.mark.parametrize("offset", [0, 1.7e9])
+def test_the_energy_of_an_exact_minimum_is_the_true_minimum(offset):
+    x, weights = np.round(np.random.default_rng(0).normal(0, 5, 30)), 10.0 ** np.array([0, 12, 15, 18, 20, 21, 22])
+    answers = compiled(TREND).predict([{"x": offset + x, "weight": weight} for weight in weights])
+    for weight, answer in zip(weights, answers, strict=True):
+        assert answer.exact or (offset and weight > 1e18)
+        assert answer.energy == pytest.approx(x @ (x - exact_trend(x, weight)[0]), rel=1e-6 if answer.exact else 1e-3)
+
+
+def test_a_quadratic_that_is_too_stiff_is_not_said_to_diverge():
+    for weight in (1e24, 1e36):
+        with pytest.raises(ebmdsl.EbmError, match="sample 1: this quadratic energy is too stiff"):
+            compiled(TREND).free_energy([{"x": np.cos(np.arange(30)), "weight": w} for w in (1, weight)])
+    with pytest.raises(ebmdsl.EbmError, match="diverges"):
+        compiled("output y : real[3]\nfactor f: 1e24 * (y[0] - y[1]) ** 2 + y[2] ** 2").free_energy([{}])
+
+
+@pytest.mark.parametrize(
+    ("size", "bounds"), [(1, "-1e5, 3e5"), (2, "-1e4, 3e4"), (3, "-50, 50"), (3, "-100, 1e4"), (3, "-500, inf")]
+)
+def test_wide_bounds_hide_no_mode_that_is_found_without_them(size, bounds):
+    broad, narrow = f"sqnorm(y) / 200 + {size} * log(10) - log(0.01)", "sqnorm(y - 20) / 2 - log(0.99)"
+    model = compiled(f"output y : real[{size}] in [{bounds}]\nfactor f: softmin([{broad}, {narrow}])")
+    assert_allclose(model.predict([{}])[0]["y"], 20, atol=1e-3)
+    assert model.free_energy([{}])[0] == pytest.approx(-size * math.log(math.tau) / 2, abs=0.01)
+
+
 def test_a_stiff_quadratic_is_solved_within_bounds(any_backend):
     x, bends = np.sin(np.arange(80) / 9), np.diff(np.eye(80), 2, axis=0)
     model = ebmdsl.compile(source=TREND.replace("y[T] : real", "y[T] : real in [0, 0.5]"), backend=any_backend)

@@ -11,6 +11,8 @@ import numpy as np
 from ebmdsl.errors import PlanError
 from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime import ops
+from ebmdsl.runtime.continuous.estimate import Divergence
+from ebmdsl.runtime.continuous.extent import probe_signs
 from ebmdsl.runtime.continuous.factorisation import BandedQR, Cholesky, Entries, Factorisation
 from ebmdsl.runtime.continuous.space import Streams, by_element, rounding
 from ebmdsl.runtime.continuous.surface import Coefficients, Surface
@@ -33,7 +35,30 @@ def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) 
             gaussian = Gaussian(surface, products, surface.coefficients(form.jacobian), chosen, eps**0.25)
             yield gaussian
     if (chosen := chosen & ~gaussian.served).any() and is_soft:
-        yield Gaussian(surface, products, None, chosen, 10 * _LARGEST_ERROR, ILL_CONDITIONED)
+        yield Gaussian(surface, products, None, chosen, 10 * _LARGEST_ERROR, is_exact=False)
+
+
+def refuse_stiff(surface: Surface, form: ClosedForm, unsolved: Array) -> None:
+    """Where heavy factors round light ones away, a failed factorisation does not show that the integral diverges."""
+    space, products = surface.space, surface.coefficients(form.tables)
+    is_free = np.append(surface.region.is_free, False)
+    used = np.isfinite(products.values) & (products.values != 0)
+    for elements in products.elements:
+        used &= is_free[elements]
+    if not used.any():
+        return
+    # Only weights that add up on one element round each other.
+    elements, sizes = products.elements[0][used], np.abs(products.values[used])
+    heaviest = np.zeros(len(space.owners))
+    np.maximum.at(heaviest, elements, sizes)
+    ratios = np.zeros(len(unsolved))
+    np.maximum.at(ratios, space.owners[elements], heaviest[elements] / sizes)
+    if (is_stiff := unsolved & (ratios > rounding(space) ** -0.75)).any():
+        sample = int(is_stiff.argmax())
+        raise Divergence(
+            f"{space.where(sample)}: this quadratic energy is too stiff to integrate, since the weights of its factors "
+            f"are about {ratios[sample]:.0e} apart; lower the largest, or write what it enforces with fewer variables"
+        )
 
 
 class Gaussian:
@@ -41,6 +66,7 @@ class Gaussian:
 
     Those are the chosen ones whose factorisation has a relative error of at most `largest_error`. It factorises the
     `jacobian` if there is one, and otherwise the Hessian, from the multiples of the `products` of two elements.
+    `is_exact` marks the samples whose results have kept their digits.
     """
 
     def __init__(
@@ -50,10 +76,10 @@ class Gaussian:
         jacobian: Coefficients | None,
         chosen: Array,
         largest_error: float,
-        method: str | None = None,  # to own up to, if that error is too large for an exact answer
+        is_exact: bool = True,  # whether that error is small enough for an exact answer
     ) -> None:
         self._surface, self._space, self._products, self._jacobian = surface, surface.space, products, jacobian
-        self._scale, self.served, self.method = surface.joint.parts[0][1], chosen, method
+        self._scale, self.served, self.is_exact = surface.joint.parts[0][1], chosen, np.full(len(chosen), is_exact)
         self._factors: Factorisation
         while (is_refused := (errors := self._factorise()) > largest_error).any():
             self.served = self.served & ~is_refused
@@ -100,6 +126,12 @@ class Gaussian:
         self.least = values[:, 0] - gains
         lengths, sizes = space.dot(step, step), space.dot(self.mean, self.mean)[:, 0]
         self.served = self.served & ((lengths <= eps**0.75 * sizes) | (np.abs(gains) <= eps))
+        if self._jacobian:
+            # Far from 0, heavy factors have steep slopes even at the rounded minimum. The rounding errors of those
+            # slopes push the answer along the directions that only light factors hold.
+            noise, shifts = eps * slopes * probe_signs(space), np.zeros((len(step), 4))
+            shifts[self._free] = self._factors.solve(noise[self._free])
+            self.is_exact &= space.dot(noise, shifts).max(1) <= eps**0.4 * (1 + np.abs(self.least))
 
     def free_energies(self) -> Array:
         beta, logarithms = self._surface.beta, np.zeros(len(self._space.owners))

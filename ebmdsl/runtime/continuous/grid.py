@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.continuous.space import precision, rounding
+from ebmdsl.runtime.continuous.space import Region, precision, rounding
 from ebmdsl.runtime.continuous.surface import Surface
 
 USUAL_DIMENSIONS, MOST_DIMENSIONS = 2, 3
@@ -13,11 +13,19 @@ USUAL_DIMENSIONS, MOST_DIMENSIONS = 2, 3
 FIRST_POINTS = {1: 129, 2: 33, 3: 13}
 _LATER_POINTS = {1: 17, 2: 7, 3: 5}
 _MOST_ROUNDS = 60
+_WIDEST_STEP = 0.5
 _LEVEL = 1000  # times the tolerance: a difference in energy across a grid that ends its refinement
 
 
 def lattice_of(along: Array, dimensions: int) -> Array:
     return np.array(list(itertools.product(along, repeat=dimensions)))
+
+
+def is_coarse(region: Region, chosen: Array) -> Array:
+    """Of the chosen samples, all of equal dimension: whether their bounds are missing, or so wide that the first grid
+    could step over a dip that a search without bounds would find."""
+    space, steps = region.space, FIRST_POINTS[int(region.dimensions[chosen.argmax()])] - 1
+    return np.asarray(chosen & space.any(region.is_free & (space.high - space.low > steps * _WIDEST_STEP)))
 
 
 def local_minima(surface: Surface, chosen: Array, count: int) -> tuple[Array, Array, Array]:

@@ -62,16 +62,19 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
         serve(served, point, cones if is_soft else None, values)
         left = left & ~served
     elif form and (wanted := left & region.is_open & (not region.side) if is_soft else left).any():
-        from ebmdsl.runtime.continuous.gaussian import gaussians  # it needs SciPy, which is slow to import
+        from ebmdsl.runtime.continuous.gaussian import ILL_CONDITIONED, gaussians, refuse_stiff  # SciPy loads slowly
 
         for gaussian in gaussians(surface, form, wanted, is_soft):
             if (served := gaussian.served & is_inside(gaussian.mean)).any():
-                _refuse_to_approximate(surface, served & bool(gaussian.method))
-                values = gaussian.free_energies() if is_soft else None
-                serve(served, guesses[-1], gaussian if is_soft else None, values, gaussian.method)
+                _refuse_to_approximate(surface, served & ~gaussian.is_exact)
+                values = gaussian.free_energies() if is_soft else gaussian.least
+                for some, method in ((gaussian.is_exact, None), (~gaussian.is_exact, ILL_CONDITIONED)):
+                    serve(served & some, guesses[-1], gaussian if is_soft else None, values, method)
                 left = left & ~served
         if is_soft and (wanted & left).any():
-            Divergence.check(space, wanted & left & (surface.values(region.origin)[:, 0] < np.inf), ENDLESS)
+            is_unsolved = wanted & left & (surface.values(region.origin)[:, 0] < np.inf)
+            refuse_stiff(surface, form, is_unsolved)
+            Divergence.check(space, is_unsolved, ENDLESS)
             serve(wanted & left, region.origin)  # they are forbidden at every point
             left = left & ~wanted
     _refuse_to_approximate(surface, left)
@@ -113,7 +116,11 @@ def _local_minima(
     starts = np.hstack([minima.from_configurations(surface, chosen), *([] if guess is None else [guess])])
     for some in _on_grids(surface, chosen & region.is_boxed, "descent"):
         found = grid.local_minima(surface, some, wanted + _GRID_CANDIDATES)
-        yield some, minima.side_by_side(found, descend(surface, some, starts)) if starts.size else found, GRID
+        if starts.size:
+            found = minima.side_by_side(found, descend(surface, some, starts))
+        if (is_coarse := grid.is_coarse(region, some)).any():
+            found = minima.side_by_side(found, minima.search(surface, is_coarse, guesses))
+        yield some, found, GRID
         chosen = chosen & ~some
     if chosen.any():
         count = options.draws or minima.STARTS * (1 + wanted)

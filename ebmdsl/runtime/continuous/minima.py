@@ -12,7 +12,7 @@ from ebmdsl.runtime import ops
 from ebmdsl.runtime.continuous.descent import along_limits, descend
 from ebmdsl.runtime.continuous.extent import axis_widths, probe_signs
 from ebmdsl.runtime.continuous.joint import JointSurface, discrete_terms
-from ebmdsl.runtime.continuous.space import Region, pick
+from ebmdsl.runtime.continuous.space import Region, Space, pick
 from ebmdsl.runtime.continuous.surface import Surface
 from ebmdsl.runtime.discrete.problem import DiscreteProblem
 
@@ -31,15 +31,25 @@ def search(surface: Surface, chosen: Array, guesses: Array, count: int = STARTS)
     """Descent from `count` scattered points and from the guesses. Some may end at the same minimum."""
     region, space = surface.region, surface.space
     found = _descend_at_any_scale(surface, chosen, np.hstack([_scattered(region, count), guesses]))
-    if (unboxed := chosen & ~region.is_boxed & (found[1].min(1) < np.inf)).any():
+    is_wide = region.is_free & ~_is_narrow(space)
+    has_far_bound = np.maximum(np.nan_to_num(-space.low, posinf=0), np.nan_to_num(space.high, posinf=0)) > _NEAR
+    if (bounded := chosen & space.any(is_wide & (space.is_bounded | has_far_bound))).any():
+        # Wide bounds draw the scattered points away from 0, so the starts of a search without bounds are tried too.
+        chances = _stratified(region, count)[:, 1:]
+        near_zero = np.where(is_wide[:, None], np.log(chances / (1 - chances)), space.scattered(chances))
+        found = side_by_side(found, _descend_at_any_scale(surface, bounded, near_zero))
+    if (wide := chosen & space.any(is_wide) & (found[1].min(1) < np.inf)).any():
         with contextlib.suppress(NumericError):  # far from the answer, the factors need not have values
-            starts, wanted = _further_starts(
-                surface, unboxed, pick(found[0], found[1].argmin(1)[:, None], space.owners)
-            )
+            starts, wanted = _further_starts(surface, wide, pick(found[0], found[1].argmin(1)[:, None], space.owners))
             if wanted.any():
                 found = side_by_side(found, _descend_at_any_scale(surface, wanted, starts))
                 found = side_by_side(found, _between(surface, wanted & (found[2] & (found[1] < np.inf)).any(1), found))
     return found
+
+
+def _is_narrow(space: Space) -> Array:
+    """For each element, whether its bounds are so close that the first starts cover all between them."""
+    return np.asarray(space.high - space.low <= 2 * _NEAR)
 
 
 def _between(surface: Surface, chosen: Array, found: Minima) -> Minima:
@@ -55,19 +65,21 @@ def _between(surface: Surface, chosen: Array, found: Minima) -> Minima:
 def _further_starts(surface: Surface, chosen: Array, best: Array) -> tuple[Array, Array]:
     """Starts at growing distances from the best point, and the samples that need them.
 
-    Without bounds the first starts all lie near the origin. They miss what lies behind a remote minimum, and any basin
-    further out. Such a basin shows as a fall of the slope along a ray, which a convex energy never has.
+    Without narrow bounds the first starts cover only what is near 0. They miss what lies behind a remote minimum, and
+    basins further out. Such a basin shows as a fall of the slope along a ray, which a convex energy never has.
     """
     region, space = surface.region, surface.space
-    offsets = np.where(space.is_bounded[:, None], 0, best - region.origin)
+    offsets = np.where(_is_narrow(space)[:, None], 0, best - region.clipped(np.zeros(best.shape)))
     distances = np.maximum(np.sqrt(space.dot(offsets, offsets) / np.maximum(region.dimensions, 1)[:, None]), 1)
-    signs = np.tile(probe_signs(space)[:, :2], 2) * [1, 1, -1, -1] * ~space.is_bounded[:, None]
+    signs = np.tile(probe_signs(space)[:, :2], 2) * [1, 1, -1, -1] * ~_is_narrow(space)[:, None]
     steps = np.arange(_RAY_POINTS) + np.array([0, 0.5, 0, 0.5])[:, None]  # in one dimension the rays coincide
     radii = 0.25 * (_RAY_LENGTH * distances[..., None]) ** (steps / _RAY_POINTS)
-    points = region.clipped((best[..., None] + signs[..., None] * radii[space.owners]).reshape(len(best), steps.size))
+    rays = (best[..., None] + signs[..., None] * radii[space.owners]).reshape(len(best), steps.size)
+    points = region.clipped(rays)
     slopes = np.diff(surface.values(points).reshape(radii.shape)) / np.diff(radii)
     falls = np.nan_to_num(-np.diff(slopes) / (np.abs(slopes[..., 1:]) + np.abs(slopes[..., :-1])), posinf=0)
     falls = np.pad(falls, [(0, 0), (0, 0), (2, 0)]).reshape(len(chosen), steps.size)
+    falls[space.any((points != rays) & (space.is_bounded & region.is_free)[:, None])] = 0  # a bound flattens the ray
     behind = best + np.maximum(np.abs(offsets), 1) * signs * [4, 0.5, 4, 0.5]
     starts = np.hstack([pick(points, np.argsort(-falls, 1, kind="stable")[:, : STARTS - 4], space.owners), behind])
     return starts, chosen & ((falls.max(1) > _LEAST_FALL) | space.any(np.abs(offsets[:, 0]) > _NEAR))

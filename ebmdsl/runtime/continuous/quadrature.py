@@ -8,7 +8,7 @@ from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.continuous import minima
 from ebmdsl.runtime.continuous.estimate import ENDLESS, Divergence, Estimate, normalised
 from ebmdsl.runtime.continuous.extent import NEGLIGIBLE, reach
-from ebmdsl.runtime.continuous.grid import lattice_of
+from ebmdsl.runtime.continuous.grid import is_coarse, lattice_of
 from ebmdsl.runtime.continuous.space import pick, wants_float64
 from ebmdsl.runtime.continuous.surface import Surface
 
@@ -75,11 +75,11 @@ def _tolerance(surface: Surface) -> float:
 
 
 def _local_minima(surface: Surface, chosen: Array) -> tuple[Array, Array]:
-    """Points and their values. Within bounds, only those that configurations of the discrete variables point to."""
-    points, unboxed = minima.from_configurations(surface, chosen), chosen & ~surface.region.is_boxed
+    """Points and their values. Within narrow bounds, only those that discrete configurations point to."""
+    points, wide = minima.from_configurations(surface, chosen), is_coarse(surface.region, chosen)
     values = surface.values(points) if points.size else np.zeros((len(chosen), 0))
-    if unboxed.any():
-        ends, reached, _ = minima.search(surface, unboxed, points)
+    if wide.any():
+        ends, reached, _ = minima.search(surface, wide, points)
         points, values = np.hstack([points, ends]), np.hstack([values, reached])
     return points, values
 
