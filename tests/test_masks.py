@@ -117,3 +117,22 @@ def test_the_command_writes_the_encoding_that_it_was_given(tmp_path):
     assert np.asarray(Image.open(tmp_path / "out.png")).tolist() == [[0, 13, 2]]
     result = run_ebmdsl("predict m.ebm --input y=out.png --clamp --backend numpy", tmp_path)
     assert json.loads(result.stdout)["y"] == [[0, 13, 2]] and not result.stderr
+
+
+@pytest.mark.parametrize(
+    ("count", "shown", "expected"),
+    [(2, [], []), (2, [255], [1]), (2, [255, 254], [1, 1]), (3, [1, 2], [1, 2])],
+)
+def test_a_transparent_pixel_is_the_first_label_whatever_else_is_shown(tmp_path, count, shown, expected):
+    pixels = [[0, 0, 0, 0], [255, 9, 9, 20], *([grey, grey, grey, 200] for grey in shown)]
+    assert labels_in(saved(tmp_path / "y.png", pixels), count) == [0, 0, *expected]
+
+
+def test_a_mask_in_black_on_a_transparent_ground_is_pointed_out(tmp_path):
+    with pytest.warns(ebmdsl.EbmWarning, match="black on a transparent ground"):
+        assert labels_in(saved(tmp_path / "y.png", [[0, 0], [0, 255]]), 2) == [0, 0]
+
+
+def test_too_many_labels_for_a_bitmap():
+    with pytest.raises(ebmdsl.DataError, match="write .png"):
+        image.write([[0]], range(300), ".bmp")

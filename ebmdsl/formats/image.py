@@ -101,6 +101,21 @@ def _opaque(image: "Image") -> "Image":
     return on_black if np.asarray(on_white).min() == 255 and np.asarray(drawing)[..., 3].any() else on_white
 
 
+def _on_background(image: "Image") -> tuple["Image", bool]:
+    """A mask with 0 for each pixel that is over half transparent, and whether that hides all that it shows.
+
+    Nothing is blended, which would make other labels.
+    """
+    from PIL import Image
+
+    if image.mode in ("1", "L") or _is_deep(image) or not image.has_transparency_data:
+        return image, False  # a grey that is only shown as transparent is still a label's
+    drawing = np.asarray(image.convert("RGBA"))
+    is_shown = drawing[..., 3:] >= 128
+    colours = drawing[..., :3] * is_shown
+    return Image.fromarray(colours), bool(is_shown.any() and not is_shown.all() and not colours.any())
+
+
 def _has_colours(colours: Any) -> bool:
     return bool(np.ptp(np.reshape(colours, (-1, 3)), axis=1).any())
 
@@ -114,7 +129,7 @@ def _marks(field: Field, missing: Sequence[Label] | None) -> Sequence[float]:
 def _mask(image: "Image", wanted: Wanted, signed: str | None, stated: str | None, marks: Sequence[float]) -> masks.Mask:
     assert wanted.labels is not None
     mask = functools.partial(masks.Mask, str(wanted.path), wanted.field, wanted.labels, marks=marks)
-    shown = image if image.mode == "L" else _opaque(image)  # a transparent grey is still a label's
+    shown, is_hidden = _on_background(image)
     is_coloured = not _is_deep(image) and _has_colours(shown.convert("RGB"))
     if image.mode == "1" or (image.mode == "P" and stated != "greys" and _has_colours(image.getpalette())):
         # A palette's colours only show the labels. But a stock palette may also hold a picture in black and white.
@@ -123,7 +138,7 @@ def _mask(image: "Image", wanted: Wanted, signed: str | None, stated: str | None
             return indexed
     if is_coloured and stated == "numbers":
         raise DataError(f"{wanted.path}: it has colours, not the labels' numbers; save it as greys, or with a palette")
-    return mask(pixels=_pixels(shown, wanted.field), declared=signed, is_coloured=is_coloured)
+    return mask(pixels=_pixels(shown, wanted.field), declared=signed, is_coloured=is_coloured, is_hidden=is_hidden)
 
 
 def write(grid: Any, labels: Sequence[Label], suffix: str, encoding: str = "greys") -> bytes:
@@ -131,7 +146,8 @@ def write(grid: Any, labels: Sequence[Label], suffix: str, encoding: str = "grey
     places = {label: place for place, label in enumerate(labels)}
     pixels = np.array([[places[label] for label in row] for row in grid]) * masks.step(encoding, len(labels))
     if len(labels) > (256 if suffix == ".bmp" else 65536):
-        raise DataError("this answer has too many labels for an image; write .jsonl")
+        remedy = ".png" if len(labels) <= 65536 else ".jsonl"
+        raise DataError(f"this answer has too many labels for an image in {suffix}; write {remedy}")
     return _encoded(pixels.astype(np.uint8 if len(labels) <= 256 else np.uint16), suffix, _SIGNATURE.format(encoding))
 
 

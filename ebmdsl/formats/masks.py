@@ -30,6 +30,7 @@ class Mask:
     marks: Collection[float]  # the pixels that have no label, unless they are a label's own
     declared: str | None = None  # the encoding that the file itself gives
     is_coloured: bool = False  # so that `pixels` holds only the colours' brightness
+    is_hidden: bool = False  # it is black on a transparent ground, so all `pixels` are 0
 
     @functools.cached_property
     def _levels(self) -> Array:
@@ -63,6 +64,11 @@ class Mask:
 
     def read(self, stated: str | None, others: Sequence["Mask"]) -> Array:
         """A label or None for each pixel. The `others` are read along with this one, and may settle its encoding."""
+        if self.is_hidden:
+            warn(
+                f"{self.path}: it is black on a transparent ground, and both are the first label of {self.field}; "
+                "draw the other labels in white or in greys"
+            )
         encoding = self.declared or stated or self._guess(others)
         if encoding == "numbers" and (strays := self.strays(encoding)):
             remedy = f"; if it marks a missing label, give --missing {strays[0]:g}" * (self.field.role == "output")
