@@ -220,3 +220,17 @@ def test_the_command_resumes_after_it_was_killed(tmp_path):
         "m.safetensors",
         "unbroken.safetensors",
     ]
+
+
+@pytest.mark.parametrize("is_checkpoint", [False, True])
+def test_train_spares_a_model_that_has_its_checkpoints_name(tmp_path, is_checkpoint):
+    (tmp_path / "m.ebm").write_text("output y : 2\nparam b[2]\nfactor f: b[y]\nloss nll()\nregularizer sqnorm(b)")
+    (tmp_path / "d.jsonl").write_text('{"y": 0}\n{"y": 0}\n{"y": 1}\n')
+    model, path = ebmdsl.compile(tmp_path / "m.ebm", backend="numpy"), tmp_path / "m.partial.safetensors"
+    model.fit(tmp_path / "d.jsonl", epochs=1, checkpoint=path if is_checkpoint else None)
+    if not is_checkpoint:
+        model.save(path)
+    before = path.read_bytes()
+    for start in [path.name, f"m.ebm --start {path.name}", *([] if is_checkpoint else ["m.ebm"])]:
+        result = run_ebmdsl(f"train {start} --data d.jsonl -o m.safetensors", tmp_path, status=2)
+        assert "rename it" in result.stderr and path.read_bytes() == before

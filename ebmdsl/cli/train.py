@@ -10,6 +10,8 @@ from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import flag
 from ebmdsl.cli.training import Training, require_no_data
+from ebmdsl.errors import UsageError
+from ebmdsl.learn.checkpoint import is_plain_model
 
 
 def train(
@@ -32,6 +34,8 @@ def train(
     for target in [output, checkpoint] if checkpoint else [output]:
         files.require_writable(target, reads, replaces_trained=True)
         require_no_data(target)
+    if checkpoint:
+        _require_no_model(checkpoint, [] if resume else [Path(own) for own in (model, training.start) if own])
     opened = setup.open(model, inference)
     data, arguments = samples.source(opened, spread, training.weights), training.for_fit(samples, opened, spread)
     arguments |= {"seed": inference.seed, "cluster": spread.scheduler}
@@ -46,3 +50,15 @@ def train(
     )
     validation = {f"valid {name}": value for name, value in last.get("valid", {}).items()}
     report(as_json, result | {"valid": last.get("valid"), "history": history}, table(result | validation))
+
+
+def _require_no_model(checkpoint: Path, models: list[Path]) -> None:
+    """The checkpoint is removed in the end, so it may be neither an ordinary trained file nor one of the `models`."""
+    if not checkpoint.is_file() or not files.is_trained(checkpoint):
+        return
+    remedy = "and this run would keep its checkpoint there; rename it, or name another output"
+    if is_plain_model(checkpoint):
+        raise UsageError(f"{checkpoint} is a trained model, {remedy}")
+    if any(own.exists() and own.samefile(checkpoint) for own in models):
+        raise UsageError(f"{checkpoint} is one of the inputs, {remedy}")
+    files.require_writable(checkpoint.with_stem(f"{checkpoint.stem}.old"), models, replaces_trained=True)

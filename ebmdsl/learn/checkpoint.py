@@ -124,6 +124,13 @@ def stored_dtype(path: files.PathLike) -> str | None:
     return None
 
 
+def is_plain_model(path: files.PathLike) -> bool:
+    """Whether the file is a sound trained model that holds no run."""
+    with contextlib.suppress(FileError):
+        return _CHECKSUM not in TrainedFile.parse(files.read_bytes(path), str(path)).tensors
+    return False
+
+
 def stored_model(
     path: files.PathLike, source: Source, program: Program, dtype: np.dtype[Any]
 ) -> tuple[Vocabulary, Parameters] | None:
