@@ -48,15 +48,15 @@ class Scheme:
         """All spans, and those that are well formed. `starts` are the places where samples begin, and the end.
 
         As in the CoNLL scorer, a tag that continues nothing starts a span. A well-formed span has the marks that the
-        scheme has for a beginning and an end. A stray label, and one that is not given, is outside.
+        scheme has for a beginning and an end. A stray label is outside. Places whose label is not given are left
+        out, so a span goes on across them, and places are counted without them.
         """
-        matches, codes = [self.pattern.fullmatch(str(name)) for name in tags.values], tags.codes.reshape(-1)
+        matches, codes = [self.pattern.fullmatch(str(name)) for name in tags.values], tags.codes.reshape(-1)[is_given]
         marks = np.array([_AS_BIOES[match["mark"]] if match else "O" for match in matches], str)[codes]
-        marks = np.where(is_given, marks, "O")
         kinds = np.array([(match["kind"] or "") if match else "" for match in matches], str)[codes]
         continues = np.zeros(len(codes) + 1, bool)
         continues[1:-1] = np.isin(marks[:-1], ["B", "I"]) & np.isin(marks[1:], ["I", "E"]) & (kinds[:-1] == kinds[1:])
-        continues[starts] = False
+        continues[np.searchsorted(np.flatnonzero(is_given), starts)] = False
         firsts, lasts = (np.flatnonzero((marks != "O") & ~link) for link in (continues[:-1], continues[1:]))
         begins_well = np.isin(marks[firsts], ["B", "S"]) | (not self.marks_beginnings)
         ends_well = np.isin(marks[lasts], ["E", "S"]) | (not self.marks_ends)
