@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 
 
 @dataclass(frozen=True)
@@ -148,17 +149,23 @@ def collecting_warnings() -> Iterator[list[str]]:
 _LIBRARIES = {"ebmdsl", "joblib", "sklearn", "torch", *sys.stdlib_module_names}
 
 
-def warn(message: str | Diagnostic) -> None:
-    """Issue an `EbmWarning` that points at the nearest line of the user's own code."""
+def _is_library(frame: FrameType) -> bool:
+    """Code that belongs to no module was generated, as PyTorch's graphs are."""
+    module = frame.f_globals.get("__name__")
+    return module is None or module.partition(".")[0] in _LIBRARIES
+
+
+def warn(message: str | Diagnostic, category: type[Warning] = EbmWarning) -> None:
+    """Issue a warning that points at the nearest line of the user's own code."""
     if isinstance(message, Diagnostic):
         message = str(message).replace("warning: ", "", 1)  # whoever shows it says so
     if (found := _collected.get()) is not None:
         found.append(message)
         return
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and _is_library(frame):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, EbmWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 pytest.importorskip("sklearn")  # `make test-gpu` collects this file without it
@@ -275,3 +276,13 @@ def test_faults_are_named():
         with pytest.raises(ebmdsl.EbmError, match=message):
             call()
     assert fitted.n_features_in_ == 4 and fitted.score(X, Y) > 0.5  # a fit that failed changed nothing
+
+
+def test_a_column_that_happens_to_have_the_inputs_name():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(12, 3)), columns=list("xyz"))
+    y, renamed = (frame.z > 0) * 1, frame.set_axis(list("abc"), axis=1)
+    expected = Estimator("multiclass", backend="numpy", epochs=2).fit(renamed, y).predict_proba(renamed)
+    with pytest.warns(UserWarning, match="column-vector y") as seen:
+        fitted = Estimator("multiclass", backend="numpy", epochs=2).fit(frame, y.to_frame())
+    assert seen[0].filename == __file__
+    np.testing.assert_allclose(fitted.predict_proba(frame), expected)

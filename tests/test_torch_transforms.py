@@ -280,3 +280,22 @@ def test_labels_pass_through_transforms_and_marginals_refuse_them():
             transform(lambda x: layer.marginals(x)["y"])(scores)
     with pytest.raises(ebmdsl.UsageError, match="marginals have no derivatives"):
         tangent(lambda x: layer.marginals(x)["y"], [scores], [scores.sin()])
+
+
+def test_a_compiled_gradient_needs_frozen_parameters_and_says_so():
+    module, (scores, *rest) = Tagger(), batch()
+    slope = func.grad(lambda x: module(x, *rest))
+    with pytest.raises(Exception, match=r"call requires_grad_\(False\)"):  # the compiler wraps the UsageError
+        torch.compile(slope, backend="aot_eager")(scores)
+    torch.compiler.reset()
+    module.requires_grad_(False)
+    close(torch.compile(slope, backend="aot_eager")(scores), slope(scores))
+
+
+def test_a_warning_in_a_recorded_graph_points_at_its_caller():
+    source = "input s[4] : real[2]\noutput y[4] : 2\n"
+    source += "factor f for t in 4: s[t, y[t]] + (y[t] == y[(t + 1) % 4])\nloss nll()"
+    layer = ebmdsl.torch.Layer(ebmdsl.compile(source=source, inference="loopy", backend="numpy"))
+    with pytest.warns(ebmdsl.EbmWarning) as seen:
+        torch.compile(layer, backend="aot_eager")(torch.randn(1, 4, 2), torch.tensor([[0, 1, 1, 0]]))
+    assert {own.filename for own in seen if own.category is ebmdsl.EbmWarning} == {__file__}

@@ -17,7 +17,7 @@ from ebmdsl.runtime.schema import Label
 def distinct(values: Iterable[Any]) -> list[Label]:
     """The classes among the values, without the missing ones. Anything that is no label is left for the packer."""
     plain = (own.item() if isinstance(own, np.generic) else own for own in values)
-    return in_order(dict.fromkeys(own for own in plain if isinstance(own, str | int | float) and own == own))
+    return in_order(dict.fromkeys(own for own in plain if isinstance(own, str | int | float) and own == own != ""))
 
 
 def in_order(labels: Iterable[Label]) -> list[Label]:

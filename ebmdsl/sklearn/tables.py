@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from sklearn.utils.validation import column_or_1d, validate_data
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils.validation import validate_data
 
-from ebmdsl.errors import DataError
+from ebmdsl.errors import DataError, warn
 from ebmdsl.runtime.schema import Field
 
 
@@ -38,7 +39,11 @@ def is_frame(values: Any) -> bool:
 def is_by_name(x: Any, inputs: Sequence[Field]) -> bool:
     """Whether X's keys or columns are the model's own names, so that their order does not matter."""
     if is_frame(x):
-        return len(inputs) != 1 or inputs[0].name in list(x.columns)
+        if len(inputs) != 1:
+            return True
+        # A column of single numbers cannot hold an array for each sample, so its name is a coincidence.
+        dtypes = [np.asarray(x[name]).dtype for name in x.columns if name == inputs[0].name]
+        return bool(dtypes) and not (inputs[0].shape and dtypes[0].kind in "biuf")
     if isinstance(x, Mapping):
         return not scipy.sparse.issparse(x)  # one sparse format is a dict
     return isinstance(x, list | tuple) and any(isinstance(row, Mapping) for row in x[:1])
@@ -78,5 +83,8 @@ def single_values(y: Any) -> Any:
     if np.ma.isMaskedArray(y) or isinstance(y, Iterator):
         y = list(y) if isinstance(y, Iterator) else y.tolist()
     y = np.asarray(y) if hasattr(y, "__array__") else y
-    is_column = isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] == 1
-    return column_or_1d(y, warn=True) if is_column else y
+    if isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] == 1:
+        # scikit-learn's checks look for these words.
+        warn("A column-vector y was passed when a 1d array was expected; give y.ravel()", DataConversionWarning)
+        return y[:, 0]
+    return y

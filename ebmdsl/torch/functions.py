@@ -12,7 +12,11 @@ from ebmdsl.errors import UsageError
 from ebmdsl.torch.call import DIFFERENTIABLE, Call
 from ebmdsl.torch.padding import IGNORED
 
-_NO_SECOND_DERIVATIVES = "a Layer has no second derivatives, so its gradient cannot be differentiated"
+_NO_SECOND_DERIVATIVES = (
+    "a Layer has no second derivatives, so its gradient cannot be differentiated. torch.compile prepares that for "
+    "torch.func.grad or jvp whenever a tensor requires a gradient; call requires_grad_(False) on the parameters and "
+    "detach the inputs, or leave the transform uncompiled"
+)
 
 
 def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
