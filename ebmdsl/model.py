@@ -43,7 +43,7 @@ from ebmdsl.runtime.trained_file import TrainedFile
 from ebmdsl.runtime.vocabulary import Vocabulary
 from ebmdsl.scale import one_pass
 from ebmdsl.scale.reading_model import ReadingModel
-from ebmdsl.scale.shards import files_behind
+from ebmdsl.scale.shards import files_behind, for_training
 
 if TYPE_CHECKING:
     from ebmdsl.explain.entries import Report
@@ -212,7 +212,7 @@ class Model(ReadingModel):
             raise UsageError("to resume, name the checkpoint too: checkpoint=PATH")
         source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
         with contextlib.ExitStack() as stack:
-            given = [self._source(data, cluster, weights)]
+            given = [for_training(self._source(data, cluster, weights))]
             given += [] if isinstance(valid, int | float | None) else [self._source(valid, cluster)]
             corpus, *held_out = (stack.enter_context(open_corpus(self, own, cluster)) for own in given)
             fitting = Fitting(self, pairing, settings, corpus, *held_out)

@@ -145,3 +145,51 @@ def test_the_option_of_the_commands(tmp_path):
     (tmp_path / "d.csv").write_text("x,y\n2,-\n")
     result = run_ebmdsl("predict m.ebm --data d.csv --missing - --backend numpy", tmp_path)
     assert result.stdout == "x,y,predicted_y\n2,-,b\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "guessed", "f1"), [("B-P ? I-P O B-P", "B-P I-P I-P O O", 2 / 3), ("B-P ? I-P", "B-P I-P O", 0)]
+)
+def test_a_span_goes_on_across_a_missing_label(given, guessed, f1):
+    source = 'domain D = {O, "B-P", "I-P"}\nsize T\ninput p[T] : D\noutput y[T] : D\nfactor f for t in T: y[t] != p[t]'
+    samples = [{"p": guessed.split(), "y": given.split()}] * 2
+    model = ebmdsl.compile(source=source, backend="numpy")
+    assert model.evaluate(model.read(samples, missing="?"))["f1"] == pytest.approx(f1)
+
+
+@pytest.mark.parametrize("options", [{}, {"delimiter": "tab"}])
+def test_an_empty_last_cell_between_tabs(tmp_path, options):
+    (path := tmp_path / "d.conll").write_text("#\t\nb c\tN\n\n#\tV\nd\t\n")
+    assert labels_read(tagger("auto"), path, **options) == [None, "N", "V", None]
+
+
+def test_answers_stand_after_an_empty_last_cell(tmp_path):
+    (tmp_path / "m.ebm").write_text("size T\ninput w[T] : text\noutput y[T] : 2\nfactor f for t in T: y[t]")
+    (tmp_path / "d.conll").write_text("a\t\nb\t1\n")
+    assert run_ebmdsl("predict m.ebm --data d.conll --backend numpy", tmp_path).stdout == "a\t\t0\nb\t1\t0\n"
+
+
+def test_a_heading_that_fits_the_columns_is_pointed_out(tmp_path):
+    (path := tmp_path / "d.conll").write_text("#Sentence 1\na N\n\n#Satz 2\nb V\n\n#fun tag\n\n# I-NP\n")
+    with pytest.warns(ebmdsl.EbmWarning) as seen:
+        assert labels_read(tagger("auto"), path) == ["1", "N", "2", "V", "tag", "I-NP"]
+    first, more = (str(own.message) for own in seen)
+    assert ":1: this line is read as a token" in first and more.startswith("1 more warning like this one")
+
+
+def test_an_empty_string_is_missing_unless_it_is_declared(tmp_path):
+    path, _ = saved(tmp_path, "jsonl", ["a", ""])
+    np.savez(tmp_path / "d.npz", form=[["w", "w"]], upos=[[b"a", b""]])
+    for data in (path, tmp_path / "d.npz"):
+        assert labels_read(tagger("auto"), data) == labels_read(tagger("auto"), data, missing="?") == ["a", None]
+        assert labels_read(tagger('{a, ""}'), data) == ["a", ""]
+
+
+def test_further_training_points_out_a_mark_that_may_be_a_new_label(tmp_path):
+    model = tagger("auto")
+    model.fit(saved(tmp_path, "conll", ["a", "b"])[0], epochs=0)
+    path, _ = saved(tmp_path, "conll", ["a", "b", "?"])
+    assert model.evaluate(path)["skipped"] == 1
+    for data in (path, model.read(path), model.stream(path)):
+        with pytest.warns(ebmdsl.EbmWarning, match=r":3: each '\?'"):
+            model.fit(data, epochs=0, weights=[2])

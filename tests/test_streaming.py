@@ -170,7 +170,7 @@ def test_a_warning_is_not_repeated_for_each_shard(tmp_path):
     with pytest.warns(ebmdsl.EbmWarning) as seen:
         compiled().fit(compiled().stream(tmp_path), epochs=0)
     assert ["there are 4 columns" in str(own.message) for own in seen] == [True, True]
-    assert str(seen[1].message).startswith("2 more shards gave")
+    assert str(seen[1].message).startswith("2 more warnings like this one")
 
 
 FORBIDDING = """

@@ -13,6 +13,7 @@ _RUN = re.compile(r"^(#.*(?:\n#.*)*)\n?(.*)", re.MULTILINE)
 _METADATA = re.compile(
     r"# *[a-z][\w.:-]*(?: [\w.-]+)? =(?:\s|$)|# ?[a-z][\w.-]*=|# (?:id|newdoc|newpar)\b|#(?:begin|end) document"
 )
+_HEADING = re.compile(r"#+(?:sent(?:ence)?|doc(?:ument)?|par(?:agraph)?|text|id|#)(?:_?id)?:?", re.IGNORECASE)
 _CELL = re.compile(r"[^ \t]+")
 
 
@@ -24,10 +25,13 @@ def without_comments(start: Start, text: str, usual_width: int) -> str:
     if start.reading.comments is False or "#" not in text:
         return text
     parts, done, last_cells = [], 0, functools.cache(lambda: _last_cells(text))
+    widths_of = functools.partial(_widths, separator=start.reading.separator, usual_width=usual_width)
     for run in _runs_above_sentences(text):
-        lines, separator = run[1].split("\n"), start.reading.separator
-        widths = _widths(run[2], separator) if run[2].strip(" \t") else {usual_width}
-        found = [n for n, line in enumerate(lines, 1) if start.reading.comments or _is_comment(line, widths, separator)]
+        lines = run[1].split("\n")
+        widths = widths_of(run[2]) if run[2].strip(" \t") else {usual_width}
+        found = [
+            n for n, line in enumerate(lines, 1) if start.reading.comments or _is_comment(line, widths_of(line), widths)
+        ]
         count = max(found, default=0)  # a token cannot stand above a comment
         if count < len(lines) and _may_be_comment(lines[count], last_cells):
             where = start.at(text.count("\n", 0, run.start()) + count)
@@ -47,19 +51,20 @@ def _runs_above_sentences(text: str) -> Iterator[re.Match[str]]:
         position = run.end(1) if run else position + 1
 
 
-def _widths(line: str, separator: str | None) -> set[int]:
-    """The numbers of columns that a line may have. With tabs, a word may hold a space."""
+def _widths(line: str, separator: str | None, usual_width: int) -> set[int]:
+    """The numbers of columns that a line may have. With tabs, a word may hold a space, and last cells may be empty."""
     by_blanks = len(_CELL.findall(line))
     by_separator = line.strip(" \t").count(separator or "\t") + 1
+    if separator in (None, "\t") and by_separator < usual_width <= line.count("\t") + 1:
+        by_separator = usual_width
     if separator not in (None, " "):
         return {by_separator}
     return {by_blanks, by_separator} if separator is None and by_separator > 1 else {by_blanks}
 
 
-def _is_comment(line: str, widths: Collection[int], separator: str | None) -> bool:
+def _is_comment(line: str, found: set[int], widths: Collection[int]) -> bool:
     if _METADATA.match(line):
         return True
-    found = _widths(line, separator)
     is_hashtag = line[1:2].isalnum() and max(found) < min(widths)  # with a column left out, which is an error
     return found.isdisjoint(widths) and not is_hashtag
 
@@ -67,7 +72,12 @@ def _is_comment(line: str, widths: Collection[int], separator: str | None) -> bo
 def _may_be_comment(line: str, last_cells: Callable[[], Collection[str]]) -> bool:
     """Whether a line that fits the columns ends in no label: neither a tag in capitals, nor what a token ends in."""
     cells = _CELL.findall(line)
-    return cells[0] == "#" and len(cells) > 1 and not cells[-1].isupper() and cells[-1] not in last_cells()
+    if len(cells) < 2 or cells[-1].isupper():
+        return False
+    if cells[0] == "#" or _HEADING.fullmatch(cells[0]):
+        return cells[-1] not in last_cells()
+    # A hashtag may well have a label of its own, but hardly the only one that is a number.
+    return cells[-1][0].isdigit() and not any(cell[0].isdigit() for cell in last_cells())
 
 
 def _last_cells(text: str) -> set[str]:

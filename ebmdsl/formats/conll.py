@@ -73,8 +73,13 @@ class Tokens(Piece):
         lines, numbers = split_lines(self.text), self.token_lines.tolist()
         outputs, stated = self.start.packer.schema.with_role("output"), self.start.reading.separator
         columns = [token_labels(field, answers, len(numbers)) for field in outputs]
+        width = self.layout.width if self.layout else 1
+        last_cells = self.cells[width - 1 :: width].strings() if "\t" in self.text and stated in (None, "\t") else []
+        ending_empty = {number for number, cell in zip(numbers, last_cells, strict=False) if not cell}
         for number, *labels in zip(numbers, *columns, strict=True):
             line = lines[number].rstrip(" \t")
+            if number in ending_empty:
+                line += "\t" * (width - 1 - line.lstrip(" \t").count("\t"))
             separator = stated or ("\t" if "\t" in line or " " in "".join(labels) else " ")
             lines[number] = separator.join([*([line] if stated or separator in line else _CELL.findall(line)), *labels])
         for number, line in enumerate(lines if _MARK in self.text else ()):
@@ -86,7 +91,7 @@ class Tokens(Piece):
 def pieces(start: Start, size: int | None) -> Iterator[Piece]:
     names, layout = _names(start), None
     for text in start.texts(BLANK_LINE, size):
-        numbers, width, cells = _tokens(start, text, layout, len(names))
+        numbers, width, cells = _tokens(start, text, layout, names)
         if layout is None and len(numbers):
             layout = _layout(start, names, int(numbers[0]), width)
             first_cells = text.split("\n", int(numbers[0]) + 1)[numbers[0]].casefold().split()
@@ -96,10 +101,10 @@ def pieces(start: Start, size: int | None) -> Iterator[Piece]:
         start = start.after(text.count("\n"), len(piece.firsts))
 
 
-def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tuple[Array, int, Spans]:
+def _tokens(start: Start, text: str, layout: _Layout | None, names: Sequence[str]) -> tuple[Array, int, Spans]:
     """The lines that are tokens, how many cells each has, and all the cells."""
     text, stated = _MARK_LINE.sub("", text) if _MARK in text else text, start.reading.separator
-    wanted = layout.width if layout else named
+    wanted = layout.width if layout else len(names)
     text = without_comments(start, text, wanted)
     cells, widths = Spans.between_blanks(text)
     numbers = np.flatnonzero(widths)
@@ -110,9 +115,16 @@ def _tokens(start: Start, text: str, layout: _Layout | None, named: int) -> tupl
         # Perhaps tabs separate the columns, and a word holds a space.
         lines = split_lines(text)
         rows = [[cell.strip(" ") for cell in lines[n].strip(" \t").split(stated or "\t")] for n in numbers.tolist()]
+        inputs = {place for place, name in enumerate(names) if name != "_" and _fields(start)[name].role == "input"}
+        full = layout.width if layout else max(map(len, rows))
+        for row, number in zip(rows, numbers.tolist(), strict=True) if stated in (None, "\t") else ():
+            if max(inputs, default=0) < len(row) < full <= lines[number].lstrip(" \t").count("\t") + 1:
+                row += [""] * (full - len(row))  # its last cells are empty
         own = np.array(list(map(len, rows)))
         is_ragged = (widths != (layout.width if layout else widths[0])).any()
-        if stated or (own.min() > 1 and all(map(all, rows)) and (is_ragged or (own == wanted).all())):
+        empty = {place for row in rows if not all(row) for place, cell in enumerate(row) if not cell}
+        are_labels = not empty or (is_ragged and empty.isdisjoint(inputs))  # or else tabs only line the columns up
+        if stated or (own.min() > 1 and are_labels and (is_ragged or (own == wanted).all())):
             widths, cells = own, Spans.of([cell for row in rows for cell in row])
     first, width = (layout.line, layout.width) if layout else (start.line + numbers[0], int(widths[0]))
     for odd in np.flatnonzero(widths != width)[:1]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from ebmdsl.errors import warn
 from ebmdsl.formats.numbers import holds_numbers
 from ebmdsl.runtime.dataset import Coded
 from ebmdsl.runtime.missing import Marks
@@ -31,9 +30,9 @@ def read_labels(
     if not marks.values:
         return Coded(cells.codes, values)
     is_mark = [cell.strip(" \t\u00a0") in marks for cell in cells.values]
-    for code in np.flatnonzero(is_mark).tolist() if marks.may_be_labels else ():
-        if (mark := cells.values[code].strip()) not in _BEYOND_DOUBT:
-            warn(
+    for code in np.flatnonzero(is_mark).tolist():
+        if marks.on_doubt and (mark := cells.values[code].strip()) not in _BEYOND_DOUBT:
+            marks.on_doubt(
                 f"{where(int(np.argmax(cells.codes == code)))}: each {mark!r} of {field} is read as a missing label; "
                 f"give --missing '' if it is a label, or else --missing {mark!r}"
             )

@@ -105,6 +105,7 @@ class Dataset:
     weights: Array | None = None  # of each sample in the loss
     prepared: Any = None  # what the last model to use it made of it
     unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
+    doubts: tuple[str, ...] = ()  # warnings from reading that only matter if a trained model trains on it
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)
 
     def __len__(self) -> int:

@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ebmdsl.errors import UsageError
+from ebmdsl.errors import UsageError, warn
 from ebmdsl.kernels.arrays import is_on_device, to_host
 from ebmdsl.runtime.columns import LabelIndex, parsed_number
 from ebmdsl.runtime.schema import Field, Label, Schema
@@ -32,7 +32,8 @@ class Marks:
     """The values that stand for a missing label of one field."""
 
     values: frozenset[Label] = frozenset()  # a number is there both as itself and as text
-    may_be_labels: bool = False  # they are a format's defaults, and the field's labels are yet to be learned
+    # Takes a warning, where they are a format's defaults that training could also learn as labels.
+    on_doubt: Callable[[str], None] | None = None
 
     @staticmethod
     def of(
@@ -41,10 +42,12 @@ class Marks:
         usual: Collection[Label],
         stated: Collection[Label] | None,
         learned: Mapping[str, Sequence[Label]],
+        on_doubt: Callable[[str], None] | None = None,
     ) -> "Marks":
         """The `stated` marks, or else the format's `usual` ones. An empty cell stays a mark wherever it is usual.
 
         A declared label is never a mark, and one that training has `learned` is no usual mark. An input has none.
+        Doubts are warned of at once before the first training, and later go to `on_doubt`.
         """
         marks = list(usual) if stated is None else [*(mark for mark in usual if mark == ""), *stated]
         if field.role != "output" or not marks:
@@ -55,8 +58,9 @@ class Marks:
             return Marks(frozenset(mark for mark in marks if not _is_index(parsed_number(mark), count)))
         domain = schema.domain(field.values)
         labels = LabelIndex(domain.values or (learned.get(domain.name, ()) if stated is None else ()))
-        is_open = domain.values is None and domain.name not in learned and not domain.tags_of
-        return Marks(frozenset(mark for mark in marks if labels.find(mark) is None), is_open and stated is None)
+        is_open = domain.values is None and not domain.tags_of and stated is None
+        on_doubt = on_doubt if domain.name in learned else warn
+        return Marks(frozenset(mark for mark in marks if labels.find(mark) is None), on_doubt if is_open else None)
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, str | int | float | np.number) and value in self.values
@@ -76,7 +80,7 @@ class Marks:
             is_gap |= values != values
             return np.where(is_gap, np.array(None), values).tolist() if is_gap.any() else values
         items = values.tolist() if isinstance(values, np.ndarray) else values
-        if not self.values and set(map(type, items)) <= _PLAIN_TYPES:
+        if set(map(type, items)) <= _PLAIN_TYPES and (not self.values or self.values.isdisjoint(items)):
             return items
         return [None if is_absent(item) or item in self else item for item in map(decoded, items)]
 

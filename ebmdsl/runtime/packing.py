@@ -61,6 +61,7 @@ class Packer:
     weights: str | None = None  # the data's name for the samples' weights
     missing: tuple[Label, ...] | None = None  # the marks of a missing label, if the user has stated them
     learned: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)  # the labels of `auto` domains
+    on_doubt: Callable[[str], None] | None = None  # takes the warnings that only matter to further training
 
     def __post_init__(self) -> None:
         if not isinstance(self.bind, Mapping):
@@ -82,7 +83,8 @@ class Packer:
 
     def marks(self, field: Field, usual: Collection[Label] = ()) -> Marks:
         """What stands for a missing label of the field, in a format that has these `usual` marks."""
-        return Marks.of(self.schema, field, usual, self.missing, self.learned)
+        usual = [*usual, ""] if field.kind == "label" and not field.is_sequence else usual
+        return Marks.of(self.schema, field, usual, self.missing, self.learned, self.on_doubt)
 
     def _where(self, sample: int) -> str:
         return self.origin.of(self.origin.first + sample)

@@ -28,7 +28,7 @@ class Repeats:
 
     def sum_up(self) -> None:
         for kind, count in self._counts.items():
-            warn(f"{count} more shard{'s' * (count > 1)} gave a warning like this one: {self._firsts[kind]}")
+            warn(f"{count} more warning{'s' * (count > 1)} like this one: {self._firsts[kind]}")
         self._counts.clear()
 
     def through(self, items: Iterable[Item]) -> Iterator[Item]:

@@ -4,7 +4,7 @@ import dataclasses
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.errors import DataError, FileError, UsageError
+from ebmdsl.errors import DataError, FileError, UsageError, warn
 from ebmdsl.formats.by_suffix import FORMATS, format_of, pieces, suffix_of
 from ebmdsl.formats.piece import Piece
 from ebmdsl.formats.reading import Reading
@@ -152,6 +152,10 @@ class Shards:
         taken = dataclasses.replace(self.packer, schema=packer.schema, dtype=packer.dtype, learned=packer.learned)
         return dataclasses.replace(self, packer=taken)
 
+    def telling(self, on_doubt: Callable[[str], None]) -> "Shards":
+        """`on_doubt` gets a warning for each mark of a missing label that further training could take for a label."""
+        return dataclasses.replace(self, packer=dataclasses.replace(self.packer, on_doubt=on_doubt))
+
     def format_of(self, path: str) -> str:
         return format_of(path, self.reading, self.packer.schema)
 
@@ -175,9 +179,11 @@ class Shards:
         self.weights_for(done)
 
     def joined(self) -> Dataset:
-        parts = list(Repeats().through(self._packed(None)))
+        doubts: list[str] = []
+        parts = list(Repeats().through(self.telling(doubts.append)._packed(None)))
         origins, firsts = Origins(self.origin.file), np.cumsum([0, *map(len, parts)]).tolist()
         dataset = join(list(map(origins.adopt, parts, firsts))) if len(parts) > 1 else parts[0]
+        dataset.doubts = tuple(doubts)
         return dataset if self.weights is None else dataset.weighted(self.weights)
 
     def _packed(self, size: int | None) -> Iterator[Dataset]:
@@ -207,6 +213,16 @@ class _Packed:
 
     def pack(self) -> Dataset:
         return self.dataset
+
+
+def for_training(data: Shards | Dataset) -> Shards | Dataset:
+    """Warns of marks that may be new labels: now if the data has been read, and otherwise as it is read."""
+    if isinstance(data, Shards):
+        return data.telling(warn)
+    repeats = Repeats()
+    repeats.show(data.doubts)
+    repeats.sum_up()
+    return data
 
 
 def shares_of(data: Shards | Dataset, count: int, are_remote: bool) -> list[Share]:
