@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
-from ebmdsl.kernels.interface import NO_LINK, Chains, SparseProduct, aligned_empty, padded_width
-from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.interface import NO_LINK, Chains, SparseProduct, aligned_empty, padded_width
 
 REAL = np.dtype(np.float32)
 

@@ -14,7 +14,7 @@ import torch
 import ebmdsl
 from benchmarks import pytorch_crf, stereo
 from benchmarks.report import HEADER, Row, require, side_by_side
-from ebmdsl.kernels.cuda.device import the_device
+from ebmdsl.backends.cuda.device import the_device
 
 AIMED_SHAPE, AIMED_RATIO, AIMED_ITERATION = (1024, 100, 64), "20 times", "0.2 ms"
 TSUKUBA = (288, 384)

@@ -6,11 +6,11 @@ import numpy as np
 
 from benchmarks import stereo
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
-from ebmdsl.kernels.graph.interface import Question
-from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.discrete.wiring import Group, Wiring
-from ebmdsl.runtime.inference.planning import Planner
-from ebmdsl.runtime.layout import Table
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels.interface import Question
+from ebmdsl.inference.graph.wiring import Group, Wiring
+from ebmdsl.inference.layout import Table
 
 FLOAT = np.dtype(np.float32)
 # For each label of a truncated linear message: 1 to find the least, 3 for the neighbours, and 2 to lower and cap it.

@@ -10,8 +10,8 @@ import numpy as np
 import ebmdsl
 from benchmarks.lattices import BATCH, FRAMES, LABELS, SYMBOLS
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
-from ebmdsl.kernels.windows.arrays import Window
-from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.convolution.arrays import Window
 
 MODELS = Path(__file__).parents[1] / "models"
 PAIRS, LENGTH, DEPTH = 256, 41, 13  # as the spoken digits have on average

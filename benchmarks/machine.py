@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.report import Finding
-from ebmdsl.kernels.c_calls import specialised
-from ebmdsl.kernels.interface import aligned_empty
-from ebmdsl.runtime.build import build
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.interface import aligned_empty
 
 ARITHMETIC = {"multiply/add": "multiply_add", "add/min": "add_min"}
 # Bytes to read over and over: they fit in that level of a usual processor, and not in the one before.
@@ -40,7 +40,7 @@ def peak(limit):
 
 
 def _measure(limit):
-    source = specialised(np.dtype(np.float32), "vector.h") + Path(__file__).with_suffix(".c").read_text()
+    source = specialised(np.dtype(np.float32), "backends/vector.h") + Path(__file__).with_suffix(".c").read_text()
     loop = getattr(build(source), ARITHMETIC.get(limit, "read_through"))
     loop.restype = ctypes.c_double
     sink = np.array([0, 0.5, 1], np.float32)

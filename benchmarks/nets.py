@@ -9,8 +9,8 @@ import numpy as np
 
 import ebmdsl
 from benchmarks.report import Finding, Row, require
+from ebmdsl.backends.cores import available_cores
 from ebmdsl.learn.stochastic import most_rate_for_nets
-from ebmdsl.runtime.cores import available_cores
 
 MODELS = Path(__file__).parents[1] / "models"
 PATCH, SCENE = 19, 39

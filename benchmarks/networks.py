@@ -8,7 +8,7 @@ import numpy as np
 
 import ebmdsl
 from benchmarks.report import Finding, Row, in_fresh_process, peak_megabytes, require, side_by_side
-from ebmdsl.runtime.inference import planning
+from ebmdsl.inference.graph import elimination_plans as planning
 
 
 def compare_marginals(path, threads):

@@ -13,7 +13,7 @@ from torchcrf import CRF
 
 import ebmdsl
 from benchmarks.report import Row, require, side_by_side
-from ebmdsl.kernels.arrays import to_host
+from ebmdsl.backends.arrays import to_host
 from ebmdsl.torch import Layer
 
 MODEL = Path(__file__).parents[1] / "models" / "scores.ebm"

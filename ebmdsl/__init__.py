@@ -21,13 +21,13 @@ from ebmdsl.errors import (
 )
 
 if TYPE_CHECKING:
+    from ebmdsl.data.dataset import Dataset
+    from ebmdsl.distributed.shards import Shards
+    from ebmdsl.inference.answers import Answer
+    from ebmdsl.inference.lattice.paths import Arcs
+    from ebmdsl.inference.options import Inference
     from ebmdsl.model import Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
-    from ebmdsl.runtime.answers import Answer
-    from ebmdsl.runtime.dataset import Dataset
-    from ebmdsl.runtime.inference.options import Inference
-    from ebmdsl.runtime.lattice.paths import Arcs
-    from ebmdsl.scale.shards import Shards
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,11 +60,11 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Model", "compile", "load"), "model"),
     **dict.fromkeys(("Network", "Solution", "load_network"), "network"),
-    "Answer": "runtime.answers",
-    "Arcs": "runtime.lattice.paths",
-    "Dataset": "runtime.dataset",
-    "Inference": "runtime.inference.options",
-    "Shards": "scale.shards",
+    "Answer": "inference.answers",
+    "Arcs": "inference.lattice.paths",
+    "Dataset": "data.dataset",
+    "Inference": "inference.options",
+    "Shards": "distributed.shards",
 }
 
 

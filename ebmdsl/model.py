@@ -16,7 +16,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.codegen.compilation import Compilation
+from ebmdsl.backends.threads import run_each
+from ebmdsl.compiler.codegen.compilation import Compilation
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.distributed import one_pass
+from ebmdsl.distributed.reading_model import ReadingModel
+from ebmdsl.distributed.shards import files_behind, for_training
 from ebmdsl.errors import (
     DamagedFileError,
     DataError,
@@ -29,30 +35,24 @@ from ebmdsl.errors import (
     unknown_choice,
     warn,
 )
+from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.latents import LatentPlan
+from ebmdsl.inference.options import Inference
+from ebmdsl.program.program import Loss
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import valid_beta, whole
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.discrete.problem import DiscreteProblem
-from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.latents import LatentPlan
+from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
 from ebmdsl.runtime.prepared import OnceEach
-from ebmdsl.runtime.program import Loss
-from ebmdsl.runtime.room import methods_report_full_memory, reports_full_memory
-from ebmdsl.runtime.threads import run_each
 from ebmdsl.runtime.trained_file import TrainedFile
-from ebmdsl.runtime.vocabulary import Vocabulary
-from ebmdsl.scale import one_pass
-from ebmdsl.scale.reading_model import ReadingModel
-from ebmdsl.scale.shards import files_behind, for_training
 
 if TYPE_CHECKING:
+    from ebmdsl.data.batch import Batch
     from ebmdsl.explain.entries import Report
     from ebmdsl.explain.factors import FactorMarginals
+    from ebmdsl.inference.describe import Plan
+    from ebmdsl.inference.survey import Specimen
     from ebmdsl.learn.settings import Pairing
     from ebmdsl.learn.train import Record
-    from ebmdsl.plan.describe import Plan
-    from ebmdsl.plan.survey import Specimen
-    from ebmdsl.runtime.batch import Batch
 
 
 @methods_report_full_memory
@@ -91,13 +91,13 @@ class Model(ReadingModel):
 
     def _plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
         """The plan's text ends with the warnings."""
-        from ebmdsl.plan.describe import Plan
+        from ebmdsl.inference.describe import Plan
 
         text, found = self._on_host()._plan_text(data, loss), self._warnings(loss)
         if self._program.has_latents:
             text += "\n\n" + self._describe_latents(loss)
         if self.backend == "cuda":
-            from ebmdsl.plan.device import describe_device
+            from ebmdsl.inference.describe_device import describe_device
 
             text += "\n\n" + describe_device(self._program, self._inference)
         return Plan("\n\n".join([text, *map(str, found)])), found
@@ -113,7 +113,7 @@ class Model(ReadingModel):
     def _reason_about_latents(self, text: str | None) -> tuple[LatentPlan, str]:
         if text is None and self._program.loss is None:
             return LatentPlan(), "no loss sums them out"
-        from ebmdsl.plan.latents import plan_latents
+        from ebmdsl.inference.plan_latents import plan_latents
 
         host, program = self._on_host(), self._program
 
@@ -132,7 +132,7 @@ class Model(ReadingModel):
         return f"Latents: {way} by predict, nbest, rank, decide, detect and eval,\n  because {reason}."
 
     def _plan_text(self, data: Any, loss: str | None) -> str:
-        from ebmdsl.plan.survey import Specimen, made_up
+        from ebmdsl.inference.survey import Specimen, made_up
 
         if data is None:
             return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True, loss)
@@ -147,7 +147,7 @@ class Model(ReadingModel):
         return self._describe(lambda: iter([specimen]), False, loss)
 
     def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> str:
-        from ebmdsl.plan.describe import describe
+        from ebmdsl.inference.describe import describe
 
         graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
         program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
@@ -189,9 +189,9 @@ class Model(ReadingModel):
         date as the run goes, and with `resume` the run goes on from it. `cluster` is a Dask client, or its
         scheduler's address, whose workers then hold the data.
         """
+        from ebmdsl.distributed.sharded import open_corpus
         from ebmdsl.learn.fitting import Fitting
         from ebmdsl.learn.preparation import require_gradient
-        from ebmdsl.scale.sharded import open_corpus
 
         started = time.perf_counter()
         if not self._program.schema.parameters:
@@ -356,7 +356,7 @@ class Model(ReadingModel):
 
     def write_package(self, folder: files.PathLike) -> None:
         """Write an importable package, as `ebmdsl compile` does."""
-        from ebmdsl.codegen.package import write_package
+        from ebmdsl.compiler.codegen.package import write_package
 
         kernels = self._kernel_sources() if self._options["backend"] != "numpy" else {}
         options = {**self._options, "dtype": self._dtype.name, "inference": self._inference}
@@ -371,7 +371,7 @@ class Model(ReadingModel):
         Returns the `shift`, from which the logarithm of a weight in the file is taken to give the energy, and the
         range of numbers of each of the `variables`.
         """
-        from ebmdsl.formats.export import write_uai
+        from ebmdsl.data.formats.export import write_uai
 
         files.require_writable(path, files_behind(data))
         (block,) = self._prepare(self._one_of(data, sample), uses_labels=clamp).blocks

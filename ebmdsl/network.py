@@ -14,30 +14,30 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.formats import bif, uai
+from ebmdsl.data.formats.by_suffix import suffix_of
+from ebmdsl.data.formats.factors import FactorList
+from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
-from ebmdsl.formats import bif, uai
-from ebmdsl.formats.by_suffix import suffix_of
-from ebmdsl.formats.factors import FactorList
-from ebmdsl.formats.numbers import PLAIN
-from ebmdsl.kernels.graph.interface import Graphs
-from ebmdsl.kernels.interface import Array
+from ebmdsl.inference.graph import exact
+from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels.interface import Graphs
+from ebmdsl.inference.graph.standard_tasks import TASKS, solve
+from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
+from ebmdsl.inference.graph.wiring import Group, Wiring
+from ebmdsl.inference.layout import Table
+from ebmdsl.inference.options import Inference
 from ebmdsl.runtime.arguments import real_type, thread_count
-from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.discrete.wiring import Group, Wiring
-from ebmdsl.runtime.inference import exact
-from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.inference.planning import Planner
-from ebmdsl.runtime.inference.standard_tasks import TASKS, solve
-from ebmdsl.runtime.inference.task import MOST_SWEPT_VALUES, Task
-from ebmdsl.runtime.layout import Table
-from ebmdsl.runtime.room import methods_report_full_memory, reports_full_memory
+from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
 
 _MEGABYTES = 1536
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
 
 # An older pickle of a network names the modules of its parts so.
 sys.modules.setdefault("ebmdsl.runtime.wiring", sys.modules[Wiring.__module__])
-sys.modules.setdefault("ebmdsl.kernels.graphs", sys.modules[Graphs.__module__])
+sys.modules.setdefault("ebmdsl.backends.graphs", sys.modules[Graphs.__module__])
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import importlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ebmdsl.backends.arrays import forget_copies
+from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.errors import BackendError
-from ebmdsl.kernels.arrays import forget_copies
-from ebmdsl.kernels.cuda.device import the_device
 
 settings.register_profile(
     "quick",

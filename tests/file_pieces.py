@@ -1,4 +1,4 @@
-from ebmdsl.formats.by_suffix import pieces
+from ebmdsl.data.formats.by_suffix import pieces
 
 
 def pieces_of(model, path, reading, size=None):

@@ -9,7 +9,7 @@ from commands import run_ebmdsl
 from test_training import blobs
 
 import ebmdsl
-from ebmdsl.tensor import derive
+from ebmdsl.compiler.ir import autodiff as derive
 
 HEAD = "input x : real[2]\noutput y : 3\nparam W[3, 2] = normal(1)\nparam V[2, 2] = normal(1)\nparam b[3]\nfactor f: "
 LINEAR, RADIAL, IMPLICIT = "dot(W[y], x)", "sqnorm(x - W[y])", "l1norm(V @ x - W[y])"

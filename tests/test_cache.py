@@ -8,7 +8,7 @@ import pytest
 from commands import run_python
 
 import ebmdsl
-from ebmdsl.runtime import build, cache
+from ebmdsl.backends import build, cache
 
 # Each process rewrites, damages and trims the entries that the others are reading.
 CONTEND = """

@@ -10,7 +10,7 @@ from commands import run_ebmdsl
 from corpora import MODELS, as_columns, assert_trained_alike, compiled, sentences, write_shards
 
 import ebmdsl
-from ebmdsl.scale import worker
+from ebmdsl.distributed import worker
 
 distributed = pytest.importorskip("distributed")  # `make test-gpu` collects this file without it
 psutil = pytest.importorskip("psutil")
@@ -110,7 +110,7 @@ def test_commands_take_a_scheduler(client, folder, tmp_path):
 
 
 def test_a_cluster_that_is_not_there_is_refused(monkeypatch):
-    monkeypatch.setattr("ebmdsl.scale.cluster.CONNECTING_SECONDS", 0.2)
+    monkeypatch.setattr("ebmdsl.distributed.cluster.CONNECTING_SECONDS", 0.2)
     with socket.socket() as closed:  # bound, so that the port is ours, but not listening
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(ebmdsl.BackendError, match="cannot reach the Dask scheduler at tcp://127.0.0.1"):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import ebmdsl
-from ebmdsl.runtime import cores
+from ebmdsl.backends import cores
 
 
 def version_1(folder, quota):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ebmdsl
-from ebmdsl.kernels.cuda.device import NVRTC_OPTIONS
+from ebmdsl.backends.cuda.device import NVRTC_OPTIONS
 
 MODELS = sorted((Path(__file__).parents[1] / "models").glob("*.ebm"))
 # CuPy adds -ftz. Warning 177 is of unused functions, which the shared headers have.

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from test_kernels import SETS, random_chains
 
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.cuda.chain_passes import SoftPass
-from ebmdsl.kernels.cuda.kernels import CudaKernels
-from ebmdsl.kernels.cuda.runs import once_for_each, runs_by_target
-from ebmdsl.kernels.interface import NO_LINK, Chains, EntryProduct, SparseProduct, aligned_empty, padded_width
-from ebmdsl.kernels.reference import ReferenceKernels
-from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.cuda.kernels import CudaKernels
+from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target
+from ebmdsl.backends.interface import NO_LINK, Chains, EntryProduct, SparseProduct, aligned_empty, padded_width
+from ebmdsl.backends.reference import ReferenceKernels
+from ebmdsl.inference.chain.cuda.chain_passes import SoftPass
 
 pytestmark = pytest.mark.usefixtures("cuda")
 

@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ebmdsl
-from ebmdsl.kernels.arrays import least_by_owner
-from ebmdsl.runtime.foreign import own_array
-from ebmdsl.semantics.expr import ELEMENTWISE
+from ebmdsl.backends.arrays import least_by_owner
+from ebmdsl.compiler.semantics.expr import ELEMENTWISE
+from ebmdsl.data.foreign import own_array
 
 MODEL = "input x : real[2]\noutput y : 2\nparam W[2, 2] = normal(1)\nfactor score: dot(W[y], x)\nloss nll()"
 DATA = {"x": np.arange(8.0).reshape(4, 2), "y": np.array([0, 1, 1, 0])}

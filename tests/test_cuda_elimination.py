@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from random_graphs import model_for, random_graph
 
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.cuda import elimination_levels, elimination_messages, elimination_schedule
-from ebmdsl.kernels.cuda.device import Device, the_device
-from ebmdsl.kernels.cuda.graphs import CudaGraphKernels
-from ebmdsl.kernels.graph.interface import GraphGradient, Graphs, Question, Structure
-from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.inference.planning import Planner
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.cuda.device import Device, the_device
+from ebmdsl.inference.graph.cuda import elimination_levels, elimination_messages, elimination_schedule
+from ebmdsl.inference.graph.cuda.graphs import CudaGraphKernels
+from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Question, Structure
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SEEDS = st.integers(0, 10**6)

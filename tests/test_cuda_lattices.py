@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_lattice_kernels import REFERENCE, native, random_lattices
 
 import ebmdsl
-from ebmdsl.kernels.cuda.lattice import CudaLatticeKernels
-from ebmdsl.kernels.cuda.lattice_stages import stages_of
-from ebmdsl.kernels.lattice.interface import NO_READ, Automata, Lattices
+from ebmdsl.inference.lattice.cuda.lattice import CudaLatticeKernels
+from ebmdsl.inference.lattice.cuda.lattice_stages import stages_of
+from ebmdsl.inference.lattice.kernels.interface import NO_READ, Automata, Lattices
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl.runtime import room
+from ebmdsl.runtime import device_memory
 
 CHAIN = """
 domain Tag = 3
@@ -156,7 +156,7 @@ def test_host_arrays_come_in_by_dlpack():
 
 
 def test_planning_and_packaging_need_no_device(tmp_path, monkeypatch):
-    monkeypatch.setattr("ebmdsl.kernels.cuda.device.Device.__init__", lambda self: pytest.fail("CUDA started"))
+    monkeypatch.setattr("ebmdsl.backends.cuda.device.Device.__init__", lambda self: pytest.fail("CUDA started"))
     model = ebmdsl.compile(source=RING, backend="cuda")
     on_gpu, on_cpu = (line for line in model.plan.splitlines() if line.startswith("  On the"))
     assert "elimination, a level" in on_gpu and "graph cuts" in on_cpu
@@ -168,7 +168,7 @@ def test_planning_and_packaging_need_no_device(tmp_path, monkeypatch):
 
 
 def leave_free(cuda, emulator, size):
-    room.clear_device()
+    device_memory.clear_device()
     gc.collect()
     emulator.settings.capacity = cuda.cupy.get_default_memory_pool().used_bytes() + size
 
@@ -196,7 +196,9 @@ def test_training_copies_the_data_once(cuda, emulator, source):
 def test_data_too_large_for_the_device_takes_turns_in_smaller_blocks(cuda, emulator, source, monkeypatch):
     (cpu, gpu), data = both(source, dtype="float64"), long_samples(24)
     data["word"] = np.where(data["x"][..., 0] > 0, "up", "down")
-    monkeypatch.setattr("ebmdsl.runtime.room.device_block_bytes", lambda: 1 << 30)  # as if memory went after the plan
+    monkeypatch.setattr(
+        "ebmdsl.runtime.device_memory.device_block_bytes", lambda: 1 << 30
+    )  # as if memory went after the plan
     leave_free(cuda, emulator, 100 << 10)
     for model in (cpu, gpu):
         model.fit(data, epochs=1, optimizer="sgd", learning_rate=0.01, batch_size=24)

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from commands import run_python
 
+from ebmdsl.backends.cuda.start import start_cupy
 from ebmdsl.errors import BackendError
-from ebmdsl.kernels.cuda.start import start_cupy
 
 TESTS = str(Path(__file__).parent)
 START = """
 from ebmdsl.errors import BackendError
-from ebmdsl.kernels.cuda.device import the_device
+from ebmdsl.backends.cuda.device import the_device
 
 def start():
     try:

@@ -13,14 +13,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from random_graphs import model_for, random_graph
 
 from ebmdsl import Inference
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.cuda import sweep_layout, sweep_stages
-from ebmdsl.kernels.cuda.sweeper import CudaSweeper
-from ebmdsl.kernels.graph.interface import GraphGradient, Graphs, Structure
-from ebmdsl.kernels.graph.reference import ReferenceGraphKernels
-from ebmdsl.kernels.graph.reference_moves import _local_energies
-from ebmdsl.kernels.graph.reference_sample import Sample
-from ebmdsl.kernels.semiring import random_label, uniform
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.semiring import random_label, uniform
+from ebmdsl.inference.graph.cuda import sweep_layout, sweep_stages
+from ebmdsl.inference.graph.cuda.sweeper import CudaSweeper
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
+from ebmdsl.inference.graph.kernels.reference import ReferenceGraphKernels
+from ebmdsl.inference.graph.kernels.reference_moves import _local_energies
+from ebmdsl.inference.graph.kernels.reference_sample import Sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is approximate:ebmdsl.EbmWarning", "ignore:.*are approximate")
 SEEDS = st.integers(0, 2**32)

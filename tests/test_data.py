@@ -8,7 +8,7 @@ import pytest
 from file_pieces import pieces_of
 
 import ebmdsl
-from ebmdsl.formats.reading import Reading
+from ebmdsl.data.formats.reading import Reading
 
 TAGGER = """
 domain Tag = {O, B}

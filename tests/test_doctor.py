@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from commands import run_ebmdsl
 
+from ebmdsl.backends import build
+from ebmdsl.backends.native import NativeKernels
 from ebmdsl.cli import doctor
 from ebmdsl.errors import BackendError
-from ebmdsl.kernels.native import NativeKernels
-from ebmdsl.runtime import build
 
 
 @pytest.fixture

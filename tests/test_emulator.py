@@ -8,14 +8,14 @@ import sys
 import numpy as np
 import pytest
 
-from ebmdsl.kernels.c_calls import specialised
-from ebmdsl.kernels.cuda import chain_passes
-from ebmdsl.kernels.cuda.kernels import CudaKernels
-from ebmdsl.kernels.interface import NO_LINK, Chains
-from ebmdsl.kernels.reference import ReferenceKernels
+from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.cuda.kernels import CudaKernels
+from ebmdsl.backends.interface import NO_LINK, Chains
+from ebmdsl.backends.reference import ReferenceKernels
+from ebmdsl.inference.chain.cuda import chain_passes
 
 SOURCE = (
-    specialised(np.dtype(np.float32), "cuda/common.cuh")
+    specialised(np.dtype(np.float32), "backends/cuda/common.cuh")
     + r"""
 KERNEL scale(const float *from, float *to, i64 count, float factor) { FOR_EACH(i, count) to[i] = factor * from[i]; }
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from commands import run_python
 
-from ebmdsl.runtime import ops
-from ebmdsl.semantics.expr import ELEMENTWISE
+from ebmdsl.backends import ops
+from ebmdsl.compiler.semantics.expr import ELEMENTWISE
 
 HOST = np.arange(6.0)
 TESTS = Path(__file__).parent

@@ -12,8 +12,9 @@ from numpy.testing import assert_allclose
 from random_graphs import agrees_with_labels, all_energies, energy_of, marginals_of, model_for, random_graph
 
 import ebmdsl
-from ebmdsl.kernels.graph.native import NativeGraphKernels
-from ebmdsl.runtime.inference import exact, planning
+from ebmdsl.inference.graph import elimination_plans as planning
+from ebmdsl.inference.graph import exact
+from ebmdsl.inference.graph.kernels.native import NativeGraphKernels
 
 SEEDS = st.integers(0, 10**6)
 GRID = """

@@ -8,7 +8,7 @@ from file_pieces import pieces_of
 
 import ebmdsl
 from ebmdsl import files
-from ebmdsl.formats.reading import Reading
+from ebmdsl.data.formats.reading import Reading
 
 TAGGER = """
 size T

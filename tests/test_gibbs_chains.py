@@ -5,7 +5,7 @@ import pytest
 
 import ebmdsl
 from ebmdsl import Inference
-from ebmdsl.runtime.inference.agreement import chains_agree
+from ebmdsl.inference.agreement import chains_agree
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are approximate")
 ISING = """

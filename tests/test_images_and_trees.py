@@ -9,8 +9,8 @@ from commands import run_ebmdsl
 from PIL import Image
 
 import ebmdsl
-from ebmdsl.formats import image
-from ebmdsl.runtime.schema import Field
+from ebmdsl.data.formats import image
+from ebmdsl.program.schema import Field
 
 MODELS = Path(__file__).parents[1] / "models"
 TREES = """# text = Don't #stop

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import ebmdsl
-from ebmdsl.runtime import build
-from ebmdsl.runtime.threads import run_each
+from ebmdsl.backends import build
+from ebmdsl.backends.threads import run_each
 
 RING = """
 output y[300] : 3

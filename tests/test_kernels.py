@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose
 from test_exact_graphs import GRID, grid_sample
 
 import ebmdsl
-from ebmdsl.kernels.interface import NO_LINK, Chains
-from ebmdsl.runtime import build
-from ebmdsl.runtime.build import choose_kernels
+from ebmdsl.backends import build
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.interface import NO_LINK, Chains
 
 SETS = ["all", "truth", "wrong"]
 

@@ -16,9 +16,9 @@ from test_networks import network, spin_glass
 
 import ebmdsl
 from ebmdsl import Inference
-from ebmdsl.kernels.graph.interface import Shape
-from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.inference import anytime, standard_tasks
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.inference.graph import anytime, standard_tasks
+from ebmdsl.inference.graph.kernels.interface import Shape
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is approximate:ebmdsl.EbmWarning", "ignore:.*are approximate")
 METHODS = {

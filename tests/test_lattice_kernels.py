@@ -6,10 +6,10 @@ import math
 import numpy as np
 import pytest
 
-from ebmdsl.kernels.lattice.interface import FINAL, NO_READ, TABLE_SHIFT, Automata, Lattices, Machines
-from ebmdsl.kernels.lattice.native import NativeLatticeKernels
-from ebmdsl.kernels.lattice.reference import ReferenceLatticeKernels
-from ebmdsl.runtime.build import build
+from ebmdsl.backends.build import build
+from ebmdsl.inference.lattice.kernels.interface import FINAL, NO_READ, TABLE_SHIFT, Automata, Lattices, Machines
+from ebmdsl.inference.lattice.kernels.native import NativeLatticeKernels
+from ebmdsl.inference.lattice.kernels.reference import ReferenceLatticeKernels
 
 REFERENCE = ReferenceLatticeKernels()
 WIDTH = 40

@@ -11,9 +11,9 @@ from commands import run_python
 from lattice_listing import CASES
 
 import ebmdsl
-from ebmdsl.formats.by_suffix import read_constant
+from ebmdsl.data.formats.by_suffix import read_constant
+from ebmdsl.inference.lattice import folding
 from ebmdsl.learn.edit_distance import edit_distances
-from ebmdsl.runtime.lattice import folding
 
 MODELS = Path(__file__).parents[1] / "models"
 SPELLER = """

@@ -10,7 +10,7 @@ import pytest
 from lattice_listing import CASES
 
 import ebmdsl
-from ebmdsl.runtime.lattice import shared_pass
+from ebmdsl.inference.lattice import shared_pass
 
 every_case = pytest.mark.parametrize("name", CASES)
 both_backends = pytest.mark.parametrize("backend", ["c", "numpy"])

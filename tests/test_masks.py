@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ebmdsl
-from ebmdsl.formats import image
-from ebmdsl.runtime.schema import Field
+from ebmdsl.data.formats import image
+from ebmdsl.program.schema import Field
 
 LABELS, GREYS = Field("y", "output", "index", ("H", "W")), Field("x", "input", "real", ("H", "W"))
 PALETTE = [0, 0, 0, *[128, 0, 0] * 6, 128, 128, 128, *[0, 64, 128] * 248]  # entry 7 is a grey, as in PASCAL VOC

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ebmdsl
-from ebmdsl.runtime import batch
+from ebmdsl.data import batch
 
 
 def peak_megabytes(work):
@@ -95,7 +95,7 @@ def test_a_reduction_over_all_pairs_is_never_whole(entry):
 
 @pytest.mark.parametrize("entry", OUTER)
 def test_slices_give_the_whole_reduction_and_its_gradients(entry, any_backend, monkeypatch):
-    monkeypatch.setattr("ebmdsl.tensor.pieces._SMALL_ARRAY", 1)
+    monkeypatch.setattr("ebmdsl.compiler.ir.pieces._SMALL_ARRAY", 1)
     monkeypatch.setattr(batch, "_PIECE_ENTRIES", 30)
     monkeypatch.setattr(batch, "_DEVICE_PIECE_ENTRIES", 30)
     model = ebmdsl.compile(source=TABLE.format(5, 3, entry), dtype="float64", backend=any_backend)

@@ -8,7 +8,7 @@ import pytest
 from commands import run_ebmdsl
 
 import ebmdsl
-from ebmdsl.runtime.dataset import MISSING, Coded
+from ebmdsl.data.dataset import MISSING, Coded
 
 WORD = "{0}\tw\t_\t{1}\t_\t{1}\t0\t_\t_\t_\n"
 FORMATS = ["conll", "conllu", "csv", "tsv", "crfsuite"]

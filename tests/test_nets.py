@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.backends import ops
 from ebmdsl.learn.stochastic import Descent
-from ebmdsl.runtime import ops
 
 
 def randomised(source, backend="c", seed=0):

@@ -17,8 +17,8 @@ from random_graphs import agrees_with_labels, all_energies, marginals_of, model_
 
 import ebmdsl
 from ebmdsl import Inference
-from ebmdsl.runtime.inference import standard_tasks
-from ebmdsl.runtime.inference.options import METHODS
+from ebmdsl.inference.graph import standard_tasks
+from ebmdsl.inference.options import METHODS
 
 PAIR = "MARKOV\n3\n2 1 2\n3\n2 2 0\n1 1\n0\n\n4\n0 2 3 2\n1 5e-1\n1 2"
 GARDEN = """

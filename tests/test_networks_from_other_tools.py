@@ -5,7 +5,7 @@ import pytest
 from commands import run_ebmdsl
 
 import ebmdsl
-from ebmdsl.runtime.lattice import openfst
+from ebmdsl.inference.lattice import openfst
 
 # P(risk = first) = 0.2 * (0.6 * 0.9 + 0.4 * 0.8) + 0.3 * (0.6 * 0.7 + 0.4 * 0.6) + 0.5 * (0.6 * 0.5 + 0.4 * 0.45)
 RISK = [0.61, 0.39]

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_equal
 
-from ebmdsl.formats.spans import Spans
-from ebmdsl.kernels.interface import EntryProduct
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.distinct import numbered
+from ebmdsl.backends import ops
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.interface import EntryProduct
+from ebmdsl.data.distinct import numbered
+from ebmdsl.data.formats.spans import Spans
 
 
 @given(st.sampled_from([2, 40, 58, 63]).flatmap(lambda bits: st.lists(st.integers(-(2**bits), 2**bits - 1))))

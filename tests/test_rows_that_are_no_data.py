@@ -4,7 +4,7 @@ import pytest
 from file_pieces import pieces_of
 
 import ebmdsl
-from ebmdsl.formats.reading import Reading
+from ebmdsl.data.formats.reading import Reading
 
 TAGGER = "domain Tag = auto\nsize T\ninput word[T] : text\noutput tag[T] : Tag\nfactor f for t in T: len(word[t])"
 SHOPS = "input shop : text\ninput x : real\noutput y : real\nfactor f: (y - x - len(shop)) ** 2"

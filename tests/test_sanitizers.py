@@ -7,10 +7,10 @@ from sanitized.run import HERE, run
 PLANTED = '''
 import sys
 import numpy as np
-from ebmdsl.kernels.c_calls import call, specialised
-from ebmdsl.runtime.build import build
+from ebmdsl.backends.c_calls import call, specialised
+from ebmdsl.backends.build import build
 
-source = specialised(np.dtype("float32"), "arena.h") + """
+source = specialised(np.dtype("float32"), "backends/arena.h") + """
 int masked(real *three) { return load_first(three + 1, 3)[0] > 1; }
 int in_arena(real *three) {
   Arena arena = {0};

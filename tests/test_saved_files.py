@@ -8,8 +8,8 @@ import pytest
 
 import ebmdsl
 from ebmdsl import files
-from ebmdsl.formats import npz
-from ebmdsl.formats.by_suffix import read_constant
+from ebmdsl.data.formats import npz
+from ebmdsl.data.formats.by_suffix import read_constant
 
 CLEAN = """domain Tag = {"B-NP", "a – “b”", 'O'}  # it’s “kept”
 size T

@@ -15,8 +15,8 @@ from commands import run_ebmdsl
 from corpora import as_columns, assert_trained_alike, compiled, sentences, write_shards
 
 import ebmdsl
-from ebmdsl.formats.conll import Tokens
-from ebmdsl.scale import shards, spill, store
+from ebmdsl.data.formats.conll import Tokens
+from ebmdsl.distributed import shards, spill, store
 
 SAMPLES = sentences(60)
 

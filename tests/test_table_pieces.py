@@ -6,7 +6,7 @@ from enumeration import assert_gradients
 from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl.runtime import batch
+from ebmdsl.data import batch
 
 # `x` is read both row by row and at other rows, and `gap` is needed by a second table.
 SOURCE = """

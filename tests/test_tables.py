@@ -12,8 +12,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ebmdsl
-from ebmdsl.formats import cells
-from ebmdsl.formats.reading import Reading
+from ebmdsl.data.formats import cells
+from ebmdsl.data.formats.reading import Reading
 
 ROWS = """
 domain Kind = {"né", "b c"}

@@ -6,9 +6,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ebmdsl.kernels.windows.arrays import ArrayWindows, Window
-from ebmdsl.kernels.windows.native import NativeWindows
-from ebmdsl.runtime.build import build
+from ebmdsl.backends.build import build
+from ebmdsl.backends.convolution.arrays import ArrayWindows, Window
+from ebmdsl.backends.convolution.native import NativeWindows
 
 DTYPES = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
 # Along one axis: the window's size, its stride, and how much longer the image is.

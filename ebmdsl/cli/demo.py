@@ -12,8 +12,8 @@ import ebmdsl
 from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report
+from ebmdsl.data.formats import jsonl
 from ebmdsl.errors import FileError, warn
-from ebmdsl.formats import jsonl
 from ebmdsl.runtime.arguments import whole
 
 # A letter is five rows of three pixels, and a row is an octal digit.

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 import ebmdsl
+from ebmdsl.backends import c_compiler, cache
+from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report
 from ebmdsl.errors import BackendError, EbmWarning
-from ebmdsl.kernels.cuda.device import the_device
 from ebmdsl.model import Model
-from ebmdsl.runtime import c_compiler, cache
 from ebmdsl.runtime.arguments import real_type
 
 _TOLERANCES = {"float32": 1e-3, "float64": 1e-6}

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from ebmdsl.cli.signature import Argument, Option, flag, one_of
 from ebmdsl.errors import UsageError
+from ebmdsl.inference.options import METHODS, SCHEDULES, Inference
 from ebmdsl.model import Model
-from ebmdsl.runtime.inference.options import METHODS, SCHEDULES, Inference
-from ebmdsl.runtime.schema import Field, Label
+from ebmdsl.program.schema import Field, Label
 
 AnyModel = Annotated[Path, Argument("MODEL", "An .ebm file, or a trained file.")]
 ReadyModel = Annotated[Path, Argument("MODEL", "A trained file, or an .ebm file with nothing to learn.")]

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ebmdsl.data.formats.by_suffix import TABLE_DELIMITERS
 from ebmdsl.errors import DataError, warn
-from ebmdsl.formats.by_suffix import TABLE_DELIMITERS
 
 _BLANK_LINE_PARTS_SAMPLES = ("conll", "conllu", "crfsuite")
 
@@ -74,7 +74,7 @@ def _write_archives(contents: Iterator[bytes], write: Callable[[bytes], Any]) ->
 
     import numpy as np
 
-    from ebmdsl.scale.spill import Slot, Spill
+    from ebmdsl.distributed.spill import Slot, Spill
 
     spill, arrays = Spill(), dict[str, list[tuple[Slot, tuple[int, ...], Any]]]()
     for content in itertools.chain([first, second], contents):

@@ -14,10 +14,10 @@ from ebmdsl.cli.results import output_option, report, table
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
+from ebmdsl.data.formats.piece import Piece
+from ebmdsl.distributed.one_pass import each_piece
+from ebmdsl.distributed.shards import Packable
 from ebmdsl.errors import warn
-from ebmdsl.formats.piece import Piece
-from ebmdsl.scale.one_pass import each_piece
-from ebmdsl.scale.shards import Packable
 
 
 def predict(

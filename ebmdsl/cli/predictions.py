@@ -9,13 +9,13 @@ from typing import Any
 from ebmdsl.cli.options import labels_of
 from ebmdsl.cli.output import Part
 from ebmdsl.cli.samples import Samples
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.formats import image, jsonl
+from ebmdsl.data.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
+from ebmdsl.data.formats.piece import Answers, Piece
 from ebmdsl.errors import UsageError, warn
-from ebmdsl.formats import image, jsonl
-from ebmdsl.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
-from ebmdsl.formats.piece import Answers, Piece
+from ebmdsl.inference.answers import Answer, Marginals
 from ebmdsl.model import Model
-from ebmdsl.runtime.answers import Answer, Marginals
-from ebmdsl.runtime.dataset import Dataset
 
 _FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
 _UNWRITABLE = (".jpg", ".jpeg", ".gif", ".webp", ".xlsx", ".xls", ".ods", ".parquet")
@@ -83,7 +83,7 @@ class Writer:
         schema = self.model._program.schema
         outputs = schema.with_role("output")
         if self.format == "npz":
-            from ebmdsl.formats import npz
+            from ebmdsl.data.formats import npz
 
             return npz.write(schema.with_role("output", "latent"), answers)
         if self.format == "image" and self.output and outputs[0].kind == "real":
@@ -92,12 +92,12 @@ class Writer:
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
             return image.write(answers[0][outputs[0].name], labels, suffix_of(self.output), self.masks)
         if self.format == "conll":
-            from ebmdsl.formats import crfsuite
+            from ebmdsl.data.formats import crfsuite
 
             if isinstance(piece, crfsuite.Items):
                 return piece.as_columns(answers)
         if delimiter := TABLE_DELIMITERS.get(self.format):
-            from ebmdsl.formats import table
+            from ebmdsl.data.formats import table
 
             if isinstance(piece, table.Table):
                 return piece.with_answers(answers, delimiter)

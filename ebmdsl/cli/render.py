@@ -11,12 +11,12 @@ from ebmdsl.cli.results import output_option, report
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
+from ebmdsl.compiler.semantics.checker import check_model
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import render as diagrams
 from ebmdsl.errors import UsageError
 from ebmdsl.model import read_source
 from ebmdsl.runtime.trained_file import TrainedFile
-from ebmdsl.semantics.checker import check_model
-from ebmdsl.semantics.graph import Graph
 
 _Numbers = list[str] | None
 

@@ -5,14 +5,14 @@ from typing import Annotated, Any, NamedTuple
 
 from ebmdsl.cli.options import Scheduler, labels_of, pairs
 from ebmdsl.cli.signature import Option, one_of
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.formats import image
+from ebmdsl.data.formats.by_suffix import read_constant, suffix_of
+from ebmdsl.data.formats.masks import ENCODINGS
+from ebmdsl.data.formats.reading import OPTIONS, TOTALS, Reading
+from ebmdsl.distributed.shards import Shards, expand
 from ebmdsl.errors import UsageError, unknown_choice
-from ebmdsl.formats import image
-from ebmdsl.formats.by_suffix import read_constant, suffix_of
-from ebmdsl.formats.masks import ENCODINGS
-from ebmdsl.formats.reading import OPTIONS, TOTALS, Reading
 from ebmdsl.model import Model
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.scale.shards import Shards, expand
 
 _WAYS = "give either --data FILE, perhaps with --bind or --columns, or --input NAME=FILE for each input"
 

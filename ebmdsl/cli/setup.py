@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import ebmdsl
 from ebmdsl.cli import options
+from ebmdsl.data.formats.by_suffix import read_constant
 from ebmdsl.errors import fault
 from ebmdsl.files import is_trained
-from ebmdsl.formats.by_suffix import read_constant
+from ebmdsl.inference.options import Inference
 from ebmdsl.model import Model
-from ebmdsl.runtime.inference.options import Inference
 
 
 class Setup(NamedTuple):
@@ -49,7 +49,7 @@ class Setup(NamedTuple):
 
 
 def _value(text: str) -> Any:
-    from ebmdsl.syntax.typography import plain_text
+    from ebmdsl.compiler.syntax.typography import plain_text
 
     if text.startswith("@"):
         return read_constant(text[1:])

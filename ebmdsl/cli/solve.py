@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from ebmdsl.cli import options
 from ebmdsl.cli.signature import Argument, Option, one_of
+from ebmdsl.data.formats import jsonl
+from ebmdsl.data.formats.uai import TABLE_ORDERS
 from ebmdsl.errors import UsageError
-from ebmdsl.formats import jsonl
-from ebmdsl.formats.uai import TABLE_ORDERS
 from ebmdsl.network import Network, Solution, load_network
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple
 from ebmdsl.cli import options
 from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.signature import Option, flag
+from ebmdsl.data.formats.by_suffix import FORMATS, suffix_of
 from ebmdsl.errors import UsageError
 from ebmdsl.files import is_trained
-from ebmdsl.formats.by_suffix import FORMATS, suffix_of
 from ebmdsl.learn.settings import OPTIMIZERS
 from ebmdsl.learn.stochastic import SCHEDULES
 from ebmdsl.model import Model

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.columns import LabelIndex
+from ebmdsl.data.dataset import Coded, Dataset
 from ebmdsl.errors import DataError, UsageError, unknown_choice
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.columns import LabelIndex
+from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.dataset import Coded, Dataset
-from ebmdsl.runtime.schema import Field, Label, Schema
 
 _ELEMENT = re.compile(r"\s*([^\s\[\]]+)\s*(?:\[([0-9]{1,18}(?:\s*,\s*[0-9]{1,18})*)\])?\s*")
 _KINDS = ("real", "label", "index")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.draw.scene import Edge, Node, Scene, Text
-from ebmdsl.kernels.interface import Array
 
 _CELL, _MARGIN = 2.0, 260 + 260j
 # What it costs to cover one cell of each.

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.draw.style import line_style, new_figure, plain, to_bytes
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.train import Record
 
 _FIGURES = ("objective", "valid loss", "valid f1", "valid accuracy", "valid mae")

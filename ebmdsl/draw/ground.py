@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.graph import Rule
 from ebmdsl.draw.instances import Listing, Read, guarded_reads, listing
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import shown
 from ebmdsl.explain.anatomy import instance_energies
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.schema import Field
-from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.graph import Rule
+from ebmdsl.program.schema import Field
 
 # A field's name, and the indices.
 Element = tuple[str, tuple[int, ...]]

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.codegen.python import write_function
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.codegen.python import write_function
+from ebmdsl.compiler.ir.functions import ArrayFunction
+from ebmdsl.compiler.ir.lower import Lowering
+from ebmdsl.compiler.ir.tensor import Frame, Tensor
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.graph import Loop, Term
+from ebmdsl.data.batch import Batch
 from ebmdsl.draw.reads import is_field
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.batch import Batch
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Expr, Index
-from ebmdsl.semantics.graph import Loop, Term
-from ebmdsl.tensor.functions import ArrayFunction
-from ebmdsl.tensor.ir import Frame, Tensor
-from ebmdsl.tensor.lower import Lowering
 
 
 @dataclass(frozen=True)

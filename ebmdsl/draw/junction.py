@@ -12,8 +12,8 @@ from ebmdsl.draw.ground import Element, Ground, element_name
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Node, Scene, extent_of, shown, wrapped
-from ebmdsl.kernels.graph import reference_order
-from ebmdsl.kernels.graph.interface import Shape
+from ebmdsl.inference.graph.kernels import reference_order
+from ebmdsl.inference.graph.kernels.interface import Shape
 
 _IN_ROW, _IN_GRID, _MOST_CLIQUES, _MOST_NAMES = 200, 9, 12, 9
 _MOST_VARIABLES = 400

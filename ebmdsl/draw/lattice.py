@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.draw.clutter import Clutter
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Edge, Node, Scene, Text, extent_of, number, shown, square
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.answers import answers
-from ebmdsl.runtime.lattice.marginals import of_arcs
-from ebmdsl.runtime.lattice.paths import Arcs
-from ebmdsl.runtime.lattice.problem import LatticeProblem
-from ebmdsl.semantics import expr as ex
+from ebmdsl.inference.answers import answers
+from ebmdsl.inference.lattice.marginals import of_arcs
+from ebmdsl.inference.lattice.paths import Arcs
+from ebmdsl.inference.lattice.problem import LatticeProblem
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_PARALLEL, _MOST_ARCS, _MOST_LABELLED = 12, 8, 2, 3000, 48
 _MOST_LISTED = 2_000_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
 
 _GAP, _PADDING, _CAPTION_HEIGHT = 22.0, 11.0, 13.0
 _LEAST_ROW_PITCH, _LEAST_ROW_GAP = 74.0, 20.0

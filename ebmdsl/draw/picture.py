@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.draw.axes import Axis, Range
 from ebmdsl.draw.style import COLOURS, line_style, new_figure, plain, to_bytes
 from ebmdsl.draw.surface import Section, Surface
-from ebmdsl.kernels.interface import Array
 
 _INCHES = 5.6, 4.6
 _MINIMUM, _FORBIDDEN = "#D55E00", "0.8"

@@ -4,16 +4,16 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import marks
 from ebmdsl.draw.clutter import Clutter
 from ebmdsl.draw.nesting import Frame, Item, lay_out
 from ebmdsl.draw.notation import LARGE, NORMAL, SMALL
 from ebmdsl.draw.reads import fields_read, length_of, subscript, weights_read
 from ebmdsl.draw.scene import Edge, Node, Scene, Text, extent_of, shown, square
-from ebmdsl.runtime.schema import Field
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Expr, Index
-from ebmdsl.semantics.graph import Graph
+from ebmdsl.program.schema import Field
 
 _VARIABLES, _FACTORS, _INPUTS, _SOURCES = range(4)
 _MOST_FACTORS, _MOST_FIELDS = 16, 24

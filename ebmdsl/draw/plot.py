@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebmdsl import files
+from ebmdsl.data.dataset import Dataset
 from ebmdsl.draw.axes import Range, valid_range
 from ebmdsl.draw.surface import Section, Surface
 from ebmdsl.errors import BackendError, EbmWarning, UsageError
 from ebmdsl.learn.train import Record
 from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.dataset import Dataset
 
 _FORMATS = ("png", "svg", "pdf", "gif")
 # A scale that shrank with the energy would make a collapsed surface look like a sound one. The default margins are 1.

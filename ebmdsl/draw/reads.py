@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.draw.marks import Weight
-from ebmdsl.runtime.schema import Schema
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Expr, Index
+from ebmdsl.program.schema import Schema
 
 _SYMBOLS = {"add": ("+", 1), "subtract": ("-", 1), "multiply": ("*", 2), "floor_divide": ("//", 2), "mod": ("%", 2)}
 _OF_FIELDS = ("input", "features", "presence", "output", "latent", "continuous")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ebmdsl import files
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import dot, tikz
 from ebmdsl.draw.junction import junction_tree
 from ebmdsl.draw.lattice import lattice
@@ -18,7 +19,6 @@ from ebmdsl.draw.trellis import trellis
 from ebmdsl.draw.unrolled import unrolled
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.semantics.graph import Graph
 
 __all__ = ["Request", "plates_as_svg", "render", "scene_of", "view_of"]
 

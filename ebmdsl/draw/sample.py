@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.encoding import encode
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.draw.scene import number, shown
 from ebmdsl.errors import NumericError, UsageError, unknown_choice
 from ebmdsl.explain.anatomy import labelled_with
-from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.plan.made_up import made_up_labels
+from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.problem import Problem
+from ebmdsl.inference.synthetic import made_up_labels
+from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.encoding import encode
-from ebmdsl.runtime.inference.outcome import Exactness, Outcome
 from ebmdsl.runtime.parameters import Parameters
-from ebmdsl.runtime.problem import Problem
-from ebmdsl.runtime.schema import Field, Label, Schema
-from ebmdsl.runtime.vocabulary import Vocabulary
-from ebmdsl.semantics.graph import Graph
 
 _USUAL_SIZE, _LATTICE_SIZE = 4, 6
 _ASSUMED_LABELS, _MOST_MADE_UP_ELEMENTS = 3, 1 << 22

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.draw.notation import LARGE, NODES, NORMAL, SMALL
-from ebmdsl.kernels.interface import Array
 
 _LINE_SPACING = 1.2
 _CAPTION_WIDTH = 330

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import MISSING, Coded, Dataset, Origin
 from ebmdsl.draw.axes import Axis, Element, choose_elements, make_axis, parse_element
 from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.program.schema import Field
 from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.dataset import MISSING, Coded, Dataset, Origin
-from ebmdsl.runtime.schema import Field
 
 # Along a real axis. A point costs far more where other reals must be minimised at it.
 _STEPS, _STEPS_WITH_SEARCH, _MOST_STEPS = 101, 41, 1000

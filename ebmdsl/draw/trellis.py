@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.draw.clutter import Clutter
 from ebmdsl.draw.ground import Element, element_name
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Edge, Node, Scene, extent_of, number, shown, square
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.discrete.graph import GraphSolver
-from ebmdsl.runtime.discrete.problem import DiscreteProblem
-from ebmdsl.runtime.schema import Label
+from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.graph.solver import GraphSolver
+from ebmdsl.program.schema import Label
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_LABELLED_ARCS = 10, 8, 9
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime import ops
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.layout import Instances, Table
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.problem import Problem
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.inference.outcome import Outcome
-from ebmdsl.runtime.layout import Instances, Table
 from ebmdsl.runtime.parameters import Gradient, Point
-from ebmdsl.runtime.problem import Problem
 
 
 class Anatomy:

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.compiler.semantics import curvature
+from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.dataset import Dataset
 from ebmdsl.explain.anatomy import Anatomy, labelled_with
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
-from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.answers import answers as as_answers
+from ebmdsl.inference.answers import Answer
+from ebmdsl.inference.answers import answers as as_answers
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.semantics import curvature
-from ebmdsl.semantics.graph import Graph
 
 _LONGEST_ANSWER = 400  # characters
 _OTHER_LATENTS = "other values of the latents"

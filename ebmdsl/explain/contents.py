@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.semantics.graph import Graph
 
 _LARGEST_SHOWN_CONSTANT = 12
 

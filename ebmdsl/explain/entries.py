@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Index
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Index
-from ebmdsl.semantics.graph import Graph
 
 
 class EntryNames:

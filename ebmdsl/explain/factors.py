@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ebmdsl.backends.arrays import module_of, to_host
+from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.arrays import module_of, to_host
-from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.runtime.blame import element_name
-from ebmdsl.runtime.discrete.problem import DiscreteProblem
-from ebmdsl.runtime.inference.outcome import Outcome
-from ebmdsl.runtime.layout import Instances, Layout, Table
-from ebmdsl.runtime.problem import Problem
+from ebmdsl.inference.diagnostics import element_name
+from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.problem import Problem
 
 
 class FactorMarginals(dict[str, dict[tuple[str, ...], Array]]):

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import curvature
 from ebmdsl.errors import Diagnostic, EbmError
-from ebmdsl.kernels.interface import Array
+from ebmdsl.inference.continuous.estimate import Divergence
 from ebmdsl.learn import lbfgs
 from ebmdsl.learn.loss_shape import LossShape
 from ebmdsl.learn.probe import Probe
 from ebmdsl.learn.settings import Pairing
+from ebmdsl.program.program import Loss
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.continuous.estimate import Divergence
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.program import Loss
-from ebmdsl.semantics import curvature
 
 _WITH_MARGIN = "use a loss with a margin, such as nll(), hinge() or log_loss()"
 _ITERATIONS = 40

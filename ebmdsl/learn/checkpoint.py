@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DamagedFileError, EbmError, FileError, Source, UsageError, warn
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.state import PREFIX, State, from_tensors, require, to_tensors
+from ebmdsl.program.program import Program
 from ebmdsl.runtime.parameters import Parameters
-from ebmdsl.runtime.program import Program
 from ebmdsl.runtime.trained_file import TrainedFile
-from ebmdsl.runtime.vocabulary import Vocabulary
 
 # Between writes lie a tenth of the run so far, within these bounds; and at least so many times a write's own time.
 _LEAST_SECONDS, _MOST_SECONDS, _PAUSE_IN_WRITES = 1.0, 60.0, 50

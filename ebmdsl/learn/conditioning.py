@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import as_array, sent_to, to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.arrays import as_array, sent_to, to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.learn.state import State, like, require
+from ebmdsl.program.schema import Schema
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.schema import Schema
 
 # Curvature grows with the size of an input, which would call for stronger powers. But inputs come together, and steps
 # so uneven stray into directions that only the regularizer corrects. These mild ones take the fewest iterations.

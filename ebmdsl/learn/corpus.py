@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.digest import digest_of_samples
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn.metrics import Judge, Tally, require_labelled
-from ebmdsl.runtime.batch import Batch
+from ebmdsl.program.program import Program
 from ebmdsl.runtime.block import Block, split_into_blocks
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.digest import digest_of_samples
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Census, OnceEach, Prepared
-from ebmdsl.runtime.program import Program
-from ebmdsl.runtime.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
 # Takes one holder's shards, which it may go through once, and that holder's number of threads.

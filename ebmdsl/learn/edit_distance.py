@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.dataset import MISSING
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import MISSING
+from ebmdsl.program.schema import Field
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.schema import Field
 
 _AT_ONCE = 256
 

@@ -12,6 +12,10 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
+from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.compiler.semantics.labels import absent_labels
+from ebmdsl.data.digest import digest
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import warn
 from ebmdsl.learn import preparation
 from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype, stored_model
@@ -21,13 +25,9 @@ from ebmdsl.learn.settings import Pairing, Settings
 from ebmdsl.learn.train import Record, Trainer
 from ebmdsl.learn.warm_start import Weights, copy_parameters, inherit_vocabulary
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.digest import digest
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.parameters import Parameters, Point
-from ebmdsl.runtime.precision import FLOAT64
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.vocabulary import Vocabulary
-from ebmdsl.semantics.labels import absent_labels
 
 _RECORDED = ("seed", "patience", "frozen", "average", "tolerance", "learning_rate", "batch_size", "rate_schedule")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import sent_to, to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.arrays import sent_to, to_host
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Minibatch, Walker
 from ebmdsl.learn.scaling.coordinates import Coordinates
 from ebmdsl.learn.state import Resumable, State, require

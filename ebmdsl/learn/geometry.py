@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn import start, symmetry
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.penalty import Penalty
@@ -13,7 +14,6 @@ from ebmdsl.learn.scaling.standardise import Standardiser
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, Point
-from ebmdsl.runtime.vocabulary import Vocabulary
 
 
 class Geometry:

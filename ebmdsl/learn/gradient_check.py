@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.errors import warn
-from ebmdsl.kernels.arrays import sent_to, to_host
 from ebmdsl.learn.probe import Probe
 from ebmdsl.runtime.objective import Objective
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import ImpossibleError
-from ebmdsl.kernels.interface import Array
+from ebmdsl.inference.outcome import Exactness
+from ebmdsl.program.schema import Field
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.inference.outcome import Exactness
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Cases
-from ebmdsl.runtime.schema import Field
 
 # What a sample guesses if its lattice has no path. It equals no label that is given.
 NO_ANSWER = -1

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ebmdsl.backends.arrays import as_array, is_on_device, module_of, sent_to, to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.threads import run_each
 from ebmdsl.errors import ImpossibleError, NumericError
-from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, sent_to, to_host
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.conditioning import Metric, Shapes
 from ebmdsl.learn.state import Resumable, State, like, require
-from ebmdsl.runtime.threads import run_each
 
 Function = Callable[[Array], tuple[float, Array]]
 # The share of the direction that was taken, and the point that it reached with its value and gradient.

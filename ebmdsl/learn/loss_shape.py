@@ -3,11 +3,11 @@ LeCun et al.'s tutorial. Every query has a value in a world with just those two 
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
-from ebmdsl.kernels.semiring import soft_minimum
-from ebmdsl.runtime.batch import Batch
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.semiring import soft_minimum
+from ebmdsl.data.batch import Batch
+from ebmdsl.program.program import ENERGY, Loss, Query
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.program import ENERGY, Loss, Query
 
 _MAGNITUDES = np.geomspace(1e-2, 1e3, 16)
 _ENERGIES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])

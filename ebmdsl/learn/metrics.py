@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import MISSING, Coded
 from ebmdsl.errors import DataError, NumericError
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.edit_distance import sequence_figures, sequence_sums
 from ebmdsl.learn.guesses import NO_ANSWER, guesses_of
 from ebmdsl.learn.per_label import Hits
 from ebmdsl.learn.span_tags import Scheme, Span
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.dataset import MISSING, Coded
+from ebmdsl.program.schema import Field
+from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared, added
-from ebmdsl.runtime.room import each_block
-from ebmdsl.runtime.schema import Field
 
 # Where a smaller share of the given spans is well formed, the tags follow other rules, such as IOB1's.
 _LEAST_WELL_FORMED = 0.1

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus, Job, Result, Samples
 from ebmdsl.learn.state import Resumable, State
+from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.device_memory import with_room
 from ebmdsl.runtime.moving import MovingPoint, Places, SparseGradient
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.program import Loss, Query
-from ebmdsl.runtime.room import with_room
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import sent_to, to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError, UsageError
-from ebmdsl.kernels.arrays import sent_to, to_host
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn import frank_wolfe, lbfgs, stochastic
 from ebmdsl.learn.conditioning import Shapes
 from ebmdsl.learn.corpus import Corpus, mean_objective
@@ -18,9 +18,9 @@ from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.minibatches import Minibatch, Walker, free_places, minibatches
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like
+from ebmdsl.program.program import Program
 from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.program import Program
 
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
 _EPOCHS, _STEPS, _MOST_EPOCHS = 20, 2000, 500

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.arrays import sent_to
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
-from ebmdsl.kernels.arrays import sent_to
-from ebmdsl.kernels.interface import Array
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
 

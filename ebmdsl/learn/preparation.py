@@ -6,18 +6,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ebmdsl.backends.arrays import sent_to
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.compiler.semantics.gradient_flow import has_gradient
 from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
-from ebmdsl.kernels.arrays import sent_to
-from ebmdsl.kernels.interface import Array, Kernels
 from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.room import each_block
 from ebmdsl.runtime.sparse import EntryCollector, union
-from ebmdsl.semantics.gradient_flow import has_gradient
 
 # A mean change in the loss that float32's rounding can explain, on samples of thousands of elements.
 _ROUNDING = 1e-3

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import sent_to
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.encoding import encode
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, ImpossibleError
-from ebmdsl.kernels.arrays import sent_to
+from ebmdsl.inference.answers import answers
+from ebmdsl.inference.synthetic import made_up_labels, made_up_sample
 from ebmdsl.learn import preparation
 from ebmdsl.learn.corpus import OneShard
-from ebmdsl.plan.made_up import made_up_labels, made_up_sample
-from ebmdsl.runtime.answers import answers
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.encoding import encode
 from ebmdsl.runtime.parameters import Parameters, Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.vocabulary import Vocabulary
 
 _SAMPLES, _AUTO_LABELS = 4, 3
 _SIZES = (3, 12, 48)  # a path through a lattice may need many steps

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ebmdsl.compiler.semantics import curvature
+from ebmdsl.compiler.semantics.graph import Formula, Graph
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.learn.stochastic import SCHEDULES
+from ebmdsl.program.program import Loss
 from ebmdsl.runtime.arguments import whole
-from ebmdsl.runtime.program import Loss
-from ebmdsl.semantics import curvature
-from ebmdsl.semantics.graph import Formula, Graph
 
 # Each optimiser, with the options that it takes.
 _STEPPING = ("learning_rate", "batch_size", "rate_schedule", "average")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.dataset import Coded
-from ebmdsl.runtime.schema import Label
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import Coded
+from ebmdsl.program.schema import Label
 
 # Each mark as its letter in BIOES: begin, inside, outside, end, single.
 _AS_BIOES = {"B": "B", "I": "I", "M": "I", "O": "O", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import sent_to, to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.arrays import sent_to, to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.learn.scaling.builder import Scaling
+from ebmdsl.program.schema import Parameter
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.schema import Parameter
 
 # On standardised data a starting value is about this large. One within the factor of that suits the data already.
 _USUAL_SIZE, _SUITABLE_FACTOR = 0.5, 15

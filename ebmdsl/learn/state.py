@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import sent_to, to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.arrays import sent_to, to_host
+from ebmdsl.backends.interface import Array
 
 State = dict[str, Any]
 PREFIX = "resume/"

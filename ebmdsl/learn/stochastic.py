@@ -7,14 +7,14 @@ from typing import cast
 
 import numpy as np
 
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import as_array, module_of
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import ImpossibleError, NumericError
-from ebmdsl.kernels.arrays import as_array, module_of
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.minibatches import Drawing, Minibatch, Walker
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, SparseCoordinates
 from ebmdsl.learn.state import Resumable, State, like
-from ebmdsl.runtime import ops
 from ebmdsl.runtime.moving import Places
 
 # A rate is tried for this many steps, and judged on the same minibatches.

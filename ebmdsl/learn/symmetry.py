@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import unchecked
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.scaling.places import Places
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.affine import unchecked
-from ebmdsl.semantics.expr import Expr, Index
-from ebmdsl.semantics.graph import Graph
 
 # The noise changes a factor's energy by about this much. Much less would leave the run on the plateau around a saddle.
 _NOISE = 0.5

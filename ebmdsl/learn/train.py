@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ebmdsl.backends.threads import single_threaded_blas
 from ebmdsl.errors import NumericError, warn
 from ebmdsl.learn.checkpoint import Checkpoint
 from ebmdsl.learn.corpus import Corpus, mean_objective
@@ -19,7 +20,6 @@ from ebmdsl.learn.watch import EarlyStopping, Flatness
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.threads import single_threaded_blas
 from ebmdsl.runtime.trained_file import is_record
 
 __all__ = ["Record", "Trainer"]

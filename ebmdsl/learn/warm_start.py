@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.columns import LabelIndex
+from ebmdsl.data.encoding import add_features, add_labels, entries_of, names_on
+from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.columns import LabelIndex
-from ebmdsl.runtime.encoding import add_features, add_labels, entries_of, names_on
+from ebmdsl.program.program import Program
+from ebmdsl.program.schema import Extent
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.parameters import Parameters
-from ebmdsl.runtime.program import Program
-from ebmdsl.runtime.schema import Extent
 from ebmdsl.runtime.sparse import Pattern, union
-from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.distinct import distinct
 from ebmdsl.errors import EbmError, warn
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.state import Resumable
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.distinct import distinct
+from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.room import each_block
 
 _WATCHED_SAMPLES, _DRAWS = 8, 4
 # Flat: the relief has shrunk to this share of its largest, or ends below this many units of energy.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends.cores import available_cores
+from ebmdsl.backends.threads import MOST_THREADS
 from ebmdsl.errors import UsageError, unknown_choice
-from ebmdsl.runtime.cores import available_cores
-from ebmdsl.runtime.threads import MOST_THREADS
 
 
 def whole(name: str, value: Any, least: int) -> int:

@@ -14,23 +14,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, padded_width
+from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.data.batch import Batch
 from ebmdsl.errors import NumericError
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array, padded_width
-from ebmdsl.runtime import room
-from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.discrete.problem import DiscreteProblem
-from ebmdsl.runtime.inference.outcome import Exactness, Outcome
-from ebmdsl.runtime.layout import Instances, Layout
+from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.layout import Instances, Layout
+from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.tables import Evaluated, Pointwise, fit_float32, instances_of
+from ebmdsl.program.program import ENERGY, Evaluate, Loss, Program, Query, Stage, Tables
+from ebmdsl.runtime import device_memory
 from ebmdsl.runtime.parameters import Gradient, Point
-from ebmdsl.runtime.precision import FLOAT64
-from ebmdsl.runtime.problem import Chance, Problem
-from ebmdsl.runtime.program import ENERGY, Evaluate, Loss, Program, Query, Stage, Tables
 from ebmdsl.runtime.sparse import EntryCollector
-from ebmdsl.runtime.tables import Evaluated, Pointwise, fit_float32, instances_of
 
 if TYPE_CHECKING:
-    from ebmdsl.runtime.lattice.assembly import Assembly
+    from ebmdsl.inference.lattice.assembly import Assembly
 
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
@@ -66,7 +66,7 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
         rows = np.maximum(rows, data.counts([name if name in data.sizes else extent(name) for name in loops]))
     ends = np.cumsum(rows) * (width * batch.dtype.itemsize)
     if program.lattice:
-        from ebmdsl.runtime.lattice.measure import Measure
+        from ebmdsl.inference.lattice.measure import Measure
 
         with np.errstate(all="ignore"):
             ends = ends + np.cumsum(Measure(program.lattice, batch).bytes)
@@ -78,7 +78,7 @@ def split_into_blocks(program: Program, batch: Batch, threads: int, only_for_los
     thread_bytes = _LATTICE_THREAD_BYTES if shares_passes else thread_bytes
     shares = int(min(threads, max(1, ends[-1] // thread_bytes)))
     block_bytes = _BLOCK_BYTES * (_LATTICE_BLOCK_FACTOR if program.lattice else _PLAIN_BLOCK_FACTOR if is_plain else 1)
-    block_bytes = room.device_block_bytes() if batch.is_on_device else block_bytes
+    block_bytes = device_memory.device_block_bytes() if batch.is_on_device else block_bytes
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
         return [Block(program, dataclasses.replace(batch, threads=threads) if shares_passes else batch)]
@@ -96,7 +96,7 @@ class Block:
         self._stages: dict[Stage, tuple[list[Instances], Evaluate]] = {}
         self._assemblies: dict[Any, Any] = {}
         self._layout: Layout | None = None
-        self.takes_turns = False  # on a device; see room.py
+        self.takes_turns = False  # on a device; see device_memory.py
 
     def forget(self) -> None:
         self._stages, self._assemblies = {}, {}
@@ -155,15 +155,15 @@ class Block:
 
     def _problem(self, parts: Sequence[tuple[Pointwise, float]], candidates: Any = None) -> Problem:
         if self.program.lattice:
-            from ebmdsl.runtime.lattice.problem import LatticeProblem
+            from ebmdsl.inference.lattice.problem import LatticeProblem
 
             return LatticeProblem(self._lattices(), [(part.at(), scale) for part, scale in parts])
         if self.program.schema.continuous:
-            from ebmdsl.runtime.continuous.problem import ContinuousProblem
+            from ebmdsl.inference.continuous.problem import ContinuousProblem
 
             return ContinuousProblem(self.layout, self._assemblies, parts)
         if candidates and parts:
-            from ebmdsl.runtime.discrete.importance import SampledProblem
+            from ebmdsl.inference.importance import SampledProblem
 
             return SampledProblem(self.layout, self._assemblies, parts, candidates)
         return DiscreteProblem(self.layout, self._assemblies, [(part.at(), scale) for part, scale in parts])
@@ -172,7 +172,7 @@ class Block:
         assert self.program.lattice is not None
         assembly: Assembly | None = self._assemblies.get(self.program.lattice)
         if assembly is None:
-            from ebmdsl.runtime.lattice.assembly import Assembly
+            from ebmdsl.inference.lattice.assembly import Assembly
 
             assembly = self._assemblies[self.program.lattice] = Assembly(self.program.lattice, self.layout)
         return assembly
@@ -200,7 +200,7 @@ class Block:
     ) -> tuple[Array, Exactness]:
         candidates = None
         if loss.drawn:
-            from ebmdsl.runtime.discrete.importance import draw_candidates
+            from ebmdsl.inference.importance import draw_candidates
 
             candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
         problems = {
@@ -255,7 +255,7 @@ class Block:
             else:
                 seeds.append(self.batch.real(self.layout.allowed_by_labels(instances, table.values.shape[1:])))
         if self.program.lattice:
-            from ebmdsl.runtime.lattice.problem import spelled_entries
+            from ebmdsl.inference.lattice.problem import spelled_entries
 
             pairs = zip(spelled_entries(self._lattices()), reads.lattice, strict=True)
             seeds += [seed.reshape(table.shape) for seed, table in pairs]
@@ -265,7 +265,7 @@ class Block:
     def _stage(self, stage: Stage, source: Tables | None = None) -> tuple[list[Instances], Evaluate]:
         if stage not in self._stages:
             if self.batch.is_on_device:
-                room.move_in(self)
+                device_memory.move_in(self)
             fixed, evaluate = stage(self.batch)
             self._stages[stage] = instances_of(source, fixed) if source else [], evaluate
         return self._stages[stage]

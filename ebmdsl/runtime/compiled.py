@@ -12,25 +12,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ebmdsl import files
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.data.dataset import UNKNOWN, Dataset
 from ebmdsl.errors import BackendError, DataError, NewerFileError, UsageError, warn
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array, Over
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_room
+from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_room
+from ebmdsl.inference.latents import LatentPlan, valid_way
+from ebmdsl.inference.options import EXACT_FIRST
+from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.problem import Problem
+from ebmdsl.program.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
 from ebmdsl.runtime.arguments import at_least, valid_beta, whole
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.dataset import UNKNOWN, Dataset
-from ebmdsl.runtime.inference.options import EXACT_FIRST
-from ebmdsl.runtime.inference.outcome import Exactness, Outcome
-from ebmdsl.runtime.latents import LatentPlan, valid_way
+from ebmdsl.runtime.device_memory import each_block, methods_report_full_memory, reports_full_memory
 from ebmdsl.runtime.model_state import ModelState
-from ebmdsl.runtime.problem import Problem
-from ebmdsl.runtime.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
-from ebmdsl.runtime.room import each_block, methods_report_full_memory, reports_full_memory
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
-    from ebmdsl.runtime.lattice.paths import Arcs
+    from ebmdsl.inference.lattice.paths import Arcs
 
 _MOST_COVARIANCE_ROWS = 8192
 
@@ -150,8 +150,8 @@ class CompiledModel(ModelState):
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
-        from ebmdsl.runtime.lattice.marginals import of_arcs
-        from ebmdsl.runtime.lattice.problem import LatticeProblem
+        from ebmdsl.inference.lattice.marginals import of_arcs
+        from ebmdsl.inference.lattice.problem import LatticeProblem
 
         beta = valid_beta(beta)
         if self._program.lattice is None:
@@ -166,7 +166,7 @@ class CompiledModel(ModelState):
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, that of its real variables' elements: in the order declared, each row-major."""
-        from ebmdsl.runtime.continuous.problem import ContinuousProblem
+        from ebmdsl.inference.continuous.problem import ContinuousProblem
 
         dataset, beta, fields = self.read(data), valid_beta(beta), self._program.schema.continuous
         if not fields:
@@ -209,7 +209,7 @@ class CompiledModel(ModelState):
 
     def rank(self, data: Any, candidates: Any, latents: str | None = None) -> list[list[tuple[int, float]]]:
         """For each sample, its candidates' places in their list and their energies, best first."""
-        from ebmdsl.runtime.candidates import with_candidates
+        from ebmdsl.data.candidates import with_candidates
 
         dataset, counts = with_candidates(self._program.schema, self.read(data), candidates)
         energies = iter(self._of_labels(dataset, self._label_beta(latents)).tolist())

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import DataError, Diagnostic, PlanError
-from ebmdsl.kernels.interface import Array
 
 if TYPE_CHECKING:
-    from ebmdsl.runtime.batch import Batch
-    from ebmdsl.runtime.dataset import Dataset
-    from ebmdsl.runtime.schema import Schema
+    from ebmdsl.data.batch import Batch
+    from ebmdsl.data.dataset import Dataset
+    from ebmdsl.program.schema import Schema
 
 # The kernels number variables, factors and their slots in 32 bits.
 MOST_ROWS = 2**31 - 64
@@ -56,7 +56,7 @@ def require_rows(where: str, counts: Array) -> None:
 
 
 def require_entries(where: str, batch: "Batch", *lengths: int) -> None:
-    """Called by generated code before it makes arrays of this shape. A device has its own way; see room.py."""
+    """Called by generated code before it makes arrays of this shape. A device has its own way; see device_memory.py."""
     if not batch.is_on_device and math.prod(map(int, lengths)) > most_entries(batch.dtype):
         sample = f"{batch.data.where(0)}: " * (batch.count == 1)
         raise PlanError([Diagnostic(f"{sample}{where}: it needs {_too_large(lengths, batch.dtype)}")])

@@ -7,28 +7,28 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.backends.c_calls import row_width
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.backends.native import chain_source, products_source
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import Dataset, Origin
+from ebmdsl.data.encoding import encode, names_on
+from ebmdsl.data.missing import stated_marks
+from ebmdsl.data.packing import Packer, declarations
+from ebmdsl.data.text import TextPool
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, UsageError, fault, unknown_choice, warn
-from ebmdsl.kernels.c_calls import row_width
-from ebmdsl.kernels.interface import Array, Kernels
-from ebmdsl.kernels.native import chain_source, products_source
+from ebmdsl.inference.options import Inference
+from ebmdsl.inference.outcome import Exactness
+from ebmdsl.program.program import Loss, Program
+from ebmdsl.program.schema import Label
 from ebmdsl.runtime.arguments import real_type, thread_count
-from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.block import split_into_blocks
-from ebmdsl.runtime.build import choose_kernels
-from ebmdsl.runtime.dataset import Dataset, Origin
-from ebmdsl.runtime.encoding import encode, names_on
-from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.inference.outcome import Exactness
-from ebmdsl.runtime.missing import stated_marks
-from ebmdsl.runtime.packing import Packer, declarations
+from ebmdsl.runtime.device_memory import methods_report_full_memory
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.program import Loss, Program
-from ebmdsl.runtime.room import methods_report_full_memory
-from ebmdsl.runtime.schema import Label
-from ebmdsl.runtime.text import TextPool
 from ebmdsl.runtime.trained_file import TrainedFile
-from ebmdsl.runtime.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from ebmdsl.runtime.objective import Objective
@@ -216,8 +216,8 @@ class ModelState:
 
     def _kernel_sources(self) -> dict[str, str]:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
-        from ebmdsl.kernels.graph.native import elimination_source, sweeps_source
-        from ebmdsl.kernels.windows.native import windows_source
+        from ebmdsl.backends.convolution.native import windows_source
+        from ebmdsl.inference.graph.kernels.native import elimination_source, sweeps_source
 
         schema, vocabulary = self._program.schema, self._vocabulary
         counts = [1]
@@ -229,14 +229,14 @@ class ModelState:
         dtype, labels = self._dtype, max(counts)
         is_chain = self._program.energy.on_chain and self._inference.tries_exact
         if self.backend == "cuda":
-            from ebmdsl.kernels.cuda.kernels import sources
+            from ebmdsl.backends.cuda.kernels import sources
 
             return sources(dtype, labels, is_chain, has_lattice=self._program.lattice is not None)
         common = {"products.c": products_source(dtype)} | (
             {"windows.c": windows_source(dtype)} if schema.has_nets else {}
         )
         if self._program.lattice:
-            from ebmdsl.kernels.lattice.native import lattice_source
+            from ebmdsl.inference.lattice.kernels.native import lattice_source
 
             return common | {"lattice.c": lattice_source(dtype)}
         if is_chain:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.dataset import FeatureRows
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.runtime.parameters import Gradient, Point
 
 Places = Array | slice  # (placed) in `Point.vector`

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends.arrays import is_on_device
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.threads import run_each, run_shares
 from ebmdsl.errors import DataError, NumericError
-from ebmdsl.kernels.arrays import is_on_device
-from ebmdsl.kernels.interface import Array
+from ebmdsl.inference.outcome import Exactness
+from ebmdsl.program.program import Evaluate, Loss
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.inference.outcome import Exactness
+from ebmdsl.runtime.device_memory import Blocks, each_block, with_room
 from ebmdsl.runtime.parameters import Gradient, Point
-from ebmdsl.runtime.program import Evaluate, Loss
-from ebmdsl.runtime.room import Blocks, each_block, with_room
-from ebmdsl.runtime.threads import run_each, run_shares
 
 
 def total_weight(blocks: Sequence[Block]) -> float:

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ebmdsl.backends.arrays import as_array, is_on_device, module_of, to_host
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.backends.precision import FLOAT64, column_needs_float64, without_loss
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import Dataset, FeatureRows
+from ebmdsl.data.foreign import own_array
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import UsageError, unknown_choice
-from ebmdsl.kernels.arrays import as_array, is_on_device, module_of, to_host
-from ebmdsl.kernels.interface import Array, Kernels
-from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.dataset import Dataset, FeatureRows
-from ebmdsl.runtime.foreign import own_array
+from ebmdsl.program.schema import Parameter
 from ebmdsl.runtime.limits import require_parameter
-from ebmdsl.runtime.precision import FLOAT64, column_needs_float64, without_loss
-from ebmdsl.runtime.schema import Parameter
 from ebmdsl.runtime.sparse import Pattern, union
-from ebmdsl.runtime.vocabulary import Vocabulary
 
 Derived = TypeVar("Derived")
 

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import MISSING, UNKNOWN
 from ebmdsl.errors import warn
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime.batch import Batch
+from ebmdsl.program.schema import Field
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.dataset import MISSING, UNKNOWN
-from ebmdsl.runtime.schema import Field
 
 UNKNOWN_LABELS_COUNT = "such a label counts as wrong, and as missing in the loss"
 _MOST_NAMES = 8

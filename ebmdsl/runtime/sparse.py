@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import as_array, beside, is_on_device, to_host
+from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct, aligned_empty, padded_width
+from ebmdsl.data.dataset import FeatureRows
+from ebmdsl.data.distinct import distinct
 from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.kernels.arrays import as_array, beside, is_on_device, to_host
-from ebmdsl.kernels.interface import Array, EntryProduct, Kernels, SparseProduct, aligned_empty, padded_width
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.dataset import FeatureRows
-from ebmdsl.runtime.distinct import distinct
 from ebmdsl.runtime.limits import MOST_ROWS
 
 # A feature's weights are added as a whole row once they fill this share of it, and one by one below that.

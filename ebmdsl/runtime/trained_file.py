@@ -13,15 +13,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.text import MARKS
+from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 from ebmdsl.errors import DamagedFileError, NewerFileError, Source
 from ebmdsl.files import looks_trained
-from ebmdsl.kernels.interface import Array
+from ebmdsl.program.program import Program
+from ebmdsl.program.schema import tags_for
 from ebmdsl.runtime.parameters import Parameters
-from ebmdsl.runtime.program import Program
-from ebmdsl.runtime.schema import tags_for
 from ebmdsl.runtime.sparse import Pattern
-from ebmdsl.runtime.text import MARKS
-from ebmdsl.runtime.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 
 FORMAT_VERSION = 1
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.data.columns import LabelIndex
 from ebmdsl.errors import DataError
-from ebmdsl.runtime.columns import LabelIndex
-from ebmdsl.runtime.schema import Label
+from ebmdsl.program.schema import Label
 
 
 def distinct(values: Iterable[Any]) -> list[Label]:

@@ -16,20 +16,20 @@ from sklearn.utils import ClassifierTags, RegressorTags
 from sklearn.utils.metaestimators import available_if
 
 from ebmdsl import files
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics.checker import check_model
+from ebmdsl.compiler.syntax import tree
+from ebmdsl.compiler.syntax.parser import parse_model
+from ebmdsl.data.columns import LabelIndex
+from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, EbmError, ModelError, Source, UsageError, unknown_choice, warn
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.inference.answers import Answer
+from ebmdsl.inference.options import Inference
 from ebmdsl.model import Model, read_source
-from ebmdsl.runtime.answers import Answer
-from ebmdsl.runtime.columns import LabelIndex
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.inference.options import Inference
-from ebmdsl.runtime.schema import Field, Label, Schema
-from ebmdsl.semantics.checker import check_model
+from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.sklearn import classes, samples, scores, tables
 from ebmdsl.sklearn.sizing import size_constants
-from ebmdsl.syntax import tree
-from ebmdsl.syntax.parser import parse_model
 
 # Those that go to `Model.fit` as they are.
 _TRAINING = (

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
+from ebmdsl.backends.precision import without_loss
+from ebmdsl.data.dataset import Coded, Dataset, FeatureRows
+from ebmdsl.data.packing import Joined, Packer
 from ebmdsl.errors import DataError
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.dataset import Coded, Dataset, FeatureRows
-from ebmdsl.runtime.packing import Joined, Packer
-from ebmdsl.runtime.precision import without_loss
-from ebmdsl.runtime.schema import Field
+from ebmdsl.program.schema import Field
 
 _COLLECTIONS = (Mapping, list, tuple, set, frozenset)
 

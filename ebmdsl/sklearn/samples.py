@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.errors import DataError
 from ebmdsl.model import Model
-from ebmdsl.runtime.dataset import Dataset, Origin
-from ebmdsl.runtime.schema import Field, Schema
+from ebmdsl.program.schema import Field, Schema
 from ebmdsl.sklearn.feature_dicts import FeatureDictPacker
 from ebmdsl.sklearn.tables import is_by_name, is_frame
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import r2_score
 
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.columns import LabelIndex
+from ebmdsl.data.dataset import MISSING, Dataset
 from ebmdsl.errors import DataError
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
 from ebmdsl.model import Model
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.batch import Batch
-from ebmdsl.runtime.columns import LabelIndex
-from ebmdsl.runtime.dataset import MISSING, Dataset
-from ebmdsl.runtime.schema import Field
+from ebmdsl.program.schema import Field
 
 
 def score(model: Model, dataset: Dataset, answers: Sequence[Mapping[str, Any]], surely_wrong: Array) -> float:

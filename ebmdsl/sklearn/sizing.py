@@ -3,9 +3,9 @@
 import functools
 from dataclasses import dataclass
 
+from ebmdsl.compiler.syntax import tree
+from ebmdsl.compiler.syntax.parser import parse_model
 from ebmdsl.errors import Source
-from ebmdsl.syntax import tree
-from ebmdsl.syntax.parser import parse_model
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import validate_data
 
 from ebmdsl.errors import DataError, warn
-from ebmdsl.runtime.schema import Field
+from ebmdsl.program.schema import Field
 
 
 class InvalidData(DataError, ValueError):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ebmdsl.errors import DataError, UsageError, unknown_choice
-from ebmdsl.runtime.schema import Field, Schema
+from ebmdsl.program.schema import Field, Schema
 
 REDUCTIONS = ("mean", "sum", "token_mean", "none")
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ebmdsl.kernels.arrays import is_on_device, to_host
-from ebmdsl.kernels.interface import Array, Kernels
-from ebmdsl.runtime.foreign import own_array
+from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.data.foreign import own_array
 
 
 def torch_type(dtype: np.dtype[Any]) -> torch.dtype:

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError
-from ebmdsl.kernels.interface import Array
 from ebmdsl.model import Model, _from_bytes
 from ebmdsl.runtime.parameters import Gradient, Parameters
 from ebmdsl.runtime.sparse import Pattern

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError, warn
-from ebmdsl.kernels.interface import Array
 from ebmdsl.model import Model
 from ebmdsl.runtime.arguments import valid_beta, whole
 from ebmdsl.runtime.sparse import Pattern

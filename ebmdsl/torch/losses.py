@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.threads import run_shares
+from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, ImpossibleError, NumericError
-from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.problem import Chance, Problem
 from ebmdsl.model import Model
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.dataset import Dataset
-from ebmdsl.runtime.inference.outcome import Exactness, Outcome
+from ebmdsl.runtime.device_memory import reports_full_memory, with_room
 from ebmdsl.runtime.objective import Evaluation, Objective
 from ebmdsl.runtime.parameters import Gradient
-from ebmdsl.runtime.problem import Chance, Problem
-from ebmdsl.runtime.room import reports_full_memory, with_room
-from ebmdsl.runtime.threads import run_shares
 from ebmdsl.torch.arrays import current_gpu
 from ebmdsl.torch.padding import PaddedBatch
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from ebmdsl.inference.options import Inference
 from ebmdsl.model import _from_bytes
-from ebmdsl.runtime.inference.options import Inference
 from ebmdsl.torch import functions, queries
 from ebmdsl.torch.arrays import torch_type
 from ebmdsl.torch.call import DIFFERENTIABLE, Call

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import MISSING
+from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
-from ebmdsl.kernels.interface import Array
 from ebmdsl.model import Model
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.dataset import MISSING
-from ebmdsl.runtime.packing import Joined
-from ebmdsl.runtime.schema import Field, Label, Schema
+from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.torch.arrays import array_of, torch_type
 
 IGNORED = -100  # PyTorch's mark for a label that is not given

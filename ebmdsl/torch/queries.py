@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array, Over
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.answers import require_room
+from ebmdsl.inference.outcome import Listed, Outcome
+from ebmdsl.inference.problem import Problem
 from ebmdsl.model import Model
-from ebmdsl.runtime import ops
-from ebmdsl.runtime.answers import require_room
-from ebmdsl.runtime.inference.outcome import Listed, Outcome
-from ebmdsl.runtime.problem import Problem
-from ebmdsl.runtime.schema import Field
+from ebmdsl.program.schema import Field
 from ebmdsl.torch.padding import IGNORED, PaddedBatch, PaddedShapes
 
 # One block's outcomes, and the places of each discrete variable in their labels.

@@ -18,10 +18,10 @@ from file_pieces import pieces_of
 from PIL import Image
 
 import ebmdsl
-from ebmdsl.formats import image
-from ebmdsl.formats.by_suffix import read_constant
-from ebmdsl.formats.reading import Reading
-from ebmdsl.plan.made_up import made_up_sample
+from ebmdsl.data.formats import image
+from ebmdsl.data.formats.by_suffix import read_constant
+from ebmdsl.data.formats.reading import Reading
+from ebmdsl.inference.synthetic import made_up_sample
 from ebmdsl.runtime.trained_file import TrainedFile
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ebmdsl.runtime import c_compiler
+from ebmdsl.backends import c_compiler
 
 HERE = Path(__file__).parent
 FLAGS = [

@@ -17,8 +17,7 @@ from numpy.testing import assert_equal
 
 import ebmdsl
 from ebmdsl import files
-from ebmdsl.kernels import interrupts
-from ebmdsl.runtime import build
+from ebmdsl.backends import build, interrupts
 
 random = np.random.default_rng(0)
 WILD_INDICES = [-1, 2**31, 2**32 + 1, -(2**32), 2**52]

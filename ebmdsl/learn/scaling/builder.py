@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import to_host
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.graph import Loop
 from ebmdsl.learn.scaling import columns, measure
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, Shear
 from ebmdsl.learn.scaling.forms import FeatureWeight, LinearModel, Residual, Weight, rows_of
 from ebmdsl.learn.scaling.places import Places
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.graph import Loop
 
 
 @dataclass(frozen=True)

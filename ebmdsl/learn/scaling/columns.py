@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
 
 # Columns within this factor of the size 1, whose means lie within so many deviations of 0, train well as they are.
 _SIZE_FACTOR, MOST_OFFSET = 4.0, 2.0

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.kernels.arrays import as_array, beside, sent_to, to_host
-from ebmdsl.kernels.interface import Array
-from ebmdsl.runtime import ops
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import as_array, beside, sent_to, to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.runtime.moving import Places
 
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import unchecked
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Step
 from ebmdsl.learn.scaling.monomials import Expander, Monomial, is_let, is_parameter, written_out
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.affine import unchecked
-from ebmdsl.semantics.expr import Expr, Index, Stored
-from ebmdsl.semantics.graph import Formula, Graph, Loop, Step
 
 _MOST_SUMS = 4000
 _DATA = ("input", "truth")

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.codegen.python import write_function
+from ebmdsl.backends import layers, ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.compiler.codegen.python import write_function
+from ebmdsl.compiler.ir.functions import ArrayFunction
+from ebmdsl.compiler.ir.lower import Lowering
+from ebmdsl.compiler.ir.tensor import Tensor
 from ebmdsl.errors import Span
-from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.learn.scaling.forms import Columns
-from ebmdsl.runtime import layers, ops
-from ebmdsl.runtime.precision import FLOAT64
+from ebmdsl.program.schema import Schema
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.schema import Schema
-from ebmdsl.tensor.functions import ArrayFunction
-from ebmdsl.tensor.ir import Tensor
-from ebmdsl.tensor.lower import Lowering
 
 # Samples are drawn in rounds, up to these totals, until there is enough of everything or the next would be too large.
 # Dealing copies the samples, so the later rounds are dealt only when they are needed.

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.affine import unchecked
-from ebmdsl.semantics.expr import Expr, Index
-from ebmdsl.semantics.graph import Loop
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import unchecked
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.graph import Loop
 
 # A longer sum stays whole: sums of shared sums double in length.
 _MOST_MONOMIALS = 1024

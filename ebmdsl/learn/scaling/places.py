@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.graph import Loop
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.runtime.vocabulary import Vocabulary
-from ebmdsl.semantics import expr as ex
-from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.graph import Loop
 
 
 class Places:

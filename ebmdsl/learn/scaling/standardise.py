@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ebmdsl.kernels.interface import Array
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.graph import Formula, Graph
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.scaling import columns, measure
@@ -15,8 +17,6 @@ from ebmdsl.learn.scaling.builder import Builder, Scaling, Target
 from ebmdsl.learn.scaling.forms import Forms, LinearModel, Residual, Weight
 from ebmdsl.learn.scaling.places import Places
 from ebmdsl.runtime.parameters import Point
-from ebmdsl.semantics.expr import Expr
-from ebmdsl.semantics.graph import Formula, Graph
 
 # Of each set of features, at most so many are centred like dense columns.
 _MOST_DENSE_FEATURES = 32

@@ -1,0 +1,92 @@
+"""Building C with the system's compiler, through a cache, and choosing a back end."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import c_compiler, cache, interrupts
+from ebmdsl.backends.interface import Kernels
+from ebmdsl.backends.native import NativeKernels, products_source
+from ebmdsl.backends.threads import SECONDS_BETWEEN_LOOKS
+from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
+
+_loaded: dict[str, ctypes.CDLL] = {}
+_building: dict[str, threading.Lock] = {}  # so that threads which need one library start one compiler
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_building.clear)
+
+
+def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
+    """Builds the smallest kernels now, so that a compiler which does not work is known before any data."""
+    if backend == "cuda":
+        from ebmdsl.backends.cuda.kernels import CudaKernels  # which starts CUDA only on first use
+
+        return CudaKernels(dtype, choose_kernels("auto", dtype))
+    if backend not in ("auto", "c", "numpy"):
+        raise UsageError(unknown_choice("back end", backend, ("auto", "c", "cuda", "numpy")))
+    if backend != "numpy":
+        try:
+            build(products_source(dtype))
+            return NativeKernels(dtype, build)
+        except BackendError as error:
+            if backend == "c":
+                raise
+            _say_once(f"using the much slower NumPy back end, because {error}")
+    from ebmdsl.backends.reference import ReferenceKernels
+
+    return ReferenceKernels()
+
+
+_say_once = functools.cache(warn)
+
+
+def build(source: str) -> ctypes.CDLL:
+    while source not in _loaded:
+        if (lock := _building.setdefault(source, threading.Lock())).acquire(timeout=SECONDS_BETWEEN_LOOKS):
+            try:
+                if source not in _loaded:
+                    _loaded[source] = interrupts.connect(_build(source))
+            finally:
+                lock.release()
+    return _loaded[source]
+
+
+def _build(source: str) -> ctypes.CDLL:
+    compiler = c_compiler.find()
+    target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
+    command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
+    entry = cache.entry(".so", source, *command, c_compiler.identity(compiler), _processor())
+    try:
+        return _load(cache.kept(entry, lambda: c_compiler.compiled(source, command)), entry)
+    except OSError as error:
+        raise BackendError(f"the kernels could not be built or loaded: {error}") from None
+
+
+def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
+    """From a copy if the cache could not take it, has dropped it since, or lies where no code may run."""
+    with contextlib.suppress(OSError):
+        if cache.read_whole(entry) is not None:
+            return ctypes.CDLL(str(entry))
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as scratch:
+        (copy := Path(scratch, "kernels.so")).write_bytes(library)
+        return ctypes.CDLL(str(copy))
+
+
+@functools.cache
+def _processor() -> str:
+    try:
+        with Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    except OSError:
+        return platform.machine() + platform.node()

@@ -1,0 +1,88 @@
+"""Finding and running the system's C compiler. What running takes is imported only if the cache has no answer."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ebmdsl.backends.threads import SECONDS_BETWEEN_LOOKS
+from ebmdsl.errors import BackendError
+
+if TYPE_CHECKING:
+    import subprocess
+
+_REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
+
+
+def find() -> tuple[str, ...]:
+    if named := shlex.split(os.environ.get("CC", "")):
+        if not shutil.which(named[0]):
+            raise BackendError(f"the C compiler that CC names, '{named[0]}', was not found; {_REMEDY}")
+        return tuple(named)
+    for name in ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return (name,)
+    if importlib.util.find_spec("ziglang"):
+        return (sys.executable, "-m", "ziglang", "cc")
+    raise BackendError(f"no C compiler was found; {_REMEDY}")
+
+
+def identity(compiler: tuple[str, ...]) -> str:
+    """Changes when one of its programs is replaced. Asking for its version would start a process in every run."""
+    programs = [shutil.which(word) for word in compiler]
+    if "ziglang" in compiler and (package := importlib.util.find_spec("ziglang")):
+        programs.append(package.origin)
+    found = [(os.path.realpath(path), Path(path).stat()) for path in programs if path]
+    return ascii([(path, status.st_size, status.st_mtime_ns) for path, status in found])
+
+
+def version(compiler: tuple[str, ...]) -> str:
+    return _run([*compiler, "--version"])
+
+
+def compiled(source: str, command: list[str]) -> bytes:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        unit, built = Path(scratch, "kernels.c"), Path(scratch, "kernels.so")
+        unit.write_text(source, encoding="utf-8")
+        _run([*command, str(unit), "-o", str(built), "-lm"], TMPDIR=scratch)
+        return built.read_bytes()
+
+
+def _run(command: list[str], **environment: str) -> str:
+    import signal
+    import subprocess
+
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    try:
+        # In a group of its own, so that an interrupt can end the programs that the compiler starts too.
+        process = subprocess.Popen(command, env=os.environ | environment, errors="replace", process_group=0, **pipes)
+    except OSError as error:
+        raise BackendError(f"the C compiler '{command[0]}' does not run ({error.strerror}); {_REMEDY}") from None
+    with process:
+        try:
+            output, complaints = _output_of(process)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            raise
+    if process.returncode:
+        complaints = "\n".join(complaints.strip().splitlines()[:8])
+        raise BackendError(f"the C compiler '{command[0]}' failed; {_REMEDY}\n{complaints}".strip())
+    return output
+
+
+def _output_of(process: subprocess.Popen[str]) -> tuple[str, str]:
+    import subprocess
+
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=SECONDS_BETWEEN_LOOKS)

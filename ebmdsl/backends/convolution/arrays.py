@@ -1,0 +1,91 @@
+"""Convolution and pooling of images [count, height, width, channels], in array operations that NumPy and CuPy share."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ebmdsl.backends.arrays import as_array, module_of
+from ebmdsl.backends.interface import Array
+
+Pair = tuple[int, int]
+
+
+class Window(NamedTuple):
+    """Each pair is for the height and the width."""
+
+    size: Pair
+    stride: Pair
+    before: Pair  # zeros in front of the image
+    places: Pair  # that the window takes
+    pooling: Literal["max", "mean"] | None = None
+
+    def taps(self) -> Iterator[tuple[int, int, tuple[slice, slice, slice]]]:
+        """Each place in the window, with the part of the padded images that it meets."""
+        for i, j in itertools.product(*map(range, self.size)):
+            rows, columns = (
+                slice(first, first + step * (count - 1) + 1, step)
+                for first, step, count in zip((i, j), self.stride, self.places, strict=True)
+            )
+            yield i, j, (slice(None), rows, columns)
+
+    def padded_lengths(self, images: Array) -> tuple[int, ...]:
+        sides = zip(images.shape[1:3], self.before, self.size, self.stride, self.places, strict=True)
+        return tuple(max(before + length, size + step * (count - 1)) for length, before, size, step, count in sides)
+
+    def padded_zeros(self, images: Array) -> tuple[Array, Array]:
+        """Zeros that hold all windows, and the view of them where the images go."""
+        whole = module_of(images).zeros((len(images), *self.padded_lengths(images), images.shape[3]), images.dtype)
+        (top, left), (height, width) = self.before, images.shape[1:3]
+        return whole, whole[:, top : top + height, left : left + width]
+
+
+class ArrayWindows:
+    """Weights are [outputs, height, width, channels]. Each `seed` is the gradient of the forward result."""
+
+    def convolve(self, images: Array, weights: Array, window: Window) -> Array:
+        product = _patches(images, window) @ weights.reshape(len(weights), -1).T
+        return as_array(product.reshape(len(images), *window.places, len(weights)))
+
+    def convolve_for_weights(self, seed: Array, images: Array, window: Window) -> Array:
+        product = seed.reshape(-1, seed.shape[3]).T @ _patches(images, window)
+        return as_array(product.reshape(seed.shape[3], *window.size, images.shape[3]))
+
+    def convolve_for_images(self, seed: Array, images: Array, weights: Array, window: Window) -> Array:
+        whole, inside = window.padded_zeros(images)
+        rows = seed.reshape(-1, len(weights))
+        for i, j, met in window.taps():
+            whole[met] += (rows @ weights[:, i, j]).reshape(*seed.shape[:3], images.shape[3])
+        return inside
+
+    def pool(self, images: Array, window: Window) -> Array:
+        first, *rest = (images[met] for _, _, met in window.taps())
+        pooled = first.copy()
+        for part in rest:
+            (np.maximum if window.pooling == "max" else np.add)(pooled, part, out=pooled)
+        return pooled if window.pooling == "max" else pooled / math.prod(window.size)
+
+    def pool_for_images(self, seed: Array, images: Array, pooled: Array, window: Window) -> Array:
+        """Of tied maxima, the first takes the gradient."""
+        gradient = np.zeros_like(images)
+        left = seed.copy() if window.pooling == "max" else seed / math.prod(window.size)
+        for _, _, met in window.taps():
+            if window.pooling == "max":
+                gradient[met] += (share := left * (images[met] == pooled))
+                left -= share
+            else:
+                gradient[met] += left
+        return gradient
+
+
+def _patches(images: Array, window: Window) -> Array:
+    """A row for each place of the window."""
+    whole, inside = window.padded_zeros(images)
+    inside[...] = images
+    sample, row, column, channel = whole.strides
+    shape = (len(images), *window.places, *window.size, images.shape[3])
+    strides = (sample, row * window.stride[0], column * window.stride[1], row, column, channel)
+    view = module_of(images).lib.stride_tricks.as_strided(whole, shape, strides)
+    return as_array(view.reshape(math.prod(shape[:3]), math.prod(shape[3:])))

@@ -1,0 +1,108 @@
+"""Dense and sparse products on the device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.runs import once_for_each, owners, runs_by_target
+from ebmdsl.backends.interface import Array, EntryProduct, SparseProduct
+
+# A frequent feature's gradient takes one atomic addition for this many uses.
+_LONGEST_RUN = 128
+
+
+class _Sums(NamedTuple):
+    """The structure that `sum_runs` in products.cu takes."""
+
+    starts: Array
+    targets: Array | None
+    sources: Array
+    scales: Array | None
+
+
+class CudaProducts:
+    dtype: np.dtype[Any]
+
+    def matrix_product(self, a: Array, b: Array) -> Array:
+        return the_device().cupy.matmul(a, b)  # type: ignore[no-any-return]
+
+    def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
+        rows, singles = _forward_sums(product)
+        out: Array = the_device().cupy.empty((len(rows.starts) - 1, product.columns), self.dtype)
+        self._sum(rows, product.columns, wide, wide.shape[1], out, product.columns)
+        self._sum(singles, 1, entries, 1, out, 1)
+        return out
+
+    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
+        rows, singles = _backward_sums(product)
+        self._sum(rows, product.columns, seed, product.columns, wide, wide.shape[1])
+        self._sum(singles, 1, seed, 1, entries, 1)
+
+    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
+        device, (rows, width) = the_device(), seed.shape
+        assert seed.dtype == sums.dtype == self.dtype and marks.dtype == bool
+        claims = device.cupy.empty(sums.size, np.int32)  # only what is reached is touched, so it needs no clearing
+        reached: Array = device.cupy.empty(min(sums.size, len(product.features) * width), np.int64)
+        count = device.cupy.zeros(1, np.uint64)
+        arguments = (
+            *map(np.int64, (rows, width, product.step)),
+            device.fixed(product.starts, np.int64),
+            device.fixed(product.features, np.int32),
+            device.fixed(product.scales, self.dtype),
+            device.fixed(product.firsts, np.int64),
+            device.fixed(product.entries, np.int64),
+            device.fixed(product.columns, np.int32),
+            *(seed, sums, marks, claims),
+        )
+        for listed in (None, reached):
+            device.launch_each(_source(self.dtype), "reach_entries", rows * WARP, *arguments, listed, count)
+        return reached[: int(count.get()[0])]
+
+    def _sum(self, sums: _Sums, columns: int, source: Array, source_stride: int, out: Array, out_stride: int) -> None:
+        device, runs = the_device(), len(sums.starts) - 1
+        assert source.dtype == out.dtype == self.dtype
+        if not runs:
+            return
+        device.launch_each(
+            _source(self.dtype),
+            "sum_runs",
+            runs * columns,
+            *map(np.int64, (runs, columns)),
+            *(device.fixed(indices, np.int64) for indices in (sums.starts, sums.targets, sums.sources)),
+            device.fixed(sums.scales, self.dtype),
+            *(source, np.int64(source_stride), out, np.int64(out_stride)),
+        )
+
+
+def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    return {"products.cu": _source(dtype)}
+
+
+@functools.cache
+def _source(dtype: np.dtype[Any]) -> str:
+    return specialised(dtype, "backends/cuda/products.cu")
+
+
+@once_for_each
+def _forward_sums(product: SparseProduct) -> tuple[_Sums, _Sums]:
+    """Each place has one run, and so one order of addition: energies, and how ties fall, are the same every time."""
+    rows = _Sums(product.wide_starts, None, product.wide_rows.astype(np.int64), product.wide_scales)
+    longest = len(product.single_places) + 1
+    return rows, _sorted_sums(product.single_places, product.single_entries, product.single_scales, longest)
+
+
+@once_for_each
+def _backward_sums(product: SparseProduct) -> tuple[_Sums, _Sums]:
+    return (
+        _sorted_sums(product.wide_rows, owners(product.wide_starts), product.wide_scales, _LONGEST_RUN),
+        _sorted_sums(product.single_entries, product.single_places, product.single_scales, _LONGEST_RUN),
+    )
+
+
+def _sorted_sums(targets: Array, rows: Array, scales: Array | None, longest: int) -> _Sums:
+    runs = runs_by_target(targets, longest)
+    sorted_scales = None if scales is None else scales.take(runs.terms)
+    return _Sums(runs.starts, runs.targets, rows.take(runs.terms).astype(np.int64), sorted_scales)

@@ -1,0 +1,36 @@
+"""Squared distances between all pairs of rows and columns, for generated code.
+
+Without `counts`, every row meets every column, and the columns may have any leading axes. With them, each sample has
+so many rows and so many columns, which meet only each other. `scales` is a plain number where there are none.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array, Kernels
+
+
+def _operands(kernels: Kernels, rows: Array, columns: Array, scales: Any, counts: tuple[Array, ...]) -> list[Any]:
+    def matrix(array: Array) -> Array:
+        rows = math.prod(array.shape[:-1])
+        return kernels.arrays.ascontiguousarray(array).reshape(rows, array.shape[-1])  # type: ignore[no-any-return]
+
+    heights, widths = counts or (np.array([len(rows)]), np.array([math.prod(columns.shape[:-1])]))
+    blocks = np.column_stack([ops.firsts(heights), heights, ops.firsts(widths), widths])
+    return [matrix(rows), matrix(columns), None if isinstance(scales, float) else matrix(scales), blocks]
+
+
+def distances(kernels: Kernels, rows: Array, columns: Array, scales: Any, *counts: Array) -> Array:
+    found = kernels.lattices.distances(*_operands(kernels, rows, columns, scales, counts))
+    return found if counts else found.reshape(len(rows), *columns.shape[:-1])
+
+
+def distances_backward(
+    kernels: Kernels, operand: int, seed: Array, rows: Array, columns: Array, scales: Any, *counts: Array
+) -> Array:
+    seed, operands = kernels.arrays.ascontiguousarray(seed), _operands(kernels, rows, columns, scales, counts)
+    found = kernels.lattices.distances_backward(seed.reshape(-1), *operands, operand)  # type: ignore[call-arg]
+    return found.reshape((columns if operand else rows).shape)

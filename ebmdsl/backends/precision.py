@@ -1,0 +1,111 @@
+"""When float32 has too few digits, so that a block or a model moves to float64. docs/precision.md gives the rules."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+
+FLOAT64 = np.dtype(np.float64)
+# A number may be this many times the differences that matter beside it; float32 then keeps four digits of those.
+LARGEST_RATIO = 1024
+# An offset that all values of a table share adds up along a path, so it has a lower limit.
+_LARGEST_OFFSET_RATIO = 32
+# The same for the sum of those offsets along a run of entries that a kernel adds up in float32.
+_LARGEST_SUM_RATIO = 4096
+# Spreads are estimated from about this many rows, evenly spaced.
+_SAMPLED_ROWS = 32
+# One table for all instances, one with a row for each, or a lattice's, in which any two entries may compete.
+TableForm = Literal["shared", "by instance", "lattice"]
+
+
+def without_loss(values: Array, dtype: np.dtype[Any]) -> Array:
+    """The numbers in `dtype` if it holds every one exactly, and otherwise in float64. It may return `values` itself."""
+    if np.can_cast(values.dtype, dtype):
+        return values.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        narrow = values.astype(dtype)
+        return narrow if ((narrow == values) | np.isnan(narrow)).all() else values.astype(FLOAT64, copy=False)
+
+
+def finite_range(values: Array) -> tuple[float, float]:
+    """The least and the greatest finite entry; (inf, -inf) if there is none."""
+    if not values.size:
+        return math.inf, -math.inf
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if -math.inf < low <= high < math.inf else finite_range(values[np.isfinite(values)])
+
+
+def magnitude(low: float, high: float) -> float:
+    """The largest absolute value in a range; 0 if it is empty."""
+    return max(-low, high, 0)
+
+
+def column_needs_float64(column: Array) -> bool:
+    """Whether data [rows, ...] is large, or some element lies far from 0 for how little it varies over the rows.
+
+    A model is likely to subtract something of the same size from such numbers.
+    """
+    if magnitude(*finite_range(column)) > LARGEST_RATIO:
+        return True
+    if len(column) < 2:
+        return False
+    rows = to_host(column[:: len(column) // _SAMPLED_ROWS + 1])
+    spreads = np.fmax.reduce(rows) - (lows := np.fmin.reduce(rows))  # which skip missing labels
+    return bool(((spreads > 0) & (np.abs(lows) > LARGEST_RATIO * spreads)).any())
+
+
+class TableSummary:
+    """The sizes of the numbers in one table of energies, and of the differences between them."""
+
+    def __init__(self, values: Array, least: float, form: TableForm, scale: float = 1) -> None:
+        """`least` is the least of the values, and `scale` multiplies all of them."""
+        self._values, self.form, self._scale = values, form, scale
+        greatest = float(values.max()) if values.size else -math.inf
+        self.is_finite = -math.inf < least and greatest < math.inf
+        self._low, self._high = (least, greatest) if self.is_finite else finite_range(values)
+        self.magnitude = scale * magnitude(self._low, self._high)
+
+    def offset_and_spread(self) -> tuple[float, float]:
+        """Among entries that compete: how far the least typically is from 0, and the greatest from the least."""
+        if not self.magnitude:
+            return 0, 0
+        if self.form == "shared":
+            return self._scale * abs(self._low), self._scale * (self._high - self._low)
+        if self.form == "by instance":
+            rows = to_host(self._values[:: len(self._values) // _SAMPLED_ROWS + 1])
+        else:
+            entries = to_host(self._values.reshape(-1)[:: self._values.size // (2 * _SAMPLED_ROWS) | 1])
+            rows = np.column_stack([entries, np.roll(entries, 1)])
+        rows = rows.reshape(len(rows), -1)
+        if not self.is_finite:
+            rows = np.where(np.isfinite(rows), rows, np.nan)
+        lows = np.fmin.reduce(rows, 1)
+        return _typical(np.abs(lows)), _typical(np.fmax.reduce(rows, 1) - lows)
+
+
+def _typical(sizes: Array) -> float:
+    """The median of those above 0."""
+    positive = sorted(size for size in sizes.tolist() if size > 0)
+    return positive[len(positive) // 2] if positive else 0.0
+
+
+def tables_need_float64(tables: Sequence[TableSummary], beta: float, run_length: int) -> bool:
+    """Whether rounding these tables to float32 could show in a query at `beta`; inf stands for a minimum.
+
+    A soft minimum resolves differences of 1 / beta. A minimum resolves any, so the tables' own spread sets its scale.
+    The kernels add up to `run_length` entries before they move the sum to float64.
+    """
+    largest = max((table.magnitude for table in tables), default=0)
+    if largest > LARGEST_RATIO or (beta < math.inf and largest * beta > LARGEST_RATIO):
+        return True
+    offset, unit, offset_ratio = 0.0, 1 / beta, min(_LARGEST_OFFSET_RATIO, _LARGEST_SUM_RATIO / max(run_length, 1))
+    for table in sorted(tables, key=lambda table: table.form != "shared"):  # the quickest to judge first
+        if largest <= offset_ratio * unit:
+            return False
+        table_offset, spread = table.offset_and_spread()
+        offset, unit = max(offset, table_offset), max(unit, spread)
+    return largest > LARGEST_RATIO * unit or offset > offset_ratio * unit

@@ -1,0 +1,106 @@
+"""The NumPy back end: the plain statement of each algorithm, and the reference for the others."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.convolution.arrays import ArrayWindows
+from ebmdsl.backends.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
+from ebmdsl.inference.chain.kernels.reference import Trellis
+from ebmdsl.inference.graph.kernels.interface import GraphKernels
+from ebmdsl.inference.graph.kernels.reference import ReferenceGraphKernels
+from ebmdsl.inference.lattice.kernels.interface import LatticeKernels
+from ebmdsl.inference.lattice.kernels.reference import ReferenceLatticeKernels
+
+
+class ReferenceKernels:
+    name = "numpy"
+    arrays: Any = np
+    windows = ArrayWindows()
+    graphs: GraphKernels = ReferenceGraphKernels()
+    lattices: LatticeKernels = ReferenceLatticeKernels()
+
+    @property
+    def host(self) -> Kernels:
+        return self
+
+    @property
+    def in_float64(self) -> Kernels:
+        return self
+
+    def place(self, array: Any) -> Array:
+        return to_host(array)
+
+    def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
+        trellis = Trellis(chains, over, beta)
+        if beta < math.inf:
+            return ChainPass(trellis.values, np.zeros_like(chains.given), trellis.add_marginals)
+        path = trellis.trace_back()
+        return ChainPass(trellis.values, path, lambda *gradient: trellis.add_path(path, *gradient))
+
+    def chain_best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
+        return Trellis(chains, over, math.inf).best_paths(count)
+
+    def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
+        trellis = Trellis(chains, over, beta)
+        paths = np.array([trellis.trace_back(row) for row in uniforms])
+        energies = np.array([trellis.path_energies(path) for path in paths])
+        return paths, np.where(trellis.values < np.inf, energies, np.inf)
+
+    def matrix_product(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
+        assert whole.firsts is not None and whole.columns is not None
+        rows, scales = form_of.take(whole.features), whole.scales
+        wide, narrow = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
+        firsts = whole.firsts.take(whole.features[narrow])
+        counts = ~rows[narrow]
+        uses = np.repeat(narrow, counts)
+        places = np.arange(len(uses)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        return SparseProduct(
+            columns,
+            np.searchsorted(wide, whole.starts),
+            rows.take(wide),
+            None if scales is None else scales.take(wide),
+            _owners(whole.starts).take(uses) * columns + whole.columns.take(places),
+            whole.entries.take(places).astype(np.int32),
+            None if scales is None else scales.take(uses),
+        )
+
+    def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
+        out = np.zeros((len(product.wide_starts) - 1, product.columns), wide.dtype)
+        rows = wide[product.wide_rows, : product.columns]
+        np.add.at(out, _owners(product.wide_starts), _scaled(rows, product.wide_scales))
+        singles = _scaled(entries.take(product.single_entries), product.single_scales)
+        np.add.at(out.reshape(-1), product.single_places, singles)
+        return out
+
+    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
+        rows = _scaled(seed[_owners(product.wide_starts)], product.wide_scales)
+        np.add.at(wide[:, : product.columns], product.wide_rows, rows)
+        singles = seed.take(product.single_places)
+        np.add.at(entries.reshape(-1), product.single_entries, _scaled(singles, product.single_scales))
+
+    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
+        features, width = product.features.astype(np.int64), seed.shape[1]
+        counts = np.full(len(features), width) if product.firsts is None else np.diff(product.firsts)[features]
+        uses = np.repeat(np.arange(len(features)), counts)
+        places = np.arange(len(uses)) - (np.cumsum(counts) - counts)[uses]
+        places += 0 if product.firsts is None else product.firsts[features[uses]]
+        values = seed[_owners(product.starts)[uses], places if product.columns is None else product.columns[places]]
+        entries = features[uses] * product.step + product.entries[places]
+        np.add.at(sums.reshape(-1), entries, _scaled(values, None if product.scales is None else product.scales[uses]))
+        reached = np.unique(entries[(values != 0) & ~marks.reshape(-1)[entries]])
+        marks.reshape(-1)[reached] = True
+        return np.asarray(reached)
+
+
+def _owners(starts: Array) -> Array:
+    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+
+def _scaled(values: Array, scales: Array | None) -> Array:
+    return values if scales is None else np.asarray((values.T * scales).T)

@@ -1,0 +1,44 @@
+"""The factors that no plan can tabulate."""
+
+import math
+from collections.abc import Sequence
+
+from ebmdsl.compiler.semantics.graph import Graph, Term
+from ebmdsl.errors import Diagnostic, PlanError
+
+MOST_TABLE_ENTRIES = 1 << 26
+_WHAT_WORKS = (
+    "a factor may read a few variables, a sum of terms that each read a few, the square of such a sum, "
+    "or any function of a sum of whole numbers, such as sum(y[t] == 1 for t in T)"
+)
+
+
+def require_tables(terms: Sequence[Term]) -> None:
+    by_rule = {term.rule: problem for term in terms if (problem := _problem(term))}
+    if by_rule:
+        raise PlanError([Diagnostic(f"{rule} {problem}", rule.span, _WHAT_WORKS) for rule, problem in by_rule.items()])
+
+
+def _problem(term: Term) -> str | None:
+    for own in (term, *(summand for total in term.totals for summand in total.summands)):
+        if not own.has_fixed_scope:
+            return "ties together all of a long array of variables, which no table can hold"
+        entries = math.prod(read.data.bound.data if read.data.bound.op == "const" else 2 for read in own.scope)
+        if len(own.scope) > 2 and (entries > MOST_TABLE_ENTRIES or len(own.scope) > 40):
+            size = f"{entries:,} entries; the limits are 40 variables and {MOST_TABLE_ENTRIES:,} entries"
+            return f"ties together {len(own.scope)} variables, in a table of {size}"
+    return None
+
+
+def drawn_variables(graph: Graph, candidates: int) -> tuple[str, ...]:
+    """Those that may have more values than importance sampling draws."""
+    if not candidates:
+        return ()
+    if graph.schema.continuous or any(term.totals for term in (*graph.terms, *graph.cost_terms)):
+        problem = "importance sampling serves neither real variables nor functions of long sums"
+        raise PlanError([Diagnostic(problem, None, "let inference be 'auto'")])
+    counts = {
+        field.name: len(graph.schema.domain(field.values).values or ()) if field.kind == "label" else field.values
+        for field in graph.schema.discrete
+    }
+    return tuple(name for name, count in counts.items() if isinstance(count, int) and not 0 < count <= candidates)

@@ -1,0 +1,41 @@
+"""Where real data is rounded to the dtype of its block.
+
+A column or constant that float32 cannot hold exactly arrives in float64, and so does whatever the data alone makes of
+it. It is rounded only where it meets a parameter, enters a kernel, or becomes a table.
+"""
+
+import dataclasses
+import functools
+
+from ebmdsl.compiler.ir.functions import ArrayFunction
+from ebmdsl.compiler.ir.tensor import Tensor, in_order
+
+# These are built for one dtype.
+_KERNELS = ("convolve", "pool", "normalised")
+# These only move numbers, so their first operand can be rounded instead. It is smaller, and often shared.
+_MOVES = ("relabel", "arrange", "gather")
+
+
+def with_rounding(function: ArrayFunction) -> ArrayFunction:
+    """The same function, with the operation `real` wherever data may have to be rounded."""
+    copies: dict[Tensor, Tensor] = {}
+    unrounded: set[Tensor] = set()
+
+    @functools.cache
+    def rounded(tensor: Tensor) -> Tensor:
+        copy = copies[tensor]
+        if tensor not in unrounded:
+            return copy
+        if tensor.op in _MOVES:
+            return dataclasses.replace(copy, args=(rounded(tensor.args[0]), *copy.args[1:]))
+        return Tensor("real", (copy,), None, tensor.axes, "real", name=tensor.name)
+
+    for tensor in in_order(function.roots):
+        rounds = tensor.stage > 0 or tensor.op in _KERNELS
+        has_digits = tensor.op in ("input", "call") or not unrounded.isdisjoint(tensor.args)
+        if tensor.kind == "real" and has_digits and not rounds:
+            unrounded.add(tensor)
+        copies[tensor] = dataclasses.replace(
+            tensor, args=tuple(rounded(a) if rounds else copies[a] for a in tensor.args)
+        )
+    return dataclasses.replace(function.mapped(copies.__getitem__), values=list(map(rounded, function.values)))

@@ -1,0 +1,31 @@
+"""Finding that a table is one shared table times a weight for each instance."""
+
+from ebmdsl.compiler.ir.tensor import Builder, Tensor
+
+
+def as_weighted(builder: Builder, table: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The shared table and the weights, if the table is their product."""
+    b, one = builder, builder.const(1.0)
+
+    def split(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+        if tensor.frame is None or not tensor.dense_axes:
+            return (one, b.cast(tensor, "real")) if tensor.frame else (b.cast(tensor, "real"), one)
+        op, args = tensor.op, tensor.args
+        if op == "where" and (args[1].is_const(0) or args[2].is_const(0)):
+            condition = b.apply("logical_not", args[0]) if args[1].is_const(0) else args[0]
+            parts = split(args[2] if args[1].is_const(0) else args[1])
+            if parts is None or (condition.frame and condition.dense_axes):
+                return None
+            shared, weights = parts
+            if condition.frame:
+                return shared, b.where(condition, weights, b.const(0.0))
+            return b.where(condition, shared, b.const(0.0)), weights
+        found = [split(arg) for arg in args] if op in ("real", "negative", "multiply", "divide") else [None]
+        if found[0] is None or found[-1] is None:
+            return None
+        (shared, weights), (other_shared, other_weights) = found[0], found[-1]
+        if op in ("real", "negative"):
+            return (shared, weights) if op == "real" else (b.apply(op, shared), weights)
+        return b.apply(op, shared, other_shared), b.apply(op, weights, other_weights)
+
+    return split(table) if table.frame else None

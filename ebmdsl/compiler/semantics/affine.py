@@ -1,0 +1,118 @@
+"""Reasoning about indices: linear forms, and whether conditions on them can hold together."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr
+
+# Whole multiples of expressions that are not themselves linear; the key ONE holds the constant.
+Form = dict[Expr, int]
+# Forms that are all at least 0.
+_System = list[Form]
+_MOST_CASES = 256
+
+
+def linear(expr: Expr) -> Form:
+    if expr.op == "const":
+        return _combine({}, {ex.ONE: 1}, int(expr.data))
+    if expr.op == "within":
+        return linear(expr.args[0])
+    if expr.op in ("add", "subtract"):
+        return _combine(linear(expr.args[0]), linear(expr.args[1]), 1 if expr.op == "add" else -1)
+    if expr.op == "negative":
+        return _combine({}, linear(expr.args[0]), -1)
+    if expr.op == "multiply":
+        for scale, other in (expr.args, expr.args[::-1]):
+            if scale.op == "const":
+                return _combine({}, linear(other), scale.data)
+    return {unchecked(expr): 1}
+
+
+def unchecked(expr: Expr) -> Expr:
+    return ex.rewrite(expr, lambda part: unchecked(part.args[0]) if part.op in ("within", "ensure") else None)
+
+
+def _combine(first: Form, second: Form, scale: int) -> Form:
+    total = {atom: first.get(atom, 0) + scale * second.get(atom, 0) for atom in first | second}
+    return {atom: multiple for atom, multiple in total.items() if multiple}
+
+
+def difference(a: Expr, b: Expr) -> int | None:
+    """a - b, where that is a constant."""
+    form = _combine(linear(a), linear(b), -1)
+    return form.get(ex.ONE, 0) if set(form) <= {ex.ONE} else None
+
+
+def neighbour_step(first: Expr, second: Expr) -> tuple[int, int] | None:
+    """The axis along which two elements of one variable are neighbours, and +1 if the second is later."""
+    if first.data is not second.data:
+        return None
+    gaps = [(axis, difference(b, a)) for axis, (a, b) in enumerate(zip(first.args, second.args, strict=True))]
+    moves = [(axis, gap) for axis, gap in gaps if gap != 0]
+    return (moves[0][0], moves[0][1]) if len(moves) == 1 and moves[0][1] in (1, -1) else None
+
+
+def range_conditions(position: Expr, extent: Expr) -> list[Expr]:
+    position = position.args[0] if position.op == "within" else position
+    return [ex.apply("less_equal", ex.ZERO, position), ex.apply("less", position, extent)]
+
+
+def is_possible(conditions: Iterable[Expr]) -> bool:
+    """False only if the conditions cannot all hold, whatever the sizes and the data."""
+    systems: list[_System] = [[]]
+    for condition in conditions:
+        systems = _both(systems, _cases(condition, True))
+    return any(_is_feasible(system) for system in systems)
+
+
+def implies(known: Sequence[Expr], condition: Expr) -> bool:
+    return not is_possible([*known, ex.apply("logical_not", condition)])
+
+
+def _both(first: list[_System], second: list[_System]) -> list[_System]:
+    if len(first) * len(second) > _MOST_CASES:
+        return first  # forgetting a condition errs towards "possible"
+    return [a + b for a, b in itertools.product(first, second)]
+
+
+def _cases(condition: Expr, holds: bool) -> list[_System]:
+    op, args = condition.op, condition.args
+    if op == "const":
+        return [[]] if condition.data == holds else []
+    if op == "logical_not":
+        return _cases(args[0], not holds)
+    if op == "if" and condition.is_fixed:
+        cases = _both(_cases(args[0], True), _cases(args[1], holds))
+        cases += _both(_cases(args[0], False), _cases(args[2], holds))
+        return cases if len(cases) <= _MOST_CASES else [[]]
+    if op not in ex.COMPARISONS or args[0].kind != "int":
+        return [[{condition: 1, ex.ONE: -1} if holds else {condition: -1}]]
+    gap = _combine(linear(args[1]), linear(args[0]), -1)
+    at_most, at_least = gap, _combine({}, gap, -1)
+    below, above = _combine(at_most, {ex.ONE: 1}, -1), _combine(at_least, {ex.ONE: 1}, -1)
+    if op in ("less", "less_equal"):
+        return [[(below if holds else at_least) if op == "less" else (at_most if holds else above)]]
+    return [[at_most, at_least]] if (op == "equal") == holds else [[below], [above]]
+
+
+def _known_bounds(atom: Expr) -> _System:
+    if atom.op == "mod" and (atom.args[1].op == "size" or (atom.args[1].op == "const" and atom.args[1].data > 0)):
+        return [{atom: 1}, _combine(linear(atom.args[1]), {atom: 1, ex.ONE: 1}, -1)]
+    return [{atom: 1}] if atom.op in ("size", "extent", "label_count") else []
+
+
+def _is_feasible(system: _System) -> bool:
+    """Fourier-Motzkin elimination."""
+    system = system + [bound for atom in _atoms(system) for bound in _known_bounds(atom)]
+    for atom in _atoms(system):
+        lower = [form for form in system if form.get(atom, 0) > 0]
+        upper = [form for form in system if form.get(atom, 0) < 0]
+        system = [form for form in system if atom not in form]
+        if len(lower) * len(upper) <= _MOST_CASES:
+            system += [_combine(_combine({}, a, -b[atom]), b, a[atom]) for a in lower for b in upper]
+    return all(form.get(ex.ONE, 0) >= 0 for form in system)
+
+
+def _atoms(system: _System) -> list[Expr]:
+    return [atom for atom in dict.fromkeys(itertools.chain(*system)) if atom is not ex.ONE]

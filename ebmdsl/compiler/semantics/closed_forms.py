@@ -1,0 +1,311 @@
+"""How an energy depends on its real variables: which elements each term reads, and whether it is quadratic in them, a
+quadratic with kinks, or a norm of their distance from something else. Coefficients may read discrete variables."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import unchecked
+from ebmdsl.compiler.semantics.expr import Expr, Stored
+from ebmdsl.compiler.semantics.graph import Loop, Term
+
+_MOST_MONOMIALS = 400
+
+
+@dataclass(frozen=True)
+class Monomial:
+    """The sum, over the loops, of a multiple of the product of some real elements."""
+
+    loops: tuple[Loop, ...]
+    multiple: Expr
+    reads: tuple[Expr, ...]
+
+    def renamed(self) -> "Monomial":
+        """With indices of its own, so that it can multiply itself."""
+        fresh = {loop.index: loop.index.fresh() for loop in self.loops}
+        change = functools.partial(ex.substitute, values={old: ex.index(new) for old, new in fresh.items()})
+        loops = tuple(Loop(fresh[loop.index], change(loop.extent)) for loop in self.loops)
+        return Monomial(loops, change(self.multiple), tuple(map(change, self.reads)))
+
+    def times(self, multiple: Expr) -> "Monomial":
+        return Monomial(self.loops, ex.apply("multiply", self.multiple, multiple), self.reads)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A monomial for each instance of a term, and for each value of the discrete variables in that term's scope."""
+
+    term: Term
+    monomial: Monomial
+    part_of: int | None = None  # see `Term` in program/program.py
+
+
+@dataclass(frozen=True)
+class Form:
+    """Of a quadratic energy, `parts` are the products of two elements. Of norms, each multiple is a centre."""
+
+    parts: Sequence[Part]
+    cones: tuple[tuple[float, int], ...] = ()  # for each norm, its slope and how many elements it joins
+    jacobian: Sequence[Part] = ()  # the entries of a matrix J whose J'J is the Hessian, if that comes from squares
+
+
+@dataclass(frozen=True)
+class _Summand:
+    """The sum, over the loops, of a weight times the square or the absolute value of an affine function."""
+
+    loops: tuple[Loop, ...]
+    weight: Expr
+    affine: Expr
+
+
+def closed_form(terms: Sequence[Term], variables: int) -> Form | None:
+    """The form that the terms have for every configuration of the discrete variables. `variables` counts the real."""
+    varying = [
+        dataclasses.replace(term, scope=tuple(map(unchecked, term.scope)))
+        for term in terms
+        if term.body.depends_on("continuous")
+    ]
+    if not varying or any(term.totals for term in varying):
+        return None
+    cones = [cone for term in varying if (cone := _cone(term))]
+    if len({centre.reads[0].data for centre, _ in cones}) == len(varying) == variables:
+        parts = [Part(term, centre) for term, (centre, _) in zip(varying, cones, strict=True)]
+        form = Form(parts, tuple(shape for _, shape in cones))
+    else:
+        expansions = [_expanded(unchecked(term.body)) for term in varying]
+        if any(found is None for found in expansions):
+            return None
+        pairs = zip(varying, expansions, strict=True)
+        parts = [Part(term, _summed_inside(m)) for term, found in pairs for m in found or () if len(m.reads) == 2]
+        form = Form(parts, (), _jacobian(varying))
+    loops = [loop for part in parts for loop in part.monomial.loops]
+    return form if parts and all(loop.extent.is_fixed for loop in loops) else None
+
+
+@dataclass(frozen=True)
+class KinkedForm:
+    """A quadratic plus absolute values of affine functions: the quadratic's products of two elements, and the slopes
+    and constants of each function, times its weight. A negative weight makes those NaN."""
+
+    products: Sequence[Part]
+    slopes: Sequence[Part]
+    constants: Sequence[Part]
+
+
+def kinked_form(terms: Sequence[Term]) -> KinkedForm | None:
+    """If the terms have that form, with at least one kink, and join no real variable to a discrete one."""
+    products, entries, numbers = list[Part](), list[Part](), itertools.count()
+    for term in (term for term in terms if term.body.depends_on("continuous")):
+        body = ex.rewrite(unchecked(term.body), _as_absolute_value)
+        smooth = ex.rewrite(body, lambda part: ex.const(0.0) if _is_kink(part) else None)
+        monomials, kinks = _expanded(smooth), _kinks(body)
+        if term.scope or term.totals or monomials is None or kinks is None:
+            return None
+        products += [Part(term, _summed_inside(monomial)) for monomial in monomials if len(monomial.reads) == 2]
+        for kink in kinks:
+            entries += _row(term, kink, ex.apply("power", ex.apply("sqrt", kink.weight), ex.const(2)), next(numbers))
+    slopes, constants = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
+    return KinkedForm(products, slopes, constants) if slopes else None
+
+
+def _as_absolute_value(expr: Expr) -> Expr | None:
+    """A rule for `rewrite` that writes relu, minimum and maximum of affine functions through abs."""
+    if expr.op not in ("relu", "minimum", "maximum") or not expr.depends_on("continuous"):
+        return None
+    first, second = (*expr.args, ex.ZERO)[:2]
+    kink = ex.apply("abs", ex.apply("subtract", first, second))
+    total = ex.apply("subtract" if expr.op == "minimum" else "add", ex.apply("add", first, second), kink)
+    return ex.apply("divide", total, ex.const(2)) if _is_kink(kink) else expr
+
+
+def _is_kink(expr: Expr) -> bool:
+    monomials = _expanded(expr.args[0]) if expr.op == "abs" and expr.depends_on("continuous") else None
+    return monomials is not None and all(len(monomial.reads) < 2 for monomial in monomials)
+
+
+def _kinks(expr: Expr) -> list[_Summand] | None:
+    """The absolute values in an expression; None unless it is linear in them."""
+    if _is_kink(expr):
+        return [_Summand((), ex.ONE, expr.args[0])]
+    return _summands(expr, _kinks) if any(map(_is_kink, ex.parts(expr))) else []
+
+
+def real_reads(terms: Sequence[Term]) -> list[Part]:
+    """The real elements that each instance of each term may read. An index that the instance does not decide stands
+    for its whole axis."""
+    parts = []
+    for number, term in enumerate(terms):
+        bound = {step.index for step in term.steps if isinstance(step, Loop)}
+        patterns: dict[tuple[Stored, tuple[Expr | None, ...]], None] = {}
+        seen, waiting = set(), [term.body]
+        while waiting:
+            for read in ex.parts(waiting.pop()):
+                if read.op != "read" or "continuous" not in read.data.uses:
+                    continue
+                indices = tuple(unchecked(i) if i.is_fixed and i.free <= bound else None for i in read.args)
+                if read.data.role == "continuous":
+                    patterns[read.data, indices] = None
+                elif (read.data, indices) not in seen:
+                    seen.add((read.data, indices))
+                    waiting.append(ex.let_body(read))
+        for array, indices in patterns:
+            axes = [axis.fresh() for axis in array.axes]
+            loops = tuple(Loop(axis, axis.extent) for axis, index in zip(axes, indices, strict=True) if index is None)
+            read = ex.read(array, *(index or ex.index(axis) for axis, index in zip(axes, indices, strict=True)))
+            parts.append(Part(dataclasses.replace(term, scope=()), Monomial(loops, ex.ONE, (read,)), number))
+    return parts
+
+
+def _jacobian(terms: Sequence[Term]) -> list[Part]:
+    """A row for each square. It is empty unless the terms are sums of squares and of affine functions."""
+    found = [_squares(unchecked(term.body)) for term in terms]
+    if any(squares is None for squares in found):
+        return []
+    parts = []
+    pairs = [(term, square) for term, squares in zip(terms, found, strict=True) for square in squares or ()]
+    for number, (term, square) in enumerate(pairs):
+        root = ex.apply("sqrt", ex.apply("multiply", ex.const(2.0), square.weight))
+        parts += [part for part in _row(term, square, root, number) if part.monomial.reads]
+    return parts
+
+
+def _row(term: Term, summand: _Summand, multiple: Expr, number: int) -> list[Part]:
+    """The monomials of a multiple of the summand's affine function, for each turn of its loops."""
+    rows = dataclasses.replace(term, steps=(*term.steps, *summand.loops))
+    monomials = map(_summed_inside, _expanded(summand.affine) or ())
+    return [Part(rows, Monomial(m.loops, ex.apply("times", multiple, m.multiple), m.reads), number) for m in monomials]
+
+
+def _squares(expr: Expr) -> list[_Summand] | None:
+    """The squares in a quadratic expression; None if it has any other product of real elements."""
+    if all(len(part.reads) < 2 for part in _expanded(expr) or ()):
+        return []
+    if expr.op == "read":
+        return _squares(ex.let_body(expr))
+    if expr.op == "power":
+        return [_Summand((), ex.ONE, expr.args[0])]
+    varying, weight = _factors(expr)
+    if len(varying) == 2 and varying[0] is varying[1]:
+        return [_Summand((), weight, varying[0])]
+    return _summands(expr, _squares)
+
+
+def _factors(expr: Expr) -> tuple[list[Expr], Expr]:
+    """Those that read real variables, and the product of the others."""
+    varying = [factor for factor in ex.factors(expr) if factor.depends_on("continuous")]
+    return varying, ex.product([factor for factor in ex.factors(expr) if not factor.depends_on("continuous")])
+
+
+def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list[_Summand] | None:
+    """What `find` finds in the operands of a linear operation, with their weights in it; None for any other."""
+    op, args = expr.op, expr.args
+    if op == "multiply" and len((split := _factors(expr))[0]) == 1:
+        operands = [(split[0][0], split[1])]
+    elif op == "divide" and not args[1].depends_on("continuous"):
+        operands = [(args[0], ex.apply("divide", ex.ONE, args[1]))]
+    elif op == "if" and not args[0].depends_on("continuous"):
+        operands = [(args[1], args[0]), (args[2], ex.apply("logical_not", args[0]))]
+    elif op == "sum" and args[0].is_fixed and not ex.feature_factor(expr):
+        operands = [(args[1], ex.ONE)]
+    elif signs := {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(op):
+        operands = [(arg, ex.const(sign)) for arg, sign in zip(args, signs, strict=True)]
+    else:
+        return None
+    loops, found = (Loop(expr.data, args[0]),) if op == "sum" else (), []
+    for operand, weight in operands:
+        if (inner := find(operand)) is None:
+            return None
+        found += [_Summand(loops + s.loops, ex.apply("times", weight, s.weight), s.affine) for s in inner]
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
+    """None unless it is a polynomial of degree 2 or less."""
+    op, args = expr.op, expr.args
+    if not expr.depends_on("continuous"):
+        return () if ex.is_const(expr, 0) else (Monomial((), expr, ()),)
+    steering = {"read": args, "divide": args[1:], "power": args[1:], "if": args[:1], "sum": args[:1]}.get(op, ())
+    if not all(arg.is_fixed if op == "read" else not arg.depends_on("continuous") for arg in steering):
+        return None
+    if op == "read":
+        return _expanded(ex.let_body(expr)) if expr.data.role == "let" else (Monomial((), ex.const(1.0), (expr,)),)
+    if op == "power" and ex.is_const(args[1], 2):
+        op, args, steering = "multiply", (args[0], args[0]), ()
+    if op not in ("add", "subtract", "negative", "multiply", "divide", "if", "sum"):
+        return None
+    found = [
+        own for arg in (args[:1] if op == "divide" else args[len(steering) :]) if (own := _expanded(arg)) is not None
+    ]
+    if len(found) + len(steering) < len(args):
+        return None
+    parts = _combined(expr, op, found[0], found[-1])
+    return parts if len(parts) <= _MOST_MONOMIALS and all(len(part.reads) <= 2 for part in parts) else None
+
+
+def _combined(expr: Expr, op: str, first: Sequence[Monomial], last: Sequence[Monomial]) -> tuple[Monomial, ...]:
+    if op == "multiply":
+        pairs = itertools.product(first, map(Monomial.renamed, last))
+        return tuple(Monomial(a.loops + b.loops, a.times(b.multiple).multiple, a.reads + b.reads) for a, b in pairs)
+    if op == "divide":
+        return tuple(part.times(ex.apply("divide", ex.ONE, expr.args[1])) for part in first)
+    if op == "sum":
+        return tuple(Monomial((Loop(expr.data, expr.args[0]), *p.loops), p.multiple, p.reads).renamed() for p in first)
+    if op == "if":
+        guards = ((first, expr.args[0]), (last, ex.apply("logical_not", expr.args[0])))
+        return tuple(
+            Monomial(p.loops, ex.choose(test, p.multiple, ex.ZERO), p.reads) for own, test in guards for p in own
+        )
+    negated = tuple(part.times(ex.const(-1.0)) for part in last)
+    return {"add": (*first, *last), "subtract": (*first, *negated), "negative": negated}[op]
+
+
+def _summed_inside(part: Monomial) -> Monomial:
+    """A loop that moves neither element is a sum within the multiple."""
+    loops, multiple = list[Loop](), ex.cast(part.multiple, "real")
+    for loop in reversed(part.loops):
+        if any(loop.index in own.free for own in (*part.reads, *(later.extent for later in loops))):
+            loops.insert(0, loop)
+        else:
+            multiple = ex.reduce("sum", loop.index, multiple, loop.extent)
+    return Monomial(tuple(loops), multiple, part.reads)
+
+
+def _cone(term: Term) -> tuple[Monomial, tuple[float, int]] | None:
+    """The centre, slope and size, if the term is a positive multiple of a norm that covers a variable once."""
+    body, slope, loops, joined = term.body, 1.0, list[Loop](), list[Loop]()
+    while body.op in ("sum", "multiply", "divide"):
+        if body.op == "sum":
+            loops, body = [*loops, Loop(body.data, body.args[0])], body.args[1]
+            continue
+        other, number = body.args if body.args[1].op == "const" or body.op == "divide" else body.args[::-1]
+        if number.op != "const" or not 0 < number.data < math.inf:
+            return None
+        body, slope = other, slope * number.data ** (1 if body.op == "multiply" else -1)
+    if body.op == "sqrt":
+        body = body.args[0]
+        while body.op == "sum" and body.args[0].op == "const" and body.args[0].data:
+            joined, body = [*joined, Loop(body.data, body.args[0])], body.args[1]
+        if body.op != "power" or not ex.is_const(body.args[1], 2):
+            return None
+    elif body.op != "abs":
+        return None
+    if (gap := body.args[0]).op != "subtract" or not all(isinstance(step, Loop) for step in term.steps):
+        return None
+    read, centre = gap.args[::-1] if gap.args[1].depends_on("continuous") else gap.args
+    if read.op != "read" or read.data.role != "continuous" or centre.depends_on("continuous"):
+        return None
+    every = [step for step in (*term.steps, *loops, *joined) if isinstance(step, Loop) and step.extent is not ex.ONE]
+    axes = [
+        (arg, axis.extent) for arg, axis in zip(read.args, read.data.axes, strict=True) if axis.extent is not ex.ONE
+    ]
+    if axes != [(ex.index(loop.index), loop.extent) for loop in every]:
+        return None
+    return Monomial((*loops, *joined), unchecked(centre), (read,)), (
+        slope,
+        math.prod(loop.extent.data for loop in joined),
+    )

@@ -1,0 +1,328 @@
+"""From an expression's syntax to its meaning."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
+
+from ebmdsl.backends.interface import Over
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics import nets, operators
+from ebmdsl.compiler.semantics.arrays import Selector, stack, subscript
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.functions import bind_arguments
+from ebmdsl.compiler.semantics.graph import Loop, Step
+from ebmdsl.compiler.semantics.values import (
+    Argument,
+    Function,
+    Generator,
+    Group,
+    Meaning,
+    Mix,
+    MixOver,
+    Net,
+    Truth,
+    Value,
+    axis_of,
+)
+from ebmdsl.compiler.syntax import tree
+from ebmdsl.errors import ModelError, Span, did_you_mean, fault
+from ebmdsl.program.program import ENERGY, Query
+
+_SETS = {"all": [], "truth": [], "wrong": ["epsilon"], "samples": ["start", "steps", "persistent"]}
+THE_ENERGY = Mix({ENERGY: 1.0})
+
+
+class Scope:
+    """Names, each with its meaning or a function that works it out."""
+
+    def __init__(
+        self,
+        names: Mapping[str, Meaning | Callable[[Span], Meaning]],
+        outer: "Scope | None",
+        declarations: Mapping[str, tree.Declaration] | None = None,
+    ) -> None:
+        self._names, self._outer, self._declarations = names, outer, declarations or {}
+
+    def declaration(self, name: str) -> tree.Declaration | None:
+        """The statement of this very scope that declares the name."""
+        return self._declarations.get(name)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._outer or ()
+        yield from self._names
+
+    def find(self, name: tree.Name) -> Meaning:
+        scope: Scope | None = self
+        while scope and name.text not in scope._names:
+            scope = scope._outer
+        if scope is None:
+            raise self.unknown(name)
+        found = scope._names[name.text]
+        return found(name.span) if callable(found) else found
+
+    def unknown(self, name: tree.Name) -> ModelError:
+        hint = did_you_mean(name.text, self)
+        if name.text == "range":
+            hint = "loop over a size itself, as in 'for t in T'; edges and 'where' leave out the rest"
+        elif name.text in ("same", "valid"):
+            hint = f'a padding is text: write "{name.text}", in quotes'
+        elif name.text == "softmax":
+            hint = "a loss such as nll() normalises the energies itself; elsewhere write exp(z - logsumexp(z))"
+        elif hint is None and name.text.isupper():
+            hint = f"declare it, as in 'size {name.text}' or 'param {name.text}'; if it is a label, put it in quotes"
+        return fault(f"unknown name '{name.text}'", name.span, hint)
+
+    def with_loops(self, loops: Sequence[tree.Loop]) -> tuple["Scope", tuple[Index, ...]]:
+        scope, axes = self, []
+        for number, loop in enumerate(loops):
+            if any(loop.name.text == earlier.name.text for earlier in loops[:number]):
+                raise fault(f"the index '{loop.name.text}' is used twice", loop.name.span)
+            axes.append(axis_of(evaluate(loop.over, scope)).fresh(loop.name.text))
+            scope = Scope({loop.name.text: Value.along(axes[-1])}, scope)
+        return scope, tuple(axes)
+
+
+def evaluate(node: tree.Node, scope: Scope) -> Argument:
+    return Argument(_meaning(node, scope), node.span)
+
+
+def evaluate_all(nodes: Sequence[tree.Node], scope: Scope) -> list[Argument]:
+    """Goes on after a fault, so that all are reported."""
+    results, errors = [], []
+    for node in nodes:
+        try:
+            results.append(evaluate(node, scope))
+        except ModelError as error:
+            errors.append(error)
+    if errors:
+        raise ModelError([diagnostic for error in errors for diagnostic in error.diagnostics])
+    return results
+
+
+def condition_of(node: tree.Node, scope: Scope) -> Expr:
+    argument = evaluate(node, scope)
+    return Argument(operators.truth_value(argument), node.span).scalar
+
+
+def _meaning(node: tree.Node, scope: Scope) -> Meaning:
+    match node:
+        case tree.Literal():
+            return Value(ex.const(node.value))
+        case tree.Name():
+            return scope.find(node)
+        case tree.Unary():
+            return operators.unary(node.operator, evaluate(node.operand, scope), node.span)
+        case tree.Binary():
+            return _binary(node, scope)
+        case tree.Conditional():
+            test = operators.truth_value(evaluate(node.condition, scope))
+            if test.body.op == "const" and not test.axes:  # the other branch may be wrong for these constants
+                return _meaning(node.then if test.body.data else node.otherwise, scope)
+            then, otherwise = evaluate_all([node.then, node.otherwise], scope)
+            return operators.conditional(test, then, otherwise, node.span)
+        case tree.Call():
+            return _call(node, scope)
+        case tree.Subscript():
+            return _subscript(node, scope)
+        case tree.Attribute():
+            return _attribute(node, scope)
+        case tree.Collection():
+            items = evaluate_all(node.items, scope)
+            return stack(items, node.span) if node.kind == "list" else Group(tuple(items))
+        case tree.Comprehension():
+            return _comprehension(node, scope)
+        case tree.Over():
+            return _over(node, scope)
+    raise fault("this cannot stand here", node.span)
+
+
+def _binary(node: tree.Binary, scope: Scope) -> Meaning:
+    if node.operator in ("and", "or"):
+        left = evaluate(node.left, scope)
+        if operators.truth_value(left).body is ex.const(node.operator == "or"):
+            return left.meaning
+        return operators.binary(node.operator, left, evaluate(node.right, scope), node.span)
+    second = node.right
+    if node.operator in ("in", "not in") and isinstance(second, tree.Collection):
+        second = dataclasses.replace(second, kind="set")  # so that each label in it is checked
+    left, right = evaluate_all([node.left, second], scope)
+    if node.operator == ">>" and any(isinstance(side.meaning, Function) for side in (left, right)):
+        return nets.joined(left, right)
+    return operators.binary(node.operator, left, right, node.span)
+
+
+def _call(node: tree.Call, scope: Scope) -> Meaning:
+    function, *arguments = evaluate_all([node.function, *map(_value_of, node.arguments)], scope)
+    if not isinstance(function.meaning, Function):
+        raise function.wrong("a function", "index an array with [ ]; a declaration hides a built-in of its name")
+    return function.meaning.call(*_sorted_out(node.arguments, arguments), node.span)
+
+
+def _value_of(argument: tree.Node) -> tree.Node:
+    return argument.value if isinstance(argument, tree.Keyword) and argument.value else argument
+
+
+def _sorted_out(
+    nodes: Sequence[tree.Node], arguments: Sequence[Argument]
+) -> tuple[list[Argument], dict[str, Argument]]:
+    positional: list[Argument] = []
+    keywords: dict[str, Argument] = {}
+    for written, argument in zip(nodes, arguments, strict=True):
+        if isinstance(written, tree.Keyword):
+            if written.name.text in keywords:
+                raise fault(f"the argument '{written.name.text}' is given twice", written.span)
+            keywords[written.name.text] = Argument(argument.meaning, written.span)
+        elif keywords:
+            raise fault("an argument without a name cannot follow one with a name", written.span)
+        else:
+            positional.append(argument)
+    return positional, keywords
+
+
+def define_function(node: tree.Function, scope: Scope) -> Function:
+    formals = [formal.name.text for formal in node.formals]
+    for number, formal in enumerate(node.formals):
+        if formal.name.text in formals[:number]:
+            raise fault(f"the argument '{formal.name.text}' is listed twice", formal.span)
+    defaults = {formal.name.text: formal.value for formal in node.formals if formal.value}
+    calls_under_way: list[Span] = []
+
+    def result(arguments: tuple[Meaning, ...]) -> Meaning:
+        return _meaning(node.body, Scope(dict(zip(formals, arguments, strict=True)), scope))
+
+    remembered = functools.cache(result)  # or functions that each call another twice take exponential time
+
+    def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
+        if calls_under_way:
+            raise fault(f"'{node.name.text}' calls itself; functions cannot be recursive", span)
+        bound = bind_arguments(node.name.text, formals, list(defaults), positional, keywords, span)
+        calls_under_way.append(span)
+        try:
+            bound |= {name: evaluate(value, scope) for name, value in defaults.items() if name not in bound}
+            arguments = tuple(bound[name].meaning for name in formals)
+            return (remembered if all(isinstance(a, Value) for a in arguments) else result)(arguments)
+        except ModelError as error:
+            raise _seen_from(error, node, span) from None
+        finally:
+            calls_under_way.pop()
+
+    return Function(call)
+
+
+def _seen_from(error: ModelError, function: tree.Function, call: Span) -> ModelError:
+    """A fault inside a function names the call. If the function is in another file, it points at the call."""
+    diagnostics = []
+    for diagnostic in error.diagnostics:
+        if function.span.source != call.source:
+            message = f"in {function.name.text}( ): {diagnostic.message}"
+            diagnostic = dataclasses.replace(diagnostic, message=message, span=call)
+        elif diagnostic.hint is None and not diagnostic.message.startswith("unknown name"):
+            diagnostic = dataclasses.replace(diagnostic, hint=f"in the call {call.text} on line {call.line}")
+        diagnostics.append(diagnostic)
+    return ModelError(diagnostics)
+
+
+def free_names(node: tree.Node, bound: frozenset[str]) -> Iterator[tree.Name]:
+    """The names that an expression takes from its scope."""
+    match node:
+        case tree.Name():
+            yield from [] if node.text in bound else [node]
+        case tree.Keyword():
+            yield from free_names(node.value, bound) if node.value else []
+        case tree.Attribute():
+            yield from free_names(node.owner, bound)
+        case tree.Over():
+            for part in (node.energy, *node.arguments):
+                yield from free_names(part, bound | {"E"})
+        case tree.Comprehension():
+            for clause in node.clauses:
+                yield from free_names(clause.over if isinstance(clause, tree.Loop) else clause, bound)
+                bound |= {clause.name.text} if isinstance(clause, tree.Loop) else set()
+            yield from free_names(node.body, bound)
+        case _:
+            for child in node.children():
+                yield from free_names(child, bound)
+
+
+def _subscript(node: tree.Subscript, scope: Scope) -> Meaning:
+    written = [part for i in node.indices for part in (i.children() if isinstance(i, tree.Slice) else [i])]
+    array, *parts = evaluate_all([node.array, *written], scope)
+    take = functools.partial(next, iter(parts))
+    selectors: list[Selector] = [
+        (take() if i.start else None, take() if i.stop else None) if isinstance(i, tree.Slice) else take()
+        for i in node.indices
+    ]
+    value, what = array.value, f"'{node.array.span.text}'"
+    if value.body.kind == "text" and len(selectors) == len(value.axes) + 1:
+        element = subscript(value, selectors[:-1], what, node.span)
+        return Value(_substring(element.body, selectors[-1]), element.axes)
+    return subscript(value, selectors, what, node.span)
+
+
+def _substring(text: Expr, selector: Selector) -> Expr:
+    """As in Python, but a character past the end is the empty text."""
+    if isinstance(selector, tuple):
+        start, stop = selector
+        return ex.text("slice", text, start.whole if start else ex.ZERO, stop.whole if stop else ex.const(2**62))
+    return ex.text("character", text, selector.whole)
+
+
+def _attribute(node: tree.Attribute, scope: Scope) -> Meaning:
+    owner = evaluate(node.owner, scope)
+    if isinstance(owner.meaning, Net):
+        return owner.meaning.part(node.name.text, node.name.span)
+    if not isinstance(owner.meaning, Truth):
+        hint = "a function takes its argument in brackets, as in lower(word[t])"
+        raise fault("only 'truth' and nets have names after a dot, as in truth.y", node.span, hint)
+    return owner.meaning.label_of(node.name.text, node.name.span)
+
+
+def _comprehension(node: tree.Comprehension, scope: Scope) -> Meaning:
+    steps: list[Step] = []
+    for clause in node.clauses:
+        if isinstance(clause, tree.Loop):
+            scope, (axis,) = scope.with_loops([clause])
+            steps.append(Loop(axis, axis.extent))
+        else:
+            steps.append(condition_of(clause, scope))
+    element = evaluate(node.body, scope).value
+    axes = [step.index for step in steps if isinstance(step, Loop)]
+    if any(not axis.extent.free.isdisjoint(axes) for axis in element.axes):
+        raise fault("the length of this array changes within the comprehension", node.body.span)
+    if node.is_list and len(steps) == len(axes) == 1:
+        return element.reshaped(element.body, (*axes, *element.axes))
+    return Generator(tuple(steps), element)
+
+
+def _over(node: tree.Over, scope: Scope) -> Meaning:
+    name = node.configurations
+    if name.text not in _SETS:
+        hint = did_you_mean(name.text, _SETS) or "the sets are all, truth, wrong and samples"
+        raise fault(f"unknown set '{name.text}'", name.span, hint)
+    if len(node.arguments) > len(formals := _SETS[name.text]):
+        raise fault(f"too many arguments for '{name.text}'", node.arguments[-1].span)
+    # The one argument of `wrong` may go by any name.
+    written = [_value_of(own) for own in node.arguments] if name.text == "wrong" else node.arguments
+    arguments = _sorted_out(written, evaluate_all([_value_of(own) for own in written], scope))
+    given = bind_arguments(name.text, formals, formals, *arguments, node.span)
+    query = _walk(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
+    if epsilon := given.get("epsilon"):
+        distance = float(epsilon.scalar.data) if epsilon.scalar.op == "const" else None
+        query = dataclasses.replace(query, epsilon=distance)
+    energy = evaluate(node.energy, Scope({"E": THE_ENERGY}, scope))
+    if not isinstance(energy.meaning, Mix):
+        raise energy.wrong("E, plus or minus multiples of costs")
+    return MixOver(energy.meaning, query)
+
+
+def _walk(given: Mapping[str, Argument]) -> Query:
+    if "start" in given and not isinstance(given["start"].meaning, Truth):
+        raise given["start"].wrong("'truth', where the samples start")
+    steps, persistent = (
+        Argument(Value(given[key].whole), given[key].span).constant if key in given else usual
+        for key, usual in (("steps", 1), ("persistent", 0))
+    )
+    if steps < 1:
+        raise fault("a walk takes 1 step or more", given["steps"].span)
+    return Query("samples", 1.0, steps=steps, persistent=bool(persistent))

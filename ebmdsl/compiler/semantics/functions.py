@@ -1,0 +1,219 @@
+"""The built-in functions."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
+from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.graph import Loop
+from ebmdsl.compiler.semantics.values import (
+    Argument,
+    DomainName,
+    Function,
+    Generator,
+    Meaning,
+    MixOver,
+    Net,
+    Value,
+    label_name,
+)
+from ebmdsl.data.text import TEXT_FUNCTIONS
+from ebmdsl.errors import Span, did_you_mean, fault
+
+BUILT_IN: dict[str, Meaning] = {"inf": Value(ex.INF)}
+
+
+def bind_arguments(
+    name: str,
+    formals: Sequence[str],
+    optional: Sequence[str],
+    positional: Sequence[Argument],
+    keywords: Mapping[str, Argument],
+    span: Span,
+) -> dict[str, Argument]:
+    signature = f"{name}({', '.join(formals)})"
+    if len(positional) > len(formals):
+        raise fault(f"too many arguments for {signature}", positional[len(formals)].span)
+    bound = dict(zip(formals, positional, strict=False))
+    for key, argument in keywords.items():
+        if key not in formals:
+            raise fault(f"{signature} has no argument '{key}'", argument.span, did_you_mean(key, formals))
+        if key in bound:
+            raise fault(f"the argument '{key}' is given twice", argument.span)
+    for formal in formals:
+        if formal not in bound and formal not in keywords and formal not in optional:
+            raise fault(f"{signature} needs its argument '{formal}'", span)
+    return bound | dict(keywords)
+
+
+def define(name: str, formals: Sequence[str], body: Callable[..., Meaning], optional: Sequence[str] = ()) -> None:
+    def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
+        bound = bind_arguments(name, formals, optional, positional, keywords, span)
+        return body(span, *(bound.get(formal) for formal in formals))
+
+    BUILT_IN[name] = Function(call)
+
+
+def _define_variadic(name: str, body: Callable[[Span, Sequence[Argument]], Meaning]) -> None:
+    def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
+        if keywords or not positional:
+            raise fault(f"{name} takes one or more arguments, without names", span)
+        return body(span, positional)
+
+    BUILT_IN[name] = Function(call)
+
+
+def _negative(x: Expr) -> Expr:
+    return ex.apply("negative", x)
+
+
+def _pointwise(op: str, span: Span, x: Argument) -> Value:
+    return elementwise(functools.partial(ex.apply, op), [x.number], span, typed=op == "abs")
+
+
+def _relu(span: Span, x: Argument) -> Value:
+    op = ("relu",) if x.number.body.kind == "real" else ("maximum", ex.ZERO)
+    return elementwise(functools.partial(ex.apply, *op), [x.number], span)
+
+
+def _norm(transform: Callable[[Expr], Expr], span: Span, x: Argument) -> Value:
+    """That of a net is over its weights, without the biases."""
+    if not isinstance(x.meaning, Net):
+        return _reduce("sum", x, transform)
+    parts = [_reduce("sum", Argument(weight, span), transform).body for weight in x.meaning.weights(x.span)]
+    return Value(functools.reduce(functools.partial(ex.apply, "add"), parts))
+
+
+def _whole(span: Span, x: Argument) -> Value:
+    return elementwise(lambda v: ex.cast(v, "int"), [x.number], span)
+
+
+def _generator(x: Argument) -> Generator:
+    """An array as a comprehension over all its elements."""
+    if isinstance(x.meaning, Generator):
+        return Generator(x.meaning.steps, Argument(x.meaning.element, x.span).number)
+    axes, (body,) = align([x.number], x.span)
+    return Generator(tuple(Loop(axis, axis.extent) for axis in axes), Value(body))
+
+
+def _reduce(op: str, x: Argument, transform: Callable[[Expr], Expr] = lambda body: body) -> Value:
+    generator = _generator(x)
+    body = transform(generator.element.body)
+    if op == "min" and not all(
+        isinstance(s, Loop) and s.extent.op == "const" and s.extent.data for s in generator.steps
+    ):
+        body = ex.cast(body, "real")  # it may be empty, and then it is inf
+    for step in reversed(generator.steps):
+        if isinstance(step, Loop):
+            body = ex.reduce(op, step.index, body, step.extent)
+        else:
+            body = ex.choose(step, body, {"sum": ex.ZERO, "min": ex.INF, "logsumexp": _negative(ex.INF)}[op])
+    return Value(body, generator.element.axes)
+
+
+def _mean(span: Span, x: Argument) -> Value:
+    if isinstance(x.meaning, MixOver):
+        if x.meaning.query.over != "samples":
+            raise fault("a mean is over samples( )", x.span, "over other sets, take min or softmin")
+        return _query(x.meaning, 1.0)
+    total, count = _reduce("sum", x), _reduce("sum", x, lambda _: ex.ONE)
+    return Value(ex.apply("divide", total.body, count.body), total.axes)
+
+
+def _query(x: MixOver, beta: float) -> Value:
+    summands = tuple((name, float(multiple)) for name, multiple in x.mix.multiples.items() if multiple)
+    return Value(ex.node("query", "real", data=dataclasses.replace(x.query, beta=beta, summands=summands)))
+
+
+def _reduced_over(x: MixOver, beta: float, span: Span) -> Value:
+    if x.query.over == "samples":
+        raise fault("only a mean can be over samples( )", span)
+    return _query(x, beta)
+
+
+def _extreme(op: str, span: Span, arguments: Sequence[Argument]) -> Value:
+    if len(arguments) > 1:
+        pairwise = functools.partial(ex.apply, op)
+        numbers = [argument.number for argument in arguments]
+        return elementwise(lambda *items: functools.reduce(pairwise, items), numbers, span, typed=True)
+    (x,) = arguments
+    if op == "minimum":
+        return _reduced_over(x.meaning, math.inf, x.span) if isinstance(x.meaning, MixOver) else _reduce("min", x)
+    least = _reduce("min", x, _negative)
+    return Value(_negative(least.body), least.axes)
+
+
+def _softmin(span: Span, x: Argument, beta: Argument | None) -> Value:
+    sharpness = beta.scalar if beta else ex.ONE
+    if beta and sharpness.op == "const" and not (1e-30 <= sharpness.data <= 1e30 or sharpness is ex.INF):
+        raise fault(f"beta must be positive, from 1e-30 to 1e30, or inf; it is {sharpness.data}", beta.span)
+    if isinstance(x.meaning, MixOver):
+        return _reduced_over(x.meaning, float(beta.constant) if beta else 1.0, x.span)
+    if sharpness is ex.INF:
+        return _reduce("min", x)
+    total = _reduce("logsumexp", x, lambda body: _negative(ex.apply("multiply", sharpness, body)))
+    return Value(ex.apply("divide", _negative(total.body), sharpness), total.axes)
+
+
+def _dot(span: Span, a: Argument, b: Argument) -> Value:
+    if len(a.number.axes) != len(b.number.axes):
+        return matrix_product(a, b, span)
+    axes = [matched(*pair, span) for pair in zip(a.number.axes, b.number.axes, strict=True)]
+    places = [ex.index(axis) for axis in axes]
+    return Value(reduced("sum", ex.apply("multiply", a.number.at(places), b.number.at(places)), axes))
+
+
+def _concat(span: Span, arguments: Sequence[Argument]) -> Value:
+    if arguments[0].value.body.kind != "text":
+        return concatenate(arguments, span)
+    join = functools.partial(ex.text, "join")
+    return elementwise(lambda *items: functools.reduce(join, items), [a.text for a in arguments], span)
+
+
+def _name(span: Span, label: Argument) -> Value:
+    value = label.value
+    if value.domain:
+        return Value(label_name(value.body, value.domain), value.axes)
+    if value.body.kind == "real":
+        raise label.wrong("a label, text or a whole number", "compare it with a threshold, or round it with int( )")
+    return Value(value.body if value.body.kind == "text" else ex.text("digits", ex.cast(value.body, "int")), value.axes)
+
+
+def as_text(argument: Argument) -> Value:
+    return _name(argument.span, argument)
+
+
+def _text_function(name: str, span: Span, *arguments: Argument) -> Value:
+    kinds = TEXT_FUNCTIONS[name].takes
+    values = [a.text if kind == "text" else Value(a.whole) for a, kind in zip(arguments, kinds, strict=True)]
+    return elementwise(functools.partial(ex.text, name), values, span)
+
+
+def _length(span: Span, x: Argument) -> Value:
+    if isinstance(x.meaning, DomainName):
+        return Value(x.meaning.axis.extent)
+    return Value(x.value.axes[0].extent) if x.value.axes else _text_function("len", span, x)
+
+
+for _op in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "sigmoid", "softplus"):
+    define(_op, ["x"], functools.partial(_pointwise, _op))
+for _op, _function in TEXT_FUNCTIONS.items():
+    _formals = ["text", *("n" if kind == "int" else "part" for kind in _function.takes[1:])]
+    define(_op, _formals, functools.partial(_text_function, _op))
+define("len", ["x"], _length)
+define("relu", ["x"], _relu)
+define("int", ["x"], _whole)
+define("name", ["label"], _name)
+define("dot", ["a", "b"], _dot)
+define("sum", ["x"], lambda span, x: _reduce("sum", x))
+define("mean", ["x"], _mean)
+define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply("power", v, ex.const(2))))
+define("l1norm", ["x"], functools.partial(_norm, lambda v: ex.apply("abs", v)))
+define("logsumexp", ["x"], lambda span, x: _reduce("logsumexp", x))
+define("softmin", ["x", "beta"], _softmin, optional=["beta"])
+_define_variadic("min", functools.partial(_extreme, "minimum"))
+_define_variadic("max", functools.partial(_extreme, "maximum"))
+_define_variadic("concat", _concat)

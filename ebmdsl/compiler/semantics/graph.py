@@ -1,0 +1,109 @@
+"""The checked factor graph."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.lattice.checked import Lattice
+from ebmdsl.errors import Diagnostic, Source, Span
+from ebmdsl.program.program import Query
+from ebmdsl.program.schema import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A `factor`, `forbid` or `cost` statement, or a line of a lattice. A `forbid`'s body is already inf or 0."""
+
+    kind: str
+    name: str
+    span: Span
+    loops: tuple[Index, ...]
+    condition: Expr
+    body: Expr
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}'"
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: Index
+    extent: Expr
+
+
+# A loop multiplies the instances, and a condition filters them.
+Step = Loop | Expr
+
+
+@dataclass(frozen=True)
+class Term:
+    """A part of a rule that has one scope: `body`, for each instance that `steps` leaves."""
+
+    rule: Rule
+    steps: tuple[Step, ...]
+    scope: tuple[Expr, ...]  # the distinct reads of variables
+    body: Expr
+    totals: tuple["Total", ...] = ()
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether sizes and constants alone decide which variables it ties together."""
+        steps = [step.extent if isinstance(step, Loop) else step for step in self.steps]
+        summands = [summand for total in self.totals for summand in total.summands]
+        parts = [*steps, *self.scope, *(summand.body for summand in summands)]
+        return not any(part.depends_on("input") for part in parts) and all(s.is_structural for s in summands)
+
+    @property
+    def has_fixed_scope(self) -> bool:
+        """Whether each read is of one element, known before inference."""
+        bound = {step.index for step in self.steps if isinstance(step, Loop)}
+        return all(read.free <= bound and all(arg.is_fixed for arg in read.args) for read in self.scope)
+
+
+@dataclass(frozen=True)
+class Total:
+    """A sum of whole numbers over more variables than one table should hold."""
+
+    read: Expr  # stands for it in its term's body
+    summands: tuple[Term, ...]  # whose steps go on from that term's
+    modulus: int  # 0, unless the body needs only a remainder
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    name: str
+    span: Span
+    loops: tuple[Index, ...]
+    entries: tuple[tuple[str, tuple[Expr, ...]], ...]  # each one's source, and its parts as text
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A loss or the regularizer."""
+
+    span: Span
+    body: Expr
+    costs: Mapping[str, tuple[Term, ...]]  # those that its queries name
+
+    @property
+    def queries(self) -> list[Query]:
+        return [part.data for part in ex.parts(self.body) if part.op == "query"]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    source: Source
+    name: str
+    schema: Schema
+    constants: Mapping[str, Array]  # the values that were given from outside
+    rules: tuple[Rule, ...]  # of the energy
+    terms: tuple[Term, ...]
+    cost_terms: tuple[Term, ...]  # of every declared cost, whether or not the loss uses it
+    features: tuple[FeatureSet, ...]
+    regularizer: Formula | None
+    loss: Formula | None
+    warnings: tuple[Diagnostic, ...]
+    check_loss: Callable[[str], Formula]  # another loss, with the model's names in scope
+    lattice: Lattice | None = None  # its lines are among the rules, but have no terms

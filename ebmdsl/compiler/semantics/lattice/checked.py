@@ -1,0 +1,101 @@
+"""A checked lattice. See inference/lattice/kernels/interface.py for steps, and program/lattice.py for states."""
+
+from dataclasses import dataclass
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.errors import Span
+from ebmdsl.program.lattice import PRIOR, START, Machine
+from ebmdsl.program.schema import Extent
+
+
+@dataclass(frozen=True)
+class Table:
+    """`body` for each step if it `moves`, and then for all values of `indices`, row-major."""
+
+    name: str
+    rule: str
+    span: Span
+    moves: bool
+    indices: tuple[Index, ...]  # those whose lengths differ by sample come first
+    body: Expr
+
+    @property
+    def is_shared(self) -> bool:
+        return not (self.moves or any(map(differs_by_sample, self.indices)) or self.body.depends_on("size", "input"))
+
+    @property
+    def place(self) -> Expr:
+        return row_major(self.indices, [ex.index(axis) for axis in self.indices])
+
+
+@dataclass(frozen=True)
+class Arcs:
+    """An arc for all values of `loops` that meet the conditions. Nothing in it depends on the step."""
+
+    span: Span
+    loops: tuple[Index, ...]
+    conditions: tuple[Expr, ...]
+    source: Expr
+    target: Expr
+    back: Expr
+    label: Expr
+    tables: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Lattice:
+    name: str
+    span: Span
+    variables: tuple[Index, ...]  # each named after an output or latent
+    axes: tuple[Index, ...]
+    obstacle: str | None  # why the first axis does not count steps
+    tables: tuple[Table, ...]
+    state_tables: tuple[int, ...]
+    arcs: tuple[Arcs, ...]
+    output: str | None
+    emits: Extent | None
+    machines: tuple[Machine, ...]
+
+    @property
+    def step(self) -> Index | None:
+        return None if self.obstacle else self.axes[0]
+
+    @property
+    def state_axes(self) -> tuple[Index, ...]:
+        return *self.variables, *(axis for axis in self.axes if axis is not self.step)
+
+    def reads(self, arcs: Arcs) -> list[tuple[int, Expr]]:
+        """Each table that they read, with the place."""
+        found = [(number, self.tables[number].place) for number in arcs.tables]
+        if self.variables and arcs.source is ex.const(START):
+            found.append((len(self.tables) + PRIOR, row_major(self.variables, list(map(ex.index, self.variables)))))
+        return found
+
+    @property
+    def deciding_sizes(self) -> tuple[str, ...] | None:
+        """The sizes that alone decide the automaton; None if the inputs have a say."""
+        exprs = [axis.extent for axis in self.state_axes]
+        for own in self.arcs:
+            exprs += [
+                *(axis.extent for axis in own.loops),
+                *own.conditions,
+                own.source,
+                own.target,
+                own.back,
+                own.label,
+            ]
+        if any(expr.depends_on("input") for expr in exprs):
+            return None
+        return tuple(dict.fromkeys(part.data for expr in exprs for part in ex.parts(expr) if part.op == "size"))
+
+
+def row_major(axes: tuple[Index, ...], places: list[Expr]) -> Expr:
+    flat = places[0] if places else ex.ZERO
+    for axis, place in zip(axes[1:], places[1:], strict=True):
+        flat = ex.apply("add", ex.apply("multiply", flat, axis.extent), place)
+    return flat
+
+
+def differs_by_sample(axis: Index) -> bool:
+    return axis.extent.depends_on("size", "input")

@@ -1,0 +1,140 @@
+"""What each line of a lattice says, in the lattice's own coordinates."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import is_possible, range_conditions
+from ebmdsl.compiler.semantics.arrays import subscript
+from ebmdsl.compiler.semantics.declarations import forbid_reading
+from ebmdsl.compiler.semantics.evaluate import Scope, condition_of, evaluate
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.graph import Rule
+from ebmdsl.compiler.semantics.values import Argument, Value
+from ebmdsl.compiler.syntax import tree
+from ebmdsl.errors import Span, fault
+
+
+@dataclass(frozen=True)
+class Clause:
+    """Outputs and latents have become indices, so a clause reads no variable."""
+
+    rule: Rule  # as it was written
+    loops: tuple[Index, ...]
+    conditions: tuple[Expr, ...]  # each may guard the reads of those after it
+    energy: Expr
+    source: tuple[Expr, ...] = ()  # none for a start or a node
+    target: tuple[Expr, ...] = ()  # none for an end or a node
+    label: Argument | None = None
+    emits: Expr = ex.TRUE
+    cover: tuple[Argument, ...] = ()  # what follows `over`
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if condition.op == "if" and condition.args[2] is ex.FALSE:
+        return [*conjuncts(condition.args[0]), *conjuncts(condition.args[1])]
+    return [] if condition is ex.TRUE else [condition]
+
+
+def ranges(loops: Sequence[Index]) -> list[Expr]:
+    return [condition for axis in loops for condition in range_conditions(ex.index(axis), axis.extent)]
+
+
+def place_on(axis: Index, index: Argument, what: str) -> Expr:
+    if index.value.axes:
+        raise index.wrong("a single index")
+    return subscript(Value(ex.index(axis), (axis,)), [index], what, index.span).body
+
+
+def rectangular(scope: Scope, loops: Sequence[tree.Loop]) -> tuple[Scope, tuple[Index, ...]]:
+    scope, axes = scope.with_loops(loops)
+    for loop, axis in zip(loops, axes, strict=True):
+        if axis.extent.free:
+            hint = "loop over the longest, and leave out the rest with 'where'"
+            raise fault("in a lattice, the length of a loop cannot depend on an index", loop.over.span, hint)
+        forbid_reading(axis.extent, ["truth"], "a lattice", loop.over.span)
+    return scope, axes
+
+
+class ClauseReader:
+    def __init__(self, node: tree.Lattice, scope: Scope, variables: Mapping[Stored, Index]) -> None:
+        self._node, self._variables = node, variables
+        self._scope, self.axes = rectangular(scope, node.loops)
+        exists = condition_of(node.condition, self._scope) if node.condition else ex.TRUE
+        self.exists = conjuncts(self._plain(exists, (node.condition or node).span))
+
+    def _plain(self, expr: Expr, span: Span) -> Expr:
+        forbid_reading(expr, ["query"], "a lattice", span, "queries belong in the loss")
+        forbid_reading(expr, ["truth"], "a lattice", span, "only costs and the loss see the labels")
+        return ex.rewrite(expr, lambda part: ex.index(self._variables[part.data]) if part.op == "variable" else None)
+
+    def _fixed(self, node: tree.Node, scope: Scope, what: str) -> Argument:
+        value = evaluate(node, scope).value
+        forbid_reading(value.body, ["param"], what, node.span, "give the arcs that it rules out the energy inf")
+        return Argument(value.reshaped(self._plain(value.body, node.span), value.axes), node.span)
+
+    def _state(self, node: tree.Node | None, scope: Scope, loops: list[Index], edges: list[Expr]) -> tuple[Expr, ...]:
+        """Adds a loop for each ':', and the conditions for the state to exist."""
+        if node is None:
+            return ()
+        items = node.items if isinstance(node, tree.Collection) and node.kind == "tuple" else (node,)
+        if len(items) != len(self.axes):
+            form = ", ".join(axis.name for axis in self.axes)
+            problem = f"a state of '{self._node.name.text}' is ({form}), but this has {len(items)}"
+            raise fault(f"{problem} {'place' if len(items) == 1 else 'places'}", node.span, "':' stands for any value")
+        places = []
+        for axis, item in zip(self.axes, items, strict=True):
+            if isinstance(item, tree.Slice):
+                loops.append(axis.fresh())
+                places.append(ex.index(loops[-1]))
+                continue
+            place = place_on(axis, self._fixed(item, scope, "a state"), f"the lattice's axis '{axis.name}'")
+            if place.op == "within" and place.args[0].is_structural:  # one from the data must be in range
+                edges += range_conditions(place, axis.extent)
+                place = place.args[0]
+            places.append(place)
+        return tuple(places)
+
+    def read(self, node: tree.Clause) -> Clause:
+        for loop in node.loops:
+            if any(loop.name.text == axis.name for axis in self.axes):
+                raise fault(f"'{loop.name.text}' is already an index of the lattice", loop.name.span)
+        scope, own = rectangular(self._scope, node.loops)
+        loops, edges = list(own), list[Expr]()
+        source, target = (self._state(state, scope, loops, edges) for state in (node.source, node.target))
+        if node.kind == "arc" and not target:
+            target = tuple(map(ex.index, self.axes))
+        condition = condition_of(node.condition, scope) if node.condition else ex.TRUE
+        energy = ex.cast(evaluate(node.energy, scope).scalar, "real") if node.energy else ex.const(0.0)
+        named = frozenset().union(*(place.free for place in (*source, *target)))
+        loops = [*self._variables.values(), *(a for a in self.axes if a in named or node.kind == "node"), *loops]
+        conditions = [edge for edge in edges if not edge.depends_on("check")]
+        conditions += conjuncts(self._plain(condition, (node.condition or node).span))
+        conditions += [edge for edge in edges if edge.depends_on("check")]
+        rule = Rule(node.kind, self._node.name.text, node.span, tuple(loops[len(self._variables) :]), condition, energy)
+        clause = Clause(rule, tuple(loops), tuple(conditions), self._plain(energy, node.span), source, target)
+        clause = self._with_emission(clause, node.emission, scope) if node.emission else clause
+        self._require_sense(clause)
+        return clause
+
+    def _with_emission(self, clause: Clause, node: tree.Emission, scope: Scope) -> Clause:
+        emits = ex.TRUE
+        if node.condition:
+            emits = self._plain(condition_of(node.condition, scope), node.condition.span)
+            forbid_reading(emits, ["param"], "the condition of a label", node.condition.span)
+        cover = tuple(self._fixed(end, scope, "a span") for end in (node.start, node.stop) if end)
+        return dataclasses.replace(clause, label=self._fixed(node.label, scope, "a label"), emits=emits, cover=cover)
+
+    def _require_sense(self, clause: Clause) -> None:
+        kind, span = clause.rule.kind, clause.rule.span
+        exprs = [*clause.conditions, clause.energy, clause.emits, *([clause.label.value.body] if clause.label else [])]
+        for axis in self.axes:
+            if axis not in clause.loops and any(axis in expr.free for expr in exprs):
+                hint = "write the value that it has here, or name it in the state"
+                raise fault(f"this {kind} reads '{axis.name}', which is in none of its states", span, hint)
+        if kind == "arc" and clause.source == clause.target:
+            raise fault("this arc leads from a state to itself", span, "an arc must move on, as in arc (t-1, s)")
+        if not is_possible([*ranges(clause.loops), *clause.conditions]):
+            hint = "its states are always outside the lattice, or its condition never holds"
+            raise fault(f"this {kind} can never exist", span, hint)

@@ -1,0 +1,93 @@
+"""Which operations on whole numbers could pass 64 bits, and the condition under which they do not.
+
+Bounds follow from constants, the lengths of axes and the sizes of domains, so arithmetic on indices needs no check.
+"""
+
+import math
+import weakref
+
+import numpy as np
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr
+
+_LARGEST = 2**63 - 1
+_LARGEST_INPUT, _LARGEST_LENGTH = 2**62 - 1, 2**31
+# The test runs on real numbers, which may be rounded down.
+_LARGEST_TESTED = 0.9999 * _LARGEST
+_CAN_GROW = ("add", "subtract", "multiply", "power", "left_shift", "sum", "int")
+
+PROBLEM = "a whole number passes 2^63, the most that 64 bits hold; compute it in real numbers, as in 1.0 * n * n"
+
+_bounds: weakref.WeakKeyDictionary[Expr, float] = weakref.WeakKeyDictionary()
+_has_risk: weakref.WeakKeyDictionary[Expr, bool] = weakref.WeakKeyDictionary()
+
+
+def condition(expr: Expr) -> Expr | None:
+    """What must hold for this operation's result to fit; None if it always does."""
+    if not _may_overflow(expr):
+        return None
+    reals = [ex.cast(arg, "real") for arg in expr.args]
+    if expr.op == "sum":
+        estimate = ex.reduce("sum", expr.data, reals[1], expr.args[0])
+    elif expr.op == "left_shift":
+        estimate = ex.apply("times", reals[0], ex.apply("power", ex.const(2.0), reals[1]))
+    else:
+        estimate = reals[0] if expr.op == "int" else ex.apply(expr.op, *reals)
+    return ex.apply("less", ex.apply("abs", estimate), ex.const(_LARGEST_TESTED))
+
+
+def has_risk(expr: Expr) -> bool:
+    """Whether any of its operations has a `condition`."""
+    if expr not in _has_risk:
+        _has_risk[expr] = _may_overflow(expr) or any(map(has_risk, expr.args))
+    return _has_risk[expr]
+
+
+def _may_overflow(expr: Expr) -> bool:
+    return expr.kind == "int" and expr.op in _CAN_GROW and _unchecked_bound(expr) > _LARGEST
+
+
+def _bound(expr: Expr) -> float:
+    """On its absolute value, once it has been checked."""
+    if expr not in _bounds:
+        _bounds[expr] = {"bool": 1, "real": math.inf}.get(expr.kind) or min(_unchecked_bound(expr), _LARGEST)
+    return _bounds[expr]
+
+
+def _unchecked_bound(expr: Expr) -> float:
+    args = expr.args
+    match expr.op:
+        case "const":
+            return abs(int(expr.data))
+        case "index":
+            return _bound(expr.data.extent)
+        case "size" | "extent" | "label_count" | "label_place" | "text":
+            return _LARGEST_LENGTH
+        case "read" | "variable":
+            return _bound_of_elements(expr.data)
+        case "int" | "negative" | "abs" | "floor" | "floor_divide" | "right_shift" | "ensure" | "within":
+            return _bound(args[0])
+        case "mod" | "min":
+            return _bound(args[1])
+        case "add" | "subtract":
+            return _bound(args[0]) + _bound(args[1])
+        case "multiply" | "sum":
+            return _bound(args[0]) * _bound(args[1])
+        case "power":
+            return max(_bound(args[0]), 1) ** min(_bound(args[1]), 64)  # type: ignore[no-any-return]
+        case "left_shift":
+            return _bound(args[0]) * 2 ** min(_bound(args[1]), 64)
+        case "minimum" | "maximum" | "if":
+            return max(map(_bound, args[-2:]))
+        case "bitwise_and" | "bitwise_or" | "bitwise_xor":
+            return 2 * max(map(_bound, args))
+    return _LARGEST
+
+
+def _bound_of_elements(array: ex.Stored) -> float:
+    if array.role == "let":
+        return _bound(array.content)
+    if array.role in ("const", "literal"):
+        return int(np.abs(array.content).max(initial=0))
+    return _LARGEST_INPUT if array.bound is None else _bound(array.bound)

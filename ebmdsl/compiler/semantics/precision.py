@@ -1,0 +1,72 @@
+"""What a model's expressions alone say about whether float32 serves it; see backends/precision.py for the rest."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebmdsl.backends.precision import LARGEST_RATIO, finite_range, magnitude
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.graph import Graph
+
+
+def needs_float64(graph: Graph) -> bool:
+    """Whether the model always computes in float64: it has a large constant, magnifies the rounding of a difference,
+    or has real variables and no net.
+
+    Systems of equations and integrals over real variables lose many digits, and only nets gain much from float32.
+    """
+    if graph.schema.continuous and not graph.schema.has_nets:
+        return True
+    return any(_is_large_constant(part) or _magnifies_rounding(part) for part in _parts(graph))
+
+
+def numeric_fields(graph: Graph) -> tuple[str, ...]:
+    """The inputs and outputs whose values enter real arithmetic; not whole numbers that only index or are compared."""
+    stack = [part.args[0] for part in _parts(graph) if part.op == "real"]
+    converted: set[Expr] = set()
+    while stack:
+        if (part := stack.pop()).kind == "int" and part not in converted:
+            converted.add(part)
+            stack += part.args if part.op != "read" else [part.data.content] if part.data.role == "let" else []
+    names = {part.data.name for part in converted if part.op == "read" and part.data.role == "input"}
+    fields = graph.schema.with_role("input", "output")
+    return tuple(f.name for f in fields if f.kind in ("real", "features") or (f.kind == "int" and f.name in names))
+
+
+def _parts(graph: Graph) -> Iterator[Expr]:
+    bodies = [term.body for term in (*graph.terms, *graph.cost_terms)]
+    bodies += [table.body for table in graph.lattice.tables] if graph.lattice else []
+    return (part for body in bodies for part in ex.parts(body, into_lets=True))
+
+
+def _magnifies_rounding(part: Expr) -> bool:
+    """As log(1 - sigmoid(x)) does, which has no digit left in float32 at x = 16."""
+    operands = {"log": part.args, "divide": part.args[1:]}.get(part.op, ())
+    return any(map(_may_cancel, operands))
+
+
+def _may_cancel(operand: Expr) -> bool:
+    """Whether it is a difference of numbers that have been rounded already."""
+    if operand.op == "read" and operand.data.role == "let":
+        return _may_cancel(operand.data.content)
+    if operand.op == "subtract":
+        return any(arg.op not in ("const", "read") or arg.depends_on("param") for arg in operand.args)
+    return operand.op in ("add", "multiply", "maximum") and any(map(_may_cancel, operand.args))
+
+
+def _is_large_constant(part: Expr) -> bool:
+    if part.kind != "real" or not (
+        part.op == "const" or (part.op == "read" and part.data.role in ("const", "literal"))
+    ):
+        return False
+    values = np.asarray(part.data if part.op == "const" else part.data.content)
+    return magnitude(*finite_range(values)) > LARGEST_RATIO
+
+
+def may_overflow(body: Expr) -> bool:
+    """Whether moderate operands can give inf or NaN in float32 and a number in float64, as in log(exp(x))."""
+    return any(
+        part.op in ("exp", "log") or (part.op in ("divide", "power") and part.args[1].op != "const")
+        for part in ex.parts(body, into_lets=True)
+    )

@@ -1,0 +1,260 @@
+"""Splitting a rule into terms that each have one scope, and deciding which of its instances exist."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import implies, is_possible, linear, neighbour_step, range_conditions
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.graph import Loop, Rule, Step, Term, Total
+from ebmdsl.compiler.semantics.long_sums import (
+    can_unroll,
+    is_countable,
+    is_small,
+    modulus_of,
+    skips_variables,
+    spans_variables,
+)
+from ebmdsl.errors import Diagnostic, fault
+
+_MOST_TERMS = 1000
+_LABELS = ("variable", "continuous", "truth")
+
+
+def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
+    """The rule's terms, and a warning if its edges drop a term that was in range."""
+    loops = [Loop(axis, axis.extent) for axis in rule.loops]
+    known = _conditions(loops)
+    whole = ex.choose(rule.condition, rule.body, ex.ZERO)
+
+    def needs(expr: Expr) -> list[Expr]:
+        # A read that only a comprehension's own index can push out of range is an error, not an edge.
+        found = _requirements(expr, lambda read: not read.free or not read.free.isdisjoint(rule.loops))
+        return [condition for condition in found if condition.free <= {*rule.loops} and not implies(known, condition)]
+
+    # Conditions that read no data go first: they may protect the reads of the others.
+    edges = [condition for condition in needs(rule.condition) + needs(rule.body) if condition.is_structural]
+    required = needs(whole)
+    if not is_possible([*known, *edges, *required, rule.condition]):
+        hint = "its indices always lead outside a variable, or its condition never holds; indices never wrap"
+        raise fault(f"{rule} can never have an instance", rule.span, hint)
+    terms, warnings = [], []
+    for steps, body in _split(whole, (), frozenset(rule.loops)):
+        own = [condition for condition in needs(body) if condition.is_structural]
+        ordered = list(dict.fromkeys([*loops, *edges, *own, *required, *steps]))
+        terms += [_finish(rule, *case) for case in _by_range(ordered, body, frozenset(rule.loops))]
+        if len(terms) > _MOST_TERMS:
+            raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
+        in_range = [*known, *own, *needs(rule.condition), *_conditions(steps)]
+        if body.depends_on("variable", "continuous") and not all(
+            implies(in_range, c) for c in required if c.is_structural
+        ):
+            message = f"at the edges, {rule} drops terms that are in range along with those that are not"
+            warnings = [Diagnostic(message, rule.span, f"give each term its own {rule.kind}", "warning")]
+    return terms, warnings
+
+
+def _conditions(steps: Sequence[Step]) -> list[Expr]:
+    lists = (range_conditions(ex.index(s.index), s.extent) if isinstance(s, Loop) else [s] for s in steps)
+    return [condition for conditions in lists for condition in conditions]
+
+
+def _is_guard(expr: Expr) -> bool:
+    return expr.op == "if" and expr.args[0].is_fixed
+
+
+def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
+    """What must hold for the reads that `counts` to be of variables in range, and of labels that are given."""
+
+    @functools.cache
+    def visit(part: Expr) -> list[Expr]:
+        if not part.depends_on(*_LABELS):
+            return []
+        found = [visit(arg) for arg in part.args]
+        if _is_guard(part):
+            common = [condition for condition in found[1] if condition in found[2]]
+            then, otherwise = (ex.all_of([c for c in branch if c not in common]) for branch in found[1:])
+            found = [found[0], common, [ex.choose(part.args[0], then, otherwise)]]
+        elif part.op in ex.REDUCTIONS:
+            each = ex.all_of([condition for condition in found[1] if part.data in condition.free])
+            every = ex.cast(ex.reduce("min", part.data, each, part.args[0]), "bool")
+            found = [found[0], [c for c in found[1] if part.data not in c.free], [] if each is ex.TRUE else [every]]
+        elif _reads_label(part) and counts(part):
+            found += [_edge_conditions(arg) for arg in part.args if arg.is_structural]
+            if part.data.role == "truth":
+                found.append([is_given(part)])
+        return [c for c in dict.fromkeys(c for conditions in found for c in conditions) if c is not ex.TRUE]
+
+    return visit(expr)
+
+
+def _reads_label(expr: Expr) -> bool:
+    return expr.op == "variable" or (expr.op == "read" and not expr.data.uses.isdisjoint(_LABELS))
+
+
+def is_given(label: Expr) -> Expr:
+    """A missing one is negative, or NaN if it is real."""
+    return ex.apply("equal", label, label) if label.kind == "real" else ex.apply("less_equal", ex.ZERO, label)
+
+
+def _edge_conditions(position: Expr) -> list[Expr]:
+    if position.op not in ("within", "add", "subtract", "multiply", "negative"):
+        return []
+    inner = [condition for arg in position.args for condition in _edge_conditions(arg)]
+    return inner + (range_conditions(*position.args) if position.op == "within" else [])
+
+
+def element_key(read: Expr) -> Any:
+    """Equal for two reads of the same element."""
+    return read.data, tuple(frozenset(linear(arg).items()) for arg in read.args)
+
+
+def _scope(expr: Expr) -> set[Any]:
+    return {element_key(part) for part in ex.parts(expr) if part.op == "variable"}
+
+
+def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
+    if ex.is_const(expr, 0):
+        return
+    opened = _as_sum(expr, set()) if expr.depends_on(*_LABELS) else None
+    if opened is not None and opened.op == "add":
+        for arg in opened.args:
+            yield from _split(arg, steps, bound)
+    elif opened is not None:
+        inner = bound | {opened.data}
+        given = _requirements(opened.args[1], lambda read: read.data.role == "truth" and opened.data in read.free)
+        loop = Loop(opened.data, opened.args[0])
+        yield from _split(opened.args[1], (*steps, loop, *(c for c in given if c.free <= inner)), inner)
+    elif guard := _deciding_guard(expr, bound):
+        for holds, step in ((ex.TRUE, guard), (ex.FALSE, ex.apply("logical_not", guard))):
+            yield from _split(ex.rewrite(expr, {guard: holds}.get), (*steps, step), bound)
+    elif picker := _picking_variable(expr, bound):  # y[z] is a term for each value of z
+        value = Index(picker.data.name, picker.data.bound)
+        chosen, inner = ex.rewrite(expr, {picker: ex.index(value)}.get), bound | {value}
+        for own, body in _split(chosen, (*steps, Loop(value, value.extent)), inner):
+            yield own, ex.choose(ex.apply("equal", picker, ex.index(value)), body, ex.ZERO)
+    elif skipping := next((p for p in ex.parts(expr) if _must_unroll_early(p, bound)), None):
+        yield from _split(ex.rewrite(expr, {skipping: ex.unrolled(skipping)}.get), steps, bound)
+    else:
+        yield steps, expr
+
+
+def _picking_variable(expr: Expr, bound: frozenset[Any]) -> Expr | None:
+    """A variable that says which element of another is read."""
+    inside = (part for read in ex.parts(expr) if read.op == "variable" for arg in read.args for part in ex.parts(arg))
+    return next((p for p in inside if p.op == "variable" and p.free <= bound and all(a.is_fixed for a in p.args)), None)
+
+
+def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
+    """Its guards decide the scope, so they must be in sight when the term is split."""
+    is_candidate = spans_variables(expr) and expr.free <= bound and can_unroll(expr)
+    return is_candidate and skips_variables(expr) and not is_countable(expr)
+
+
+def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
+    """The expression as an `add` or a `sum` whose parts belong in different terms, if it is one."""
+    if expr in tried:
+        return None
+    op, args = expr.op, expr.args
+    if op in ("add", "subtract"):
+        return ex.node("add", expr.kind, args[0], args[1] if op == "add" else ex.apply("negative", args[1]))
+    if op == "sum":
+        return expr if spans_variables(expr) or _spans_real_labels(expr) else None
+    if op == "power" and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
+        return _as_sum(ex.apply("multiply", args[0], args[0]), tried)
+    linear_slots = {"negative": [0], "real": [0], "divide": [0], "multiply": [0, 1]}.get(op, [])
+    for slot in linear_slots:
+        inner = _as_sum(args[slot], tried) if args[slot].depends_on("variable") else None
+        if inner is None:
+            continue
+
+        def around(part: Expr, slot: int = slot) -> Expr:
+            return ex.rebuild(expr, (*args[:slot], part, *args[slot + 1 :]))
+
+        if inner.op == "sum":
+            axis = inner.data.fresh()  # the other operand may hold the same sum
+            body = ex.substitute(inner.args[1], {inner.data: ex.index(axis)})
+            return ex.reduce("sum", axis, around(body), inner.args[0])
+        # Multiplying out costs digits and can turn inf into NaN, so do it only where it narrows a wide scope.
+        if not _is_local(expr) or any(map(spans_variables, ex.parts(inner))):
+            return ex.node("add", expr.kind, *map(around, inner.args))
+    tried.add(expr)  # in vain; a part may be shared many times over
+    return None
+
+
+def _spans_real_labels(total: Expr) -> bool:
+    """Then one that is missing drops only its own term."""
+    reads = (part for part in ex.parts(total) if part.op == "read" and part.data.role == "truth")
+    return any(read.kind == "real" and total.data in read.free for read in reads)
+
+
+def _is_unwieldy(expr: Expr) -> bool:
+    return spans_variables(expr) and not is_small(expr) and not is_countable(expr)
+
+
+def _is_local(expr: Expr) -> bool:
+    """Whether it reads one variable, or two neighbours in an array."""
+    reads = list({element_key(part): part for part in ex.parts(expr) if part.op == "variable"}.values())
+    return len(reads) < 2 or (len(reads) == 2 and neighbour_step(*reads) is not None)
+
+
+def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
+    """The outermost guard that decides between tables, or whether a variable is read."""
+    if _is_guard(expr):
+        return expr.args[0]
+
+    @functools.cache
+    def always_read(part: Expr) -> frozenset[Any]:
+        if _is_guard(part) and part.args[0].free <= bound:
+            return always_read(part.args[1]) & always_read(part.args[2])
+        own = [element_key(part)] if part.op == "variable" else []
+        return frozenset(own).union(*map(always_read, part.args))
+
+    doubtful = _scope(expr) - always_read(expr)
+    guards = (p for p in ex.parts(expr) if _is_guard(p) and p.args[0].free <= bound and _scope(p) & doubtful)
+    return next((guard.args[0] for guard in guards), None)
+
+
+def _by_range(steps: list[Step], body: Expr, loops: frozenset[Any]) -> Iterator[tuple[list[Step], Expr]]:
+    """Take a variable out of the scope where it is out of range. An instance exists there only if a guard
+    inside a comprehension skips the read."""
+    known = _conditions(steps)
+    for read in (part for part in ex.parts(body) if part.op == "variable" and part.free <= loops):
+        inside = [c for arg in read.args if arg.is_structural for c in _edge_conditions(arg)]
+        if not all(condition in known or implies(known, condition) for condition in inside):
+            yield from _by_range([*steps, *inside], body, loops)
+            outside = ex.apply("logical_not", ex.all_of(inside))
+            yield from _by_range([*steps, outside], ex.rewrite(body, {read: ex.ZERO}.get), loops)
+            return
+    yield steps, body
+
+
+def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False) -> Term:
+    known, bound = _conditions(steps), frozenset(step.index for step in steps if isinstance(step, Loop))
+    elements: dict[Any, Expr] = {}
+    sums: dict[Expr, Expr] = {}  # each with the read that stands for it
+
+    def tidy(part: Expr) -> Expr | None:
+        if spans_variables(part):
+            is_long = not is_small(part) or skips_variables(part)
+            if is_long and is_countable(part) and part.free <= bound and not is_summand:
+                return sums.setdefault(part, ex.read(Stored("latent", "total", (), "int")))
+        if part.op in ex.REDUCTIONS and can_unroll(part):
+            inner = (other for other in ex.parts(part) if other is part or part.data in other.free)
+            if any(map(spans_variables, inner)):
+                return ex.rewrite(ex.unrolled(part), tidy)
+        if part.op == "within" and part.is_structural and all(implies(known, c) for c in range_conditions(*part.args)):
+            return ex.rewrite(part.args[0], tidy)
+        if part.op == "variable":
+            read = ex.rebuild(part, tuple(ex.rewrite(arg, tidy) for arg in part.args))
+            return elements.setdefault(element_key(read), read)
+        return None
+
+    body = ex.cast(ex.rewrite(body, tidy), "int" if is_summand else "real")
+    totals = []
+    for whole, read in sums.items():
+        summands = [_finish(rule, [*steps, *own], part, is_summand=True) for own, part in _split(whole, (), bound)]
+        totals.append(Total(read, tuple(summands), modulus_of(read, body)))
+    scope = tuple(part for part in ex.parts(body) if part.op == "variable" and part not in sums.values())
+    return Term(rule, tuple(steps), scope, body, tuple(totals))

@@ -1,0 +1,281 @@
+"""What a name or an expression can stand for while a model is checked."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index, IndexType, Stored
+from ebmdsl.compiler.semantics.graph import Step
+from ebmdsl.errors import Span, did_you_mean, fault
+from ebmdsl.program.program import Query
+from ebmdsl.program.schema import Domain
+
+
+@dataclass(frozen=True)
+class Value:
+    """An array, as the expression for its element at `axes`. A scalar has no axes."""
+
+    body: Expr
+    axes: tuple[Index, ...] = ()
+    type: IndexType | None = None  # what it indexes
+    is_label: bool = False  # the body is a place in the type's domain, not a number
+    is_bound: bool = False  # it is a size itself, whose type gives way to any index's
+    names: IndexType | None = None  # the size, constant or features that this very name declares
+
+    @staticmethod
+    def of(array: Stored, type: IndexType | None = None) -> "Value":
+        body = ex.read(array, *map(ex.index, array.axes))
+        return Value(body, array.axes, type, is_label=type is not None and type.kind == "domain")
+
+    @staticmethod
+    def along(axis: Index) -> "Value":
+        """The index of a loop over this axis."""
+        return Value(ex.index(axis), (), axis.type, is_label=axis.type is not None and axis.type.kind == "domain")
+
+    @property
+    def domain(self) -> Domain | None:
+        return self.type.domain if self.type and self.is_label else None
+
+    def at(self, places: Sequence[Expr]) -> Expr:
+        return ex.substitute(self.body, dict(zip(self.axes, places, strict=True)))
+
+    def reshaped(self, body: Expr, axes: Sequence[Index]) -> "Value":
+        return dataclasses.replace(self, body=body, axes=tuple(axes), names=None)
+
+    def describe(self) -> str:
+        if self.axes:
+            return f"an array over [{', '.join(map(describe_axis, self.axes))}]"
+        if self.domain:
+            return f"a label of {self.domain.name}"
+        return {"text": "text", "real": "a real number"}.get(self.body.kind, "a whole number")
+
+
+@dataclass(frozen=True)
+class DomainName:
+    axis: Index
+
+    def describe(self) -> str:
+        return "a domain"
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple or a set."""
+
+    items: tuple["Argument", ...]
+
+    def describe(self) -> str:
+        return "a tuple or set"
+
+
+@dataclass(frozen=True)
+class Generator:
+    """A comprehension that a reduction has yet to consume."""
+
+    steps: tuple[Step, ...]
+    element: Value
+
+    def describe(self) -> str:
+        return "a comprehension, which needs sum, min or the like around it"
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The energy plus multiples of costs."""
+
+    multiples: Mapping[str, float]
+
+    def describe(self) -> str:
+        return "an energy or cost, which only a query such as min(E over all) turns into a number"
+
+
+@dataclass(frozen=True)
+class MixOver:
+    mix: Mix
+    query: Query  # whose beta and summands are still to come
+
+    def describe(self) -> str:
+        return "an energy over a set, which only min, softmin and mean take"
+
+
+@dataclass(frozen=True)
+class Truth:
+    label_of: Callable[[str, Span], Value]
+
+    def describe(self) -> str:
+        return "the given labels; name an output, as in truth.y"
+
+
+@dataclass(frozen=True)
+class Function:
+    call: Callable[[Sequence["Argument"], Mapping[str, "Argument"], Span], "Meaning"]
+
+    def describe(self) -> str:
+        return "a function; call it with ( )"
+
+
+@dataclass(frozen=True)
+class Net(Function):
+    """See nets.py."""
+
+    stages: tuple[Any, ...]
+    weights: Callable[[Span], list[Value]]
+    part: Callable[[str, Span], "Meaning"]
+
+    def describe(self) -> str:
+        return "a net; call it with ( )"
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """An output that a lattice's labels make up."""
+
+    alphabet: Index
+    tokens: Index | None  # that spans lie along; a sequence has none
+
+    def describe(self) -> str:
+        return "an output that a lattice spells, which only its arcs can weigh"
+
+
+Meaning = Spelled | Value | DomainName | Group | Generator | Mix | MixOver | Truth | Function
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A meaning, with the place to blame if it is the wrong kind."""
+
+    meaning: Meaning
+    span: Span
+
+    def wrong(self, wanted: str, hint: str | None = None) -> Exception:
+        return fault(f"expected {wanted}, but this is {self.meaning.describe()}", self.span, hint)
+
+    @property
+    def value(self) -> Value:
+        if not isinstance(self.meaning, Value):
+            raise self.wrong("a value")
+        return self.meaning
+
+    @property
+    def number(self) -> Value:
+        """A label of a numeric domain becomes its value."""
+        value = self.value
+        if value.body.kind == "text":
+            raise self.wrong("a number")
+        if value.domain is None:
+            return value
+        return dataclasses.replace(value, body=_label_value(value.body, value.domain, self.span), is_label=False)
+
+    @property
+    def scalar(self) -> Expr:
+        if self.value.axes:
+            raise self.wrong("a single number", "index it, or reduce it with sum( ) or the like")
+        return self.number.body
+
+    @property
+    def whole(self) -> Expr:
+        if self.scalar.kind == "real":
+            raise self.wrong("a whole number", "'//' divides whole numbers, and int( ) rounds towards 0")
+        return ex.cast(self.scalar, "int")
+
+    @property
+    def text(self) -> Value:
+        if self.value.body.kind != "text":
+            raise self.wrong("text", "name(label) gives a label's text" if self.value.is_label else None)
+        return self.value
+
+    @property
+    def constant(self) -> Any:
+        """The number or text, which must be known when the model is compiled."""
+        body = self.value.body if self.value.body.kind == "text" and not self.value.axes else self.scalar
+        return _folded(body, self.span)
+
+    @property
+    def constant_array(self) -> Array:
+        value = self.number
+        shape = [_folded(axis.extent, self.span) for axis in value.axes]
+        if value.axes and value.body.op == "read" and value.body.args == tuple(map(ex.index, value.axes)):
+            whole = value.body.data.content
+            if isinstance(whole, np.ndarray) and list(whole.shape) == shape:
+                return whole
+        elements = [_folded(value.at([ex.const(i) for i in place]), self.span) for place in np.ndindex(*shape)]
+        return np.reshape(elements, shape)
+
+
+def _folded(expr: Expr, span: Span) -> Any:
+    def unroll(part: Expr) -> Expr | None:
+        if part.op in ex.REDUCTIONS and part.args[0].op == "const" and part.args[0].data <= 10_000:
+            return ex.rewrite(ex.unrolled(part), unroll)
+        return None
+
+    result = ex.rewrite(expr, unroll) if expr.uses <= {"check"} else expr
+    if result.op != "const":
+        raise fault("this must be a constant", span)
+    return result.data
+
+
+def describe_axis(axis: Index) -> str:
+    if axis.type:
+        return axis.type.name
+    return str(axis.extent.data) if axis.extent.op == "const" else "a varying length"
+
+
+def label_count(domain: Domain) -> Expr:
+    """How many values an output or latent of the domain has."""
+    if domain.values is not None:
+        return ex.const(len(domain.values))
+    return ex.node("label_count" if domain.has_spare else "extent", "int", data=domain.name)
+
+
+def is_symbolic(domain: Domain) -> bool:
+    return isinstance(domain.values, tuple) and any(isinstance(value, str) for value in domain.values)
+
+
+def _label_value(place: Expr, domain: Domain, span: Span) -> Expr:
+    if isinstance(domain.values, range):
+        return place
+    if is_symbolic(domain):
+        hint = "compare it with one of its values, quoted if a declaration has the same name"
+        raise fault(f"a label of {domain.name} is not a number", span, hint)
+    if domain.has_spare:
+        problem = f"a value of {domain.name} that training never met is used as a number"
+        place = ex.ensure(place, ex.apply("less", place, label_count(domain)), str(span), problem)
+    is_real = any(isinstance(value, float) for value in domain.values or ())
+    return ex.node("label_value", "real" if is_real else "int", place, data=domain.name)
+
+
+def label_name(place: Expr, domain: Domain) -> Expr:
+    return ex.node("label_name", "text", place, data=domain.name)
+
+
+def constant_place(value: Any, domain: Domain, span: Span) -> Expr:
+    assert domain.values is not None
+    if value not in domain.values:
+        names = [] if isinstance(domain.values, range) else [str(label) for label in domain.values]
+        listed = ", ".join(names[:12]) if names else f"0 to {len(domain.values) - 1}"
+        hint = did_you_mean(value, names) if isinstance(value, str) else None
+        raise fault(f"{value!r} is not a value of {domain.name}", span, hint or f"its values are {listed}")
+    return ex.const(domain.values.index(value))
+
+
+def axis_of(argument: Argument) -> Index:
+    """What a domain, a size, a set of features or a whole number stands for in brackets or after `in`."""
+    meaning = argument.meaning
+    if isinstance(meaning, DomainName):
+        return meaning.axis.fresh()
+    if isinstance(meaning, Value) and meaning.names and meaning.names.kind == "features":
+        return meaning.axes[-1].fresh()
+    if not isinstance(meaning, Value) or meaning.axes or meaning.body.kind in ("real", "text"):
+        raise argument.wrong("a size, a domain or a whole number")
+    extent = argument.whole
+    if not extent.is_fixed:
+        raise fault("a length cannot depend on variables or parameters", argument.span, "filter with 'if' instead")
+    if extent.op == "const" and extent.data < 0:
+        raise fault(f"a length cannot be negative; this is {extent.data}", argument.span)
+    is_size = meaning.type is not None and meaning.type.kind == "size"
+    return Index("k", extent, meaning.names or (meaning.type if is_size else None))

@@ -1,0 +1,54 @@
+"""Given answers as the labels of copies of their samples, so that any query can score them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.data.dataset import Dataset, Origin
+from ebmdsl.data.packing import Packer
+from ebmdsl.errors import DataError, UsageError, unknown_choice
+from ebmdsl.program.schema import Schema
+
+
+@dataclasses.dataclass(frozen=True)
+class _Candidates(Origin):
+    samples: Sequence[int] = ()
+    ranks: Sequence[int] = ()
+
+    def of(self, sample: int, row: int = 0) -> str:
+        return f"sample {self.samples[sample]}, candidate {self.ranks[sample]}"
+
+
+def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[Dataset, list[int]]:
+    """A sample for each candidate, and how many each of the given samples has."""
+    candidates = candidates.tolist() if hasattr(candidates, "tolist") else candidates
+    is_nested = isinstance(candidates, list | tuple) and all(
+        isinstance(c, list | tuple | np.ndarray) for c in candidates
+    )
+    if not is_nested or len(candidates) != len(dataset):
+        raise UsageError(f"the candidates are a list for each of the {len(dataset)} samples")
+    outputs, counts = schema.with_role("output"), np.array(list(map(len, candidates)), np.int64)
+    names, owners = [field.name for field in outputs], ops.owners(counts)
+    origin, samples = _Candidates(samples=owners.tolist(), ranks=ops.ordinals(counts).tolist()), []
+    for number, candidate in enumerate(candidate for own in candidates for candidate in own):
+        if not isinstance(candidate, Mapping) and len(names) != 1:
+            raise DataError(f"{origin.of(number)}: a candidate maps the outputs' names to their values")
+        labels = candidate if isinstance(candidate, Mapping) else {names[0]: candidate}
+        for name in labels.keys() - {field.name for field in schema.with_role("output", "latent")}:
+            raise DataError(f"{origin.of(number)}: {unknown_choice('output', name, names)}")
+        samples.append({**labels, **{size: int(lengths[owners[number]]) for size, lengths in dataset.sizes.items()}})
+    packed = Packer(dataclasses.replace(schema, fields=tuple(outputs)), np.dtype(float), origin, {}).from_samples(
+        samples
+    )
+    copies = dataset[owners]
+    for size, lengths in ((size, copies.sizes[size]) for size in schema.sizes):
+        for number in np.flatnonzero((packed.sizes[size] != lengths) & (packed.counts([size]) + lengths > 0))[:1]:
+            raise DataError(
+                f"{origin.of(number)}: {size} is {packed.sizes[size][number]}, but {lengths[number]} in the sample"
+            )
+    labelled = copies.with_columns(copies.fields, copies.columns | packed.columns)
+    labelled = dataclasses.replace(labelled, sizes=packed.sizes, _starts={})  # a sequence has a size of its own
+    return dataclasses.replace(labelled, numbers=packed.numbers, origin=origin), counts.tolist()

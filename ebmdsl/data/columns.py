@@ -1,0 +1,229 @@
+"""From a field's values to its column: each value is checked against the field's type."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import without_loss
+from ebmdsl.data.dataset import MISSING, Coded, Dataset, FeatureRows
+from ebmdsl.data.distinct import numbered
+from ebmdsl.errors import DataError, did_you_mean
+from ebmdsl.program.schema import Field, Label, Schema
+
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+# Takes an element's number and what is wrong with it.
+_Complaint = Callable[[int, str], DataError]
+
+
+class LabelIndex:
+    """Finds a label's place in a domain. A number may be written as text, as in a column file."""
+
+    def __init__(self, values: Sequence[Label]) -> None:
+        self._places = {value: place for place, value in enumerate(values)}
+
+    def find(self, label: Any) -> int | None:
+        if label in self._places:
+            return self._places[label]
+        if not isinstance(label, str):
+            return self._places.get(str(label))
+        for form in ("NFC", "NFD"):  # an accent is a character of its own in some editors
+            if (spelling := unicodedata.normalize(form, label)) in self._places:
+                return self._places[spelling]
+        return self._places.get(parsed_number(label))
+
+
+def parsed_number(value: Any) -> Any:
+    """The number that some text spells, or else the value as it is."""
+    if not isinstance(value, str) or not _NUMBER.fullmatch(value):
+        return value
+    return int(value) if value.lstrip("+-").isdigit() and len(value) < 100 else float(value)
+
+
+def make_column(
+    schema: Schema, dataset: Dataset, field: Field, values: Any, given: Array, dtype: np.dtype[Any], from_text: bool
+) -> Any:
+    """`values` holds the elements of the samples that are `given`; the others' labels are missing."""
+
+    def complaint(element: int, problem: str) -> DataError:
+        return DataError(f"{dataset.where_element(field, element)} {problem}")
+
+    shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
+    present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
+    if field.kind == "real":
+        values = [parsed_number(v) for v in values] if from_text else values
+        if field.role == "output":
+            return _real_labels(field, values, present, dtype, complaint).reshape(shape)
+        return _reals(values, dtype, complaint).reshape(shape)
+    if field.kind == "features":
+        return _features(values, dtype, complaint)
+    if not given.any() and (field.kind == "index" or (field.kind == "label" and schema.domain(field.values).values)):
+        return np.full(shape, MISSING)
+    coded = _coded(values, present, complaint)
+
+    def convert(function: Callable[[Any], Any]) -> list[Any]:
+        results = []
+        for code, value in enumerate(coded.values):
+            try:
+                if value is None and field.role == "input":
+                    raise ValueError("only labels may be missing")
+                results.append(function(value))
+            except ValueError as error:
+                raise complaint(int(np.argmax(coded.codes == code)), f"is {value!r}: {error}") from None
+        return results
+
+    if field.kind == "text":
+        return Coded(
+            coded.codes.reshape(shape), coded.values if set(map(type, coded.values)) == {str} else convert(_text)
+        )
+    if field.kind == "label":
+        domain = schema.domain(field.values)
+        if domain.values is None:
+            return Coded(coded.codes.reshape(shape), convert(_free_tag if domain.tags_of else _free_label))
+        places = convert(_label_finder(domain.name, domain.values))
+        return np.array(places, np.int64)[coded.codes].reshape(shape)
+    numbers = np.array(convert(lambda v: _whole(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
+    if field.kind == "index":
+        assert field.values is not None
+        bounds = np.repeat(dataset.counts([field.values]), dataset.counts(field.shape))
+        is_given = np.array([value is not None for value in coded.values], bool)[coded.codes]
+        for element in np.flatnonzero(is_given & ((numbers < 0) | (numbers >= bounds)))[:1]:
+            limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
+            raise complaint(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
+    return numbers.reshape(shape)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating | np.bool_)
+
+
+def _reals(values: Any, dtype: np.dtype[Any], complaint: _Complaint) -> Array:
+    """In `dtype`, or in float64 if that would round them."""
+    if is_on_device(values):
+        if values.dtype.kind in "biuf" and np.isfinite(placed := without_loss(values, dtype)).all():
+            return placed
+        values = to_host(values)  # to find what is wrong
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+        values = values.tolist() if isinstance(values, np.ndarray) else values
+        for element, value in enumerate(values):
+            if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
+                raise complaint(element, f"is {value!r:.40}: it must be a number")
+        values = np.array(values, np.float64)
+    column = without_loss(values, dtype)
+    if values.dtype.kind == "f" and not np.isfinite(column).all():
+        element = int(np.argmin(np.isfinite(column)))
+        raise complaint(element, f"is {'NaN' if math.isnan(column[element]) else column[element]}: it must be finite")
+    return column.copy() if column is values else column
+
+
+def _real_labels(
+    field: Field, values: Any, present: Array | None, dtype: np.dtype[Any], complaint: _Complaint
+) -> Array:
+    """NaN stands for one that is missing."""
+    if not isinstance(values, list) and (values := to_host(values)).dtype.kind in "biuf":
+        is_missing = np.isnan(values)
+        values = np.where(is_missing, 0, values)
+    else:
+        is_missing = np.array([value is None or (_is_number(value) and value != value) for value in values], bool)
+        values = [0 if gap else value for value, gap in zip(values, is_missing, strict=True)]
+    places = np.arange(len(values)) if present is None else np.flatnonzero(present)
+    numbers = _reals(values, dtype, lambda at, problem: complaint(int(places[at]), problem))
+    low, high = np.array(field.bounds, numbers.dtype)
+    for at in np.flatnonzero(~is_missing & ((numbers < low) | (numbers > high)))[:1]:
+        raise complaint(int(places[at]), f"is {values[at]}: its bounds are [{low:g}, {high:g}]")
+    column = np.full(len(values) if present is None else len(present), np.nan, numbers.dtype)
+    column[places[~is_missing]] = numbers[~is_missing]
+    return column
+
+
+def _coded(values: Any, present: Array | None, complaint: _Complaint) -> Coded:
+    if isinstance(values, Coded):
+        coded = values
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        is_whole = values.dtype.kind == "i"
+        distinct, codes = numbered(values.astype(np.int64)) if is_whole else np.unique(values, return_inverse=True)
+        coded = Coded(codes, distinct.tolist())
+    else:
+        items = values.tolist() if isinstance(values, np.ndarray) else values
+        try:
+            coded = Coded.of(items)
+        except TypeError:
+            element = next(n for n, item in enumerate(items) if not (item is None or np.isscalar(item)))
+            place = element if present is None else int(np.flatnonzero(present)[element])
+            raise complaint(place, f"is {items[element]!r:.40}: it must be a single value") from None
+        coded = Coded(coded.codes, [v.item() if isinstance(v, np.generic) else v for v in coded.values])
+    if present is None:
+        return coded
+    codes = np.full(len(present), len(coded.values))
+    codes[present] = coded.codes
+    return Coded(codes, [*coded.values, None])
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("it must be text")
+    return value
+
+
+def _whole(value: Any) -> int:
+    if value is None:
+        return MISSING
+    if not _is_number(value) or not abs(value) < 2**62 or value != int(value):
+        raise ValueError("it must be a whole number")
+    return int(value)
+
+
+def _free_label(value: Any) -> Label | None:
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() else value
+    if value is None or isinstance(value, str | int):
+        return value
+    raise ValueError("a label is text or a finite number")
+
+
+def _free_tag(value: Any) -> Any:
+    if value is None or value == "O" or (isinstance(value, str) and value[:2] in ("B-", "I-") and value[2:]):
+        return value
+    raise ValueError("spans are written as the tags O, B-KIND and I-KIND")
+
+
+def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:
+    index = LabelIndex(values)
+
+    def find(label: Any) -> int:
+        place = MISSING if label is None else index.find(label)
+        if place is not None:
+            return place
+        if isinstance(values, range):
+            raise ValueError(f"{name} has the values 0 to {len(values) - 1}")
+        listed = ", ".join(map(repr, values[:12])) + (", ..." if len(values) > 12 else "")
+        hint = did_you_mean(str(label), [value for value in values if isinstance(value, str)])
+        raise ValueError(f"{name} has the values {listed}" + (f"; {hint}" if hint else ""))
+
+    return find
+
+
+def _features(rows: Any, dtype: np.dtype[Any], complaint: _Complaint) -> FeatureRows:
+    names: list[str] = []
+    scales: list[Any] = []
+    counts = np.zeros(len(rows), np.int64)
+    for element, row in enumerate(rows):
+        if isinstance(row, str) or not isinstance(row, Iterable):
+            raise complaint(element, f"is {row!r:.40}: it must be a list of names, or names with values")
+        for item in row.items() if isinstance(row, Mapping) else row:
+            name, scale = item if isinstance(item, list | tuple) and len(item) == 2 else (item, 1)
+            if not isinstance(name, str) or not _is_number(scale):
+                raise complaint(element, f"holds {item!r:.60}: a feature is a name, or a name with a number")
+            names.append(str(name))
+            scales.append(scale)
+            counts[element] += 1
+    owners = ops.owners(counts)
+    values = _reals(scales, dtype, lambda at, problem: complaint(owners[at], f"feature {names[at]!r} {problem}"))
+    coded = Coded.of(names)
+    return FeatureRows(ops.starts(counts), coded.codes, None if (values == 1).all() else values, coded.values)

@@ -1,0 +1,179 @@
+"""Samples packed into flat columns, with no padding."""
+
+import collections
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.errors import DataError
+from ebmdsl.program.schema import Extent, Field
+
+MISSING = -1  # the code of a label that is not given
+UNKNOWN = -2  # and of one that training never met
+
+Rows = slice | Array
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Values with many repeats: `values[codes]`."""
+
+    codes: Array
+    values: Sequence[Any]
+
+    @staticmethod
+    def of(items: Sequence[Any]) -> "Coded":
+        numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
+        return Coded(np.fromiter(map(numbers.__getitem__, items), np.int64, len(items)), list(numbers))
+
+    def met(self) -> list[Any]:
+        counts = np.bincount(self.codes.reshape(-1), minlength=len(self.values))
+        return [self.values[code] for code in np.flatnonzero(counts).tolist()]
+
+    def __getitem__(self, rows: Rows) -> "Coded":
+        return Coded(self.codes[rows], self.values)
+
+
+@dataclass(frozen=True)
+class FeatureRows:
+    """The features present in each row, joined end to end."""
+
+    starts: Array
+    ids: Array
+    scales: Array | None  # their values; None where all are 1
+    names: Sequence[str] = ()  # what the ids stand for, until a vocabulary renumbers them
+    products: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # see `sparse.py`
+
+    @property
+    def counts(self) -> Array:
+        return np.diff(self.starts)
+
+    @property
+    def values(self) -> Array:
+        return np.ones(len(self.ids), np.float32) if self.scales is None else self.scales
+
+    def __getitem__(self, rows: Rows) -> "FeatureRows":
+        entries = _rows_of(self.starts, rows)
+        scales = None if self.scales is None else self.scales[entries]
+        counts = self.starts[1:][rows] - self.starts[:-1][rows]
+        return FeatureRows(ops.starts(counts), self.ids[entries], scales, self.names)
+
+
+def _rows_of(starts: Array, segments: Rows) -> Rows:
+    if isinstance(segments, slice):
+        return slice(starts[segments.start], starts[segments.stop])
+    counts = starts[segments + 1] - starts[segments]
+    return np.asarray(np.repeat(starts[segments], counts) + ops.ordinals(counts))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where samples came from, for messages."""
+
+    file: str | None = None
+    lines: Sequence[int] | None = None  # where each sample starts
+    line_per_row: bool = False
+    first: int = 0  # the number of the first sample here, if these are a later piece of the file
+
+    def of(self, sample: int, row: int = 0) -> str:
+        line = "" if self.lines is None else f":{self.lines[sample - self.first] + row * self.line_per_row}"
+        return f"{self.file}{line}: sample {sample}" if self.file else f"sample {sample}"
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.file}: " if self.file else ""
+
+
+@dataclass(eq=False, repr=False)
+class Dataset:
+    """Samples, checked against a model and packed. `Model.read` makes one."""
+
+    fields: tuple[Field, ...]
+    columns: dict[str, Any]  # an array, Coded or FeatureRows for each input and output
+    sizes: dict[str, Array]
+    numbers: Array  # each sample's place in its origin
+    origin: Origin
+    packed_for: Any = None  # the declarations that it was checked against
+    weights: Array | None = None  # of each sample in the loss
+    prepared: Any = None  # what the last model to use it made of it
+    unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
+    doubts: tuple[str, ...] = ()  # warnings from reading that only matter if a trained model trains on it
+    _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self)} samples{f' from {self.origin.file}' if self.origin.file else ''}>"
+
+    def __getitem__(self, samples: slice | Sequence[int] | Array) -> "Dataset":
+        """The samples that a slice or a list of numbers picks."""
+        chosen: Rows = np.atleast_1d(np.arange(len(self))[samples])
+        if isinstance(samples, slice) and samples.step is None:
+            start, stop, _ = samples.indices(len(self))
+            chosen = slice(start, max(start, stop))
+        columns = {f.name: self.columns[f.name][_rows_of(self.starts(f.outer), chosen)] for f in self.fields}
+        sizes = {name: size[chosen] for name, size in self.sizes.items()}
+        weights = None if self.weights is None else self.weights[chosen]
+        numbers = self.numbers[chosen]
+        return Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
+
+    def as_given(self, result: Array, kernels: Kernels) -> Array:
+        """A result goes where the data came from: it stays on a device only if some of the data was there."""
+        return kernels.place(result) if any(map(is_on_device, self.columns.values())) else to_host(result)
+
+    @property
+    def weight_of_each(self) -> Array:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    def weighted(self, weights: Any) -> "Dataset":
+        values = weights.tolist() if hasattr(weights, "tolist") else weights
+        if not isinstance(values, list | tuple) or len(values) != len(self):
+            found = f"there are {len(values)}" if isinstance(values, list | tuple) else f"this is {values!r:.40}"
+            raise DataError(f"the weights must be a list of {len(self)} numbers, one a sample; {found}")
+        for sample, value in enumerate(values):
+            if not isinstance(value, numbers.Real) or not 0 <= value <= 1e300:  # type: ignore[operator]
+                raise DataError(
+                    f"{self.where(sample)}: its weight is {value!r:.40}; it must be a finite number, 0 or more"
+                )
+        return dataclasses.replace(self, weights=np.array(values, np.float64), prepared=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prepared": None}
+
+    def with_columns(self, fields: Sequence[Field], columns: dict[str, Any]) -> "Dataset":
+        return dataclasses.replace(self, fields=tuple(fields), columns=columns, prepared=None)
+
+    def counts(self, shape: Sequence[Extent]) -> Array:
+        """How many elements an array of this shape has in each sample."""
+        counts = np.ones(len(self), np.int64)
+        for extent in shape:
+            counts *= self.sizes[extent] if isinstance(extent, str) else extent
+        return counts
+
+    def starts(self, shape: tuple[Extent, ...]) -> Array:
+        if shape not in self._starts:
+            self._starts[shape] = ops.starts(self.counts(shape))
+        return self._starts[shape]
+
+    def shape_of(self, field: Field, sample: int) -> tuple[int, ...]:
+        return tuple(int(self.sizes[e][sample]) if isinstance(e, str) else e for e in field.shape)
+
+    def where(self, sample: int) -> str:
+        return self.origin.of(int(self.numbers[sample]))
+
+    def where_element(self, field: Field, element: int) -> str:
+        """Names an element of the joined column, such as "a.txt:7: sample 1: input x[3]"."""
+        starts = self.starts(field.shape)
+        sample = int(np.searchsorted(starts, element, "right")) - 1
+        index = [int(i) for i in np.unravel_index(element - starts[sample], self.shape_of(field, sample))]
+        place = self.origin.of(int(self.numbers[sample]), index[0] if index else 0)
+        return f"{place}: {field.role} {field.name}{index or ''}"

@@ -1,0 +1,125 @@
+"""Numbering a dataset's text, labels and features by a vocabulary, which can learn from it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.columns import LabelIndex
+from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded, Dataset
+from ebmdsl.data.vocabulary import Entries, NamedFeatures, TemplateFeatures, Vocabulary
+from ebmdsl.errors import DataError
+from ebmdsl.program.program import Program, Templates
+from ebmdsl.program.schema import Field, Label, tags_for
+
+
+def labels_in(dataset: Dataset) -> set[tuple[Any, Label]]:
+    """Each label that an open domain takes in the data, after the domain's name."""
+    fields = [f for f in dataset.fields if f.kind == "label" and isinstance(dataset.columns[f.name], Coded)]
+    return {(f.values, label) for f in fields for label in dataset.columns[f.name].met() if label is not None}
+
+
+def add_labels(vocabulary: Vocabulary, domain: str, labels: Iterable[Label]) -> None:
+    """Adds to an `auto` domain the labels that it lacks. It stays sorted, and the tags of its spans follow it."""
+    known = vocabulary.learned_labels.get(domain, ())
+    index = LabelIndex(known)
+    if not (new := {label for label in labels if index.find(label) is None}):
+        return
+    merged = vocabulary.learned_labels[domain] = sorted([*known, *new], key=lambda own: (isinstance(own, str), own))
+    for tags in vocabulary.schema.domains:
+        if tags.tags_of == domain:
+            vocabulary.learned_labels[tags.name] = list(tags_for(merged))
+
+
+def learn_labels(vocabulary: Vocabulary, labels: set[tuple[Any, Label]], prefix: str) -> None:
+    """Adds the result of `labels_in`. Raises a DataError, which starts with `prefix`, if a domain stays empty."""
+
+    def met_of(domain: str) -> set[Any]:
+        return {label for name, label in labels if name == domain}
+
+    tags = {domain.tags_of: domain.name for domain in vocabulary.schema.domains if domain.tags_of}
+    for domain in vocabulary.schema.domains:
+        if domain.values is None and not domain.tags_of:
+            kinds = {tag[2:] for tag in met_of(tags.get(domain.name, "")) if tag != "O"}
+            add_labels(vocabulary, domain.name, met_of(domain.name) | kinds)
+            if domain.name not in vocabulary.learned_labels:
+                raise DataError(f"{prefix}the training data has no value for the domain {domain.name}")
+
+
+def add_features(program: Program, vocabulary: Vocabulary, name: str, new: Any) -> None:
+    """Adds to the features `name` those of `new`, which is of the same class."""
+    known: Any = vocabulary.features.get(name)
+    if isinstance(known, TemplateFeatures):
+        new = known.merged(new, [parts for _, parts in entries_of(program, name)])
+    elif isinstance(known, NamedFeatures):
+        new = known | new
+    vocabulary.features[name] = new
+
+
+def entries_of(program: Program, name: str) -> Entries:
+    """Those of the `features` statement `name`."""
+    return next(templates.entries for templates in program.templates if templates.name == name)
+
+
+def names_on(program: Program, vocabulary: Vocabulary, axis: str) -> Sequence[Label]:
+    """A domain's labels, or the names of some features, in the order of the axes that they index."""
+    vocabulary.extent(axis)  # refuses while it is unknown
+    features = vocabulary.features.get(axis)
+    if features is None:
+        return vocabulary.labels(axis)
+    return features.names if isinstance(features, NamedFeatures) else features.describe(entries_of(program, axis))
+
+
+def encode(program: Program, raw: Batch) -> Batch:
+    """Number the data's text, labels and features. A vocabulary that is not yet learned adds those that it lacks."""
+    dataset, vocabulary = raw.data, raw.vocabulary
+    if not vocabulary.is_learned:
+        learn_labels(vocabulary, labels_in(dataset), dataset.origin.prefix)
+        for field in (field for field in dataset.fields if field.kind == "features"):
+            add_features(program, vocabulary, field.name, NamedFeatures.learn(dataset.columns[field.name]))
+    columns = {f.name: _encoded(f, dataset.columns[f.name], raw) for f in dataset.fields}
+    batch = dataclasses.replace(raw, data=dataset.with_columns(dataset.fields, columns))
+    for templates in program.templates:
+        columns[templates.name] = _extract(program, templates, batch)
+    vocabulary.is_learned = True
+    fields = program.schema.with_role("input", "output", "features")
+    outputs = [f.name for f in program.schema.discrete if f.role == "output" and raw.inference.candidates]
+    met = {name: columns[name][columns[name] >= 0] for name in outputs}
+    return dataclasses.replace(batch, data=dataset.with_columns(fields, columns), labels_met=met)
+
+
+def _encoded(field: Field, column: Any, batch: Batch) -> Any:
+    vocabulary, pool = batch.vocabulary, batch.pool
+    if field.kind == "real":
+        return column if batch.is_on_device else to_host(column)
+    if field.kind == "text":
+        return pool.numbers(column.values)[column.codes]
+    if field.kind == "features":
+        features = vocabulary.features[field.name]
+        assert isinstance(features, NamedFeatures)
+        return features.encode(column)
+    if isinstance(column, Coded):
+        labels = vocabulary.labels(field.values)
+        index, unseen = LabelIndex(labels), len(labels) if field.role == "input" else UNKNOWN
+        places = [MISSING if label is None else index.find(label) for label in column.values]
+        return np.array([unseen if place is None else place for place in places], np.int64)[column.codes]
+    return column
+
+
+def _extract(program: Program, templates: Templates, batch: Batch) -> Any:
+    with np.errstate(all="ignore"):
+        parts = iter(templates.stage(batch)[0])
+    entries = [list(itertools.islice(parts, count)) for _, count in templates.entries]
+    known = batch.vocabulary.features
+    if not batch.vocabulary.is_learned:
+        met, rows = TemplateFeatures.learn(batch.pool.strings, entries)
+        add_features(program, batch.vocabulary, templates.name, met)
+        if len(known[templates.name]) == len(met):  # then both number them alike
+            return rows
+    features = known[templates.name]
+    assert isinstance(features, TemplateFeatures)
+    return features.encode(batch.pool.strings, entries)

@@ -1,0 +1,80 @@
+"""Choosing a format by a file's name."""
+
+import dataclasses
+import functools
+import importlib
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ebmdsl import files
+from ebmdsl.data.formats.piece import Piece, Start
+from ebmdsl.data.formats.reading import Reading
+from ebmdsl.data.packing import Packer
+from ebmdsl.errors import DataError
+from ebmdsl.program.schema import Schema
+
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".npz": "npz",
+    ".txt": "conll",
+    ".conll": "conll",
+    ".conllu": "conllu",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".crfsuite": "crfsuite",
+}
+TABLE_DELIMITERS = {"csv": ",", "tsv": "\t"}
+
+
+def suffix_of(path: files.PathLike) -> str:
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def format_of(path: files.PathLike, reading: Reading, schema: Schema) -> str:
+    if reading.format is None and suffix_of(path) not in FORMATS:
+        raise DataError(
+            f"{path}: cannot tell the format; a data file's name ends in {', '.join(FORMATS)}, or that and .gz "
+            "(or give --format)"
+        )
+    format = reading.format or FORMATS[suffix_of(path)]
+    takes_features = any(field.kind == "features" for field in schema.with_role("input"))  # which no column holds
+    return "crfsuite" if takes_features and not reading.format and suffix_of(path) == ".txt" else format
+
+
+def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[Piece]:
+    """The file in order, as one piece or more. Each ends with the sample in which it reaches `size` characters.
+
+    With no size there is one piece, and an .npz file is always one.
+    """
+    files.as_path(path)
+    format = format_of(path, reading, packer.schema)
+    reading.require_fit(path, format)
+    packer = dataclasses.replace(packer, missing=reading.missing)
+    return _reader(format)(Start(str(path), packer, reading), size)
+
+
+def _reader(format: str) -> Callable[[Start, int | None], Iterator[Piece]]:
+    """Each format but the tables has a module of its name, which is imported when it is used."""
+    if format in TABLE_DELIMITERS:
+        from ebmdsl.data.formats import table
+
+        return functools.partial(table.pieces, TABLE_DELIMITERS[format])
+    return importlib.import_module(f"ebmdsl.data.formats.{format}").pieces  # type: ignore[no-any-return]
+
+
+def read_constant(path: files.PathLike) -> Any:
+    """An .npy array, JSON, or text: a table of numbers, or else one string a line."""
+    from ebmdsl.data.formats import constants, npz
+
+    if suffix_of(path) == ".npy":
+        return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
+    if suffix_of(path) != ".json":
+        return constants.read_lines(path, is_table=suffix_of(path) in (".csv", ".tsv"))
+    try:
+        return json.loads(files.read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path}: this is not JSON ({error})") from None

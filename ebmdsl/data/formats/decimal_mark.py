@@ -1,0 +1,57 @@
+"""Finding the decimal mark of a table."""
+
+from collections.abc import Iterator, Sequence
+
+from ebmdsl.data.formats import numbers
+from ebmdsl.data.formats.cells import PADDING
+from ebmdsl.data.formats.piece import Start
+from ebmdsl.data.formats.table_layout import Layout
+from ebmdsl.errors import DataError, warn
+
+_REMEDY = "say which is the decimal mark, with --decimal . or --decimal ,"
+
+
+class DecimalMark:
+    """The stated mark, or the one that a number in the columns that are read shows, or the delimiter's usual one.
+
+    It follows the pieces of one table in order, so that all are read alike.
+    """
+
+    def __init__(self, start: Start, layout: Layout) -> None:
+        self._start, self._known, schema = start, start.reading.decimal, start.packer.schema
+        self._read = [
+            p for field, places in layout.places.items() if numbers.holds_numbers(schema, field) for p in places
+        ]
+        self._read += [] if layout.weight is None else [layout.weight]
+        self._usual = "," if layout.header.delimiter == ";" else "."
+        unread = set(range(len(layout.header.names))).difference(self._read, *layout.places.values())
+        self._witnesses = [] if layout.header.delimiter == "," else sorted(unread)  # which can only raise a doubt
+        self._witnessed: str | None = None
+        self._guess: str | None = None  # tells of the first number that was read by the usual mark alone
+
+    def of_piece(self, rows: Sequence[Sequence[str]], offsets: Sequence[int], ends: bool) -> str:
+        """For the next piece, which perhaps `ends` the table."""
+        if self._known is None:
+            self._known = numbers.shown_mark(_cells(rows, self._read))
+            if self._guess and self._known not in (None, self._usual):
+                raise DataError(f"{self._guess}, but later numbers have the mark '{self._known}'; {_REMEDY}")
+        if self._known is not None:
+            return self._known
+        self._guess = self._guess or self._first_guess(rows, offsets)
+        self._witnessed = self._witnessed or numbers.shown_mark(_cells(rows, self._witnesses))
+        if ends and self._guess and self._witnessed not in (None, self._usual):
+            warn(f"{self._guess}, though a column that is not read has the mark '{self._witnessed}'; {_REMEDY}")
+        return self._usual
+
+    def _first_guess(self, rows: Sequence[Sequence[str]], offsets: Sequence[int]) -> str | None:
+        for number, cell in enumerate(_cells(rows, self._read)):
+            if self._usual in cell and numbers.is_ambiguous(cell):
+                return f"{self._start.at(offsets[number // len(self._read)])}: {cell!r} is taken to have a decimal mark"
+        return None
+
+
+def _cells(rows: Sequence[Sequence[str]], places: Sequence[int]) -> Iterator[str]:
+    """Row by row. There are none if no cell has a mark, which is quicker to find for all at once."""
+    cells = [row[place] for row in rows for place in places]
+    joined = "".join(cells)
+    return (cell.strip(PADDING) for cell in (cells if "." in joined or "," in joined else ()))

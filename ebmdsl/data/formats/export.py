@@ -1,0 +1,45 @@
+"""One sample's graph as a UAI file."""
+
+from typing import Any
+
+import numpy as np
+
+from ebmdsl import files
+from ebmdsl.data.formats import uai
+from ebmdsl.data.formats.by_suffix import suffix_of
+from ebmdsl.data.formats.factors import FactorList
+from ebmdsl.errors import UsageError, warn
+from ebmdsl.inference.discrete import DiscreteProblem
+
+
+def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
+    """Variables are numbered as declared, each row-major; running totals follow them."""
+    if suffix_of(files.as_path(path)) == ".bif":
+        raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
+    solver, layout = problem.graph, problem.layout
+    graphs, structure = solver.task.graphs.on_host, solver.task.structure
+    fields = layout.batch.vocabulary.schema.with_role("output", "latent")
+    named = {field.name: solver.variables[layout.positions[field.name]] for field in fields}
+    order = np.concatenate([*named.values(), np.flatnonzero(solver.task.is_running_total)])
+    numbers, factors = np.argsort(order), range(len(structure.table_at))
+    scopes = [*([n] for n in range(len(order))), *(numbers[structure.scope(f)].tolist() for f in factors)]
+    tables = [*(graphs.energies[graphs.own(v)].astype(np.float64) for v in order), *map(graphs.table, factors)]
+    is_forbidden = bool(solver.offsets[0] == np.inf)
+    if is_forbidden:
+        scopes, tables = [*scopes, []], [*tables, np.array(np.inf)]
+    text, shift = uai.write(FactorList(structure.counts[order].tolist(), scopes, tables))
+    files.write_atomically(path, text.encode())
+    if any(np.ptp(t[t < np.inf]) > uai.LARGEST_PLAIN_ENERGY for t in tables if t.min() < np.inf):
+        warn(f"{path}: some weights are below 1e-304; ebmdsl reads them in full, but other tools may take them for 0")
+    ends = np.cumsum([len(variables) for variables in named.values()]).tolist()
+    result: dict[str, Any] = {
+        "output": str(path),
+        "shift": shift + (0 if is_forbidden else float(solver.offsets[0])),
+        "variables": {name: [end - len(named[name]), end] for name, end in zip(named, ends, strict=True)},
+    }
+    if clamp:
+        given = solver.given[order]
+        evidence = {v: int(given[v]) for v in np.flatnonzero(given >= 0).tolist()}
+        result["evidence"] = f"{path}.evid"
+        files.write_atomically(result["evidence"], uai.write_evidence(evidence).encode())
+    return result

@@ -1,0 +1,41 @@
+"""The marks of a missing label that text formats have by default, and labels that are read with them."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from ebmdsl.data.dataset import Coded
+from ebmdsl.data.formats.numbers import holds_numbers
+from ebmdsl.data.missing import Marks
+from ebmdsl.data.packing import Packer
+from ebmdsl.program.schema import Field
+
+# As R, Excel, pandas and databases write a missing value in a table.
+NOT_AVAILABLE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
+_NO_NUMBER = {form for mark in (*NOT_AVAILABLE, "None") for form in (mark, mark.lower(), mark.upper(), mark.title())}
+_BEYOND_DOUBT = ("", "_")  # where a format has these, it defines them
+
+
+def marks_in_text(packer: Packer, field: Field, further: Collection[str] = ()) -> Marks:
+    """Every text format has the empty cell and ?, and words such as NA for a number. Some have `further` marks."""
+    is_number = holds_numbers(packer.schema, field) and not field.is_sequence
+    return packer.marks(field, ["", "?", *further, *(_NO_NUMBER if is_number else ())])
+
+
+def read_labels(
+    field: Field, cells: Coded, marks: Marks, where: Callable[[int], str], text_of: Callable[[str], str] | None = None
+) -> Coded:
+    """With None for each mark, and `text_of` each other cell. `where` names the line of an element."""
+    values: Sequence[str | None] = cells.values if text_of is None else list(map(text_of, cells.values))
+    if not marks.values:
+        return Coded(cells.codes, values)
+    is_mark = [cell.strip(" \t\u00a0") in marks for cell in cells.values]
+    for code in np.flatnonzero(is_mark).tolist():
+        if marks.on_doubt and (mark := cells.values[code].strip()) not in _BEYOND_DOUBT:
+            marks.on_doubt(
+                f"{where(int(np.argmax(cells.codes == code)))}: each {mark!r} of {field} is read as a missing label; "
+                f"give --missing '' if it is a label, or else --missing {mark!r}"
+            )
+    return Coded(
+        cells.codes, [None if is_missing else value for value, is_missing in zip(values, is_mark, strict=True)]
+    )

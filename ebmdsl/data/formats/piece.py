@@ -1,0 +1,108 @@
+"""A data file is read as a stream of pieces, each a run of whole samples. A piece can be pickled."""
+
+import dataclasses
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl import files
+from ebmdsl.data.dataset import Dataset, Origin
+from ebmdsl.data.formats.reading import Reading
+from ebmdsl.data.packing import Packer
+from ebmdsl.errors import DataError, UsageError
+from ebmdsl.program.schema import Field
+
+Answers = Sequence[Mapping[str, Any]]
+
+LINE_END = re.compile(r"\n")
+BLANK_LINE = re.compile(r"^[ \t]*\n", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where in which file a piece starts, and how to read it."""
+
+    path: str
+    packer: Packer
+    reading: Reading
+    line: int = 1
+    sample: int = 0
+
+    def after(self, lines: int, samples: int) -> "Start":
+        return dataclasses.replace(self, line=self.line + lines, sample=self.sample + samples)
+
+    def at(self, offset: int) -> str:
+        """Names the line that comes so many after the first."""
+        return f"{self.path}:{self.line + offset}"
+
+    def packer_for(self, offsets: Sequence[int], line_per_row: bool = False) -> Packer:
+        """For samples that begin so many lines after the first."""
+        lines = [self.line + offset for offset in offsets]
+        return self.packer.at(Origin(self.path, lines, line_per_row, self.sample))
+
+    def chunks(self) -> Iterator[str]:
+        return files.text_chunks(self.path, self.reading.encoding, ", or name its encoding, as in --encoding cp1252")
+
+    def texts(self, boundary: re.Pattern[str], size: int | None) -> Iterator[str]:
+        """The file's text, cut at the first boundary after each `size` characters. There is always one text."""
+        held: list[str] = []
+        length, is_first = 0, True
+        for chunk in self.chunks():
+            begin = 0
+            while size is not None and (cut := boundary.search(chunk, begin + max(size - length - 1, 0))):
+                yield "".join([*held, chunk[begin : cut.end()]])
+                held, length, begin, is_first = [], 0, cut.end(), False
+            held.append(chunk[begin:])
+            length += len(chunk) - begin
+        if length or is_first:
+            yield "".join(held)
+
+
+@dataclass(frozen=True)
+class Piece(ABC):
+    start: Start
+
+    @property
+    def lacks_header(self) -> bool:
+        """Whether it is of a table that has none."""
+        return False
+
+    @abstractmethod
+    def pack(self) -> Dataset:
+        """Its samples, perhaps none, numbered as they are in the whole file."""
+
+    @abstractmethod
+    def with_answers(self, answers: Answers) -> bytes:
+        """The piece in its own format, with an answer for each sample. Those of all pieces add up to a file."""
+
+
+def split_lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def join_lines(lines: Sequence[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+
+
+def making_way(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
+    """What the data's own names become beside the answers' names."""
+    renamed = {}
+    for name in names:
+        new_name = name
+        while new_name in taken or (new_name != name and new_name in names):
+            new_name = f"given_{new_name}"
+        renamed[name] = new_name
+    return renamed
+
+
+def token_labels(field: Field, answers: Answers, tokens: int) -> list[str]:
+    """An output's answers, for a format that has one line for each token and tabs between its columns."""
+    labels = [str(label) for answer in answers for label in answer[field.name]] if len(field.shape) == 1 else None
+    if labels is None or len(labels) != tokens:
+        raise UsageError(f"{field} has not one value for each token, so this format cannot hold it; write .jsonl")
+    for label in set(labels):
+        if not label.strip(" ") or re.search("[\t\r\n]", label):
+            raise DataError(f"this format cannot hold the label {label!r} of {field}; write .jsonl")
+    return labels

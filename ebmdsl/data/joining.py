@@ -1,0 +1,67 @@
+"""Several datasets as one."""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import Coded, Dataset, FeatureRows, Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Origins(Origin):
+    """Samples from several places, numbered straight through. A message still names each in its own file."""
+
+    _firsts: list[int] = dataclasses.field(default_factory=list)
+    _parts: list[tuple[Origin, Array]] = dataclasses.field(default_factory=list)
+
+    def adopt(self, dataset: Dataset, first: int) -> Dataset:
+        """The same samples, numbered from `first`, which is above all numbers so far."""
+        origin = dataset.origin
+        self._firsts.append(first)
+        lines: Any = None if origin.lines is None else np.asarray(origin.lines)  # a fifth of a list's memory
+        self._parts.append((dataclasses.replace(origin, lines=lines), np.array(dataset.numbers)))
+        return dataclasses.replace(dataset, numbers=first + np.arange(len(dataset)), origin=self, prepared=None)
+
+    def of(self, sample: int, row: int = 0) -> str:
+        part = bisect.bisect_right(self._firsts, sample) - 1
+        origin, numbers = self._parts[part]
+        return origin.of(int(numbers[sample - self._firsts[part]]), row)
+
+
+def join(parts: Sequence[Dataset]) -> Dataset:
+    """They have the same origin, and are all as they were read or all numbered by one vocabulary."""
+    first, *rest = [part for part in parts if len(part)] or parts[:1]
+    if not rest:
+        return first
+    parts = [first, *rest]
+    columns = {field.name: _column([part.columns[field.name] for part in parts]) for field in first.fields}
+    sizes = {name: np.concatenate([part.sizes[name] for part in parts]) for name in first.sizes}
+    is_weighted = any(part.weights is not None for part in parts)
+    weights = np.concatenate([part.weight_of_each for part in parts]) if is_weighted else None
+    numbers = np.concatenate([part.numbers for part in parts])
+    return Dataset(first.fields, columns, sizes, numbers, first.origin, first.packed_for, weights, unread=first.unread)
+
+
+def _column(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Coded):
+        return _coded(parts)
+    if not isinstance(parts[0], FeatureRows):
+        return np.concatenate(parts)
+    starts = ops.starts(np.concatenate([part.counts for part in parts]))
+    scales = None if all(part.scales is None for part in parts) else np.concatenate([part.values for part in parts])
+    if not any(part.names for part in parts):
+        return FeatureRows(starts, np.concatenate([part.ids for part in parts]), scales)
+    names = _coded([Coded(part.ids, part.names) for part in parts])
+    return FeatureRows(starts, names.codes, scales, names.values)
+
+
+def _coded(parts: Sequence[Coded]) -> Coded:
+    merged = Coded.of([value for part in parts for value in part.values])
+    tables = np.split(merged.codes, np.cumsum([len(part.values) for part in parts])[:-1])
+    return Coded(np.concatenate([table[part.codes] for table, part in zip(tables, parts, strict=True)]), merged.values)

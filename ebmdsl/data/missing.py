@@ -1,0 +1,117 @@
+"""Missing labels: the marks that stand for one in data, and other libraries' ways of saying so."""
+
+import math
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.data.columns import LabelIndex, parsed_number
+from ebmdsl.errors import UsageError, warn
+from ebmdsl.program.schema import Field, Label, Schema
+
+_PLAIN_TYPES = {str, int, bool, type(None)}
+
+
+def stated_marks(given: Any) -> tuple[Label, ...] | None:
+    """The option `missing`, checked: one mark, or several."""
+    if given is None:
+        return None
+    marks = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    plain = tuple(mark.item() if isinstance(mark, np.generic) else mark for mark in marks)
+    if not all(isinstance(mark, str | int | float) for mark in plain):
+        raise UsageError(f"missing is a text or a number that marks a missing label, or a list of them; not {given!r}")
+    return plain
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The values that stand for a missing label of one field."""
+
+    values: frozenset[Label] = frozenset()  # a number is there both as itself and as text
+    # Takes a warning, where they are a format's defaults that training could also learn as labels.
+    on_doubt: Callable[[str], None] | None = None
+
+    @staticmethod
+    def of(
+        schema: Schema,
+        field: Field,
+        usual: Collection[Label],
+        stated: Collection[Label] | None,
+        learned: Mapping[str, Sequence[Label]],
+        on_doubt: Callable[[str], None] | None = None,
+    ) -> "Marks":
+        """The `stated` marks, or else the format's `usual` ones. An empty cell stays a mark wherever it is usual.
+
+        A declared label is never a mark, and one that training has `learned` is no usual mark. An input has none.
+        Doubts are warned of at once before the first training, and later go to `on_doubt`.
+        """
+        marks = list(usual) if stated is None else [*(mark for mark in usual if mark == ""), *stated]
+        if field.role != "output" or not marks:
+            return Marks()
+        marks = [form for mark in marks for form in (str(mark), parsed_number(mark))]
+        if field.kind != "label":
+            count = field.values if isinstance(field.values, int) else 0
+            return Marks(frozenset(mark for mark in marks if not _is_index(parsed_number(mark), count)))
+        domain = schema.domain(field.values)
+        labels = LabelIndex(domain.values or (learned.get(domain.name, ()) if stated is None else ()))
+        is_open = domain.values is None and not domain.tags_of and stated is None
+        on_doubt = on_doubt if domain.name in learned else warn
+        return Marks(frozenset(mark for mark in marks if labels.find(mark) is None), on_doubt if is_open else None)
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, str | int | float | np.number) and value in self.values
+
+    def blanked(self, field: Field, values: Any) -> Any:
+        """A flat array or list, with None for each mark and each of `is_absent`, or NaN in an array of reals."""
+        if field.kind == "features" or (field.kind == "real" and field.role == "input"):
+            return values
+        if is_on_device(values):
+            if not self.values:
+                return values
+            values = to_host(values)
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+            is_gap = np.isin(values, [mark for mark in self.values if not isinstance(mark, str)])
+            if field.kind == "real":
+                return np.where(is_gap, np.nan, values) if is_gap.any() else values
+            is_gap |= values != values
+            return np.where(is_gap, np.array(None), values).tolist() if is_gap.any() else values
+        items = values.tolist() if isinstance(values, np.ndarray) else values
+        if set(map(type, items)) <= _PLAIN_TYPES and (not self.values or self.values.isdisjoint(items)):
+            return items
+        return [None if is_absent(item) or item in self else item for item in map(decoded, items)]
+
+
+def _is_index(value: Any, count: int) -> bool:
+    return not isinstance(value, str) and 0 <= value < count and value % 1 == 0
+
+
+def decoded(value: Any) -> Any:
+    """Text that is stored as bytes, as by h5py or Python 2. Other bytes stay, and are refused as no text."""
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        return value
+
+
+def is_absent(value: Any) -> bool:
+    """Whether it is None, NaN, a masked entry or `pandas.NA`. A library that is not imported has made no values."""
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or value is _loaded("pandas", "NA") or value is _loaded("numpy.ma", "masked")
+
+
+def _loaded(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None)
+
+
+def unmasked(value: Any, depth: int = 0) -> Any:
+    """With None for each masked entry of a NumPy array, which may lie in lists that are up to `depth` deep."""
+    if (masked_array := _loaded("numpy.ma", "MaskedArray")) is None:
+        return value
+    if isinstance(value, masked_array):
+        return np.where(value.mask, np.array(None), value.data)[()] if value.mask.any() else value.data
+    return [unmasked(item, depth - 1) for item in value] if depth > 0 and isinstance(value, list | tuple) else value

@@ -1,0 +1,177 @@
+"""What runs on a Dask worker, and how a step gets there.
+
+Compiled code cannot be pickled, so a worker compiles the model for itself. In a step, the model or an objective
+then stands for the worker's own, and a point is its values alone: its patterns travel once.
+"""
+
+import dataclasses
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.backends.threads import single_threaded_blas
+from ebmdsl.distributed.shards import Share
+from ebmdsl.distributed.store import Store
+from ebmdsl.errors import BackendError, EbmError, collecting_warnings
+from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.objective import Objective
+from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.sparse import Pattern
+
+_VERSION = sys.modules["ebmdsl"].__version__
+_SHARE_OF_MEMORY_KEPT = 0.25
+
+
+@dataclass(frozen=True)
+class Request:
+    setup: bytes | None  # starts a store afresh; see `setup`
+    done: int  # the entries of the log that the store must have seen
+    log: Sequence[bytes]  # those that follow
+    step: bytes
+    is_lasting: bool  # the step is the log's next entry
+
+    def __repr__(self) -> str:  # Dask prints a task's arguments when it fails
+        return "<Request>"
+
+
+@dataclass(frozen=True)
+class Reply:
+    address: str
+    is_behind: bool = False  # the store is gone, or not as far as the request expects, so nothing was done
+    result: bytes = b""
+    fault: EbmError | MemoryError | None = None
+    warnings: Sequence[str] = ()
+
+
+class Holder:
+    """A task's result, so that Dask frees the store when its client goes. A copy of it is empty: no data travels."""
+
+    store: Store
+
+    def __init__(self) -> None:
+        self.done = -1
+        self.patterns: list[Pattern] = []
+        self._objectives: dict[str | None, Objective] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Holder, ()
+
+    def start(self, setup: bytes, threads: int, memory_limit: int | None) -> None:
+        version, rest = pickle.loads(setup)
+        if version != _VERSION:
+            raise BackendError(f"a worker has ebmdsl {_VERSION}, and this is {version}; they must be the same")
+        pickled, share, keep = pickle.loads(rest)
+        model = pickle.loads(pickled)
+        model._program = dataclasses.replace(model._program, regularizer=None)  # the client adds it
+        if model._options["threads"] is None:
+            model._threads = min(model._threads, threads)
+        if keep is None and memory_limit:
+            keep = _SHARE_OF_MEMORY_KEPT * memory_limit / 2**20
+        self.store, self.done, self.patterns, self._objectives = Store(model, share, keep), 0, [], {}
+
+    def do(self, message: bytes) -> Any:
+        unpickler = _Unpickler(io.BytesIO(message))
+        unpickler.resolve = self._resolve
+        entry = unpickler.load()
+        if isinstance(entry, Pattern):
+            return self.patterns.append(entry)
+        with single_threaded_blas(), np.errstate(all="ignore"):
+            return entry(self.store)
+
+    def _resolve(self, kind: str, detail: Any) -> ModelState | Point | Objective:
+        model = self.store.model
+        if kind == "model":
+            return model
+        if kind == "point":
+            patterns = {name: self.patterns[number] for name, (number, _) in detail.items()}
+            values = {name: model._kernels.place(own) for name, (_, own) in detail.items()}
+            if any(own.dtype == FLOAT64 for own in values.values()):  # the client's model may have moved to it
+                return Point(patterns, values, FLOAT64, model._kernels.in_float64)
+            return Point(patterns, values, model._dtype, model._kernels)
+        if detail not in self._objectives:
+            self._objectives[detail] = model._objective(model._loss(detail))
+        return self._objectives[detail]
+
+
+def setup(model: bytes, share: Share, keep: float | None) -> bytes:
+    return pickle.dumps((_VERSION, _dumps((model, share, keep))))
+
+
+def serve(holder: Holder, request: Request) -> Reply:
+    from distributed import get_worker
+
+    worker = get_worker()
+    if request.setup is None and holder.done != request.done:
+        return Reply(worker.address, is_behind=True)
+    try:
+        if request.setup is not None:
+            holder.start(request.setup, worker.state.nthreads, worker.memory_manager.memory_limit)
+        with collecting_warnings():  # they were shown the first time
+            for entry in request.log:
+                holder.do(entry)
+                holder.done += 1
+        with collecting_warnings() as found:
+            result = holder.do(request.step)
+        holder.done += request.is_lasting
+        return Reply(worker.address, result=_dumps(result), warnings=found)
+    except (EbmError, MemoryError) as fault:
+        return Reply(worker.address, fault=fault.with_traceback(None))
+
+
+class Log:
+    """The client's record of all that a store must have done, from which any worker can make the store again."""
+
+    def __init__(self, model: ModelState) -> None:
+        self.entries: list[bytes] = []
+        self._declared_loss = model._program.loss
+        self._patterns: dict[Pattern, int] = {}
+
+    def message(self, step: Callable[[Store], Any]) -> bytes:
+        """New patterns in it are logged."""
+        return _dumps(step, self._stand_in)
+
+    def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, ModelState):
+            return "model", None
+        if isinstance(value, Objective):
+            return "objective", None if value.loss is self._declared_loss else value.loss.text
+        if isinstance(value, Point):
+            return "point", {name: (self._number(value.patterns[name]), own) for name, own in value.values.items()}
+        return None
+
+    def _number(self, pattern: Pattern) -> int:
+        if pattern not in self._patterns:
+            self._patterns[pattern] = len(self._patterns)
+            self.entries.append(_dumps(Pattern(pattern.shape, pattern.keys)))
+        return self._patterns[pattern]
+
+
+def _dumps(value: Any, stand_in: Callable[[Any], Any] = lambda value: None) -> bytes:
+    pickler = _Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.stand_in = stand_in
+    pickler.dump(value)
+    return content.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    stand_in: Callable[[Any], Any]
+
+    def persistent_id(self, value: Any) -> Any:
+        return self.stand_in(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        return (to_host, (to_host(value),)) if is_on_device(value) else NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Callable[[str, Any], Any]
+
+    def persistent_load(self, key: tuple[str, Any]) -> Any:
+        return self.resolve(*key)

@@ -1,0 +1,154 @@
+/* A batch of chains, and the block that walks along one of them with a thread for each label.
+ * Up to 32 labels that block is a single warp. All its threads must call these functions together. */
+#ifndef EBM_CHAIN_BLOCK_CUH
+#define EBM_CHAIN_BLOCK_CUH
+
+#include "../../../backends/cuda/common.cuh"
+
+#define MOST_THREADS 1024
+#define SHARED_ROWS 4
+
+enum { OVER_ALL, OVER_TRUTH, OVER_WRONG };
+enum { NO_LINK = -1 };
+
+/* Mirrors `Chains` in interface.py. */
+struct Chains {
+  i32 labels, over;
+  const i64 *starts;
+  const real *unary, *links;
+  const i32 *link_at, *given;
+};
+
+/* Every chain kernel starts with these parameters. */
+#define CHAIN_PARAMETERS                                                                                   \
+  i32 labels, i32 over, const i64 *__restrict__ starts, const real *__restrict__ unary,                    \
+      const real *__restrict__ links, const i32 *__restrict__ link_at, const i32 *__restrict__ given
+#define THE_CHAINS Chains{labels, over, starts, unary, links, link_at, given}
+
+/* What a forward pass keeps: [positions, layers, labels] each, or null where nothing will read it. */
+struct Messages {
+  real *arriving; /* through the link */
+  real *leaving;  /* with the position's own energy */
+};
+
+/* The gradient of the links. Tables that positions share add up in double: so many equal terms would round the same
+ * way. Both are null where no gradient is wanted. */
+struct LinkGradient {
+  real *direct;
+  double *sums;
+};
+
+INLINE void add_to_link(LinkGradient gradient, i64 entry, double value) {
+  if (gradient.sums)
+    atomicAdd(gradient.sums + entry, value);
+  else if (gradient.direct)
+    atomicAdd(gradient.direct + entry, (real)value);
+}
+
+INLINE int layers_of(const Chains &chains) { return chains.over == OVER_WRONG ? 2 : 1; }
+
+INLINE i64 table_start(const Chains &chains, i64 index) { return index * chains.labels * chains.labels; }
+
+INLINE bool contradicts(const Chains &chains, i64 at, int label) {
+  return chains.given[at] >= 0 && chains.given[at] != label;
+}
+
+INLINE bool differs(const Chains &chains, i64 at, int label) {
+  return chains.over == OVER_WRONG && contradicts(chains, at, label);
+}
+
+/* Over `truth`, all but the given label are impossible. So is a thread's label beyond the last. */
+INLINE real unary_energy(const Chains &chains, i64 at, int label) {
+  if (label >= chains.labels || (chains.over == OVER_TRUTH && contradicts(chains, at, label))) return INF;
+  return chains.unary[at * chains.labels + label];
+}
+
+INLINE bool has_label(const Chains &chains) { return (int)threadIdx.x < chains.labels; }
+
+/* This thread's entry in a row of an array [rows, labels]. */
+INLINE real load_own(const Chains &chains, const real *array, i64 row, real otherwise) {
+  return has_label(chains) ? array[row * chains.labels + threadIdx.x] : otherwise;
+}
+
+INLINE void store_own(const Chains &chains, real *array, i64 row, real value) {
+  if (array && has_label(chains)) array[row * chains.labels + threadIdx.x] = value;
+}
+
+/* Shared memory holds SHARED_ROWS rows of a number for each thread, and then the tables that were staged. */
+INLINE real *shared_row(int row) {
+  DYNAMIC_SHARED(memory);
+  return (real *)memory + row * blockDim.x;
+}
+
+INLINE real *staged_tables() { return shared_row(SHARED_ROWS); }
+
+/* Copies `count` numbers there, or zeros for a null pointer. */
+INLINE void stage(const real *tables, int count) {
+  __syncthreads();
+  for (int n = threadIdx.x; n < count; n += blockDim.x) staged_tables()[n] = tables ? tables[n] : 0;
+  __syncthreads();
+}
+
+/* Shows each thread's number to the others, in row 0. */
+INLINE const real *share(real own) {
+  __syncthreads();
+  shared_row(0)[threadIdx.x] = own;
+  __syncthreads();
+  return shared_row(0);
+}
+
+struct Sum {
+  INLINE real zero() { return 0; }
+  INLINE real plus(real a, real b) { return a + b; }
+  INLINE real times(real a, real b) { return a * b; }
+};
+
+struct Least {
+  INLINE real zero() { return INF; }
+  INLINE real plus(real a, real b) { return fmin(a, b); }
+  INLINE real times(real a, real b) { return a + b; }
+};
+
+/* Every thread gets the same result even among NaNs, so the block may branch on it. */
+template <class Semiring> INLINE real over_block(real own) {
+  __shared__ real of_warps[MOST_THREADS / WARP];
+#pragma unroll
+  for (int step = WARP / 2; step; step /= 2) own = Semiring::plus(own, __shfl_xor_sync(WHOLE_WARP, own, step));
+  if (blockDim.x == WARP) return own;
+  __syncthreads();
+  if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = own;
+  __syncthreads();
+  real all = of_warps[0];
+  for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) all = Semiring::plus(all, of_warps[warp]);
+  return all;
+}
+
+struct alignas(16) Four {
+  real at[4];
+};
+
+/* Four partial results hide the adder's latency, and the row's four numbers come in one broadcast. */
+template <class Semiring> INLINE real row_times_column(const real *row, const real *column, int labels) {
+  real parts[4] = {Semiring::zero(), Semiring::zero(), Semiring::zero(), Semiring::zero()};
+  int j = 0;
+#pragma unroll 2
+  for (; j + 4 <= labels; j += 4) {
+    Four four = *(const Four *)(row + j);
+#pragma unroll
+    for (int n = 0; n < 4; n++)
+      parts[n] = Semiring::plus(parts[n], Semiring::times(four.at[n], column[(j + n) * labels]));
+  }
+  for (; j < labels; j++) parts[0] = Semiring::plus(parts[0], Semiring::times(row[j], column[j * labels]));
+  return Semiring::plus(Semiring::plus(parts[0], parts[1]), Semiring::plus(parts[2], parts[3]));
+}
+
+/* This thread's entry of a shared row times one of `tables`. The two calls compile to different kinds of load. */
+template <class Semiring>
+INLINE real row_times_table(const Chains &chains, const real *row, const real *tables, int staged, i32 index) {
+  if (!has_label(chains)) return Semiring::zero();
+  i64 column = table_start(chains, index) + threadIdx.x;
+  return staged ? row_times_column<Semiring>(row, staged_tables() + column, chains.labels)
+                : row_times_column<Semiring>(row, tables + column, chains.labels);
+}
+
+#endif

@@ -1,0 +1,214 @@
+"""The passes over a batch of chains on the device, each with its backward pass; see chains.cu."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.runs import once_for_each, owners, runs_by_target
+from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
+
+# These mirror chain_block.cuh and chain_scaled.cuh.
+MOST_THREADS, _SHARED_ROWS, _TILE_LABELS, _TILE_THREADS = 1024, 4, 64, 256
+_OVER = {"all": 0, "truth": 1, "wrong": 2}
+# Larger tables would leave a processor too few blocks, so those read one copy through its cache.
+_MOST_STAGED_BYTES = 40 << 10
+_PAIR_RUN = 128  # positions; at most _TILE_THREADS
+
+_owners = once_for_each(owners)
+
+
+@functools.cache
+def chain_source(dtype: np.dtype[Any]) -> str:
+    return specialised(dtype, "inference/chain/cuda/chains.cu")
+
+
+@once_for_each
+def count_links(link_at: Array) -> int:
+    return int(np.count_nonzero(link_at != NO_LINK))
+
+
+@once_for_each
+def _runs_by_table(link_at: Array) -> tuple[Array, Array, Array | None]:
+    """`Runs` of positions. With one table they come in their own order, which spares new data the sorting."""
+    if link_at.max() == 0:
+        starts = np.append(np.arange(0, len(link_at), _PAIR_RUN, dtype=np.int64), len(link_at))
+        return starts, np.zeros(len(starts) - 1, np.int64), None
+    linked = np.flatnonzero(link_at != NO_LINK)
+    runs = runs_by_target(link_at.take(linked), _PAIR_RUN)
+    return runs.starts, runs.targets, linked.take(runs.terms)
+
+
+def _threads_for(count: float) -> int:
+    return min(max(1, math.ceil(count / WARP)) * WARP, MOST_THREADS)
+
+
+class DevicePass:
+    """What the passes share. `values` (float64) and `path` (int32, or None where there is none) are on the device."""
+
+    values: Array
+    path: Array | None = None
+
+    def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any]) -> None:
+        assert chains.unary.dtype == chains.links.dtype == dtype
+        self._device = device = the_device()
+        self._chains, self._dtype, self._source = chains, dtype, chain_source(dtype)
+        self._samples, (self._positions, self._labels) = len(chains.starts) - 1, chains.unary.shape
+        self._is_soft = beta < math.inf
+        self._beta = dtype.type(min(beta, float(np.finfo(dtype).max)) if self._is_soft else beta)
+        self._shares_tables = count_links(chains.link_at) > len(chains.links)
+        self._described = (
+            *(np.int32(self._labels), np.int32(_OVER[over]), device.fixed(chains.starts, np.int64)),
+            *(chains.unary, chains.links, device.fixed(chains.link_at, np.int32), device.fixed(chains.given, np.int32)),
+        )
+
+    def backward(self, weights: Array, unary: Array, links: Array | None) -> None:
+        """`weights` are on the host, and 0 for a sample whose value is inf."""
+        assert (unary.shape, unary.dtype, len(weights)) == (self._chains.unary.shape, self._dtype, self._samples)
+        assert links is None or (links.shape, links.dtype) == (self._chains.links.shape, self._dtype)
+        sums = self._device.cupy.zeros(links.shape, np.float64) if links is not None and self._shares_tables else None
+        self._add_gradients(self._device.put(weights, np.float64), unary, links, sums)
+        if links is not None and sums is not None:
+            links += sums
+
+    def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
+        """Those of `path`. See `LinkGradient` in chain_block.cuh for `sums`."""
+        self._launch_each("add_paths", self._positions, self._owners, self.path, weights, unary, links, sums)
+
+    def _path_energies(self, paths: Array | None, draws: int, values: Array | None, odds: Array | None) -> Array:
+        energies = self._empty(draws * self._samples, np.float64)
+        threads = _threads_for(self._positions / max(self._samples, 1))
+        arguments = (np.int32(self._samples), paths, values, odds, self._beta, energies)
+        self._launch("path_energies", len(energies), threads, *arguments)
+        return energies
+
+    @property
+    def _owners(self) -> Array | None:
+        return self._device.fixed(_owners(self._chains.starts), np.int32)
+
+    def _empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        return self._device.cupy.empty(shape, dtype or self._dtype)  # type: ignore[no-any-return]
+
+    def _launch(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+        self._device.launch(self._source, name, blocks, threads, *self._described, *arguments, shared=shared)
+
+    def _launch_each(self, name: str, count: int, *arguments: Any) -> None:
+        self._device.launch_each(self._source, name, count, *self._described, np.int64(self._positions), *arguments)
+
+
+class LabelledPass(DevicePass):
+    """Over `truth` with no label missing, there is only the one path."""
+
+    def __init__(self, chains: Chains, dtype: np.dtype[Any]) -> None:
+        super().__init__(chains, "truth", math.inf, dtype)
+        self.path = self._device.fixed(chains.given, np.int32)
+        self.values = self._path_energies(self.path, 1, None, None)
+
+
+class UnlinkedPass(DevicePass):
+    """With no links, and not over `wrong`, all positions run at once."""
+
+    def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any]) -> None:
+        super().__init__(chains, over, beta, dtype)
+        self.path = self._empty(self._positions, np.int32)
+        self._odds = self._empty(self._positions) if self._is_soft else None
+        lanes = min(WARP, 1 << (self._labels - 1).bit_length())
+        self._launch_each(
+            "choose_unlinked", self._positions * lanes, np.int32(lanes), self._beta, self.path, self._odds
+        )
+        self.values = self._path_energies(self.path, 1, None, self._odds)
+
+    def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
+        if not self._is_soft:
+            return super()._add_gradients(weights, unary, links, sums)
+        arguments = (self._owners, self._beta, self.path, self._odds, weights, unary)
+        return self._launch_each("add_unlinked_marginals", unary.size, *arguments)
+
+
+class _Recursion(DevicePass):
+    """A block for each sample, with a thread for each label."""
+
+    _floors: Array | None = None
+    _factors: Array | None = None
+    _arriving: Array | None = None
+    _leaving: Array | None = None
+
+    def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any]) -> None:
+        super().__init__(chains, over, beta, dtype)
+        assert self._labels <= MOST_THREADS
+        self._message_shape = (self._positions, 2 if over == "wrong" else 1, self._labels)
+        self._is_scaled = self._empty(self._samples, np.int8)
+
+    def _forward(self) -> Array:
+        values = self._empty(self._samples, np.float64)
+        kept = (self._arriving, self._leaving, self._is_scaled)
+        self._launch_samples("chain_forward", self._floors, self._factors, *kept, values)
+        return values
+
+    def _launch_samples(self, name: str, *arguments: Any) -> None:
+        links, threads = self._chains.links, _threads_for(self._labels)
+        staged = links.size if self._shares_tables and links.nbytes <= _MOST_STAGED_BYTES else 0
+        shared = (_SHARED_ROWS * threads + staged) * self._dtype.itemsize
+        self._launch(name, self._samples, threads, self._beta, np.int32(staged), *arguments, shared=shared)
+
+
+class SoftPass(_Recursion):
+    """The soft minimum. A table for one position needs an exp for each entry anyway, so it stays as energies."""
+
+    _transposes: Array | None = None
+
+    def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any], differentiable: bool) -> None:
+        super().__init__(chains, over, beta, dtype)
+        if self._shares_tables and over != "wrong":
+            self._make_factors()
+        if differentiable:
+            self._leaving = self._empty(self._message_shape)
+            if self._factors is not None or over == "wrong":
+                self._arriving = self._empty(self._message_shape)
+        self.values = self._forward()
+
+    def _make_factors(self) -> None:
+        links = self._chains.links
+        self._floors = self._empty(len(links))
+        self._factors, self._transposes = self._empty(links.shape), self._empty(links.shape)
+        arguments = (np.int32(self._labels), links, self._beta, self._floors, self._factors, self._transposes)
+        self._device.launch(self._source, "make_factors", len(links), _threads_for(self._labels**2 / 4), *arguments)
+
+    def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
+        assert self._leaving is not None
+        ratios = self._empty(unary.shape) if self._factors is not None and sums is not None else None
+        kept = (self._arriving, self._leaving, self._is_scaled)
+        self._launch_samples("chain_backward", self._transposes, *kept, weights, ratios, unary, links, sums)
+        if ratios is None:
+            return
+        starts, tables, positions = _runs_by_table(self._chains.link_at)
+        self._device.launch(
+            self._source,
+            "add_pair_marginals",
+            len(tables) * math.ceil(self._labels / _TILE_LABELS) ** 2,
+            _TILE_THREADS,
+            np.int32(self._labels),
+            *(self._device.fixed(indices, np.int64) for indices in (starts, tables, positions)),
+            self._device.fixed(self._chains.link_at, np.int32),
+            *(self._owners, self._is_scaled, weights, self._leaving, ratios, self._factors, sums),
+        )
+
+
+class TracedPass(_Recursion):
+    """The best path of each sample; or a random one for each row of `uniforms`, with `values` and `path` to match."""
+
+    def __init__(
+        self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any], uniforms: Array | None = None
+    ) -> None:
+        super().__init__(chains, over, beta, dtype)
+        self._leaving = self._empty(self._message_shape)
+        least, draws = self._forward(), 1 if uniforms is None else len(uniforms)
+        self.path = self._device.cupy.zeros(draws * self._positions, np.int32)
+        chances = None if uniforms is None else self._device.put(uniforms, np.float64)
+        arguments = (np.int32(self._samples), self._beta, least, self._leaving, chances, self.path)
+        self._launch("trace_back", draws * self._samples, WARP, *arguments)
+        self._leaving = None  # the gradient needs only the path
+        self.values = self._path_energies(self.path, draws, least, None)

@@ -1,0 +1,188 @@
+"""The chain plan at run time: every variable of a sample in one row, and the tables added into place.
+
+Variables that no factor joins are neighbours without a link, so the same kernels serve single variables,
+chains, and graphs in several pieces.
+"""
+
+from __future__ import annotations  # or they would import numpy.random
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import beside, to_host
+from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
+from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.outcome import Outcome
+
+
+def is_worth_padding(layout: Layout) -> bool:
+    """Every position and link gets room for the most values that any variable has."""
+    most = max(layout.widths.values())
+    return most < 64 or 4 * min(layout.widths.values()) > most
+
+
+class _Placement:
+    """Adds one term's table to some rows of a stack of tables, and takes its gradient back."""
+
+    def __init__(self, rows: Array, row_count: int, shared: bool) -> None:
+        self.rows, self.shared = rows, shared
+        is_increasing = _is_increasing(rows)
+        self.distinct = is_increasing or np.bincount(rows).max() == 1
+        self.covers_all = is_increasing and len(rows) == row_count
+
+    def corner(self, stack: Array, table: Array) -> Array:
+        """A table is narrower than the stack where its variables have fewer values than others."""
+        return stack[(slice(None), *(slice(width) for width in table.shape[not self.shared :]))]
+
+    def add(self, stack: Array, table: Array) -> None:
+        corner = self.corner(stack, table)
+        if self.covers_all:
+            corner += table
+        elif self.distinct:
+            corner[beside(stack, self.rows)] += table
+        else:
+            ops.add_at(corner, beside(stack, self.rows), table)
+
+    def gradient(self, stack: Array, table: Array) -> Array:
+        corner = self.corner(stack, table)
+        rows = corner if self.covers_all else corner.take(beside(stack, self.rows), axis=0)
+        return ops.total(rows, (0,)) if self.shared else rows
+
+
+class ChainAssembly:
+    """How the tables of some terms add up to `Chains` and a constant for each sample."""
+
+    def __init__(self, layout: Layout, terms: Sequence[Instances]) -> None:
+        self.layout, self._labels = layout, max(1, *layout.widths.values())
+        is_even = all((counts == self._labels).all() for counts in layout.value_counts.values())
+        self._padding = None if is_even else np.arange(self._labels) >= layout.counts[:, None]
+        self._arities = [len(instances.elements) for instances in terms]
+        rows = [layout.positions_of(i, -1) if i.elements else i.samples for i in terms]
+        pairs = [n for n, arity in enumerate(self._arities) if arity == 2]
+        all_shared = all(terms[n].term.shared for n in pairs)
+        self._link_at, examples = _link_numbers(layout.size, [rows[n] for n in pairs], all_shared)
+        for n in pairs:  # positions that share a link need it added up only once
+            rows[n] = self._link_at.take(rows[n].compress(examples.take(rows[n])))
+        self._row_counts = (layout.batch.count, layout.size, int(np.count_nonzero(examples)))
+        self._placements = [
+            _Placement(rows[n], self._row_counts[arity], terms[n].term.shared) for n, arity in enumerate(self._arities)
+        ]
+
+    def assemble(self, tables: Sequence[Array]) -> tuple[Chains, Array]:
+        layout = self.layout
+        offsets, unary, links = (self._stack(arity, tables) for arity in range(3))
+        if self._padding is not None:
+            unary = np.where(beside(unary, self._padding), np.inf, unary)
+        return Chains(layout.starts, unary, links, self._link_at, layout.given), to_host(offsets)
+
+    def table_gradients(self, tables: Sequence[Array], offsets: Array, unary: Array, links: Array) -> list[Array]:
+        stacks = (self.layout.batch.real(offsets) if 0 in self._arities else offsets, unary, links)
+        return [
+            placement.gradient(stacks[arity], table)
+            for arity, placement, table in zip(self._arities, self._placements, tables, strict=True)
+        ]
+
+    def _stack(self, arity: int, tables: Sequence[Array]) -> Array:
+        shape = (self._row_counts[arity], *(self._labels,) * arity)
+        dtype = self.layout.batch.dtype if arity else np.float64
+        parts = [(self._placements[n], tables[n]) for n, own in enumerate(self._arities) if own == arity]
+        whole = next((n for n, (place, table) in enumerate(parts) if place.covers_all and table.shape == shape), None)
+        if whole is None:
+            stack: Array = (self.layout.batch.kernels.arrays if arity or parts else np).zeros(shape, dtype)
+        else:
+            table = parts.pop(whole)[1]
+            stack = table.astype(dtype, order="C", copy=bool(parts))
+        for placement, table in parts:
+            placement.add(stack, table)
+        return stack
+
+
+class ChainSolver:
+    """See `Solver` in problem.py."""
+
+    def __init__(self, assembly: ChainAssembly, tables: Sequence[Table]) -> None:
+        self._assembly, self._tables = assembly, [table.values for table in tables]
+        self._layout, self._kernels = assembly.layout, assembly.layout.batch.kernels
+        self._chains, self._offsets = assembly.assemble(self._tables)
+
+    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+        return self._reduced(self._chains, over, beta, differentiable)
+
+    def score(self, labels: Array) -> Outcome:
+        """The energy of one configuration a sample."""
+        return self._reduced(dataclasses.replace(self._chains, given=labels.astype(np.int32)), "truth", math.inf, True)
+
+    def _reduced(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> Outcome:
+        result = self._kernels.chain_forward(chains, over, beta, differentiable)
+        outcome = Outcome.exactly(result.values + self._offsets, result.path)
+        outcome.pullbacks.append(lambda weights, gradient: result.backward(weights, *gradient))
+        return outcome
+
+    def marginals(self, outcome: Outcome) -> dict[str, Array]:
+        rows = np.zeros_like(self._chains.unary)
+        outcome.add_gradient(np.ones(len(outcome.values)), (rows, None))
+        np.minimum(rows, 1, out=rows)
+        return {name: rows.take(beside(rows, at), axis=0) for name, at in self._layout.positions.items()}
+
+    def best(self, over: Over, count: int) -> list[Outcome]:
+        paths, energies = self._kernels.chain_best(self._chains, over, count)
+        return self._outcomes(paths, energies, energies[0] + self._offsets)
+
+    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        lengths = zip(streams, np.diff(self._layout.starts), strict=True)
+        uniforms = np.hstack([stream.random((count, length)) for stream, length in lengths])
+        paths, energies = self._kernels.chain_sample(self._chains, over, beta, uniforms)
+        return self._outcomes(paths, energies, np.full(len(streams), -math.inf))
+
+    def _outcomes(self, paths: Array, energies: Array, bounds: Array) -> list[Outcome]:
+        always = np.ones(len(bounds), bool)
+        return [
+            Outcome(row + self._offsets, path, bounds, always, always)
+            for path, row in zip(paths, energies, strict=True)
+        ]
+
+    @functools.cached_property
+    def _gradients(self) -> tuple[Array, Array, Array]:
+        unary, links = self._chains.unary, self._chains.links
+        return np.zeros(len(self._offsets)), ops.zeros(unary, unary.shape), ops.zeros(links, links.shape)
+
+    def backward(self, outcome: Outcome, weights: Array) -> None:
+        offsets, *rest = self._gradients
+        offsets += np.where(outcome.values < np.inf, weights, 0)
+        outcome.add_gradient(weights, rest)
+
+    def table_gradients(self) -> list[Table]:
+        return list(map(Table, self._assembly.table_gradients(self._tables, *self._gradients)))
+
+
+def _is_increasing(numbers: Array) -> bool:
+    return bool((numbers[1:] > numbers[:-1]).all())
+
+
+def _link_numbers(size: int, targets: Sequence[Array], all_shared: bool) -> tuple[Array, Array]:
+    """The link table that leads into each position, and a mark on one position for each table.
+
+    Positions share a table when the same shared terms apply to them.
+    """
+    link_at, examples = np.full(size, NO_LINK, np.int32), np.zeros(size, bool)
+    if len(targets) == 1 and _is_increasing(targets[0]):  # the usual case, without the sorting out below
+        link_at[targets[0]] = 0 if all_shared else np.arange(len(targets[0]))
+        examples[targets[0][:1] if all_shared else targets[0]] = True
+        return link_at, examples
+    kinds = np.zeros(size, np.int64)
+    for positions in targets:
+        counts = np.bincount(positions, minlength=size)
+        kinds = kinds * (counts.max(initial=0) + 1) + counts
+        if kinds.max(initial=0) > 1:  # renumber without gaps, keeping 0 for no term at all
+            kinds = (np.cumsum(np.bincount(kinds) > 0) - (kinds.min() == 0)).take(kinds)
+    linked = np.flatnonzero(kinds)
+    link_at[linked] = kinds.take(linked) - 1 if all_shared else np.arange(len(linked))
+    chosen = np.zeros(link_at.max(initial=-1) + 1, np.int64)
+    chosen[link_at.take(linked)] = linked
+    examples[chosen] = True
+    return link_at, examples

@@ -1,0 +1,150 @@
+"""The plan for real variables, in plain words."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.errors import EbmError
+from ebmdsl.inference.continuous import annealing, grid, methods, minima
+from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES
+from ebmdsl.inference.continuous.problem import ContinuousProblem
+from ebmdsl.inference.options import FOR_REALS, Inference
+from ebmdsl.inference.survey import Specimen
+from ebmdsl.program.program import ENERGY, Program, Query
+from ebmdsl.program.schema import Field
+
+
+@dataclass(frozen=True)
+class _Largest:
+    """Among the groups of real elements in some samples; see inference/continuous/groups.py."""
+
+    cases: float
+    dimensions: int
+    is_split: bool  # whether any sample has several groups
+
+
+class ContinuousPlan:
+    """Measures the groups of the `specimens`, which are the user's samples or made-up ones of growing size."""
+
+    def __init__(self, program: Program, inference: Inference, specimens: Iterator[Specimen]) -> None:
+        self._program, self._inference, self._groups = program, inference, list[_Largest]()
+        self._is_coupled = any(term.varies and (term.variables or term.sums) for term in program.energy.terms)
+        with contextlib.suppress(EbmError), np.errstate(all="ignore"):  # a made-up sample need not suit the model
+            for specimen in specimens if self._is_coupled or not self._has_closed_form(1) else ():
+                for block in specimen.blocks:
+                    problem = block.energy(specimen.point)
+                    assert isinstance(problem, ContinuousProblem)
+                    groups = problem.groups()
+                    cases, dimensions = groups.configurations.max(initial=1), int(groups.sizes.max(initial=0))
+                    self._groups.append(_Largest(cases, dimensions, bool(groups.is_split.any())))
+
+    def lines(self) -> list[str]:
+        program, fields, form = self._program, self._program.schema.continuous, self._program.energy.closed_form
+        shape = "is a quadratic with kinks" if program.energy.kinks else "has no closed form"
+        if form:
+            shape = "is a norm of each one's distance from a centre" if form.cones else "is quadratic in them"
+            shape += ", for each configuration of the discrete ones" if self._is_coupled else ""
+        minimum = "which has one minimum" if form else "with the minima between which the energy rises"
+        lines = [
+            f"Plan: real variables. The energy {shape}.",
+            f"  predict: {self._method(fields, math.inf)}",
+            f"  free_energy, marginals, covariance: {self._method(fields, 1)}",
+            f"  nbest: as predict, {minimum}{' in each configuration' if self._is_coupled else ''}",
+            "  sample: from a closed form, exact; or else from the points of free_energy, with Langevin steps after",
+        ]
+        if self._is_split:
+            lines.append("  The real elements fall into groups that no factor joins, and each group is solved alone.")
+        if program.schema.discrete and not self._is_coupled:
+            plan = (
+                "as a chain" if program.energy.on_chain and self._inference.tries_exact else "by the plan for any graph"
+            )
+            lines.append(f"  No factor joins them to the discrete variables, which are minimised or summed out {plan}.")
+        return lines
+
+    def query(self, query: Query) -> str:
+        fields = self._program.schema.continuous
+        if query.over == "samples":
+            start = "where its last ones ended" if query.persistent else "the labels"
+            return f"{query.steps} Langevin step{'s' if query.steps > 1 else ''} from {start}; random"
+        is_plain = [name for name, _ in query.summands] == [ENERGY] and query.over != "wrong"
+        if query.over != "truth":
+            beyond = f", further than {query.epsilon:g} from the labels" if query.over == "wrong" else ""
+            return self._method(fields, query.beta, is_plain, beyond)
+        if latents := [field for field in fields if field.role == "latent"]:
+            return self._method(latents, query.beta, is_plain, ", over the latents")
+        return "the energy at the labels, exact; where some are missing, as above, over those alone"
+
+    @property
+    def _is_split(self) -> bool:
+        fields = self._program.schema.continuous
+        is_large = self._is_coupled or not 0 < _dimensions(fields) <= grid.USUAL_DIMENSIONS
+        return is_large and any(largest.is_split for largest in self._groups)
+
+    def _has_closed_form(self, beta: float, fields: list[Field] | None = None) -> bool:
+        is_usable = self._program.energy.closed_form is not None and self._inference.method not in FOR_REALS
+        return is_usable and (beta == math.inf or _is_open(fields or self._program.schema.continuous))
+
+    def _method(self, fields: list[Field], beta: float, is_plain: bool = True, over: str = "") -> str:
+        is_closed, dimensions = is_plain and self._has_closed_form(beta, fields), _dimensions(fields)
+        sizes = {largest.dimensions for largest in self._groups}
+        in_a_group = sizes.pop() if is_plain and self._is_split and len(sizes) == 1 else dimensions
+        alone = self._closed_form(fields, beta, over) if is_closed else self._search(fields, in_a_group, beta, over)
+        if is_plain and beta == math.inf and self._program.energy.kinks and self._takes_interior_points(fields):
+            return f"{methods.INTERIOR_POINT}{over}, if the energy is convex; approximate"
+        if not self._is_coupled:
+            return alone
+        most, counts = MOST_EXACT_CASES if is_closed else MOST_SEARCHED_CASES, {g.cases for g in self._groups}
+        starts = f"all configurations, up to {minima.MOST_CONFIGURATIONS}, and otherwise some"
+        joint = f"with the discrete variables eliminated at each point, and starts from {starts}: "
+        joint += self._search(fields, dimensions, beta, over)
+        if counts and min(counts) > most:
+            return joint
+        if len(counts) == 1:
+            return f"for each of {counts.pop():.0f} configurations, {alone}"
+        return f"for each configuration, if there are at most {most}, {alone}.\n      With more: {joint}"
+
+    def _takes_interior_points(self, fields: list[Field]) -> bool:
+        return _dimensions(fields) != 1 and self._inference.method not in ("exact", *FOR_REALS)
+
+    def _closed_form(self, fields: list[Field], beta: float, over: str) -> str:
+        form = self._program.energy.closed_form
+        if form and form.cones:
+            return f"the centre{'' if beta == math.inf else ', and the volume of its cone'}{over}; exact"
+        if beta < math.inf:
+            return f"the Gaussian integral{over}, by a sparse factorisation; exact"
+        search = self._search(fields, _dimensions(fields), beta, over)
+        search = f"{methods.INTERIOR_POINT}{over}; approximate" if self._takes_interior_points(fields) else search
+        elsewhere = "" if _is_open(fields) else f" within the bounds.\n      Elsewhere: {search}"
+        return f"a sparse linear solve{over}; exact{elsewhere}"
+
+    def _search(self, fields: list[Field], dimensions: int, beta: float, over: str) -> str:
+        """`dimensions` is 0 if the data decides them."""
+        inference, is_boxed = self._inference, all(math.isfinite(f.bounds[1] - f.bounds[0]) for f in fields)
+        if beta == math.inf:
+            low, high = methods.GRID, f"gradient descent from {inference.draws or minima.STARTS} starts"
+        else:
+            chains, steps = inference.draws or annealing.CHAINS, inference.iterations or annealing.STEPS
+            low, high = "quadrature with refinement", f"annealed Langevin sampling ({chains} chains, {steps} steps)"
+        most = grid.MOST_DIMENSIONS if inference.method == "grid" else grid.USUAL_DIMENSIONS
+        if inference.method == "exact":
+            return "refused"
+        if inference.method == ("descent" if beta == math.inf else "langevin") or (beta == math.inf and not is_boxed):
+            return f"{high}{over}; approximate"
+        high = "refused" if inference.method == "grid" else high
+        if not dimensions:
+            return f"{low} for up to {most} numbers, or else {high}{over}; approximate"
+        return f"{low if dimensions <= most else high}{over}; approximate"
+
+
+def _is_open(fields: list[Field]) -> bool:
+    return all(field.bounds == (-math.inf, math.inf) for field in fields)
+
+
+def _dimensions(fields: list[Field]) -> int:
+    """How many elements they have; 0 if the data decides."""
+    if any(isinstance(extent, str) for field in fields for extent in field.shape):
+        return 0
+    return sum(math.prod(map(int, field.shape)) for field in fields)

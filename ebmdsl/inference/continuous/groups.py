@@ -1,0 +1,132 @@
+"""The real elements of a batch in groups that are independent of each other once the discrete variables are known.
+
+A group has a *case* for each configuration of the discrete variables that share a factor with it. A mixture is one
+group with a case for each component; a hidden Markov model with real outputs has such a group at each step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.joint import JointSurface, joined
+from ebmdsl.inference.layout import Instances
+
+# The most cases of one group, where each has a closed form and where each needs a search.
+MOST_EXACT_CASES, MOST_SEARCHED_CASES = 1024, 16
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Entries of a table: for each of its rows, one in each case of that row's group."""
+
+    rows: Array
+    cases: Array
+    columns: Array  # each case's number within its group
+    labels: Array  # row-major among the axes of the discrete variables
+
+
+class Groups:
+    """Of the samples that are `served`: those in which no group has more than `most_cases` cases.
+
+    Groups are numbered sample by sample, and cases group by group. A case's number within its group has a digit for
+    each discrete variable of the group's scope, and the last variable runs fastest.
+    """
+
+    def __init__(self, surface: JointSurface, most_cases: int) -> None:
+        self.layout, space = surface.layout, surface.variables
+        self.terms = [[i for i in part.terms if i.term.varies] for part, _ in surface.evaluated(surface.region.origin)]
+        terms = [instances for own in self.terms for instances in own]
+        # The nodes of a graph: all real elements, and then the instances of each term.
+        firsts = ops.starts(np.array([len(space.owners), *(len(instances.samples) for instances in terms)]))
+        samples = joined([space.owners, *(instances.samples for instances in terms)])
+        components = _components(surface, samples, firsts[1:-1])
+        is_used = np.ones(len(samples), bool)
+        is_used[: firsts[1]] = surface.region.is_free
+        _, examples, groups = np.unique(
+            (samples * len(samples) + components)[is_used], return_index=True, return_inverse=True
+        )
+        self.samples = samples[is_used][examples]
+        of_node = np.full(len(samples), -1)
+        of_node[is_used] = groups
+        self.of_element, *self.of_instance = np.split(of_node, firsts[1:-1])
+        self._find_scopes(surface, terms)
+        logarithms = np.bincount(self.scope_groups, np.log(self.scope_counts), len(self.samples))
+        self.configurations = np.round(np.exp(logarithms))
+        for instances, of_instance in zip(terms, self.of_instance, strict=True):
+            if instances.sums:  # of more variables than one table can hold
+                self.configurations[of_instance] = np.inf
+        self.served = np.bincount(self.samples, self.configurations > most_cases, space.batch.count) == 0
+        self.counts = np.where(self.served[self.samples], self.configurations, 0).astype(np.int64)
+        self.starts, self.of_case = ops.starts(self.counts), ops.owners(self.counts)
+        self.strides = self._strides()
+        free = np.flatnonzero(surface.region.is_free)
+        self.members = free[np.argsort(self.of_element[free], kind="stable")]  # the elements, group by group
+        self.sizes = np.bincount(self.of_element[free], minlength=len(self.samples))
+        self.is_split = np.bincount(self.samples, self.sizes > 0, space.batch.count) > 1
+
+    def _find_scopes(self, surface: JointSurface, terms: Sequence[Instances]) -> None:
+        """Lists each group's discrete variables, but for those that are held or have just one value."""
+        layout = self.layout
+        self._held = np.where((layout.given >= 0) & (surface.over == "truth"), layout.given, -1)
+        self._held[layout.counts <= 1] = 0
+        keys = joined(
+            [
+                groups * layout.size + layout.positions_of(instances, slot)
+                for instances, groups in zip(terms, self.of_instance, strict=True)
+                for slot in range(len(instances.elements))
+            ]
+        )
+        self._keys = np.unique(keys[self._held[keys % max(layout.size, 1)] < 0])
+        self.scope_groups, self.scope_positions = np.divmod(self._keys, max(layout.size, 1))
+        self.scope_counts = layout.counts[self.scope_positions]
+
+    def _strides(self) -> Array:
+        """What a step of each variable of a scope adds to the number of a case."""
+        logarithms = np.where(self.counts[self.scope_groups] > 0, np.log(self.scope_counts), 0)
+        totals = np.cumsum(logarithms)
+        lasts = np.searchsorted(self.scope_groups, self.scope_groups, "right") - 1
+        return np.asarray(np.round(np.exp(totals[lasts] - totals)), np.int64)
+
+    def picks(self, groups: Array, positions: Sequence[Array], widths: Sequence[int]) -> Picks:
+        """For a table whose rows belong to these groups, or to -1 for none, and read the discrete variables at these
+        positions along axes of these widths."""
+        counts = np.where(groups >= 0, ops.gather(self.counts, groups), 0)
+        rows, columns = ops.owners(counts), ops.ordinals(counts)
+        labels = np.zeros(len(rows), np.int64)
+        for at, width in zip(positions, widths, strict=True):
+            place = np.searchsorted(self._keys, groups * self.layout.size + at)[rows]
+            digits = columns // np.maximum(ops.gather(self.strides, place), 1)
+            digits = digits.astype(np.int64) % np.maximum(self.layout.counts[at[rows]], 1)
+            labels = labels * width + np.where(self._held[at[rows]] >= 0, self._held[at[rows]], digits)
+        return Picks(rows, self.starts[groups[rows]] + columns, columns, labels)
+
+    def cases_at(self, labels: Array) -> Array:
+        """Each group's case in this configuration of the discrete variables."""
+        digits = np.clip(labels[self.scope_positions], 0, self.scope_counts - 1)  # a forbidden sample's are arbitrary
+        steps = np.bincount(self.scope_groups, self.strides * digits, len(self.samples))
+        return np.asarray(self.starts[:-1] + np.where(self.counts > 0, steps, 0).astype(np.int64))
+
+
+def _components(surface: JointSurface, samples: Array, firsts: Array) -> Array:
+    """Joins each instance to the free elements that it reads. `firsts` are the first nodes of the terms."""
+    varying = [part for part, _ in surface.parts if any(term.varies for term in part.source.terms)]
+    if surface.region.side or any(part.source.reads is None for part in varying):
+        return np.zeros(len(samples), np.int64)  # a distance from the labels joins all of a sample's elements
+    from scipy import sparse  # slow to import
+    from scipy.sparse.csgraph import connected_components
+
+    nodes, elements, earlier = [], [], 0
+    for part in varying:
+        assert part.source.reads is not None
+        ranks = earlier + np.cumsum([term.varies for term in part.source.terms]) - 1
+        for reads in part.related(part.source.reads).terms:
+            nodes.append(firsts[ranks[reads.term.part_of]] + reads.elements[-1])
+            elements += surface.located(reads)
+        earlier = ranks[-1] + 1
+    ends = np.array([joined(nodes), joined(elements)])
+    ends = ends[:, ops.gather(surface.region.is_free, ends[1]).astype(bool)]
+    links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(samples),) * 2)
+    return np.asarray(connected_components(links, directed=False)[1])

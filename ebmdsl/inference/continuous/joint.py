@@ -1,0 +1,320 @@
+"""The energy as a function of all real variables, with any discrete ones minimised or summed out at each point."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import module_of, to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference import diagnostics
+from ebmdsl.inference.continuous.space import BatchSpace, Region
+from ebmdsl.inference.continuous.surface import Coefficients, Reading, Surface
+from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.layout import Instances, Layout, Summands, Table
+from ebmdsl.inference.options import FOR_REALS, Side
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.tables import Evaluated, Pointwise, Seeds
+from ebmdsl.program.program import ClosedForm, Kinks, Tables
+
+_MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
+
+Parts = Sequence[tuple[Pointwise, float]]  # the energy and any costs, each with its multiple
+
+
+@dataclass
+class JointSurface(Surface):
+    """Over all real variables of each sample, with the discrete ones minimised or summed out at each point."""
+
+    region: Region
+    variables: BatchSpace  # the region's space
+    parts: Parts
+    layout: Layout  # of the discrete variables
+    kept: dict[Any, Any]  # what the layout and the terms alone decide
+    over: Over
+    beta: float
+    approximations: set[str] = dataclasses.field(default_factory=set)  # that the discrete variables have needed
+    bound: Side | None = None  # that a loss asks for, where a sum over the discrete variables is approximate
+    held: Array | None = None  # labels [positions, points] to hold at each point; -1 leaves one to be minimised
+    only_real_terms: bool = False  # the terms that read no real variable count as 0
+    _offsets: Array | None = dataclasses.field(default=None, init=False)
+
+    @property
+    def joint(self) -> "JointSurface":
+        return self
+
+    @property
+    def originals(self) -> Array:
+        return np.arange(len(self.space.owners))
+
+    @property
+    def offsets(self) -> Array:
+        """The sum, over the instances that read no real variable, of the least entry of each one's table."""
+        if self._offsets is None:
+            self.relative(self.region.origin)
+        assert self._offsets is not None
+        return self._offsets
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether any term reads both a real and a discrete variable."""
+        return any(t.varies and (t.variables or t.sums) for part, _ in self.parts for t in part.source.terms)
+
+    @functools.cached_property
+    def coupled_positions(self) -> Array:
+        """For each position of the layout, whether such a term reads it."""
+        marks = np.zeros(self.layout.size, bool)
+        for instances in (i for part, _ in self.evaluated(self.region.origin) for i in part.terms if i.term.varies):
+            for slot in range(len(instances.elements)):
+                marks[self.layout.positions_of(instances, slot)] = True
+            for name in (name for kinds in instances.sums for summands in kinds for name in summands.variables):
+                marks[self.layout.positions[name]] = True
+        return marks
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        return None if self.is_coupled else super().closed_form
+
+    @property
+    def kinks(self) -> Kinks | None:
+        is_plain = [scale for _, scale in self.parts] == [1] and not self.region.side
+        return (
+            self.parts[0][0].source.kinks if is_plain and self.space.batch.inference.method not in FOR_REALS else None
+        )
+
+    def within(self, region: Region) -> Self:
+        return dataclasses.replace(self, region=region)
+
+    def reduced(self, problem: DiscreteProblem, beta: float, differentiable: bool) -> Outcome:
+        """This query's soft minimum over the discrete variables of a problem."""
+        if problem.is_chain:
+            return problem.solver.reduce(self.over, beta, differentiable)
+        return problem.graph.reduce(self.over, beta, differentiable, self.bound)
+
+    def evaluated(self, points: Array) -> list[tuple[Evaluated, float]]:
+        arrays = self.variables.arrays(points)
+        return [(self._defined(part.at(points.shape[1], arrays), points), scale) for part, scale in self.parts]
+
+    def relative(self, points: Array) -> list[tuple[Evaluated, float]]:
+        """The tables at these points, less the offsets."""
+        batch, found = self.space.batch, []
+        offsets = np.zeros(batch.count)
+        for part, scale in self.evaluated(points):
+            tables = list(part.tables)
+            for number, (instances, table) in enumerate(zip(part.terms, part.tables, strict=True)):
+                if instances.term.varies or not table.values.size:
+                    continue
+                if self.only_real_terms:
+                    tables[number] = Table(ops.zeros(table.values, table.values.shape), table.weights)
+                elif table.weights is None:
+                    rows = table.values.reshape(1 if instances.term.shared else len(table.values), -1)
+                    least = to_host(rows.min(1))
+                    least = np.where(np.isfinite(least), least, 0)
+                    tables[number] = Table((rows - batch.real(least[:, None])).reshape(table.values.shape))
+                    each = np.broadcast_to(least, instances.samples.shape)
+                    offsets += scale * np.bincount(instances.samples, each, batch.count)
+            found.append((dataclasses.replace(part, tables=tables), scale))
+        self._offsets = offsets
+        return found
+
+    def _defined(self, part: Evaluated, points: Array) -> Evaluated:
+        """On a bound, a factor such as y log(y) may have no value. Such a point is passed over."""
+        tables = list(part.tables)
+        for number, (instances, table) in enumerate(zip(part.terms, tables, strict=True)):
+            if instances.term.varies and (is_nan := np.isnan(table.values)).any():
+                space, dtype = self.space, self.space.batch.dtype
+                rounded = points.astype(dtype)
+                is_on = (rounded == space.low.astype(dtype)[:, None]) | (rounded == space.high.astype(dtype)[:, None])
+                excused = space.any(is_on & self.region.is_free[:, None])[instances.samples]
+                excused = space.batch.place(excused.reshape(*excused.shape, *[1] * (is_nan.ndim - 2)))
+                tables[number] = Table(np.where(is_nan & excused, np.inf, table.values))
+        return dataclasses.replace(part, tables=tables)
+
+    def read(self, points: Array, differentiable: bool = False) -> Reading:
+        reading: Eliminated | _Summed
+        if self.layout.fields:
+            reading = Eliminated(self, points, differentiable)
+            self.approximations.update(reading.outcome.approximations)
+        else:
+            reading = _Summed(self, points)
+        if self.region.side:
+            reading.values = np.where(self.region.excludes(points), np.inf, reading.values)
+        return reading
+
+    def runs_of(self, points: Array) -> list[slice]:
+        return super().runs_of(points) if self.held is None else [slice(None)]
+
+    def slopes_of(self, seeds: Seeds, count: int) -> Array:
+        slopes = np.zeros((len(self.space.owners), count))
+        for part, arrays in seeds:
+            if part.source.points:
+                gradients = part.backward(None, *arrays)
+                self.variables.add_arrays(slopes, dict(zip(part.source.points, gradients, strict=True)))
+        return slopes
+
+    def located(self, instances: Instances) -> list[Array]:
+        """The positions of the real elements of each entry of a closed form's table."""
+        pairs = zip(instances.term.variables, instances.elements, strict=False)
+        names = self.variables.fields
+        return [self.variables.locate(name, instances.samples, at).ravel() for name, at in pairs if name in names]
+
+    def coefficients(self, source: Tables) -> Coefficients:
+        if not source.terms:
+            return Coefficients(np.zeros(0), [], np.zeros(0, np.int64), lambda _: [])
+        part = self.parts[0][0].related(source)
+        values = [to_host(table.values) for table in part.tables]
+
+        def seeds(gradient: Array) -> Seeds:
+            pieces = np.split(gradient, np.cumsum([table.size for table in values]))
+            return [(part, [self.space.batch.real(g.reshape(t.shape)) for g, t in zip(pieces, values, strict=False)])]
+
+        elements = [joined(slot) for slot in zip(*map(self.located, part.terms), strict=True)]
+        return Coefficients(joined(values).astype(np.float64), elements, joined(jacobian_rows(part)), seeds)
+
+
+def no_stage(batch: Any) -> Any:
+    """The stage of tables that are made at run time."""
+    raise NotImplementedError
+
+
+def zero_seeds(table: Table) -> list[Array]:
+    return [ops.zeros(array, array.shape) for array in (table.values, table.weights) if array is not None]
+
+
+def discrete_terms(surface: JointSurface) -> list[tuple[Evaluated, float]]:
+    """The terms that read no real variable."""
+
+    def without_reals(part: Evaluated) -> Evaluated:
+        kept = [number for number, term in enumerate(part.source.terms) if not term.varies]
+        if (key := ("without reals", part.source)) not in surface.kept:
+            terms = tuple(part.source.terms[number] for number in kept)
+            surface.kept[key] = Tables(terms, no_stage, part.source.on_chain)
+
+        def backward(gradient: Any, *seeds: Array) -> list[Array]:
+            given, padded = iter(seeds), []
+            for term, table in zip(part.source.terms, part.tables, strict=True):
+                padded += [zeros if term.varies else next(given) for zeros in zero_seeds(table)]
+            return part.backward(gradient, *padded)
+
+        return Evaluated(surface.kept[key], [part.terms[n] for n in kept], [part.tables[n] for n in kept], backward)
+
+    return [(without_reals(part), scale) for part, scale in surface.evaluated(surface.region.origin)]
+
+
+def jacobian_rows(part: Evaluated) -> list[Array]:
+    """For the entries of each table of a Jacobian, a number that only those of one row share."""
+    return [i.elements[-1].ravel() * _MOST_SUMMANDS + i.term.part_of for i in part.terms if i.term.part_of is not None]
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    return np.concatenate([np.zeros(0, np.int64), *(np.ravel(array) for array in arrays)])
+
+
+class _Summed:
+    """Without discrete variables, each instance of a term is one number at each point."""
+
+    def __init__(self, surface: JointSurface, points: Array) -> None:
+        self._batch, self._parts = surface.space.batch, surface.relative(points)
+        self.values = np.zeros((self._batch.count, points.shape[1]))
+        for part, scale in self._parts:
+            for instances, table in zip(part.terms, part.tables, strict=True):
+                if (key := (id(instances.samples), "counts")) not in surface.kept:
+                    surface.kept[key] = np.bincount(instances.samples, minlength=self._batch.count), instances.samples
+                counts, own = surface.kept[key][0], scale * to_host(table.values).astype(np.float64)
+                if instances.term.shared:
+                    own = ops.times(counts, own)
+                elif len(own) != len(counts) or not counts.all():
+                    own = ops.segment_sum(own, counts)
+                self.values += own if own.ndim == 2 else own[:, None]
+        if not self.values.min(initial=0) > -np.inf:
+            for part, scale in self._parts:
+                diagnostics.require_energies(surface.layout, part.terms, [table.scaled(scale) for table in part.tables])
+
+    def seeds(self, weights: Array) -> Seeds:
+        weights = np.where(self.values < np.inf, weights, 0)
+        by_sample, seeds = weights.sum(1), []
+        for part, scale in self._parts:
+            rows = [(weights if own.term.varies else by_sample)[own.samples] for own in part.terms]
+            rows = [row.sum() if own.term.shared else row for own, row in zip(part.terms, rows, strict=True)]
+            seeds.append((part, [self._batch.real(scale * row) for row in rows]))
+        return seeds
+
+
+class Eliminated:
+    """Each point gets a copy of each sample's discrete graph, and the usual plans solve them all together.
+
+    `outcome` is for all samples at the first point, then all at the second, and so on. Its values lack the
+    surface's offsets.
+    """
+
+    def __init__(self, surface: JointSurface, points: Array, differentiable: bool) -> None:
+        self._parts, self._count, samples = surface.relative(points), points.shape[1], surface.space.batch.count
+        if (key := ("copies", self._count)) not in surface.kept:
+            surface.kept[key] = surface.layout.repeated(self._count), {}
+            surface.kept[key][0].given = np.tile(surface.layout.given, self._count)
+        layout, assemblies = surface.kept[key]
+        copies = [(self._copied(part, samples, assemblies), scale) for part, scale in self._parts]
+        self.problem = DiscreteProblem(layout, assemblies, copies)
+        if surface.held is None:
+            self.outcome = surface.reduced(self.problem, surface.beta, differentiable)
+        else:
+            self.outcome = self.problem.solver.score(surface.held.T.reshape(layout.size))
+        self.values = self.outcome.values.reshape(self._count, samples).T
+
+    def _copied(self, part: Evaluated, samples: int, kept: dict[Any, Any]) -> Evaluated:
+        if part.source not in kept:
+            kept[part.source] = [_repeated(instances, self._count, samples) for instances in part.terms]
+        tables = []
+        for instances, table in zip(part.terms, part.tables, strict=True):
+            values, term = table.values, instances.term
+            if term.varies:
+                values = np.moveaxis(values, 1, 0).reshape(self._count * len(values), *values.shape[2:])
+            elif not term.shared:
+                values = _tiled(values, self._count)
+            tables.append(Table(values, None if table.weights is None else _tiled(table.weights, self._count)))
+        return dataclasses.replace(part, terms=kept[part.source], tables=tables)
+
+    def seeds(self, weights: Array, outcome: Outcome | None = None) -> Seeds:
+        self.problem.solver.backward(outcome or self.outcome, weights.T.reshape(-1))
+        found = []
+        for (part, _), (_, seeds) in zip(self._parts, self.problem.table_gradients(), strict=True):
+            arrays, folded = iter(seeds), list[Array]()
+            for term in part.source.terms:
+                seed = next(arrays)
+                if not term.shared:
+                    seed = self._by_point(seed)
+                    seed = np.moveaxis(seed, 0, 1) if term.varies else seed.sum(0)
+                folded += [seed, self._by_point(next(arrays)).sum(0)] if term.weighted else [seed]
+            found.append((part, folded))
+        return found
+
+    def _by_point(self, rows: Array) -> Array:
+        return rows.reshape(self._count, len(rows) // self._count, *rows.shape[1:])
+
+
+def _tiled(rows: Array, count: int) -> Array:
+    copies: Array = module_of(rows).broadcast_to(rows, (count, *rows.shape))
+    return copies.reshape(count * len(rows), *rows.shape[1:])
+
+
+def _repeated(instances: Instances, count: int, samples: int) -> Instances:
+    def shifted(numbers: Array, step: int) -> Array:
+        return np.add.outer(np.arange(count) * step, numbers).reshape(-1)
+
+    def tiled(arrays: Sequence[Array]) -> list[Array]:
+        return [_tiled(array, count) for array in arrays]
+
+    sums = [
+        [
+            Summands(
+                s.variables, shifted(s.instances, len(instances.samples)), tiled(s.elements), _tiled(s.table, count)
+            )
+            for s in own
+        ]
+        for own in instances.sums
+    ]
+    return Instances(instances.term, shifted(instances.samples, samples), tiled(instances.elements), sums)

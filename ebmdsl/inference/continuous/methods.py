@@ -1,0 +1,142 @@
+"""Which method serves each sample of a query on a surface."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.inference.continuous import annealing, grid, minima, quadrature
+from ebmdsl.inference.continuous.descent import descend
+from ebmdsl.inference.continuous.estimate import ENDLESS, Divergence, Estimate, Spread
+from ebmdsl.inference.continuous.norms import Cones
+from ebmdsl.inference.continuous.solution import WeightedPoints
+from ebmdsl.inference.continuous.space import Streams, pick, rounding
+from ebmdsl.inference.continuous.surface import Surface
+
+GRID, DESCENT = "a grid with refinement", "gradient descent from several starts"
+INTERIOR_POINT = "an interior-point method"
+_GRID_CANDIDATES = 3
+
+
+def least(surface: Surface, chosen: Array, guess: Array | None = None) -> list[WeightedPoints]:
+    """Minima. The surface's beta applies to its discrete variables alone."""
+    found, left, guesses = _direct(surface, chosen, is_soft=False)
+    for some, (points, values, converged), method in _local_minima(surface, left, 0, guesses, guess):
+        found.append(Estimate.best_of(surface.space, some, points, values, converged, method))
+    return [WeightedPoints(surface, estimate) for estimate in found]
+
+
+def softly(surface: Surface, chosen: Array, streams: Callable[[], Streams], draws: int = 0) -> list[WeightedPoints]:
+    """Soft minima. `draws` is the least number of chains."""
+    found, left, _ = _direct(surface, chosen, is_soft=True)
+    for some in _on_grids(surface, left, "langevin"):
+        found.append(quadrature.integrate(surface, some))
+        left = left & ~some
+    if left.any():
+        found.append(annealing.anneal(surface, left, streams(), draws))
+    return [WeightedPoints(surface, estimate) for estimate in found]
+
+
+def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estimate], Array, Array]:
+    """By the methods that need no search. Also returns the samples that are left, and good starts for those."""
+    region, space, form = surface.region, surface.space, surface.closed_form
+    found, guesses, left = list[Estimate](), [np.zeros((len(space.owners), 0))], chosen & (region.dimensions > 0)
+
+    def serve(
+        some: Array, point: Array, spread: Spread | None = None, values: Array | None = None, method: str | None = None
+    ) -> None:
+        if some.any():
+            values = surface.values(point)[:, 0] if values is None else values
+            found.append(Estimate(some, values, point, np.ones((len(some), 1)), np.ones_like(some), method, spread))
+
+    def is_inside(point: Array) -> Array:
+        guesses.append(region.clipped(point))
+        return np.asarray(~space.any(guesses[-1] != point) & ~np.asarray(region.excludes(point)))[:, 0]
+
+    serve(chosen & ~left, region.origin)
+    if form and form.cones and left.any() and not (is_soft and region.side):
+        cones = Cones(surface, form, left, is_soft)
+        served = cones.served & is_inside(point := cones.mean())
+        values: Array | None = surface.values(point)[:, 0] + (cones.free_energy_gain() if is_soft else 0)
+        serve(served, point, cones if is_soft else None, values)
+        left = left & ~served
+    elif form and (wanted := left & region.is_open & (not region.side) if is_soft else left).any():
+        from ebmdsl.inference.continuous.gaussian import ILL_CONDITIONED, gaussians, refuse_stiff  # SciPy loads slowly
+
+        for gaussian in gaussians(surface, form, wanted, is_soft):
+            if (served := gaussian.served & is_inside(gaussian.mean)).any():
+                _refuse_to_approximate(surface, served & ~gaussian.is_exact)
+                values = gaussian.free_energies() if is_soft else gaussian.least
+                for some, method in ((gaussian.is_exact, None), (~gaussian.is_exact, ILL_CONDITIONED)):
+                    serve(served & some, guesses[-1], gaussian if is_soft else None, values, method)
+                left = left & ~served
+        if is_soft and (wanted & left).any():
+            is_unsolved = wanted & left & (surface.values(region.origin)[:, 0] < np.inf)
+            refuse_stiff(surface, form, is_unsolved)
+            Divergence.check(space, is_unsolved, ENDLESS)
+            serve(wanted & left, region.origin)  # they are forbidden at every point
+            left = left & ~wanted
+    _refuse_to_approximate(surface, left)
+    products = surface.kinks.products if surface.kinks else form.tables if form and not form.cones else None
+    wanted = left & (region.dimensions > 1) & (~region.is_open | bool(surface.kinks))
+    if products and not is_soft and not region.side and wanted.any():
+        from ebmdsl.inference.continuous.interior_point import QuadraticProgram
+
+        point, served = QuadraticProgram(surface, products, surface.kinks, wanted).solve()
+        serve(served, point, method=INTERIOR_POINT)
+        left = left & ~served
+    return found, left, np.hstack(guesses)
+
+
+def _refuse_to_approximate(surface: Surface, left: Array) -> None:
+    if left.any() and surface.space.batch.inference.method == "exact":
+        problem = f"{surface.space.where(int(left.argmax()))}: this query on real variables has no closed form"
+        raise PlanError([Diagnostic(problem, None, "let inference be 'auto' for an approximate answer")])
+
+
+def _on_grids(surface: Surface, chosen: Array, rival: str) -> Iterator[Array]:
+    """The samples of each dimension that a grid serves, unless its `rival` was asked for."""
+    method, dimensions = surface.space.batch.inference.method, surface.region.dimensions
+    if method == "grid" and (is_large := chosen & (dimensions > grid.MOST_DIMENSIONS)).any():
+        sample = int(is_large.argmax())
+        problem = f"a grid takes at most {grid.MOST_DIMENSIONS} real numbers, and this query has {dimensions[sample]}"
+        raise PlanError([Diagnostic(f"{surface.space.where(sample)}: {problem}", None, "let inference be 'auto'")])
+    most = {"grid": grid.MOST_DIMENSIONS, rival: 0}.get(method, grid.USUAL_DIMENSIONS)
+    return (some for count in range(1, most + 1) if (some := chosen & (dimensions == count)).any())
+
+
+def _local_minima(
+    surface: Surface, chosen: Array, wanted: int, guesses: Array, guess: Array | None
+) -> Iterator[tuple[Array, minima.Minima, str]]:
+    """Candidates for the `wanted` lowest, with the samples that they serve and the method. Some may be the same."""
+    if not chosen.any():
+        return
+    region, options = surface.region, surface.space.batch.inference
+    starts = np.hstack([minima.from_configurations(surface, chosen), *([] if guess is None else [guess])])
+    for some in _on_grids(surface, chosen & region.is_boxed, "descent"):
+        found = grid.local_minima(surface, some, wanted + _GRID_CANDIDATES)
+        if starts.size:
+            found = minima.side_by_side(found, descend(surface, some, starts))
+        if (is_coarse := grid.is_coarse(region, some)).any():
+            found = minima.side_by_side(found, minima.search(surface, is_coarse, guesses))
+        yield some, found, GRID
+        chosen = chosen & ~some
+    if chosen.any():
+        count = options.draws or minima.STARTS * (1 + wanted)
+        yield chosen, minima.search(surface, chosen, np.hstack([starts, guesses]), count), DESCENT
+
+
+def distinct_minima(surface: Surface, chosen: Array, count: int, guess: Array) -> list[list[WeightedPoints]]:
+    """For each rank, its solutions. Two minima are distinct if the energy rises between them."""
+    found, left, guesses = _direct(surface, chosen, is_soft=False)
+    ranks: list[list[Estimate]] = [found, *([] for _ in range(count - 1))]
+    space = surface.space
+    for some, (points, values, converged), method in _local_minima(surface, left, count, guesses, guess):
+        for rank in ranks:
+            rank.append(Estimate.best_of(space, some, points, values, converged, method))
+            best = pick(points, values.argmin(1)[:, None], space.owners)
+            shares = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+            ridge = np.max([surface.values(best + share * (points - best)) for share in shares], 0)
+            values = np.where(ridge > values + 30 * rounding(space) * (1 + np.abs(values)), values, np.inf)
+    return [[WeightedPoints(surface, estimate) for estimate in rank] for rank in ranks]

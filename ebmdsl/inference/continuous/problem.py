@@ -1,0 +1,317 @@
+"""Queries on a block whose model has real variables."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.semiring import shares, soft_minimum
+from ebmdsl.errors import Diagnostic, PlanError, UsageError
+from ebmdsl.inference import diagnostics
+from ebmdsl.inference.continuous import langevin, latents, methods, ranks
+from ebmdsl.inference.continuous.conditioned import Conditioned, Elimination, solved
+from ebmdsl.inference.continuous.groups import Groups
+from ebmdsl.inference.continuous.joint import Eliminated, JointSurface, Parts
+from ebmdsl.inference.continuous.solution import Solution, by_solution, combined
+from ebmdsl.inference.continuous.space import BatchSpace, Region, Streams, by_element
+from ebmdsl.inference.layout import Layout
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.tables import Evaluated
+from ebmdsl.program.program import Query
+
+_MOST_MINIMA = 100
+
+
+@dataclass
+class _Found(Outcome):
+    """With the solutions behind it."""
+
+    solutions: Sequence[Solution] = field(default_factory=list)
+
+
+class ContinuousProblem(Problem):
+    """It is its own `Solver`."""
+
+    def __init__(self, layout: Layout, kept: dict[Any, Any], parts: Parts) -> None:
+        if "space" not in kept:
+            kept["space"] = BatchSpace(layout.batch)
+        self.layout, self._kept, self._parts, self._seeds = layout, kept, parts, list[Any]()
+        self._space: BatchSpace = kept["space"]
+        self._everyone = np.ones(layout.batch.count, bool)
+
+    @property
+    def solver(self) -> "ContinuousProblem":
+        return self
+
+    def _surface(self, over: Over, beta: float) -> JointSurface:
+        region = Region.of(self._space, over == "truth")
+        return JointSurface(region, self._space, self._parts, self.layout, self._kept, over, beta)
+
+    def groups(self) -> Groups:
+        """Those of a query over all configurations, without their cases."""
+        return Groups(self._surface("all", math.inf), most_cases=0)
+
+    def _streams(self) -> list[np.random.Generator]:
+        """The same for every query, so that a sampled value does not jump about as the parameters move."""
+        batch = self.layout.batch
+        return [np.random.default_rng([batch.inference.seed, number]) for number in batch.data.numbers.tolist()]
+
+    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+        if query.over == "samples":
+            return self._walk(query, chance)
+        if query.over == "wrong":
+            return self._wrong(query.beta, query.epsilon or 0.0)
+        return self._solve(dataclasses.replace(self._surface(query.over, query.beta), bound=query.side), self._everyone)
+
+    def has_ceiling(self, query: Query) -> bool:
+        # The energy at one point does not bound an integral.
+        return query.beta == math.inf or bool(np.isnan(self._space.given).all() and super().has_ceiling(query))
+
+    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+        return self._wrong(beta, 0.0) if over == "wrong" else self._solve(self._surface(over, beta), self._everyone)
+
+    def _solve(self, surface: JointSurface, chosen: Array) -> _Found:
+        solve = methods.least if surface.beta == math.inf else functools.partial(methods.softly, streams=self._streams)
+        return self._outcome(surface, solved(surface, chosen, solve), chosen)
+
+    def _wrong(self, beta: float, epsilon: float) -> Outcome:
+        """Either the real outputs are far from their labels, or they are near and a discrete one differs."""
+        space, layout, anywhere = self._space, self.layout, self._surface("all", beta)
+        far = dataclasses.replace(anywhere, region=anywhere.region.on_side("far", epsilon))
+        near = dataclasses.replace(anywhere, over="wrong")
+        if beta < math.inf:  # a minimum may count some configurations twice
+            near = dataclasses.replace(near, region=anywhere.region.on_side("near", epsilon))
+        is_labelled = ops.segment_sum((layout.given >= 0) * 1, np.diff(layout.starts)) > 0
+        first, second = self._solve(far, space.any(~np.isnan(space.given))), self._solve(near, is_labelled)
+        both = np.stack([first.values, second.values])
+        exact, parts = first.exact & second.exact, shares(both, beta, 0)
+        values = soft_minimum(both, beta, 0)
+        outcome = Outcome(
+            values, first.labels, np.where(exact, values, -np.inf), exact, first.converged & second.converged
+        )
+        outcome.approximations = first.approximations | second.approximations
+        for own, share in zip((first, second), parts, strict=True):
+            outcome.pullbacks.append(functools.partial(_share_of, own, share))
+        return outcome
+
+    def _outcome(self, surface: JointSurface, solutions: Sequence[Solution], chosen: Array) -> _Found:
+        """Samples that are not chosen have the value inf."""
+        found = _Found(**vars(combined(surface, solutions, chosen)), solutions=solutions)
+        found.pullbacks += [solution.pull_back for solution in solutions]
+        points = [solution.best_point() for solution in solutions]
+        found.reals = self._space.by_name(
+            by_solution(solutions, self._space.owners, points, surface.region.origin)[:, 0]
+        )
+        return found
+
+    def backward(self, outcome: Outcome, weights: Array) -> None:
+        outcome.add_gradient(weights, self._seeds)
+
+    def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]:
+        """Each is made only when it is asked for, so that the last one's arrays can go."""
+        return itertools.chain.from_iterable(self._seeds)
+
+    def marginals(self, outcome: Outcome) -> dict[str, Array]:
+        """A real element's row is its mean and its variance."""
+        assert isinstance(outcome, _Found)
+        space, layout, solutions = self._space, self.layout, outcome.solutions
+        moments = by_solution(
+            solutions, space.owners, [own.moments() for own in solutions], np.zeros((len(space.owners), 2))
+        )
+        found = space.by_name(moments)
+        marginals = [solution.label_marginals() for solution in solutions if layout.fields]
+        for name, variable in layout.fields.items():
+            owners, width = ops.owners(layout.batch.data.counts(variable.shape)), layout.widths[name]
+            rows = [to_host(own[name])[:, :width] for own in marginals]
+            found[name] = by_solution(solutions, owners, rows, np.zeros((len(owners), width))).astype(
+                layout.batch.dtype
+            )
+        return found
+
+    def covariances(self, outcome: Outcome) -> list[Array]:
+        assert isinstance(outcome, _Found)
+        found = {n: own.covariance(n) for own in outcome.solutions for n in np.flatnonzero(own.chosen).tolist()}
+        return [found[sample] for sample in range(len(found))]
+
+    def predict(self, over: Over, latent_beta: float) -> Outcome:
+        if latent_beta == math.inf:
+            found: Outcome = self._solve(self._surface(over, math.inf), self._everyone)
+        elif conditioned := self._without_real_latents(over, latent_beta):
+            found = conditioned.answer(conditioned.problem().predict(over, self._discrete_beta(latent_beta)))
+        else:
+            found = self._with_likeliest_latents(self._modes(over, latent_beta, 1)[0], over)
+        return self.require_possible(found, over, only_if_proven=True)
+
+    def _discrete_beta(self, latent_beta: float) -> float:
+        return math.inf if self.layout.is_output.all() else latent_beta
+
+    def _without_real_latents(self, over: Over, beta: float) -> Conditioned | None:
+        """The discrete problem that is left once the real latents are summed out and the real outputs minimised.
+
+        It is None where all outputs are real and all latents discrete, which needs a search instead.
+        """
+        schema, surface = self.layout.batch.vocabulary.schema, self._surface(over, beta)
+        if all(f.role == "output" for f in schema.continuous) and all(f.role == "latent" for f in schema.discrete):
+            return None
+        problem = (
+            "beside real outputs, latents are summed out only if all are discrete and no output is, "
+            "or if all are real and the energy has a closed form without bounds"
+        )
+        if latents.reals_go_first(schema, self._parts[0][0].source.closed_form is not None):
+            if (elimination := Elimination.of(surface, is_soft=True)).served.all():
+                solve = functools.partial(latents.best_outputs, streams=self._streams)
+                return Conditioned(surface, elimination, self._everyone, solve, beta)
+            problem = "the real latents share factors with too many discrete variables to be summed out first"
+        raise PlanError([Diagnostic(problem, None, "minimise the latents, or compare candidates with rank")])
+
+    def _modes(self, over: Over, beta: float, count: int) -> list[_Found]:
+        """Distinct local minima over the real variables, with the discrete ones summed out at `beta`."""
+        surface, everyone = self._surface(over, beta), self._everyone
+        guess = self._space.joined(self._solve(self._surface(over, math.inf), everyone).reals)
+        return [
+            self._outcome(surface, own, everyone) for own in methods.distinct_minima(surface, everyone, count, guess)
+        ]
+
+    def _with_likeliest_latents(self, outcome: Outcome, over: Over) -> Outcome:
+        point = self._space.joined(outcome.reals)
+        outcome.labels = Eliminated(self._surface(over, math.inf), point, False).outcome.labels
+        return outcome
+
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        """Distinct local minima; of those with the same outputs, only the lowest."""
+        if count > _MOST_MINIMA:
+            raise UsageError(f"nbest looks for at most {_MOST_MINIMA} local minima of real variables")
+        surface = self._surface(over, math.inf)
+        if latent_beta == math.inf:
+            found = self._candidates(surface, count)
+        elif conditioned := self._without_real_latents(over, latent_beta):
+            return list(
+                map(conditioned.answer, conditioned.problem().best(over, count, self._discrete_beta(latent_beta)))
+            )
+        else:
+            found = [self._with_likeliest_latents(mode, over) for mode in self._modes(over, latent_beta, count)]
+        return ranks.distinct_ranks(surface, found, count)
+
+    def _candidates(self, surface: JointSurface, count: int) -> list[Outcome]:
+        """The minimum, and then other local minima in no order. Some may be the same."""
+        first = self._solve(surface, self._everyone)
+        found, listed = list[Outcome]([first]), ~self._everyone
+        if count == 1:
+            return found
+        for solution in first.solutions:
+            if isinstance(solution, Conditioned) and surface.is_coupled:
+                found += ranks.by_configuration(solution, count)
+                listed = listed | solution.chosen
+        if (searched := ~first.exact).any():  # with a closed form, a configuration has only one minimum
+            minima = methods.distinct_minima(surface, searched, count, self._space.joined(first.reals))
+            found += [self._outcome(surface, solutions, searched) for solutions in minima]
+        if self.layout.is_output.any() and not listed.all():
+            found += self._with_other_labels(surface, first, ~listed, count)
+        return found
+
+    def _with_other_labels(self, surface: JointSurface, best: Outcome, chosen: Array, count: int) -> Iterator[_Found]:
+        """The discrete outputs that come next at the best point, each with the real values that suit it."""
+        for rank in Eliminated(surface, self._space.joined(best.reals), False).problem.best(surface.over, count)[1:]:
+            layout = copy.copy(self.layout)
+            layout.given = np.where(layout.is_output, rank.labels, -1).astype(np.int32)
+            held = dataclasses.replace(surface, layout=layout, kept={}, over="truth")
+            yield self._solve(held, chosen & (rank.values < np.inf))
+
+    def draw(self, over: Over, beta: float, count: int, streams: Streams) -> list[Outcome]:
+        return self._drawn(over, beta, count, streams, checks=True)
+
+    def _drawn(self, over: Over, beta: float, count: int, streams: Streams, checks: bool) -> list[Outcome]:
+        """If it `checks`, Markov chains run on to show whether they agree."""
+        surface, space = self._surface(over, beta), self._space
+        solutions = solved(
+            surface, self._everyone, functools.partial(methods.softly, streams=lambda: streams, draws=count)
+        )
+        found = self.require_possible(combined(surface, solutions, self._everyone), over)
+        points, flags = zip(*(solution.draws(streams, count, checks) for solution in solutions), strict=True)
+        converged = by_solution(solutions, space.samples, [own[:, None] for own in flags], found.exact[:, None])[:, 0]
+        outcomes = self._completed(
+            surface, by_solution(solutions, space.owners, points, surface.region.origin), streams
+        )
+        for outcome in outcomes:
+            outcome.exact, outcome.converged = outcome.exact & found.exact, outcome.converged & converged
+            outcome.approximations |= found.approximations
+        return outcomes
+
+    def _completed(self, surface: JointSurface, points: Array, streams: Streams) -> list[Outcome]:
+        """An outcome for each point, with discrete labels that are drawn given it."""
+        count, unbounded = points.shape[1], np.full(self.layout.batch.count, -np.inf)
+        if self.layout.fields:
+            problem = Eliminated(surface, points, False).problem
+            (draws,) = problem.solver.draw(surface.over, surface.beta, 1, [*streams] * count)
+        else:
+            draws = Outcome.exactly(surface.values(points).T.reshape(-1), np.zeros(0, np.int32))
+        columns = (own.reshape(count, -1) for own in (draws.values, draws.labels, draws.exact, draws.converged))
+        outcomes = []
+        for point, values, labels, exact, converged in zip(points.T, *columns, strict=True):
+            outcomes.append(
+                Outcome(values + surface.offsets, labels, unbounded, exact, converged, {*draws.approximations})
+            )
+            outcomes[-1].reals = self._space.by_name(point)
+        return outcomes
+
+    def scatter(self, count: int, streams: Streams) -> list[Outcome]:
+        points = self._space.scattered(by_element(self._space, streams, "random", count))
+        return self._completed(self._surface("all", 1e-20), points, streams)
+
+    def _is_walk(self, carried: Any) -> bool:
+        shapes = [getattr(own, "shape", None) for own in carried] if isinstance(carried, list | tuple) else []
+        return shapes[::2] == [(self._space.sizes.sum(), 1), (self.layout.batch.count,)]
+
+    def _walk(self, query: Query, chance: Chance) -> Outcome:
+        """Langevin steps with the discrete variables summed out, which are then drawn at the end."""
+        surface, streams = self._surface("all", 1.0), [chance.random] * self.layout.batch.count
+
+        def walked(start: tuple[Array, Array, Array] | None) -> tuple[Array, Array, Array]:
+            if start is not None and not self._is_walk(start):
+                start = None
+            if start is None or not query.persistent:
+                points = self._space.joined(self._drawn("truth", 1.0, 1, streams, checks=False)[0].reals)
+            else:
+                points = start[0]
+            walkers = langevin.Walkers(surface, points, streams, np.ones(len(streams)) if start is None else start[2])
+            if start is None:
+                stride = np.median(walkers.run(langevin.TUNING_STEPS, tunes=True).stride)
+                walkers = langevin.Walkers(surface, points, streams, np.full(len(streams), stride))
+            for _ in range(query.steps):  # all share one stride, so that no chain's own past steers it much
+                walkers.tune(float(walkers.step().mean()))
+            return walkers.points, self._completed(surface, walkers.points, streams)[0].labels, walkers.stride
+
+        points, labels, _ = chance.draw(query, walked)
+        if self.layout.fields:
+            reading = Eliminated(surface, points, False)
+            scored = reading.problem.solver.score(labels)
+            values, seeds = scored.values, functools.partial(reading.seeds, outcome=scored)
+        else:
+            plain = surface.read(points)
+            values, seeds = plain.values[:, 0], functools.partial(plain.seeds)
+        outcome = Outcome.exactly(values + surface.offsets, labels)
+        outcome.pullbacks.append(lambda weights, found: found.append(seeds(weights[:, None])))
+        return outcome
+
+    def why_forbidden(self, sample: int, over: Over) -> str:
+        surface = self._surface(over, math.inf)
+        if surface.region.dimensions[sample]:
+            return ""
+        parts = [part for part, _ in surface.evaluated(surface.region.origin)]
+        pairs = [pair for part in parts for pair in zip(part.terms, part.tables, strict=True)]
+        tables = [dataclasses.replace(t, values=t.values[:, 0]) if own.term.varies else t for own, t in pairs]
+        return diagnostics.why_forbidden(self.layout, [own for own, _ in pairs], tables, sample, over)
+
+
+def _share_of(outcome: Outcome, share: Array, weights: Array, found: list[Any]) -> bool:
+    return outcome.add_gradient(weights * share, found)

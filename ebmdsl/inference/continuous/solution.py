@@ -1,0 +1,167 @@
+"""What is known of some samples once their query is solved."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.estimate import Estimate
+from ebmdsl.inference.continuous.joint import Eliminated, JointSurface
+from ebmdsl.inference.continuous.langevin import Walkers
+from ebmdsl.inference.continuous.proposal import Proposal
+from ebmdsl.inference.continuous.space import Streams, pick, random_rows
+from ebmdsl.inference.continuous.surface import Surface
+from ebmdsl.inference.outcome import Outcome
+
+_MIXING_STEPS = 30  # which make draws that share a point differ
+_WATCHED_CHAINS, _WATCHED_STEPS = 16, (100, 300, 1000)  # longer runs follow only while they disagree
+
+
+class Solution(abc.ABC):
+    """Its arrays cover all samples of the surface, and mean something for the `chosen` ones."""
+
+    chosen: Array
+
+    @abc.abstractmethod
+    def outcome(self) -> Outcome:
+        """Without pullbacks or real values."""
+
+    @abc.abstractmethod
+    def best_point(self) -> Array:
+        """Of a minimum: [elements, 1]."""
+
+    @abc.abstractmethod
+    def pull_back(self, weights: Array, found: list[Any]) -> None:
+        """Appends the `Seeds` for the gradient of the values, each times its weight."""
+
+    @abc.abstractmethod
+    def moments(self) -> Array:
+        """Each element's mean and variance."""
+
+    @abc.abstractmethod
+    def label_marginals(self) -> dict[str, Array]:
+        """For each discrete variable, a row for each element; it may be padded."""
+
+    @abc.abstractmethod
+    def covariance(self, sample: int) -> Array: ...
+
+    @abc.abstractmethod
+    def draws(self, streams: Streams, count: int, checks: bool) -> tuple[Array, Array]:
+        """Random points, and whether each sample's have converged. Only if it `checks` can Markov chains show that."""
+
+
+class WeightedPoints(Solution):
+    """From one method's estimate on a surface."""
+
+    def __init__(self, surface: Surface, estimate: Estimate) -> None:
+        self._surface, self._estimate, self.chosen = surface, estimate, estimate.chosen
+
+    def outcome(self) -> Outcome:
+        surface, estimate = self._surface, self._estimate
+        values, exact = estimate.values + surface.offsets, np.full(len(self.chosen), not estimate.method)
+        labels, converged = np.zeros(surface.joint.layout.size, np.int32), estimate.converged
+        methods = {estimate.method} if estimate.method else set()
+        is_discrete = isinstance(surface, JointSurface) and surface.layout.fields
+        if is_discrete and (surface.beta == math.inf or surface.joint.approximations):
+            discrete = Eliminated(surface.joint, self.best_point(), False).outcome
+            labels, exact, converged = discrete.labels, exact & discrete.exact, converged & discrete.converged
+            methods |= surface.joint.approximations | discrete.approximations
+        return Outcome(values, labels, np.where(exact, values, -np.inf), exact, converged, methods)
+
+    def best_point(self) -> Array:
+        return pick(self._estimate.points, self._estimate.weights.argmax(1)[:, None], self._surface.space.owners)
+
+    def pull_back(self, weights: Array, found: list[Any]) -> None:
+        surface, estimate = self._surface, self._estimate
+        if not (weights := np.where(self.chosen & (estimate.values < np.inf), weights, 0)).any():
+            return
+        found.append(
+            pair
+            for run in surface.runs_of(estimate.points)
+            for pair in surface.read(estimate.points[:, run], True).seeds(weights[:, None] * estimate.weights[:, run])
+        )
+        if estimate.spread and surface.closed_form and surface.closed_form.has_gradient:
+            found.append(estimate.spread.seeds(weights))
+
+    def moments(self) -> Array:
+        estimate = self._estimate
+        weights, first = estimate.weights[self._surface.space.owners], estimate.points[:, :1]
+        mean = first + (weights * (estimate.points - first)).sum(1, keepdims=True)
+        variance = (weights * (estimate.points - mean) ** 2).sum(1)
+        return np.column_stack([mean, variance + (estimate.spread.variances() if estimate.spread else 0)])
+
+    def label_marginals(self) -> dict[str, Array]:
+        joint, estimate, found = self._surface.joint, self._estimate, dict[str, Array]()
+        for run in joint.runs_of(estimate.points):
+            reading, weights = Eliminated(joint, estimate.points[:, run], True), estimate.weights[:, run]
+            for name, rows in reading.problem.solver.marginals(reading.outcome).items():
+                owners = ops.owners(joint.layout.batch.data.counts(joint.layout.fields[name].shape))
+                by_point = to_host(rows).reshape(weights.shape[1], len(owners), rows.shape[1])
+                found[name] = found.get(name, 0) + np.einsum("pev,ep->ev", by_point, weights[owners])
+        return found
+
+    def covariance(self, sample: int) -> Array:
+        estimate = self._estimate
+        points, weights = (
+            estimate.points[slice(*self._surface.space.starts[sample : sample + 2])],
+            estimate.weights[sample],
+        )
+        offsets = points - points[:, :1]
+        offsets -= (offsets @ weights)[:, None]
+        return np.asarray(
+            (offsets * weights) @ offsets.T + (estimate.spread.covariance(sample) if estimate.spread else 0)
+        )
+
+    def draws(self, streams: Streams, count: int, checks: bool) -> tuple[Array, Array]:
+        surface, estimate, space = self._surface, self._estimate, self._surface.space
+        if estimate.spread or not (self.chosen & (surface.region.dimensions > 0)).any():
+            offsets = estimate.spread.offsets(streams, count) if estimate.spread else np.zeros(count)
+            return estimate.points + offsets, estimate.converged
+        totals = estimate.weights.cumsum(1)
+        chances = random_rows(space.samples, streams, "random", count) * totals[:, -1:]
+        columns = np.array([np.searchsorted(*pair) for pair in zip(totals, chances, strict=True)])
+        proposal = estimate.proposal or Proposal.of_widths(surface.region, np.sqrt(self.moments()[:, 1:]) + 1e-150)
+        walkers = Walkers(
+            surface, pick(estimate.points, columns, space.owners), streams, np.ones(len(totals)), proposal
+        )
+        walkers.run(_MIXING_STEPS, tunes=True).run(_MIXING_STEPS)
+        if not (checks and estimate.proposal):
+            return walkers.points, estimate.converged
+        # These chains keep their scattered starts; picking by weight could leave only the heirs of one.
+        watched = np.unique(np.linspace(0, estimate.points.shape[1] - 1, _WATCHED_CHAINS).astype(np.int64))
+        if len(watched) < 2:
+            return walkers.points, estimate.converged
+        spawned = [stream.spawn(1)[0] for stream in streams]  # so that the length of the runs changes no later draw
+        others = Walkers(surface, estimate.points[:, watched], spawned, walkers.stride, proposal)
+        agreed = ~self.chosen
+        for steps in _WATCHED_STEPS:
+            if not agreed.all():
+                agreed = agreed | others.agree(steps)
+        return walkers.points, agreed
+
+
+def combined(surface: Surface, solutions: Sequence[Solution], chosen: Array) -> Outcome:
+    """The outcome of solutions that share the chosen samples between them. The others have the value inf."""
+    layout, count = surface.joint.layout, len(chosen)
+    found = Outcome(np.full(count, np.inf), np.zeros(layout.size, np.int32), np.full(count, np.inf), ~chosen, ~chosen)
+    for solution in solutions:
+        outcome = solution.outcome()
+        for name in ("values", "bounds", "exact", "converged"):
+            getattr(found, name)[solution.chosen] = getattr(outcome, name)[solution.chosen]
+        if not outcome.exact[solution.chosen].all():
+            found.approximations |= outcome.approximations
+        if isinstance(surface, JointSurface):
+            found.labels = np.where(np.repeat(solution.chosen, np.diff(layout.starts)), outcome.labels, found.labels)
+    return found
+
+
+def by_solution(solutions: Sequence[Solution], owners: Array, arrays: Sequence[Array], otherwise: Array) -> Array:
+    """Each row from the array of the solution that serves its owner."""
+    for solution, rows in zip(solutions, arrays, strict=True):
+        otherwise = np.where(solution.chosen[owners, None], rows, otherwise)
+    return otherwise

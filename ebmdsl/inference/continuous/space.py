@@ -1,0 +1,233 @@
+"""The real variables of a batch in one row, and the part of their space that a query covers.
+
+Points are float64 arrays [elements, points] on the host, and what each sample has at each is [samples, points].
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+
+Streams = Sequence[np.random.Generator]  # one for each sample of the batch
+
+
+class Space:
+    """Real elements in one row, cut into runs that are solved independently. The methods call each run a sample,
+    though it may be only a part of one of the batch's samples; `samples` says of which."""
+
+    def __init__(self, batch: Batch, sizes: Array, samples: Array) -> None:
+        self.batch, self.sizes, self.samples = batch, sizes, samples
+        self.starts, self.owners = ops.starts(sizes), ops.owners(sizes)
+        self.low, self.high, self.given = (np.full(len(self.owners), np.nan) for _ in range(3))
+        self.is_output = np.zeros(len(self.owners), bool)
+        self._is_scalar = bool((sizes == 1).all())
+
+    @functools.cached_property
+    def is_bounded(self) -> Array:
+        return np.asarray(np.isfinite(self.low) & np.isfinite(self.high))
+
+    def where(self, sample: int) -> str:
+        return self.batch.data.where(self.samples[sample])
+
+    def copies(self, elements: Array, sizes: Array, samples: Array) -> "Space":
+        """A space of copies of these elements, in runs of these sizes."""
+        space = Space(self.batch, sizes, samples)
+        space.low, space.high = self.low[elements], self.high[elements]
+        space.given, space.is_output = self.given[elements], self.is_output[elements]
+        return space
+
+    def total(self, by_element: Array) -> Array:
+        return by_element if self._is_scalar else ops.segment_sum(by_element, self.sizes)
+
+    def any(self, marked: Array) -> Array:
+        return np.asarray(self.total(marked.astype(np.int64)) > 0)
+
+    def dot(self, a: Array, b: Array) -> Array:
+        return self.total(a * b)
+
+    def scattered(self, chances: Array) -> Array:
+        """Points from numbers between 0 and 1: even within bounds, and otherwise on a logistic curve's scale."""
+        low, high, free = self.low[:, None], self.high[:, None], np.log(chances / (1 - chances))
+        one_sided = np.where(
+            np.isfinite(low), low + np.abs(free), np.where(np.isfinite(high), high - np.abs(free), free)
+        )
+        return np.asarray(np.where(self.is_bounded[:, None], low + chances * (high - low), one_sided))
+
+
+class BatchSpace(Space):
+    """A run for each sample of the batch. Its elements are its variables' in the order declared, each row-major."""
+
+    def __init__(self, batch: Batch) -> None:
+        data = batch.data
+        self.fields = {field.name: field for field in batch.vocabulary.schema.continuous}
+        sizes = sum((data.counts(f.shape) for f in self.fields.values()), np.zeros(batch.count, np.int64))
+        super().__init__(batch, sizes, np.arange(batch.count))
+        self.positions: dict[str, Array] = {}
+        firsts = self.starts[:-1]
+        for name, field in self.fields.items():
+            counts = data.counts(field.shape)
+            at = self.positions[name] = np.repeat(firsts, counts) + ops.ordinals(counts)
+            self.low[at], self.high[at] = field.bounds
+            if field.role == "output":
+                self.given[at], self.is_output[at] = to_host(batch.column(name)).reshape(-1), True
+            firsts = firsts + counts
+
+    def locate(self, name: str, samples: Array, elements: Array) -> Array:
+        """An element out of range, which only a guard lets through, is taken as some other of its sample."""
+        starts = self.batch.data.starts(self.fields[name].shape)
+        places = np.clip(starts[samples] + elements, starts[samples], starts[samples + 1] - 1)
+        return ops.gather(self.positions[name], places)
+
+    def arrays(self, points: Array) -> dict[str, Array]:
+        """Each variable as generated code reads it: (placed) [rows, points, the shape of a row]."""
+        arrays = {}
+        for name, field in self.fields.items():
+            own = points if len(self.fields) == 1 else points[self.positions[name]]
+            rows = own.reshape(int(self.batch.data.starts(field.outer)[-1]), *field.inner, points.shape[1])
+            arrays[name] = self.batch.place(np.ascontiguousarray(np.moveaxis(rows, -1, 1), self.batch.dtype))
+        return arrays
+
+    def add_arrays(self, points: Array, arrays: Mapping[str, Array]) -> None:
+        for name, rows in arrays.items():
+            points[self.positions[name]] += np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
+
+    def by_name(self, by_element: Array) -> dict[str, Array]:
+        return {name: by_element[at].astype(self.batch.dtype) for name, at in self.positions.items()}
+
+    def joined(self, by_name: Mapping[str, Array]) -> Array:
+        """One point, from each variable's elements."""
+        point = np.zeros((len(self.owners), 1))
+        for name, at in self.positions.items():
+            point[at, 0] = by_name[name]
+        return point
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """`side` keeps only the points that are further than `epsilon` from the given outputs, or only the others."""
+
+    space: Space
+    fixed: Array  # NaN for an element that is free
+    side: Literal["far", "near"] | None = None
+    epsilon: float = 0.0
+
+    @staticmethod
+    def of(space: Space, clamps: bool) -> "Region":
+        return Region(space, space.given if clamps else np.full_like(space.given, np.nan))
+
+    def holding(self, is_held: Array, point: Array) -> "Region":
+        """With more elements fixed, as they are in this point."""
+        return dataclasses.replace(self, fixed=np.where(is_held, point[:, 0], self.fixed))
+
+    def on_side(self, side: Literal["far", "near"], epsilon: float) -> "Region":
+        return dataclasses.replace(self, side=side, epsilon=epsilon)
+
+    @functools.cached_property
+    def is_free(self) -> Array:
+        return np.asarray(np.isnan(self.fixed))
+
+    @functools.cached_property
+    def dimensions(self) -> Array:
+        return self.space.total(self.is_free.astype(np.int64))
+
+    @functools.cached_property
+    def is_boxed(self) -> Array:
+        """For each sample, whether all that is free has two bounds."""
+        return ~self.space.any(self.is_free & ~self.space.is_bounded)
+
+    @functools.cached_property
+    def is_open(self) -> Array:
+        """For each sample, whether nothing that is free has a bound."""
+        return ~self.space.any(self.is_free & (np.isfinite(self.space.low) | np.isfinite(self.space.high)))
+
+    @functools.cached_property
+    def origin(self) -> Array:
+        """One point: the middle of the bounds, or as near to 0 as they allow."""
+        space = self.space
+        return self.clipped(np.where(space.is_bounded, space.low / 2 + space.high / 2, 0)[:, None])
+
+    def free_elements(self, chosen: Array) -> Array:
+        """[chosen samples, dimensions], for samples that all have as many."""
+        return np.flatnonzero(self.is_free & chosen[self.space.owners]).reshape(int(chosen.sum()), -1)
+
+    def with_coordinates(self, elements: Array, coordinates: Array) -> Array:
+        """Points from the `coordinates` [chosen samples, points, dimensions] of their `free_elements`."""
+        points = np.repeat(self.origin, coordinates.shape[1], 1)
+        points[elements] = coordinates.transpose(0, 2, 1)
+        return points
+
+    def clipped(self, points: Array) -> Array:
+        inside = np.clip(points, self.space.low[:, None], self.space.high[:, None])
+        return np.where(self.is_free[:, None], inside, self.fixed[:, None])
+
+    def offsets(self, points: Array) -> tuple[Array, Array]:
+        """From the given outputs, with their lengths."""
+        offsets = np.nan_to_num(points - self.space.given[:, None])
+        return offsets, np.sqrt(self.space.dot(offsets, offsets))
+
+    def nearest(self, points: Array) -> Array:
+        """Points of the region near these. A bound may hold one back within epsilon; see `excludes`."""
+        points = self.clipped(points)
+        if self.side != "far" or not self.epsilon:
+            return points
+        space = self.space
+        offsets, lengths = self.offsets(points)
+        # A point at the labels themselves leaves along the diagonal.
+        away = np.where((lengths == 0)[space.owners], ~np.isnan(space.given[:, None]), offsets)
+        stretch = np.maximum(self.epsilon - lengths, 0) / np.maximum(np.sqrt(space.dot(away, away)), 1e-300)
+        return self.clipped(points + away * stretch[space.owners])
+
+    def excludes(self, points: Array) -> Array | bool:
+        """The rim counts as far, since a least energy beyond it is often on it."""
+        if self.side is None:
+            return False
+        is_far = self.offsets(points)[1] >= self.epsilon * (1 - 1e-9)
+        is_far &= self.space.any(~np.isnan(self.space.given))[:, None]
+        return np.asarray(is_far != (self.side == "far"))
+
+
+def pick(points: Array, columns: Array, owners: Array) -> Array:
+    """For each sample, its points in the `columns` [samples, some]."""
+    return np.take_along_axis(points, columns[owners], 1)
+
+
+def random_rows(owners: Array, streams: Streams, method: str, count: int) -> Array:
+    """Random numbers [rows, count], each row from the stream of its sample in the sorted `owners`."""
+    if all(stream is streams[0] for stream in streams):
+        return np.asarray(getattr(streams[0], method)((len(owners), count)))
+    sizes = np.bincount(owners, minlength=len(streams))
+    return np.concatenate([getattr(stream, method)((size, count)) for stream, size in zip(streams, sizes, strict=True)])
+
+
+def by_element(space: Space, streams: Streams, method: str, count: int) -> Array:
+    """Random numbers [elements, count]."""
+    return random_rows(space.samples[space.owners], streams, method, count)
+
+
+def wants_float64(space: Space) -> bool:
+    """Whether the user asked for float64's digits, which the default tolerances then aim for."""
+    return bool(space.batch.dtype == np.float64) and not space.batch.is_widened
+
+
+def precision(space: Space) -> float:
+    """The relative accuracy that searches aim for."""
+    return math.sqrt(np.finfo(np.float64 if wants_float64(space) else np.float32).eps) / 100
+
+
+def rounding(space: Space) -> float:
+    """The relative rounding error of points and energies."""
+    return float(np.finfo(space.batch.dtype).eps)
+
+
+def farthest(space: Space) -> float:
+    """A distance from 0 at which a search is taken to go on for ever."""
+    return 1e20 if space.batch.dtype == np.float64 else 1e15

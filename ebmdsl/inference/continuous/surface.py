@@ -1,0 +1,108 @@
+"""What every method sees of the energy: a function of real elements alone."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, Self
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.space import Region, Space
+from ebmdsl.inference.options import FOR_REALS
+from ebmdsl.inference.tables import Seeds
+from ebmdsl.program.program import ClosedForm, Kinks, Tables
+
+if TYPE_CHECKING:
+    from ebmdsl.inference.continuous.joint import JointSurface
+
+MOST_POINTS = 1200  # in one evaluation, which bounds its memory
+
+
+class Reading(Protocol):
+    """A surface at some points."""
+
+    values: Array  # float64 [samples, points]
+
+    def seeds(self, weights: Array) -> Seeds:
+        """For the gradient of the values, each times its weight. It may be called once."""
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The numbers of a closed form in one row, each with the one or two real elements that it belongs to."""
+
+    values: Array  # float64
+    elements: list[Array]  # -1 for one that the surface lacks
+    rows: Array  # of the Jacobian; only for its entries
+    seeds: Callable[[Array], Seeds]  # from a gradient for each value
+
+
+class Surface(abc.ABC):
+    """Each sample's energy as a function of its real elements, less a constant: its `offsets`. So a large cost that
+    every point pays takes no digits from a search."""
+
+    region: Region
+    beta: float
+
+    @property
+    def space(self) -> Space:
+        return self.region.space
+
+    @property
+    @abc.abstractmethod
+    def joint(self) -> "JointSurface":
+        """The surface that this is a part of, or itself."""
+
+    @property
+    @abc.abstractmethod
+    def originals(self) -> Array:
+        """Which of the joint surface's elements each element is."""
+
+    @property
+    @abc.abstractmethod
+    def offsets(self) -> Array: ...
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        """Unless the user asked for a search."""
+        parts, method = self.joint.parts, self.space.batch.inference.method
+        return parts[0][0].source.closed_form if len(parts) == 1 and method not in FOR_REALS else None
+
+    @property
+    def kinks(self) -> Kinks | None:
+        """Where an interior-point method can use them."""
+        return None
+
+    @property
+    def most_points(self) -> int:
+        return MOST_POINTS
+
+    @abc.abstractmethod
+    def within(self, region: Region) -> Self:
+        """The same energy on another region of the same space."""
+
+    @abc.abstractmethod
+    def read(self, points: Array, differentiable: bool = False) -> Reading: ...
+
+    @abc.abstractmethod
+    def coefficients(self, source: Tables) -> Coefficients:
+        """Of the closed form's tables, without the energy's multiple."""
+
+    @abc.abstractmethod
+    def slopes_of(self, seeds: Seeds, count: int) -> Array:
+        """The gradient for the `count` points of the reading that gave these seeds."""
+
+    def runs_of(self, points: Array) -> list[slice]:
+        return [slice(first, first + self.most_points) for first in range(0, points.shape[1], self.most_points)]
+
+    def values(self, points: Array) -> Array:
+        return np.hstack([self.read(points[:, run]).values for run in self.runs_of(points)])
+
+    def values_and_slopes(self, points: Array) -> tuple[Array, Array]:
+        values, slopes = np.empty((len(self.space.sizes), points.shape[1])), np.empty(points.shape)
+        for run in self.runs_of(points):
+            reading = self.read(points[:, run], differentiable=True)
+            values[:, run] = reading.values
+            slopes[:, run] = self.slopes_of(reading.seeds(np.isfinite(reading.values) * 1.0), reading.values.shape[1])
+        return values, np.where(self.region.is_free[:, None] & np.isfinite(slopes), slopes, 0)

@@ -1,0 +1,58 @@
+"""Naming the rule behind an energy that is not a number, or a sample that is forbidden."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.errors import NumericError
+from ebmdsl.inference.layout import Instances, Layout, Table
+
+
+def _irregular(terms: Sequence[Instances], tables: Sequence[Table]) -> Iterator[tuple[Instances, Array, bool]]:
+    """The tables that may hold more than finite numbers, each with whether it is shared."""
+    for instances, table in zip(terms, tables, strict=True):
+        if len(instances.samples) and (table.weights is None or not table.is_finite):
+            yield instances, table.written_out(), instances.term.shared and table.weights is None
+
+
+def require_energies(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table]) -> None:
+    if all(table.weights is None and table.least > -np.inf for table in tables):
+        return
+    for instances, table, is_shared in _irregular(terms, tables):
+        if table.size and not table.min() > -np.inf:
+            table = to_host(table)
+            first = np.flatnonzero(~(table > -np.inf))[0]
+            row = 0 if is_shared else first // (table.size // len(table))
+            problem = "NaN" if np.isnan(table.flat[first]) else "-inf"
+            where = layout.batch.data.where(instances.samples[row])
+            hint = "an energy is a number or inf"
+            if layout.batch.vocabulary.schema.has_nets:
+                hint += ". Is the sample shorter than a net's window? A max or mean over no rows gives this"
+            raise NumericError(f"{where}: {instances.term.rule} gives {problem}; {hint}")
+
+
+def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table], sample: int, over: Over) -> str:
+    """The rule that alone forbids the sample, or else all that forbid anything in it."""
+    for name, counts in layout.value_counts.items():
+        if counts[sample] == 0 and all(layout.batch.data.shape_of(layout.fields[name], sample)):
+            return f", because {layout.fields[name]} has no value to take: {layout.fields[name].values} is 0"
+    suspects: dict[str, None] = {}
+    for instances, table, is_shared in _irregular(terms, tables):
+        table, rows = to_host(table), np.flatnonzero(instances.samples == sample)
+        own = Instances(instances.term, instances.samples[rows], [e[rows] for e in instances.elements])
+        forbidden = table[None] == np.inf if is_shared else table[rows] == np.inf
+        allowed = layout.allowed_by_labels(own, forbidden.shape[1:]) | (over != "truth")
+        for row in np.flatnonzero((forbidden | ~allowed).all(tuple(range(1, allowed.ndim))))[:1]:
+            places = zip(own.term.variables, own.elements, strict=True)
+            at = " and ".join(element_name(layout, name, sample, elements[row]) for name, elements in places)
+            return f" by {own.term.rule}" + (f", at {at}" if at else "")
+        if (forbidden & allowed).any():
+            suspects[own.term.rule] = None
+    return f" by {' together with '.join(suspects)}" if suspects else ""
+
+
+def element_name(layout: Layout, name: str, sample: int, element: int) -> str:
+    shape = layout.batch.data.shape_of(layout.fields[name], sample)
+    return f"{name}{[int(i) for i in np.unravel_index(element, shape)] or ''}"

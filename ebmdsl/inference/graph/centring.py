@@ -1,0 +1,132 @@
+"""Keeping the constants that all configurations pay away from the approximate methods' rounding, rules and proofs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import sent_to, to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Structure
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """Copies of some of the graphs' tables on the host, joined end to end."""
+
+    places: Array | slice  # of their entries in the graphs' energies
+    entries: Array
+    sizes: Array
+
+    @staticmethod
+    def of_variables(task: Task) -> "_Tables":
+        return _Tables(slice(int(task.structure.value_starts[-1])), task.own_energies, task.structure.counts)
+
+    @staticmethod
+    def of_factors(task: Task) -> tuple["_Tables", Array]:
+        """Each table once; and the number of each factor's."""
+        structure = task.structure
+        is_new = np.diff(structure.table_at, prepend=-1) != 0  # factors that share a table mostly follow each other
+        runs = np.flatnonzero(is_new)
+        starts, firsts, numbers = np.unique(structure.table_at[runs], return_index=True, return_inverse=True)
+        sizes = _table_sizes(structure, runs[firsts])
+        places, energies = np.repeat(starts, sizes) + ops.ordinals(sizes), task.graphs.energies
+        tables = _Tables(places, to_host(energies[sent_to(energies, places)]), sizes)
+        return tables, np.repeat(numbers, np.diff(runs, append=len(is_new)))
+
+    def extremes(self) -> tuple[Array, Array]:
+        """The least and the largest finite entry of each table; 0 if there is none."""
+        firsts = ops.firsts(self.sizes)
+        least = np.minimum.reduceat(self.entries, firsts)
+        most = np.maximum.reduceat(np.where(self.entries < np.inf, self.entries, -np.inf), firsts)
+        return np.where(least < np.inf, least, 0), np.where(least < np.inf, most, 0)
+
+    def differ_by_integers(self) -> Array:
+        """For each table, whether its finite entries do."""
+        rises = self.entries.astype(np.float64) - np.repeat(self.extremes()[0], self.sizes)
+        return np.asarray(np.logical_and.reduceat(rises == np.floor(rises), ops.firsts(self.sizes)))
+
+
+def _table_sizes(structure: Structure, factors: Array) -> Array:
+    arities = structure.slot_starts[factors + 1] - structure.slot_starts[factors]
+    slots = np.repeat(structure.slot_starts[factors], arities) + ops.ordinals(arities)
+    return np.asarray(
+        np.multiply.reduceat(structure.counts[structure.scopes[slots]], ops.firsts(arities), dtype=np.int64)
+    )
+
+
+def _factor_owners(structure: Structure) -> Array:
+    return ops.owners(np.diff(structure.factor_starts))
+
+
+@dataclass(frozen=True)
+class Centred:
+    """A task whose tables each reach 0, and what was taken off them."""
+
+    task: Task
+    offsets: Array  # for each sample
+    shifts: Array | None = None  # of each factor's table, before its weight; None if nothing was taken off
+
+
+def centre(task: Task) -> Centred:
+    """Takes the entry nearest to 0 off each table that lies wholly on one side of it. So no entry loses a digit."""
+    structure, graphs = task.structure, task.graphs
+    factor_tables, numbers = _Tables.of_factors(task)
+    # The kernels take the least of a variable's own energies off by themselves, and add those up in float64.
+    groups = [factor_tables, _Tables.of_variables(task)] if graphs.energies.itemsize == 8 else [factor_tables]
+    shifts = [np.clip(0, *tables.extremes()) for tables in groups]
+    if not any(shift.any() for shift in shifts):
+        return Centred(task, np.zeros(structure.samples))
+    energies = graphs.energies.copy()
+    for tables, shift in zip(groups, shifts, strict=True):
+        places = tables.places if isinstance(tables.places, slice) else sent_to(energies, tables.places)
+        energies[places] = sent_to(energies, tables.entries - np.repeat(shift, tables.sizes))
+    by_factor = shifts[0][numbers].astype(np.float64)
+    weights = 1 if graphs.weights is None else to_host(graphs.weights)
+    offsets = np.bincount(_factor_owners(structure), by_factor * weights, structure.samples)
+    offsets = offsets + sum(np.bincount(structure.owners, own, structure.samples) for own in shifts[1:])
+    return Centred(dataclasses.replace(task, graphs=dataclasses.replace(graphs, energies=energies)), offsets, by_factor)
+
+
+@contextlib.contextmanager
+def centred(task: Task, outcome: Outcome, chosen: Array) -> Iterator[Task]:
+    """Gives the centred task, with which to serve the chosen samples. Afterwards the outcome is that of `task`."""
+    moved = centre(task)
+    offsets = np.where(chosen, moved.offsets, 0)
+    outcome.values -= offsets
+    outcome.bounds -= offsets
+    yield moved.task
+    outcome.values += offsets
+    outcome.bounds += offsets
+
+    def add_shifts(weights: Array, gradient: GraphGradient) -> None:
+        if gradient.weights is not None and moved.shifts is not None:
+            masses = (weights * chosen)[_factor_owners(task.structure)]
+            gradient.weights[:] += sent_to(gradient.weights, masses * moved.shifts)
+
+    outcome.pullbacks.append(add_shifts)
+
+
+def has_integer_differences(task: Task) -> Array:
+    """For each sample, whether its tables show that any two configurations' energies differ by an integer."""
+    structure, (tables, numbers) = task.structure, _Tables.of_factors(task)
+    is_fractional = ~tables.differ_by_integers()[numbers]
+    if task.graphs.weights is not None:
+        weights = to_host(task.graphs.weights)
+        is_fractional |= weights != np.floor(weights)
+    in_factors = np.bincount(_factor_owners(structure)[is_fractional], minlength=structure.samples) > 0
+    return np.asarray(~in_factors & ~structure.any_in_sample(~_Tables.of_variables(task).differ_by_integers()))
+
+
+def typical_own_range(task: Task) -> Array:
+    """For each sample, the geometric mean of the ranges of its variables' own energies that are not 0; or else inf."""
+    structure, (least, most) = task.structure, _Tables.of_variables(task).extremes()
+    owners = structure.owners[most > least]
+    counts = np.bincount(owners, minlength=structure.samples)
+    logarithms = np.bincount(owners, np.log((most - least)[most > least]), structure.samples)
+    return np.where(counts > 0, np.exp(logarithms / np.maximum(counts, 1)), np.inf)

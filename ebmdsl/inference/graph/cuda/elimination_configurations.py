@@ -1,0 +1,78 @@
+"""The energy of one configuration a sample, and its gradient: the host's side of elimination_configurations.cuh."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.runs import once_for_each
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
+
+_ITEMS_A_PORTION = 16 * WARP
+
+
+def ragged(lengths: Array) -> tuple[Array, Array]:
+    """For the items of lists that are joined end to end: each one's list, and its number in that."""
+    owners = np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
+    return owners, np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+
+
+@dataclass(frozen=True)
+class Portions:
+    """Each sample's items, cut up for a warp each. Unlike atomic sums, theirs are the same on every run."""
+
+    rows: Array  # of `Portion`
+    samples: int
+
+    @staticmethod
+    def of(lengths: Array, are_joined: bool) -> "Portions":
+        """Items are numbered from the batch's first if they are joined, and otherwise from each sample's."""
+        samples, numbers = ragged(-(-lengths // _ITEMS_A_PORTION))
+        ends = (lengths.cumsum() if are_joined else lengths)[samples]
+        firsts = ends - lengths[samples] + numbers * _ITEMS_A_PORTION
+        return Portions(np.stack([samples, firsts, np.minimum(firsts + _ITEMS_A_PORTION, ends)], axis=1), len(lengths))
+
+    def launch(self, source: str, name: str, *arguments: Any) -> None:
+        device, count = the_device(), len(self.rows)
+        device.launch_each(source, name, count * WARP, np.int64(count), device.fixed(self.rows, np.int64), *arguments)
+
+    def add_up(self, source: str, name: str, *arguments: Any) -> Array:
+        """For a kernel whose last parameter takes each portion's sum."""
+        sums = the_device().cupy.empty(len(self.rows), np.float64)
+        self.launch(source, name, *arguments, sums)
+        return np.bincount(self.rows[:, 0], to_host(sums), self.samples).astype(np.float64, copy=False)
+
+
+@once_for_each
+def _terms_of(structure: Structure) -> Portions:
+    """A sample's terms are its variables and then its factors."""
+    return Portions.of(np.diff(structure.starts) + np.diff(structure.factor_starts), are_joined=False)
+
+
+def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:
+    """GRAPH_PARAMETERS."""
+    device, structure = the_device(), graphs.structure
+    starts = (structure.starts, structure.value_starts, structure.factor_starts, structure.slot_starts)
+    wide = (device.fixed(array, np.int64) for array in (*starts, structure.table_at))
+    narrow = (device.fixed(array, np.int32) for array in (structure.counts, structure.scopes))
+    return *wide, *narrow, graphs.energies, graphs.weights
+
+
+def gradient_arguments(gradient: GraphGradient) -> tuple[Any, ...]:
+    """GRADIENT_PARAMETERS."""
+    return np.int32(gradient.has_tables), gradient.energies, gradient.weights
+
+
+def labelled_energies(source: str, graphs: Graphs, active: Array, labels: Array) -> Array:
+    """The sum of each active sample's terms whose labels are all given. `labels` is on the device."""
+    arguments = (*graph_arguments(graphs), the_device().put(active, np.int8), labels)
+    return _terms_of(graphs.structure).add_up(source, "ebm_energies", *arguments)
+
+
+def add_labelled(source: str, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
+    """The gradient of `labelled_energies`. `labels` and `weights` are on the device."""
+    arguments = (*graph_arguments(graphs), labels, weights, *gradient_arguments(gradient))
+    _terms_of(graphs.structure).launch(source, "ebm_add_configuration", *arguments)

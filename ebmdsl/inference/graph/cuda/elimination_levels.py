@@ -1,0 +1,84 @@
+"""Sharing buckets among threads, and levels among launches.
+
+A *step* is some buckets of one level, which run side by side. A *track* is some steps, from the root down. A *stage*
+is a launch: either one wide level of all samples, which is one step for many blocks; or a stretch of narrow levels,
+with a track and a block for each sample, and a barrier after each step.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends.cuda.device import WARP
+from ebmdsl.backends.interface import Array
+
+CHUNK = 4  # the values of a variable that a thread holds at once
+MOST_THREADS = 512  # in a block
+# An estimate of the chunks that a block gets through in the time that a launch from Python takes.
+_MOST_NARROW_CHUNKS = 32 * MOST_THREADS
+_MOST_LEVELS_A_STAGE = 1024  # so that a time limit is noticed
+
+
+@dataclass(frozen=True)
+class Stage:
+    first_track: int
+    tracks: int
+    is_wide: bool
+    threads: int  # that its mean step has work for
+    buckets: int  # in its mean step
+
+
+@dataclass(frozen=True)
+class Levels:
+    order: Array  # the buckets, step by step
+    first_threads: Array  # of each bucket in that order, counted from the first of all
+    steps: Array  # [steps + 1]: each one's first bucket
+    tracks: Array  # [tracks + 1]: each one's first step
+    stages: list[Stage]  # from the roots down
+
+
+def power_of_two_from(numbers: Array | int) -> Array:
+    return np.asarray(1 << np.frexp(np.maximum(numbers, 1) - 1)[1].astype(np.int64))
+
+
+def lanes_for(values: Array | int) -> Array:
+    """The lanes of a warp that it takes to hold all values of a variable at once."""
+    return np.asarray(np.minimum(power_of_two_from(-(-values // CHUNK)), WARP))
+
+
+def threads_for(sizes: Array, values: Array) -> tuple[Array, Array]:
+    """For each bucket, the lanes that share one entry of its message, and its threads: whole warps, or a power of two.
+
+    A large message keeps a block busy without sharing, and then neighbouring lanes read neighbouring entries.
+    """
+    lanes = np.minimum(lanes_for(values), np.maximum(MOST_THREADS // power_of_two_from(sizes), 1))
+    needed = sizes * lanes
+    return lanes, np.where(needed < WARP, power_of_two_from(needed), -(-needed // WARP) * WARP)
+
+
+def arrange(depths: Array, samples: Array, threads: Array, chunks: Array) -> Levels:
+    """`chunks` measures each bucket's work."""
+    level_count = int(depths.max()) + 1
+    sample_levels, members = np.unique(samples * level_count + depths, return_inverse=True)
+    is_wide = np.zeros(level_count, bool)
+    is_wide[sample_levels[np.bincount(members, chunks) > _MOST_NARROW_CHUNKS] % level_count] = True
+    opens_stage = is_wide | np.roll(is_wide, 1) | (np.arange(level_count) % _MOST_LEVELS_A_STAGE == 0)
+    stage_of, track_of = opens_stage.cumsum()[depths], np.where(is_wide[depths], 0, samples)
+    # With the largest first, a bucket's threads fill whole warps or lie within one.
+    order = np.lexsort((-threads, depths, track_of, stage_of))
+    new_stage, new_sample, new_level = (np.diff(key[order], prepend=-1) != 0 for key in (stage_of, track_of, depths))
+    new_track = new_stage | new_sample
+    steps = _starts_of(new_track | new_level)
+    tracks = _starts_of(new_track[steps[:-1]])
+    first_tracks = _starts_of(new_stage[steps[tracks[:-1]]])
+    first_threads = np.concatenate([[0], threads[order].cumsum()])
+
+    step_counts, first_buckets = np.diff(tracks[first_tracks]), steps[tracks[first_tracks]]
+    means = (-(-np.diff(totals) // step_counts) for totals in (first_threads[first_buckets], first_buckets))
+    columns = (first_tracks[:-1], np.diff(first_tracks), is_wide[opens_stage], *means)
+    stages = [Stage(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    return Levels(order, first_threads, steps, tracks, stages)
+
+
+def _starts_of(is_first: Array) -> Array:
+    return np.append(np.flatnonzero(is_first), len(is_first)).astype(np.int64)

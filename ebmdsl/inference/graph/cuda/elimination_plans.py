@@ -1,0 +1,53 @@
+"""One sample's plan, from either of the host's back ends, with a level for each bucket."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.kernels.interface import Elimination
+from ebmdsl.inference.graph.kernels.reference_order import Bucket
+
+# The words of a `Plan` and of a `Bucket` in buckets.h, up to their lists.
+PLAN_WORDS = 2
+VARIABLE, PIECES, MESSAGE_AT, SIZE, WIDTH, FACTOR_COUNT, CHILD_COUNT, BUCKET_WORDS = range(8)
+
+
+@dataclass(frozen=True)
+class LevelledPlan:
+    words: Array  # a `Plan` of buckets.h
+    depths: Array  # of each bucket: 0 at the root, more than its parent's, and the same for all pieces of a variable
+
+
+def levelled(plan: Elimination, counts: Array) -> Elimination:
+    if plan.buckets is None:
+        return plan
+    words = _as_words(plan.buckets, counts) if isinstance(plan.buckets, Sequence) else plan.buckets.words
+    return dataclasses.replace(plan, buckets=LevelledPlan(words, _depths(words, len(counts))))
+
+
+def _as_words(buckets: Sequence[Bucket], counts: Array) -> Array:
+    words, entries = [len(buckets), 0, *[0] * len(buckets)], 0
+    for number, bucket in enumerate(buckets):
+        size = int(counts[list(bucket.separator)].prod(dtype=np.int64))
+        lists = (bucket.separator, bucket.factors, bucket.children)
+        words[PLAN_WORDS + number] = len(words)
+        words += [-1 if bucket.variable is None else bucket.variable, bucket.pieces, entries, size, *map(len, lists)]
+        words += [item for items in lists for item in items]
+        entries += size
+    words[1] = entries
+    return np.array(words, np.int64)
+
+
+def _depths(words: Array, variable_count: int) -> Array:
+    """A message goes to a bucket of the first variable in its separator, or else to the root, which is -1."""
+    starts = words[PLAN_WORDS : PLAN_WORDS + words[0]]
+    variables, below_root = words[starts + VARIABLE], starts[:-1]
+    parents = np.where(words[below_root + WIDTH] > 0, words[below_root + BUCKET_WORDS], -1)
+    depths = [0] * (variable_count + 1)
+    for variable, parent in zip(variables[-2::-1].tolist(), parents[::-1].tolist(), strict=True):
+        if depths[variable] <= depths[parent]:
+            depths[variable] = depths[parent] + 1
+    return np.asarray(np.array(depths, np.int64)[variables])

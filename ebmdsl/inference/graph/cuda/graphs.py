@@ -1,0 +1,20 @@
+"""The CUDA back end's `GraphKernels`."""
+
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.elimination import CudaElimination
+from ebmdsl.inference.graph.cuda.sweeper import CudaSweeper
+from ebmdsl.inference.graph.kernels.interface import GraphKernels, Graphs, Sweeper
+
+
+class CudaGraphKernels(CudaElimination):
+    name = "cuda"
+
+    def __init__(self, dtype: np.dtype[Any], host: GraphKernels) -> None:
+        self.dtype, self.host = dtype, host
+
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
+        return CudaSweeper(graphs, fixed, chosen, self.host)

@@ -1,0 +1,104 @@
+"""Graphs on the device in the form that the sweeping kernels take, and the launches on them."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.sweep_layout import layout_of
+from ebmdsl.inference.graph.cuda.sweep_source import TABLE_WORDS, setup_source, sweep_source, threads_for
+from ebmdsl.inference.graph.cuda.sweep_stages import Launch
+from ebmdsl.inference.graph.kernels.interface import Facts, Graphs
+
+_MOST_TABLE_BLOCKS = 1 << 14
+
+
+class SweptGraphs:
+    def __init__(self, graphs: Graphs, fixed: Array) -> None:
+        self.device = device = the_device()
+        self.structure, self.dtype, self._weights = graphs.structure, graphs.energies.dtype, graphs.weights
+        self.layout = layout = layout_of(graphs.structure, self.dtype)
+        self._source, self._sent = sweep_source(self.dtype, layout.width), dict[str, tuple[bytes, Array]]()
+        self.variables, self.slots = len(layout.counts), len(layout.edges)
+        self._tables = self._describe_tables(graphs.energies)
+        self.own = device.cupy.empty(self.variables * layout.width, self.dtype)
+        self.floors = device.cupy.empty(self.variables, self.dtype)
+        self._graph = (  # GRAPH_PARAMETERS of sweep_graph.cuh, but for the last
+            np.int64(self.variables),
+            np.int64(self.slots),
+            *(device.fixed(array, np.int32) for array in (layout.counts, layout.edge_starts, layout.edges)),
+            device.fixed(self.structure.slot_starts, np.int64),
+            *(device.fixed(array, np.int32) for array in (layout.slot_variables, layout.slot_rows)),
+            self._tables,
+            graphs.energies,
+            graphs.weights,
+            self.own,
+        )
+        self.appearances: Array | None = None
+        self.own_at = device.fixed(layout.own_at, np.int64)
+        held = self.put_labels(fixed) if fixed.max(initial=-1) >= 0 else None
+        self.launch_each("load_own", self.variables * layout.team, self.own_at, held, self.floors)
+
+    def _describe_tables(self, energies: Array) -> Array:
+        shapes = self.layout.table_shapes
+        tables: Array = self.device.cupy.empty((len(shapes), TABLE_WORDS), np.int64)
+        arguments = (np.int64(len(shapes)), self.device.fixed(shapes, np.int64), energies, tables)
+        threads = threads_for(int(shapes[:, 1].sum()) // max(len(shapes), 1) // 8)
+        blocks = min(len(shapes), _MOST_TABLE_BLOCKS)
+        self.device.launch(setup_source(self.dtype), "describe_tables", blocks, threads, *arguments)
+        return tables
+
+    def facts(self) -> Facts:
+        numbers = self.device.fixed(self.layout.table_numbers, np.int32)
+        found = self._by_sample(
+            "measure_factors", self.structure.factor_starts, 3, numbers, self._tables, self._weights
+        )
+        floors = found[:, 2] + self.totals(self.floors.astype(np.float64).reshape(-1, 1))[:, 0]
+        return Facts(self.layout.is_forest, self.layout.has_only_pairs, found[:, 0] > 0, found[:, 1].copy(), floors)
+
+    def totals(self, parts: Array) -> Array:
+        """From float64 [variables, columns] on the device to [samples, columns] on the host."""
+        return self._by_sample("add_up_samples", self.structure.starts, parts.shape[1], np.int32(parts.shape[1]), parts)
+
+    def _by_sample(self, name: str, starts: Array, columns: int, *arguments: Any) -> Array:
+        results = self.device.cupy.empty((len(starts) - 1, columns), np.float64)
+        threads = threads_for(int(np.diff(starts).max(initial=0)))
+        arguments = (self.device.fixed(starts, np.int64), *arguments, results)
+        self.device.launch(setup_source(self.dtype), name, len(results), threads, *arguments)
+        return np.asarray(results.get())
+
+    @functools.cached_property
+    def at_once(self) -> list[Launch]:
+        return self.layout.at_once.launches(self.layout.team)
+
+    @functools.cached_property
+    def by_level(self) -> list[Launch]:
+        return self.layout.by_level.launches(self.layout.team)
+
+    @functools.cached_property
+    def by_colour(self) -> list[Launch]:
+        return self.layout.by_colour.launches(self.layout.team)
+
+    def walk(self, name: str, launches: Iterable[Launch], *arguments: Any) -> None:
+        for launch in launches:
+            graph = (*self._graph, self.appearances)
+            self.device.launch(self._source, name, launch.blocks, launch.threads, *graph, *launch.walk, *arguments)
+
+    def launch_each(self, name: str, threads: int, *arguments: Any) -> None:
+        self.device.launch_each(self._source, name, threads, *self._graph, self.appearances, *arguments)
+
+    def sent(self, role: str, values: Array, dtype: Any) -> Array:
+        """A number for each sample, on the device. Most are the same in the next iteration, and are not sent again."""
+        content = np.asarray(values, dtype).tobytes()
+        if role not in self._sent or self._sent[role][0] != content:
+            self._sent[role] = content, self.device.put(values, dtype)
+        return self._sent[role][1]
+
+    def put_labels(self, labels: Array) -> Array:
+        return self.device.put(labels.take(self.layout.originals), np.int32)
+
+    def get_labels(self, placed: Any, labels: Array) -> None:
+        labels[:] = placed.get().take(self.layout.places)

@@ -1,0 +1,159 @@
+"""All that the sweeping kernels need of a `Structure`, worked out once for as long as it lives.
+
+The C back end visits variables in breadth-first order. Only the order of neighbours matters, so a variable's level is
+one above that of its earlier neighbours, and a whole level is visited at once. Variables are renumbered by level.
+"""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.sweep_source import row_width, setup_source, team_size, threads_for
+from ebmdsl.inference.graph.cuda.sweep_stages import Stages, stable_order, starts_of
+from ebmdsl.inference.graph.kernels.interface import Structure
+
+_FACTORS_A_BUNDLE = 64
+
+_layouts: "weakref.WeakKeyDictionary[Structure, Layout]" = weakref.WeakKeyDictionary()
+
+
+def layout_of(structure: Structure, dtype: np.dtype[Any]) -> "Layout":
+    """The type only picks the build that does the work."""
+    if structure not in _layouts:
+        _layouts[structure] = Layout(structure, dtype)
+    return _layouts[structure]
+
+
+@dataclass(frozen=True)
+class Bundles:
+    """The factors, in short runs that share a table. An item is one entry of one bundle's table."""
+
+    starts: Array
+    item_starts: Array
+    factors: Array
+
+
+class Layout:
+    """Host arrays, in the new numbering of the variables. Factors and slots keep their numbers."""
+
+    def __init__(self, structure: Structure, dtype: np.dtype[Any]) -> None:
+        samples, owners, arities = structure.samples, structure.owners, np.diff(structure.slot_starts)
+        slot_factors = np.repeat(np.arange(len(arities), dtype=np.int32), arities)
+        degrees = np.bincount(structure.scopes, minlength=len(owners))
+        slots_by_variable = stable_order(structure.scopes)
+        ranks, levels, colours, pieces = _order(structure, dtype, degrees, slot_factors[slots_by_variable])
+
+        by_rank = _inverse(ranks)
+        self.by_level = Stages(samples, owners, levels[by_rank])
+        self.originals = by_rank[self.by_level.order()]
+        self.places = _inverse(self.originals)
+        self.at_once = Stages(samples, owners, np.zeros_like(levels))
+        self._owners, self._samples, self._colours = owners, samples, colours[self.originals]
+        self.ranks, self.counts = ranks[self.originals], structure.counts[self.originals]
+        self.own_at = structure.value_starts[self.originals]
+        self.width = row_width(int(self.counts.max(initial=1)))
+        self.team = team_size(self.width)
+
+        factors, slots = np.diff(structure.factor_starts), np.diff(structure.slot_starts[structure.factor_starts])
+        self.is_forest = slots == np.diff(structure.starts) + factors - pieces
+        self.has_only_pairs = slots == 2 * factors
+
+        _, firsts, numbers = np.unique(structure.table_at, return_index=True, return_inverse=True)
+        self.table_numbers, self.table_shapes = numbers.astype(np.int32), _table_shapes(structure, firsts)
+
+        self.edge_starts = starts_of(degrees[self.originals]).astype(np.int32)
+        edge_variables = np.repeat(np.arange(len(owners), dtype=np.int32), degrees[self.originals])
+        ordinals = np.arange(len(edge_variables)) - self.edge_starts[edge_variables]
+        edge_slots = slots_by_variable[starts_of(degrees)[self.originals][edge_variables] + ordinals]
+        # All variables' first messages lie together, then their second ones: so neighbouring threads read neighbours.
+        self.slot_rows = _inverse(edge_slots[stable_order(ordinals)])
+        self.slot_variables = self.places[structure.scopes]
+        self.edges = self._edges(structure, edge_slots, slot_factors[edge_slots])
+
+    def _edges(self, structure: Structure, slots: Array, factors: Array) -> Array:
+        """Each is an `Edge` of sweep_graph.cuh."""
+        firsts, variables = structure.slot_starts[:-1], self.slot_variables[slots]
+        positions, is_pair = slots - firsts[factors], (np.diff(structure.slot_starts) == 2)[factors]
+        others = np.where(is_pair, slots + 1 - 2 * positions, slots)
+        columns = [
+            self.slot_rows[slots],
+            np.where(is_pair, self.slot_variables[others], -1),
+            self.slot_rows[others],
+            factors,
+            self.table_numbers[factors],
+            positions,
+            variables > np.minimum.reduceat(self.slot_variables, firsts)[factors],
+            variables < np.maximum.reduceat(self.slot_variables, firsts)[factors],
+        ]
+        return np.stack(columns, axis=1, dtype=np.int32)
+
+    @functools.cached_property
+    def by_colour(self) -> Stages:
+        return Stages(self._samples, self._owners, self._colours)
+
+    @functools.cached_property
+    def colour_order(self) -> Array:
+        return self.by_colour.order().astype(np.int32)
+
+    @functools.cached_property
+    def appearances(self) -> Array:
+        """Of each factor; see `Sweeper.reweight`."""
+        factors, has_earlier = self.edges[:, 3], self.edges[:, 6] > 0
+        variables = np.repeat(np.arange(len(self.counts)), np.diff(self.edge_starts))[has_earlier]
+        appearances = np.ones(len(self.table_numbers))
+        np.minimum.at(appearances, factors[has_earlier], 1 / np.bincount(variables)[variables])
+        return appearances
+
+    @functools.cached_property
+    def bundles(self) -> Bundles:
+        factors = stable_order(self.table_numbers)
+        tables = self.table_numbers[factors]
+        ordinals = np.arange(len(factors)) - starts_of(np.bincount(tables))[tables]
+        firsts = np.flatnonzero(ordinals % _FACTORS_A_BUNDLE == 0)
+        return Bundles(np.append(firsts, len(factors)), starts_of(self.table_shapes[tables[firsts], 1]), factors)
+
+
+def _inverse(permutation: Array) -> Array:
+    inverse = np.empty(len(permutation), np.int32)
+    inverse[permutation] = np.arange(len(permutation), dtype=np.int32)
+    return inverse
+
+
+def _order(structure: Structure, dtype: np.dtype[Any], degrees: Array, factors: Array) -> tuple[Array, ...]:
+    """Each variable's breadth-first rank, level and colour, and each sample's number of pieces."""
+    device = the_device()
+    found, scratch = (device.cupy.empty((rows, len(degrees)), np.int32) for rows in (3, 2))
+    pieces = device.cupy.empty(structure.samples, np.int32)
+    device.launch(
+        setup_source(dtype),
+        "order_variables",
+        structure.samples,
+        threads_for(int(np.diff(structure.starts).max(initial=0))),
+        device.fixed(structure.starts, np.int64),
+        device.put(starts_of(degrees), np.int64),
+        device.put(factors, np.int32),
+        device.fixed(structure.slot_starts, np.int64),
+        device.fixed(structure.scopes, np.int32),
+        found,
+        pieces,
+        scratch,
+    )
+    return *found.get(), pieces.get()
+
+
+def _table_shapes(structure: Structure, factors: Array) -> Array:
+    """For each of these factors, a `TableShape` of sweep_setup.cu."""
+    counts, firsts = structure.counts[structure.scopes], structure.slot_starts[:-1]
+    columns = [
+        structure.table_at,
+        np.multiply.reduceat(counts, firsts, dtype=np.int64),
+        np.diff(structure.slot_starts),
+        counts[structure.slot_starts[1:] - 1],
+        np.logical_and.reduceat(counts == 2, firsts),
+    ]
+    return np.stack([column[factors] for column in columns], axis=1, dtype=np.int64)

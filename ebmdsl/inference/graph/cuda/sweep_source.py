@@ -1,0 +1,43 @@
+"""The source of the sweeping kernels, and the numbers that Python must share with it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.cuda.device import WARP
+
+MOST_THREADS = 384  # in a block, which leaves each of them 168 registers
+TABLE_WORDS = 6  # the size of a `Table` of sweep_tables.cuh, in int64
+_MOST_LABELS_A_THREAD = 16
+
+
+def row_width(labels: int) -> int:
+    return 1 << max(labels - 1, 1).bit_length()
+
+
+def team_size(width: int) -> int:
+    """The threads that hold one row; see sweep_rows.cuh."""
+    return 1 if width <= _MOST_LABELS_A_THREAD else WARP
+
+
+def threads_for(items: int, most: int = MOST_THREADS) -> int:
+    """For a block that has at most this many items to share."""
+    return min(max(-(-items // WARP), 1) * WARP, most)
+
+
+@functools.cache
+def setup_source(dtype: np.dtype[Any]) -> str:
+    return specialised(dtype, "inference/graph/cuda/sweep_setup.cu")
+
+
+@functools.cache
+def sweep_source(dtype: np.dtype[Any], width: int) -> str:
+    numbers = {"WIDTH": width, "TEAM": team_size(width), "MOST_THREADS": MOST_THREADS}
+    defines = "".join(f"#define EBM_{name} {number}\n" for name, number in numbers.items())
+    return defines + specialised(dtype, "inference/graph/cuda/sweep.cu")
+
+
+def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    return {"sweep_setup.cu": setup_source(dtype), "sweep.cu": sweep_source(dtype, row_width(labels))}

@@ -1,0 +1,65 @@
+"""Groups of variables that may be visited at once, and the launches that go through them in order."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.sweep_source import MOST_THREADS, threads_for
+
+# A launch from Python takes about as long as a block needs for a stage of this many threads' work.
+WIDEST_STAGE = 4 * MOST_THREADS
+_SPREAD_THREADS, _MOST_BLOCKS_A_PROCESSOR = 128, 64
+
+
+@dataclass(frozen=True)
+class Launch:
+    blocks: int
+    threads: int
+    walk: tuple[Any, ...]  # WALK_PARAMETERS of sweep_graph.cuh
+
+
+def stable_order(keys: Array) -> Array:
+    """For whole numbers, 0 or more. NumPy sorts narrow types by radix, several times as fast."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
+def starts_of(lengths: Array) -> Array:
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+class Stages:
+    """Each sample's variables, sorted by a stage that is counted from 0 in each sample."""
+
+    def __init__(self, samples: int, owners: Array, stages: Array) -> None:
+        depths = np.zeros(samples, np.int64)
+        np.maximum.at(depths, owners, stages.astype(np.int64) + 1)
+        self._first_stages = starts_of(depths)
+        self._numbers = self._first_stages[owners] + stages
+        sizes = np.bincount(self._numbers)
+        self._starts = starts_of(sizes).astype(np.int32)
+        self.widths = np.zeros(depths.max(initial=0), np.int64)  # of each stage, in the sample where it is widest
+        np.maximum.at(self.widths, np.arange(len(sizes)) - np.repeat(self._first_stages[:-1], depths), sizes)
+
+    def order(self) -> Array:
+        return stable_order(self._numbers)
+
+    def launches(self, team: int) -> list[Launch]:
+        """A run of narrow stages takes one launch, in which a block has a sample and waits between stages.
+        A wide stage is spread over the device, unless the samples fill that anyway."""
+        device, samples, threads = the_device(), len(self._first_stages) - 1, self.widths * team
+        arrays = (device.fixed(self._first_stages, np.int64), device.fixed(self._starts, np.int32))
+        is_wide = (len(threads) == 1) | ((threads > WIDEST_STAGE) & (samples < device.processors))
+        cuts = sorted({0, len(threads), *np.flatnonzero(is_wide).tolist(), *(np.flatnonzero(is_wide) + 1).tolist()})
+        launches = []
+        for first, end in itertools.pairwise(cuts):
+            most = int(threads[first:end].max())
+            block, blocks = threads_for(most), 1
+            if is_wide[first]:
+                block = threads_for(most, _SPREAD_THREADS)
+                blocks = min(-(-most // block), -(-_MOST_BLOCKS_A_PROCESSOR * device.processors // samples))
+            launches.append(Launch(samples * blocks, block, (*arrays, *map(np.int32, (first, end, blocks)))))
+        return launches

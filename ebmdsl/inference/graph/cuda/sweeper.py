@@ -1,0 +1,171 @@
+"""The CUDA back end's `Sweeper`.
+
+Belief propagation, TRW-S and decoding give what the C back end gives. Gibbs sampling visits the variables colour by
+colour, so it draws other configurations from the same distribution.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.sweep_graph import SweptGraphs
+from ebmdsl.inference.graph.cuda.sweep_source import sources
+from ebmdsl.inference.graph.kernels.interface import Facts, GraphGradient, GraphKernels, Graphs, Sweeper
+
+__all__ = ["ON_HOST", "CudaSweeper", "sources"]
+
+# The methods that are sequential by nature. So are the polish of a minimum and the search for a possible one.
+ON_HOST = ("cuts", "local", "mean_field")
+
+# Both mirror sweep_loopy.cuh, where an idle sample is 0 and an active one 1.
+_CARRIED = 2
+_FORWARD, _BACKWARD, _AT_ONCE = map(np.int32, range(3))
+
+
+class CudaSweeper:
+    def __init__(self, graphs: Graphs, fixed: Array, chosen: Array, host: GraphKernels) -> None:
+        self._graphs, self._fixed, self._chosen, self._host = graphs, fixed.copy(), chosen.copy(), host
+        self._real = graphs.energies.dtype.type
+        self._beliefs: Array | None = None  # TRW-S has none
+        # The parallel schedule writes to spare messages and beliefs, which then change places with the others.
+        self._spares: tuple[Array, Array] | None = None
+        self._has_stale_spares = self._chosen
+
+    @functools.cached_property
+    def _swept(self) -> SweptGraphs:
+        return SweptGraphs(self._graphs, self._fixed)
+
+    @functools.cached_property
+    def _on_host(self) -> Sweeper:
+        return self._host.sweeper(self._graphs.on_host, self._fixed, self._chosen)
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        return self._swept.facts()
+
+    @functools.cached_property
+    def _messages(self) -> Array:
+        return self._zeros(self._swept.slots * self._swept.layout.width, self._real)
+
+    def _zeros(self, shape: int | tuple[int, ...], dtype: Any = np.float64) -> Array:
+        return self._swept.device.cupy.zeros(shape, dtype)  # type: ignore[no-any-return]
+
+    def _states(self, active: Array) -> Array:
+        return self._swept.sent("states", active & self._chosen, np.int8)
+
+    def reweight(self) -> None:
+        swept = self._swept
+        swept.appearances = swept.device.put(swept.layout.appearances, self._real)
+
+    def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
+        swept, active = self._swept, active & self._chosen
+        if self._beliefs is None:
+            self._beliefs = swept.own.copy()
+        rows, changes = (self._messages, self._beliefs), self._zeros(len(active), np.uint64)
+        settings = (self._real(beta), self._real(damping), swept.sent("units", units, np.float64))
+        if is_parallel:
+            spares = self._spares or (swept.device.cupy.empty_like(rows[0]), swept.device.cupy.empty_like(rows[1]))
+            states = swept.sent("states", np.where(active, 1, _CARRIED * self._has_stale_spares), np.int8)
+            swept.walk("propagate", swept.at_once, states, _AT_ONCE, *settings, *rows, *spares, changes)
+            (self._messages, self._beliefs), self._spares, self._has_stale_spares = spares, rows, active
+        else:
+            for direction, launches in ((_BACKWARD, swept.by_level[::-1]), (_FORWARD, swept.by_level)):
+                swept.walk("propagate", launches, self._states(active), direction, *settings, *rows, *rows, changes)
+            self._has_stale_spares = self._has_stale_spares | active
+        return to_host(changes).view(np.float64)
+
+    def collect(self, active: Array, beta: float) -> None:
+        swept, rows = self._swept, (self._messages, self._beliefs)
+        settings = (self._real(beta), self._real(0), swept.sent("units", np.ones(len(active)), np.float64))
+        changes = self._zeros(len(active), np.uint64)
+        swept.walk("propagate", swept.by_level[::-1], self._states(active), _BACKWARD, *settings, *rows, *rows, changes)
+        self._has_stale_spares = self._has_stale_spares | (active & self._chosen)
+
+    def bethe(self, active: Array, beta: float) -> Array:
+        swept, parts = self._swept, self._zeros((self._swept.variables, 1))
+        rows = (swept.floors, self._messages, self._beliefs)
+        swept.walk("bethe", swept.at_once, self._states(active), self._real(beta), *rows, parts)
+        return swept.totals(parts)[:, 0]
+
+    def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
+        swept, device, layout = self._swept, self._swept.device, self._swept.layout
+        shares = device.put(np.where(active & self._chosen, weights, 0), np.float64)
+        swept.walk(
+            "add_own_masses", swept.at_once, shares, self._real(beta), swept.own_at, self._beliefs, gradient.energies
+        )
+        if not gradient.has_tables:
+            return
+        factors, numbers = len(layout.table_numbers), device.fixed(layout.table_numbers, np.int32)
+        minima, scales = device.cupy.empty(factors, self._real), device.cupy.empty(factors, np.float64)
+        state = (self._real(beta), self._messages, self._beliefs, minima, scales)
+        arguments = (np.int64(factors), numbers, device.fixed(swept.structure.owners, np.int64), shares)
+        swept.launch_each("weigh_factors", factors * layout.team, *arguments, *state, gradient.weights)
+        bundles = layout.bundles
+        lists = (device.fixed(array, np.int64) for array in (bundles.starts, bundles.item_starts, bundles.factors))
+        count, items = np.int64(len(bundles.starts) - 1), int(bundles.item_starts[-1])
+        swept.launch_each("add_table_masses", items, count, *lists, numbers, *state, gradient.energies)
+
+    def beliefs(self, active: Array) -> Array:
+        swept, energies = self._swept, self._zeros(int(self._graphs.structure.value_starts[-1]))
+        swept.walk("read_beliefs", swept.at_once, self._states(active), swept.own_at, self._beliefs, energies)
+        return to_host(energies)
+
+    def tighten(self, active: Array) -> tuple[Array, Array]:
+        swept, parts = self._swept, self._zeros((self._swept.variables, 2))
+        for direction, launches in ((_FORWARD, swept.by_level), (_BACKWARD, swept.by_level[::-1])):
+            swept.walk("tighten", launches, self._states(active), direction, swept.floors, self._messages, parts)
+        bounds, magnitudes = swept.totals(parts).T
+        return bounds, np.where(bounds < np.inf, 4 * float(np.finfo(self._real).eps) * magnitudes, 0)
+
+    def decode(self, active: Array, labels: Array) -> None:
+        if not active.any():
+            return
+        swept, placed = self._swept, self._swept.put_labels(labels)
+        swept.walk("decode", swept.by_level, self._states(active), self._messages, self._beliefs, placed)
+        swept.get_labels(placed, labels)
+
+    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
+        swept, placed = self._swept, self._swept.put_labels(labels)
+        arguments = (
+            self._states(active),
+            swept.device.fixed(swept.structure.starts, np.int64),
+            swept.device.fixed(swept.layout.colour_order, np.int32),
+            swept.device.fixed(swept.layout.ranks, np.int32),
+            swept.sent("betas", betas, np.float64),
+            swept.sent("penalties", penalties, np.float64),
+            swept.sent("seeds", seeds, np.uint64),
+        )
+        # If one launch holds all colours, it can hold all sweeps.
+        step = max(len(sweeps), 1) if len(swept.by_colour) == 1 else 1
+        for first in sweeps[::step]:
+            swept.walk("gibbs", swept.by_colour, *arguments, np.int64(first), np.int64(step), placed)
+        swept.get_labels(placed, labels)
+
+    def start_mean_field(self, active: Array, labels: Array | None) -> None:
+        self._on_host.start_mean_field(active, labels)
+
+    def mean_field(self, active: Array, beta: float, damping: float) -> Array:
+        return self._on_host.mean_field(active, beta, damping)
+
+    def mean_field_value(self, active: Array, beta: float) -> Array:
+        return self._on_host.mean_field_value(active, beta)
+
+    def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None:
+        found = GraphGradient.zeros(self._graphs.on_host, gradient.has_tables)
+        self._on_host.add_mean_field(active, weights, found)
+        for total, part in ((gradient.energies, found.energies), (gradient.weights, found.weights)):
+            if total is not None and part is not None:
+                total += the_device().put(part, np.float64)
+
+    def descend(self, active: Array, labels: Array) -> None:
+        self._on_host.descend(active, labels)
+
+    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        return self._on_host.expand(active, alpha, only_exact, labels)
+
+    def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
+        return self._on_host.satisfy(active, effort, labels)

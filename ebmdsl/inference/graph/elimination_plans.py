@@ -1,0 +1,94 @@
+"""Each sample's plan for exact inference, made once for each shape of graph."""
+
+import collections
+import hashlib
+import math
+import os
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.kernels.interface import Elimination, GraphKernels, Shape, Structure
+
+# Steps of the search for an order: a few tenths of a second. It stops sooner where the elimination is cheap,
+# or must be.
+_EFFORT = 5e7
+_CACHED_BYTES = 64 << 20
+_REMEMBERED_QUESTIONS = 8
+
+
+class _Cache:
+    """The plans that were used last, for the whole process."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._plans: collections.OrderedDict[object, tuple[Elimination, int]] = collections.OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def plan(self, kernels: GraphKernels, shape: Shape, limit: float, cap: float) -> Elimination:
+        digest = hashlib.sha256()
+        for part in (shape.counts, shape.arities, shape.scopes, shape.late):
+            digest.update(part.data)
+        key = (kernels.name, limit, cap, len(shape.counts), len(shape.arities), digest.digest())
+        with self._lock:
+            if key in self._plans:
+                self._plans.move_to_end(key)
+                return self._plans[key][0]
+        plan = kernels.plan(shape, limit, cap, min(_EFFORT, limit))
+        size = 500 + (plan.buckets is not None) * 8 * (len(shape.counts) * (9 + plan.width) + len(shape.arities))
+        with self._lock:
+            self._bytes += 0 if key in self._plans else size
+            self._plans[key] = plan, size
+            while self._bytes > _CACHED_BYTES:
+                self._bytes -= self._plans.popitem(last=False)[1][1]
+        return plan
+
+
+cache = _Cache()
+if hasattr(os, "register_at_fork"):  # another thread may have held the lock
+    os.register_at_fork(after_in_child=cache.clear)
+
+
+class Planner:
+    """Plans for the samples of one structure. Training asks for the same ones again and again."""
+
+    def __init__(self, structure: Structure, kernels: GraphKernels, is_brief: bool = False) -> None:
+        """A brief planner serves questions that are asked once: it tries few orders, and spares the cache."""
+        self._structure, self._kernels, self._is_brief = structure, kernels, is_brief
+        self._remembered: dict[object, Sequence[Elimination | None]] = {}
+
+    def plans(
+        self, is_free: Array, late: Array | None, chosen: Array, limit: float, may_split: bool = False
+    ) -> Sequence[Elimination | None]:
+        """`limit` bounds the entries of one sample's messages. With `may_split`, every plan has buckets."""
+        late = np.zeros_like(is_free) if late is None else late & is_free
+        key = (*(np.packbits(mask).tobytes() for mask in (is_free, late, chosen)), limit, may_split)
+        if (plans := self._remembered.get(key)) is None:
+            make = self._split_plan if may_split else self._whole_plan
+            plans = [make(self.shape(n, is_free, late), limit) if wanted else None for n, wanted in enumerate(chosen)]
+            self._remembered = dict([*self._remembered.items(), (key, plans)][-_REMEMBERED_QUESTIONS:])
+        return plans
+
+    def shape(self, sample: int, is_free: Array, late: Array) -> Shape:
+        structure = self._structure
+        first, last = structure.starts[sample : sample + 2].tolist()
+        slots = structure.slot_starts[structure.factor_starts[sample] : structure.factor_starts[sample + 1] + 1]
+        counts = np.where(is_free[first:last], structure.counts[first:last], 1)
+        arities = (slots[1:] - slots[:-1]).astype(np.int32)
+        return Shape(counts, arities, structure.scopes[slots[0] : slots[-1]] - first, late[first:last])
+
+    def _whole_plan(self, shape: Shape, limit: float) -> Elimination:
+        if self._is_brief:
+            return self._kernels.plan(shape, limit, math.inf, 0)
+        return cache.plan(self._kernels, shape, limit, math.inf)
+
+    def _split_plan(self, shape: Shape, limit: float) -> Elimination:
+        """Mini-buckets, as large as fit."""
+        cap = max(1.0, limit / max(1, len(shape.counts)))
+        while (plan := cache.plan(self._kernels, shape, limit, cap)).entries > limit and cap > 1:
+            cap /= 8
+        return plan

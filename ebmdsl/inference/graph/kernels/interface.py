@@ -1,0 +1,234 @@
+"""What every back end's kernels for general factor graphs take and give.
+
+Arguments called `active` or `chosen` hold a bool for each sample, and results for the other samples mean nothing.
+Labels are int32, one for each variable; in `fixed` and `avoided`, a negative one stands for none.
+Only the arrays of `Graphs` and `GraphGradient` are (placed), in the sense of interface.py.
+"""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ebmdsl.backends.arrays import module_of, to_host
+from ebmdsl.backends.interface import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """One graph a sample, joined end to end. A factor has two or more variables, all different."""
+
+    starts: Array  # int64 [samples + 1]: each sample's variables
+    counts: Array  # int32 [variables]: their values, at least 1
+    value_starts: Array  # int64 [variables + 1]: each variable's own energies, which come first in `energies`
+    factor_starts: Array  # int64 [samples + 1]
+    slot_starts: Array  # int64 [factors + 1]: each factor's scope
+    scopes: Array  # int32
+    table_at: Array  # int64 [factors]: its row-major table in `energies`, which factors may share
+
+    @property
+    def samples(self) -> int:
+        return len(self.starts) - 1
+
+    @functools.cached_property
+    def owners(self) -> Array:
+        """The sample of each variable."""
+        return np.repeat(np.arange(self.samples), np.diff(self.starts))
+
+    def any_in_sample(self, marked: Array) -> Array:
+        return np.bincount(self.owners[marked], minlength=self.samples) > 0
+
+    def scope(self, factor: int) -> list[int]:
+        return list(self.scopes[self.slot_starts[factor] : self.slot_starts[factor + 1]].tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class Graphs:
+    structure: Structure
+    energies: Array  # finite or +inf
+    weights: Array | None = None  # [factors]: multiples of their tables. A table that holds inf has the weight 1.
+
+    @functools.cached_property
+    def on_host(self) -> "Graphs":
+        return Graphs(self.structure, to_host(self.energies), None if self.weights is None else to_host(self.weights))
+
+    def own(self, variable: int) -> slice:
+        return slice(*self.structure.value_starts[variable : variable + 2])
+
+    def entries(self, factor: int) -> slice:
+        first = self.structure.table_at[factor]
+        return slice(first, first + math.prod(self.structure.counts[self.structure.scope(factor)].tolist()))
+
+    def table(self, factor: int) -> Array:
+        """In float64, and with its weight."""
+        table = self.energies[self.entries(factor)].reshape(self.structure.counts[self.structure.scope(factor)])
+        return np.asarray(table.astype(np.float64) * (1 if self.weights is None else self.weights[factor]))
+
+
+@dataclass(frozen=True)
+class GraphGradient:
+    """In float64. Without `has_tables`, only the variables' own energies have one."""
+
+    energies: Array
+    weights: Array | None
+    has_tables: bool
+
+    @staticmethod
+    def zeros(graphs: Graphs, has_tables: bool) -> "GraphGradient":
+        size = len(graphs.energies) if has_tables else graphs.structure.value_starts[-1]
+        zeros = module_of(graphs.energies).zeros
+        weights = zeros(len(graphs.weights)) if has_tables and graphs.weights is not None else None
+        return GraphGradient(zeros(int(size)), weights, has_tables)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a plan depends on, for one sample and in its own numbering."""
+
+    counts: Array  # int32; 1 for a variable that is held fixed
+    arities: Array  # int32
+    scopes: Array  # int32
+    late: Array  # bool: to be eliminated after all others
+
+
+@dataclass(frozen=True, eq=False)
+class Elimination:
+    """The best order that was found, as a junction tree with a bucket for each variable."""
+
+    bits: float  # log2 of the entries that its messages hold when no bucket is split
+    steps: float
+    width: int  # the most variables in one message
+    buckets: Any = None  # in the back end's own form; None if the messages would not fit
+    entries: int = 0
+    is_split: bool = False  # into mini-buckets, so that the result is a lower bound
+
+
+@dataclass(frozen=True)
+class Question:
+    plans: Sequence[Elimination | None]  # None skips a sample
+    fixed: Array  # it must hold every variable that has one value
+    avoided: Array | None = None  # only configurations that differ from these labels count
+    minimised: Array | None = None  # bool: the variables that take a minimum whatever beta is
+
+    @property
+    def layers(self) -> int:
+        return 1 if self.avoided is None else 2
+
+
+@dataclass(frozen=True)
+class ExactPass:
+    values: Array  # float64 [samples]; NaN where time ran out
+    labels: Array  # the best ones, where beta is inf or some variables are minimised
+    # Adds the marginals, given a weight a sample that is 0 unless its value is finite. Returns whether it had time.
+    backward: Callable[[Array, GraphGradient], bool]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """For each sample."""
+
+    is_forest: Array
+    has_only_pairs: Array
+    has_inf: Array  # in a factor's table
+    scale: Array  # the geometric mean of the ranges of the tables' finite entries, where they are not 0; or else 1
+    floor: Array  # the sum of the least entries of all tables, with the variables' own energies
+
+
+class Search(enum.IntEnum):
+    GAVE_UP = 0
+    FOUND = 1
+    NONE_EXISTS = 2
+
+
+class Sweeper(Protocol):
+    """The state of a method that visits the variables again and again, in breadth-first order.
+
+    One sweeper serves only one of `propagate`, `mean_field` and `tighten`. Labels are changed in place.
+    """
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def reweight(self) -> None:
+        """Makes belief propagation tree-reweighted (Wainwright, Jaakkola and Willsky 2005), before it starts.
+
+        Each factor's entropy then counts with an appearance probability in place of 1. Those of the factors that
+        join a variable to earlier ones add up to at most 1, so the sum bounds the true entropy, for any arity.
+        """
+
+    def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
+        """An iteration of belief propagation. Returns the largest change of a message before damping, over the
+        sum of the sample's unit and the message."""
+
+    def collect(self, active: Array, beta: float) -> None:
+        """After `propagate`, one undamped pass of messages from the last variable to the first."""
+
+    def bethe(self, active: Array, beta: float) -> Array:
+        """The Bethe free energy. It is inf only if no configuration is possible.
+
+        After `reweight` it is the tree-reweighted one. Straight after `collect`, that is a lower bound on the true
+        free energy, whether or not the messages have converged.
+        """
+
+    def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None: ...
+
+    def beliefs(self, active: Array) -> Array:
+        """Each value's energy with all its messages, laid out like the variables' own energies."""
+
+    def start_mean_field(self, active: Array, labels: Array | None) -> None:
+        """From these labels, or from even odds."""
+
+    def mean_field(self, active: Array, beta: float, damping: float) -> Array:
+        """One sweep. Returns the largest change of a probability before damping."""
+
+    def mean_field_value(self, active: Array, beta: float) -> Array: ...
+
+    def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None: ...
+
+    def tighten(self, active: Array) -> tuple[Array, Array]:
+        """An iteration of TRW-S. Returns a lower bound on the least energy, and how far rounding may have moved it."""
+
+    def decode(self, active: Array, labels: Array) -> None:
+        """Choose labels by the messages of `propagate` or `tighten`."""
+
+    def descend(self, active: Array, labels: Array) -> None:
+        """Move one variable at a time while that lowers the energy, or breaks fewer hard constraints."""
+
+    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
+        """An inf in a table counts as the sample's penalty above the table's worst finite entry."""
+
+    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        """Let a minimum cut choose the variables that take the label alpha. Returns whether the choice is surely
+        the best; with `only_exact`, nothing moves where it would not be. All factors must be pairs."""
+
+    def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
+        """Search, near the labels, for a configuration of finite energy. Returns a `Search` for each sample."""
+
+
+class GraphKernels(Protocol):
+    name: str
+
+    def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
+        """There are buckets if the messages have at most `limit` entries; or, with a finite `cap`, always, split
+        until none spans more entries than that. `effort` bounds the steps of the search for an order."""
+
+    def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
+        """Marks few variables, at random, without which some order has no message of more than 2^bits entries."""
+
+    def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
+        """With `keep`, all samples' messages are held for the backward pass, instead of being made again."""
+
+    def draw(self, graphs: Graphs, question: Question, beta: float, seeds: Array) -> Array:
+        """Random labels [draws, variables], for uint64 seeds [draws, samples]."""
+
+    def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array: ...
+
+    def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
+        """The gradient of `energies`, with a weight for each sample."""
+
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
+        """No result depends on the number of threads."""

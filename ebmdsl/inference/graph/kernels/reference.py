@@ -1,0 +1,187 @@
+"""The NumPy kernels for general factor graphs: each runs a one-sample reference on every sample."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.semiring import shares
+from ebmdsl.inference.graph.kernels import reference_moves, reference_order
+from ebmdsl.inference.graph.kernels.interface import (
+    Elimination,
+    ExactPass,
+    Facts,
+    GraphGradient,
+    Graphs,
+    Question,
+    Shape,
+    Sweeper,
+)
+from ebmdsl.inference.graph.kernels.reference_exact import JunctionTree, add_masses
+from ebmdsl.inference.graph.kernels.reference_messages import BeliefPropagation, Dual, MeanField
+from ebmdsl.inference.graph.kernels.reference_sample import Sample
+
+
+class ReferenceGraphKernels:
+    name = "numpy"
+
+    def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
+        return reference_order.plan(shape, limit, cap)
+
+    def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
+        return reference_order.cutset(shape, bits, seed)
+
+    def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
+        deadline, kept = time.monotonic() + seconds, {}
+        values, labels = np.zeros(graphs.structure.samples), np.maximum(question.fixed, 0)
+        for sample, tree in _trees(graphs, question, beta, deadline):
+            values[sample], kept[sample] = tree.value, tree if keep else None
+            if tree.value < math.inf and (beta == math.inf or question.minimised is not None):
+                labels[tree.variables] = tree.trace_back()
+
+        def backward(weights: Array, gradient: GraphGradient) -> bool:
+            for sample, tree in kept.items():
+                if weights[sample]:
+                    tree = tree or JunctionTree(graphs, question, sample, beta, math.inf)
+                    tree.add_marginals(weights[sample], gradient)
+            return True
+
+        return ExactPass(values, labels, backward)
+
+    def draw(self, graphs: Graphs, question: Question, beta: float, seeds: Array) -> Array:
+        labels = np.zeros((len(seeds), len(question.fixed)), np.int32)
+        for sample, tree in _trees(graphs, question, beta, math.inf):
+            labels[:, tree.variables] = [tree.trace_back(seed) for seed in seeds[:, sample].tolist()]
+        return labels
+
+    def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
+        structure = graphs.structure
+        own, entries, owners = _entries_of(graphs, labels)
+        shared = graphs.energies[entries].astype(np.float64) * (1 if graphs.weights is None else graphs.weights)
+        totals = np.bincount(structure.owners, graphs.energies[own], structure.samples)
+        return np.where(active, totals + np.bincount(owners, shared, structure.samples), np.inf)
+
+    def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
+        own, entries, owners = _entries_of(graphs, labels)
+        gradient.energies[own] += weights[graphs.structure.owners]
+        if gradient.has_tables:
+            masses = weights[owners]
+            np.add.at(gradient.energies, entries, masses * (1 if graphs.weights is None else graphs.weights))
+            if gradient.weights is not None:
+                gradient.weights[:] += masses * np.where(masses != 0, graphs.energies[entries], 0)
+
+    def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
+        return _ReferenceSweeper(graphs, fixed, chosen)
+
+
+def _trees(graphs: Graphs, question: Question, beta: float, deadline: float) -> Iterator[tuple[int, JunctionTree]]:
+    return ((n, JunctionTree(graphs, question, n, beta, deadline)) for n, plan in enumerate(question.plans) if plan)
+
+
+def _entries_of(graphs: Graphs, labels: Array) -> tuple[Array, Array, Array]:
+    """The entry that each variable and each factor reads, and each factor's sample."""
+    structure = graphs.structure
+    arities, entries = np.diff(structure.slot_starts), np.zeros_like(structure.table_at)
+    for slot in range(arities.max(initial=0)):
+        variables = structure.scopes[structure.slot_starts[:-1][arities > slot] + slot]
+        entries[arities > slot] = entries[arities > slot] * structure.counts[variables] + labels[variables]
+    owners = np.repeat(np.arange(structure.samples), np.diff(structure.factor_starts))
+    return structure.value_starts[:-1] + labels, structure.table_at + entries, owners
+
+
+class _ReferenceSweeper:
+    def __init__(self, graphs: Graphs, fixed: Array, chosen: Array) -> None:
+        self._graphs = graphs
+        self._samples = {n: Sample(graphs, fixed, n) for n in np.flatnonzero(chosen).tolist()}
+        self._states: dict[int, Any] = {}
+        facts = np.ones((len(chosen), 5))
+        facts[chosen] = np.reshape([sample.facts for sample in self._samples.values()], (-1, 5))
+        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3], facts[:, 4])
+
+    def _active(self, active: Array) -> list[tuple[int, Sample]]:
+        return [(n, sample) for n, sample in self._samples.items() if active[n]]
+
+    def _results(self, active: Array, work: Callable[[int], Any], dtype: Any = np.float64) -> Array:
+        results = np.zeros(len(active), dtype)
+        for n, _ in self._active(active):
+            results[n] = work(n)
+        return results
+
+    def _state(self, n: int, kind: type[Any]) -> Any:
+        if n not in self._states:
+            self._states[n] = kind(self._samples[n])
+        return self._states[n]
+
+    def reweight(self) -> None:
+        for n in self._samples:
+            self._state(n, BeliefPropagation).reweight()
+
+    def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
+        return self._results(
+            active, lambda n: self._state(n, BeliefPropagation).propagate(beta, damping, is_parallel, units[n])
+        )
+
+    def collect(self, active: Array, beta: float) -> None:
+        for n, _ in self._active(active):
+            self._states[n].collect(beta)
+
+    def bethe(self, active: Array, beta: float) -> Array:
+        return self._results(active, lambda n: self._states[n].bethe(beta))
+
+    def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
+        for n, sample in self._active(active):
+            for v in sample.own:
+                gradient.energies[self._graphs.own(v)] += weights[n] * shares(self._states[n].belief(v), beta, 0)
+            for factor in sample.factors:
+                masses = weights[n] * self._states[n].factor_marginal(factor, beta)
+                add_masses(self._graphs, gradient, factor.number, masses)
+
+    def beliefs(self, active: Array) -> Array:
+        energies = np.zeros(self._graphs.structure.value_starts[-1])
+        for n, sample in self._active(active):
+            for v in sample.own:
+                energies[self._graphs.own(v)] = self._states[n].belief(v)
+        return energies
+
+    def start_mean_field(self, active: Array, labels: Array | None) -> None:
+        self._states |= {n: MeanField(sample, labels) for n, sample in self._active(active)}
+
+    def mean_field(self, active: Array, beta: float, damping: float) -> Array:
+        return self._results(active, lambda n: self._states[n].sweep(beta, damping))
+
+    def mean_field_value(self, active: Array, beta: float) -> Array:
+        return self._results(active, lambda n: self._states[n].value(beta))
+
+    def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None:
+        for n, sample in self._active(active):
+            for v, probabilities in self._states[n].probabilities.items():
+                gradient.energies[self._graphs.own(v)] += weights[n] * probabilities
+            for factor in sample.factors:
+                add_masses(self._graphs, gradient, factor.number, weights[n] * self._states[n].joint(factor))
+
+    def tighten(self, active: Array) -> tuple[Array, Array]:
+        results = self._results(active, lambda n: self._state(n, Dual).tighten(), (np.float64, 2))
+        return results[:, 0], results[:, 1]
+
+    def decode(self, active: Array, labels: Array) -> None:
+        for n, _ in self._active(active):
+            self._states[n].decode(labels)
+
+    def descend(self, active: Array, labels: Array) -> None:
+        for _, sample in self._active(active):
+            reference_moves.descend(sample, labels)
+
+    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
+        for n, sample in self._active(active):
+            reference_moves.gibbs(sample, betas[n], penalties[n], int(seeds[n]), sweeps, labels)
+
+    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        return self._results(
+            active, lambda n: reference_moves.expand(self._samples[n], alpha, only_exact, labels), bool
+        )
+
+    def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
+        return self._results(active, lambda n: reference_moves.satisfy(self._samples[n], effort, labels), np.int8)

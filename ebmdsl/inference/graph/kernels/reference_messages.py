@@ -1,0 +1,193 @@
+"""Belief propagation, TRW-S and mean field on one sample, in NumPy and float64, with every table dense."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.semiring import shares, soft_minimum
+from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Factor, Sample
+
+_LARGEST_MESSAGE = 1e30  # around loops of hard constraints they grow without end
+
+
+def _less(a: Array, b: Array | float) -> Array:
+    """A value with an infinite message is truly impossible, so inf stays inf."""
+    return np.where((a < np.inf) & (b < np.inf), a - np.where(b < np.inf, b, 0), np.inf)
+
+
+def _joint(factor: Factor, rows: Callable[[int], Array], skipped: int | None = None) -> Array:
+    return sum((factor.along(v, rows(v)) for v in factor.scope if v != skipped), factor.table)
+
+
+def _message(factor: Factor, v: int, rows: Callable[[int], Array], beta: float) -> tuple[Array, float]:
+    """With a least entry of 0; and what was taken off."""
+    message = soft_minimum(_joint(factor, rows, v), beta, factor.other_axes(v))
+    return _less(message, message.min()), message.min()
+
+
+class Messages:
+    """`messages` run from factors to variables."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+        self._messages = {(f, v): np.zeros_like(sample.own[v]) for f in sample.factors for v in f.scope}
+
+    def belief(self, v: int) -> Array:
+        own = self._sample.own[v]
+        return sum((self._messages[factor, v] for factor in self._sample.factors_of[v]), _less(own, own.min()))
+
+    def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
+        return lambda v: _less(self.belief(v), self._messages[factor, v])
+
+    def _floor(self) -> float:
+        return float(sum(own.min() for own in self._sample.own.values()))
+
+    def decode(self, labels: Array) -> None:
+        """Each variable in turn takes its best label, given the labels before it and the messages from after it."""
+        sample = self._sample
+        for v, total in sample.own.items():
+            for factor in sample.factors_of[v]:
+
+                def rows(other: int, v: int = v, factor: Factor = factor) -> Array:
+                    if sample.rank[other] > sample.rank[v]:
+                        return self._to_factor(factor)(other)
+                    return np.where(np.arange(len(sample.own[other])) == labels[other], 0, np.inf)
+
+                is_first = not sample.has_earlier(factor, v)
+                row = self._messages[factor, v] if is_first else _message(factor, v, rows, math.inf)[0]
+                total = total + np.where(row < np.inf, row, PENALTY)
+            labels[v] = total.argmin()
+
+
+class BeliefPropagation(Messages):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
+        self._appearances = dict.fromkeys(sample.factors, 1.0)
+
+    def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
+        return lambda v: _less(self._appearances[factor] * self.belief(v), self._messages[factor, v])
+
+    def reweight(self) -> None:
+        for v, factors in self._sample.factors_of.items():
+            inward = [factor for factor in factors if self._sample.has_earlier(factor, v)]
+            for factor in inward:
+                self._appearances[factor] = min(self._appearances[factor], 1 / len(inward))
+
+    def propagate(self, beta: float, damping: float, is_parallel: bool, unit: float) -> float:
+        steps = [list(self._messages)] if is_parallel else [*self._pass(is_backward=True), *self._pass(False)]
+        return self._update(steps, beta, damping, unit)
+
+    def collect(self, beta: float) -> None:
+        self._update(self._pass(is_backward=True), beta, 0, 1)
+
+    def _update(self, steps: Iterable[list[tuple[Factor, int]]], beta: float, damping: float, unit: float) -> float:
+        """Replaces the messages of each step at once, and returns the largest change."""
+        change = 0.0
+        for edges in steps:
+            updates = [
+                (f, v, _message(f, v, self._to_factor(f), beta / self._appearances[f])[0], self.belief(v) < np.inf)
+                for f, v in edges
+            ]
+            for factor, v, new, is_possible in updates:
+                old, is_finite = self._messages[factor, v], new < np.inf
+                new = np.where(is_finite, np.minimum(new, _LARGEST_MESSAGE), np.inf)
+                low, high = np.minimum(old, new)[is_possible], np.maximum(old, new)[is_possible]
+                change = ((high - low) / (unit + low)).max(initial=change)
+                if damping:
+                    new[is_finite] += damping * (np.minimum(old, _LARGEST_MESSAGE) - new)[is_finite]
+                self._messages[factor, v] = new
+        return change
+
+    def _pass(self, is_backward: bool) -> Iterator[list[tuple[Factor, int]]]:
+        sample = self._sample
+        for v in sample.sweep(is_backward):
+            yield [(factor, v) for factor in sample.factors_of[v] if sample.has_earlier(factor, v, is_backward)]
+
+    def bethe(self, beta: float) -> float:
+        total = self._floor()
+        for v, factors in self._sample.factors_of.items():
+            if (own := float(soft_minimum(self.belief(v), beta, 0))) == np.inf:
+                return math.inf
+            total += (1 - sum(self._appearances[factor] for factor in factors)) * own
+        for factor, appearance in self._appearances.items():
+            total += float(soft_minimum(_joint(factor, self._to_factor(factor)).reshape(-1), beta / appearance, 0))
+        return total
+
+    def factor_marginal(self, factor: Factor, beta: float) -> Array:
+        return shares(_joint(factor, self._to_factor(factor)).reshape(-1), beta / self._appearances[factor], 0)
+
+
+class Dual(Messages):
+    """TRW-S. It moves energy between variables and factors without changing any configuration's total."""
+
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
+        self._handed_over = dict(self._messages)  # what each variable last gave each factor
+
+    def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
+        return lambda v: self._handed_over[factor, v]
+
+    def tighten(self) -> tuple[float, float]:
+        self._pass(is_backward=False)
+        parts = self._pass(is_backward=True)
+        bound = self._floor() + sum(parts)
+        magnitude = sum(map(abs, parts)) + sum(np.ptp(factor.finite) for factor in self._sample.factors)
+        return bound, 4 * np.finfo(np.float64).eps * magnitude if bound < np.inf else 0
+
+    def _pass(self, is_backward: bool) -> list[float]:
+        """Returns the minima that add up to the bound."""
+        sample, parts = self._sample, []
+        for v in sample.sweep(is_backward):
+            factors = sample.factors_of[v]
+            onward = [factor for factor in factors if sample.has_earlier(factor, v, not is_backward)]
+            for factor in factors:
+                if sample.has_earlier(factor, v, is_backward):
+                    self._messages[factor, v], shift = _message(factor, v, self._to_factor(factor), math.inf)
+                    parts += [] if factor in onward else [shift]
+            belief, pieces = self.belief(v), max(len(onward), len(factors) - len(onward), 1)
+            if len(onward) < pieces:
+                parts.append((1 - len(onward) / pieces) * belief.min())
+            for factor in factors:
+                given = belief / pieces if factor in onward else np.zeros_like(belief)
+                self._handed_over[factor, v] = _less(given, self._messages[factor, v])
+        return parts
+
+
+class MeanField:
+    def __init__(self, sample: Sample, labels: Array | None) -> None:
+        self._sample = sample
+        self.probabilities = {
+            v: shares(np.where(own < np.inf if labels is None else np.arange(len(own)) == labels[v], 0, np.inf), 1, 0)
+            for v, own in sample.own.items()
+        }
+
+    def joint(self, factor: Factor, skipped: int | None = None) -> Array:
+        rows = (factor.along(v, self.probabilities[v]) for v in factor.scope if v != skipped)
+        return np.asarray(math.prod(rows, start=np.ones_like(factor.table)))
+
+    def sweep(self, beta: float, damping: float) -> float:
+        change = 0.0
+        for v, row in self._sample.own.items():
+            for factor in self._sample.factors_of[v]:
+                row = row + _weighted(self.joint(factor, v), factor.table).sum(factor.other_axes(v))
+            if row.min() < np.inf:
+                new = shares(row, beta, 0)
+                change = max(change, np.abs(self.probabilities[v] - new).max())
+                self.probabilities[v] = new + damping * (self.probabilities[v] - new)
+        return change
+
+    def value(self, beta: float) -> float:
+        total = sum(_weighted(self.joint(factor), factor.table).sum() for factor in self._sample.factors)
+        for v, own in self._sample.own.items():
+            chances = self.probabilities[v]
+            if own.min() == np.inf:
+                return math.inf
+            total += _weighted(chances, own + np.log(np.where(chances > 0, chances, 1)) / beta).sum()
+        return float(total)
+
+
+def _weighted(probabilities: Array, energies: Array) -> Array:
+    """What has probability 0 adds nothing, even if it is inf."""
+    return np.asarray(probabilities * np.where(probabilities > 0, energies, 0))

@@ -1,0 +1,115 @@
+"""Changing one sample's labels, in plain Python: single moves, expansion by a minimum cut, and backtracking."""
+
+import collections
+import math
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.semiring import random_label, uniform
+from ebmdsl.inference.graph.kernels.interface import Search
+from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Sample
+
+_SOURCE, _SINK = -1, -2
+_MOST_DESCENT_SWEEPS = 100
+# A step here takes about as long as this many in C.
+_SLOWNESS = 1000
+
+_Capacities = dict[int, dict[int, float]]
+
+
+def _local_energies(sample: Sample, v: int, labels: Array, penalty: float) -> Array:
+    rows = (np.minimum(factor.row(v, labels), factor.finite.max() + penalty) for factor in sample.factors_of[v])
+    return sum(rows, sample.own[v])
+
+
+def gibbs(sample: Sample, beta: float, penalty: float, seed: int, sweeps: range, labels: Array) -> None:
+    for sweep in sweeps:
+        for v, rank in sample.rank.items():
+            energies = _local_energies(sample, v, labels, penalty)
+            if energies.min() < np.inf:
+                labels[v] = random_label(energies, beta, uniform(seed, sweep * len(sample.rank) + rank))
+
+
+def descend(sample: Sample, labels: Array) -> None:
+    for _ in range(_MOST_DESCENT_SWEEPS):
+        has_moved = False
+        for v in sample.rank:
+            energies = _local_energies(sample, v, labels, PENALTY)
+            if energies.min() < energies[labels[v]]:
+                labels[v], has_moved = energies.argmin(), True
+        if not has_moved:
+            return
+
+
+def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
+    """A variable on the sink's side of the cut takes alpha."""
+    choices = {v: [labels[v], alpha if alpha < len(own) else labels[v]] for v, own in sample.own.items()}
+    owns = {v: own - (own.min() if own.min() < np.inf else 0) for v, own in sample.own.items()}
+    ranges = [*(own[own < np.inf].sum() for own in owns.values()), *(np.ptp(f.finite) for f in sample.factors)]
+    huge = 2 * (1 + sum(ranges))  # it stands for inf
+    excess = {v: float(np.diff(np.minimum(owns[v][choices[v]], huge))[0]) for v in owns}
+    capacities: _Capacities = collections.defaultdict(lambda: collections.defaultdict(float))
+    is_exact = True
+    for factor in sample.factors:
+        a, b = factor.scope
+        e = np.minimum(factor.table[np.ix_(choices[a], choices[b])], factor.finite.min() + huge)
+        slack = (e[0, 1] - e[0, 0]) + (e[1, 0] - e[1, 1])
+        is_exact &= slack >= 0
+        excess[a] += (e[1, 0] - e[0, 0] + e[1, 1] - e[0, 1]) / 2
+        excess[b] += (e[0, 1] - e[0, 0] + e[1, 1] - e[1, 0]) / 2
+        # Raising the mixed choices makes a pair submodular, and still never makes a move worse.
+        capacities[a][b] += max(slack, 0) / 2
+        capacities[b][a] += max(slack, 0) / 2
+    if is_exact or not only_exact:
+        for v, amount in excess.items():
+            capacities[_SOURCE][v], capacities[v][_SINK] = max(amount, 0), max(-amount, 0)
+            capacities[v][_SOURCE] = capacities[_SINK][v] = 0
+        for v in _sink_side(capacities) - {_SINK}:
+            labels[v] = choices[v][1]
+    return bool(is_exact)
+
+
+def _sink_side(capacities: _Capacities) -> set[int]:
+    """Sends flow along shortest paths until the source is cut off."""
+    while True:
+        towards_sink, queue = {_SINK: _SINK}, [_SINK]
+        for v in queue:
+            found = [other for other in capacities[v] if other not in towards_sink and capacities[other][v] > 0]
+            towards_sink |= dict.fromkeys(found, v)
+            queue += found
+        if _SOURCE not in towards_sink:
+            return set(towards_sink)
+        path, v = [], _SOURCE
+        while v != _SINK:
+            path.append((v, v := towards_sink[v]))
+        amount = min(capacities[a][b] for a, b in path)
+        for a, b in path:
+            capacities[a][b] -= amount
+            capacities[b][a] += amount
+
+
+def satisfy(sample: Sample, effort: int, labels: Array) -> Search:
+    """Backtracks, keeps every remaining value supported in every factor, and branches on the fewest values."""
+    stack = [({v: own < np.inf for v, own in sample.own.items()}, list(sample.own))]
+    while stack and effort > 0:
+        allowed, changed = stack.pop()
+        while changed and allowed[changed[-1]].any():
+            for factor in sample.factors_of[changed.pop()]:
+                effort -= _SLOWNESS
+                possible = math.prod((factor.along(v, allowed[v]) for v in factor.scope), start=factor.table < np.inf)
+                for v in factor.scope:
+                    if ((supported := np.any(possible, factor.other_axes(v))) != allowed[v]).any():
+                        allowed[v] = np.asarray(supported)
+                        changed.append(v)
+        if changed:
+            continue
+        undecided = [v for v, values in allowed.items() if values.sum() > 1]
+        if not undecided:
+            labels[list(allowed)] = [values.argmax() for values in allowed.values()]
+            return Search.FOUND
+        v = min(undecided, key=lambda v: int(allowed[v].sum()))
+        value = labels[v] if allowed[v][labels[v]] else np.where(allowed[v], sample.own[v], np.inf).argmin()
+        only = np.arange(len(allowed[v])) == value
+        stack += [(allowed | {v: allowed[v] & ~only}, [v]), (allowed | {v: only}, [v])]
+    return Search.GAVE_UP if stack else Search.NONE_EXISTS

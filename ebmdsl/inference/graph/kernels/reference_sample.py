@@ -1,0 +1,78 @@
+"""One sample's graph, as the NumPy references of the sweeping methods see it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.kernels.interface import Graphs
+
+# What a broken hard constraint costs where labels must be chosen all the same.
+PENALTY = 1e26
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    number: int
+    scope: Sequence[int]
+    table: Array
+
+    @functools.cached_property
+    def finite(self) -> Array:
+        entries = self.table[self.table < np.inf]
+        return entries if len(entries) else np.zeros(1)
+
+    def along(self, v: int, row: Array) -> Array:
+        """A row of one variable, shaped to broadcast against the table."""
+        return row.reshape([-1 if other == v else 1 for other in self.scope])
+
+    def other_axes(self, v: int) -> tuple[int, ...]:
+        return tuple(axis for axis, other in enumerate(self.scope) if other != v)
+
+    def row(self, v: int, labels: Array) -> Array:
+        """Its energies for one variable, where the others have their labels."""
+        return np.asarray(self.table[tuple(slice(None) if other == v else labels[other] for other in self.scope)])
+
+
+class Sample:
+    """`own` and `factors_of` list the variables in breadth-first order."""
+
+    def __init__(self, graphs: Graphs, fixed: Array, sample: int) -> None:
+        structure = graphs.structure
+        numbers = range(*structure.factor_starts[sample : sample + 2])
+        self.factors = [Factor(number, structure.scope(number), graphs.table(number)) for number in numbers]
+        factors_of: dict[int, list[Factor]] = {v: [] for v in range(*structure.starts[sample : sample + 2])}
+        for factor in self.factors:
+            for v in factor.scope:
+                factors_of[v].append(factor)
+        self.rank: dict[int, int] = {}
+        pieces = 0
+        for start in factors_of:
+            queue = [] if start in self.rank else [start]
+            pieces += len(queue)
+            for v in queue:
+                if v not in self.rank:
+                    self.rank[v] = len(self.rank)
+                    queue += [other for factor in factors_of[v] for other in factor.scope]
+        self.factors_of = {v: factors_of[v] for v in self.rank}
+        self.own = {v: graphs.energies[graphs.own(v)].astype(np.float64) for v in self.rank}
+        for v, row in self.own.items():
+            row[(fixed[v] >= 0) & (np.arange(len(row)) != fixed[v])] = np.inf
+        slots = sum(len(factor.scope) for factor in self.factors)
+        ranges = [spread for factor in self.factors if (spread := np.ptp(factor.finite))]
+        self.facts = (  # as in `Facts`
+            slots == len(self.own) + len(self.factors) - pieces,
+            slots == 2 * len(self.factors),
+            any(np.isinf(factor.table).any() for factor in self.factors),
+            np.exp(np.log(ranges).mean()) if ranges else 1.0,
+            sum(own.min() for own in self.own.values()) + sum(factor.finite.min() for factor in self.factors),
+        )
+
+    def has_earlier(self, factor: Factor, v: int, is_backward: bool = False) -> bool:
+        """Whether a sweep meets another of the factor's variables before this one."""
+        return (max if is_backward else min)(factor.scope, key=self.rank.__getitem__) != v
+
+    def sweep(self, is_backward: bool) -> list[int]:
+        return list(reversed(self.rank) if is_backward else self.rank)

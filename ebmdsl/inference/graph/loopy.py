@@ -1,0 +1,62 @@
+"""The iterations of loopy belief propagation, for minima and soft minima alike."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.kernels.interface import Sweeper
+from ebmdsl.inference.graph.task import Task
+
+ITERATIONS, REWEIGHTED_ITERATIONS, TOLERANCE = 200, 100, 1e-4
+# Damping slows down what would converge anyway, so by default it waits to see whether that happens.
+_UNDAMPED_ITERATIONS, _LATER_DAMPING = 30, 0.5
+# Reweighted messages may creep for long, which damping makes worse. So they are damped only once their change has
+# failed to fall to this share of itself in so many iterations.
+_LEAST_FALL, _WATCHED_ITERATIONS, _REWEIGHTED_DAMPING = 0.9, 5, 0.25
+
+
+class Propagation:
+    def __init__(self, task: Task, sweeper: Sweeper, chosen: Array, beta: float, is_reweighted: bool = False) -> None:
+        self._task, self._sweeper, self._beta = task, sweeper, beta
+        self._is_reweighted, self.running = is_reweighted, chosen.copy()
+        if is_reweighted:
+            sweeper.reweight()
+        self.converged, self.exact = np.zeros_like(chosen), np.zeros_like(chosen)
+
+    def iterations(self) -> Iterator[tuple[int, Array]]:
+        """Yields each iteration's number, and the samples for which it was the last."""
+        task, facts, options = self._task, self._sweeper.facts, self._task.options
+        units = facts.scale if self._beta == math.inf else np.full(len(self.running), 1 / self._beta)
+        is_parallel = options.schedule == "parallel"
+        limit = options.iterations or (REWEIGHTED_ITERATIONS if self._is_reweighted else ITERATIONS)
+        tolerance = TOLERANCE if options.tolerance is None else options.tolerance
+        rounding = 64 * np.finfo(task.graphs.energies.dtype).eps
+        dampings = np.full(len(self.running), options.damping or 0.0)
+        changes, earlier_changes = np.zeros(len(dampings)), np.full(len(dampings), np.inf)
+        for number in range(1, limit + 1):
+            for damping in np.unique(dampings[self.running]).tolist():
+                active = self.running & (dampings == damping)
+                found = self._sweeper.propagate(active, self._beta, damping, is_parallel, units)
+                np.copyto(changes, found, where=active)
+            # On a tree, the messages' fixed point is the exact answer, and one plain sweep reaches it.
+            is_plain = (dampings == 0) & (not is_parallel)
+            self.exact |= self.running & facts.is_forest & ((changes <= rounding) | is_plain)
+            is_last = number == limit or task.seconds_left < 0
+            np.copyto(self.converged, (changes <= tolerance) | self.exact, where=self.running)
+            ending = self.running & (self.exact | (self.converged & ~facts.is_forest) | is_last)
+            self.running &= ~ending
+            yield number, ending
+            if not self.running.any():
+                return
+            if options.damping is None and not self._is_reweighted and number == _UNDAMPED_ITERATIONS:
+                dampings[:] = _LATER_DAMPING
+            if options.damping is None and self._is_reweighted and number % _WATCHED_ITERATIONS == 0:
+                dampings[changes > _LEAST_FALL * earlier_changes] = _REWEIGHTED_DAMPING
+                earlier_changes = changes.copy()
+
+    def run(self) -> "Propagation":
+        for _ in self.iterations():
+            pass
+        return self

@@ -1,0 +1,274 @@
+"""Looking for the least energy where elimination does not fit, or was not asked for."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph import centring, exact
+from ebmdsl.inference.graph.kernels.interface import Search, Structure
+from ebmdsl.inference.graph.loopy import Propagation
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.options import FOR_MINIMA, Inference
+from ebmdsl.inference.outcome import Outcome
+
+TRWS_ITERATIONS, TRWS_TOLERANCE = 100, 1e-6
+ANNEALING_SWEEPS, EXPANSION_CYCLES = 1000, 20
+# An answer has converged if it is within this share of the bound's height above the floor, which no constant changes.
+# Once the bound has stalled, a gap of the second share is no longer worth more iterations.
+_CONVERGED_GAP, _FINAL_GAP = 1e-3, 2e-3
+# A proof may allow for so many roundings of that height, or for this share of a table's typical range.
+_PROOF_ROUNDINGS, _PROOF_SHARE = 200, 1e-3
+# With a gap of this share of a table's range for each table, the relaxation says little, and annealing does better.
+_WIDE_GAP, _BRIEF_SWEEPS = 0.01, 200
+# Decoding costs as much as a few iterations, and its result goes up and down.
+_DECODING_GAP = 10
+# In units of one over the typical range of a table.
+_FIRST_BETA, _LAST_BETA, _STAGES = 1.0, 40, 50
+# Table entries that the search for a possible configuration may read: a second or so.
+_SEARCH_EFFORT = 2 * 10**8
+
+
+class Hunt:
+    """Keeps each sample's best configuration and bound so far in an outcome."""
+
+    def __init__(self, task: Task, outcome: Outcome, chosen: Array) -> None:
+        self.task, self.outcome, self.chosen = task, outcome, chosen
+        self.sweeper = task.sweeper(chosen)
+        self.labels = np.maximum(task.fixed, 0)
+        self.unbeatable = np.full(len(chosen), -np.inf)  # an energy this low meets the bound, within rounding
+
+    @property
+    def open(self) -> Array:
+        return np.asarray(self.chosen & ~self.outcome.exact)
+
+    def offer(self, active: Array, labels: Array, may_polish: bool = True) -> Array:
+        """Keeps the labels where they are better, and returns where that is."""
+        task, outcome = self.task, self.outcome
+        if not active.any():
+            return active
+        labels = labels.copy()
+        if may_polish and task.options.polish:
+            self.sweeper.descend(active, labels)
+        labels = task.with_fixed(labels)
+        energies = task.kernels.energies(task.graphs, active, labels)
+        is_better = active & (energies < outcome.values)
+        task.adopt(outcome, is_better | (active & (outcome.values == np.inf)), energies, labels)
+        return np.asarray(is_better)
+
+    @functools.cached_property
+    def total_range(self) -> Array:
+        """For each sample, a table's typical range for each of its tables."""
+        return np.asarray(self.sweeper.facts.scale * np.diff(self.task.structure.factor_starts))
+
+    @functools.cached_property
+    def _own_range(self) -> Array:
+        return centring.typical_own_range(self.task)  # a pass over all variables, and seldom needed
+
+    def heights(self, energies: Array) -> Array:
+        """Above the floor. Unlike the energies themselves, these change with no constant in a table."""
+        return np.asarray(np.maximum(energies - self.sweeper.facts.floor, 0))
+
+    def prove(self, active: Array, bounds: Array, rounding: Array) -> None:
+        """Marks as exact the answers that meet these lower bounds, which rounding may have moved this far."""
+        # That is the worst case, but errors of both signs mostly cancel.
+        allowance = rounding / np.sqrt(1 + np.diff(self.task.structure.factor_starts) / 16)
+        # Huge entries, even ones that the answer avoids, can leave too few digits for a proof.
+        sizes = np.minimum(self.heights(bounds), np.abs(bounds))
+        is_sharp = allowance <= _PROOF_ROUNDINGS * np.finfo(self.task.graphs.energies.dtype).eps * sizes
+        if not is_sharp[active].all():
+            is_sharp |= allowance <= _PROOF_SHARE * np.minimum(self.sweeper.facts.scale, self._own_range)
+        np.copyto(self.unbeatable, np.where(is_sharp, bounds + allowance, -np.inf), where=active)
+        self.outcome.settle(active & (self.outcome.values <= self.unbeatable))
+
+    def close_gaps(self) -> None:
+        """Marks as exact what the bounds prove. Energies that differ by an integer do so by at least 1."""
+        outcome = self.outcome
+        outcome.settle(self.open & (outcome.values <= np.maximum(self.unbeatable, outcome.bounds)))
+        if (is_near := self.open & (outcome.values - outcome.bounds < 1)).any():
+            outcome.settle(is_near & centring.has_integer_differences(self.task))
+
+    def offer_decoded(self, active: Array) -> None:
+        self.sweeper.decode(active, self.labels)
+        self.offer(active, self.labels)
+
+    def start_alone(self) -> None:
+        """Each variable takes the label that its own energies favour."""
+        self.labels = self.task.with_fixed(self.task.least_own(self.task.own_energies)[1])
+
+
+def exact_cut(hunt: Hunt) -> None:
+    """One minimum cut solves the samples that are binary and submodular."""
+    structure = hunt.task.structure
+    binary = hunt.open & hunt.sweeper.facts.has_only_pairs & ~structure.any_in_sample(structure.counts > 2)
+    if binary.any():
+        labels = np.zeros_like(hunt.labels)
+        solved = binary & hunt.sweeper.expand(binary, 1, True, labels)
+        hunt.offer(solved, labels, may_polish=False)
+        hunt.outcome.settle(solved)
+
+
+def cuts(hunt: Hunt) -> None:
+    task = hunt.task
+    problem = "graph cuts need every factor to read at most two variables"
+    task.refuse(hunt.chosen & ~hunt.sweeper.facts.has_only_pairs, problem, "use trws or loopy")
+    exact_cut(hunt)
+    hunt.start_alone()
+    running = hunt.open
+    for _ in range(task.options.iterations or EXPANSION_CYCLES):
+        if not running.any() or task.seconds_left < 0:
+            break
+        for alpha in range(task.structure.counts.max()):
+            hunt.sweeper.expand(running, alpha, False, hunt.labels)
+        has_gained = hunt.offer(running, hunt.labels, may_polish=False)
+        hunt.outcome.converged |= running & ~has_gained
+        running = has_gained
+    hunt.offer(hunt.open, hunt.outcome.labels)
+
+
+def trws(hunt: Hunt) -> None:
+    """The decoded answer can go on falling long after the bound has stalled, so only a small gap is convergence."""
+    task, outcome, running = hunt.task, hunt.outcome, hunt.open
+    limit = task.options.iterations or TRWS_ITERATIONS
+    tolerance = TRWS_TOLERANCE if task.options.tolerance is None else task.options.tolerance
+    before, had_stalled = np.full(len(running), -np.inf), np.zeros_like(running)
+    for number in range(1, limit + 1):
+        if not running.any():
+            break
+        bounds, rounding = hunt.sweeper.tighten(running)
+        np.copyto(outcome.bounds, np.maximum(outcome.bounds, bounds - rounding), where=running)
+        has_stalled, before = bounds - before <= tolerance * hunt.total_range, bounds
+        is_last = number == limit or task.seconds_left < 0
+        hunt.offer_decoded(running & (is_last or number % _DECODING_GAP == 0 or has_stalled & ~had_stalled))
+        had_stalled |= has_stalled
+        hunt.prove(running, bounds, rounding)
+        gaps, heights = outcome.values - bounds, hunt.heights(bounds)
+        outcome.converged |= running & (gaps <= _CONVERGED_GAP * heights)
+        may_stop = (gaps <= _FINAL_GAP * heights) | _has_wide_gap(hunt) | (task.options.tolerance is not None)
+        running = running & ~((has_stalled & may_stop) | outcome.exact | is_last)
+    hunt.close_gaps()
+
+
+def _has_wide_gap(hunt: Hunt) -> Array:
+    return np.asarray(hunt.outcome.values - hunt.outcome.bounds > _WIDE_GAP * hunt.total_range)
+
+
+def loopy(hunt: Hunt) -> None:
+    chosen = hunt.open
+    propagation = Propagation(hunt.task, hunt.sweeper, chosen, math.inf)
+    for number, ending in propagation.iterations():
+        hunt.offer_decoded(ending | (propagation.running & (number % _DECODING_GAP == 0)))
+    np.copyto(hunt.outcome.converged, propagation.converged, where=chosen)
+    hunt.outcome.settle(propagation.exact)
+
+
+def melting_beta(structure: Structure) -> Array:
+    """For each sample, a beta at which single moves mix quickly, in units of one over the typical range of a table."""
+    # A variable feels all its factors at once, so the more it has, the hotter it must be.
+    degrees = np.diff(structure.slot_starts[structure.factor_starts]) / np.maximum(np.diff(structure.starts), 1)
+    return np.asarray(_FIRST_BETA / np.sqrt(1 + degrees))
+
+
+def anneal(hunt: Hunt) -> None:
+    task, scale, active = hunt.task, hunt.sweeper.facts.scale, hunt.open
+    sweeps = task.options.iterations or ANNEALING_SWEEPS
+    seeds = np.full(len(active), task.options.seed, np.uint64)
+    hunt.start_alone()
+    stages = min(_STAGES, sweeps)
+    for stage, beta in enumerate(np.geomspace(_LAST_BETA, melting_beta(task.structure), stages)[::-1]):
+        own = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
+        hunt.sweeper.gibbs(active, beta / scale, scale, seeds, own, hunt.labels)
+        is_last = stage == stages - 1 or task.seconds_left < 0
+        if is_last or stage % 5 == 0:
+            hunt.offer(active, hunt.labels)
+        if is_last:
+            break
+
+
+def local(hunt: Hunt) -> None:
+    hunt.start_alone()
+    hunt.sweeper.descend(hunt.open, hunt.labels)
+    hunt.offer(hunt.open, hunt.labels, may_polish=False)
+    hunt.outcome.converged |= hunt.chosen
+
+
+def mini_buckets(hunt: Hunt) -> None:
+    relaxed, outcome, chosen = hunt.task.new_outcome(), hunt.outcome, hunt.open
+    served = chosen & ~exact.eliminate(hunt.task, relaxed, chosen, math.inf, may_split=True)
+    hunt.offer(served, relaxed.labels)
+    magnitudes = np.nan_to_num(hunt.heights(relaxed.bounds), posinf=0) + hunt.total_range
+    rounding = 16 * np.finfo(hunt.task.graphs.energies.dtype).eps * magnitudes
+    np.copyto(outcome.bounds, np.maximum(outcome.bounds, relaxed.bounds - rounding), where=served)
+    outcome.converged |= served
+    outcome.settle(served & relaxed.exact)
+    hunt.prove(served, relaxed.bounds, rounding)
+
+
+def find_possible(hunt: Hunt, effort: int = _SEARCH_EFFORT) -> None:
+    """For the samples whose best configuration so far breaks a hard constraint."""
+    lost = hunt.open & (hunt.outcome.values == np.inf)
+    if lost.any():
+        labels = hunt.outcome.labels.copy()
+        results = hunt.sweeper.satisfy(lost, effort, labels)
+        hunt.offer(lost & (results == Search.FOUND), labels)
+        hunt.outcome.settle(lost & (results == Search.NONE_EXISTS))
+
+
+def possible_start(task: Task, chosen: Array) -> Outcome:
+    """A configuration that breaks no hard constraint, if one can be found."""
+    outcome = task.new_outcome()
+    hunt = Hunt(task.using(Inference()), outcome, chosen)
+    local(hunt)
+    find_possible(hunt)
+    return outcome
+
+
+def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
+    """The quick ways to an exact minimum, which do not always succeed."""
+    with centring.centred(task.using(Inference()), outcome, chosen) as centred:
+        hunt = Hunt(centred, outcome, chosen)
+        exact_cut(hunt)
+        trws(hunt)
+
+
+def automatic(hunt: Hunt) -> None:
+    exact_cut(hunt)
+    trws(hunt)
+    task, outcome = hunt.task, hunt.outcome
+    is_frustrated = hunt.open & _has_wide_gap(hunt) & (outcome.values < np.inf)
+    if (is_frustrated := is_frustrated & ~task.structure.any_in_sample(task.is_running_total)).any():
+        options = Inference(iterations=_BRIEF_SWEEPS, polish=task.options.polish, seed=task.options.seed)
+        anneal(Hunt(task.using(options), outcome, is_frustrated))
+        outcome.credit(is_frustrated, FOR_MINIMA["anneal"])
+    # Where the relaxation is loose around hard constraints, as in a code, plain messages often still decode.
+    lost = hunt.open & (hunt.outcome.values == np.inf)
+    if lost.any():
+        converged = hunt.outcome.converged.copy()
+        loopy(Hunt(hunt.task.using(Inference(polish=hunt.task.options.polish)), hunt.outcome, lost))
+        hunt.outcome.converged = converged | hunt.outcome.exact
+
+
+_METHODS: dict[str, Callable[[Hunt], None]] = {
+    "auto": automatic,
+    "exact": exact_cut,
+    "trws": trws,
+    "loopy": loopy,
+    "cuts": cuts,
+    "anneal": anneal,
+    "local": local,
+    "mini_buckets": mini_buckets,
+}
+
+
+def minimise(task: Task, outcome: Outcome, chosen: Array, method: str) -> None:
+    if method in ("anneal", "local"):
+        task.require_single_moves(chosen, FOR_MINIMA[method])
+    with centring.centred(task, outcome, chosen) as centred:
+        hunt = Hunt(centred, outcome, chosen)
+        _METHODS[method](hunt)
+        if method != "exact":
+            find_possible(hunt)
+            hunt.close_gaps()
+            outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))

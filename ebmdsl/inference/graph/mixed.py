@@ -1,0 +1,76 @@
+"""Minimising over some variables with the others summed out: marginal MAP."""
+
+import math
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph import exact, queries
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.outcome import Outcome
+
+_CANDIDATES = "comparing a few candidates"
+
+
+def minimise_some(task: Task, is_minimised: Array, beta: float) -> Outcome:
+    """A value is the free energy given the minimised variables' labels. The other labels are the best for those."""
+    if beta == math.inf:
+        return queries.reduce(task, task.everyone, beta)
+    outcome, left = task.new_outcome(), task.everyone
+    if task.options.tries_exact:
+        left = exact.eliminate(task, outcome, left, beta, minimised=is_minimised)
+        exact.refuse_to_approximate(task, left, late=is_minimised)
+    if left.any():
+        _compare_candidates(task, outcome, left, is_minimised, beta)
+    return _completed(task, outcome, is_minimised)
+
+
+def minimise_some_wrong(task: Task, chosen: Array, is_minimised: Array, beta: float, avoided: Array) -> Outcome:
+    """The same, over the labels of the minimised variables that differ from `avoided` in at least one free place."""
+    avoided = np.where(is_minimised & (task.fixed < 0), avoided, -1).astype(np.int32)
+    if beta == math.inf:
+        return queries.reduce_wrong(task, chosen, beta, avoided)
+    outcome = task.new_outcome()
+    outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
+    left = chosen & ~outcome.exact
+    if task.options.tries_exact:
+        left = exact.eliminate(task, outcome, left, beta, avoided=avoided, minimised=is_minimised)
+        exact.refuse_to_approximate(task, left, layers=2, late=is_minimised)
+    if left.any():
+        joint = queries.reduce_wrong(task, left, math.inf, avoided)
+        _score_candidate(task, outcome, left & (joint.values < np.inf), is_minimised, beta, joint.labels)
+        outcome.settle(left & joint.exact & (joint.values == np.inf))
+        outcome.credit(left, _CANDIDATES)
+    return _completed(task, outcome, is_minimised)
+
+
+def _completed(task: Task, outcome: Outcome, is_minimised: Array) -> Outcome:
+    held = task.holding(np.where(is_minimised, outcome.labels, -1))
+    outcome.labels = queries.reduce(held, outcome.values < np.inf, math.inf).labels
+    return outcome
+
+
+def _score_candidate(
+    task: Task, outcome: Outcome, chosen: Array, is_minimised: Array, beta: float, labels: Array
+) -> None:
+    """The outcome takes the labels where their free energy is lower than its value."""
+    labels = task.with_fixed(labels)
+    scored = queries.reduce(task.holding(np.where(is_minimised, labels, -1)), chosen, beta)
+    is_better = chosen & (scored.values < outcome.values)
+    task.adopt(outcome, is_better, scored.values, labels)
+    np.copyto(outcome.converged, scored.converged, where=is_better)
+    outcome.approximations |= scored.approximations
+
+
+def _compare_candidates(task: Task, outcome: Outcome, chosen: Array, is_minimised: Array, beta: float) -> None:
+    """The joint minimum, the most probable label of each variable, and the choice of mini-buckets."""
+    joint, free, relaxed = queries.reduce(task, chosen, np.inf), queries.reduce(task, chosen, beta), task.new_outcome()
+    exact.eliminate(task, relaxed, chosen, beta, minimised=is_minimised, may_split=True)
+    likeliest = task.least_own(-np.nan_to_num(queries.marginals(task, free)))[1]
+    np.copyto(outcome.labels, joint.labels, where=chosen[task.structure.owners])
+    outcome.converged |= chosen & joint.converged
+    for labels in (joint.labels, likeliest, relaxed.labels):
+        _score_candidate(task, outcome, chosen, is_minimised, beta, labels)
+    np.copyto(outcome.bounds, np.minimum(relaxed.bounds, outcome.values), where=chosen)
+    outcome.settle(chosen & joint.exact & (joint.values == np.inf))
+    outcome.credit(chosen, _CANDIDATES)

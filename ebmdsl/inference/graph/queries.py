@@ -1,0 +1,186 @@
+"""Each query on general graphs: elimination for the samples that it fits, and another method for the rest."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph import centring, exact, gibbs, minimum, soft
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Question
+from ebmdsl.inference.graph.loopy import Propagation
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.options import ESTIMATING, EXACT_FIRST, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.inference.outcome import Outcome
+
+_MIN_MARGINALS = "the least min-marginal of an incorrect value"
+# For mini-buckets beside other bounds, unless the user sets `memory`. Their time grows with it, and their bound hardly.
+_SPLIT_MEGABYTES = 32
+
+
+def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
+    """The soft minimum over the configurations that agree with the fixed labels.
+
+    Where a sum must be approximated, `side` asks for a bound in place of an estimate, unless the user named a method.
+    """
+    outcome, method = task.new_outcome(), task.options.method_for(beta)
+    if beta == math.inf and method in EXACT_FIRST and (slow := exact.slow_samples(task, chosen)).any():
+        minimum.try_to_prove(task, outcome, slow)
+        chosen = chosen & ~outcome.exact
+    eliminated = _to_eliminate(task, chosen, method)
+    left = exact.eliminate(task, outcome, eliminated, beta, differentiable=differentiable) | (chosen & ~eliminated)
+    if left.any() and beta == math.inf:
+        minimum.minimise(task, outcome, left, method)
+    exact.refuse_to_approximate(task, left & ~outcome.exact)
+    if left.any() and beta < math.inf:
+        with centring.centred(task, outcome, left) as centred:
+            soft.soften(centred, outcome, left, beta, method, side)
+    return _with_gradient_of_labels(task, outcome) if beta == math.inf else outcome
+
+
+def _to_eliminate(task: Task, chosen: Array, method: str) -> Array:
+    """Whatever the method, a sample with nothing to choose needs no approximation."""
+    if method in EXACT_FIRST:
+        return chosen
+    return np.asarray(chosen & ~task.structure.any_in_sample((task.fixed < 0) & ~task.is_running_total))
+
+
+def _with_gradient_of_labels(task: Task, outcome: Outcome) -> Outcome:
+    labels = outcome.labels
+    outcome.pullbacks = [lambda weights, to: task.kernels.add_configuration(task.graphs, labels, weights, to)]
+    return outcome
+
+
+def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differentiable: bool = False) -> Outcome:
+    """The same, over those that differ from `avoided` in at least one free variable."""
+    outcome, avoided = task.new_outcome(), np.where(task.fixed < 0, avoided, -1).astype(np.int32)
+    outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
+    left, method = chosen & ~outcome.exact, task.options.method_for(beta)
+    if method in EXACT_FIRST:
+        left = exact.eliminate(task, outcome, left, beta, differentiable=differentiable, avoided=avoided)
+        exact.refuse_to_approximate(task, left, layers=2)
+    if beta < math.inf:
+        why = "this graph is too wide for that" if method == "auto" else f"'{method}' was asked for"
+        problem = f"softmin over wrong needs exact inference, and {why}"
+        task.refuse(left, problem, "use a loss over min(E over wrong), such as log_loss(), or use nll()")
+        return outcome
+    if left.any():
+        _approximate_wrong(task, outcome, left, avoided)
+    return _with_gradient_of_labels(task, outcome)
+
+
+def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Array) -> None:
+    structure, best = task.structure, reduce(task, chosen, math.inf)
+    is_wrong = structure.any_in_sample((avoided >= 0) & (best.labels != avoided)) | (best.values == np.inf)
+    _copy(task, outcome, best, chosen & is_wrong)
+    left = chosen & ~is_wrong
+    if not left.any():
+        return
+    sweeper = centring.centre(task).task.sweeper(left)
+    propagation = Propagation(task, sweeper, left, math.inf).run()
+    beliefs, labelled = sweeper.beliefs(left), np.flatnonzero(avoided >= 0)
+    least = task.least_own(beliefs)[0]
+    beliefs[structure.value_starts[labelled] + avoided[labelled]] = np.inf
+    regrets = np.where((avoided >= 0) & (least < np.inf), task.least_own(beliefs)[0] - least, np.inf)
+    by_regret = np.lexsort((regrets, structure.owners))
+    weakest = by_regret[structure.starts[:-1][left]]
+    weakest = weakest[regrets[weakest] < np.inf]
+    has_choice = structure.any_in_sample(weakest)
+    outcome.settle(left & ~has_choice)  # an infinite message is always right
+    second = reduce(task.forbidding(structure.value_starts[weakest] + avoided[weakest]), has_choice, math.inf)
+    task.adopt(outcome, has_choice, second.values, second.labels)
+    np.copyto(outcome.bounds, best.bounds, where=has_choice)
+    outcome.converged |= has_choice & propagation.converged & second.converged
+    outcome.settle(has_choice & propagation.exact & second.exact)
+    outcome.credit(has_choice, _MIN_MARGINALS)
+
+
+def _copy(task: Task, outcome: Outcome, source: Outcome, chosen: Array) -> None:
+    task.adopt(outcome, chosen, source.values, source.labels)
+    for name in ("bounds", "exact", "converged"):
+        np.copyto(getattr(outcome, name), getattr(source, name), where=chosen)
+    for method in source.approximations:
+        outcome.credit(chosen, method)
+
+
+def marginals(task: Task, outcome: Outcome) -> Array:
+    return to_host(placed_marginals(task, outcome))
+
+
+def placed_marginals(task: Task, outcome: Outcome) -> Array:
+    """Laid out like the variables' own energies; NaN if time ran out."""
+    gradient = GraphGradient.zeros(task.graphs, has_tables=False)
+    had_time = outcome.add_gradient(np.ones(task.structure.samples), gradient)
+    return np.minimum(gradient.energies, 1 if had_time else np.nan)
+
+
+def free_energy_bounds(task: Task, beta: float) -> Outcome:
+    """`bounds` and `values` lie on the two sides of the true values."""
+    split_megabytes = task.options.memory or _SPLIT_MEGABYTES
+    task = task.using(dataclasses.replace(task.options, method="auto", memory=task.options.megabytes))
+    if beta == math.inf:
+        return reduce(task, task.everyone, beta)
+    outcome = task.new_outcome()
+    left = exact.eliminate(task, outcome, task.everyone, beta)
+    if left.any():
+        with centring.centred(task, outcome, left) as centred:
+            _bound_both_sides(centred, outcome, left, beta, split_megabytes)
+    return outcome
+
+
+def _bound_both_sides(task: Task, outcome: Outcome, chosen: Array, beta: float, split_megabytes: float) -> None:
+    exact.eliminate(task.using(Inference(memory=split_megabytes)), outcome, chosen, beta, may_split=True)
+    chosen = chosen & ~outcome.exact
+    reweighted, from_even, from_best = (task.new_outcome() for _ in range(3))
+    soft.tree_reweighted(task, reweighted, chosen, beta)
+    soft.mean_field(task, from_even, chosen, beta)
+    best = reduce(task, chosen, math.inf)
+    soft.mean_field(task, from_best, chosen, beta, best.labels)  # even odds can be a saddle point
+    upper = np.minimum.reduce([from_even.values, from_best.values, best.values])
+    lower = np.maximum(outcome.bounds, reweighted.bounds)
+    np.copyto(outcome.values, upper, where=chosen)
+    np.copyto(outcome.bounds, np.minimum(lower, upper), where=chosen)  # rounding may cross them
+
+
+def estimate_limits(task: Task, chosen: Array, beta: float) -> Outcome:
+    """The `free_energy_bounds` of those chosen samples that are too wide to eliminate; -inf and inf for the others.
+
+    So a method that the user named on a narrow graph keeps its own value, and so does one that is itself a bound.
+    """
+    outcome = task.new_outcome()
+    if chosen.any() and task.options.method_for(beta) in ESTIMATING:
+        is_wide = chosen & np.array([plan is None for plan in exact.fitting_plans(task, chosen)])
+        if is_wide.any():
+            automatic = task.using(dataclasses.replace(task.options, method="auto"))
+            with centring.centred(automatic, outcome, is_wide) as centred:
+                _bound_both_sides(centred, outcome, is_wide, beta, task.options.memory or _SPLIT_MEGABYTES)
+    return outcome
+
+
+def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
+    """An outcome for each row of `seeds`."""
+    method = task.options.method if task.options.method in ("exact", "gibbs") else "auto"
+    plans = exact.fitting_plans(task, _to_eliminate(task, task.everyone, method))
+    left = np.array([plan is None for plan in plans], bool)
+    exact.refuse_to_approximate(task, left)
+    rows, is_settled = task.kernels.draw(task.graphs, Question(plans, task.fixed), beta, seeds), ~left
+    agree = np.zeros_like(left)
+    if left.any():
+        options = task.options if method == "gibbs" else Inference()
+        chains = gibbs.Chains(centring.centre(task).task.using(options), left, beta, seeds[0])
+        is_settled |= chains.start.exact & (chains.start.values == np.inf)
+        count = options.draws or min(max(len(rows), gibbs.FEWEST_CHAINS), gibbs.MOST_CHAINS)
+        gap = max(1, round(gibbs.THINNING * (options.iterations or gibbs.SWEEPS)))
+        # The chains take turns, so that any run of draws comes from many.
+        places = np.argsort(np.arange(len(rows)) % count, kind="stable")
+        for place, labels in zip(places, chains.draws(len(rows), gap, count), strict=True):
+            np.copyto(rows[place], labels, where=left[task.structure.owners])
+        agree = chains.agree
+    outcomes = []
+    for row in rows:
+        labels = task.with_fixed(row)
+        energies = task.kernels.energies(task.graphs, task.everyone, labels)
+        outcomes.append(Outcome(energies, labels, np.full(len(left), -np.inf), is_settled, is_settled | agree))
+        outcomes[-1].credit(left, FOR_SOFT_MINIMA["gibbs"])
+    return outcomes

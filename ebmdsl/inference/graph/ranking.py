@@ -1,0 +1,73 @@
+"""The best configurations with distinct outputs, by splitting each sample's set of them again and again.
+
+Each part of the set knows its best configuration, which has been listed, and its best `wrong` one, which has
+not. The least of the latter comes next; an output in which the two differ then splits their part in two.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph import mixed
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Labels are those of one sample."""
+
+    forbidden: Array  # places in the variables' own energies
+    best: Array
+    runner_up: Array
+    energy: float  # of the runner-up
+
+
+def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+    """An outcome for each rank, with the value inf where a sample has no more.
+
+    The variables that are no outputs are summed out at `latent_beta`; for inf, they are minimised.
+    """
+    structure, ranks = task.structure, [mixed.minimise_some(task, is_output, latent_beta)]
+    if count == 1:
+        return ranks
+    spans = [slice(*structure.starts[n : n + 2]) for n in range(structure.samples)]
+    parts: list[list[_Part]] = [[] for _ in spans]
+    first = ranks[0]
+    fresh = [
+        {n: (np.zeros(0, np.int64), first.labels[span]) for n, span in enumerate(spans) if first.values[n] < np.inf}
+    ]
+    while len(ranks) < count:
+        last = ranks[-1]
+        rank = Outcome(np.full(len(spans), np.inf), last.labels.copy(), first.bounds, last.exact, last.converged)
+        rank.approximations |= last.approximations
+        for batch in fresh:
+            chosen, avoided = np.zeros(len(spans), bool), np.full(len(is_output), -1)
+            for n, (_, best) in batch.items():
+                chosen[n], avoided[spans[n]] = True, best
+            narrowed = task.forbidding(np.concatenate([np.zeros(0, np.int64), *(part[0] for part in batch.values())]))
+            found = mixed.minimise_some_wrong(narrowed, chosen, is_output, latent_beta, avoided)
+            rank.exact, rank.converged = (
+                rank.exact & (found.exact | ~chosen),
+                rank.converged & (found.converged | ~chosen),
+            )
+            rank.approximations |= found.approximations
+            for n, (forbidden, best) in batch.items():
+                if found.values[n] < np.inf:
+                    parts[n].append(_Part(forbidden, best, found.labels[spans[n]].copy(), found.values[n]))
+        if not any(parts):
+            break
+        fresh = [{}, {}]
+        for n, own in enumerate(parts):
+            if own:
+                part = own.pop(int(np.argmin([part.energy for part in own])))
+                rank.values[n], rank.labels[spans[n]] = part.energy, part.runner_up
+                place = np.argmax(is_output[spans[n]] & (part.best != part.runner_up))
+                values = np.arange(*structure.value_starts[spans[n].start + place :][:2])
+                is_new = values == values[part.runner_up[place]]
+                fresh[0][n] = np.append(part.forbidden, values[is_new]), part.best
+                fresh[1][n] = np.append(part.forbidden, values[~is_new]), part.runner_up
+        ranks.append(rank)
+    return ranks

@@ -1,0 +1,109 @@
+"""A sum over many variables as a chain of small factors, through hidden variables that hold its running totals."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.inference.graph.wiring import Group, distinct_rows, rows_by_kind
+from ebmdsl.inference.layout import Instances, Layout, Summands
+
+# One factor adds as many summands as keep its table this small; always at least one.
+_SMALL_TABLE = 256
+_MOST_ENTRIES = 1 << 27
+
+
+class RunningTotals:
+    """Numbers its variables on from the layout's positions."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._next = layout, layout.size
+        self.samples: list[Array] = []
+        self.counts: list[Array] = []
+        self.groups: list[tuple[Group, Array]] = []  # each with its table of 0 and inf
+
+    def totals(self, instances: Instances, number: int) -> Array:
+        """For each instance, the variable that holds the total of one of its sums."""
+        modulus, count = instances.term.sums[number].modulus, len(instances.samples)
+        tables, rows, start = self._summands(instances, instances.sums[number], modulus)
+        rows = rows[np.argsort(rows[:, 0], kind="stable")]
+        lengths = np.bincount(rows[:, 0], minlength=count)
+        patterns = np.zeros((count, 1 + ops.longest(lengths)), np.int64)
+        patterns[:, 0], patterns[rows[:, 0], 1 + ops.ordinals(lengths)] = start, 1 + rows[:, 1]
+        totals, firsts = np.zeros(count, np.int64), ops.firsts(lengths)
+        for alike in rows_by_kind(distinct_rows(patterns)[1]):
+            summands = [tables[kind - 1] for kind in patterns[alike[0], 1:] if kind]
+            _require_room(summands, modulus, instances.term.rule)
+            before: list[Array] = []
+            for places, table in _steps(summands, int(start[alike[0]]), modulus):
+                scopes = [rows[firsts[alike] + place, 2 : 2 + summands[place].ndim] for place in places]
+                after = self._new_variables(instances.samples[alike], table.shape[-1])
+                table = table if before else table[0]
+                group = Group(instances.samples[alike], np.column_stack([*before, *scopes, after]), table.shape, True)
+                self.groups.append((group, table))
+                before = [after]
+            totals[alike] = before[0]
+        return totals
+
+    def _summands(
+        self, instances: Instances, parts: Sequence[Summands], modulus: int
+    ) -> tuple[list[Array], Array, Array]:
+        """The distinct tables, each less its least entry; a row (instance, table, variables) for each summand that
+        can vary; and each instance's first total."""
+        tables: list[Array] = []
+        width, start = 2 + max((len(part.variables) for part in parts), default=0), np.zeros_like(instances.samples)
+        rows = [np.zeros((0, width), np.int64)]
+        for part in (part for part in parts if part.table.size):
+            flat = part.table.reshape(len(part.table), -1)
+            flat = flat - flat.min(1, keepdims=True)
+            if modulus:
+                start, flat = (
+                    (start + ops.least_totals(part.instances, part.table, len(start))) % modulus,
+                    flat % modulus,
+                )
+            varying = np.flatnonzero(flat.any(1))
+            firsts, kinds = distinct_rows(flat[varying])
+            owners = part.instances[varying]
+            columns = [owners, len(tables) + kinds]
+            for name, elements in zip(part.variables, part.elements, strict=True):
+                columns.append(self._layout.locate(name, instances.samples[owners], elements[varying]))
+            rows.append(np.pad(np.column_stack(columns), ((0, 0), (0, width - len(columns)))))
+            tables += [flat[varying[first]].reshape(part.table.shape[1:]) for first in firsts]
+        return tables, np.concatenate(rows), start
+
+    def _new_variables(self, samples: Array, count: int) -> Array:
+        self.samples.append(samples)
+        self.counts.append(np.full(len(samples), count))
+        self._next += len(samples)
+        return np.arange(self._next - len(samples), self._next)
+
+
+def _require_room(summands: Sequence[Array], modulus: int, rule: str) -> None:
+    spans = [modulus] * len(summands) if modulus else (1 + np.cumsum([table.max() for table in summands])).tolist()
+    entries = sum(
+        before * table.size * after for before, table, after in zip([1, *spans], summands, spans, strict=False)
+    )
+    if entries > _MOST_ENTRIES:
+        problem = f"{rule} reads a sum of {len(summands):,} terms with up to {spans[-1]:,} totals, which is too large"
+        raise PlanError([Diagnostic(problem, None, f"its tables would need {entries:,} entries, of {_MOST_ENTRIES:,}")])
+
+
+def _steps(summands: Sequence[Array], start: int, modulus: int) -> Iterator[tuple[range, Array]]:
+    """Some summands at a time, with a table over [the total before, their variables, the total after]."""
+    totals, first = np.array([start]), 0
+    for place in range(len(summands) + 1):
+        span = modulus or int(totals.max()) + 1
+        if place < len(summands):
+            wider = modulus or span + int(summands[place].max())
+            if place == first or math.prod([totals.size, summands[place].size, wider]) <= _SMALL_TABLE:
+                totals = np.add.outer(totals, summands[place])
+                continue
+        yield (
+            range(first, place),
+            np.where(totals[..., None] % span == np.arange(span), np.float32(0), np.float32(np.inf)),
+        )
+        if place < len(summands):
+            totals, first = np.add.outer(np.arange(span), summands[place]), place

@@ -1,0 +1,104 @@
+"""Free energies and marginals where elimination does not fit, or was not asked for."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph import exact, minimum
+from ebmdsl.inference.graph.gibbs import MARGINAL_CHAINS, SWEEPS, Chains
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Sweeper
+from ebmdsl.inference.graph.loopy import ITERATIONS, TOLERANCE, Propagation
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.options import BOUNDING, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.inference.outcome import Outcome
+
+
+def loopy(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
+    sweeper = task.sweeper(chosen)
+    _adopt_beliefs(outcome, sweeper, Propagation(task, sweeper, chosen, beta).run(), chosen, beta)
+
+
+def tree_reweighted(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
+    """A lower bound, however early it stops. At convergence it is concave in the energies, as the true value is."""
+    sweeper = task.sweeper(chosen)
+    propagation = Propagation(task, sweeper, chosen, beta, is_reweighted=True).run()
+    sweeper.collect(chosen, beta)
+    _adopt_beliefs(outcome, sweeper, propagation, chosen, beta)
+    np.copyto(outcome.bounds, outcome.values, where=chosen)
+
+
+def _adopt_beliefs(outcome: Outcome, sweeper: Sweeper, propagation: Propagation, chosen: Array, beta: float) -> None:
+    np.copyto(outcome.values, sweeper.bethe(chosen, beta), where=chosen)
+    outcome.converged |= propagation.converged
+    outcome.settle(propagation.exact | (chosen & (outcome.values == np.inf)))
+    outcome.pullbacks.append(lambda weights, to: sweeper.add_beliefs(chosen & (weights != 0), beta, weights, to))
+
+
+def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels: Array | None = None) -> None:
+    """An upper bound. It starts from the labels if they are given, and otherwise from even odds."""
+    sweeper, options = task.sweeper(chosen), task.options
+    sweeper.start_mean_field(chosen, labels)
+    constrained = chosen & sweeper.facts.has_inf
+    if labels is None and constrained.any():  # even odds would break a rule, at infinite cost
+        start = task.new_outcome()
+        minimum.minimise(task.using(Inference()), start, constrained, "auto")  # the rules may hold it there
+        sweeper.start_mean_field(constrained, start.labels)
+        outcome.settle(start.exact & (start.values == np.inf))
+    running = chosen.copy()
+    for _ in range(options.iterations or ITERATIONS):
+        changes = sweeper.mean_field(running, beta, options.damping or 0)
+        running &= changes > (TOLERANCE if options.tolerance is None else options.tolerance)
+        if not running.any() or task.seconds_left < 0:
+            break
+    np.copyto(outcome.values, sweeper.mean_field_value(chosen, beta), where=chosen)
+    outcome.converged |= chosen & ~running
+    outcome.pullbacks.append(lambda weights, to: sweeper.add_mean_field(chosen & (weights != 0), weights, to))
+
+
+def gibbs(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
+    """Draws give the marginals. They give no free energy, so that is Bethe's."""
+    estimate, sweeps = task.new_outcome(), task.options.iterations or SWEEPS
+    loopy(task.using(Inference()), estimate, chosen, beta)
+    chains = Chains(task, chosen, beta, np.full(len(chosen), task.options.seed, np.uint64))
+    np.copyto(outcome.values, np.where(chains.start.values < np.inf, estimate.values, np.inf), where=chosen)
+    outcome.settle(chains.start.exact & (chains.start.values == np.inf))
+
+    def add_counts(weights: Array, gradient: GraphGradient) -> None:
+        counts, draws = GraphGradient.zeros(task.graphs, gradient.has_tables), 0
+        for labels in chains.draws(sweeps, 1, task.options.draws or MARGINAL_CHAINS):
+            task.kernels.add_configuration(task.graphs, labels, weights * chosen, counts)
+            draws += 1
+            if task.seconds_left < 0:
+                break
+        gradient.energies[:] += counts.energies / draws
+        if gradient.weights is not None and counts.weights is not None:
+            gradient.weights[:] += counts.weights / draws
+        outcome.converged |= chains.agree  # only known now, since only marginals need the chains to run
+
+    outcome.pullbacks.append(add_counts)
+
+
+def mini_buckets(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
+    exact.eliminate(task, outcome, chosen, beta, may_split=True)
+
+
+_METHODS: dict[str, Callable[[Task, Outcome, Array, float], None]] = {
+    "loopy": loopy,
+    "trw": tree_reweighted,
+    "mean_field": mean_field,
+    "gibbs": gibbs,
+    "mini_buckets": mini_buckets,
+}
+
+
+def soften(task: Task, outcome: Outcome, chosen: Array, beta: float, method: str, side: Side | None) -> None:
+    """The method `auto` gives a bound on that side if there is one, and otherwise Bethe's estimate."""
+    if method == "auto" and side == "upper" and (forests := chosen & task.sweeper(chosen).facts.is_forest).any():
+        loopy(task.using(Inference()), outcome, forests, beta)  # exact, as mean field is not
+        if not (chosen := chosen & ~forests).any():
+            return
+    if method == "auto":
+        method = BOUNDING[side] if side else "loopy"
+    _METHODS[method](task, outcome, chosen, beta)
+    outcome.credit(chosen, FOR_SOFT_MINIMA[method])

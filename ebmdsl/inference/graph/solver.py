@@ -1,0 +1,204 @@
+"""The general plan at run time: the terms of a batch as factor graphs, and the queries on them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.graph import queries, ranking, walks
+from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels.interface import GraphGradient
+from ebmdsl.inference.graph.running_totals import RunningTotals
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.graph.wiring import Group, Wiring
+from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.options import Side
+from ebmdsl.inference.outcome import Outcome
+
+
+@dataclass
+class _Merged:
+    """Terms that apply to the very same variables, whose tables are added before anything else."""
+
+    group: Group
+    members: list[tuple[int, Array]]  # each term's number, and its axes in the order of the group's
+    keeps_weights: bool
+
+    def table(self, tables: Sequence[Table]) -> Table:
+        parts = [
+            _turned(tables[n].values if self.keeps_weights else tables[n].written_out(), axes)
+            for n, axes in self.members
+        ]
+        return Table(
+            functools.reduce(np.add, parts), tables[self.members[0][0]].weights if self.keeps_weights else None
+        )
+
+    def gradient(self, table: Table, axes: Array, total: Table) -> Table:
+        """One member's, from that of the sum."""
+        seed = _turned(total.values, np.argsort(axes))
+        if self.keeps_weights:
+            return Table(seed, total.weights)
+        if table.weights is None:
+            return Table(seed.sum(0) if seed.ndim > table.values.ndim else seed)
+        by_instance = ops.times(seed, table.values).reshape(len(seed), -1).sum(1)
+        return Table(ops.times(seed.T, table.weights).T.sum(0), by_instance)
+
+
+def _turned(table: Array, axes: Array) -> Array:
+    leading = table.ndim - len(axes)
+    return table.transpose(*range(leading), *(leading + axes).tolist())
+
+
+class GraphAssembly:
+    """How the tables of some terms add up to `Graphs` and a constant for each sample.
+
+    A sample's variables are its positions in the layout, and then its running totals.
+    """
+
+    def __init__(self, layout: Layout, terms: Sequence[Instances], tables: Sequence[Table]) -> None:
+        self.layout, self._terms = layout, terms
+        self._merged: list[_Merged] = []
+        totals = RunningTotals(layout)
+        for number, (instances, table) in enumerate(zip(terms, tables, strict=True)):
+            if len(instances.samples) and (instances.elements or instances.sums):
+                columns = [layout.positions_of(instances, slot) for slot in range(len(instances.elements))]
+                columns += [totals.totals(instances, n) for n in range(len(instances.sums))]
+                self._merge(number, np.array(columns).T, table)
+        self._rules = [Table(table) for _, table in totals.groups]
+        groups = [*(merged.group for merged in self._merged), *(group for group, _ in totals.groups)]
+        starts, counts = layout.starts, layout.counts
+        self.variables = np.arange(layout.size)  # of each position
+        if totals.samples:
+            samples = np.concatenate([ops.owners(np.diff(starts)), *totals.samples])
+            order = np.argsort(samples, kind="stable")
+            numbers, starts = np.argsort(order), ops.starts(np.bincount(samples, minlength=layout.batch.count))
+            groups = [dataclasses.replace(group, variables=numbers[group.variables]) for group in groups]
+            self.variables, counts = numbers[: layout.size], np.concatenate([counts, *totals.counts])[order]
+        self._wiring = Wiring(starts, counts, groups)
+        self._planner = Planner(self._wiring.structure, layout.batch.kernels.graphs)
+
+    def _merge(self, number: int, variables: Array, table: Table) -> None:
+        instances, axes = self._terms[number], np.argsort(variables[0], kind="stable")
+        shape = table.values.shape[not instances.term.shared :]
+        keeps_weights = table.weights is not None and table.is_finite
+        is_shared = instances.term.shared and (keeps_weights or table.weights is None)
+        group = Group(instances.samples, variables[:, axes], tuple(shape[axis] for axis in axes), is_shared)
+        for merged in self._merged:
+            if np.array_equal(merged.group.variables, group.variables):
+                both_shared = merged.group.shared and is_shared and not merged.keeps_weights and not keeps_weights
+                merged.group, merged.keeps_weights = dataclasses.replace(group, shared=both_shared), False
+                merged.members.append((number, axes))
+                return
+        self._merged.append(_Merged(group, [(number, axes)], keeps_weights))
+
+    def by_variable(self, by_position: Array, otherwise: int) -> Array:
+        spread = np.full(len(self._wiring.structure.counts), otherwise, by_position.dtype)
+        spread[self.variables] = by_position
+        return spread
+
+    def merged_tables(self, tables: Sequence[Table]) -> list[Table]:
+        return [*(merged.table(tables) for merged in self._merged), *self._rules]
+
+    def task(self, merged_tables: Sequence[Table]) -> Task:
+        batch, structure = self.layout.batch, self._wiring.structure
+        graphs = self._wiring.graphs(merged_tables, batch.dtype, batch.kernels)
+        fixed, is_total = Task.nothing_fixed(structure), self.by_variable(np.zeros(self.layout.size, bool), True)
+        parts = (graphs, batch.kernels.graphs, self._planner, batch.inference, batch.data.where, fixed, is_total)
+        return Task(*parts, threads=batch.threads, is_widened=batch.is_widened)
+
+    def offsets(self, tables: Sequence[Table]) -> Array:
+        offsets = np.zeros(self.layout.batch.count)
+        for instances, table in zip(self._terms, tables, strict=True):
+            if not instances.elements and not instances.sums:
+                np.add.at(offsets, instances.samples, to_host(table.values))
+        return offsets
+
+    def table_gradients(
+        self, tables: Sequence[Table], merged_tables: Sequence[Table], offsets: Array, gradient: GraphGradient
+    ) -> list[Table]:
+        found: dict[int, Table] = {}
+        for merged, total in zip(self._merged, self._wiring.gradients(merged_tables, gradient), strict=False):
+            found |= {number: merged.gradient(tables[number], axes, total) for number, axes in merged.members}
+        results, real = [], self.layout.batch.real
+        for number, (instances, table) in enumerate(zip(self._terms, tables, strict=True)):
+            if number not in found:  # it is a constant, or has no instance
+                own = offsets[instances.samples]
+                values = own if len(own) and not instances.term.shared else np.full(table.values.shape, own.sum())
+                found[number] = Table(values, None if table.weights is None else own)
+            weights = found[number].weights
+            results.append(Table(real(found[number].values), None if weights is None else real(weights)))
+        return results
+
+
+class GraphSolver:
+    """See `Solver` in problem.py."""
+
+    def __init__(self, assembly: GraphAssembly, tables: Sequence[Table]) -> None:
+        self._assembly, self._layout, self._tables = assembly, assembly.layout, tables
+        self._merged_tables = assembly.merged_tables(tables)
+        self.task, self.offsets = assembly.task(self._merged_tables), assembly.offsets(tables)
+        self.variables, self.given = assembly.variables, assembly.by_variable(self._layout.given, -1)
+
+    def _task(self, over: Over) -> Task:
+        return self.task.holding(self.given) if over == "truth" else self.task
+
+    def _by_position(self, outcome: Outcome) -> Outcome:
+        is_forbidden = self.offsets == np.inf
+        bounds = np.where(is_forbidden, np.inf, outcome.bounds + self.offsets)
+        changes = {"values": outcome.values + self.offsets, "bounds": bounds, "exact": outcome.exact | is_forbidden}
+        return dataclasses.replace(outcome, labels=outcome.labels[self.variables], **changes)
+
+    def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
+        task = self._task(over)
+        if over == "wrong":
+            return self._by_position(queries.reduce_wrong(task, task.everyone, beta, self.given, differentiable))
+        return self._by_position(queries.reduce(task, task.everyone, beta, differentiable, side))
+
+    def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
+        return self._by_position(queries.estimate_limits(self._task(over), chosen, beta))
+
+    def score(self, labels: Array) -> Outcome:
+        """The energy of one configuration a sample."""
+        task = self.task.holding(self._assembly.by_variable(labels, -1))
+        return self._by_position(queries.reduce(task, task.everyone, math.inf))
+
+    def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
+        start, is_output = (self._assembly.by_variable(own, 0) for own in (labels, self._layout.is_output))
+        return np.asarray(walks.walk(self.task, start, is_output, steps, random)[self.variables])
+
+    def marginals(self, outcome: Outcome) -> dict[str, Array]:
+        flat = self._layout.batch.real(queries.placed_marginals(self.task, outcome))
+        starts = self.task.structure.value_starts
+        return {
+            name: ops.gather(flat, starts[self.variables[positions], None] + np.arange(self._layout.widths[name]))
+            for name, positions in self._layout.positions.items()
+        }
+
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        is_output = self._assembly.by_variable(self._layout.is_output, False)
+        return list(map(self._by_position, ranking.best_distinct(self._task(over), is_output, count, latent_beta)))
+
+    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        seeds = np.column_stack([stream.integers(2**64, size=count, dtype=np.uint64) for stream in streams])
+        return list(map(self._by_position, queries.draw(self._task(over), beta, seeds)))
+
+    def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
+        return self._by_position(queries.free_energy_bounds(self._task(over), beta))
+
+    @functools.cached_property
+    def _gradients(self) -> tuple[Array, GraphGradient]:
+        return np.zeros_like(self.offsets), GraphGradient.zeros(self.task.graphs, has_tables=True)
+
+    def backward(self, outcome: Outcome, weights: Array) -> None:
+        offsets, gradient = self._gradients
+        offsets += np.where(outcome.values < np.inf, weights, 0)
+        outcome.add_gradient(weights, gradient)
+
+    def table_gradients(self) -> list[Table]:
+        return self._assembly.table_gradients(self._tables, self._merged_tables, *self._gradients)

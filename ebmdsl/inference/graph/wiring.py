@@ -1,0 +1,227 @@
+"""From groups of tables to the graphs that the kernels take, and the gradients' way back.
+
+The kernels want each factor's variables distinct, its table exactly as large as their domains, and, for the sake
+of loopy methods, no two factors on one scope. Most instances are like that, and their tables are used as they are.
+The others are added up entry by entry into tables of their own.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import as_array, beside
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
+from ebmdsl.inference.layout import Table
+from ebmdsl.runtime.limits import MOST_ROWS
+
+
+@dataclass(frozen=True)
+class Group:
+    """Instances whose tables have one shape."""
+
+    samples: Array
+    variables: Array  # [instances, arity]; at least one
+    shape: tuple[int, ...]
+    shared: bool
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Instances of a group that read the same entries of their tables."""
+
+    group: int
+    instances: Array
+    scopes: Array  # [instances, distinct variables], sorted
+    entries: Array
+
+
+@dataclass(frozen=True)
+class _Factors:
+    samples: Array
+    scopes: Array
+    table_at: Array
+    group: int | None = None  # whose weights they have,
+    instances: Array | slice | None = None  # and which
+
+
+def distinct_rows(rows: Array) -> tuple[Array, Array]:
+    """For rows of whole numbers, 0 or more: the first of each kind, and each row's kind."""
+    _, firsts, kinds = np.unique(_row_keys(rows), return_index=True, return_inverse=True)
+    return firsts, kinds
+
+
+def rows_by_kind(kinds: Array) -> list[Array]:
+    return np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds)))[:-1]
+
+
+def _row_keys(rows: Array) -> Array:
+    keys, span = np.zeros(len(rows), np.int64), 1
+    for column in rows.T:
+        if (width := int(column.max(initial=0)) + 1) * span >= 2**62:
+            keys, span = np.unique(keys, return_inverse=True)[1], len(rows)
+        if width * span >= 2**62:
+            column, width = np.unique(column, return_inverse=True)[1], len(rows)
+        keys, span = keys * width + column, span * width
+    return keys
+
+
+def _sorted_rows(rows: Array) -> Array:
+    if rows.shape[1] == 2:  # far quicker than sorting along a short axis
+        return np.array([np.minimum(*rows.T), np.maximum(*rows.T)]).T
+    return rows if rows.shape[1] == 1 else np.sort(rows, axis=1)
+
+
+class Wiring:
+    def __init__(self, starts: Array, counts: Array, groups: Sequence[Group]) -> None:
+        """A variable with no value gets one that is impossible."""
+        self._groups, self._counts = groups, counts
+        self._value_starts = ops.starts(np.maximum(counts, 1))
+        self._impossible = self._value_starts[:-1][counts == 0]
+        self._size = int(self._value_starts[-1])
+        self._runs: dict[int, slice] = {}  # where a group's table lies whole
+        self._maps: list[tuple[_Piece, Array, Array]] = []  # with its entries' places in the table and in the graphs
+        self._factors: list[_Factors] = []
+        pieces: list[_Piece] = []
+        for number, is_plain in enumerate(self._plain_instances()):
+            pieces += self._pieces(number, np.flatnonzero(~self._place_whole(number, is_plain)))
+        for arity in sorted({piece.scopes.shape[1] for piece in pieces}):
+            self._place_pieces([piece for piece in pieces if piece.scopes.shape[1] == arity])
+        self.structure = self._structure(starts)
+
+    def _plain_instances(self) -> list[Array]:
+        scopes, plain = [_sorted_rows(group.variables) for group in self._groups], []
+        for group, scope in zip(self._groups, scopes, strict=True):
+            tests = [
+                self._counts.take(column) == width for column, width in zip(group.variables.T, group.shape, strict=True)
+            ]
+            plain.append(np.logical_and.reduce([*tests, *(scope.T[1:] != scope.T[:-1])]) & all(group.shape))
+        for arity in {len(group.shape) for group in self._groups} - {1}:
+            numbers = [n for n, group in enumerate(self._groups) if len(group.shape) == arity]
+            keys = _row_keys(np.concatenate([scopes[n] for n in numbers]))
+            ordered = np.sort(keys)
+            if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+                ends = np.cumsum([len(scopes[n]) for n in numbers])
+                for number, is_repeated in zip(numbers, np.split(np.isin(keys, repeated), ends), strict=False):
+                    plain[number] &= ~is_repeated
+        return plain
+
+    def _place_whole(self, number: int, is_plain: Array) -> Array:
+        """Uses the group's table as it is, and returns the instances that this serves."""
+        group, size = self._groups[number], math.prod(self._groups[number].shape)
+        if not is_plain.any():
+            return is_plain
+        if len(group.shape) == 1:
+            variables = group.variables[:, 0]
+            if not is_plain.all() or (np.diff(variables) != 1).any():
+                return np.zeros_like(is_plain)
+            self._runs[number] = slice(*self._value_starts[[variables[0], variables[-1] + 1]].tolist())
+            return is_plain
+        run = self._runs[number] = slice(self._size, self._size + size * (1 if group.shared else len(is_plain)))
+        self._size = run.stop
+        rows = slice(None) if is_plain.all() else np.flatnonzero(is_plain)
+        table_at = run.start + np.arange(len(is_plain))[rows] * (0 if group.shared else size)
+        self._factors.append(_Factors(group.samples[rows], group.variables[rows], table_at, number, rows))
+        return is_plain
+
+    def _pieces(self, number: int, instances: Array) -> Iterator[_Piece]:
+        group = self._groups[number]
+        instances = instances[(self._counts[group.variables[instances]] > 0).all(1)]
+        variables = group.variables[instances]
+        strides = [math.prod(group.shape[slot + 1 :]) for slot in range(len(group.shape))]
+        ranks = (variables[:, :, None] > variables[:, None, :]).sum(2)
+        for rows in rows_by_kind(distinct_rows(np.hstack([ranks, self._counts[variables]]))[1]):
+            scope, slots = np.unique(variables[rows[0]], return_index=True)
+            entries = np.zeros(1, np.int64)
+            for variable in scope:
+                stride = np.dot(strides, variables[rows[0]] == variable)
+                entries = (entries[:, None] + stride * np.arange(int(self._counts[variable]))).reshape(-1)
+            yield _Piece(number, instances[rows], variables[rows][:, slots], entries)
+
+    def _place_pieces(self, pieces: Sequence[_Piece]) -> None:
+        """They all have the same number of distinct variables."""
+        scopes = np.concatenate([piece.scopes for piece in pieces])
+        if scopes.shape[1] == 1:
+            table_at = self._value_starts[scopes[:, 0]]
+        else:
+            firsts, kinds = distinct_rows(scopes)
+            places = self._size + ops.starts(self._counts[scopes[firsts]].prod(1))
+            samples = np.concatenate([self._groups[piece.group].samples[piece.instances] for piece in pieces])
+            self._factors.append(_Factors(samples[firsts], scopes[firsts], places[:-1]))
+            self._size, table_at = int(places[-1]), places[kinds]
+        for piece, at in zip(pieces, np.split(table_at, np.cumsum([len(p.scopes) for p in pieces])), strict=False):
+            group = self._groups[piece.group]
+            rows = piece.instances[:, None] * (0 if group.shared else math.prod(group.shape))
+            self._maps.append((piece, rows + piece.entries, at[:, None] + np.arange(len(piece.entries))))
+
+    def _structure(self, starts: Array) -> Structure:
+        def joined(parts: Iterator[Array]) -> Array:
+            return np.concatenate([np.zeros(0, np.int64), *parts])
+
+        samples = joined(factors.samples for factors in self._factors)
+        arities = joined(np.full(*factors.scopes.shape) for factors in self._factors)
+        if max(slots := int(arities.sum()), starts[-1]) > MOST_ROWS:
+            problem = f"this graph has {starts[-1]:,} variables, which its factors read {slots:,} times"
+            raise PlanError([Diagnostic(problem, None, f"the limit on each is {MOST_ROWS:,}")])
+        scopes = joined(factors.scopes.reshape(-1) for factors in self._factors).astype(np.int32)
+        table_at = joined(factors.table_at for factors in self._factors)
+        self._order = np.argsort(samples, kind="stable") if (samples[1:] < samples[:-1]).any() else None
+        if self._order is not None:
+            firsts, arities, table_at = ops.firsts(arities)[self._order], arities[self._order], table_at[self._order]
+            scopes = scopes[np.repeat(firsts, arities) + ops.ordinals(arities)]
+        factor_starts = ops.starts(np.bincount(samples, minlength=len(starts) - 1))
+        counts = np.maximum(self._counts, 1).astype(np.int32)
+        return Structure(starts, counts, self._value_starts, factor_starts, ops.starts(arities), scopes, table_at)
+
+    def graphs(self, tables: Sequence[Table], dtype: np.dtype[np.floating], kernels: Kernels) -> Graphs:
+        """A table that is not placed must never change."""
+        energies = kernels.arrays.zeros(self._size, dtype)
+        placed = functools.partial(beside, energies)
+        if len(self._impossible):
+            energies[placed(self._impossible)] = np.inf
+        for number, run in self._runs.items():
+            energies[run].reshape(-1, *self._groups[number].shape)[...] += placed(tables[number].values)
+        for piece, sources, targets in self._maps:
+            entries, weights = placed(tables[piece.group].values).take(placed(sources)), tables[piece.group].weights
+            entries = entries if weights is None else entries * weights[placed(piece.instances)][:, None]
+            ops.add_at(energies, placed(targets).reshape(-1), entries.reshape(-1).astype(dtype, copy=False))
+        if all(table.weights is None for table in tables):
+            return Graphs(self.structure, energies)
+        multiples = kernels.arrays.ones(len(self.structure.table_at), dtype)
+        for factors, run in self._weighted_factors(tables):
+            multiples[run] = as_array(tables[factors.group or 0].weights)[placed(factors.instances)]
+        return Graphs(self.structure, energies, multiples if self._order is None else multiples[placed(self._order)])
+
+    def _weighted_factors(self, tables: Sequence[Table]) -> Iterator[tuple[_Factors, slice]]:
+        """With their places before they are sorted by sample."""
+        start = 0
+        for factors in self._factors:
+            if factors.group is not None and tables[factors.group].weights is not None:
+                yield factors, slice(start, start + len(factors.samples))
+            start += len(factors.samples)
+
+    def gradients(self, tables: Sequence[Table], gradient: GraphGradient) -> list[Table]:
+        zeros, placed = (functools.partial(function, gradient.energies) for function in (ops.zeros, beside))
+        values = [zeros(table.values.shape) for table in tables]
+        weights = [zeros(0 if table.weights is None else len(table.weights)) for table in tables]
+        for number, run in self._runs.items():
+            rows = gradient.energies[run].reshape(-1, *self._groups[number].shape)
+            values[number] += rows.sum(0) if self._groups[number].shared else rows
+        for piece, sources, targets in self._maps:
+            masses, table = gradient.energies.take(placed(targets)), tables[piece.group]
+            if table.weights is not None:
+                instances = placed(piece.instances)
+                weights[piece.group][instances] += (masses * table.values.take(placed(sources))).sum(1)
+                masses *= table.weights[instances][:, None]
+            ops.add_at(values[piece.group].reshape(-1), placed(sources).reshape(-1), masses.reshape(-1))
+        if gradient.weights is not None:
+            unsorted = np.empty_like(gradient.weights)
+            unsorted[slice(None) if self._order is None else placed(self._order)] = gradient.weights
+            for factors, run in self._weighted_factors(tables):
+                weights[factors.group or 0][placed(factors.instances)] += unsorted[run]
+        return [Table(v, None if t.weights is None else w) for t, v, w in zip(tables, values, weights, strict=True)]

@@ -1,0 +1,105 @@
+"""A loss on domains that are too large to list: each variable gets its label and a few random values in their place.
+
+A value's weight is one over how often it is expected among those, so the sum over them is right on average.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.problem import Chance
+from ebmdsl.inference.tables import Evaluated, Pointwise, Seeds
+from ebmdsl.program.program import Query, Tables, Term
+
+METHOD = "importance sampling"
+_EVEN_SHARE = 0.5  # of the draws; the rest follow the labels in the data
+
+
+def draw_candidates(
+    layout: Layout, names: Sequence[str], random: np.random.Generator
+) -> dict[str, tuple[Array, Array]]:
+    """For each variable, [elements, candidates]: the values, with the label first; and minus their log weights."""
+    draws, found = layout.batch.inference.candidates, {}
+    for name in names:
+        given, count = layout.given[layout.positions[name]], layout.widths[name]
+        if count <= draws:
+            values = np.broadcast_to(np.minimum(np.arange(draws), count - 1), (len(given), draws))
+            penalties = np.where(np.arange(draws) < count, 0, np.inf)
+        else:
+            met = layout.batch.labels_met.get(name, np.zeros(0, np.int64))
+            share, shape = _EVEN_SHARE if len(met) else 1, (len(given), draws)
+            values = random.integers(count, size=shape)
+            if len(met):
+                values = np.where(random.random(shape) < share, values, met[random.integers(len(met), size=shape)])
+            chances = share / count + (1 - share) * np.bincount(met, minlength=count) / max(len(met), 1)
+            penalties = np.log(draws * chances)[values]
+        penalties = np.where(values == given[:, None], np.inf, penalties)
+        own = np.where(given < 0, np.inf, 0)
+        found[name] = np.column_stack([np.maximum(given, 0), values]), np.column_stack([own, penalties])
+    return found
+
+
+class SampledProblem(DiscreteProblem):
+    """It serves only the queries of a loss."""
+
+    def __init__(
+        self,
+        whole: Layout,
+        kept: dict[Any, Any],
+        parts: Sequence[tuple[Pointwise, float]],
+        candidates: dict[str, tuple[Array, Array]],
+    ) -> None:
+        batch, count = whole.batch, whole.batch.inference.candidates + 1
+        if "candidates" not in kept:
+            source = Tables(
+                tuple(Term("the draws", (name,), False) for name in candidates), parts[0][0].source.stage
+            )  # never run
+            counts = [batch.data.counts(whole.fields[name].shape) for name in candidates]
+            terms = [
+                Instances(term, ops.owners(own), [ops.ordinals(own)])
+                for term, own in zip(source.terms, counts, strict=True)
+            ]
+            kept["candidates"] = whole.with_candidates(dict.fromkeys(candidates, count)), source, terms, {}
+        layout, self._source, self._terms, assemblies = kept["candidates"]
+        points = {name: batch.place(values) for name, (values, _) in candidates.items()}
+        super().__init__(layout, assemblies, [(part.at(count, points), scale) for part, scale in parts])
+        self._whole, self._penalties = whole, {name: penalties for name, (_, penalties) in candidates.items()}
+        self._by_beta: dict[float, DiscreteProblem] = {}
+        self._solvers: dict[int, DiscreteProblem] = {}
+
+    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+        if (beta := query.beta) not in self._by_beta:
+            scaled = (np.where(own < np.inf, own / beta, np.inf) for own in self._penalties.values())
+            weights = Evaluated(
+                self._source, self._terms, [Table(self.layout.batch.real(own)) for own in scaled], lambda *_: []
+            )
+            self._by_beta[beta] = DiscreteProblem(self.layout, self._assemblies, [*self._parts, (weights, 1.0)])
+        outcome = self._by_beta[beta].ask(query, differentiable, chance)
+        self._solvers[id(outcome)] = self._by_beta[beta]
+        is_drawn = np.zeros(self.layout.size, bool)
+        for name in self._penalties:
+            is_drawn[self.layout.positions[name]] = self._whole.widths[name] > self.layout.batch.inference.candidates
+        is_drawn &= (self.layout.given < 0) | (query.over != "truth")
+        is_sampled = ops.segment_sum(is_drawn * 1, np.diff(self.layout.starts)) > 0
+        outcome.exact, outcome.bounds = outcome.exact & ~is_sampled, np.where(is_sampled, -math.inf, outcome.bounds)
+        outcome.credit(is_sampled, METHOD)
+        return outcome
+
+    def has_ceiling(self, query: Query) -> bool:
+        return False  # the labels are among the candidates
+
+    def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
+        return outcome  # bounds on a sum over the candidates say nothing of the whole
+
+    def backward(self, outcome: Outcome, weights: Array) -> None:
+        self._solvers[id(outcome)].backward(outcome, weights)
+
+    def table_gradients(self) -> Seeds:
+        return [pair for problem in self._by_beta.values() for pair in problem.table_gradients()[:-1]]

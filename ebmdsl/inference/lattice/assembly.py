@@ -1,0 +1,149 @@
+"""All that a block's data alone decides about its lattices: which paths exist, and which agree with the labels."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import as_array
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.lattice import spans
+from ebmdsl.inference.lattice.folding import Folding, folded
+from ebmdsl.inference.lattice.machines import selectors
+from ebmdsl.inference.lattice.measure import Measure
+from ebmdsl.inference.lattice.structure import Structure, composed, structure_of
+from ebmdsl.inference.layout import Layout
+from ebmdsl.program.lattice import AGREES, DIFFERS, MISTAKES, Lattice
+
+# A composition with more arcs than this for each sample is made again when needed, rather than kept for all the data.
+_MOST_KEPT_ARCS = 4096
+
+Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """For all samples, with negative numbers for what is not given."""
+
+    positions: Array  # of the layout: the variables, and the tags of spans
+    sequences: Sequence[Array | None]  # nothing, if the model has no sequence
+
+
+class Assembly:
+    def __init__(self, lattice: Lattice, layout: Layout) -> None:
+        self.lattice, self.layout, self.batch = lattice, layout, layout.batch
+        self.measure, self._kept = Measure(lattice, self.batch), dict[Any, Any]()
+        self.output = self.batch.vocabulary.schema.field(lattice.output) if lattice.output else None
+        self.has_spans = self.output is not None and not self.output.is_sequence
+        sequences: list[Array | None] = []
+        if self.output and self.output.is_sequence:
+            column, starts = self.batch.column(self.output.name), self.batch.data.starts(self.output.shape)
+            gaps, bounds = np.diff(ops.starts(column < 0)[starts]).tolist(), itertools.pairwise(starts.tolist())
+            sequences = [None if gap else column[start:stop] for gap, (start, stop) in zip(gaps, bounds, strict=True)]
+        self.given = Labels(layout.given, sequences)
+
+    def with_given(self, labels: Labels) -> "Assembly":
+        other = copy.copy(self)
+        other.given, other._kept = labels, {key: own for key, own in self._kept.items() if key == "all"}
+        return other
+
+    def keep(self, key: Any, make: Callable[[], Kept]) -> Kept:
+        found: Kept | None = self._kept.get(key)
+        if found is None:
+            found = make()
+            is_shared = key == "all" and self.lattice.sizes is not None
+            if is_shared or not isinstance(found, Structure) or len(found.labels) <= _MOST_KEPT_ARCS * self.batch.count:
+                self._kept[key] = found
+        return found
+
+    @property
+    def all(self) -> Structure:
+        return self.keep("all", lambda: structure_of(self.lattice, self.batch))
+
+    @functools.cached_property
+    def folding(self) -> Folding | None:
+        may_fold = self.lattice.may_fold(self.batch.vocabulary.schema)
+        return folded(self.lattice, self.batch, self.measure) if may_fold else None
+
+    def extra(self, table: int) -> int:
+        """The number of one of the tables that follow the lattice's own."""
+        return len(self.lattice.tables) + table
+
+    @functools.cached_property
+    def settings(self) -> tuple[Array, list[Array]]:
+        """For each setting of the variables in each sample: that sample, and each variable's value."""
+        samples = ops.owners(self.measure.settings)
+        return samples, self.measure.values_of(samples, ops.ordinals(self.measure.settings))
+
+    def outputs_of(self, samples: Array, settings: Array) -> Array:
+        """For each setting, a number that only those of its sample with the same outputs share."""
+        numbers, values = np.zeros(len(samples), np.int64), self.measure.values_of(samples, settings)
+        for name, own, length in zip(self.lattice.variables, values, self.measure.variables, strict=True):
+            if self.layout.fields[name].role == "output":
+                numbers = numbers * length[samples] + own
+        return numbers
+
+    def agreeing_settings(self) -> Array:
+        def find() -> Array:
+            samples, values = self.settings
+            agrees = np.ones(len(samples), bool)
+            for name, own in zip(self.lattice.variables, values, strict=True):
+                given = self.given.positions[self.layout.positions[name]][samples]
+                agrees &= (given < 0) | (given == own)
+            return agrees
+
+        return self.keep("settings", find)
+
+    @functools.cached_property
+    def segments(self) -> spans.Segments:
+        assert self.output is not None
+        return spans.Segments(self.measure, self.all, self.batch.data, self.batch.data.counts(self.output.shape))
+
+    @property
+    def _tags(self) -> Array:
+        return np.asarray(self.given.positions[self.layout.positions[str(self.lattice.output)]])
+
+    @property
+    def has_spelling(self) -> bool:
+        """Whether any sample gives some of the output that the lattice spells."""
+        return bool((self._tags >= 0).any()) if self.has_spans else any(s is not None for s in self.given.sequences)
+
+    def span_table(self, table: int) -> Array:
+        """MISTAKES, AGREES or DIFFERS, placed. All three come from the counts, which take far less room to keep."""
+
+        def count() -> Array:
+            assert self.output is not None
+            tags = spans.well_formed(self._tags, self.batch.data.counts(self.output.shape))
+            mistakes = self.segments.mistakes(tags, self.layout.widths[self.output.name]).reshape(-1).clip(0)
+            return self.batch.place(mistakes.astype(np.min_scalar_type(ops.longest(mistakes))))
+
+        mistakes, real = self.keep("spans", count), self.batch.dtype.type
+        if table == MISTAKES:
+            return as_array(mistakes.astype(real))
+        return as_array(np.where(mistakes > 0 if table == AGREES else mistakes == 0, real(np.inf), real(0)))
+
+    def selected(
+        self, over: Over, counts_mistakes: bool, everything: Callable[[], Structure], is_folded: bool
+    ) -> Structure:
+        """The paths whose labels are any, the given ones, or others; whatever the variables are."""
+
+        def make() -> Structure:
+            structure = everything()
+            if not self.has_spans:
+                machines = selectors(self.given.sequences, agrees=over == "truth")
+                return composed(self.batch, structure, machines, np.arange(self.batch.count))
+            if counts_mistakes:
+                structure = structure.with_reads(self.segments.reads(self.extra(MISTAKES)))
+            if over == "wrong":
+                pairs = self.segments.pairs(self.extra(AGREES), self.extra(DIFFERS))
+                return composed(self.batch, structure, pairs, on=self.segments.of_arcs)
+            return structure.with_reads(self.segments.reads(self.extra(AGREES))) if over == "truth" else structure
+
+        if over == "all" and not counts_mistakes:
+            return everything()
+        return self.keep((over, counts_mistakes, is_folded), make)

@@ -1,0 +1,148 @@
+"""The CUDA back end's `LatticeKernels`."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.lattice.cuda.lattice_stages import stages_of
+from ebmdsl.inference.lattice.kernels import normalising
+from ebmdsl.inference.lattice.kernels.interface import LatticeKernels, LatticePass, Lattices, Paths
+
+# The gradient of distances takes one atomic addition for this many pairs.
+_PAIRS_A_RUN = 64
+
+
+def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    return {"lattice.cu": _source(dtype)}
+
+
+@functools.cache
+def _source(dtype: np.dtype[Any]) -> str:
+    return specialised(dtype, "inference/lattice/cuda/lattice.cu")
+
+
+def _firsts(counts: Array) -> Array:
+    return np.asarray(np.cumsum(counts) - counts)
+
+
+class _Forward:
+    """A forward pass, which leaves the value of each cell on the device for the ways back."""
+
+    def __init__(self, lattices: Lattices, beta: float) -> None:
+        device, automata, own, steps = the_device(), lattices.automata, lattices.automaton_of, lattices.steps
+        self._dtype, self._beta, self._count = lattices.energies.dtype, beta, len(steps)
+        stages, has_beam = stages_of(automata), lattices.beam < math.inf
+        # A beam must see the whole of a step before the next begins.
+        is_wavefront = stages.allows_wavefront[own] & (steps > 1) & (not has_beam)
+        first_states, running = automata.state_starts[own], automata.running[own]
+        states = automata.state_starts[own + 1] - first_states
+        cells = (steps - 1) * running + states
+        description = (  # as in lattice_sample.cuh
+            *(first_states, states, running, stages.firsts[own], stages.running[own], stages.counts[own]),
+            *(is_wavefront, steps, _firsts(cells), _firsts(steps)),
+        )
+        self._cells, self._threads = int(cells.sum()), stages.threads(own, is_wavefront)
+        self._stages = device.fixed(stages.starts, np.int64), device.fixed(stages.of_states, np.int64)
+        self._arguments = (
+            *(np.int32(array.shape[1]) for array in (lattices.firsts, automata.arc_reads, automata.state_reads)),
+            device.put(np.column_stack([*description, lattices.firsts, lattices.widths]), np.int64),
+            device.fixed(automata.arc_starts, np.int64),
+            *(device.fixed(array, np.int32) for array in (automata.sources, automata.backs)),
+            *(device.fixed(array, np.int64) for array in (automata.arc_reads, automata.state_reads)),
+            lattices.energies,
+            np.float64(beta),
+            device.cupy.empty(self._cells, np.float64),
+            device.cupy.empty(int(steps.sum()), np.float64) if has_beam else None,
+        )
+        results = device.cupy.empty((self._count, 2), np.float64)
+        self._launch("lattice_forward", self._count, self._threads, *self._stages, np.float64(lattices.beam), results)
+        self.values, is_pruned = results.get().T.copy()
+        self.is_pruned = is_pruned > 0
+
+    def backward(self, weights: Array, gradient: Array) -> None:
+        assert len(weights) == self._count and gradient.dtype == self._dtype
+        device = the_device()
+        placed = device.put(weights, self._dtype)
+        if self._beta == math.inf:
+            self._walk(1, None, weights=placed, gradient=gradient)
+        else:
+            flows = device.cupy.zeros(self._cells, self._dtype)
+            self._launch("lattice_backward", self._count, self._threads, *self._stages, placed, flows, gradient)
+
+    def paths(self, count: int, seeds: Array | None) -> Paths:
+        """Each is walked twice: to learn how much room it needs, and to write it there."""
+        device = the_device()
+        seeds = None if seeds is None else device.put(seeds, np.uint64)
+        self._walk(count, seeds, results=(results := device.cupy.empty((self._count, count, 2), np.float64)))
+        energies, lengths = results.get().transpose(2, 0, 1)
+        lengths = lengths.astype(np.int64)
+        moves = device.cupy.empty((int(lengths.sum()), 2), np.int64)
+        self._walk(count, seeds, stops=device.put(np.cumsum(lengths), np.int64), moves=moves)
+        return Paths(energies.copy(), self.is_pruned, lengths, *moves.get().T.copy())
+
+    def _walk(self, count: int, seeds: Array | None, **wanted: Array) -> None:
+        pointers = map(wanted.get, ("results", "stops", "moves", "weights", "gradient"))
+        self._launch("lattice_walk", self._count * count, WARP, np.int64(count), seeds, *pointers)
+
+    def _launch(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
+        the_device().launch(_source(self._dtype), name, blocks, threads, *self._arguments, *arguments)
+
+
+class CudaLatticeKernels:
+    """`host` builds structure, and searches for more paths than the best."""
+
+    normalised = staticmethod(normalising.normalised)
+    normalised_backward = staticmethod(normalising.normalised_backward)
+
+    def __init__(self, dtype: np.dtype[Any], host: LatticeKernels) -> None:
+        self._dtype, self._host = dtype, host
+        self.compose, self.order = host.compose, host.order
+
+    def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
+        found = _Forward(lattices, beta)
+        return LatticePass(found.values, found.is_pruned, found.backward if differentiable else _no_backward)
+
+    def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
+        if count == 1:
+            return _Forward(lattices, math.inf).paths(1, None)
+        fetched = dataclasses.replace(lattices, energies=to_host(lattices.energies))
+        return self._host.best(fetched, count, marks, groups, marks_have_steps)
+
+    def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
+        return _Forward(lattices, beta).paths(count, seeds)
+
+    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
+        pairs = blocks[:, 1] * blocks[:, 3]
+        out: Array = the_device().cupy.empty(int(pairs.sum()), self._dtype)
+        self._each_of_blocks("distances", blocks, pairs, rows, columns, scales, out)
+        return out
+
+    def distances_backward(
+        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+    ) -> Array:
+        gradient: Array = the_device().cupy.zeros((columns if operand else rows).shape, self._dtype)
+        owns, others = (blocks[:, 3], blocks[:, 1]) if operand else (blocks[:, 1], blocks[:, 3])
+        items = owns * rows.shape[1] * -(-others // _PAIRS_A_RUN)
+        more = seed, np.int32(operand), np.int64(_PAIRS_A_RUN), gradient
+        self._each_of_blocks("distances_backward", blocks, items, rows, columns, scales, *more)
+        return gradient
+
+    def _each_of_blocks(self, name: str, blocks: Array, items: Array, rows: Array, *more: Any) -> None:
+        """`items` is the number of threads for each block."""
+        device, count = the_device(), int(items.sum())
+        assert all(array.dtype == self._dtype for array in (rows, *more) if is_on_device(array))
+        described = np.column_stack([blocks, _firsts(blocks[:, 1] * blocks[:, 3]), _firsts(items)])
+        numbers = map(np.int64, (count, len(blocks), rows.shape[1]))
+        device.launch_each(_source(self._dtype), name, count, *numbers, device.put(described, np.int64), rows, *more)
+
+
+def _no_backward(weights: Array, gradient: Array) -> None:
+    """In place of the real one, which would keep the cells in memory."""
+    raise AssertionError("this pass is not differentiable")

@@ -1,0 +1,65 @@
+"""Which cells of a lattice a block can work on at once.
+
+A *stage* is a run of states with no arc between them within a step. A *front* is what lies between two barriers. In
+general it is one stage at one step. But where no arc comes from a stage that is as far ahead as its step is behind, all
+the stages run together as a *wavefront*, each a step behind the one before. Time warping then takes T + S fronts, and
+not T S.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebmdsl.backends.cuda.device import WARP
+from ebmdsl.backends.cuda.runs import once_for_each, owners
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.lattice.kernels.interface import Automata
+
+_MOST_THREADS = 512  # lattice_passes.cuh has the same
+_ARCS_A_THREAD = 4
+
+
+class Stages(NamedTuple):
+    """Numbered across the automata. Each one's first state is a stage that is never run, and is not counted."""
+
+    starts: Array  # int64 [stages + 1]
+    of_states: Array  # int64 [states + 1]
+    firsts: Array  # the rest are by automaton
+    running: Array
+    counts: Array
+    allows_wavefront: Array
+    widest_stage: Array  # in threads that it can use
+    widest_wavefront: Array
+
+    def threads(self, automaton_of: Array, is_wavefront: Array) -> int:
+        widths = np.where(is_wavefront, self.widest_wavefront[automaton_of], self.widest_stage[automaton_of])
+        return min(_MOST_THREADS, -(-int(widths.max(initial=1)) // WARP) * WARP)
+
+
+@once_for_each
+def stages_of(automata: Automata) -> Stages:
+    firsts, backs = automata.state_starts[:-1], automata.backs
+    closing, targets = firsts + automata.running, owners(automata.arc_starts)
+    of_arcs = owners(automata.state_starts)[targets]
+    is_inner = automata.sources > 0  # the first state's values are known from the outset
+
+    # A level that waits for nothing in its own step joins the one before.
+    is_cut = np.append(True, automata.levels[1:] != automata.levels[:-1])
+    levels = np.cumsum(is_cut)
+    waits = np.zeros(len(levels) + 1, bool)
+    waits[levels[targets[is_inner & (backs == 0)]]] = True
+    is_cut = np.append(is_cut & waits[levels], True)
+    is_cut[firsts] = is_cut[firsts + 1] = is_cut[closing] = True
+    starts, of_states = np.flatnonzero(is_cut), np.cumsum(is_cut) - 1
+
+    is_ahead = of_states[firsts[of_arcs] + automata.sources] - of_states[targets] >= backs
+    allows_wavefront = np.bincount(of_arcs[is_ahead], minlength=len(firsts)) == 0
+
+    def width(first: Array, stop: Array) -> Array:
+        arcs = automata.arc_starts[stop] - automata.arc_starts[first]
+        return np.asarray(np.maximum(stop - first, arcs // _ARCS_A_THREAD))
+
+    own = of_states[firsts] + 1
+    counts = of_states[closing] - own, of_states[automata.state_starts[1:]] - own
+    widest = np.maximum.reduceat(width(starts[:-1], starts[1:]), own - 1)
+    return Stages(starts, of_states, own, *counts, allows_wavefront, widest, width(firsts + 1, closing))

@@ -1,0 +1,157 @@
+"""A block's tables in one array, as the kernels read them, and the way back for their gradient."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import beside, to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.errors import NumericError
+from ebmdsl.inference import diagnostics
+from ebmdsl.inference.lattice.assembly import Assembly
+from ebmdsl.inference.lattice.folding import Folding
+from ebmdsl.inference.lattice.kernels.interface import PLACE_MASK, TABLE_SHIFT, Lattices
+from ebmdsl.inference.lattice.structure import Structure
+from ebmdsl.inference.layout import Instances
+from ebmdsl.inference.tables import Evaluated, Seeds
+from ebmdsl.program.lattice import EXTRA_TABLES, FOLDED, PRIOR
+
+
+@dataclass(frozen=True)
+class Extra:
+    """A table that the runtime adds to the lattice's own."""
+
+    entries: Array  # (placed)
+    widths: Array  # by sample
+    moves: bool
+
+
+@dataclass(frozen=True)
+class Pool:
+    lattices: Lattices
+    parts: Mapping[int, slice]  # where each table is, with the extra ones counted from 0
+    own: Sequence[slice]
+
+
+class Energies:
+    """A weighted sum of the energy and costs.
+
+    The factors and costs read only the variables, so together they are one table over the settings: the `prior`.
+    """
+
+    def __init__(self, assembly: Assembly, parts: Sequence[tuple[Evaluated, float]]) -> None:
+        self._assembly, self._parts, self._batch = assembly, parts, assembly.batch
+        self.terms = [instances for part, _ in parts for instances in part.terms]
+        self.factors = [table.scaled(scale) for part, scale in parts for table in part.tables]
+        diagnostics.require_energies(assembly.layout, self.terms, self.factors)
+        self.mistake_cost = sum(scale for part, scale in parts if part.source.counts_tags)
+        measure, records = assembly.measure, assembly.lattice.tables
+        given = [[own if scale == 1 else scale * own for own in part.lattice] for part, scale in parts if part.lattice]
+        sizes = [size[0] if record.shared else size.sum() for size, record in zip(measure.sizes, records, strict=True)]
+        tables = given[0] if given else [self._zeros(size) for size in sizes]
+        self._tables = [self._checked(number, table.reshape(-1)) for number, table in enumerate(tables)]
+        self._gradients: list[Array | None] = [None] * len(records)
+        self.prior, self.prior_gradient = (self._zeros(measure.settings.sum()) for _ in range(2))
+        for instances, table in zip(self.terms, self.factors, strict=True):
+            places, entries = self._spread(instances, table.values.shape)
+            self.prior += ops.scatter_add(table.values.reshape(-1)[entries], self.prior.shape, places)
+
+    def _zeros(self, count: int) -> Array:
+        return self._batch.kernels.arrays.zeros(int(count), self._batch.dtype)  # type: ignore[no-any-return]
+
+    def _spread(self, instances: Instances, shape: tuple[int, ...]) -> list[Array]:
+        """For each instance and each setting of its sample: the place in the prior, and that in the term's table."""
+        assembly = self._assembly
+
+        def find() -> tuple[Instances, Array, Array]:
+            counts = assembly.measure.settings[instances.samples]
+            places = np.repeat(ops.firsts(assembly.measure.settings)[instances.samples], counts) + ops.ordinals(counts)
+            values = dict(zip(assembly.lattice.variables, assembly.settings[1], strict=True))
+            entries = ops.owners(counts) * (not instances.term.shared)
+            for name, length in zip(instances.term.variables, shape[not instances.term.shared :], strict=True):
+                entries = entries * length + values[name][places]
+            return instances, places, entries
+
+        return [beside(self.prior, own) for own in assembly.keep(id(instances), find)[1:]]
+
+    def _checked(self, number: int, table: Array) -> Array:
+        """An entry that no arc reads may be anything, but the kernels take only numbers and inf."""
+        if not table.size or table.min() > -np.inf:
+            return table
+        assembly, record, entries = self._assembly, self._assembly.lattice.tables[number], to_host(table)
+        structure, measure, firsts = assembly.all, assembly.measure, assembly.measure.firsts(number)
+        for sample, automaton in enumerate(structure.automaton_of):
+            own = entries[firsts[sample] : firsts[sample] + measure.sizes[number][sample]]
+            if (bad := np.flatnonzero(~(own > -np.inf))).size:
+                steps, places = np.divmod(bad, measure.widths[number][sample])
+                earliest = _earliest_reads(structure, automaton, number, measure.widths[number][sample])[places]
+                for entry in bad[earliest <= (steps if record.moves else measure.steps[sample] - 1)][:1]:
+                    problem = f"{record.rule} gives {'NaN' if np.isnan(own[entry]) else '-inf'}"
+                    raise NumericError(f"{self._batch.data.where(sample)}: {problem}; an energy is a number or inf")
+        return np.where(table > -np.inf, table, 0)
+
+    def folded(self, folding: Folding) -> Extra:
+        entries = self._batch.real(np.where(folding.arcs < 0, np.float32(np.inf), np.float32(0)))
+        for table, (own, places) in zip(self._tables, folding.reads, strict=True):
+            ops.add_at(entries, beside(table, own), table[beside(table, places)])
+        return Extra(entries, np.full(self._batch.count, folding.width), True)
+
+    def pool(self, structure: Structure, steps: Array, extras: Mapping[int, Extra], beam: float) -> Pool:
+        measure, records = self._assembly.measure, self._assembly.lattice.tables
+        arrays = [*self._tables, *(extra.entries for extra in extras.values())]
+        starts = ops.starts(np.array([len(array) for array in arrays], np.int64)).tolist()
+        firsts, widths = np.zeros((2, self._batch.count, len(records) + EXTRA_TABLES), np.int64)
+        for number, record in enumerate(records):
+            firsts[:, number] = starts[number] + measure.firsts(number)
+            widths[:, number] = measure.widths[number] * record.moves
+        for start, (number, extra) in zip(starts[len(records) :], extras.items(), strict=False):
+            sizes = extra.widths * steps if extra.moves else extra.widths
+            firsts[:, len(records) + number] = start + ops.firsts(sizes)
+            widths[:, len(records) + number] = extra.widths * extra.moves
+        # The kernels want an entry to point at, even where nothing reads one.
+        entries = arrays[0] if len(arrays) == 1 and starts[-1] else np.concatenate([*arrays, self._zeros(1)])
+        entries = self._batch.kernels.arrays.ascontiguousarray(entries, self._batch.dtype)
+        lattices = Lattices(structure.automata, structure.automaton_of, steps, entries, firsts, widths, beam)
+        parts = [slice(*pair) for pair in itertools.pairwise(starts)]
+        return Pool(lattices, dict(zip(extras, parts[len(records) :], strict=True)), parts[: len(records)])
+
+    def add_gradient(self, pool: Pool, gradient: Array) -> None:
+        if PRIOR in pool.parts:
+            self.prior_gradient += gradient[pool.parts[PRIOR]]
+        if FOLDED in pool.parts and (folding := self._assembly.folding):
+            for part, (own, places) in zip(pool.own, folding.reads, strict=True):
+                ops.add_at(
+                    gradient[part], beside(gradient, places), gradient[pool.parts[FOLDED]][beside(gradient, own)]
+                )
+        for number, (part, known) in enumerate(zip(pool.own, self._gradients, strict=True)):
+            self._gradients[number] = gradient[part] if known is None else known + gradient[part]
+
+    def lattice_gradients(self) -> list[Array]:
+        pairs = zip(self._gradients, self._tables, strict=True)
+        return [np.zeros_like(table) if gradient is None else gradient for gradient, table in pairs]
+
+    def seeds(self) -> Seeds:
+        results = []
+        for part, scale in self._parts:
+            seeds = []
+            for instances, table in zip(part.terms, part.tables, strict=True):
+                places, entries = self._spread(instances, table.values.shape)
+                own = ops.scatter_add(self.prior_gradient[places], (table.values.size,), entries)
+                seeds.append(own.reshape(table.values.shape))
+            if part.lattice:
+                seeds += [own.reshape(t.shape) for own, t in zip(self.lattice_gradients(), part.lattice, strict=True)]
+            results.append((part, seeds if scale == 1 else [scale * seed for seed in seeds]))
+        return results
+
+
+def _earliest_reads(structure: Structure, automaton: int, table: int, width: int) -> Array:
+    """The first step at which each place of a table may be read."""
+    own, arcs, earliest = structure.automata, structure.arcs_of(automaton), np.full(width, np.inf)
+    state_reads = own.state_reads[slice(*own.state_starts[automaton : automaton + 2])]
+    for reads, steps in ((own.arc_reads[arcs], own.backs[arcs, None]), (state_reads, np.zeros(1))):
+        is_ours = reads >> TABLE_SHIFT == table
+        np.minimum.at(earliest, reads[is_ours] & PLACE_MASK, np.broadcast_to(steps, reads.shape)[is_ours])
+    return earliest

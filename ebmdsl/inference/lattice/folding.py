@@ -1,0 +1,94 @@
+"""Arc lists from the data, folded into steps so that all samples share one product with the machines.
+
+Each state becomes a step, in the order of the levels. The automaton then has a single state, with an arc for every
+`back` and label; and a table, which is inf where the sample has no such arc, holds all that differs by sample.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT, Automata, Paths
+from ebmdsl.inference.lattice.machines import read_of
+from ebmdsl.inference.lattice.measure import Measure
+from ebmdsl.inference.lattice.structure import NO_STATE, Structure, labels_of, remembered, with_machines, written
+from ebmdsl.program.lattice import FOLDED, Lattice
+
+# With more entries than this for each arc, the table is mostly inf, and a product for each sample is quicker.
+_MOST_WASTE = 32
+
+
+@dataclass(frozen=True)
+class Folding:
+    structure: Structure  # composed with the machines. Its `joins` are columns of the table.
+    steps: Array
+    width: int
+    original: Structure  # the lattice alone, as written
+    arcs: Array  # for each entry of the table, the original's arc, or -1
+    reads: list[tuple[Array, Array]]  # for each of the lattice's tables: entries of this one, and the places they add
+
+    def unfolded(self, structure: Structure, paths: Paths) -> tuple[Structure, Paths]:
+        """The paths, through a structure that has one arc for each of their moves, with the lattice's own states."""
+        columns, samples = structure.joins[paths.arcs, 0], ops.owners(paths.lengths.sum(1))
+        arcs = ops.gather(self.arcs, (ops.firsts(self.steps)[samples] + paths.steps) * self.width + columns)
+        joins = np.where(columns[:, None] == NO_STATE, NO_STATE, ops.gather(self.original.joins, arcs))
+        moves = Structure(structure.automata, structure.automaton_of, structure.labels[paths.arcs], joins)
+        return moves, Paths(paths.energies, paths.is_pruned, paths.lengths, np.arange(len(arcs)), paths.steps)
+
+
+def folded(lattice: Lattice, batch: Batch, measure: Measure) -> Folding | None:
+    original = written(lattice, batch)
+    own, count = original.automata, len(labels_of(batch.vocabulary, lattice.emits))
+    states, steps = ops.owners(np.diff(own.arc_starts)), np.diff(own.state_starts)
+    backs, is_empty = ops.ordinals(steps)[states] - own.sources, original.labels == EMPTY
+    # Arcs with labels come first in a row, and parallel arcs take further copies of it.
+    shape = ops.longest(backs[~is_empty]), ops.longest(backs[is_empty])
+    narrow = shape[0] * count + shape[1]
+    columns = np.where(is_empty, shape[0] * count + backs - 1, (backs - 1) * count + original.labels)
+    order = np.argsort(states * narrow + columns, kind="stable")
+    repeats = np.unique((states * narrow + columns)[order], return_counts=True)[1]
+    columns[order] += narrow * ops.ordinals(repeats)
+    width = narrow * ops.longest(repeats)
+    if not 0 < width * len(own.levels) <= _MOST_WASTE * len(backs):
+        return None
+    entries, arcs = states * width + columns, np.full(len(own.levels) * width, -1)
+    arcs[entries] = np.arange(len(entries))
+    reads, samples, by_table = np.column_stack([own.arc_reads, own.state_reads[states]]), ops.owners(steps)[states], []
+    for table in range(len(lattice.tables)):
+        readers, terms = np.nonzero(reads >> TABLE_SHIFT == table)
+        by_table.append(
+            (entries[readers], measure.firsts(table)[samples[readers]] + (reads[readers, terms] & PLACE_MASK))
+        )
+    key = (count, *shape, ops.longest(repeats))
+    shared = remembered(batch.vocabulary, key, functools.partial(_product, lattice, batch[0:1], *key))
+    return Folding(shared.picked(np.zeros_like(steps)), steps, width, original, arcs, by_table)
+
+
+def _product(lattice: Lattice, batch: Batch, count: int, labelled: int, empty: int, copies: int) -> Structure:
+    """`labelled` and `empty` are the longest `back` of each kind of arc."""
+    backs = np.tile(np.concatenate([np.repeat(np.arange(labelled), count), np.arange(empty)]) + 1, copies)
+    labels = np.tile(np.concatenate([np.tile(np.arange(count), labelled), np.full(empty, EMPTY)]), copies)
+    columns = np.argsort(backs, kind="stable")
+
+    def framed(middle: Array, outer: int, dtype: type = np.int32) -> Array:
+        """With the arc from the start, and that to the end."""
+        return np.concatenate([[outer], middle, [outer]]).astype(dtype)
+
+    automata = Automata(
+        np.array([0, 3]),
+        np.array([2], np.int32),
+        np.arange(3, dtype=np.int32),
+        np.array([0, 0, len(columns) + 1, len(columns) + 2]),
+        np.array([0] + [1] * (len(columns) + 1), np.int32),
+        framed(backs[columns], 0),
+        framed(read_of(len(lattice.tables) + FOLDED, columns), NO_READ, np.int64)[:, None],
+        np.zeros((3, 0), np.int64),
+    )
+    joins = np.repeat(framed(columns, NO_STATE)[:, None], 2, 1)
+    return with_machines(
+        lattice, batch, Structure(automata, np.zeros(1, np.int64), framed(labels[columns], EMPTY), joins)
+    )

@@ -1,0 +1,160 @@
+"""What every back end's lattice kernels take and give.
+
+A lattice is an automaton that is repeated for some steps, so its arcs are stored once however long the sample is. A
+*cell* is a state at a step. An arc leads into each step, from `back` steps before, where there is such a step. A graph
+with no such pattern is an automaton with one step. Every path runs from the first state at the first step to the last
+state at the last step.
+
+An array marked (placed) is where `Kernels.place` puts it. All others are on the host, and never change.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ebmdsl.backends.interface import Array
+
+# A read is `table << TABLE_SHIFT | place`, or NO_READ.
+TABLE_SHIFT, PLACE_MASK, NO_READ = 32, (1 << 32) - 1, -1
+# In place of a label: none; any that no other arc of the state takes; the end of the labels.
+EMPTY, OTHER, FINAL = -1, -2, -3
+
+
+@dataclass(frozen=True, eq=False)
+class Automata:
+    """Joined end to end. Each has two states or more; no arc enters its first or leaves its last.
+
+    States are sorted by level, and an arc with no `back` comes from a lower level.
+    """
+
+    state_starts: Array  # int64 [automata + 1]
+    running: Array  # int32 [automata]: how many states have every step. The rest have only the last.
+    levels: Array  # int32 [states]
+    arc_starts: Array  # int64 [states + 1]: the arcs into each state, sorted by `backs`
+    sources: Array  # int32 [arcs]: counted from the automaton's first state
+    backs: Array  # int32 [arcs]
+    arc_reads: Array  # int64 [arcs, terms]: the entries of tables whose sum is the arc's energy
+    state_reads: Array  # int64 [states, terms]: and the energy of passing through a state
+
+
+@dataclass(frozen=True, eq=False)
+class Lattices:
+    """A read made on entering step t of a sample finds `energies[firsts[table] + t * widths[table] + place]`."""
+
+    automata: Automata
+    automaton_of: Array  # int64 [samples]
+    steps: Array  # int64 [samples]; with 0 there is no path
+    energies: Array  # (placed) [entries]: finite or +inf
+    firsts: Array  # int64 [samples, tables]
+    widths: Array  # int64 [samples, tables]: 0 for a table that is the same at every step
+    # No arc to a later step leaves a cell that is more than this above the least running one of its step.
+    # The first state, whose arcs have no `back`, does not count. A sample with no path left is done again
+    # without the beam.
+    beam: float = float("inf")
+
+
+@dataclass(frozen=True)
+class LatticePass:
+    values: Array  # float64 [samples]
+    is_pruned: Array  # bool [samples]: the beam dropped a cell, so the value is only an upper bound
+    # Given a float64 weight a sample, adds to the (placed) gradient of `energies`. Where paths tie for the minimum, it
+    # follows one of them.
+    backward: Callable[[Array, Array], None]
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Some paths for each sample, joined end to end in the order [sample, rank]."""
+
+    energies: Array  # float64 [samples, ranks]: inf where there are no more
+    is_pruned: Array  # bool [samples]
+    lengths: Array  # int64 [samples, ranks]
+    arcs: Array  # int64: from first to last, as places in the automata's arrays
+    steps: Array  # int64: the step that each leads into
+
+
+@dataclass(frozen=True, eq=False)
+class Machines:
+    """Transducers, as far as composition needs them. States are numbered across all of them."""
+
+    firsts: Array  # int64 [machines]: where each starts
+    arc_starts: Array  # int64 [states + 1]: the arcs out of each state, sorted by input
+    inputs: Array  # int32 [arcs]: a label, EMPTY, OTHER or FINAL
+    targets: Array  # int64 [arcs]
+
+
+@dataclass(frozen=True)
+class Product:
+    """The states that can be reached from the start, for each pair of an automaton and a machine.
+
+    Between two labels the automaton's empty arcs all come before the machine's, so each pair of paths is one path.
+    """
+
+    state_starts: Array  # [pairs + 1]. Each one's first state is its start, and its second its end.
+    entered: Array  # [states]: the automaton's own, if it moved there and so pays for it; otherwise -1
+    is_closing: Array  # bool [states]
+    sources: Array  # [arcs]: numbered across the pairs
+    targets: Array
+    backs: Array
+    left_arcs: Array  # [arcs]: -1 where the automaton stays
+    right_arcs: Array  # and where the machine does
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """The states and arcs that lie on a path, laid out as `Automata` are. Starts and ends are always kept."""
+
+    state_starts: Array
+    running: Array
+    levels: Array  # -1 for a state on or after a cycle of arcs with no `back`
+    arc_starts: Array
+    sources: Array
+    backs: Array
+    states: Array  # int64: which of the given ones each is
+    arcs: Array
+
+
+class LatticeKernels(Protocol):
+    def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
+        """The soft minimum of the energies of each sample's paths; the minimum for beta = inf."""
+
+    def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
+        """The best path for each of the `count` best pairs of a sequence of marks and a group.
+
+        Both are int32 [arcs], negative for none; at most one arc of a path has a group. With `marks_have_steps`, equal
+        marks at different steps differ.
+        """
+
+    def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
+        """Walks back from the end, drawing arcs with the numbers `uniform(seed, 0)`, `uniform(seed, 1)` and so on.
+
+        `seeds` is uint64 [samples, count].
+        """
+
+    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
+        """sum(scales[j] * (rows[i] - columns[j]) ** 2) for each pair of each block, row-major and joined.
+
+        A row of `blocks` (int64) holds the first i, their number, the first j and their number. The rest are (placed).
+        """
+
+    def distances_backward(
+        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+    ) -> Array:
+        """The (placed) gradient for the rows (0), the columns (1) or the scales (2)."""
+
+    def normalised(self, scores: Array) -> Array:
+        """logsumexp(row) - row, for each row of a (placed) matrix."""
+
+    def normalised_backward(self, seed: Array, energies: Array) -> Array:
+        """The (placed) gradient for the scores, given what `normalised` made of them."""
+
+    # The last two only look at structure, so a device leaves them to its host.
+
+    def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
+        """`labels` is int32 [arcs]. `lefts` and `rights` (int64) name the automaton and the machine of each pair."""
+
+    def order(self, state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
+        """For graphs laid out as in `Product`. A closing state has only the last step, and leads only to others.
+
+        Arcs into a state that go equally far back keep their order. `is_closing` is bool, and the rest are int64.
+        """

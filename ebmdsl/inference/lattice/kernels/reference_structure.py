@@ -1,0 +1,96 @@
+"""The plain statement of composition, and of ordering a graph."""
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.lattice.kernels.interface import EMPTY, FINAL, OTHER, Automata, Machines, Ordering, Product
+
+# The automaton's state, the machine's, and whether the automaton was the last to move.
+_State = tuple[int, int, bool]
+
+
+def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
+    degrees = np.diff(automata.arc_starts)
+    targets = np.repeat(np.arange(len(degrees)), degrees)
+    sources = np.repeat(automata.state_starts[:-1], np.diff(automata.state_starts))[targets] + automata.sources
+    leaving = collections.defaultdict(list)
+    for arc, (source, target, label) in enumerate(
+        zip(sources.tolist(), targets.tolist(), labels.tolist(), strict=True)
+    ):
+        leaving[source].append((arc, target, label))
+
+    def taking(right: int, label: int) -> list[tuple[int, int]]:
+        arcs = range(*machines.arc_starts[right : right + 2])
+        return [(arc, int(machines.targets[arc])) for arc in arcs if machines.inputs[arc] == label]
+
+    def moves(left: int, right: int, is_entered: bool, end: _State) -> Iterator[tuple[int, int, _State]]:
+        for arc, target, label in sorted(leaving[left], key=lambda own: own[2]):
+            if label != EMPTY:
+                yield from ((arc, own, (target, to, True)) for own, to in taking(right, label) or taking(right, OTHER))
+            elif is_entered:
+                yield arc, -1, (target, right, True)
+        yield from ((-1, own, (left, to, False)) for own, to in taking(right, EMPTY))
+        yield from ((-1, own, end) for own, _ in taking(right, FINAL) if left == end[0])
+
+    states: list[_State] = []
+    arcs: list[tuple[int, int, int, int]] = []
+    starts = [0]
+    for left, right in zip(lefts.tolist(), rights.tolist(), strict=True):
+        end = (int(automata.state_starts[left + 1]) - 1, -1, False)
+        queue = [(int(automata.state_starts[left]), int(machines.firsts[right]), True), end]
+        numbers = {state: number for number, state in enumerate(queue, len(states))}
+        for state in queue:
+            for left_arc, right_arc, reached in moves(*state, end) if state != end else ():
+                if reached not in numbers:
+                    numbers[reached] = len(states) + len(queue)
+                    queue.append(reached)
+                arcs.append((numbers[state], numbers[reached], left_arc, right_arc))
+        states += queue
+        starts.append(len(states))
+    table, columns = np.array(states, np.int64).reshape(-1, 3), np.array(arcs, np.int64).reshape(-1, 4).T.copy()
+    is_closing = table[:, 0] >= np.repeat(automata.state_starts[lefts] + automata.running[lefts], np.diff(starts))
+    entered, backs = np.where(table[:, 2], table[:, 0], -1), np.append(automata.backs, [0])[columns[2]]
+    return Product(np.array(starts), entered, is_closing, columns[0], columns[1], backs, columns[2], columns[3])
+
+
+def _reached(count: int, seeds: Array, sources: Array, targets: Array) -> Array:
+    found = np.zeros(count, bool)
+    found[seeds] = True
+    while (news := found[sources] & ~found[targets]).any():
+        found[targets[news]] = True
+    return found
+
+
+def order(state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
+    count, starts, ends = int(state_starts[-1]), state_starts[:-1], state_starts[:-1] + 1
+    is_kept = _reached(count, starts, sources, targets) & _reached(count, ends, targets, sources)
+    arcs = np.flatnonzero(is_kept[sources] & is_kept[targets])
+    is_kept[starts] = is_kept[ends] = True
+    within, levels, level = arcs[backs[arcs] == 0], np.full(count, -1), 1
+    levels[starts] = 0
+    for group in (is_kept & ~is_closing, is_kept & is_closing):
+        while True:
+            is_ready = group & (levels < 0)
+            is_ready[targets[within][levels[sources[within]] < 0]] = False
+            if not is_ready.any():
+                break
+            levels[is_ready], level = level, level + 1
+    states, owners = np.flatnonzero(is_kept), np.repeat(np.arange(len(starts)), np.diff(state_starts))
+    states = states[np.lexsort((levels[states], owners[states]))]
+    places = np.zeros(count, np.int64)
+    places[states] = np.arange(len(states))
+    arcs = arcs[np.lexsort((backs[arcs], places[targets[arcs]]))]
+    kept_starts = np.searchsorted(owners[states], np.arange(len(state_starts)))
+    return Ordering(
+        kept_starts,
+        np.bincount(owners[is_kept & ~is_closing], minlength=len(starts)).astype(np.int32),
+        levels[states].astype(np.int32),
+        np.searchsorted(places[targets[arcs]], np.arange(len(states) + 1)),
+        (places - kept_starts[owners])[sources[arcs]].astype(np.int32),
+        backs[arcs].astype(np.int32),
+        states,
+        arcs,
+    )

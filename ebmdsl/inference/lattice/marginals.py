@@ -1,0 +1,114 @@
+"""Marginals of a lattice. Each is the gradient for a table of zeros that the arcs read for this purpose."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.lattice import paths
+from ebmdsl.inference.lattice.energies import Extra
+from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT, Lattices
+from ebmdsl.inference.lattice.machines import read_of
+from ebmdsl.inference.lattice.structure import labels_of
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.lattice import FIRST_STATE, PRIOR, PROBE, SECOND_PROBE
+from ebmdsl.program.schema import Label
+
+if TYPE_CHECKING:
+    from ebmdsl.inference.lattice.problem import LatticeProblem, Selection
+
+
+def _probed(
+    problem: "LatticeProblem", selection: "Selection", over: Over, beta: float, probes: dict[int, tuple[Array, Array]]
+) -> tuple[dict[int, Array], Outcome]:
+    """A probe is a place for each arc, negative for none, and the number of places in each sample."""
+    assembly, structure, extras = problem.assembly, selection.structure, dict(selection.extras)
+    for table, (places, widths) in probes.items():
+        structure = structure.with_reads(np.where(places < 0, NO_READ, read_of(assembly.extra(table), places)))
+        extras[table] = Extra(assembly.batch.real(np.zeros(widths @ assembly.measure.steps, np.float32)), widths, True)
+    pool = problem.pool(dataclasses.replace(selection, structure=structure, extras=extras))
+    found = assembly.batch.kernels.lattices.forward(pool.lattices, beta, True)
+    outcome = paths.approximated(Outcome.exactly(found.values + problem.constants, np.zeros(0)), found.is_pruned)
+    problem.require_possible(outcome, over)
+    found.backward(np.ones(assembly.batch.count), gradient := np.zeros_like(pool.lattices.energies))
+    return {table: to_host(gradient[part]) for table, part in pool.parts.items()}, outcome
+
+
+def of_states(problem: "LatticeProblem", over: Over, beta: float) -> dict[str, Array]:
+    """Rows for each variable and for the tags of spans; and the chance of passing each state, in one row."""
+    assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
+    measure, count, widths = assembly.measure, assembly.batch.count, assembly.layout.widths
+    probes = {PROBE: (selection.structure.joins[:, 1] - FIRST_STATE, measure.settings * measure.places)}
+    if assembly.has_spans:
+        probes[SECOND_PROBE] = assembly.segments.of_arcs, np.full(count, assembly.segments.count)
+    found, _ = _probed(problem, selection, over, beta, probes)
+    samples, values = assembly.settings
+    rows = {
+        name: ops.scatter_add(found[PRIOR], (count, widths[name]), samples, own)
+        for name, own in zip(assembly.lattice.variables, values, strict=True)
+    }
+    if assembly.output and assembly.has_spans:
+        rows[assembly.output.name] = assembly.segments.tag_marginals(found[SECOND_PROBE], widths[assembly.output.name])
+    states = []
+    for n, own in enumerate(np.split(found[PROBE], np.cumsum(measure.steps * measure.settings * measure.places)[:-1])):
+        by_setting = own.reshape(measure.steps[n], measure.settings[n], measure.places[n])
+        states.append(by_setting.sum(1).reshape(-1))
+    return rows | {assembly.lattice.name: np.concatenate(states)}
+
+
+def of_arcs(
+    problem: "LatticeProblem", over: Over, beta: float, answered: "LatticeProblem | None" = None
+) -> tuple[Outcome, list[paths.Arcs]]:
+    """`answered` is the same problem with other labels for its single outputs, which the best path must then have."""
+    assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
+    structure, measure, vocabulary = selection.structure, assembly.measure, assembly.batch.vocabulary
+    counts = structure.arc_counts[structure.automaton_of]
+    probe = {PROBE: (ops.ordinals(structure.arc_counts), counts)}
+    soft, outcome = _probed(problem, selection, over, beta, probe)
+    best = answered.selections("truth", may_fold=False)[0] if answered else selection
+    hard, _ = _probed(answered or problem, best, over, math.inf, probe)
+    usable = _probed(problem, selection, over, 1e-20, probe)[0][PROBE] + soft[PROBE] + hard[PROBE] > 0
+    lattices, results = problem.pool(selection).lattices, []
+    lattices = dataclasses.replace(lattices, energies=to_host(lattices.energies))
+    alphabet = vocabulary.schema.spelled_values(assembly.output) if assembly.output else 0
+    entered = ops.owners(np.diff(structure.automata.arc_starts))
+    for n, first in enumerate(ops.firsts(counts * measure.steps)):
+        places = np.flatnonzero(usable[first : first + counts[n] * measure.steps[n]])
+        steps, own = np.divmod(places, counts[n])
+        own += structure.arcs_of(structure.automaton_of[n]).start
+        samples, (sources, targets) = np.full(len(own), n), structure.joins[own].T
+        states = np.maximum(sources, targets)
+        values = measure.values_of(samples, measure.setting_of(samples, states))
+        variables = {}
+        for name, numbers in zip(assembly.lattice.variables, values, strict=True):
+            field = assembly.layout.fields[name]
+            names = vocabulary.labels(field.values) if field.kind == "label" else range(2**31)
+            variables[name] = _named(np.where(states < FIRST_STATE, EMPTY, numbers), names)
+        reads = np.column_stack([structure.automata.arc_reads[own], structure.automata.state_reads[entered[own]]])
+        results.append(
+            paths.Arcs(
+                measure.coordinates(samples, sources, steps - structure.automata.backs[own]),
+                measure.coordinates(samples, targets, steps),
+                variables,
+                _named(structure.labels[own], labels_of(vocabulary, alphabet)),
+                _sums(lattices, n, reads, steps),
+                soft[PROBE][first + places],
+                hard[PROBE][first + places] > 0,
+            )
+        )
+    return outcome, results
+
+
+def _named(numbers: Array, names: Sequence[Label]) -> list[object]:
+    return [None if number == EMPTY else names[number] for number in numbers.tolist()]
+
+
+def _sums(lattices: Lattices, sample: int, reads: Array, steps: Array) -> Array:
+    tables = np.maximum(reads, 0) >> TABLE_SHIFT
+    places = lattices.firsts[sample, tables] + steps[:, None] * lattices.widths[sample, tables] + (reads & PLACE_MASK)
+    return np.asarray(np.where(reads < 0, 0, lattices.energies.take(places, mode="clip")).sum(1, np.float64))

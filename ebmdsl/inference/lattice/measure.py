@@ -1,0 +1,71 @@
+"""How large each sample's lattice is, and what the numbers of its states mean."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.errors import DataError
+from ebmdsl.inference.lattice.structure import transducers
+from ebmdsl.program.lattice import FIRST_STATE, Lattice
+
+# Roughly what a state costs, with its arcs, where there are no steps to share them.
+_BYTES_WITHOUT_STEPS = 16
+
+
+def unravelled(numbers: Array, lengths: Sequence[Array]) -> list[Array]:
+    """Row-major, where each number has lengths of its own."""
+    places = []
+    for length in reversed(lengths):
+        numbers, place = np.divmod(numbers, np.maximum(length, 1))
+        places.append(place)
+    return places[::-1]
+
+
+class Measure:
+    """Each attribute has a number for each sample, or is a list of such arrays."""
+
+    def __init__(self, lattice: Lattice, batch: Batch) -> None:
+        self._lattice, self._batch, ones = lattice, batch, np.ones(batch.count, np.int64)
+        lengths, cut = lattice.measure(batch)[0], len(lattice.variables)
+        self.variables, self.axes = lengths[:cut], lengths[cut : cut + len(lattice.axes)]
+        self.widths = lengths[cut + len(lattice.axes) :]
+        self.steps = ones * self.axes[0] if lattice.has_steps else ones
+        self.settings = math.prod(self.variables, start=ones)  # of the variables, row-major
+        self.places = math.prod(self.axes[lattice.has_steps :], start=ones)  # the states for each setting
+        self.sizes = [
+            width * self.steps if table.moves else width
+            for table, width in zip(lattice.tables, self.widths, strict=True)
+        ]
+        states = math.prod([*self.variables, *self.axes[lattice.has_steps :]], start=ones.astype(float))
+        for sample in np.flatnonzero(np.max([states, sum(self.widths, ones)], 0) >= 2**31 - 64)[:1]:
+            raise DataError(f"{batch.data.where(sample)}: lattice '{lattice.name}' has too many states or arcs to hold")
+
+    @property
+    def bytes(self) -> Array:
+        """Of the tables and a pass, with the machines counted as if all their states met all the lattice's."""
+        lattice, itemsize = self._lattice, self._batch.dtype.itemsize
+        machines = (len(own.machines.arc_starts) - 1 for own in transducers(lattice, self._batch.vocabulary))
+        cells = self.steps * self.settings * self.places * float(math.prod(machines))
+        entries = sum(size for size, table in zip(self.sizes, lattice.tables, strict=True) if not table.shared)
+        return np.asarray(entries * itemsize + cells * (itemsize if lattice.has_steps else _BYTES_WITHOUT_STEPS))
+
+    def firsts(self, table: int) -> Array:
+        """Where each sample's entries start."""
+        return np.zeros_like(self.steps) if self._lattice.tables[table].shared else ops.firsts(self.sizes[table])
+
+    def setting_of(self, samples: Array, states: Array) -> Array:
+        return np.asarray((states - FIRST_STATE) // np.maximum(self.places[samples], 1))
+
+    def values_of(self, samples: Array, settings: Array) -> list[Array]:
+        """Of each variable."""
+        return unravelled(settings, [length[samples] for length in self.variables])
+
+    def coordinates(self, samples: Array, states: Array, steps: Array) -> Array:
+        """[states, axes]; all -1 for the start and the end, which are none of the lattice's own."""
+        has_steps = self._lattice.has_steps
+        places = unravelled(states - FIRST_STATE, [length[samples] for length in self.axes[has_steps:]])
+        return np.where(states[:, None] < FIRST_STATE, -1, np.column_stack([*[steps] * has_steps, *places]))

@@ -1,0 +1,88 @@
+"""From the kernels' paths and marginals back to a lattice's states, variables and labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.lattice import spans
+from ebmdsl.inference.lattice.assembly import Assembly
+from ebmdsl.inference.lattice.kernels.interface import EMPTY, Paths
+from ebmdsl.inference.lattice.structure import Structure
+from ebmdsl.inference.outcome import Listed, Outcome
+from ebmdsl.program.lattice import FIRST_STATE, START
+
+BEAM = "a beam"
+
+
+@dataclass(frozen=True)
+class Arcs:
+    """One sample's lattice, written out: a row for each arc that some path takes, in the order of their steps.
+
+    With composition, an arc of the lattice has a row for each state of the machines in which it is taken.
+    """
+
+    sources: Array  # [arcs, axes]: places along the lattice's axes; all -1 for a start, or where only a machine moves
+    targets: Array  # and all -1 for an end
+    variables: dict[str, list[object]]  # the value of each output and latent on each arc
+    labels: list[object]  # None where it emits nothing
+    energies: Array  # its own, and that of the state that it enters
+    probabilities: Array
+    is_best: Array  # whether it lies on the best path
+
+
+def approximated(outcome: Outcome, is_pruned: Array) -> Outcome:
+    outcome.exact, outcome.bounds = outcome.exact & ~is_pruned, np.where(is_pruned, -np.inf, outcome.bounds)
+    outcome.credit(is_pruned, BEAM)
+    return outcome
+
+
+def marks(assembly: Assembly, structure: Structure) -> tuple[Array, Array]:
+    """What tells answers apart: each arc's label or span, and on a start the values of the outputs."""
+    labels = structure.labels
+    if assembly.has_spans:
+        labels = np.where(labels == EMPTY, EMPTY, assembly.segments.of_arcs).astype(np.int32)
+    if not assembly.lattice.variables:
+        return labels, np.full_like(labels, -1)
+    sample_of = np.zeros(len(structure.arc_counts), np.int64)
+    sample_of[structure.automaton_of] = np.arange(assembly.batch.count)
+    samples, measure = np.repeat(sample_of, structure.arc_counts), assembly.measure
+    groups = assembly.outputs_of(samples, measure.setting_of(samples, structure.joins[:, 1]))
+    return labels, np.where(structure.joins[:, 0] == START, groups, -1).astype(np.int32)
+
+
+def outcomes(assembly: Assembly, structure: Structure, paths: Paths, constants: Array) -> list[Outcome]:
+    """One for each rank. `constants` are the energies that the kernels did not see."""
+    count, ranks = paths.lengths.shape
+    firsts, results = ops.firsts(paths.lengths.reshape(-1)).reshape(count, ranks), []
+    for rank in range(ranks):
+        lengths = paths.lengths[:, rank]
+        moves = np.repeat(firsts[:, rank], lengths) + ops.ordinals(lengths)
+        outcome = Outcome.exactly(paths.energies[:, rank] + constants, np.zeros(assembly.layout.size, np.int32))
+        _fill(outcome, assembly, structure, ops.owners(lengths), paths.arcs[moves], paths.steps[moves])
+        results.append(approximated(outcome, paths.is_pruned))
+    return results
+
+
+def _fill(
+    outcome: Outcome, assembly: Assembly, structure: Structure, samples: Array, arcs: Array, steps: Array
+) -> None:
+    lattice, measure, layout, count = assembly.lattice, assembly.measure, assembly.layout, assembly.batch.count
+    (sources, targets), labels = structure.joins[arcs].T, structure.labels[arcs]
+    starting = samples[sources == START]
+    values = measure.values_of(starting, measure.setting_of(starting, targets[sources == START]))
+    for name, own in zip(lattice.variables, values, strict=True):
+        outcome.labels[layout.positions[name][starting]] = own
+    enters = targets >= FIRST_STATE
+    states = measure.coordinates(samples[enters], targets[enters], steps[enters])
+    outcome.lists[lattice.name] = Listed(states, np.bincount(samples[enters], minlength=count), lattice.axes)
+    if assembly.output and assembly.has_spans:
+        first, lengths = spans.covers(measure, structure, samples, arcs, steps)
+        first = first + assembly.batch.data.starts(assembly.output.shape)[samples]
+        tokens, tags, _ = spans.tags_along(first, np.maximum(lengths, 0), labels)
+        outcome.labels[layout.positions[assembly.output.name][tokens]] = tags
+    elif assembly.output:
+        emits, domain = labels != EMPTY, str(assembly.output.values) if assembly.output.kind == "label" else None
+        counts = np.bincount(samples[emits], minlength=count)
+        outcome.lists[assembly.output.name] = Listed(labels[emits, None], counts, (domain,))

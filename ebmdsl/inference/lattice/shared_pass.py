@@ -1,0 +1,36 @@
+"""One block's forward pass on several threads. More blocks would instead repeat the Python that builds lattices."""
+
+import dataclasses
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.threads import run_each
+from ebmdsl.data.batch import Batch
+from ebmdsl.inference.lattice.kernels.interface import LatticePass, Lattices
+
+# With fewer cells, a thread takes longer to wake than to work.
+_THREAD_CELLS = 1 << 17
+
+
+def forward(batch: Batch, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
+    kernels = batch.kernels.lattices
+    ends = np.cumsum(lattices.steps * lattices.automata.running[lattices.automaton_of])
+    count = min(batch.threads, len(ends), int(ends.max(initial=0)) // _THREAD_CELLS)
+    if count < 2:
+        return kernels.forward(lattices, beta, differentiable)
+    cuts = sorted({0, *np.searchsorted(ends, ends[-1] * np.arange(1, count) // count, "right").tolist(), len(ends)})
+    runs = list(map(slice, cuts, cuts[1:]))
+
+    def solve(run: slice) -> LatticePass:
+        own = {name: getattr(lattices, name)[run] for name in ("automaton_of", "steps", "firsts", "widths")}
+        return kernels.forward(dataclasses.replace(lattices, **own), beta, differentiable)
+
+    passes = run_each(solve, runs, count)
+
+    def backward(weights: Array, gradient: Array) -> None:
+        for run, own in zip(runs, passes, strict=True):  # in turn, since samples may share a table
+            own.backward(weights[run], gradient)
+
+    values, is_pruned = map(np.concatenate, zip(*((own.values, own.is_pruned) for own in passes), strict=True))
+    return LatticePass(values, is_pruned, backward)

@@ -1,0 +1,101 @@
+"""Spans as tags: 0 is O, and kind k has B at 1 + 2k and I at 2 + 2k.
+
+An arc covers the tokens between the first coordinates of its two states. Whether it agrees with the given tags is
+then a matter of that arc alone, so `truth`, `wrong` and `hamming` are all tables.
+"""
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.dataset import Dataset
+from ebmdsl.errors import DataError
+from ebmdsl.inference.lattice.kernels.interface import EMPTY, FINAL, NO_READ, OTHER
+from ebmdsl.inference.lattice.machines import SAME, Transducers, read_of
+from ebmdsl.inference.lattice.measure import Measure
+from ebmdsl.inference.lattice.structure import Structure
+
+
+def well_formed(tags: Array, lengths: Array) -> Array:
+    """As the CoNLL scorer has it, an I tag that continues nothing starts a span. After a missing tag it stays."""
+    before = np.roll(tags, 1)
+    before[ops.firsts(lengths)[lengths > 0]] = 0
+    return np.asarray(tags - ((tags > 0) & (tags % 2 == 0) & (before >= 0) & (before != tags) & (before != tags - 1)))
+
+
+def _first_tags(kinds: Array) -> Array:
+    return np.where(kinds == EMPTY, 0, 1 + 2 * kinds)
+
+
+def _later_tags(kinds: Array) -> Array:
+    return np.where(kinds == EMPTY, 0, 2 + 2 * kinds)
+
+
+def covers(measure: Measure, structure: Structure, samples: Array, arcs: Array, steps: Array) -> tuple[Array, Array]:
+    """The first token of each arc, and how many it has."""
+    sources, targets = structure.joins[arcs].T
+    first = measure.coordinates(samples, sources, steps - structure.automata.backs[arcs])[:, 0]
+    stop = measure.coordinates(samples, targets, steps)[:, 0]
+    return first, np.where((sources < 2) | (targets < 2), 0, stop - first)
+
+
+def tags_along(firsts: Array, lengths: Array, kinds: Array) -> tuple[Array, Array, Array]:
+    """For each token that some arcs cover: its number, its tag, and its arc."""
+    arcs, offsets = ops.owners(lengths), ops.ordinals(lengths)
+    return firsts[arcs] + offsets, np.where(offsets == 0, _first_tags(kinds[arcs]), _later_tags(kinds[arcs])), arcs
+
+
+class Segments:
+    """The distinct segments that arcs cover, as (first token less the step, length, kind).
+
+    A table over them has a row for each step of each sample.
+    """
+
+    def __init__(self, measure: Measure, structure: Structure, data: Dataset, lengths: Array) -> None:
+        self._steps, self._starts = measure.steps, ops.starts(lengths)
+        automata, samples = np.unique(structure.automaton_of, return_index=True)
+        counts, bounds = structure.arc_counts[automata], structure.automata.state_starts[automata]
+        arcs = np.repeat(structure.automata.arc_starts[bounds], counts) + ops.ordinals(counts)
+        first, length = covers(measure, structure, np.repeat(samples, counts), arcs, np.zeros_like(arcs))
+        for arc in np.flatnonzero(length < 0)[:1]:
+            raise DataError(
+                f"{data.where(np.repeat(samples, counts)[arc])}: an arc of a lattice of spans goes backwards"
+            )
+        found = np.column_stack([first, length, structure.labels[arcs]])[length > 0]
+        self._segments, numbers = np.unique(found, axis=0, return_inverse=True)
+        self.of_arcs = np.full(len(structure.labels), EMPTY)
+        self.of_arcs[arcs[length > 0]] = numbers.reshape(-1)
+        self.count = len(self._segments)
+
+    def reads(self, table: int) -> Array:
+        return np.where(self.of_arcs == EMPTY, NO_READ, read_of(table, self.of_arcs))
+
+    def _tokens(self) -> Array:
+        """[rows, segments]: the first token. It is out of range only where no arc is."""
+        rows = np.repeat(self._starts[:-1], self._steps) + ops.ordinals(self._steps)
+        return np.asarray(rows[:, None] + self._segments[:, 0])
+
+    def mistakes(self, given: Array, tags: int) -> Array:
+        """[rows, segments]: how many of the given tags each differs from."""
+        _, lengths, kinds = self._segments.T
+        before = np.zeros((len(given) + 1, tags), np.int32)
+        np.cumsum((given[:, None] != np.arange(tags)) & (given[:, None] >= 0), 0, out=before[1:])
+        tokens, first, later = self._tokens(), _first_tags(kinds), _later_tags(kinds)
+        at_first = ops.gather(before, tokens + 1, first) - ops.gather(before, tokens, first)
+        return np.asarray(
+            at_first + ops.gather(before, tokens + lengths, later) - ops.gather(before, tokens + 1, later)
+        )
+
+    def tag_marginals(self, probabilities: Array, tags: int) -> Array:
+        rows, segments = np.nonzero(probabilities := probabilities.reshape(self._steps.sum(), self.count))
+        tokens, own, owners = tags_along(self._tokens()[rows, segments], *self._segments[segments, 1:].T)
+        return ops.scatter_add(probabilities[rows, segments][owners], (self._starts[-1], tags), tokens, own)
+
+    def pairs(self, agrees: int, differs: int) -> Transducers:
+        """The states "agrees so far" and "has differed". The tables bar the segments that do not fit an arc."""
+        each = np.arange(self.count)
+        return Transducers.single(
+            (0, 0, each, SAME, read_of(agrees, each)),
+            (0, 1, each, SAME, read_of(differs, each)),
+            (1, 1, [OTHER, FINAL], SAME, NO_READ),
+        )

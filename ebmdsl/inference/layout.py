@@ -1,0 +1,175 @@
+"""The variables of a batch in one row, and the tables that apply to them."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import as_array
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import MISSING
+from ebmdsl.program.program import Term
+from ebmdsl.program.schema import Field
+
+
+@dataclass(frozen=True)
+class Summands:
+    """Whole numbers that go into one of a term's sums."""
+
+    variables: tuple[str, ...]
+    instances: Array  # whose sum each belongs to
+    elements: Sequence[Array]
+    table: Array  # [summand, a label for each variable]
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Where a term applies."""
+
+    term: Term
+    samples: Array
+    elements: Sequence[Array]  # for each of the term's variables, row-major within the sample
+    sums: Sequence[Sequence[Summands]] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """A term's energies, or their gradient."""
+
+    values: Array
+    weights: Array | None = None  # each instance's multiple of shared values
+
+    def scaled(self, scale: float) -> "Table":
+        return self if scale == 1 else Table(scale * self.values, self.weights)
+
+    def written_out(self) -> Array:
+        if self.weights is None:
+            return self.values
+        return as_array(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
+
+    @functools.cached_property
+    def least(self) -> float:
+        """Of the values; NaN if any is."""
+        return float(self.values.min()) if self.values.size else np.inf
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.values).all() and (self.weights is None or np.isfinite(self.weights).all()))
+
+
+def _runs_along_last(field: Field, axis: int | None) -> bool:
+    return axis is None or axis == len(field.shape) - 1
+
+
+class Layout:
+    """The position of every element of every discrete variable in a batch."""
+
+    def __init__(self, batch: Batch, order: Sequence[tuple[str, int | None]]) -> None:
+        self.batch, self._order = batch, order
+        data, schema = batch.data, batch.vocabulary.schema
+        self.fields = {name: schema.field(name) for name, _ in order}
+        lengths = np.zeros(batch.count, np.int64)
+        for field in self.fields.values():
+            lengths += data.counts(field.shape)
+        self.starts = ops.starts(lengths)
+        self.size = int(self.starts[-1])
+        self.value_counts = {name: self._value_counts(field) for name, field in self.fields.items()}
+        self.widths = {name: int(counts.max(initial=0)) for name, counts in self.value_counts.items()}
+        self.given = np.full(self.size, MISSING, np.int32)
+        self.positions: dict[str, Array] = {}
+        self._is_one_row = len(order) == 1 and _runs_along_last(self.fields[order[0][0]], order[0][1])
+        firsts = self.starts[:-1]
+        for name, axis in order:
+            field = self.fields[name]
+            self.positions[name] = self._place(field, axis, firsts)
+            firsts = firsts + data.counts(field.shape)
+            if field.role == "output":
+                self.given[slice(None) if self._is_one_row else self.positions[name]] = batch.column(name).reshape(-1)
+
+    def repeated(self, count: int) -> "Layout":
+        """Of all samples, `count` times over. Its batch holds only their labels."""
+        data, outputs = self.batch.data, [field for field in self.fields.values() if field.role == "output"]
+        copies = data.with_columns(outputs, data.columns)[np.tile(np.arange(len(data)), count)]
+        return Layout(dataclasses.replace(self.batch, data=copies), self._order)
+
+    def with_candidates(self, counts: Mapping[str, int]) -> "Layout":
+        """In which some variables have that many values, of which the first is the given one."""
+        layout = Layout(self.batch, self._order)
+        for name, count in counts.items():
+            layout.value_counts[name], layout.widths[name] = np.full(self.batch.count, count), count
+            layout.given[self.positions[name]] = np.minimum(self.given[self.positions[name]], 0)
+        return layout
+
+    def _value_counts(self, field: Field) -> Array:
+        assert field.values is not None
+        count = self.batch.label_count(str(field.values)) if field.kind == "label" else field.values
+        return self.batch.data.counts([count])
+
+    def _place(self, field: Field, axis: int | None, firsts: Array) -> Array:
+        data = self.batch.data
+        if self._is_one_row:
+            return np.arange(self.size)
+        counts = data.counts(field.shape)
+        element, sample = ops.ordinals(counts), ops.owners(counts)
+        if axis is not None and not _runs_along_last(field, axis):  # the linked axis must run fastest
+            length, inner = (data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample])
+            outer, last = np.divmod(element, inner)
+            first, step = np.divmod(outer, length)
+            element = (first * inner + last) * length + step
+        return np.asarray(firsts[sample] + element)
+
+    @functools.cached_property
+    def counts(self) -> Array:
+        """The number of values at each position."""
+        counts = np.zeros(self.size, np.int64)
+        for name, field in self.fields.items():
+            counts[self.positions[name]] = np.repeat(self.value_counts[name], self.batch.data.counts(field.shape))
+        return counts
+
+    @functools.cached_property
+    def is_output(self) -> Array:
+        marks = np.zeros(self.size, bool)
+        for name, field in self.fields.items():
+            marks[self.positions[name]] = field.role == "output"
+        return marks
+
+    def locate(self, name: str, samples: Array, elements: Array) -> Array:
+        firsts = self.batch.data.starts(self.fields[name].shape)
+        places = np.asarray(firsts.take(samples) + elements)
+        return places if self._is_one_row else self.positions[name].take(places)
+
+    def positions_of(self, instances: Instances, slot: int) -> Array:
+        return self.locate(instances.term.variables[slot], instances.samples, instances.elements[slot])
+
+    def allowed_by_labels(self, instances: Instances, shape: tuple[int, ...]) -> Array:
+        """Which entries of each instance's table, of this shape, agree with the given labels."""
+        allowed = np.ones((len(instances.samples), *shape), bool)
+        for slot, width in enumerate(shape[: len(instances.elements)]):
+            positions, labels = self.positions_of(instances, slot), np.arange(width)
+            given = self.given.take(positions)
+            known, missing = np.flatnonzero((given >= 0) & (given < width)), np.flatnonzero(given < 0)
+            agrees = np.zeros((len(given), width), bool)
+            agrees[known, given[known]] = True
+            if len(missing):
+                agrees[missing] = labels < self.counts[positions[missing], None]
+            allowed &= np.expand_dims(agrees, tuple(1 + other for other in range(len(shape)) if other != slot))
+        return allowed
+
+    def allowed_anywhere(self, instances: Instances, shape: tuple[int, ...]) -> Array:
+        """Which entries of a table that the instances share agree with the given labels in at least one of them."""
+        allowed, slots = np.zeros(shape, bool), range(len(instances.elements))
+        positions = np.array([self.positions_of(instances, slot) for slot in slots], np.int64)
+        positions = positions.reshape(len(slots), len(instances.samples))
+        given = self.given.take(positions)
+        is_labelled = (given >= 0).all(0)
+        if is_labelled.any():
+            allowed[tuple(given[:, is_labelled])] = True
+        # A missing label allows each of its variable's n values; it is written as -1 - n.
+        patterns = np.where(given >= 0, given, -1 - self.counts.take(positions))[:, ~is_labelled]
+        for pattern in set(map(tuple, patterns.T.tolist())):
+            allowed[tuple(label if label >= 0 else slice(-1 - label) for label in pattern)] = True
+        return allowed

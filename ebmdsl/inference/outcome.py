@@ -1,0 +1,101 @@
+"""The result of one query on a batch, whichever plan gave it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+
+# Takes a weight for each sample and the plan's own kind of gradient, and adds to that.
+# It returns False if time ran out.
+Pullback = Callable[[Array, Any], bool | None]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A list of its own length for each sample, joined end to end."""
+
+    items: Array  # [items, parts]
+    counts: Array
+    domains: tuple[str | None, ...]  # whose labels the parts are places of
+
+    def split(self) -> list[Array]:
+        return np.split(self.items, np.cumsum(self.counts)[:-1])
+
+
+@dataclass
+class Outcome:
+    """Each method fills in the samples that it serves."""
+
+    values: Array  # float64 [samples]
+    labels: Array  # the configuration that has that value, where the query has one
+    bounds: Array  # lower bounds on the true values; -inf for none
+    exact: Array
+    converged: Array
+    approximations: set[str] = field(default_factory=set)  # the methods behind the values that are not exact
+    pullbacks: list[Pullback] = field(default_factory=list)
+    reals: dict[str, Array] = field(default_factory=dict)  # beside the labels: each real variable's elements
+    lists: dict[str, Listed] = field(default_factory=dict)  # and a lattice's path, and the sequence that it spells
+
+    @staticmethod
+    def exactly(values: Array, labels: Array) -> "Outcome":
+        return Outcome(values, labels, values.copy(), np.ones(len(values), bool), np.ones(len(values), bool))
+
+    @staticmethod
+    def unknown(samples: int, labels: Array) -> "Outcome":
+        never = np.zeros(samples, bool)
+        return Outcome(np.full(samples, np.inf), labels, np.full(samples, -np.inf), never, never.copy())
+
+    def settle(self, proven: Array) -> None:
+        """Marks some samples' values as exact."""
+        self.bounds[proven] = self.values[proven]
+        self.exact |= proven
+        self.converged |= proven
+
+    def credit(self, chosen: Array, method: str) -> None:
+        if (chosen & ~self.exact).any():
+            self.approximations.add(method)
+
+    def add_gradient(self, weights: Array, gradient: Any) -> bool:
+        """Returns whether there was time for it."""
+        weights = np.where(self.values < np.inf, weights, 0).astype(np.float64)
+        return False not in [pullback(weights, gradient) for pullback in self.pullbacks]
+
+
+@dataclass(frozen=True)
+class Exactness:
+    """How many samples' results are approximate, and why. As text, it completes "the result is ..."."""
+
+    samples: int = 0
+    approximate: int = 0
+    unconverged: int = 0
+    methods: frozenset[str] = frozenset()
+    beaten: int = 0  # values over all answers that were above those over the given labels, and so surely wrong
+
+    @staticmethod
+    def of(*outcomes: Outcome) -> "Exactness":
+        """For outcomes on the same samples."""
+        samples = len(outcomes[0].values) if outcomes else 0
+        methods = frozenset(method for outcome in outcomes for method in outcome.approximations)
+        if not methods:
+            return Exactness(samples)
+        exact, converged = (np.all([getattr(o, flag) for o in outcomes], 0) for flag in ("exact", "converged"))
+        return Exactness(samples, int((~exact).sum()), int((~converged).sum()), methods)
+
+    def __add__(self, other: "Exactness") -> "Exactness":
+        return Exactness(
+            self.samples + other.samples,
+            self.approximate + other.approximate,
+            self.unconverged + other.unconverged,
+            self.methods | other.methods,
+            self.beaten + other.beaten,
+        )
+
+    def __str__(self) -> str:
+        text = f"approximate, by {' and '.join(sorted(self.methods))}"
+        if self.samples == 1:
+            return text + ", and not known to have converged" * self.unconverged
+        text += f", for {self.approximate} of {self.samples} samples"
+        return text + (f" ({self.unconverged} not known to have converged)" if self.unconverged else "")

@@ -1,0 +1,43 @@
+"""Samples that fit a model's declarations, for looking at a model without its data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.program.schema import Field, Label, Schema, tags_for
+
+
+def made_up_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
+    """Numbers for each `auto` domain, and the tags that spans of those have."""
+    return {d.name: tags_for(range(count)) if d.tags_of else range(count) for d in schema.domains if d.values is None}
+
+
+def made_up_sample(
+    schema: Schema, size: int, vocabulary: Vocabulary, random: np.random.Generator | None = None
+) -> dict[str, Any]:
+    """Every size is `size`, and every label is given. Without `random`, each value is the plainest there is."""
+    sample: dict[str, Any] = dict.fromkeys(schema.sizes, size)
+    for field in schema.with_role("input", "output"):
+        shape = [size if isinstance(extent, str) else extent for extent in field.shape]
+        if field.kind == "real":
+            sample[field.name] = np.clip(np.ones(shape) if random is None else random.normal(size=shape), *field.bounds)
+        else:
+            sample[field.name] = _nested(shape, _choices(field, size, vocabulary), random)
+    return sample
+
+
+def _choices(field: Field, size: int, vocabulary: Vocabulary) -> Sequence[Any]:
+    if field.kind == "label":
+        return vocabulary.labels(field.values)
+    if field.kind == "index":
+        return range(field.values if isinstance(field.values, int) else size)
+    words = ["a", "B", "cd"]
+    return {"text": words, "features": [[word] for word in words]}.get(field.kind, [0])  # type: ignore[return-value]
+
+
+def _nested(shape: Sequence[int], choices: Sequence[Any], random: np.random.Generator | None) -> Any:
+    if shape:
+        return [_nested(shape[1:], choices, random) for _ in range(shape[0])]
+    return choices[0 if random is None else int(random.integers(len(choices)))]

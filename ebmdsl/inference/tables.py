@@ -1,0 +1,95 @@
+"""The energy or a cost at one setting of the parameters, from what generated code returns."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ebmdsl.backends.arrays import as_array
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import TableForm, TableSummary, finite_range, magnitude, tables_need_float64
+from ebmdsl.inference.layout import Instances, Summands, Table
+from ebmdsl.program.lattice import Lattice
+from ebmdsl.program.program import Backward, Tables
+
+
+def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
+    """See `Tables`."""
+    arrays = iter(fixed)
+    return [
+        Instances(
+            term,
+            next(arrays),
+            [next(arrays) for _ in range(len(term.variables) + (term.part_of is not None))],
+            [
+                [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in own.summands]
+                for own in term.sums
+            ],
+        )
+        for term in source.terms
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluated:
+    source: Tables
+    terms: Sequence[Instances]
+    tables: Sequence[Table]
+    backward: Backward
+    lattice: Sequence[Array] = ()  # its tables
+
+    @staticmethod
+    def unpack(source: Tables, terms: Sequence[Instances], values: Sequence[Array], backward: Backward) -> "Evaluated":
+        results = map(as_array, values)
+        tables = [Table(next(results), next(results) if term.weighted else None) for term in source.terms]
+        return Evaluated(source, terms, tables, backward, list(results))
+
+
+# Some tables, each with the seeds that its `backward` takes.
+Seeds = list[tuple[Evaluated, list[Array]]]
+
+
+class Pointwise:
+    """Tables that may still lack the points at which to read some variables. All that needs none is done once."""
+
+    def __init__(
+        self,
+        source: Tables,
+        terms: Sequence[Instances],
+        evaluate: Callable[[], Any],
+        other: Callable[[Tables], "Pointwise"],
+    ) -> None:
+        self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
+
+    @functools.cached_property
+    def _result(self) -> Any:
+        result = self._evaluate()
+        return result if self.source.points else Evaluated.unpack(self.source, self._terms, *result)
+
+    def at(self, count: int = 0, points: Mapping[str, Array] | None = None) -> Evaluated:
+        if not self.source.points:
+            return self._result  # type: ignore[no-any-return]
+        arrays = [(points or {})[name] for name in self.source.points]
+        return Evaluated.unpack(self.source, self._terms, *self._result(count, *arrays))
+
+    def related(self, source: Tables) -> Evaluated:
+        """Other tables, such as a closed form's, for the same block and parameters."""
+        return self._other(source).at()
+
+
+def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iterable[float], run_length: int) -> bool:
+    """Whether these float32 tables have digits enough for queries at the `betas`; see `tables_need_float64`.
+
+    Tables that are read at points are not made, and not judged.
+    """
+    judged: list[tuple[TableSummary, bool]] = []
+    for part in (own.at() for own in parts if not own.source.points):
+        for term, table in zip(part.source.terms, part.tables, strict=True):
+            scale = 1 if table.weights is None else magnitude(*finite_range(table.weights))
+            form: TableForm = "shared" if term.shared else "by instance"
+            judged.append((TableSummary(table.values, table.least, form, scale), term.may_overflow))
+        for record, values in zip(lattice.tables if lattice else (), part.lattice, strict=False):
+            judged.append((TableSummary(values, Table(values).least, "lattice"), record.may_overflow))
+    if any(may_overflow and not table.is_finite for table, may_overflow in judged):
+        return False
+    return not any(tables_need_float64([table for table, _ in judged], beta, run_length) for beta in betas)

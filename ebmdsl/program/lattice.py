@@ -1,0 +1,69 @@
+"""What the compiler says about a lattice. See inference/lattice/kernels/interface.py for steps, and reads of tables."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ebmdsl.program.schema import Extent, Schema
+
+# A lattice's own states are numbered from FIRST_STATE, row-major over its variables and its axes, less the steps.
+START, END, FIRST_STATE = 0, 1, 2
+# The tables that the runtime adds after a lattice's own: the factors' sum for each setting of the variables, which the
+# starts read; three over segments, for spans; that of folding.py; and two of zeros, whose gradients are marginals.
+PRIOR, MISTAKES, AGREES, DIFFERS, FOLDED, PROBE, SECOND_PROBE, EXTRA_TABLES = range(8)
+
+
+@dataclass(frozen=True)
+class LatticeTable:
+    """Its entries are laid out by sample, by step if it `moves`, and by place."""
+
+    rule: str  # such as "the arc of lattice 'warp' (warp.ebm:12)"
+    moves: bool = False
+    shared: bool = False  # by all samples
+    may_overflow: bool = False  # so an entry that is not finite in float32 may be in float64
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Something that a lattice is composed with."""
+
+    kind: Literal["lexicon", "ngram", "acceptor", "transducer"]
+    where: str
+    reads: Extent  # a domain, or a number of labels
+    writes: Extent
+    # The numbers of the tables of its weights, or None; an n-gram model also has those of the first and last label.
+    tables: tuple[int | None, ...]
+    lines: tuple[str, ...] = ()  # the words, or OpenFst's text
+    order: int = 0
+    separator: str | None = None  # the label between words
+    numbered: bool = False  # the text has 0 for no label, and n for the nth
+
+
+@dataclass(frozen=True, eq=False)
+class Lattice:
+    """`measure` lists, by sample: the length of each variable and each axis, and then the width of each table.
+
+    `structure` lists the sample of each state, and its place in each of `state_tables`. Then, for each rule, each
+    arc's sample, source, target, `back`, label, and place in each of that rule's `arc_tables`.
+    """
+
+    name: str
+    where: str
+    variables: tuple[str, ...]  # the outputs and latents that keep one value all along a path
+    axes: tuple[str | None, ...]  # the domain of each, if it has one
+    has_steps: bool  # the first axis counts them
+    tables: tuple[LatticeTable, ...]
+    state_tables: tuple[int, ...]
+    arc_tables: tuple[tuple[int, ...], ...]
+    measure: Callable[[Any], Any]
+    structure: Callable[[Any], Any]
+    sizes: tuple[str, ...] | None  # those that alone decide the structure; None if the inputs have a say
+    output: str | None = None  # that the labels spell
+    emits: Extent | None = None  # a domain, or a number of labels
+    machines: tuple[Machine, ...] = ()
+    has_arcs_within_steps: bool = False  # so a path may pass many states of one step
+
+    def may_fold(self, schema: Schema) -> bool:
+        """See folding.py. It pays only where each sample would have a product of its own."""
+        is_own = self.machines and self.sizes is None and not (self.has_steps or self.variables)
+        return bool(is_own) and schema.field(str(self.output)).is_sequence

@@ -1,0 +1,188 @@
+"""What the compiler hands to the runtime: generated functions, and what their results mean."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.errors import UsageError
+from ebmdsl.program.lattice import Lattice
+from ebmdsl.program.schema import Extent, Schema
+
+# Raised whenever generated code would need a runtime that earlier releases lack.
+INTERFACE_VERSION = 4
+FIRST_INTERFACE_FOR_DEVICES = 2
+ENERGY = "E"
+
+# Generated code comes in three nested steps, each run more often than the one before:
+#   fixed, evaluate = stage(batch)                 once a batch: all that no parameter affects
+#   values, backward = evaluate(params, *queries)  once for each set of parameters
+#   query_weights = backward(gradient, *seeds)     adds to `gradient`, given a seed for each value
+# Tables that read variables at points have one more step. Without a `gradient`, they return the points' own:
+#   at = evaluate(params)
+#   values, backward = at(count, *points)
+Backward = Callable[..., list[Array]]
+Evaluate = Callable[..., Any]
+Stage = Callable[[Any], tuple[list[Array], Evaluate]]
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A sum of whole numbers over too many variables for one table. Its term's table has an axis for the total:
+    from the least that the instance can reach, or the remainder by `modulus` if that is not 0."""
+
+    summands: tuple[tuple[str, ...], ...]  # the variables that each kind of summand reads
+    modulus: int = 0
+
+
+@dataclass(frozen=True)
+class Term:
+    """A table of energies for each of some instances: [instance, a label for each variable, each total]."""
+
+    rule: str  # such as "factor 'link' (ocr.ebm:14)"
+    variables: tuple[str, ...]
+    shared: bool  # one table serves all instances, and has no instance axis
+    weighted: bool = False  # each instance has its own multiple of the shared table
+    sums: tuple[Sum, ...] = ()
+    varies: bool = False  # it reads real variables, and its table has an axis of points after that of instances
+    may_overflow: bool = False  # so an entry that is not finite in float32 may be in float64
+    # In `Tables.reads`, the number of the term that it reads for; elsewhere, of its square or kink. `fixed` then
+    # lists, after the elements, each entry's instance of that.
+    part_of: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """The energy, or a cost.
+
+    For each term, `fixed` lists its instances' samples; for each of its variables, their elements (row-major
+    within the sample); and for each kind of summand its instances, its variables' elements and its table.
+    `values` holds each term's table, followed by its weights if it has any; and then, for the energy, the tables of
+    the lattice.
+    """
+
+    terms: tuple[Term, ...]
+    stage: Stage
+    on_chain: bool = True  # every term reads one variable, or two neighbours in `Program.chain`
+    points: tuple[str, ...] = ()  # the variables that it reads at points: real ones, or those whose values are drawn
+    closed_form: "ClosedForm | None" = None
+    counts_tags: bool = False  # it also has 1 for each given tag of spans that differs
+    reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
+    kinks: "Kinks | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class ClosedForm:
+    """An energy that is quadratic in the real variables, or a norm for each; see compiler/semantics/closed_forms.py.
+
+    Each term has a number for each of its instances: the multiple of a product of two elements, or one's centre.
+    Its real variables come first. Any discrete ones follow, and give its table their axes.
+    """
+
+    tables: Tables
+    cones: tuple[tuple[float, int], ...] = ()  # of each norm: its slope, and how many elements it joins
+    has_gradient: bool = False
+    jacobian: Tables | None = None  # the entries of a J whose J'J is the Hessian, if the energy is a sum of squares
+
+
+@dataclass(frozen=True, eq=False)
+class Kinks:
+    """An energy that is a quadratic plus absolute values; see `KinkedForm` in compiler/semantics/closed_forms.py."""
+
+    products: Tables
+    slopes: Tables
+    constants: Tables
+
+
+@dataclass(frozen=True)
+class Query:
+    over: Over | Literal["samples"]
+    beta: float  # inf for `min`
+    summands: tuple[tuple[str, float], ...] = ((ENERGY, 1.0),)  # ENERGY or a cost, with its multiple
+    epsilon: float | None = 0.0  # of `wrong`; None if it is no constant, which only discrete outputs allow
+    steps: int = 0  # of `samples`, whose query is a mean
+    persistent: bool = False
+    sign: int = 0  # of a soft minimum: 1 if the loss rises with it, -1 if it falls, and 0 if that is not known
+
+    @property
+    def side(self) -> Literal["lower", "upper"]:
+        """The bound that can only raise the loss. Most losses rise with `truth`, and fall with `all`."""
+        rises = self.sign > 0 if self.sign else self.over == "truth"
+        return "upper" if rises else "lower"
+
+    @property
+    def reduction(self) -> str:
+        return "mean" if self.over == "samples" else "min" if self.beta == float("inf") else "softmin"
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """`stage` has one value, the loss of each sample, and takes the values of `queries`."""
+
+    text: str
+    queries: tuple[Query, ...]
+    stage: Stage
+    tables: Mapping[str, Tables]  # the energy and costs that the queries name
+    smooth: bool
+    drawn: tuple[str, ...] = ()  # the variables whose values importance sampling draws
+    is_flat: bool = False  # its formula gives every parameter, and every input that was asked for, the gradient 0
+
+    def require_gradient(self) -> None:
+        """Raises a UsageError if the gradient is always 0."""
+        if self.is_flat:
+            raise UsageError(no_gradient(self.text))
+
+    @property
+    def takes_samples(self) -> bool:
+        return any(query.over == "samples" for query in self.queries)
+
+    @functools.cached_property
+    def betas(self) -> frozenset[float]:
+        """How sharply the queries depend on the tables: each one's beta, times the largest multiple that it takes."""
+        return frozenset(q.beta * max([1, *(abs(multiple) for _, multiple in q.summands)]) for q in self.queries)
+
+    @property
+    def is_random(self) -> bool:
+        return self.takes_samples or bool(self.drawn)
+
+
+def no_gradient(loss: str) -> str:
+    """The message for a loss whose gradient is always 0."""
+    return (
+        f"the gradient of the loss {loss} is always 0, so it can train nothing: no gradient passes through a "
+        "comparison, or through the choice of a best or a sampled answer. Train with a loss of the energy E, such as "
+        "structured_hinge() or softmax_margin(), which take a cost; `evaluate` can still report this one"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Templates:
+    """A `features` statement. `fixed` lists the text of every part of every entry."""
+
+    name: str
+    entries: tuple[tuple[str, int], ...]  # each one's source and number of parts
+    stage: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    schema: Schema
+    # The variables in the order of the chain, if there is one, each with the axis that its links run along.
+    chain: tuple[tuple[str, int | None], ...]
+    energy: Tables
+    # The shapes of the widest values that one instance needs; they bound the size of a block.
+    widest: tuple[tuple[Extent, ...], ...]
+    loops: tuple[tuple[Extent, ...], ...] = ()  # and so do the lengths of the loops that make instances
+    templates: tuple[Templates, ...] = ()
+    sparse_reads: Tables | None = None  # linear in each sparse entry that the energy reads
+    regularizer: Stage | None = None
+    loss: Loss | None = None
+    lattice: Lattice | None = None
+    needs_float64: bool = False  # whatever the data and the parameters are
+    numeric_fields: tuple[str, ...] = ()  # those whose values may call for float64
+
+    @property
+    def has_latents(self) -> bool:
+        return self.lattice is not None or bool(self.schema.with_role("latent"))

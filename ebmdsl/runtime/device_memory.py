@@ -1,0 +1,108 @@
+"""Running blocks within a device's memory, and saying so when that or the host's runs out.
+
+Blocks keep their data on the device. When it fills up, they take turns there instead; and when one does not fit
+alone, they are halved.
+"""
+
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Callable, MutableSequence
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from ebmdsl.backends.arrays import forget_copies
+from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.threads import run_each
+from ebmdsl.errors import BackendError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.block import Block
+
+Result = TypeVar("Result")
+Class = TypeVar("Class", bound=type)
+Arguments = ParamSpec("Arguments")
+Blocks = MutableSequence["Block"]
+
+# An evaluation holds several arrays as large as its widest table.
+_ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES = 16, 1 << 30
+_REMEDY = "free the device, use float32 or a smaller model, or use the back end 'c'"
+# Loading a kernel, its local memory and cuBLAS all take memory outside CuPy's pool, and fail in their own ways.
+# cuBLAS says that it is not initialised when it has no room to start.
+_FULL_STATUSES = {"CUDADriverError": (2,), "CUDARuntimeError": (2,), "CUBLASError": (1, 3)}
+_residents: "weakref.WeakSet[Block]" = weakref.WeakSet()
+
+
+def device_block_bytes() -> int:
+    return max(1, min(the_device().free_bytes // _ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES))
+
+
+def move_in(block: "Block") -> None:
+    """Called before a block puts anything on the device."""
+    if block not in _residents:
+        if block.takes_turns or the_device().is_crowded:  # the optimiser needs room too
+            clear_device()
+        _residents.add(block)
+
+
+def clear_device() -> None:
+    while _residents:
+        _residents.pop().forget()
+    forget_copies()
+
+
+def _is_device_full(error: Exception) -> bool:
+    if isinstance(error, MemoryError):
+        return "cupy" in sys.modules and isinstance(error, sys.modules["cupy"].cuda.memory.OutOfMemoryError)
+    return getattr(error, "status", None) in _FULL_STATUSES.get(type(error).__name__, ())
+
+
+def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
+    """`attempt` works on the blocks, which may change between one call of it and the next."""
+    while True:
+        try:
+            return attempt()
+        except (MemoryError, RuntimeError) as error:
+            if not _is_device_full(error):
+                raise
+            reason = str(error)
+        clear_device()
+        gc.collect()  # the failed attempt's arrays may be held in cycles
+        the_device().cupy.get_default_memory_pool().free_all_blocks()  # only the pool itself can use what it keeps
+        if all(block.takes_turns for block in blocks):
+            if all(block.batch.count == 1 for block in blocks):
+                raise BackendError(f"the GPU has too little memory for one sample at a time ({reason}); {_REMEDY}")
+            blocks[:] = [half for block in blocks for half in block.halves()]
+        for block in blocks:
+            block.takes_turns = True
+
+
+def each_block(work: Callable[["Block"], Result], blocks: Blocks, threads: int) -> list[Result]:
+    return with_room(blocks, lambda: run_each(work, blocks, threads))
+
+
+def reports_full_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes a public function raise an EbmError when the host or the device runs out of memory."""
+
+    @functools.wraps(function)
+    def reporting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except (MemoryError, RuntimeError) as error:
+            if _is_device_full(error):
+                raise BackendError(f"the GPU has too little memory for this model ({error}); {_REMEDY}") from None
+            if isinstance(error, RuntimeError | OutOfMemoryError):
+                raise
+            detail = f" ({error})" if str(error) else ""
+            raise OutOfMemoryError(f"there is not enough memory for this model and data{detail}") from None
+
+    return reporting
+
+
+def methods_report_full_memory(cls: Class) -> Class:
+    """Applies `reports_full_memory` to each public method that the class defines."""
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, types.FunctionType) and not name.startswith("_"):
+            setattr(cls, name, reports_full_memory(member))
+    return cls
