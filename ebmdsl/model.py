@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from ebmdsl.explain.entries import Report
     from ebmdsl.explain.factors import FactorMarginals
     from ebmdsl.inference.describe import Plan
-    from ebmdsl.inference.survey import Specimen
+    from ebmdsl.inference.survey import ProbeBatch
     from ebmdsl.learn.settings import Pairing
     from ebmdsl.learn.train import Record
 
@@ -132,26 +132,28 @@ class Model(ReadingModel):
         return f"Latents: {way} by predict, nbest, rank, decide, detect and eval,\n  because {reason}."
 
     def _plan_text(self, data: Any, loss: str | None) -> str:
-        from ebmdsl.inference.survey import Specimen, made_up
+        from ebmdsl.inference.survey import ProbeBatch, synthetic_batches
 
         if data is None:
-            return self._describe(functools.partial(made_up, self._program, self._vocabulary, self._batch), True, loss)
+            return self._describe(
+                functools.partial(synthetic_batches, self._program, self._vocabulary, self._batch), True, loss
+            )
         dataset = self.read(data)
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
         vocabulary = self._vocabulary if self._vocabulary.is_learned else Vocabulary(self._program.schema)
         blocks = self._prepare(dataset, uses_labels=False, learning=vocabulary).blocks
-        specimen = Specimen(blocks, self._params.with_vocabulary(vocabulary).point(self._kernels))
+        probe_batch = ProbeBatch(blocks, self._params.with_vocabulary(vocabulary).point(self._kernels))
         # A fault in the data is an error, unlike one in a made-up sample.
-        run_each(lambda block: block.energy(specimen.point), blocks, self._threads)
-        return self._describe(lambda: iter([specimen]), False, loss)
+        run_each(lambda block: block.energy(probe_batch.point), blocks, self._threads)
+        return self._describe(lambda: iter([probe_batch]), False, loss)
 
-    def _describe(self, specimens: Callable[[], Iterator[Specimen]], is_made_up: bool, loss: str | None) -> str:
+    def _describe(self, probe_batches: Callable[[], Iterator[ProbeBatch]], is_synthetic: bool, loss: str | None) -> str:
         from ebmdsl.inference.describe import describe
 
         graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
         program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
-        return describe(graph, program, obstacle, self._inference, specimens, is_made_up)
+        return describe(graph, program, obstacle, self._inference, probe_batches, is_synthetic)
 
     def fit(
         self,
@@ -336,14 +338,14 @@ class Model(ReadingModel):
         `per_label`, which also adds `labels` and `spans`.
         """
         from ebmdsl.learn.corpus import InMemory
-        from ebmdsl.learn.metrics import Judge, Tally
+        from ebmdsl.learn.metrics import ShardScorer, Tally
 
         latent_beta, source = self._latent_beta(latents), self._source(data, cluster)
         text = self._trained_loss if loss is None else loss
         objective = self._objective(self._loss(text)) if text is not None or self._program.loss else None
         self._vocabulary.require_learned()
         per_output = per_label or len(self._program.schema.with_role("output")) > 1
-        judge = Judge(objective, self._params.point(self._kernels), latent_beta, per_label, per_output)
+        judge = ShardScorer(objective, self._params.point(self._kernels), latent_beta, per_label, per_output)
         if isinstance(source, Dataset) and cluster is None:
             (corpus := InMemory(self, source)).prepare(self._vocabulary)
             return corpus.figures(judge)

@@ -111,7 +111,7 @@ def assert_same_elimination(graphs, beta, host="c", keep=True, has_tables=True, 
 
 
 def owned(graphs, asked):
-    return ~np.isin(graphs.structure.owners, asked.get("skipped", ()))
+    return ~np.isin(graphs.structure.segment_ids, asked.get("skipped", ()))
 
 
 def assert_same_draws(graphs, draws, beta=0.7, **asked):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ebmdsl.backends.build import build
-from ebmdsl.backends.convolution.arrays import ArrayWindows, Window
-from ebmdsl.backends.convolution.native import NativeWindows
+from ebmdsl.backends.convolution.arrays import ArrayConvolutions, Window
+from ebmdsl.backends.convolution.native import NativeConvolutions
 
 DTYPES = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
 # Along one axis: the window's size, its stride, and how much longer the image is.
@@ -27,7 +27,9 @@ def images_and_window(random, dtype, count, sides, channels, pads, pooling=None)
 
 
 def assert_agree(dtype, method, *arguments):
-    found, expected = (getattr(own, method)(*arguments) for own in (NativeWindows(dtype, build), ArrayWindows()))
+    found, expected = (
+        getattr(own, method)(*arguments) for own in (NativeConvolutions(dtype, build), ArrayConvolutions())
+    )
     assert found.dtype == dtype and found.shape == expected.shape
     assert_allclose(found, expected, atol=100 * np.finfo(dtype).eps * np.abs(expected).max(initial=1))
     return expected
@@ -62,5 +64,5 @@ def test_pools_with_ties_and_their_gradients(dtype, count, sides, channels, pool
 @DTYPES
 def test_a_max_pool_keeps_nan_and_inf(dtype):
     images = np.array([np.nan, 1, 1, np.nan, -np.inf, -np.inf, 2, np.inf], dtype).reshape(1, 1, 8, 1)
-    pooled = NativeWindows(dtype, build).pool(images, Window((1, 2), (1, 2), (0, 0), (1, 4), "max"))
+    pooled = NativeConvolutions(dtype, build).pool(images, Window((1, 2), (1, 2), (0, 0), (1, 4), "max"))
     assert_array_equal(pooled.ravel(), [np.nan, np.nan, -np.inf, np.inf])

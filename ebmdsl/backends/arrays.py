@@ -39,7 +39,7 @@ def sent_to(model: Array, values: Any) -> Array:
     return module_of(model).asarray(values) if is_on_device(model) else to_host(values)
 
 
-def beside(model: Array, fixed: Any) -> Any:
+def to_device(model: Array, fixed: Any) -> Any:
     """`sent_to`, for a host array that never changes: it is copied once, and the copy lives as long as it does.
 
     Anything else, such as a slice or None, stays as it is.
@@ -56,7 +56,7 @@ def device_copy(fixed: Any) -> Any:
     return copy
 
 
-def least_by_owner(values: Array, owners: Array, count: int) -> Array:
+def least_by_owner(values: Array, segment_ids: Array, count: int) -> Array:
     """On a device, the least of each owner's rows: inf, or the largest int64, where it has none.
 
     CuPy's `minimum.at` rounds float64 to float32 and skips NaN, so this compares integers that are ordered alike.
@@ -68,7 +68,7 @@ def least_by_owner(values: Array, owners: Array, count: int) -> Array:
     if is_real:
         keys = np.where(bits >= _SIGN, ~bits, keys) * ~np.isnan(wide)  # the key 0 stands for a NaN
     least = cupy.full((count, *values.shape[1:]), _KEY_OF_INF if is_real else ~np.uint64(0), np.uint64)
-    cupy.minimum.at(least, owners, keys)
+    cupy.minimum.at(least, segment_ids, keys)
     if is_real:
         return as_array(np.where(least >= _SIGN, least ^ _SIGN, ~least).view(np.float64).astype(values.dtype))
     return as_array((least ^ _SIGN).view(np.int64))

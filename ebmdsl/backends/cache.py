@@ -96,10 +96,10 @@ def _exposed_part(folder: Path) -> Path | None:
         return None
     if not _is_private(folder.stat()):
         return folder
-    owners = (os.geteuid(), 0, Path(folder.anchor).stat().st_uid)  # a user namespace gives root another number
+    segment_ids = (os.geteuid(), 0, Path(folder.anchor).stat().st_uid)  # a user namespace gives root another number
     for parent in folder.parents:
         status = parent.stat()
-        if status.st_uid not in owners or (_others_may_write(status) and not status.st_mode & stat.S_ISVTX):
+        if status.st_uid not in segment_ids or (_others_may_write(status) and not status.st_mode & stat.S_ISVTX):
             return parent
     return None
 

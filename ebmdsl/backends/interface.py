@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 if TYPE_CHECKING:
-    from ebmdsl.backends.convolution.arrays import ArrayWindows
+    from ebmdsl.backends.convolution.arrays import ArrayConvolutions
     from ebmdsl.inference.graph.kernels.interface import GraphKernels
     from ebmdsl.inference.lattice.kernels.interface import LatticeKernels
 
@@ -102,7 +102,7 @@ class Kernels(Protocol):
     def lattices(self) -> "LatticeKernels": ...
 
     @property
-    def windows(self) -> "ArrayWindows": ...
+    def windows(self) -> "ArrayConvolutions": ...
 
     @property
     def host(self) -> "Kernels":

@@ -23,7 +23,7 @@ from ebmdsl.backends.interface import (
 )
 
 if TYPE_CHECKING:
-    from ebmdsl.backends.convolution.arrays import ArrayWindows
+    from ebmdsl.backends.convolution.arrays import ArrayConvolutions
     from ebmdsl.inference.graph.kernels.interface import GraphKernels
     from ebmdsl.inference.lattice.kernels.interface import LatticeKernels
 
@@ -43,10 +43,10 @@ class NativeKernels:
         self._build = build
 
     @functools.cached_property
-    def windows(self) -> ArrayWindows:
-        from ebmdsl.backends.convolution.native import NativeWindows
+    def windows(self) -> ArrayConvolutions:
+        from ebmdsl.backends.convolution.native import NativeConvolutions
 
-        return NativeWindows(self._dtype, self._build)
+        return NativeConvolutions(self._dtype, self._build)
 
     @functools.cached_property
     def graphs(self) -> GraphKernels:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.arrays import as_array, beside, is_on_device, least_by_owner, module_of, sent_to
+from ebmdsl.backends.arrays import as_array, is_on_device, least_by_owner, module_of, sent_to, to_device
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.errors import DataError, Diagnostic, PlanError
 
@@ -30,7 +30,7 @@ def longest(counts: Array) -> int:
     return int(counts.max(initial=0))
 
 
-def owners(counts: Array) -> Array:
+def segment_ids(counts: Array) -> Array:
     """The segment of each row."""
     return np.repeat(np.arange(len(counts)), counts)
 
@@ -89,7 +89,7 @@ def _reduce_segments(function: np.ufunc, empty: float, values: Array, counts: Ar
 
 def _placed_owners(rows: Array, counts: Array) -> Array:
     cupy = module_of(rows)
-    return as_array(cupy.searchsorted(cupy.cumsum(beside(rows, counts)), cupy.arange(len(rows)), "right"))
+    return as_array(cupy.searchsorted(cupy.cumsum(to_device(rows, counts)), cupy.arange(len(rows)), "right"))
 
 
 def segment_sum(values: Array, counts: Array) -> Array:

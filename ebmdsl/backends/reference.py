@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.convolution.arrays import ArrayWindows
+from ebmdsl.backends.convolution.arrays import ArrayConvolutions
 from ebmdsl.backends.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
 from ebmdsl.inference.chain.kernels.reference import Trellis
 from ebmdsl.inference.graph.kernels.interface import GraphKernels
@@ -18,7 +18,7 @@ from ebmdsl.inference.lattice.kernels.reference import ReferenceLatticeKernels
 class ReferenceKernels:
     name = "numpy"
     arrays: Any = np
-    windows = ArrayWindows()
+    windows = ArrayConvolutions()
     graphs: GraphKernels = ReferenceGraphKernels()
     lattices: LatticeKernels = ReferenceLatticeKernels()
 

@@ -46,7 +46,7 @@ def uniform(seed: int, counter: int) -> float:
     return ((x ^ (x >> 31)) >> 11) / 2**53
 
 
-def random_label(energies: Array, beta: float, chance: float) -> int:
+def random_label(energies: Array, beta: float, uniform: float) -> int:
     """A draw in proportion to exp(-beta energies), given a uniform number."""
     totals = odds(energies, beta, 0).cumsum()
-    return int((totals > chance * totals[-1]).argmax())
+    return int((totals > uniform * totals[-1]).argmax())

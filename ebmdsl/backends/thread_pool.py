@@ -21,7 +21,7 @@ class _Dismissed(BaseException):
     """Ends the work of a thread whose caller was interrupted."""
 
 
-class Crew:
+class ThreadPool:
     """The pool's threads while they work for one call. Ctrl-C reaches only the main thread, so this passes it on.
 
     The caller waits on plain locks: an interrupt in `concurrent.futures.wait` can leave a future locked for good.
@@ -45,7 +45,7 @@ class Crew:
             if self._unfinished[-1].acquire(timeout=SECONDS_BETWEEN_LOOKS):
                 self._unfinished.pop()
 
-    def dismiss(self) -> None:
+    def cancel(self) -> None:
         """A thread inside one long operation of NumPy is not waited for; it ends when that does."""
         self._send_away()
         deadline = time.monotonic() + _MOST_SECONDS_TO_LEAVE

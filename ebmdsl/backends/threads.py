@@ -67,19 +67,19 @@ def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], 
     with single_threaded_blas():
         if not rest:
             return [quietly(first)]
-        from ebmdsl.backends.thread_pool import Crew  # which a run on one thread does without
+        from ebmdsl.backends.thread_pool import ThreadPool  # which a run on one thread does without
 
-        crew = Crew()
+        pool = ThreadPool()
         try:
-            futures = [crew.start(quietly, share) for share in rest]
+            futures = [pool.start(quietly, share) for share in rest]
             try:
                 own = quietly(first)
             except EbmError:
-                crew.wait()
+                pool.wait()
                 raise
-            crew.wait()
+            pool.wait()
         except BaseException:
-            crew.dismiss()
+            pool.cancel()
             raise
         return [own, *(future.result() for future in futures)]
 

@@ -14,7 +14,7 @@ from ebmdsl.cli.results import output_option, report, table
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
-from ebmdsl.data.formats.piece import Piece
+from ebmdsl.data.formats.piece import FileChunk
 from ebmdsl.distributed.one_pass import each_piece
 from ebmdsl.distributed.shards import Packable
 from ebmdsl.errors import warn
@@ -62,5 +62,5 @@ def _answer(
     answers = model.predict(dataset, clamp)
     lists = None if nbest is None else model.nbest(dataset, nbest, clamp)
     odds = model.marginals(dataset, clamp=clamp) if marginals else None
-    part = writer.as_part(piece if isinstance(piece, Piece) else None, dataset, answers, lists, odds)
+    part = writer.as_part(piece if isinstance(piece, FileChunk) else None, dataset, answers, lists, odds)
     return part, predictions.Summary.of(answers)

@@ -12,7 +12,7 @@ from ebmdsl.cli.samples import Samples
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.formats import image, jsonl
 from ebmdsl.data.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
-from ebmdsl.data.formats.piece import Answers, Piece
+from ebmdsl.data.formats.piece import Answers, FileChunk
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals
 from ebmdsl.model import Model
@@ -64,7 +64,7 @@ class Writer:
 
     def as_part(
         self,
-        piece: Piece | None,
+        piece: FileChunk | None,
         dataset: Dataset,
         answers: Sequence[Answer],
         lists: Sequence[Sequence[Answer]] | None,
@@ -79,7 +79,7 @@ class Writer:
             return Part(content)
         return Part(content, dataset.origin.file, not (piece and piece.lacks_header))
 
-    def _converted(self, piece: Piece | None, dataset: Dataset, answers: Answers) -> bytes:
+    def _converted(self, piece: FileChunk | None, dataset: Dataset, answers: Answers) -> bytes:
         schema = self.model._program.schema
         outputs = schema.with_role("output")
         if self.format == "npz":

@@ -31,19 +31,21 @@ def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[
     if not is_nested or len(candidates) != len(dataset):
         raise UsageError(f"the candidates are a list for each of the {len(dataset)} samples")
     outputs, counts = schema.with_role("output"), np.array(list(map(len, candidates)), np.int64)
-    names, owners = [field.name for field in outputs], ops.owners(counts)
-    origin, samples = _Candidates(samples=owners.tolist(), ranks=ops.ordinals(counts).tolist()), []
+    names, segment_ids = [field.name for field in outputs], ops.segment_ids(counts)
+    origin, samples = _Candidates(samples=segment_ids.tolist(), ranks=ops.ordinals(counts).tolist()), []
     for number, candidate in enumerate(candidate for own in candidates for candidate in own):
         if not isinstance(candidate, Mapping) and len(names) != 1:
             raise DataError(f"{origin.of(number)}: a candidate maps the outputs' names to their values")
         labels = candidate if isinstance(candidate, Mapping) else {names[0]: candidate}
         for name in labels.keys() - {field.name for field in schema.with_role("output", "latent")}:
             raise DataError(f"{origin.of(number)}: {unknown_choice('output', name, names)}")
-        samples.append({**labels, **{size: int(lengths[owners[number]]) for size, lengths in dataset.sizes.items()}})
+        samples.append(
+            {**labels, **{size: int(lengths[segment_ids[number]]) for size, lengths in dataset.sizes.items()}}
+        )
     packed = Packer(dataclasses.replace(schema, fields=tuple(outputs)), np.dtype(float), origin, {}).from_samples(
         samples
     )
-    copies = dataset[owners]
+    copies = dataset[segment_ids]
     for size, lengths in ((size, copies.sizes[size]) for size in schema.sizes):
         for number in np.flatnonzero((packed.sizes[size] != lengths) & (packed.counts([size]) + lengths > 0))[:1]:
             raise DataError(

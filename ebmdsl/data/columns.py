@@ -223,7 +223,7 @@ def _features(rows: Any, dtype: np.dtype[Any], complaint: _Complaint) -> Feature
             names.append(str(name))
             scales.append(scale)
             counts[element] += 1
-    owners = ops.owners(counts)
-    values = _reals(scales, dtype, lambda at, problem: complaint(owners[at], f"feature {names[at]!r} {problem}"))
+    segment_ids = ops.segment_ids(counts)
+    values = _reals(scales, dtype, lambda at, problem: complaint(segment_ids[at], f"feature {names[at]!r} {problem}"))
     coded = Coded.of(names)
     return FeatureRows(ops.starts(counts), coded.codes, None if (values == 1).all() else values, coded.values)

@@ -15,7 +15,7 @@ from ebmdsl import files
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.formats.by_suffix import FORMATS, format_of, pieces, suffix_of
-from ebmdsl.data.formats.piece import Piece
+from ebmdsl.data.formats.piece import FileChunk
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.joining import Origins, join
 from ebmdsl.data.packing import Packer
@@ -112,7 +112,7 @@ class _Files:
     packer: Packer
     reading: Reading
 
-    def __iter__(self) -> Iterator[tuple[Key, Piece]]:
+    def __iter__(self) -> Iterator[tuple[Key, FileChunk]]:
         for own in self.portions:
             for number, piece in enumerate(pieces(own.path, self.packer, self.reading, own.size)):
                 if number % own.step == own.first:
@@ -235,6 +235,11 @@ def shares_of(data: Shards | Dataset, count: int, are_remote: bool) -> list[Shar
 
 def packed(piece: Packable) -> Dataset:
     dataset = piece.pack()
-    if isinstance(piece, Piece) and (name := piece.start.packer.weights) and len(dataset) and dataset.weights is None:
+    if (
+        isinstance(piece, FileChunk)
+        and (name := piece.start.packer.weights)
+        and len(dataset)
+        and dataset.weights is None
+    ):
         raise DataError(f"{dataset.origin.prefix}there is no '{name}' for the weights; give a list, or --weights @FILE")
     return dataset

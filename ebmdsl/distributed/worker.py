@@ -22,7 +22,7 @@ from ebmdsl.distributed.store import Store
 from ebmdsl.errors import BackendError, EbmError, collecting_warnings
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.sparse import Pattern
 
 _VERSION = sys.modules["ebmdsl"].__version__
@@ -85,7 +85,7 @@ class Holder:
         with single_threaded_blas(), np.errstate(all="ignore"):
             return entry(self.store)
 
-    def _resolve(self, kind: str, detail: Any) -> ModelState | Point | Objective:
+    def _resolve(self, kind: str, detail: Any) -> ModelState | ParameterValues | Objective:
         model = self.store.model
         if kind == "model":
             return model
@@ -93,8 +93,8 @@ class Holder:
             patterns = {name: self.patterns[number] for name, (number, _) in detail.items()}
             values = {name: model._kernels.place(own) for name, (_, own) in detail.items()}
             if any(own.dtype == FLOAT64 for own in values.values()):  # the client's model may have moved to it
-                return Point(patterns, values, FLOAT64, model._kernels.in_float64)
-            return Point(patterns, values, model._dtype, model._kernels)
+                return ParameterValues(patterns, values, FLOAT64, model._kernels.in_float64)
+            return ParameterValues(patterns, values, model._dtype, model._kernels)
         if detail not in self._objectives:
             self._objectives[detail] = model._objective(model._loss(detail))
         return self._objectives[detail]
@@ -142,7 +142,7 @@ class Log:
             return "model", None
         if isinstance(value, Objective):
             return "objective", None if value.loss is self._declared_loss else value.loss.text
-        if isinstance(value, Point):
+        if isinstance(value, ParameterValues):
             return "point", {name: (self._number(value.patterns[name]), own) for name, own in value.values.items()}
         return None
 

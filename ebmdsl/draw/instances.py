@@ -12,7 +12,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.codegen.python import write_function
 from ebmdsl.compiler.ir.functions import ArrayFunction
 from ebmdsl.compiler.ir.lower import Lowering
-from ebmdsl.compiler.ir.tensor import Frame, Tensor
+from ebmdsl.compiler.ir.tensor import RaggedAxis, Tensor
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Term
@@ -66,7 +66,7 @@ def listing(term: Term, batch: Batch) -> Listing:
     lowering, fixed = Lowering(), list[Tensor]()
     b, sums = lowering.builder, {total.read for total in term.totals}
     wanted: list[tuple[str, list[bool]]] = []
-    outer: Frame | None = None
+    outer: RaggedAxis | None = None
     for own in (term, *(summand for total in term.totals for summand in total.summands)):
         context = lowering.instances(own.steps, own.rule.name, own.rule.span)
         assert context.frame is not None

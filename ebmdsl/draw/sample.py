@@ -18,7 +18,7 @@ from ebmdsl.errors import NumericError, UsageError, unknown_choice
 from ebmdsl.explain.anatomy import labelled_with
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
-from ebmdsl.inference.synthetic import made_up_labels
+from ebmdsl.inference.synthetic import synthetic_labels
 from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.block import Block
@@ -88,7 +88,9 @@ class Sample:
 
     def _assume_labels(self, but: set[Any]) -> None:
         """The `auto` domains that the sample does not fill get numbers for labels."""
-        for name, labels in () if self.vocabulary.is_learned else made_up_labels(self.schema, _ASSUMED_LABELS).items():
+        for name, labels in (
+            () if self.vocabulary.is_learned else synthetic_labels(self.schema, _ASSUMED_LABELS).items()
+        ):
             kinds = self.schema.domain(name).tags_of
             if (kinds or name) not in but:
                 self.vocabulary.learned_labels[name] = labels

@@ -13,7 +13,7 @@ from ebmdsl.inference.layout import Instances, Table
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.parameters import Gradient, Point
+from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
 
 class Anatomy:
@@ -59,7 +59,7 @@ class Anatomy:
             found.append((instances, energies))
         return found
 
-    def by_entry(self, point: Point) -> Array:
+    def by_entry(self, point: ParameterValues) -> Array:
         """Each entry of the parameters times the energy's slope along it: its share, where the energy is linear."""
         gradient = Gradient(point)
         for part, seeds in self._seeds:

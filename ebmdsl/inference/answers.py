@@ -98,7 +98,7 @@ def marginals_by_name(
     return results
 
 
-def require_room(layout: Layout, count: int) -> None:
+def require_answers_fit(layout: Layout, count: int) -> None:
     if count * max(layout.size, layout.batch.count) > _MOST_PATH_STEPS:
         raise UsageError(f"{count} answers a sample do not fit in memory; ask for fewer")
 

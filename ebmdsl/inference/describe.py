@@ -13,7 +13,7 @@ from ebmdsl.inference.continuous import describe as continuous
 from ebmdsl.inference.graph.describe import Judge, Verdict
 from ebmdsl.inference.lattice import describe as lattice
 from ebmdsl.inference.options import ESTIMATING, Inference
-from ebmdsl.inference.survey import ASSUMED_LABELS, Specimen
+from ebmdsl.inference.survey import ASSUMED_LABELS, ProbeBatch
 from ebmdsl.program.program import ENERGY, Program, Query, Term
 from ebmdsl.program.schema import Field
 
@@ -30,8 +30,8 @@ def describe(
     program: Program,
     obstacle: str | None,
     inference: Inference,
-    specimens: Callable[[], Iterator[Specimen]],
-    is_made_up: bool,
+    probe_batches: Callable[[], Iterator[ProbeBatch]],
+    is_synthetic: bool,
 ) -> str:
     """`obstacle` says why the graph is no chain."""
     fields = graph.schema.with_role("output", "latent")
@@ -43,16 +43,16 @@ def describe(
         lines += ["", *lattice.describe_plan(graph.lattice, program, inference)]
         return "\n".join(lines + _loss(program, lambda query: lattice.describe_query(program, inference, query)))
     if graph.schema.continuous:
-        plan = continuous.ContinuousPlan(program, inference, specimens())
+        plan = continuous.ContinuousPlan(program, inference, probe_batches())
         lines += ["", "Energy", *_energy(program, iter(())), "", *plan.lines()]
         return "\n".join(lines + _loss(program, plan.query))
-    deciders = [term.rule for term in graph.terms if is_made_up and not term.is_structural]
+    deciders = [term.rule for term in graph.terms if is_synthetic and not term.is_structural]
     sizes = [size for size in graph.schema.sizes if any(size in (*f.shape, f.values) for f in fields)]
-    judge = Judge((lambda: iter(())) if deciders else specimens, sizes, inference)
+    judge = Judge((lambda: iter(())) if deciders else probe_batches, sizes, inference)
     is_chain = obstacle is None and inference.tries_exact
     with np.errstate(all="ignore"):
-        lines += ["", "Energy", *_energy(program, specimens() if obstacle else iter(()))]
-        if is_made_up and not sizes and not (is_chain and graph.schema.is_open):
+        lines += ["", "Energy", *_energy(program, probe_batches() if obstacle else iter(()))]
+        if is_synthetic and not sizes and not (is_chain and graph.schema.is_open):
             lines += _evaluations(judge.verdict((program.energy,)))
         if is_chain:
             lines += ["", *_chain(program)]
@@ -61,7 +61,7 @@ def describe(
             lines += [
                 f"  The data decides it, through {rule}, so each sample gets its own plan." for rule in deciders[:1]
             ]
-            if is_made_up and not deciders and any("training" in _values(graph, field) for field in fields):
+            if is_synthetic and not deciders and any("training" in _values(graph, field) for field in fields):
                 lines.append(
                     f"  Until training, the figures below take an auto domain to have {ASSUMED_LABELS} values."
                 )
@@ -84,12 +84,12 @@ def _loss(program: Program, method: Callable[[Query], str]) -> list[str]:
     )
 
 
-def _energy(program: Program, specimens: Iterator[Specimen]) -> list[str]:
+def _energy(program: Program, probe_batches: Iterator[ProbeBatch]) -> list[str]:
     terms = program.energy.terms
     forms: Sequence[str | None] = [None] * len(terms)
     with contextlib.suppress(EbmError):  # a made-up sample need not suit the model
-        for specimen in itertools.islice(specimens, 1):
-            forms = specimen.forms(program.energy)
+        for probe_batch in itertools.islice(probe_batches, 1):
+            forms = probe_batch.forms(program.energy)
     by_rule = itertools.groupby(zip(terms, forms, strict=True), lambda pair: pair[0].rule)
     on_chain = program.energy.on_chain
     lines = [f"  {rule}: {', plus '.join(dict.fromkeys(_table(*p, on_chain) for p in own))}" for rule, own in by_rule]

@@ -12,11 +12,11 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference import diagnostics
-from ebmdsl.inference.answers import most_outputs, require_room
+from ebmdsl.inference.answers import most_outputs, require_answers_fit
 from ebmdsl.inference.chain.solver import ChainAssembly, ChainSolver, is_worth_padding
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Seeds
 from ebmdsl.program.program import Query
 
@@ -58,7 +58,7 @@ class DiscreteProblem(Problem):
             self._assemblies[key] = GraphAssembly(self.layout, self.terms, self.tables)
         return GraphSolver(self._assemblies[key], self.tables)
 
-    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         if query.over != "samples" and self.is_chain:
             return self.solver.reduce(query.over, query.beta, differentiable)
         if query.over != "samples":
@@ -66,11 +66,11 @@ class DiscreteProblem(Problem):
 
         def walked(labels: Array | None) -> Array:
             if labels is None or not query.persistent or not self._is_configuration(labels):
-                (start,) = self.solver.draw("truth", 1, 1, [chance.random] * self.layout.batch.count)
+                (start,) = self.solver.draw("truth", 1, 1, [random_state.random] * self.layout.batch.count)
                 labels = self.require_possible(start, "truth").labels
-            return self.graph.walk(labels, query.steps, chance.random)
+            return self.graph.walk(labels, query.steps, random_state.random)
 
-        return self.solver.score(chance.draw(query, walked))
+        return self.solver.score(random_state.draw(query, walked))
 
     def _is_configuration(self, labels: Any) -> bool:
         counts = self.layout.counts
@@ -90,7 +90,7 @@ class DiscreteProblem(Problem):
         return self.require_possible(outcome, over, only_if_proven=True)
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
-        require_room(self.layout, count := min(count, most_outputs(self.layout)))
+        require_answers_fit(self.layout, count := min(count, most_outputs(self.layout)))
         if np.all(self.layout.is_output):
             return self.solver.best(over, count)
         # A chain's own list would hold paths that differ only in their latents.

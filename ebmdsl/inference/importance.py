@@ -14,7 +14,7 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Chance
+from ebmdsl.inference.problem import RandomState
 from ebmdsl.inference.tables import Evaluated, Pointwise, Seeds
 from ebmdsl.program.program import Query, Tables, Term
 
@@ -63,7 +63,7 @@ class SampledProblem(DiscreteProblem):
             )  # never run
             counts = [batch.data.counts(whole.fields[name].shape) for name in candidates]
             terms = [
-                Instances(term, ops.owners(own), [ops.ordinals(own)])
+                Instances(term, ops.segment_ids(own), [ops.ordinals(own)])
                 for term, own in zip(source.terms, counts, strict=True)
             ]
             kept["candidates"] = whole.with_candidates(dict.fromkeys(candidates, count)), source, terms, {}
@@ -74,14 +74,14 @@ class SampledProblem(DiscreteProblem):
         self._by_beta: dict[float, DiscreteProblem] = {}
         self._solvers: dict[int, DiscreteProblem] = {}
 
-    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         if (beta := query.beta) not in self._by_beta:
             scaled = (np.where(own < np.inf, own / beta, np.inf) for own in self._penalties.values())
             weights = Evaluated(
                 self._source, self._terms, [Table(self.layout.batch.real(own)) for own in scaled], lambda *_: []
             )
             self._by_beta[beta] = DiscreteProblem(self.layout, self._assemblies, [*self._parts, (weights, 1.0)])
-        outcome = self._by_beta[beta].ask(query, differentiable, chance)
+        outcome = self._by_beta[beta].ask(query, differentiable, random_state)
         self._solvers[id(outcome)] = self._by_beta[beta]
         is_drawn = np.zeros(self.layout.size, bool)
         for name in self._penalties:

@@ -114,7 +114,7 @@ class Layout:
         if self._is_one_row:
             return np.arange(self.size)
         counts = data.counts(field.shape)
-        element, sample = ops.ordinals(counts), ops.owners(counts)
+        element, sample = ops.ordinals(counts), ops.segment_ids(counts)
         if axis is not None and not _runs_along_last(field, axis):  # the linked axis must run fastest
             length, inner = (data.counts([field.shape[axis]])[sample], data.counts(field.shape[axis + 1 :])[sample])
             outer, last = np.divmod(element, inner)

@@ -13,7 +13,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import EbmError
 from ebmdsl.inference.latents import LatentPlan
-from ebmdsl.inference.survey import ASSUMED_LABELS, Specimen, made_up
+from ebmdsl.inference.survey import ASSUMED_LABELS, ProbeBatch, synthetic_batches
 from ebmdsl.program.program import ENERGY, Loss, Program
 from ebmdsl.program.schema import Field
 
@@ -60,7 +60,7 @@ def _obstacle(graph: Graph, program: Program, vocabulary: Vocabulary, as_batch: 
         if not term.is_structural and _may_widen(term, schema.with_role("output")):
             return f"the data decides the graph, through {term.rule}, so summing them out may be approximate"
     with np.errstate(all="ignore"):
-        return _cost_obstacle(program, made_up(program, vocabulary, as_batch, _SIZES))
+        return _cost_obstacle(program, synthetic_batches(program, vocabulary, as_batch, _SIZES))
 
 
 def _configurations(field: Field, vocabulary: Vocabulary) -> float:
@@ -86,18 +86,18 @@ def _may_widen(term: Term, outputs: Sequence[Field]) -> bool:
     return len(others) > 1
 
 
-def _cost_obstacle(program: Program, specimens: Iterator[Specimen]) -> str | None:
+def _cost_obstacle(program: Program, probe_batches: Iterator[ProbeBatch]) -> str | None:
     """From the plans for elimination with the outputs last, on made-up samples of growing size."""
     widths: list[int] = []
     with contextlib.suppress(EbmError):  # a made-up sample need not suit the model
-        for specimen in specimens:
+        for probe_batch in probe_batches:
             try:
-                joint, summed = (specimen.survey([program.energy], "all", sums) for sums in (False, True))
+                joint, summed = (probe_batch.survey([program.energy], "all", sums) for sums in (False, True))
             except EbmError:
                 continue
             if not summed.fitting or summed.plan.steps > max(_CHEAP_STEPS, _MOST_SLOWDOWN * joint.plan.steps):
                 return "summing them out ties too many variables together"
-            widths += [summed.plan.width] * (2 if specimen.size is None else 1)
+            widths += [summed.plan.width] * (2 if probe_batch.size is None else 1)
     if len(widths) < 2:
         return "no made-up sample shows what summing them out would cost"
     return "the cost of summing them out grows exponentially with the sizes" if widths[-1] > widths[-2] else None

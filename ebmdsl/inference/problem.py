@@ -36,7 +36,7 @@ class Solver(Protocol):
         """Adds to what the problem's `table_gradients` returns."""
 
 
-class Chance:
+class RandomState:
     """A block's random numbers, and what its sampled queries carry from one evaluation to the next."""
 
     def __init__(self, *seeds: int) -> None:
@@ -73,7 +73,7 @@ class Problem(abc.ABC):
     def solver(self) -> Solver: ...
 
     @abc.abstractmethod
-    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         """A query of a loss."""
 
     @property

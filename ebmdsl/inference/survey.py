@@ -17,10 +17,10 @@ from ebmdsl.inference.graph import exact
 from ebmdsl.inference.graph.kernels.interface import Elimination
 from ebmdsl.inference.graph.solver import GraphAssembly, GraphSolver
 from ebmdsl.inference.graph.table_forms import form_of
-from ebmdsl.inference.synthetic import made_up_labels, made_up_sample
+from ebmdsl.inference.synthetic import synthetic_labels, synthetic_sample
 from ebmdsl.program.program import Program, Tables
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
 ASSUMED_LABELS = 10  # of an `auto` domain, before training
 _SIZES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
@@ -46,11 +46,11 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Specimen:
+class ProbeBatch:
     """Samples, with parameters at which to evaluate their tables."""
 
     blocks: Sequence[Block]
-    point: Point
+    point: ParameterValues
     size: int | None = None  # of all sizes, if it is made up
 
     def survey(self, sources: Sequence[Tables], over: Over, sums_latents: bool = False) -> Survey:
@@ -82,9 +82,9 @@ class Specimen:
         return [form_of(table.values) if term.shared and not term.sums else None for term, table in pairs]
 
 
-def made_up(
+def synthetic_batches(
     program: Program, known: Vocabulary, as_batch: Callable[[Dataset, Vocabulary], Batch], sizes: Sequence[int] = _SIZES
-) -> Iterator[Specimen]:
+) -> Iterator[ProbeBatch]:
     """One sample with every label given, at growing sizes. The parameters are random, so no table is flat."""
     schema = program.schema
     is_growing = any(isinstance(n, str) for f in schema.with_role("output", "latent") for n in f.shape)
@@ -98,11 +98,11 @@ def made_up(
             return
         vocabulary = known
         if not known.is_learned:
-            vocabulary = Vocabulary(schema, made_up_labels(schema, ASSUMED_LABELS))
-        sample = made_up_sample(schema, size, vocabulary)
+            vocabulary = Vocabulary(schema, synthetic_labels(schema, ASSUMED_LABELS))
+        sample = synthetic_sample(schema, size, vocabulary)
         batch = encode(program, as_batch(Packer(schema, np.dtype(float), Origin(), {}).pack([sample]), vocabulary))
         params, random = Parameters(vocabulary, batch.dtype), np.random.default_rng(0)
         for name in params:
             pattern, values = params.stored(name)
             params.store(name, pattern, random.uniform(0.5, 1.5, values.shape))
-        yield Specimen([Block(program, batch)], params.point(batch.kernels), size if is_growing else None)
+        yield ProbeBatch([Block(program, batch)], params.point(batch.kernels), size if is_growing else None)

@@ -9,12 +9,12 @@ from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.program.schema import Field, Label, Schema, tags_for
 
 
-def made_up_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
+def synthetic_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
     """Numbers for each `auto` domain, and the tags that spans of those have."""
     return {d.name: tags_for(range(count)) if d.tags_of else range(count) for d in schema.domains if d.values is None}
 
 
-def made_up_sample(
+def synthetic_sample(
     schema: Schema, size: int, vocabulary: Vocabulary, random: np.random.Generator | None = None
 ) -> dict[str, Any]:
     """Every size is `size`, and every label is given. Without `random`, each value is the plainest there is."""

@@ -11,7 +11,7 @@ from ebmdsl.backends.arrays import as_array, sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.learn.state import State, like, require
 from ebmdsl.program.schema import Schema
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 # Curvature grows with the size of an input, which would call for stronger powers. But inputs come together, and steps
 # so uneven stray into directions that only the regularizer corrects. These mild ones take the fewest iterations.
@@ -57,7 +57,7 @@ class Shapes:
     is_small: bool = False  # enough for its whole Hessian to be measured
 
     @staticmethod
-    def of(schema: Schema, point: Point, frozen: Sequence[str], is_scaled: bool) -> "Shapes":
+    def of(schema: Schema, point: ParameterValues, frozen: Sequence[str], is_scaled: bool) -> "Shapes":
         names = {field.name for field in schema.fields if field.kind == "features"}
         domains = {domain.name: len(domain.values) for domain in schema.domains if domain.values is not None}
         labels = next((domains.get(str(field.values), field.values) for field in schema.discrete), None)

@@ -18,12 +18,12 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.digest import digest_of_samples
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.learn.metrics import Judge, Tally, require_labelled
+from ebmdsl.learn.metrics import ShardScorer, Tally, require_labelled
 from ebmdsl.program.program import Program
 from ebmdsl.runtime.block import Block, split_into_blocks
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Census, OnceEach, Prepared
 
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ class Samples(ABC):
     def ask(self, job: Job[Result]) -> list[Result]:
         """A result from each holder, always in the same order."""
 
-    def evaluate(self, objective: Objective, point: Point, scale: float) -> tuple[float, Array]:
+    def evaluate(self, objective: Objective, point: ParameterValues, scale: float) -> tuple[float, Array]:
         """`scale` times the weighted sum of the losses, plus the regularizer; and the gradient of that."""
         return objective.regularized(self.ask(functools.partial(_add_up, objective, point, scale)), point)
 
@@ -51,11 +51,11 @@ class Samples(ABC):
         numbers, values = map(np.concatenate, zip(*parts, strict=True))
         return values if len(parts) == 1 else values[np.argsort(numbers)]
 
-    def weighted_losses(self, objective: Objective, point: Point) -> Array:
+    def weighted_losses(self, objective: Objective, point: ParameterValues) -> Array:
         return self.each(functools.partial(_weighted_losses, objective, point))
 
 
-def mean_objective(parts: Sequence[Samples], objective: Objective, point: Point) -> float:
+def mean_objective(parts: Sequence[Samples], objective: Objective, point: ParameterValues) -> float:
     sums = [own for part in parts for own in part.ask(functools.partial(_loss_and_weight, objective, point))]
     loss, weight = np.sum(sums, axis=0)
     with np.errstate(all="ignore"):
@@ -93,7 +93,7 @@ class Corpus(Samples):
     def digest(self, dtype: np.dtype[Any]) -> int:
         """The same for the same samples, however they are held."""
 
-    def figures(self, judge: Judge) -> dict[str, Any]:
+    def figures(self, judge: ShardScorer) -> dict[str, Any]:
         require_labelled(self.census, self.prefix)
         return sum(self.ask(functools.partial(_tally, judge)), Tally()).figures(self.prefix, self.warn_once)
 
@@ -105,7 +105,7 @@ class OneShard(Samples):
     def ask(self, job: Job[Result]) -> list[Result]:
         return [job([self._shard], self._threads)]
 
-    def evaluate(self, objective: Objective, point: Point, scale: float) -> tuple[float, Array]:
+    def evaluate(self, objective: Objective, point: ParameterValues, scale: float) -> tuple[float, Array]:
         result = objective.evaluate(self._shard.blocks, point, scale)  # which finds the regularizer alongside
         return result.value, result.gradient
 
@@ -152,7 +152,7 @@ def step_blocks(program: Program, batch: Batch, threads: int) -> list[Block]:
 
 
 def _add_up(
-    objective: Objective, point: Point, scale: float, shards: Iterable[Prepared], threads: int
+    objective: Objective, point: ParameterValues, scale: float, shards: Iterable[Prepared], threads: int
 ) -> tuple[float, Array]:
     return objective.add_up((shard.blocks for shard in shards), point, scale)
 
@@ -163,12 +163,12 @@ def _measured(
     return [(shard.batch.data.numbers.copy(), measure(shard, threads)) for shard in shards]
 
 
-def _weighted_losses(objective: Objective, point: Point, shard: Prepared, threads: int) -> Array:
+def _weighted_losses(objective: Objective, point: ParameterValues, shard: Prepared, threads: int) -> Array:
     return np.asarray(objective.losses(shard.blocks, point, strict=True) * shard.batch.data.weight_of_each)
 
 
 def _loss_and_weight(
-    objective: Objective, point: Point, shards: Iterable[Prepared], threads: int
+    objective: Objective, point: ParameterValues, shards: Iterable[Prepared], threads: int
 ) -> tuple[float, float]:
     loss = weight = 0.0
     for shard in shards:
@@ -177,5 +177,5 @@ def _loss_and_weight(
     return loss, weight
 
 
-def _tally(judge: Judge, shards: Iterable[Prepared], threads: int) -> Tally:
+def _tally(judge: ShardScorer, shards: Iterable[Prepared], threads: int) -> Tally:
     return sum((judge(shard, threads) for shard in shards), Tally())

@@ -20,13 +20,13 @@ from ebmdsl.errors import warn
 from ebmdsl.learn import preparation
 from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype, stored_model
 from ebmdsl.learn.corpus import Corpus
-from ebmdsl.learn.metrics import Judge
+from ebmdsl.learn.metrics import ShardScorer
 from ebmdsl.learn.settings import Pairing, Settings
 from ebmdsl.learn.train import Record, Trainer
 from ebmdsl.learn.warm_start import Weights, copy_parameters, inherit_vocabulary
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.model_state import ModelState
-from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 _RECORDED = ("seed", "patience", "frozen", "average", "tolerance", "learning_rate", "batch_size", "rate_schedule")
@@ -151,13 +151,13 @@ class Fitting:
         options |= {name: np.asarray(value).tolist() for name, value in given.items() if value is not None}
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
-            def adopt(point: Point, history: Sequence[Record]) -> None:
+            def adopt(point: ParameterValues, history: Sequence[Record]) -> None:
                 model._params.move_to(point)
                 keep({"options": options, "history": history})
 
-            def wants_to_stop(point: Point, history: Sequence[Record]) -> bool:
+            def wants_to_stop(point: ParameterValues, history: Sequence[Record]) -> bool:
                 if self.held_out is not None:
-                    history[-1]["valid"] = self.held_out.figures(Judge(objective, point, latent_beta))
+                    history[-1]["valid"] = self.held_out.figures(ShardScorer(objective, point, latent_beta))
                 self.has_trained = True
                 show(history)
                 return bool(callback and callback(history[-1]))

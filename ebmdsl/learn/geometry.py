@@ -13,7 +13,7 @@ from ebmdsl.learn.scaling.places import Places
 from ebmdsl.learn.scaling.standardise import Standardiser
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
 
 class Geometry:
@@ -24,7 +24,7 @@ class Geometry:
         pairing: Pairing,
         objective: Objective,
         data: Corpus,
-        point: Point,
+        point: ParameterValues,
         vocabulary: Vocabulary,
         frozen: Sequence[str],
         standardises: bool,
@@ -44,7 +44,7 @@ class Geometry:
             return IDENTITY
         return self._standardiser.scaling(self.penalty, True, is_pinned).coordinates
 
-    def first_point(self, params: Parameters, point: Point, seed: int) -> Point:
+    def first_point(self, params: Parameters, point: ParameterValues, seed: int) -> ParameterValues:
         """Where a run begins, given the present parameters."""
         if self.scaling.coordinates:
             free = [own for own in self._graph.schema.parameters if own.name not in self._frozen]

@@ -11,7 +11,7 @@ from ebmdsl.errors import ImpossibleError
 from ebmdsl.inference.outcome import Exactness
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Cases
 
 # What a sample guesses if its lattice has no path. It equals no label that is given.
@@ -26,7 +26,7 @@ class Guesses:
     pathless: Cases
 
 
-def guesses_of(block: Block, point: Point, outputs: Sequence[Field], latent_beta: float) -> Guesses:
+def guesses_of(block: Block, point: ParameterValues, outputs: Sequence[Field], latent_beta: float) -> Guesses:
     problem = block.energy(point, latent_beta)
     try:
         outcome = problem.predict("all", latent_beta)
@@ -41,7 +41,7 @@ def guesses_of(block: Block, point: Point, outputs: Sequence[Field], latent_beta
 
 
 def _around_the_pathless(
-    block: Block, has_path: Array, point: Point, outputs: Sequence[Field], latent_beta: float
+    block: Block, has_path: Array, point: ParameterValues, outputs: Sequence[Field], latent_beta: float
 ) -> Guesses:
     data, kept, exactness = block.batch.data, np.flatnonzero(has_path), Exactness()
     masks = [np.repeat(has_path, data.counts(field.shape)) for field in outputs if not field.is_sequence]

@@ -7,7 +7,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.semiring import soft_minimum
 from ebmdsl.data.batch import Batch
 from ebmdsl.program.program import ENERGY, Loss, Query
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 _MAGNITUDES = np.geomspace(1e-2, 1e3, 16)
 _ENERGIES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
@@ -17,7 +17,7 @@ _ZERO = len(_MAGNITUDES)
 class LossShape:
     """`sample` is a batch of one, for a loss that reads sizes or inputs."""
 
-    def __init__(self, loss: Loss, sample: Batch, point: Point) -> None:
+    def __init__(self, loss: Loss, sample: Batch, point: ParameterValues) -> None:
         right, offending = (axis.reshape(-1) for axis in np.meshgrid(_ENERGIES, _ENERGIES, indexing="ij"))
         (values,), _ = loss.stage(sample)[1](point, *(_value(query, right, offending) for query in loss.queries))
         self._table = np.broadcast_to(values, right.shape).reshape(len(_ENERGIES), -1)  # [right, offending]

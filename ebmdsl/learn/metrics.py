@@ -21,7 +21,7 @@ from ebmdsl.learn.span_tags import Scheme, Span
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared, added
 
 # Where a smaller share of the given spans is well formed, the tags follow other rules, such as IOB1's.
@@ -122,11 +122,11 @@ def _f1(sums: Mapping[str, float], name: str) -> float:
 
 
 @dataclass(frozen=True)
-class Judge:
+class ShardScorer:
     """Predicts a shard, and compares the answers with its labels."""
 
     objective: Objective | None
-    point: Point
+    point: ParameterValues
     latent_beta: float = math.inf  # at which latents are summed out; inf minimises them
     per_label: bool = False
     per_output: bool = False
@@ -190,7 +190,7 @@ def _names(tags: Coded) -> Array:
     return np.asarray(np.array(list(map(str, tags.values)), str)[tags.codes.reshape(-1)])
 
 
-def _losses(prepared: Prepared, point: Point, objective: Objective) -> Tally:
+def _losses(prepared: Prepared, point: ParameterValues, objective: Objective) -> Tally:
     try:
         losses = objective.losses(prepared.blocks, point, strict=False)
     except NumericError as error:

@@ -15,10 +15,10 @@ from ebmdsl.learn.corpus import Corpus, Job, Result, Samples
 from ebmdsl.learn.state import Resumable, State
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.device_memory import with_room
-from ebmdsl.runtime.moving import MovingPoint, Places, SparseGradient
+from ebmdsl.runtime.device_memory import retry_on_oom
+from ebmdsl.runtime.moving import MutableParameterValues, Places, SparseGradient
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 
@@ -66,16 +66,16 @@ def _with_chances(
     held = list(shards)  # a minibatch is small
     for key, block in blocks().items():
         if key in chances:
-            block.chance.restore(queries, chances[key])
+            block.random_state.restore(queries, chances[key])
     result = job(held, threads)
-    return result, {key: block.chance.state(queries) for key, block in blocks().items()}
+    return result, {key: block.random_state.state(queries) for key, block in blocks().items()}
 
 
 def _nothing(shards: Iterable[Prepared], threads: int) -> None:
     pass
 
 
-def free_places(point: Point, frozen: Sequence[str]) -> Places:
+def free_places(point: ParameterValues, frozen: Sequence[str]) -> Places:
     if not frozen:
         return slice(None)
     arange = point.kernels.arrays.arange
@@ -89,9 +89,14 @@ class Walker:
     """
 
     def __init__(
-        self, objective: Objective, start: Point, frozen: Sequence[str], is_sparse: bool, squares: Array | None = None
+        self,
+        objective: Objective,
+        start: ParameterValues,
+        frozen: Sequence[str],
+        is_sparse: bool,
+        squares: Array | None = None,
     ) -> None:
-        self.objective, self.point, self.free = objective, MovingPoint(start), free_places(start, frozen)
+        self.objective, self.point, self.free = objective, MutableParameterValues(start), free_places(start, frozen)
         self.is_sparse = is_sparse
         self._sparse = _SparseJob(objective, self.point, frozen) if is_sparse else None
         self._decay = None if squares is None else 2 * squares
@@ -114,7 +119,7 @@ class Walker:
 
 
 class _SparseJob:
-    def __init__(self, objective: Objective, point: Point, frozen: Sequence[str]) -> None:
+    def __init__(self, objective: Objective, point: ParameterValues, frozen: Sequence[str]) -> None:
         self._objective, self._point, self._frozen = objective, point, frozen
         self._spare: SparseGradient | None = None
 
@@ -131,7 +136,7 @@ class _SparseJob:
             self._spare = gradient
             return value, places, values
 
-        return with_room(blocks, attempt)
+        return retry_on_oom(blocks, attempt)
 
 
 def _sum_of_sparse(parts: Sequence[tuple[float, Array, Array]]) -> tuple[float, Array, Array]:

@@ -20,7 +20,7 @@ from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like
 from ebmdsl.program.program import Program
 from ebmdsl.runtime.objective import Objective, require_weight
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 # A stochastic run makes at least this many epochs, and more where that gives too few steps.
 _EPOCHS, _STEPS, _MOST_EPOCHS = 20, 2000, 500
@@ -36,7 +36,13 @@ _Epochs = Iterator[tuple[Array, Record]]
 
 class Optimiser:
     def __init__(
-        self, program: Program, objective: Objective, data: Corpus, start: Point, settings: Settings, geometry: Geometry
+        self,
+        program: Program,
+        objective: Objective,
+        data: Corpus,
+        start: ParameterValues,
+        settings: Settings,
+        geometry: Geometry,
     ) -> None:
         self._program, self._objective, self._data, self._start = program, objective, data, start
         self._geometry, self._penalty = geometry, geometry.penalty
@@ -92,7 +98,7 @@ class Optimiser:
         self._use(minimiser, state)
         return ((parameters(u), {"optimizer": self.name, "objective": value}) for u, value in minimiser)
 
-    def _quasi_newton(self, start: Point) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
+    def _quasi_newton(self, start: ParameterValues) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
         """A minimiser over the coordinates of the free entries, and the map from those to all the parameters."""
         whole, free, kinks = start.vector(), free_places(start, self._settings.frozen), self._penalty.absolute
         coordinates = self._geometry.evened(None if kinks is None else kinks > 0).at(free)
@@ -119,7 +125,7 @@ class Optimiser:
         tolerance = self._settings.tolerance or lbfgs.TOLERANCE
         return lbfgs.Minimiser(evaluate, first, kinks, tolerance, shapes, self._objective.threads), parameters
 
-    def missed_gain(self, point: Point, epochs: int) -> float:
+    def missed_gain(self, point: ParameterValues, epochs: int) -> float:
         """After the last epoch: by how much the objective could still fall from this point, as far as a brief look
         shows. That takes a tenth as many passes over the data as the run, or a few."""
         if self._successor:

@@ -8,7 +8,7 @@ from ebmdsl.backends.arrays import sent_to
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 _NEAR_ZERO = 1e-15
 # Of a loss along the weight of a standardised column.
@@ -32,7 +32,7 @@ class Penalty:
         return kinks + (0.0 if square is None else 2 * square / _USUAL_CURVATURE)
 
     @staticmethod
-    def of(objective: Objective, point: Point) -> "Penalty":
+    def of(objective: Objective, point: ParameterValues) -> "Penalty":
         ones = np.ones_like(point.vector())
         if objective.regularizer is None:
             return Penalty(None, 0 * ones)

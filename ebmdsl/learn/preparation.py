@@ -15,7 +15,7 @@ from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.sparse import EntryCollector, union
 
@@ -52,7 +52,9 @@ def _free_parameters(pairing: Pairing, frozen: Sequence[str]) -> list[str]:
     return [parameter.name for parameter in pairing.graph.schema.parameters if parameter.name not in frozen]
 
 
-def require_labels(data: Corpus, pairing: Pairing, objective: Objective, point: Point, frozen: Sequence[str]) -> None:
+def require_labels(
+    data: Corpus, pairing: Pairing, objective: Objective, point: ParameterValues, frozen: Sequence[str]
+) -> None:
     """Warns of an output that no sample labels. Raises a DataError if none does, and the loss needs them."""
     census, queries = data.census, pairing.loss.queries
     if all(query.over == "all" for query in queries) and not pairing.formula.costs:
@@ -70,7 +72,7 @@ def require_labels(data: Corpus, pairing: Pairing, objective: Objective, point: 
         warn(f"{data.prefix}{census.unlabelled_outputs}, which training therefore takes as latent{census.unread_hint}")
 
 
-def _is_constant(data: Corpus, objective: Objective, point: Point) -> bool:
+def _is_constant(data: Corpus, objective: Objective, point: ParameterValues) -> bool:
     """Whether no sample's loss moves with the parameters, as in a model that is normalised over its outputs alone."""
     vector = point.vector()
     noise = sent_to(vector, np.random.default_rng(0).normal(0, 0.5, len(vector)).astype(vector.dtype))
@@ -90,7 +92,7 @@ def add_sparse_entries(
             params.add_entries(name, [keys for part in parts for keys in part[name]], seed)
 
 
-def _entries_read(point: Point, shards: Iterable[Prepared], threads: int) -> dict[str, list[Array]]:
+def _entries_read(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> dict[str, list[Array]]:
     collector = EntryCollector(point.patterns)
     for shard in shards:
         each_block(lambda block: block.note_sparse_reads(point, collector), shard.blocks, threads)
@@ -100,11 +102,11 @@ def _entries_read(point: Point, shards: Iterable[Prepared], threads: int) -> dic
     return collector.keys
 
 
-def require_possible_labels(data: Samples, point: Point) -> None:
+def require_possible_labels(data: Samples, point: ParameterValues) -> None:
     data.ask(functools.partial(_check_labels, point))
 
 
-def _check_labels(point: Point, shards: Iterable[Prepared], threads: int) -> None:
+def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> None:
     def check(block: Block) -> None:
         problem = block.energy(point, beta=1)  # only inf matters, so near ties need no more digits
         try:
@@ -117,7 +119,7 @@ def _check_labels(point: Point, shards: Iterable[Prepared], threads: int) -> Non
         each_block(check, shard.blocks, threads)
 
 
-def possible_places(data: Corpus, point: Point) -> Array | None:
+def possible_places(data: Corpus, point: ParameterValues) -> Array | None:
     """Those of the samples whose labels are allowed, with a warning; None if all are, or none (training names one)."""
     is_lost = data.each(functools.partial(_are_forbidden, point))
     if is_lost.all() or not is_lost.any():
@@ -127,7 +129,7 @@ def possible_places(data: Corpus, point: Point) -> Array | None:
     return np.flatnonzero(~is_lost)
 
 
-def _are_forbidden(point: Point, shard: Prepared, threads: int) -> Array:
+def _are_forbidden(point: ParameterValues, shard: Prepared, threads: int) -> Array:
     parts = each_block(
         lambda block: block.energy(point, beta=1).solver.reduce("truth", math.inf).values, shard.blocks, threads
     )

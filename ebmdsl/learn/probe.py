@@ -13,12 +13,12 @@ from ebmdsl.data.encoding import encode
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, ImpossibleError
 from ebmdsl.inference.answers import answers
-from ebmdsl.inference.synthetic import made_up_labels, made_up_sample
+from ebmdsl.inference.synthetic import synthetic_labels, synthetic_sample
 from ebmdsl.learn import preparation
 from ebmdsl.learn.corpus import OneShard
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.parameters import Parameters, Point
+from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 _SAMPLES, _AUTO_LABELS = 4, 3
@@ -37,7 +37,7 @@ class Probe:
         self._model, self.random = model, np.random.default_rng(0)
         schema = model._program.schema
         if data is None:
-            self.vocabulary = Vocabulary(schema, made_up_labels(schema, _AUTO_LABELS))
+            self.vocabulary = Vocabulary(schema, synthetic_labels(schema, _AUTO_LABELS))
             self.params = Parameters(self.vocabulary, model._dtype)
             if not schema.is_open:  # its present values have the right shapes
                 self.params = model.params.with_vocabulary(self.vocabulary)
@@ -54,12 +54,12 @@ class Probe:
         if model._program.sparse_reads:
             mixed = OneShard(Prepared({}, self.mixed.batch, [self.mixed]), 1)
             preparation.add_sparse_entries(self.params, mixed, model._kernels, seed=0)
-        self.start: Point = self.params.point(model._kernels)
+        self.start: ParameterValues = self.params.point(model._kernels)
 
     def _block(self, data: Any) -> Block:
         model = self._model
         block = Block(model._program, encode(model._program, model._batch(model.read(data), self.vocabulary)))
-        block.chance.repeats = True
+        block.random_state.repeats = True
         return block
 
     def _made_up(self) -> Sequence[dict[str, Any]]:
@@ -72,7 +72,7 @@ class Probe:
         schema = self.vocabulary.schema
         if any(math.prod(size if isinstance(n, str) else n for n in f.shape) > _MOST_ELEMENTS for f in schema.fields):
             raise DataError("this model's samples are too large to make up")
-        samples = [made_up_sample(schema, size, self.vocabulary, self.random) for _ in range(_SAMPLES)]
+        samples = [synthetic_sample(schema, size, self.vocabulary, self.random) for _ in range(_SAMPLES)]
         block = self._block(samples)
         with np.errstate(all="ignore"):
             problem = block.energy(self.near(self.params.point(self._model._kernels), 0.1))
@@ -80,6 +80,6 @@ class Probe:
         by_sample = zip(*(answers(block.layout, problem.require_possible(draw, "all")) for draw in draws), strict=True)
         return [sample | labels for sample, own in zip(samples, by_sample, strict=True) for labels in own]
 
-    def near(self, point: Point, deviation: float) -> Point:
+    def near(self, point: ParameterValues, deviation: float) -> ParameterValues:
         vector = point.vector()
         return point.at(vector + sent_to(vector, self.random.normal(0, deviation, len(vector)).astype(vector.dtype)))

@@ -8,13 +8,13 @@ from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.learn.scaling.builder import Scaling
 from ebmdsl.program.schema import Parameter
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 # On standardised data a starting value is about this large. One within the factor of that suits the data already.
 _USUAL_SIZE, _SUITABLE_FACTOR = 0.5, 15
 
 
-def scaled_start(point: Point, untouched: Collection[Parameter], scaling: Scaling) -> Point:
+def scaled_start(point: ParameterValues, untouched: Collection[Parameter], scaling: Scaling) -> ParameterValues:
     """Takes the values of the `untouched` parameters as meant for standardised data, and converts them."""
     units, origin = scaling.coordinates.units, scaling.origin
     if units is None or origin is None:
@@ -40,7 +40,7 @@ def _suits_the_data(values: Array, units: Array, origin: Array) -> bool:
     return bool(on_the_data < max(as_written, np.log(_SUITABLE_FACTOR)))
 
 
-def with_noise(point: Point, deviations: Mapping[str, float], scaling: Scaling, seed: int) -> Point:
+def with_noise(point: ParameterValues, deviations: Mapping[str, float], scaling: Scaling, seed: int) -> ParameterValues:
     """Adds normal noise to some parameters, with deviations that are meant for standardised data."""
     if not deviations:
         return point

@@ -16,7 +16,7 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.scaling.places import Places
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 # The noise changes a factor's energy by about this much. Much less would leave the run on the plateau around a saddle.
@@ -27,7 +27,7 @@ _Axis = tuple[str, int]  # a parameter's name, and one of its axes
 
 
 def noise_to_break_symmetry(
-    graph: Graph, data: Corpus, point: Point, places: Places, frozen: Collection[str]
+    graph: Graph, data: Corpus, point: ParameterValues, places: Places, frozen: Collection[str]
 ) -> dict[str, float]:
     """The deviation of the noise for each parameter that treats two hidden values alike; usually there is none."""
     uses, deviations = _Uses(graph), dict[str, float]()
@@ -62,7 +62,7 @@ class _Uses:
         for rule in graph.rules:
             self._add(rule.body)
 
-    def terms(self, name: str, point: Point) -> int:
+    def terms(self, name: str, point: ParameterValues) -> int:
         """How many of the parameter's entries one energy adds up."""
         shape, extents = point.patterns[name].shape, self._summed[name].items()
         return max(math.prod(_USUAL_FEATURES if own.data in self._features else shape[n] for n, own in extents), 1)
@@ -99,7 +99,7 @@ def _labels_met(outputs: Sequence[str], shards: Iterable[Prepared], threads: int
     return [{name: np.unique(shard.batch.column(name)) for name in outputs} for shard in shards]
 
 
-def _has_alike_values(point: Point, places: Places, axes: Sequence[_Axis], labelled: Any) -> bool:
+def _has_alike_values(point: ParameterValues, places: Places, axes: Sequence[_Axis], labelled: Any) -> bool:
     """Whether two values without labels have the same entries on all these axes, in any order."""
     count = min(point.patterns[name].shape[axis] for name, axis in axes)
     signatures = np.zeros(count)

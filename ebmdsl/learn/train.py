@@ -19,7 +19,7 @@ from ebmdsl.learn.state import State, like, require
 from ebmdsl.learn.watch import EarlyStopping, Flatness
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.objective import Objective
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.trained_file import is_record
 
 __all__ = ["Record", "Trainer"]
@@ -33,7 +33,7 @@ _STALLED, _EXACT_SHARE = 0.1, 1e-3
 # The check takes some passes over the data, so a stochastic run gets it only if it made many, or gained little.
 _STOCHASTIC, _EPOCHS_WORTH_A_CHECK = ("sgd", "adagrad", "adam"), 80
 
-_Listener = Callable[[Point, Sequence[Record]], object]
+_Listener = Callable[[ParameterValues, Sequence[Record]], object]
 
 
 class Trainer:

@@ -14,7 +14,7 @@ from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.state import Resumable
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import each_block
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 _WATCHED_SAMPLES, _DRAWS = 8, 4
@@ -44,19 +44,19 @@ class Flatness(Resumable):
 
     KEPT = ("_largest", "_has_warned")
 
-    def __init__(self, data: Corpus, start: Point) -> None:
+    def __init__(self, data: Corpus, start: ParameterValues) -> None:
         chosen = distinct(np.linspace(0, data.count - 1, _WATCHED_SAMPLES).astype(np.int64))
         (self._watched,), self._has_warned = data.dealt([chosen]), False
         self._largest = self._relief(start) or 0.0
 
-    def _relief(self, point: Point) -> float | None:
+    def _relief(self, point: ParameterValues) -> float | None:
         try:
             reliefs = np.concatenate(self._watched.ask(functools.partial(_all_reliefs, point)))
         except EbmError:
             return None
         return float(reliefs.mean()) if len(reliefs) else None
 
-    def check(self, epoch: int, point: Point, is_last: bool) -> None:
+    def check(self, epoch: int, point: ParameterValues, is_last: bool) -> None:
         if self._has_warned or not (is_last or epoch in (4, 16, 64, 256)) or (relief := self._relief(point)) is None:
             return
         self._largest = max(self._largest, relief)
@@ -73,12 +73,12 @@ class Flatness(Resumable):
                 warn(f"{text}, down from {self._largest:.3g}. {advice}")
 
 
-def _all_reliefs(point: Point, shards: Iterable[Prepared], threads: int) -> Array:
+def _all_reliefs(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> Array:
     parts = [own for shard in shards for own in each_block(lambda block: _reliefs(block, point), shard.blocks, 1)]
     return np.concatenate([np.zeros(0), *parts])
 
 
-def _reliefs(block: Block, point: Point) -> Array:
+def _reliefs(block: Block, point: ParameterValues) -> Array:
     """There are none where there is nothing to choose."""
     problem = block.energy(point)
     if problem.layout.counts.max(initial=0) < 2 and not (block.program.schema.continuous or block.program.lattice):

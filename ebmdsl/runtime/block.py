@@ -22,11 +22,11 @@ from ebmdsl.errors import NumericError
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout
 from ebmdsl.inference.outcome import Exactness, Outcome
-from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Pointwise, fit_float32, instances_of
 from ebmdsl.program.program import ENERGY, Evaluate, Loss, Program, Query, Stage, Tables
 from ebmdsl.runtime import device_memory
-from ebmdsl.runtime.parameters import Gradient, Point
+from ebmdsl.runtime.parameters import Gradient, ParameterValues
 from ebmdsl.runtime.sparse import EntryCollector
 
 if TYPE_CHECKING:
@@ -114,8 +114,8 @@ class Block:
         return self._layout
 
     @functools.cached_property
-    def chance(self) -> Chance:
-        return Chance(self.batch.inference.seed, self.batch.count, *self.batch.data.numbers[:4].tolist())
+    def random_state(self) -> RandomState:
+        return RandomState(self.batch.inference.seed, self.batch.count, *self.batch.data.numbers[:4].tolist())
 
     @functools.cached_property
     def _in_float64(self) -> Block:
@@ -136,8 +136,8 @@ class Block:
         return max((int(lengths.max()) for lengths in self._lattices().measure.axes[1:]), default=1)
 
     def _tabulate(
-        self, sources: Mapping[str, Tables], point: Point, betas: Iterable[float]
-    ) -> tuple[Block, Point, dict[str, Pointwise]]:
+        self, sources: Mapping[str, Tables], point: ParameterValues, betas: Iterable[float]
+    ) -> tuple[Block, ParameterValues, dict[str, Pointwise]]:
         """The tables, with enough digits for queries at these betas; and the block and point that have their dtype."""
         if self.batch.dtype == FLOAT64:
             point = point.in_float64()
@@ -148,7 +148,7 @@ class Block:
             return self, point, tables
         return self._in_float64._tabulate(sources, point, betas)
 
-    def energy(self, point: Point, beta: float = math.inf) -> Problem:
+    def energy(self, point: ParameterValues, beta: float = math.inf) -> Problem:
         """The problem of the energy alone, with enough digits for queries at `beta`."""
         block, _, tables = self._tabulate({ENERGY: self.program.energy}, point, [beta])
         return block._problem([(tables[ENERGY], 1.0)])
@@ -178,7 +178,7 @@ class Block:
         return assembly
 
     def losses(
-        self, loss: Loss, point: Point, gradient: Gradient | None, seeds: Array | None, strict: bool
+        self, loss: Loss, point: ParameterValues, gradient: Gradient | None, seeds: Array | None, strict: bool
     ) -> tuple[Array, Exactness]:
         """Each sample's loss; their gradients, times `seeds`, are added to `gradient`.
 
@@ -186,14 +186,14 @@ class Block:
         the loss NaN.
         """
         block, point, tables = self._tabulate(loss.tables, point, loss.betas)
-        return block._losses(loss, point, tables, self.chance, gradient, seeds, strict)
+        return block._losses(loss, point, tables, self.random_state, gradient, seeds, strict)
 
     def _losses(
         self,
         loss: Loss,
-        point: Point,
+        point: ParameterValues,
         tables: Mapping[str, Pointwise],
-        chance: Chance,
+        random_state: RandomState,
         gradient: Gradient | None,
         seeds: Array | None,
         strict: bool,
@@ -202,12 +202,14 @@ class Block:
         if loss.drawn:
             from ebmdsl.inference.importance import draw_candidates
 
-            candidates = chance.draw(loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, chance.random))
+            candidates = random_state.draw(
+                loss.drawn, lambda _: draw_candidates(self.layout, loss.drawn, random_state.random)
+            )
         problems = {
             summands: self._problem([(tables[name], times) for name, times in summands], candidates)
             for summands in dict.fromkeys(query.summands for query in loss.queries)
         }
-        outcomes = [problems[q.summands].ask(q, gradient is not None, chance) for q in loss.queries]
+        outcomes = [problems[q.summands].ask(q, gradient is not None, random_state) for q in loss.queries]
         for query, outcome in zip(loss.queries, outcomes, strict=True):
             if not strict and gradient is None and query.over != "samples":  # the figure that `evaluate` reports
                 problems[query.summands].clip(outcome, query.over, query.beta)
@@ -242,7 +244,7 @@ class Block:
         beaten = sum(int((own.values > value + 1e-3).sum()) for own, value in zip(outcomes, values, strict=True))
         return np.where(excused, np.nan, losses), dataclasses.replace(Exactness.of(*outcomes), beaten=beaten)
 
-    def note_sparse_reads(self, point: Point, collector: EntryCollector) -> None:
+    def note_sparse_reads(self, point: ParameterValues, collector: EntryCollector) -> None:
         assert self.program.sparse_reads is not None
         if point.dtype != self.batch.dtype:
             twin = self if self.batch.dtype == FLOAT64 else self._in_float64
@@ -270,10 +272,10 @@ class Block:
             self._stages[stage] = instances_of(source, fixed) if source else [], evaluate
         return self._stages[stage]
 
-    def evaluate(self, source: Tables, point: Point) -> Evaluated:
+    def evaluate(self, source: Tables, point: ParameterValues) -> Evaluated:
         return self._tabulate({"": source}, point, [math.inf])[2][""].at()
 
-    def _pointwise(self, source: Tables, point: Point) -> Pointwise:
+    def _pointwise(self, source: Tables, point: ParameterValues) -> Pointwise:
         terms, evaluate = self._stage(source.stage, source)
         return Pointwise(source, terms, lambda: evaluate(point), lambda other: self._pointwise(other, point))
 

@@ -17,7 +17,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.dataset import UNKNOWN, Dataset
 from ebmdsl.errors import BackendError, DataError, NewerFileError, UsageError, warn
-from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_room
+from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_answers_fit
 from ebmdsl.inference.latents import LatentPlan, valid_way
 from ebmdsl.inference.options import EXACT_FIRST
 from ebmdsl.inference.outcome import Exactness, Outcome
@@ -188,7 +188,7 @@ class CompiledModel(ModelState):
             raise UsageError("sampling needs a finite beta; `predict` gives the best answer")
 
         def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
-            require_room(problem.layout, n)
+            require_answers_fit(problem.layout, n)
             streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
             draws = problem.solver.draw(over, beta, n, streams)
             problem.require_possible(draws[0], over)
@@ -243,7 +243,7 @@ class CompiledModel(ModelState):
         batch = self._prepare(dataset, uses_labels=False).batch
         for field in (field for field in self._program.schema.with_role("output") if field.kind != "real"):
             unknown = batch.column(field.name).reshape(-1) == UNKNOWN
-            values[ops.owners(batch.data.counts(field.shape))[unknown]] = np.inf
+            values[ops.segment_ids(batch.data.counts(field.shape))[unknown]] = np.inf
         return values
 
     def _each_value(self, data: Any, clamp: bool, work: _Work[Any], subject: str = "", beta: float = math.inf) -> Array:

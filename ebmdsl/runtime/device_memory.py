@@ -58,7 +58,7 @@ def _is_device_full(error: Exception) -> bool:
     return getattr(error, "status", None) in _FULL_STATUSES.get(type(error).__name__, ())
 
 
-def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
+def retry_on_oom(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
     """`attempt` works on the blocks, which may change between one call of it and the next."""
     while True:
         try:
@@ -79,7 +79,7 @@ def with_room(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
 
 
 def each_block(work: Callable[["Block"], Result], blocks: Blocks, threads: int) -> list[Result]:
-    return with_room(blocks, lambda: run_each(work, blocks, threads))
+    return retry_on_oom(blocks, lambda: run_each(work, blocks, threads))
 
 
 def reports_full_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -157,7 +157,7 @@ class ModelState:
         if objective.loss.is_random:  # or each minibatch of a user's own loop would get the same draws
             self._random_calls += 1
             for block in blocks:
-                block.chance.reseed(self._random_calls)
+                block.random_state.reseed(self._random_calls)
         result = objective.evaluate(blocks, point)
         gradients = {name: point.patterns[name].dense(part) for name, part in point.split(result.gradient).items()}
         for name in inputs:
@@ -216,7 +216,7 @@ class ModelState:
 
     def _kernel_sources(self) -> dict[str, str]:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
-        from ebmdsl.backends.convolution.native import windows_source
+        from ebmdsl.backends.convolution.native import convolution_source
         from ebmdsl.inference.graph.kernels.native import elimination_source, sweeps_source
 
         schema, vocabulary = self._program.schema, self._vocabulary
@@ -233,7 +233,7 @@ class ModelState:
 
             return sources(dtype, labels, is_chain, has_lattice=self._program.lattice is not None)
         common = {"products.c": products_source(dtype)} | (
-            {"windows.c": windows_source(dtype)} if schema.has_nets else {}
+            {"windows.c": convolution_source(dtype)} if schema.has_nets else {}
         )
         if self._program.lattice:
             from ebmdsl.inference.lattice.kernels.native import lattice_source

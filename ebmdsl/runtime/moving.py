@@ -7,13 +7,13 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import FeatureRows
-from ebmdsl.runtime.parameters import Gradient, Point
+from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
-Places = Array | slice  # (placed) in `Point.vector`
+Places = Array | slice  # (placed) in `ParameterValues.vector`
 
 
-class MovingPoint(Point):
-    def __init__(self, start: Point) -> None:
+class MutableParameterValues(ParameterValues):
+    def __init__(self, start: ParameterValues) -> None:
         self.flat = start.vector()
         super().__init__(start.patterns, start.split(self.flat), start.dtype, start.kernels)
 
@@ -31,7 +31,7 @@ class MovingPoint(Point):
 class SparseGradient(Gradient):
     """Lists the entries that features reach. It is used again and again: `take` leaves it empty."""
 
-    def __init__(self, point: Point) -> None:
+    def __init__(self, point: ParameterValues) -> None:
         super().__init__(point)
         self._spans, self._marks = point.spans, point.split(ops.zeros(self._vector, len(self._vector), bool))
         self._whole: set[str] = set()

@@ -13,8 +13,8 @@ from ebmdsl.errors import DataError, NumericError
 from ebmdsl.inference.outcome import Exactness
 from ebmdsl.program.program import Evaluate, Loss
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.device_memory import Blocks, each_block, with_room
-from ebmdsl.runtime.parameters import Gradient, Point
+from ebmdsl.runtime.device_memory import Blocks, each_block, retry_on_oom
+from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
 
 def total_weight(blocks: Sequence[Block]) -> float:
@@ -28,7 +28,7 @@ def require_weight(total: float, prefix: str) -> float:
     return total
 
 
-def _require_finite(gradient: Array, point: Point) -> None:
+def _require_finite(gradient: Array, point: ParameterValues) -> None:
     if not np.isfinite(gradient).all():
         name = next(name for name, part in point.split(gradient).items() if not np.isfinite(part).all())
         raise NumericError(f"the gradient for parameter '{name}' is NaN or inf")
@@ -37,7 +37,7 @@ def _require_finite(gradient: Array, point: Point) -> None:
 @dataclass(frozen=True)
 class Evaluation:
     value: float
-    gradient: Array  # in the order of `Point.vector`
+    gradient: Array  # in the order of `ParameterValues.vector`
     parts: Sequence[Gradient]
 
     def input_gradient(self, blocks: Sequence[Block], name: str) -> Array:
@@ -57,7 +57,7 @@ class Objective:
     threads: int
     on_approximation: Callable[[Exactness], None]
 
-    def evaluate(self, blocks: Blocks, point: Point, scale: float | None = None) -> Evaluation:
+    def evaluate(self, blocks: Blocks, point: ParameterValues, scale: float | None = None) -> Evaluation:
         """`scale` multiplies the weighted sum of the losses; by default it makes that their mean."""
         scale = 1 / total_weight(blocks) if scale is None else scale
 
@@ -69,7 +69,7 @@ class Objective:
             return value, gradient, exactness
 
         values, gradients, exactness = zip(
-            *with_room(blocks, lambda: run_shares(work, blocks, self.threads)), strict=True
+            *retry_on_oom(blocks, lambda: run_shares(work, blocks, self.threads)), strict=True
         )
         self._report(exactness)
         vector = gradients[0].vector()
@@ -79,7 +79,7 @@ class Objective:
         _require_finite(vector, point)
         return Evaluation(sum(values), vector, gradients)
 
-    def add_up(self, shards: Iterable[Blocks], point: Point, scale: float) -> tuple[float, Array]:
+    def add_up(self, shards: Iterable[Blocks], point: ParameterValues, scale: float) -> tuple[float, Array]:
         """Without the regularizer. Each thread keeps one gradient for all shards, since it may be larger than one."""
         value, exactness, gradients = 0.0, Exactness(), [Gradient(point)]
 
@@ -99,7 +99,7 @@ class Objective:
         with np.errstate(all="ignore"):
             for blocks in shards:
                 attempt = functools.partial(on_threads if point.kernels.host is point.kernels else on_device, blocks)
-                for part, own in with_room(blocks, attempt):
+                for part, own in retry_on_oom(blocks, attempt):
                     value, exactness = value + part, exactness + own
             vector, *others = run_each(Gradient.vector, gradients, len(gradients))
             for other in others:
@@ -107,7 +107,7 @@ class Objective:
         self._report([exactness])
         return value, vector
 
-    def regularized(self, parts: Sequence[tuple[float, Array]], point: Point) -> tuple[float, Array]:
+    def regularized(self, parts: Sequence[tuple[float, Array]], point: ParameterValues) -> tuple[float, Array]:
         """The objective and its gradient, from some results of `add_up`."""
         with np.errstate(all="ignore"):
             value, vector = self._penalty(point, gradient := Gradient(point)), gradient.vector()
@@ -117,17 +117,19 @@ class Objective:
         _require_finite(vector, point)
         return value, vector
 
-    def penalty(self, point: Point) -> float:
+    def penalty(self, point: ParameterValues) -> float:
         with np.errstate(all="ignore"):
             return self._penalty(point, None)
 
-    def add_gradient(self, blocks: Sequence[Block], point: Point, gradient: Gradient, scale: float) -> float:
+    def add_gradient(self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float) -> float:
         """On this thread, and without the regularizer."""
         value, exactness = self._add(blocks, point, gradient, scale)
         self._report([exactness])
         return value
 
-    def _add(self, blocks: Sequence[Block], point: Point, gradient: Gradient, scale: float) -> tuple[float, Exactness]:
+    def _add(
+        self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float
+    ) -> tuple[float, Exactness]:
         value, exactness = 0.0, Exactness()
         for block in blocks:
             seeds = scale * block.batch.data.weight_of_each
@@ -135,11 +137,11 @@ class Objective:
             value, exactness = value + float(seeds @ losses), exactness + own
         return value, exactness
 
-    def penalty_gradient(self, point: Point) -> Array:
+    def penalty_gradient(self, point: ParameterValues) -> Array:
         self._penalty(point, gradient := Gradient(point))
         return gradient.vector()
 
-    def losses(self, blocks: Blocks, point: Point, strict: bool) -> Array:
+    def losses(self, blocks: Blocks, point: ParameterValues, strict: bool) -> Array:
         parts = each_block(lambda block: block.losses(self.loss, point, None, None, strict), blocks, self.threads)
         self._report([exactness for _, exactness in parts])
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
@@ -148,12 +150,12 @@ class Objective:
         if (exactness := sum(parts, Exactness())).approximate:
             self.on_approximation(exactness)
 
-    def value(self, blocks: Blocks, point: Point) -> float:
+    def value(self, blocks: Blocks, point: ParameterValues) -> float:
         with np.errstate(all="ignore"):
             weights = np.concatenate([block.batch.data.weight_of_each for block in blocks])
             return float(weights @ self.losses(blocks, point, strict=True) / weights.sum()) + self._penalty(point, None)
 
-    def _penalty(self, point: Point, gradient: Gradient | None) -> float:
+    def _penalty(self, point: ParameterValues, gradient: Gradient | None) -> float:
         if self.regularizer is None:
             return 0.0
         (penalty,), backward = self.regularizer(point)

@@ -120,7 +120,7 @@ class Parameters(MutableMapping[str, Array]):
         self._widen_if_needed(values := as_array(values))
         self._patterns[name], self._values[name] = pattern, values.astype(self._dtype, order="C")
 
-    def move_to(self, point: "Point") -> None:
+    def move_to(self, point: "ParameterValues") -> None:
         for name, values in point.values.items():
             self.store(name, point.patterns[name], values)
 
@@ -173,13 +173,15 @@ class Parameters(MutableMapping[str, Array]):
             arguments = (-math.sqrt(6 / fans), math.sqrt(6 / fans))
         return np.asarray(random.uniform(arguments[0], arguments[1], shape), self._dtype)
 
-    def point(self, kernels: Kernels) -> "Point":
+    def point(self, kernels: Kernels) -> "ParameterValues":
         patterns = {name: self.pattern(name) for name in self}
         kernels = kernels.in_float64 if self._dtype == FLOAT64 else kernels
-        return Point(patterns, {name: self._placed(name, kernels.place) for name in self}, self._dtype, kernels)
+        return ParameterValues(
+            patterns, {name: self._placed(name, kernels.place) for name in self}, self._dtype, kernels
+        )
 
 
-class Point:
+class ParameterValues:
     """One setting of all parameters. Generated code knows it as `params`."""
 
     def __init__(
@@ -189,10 +191,10 @@ class Point:
         # Other forms of the values, by parameter and axis of features. Those with no axis are dropped if any changes.
         self._derived: dict[tuple[str, int | None], Any] = {}
 
-    def in_float64(self) -> "Point":
-        def copy() -> Point:
+    def in_float64(self) -> "ParameterValues":
+        def copy() -> ParameterValues:
             values = {name: own.astype(FLOAT64) for name, own in self.values.items()}
-            return Point(self.patterns, values, FLOAT64, self.kernels.in_float64)
+            return ParameterValues(self.patterns, values, FLOAT64, self.kernels.in_float64)
 
         return self if self.dtype == FLOAT64 else self._once(("", None), copy)
 
@@ -211,8 +213,8 @@ class Point:
     def split(self, vector: Array) -> dict[str, Array]:
         return {name: vector[at.start : at.stop].reshape(self.values[name].shape) for name, at in self.spans.items()}
 
-    def at(self, vector: Array) -> "Point":
-        return Point(self.patterns, self.split(vector), self.dtype, self.kernels)
+    def at(self, vector: Array) -> "ParameterValues":
+        return ParameterValues(self.patterns, self.split(vector), self.dtype, self.kernels)
 
     def __getitem__(self, name: str) -> Array:
         return self._once((name, None), lambda: self.patterns[name].dense(self.values[name]))
@@ -237,7 +239,7 @@ class Point:
 class Gradient:
     """A running sum of gradients at a point. Each thread has its own."""
 
-    def __init__(self, point: Point) -> None:
+    def __init__(self, point: ParameterValues) -> None:
         self._point = point
         self._vector: Array = point.kernels.arrays.zeros(
             sum(value.size for value in point.values.values()), point.dtype

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import as_array, beside, is_on_device, to_host
+from ebmdsl.backends.arrays import as_array, is_on_device, to_device, to_host
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct, aligned_empty, padded_width
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import distinct
@@ -32,11 +32,11 @@ class Pattern:
         if self.keys is None:
             return values
         dense = ops.zeros(values, self.shape)
-        dense.reshape(-1)[beside(values, self.keys)] = values
+        dense.reshape(-1)[to_device(values, self.keys)] = values
         return dense
 
     def stored(self, dense: Array) -> Array:
-        return dense if self.keys is None else as_array(dense.reshape(-1)[beside(dense, self.keys)])
+        return dense if self.keys is None else as_array(dense.reshape(-1)[to_device(dense, self.keys)])
 
     def matrix(self, axis: int) -> "FeatureMatrix":
         if axis not in self._matrices:
@@ -161,7 +161,7 @@ class SparseMatrix(FeatureMatrix):
         return places
 
     def refresh(self, wide: Array, values: Array, entries: Array) -> None:
-        numbers = beside(wide, self._among_wide).take(entries)
+        numbers = to_device(wide, self._among_wide).take(entries)
         wide.reshape(-1)[self._places(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
 
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
@@ -171,15 +171,15 @@ class SparseMatrix(FeatureMatrix):
         stride = wide.shape[1]
         if stride not in self._wide_places:
             self._wide_places[stride] = self._wide_entry_rows * stride + self._entry_columns[self._wide_entries]
-        return as_array(beside(wide, self._wide_places[stride]))
+        return as_array(to_device(wide, self._wide_places[stride]))
 
     def wide_rows(self, values: Array) -> Array:
         wide = self.zero_rows(values)
-        wide.reshape(-1)[self._places(wide)] = values.take(beside(values, self._wide_entries))
+        wide.reshape(-1)[self._places(wide)] = values.take(to_device(values, self._wide_entries))
         return wide
 
     def add_wide_rows(self, wide: Array, values: Array) -> None:
-        values[beside(values, self._wide_entries)] += wide.take(self._places(wide))
+        values[to_device(values, self._wide_entries)] += wide.take(self._places(wide))
 
     def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
         return kernels.split_product(whole, self._form_of, self.columns)

@@ -43,7 +43,7 @@ class FeatureDictPacker(Packer):
             starts[element + 1] = len(names)
         scales = without_loss(np.array(values, np.float64), self.dtype)
         for at in np.flatnonzero(~np.isfinite(scales))[:1]:
-            where = dataset.where_element(field, int(ops.owners(np.diff(starts))[at]))
+            where = dataset.where_element(field, int(ops.segment_ids(np.diff(starts))[at]))
             raise DataError(f"{where} feature {names[at]!r} is {values[at]}: it must be finite")
         coded = Coded.of(names)
         return FeatureRows(starts, coded.codes, None if (scales == 1).all() else scales, coded.values)

@@ -10,10 +10,10 @@ from ebmdsl.backends.threads import run_shares
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, ImpossibleError, NumericError
 from ebmdsl.inference.outcome import Exactness, Outcome
-from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.model import Model
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.device_memory import reports_full_memory, with_room
+from ebmdsl.runtime.device_memory import reports_full_memory, retry_on_oom
 from ebmdsl.runtime.objective import Evaluation, Objective
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch.arrays import current_gpu
@@ -98,7 +98,7 @@ class Losses:
             self._seed_blocks()
             return run_shares(work, blocks, objective.threads)
 
-        shares = with_room(blocks, attempt)
+        shares = retry_on_oom(blocks, attempt)
         losses, exactness = zip(*(pair for found, _ in shares for pair in found), strict=True)
         objective._report(exactness)
         parts = [gradient for _, gradient in shares]
@@ -111,6 +111,6 @@ class Losses:
         """A block's own draws would be the same for every batch. These stand until the backward pass is over."""
         if self._seed is not None:
             for block in set(self._blocks) - self._seeded:
-                block.chance = Chance(self._seed, int(block.batch.data.numbers[0]))
-                block.chance.repeats = True
+                block.random_state = RandomState(self._seed, int(block.batch.data.numbers[0]))
+                block.random_state.repeats = True
                 self._seeded.add(block)

@@ -215,7 +215,7 @@ class PaddedBatch(PaddedShapes):
             counts = np.prod(self._joined(field, places).shapes, axis=1)
             allowed = f"0 to {count - 1}" + f", or {IGNORED} for none" * may_miss
             raise DataError(
-                f"sample {ops.owners(counts)[element]}: {field} holds {places.flat[element]}, "
+                f"sample {ops.segment_ids(counts)[element]}: {field} holds {places.flat[element]}, "
                 f"but a tensor holds a label's place in its domain: {allowed}"
             )
         return np.where(is_missing, MISSING, places)

@@ -10,7 +10,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.inference.answers import require_room
+from ebmdsl.inference.answers import require_answers_fit
 from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.model import Model
@@ -76,7 +76,7 @@ def nbest(model: Model, batch: PaddedBatch, clamp: bool, count: int, latents: st
 
 def sample(model: Model, batch: PaddedBatch, clamp: bool, count: int, beta: float, seed: int) -> list[Array]:
     def find(problem: Problem, over: Over) -> list[Outcome]:
-        require_room(problem.layout, count)
+        require_answers_fit(problem.layout, count)
         streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
         draws = problem.solver.draw(over, beta, count, streams)
         problem.require_possible(draws[0], over)

@@ -21,7 +21,7 @@ import ebmdsl
 from ebmdsl.data.formats import image
 from ebmdsl.data.formats.by_suffix import read_constant
 from ebmdsl.data.formats.reading import Reading
-from ebmdsl.inference.synthetic import made_up_sample
+from ebmdsl.inference.synthetic import synthetic_sample
 from ebmdsl.runtime.trained_file import TrainedFile
 
 ROOT = Path(__file__).parents[2]
@@ -189,7 +189,7 @@ def _images():
 
 def _try_out(model):
     schema = model._program.schema
-    sample = made_up_sample(schema, 3, model._vocabulary) if not schema.is_open else None
+    sample = synthetic_sample(schema, 3, model._vocabulary) if not schema.is_open else None
     if sample is not None:
         model.predict([sample])
         if model._program.loss:

@@ -42,7 +42,7 @@ class Window(NamedTuple):
         return whole, whole[:, top : top + height, left : left + width]
 
 
-class ArrayWindows:
+class ArrayConvolutions:
     """Weights are [outputs, height, width, channels]. Each `seed` is the gradient of the forward result."""
 
     def convolve(self, images: Array, weights: Array, window: Window) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.c_calls import Build, call, record, specialised
-from ebmdsl.backends.convolution.arrays import ArrayWindows, Window
+from ebmdsl.backends.convolution.arrays import ArrayConvolutions, Window
 from ebmdsl.backends.interface import Array
 
 # Three counts and their three steps; see convolution.h.
@@ -17,7 +17,7 @@ _SPARSE_SHARE, _LEAST_SPARSE_RUN = 0.25, 24
 _ENTRIES_COUNTED = 512
 
 
-class NativeWindows(ArrayWindows):
+class NativeConvolutions(ArrayConvolutions):
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self._dtype, self._build = dtype, build
 
@@ -64,7 +64,7 @@ class NativeWindows(ArrayWindows):
 
     @property
     def _library(self) -> Any:
-        return self._build(windows_source(self._dtype))
+        return self._build(convolution_source(self._dtype))
 
     def _plain(self, array: Array) -> Array:
         array = np.ascontiguousarray(array, self._dtype)
@@ -119,7 +119,7 @@ def _pooling(images: Array, window: Window) -> Array:
 
 
 @functools.cache
-def windows_source(dtype: np.dtype[Any]) -> str:
+def convolution_source(dtype: np.dtype[Any]) -> str:
     return specialised(
         dtype,
         "backends/convolution/convolution.h",

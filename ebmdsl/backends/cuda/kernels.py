@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.convolution.arrays import ArrayWindows
+from ebmdsl.backends.convolution.arrays import ArrayConvolutions
 from ebmdsl.backends.cuda import products
 from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
@@ -21,7 +21,7 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
     """`host` runs the methods that are sequential by nature."""
 
     name = "cuda"
-    windows = ArrayWindows()
+    windows = ArrayConvolutions()
 
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
         self.dtype, self.host = dtype, host

@@ -7,7 +7,7 @@ import numpy as np
 
 from ebmdsl.backends.c_calls import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
-from ebmdsl.backends.cuda.runs import once_for_each, owners, runs_by_target
+from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target, segment_ids
 from ebmdsl.backends.interface import Array, EntryProduct, SparseProduct
 
 # A frequent feature's gradient takes one atomic addition for this many uses.
@@ -97,7 +97,7 @@ def _forward_sums(product: SparseProduct) -> tuple[_Sums, _Sums]:
 @once_for_each
 def _backward_sums(product: SparseProduct) -> tuple[_Sums, _Sums]:
     return (
-        _sorted_sums(product.wide_rows, owners(product.wide_starts), product.wide_scales, _LONGEST_RUN),
+        _sorted_sums(product.wide_rows, segment_ids(product.wide_starts), product.wide_scales, _LONGEST_RUN),
         _sorted_sums(product.single_entries, product.single_places, product.single_scales, _LONGEST_RUN),
     )
 

@@ -46,6 +46,6 @@ def runs_by_target(targets: Array, longest: int) -> Runs:
     return Runs(np.append(starts, len(terms)).astype(np.int64), in_order.take(starts).astype(np.int64), terms)
 
 
-def owners(starts: Array) -> Array:
+def segment_ids(starts: Array) -> Array:
     """For each item of some ranges that lie end to end, the number of its range."""
     return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))

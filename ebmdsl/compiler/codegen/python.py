@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ebmdsl.backends import ops
 from ebmdsl.compiler.ir.functions import ArrayFunction
-from ebmdsl.compiler.ir.pieces import Piece, in_pieces
+from ebmdsl.compiler.ir.pieces import SlicedFunction, in_pieces
 from ebmdsl.compiler.ir.placement import with_moves
 from ebmdsl.compiler.ir.precision import with_rounding
 from ebmdsl.compiler.ir.tensor import AT_POINTS, BACKWARD, Axis, Tensor, axes_of, in_order
@@ -233,7 +233,7 @@ class _Writer:
                 return _call(f"ops.{op}", "batch.kernels", f"'{left},{right}->{result}'", *texts)
         return self._elementwise(tensor, [self._lined_up(arg, tensor.axes) for arg in args])
 
-    def _define(self, piece: Piece, lines: list[str]) -> str:
+    def _define(self, piece: SlicedFunction, lines: list[str]) -> str:
         start = len(lines)
         for tensor in in_order([*piece.arguments, piece.result])[:-1]:
             self._emit(tensor)

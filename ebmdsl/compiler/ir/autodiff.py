@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ebmdsl.compiler.ir.tensor import BACKWARD, Builder, Frame, Tensor, in_order
+from ebmdsl.compiler.ir.tensor import BACKWARD, Builder, RaggedAxis, Tensor, in_order
 
 # Takes the builder's `apply`, the result and the operands; gives a partial derivative for each operand.
 _Partials = Callable[..., Sequence[Tensor | float]]
@@ -47,7 +47,7 @@ def _least(b: Builder, g: Tensor, y: Tensor, x: Tensor, *counts: Tensor) -> Sequ
     """Ties share the gradient."""
     is_least = b.cast(b.apply("equal", x, y), "real")
     if counts:
-        assert isinstance(x.axes[0], Frame)
+        assert isinstance(x.axes[0], RaggedAxis)
         ties = b.reduce_frame("segment_sum", is_least, x.axes[0])
     else:
         ties = b.reduce("total", is_least, [axis for axis in x.axes if axis not in y.axes])

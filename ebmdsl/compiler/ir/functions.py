@@ -8,7 +8,7 @@ from ebmdsl.compiler.ir.autodiff import gradients
 from ebmdsl.compiler.ir.fused import FusedLowering
 from ebmdsl.compiler.ir.lower import Context, Lowering
 from ebmdsl.compiler.ir.sizes import size_checks
-from ebmdsl.compiler.ir.tensor import Axis, Frame, Tensor, in_order
+from ebmdsl.compiler.ir.tensor import Axis, RaggedAxis, Tensor, in_order
 from ebmdsl.compiler.ir.weights import as_weighted
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.closed_forms import Part
@@ -115,7 +115,7 @@ def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunctio
     return _with_derivative(lowering, fixed, values, [part.term.rule.name for part in parts], (), inputs)
 
 
-def _locate(lowering: Lowering, term: Term, outer: Frame, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:
+def _locate(lowering: Lowering, term: Term, outer: RaggedAxis, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:
     """Lists each instance's row of the outer frame and its elements, and gives its variables axes."""
     b, context = lowering.builder, lowering.instances(term.steps, term.rule.name, term.rule.span)
     assert context.frame is not None
@@ -142,10 +142,10 @@ def _with_total(
     for summand in total.summands:
         inner, labels = _locate(lowering, summand, frame, fixed)
         assert inner.frame is not None
-        owners, table = b.spread(b.iota(frame), [inner.frame]), _tabulated(lowering, summand, inner)
+        segment_ids, table = b.spread(b.iota(frame), [inner.frame]), _tabulated(lowering, summand, inner)
         fixed.append(b.spread(table, [inner.frame, *labels]).called("summands"))
         low, high = (
-            b.call("ops.least_totals", owners, entries, frame.length, axes=[frame])
+            b.call("ops.least_totals", segment_ids, entries, frame.length, axes=[frame])
             for entries in (fixed[-1], b.apply("negative", fixed[-1]))
         )
         least, most = b.apply("add", least, low), b.apply("subtract", most, high)

@@ -6,7 +6,7 @@ These are a squared distance between a row and a column, and scores less their l
 from collections.abc import Sequence
 
 from ebmdsl.compiler.ir.lower import Context, Lowering, has_checks
-from ebmdsl.compiler.ir.tensor import Axis, Frame, Tensor, ordered
+from ebmdsl.compiler.ir.tensor import Axis, RaggedAxis, Tensor, ordered
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop
@@ -63,7 +63,7 @@ class FusedLowering(Lowering):
         operands = [b.arrange(rows, (rows.frame, axis)), b.spread(columns, (*own, axis)), scales, *counts]
         return b.make("distances", operands, axes, "real")
 
-    def _own_columns(self, rows: Frame, parts: Sequence[Expr], summed: Index, context: Context) -> Context | None:
+    def _own_columns(self, rows: RaggedAxis, parts: Sequence[Expr], summed: Index, context: Context) -> Context | None:
         """Each sample's columns, if the context is a loop over them inside a loop over its rows."""
         b, indices = self.builder, {index for part in parts for index in part.free} - {summed}
         if len(indices) != 1 or rows.parent is not b.samples or any(map(has_checks, parts)):

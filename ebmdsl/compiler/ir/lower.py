@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ebmdsl.compiler.ir.tensor import Axis, Builder, Frame, Tensor, deepest, ordered
+from ebmdsl.compiler.ir.tensor import Axis, Builder, RaggedAxis, Tensor, deepest, ordered
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -22,12 +22,12 @@ class Context:
     """Where an expression is evaluated."""
 
     span: Span
-    frame: Frame | None  # None in code that reads no sample
+    frame: RaggedAxis | None  # None in code that reads no sample
     bound: Mapping[Any, Tensor] = field(default_factory=dict)  # indices, variables, and features being summed
     is_read: Tensor | None = None  # false where a guard skips the expression
     done: dict[Expr, Tensor] = field(default_factory=dict, init=False)
 
-    def binding(self, more: Mapping[Any, Tensor], frame: Frame | None = None) -> "Context":
+    def binding(self, more: Mapping[Any, Tensor], frame: RaggedAxis | None = None) -> "Context":
         return dataclasses.replace(self, frame=frame or self.frame, bound={**self.bound, **more})
 
 

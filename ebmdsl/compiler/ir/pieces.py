@@ -25,7 +25,7 @@ _SMALL_ARRAY = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class SlicedFunction:
     """A function of a slice of its first `cut` arguments, along their first axis, and of the whole of the others.
 
     Its operation takes those arguments, and then the lengths of the other axes of its widest array.
@@ -103,7 +103,7 @@ def _fused(run: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Tensor:
         args = tuple(operand(arg, _is_cut(tensor, slot, axis)) for slot, arg in enumerate(tensor.args))
         inside[tensor] = dataclasses.replace(tensor, args=args, name=None)
     keys = sorted(arguments, key=lambda key: not key[1])
-    piece = Piece([arguments[key] for key in keys], sum(is_cut for _, is_cut in keys), inside[run[-1]])
+    piece = SlicedFunction([arguments[key] for key in keys], sum(is_cut for _, is_cut in keys), inside[run[-1]])
     widest = max((tensor.axes for tensor in run), key=len)
     args = (*(passed(key[0], arguments[key]) for key in keys), *(own.length for own in widest if own is not axis))
     return dataclasses.replace(run[-1], op="in_pieces", args=args, data=piece)

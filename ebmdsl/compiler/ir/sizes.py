@@ -40,6 +40,6 @@ def _may_be_large(tensor: Tensor) -> bool:
 
 def _starts_long_loop(tensor: Tensor) -> bool:
     """A loop over one size is no longer than the data."""
-    if tensor.op != "call" or tensor.data[0] not in ("ops.owners", "ops.ordinals"):
+    if tensor.op != "call" or tensor.data[0] not in ("ops.segment_ids", "ops.ordinals"):
         return False
     return not (tensor.args[0].op == "call" and tensor.args[0].data[0] == "batch.size")

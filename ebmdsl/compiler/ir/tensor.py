@@ -1,6 +1,6 @@
 """Whole-batch arrays with named axes, and the builder that simplifies and shares them.
 
-An axis is dense, or a `Frame`: the rows of a ragged index set, joined across the batch. A tensor has at
+An axis is dense, or a `RaggedAxis`: the rows of a ragged index set, joined across the batch. A tensor has at
 most one frame. Elementwise operations line their operands up by axis, not by position.
 
 | op | args | data |
@@ -23,7 +23,7 @@ most one frame. Elementwise operations line their operands up by axis, not by po
 | contract, contract_seed | two tensors | multiplies, and sums the axes that the result lacks |
 | convolve, pool, and their derivatives in `backends/layers.py` | as there | the `Window` |
 | distances, distances_backward | as in `backends/pairwise.py` | in the second, which operand the gradient is for |
-| in_pieces, argument | those of its `Piece`; none | the `Piece`, whose operations start from arguments; see pieces.py |
+| in_pieces, argument | those of its `SlicedFunction`; none | that function, which starts from arguments; see pieces.py |
 | normalised, normalised_backward | as in `backends/layers.py` | |
 | place, fetch | a tensor | the same numbers, moved; see placement.py |
 | where, real, int; the keys of `ELEMENTWISE` | operands | |
@@ -53,8 +53,8 @@ class Axis:
 
 
 @dataclass(eq=False)
-class Frame(Axis):
-    parent: "Frame | None" = None
+class RaggedAxis(Axis):
+    parent: "RaggedAxis | None" = None
     parent_rows: "Tensor | None" = None
     counts: "Tensor | None" = None  # rows for each of the parent's; None in a filter, which keeps 0 or 1
 
@@ -82,12 +82,12 @@ class Tensor:
         return f"<{self.op} [{', '.join(axis.name for axis in self.axes)}]>"
 
     @property
-    def frame(self) -> Frame | None:
-        return next((axis for axis in self.axes if isinstance(axis, Frame)), None)
+    def frame(self) -> RaggedAxis | None:
+        return next((axis for axis in self.axes if isinstance(axis, RaggedAxis)), None)
 
     @property
     def dense_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.axes if not isinstance(axis, Frame))
+        return tuple(axis for axis in self.axes if not isinstance(axis, RaggedAxis))
 
     def called(self, name: str) -> "Tensor":
         """Suggest a name for it in generated code."""
@@ -106,7 +106,7 @@ def axes_of(tensors: Iterable[Tensor]) -> tuple[Axis, ...]:
     return ordered(axis for tensor in tensors for axis in tensor.axes)
 
 
-def deepest(frames: Iterable[Frame | None]) -> Frame | None:
+def deepest(frames: Iterable[RaggedAxis | None]) -> RaggedAxis | None:
     return max((frame for frame in frames if frame), key=lambda frame: frame.depth, default=None)
 
 
@@ -129,7 +129,7 @@ class Builder:
         self._axes: dict[Any, Any] = {}
         self._age = itertools.count()
         self.span: Span | None = None  # what is being lowered
-        self.samples = Frame("sample", self.call(None, attribute="batch.count"), (0, 0))
+        self.samples = RaggedAxis("sample", self.call(None, attribute="batch.count"), (0, 0))
         self.points = Axis("point", self.make("point_count", (), (), "int").called("count"), (1, 0))
         next(self._age)
 
@@ -169,25 +169,25 @@ class Builder:
     def iota(self, axis: Axis) -> Tensor:
         return self.make("iota", [axis.length], [axis], "int")
 
-    def expand(self, parent: Frame, counts: Tensor, name: str) -> tuple[Frame, Tensor]:
+    def expand(self, parent: RaggedAxis, counts: Tensor, name: str) -> tuple[RaggedAxis, Tensor]:
         """A frame with `counts` rows for each of the parent's, and each row's number among those."""
         counts = self.spread(counts, [parent])
-        frame = self._child(parent, "ops.owners", counts, name)
+        frame = self._child(parent, "ops.segment_ids", counts, name)
         frame.counts = counts
         return frame, self.call("ops.ordinals", counts, axes=[frame]).called(name)
 
-    def filter(self, parent: Frame, condition: Tensor, name: str) -> Frame:
+    def filter(self, parent: RaggedAxis, condition: Tensor, name: str) -> RaggedAxis:
         return self._child(parent, "np.flatnonzero", self.spread(condition, [parent]), name)
 
-    def _child(self, parent: Frame, function: str, argument: Tensor, name: str) -> Frame:
+    def _child(self, parent: RaggedAxis, function: str, argument: Tensor, name: str) -> RaggedAxis:
         if (function, argument) not in self._axes:
-            frame = self._axes[function, argument] = Frame(name, parent.length, (0, 0), parent)
+            frame = self._axes[function, argument] = RaggedAxis(name, parent.length, (0, 0), parent)
             frame.parent_rows = self.call(function, argument, axes=[frame]).called(f"{parent.name}_of_{name}")
             frame.length = self.call("len", frame.parent_rows)
-        found: Frame = self._axes[function, argument]
+        found: RaggedAxis = self._axes[function, argument]
         return found
 
-    def lift(self, tensor: Tensor, frame: Frame | None) -> Tensor:
+    def lift(self, tensor: Tensor, frame: RaggedAxis | None) -> Tensor:
         """A tensor of an outer frame, repeated for the rows of an inner one."""
         own = tensor.frame
         if own is None or own is frame:
@@ -249,7 +249,7 @@ class Builder:
 
     def spread(self, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
         """`arrange`, from any outer frame."""
-        return self.arrange(self.lift(tensor, next((a for a in axes if isinstance(a, Frame)), None)), axes)
+        return self.arrange(self.lift(tensor, next((a for a in axes if isinstance(a, RaggedAxis)), None)), axes)
 
     def gather(self, source: Tensor, indices: Sequence[Tensor]) -> Tensor:
         indices = self._in_one_frame(indices)
@@ -274,7 +274,7 @@ class Builder:
             return tensor
         return self.make(op, tensor.args if tensor.op == op else [tensor], kept, tensor.kind)
 
-    def reduce_frame(self, op: str, tensor: Tensor, frame: Frame) -> Tensor:
+    def reduce_frame(self, op: str, tensor: Tensor, frame: RaggedAxis) -> Tensor:
         assert frame.parent is not None and frame.counts is not None
         rows = self.spread(tensor, (frame, *tensor.dense_axes))
         return self.make(op, [rows, frame.counts], (frame.parent, *rows.dense_axes), tensor.kind)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl import files
-from ebmdsl.data.formats.piece import Piece, Start
+from ebmdsl.data.formats.piece import FileChunk, Start
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.packing import Packer
 from ebmdsl.errors import DataError
@@ -45,7 +45,7 @@ def format_of(path: files.PathLike, reading: Reading, schema: Schema) -> str:
     return "crfsuite" if takes_features and not reading.format and suffix_of(path) == ".txt" else format
 
 
-def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[Piece]:
+def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[FileChunk]:
     """The file in order, as one piece or more. Each ends with the sample in which it reaches `size` characters.
 
     With no size there is one piece, and an .npz file is always one.
@@ -57,7 +57,7 @@ def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | N
     return _reader(format)(Start(str(path), packer, reading), size)
 
 
-def _reader(format: str) -> Callable[[Start, int | None], Iterator[Piece]]:
+def _reader(format: str) -> Callable[[Start, int | None], Iterator[FileChunk]]:
     """Each format but the tables has a module of its name, which is imported when it is used."""
     if format in TABLE_DELIMITERS:
         from ebmdsl.data.formats import table

@@ -13,7 +13,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.formats.comments import without_comments
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import read_numbers
-from ebmdsl.data.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
+from ebmdsl.data.formats.piece import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.spans import Spans
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
@@ -35,7 +35,7 @@ class _Layout:
 
 
 @dataclass(frozen=True)
-class Tokens(Piece):
+class Tokens(FileChunk):
     text: str
     token_lines: Array  # counted from 0
     cells: Spans  # of all tokens, row by row
@@ -88,7 +88,7 @@ class Tokens(Piece):
         return join_lines(lines)
 
 
-def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
     names, layout = _names(start), None
     for text in start.texts(BLANK_LINE, size):
         numbers, width, cells = _tokens(start, text, layout, names)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ebmdsl.data.dataset import Coded, Dataset
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
-from ebmdsl.data.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
+from ebmdsl.data.formats.piece import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
 from ebmdsl.program.schema import Field
@@ -20,7 +20,7 @@ _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 
 
 @dataclass(frozen=True)
-class Treebank(Piece):
+class Treebank(FileChunk):
     lines: Sequence[str]
     word_lines: Sequence[int]  # counted from 0
     words: Sequence[Sequence[str]]
@@ -71,7 +71,7 @@ class Treebank(Piece):
         return join_lines(lines)
 
 
-def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
     for text in start.texts(BLANK_LINE, size):
         lines, numbers, words, expected, sentences = split_lines(text), [], [], 1, 0
         for number, line in enumerate(lines):

@@ -13,7 +13,7 @@ from ebmdsl.backends.precision import without_loss
 from ebmdsl.data.dataset import Coded, Dataset, FeatureRows
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import PLAIN
-from ebmdsl.data.formats.piece import BLANK_LINE, Answers, Piece, Start, join_lines, split_lines, token_labels
+from ebmdsl.data.formats.piece import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field
@@ -23,7 +23,7 @@ _ESCAPE = re.compile(r"\\([:\\])")
 
 
 @dataclass(frozen=True)
-class Items(Piece):
+class Items(FileChunk):
     input: Field
     output: Field
     lines: Sequence[str]
@@ -97,7 +97,7 @@ def _parsed(attribute: str) -> tuple[str, float]:
     return _unescaped(name), float(value) if PLAIN.fullmatch(value) else math.nan
 
 
-def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
     inputs, outputs = (start.packer.schema.with_role(role) for role in ("input", "output"))
     kinds, ranks = [field.kind for field in inputs], [len(field.shape) for field in inputs + outputs]
     if kinds != ["features"] or ranks != [1, 1] or outputs[0].is_sequence or outputs[0].kind == "real":

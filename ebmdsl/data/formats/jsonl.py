@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.data.formats.piece import LINE_END, Answers, Piece, Start, making_way, split_lines
+from ebmdsl.data.formats.piece import LINE_END, Answers, FileChunk, Start, making_way, split_lines
 from ebmdsl.errors import DataError
 
 
 @dataclass(frozen=True)
-class Records(Piece):
+class Records(FileChunk):
     offsets: Sequence[int]  # of their lines
     records: Sequence[Any]
 
@@ -29,7 +29,7 @@ class Records(Piece):
         return write(merged).encode()
 
 
-def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
     for text in start.texts(LINE_END, size):
         lines = split_lines(text)
         offsets = [offset for offset, line in enumerate(lines) if line and not line.isspace()]

@@ -18,7 +18,7 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Dataset, Origin
-from ebmdsl.data.formats.piece import Answers, Piece, Start, making_way
+from ebmdsl.data.formats.piece import Answers, FileChunk, Start, making_way
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field
 
@@ -106,7 +106,7 @@ class _Archive(Mapping[str, Array]):
 
 
 @dataclass(frozen=True)
-class Arrays(Piece):
+class Arrays(FileChunk):
     content: bytes
 
     def pack(self) -> Dataset:
@@ -124,7 +124,7 @@ class Arrays(Piece):
         return buffer.getvalue()
 
 
-def pieces(start: Start, size: int | None) -> Iterator[Piece]:
+def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
     yield Arrays(start, files.read_bytes(start.path))
 
 

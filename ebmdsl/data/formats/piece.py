@@ -61,7 +61,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Piece(ABC):
+class FileChunk(ABC):
     start: Start
 
     @property

@@ -17,7 +17,7 @@ from ebmdsl.data.formats import cells, numbers
 from ebmdsl.data.formats.cells import PADDING
 from ebmdsl.data.formats.decimal_mark import DecimalMark
 from ebmdsl.data.formats.labels import NOT_AVAILABLE, marks_in_text, read_labels
-from ebmdsl.data.formats.piece import Answers, Piece, Start, join_lines, split_lines
+from ebmdsl.data.formats.piece import Answers, FileChunk, Start, join_lines, split_lines
 from ebmdsl.data.formats.table_layout import MOST_TITLE_LINES, Header, Layout, find_header, find_layout
 from ebmdsl.data.formats.totals import Totals
 from ebmdsl.data.missing import Marks
@@ -27,7 +27,7 @@ from ebmdsl.program.schema import Field
 
 
 @dataclass(frozen=True)
-class Table(Piece):
+class Table(FileChunk):
     """All its lines are counted from the top of the file."""
 
     layout: Layout
@@ -201,7 +201,7 @@ def write(outputs: Sequence[Field], answers: Answers, delimiter: str, with_heade
     return _encoded([names] * with_header + rows, delimiter)
 
 
-def pieces(usual_delimiter: str, start: Start, size: int | None) -> Iterator[Piece]:
+def pieces(usual_delimiter: str, start: Start, size: int | None) -> Iterator[FileChunk]:
     csv.field_size_limit(2**31 - 1)  # a cell may hold an array
     lines = (line for chunk in start.chunks() for line in split_lines(chunk))
     top = list(itertools.islice(lines, max(MOST_TITLE_LINES, start.reading.header or 0)))

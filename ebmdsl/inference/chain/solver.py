@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import beside, to_host
+from ebmdsl.backends.arrays import to_device, to_host
 from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.outcome import Outcome
@@ -44,13 +44,13 @@ class _Placement:
         if self.covers_all:
             corner += table
         elif self.distinct:
-            corner[beside(stack, self.rows)] += table
+            corner[to_device(stack, self.rows)] += table
         else:
-            ops.add_at(corner, beside(stack, self.rows), table)
+            ops.add_at(corner, to_device(stack, self.rows), table)
 
     def gradient(self, stack: Array, table: Array) -> Array:
         corner = self.corner(stack, table)
-        rows = corner if self.covers_all else corner.take(beside(stack, self.rows), axis=0)
+        rows = corner if self.covers_all else corner.take(to_device(stack, self.rows), axis=0)
         return ops.total(rows, (0,)) if self.shared else rows
 
 
@@ -77,7 +77,7 @@ class ChainAssembly:
         layout = self.layout
         offsets, unary, links = (self._stack(arity, tables) for arity in range(3))
         if self._padding is not None:
-            unary = np.where(beside(unary, self._padding), np.inf, unary)
+            unary = np.where(to_device(unary, self._padding), np.inf, unary)
         return Chains(layout.starts, unary, links, self._link_at, layout.given), to_host(offsets)
 
     def table_gradients(self, tables: Sequence[Array], offsets: Array, unary: Array, links: Array) -> list[Array]:
@@ -127,7 +127,7 @@ class ChainSolver:
         rows = np.zeros_like(self._chains.unary)
         outcome.add_gradient(np.ones(len(outcome.values)), (rows, None))
         np.minimum(rows, 1, out=rows)
-        return {name: rows.take(beside(rows, at), axis=0) for name, at in self._layout.positions.items()}
+        return {name: rows.take(to_device(rows, at), axis=0) for name, at in self._layout.positions.items()}
 
     def best(self, over: Over, count: int) -> list[Outcome]:
         paths, energies = self._kernels.chain_best(self._chains, over, count)

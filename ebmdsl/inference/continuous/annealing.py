@@ -56,7 +56,7 @@ def _proposal(
     shares = (normalised(log_masses)[1] + counts / counts.sum(1, keepdims=True)) / 2
     final_widths, has_many = widths, counts.sum(1, keepdims=True) >= guesses + _MANY_MINIMA
     if has_many.any():
-        apart = np.abs(np.where(counts[space.owners], centres - centres[:, :1], 0)).max(1, keepdims=True)
+        apart = np.abs(np.where(counts[space.segment_ids], centres - centres[:, :1], 0)).max(1, keepdims=True)
         centres, final_widths = np.hstack([centres, centres[:, :1]]), np.hstack([widths, widths[:, :1]])
         widths = np.hstack([widths, np.maximum(widths[:, :1], apart)])
         shares = np.hstack([shares * (1 - _BROAD_SHARE * has_many), _BROAD_SHARE * has_many])
@@ -76,18 +76,18 @@ def _modes(surface: Surface, chosen: Array, points: Array, values: Array, most: 
     log_masses = np.where(values < np.inf, sizes - surface.beta * values, -np.inf)
     log_masses[values.min(1) == np.inf, 0] = 0  # the chains must start somewhere
     best = log_masses.argmax(1)[:, None]
-    _require_rise(surface, chosen, pick(points, best, space.owners), pick(widths, best, space.owners))
+    _require_rise(surface, chosen, pick(points, best, space.segment_ids), pick(widths, best, space.segment_ids))
     log_masses[log_masses < log_masses.max(1, keepdims=True) - NEGLIGIBLE] = -np.inf
     columns, masses = list[Array](), list[Array]()
     while len(columns) < most and (log_masses > -np.inf).any():
         columns.append(best := log_masses.argmax(1)[:, None])
         masses.append(log_masses.max(1))
-        own = pick(widths, best, space.owners)
-        gaps = (points - pick(points, best, space.owners)) / own
+        own = pick(widths, best, space.segment_ids)
+        gaps = (points - pick(points, best, space.segment_ids)) / own
         is_alike = (space.dot(gaps, gaps) < 4) & ~space.any(widths < own / 10)
         log_masses = np.where(is_alike, -np.inf, log_masses)
     order = np.hstack(columns)
-    return pick(points, order, space.owners), pick(widths, order, space.owners), np.column_stack(masses)
+    return pick(points, order, space.segment_ids), pick(widths, order, space.segment_ids), np.column_stack(masses)
 
 
 def _require_rise(surface: Surface, chosen: Array, centre: Array, widths: Array) -> None:
@@ -109,7 +109,7 @@ def _drawn(proposal: Proposal, components: Array, streams: Streams) -> Array:
     from scipy.special import ndtri
 
     space = proposal.region.space
-    centres, widths = (pick(own, components, space.owners) for own in (proposal.centres, proposal.widths))
+    centres, widths = (pick(own, components, space.segment_ids) for own in (proposal.centres, proposal.widths))
     below, above = _chances_at_bounds(space, centres, widths)
     chances = below + by_element(space, streams, "random", components.shape[1]) * (above - below)
     return proposal.region.clipped(centres + widths * ndtri(np.clip(chances, 1e-15, 1 - 1e-15)))

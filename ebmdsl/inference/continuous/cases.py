@@ -30,7 +30,7 @@ class Cases:
         sizes, firsts = groups.sizes[groups.of_case], ops.firsts(groups.sizes)
         self.originals = groups.members[np.repeat(firsts[groups.of_case], sizes) + ops.ordinals(sizes)]
         self.space = surface.space.copies(self.originals, sizes, groups.samples[groups.of_case])
-        self.element_columns = ops.ordinals(groups.counts)[self.space.owners]
+        self.element_columns = ops.ordinals(groups.counts)[self.space.segment_ids]
         self._ranks = np.zeros(len(groups.of_element), np.int64)  # of each element within its group
         self._ranks[groups.members] = ops.ordinals(groups.sizes)
         layout, terms = surface.layout, [instances for part in groups.terms for instances in part]

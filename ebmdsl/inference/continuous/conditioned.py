@@ -181,7 +181,7 @@ class Conditioned(Solution):
         """The joint point that takes each group's elements from its case in this configuration."""
         is_taken = np.zeros(len(self._groups.of_case), bool)
         is_taken[self._groups.cases_at(labels)[self._groups.counts > 0]] = True
-        point, is_taken = self.surface.region.origin.copy(), is_taken[self._cases.space.owners]
+        point, is_taken = self.surface.region.origin.copy(), is_taken[self._cases.space.segment_ids]
         point[self._cases.originals[is_taken]] = points[is_taken]
         return point
 
@@ -191,7 +191,7 @@ class Conditioned(Solution):
 
     def _from_cases(self, arrays: Sequence[Array], columns: int) -> Array:
         origin = np.repeat(self.surface.region.origin[self._cases.originals], columns, 1)
-        return by_solution(self._solutions, self._cases.space.owners, arrays, origin)
+        return by_solution(self._solutions, self._cases.space.segment_ids, arrays, origin)
 
     def best_point(self) -> Array:
         return (
@@ -223,10 +223,10 @@ class Conditioned(Solution):
 
     def _expected(self, probabilities: Array, by_copy: Array) -> Array:
         """For each free element, the mean over its copies in the cases."""
-        groups, owners = self._groups, self._cases.space.owners
+        groups, segment_ids = self._groups, self._cases.space.segment_ids
         totals = np.bincount(groups.of_case, probabilities, len(groups.samples))  # 1, but for rounding
         shares = probabilities / np.maximum(totals, 1e-300)[groups.of_case]
-        return np.bincount(self._cases.originals, shares[owners] * by_copy, len(groups.of_element))
+        return np.bincount(self._cases.originals, shares[segment_ids] * by_copy, len(groups.of_element))
 
     def moments(self) -> Array:
         probabilities, (means, variances) = self._probabilities(self._energies, self._beta), self._case_moments.T
@@ -246,7 +246,7 @@ class Conditioned(Solution):
         space, cases, groups = self.surface.space, self._cases, self._groups
         probabilities, ranks = self._probabilities(self._energies, self._beta), ops.ordinals(space.sizes)
         gaps = self._case_moments[:, 0] - self._expected(probabilities, self._case_moments[:, 0])[cases.originals]
-        rows = np.zeros((len(space.owners), space.sizes.max(initial=0)))
+        rows = np.zeros((len(space.segment_ids), space.sizes.max(initial=0)))
         turns = ops.ordinals(np.bincount(cases.space.samples))
         for turn in range(turns.max(initial=-1) + 1):
             is_given = (turns == turn) & (probabilities > 0)

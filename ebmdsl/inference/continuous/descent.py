@@ -20,7 +20,7 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
     the size of the energy, which any constant would change.
     """
     region, space, options = surface.region, surface.space, surface.space.batch.inference
-    owners, dot = space.owners, space.dot
+    segment_ids, dot = space.segment_ids, space.dot
     tolerance, noise, metric = options.tolerance or precision(space), 2 * rounding(space), units**2
     points = region.nearest(points)
     values, slopes = surface.values_and_slopes(points)
@@ -28,12 +28,12 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
     running = chosen[:, None] & (values < np.inf) & (dot(slopes, slopes) > 0)
     first = _FIRST_STEP + 100 * noise * np.sqrt(dot(points, points / metric))
     scale = first / np.sqrt(np.maximum(dot(slopes, metric * slopes), 1e-300))
-    direction, length = -scale[owners] * metric * slopes, np.ones(values.shape)
+    direction, length = -scale[segment_ids] * metric * slopes, np.ones(values.shape)
     memory: deque[tuple[Array, Array, Array]] = deque(maxlen=_MEMORY)
     for _ in range(options.iterations or ITERATIONS):
         if not running.any():
             break
-        trial = np.where(running[owners], region.nearest(points + length[owners] * direction), points)
+        trial = np.where(running[segment_ids], region.nearest(points + length[segment_ids] * direction), points)
         reached, new_slopes = surface.values_and_slopes(trial)
         step, new_slopes = trial - points, along_limits(region, trial, new_slopes)
         fall, change = np.minimum(dot(slopes, step), 0), new_slopes - slopes
@@ -46,7 +46,9 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
         scale = np.where(
             is_curved, curvature / dot(change, metric * change), np.where(moves, 3 * length * scale, scale)
         )
-        points, slopes = (np.where(moves[owners], new, old) for new, old in ((trial, points), (new_slopes, slopes)))
+        points, slopes = (
+            np.where(moves[segment_ids], new, old) for new, old in ((trial, points), (new_slopes, slopes))
+        )
         values = np.where(moves, reached, values)
         size = np.sqrt(dot(points, points))
         Divergence.check(space, (moves & (size > farthest(space))).any(1) & ~region.is_boxed, BOTTOMLESS)
@@ -58,20 +60,20 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
             inverse[restarts] = 0
         steepest = np.sqrt(dot(step, step / metric) / np.maximum(dot(slopes, metric * slopes), 1e-300))
         scale, length = np.where(restarts, steepest / 2, scale), np.where(moves | restarts, 1, length / 4)
-        fresh = along_limits(region, points, _scaled(surface, memory, scale[owners] * metric, slopes))
-        direction = np.where((moves | restarts)[owners], -fresh, direction)
+        fresh = along_limits(region, points, _scaled(surface, memory, scale[segment_ids] * metric, slopes))
+        direction = np.where((moves | restarts)[segment_ids], -fresh, direction)
     return points, np.where(chosen[:, None], values, np.inf), ~running
 
 
 def _scaled(surface: Surface, memory: deque[tuple[Array, Array, Array]], diagonal: Array, slopes: Array) -> Array:
     """The slopes times the inverse Hessian that the last steps suggest, by the two-loop recursion."""
-    owners, dot, shares = surface.space.owners, surface.space.dot, []
+    segment_ids, dot, shares = surface.space.segment_ids, surface.space.dot, []
     for step, change, inverse in reversed(memory):
         shares.append(inverse * dot(step, slopes))
-        slopes = slopes - shares[-1][owners] * change
+        slopes = slopes - shares[-1][segment_ids] * change
     slopes = slopes * diagonal
     for step, change, inverse in memory:
-        slopes = slopes + (shares.pop() - inverse * dot(change, slopes))[owners] * step
+        slopes = slopes + (shares.pop() - inverse * dot(change, slopes))[segment_ids] * step
     return slopes
 
 
@@ -84,4 +86,4 @@ def along_limits(region: Region, points: Array, slopes: Array) -> Array:
         return slopes
     offsets, lengths = region.offsets(points)
     inward = np.where(lengths <= region.epsilon * (1 + 1e-9), np.maximum(space.dot(slopes, offsets), 0), 0)
-    return np.asarray(slopes - offsets * (inward / region.epsilon**2)[space.owners])
+    return np.asarray(slopes - offsets * (inward / region.epsilon**2)[space.segment_ids])

@@ -12,7 +12,7 @@ from ebmdsl.inference.continuous import annealing, grid, methods, minima
 from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES
 from ebmdsl.inference.continuous.problem import ContinuousProblem
 from ebmdsl.inference.options import FOR_REALS, Inference
-from ebmdsl.inference.survey import Specimen
+from ebmdsl.inference.survey import ProbeBatch
 from ebmdsl.program.program import ENERGY, Program, Query
 from ebmdsl.program.schema import Field
 
@@ -29,13 +29,13 @@ class _Largest:
 class ContinuousPlan:
     """Measures the groups of the `specimens`, which are the user's samples or made-up ones of growing size."""
 
-    def __init__(self, program: Program, inference: Inference, specimens: Iterator[Specimen]) -> None:
+    def __init__(self, program: Program, inference: Inference, probe_batches: Iterator[ProbeBatch]) -> None:
         self._program, self._inference, self._groups = program, inference, list[_Largest]()
         self._is_coupled = any(term.varies and (term.variables or term.sums) for term in program.energy.terms)
         with contextlib.suppress(EbmError), np.errstate(all="ignore"):  # a made-up sample need not suit the model
-            for specimen in specimens if self._is_coupled or not self._has_closed_form(1) else ():
-                for block in specimen.blocks:
-                    problem = block.energy(specimen.point)
+            for probe_batch in probe_batches if self._is_coupled or not self._has_closed_form(1) else ():
+                for block in probe_batch.blocks:
+                    problem = block.energy(probe_batch.point)
                     assert isinstance(problem, ContinuousProblem)
                     groups = problem.groups()
                     cases, dimensions = groups.configurations.max(initial=1), int(groups.sizes.max(initial=0))

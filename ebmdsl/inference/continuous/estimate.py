@@ -65,7 +65,9 @@ class Estimate:
     ) -> "Estimate":
         best = values.argmin(1)[:, None]
         flags = np.take_along_axis(np.broadcast_to(converged, values.shape), best, 1)[:, 0]
-        return Estimate(chosen, values.min(1), pick(points, best, space.owners), np.ones(best.shape), flags, method)
+        return Estimate(
+            chosen, values.min(1), pick(points, best, space.segment_ids), np.ones(best.shape), flags, method
+        )
 
 
 def normalised(log_weights: Array) -> tuple[Array, Array]:

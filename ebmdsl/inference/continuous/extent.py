@@ -22,7 +22,7 @@ def reach(surface: Surface, chosen: Array, centre: Array, least: Array, directio
     for distances in _DISTANCES:  # most have their answer long before numbers overflow
         if not (is_open := chosen & (least < np.inf) & (far == np.inf)).any() or distances[0] > farthest(space):
             break
-        wanted = centre + np.where(is_open[space.owners], direction, 0)[:, None] * distances
+        wanted = centre + np.where(is_open[space.segment_ids], direction, 0)[:, None] * distances
         points = region.clipped(wanted)
         rises = beta * (surface.values(points) - least[:, None])
         rises[region.excludes(points) & (region.side == "far")] = 0
@@ -56,16 +56,16 @@ def axis_widths(surface: Surface, points: Array, wanted: Array) -> Array:
     for _ in range(_WIDTH_ROUNDS):
         if not running.any():
             break
-        is_moving = running[space.owners] & region.is_free[:, None]
+        is_moving = running[space.segment_ids] & region.is_free[:, None]
         probes = points[..., None] + (widths * is_moving)[..., None] * signs
         probes = region.clipped(probes.reshape(len(points), points.shape[1] * 8))
         values, slopes = surface.values_and_slopes(probes)
         rises = np.abs(beta * slopes * (probes - np.repeat(points, 8, 1)))
-        rises[((values == np.inf) & ~np.asarray(region.excludes(probes)))[space.owners]] = 16
+        rises[((values == np.inf) & ~np.asarray(region.excludes(probes)))[space.segment_ids]] = 16
         rises = np.sqrt((rises.reshape(*points.shape, 2, 4).max(2) ** 2).mean(2))
         steps = -np.log(rises) / 2
         limits = np.where(steps * last < 0, limits / 2, limits)  # it has overshot
         last = np.clip(steps, -limits, limits) * is_moving
         widths, before = np.minimum(widths * np.exp(last), widest), widths
         running = running & space.any(np.abs(np.log(widths / before)) > 0.2)
-    return np.asarray(np.where(wanted[space.owners], widths, np.minimum(1, widest)))
+    return np.asarray(np.where(wanted[space.segment_ids], widths, np.minimum(1, widest)))

@@ -28,8 +28,8 @@ class Factorisation(abc.ABC):
     pivots: Array  # those of a sample multiply to its determinant
     is_broken: Array  # for each row, whether elimination failed there
 
-    def __init__(self, owners: Array, megabytes: float) -> None:
-        self._owners, self._megabytes, self._shape = owners, megabytes, (len(owners), len(owners))
+    def __init__(self, segment_ids: Array, megabytes: float) -> None:
+        self._owners, self._megabytes, self._shape = segment_ids, megabytes, (len(segment_ids), len(segment_ids))
 
     @abc.abstractmethod
     def solve(self, vectors: Array) -> Array:
@@ -53,12 +53,12 @@ class Factorisation(abc.ABC):
 
         It is the condition number of the Hessian scaled to a unit diagonal, from two steps of inverse iteration.
         """
-        owners, roots = self._owners, np.sqrt(self.diagonal)
-        vector = 1 + 2 * np.cos(ops.ordinals(np.bincount(owners)) ** 2.0)  # irregular, and the same in any batch
+        segment_ids, roots = self._owners, np.sqrt(self.diagonal)
+        vector = 1 + 2 * np.cos(ops.ordinals(np.bincount(segment_ids)) ** 2.0)  # irregular, and the same in any batch
         for _ in range(2):
-            vector = roots * self.solve(roots * vector / np.sqrt(np.bincount(owners, vector**2))[owners])
-        growth = np.sqrt(np.bincount(owners, vector**2, samples))
-        return np.where((np.bincount(owners, self.is_broken, samples) > 0) | np.isnan(growth), np.inf, growth)
+            vector = roots * self.solve(roots * vector / np.sqrt(np.bincount(segment_ids, vector**2))[segment_ids])
+        growth = np.sqrt(np.bincount(segment_ids, vector**2, samples))
+        return np.where((np.bincount(segment_ids, self.is_broken, samples) > 0) | np.isnan(growth), np.inf, growth)
 
     def inverse_at(self, rows: Array, columns: Array) -> Array:
         """Entries of the inverse that are on the diagonal, or that a product joins.
@@ -98,8 +98,8 @@ class Factorisation(abc.ABC):
 class Cholesky(Factorisation):
     """Of the Hessian itself, from the multiple of each product of two elements in the energy."""
 
-    def __init__(self, products: Entries, owners: Array, megabytes: float) -> None:
-        super().__init__(owners, megabytes)
+    def __init__(self, products: Entries, segment_ids: Array, megabytes: float) -> None:
+        super().__init__(segment_ids, megabytes)
         self._rows, self._columns, values = products
         half = sparse.csc_array((values, (self._rows, self._columns)), shape=self._shape)
         self.diagonal = np.abs(2 * half.diagonal())
@@ -137,18 +137,18 @@ class BandedQR(Factorisation):
     """Of a Jacobian J whose J'J is the Hessian. It never forms that product, in which a weight of 1e16 would round a
     weight of 1 away, and so loses only half as many digits as `Cholesky`."""
 
-    def __init__(self, jacobian: Entries, owners: Array, megabytes: float) -> None:
-        super().__init__(owners, megabytes)
+    def __init__(self, jacobian: Entries, segment_ids: Array, megabytes: float) -> None:
+        super().__init__(segment_ids, megabytes)
         rows, columns, values = jacobian
         distinct, rows = np.unique(rows, return_inverse=True)
-        matrix = sparse.csr_array((values, (rows, columns)), shape=(len(distinct), len(owners)))
+        matrix = sparse.csr_array((values, (rows, columns)), shape=(len(distinct), len(segment_ids)))
         self._pattern = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=matrix.shape)
         self.diagonal = matrix.power(2).sum(0)
         self.is_broken = self.diagonal == 0
         self._order, band = self._band
         ridge = sparse.diags_array(_RIDGE * np.sqrt(self.diagonal) + self.is_broken)
         matrix = sparse.csr_array(sparse.vstack([matrix, ridge]))[:, self._order]
-        self._triangle = _upper_triangle(matrix, ops.starts(np.bincount(owners)), band)
+        self._triangle = _upper_triangle(matrix, ops.starts(np.bincount(segment_ids)), band)
         self._factors = splu(sparse.csc_array(self._triangle), "NATURAL", diag_pivot_thresh=0)
         self.pivots = self._in_own_order(self._triangle.diagonal() ** 2)
 

@@ -49,10 +49,10 @@ def refuse_stiff(surface: Surface, form: ClosedForm, unsolved: Array) -> None:
         return
     # Only weights that add up on one element round each other.
     elements, sizes = products.elements[0][used], np.abs(products.values[used])
-    heaviest = np.zeros(len(space.owners))
+    heaviest = np.zeros(len(space.segment_ids))
     np.maximum.at(heaviest, elements, sizes)
     ratios = np.zeros(len(unsolved))
-    np.maximum.at(ratios, space.owners[elements], heaviest[elements] / sizes)
+    np.maximum.at(ratios, space.segment_ids[elements], heaviest[elements] / sizes)
     if (is_stiff := unsolved & (ratios > rounding(space) ** -0.75)).any():
         sample = int(is_stiff.argmax())
         raise Divergence(
@@ -90,15 +90,17 @@ class Gaussian:
     def _factorise(self) -> Array:
         """Returns each sample's relative error: inf where the Hessian is not positive definite."""
         space = self._space
-        self._free = np.flatnonzero(self._surface.region.is_free & self.served[space.owners])
-        self._number = np.full(len(space.owners) + 1, -1)  # the last is for the elements that the surface lacks
+        self._free = np.flatnonzero(self._surface.region.is_free & self.served[space.segment_ids])
+        self._number = np.full(len(space.segment_ids) + 1, -1)  # the last is for the elements that the surface lacks
         self._number[self._free] = np.arange(len(self._free))
         if not len(self._free):
             return np.zeros(len(self.served))
-        owners, entries = space.owners[self._free], self._entries()
+        segment_ids, entries = space.segment_ids[self._free], self._entries()
         if (is_odd := ~np.isfinite(entries[2])).any():
-            return np.where(np.bincount(owners[entries[1][is_odd]], minlength=len(self.served)), np.inf, 0)
-        self._factors = (BandedQR if self._jacobian else Cholesky)(entries, owners, space.batch.inference.megabytes)
+            return np.where(np.bincount(segment_ids[entries[1][is_odd]], minlength=len(self.served)), np.inf, 0)
+        self._factors = (BandedQR if self._jacobian else Cholesky)(
+            entries, segment_ids, space.batch.inference.megabytes
+        )
         return self._factors.conditions(len(self.served)) * rounding(space)
 
     def _entries(self) -> Entries:
@@ -117,7 +119,7 @@ class Gaussian:
         the energy as it is written, so they have none of that error, and the later steps remove it."""
         space, eps = self._space, rounding(self._space)
         count = math.ceil(math.log(eps) / math.log(min(10 * error, 0.1))) + (2 if self._jacobian else 0)
-        step = np.zeros(len(space.owners))
+        step = np.zeros(len(space.segment_ids))
         for _ in range(max(count, 2)):
             values, slopes = self._surface.values_and_slopes(self.mean)
             step[self._free] = self._factors.solve(slopes[self._free, 0])
@@ -134,12 +136,12 @@ class Gaussian:
             self.is_exact &= space.dot(noise, shifts).max(1) <= eps**0.4 * (1 + np.abs(self.least))
 
     def free_energies(self) -> Array:
-        beta, logarithms = self._surface.beta, np.zeros(len(self._space.owners))
+        beta, logarithms = self._surface.beta, np.zeros(len(self._space.segment_ids))
         logarithms[self._free] = np.log(beta * self._factors.pivots / (2 * math.pi))
         return self.least + self._space.total(logarithms) / (2 * beta)
 
     def variances(self) -> Array:
-        elements = np.arange(len(self._space.owners))
+        elements = np.arange(len(self._space.segment_ids))
         return self._covariances(elements, elements)
 
     def covariance(self, sample: int) -> Array:
@@ -149,7 +151,7 @@ class Gaussian:
     def _dense_rows(self) -> Array:
         """Each element's covariances with those of its sample; one solve serves a column of every sample."""
         sizes = self._space.sizes
-        rows = np.zeros((len(self._space.owners), sizes[self.served].max(initial=0)))
+        rows = np.zeros((len(self._space.segment_ids), sizes[self.served].max(initial=0)))
         units = ops.ordinals(sizes)[self._free, None] == np.arange(rows.shape[1])
         rows[self._free] = self._factors.solve(units / self._surface.beta)
         return rows
@@ -163,7 +165,7 @@ class Gaussian:
     def seeds(self, weights: Array) -> Seeds:
         """The gradient of the free energy for a product's multiple is the covariance of its two elements."""
         first, second = self._products.elements
-        by_product = ops.gather(weights[self._space.owners], first)
+        by_product = ops.gather(weights[self._space.segment_ids], first)
         return self._products.seeds(self._scale * by_product * self._covariances(first, second))
 
     def _covariances(self, first: Array, second: Array) -> Array:

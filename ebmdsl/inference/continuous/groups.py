@@ -40,8 +40,8 @@ class Groups:
         self.terms = [[i for i in part.terms if i.term.varies] for part, _ in surface.evaluated(surface.region.origin)]
         terms = [instances for own in self.terms for instances in own]
         # The nodes of a graph: all real elements, and then the instances of each term.
-        firsts = ops.starts(np.array([len(space.owners), *(len(instances.samples) for instances in terms)]))
-        samples = joined([space.owners, *(instances.samples for instances in terms)])
+        firsts = ops.starts(np.array([len(space.segment_ids), *(len(instances.samples) for instances in terms)]))
+        samples = joined([space.segment_ids, *(instances.samples for instances in terms)])
         components = _components(surface, samples, firsts[1:-1])
         is_used = np.ones(len(samples), bool)
         is_used[: firsts[1]] = surface.region.is_free
@@ -60,7 +60,7 @@ class Groups:
                 self.configurations[of_instance] = np.inf
         self.served = np.bincount(self.samples, self.configurations > most_cases, space.batch.count) == 0
         self.counts = np.where(self.served[self.samples], self.configurations, 0).astype(np.int64)
-        self.starts, self.of_case = ops.starts(self.counts), ops.owners(self.counts)
+        self.starts, self.of_case = ops.starts(self.counts), ops.segment_ids(self.counts)
         self.strides = self._strides()
         free = np.flatnonzero(surface.region.is_free)
         self.members = free[np.argsort(self.of_element[free], kind="stable")]  # the elements, group by group
@@ -94,7 +94,7 @@ class Groups:
         """For a table whose rows belong to these groups, or to -1 for none, and read the discrete variables at these
         positions along axes of these widths."""
         counts = np.where(groups >= 0, ops.gather(self.counts, groups), 0)
-        rows, columns = ops.owners(counts), ops.ordinals(counts)
+        rows, columns = ops.segment_ids(counts), ops.ordinals(counts)
         labels = np.zeros(len(rows), np.int64)
         for at, width in zip(positions, widths, strict=True):
             place = np.searchsorted(self._keys, groups * self.layout.size + at)[rows]

@@ -49,7 +49,7 @@ class JointSurface(Surface):
 
     @property
     def originals(self) -> Array:
-        return np.arange(len(self.space.owners))
+        return np.arange(len(self.space.segment_ids))
 
     @property
     def offsets(self) -> Array:
@@ -149,7 +149,7 @@ class JointSurface(Surface):
         return super().runs_of(points) if self.held is None else [slice(None)]
 
     def slopes_of(self, seeds: Seeds, count: int) -> Array:
-        slopes = np.zeros((len(self.space.owners), count))
+        slopes = np.zeros((len(self.space.segment_ids), count))
         for part, arrays in seeds:
             if part.source.points:
                 gradients = part.backward(None, *arrays)

@@ -42,7 +42,7 @@ class Walkers:
     def step(self, share: float = 1.0) -> Array:
         """Returns each sample's chance of a move."""
         region, space, count = self._surface.region, self._surface.space, self.points.shape[1]
-        stride, is_free = self.stride[space.owners, None], region.is_free[:, None]
+        stride, is_free = self.stride[space.segment_ids, None], region.is_free[:, None]
         noise = by_element(space, self._streams, "standard_normal", count) * is_free
         energies, slopes, widths = self._blend(share, self.points, self.values, self._slopes)
         move = stride * widths * (noise - stride * widths * slopes / 2)
@@ -53,8 +53,8 @@ class Walkers:
         gain = energies - reached + space.total((noise**2 - back**2) / 2 + np.log(widths / new_widths) * is_free)
         chances = np.where((reached < np.inf) & ~np.isnan(gain), np.exp(np.minimum(gain, 0)), 0)
         moves = random_rows(space.samples, self._streams, "random", count) < chances
-        self.points = np.where(moves[space.owners], trial, self.points)
-        self._slopes = np.where(moves[space.owners], raw_slopes, self._slopes)
+        self.points = np.where(moves[space.segment_ids], trial, self.points)
+        self._slopes = np.where(moves[space.segment_ids], raw_slopes, self._slopes)
         self.values = np.where(moves, values, self.values)
         return np.asarray(chances.mean(1))
 
@@ -79,7 +79,7 @@ class Walkers:
             sums += self.points - start
             squares += (self.points - start) ** 2
         means, within = start - start[:, :1] + sums / steps, (squares / steps - (sums / steps) ** 2).mean(1)
-        agreed = chains_agree(means.var(1, ddof=1), within, start.shape[1], space.owners, len(space.sizes))
+        agreed = chains_agree(means.var(1, ddof=1), within, start.shape[1], space.segment_ids, len(space.sizes))
         return np.asarray(agreed & ~space.any(self._surface.region.is_free & (within <= 0)))
 
 

@@ -51,7 +51,7 @@ def best_outputs(surface: Surface, chosen: Array, streams: Callable[[], Streams]
     """The best points, each with the soft minimum over the real latents that goes with its outputs."""
     space, region = surface.space, surface.region
     minima = methods.least(surface, chosen)
-    point = by_solution(minima, space.owners, [minimum.best_point() for minimum in minima], region.origin)
+    point = by_solution(minima, space.segment_ids, [minimum.best_point() for minimum in minima], region.origin)
     held = surface.within(region.holding(space.is_output, point))
     soft, hard = combined(held, methods.softly(held, chosen, streams), chosen), combined(surface, minima, chosen)
     exact, converged = soft.exact & hard.exact, soft.converged & hard.converged

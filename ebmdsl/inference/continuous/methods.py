@@ -41,7 +41,7 @@ def softly(surface: Surface, chosen: Array, streams: Callable[[], Streams], draw
 def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estimate], Array, Array]:
     """By the methods that need no search. Also returns the samples that are left, and good starts for those."""
     region, space, form = surface.region, surface.space, surface.closed_form
-    found, guesses, left = list[Estimate](), [np.zeros((len(space.owners), 0))], chosen & (region.dimensions > 0)
+    found, guesses, left = list[Estimate](), [np.zeros((len(space.segment_ids), 0))], chosen & (region.dimensions > 0)
 
     def serve(
         some: Array, point: Array, spread: Spread | None = None, values: Array | None = None, method: str | None = None
@@ -135,7 +135,7 @@ def distinct_minima(surface: Surface, chosen: Array, count: int, guess: Array) -
     for some, (points, values, converged), method in _local_minima(surface, left, count, guesses, guess):
         for rank in ranks:
             rank.append(Estimate.best_of(space, some, points, values, converged, method))
-            best = pick(points, values.argmin(1)[:, None], space.owners)
+            best = pick(points, values.argmin(1)[:, None], space.segment_ids)
             shares = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
             ridge = np.max([surface.values(best + share * (points - best)) for share in shares], 0)
             values = np.where(ridge > values + 30 * rounding(space) * (1 + np.abs(values)), values, np.inf)

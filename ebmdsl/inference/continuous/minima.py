@@ -40,7 +40,9 @@ def search(surface: Surface, chosen: Array, guesses: Array, count: int = STARTS)
         found = side_by_side(found, _descend_at_any_scale(surface, bounded, near_zero))
     if (wide := chosen & space.any(is_wide) & (found[1].min(1) < np.inf)).any():
         with contextlib.suppress(NumericError):  # far from the answer, the factors need not have values
-            starts, wanted = _further_starts(surface, wide, pick(found[0], found[1].argmin(1)[:, None], space.owners))
+            starts, wanted = _further_starts(
+                surface, wide, pick(found[0], found[1].argmin(1)[:, None], space.segment_ids)
+            )
             if wanted.any():
                 found = side_by_side(found, _descend_at_any_scale(surface, wanted, starts))
                 found = side_by_side(found, _between(surface, wanted & (found[2] & (found[1] < np.inf)).any(1), found))
@@ -55,7 +57,9 @@ def _is_narrow(space: Space) -> Array:
 def _between(surface: Surface, chosen: Array, found: Minima) -> Minima:
     """Descent from points scattered among the minima that were found, for the samples where those lie apart."""
     space, (points, values, _) = surface.space, found
-    points = np.where((values < np.inf)[space.owners], points, pick(points, values.argmin(1)[:, None], space.owners))
+    points = np.where(
+        (values < np.inf)[space.segment_ids], points, pick(points, values.argmin(1)[:, None], space.segment_ids)
+    )
     lows, spans = points.min(1, keepdims=True), np.ptp(points, axis=1, keepdims=True)
     if not (chosen := chosen & space.any(spans[:, 0] > 1)).any():
         return points[:, :0], values[:, :0], found[2][:, :0]
@@ -74,14 +78,14 @@ def _further_starts(surface: Surface, chosen: Array, best: Array) -> tuple[Array
     signs = np.tile(probe_signs(space)[:, :2], 2) * [1, 1, -1, -1] * ~_is_narrow(space)[:, None]
     steps = np.arange(_RAY_POINTS) + np.array([0, 0.5, 0, 0.5])[:, None]  # in one dimension the rays coincide
     radii = 0.25 * (_RAY_LENGTH * distances[..., None]) ** (steps / _RAY_POINTS)
-    rays = (best[..., None] + signs[..., None] * radii[space.owners]).reshape(len(best), steps.size)
+    rays = (best[..., None] + signs[..., None] * radii[space.segment_ids]).reshape(len(best), steps.size)
     points = region.clipped(rays)
     slopes = np.diff(surface.values(points).reshape(radii.shape)) / np.diff(radii)
     falls = np.nan_to_num(-np.diff(slopes) / (np.abs(slopes[..., 1:]) + np.abs(slopes[..., :-1])), posinf=0)
     falls = np.pad(falls, [(0, 0), (0, 0), (2, 0)]).reshape(len(chosen), steps.size)
     falls[space.any((points != rays) & (space.is_bounded & region.is_free)[:, None])] = 0  # a bound flattens the ray
     behind = best + np.maximum(np.abs(offsets), 1) * signs * [4, 0.5, 4, 0.5]
-    starts = np.hstack([pick(points, np.argsort(-falls, 1, kind="stable")[:, : STARTS - 4], space.owners), behind])
+    starts = np.hstack([pick(points, np.argsort(-falls, 1, kind="stable")[:, : STARTS - 4], space.segment_ids), behind])
     return starts, chosen & ((falls.max(1) > _LEAST_FALL) | space.any(np.abs(offsets[:, 0]) > _NEAR))
 
 
@@ -99,18 +103,20 @@ def _descend_at_any_scale(surface: Surface, chosen: Array, starts: Array, descen
     for _ in range(_RESCALINGS):
         if not chosen.any():
             break
-        best = pick(points, values.argmin(1)[:, None], space.owners)
+        best = pick(points, values.argmin(1)[:, None], space.segment_ids)
         widths, slopes = axis_widths(surface, best, chosen[:, None]), surface.values_and_slopes(best)[1]
         is_stalled = np.where(
             chosen, space.any(np.abs(along_limits(region, best, slopes) * widths)[:, 0] > _STEEP), is_stalled
         )
         logarithms = np.log(widths[:, 0]) * region.is_free
         means = space.total(logarithms) / np.maximum(region.dimensions, 1)
-        chosen = chosen & space.any(np.abs(logarithms - means[space.owners]) * region.is_free > math.log(_UNEVEN) / 2)
+        chosen = chosen & space.any(
+            np.abs(logarithms - means[space.segment_ids]) * region.is_free > math.log(_UNEVEN) / 2
+        )
         if chosen.any():
             ends, reached, flags = descend(descended, chosen, points, widths)
             has_gained = reached.min(1) < values.min(1) - _LEAST_GAIN
-            points = np.where(chosen[space.owners, None], ends, points)
+            points = np.where(chosen[space.segment_ids, None], ends, points)
             values, converged = np.where(chosen[:, None], reached, values), np.where(chosen[:, None], flags, converged)
             chosen = chosen & has_gained
     return points, values, converged & ~is_stalled[:, None]
@@ -141,7 +147,7 @@ def from_configurations(surface: Surface, chosen: Array) -> Array:
     Descent on the surface itself follows only the configuration that is best where it starts.
     """
     if not isinstance(surface, JointSurface) or not surface.is_coupled:
-        return np.zeros((len(surface.space.owners), 0))
+        return np.zeros((len(surface.space.segment_ids), 0))
     labels = _configurations(surface, chosen)
     held = dataclasses.replace(surface, held=labels, only_real_terms=True, approximations=set())
     return _descend_at_any_scale(surface, chosen, np.repeat(surface.region.origin, labels.shape[1], 1), held)[0]
@@ -152,13 +158,15 @@ def _configurations(surface: JointSurface, chosen: Array) -> Array:
     reals gets them all. Any other gets those in which all take the same value, some at random, and the best for the
     factors that read no reals."""
     layout, lengths = surface.layout, np.diff(surface.layout.starts)
-    is_given, owners = (layout.given >= 0) & (surface.over == "truth"), ops.owners(lengths)
+    is_given, segment_ids = (layout.given >= 0) & (surface.over == "truth"), ops.segment_ids(lengths)
     counts = np.where(surface.coupled_positions & ~is_given, np.maximum(layout.counts, 1), 1)
     logarithms = np.append(0, np.cumsum(np.log(counts)))
     totals = np.diff(logarithms[layout.starts])
     is_few = totals < math.log(MOST_CONFIGURATIONS + 0.5)
-    strides = np.round(np.exp(np.where(is_few[owners], logarithms[:-1] - logarithms[layout.starts[owners]], 0)))
-    columns = max(round(math.exp(totals[is_few & chosen].max(initial=0))), counts[chosen[owners]].max(initial=1))
+    strides = np.round(
+        np.exp(np.where(is_few[segment_ids], logarithms[:-1] - logarithms[layout.starts[segment_ids]], 0))
+    )
+    columns = max(round(math.exp(totals[is_few & chosen].max(initial=0))), counts[chosen[segment_ids]].max(initial=1))
     labels = np.arange(min(columns, 4 * MOST_CONFIGURATIONS)) // strides.astype(np.int64)[:, None] % counts[:, None]
     if (chosen & ~is_few).any():
         random = np.random.default_rng(layout.batch.inference.seed)

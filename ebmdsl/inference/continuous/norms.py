@@ -17,7 +17,7 @@ class Cones:
 
     def __init__(self, surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> None:
         self._surface, space, region, joint = surface, surface.space, surface.region, surface.joint
-        centres, scale, size = surface.coefficients(form.tables), joint.parts[0][1], len(joint.space.owners)
+        centres, scale, size = surface.coefficients(form.tables), joint.parts[0][1], len(joint.space.segment_ids)
         self._centres = region.origin.copy()
         self._centres[centres.elements[0], 0] = centres.values
         slopes, dimensions, cones = np.ones(size), np.ones(size, np.int64), np.arange(size)
@@ -27,11 +27,11 @@ class Cones:
             slopes[at], dimensions[at], cones[at] = scale * slope, count, np.repeat(at[::count], count)
             is_cut[at] = np.repeat(np.ptp(joint.region.is_free[at].reshape(-1, count) * 1, 1), count)
         self._slopes, self._dimensions = slopes[surface.originals], dimensions[surface.originals]
-        self._cones = space.owners * size + cones[surface.originals]  # sorted, and equal within a cone
+        self._cones = space.segment_ids * size + cones[surface.originals]  # sorted, and equal within a cone
         self.served = chosen & (scale > 0) & ~space.any(~np.isfinite(self._centres[:, 0]))
         if is_soft:
             self.served &= region.is_open & ~space.any(is_cut[surface.originals])
-        self._is_covered = region.is_free & self.served[space.owners]
+        self._is_covered = region.is_free & self.served[space.segment_ids]
 
     def mean(self) -> Array:
         return self._surface.region.clipped(

@@ -25,7 +25,7 @@ from ebmdsl.inference.continuous.solution import Solution, by_solution, combined
 from ebmdsl.inference.continuous.space import BatchSpace, Region, Streams, by_element
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Query
 
@@ -66,9 +66,9 @@ class ContinuousProblem(Problem):
         batch = self.layout.batch
         return [np.random.default_rng([batch.inference.seed, number]) for number in batch.data.numbers.tolist()]
 
-    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         if query.over == "samples":
-            return self._walk(query, chance)
+            return self._walk(query, random_state)
         if query.over == "wrong":
             return self._wrong(query.beta, query.epsilon or 0.0)
         return self._solve(dataclasses.replace(self._surface(query.over, query.beta), bound=query.side), self._everyone)
@@ -110,7 +110,7 @@ class ContinuousProblem(Problem):
         found.pullbacks += [solution.pull_back for solution in solutions]
         points = [solution.best_point() for solution in solutions]
         found.reals = self._space.by_name(
-            by_solution(solutions, self._space.owners, points, surface.region.origin)[:, 0]
+            by_solution(solutions, self._space.segment_ids, points, surface.region.origin)[:, 0]
         )
         return found
 
@@ -126,14 +126,14 @@ class ContinuousProblem(Problem):
         assert isinstance(outcome, _Found)
         space, layout, solutions = self._space, self.layout, outcome.solutions
         moments = by_solution(
-            solutions, space.owners, [own.moments() for own in solutions], np.zeros((len(space.owners), 2))
+            solutions, space.segment_ids, [own.moments() for own in solutions], np.zeros((len(space.segment_ids), 2))
         )
         found = space.by_name(moments)
         marginals = [solution.label_marginals() for solution in solutions if layout.fields]
         for name, variable in layout.fields.items():
-            owners, width = ops.owners(layout.batch.data.counts(variable.shape)), layout.widths[name]
+            segment_ids, width = ops.segment_ids(layout.batch.data.counts(variable.shape)), layout.widths[name]
             rows = [to_host(own[name])[:, :width] for own in marginals]
-            found[name] = by_solution(solutions, owners, rows, np.zeros((len(owners), width))).astype(
+            found[name] = by_solution(solutions, segment_ids, rows, np.zeros((len(segment_ids), width))).astype(
                 layout.batch.dtype
             )
         return found
@@ -240,7 +240,7 @@ class ContinuousProblem(Problem):
         points, flags = zip(*(solution.draws(streams, count, checks) for solution in solutions), strict=True)
         converged = by_solution(solutions, space.samples, [own[:, None] for own in flags], found.exact[:, None])[:, 0]
         outcomes = self._completed(
-            surface, by_solution(solutions, space.owners, points, surface.region.origin), streams
+            surface, by_solution(solutions, space.segment_ids, points, surface.region.origin), streams
         )
         for outcome in outcomes:
             outcome.exact, outcome.converged = outcome.exact & found.exact, outcome.converged & converged
@@ -272,9 +272,9 @@ class ContinuousProblem(Problem):
         shapes = [getattr(own, "shape", None) for own in carried] if isinstance(carried, list | tuple) else []
         return shapes[::2] == [(self._space.sizes.sum(), 1), (self.layout.batch.count,)]
 
-    def _walk(self, query: Query, chance: Chance) -> Outcome:
+    def _walk(self, query: Query, random_state: RandomState) -> Outcome:
         """Langevin steps with the discrete variables summed out, which are then drawn at the end."""
-        surface, streams = self._surface("all", 1.0), [chance.random] * self.layout.batch.count
+        surface, streams = self._surface("all", 1.0), [random_state.random] * self.layout.batch.count
 
         def walked(start: tuple[Array, Array, Array] | None) -> tuple[Array, Array, Array]:
             if start is not None and not self._is_walk(start):
@@ -291,7 +291,7 @@ class ContinuousProblem(Problem):
                 walkers.tune(float(walkers.step().mean()))
             return walkers.points, self._completed(surface, walkers.points, streams)[0].labels, walkers.stride
 
-        points, labels, _ = chance.draw(query, walked)
+        points, labels, _ = random_state.draw(query, walked)
         if self.layout.fields:
             reading = Eliminated(surface, points, False)
             scored = reading.problem.solver.score(labels)

@@ -34,6 +34,6 @@ class Proposal:
         components = range(self.centres.shape[1])
         logs = np.array([self.log_heights[:, [n]] - space.total(standard(n) ** 2) / 2 for n in components])
         total = np.logaddexp.reduce(logs, 0)
-        slopes = sum(np.exp(logs[n] - total)[space.owners] * standard(n) / self.widths[:, [n]] for n in components)
+        slopes = sum(np.exp(logs[n] - total)[space.segment_ids] * standard(n) / self.widths[:, [n]] for n in components)
         widths = ((1 - share) / self.widths**2 + share / self.final_widths**2) ** -0.5
-        return -total, np.asarray(slopes), pick(widths, logs.argmax(0), space.owners) if len(logs) > 1 else widths
+        return -total, np.asarray(slopes), pick(widths, logs.argmax(0), space.segment_ids) if len(logs) > 1 else widths

@@ -58,7 +58,7 @@ def integrate(surface: Surface, chosen: Array) -> Estimate:
     order = np.argsort(-weights, 1, kind="stable")
     weights = np.take_along_axis(weights, order, 1)
     count = max(1, int((weights[:, ::-1].cumsum(1) > 1e-2 * _tolerance(surface)).sum(1).max()))
-    points = pick(region.with_coordinates(elements, nodes), _for_all(chosen, order[:, :count]), space.owners)
+    points = pick(region.with_coordinates(elements, nodes), _for_all(chosen, order[:, :count]), space.segment_ids)
     kept = weights[:, :count] / np.maximum(weights[:, :count].sum(1, keepdims=True), 1e-300)
     values = _for_all(chosen, -totals / surface.beta)
     return Estimate(chosen, values, points, _for_all(chosen, kept), _for_all(chosen, converged), METHOD)
@@ -90,11 +90,11 @@ def _box(surface: Surface, chosen: Array, elements: Array, points: Array, values
     low, high, unboxed = space.low[elements], space.high[elements], chosen & ~region.is_boxed
     if not unboxed.any():
         return low, high
-    least, best = values.min(1), pick(points, values.argmin(1)[:, None], space.owners)
-    modes = np.where((surface.beta * (values - least[:, None]) < NEGLIGIBLE)[space.owners], points, best)[elements]
+    least, best = values.min(1), pick(points, values.argmin(1)[:, None], space.segment_ids)
+    modes = np.where((surface.beta * (values - least[:, None]) < NEGLIGIBLE)[space.segment_ids], points, best)[elements]
     for axis in range(elements.shape[1]):
         for sign, bounds, ends in ((-1, low, modes.min(2)), (1, high, modes.max(2))):
-            direction, is_missing = np.zeros(len(space.owners)), ~np.isfinite(bounds[:, axis])
+            direction, is_missing = np.zeros(len(space.segment_ids)), ~np.isfinite(bounds[:, axis])
             direction[elements[:, axis]] = sign
             far = reach(surface, _for_all(chosen, is_missing), best, least, direction)[1][chosen]
             bounds[is_missing, axis] = (ends[:, axis] + sign * far)[is_missing]

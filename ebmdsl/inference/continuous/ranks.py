@@ -48,11 +48,11 @@ def distinct_ranks(surface: JointSurface, found: Sequence[Outcome], count: int) 
     widths = axis_widths(surface, points[:, :1], values[:, :1] < np.inf)
     methods, ranks = set[str]().union(*(outcome.approximations for outcome in found)), list[Outcome]()
 
-    def of_best(rows: Array, owners: Array) -> Array:
-        return pick(rows, values.argmin(1)[:, None], owners)
+    def of_best(rows: Array, segment_ids: Array) -> Array:
+        return pick(rows, values.argmin(1)[:, None], segment_ids)
 
     while len(ranks) < count:
-        point, own = of_best(points, space.owners), of_best(labels, ops.owners(lengths))
+        point, own = of_best(points, space.segment_ids), of_best(labels, ops.segment_ids(lengths))
         is_exact, has_converged = (of_best(flags, space.samples)[:, 0] for flags in (exact, converged))
         ranks.append(Outcome(values.min(1), own[:, 0], found[0].bounds, is_exact & found[0].exact, has_converged))
         ranks[-1].approximations, ranks[-1].reals = methods, space.by_name(point[:, 0])

@@ -74,7 +74,7 @@ class WeightedPoints(Solution):
         return Outcome(values, labels, np.where(exact, values, -np.inf), exact, converged, methods)
 
     def best_point(self) -> Array:
-        return pick(self._estimate.points, self._estimate.weights.argmax(1)[:, None], self._surface.space.owners)
+        return pick(self._estimate.points, self._estimate.weights.argmax(1)[:, None], self._surface.space.segment_ids)
 
     def pull_back(self, weights: Array, found: list[Any]) -> None:
         surface, estimate = self._surface, self._estimate
@@ -90,7 +90,7 @@ class WeightedPoints(Solution):
 
     def moments(self) -> Array:
         estimate = self._estimate
-        weights, first = estimate.weights[self._surface.space.owners], estimate.points[:, :1]
+        weights, first = estimate.weights[self._surface.space.segment_ids], estimate.points[:, :1]
         mean = first + (weights * (estimate.points - first)).sum(1, keepdims=True)
         variance = (weights * (estimate.points - mean) ** 2).sum(1)
         return np.column_stack([mean, variance + (estimate.spread.variances() if estimate.spread else 0)])
@@ -100,9 +100,9 @@ class WeightedPoints(Solution):
         for run in joint.runs_of(estimate.points):
             reading, weights = Eliminated(joint, estimate.points[:, run], True), estimate.weights[:, run]
             for name, rows in reading.problem.solver.marginals(reading.outcome).items():
-                owners = ops.owners(joint.layout.batch.data.counts(joint.layout.fields[name].shape))
-                by_point = to_host(rows).reshape(weights.shape[1], len(owners), rows.shape[1])
-                found[name] = found.get(name, 0) + np.einsum("pev,ep->ev", by_point, weights[owners])
+                segment_ids = ops.segment_ids(joint.layout.batch.data.counts(joint.layout.fields[name].shape))
+                by_point = to_host(rows).reshape(weights.shape[1], len(segment_ids), rows.shape[1])
+                found[name] = found.get(name, 0) + np.einsum("pev,ep->ev", by_point, weights[segment_ids])
         return found
 
     def covariance(self, sample: int) -> Array:
@@ -127,7 +127,7 @@ class WeightedPoints(Solution):
         columns = np.array([np.searchsorted(*pair) for pair in zip(totals, chances, strict=True)])
         proposal = estimate.proposal or Proposal.of_widths(surface.region, np.sqrt(self.moments()[:, 1:]) + 1e-150)
         walkers = Walkers(
-            surface, pick(estimate.points, columns, space.owners), streams, np.ones(len(totals)), proposal
+            surface, pick(estimate.points, columns, space.segment_ids), streams, np.ones(len(totals)), proposal
         )
         walkers.run(_MIXING_STEPS, tunes=True).run(_MIXING_STEPS)
         if not (checks and estimate.proposal):
@@ -160,8 +160,8 @@ def combined(surface: Surface, solutions: Sequence[Solution], chosen: Array) -> 
     return found
 
 
-def by_solution(solutions: Sequence[Solution], owners: Array, arrays: Sequence[Array], otherwise: Array) -> Array:
+def by_solution(solutions: Sequence[Solution], segment_ids: Array, arrays: Sequence[Array], otherwise: Array) -> Array:
     """Each row from the array of the solution that serves its owner."""
     for solution, rows in zip(solutions, arrays, strict=True):
-        otherwise = np.where(solution.chosen[owners, None], rows, otherwise)
+        otherwise = np.where(solution.chosen[segment_ids, None], rows, otherwise)
     return otherwise

@@ -26,9 +26,9 @@ class Space:
 
     def __init__(self, batch: Batch, sizes: Array, samples: Array) -> None:
         self.batch, self.sizes, self.samples = batch, sizes, samples
-        self.starts, self.owners = ops.starts(sizes), ops.owners(sizes)
-        self.low, self.high, self.given = (np.full(len(self.owners), np.nan) for _ in range(3))
-        self.is_output = np.zeros(len(self.owners), bool)
+        self.starts, self.segment_ids = ops.starts(sizes), ops.segment_ids(sizes)
+        self.low, self.high, self.given = (np.full(len(self.segment_ids), np.nan) for _ in range(3))
+        self.is_output = np.zeros(len(self.segment_ids), bool)
         self._is_scalar = bool((sizes == 1).all())
 
     @functools.cached_property
@@ -105,7 +105,7 @@ class BatchSpace(Space):
 
     def joined(self, by_name: Mapping[str, Array]) -> Array:
         """One point, from each variable's elements."""
-        point = np.zeros((len(self.owners), 1))
+        point = np.zeros((len(self.segment_ids), 1))
         for name, at in self.positions.items():
             point[at, 0] = by_name[name]
         return point
@@ -157,7 +157,7 @@ class Region:
 
     def free_elements(self, chosen: Array) -> Array:
         """[chosen samples, dimensions], for samples that all have as many."""
-        return np.flatnonzero(self.is_free & chosen[self.space.owners]).reshape(int(chosen.sum()), -1)
+        return np.flatnonzero(self.is_free & chosen[self.space.segment_ids]).reshape(int(chosen.sum()), -1)
 
     def with_coordinates(self, elements: Array, coordinates: Array) -> Array:
         """Points from the `coordinates` [chosen samples, points, dimensions] of their `free_elements`."""
@@ -182,9 +182,9 @@ class Region:
         space = self.space
         offsets, lengths = self.offsets(points)
         # A point at the labels themselves leaves along the diagonal.
-        away = np.where((lengths == 0)[space.owners], ~np.isnan(space.given[:, None]), offsets)
+        away = np.where((lengths == 0)[space.segment_ids], ~np.isnan(space.given[:, None]), offsets)
         stretch = np.maximum(self.epsilon - lengths, 0) / np.maximum(np.sqrt(space.dot(away, away)), 1e-300)
-        return self.clipped(points + away * stretch[space.owners])
+        return self.clipped(points + away * stretch[space.segment_ids])
 
     def excludes(self, points: Array) -> Array | bool:
         """The rim counts as far, since a least energy beyond it is often on it."""
@@ -195,22 +195,22 @@ class Region:
         return np.asarray(is_far != (self.side == "far"))
 
 
-def pick(points: Array, columns: Array, owners: Array) -> Array:
+def pick(points: Array, columns: Array, segment_ids: Array) -> Array:
     """For each sample, its points in the `columns` [samples, some]."""
-    return np.take_along_axis(points, columns[owners], 1)
+    return np.take_along_axis(points, columns[segment_ids], 1)
 
 
-def random_rows(owners: Array, streams: Streams, method: str, count: int) -> Array:
+def random_rows(segment_ids: Array, streams: Streams, method: str, count: int) -> Array:
     """Random numbers [rows, count], each row from the stream of its sample in the sorted `owners`."""
     if all(stream is streams[0] for stream in streams):
-        return np.asarray(getattr(streams[0], method)((len(owners), count)))
-    sizes = np.bincount(owners, minlength=len(streams))
+        return np.asarray(getattr(streams[0], method)((len(segment_ids), count)))
+    sizes = np.bincount(segment_ids, minlength=len(streams))
     return np.concatenate([getattr(stream, method)((size, count)) for stream, size in zip(streams, sizes, strict=True)])
 
 
 def by_element(space: Space, streams: Streams, method: str, count: int) -> Array:
     """Random numbers [elements, count]."""
-    return random_rows(space.samples[space.owners], streams, method, count)
+    return random_rows(space.samples[space.segment_ids], streams, method, count)
 
 
 def wants_float64(space: Space) -> bool:

@@ -34,7 +34,7 @@ _RELAXATION_ITERATIONS, _REPAIR_EFFORT = 30, 10**6
 
 def improve_minimum(task: Task, outcome: Outcome) -> None:
     if not outcome.exact[0] and task.seconds_left > 0:
-        minimum.mini_buckets(minimum.Hunt(task.using(Inference(memory=_BOUND_MEGABYTES)), outcome, task.everyone))
+        minimum.mini_buckets(minimum.MapSearch(task.using(Inference(memory=_BOUND_MEGABYTES)), outcome, task.everyone))
     seeds, alone = np.random.SeedSequence(task.options.seed), dataclasses.replace(task, threads=1)
     for number in itertools.count() if task.deadline < math.inf else range(_ROUNDS_WITHOUT_A_LIMIT):
         if outcome.exact[0] or task.seconds_left < 0:
@@ -53,11 +53,11 @@ def _trial(task: Task, best: Outcome, round_number: int, numbered: tuple[int, np
     if number % 3 == 2 and task.seconds_left > 0:
         sweeps = _FEWEST_SWEEPS << int(random.integers(min(round_number, _MOST_DOUBLINGS) + 1))
         options = Inference(iterations=sweeps, seed=_seed(random))
-        minimum.anneal(minimum.Hunt(task.using(options), trial, task.everyone))
+        minimum.anneal(minimum.MapSearch(task.using(options), trial, task.everyone))
     if number % 3 and trial.values[0] == math.inf and task.seconds_left > 0:
         shaken = _shaken(task, random).using(Inference(iterations=_RELAXATION_ITERATIONS))
-        minimum.trws(hunt := minimum.Hunt(shaken, trial, task.everyone))
-        minimum.find_possible(hunt, _REPAIR_EFFORT)
+        minimum.trws(search := minimum.MapSearch(shaken, trial, task.everyone))
+        minimum.find_possible(search, _REPAIR_EFFORT)
     if trial.values[0] == math.inf:
         trial.labels[:] = best.labels
         if (number or round_number) and task.seconds_left > 0:

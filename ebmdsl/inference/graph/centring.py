@@ -61,7 +61,7 @@ def _table_sizes(structure: Structure, factors: Array) -> Array:
 
 
 def _factor_owners(structure: Structure) -> Array:
-    return ops.owners(np.diff(structure.factor_starts))
+    return ops.segment_ids(np.diff(structure.factor_starts))
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def centre(task: Task) -> Centred:
     by_factor = shifts[0][numbers].astype(np.float64)
     weights = 1 if graphs.weights is None else to_host(graphs.weights)
     offsets = np.bincount(_factor_owners(structure), by_factor * weights, structure.samples)
-    offsets = offsets + sum(np.bincount(structure.owners, own, structure.samples) for own in shifts[1:])
+    offsets = offsets + sum(np.bincount(structure.segment_ids, own, structure.samples) for own in shifts[1:])
     return Centred(dataclasses.replace(task, graphs=dataclasses.replace(graphs, energies=energies)), offsets, by_factor)
 
 
@@ -126,7 +126,7 @@ def has_integer_differences(task: Task) -> Array:
 def typical_own_range(task: Task) -> Array:
     """For each sample, the geometric mean of the ranges of its variables' own energies that are not 0; or else inf."""
     structure, (least, most) = task.structure, _Tables.of_variables(task).extremes()
-    owners = structure.owners[most > least]
-    counts = np.bincount(owners, minlength=structure.samples)
-    logarithms = np.bincount(owners, np.log((most - least)[most > least]), structure.samples)
+    segment_ids = structure.segment_ids[most > least]
+    counts = np.bincount(segment_ids, minlength=structure.samples)
+    logarithms = np.bincount(segment_ids, np.log((most - least)[most > least]), structure.samples)
     return np.where(counts > 0, np.exp(logarithms / np.maximum(counts, 1)), np.inf)

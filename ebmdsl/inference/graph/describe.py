@@ -9,7 +9,7 @@ from ebmdsl.backends.interface import Over
 from ebmdsl.errors import EbmError
 from ebmdsl.inference.graph import gibbs, loopy, minimum
 from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
-from ebmdsl.inference.survey import Specimen, Survey
+from ebmdsl.inference.survey import ProbeBatch, Survey
 from ebmdsl.program.program import Tables
 
 _ITERATIONS = {
@@ -42,16 +42,18 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, specimens: Callable[[], Iterator[Specimen]], sizes: Sequence[str], inference: Inference) -> None:
-        self._specimens, self._sizes, self._inference = specimens, sizes, inference
+    def __init__(
+        self, probe_batches: Callable[[], Iterator[ProbeBatch]], sizes: Sequence[str], inference: Inference
+    ) -> None:
+        self._specimens, self._sizes, self._inference = probe_batches, sizes, inference
         self._limit = f"{inference.megabytes:g} MB"
         self.verdict = functools.cache(self._verdict)
 
     def _verdict(self, sources: tuple[Tables, ...], over: Over = "all", sums_latents: bool = False) -> Verdict:
         found: list[tuple[int | None, Survey]] = []
         try:
-            for specimen in self._specimens():
-                found.append((specimen.size, specimen.survey(sources, over, sums_latents)))
+            for probe_batch in self._specimens():
+                found.append((probe_batch.size, probe_batch.survey(sources, over, sums_latents)))
                 if not found[-1][1].fitting:
                     break
         except EbmError:  # a made-up sample need not suit the model

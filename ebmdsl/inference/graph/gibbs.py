@@ -58,8 +58,8 @@ class Chains:
             sums += frequencies
             squares += frequencies**2
         between, within = (squares - sums**2 / chains) / max(chains - 1, 1), (sums - squares) / chains
-        owners = np.repeat(structure.owners, structure.counts)
-        self.agree = is_scattered & chains_agree(between, within, chains, owners, structure.samples)
+        segment_ids = np.repeat(structure.segment_ids, structure.counts)
+        self.agree = is_scattered & chains_agree(between, within, chains, segment_ids, structure.samples)
 
     def _sweep(
         self, betas: Array | float, seeds: Array, sweeps: range, labels: Array, penalty: float = math.inf
@@ -73,7 +73,7 @@ class Chains:
         self._sweep(_BLIND_BETA, seeds, range(1), labels, penalty=0)
         if (constrained := self._chosen & self._sweeper.facts.has_inf).any():
             is_lost = constrained & (self._sweeper.satisfy(constrained, _START_EFFORT, labels) != Search.FOUND)
-            np.copyto(labels, self.start.labels, where=is_lost[self._task.structure.owners])
+            np.copyto(labels, self.start.labels, where=is_lost[self._task.structure.segment_ids])
         return labels, ~is_lost
 
     def _cool(self, seeds: Array, labels: Array) -> list[int]:

@@ -31,7 +31,7 @@ _FIRST_BETA, _LAST_BETA, _STAGES = 1.0, 40, 50
 _SEARCH_EFFORT = 2 * 10**8
 
 
-class Hunt:
+class MapSearch:
     """Keeps each sample's best configuration and bound so far in an outcome."""
 
     def __init__(self, task: Task, outcome: Outcome, chosen: Array) -> None:
@@ -44,7 +44,7 @@ class Hunt:
     def open(self) -> Array:
         return np.asarray(self.chosen & ~self.outcome.exact)
 
-    def offer(self, active: Array, labels: Array, may_polish: bool = True) -> Array:
+    def update_incumbent(self, active: Array, labels: Array, may_polish: bool = True) -> Array:
         """Keeps the labels where they are better, and returns where that is."""
         task, outcome = self.task, self.outcome
         if not active.any():
@@ -90,78 +90,78 @@ class Hunt:
         if (is_near := self.open & (outcome.values - outcome.bounds < 1)).any():
             outcome.settle(is_near & centring.has_integer_differences(self.task))
 
-    def offer_decoded(self, active: Array) -> None:
+    def try_decoded(self, active: Array) -> None:
         self.sweeper.decode(active, self.labels)
-        self.offer(active, self.labels)
+        self.update_incumbent(active, self.labels)
 
     def start_alone(self) -> None:
         """Each variable takes the label that its own energies favour."""
         self.labels = self.task.with_fixed(self.task.least_own(self.task.own_energies)[1])
 
 
-def exact_cut(hunt: Hunt) -> None:
+def exact_cut(search: MapSearch) -> None:
     """One minimum cut solves the samples that are binary and submodular."""
-    structure = hunt.task.structure
-    binary = hunt.open & hunt.sweeper.facts.has_only_pairs & ~structure.any_in_sample(structure.counts > 2)
+    structure = search.task.structure
+    binary = search.open & search.sweeper.facts.has_only_pairs & ~structure.any_in_sample(structure.counts > 2)
     if binary.any():
-        labels = np.zeros_like(hunt.labels)
-        solved = binary & hunt.sweeper.expand(binary, 1, True, labels)
-        hunt.offer(solved, labels, may_polish=False)
-        hunt.outcome.settle(solved)
+        labels = np.zeros_like(search.labels)
+        solved = binary & search.sweeper.expand(binary, 1, True, labels)
+        search.update_incumbent(solved, labels, may_polish=False)
+        search.outcome.settle(solved)
 
 
-def cuts(hunt: Hunt) -> None:
-    task = hunt.task
+def cuts(search: MapSearch) -> None:
+    task = search.task
     problem = "graph cuts need every factor to read at most two variables"
-    task.refuse(hunt.chosen & ~hunt.sweeper.facts.has_only_pairs, problem, "use trws or loopy")
-    exact_cut(hunt)
-    hunt.start_alone()
-    running = hunt.open
+    task.refuse(search.chosen & ~search.sweeper.facts.has_only_pairs, problem, "use trws or loopy")
+    exact_cut(search)
+    search.start_alone()
+    running = search.open
     for _ in range(task.options.iterations or EXPANSION_CYCLES):
         if not running.any() or task.seconds_left < 0:
             break
         for alpha in range(task.structure.counts.max()):
-            hunt.sweeper.expand(running, alpha, False, hunt.labels)
-        has_gained = hunt.offer(running, hunt.labels, may_polish=False)
-        hunt.outcome.converged |= running & ~has_gained
+            search.sweeper.expand(running, alpha, False, search.labels)
+        has_gained = search.update_incumbent(running, search.labels, may_polish=False)
+        search.outcome.converged |= running & ~has_gained
         running = has_gained
-    hunt.offer(hunt.open, hunt.outcome.labels)
+    search.update_incumbent(search.open, search.outcome.labels)
 
 
-def trws(hunt: Hunt) -> None:
+def trws(search: MapSearch) -> None:
     """The decoded answer can go on falling long after the bound has stalled, so only a small gap is convergence."""
-    task, outcome, running = hunt.task, hunt.outcome, hunt.open
+    task, outcome, running = search.task, search.outcome, search.open
     limit = task.options.iterations or TRWS_ITERATIONS
     tolerance = TRWS_TOLERANCE if task.options.tolerance is None else task.options.tolerance
     before, had_stalled = np.full(len(running), -np.inf), np.zeros_like(running)
     for number in range(1, limit + 1):
         if not running.any():
             break
-        bounds, rounding = hunt.sweeper.tighten(running)
+        bounds, rounding = search.sweeper.tighten(running)
         np.copyto(outcome.bounds, np.maximum(outcome.bounds, bounds - rounding), where=running)
-        has_stalled, before = bounds - before <= tolerance * hunt.total_range, bounds
+        has_stalled, before = bounds - before <= tolerance * search.total_range, bounds
         is_last = number == limit or task.seconds_left < 0
-        hunt.offer_decoded(running & (is_last or number % _DECODING_GAP == 0 or has_stalled & ~had_stalled))
+        search.try_decoded(running & (is_last or number % _DECODING_GAP == 0 or has_stalled & ~had_stalled))
         had_stalled |= has_stalled
-        hunt.prove(running, bounds, rounding)
-        gaps, heights = outcome.values - bounds, hunt.heights(bounds)
+        search.prove(running, bounds, rounding)
+        gaps, heights = outcome.values - bounds, search.heights(bounds)
         outcome.converged |= running & (gaps <= _CONVERGED_GAP * heights)
-        may_stop = (gaps <= _FINAL_GAP * heights) | _has_wide_gap(hunt) | (task.options.tolerance is not None)
+        may_stop = (gaps <= _FINAL_GAP * heights) | _has_wide_gap(search) | (task.options.tolerance is not None)
         running = running & ~((has_stalled & may_stop) | outcome.exact | is_last)
-    hunt.close_gaps()
+    search.close_gaps()
 
 
-def _has_wide_gap(hunt: Hunt) -> Array:
-    return np.asarray(hunt.outcome.values - hunt.outcome.bounds > _WIDE_GAP * hunt.total_range)
+def _has_wide_gap(search: MapSearch) -> Array:
+    return np.asarray(search.outcome.values - search.outcome.bounds > _WIDE_GAP * search.total_range)
 
 
-def loopy(hunt: Hunt) -> None:
-    chosen = hunt.open
-    propagation = Propagation(hunt.task, hunt.sweeper, chosen, math.inf)
+def loopy(search: MapSearch) -> None:
+    chosen = search.open
+    propagation = Propagation(search.task, search.sweeper, chosen, math.inf)
     for number, ending in propagation.iterations():
-        hunt.offer_decoded(ending | (propagation.running & (number % _DECODING_GAP == 0)))
-    np.copyto(hunt.outcome.converged, propagation.converged, where=chosen)
-    hunt.outcome.settle(propagation.exact)
+        search.try_decoded(ending | (propagation.running & (number % _DECODING_GAP == 0)))
+    np.copyto(search.outcome.converged, propagation.converged, where=chosen)
+    search.outcome.settle(propagation.exact)
 
 
 def melting_beta(structure: Structure) -> Array:
@@ -171,86 +171,86 @@ def melting_beta(structure: Structure) -> Array:
     return np.asarray(_FIRST_BETA / np.sqrt(1 + degrees))
 
 
-def anneal(hunt: Hunt) -> None:
-    task, scale, active = hunt.task, hunt.sweeper.facts.scale, hunt.open
+def anneal(search: MapSearch) -> None:
+    task, scale, active = search.task, search.sweeper.facts.scale, search.open
     sweeps = task.options.iterations or ANNEALING_SWEEPS
     seeds = np.full(len(active), task.options.seed, np.uint64)
-    hunt.start_alone()
+    search.start_alone()
     stages = min(_STAGES, sweeps)
     for stage, beta in enumerate(np.geomspace(_LAST_BETA, melting_beta(task.structure), stages)[::-1]):
         own = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
-        hunt.sweeper.gibbs(active, beta / scale, scale, seeds, own, hunt.labels)
+        search.sweeper.gibbs(active, beta / scale, scale, seeds, own, search.labels)
         is_last = stage == stages - 1 or task.seconds_left < 0
         if is_last or stage % 5 == 0:
-            hunt.offer(active, hunt.labels)
+            search.update_incumbent(active, search.labels)
         if is_last:
             break
 
 
-def local(hunt: Hunt) -> None:
-    hunt.start_alone()
-    hunt.sweeper.descend(hunt.open, hunt.labels)
-    hunt.offer(hunt.open, hunt.labels, may_polish=False)
-    hunt.outcome.converged |= hunt.chosen
+def local(search: MapSearch) -> None:
+    search.start_alone()
+    search.sweeper.descend(search.open, search.labels)
+    search.update_incumbent(search.open, search.labels, may_polish=False)
+    search.outcome.converged |= search.chosen
 
 
-def mini_buckets(hunt: Hunt) -> None:
-    relaxed, outcome, chosen = hunt.task.new_outcome(), hunt.outcome, hunt.open
-    served = chosen & ~exact.eliminate(hunt.task, relaxed, chosen, math.inf, may_split=True)
-    hunt.offer(served, relaxed.labels)
-    magnitudes = np.nan_to_num(hunt.heights(relaxed.bounds), posinf=0) + hunt.total_range
-    rounding = 16 * np.finfo(hunt.task.graphs.energies.dtype).eps * magnitudes
+def mini_buckets(search: MapSearch) -> None:
+    relaxed, outcome, chosen = search.task.new_outcome(), search.outcome, search.open
+    served = chosen & ~exact.eliminate(search.task, relaxed, chosen, math.inf, may_split=True)
+    search.update_incumbent(served, relaxed.labels)
+    magnitudes = np.nan_to_num(search.heights(relaxed.bounds), posinf=0) + search.total_range
+    rounding = 16 * np.finfo(search.task.graphs.energies.dtype).eps * magnitudes
     np.copyto(outcome.bounds, np.maximum(outcome.bounds, relaxed.bounds - rounding), where=served)
     outcome.converged |= served
     outcome.settle(served & relaxed.exact)
-    hunt.prove(served, relaxed.bounds, rounding)
+    search.prove(served, relaxed.bounds, rounding)
 
 
-def find_possible(hunt: Hunt, effort: int = _SEARCH_EFFORT) -> None:
+def find_possible(search: MapSearch, effort: int = _SEARCH_EFFORT) -> None:
     """For the samples whose best configuration so far breaks a hard constraint."""
-    lost = hunt.open & (hunt.outcome.values == np.inf)
+    lost = search.open & (search.outcome.values == np.inf)
     if lost.any():
-        labels = hunt.outcome.labels.copy()
-        results = hunt.sweeper.satisfy(lost, effort, labels)
-        hunt.offer(lost & (results == Search.FOUND), labels)
-        hunt.outcome.settle(lost & (results == Search.NONE_EXISTS))
+        labels = search.outcome.labels.copy()
+        results = search.sweeper.satisfy(lost, effort, labels)
+        search.update_incumbent(lost & (results == Search.FOUND), labels)
+        search.outcome.settle(lost & (results == Search.NONE_EXISTS))
 
 
 def possible_start(task: Task, chosen: Array) -> Outcome:
     """A configuration that breaks no hard constraint, if one can be found."""
     outcome = task.new_outcome()
-    hunt = Hunt(task.using(Inference()), outcome, chosen)
-    local(hunt)
-    find_possible(hunt)
+    search = MapSearch(task.using(Inference()), outcome, chosen)
+    local(search)
+    find_possible(search)
     return outcome
 
 
 def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
     """The quick ways to an exact minimum, which do not always succeed."""
     with centring.centred(task.using(Inference()), outcome, chosen) as centred:
-        hunt = Hunt(centred, outcome, chosen)
-        exact_cut(hunt)
-        trws(hunt)
+        search = MapSearch(centred, outcome, chosen)
+        exact_cut(search)
+        trws(search)
 
 
-def automatic(hunt: Hunt) -> None:
-    exact_cut(hunt)
-    trws(hunt)
-    task, outcome = hunt.task, hunt.outcome
-    is_frustrated = hunt.open & _has_wide_gap(hunt) & (outcome.values < np.inf)
+def automatic(search: MapSearch) -> None:
+    exact_cut(search)
+    trws(search)
+    task, outcome = search.task, search.outcome
+    is_frustrated = search.open & _has_wide_gap(search) & (outcome.values < np.inf)
     if (is_frustrated := is_frustrated & ~task.structure.any_in_sample(task.is_running_total)).any():
         options = Inference(iterations=_BRIEF_SWEEPS, polish=task.options.polish, seed=task.options.seed)
-        anneal(Hunt(task.using(options), outcome, is_frustrated))
+        anneal(MapSearch(task.using(options), outcome, is_frustrated))
         outcome.credit(is_frustrated, FOR_MINIMA["anneal"])
     # Where the relaxation is loose around hard constraints, as in a code, plain messages often still decode.
-    lost = hunt.open & (hunt.outcome.values == np.inf)
+    lost = search.open & (search.outcome.values == np.inf)
     if lost.any():
-        converged = hunt.outcome.converged.copy()
-        loopy(Hunt(hunt.task.using(Inference(polish=hunt.task.options.polish)), hunt.outcome, lost))
-        hunt.outcome.converged = converged | hunt.outcome.exact
+        converged = search.outcome.converged.copy()
+        loopy(MapSearch(search.task.using(Inference(polish=search.task.options.polish)), search.outcome, lost))
+        search.outcome.converged = converged | search.outcome.exact
 
 
-_METHODS: dict[str, Callable[[Hunt], None]] = {
+_METHODS: dict[str, Callable[[MapSearch], None]] = {
     "auto": automatic,
     "exact": exact_cut,
     "trws": trws,
@@ -266,9 +266,9 @@ def minimise(task: Task, outcome: Outcome, chosen: Array, method: str) -> None:
     if method in ("anneal", "local"):
         task.require_single_moves(chosen, FOR_MINIMA[method])
     with centring.centred(task, outcome, chosen) as centred:
-        hunt = Hunt(centred, outcome, chosen)
-        _METHODS[method](hunt)
+        search = MapSearch(centred, outcome, chosen)
+        _METHODS[method](search)
         if method != "exact":
-            find_possible(hunt)
-            hunt.close_gaps()
+            find_possible(search)
+            search.close_gaps()
             outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))

@@ -67,7 +67,7 @@ def _compare_candidates(task: Task, outcome: Outcome, chosen: Array, is_minimise
     joint, free, relaxed = queries.reduce(task, chosen, np.inf), queries.reduce(task, chosen, beta), task.new_outcome()
     exact.eliminate(task, relaxed, chosen, beta, minimised=is_minimised, may_split=True)
     likeliest = task.least_own(-np.nan_to_num(queries.marginals(task, free)))[1]
-    np.copyto(outcome.labels, joint.labels, where=chosen[task.structure.owners])
+    np.copyto(outcome.labels, joint.labels, where=chosen[task.structure.segment_ids])
     outcome.converged |= chosen & joint.converged
     for labels in (joint.labels, likeliest, relaxed.labels):
         _score_candidate(task, outcome, chosen, is_minimised, beta, labels)

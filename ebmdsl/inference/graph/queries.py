@@ -83,7 +83,7 @@ def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Arr
     least = task.least_own(beliefs)[0]
     beliefs[structure.value_starts[labelled] + avoided[labelled]] = np.inf
     regrets = np.where((avoided >= 0) & (least < np.inf), task.least_own(beliefs)[0] - least, np.inf)
-    by_regret = np.lexsort((regrets, structure.owners))
+    by_regret = np.lexsort((regrets, structure.segment_ids))
     weakest = by_regret[structure.starts[:-1][left]]
     weakest = weakest[regrets[weakest] < np.inf]
     has_choice = structure.any_in_sample(weakest)
@@ -175,7 +175,7 @@ def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
         # The chains take turns, so that any run of draws comes from many.
         places = np.argsort(np.arange(len(rows)) % count, kind="stable")
         for place, labels in zip(places, chains.draws(len(rows), gap, count), strict=True):
-            np.copyto(rows[place], labels, where=left[task.structure.owners])
+            np.copyto(rows[place], labels, where=left[task.structure.segment_ids])
         agree = chains.agree
     outcomes = []
     for row in rows:

@@ -66,10 +66,10 @@ class RunningTotals:
                 )
             varying = np.flatnonzero(flat.any(1))
             firsts, kinds = distinct_rows(flat[varying])
-            owners = part.instances[varying]
-            columns = [owners, len(tables) + kinds]
+            segment_ids = part.instances[varying]
+            columns = [segment_ids, len(tables) + kinds]
             for name, elements in zip(part.variables, part.elements, strict=True):
-                columns.append(self._layout.locate(name, instances.samples[owners], elements[varying]))
+                columns.append(self._layout.locate(name, instances.samples[segment_ids], elements[varying]))
             rows.append(np.pad(np.column_stack(columns), ((0, 0), (0, width - len(columns)))))
             tables += [flat[varying[first]].reshape(part.table.shape[1:]) for first in firsts]
         return tables, np.concatenate(rows), start

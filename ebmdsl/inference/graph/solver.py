@@ -75,7 +75,7 @@ class GraphAssembly:
         starts, counts = layout.starts, layout.counts
         self.variables = np.arange(layout.size)  # of each position
         if totals.samples:
-            samples = np.concatenate([ops.owners(np.diff(starts)), *totals.samples])
+            samples = np.concatenate([ops.segment_ids(np.diff(starts)), *totals.samples])
             order = np.argsort(samples, kind="stable")
             numbers, starts = np.argsort(order), ops.starts(np.bincount(samples, minlength=layout.batch.count))
             groups = [dataclasses.replace(group, variables=numbers[group.variables]) for group in groups]

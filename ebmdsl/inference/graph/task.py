@@ -88,7 +88,7 @@ class Task:
 
     def adopt(self, outcome: Outcome, chosen: Array, values: Array, labels: Array) -> None:
         np.copyto(outcome.values, values, where=chosen)
-        np.copyto(outcome.labels, labels, where=chosen[self.structure.owners])
+        np.copyto(outcome.labels, labels, where=chosen[self.structure.segment_ids])
 
     def sweeper(self, chosen: Array) -> Sweeper:
         too_many = self.structure.any_in_sample(self.structure.counts > MOST_SWEPT_VALUES)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import as_array, beside
+from ebmdsl.backends.arrays import as_array, to_device
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
@@ -181,7 +181,7 @@ class Wiring:
     def graphs(self, tables: Sequence[Table], dtype: np.dtype[np.floating], kernels: Kernels) -> Graphs:
         """A table that is not placed must never change."""
         energies = kernels.arrays.zeros(self._size, dtype)
-        placed = functools.partial(beside, energies)
+        placed = functools.partial(to_device, energies)
         if len(self._impossible):
             energies[placed(self._impossible)] = np.inf
         for number, run in self._runs.items():
@@ -206,7 +206,7 @@ class Wiring:
             start += len(factors.samples)
 
     def gradients(self, tables: Sequence[Table], gradient: GraphGradient) -> list[Table]:
-        zeros, placed = (functools.partial(function, gradient.energies) for function in (ops.zeros, beside))
+        zeros, placed = (functools.partial(function, gradient.energies) for function in (ops.zeros, to_device))
         values = [zeros(table.values.shape) for table in tables]
         weights = [zeros(0 if table.weights is None else len(table.weights)) for table in tables]
         for number, run in self._runs.items():

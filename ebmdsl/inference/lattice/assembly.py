@@ -77,7 +77,7 @@ class Assembly:
     @functools.cached_property
     def settings(self) -> tuple[Array, list[Array]]:
         """For each setting of the variables in each sample: that sample, and each variable's value."""
-        samples = ops.owners(self.measure.settings)
+        samples = ops.segment_ids(self.measure.settings)
         return samples, self.measure.values_of(samples, ops.ordinals(self.measure.settings))
 
     def outputs_of(self, samples: Array, settings: Array) -> Array:

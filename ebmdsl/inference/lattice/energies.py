@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import beside, to_host
+from ebmdsl.backends.arrays import to_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
 from ebmdsl.inference import diagnostics
@@ -70,12 +70,12 @@ class Energies:
             counts = assembly.measure.settings[instances.samples]
             places = np.repeat(ops.firsts(assembly.measure.settings)[instances.samples], counts) + ops.ordinals(counts)
             values = dict(zip(assembly.lattice.variables, assembly.settings[1], strict=True))
-            entries = ops.owners(counts) * (not instances.term.shared)
+            entries = ops.segment_ids(counts) * (not instances.term.shared)
             for name, length in zip(instances.term.variables, shape[not instances.term.shared :], strict=True):
                 entries = entries * length + values[name][places]
             return instances, places, entries
 
-        return [beside(self.prior, own) for own in assembly.keep(id(instances), find)[1:]]
+        return [to_device(self.prior, own) for own in assembly.keep(id(instances), find)[1:]]
 
     def _checked(self, number: int, table: Array) -> Array:
         """An entry that no arc reads may be anything, but the kernels take only numbers and inf."""
@@ -96,7 +96,7 @@ class Energies:
     def folded(self, folding: Folding) -> Extra:
         entries = self._batch.real(np.where(folding.arcs < 0, np.float32(np.inf), np.float32(0)))
         for table, (own, places) in zip(self._tables, folding.reads, strict=True):
-            ops.add_at(entries, beside(table, own), table[beside(table, places)])
+            ops.add_at(entries, to_device(table, own), table[to_device(table, places)])
         return Extra(entries, np.full(self._batch.count, folding.width), True)
 
     def pool(self, structure: Structure, steps: Array, extras: Mapping[int, Extra], beam: float) -> Pool:
@@ -124,7 +124,7 @@ class Energies:
         if FOLDED in pool.parts and (folding := self._assembly.folding):
             for part, (own, places) in zip(pool.own, folding.reads, strict=True):
                 ops.add_at(
-                    gradient[part], beside(gradient, places), gradient[pool.parts[FOLDED]][beside(gradient, own)]
+                    gradient[part], to_device(gradient, places), gradient[pool.parts[FOLDED]][to_device(gradient, own)]
                 )
         for number, (part, known) in enumerate(zip(pool.own, self._gradients, strict=True)):
             self._gradients[number] = gradient[part] if known is None else known + gradient[part]

@@ -33,7 +33,7 @@ class Folding:
 
     def unfolded(self, structure: Structure, paths: Paths) -> tuple[Structure, Paths]:
         """The paths, through a structure that has one arc for each of their moves, with the lattice's own states."""
-        columns, samples = structure.joins[paths.arcs, 0], ops.owners(paths.lengths.sum(1))
+        columns, samples = structure.joins[paths.arcs, 0], ops.segment_ids(paths.lengths.sum(1))
         arcs = ops.gather(self.arcs, (ops.firsts(self.steps)[samples] + paths.steps) * self.width + columns)
         joins = np.where(columns[:, None] == NO_STATE, NO_STATE, ops.gather(self.original.joins, arcs))
         moves = Structure(structure.automata, structure.automaton_of, structure.labels[paths.arcs], joins)
@@ -43,7 +43,7 @@ class Folding:
 def folded(lattice: Lattice, batch: Batch, measure: Measure) -> Folding | None:
     original = written(lattice, batch)
     own, count = original.automata, len(labels_of(batch.vocabulary, lattice.emits))
-    states, steps = ops.owners(np.diff(own.arc_starts)), np.diff(own.state_starts)
+    states, steps = ops.segment_ids(np.diff(own.arc_starts)), np.diff(own.state_starts)
     backs, is_empty = ops.ordinals(steps)[states] - own.sources, original.labels == EMPTY
     # Arcs with labels come first in a row, and parallel arcs take further copies of it.
     shape = ops.longest(backs[~is_empty]), ops.longest(backs[is_empty])
@@ -57,7 +57,11 @@ def folded(lattice: Lattice, batch: Batch, measure: Measure) -> Folding | None:
         return None
     entries, arcs = states * width + columns, np.full(len(own.levels) * width, -1)
     arcs[entries] = np.arange(len(entries))
-    reads, samples, by_table = np.column_stack([own.arc_reads, own.state_reads[states]]), ops.owners(steps)[states], []
+    reads, samples, by_table = (
+        np.column_stack([own.arc_reads, own.state_reads[states]]),
+        ops.segment_ids(steps)[states],
+        [],
+    )
     for table in range(len(lattice.tables)):
         readers, terms = np.nonzero(reads >> TABLE_SHIFT == table)
         by_table.append(

@@ -76,7 +76,7 @@ def of_arcs(
     lattices, results = problem.pool(selection).lattices, []
     lattices = dataclasses.replace(lattices, energies=to_host(lattices.energies))
     alphabet = vocabulary.schema.spelled_values(assembly.output) if assembly.output else 0
-    entered = ops.owners(np.diff(structure.automata.arc_starts))
+    entered = ops.segment_ids(np.diff(structure.automata.arc_starts))
     for n, first in enumerate(ops.firsts(counts * measure.steps)):
         places = np.flatnonzero(usable[first : first + counts[n] * measure.steps[n]])
         steps, own = np.divmod(places, counts[n])

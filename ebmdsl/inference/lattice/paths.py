@@ -60,7 +60,7 @@ def outcomes(assembly: Assembly, structure: Structure, paths: Paths, constants: 
         lengths = paths.lengths[:, rank]
         moves = np.repeat(firsts[:, rank], lengths) + ops.ordinals(lengths)
         outcome = Outcome.exactly(paths.energies[:, rank] + constants, np.zeros(assembly.layout.size, np.int32))
-        _fill(outcome, assembly, structure, ops.owners(lengths), paths.arcs[moves], paths.steps[moves])
+        _fill(outcome, assembly, structure, ops.segment_ids(lengths), paths.arcs[moves], paths.steps[moves])
         results.append(approximated(outcome, paths.is_pruned))
     return results
 

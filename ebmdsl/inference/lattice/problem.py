@@ -19,7 +19,7 @@ from ebmdsl.inference.lattice.energies import Energies, Extra, Pool
 from ebmdsl.inference.lattice.kernels.interface import Lattices, Paths
 from ebmdsl.inference.lattice.structure import Structure, labels_of
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Chance, Problem
+from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Seeds
 from ebmdsl.program.lattice import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
 from ebmdsl.program.program import Query
@@ -112,7 +112,7 @@ class LatticeProblem(Problem):
     def further_shapes(self) -> dict[str, Array]:
         return {self.assembly.lattice.name: np.column_stack(self.assembly.measure.axes)}
 
-    def ask(self, query: Query, differentiable: bool, chance: Chance) -> Outcome:
+    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         assert query.over != "samples"
         return self.reduce(query.over, query.beta, differentiable)
 

@@ -41,7 +41,7 @@ def covers(measure: Measure, structure: Structure, samples: Array, arcs: Array, 
 
 def tags_along(firsts: Array, lengths: Array, kinds: Array) -> tuple[Array, Array, Array]:
     """For each token that some arcs cover: its number, its tag, and its arc."""
-    arcs, offsets = ops.owners(lengths), ops.ordinals(lengths)
+    arcs, offsets = ops.segment_ids(lengths), ops.ordinals(lengths)
     return firsts[arcs] + offsets, np.where(offsets == 0, _first_tags(kinds[arcs]), _later_tags(kinds[arcs])), arcs
 
 
@@ -88,8 +88,8 @@ class Segments:
 
     def tag_marginals(self, probabilities: Array, tags: int) -> Array:
         rows, segments = np.nonzero(probabilities := probabilities.reshape(self._steps.sum(), self.count))
-        tokens, own, owners = tags_along(self._tokens()[rows, segments], *self._segments[segments, 1:].T)
-        return ops.scatter_add(probabilities[rows, segments][owners], (self._starts[-1], tags), tokens, own)
+        tokens, own, segment_ids = tags_along(self._tokens()[rows, segments], *self._segments[segments, 1:].T)
+        return ops.scatter_add(probabilities[rows, segments][segment_ids], (self._starts[-1], tags), tokens, own)
 
     def pairs(self, agrees: int, differs: int) -> Transducers:
         """The states "agrees so far" and "has differed". The tables bar the segments that do not fit an arc."""

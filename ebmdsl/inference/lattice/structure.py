@@ -72,11 +72,11 @@ def written(lattice: Lattice, batch: Batch) -> Structure:
             found[:, term] = machines.read_of(table, next(fixed))
         return found
 
-    owners = next(fixed)
-    starts = ops.starts(np.bincount(owners, minlength=batch.count) + FIRST_STATE)
+    segment_ids = next(fixed)
+    starts = ops.starts(np.bincount(segment_ids, minlength=batch.count) + FIRST_STATE)
     state_reads = np.full((starts[-1], len(lattice.state_tables)), NO_READ)
-    own_states = np.arange(len(owners)) + FIRST_STATE * (owners + 1)
-    state_reads[own_states] = reads(len(owners), lattice.state_tables, len(lattice.state_tables))
+    own_states = np.arange(len(segment_ids)) + FIRST_STATE * (segment_ids + 1)
+    state_reads[own_states] = reads(len(segment_ids), lattice.state_tables, len(lattice.state_tables))
     rules, terms = [], max(map(len, lattice.arc_tables))
     for tables in lattice.arc_tables:
         columns = [next(fixed) for _ in range(5)]

@@ -89,7 +89,7 @@ def _labels_of(assembly: Assembly, ranks: Sequence[Outcome], winners: Array) -> 
     """For each sample, the outputs of one of the ranks."""
     layout, output, sequences = assembly.layout, assembly.output, list[Array | None]()
     positions = np.array([rank.labels for rank in ranks])[
-        winners[ops.owners(np.diff(layout.starts))], np.arange(layout.size)
+        winners[ops.segment_ids(np.diff(layout.starts))], np.arange(layout.size)
     ]
     if output and output.is_sequence:
         lists = [rank.lists[output.name].split() for rank in ranks]

@@ -15,7 +15,7 @@ from ebmdsl.learn.scaling import columns, measure
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, Shear
 from ebmdsl.learn.scaling.forms import FeatureWeight, LinearModel, Residual, Weight, rows_of
 from ebmdsl.learn.scaling.places import Places
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Target:
 class Builder:
     """An entry's unit is the size of its target over that of its column. Where it has several, the first decides."""
 
-    def __init__(self, point: Point, places: Places, ridge: Array | float, is_pinned: Array | None) -> None:
+    def __init__(self, point: ParameterValues, places: Places, ridge: Array | float, is_pinned: Array | None) -> None:
         count = sum(map(len, point.spans.values()))
         self._point, self._places, self._eps = point, places, float(np.finfo(point.dtype).eps)
         self._ridge = np.zeros(count) + to_host(ridge)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import as_array, beside, sent_to, to_host
+from ebmdsl.backends.arrays import as_array, sent_to, to_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.runtime.moving import Places
 
@@ -32,7 +32,7 @@ class Shear:
 class Coordinates:
     """A linear map M. A step u of the optimiser moves the parameters by M u: `units * u`, plus the shears.
 
-    Its arrays are on the host. The vectors that it maps may be on a device, and follow `Point.vector`.
+    Its arrays are on the host. The vectors that it maps may be on a device, and follow `ParameterValues.vector`.
     """
 
     units: Array | None = None  # None for the identity
@@ -45,23 +45,23 @@ class Coordinates:
         """M u."""
         if self.units is None:
             return u
-        result = as_array(u * beside(u, self.units))
+        result = as_array(u * to_device(u, self.units))
         for shear in self.shears:
-            sources = u[beside(u, shear.flat_sources)].reshape(shear.sources.shape)
-            moves = (sources @ beside(u, shear.matrix)) * beside(u, shear.gains)
-            result[beside(u, shear.targets)] += moves[:, :, None]
+            sources = u[to_device(u, shear.flat_sources)].reshape(shear.sources.shape)
+            moves = (sources @ to_device(u, shear.matrix)) * to_device(u, shear.gains)
+            result[to_device(u, shear.targets)] += moves[:, :, None]
         return result
 
     def slope(self, gradient: Array) -> Array:
         """The transpose of M times a gradient for the parameters, which is the gradient for u."""
         if self.units is None:
             return gradient
-        result = as_array(gradient * beside(gradient, self.units))
+        result = as_array(gradient * to_device(gradient, self.units))
         for shear in self.shears:
-            pulls = gradient[beside(gradient, shear.targets)].sum(axis=2) * beside(gradient, shear.gains)
-            matrix = beside(gradient, shear.matrix).T
+            pulls = gradient[to_device(gradient, shear.targets)].sum(axis=2) * to_device(gradient, shear.gains)
+            matrix = to_device(gradient, shear.matrix).T
             shares = pulls * matrix if len(matrix) == 1 else pulls @ matrix  # BLAS is slow at an outer product
-            result[beside(gradient, shear.flat_sources)] += shares.reshape(-1)
+            result[to_device(gradient, shear.flat_sources)] += shares.reshape(-1)
         return result
 
     def shear_targets(self) -> Array:

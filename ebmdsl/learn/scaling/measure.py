@@ -78,8 +78,8 @@ def sampled_columns(wanted: Iterable[Columns], data: Corpus, dtype: np.dtype[Any
         shards = [shard for holder in samples.ask(job) for shard in holder]
         for parts, pairs in zip(found, zip(*shards, strict=True), strict=True):
             if filled := [pair for pair in pairs if len(pair[0])]:
-                owners, values = map(np.concatenate, zip(*filled, strict=True))
-                parts.append(values[np.argsort(owners, kind="stable")])
+                segment_ids, values = map(np.concatenate, zip(*filled, strict=True))
+                parts.append(values[np.argsort(segment_ids, kind="stable")])
         numbers, rows = sum(p.size for parts in found for p in parts), min(sum(map(len, parts)) for parts in found)
         is_enough = total >= _ENOUGH_SAMPLES and rows >= _ENOUGH_ROWS and numbers >= _ENOUGH_NUMBERS
         if is_enough or numbers * min(_GROWTH * total, data.count) > _MOST_NUMBERS * total:
@@ -126,9 +126,9 @@ def _evaluate(
         with np.errstate(all="ignore"):
             arrays = _compiled(source)(shard.batch.in_float64() if dtype == FLOAT64 else shard.batch)[0]
         pairs = []
-        for owners, values in zip(arrays[::2], arrays[1::2], strict=True):
-            counts = data.weight_of_each[owners] > 0
-            values = values.reshape(len(owners), values.size // max(len(owners), 1))
-            pairs.append((data.numbers[owners][counts], values[counts]))
+        for segment_ids, values in zip(arrays[::2], arrays[1::2], strict=True):
+            counts = data.weight_of_each[segment_ids] > 0
+            values = values.reshape(len(segment_ids), values.size // max(len(segment_ids), 1))
+            pairs.append((data.numbers[segment_ids][counts], values[counts]))
         results.append(pairs)
     return results

@@ -1,4 +1,4 @@
-"""Which entries of `Point.vector` a read of a parameter stands for."""
+"""Which entries of `ParameterValues.vector` a read of a parameter stands for."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Loop
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 
 class Places:
-    def __init__(self, point: Point, vocabulary: Vocabulary) -> None:
+    def __init__(self, point: ParameterValues, vocabulary: Vocabulary) -> None:
         self._point, self._vocabulary = point, vocabulary
 
     def length(self, loop: Loop) -> int:

@@ -16,7 +16,7 @@ from ebmdsl.learn.scaling import columns, measure
 from ebmdsl.learn.scaling.builder import Builder, Scaling, Target
 from ebmdsl.learn.scaling.forms import Forms, LinearModel, Residual, Weight
 from ebmdsl.learn.scaling.places import Places
-from ebmdsl.runtime.parameters import Point
+from ebmdsl.runtime.parameters import ParameterValues
 
 # Of each set of features, at most so many are centred like dense columns.
 _MOST_DENSE_FEATURES = 32
@@ -26,7 +26,7 @@ class Standardiser:
     """Measures the data once, and gives scalings for it."""
 
     def __init__(
-        self, graph: Graph, loss: Formula, data: Corpus, point: Point, places: Places, frozen: Collection[str]
+        self, graph: Graph, loss: Formula, data: Corpus, point: ParameterValues, places: Places, frozen: Collection[str]
     ) -> None:
         self._point, self._places = point, places
         self._is_soft = any(query.beta < math.inf for query in loss.queries)

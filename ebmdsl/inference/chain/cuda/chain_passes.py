@@ -8,7 +8,7 @@ import numpy as np
 
 from ebmdsl.backends.c_calls import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
-from ebmdsl.backends.cuda.runs import once_for_each, owners, runs_by_target
+from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target, segment_ids
 from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
 
 # These mirror chain_block.cuh and chain_scaled.cuh.
@@ -18,7 +18,7 @@ _OVER = {"all": 0, "truth": 1, "wrong": 2}
 _MOST_STAGED_BYTES = 40 << 10
 _PAIR_RUN = 128  # positions; at most _TILE_THREADS
 
-_owners = once_for_each(owners)
+_owners = once_for_each(segment_ids)
 
 
 @functools.cache

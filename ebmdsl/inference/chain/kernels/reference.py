@@ -81,8 +81,8 @@ class Trellis:
         energies = self._unary[np.arange(len(path)), path]
         at = np.flatnonzero(self._chains.link_at != NO_LINK)
         energies[at] += self._chains.links[self._chains.link_at[at], path[at - 1], path[at]]
-        owners = np.repeat(np.arange(len(self._lengths)), self._lengths)
-        return np.bincount(owners, energies, len(self._lengths)).astype(np.float64)
+        segment_ids = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        return np.bincount(segment_ids, energies, len(self._lengths)).astype(np.float64)
 
     def add_path(self, path: Array, weights: Array, unary: Array, links: Array | None) -> None:
         weights = np.repeat(np.where(self.values < np.inf, weights, 0), self._lengths)

@@ -122,7 +122,7 @@ class CudaElimination:
         has_plan = _has_plan(question)
         values = np.where(has_plan, values + labelled_energies(placed.source, placed.graphs, has_plan, placed.fixed), 0)
         if walked is not None:
-            labels = np.where((values < np.inf)[placed.graphs.structure.owners], to_host(walked), labels)
+            labels = np.where((values < np.inf)[placed.graphs.structure.segment_ids], to_host(walked), labels)
         return values, labels, kept
 
     def _groups(self, question: Question, has_masses: bool) -> list[slice]:

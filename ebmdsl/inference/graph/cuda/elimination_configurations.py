@@ -16,8 +16,8 @@ _ITEMS_A_PORTION = 16 * WARP
 
 def ragged(lengths: Array) -> tuple[Array, Array]:
     """For the items of lists that are joined end to end: each one's list, and its number in that."""
-    owners = np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
-    return owners, np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+    segment_ids = np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
+    return segment_ids, np.arange(len(segment_ids)) - (lengths.cumsum() - lengths)[segment_ids]
 
 
 @dataclass(frozen=True)

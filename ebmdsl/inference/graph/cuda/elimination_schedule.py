@@ -49,9 +49,11 @@ class _Forest:
         self._structure, self._words = structure, np.concatenate([tree.words for tree in trees])
         self._depths = np.concatenate([tree.depths for tree in trees])
         plan_starts = _offsets(np.array([len(tree.words) for tree in trees]))[:-1]
-        owners, self._numbers = ragged(self._words[plan_starts])
-        self._starts = plan_starts[owners] + self._words[plan_starts[owners] + layout.PLAN_WORDS + self._numbers]
-        self._samples = first + np.flatnonzero([plan is not None for plan in plans])[owners]
+        segment_ids, self._numbers = ragged(self._words[plan_starts])
+        self._starts = (
+            plan_starts[segment_ids] + self._words[plan_starts[segment_ids] + layout.PLAN_WORDS + self._numbers]
+        )
+        self._samples = first + np.flatnonzero([plan is not None for plan in plans])[segment_ids]
         first_variables = structure.starts[self._samples]
         self._is_root = self._field(layout.VARIABLE) < 0
         self._variables = np.where(self._is_root, -1, first_variables + self._field(layout.VARIABLE))
@@ -97,14 +99,14 @@ class _Forest:
     def _inputs(self, factors: Array, children: Array, places: Array) -> tuple[Array, Array]:
         """Each bucket's factors and then its children, and the runs of axes that lead to their entries."""
         structure = self._structure
-        owners, numbers = ragged(factors + children)
+        segment_ids, numbers = ragged(factors + children)
         lists = self._starts + layout.BUCKET_WORDS + self._widths + self._field(layout.FACTOR_COUNT) - factors
-        listed, is_child = self._words[lists[owners] + numbers], numbers >= factors[owners]
-        factor = (structure.factor_starts[self._samples[owners]] + listed)[~is_child]
-        child = (owners - self._numbers[owners] + listed)[is_child]
+        listed, is_child = self._words[lists[segment_ids] + numbers], numbers >= factors[segment_ids]
+        factor = (structure.factor_starts[self._samples[segment_ids]] + listed)[~is_child]
+        child = (segment_ids - self._numbers[segment_ids] + listed)[is_child]
 
         def either(of_factors: Array | int, of_children: Array) -> Array:
-            merged = np.empty_like(owners)
+            merged = np.empty_like(segment_ids)
             merged[~is_child], merged[is_child] = of_factors, of_children
             return merged
 
@@ -113,21 +115,21 @@ class _Forest:
         slot_inputs, slots = ragged(lengths)
         variables = np.concatenate([self._separators, structure.scopes])[firsts[slot_inputs] + slots]
         counts = structure.counts[variables]
-        strides, steps = _strides(counts, lengths), np.zeros_like(owners)
-        is_eliminated = variables == self._variables[owners[slot_inputs]]
+        strides, steps = _strides(counts, lengths), np.zeros_like(segment_ids)
+        is_eliminated = variables == self._variables[segment_ids[slot_inputs]]
         steps[slot_inputs[is_eliminated]] = strides[is_eliminated]
 
-        divisors = self._strides_in_message(owners[slot_inputs], variables)
+        divisors = self._strides_in_message(segment_ids[slot_inputs], variables)
         run_inputs, divisors, moduli, strides = _runs(
             *(a[divisors > 0] for a in (slot_inputs, divisors, counts, strides))
         )
-        read_entries = np.ones_like(owners)
+        read_entries = np.ones_like(segment_ids)
         np.multiply.at(read_entries, run_inputs, moduli)
-        moduli[divisors * moduli == self._sizes[owners[run_inputs]]] = 0
-        run_starts = _offsets(np.bincount(run_inputs, minlength=len(owners)))
+        moduli[divisors * moduli == self._sizes[segment_ids[run_inputs]]] = 0
+        run_starts = _offsets(np.bincount(run_inputs, minlength=len(segment_ids)))
         inputs = _rows(
             *(either(factor, places[child]), either(0, self._message_starts[child]), either(0, self._sizes[child])),
-            *(steps, run_starts[:-1], run_starts[1:], self._sizes[owners] >= _CROWD * read_entries),
+            *(steps, run_starts[:-1], run_starts[1:], self._sizes[segment_ids] >= _CROWD * read_entries),
         )
         return inputs, _rows(divisors, moduli, strides)
 

@@ -42,18 +42,18 @@ class Layout:
     """Host arrays, in the new numbering of the variables. Factors and slots keep their numbers."""
 
     def __init__(self, structure: Structure, dtype: np.dtype[Any]) -> None:
-        samples, owners, arities = structure.samples, structure.owners, np.diff(structure.slot_starts)
+        samples, segment_ids, arities = structure.samples, structure.segment_ids, np.diff(structure.slot_starts)
         slot_factors = np.repeat(np.arange(len(arities), dtype=np.int32), arities)
-        degrees = np.bincount(structure.scopes, minlength=len(owners))
+        degrees = np.bincount(structure.scopes, minlength=len(segment_ids))
         slots_by_variable = stable_order(structure.scopes)
         ranks, levels, colours, pieces = _order(structure, dtype, degrees, slot_factors[slots_by_variable])
 
         by_rank = _inverse(ranks)
-        self.by_level = Stages(samples, owners, levels[by_rank])
+        self.by_level = Stages(samples, segment_ids, levels[by_rank])
         self.originals = by_rank[self.by_level.order()]
         self.places = _inverse(self.originals)
-        self.at_once = Stages(samples, owners, np.zeros_like(levels))
-        self._owners, self._samples, self._colours = owners, samples, colours[self.originals]
+        self.at_once = Stages(samples, segment_ids, np.zeros_like(levels))
+        self._owners, self._samples, self._colours = segment_ids, samples, colours[self.originals]
         self.ranks, self.counts = ranks[self.originals], structure.counts[self.originals]
         self.own_at = structure.value_starts[self.originals]
         self.width = row_width(int(self.counts.max(initial=1)))
@@ -67,7 +67,7 @@ class Layout:
         self.table_numbers, self.table_shapes = numbers.astype(np.int32), _table_shapes(structure, firsts)
 
         self.edge_starts = starts_of(degrees[self.originals]).astype(np.int32)
-        edge_variables = np.repeat(np.arange(len(owners), dtype=np.int32), degrees[self.originals])
+        edge_variables = np.repeat(np.arange(len(segment_ids), dtype=np.int32), degrees[self.originals])
         ordinals = np.arange(len(edge_variables)) - self.edge_starts[edge_variables]
         edge_slots = slots_by_variable[starts_of(degrees)[self.originals][edge_variables] + ordinals]
         # All variables' first messages lie together, then their second ones: so neighbouring threads read neighbours.

@@ -34,11 +34,11 @@ def starts_of(lengths: Array) -> Array:
 class Stages:
     """Each sample's variables, sorted by a stage that is counted from 0 in each sample."""
 
-    def __init__(self, samples: int, owners: Array, stages: Array) -> None:
+    def __init__(self, samples: int, segment_ids: Array, stages: Array) -> None:
         depths = np.zeros(samples, np.int64)
-        np.maximum.at(depths, owners, stages.astype(np.int64) + 1)
+        np.maximum.at(depths, segment_ids, stages.astype(np.int64) + 1)
         self._first_stages = starts_of(depths)
-        self._numbers = self._first_stages[owners] + stages
+        self._numbers = self._first_stages[segment_ids] + stages
         sizes = np.bincount(self._numbers)
         self._starts = starts_of(sizes).astype(np.int32)
         self.widths = np.zeros(depths.max(initial=0), np.int64)  # of each stage, in the sample where it is widest

@@ -102,7 +102,7 @@ class CudaSweeper:
         factors, numbers = len(layout.table_numbers), device.fixed(layout.table_numbers, np.int32)
         minima, scales = device.cupy.empty(factors, self._real), device.cupy.empty(factors, np.float64)
         state = (self._real(beta), self._messages, self._beliefs, minima, scales)
-        arguments = (np.int64(factors), numbers, device.fixed(swept.structure.owners, np.int64), shares)
+        arguments = (np.int64(factors), numbers, device.fixed(swept.structure.segment_ids, np.int64), shares)
         swept.launch_each("weigh_factors", factors * layout.team, *arguments, *state, gradient.weights)
         bundles = layout.bundles
         lists = (device.fixed(array, np.int64) for array in (bundles.starts, bundles.item_starts, bundles.factors))

@@ -35,12 +35,12 @@ class Structure:
         return len(self.starts) - 1
 
     @functools.cached_property
-    def owners(self) -> Array:
+    def segment_ids(self) -> Array:
         """The sample of each variable."""
         return np.repeat(np.arange(self.samples), np.diff(self.starts))
 
     def any_in_sample(self, marked: Array) -> Array:
-        return np.bincount(self.owners[marked], minlength=self.samples) > 0
+        return np.bincount(self.segment_ids[marked], minlength=self.samples) > 0
 
     def scope(self, factor: int) -> list[int]:
         return list(self.scopes[self.slot_starts[factor] : self.slot_starts[factor + 1]].tolist())

@@ -59,16 +59,16 @@ class ReferenceGraphKernels:
 
     def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
         structure = graphs.structure
-        own, entries, owners = _entries_of(graphs, labels)
+        own, entries, segment_ids = _entries_of(graphs, labels)
         shared = graphs.energies[entries].astype(np.float64) * (1 if graphs.weights is None else graphs.weights)
-        totals = np.bincount(structure.owners, graphs.energies[own], structure.samples)
-        return np.where(active, totals + np.bincount(owners, shared, structure.samples), np.inf)
+        totals = np.bincount(structure.segment_ids, graphs.energies[own], structure.samples)
+        return np.where(active, totals + np.bincount(segment_ids, shared, structure.samples), np.inf)
 
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
-        own, entries, owners = _entries_of(graphs, labels)
-        gradient.energies[own] += weights[graphs.structure.owners]
+        own, entries, segment_ids = _entries_of(graphs, labels)
+        gradient.energies[own] += weights[graphs.structure.segment_ids]
         if gradient.has_tables:
-            masses = weights[owners]
+            masses = weights[segment_ids]
             np.add.at(gradient.energies, entries, masses * (1 if graphs.weights is None else graphs.weights))
             if gradient.weights is not None:
                 gradient.weights[:] += masses * np.where(masses != 0, graphs.energies[entries], 0)
@@ -88,8 +88,8 @@ def _entries_of(graphs: Graphs, labels: Array) -> tuple[Array, Array, Array]:
     for slot in range(arities.max(initial=0)):
         variables = structure.scopes[structure.slot_starts[:-1][arities > slot] + slot]
         entries[arities > slot] = entries[arities > slot] * structure.counts[variables] + labels[variables]
-    owners = np.repeat(np.arange(structure.samples), np.diff(structure.factor_starts))
-    return structure.value_starts[:-1] + labels, structure.table_at + entries, owners
+    segment_ids = np.repeat(np.arange(structure.samples), np.diff(structure.factor_starts))
+    return structure.value_starts[:-1] + labels, structure.table_at + entries, segment_ids
 
 
 class _ReferenceSweeper:

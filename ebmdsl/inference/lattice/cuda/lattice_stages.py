@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebmdsl.backends.cuda.device import WARP
-from ebmdsl.backends.cuda.runs import once_for_each, owners
+from ebmdsl.backends.cuda.runs import once_for_each, segment_ids
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.lattice.kernels.interface import Automata
 
@@ -39,8 +39,8 @@ class Stages(NamedTuple):
 @once_for_each
 def stages_of(automata: Automata) -> Stages:
     firsts, backs = automata.state_starts[:-1], automata.backs
-    closing, targets = firsts + automata.running, owners(automata.arc_starts)
-    of_arcs = owners(automata.state_starts)[targets]
+    closing, targets = firsts + automata.running, segment_ids(automata.arc_starts)
+    of_arcs = segment_ids(automata.state_starts)[targets]
     is_inner = automata.sources > 0  # the first state's values are known from the outset
 
     # A level that waits for nothing in its own step joins the one before.

@@ -78,18 +78,18 @@ def order(state_starts: Array, is_closing: Array, sources: Array, targets: Array
             if not is_ready.any():
                 break
             levels[is_ready], level = level, level + 1
-    states, owners = np.flatnonzero(is_kept), np.repeat(np.arange(len(starts)), np.diff(state_starts))
-    states = states[np.lexsort((levels[states], owners[states]))]
+    states, segment_ids = np.flatnonzero(is_kept), np.repeat(np.arange(len(starts)), np.diff(state_starts))
+    states = states[np.lexsort((levels[states], segment_ids[states]))]
     places = np.zeros(count, np.int64)
     places[states] = np.arange(len(states))
     arcs = arcs[np.lexsort((backs[arcs], places[targets[arcs]]))]
-    kept_starts = np.searchsorted(owners[states], np.arange(len(state_starts)))
+    kept_starts = np.searchsorted(segment_ids[states], np.arange(len(state_starts)))
     return Ordering(
         kept_starts,
-        np.bincount(owners[is_kept & ~is_closing], minlength=len(starts)).astype(np.int32),
+        np.bincount(segment_ids[is_kept & ~is_closing], minlength=len(starts)).astype(np.int32),
         levels[states].astype(np.int32),
         np.searchsorted(places[targets[arcs]], np.arange(len(states) + 1)),
-        (places - kept_starts[owners])[sources[arcs]].astype(np.int32),
+        (places - kept_starts[segment_ids])[sources[arcs]].astype(np.int32),
         backs[arcs].astype(np.int32),
         states,
         arcs,
