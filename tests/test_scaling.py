@@ -244,6 +244,22 @@ loss nll()"""
     assert objective([255, 1e-4], [3, 100]) == approx(objective(1, 0), rel=0.05)
 
 
+def test_a_padded_convolution_learns_from_one_channel_far_from_0():
+    source = "input x : real[8]\noutput y : 2\nnet G = conv1d(6, 3) >> relu >> dense(2)\nfactor f: G(x)[y]\nloss nll()"
+    x = np.random.default_rng(0).normal(size=(100, 8))
+    data = {"x": 101325 + 300 * x, "y": (x[:, 2] > x[:, 5]).astype(int)}
+    assert ebmdsl.compile(source=source).fit(data, epochs=15, learning_rate=0.03)[-1]["objective"] < 0.2
+
+
+def test_the_padding_does_not_hide_a_neighbour():
+    source = SEQUENCE + "net G = conv1d(8, 3) >> relu >> dense(2)\nfactor f for t in T: G(x)[t, y[t]]\nloss nll()"
+    x = np.random.default_rng(0).normal(size=(20, 20, 2))
+    data = {"x": x * [8, 300] + [15, 101325], "y": (np.roll(x[..., 1], 1, axis=1) > 0).astype(int)}
+    model = ebmdsl.compile(source=source)
+    model.fit(data, epochs=60, learning_rate=0.03)
+    assert model.evaluate(data)["accuracy"] > 0.9
+
+
 def test_an_offset_that_every_label_shares_does_not_hide_a_price():
     source = "input x : real[2]\noutput y : 2\nparam w\nfactor f: w * x[y]\nloss nll()"
     options = {"optimizer": "adam", "epochs": 10, "learning_rate": 0.1}
@@ -278,6 +294,17 @@ def test_whole_numbers_are_columns_too():
 def test_a_column_too_small_for_any_weight_does_no_harm(scale):
     source = STRUCTURES["single variable"]
     assert outcome(source, [1e-3, scale])[0] == approx(outcome(source, [1, 0])[0], rel=1e-5)
+
+
+def test_a_learned_gain_before_a_net_does_not_hide_its_columns():
+    source = STRUCTURES["net"].replace("G(x)", "G(s * x)") + "\nparam s[2] = 1"
+    options = {"epochs": 8, "learning_rate": 0.03}
+    assert outcome(source, **AWKWARD, **options)[0] == approx(outcome(source, **options)[0], rel=0.05)
+
+
+def test_a_start_that_is_the_optimum_counts_as_an_epoch():
+    model = ebmdsl.compile(source="output y : real\nparam m\nfactor f: (y - m) ** 2\nloss right")
+    assert [record["objective"] for record in model.fit({"y": [299, 301]})] == [1] and model.params["m"] == 300
 
 
 def test_centres_move_to_their_data_at_any_scale():

@@ -45,3 +45,11 @@ def test_lbfgs_goes_on_where_no_column_tells_a_parameters_scale():
     model, x = ebmdsl.compile(source=source), np.linspace(0, 5e4, 30)
     model.fit({"x": x, "y": 7e3 * np.exp(-4e-5 * x)})
     assert (model.params["a"], model.params["k"]) == pytest.approx((7e3, -4e-5), rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kinks_around_least_absolute_deviations_raise_no_alarm(seed):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(300, 2))
+    data = {"x": x * [1e-5, 3e6] + [0, 1.7e9], "y": 3e6 + 1e5 * (x @ [1, -2] + 0.3 * random.normal(size=300))}
+    assert ebmdsl.compile(source=SOURCE.format("abs(y - dot(w, x) - b)")).fit(data)[-1]["objective"] < 0.27e5

@@ -64,6 +64,14 @@ def test_a_mixture_finds_its_clusters():
     assert np.sort(model.params["mu"]) == approx([20, 50], abs=0.5)
 
 
+def test_a_mixture_ends_alike_at_every_scale():
+    source = "output y : real\nlatent z : 3\nparam mu[3]\nparam s[3]\nparam b[3]\nloss nll()\n"
+    source += "factor f: exp(-2 * s[z]) * (y - mu[z]) ** 2 / 2 + b[z]"
+    y = 0.7 * X[:60] + np.resize([-4, 0, 5], 60)
+    first, *others = (final(source, {"y": scale * y}) - np.log(scale) for scale in (1, 0.3, 1e3))
+    assert first < 2.3 and others == approx([first] * 2, abs=1e-3)
+
+
 def test_hidden_units_come_apart():
     source = "output v[4] : 2\nlatent h[2] : 2\nparam W[4, 2]\nfactor f: -(v @ W @ h)\nloss nll()"
     model = ebmdsl.compile(source=source)

@@ -1,5 +1,6 @@
 """Limited-memory BFGS; and OWL-QN, Andrew and Gao's form of it for an objective with terms c |w|."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ _Found = tuple[float, Array, float, Array]
 # count, they are worth four times that room.
 _MEMORY_NUMBERS, _LEAST_MEMORY, _USUAL_MEMORY, _MOST_MEMORY = 1 << 22, 10, 16, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
-_MOST_TRIALS = 25
+_MOST_TRIALS, _CHECKED_LENGTHS = 25, 4
 # The usual guess at the curvature of unseen directions is too high once the stiff ones are remembered. So it is
 # lowered until the least point of a line lies at about the first trial.
 _MOST_BOLDNESS = 8.0
@@ -137,7 +138,8 @@ class Minimiser(Resumable):
         self._function, self._kinks, self._tolerance, self._threads = function, kinks, tolerance, threads
         shapes = shapes or Shapes()
         self.point, self._shapes = point, shapes if kinks is None else Shapes(shapes.sizes)  # kinks allow no metric
-        self._evaluations, self.promised = 0, 0.0  # the gain that the curvature promised where the last round ended
+        self._evaluations = 0
+        self._last_metric: Metric | None = None  # in which a Newton step still promised a gain at the end
         self.value, self._gradient = self._smooth_part(point)
         self._floor = TOLERANCE * abs(self.value)  # so that an objective which tends to 0 converges too
         self._begin_round(self._shapes.first_metric(self._gradient))
@@ -182,11 +184,25 @@ class Minimiser(Resumable):
             while not self._has_converged() and self._step():
                 yield self.point, self.value
             # A stiff direction can hide the slope of a slack one.
-            metric, self.promised = self._shapes.measured_metric(self._change, self.point, self._steepest, self._metric)
-            if self._kinks is not None or min(self.promised, self._round_began_at - self.value) <= self._least_gain:
+            metric, promised = self._shapes.measured_metric(self._change, self.point, self._steepest, self._metric)
+            if self._kinks is not None or min(promised, self._round_began_at - self.value) <= self._least_gain:
+                self._last_metric = metric if promised > self._least_gain else None
                 return
             self._begin_round(metric)
             self._round_began_at = self.value
+
+    def missed_gain(self) -> float:
+        """After the last iterate: the fall that the slopes show along a Newton step, if the objective is convex there.
+
+        The curvature alone can promise too much, as it does between the kinks around an optimum.
+        """
+        if self._last_metric is None:
+            return 0
+        direction, gain = -self._last_metric(self._last_metric(self._steepest)), 0.0
+        for length in (0.5 * 0.25**n for n in range(_CHECKED_LENGTHS)):
+            with contextlib.suppress(NumericError, ImpossibleError):
+                gain = max(gain, -length * float(self._function(self.point + length * direction)[1] @ direction))
+        return gain
 
     def descend(self, evaluations: int) -> None:
         """Takes steps until it has made about so many evaluations in all, or converges."""

@@ -90,7 +90,16 @@ class Optimiser:
     def _lbfgs(self, state: State | None) -> _Epochs:
         minimiser, parameters = self._quasi_newton(self._start)
         self._use(minimiser, state)
-        return ((parameters(u), {"optimizer": self.name, "objective": value}) for u, value in minimiser)
+
+        def epochs() -> _Epochs:
+            has_stepped = bool(state)
+            for u, value in minimiser:
+                has_stepped = True
+                yield parameters(u), {"optimizer": self.name, "objective": value}
+            if not has_stepped and self._geometry.scaling.coordinates:  # the converted start may be the optimum itself
+                yield self._start.vector(), {"optimizer": self.name, "objective": minimiser.value}
+
+        return epochs()
 
     def _quasi_newton(self, start: Point) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
         """A minimiser over the coordinates of the free entries, and the map from those to all the parameters."""
@@ -125,7 +134,7 @@ class Optimiser:
         if self._successor:
             return self._successor.missed_gain(point, epochs)
         if isinstance(self._method, lbfgs.Minimiser):
-            return self._method.promised
+            return self._method.missed_gain()
         if self.name in ("bcfw", "perceptron") or self._objective.loss.is_random:
             return 0
         minimiser, _ = self._quasi_newton(point)

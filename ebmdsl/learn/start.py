@@ -17,13 +17,14 @@ _USUAL_SIZE, _SUITABLE_FACTOR = 0.5, 15
 def scaled_start(point: Point, untouched: Collection[Parameter], scaling: Scaling) -> Point:
     """Takes the values of the `untouched` parameters as meant for standardised data, and converts them."""
     units, origin = scaling.coordinates.units, scaling.origin
-    if units is None or origin is None:
+    if units is None or origin is None or scaling.keeps_start is None:
         return point
     vector = to_host(point.vector())
     is_meant = np.zeros(len(vector), bool)
     for parameter in untouched:
         own = slice(point.spans[parameter.name].start, point.spans[parameter.name].stop)
         is_meant[own] = bool(parameter.net) or not _suits_the_data(vector[own], units[own], origin[own])
+    is_meant &= ~scaling.keeps_start
     moved = scaling.coordinates.step(vector * is_meant) + np.where(is_meant, origin, vector)
     return point.at(sent_to(point.vector(), moved))
 

@@ -94,8 +94,6 @@ class Trainer:
             advice = "; try a lower learning rate" if self._settings.learning_rate else ""
             message = f"training stopped, and keeps the last good parameters, from {kept}: {error}{advice}"
             raise NumericError(message) from None
-        if not self._history and self._point is not self._given:  # the start itself is the optimum
-            adopt(self._point, self._history)
         if self._checkpoint and is_paused:
             self._checkpoint.write(self._state())
         if self._stopping and self._stopping.best_epoch:
@@ -143,7 +141,7 @@ class Trainer:
         if not history or not self._has_gone_astray(history[-1]):
             self._flatness.check(len(history), self._point, is_last=True)
             self._warn_of_a_stall()
-        if np.array_equal(self._point.vector(), (self._start if self._stored else self._given).vector()):
+        if not history or np.array_equal(self._point.vector(), (self._start if self._stored else self._given).vector()):
             warn("training changed no parameter: from their present values, no step lowers the objective")
         if self.planned_epochs is None and len(history) == _MOST_ITERATIONS:
             gap = f", at a duality gap of {history[-1]['gap']:.3g}" if "gap" in history[-1] else ""
@@ -168,7 +166,7 @@ class Trainer:
         else:
             fall, advice = _EXACT_SHARE * (history[0]["objective"] - end), "Try adam, or another start"
         if (gain := self._optimiser.missed_gain(self._point, len(history))) > _STALLED * max(abs(end), fall):
-            warn(f"{name} stalled at the objective {end:.4g}, which can still fall by about {gain:.2g}. {advice}")
+            warn(f"{name} stalled at the objective {end:.4g}, which can still fall by {gain:.2g}. {advice}")
 
     def _has_gone_astray(self, last: Record) -> bool:
         """Warns if so."""

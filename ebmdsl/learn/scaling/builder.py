@@ -10,7 +10,7 @@ from ebmdsl.kernels.arrays import to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.scaling import columns, measure
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, Shear
-from ebmdsl.learn.scaling.forms import FeatureWeight, LinearModel, Residual, Weight, rows_of
+from ebmdsl.learn.scaling.forms import FeatureWeight, Gain, LinearModel, Residual, Weight, rows_of
 from ebmdsl.learn.scaling.places import Places
 from ebmdsl.runtime.parameters import Point
 from ebmdsl.semantics import expr as ex
@@ -25,6 +25,7 @@ class Scaling:
     coordinates: Coordinates = IDENTITY
     origin: Array | None = None
     target_ratio: float | None = None  # of the largest rescaled target to the smallest, if there are any
+    keeps_start: Array | None = None  # true at the entries whose starting values hold on data of any scale
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Builder:
         self._is_pinned = np.zeros(count, bool) if is_pinned is None else to_host(is_pinned)
         self._units, self._target_sizes, self._origin = np.ones(count), np.ones(count), np.zeros(count)
         self._has_column, self._has_target = np.zeros(count, bool), np.zeros(count, bool)
+        self._is_relative = np.zeros(count, bool)
         self._shears: list[Shear] = []
 
     def result(self) -> Scaling:
@@ -55,7 +57,7 @@ class Builder:
         sizes = self._target_sizes[self._has_target]
         ratio = float(sizes.max() / sizes.min()) if len(sizes) else None
         shears = [Shear(s.sources, s.targets, s.matrix.astype(dtype), s.gains.astype(dtype)) for s in self._shears]
-        return Scaling(Coordinates(units.astype(dtype), shears), self._origin.astype(dtype), ratio)
+        return Scaling(Coordinates(units.astype(dtype), shears), self._origin.astype(dtype), ratio, self._is_relative)
 
     def scale_features(self, weight: FeatureWeight, moments: measure.FeatureMoments) -> None:
         sizes = np.sqrt(moments.squares / np.maximum(moments.counts, 1))
@@ -113,6 +115,13 @@ class Builder:
                 self._origin[places[places >= 0]] = multiplier.power * np.log(own_sizes[places >= 0])
             else:
                 self._take_target(places, own_sizes**multiplier.power)
+
+    def scale_gain(self, gain: Gain, moments: columns.Moments) -> None:
+        """The next weight is centred for its starting value, so it may move the offset only by about a deviation."""
+        shares = np.where(moments.deviation > 0, 1 / np.hypot(1, moments.offset), 1)
+        places, shares = self._by_target(gain.read, (), gain.columns.axes, shares)
+        self._units[places[places >= 0]] = shares[places >= 0]
+        self._is_relative[places[places >= 0]] = True
 
     def _take_target(self, places: Array, sizes: Array) -> None:
         is_new = (places >= 0) & ~self._has_target[places]

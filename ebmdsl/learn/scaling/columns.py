@@ -11,6 +11,8 @@ from ebmdsl.kernels.interface import Array
 _SIZE_FACTOR, MOST_OFFSET = 4.0, 2.0
 # A column that is mostly 0 may be this much smaller than the others by chance, as a faint pixel at the border is.
 _FAINTEST = 1 / 256
+# Up to this share of a convolution's positions may be at the border, and be left for the net to cope with.
+_MOST_PADDING = 0.2
 # A column is replaced by its residual on the others if that leaves less than this share of its size.
 _DEPENDENT, _MOST_COLUMNS_TO_COMPARE, _LEAST_ROWS_A_COLUMN = 0.03, 128, 4
 
@@ -64,6 +66,12 @@ def filled(columns: Array) -> Array:
     first = np.take_along_axis(np.where(is_finite, columns, 0), is_finite.argmax(0)[None], 0)
     means = first + np.where(is_finite, columns - first, 0).sum(0) / np.maximum(is_finite.sum(0), 1)
     return np.where(is_finite, columns, means)
+
+
+def without_padding(columns: Array) -> Array:
+    """With the mean in place of a column's zeros, if they are few. Far from 0 they would hide how the rest varies."""
+    is_zero = columns == 0
+    return filled(np.where(is_zero & (is_zero.mean(0) < _MOST_PADDING), np.nan, columns))
 
 
 def within_range(columns: Array, dtype: np.dtype[Any]) -> Array:

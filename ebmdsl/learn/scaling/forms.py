@@ -33,6 +33,11 @@ class Columns:
     steps: tuple[Step, ...]
     axes: tuple[Loop, ...]
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether it is 0 at some positions whatever the data, as the taps of a convolution are at the border."""
+        return any(p.op == "if" and p.args[0].is_structural and ex.is_const(p.args[2], 0) for p in ex.parts(self.value))
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -89,6 +94,21 @@ class Residual:
     stiffness: float | None = None  # c, if the energy holds c times its square
     compared_over: Index | None = None  # the discrete variable across whose values the loss compares that square
 
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether it has a learned width or several centres, as a mixture has. Its start then decides where it ends."""
+        axes = {ex.index(axis.index) for axis in self.target.axes}
+        has_centres = any(own.is_bias and {*own.rows} - axes for model in self.models for own in model.weights)
+        return bool(self.multipliers) or (has_centres and not self.compared_over)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A parameter that starts at a constant, and multiplies data on its way to a weight: s in `G(s * x)`."""
+
+    read: Expr
+    columns: Columns
+
 
 @dataclass(frozen=True)
 class FeatureWeight:
@@ -124,6 +144,9 @@ class Forms:
         """`dense` lists, for some sets of features, those to treat as columns like any other."""
         self.models: list[LinearModel] = []  # those that meet data
         self.residuals: list[Residual] = []
+        self.gains: list[Gain] = []
+        starts = {own.name: own.arguments[0] for own in graph.schema.parameters if own.start == "constant"}
+        self._constant_starts = {name: float(own) for name, own in starts.items() if np.ndim(own) == 0 and own}
         self.feature_weights: dict[FeatureWeight, None] = {}
         self._frozen, self._dense, self._expand = frozen, dense, Expander()
         self._outputs = {own.name for own in graph.schema.with_role("output")}
@@ -241,8 +264,15 @@ class Forms:
             reads = [own for own in learned if is_parameter(own) and own.data.name not in self._frozen]
             if not reads:
                 continue
-            read = max(reads, key=lambda own: sum(len(own.free & other.free) for other in data))
-            others = frozenset(own for own in factors if own not in data and own is not read)
+            starts = {own: self._constant_starts.get(own.data.name) for own in learned if is_parameter(own)}
+            read = max(reads, key=lambda own: (not starts[own], sum(len(own.free & other.free) for other in data)))
+            gains = [own for own in starts if starts[own] and own is not read and _reads_columns(data)]
+            others = frozenset(own for own in factors if own not in (*data, read, *gains))
+            for gain in (own for own in gains if own in reads):
+                value = _total(data, ())
+                axes = tuple(loop for loop in scope.loops if _is_axis(loop, gain.args, value.free))
+                self.gains.append(Gain(gain, Columns(value, scope.steps([value], axes), axes)))
+            data += [ex.const(starts[own]) for own in gains]
             for weight, apart in self._weights(read, data, others, monomial.summed, is_energy):
                 rows = frozenset((arg, read.data.axes[weight.read.args.index(arg)].extent) for arg in weight.rows)
                 loops = frozenset(loop for loop in outer.loops if loop.index not in self._labels)
@@ -344,6 +374,11 @@ def _as_power(factor: Expr) -> tuple[Expr, float]:
         base, power = _as_power(factor.args[0])
         return base, power * factor.args[1].data
     return _as_power(factor.args[0]) if factor.op == "abs" else (factor, 1)
+
+
+def _reads_columns(factors: Sequence[Expr]) -> bool:
+    has_features = any(own.op == "read" and own.data.role == "features" for own in factors)
+    return not has_features and any(own.depends_on(*_DATA) for own in factors)
 
 
 def _constant(factors: Sequence[Expr]) -> float:

@@ -79,6 +79,8 @@ class Expander:
             return self._times(learned[0], *(factor for factor in factors if factor is not learned[0]))
         if op == "if" and not args[0].depends_on("param"):
             return self._times(args[1], args[0]) + self._times(args[2], ex.apply("logical_not", args[0]))
+        if op == "sum" and args[0] is ex.ONE:  # an array may be read at such an index, or at 0
+            return self(ex.substitute(args[1], {expr.data: ex.ZERO}))
         if op == "sum":
             return [Monomial(m.factors, (Loop(expr.data, args[0]), *m.summed), m.minimised) for m in self(args[1])]
         if op == "min":

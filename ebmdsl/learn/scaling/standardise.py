@@ -34,10 +34,14 @@ class Standardiser:
         dense = {name: ids for name, own in self._features.items() if len(ids := _dense_features(own))}
         self._forms = forms = Forms(graph, loss, frozen, dense)
         wanted = [*(part for model in forms.models for part in model.design), *(own.target for own in forms.residuals)]
+        wanted += [own.columns for own in forms.gains]
         sampled = measure.sampled_columns(wanted, data, point.dtype, loss.span)
         self._columns = {key: columns.filled(own) for key, own in sampled.items()}
         self._awkward = {key for key, own in self._columns.items() if columns.Moments.of(own).is_awkward.any()}
-        self._columns |= {key: columns.within_range(self._columns[key], point.dtype) for key in self._awkward}
+        self._awkward |= {own.target for own in forms.residuals if own.is_sensitive and own.target in self._columns}
+        for key in self._awkward:
+            values = columns.without_padding(self._columns[key]) if key.is_padded else self._columns[key]
+            self._columns[key] = columns.within_range(values, point.dtype)
 
     def scaling(self, penalty: Penalty, evens_curvature: bool = False, is_pinned: Array | None = None) -> Scaling:
         """A unit is how far a parameter may have to go. That suits starting values, and rules such as Adam's.
@@ -63,6 +67,9 @@ class Standardiser:
         for model in self._forms.models:
             if not self._awkward.isdisjoint(model.design):
                 builder.scale_weights(model, self._designs(model))
+        for gain in self._forms.gains:
+            if gain.columns in self._awkward:
+                builder.scale_gain(gain, columns.Moments.of(self._columns[gain.columns]))
         return builder.result()
 
     @functools.cached_property
@@ -82,11 +89,9 @@ class Standardiser:
         sizes = np.where(
             sizes > 30 * np.finfo(self._point.dtype).eps * np.abs(moments.mean), sizes, np.abs(moments.mean)
         )
-        return Target(
-            np.where(moments.is_awkward, moments.mean, 0),
-            np.where(moments.is_awkward, sizes.clip(residual.least_size), 1),
-            constant,
-        )
+        is_scaled = (moments.is_awkward | residual.is_sensitive) & (sizes > 0)
+        sizes = np.where(is_scaled, sizes.clip(residual.least_size), 1)
+        return Target(np.where(is_scaled, moments.mean, 0), sizes, constant)
 
     def _designs(self, model: LinearModel) -> Array:
         """[separate designs, rows, columns]"""
