@@ -288,8 +288,8 @@ class Forms:
             return None
         self.models += models
         all_rows = {arg for model in models for arg in model.weights[0].rows}
-        axes = [loop for loop in target_scope.loops if _is_axis(loop, all_rows, target.free)]
-        self.residuals.append(Residual(Columns(target, target_scope.steps([target], axes), tuple(axes)), models))
+        axes = tuple(loop for loop in target_scope.loops if _is_axis(loop, all_rows, target.free))
+        self.residuals.append(Residual(Columns(target, target_scope.steps([target], axes), axes), models))
         return self.residuals[-1]
 
     def _weights(

@@ -1,5 +1,6 @@
 """The data's columns, as training finds them. The results are the same however the data is cut into shards."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,10 +12,12 @@ import numpy as np
 
 from ebmdsl.codegen.python import write_function
 from ebmdsl.errors import Span
+from ebmdsl.kernels.arrays import is_on_device, to_host
 from ebmdsl.kernels.interface import Array
 from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.learn.scaling.forms import Columns
 from ebmdsl.runtime import layers, ops
+from ebmdsl.runtime.batch import Batch
 from ebmdsl.runtime.precision import FLOAT64
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.schema import Schema
@@ -117,14 +120,21 @@ def _compiled(source: str) -> Any:
     return names["columns"]
 
 
+def _on_host(batch: Batch) -> Batch:
+    """The results are wanted there, and a device may have no memory to spare."""
+    columns = {name: to_host(own) if is_on_device(own) else own for name, own in batch.data.columns.items()}
+    data = batch.data.with_columns(batch.data.fields, columns)
+    return dataclasses.replace(batch, data=data, kernels=batch.kernels.host)
+
+
 def _evaluate(
     source: str, dtype: np.dtype[Any], shards: Iterable[Prepared], threads: int
 ) -> list[list[tuple[Array, Array]]]:
     results = []
     for shard in shards:
-        data = shard.batch.data
+        batch, data = _on_host(shard.batch), shard.batch.data
         with np.errstate(all="ignore"):
-            arrays = _compiled(source)(shard.batch.in_float64() if dtype == FLOAT64 else shard.batch)[0]
+            arrays = _compiled(source)(batch.in_float64() if dtype == FLOAT64 else batch)[0]
         pairs = []
         for owners, values in zip(arrays[::2], arrays[1::2], strict=True):
             counts = data.weight_of_each[owners] > 0
