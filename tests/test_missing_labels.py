@@ -177,12 +177,12 @@ def test_a_heading_that_fits_the_columns_is_pointed_out(tmp_path):
     assert ":1: this line is read as a token" in first and more.startswith("1 more warning like this one")
 
 
-def test_an_empty_string_is_missing_unless_it_is_declared(tmp_path):
+def test_an_empty_string_is_a_label_unless_it_is_the_stated_mark(tmp_path):
     path, _ = saved(tmp_path, "jsonl", ["a", ""])
     np.savez(tmp_path / "d.npz", form=[["w", "w"]], upos=[[b"a", b""]])
     for data in (path, tmp_path / "d.npz"):
-        assert labels_read(tagger("auto"), data) == labels_read(tagger("auto"), data, missing="?") == ["a", None]
-        assert labels_read(tagger('{a, ""}'), data) == ["a", ""]
+        assert labels_read(tagger("auto"), data) == ["a", ""]
+        assert labels_read(tagger("auto"), data, missing="") == ["a", None]
 
 
 def test_further_training_points_out_a_mark_that_may_be_a_new_label(tmp_path):

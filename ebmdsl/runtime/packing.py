@@ -83,7 +83,6 @@ class Packer:
 
     def marks(self, field: Field, usual: Collection[Label] = ()) -> Marks:
         """What stands for a missing label of the field, in a format that has these `usual` marks."""
-        usual = [*usual, ""] if field.kind == "label" and not field.is_sequence else usual
         return Marks.of(self.schema, field, usual, self.missing, self.learned, self.on_doubt)
 
     def _where(self, sample: int) -> str:
