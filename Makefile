@@ -12,7 +12,7 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.14
 # What to ask pip for to get a CPU build of PyTorch. Without it, those two targets leave out the tests that need one.
 CPU_TORCH ?=
-TORCH_TESTS := --ignore-glob 'tests/test_torch*.py' \
+TORCH_TESTS := --ignore tests/torch \
 	$(foreach page,pytorch moving,--deselect 'tests/test_docs.py::test_python_runs[$(page).md]')
 # Each worker has one core, so a second thread in BLAS would only spin.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
@@ -55,7 +55,7 @@ test-gpu: $(GPU)/.test
 fuzz: SECONDS ?= 30
 fuzz: .venv/.dev
 	$(BIN)/python -m pip install --quiet atheris
-	PYTHONPATH=tests OPENBLAS_NUM_THREADS=1 $(BIN)/python -m fuzz $(SECONDS) $(TARGETS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.support.fuzz $(SECONDS) $(TARGETS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

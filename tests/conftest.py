@@ -61,7 +61,9 @@ def cuda(request):
     """The device: emulated, or real under --gpu."""
     with contextlib.ExitStack() as stack:
         if not request.config.getoption("--gpu"):
-            stack.enter_context(importlib.import_module("emulator").installed())  # only Linux can import it
+            stack.enter_context(
+                importlib.import_module("tests.support.emulator").installed()
+            )  # only Linux can import it
         the_device.cache_clear()
         yield the_device()
         the_device.cache_clear()
@@ -70,8 +72,8 @@ def cuda(request):
 
 @pytest.fixture
 def emulator(cuda):
-    """The package tests/emulator, for tests that make no sense on a GPU."""
-    return importlib.import_module("emulator")
+    """The package tests/support/emulator, for tests that make no sense on a GPU."""
+    return importlib.import_module("tests.support.emulator")
 
 
 @pytest.fixture(params=["c", "numpy", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import run_python
 
 import ebmdsl
+from tests.support.commands import run_python
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 

@@ -2,17 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import run_python
 
 import ebmdsl
 from ebmdsl import own_code
 from ebmdsl.compiler.semantics import checker
+from tests.support.commands import run_python
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PICK = "const bias = [0, 1]\noutput y : 2\nfactor f: bias[y]"
 # Each with all that is inside it.
 NOT_FOR_PREDICTING = [

@@ -1,0 +1,99 @@
+"""NVIDIA's own compiler takes the CUDA of every bundled model, down to machine code. That needs no GPU."""
+
+import ctypes
+import functools
+import re
+from dataclasses import dataclass
+
+import pytest
+
+import ebmdsl
+from ebmdsl.backends.cuda.device import NVRTC_OPTIONS
+from tests.support.paths import ROOT
+
+MODELS = sorted((ROOT / "models").glob("*.ebm"))
+# CuPy adds -ftz. Warning 177 is of unused functions, which the shared headers have.
+OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--diag-suppress=177", "--ptxas-options=-v")
+REGISTERS_IN_A_FULL_BLOCK = 65536 // 1024
+
+
+@dataclass
+class Built:
+    log: str
+    ptx: str
+    cubin: bytes
+
+
+@functools.cache
+def nvrtc():
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # CuPy finds it in the same way
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def build(name, source, architecture, *more_options):
+    def output(kind):
+        size = ctypes.c_size_t()
+        getattr(nvrtc(), f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        getattr(nvrtc(), f"nvrtcGet{kind}")(program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
+
+    program = ctypes.c_void_p()
+    options = [o.encode() for o in (*OPTIONS, f"-arch={architecture}", *more_options)]
+    assert not nvrtc().nvrtcCreateProgram(ctypes.byref(program), source.encode(), name.encode(), 0, None, None)
+    try:
+        status = nvrtc().nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+        log = output("ProgramLog").decode()
+        assert not status, log
+        return Built(log, output("PTX").decode(), output("CUBIN"))
+    finally:
+        nvrtc().nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def unbounded_and_heavy(built):
+    """Kernels that a GPU would refuse to launch in large blocks, for want of registers. The emulator cannot tell."""
+    used = re.findall(r"Compiling entry function '(\w+)'.*?Used (\d+) registers", built.log, re.DOTALL)
+    bounded = re.findall(r"\.entry (\w+)\([^)]*\)\s*\.maxntid", built.ptx)
+    assert len(used) == built.ptx.count(".entry ") > 0
+    return [name for name, registers in used if int(registers) > REGISTERS_IN_A_FULL_BLOCK and name not in bounded]
+
+
+def check_each_once(models, dtype, architecture, is_optimised=True):
+    names = {}
+    for path in models:
+        sources = ebmdsl.compile(path, backend="cuda", dtype=dtype)._kernel_sources()
+        assert sources and all(name.endswith(".cu") for name in sources)
+        names |= {source: name for name, source in sources.items()}
+    for source, name in names.items():
+        built = build(name, source, architecture, *([] if is_optimised else ["--Ofast-compile=max"]))
+        assert built.cubin.startswith(b"\x7fELF") and "warning" not in built.log, built.log
+        assert ".entry _Z" not in built.ptx, f'CuPy finds a kernel of {name} only if it is extern "C"'
+        if is_optimised:
+            assert unbounded_and_heavy(built) == [], f"these kernels of {name} need __launch_bounds__"
+
+
+def test_every_model_compiles_for_sm_75():
+    check_each_once(MODELS, "float32", "sm_75")
+
+
+def test_every_model_compiles_for_sm_90():
+    """The optimiser takes most of the time, and has seen the same source for sm_75."""
+    check_each_once(MODELS, "float32", "sm_90", is_optimised=False)
+
+
+def test_a_chain_and_a_graph_compile_in_float64():
+    check_each_once(
+        [path for path in MODELS if path.stem in ("ocr", "denoise")], "float64", "sm_90", is_optimised=False
+    )
+
+
+def test_faults_that_the_emulator_would_pass_are_caught():
+    with pytest.raises(AssertionError, match="__builtin_prefetch"):
+        build("host.cu", 'extern "C" __global__ void host() { __builtin_prefetch(0); }', "sm_75")
+    heavy = """extern "C" __global__ void %s heavy(volatile float *x) {
+        float kept[100];
+        _Pragma("unroll") for (int i = 0; i < 100; i++) kept[i] = x[i];
+        _Pragma("unroll") for (int i = 0; i < 100; i++) x[i] = kept[99 - i];
+    }"""
+    assert unbounded_and_heavy(build("heavy.cu", heavy % "", "sm_75")) == ["heavy"]
+    assert unbounded_and_heavy(build("heavy.cu", heavy % "__launch_bounds__(256)", "sm_75")) == []

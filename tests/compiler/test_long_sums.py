@@ -1,0 +1,101 @@
+"""Factors that tie many variables together, or pick one by another, against enumeration."""
+
+import numpy as np
+import pytest
+
+import ebmdsl
+from tests.support.enumeration import assert_gradients, assert_inference, randomise
+
+HEAD = """
+domain Spin = {-1, +1}
+const H = [[1, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0]]
+size T
+input x[T] : real
+input k[T] : int
+output y[T] : 3
+output s[4] : Spin
+output z : T
+param w = 0.7
+param A[9]
+factor own for t in T: x[t] * y[t]
+factor lean for n in 4: 0.1 * n * s[n]
+"""
+H = np.array([[1, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0]])
+RULES = {
+    "factor f: w * abs(sum(y) - 3)": lambda y, w, **_: w * abs(y.sum() - 3),
+    "forbid f: sum(y[t] == 2 for t in T) != 1": lambda y, **_: np.inf if (y == 2).sum() != 1 else 0,
+    "factor f: A[sum(y)] * s[0]": lambda y, s, A, **_: A[y.sum()] * s[0],
+    "factor f: w * tanh(dot(k, y) - z)": lambda y, z, k, w, **_: w * np.tanh(k @ y - z),
+    "factor f: w * ((sum(y) + 1) % 3)": lambda y, w, **_: w * ((y.sum() + 1) % 3),
+    "factor f: w * (sum(y) % 2) * (sum(y) > 2)": lambda y, w, **_: w * (y.sum() % 2) * (y.sum() > 2),
+    "factor f: w * (sum(y) == sum(s[n] for n in 4 if n != 1))": lambda y, s, w, **_: w * (y.sum() == s.sum() - s[1]),
+    "factor f: exp(w * mean(y))": lambda y, w, **_: np.exp(w * y.mean()),
+    "factor f: w * sqrt(sum(y[t] != y[t-1] for t in T if t))": lambda y, w, **_: w * np.sqrt((y[1:] != y[:-1]).sum()),
+    "factor f for t in T: w * (sum(y[u] for u in t) > 1)": lambda y, w, **_: w * (y[:-1].cumsum() > 1).sum(),
+    "factor f for m in 3: w * (sum(s[n] > 0 for n in 4 if H[m, n]) & 1)": lambda s, w, **_: w * (H @ (s > 0) % 2).sum(),
+    "factor f for m in 3: tanh(sum(w * s[n] for n in 4 if H[m, n]))": lambda s, w, **_: np.tanh(w * H @ s).sum(),
+    "factor f: (w * dot(x, y) - 1) ** 2": lambda y, x, w, **_: (w * x @ y - 1) ** 2,
+    "factor f: min(abs(sum(y[t] == v for t in T) - w) for v in 3)": lambda y, w, **_: abs(
+        np.bincount(y, None, 3) - w
+    ).min(),
+    "factor f: A[y[z]]": lambda y, z, A, **_: A[y[z]],
+    "factor f: w * y[z-1] * y[z] if z > 0 else 2": lambda y, z, w, **_: w * y[z - 1] * y[z] if z else 2,
+    "factor f: w * y[min(int(y[z]), T-1)]": lambda y, z, w, **_: w * y[min(y[z], len(y) - 1)],
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_rule_agrees_with_enumeration(rule, backend):
+    source = HEAD + rule
+    model = ebmdsl.compile(source=source, backend=backend, dtype="float64")
+    params = randomise(model)
+    samples = [{"x": np.linspace(-1, 0.5, count), "k": np.array([2, -3, 0][:count])} for count in (3, 1)]
+    for sample in samples[backend == "numpy" :]:
+
+        def energy(configuration, sample=sample):
+            values = {name: np.array(value) for name, value in configuration.items()}
+            own = sample["x"] @ values["y"] + 0.1 * np.arange(4) @ values["s"]
+            return own + RULES[rule](**values, **sample, **params)
+
+        count = len(sample["x"])
+        assert_inference(
+            model, sample, {"y": ((count,), range(3)), "s": ((4,), (-1, 1)), "z": ((), range(count))}, energy
+        )
+    assert model.free_energy(samples) == pytest.approx([model.free_energy([sample])[0] for sample in samples])
+    assert_gradients(model, samples, "softmin(E over all)")
+
+
+def test_a_cost_may_be_a_function_of_a_sum():
+    source = """
+        size T
+        input x[T] : real
+        output y[T] : 2
+        factor f for t in T: x[t] * y[t] + (y[t-1] != y[t] if t else 0)
+        cost any: sum(y[t] != truth.y[t] for t in T) > 0
+    """
+    model, data = ebmdsl.compile(source=source, dtype="float64"), [{"x": [0.3, -1, 0.2, 2], "y": [1, 1, 0, 0]}]
+    assert model.evaluate(data, "structured_hinge(any)")["loss"] == pytest.approx(
+        model.evaluate(data, "hinge()")["loss"]
+    )
+
+
+def test_a_parity_check_may_be_long():
+    source = "size N\ninput x[N] : real\noutput y[N] : 2\nfactor f: dot(x, y)\nforbid odd: sum(y) % 2"
+    x = np.linspace(1, 2, 3000) * np.where(np.arange(3000) == 77, -2, 1)
+    for inference in ("exact", "loopy"):
+        (answer,) = ebmdsl.compile(source=source, inference=inference).predict([{"x": x}])
+        assert np.flatnonzero(answer["y"]).tolist() == [0, 77] and answer.exact
+
+
+@pytest.mark.parametrize(
+    ("rule", "inference", "message"),
+    [
+        ("abs(sum(y) - 3)", "auto", "a sum of 2,000 terms with up to 2,001 totals, which is too large"),
+        ("abs(sum(1000 * y) - 3)", "auto", "can have 2,000,001 totals"),
+        ("sum(y) % 2", "anneal", "simulated annealing changes one variable at a time"),
+    ],
+)
+def test_limits_name_their_cause(rule, inference, message):
+    model = ebmdsl.compile(source=f"size T\noutput y[T] : 2\nfactor f: {rule}", inference=inference)
+    with pytest.raises(ebmdsl.PlanError, match=message):
+        model.predict([{"T": 2000}])
