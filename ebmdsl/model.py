@@ -151,7 +151,7 @@ class Model(ReadingModel):
     def _describe(self, probe_batches: Callable[[], Iterator[ProbeBatch]], is_synthetic: bool, loss: str | None) -> str:
         from ebmdsl.inference.describe import describe
 
-        graph, obstacle = self._compiled.graph, self._compiled.chain.obstacle
+        graph, obstacle = self._compiled.graph, dict(self._compiled.program.obstacles).get("chain")
         program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
         return describe(graph, program, obstacle, self._inference, probe_batches, is_synthetic)
 

@@ -14,6 +14,11 @@ def distinct(keys: Array) -> Array:
     return np.asarray(keys[_run_starts(keys)])
 
 
+def union(keys: list[Array]) -> Array:
+    """The distinct keys of all the arrays, in order."""
+    return distinct(np.concatenate(keys))
+
+
 def numbered(keys: Array) -> tuple[Array, Array]:
     """The distinct keys in order, and each key's place among them. Keys are `int64`, in one row."""
     least, most = (int(keys.min()), int(keys.max())) if len(keys) else (0, 0)

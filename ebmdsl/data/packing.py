@@ -12,10 +12,10 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.columns import make_column
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.foreign import own_array
+from ebmdsl.data.limits import require_variables
 from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
 from ebmdsl.program.schema import Field, Label, Schema
-from ebmdsl.runtime.limits import require_variables
 
 _ABSENT = -1  # an axis of an output that the sample does not give
 _HIDDEN = -2  # an axis behind an empty one

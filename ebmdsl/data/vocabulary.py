@@ -11,11 +11,10 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import FeatureRows
-from ebmdsl.data.distinct import distinct, numbered
+from ebmdsl.data.distinct import distinct, numbered, union
 from ebmdsl.data.text import MARKS
 from ebmdsl.errors import UsageError
 from ebmdsl.program.schema import Extent, Label, Schema
-from ebmdsl.runtime import sparse
 
 _ATOM_BITS = 32
 # The entries of a `features` statement: each one's source text, and its number of parts.
@@ -133,8 +132,8 @@ class TemplateFeatures:
     def merged(self, other: "TemplateFeatures", part_counts: Sequence[int]) -> "TemplateFeatures":
         """What `learn` gives for the data of both."""
         tables: list[list[Array]] = []
-        union = TemplateFeatures(_sorted_union(self.atoms, other.atoms), tables)
-        moves = [union._atoms_of([*MARKS, *own.atoms]) for own in (self, other)]
+        merged = TemplateFeatures(_sorted_union(self.atoms, other.atoms), tables)
+        moves = [merged._atoms_of([*MARKS, *own.atoms]) for own in (self, other)]
         for parts, *pair in zip(part_counts, self.tables, other.tables, strict=True):
             tables.append([])
             places = moves if parts > 1 else [np.zeros(1, np.int64)] * 2
@@ -143,9 +142,9 @@ class TemplateFeatures:
                     place[table >> _ATOM_BITS] << _ATOM_BITS | move[table & (1 << _ATOM_BITS) - 1]
                     for table, place, move in zip(level, places, moves, strict=True)
                 ]
-                tables[-1].append(sparse.union(keys))
+                tables[-1].append(union(keys))
                 places = [np.searchsorted(tables[-1][-1], own) for own in keys]
-        return union
+        return merged
 
     def for_entries(self, own: Entries, wanted: Entries) -> "TemplateFeatures":
         """These features, whose statement has the entries `own`, for a statement with the `wanted` ones."""

@@ -9,6 +9,7 @@ import numpy as np
 from ebmdsl.backends.arrays import sent_to
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.compiler.semantics.gradient_flow import has_gradient
+from ebmdsl.data.distinct import union
 from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
 from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.learn.settings import Pairing
@@ -17,7 +18,7 @@ from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
-from ebmdsl.runtime.sparse import EntryCollector, union
+from ebmdsl.runtime.sparse import EntryCollector
 
 # A mean change in the loss that float32's rounding can explain, on samples of thousands of elements.
 _ROUNDING = 1e-3

@@ -7,6 +7,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.columns import LabelIndex
+from ebmdsl.data.distinct import union
 from ebmdsl.data.encoding import add_features, add_labels, entries_of, names_on
 from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 from ebmdsl.errors import UsageError
@@ -14,7 +15,7 @@ from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Extent
 from ebmdsl.runtime.model_state import ModelState
 from ebmdsl.runtime.parameters import Parameters
-from ebmdsl.runtime.sparse import Pattern, union
+from ebmdsl.runtime.sparse import Pattern
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ ENERGY = "E"
 Backward = Callable[..., list[Array]]
 Evaluate = Callable[..., Any]
 Stage = Callable[[Any], tuple[list[Array], Evaluate]]
+# The discrete variables, each with the axis whose elements are consecutive in a `Layout`; None stands for the last.
+VariableOrder = tuple[tuple[str, int | None], ...]
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,16 @@ class Tables:
 
     terms: tuple[Term, ...]
     stage: Stage
-    on_chain: bool = True  # every term reads one variable, or two neighbours in `Program.chain`
+    unfit_for: tuple[str, ...] = ()  # the structures that cannot take these terms
     points: tuple[str, ...] = ()  # the variables that it reads at points: real ones, or those whose values are drawn
     closed_form: "ClosedForm | None" = None
     counts_tags: bool = False  # it also has 1 for each given tag of spans that differs
     reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
     kinks: "Kinks | None" = None
+
+    @property
+    def on_chain(self) -> bool:
+        return "chain" not in self.unfit_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,8 +175,9 @@ class Templates:
 class Program:
     name: str
     schema: Schema
-    # The variables in the order of the chain, if there is one, each with the axis that its links run along.
-    chain: tuple[tuple[str, int | None], ...]
+    structures: tuple[str, ...]  # those that cover the energy, the most specific first; see inference/structures.py
+    obstacles: tuple[tuple[str, str], ...]  # some others, each with why it does not
+    order: VariableOrder
     energy: Tables
     # The shapes of the widest values that one instance needs; they bound the size of a block.
     widest: tuple[tuple[Extent, ...], ...]

@@ -110,7 +110,7 @@ class Block:
     @property
     def layout(self) -> Layout:
         if self._layout is None:  # made by the thread that first needs it
-            self._layout = Layout(self.batch, self.program.chain)
+            self._layout = Layout(self.batch, self.program.order)
         return self._layout
 
     @functools.cached_property

@@ -13,12 +13,13 @@ from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.backends.precision import FLOAT64, column_needs_float64, without_loss
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset, FeatureRows
+from ebmdsl.data.distinct import union
 from ebmdsl.data.foreign import own_array
+from ebmdsl.data.limits import require_parameter
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.program.schema import Parameter
-from ebmdsl.runtime.limits import require_parameter
-from ebmdsl.runtime.sparse import Pattern, union
+from ebmdsl.runtime.sparse import Pattern
 
 Derived = TypeVar("Derived")
 

@@ -12,8 +12,8 @@ from ebmdsl.backends.arrays import as_array, is_on_device, to_device, to_host
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct, aligned_empty, padded_width
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import distinct
+from ebmdsl.data.limits import MOST_ROWS
 from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.runtime.limits import MOST_ROWS
 
 # A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
 _WIDE_SHARE = 1 / 8
@@ -207,7 +207,3 @@ class EntryCollector:
         kind = np.int32 if math.prod(shape) < 2**31 else np.int64  # the narrower sorts twice as fast
         offsets = np.repeat((first * shape[axis] * inner + last).astype(kind), read.counts)
         self.keys[name].append(distinct(offsets + read.ids.astype(kind, copy=False) * inner).astype(np.int64))
-
-
-def union(keys: list[Array]) -> Array:
-    return distinct(np.concatenate(keys))

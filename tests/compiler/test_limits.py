@@ -5,7 +5,7 @@ import pytest
 
 import ebmdsl
 from ebmdsl.compiler.semantics import limits
-from ebmdsl.runtime import limits as memory_limits
+from ebmdsl.data import limits as memory_limits
 
 HEAD = "size T\ninput x[T] : real\ninput n : int\noutput y : 3\nparam b[3] = 0.5\n"
 SAMPLE = {"x": np.ones(2), "n": 3}

@@ -117,7 +117,7 @@ def test_memory_that_the_machine_refuses_is_our_error(call, monkeypatch):
 
 
 def test_a_sparse_parameter_too_large_to_write_out(monkeypatch):
-    monkeypatch.setattr("ebmdsl.runtime.limits.memory_bytes", lambda: 2**30)
+    monkeypatch.setattr("ebmdsl.data.limits.memory_bytes", lambda: 2**30)
     model = ebmdsl.compile(source="output y : 2\nsparse param A[2, 1000000000]\nfactor f: A[y, 0]")
     with pytest.raises(ebmdsl.PlanError, match="parameter 'A' is an array of 2 x 1,000,000,000 numbers"):
         model.params["A"]

@@ -25,7 +25,7 @@ from ebmdsl.program.program import Loss, Program
 
 if TYPE_CHECKING:
     from ebmdsl.compiler.semantics.graph import Graph
-    from ebmdsl.inference.chain.recognise import ChainPlan
+    from ebmdsl.inference.recognition import Recognition
 
 
 class Compilation:
@@ -47,10 +47,6 @@ class Compilation:
     def graph(self) -> Graph:
         return self._checked[0]
 
-    @property
-    def chain(self) -> ChainPlan:
-        return self._checked[1]
-
     def other_loss(self, text: str | None, inputs: Sequence[str]) -> Loss:
         """A loss that the module lacks, or one that also has the gradients of some inputs."""
         from ebmdsl.compiler.codegen.module import write_loss
@@ -60,14 +56,14 @@ class Compilation:
         return loss
 
     @functools.cached_property
-    def _checked(self) -> tuple[Graph, ChainPlan]:
+    def _checked(self) -> tuple[Graph, Recognition]:
         from ebmdsl.compiler.codegen.module import refusing_depth
         from ebmdsl.compiler.semantics.checker import check_model
-        from ebmdsl.inference.chain.recognise import plan_chain
+        from ebmdsl.inference.structures import recognise
 
         graph = check_model(self.origin, self.constants)
         with refusing_depth(graph):
-            return graph, plan_chain(graph)
+            return graph, recognise(graph)
 
     def _compile(self) -> bytes:
         from ebmdsl.compiler.codegen.module import refusing_depth, write_program

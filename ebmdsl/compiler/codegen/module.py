@@ -22,7 +22,7 @@ from ebmdsl.compiler.semantics.monotonicity import signed_queries
 from ebmdsl.compiler.semantics.precision import may_overflow, needs_float64, numeric_fields
 from ebmdsl.compiler.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.errors import fault
-from ebmdsl.inference.chain.recognise import ChainPlan
+from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
 from ebmdsl.program.program import ENERGY
 
@@ -38,9 +38,9 @@ from math import inf, nan
 import numpy as np
 
 from ebmdsl.backends import layers, ops, pairwise
+from ebmdsl.data import limits
 from ebmdsl.program import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
 from ebmdsl.program import ClosedForm, Kinks, Lattice, LatticeTable, Machine
-from ebmdsl.runtime import limits
 '''
 _KINKED = ("minimum", "maximum", "min", "abs", "relu", "if")
 
@@ -62,19 +62,20 @@ def refusing_depth(graph: Graph) -> Iterator[None]:
         ) from None
 
 
-def write_loss(graph: Graph, chain: ChainPlan, candidates: int, text: str | None, inputs: Sequence[str]) -> str:
+def write_loss(graph: Graph, recognition: Recognition, candidates: int, text: str | None, inputs: Sequence[str]) -> str:
     """A module that defines LOSS, and is given the program's ENERGY."""
     formula = graph.loss if text is None else graph.check_loss(text)
     assert formula is not None
-    module = _Module(graph, chain, candidates)
+    module = _Module(graph, recognition, candidates)
     module.define("LOSS", module.loss(formula, inputs))
     return module.source()
 
 
-def write_program(graph: Graph, chain: ChainPlan, candidates: int) -> str:
-    module = _Module(graph, chain, candidates)
+def write_program(graph: Graph, recognition: Recognition, candidates: int) -> str:
+    module = _Module(graph, recognition, candidates)
     energy = module.tables("ENERGY", "energy", "The energy, as a table for each term.", graph.terms)
-    program = records.Program(graph.name, graph.schema, chain.order, energy, ())
+    structures, obstacles = tuple(recognition.matches), tuple(recognition.obstacles.items())
+    program = records.Program(graph.name, graph.schema, structures, obstacles, recognition.order, energy, ())
     program = dataclasses.replace(program, needs_float64=needs_float64(graph), numeric_fields=numeric_fields(graph))
     if any(parameter.sparse for parameter in graph.schema.parameters):
         purpose = "The sum of the sparse entries that each term reads; its gradient shows which exist."
@@ -102,8 +103,8 @@ def write_program(graph: Graph, chain: ChainPlan, candidates: int) -> str:
 class _Module:
     """Collects definitions. Its methods return what is to be written for each: a name, or a record."""
 
-    def __init__(self, graph: Graph, chain: ChainPlan, candidates: int) -> None:
-        self._graph, self._chain, self._drawn = graph, chain, drawn_variables(graph, candidates)
+    def __init__(self, graph: Graph, recognition: Recognition, candidates: int) -> None:
+        self._graph, self._recognition, self._drawn = graph, recognition, drawn_variables(graph, candidates)
         self._parts = [_HEADER.strip()]
         self.widest: dict[tuple[int | str, ...], None] = {}
         self.loops: dict[tuple[int | str, ...], None] = {}
@@ -133,15 +134,14 @@ class _Module:
         require_tables(terms)
         lattice = None if cost else self._graph.lattice
         bodies = [own.body if is_solved else sum_of_reads(own.body) for own in (lattice.tables if lattice else ())]
-        on_chain = self._chain.fit(terms)
-        terms = on_chain or terms
-        finds_weights = is_solved and on_chain is None and self._graph.lattice is None
+        fitted = self._recognition.fit(terms)
+        terms, finds_weights = fitted.terms, is_solved and fitted.takes_weighted_tables
         function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies)
         if function.points and not is_solved:
             raise fault("a real output or latent cannot pick the entries of a sparse parameter", None)
         term_records = tuple(map(_record, terms, values))
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
-        self.loops |= dict.fromkeys(map(_loop_lengths, [] if on_chain else [*terms, *summands]))
+        self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
         per_row = [tensor for tensor in in_order(function.values) if tensor.frame and tensor.stage]
         shapes = [tensor.dense_axes for tensor in (*per_row, *(table for table in function.values if table.frame))]
         shapes += [(axis,) for table in function.values for axis in table.dense_axes]
@@ -151,7 +151,7 @@ class _Module:
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
         written = self.function(stage, purpose, function)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
-        tables = records.Tables(term_records, written, on_chain is not None, points, form, counts_tags, reads, kinks)
+        tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks)
         return self.define(name, tables)
 
     def lattice(self, lattice: Lattice) -> records.Lattice:

@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from ebmdsl.compiler.semantics.affine import neighbour_step
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Graph, Term
+from ebmdsl.inference.recognition import Match
 
 
 @dataclass(frozen=True)
-class ChainPlan:
-    """All variables in one row, such that every factor reads one element or two neighbours, if that can be."""
-
-    order: tuple[tuple[str, int | None], ...]  # each variable, with the axis that its links run along
-    obstacle: str | None = None  # why the energy is no chain
+class ChainMatch(Match):
+    """An order of all variables in which every factor reads one element, or two neighbours."""
 
     @property
     def axes(self) -> dict[str, int | None]:
-        return dict(self.order)
+        """For each variable in order, the axis that its links run along."""
+        return dict(self.order or ())
 
     def fit(self, terms: Sequence[Term]) -> list[Term] | None:
-        """The terms, each with its scope in the order of the row; None if they do not lie on it."""
-        if self.obstacle or any(_scope_problem(term) or not self._fits(term) for term in terms):
+        """The terms, each with its scope in the order of the chain; None if any does not lie on it."""
+        if any(_scope_problem(term) or not self._fits(term) for term in terms):
             return None
         return [dataclasses.replace(term, scope=self._in_order(term.scope)) for term in terms]
 
@@ -45,8 +44,11 @@ class ChainPlan:
         return scope if (step[1] > 0 if step else self._place(scope[0]) < self._place(scope[1])) else scope[::-1]
 
 
-def plan_chain(graph: Graph) -> ChainPlan:
-    """Costs get their links too where they fit, since any loss may add them to the energy."""
+def recognise(graph: Graph) -> ChainMatch | str:
+    """The order of the chain, or why the energy is no chain.
+
+    Costs get their links too where they fit, since any loss may add them to the energy.
+    """
     axes: dict[str, int | None] = {field.name: None for field in graph.schema.discrete}
     paths = [[name] for name in axes]
     for number, term in enumerate([*graph.terms, *graph.cost_terms]):
@@ -55,8 +57,9 @@ def plan_chain(graph: Graph) -> ChainPlan:
             first, second = term.scope
             problem = _link_along_axis(first, second, axes) if first.args or second.args else _join(term, paths)
         if problem and number < len(graph.terms):
-            return ChainPlan(tuple((name, None) for name in axes), f"{term.rule} {problem}")
-    return ChainPlan(tuple((name, axes[name]) for path in paths for name in path))
+            return f"{term.rule} {problem}"
+    order = tuple((name, axes[name]) for path in paths for name in path)
+    return ChainMatch(order, takes_weighted_tables=False, stores_instances=False)
 
 
 def _scope_problem(term: Term) -> str | None:
@@ -78,7 +81,7 @@ def _link_along_axis(first: Expr, second: Expr, axes: dict[str, int | None]) -> 
 
 
 def _join(term: Term, paths: list[list[str]]) -> str | None:
-    """Put two single variables side by side."""
+    """Puts two single variables side by side in `paths`, or says why they cannot be."""
     a, b = (read.data.name for read in term.scope)
     left, right = (next(path for path in paths if name in path) for name in (a, b))
     if left is right:

@@ -24,6 +24,7 @@ from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.options import FOR_REALS
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.structures import SPECIALISED
 from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Tables, Term
 
@@ -48,9 +49,8 @@ class Elimination:
         if self.served.any():
             self.cases, self.factors = Cases(surface, self.groups), _factors(self.groups)
             terms = tuple(factor.instances.term for factor in self.factors)
-            self.source = Tables(
-                terms, no_stage, bool(surface.layout.fields) and all(len(t.variables) < 2 for t in terms)
-            )
+            is_unary = bool(surface.layout.fields) and all(len(term.variables) < 2 for term in terms)
+            self.source = Tables(terms, no_stage, unfit_for=() if is_unary else tuple(SPECIALISED))
         self.assemblies: dict[Any, Any] = {}
 
     @staticmethod

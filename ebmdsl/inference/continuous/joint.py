@@ -192,7 +192,7 @@ def discrete_terms(surface: JointSurface) -> list[tuple[Evaluated, float]]:
         kept = [number for number, term in enumerate(part.source.terms) if not term.varies]
         if (key := ("without reals", part.source)) not in surface.kept:
             terms = tuple(part.source.terms[number] for number in kept)
-            surface.kept[key] = Tables(terms, no_stage, part.source.on_chain)
+            surface.kept[key] = Tables(terms, no_stage, part.source.unfit_for)
 
         def backward(gradient: Any, *seeds: Array) -> list[Array]:
             given, padded = iter(seeds), []

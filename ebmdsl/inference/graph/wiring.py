@@ -15,10 +15,10 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, to_device
 from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.data.limits import MOST_ROWS
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
 from ebmdsl.inference.layout import Table
-from ebmdsl.runtime.limits import MOST_ROWS
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""The compile-time half of a structure's contract: what its `recognise(graph)` returns.
+
+`recognise` returns a `Match` if the structure covers the model's energy. Otherwise it returns the reason as text, for
+`ebmdsl check` to print, or None if the reason goes without saying.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ebmdsl.compiler.semantics.graph import Term
+from ebmdsl.program.program import VariableOrder
+
+
+@dataclass(frozen=True)
+class Match:
+    """Says that a structure covers a model's energy, and how it wants the compiler to write the tables."""
+
+    order: VariableOrder | None = None  # of the discrete variables in a `Layout`; None accepts any
+    takes_weighted_tables: bool = True  # a shared table times a weight for each instance need not be multiplied out
+    stores_instances: bool = True  # its memory grows with the terms' instances, and not only with the variables
+
+    def fit(self, terms: Sequence[Term]) -> Sequence[Term] | None:
+        """The terms of the energy or of a cost, in the form that the structure reads; None if it cannot take them."""
+        return terms
+
+
+@dataclass(frozen=True)
+class FittedTerms:
+    """Some terms in the form that the structures read, with what those that take them ask of their tables."""
+
+    terms: Sequence[Term]
+    unfit_for: tuple[str, ...]  # see `Tables`
+    takes_weighted_tables: bool
+    stores_instances: bool
+
+
+@dataclass(frozen=True)
+class Recognition:
+    """What all structures make of one checked graph. The compiler records it in the `Program`."""
+
+    matches: Mapping[str, Match]  # by the structure's name, the most specific first
+    obstacles: Mapping[str, str]  # why each of some other structures does not cover the energy
+    order: VariableOrder
+
+    def fit(self, terms: Sequence[Term]) -> FittedTerms:
+        """Offers the terms of the energy or of a cost to each structure that matched."""
+        takers, unfit_for = [], list(self.obstacles)
+        for name, match in self.matches.items():
+            if (fitted := match.fit(terms)) is None:
+                unfit_for.append(name)
+            else:
+                terms = fitted
+                takers.append(match)
+        return FittedTerms(
+            terms,
+            tuple(unfit_for),
+            takes_weighted_tables=all(match.takes_weighted_tables for match in takers),
+            stores_instances=all(match.stores_instances for match in takers),
+        )

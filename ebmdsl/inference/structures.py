@@ -1,0 +1,34 @@
+"""The list of structures, and the two ways into it: for the compiler, and for the runtime.
+
+A structure is a folder beside this file. Its `recognise.py` defines `recognise(graph)` (see recognition.py), and its
+`plan.py` defines `PLAN`, a subclass of `Plan` (see plan.py). At run time only those that a model takes are imported.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ebmdsl.compiler.semantics.graph import Graph
+    from ebmdsl.inference.recognition import Recognition
+
+# The most specific come first. The last covers any graph of discrete variables.
+STRUCTURES = ("lattice", "continuous", "chain", "graph")
+*SPECIALISED, GENERAL = STRUCTURES
+
+
+def _module(structure: str, name: str) -> ModuleType:
+    return importlib.import_module(f"ebmdsl.inference.{structure}.{name}")
+
+
+def recognise(graph: Graph) -> Recognition:
+    """Asks each structure whether it covers the energy of a checked graph."""
+    from ebmdsl.inference.recognition import Match, Recognition
+
+    found = {name: _module(name, "recognise").recognise(graph) for name in STRUCTURES}
+    matches = {name: match for name, match in found.items() if isinstance(match, Match)}
+    obstacles = {name: reason for name, reason in found.items() if isinstance(reason, str)}
+    as_declared = tuple((field.name, None) for field in graph.schema.discrete)
+    return Recognition(matches, obstacles, next((m.order for m in matches.values() if m.order), as_declared))
