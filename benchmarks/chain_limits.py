@@ -7,7 +7,9 @@ import numpy as np
 
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
 from ebmdsl.backends.build import choose_kernels
-from ebmdsl.backends.interface import NO_LINK, Chains, SparseProduct, aligned_empty, padded_width
+from ebmdsl.backends.interface import SparseProduct, aligned_empty, padded_width
+from ebmdsl.inference.chain.kernels import chain_kernels
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 
 REAL = np.dtype(np.float32)
 
@@ -25,13 +27,13 @@ def chain_rows(kernels, samples, length, labels):
     chains = random_chains(samples, length, labels, 1)
     gradients = np.zeros_like(chains.unary), np.zeros_like(chains.links)
     seconds = least_cpu_seconds(
-        lambda: kernels.chain_forward(chains, "all", 1.0, True).backward(np.ones(samples), *gradients)
+        lambda: chain_kernels(kernels).forward(chains, "all", 1.0, True).backward(np.ones(samples), *gradients)
     )
     # Three products a step: forward, backward, and the pairs' marginals.
     yield near_limit(f"Forward-backward, {shape}", seconds, 3 * step_operations, "multiply/add")
     # Viterbi passes over labels that cannot win. Links this uneven leave it none, so that all operations are done.
     uneven = random_chains(samples, length, labels, 100)
-    seconds = least_cpu_seconds(lambda: kernels.chain_forward(uneven, "all", math.inf, False))
+    seconds = least_cpu_seconds(lambda: chain_kernels(kernels).forward(uneven, "all", math.inf, False))
     yield near_limit(f"Viterbi with no label passed over, {shape}", seconds, step_operations, "add/min")
 
 

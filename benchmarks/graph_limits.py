@@ -8,6 +8,7 @@ from benchmarks import stereo
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import Question
 from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import Table
@@ -28,7 +29,7 @@ def grid(own, table):
         Group(np.zeros(len(pairs), np.int64), pairs, table.shape, shared=True),
     ]
     wiring = Wiring(np.array([0, cells.size]), np.full(cells.size, labels), groups)
-    return kernels.graphs, wiring.graphs([Table(own.reshape(-1, labels)), Table(table)], FLOAT, kernels)
+    return graph_kernels(kernels), wiring.graphs([Table(own.reshape(-1, labels)), Table(table)], FLOAT, kernels)
 
 
 def sweeps(data):

@@ -12,6 +12,8 @@ from benchmarks.lattices import BATCH, FRAMES, LABELS, SYMBOLS
 from benchmarks.machine import least_cpu_seconds, near_limit, store_for
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.convolution.arrays import Window
+from ebmdsl.backends.layers import convolutions
+from ebmdsl.inference.lattice.kernels import lattice_kernels
 
 MODELS = Path(__file__).parents[1] / "models"
 PAIRS, LENGTH, DEPTH = 256, 41, 13  # as the spoken digits have on average
@@ -20,7 +22,7 @@ PAIRS, LENGTH, DEPTH = 256, 41, 13  # as the spoken digits have on average
 def lattices_of(name, data):
     """What a model gives the passes."""
     model = ebmdsl.compile(MODELS / f"{name}.ebm", backend="c", threads=1)
-    kernels = model._kernels.lattices
+    kernels = lattice_kernels(model._kernels)
     with mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
         model.energy(data)
     return [call.args[0] for call in forward.call_args_list]
@@ -52,13 +54,13 @@ def lattice_limits(data, threads):
     def row(work, amount, limit, function, *arguments):
         return near_limit(work, least_cpu_seconds(functools.partial(function, *arguments)), amount, limit)
 
-    own, logits = kernels.lattices, normal(BATCH, FRAMES, SYMBOLS)
+    own, logits = lattice_kernels(kernels), normal(BATCH, FRAMES, SYMBOLS)
     blocks = lattices_of("ctc", {"logits": logits, "text": random.integers(1, SYMBOLS, (BATCH, LABELS))})
     # A multiplication and an addition for each arc, both ways; on doubles, which count twice.
     work = f"Rescaled forward-backward, CTC at {BATCH} x {FRAMES} x {LABELS}"
     yield row(work, 2 * count(blocks, 4, 3), "multiply/add", passes, own, blocks, 1.0, True)
     scores = logits.reshape(-1, SYMBOLS)
-    yield row("Normalising its logits", 2 * scores.nbytes, store_for(2 * scores.nbytes), own.normalised, scores)
+    yield row("Normalising its logits", 2 * scores.nbytes, store_for(2 * scores.nbytes), kernels.normalised, scores)
 
     a, b = normal(2, PAIRS, LENGTH, DEPTH)
     blocks, shape = lattices_of("warp", {"a": a, "b": b}), f"{PAIRS} x {LENGTH} x {LENGTH}"
@@ -71,10 +73,10 @@ def lattice_limits(data, threads):
     firsts, lengths = LENGTH * np.arange(PAIRS), np.full(PAIRS, LENGTH)
     operands = a.reshape(-1, DEPTH), b.reshape(-1, DEPTH), None, np.column_stack([firsts, lengths] * 2)
     amount = 3 * PAIRS * LENGTH**2 * DEPTH
-    yield row(f"Squared distances, {shape} x {DEPTH}", amount, "multiply/add", own.distances, *operands)
+    yield row(f"Squared distances, {shape} x {DEPTH}", amount, "multiply/add", kernels.distances, *operands)
 
     images, weights, seed = normal(64, 12, 12, 16), normal(32, 5, 5, 16), normal(64, 8, 8, 32)
-    window, amount, own = Window((5, 5), (1, 1), (0, 0), (8, 8)), 2 * seed.size * weights[0].size, kernels.windows
+    window, amount, own = Window((5, 5), (1, 1), (0, 0), (8, 8)), 2 * seed.size * weights[0].size, convolutions(kernels)
     work = "Convolution, 64 x 12 x 12 x 16 by 32 x 5 x 5"
     yield row(work, amount, "multiply/add", own.convolve, images, weights, window)
     yield row("Its gradient for the weights", amount, "multiply/add", own.convolve_for_weights, seed, images, window)

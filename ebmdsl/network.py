@@ -23,6 +23,7 @@ from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
 from ebmdsl.inference.graph import exact
 from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import Graphs
 from ebmdsl.inference.graph.standard_tasks import TASKS, solve
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
@@ -166,7 +167,7 @@ class Network:
             backend = choose_kernels(self._backend, dtype)
             if dtype not in self._graphs:
                 self._graphs[dtype] = self._wiring.graphs(self._tables, dtype, backend)
-            kernels, graphs = backend.graphs, self._graphs[dtype]
+            kernels, graphs = graph_kernels(backend), self._graphs[dtype]
             fixed, planner = Task.nothing_fixed(structure), Planner(structure, kernels)
             task = Task(graphs, kernels, planner, options, lambda _: self._name, fixed, np.zeros(len(fixed), bool))
             tasks.append(task := task.holding(observed))

@@ -42,10 +42,21 @@ def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
             _say_once(f"using the much slower NumPy back end, because {error}")
     from ebmdsl.backends.reference import ReferenceKernels
 
-    return ReferenceKernels()
+    return ReferenceKernels(dtype)
 
 
 _say_once = functools.cache(warn)
+
+
+def array_sources(backend: str, dtype: np.dtype[Any], has_nets: bool) -> dict[str, str]:
+    """By file name, the CUDA (for "cuda") or else the C of the array operations that any structure may need."""
+    if backend == "cuda":
+        from ebmdsl.backends.cuda import products
+
+        return {"products.cu": products.products_source(dtype)}
+    from ebmdsl.backends.convolution.native import convolution_source
+
+    return {"products.c": products_source(dtype)} | ({"windows.c": convolution_source(dtype)} if has_nets else {})
 
 
 def build(source: str) -> ctypes.CDLL:

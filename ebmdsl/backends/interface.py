@@ -3,23 +3,19 @@
 An array marked (placed) is where `Kernels.place` puts it, which may be a device. All others are on the host.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-if TYPE_CHECKING:
-    from ebmdsl.backends.convolution.arrays import ArrayConvolutions
-    from ebmdsl.inference.graph.kernels.interface import GraphKernels
-    from ebmdsl.inference.lattice.kernels.interface import LatticeKernels
-
 Array = NDArray[Any]
 Over = Literal["all", "truth", "wrong"]
+_Chosen = TypeVar("_Chosen")
 
-NO_LINK = -1
 LINE_BYTES = 64
 
 
@@ -35,27 +31,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     memory = np.empty(size + LINE_BYTES, np.uint8)
     skip = -memory.ctypes.data % LINE_BYTES
     return memory[skip : skip + size].view(dtype).reshape(shape)
-
-
-@dataclass(frozen=True)
-class Chains:
-    """One chain of positions a sample, joined end to end. Energies are finite or +inf."""
-
-    starts: Array  # int64 [samples + 1]
-    unary: Array  # (placed) [positions, labels]
-    links: Array  # (placed) [tables, labels before, labels after]
-    link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
-    given: Array  # int32 [positions]: the label, or a negative number for none
-
-
-@dataclass(frozen=True)
-class ChainPass:
-    """The result of a forward pass."""
-
-    values: Array  # float64 [samples]
-    path: Array  # int32 [positions]: the best labels, where beta is inf and the value finite
-    # Given a weight a sample, adds to the (placed) gradients of `unary` and, unless it is None, of `links`.
-    backward: Callable[[Array, Array, Array | None], None]
 
 
 @dataclass(frozen=True)
@@ -93,16 +68,13 @@ class EntryProduct:
 
 
 class Kernels(Protocol):
-    name: str
+    """A back end for one dtype: where arrays live, and the array operations that generated code calls.
 
-    @property
-    def graphs(self) -> "GraphKernels": ...
+    The inference algorithms are not here. Each structure picks its own by `name` and `dtype`.
+    """
 
-    @property
-    def lattices(self) -> "LatticeKernels": ...
-
-    @property
-    def windows(self) -> "ArrayConvolutions": ...
+    name: str  # "numpy", "c" or "cuda"
+    dtype: np.dtype[Any]
 
     @property
     def host(self) -> "Kernels":
@@ -119,15 +91,6 @@ class Kernels(Protocol):
     def place(self, array: Any) -> Array:
         """The array where these kernels want tables and parameters, with no copy if it is there."""
 
-    def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
-        """The soft minimum of each sample's energy; the minimum for beta = inf."""
-
-    def chain_best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
-        """Paths [count, positions] and their energies [count, samples], inf where there are no more."""
-
-    def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
-        """Like `chain_best`, with a random path for each row of `uniforms` [count, positions]."""
-
     def matrix_product(self, a: Array, b: Array) -> Array:
         """`a @ b`. The arrays of this and the following methods, outside a `product`, are all (placed)."""
 
@@ -143,3 +106,25 @@ class Kernels(Protocol):
 
     def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
         """Add the gradients of `wide` and `entries` to those arrays."""
+
+    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
+        """sum(scales[j] * (rows[i] - columns[j]) ** 2) for each pair of each block, row-major and joined.
+
+        A row of `blocks` (int64) holds the first i, their number, the first j and their number. The rest are (placed).
+        """
+
+    def distances_backward(
+        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+    ) -> Array:
+        """The (placed) gradient for the rows (0), the columns (1) or the scales (2)."""
+
+    def normalised(self, scores: Array) -> Array:
+        """logsumexp(row) - row, for each row of a (placed) matrix."""
+
+    def normalised_backward(self, seed: Array, energies: Array) -> Array:
+        """The (placed) gradient for the scores, given what `normalised` made of them."""
+
+
+def per_backend(choose: Callable[[Kernels], _Chosen]) -> Callable[[Kernels], _Chosen]:
+    """Caches a function that picks some kernels for a back end. Each model makes a `Kernels`, so it keeps only some."""
+    return cast("Callable[[Kernels], _Chosen]", functools.lru_cache(maxsize=64)(choose))

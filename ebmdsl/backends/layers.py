@@ -5,8 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.convolution.arrays import Window
-from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.backends.build import build
+from ebmdsl.backends.convolution.arrays import ArrayConvolutions, Window
+from ebmdsl.backends.interface import Array, Kernels, per_backend
+
+
+@per_backend
+def convolutions(kernels: Kernels) -> ArrayConvolutions:
+    """A back end's convolution and pooling. NumPy and CuPy share one, written in array operations."""
+    if kernels.name != "c":
+        return ArrayConvolutions()
+    from ebmdsl.backends.convolution.native import NativeConvolutions
+
+    return NativeConvolutions(kernels.dtype, build)
 
 
 def _images(values: Array) -> Array:
@@ -18,28 +29,30 @@ def _like(model: Array, images: Array) -> Array:
 
 
 def convolve(kernels: Kernels, window: Any, images: Array, weights: Array) -> Array:
-    return _like(images, kernels.windows.convolve(_images(images), weights, Window(*window)))
+    return _like(images, convolutions(kernels).convolve(_images(images), weights, Window(*window)))
 
 
 def convolve_for_images(kernels: Kernels, window: Any, seed: Array, images: Array, weights: Array) -> Array:
-    return _like(images, kernels.windows.convolve_for_images(_images(seed), _images(images), weights, Window(*window)))
+    return _like(
+        images, convolutions(kernels).convolve_for_images(_images(seed), _images(images), weights, Window(*window))
+    )
 
 
 def convolve_for_weights(kernels: Kernels, window: Any, seed: Array, images: Array) -> Array:
     """An image that is not finite was impossible or skipped, and so has no gradient."""
-    gradient = kernels.windows.convolve_for_weights(_images(seed), _images(images), Window(*window))
+    gradient = convolutions(kernels).convolve_for_weights(_images(seed), _images(images), Window(*window))
     if not np.isnan(gradient).any():
         return gradient
     finite = np.where(np.isfinite(images), images, 0)
-    return kernels.windows.convolve_for_weights(_images(seed), _images(finite), Window(*window))
+    return convolutions(kernels).convolve_for_weights(_images(seed), _images(finite), Window(*window))
 
 
 def pool(kernels: Kernels, window: Any, images: Array) -> Array:
-    return _like(images, kernels.windows.pool(_images(images), Window(*window)))
+    return _like(images, convolutions(kernels).pool(_images(images), Window(*window)))
 
 
 def pool_for_images(kernels: Kernels, window: Any, seed: Array, images: Array, pooled: Array) -> Array:
-    gradient = kernels.windows.pool_for_images(_images(seed), _images(images), _images(pooled), Window(*window))
+    gradient = convolutions(kernels).pool_for_images(_images(seed), _images(images), _images(pooled), Window(*window))
     return _like(images, gradient)
 
 
@@ -50,8 +63,8 @@ def _rows(kernels: Kernels, values: Array) -> Array:
 
 def normalised(kernels: Kernels, scores: Array) -> Array:
     """logsumexp(scores) - scores, along the last axis."""
-    return kernels.lattices.normalised(_rows(kernels, scores)).reshape(scores.shape)
+    return kernels.normalised(_rows(kernels, scores)).reshape(scores.shape)
 
 
 def normalised_backward(kernels: Kernels, seed: Array, energies: Array) -> Array:
-    return kernels.lattices.normalised_backward(_rows(kernels, seed), _rows(kernels, energies)).reshape(seed.shape)
+    return kernels.normalised_backward(_rows(kernels, seed), _rows(kernels, energies)).reshape(seed.shape)

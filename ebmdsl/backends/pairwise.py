@@ -24,7 +24,7 @@ def _operands(kernels: Kernels, rows: Array, columns: Array, scales: Any, counts
 
 
 def distances(kernels: Kernels, rows: Array, columns: Array, scales: Any, *counts: Array) -> Array:
-    found = kernels.lattices.distances(*_operands(kernels, rows, columns, scales, counts))
+    found = kernels.distances(*_operands(kernels, rows, columns, scales, counts))
     return found if counts else found.reshape(len(rows), *columns.shape[:-1])
 
 
@@ -32,5 +32,5 @@ def distances_backward(
     kernels: Kernels, operand: int, seed: Array, rows: Array, columns: Array, scales: Any, *counts: Array
 ) -> Array:
     seed, operands = kernels.arrays.ascontiguousarray(seed), _operands(kernels, rows, columns, scales, counts)
-    found = kernels.lattices.distances_backward(seed.reshape(-1), *operands, operand)  # type: ignore[call-arg]
+    found = kernels.distances_backward(seed.reshape(-1), *operands, operand)  # type: ignore[call-arg]
     return found.reshape((columns if operand else rows).shape)

@@ -1,53 +1,35 @@
 """The NumPy back end: the plain statement of each algorithm, and the reference for the others."""
 
-import math
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import normalising
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.convolution.arrays import ArrayConvolutions
-from ebmdsl.backends.interface import Array, ChainPass, Chains, EntryProduct, Kernels, Over, SparseProduct
-from ebmdsl.inference.chain.kernels.reference import Trellis
-from ebmdsl.inference.graph.kernels.interface import GraphKernels
-from ebmdsl.inference.graph.kernels.reference import ReferenceGraphKernels
-from ebmdsl.inference.lattice.kernels.interface import LatticeKernels
-from ebmdsl.inference.lattice.kernels.reference import ReferenceLatticeKernels
+from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
 
 
 class ReferenceKernels:
     name = "numpy"
     arrays: Any = np
-    windows = ArrayConvolutions()
-    graphs: GraphKernels = ReferenceGraphKernels()
-    lattices: LatticeKernels = ReferenceLatticeKernels()
+    normalised = staticmethod(normalising.normalised)
+    normalised_backward = staticmethod(normalising.normalised_backward)
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
 
     @property
     def host(self) -> Kernels:
         return self
 
-    @property
+    @functools.cached_property
     def in_float64(self) -> Kernels:
-        return self
+        return self if self.dtype == np.float64 else ReferenceKernels(np.dtype(np.float64))
 
     def place(self, array: Any) -> Array:
         return to_host(array)
-
-    def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
-        trellis = Trellis(chains, over, beta)
-        if beta < math.inf:
-            return ChainPass(trellis.values, np.zeros_like(chains.given), trellis.add_marginals)
-        path = trellis.trace_back()
-        return ChainPass(trellis.values, path, lambda *gradient: trellis.add_path(path, *gradient))
-
-    def chain_best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
-        return Trellis(chains, over, math.inf).best_paths(count)
-
-    def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
-        trellis = Trellis(chains, over, beta)
-        paths = np.array([trellis.trace_back(row) for row in uniforms])
-        energies = np.array([trellis.path_energies(path) for path in paths])
-        return paths, np.where(trellis.values < np.inf, energies, np.inf)
 
     def matrix_product(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)
@@ -96,6 +78,28 @@ class ReferenceKernels:
         reached = np.unique(entries[(values != 0) & ~marks.reshape(-1)[entries]])
         marks.reshape(-1)[reached] = True
         return np.asarray(reached)
+
+    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
+        parts = [(gaps**2 * scale).sum(-1).reshape(-1) for _, _, gaps, scale in _gaps(rows, columns, scales, blocks)]
+        return np.concatenate([np.zeros(0, rows.dtype), *parts])
+
+    def distances_backward(
+        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+    ) -> Array:
+        gradient, done = np.zeros_like(columns if operand else rows), 0
+        for i, j, gaps, scale in _gaps(rows, columns, scales, blocks):
+            own = seed[done : (done := done + gaps.shape[0] * gaps.shape[1])].reshape(*gaps.shape[:2], 1)
+            terms = np.where(own == 0, 0, own * (2 * scale * gaps, -2 * scale * gaps, gaps**2)[operand])
+            gradient[j if operand else i] += terms.sum(0 if operand else 1)
+        return gradient
+
+
+def _gaps(
+    rows: Array, columns: Array, scales: Array | None, blocks: Array
+) -> Iterator[tuple[slice, slice, Array, Any]]:
+    for row, height, column, width in blocks.tolist():
+        i, j = slice(row, row + height), slice(column, column + width)
+        yield i, j, rows[i, None] - columns[j], 1 if scales is None else scales[j]
 
 
 def _owners(starts: Array) -> Array:

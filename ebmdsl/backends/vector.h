@@ -164,6 +164,8 @@ INLINE unsigned equal_lanes(vec a, vec b) {
 #endif
 }
 
+INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
+
 INLINE real least_lane(vec x) {
 #if VECTOR_BYTES == 64
   return X86(_mm512_reduce_min)(x);

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ebmdsl.backends.build import choose_kernels
-from ebmdsl.backends.c_calls import row_width
+from ebmdsl.backends.build import array_sources, choose_kernels
 from ebmdsl.backends.interface import Array, Kernels
-from ebmdsl.backends.native import chain_source, products_source
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.encoding import encode, names_on
@@ -216,9 +214,6 @@ class ModelState:
 
     def _kernel_sources(self) -> dict[str, str]:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
-        from ebmdsl.backends.convolution.native import convolution_source
-        from ebmdsl.inference.graph.kernels.native import elimination_source, sweeps_source
-
         schema, vocabulary = self._program.schema, self._vocabulary
         counts = [1]
         for field in schema.discrete:
@@ -228,20 +223,13 @@ class ModelState:
                 counts.append(field.values)
         dtype, labels = self._dtype, max(counts)
         is_chain = self._program.energy.on_chain and self._inference.tries_exact
-        if self.backend == "cuda":
-            from ebmdsl.backends.cuda.kernels import sources
-
-            return sources(dtype, labels, is_chain, has_lattice=self._program.lattice is not None)
-        common = {"products.c": products_source(dtype)} | (
-            {"windows.c": convolution_source(dtype)} if schema.has_nets else {}
-        )
         if self._program.lattice:
-            from ebmdsl.inference.lattice.kernels.native import lattice_source
-
-            return common | {"lattice.c": lattice_source(dtype)}
-        if is_chain:
-            return common | {"chain.c": chain_source(dtype, row_width(labels, dtype))}
-        return common | {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
+            from ebmdsl.inference.lattice.kernels import kernel_sources
+        elif is_chain:
+            from ebmdsl.inference.chain.kernels import kernel_sources
+        else:
+            from ebmdsl.inference.graph.kernels import kernel_sources
+        return array_sources(self.backend, dtype, schema.has_nets) | kernel_sources(self.backend, dtype, labels)
 
     def _restore(self, stored: TrainedFile) -> None:
         self._vocabulary, self._params = stored.restore(self._program, self._dtype)

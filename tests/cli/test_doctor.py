@@ -10,6 +10,7 @@ from ebmdsl.backends import build
 from ebmdsl.backends.native import NativeKernels
 from ebmdsl.cli import doctor
 from ebmdsl.errors import BackendError
+from ebmdsl.inference.chain.kernels.native import NativeChainKernels
 from tests.support.commands import run_ebmdsl
 
 
@@ -58,11 +59,11 @@ def test_a_compiler_that_fails_is_a_failure(no_device, capsys, monkeypatch):
 
 
 def test_wrong_answers_are_a_failure(no_device, capsys, monkeypatch):
-    def too_high(*arguments, right=NativeKernels.chain_forward):
+    def too_high(*arguments, right=NativeChainKernels.forward):
         result = right(*arguments)
         return dataclasses.replace(result, values=result.values + 0.5)
 
-    monkeypatch.setattr(NativeKernels, "chain_forward", too_high)
+    monkeypatch.setattr(NativeChainKernels, "forward", too_high)
     with pytest.raises(SystemExit):
         doctor.doctor()
     text = capsys.readouterr().out

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ebmdsl.backends.interface import NO_LINK, Chains
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 
 SETS = ["all", "truth", "wrong"]
 

@@ -5,28 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.convolution.arrays import ArrayConvolutions
-from ebmdsl.backends.cuda import products
+from ebmdsl.backends import normalising
 from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.cuda.distances import CudaDistances
+from ebmdsl.backends.cuda.products import CudaProducts
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
-from ebmdsl.inference.chain.cuda import chains
-from ebmdsl.inference.graph.cuda import elimination, sweeper
-from ebmdsl.inference.graph.cuda.graphs import CudaGraphKernels
-from ebmdsl.inference.graph.kernels.interface import GraphKernels
-from ebmdsl.inference.lattice.cuda import lattice
-from ebmdsl.inference.lattice.kernels.interface import LatticeKernels
 
 
-class CudaKernels(chains.CudaChains, products.CudaProducts):
+class CudaKernels(CudaProducts, CudaDistances):
     """`host` runs the methods that are sequential by nature."""
 
     name = "cuda"
-    windows = ArrayConvolutions()
+    normalised = staticmethod(normalising.normalised)
+    normalised_backward = staticmethod(normalising.normalised_backward)
 
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
         self.dtype, self.host = dtype, host
-        self.graphs: GraphKernels = CudaGraphKernels(dtype, host.graphs)
-        self.lattices: LatticeKernels = lattice.CudaLatticeKernels(dtype, host.lattices)
 
     @property
     def arrays(self) -> Any:
@@ -41,10 +35,3 @@ class CudaKernels(chains.CudaChains, products.CudaProducts):
 
     def place(self, array: Any) -> Array:
         return the_device().cupy.asarray(array)  # type: ignore[no-any-return]
-
-
-def sources(dtype: np.dtype[Any], labels: int, is_chain: bool, has_lattice: bool = False) -> dict[str, str]:
-    """By file name, the CUDA source that a model with at most that many labels runs on. It needs no device."""
-    of_factors = [chains.sources] if is_chain else [elimination.sources, sweeper.sources]
-    makers = [lattice.sources] if has_lattice else of_factors
-    return {name: text for make in (products.sources, *makers) for name, text in make(dtype, labels).items()}

@@ -58,7 +58,7 @@ class CudaProducts:
             *(seed, sums, marks, claims),
         )
         for listed in (None, reached):
-            device.launch_each(_source(self.dtype), "reach_entries", rows * WARP, *arguments, listed, count)
+            device.launch_each(products_source(self.dtype), "reach_entries", rows * WARP, *arguments, listed, count)
         return reached[: int(count.get()[0])]
 
     def _sum(self, sums: _Sums, columns: int, source: Array, source_stride: int, out: Array, out_stride: int) -> None:
@@ -67,7 +67,7 @@ class CudaProducts:
         if not runs:
             return
         device.launch_each(
-            _source(self.dtype),
+            products_source(self.dtype),
             "sum_runs",
             runs * columns,
             *map(np.int64, (runs, columns)),
@@ -77,13 +77,10 @@ class CudaProducts:
         )
 
 
-def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    return {"products.cu": _source(dtype)}
-
-
 @functools.cache
-def _source(dtype: np.dtype[Any]) -> str:
-    return specialised(dtype, "backends/cuda/products.cu")
+def products_source(dtype: np.dtype[Any]) -> str:
+    """The CUDA of the array operations."""
+    return specialised(dtype, "backends/cuda/products.cu", "backends/cuda/distances.cuh")
 
 
 @once_for_each

@@ -15,7 +15,9 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_device, to_host
-from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.chain.kernels import chain_kernels
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.outcome import Outcome
 
@@ -107,7 +109,7 @@ class ChainSolver:
 
     def __init__(self, assembly: ChainAssembly, tables: Sequence[Table]) -> None:
         self._assembly, self._tables = assembly, [table.values for table in tables]
-        self._layout, self._kernels = assembly.layout, assembly.layout.batch.kernels
+        self._layout, self._kernels = assembly.layout, chain_kernels(assembly.layout.batch.kernels)
         self._chains, self._offsets = assembly.assemble(self._tables)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
@@ -118,7 +120,7 @@ class ChainSolver:
         return self._reduced(dataclasses.replace(self._chains, given=labels.astype(np.int32)), "truth", math.inf, True)
 
     def _reduced(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> Outcome:
-        result = self._kernels.chain_forward(chains, over, beta, differentiable)
+        result = self._kernels.forward(chains, over, beta, differentiable)
         outcome = Outcome.exactly(result.values + self._offsets, result.path)
         outcome.pullbacks.append(lambda weights, gradient: result.backward(weights, *gradient))
         return outcome
@@ -130,13 +132,13 @@ class ChainSolver:
         return {name: rows.take(to_device(rows, at), axis=0) for name, at in self._layout.positions.items()}
 
     def best(self, over: Over, count: int) -> list[Outcome]:
-        paths, energies = self._kernels.chain_best(self._chains, over, count)
+        paths, energies = self._kernels.best(self._chains, over, count)
         return self._outcomes(paths, energies, energies[0] + self._offsets)
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         lengths = zip(streams, np.diff(self._layout.starts), strict=True)
         uniforms = np.hstack([stream.random((count, length)) for stream, length in lengths])
-        paths, energies = self._kernels.chain_sample(self._chains, over, beta, uniforms)
+        paths, energies = self._kernels.sample(self._chains, over, beta, uniforms)
         return self._outcomes(paths, energies, np.full(len(streams), -math.inf))
 
     def _outcomes(self, paths: Array, energies: Array, bounds: Array) -> list[Outcome]:

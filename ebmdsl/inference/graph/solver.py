@@ -13,6 +13,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.graph import queries, ranking, walks
 from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import GraphGradient
 from ebmdsl.inference.graph.running_totals import RunningTotals
 from ebmdsl.inference.graph.task import Task
@@ -81,7 +82,7 @@ class GraphAssembly:
             groups = [dataclasses.replace(group, variables=numbers[group.variables]) for group in groups]
             self.variables, counts = numbers[: layout.size], np.concatenate([counts, *totals.counts])[order]
         self._wiring = Wiring(starts, counts, groups)
-        self._planner = Planner(self._wiring.structure, layout.batch.kernels.graphs)
+        self._planner = Planner(self._wiring.structure, graph_kernels(layout.batch.kernels))
 
     def _merge(self, number: int, variables: Array, table: Table) -> None:
         instances, axes = self._terms[number], np.argsort(variables[0], kind="stable")
@@ -109,7 +110,15 @@ class GraphAssembly:
         batch, structure = self.layout.batch, self._wiring.structure
         graphs = self._wiring.graphs(merged_tables, batch.dtype, batch.kernels)
         fixed, is_total = Task.nothing_fixed(structure), self.by_variable(np.zeros(self.layout.size, bool), True)
-        parts = (graphs, batch.kernels.graphs, self._planner, batch.inference, batch.data.where, fixed, is_total)
+        parts = (
+            graphs,
+            graph_kernels(batch.kernels),
+            self._planner,
+            batch.inference,
+            batch.data.where,
+            fixed,
+            is_total,
+        )
         return Task(*parts, threads=batch.threads, is_widened=batch.is_widened)
 
     def offsets(self, tables: Sequence[Table]) -> Array:

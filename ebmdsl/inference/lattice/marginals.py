@@ -12,6 +12,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.lattice import paths
 from ebmdsl.inference.lattice.energies import Extra
+from ebmdsl.inference.lattice.kernels import lattice_kernels
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT, Lattices
 from ebmdsl.inference.lattice.machines import read_of
 from ebmdsl.inference.lattice.structure import labels_of
@@ -32,7 +33,7 @@ def _probed(
         structure = structure.with_reads(np.where(places < 0, NO_READ, read_of(assembly.extra(table), places)))
         extras[table] = Extra(assembly.batch.real(np.zeros(widths @ assembly.measure.steps, np.float32)), widths, True)
     pool = problem.pool(dataclasses.replace(selection, structure=structure, extras=extras))
-    found = assembly.batch.kernels.lattices.forward(pool.lattices, beta, True)
+    found = lattice_kernels(assembly.batch.kernels).forward(pool.lattices, beta, True)
     outcome = paths.approximated(Outcome.exactly(found.values + problem.constants, np.zeros(0)), found.is_pruned)
     problem.require_possible(outcome, over)
     found.backward(np.ones(assembly.batch.count), gradient := np.zeros_like(pool.lattices.energies))

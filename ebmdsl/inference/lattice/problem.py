@@ -16,6 +16,7 @@ from ebmdsl.inference import diagnostics
 from ebmdsl.inference.lattice import marginals, paths, shared_pass, summed
 from ebmdsl.inference.lattice.assembly import Assembly, Labels
 from ebmdsl.inference.lattice.energies import Energies, Extra, Pool
+from ebmdsl.inference.lattice.kernels import lattice_kernels
 from ebmdsl.inference.lattice.kernels.interface import Lattices, Paths
 from ebmdsl.inference.lattice.structure import Structure, labels_of
 from ebmdsl.inference.outcome import Outcome
@@ -143,14 +144,14 @@ class LatticeProblem(Problem):
 
         def find(lattices: Lattices, structure: Structure) -> Paths:
             marks = paths.marks(self.assembly, structure) if count > 1 else (structure.labels, structure.labels)
-            return self._batch.kernels.lattices.best(lattices, count, *marks, self.assembly.has_spans)
+            return lattice_kernels(self._batch.kernels).best(lattices, count, *marks, self.assembly.has_spans)
 
         return self._walks(over, count, find)
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         def find(lattices: Lattices, _: Structure) -> Paths:
             seeds = np.array([stream.integers(2**63, size=count) for stream in streams], np.uint64)
-            return self._batch.kernels.lattices.sample(lattices, beta, count, seeds)
+            return lattice_kernels(self._batch.kernels).sample(lattices, beta, count, seeds)
 
         return self._walks(over, count, find)
 

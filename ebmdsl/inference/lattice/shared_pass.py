@@ -7,6 +7,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.threads import run_each
 from ebmdsl.data.batch import Batch
+from ebmdsl.inference.lattice.kernels import lattice_kernels
 from ebmdsl.inference.lattice.kernels.interface import LatticePass, Lattices
 
 # With fewer cells, a thread takes longer to wake than to work.
@@ -14,7 +15,7 @@ _THREAD_CELLS = 1 << 17
 
 
 def forward(batch: Batch, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
-    kernels = batch.kernels.lattices
+    kernels = lattice_kernels(batch.kernels)
     ends = np.cumsum(lattices.steps * lattices.automata.running[lattices.automaton_of])
     count = min(batch.threads, len(ends), int(ends.max(initial=0)) // _THREAD_CELLS)
     if count < 2:

@@ -15,6 +15,7 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError
 from ebmdsl.inference.lattice import machines
+from ebmdsl.inference.lattice.kernels import lattice_kernels
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, Automata, Ordering
 from ebmdsl.inference.lattice.machines import SAME, Transducers
 from ebmdsl.program.lattice import END, FIRST_STATE, Lattice, Machine
@@ -51,7 +52,7 @@ class Structure:
 
 def _ordered(batch: Batch, graphs: Sequence[Array], samples: Array, cycle: str) -> Ordering:
     """`graphs` is what `order` takes, and `samples` names one that has each."""
-    found = batch.kernels.lattices.order(*graphs)
+    found = lattice_kernels(batch.kernels).order(*graphs)
     for state in np.flatnonzero(found.levels < 0)[:1]:
         graph = np.searchsorted(found.state_starts, state, "right") - 1
         raise DataError(f"{batch.data.where(samples[graph])}: {cycle}")
@@ -111,7 +112,7 @@ def composed(
     else:
         lefts, samples, pair_of = left.automaton_of, np.arange(batch.count), np.arange(batch.count)
     own, labels = left.automata, left.labels if on is None else on.astype(np.int32)
-    product = batch.kernels.lattices.compose(own, labels, right.machines, lefts, rights)
+    product = lattice_kernels(batch.kernels).compose(own, labels, right.machines, lefts, rights)
     graphs = product.state_starts, product.is_closing, product.sources, product.targets, product.backs
     cycle = f"{name} has a cycle of arcs that read no label, so a path could go on for ever"
     found = _ordered(batch, graphs, samples, cycle)

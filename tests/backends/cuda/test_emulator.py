@@ -10,9 +10,10 @@ import pytest
 
 from ebmdsl.backends.c_calls import specialised
 from ebmdsl.backends.cuda.kernels import CudaKernels
-from ebmdsl.backends.interface import NO_LINK, Chains
 from ebmdsl.backends.reference import ReferenceKernels
 from ebmdsl.inference.chain.cuda import chain_passes
+from ebmdsl.inference.chain.kernels import chain_kernels
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 
 SOURCE = (
     specialised(np.dtype(np.float32), "backends/cuda/common.cuh")
@@ -241,11 +242,15 @@ def test_a_barrier_taken_out_of_the_chain_kernels_is_missed(cuda, emulator, monk
     unary, links = random.normal(size=(6, labels)).astype(dtype), random.normal(size=(1, labels, labels)).astype(dtype)
     chains = Chains(np.array([0, 6]), unary, links, np.array([NO_LINK] + 5 * [0], np.int32), np.full(6, -1, np.int32))
     placed = dataclasses.replace(chains, unary=cuda.put(unary, dtype), links=cuda.put(links, dtype))
-    expected = ReferenceKernels().chain_forward(chains, "all", math.inf, False).values
+    expected = chain_kernels(ReferenceKernels(dtype)).forward(chains, "all", math.inf, False).values
 
     def agrees(order):
         with emulator.thread_order(order):
-            found = CudaKernels(dtype, ReferenceKernels()).chain_forward(placed, "all", math.inf, False).values
+            found = (
+                chain_kernels(CudaKernels(dtype, ReferenceKernels(dtype)))
+                .forward(placed, "all", math.inf, False)
+                .values
+            )
         return np.allclose(found, expected)
 
     assert all(map(agrees, emulator.ORDERS))

@@ -13,9 +13,11 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.cuda.kernels import CudaKernels
 from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target
-from ebmdsl.backends.interface import NO_LINK, Chains, EntryProduct, SparseProduct, aligned_empty, padded_width
+from ebmdsl.backends.interface import EntryProduct, SparseProduct, aligned_empty, padded_width
 from ebmdsl.backends.reference import ReferenceKernels
 from ebmdsl.inference.chain.cuda.chain_passes import SoftPass
+from ebmdsl.inference.chain.kernels import chain_kernels
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 from tests.support.random_chains import SETS, random_chains
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
 def kernels_for(backend, dtype):
     """Beside the device run the NumPy kernels, which need no build for each number of labels."""
     if backend == "cuda":
-        return CudaKernels(np.dtype(dtype), ReferenceKernels())
+        return CudaKernels(np.dtype(dtype), ReferenceKernels(np.dtype(dtype)))
     return choose_kernels(backend, np.dtype(dtype))
 
 
@@ -35,7 +37,7 @@ def placed(kernels, chains):
 def evaluate(backend, chains, over, beta, weights=None, wants_links=True):
     """The values, the gradients, which start at 1 to show that they are added to, and the path."""
     kernels = kernels_for(backend, chains.unary.dtype)
-    result = kernels.chain_forward(placed(kernels, chains), over, beta, True)
+    result = chain_kernels(kernels).forward(placed(kernels, chains), over, beta, True)
     unary, links = (kernels.place(np.ones_like(table)) for table in (chains.unary, chains.links))
     result.backward(np.ones(len(result.values)) if weights is None else weights, unary, links if wants_links else None)
     return result.values, to_host(unary) - 1, to_host(links) - 1, result.path
@@ -145,7 +147,7 @@ def test_a_second_evaluation_takes_few_launches_and_copies_a_number_a_sample(emu
     for _ in range(2):
         emulator.counters.reset()
         for over in ("all", "truth"):
-            kernels.chain_forward(chains, over, 1.0, True).backward(np.ones(4), *gradients)
+            chain_kernels(kernels).forward(chains, over, 1.0, True).backward(np.ones(4), *gradients)
     assert emulator.counters.launches <= 6
     assert emulator.counters.bytes_to_host == emulator.counters.bytes_to_device == 2 * 4 * 8
 
@@ -163,12 +165,12 @@ def test_marginals_without_the_links_gradient_and_values_without_any(over):
     chains, kernels = random_chains(4, [5, 4], 3, "float32", tables=1), kernels_for("cuda", "float32")
     values, unary, *_ = evaluate("numpy", chains, over, 1.0)
     assert_allclose(evaluate("cuda", chains, over, 1.0, wants_links=False)[1], unary, atol=1e-5)
-    assert_allclose(kernels.chain_forward(placed(kernels, chains), over, 1.0, False).values, values, atol=1e-5)
+    assert_allclose(chain_kernels(kernels).forward(placed(kernels, chains), over, 1.0, False).values, values, atol=1e-5)
 
 
 def test_a_pass_goes_backward_more_than_once():
     chains, kernels = random_chains(4, [5, 4], 3, "float32", tables=1), kernels_for("cuda", "float32")
-    result = kernels.chain_forward(placed(kernels, chains), "all", 1.0, True)
+    result = chain_kernels(kernels).forward(placed(kernels, chains), "all", 1.0, True)
     gradients = [kernels.place(np.zeros_like(table)) for table in (chains.unary, chains.links)]
     for weights in ([1.0, 0.0], [0.0, 1.0]):
         result.backward(np.array(weights), *gradients)
@@ -220,7 +222,10 @@ def test_random_and_next_best_paths(over, labels, forbidden):
     for kernels in (kernels_for(backend, "float64") for backend in ("cuda", "numpy")):
         own = placed(kernels, chains)
         results.append(
-            [kernels.chain_sample(own, over, 0.7, uniforms), *(kernels.chain_best(own, over, n) for n in (1, 3))]
+            [
+                chain_kernels(kernels).sample(own, over, 0.7, uniforms),
+                *(chain_kernels(kernels).best(own, over, n) for n in (1, 3)),
+            ]
         )
     for (paths, energies), (expected_paths, expected) in zip(*results, strict=True):
         assert_allclose(energies, expected, atol=1e-12)

@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose
 import ebmdsl
 from ebmdsl.backends import build
 from ebmdsl.backends.build import choose_kernels
-from ebmdsl.backends.interface import NO_LINK, Chains
+from ebmdsl.inference.chain.kernels import chain_kernels
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 from tests.support.enumeration import softmin
 from tests.support.random_chains import SETS, random_chains
 from tests.support.random_graphs import GRID, grid_sample
@@ -41,7 +42,7 @@ def links_on(chains, positions, path):
 
 
 def forward_backward(kernels, chains, over, beta, weights):
-    result = kernels.chain_forward(chains, over, beta, True)
+    result = chain_kernels(kernels).forward(chains, over, beta, True)
     unary, links = np.zeros_like(chains.unary), np.zeros_like(chains.links)
     result.backward(weights, unary, links)
     return result.values, unary, links
@@ -63,7 +64,7 @@ def test_chains_against_enumeration(backend, dtype, over, seed, lengths, labels,
     chains = random_chains(seed, lengths, labels, dtype, scale, forbidden, tables)
     weights = np.linspace(-1, 2, len(lengths))
     values, unary, links = forward_backward(kernels, chains, over, beta, weights)
-    paths, energies = kernels.chain_best(chains, over, 7)
+    paths, energies = chain_kernels(kernels).best(chains, over, 7)
     tolerance = {"atol": 100 * np.finfo(dtype).eps * scale, "rtol": 1e-6}
     expected_unary, expected_links = np.zeros(unary.shape), np.zeros(links.shape)
     for sample, weight in enumerate(weights):
@@ -113,7 +114,7 @@ def test_many_samples_get_what_each_gets_alone(dtype, seed, labels, beta, scale,
     assert_allclose(values, np.concatenate(expected[0]), atol=error)
     assert_allclose(unary / size, np.concatenate(expected[1]) / size, atol=error)
     assert_allclose(links / size, sum(expected[2]) / size, atol=10 * error)
-    assert (kernels.chain_forward(chains, "all", beta, False).values == values).all()
+    assert (chain_kernels(kernels).forward(chains, "all", beta, False).values == values).all()
 
 
 def test_long_chains_abreast_keep_their_digits():
@@ -129,7 +130,7 @@ def test_a_long_list_of_best_paths_has_every_path_in_order(backend):
     chains.unary[...], chains.links[...] = chains.unary.round(), chains.links.round()  # for ties
     listed = listed_paths(chains, 0, "all")
     for count in (100, 800):
-        paths, energies = choose_kernels(backend, np.dtype("float64")).chain_best(chains, "all", count)
+        paths, energies = chain_kernels(choose_kernels(backend, np.dtype("float64"))).best(chains, "all", count)
         best = sorted(listed.values())[:count]
         assert energies[:, 0].tolist() == best + [math.inf] * (count - len(best))
         assert sorted(listed[path] for path in {tuple(path) for path in paths[: len(best)]}) == best
@@ -139,7 +140,7 @@ def test_a_long_list_of_best_paths_has_every_path_in_order(backend):
 def test_samples_follow_the_distribution(backend, over):
     chains = random_chains(3, [3], 3, "float32", forbidden=0.1, tables=1, missing=0.6)
     uniforms = np.random.default_rng(0).random((4000, 3))
-    paths, energies = choose_kernels(backend, np.dtype("float32")).chain_sample(chains, over, 0.5, uniforms)
+    paths, energies = chain_kernels(choose_kernels(backend, np.dtype("float32"))).sample(chains, over, 0.5, uniforms)
     listed, counts = listed_paths(chains, 0, over), collections.Counter(map(tuple, paths.tolist()))
     assert_allclose(energies[:, 0], [listed[tuple(path)] for path in paths.tolist()], atol=1e-6)
     free = softmin(list(listed.values()), 0.5)
@@ -159,7 +160,11 @@ def assert_back_ends_agree(labels, dtype):
         ]
         for found, expected in zip(*results, strict=True):
             assert_allclose(found, expected, **tolerance)
-        assert_allclose(native.chain_best(chains, over, 3)[1], reference.chain_best(chains, over, 3)[1], **tolerance)
+        assert_allclose(
+            chain_kernels(native).best(chains, over, 3)[1],
+            chain_kernels(reference).best(chains, over, 3)[1],
+            **tolerance,
+        )
     many = random_chains(labels, [20, 17, 0, 1] * 16, labels, dtype, tables=1)
     for beta in (1.0, math.inf):
         results = [forward_backward(own, many, "all", beta, np.linspace(-1, 2, 64)) for own in (native, reference)]

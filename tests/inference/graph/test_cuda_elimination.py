@@ -16,6 +16,7 @@ from ebmdsl.backends.cuda.device import Device, the_device
 from ebmdsl.inference.graph.cuda import elimination_levels, elimination_messages, elimination_schedule
 from ebmdsl.inference.graph.cuda.graphs import CudaGraphKernels
 from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Question, Structure
 from tests.support.random_graphs import model_for, random_graph
 
@@ -73,7 +74,7 @@ def placed(graphs):
 
 def sides(graphs, host="c"):
     """The kernels with their graphs, on the device and on the host. Both follow the host's plans."""
-    kernels = choose_kernels(host, graphs.energies.dtype).graphs
+    kernels = graph_kernels(choose_kernels(host, graphs.energies.dtype))
     return (CudaGraphKernels(graphs.energies.dtype, kernels), placed(graphs)), (kernels, graphs)
 
 

@@ -15,6 +15,7 @@ import ebmdsl
 from ebmdsl import Inference
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.inference.graph import anytime, standard_tasks
+from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import Shape
 from tests.support.networks import network, spin_glass
 from tests.support.random_graphs import SEEDS, SOURCE, model_for, three_way_table
@@ -119,7 +120,7 @@ def grid_pairs(height, width):
 
 
 def test_a_probe_rules_out_a_wide_graph_but_not_one_that_only_a_sweep_finds_wide():
-    kernels, children = choose_kernels("c", np.dtype(np.float64)).graphs, np.arange(1, 20000)
+    kernels, children = graph_kernels(choose_kernels("c", np.dtype(np.float64))), np.arange(1, 20000)
     tree = kernels.plan(pair_shape([16] * 20000, np.c_[children, (children - 1) // 2]), 1e6, math.inf, 1e6)
     grid = kernels.plan(pair_shape([16] * 10000, grid_pairs(100, 100)), 1e6, math.inf, 1e6)
     assert tree.width == 1 and tree.buckets
@@ -129,7 +130,7 @@ def test_a_probe_rules_out_a_wide_graph_but_not_one_that_only_a_sweep_finds_wide
 @settings(max_examples=10)
 @given(SEEDS, st.integers(0, 6))
 def test_a_cutset_leaves_the_graph_narrow_and_most_of_it_free(backend, seed, bits):
-    kernels, counts = choose_kernels(backend, np.dtype(np.float64)).graphs, np.array([1, *[2] * 143])
+    kernels, counts = graph_kernels(choose_kernels(backend, np.dtype(np.float64))), np.array([1, *[2] * 143])
     held = kernels.cutset(pair_shape(counts, grid_pairs(12, 12)), bits, seed)
     plan = kernels.plan(pair_shape(np.where(held, 1, counts), grid_pairs(12, 12)), 1e9, math.inf, 1e6)
     assert not held[0] and 0 < held.sum() <= 144 * (0.7 if bits < 2 else 0.35)

@@ -110,20 +110,6 @@ def test_ties_and_extreme_energies(cuda):
         check_passes(cuda, lattices, beta, native())
 
 
-@pytest.mark.parametrize("is_scaled", [False, True])
-def test_distances(cuda, is_scaled):
-    random, kernels = np.random.default_rng(0), CudaLatticeKernels(np.dtype(np.float64), native())
-    arrays = [random.normal(size=(count, 3)) for count in (80, 75, 75)[: 2 + is_scaled]]
-    blocks = np.array([[0, 0, 0, 1], [0, 7, 1, 70], [7, 0, 71, 2], [7, 73, 73, 2], [80, 0, 75, 0]])
-    rest = [blocks] if is_scaled else [None, blocks]
-    own, placed = arrays + rest, [cuda.put(array, np.float64) for array in arrays] + rest
-    assert_allclose(kernels.distances(*placed).get(), expected := REFERENCE.distances(*own))
-    seed = random.normal(size=len(expected)) * (random.random(len(expected)) < 0.5)
-    for operand in range(len(arrays)):
-        actual = kernels.distances_backward(cuda.put(seed, np.float64), *placed, operand)
-        assert_allclose(actual.get(), REFERENCE.distances_backward(seed, *own, operand))
-
-
 def documented(opening):
     blocks = re.findall(r"```ebm\n(.*?)```", (ROOT / "docs/lattices.md").read_text("utf-8"), re.DOTALL)
     (source,) = (block for block in blocks if block.startswith(f"# {opening}"))

@@ -128,32 +128,3 @@ def test_composing_and_ordering(seed):
     for name in vars(expected).keys() - {"levels"}:
         np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
     np.testing.assert_array_equal(actual.levels < 0, expected.levels < 0)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("width", [0, 1, 5, 16, 37])
-def test_normalising_rows(dtype, width):
-    scores, seed = np.random.default_rng(0).normal(size=(2, 21, width)).astype(dtype)
-    scores[0] *= 100
-    scores[1] += 1e4
-    scores[2], scores[3:6, -1:], seed[[2, 4]] = -np.inf, [[-np.inf], [np.inf], [np.nan]], 0
-    with np.errstate(all="ignore"):
-        expected, actual = (kernels.normalised(scores) for kernels in (REFERENCE, native(dtype)))
-        gradients = [kernels.normalised_backward(seed, actual) for kernels in (REFERENCE, native(dtype))]
-    tolerance = 10 * np.finfo(dtype).eps
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
-    np.testing.assert_allclose(*gradients, atol=10 * tolerance)
-    np.testing.assert_allclose(np.exp(-actual[[0, 1, 6]]).sum(1), width > 0, rtol=tolerance)
-
-
-@pytest.mark.parametrize("is_scaled", [False, True])
-def test_distances(is_scaled):
-    random = np.random.default_rng(0)
-    rows, columns, scales = (random.normal(size=(count, 11)) for count in (150, 30, 30))
-    operands = rows, columns, scales if is_scaled else None, np.array([[0, 7, 0, 3], [7, 0, 3, 2], [7, 143, 5, 25]])
-    expected = REFERENCE.distances(*operands)
-    np.testing.assert_allclose(native().distances(*operands), expected)
-    seed = random.normal(size=len(expected)) * (random.random(len(expected)) < 0.5)
-    for operand in range(2 + is_scaled):
-        found = [kernels.distances_backward(seed, *operands, operand) for kernels in (REFERENCE, native())]
-        np.testing.assert_allclose(*found)

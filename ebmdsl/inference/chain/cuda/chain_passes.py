@@ -9,7 +9,8 @@ import numpy as np
 from ebmdsl.backends.c_calls import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target, segment_ids
-from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 
 # These mirror chain_block.cuh and chain_scaled.cuh.
 MOST_THREADS, _SHARED_ROWS, _TILE_LABELS, _TILE_THREADS = 1024, 4, 64, 256

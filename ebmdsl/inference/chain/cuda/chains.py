@@ -9,17 +9,20 @@ import numpy as np
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.backends.cuda.runs import once_for_each
-from ebmdsl.backends.interface import Array, ChainPass, Chains, Kernels, Over
+from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.chain.cuda import chain_passes as passes
+from ebmdsl.inference.chain.kernels.interface import ChainKernels, ChainPass, Chains
 
 MOST_LABELS = passes.MOST_THREADS  # for the recursion; fully labelled or unlinked chains may have any number
 
 
-class CudaChains:
-    dtype: np.dtype[Any]
-    host: Kernels
+class CudaChainKernels:
+    """`ChainKernels` on the device. `host` takes the n-best search, and chains with too many labels."""
 
-    def chain_forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
+    def __init__(self, dtype: np.dtype[Any], host: ChainKernels) -> None:
+        self.dtype, self.host = dtype, host
+
+    def forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         run: passes.DevicePass
         if over == "truth" and _is_complete(chains.given):
             run = passes.LabelledPass(chains, self.dtype)
@@ -42,23 +45,23 @@ class CudaChains:
         path = chains.given.copy() if isinstance(run, passes.LabelledPass) else to_host(run.path)
         return ChainPass(values, path, backward)
 
-    def chain_best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
+    def best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
         """Each further path depends on those before it, which suits the CPU."""
         if count > 1:
-            return self.host.chain_best(_on_host(chains), over, count)
-        best = self.chain_forward(chains, over, math.inf, False)
+            return self.host.best(_on_host(chains), over, count)
+        best = self.forward(chains, over, math.inf, False)
         return best.path[None], best.values[None]
 
-    def chain_sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
+    def sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
         if chains.unary.shape[1] > MOST_LABELS:
-            return self.host.chain_sample(_on_host(chains), over, beta, uniforms)
+            return self.host.sample(_on_host(chains), over, beta, uniforms)
         run = passes.TracedPass(chains, over, beta, self.dtype, uniforms)
         energies = to_host(run.values).reshape(len(uniforms), len(chains.starts) - 1)
         return to_host(run.path).reshape(uniforms.shape), energies
 
     def _forward_on_host(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         copied = _on_host(chains)
-        result = self.host.chain_forward(copied, over, beta, differentiable)
+        result = self.host.forward(copied, over, beta, differentiable)
 
         def backward(weights: Array, unary: Array, links: Array | None) -> None:
             own_unary, own_links = np.zeros_like(copied.unary), np.zeros_like(copied.links)
@@ -68,11 +71,6 @@ class CudaChains:
                 links += the_device().put(own_links, self.dtype)
 
         return ChainPass(result.values, result.path, backward)
-
-
-def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """One build serves every number of labels."""
-    return {"chains.cu": passes.chain_source(dtype)}
 
 
 @once_for_each

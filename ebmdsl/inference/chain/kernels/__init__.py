@@ -1,1 +1,40 @@
-"""Chains: the C, and its NumPy reference."""
+"""The kernels for chains: their interface, and the choice of NumPy, C or CUDA.
+
+Each back end's module is imported when it is first asked for, since a run needs only one.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import row_width
+from ebmdsl.backends.interface import Kernels, per_backend
+from ebmdsl.inference.chain.kernels.interface import ChainKernels
+
+
+@per_backend
+def chain_kernels(backend: Kernels) -> ChainKernels:
+    """The chain kernels of a back end, for its dtype."""
+    if backend.name == "c":
+        from ebmdsl.inference.chain.kernels.native import NativeChainKernels
+
+        return NativeChainKernels(backend.dtype, build)
+    if backend.name == "cuda":
+        from ebmdsl.inference.chain.cuda.chains import CudaChainKernels
+
+        return CudaChainKernels(backend.dtype, chain_kernels(backend.host))
+    from ebmdsl.inference.chain.kernels.reference import ReferenceChainKernels
+
+    return ReferenceChainKernels()
+
+
+def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    """By file name, the CUDA (for "cuda") or else the C that serves variables of at most `labels` values."""
+    if backend == "cuda":
+        from ebmdsl.inference.chain.cuda.chain_passes import chain_source as cuda_source
+
+        return {"chains.cu": cuda_source(dtype)}
+    from ebmdsl.inference.chain.kernels.native import chain_source
+
+    return {"chain.c": chain_source(dtype, row_width(labels, dtype))}

@@ -2,12 +2,34 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from ebmdsl.backends.interface import NO_LINK, Array, Chains, Over
+from ebmdsl.backends.interface import Array, Over
 from ebmdsl.backends.semiring import odds, shares, soft_minimum
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, ChainPass, Chains
+
+
+class ReferenceChainKernels:
+    """`ChainKernels` in NumPy."""
+
+    def forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
+        trellis = Trellis(chains, over, beta)
+        if beta < math.inf:
+            return ChainPass(trellis.values, np.zeros_like(chains.given), trellis.add_marginals)
+        path = trellis.trace_back()
+        return ChainPass(trellis.values, path, lambda *gradient: trellis.add_path(path, *gradient))
+
+    def best(self, chains: Chains, over: Over, count: int) -> tuple[Array, Array]:
+        return Trellis(chains, over, math.inf).best_paths(count)
+
+    def sample(self, chains: Chains, over: Over, beta: float, uniforms: Array) -> tuple[Array, Array]:
+        trellis = Trellis(chains, over, beta)
+        paths = np.array([trellis.trace_back(row) for row in uniforms])
+        energies = np.array([trellis.path_energies(path) for path in paths])
+        return paths, np.where(trellis.values < np.inf, energies, np.inf)
 
 
 class Trellis:

@@ -1,4 +1,3 @@
 /* The kernels for lattices; see lattice.py. */
-#include "lattice_distances.cuh"
 #include "lattice_passes.cuh"
 #include "lattice_walks.cuh"

@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.c_calls import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.lattice.cuda.lattice_stages import stages_of
-from ebmdsl.inference.lattice.kernels import normalising
 from ebmdsl.inference.lattice.kernels.interface import LatticeKernels, LatticePass, Lattices, Paths
-
-# The gradient of distances takes one atomic addition for this many pairs.
-_PAIRS_A_RUN = 64
 
 
 def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
@@ -98,9 +94,6 @@ class _Forward:
 class CudaLatticeKernels:
     """`host` builds structure, and searches for more paths than the best."""
 
-    normalised = staticmethod(normalising.normalised)
-    normalised_backward = staticmethod(normalising.normalised_backward)
-
     def __init__(self, dtype: np.dtype[Any], host: LatticeKernels) -> None:
         self._dtype, self._host = dtype, host
         self.compose, self.order = host.compose, host.order
@@ -117,30 +110,6 @@ class CudaLatticeKernels:
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
         return _Forward(lattices, beta).paths(count, seeds)
-
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        pairs = blocks[:, 1] * blocks[:, 3]
-        out: Array = the_device().cupy.empty(int(pairs.sum()), self._dtype)
-        self._each_of_blocks("distances", blocks, pairs, rows, columns, scales, out)
-        return out
-
-    def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        gradient: Array = the_device().cupy.zeros((columns if operand else rows).shape, self._dtype)
-        owns, others = (blocks[:, 3], blocks[:, 1]) if operand else (blocks[:, 1], blocks[:, 3])
-        items = owns * rows.shape[1] * -(-others // _PAIRS_A_RUN)
-        more = seed, np.int32(operand), np.int64(_PAIRS_A_RUN), gradient
-        self._each_of_blocks("distances_backward", blocks, items, rows, columns, scales, *more)
-        return gradient
-
-    def _each_of_blocks(self, name: str, blocks: Array, items: Array, rows: Array, *more: Any) -> None:
-        """`items` is the number of threads for each block."""
-        device, count = the_device(), int(items.sum())
-        assert all(array.dtype == self._dtype for array in (rows, *more) if is_on_device(array))
-        described = np.column_stack([blocks, _firsts(blocks[:, 1] * blocks[:, 3]), _firsts(items)])
-        numbers = map(np.int64, (count, len(blocks), rows.shape[1]))
-        device.launch_each(_source(self._dtype), name, count, *numbers, device.put(described, np.int64), rows, *more)
 
 
 def _no_backward(weights: Array, gradient: Array) -> None:

@@ -131,23 +131,6 @@ class LatticeKernels(Protocol):
         `seeds` is uint64 [samples, count].
         """
 
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        """sum(scales[j] * (rows[i] - columns[j]) ** 2) for each pair of each block, row-major and joined.
-
-        A row of `blocks` (int64) holds the first i, their number, the first j and their number. The rest are (placed).
-        """
-
-    def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        """The (placed) gradient for the rows (0), the columns (1) or the scales (2)."""
-
-    def normalised(self, scores: Array) -> Array:
-        """logsumexp(row) - row, for each row of a (placed) matrix."""
-
-    def normalised_backward(self, seed: Array, energies: Array) -> Array:
-        """The (placed) gradient for the scores, given what `normalised` made of them."""
-
     # The last two only look at structure, so a device leaves them to its host.
 
     def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:

@@ -26,7 +26,7 @@ _PRUNED = 1  # as in passes.h
 
 @functools.cache
 def lattice_source(dtype: np.dtype[Any]) -> str:
-    headers = "lattice.h", "structure.h", "distances.h", "normalising.h"
+    headers = "lattice.h", "structure.h"
     return specialised(dtype, *(f"inference/lattice/kernels/{name}" for name in headers))
 
 
@@ -103,33 +103,6 @@ class NativeLatticeKernels:
             arguments = self._described(lattices), ctypes.c_double(beta), ctypes.c_double(lattices.beam), wanted
             call(self._library.ebm_lattice_paths, *arguments)
             return Paths(energies, is_pruned, lengths, *_columns(moves, 2))
-
-    def _pairs(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        reals = (checked(array, self._dtype) for array in (rows, columns, scales))
-        return record([len(blocks), rows.shape[1]], *reals, checked(blocks, np.int64))
-
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        out = np.empty(int(blocks[:, 1] @ blocks[:, 3]), self._dtype)
-        call(self._library.ebm_distances, self._pairs(rows, columns, scales, blocks), out)
-        return out
-
-    def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        gradient, pairs = np.zeros_like(columns if operand else rows), self._pairs(rows, columns, scales, blocks)
-        call(self._library.ebm_distances_backward, pairs, checked(seed, self._dtype), ctypes.c_int64(operand), gradient)
-        return gradient
-
-    def normalised(self, scores: Array) -> Array:
-        out = np.empty_like(scores)
-        call(self._library.ebm_normalise, checked(scores, self._dtype), *map(ctypes.c_int64, scores.shape), out)
-        return out
-
-    def normalised_backward(self, seed: Array, energies: Array) -> Array:
-        assert seed.shape == energies.shape
-        out, shape = np.empty_like(seed), map(ctypes.c_int64, seed.shape)
-        call(self._library.ebm_normalise_backward, *_all(self._dtype, seed, energies), *shape, out)
-        return out
 
     def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
         starts = np.zeros(len(lefts) + 1, np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ebmdsl.backends import semiring
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.lattice.kernels import normalising, reference_structure
+from ebmdsl.inference.lattice.kernels import reference_structure
 from ebmdsl.inference.lattice.kernels.interface import PLACE_MASK, TABLE_SHIFT, LatticePass, Lattices, Paths
 
 # An energy, and each arc with the step that it leads into.
@@ -142,8 +142,6 @@ def _joined(samples: Sequence[_Sample], count: int, paths_of: Callable[[int], li
 class ReferenceLatticeKernels:
     compose = staticmethod(reference_structure.compose)
     order = staticmethod(reference_structure.order)
-    normalised = staticmethod(normalising.normalised)
-    normalised_backward = staticmethod(normalising.normalised_backward)
 
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
         samples = _samples(lattices, beta)
@@ -166,25 +164,3 @@ class ReferenceLatticeKernels:
             return sample.walk(lambda energies, n: semiring.random_label(energies, beta, semiring.uniform(seed, n)))
 
         return _joined(samples, count, lambda number: [draw(samples[number], seed) for seed in seeds[number].tolist()])
-
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        parts = [(gaps**2 * scale).sum(-1).reshape(-1) for _, _, gaps, scale in _gaps(rows, columns, scales, blocks)]
-        return np.concatenate([np.zeros(0, rows.dtype), *parts])
-
-    def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        gradient, done = np.zeros_like(columns if operand else rows), 0
-        for i, j, gaps, scale in _gaps(rows, columns, scales, blocks):
-            own = seed[done : (done := done + gaps.shape[0] * gaps.shape[1])].reshape(*gaps.shape[:2], 1)
-            terms = np.where(own == 0, 0, own * (2 * scale * gaps, -2 * scale * gaps, gaps**2)[operand])
-            gradient[j if operand else i] += terms.sum(0 if operand else 1)
-        return gradient
-
-
-def _gaps(
-    rows: Array, columns: Array, scales: Array | None, blocks: Array
-) -> Iterator[tuple[slice, slice, Array, Any]]:
-    for row, height, column, width in blocks.tolist():
-        i, j = slice(row, row + height), slice(column, column + width)
-        yield i, j, rows[i, None] - columns[j], 1 if scales is None else scales[j]

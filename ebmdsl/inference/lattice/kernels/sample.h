@@ -34,8 +34,6 @@ typedef struct {
   Step *at;
 } Sample;
 
-INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
-
 /* Whole lines, with room for a vector that starts at the last state. native.py has the same. */
 INLINE int64_t row_width(int64_t states) { return (states + 31) / 16 * 16; }
 

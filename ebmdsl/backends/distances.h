@@ -1,6 +1,6 @@
 /* Squared distances between all rows and all columns of each block. The differences are never stored, and never
  * multiplied out, which would lose the digits of a near match. */
-#include "sample.h"
+#include "vector.h"
 
 typedef struct {
   int64_t row, height, column, width;

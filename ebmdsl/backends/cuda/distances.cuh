@@ -1,8 +1,8 @@
 /* Squared distances between all rows and all columns of each block. The differences are never stored, and never
  * multiplied out, which would lose the digits of a near match. */
-#include "../../../backends/cuda/common.cuh"
+#include "common.cuh"
 
-/* A row of `blocks` in ../lattice/interface.py, with the numbers of its first pair and of its first thread. */
+/* A row of `blocks` in ../interface.py, with the numbers of its first pair and of its first thread. */
 struct Pairs {
   i64 row, height, column, width, first_pair, first_item;
 };

@@ -1,6 +1,6 @@
 /* logsumexp(row) - row, the energies of a distribution, with no array in between. */
-#include "../../../backends/vector.h"
-#include "../../../backends/semiring.h"
+#include "vector.h"
+#include "semiring.h"
 
 /* Lanes past the end are -inf. */
 INLINE vec scores_from(const real *row, int64_t first, int64_t width) {
