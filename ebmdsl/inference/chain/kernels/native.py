@@ -35,7 +35,7 @@ class NativeChainKernels:
         methods, values = np.empty(samples, np.int8), np.empty(samples)
         path = np.zeros(positions, np.int32)
         state = (ctypes.c_double(beta), kept, methods, path)
-        call(library.ebm_forward, described, *state, values)
+        call(library.ebm_chain_forward, described, *state, values)
 
         def backward(weights: Array, unary: Array, links: Array | None) -> None:
             assert differentiable and unary.shape == chains.unary.shape and len(weights) == samples
