@@ -1,34 +1,34 @@
-"""Setting up a shell to complete commands, options and their values."""
+"""Printing and installing click's shell completion script."""
 
 import os
-import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import click
 import shellingham
-from click.shell_completion import ShellComplete, get_completion_class, split_arg_string
+from click.shell_completion import get_completion_class
 
 from ebmdsl import files
 from ebmdsl.errors import EbmError
 
-VARIABLE = "_EBMDSL_COMPLETE"
+_VARIABLE = "_EBMDSL_COMPLETE"  # through which the script asks click for completions
 
 
 def show(app: click.Command) -> None:
-    print(_script(app, _shell()))
+    """Print the completion script for the current shell."""
+    print(_script(app, _current_shell()))
 
 
 def install(app: click.Command) -> None:
-    shell, home = _shell(), Path.home()
+    """Write the completion script under the user's home, and make the current shell load it at start-up."""
+    shell, home = _current_shell(), Path.home()
     script = _script(app, shell)
     if shell == "bash":
         path = home / ".bash_completions/ebmdsl.sh"
-        _add_line(home / ".bashrc", "source ~/.bash_completions/ebmdsl.sh")
+        _append_once(home / ".bashrc", "source ~/.bash_completions/ebmdsl.sh")
     elif shell == "zsh":
         path = home / ".zfunc/_ebmdsl"
-        _add_line(home / ".zshrc", "fpath+=~/.zfunc; autoload -Uz compinit; compinit")
+        _append_once(home / ".zshrc", "fpath+=~/.zfunc; autoload -Uz compinit; compinit")
     elif shell == "fish":
         path = home / ".config/fish/completions/ebmdsl.fish"
     else:
@@ -37,13 +37,13 @@ def install(app: click.Command) -> None:
             raise EbmError(f"{shell} did not name its profile; add the output of --show-completion to it")
         profile = Path(asked.stdout.strip())
         path = profile.with_name("ebmdsl-completion.ps1")
-        _add_line(profile, f'. "$PSScriptRoot/{path.name}"')
+        _append_once(profile, f'. "$PSScriptRoot/{path.name}"')
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(path, f"{script}\n".encode())
     print(f"wrote {path}; {shell} will complete ebmdsl in each new terminal")
 
 
-def _shell() -> str:
+def _current_shell() -> str:
     try:
         return str(shellingham.detect_shell()[0])
     except shellingham.ShellDetectionFailure:
@@ -51,32 +51,14 @@ def _shell() -> str:
 
 
 def _script(app: click.Command, shell: str) -> str:
-    kind = get_completion_class("powershell" if shell == "pwsh" else shell)
-    if kind is None:
+    completion_class = get_completion_class("powershell" if shell == "pwsh" else shell)
+    if completion_class is None:
         raise EbmError(f"there is no completion for {shell}; there is for bash, zsh, fish and PowerShell")
-    return kind(app, {}, "ebmdsl", VARIABLE).source()
+    return completion_class(app, {}, "ebmdsl", _VARIABLE).source()
 
 
-def _add_line(path: Path, line: str) -> None:
+def _append_once(path: Path, line: str) -> None:
     if not (path.is_file() and os.fsencode(line) in path.read_bytes()):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(os.fsencode(f"\n{line}\n"))
-
-
-def answer_older_script(app: click.Command, shell: str) -> None:
-    """Scripts that an earlier ebmdsl installed ask with `complete_SHELL`, and expect answers in typer's forms."""
-    if shell == "bash":
-        words = [*split_arg_string(os.environ["COMP_WORDS"]), ""][: int(os.environ["COMP_CWORD"]) + 1]
-    else:
-        line = os.environ.get("_TYPER_COMPLETE_ARGS", "")
-        in_word = os.environ.get("_TYPER_COMPLETE_WORD_TO_COMPLETE") if shell == "powershell" else line[-1:] != " "
-        words = split_arg_string(line) + ([] if in_word else [""])
-    found = ShellComplete(app, {}, "ebmdsl", VARIABLE).get_completions(words[1:-1], words[-1])
-    offered = [item.value for item in found if item.type == "plain"]
-    if shell == "zsh":
-        print(f"compadd -- {shlex.join(offered)}" if offered else "_files")
-    elif shell == "fish" and os.environ.get("_TYPER_COMPLETE_FISH_ACTION") == "is-args":
-        sys.exit(not offered)
-    else:
-        sys.stdout.writelines(f"{value}::: \n" if shell == "powershell" else f"{value}\n" for value in offered)

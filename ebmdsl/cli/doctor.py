@@ -38,7 +38,7 @@ size H, W
 input x[H, W] : real[Label]
 output y[H, W] : Label
 param A[Label, Label]
-factor own for i in H, j in W: x[i, j, y[i, j]]
+factor unary for i in H, j in W: x[i, j, y[i, j]]
 factor across for i in H, j in W: A[y[i, j], y[i, j+1]]
 factor down for i in H, j in W: 0.4 * (y[i, j] != y[i+1, j])
 loss nll()
@@ -47,31 +47,34 @@ loss nll()
 
 def doctor(dtype: options.Dtype = None, as_json: options.Json = False) -> None:
     """Show which compilers and devices were found, and compare each back end with the NumPy reference."""
-    chosen = real_type(dtype or "float32").name
+    dtype_name = real_type(dtype or "float32").name
     folder = cache.cache_folder()
     result: dict[str, Any] = {
         "versions": {"ebmdsl": ebmdsl.__version__, "python": platform.python_version(), "numpy": np.__version__},
         "platform": platform.platform(),
         "cache": {"folder": folder and str(folder), "writable": folder is not None and os.access(folder, os.W_OK)},
-        "dtype": chosen,
-        "tolerance": _TOLERANCES[chosen],
+        "dtype": dtype_name,
+        "tolerance": _TOLERANCES[dtype_name],
     }
     with warnings.catch_warnings(action="ignore", category=EbmWarning):  # such as that loopy answers are approximate
-        expected = {name: trial("numpy", chosen) for name, trial in _TRIALS.items()}
-        result["backends"] = {name: _examine(name, chosen, expected) for name in _FINDERS}
-    result["ok"] = all(own["status"] in ("ok", "missing") for own in result["backends"].values())
+        expected = {name: run_case("numpy", dtype_name) for name, run_case in _TEST_CASES.items()}
+        result["backends"] = {name: _check_backend(name, dtype_name, expected) for name in _DETECTORS}
+    result["ok"] = all(outcome["status"] in ("ok", "missing") for outcome in result["backends"].values())
     report(as_json, result, _as_text(result))
     if not result["ok"]:
         sys.exit(1)
 
 
-def _examine(backend: str, dtype: str, expected: dict[str, list[Any]]) -> dict[str, Any]:
-    """Its status is "ok", "missing", "disagrees" or "broken". A difference of None is one that is not finite."""
+def _check_backend(backend: str, dtype: str, expected: dict[str, list[Any]]) -> dict[str, Any]:
+    """Run the test cases on a back end, and compare its numbers with the `expected` ones.
+
+    The status is "ok", "missing", "disagrees" or "broken". A difference of None means a result that is not finite.
+    """
     result: dict[str, Any] = {"status": "ok", "found": None, "problem": None, "differences": {}}
     try:
-        result["found"] = _FINDERS[backend]()
-        for name, trial in _TRIALS.items():
-            difference = result["differences"][name] = _largest_difference(trial(backend, dtype), expected[name])
+        result["found"] = _DETECTORS[backend]()
+        for name, run_case in _TEST_CASES.items():
+            difference = result["differences"][name] = _largest_difference(run_case(backend, dtype), expected[name])
             if difference is None or difference > _TOLERANCES[dtype]:
                 result["status"] = "disagrees"
     except BackendError as error:
@@ -82,14 +85,15 @@ def _examine(backend: str, dtype: str, expected: dict[str, list[Any]]) -> dict[s
 
 
 def _largest_difference(found: Sequence[Any], expected: Sequence[Any]) -> float | None:
-    """Relative to the expected numbers, where they are above 1."""
-    ours, theirs = (np.concatenate([np.ravel(part) for part in parts]) for parts in (found, expected))
-    if ours.shape != theirs.shape or not np.isfinite(ours).all():
+    """The largest error: relative where the expected number exceeds 1, and absolute otherwise."""
+    actual, reference = (np.concatenate([np.ravel(part) for part in parts]) for parts in (found, expected))
+    if actual.shape != reference.shape or not np.isfinite(actual).all():
         return None
-    return float((np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1)).max())
+    return float((np.abs(actual - reference) / np.maximum(np.abs(reference), 1)).max())
 
 
 def find_compiler() -> str:
+    """The C compiler's command and version. Raises BackendError if there is none."""
     compiler = c_compiler.find()
     try:
         return f"{shlex.join(compiler)}: {c_compiler.version(compiler).strip().splitlines()[0]}"
@@ -100,42 +104,45 @@ def find_compiler() -> str:
 def _find_device() -> str:
     cupy = the_device().cupy
     runtime, number = cupy.cuda.runtime, cupy.cuda.Device().id
-    about, driver = runtime.getDeviceProperties(number), runtime.driverGetVersion()
+    properties, driver = runtime.getDeviceProperties(number), runtime.driverGetVersion()
     return (
-        f"{about['name'].decode()} (device {number} of {runtime.getDeviceCount()}), "
-        f"sm_{about['major']}{about['minor']}, {about['totalGlobalMem'] / 2**30:.1f} GiB; "
+        f"{properties['name'].decode()} (device {number} of {runtime.getDeviceCount()}), "
+        f"sm_{properties['major']}{properties['minor']}, {properties['totalGlobalMem'] / 2**30:.1f} GiB; "
         f"CuPy {cupy.__version__}, a driver for CUDA {driver // 1000}.{driver % 1000 // 10}"
     )
 
 
 def _answers(model: Model, data: list[dict[str, Any]]) -> list[Any]:
-    """Best answers count by their energies, since rounding may break a tie either way."""
+    """The loss, gradients, marginals and best energies. Labels are left out, as rounding may break ties either way."""
     loss, gradients = model.loss_and_grad(data)
-    marginals = [rows for own in model.marginals(data) for rows in own.values()]
+    marginals = [rows for sample in model.marginals(data) for rows in sample.values()]
     return [loss, *gradients.values(), *marginals, [answer.energy for answer in model.predict(data)]]
 
 
 def _chain(backend: str, dtype: str) -> list[Any]:
     random = np.random.default_rng(0)
     words = [random.integers(6, size=length) for length in (7, 1, 4, 12)]
-    data = [{"word": [f"w{n}" for n in own], "tag": (own + (random.random(len(own)) < 0.3)) % 4} for own in words]
+    data = [
+        {"word": [f"w{n}" for n in sentence], "tag": (sentence + (random.random(len(sentence)) < 0.3)) % 4}
+        for sentence in words
+    ]
     model = ebmdsl.compile(source=_CHAIN, backend=backend, dtype=dtype)
     model.fit(data, optimizer="sgd", epochs=1, batch_size=2, learning_rate=0.3, progress=False)
     return _answers(model, data)
 
 
 def _grid(inference: ebmdsl.Inference) -> Callable[[str, str], list[Any]]:
-    def trial(backend: str, dtype: str) -> list[Any]:
+    def run_case(backend: str, dtype: str) -> list[Any]:
         random = np.random.default_rng(0)
         model = ebmdsl.compile(source=_GRID, backend=backend, dtype=dtype, inference=inference)
         model.params["A"] = random.normal(0, 0.2, (3, 3))
         return _answers(model, [{"x": random.normal(size=(3, 4, 3)), "y": random.integers(3, size=(3, 4))}])
 
-    return trial
+    return run_case
 
 
-_FINDERS = {"c": find_compiler, "cuda": _find_device}
-_TRIALS = {
+_DETECTORS = {"c": find_compiler, "cuda": _find_device}
+_TEST_CASES = {
     "a chain with sparse features": _chain,
     "a grid, exactly": _grid(ebmdsl.Inference("exact")),
     "a grid, by loopy BP": _grid(
@@ -151,11 +158,11 @@ def _as_text(result: dict[str, Any]) -> str:
         ", ".join(f"{name} {version}" for name, version in result["versions"].items()) + f"; {result['platform']}",
         f"C build cache: {cache['folder'] or 'none'}{advice}",
     ]
-    for backend, own in result["backends"].items():
-        lines += ["", f"{backend}: {own['status']}"]
-        lines += [f"  {line}" for text in (own["found"], own["problem"]) if text for line in text.splitlines()]
-        if own["differences"]:
+    for backend, outcome in result["backends"].items():
+        lines += ["", f"{backend}: {outcome['status']}"]
+        lines += [f"  {line}" for text in (outcome["found"], outcome["problem"]) if text for line in text.splitlines()]
+        if outcome["differences"]:
             lines.append(f"  largest differences from NumPy in {result['dtype']}, of {result['tolerance']:g} allowed:")
-        for name, difference in own["differences"].items():
+        for name, difference in outcome["differences"].items():
             lines.append(f"    {name:<32}{'not finite' if difference is None else f'{difference:.1e}'}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""`ebmdsl eval`."""
+"""`ebmdsl eval`: score a model on labelled data."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,15 +32,15 @@ def eval(
 
 
 def _output_table(figures: Mapping[str, Any]) -> Iterator[str]:
-    """A row for each output, with the figures that any of them has."""
+    """A table with a row for each output and a column for each metric, if there are metrics by output."""
     if outputs := figures.get("outputs"):
         names = list(
-            dict.fromkeys(name for own in outputs.values() for name, value in own.items() if value is not None)
+            dict.fromkeys(name for scores in outputs.values() for name, value in scores.items() if value is not None)
         )
-        rows = [[output, *(_cell(name, own.get(name)) for name in names)] for output, own in outputs.items()]
+        rows = [[output, *(_cell(name, scores.get(name)) for name in names)] for output, scores in outputs.items()]
         yield "\n".join(columns([["output", *names], *rows]))
 
 
 def _cell(name: str, value: Any) -> Any:
-    """Errors of real outputs have any scale, and keep their significant digits."""
+    """Scores get four decimals. MAE and RMSE may have any scale, so they keep their significant digits."""
     return f"{value:.4f}" if isinstance(value, float) and name not in ("mae", "rmse") else value

@@ -1,4 +1,4 @@
-"""`ebmdsl explain`."""
+"""`ebmdsl explain`: break one sample's energy down."""
 
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report

@@ -1,4 +1,4 @@
-"""`ebmdsl export`."""
+"""`ebmdsl export`: write one sample's factor graph for other solvers."""
 
 from pathlib import Path
 from typing import Annotated

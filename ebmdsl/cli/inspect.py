@@ -1,4 +1,4 @@
-"""`ebmdsl inspect`."""
+"""`ebmdsl inspect`: show what a trained file holds."""
 
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report

@@ -15,20 +15,20 @@ import ebmdsl
 from ebmdsl.cli.signature import as_command
 from ebmdsl.errors import EbmError, EbmWarning, ModelError, UsageError
 
-# Each is the function of that name, in the module of that name.
+# The command NAME is the function NAME in the module cli/NAME.py.
 COMMANDS = (
     *("demo", "new", "check", "compile", "render", "train", "compare", "plot"),
     *("predict", "eval", "export", "explain", "inspect", "solve", "doctor"),
 )
 
 
-class _Commands(Mapping[str, click.Command]):
-    """Imports a command only when it is asked for."""
+class _LazyCommands(Mapping[str, click.Command]):
+    """The commands by name. Each is imported on first use, which keeps start-up quick."""
 
     def __getitem__(self, name: str) -> click.Command:
         if name not in COMMANDS:
             raise KeyError(name)
-        # What imports make lasts to the end, so the collector need not search it, now or on exit.
+        # Objects made by imports live until exit, so garbage collection would only waste time on them.
         gc.disable()
         try:
             return as_command(name, getattr(importlib.import_module(f"ebmdsl.cli.{name}"), name))
@@ -51,17 +51,20 @@ class _App(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, words = super().resolve_command(ctx, args)
-        return name, command, _with_each_data_file(words) if name in ("train", "predict", "eval") else words
+        return name, command, _repeat_data_option(words) if name in ("train", "predict", "eval") else words
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            sys.exit(130)
+            sys.exit(130)  # the shell's status for Ctrl-C; click would print "Aborted!" and exit with 1
 
 
-def _with_each_data_file(words: list[str]) -> list[str]:
-    """A shell turns `--data *.txt` into several words. Once the model is named, they can only be more data."""
+def _repeat_data_option(words: list[str]) -> list[str]:
+    """Rewrite `MODEL --data a b` as `MODEL --data a --data b`, since a shell expands `*.txt` to several words.
+
+    This is unambiguous only when the model comes first.
+    """
     if not words or words[0].startswith("-"):
         return words
     result: list[str] = []
@@ -78,29 +81,25 @@ def _set_up_completion(context: click.Context, option: click.Parameter, wanted: 
         context.exit()
 
 
-_AT_ONCE: dict[str, Any] = {"is_flag": True, "expose_value": False, "callback": _set_up_completion}
+_COMPLETION_FLAG: dict[str, Any] = {"is_flag": True, "expose_value": False, "callback": _set_up_completion}
 
 
-@click.group(cls=_App, commands=_Commands(), context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(ebmdsl.__version__, message="ebmdsl %(version)s", help="Print it.")
-@click.option("--install-completion", help="Install completion for the current shell.", **_AT_ONCE)
-@click.option("--show-completion", help="Print the script that completes for the current shell.", **_AT_ONCE)
+@click.group(cls=_App, commands=_LazyCommands(), context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(ebmdsl.__version__, message="ebmdsl %(version)s", help="Print the version.")
+@click.option("--install-completion", help="Install completion for the current shell.", **_COMPLETION_FLAG)
+@click.option("--show-completion", help="Print the script that completes for the current shell.", **_COMPLETION_FLAG)
 def app() -> None:
     """Compile, train and draw energy-based models."""
 
 
 def main() -> None:
-    """Exits with 0, with 1 for a fault in the model or data, or with 2 for wrong usage."""
+    """Run the command line. Exits with 0, with 1 for an error in the model or data, or with 2 for wrong usage."""
     with contextlib.suppress(AttributeError):  # a name in any script must print in any locale
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with warnings.catch_warnings(action="always", category=EbmWarning):
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:
             try:
-                if (request := os.environ.get("_EBMDSL_COMPLETE", "")).startswith("complete_"):
-                    from ebmdsl.cli import completion
-
-                    return completion.answer_older_script(app, request.removeprefix("complete_"))
                 app(prog_name="ebmdsl")
             finally:
                 sys.stdout.flush()

@@ -12,7 +12,7 @@ from ebmdsl.program.schema import Field, Label
 
 AnyModel = Annotated[Path, Argument("MODEL", "An .ebm file, or a trained file.")]
 ReadyModel = Annotated[Path, Argument("MODEL", "A trained file, or an .ebm file with nothing to learn.")]
-Sample = Annotated[int, Option("N", "Which one, counted from 0.")]
+Sample = Annotated[int, Option("N", "Which sample, counted from 0.")]
 Top = Annotated[int, Option("N", "How many weights to list.")]
 Clamp = Annotated[bool, flag("--clamp", "Hold the labels that the data gives fixed.")]
 Latents = Annotated[
@@ -22,9 +22,9 @@ Set = Annotated[list[str] | None, Option("NAME=VALUE", "Set a const; @FILE reads
 Backend = Annotated[str, one_of(["auto", "c", "cuda", "numpy"], "auto is c where there is a C compiler.")]
 Dtype = Annotated[str | None, one_of(["float32", "float64"], "By default a trained file's own, or float32.")]
 Threads = Annotated[int | None, Option("N", "By default, all cores.")]
-Seed = Annotated[int, Option("N", "For all that is random.")]
+Seed = Annotated[int, Option("N", "The seed of all random choices.")]
 Loss = Annotated[str | None, Option("EXPR", "A loss in place of the model's, such as 'hinge(m=2)'.")]
-Epochs = Annotated[int | None, Option("N", "Passes over the data; for lbfgs and bcfw, the most.")]
+Epochs = Annotated[int | None, Option("N", "Passes over the data; for lbfgs and bcfw, an upper limit.")]
 Patience = Annotated[int | None, Option("N", "Stop after N epochs with no gain on --valid; keep the best.")]
 Weights = Annotated[str | None, Option("KEY|@FILE", "The samples' weights: their name in the data, or a file.")]
 Scheduler = Annotated[str | None, Option("ADDRESS", "A Dask scheduler, whose workers read the data and do the work.")]
@@ -34,16 +34,16 @@ Json = Annotated[bool, flag("--json", "Print the result as JSON.")]
 def _inference(
     seed: Seed = Inference.seed,
     method: Annotated[
-        str, Option("NAME", f"One of {', '.join(METHODS)}.", ["--inference"], lambda: METHODS)
+        str, one_of(METHODS, f"One of {', '.join(METHODS)}.", "NAME", ["--inference"])
     ] = Inference.method,
-    iterations: Annotated[int | None, Option("N", "The most, for approximate inference.")] = None,
-    damping: Annotated[float | None, Option("X", "The share of an old message that stays.")] = None,
+    iterations: Annotated[int | None, Option("N", "The most iterations of approximate inference.")] = None,
+    damping: Annotated[float | None, Option("X", "The weight of the old message in each update.")] = None,
     tolerance: Annotated[float | None, Option("X", "The change at which iterations stop.")] = None,
-    schedule: Annotated[str, one_of(SCHEDULES, "Of loopy messages.")] = Inference.schedule,
+    schedule: Annotated[str, one_of(SCHEDULES, "The order of message updates in loopy BP.")] = Inference.schedule,
     polish: Annotated[bool, Option(None, "End an approximate minimum with a local search.")] = Inference.polish,
     draws: Annotated[int | None, Option("N", "Starts, chains, or values for importance.")] = None,
     beam: Annotated[float | None, Option("X", "In a lattice, drop states this far above the best.")] = None,
-    memory: Annotated[float | None, Option("MB", "The most that exact inference may take.")] = None,
+    memory: Annotated[float | None, Option("MB", "The most memory that exact inference may use.")] = None,
 ) -> Inference:
     return Inference(**locals())
 
@@ -52,6 +52,7 @@ Method = Annotated[Inference, _inference]
 
 
 def pairs(option: str, items: Sequence[str] | None) -> dict[str, str]:
+    """Parse the `NAME=VALUE` items given to `option`. Raises UsageError for an item without `=`."""
     for item in items or ():
         if "=" not in item:
             raise UsageError(f"{option} takes NAME=VALUE, not '{item}'")
@@ -59,7 +60,7 @@ def pairs(option: str, items: Sequence[str] | None) -> dict[str, str]:
 
 
 def labels_of(model: Model, field: Field) -> Sequence[Label] | None:
-    """The values of a field, where all samples have the same."""
+    """The values that a discrete field can take, or None if they differ between samples."""
     if field.kind == "label":
         return model.vocabulary(str(field.values))
     return range(field.values) if isinstance(field.values, int) else None

@@ -1,4 +1,4 @@
-"""`ebmdsl predict`."""
+"""`ebmdsl predict`: write the best answers, a chunk of the data at a time."""
 
 import contextlib
 import functools
@@ -42,13 +42,13 @@ def predict(
     work, summary = functools.partial(_answer, writer, clamp, nbest, marginals), predictions.Summary()
 
     def parts() -> Iterator[Part]:
-        for part, own in each_piece(opened, data, work, scheduler):
-            summary.add(own)
+        for part, part_summary in each_piece(opened, data, work, scheduler):
+            summary.add(part_summary)
             yield part
 
     with files.atomic_writer(output) if output else contextlib.nullcontext(sys.stdout.buffer.write) as write:
         write_parts(parts(), writer.format, output.name if output else None, write)
-    if writer.format == "image":  # which has no room for these
+    if writer.format == "image":  # an image cannot hold the energy, so it is printed
         report(as_json, figures := {"output": str(output), **(summary.first or {})}, table(figures, 9))
     if summary.caveat:
         warn(summary.caveat)
@@ -57,10 +57,11 @@ def predict(
 def _answer(
     writer: predictions.Writer, clamp: bool, nbest: int | None, marginals: bool, piece: Packable
 ) -> tuple[Part, predictions.Summary]:
+    """Predict and encode one chunk of the data. This may run on a Dask worker."""
     model, dataset = writer.model, piece.pack()
     writer.require_fit(dataset)
     answers = model.predict(dataset, clamp)
-    lists = None if nbest is None else model.nbest(dataset, nbest, clamp)
-    odds = model.marginals(dataset, clamp=clamp) if marginals else None
-    part = writer.as_part(piece if isinstance(piece, FileChunk) else None, dataset, answers, lists, odds)
+    nbest_lists = None if nbest is None else model.nbest(dataset, nbest, clamp)
+    probabilities = model.marginals(dataset, clamp=clamp) if marginals else None
+    part = writer.as_part(piece if isinstance(piece, FileChunk) else None, dataset, answers, nbest_lists, probabilities)
     return part, predictions.Summary.of(answers)

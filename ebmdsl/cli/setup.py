@@ -14,6 +14,8 @@ from ebmdsl.model import Model
 
 
 class Setup(NamedTuple):
+    """The options that say how to open a model: constants, back end, dtype, threads and latents."""
+
     settings: options.Set = None
     backend: options.Backend = "auto"
     dtype: options.Dtype = None
@@ -21,6 +23,7 @@ class Setup(NamedTuple):
     latents: options.Latents = None
 
     def open(self, path: Path, inference: Inference | str = "auto") -> Model:
+        """Compile an .ebm file, or load a trained file."""
         constants = self.constants()
         if is_trained(path):
             model = ebmdsl.load(path, self.backend, self.dtype, self.threads, constants, inference=inference)
@@ -32,7 +35,7 @@ class Setup(NamedTuple):
         return model
 
     def open_ready(self, path: Path, inference: Inference | str = "auto") -> Model:
-        """One that has nothing left to learn."""
+        """Like `open`, but refuse an .ebm file that still has parameters to learn."""
         model = self.open(path, inference)
         if len(model.params) and not is_trained(path):
             hint = f"ebmdsl train {path} --data FILE -o {path.stem}.safetensors"
@@ -41,14 +44,16 @@ class Setup(NamedTuple):
 
     @property
     def files(self) -> list[Path]:
-        """Those that --set reads."""
+        """The files that `--set NAME=@FILE` reads."""
         return [Path(text[1:]) for text in options.pairs("--set", self.settings).values() if text.startswith("@")]
 
     def constants(self) -> dict[str, Any]:
+        """The values given by `--set`, by name."""
         return {name: _value(text) for name, text in options.pairs("--set", self.settings).items()}
 
 
 def _value(text: str) -> Any:
+    """A constant from the command line: the contents of `@FILE`, a Python literal, or else the text itself."""
     from ebmdsl.compiler.syntax.typography import plain_text
 
     if text.startswith("@"):

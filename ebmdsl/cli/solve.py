@@ -1,4 +1,4 @@
-"""`ebmdsl solve`."""
+"""`ebmdsl solve`: inference on a Markov or Bayesian network in a file."""
 
 import math
 import sys
@@ -21,9 +21,9 @@ def solve(
     query: Annotated[Path | None, Option("FILE", "For MMAP: a UAI query file.")] = None,
     ask: Annotated[list[str] | None, Option("NAME", "For MMAP: a query variable by name.")] = None,
     time_limit: Annotated[float | None, Option("SECONDS", "Then print the best answer so far.")] = None,
-    table_order: Annotated[str | None, one_of(TABLE_ORDERS, "Of the entries in a UAI file's tables.")] = None,
+    table_order: Annotated[str | None, one_of(TABLE_ORDERS, "The order of the entries in a UAI file's tables.")] = None,
     backend: options.Backend = "auto",
-    dtype: Annotated[str | None, Option("float32|float64", "By default float64, if it fits.")] = None,
+    dtype: Annotated[str | None, one_of(["float32", "float64"], "By default float64, if it fits.")] = None,
     threads: options.Threads = None,
     *,
     inference: options.Method,
@@ -40,19 +40,22 @@ def solve(
     if as_json:
         print(jsonl.write([_record(solution)]), end="")
     else:
-        print(solution.task, " ".join(map(str, _words(network, solution))), sep="\n")
+        print(solution.task, " ".join(map(str, _result_tokens(network, solution))), sep="\n")
     if not solution.exact:
         low, high = solution.bounds
-        doubt = "" if solution.converged else ", and not known to have converged"
-        message = f"this answer is approximate, by {solution.method}{doubt}. Its log10 value is {solution.log10:.8g}"
+        convergence = "" if solution.converged else ", and not known to have converged"
+        message = (
+            f"this answer is approximate, by {solution.method}{convergence}. Its log10 value is {solution.log10:.8g}"
+        )
         print(f"warning: {message}; the true one is between {low:.8g} and {high:.8g}", file=sys.stderr)
 
 
-def _words(network: Network, solution: Solution) -> list[Any]:
+def _result_tokens(network: Network, solution: Solution) -> list[Any]:
+    """The second line of a UAI result, as a list of its numbers."""
     if solution.task == "PR":
         return [f"{solution.log10:.12g}"]
     if solution.task == "MAR":
-        rows = [[len(row), *(f"{chance:.9g}" for chance in row)] for row in solution.marginals.values()]
+        rows = [[len(row), *(f"{probability:.9g}" for probability in row)] for row in solution.marginals.values()]
         return [len(rows), *(word for row in rows for word in row)]
     numbers = {name: number for number, name in enumerate(network.variables)}
     pairs = [(numbers[name], network.variables[name].index(state)) for name, state in solution.assignment.items()]
@@ -60,7 +63,10 @@ def _words(network: Network, solution: Solution) -> list[Any]:
 
 
 def _record(solution: Solution) -> dict[str, Any]:
-    """JSON has no infinity."""
+    """The solution for `--json`. Infinite values become null, since JSON has no infinity."""
     value, *bounds = (number if math.isfinite(number) else None for number in (solution.log10, *solution.bounds))
     unused = {"MAR": ["assignment"], "PR": ["assignment", "marginals"]}.get(solution.task, ["marginals"])
-    return {key: own for key, own in vars(solution).items() if key not in unused} | {"log10": value, "bounds": bounds}
+    return {key: entry for key, entry in vars(solution).items() if key not in unused} | {
+        "log10": value,
+        "bounds": bounds,
+    }

@@ -1,4 +1,4 @@
-"""`ebmdsl train`."""
+"""`ebmdsl train`: fit a model, keeping a checkpoint until the trained file is saved."""
 
 from pathlib import Path
 from typing import Annotated
@@ -28,14 +28,14 @@ def train(
 ) -> None:
     """Train a model, and save it."""
     samples.require()
-    # Under another name, since the output may be an earlier run's finished model.
+    # The checkpoint has its own name, since the output may be an earlier run's finished model.
     checkpoint = None if files.is_stream(output) else output.with_name(f"{output.stem}.partial{output.suffix}")
     reads = [*training.files(samples), *setup.files, *([] if files.is_trained(model) else [model])]
     for target in [output, checkpoint] if checkpoint else [output]:
         files.require_writable(target, reads, replaces_trained=True)
         require_no_data(target)
     if checkpoint:
-        _require_no_model(checkpoint, [] if resume else [Path(own) for own in (model, training.start) if own])
+        _require_no_model(checkpoint, [] if resume else [Path(path) for path in (model, training.start) if path])
     opened = setup.open(model, inference)
     data, arguments = samples.source(opened, spread, training.weights), training.for_fit(samples, opened, spread)
     arguments |= {"seed": inference.seed, "cluster": spread.scheduler}
@@ -45,20 +45,20 @@ def train(
         checkpoint.unlink(missing_ok=True)
     last = next((record for record in history if record.get("kept")), history[-1] if history else {})
     result = {"output": str(output), "epochs": len(history), **{key: last.get(key) for key in ("objective", "seconds")}}
-    result |= {key: last[key] for key in ("optimizer", "gap") if key in last} | (
-        {"kept": last["epoch"]} if "kept" in last else {}
-    )
+    result |= {key: last[key] for key in ("optimizer", "gap") if key in last}
+    if "kept" in last:
+        result["kept"] = last["epoch"]
     validation = {f"valid {name}": value for name, value in last.get("valid", {}).items()}
     report(as_json, result | {"valid": last.get("valid"), "history": history}, table(result | validation))
 
 
 def _require_no_model(checkpoint: Path, models: list[Path]) -> None:
-    """The checkpoint is removed in the end, so it may be neither an ordinary trained file nor one of the `models`."""
+    """Refuse a checkpoint path that holds a finished model or one of the input `models`, since it will be deleted."""
     if not checkpoint.is_file() or not files.is_trained(checkpoint):
         return
     remedy = "and this run would keep its checkpoint there; rename it, or name another output"
     if is_plain_model(checkpoint):
         raise UsageError(f"{checkpoint} is a trained model, {remedy}")
-    if any(own.exists() and own.samefile(checkpoint) for own in models):
+    if any(path.exists() and path.samefile(checkpoint) for path in models):
         raise UsageError(f"{checkpoint} is one of the inputs, {remedy}")
     files.require_writable(checkpoint.with_stem(f"{checkpoint.stem}.old"), models, replaces_trained=True)

@@ -55,11 +55,11 @@ def test_every_model_is_highlighted_without_errors():
 )
 def test_the_shell_completes_commands_and_values(typed, offered, tmp_path):
     shell = {
-        "_EBMDSL_COMPLETE": "complete_bash",
+        "_EBMDSL_COMPLETE": "bash_complete",
         "COMP_WORDS": f"ebmdsl {typed}",
         "COMP_CWORD": str(len(typed.split())),
     }
-    assert run_ebmdsl("", cwd=tmp_path, **shell).stdout.split() == [offered]
+    assert run_ebmdsl("", cwd=tmp_path, **shell).stdout.split() == [f"plain,{offered}"]
 
 
 def test_installed_completion_works_in_bash(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from ebmdsl.cli.main import COMMANDS, app
-from ebmdsl.cli.signature import Argument, Option, as_command, flag
+from ebmdsl.cli.signature import Argument, Option, as_command, flag, one_of
 
 
 class Group(NamedTuple):
@@ -33,6 +33,15 @@ def test_a_group_gets_its_options_and_their_defaults():
     given = parsed("a --name x --no-mean b --name y --step-size -2 --on")
     assert given == [[Path("a"), Path("b")], Group(["x", "y"], False, -2.0), True]
     assert parsed("") == parsed("a --step-size big") == parsed("a --no-on") == 2
+
+
+def test_a_value_that_is_no_choice_is_refused_with_the_choices():
+    def command(side: Annotated[str | None, one_of(["left", "right"], "")] = None):
+        print(side)
+
+    outputs = [CliRunner().invoke(as_command("c", command), line.split()) for line in ("", "--side left", "--side up")]
+    assert [result.output for result in outputs[:2]] == ["None\n", "left\n"]
+    assert outputs[2].exit_code == 2 and "'up' is not one of 'left', 'right'" in outputs[2].output
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -13,7 +13,6 @@ from torch import func  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-
 # PyTorch has deprecated TorchScript, which its own forward mode still uses.
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
 CHAIN = """
