@@ -10,7 +10,7 @@ import numpy as np
 import ebmdsl
 from benchmarks.report import Finding, Row, require
 from ebmdsl.backends.cores import available_cores
-from ebmdsl.learn.stochastic import most_rate_for_nets
+from ebmdsl.learn.stochastic import max_rate_for_nets
 
 MODELS = Path(__file__).parents[1] / "models"
 PATCH, SCENE = 19, 39
@@ -40,7 +40,7 @@ def digits(data, threads):
     for name, slope in their_slopes.items():
         require(np.abs(slope - our_slopes[name]).max() < 1e-3 * np.abs(slope).max(), f"the gradients of {name}")
     # What `fit` chooses for this model and data.
-    epochs, batch_size, rate = 38, 64, most_rate_for_nets(sum(own.size for own in our_slopes.values()), 3000)
+    epochs, batch_size, rate = 38, 64, max_rate_for_nets(sum(own.size for own in our_slopes.values()), 3000)
     their_epochs, their_times, pause = peer.epochs(epochs, batch_size, rate), [], 0.1
 
     def their_turn(record):

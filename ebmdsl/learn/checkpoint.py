@@ -1,4 +1,4 @@
-"""The checkpoint: a trained file that also holds the state of an unfinished run."""
+"""Checkpoints: trained files that also hold the state of an unfinished run, so that it can resume."""
 
 import contextlib
 import functools
@@ -20,12 +20,26 @@ from ebmdsl.program.program import Program
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.trained_file import TrainedFile
 
-# Between writes lie a tenth of the run so far, within these bounds; and at least so many times a write's own time.
-_LEAST_SECONDS, _MOST_SECONDS, _PAUSE_IN_WRITES = 1.0, 60.0, 50
+# The pause between writes is a tenth of the run so far, within these bounds, and at least this many times as long as a
+# write takes.
+_MIN_SECONDS, _MAX_SECONDS, _PAUSE_IN_WRITES = 1.0, 60.0, 50
 _CHECKSUM = f"{PREFIX}checksum"
 
 
 class Checkpoint:
+    """The checkpoint file of one run. `stored` is the state to resume from, or None.
+
+    Args:
+        path: The file, which need not exist.
+        resume: Whether to continue the run in the file. If not, an unfinished run there is kept as a backup.
+        describe: Gives, by name, all that determines the run: its source, data, options and so on.
+        to_bytes: Gives the model's trained file, with some further tensors.
+
+    Raises:
+        UsageError: The run to resume has another description.
+        DamagedFileError: The file to resume from is damaged.
+    """
+
     def __init__(
         self,
         path: files.PathLike,
@@ -33,26 +47,29 @@ class Checkpoint:
         describe: Callable[[], Mapping[str, Any]],
         to_bytes: Callable[[Mapping[str, Array]], bytes],
     ) -> None:
-        """`describe` gives all that decides the run, by name. `to_bytes` gives the model's file, with more tensors."""
         self.path, self._describe, self._to_bytes = Path(path), describe, to_bytes
         self._began = time.monotonic()
-        self._due = self._began + _LEAST_SECONDS
+        self._due = self._began + _MIN_SECONDS
         self._is_ours = self._has_failed = False
-        self._earlier: Path | None = None  # where another run's checkpoint goes, before this one writes over it
-        self.stored = self._to_resume() if resume else None
+        self._backup_path: Path | None = None  # where another run's checkpoint is moved before the first write
+        self.stored = self._state_to_resume() if resume else None
         if not resume:
-            self._spare_an_earlier_run()
+            self._plan_backup()
 
     @functools.cached_property
-    def _run(self) -> dict[str, Any]:
+    def _run_description(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(self._describe(), default=lambda value: np.asarray(value).tolist())))
 
-    def _to_resume(self) -> State | None:
+    def _state_to_resume(self) -> State | None:
         if not self.path.exists() or (state := self._read()) is None:
             warn(f"there is no checkpoint in {self.path} to resume from, so training starts from the beginning")
             return None
         with self.checking():
-            changed = [name.replace("_", " ") for name, value in self._run.items() if state["run"].get(name) != value]
+            changed = [
+                name.replace("_", " ")
+                for name, value in self._run_description.items()
+                if state["run"].get(name) != value
+            ]
         if changed:
             raise UsageError(
                 f"{self.path} is the checkpoint of a run that differs from this one in its {' and '.join(changed)}; "
@@ -61,13 +78,14 @@ class Checkpoint:
         self._is_ours = True
         return state
 
-    def _spare_an_earlier_run(self) -> None:
+    def _plan_backup(self) -> None:
+        """If the file holds an unfinished run, warns and notes where the first write should move it."""
         with contextlib.suppress(EbmError):
             if (state := self._read()) and not state.get("is_finished"):
-                self._earlier = self.path.with_name(f"{self.path.stem}.old{self.path.suffix}")
+                self._backup_path = self.path.with_name(f"{self.path.stem}.old{self.path.suffix}")
                 warn(
                     f"{self.path} holds an unfinished run, which --resume or resume=True would continue; "
-                    f"this run starts afresh, and will move that file to {self._earlier}"
+                    f"this run starts afresh, and will move that file to {self._backup_path}"
                 )
 
     def _read(self) -> State | None:
@@ -79,7 +97,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """Around code that takes a stored state apart."""
+        """A context for reading a stored state, which turns the errors of a malformed one into a DamagedFileError."""
         try:
             yield
         except (DamagedFileError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -89,16 +107,17 @@ class Checkpoint:
 
     @property
     def is_due(self) -> bool:
+        """Whether enough time has passed for another write."""
         return time.monotonic() >= self._due
 
     def write(self, state: State | None) -> None:
-        """A failure is only a warning, since the run may still end well."""
+        """Writes the model and the state atomically. A failure is only a warning, since the run may still end well."""
         began = time.monotonic()
-        tensors = {} if state is None else to_tensors(state | {"run": self._run})
+        tensors = {} if state is None else to_tensors(state | {"run": self._run_description})
         try:
-            if self._earlier:
-                files.write_atomically(self._earlier, files.read_bytes(self.path))
-                self._earlier = None
+            if self._backup_path:
+                files.write_atomically(self._backup_path, files.read_bytes(self.path))
+                self._backup_path = None
             files.write_atomically(self.path, self._to_bytes(tensors and tensors | {_CHECKSUM: _checksum(tensors)}))
             self._is_ours, self._has_failed = True, False
         except FileError as error:
@@ -106,11 +125,14 @@ class Checkpoint:
                 warn(f"{error}; so this checkpoint is skipped, and any earlier one stands")
             self._has_failed = True
         now = time.monotonic()
-        pause = min(max((now - self._began) / 10, _LEAST_SECONDS), _MOST_SECONDS)
+        pause = min(max((now - self._began) / 10, _MIN_SECONDS), _MAX_SECONDS)
         self._due = now + max(pause, _PAUSE_IN_WRITES * (now - began))
 
     def write_parameters(self, epoch: int) -> None:
-        """For a run cut off in mid-epoch, whose state is half changed: the state that was last written stays."""
+        """Saves the parameters of a run that was cut off in mid-epoch, with a warning that says so.
+
+        The optimiser's state is then half updated, so the file keeps the state that was last written.
+        """
         self.write(state := self._read() if self._is_ours and self.path.exists() else None)
         if not self._has_failed:
             resumes = f"; a resumed run goes on after epoch {len(state['history'])}" if state else ""
@@ -134,7 +156,10 @@ def is_plain_model(path: files.PathLike) -> bool:
 def stored_model(
     path: files.PathLike, source: Source, program: Program, dtype: np.dtype[Any]
 ) -> tuple[Vocabulary, Parameters] | None:
-    """What a run of this source had learned; None if the file holds no such run, which `Checkpoint` then reports."""
+    """The vocabulary and parameters in a checkpoint of this source.
+
+    Returns None if the file holds no such run, which `Checkpoint` then reports.
+    """
     with contextlib.suppress(FileError):
         stored = TrainedFile.parse(files.read_bytes(path), str(path))
         if stored.source.text == source.text and _CHECKSUM in stored.tensors:

@@ -1,4 +1,9 @@
-"""Coordinates in which L-BFGS needs fewer iterations, from the shapes of the parameters and the gradients met."""
+"""Preconditioners for L-BFGS, from the structure of the parameters and the gradients of the run.
+
+There are three. Weights of sparse features are scaled by their first gradient, so that frequent features take shorter
+steps. Dense weights are partly whitened after the first few steps. And when the run seems to have converged, the
+curvature is measured by finite differences.
+"""
 
 import itertools
 import math
@@ -13,155 +18,185 @@ from ebmdsl.learn.state import State, like, require
 from ebmdsl.program.schema import Schema
 from ebmdsl.runtime.parameters import ParameterValues
 
-# Curvature grows with the size of an input, which would call for stronger powers. But inputs come together, and steps
-# so uneven stray into directions that only the regularizer corrects. These mild ones take the fewest iterations.
+# Each preconditioner is a power of an estimate of the curvature. Exact whitening would take the power -0.5. But inputs
+# are correlated, and steps so uneven stray into directions that only the regularizer corrects. These mild powers take
+# the fewest iterations.
 _FEATURE_POWER, _FEATURE_KNEE = -0.18, 3
-_MIXING_POWER, _MIXING_FLOOR = -0.17, 0.005
-# Mixing is learnt from at least and at most so many steps: those that give more rows than there are columns.
-_LEAST_STEPS, _MOST_STEPS, _MOST_COLUMNS = 8, 10, 512
-# A probe's length, as a share of its coordinate's; and the least curvature whose units float32 can hold.
-_PROBE, _LEAST_BEND = 1e-3, 1e-20
-# The whole Hessian takes an evaluation for each entry. It is worth that for so many, or where the data's scale is odd.
-_FEW_ENTRIES, _MOST_SCALED_ENTRIES = 12, 256
+_WHITENING_POWER, _WHITENING_FLOOR = -0.17, 0.005
+# Whitening waits for enough steps to give more rows than there are columns, within these bounds.
+_MIN_STEPS, _MAX_STEPS, _MAX_COLUMNS = 8, 10, 512
+# The length of a finite difference, relative to the point; and the least curvature that float32 can precondition.
+_DIFFERENCE_STEP, _MIN_CURVATURE = 1e-3, 1e-20
+# The full Hessian costs an evaluation for each entry. It is measured for up to this many entries: the first number as a
+# rule, and the second where the data needed rescaling.
+_FEW_ENTRIES, _MAX_SCALED_ENTRIES = 12, 256
 
-# How a step from the present point changes the gradient. Both are on the host.
-Change = Callable[[Array], Array]
+# Maps a step from the present point to the change in the gradient. Both are on the host.
+GradientChange = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Metric:
-    """A symmetric linear map. Each entry is scaled by its unit, or else the rows at `places` are times `mixing`."""
+class Preconditioner:
+    """A symmetric linear map P, applied by calling it. L-BFGS then starts from the inverse Hessian P P.
 
-    units: Array | None = None
-    places: Array | None = None
-    mixing: Array | None = None
+    It multiplies each entry by `diagonal`; or else multiplies the entries at `indices` [rows, n] by `matrix` [n, n] and
+    leaves the rest. With neither it is the identity.
+    """
+
+    diagonal: Array | None = None
+    indices: Array | None = None
+    matrix: Array | None = None
 
     def __call__(self, vector: Array) -> Array:
-        if self.mixing is None:
-            return vector if self.units is None else as_array(vector * self.units)
+        if self.matrix is None:
+            return vector if self.diagonal is None else as_array(vector * self.diagonal)
         result = vector.copy()
-        result[self.places] = vector[self.places] @ self.mixing
+        result[self.indices] = vector[self.indices] @ self.matrix
         return result
 
     def state(self) -> State:
-        return {"units": self.units, "mixing": self.mixing}
+        """What `ParameterStructure.restored_preconditioner` rebuilds it from."""
+        return {"units": self.diagonal, "mixing": self.matrix}
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """What is known of the entries of a vector."""
+class ParameterStructure:
+    """How the entries of the optimiser's vector are grouped: by parameter, by feature and by label."""
 
-    sizes: Sequence[int] = ()  # of its parameters
-    features: Array | None = None  # for each entry, a number that the weights of one feature share, or -1
-    by_label: Array | None = None  # the places of dense weights, with a row for each label
-    is_small: bool = False  # enough for its whole Hessian to be measured
+    sizes: Sequence[int] = ()  # the number of entries of each parameter
+    features: Array | None = None  # for each entry, the id of the feature that it weighs, or -1
+    by_label: Array | None = None  # [labels, columns]: the indices of the dense weights
+    is_small: bool = False  # whether the full Hessian is cheap enough to measure
 
     @staticmethod
-    def of(schema: Schema, point: ParameterValues, frozen: Sequence[str], is_scaled: bool) -> "Shapes":
+    def of(schema: Schema, point: ParameterValues, frozen: Sequence[str], is_scaled: bool) -> "ParameterStructure":
+        """The structure of the parameters that are not frozen. `is_scaled` says that the data needed rescaling."""
         names = {field.name for field in schema.fields if field.kind == "features"}
         domains = {domain.name: len(domain.values) for domain in schema.domains if domain.values is not None}
         labels = next((domains.get(str(field.values), field.values) for field in schema.discrete), None)
         sizes: list[int] = []
         features, tables, count = [], [], 0
-        for parameter in (own for own in schema.parameters if own.name not in frozen):
+        for parameter in schema.parameters:
+            if parameter.name in frozen:
+                continue
             pattern, size = point.patterns[parameter.name], len(point.spans[parameter.name])
             axis = next((axis for axis, extent in enumerate(parameter.shape) if extent in names), None)
             if axis is None:
                 features.append(np.full(size, -1))
                 if size and pattern.keys is None and labels in parameter.shape:
-                    places = np.moveaxis(np.arange(size).reshape(pattern.shape), parameter.shape.index(labels), 0)
-                    tables.append(sum(sizes) + places.reshape(len(places), -1))
+                    indices = np.moveaxis(np.arange(size).reshape(pattern.shape), parameter.shape.index(labels), 0)
+                    tables.append(sum(sizes) + indices.reshape(len(indices), -1))
             else:
                 keys = np.arange(size) if pattern.keys is None else pattern.keys
                 features.append(count + keys // math.prod(pattern.shape[axis + 1 :]) % max(pattern.shape[axis], 1))
                 count += pattern.shape[axis]
             sizes.append(size)
-        is_small = sum(sizes) <= (_MOST_SCALED_ENTRIES if is_scaled else _FEW_ENTRIES)
+        is_small = sum(sizes) <= (_MAX_SCALED_ENTRIES if is_scaled else _FEW_ENTRIES)
         if count:
-            return Shapes(sizes, np.concatenate(features), None, is_small)
+            return ParameterStructure(sizes, np.concatenate(features), None, is_small)
         by_label = np.hstack(tables) if tables else np.zeros((0, 0))
         rows, columns = by_label.shape
-        return Shapes(
-            sizes, None, by_label if 1 < columns <= min(_MOST_COLUMNS, rows * _MOST_STEPS) else None, is_small
+        return ParameterStructure(
+            sizes, None, by_label if 1 < columns <= min(_MAX_COLUMNS, rows * _MAX_STEPS) else None, is_small
         )
 
-    def first_metric(self, gradient: Array) -> Metric:
-        """The size of a feature's gradient stands in for its count."""
+    def initial_preconditioner(self, gradient: Array) -> Preconditioner:
+        """A diagonal that shortens the steps of frequent features. A feature's gradient stands in for its count."""
         if self.features is None:
-            return Metric()
-        sizes, is_feature = np.abs(to_host(gradient)), self.features >= 0
-        sizes[is_feature] = np.bincount(self.features + 1, sizes)[self.features + 1][is_feature]
-        if not len(usual := sizes[is_feature & (sizes > 0)]):
-            return Metric()
-        return Metric(sent_to(gradient, (1 + sizes / (_FEATURE_KNEE * _middle(usual))) ** _FEATURE_POWER))
+            return Preconditioner()
+        magnitudes, is_feature = np.abs(to_host(gradient)), self.features >= 0
+        magnitudes[is_feature] = np.bincount(self.features + 1, magnitudes)[self.features + 1][is_feature]
+        if not len(nonzero := magnitudes[is_feature & (magnitudes > 0)]):
+            return Preconditioner()
+        return Preconditioner(
+            sent_to(gradient, (1 + magnitudes / (_FEATURE_KNEE * _median(nonzero))) ** _FEATURE_POWER)
+        )
 
     @property
-    def steps_to_learn_from(self) -> int | None:
+    def steps_before_whitening(self) -> int | None:
+        """How many steps `whitening_preconditioner` needs; None if there are no dense weights for it."""
         if self.by_label is None:
             return None
-        return max(_LEAST_STEPS, math.ceil(self.by_label.shape[1] / len(self.by_label)))
+        return max(_MIN_STEPS, math.ceil(self.by_label.shape[1] / len(self.by_label)))
 
-    def learnt_metric(self, steps: Array, changes: Array) -> Metric:
-        """Inputs that vary together show in the changes of gradient, alike for every label. This parts them."""
+    def whitening_preconditioner(self, steps: Array, changes: Array) -> Preconditioner:
+        """Partly decorrelates the dense weights, given some steps and their changes of gradient, each [pairs, entries].
+
+        Correlated inputs make the changes of gradient correlated, in the same way for every label. So the rows of all
+        labels are pooled to estimate one covariance matrix.
+        """
         assert self.by_label is not None
-        steps, rows = (to_host(own).astype(np.float64) for own in (steps, changes))
+        steps, rows = (to_host(array).astype(np.float64) for array in (steps, changes))
         rows /= np.sqrt((steps * rows).sum(1))[:, None]
         rows = rows[:, self.by_label].reshape(-1, self.by_label.shape[1])
         if not (np.isfinite(rows).all() and rows.any()):
-            return Metric()
+            return Preconditioner()
         values, vectors = np.linalg.eigh(rows.T @ rows)
-        mixing = (vectors * (np.maximum(values, 0) / values.mean() + _MIXING_FLOOR) ** _MIXING_POWER) @ vectors.T
-        mixing /= _middle(np.diag(mixing))
-        return Metric(None, sent_to(changes, self.by_label), sent_to(changes, mixing.astype(changes.dtype)))
+        matrix = (vectors * (np.maximum(values, 0) / values.mean() + _WHITENING_FLOOR) ** _WHITENING_POWER) @ vectors.T
+        matrix /= _median(np.diag(matrix))
+        return Preconditioner(None, sent_to(changes, self.by_label), sent_to(changes, matrix.astype(changes.dtype)))
 
-    def measured_metric(self, change: Change, point: Array, gradient: Array, last: Metric) -> tuple[Metric, float]:
-        """The metric in which the curvature that probes find is 1, and what a Newton step in it promises to gain.
+    def measured_preconditioner(
+        self, change: GradientChange, point: Array, gradient: Array, last: Preconditioner
+    ) -> tuple[Preconditioner, float]:
+        """A preconditioner that makes the measured curvature 1, and the decrease that a Newton step predicts.
 
-        They go along each entry if there are few, and otherwise along each parameter's own gradient.
+        With few entries it measures the full Hessian. Otherwise it measures one curvature for each parameter, along
+        that parameter's part of the gradient. `last` is the preconditioner in use.
         """
         if self.is_small and gradient.any():
-            return _newton_metric(change, point, to_host(gradient), last)
-        units, promised = np.ones(len(point), point.dtype), 0.0
+            return _newton_preconditioner(change, point, to_host(gradient), last)
+        diagonal, predicted = np.ones(len(point), point.dtype), 0.0
         for start, stop in itertools.pairwise([0, *itertools.accumulate(self.sizes)]):
-            own, direction = slice(start, stop), np.zeros(len(point), point.dtype)
-            if slope := float(np.linalg.norm(gradient[own].astype(np.float64))):
-                direction[own] = to_host(gradient[own]) / -slope
-                length = _PROBE * max(float(np.linalg.norm(point[own])), 1)
-                if (bend := abs(float(change(length * direction)[own] @ direction[own])) / length) > _LEAST_BEND:
-                    units[own], promised = bend**-0.5, promised + slope**2 / (2 * bend)
-        return Metric(sent_to(point, units)), promised
+            block, direction = slice(start, stop), np.zeros(len(point), point.dtype)
+            if norm := float(np.linalg.norm(gradient[block].astype(np.float64))):
+                direction[block] = to_host(gradient[block]) / -norm
+                length = _DIFFERENCE_STEP * max(float(np.linalg.norm(point[block])), 1)
+                if (
+                    curvature := abs(float(change(length * direction)[block] @ direction[block])) / length
+                ) > _MIN_CURVATURE:
+                    diagonal[block], predicted = curvature**-0.5, predicted + norm**2 / (2 * curvature)
+        return Preconditioner(sent_to(point, diagonal)), predicted
 
-    def restored_metric(self, state: State, vector: Array) -> Metric:
+    def restored_preconditioner(self, state: State, vector: Array) -> Preconditioner:
+        """The inverse of `Preconditioner.state`, for vectors with the length, dtype and device of `vector`."""
         if state["mixing"] is None:
-            return Metric(None if state["units"] is None else like(vector, state["units"]))
-        places = np.arange(len(vector))[None] if len(state["mixing"]) == len(vector) else self.by_label
-        require(places is not None)
-        assert places is not None
-        fresh = sent_to(vector, np.zeros((places.shape[1],) * 2, vector.dtype))
-        return Metric(None, sent_to(vector, places), like(fresh, state["mixing"]))
+            return Preconditioner(None if state["units"] is None else like(vector, state["units"]))
+        indices = np.arange(len(vector))[None] if len(state["mixing"]) == len(vector) else self.by_label
+        require(indices is not None)
+        assert indices is not None
+        fresh = sent_to(vector, np.zeros((indices.shape[1],) * 2, vector.dtype))
+        return Preconditioner(None, sent_to(vector, indices), like(fresh, state["mixing"]))
 
 
-def _newton_metric(change: Change, point: Array, gradient: Array, last: Metric) -> tuple[Metric, float]:
-    """The Hessian by differences, in the last such metric if there is one, so that each round resolves more of it."""
+def _newton_preconditioner(
+    change: GradientChange, point: Array, gradient: Array, last: Preconditioner
+) -> tuple[Preconditioner, float]:
+    """The inverse square root of the Hessian, by finite differences; and the decrease that a Newton step predicts.
+
+    The differences follow the axes of the last such preconditioner, if any, so that each restart resolves more of an
+    ill-conditioned Hessian.
+    """
     count, eps = len(point), float(np.finfo(point.dtype).eps)
-    if last.mixing is not None and len(last.mixing) == count:
-        basis = to_host(last.mixing).astype(np.float64)
+    if last.matrix is not None and len(last.matrix) == count:
+        basis = to_host(last.matrix).astype(np.float64)
     else:
         basis = np.diag(np.maximum(np.abs(to_host(point)), 1)).astype(np.float64)
-    hessian = np.array([basis @ change(_PROBE * direction) for direction in basis]) / _PROBE
+    hessian = np.array([basis @ change(_DIFFERENCE_STEP * direction) for direction in basis]) / _DIFFERENCE_STEP
     scales = np.sqrt(np.abs(np.diag(hessian)))
     if not (np.isfinite(hessian).all() and scales.any()):
         return last, 0
     scales = np.where(scales > 0, scales, scales.max())
     curvatures, directions = np.linalg.eigh((hessian + hessian.T) / (2 * np.outer(scales, scales)))
-    curvatures = np.maximum(np.abs(curvatures), eps / _PROBE * np.abs(curvatures).max())  # or rounding would decide
+    # Smaller curvatures are rounding error.
+    curvatures = np.maximum(np.abs(curvatures), eps / _DIFFERENCE_STEP * np.abs(curvatures).max())
     root = (basis / scales) @ directions / np.sqrt(curvatures)
     axes, lengths, _ = np.linalg.svd(root)
-    mixing = ((axes * lengths) @ axes.T).astype(point.dtype)
-    promised = float(np.sum((gradient @ root) ** 2)) / 2
-    return Metric(None, sent_to(point, np.arange(count)[None]), sent_to(point, mixing)), promised
+    matrix = ((axes * lengths) @ axes.T).astype(point.dtype)
+    predicted = float(np.sum((gradient @ root) ** 2)) / 2
+    return Preconditioner(None, sent_to(point, np.arange(count)[None]), sent_to(point, matrix)), predicted
 
 
-def _middle(values: Array) -> float:
-    """`np.median` would import `numpy.ma`, which takes as long as a few iterations."""
+def _median(values: Array) -> float:
+    """The upper median. `np.median` would import `numpy.ma`, which takes as long as a few iterations."""
     return float(np.partition(values, len(values) // 2)[len(values) // 2])

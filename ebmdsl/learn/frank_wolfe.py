@@ -1,179 +1,221 @@
-"""Block-coordinate Frank-Wolfe, after Lacoste-Julien et al., with cached planes and pairwise steps.
+"""Block-coordinate Frank-Wolfe for structured SVMs (Lacoste-Julien et al.), with cached planes and pairwise steps.
 
-A minibatch's loss is a maximum of planes in the parameters, and inference finds the highest one at a point. The dual
-holds a mixture of planes for each minibatch, and the parameters minimise the regularizer plus all the mixtures.
-Each step needs the one before, so the planes stay on the host.
+A minibatch's hinge loss is a maximum of planes, which are affine functions of the parameters. Loss-augmented inference
+finds the highest plane at a point. The dual variables are a convex combination, or mixture, of planes for each
+minibatch, and the parameters minimise the L2 regularizer plus all the mixtures. Each step depends on the one before, so
+the planes stay on the host.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError
-from ebmdsl.learn.minibatches import Minibatch, Walker
+from ebmdsl.learn.minibatches import GradientOracle, Minibatch
 from ebmdsl.learn.scaling.coordinates import Coordinates
 from ebmdsl.learn.state import Resumable, State, require
 from ebmdsl.runtime.moving import Places
 
-TOLERANCE = 1e-3
-_PLANE_NUMBERS, _MOST_PLANES = 1 << 25, 12
-_CACHED_PASSES = 10
-# Of a rescaled entry. The dual is slow where a coefficient is much weaker than this on standardised data.
-_LEAST_STIFFNESS = 1e-3
+TOLERANCE = 1e-3  # the default duality gap to stop at, relative to the objective
+# The cache holds about this many numbers in all, and at most this many planes for a minibatch.
+_PLANE_NUMBERS, _MAX_PLANES = 1 << 25, 12
+_CACHED_PASSES = 10  # passes over the cached planes after each pass with inference
+# The least L2 coefficient of a rescaled entry, which a proximal term makes up. The dual converges slowly where a
+# coefficient is much weaker than this on standardised data.
+_MIN_L2 = 1e-3
 
 
-class _Mixture:
-    """It starts as the plane 0, since a hinge is never negative."""
+class _PlaneMixture:
+    """One minibatch's dual variables. Plane n is `offsets[n] + slopes[n] @ point[indices]`, and has `weights[n]`.
+
+    It starts as the plane 0, since a hinge is never negative.
+    """
 
     def __init__(self) -> None:
-        self.places: Places = np.zeros(0, np.int64)
-        self.slopes, self.heights, self.shares = np.zeros((1, 0)), np.zeros(1), np.ones(1)
+        self.indices: Places = np.zeros(0, np.int64)
+        self.slopes, self.offsets, self.weights = np.zeros((1, 0)), np.zeros(1), np.ones(1)
 
     def state(self) -> list[Array | None]:
-        return [None if isinstance(self.places, slice) else self.places, self.slopes, self.heights, self.shares]
+        return [None if isinstance(self.indices, slice) else self.indices, self.slopes, self.offsets, self.weights]
 
     def restore(self, state: Sequence[Any], point: Array) -> None:
-        self.places = slice(None) if state[0] is None else state[0]
-        self.slopes, self.heights, self.shares = (np.array(own, np.float64) for own in state[1:])
-        require(self.values(point).shape == self.heights.shape == self.shares.shape == (len(self.slopes),))
+        self.indices = slice(None) if state[0] is None else state[0]
+        self.slopes, self.offsets, self.weights = (np.array(array, np.float64) for array in state[1:])
+        require(self.values(point).shape == self.offsets.shape == self.weights.shape == (len(self.slopes),))
 
     def values(self, point: Array) -> Array:
-        return np.asarray(self.heights + self.slopes @ point[self.places])
+        """The value of each plane at the point."""
+        return np.asarray(self.offsets + self.slopes @ point[self.indices])
 
-    def add(self, places: Places, slope: Array, height: float, most_numbers: int) -> None:
-        used = np.flatnonzero(self.shares)
-        used = used[np.argsort(-self.shares[used], kind="stable")]
-        slopes, heights, shares = self.slopes[used], self.heights[used], self.shares[used]
-        if len(used) >= max(2, min(_MOST_PLANES, most_numbers // max(len(slope), 1))):  # a mixture is a plane too
-            weights = shares[-2:] / shares[-2:].sum()
-            slopes[-2], heights[-2], shares[-2] = weights @ slopes[-2:], weights @ heights[-2:], shares[-2:].sum()
-            slopes, heights, shares = slopes[:-1], heights[:-1], shares[:-1]
-        if isinstance(places, slice):
-            self.slopes = np.vstack([slopes if slopes.size else np.zeros((len(shares), len(slope))), slope])
-            self.places = places
+    def add(self, indices: Places, slope: Array, offset: float, max_numbers: int) -> None:
+        """Adds a plane with the weight 0, and drops the others that have no weight."""
+        used = np.flatnonzero(self.weights)
+        used = used[np.argsort(-self.weights[used], kind="stable")]
+        slopes, offsets, weights = self.slopes[used], self.offsets[used], self.weights[used]
+        # The cache is full, so merge the two planes with the least weight into their weighted mean.
+        if len(used) >= max(2, min(_MAX_PLANES, max_numbers // max(len(slope), 1))):
+            fractions = weights[-2:] / weights[-2:].sum()
+            slopes[-2], offsets[-2], weights[-2] = fractions @ slopes[-2:], fractions @ offsets[-2:], weights[-2:].sum()
+            slopes, offsets, weights = slopes[:-1], offsets[:-1], weights[:-1]
+        if isinstance(indices, slice):
+            self.slopes = np.vstack([slopes if slopes.size else np.zeros((len(weights), len(slope))), slope])
+            self.indices = indices
         else:
-            assert not isinstance(self.places, slice)
-            union = np.union1d(self.places, places)
-            self.slopes = np.zeros((len(shares) + 1, len(union)))
-            self.slopes[:-1, np.searchsorted(union, self.places)] = slopes
-            self.slopes[-1, np.searchsorted(union, places)], self.places = slope, union
-        self.heights, self.shares = np.append(heights, height), np.append(shares, 0)
+            assert not isinstance(self.indices, slice)
+            union = np.union1d(self.indices, indices)
+            self.slopes = np.zeros((len(weights) + 1, len(union)))
+            self.slopes[:-1, np.searchsorted(union, self.indices)] = slopes
+            self.slopes[-1, np.searchsorted(union, indices)], self.indices = slope, union
+        self.offsets, self.weights = np.append(offsets, offset), np.append(weights, 0)
 
-    def improve(self, point: Array, softness: Array) -> float:
-        """Moves weight from the lowest plane in use to the highest. Returns the gap that the planes showed."""
+    def pairwise_step(self, point: Array, inverse_curvature: Array) -> float:
+        """Moves weight from the lowest plane in use to the highest, and updates `point` to match.
+
+        Returns the duality gap over the cached planes before the step.
+        """
         values = self.values(point)
-        best, worst = values.argmax(), np.where(self.shares > 0, values, np.inf).argmin()
-        gap = float(values[best] - self.shares @ values)
+        best, worst = values.argmax(), np.where(self.weights > 0, values, np.inf).argmin()
+        gap = float(values[best] - self.weights @ values)
         if values[best] > values[worst]:
             change = self.slopes[best] - self.slopes[worst]
-            move = change * softness[self.places]
-            amount = min(self.shares[worst], (values[best] - values[worst]) / max(float(change @ move), 1e-300))
-            self.shares[best] += amount
-            self.shares[worst] -= amount
-            point[self.places] -= amount * move
+            move = change * inverse_curvature[self.indices]
+            amount = min(self.weights[worst], (values[best] - values[worst]) / max(float(change @ move), 1e-300))
+            self.weights[best] += amount
+            self.weights[worst] -= amount
+            point[self.indices] -= amount * move
         return gap
 
 
-def _on_host(places: Places) -> Places:
-    return places if isinstance(places, slice) else to_host(places)
+def _on_host(indices: Places) -> Places:
+    return indices if isinstance(indices, slice) else to_host(indices)
 
 
 class Minimiser(Resumable):
-    """An entry with no coefficient, such as a bias, is pulled towards its last value: the proximal point method. So is
-    one whose coefficient is weak for the size of its column. The planes and the point are in `coordinates`."""
+    """Minimises a hinge loss plus an L2 regularizer through the dual. Iterating over it runs the epochs.
 
-    KEPT = ("_point", "_centre", "_gaps", "best", "least", "gap", "epochs")
+    The dual needs a positive L2 coefficient on every entry. So an entry with none, such as a bias, or with one that is
+    weak for the scale of its data, also gets a proximal term that pulls it towards its value in the last epoch.
+
+    Args:
+        oracle: Gives the gradients of the loss without the regularizer.
+        minibatches: The blocks of the dual.
+        scale: Multiplies the weighted sum of the losses.
+        l2: The regularizer's coefficient for each entry.
+        losses: Maps the parameters to each sample's term of the objective.
+        tolerance: The duality gap to stop at, relative to the objective.
+        random: Orders the blocks.
+        coordinates: Those of the planes and the point. No entry with an L2 coefficient may be the target of a shear,
+            and there may be shears only if gradients are dense.
+    """
+
+    KEPT = ("_point", "_centre", "_gaps", "best", "best_objective", "gap", "epochs")
+    STORED_AS: ClassVar = {"best_objective": "least"}
 
     def __init__(
         self,
-        walker: Walker,
+        oracle: GradientOracle,
         minibatches: Sequence[Minibatch],
         scale: float,
-        squares: Array,
+        l2: Array,
         losses: Callable[[Array], Array],
         tolerance: float,
         random: np.random.Generator,
         coordinates: Coordinates,
     ) -> None:
-        """`squares` are the regularizer's coefficients, and `losses` gives each sample's share of the objective.
-
-        No entry with a coefficient is the target of a shear, and there are shears only if gradients are dense.
-        """
-        self._walker, self._minibatches, self._scale, self._losses = walker, minibatches, scale, losses
-        self._squares, self._tolerance, self._random = to_host(squares), tolerance, random
-        is_free = np.zeros(len(squares), bool)
-        is_free[_on_host(walker.free)] = True
+        self._oracle, self._minibatches, self._scale, self._losses = oracle, minibatches, scale, losses
+        self._l2, self._tolerance, self._random = to_host(l2), tolerance, random
+        is_free = np.zeros(len(l2), bool)
+        is_free[_on_host(oracle.free)] = True
         self._coordinates, units = coordinates, np.ones(1) if coordinates.units is None else coordinates.units
-        self._squares = self._squares * units**2
-        stiffness = np.maximum(self._squares, _LEAST_STIFFNESS * (units != 1))
-        stiffness[self._squares == 0] = np.median(stiffness[is_free & (self._squares > 0)])
-        self._is_loose = is_loose = is_free & (self._squares < stiffness)
-        self._pull, self._softness = (stiffness - self._squares)[is_loose], np.where(is_free, 0.5 / stiffness, 0)
-        self._point = np.where(is_free, 0.0, to_host(walker.point.flat)).astype(np.float64)
-        self._centre, self._gaps = np.zeros(int(is_loose.sum())), np.ones(len(minibatches))
-        self._mixtures = [_Mixture() for _ in minibatches]
-        self.best, self.least, self.gap, self.epochs = walker.point.flat, np.inf, np.inf, 0
+        self._l2 = self._l2 * units**2
+        total_l2 = np.maximum(self._l2, _MIN_L2 * (units != 1))
+        total_l2[self._l2 == 0] = np.median(total_l2[is_free & (self._l2 > 0)])
+        self._is_proximal = is_proximal = is_free & (self._l2 < total_l2)
+        self._proximal_l2, self._inverse_curvature = (
+            (total_l2 - self._l2)[is_proximal],
+            np.where(is_free, 0.5 / total_l2, 0),
+        )
+        self._point = np.where(is_free, 0.0, to_host(oracle.point.flat)).astype(np.float64)
+        self._centre, self._gaps = np.zeros(int(is_proximal.sum())), np.ones(len(minibatches))
+        self._mixtures = [_PlaneMixture() for _ in minibatches]
+        self.best, self.best_objective, self.gap, self.epochs = oracle.point.flat, np.inf, np.inf, 0
 
     def state(self) -> State:
         return super().state() | {"mixtures": [mixture.state() for mixture in self._mixtures]}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        for mixture, own in zip(self._mixtures, state["mixtures"], strict=True):
-            mixture.restore(own, self._point)
+        for mixture, stored in zip(self._mixtures, state["mixtures"], strict=True):
+            mixture.restore(stored, self._point)
 
     def __iter__(self) -> Iterator[tuple[Array, float, float]]:
         """After each epoch: the best point so far, its objective, and the duality gap."""
-        while not self.epochs or self.gap > self._tolerance * self.least:
+        while not self.epochs or self.gap > self._tolerance * self.best_objective:
             if self.epochs:
-                drift = self._point[self._is_loose] - self._centre
-                self._centre = self._point[self._is_loose]
-                self._point[self._is_loose] += drift * (2 * self._pull * self._softness[self._is_loose])
-            self._put(slice(None))
+                drift = self._point[self._is_proximal] - self._centre
+                self._centre = self._point[self._is_proximal]
+                self._point[self._is_proximal] += drift * (
+                    2 * self._proximal_l2 * self._inverse_curvature[self._is_proximal]
+                )
+            self._sync_oracle(slice(None))
             self._find_planes()
             self._use_cached_planes()
-            self._put(slice(None))
-            self._measure()
+            self._sync_oracle(slice(None))
+            self._update_gap()
             self.epochs += 1
-            yield self.best, self.least, self.gap
+            yield self.best, self.best_objective, self.gap
 
-    def _put(self, places: Places) -> None:
-        moving, places = self._walker.point, slice(None) if self._coordinates.shears else places
-        placed = places if isinstance(places, slice) else sent_to(moving.flat, places)
-        moving.put(placed, sent_to(moving.flat, self._coordinates.at(places).step(self._point[places])))
+    def _sync_oracle(self, indices: Places) -> None:
+        """Copies these entries of the point to the oracle's parameters."""
+        parameters, indices = self._oracle.point, slice(None) if self._coordinates.shears else indices
+        device_indices = indices if isinstance(indices, slice) else sent_to(parameters.flat, indices)
+        parameters.put(
+            device_indices, sent_to(parameters.flat, self._coordinates.at(indices).step(self._point[indices]))
+        )
 
     def _find_planes(self) -> None:
-        point, softness, gaps = self._point, self._softness, self._gaps
+        """One pass over the minibatches with a large gap, with inference where the cache does not suffice."""
+        point, inverse_curvature, gaps = self._point, self._inverse_curvature, self._gaps
         for number in self._random.permutation(np.flatnonzero(gaps > 0.1 * gaps.mean())).tolist():
             mixture = self._mixtures[number]
-            if mixture.improve(point, softness) < 0.5 * gaps[number]:  # the cached planes explain too little
-                self._put(mixture.places)
-                value, places, slope = self._walker.gradient(self._minibatches[number], self._scale)
-                height = value - float(slope @ self._walker.point.flat[places].astype(np.float64))
-                slope = self._coordinates.at(places).slope(to_host(slope))
-                mixture.add(_on_host(places), slope, height, _PLANE_NUMBERS // len(self._mixtures))
-                mixture.improve(point, softness)
-            self._put(mixture.places)
+            # the cached planes explain too little of the gap
+            if mixture.pairwise_step(point, inverse_curvature) < 0.5 * gaps[number]:
+                self._sync_oracle(mixture.indices)
+                value, indices, slope = self._oracle.gradient(self._minibatches[number], self._scale)
+                offset = value - float(slope @ self._oracle.point.flat[indices].astype(np.float64))
+                slope = self._coordinates.at(indices).slope(to_host(slope))
+                mixture.add(_on_host(indices), slope, offset, _PLANE_NUMBERS // len(self._mixtures))
+                mixture.pairwise_step(point, inverse_curvature)
+            self._sync_oracle(mixture.indices)
 
     def _use_cached_planes(self) -> None:
-        point, softness = self._point, self._softness
-        waiting = [mixture for mixture in self._mixtures if len(mixture.shares) > 1]
+        point, inverse_curvature = self._point, self._inverse_curvature
+        waiting = [mixture for mixture in self._mixtures if len(mixture.weights) > 1]
         for _ in range(_CACHED_PASSES):
             order = (waiting[number] for number in self._random.permutation(len(waiting)))
-            waiting = [own for own in order if own.improve(point, softness) > 0 or np.count_nonzero(own.shares) > 1]
+            waiting = [
+                mixture
+                for mixture in order
+                if mixture.pairwise_step(point, inverse_curvature) > 0 or np.count_nonzero(mixture.weights) > 1
+            ]
 
-    def _measure(self) -> None:
-        point, flat, loose = self._point, self._walker.point.flat, self._point[self._is_loose]
+    def _update_gap(self) -> None:
+        """Evaluates the primal objective on all the data, and updates the best point and the duality gaps."""
+        point, flat, proximal = self._point, self._oracle.point.flat, self._point[self._is_proximal]
         losses = self._losses(flat)
         if losses.min() < -1e-3 * np.abs(losses).mean() - 1e-5 * self._scale:
             raise UsageError("bcfw needs a loss that is never negative, and this one is for some sample; use adam")
-        lower = np.array([mixture.shares @ mixture.values(point) for mixture in self._mixtures])
+        lower = np.array([mixture.weights @ mixture.values(point) for mixture in self._mixtures])
         self._gaps = np.maximum([losses[minibatch.samples].sum() for minibatch in self._minibatches] - lower, 0)
-        penalty = float(self._squares @ point**2)
-        if (objective := float(losses.sum()) + penalty) < self.least:
-            self.best, self.least = flat.copy(), objective
-        pull = 2 * self._pull * (loose - self._centre)  # the slope left along the loose entries
-        self.gap = float(max(self.least - penalty - lower.sum(), 0) + np.abs(pull) @ np.maximum(np.abs(loose), 1))
+        penalty = float(self._l2 @ point**2)
+        if (objective := float(losses.sum()) + penalty) < self.best_objective:
+            self.best, self.best_objective = flat.copy(), objective
+        # The proximal terms are no part of the objective, so the gradient that they balance counts towards the gap.
+        residual_gradient = 2 * self._proximal_l2 * (proximal - self._centre)
+        self.gap = float(
+            max(self.best_objective - penalty - lower.sum(), 0)
+            + np.abs(residual_gradient) @ np.maximum(np.abs(proximal), 1)
+        )

@@ -1,4 +1,7 @@
-"""What is known of the objective's shape before the first step: from the regularizer, the model and the data."""
+"""What is known of the objective before the first step: the regularizer's coefficients and the scale of the data.
+
+From those come the coordinates in which the optimisers work (see `scaling/`), and the starting point.
+"""
 
 from collections.abc import Sequence
 
@@ -17,7 +20,12 @@ from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
 
 class Geometry:
-    """It depends on no parameter's value, so a resumed run finds it again."""
+    """The regularizer's coefficients, in `penalty`, and the change of variables that standardises the data, in
+    `scaling`.
+
+    Neither depends on the parameters' values, so a resumed run computes them again. Without `standardises`, the scaling
+    is the identity.
+    """
 
     def __init__(
         self,
@@ -35,20 +43,21 @@ class Geometry:
             self._standardiser = Standardiser(pairing.graph, pairing.formula, data, point, self._places, frozen)
             self.scaling = self._standardiser.scaling(self.penalty)
 
-    def evened(self, is_pinned: Array | None = None) -> Coordinates:
-        """For an optimiser whose steps grow with the gradient: coordinates in which the objective curves evenly.
+    def equal_curvature_coordinates(self, is_pinned: Array | None = None) -> Coordinates:
+        """Coordinates in which the objective curves about equally along every axis.
 
-        An entry that `is_pinned` moves with its own coordinate alone, so that its penalty keeps its form.
+        They suit methods whose steps grow with the gradient, such as SGD and L-BFGS. An entry that `is_pinned` depends
+        on its own coordinate alone, so that its L1 or L2 penalty stays separable.
         """
         if not (self._standardiser and self.scaling.coordinates):
             return IDENTITY
         return self._standardiser.scaling(self.penalty, True, is_pinned).coordinates
 
     def first_point(self, params: Parameters, point: ParameterValues, seed: int) -> ParameterValues:
-        """Where a run begins, given the present parameters."""
+        """Where a run begins: `point`, with declared starting values rescaled for the data, and symmetries broken."""
         if self.scaling.coordinates:
-            free = [own for own in self._graph.schema.parameters if own.name not in self._frozen]
-            untouched = [own for own in free if params.is_at_start(own.name, seed)]
+            free = [parameter for parameter in self._graph.schema.parameters if parameter.name not in self._frozen]
+            untouched = [parameter for parameter in free if params.is_at_start(parameter.name, seed)]
             moved = start.scaled_start(point, untouched, self.scaling)
         else:
             moved = point

@@ -1,9 +1,13 @@
-"""Limited-memory BFGS; and OWL-QN, Andrew and Gao's form of it for an objective with terms c |w|."""
+"""L-BFGS, and OWL-QN (Andrew and Gao), its variant for an objective with an L1 penalty.
+
+The vectors may be on the host or on a device. The preconditioners come from `conditioning.py`.
+"""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,163 +15,191 @@ from ebmdsl.backends.arrays import as_array, is_on_device, module_of, sent_to, t
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.threads import run_each
 from ebmdsl.errors import ImpossibleError, NumericError
-from ebmdsl.learn.conditioning import Metric, Shapes
+from ebmdsl.learn.conditioning import ParameterStructure, Preconditioner
 from ebmdsl.learn.state import Resumable, State, like, require
 
+# Maps a point to the objective's value and gradient there.
 Function = Callable[[Array], tuple[float, Array]]
-# The share of the direction that was taken, and the point that it reached with its value and gradient.
-_Found = tuple[float, Array, float, Array]
+# The result of a line search: the step length, and the point that it reached with its value and gradient.
+_AcceptedStep = tuple[float, Array, float, Array]
 
-# More steps remembered mean fewer iterations, so keep as many as fit in this many numbers. Up to the usual
-# count, they are worth four times that room.
-_MEMORY_NUMBERS, _LEAST_MEMORY, _USUAL_MEMORY, _MOST_MEMORY = 1 << 22, 10, 16, 200
-_SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
-_MOST_TRIALS, _CHECKED_LENGTHS = 25, 4
-# The usual guess at the curvature of unseen directions is too high once the stiff ones are remembered. So it is
-# lowered until the least point of a line lies at about the first trial.
-_MOST_BOLDNESS = 8.0
-# Long vectors are cut into pieces of this length for threads, whose number then changes no result.
-_PIECE = 1 << 17
-# Converged: the objective fell by less than this share of itself over so many iterations.
-TOLERANCE, _PERIOD = 1e-5, 10
+# A longer history means fewer iterations, so keep as many pairs (s, y) as fit in `_MEMORY_NUMBERS` numbers, within
+# these bounds. Four times that memory may be spent to reach the usual count.
+_MEMORY_NUMBERS, _MIN_MEMORY, _USUAL_MEMORY, _MAX_MEMORY = 1 << 22, 10, 16, 200
+_SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
+_MAX_TRIALS, _NEWTON_TRIALS = 25, 4
+# The usual initial inverse Hessian, s.y / y.y times the identity, is too small once the history covers the stiff
+# directions. So it is multiplied by up to this, until the minimum along each line lies near the step length 1.
+_MAX_SCALE_BOOST = 8.0
+# Threads work on chunks of about this length. The chunks do not depend on the number of threads, so no result does.
+_CHUNK_LENGTH = 1 << 17
+# The run has converged when the objective falls by less than this fraction of itself over this many iterations.
+TOLERANCE, _CONVERGENCE_WINDOW = 1e-5, 10
 
 
-class _Curvature(Resumable):
-    """The last steps s and changes of gradient y, in the compact form of Byrd, Nocedal and Schnabel.
+class _InverseHessian(Resumable):
+    """The L-BFGS approximation, in the compact form of Byrd, Nocedal and Schnabel. It is false while it is empty.
 
-    An iteration reads the long vectors just twice, each time in one matrix product. The small matrices are
-    indexed by slot, and are 0 for a slot that is free. They stay on the host.
+    The latest steps s and changes of gradient y lie in a ring buffer. An iteration reads that just twice, each time in
+    one matrix product. The small matrices of their dot products are indexed by slot of the buffer, are 0 for an empty
+    slot, and stay on the host.
     """
 
-    KEPT = ("_with_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_boldness")
+    KEPT = ("_dot_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_scale_boost")
+    STORED_AS: ClassVar = {"_dot_gradient": "_with_gradient", "_scale_boost": "_boldness"}
 
     def __init__(self, gradient: Array, threads: int) -> None:
-        fitting = _MEMORY_NUMBERS / max(len(gradient), 1)
-        size = int(min(max(fitting, min(4 * fitting, _USUAL_MEMORY), _LEAST_MEMORY), _MOST_MEMORY))
-        self._vectors: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
-        self._with_gradient = np.zeros(2 * size)
+        affordable = _MEMORY_NUMBERS / max(len(gradient), 1)
+        size = int(min(max(affordable, min(4 * affordable, _USUAL_MEMORY), _MIN_MEMORY), _MAX_MEMORY))
+        self._history: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
+        self._dot_gradient = np.zeros(2 * size)  # each row of the history times the latest gradient
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
-        self._inverse = np.zeros((size, size))  # of the triangle of each s times each y that is no older
+        # The inverse of R, where R[i, j] is s[i] . y[j] if pair j is no older than pair i, and otherwise 0.
+        self._inverse = np.zeros((size, size))
         self._rows = self.count = 0
-        self._scale, self._boldness, self._threads = 0.0, 1.0, threads
-        count = 1 if is_on_device(gradient) else 2 * (len(gradient) // (2 * _PIECE)) or 1
-        self._pieces = [slice(len(gradient) * n // count, len(gradient) * (n + 1) // count) for n in range(count)]
+        self._scale, self._scale_boost, self._threads = 0.0, 1.0, threads
+        count = 1 if is_on_device(gradient) else 2 * (len(gradient) // (2 * _CHUNK_LENGTH)) or 1
+        self._chunks = [slice(len(gradient) * n // count, len(gradient) * (n + 1) // count) for n in range(count)]
 
     def __bool__(self) -> bool:
         return self._scale > 0
 
     def state(self) -> State:
-        return super().state() | {"vectors": self._vectors[: self._rows]}
+        return super().state() | {"vectors": self._history[: self._rows]}
 
     def restore(self, state: State) -> None:
         super().restore(state)
         self._rows = len(state["vectors"])
         require(self.count >= 0)
-        self._vectors[: self._rows] = like(self._vectors[: self._rows], state["vectors"])
+        self._history[: self._rows] = like(self._history[: self._rows], state["vectors"])
 
     def pairs(self) -> tuple[Array, Array]:
-        """The steps and the changes, a row for each."""
+        """The stored steps s and changes of gradient y, each as an array [pairs, entries]."""
         rows = 2 * min(self.count, len(self._s_y))
-        return self._vectors[0:rows:2], self._vectors[1:rows:2]
+        return self._history[0:rows:2], self._history[1:rows:2]
 
-    def forget(self) -> None:
+    def reset(self) -> None:
+        """Discards the approximation, so that the next direction is that of steepest descent."""
         self._inverse.fill(0)
-        self._scale, self._boldness = 0.0, 1.0
+        self._scale, self._scale_boost = 0.0, 1.0
 
     def record(self, step: Array, old_gradient: Array, gradient: Array) -> tuple[float, float]:
-        """Returns the step's products with the change of gradient, and with the new gradient."""
+        """Adds a pair (s, y), unless s . y is not positive. Returns s . y, and s times the new gradient."""
         slot = self.count % len(self._s_y)
         self._rows = rows = max(self._rows, 2 * slot + 2)
 
-        def products(piece: slice) -> Array:
-            vectors, new = self._vectors[:rows, piece], gradient[piece]
-            vectors[2 * slot] = step[piece]
-            change = np.subtract(new, old_gradient[piece], out=vectors[2 * slot + 1])
+        def products(chunk: slice) -> Array:
+            vectors, new = self._history[:rows, chunk], gradient[chunk]
+            vectors[2 * slot] = step[chunk]
+            change = np.subtract(new, old_gradient[chunk], out=vectors[2 * slot + 1])
             return np.append(to_host(vectors @ new), [float(vectors[2 * slot] @ change), float(change @ change)])
 
-        *with_gradient, s_y, y_y = np.sum(run_each(products, self._pieces, self._threads), 0).tolist()
-        before = self._with_gradient.copy()
-        self._with_gradient[:rows] = with_gradient
-        with_change = self._with_gradient - before
-        self._y_y[slot] = self._y_y[:, slot] = with_change[1::2]
+        *dot_gradient, s_y, y_y = np.sum(run_each(products, self._chunks, self._threads), 0).tolist()
+        before = self._dot_gradient.copy()
+        self._dot_gradient[:rows] = dot_gradient
+        dot_change = self._dot_gradient - before
+        self._y_y[slot] = self._y_y[:, slot] = dot_change[1::2]
         self._s_y[slot], self._y_y[slot, slot] = s_y, y_y
         self._inverse[slot] = self._inverse[:, slot] = 0
         if s_y > 0 and y_y > 0:
-            self._inverse[:, slot] = self._inverse @ with_change[0::2] / -s_y
+            self._inverse[:, slot] = self._inverse @ dot_change[0::2] / -s_y
             self._inverse[slot, slot] = 1 / s_y
             self._scale, self.count = s_y / y_y, self.count + 1
-        return s_y, with_gradient[2 * slot]
+        return s_y, dot_gradient[2 * slot]
 
-    def adapt(self, best_length: float) -> None:
-        """Told where the least point along the last direction lay."""
-        self._boldness = min(max(self._boldness * min(max(best_length, 0.25), 2) ** 0.3, 1), _MOST_BOLDNESS)
+    def adapt_scale(self, best_length: float) -> None:
+        """Adjusts the initial inverse Hessian, given the step length that would have been best on the last line."""
+        self._scale_boost = min(max(self._scale_boost * min(max(best_length, 0.25), 2) ** 0.3, 1), _MAX_SCALE_BOOST)
 
     def direction(self, gradient: Array, is_recorded: bool) -> Array:
-        """`is_recorded` says that this is the gradient that `record` saw last."""
+        """The quasi-Newton direction -H g. `is_recorded` says that `record` saw this gradient last."""
         if not self:
             return as_array(gradient / -float(np.linalg.norm(gradient.astype(np.float64))))
-        products, weights = self._with_gradient.copy(), np.empty_like(self._with_gradient)
-        vectors, scale = self._vectors[: self._rows], self._scale * self._boldness
+        products, weights = self._dot_gradient.copy(), np.empty_like(self._dot_gradient)
+        vectors, scale = self._history[: self._rows], self._scale * self._scale_boost
         if not is_recorded:
             products[: self._rows] = to_host(vectors @ gradient)
         alpha = self._inverse @ products[0::2]
         along_y = scale * (products[1::2] - self._y_y @ alpha)
         weights[0::2], weights[1::2] = (along_y - self._s_y * alpha) @ self._inverse, scale * alpha
-        placed, result = sent_to(gradient, weights[: self._rows].astype(gradient.dtype)), np.empty_like(gradient)
+        coefficients, result = sent_to(gradient, weights[: self._rows].astype(gradient.dtype)), np.empty_like(gradient)
 
-        def combine(piece: slice) -> None:
-            np.subtract(placed @ vectors[:, piece], scale * gradient[piece], out=result[piece])
+        def combine(chunk: slice) -> None:
+            np.subtract(coefficients @ vectors[:, chunk], scale * gradient[chunk], out=result[chunk])
 
-        run_each(combine, self._pieces, self._threads)
+        run_each(combine, self._chunks, self._threads)
         return as_array(result)
 
 
 class Minimiser(Resumable):
-    KEPT = ("point", "value", "_gradient", "_curvature", "_recent", "_floor", "_round_began_at", "_is_learning")
+    """L-BFGS or OWL-QN from a starting point. Iterating over it gives each iterate with its value.
+
+    Args:
+        function: Gives the value and the gradient at a point, including any L1 penalty, whose slope at 0 is taken as 0.
+        point: The starting vector.
+        l1: For each entry w, the coefficient of |w| in the function. If it is given, the method is OWL-QN.
+        tolerance: The relative decrease over ten iterations below which the run has converged.
+        structure: What is known of the entries, for preconditioning.
+        threads: How many threads share the products with long vectors.
+    """
+
+    STORED_AS: ClassVar = {
+        "_inverse_hessian": "_curvature",
+        "_recent_values": "_recent",
+        "_value_floor": "_floor",
+        "_value_at_restart": "_round_began_at",
+        "_awaits_whitening": "_is_learning",
+    }
+    KEPT = ("point", "value", "_gradient", *STORED_AS)
 
     def __init__(
         self,
         function: Function,
         point: Array,
-        kinks: Array | None = None,
+        l1: Array | None = None,
         tolerance: float = TOLERANCE,
-        shapes: Shapes | None = None,
+        structure: ParameterStructure | None = None,
         threads: int = 1,
     ) -> None:
-        """`kinks` holds each entry's c. The function includes those terms, with the slope 0 at 0."""
-        self._function, self._kinks, self._tolerance, self._threads = function, kinks, tolerance, threads
-        shapes = shapes or Shapes()
-        self.point, self._shapes = point, shapes if kinks is None else Shapes(shapes.sizes)  # kinks allow no metric
+        self._function, self._l1, self._tolerance, self._threads = function, l1, tolerance, threads
+        structure = structure or ParameterStructure()
+        # OWL-QN's orthants lie along the original axes, so it takes no preconditioner.
+        self.point, self._structure = point, structure if l1 is None else ParameterStructure(structure.sizes)
         self._evaluations = 0
-        self._last_metric: Metric | None = None  # in which a Newton step still promised a gain at the end
+        # Set at the end of the run, if a Newton step still predicted a decrease then.
+        self._final_preconditioner: Preconditioner | None = None
         self.value, self._gradient = self._smooth_part(point)
-        self._floor = TOLERANCE * abs(self.value)  # so that an objective which tends to 0 converges too
-        self._begin_round(self._shapes.first_metric(self._gradient))
-        self._round_began_at, self._is_learning = math.inf, True
+        # The tolerance is relative to at least this, so that an objective which tends to 0 converges too.
+        self._value_floor = TOLERANCE * abs(self.value)
+        self._restart(self._structure.initial_preconditioner(self._gradient))
+        self._value_at_restart, self._awaits_whitening = math.inf, True
 
-    def _begin_round(self, metric: Metric) -> None:
-        """Curvature is modelled in the coordinates that the metric maps to the entries."""
-        self._metric, self._curvature = metric, _Curvature(self._gradient, self._threads)
-        self._slope, self._recent, self._is_learning = metric(self._gradient), [self.value], False
+    def _restart(self, preconditioner: Preconditioner) -> None:
+        """Starts with an empty history, in the coordinates u for which a step is `preconditioner(u)`."""
+        self._preconditioner, self._inverse_hessian = preconditioner, _InverseHessian(self._gradient, self._threads)
+        self._preconditioned_gradient = preconditioner(self._gradient)
+        self._recent_values, self._awaits_whitening = [self.value], False
 
     def state(self) -> State:
-        return super().state() | {"metric": self._metric.state()}
+        return super().state() | {"metric": self._preconditioner.state()}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._metric = self._shapes.restored_metric(state["metric"], self.point)
-        self._slope = self._metric(self._gradient)
+        self._preconditioner = self._structure.restored_preconditioner(state["metric"], self.point)
+        self._preconditioned_gradient = self._preconditioner(self._gradient)
 
     def _smooth_part(self, point: Array) -> tuple[float, Array]:
+        """The function's whole value, and its gradient without the L1 penalty's."""
         self._evaluations += 1
         value, gradient = self._function(point)
-        return float(value), gradient if self._kinks is None else gradient - self._kinks * np.sign(point)
+        return float(value), gradient if self._l1 is None else gradient - self._l1 * np.sign(point)
 
     @property
     def _steepest(self) -> Array:
-        return self._gradient if self._kinks is None else _pseudo_gradient(self.point, self._gradient, self._kinks)
+        return self._gradient if self._l1 is None else _pseudo_gradient(self.point, self._gradient, self._l1)
 
-    def _change(self, step: Array) -> Array:
+    def _gradient_change(self, step: Array) -> Array:
+        """How a step from the present point changes the gradient; 0 if the function is undefined there."""
         try:
             gradient = self._smooth_part(self.point + sent_to(self.point, step.astype(self.point.dtype)))[1]
         except (NumericError, ImpossibleError):
@@ -175,89 +207,95 @@ class Minimiser(Resumable):
         return to_host(gradient - self._gradient)
 
     @property
-    def _least_gain(self) -> float:
-        return self._tolerance * max(abs(self.value), self._floor)
+    def _min_decrease(self) -> float:
+        return self._tolerance * max(abs(self.value), self._value_floor)
 
     def __iter__(self) -> Iterator[tuple[Array, float]]:
         """Each iterate with its value, until convergence."""
         while True:
             while not self._has_converged() and self._step():
                 yield self.point, self.value
-            # A stiff direction can hide the slope of a slack one.
-            metric, promised = self._shapes.measured_metric(self._change, self.point, self._steepest, self._metric)
-            if self._kinks is not None or min(promised, self._round_began_at - self.value) <= self._least_gain:
-                self._last_metric = metric if promised > self._least_gain else None
+            # Ill conditioning can look like convergence. So measure the curvature, and restart with it as the
+            # preconditioner if a Newton step predicts a decrease and the last restart gained something.
+            preconditioner, predicted = self._structure.measured_preconditioner(
+                self._gradient_change, self.point, self._steepest, self._preconditioner
+            )
+            if self._l1 is not None or min(predicted, self._value_at_restart - self.value) <= self._min_decrease:
+                self._final_preconditioner = preconditioner if predicted > self._min_decrease else None
                 return
-            self._begin_round(metric)
-            self._round_began_at = self.value
+            self._restart(preconditioner)
+            self._value_at_restart = self.value
 
     def missed_gain(self) -> float:
-        """After the last iterate: the fall that the slopes show along a Newton step, if the objective is convex there.
+        """After the last iterate: a lower bound on how much a Newton step would still lower a convex objective.
 
-        The curvature alone can promise too much, as it does between the kinks around an optimum.
+        It comes from the slopes along that step. The quadratic model alone can predict too much, as it does between the
+        kinks of a piecewise linear function.
         """
-        if self._last_metric is None:
+        if self._final_preconditioner is None:
             return 0
-        direction, gain = -self._last_metric(self._last_metric(self._steepest)), 0.0
-        for length in (0.5 * 0.25**n for n in range(_CHECKED_LENGTHS)):
+        direction, gain = -self._final_preconditioner(self._final_preconditioner(self._steepest)), 0.0
+        for length in (0.5 * 0.25**n for n in range(_NEWTON_TRIALS)):
             with contextlib.suppress(NumericError, ImpossibleError):
                 gain = max(gain, -length * float(self._function(self.point + length * direction)[1] @ direction))
         return gain
 
     def descend(self, evaluations: int) -> None:
-        """Takes steps until it has made about so many evaluations in all, or converges."""
+        """Takes steps until it converges, or has evaluated the function about this many times in all."""
         while self._evaluations < evaluations and not self._has_converged() and self._step():
             pass
 
     def _has_converged(self) -> bool:
-        return len(self._recent) > _PERIOD and self._recent[0] - self.value <= self._least_gain
+        values = self._recent_values
+        return len(values) > _CONVERGENCE_WINDOW and values[0] - self.value <= self._min_decrease
 
     def _step(self) -> bool:
-        """Fails when the point is as near as this precision allows."""
-        if self._is_learning and self._curvature.count == self._shapes.steps_to_learn_from:
-            self._begin_round(self._shapes.learnt_metric(*self._curvature.pairs()))
-        kinks, curvature, metric = self._kinks, self._curvature, self._metric
+        """One iteration. Returns False if no step lowers the value at this floating-point precision."""
+        if self._awaits_whitening and self._inverse_hessian.count == self._structure.steps_before_whitening:
+            self._restart(self._structure.whitening_preconditioner(*self._inverse_hessian.pairs()))
+        l1, inverse_hessian, preconditioner = self._l1, self._inverse_hessian, self._preconditioner
         steepest = self._steepest
         if not steepest.any():
             return False
-        search = _line_search if kinks is None else functools.partial(_orthant_search, kinks=kinks)
+        search = _line_search if l1 is None else functools.partial(_orthant_search, l1=l1)
         while True:
-            direction = curvature.direction(self._slope if kinks is None else steepest, kinks is None)
-            if found := search(self._smooth_part, self.point, self.value, steepest, metric(direction)):
+            direction = inverse_hessian.direction(self._preconditioned_gradient if l1 is None else steepest, l1 is None)
+            if found := search(self._smooth_part, self.point, self.value, steepest, preconditioner(direction)):
                 break
-            if not curvature:
+            if not inverse_hessian:
                 return False
-            curvature.forget()
-        (length, point, self.value, self._gradient), was_guided = found, bool(curvature)
-        step = point - self.point if kinks is not None else direction if length == 1 else direction * length
-        self.point, before, self._slope = point, self._slope, metric(self._gradient)
-        bend, slope = curvature.record(step, before, self._slope)
-        if kinks is None and was_guided and bend > 0:
-            curvature.adapt(length * (1 - slope / bend))
-        self._recent = [*self._recent[-_PERIOD:], self.value]
+            inverse_hessian.reset()
+        (length, point, self.value, self._gradient), had_curvature = found, bool(inverse_hessian)
+        step = point - self.point if l1 is not None else direction if length == 1 else direction * length
+        self.point, old_gradient = point, self._preconditioned_gradient
+        self._preconditioned_gradient = preconditioner(self._gradient)
+        s_y, end_slope = inverse_hessian.record(step, old_gradient, self._preconditioned_gradient)
+        if l1 is None and had_curvature and s_y > 0:
+            inverse_hessian.adapt_scale(length * (1 - end_slope / s_y))
+        self._recent_values = [*self._recent_values[-_CONVERGENCE_WINDOW:], self.value]
         return True
 
 
 def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
-    """The start and then each iterate, with its value."""
+    """Runs L-BFGS with default settings. Yields the start and then each iterate, with its value."""
     minimiser = Minimiser(function, point)
     yield minimiser.point, minimiser.value
     yield from minimiser
 
 
-def _pseudo_gradient(point: Array, gradient: Array, kinks: Array) -> Array:
-    """At 0, an entry moves only if its slope is steeper than the kink."""
-    return as_array(gradient + np.where(point == 0, -np.clip(gradient, -kinks, kinks), kinks * np.sign(point)))
+def _pseudo_gradient(point: Array, gradient: Array, l1: Array) -> Array:
+    """The subgradient of least norm. An entry at 0 moves only if its slope exceeds its L1 coefficient."""
+    return as_array(gradient + np.where(point == 0, -np.clip(gradient, -l1, l1), l1 * np.sign(point)))
 
 
 def _orthant_search(
-    function: Function, start: Array, value: float, steepest: Array, direction: Array, kinks: Array
-) -> _Found | None:
-    """Backtracks. An entry with a kink stops at 0 instead of crossing it, and leaves 0 only downhill."""
+    function: Function, start: Array, value: float, steepest: Array, direction: Array, l1: Array
+) -> _AcceptedStep | None:
+    """OWL-QN's backtracking search. A penalised entry stops at 0 instead of crossing it, and leaves 0 only downhill."""
     orthant = np.where(start == 0, -np.sign(steepest), np.sign(start))
-    for halvings in range(_MOST_TRIALS):
+    for halvings in range(_MAX_TRIALS):
         point = start + direction * direction.dtype.type(0.5**halvings)
-        point[(np.sign(point) != orthant) & (kinks > 0)] = 0
+        point[(np.sign(point) != orthant) & (l1 > 0)] = 0
         step = point - start
         if (slope := float(steepest @ step)) >= 0:
             continue
@@ -270,18 +308,22 @@ def _orthant_search(
     return None
 
 
-def _line_search(function: Function, start: Array, value: float, gradient: Array, direction: Array) -> _Found | None:
-    """A step that meets Wolfe's conditions, or failing that one that lowers the value."""
+def _line_search(
+    function: Function, start: Array, value: float, gradient: Array, direction: Array
+) -> _AcceptedStep | None:
+    """A step that meets the Wolfe conditions, or failing that one with sufficient decrease; None if there is none."""
     slope = float(gradient @ direction)
     length, has_overshot = 1.0, False
-    best, fault = None, None
-    for _ in range(_MOST_TRIALS if slope < 0 else 0):
+    best, last_error = None, None
+    if not slope < 0:  # uphill, or NaN
+        return None
+    for _ in range(_MAX_TRIALS):
         step = direction if length == 1 else direction * direction.dtype.type(length)
         point = start + step
         try:
             reached, new_gradient = function(point)
         except (NumericError, ImpossibleError) as error:  # a step too far overflows, or leaves a function's domain
-            reached, new_gradient, fault = math.inf, gradient, error
+            reached, new_gradient, last_error = math.inf, gradient, error
         if reached < value + _SUFFICIENT_DECREASE * length * slope:
             best = length, point, reached, new_gradient
             if has_overshot or float(new_gradient @ direction) >= _CURVATURE * slope:
@@ -289,22 +331,25 @@ def _line_search(function: Function, start: Array, value: float, gradient: Array
             length *= 4
         elif best or -length * slope < np.finfo(start.dtype).eps * abs(value) / 16:
             break
-        else:  # towards the least point of the parabola through what is known
+        else:  # backtrack by quadratic interpolation
             has_overshot = True
             guess = -slope * length**2 / (2 * (reached - value - slope * length))
             length = min(max(guess, 0.1 * length), 0.5 * length)
-    if best is None and fault is not None:
-        raise NumericError(str(fault))
+    if best is None and last_error is not None:
+        raise NumericError(str(last_error))
     return best
 
 
 def iterations_left(values: Sequence[float]) -> int | None:
-    """An estimate from the latest values, if their gains keep shrinking as they have."""
-    span = min((len(values) - 1) // 2, 2 * _PERIOD)
+    """Estimates the iterations until convergence from the latest objective values, assuming a linear rate.
+
+    Returns None if there are too few values, or their decreases do not shrink.
+    """
+    span = min((len(values) - 1) // 2, 2 * _CONVERGENCE_WINDOW)
     if span < 2:
         return None
     earlier, later = values[-1 - 2 * span] - values[-1 - span], values[-1 - span] - values[-1]
-    goal = TOLERANCE * abs(values[-1]) * span / _PERIOD
+    goal = TOLERANCE * abs(values[-1]) * span / _CONVERGENCE_WINDOW
     if not earlier > later > 0 < goal:
         return None
     return max(1, math.ceil(span * math.log(goal / later) / math.log(later / earlier)))

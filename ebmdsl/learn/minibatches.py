@@ -1,4 +1,4 @@
-"""The loss's gradient on one minibatch after another, at parameters that move in between."""
+"""Minibatches, and the gradient of the loss on each at parameters that the optimiser changes in place."""
 
 import functools
 import math
@@ -24,50 +24,61 @@ from ebmdsl.runtime.prepared import Prepared
 
 @dataclass(frozen=True)
 class Minibatch:
-    samples: Array  # their places in the corpus
+    """Some of the training samples, prepared for a gradient step."""
+
+    samples: Array  # their indices in the corpus
     data: Samples
 
 
 def minibatches(corpus: Corpus, size: int, random: np.random.Generator, loss: Loss) -> list[Minibatch]:
-    """Samples are shuffled into them once, so that each is prepared once."""
+    """Shuffles the corpus into minibatches of at most `size` samples.
+
+    They are the same in every epoch, so that each is prepared only once.
+    """
     groups = np.array_split(random.permutation(corpus.count), math.ceil(corpus.count / size))
-    parts = (Drawing(part, loss.queries) if loss.is_random else part for part in corpus.dealt(groups))
+    parts = (SamplesWithRandomState(part, loss.queries) if loss.is_random else part for part in corpus.dealt(groups))
     return list(map(Minibatch, groups, parts))
 
 
-class Drawing(Samples, Resumable):
-    """Samples under a loss that draws at random. Their blocks' random numbers and chains are kept here, and go
-    along with each job, since a block may be put aside or lost in between."""
+class SamplesWithRandomState(Samples, Resumable):
+    """Samples for a loss that draws at random, such as contrastive divergence.
+
+    Each block of samples has a random generator and perhaps persistent Markov chains. A block may be written to disk or
+    lost with its worker between two jobs, so those are kept here and sent along with each job.
+    """
 
     def __init__(self, samples: Samples, queries: Sequence[Query]) -> None:
         self._samples, self._queries = samples, queries
-        self._chances: State = {}
+        self._random_states: State = {}
 
     def ask(self, job: Job[Result]) -> list[Result]:
-        replies = self._samples.ask(functools.partial(_with_chances, job, self._queries, self._chances))
-        self._chances = {key: own for _, chances in replies for key, own in chances.items()}
+        replies = self._samples.ask(functools.partial(_with_random_states, job, self._queries, self._random_states))
+        self._random_states = {key: state for _, random_states in replies for key, state in random_states.items()}
         return [result for result, _ in replies]
 
     def state(self) -> State:
-        return self._chances
+        return self._random_states
 
     def restore(self, state: State) -> None:
-        self._chances = state
+        self._random_states = state
         if state:
-            self.ask(_nothing)  # so that a state which does not fit is found now
+            # An empty job loads the states, so that a damaged one is reported now.
+            self.ask(_nothing)
 
 
-def _with_chances(
-    job: Job[Result], queries: Sequence[Query], chances: State, shards: Iterable[Prepared], threads: int
+def _with_random_states(
+    job: Job[Result], queries: Sequence[Query], random_states: State, shards: Iterable[Prepared], threads: int
 ) -> tuple[Result, State]:
-    def blocks() -> dict[str, Block]:
-        return {f"{own.batch.data.numbers[0]}/{n}": own for shard in held for n, own in enumerate(shard.blocks)}
+    """Runs the job from the given random state of each block. Returns its result and the new states."""
 
-    held = list(shards)  # a minibatch is small
+    def blocks() -> dict[str, Block]:
+        return {f"{block.batch.data.numbers[0]}/{n}": block for shard in loaded for n, block in enumerate(shard.blocks)}
+
+    loaded = list(shards)  # a minibatch is small
     for key, block in blocks().items():
-        if key in chances:
-            block.random_state.restore(queries, chances[key])
-    result = job(held, threads)
+        if key in random_states:
+            block.random_state.restore(queries, random_states[key])
+    result = job(loaded, threads)
     return result, {key: block.random_state.state(queries) for key, block in blocks().items()}
 
 
@@ -75,17 +86,19 @@ def _nothing(shards: Iterable[Prepared], threads: int) -> None:
     pass
 
 
-def free_places(point: ParameterValues, frozen: Sequence[str]) -> Places:
+def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Places:
+    """The indices in `point.vector()` of the parameters that are not frozen; a slice if that is all of them."""
     if not frozen:
         return slice(None)
     arange = point.kernels.arrays.arange
     return np.concatenate([arange(span.start, span.stop) for name, span in point.spans.items() if name not in frozen])
 
 
-class Walker:
-    """With `is_sparse`, a gradient lists only the entries of the features that are present.
+class GradientOracle:
+    """Gives a minibatch's loss and gradient at `point`, a copy of `start` that the optimiser changes in place.
 
-    Otherwise `squares` may stand in for the regularizer: the coefficient of each entry's square.
+    With `is_sparse`, a gradient lists only the entries that the minibatch's features reach. Otherwise it covers the
+    entries `free`, and `l2` may give each entry's coefficient in an L2 penalty to add to the objective.
     """
 
     def __init__(
@@ -94,15 +107,18 @@ class Walker:
         start: ParameterValues,
         frozen: Sequence[str],
         is_sparse: bool,
-        squares: Array | None = None,
+        l2: Array | None = None,
     ) -> None:
-        self.objective, self.point, self.free = objective, MutableParameterValues(start), free_places(start, frozen)
+        self.objective, self.point, self.free = objective, MutableParameterValues(start), free_indices(start, frozen)
         self.is_sparse = is_sparse
-        self._sparse = _SparseJob(objective, self.point, frozen) if is_sparse else None
-        self._decay = None if squares is None else 2 * squares
+        self._sparse = _SparseGradientJob(objective, self.point, frozen) if is_sparse else None
+        self._decay = None if l2 is None else 2 * l2
 
     def gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Places, Array]:
-        """`scale` times the weighted sum of its losses; and the places and values of the gradient of that."""
+        """Returns `scale` times the minibatch's weighted loss, and its gradient as indices and values.
+
+        A dense gradient and its value include the regularizer. Raises a NumericError if either is not finite.
+        """
         if self._sparse is None:
             value, gradient = minibatch.data.evaluate(self.objective, self.point, scale)
             if self._decay is None:
@@ -112,34 +128,42 @@ class Walker:
             decay += gradient
             return value + penalty, self.free, decay[self.free]
         parts = minibatch.data.ask(functools.partial(self._sparse, scale))
-        value, places, values = parts[0] if len(parts) == 1 else _sum_of_sparse(parts)
+        value, indices, values = parts[0] if len(parts) == 1 else _sum_of_sparse(parts)
         if not np.isfinite(values).all():
             raise NumericError("the gradient is NaN or inf")
-        return value, self.point.kernels.place(places), self.point.kernels.place(values)
+        return value, self.point.kernels.place(indices), self.point.kernels.place(values)
 
 
-class _SparseJob:
+class _SparseGradientJob:
+    """The job behind a sparse gradient. It reuses one buffer, which is left out when the job is pickled."""
+
     def __init__(self, objective: Objective, point: ParameterValues, frozen: Sequence[str]) -> None:
         self._objective, self._point, self._frozen = objective, point, frozen
-        self._spare: SparseGradient | None = None
+        self._buffer: SparseGradient | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spare": None}
+        return vars(self) | {"_buffer": None}
 
     def __call__(self, scale: float, shards: Iterable[Prepared], threads: int) -> tuple[float, Array, Array]:
-        (blocks,) = [shard.blocks for shard in shards] or [[]]  # a holder has one shard of a minibatch, or none
+        # A process has one shard of a minibatch, or none.
+        (blocks,) = [shard.blocks for shard in shards] or [[]]
 
         def attempt() -> tuple[float, Array, Array]:
-            gradient, self._spare = self._spare or SparseGradient(self._point), None  # one that fails is half full
+            # The buffer is given back only on success, since a failed attempt leaves it partly filled.
+            gradient, self._buffer = self._buffer or SparseGradient(self._point), None
             value = self._objective.add_gradient(blocks, self._point, gradient, scale)
-            places, values = gradient.take(self._frozen)
-            self._spare = gradient
-            return value, places, values
+            indices, values = gradient.take(self._frozen)
+            self._buffer = gradient
+            return value, indices, values
 
         return retry_on_oom(blocks, attempt)
 
 
 def _sum_of_sparse(parts: Sequence[tuple[float, Array, Array]]) -> tuple[float, Array, Array]:
-    values, places, slopes = zip(*parts, strict=True)
-    union, at = np.unique(np.concatenate(list(map(to_host, places))), return_inverse=True)
-    return sum(values), union, np.bincount(at, np.concatenate(list(map(to_host, slopes)))).astype(slopes[0].dtype)
+    values, indices, gradients = zip(*parts, strict=True)
+    union, inverse = np.unique(np.concatenate(list(map(to_host, indices))), return_inverse=True)
+    return (
+        sum(values),
+        union,
+        np.bincount(inverse, np.concatenate(list(map(to_host, gradients)))).astype(gradients[0].dtype),
+    )

@@ -1,4 +1,4 @@
-"""The progress bar, on standard error."""
+"""The progress bar of a training run, on standard error."""
 
 import math
 import time
@@ -17,20 +17,23 @@ _SECONDS_BETWEEN_LINES = 5
 
 @contextmanager
 def progress_bar(optimizer: str, planned: int | None) -> Iterator[Callable[[Sequence[Record]], None]]:
-    """Gives a function to call with the history after each epoch. `planned` is None for "until converged"."""
+    """A context that gives a function to call with the history after each epoch, and prints a summary at its end.
+
+    `planned` is the number of epochs, or None for a run that goes on until it converges.
+    """
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     columns = TextColumn(optimizer), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("starting", total=planned)
-    last: list[Record] = []
+    last: Record | None = None
     printed = time.monotonic()
 
     def show(history: Sequence[Record]) -> None:
-        nonlocal printed
-        last[:] = history[-1:]
+        nonlocal last, printed
+        last = history[-1]
         done = len(history)
         left = planned - done if planned else iterations_left([record["objective"] for record in history[-41:]])
-        text = f"{_figures(history[-1])}  {_time_left(history, left, planned is None)}"
+        text = f"{_summary(history[-1])}  {_time_left(history, left, planned is None)}"
         bar.update(task, description=text, completed=done, total=None if left is None else done + left)
         if not console.is_terminal and time.monotonic() - printed >= _SECONDS_BETWEEN_LINES:
             console.print(f"{optimizer}  {text}")
@@ -41,11 +44,11 @@ def progress_bar(optimizer: str, planned: int | None) -> Iterator[Callable[[Sequ
             yield show
     else:
         yield show
-    for record in last:
-        console.print(f"{optimizer}  {_figures(record)}  {record['seconds']:.1f} s")
+    if last is not None:
+        console.print(f"{optimizer}  {_summary(last)}  {last['seconds']:.1f} s")
 
 
-def _figures(record: Record) -> str:
+def _summary(record: Record) -> str:
     text = f"epoch {record['epoch']}  objective {record['objective']:.6g}" + (
         f"  gap {record['gap']:.2g}" if "gap" in record else ""
     )
@@ -60,4 +63,4 @@ def _time_left(history: Sequence[Record], epochs: int | None, is_estimate: bool)
     if epochs is None or len(recent) < 2:
         return "time left unknown"
     seconds = math.ceil(epochs * (recent[-1]["seconds"] - recent[0]["seconds"]) / (len(recent) - 1))
-    return f"{'about ' * is_estimate}{seconds // 60}:{seconds % 60:02} left"
+    return f"{'about ' if is_estimate else ''}{seconds // 60}:{seconds % 60:02} left"

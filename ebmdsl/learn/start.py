@@ -1,4 +1,7 @@
-"""Where a run starts: declared starting values suited to the data's scale, and alike values of latents set apart."""
+"""Adjusts the starting point: rescales declared starting values for the data, and adds noise to break symmetries.
+
+See `scaling/builder.py` for `Scaling`, which maps parameters for standardised data to those for the real data.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -10,22 +13,28 @@ from ebmdsl.learn.scaling.builder import Scaling
 from ebmdsl.program.schema import Parameter
 from ebmdsl.runtime.parameters import ParameterValues
 
-# On standardised data a starting value is about this large. One within the factor of that suits the data already.
+# On standardised data a starting value is about this large. Values within this factor of it suit the data already.
 _USUAL_SIZE, _SUITABLE_FACTOR = 0.5, 15
 
 
 def scaled_start(point: ParameterValues, untouched: Collection[Parameter], scaling: Scaling) -> ParameterValues:
-    """Takes the values of the `untouched` parameters as meant for standardised data, and converts them."""
+    """Takes the values of the `untouched` parameters as meant for standardised data, and converts them to the real
+    data.
+
+    Those are the parameters that still have their declared starting values. Values that suit the data already stay.
+    """
     units, origin = scaling.coordinates.units, scaling.origin
     if units is None or origin is None or scaling.keeps_start is None:
         return point
     vector = to_host(point.vector())
-    is_meant = np.zeros(len(vector), bool)
+    is_converted = np.zeros(len(vector), bool)
     for parameter in untouched:
-        own = slice(point.spans[parameter.name].start, point.spans[parameter.name].stop)
-        is_meant[own] = bool(parameter.net) or not _suits_the_data(vector[own], units[own], origin[own])
-    is_meant &= ~scaling.keeps_start
-    moved = scaling.coordinates.step(vector * is_meant) + np.where(is_meant, origin, vector)
+        entries = slice(point.spans[parameter.name].start, point.spans[parameter.name].stop)
+        is_converted[entries] = bool(parameter.net) or not _suits_the_data(
+            vector[entries], units[entries], origin[entries]
+        )
+    is_converted &= ~scaling.keeps_start
+    moved = scaling.coordinates.step(vector * is_converted) + np.where(is_converted, origin, vector)
     return point.at(sent_to(point.vector(), moved))
 
 
@@ -35,14 +44,14 @@ def _suits_the_data(values: Array, units: Array, origin: Array) -> bool:
     if not values[is_scaled].any():
         return False
     as_written, on_the_data = (
-        abs(np.log(np.sqrt(np.mean(own[is_scaled].astype(np.float64) ** 2)) / _USUAL_SIZE))
-        for own in (values, (values - origin) / units)
+        abs(np.log(np.sqrt(np.mean(sample[is_scaled].astype(np.float64) ** 2)) / _USUAL_SIZE))
+        for sample in (values, (values - origin) / units)
     )
     return bool(on_the_data < max(as_written, np.log(_SUITABLE_FACTOR)))
 
 
 def with_noise(point: ParameterValues, deviations: Mapping[str, float], scaling: Scaling, seed: int) -> ParameterValues:
-    """Adds normal noise to some parameters, with deviations that are meant for standardised data."""
+    """Adds normal noise to the named parameters, with standard deviations that are meant for standardised data."""
     if not deviations:
         return point
     vector = point.vector()

@@ -1,4 +1,7 @@
-"""What a run must remember in order to go on later: a tree of dicts, lists, numbers and arrays."""
+"""The state that a training run needs in order to resume, and its conversion to and from tensors.
+
+A state is a tree of dicts, lists, numbers and arrays. `checkpoint.py` stores it in a safetensors file.
+"""
 
 import json
 from collections.abc import Mapping
@@ -14,25 +17,35 @@ PREFIX = "resume/"
 
 
 class Resumable:
-    """Its state is the attributes that `KEPT` names. A new instance shows what kind and shape each must have."""
+    """An object whose state can be saved in a checkpoint, and restored into a new instance.
+
+    `KEPT` names the attributes that make up the state. Each is stored under its name, or under the key that `STORED_AS`
+    gives it. The keys are part of the checkpoint format, so they must never change.
+    """
 
     KEPT: ClassVar[tuple[str, ...]] = ()
+    STORED_AS: ClassVar[Mapping[str, str]] = {}
 
     def state(self) -> State:
-        """It shares arrays with the run, so store it before the next step."""
-        values = {name: getattr(self, name) for name in self.KEPT}
-        return {name: own.state() if isinstance(own, Resumable) else own for name, own in values.items()}
+        """The present state. It shares arrays with the object, so store it before the next step."""
+        values = {self.STORED_AS.get(name, name): getattr(self, name) for name in self.KEPT}
+        return {key: value.state() if isinstance(value, Resumable) else value for key, value in values.items()}
 
     def restore(self, state: State) -> None:
+        """Loads a result of `state`. Raises a ValueError, LookupError or the like if it does not fit this object."""
         for name in self.KEPT:
+            stored = state[self.STORED_AS.get(name, name)]
             if isinstance(fresh := getattr(self, name), Resumable):
-                fresh.restore(state[name])
+                fresh.restore(stored)
             else:
-                setattr(self, name, like(fresh, state[name]))
+                setattr(self, name, like(fresh, stored))
 
 
 def like(fresh: Any, stored: Any) -> Any:
-    """A stored number, list of numbers or array, checked against a fresh one and placed as that is."""
+    """A stored number, list of numbers or array, with the type and on the device of the value `fresh`.
+
+    Raises a ValueError if an array's shape or dtype differs from that of `fresh`.
+    """
     if isinstance(fresh, list):
         return [float(number) for number in stored]
     if isinstance(fresh, int | float):
@@ -42,24 +55,27 @@ def like(fresh: Any, stored: Any) -> Any:
 
 
 def require(condition: Any) -> None:
+    """Raises a ValueError unless a condition on a stored state holds. `Checkpoint` reports that as a damaged file."""
     if not condition:
         raise ValueError("the state does not fit the run")
 
 
 def to_tensors(state: State) -> dict[str, Array]:
+    """The state as named tensors: one for each of its arrays, and one that holds the rest of the tree as JSON."""
     tensors: dict[str, Array] = {}
 
-    def set_aside(value: Any) -> Any:
+    def extract_array(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         tensors[name := f"{PREFIX}{len(tensors)}"] = to_host(value)
         return {PREFIX: name}
 
-    tree = json.dumps(state, default=set_aside)
+    tree = json.dumps(state, default=extract_array)
     return tensors | {f"{PREFIX}tree": np.frombuffer(tree.encode(), np.uint8)}
 
 
 def from_tensors(tensors: Mapping[str, Array]) -> State | None:
+    """The inverse of `to_tensors`; None if the tensors hold no state."""
     if f"{PREFIX}tree" not in tensors:
         return None
     tree = tensors[f"{PREFIX}tree"].tobytes()

@@ -1,4 +1,4 @@
-"""What training keeps an eye on: the validation figure, and whether the energy has gone flat."""
+"""Two monitors of a training run: early stopping on the validation metrics, and a warning of a collapsed energy."""
 
 import functools
 import math
@@ -17,12 +17,14 @@ from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
-_WATCHED_SAMPLES, _DRAWS = 8, 4
-# Flat: the relief has shrunk to this share of its largest, or ends below this many units of energy.
-_SHRUNK, _TINY = 1e-3, 1e-5
+_MONITORED_SAMPLES, _DRAWS = 8, 4
+# The surface is flat if the energy gap has shrunk to this fraction of its largest value, or ends below this energy.
+_FLAT_FRACTION, _FLAT_GAP = 1e-3, 1e-5
 
 
 class EarlyStopping(Resumable):
+    """Remembers the parameter vector `best` of the epoch `best_epoch`, which has the best validation score so far."""
+
     KEPT = ("_score", "best", "best_epoch")
 
     def __init__(self, patience: int, start: Array) -> None:
@@ -30,7 +32,10 @@ class EarlyStopping(Resumable):
         self.best, self.best_epoch = start, 0
 
     def should_stop(self, epoch: int, vector: Array, figures: Mapping[str, Any]) -> bool:
-        """F1 decides if there is one, or else accuracy, or the error of real outputs; the loss breaks ties."""
+        """Records an epoch's validation metrics, and says whether `patience` epochs have passed since the best one.
+
+        The score is F1 if there is one, or else accuracy, or the mean absolute error; the loss breaks ties.
+        """
         quality = next((figures[name] for name in ("f1", "accuracy") if figures.get(name) is not None), None)
         quality = -(figures.get("mae") or 0) if quality is None else quality
         score = [quality, -math.inf if figures["loss"] is None else -figures["loss"]]
@@ -40,32 +45,38 @@ class EarlyStopping(Resumable):
 
 
 class Flatness(Resumable):
-    """A surface's relief is how far a random configuration lies above the best one, on a few samples."""
+    """Warns when the energy collapses, so that all answers have about the same energy.
+
+    It measures the energy gap: how far a random configuration lies above the best one, on average over a few samples.
+    """
 
     KEPT = ("_largest", "_has_warned")
 
     def __init__(self, data: Corpus, start: ParameterValues) -> None:
-        chosen = distinct(np.linspace(0, data.count - 1, _WATCHED_SAMPLES).astype(np.int64))
-        (self._watched,), self._has_warned = data.dealt([chosen]), False
-        self._largest = self._relief(start) or 0.0
+        chosen = distinct(np.linspace(0, data.count - 1, _MONITORED_SAMPLES).astype(np.int64))
+        (self._monitored,), self._has_warned = data.dealt([chosen]), False
+        self._largest = self._mean_energy_gap(start) or 0.0
 
-    def _relief(self, point: ParameterValues) -> float | None:
+    def _mean_energy_gap(self, point: ParameterValues) -> float | None:
         try:
-            reliefs = np.concatenate(self._watched.ask(functools.partial(_all_reliefs, point)))
+            gaps = np.concatenate(self._monitored.ask(functools.partial(_energy_gaps_of_shards, point)))
         except EbmError:
             return None
-        return float(reliefs.mean()) if len(reliefs) else None
+        return float(gaps.mean()) if len(gaps) else None
 
     def check(self, epoch: int, point: ParameterValues, is_last: bool) -> None:
-        if self._has_warned or not (is_last or epoch in (4, 16, 64, 256)) or (relief := self._relief(point)) is None:
+        """Measures the gap at a few epochs and at the last one, and warns at most once."""
+        if (
+            self._has_warned
+            or not (is_last or epoch in (4, 16, 64, 256))
+            or (gap := self._mean_energy_gap(point)) is None
+        ):
             return
-        self._largest = max(self._largest, relief)
-        if relief < _SHRUNK * self._largest or (is_last and relief < _TINY):
+        self._largest = max(self._largest, gap)
+        if gap < _FLAT_FRACTION * self._largest or (is_last and gap < _FLAT_GAP):
             self._has_warned = True
-            text = (
-                f"the energy surface is flat at epoch {epoch}: a random answer lies {max(relief, 0):.3g} above the best"
-            )
-            if self._largest < _TINY:
+            text = f"the energy surface is flat at epoch {epoch}: a random answer lies {max(gap, 0):.3g} above the best"
+            if self._largest < _FLAT_GAP:
                 advice = "Give the parameters a random start, as in '= normal(0.1)', or regularize less"
                 warn(f"{text}, as from the start. {advice}")
             else:
@@ -73,16 +84,16 @@ class Flatness(Resumable):
                 warn(f"{text}, down from {self._largest:.3g}. {advice}")
 
 
-def _all_reliefs(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> Array:
-    parts = [own for shard in shards for own in each_block(lambda block: _reliefs(block, point), shard.blocks, 1)]
+def _energy_gaps_of_shards(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> Array:
+    parts = [gaps for shard in shards for gaps in each_block(lambda block: _energy_gaps(block, point), shard.blocks, 1)]
     return np.concatenate([np.zeros(0), *parts])
 
 
-def _reliefs(block: Block, point: ParameterValues) -> Array:
-    """There are none where there is nothing to choose."""
+def _energy_gaps(block: Block, point: ParameterValues) -> Array:
+    """The gaps of a few random configurations of each sample; none if the model has only one configuration."""
     problem = block.energy(point)
     if problem.layout.counts.max(initial=0) < 2 and not (block.program.schema.continuous or block.program.lattice):
         return np.zeros(0)
     streams = [np.random.default_rng(number) for number in range(block.batch.count)]
-    least = problem.solver.reduce("all", math.inf)
-    return np.concatenate([draw.values - least.values for draw in problem.scatter(_DRAWS, streams)])
+    minimum = problem.solver.reduce("all", math.inf)
+    return np.concatenate([draw.values - minimum.values for draw in problem.scatter(_DRAWS, streams)])

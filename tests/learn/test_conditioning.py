@@ -6,7 +6,7 @@ import pytest
 import ebmdsl
 from ebmdsl.learn import lbfgs
 from ebmdsl.learn.checkpoint import Checkpoint
-from ebmdsl.learn.conditioning import Shapes
+from ebmdsl.learn.conditioning import ParameterStructure
 from tests.support.training import DENSE, TAGGER, assert_resumes, sentences
 
 CLASSIFIER = """
@@ -36,7 +36,7 @@ def objectives(source, data, backend="c", **options):
 )
 def test_it_reaches_the_same_optimum_sooner(source, data, freeze, monkeypatch):
     conditioned = objectives(source, data, freeze=freeze)
-    monkeypatch.setattr(Shapes, "of", lambda *_: Shapes())
+    monkeypatch.setattr(ParameterStructure, "of", lambda *_: ParameterStructure())
     plain = objectives(source, data, freeze=freeze)
     assert conditioned[-1] == pytest.approx(plain[-1], rel=1e-7) and len(conditioned) < len(plain)
 
@@ -54,7 +54,7 @@ def test_a_run_resumes_at_and_after_the_change_of_coordinates(epoch, tmp_path, m
 
 
 def test_threads_change_no_step(monkeypatch):
-    monkeypatch.setattr(lbfgs, "_PIECE", 8)
+    monkeypatch.setattr(lbfgs, "_CHUNK_LENGTH", 8)
     scales = np.geomspace(1, 100, 70)
 
     def values(threads):
