@@ -22,7 +22,7 @@ PAIRS, LENGTH, DEPTH = 256, 41, 13  # as the spoken digits have on average
 def lattices_of(name, data):
     """What a model gives the passes."""
     model = ebmdsl.compile(MODELS / f"{name}.ebm", backend="c", threads=1)
-    kernels = lattice_kernels(model._kernels)
+    kernels = lattice_kernels(model.engine.kernels)
     with mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
         model.energy(data)
     return [call.args[0] for call in forward.call_args_list]

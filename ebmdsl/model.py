@@ -19,10 +19,10 @@ from ebmdsl import files
 from ebmdsl.backends.threads import run_each
 from ebmdsl.compiler.codegen.compilation import Compilation
 from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.distributed import one_pass
-from ebmdsl.distributed.reading_model import ReadingModel
-from ebmdsl.distributed.shards import files_behind, for_training
+from ebmdsl.distributed.shards import Shards, expand, files_behind, for_training, names_files
 from ebmdsl.errors import (
     DamagedFileError,
     DataError,
@@ -35,13 +35,15 @@ from ebmdsl.errors import (
     unknown_choice,
     warn,
 )
+from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.latents import LatentPlan
 from ebmdsl.inference.options import Inference
-from ebmdsl.program.program import Loss
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import valid_beta, whole
+from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
+from ebmdsl.runtime.engine import CompilerHooks, Engine
 from ebmdsl.runtime.prepared import OnceEach
 from ebmdsl.runtime.trained_file import TrainedFile
 
@@ -56,8 +58,13 @@ if TYPE_CHECKING:
 
 
 @methods_report_full_memory
-class Model(ReadingModel):
-    """Made by `ebmdsl.compile` or `ebmdsl.load`."""
+class Model(CompiledModel):
+    """An energy-based model, from `ebmdsl.compile` or `ebmdsl.load`. Train it with `fit`, and query it with `predict`.
+
+    A method's `data` is a path or a list of paths, a list of dicts with one for each sample, a dict of arrays, or
+    what `read` returns. `clamp` holds the labels in the data fixed, and `beta` is the inverse temperature.
+    `engine` and `compilation` are for ebmdsl's own modules, and may change between releases.
+    """
 
     def __init__(
         self,
@@ -70,15 +77,99 @@ class Model(ReadingModel):
         is_kept: bool = False,
     ) -> None:
         """`is_kept` puts the program in the cache. It is for files, which another process is likely to open again."""
-        self._compiled = Compilation(source, consts, Inference.of(inference).candidates, is_kept)
-        self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
-        self._trained_loss: str | None = None
-        self._training: dict[str, Any] = {}
-        super().__init__(self._compiled.program, self._compiled.constants, backend, dtype, threads, inference)
+        compilation = self.compilation = Compilation(source, consts, Inference.of(inference).candidates, is_kept)
+        hooks = CompilerHooks(
+            compilation.other_loss, lambda engine: _plan_latents(compilation, engine, engine.trained_loss)[0]
+        )
+        super().__init__(
+            Engine(compilation.program, source, compilation.constants, backend, dtype, threads, inference, hooks)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        backend, threads = self._options["backend"], self._options["threads"]
-        return _from_bytes, (self._to_bytes(), "<pickle>", backend, None, threads, None, self._inference)
+        backend, threads = self.engine.requested_backend, self.engine.requested_threads
+        return from_bytes, (self.engine.to_bytes(), "<pickle>", backend, None, threads, None, self.engine.inference)
+
+    def read(
+        self,
+        data: Any,
+        *,
+        bind: Mapping[str, str] | None = None,
+        columns: str | Sequence[str] | None = None,
+        weights: Any = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: int | None = None,
+        group: str | None = None,
+        missing: Any = None,
+        comments: bool | None = None,
+        totals: str | None = None,
+    ) -> Dataset:
+        """Check and pack files, a list of dicts or a dict of arrays.
+
+        `bind` maps the model's names to the data's, where they differ. `columns` names those of a column file.
+        `weights` are the samples' weights in the loss, or their name in the data. The rest settle what a file leaves
+        open: `header` is the number of a table's header line, and `group` the column whose runs of rows are samples.
+        `missing` is the mark of a missing label, or a list of them, in place of the format's own. `comments` says
+        whether lines that start with # above a sentence are comments, and `totals` is "drop" or "keep".
+        """
+        reading = Reading(bind, columns, format, encoding, delimiter, decimal, header, group, missing, comments, totals)
+        if names_files(data):
+            return self.stream(data, weights=weights, **vars(reading)).joined()
+        reading.require_fit(None, None)
+        if isinstance(data, Shards):
+            return self.engine.read(data.weighted(weights).joined(), missing=missing)
+        return self.engine.read(data, bind=bind, weights=weights, missing=missing)
+
+    def stream(
+        self,
+        paths: files.PathLike | Sequence[files.PathLike],
+        *,
+        weights: Any = None,
+        keep: float | None = None,
+        **options: Any,
+    ) -> Shards:
+        """Files, patterns or folders as data that is never in memory whole. The `options` are those of `read`.
+
+        Training holds up to `keep` megabytes of it in memory, and the rest in a temporary file.
+        """
+        for name in options.keys() - vars(Reading()):
+            raise UsageError(unknown_choice("option", name, ["weights", "keep", *vars(Reading())]))
+        reading = Reading(**options)
+        return Shards(expand(paths, reading.format), self.engine.packer(reading.bind), reading, keep=keep).weighted(
+            weights
+        )
+
+    def _source(self, data: Any, cluster: Any, weights: Any = None) -> Shards | Dataset:
+        """Files stay where they are if they are large, or for workers to read."""
+        if isinstance(data, Shards):
+            return data.read_by(self.engine.packer()).weighted(weights)
+        if not names_files(data):
+            return self.read(data, weights=weights)
+        shards = self.stream(data, weights=weights)
+        return shards if cluster is not None else shards.or_joined()
+
+    def predict(
+        self,
+        data: Any,
+        clamp: bool = False,
+        latents: str | None = None,
+        beta: float | None = None,
+        *,
+        cluster: Any = None,
+    ) -> list[Answer]:
+        """The best answer for each sample. `clamp` holds the given labels fixed; `cluster` is as in `fit`.
+
+        `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
+        least free energy over the latents, at `beta`, which is by default that of the loss.
+        """
+        if isinstance(source := self._source(data, cluster), Dataset) and cluster is None:
+            return super().predict(source, clamp, latents, beta)
+        parts = one_pass.each_piece(
+            self, source, functools.partial(one_pass.predicted, self, clamp, latents, beta), cluster
+        )
+        return [answer for part in parts for answer in part]
 
     @property
     def plan(self) -> Plan:
@@ -87,73 +178,58 @@ class Model(ReadingModel):
 
     def plan_for(self, data: Any = None, loss: str | None = None) -> Plan:
         """The plan, with the widths and costs of these very samples, and for this loss."""
-        return self._plan_and_warnings(data, loss)[0]
+        return self.plan_and_warnings(data, loss)[0]
 
-    def _plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
-        """The plan's text ends with the warnings."""
+    def plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
+        """The result of `plan_for`, and apart from it the warnings with which its text ends."""
         from ebmdsl.inference.describe import Plan
 
-        text, found = self._on_host()._plan_text(data, loss), self._warnings(loss)
-        if self._program.has_latents:
+        text, found = self._plan_text(data, loss), self._warnings(loss)
+        if self.engine.program.has_latents:
             text += "\n\n" + self._describe_latents(loss)
         if self.backend == "cuda":
             from ebmdsl.inference.describe_device import describe_device
 
-            text += "\n\n" + describe_device(self._program, self._inference)
+            text += "\n\n" + describe_device(self.engine.program, self.engine.inference)
         return Plan("\n\n".join([text, *map(str, found)])), found
 
-    def _plan_for_latents(self) -> LatentPlan:
-        if self._latent_plan is None and self._program.has_latents:
-            plan, _ = self._reason_about_latents(self._trained_loss)
-            if not self._vocabulary.is_learned:  # whose size may yet change it
-                return plan
-            self._latent_plan = plan
-        return super()._plan_for_latents()
-
-    def _reason_about_latents(self, text: str | None) -> tuple[LatentPlan, str]:
-        if text is None and self._program.loss is None:
-            return LatentPlan(), "no loss sums them out"
-        from ebmdsl.inference.plan_latents import plan_latents
-
-        host, program = self._on_host(), self._program
-
-        def as_batch(dataset: Dataset, vocabulary: Vocabulary) -> Batch:
-            return dataclasses.replace(host._batch(dataset, vocabulary), inference=Inference())
-
-        return plan_latents(self._compiled.graph, program, self._loss(text), self._vocabulary, as_batch)
-
     def _describe_latents(self, loss: str | None) -> str:
-        plan, reason = self._reason_about_latents(self._trained_loss if loss is None else loss)
-        if self._chosen_latents:
-            reason = f"the model's latents were set to '{self._chosen_latents}'"
-        elif self._way_under(plan) != plan.automatic:
-            reason = f"summing them out by '{self._inference.method}' would be approximate"
-        way = f"summed out at beta = {plan.beta:g}" if self._way_under(plan) == "sum" else "minimised"
+        plan, reason = _plan_latents(self.compilation, self.engine, self.engine.trained_loss if loss is None else loss)
+        if self.engine.chosen_latents:
+            reason = f"the model's latents were set to '{self.engine.chosen_latents}'"
+        elif self.engine.latents_under(plan) != plan.automatic:
+            reason = f"summing them out by '{self.engine.inference.method}' would be approximate"
+        way = f"summed out at beta = {plan.beta:g}" if self.engine.latents_under(plan) == "sum" else "minimised"
         return f"Latents: {way} by predict, nbest, rank, decide, detect and eval,\n  because {reason}."
 
     def _plan_text(self, data: Any, loss: str | None) -> str:
         from ebmdsl.inference.survey import ProbeBatch, synthetic_batches
 
+        host = self.engine.on_host()
         if data is None:
             return self._describe(
-                functools.partial(synthetic_batches, self._program, self._vocabulary, self._batch), True, loss
+                functools.partial(synthetic_batches, host.program, host.vocabulary, host.batch), True, loss
             )
         dataset = self.read(data)
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
-        vocabulary = self._vocabulary if self._vocabulary.is_learned else Vocabulary(self._program.schema)
-        blocks = self._prepare(dataset, uses_labels=False, learning=vocabulary).blocks
-        probe_batch = ProbeBatch(blocks, self._params.with_vocabulary(vocabulary).point(self._kernels))
+        vocabulary = host.vocabulary if host.vocabulary.is_learned else Vocabulary(host.program.schema)
+        blocks = host.prepare(dataset, uses_labels=False, learning=vocabulary).blocks
+        probe_batch = ProbeBatch(blocks, host.params.with_vocabulary(vocabulary).point(host.kernels))
         # A fault in the data is an error, unlike one in a made-up sample.
-        run_each(lambda block: block.energy(probe_batch.point), blocks, self._threads)
+        run_each(lambda block: block.energy(probe_batch.point), blocks, host.threads)
         return self._describe(lambda: iter([probe_batch]), False, loss)
 
     def _describe(self, probe_batches: Callable[[], Iterator[ProbeBatch]], is_synthetic: bool, loss: str | None) -> str:
         from ebmdsl.inference.describe import describe
 
-        graph, obstacle = self._compiled.graph, dict(self._compiled.program.obstacles).get("chain")
-        program = self._program if loss is None else dataclasses.replace(self._program, loss=self._loss(loss))
-        return describe(graph, program, obstacle, self._inference, probe_batches, is_synthetic)
+        graph, obstacle = self.compilation.graph, dict(self.compilation.program.obstacles).get("chain")
+        program = (
+            self.engine.program
+            if loss is None
+            else dataclasses.replace(self.engine.program, loss=self.engine.loss(loss))
+        )
+        return describe(graph, program, obstacle, self.engine.inference, probe_batches, is_synthetic)
 
     def fit(
         self,
@@ -196,9 +272,9 @@ class Model(ReadingModel):
         from ebmdsl.learn.preparation import require_gradient
 
         started = time.perf_counter()
-        if not self._program.schema.parameters:
+        if not self.engine.program.schema.parameters:
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
-        loss = self._trained_loss if loss is None and self._program.loss is None else loss
+        loss = self.engine.trained_loss if loss is None and self.engine.program.loss is None else loss
         pairing = self._pairing(loss)
         tuning = {"learning_rate": learning_rate, "batch_size": batch_size, "rate_schedule": rate_schedule}
         settings = pairing.settings(
@@ -212,50 +288,54 @@ class Model(ReadingModel):
             files.require_writable(checkpoint, files_behind(data, valid), replaces_trained=True)
         elif resume:
             raise UsageError("to resume, name the checkpoint too: checkpoint=PATH")
-        source = start if isinstance(start, Model | None) else load(start, str(self._options["backend"]))
+        source = start if isinstance(start, Model | None) else load(start, self.engine.requested_backend)
         with contextlib.ExitStack() as stack:
             given = [for_training(self._source(data, cluster, weights))]
             given += [] if isinstance(valid, int | float | None) else [self._source(valid, cluster)]
             corpus, *held_out = (stack.enter_context(open_corpus(self, own, cluster)) for own in given)
-            fitting = Fitting(self, pairing, settings, corpus, *held_out)
+            fitting = Fitting(self.engine, pairing, settings, corpus, *held_out)
             if isinstance(valid, int | float):
                 fitting.hold_out(valid)
             stack.enter_context(self._undoing_failure(lambda: fitting.has_trained))
-            fitting.prepare(skip_impossible, source, checkpoint if resume else None)
+            fitting.prepare(skip_impossible, None if source is None else source.engine, checkpoint if resume else None)
             fitting.choose_precision(checkpoint if resume else None)
             for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
                 warn(warning)
-            self._trained_loss, self._latent_plan = loss, None
-            journal = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self._to_bytes)
-            return fitting.run(started, journal, progress, callback, functools.partial(setattr, self, "_training"))
+            self.engine.trained_loss, self.engine.cached_latent_plan = loss, None
+            journal = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self.engine.to_bytes)
+            return fitting.run(
+                started, journal, progress, callback, functools.partial(setattr, self.engine, "training")
+            )
 
     @contextlib.contextmanager
     def _undoing_failure(self, is_worth_keeping: Callable[[], bool]) -> Iterator[None]:
         """After an exception, puts back all that `fit` changes."""
-        kept = self._vocabulary, self._trained_loss, self._training, self._latent_plan
-        params = self._params.with_vocabulary(self._vocabulary)
+        kept = self.engine.vocabulary, self.engine.trained_loss, self.engine.training, self.engine.cached_latent_plan
+        params = self.engine.params.with_vocabulary(self.engine.vocabulary)
         try:
             yield
         except BaseException:
             if not is_worth_keeping():
-                self._vocabulary, self._trained_loss, self._training, self._latent_plan = kept
-                self._params.become(params)
+                (
+                    self.engine.vocabulary,
+                    self.engine.trained_loss,
+                    self.engine.training,
+                    self.engine.cached_latent_plan,
+                ) = kept
+                self.engine.params.become(params)
             raise
 
     @property
     def history(self) -> list[Record]:
         """The records of the last `fit`, without their times. A trained file keeps them."""
-        return [
-            {key: own for key, own in record.items() if key != "seconds"}
-            for record in self._training.get("history", [])
-        ]
+        return self.engine.history
 
     def factor_marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[FactorMarginals]:
         """For each sample, {factor: {the elements that an instance reads: their joint probabilities}}."""
         from ebmdsl.explain.factors import factor_marginals
 
         work = functools.partial(factor_marginals, beta := valid_beta(beta))
-        return self._each_sample(data, clamp, work, "the marginals are", beta=beta)
+        return self.engine.run_query(self.read(data), clamp, work, "the marginals are", beta=beta)
 
     def explain(self, data: Any, sample: int = 0, top: int = 10, latents: str | None = None) -> Report:
         """One sample's energy by factor, and by the `top` weights, for the prediction and the truth side by side.
@@ -265,14 +345,16 @@ class Model(ReadingModel):
         from ebmdsl.explain.answer import explain
 
         with np.errstate(all="ignore"):
-            one, top, latent_beta = self._one_of(data, sample), whole("top", top, 0), self._latent_beta(latents)
-            return explain(self._on_host(), self._compiled.graph, one, top, latent_beta)
+            one, top, latent_beta = self._one_of(data, sample), whole("top", top, 0), self.engine.latent_beta(latents)
+            return explain(self.engine.on_host(), self.compilation.graph, one, top, latent_beta)
 
     def inspect(self, top: int = 10) -> Report:
         """The source, the settings of the last training, the sizes, and each parameter's `top` strongest weights."""
         from ebmdsl.explain.contents import inspect
 
-        return inspect(self, self._compiled.graph, self._trained_loss, self._training, whole("top", top, 0))
+        return inspect(
+            self.engine, self.compilation.graph, self.engine.trained_loss, self.engine.training, whole("top", top, 0)
+        )
 
     def _one_of(self, data: Any, sample: int) -> Dataset:
         dataset = self.read(data)
@@ -292,36 +374,38 @@ class Model(ReadingModel):
         from ebmdsl.learn.gradient_check import gradient_errors
         from ebmdsl.learn.probe import Probe
 
-        backend = str(self._options["backend"])
-        twin = _from_bytes(self._to_bytes(), self.name, backend, "float64", 1, None, self._inference, is_kept=False)
-        chosen = twin._loss(loss)
+        backend = self.engine.requested_backend
+        twin = from_bytes(
+            self.engine.to_bytes(), self.name, backend, "float64", 1, None, self.engine.inference, is_kept=False
+        )
+        chosen = twin.engine.loss(loss)
 
         def errors(probe: Probe) -> dict[str, float]:
-            return gradient_errors(probe, twin._objective(chosen, probe.vocabulary))
+            return gradient_errors(probe, twin.engine.objective(chosen, probe.vocabulary))
 
         if data is not None:
-            return errors(Probe(twin, self.read(data)[:]))
+            return errors(Probe(twin.engine, self.read(data)[:]))
         try:
-            return errors(Probe(twin))
+            return errors(Probe(twin.engine))
         except (DataError, NumericError) as error:
             raise DataError(f"made-up samples do not suit this model, so give it some data ({error})") from None
 
     def _pairing(self, text: str | None) -> Pairing:
         from ebmdsl.learn.settings import Pairing
 
-        loss, graph = self._loss(text), self._compiled.graph
+        loss, graph = self.engine.loss(text), self.compilation.graph
         formula = graph.loss if text is None else graph.check_loss(text)
         assert formula is not None
-        return Pairing(graph, formula, loss, self._inference.method == "gibbs" or loss.is_random)
+        return Pairing(graph, formula, loss, self.engine.inference.method == "gibbs" or loss.is_random)
 
     def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
         from ebmdsl.learn.advice import advise
 
-        return advise(self._on_host(), pairing, frozen) if len(self._params) else []
+        return advise(self.engine.on_host(), pairing, frozen) if len(self.engine.params) else []
 
     def _warnings(self, loss: str | None) -> list[Diagnostic]:
-        has_loss = loss is not None or self._program.loss is not None
-        return [*self._compiled.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
+        has_loss = loss is not None or self.engine.program.loss is not None
+        return [*self.compilation.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
 
     def evaluate(
         self,
@@ -340,32 +424,39 @@ class Model(ReadingModel):
         from ebmdsl.learn.corpus import InMemory
         from ebmdsl.learn.metrics import ShardScorer, Tally
 
-        latent_beta, source = self._latent_beta(latents), self._source(data, cluster)
-        text = self._trained_loss if loss is None else loss
-        objective = self._objective(self._loss(text)) if text is not None or self._program.loss else None
-        self._vocabulary.require_learned()
-        per_output = per_label or len(self._program.schema.with_role("output")) > 1
-        judge = ShardScorer(objective, self._params.point(self._kernels), latent_beta, per_label, per_output)
+        latent_beta, source = self.engine.latent_beta(latents), self._source(data, cluster)
+        text = self.engine.trained_loss if loss is None else loss
+        objective = (
+            self.engine.objective(self.engine.loss(text)) if text is not None or self.engine.program.loss else None
+        )
+        self.engine.vocabulary.require_learned()
+        per_output = per_label or len(self.engine.program.schema.with_role("output")) > 1
+        judge = ShardScorer(objective, self.engine.parameter_values(), latent_beta, per_label, per_output)
         if isinstance(source, Dataset) and cluster is None:
-            (corpus := InMemory(self, source)).prepare(self._vocabulary)
+            (corpus := InMemory(self.engine, source)).prepare(self.engine.vocabulary)
             return corpus.figures(judge)
         tallies = one_pass.each_piece(self, source, functools.partial(one_pass.judged, self, judge), cluster)
         return sum(tallies, Tally()).figures(source.origin.prefix, OnceEach())
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, with the source, constants, vocabularies and parameters."""
-        files.write_atomically(path, self._to_bytes())
+        files.write_atomically(path, self.engine.to_bytes())
 
     def write_package(self, folder: files.PathLike) -> None:
         """Write an importable package, as `ebmdsl compile` does."""
         from ebmdsl.compiler.codegen.package import write_package
 
-        kernels = self._kernel_sources() if self._options["backend"] != "numpy" else {}
-        options = {**self._options, "dtype": self._dtype.name, "inference": self._inference}
+        kernels = self.engine.kernel_sources() if self.engine.requested_backend != "numpy" else {}
+        options = {
+            "backend": self.engine.requested_backend,
+            "threads": self.engine.requested_threads,
+            "dtype": self.engine.dtype.name,
+            "inference": self.engine.inference,
+        }
         # Messages in the program name the source, so it is compiled again under the name that is shipped.
-        origin = trained_file.shipped(self._compiled.origin)
-        compiled = Compilation(origin, self._constants, self._inference.candidates, is_kept=False)
-        write_package(folder, compiled.source, self._to_bytes(), kernels, options)
+        origin = trained_file.shipped(self.compilation.origin)
+        compiled = Compilation(origin, self.engine.constants, self.engine.inference.candidates, is_kept=False)
+        write_package(folder, compiled.source, self.engine.to_bytes(), kernels, options)
 
     def export(self, data: Any, path: files.PathLike, sample: int = 0, clamp: bool = False) -> dict[str, Any]:
         """Write one sample's graph as a UAI file; with `clamp`, its labels go to PATH.evid.
@@ -376,9 +467,9 @@ class Model(ReadingModel):
         from ebmdsl.data.formats.export import write_uai
 
         files.require_writable(path, files_behind(data))
-        (block,) = self._prepare(self._one_of(data, sample), uses_labels=clamp).blocks
+        (block,) = self.engine.prepare(self._one_of(data, sample), uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
-            problem = block.energy(self._params.point(self._kernels))
+            problem = block.energy(self.engine.parameter_values())
             if not isinstance(problem, DiscreteProblem):
                 raise UsageError(f"a UAI file holds only a graph of discrete variables, which {self.name} is not")
             return write_uai(problem, path, clamp)
@@ -402,12 +493,12 @@ class Model(ReadingModel):
         from ebmdsl.draw.render import Request, render
 
         request = Request(view, data, sample, sizes, clamp, answer, start, limit, theme, legend)
-        return render(self._compiled.graph, path, request, self)
+        return render(self.compilation.graph, path, request, self)
 
     def _repr_svg_(self) -> str | None:
         from ebmdsl.draw.render import plates_as_svg
 
-        return plates_as_svg(self._compiled.graph)
+        return plates_as_svg(self.compilation.graph)
 
     def plot(
         self, path: files.PathLike, data: Any = None, *, fit: Mapping[str, Any] | None = None, **view: Any
@@ -420,38 +511,23 @@ class Model(ReadingModel):
 
         return plots.plot(self, path, data, plots.View(**view), self.fit, fit)
 
-    def _to_bytes(self, resume: Mapping[str, Any] | None = None) -> bytes:
-        source, training = self._compiled.origin, self._training and self._training | {"history": self.history}
-        latents = None
-        if self._program.has_latents or self._chosen_latents:
-            latents = dataclasses.asdict(self._plan_for_latents()) | {"chosen": self._chosen_latents}
-        return trained_file.to_bytes(
-            source,
-            self._trained_loss,
-            training,
-            self._constants,
-            self._dtype,
-            self._vocabulary,
-            self._params,
-            resume,
-            latents,
-        )
 
-    def _loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
-        if text is None and not (inputs and self._program.loss):
-            return super()._loss(None)
-        if not isinstance(text, str | None):
-            raise UsageError(f"a loss is the text of an expression, such as 'hinge(m=2)'; not {text!r}")
-        reals = [field.name for field in self._program.schema.with_role("input") if field.kind == "real"]
-        for name in inputs:
-            if name not in reals:
-                raise UsageError(unknown_choice("real input", name, reals))
-        if (text, inputs) not in self._losses:
-            self._losses[text, inputs] = self._compiled.other_loss(text, inputs)
-        return self._losses[text, inputs]
+def _plan_latents(compilation: Compilation, engine: Engine, loss: str | None) -> tuple[LatentPlan, str]:
+    """Whether answers sum the latents out under this loss, and the reason for `check` to print."""
+    if loss is None and engine.program.loss is None:
+        return LatentPlan(), "no loss sums them out"
+    from ebmdsl.inference.plan_latents import plan_latents
+
+    host = engine.on_host()
+
+    def as_batch(dataset: Dataset, vocabulary: Vocabulary) -> Batch:
+        return dataclasses.replace(host.batch(dataset, vocabulary), inference=Inference())
+
+    return plan_latents(compilation.graph, engine.program, engine.loss(loss), engine.vocabulary, as_batch)
 
 
 def read_source(path: files.PathLike) -> Source:
+    """The text of an `.ebm` file."""
     if files.looks_trained(files.read_bytes(path)):
         raise UsageError(f"{path} is a trained model; open it with ebmdsl.load")
     return Source(str(path), files.read_text(path))
@@ -483,7 +559,7 @@ def compile(
         inference,
         is_kept=path is not None,
     )
-    for warning in model._compiled.warnings:
+    for warning in model.compilation.warnings:
         warn(warning)
     return model
 
@@ -501,10 +577,10 @@ def load(
     """Open a trained file. The dtype is by default the one that it was saved in."""
     if str(path).endswith(".ebm"):
         raise UsageError(f"{path} is a model's source; open it with ebmdsl.compile")
-    return _from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts, inference)
+    return from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts, inference)
 
 
-def _from_bytes(
+def from_bytes(
     content: bytes,
     name: str,
     backend: str,
@@ -514,6 +590,7 @@ def _from_bytes(
     inference: Any,
     is_kept: bool = True,
 ) -> Model:
+    """The model in a trained file's `content`, which messages call `name`. The rest is as in `load`."""
     stored = TrainedFile.parse(content, name)
     try:
         model = Model(
@@ -525,7 +602,7 @@ def _from_bytes(
             inference,
             is_kept,
         )
-        model._restore(stored)
+        model.engine.restore(stored)
     except DamagedFileError:
         if consts:
             raise UsageError(f"{name}: with these constants, the trained parameters no longer fit the model") from None
@@ -534,7 +611,9 @@ def _from_bytes(
         if consts:
             raise
         raise DamagedFileError(f"{name}: the source in this trained model is damaged:\n{error}") from None
-    model._trained_loss, model._training = stored.loss, stored.training
     if consts:  # which may change the structure
-        model._latent_plan = None
+        model.engine.cached_latent_plan = None
     return model
+
+
+_from_bytes = from_bytes

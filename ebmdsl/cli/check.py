@@ -33,7 +33,7 @@ def check(
             print(json.dumps({"ok": False, "errors": list(map(_as_record, error.diagnostics)), "warnings": []}))
         raise
     data = samples.read(opened) if samples.are_given else None
-    plan, diagnostics = opened._plan_and_warnings(data, loss)
+    plan, diagnostics = opened.plan_and_warnings(data, loss)
     text, found = str(plan), list(map(_as_record, diagnostics))
     result = {"ok": True, "errors": [], "warnings": found, "model": opened.name, "plan": plan}
     if gradients:

@@ -34,7 +34,7 @@ def compare(
     samples.require()
     models = [setup.open(model, inference) for _ in losses]
     for own, loss in zip(models, losses, strict=True):
-        own._loss(loss)  # a misspelt one is found before any training
+        own.engine.loss(loss)  # a misspelt one is found before any training
     training, held_out = samples.read(models[0], weights), samples.validation(models[0], valid or ["0.2"])
     if isinstance(held_out, float):
         kept, held = preparation.split_places(len(training), training.origin.prefix, held_out, inference.seed)

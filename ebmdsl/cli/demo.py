@@ -62,7 +62,7 @@ def demo(
         raise FileError(f"{folder}: cannot make this folder: {error.strerror}") from None
     for model in (plain, linked):
         model.fit(training, epochs=60, seed=seed, progress=True)
-    contents = {source.name: source.read_bytes(), "letters.safetensors": linked._to_bytes()}
+    contents = {source.name: source.read_bytes(), "letters.safetensors": linked.engine.to_bytes()}
     contents |= {"train.jsonl": jsonl.write(training).encode(), "test.jsonl": jsonl.write(test).encode()}
     for name, content in contents.items():
         if not (path := folder / name).exists():

@@ -82,7 +82,7 @@ def plot(
 
 def _has_surface(model: Model, has_data: bool) -> bool:
     """Whether there is one over a real variable, and all that it needs."""
-    schema = model._program.schema
+    schema = model.engine.program.schema
     is_real = any(field.kind == "real" for field in schema.with_role("input", "output"))
     return is_real and (has_data or not (schema.with_role("input") or schema.sizes))
 

@@ -38,7 +38,7 @@ class Writer:
     @staticmethod
     def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
         """The output's name decides the format. Otherwise text comes back in its own, and all else as JSON lines."""
-        formats = {format_of(path, samples.reading, model._program.schema) for path in samples.paths}
+        formats = {format_of(path, samples.reading, model.engine.program.schema) for path in samples.paths}
         own = formats.pop() if len(formats) == 1 else None
         named = _FORMATS.get(suffix_of(output)) if output else None
         if output and named is None and suffix_of(output) in _UNWRITABLE:
@@ -56,7 +56,7 @@ class Writer:
 
     def require_fit(self, dataset: Dataset) -> None:
         """Before the work that would be lost."""
-        outputs = self.model._program.schema.with_role("output")
+        outputs = self.model.engine.program.schema.with_role("output")
         if self.format != "image" or not self.output:
             return
         if len(dataset) != 1 or len(outputs) != 1 or not image.can_hold(outputs[0], suffix_of(self.output)):
@@ -71,7 +71,9 @@ class Writer:
         marginals: Sequence[Marginals] | None,
     ) -> Part:
         """For one piece of the data, if that is in files."""
-        if self.format == "crfsuite" and (unknown := self.model._prepare(dataset, uses_labels=False).unknown_labels):
+        if self.format == "crfsuite" and (
+            unknown := self.model.engine.prepare(dataset, uses_labels=False).unknown_labels
+        ):
             warn(f"{unknown}. The answer takes its place, so start each line with a label or ?, and not with a feature")
         records = _records(answers, lists, marginals) if self.format == "jsonl" else answers
         content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
@@ -80,7 +82,7 @@ class Writer:
         return Part(content, dataset.origin.file, not (piece and piece.lacks_header))
 
     def _converted(self, piece: FileChunk | None, dataset: Dataset, answers: Answers) -> bytes:
-        schema = self.model._program.schema
+        schema = self.model.engine.program.schema
         outputs = schema.with_role("output")
         if self.format == "npz":
             from ebmdsl.data.formats import npz

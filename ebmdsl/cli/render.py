@@ -68,7 +68,7 @@ def render(
     else:
         opened = setup.open(model, inference)
         request = dataclasses.replace(request, data=samples.read(opened) if samples.are_given else None)
-        written = diagrams.render(opened._compiled.graph, target, request, opened)
+        written = diagrams.render(opened.compilation.graph, target, request, opened)
     report(as_json, {"output": str(written)}, f"wrote {written}")
 
 

@@ -130,7 +130,7 @@ class Samples:
         given = _weights(weights)
         if self.paths:
             return model.read(self.paths, **vars(self.reading), weights=given)
-        fields = {field.name: field for field in model._program.schema.with_role("input", "output")}
+        fields = {field.name: field for field in model.engine.program.schema.with_role("input", "output")}
         if any(field.role == "input" for field in fields.values()):
             self.require()
         for name, field in fields.items():

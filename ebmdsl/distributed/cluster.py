@@ -21,7 +21,7 @@ from ebmdsl.distributed.shards import Key, Shards, Share, shares_of
 from ebmdsl.distributed.store import Store
 from ebmdsl.distributed.worker import Holder, Log, Reply, Request, serve, setup
 from ebmdsl.errors import BackendError, UsageError, warn
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.compiled import CompiledModel
 
 try:
     import dask
@@ -48,7 +48,7 @@ class _Hand:
 class Workers:
     """See `Stores` in sharded.py."""
 
-    def __init__(self, model: ModelState, data: Shards | Dataset, cluster: Any) -> None:
+    def __init__(self, model: CompiledModel, data: Shards | Dataset, cluster: Any) -> None:
         self._model, self._log, self.repeats = pickle.dumps(model), Log(model), Repeats()
         self._keep = data.keep if isinstance(data, Shards) else None
         self._owns_client = not isinstance(cluster, distributed.Client)

@@ -9,13 +9,12 @@ from ebmdsl.distributed.repeats import Repeats
 from ebmdsl.distributed.shards import Packable, Shards, packed, shares_of
 from ebmdsl.inference.answers import Answer
 from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.model_state import ModelState
 
 Result = TypeVar("Result")
 
 
 def each_piece(
-    model: ModelState, data: Shards | Dataset, work: Callable[[Packable], Result], cluster: Any = None
+    model: CompiledModel, data: Shards | Dataset, work: Callable[[Packable], Result], cluster: Any = None
 ) -> Iterator[Result]:
     """What `work` makes of each piece, in order. Only a few results are in memory at once."""
     if cluster is None:
@@ -33,5 +32,5 @@ def predicted(
     return model.predict(packed(piece), clamp, latents, beta)
 
 
-def judged(model: ModelState, judge: Callable[[Any, int], Result], piece: Packable) -> Result:
-    return judge(model._prepare(packed(piece), uses_labels=False), model._threads)
+def judged(model: CompiledModel, judge: Callable[[Any, int], Result], piece: Packable) -> Result:
+    return judge(model.engine.prepare(packed(piece), uses_labels=False), model.engine.threads)

@@ -20,7 +20,7 @@ from ebmdsl.distributed.shards import Key, Shards
 from ebmdsl.distributed.store import Store
 from ebmdsl.errors import collecting_warnings
 from ebmdsl.learn.corpus import Corpus, InMemory, Job, Samples
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.prepared import Census, OnceEach
 
 Result = TypeVar("Result")
@@ -39,8 +39,8 @@ class Stores(Protocol):
 
 
 class _OwnStore:
-    def __init__(self, model: ModelState, data: Shards) -> None:
-        self._store, self.repeats = Store(model, data.shares(1)[0], data.keep), Repeats()
+    def __init__(self, model: CompiledModel, data: Shards) -> None:
+        self._store, self.repeats = Store(model.engine, data.shares(1)[0], data.keep), Repeats()
 
     def do(self, step: Step, is_lasting: bool = False) -> list[Any]:
         with collecting_warnings() as found:
@@ -52,7 +52,7 @@ class _OwnStore:
         self._store.close()
 
 
-def _stores(model: ModelState, data: Shards | Dataset, cluster: Any) -> contextlib.closing[Stores]:
+def _stores(model: CompiledModel, data: Shards | Dataset, cluster: Any) -> contextlib.closing[Stores]:
     if cluster is None and isinstance(data, Shards):
         return contextlib.closing(_OwnStore(model, data))
     from ebmdsl.distributed.cluster import Workers  # Dask is optional
@@ -61,9 +61,9 @@ def _stores(model: ModelState, data: Shards | Dataset, cluster: Any) -> contextl
 
 
 @contextlib.contextmanager
-def open_corpus(model: ModelState, data: Shards | Dataset, cluster: Any = None) -> Iterator[Corpus]:
+def open_corpus(model: CompiledModel, data: Shards | Dataset, cluster: Any = None) -> Iterator[Corpus]:
     if cluster is None and isinstance(data, Dataset):
-        yield InMemory(model, data)
+        yield InMemory(model.engine, data)
         return
     with _stores(model, data, cluster) as stores:
         counts: dict[Key, int] = dict(sorted(pair for own in stores.do(Store.read, True) for pair in own.items()))
@@ -86,7 +86,7 @@ class _Group(Samples):
 
 
 class _Sharded(Corpus):
-    def __init__(self, model: ModelState, stores: Stores, is_chosen: Array, prefix: str) -> None:
+    def __init__(self, model: CompiledModel, stores: Stores, is_chosen: Array, prefix: str) -> None:
         """`is_chosen` marks its own samples among all that the stores hold."""
         self._model, self._stores, self._is_chosen = model, stores, is_chosen
         self.count, self.prefix, self.warn_once = int(is_chosen.sum()), prefix, OnceEach()
@@ -112,7 +112,7 @@ class _Sharded(Corpus):
         if any(field.kind == "features" for field in vocabulary.schema.fields):
             parts = self._stores.do(methodcaller("features", self._is_chosen, vocabulary.learned_labels))
             vocabulary.features = (
-                merged_features(self._model._program, filter(None, [vocabulary.features, *parts])) or {}
+                merged_features(self._model.engine.program, filter(None, [vocabulary.features, *parts])) or {}
             )
         vocabulary.is_learned = True
 

@@ -28,7 +28,7 @@ from ebmdsl.errors import DataError
 from ebmdsl.learn.corpus import Job, step_blocks
 from ebmdsl.program.schema import Field, Label
 from ebmdsl.runtime.block import Block, split_into_blocks
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.prepared import Census, Prepared
 from ebmdsl.runtime.sparse import FeatureMatrix
 
@@ -61,8 +61,8 @@ class _Shelf:
 
 
 class Store:
-    def __init__(self, model: ModelState, share: Share, keep: float | None) -> None:
-        self.model, self._share = model, share
+    def __init__(self, engine: Engine, share: Share, keep: float | None) -> None:
+        self.engine, self._share = engine, share
         self._room = (USUAL_KEEP_MEGABYTES if keep is None else keep) * 2**20
         self._pieces: dict[Key, tuple[Slot, int]] = {}
         self._shelves: dict[int, _Shelf] = {}
@@ -120,7 +120,7 @@ class Store:
     def _shards(self, is_chosen: Array) -> Iterator[Dataset]:
         """As they were read."""
         held: list[Dataset] = []
-        size, threads = 0, self.model._threads
+        size, threads = 0, self.engine.threads
         for slot, frame in self._raw:
             if len(places := np.flatnonzero(is_chosen[frame.numbers])):
                 stored = self._spill.get(slot)
@@ -137,18 +137,18 @@ class Store:
         return functools.reduce(set.union, map(labels_in, self._shards(is_chosen)), set())
 
     def features(self, is_chosen: Array, labels: dict[str, Sequence[Label]]) -> Features | None:
-        program = self.model._program
+        program = self.engine.program
 
         def learned(dataset: Dataset) -> Features:
-            encode(program, self.model._batch(dataset, vocabulary := Vocabulary(program.schema, labels)))
+            encode(program, self.engine.batch(dataset, vocabulary := Vocabulary(program.schema, labels)))
             return vocabulary.features
 
         return merged_features(program, map(learned, self._shards(is_chosen)))
 
     def prepare(self, shelf: int, is_chosen: Array, labels: dict[str, Sequence[Label]], features: Features) -> Census:
-        program, census, entries = self.model._program, Census(), []
+        program, census, entries = self.engine.program, Census(), []
         nothing = Dataset((), {}, {}, np.arange(0), self._origins)
-        common = self.model._batch(nothing, Vocabulary(program.schema, labels, features, is_learned=True))
+        common = self.engine.batch(nothing, Vocabulary(program.schema, labels, features, is_learned=True))
         met: dict[str, list[Array]] = {}
         thinning = 1 + len(is_chosen) // _MOST_LABELS_MET
         for dataset in self._shards(is_chosen):
@@ -193,7 +193,7 @@ class Store:
         """Of a whole shelf, or of `only` one shard on it."""
         own = self._shelves[shelf]
         entries = own.entries if only is None else [own.entries[only]]
-        return job(self._taken_out(own, filter(None, entries)), self.model._threads)
+        return job(self._taken_out(own, filter(None, entries)), self.engine.threads)
 
     def _taken_out(self, shelf: _Shelf, entries: Iterable[_Entry]) -> Iterator[Prepared]:
         for entry in entries:
@@ -211,9 +211,9 @@ class Store:
 
     def _load(self, shelf: _Shelf, entry: _Entry, briefly: bool) -> Prepared:
         data, outputs = self._spill.get(entry.slot, briefly)
-        program, batch = self.model._program, dataclasses.replace(shelf.batch, data=data)
+        program, batch = self.engine.program, dataclasses.replace(shelf.batch, data=data)
         if entry.cuts is None or entry.pattern is None:
-            blocks = (step_blocks if shelf.is_for_steps else split_into_blocks)(program, batch, self.model._threads)
+            blocks = (step_blocks if shelf.is_for_steps else split_into_blocks)(program, batch, self.engine.threads)
             entry.cuts = list(itertools.accumulate((block.batch.count for block in blocks), initial=0))
             entry.pattern = dataclasses.replace(blocks[0].batch, data=shelf.batch.data)
         else:

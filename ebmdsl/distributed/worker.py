@@ -20,7 +20,7 @@ from ebmdsl.backends.threads import single_threaded_blas
 from ebmdsl.distributed.shards import Share
 from ebmdsl.distributed.store import Store
 from ebmdsl.errors import BackendError, EbmError, collecting_warnings
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.sparse import Pattern
@@ -53,6 +53,7 @@ class Reply:
 class Holder:
     """A task's result, so that Dask frees the store when its client goes. A copy of it is empty: no data travels."""
 
+    model: CompiledModel
     store: Store
 
     def __init__(self) -> None:
@@ -68,13 +69,14 @@ class Holder:
         if version != _VERSION:
             raise BackendError(f"a worker has ebmdsl {_VERSION}, and this is {version}; they must be the same")
         pickled, share, keep = pickle.loads(rest)
-        model = pickle.loads(pickled)
-        model._program = dataclasses.replace(model._program, regularizer=None)  # the client adds it
-        if model._options["threads"] is None:
-            model._threads = min(model._threads, threads)
+        self.model = pickle.loads(pickled)
+        engine = self.model.engine
+        engine.program = dataclasses.replace(engine.program, regularizer=None)  # the client adds it
+        if engine.requested_threads is None:
+            engine.threads = min(engine.threads, threads)
         if keep is None and memory_limit:
             keep = _SHARE_OF_MEMORY_KEPT * memory_limit / 2**20
-        self.store, self.done, self.patterns, self._objectives = Store(model, share, keep), 0, [], {}
+        self.store, self.done, self.patterns, self._objectives = Store(engine, share, keep), 0, [], {}
 
     def do(self, message: bytes) -> Any:
         unpickler = _Unpickler(io.BytesIO(message))
@@ -85,18 +87,18 @@ class Holder:
         with single_threaded_blas(), np.errstate(all="ignore"):
             return entry(self.store)
 
-    def _resolve(self, kind: str, detail: Any) -> ModelState | ParameterValues | Objective:
-        model = self.store.model
+    def _resolve(self, kind: str, detail: Any) -> CompiledModel | ParameterValues | Objective:
+        engine = self.model.engine
         if kind == "model":
-            return model
+            return self.model
         if kind == "point":
             patterns = {name: self.patterns[number] for name, (number, _) in detail.items()}
-            values = {name: model._kernels.place(own) for name, (_, own) in detail.items()}
+            values = {name: engine.kernels.place(own) for name, (_, own) in detail.items()}
             if any(own.dtype == FLOAT64 for own in values.values()):  # the client's model may have moved to it
-                return ParameterValues(patterns, values, FLOAT64, model._kernels.in_float64)
-            return ParameterValues(patterns, values, model._dtype, model._kernels)
+                return ParameterValues(patterns, values, FLOAT64, engine.kernels.in_float64)
+            return ParameterValues(patterns, values, engine.dtype, engine.kernels)
         if detail not in self._objectives:
-            self._objectives[detail] = model._objective(model._loss(detail))
+            self._objectives[detail] = engine.objective(engine.loss(detail))
         return self._objectives[detail]
 
 
@@ -128,9 +130,9 @@ def serve(holder: Holder, request: Request) -> Reply:
 class Log:
     """The client's record of all that a store must have done, from which any worker can make the store again."""
 
-    def __init__(self, model: ModelState) -> None:
+    def __init__(self, model: CompiledModel) -> None:
         self.entries: list[bytes] = []
-        self._declared_loss = model._program.loss
+        self._declared_loss = model.engine.program.loss
         self._patterns: dict[Pattern, int] = {}
 
     def message(self, step: Callable[[Store], Any]) -> bytes:
@@ -138,7 +140,7 @@ class Log:
         return _dumps(step, self._stand_in)
 
     def _stand_in(self, value: Any) -> Any:
-        if isinstance(value, ModelState):
+        if isinstance(value, CompiledModel):
             return "model", None
         if isinstance(value, Objective):
             return "objective", None if value.loss is self._declared_loss else value.loss.text

@@ -127,7 +127,7 @@ def check_view(view: View, format: str) -> None:
 
 
 def _read(model: CompiledModel, data: Any) -> Dataset:
-    schema = model._program.schema
+    schema = model.engine.program.schema
     if data is None and (schema.with_role("input") or schema.sizes):
         raise UsageError(f"the model {model.name} has inputs or sizes, so its surface needs data")
     return model.read([{}] if data is None else data)

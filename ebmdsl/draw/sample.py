@@ -50,7 +50,7 @@ class Request:
 
 class Sample:
     def __init__(self, graph: Graph, model: CompiledModel, request: Request) -> None:
-        self.graph, self.model, self.schema = graph, model._on_host(), graph.schema
+        self.graph, self.model, self.engine, self.schema = graph, model, model.engine.on_host(), graph.schema
         self.is_given, self.over = request.data is not None, _over(request.clamp)
         self._wants_answer, self._number = request.answer, request.sample
         self.limit = None if request.limit is None else whole("the limit", request.limit, 2)
@@ -58,19 +58,19 @@ class Sample:
             raise UsageError(
                 f"the limit is at most {_GREATEST_LIMIT}, not {self.limit}; use start to draw another part"
             )
-        self.vocabulary, self._assumed = self.model._vocabulary, list[str]()
+        self.vocabulary, self._assumed = self.engine.vocabulary, list[str]()
         if not self.vocabulary.is_learned:
             self.vocabulary = Vocabulary(self.schema)
         dataset = (
             self._given(request) if self.is_given else self._made_up(_by_size(self.schema, request.sizes, "sizes"))
         )
-        self.batch = encode(self.model._program, self.model._batch(dataset, self.vocabulary))
+        self.batch = encode(self.engine.program, self.engine.batch(dataset, self.vocabulary))
         self.sizes = {name: int(self.batch.size(name)[0]) for name in self.schema.sizes}
         self.starts = _by_size(self.schema, request.start, "start")
         for name, start in self.starts.items():
             if start >= max(self.sizes[name], 1):
                 raise UsageError(f"the diagram cannot start at {name} = {start}, since {name} is {self.sizes[name]}")
-        self.block = Block(self.model._program, self.batch)
+        self.block = Block(self.engine.program, self.batch)
 
     def _given(self, request: Request) -> Dataset:
         dataset = self.model.read(request.data)
@@ -121,8 +121,8 @@ class Sample:
     @functools.cached_property
     def is_trained(self) -> bool:
         """Or has nothing to learn."""
-        params = self.model._params
-        if not self.model._vocabulary.is_learned:
+        params = self.engine.params
+        if not self.engine.vocabulary.is_learned:
             return False
         fresh = Parameters(self.vocabulary, self.batch.dtype)
         return not len(params) or any(not np.array_equal(params.stored(n)[1], fresh.stored(n)[1]) for n in params)
@@ -133,18 +133,18 @@ class Sample:
         if self._wants_answer and not is_real:
             raise UsageError("an answer needs the inputs; give data too")
         if self._wants_answer:
-            self.model._vocabulary.require_learned()
+            self.engine.vocabulary.require_learned()
         return self.is_given and self.is_trained if self._wants_answer is None else self._wants_answer
 
     def problem(self, block: Block | None = None, beta: float = math.inf) -> Problem:
-        params = self.model._params
-        params = params if self.vocabulary is self.model._vocabulary else params.with_vocabulary(self.vocabulary)
+        params = self.engine.params
+        params = params if self.vocabulary is self.engine.vocabulary else params.with_vocabulary(self.vocabulary)
         return (block or self.block).energy(params.point(self.batch.kernels), beta)
 
     @functools.cached_property
     def summed(self) -> Outcome | None:
         """The answer, if the model sums its latents out."""
-        beta = self.model._latent_beta()
+        beta = self.engine.latent_beta()
         return self.problem(beta=beta).predict(self.over, beta) if beta < math.inf else None
 
     @functools.cached_property

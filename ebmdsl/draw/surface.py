@@ -65,7 +65,7 @@ class Section:
             raise UsageError(f"{data.origin.prefix}there is no sample {sample}, since there are {len(data)}")
         if resolution is not None and whole("the resolution", resolution, 2) > _MOST_STEPS:
             raise UsageError(f"the resolution is at most {_MOST_STEPS}; not {resolution}")
-        self._model, self._sample, schema = model, sample, model._program.schema
+        self._model, self._sample, schema = model, sample, model.engine.program.schema
         held = data[[sample or 0]]
         self._elements = choose_elements(schema, held, names)
         self._held = held.with_columns(held.fields, {f.name: self._held_column(f, held, data) for f in held.fields})
@@ -100,7 +100,7 @@ class Section:
     @property
     def caption(self) -> str:
         """What became of the elements that are not in view."""
-        schema, on_axes = self._model._program.schema, [element.field for element in self._elements]
+        schema, on_axes = self._model.engine.program.schema, [element.field for element in self._elements]
         inputs = self._others(schema.with_role("input"))
         fates = {
             "at the mean": [field for field in inputs if self._takes_mean(field)],

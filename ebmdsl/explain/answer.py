@@ -14,15 +14,15 @@ from ebmdsl.explain.anatomy import Anatomy, labelled_with
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
 from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.answers import answers as as_answers
-from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.engine import Engine
 
 _LONGEST_ANSWER = 400  # characters
 _OTHER_LATENTS = "other values of the latents"
 
 
-def explain(model: CompiledModel, graph: Graph, sample: Dataset, top: int, latent_beta: float) -> Report:
+def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta: float) -> Report:
     """Where latents are summed out, at `latent_beta`, the factors are those of the best latents for each side."""
-    prepared, point = model._prepare(sample, uses_labels=True), model.params.point(model._kernels)
+    prepared, point = engine.prepare(sample, uses_labels=True), engine.parameter_values()
     (block,), notes = prepared.blocks, list[str]()
     sides: dict[str, Over] = {"prediction": "all"}
     if prepared.outputs and not prepared.lacks_labels:
@@ -48,9 +48,9 @@ def explain(model: CompiledModel, graph: Graph, sample: Dataset, top: int, laten
         )
     rules = dict.fromkeys(rule for own in by_rule.values() for rule in own)
     factors = [{"factor": rule, **{side: own.get(rule, 0.0) for side, own in by_rule.items()}} for rule in rules]
-    bent = [name for name in model.params if curvature.nonlinear_rule(graph.rules, [name])]
+    bent = [name for name in engine.params if curvature.nonlinear_rule(graph.rules, [name])]
     features = _features(
-        EntryNames(model, graph), {n: s for n, s in point.spans.items() if n not in bent}, by_entry, top
+        EntryNames(engine, graph), {n: s for n, s in point.spans.items() if n not in bent}, by_entry, top
     )
     notes += [f"The energy is not linear in {', '.join(bent)}, whose entries so have no share of their own."] * bool(
         bent

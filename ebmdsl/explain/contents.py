@@ -8,13 +8,13 @@ import numpy as np
 
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
-from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.engine import Engine
 
 _LARGEST_SHOWN_CONSTANT = 12
 
 
-def inspect(model: CompiledModel, graph: Graph, loss: str | None, training: Mapping[str, Any], top: int) -> Report:
-    schema, is_known = graph.schema, model._vocabulary.is_learned
+def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[str, Any], top: int) -> Report:
+    schema, is_known = graph.schema, engine.vocabulary.is_learned
     constants = {
         name: value.tolist() if value.size <= _LARGEST_SHOWN_CONSTANT else f"an array of shape {list(value.shape)}"
         for name, value in graph.constants.items()
@@ -22,7 +22,7 @@ def inspect(model: CompiledModel, graph: Graph, loss: str | None, training: Mapp
     history = training.get("history", [])
     last: Mapping[str, Any] = next((record for record in history if record.get("kept")), history[-1] if history else {})
     settings = {
-        "dtype": model._dtype.name,
+        "dtype": engine.dtype.name,
         "loss": loss or (graph.loss and graph.loss.span.text),
         **training.get("options", {}),
     }
@@ -31,11 +31,11 @@ def inspect(model: CompiledModel, graph: Graph, loss: str | None, training: Mapp
     )
     named = [own.name for own in schema.domains if is_known or own.values]
     named += [field.name for field in schema.fields if field.kind == "features" and is_known]
-    sizes = {name: len(model.vocabulary(name)) for name in named}
-    names = EntryNames(model, graph)
+    sizes = {name: len(engine.axis_labels(name)) for name in named}
+    names = EntryNames(engine, graph)
     ready = [own for own in schema.parameters if is_known or all(isinstance(extent, int) for extent in own.shape)]
-    parameters = {own.name: _parameter(model, names, own.name, top) for own in ready}
-    data = {"model": model.name, "source": graph.source.text, "settings": settings, "constants": constants}
+    parameters = {own.name: _parameter(engine, names, own.name, top) for own in ready}
+    data = {"model": engine.name, "source": graph.source.text, "settings": settings, "constants": constants}
     lines = ["Source", textwrap.indent(graph.source.text.strip("\n"), "  ")]
     for title, values in (("Settings", settings), ("Constants that were given", constants), ("Sizes", sizes)):
         rows = [f"  {name:<16}{value:{'.6g' * isinstance(value, float)}}" for name, value in _plain(values).items()]
@@ -55,8 +55,8 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _parameter(model: CompiledModel, names: EntryNames, name: str, top: int) -> dict[str, Any]:
-    pattern, values = model.params.stored(name)
+def _parameter(engine: Engine, names: EntryNames, name: str, top: int) -> dict[str, Any]:
+    pattern, values = engine.params.stored(name)
     flat = values.reshape(-1)
     strongest = {names.of(name, place): float(flat[place]) for place in largest(np.abs(flat), top)}
     return {

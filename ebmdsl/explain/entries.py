@@ -10,18 +10,18 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Index
 from ebmdsl.compiler.semantics.graph import Graph
-from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.engine import Engine
 
 
 class EntryNames:
-    def __init__(self, model: CompiledModel, graph: Graph) -> None:
-        self._model, self._vocabulary = model, functools.cache(model.vocabulary)
+    def __init__(self, engine: Engine, graph: Graph) -> None:
+        self._engine, self._vocabulary = engine, functools.cache(engine.axis_labels)
         reads = (part for rule in graph.rules for part in ex.parts(rule.body, into_lets=True) if part.op == "read")
         self._axes = {read.data.name: read.data.axes for read in reads if read.data.role == "param"}
 
     def of(self, parameter: str, entry: int) -> str:
         """Such as "W[word[t]=the, B-NP]", for an entry's place among those that are stored."""
-        pattern = self._model.params.pattern(parameter)
+        pattern = self._engine.params.pattern(parameter)
         places = np.unravel_index(entry if pattern.keys is None else pattern.keys[entry], pattern.shape)
         axes: Sequence[Index | None] = self._axes.get(parameter) or [None] * len(places)
         names = [self._name(axis, int(place)) for axis, place in zip(axes, places, strict=True)]

@@ -20,21 +20,21 @@ from ebmdsl.learn.probe import Probe
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 
 _WITH_MARGIN = "use a loss with a margin, such as nll(), hinge() or log_loss()"
 _ITERATIONS = 40
 
 
-def advise(model: CompiledModel, pairing: Pairing, frozen: Sequence[str]) -> list[Diagnostic]:
+def advise(engine: Engine, pairing: Pairing, frozen: Sequence[str]) -> list[Diagnostic]:
     if pairing.loss.is_flat:
         problem = f"the gradient of the loss {pairing.loss.text} is always 0, so training refuses it"
         return [Diagnostic(problem, pairing.formula.span, "use a loss of the energy E, such as nll()", "warning")]
     try:
         with np.errstate(all="ignore"):
             found = list(
-                _Experiments(Probe(model), pairing, frozen, lambda: model._loss("min(E over truth)")).findings()
+                _Experiments(Probe(engine), pairing, frozen, lambda: engine.loss("min(E over truth)")).findings()
             )
     except EbmError:  # made-up samples need not suit the model
         return []

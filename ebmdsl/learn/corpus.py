@@ -21,7 +21,7 @@ from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn.metrics import ShardScorer, Tally, require_labelled
 from ebmdsl.program.program import Program
 from ebmdsl.runtime.block import Block, split_into_blocks
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Census, OnceEach, Prepared
@@ -111,16 +111,16 @@ class OneShard(Samples):
 
 
 class InMemory(OneShard, Corpus):
-    def __init__(self, model: ModelState, dataset: Dataset) -> None:
-        self._model, self._dataset, self._threads = model, dataset, model._threads
+    def __init__(self, engine: Engine, dataset: Dataset) -> None:
+        self._engine, self._dataset, self._threads = engine, dataset, engine.threads
         self.count, self.prefix = len(dataset), dataset.origin.prefix
 
     def select(self, places: Array) -> Corpus:
-        return InMemory(self._model, self._dataset[places])
+        return InMemory(self._engine, self._dataset[places])
 
     def prepare(self, vocabulary: Vocabulary) -> None:
         is_teaching = not vocabulary.is_learned
-        self._shard = self._model._prepare(self._dataset, uses_labels=False, learning=vocabulary)
+        self._shard = self._engine.prepare(self._dataset, uses_labels=False, learning=vocabulary)
         self._shard.has_taught |= is_teaching
         self.census, self.warn_once = self._shard.census, self._shard.warn_once
 
@@ -129,7 +129,7 @@ class InMemory(OneShard, Corpus):
         return prepared is not None and prepared.has_taught and prepared.batch.vocabulary is vocabulary
 
     def dealt(self, groups: Sequence[Array]) -> list[Samples]:
-        batches, program, threads = (self._shard.batch[group] for group in groups), self._model._program, self._threads
+        batches, program, threads = (self._shard.batch[group] for group in groups), self._engine.program, self._threads
         return [OneShard(Prepared({}, own, step_blocks(program, own, threads)), threads) for own in batches]
 
     def where(self, place: int) -> str:

@@ -24,8 +24,7 @@ from ebmdsl.learn.metrics import ShardScorer
 from ebmdsl.learn.settings import Pairing, Settings
 from ebmdsl.learn.train import Record, Trainer
 from ebmdsl.learn.warm_start import Weights, copy_parameters, inherit_vocabulary
-from ebmdsl.runtime.compiled import CompiledModel
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
@@ -34,7 +33,7 @@ _RECORDED = ("seed", "patience", "frozen", "average", "tolerance", "learning_rat
 
 @dataclass
 class Fitting:
-    model: CompiledModel
+    engine: Engine
     pairing: Pairing
     settings: Settings
     data: Corpus
@@ -45,32 +44,32 @@ class Fitting:
         kept, held = preparation.split_places(self.data.count, self.data.prefix, share, self.settings.seed)
         self.data, self.held_out = self.data.select(kept), self.data.select(held)
 
-    def prepare(self, skip_impossible: bool, start: ModelState | None, resumed: files.PathLike | None) -> None:
+    def prepare(self, skip_impossible: bool, start: Engine | None, resumed: files.PathLike | None) -> None:
         """Check the data, and give the model the vocabulary, sparse entries and parameters that the run starts from.
 
         Those are the ones in the checkpoint `resumed`, if it holds a run; or else the model's own, with what `start`
         and the data add to them.
         """
-        model, loss, settings = self.model, self.pairing.loss, self.settings
+        engine, loss, settings = self.engine, self.pairing.loss, self.settings
         preparation.require_samples(self.data.count, self.data.prefix)
-        is_first = not model._vocabulary.is_learned
-        if resumed and (stored := stored_model(resumed, self.pairing.graph.source, model._program, model._dtype)):
+        is_first = not engine.vocabulary.is_learned
+        if resumed and (stored := stored_model(resumed, self.pairing.graph.source, engine.program, engine.dtype)):
             vocabulary, params = stored
-            params.place = model._params.place
+            params.place = engine.params.place
             self.data.prepare(vocabulary)
         else:
             vocabulary = self._learn_vocabulary(start)
             params = self._starting_parameters(vocabulary, start)
-        if model._program.sparse_reads:
-            preparation.add_sparse_entries(params, self.data, model._kernels, settings.seed, settings.frozen)
+        if engine.program.sparse_reads:
+            preparation.add_sparse_entries(params, self.data, engine.kernels, settings.seed, settings.frozen)
         if skip_impossible:
-            if (places := preparation.possible_places(self.data, params.point(model._kernels))) is not None:
+            if (places := preparation.possible_places(self.data, params.point(engine.kernels))) is not None:
                 self.data = self.data.select(places)
                 self.data.prepare(vocabulary)
         elif not loss.drawn:  # which would list the domains after all
-            preparation.require_possible_labels(self.data, params.point(model._kernels))
-        objective = model._objective(loss, vocabulary)
-        preparation.require_labels(self.data, self.pairing, objective, params.point(model._kernels), settings.frozen)
+            preparation.require_possible_labels(self.data, params.point(engine.kernels))
+        objective = engine.objective(loss, vocabulary)
+        preparation.require_labels(self.data, self.pairing, objective, params.point(engine.kernels), settings.frozen)
         if self.held_out is not None:
             self.held_out.prepare(vocabulary)
         graph = self.pairing.graph
@@ -78,37 +77,37 @@ class Fitting:
         for warning in absent_labels(rules, vocabulary.learned_labels):
             if warning not in graph.warnings:
                 warn(warning)
-        model._vocabulary = vocabulary
-        model._params.become(params)
+        engine.vocabulary = vocabulary
+        engine.params.become(params)
 
-    def _learn_vocabulary(self, start: ModelState | None) -> Vocabulary:
+    def _learn_vocabulary(self, start: Engine | None) -> Vocabulary:
         """The model's labels and features, those of `start` and those of the data, which is then prepared for them."""
-        vocabulary = self.model._vocabulary
+        vocabulary = self.engine.vocabulary
         if vocabulary.schema.is_open and (start is not None or not self.data.has_taught(vocabulary)):
             vocabulary = vocabulary.reopened()
             if start is not None:
-                inherit_vocabulary(Weights.of(start), self.model._program, vocabulary)
+                inherit_vocabulary(Weights.of(start), self.engine.program, vocabulary)
         self.data.prepare(vocabulary)
         return vocabulary
 
-    def _starting_parameters(self, vocabulary: Vocabulary, start: ModelState | None) -> Parameters:
+    def _starting_parameters(self, vocabulary: Vocabulary, start: Engine | None) -> Parameters:
         """A new label or feature gets the declared starting values."""
-        model, seed, frozen = self.model, self.settings.seed, self.settings.frozen
-        known = model._vocabulary if model._vocabulary.is_learned else vocabulary
-        params = present = model._params.with_vocabulary(known)
+        engine, seed, frozen = self.engine, self.settings.seed, self.settings.frozen
+        known = engine.vocabulary if engine.vocabulary.is_learned else vocabulary
+        params = present = engine.params.with_vocabulary(known)
         present.reseed(seed, frozen)
         if vocabulary is not known:
             params = Parameters(vocabulary, present.dtype)
             params.place = present.place
             params.reseed(seed, frozen)
-            copy_parameters(Weights(model._program, known, present), Weights(model._program, vocabulary, params))
+            copy_parameters(Weights(engine.program, known, present), Weights(engine.program, vocabulary, params))
         if start is not None:
-            copy_parameters(Weights.of(start), Weights(model._program, vocabulary, params))
+            copy_parameters(Weights.of(start), Weights(engine.program, vocabulary, params))
         return params
 
     def choose_precision(self, resumed: files.PathLike | None) -> None:
         """Move the model to float64 if its data needs that, unless the run goes on from a checkpoint in float32."""
-        params, fields = self.model._params, self.model._program.numeric_fields
+        params, fields = self.engine.params, self.engine.program.numeric_fields
         if params.dtype == FLOAT64 or not fields:
             return
         is_needed = any(self.data.ask(functools.partial(_needs_float64, fields)))
@@ -121,16 +120,16 @@ class Fitting:
         return Checkpoint(path, resume, self._describe, to_bytes)
 
     def _describe(self) -> dict[str, Any]:
-        model, loss = self.model, self.pairing.loss
+        engine, loss = self.engine, self.pairing.loss
         return dataclasses.asdict(self.settings) | {
             "source": digest(self.pairing.graph.source.text),
-            "constants": digest(model._constants),
+            "constants": digest(engine.constants),
             "loss": loss.text,
-            "dtype": model._dtype.name,
-            "inference": repr(dataclasses.replace(model._inference, seed=0)),
-            "threads": model._threads if loss.is_random else None,  # each has its own random numbers
-            "data": self.data.digest(model._dtype),
-            "validation data": None if self.held_out is None else self.held_out.digest(model._dtype),
+            "dtype": engine.dtype.name,
+            "inference": repr(dataclasses.replace(engine.inference, seed=0)),
+            "threads": engine.threads if loss.is_random else None,  # each has its own random numbers
+            "data": self.data.digest(engine.dtype),
+            "validation data": None if self.held_out is None else self.held_out.digest(engine.dtype),
         }
 
     def run(
@@ -142,9 +141,9 @@ class Fitting:
         keep: Callable[[dict[str, Any]], None],
     ) -> list[Record]:
         """`keep` gets what the trained file tells of the run, whenever the parameters move."""
-        model, objective = self.model, self.model._objective(self.pairing.loss)
-        latent_beta = math.inf if self.held_out is None else model._latent_beta()
-        trainer = Trainer(model, self.pairing, objective, self.data, self.settings, checkpoint)
+        engine, objective = self.engine, self.engine.objective(self.pairing.loss)
+        latent_beta = math.inf if self.held_out is None else engine.latent_beta()
+        trainer = Trainer(engine, self.pairing, objective, self.data, self.settings, checkpoint)
         given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
         given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
         given["unlabelled"] = self.data.census.unlabelled or None
@@ -152,7 +151,7 @@ class Fitting:
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
             def adopt(point: ParameterValues, history: Sequence[Record]) -> None:
-                model._params.move_to(point)
+                engine.params.move_to(point)
                 keep({"options": options, "history": history})
 
             def wants_to_stop(point: ParameterValues, history: Sequence[Record]) -> bool:

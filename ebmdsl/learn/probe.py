@@ -17,7 +17,7 @@ from ebmdsl.inference.synthetic import synthetic_labels, synthetic_sample
 from ebmdsl.learn import preparation
 from ebmdsl.learn.corpus import OneShard
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.compiled import CompiledModel
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
@@ -33,40 +33,40 @@ class Probe:
     `mixed` holds each made-up input several times, with other labels each time.
     """
 
-    def __init__(self, model: CompiledModel, data: Dataset | None = None) -> None:
-        self._model, self.random = model, np.random.default_rng(0)
-        schema = model._program.schema
+    def __init__(self, engine: Engine, data: Dataset | None = None) -> None:
+        self._engine, self.random = engine, np.random.default_rng(0)
+        schema = engine.program.schema
         if data is None:
             self.vocabulary = Vocabulary(schema, synthetic_labels(schema, _AUTO_LABELS))
-            self.params = Parameters(self.vocabulary, model._dtype)
+            self.params = Parameters(self.vocabulary, engine.dtype)
             if not schema.is_open:  # its present values have the right shapes
-                self.params = model.params.with_vocabulary(self.vocabulary)
+                self.params = engine.params.with_vocabulary(self.vocabulary)
             samples = self._made_up()
             self.block, self.mixed = self._block(samples[::LABELLINGS]), self._block(samples)
         else:
             if not len(data):
                 raise DataError(f"{data.origin.prefix}there are no samples")
-            self.vocabulary = model._vocabulary if model._vocabulary.is_learned else Vocabulary(schema)
-            self.params = model.params.with_vocabulary(self.vocabulary)
+            self.vocabulary = engine.vocabulary if engine.vocabulary.is_learned else Vocabulary(schema)
+            self.params = engine.params.with_vocabulary(self.vocabulary)
             if not self.vocabulary.is_learned:
                 self._block(data)
             self.block = self.mixed = self._block(data[:_SAMPLES])
-        if model._program.sparse_reads:
+        if engine.program.sparse_reads:
             mixed = OneShard(Prepared({}, self.mixed.batch, [self.mixed]), 1)
-            preparation.add_sparse_entries(self.params, mixed, model._kernels, seed=0)
-        self.start: ParameterValues = self.params.point(model._kernels)
+            preparation.add_sparse_entries(self.params, mixed, engine.kernels, seed=0)
+        self.start: ParameterValues = self.params.point(engine.kernels)
 
     def _block(self, data: Any) -> Block:
-        model = self._model
-        block = Block(model._program, encode(model._program, model._batch(model.read(data), self.vocabulary)))
+        engine = self._engine
+        block = Block(engine.program, encode(engine.program, engine.batch(engine.read(data), self.vocabulary)))
         block.random_state.repeats = True
         return block
 
     def _made_up(self) -> Sequence[dict[str, Any]]:
-        for size in _SIZES[:-1] if self._model._program.lattice else ():
+        for size in _SIZES[:-1] if self._engine.program.lattice else ():
             with contextlib.suppress(ImpossibleError):
                 return self._made_up_at(size)
-        return self._made_up_at(_SIZES[-1 if self._model._program.lattice else 0])
+        return self._made_up_at(_SIZES[-1 if self._engine.program.lattice else 0])
 
     def _made_up_at(self, size: int) -> Sequence[dict[str, Any]]:
         schema = self.vocabulary.schema
@@ -75,7 +75,7 @@ class Probe:
         samples = [synthetic_sample(schema, size, self.vocabulary, self.random) for _ in range(_SAMPLES)]
         block = self._block(samples)
         with np.errstate(all="ignore"):
-            problem = block.energy(self.near(self.params.point(self._model._kernels), 0.1))
+            problem = block.energy(self.near(self.params.point(self._engine.kernels), 0.1))
             draws = problem.scatter(LABELLINGS, self.random.spawn(_SAMPLES))
         by_sample = zip(*(answers(block.layout, problem.require_possible(draw, "all")) for draw in draws), strict=True)
         return [sample | labels for sample, own in zip(samples, by_sample, strict=True) for labels in own]

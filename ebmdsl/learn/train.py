@@ -17,7 +17,7 @@ from ebmdsl.learn.optimisers import Optimiser, Record
 from ebmdsl.learn.settings import Pairing, Settings
 from ebmdsl.learn.state import State, like, require
 from ebmdsl.learn.watch import EarlyStopping, Flatness
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.trained_file import is_record
@@ -39,7 +39,7 @@ _Listener = Callable[[ParameterValues, Sequence[Record]], object]
 class Trainer:
     def __init__(
         self,
-        model: ModelState,
+        engine: Engine,
         pairing: Pairing,
         objective: Objective,
         data: Corpus,
@@ -47,7 +47,7 @@ class Trainer:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._objective, self._data, self._settings, self._checkpoint = objective, data, settings, checkpoint
-        self._given = start = model._params.point(model._kernels)
+        self._given = start = engine.parameter_values()
         self._stored, self._start, self._point = checkpoint.stored if checkpoint else None, start, start
         self._history: list[Record] = []
         with self._restoring():
@@ -58,10 +58,10 @@ class Trainer:
         # A checkpoint that does not say so holds an optimiser's state in the parameters' own coordinates.
         self._standardises = bool(stored.get("standardises")) if stored else settings.epochs != 0
         with single_threaded_blas(), np.errstate(all="ignore"):
-            geometry = Geometry(pairing, objective, data, start, model._vocabulary, settings.frozen, self._standardises)
+            geometry = Geometry(pairing, objective, data, start, engine.vocabulary, settings.frozen, self._standardises)
             if self._standardises and not stored:
-                self._start = self._point = geometry.first_point(model._params, start, settings.seed)
-        self._optimiser = Optimiser(model._program, objective, data, self._start, settings, geometry)
+                self._start = self._point = geometry.first_point(engine.params, start, settings.seed)
+        self._optimiser = Optimiser(engine.program, objective, data, self._start, settings, geometry)
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
         self._limit = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs
         self._stopping = EarlyStopping(settings.patience, self._start.vector()) if settings.patience else None

@@ -13,7 +13,7 @@ from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
 from ebmdsl.errors import UsageError
 from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Extent
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.sparse import Pattern
 
@@ -27,8 +27,8 @@ class Weights:
     params: Parameters
 
     @staticmethod
-    def of(model: ModelState) -> "Weights":
-        return Weights(model._program, model._vocabulary, model._params)
+    def of(engine: Engine) -> "Weights":
+        return Weights(engine.program, engine.vocabulary, engine.params)
 
 
 def inherit_vocabulary(source: Weights, program: Program, vocabulary: Vocabulary) -> None:

@@ -1,13 +1,13 @@
-"""A compiled model: the queries that need no compiler."""
+"""The queries that need no compiler: all of a compiled package's `model`, and the base of `Model`."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,15 +18,16 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.dataset import UNKNOWN, Dataset
 from ebmdsl.errors import BackendError, DataError, NewerFileError, UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_answers_fit
-from ebmdsl.inference.latents import LatentPlan, valid_way
-from ebmdsl.inference.options import EXACT_FIRST
-from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.latents import valid_way
+from ebmdsl.inference.options import Inference
+from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.program.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
+from ebmdsl.program.schema import Label
 from ebmdsl.runtime.arguments import at_least, valid_beta, whole
-from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.device_memory import each_block, methods_report_full_memory, reports_full_memory
-from ebmdsl.runtime.model_state import ModelState
+from ebmdsl.runtime.device_memory import methods_report_full_memory
+from ebmdsl.runtime.engine import BlockQuery, Engine
+from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
@@ -34,14 +35,45 @@ if TYPE_CHECKING:
 
 _MOST_COVARIANCE_ROWS = 8192
 
-Result = TypeVar("Result")
-_Work = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
-
 
 @methods_report_full_memory
-class CompiledModel(ModelState):
-    _latent_plan: LatentPlan | None = None
-    _chosen_latents: str | None = None
+class CompiledModel:
+    """A model's queries. A compiled package's `model` is one of these, and `ebmdsl.Model` adds training and files.
+
+    A query takes `data`: a list of dicts with one for each sample, a dict of arrays, or a `Dataset` from `read`.
+    `clamp` holds the labels in the data fixed, and `beta` is the inverse temperature.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}, {self.backend}, {self.engine.dtype}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        engine = self.engine
+        options = engine.requested_backend, None, engine.requested_threads, engine.inference
+        return _from_program, (engine.program, engine.to_bytes(), "<pickle>", *options)
+
+    @property
+    def name(self) -> str:
+        """The name in the source's `model` statement."""
+        return self.engine.name
+
+    @property
+    def backend(self) -> str:
+        """The back end in use: "c", "cuda" or "numpy"."""
+        return self.engine.kernels.name
+
+    @property
+    def inference(self) -> Inference:
+        """The method of inference and its options, as given when the model was compiled or loaded."""
+        return self.engine.inference
+
+    @property
+    def params(self) -> Parameters:
+        """The parameters, as arrays by name; assign to a name to set one."""
+        return self.engine.params
 
     @property
     def latents(self) -> str:
@@ -50,34 +82,51 @@ class CompiledModel(ModelState):
         By default they are summed out if the loss does so, and the model's structure and inference make that exact.
         Assign "min" or "sum" to choose for good, or None for the default. A query's own `latents` overrides it.
         """
-        return self._chosen_latents or self._way_under(self._plan_for_latents())
+        return self.engine.latents
 
     @latents.setter
     def latents(self, way: str | None) -> None:
-        self._chosen_latents = valid_way(way)
+        self.engine.chosen_latents = valid_way(way)
 
-    def _way_under(self, plan: LatentPlan) -> str:
-        is_exact = self._inference.method in (*EXACT_FIRST, "importance")
-        return self._chosen_latents or (plan.automatic if is_exact else "min")
+    def vocabulary(self, name: str) -> list[Label]:
+        """A domain's values, or the names of some features, in the order of the axes that they index."""
+        return self.engine.axis_labels(name)
 
-    def _plan_for_latents(self) -> LatentPlan:
-        return self._latent_plan or LatentPlan()
+    def read(
+        self, data: Any, *, bind: Mapping[str, str] | None = None, weights: Any = None, missing: Any = None
+    ) -> Dataset:
+        """Check and pack a list of dicts, or a dict of arrays, so that many queries can share that work.
 
-    def _label_beta(self, latents: str | None = None, beta: float | None = None) -> float:
-        """The beta at which latents and missing labels are summed out of the labels' energy; inf minimises them."""
-        beta = None if beta is None else valid_beta(beta)
-        return (beta or self._plan_for_latents().beta) if (valid_way(latents) or self.latents) == "sum" else math.inf
+        `bind` maps the model's names to the data's, where they differ. `weights` are numbers, or their name in the
+        data. `missing` is a value that stands for a missing label, such as -100, or a list of such values.
+        Raises DataError, which names the sample, for data that does not fit the model.
+        """
+        return self.engine.read(data, bind, weights, missing)
 
-    def _latent_beta(self, latents: str | None = None, beta: float | None = None) -> float:
-        """The argument of `Problem.predict` and `Problem.best`, for a query's `latents` and `beta`."""
-        beta = self._label_beta(latents, beta)
-        return beta if self._program.has_latents else math.inf
+    def loss_and_grad(
+        self, data: Any, loss: str | None = None, *, inputs: Sequence[str] = ()
+    ) -> tuple[float, dict[str, Array]]:
+        """The mean loss plus the regularizer, and its gradient for each parameter.
 
-    def _restore(self, stored: TrainedFile) -> None:
-        super()._restore(stored)
-        if stored.latents:
-            self._latent_plan = LatentPlan(stored.latents["automatic"], stored.latents["beta"])
-            self._chosen_latents = stored.latents["chosen"]
+        The real `inputs` that are named get a gradient too, with the samples' rows joined end to end.
+        """
+        inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
+        objective = self.engine.objective(self.engine.loss(loss, inputs))
+        objective.loss.require_gradient()
+        dataset = self.read(data)
+        if not len(dataset):
+            raise DataError(f"{dataset.origin.prefix}there are no samples, so there is no mean loss")
+        blocks, point = self.engine.prepare(dataset, uses_labels=True).blocks, self.engine.parameter_values()
+        if objective.loss.is_random:  # or each minibatch of a user's own loop would get the same draws
+            self.engine.random_calls += 1
+            for block in blocks:
+                block.random_state.reseed(self.engine.random_calls)
+        result = objective.evaluate(blocks, point)
+        gradients = {name: point.patterns[name].dense(part) for name, part in point.split(result.gradient).items()}
+        for name in inputs:
+            field, rows = self.engine.program.schema.field(name), result.input_gradient(blocks, name)
+            gradients[name] = rows.reshape(len(rows), *field.inner)
+        return result.value, {name: dataset.as_given(own, self.engine.kernels) for name, own in gradients.items()}
 
     def predict(
         self, data: Any, clamp: bool = False, latents: str | None = None, beta: float | None = None
@@ -87,13 +136,13 @@ class CompiledModel(ModelState):
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
         least free energy over the latents, at `beta`, which is by default that of the loss.
         """
-        latent_beta = self._latent_beta(latents, beta)
+        latent_beta = self.engine.latent_beta(latents, beta)
 
         def work(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
             return answers(problem.layout, problem.predict(over, latent_beta)), []
 
         dataset = self.read(data)
-        found = self._each_sample(dataset, clamp, work, beta=latent_beta)
+        found = self.engine.run_query(dataset, clamp, work, beta=latent_beta)
         if lost := [number for number, answer in enumerate(found) if answer.energy == math.inf]:
             problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
             warn(f"{dataset.where(lost[0])}: {problem}" + f" ({len(lost)} samples in all)" * (len(lost) > 1))
@@ -101,14 +150,14 @@ class CompiledModel(ModelState):
 
     def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
         """For each sample, up to `k` answers with distinct outputs, best first. `latents` is as in `predict`."""
-        k, latent_beta = whole("k", k, 1), self._latent_beta(latents)
+        k, latent_beta = whole("k", k, 1), self.engine.latent_beta(latents)
 
         def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
             ranks = problem.best(over, k, latent_beta)
             problem.require_possible(ranks[0], over)
             return ranked(problem.layout, ranks), []
 
-        return self._each_sample(data, clamp, work, beta=latent_beta)
+        return self.engine.run_query(self.read(data), clamp, work, beta=latent_beta)
 
     def energy(self, data: Any) -> Array:
         """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
@@ -142,11 +191,12 @@ class CompiledModel(ModelState):
         def work(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
             outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
             rows = {
-                name: dataset.as_given(own, self._kernels) for name, own in problem.solver.marginals(outcome).items()
+                name: dataset.as_given(own, self.engine.kernels)
+                for name, own in problem.solver.marginals(outcome).items()
             }
             return marginals_by_name(problem.layout, outcome, rows, problem.further_shapes), [outcome]
 
-        return self._each_sample(dataset, clamp, work, "the marginals are", beta=beta)
+        return self.engine.run_query(dataset, clamp, work, "the marginals are", beta=beta)
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
@@ -154,7 +204,7 @@ class CompiledModel(ModelState):
         from ebmdsl.inference.lattice.problem import LatticeProblem
 
         beta = valid_beta(beta)
-        if self._program.lattice is None:
+        if self.engine.program.lattice is None:
             raise UsageError(f"the model {self.name} has no lattice; see marginals")
 
         def work(problem: Problem, over: Over) -> tuple[list[Arcs], list[Outcome]]:
@@ -162,13 +212,13 @@ class CompiledModel(ModelState):
             outcome, found = of_arcs(problem, over, beta)
             return found, [outcome]
 
-        return self._each_sample(data, clamp, work, "the arcs' marginals are", beta=beta)
+        return self.engine.run_query(self.read(data), clamp, work, "the arcs' marginals are", beta=beta)
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, that of its real variables' elements: in the order declared, each row-major."""
         from ebmdsl.inference.continuous.problem import ContinuousProblem
 
-        dataset, beta, fields = self.read(data), valid_beta(beta), self._program.schema.continuous
+        dataset, beta, fields = self.read(data), valid_beta(beta), self.engine.program.schema.continuous
         if not fields:
             raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
         if np.max(sum(dataset.counts(field.shape) for field in fields), initial=0) > _MOST_COVARIANCE_ROWS:
@@ -177,9 +227,9 @@ class CompiledModel(ModelState):
         def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
             assert isinstance(problem, ContinuousProblem)
             outcome = problem.require_possible(problem.reduce(over, beta), over)
-            return [dataset.as_given(own, self._kernels) for own in problem.covariances(outcome)], [outcome]
+            return [dataset.as_given(own, self.engine.kernels) for own in problem.covariances(outcome)], [outcome]
 
-        return self._each_sample(dataset, clamp, work, "the covariance is", beta=beta)
+        return self.engine.run_query(dataset, clamp, work, "the covariance is", beta=beta)
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
@@ -194,7 +244,7 @@ class CompiledModel(ModelState):
             problem.require_possible(draws[0], over)
             return [list(own) for own in zip(*(answers(problem.layout, draw) for draw in draws), strict=True)], []
 
-        return self._each_sample(data, clamp, work, beta=beta)
+        return self.engine.run_query(self.read(data), clamp, work, beta=beta)
 
     def decide(
         self, data: Any, margin: float = 0.0, threshold: float = math.inf, latents: str | None = None
@@ -211,14 +261,14 @@ class CompiledModel(ModelState):
         """For each sample, its candidates' places in their list and their energies, best first."""
         from ebmdsl.data.candidates import with_candidates
 
-        dataset, counts = with_candidates(self._program.schema, self.read(data), candidates)
-        energies = iter(self._of_labels(dataset, self._label_beta(latents)).tolist())
+        dataset, counts = with_candidates(self.engine.program.schema, self.read(data), candidates)
+        energies = iter(self._of_labels(dataset, self.engine.label_beta(latents)).tolist())
         return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]
 
     def detect(self, data: Any, threshold: float, reject: float = 0.0, latents: str | None = None) -> list[bool | None]:
         """Whether the energy of each sample's labels is at most `threshold`; None where it is within `reject` of it."""
         threshold, reject = at_least("threshold", threshold, -math.inf), at_least("reject", reject, 0)
-        energies = self._of_labels(self.read(data), self._label_beta(latents)).tolist()
+        energies = self._of_labels(self.read(data), self.engine.label_beta(latents)).tolist()
         return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
 
     def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
@@ -227,57 +277,34 @@ class CompiledModel(ModelState):
         dataset, beta = self.read(data), valid_beta(beta)
         if beta == math.inf:
             raise UsageError("probabilities need a finite beta")
-        if len(dataset) and self._prepare(dataset, uses_labels=False).lacks_labels:
+        if len(dataset) and self.engine.prepare(dataset, uses_labels=False).lacks_labels:
             raise DataError(f"{dataset.origin.prefix}no sample has labels to give the probability of; see marginals")
         logarithms = beta * (to_host(self.free_energy(dataset, beta)) - self._of_labels(dataset, beta))
-        if all(field.role == "latent" for field in self._program.schema.continuous):
+        if all(field.role == "latent" for field in self.engine.program.schema.continuous):
             logarithms = np.minimum(logarithms, 0)
-        return dataset.as_given(logarithms if log else np.exp(logarithms), self._kernels)
+        return dataset.as_given(logarithms if log else np.exp(logarithms), self.engine.kernels)
 
     def _of_labels(self, dataset: Dataset, beta: float) -> Array:
         """The soft minimum over truth. A label that the model lacks is impossible."""
         outcome_of = functools.partial(_values_of, beta)
         values = np.array(
-            self._each_sample(dataset, True, outcome_of, "the energy of the labels is", counts_unknown=False, beta=beta)
+            self.engine.run_query(
+                dataset, True, outcome_of, "the energy of the labels is", warns_of_unknown=False, beta=beta
+            )
         )
-        batch = self._prepare(dataset, uses_labels=False).batch
-        for field in (field for field in self._program.schema.with_role("output") if field.kind != "real"):
+        batch = self.engine.prepare(dataset, uses_labels=False).batch
+        for field in (field for field in self.engine.program.schema.with_role("output") if field.kind != "real"):
             unknown = batch.column(field.name).reshape(-1) == UNKNOWN
             values[ops.segment_ids(batch.data.counts(field.shape))[unknown]] = np.inf
         return values
 
-    def _each_value(self, data: Any, clamp: bool, work: _Work[Any], subject: str = "", beta: float = math.inf) -> Array:
+    def _each_value(
+        self, data: Any, clamp: bool, work: BlockQuery[Any], subject: str = "", beta: float = math.inf
+    ) -> Array:
         dataset = self.read(data)
-        return dataset.as_given(np.array(self._each_sample(dataset, clamp, work, subject, beta=beta)), self._kernels)
-
-    @reports_full_memory
-    def _each_sample(
-        self,
-        data: Any,
-        clamp: bool,
-        work: _Work[Result],
-        subject: str = "",
-        counts_unknown: bool = True,
-        beta: float = math.inf,
-    ) -> list[Result]:
-        """`work` also returns the outcomes to warn of if they are approximate; an `Answer` says so itself.
-
-        `beta` is that of its queries, which decides how many digits the tables need.
-        """
-        over: Over = "truth" if clamp else "all"
-        blocks, point = (
-            self._prepare(self.read(data), uses_labels=clamp and counts_unknown).blocks,
-            self._params.point(self._kernels),
+        return dataset.as_given(
+            np.array(self.engine.run_query(dataset, clamp, work, subject, beta=beta)), self.engine.kernels
         )
-
-        def solve(block: Block) -> tuple[list[Result], Exactness]:
-            results, outcomes = work(block.energy(point, beta), over)
-            return results, Exactness.of(*outcomes)
-
-        parts = each_block(solve, blocks, self._threads)
-        if (exactness := sum((own for _, own in parts), Exactness())).approximate:
-            warn(f"{subject} {exactness}")
-        return [result for results, _ in parts for result in results]
 
 
 def _values_of(beta: float, problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
@@ -300,7 +327,14 @@ def open_package(
     if backend == "cuda" and interface < FIRST_INTERFACE_FOR_DEVICES:
         raise BackendError(f"{folder}: this package was compiled for the CPU alone; compile it again to use a GPU")
     path = Path(folder, "model.safetensors")
-    stored = TrainedFile.parse(files.read_bytes(path), str(path))
-    model = CompiledModel(program, stored.constants, backend, dtype or stored.dtype, threads, inference)
-    model._restore(stored)
-    return model
+    return _from_program(program, files.read_bytes(path), str(path), backend, dtype, threads, inference)
+
+
+def _from_program(
+    program: Program, content: bytes, name: str, backend: str, dtype: Any, threads: int | None, inference: Any
+) -> CompiledModel:
+    """`content` is that of the program's trained file, which messages call `name`."""
+    stored = TrainedFile.parse(content, name)
+    engine = Engine(program, stored.source, stored.constants, backend, dtype or stored.dtype, threads, inference)
+    engine.restore(stored)
+    return CompiledModel(engine)

@@ -155,7 +155,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         elif met:
             self._stand_ins = classes.stand_ins(met, self._declared_labels())
         dataset, self.history_ = self._read(x, y, weights), []
-        if len(model.params) or model._program.schema.is_open:  # the constants of any other can still be searched
+        if len(model.params) or model.engine.program.schema.is_open:  # the constants of any other can still be searched
             valid = self.valid if x_val is None else self._read(tables.checked(self, x_val, inputs, False), y_val)
             options = {name: getattr(self, name) for name in _TRAINING}
             self.history_ = model.fit(dataset, valid, **options, progress=False)
@@ -175,7 +175,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """An array if the one output has a fixed shape, or else a list; for several outputs, a list of dicts."""
         answers, output = self._answers(self._read(self._checked(X))), self._output()
         if output is None:
-            names = [field.name for field in self.model_._program.schema.with_role("output")]
+            names = [field.name for field in self.model_.engine.program.schema.with_role("output")]
             return [{name: answer[name] for name in names} for answer in answers]
         values = [answer[output.name] for answer in answers]
         if output.outer:
@@ -244,12 +244,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return dict(self.consts or {})
 
     def _constants(self) -> dict[str, Any]:
-        return {**(self.model._constants if isinstance(self.model, Model) else {}), **self._own_constants()}
+        return {**(self.model.engine.constants if isinstance(self.model, Model) else {}), **self._own_constants()}
 
     def _source(self) -> Source:
         model = self.model
         if isinstance(model, Model):
-            return model._compiled.origin
+            return model.compilation.origin
         if not isinstance(model, str | os.PathLike):
             raise UsageError(
                 f"the model is an .ebm file, a bundled model's name, its text or a Model; not {model!r:.40}"
@@ -266,12 +266,17 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _compile(self, source: Source, constants: Mapping[str, Any]) -> Model:
         options: dict[str, Any] = {"backend": "auto", "dtype": "float32", "threads": None, "inference": "auto"}
         if isinstance(self.model, Model):
-            options |= {**self.model._options, "dtype": self.model._dtype, "inference": self.model.inference}
+            options |= {
+                "backend": self.model.engine.requested_backend,
+                "threads": self.model.engine.requested_threads,
+                "dtype": self.model.engine.dtype,
+                "inference": self.model.inference,
+            }
         options |= {name: own for name in options if (own := getattr(self, name)) is not None}
         model = Model(source, constants, **options)
         if isinstance(self.model, Model):
-            model.latents = self.model._chosen_latents
-        for warning in model._compiled.warnings:
+            model.latents = self.model.engine.chosen_latents
+        for warning in model.compilation.warnings:
             warn(warning)
         return model
 
@@ -282,7 +287,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _schema(self) -> Schema:
         if hasattr(self, "model_"):
-            return self.model_._program.schema
+            return self.model_.engine.program.schema
         return _schema_of(self._source(), self._constants())
 
     def _output(self) -> Field | None:
@@ -304,7 +309,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Those of the one output, if all samples have the same."""
         output = self._output()
         if output is not None and output.kind == "label":
-            return list(self.model_._vocabulary.labels(output.values))
+            return list(self.model_.engine.vocabulary.labels(output.values))
         return list(range(output.values)) if output is not None and isinstance(output.values, int) else []
 
     def _declared_labels(self) -> list[Label]:
@@ -318,7 +323,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return [class_of[label] for label in labels] if class_of else labels
 
     def _checked(self, x: Any) -> Any:
-        return tables.checked(self, x, self._fitted()._program.schema.with_role("input"), False)
+        return tables.checked(self, x, self._fitted().engine.program.schema.with_role("input"), False)
 
     def _read(self, x: Any, y: Any = None, weights: Any = None) -> Dataset:
         if self._stand_ins and y is not None:

@@ -17,11 +17,11 @@ from ebmdsl.sklearn.tables import is_by_name, is_frame
 
 
 def read(model: Model, x: Any, y: Any = None) -> Dataset:
-    schema = model._program.schema
+    schema = model.engine.program.schema
     columns, count = input_columns(schema, x)
     if y is not None:
         columns |= output_columns(schema, y, count)
-    packer = FeatureDictPacker(schema, model._dtype, Origin(), {})
+    packer = FeatureDictPacker(schema, model.engine.dtype, Origin(), {})
     if columns and all(isinstance(own, np.ndarray) and own.dtype.kind in "biuf" for own in columns.values()):
         return packer.from_arrays(columns)
     return packer.from_samples([{name: own[n] for name, own in columns.items()} for n in range(count)])

@@ -19,7 +19,10 @@ from ebmdsl.program.schema import Field
 
 def score(model: Model, dataset: Dataset, answers: Sequence[Mapping[str, Any]], surely_wrong: Array) -> float:
     """`surely_wrong` lists the samples that count as wrong whatever their answers."""
-    batch, outputs = model._prepare(dataset, uses_labels=False).batch, model._program.schema.with_role("output")
+    batch, outputs = (
+        model.engine.prepare(dataset, uses_labels=False).batch,
+        model.engine.program.schema.with_role("output"),
+    )
     if discrete := [field for field in outputs if field.kind != "real"]:
         counts = np.sum([_right_and_total(batch, field, answers) for field in discrete], 0)
         counts[0, surely_wrong] = 0

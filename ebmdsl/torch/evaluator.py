@@ -10,7 +10,8 @@ import torch
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError
-from ebmdsl.model import Model, _from_bytes
+from ebmdsl.model import Model, from_bytes
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Gradient, Parameters
 from ebmdsl.runtime.sparse import Pattern
 from ebmdsl.torch import queries
@@ -41,10 +42,10 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 class Evaluator:
     """A model without its parameters' values, which each call brings."""
 
-    def __init__(self, model: Model, patterns: Mapping[str, Pattern]) -> None:
-        self.model, self.patterns, self.schema = model, dict(patterns), model._program.schema
+    def __init__(self, engine: Engine, patterns: Mapping[str, Pattern]) -> None:
+        self.engine, self.patterns, self.schema = engine, dict(patterns), engine.program.schema
         self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
-        self._twins: dict[str, Model] = {}  # the same model in the other dtype
+        self._twins: dict[str, Engine] = {}  # the same model in the other dtype
 
     @untraced
     def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -57,9 +58,9 @@ class Evaluator:
                 return self._regularizer(call, tensors, roles)
             given = self.given(call, roles)
             like = self.result_type(roles, given)
-            model, batch = self._model_and_batch(roles, given, like["dtype"])
+            engine, batch = self._engine_and_batch(roles, given, like["dtype"])
             seed = {"seed": int(roles["seed"][""])} if "seed" in roles else {}
-            found = getattr(queries, call.method)(model, batch, **call.options, **seed)
+            found = getattr(queries, call.method)(engine, batch, **call.options, **seed)
             return [tensor_of(own, like["device"], like["dtype"] if own.dtype.kind == "f" else None) for own in found]
 
     def given(self, call: Call, roles: Roles) -> dict[str, Any]:
@@ -74,37 +75,39 @@ class Evaluator:
         tensors = {name: own for name, own in given.items() if isinstance(own, torch.Tensor)}
         reals = {name: tensor for name, tensor in tensors.items() if name in self._real_roles}
         deciding = [*params, *(own for name, own in reals.items() if self._real_roles[name] == "input")]
-        is_double = any(own.dtype == torch.float64 for own in deciding) if deciding else self.model._dtype == np.float64
+        is_double = any(own.dtype == torch.float64 for own in deciding) if deciding else self.engine.dtype == np.float64
         first = next(iter([*reals.values(), *params, *tensors.values()]), None)
         return {
             "dtype": torch.float64 if is_double else torch.float32,
             "device": torch.device("cpu") if first is None else first.device,
         }
 
-    def model_at(self, roles: Roles, dtype: torch.dtype) -> Model:
+    def engine_at(self, roles: Roles, dtype: torch.dtype) -> Engine:
         """A model in this dtype, or in float64 if it needs that. It reads the parameters' own memory where it can."""
         name = "float64" if dtype == torch.float64 else "float32"
-        if self.model._dtype != name and name not in self._twins:
-            self._twins[name] = copy_of(self.model, name)
-        base = self._twins.get(name, self.model)
-        base._plan_for_latents()  # here, where it is kept for the next call
+        if self.engine.dtype != name and name not in self._twins:
+            self._twins[name] = model_copy(self.engine, name).engine
+        base = self._twins.get(name, self.engine)
+        base.latent_plan()  # here, where it is kept for the next call
         views = object.__new__(Parameters)
-        vars(views).update(vars(base._params), _patterns=dict(self.patterns), _values={})
+        vars(views).update(vars(base.params), _patterns=dict(self.patterns), _values={})
         for name, tensor in roles["param"].items():
             if tensor.shape != (shape := self.patterns[name].stored_shape):
                 raise UsageError(f"parameter '{name}' has shape {list(shape)}, not {list(tensor.shape)}")
-            views._values[name] = array_of(tensor.to(torch_type(base._dtype)), base._kernels)
+            views._values[name] = array_of(tensor.to(torch_type(base.dtype)), base.kernels)
         for name, tensor in roles["entries"].items():
             if not np.array_equal(tensor.numpy(force=True), np.asarray(self.patterns[name].keys)):
                 raise UsageError(
                     f"the sparse parameter '{name}' has other entries than the layer; only the layer's own "
                     "load_state_dict changes them, and a traced or exported layer keeps those that it had"
                 )
-        return with_parameters(base, views)
+        return base.with_params(views)
 
-    def _model_and_batch(self, roles: Roles, given: Mapping[str, Any], dtype: torch.dtype) -> tuple[Model, PaddedBatch]:
-        model = self.model_at(roles, dtype)
-        return model, PaddedBatch(model, given, roles["mask"], roles["lengths"])
+    def _engine_and_batch(
+        self, roles: Roles, given: Mapping[str, Any], dtype: torch.dtype
+    ) -> tuple[Engine, PaddedBatch]:
+        engine = self.engine_at(roles, dtype)
+        return engine, PaddedBatch(engine, given, roles["mask"], roles["lengths"])
 
     def _loss(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
         given, options = self.given(call, roles), call.options
@@ -113,8 +116,8 @@ class Evaluator:
         identities = [id(own) for key, own in zip(call.keys, tensors, strict=True) if key != "cotangent"]
         if call.memo.get("identities") != identities:
             seed = int(roles["seed"][""]) if "seed" in roles else None
-            model, batch = self._model_and_batch(roles, given, like["dtype"])
-            losses = Losses(model, batch, options["loss"], seed, options["zero_infinity"])
+            engine, batch = self._engine_and_batch(roles, given, like["dtype"])
+            losses = Losses(engine, batch, options["loss"], seed, options["zero_infinity"])
             call.memo.update(identities=identities, tensors=tensors, losses=losses)
         losses = call.memo["losses"]
         batch, wanted = losses.batch, self._wanted_names(call)
@@ -156,10 +159,10 @@ class Evaluator:
 
     def _regularizer(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
         like = self.result_type(roles, {})
-        model = self.model_at(roles, like["dtype"])
-        point = model.params.point(model._kernels)
+        engine = self.engine_at(roles, like["dtype"])
+        point = engine.parameter_values()
         with np.errstate(all="ignore"):
-            value = model._objective(model._loss("0"))._penalty(point, gradient := Gradient(point))
+            value = engine.objective(engine.loss("0"))._penalty(point, gradient := Gradient(point))
             gradients = point.split(gradient.vector() * float(_cotangent(roles)))
         wanted = zip(self._wanted_names(call), (tensors[place] for place in call.wanted), strict=True)
         return [
@@ -172,15 +175,7 @@ def _cotangent(roles: Roles) -> Array:
     return roles["cotangent"][""].cpu().double().numpy(force=True) if "cotangent" in roles else np.ones(())
 
 
-def with_parameters(model: Model, parameters: Parameters) -> Model:
-    """A shallow copy, which shares the compiled code."""
-    copy = object.__new__(type(model))
-    vars(copy).update(vars(model), _params=parameters)
-    return copy
-
-
-def copy_of(model: Model, dtype: str) -> Model:
-    options: Mapping[str, Any] = model._options
-    return _from_bytes(
-        model._to_bytes(), model.name, options["backend"], dtype, options["threads"], None, model.inference
-    )
+def model_copy(engine: Engine, dtype: str) -> Model:
+    """A model in `dtype` that shares nothing with the engine."""
+    backend, threads = engine.requested_backend, engine.requested_threads
+    return from_bytes(engine.to_bytes(), engine.name, backend, dtype, threads, None, engine.inference)

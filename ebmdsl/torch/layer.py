@@ -13,11 +13,12 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.model import Model
 from ebmdsl.runtime.arguments import valid_beta, whole
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.sparse import Pattern
 from ebmdsl.torch import functions, operators, queries
 from ebmdsl.torch.arguments import valid_reduction
 from ebmdsl.torch.call import Call, keyed
-from ebmdsl.torch.evaluator import Evaluator, copy_of, untraced, with_parameters
+from ebmdsl.torch.evaluator import Evaluator, model_copy, untraced
 
 Tensors = dict[str, torch.Tensor]
 # The attributes that `Layer._derive` sets, which a pickle leaves out.
@@ -39,36 +40,35 @@ class Layer(nn.Module):
         super().__init__()
         if not isinstance(model, Model):
             raise UsageError(f"a Layer takes a model from ebmdsl.compile or ebmdsl.load; not {model!r:.60}")
-        model._vocabulary.require_learned()
-        self.loss = model._trained_loss if loss is None and model._program.loss is None else loss
+        engine = model.engine
+        engine.vocabulary.require_learned()
+        self.loss = engine.trained_loss if loss is None and engine.program.loss is None else loss
         self.reduction, self.zero_infinity = valid_reduction(reduction), zero_infinity
         if self.loss is not None:
-            model._loss(self.loss)  # so that a fault in it shows here
-        self._model = with_parameters(
-            model, model.params.with_vocabulary(model._vocabulary)
-        )  # `fit` may change `model`
+            engine.loss(self.loss)  # so that a fault in it shows here
+        self._engine = engine.with_params(engine.params.with_vocabulary(engine.vocabulary))  # `fit` may change `model`
         self._patterns: dict[str, Pattern] = {}
         self._paths: dict[str, tuple[str, ...]] = {}  # the attributes that lead to each parameter
         self._entries: dict[str, str] = {}  # the buffer that lists each sparse parameter's entries
-        for name in model.params:
-            self._adopt(name, *model.params.stored(name))
+        for name in engine.params:
+            self._adopt(name, *engine.params.stored(name))
         self._derive()
 
     def _derive(self) -> None:
         """Works out beforehand what calls need of the model, since `torch.compile` cannot trace its code."""
-        self._follow_loss(self._model)
-        self._evaluator = Evaluator(self._model, self._patterns)
+        self._follow_loss(self._engine)
+        self._evaluator = Evaluator(self._engine, self._patterns)
         takes_lists = any(field.kind in ("text", "features") for field in self._evaluator.schema.with_role("input"))
         self._description = "" if takes_lists else operators.describe(self._evaluator)
-        self._answer_names = queries.result_names(self._model, "decode")
-        self._marginal_names = queries.result_names(self._model, "marginals")
-        has_loss = self.loss is not None or self._model._program.loss is not None
-        self._losses_without_draws = [self.loss] if has_loss and not self._model._loss(self.loss).is_random else []
+        self._answer_names = queries.result_names(self._engine, "decode")
+        self._marginal_names = queries.result_names(self._engine, "marginals")
+        has_loss = self.loss is not None or self._engine.program.loss is not None
+        self._losses_without_draws = [self.loss] if has_loss and not self._engine.loss(self.loss).is_random else []
 
-    def _follow_loss(self, model: Model) -> None:
+    def _follow_loss(self, engine: Engine) -> None:
         """Marks the model as trained with the layer's loss, which decides how predictions treat latents."""
         if self.loss is not None:
-            model._trained_loss, model._latent_plan = self.loss, None
+            engine.trained_loss, engine.cached_latent_plan = self.loss, None
 
     def _adopt(self, name: str, pattern: Pattern, values: Array) -> None:
         def free(module: nn.Module, word: str) -> str:
@@ -116,7 +116,7 @@ class Layer(nn.Module):
             "zero_infinity": bool(self.zero_infinity),
         }
         draws = loss not in self._losses_without_draws and (
-            torch.compiler.is_dynamo_compiling() or self._model._loss(loss).is_random
+            torch.compiler.is_dynamo_compiling() or self._engine.loss(loss).is_random
         )
         return self._call("loss", keyed(values, named, mask, lengths) | (_seed() if draws else {}), options)[0]
 
@@ -203,9 +203,9 @@ class Layer(nn.Module):
     def to_model(self) -> Model:
         """A new model with the present parameters, to query, save or compile without PyTorch."""
         roles = {"param": self.params, "entries": {}}
-        model = self._evaluator.model_at(roles, self._evaluator.result_type(roles, {})["dtype"])
-        self._follow_loss(model)
-        return copy_of(model, model._dtype.name)
+        engine = self._evaluator.engine_at(roles, self._evaluator.result_type(roles, {})["dtype"])
+        self._follow_loss(engine)
+        return model_copy(engine, engine.dtype.name)
 
     def _call(self, method: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> list[torch.Tensor]:
         """Through an operator while PyTorch records a graph, and otherwise directly, which is quicker."""
@@ -232,16 +232,18 @@ class Layer(nn.Module):
         return functions.apply(call, list(tensors.values()))
 
     def extra_repr(self) -> str:
-        declared = self._model._program.loss
+        declared = self._engine.program.loss
         loss = declared.text if self.loss is None and declared else self.loss
-        return f"{self._model.name}, loss={loss!r}, reduction={self.reduction!r}"
+        return f"{self._engine.name}, loss={loss!r}, reduction={self.reduction!r}"
 
     def __getstate__(self) -> dict[str, Any]:
         patterns = {name: Pattern(own.shape, own.keys) for name, own in self._patterns.items()}  # without their caches
         state = {**super().__getstate__(), "_patterns": patterns}  # type: ignore[no-untyped-call]
+        state["_model"] = model_copy(state.pop("_engine"), self._engine.dtype.name)
         return {name: value for name, value in state.items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_engine"] = state.pop("_model").engine
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._derive()
 

@@ -11,9 +11,9 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, ImpossibleError, NumericError
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem, RandomState
-from ebmdsl.model import Model
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import reports_full_memory, retry_on_oom
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Evaluation, Objective
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch.arrays import current_gpu
@@ -24,25 +24,25 @@ class Losses:
     """A batch, prepared for any number of passes. With a `seed`, all of them make the same draws."""
 
     def __init__(
-        self, model: Model, batch: PaddedBatch, loss: str | None, seed: int | None, zero_infinity: bool
+        self, engine: Engine, batch: PaddedBatch, loss: str | None, seed: int | None, zero_infinity: bool
     ) -> None:
         if not batch.count:
             raise DataError("the batch has no samples, so there is no loss")
-        self.model, self.batch, self.gpu = model, batch, current_gpu(model._kernels)
+        self.engine, self.batch, self.gpu = engine, batch, current_gpu(engine.kernels)
         self._loss, self._seed, self._zero_infinity = loss, seed, zero_infinity
         self._objectives: dict[tuple[str, ...], Objective] = {}
-        self._point = model.params.point(model._kernels)
+        self._point = engine.parameter_values()
         self._use(batch.dataset)
 
     def _use(self, dataset: Dataset) -> None:
         self.samples = dataset.numbers  # those that count; the others are impossible
-        self._blocks = self.model._prepare(dataset, uses_labels=True).blocks
+        self._blocks = self.engine.prepare(dataset, uses_labels=True).blocks
         self._seeded: set[Block] = set()
 
     def objective(self, inputs: tuple[str, ...]) -> Objective:
         """The loss, compiled to give gradients for these real inputs too."""
         if inputs not in self._objectives:
-            self._objectives[inputs] = self.model._objective(self.model._loss(self._loss, inputs))
+            self._objectives[inputs] = self.engine.objective(self.engine.loss(self._loss, inputs))
         return self._objectives[inputs]
 
     def evaluate(
@@ -73,7 +73,7 @@ class Losses:
             outcome = problem.solver.reduce(over, math.inf)
             return (outcome.values < math.inf).tolist(), [outcome]
 
-        return np.flatnonzero(self.model._each_sample(self.batch.dataset, clamp, work, "which samples are possible is"))
+        return np.flatnonzero(self.engine.run_query(self.batch.dataset, clamp, work, "which samples are possible is"))
 
     @reports_full_memory
     def _pass(

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ebmdsl.inference.options import Inference
-from ebmdsl.model import _from_bytes
+from ebmdsl.model import from_bytes
 from ebmdsl.torch import functions, queries
 from ebmdsl.torch.arrays import torch_type
 from ebmdsl.torch.call import DIFFERENTIABLE, Call
@@ -44,19 +44,19 @@ def is_tracing() -> bool:
 def describe(evaluator: Evaluator) -> str:
     """The model as an operator's first argument: its options, and its trained file with all parameters at 0."""
     zeros = {name: torch.zeros(own.stored_shape, device="cpu") for name, own in evaluator.patterns.items()}
-    model = evaluator.model_at({"param": zeros, "entries": {}}, torch_type(evaluator.model._dtype))
-    model._training = {}
-    file = base64.b64encode(zlib.compress(model._to_bytes())).decode()
-    options = {name: model._options[name] for name in ("backend", "threads")}
-    return json.dumps({**options, "inference": dataclasses.asdict(model.inference), "file": file}, default=int)
+    engine = evaluator.engine_at({"param": zeros, "entries": {}}, torch_type(evaluator.engine.dtype))
+    engine.training = {}
+    file = base64.b64encode(zlib.compress(engine.to_bytes())).decode()
+    options = {"backend": engine.requested_backend, "threads": engine.requested_threads}
+    return json.dumps({**options, "inference": dataclasses.asdict(engine.inference), "file": file}, default=int)
 
 
 @functools.lru_cache(maxsize=64)
 def _evaluator(description: str) -> Evaluator:
     parts = json.loads(description)
     content, inference = zlib.decompress(base64.b64decode(parts["file"])), Inference(**parts["inference"])
-    model = _from_bytes(content, "<traced layer>", parts["backend"], None, parts["threads"], None, inference)
-    return Evaluator(model, {name: model.params.pattern(name) for name in model.params})
+    engine = from_bytes(content, "<traced layer>", parts["backend"], None, parts["threads"], None, inference).engine
+    return Evaluator(engine, {name: engine.params.pattern(name) for name in engine.params})
 
 
 def call_operator(
@@ -111,10 +111,10 @@ def _empty_results(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Ten
     if call.method in DIFFERENTIABLE and not call.is_per_sample:
         return [torch.empty((), **like), *gradients]
     unknown = torch.library.get_ctx().new_dynamic_size
-    padded = PaddedShapes(evaluator.model, given, roles["mask"], roles["lengths"])
+    padded = PaddedShapes(evaluator.engine, given, roles["mask"], roles["lengths"])
     if call.is_per_sample:
         return [torch.empty(padded.count, **like), *gradients]
-    shapes = queries.result_shapes(evaluator.model, padded, call.method, call.options.get("count"), unknown)
+    shapes = queries.result_shapes(evaluator.engine, padded, call.method, call.options.get("count"), unknown)
     return [torch.empty(shape, **like if is_real else like | {"dtype": torch.int64}) for shape, is_real in shapes]
 
 

@@ -12,8 +12,8 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
-from ebmdsl.model import Model
 from ebmdsl.program.schema import Field, Label, Schema
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.arrays import array_of, torch_type
 
 IGNORED = -100  # PyTorch's mark for a label that is not given
@@ -27,9 +27,9 @@ class PaddedShapes:
     """
 
     def __init__(
-        self, model: Model, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
+        self, engine: Engine, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
     ) -> None:
-        self._model, self._schema = model, model._program.schema
+        self._engine, self._schema = engine, engine.program.schema
         self._masks, self._stated = self._by_size("mask", masks), self._by_size("lengths", lengths)
         self.count = _sample_count({**given, **{f"the mask of {s}": m for s, m in self._masks.items()}}, self._stated)
         self._tensors = {self._schema.field(name): own for name, own in given.items() if isinstance(own, torch.Tensor)}
@@ -39,7 +39,7 @@ class PaddedShapes:
     def labels(self, field: Field) -> Sequence[Label]:
         """Empty where the values are whole numbers with no bound, or with one for each sample."""
         if field.kind == "label":
-            return self._model._vocabulary.labels(field.values)
+            return self._engine.vocabulary.labels(field.values)
         return range(field.values if isinstance(field.values, int) else 0)
 
     def _by_size(self, what: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class PaddedShapes:
             declared = [name for name, size in sizes.items() if name == size]
             if len(declared) != 1:
                 example = f"say which it is for, as in {what}={{{declared[0]!r}: ...}}" if declared else "leave it out"
-                raise UsageError(f"{what}: the model {self._model.name} has {len(declared) or 'no'} sizes; {example}")
+                raise UsageError(f"{what}: the model {self._engine.name} has {len(declared) or 'no'} sizes; {example}")
             given = {declared[0]: given[""]}
         for name in given:
             if name not in sizes:
@@ -85,9 +85,9 @@ class PaddedBatch(PaddedShapes):
     """The arguments as a `dataset`."""
 
     def __init__(
-        self, model: Model, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
+        self, engine: Engine, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
     ) -> None:
-        super().__init__(model, given, masks, lengths)
+        super().__init__(engine, given, masks, lengths)
         self._kept: dict[str, Array] = {}  # [sample, step], for the sizes that have a mask or lengths
         self._read_masks()
         self._lengths = {size: np.full(self.count, length) for size, length in self.sizes.items()}
@@ -95,13 +95,13 @@ class PaddedBatch(PaddedShapes):
         self.has_infinities = False
 
         fields, tensors = {self._schema.field(name): value for name, value in given.items()}, self._tensors
-        packer = model._packer(None, None)
+        packer = engine.packer()
         joined = {f.name: packer.join_samples(f, value) for f, value in fields.items() if f not in tensors}
         ready: dict[str, Array] = {}
         for field, tensor in tensors.items():
             rows = self._rows(field, tensor)
             if field.kind == "real":
-                joined[field.name] = self._joined(field, array_of(rows.to(torch_type(model._dtype)), model._kernels))
+                joined[field.name] = self._joined(field, array_of(rows.to(torch_type(engine.dtype)), engine.kernels))
             elif field.role == "output" and self.labels(field) and not field.is_sequence:
                 ready[field.name] = self._places(field, rows)  # already as the packer would make them
             else:

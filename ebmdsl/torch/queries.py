@@ -13,8 +13,8 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.answers import require_answers_fit
 from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.inference.problem import Problem
-from ebmdsl.model import Model
 from ebmdsl.program.schema import Field
+from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.padding import IGNORED, PaddedBatch, PaddedShapes
 
 # One block's outcomes, and the places of each discrete variable in their labels.
@@ -23,50 +23,50 @@ _Answers = tuple[list[Outcome], dict[str, Array]]
 _Chances = tuple[dict[str, Array], dict[str, Array]]
 
 
-def result_names(model: Model, method: str) -> list[str]:
+def result_names(engine: Engine, method: str) -> list[str]:
     """The variables, the sequences and the lattice. After them, `nbest` and `sample` give the energies."""
-    lattice = model._program.lattice
-    sequences = [] if method == "marginals" else _sequences(model)
-    return [*(field.name for field in _variables(model)), *sequences, *([lattice.name] if lattice else [])]
+    lattice = engine.program.lattice
+    sequences = [] if method == "marginals" else _sequences(engine)
+    return [*(field.name for field in _variables(engine)), *sequences, *([lattice.name] if lattice else [])]
 
 
 def result_shapes(
-    model: Model, padded: PaddedShapes, method: str, count: int | None, unknown: Callable[[], Any]
+    engine: Engine, padded: PaddedShapes, method: str, count: int | None, unknown: Callable[[], Any]
 ) -> list[tuple[tuple[int, ...], bool]]:
     """Each result's shape, and whether it is real. `unknown` stands for a length that depends on the values."""
     length = functools.cache(lambda extent: padded.sizes[extent] if extent in padded.sizes else unknown())
-    first, lattice = (padded.count, *([count] if count else [])), model._program.lattice
+    first, lattice = (padded.count, *([count] if count else [])), engine.program.lattice
     shapes = []
-    for field in _variables(model):
+    for field in _variables(engine):
         shape = (*first, *(length(extent) if isinstance(extent, str) else extent for extent in field.shape))
         if method == "marginals":
             shape += (2 if field.kind == "real" else len(padded.labels(field)) or length(field.values),)
         shapes.append((shape, method == "marginals" or field.kind == "real"))
     if method == "marginals":
         return shapes + ([((*first, *(unknown() for _ in lattice.axes)), True)] if lattice else [])
-    shapes += [((*first, unknown()), False) for _ in _sequences(model)]
+    shapes += [((*first, unknown()), False) for _ in _sequences(engine)]
     shapes += [((*first, unknown(), len(lattice.axes)), False)] if lattice else []
     return shapes + ([(first, True)] if count else [])
 
 
-def decode(model: Model, batch: PaddedBatch, clamp: bool, latents: str | None, beta: float | None) -> list[Array]:
-    latent_beta = model._latent_beta(latents, beta)
+def decode(engine: Engine, batch: PaddedBatch, clamp: bool, latents: str | None, beta: float | None) -> list[Array]:
+    latent_beta = engine.latent_beta(latents, beta)
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
         return [problem.predict(over, latent_beta)]
 
-    return [own[:, 0] for own in _answers(model, batch, clamp, 1, find, latent_beta, "the best answers are")[:-1]]
+    return [own[:, 0] for own in _answers(engine, batch, clamp, 1, find, latent_beta, "the best answers are")[:-1]]
 
 
-def nbest(model: Model, batch: PaddedBatch, clamp: bool, count: int, latents: str | None) -> list[Array]:
-    latent_beta = model._latent_beta(latents)
+def nbest(engine: Engine, batch: PaddedBatch, clamp: bool, count: int, latents: str | None) -> list[Array]:
+    latent_beta = engine.latent_beta(latents)
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
         ranks = problem.best(over, count, latent_beta)
         problem.require_possible(ranks[0], over)
         return ranks
 
-    results = _answers(model, batch, clamp, count, find, latent_beta, "the best answers are")
+    results = _answers(engine, batch, clamp, count, find, latent_beta, "the best answers are")
     samples, order = np.arange(batch.count)[:, None], np.argsort(results[-1], axis=1, kind="stable")
     *answers, energies = (own[samples, order] for own in results)
     for own in answers:
@@ -74,7 +74,7 @@ def nbest(model: Model, batch: PaddedBatch, clamp: bool, count: int, latents: st
     return [*answers, energies]
 
 
-def sample(model: Model, batch: PaddedBatch, clamp: bool, count: int, beta: float, seed: int) -> list[Array]:
+def sample(engine: Engine, batch: PaddedBatch, clamp: bool, count: int, beta: float, seed: int) -> list[Array]:
     def find(problem: Problem, over: Over) -> list[Outcome]:
         require_answers_fit(problem.layout, count)
         streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
@@ -82,11 +82,11 @@ def sample(model: Model, batch: PaddedBatch, clamp: bool, count: int, beta: floa
         problem.require_possible(draws[0], over)
         return draws
 
-    return _answers(model, batch, clamp, count, find, beta, "the draws are")
+    return _answers(engine, batch, clamp, count, find, beta, "the draws are")
 
 
 def _answers(
-    model: Model,
+    engine: Engine,
     batch: PaddedBatch,
     clamp: bool,
     count: int,
@@ -112,48 +112,48 @@ def _answers(
     def values_of(field: Field, outcome: Outcome, positions: dict[str, Array]) -> Array:
         return outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(positions[field.name])
 
-    blocks, results = model._each_sample(batch.dataset, clamp, work, subject, beta=beta), []
-    for field in _variables(model):
+    blocks, results = engine.run_query(batch.dataset, clamp, work, subject, beta=beta), []
+    for field in _variables(engine):
         filler, dtype = (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
         rows = joined(functools.partial(values_of, field), filler, dtype)
         results.append(np.moveaxis(batch.pad(field, rows, filler), -1, 1))
-    for name in _sequences(model):
+    for name in _sequences(engine):
         results.append(_padded_lists([[own.lists[name] for own in found] for found, _ in blocks], count, 1)[..., 0])
-    if lattice := model._program.lattice:
+    if lattice := engine.program.lattice:
         paths = [[own.lists[lattice.name] for own in found] for found, _ in blocks]
         results.append(_padded_lists(paths, count, len(lattice.axes)))
     return [*results, joined(lambda outcome, _: outcome.values, math.inf, np.float64)]
 
 
-def marginals(model: Model, batch: PaddedBatch, clamp: bool, beta: float) -> list[Array]:
+def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> list[Array]:
     def work(problem: Problem, over: Over) -> tuple[list[_Chances], list[Outcome]]:
         outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
         rows = {name: to_host(own) for name, own in problem.solver.marginals(outcome).items()}
         return [(rows, problem.further_shapes)], [outcome]
 
-    parts, padded = model._each_sample(batch.dataset, clamp, work, "the marginals are", beta=beta), {}
-    for field in _variables(model):
+    parts, padded = engine.run_query(batch.dataset, clamp, work, "the marginals are", beta=beta), {}
+    for field in _variables(engine):
         width, start = batch.value_count(field), 0
-        rows = np.zeros((int(batch.dataset.counts(field.shape).sum()), width), model._dtype)
+        rows = np.zeros((int(batch.dataset.counts(field.shape).sum()), width), engine.dtype)
         for own in (found[field.name][:, :width] for found, _ in parts):  # blocks differ in width
             rows[start : start + len(own), : own.shape[1]] = own
             start += len(own)
         padded[field.name] = batch.pad(field, rows, 0)
-    if lattice := model._program.lattice:
+    if lattice := engine.program.lattice:
         shapes = np.concatenate([np.zeros((0, len(lattice.axes)), int), *(own[lattice.name] for _, own in parts)])
         chances = np.concatenate([np.zeros(0), *(own[lattice.name] for own, _ in parts)])
-        padded[lattice.name] = np.zeros((batch.count, *shapes.max(0, initial=0)), model._dtype)
+        padded[lattice.name] = np.zeros((batch.count, *shapes.max(0, initial=0)), engine.dtype)
         for own, shape, start in zip(padded[lattice.name], shapes, ops.firsts(shapes.prod(1)), strict=True):
             own[tuple(map(slice, shape))] = chances[start : start + shape.prod()].reshape(shape)
     return list(padded.values())
 
 
-def _variables(model: Model) -> list[Field]:
-    return [field for field in model._program.schema.with_role("output", "latent") if not field.is_sequence]
+def _variables(engine: Engine) -> list[Field]:
+    return [field for field in engine.program.schema.with_role("output", "latent") if not field.is_sequence]
 
 
-def _sequences(model: Model) -> list[str]:
-    return [field.name for field in model._program.schema.fields if field.is_sequence]
+def _sequences(engine: Engine) -> list[str]:
+    return [field.name for field in engine.program.schema.fields if field.is_sequence]
 
 
 def _padded_lists(blocks: Sequence[Sequence[Listed]], count: int, parts: int) -> Array:

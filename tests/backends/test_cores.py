@@ -35,5 +35,5 @@ def test_the_default_is_the_least_of_the_cores_and_the_quotas(memberships, files
     monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     source = "output y : 2\nfactor f: y"
-    assert ebmdsl.compile(source=source)._threads == expected
-    assert ebmdsl.compile(source=source, threads=7)._threads == 7
+    assert ebmdsl.compile(source=source).engine.threads == expected
+    assert ebmdsl.compile(source=source, threads=7).engine.threads == 7

@@ -32,7 +32,7 @@ CONSTANTS = st.sampled_from([37.0, 900.0, -4096.0, 1e6, 1.7e9, -1e10])
 
 
 def answers(model, e):
-    sample = {"e": e, "y": [1] * len(e) if "y[T]" in model._compiled.origin.text else 1, "r": 0.5}
+    sample = {"e": e, "y": [1] * len(e) if "y[T]" in model.compilation.origin.text else 1, "r": 0.5}
     (best,), (marginals,) = model.predict([sample], latents="min"), model.marginals([sample])
     loss, gradient = model.loss_and_grad([sample], "nll()")
     return best, marginals["y"], loss, float(gradient["w"])

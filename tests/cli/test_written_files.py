@@ -130,7 +130,7 @@ def test_a_changed_bit_is_found_or_changes_nothing(folder, tmp_path, random):
     content[random.randrange(len(content))] ^= 1 << random.randrange(8)
     (tmp_path / "m").write_bytes(content)
     try:
-        assert ebmdsl.load(tmp_path / "m", "numpy")._to_bytes() == sound
+        assert ebmdsl.load(tmp_path / "m", "numpy").engine.to_bytes() == sound
     except ebmdsl.FileError as error:
         assert isinstance(error, ebmdsl.DamagedFileError | ebmdsl.NewerFileError)
 

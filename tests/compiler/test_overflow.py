@@ -56,4 +56,4 @@ def test_constants_do_not_wrap():
 
 def test_arithmetic_on_indices_needs_no_check():
     source = "size H, W\noutput y[H, W] : 9\nfactor f for i in H, j in W: (i * W + j) % 7 * y[i, j] ** 2"
-    assert "2^63" not in ebmdsl.compile(source=source)._compiled.source
+    assert "2^63" not in ebmdsl.compile(source=source).compilation.source

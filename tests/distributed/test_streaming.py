@@ -235,7 +235,9 @@ def test_commands_take_several_files(folder, tmp_path):
     model = compiled()
     model.fit(SAMPLES, SAMPLES[:12], epochs=3)
     (tmp_path / "all.txt").write_text(as_columns(SAMPLES))
-    line = f"train {model._compiled.origin.name} --data train --keep 0 --valid train/*8.txt --epochs 3 --dtype float64"
+    line = (
+        f"train {model.compilation.origin.name} --data train --keep 0 --valid train/*8.txt --epochs 3 --dtype float64"
+    )
     run_ebmdsl(f"{line} -o m.safetensors", tmp_path)
     assert_trained_alike(ebmdsl.load(tmp_path / "m.safetensors"), model)
     several = "--data train/part-8.txt train/part-9.txt --data train/part-1*.txt"

@@ -41,7 +41,7 @@ def chain():
 
 
 def draw(model, view=None, **options):
-    return scene_of(model._compiled.graph, Request(view, **options), model)
+    return scene_of(model.compilation.graph, Request(view, **options), model)
 
 
 def nodes(scene, *kinds):
@@ -93,7 +93,7 @@ def test_nothing_overlaps_in_a_bundled_model(path):
     for plate, node in itertools.product(nodes(scene, "plate"), nodes(scene, "input", "output", "latent", "factor")):
         corners = node.at + np.array([node.extent, -node.extent]) / 2
         assert plate.holds(corners).all() or not plate.holds(corners).any()
-    if not model._compiled.graph.lattice:
+    if not model.compilation.graph.lattice:
         assert overlaps(draw(model, "unrolled")) == []
 
 

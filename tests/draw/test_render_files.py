@@ -102,11 +102,11 @@ def test_without_graphviz_the_source_is_written(model, tmp_path, monkeypatch):
     with pytest.warns(ebmdsl.EbmWarning, match=r"install Graphviz, or ebmdsl's extra \[draw\]"):
         assert model.render(tmp_path / "m.svg") == tmp_path / "m.dot"
     assert [path.read_text()[:5] for path in tmp_path.iterdir()] == ["graph"]
-    assert model.render(tmp_path / "m.tex") == tmp_path / "m.tex" and plates_as_svg(model._compiled.graph) is None
+    assert model.render(tmp_path / "m.tex") == tmp_path / "m.tex" and plates_as_svg(model.compilation.graph) is None
 
 
 def test_a_notebook_gets_the_svg_element(model):
-    svg = plates_as_svg(model._compiled.graph)
+    svg = plates_as_svg(model.compilation.graph)
     assert svg.startswith("<svg") and {"emit", "link"} < texts_of(svg)
 
 

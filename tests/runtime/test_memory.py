@@ -102,7 +102,7 @@ def test_slices_give_the_whole_reduction_and_its_gradients(entry, any_backend, m
     U = np.array(model.params["U"].tolist())
     names = {"U": U, "w": 0.5, "a": 1, "b": 4, "dot": np.dot, "tanh": np.tanh}
     names |= {"sqnorm": lambda v: v @ v, "logsumexp": np.logaddexp.reduce}
-    assert "in_pieces" in model._compiled.source
+    assert "in_pieces" in model.compilation.source
     assert model.energy([{"u": 1, "y": 4}])[0] == pytest.approx(eval(entry, names))
     if any_backend == "c":
         assert_gradients(model, [{"u": 1, "y": 4}, {"u": 3, "y": 0}])

@@ -197,7 +197,7 @@ class Case:
             assert slopes.min() - slack <= slope <= slopes.max() + slack, f"{name}: {slope} against {slopes}"
 
     def _check_summed_latents(self, model, data, close):
-        beta = model._latent_beta("sum")
+        beta = model.engine.latent_beta("sum")
         for (judge, energies), ranked in zip(self.listed, model.nbest(data, 3, latents="sum"), strict=True):
             by_outputs = {}
             for row, value in zip(judge.rows, energies, strict=True):

@@ -61,7 +61,7 @@ def unbounded_and_heavy(built):
 def check_each_once(models, dtype, architecture, is_optimised=True):
     names = {}
     for path in models:
-        sources = ebmdsl.compile(path, backend="cuda", dtype=dtype)._kernel_sources()
+        sources = ebmdsl.compile(path, backend="cuda", dtype=dtype).engine.kernel_sources()
         assert sources and all(name.endswith(".cu") for name in sources)
         names |= {source: name for name, source in sources.items()}
     for source, name in names.items():

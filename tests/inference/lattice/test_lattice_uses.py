@@ -62,7 +62,7 @@ def test_ctc_is_graves_loss():
     behind, here, ahead = (np.mean(list(map(ctc_loss, logits + step * direction, text))) for step in (-1e-5, 0, 1e-5))
     assert value == pytest.approx(here, abs=1e-4)
     assert gradient["logits"].reshape(-1) @ direction.reshape(-1) == pytest.approx((ahead - behind) / 2e-5, abs=1e-4)
-    assert "All samples share the list" in model.plan and "layers.normalised" in model._compiled.source
+    assert "All samples share the list" in model.plan and "layers.normalised" in model.compilation.source
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ lattice path for t in T, k in 3, s in 3 from (0, :, :) to (T-1, :, :):
     )
     data = {"z": np.random.default_rng(0).normal(size=(2, 4, 3, 3))}
     found, expected = (own.loss_and_grad(data, "free_energy_loss()", inputs="z") for own in (model, plain))
-    assert ("normalised" in model._compiled.source) == is_fused and "normalised" not in plain._compiled.source
+    assert ("normalised" in model.compilation.source) == is_fused and "normalised" not in plain.compilation.source
     assert found[0] == pytest.approx(expected[0])
     for name in "zw":
         np.testing.assert_allclose(found[1][name], expected[1][name], atol=1e-9)
@@ -106,7 +106,7 @@ def test_warp_is_dynamic_time_warping():
         for t, s in np.ndindex(len(pair["a"]), len(pair["b"])):
             table[t + 1, s + 1] += min(table[t, s], table[t, s + 1], table[t + 1, s])
         assert energy == pytest.approx(table[-1, -1])
-    assert "pairwise.distances" in model._compiled.source
+    assert "pairwise.distances" in model.compilation.source
     for empty in ({"a": [], "b": pairs[0]["b"]}, {"a": pairs[0]["a"], "b": []}):
         with pytest.raises(ebmdsl.ImpossibleError, match=r"sample 1: .*has no path from a start to an end"):
             model.predict([pairs[0], empty])
@@ -118,7 +118,7 @@ def test_gradients_of_distances_between_two_inputs():
     plain = ebmdsl.compile(source=source.replace("sqnorm(", "sqnorm(0 * a[t] * b[s] + "), dtype="float64")
     pairs = [{"a": random.normal(size=(t, 13)), "b": random.normal(size=(s, 13))} for t, s in ((4, 3), (2, 5))]
     found, expected = (m.loss_and_grad(pairs, "free_energy_loss(0.1)", inputs=["a", "b"])[1] for m in (model, plain))
-    assert "pairwise.distances" in model._compiled.source and "pairwise.distances" not in plain._compiled.source
+    assert "pairwise.distances" in model.compilation.source and "pairwise.distances" not in plain.compilation.source
     for name in "abw":
         np.testing.assert_allclose(found[name], expected[name])
 

@@ -133,7 +133,7 @@ def _data(name, *cases):
         model, path = _model(model_name), _saved(folder / name, content[1:])
         whole = model.read(path, **options)
         assert sum(len(piece.pack()) for piece in pieces_of(model, path, Reading(**options), size=20)) == len(whole)
-        if model._program.schema.is_open:
+        if model.engine.program.schema.is_open:
             if model_name == "features":
                 ebmdsl.compile(source=SOURCES[model_name], backend="numpy").fit(whole, epochs=0)
         elif _is_small(whole):
@@ -171,7 +171,7 @@ def _member(content, folder):
 
 
 def _image(content, folder):
-    for field in _model("pixels")._program.schema.fields:
+    for field in _model("pixels").engine.program.schema.fields:
         image.read(_saved(folder / "i.png", content), field, range(4) if field.role == "output" else None)
 
 
@@ -188,18 +188,18 @@ def _images():
 
 
 def _try_out(model):
-    schema = model._program.schema
-    sample = synthetic_sample(schema, 3, model._vocabulary) if not schema.is_open else None
+    schema = model.engine.program.schema
+    sample = synthetic_sample(schema, 3, model.engine.vocabulary) if not schema.is_open else None
     if sample is not None:
         model.predict([sample])
-        if model._program.loss:
+        if model.engine.program.loss:
             with contextlib.suppress(ebmdsl.ImpossibleError):  # made-up labels may be forbidden
                 model.loss_and_grad([sample])
 
 
 def _source(content, folder):
     model = ebmdsl.compile(_saved(folder / "m.ebm", content), backend="numpy", threads=1)
-    schema = model._program.schema
+    schema = model.engine.program.schema
     extents = [extent for own in (*schema.fields, *schema.parameters) for extent in own.shape]
     extents += [field.values for field in schema.fields] + [len(domain.values or ()) for domain in schema.domains]
     if all(extent < 40 for extent in extents if isinstance(extent, int)) and not schema.continuous:

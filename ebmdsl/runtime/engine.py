@@ -1,0 +1,347 @@
+"""The engine inside a model: all of its state, and the steps that queries and training share."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ebmdsl.backends.build import array_sources, choose_kernels
+from ebmdsl.backends.interface import Array, Kernels, Over
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import Dataset, Origin
+from ebmdsl.data.encoding import encode, names_on
+from ebmdsl.data.missing import stated_marks
+from ebmdsl.data.packing import Packer, declarations
+from ebmdsl.data.text import TextPool
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.errors import DataError, Source, UsageError, fault, unknown_choice, warn
+from ebmdsl.inference.latents import LatentPlan, valid_way
+from ebmdsl.inference.options import EXACT_FIRST, Inference
+from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.problem import Problem
+from ebmdsl.program.program import Loss, Program
+from ebmdsl.program.schema import Label
+from ebmdsl.runtime import trained_file
+from ebmdsl.runtime.arguments import real_type, thread_count, valid_beta
+from ebmdsl.runtime.block import Block, split_into_blocks
+from ebmdsl.runtime.device_memory import each_block, reports_full_memory
+from ebmdsl.runtime.parameters import Parameters, ParameterValues
+from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Prepared
+from ebmdsl.runtime.trained_file import TrainedFile
+
+if TYPE_CHECKING:
+    from ebmdsl.runtime.objective import Objective
+
+Result = TypeVar("Result")
+# Solves one block. Returns a result for each sample, and the outcomes to warn of if they are approximate.
+BlockQuery = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class CompilerHooks:
+    """What an engine asks of the compiler, which the runtime may not import. A compiled package has none."""
+
+    compile_loss: Callable[[str | None, tuple[str, ...]], Loss]  # from its text, and the inputs to differentiate
+    plan_latents: Callable[[Engine], LatentPlan]
+
+
+class Engine:
+    """A compiled program with its parameters, vocabulary and back end.
+
+    `Model` is the user's view of an engine. Training, the commands and the bridges to other libraries work on the
+    engine itself, whose members are public within ebmdsl but may change between releases.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        source: Source,
+        constants: Mapping[str, Array],
+        backend: str,
+        dtype: Any,
+        threads: int | None,
+        inference: Any,
+        compiler: CompilerHooks | None = None,
+    ) -> None:
+        dtype = real_type(dtype)
+        self.program, self.source = program, source
+        self.constants = constants  # those given from outside the source
+        self.requested_backend, self.requested_threads = backend, threads  # as the user gave them, such as "auto"
+        self.inference = Inference.of(inference)
+        if program.lattice and self.inference.method not in ("auto", "exact"):
+            raise UsageError(f"'{self.inference.method}' does not serve a lattice; its one approximation is a beam")
+        if self.inference.beam and not program.lattice:
+            raise UsageError("a beam is an approximation for lattices")
+        if self.inference.beam and self.inference.method == "exact":
+            raise UsageError("a beam is an approximation for lattices, so it is not exact")
+        self.threads = thread_count(threads)
+        self.vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
+        self.params = Parameters(self.vocabulary, dtype)
+        self.trained_loss: str | None = None  # the loss last trained with, if not the source's
+        self.training: dict[str, Any] = {}  # the "options" and "history" of the last run
+        self.chosen_latents: str | None = None  # "min" or "sum", if the user set `Model.latents`
+        self.cached_latent_plan: LatentPlan | None = None  # None has `latent_plan` work it out again
+        self.random_calls = 0  # evaluations of a loss that draws samples; it seeds the next one
+        self._compiler = compiler
+        self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
+        self._warned_losses: set[tuple[str, str]] = set()  # each loss's text, with the topic of a warning
+        self.use_kernels(choose_kernels(backend, self.dtype))
+
+    @property
+    def name(self) -> str:
+        """The name in the source's `model` statement."""
+        return self.program.name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the parameters and tables. It moves from float32 to float64 if a parameter needs the digits."""
+        return self.params.dtype
+
+    @property
+    def kernels(self) -> Kernels:
+        """The back end's kernels for the present dtype."""
+        return self._kernels.in_float64 if self.params.dtype == np.float64 else self._kernels
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The last run's record of each epoch, without its time."""
+        records = self.training.get("history", [])
+        return [{key: value for key, value in record.items() if key != "seconds"} for record in records]
+
+    def use_kernels(self, kernels: Kernels) -> None:
+        """Run on these kernels from now on, and keep the parameters on their device."""
+        self._kernels, self.params.place = kernels, kernels.place
+        if kernels.host is not kernels:
+            self.threads = 1  # a device takes one block at a time
+
+    def with_params(self, params: Parameters) -> Engine:
+        """A shallow copy with other parameters, which shares the compiled code."""
+        copy = object.__new__(Engine)
+        vars(copy).update(vars(self), params=params)
+        return copy
+
+    def on_host(self) -> Engine:
+        """This engine, or a copy on the CPU if it runs on a GPU; for planning and for small experiments."""
+        if self.kernels.host is self.kernels:
+            return self
+        copy = self.with_params(self.params.with_vocabulary(self.vocabulary))
+        copy.use_kernels(self.kernels.host)
+        return copy
+
+    def parameter_values(self) -> ParameterValues:
+        """The present parameters as generated code reads them, on the back end's device."""
+        return self.params.point(self.kernels)
+
+    def axis_labels(self, name: str) -> list[Label]:
+        """A domain's values, or the names of some features, in the order of the axes that they index."""
+        schema = self.program.schema
+        known = [d.name for d in schema.domains] + [f.name for f in schema.fields if f.kind == "features"]
+        if name not in known:
+            raise UsageError(unknown_choice("domain or set of features", name, known))
+        return list(names_on(self.program, self.vocabulary, name))
+
+    # Data: from the user's values to a `Dataset`, and from that to blocks.
+
+    def packer(self, bind: Mapping[str, str] | None = None, weights: Any = None, missing: Any = None) -> Packer:
+        """What checks and packs samples for this model. The arguments are those of `Model.read`."""
+        weights_name, learned = weights if isinstance(weights, str) else None, self.vocabulary.learned_labels
+        marks = stated_marks(missing)
+        return Packer(self.program.schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned)
+
+    def read(
+        self, data: Any, bind: Mapping[str, str] | None = None, weights: Any = None, missing: Any = None
+    ) -> Dataset:
+        """Check and pack data in memory. A `Dataset` is only checked to be for this model's inputs and outputs."""
+        if not isinstance(data, Dataset):
+            data = self.packer(bind, weights, missing).pack(data)
+        elif missing is not None:
+            raise UsageError("this data is read already; give missing when you first read it")
+        elif data.packed_for != declarations(self.program.schema):
+            raise DataError("this data was read by a model with other inputs or outputs; read it with this one")
+        if isinstance(weights, str) and data.weights is None and len(data):
+            raise DataError(
+                f"{data.origin.prefix}there is no '{weights}' for the weights; give a list, or --weights @FILE"
+            )
+        return data if isinstance(weights, str | None) else data.weighted(weights)  # type: ignore[no-any-return]
+
+    def batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:
+        """The dataset with all that generated code reads beside it. Its labels and features are not encoded yet."""
+        return Batch(dataset, vocabulary, self.constants, self.dtype, self.kernels, self.inference, TextPool())
+
+    def prepare(self, dataset: Dataset, uses_labels: bool, learning: Vocabulary | None = None) -> Prepared:
+        """The dataset encoded and cut into blocks. The dataset keeps the result for the next call.
+
+        With `uses_labels`, a label that the vocabulary lacks gives a warning. `learning` is a vocabulary for the data
+        to fill, in place of the model's own.
+        """
+        vocabulary = learning or self.vocabulary
+        if learning is None:
+            vocabulary.require_learned()
+        prepared: Prepared | None = dataset.prepared
+        if (
+            prepared is None
+            or prepared.batch.vocabulary is not vocabulary
+            or prepared.batch.kernels is not self.kernels
+        ):
+            batch = encode(self.program, self.batch(dataset, vocabulary))
+            blocks = split_into_blocks(self.program, batch, self.threads)
+            prepared = dataset.prepared = Prepared(dataset.columns, batch, blocks)
+        if uses_labels and prepared.unknown_labels:
+            prepared.warn_once(f"{prepared.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")
+        return prepared
+
+    # Queries and losses.
+
+    @reports_full_memory
+    def run_query(
+        self,
+        dataset: Dataset,
+        clamp: bool,
+        query: BlockQuery[Result],
+        subject: str = "",
+        warns_of_unknown: bool = True,
+        beta: float = math.inf,
+    ) -> list[Result]:
+        """Run `query` on each block of the dataset, on the engine's threads, and join the samples' results.
+
+        `clamp` holds the given labels fixed. `subject`, such as "the marginals are", opens the warning that the
+        results are approximate. `beta` is the query's inverse temperature, which decides the tables' precision.
+        """
+        over: Over = "truth" if clamp else "all"
+        blocks = self.prepare(dataset, uses_labels=clamp and warns_of_unknown).blocks
+        values = self.parameter_values()
+
+        def solve(block: Block) -> tuple[list[Result], Exactness]:
+            results, outcomes = query(block.energy(values, beta), over)
+            return results, Exactness.of(*outcomes)
+
+        parts = each_block(solve, blocks, self.threads)
+        exactness = sum((block_exactness for _, block_exactness in parts), Exactness())
+        if exactness.approximate:
+            warn(f"{subject} {exactness}")
+        return [result for results, _ in parts for result in results]
+
+    def loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
+        """The compiled loss for `text`, or the declared one for None. It also differentiates the real `inputs`."""
+        declared = self.program.loss
+        if self._compiler is None and (inputs or (text is not None and (declared is None or text != declared.text))):
+            raise UsageError("a compiled package holds only its declared loss; any other needs ebmdsl.compile")
+        if self._compiler is None or (text is None and not (inputs and declared)):
+            if declared is None:
+                hint = "add a line such as 'loss nll()', or pass one"
+                raise fault(f"the model {self.name} declares no loss", None, hint)
+            return declared
+        if not isinstance(text, str | None):
+            raise UsageError(f"a loss is the text of an expression, such as 'hinge(m=2)'; not {text!r}")
+        reals = [field.name for field in self.program.schema.with_role("input") if field.kind == "real"]
+        for name in inputs:
+            if name not in reals:
+                raise UsageError(unknown_choice("real input", name, reals))
+        if (text, inputs) not in self._losses:
+            self._losses[text, inputs] = self._compiler.compile_loss(text, inputs)
+        return self._losses[text, inputs]
+
+    def objective(self, loss: Loss, vocabulary: Vocabulary | None = None) -> Objective:
+        """The mean of `loss` plus the regularizer. It warns, once for each loss, if its inference is approximate."""
+        from ebmdsl.runtime.objective import Objective
+
+        def warn_once(exactness: Exactness) -> None:
+            if (loss.text, "approximate") not in self._warned_losses:
+                self._warned_losses.add((loss.text, "approximate"))
+                warn(f"the loss {loss.text} is {exactness}")
+            if exactness.beaten and (loss.text, "beaten") not in self._warned_losses:
+                self._warned_losses.add((loss.text, "beaten"))
+                warn(
+                    f"in the loss {loss.text}, the given labels alone beat the approximation over all answers, so "
+                    "they took its place. Where that is common training learns little; try another inference or loss"
+                )
+
+        regularizer, no_samples = self.program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
+        with np.errstate(all="ignore"):
+            batch = self.batch(no_samples, vocabulary or self.vocabulary)
+            return Objective(loss, regularizer(batch)[1] if regularizer else None, self.threads, warn_once)
+
+    # Latent variables: whether answers minimise them or sum them out.
+
+    def latent_plan(self) -> LatentPlan:
+        """How the loss last trained with treats the latents."""
+        if self.cached_latent_plan is None and self.program.has_latents and self._compiler:
+            plan = self._compiler.plan_latents(self)
+            if not self.vocabulary.is_learned:  # the number of labels may yet change the plan
+                return plan
+            self.cached_latent_plan = plan
+        return self.cached_latent_plan or LatentPlan()
+
+    def latents_under(self, plan: LatentPlan) -> str:
+        """Either "min" or "sum": the user's choice, or else the plan's if this inference sums exactly."""
+        is_exact = self.inference.method in (*EXACT_FIRST, "importance")
+        return self.chosen_latents or (plan.automatic if is_exact else "min")
+
+    @property
+    def latents(self) -> str:
+        """Either "min" or "sum": what a query does with the latents unless it says otherwise."""
+        return self.chosen_latents or self.latents_under(self.latent_plan())
+
+    def label_beta(self, latents: str | None = None, beta: float | None = None) -> float:
+        """The beta at which latents and missing labels are summed out of the labels' energy; inf minimises them."""
+        beta = None if beta is None else valid_beta(beta)
+        return (beta or self.latent_plan().beta) if (valid_way(latents) or self.latents) == "sum" else math.inf
+
+    def latent_beta(self, latents: str | None = None, beta: float | None = None) -> float:
+        """The beta at which a query with these `latents` and `beta` sums latents out; inf minimises them."""
+        beta = self.label_beta(latents, beta)
+        return beta if self.program.has_latents else math.inf
+
+    # The trained file, and the kernels' source.
+
+    def to_bytes(self, resume: Mapping[str, Array] | None = None) -> bytes:
+        """The trained file's content. `resume` holds the further tensors of a checkpoint."""
+        training = self.training | {"history": self.history} if self.training else {}
+        latents = None
+        if self.program.has_latents or self.chosen_latents:
+            latents = dataclasses.asdict(self.latent_plan()) | {"chosen": self.chosen_latents}
+        return trained_file.to_bytes(
+            self.source,
+            self.trained_loss,
+            training,
+            self.constants,
+            self.dtype,
+            self.vocabulary,
+            self.params,
+            resume,
+            latents,
+        )
+
+    def restore(self, stored: TrainedFile) -> None:
+        """Take the vocabulary, parameters and settings of a trained file. Raises DamagedFileError if they misfit."""
+        self.vocabulary, self.params = stored.restore(self.program, self.dtype)
+        self.use_kernels(self._kernels)
+        self.trained_loss, self.training = stored.loss, stored.training
+        if stored.latents:
+            self.cached_latent_plan = LatentPlan(stored.latents["automatic"], stored.latents["beta"])
+            self.chosen_latents = stored.latents["chosen"]
+
+    def kernel_sources(self) -> dict[str, str]:
+        """The C or CUDA that this model runs on, as far as its number of labels is known."""
+        schema, vocabulary = self.program.schema, self.vocabulary
+        counts = [1]
+        for field in schema.discrete:
+            if field.kind == "label" and (vocabulary.is_learned or schema.domain(field.values).values):
+                counts.append(len(vocabulary.labels(field.values)))
+            elif isinstance(field.values, int):
+                counts.append(field.values)
+        dtype, labels = self.dtype, max(counts)
+        is_chain = self.program.energy.on_chain and self.inference.tries_exact
+        if self.program.lattice:
+            from ebmdsl.inference.lattice.kernels import kernel_sources
+        elif is_chain:
+            from ebmdsl.inference.chain.kernels import kernel_sources
+        else:
+            from ebmdsl.inference.graph.kernels import kernel_sources
+        return array_sources(self.kernels.name, dtype, schema.has_nets) | kernel_sources(
+            self.kernels.name, dtype, labels
+        )
