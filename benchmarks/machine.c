@@ -21,7 +21,7 @@ double add_min(int64_t rounds, real *sink) {
   for (int64_t round = 0; round < rounds; round++)
     UNROLL for (int n = 0; n < SUMS / 2; n++) { /* half the sums add, and the others take minima */
       sums[n] += term;
-      sums[n + SUMS / 2] = lesser(sums[n + SUMS / 2], sums[n]);
+      sums[n + SUMS / 2] = vec_min(sums[n + SUMS / 2], sums[n]);
     }
   keep(sums, sink);
   return (double)rounds * SUMS * LANES;

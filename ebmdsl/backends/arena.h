@@ -1,4 +1,7 @@
-/* Working memory that is freed all at once. Running out of it, or an interrupt, jumps back to the entry point. */
+/* An arena allocator: working memory comes from large chunks, and is freed all at once.
+ *
+ * An entry point calls `setjmp(arena.failure)` first. Running out of memory, or an interrupt, jumps back there, so the
+ * code in between checks no allocation. */
 #ifndef EBM_ARENA_H
 #define EBM_ARENA_H
 
@@ -13,11 +16,11 @@
 /* Without these, AddressSanitizer would see a chunk as one array. */
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
-#define CLOSE_BYTES(memory, bytes) __asan_poison_memory_region(memory, bytes)
-#define OPENED_BYTES(memory, bytes) (__asan_unpoison_memory_region(memory, bytes), memory)
+#define POISON(memory, bytes) __asan_poison_memory_region(memory, bytes)
+#define UNPOISONED(memory, bytes) (__asan_unpoison_memory_region(memory, bytes), memory)
 #else
-#define CLOSE_BYTES(memory, bytes) (void)0
-#define OPENED_BYTES(memory, bytes) (memory)
+#define POISON(memory, bytes) (void)0
+#define UNPOISONED(memory, bytes) (memory)
 #endif
 
 typedef struct {
@@ -27,12 +30,12 @@ typedef struct {
   jmp_buf failure;
 } Arena;
 
-/* See `should_stop`. */
+/* Jumps back to the entry point if the user has interrupted. `work` is as for `should_stop` in interrupts.h. */
 INLINE void leave_if_stopped(Arena *arena, int64_t work) {
   if (should_stop(work)) longjmp(arena->failure, 1);
 }
 
-/* Touching fresh memory a small page at a time can cost more than the work on it. */
+/* Page faults on fresh memory can cost more than the work on it, and huge pages make them rare. */
 static void prefer_huge_pages(void *memory, size_t bytes) {
 #ifdef MADV_HUGEPAGE
   size_t skipped = -(uintptr_t)memory % HUGE_PAGE_BYTES;
@@ -41,30 +44,31 @@ static void prefer_huge_pages(void *memory, size_t bytes) {
 #endif
 }
 
-/* Zeroed, and aligned to a cache line. */
-static void *take_bytes(Arena *arena, size_t wanted) {
+/* Returns zeroed memory, aligned to a cache line. */
+static void *arena_alloc(Arena *arena, size_t wanted) {
   size_t bytes = (wanted / LINE_BYTES + 1) * LINE_BYTES;
   if (bytes > arena->left) {
-    size_t room = bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES;
-    void **chunk = calloc(room + 2 * LINE_BYTES, 1);
+    size_t capacity = bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES;
+    void **chunk = calloc(capacity + 2 * LINE_BYTES, 1);
     if (!chunk) longjmp(arena->failure, 1);
-    prefer_huge_pages(chunk, room);
+    prefer_huge_pages(chunk, capacity);
     *chunk = arena->newest;
     arena->newest = chunk;
     char *first = (char *)(chunk + 1) + -(uintptr_t)(chunk + 1) % LINE_BYTES;
-    CLOSE_BYTES(first, room);
-    if (bytes > CHUNK_BYTES) return OPENED_BYTES(first, wanted);
+    POISON(first, capacity);
+    if (bytes > CHUNK_BYTES) return UNPOISONED(first, wanted);
     arena->next = first;
-    arena->left = room;
+    arena->left = capacity;
   }
   arena->left -= bytes;
   arena->next += bytes;
-  return OPENED_BYTES(arena->next - bytes, wanted);
+  return UNPOISONED(arena->next - bytes, wanted);
 }
 
-#define TAKE(arena, type, count) ((type *)take_bytes(arena, (size_t)(count) * sizeof(type)))
+#define ALLOC(arena, type, count) ((type *)arena_alloc(arena, (size_t)(count) * sizeof(type)))
 
-static int release(Arena *arena, int status) {
+/* Frees everything, and returns `status` so that an entry point can end with this call. */
+static int free_arena(Arena *arena, int status) {
   while (arena->newest) {
     void *chunk = arena->newest;
     arena->newest = *(void **)chunk;
@@ -74,22 +78,22 @@ static int release(Arena *arena, int status) {
   return status;
 }
 
-/* Memory that is used again and again, at changing sizes. It keeps its content when it grows. */
+/* A growable buffer in an arena. `reserve` makes it hold at least so many bytes, and keeps its content. */
 typedef struct {
   void *memory;
   size_t bytes;
 } Buffer;
 
-INLINE void *at_least(Arena *arena, Buffer *buffer, size_t bytes) {
+INLINE void *reserve(Arena *arena, Buffer *buffer, size_t bytes) {
   if (bytes > buffer->bytes || !buffer->memory) {
-    size_t room = bytes > 2 * buffer->bytes ? bytes : 2 * buffer->bytes;
-    void *memory = take_bytes(arena, room);
+    size_t capacity = bytes > 2 * buffer->bytes ? bytes : 2 * buffer->bytes;
+    void *memory = arena_alloc(arena, capacity);
     if (buffer->bytes) memcpy(memory, buffer->memory, buffer->bytes);
-    *buffer = (Buffer){memory, room};
+    *buffer = (Buffer){memory, capacity};
   }
   return buffer->memory;
 }
 
-#define AT_LEAST(arena, buffer, type, count) ((type *)at_least(arena, buffer, (size_t)(count) * sizeof(type)))
+#define RESERVE(arena, buffer, type, count) ((type *)reserve(arena, buffer, (size_t)(count) * sizeof(type)))
 
 #endif

@@ -1,5 +1,9 @@
-/* Squared distances between all rows and all columns of each block. The differences are never stored, and never
- * multiplied out, which would lose the digits of a near match. */
+/* Pairwise squared Euclidean distances, as in dynamic time warping, and their gradient.
+ *
+ * `rows` and `columns` are arrays of points, [count, depth]. `scales`, unless it is NULL, weights each coordinate of
+ * each column. A `Block` pairs a range of the rows with a range of the columns, and the blocks' results,
+ * [height, width] each, lie end to end. The differences are never stored. Nor is the square expanded into dot products,
+ * which would lose the digits of a near match. */
 #include "vector.h"
 
 typedef struct {
@@ -35,7 +39,7 @@ static void transpose(const real *columns, int64_t count, int64_t depth, vec *la
 typedef struct {
   vec *columns[2], *scales[2];
   int64_t firsts[2], count; /* a vector holds `count` columns */
-  const char *ahead[2];     /* the next block's rows and columns, which are asked for a little at a time */
+  const char *ahead[2];     /* the next block's rows and columns, which are prefetched a little at a time */
 } Panel;
 
 INLINE void distance_tile(const real *rows, int height, int vectors, int is_scaled, int64_t depth, const Panel *panel,
@@ -44,8 +48,8 @@ INLINE void distance_tile(const real *rows, int height, int vectors, int is_scal
   for (int64_t k = 0; k < depth; k++)
     UNROLL for (int i = 0; i < height; i++)
       UNROLL for (int v = 0; v < vectors; v++) {
-        vec gap = rows[i * depth + k] - panel->columns[v][k];
-        sums[v][i] += is_scaled ? gap * panel->scales[v][k] * gap : gap * gap;
+        vec difference = rows[i * depth + k] - panel->columns[v][k];
+        sums[v][i] += is_scaled ? difference * panel->scales[v][k] * difference : difference * difference;
       }
   int64_t count = vectors == 2 ? LANES : panel->count;
   UNROLL for (int i = 0; i < height; i++)
@@ -66,7 +70,8 @@ INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int vectors
   }
 }
 
-/* Returns how many vectors it took. The last overlaps the one before, since a whole store is quicker than a part. */
+/* Returns how many vectors it filled. The last overlaps the one before, since a full store is quicker than a masked
+ * one. */
 static int fill_panel(const Pairs *p, const Block *b, int64_t next, Panel *panel) {
   int vectors = !p->scales && next + LANES < b->width ? 2 : 1;
   panel->count = b->width < LANES ? b->width : LANES;
@@ -79,10 +84,10 @@ static int fill_panel(const Pairs *p, const Block *b, int64_t next, Panel *panel
 }
 
 int ebm_distances(const Pairs *p, real *out) {
-  int64_t depth = p->depth, room = depth + LANES;
-  vec *memory = allocate_lines(3 * (size_t)room * sizeof(vec));
+  int64_t depth = p->depth, capacity = depth + LANES;
+  vec *memory = allocate_lines(3 * (size_t)capacity * sizeof(vec));
   if (!memory) return EBM_NO_MEMORY;
-  Panel panel = {{memory, memory + room}, {memory + 2 * room, NULL}, {0, 0}, 0, {NULL, NULL}};
+  Panel panel = {{memory, memory + capacity}, {memory + 2 * capacity, NULL}, {0, 0}, 0, {NULL, NULL}};
   for (const Block *b = p->blocks; b < p->blocks + p->block_count; out += b->height * b->width, b++) {
     const real *rows = p->rows + b->row * depth;
     panel.ahead[0] = (const char *)(rows + b->height * depth);
@@ -101,15 +106,15 @@ int ebm_distances(const Pairs *p, real *out) {
   return EBM_OK;
 }
 
-/* For one row, and `count` columns from `first` on: what the seeds add to coordinates k to k + LANES of an operand. */
-INLINE void pull_back(const Pairs *p, const real *seeds, int64_t i, int64_t first, int64_t count, int64_t k,
+/* Adds the gradient for coordinates k to k + LANES of an operand, from row i and `count` columns from `first` on. */
+INLINE void pull_back(const Pairs *p, const real *cotangents, int64_t i, int64_t first, int64_t count, int64_t k,
                       int operand, real *gradient) {
   int64_t depth = p->depth, left = depth - k;
   vec row = load_first(p->rows + i * depth + k, left), sum = splat(0);
   for (int64_t n = 0, at = first * depth + k; n < count; n++, at += depth) {
-    if (seeds[n] == 0) continue;
-    vec gap = row - load_first(p->columns + at, left), term = seeds[n] * gap;
-    if (operand == 2) term *= gap;
+    if (cotangents[n] == 0) continue;
+    vec difference = row - load_first(p->columns + at, left), term = cotangents[n] * difference;
+    if (operand == 2) term *= difference;
     else if (p->scales) term *= load_first(p->scales + at, left);
     if (operand == 0) sum += term;
     else store_first(gradient + at, load_first(gradient + at, left) + (real)(operand == 1 ? -2 : 1) * term, left);
@@ -117,16 +122,17 @@ INLINE void pull_back(const Pairs *p, const real *seeds, int64_t i, int64_t firs
   if (operand == 0) store_first(gradient + i * depth + k, load_first(gradient + i * depth + k, left) + 2 * sum, left);
 }
 
-/* Adds to `gradient`. Most of the seeds of a best path are 0, and are skipped a vector at a time. */
-int ebm_distances_backward(const Pairs *p, const real *seeds, int64_t operand, real *gradient) {
+/* Adds to the gradient of the rows (operand 0), the columns (1) or the scales (2). Most cotangents of a best path are
+ * 0, and are skipped a vector at a time. */
+int ebm_distances_backward(const Pairs *p, const real *cotangents, int64_t operand, real *gradient) {
   unsigned before = flush_subnormals();
   for (const Block *b = p->blocks; b < p->blocks + p->block_count; b++)
-    for (int64_t i = b->row; i < b->row + b->height && !should_stop(b->width * p->depth); i++, seeds += b->width)
+    for (int64_t i = b->row; i < b->row + b->height && !should_stop(b->width * p->depth); i++, cotangents += b->width)
       for (int64_t j = 0, stop = 0; j < b->width; j = stop += LANES) {
-        while (stop < b->width && !all_equal(load_first(seeds + stop, b->width - stop), 0)) stop += LANES;
+        while (stop < b->width && !all_equal(load_first(cotangents + stop, b->width - stop), 0)) stop += LANES;
         for (int64_t k = 0, count = (stop < b->width ? stop : b->width) - j; count && k < p->depth; k += LANES) {
-          if (operand == 0) pull_back(p, seeds + j, i, b->column + j, count, k, 0, gradient);
-          else pull_back(p, seeds + j, i, b->column + j, count, k, (int)operand, gradient);
+          if (operand == 0) pull_back(p, cotangents + j, i, b->column + j, count, k, 0, gradient);
+          else pull_back(p, cotangents + j, i, b->column + j, count, k, (int)operand, gradient);
         }
       }
   restore_subnormals(before);

@@ -23,7 +23,8 @@ INLINE uint64_t present(const real *entries, int64_t count) {
       zeros |= (uint64_t)equal_lanes(load_unaligned(entries + n), splat(0)) << n;
     return ~zeros;
   }
-  for (int n = 0; n < count; n += LANES) zeros |= (uint64_t)equal_lanes(load_first(entries + n, count - n), splat(0)) << n;
+  for (int n = 0; n < count; n += LANES)
+    zeros |= (uint64_t)equal_lanes(load_first(entries + n, count - n), splat(0)) << n;
   return ~zeros & (((uint64_t)1 << count) - 1);
 }
 
@@ -65,10 +66,12 @@ int ebm_mostly_zero_product(const MostlyZero *product, int64_t *is_finite) {
     int vectors = left > VECTORS_AT_ONCE * LANES ? VECTORS_AT_ONCE : (int)((left + LANES - 1) / LANES);
     for (int64_t k = 0; k < p.depth; k++)
       for (int v = 0; v < vectors; v++) {
-        vec weights = p.backward ? splat(0) : load_first(p.small + k * p.columns + column + v * LANES, left - v * LANES);
+        vec weights =
+            p.backward ? splat(0) : load_first(p.small + k * p.columns + column + v * LANES, left - v * LANES);
         table[k * vectors + v] = weights, check += 0 * weights;
       }
-#define WITH(count) check += p.backward ? skip_zeros(p, column, count, 1, table) : skip_zeros(p, column, count, 0, table)
+#define WITH(count) \
+  check += p.backward ? skip_zeros(p, column, count, 1, table) : skip_zeros(p, column, count, 0, table)
     if (vectors == 1) WITH(1);
     else if (vectors == 2) WITH(2);
     else if (vectors == 3) WITH(3);

@@ -1,4 +1,6 @@
-/* The semirings on single numbers, for C and CUDA alike: min-sum for beta = inf, and log-sum-exp otherwise.
+/* Scalar operations of the two semirings, for C and CUDA: min-sum for beta = inf, and log-sum-exp otherwise. The soft
+ * minimum of some energies is -log(sum exp(-beta energy)) / beta. An energy of inf means impossible.
+ *
  * The including file defines `real`, INF and INLINE. */
 #ifndef EBM_SEMIRING_H
 #define EBM_SEMIRING_H
@@ -13,16 +15,18 @@
 #define LOG1P log1pf
 #endif
 
-/* exp(-beta (energy - least)): how likely a value is beside the best one. It is 0 for what is impossible. */
-INLINE real odds_of(real energy, real least, real beta) { return energy < INF ? EXP(beta * (least - energy)) : 0; }
+/* The unnormalised probability exp(-beta (energy - minimum)), which is 0 for an energy of inf. */
+INLINE real boltzmann(real energy, real minimum, real beta) {
+  return energy < INF ? EXP(beta * (minimum - energy)) : 0;
+}
 
-/* The soft minimum, from the least energy and the sum of the odds, which is 0 if all are inf. */
-INLINE real soft_least(real least, real odds, real beta) { return odds > 1 ? least - LOG(odds) / beta : least; }
+/* The soft minimum, from the minimum and the sum of `boltzmann` over all the energies. */
+INLINE real finish_soft_min(real minimum, real sum, real beta) { return sum > 1 ? minimum - LOG(sum) / beta : minimum; }
 
-/* The semiring's sum of two energies. */
-INLINE real soft_pair(real a, real b, real beta) {
-  real least = a < b ? a : b, most = a < b ? b : a;
-  return beta == INF ? least : least - LOG1P(odds_of(most, least, beta)) / beta;
+/* The soft minimum of two energies: the semiring's addition. */
+INLINE real soft_min(real a, real b, real beta) {
+  real minimum = a < b ? a : b, maximum = a < b ? b : a;
+  return beta == INF ? minimum : minimum - LOG1P(boltzmann(maximum, minimum, beta)) / beta;
 }
 
 #endif

@@ -1,12 +1,18 @@
-/* Sparse features times a parameter, and that product's gradient; see `SparseProduct` in interface.py. */
+/* A sparse matrix of features times a parameter [features, columns], and that product's gradient.
+ *
+ * A use is one nonzero of the matrix: a feature in a row, with its scale. A feature with many weights has a dense,
+ * padded row of them in `wide`, and its uses are stored in CSR form. A feature with few has single weights in
+ * `entries`, which are listed one by one. The result is `sums`, [rows, columns]. */
 #ifndef EBM_SPARSE_H
 #define EBM_SPARSE_H
 
 #include "vector.h"
 
-/* The weights are scattered over megabytes, so each is asked for this many steps before it is needed. */
-#define AHEAD 64
+/* The weights are scattered over megabytes, so each is prefetched this many uses early. */
+#define PREFETCH_DISTANCE 64
 
+/* Mirrors `SparseProduct` in interface.py. `stride` is that of the rows of `wide`. `single_places` are flat indices
+ * into `sums`, in the order of the rows. */
 typedef struct {
   int64_t rows, columns, stride, singles;
   int64_t *wide_starts;
@@ -21,10 +27,11 @@ INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at
 
 #define STRIP_VECTORS 4
 
-/* These rows' sums stay in the nearest cache from their wide rows to their single entries. */
+/* A block of rows whose sums stay in the L1 cache between their dense part and their single entries. */
 #define ROWS_AT_ONCE 64
 
-/* `vectors` of some rows, from `column` on. With `backward`, the sums flow into `wide` instead. */
+/* The dense part of some rows, for `vectors` vectors of columns from `column` on. With `backward`, `sums` holds the
+ * cotangent and `wide` takes the gradient. */
 INLINE void wide_strip(const SparseProduct p, int64_t first_row, int64_t end_row, int64_t column, int vectors,
                        int is_scaled, int backward, real *wide, real *sums) {
   const int64_t count = p.wide_starts[p.rows];
@@ -33,7 +40,7 @@ INLINE void wide_strip(const SparseProduct p, int64_t first_row, int64_t end_row
   wide += column, sums += first_row * p.columns + column;
   for (int64_t row = first_row; row < end_row; row++, sums += p.columns, left -= p.columns) {
     const int64_t stop = p.wide_starts[row + 1];
-    const int32_t *later_rows = p.wide_rows + (stop + AHEAD <= count ? AHEAD : 0);
+    const int32_t *later_rows = p.wide_rows + (stop + PREFETCH_DISTANCE <= count ? PREFETCH_DISTANCE : 0);
     vec part[STRIP_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++)
       part[v] = backward ? load_first(sums + v * LANES, p.columns - column - v * LANES) : splat(0);
@@ -68,10 +75,10 @@ INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_r
   }
 }
 
-/* From `at` on, up to the first whose place is `end` or later, which it returns. */
+/* The single entries from number `at` on whose index in `sums` is below `end`. Returns the number of the next. */
 INLINE int64_t single_product(const SparseProduct p, int64_t at, int64_t end, int backward, real *entries, real *sums) {
   for (; at < p.singles && p.single_places[at] < end; at++) {
-    if (at + AHEAD < p.singles) __builtin_prefetch(entries + p.single_entries[at + AHEAD]);
+    if (at + PREFETCH_DISTANCE < p.singles) __builtin_prefetch(entries + p.single_entries[at + PREFETCH_DISTANCE]);
     real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at];
     if (backward) *entry += scale_at(p.single_scales, at) * *sum; else *sum += scale_at(p.single_scales, at) * *entry;
   }
@@ -92,11 +99,12 @@ int ebm_sparse_product(const SparseProduct *product, real *wide, real *entries, 
   return sparse_product(*product, 0, wide, entries, sums);
 }
 
-int ebm_sparse_product_backward(const SparseProduct *product, real *seed, real *wide, real *entries) {
-  return sparse_product(*product, 1, wide, entries, seed);
+int ebm_sparse_product_backward(const SparseProduct *product, real *cotangent, real *wide, real *entries) {
+  return sparse_product(*product, 1, wide, entries, cotangent);
 }
 
-/* Mirrors `EntryProduct`. */
+/* Mirrors `EntryProduct` in interface.py: the product before its split into dense rows and single entries. The uses are
+ * in CSR form (`starts`, `features`, `scales`), and so are each feature's weights (`firsts`, `entries`, `columns`). */
 typedef struct {
   int64_t rows, width, step;
   const int64_t *starts;
@@ -106,14 +114,14 @@ typedef struct {
   const int32_t *columns;
 } EntryProduct;
 
-/* Looks up each use's form; see `split_product` in interface.py. `counts` takes how many whole rows, and how many
- * single entries, they add. */
-int ebm_look_up_forms(const EntryProduct *whole, const int32_t *form_of, int32_t *forms, int64_t *counts) {
-  const int32_t *features = whole->features;
-  const int64_t uses = whole->starts[whole->rows];
+/* Looks up each use's form: its feature's row in `wide`, or ~n for a feature with n single entries. `counts` takes the
+ * numbers of dense uses and of single entries. See `split_product` in interface.py. */
+int ebm_look_up_forms(const EntryProduct *product, const int32_t *form_of, int32_t *forms, int64_t *counts) {
+  const int32_t *features = product->features;
+  const int64_t uses = product->starts[product->rows];
   int64_t wide = 0, singles = 0;
   for (int64_t at = 0; at < uses; at++) {
-    if (at + AHEAD < uses) __builtin_prefetch(form_of + features[at + AHEAD]);
+    if (at + PREFETCH_DISTANCE < uses) __builtin_prefetch(form_of + features[at + PREFETCH_DISTANCE]);
     const int32_t form = forms[at] = form_of[features[at]];
     wide += form >= 0, singles += ~form & -(form < 0);
   }
@@ -123,12 +131,12 @@ int ebm_look_up_forms(const EntryProduct *whole, const int32_t *form_of, int32_t
 
 #define USES_AT_ONCE 256
 
-/* Fills in `split`, whose wide arrays have room for one more than was counted. No processor can foresee a use's form,
- * so each is written down as both, and counted as one. */
-int ebm_split_uses(const EntryProduct *whole, const int32_t *forms, const SparseProduct *split) {
-  const EntryProduct p = *whole;
+/* Fills in `split`, whose wide arrays must be one longer than was counted. A branch on a use's form would be
+ * mispredicted, so each use is written to both lists, and only one of them advances. */
+int ebm_split_uses(const EntryProduct *product, const int32_t *forms, const SparseProduct *split) {
+  const EntryProduct p = *product;
   const SparseProduct out = *split;
-  int64_t wide = 0, singles = 0, row = 0, narrow[USES_AT_ONCE], rows[USES_AT_ONCE], firsts[USES_AT_ONCE];
+  int64_t wide = 0, singles = 0, row = 0, sparse_uses[USES_AT_ONCE], rows[USES_AT_ONCE], firsts[USES_AT_ONCE];
   for (int64_t at = 0; row < p.rows;) {
     int count = 0;
     while (row < p.rows && count < USES_AT_ONCE) {
@@ -136,40 +144,41 @@ int ebm_split_uses(const EntryProduct *whole, const int32_t *forms, const Sparse
       for (stop = stop - at < USES_AT_ONCE - count ? stop : at + USES_AT_ONCE - count; at < stop; at++) {
         const int32_t form = out.wide_rows[wide] = forms[at];
         if (p.scales) out.wide_scales[wide] = p.scales[at];
-        narrow[count] = at, rows[count] = row;
+        sparse_uses[count] = at, rows[count] = row;
         wide += form >= 0, count += form < ~0;
       }
       if (at == p.starts[row + 1]) out.wide_starts[++row] = wide;
     }
-    /* These are all far apart. In loops of their own, the processor waits for many at once. */
-    for (int use = 0; use < count; use++) firsts[use] = p.firsts[p.features[narrow[use]]];
+    /* These reads miss the cache. In separate loops, the misses overlap. */
+    for (int use = 0; use < count; use++) firsts[use] = p.firsts[p.features[sparse_uses[use]]];
     for (int use = 0; use < count; use++)
       __builtin_prefetch(p.entries + firsts[use]), __builtin_prefetch(p.columns + firsts[use]);
     for (int use = 0; use < count; use++)
-      for (int64_t n = firsts[use], stop = n + ~forms[narrow[use]]; n < stop; n++, singles++) {
+      for (int64_t n = firsts[use], stop = n + ~forms[sparse_uses[use]]; n < stop; n++, singles++) {
         out.single_places[singles] = rows[use] * p.width + p.columns[n];
         out.single_entries[singles] = (int32_t)p.entries[n];
-        if (p.scales) out.single_scales[singles] = p.scales[narrow[use]];
+        if (p.scales) out.single_scales[singles] = p.scales[sparse_uses[use]];
       }
   }
   return EBM_OK;
 }
 
-/* `reached` has room for every entry; `count` takes how many it lists. */
-int ebm_reach_entries(const EntryProduct *product, const real *seed, real *sums, int8_t *marks, int64_t *reached,
+/* The gradient in sparse form: adds it to `sums`, and appends to `reached` each entry that it touches and that `marks`
+ * does not have yet. `reached` can hold every entry, and `count` is its length. */
+int ebm_reach_entries(const EntryProduct *product, const real *cotangent, real *sums, int8_t *marks, int64_t *reached,
                       int64_t *count) {
   const EntryProduct p = *product;
-  for (int64_t row = 0; row < p.rows; row++, seed += p.width) {
+  for (int64_t row = 0; row < p.rows; row++, cotangent += p.width) {
     unsigned zeros = ~0u;
-    for (int64_t c = 0; c < p.width; c += LANES) zeros &= equal_lanes(load_first(seed + c, p.width - c), splat(0));
+    for (int64_t c = 0; c < p.width; c += LANES) zeros &= equal_lanes(load_first(cotangent + c, p.width - c), splat(0));
     if (zeros == (1u << LANES) - 1) continue; /* as in most rows, under a hinge or the perceptron */
     for (int64_t at = p.starts[row]; at < p.starts[row + 1]; at++) {
       int64_t f = p.features[at], last = p.firsts ? p.firsts[f + 1] : p.width;
       for (int64_t n = p.firsts ? p.firsts[f] : 0; n < last; n++) {
-        real own = seed[p.firsts ? p.columns[n] : n];
-        if (own == 0) continue;
+        real value = cotangent[p.firsts ? p.columns[n] : n];
+        if (value == 0) continue;
         int64_t entry = f * p.step + p.entries[n];
-        sums[entry] += scale_at(p.scales, at) * own;
+        sums[entry] += scale_at(p.scales, at) * value;
         if (!marks[entry]) marks[entry] = 1, reached[(*count)++] = entry;
       }
     }

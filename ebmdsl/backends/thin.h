@@ -1,5 +1,6 @@
-/* A matrix product with few columns or few rows, as in inputs times a weight for each label, and its gradient.
- * BLAS would first copy the large operand into its own layout, which here costs as much as the arithmetic. */
+/* A product of dense matrices with few columns or few rows (tall and skinny), as in inputs times a weight for each
+ * label, and its gradient. BLAS would first pack the large operand, which here costs as much as the arithmetic. This
+ * packs only panels of the right operand, and keeps tiles of the result in registers. */
 #ifndef EBM_THIN_H
 #define EBM_THIN_H
 
@@ -8,17 +9,17 @@
 /* A tile of the result stays in registers: this many rows of a strip, which is two vectors wide. */
 #define TILE_ROWS (VECTOR_BYTES == 64 ? 8 : 6)
 #define STRIP_COLUMNS (2 * LANES)
-/* A panel of the right operand stays in the nearest cache. */
+/* A panel of the right operand stays in the L1 cache. */
 #define PANEL_COLUMNS 128
 #define PANEL_VECTORS (24576 / VECTOR_BYTES)
 
-/* Steps count numbers, not bytes. */
+/* A strided matrix. The steps are strides in elements. */
 typedef struct {
   int64_t rows, columns, row_step, column_step;
   const real *at;
 } Matrix;
 
-/* `a` is a tile's rows, as deep as the strip. A short tile repeats its first row. */
+/* out = a @ strip, or out += that, for one tile. A short tile repeats its first row. */
 INLINE void multiply_tile(Matrix a, const vec *strip, int rows, int vectors, real *out, int64_t out_step, int64_t width,
                           int adds) {
   const real *from[TILE_ROWS];
@@ -38,13 +39,13 @@ INLINE void multiply_tile(Matrix a, const vec *strip, int rows, int vectors, rea
     }
 }
 
-/* Asks for part `n` of `parts` of some memory, so that it arrives while the tiles before it are multiplied. */
+/* Prefetches part `n` of `parts` of some memory, so that it arrives while earlier tiles are multiplied. */
 INLINE void prefetch_part(const real *from, int64_t count, int64_t n, int64_t parts) {
   const int64_t per_line = LINE_BYTES / sizeof(real), lines = (count / per_line + parts) / parts;
   for (int64_t line = n * lines; line < (n + 1) * lines; line++) __builtin_prefetch(from + line * per_line, 0, 2);
 }
 
-/* out = a b, or out += a b, where b fits in a panel. */
+/* out = a @ b, or out += that, where b fits in a panel. */
 static void multiply_panel(Matrix a, Matrix b, real *out, int64_t out_step, int adds) {
   vec panel[PANEL_VECTORS];
   const int64_t strips = (b.columns + STRIP_COLUMNS - 1) / STRIP_COLUMNS, tiles = (a.rows + TILE_ROWS - 1) / TILE_ROWS;
@@ -76,7 +77,7 @@ static void multiply_panel(Matrix a, Matrix b, real *out, int64_t out_step, int 
   }
 }
 
-/* out = a b. `out` and the rows of b are contiguous, and b has rows. */
+/* out = left @ right. `out` and the rows of `right` are contiguous, and `right` has at least one row. */
 int ebm_thin_product(const Matrix *left, const Matrix *right, real *out) {
   for (int64_t column = 0; column < right->columns; column += PANEL_COLUMNS) {
     const int64_t width = right->columns - column < PANEL_COLUMNS ? right->columns - column : PANEL_COLUMNS;

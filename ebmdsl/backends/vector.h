@@ -1,5 +1,8 @@
-/* Vectors of the widest kind that the processor has, and arithmetic on them.
- * The including file defines EBM_DOUBLE as 0 or 1, and may define EBM_MOST_VECTOR_BYTES for short rows. */
+/* Portable SIMD: `vec` holds LANES numbers of type `real`, in the widest registers that the processor has. It uses
+ * GCC's vector extensions, and x86 intrinsics where they are faster. A `mask` has all bits set in the lanes where it is
+ * true.
+ *
+ * The including file defines EBM_DOUBLE as 0 or 1, and may cap the width with EBM_MOST_VECTOR_BYTES for short rows. */
 #ifndef EBM_VECTOR_H
 #define EBM_VECTOR_H
 
@@ -61,7 +64,7 @@ INLINE vec load_unaligned(const real *from) {
   return x;
 }
 
-INLINE vec pick(mask where, vec yes, vec no) { return (vec)((where & (mask)yes) | (~where & (mask)no)); }
+INLINE vec blend(mask where, vec yes, vec no) { return (vec)((where & (mask)yes) | (~where & (mask)no)); }
 
 INLINE mask lane_numbers(void) {
   mask numbers = {0};
@@ -69,7 +72,7 @@ INLINE mask lane_numbers(void) {
   return numbers;
 }
 
-/* The first `count` lanes, whatever its sign and size; the others are 0, and their memory is not touched. */
+/* A masked load of the first `count` lanes, for any `count`. The other lanes are 0, and their memory is not touched. */
 INLINE vec load_first(const real *from, int64_t count) {
   if (count >= LANES) return load_unaligned(from);
   vec x = splat(0);
@@ -86,6 +89,7 @@ INLINE vec load_first(const real *from, int64_t count) {
   return x;
 }
 
+/* A masked store of the first `count` lanes, for any `count`. */
 INLINE void store_first(real *to, vec x, int64_t count) {
   if (count >= LANES) {
     memcpy(to, &x, sizeof x);
@@ -100,56 +104,56 @@ INLINE void store_first(real *to, vec x, int64_t count) {
   }
 }
 
-/* Gives b where either is NaN. */
-INLINE vec lesser(vec a, vec b) {
+/* The minimum in each lane. Gives b where either is NaN. */
+INLINE vec vec_min(vec a, vec b) {
 #ifdef X86_MIN
   return X86_MIN(a, b);
 #else
-  return pick((mask)(a < b), a, b);
+  return blend((mask)(a < b), a, b);
 #endif
 }
 
-INLINE vec greater(vec a, vec b) { return -lesser(-a, -b); }
+INLINE vec vec_max(vec a, vec b) { return -vec_min(-a, -b); }
 
-/* Lane n of the result is lane PLACE(n, x) of `low` continued by `high`. */
+/* Lane n of a SHUFFLE is lane SOURCE(n, x) of the concatenation of `low` and `high`. */
 #if VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 2
-#define PLACES(P, x) P(0, x), P(1, x)
+#define LANE_LIST(P, x) P(0, x), P(1, x)
 #elif VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 4
-#define PLACES(P, x) P(0, x), P(1, x), P(2, x), P(3, x)
+#define LANE_LIST(P, x) P(0, x), P(1, x), P(2, x), P(3, x)
 #elif VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) == 8
-#define PLACES(P, x) P(0, x), P(1, x), P(2, x), P(3, x), P(4, x), P(5, x), P(6, x), P(7, x)
+#define LANE_LIST(P, x) P(0, x), P(1, x), P(2, x), P(3, x), P(4, x), P(5, x), P(6, x), P(7, x)
 #else
-#define PLACES(P, x)                                                                                          \
+#define LANE_LIST(P, x)                                                                                         \
   P(0, x), P(1, x), P(2, x), P(3, x), P(4, x), P(5, x), P(6, x), P(7, x), P(8, x), P(9, x), P(10, x), P(11, x), \
       P(12, x), P(13, x), P(14, x), P(15, x)
 #endif
 #ifdef __clang__
-#define SHUFFLE(low, high, PLACE, x) __builtin_shufflevector(low, high, PLACES(PLACE, x))
+#define SHUFFLE(low, high, SOURCE, x) __builtin_shufflevector(low, high, LANE_LIST(SOURCE, x))
 #else
-#define SHUFFLE(low, high, PLACE, x) __builtin_shuffle(low, high, (mask){PLACES(PLACE, x)})
+#define SHUFFLE(low, high, SOURCE, x) __builtin_shuffle(low, high, (mask){LANE_LIST(SOURCE, x)})
 #endif
 
-/* A vector's worth of lanes from `first` on. */
-#define SHIFTED_PLACE(n, first) (n + (first))
-#define WINDOW(low, high, first) SHUFFLE(low, high, SHIFTED_PLACE, first)
+/* LANES consecutive lanes of that concatenation, from `first` on. */
+#define SHIFTED_LANE(n, first) (n + (first))
+#define WINDOW(low, high, first) SHUFFLE(low, high, SHIFTED_LANE, first)
 
-/* Swaps the corners of every square of twice this size, on the diagonal or not. All sizes together transpose. */
-#define UPPER_PLACE(n, size) (n & (size) ? LANES + n - (size) : n)
-#define LOWER_PLACE(n, size) (n & (size) ? LANES + n : (n + (size)) % LANES)
-#define SWAP_CORNERS(rows, size)                                  \
-  UNROLL_TILE for (int n = 0; n + size < LANES; n++)              \
-    if (!(n & size)) {                                            \
-      vec upper = rows[n], lower = rows[n + size];                \
-      rows[n] = SHUFFLE(upper, lower, UPPER_PLACE, size);         \
-      rows[n + size] = SHUFFLE(upper, lower, LOWER_PLACE, size);  \
+/* Swaps the two off-diagonal blocks of this size in every square of twice the size. All sizes together transpose. */
+#define UPPER_LANE(n, size) (n & (size) ? LANES + n - (size) : n)
+#define LOWER_LANE(n, size) (n & (size) ? LANES + n : (n + (size)) % LANES)
+#define SWAP_CORNERS(rows, size)                                \
+  UNROLL_TILE for (int n = 0; n + size < LANES; n++)            \
+    if (!(n & size)) {                                          \
+      vec upper = rows[n], lower = rows[n + size];              \
+      rows[n] = SHUFFLE(upper, lower, UPPER_LANE, size);        \
+      rows[n + size] = SHUFFLE(upper, lower, LOWER_LANE, size); \
     }
 
-/* Of LANES vectors. */
+/* Transposes LANES vectors in place. */
 INLINE void transpose_square(vec *rows) {
   SWAP_CORNERS(rows, 1) SWAP_CORNERS(rows, 2) SWAP_CORNERS(rows, 4) SWAP_CORNERS(rows, 8)
 }
 
-/* A bit for each lane. */
+/* A bit mask of the lanes in which a equals b. */
 INLINE unsigned equal_lanes(vec a, vec b) {
 #if VECTOR_BYTES == 64 && EBM_DOUBLE
   return _mm512_cmp_pd_mask(a, b, _CMP_EQ_OQ);
@@ -166,7 +170,8 @@ INLINE unsigned equal_lanes(vec a, vec b) {
 
 INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
 
-INLINE real least_lane(vec x) {
+/* The minimum over the lanes. */
+INLINE real min_lanes(vec x) {
 #if VECTOR_BYTES == 64
   return X86(_mm512_reduce_min)(x);
 #elif defined(__SSE2__) && !EBM_DOUBLE
@@ -207,17 +212,17 @@ INLINE vec exp_or_zero(vec x) {
   static const real inverse_factorial[] = {
       1.0,        1.0,         1.0 / 2,      1.0 / 6,       1.0 / 24,       1.0 / 120,       1.0 / 720,
       1.0 / 5040, 1.0 / 40320, 1.0 / 362880, 1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600, 1.0 / 6227020800};
-  mask visible = (mask)(x > splat(lowest));
-  x = pick(visible, x, splat(0));
+  mask in_range = (mask)(x > splat(lowest));
+  x = blend(in_range, x, splat(0));
   vec shifted = x * (real)1.4426950408889634 + rounder, power = shifted - rounder;
   vec rest = x - power * ln2_high - power * ln2_low, series = splat(inverse_factorial[degree]);
   _Pragma("GCC unroll 13") for (int n = degree - 1; n >= 0; n--) series = series * rest + inverse_factorial[n];
   mask scale = ((mask)shifted - (mask)splat(rounder) + exponent_bias) << mantissa_bits;
-  return (vec)(visible & (mask)(series * (vec)scale));
+  return (vec)(in_range & (mask)(series * (vec)scale));
 }
 
 /* log(x) for a positive, normal, finite x. */
-INLINE vec log_of(vec x) {
+INLINE vec vec_log(vec x) {
 #if EBM_DOUBLE
   const real rounder = 0x1.8p52;
   const int terms = 11, mantissa_bits = 52;
@@ -232,14 +237,18 @@ INLINE vec log_of(vec x) {
   return ((vec)(power + (mask)splat(rounder)) - rounder) * (real)0.6931471805599453 + ratio * series;
 }
 
-/* The soft minimum, from the least energy and the sum of exp(beta (least - energy)), which is 0 if all are inf. */
-INLINE vec softened(vec least, vec sum, real beta) { return least - log_of(greater(sum, splat(1))) * (1 / beta); }
-
-INLINE vec soft_lesser_lanes(vec a, vec b, real beta) {
-  vec least = lesser(a, b);
-  return beta == INF ? least : softened(least, 1 + exp_or_zero((least - greater(a, b)) * beta), beta);
+/* The soft minimum, from the minimum and the sum of exp(beta (minimum - energy)), which is 0 if all are inf. */
+INLINE vec vec_finish_soft_min(vec minimum, vec sum, real beta) {
+  return minimum - vec_log(vec_max(sum, splat(1))) * (1 / beta);
 }
 
+/* -log(exp(-beta a) + exp(-beta b)) / beta in each lane. */
+INLINE vec vec_soft_min(vec a, vec b, real beta) {
+  vec minimum = vec_min(a, b);
+  return beta == INF ? minimum : vec_finish_soft_min(minimum, 1 + exp_or_zero((minimum - vec_max(a, b)) * beta), beta);
+}
+
+/* Uninitialised memory, aligned to a cache line; or NULL. */
 INLINE void *allocate_lines(size_t bytes) {
   return aligned_alloc(LINE_BYTES, (bytes / LINE_BYTES + 1) * LINE_BYTES);
 }

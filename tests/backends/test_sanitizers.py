@@ -15,7 +15,7 @@ source = specialised(np.dtype("float32"), "backends/arena.h") + """
 int masked(real *three) { return load_first(three + 1, 3)[0] > 1; }
 int in_arena(real *three) {
   Arena arena = {0};
-  real *first = TAKE(&arena, real, 3), *second = TAKE(&arena, real, 3);
+  real *first = ALLOC(&arena, real, 3), *second = ALLOC(&arena, real, 3);
   first[3] = second[0];
   return 0;
 }

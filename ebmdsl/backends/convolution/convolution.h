@@ -1,23 +1,25 @@
-/* A matrix product that reads or writes the patches of images where they lie. A convolution and both its gradients
- * are such products, and copying the patches out would cost as much as the arithmetic. */
+/* Convolution as an implicit matrix product: im2col with no copy. A convolution and both its gradients are products
+ * with the matrix of the images' patches, and copying the patches out would cost as much as the arithmetic. So a `Grid`
+ * says where each row and column lies in the images. The product is blocked for the caches and tiled for the
+ * registers. */
 #ifndef EBM_CONVOLUTION_H
 #define EBM_CONVOLUTION_H
 
 #include "../vector.h"
 
-/* A panel of the right operand stays in the first cache, and a block of the left one in the second. */
+/* A panel of the right operand stays in the L1 cache, and a block of the left one in L2. */
 #define BLOCK_ROWS 384
 #define BLOCK_DEPTH 256
 #define WIDE_TILE_ROWS (VECTOR_BYTES == 64 ? 8 : 6)
 #define NARROW_TILE_ROWS 8
 
-/* Three axes that together make one axis of a matrix. Steps count numbers, not bytes. */
+/* Three strided axes that, flattened, make one axis of a matrix. `steps` are strides in elements. */
 typedef struct {
   int64_t counts[3], steps[3];
 } Grid;
 
-/* out = left right, or out += that. The columns of `right` and of `out` are contiguous; the rows of `out` may
- * overlap if it `adds`. */
+/* out = left @ right, or out += that if `adds`. The columns of `right` and of `out` are contiguous. The rows of `out`
+ * may overlap if `adds`. */
 typedef struct {
   Grid left_rows, left_columns, out_rows;
   int64_t columns, right_step, adds;
@@ -27,8 +29,9 @@ typedef struct {
 
 INLINE int64_t grid_length(const Grid *grid) { return grid->counts[0] * grid->counts[1] * grid->counts[2]; }
 
-INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t min_int(int64_t a, int64_t b) { return a < b ? a : b; }
 
+/* The offsets in memory of `count` consecutive indices of the flattened axis, from `first` on. */
 static void list_offsets(const Grid *grid, int64_t first, int64_t count, int64_t *offsets) {
   const Grid g = *grid;
   int64_t k = first % g.counts[2], j = first / g.counts[2] % g.counts[1], i = first / g.counts[2] / g.counts[1];
@@ -44,7 +47,8 @@ typedef struct {
   int64_t rows, depth, left_rows[BLOCK_ROWS], left_columns[BLOCK_DEPTH], out_rows[BLOCK_ROWS];
 } Offsets;
 
-/* `tile_rows` and `vectors` are constants, so that the sums stay in registers. */
+/* Multiplies a block of `left` by `width` columns of `right`. `tile_rows` and `vectors` are constants, so that the sums
+ * stay in registers. */
 INLINE void multiply_panel(const Offsets *at, const real *left, const real *right, int64_t right_step, real *out,
                            int64_t width, int adds, const int tile_rows, const int vectors) {
   vec panel[BLOCK_DEPTH][2];
@@ -79,12 +83,12 @@ int ebm_grid_product(const GridProduct *product) {
   const unsigned mode = flush_subnormals();
   Offsets at;
   for (int64_t row = 0; row < rows; row += BLOCK_ROWS) {
-    at.rows = smaller(rows - row, BLOCK_ROWS);
+    at.rows = min_int(rows - row, BLOCK_ROWS);
     list_offsets(&p.left_rows, row, at.rows, at.left_rows);
     list_offsets(&p.out_rows, row, at.rows, at.out_rows);
     for (int64_t first = 0; first < depth; first += BLOCK_DEPTH) {
       if (should_stop(at.rows * BLOCK_DEPTH * p.columns)) return restore_subnormals(mode), EBM_OK;
-      at.depth = smaller(depth - first, BLOCK_DEPTH);
+      at.depth = min_int(depth - first, BLOCK_DEPTH);
       list_offsets(&p.left_columns, first, at.depth, at.left_columns);
       for (int64_t column = 0; column < p.columns; column += 2 * LANES) {
         const real *right = p.right + first * p.right_step + column;

@@ -1,10 +1,12 @@
-/* Pooling of contiguous images [count, height, width, channels], a vector of channels at a time. */
+/* Max and mean pooling, and their gradients. Images are contiguous [count, height, width, channels], and the loops are
+ * vectorised over the channels. */
 #ifndef EBM_POOLING_H
 #define EBM_POOLING_H
 
 #include "../vector.h"
 
-/* Each pair is for the height and the width. */
+/* Each pair is (height, width): `lengths` of the images, `size` and `stride` of the window, and `places` of the
+ * result. */
 typedef struct {
   int64_t count, lengths[2], channels, size[2], stride[2], places[2], is_mean;
 } Pooling;
@@ -13,75 +15,77 @@ INLINE int64_t window_start(const Pooling *p, int64_t image, int64_t row, int64_
   return ((image * p->lengths[0] + row * p->stride[0]) * p->lengths[1] + column * p->stride[1]) * p->channels;
 }
 
-/* The next `left` channels of one window. A NaN wins. */
-INLINE void pool_window(const Pooling *p, const real *window, real *pooled, int64_t left) {
+/* Pools one window, for up to a vector of the `remaining` channels. A NaN propagates. */
+INLINE void pool_window(const Pooling *p, const real *window, real *pooled, int64_t remaining) {
   vec result = splat(p->is_mean ? 0 : -INF);
   for (int64_t i = 0; i < p->size[0]; i++)
     for (int64_t j = 0; j < p->size[1]; j++) {
-      vec x = load_first(window + (i * p->lengths[1] + j) * p->channels, left);
+      vec x = load_first(window + (i * p->lengths[1] + j) * p->channels, remaining);
       if (p->is_mean) result += x;
-      else result = (vec)((mask)greater(x, result) | (mask)(x != x));
+      else result = (vec)((mask)vec_max(x, result) | (mask)(x != x));
     }
   if (p->is_mean) result /= (real)(p->size[0] * p->size[1]);
-  store_first(pooled, result, left);
+  store_first(pooled, result, remaining);
 }
 
-/* Of tied maxima, the first takes the gradient. */
-INLINE void spread_over_window(const Pooling *p, const real *window, const real *pooled, const real *seed,
-                               real *gradient, int64_t left) {
-  vec rest = load_first(seed, left), largest = load_first(pooled, left);
+/* Adds one window's gradient. Of tied maxima, the first takes it all. */
+INLINE void pool_window_backward(const Pooling *p, const real *window, const real *pooled, const real *cotangent,
+                                 real *gradient, int64_t remaining) {
+  vec rest = load_first(cotangent, remaining), largest = load_first(pooled, remaining);
   if (p->is_mean) rest /= (real)(p->size[0] * p->size[1]);
   for (int64_t i = 0; i < p->size[0]; i++)
     for (int64_t j = 0; j < p->size[1]; j++) {
       const int64_t at = (i * p->lengths[1] + j) * p->channels;
       vec share = rest;
       if (!p->is_mean) {
-        mask is_largest = (mask)(load_first(window + at, left) == largest);
+        mask is_largest = (mask)(load_first(window + at, remaining) == largest);
         share = (vec)(is_largest & (mask)rest), rest = (vec)(~is_largest & (mask)rest);
       }
-      store_first(gradient + at, load_first(gradient + at, left) + share, left);
+      store_first(gradient + at, load_first(gradient + at, remaining) + share, remaining);
     }
 }
 
-/* Forward if there is no `gradient`. */
-INLINE void each_window(const Pooling *p, const real *images, real *pooled, const real *seed, real *gradient) {
+/* Runs the forward pass if `gradient` is NULL, and otherwise the backward pass. */
+INLINE void each_window(const Pooling *p, const real *images, real *pooled, const real *cotangent, real *gradient) {
   const int64_t image_size = p->lengths[0] * p->lengths[1] * p->channels;
-  for (int64_t image = 0, place = 0; image < p->count; image++) {
+  for (int64_t image = 0, position = 0; image < p->count; image++) {
     if (gradient) memset(gradient + image * image_size, 0, image_size * sizeof(real));
     for (int64_t row = 0; row < p->places[0]; row++)
-      for (int64_t column = 0; column < p->places[1]; column++, place += p->channels)
+      for (int64_t column = 0; column < p->places[1]; column++, position += p->channels)
         for (int64_t c = 0; c < p->channels; c += LANES) {
-          const int64_t at = window_start(p, image, row, column) + c, left = p->channels - c;
-          if (!gradient && left >= LANES)
-            pool_window(p, images + at, pooled + place + c, LANES);
+          const int64_t at = window_start(p, image, row, column) + c, remaining = p->channels - c;
+          if (!gradient && remaining >= LANES)
+            pool_window(p, images + at, pooled + position + c, LANES);
           else if (!gradient)
-            pool_window(p, images + at, pooled + place + c, left);
-          else if (left >= LANES)
-            spread_over_window(p, images + at, pooled + place + c, seed + place + c, gradient + at, LANES);
+            pool_window(p, images + at, pooled + position + c, remaining);
+          else if (remaining >= LANES)
+            pool_window_backward(p, images + at, pooled + position + c, cotangent + position + c, gradient + at, LANES);
           else
-            spread_over_window(p, images + at, pooled + place + c, seed + place + c, gradient + at, left);
+            pool_window_backward(p, images + at, pooled + position + c, cotangent + position + c, gradient + at,
+                                 remaining);
         }
   }
 }
 
-/* With constants for the usual window, whose loops then unroll. */
-INLINE void pool_or_spread(Pooling p, const real *images, real *pooled, const real *seed, real *gradient) {
+/* Specialises `each_window` for 2 x 2 max pooling, whose loops then unroll. */
+INLINE void pool_or_backward(Pooling p, const real *images, real *pooled, const real *cotangent, real *gradient) {
   if (p.size[0] == 2 && p.size[1] == 2 && !p.is_mean) {
     Pooling usual = p;
     usual.size[0] = usual.size[1] = 2, usual.is_mean = 0;
-    each_window(&usual, images, pooled, seed, gradient);
+    each_window(&usual, images, pooled, cotangent, gradient);
   } else {
-    each_window(&p, images, pooled, seed, gradient);
+    each_window(&p, images, pooled, cotangent, gradient);
   }
 }
 
 int ebm_pool(const Pooling *pooling, const real *images, real *pooled) {
-  pool_or_spread(*pooling, images, pooled, NULL, NULL);
+  pool_or_backward(*pooling, images, pooled, NULL, NULL);
   return EBM_OK;
 }
 
-int ebm_pool_for_images(const Pooling *pooling, const real *images, real *pooled, const real *seed, real *gradient) {
-  if (gradient) pool_or_spread(*pooling, images, pooled, seed, gradient);
+int ebm_pool_for_images(const Pooling *pooling, const real *images, real *pooled, const real *cotangent,
+                        real *gradient) {
+  if (gradient) pool_or_backward(*pooling, images, pooled, cotangent, gradient);
   return EBM_OK;
 }
 

@@ -1,4 +1,5 @@
-/* What every CUDA kernel starts from. NVRTC has no standard headers.
+/* Types, macros and warp reductions for every CUDA kernel. NVRTC has no standard headers.
+ *
  * The including file defines EBM_DOUBLE as 0 or 1. */
 #ifndef EBM_COMMON_CUH
 #define EBM_COMMON_CUH
@@ -17,28 +18,29 @@ typedef float real;
 #define INLINE static __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
 #define WARP 32
-#define WHOLE_WARP 0xffffffffu
+#define FULL_MASK 0xffffffffu
 
-/* The block's shared memory, whose size the launch gives. */
+/* Declares the block's dynamic shared memory, whose size the launch gives. */
 #ifndef DYNAMIC_SHARED
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(16) unsigned char name[]
 #endif
 
-/* Shares `count` items among all threads of a launch. */
+/* A grid-stride loop over `count` items. */
 #define FOR_EACH(i, count) \
   for (i64 i = blockIdx.x * (i64)blockDim.x + threadIdx.x; i < (count); i += (i64)gridDim.x * blockDim.x)
 
 #include "../semiring.h"
 
-/* Reductions over each run of `width` lanes, a power of two. All 32 lanes must call them, and each gets its result. */
+/* Reductions over each group of `width` lanes, a power of two. All 32 lanes must call them, and each gets its
+ * result. */
 template <class T> INLINE T warp_sum(T x, int width = WARP) {
-  for (int step = width / 2; step; step /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+  for (int step = width / 2; step; step /= 2) x += __shfl_xor_sync(FULL_MASK, x, step);
   return x;
 }
 
 template <class T> INLINE T warp_min(T x, int width = WARP) {
   for (int step = width / 2; step; step /= 2) {
-    T other = __shfl_xor_sync(WHOLE_WARP, x, step);
+    T other = __shfl_xor_sync(FULL_MASK, x, step);
     x = other < x ? other : x;
   }
   return x;

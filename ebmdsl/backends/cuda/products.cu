@@ -1,4 +1,6 @@
-/* Sparse features times a parameter, and that product's gradient; see products.py. */
+/* A sparse matrix of features times a parameter, and that product's gradient. `sum_runs` is a product of a CSR matrix
+ * with a dense one, which serves both directions. `reach_entries` gives the gradient in sparse form. products.py builds
+ * their arrays. */
 #include "common.cuh"
 
 /* A thread for each run and column adds up the rows `sources[starts[run]:starts[run + 1]]` of `from`, scaled unless
@@ -19,23 +21,26 @@ KERNEL sum_runs(i64 runs, i64 columns, const i64 *__restrict__ starts, const i64
   }
 }
 
-/* A warp for each row of an `EntryProduct`, launched twice. The first time, `reached` is null: it adds the gradient
- * and copies the marks that it meets to `claims`, as there are no atomics on bytes. The second time, whichever thread
- * first claims an unmarked entry marks and lists it. */
+/* Adds the gradient of an `EntryProduct` to `sums`, and lists the entries that it touches in `reached`. The cotangent
+ * is [rows, width], and a warp takes a row.
+ *
+ * It is launched twice. The first time, `reached` is null: it adds the gradient, and copies the marks that it meets to
+ * `claims`, as there are no atomics on bytes. The second time, whichever thread first claims an unmarked entry marks
+ * and lists it. */
 KERNEL reach_entries(i64 rows, i64 width, i64 step, const i64 *starts, const i32 *features, const real *scales,
-                     const i64 *firsts, const i64 *entries, const i32 *columns, const real *__restrict__ seed,
+                     const i64 *firsts, const i64 *entries, const i32 *columns, const real *__restrict__ cotangent,
                      real *sums, bool *marks, i32 *claims, i64 *reached, u64 *count) {
   FOR_EACH(thread, rows * WARP) {
     i64 row = thread / WARP, lane = thread % WARP;
-    const real *own_seed = seed + row * width;
-    bool has_seed = false;
-    for (i64 column = lane; column < width; column += WARP) has_seed |= own_seed[column] != 0;
-    if (!__any_sync(WHOLE_WARP, has_seed)) continue; /* as in most rows, under a hinge or the perceptron */
-    /* Most features of a sparse parameter have an entry or two, so there each lane takes its own features. */
+    const real *row_cotangent = cotangent + row * width;
+    bool is_nonzero = false;
+    for (i64 column = lane; column < width; column += WARP) is_nonzero |= row_cotangent[column] != 0;
+    if (!__any_sync(FULL_MASK, is_nonzero)) continue; /* as in most rows, under a hinge or the perceptron */
+    /* Most features of a sparse parameter have an entry or two, so there each lane takes different features. */
     for (i64 at = starts[row] + (firsts ? lane : 0); at < starts[row + 1]; at += firsts ? WARP : 1) {
       i64 feature = features[at], end = firsts ? firsts[feature + 1] : width;
       for (i64 n = firsts ? firsts[feature] : lane; n < end; n += firsts ? 1 : WARP) {
-        real value = own_seed[firsts ? columns[n] : n];
+        real value = row_cotangent[firsts ? columns[n] : n];
         if (value == 0) continue;
         i64 entry = feature * step + entries[n];
         if (!reached) {

@@ -31,9 +31,9 @@ KERNEL __launch_bounds__(2 * 64) block_sums(const float *values, double *total) 
 KERNEL warp_operations(i32 *out) {
   int t = threadIdx.x;
   i32 results[] = {
-      __shfl_sync(WHOLE_WARP, t, 11, 8), __shfl_xor_sync(WHOLE_WARP, t, 5), __shfl_down_sync(WHOLE_WARP, t, 3, 16),
-      __shfl_up_sync(WHOLE_WARP, t, 2), (i32)__ballot_sync(WHOLE_WARP, t < 35), __any_sync(WHOLE_WARP, t == 40),
-      __all_sync(WHOLE_WARP, t < 40), __syncthreads_count(t % 4 == 0), __syncthreads_or(t == 63),
+      __shfl_sync(FULL_MASK, t, 11, 8), __shfl_xor_sync(FULL_MASK, t, 5), __shfl_down_sync(FULL_MASK, t, 3, 16),
+      __shfl_up_sync(FULL_MASK, t, 2), (i32)__ballot_sync(FULL_MASK, t < 35), __any_sync(FULL_MASK, t == 40),
+      __all_sync(FULL_MASK, t < 40), __syncthreads_count(t % 4 == 0), __syncthreads_or(t == 63),
       __syncthreads_and(t < 63)};
   for (int i = 0; i < 10; i++) out[i * blockDim.x + t] = results[i];
 }
@@ -60,7 +60,7 @@ KERNEL diverge(i32 how) {
   if (how == 0 && threadIdx.x < 32) __syncthreads();
   if (how == 1 && threadIdx.x < 32) __syncthreads();
   if (how == 1 && threadIdx.x >= 32) __syncthreads();
-  if (how == 2 && threadIdx.x != 7) __shfl_xor_sync(WHOLE_WARP, 1, 1);
+  if (how == 2 && threadIdx.x != 7) __shfl_xor_sync(FULL_MASK, 1, 1);
   if (how == 3 && threadIdx.x % 2) __syncwarp();
   if (how == 3) __syncthreads();
 }

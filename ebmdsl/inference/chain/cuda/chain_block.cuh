@@ -1,17 +1,22 @@
-/* A batch of chains, and the block that walks along one of them with a thread for each label.
- * Up to 32 labels that block is a single warp. All its threads must call these functions together. */
+/* A batch of linear chains, and the block-wide operations of a thread block that runs along one chain with a thread for
+ * each label. Up to 32 labels that block is a single warp. All its threads must call these functions together.
+ *
+ * The samples lie end to end along one axis of positions, and `starts` has each one's first. `unary` is
+ * [positions, labels]. The transition tables, `links`, are [tables, previous label, next label]. For each position,
+ * `link_at` has the table that leads into it, and `given` its label or a negative number. */
 #ifndef EBM_CHAIN_BLOCK_CUH
 #define EBM_CHAIN_BLOCK_CUH
 
 #include "../../../backends/cuda/common.cuh"
 
-#define MOST_THREADS 1024
+#define MAX_THREADS 1024
 #define SHARED_ROWS 4
 
+/* The set of paths that a query ranges over: all, those that match the given labels, or those that do not. */
 enum { OVER_ALL, OVER_TRUTH, OVER_WRONG };
-enum { NO_LINK = -1 };
+enum { NO_TRANSITION = -1 };
 
-/* Mirrors `Chains` in interface.py. */
+/* Mirrors the Python class `Chains`. */
 struct Chains {
   i32 labels, over;
   const i64 *starts;
@@ -20,25 +25,25 @@ struct Chains {
 };
 
 /* Every chain kernel starts with these parameters. */
-#define CHAIN_PARAMETERS                                                                                   \
-  i32 labels, i32 over, const i64 *__restrict__ starts, const real *__restrict__ unary,                    \
+#define CHAIN_PARAMETERS                                                                \
+  i32 labels, i32 over, const i64 *__restrict__ starts, const real *__restrict__ unary, \
       const real *__restrict__ links, const i32 *__restrict__ link_at, const i32 *__restrict__ given
 #define THE_CHAINS Chains{labels, over, starts, unary, links, link_at, given}
 
-/* What a forward pass keeps: [positions, layers, labels] each, or null where nothing will read it. */
+/* What a forward pass saves: [positions, layers, labels] each, or null where nothing will read it. */
 struct Messages {
-  real *arriving; /* through the link */
-  real *leaving;  /* with the position's own energy */
+  real *arriving; /* the message through the transition into a position */
+  real *leaving;  /* the same, with the position's unary term */
 };
 
-/* The gradient of the links. Tables that positions share add up in double: so many equal terms would round the same
- * way. Both are null where no gradient is wanted. */
-struct LinkGradient {
+/* The gradient of the transition tables. Tables that positions share add up in `sums`, in double: so many equal terms
+ * would round the same way. Both are null where no gradient is wanted. */
+struct TransitionGradient {
   real *direct;
   double *sums;
 };
 
-INLINE void add_to_link(LinkGradient gradient, i64 entry, double value) {
+INLINE void add_to_transition(TransitionGradient gradient, i64 entry, double value) {
   if (gradient.sums)
     atomicAdd(gradient.sums + entry, value);
   else if (gradient.direct)
@@ -66,15 +71,15 @@ INLINE real unary_energy(const Chains &chains, i64 at, int label) {
 INLINE bool has_label(const Chains &chains) { return (int)threadIdx.x < chains.labels; }
 
 /* This thread's entry in a row of an array [rows, labels]. */
-INLINE real load_own(const Chains &chains, const real *array, i64 row, real otherwise) {
+INLINE real load_entry(const Chains &chains, const real *array, i64 row, real otherwise) {
   return has_label(chains) ? array[row * chains.labels + threadIdx.x] : otherwise;
 }
 
-INLINE void store_own(const Chains &chains, real *array, i64 row, real value) {
+INLINE void store_entry(const Chains &chains, real *array, i64 row, real value) {
   if (array && has_label(chains)) array[row * chains.labels + threadIdx.x] = value;
 }
 
-/* Shared memory holds SHARED_ROWS rows of a number for each thread, and then the tables that were staged. */
+/* Shared memory holds SHARED_ROWS rows of a number for each thread, and then a staged copy of the transition tables. */
 INLINE real *shared_row(int row) {
   DYNAMIC_SHARED(memory);
   return (real *)memory + row * blockDim.x;
@@ -89,37 +94,38 @@ INLINE void stage(const real *tables, int count) {
   __syncthreads();
 }
 
-/* Shows each thread's number to the others, in row 0. */
-INLINE const real *share(real own) {
+/* Writes each thread's number to shared row 0, and returns that row. */
+INLINE const real *publish(real value) {
   __syncthreads();
-  shared_row(0)[threadIdx.x] = own;
+  shared_row(0)[threadIdx.x] = value;
   __syncthreads();
   return shared_row(0);
 }
 
-struct Sum {
+struct SumProduct {
   INLINE real zero() { return 0; }
   INLINE real plus(real a, real b) { return a + b; }
   INLINE real times(real a, real b) { return a * b; }
 };
 
-struct Least {
+struct MinSum {
   INLINE real zero() { return INF; }
   INLINE real plus(real a, real b) { return fmin(a, b); }
   INLINE real times(real a, real b) { return a + b; }
 };
 
-/* Every thread gets the same result even among NaNs, so the block may branch on it. */
-template <class Semiring> INLINE real over_block(real own) {
-  __shared__ real of_warps[MOST_THREADS / WARP];
+/* The semiring's sum over the block. Every thread gets the same result even among NaNs, so the block may branch on
+ * it. */
+template <class Semiring> INLINE real block_reduce(real value) {
+  __shared__ real per_warp[MAX_THREADS / WARP];
 #pragma unroll
-  for (int step = WARP / 2; step; step /= 2) own = Semiring::plus(own, __shfl_xor_sync(WHOLE_WARP, own, step));
-  if (blockDim.x == WARP) return own;
+  for (int step = WARP / 2; step; step /= 2) value = Semiring::plus(value, __shfl_xor_sync(FULL_MASK, value, step));
+  if (blockDim.x == WARP) return value;
   __syncthreads();
-  if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = own;
+  if (threadIdx.x % WARP == 0) per_warp[threadIdx.x / WARP] = value;
   __syncthreads();
-  real all = of_warps[0];
-  for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) all = Semiring::plus(all, of_warps[warp]);
+  real all = per_warp[0];
+  for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) all = Semiring::plus(all, per_warp[warp]);
   return all;
 }
 
@@ -127,7 +133,8 @@ struct alignas(16) Four {
   real at[4];
 };
 
-/* Four partial results hide the adder's latency, and the row's four numbers come in one broadcast. */
+/* A dot product in the semiring. Four partial results hide the adder's latency, and four numbers of the row come in one
+ * broadcast. */
 template <class Semiring> INLINE real row_times_column(const real *row, const real *column, int labels) {
   real parts[4] = {Semiring::zero(), Semiring::zero(), Semiring::zero(), Semiring::zero()};
   int j = 0;

@@ -76,7 +76,7 @@ class DevicePass:
             links += sums
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
-        """Those of `path`. See `LinkGradient` in chain_block.cuh for `sums`."""
+        """Those of `path`. See `TransitionGradient` in chain_block.cuh for `sums`."""
         self._launch_each("add_paths", self._positions, self._owners, self.path, weights, unary, links, sums)
 
     def _path_energies(self, paths: Array | None, draws: int, values: Array | None, odds: Array | None) -> Array:
@@ -118,7 +118,7 @@ class UnlinkedPass(DevicePass):
         self._odds = self._empty(self._positions) if self._is_soft else None
         lanes = min(WARP, 1 << (self._labels - 1).bit_length())
         self._launch_each(
-            "choose_unlinked", self._positions * lanes, np.int32(lanes), self._beta, self.path, self._odds
+            "choose_independent", self._positions * lanes, np.int32(lanes), self._beta, self.path, self._odds
         )
         self.values = self._path_energies(self.path, 1, None, self._odds)
 
@@ -126,7 +126,7 @@ class UnlinkedPass(DevicePass):
         if not self._is_soft:
             return super()._add_gradients(weights, unary, links, sums)
         arguments = (self._owners, self._beta, self.path, self._odds, weights, unary)
-        return self._launch_each("add_unlinked_marginals", unary.size, *arguments)
+        return self._launch_each("add_independent_marginals", unary.size, *arguments)
 
 
 class _Recursion(DevicePass):
@@ -176,7 +176,7 @@ class SoftPass(_Recursion):
         self._floors = self._empty(len(links))
         self._factors, self._transposes = self._empty(links.shape), self._empty(links.shape)
         arguments = (np.int32(self._labels), links, self._beta, self._floors, self._factors, self._transposes)
-        self._device.launch(self._source, "make_factors", len(links), _threads_for(self._labels**2 / 4), *arguments)
+        self._device.launch(self._source, "make_potentials", len(links), _threads_for(self._labels**2 / 4), *arguments)
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
         assert self._leaving is not None

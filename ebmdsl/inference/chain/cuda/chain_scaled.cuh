@@ -1,30 +1,36 @@
-/* Forward-backward on rescaled probabilities, with the test for underflow that ../chain/scaled.h explains.
- * `staged` counts the numbers in all link tables where they fit in shared memory, and is 0 otherwise. */
+/* Scaled forward-backward (Rabiner 1989), with a block for each sample and a thread for each label. Messages are
+ * normalised probabilities, [positions, labels]. A sample with a possible entry below MIN_SAFE may have lost digits to
+ * underflow, and the caller redoes it in log space.
+ *
+ * `staged` is the number of entries in all transition tables if they fit in shared memory, and 0 otherwise. */
 #ifndef EBM_CHAIN_SCALED_CUH
 #define EBM_CHAIN_SCALED_CUH
 
 #include "chain_block.cuh"
 
 #if EBM_DOUBLE
-#define SAFE 1e-140
+#define MIN_SAFE 1e-140
 #else
-#define SAFE 1e-14f
+#define MIN_SAFE 1e-14f
 #endif
 
 /* Rounding would add up along a long chain, so the marginals are normalised again this often. */
 #define DRIFT_STEPS 32
 
-/* A block for each table: its least energy, and exp(-beta (energy - least)) both ways round. */
-KERNEL __launch_bounds__(MOST_THREADS)
-    make_factors(i32 labels, const real *__restrict__ links, real beta, real *floors, real *factors, real *transposes) {
+/* A block for each transition table: its minimum in `floors`, exp(-beta (energy - minimum)), and the transpose of
+ * that. */
+KERNEL __launch_bounds__(MAX_THREADS)
+    make_potentials(i32 labels, const real *__restrict__ links, real beta, real *floors, real *potentials,
+                    real *transposes) {
   int size = labels * labels;
   i64 start = blockIdx.x * (i64)size;
-  real least = INF;
-  for (int n = threadIdx.x; n < size; n += blockDim.x) least = fmin(least, links[start + n]);
-  least = over_block<Least>(least);
-  if (threadIdx.x == 0) floors[blockIdx.x] = least;
+  real minimum = INF;
+  for (int n = threadIdx.x; n < size; n += blockDim.x) minimum = fmin(minimum, links[start + n]);
+  minimum = block_reduce<MinSum>(minimum);
+  if (threadIdx.x == 0) floors[blockIdx.x] = minimum;
   for (int n = threadIdx.x; n < size; n += blockDim.x)
-    factors[start + n] = transposes[start + n % labels * labels + n / labels] = odds_of(links[start + n], least, beta);
+    potentials[start + n] = transposes[start + n % labels * labels + n / labels] =
+        boltzmann(links[start + n], minimum, beta);
 }
 
 /* Whether a label that was possible at the position before may be followed by this thread's. */
@@ -36,34 +42,35 @@ INLINE bool is_reached(const Chains &chains, const real *was_possible, i32 index
 }
 
 /* Sets the free energy and returns true, or returns false where underflow may have cost a digit. */
-INLINE bool scaled_forward(const Chains &chains, i64 first, i64 end, real beta, const real *floors, const real *factors,
-                           int staged, Messages kept, double *free_energy) {
-  stage(factors, staged);
+INLINE bool scaled_forward(const Chains &chains, i64 first, i64 end, real beta, const real *floors,
+                           const real *potentials, int staged, Messages saved, double *free_energy) {
+  stage(potentials, staged);
   double shifts = 0, log_scale = 0, scale = 1;
-  real leaving = 0, coming = unary_energy(chains, first, threadIdx.x);
+  real leaving = 0, next_energy = unary_energy(chains, first, threadIdx.x);
   bool is_possible = false, has_underflow = false;
   for (i64 at = first; at < end; at++) {
-    real energy = coming, arriving = 1;
-    if (at + 1 < end) coming = unary_energy(chains, at + 1, threadIdx.x); /* a step early, to hide the wait */
+    real energy = next_energy, arriving = 1;
+    if (at + 1 < end) next_energy = unary_energy(chains, at + 1, threadIdx.x); /* a step early, to hide the latency */
     i32 index = chains.link_at[at];
-    if (index != NO_LINK) {
+    if (index != NO_TRANSITION) {
       __syncthreads();
       shared_row(0)[threadIdx.x] = leaving;
       shared_row(1)[threadIdx.x] = is_possible;
       __syncthreads();
-      arriving = row_times_table<Sum>(chains, shared_row(0), factors, staged, index);
+      arriving = row_times_table<SumProduct>(chains, shared_row(0), potentials, staged, index);
       shifts += floors[index];
-      if (arriving < SAFE && energy < INF && !has_underflow) has_underflow = is_reached(chains, shared_row(1), index);
+      if (arriving < MIN_SAFE && energy < INF && !has_underflow)
+        has_underflow = is_reached(chains, shared_row(1), index);
     }
     is_possible = energy < INF && arriving > 0;
-    real least = over_block<Least>(energy);
-    leaving = arriving * odds_of(energy, least, beta);
-    real sum = over_block<Sum>(leaving);
-    if (!(sum >= SAFE)) return false;
+    real minimum = block_reduce<MinSum>(energy);
+    leaving = arriving * boltzmann(energy, minimum, beta);
+    real sum = block_reduce<SumProduct>(leaving);
+    if (!(sum >= MIN_SAFE)) return false;
     leaving /= sum;
-    store_own(chains, kept.arriving, at, arriving);
-    store_own(chains, kept.leaving, at, leaving);
-    shifts += least;
+    store_entry(chains, saved.arriving, at, arriving);
+    store_entry(chains, saved.leaving, at, leaving);
+    shifts += minimum;
     scale *= sum;
     if (scale < 1e-150 || scale > 1e150) log_scale += log(scale), scale = 1;
   }
@@ -71,24 +78,26 @@ INLINE bool scaled_forward(const Chains &chains, i64 first, i64 end, real beta, 
   return !__syncthreads_or(has_underflow);
 }
 
-/* Adds `weight` times the marginals, and leaves each one over what arrived in `ratios`, for `add_pair_marginals`. */
+/* Adds `weight` times the marginals to the unary gradient. `ratios` takes each marginal divided by the arriving
+ * message, for `add_pair_marginals`. */
 INLINE void scaled_backward(const Chains &chains, i64 first, i64 end, real weight, const real *transposes, int staged,
-                            Messages kept, real *ratios, real *unary_gradient) {
+                            Messages saved, real *ratios, real *unary_gradient) {
   stage(transposes, staged);
-  real marginal = load_own(chains, kept.leaving, end - 1, 0), arriving = load_own(chains, kept.arriving, end - 1, 0);
+  real marginal = load_entry(chains, saved.leaving, end - 1, 0),
+      arriving = load_entry(chains, saved.arriving, end - 1, 0);
   for (i64 at = end - 1; at >= first; at--) {
-    /* All loads come first, so that the product hides the wait for them. */
+    /* All loads come first, so that the product hides their latency. */
     i64 previous = at > first ? at - 1 : at;
-    real before = load_own(chains, kept.leaving, previous, 0), so_far = load_own(chains, unary_gradient, at, 0);
-    real arriving_before = load_own(chains, kept.arriving, previous, 0);
+    real before = load_entry(chains, saved.leaving, previous, 0), so_far = load_entry(chains, unary_gradient, at, 0);
+    real arriving_before = load_entry(chains, saved.arriving, previous, 0);
     i32 index = chains.link_at[at];
-    if (index != NO_LINK) {
-      real ratio = arriving >= SAFE ? marginal / arriving : 0;
-      store_own(chains, ratios, at, ratio);
-      before *= row_times_table<Sum>(chains, share(ratio), transposes, staged, index);
+    if (index != NO_TRANSITION) {
+      real ratio = arriving >= MIN_SAFE ? marginal / arriving : 0;
+      store_entry(chains, ratios, at, ratio);
+      before *= row_times_table<SumProduct>(chains, publish(ratio), transposes, staged, index);
     }
-    store_own(chains, unary_gradient, at, so_far + weight * marginal);
-    marginal = (end - at) % DRIFT_STEPS ? before : before / over_block<Sum>(before);
+    store_entry(chains, unary_gradient, at, so_far + weight * marginal);
+    marginal = (end - at) % DRIFT_STEPS ? before : before / block_reduce<SumProduct>(before);
     arriving = arriving_before;
   }
 }
@@ -97,14 +106,14 @@ INLINE void scaled_backward(const Chains &chains, i64 first, i64 end, real weigh
 #define TILE_LABELS (4 * TILE_SIDE)
 #define TILE_THREADS (TILE_SIDE * TILE_SIDE)
 
-/* sums[j][k] += factors[j][k] (the sum over positions of weight leaving[at - 1][j] ratios[at][k]): a matrix product.
- * A block takes one tile of it for one run of at most TILE_THREADS positions that share a table or have none.
- * Null `positions` are 0, 1, 2 and so on. */
+/* The gradient of the transitions, as a matrix product: sums[j][k] += potentials[j][k] (the sum over positions of
+ * weight leaving[at - 1][j] ratios[at][k]). A block takes one tile of it for one run of at most TILE_THREADS positions
+ * that share a table or have none. Null `positions` are 0, 1, 2 and so on. */
 KERNEL __launch_bounds__(TILE_THREADS)
     add_pair_marginals(i32 labels, const i64 *run_starts, const i64 *run_tables, const i64 *positions,
-                       const i32 *link_at, const i32 *owners, const i8 *is_scaled, const double *weights,
+                       const i32 *link_at, const i32 *segment_ids, const i8 *is_scaled, const double *weights,
                        const real *__restrict__ leaving, const real *__restrict__ ratios,
-                       const real *__restrict__ factors, double *sums) {
+                       const real *__restrict__ potentials, double *sums) {
   __shared__ i64 row_starts[TILE_THREADS];
   __shared__ real row_weights[TILE_THREADS];
   int across = (labels + TILE_LABELS - 1) / TILE_LABELS, tile = blockIdx.x % (across * across);
@@ -112,13 +121,14 @@ KERNEL __launch_bounds__(TILE_THREADS)
   if ((int)threadIdx.x < count) {
     i64 place = run_starts[run] + threadIdx.x, at = positions ? positions[place] : place;
     row_starts[threadIdx.x] = at * labels;
-    row_weights[threadIdx.x] = link_at[at] != NO_LINK && is_scaled[owners[at]] ? (real)weights[owners[at]] : 0;
+    row_weights[threadIdx.x] =
+        link_at[at] != NO_TRANSITION && is_scaled[segment_ids[at]] ? (real)weights[segment_ids[at]] : 0;
   }
   __syncthreads();
   int top = tile / across * TILE_LABELS + threadIdx.x / TILE_SIDE;
   int left = tile % across * TILE_LABELS + threadIdx.x % TILE_SIDE;
   if (top >= labels || left >= labels) return;
-  real own[4][4] = {};
+  real tile_sums[4][4] = {};
 #pragma unroll 4
   for (int n = 0; n < count; n++) {
     real weight = row_weights[n], before[4], after[4];
@@ -129,13 +139,13 @@ KERNEL __launch_bounds__(TILE_THREADS)
       after[i] = weight != 0 && k < labels ? ratios[row_starts[n] + k] : 0;
     }
 #pragma unroll
-    for (int i = 0; i < 16; i++) own[i / 4][i % 4] += before[i / 4] * after[i % 4];
+    for (int i = 0; i < 16; i++) tile_sums[i / 4][i % 4] += before[i / 4] * after[i % 4];
   }
 #pragma unroll
   for (int i = 0; i < 16; i++) {
     int j = top + i / 4 * TILE_SIDE, k = left + i % 4 * TILE_SIDE;
     i64 entry = (run_tables[run] * labels + j) * labels + k;
-    if (j < labels && k < labels) atomicAdd(sums + entry, (double)(own[i / 4][i % 4] * factors[entry]));
+    if (j < labels && k < labels) atomicAdd(sums + entry, (double)(tile_sums[i / 4][i % 4] * potentials[entry]));
   }
 }
 

@@ -1,13 +1,17 @@
-/* The chain kernels that Python calls; see `Kernels` in interface.py. Each runs on the calling thread. */
+/* Exact inference on linear chains: the entry points, which choose an algorithm for each sample.
+ *
+ * Beta = inf takes Viterbi. A finite beta takes scaled forward-backward, and log space for a sample that underflows or
+ * for the set `wrong`. Where the batch allows it, each SIMD lane runs a different sample. tables.h has the layout of a
+ * batch. Each function runs on the calling thread. */
 #ifndef EBM_CHAIN_H
 #define EBM_CHAIN_H
 
-#include "abreast.h"
-#include "best_abreast.h"
+#include "lanes_scaled.h"
+#include "lanes_viterbi.h"
 #include "paths.h"
 
 /* How the forward pass served a sample, and so how the backward pass must. */
-enum { NO_GRADIENT, BY_PATH, BY_SCALING, BY_ENERGIES };
+enum { NO_GRADIENT, BY_PATH, BY_SCALING, BY_LOG_SPACE };
 
 static int is_fully_clamped(const Chains *chains, int64_t sample) {
   if (chains->over != OVER_TRUTH) return 0;
@@ -25,81 +29,85 @@ static Message *messages_for_longest(const Chains *chains) {
   return allocate_lines(longest * layers_of(chains) * sizeof(Message));
 }
 
-/* The room that `kept` needs. */
+/* The bytes that `ebm_chain_forward` needs in `saved`. */
 int ebm_chain_room(const Chains *chains, double beta, int64_t *bytes) {
-  Runs runs;
-  *bytes = beta < INF && share_out(chains, &runs)
-               ? runs.steps * step_vectors(chains->labels) * sizeof(vec)
+  LanePlan plan;
+  *bytes = beta < INF && assign_lanes(chains, &plan)
+               ? plan.steps * step_vectors(chains->labels) * sizeof(vec)
                : chains->starts[chains->samples] * layers_of(chains) * sizeof(Message);
   return EBM_OK;
 }
 
-/* `kept` takes every position's messages for the backward pass; without it, none can follow a soft minimum. */
-int ebm_chain_forward(const Chains *chains, double beta, Message *kept, int8_t *methods, int32_t *paths,
+/* Sets each sample's (soft) minimum in `values` and its method in `methods`, and for beta = inf the best labels in
+ * `paths`, [positions]. `saved` takes the messages that the backward pass of a soft minimum needs, and may be NULL. */
+int ebm_chain_forward(const Chains *chains, double beta, Message *saved, int8_t *methods, int32_t *paths,
                       double *values) {
-  Link link;
+  Transition transition;
   Message *reused = messages_for_longest(chains);
-  if (!reused || !open_link(&link, chains, NULL)) return free(reused), EBM_NO_MEMORY;
+  if (!reused || !open_transition(&transition, chains, NULL)) return free(reused), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  Runs runs;
-  int is_abreast = (beta < INF || IS_BEST_ABREAST) && share_out(chains, &runs);
-  if (is_abreast && beta < INF) forward_abreast(chains, &runs, (real)beta, &link, kept, values);
-  if (is_abreast && beta == INF) is_abreast = best_abreast(chains, &runs, &link, paths, values);
+  LanePlan plan;
+  int uses_lanes = (beta < INF || HAS_VITERBI_LANES) && assign_lanes(chains, &plan);
+  if (uses_lanes && beta < INF) forward_lanes(chains, &plan, (real)beta, &transition, saved, values);
+  if (uses_lanes && beta == INF) uses_lanes = viterbi_lanes(chains, &plan, &transition, paths, values);
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first;
-    Message *messages = kept && !is_abreast ? kept + first * layers_of(chains) : reused;
+    Message *messages = saved && !uses_lanes ? saved + first * layers_of(chains) : reused;
     if (is_fully_clamped(chains, sample)) {
       methods[sample] = BY_PATH;
       memcpy(paths + first, chains->given + first, length * sizeof *paths);
       values[sample] = path_energy(chains, sample, paths + first);
-    } else if (is_abreast && !isnan(values[sample])) {
+    } else if (uses_lanes && !isnan(values[sample])) {
       methods[sample] = beta < INF ? BY_SCALING : BY_PATH;
       if (beta == INF) values[sample] = path_energy(chains, sample, paths + first);
-    } else if (!is_abreast && beta < INF && chains->over != OVER_WRONG &&
-               scaled_forward(chains, sample, (real)beta, &link, messages, values + sample)) {
+    } else if (!uses_lanes && beta < INF && chains->over != OVER_WRONG &&
+               scaled_forward(chains, sample, (real)beta, &transition, messages, values + sample)) {
       methods[sample] = BY_SCALING;
     } else {
-      methods[sample] = beta < INF ? BY_ENERGIES : BY_PATH;
-      values[sample] = energy_forward(chains, sample, (real)beta, &link, messages);
+      methods[sample] = beta < INF ? BY_LOG_SPACE : BY_PATH;
+      values[sample] = log_forward(chains, sample, (real)beta, &transition, messages);
       if (beta == INF && values[sample] < INF) {
-        Walk walk = walk_of(chains, sample, messages, &link);
-        trace_back(&walk, INF, NULL, paths + first);
+        Traceback trace = start_traceback(chains, sample, messages, &transition);
+        trace_back(&trace, INF, NULL, paths + first);
         values[sample] = path_energy(chains, sample, paths + first);
       }
     }
     if (length == 0 || !(values[sample] < INF)) methods[sample] = NO_GRADIENT;
   }
   restore_subnormals(before);
-  close_link(&link, chains);
+  close_transition(&transition, chains);
   free(reused);
   return EBM_OK;
 }
 
-/* The samples that were refused have kept no messages, so their forward pass is done again. */
-static int all_backward_abreast(const Chains *chains, const Runs *runs, real beta, const void *kept,
-                                const int8_t *methods, const double *weights, Link *link, real *unary_gradient) {
+/* The samples that underflowed have saved no messages, so their forward pass is done again. */
+static int all_backward_lanes(const Chains *chains, const LanePlan *plan, real beta, const void *saved,
+                              const int8_t *methods, const double *weights, Transition *transition,
+                              real *unary_gradient) {
   Message *messages = messages_for_longest(chains);
   double *accepted = malloc(chains->samples * sizeof *accepted);
-  int has_room = messages && accepted;
-  for (int64_t sample = 0; has_room && sample < chains->samples; sample++) {
+  int has_memory = messages && accepted;
+  for (int64_t sample = 0; has_memory && sample < chains->samples; sample++) {
     accepted[sample] = methods[sample] == BY_SCALING ? weights[sample] : 0;
-    if (methods[sample] == BY_ENERGIES && weights[sample] != 0 &&
-        energy_forward(chains, sample, beta, link, messages) < INF)
-      energy_backward(chains, sample, beta, (real)weights[sample], link, messages, unary_gradient);
+    if (methods[sample] == BY_LOG_SPACE && weights[sample] != 0 &&
+        log_forward(chains, sample, beta, transition, messages) < INF)
+      log_backward(chains, sample, beta, (real)weights[sample], transition, messages, unary_gradient);
   }
-  has_room = has_room && backward_abreast(chains, runs, beta, accepted, link, kept, unary_gradient);
+  has_memory = has_memory && backward_lanes(chains, plan, beta, accepted, transition, saved, unary_gradient);
   free(messages);
   free(accepted);
-  return has_room ? EBM_OK : EBM_NO_MEMORY;
+  return has_memory ? EBM_OK : EBM_NO_MEMORY;
 }
 
-/* Adding one weight to a `real` over and over rounds the same way each time, so such sums are kept as doubles. */
-#define USES_OF_A_SHARED_LINK 64
+/* Adding one weight to a `real` over and over rounds the same way each time, so the gradient of transition tables that
+ * are used this often is summed in double. */
+#define MIN_USES_FOR_DOUBLE_SUMS 64
 
-static int all_backward_in_turn(const Chains *chains, real beta, const Message *kept, const int8_t *methods,
-                                const int32_t *paths, const double *weights, Link *link, real *unary_gradient) {
-  const int64_t entries = link->gradients ? chains->link_count * chains->labels * chains->labels : 0;
-  const int is_shared = entries && chains->starts[chains->samples] >= USES_OF_A_SHARED_LINK * chains->link_count;
+static int all_backward_serial(const Chains *chains, real beta, const Message *saved, const int8_t *methods,
+                               const int32_t *paths, const double *weights, Transition *transition,
+                               real *unary_gradient) {
+  const int64_t entries = transition->gradients ? chains->link_count * chains->labels * chains->labels : 0;
+  const int is_shared = entries && chains->starts[chains->samples] >= MIN_USES_FOR_DOUBLE_SUMS * chains->link_count;
   double *sums = NULL;
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample];
@@ -108,27 +116,30 @@ static int all_backward_in_turn(const Chains *chains, real beta, const Message *
     if (methods[sample] == BY_PATH && is_shared && !sums && !(sums = calloc(entries, sizeof *sums)))
       return EBM_NO_MEMORY;
     if (methods[sample] == BY_PATH)
-      add_path(chains, sample, paths + first, weight, unary_gradient, link->gradients, sums);
+      add_path(chains, sample, paths + first, weight, unary_gradient, transition->gradients, sums);
     else if (methods[sample] == BY_SCALING)
-      scaled_backward(chains, sample, beta, weight, link, kept + first, unary_gradient);
-    else if (methods[sample] == BY_ENERGIES)
-      energy_backward(chains, sample, beta, weight, link, kept + first * layers_of(chains), unary_gradient);
+      scaled_backward(chains, sample, beta, weight, transition, saved + first, unary_gradient);
+    else if (methods[sample] == BY_LOG_SPACE)
+      log_backward(chains, sample, beta, weight, transition, saved + first * layers_of(chains), unary_gradient);
   }
-  for (int64_t entry = 0; sums && entry < entries; entry++) link->gradients[entry] += (real)sums[entry];
+  for (int64_t entry = 0; sums && entry < entries; entry++) transition->gradients[entry] += (real)sums[entry];
   free(sums);
   return EBM_OK;
 }
 
-int ebm_chain_backward(const Chains *chains, double beta, const Message *kept, const int8_t *methods,
-                       const int32_t *paths, const double *weights, real *unary_gradient, real *link_gradients) {
-  Link link;
-  Runs runs;
-  if (!open_link(&link, chains, link_gradients)) return EBM_NO_MEMORY;
+/* Adds each sample's weight times its marginals, or the indicator of its best path, to the gradients. These have the
+ * shapes of `unary` and `links`. `table_gradients` may be NULL. */
+int ebm_chain_backward(const Chains *chains, double beta, const Message *saved, const int8_t *methods,
+                       const int32_t *paths, const double *weights, real *unary_gradient, real *table_gradients) {
+  Transition transition;
+  LanePlan plan;
+  if (!open_transition(&transition, chains, table_gradients)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  int status = beta < INF && share_out(chains, &runs)
-                   ? all_backward_abreast(chains, &runs, (real)beta, kept, methods, weights, &link, unary_gradient)
-                   : all_backward_in_turn(chains, (real)beta, kept, methods, paths, weights, &link, unary_gradient);
-  close_link(&link, chains);
+  int status = beta < INF && assign_lanes(chains, &plan)
+                   ? all_backward_lanes(chains, &plan, (real)beta, saved, methods, weights, &transition, unary_gradient)
+                   : all_backward_serial(chains, (real)beta, saved, methods, paths, weights, &transition,
+                                         unary_gradient);
+  close_transition(&transition, chains);
   restore_subnormals(before);
   return status;
 }
@@ -137,22 +148,23 @@ int ebm_chain_backward(const Chains *chains, double beta, const Message *kept, c
  * Paths and uniforms are [count, positions]; energies are [count, samples], and start as inf. */
 int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const double *uniforms, int32_t *paths,
                     double *energies) {
-  Link link;
+  Transition transition;
   Message *messages = messages_for_longest(chains);
-  Detour *queue = malloc(2 * count * sizeof *queue);
-  if (!messages || !queue || !open_link(&link, chains, NULL)) return free(messages), free(queue), EBM_NO_MEMORY;
+  Deviation *queue = malloc(2 * count * sizeof *queue);
+  if (!messages || !queue || !open_transition(&transition, chains, NULL))
+    return free(messages), free(queue), EBM_NO_MEMORY;
   int64_t positions = chains->starts[chains->samples];
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
-    if (!(energy_forward(chains, sample, (real)beta, &link, messages) < INF)) continue;
-    Walk walk = walk_of(chains, sample, messages, &link);
-    int64_t found = uniforms ? count : list_best(&walk, count, queue, paths + walk.first, positions);
-    for (int64_t n = 0; n < found && !should_stop(walk.length * EBM_WIDTH); n++) {
-      int32_t *path = paths + n * positions + walk.first;
-      if (uniforms) trace_back(&walk, (real)beta, uniforms + n * positions + walk.first, path);
+    if (!(log_forward(chains, sample, (real)beta, &transition, messages) < INF)) continue;
+    Traceback trace = start_traceback(chains, sample, messages, &transition);
+    int64_t found = uniforms ? count : n_best_paths(&trace, count, queue, paths + trace.first, positions);
+    for (int64_t n = 0; n < found && !should_stop(trace.length * EBM_WIDTH); n++) {
+      int32_t *path = paths + n * positions + trace.first;
+      if (uniforms) trace_back(&trace, (real)beta, uniforms + n * positions + trace.first, path);
       energies[n * chains->samples + sample] = path_energy(chains, sample, path);
     }
   }
-  close_link(&link, chains);
+  close_transition(&transition, chains);
   free(messages);
   free(queue);
   return EBM_OK;

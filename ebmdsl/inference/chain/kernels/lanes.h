@@ -1,82 +1,85 @@
-/* Running several samples abreast, one in each lane of a vector.
+/* The layout that runs one sequence in each SIMD lane.
  *
- * With few labels, a row spends most of its time on padding, on sums across lanes and on waiting for the step
- * before. Here a vector holds one label, so there is none of that. Each lane takes a run of whole samples, end
- * to end; the first position of each is one more that has no link. All links must be one table. */
+ * With few labels, vectorising over the labels spends most of its time on padding, on sums across lanes and on waiting
+ * for the step before. Here a vector holds one label of LANES different sequences, so there is none of that. Each lane
+ * takes consecutive samples end to end, and restarts at the first position of each. All transitions must share one
+ * table. */
 #ifndef EBM_CHAIN_LANES_H
 #define EBM_CHAIN_LANES_H
 
 #include "tables.h"
 
-#define MOST_LABELS_ABREAST 128
-#define ABREAST_WIDTH (EBM_WIDTH <= MOST_LABELS_ABREAST ? EBM_WIDTH : LANES) /* wider builds never come here */
+#define MAX_LANE_LABELS 128
+#define LANE_LABELS (EBM_WIDTH <= MAX_LANE_LABELS ? EBM_WIDTH : LANES) /* wider builds never come here */
 #define EACH_LANE(lane) for (int lane = 0; lane < LANES; lane++)
-/* Memory is asked for this many steps before it is needed. */
-#define STEPS_AHEAD 2
+/* Memory is prefetched this many steps early. */
+#define PREFETCH_STEPS 2
 
-/* Lane n has the samples from firsts[n] up to firsts[n + 1]. */
+/* Lane n has the samples from firsts[n] up to firsts[n + 1]. The longest lane has `steps` positions. */
 typedef struct {
   int64_t steps, firsts[LANES + 1];
-} Runs;
+} LanePlan;
 
-/* Returns whether the samples can run abreast, and fill enough of the lanes to gain by it. */
-static int share_out(const Chains *chains, Runs *runs) {
-  if (chains->over != OVER_ALL || chains->link_count > 1 || EBM_WIDTH > MOST_LABELS_ABREAST) return 0;
+/* Divides the samples evenly among the lanes. Returns whether this layout applies and keeps the lanes busy enough. */
+static int assign_lanes(const Chains *chains, LanePlan *plan) {
+  if (chains->over != OVER_ALL || chains->link_count > 1 || EBM_WIDTH > MAX_LANE_LABELS) return 0;
   const int64_t *starts = chains->starts, positions = starts[chains->samples];
-  int64_t sample = runs->steps = runs->firsts[0] = 0;
+  int64_t sample = plan->steps = plan->firsts[0] = 0;
   EACH_LANE(lane) {
     while (sample < chains->samples && (starts[sample] + starts[sample + 1]) * LANES <= 2 * positions * (lane + 1))
       sample++;
-    int64_t length = starts[runs->firsts[lane + 1] = sample] - starts[runs->firsts[lane]];
-    if (length > runs->steps) runs->steps = length;
+    int64_t length = starts[plan->firsts[lane + 1] = sample] - starts[plan->firsts[lane]];
+    if (length > plan->steps) plan->steps = length;
   }
-  return positions && 3 * runs->steps * LANES <= 5 * positions;
+  return positions && 3 * plan->steps * LANES <= 5 * positions;
 }
 
 /* Where the lanes are at some step. */
 typedef struct {
   int64_t samples[LANES];
   int64_t offsets[LANES]; /* into the unary energies; their end for a lane that is idle */
-  vec unlinked;           /* 1 where no link leads in, else 0 */
+  vec restarts;           /* 1 where no transition leads in, else 0 */
 } Cursor;
 
-INLINE Cursor first_cursor(const Runs *runs) {
+INLINE Cursor first_cursor(const LanePlan *plan) {
   Cursor cursor = {0};
-  EACH_LANE(n) cursor.samples[n] = runs->firsts[n];
+  EACH_LANE(n) cursor.samples[n] = plan->firsts[n];
   return cursor;
 }
 
-/* To a later step. */
-INLINE void advance(Cursor *cursor, const Chains *chains, const Runs *runs, int64_t t) {
+/* Moves the cursor on to step t. */
+INLINE void advance(Cursor *cursor, const Chains *chains, const LanePlan *plan, int64_t t) {
   const int64_t *starts = chains->starts;
   EACH_LANE(n) {
-    const int64_t at = starts[runs->firsts[n]] + t, is_idle = at >= starts[runs->firsts[n + 1]];
+    const int64_t at = starts[plan->firsts[n]] + t, is_idle = at >= starts[plan->firsts[n + 1]];
     cursor->offsets[n] = (is_idle ? starts[chains->samples] : at) * chains->labels;
     while (!is_idle && at == starts[cursor->samples[n] + 1]) cursor->samples[n]++;
-    cursor->unlinked[n] = is_idle || at == starts[cursor->samples[n]] || chains->link_at[at] == NO_LINK;
+    cursor->restarts[n] = is_idle || at == starts[cursor->samples[n]] || chains->link_at[at] == NO_TRANSITION;
   }
 }
 
-/* Lanes read and add whole vectors, which reach into the next row but never past `end`. An idle lane is at `end`. */
-static void load_abreast(vec *out, const real *rows, const int64_t *offsets, int64_t labels, int64_t end) {
+/* out[k][n] = rows[offsets[n] + k]. This and `add_transposed` move full vectors, which reach into the next row but
+ * never past `end`. An idle lane's offset is `end`. */
+static void load_transposed(vec *out, const real *rows, const int64_t *offsets, int64_t labels, int64_t end) {
   for (int64_t first = 0; first < labels; first += LANES) {
-    vec square[LANES];
-    UNROLL_TILE EACH_LANE(n) square[n] = load_first(rows + offsets[n] + first, end - offsets[n] - first);
-    transpose_square(square);
-    UNROLL_TILE EACH_LANE(n) out[first + n] = square[n];
+    vec block[LANES];
+    UNROLL_TILE EACH_LANE(n) block[n] = load_first(rows + offsets[n] + first, end - offsets[n] - first);
+    transpose_square(block);
+    UNROLL_TILE EACH_LANE(n) out[first + n] = block[n];
   }
 }
 
-INLINE void add_abreast(real *rows, const vec *in, const int64_t *offsets, int64_t labels, int64_t end) {
+/* rows[offsets[n] + k] += in[k][n] */
+INLINE void add_transposed(real *rows, const vec *in, const int64_t *offsets, int64_t labels, int64_t end) {
   for (int64_t first = 0; first < labels; first += LANES) {
-    vec square[LANES];
-    UNROLL_TILE EACH_LANE(n) square[n] = in[first + n];
-    transpose_square(square);
+    vec block[LANES];
+    UNROLL_TILE EACH_LANE(n) block[n] = in[first + n];
+    transpose_square(block);
     UNROLL_TILE EACH_LANE(n) {
       real *to = rows + offsets[n] + first;
       int64_t left = end - offsets[n] - first;
-      __builtin_prefetch(to - STEPS_AHEAD * labels);
-      store_first(to, load_first(to, left) + square[n], left);
+      __builtin_prefetch(to - PREFETCH_STEPS * labels);
+      store_first(to, load_first(to, left) + block[n], left);
     }
   }
 }

@@ -1,141 +1,147 @@
-/* Forward-backward on rescaled probabilities: a step is one matrix product, with no exp inside it.
+/* Scaled forward-backward (Rabiner 1989) on one chain, vectorised over the labels. Messages are normalised
+ * probabilities, a `Message` for each position, so a step is one matrix product with no exp inside it.
  *
- * Underflow loses at most the smallest normal number from an entry. That cannot show in the result while
- * every normaliser, and every entry that arrives through a link, is above SAFE or truly impossible.
- * `scaled_forward` refuses any other sample, and the caller redoes it on energies. */
+ * Underflow loses at most the smallest normal number from an entry. That cannot show in the result while every
+ * normaliser, and every entry of an arriving message, is above MIN_SAFE or truly impossible. `scaled_forward` refuses
+ * any other sample, and the caller redoes it in log space. */
 #ifndef EBM_CHAIN_SCALED_H
 #define EBM_CHAIN_SCALED_H
 
-#include "energy.h"
+#include "log_space.h"
 
 #if EBM_DOUBLE
-#define SAFE 1e-140
+#define MIN_SAFE 1e-140
 #else
-#define SAFE 1e-14f
+#define MIN_SAFE 1e-14f
 #endif
 
-static void make_factors(Link *link, int64_t labels, real beta) {
-  link->least = INF;
+static void make_potentials(Transition *transition, int64_t labels, real beta) {
+  transition->minimum = INF;
   for (int64_t j = 0; j < labels; j++) {
-    real least = least_of_row(&link->energy[j]);
-    if (least < link->least) link->least = least;
+    real minimum = row_min(&transition->energy[j]);
+    if (minimum < transition->minimum) transition->minimum = minimum;
   }
   for (int64_t j = 0; j < labels; j++)
-    EACH_VECTOR(v) link->factors[j].vectors[v] = exp_or_zero((link->least - link->energy[j].vectors[v]) * beta);
-  link->has_factors = 1;
+    EACH_VECTOR(v) transition->potentials[j].vectors[v] =
+        exp_or_zero((transition->minimum - transition->energy[j].vectors[v]) * beta);
+  transition->has_potentials = 1;
 }
 
-INLINE void use_factors(Link *link, const Chains *chains, int64_t index, real beta) {
-  use_link(link, chains, index);
-  if (!link->has_factors) make_factors(link, chains->labels, beta);
+INLINE void use_potentials(Transition *transition, const Chains *chains, int64_t index, real beta) {
+  use_transition(transition, chains, index);
+  if (!transition->has_potentials) make_potentials(transition, chains->labels, beta);
 }
 
-/* Whether no possible path reaches the small entries that arrive through the link into a position. `earlier` is
- * what arrived at the position before. Entries are `stride` apart. */
+/* Whether every entry below MIN_SAFE in the message `arriving` at position `at` is truly impossible, and so has not
+ * underflowed. `earlier` is the message that arrived at the position before. Entries are `stride` apart. */
 static int small_entries_are_impossible(const Chains *chains, int64_t at, const real *earlier, const real *arriving,
-                                        int stride, Link *link) {
-  Row *before = &link->scratch[0], *unary = &link->scratch[1];
-  const real *table = link_table(chains, chains->link_at[at]);
+                                        int stride, Transition *transition) {
+  Row *before = &transition->scratch[0], *unary = &transition->scratch[1];
+  const real *table = transition_table(chains, chains->link_at[at]);
   load_unary(before, chains, at - 1);
   load_unary(unary, chains, at);
   for (int64_t k = 0; k < chains->labels; k++)
-    if (arriving[k * stride] < SAFE && unary->at[k] < INF)
+    if (arriving[k * stride] < MIN_SAFE && unary->at[k] < INF)
       for (int64_t j = 0; j < chains->labels; j++)
         if (table[j * chains->labels + k] < INF && before->at[j] < INF && earlier[j * stride] > 0) return 0;
   return 1;
 }
 
 /* Sets the free energy and returns 1, or returns 0 where underflow may have cost a digit. */
-static int scaled_forward(const Chains *chains, int64_t sample, real beta, Link *link, Message *messages,
+static int scaled_forward(const Chains *chains, int64_t sample, real beta, Transition *transition, Message *messages,
                           double *free_energy) {
   int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first;
   double shifts = 0, log_scale = 0, scale = 1;
-  /* A pass of its own: these steps do not wait for each other, so the processor overlaps them. */
+  /* The unary potentials have a separate loop: its steps are independent, so the processor overlaps them. */
   for (int64_t t = 0; t < length; t++) {
     if (should_stop(8 * EBM_WIDTH)) return 0;
     Row *row = &messages[t].leaving;
     load_unary(row, chains, first + t);
-    real least = least_of_row(row);
-    EACH_VECTOR(v) row->vectors[v] = exp_or_zero((least - row->vectors[v]) * beta);
-    shifts += least;
+    real minimum = row_min(row);
+    EACH_VECTOR(v) row->vectors[v] = exp_or_zero((minimum - row->vectors[v]) * beta);
+    shifts += minimum;
   }
   vec smallest = splat(1);
   real inverse = 1; /* of the last normaliser: applied after the product, which need not wait for it */
   for (int64_t t = 0; t < length; t++) {
     if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
     Message *here = messages + t;
-    int32_t index = t ? chains->link_at[first + t] : NO_LINK;
-    if (index == NO_LINK) {
+    int32_t index = t ? chains->link_at[first + t] : NO_TRANSITION;
+    if (index == NO_TRANSITION) {
       fill_row(&here->arriving, 1);
     } else {
-      use_factors(link, chains, index, beta);
-      shifts += link->least;
-      sum_product(&here->arriving, &here[-1].leaving, link->factors, chains->labels);
+      use_potentials(transition, chains, index, beta);
+      shifts += transition->minimum;
+      sum_product(&here->arriving, &here[-1].leaving, transition->potentials, chains->labels);
       EACH_VECTOR(v) {
         vec arriving = here->arriving.vectors[v] *= inverse;
-        smallest = lesser(smallest, pick(labels_below(v, chains->labels), arriving, splat(1)));
+        smallest = vec_min(smallest, blend(labels_below(v, chains->labels), arriving, splat(1)));
         here->leaving.vectors[v] *= arriving;
       }
     }
     if (t) EACH_VECTOR(v) here[-1].leaving.vectors[v] *= inverse;
-    real sum = sum_of_row(&here->leaving);
-    if (!(sum >= SAFE)) return 0;
+    real sum = row_sum(&here->leaving);
+    if (!(sum >= MIN_SAFE)) return 0;
     inverse = 1 / sum;
     scale *= sum;
     if (scale < 1e-150 || scale > 1e150) log_scale += log(scale), scale = 1;
   }
   if (length) EACH_VECTOR(v) messages[length - 1].leaving.vectors[v] *= inverse;
   *free_energy = shifts - (log_scale + log(scale)) / beta;
-  if (least_lane(smallest) < SAFE)
+  if (min_lanes(smallest) < MIN_SAFE)
     for (int64_t t = 1; t < length; t++) {
       if (should_stop(EBM_WIDTH * EBM_WIDTH)) return 0;
-      if (chains->link_at[first + t] != NO_LINK &&
+      if (chains->link_at[first + t] != NO_TRANSITION &&
           !small_entries_are_impossible(chains, first + t, messages[t - 1].arriving.at, messages[t].arriving.at, 1,
-                                        link))
+                                        transition))
         return 0;
     }
   return 1;
 }
 
-/* gradient[j][k] += weight factors[j][k] (the sum over i of last[-i].leaving[j] ratios[i][k]). */
-static void add_pair_marginals(Link *link, const Chains *chains, const Message *last, const Row *ratios,
+/* gradient[j][k] += weight potentials[j][k] (the sum over i of last[-i].leaving[j] ratios[i][k]). */
+static void add_pair_marginals(Transition *transition, const Chains *chains, const Message *last, const Row *ratios,
                                int steps, real weight) {
-  Row *gradient = link_gradient(link, chains);
+  Row *gradient = pending_gradient(transition, chains);
   for (int first = 0; first < VECTORS; first += STRIP)
-    for (int64_t j = 0; j < chains->labels; j += WAYS) { /* may read padding: WAYS divides EBM_WIDTH */
-      vec sums[WAYS][STRIP];
-      UNROLL for (int w = 0; w < WAYS; w++) UNROLL for (int v = 0; v < STRIP; v++) sums[w][v] = splat(0);
+    /* may read padding, since ACCUMULATORS divides EBM_WIDTH */
+    for (int64_t j = 0; j < chains->labels; j += ACCUMULATORS) {
+      vec sums[ACCUMULATORS][STRIP];
+      UNROLL for (int w = 0; w < ACCUMULATORS; w++) UNROLL for (int v = 0; v < STRIP; v++) sums[w][v] = splat(0);
       for (int i = 0; i < steps; i++)
-        UNROLL for (int w = 0; w < WAYS; w++) UNROLL for (int v = 0; v < STRIP; v++)
+        UNROLL for (int w = 0; w < ACCUMULATORS; w++) UNROLL for (int v = 0; v < STRIP; v++)
           sums[w][v] += last[-i].leaving.at[j + w] * ratios[i].vectors[first + v];
-      UNROLL for (int w = 0; w < WAYS; w++)
+      UNROLL for (int w = 0; w < ACCUMULATORS; w++)
         if (j + w < chains->labels)
           UNROLL for (int v = 0; v < STRIP; v++)
-            gradient[j + w].vectors[first + v] += weight * (sums[w][v] * link->factors[j + w].vectors[first + v]);
+            gradient[j + w].vectors[first + v] +=
+                weight * (sums[w][v] * transition->potentials[j + w].vectors[first + v]);
     }
 }
 
-/* Add `weight` times the marginals. They pass back as probabilities, which cannot overflow. */
-static void scaled_backward(const Chains *chains, int64_t sample, real beta, real weight, Link *link,
+/* Adds `weight` times the marginals to the gradients. The recursion runs on the marginals themselves, which cannot
+ * overflow as backward messages can. */
+static void scaled_backward(const Chains *chains, int64_t sample, real beta, real weight, Transition *transition,
                             const Message *messages, real *unary_gradient) {
   int64_t first = chains->starts[sample], labels = chains->labels, t = chains->starts[sample + 1] - first - 1;
-  Row *marginal = &link->scratch[0], *ratios = &link->scratch[1];
+  Row *marginal = &transition->scratch[0], *ratios = &transition->scratch[1];
   *marginal = messages[t].leaving;
   add_unpadded(unary_gradient + (first + t) * labels, marginal, weight, labels);
   while (t > 0) {
     int32_t index = chains->link_at[first + t];
-    if (index == NO_LINK) {
+    if (index == NO_TRANSITION) {
       *marginal = messages[--t].leaving;
       add_unpadded(unary_gradient + (first + t) * labels, marginal, weight, labels);
       continue;
     }
-    use_factors(link, chains, index, beta);
-    const Row *transpose = transposed(link, link->factors, labels);
+    use_potentials(transition, chains, index, beta);
+    const Row *transpose = transposed(transition, transition->potentials, labels);
     int steps = 0;
     for (; steps < SCRATCH_ROWS - 1 && t > 0 && chains->link_at[first + t] == index; steps++) {
       EACH_VECTOR(v) {
         vec arriving = messages[t].arriving.vectors[v];
-        ratios[steps].vectors[v] = marginal->vectors[v] * pick((mask)(arriving >= splat(SAFE)), 1 / arriving, splat(0));
+        ratios[steps].vectors[v] =
+            marginal->vectors[v] * blend((mask)(arriving >= splat(MIN_SAFE)), 1 / arriving, splat(0));
       }
       sum_product(marginal, &ratios[steps], transpose, labels);
       t--;
@@ -143,8 +149,8 @@ static void scaled_backward(const Chains *chains, int64_t sample, real beta, rea
       add_unpadded(unary_gradient + (first + t) * labels, marginal, weight, labels);
     }
     if (should_stop((int64_t)steps * EBM_WIDTH * EBM_WIDTH)) return;
-    if (link->gradients) add_pair_marginals(link, chains, messages + t + steps - 1, ratios, steps, weight);
-    real drift = sum_of_row(marginal); /* rounding would add up along a long chain */
+    if (transition->gradients) add_pair_marginals(transition, chains, messages + t + steps - 1, ratios, steps, weight);
+    real drift = row_sum(marginal); /* rounding would add up along a long chain */
     EACH_VECTOR(v) marginal->vectors[v] /= drift;
   }
 }

@@ -1,11 +1,16 @@
-/* A batch of factor graphs, and the energy of one configuration a sample with its gradient.
- * Both leave out the terms that read a negative label, so with the fixed labels they serve elimination too. */
+/* A batch of factor graphs, and the energy of one configuration for each sample, with its gradient. Both leave out the
+ * terms that read a negative label, so with the fixed labels they serve elimination too.
+ *
+ * Variables and factors are numbered across the batch, and `starts` and `factor_starts` give each sample's. Variable v
+ * has counts[v] values, whose unary energies begin at energies[value_starts[v]]. Factor f reads the variables
+ * scopes[slot_starts[f] : slot_starts[f + 1]]. Its energy is weights[f] times an entry of the row-major table that
+ * begins at energies[table_at[f]]. */
 #ifndef EBM_ELIMINATION_CONFIGURATIONS_CUH
 #define EBM_ELIMINATION_CONFIGURATIONS_CUH
 
 #include "../../../backends/cuda/common.cuh"
 
-/* Mirrors `Graphs` and its `Structure` in ../graph/interface.py. */
+/* Mirrors the Python class `Graphs` and its `Structure`. */
 struct Graphs {
   const i64 *starts, *value_starts, *factor_starts, *slot_starts, *table_at;
   const i32 *counts, *scopes;
@@ -26,20 +31,20 @@ struct Gradient {
 #define GRADIENT_PARAMETERS i32 has_tables, double *to_energies, double *to_weights
 #define THE_GRADIENT {has_tables, to_energies, to_weights}
 
-/* Some items of one sample, for one warp. */
-struct Portion {
+/* A range of one sample's terms or buckets, for one warp. */
+struct Span {
   i64 sample, first, end;
 };
 
 INLINE int lane_number() { return threadIdx.x % WARP; }
 
-/* The entry of a factor's table, with 0 in place of each negative label; `is_whole` says whether there was none. */
-INLINE i64 entry_of(const Graphs &graphs, i64 factor, const i32 *labels, bool &is_whole) {
+/* The index of a factor's entry, with 0 in place of each negative label; `is_labelled` says whether there was none. */
+INLINE i64 entry_of(const Graphs &graphs, i64 factor, const i32 *labels, bool &is_labelled) {
   i64 entry = 0;
-  is_whole = true;
+  is_labelled = true;
   for (i64 slot = graphs.slot_starts[factor]; slot < graphs.slot_starts[factor + 1]; slot++) {
     i32 variable = graphs.scopes[slot], label = labels[variable];
-    is_whole &= label >= 0;
+    is_labelled &= label >= 0;
     entry = entry * graphs.counts[variable] + max(label, 0);
   }
   return graphs.table_at[factor] + entry;
@@ -47,7 +52,7 @@ INLINE i64 entry_of(const Graphs &graphs, i64 factor, const i32 *labels, bool &i
 
 struct Term {
   bool is_labelled;
-  i64 entry, factor; /* `factor` is -1 for a variable's own energy */
+  i64 entry, factor; /* `factor` is -1 for a unary term */
   real weight;
 };
 
@@ -56,19 +61,20 @@ INLINE Term term_of(const Graphs &graphs, i64 sample, i64 number, const i32 *lab
   i64 variable = graphs.starts[sample] + number, past = variable - graphs.starts[sample + 1];
   if (past < 0) return {labels[variable] >= 0, graphs.value_starts[variable] + labels[variable], -1, 1};
   i64 factor = graphs.factor_starts[sample] + past;
-  bool is_whole;
-  i64 entry = entry_of(graphs, factor, labels, is_whole);
-  return {is_whole, entry, factor, graphs.weights ? graphs.weights[factor] : 1};
+  bool is_labelled;
+  i64 entry = entry_of(graphs, factor, labels, is_labelled);
+  return {is_labelled, entry, factor, graphs.weights ? graphs.weights[factor] : 1};
 }
 
-KERNEL ebm_energies(i64 count, const i64 *portions, GRAPH_PARAMETERS, const i8 *active, const i32 *labels,
+/* The energy of each span's terms. */
+KERNEL ebm_energies(i64 count, const i64 *spans, GRAPH_PARAMETERS, const i8 *active, const i32 *labels,
                     double *sums) {
   const Graphs graphs = THE_GRAPHS;
   FOR_EACH(thread, count * WARP) {
-    const Portion portion = ((const Portion *)portions)[thread / WARP];
+    const Span span = ((const Span *)spans)[thread / WARP];
     double sum = 0;
-    for (i64 n = portion.first + lane_number(); n < portion.end && active[portion.sample]; n += WARP) {
-      Term term = term_of(graphs, portion.sample, n, labels);
+    for (i64 n = span.first + lane_number(); n < span.end && active[span.sample]; n += WARP) {
+      Term term = term_of(graphs, span.sample, n, labels);
       if (term.is_labelled) sum += (double)term.weight * energies[term.entry];
     }
     sum = warp_sum(sum);
@@ -76,16 +82,17 @@ KERNEL ebm_energies(i64 count, const i64 *portions, GRAPH_PARAMETERS, const i8 *
   }
 }
 
-KERNEL ebm_add_configuration(i64 count, const i64 *portions, GRAPH_PARAMETERS, const i32 *labels,
+/* Adds each sample's weight to the gradient of every entry that its configuration reads. */
+KERNEL ebm_add_configuration(i64 count, const i64 *spans, GRAPH_PARAMETERS, const i32 *labels,
                              const double *sample_weights, GRADIENT_PARAMETERS) {
   const Graphs graphs = THE_GRAPHS;
   FOR_EACH(thread, count * WARP) {
-    const Portion portion = ((const Portion *)portions)[thread / WARP];
-    double mass = sample_weights[portion.sample];
-    i64 variables = starts[portion.sample + 1] - starts[portion.sample];
-    i64 end = has_tables ? portion.end : min(portion.end, variables);
-    for (i64 n = portion.first + lane_number(); n < end && mass != 0; n += WARP) {
-      Term term = term_of(graphs, portion.sample, n, labels);
+    const Span span = ((const Span *)spans)[thread / WARP];
+    double mass = sample_weights[span.sample];
+    i64 variables = starts[span.sample + 1] - starts[span.sample];
+    i64 end = has_tables ? span.end : min(span.end, variables);
+    for (i64 n = span.first + lane_number(); n < end && mass != 0; n += WARP) {
+      Term term = term_of(graphs, span.sample, n, labels);
       if (!term.is_labelled) continue;
       atomicAdd(to_energies + term.entry, mass * term.weight);
       if (term.factor >= 0 && to_weights) to_weights[term.factor] += mass * energies[term.entry];
@@ -93,10 +100,11 @@ KERNEL ebm_add_configuration(i64 count, const i64 *portions, GRAPH_PARAMETERS, c
   }
 }
 
+/* Where each factor's table starts once its fixed variables have their labels. */
 KERNEL ebm_place_factors(i64 count, GRAPH_PARAMETERS, const i32 *fixed, i64 *factor_at) {
   const Graphs graphs = THE_GRAPHS;
-  bool is_whole;
-  FOR_EACH(factor, count) factor_at[factor] = entry_of(graphs, factor, fixed, is_whole);
+  bool is_labelled;
+  FOR_EACH(factor, count) factor_at[factor] = entry_of(graphs, factor, fixed, is_labelled);
 }
 
 #endif

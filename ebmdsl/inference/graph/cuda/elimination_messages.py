@@ -88,7 +88,7 @@ class Messages:
             # Draws do not wait for each other, so even the blocks of one track can share them out.
             draws_a_block = min(draws, max(1, _WIDE_THREADS // (stage.buckets * lanes)))
             threads, copies = stage.buckets * lanes * draws_a_block, math.ceil(draws / draws_a_block)
-            self._launch("ebm_walk", stage, threads, copies, np.int64(draws_a_block), *arguments)
+            self._launch("ebm_trace_back", stage, threads, copies, np.int64(draws_a_block), *arguments)
 
     def _pass(self, name: str, stages: Iterable[Stage], deadline: float, *arguments: Any) -> bool:
         for stage in stages:

@@ -1,20 +1,23 @@
-/* One thread's part in a bucket: making its message on the way up, and sharing out probability on the way down.
+/* One thread's part in bucket elimination: making an entry of a bucket's message on the way up, and passing the
+ * marginals (masses) to the bucket's inputs on the way down. elimination_tables.cuh has the layout.
+ *
  * All 32 lanes of a warp call these together, though they may work on different buckets. */
 #ifndef EBM_ELIMINATION_PASSES_CUH
 #define EBM_ELIMINATION_PASSES_CUH
 
 #include "elimination_tables.cuh"
 
-#define MOST_CROWDS 8           /* that one warp looks for */
-#define MOST_BLIND_THREADS 1024 /* in a bucket whose warps lower its shift without looking at it first */
+#define MAX_PEER_GROUPS 8           /* groups of lanes with one address, that a warp looks for */
+#define MAX_UNCHECKED_THREADS 1024 /* a larger bucket reads its shift before each atomicMin, to cut contention */
 
+/* A thread's work: one entry of the message of bucket `number`. */
 struct Job {
   i64 number, entry;
   int lane;     /* among those that share the entry */
   bool is_idle; /* it only pads a bucket or a step, and has the entry 0 */
 };
 
-/* For a thread counted from the first of a step. */
+/* Finds the job by binary search, for a thread counted from the first of a step. */
 INLINE Job job_of(const Forest &forest, i64 step, i64 thread) {
   i64 number = forest.steps[step], end = forest.steps[step + 1];
   thread += forest.first_threads[number];
@@ -30,77 +33,78 @@ INLINE Job job_of(const Forest &forest, i64 step, i64 thread) {
   return {number, is_idle ? 0 : entry, (int)(thread & (lanes - 1)), is_idle};
 }
 
-/* `warp_min` and `warp_sum`, for runs of lanes whose widths differ within the warp. */
-INLINE real least_of_lanes(real x, int width) {
-  for (int step = 1; __any_sync(WHOLE_WARP, step < width); step *= 2) {
-    real other = __shfl_xor_sync(WHOLE_WARP, x, step);
-    if (step < width) x = lesser(x, other);
+/* `warp_min` and `warp_sum`, for groups of lanes whose widths differ within the warp. */
+INLINE real group_min(real x, int width) {
+  for (int step = 1; __any_sync(FULL_MASK, step < width); step *= 2) {
+    real other = __shfl_xor_sync(FULL_MASK, x, step);
+    if (step < width) x = min_of(x, other);
   }
   return x;
 }
 
-template <class T> INLINE T sum_of_lanes(T x, int width) {
-  for (int step = 1; __any_sync(WHOLE_WARP, step < width); step *= 2) {
-    T other = __shfl_xor_sync(WHOLE_WARP, x, step);
+template <class T> INLINE T group_sum(T x, int width) {
+  for (int step = 1; __any_sync(FULL_MASK, step < width); step *= 2) {
+    T other = __shfl_xor_sync(FULL_MASK, x, step);
     if (step < width) x += other;
   }
   return x;
 }
 
+/* Writes one entry of the message, by an online log-sum-exp over chunks of values, and lowers the bucket's shift. */
 INLINE void pass_up(const Forest &forest, Job job) {
   const Bucket &bucket = forest.buckets[job.number];
   int lanes = (int)bucket.lanes, values = job.is_idle ? 0 : (int)bucket.values;
-  real beta = beta_of(forest, bucket), least[LAYERS], odds[LAYERS], lowest = INF;
-  EACH_LAYER(layer) least[layer] = INF, odds[layer] = 0;
+  real beta = beta_of(forest, bucket), minimum[LAYERS], lane_sums[LAYERS], lowest = INF;
+  EACH_LAYER(layer) minimum[layer] = INF, lane_sums[layer] = 0;
   for (int first = job.lane; first < values; first += CHUNK * lanes) {
     Sums sums = sums_at(forest, job.number, job.entry, {first, lanes, values}, beta);
     EACH_LAYER(layer) {
-      real before = least[layer];
-      EACH_VALUE(j) least[layer] = lesser(least[layer], sums.energies[layer][j]);
+      real before = minimum[layer];
+      EACH_VALUE(j) minimum[layer] = min_of(minimum[layer], sums.energies[layer][j]);
       if (beta == INF) continue;
-      odds[layer] *= odds_of(before, least[layer], beta);
-      EACH_VALUE(j) odds[layer] += odds_of(sums.energies[layer][j], least[layer], beta);
+      lane_sums[layer] *= boltzmann(before, minimum[layer], beta);
+      EACH_VALUE(j) lane_sums[layer] += boltzmann(sums.energies[layer][j], minimum[layer], beta);
     }
   }
   EACH_LAYER(layer) {
-    real shared = least_of_lanes(least[layer], lanes);
-    real total = sum_of_lanes(odds[layer] * share_of(least[layer], shared, beta), lanes);
-    real energy = soft_least(shared, total, beta);
+    real group_minimum = group_min(minimum[layer], lanes);
+    real sum = group_sum(lane_sums[layer] * relative_probability(minimum[layer], group_minimum, beta), lanes);
+    real energy = finish_soft_min(group_minimum, sum, beta);
     if (job.is_idle || job.lane) continue;
     forest.messages[LAYERS * bucket.message_at + layer * bucket.size + job.entry] = energy;
-    lowest = lesser(lowest, energy);
+    lowest = min_of(lowest, energy);
   }
   int width = (int)min(bucket.threads, (i64)WARP);
-  ordered found = as_ordered(least_of_lanes(lowest, width));
+  ordered found = as_ordered(group_min(lowest, width));
   ordered *shift = forest.shifts + job.number;
   if (job.is_idle || lane_number() & (width - 1)) return;
-  if (bucket.threads <= MOST_BLIND_THREADS || found < *(volatile ordered *)shift) atomicMin(shift, found);
+  if (bucket.threads <= MAX_UNCHECKED_THREADS || found < *(volatile ordered *)shift) atomicMin(shift, found);
 }
 
-/* Adds a chunk's masses to `target`, which has the stride `step` for the bucket's variable. With `may_crowd`, which
- * must then hold for the whole warp, the lanes that aim at the same entries first add up among themselves. */
+/* Adds a chunk's masses to `target`, which has the stride `step` for the bucket's variable. With `may_collide`, which
+ * must then hold for the whole warp, the atomics are warp-aggregated: lanes with the same address first add up. */
 INLINE void scatter(double *target, i64 offset, i64 step, Chunk chunk, const double *masses, double scale,
-                    bool may_crowd) {
+                    bool may_collide) {
   double sums[CHUNK];
   EACH_VALUE(j) sums[j] = masses[j];
-  if (may_crowd) {
-    i64 aim = chunk.has(0) ? offset + chunk.first * step : -1;
-    unsigned own = 1u << lane_number(), crowd = own, left = WHOLE_WARP;
-    for (int n = 0; n < MOST_CROWDS && left; n++) {
-      unsigned alike = __ballot_sync(WHOLE_WARP, aim == __shfl_sync(WHOLE_WARP, aim, __ffs(left) - 1));
-      if (alike & own) crowd = alike;
+  if (may_collide) {
+    i64 address = chunk.has(0) ? offset + chunk.first * step : -1;
+    unsigned lane_bit = 1u << lane_number(), peers = lane_bit, left = FULL_MASK;
+    for (int n = 0; n < MAX_PEER_GROUPS && left; n++) {
+      unsigned alike = __ballot_sync(FULL_MASK, address == __shfl_sync(FULL_MASK, address, __ffs(left) - 1));
+      if (alike & lane_bit) peers = alike;
       left &= ~alike;
     }
-    /* A crowd is a list of lanes, and each round doubles the length of its links. */
-    for (int next = __ffs(crowd & ~(own | (own - 1))) - 1; __any_sync(WHOLE_WARP, next >= 0);) {
+    /* The peers form a linked list, which is summed by pointer jumping. */
+    for (int next = __ffs(peers & ~(lane_bit | (lane_bit - 1))) - 1; __any_sync(FULL_MASK, next >= 0);) {
       int from = next < 0 ? lane_number() : next;
       EACH_VALUE(j) {
-        double other = __shfl_sync(WHOLE_WARP, sums[j], from);
+        double other = __shfl_sync(FULL_MASK, sums[j], from);
         if (next >= 0) sums[j] += other;
       }
-      next = __shfl_sync(WHOLE_WARP, next, from);
+      next = __shfl_sync(FULL_MASK, next, from);
     }
-    if (crowd & (own - 1)) return;
+    if (peers & (lane_bit - 1)) return;
   }
   EACH_VALUE(j) if (sums[j] != 0) atomicAdd(target + offset + chunk.value(j) * step, scale * sums[j]);
 }
@@ -113,7 +117,7 @@ INLINE void pass_to_factors(const Forest &forest, Job job, Chunk chunk, const do
     const Input input = forest.inputs[n];
     i64 at = forest.factor_at[input.source] + offset_in(forest, bucket, input, job.entry);
     double scale = forest.weights ? sample_weight * forest.weights[input.source] : sample_weight, mean = 0;
-    scatter(gradient.energies, at, input.step, chunk, masses, scale, has_warp && input.is_crowded);
+    scatter(gradient.energies, at, input.step, chunk, masses, scale, has_warp && input.is_contended);
     if (!gradient.weights) continue;
     EACH_VALUE(j) if (masses[j] != 0) mean += masses[j] * forest.energies[at + chunk.value(j) * input.step];
     if (has_warp) mean = warp_sum(mean);
@@ -128,46 +132,48 @@ INLINE void pass_to_children(const Forest &forest, Job job, Chunk chunk, const S
   for (i64 n = bucket.first_child; n < bucket.input_end; n++) {
     const Input input = forest.inputs[n];
     i64 at = LAYERS * input.message_at + offset_in(forest, bucket, input, job.entry);
-    bool may_crowd = bucket.threads >= WARP && input.is_crowded;
+    bool may_collide = bucket.threads >= WARP && input.is_contended;
     double agrees[CHUNK], differs[CHUNK];
     EACH_VALUE(j) differs[j] = 0;
     if (LAYERS == 2) {
       real beta = beta_of(forest, bucket), shift = finite_or_zero(as_energy(forest.shifts[input.source]));
-      EACH_VALUE(j) if (last[j] != 0) { /* The chance that this child differs, given that something does. */
-        Pair child = pair_at(forest.messages + at + chunk.value(j) * input.step, input.size, shift, beta);
-        differs[j] = child.agrees < INF ? last[j] * share_of(child.differs, sums.to_differ[j], beta) : both[j];
+      EACH_VALUE(j) if (last[j] != 0) { /* The probability that this child differs, given that something does. */
+        Layers child = layers_at(forest.messages + at + chunk.value(j) * input.step, input.size, shift, beta);
+        differs[j] =
+            child.agrees < INF ? last[j] * relative_probability(child.differs, sums.to_differ[j], beta) : both[j];
       }
-      scatter(masses, at + input.size, input.step, chunk, differs, 1, may_crowd);
+      scatter(masses, at + input.size, input.step, chunk, differs, 1, may_collide);
     }
     EACH_VALUE(j) agrees[j] = both[j] - differs[j];
-    scatter(masses, at, input.step, chunk, agrees, 1, may_crowd);
+    scatter(masses, at, input.step, chunk, agrees, 1, may_collide);
   }
 }
 
-/* From the probability of an entry of the message to those of the variable and of each input. `masses` is laid out
- * like the messages. Odds are added up and divided in double, so that no mass is lost along a chain of buckets. */
+/* From the marginal of an entry of the message to those of the variable and of each input. `masses` is laid out like
+ * the messages. Sums and ratios are in double, so that no mass is lost along a chain of buckets. */
 INLINE void pass_down(const Forest &forest, Job job, double *masses, const double *sample_weights,
                       const Gradient &gradient) {
   const Bucket &bucket = forest.buckets[job.number];
   double sample_weight = sample_weights[bucket.sample], scales[LAYERS];
   int lanes = (int)bucket.lanes, values = sample_weight == 0 ? 0 : (int)bucket.values, end = job.is_idle ? 0 : values;
   bool is_one_chunk = values <= CHUNK * lanes; /* and so its sums are made only once */
-  real beta = beta_of(forest, bucket), least[LAYERS];
+  real beta = beta_of(forest, bucket), minimum[LAYERS];
   Sums sums;
-  EACH_LAYER(layer) least[layer] = INF, scales[layer] = 0;
+  EACH_LAYER(layer) minimum[layer] = INF, scales[layer] = 0;
   for (int first = 0; first < values; first += CHUNK * lanes) {
     sums = sums_at(forest, job.number, job.entry, {first + job.lane, lanes, end}, beta);
-    EACH_LAYER(layer) EACH_VALUE(j) least[layer] = lesser(least[layer], sums.energies[layer][j]);
+    EACH_LAYER(layer) EACH_VALUE(j) minimum[layer] = min_of(minimum[layer], sums.energies[layer][j]);
   }
-  EACH_LAYER(layer) least[layer] = least_of_lanes(least[layer], lanes);
+  EACH_LAYER(layer) minimum[layer] = group_min(minimum[layer], lanes);
   for (int first = 0; first < values; first += CHUNK * lanes) {
     if (!is_one_chunk) sums = sums_at(forest, job.number, job.entry, {first + job.lane, lanes, end}, beta);
-    EACH_LAYER(layer) EACH_VALUE(j) scales[layer] += share_of(sums.energies[layer][j], least[layer], beta);
+    EACH_LAYER(layer) EACH_VALUE(j)
+      scales[layer] += relative_probability(sums.energies[layer][j], minimum[layer], beta);
   }
   EACH_LAYER(layer) {
-    double odds = sum_of_lanes(scales[layer], lanes), mass = layer == LAYERS - 1;
+    double normaliser = group_sum(scales[layer], lanes), mass = layer == LAYERS - 1;
     if (!bucket.is_top) mass = masses[LAYERS * bucket.message_at + layer * bucket.size + job.entry];
-    scales[layer] = odds > 0 ? mass / odds : 0;
+    scales[layer] = normaliser > 0 ? mass / normaliser : 0;
   }
   for (int first = 0; first < values; first += CHUNK * lanes) {
     Chunk chunk = {first + job.lane, lanes, end};
@@ -175,12 +181,13 @@ INLINE void pass_down(const Forest &forest, Job job, double *masses, const doubl
     double both[CHUNK], last[CHUNK];
     EACH_VALUE(j) {
       both[j] = 0;
-      EACH_LAYER(layer) both[j] += last[j] = scales[layer] * share_of(sums.energies[layer][j], least[layer], beta);
+      EACH_LAYER(layer)
+        both[j] += last[j] = scales[layer] * relative_probability(sums.energies[layer][j], minimum[layer], beta);
     }
     pass_to_children(forest, job, chunk, sums, both, last, masses);
     if (bucket.variable < 0) continue;
-    bool may_crowd = bucket.threads >= WARP && lanes <= MOST_CROWDS;
-    scatter(gradient.energies, bucket.own_at, 1, chunk, both, sample_weight / (int)bucket.pieces, may_crowd);
+    bool may_collide = bucket.threads >= WARP && lanes <= MAX_PEER_GROUPS;
+    scatter(gradient.energies, bucket.unary_at, 1, chunk, both, sample_weight / (int)bucket.mini_buckets, may_collide);
     if (gradient.has_tables) pass_to_factors(forest, job, chunk, both, sample_weight, gradient);
   }
 }

@@ -1,7 +1,10 @@
-/* The buckets of a group of samples, as elimination_schedule.py lays them out, and the sum of a bucket's tables.
+/* The buckets of bucket elimination for a group of samples, as elimination_schedule.py lays them out, and the sum of a
+ * bucket's tables.
  *
- * That sum is never in memory. A thread makes it for one entry of the message and CHUNK values of the variable.
- * LAYERS is 1, or 2 for pairs (agrees so far, has differed), where the answer is in the last. */
+ * That sum is never in memory. A thread makes it for one entry of the bucket's message and CHUNK values of its
+ * variable. LAYERS is 1, or 2 to exclude the `avoided` labels. Then layer 0 is for the configurations that agree with
+ * those so far, and layer 1 for those that have differed. A message is [LAYERS, size], and the answer is in the last
+ * layer. */
 #ifndef EBM_ELIMINATION_TABLES_CUH
 #define EBM_ELIMINATION_TABLES_CUH
 
@@ -11,24 +14,27 @@
 #define EACH_LAYER(layer) _Pragma("unroll") for (int layer = 0; layer < LAYERS; layer++)
 
 struct Bucket {
-  i64 sample, variable, values, own_at; /* `variable` is -1 at a root, which has one value */
+  i64 sample, variable, values, unary_at; /* `variable` is -1 at a root, which has one value */
   i64 size, message_at;
   i64 lanes, threads;                       /* `lanes` neighbouring threads share an entry */
   i64 first_factor, first_child, input_end; /* in `inputs` */
   i64 first_axis, axis_end;
-  i64 pieces, next_piece, is_later_piece; /* the mini-buckets of its variable are a list that ends in -1 */
-  i64 is_top;                             /* no bucket has it as an input */
+  /* its variable's count of them, and a list that ends in -1 */
+  i64 mini_buckets, next_mini_bucket, is_later_mini_bucket;
+  i64 is_top; /* no bucket has it as an input */
 };
 
+/* One of the tables that a bucket adds up: a factor, or a child's message. */
 struct Input {
   i64 source;           /* the factor, or the child's bucket */
   i64 message_at, size; /* of a child */
   i64 step;             /* the stride of the bucket's variable */
   i64 first_run, run_end;
-  i64 is_crowded; /* many entries of the bucket's message read each of its entries */
+  i64 is_contended; /* many entries of the bucket's message read each of its entries */
 };
 
-/* Axes that are neighbours both in a message and in an input. `modulus` is 0 if they are the message's first. */
+/* Axes that are adjacent both in a message and in an input, taken as one. `modulus` is 0 if they are the message's
+ * first. */
 struct AxisRun {
   i64 divisor, modulus, stride;
 };
@@ -50,8 +56,9 @@ INLINE ordered as_ordered(real energy) { return flipped(__float_as_int(energy));
 INLINE real as_energy(ordered number) { return __int_as_float(flipped(number)); }
 #endif
 
-/* Sums stay small, and so keep their digits, because each bucket's floor is taken off its variable's own energies,
- * and its shift off its message when that is read. Both are added up apart, in double. */
+/* The junction trees of all samples. Sums stay small, and so keep their digits, because each bucket's floor is
+ * subtracted from its variable's unary energies, and its shift from its message when that is read. Both are added up
+ * separately, in double. */
 struct Forest {
   const Bucket *buckets;
   const Input *inputs;
@@ -64,30 +71,31 @@ struct Forest {
   const i8 *minimised; /* null, or the variables that take a minimum whatever beta is */
   real beta;
   real *messages;
-  real *floors;    /* the least of its variable's own energies */
-  ordered *shifts; /* the least entry of its message */
+  real *floors;    /* for each bucket, the minimum of its variable's unary energies */
+  ordered *shifts; /* for each bucket, the minimum of its message */
 };
 
-#define FOREST_PARAMETERS                                                                                      \
-  const i64 *buckets, const i64 *inputs, const i64 *runs, const i64 *axes, const i64 *first_threads,           \
-      const i64 *steps, const i64 *tracks, const real *energies, const real *weights, const i64 *factor_at,    \
+#define FOREST_PARAMETERS                                                                                   \
+  const i64 *buckets, const i64 *inputs, const i64 *runs, const i64 *axes, const i64 *first_threads,        \
+      const i64 *steps, const i64 *tracks, const real *energies, const real *weights, const i64 *factor_at, \
       const i32 *avoided, const i8 *minimised, double beta, real *messages, real *floors, ordered *shifts
-#define THE_FOREST                                                                                             \
-  {(const Bucket *)buckets, (const Input *)inputs, (const AxisRun *)runs, (const Axis *)axes, first_threads,   \
+#define THE_FOREST                                                                                           \
+  {(const Bucket *)buckets, (const Input *)inputs, (const AxisRun *)runs, (const Axis *)axes, first_threads, \
    steps, tracks, energies, weights, factor_at, avoided, minimised, (real)beta, messages, floors, shifts}
 
-INLINE real lesser(real a, real b) { return a < b ? a : b; }
+INLINE real min_of(real a, real b) { return a < b ? a : b; }
 INLINE real finite_or_zero(real energy) { return energy < INF ? energy : 0; }
 
-/* `odds_of`, but 1 for the least energy even where beta is inf. */
-INLINE real share_of(real energy, real least, real beta) {
-  return energy <= least ? (real)(energy < INF) : odds_of(energy, least, beta);
+/* `boltzmann`, but 1 for the minimum even where beta is inf. */
+INLINE real relative_probability(real energy, real minimum, real beta) {
+  return energy <= minimum ? (real)(energy < INF) : boltzmann(energy, minimum, beta);
 }
 
-/* A variable in n pieces is summed n times, at n times beta; by Hoelder's inequality that bounds the one sum. */
+/* A variable with n mini-buckets is summed n times, at n times beta. By Hoelder's inequality that bounds the one sum
+ * (weighted mini-buckets, Liu and Ihler 2011). */
 INLINE real beta_of(const Forest &forest, const Bucket &bucket) {
   if (forest.minimised && (bucket.variable < 0 || forest.minimised[bucket.variable])) return INF;
-  return forest.beta * (int)bucket.pieces;
+  return forest.beta * (int)bucket.mini_buckets;
 }
 
 INLINE bool differs_from_avoided(const Forest &forest, const Bucket &bucket, int value) {
@@ -116,35 +124,36 @@ struct Chunk {
 };
 
 /* One entry of a child's message in both layers: their sum in the semiring, and how far each lies above that. */
-struct Pair {
+struct Layers {
   real either, agrees, differs;
 };
 
-INLINE Pair pair_at(const real *message, i64 size, real shift, real beta) {
-  real agrees = message[0] - shift, differs = message[size] - shift, either = soft_pair(agrees, differs, beta);
+INLINE Layers layers_at(const real *message, i64 size, real shift, real beta) {
+  real agrees = message[0] - shift, differs = message[size] - shift, either = soft_min(agrees, differs, beta);
   return {either, agrees - finite_or_zero(either), differs - finite_or_zero(either)};
 }
 
 struct Sums {
   real energies[LAYERS][CHUNK]; /* inf beyond the chunk's end */
-  real to_differ[CHUNK];        /* in pairs: the part of the last layer that is the price of having differed */
+  real to_differ[CHUNK];        /* with two layers: the part of the last that is the cost of differing */
 };
 
+/* The sum of bucket `number`'s tables, for one entry of its message and a chunk of values. */
 INLINE Sums sums_at(const Forest &forest, i64 number, i64 entry, Chunk chunk, real beta) {
   const Bucket &bucket = forest.buckets[number];
   Sums sums;
-  real total[CHUNK], to_agree[CHUNK];
-  real floor = finite_or_zero(forest.floors[number]), share = (real)1 / (int)bucket.pieces;
+  real energy[CHUNK], to_agree[CHUNK];
+  real floor = finite_or_zero(forest.floors[number]), share = (real)1 / (int)bucket.mini_buckets;
   EACH_VALUE(j) {
-    total[j] = chunk.has(j) ? 0 : INF, to_agree[j] = 0, sums.to_differ[j] = INF;
+    energy[j] = chunk.has(j) ? 0 : INF, to_agree[j] = 0, sums.to_differ[j] = INF;
     if (chunk.has(j) && bucket.variable >= 0)
-      total[j] = (forest.energies[bucket.own_at + chunk.value(j)] - floor) * share;
+      energy[j] = (forest.energies[bucket.unary_at + chunk.value(j)] - floor) * share;
   }
   for (i64 n = bucket.first_factor; n < bucket.first_child; n++) {
     const Input &input = forest.inputs[n];
     const real *table = forest.energies + forest.factor_at[input.source] + offset_in(forest, bucket, input, entry);
     real weight = forest.weights ? forest.weights[input.source] : 1;
-    EACH_VALUE(j) if (chunk.has(j)) total[j] += weight * __ldg(table + chunk.value(j) * input.step);
+    EACH_VALUE(j) if (chunk.has(j)) energy[j] += weight * __ldg(table + chunk.value(j) * input.step);
   }
   for (i64 n = bucket.first_child; n < bucket.input_end; n++) {
     const Input &input = forest.inputs[n];
@@ -152,18 +161,18 @@ INLINE Sums sums_at(const Forest &forest, i64 number, i64 entry, Chunk chunk, re
     real shift = finite_or_zero(as_energy(forest.shifts[input.source]));
     EACH_VALUE(j) if (chunk.has(j)) {
       if (LAYERS == 1) {
-        total[j] += message[chunk.value(j) * input.step] - shift;
+        energy[j] += message[chunk.value(j) * input.step] - shift;
       } else { /* Either an earlier child has differed, or this one is the first. */
-        Pair child = pair_at(message + chunk.value(j) * input.step, input.size, shift, beta);
-        sums.to_differ[j] = soft_pair(sums.to_differ[j], to_agree[j] + child.differs, beta);
-        total[j] += child.either, to_agree[j] += child.agrees;
+        Layers child = layers_at(message + chunk.value(j) * input.step, input.size, shift, beta);
+        sums.to_differ[j] = soft_min(sums.to_differ[j], to_agree[j] + child.differs, beta);
+        energy[j] += child.either, to_agree[j] += child.agrees;
       }
     }
   }
   EACH_VALUE(j) {
     if (LAYERS == 2 && differs_from_avoided(forest, bucket, chunk.value(j))) to_agree[j] = INF, sums.to_differ[j] = 0;
-    sums.energies[0][j] = LAYERS == 1 ? total[j] : total[j] + to_agree[j];
-    if (LAYERS == 2) sums.energies[LAYERS - 1][j] = total[j] + sums.to_differ[j];
+    sums.energies[0][j] = LAYERS == 1 ? energy[j] : energy[j] + to_agree[j];
+    if (LAYERS == 2) sums.energies[LAYERS - 1][j] = energy[j] + sums.to_differ[j];
   }
   return sums;
 }

@@ -40,7 +40,7 @@ class SweptGraphs:
         self.appearances: Array | None = None
         self.own_at = device.fixed(layout.own_at, np.int64)
         held = self.put_labels(fixed) if fixed.max(initial=-1) >= 0 else None
-        self.launch_each("load_own", self.variables * layout.team, self.own_at, held, self.floors)
+        self.launch_each("load_unary", self.variables * layout.team, self.own_at, held, self.floors)
 
     def _describe_tables(self, energies: Array) -> Array:
         shapes = self.layout.table_shapes

@@ -1,43 +1,45 @@
-/* The message from a factor to one of its variables, by the quickest way that its table's form allows.
+/* The message from a factor to one of its variables, by the quickest way that its table's form allows: dense, banded, a
+ * distance transform or a parity check. It is min-sum for beta = inf, and otherwise sum-product in log space.
  *
- * A value with an infinite message is truly impossible, so taking a message out of a belief leaves inf where
- * inf - inf would stand. */
+ * A message is a `Row` of energies. A cavity is a belief less one factor's message, and so the variable's message to
+ * that factor. A value with an infinite message is truly impossible, so a cavity has inf where inf - inf would
+ * stand. */
 #ifndef EBM_SWEEP_MESSAGES_CUH
 #define EBM_SWEEP_MESSAGES_CUH
 
 #include "sweep_graph.cuh"
 
-/* TRW-S keeps no beliefs: its rows hold what the variables give their factors, as in ../graph/sweep_dual.h. */
+/* TRW-S keeps no beliefs: its rows hold the cavities themselves; see sweep_dual.cuh. */
 struct Messages {
   Rows rows, beliefs;
-  const real *appearances; /* of each factor, in tree-reweighted belief propagation; otherwise null */
+  const real *appearances; /* each factor's appearance probability in tree-reweighted BP; otherwise null */
 };
 
 #define THE_MESSAGES Messages{{messages, slots}, {beliefs, variables}, appearances}
 
-/* A factor hears this share of each belief, and sums at beta over it. */
+/* A factor's appearance probability. It scales the beliefs that the factor receives, and divides its beta. */
 INLINE real appearance_of(const Messages &messages, i64 factor) {
   return messages.appearances ? messages.appearances[factor] : 1;
 }
 
-INLINE real taken_out(real belief, real message) { return belief < INF ? belief - message : INF; }
+INLINE real cavity_value(real belief, real message) { return belief < INF ? belief - message : INF; }
 
-/* What a variable tells the factor whose message to it is in `row`. */
+/* The cavity of v for the factor whose message to it is in `row`. */
 INLINE Row cavity_of(const Messages &messages, i64 factor, i32 v, i32 row) {
   Row cavity = load(messages.rows, row);
   if (messages.beliefs.numbers) {
     Row belief = load(messages.beliefs, v);
     real appearance = appearance_of(messages, factor);
-    EACH_CHUNK(c) cavity.at[c] = taken_out(appearance * belief.at[c], cavity.at[c]);
+    EACH_CHUNK(c) cavity.at[c] = cavity_value(appearance * belief.at[c], cavity.at[c]);
   }
   return cavity;
 }
 
 INLINE real cavity_at(const Graph &graph, const Messages &messages, i64 factor, i64 slot, i32 label) {
-  real message = *place_of(messages.rows, graph.slot_rows[slot], label);
+  real message = *address_of(messages.rows, graph.slot_rows[slot], label);
   if (!messages.beliefs.numbers) return message;
-  real belief = *place_of(messages.beliefs, graph.slot_variables[slot], label);
-  return taken_out(appearance_of(messages, factor) * belief, message);
+  real belief = *address_of(messages.beliefs, graph.slot_variables[slot], label);
+  return cavity_value(appearance_of(messages, factor) * belief, message);
 }
 
 /* The entries of a table in which all variables but one have given labels, and the energy of those labels. */
@@ -49,43 +51,44 @@ struct Line {
 template <class LineOf>
 INLINE void dense_message(const real *values, real weight, i64 lines, LineOf line_of, i64 stride, i32 count, real beta,
                           Row &out) {
-  Row odds;
-  fill(out, INF), fill(odds, 0);
+  Row sums;
+  fill(out, INF), fill(sums, 0);
   for (i32 is_summing = 0; is_summing < (beta < INF ? 2 : 1); is_summing++)
     for (i64 number = 0; number < lines; number++) {
       Line line = line_of(number);
       if (line.energy == INF) continue;
       EACH_CHUNK(c) if (LABEL(c) < count) {
         real energy = line.energy + weight * values[line.first + LABEL(c) * stride];
-        if (is_summing) odds.at[c] += odds_of(energy, out.at[c], beta);
-        else out.at[c] = lesser(out.at[c], energy);
+        if (is_summing) sums.at[c] += boltzmann(energy, out.at[c], beta);
+        else out.at[c] = min_of(out.at[c], energy);
       }
     }
-  if (beta < INF) EACH_CHUNK(c) out.at[c] = soft_least(out.at[c], odds.at[c], beta);
+  if (beta < INF) EACH_CHUNK(c) out.at[c] = finish_soft_min(out.at[c], sums.at[c], beta);
 }
 
 /* Whether the labels of the edge's variable may be read along a row of its pair's table, which is quicker. */
 INLINE bool reads_rows(const Table &table, const Edge &edge) { return edge.position || table.form >= SYMMETRIC; }
 
-/* The least of cones rooted at each label: a scan up and a scan down, by doubling within a chunk. */
+/* The lower envelope of cones rooted at each label: a prefix scan up and one down, by doubling within a chunk. */
 INLINE void distance_transform(Row &row, real slope) {
   real carried = INF;
   EACH_CHUNK(c) {
-    real best = lesser(row.at[c], carried + slope * (LANE + 1));
-    for (i32 step = 1; step < TEAM; step *= 2)
-      best = lesser(best, __shfl_up_sync(WHOLE_WARP, best, step) + slope * step);
-    row.at[c] = best, carried = from_lane(best, TEAM - 1);
+    real best = min_of(row.at[c], carried + slope * (LANE + 1));
+    for (i32 step = 1; step < GROUP; step *= 2)
+      best = min_of(best, __shfl_up_sync(FULL_MASK, best, step) + slope * step);
+    row.at[c] = best, carried = from_lane(best, GROUP - 1);
   }
   carried = INF;
   EACH_CHUNK(c) {
-    real best = lesser(row.at[CHUNKS - 1 - c], carried + slope * (TEAM - LANE));
-    for (i32 step = 1; step < TEAM; step *= 2)
-      best = lesser(best, __shfl_down_sync(WHOLE_WARP, best, step) + slope * step);
+    real best = min_of(row.at[CHUNKS - 1 - c], carried + slope * (GROUP - LANE));
+    for (i32 step = 1; step < GROUP; step *= 2)
+      best = min_of(best, __shfl_down_sync(FULL_MASK, best, step) + slope * step);
     row.at[CHUNKS - 1 - c] = best, carried = from_lane(best, 0);
   }
 }
 
-/* It reads only the band of the table's first row. The weight is positive, and the least of `in` is 0. */
+/* For a table that rises with |a - b|. It reads only the band of the first row. The weight is positive, and the minimum
+ * of `in` is 0. */
 INLINE void banded_message(const Table &table, const real *by_distance, real weight, const Row &in, real beta,
                            Row &out) {
   auto rise_at = [&](i32 distance) { return weight * (by_distance[distance] - by_distance[0]); };
@@ -98,23 +101,24 @@ INLINE void banded_message(const Table &table, const real *by_distance, real wei
     for (i32 d = 1; d < table.band; d++) {
       real rise = rise_at(d);
       shift_apart(below, above);
-      EACH_CHUNK(c) out.at[c] = lesser(out.at[c], lesser(below.at[c], above.at[c]) + rise);
+      EACH_CHUNK(c) out.at[c] = min_of(out.at[c], min_of(below.at[c], above.at[c]) + rise);
     }
   }
-  EACH_CHUNK(c) out.at[c] = lesser(out.at[c], cap);
+  EACH_CHUNK(c) out.at[c] = min_of(out.at[c], cap);
   if (beta == INF) return;
-  /* All labels count at the cap, and those in the band for the rest. Odds against the minimum cannot underflow. */
-  Row odds, below = in, above = in;
-  real all = odds_in(in, 0, beta), rest = 1 - odds_of(cap, 0, beta);
-  EACH_CHUNK(c) odds.at[c] = all * odds_of(cap, out.at[c], beta) + rest * odds_of(in.at[c], out.at[c], beta);
+  /* Every label counts at the cap, and those in the band add the rest. Relative to the minimum, the sum cannot
+   * underflow. */
+  Row sums, below = in, above = in;
+  real all = row_boltzmann_sum(in, 0, beta), rest = 1 - boltzmann(cap, 0, beta);
+  EACH_CHUNK(c) sums.at[c] = all * boltzmann(cap, out.at[c], beta) + rest * boltzmann(in.at[c], out.at[c], beta);
   for (i32 d = 1; d < table.band; d++) {
     real rise = rise_at(d);
-    rest = 1 - odds_of(cap, rise, beta);
+    rest = 1 - boltzmann(cap, rise, beta);
     shift_apart(below, above);
-    EACH_CHUNK(c) odds.at[c] +=
-        rest * (odds_of(below.at[c] + rise, out.at[c], beta) + odds_of(above.at[c] + rise, out.at[c], beta));
+    EACH_CHUNK(c) sums.at[c] +=
+        rest * (boltzmann(below.at[c] + rise, out.at[c], beta) + boltzmann(above.at[c] + rise, out.at[c], beta));
   }
-  EACH_CHUNK(c) out.at[c] = soft_least(out.at[c], odds.at[c], beta);
+  EACH_CHUNK(c) out.at[c] = finish_soft_min(out.at[c], sums.at[c], beta);
 }
 
 INLINE real pair_message(const Graph &graph, const Messages &messages, const Edge &edge, i32 count, real beta,
@@ -123,14 +127,14 @@ INLINE real pair_message(const Graph &graph, const Messages &messages, const Edg
   const Table table = graph.tables[edge.table];
   const real *values = graph.energies + table.at, weight = weight_of(graph, edge.factor);
   if (table.form >= BANDED && weight > 0) {
-    real least = normalise(in, count);
-    if (least == INF) return fill(out, INF), INF;
+    real minimum = normalise(in, count);
+    if (minimum == INF) return fill(out, INF), INF;
     banded_message(table, values, weight, in, beta, out);
-    return least + weight * values[0] + normalise(out, count);
+    return minimum + weight * values[0] + normalise(out, count);
   }
   const Row indexed = in; /* a copy, since a row that is indexed by a variable cannot stay in registers */
   const i64 step = reads_rows(table, edge) ? table.columns : 1, stride = reads_rows(table, edge) ? 1 : table.columns;
-  auto line_of = [&](i64 label) { return Line{label * step, from_lane(indexed.at[label / TEAM], label % TEAM)}; };
+  auto line_of = [&](i64 label) { return Line{label * step, from_lane(indexed.at[label / GROUP], label % GROUP)}; };
   dense_message(values, weight, graph.counts[edge.other], line_of, stride, count, beta, out);
   return normalise(out, count);
 }
@@ -142,9 +146,9 @@ INLINE i64 stride_of(const Graph &graph, const Edge &edge) {
   return stride;
 }
 
-/* For any arity but 2. `cavity(slot, label)` is what the factor hears from its other variables. */
+/* For any arity but 2. `cavity(slot, label)` gives the messages of the factor's other variables. */
 template <class Cavity>
-INLINE real wide_message(const Graph &graph, const Edge &edge, i32 count, Cavity cavity, real beta, Row &out) {
+INLINE real higher_order_message(const Graph &graph, const Edge &edge, i32 count, Cavity cavity, real beta, Row &out) {
   const Table &table = graph.tables[edge.table];
   const real *values = graph.energies + table.at, weight = weight_of(graph, edge.factor);
   const i64 first = graph.slot_starts[edge.factor], end = graph.slot_starts[edge.factor + 1];
@@ -152,8 +156,8 @@ INLINE real wide_message(const Graph &graph, const Edge &edge, i32 count, Cavity
     real even = weight * values[0], odd = weight * values[1];
     for (i64 slot = first; slot < end; slot++) {
       if (slot == first + edge.position) continue;
-      real off = cavity(slot, 0), on = cavity(slot, 1), next_even = soft_pair(even + off, odd + on, beta);
-      odd = soft_pair(odd + off, even + on, beta), even = next_even;
+      real off = cavity(slot, 0), on = cavity(slot, 1), next_even = soft_min(even + off, odd + on, beta);
+      odd = soft_min(odd + off, even + on, beta), even = next_even;
     }
     EACH_CHUNK(c) out.at[c] = LABEL(c) ? odd : even;
     return normalise(out, count);
@@ -172,12 +176,13 @@ INLINE real wide_message(const Graph &graph, const Edge &edge, i32 count, Cavity
   return normalise(out, count);
 }
 
-/* To a variable of `count` values. It has a least entry of 0, and what was taken off is returned. */
+/* The message along an edge, to a variable of `count` values. It has a minimum of 0, and what was subtracted is
+ * returned. */
 INLINE real message_of(const Graph &graph, const Messages &messages, const Edge &edge, i32 count, real beta, Row &out) {
   if (messages.appearances) beta /= appearance_of(messages, edge.factor);
   if (edge.other >= 0) return pair_message(graph, messages, edge, count, beta, out);
   auto cavity = [&](i64 slot, i32 label) { return cavity_at(graph, messages, edge.factor, slot, label); };
-  return wide_message(graph, edge, count, cavity, beta, out);
+  return higher_order_message(graph, edge, count, cavity, beta, out);
 }
 
 /* The factor's energies for one variable, where the others have their labels. */

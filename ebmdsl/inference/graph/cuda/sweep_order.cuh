@@ -1,4 +1,5 @@
-/* The order in which sweeps visit the variables, and which of them may be visited at once. A block has a sample. */
+/* The order in which sweeps visit the variables, and which may be visited in parallel. A block takes a sample, and
+ * finds each variable's breadth-first rank, its level in the graph of dependencies, and its greedy colour. */
 #ifndef EBM_SWEEP_ORDER_CUH
 #define EBM_SWEEP_ORDER_CUH
 
@@ -6,6 +7,7 @@
 
 #define UNSEEN 0x7fffffff
 
+/* Each variable's factors and each factor's variables, in CSR form. */
 struct Incidence {
   const i64 *edge_starts;
   const i32 *edge_factors;
@@ -13,7 +15,7 @@ struct Incidence {
   const i32 *scopes;
 };
 
-/* Once for each factor that they share. The variable itself is among them. */
+/* Visits each neighbour once for each factor that they share. The variable itself is among them. */
 template <class Visit> INLINE void each_neighbour(const Incidence &graph, i32 v, Visit visit) {
   for (i64 edge = graph.edge_starts[v]; edge < graph.edge_starts[v + 1]; edge++) {
     i32 factor = graph.edge_factors[edge];
@@ -21,38 +23,38 @@ template <class Visit> INLINE void each_neighbour(const Incidence &graph, i32 v,
   }
 }
 
-/* Fills `queue` in the very order of `renumber` in sweep_tables.h, a block's worth at a time: of the variables that
- * find a new one, the earliest in the queue gets to add it. Returns the number of pieces. */
+/* Fills `queue` in exactly the order of `renumber` in ../kernels/sweep_tables.h, a block's worth at a time. Of the
+ * variables that find a new one, the earliest in the queue adds it. Returns the number of connected components. */
 INLINE i32 breadth_first(const Incidence &graph, i32 first, i32 end, i32 *queue, i32 *finders, i32 *marks) {
   IN_BLOCK(v, first, end) finders[v] = UNSEEN, marks[v] = 0;
   __syncthreads();
-  i32 pieces = 0;
+  i32 components = 0;
   for (i32 done = first, placed = first, root = first; done < end;) {
     if (done == placed) {
       while (finders[root] != UNSEEN) root++;
       __syncthreads();
       if (!threadIdx.x) queue[placed] = root, finders[root] = -1; /* the same thread takes it from the queue */
-      placed++, pieces++;
+      placed++, components++;
     }
-    i32 at = done + threadIdx.x, found = 0, total;
+    i32 at = done + threadIdx.x, found = 0, sum;
     if (at < placed) each_neighbour(graph, queue[at], [&](i32 other) { atomicMin(&finders[other], at); });
     __syncthreads();
     if (at < placed)
       each_neighbour(graph, queue[at], [&](i32 other) {
         if (finders[other] == at && marks[other] == 0) marks[other] = 1, found++;
       });
-    i32 to = placed + block_scan(found, total);
+    i32 to = placed + block_scan(found, sum);
     if (found)
       each_neighbour(graph, queue[at], [&](i32 other) {
         if (finders[other] == at && marks[other] == 1) marks[other] = 2, queue[to++] = other;
       });
-    done = lesser(placed, done + (i32)blockDim.x), placed += total;
+    done = min_of(placed, done + (i32)blockDim.x), placed += sum;
     __syncthreads();
   }
-  return pieces;
+  return components;
 }
 
-/* The first that no earlier neighbour has. In breadth-first order that gives a bipartite graph two colours. */
+/* The first colour that no earlier neighbour has. In breadth-first order that gives a bipartite graph two colours. */
 INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i32 *colours) {
   for (i32 base = 0;; base += 32) {
     unsigned taken = 0;
@@ -63,16 +65,16 @@ INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i3
   }
 }
 
-/* A variable's level is one above that of all its earlier neighbours. It first waits for the whole block. */
+/* Kahn's algorithm: a variable's level is one above those of all its earlier neighbours. It starts with a barrier. */
 INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *ranks, i32 *levels, i32 *colours,
-                        i32 *ready, i32 *awaited) {
+                        i32 *ready, i32 *in_degrees) {
   __shared__ i32 tail;
   if (!threadIdx.x) tail = first;
   __syncthreads();
   IN_BLOCK(v, first, end) {
     i32 earlier = 0;
     each_neighbour(graph, v, [&](i32 other) { earlier += ranks[other] < ranks[v]; });
-    awaited[v] = earlier;
+    in_degrees[v] = earlier;
     if (!earlier) ready[atomicAdd(&tail, 1)] = v;
   }
   for (i32 level = 0, done = first; done < end; level++) {
@@ -83,21 +85,21 @@ INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *r
       i32 v = ready[at];
       levels[v] = level, colours[v] = free_colour(graph, v, ranks, colours);
       each_neighbour(graph, v, [&](i32 other) {
-        if (ranks[other] > ranks[v] && atomicAdd(&awaited[other], -1) == 1) ready[atomicAdd(&tail, 1)] = other;
+        if (ranks[other] > ranks[v] && atomicAdd(&in_degrees[other], -1) == 1) ready[atomicAdd(&tail, 1)] = other;
       });
     }
     done = stop;
   }
 }
 
-/* `found` has rows of ranks, levels and colours, and `scratch` has two rows. */
+/* `found` is [3, variables], for the ranks, levels and colours. `scratch` is [2, variables]. */
 KERNEL order_variables(const i64 *starts, const i64 *edge_starts, const i32 *edge_factors, const i64 *slot_starts,
-                       const i32 *scopes, i32 *found, i32 *pieces, i32 *scratch) {
+                       const i32 *scopes, i32 *found, i32 *components, i32 *scratch) {
   Incidence graph = {edge_starts, edge_factors, slot_starts, scopes};
   i64 variables = starts[gridDim.x];
   i32 first = starts[blockIdx.x], end = starts[blockIdx.x + 1], *ranks = found, *queue = scratch;
   i32 count = breadth_first(graph, first, end, queue, ranks, scratch + variables);
-  if (!threadIdx.x) pieces[blockIdx.x] = count;
+  if (!threadIdx.x) components[blockIdx.x] = count;
   IN_BLOCK(at, first, end) ranks[queue[at]] = at;
   find_levels(graph, first, end, ranks, found + variables, found + 2 * variables, queue, scratch + variables);
 }

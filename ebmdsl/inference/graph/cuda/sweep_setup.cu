@@ -1,4 +1,5 @@
-/* The sweeping kernels that do not depend on the number of labels. */
+/* The kernels of approximate inference that do not depend on the number of labels. They order the variables
+ * (sweep_order.cuh), find each table's form from its values (sweep_tables.cuh), and reduce over each sample. */
 #include "sweep_order.cuh"
 
 #define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
@@ -12,15 +13,15 @@ struct TableShape {
 
 INLINE int parity_of(i64 x) { return (__popc((unsigned)x) + __popc((unsigned)(x >> 32))) & 1; }
 
-/* Whether the entries rise evenly within the band, and the step out of it is no higher. */
+/* Whether the entries rise linearly within the band, and the step out of it is no higher. */
 static __device__ bool is_linear(const real *by_distance, i32 band) {
   double base = by_distance[0], slope = (by_distance[band - 1] - base) / (band - 1);
-  int is_even = 1;
+  int is_straight = 1;
   IN_BLOCK(d, 1, band + 1) {
     double excess = by_distance[d] - base - slope * d;
-    is_even &= (d < band ? fabs(excess) : excess) <= 4 * EPSILON * (slope * d + fabs(base));
+    is_straight &= (d < band ? fabs(excess) : excess) <= 4 * EPSILON * (slope * d + fabs(base));
   }
-  return __syncthreads_and(is_even);
+  return __syncthreads_and(is_straight);
 }
 
 static __device__ void find_pair_form(const real *values, Table &table) {
@@ -35,37 +36,39 @@ static __device__ void find_pair_form(const real *values, Table &table) {
   if (__syncthreads_and(is_symmetric)) table.form = SYMMETRIC;
   if (!__syncthreads_and(is_by_distance)) return;
   i32 band = count;
-  IN_BLOCK(d, 1, count) if (values[d] == values[count - 1]) band = lesser(band, (i32)d);
+  IN_BLOCK(d, 1, count) if (values[d] == values[count - 1]) band = min_of(band, (i32)d);
   table.band = (i32)block_min(band);
   table.form = table.band > WIDEST_BAND && is_linear(values, table.band) ? LINEAR : BANDED;
 }
 
-/* A block has a table at a time. */
+/* Fills in a `Table` for each `TableShape`, with a block for each. */
 KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *tables) {
   for (i64 number = blockIdx.x; number < count; number += gridDim.x) {
     TableShape shape = ((const TableShape *)shapes)[number];
     const real *values = energies + shape.at;
-    real least = INF, most = -INF;
+    real minimum = INF, maximum = -INF;
     int has_inf = 0, is_parity = shape.is_binary && shape.arity > 2;
     IN_BLOCK(at, 0, shape.size) {
-      least = lesser(least, values[at]);
-      if (values[at] < INF) most = greater(most, values[at]);
+      minimum = min_of(minimum, values[at]);
+      if (values[at] < INF) maximum = max_of(maximum, values[at]);
       else has_inf = 1;
       is_parity = is_parity && values[at] == values[parity_of(at)];
     }
-    least = (real)block_min(least), most = -(real)block_min(-most);
-    Table table = {shape.at, shape.size, most > least ? most - least : 0, least < INF ? most : 0, DENSE, 0,
-                   __syncthreads_or(has_inf) != 0, (i32)shape.columns};
+    minimum = (real)block_min(minimum), maximum = -(real)block_min(-maximum);
+    Table table =
+        {shape.at, shape.size, maximum > minimum ? maximum - minimum : 0, minimum < INF ? maximum : 0, DENSE, 0,
+         __syncthreads_or(has_inf) != 0, (i32)shape.columns};
     if (shape.arity == 2) find_pair_form(values, table);
     else if (__syncthreads_and(is_parity)) table.form = PARITY;
     if (!threadIdx.x) ((Table *)tables)[number] = table;
   }
 }
 
-/* A block has a sample, and gives its `has_inf` and `scale` of `Facts`, and its factors' part of the `floor`. */
+/* A block takes a sample. `facts` is [samples, 3]: the `has_inf` and `scale` of the Python class `Facts`, and the
+ * factors' part of its `floor`. */
 KERNEL measure_factors(const i64 *factor_starts, const i32 *table_numbers, const i64 *tables, const real *weights,
                        double *facts) {
-  double logarithms = 0, uneven = 0, floor = 0;
+  double log_sum = 0, nonconstant = 0, floor = 0;
   int has_inf = 0;
   IN_BLOCK(factor, factor_starts[blockIdx.x], factor_starts[blockIdx.x + 1]) {
     const Table &table = ((const Table *)tables)[table_numbers[factor]];
@@ -73,22 +76,22 @@ KERNEL measure_factors(const i64 *factor_starts, const i32 *table_numbers, const
     double weight = weights ? weights[factor] : 1;
     floor += weight * table.worst - (weight > 0 ? range : 0);
     has_inf |= table.has_inf;
-    if (range > 0) logarithms += log(range), uneven++;
+    if (range > 0) log_sum += log(range), nonconstant++;
   }
-  logarithms = block_sum(logarithms), uneven = block_sum(uneven), has_inf = __syncthreads_or(has_inf);
+  log_sum = block_sum(log_sum), nonconstant = block_sum(nonconstant), has_inf = __syncthreads_or(has_inf);
   floor = block_sum(floor);
   if (threadIdx.x) return;
   facts[3 * (i64)blockIdx.x] = has_inf != 0;
-  facts[3 * (i64)blockIdx.x + 1] = uneven ? exp(logarithms / uneven) : 1;
+  facts[3 * (i64)blockIdx.x + 1] = nonconstant ? exp(log_sum / nonconstant) : 1;
   facts[3 * (i64)blockIdx.x + 2] = floor;
 }
 
-/* A block has a sample, and adds up its variables' parts in an order that never changes. */
+/* Sums `parts`, [variables, columns], over each sample, with a block for each and in a deterministic order. */
 KERNEL add_up_samples(const i64 *starts, i32 columns, const double *parts, double *totals) {
   for (i32 column = 0; column < columns; column++) {
-    double total = 0;
-    IN_BLOCK(v, starts[blockIdx.x], starts[blockIdx.x + 1]) total += parts[v * columns + column];
-    total = block_sum(total);
-    if (!threadIdx.x) totals[(i64)blockIdx.x * columns + column] = total;
+    double sum = 0;
+    IN_BLOCK(v, starts[blockIdx.x], starts[blockIdx.x + 1]) sum += parts[v * columns + column];
+    sum = block_sum(sum);
+    if (!threadIdx.x) totals[(i64)blockIdx.x * columns + column] = sum;
   }
 }

@@ -19,7 +19,7 @@ _SPREAD_THREADS, _MOST_BLOCKS_A_PROCESSOR = 128, 64
 class Launch:
     blocks: int
     threads: int
-    walk: tuple[Any, ...]  # WALK_PARAMETERS of sweep_graph.cuh
+    walk: tuple[Any, ...]  # SCHEDULE_PARAMETERS of sweep_graph.cuh
 
 
 def stable_order(keys: Array) -> Array:

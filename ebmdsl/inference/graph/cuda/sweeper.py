@@ -95,7 +95,13 @@ class CudaSweeper:
         swept, device, layout = self._swept, self._swept.device, self._swept.layout
         shares = device.put(np.where(active & self._chosen, weights, 0), np.float64)
         swept.walk(
-            "add_own_masses", swept.at_once, shares, self._real(beta), swept.own_at, self._beliefs, gradient.energies
+            "add_unary_marginals",
+            swept.at_once,
+            shares,
+            self._real(beta),
+            swept.own_at,
+            self._beliefs,
+            gradient.energies,
         )
         if not gradient.has_tables:
             return

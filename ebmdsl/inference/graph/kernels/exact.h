@@ -1,67 +1,73 @@
-/* The elimination kernels that Python calls; see `GraphKernels` in interface.py. Each runs on the calling thread. */
+/* Variable elimination on factor graphs: the entry points for planning, (soft) minima, marginals and sampling.
+ *
+ * tables.h has the layout of a batch, and buckets.h that of a plan. `labels` is [variables], and `values` and `weights`
+ * are [samples]. Each function runs on the calling thread. */
 #ifndef EBM_EXACT_H
 #define EBM_EXACT_H
 
 #include "cutset.h"
-#include "exact_walks.h"
+#include "exact_traceback.h"
 
-/* Fills `cost` with (bits, steps, width), and `found` with the address and length of a plan if there is one. */
+/* Searches for an elimination order, and fills `cost` with its (bits, steps, width). If its messages have at most
+ * `limit` entries, or `cap` allows mini-buckets, `found` takes the address and the length of a plan, for `ebm_free`. */
 int ebm_plan(const Shape *shape, double limit, double cap, double effort, double *cost, int64_t *found) {
   Arena arena = {0}, trial = {0};
-  if (setjmp(arena.failure)) return release(&arena, EBM_NO_MEMORY);
-  if (setjmp(trial.failure)) return release(&arena, release(&trial, EBM_NO_MEMORY));
+  if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);
+  if (setjmp(trial.failure)) return free_arena(&arena, free_arena(&trial, EBM_NO_MEMORY));
   Neighbours graph = find_neighbours(&arena, shape);
-  int32_t *order = TAKE(&arena, int32_t, graph.free_count);
+  int32_t *order = ALLOC(&arena, int32_t, graph.free_count);
   Cost best = best_order(&arena, &trial, &graph, limit, effort, order);
   cost[0] = best.bits, cost[1] = best.steps, cost[2] = best.width;
   if (best.bits <= log2(limit) || cap < INFINITY)
     found[0] = (intptr_t)build_plan(&arena, shape, order, graph.free_count, cap, found + 1);
-  return release(&arena, EBM_OK);
+  return free_arena(&arena, EBM_OK);
 }
 
+/* Marks in `held` some variables that, once clamped, leave no message above 2^bits entries. */
 int ebm_cutset(const Shape *shape, double bits, uint64_t seed, int8_t *held) {
   Arena arena = {0};
-  if (setjmp(arena.failure)) return release(&arena, EBM_NO_MEMORY);
+  if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);
   Neighbours graph = find_neighbours(&arena, shape);
   find_cutset(&arena, &graph, bits, seed, held);
-  return release(&arena, EBM_OK);
+  return free_arena(&arena, EBM_OK);
 }
 
 int ebm_free(void *memory) { return free(memory), EBM_OK; }
 
-#define START_RUN(run, seconds)                                                                               \
-  Run run = {.graphs = graphs, .question = question, .beta = beta, .deadline = seconds_now() + (seconds),     \
-             .layers = question->avoided ? 2 : 1};                                                            \
-  if (setjmp(run.arena.failure)) return release(&run.arena, EBM_NO_MEMORY)
+#define START_ELIMINATION(run, seconds)                                                                           \
+  Elimination run = {.graphs = graphs, .question = question, .beta = beta, .deadline = seconds_now() + (seconds), \
+                     .layers = question->avoided ? 2 : 1};                                                        \
+  if (setjmp(run.arena.failure)) return free_arena(&run.arena, EBM_NO_MEMORY)
 
-/* `kept`, unless it is NULL, takes all samples' messages for the backward pass. */
-int ebm_eliminate(const Graphs *graphs, const Question *question, double beta, double seconds, real *kept,
+/* Sets each sample's (soft) minimum, or NaN after `seconds`, and its best labels if any variable is minimised. `saved`,
+ * unless it is NULL, takes all samples' messages for the backward pass. */
+int ebm_eliminate(const Graphs *graphs, const Question *question, double beta, double seconds, real *saved,
                   int32_t *labels, double *values) {
-  START_RUN(run, seconds);
+  START_ELIMINATION(run, seconds);
   for (int64_t sample = 0, used = 0; sample < graphs->samples; sample++) {
     if (!question->plans[sample]) continue;
-    open_sample(&run, sample, kept ? kept + used : NULL);
+    open_sample(&run, sample, saved ? saved + used : NULL);
     used += run.plan->entries * run.layers;
     values[sample] = eliminate_sample(&run);
     start_from_fixed(&run, labels);
     if (!(values[sample] < INF) || (beta < INFINITY && !question->minimised)) continue;
-    if (run.layers == 2) trace_back_pairs(&run, labels);
+    if (run.layers == 2) trace_back_two_layers(&run, labels);
     else trace_back(&run, NULL, labels);
   }
-  return release(&run.arena, EBM_OK);
+  return free_arena(&run.arena, EBM_OK);
 }
 
-/* Adds the weighted marginals, and uses up `kept`; without it, each sample is eliminated again. The weight of a
- * sample whose value is not finite must be 0. If time runs out, the weights become NaN. */
-int ebm_eliminate_backward(const Graphs *graphs, const Question *question, double beta, double seconds, real *kept,
+/* Adds the weighted marginals to `gradient`, and overwrites `saved`; without it, each sample is eliminated again. The
+ * weight of a sample whose value is not finite must be 0. If time runs out, the weights become NaN. */
+int ebm_eliminate_backward(const Graphs *graphs, const Question *question, double beta, double seconds, real *saved,
                            int32_t *labels, double *weights, const Gradient *gradient) {
-  START_RUN(run, seconds);
+  START_ELIMINATION(run, seconds);
   for (int64_t sample = 0, used = 0; sample < graphs->samples; sample++) {
     if (!question->plans[sample]) continue;
-    open_sample(&run, sample, kept ? kept + used : NULL);
+    open_sample(&run, sample, saved ? saved + used : NULL);
     used += run.plan->entries * run.layers;
     if (weights[sample] == 0) continue;
-    if (!kept) eliminate_sample(&run);
+    if (!saved) eliminate_sample(&run);
     const Bucket *root = bucket_of(run.plan, run.plan->bucket_count - 1);
     for (int64_t v = run.first; v < graphs->starts[sample + 1]; v++)
       if (question->fixed[v] >= 0) gradient->energies[graphs->value_starts[v] + question->fixed[v]] += weights[sample];
@@ -71,29 +77,29 @@ int ebm_eliminate_backward(const Graphs *graphs, const Question *question, doubl
     }
     message_of(&run, root)[0] = 0, message_of(&run, root)[run.layers - 1] = 1;
     for (int64_t b = run.plan->bucket_count; b-- && !isnan(weights[sample]);) {
-      if (run.layers == 2) pass_back_pairs(&run, bucket_of(run.plan, b), labels, weights[sample], gradient);
+      if (run.layers == 2) pass_back_two_layers(&run, bucket_of(run.plan, b), labels, weights[sample], gradient);
       else pass_back_bucket(&run, bucket_of(run.plan, b), weights[sample], gradient);
-      if (is_late(&run)) weights[sample] = NAN;
+      if (is_past_deadline(&run)) weights[sample] = NAN;
     }
   }
-  return release(&run.arena, EBM_OK);
+  return free_arena(&run.arena, EBM_OK);
 }
 
-/* Seeds are [count, samples], and labels [count, variables]. */
+/* Draws `count` configurations for each sample. Seeds are [count, samples], and labels [count, variables]. */
 int ebm_draw(const Graphs *graphs, const Question *question, double beta, int64_t count, const uint64_t *seeds,
              int32_t *labels) {
-  START_RUN(run, INFINITY);
+  START_ELIMINATION(run, INFINITY);
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
     if (!question->plans[sample]) continue;
     open_sample(&run, sample, NULL);
     int is_possible = eliminate_sample(&run) < INF;
     for (int64_t n = 0; n < count; n++) {
-      int32_t *own = labels + n * graphs->starts[graphs->samples];
-      start_from_fixed(&run, own);
-      if (is_possible) trace_back(&run, seeds + n * graphs->samples + sample, own);
+      int32_t *drawn = labels + n * graphs->starts[graphs->samples];
+      start_from_fixed(&run, drawn);
+      if (is_possible) trace_back(&run, seeds + n * graphs->samples + sample, drawn);
     }
   }
-  return release(&run.arena, EBM_OK);
+  return free_arena(&run.arena, EBM_OK);
 }
 
 int ebm_energies(const Graphs *graphs, const int8_t *active, const int32_t *labels, double *energies) {
@@ -102,6 +108,7 @@ int ebm_energies(const Graphs *graphs, const int8_t *active, const int32_t *labe
   return EBM_OK;
 }
 
+/* Adds each sample's weight to the gradient of every entry that its configuration reads. */
 int ebm_add_configuration(const Graphs *graphs, const int32_t *labels, const double *weights,
                           const Gradient *gradient) {
   for (int64_t sample = 0; sample < graphs->samples; sample++) {

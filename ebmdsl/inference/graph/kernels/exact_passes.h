@@ -1,33 +1,38 @@
-/* Elimination over the semiring that beta picks, and the pass back that gives marginals. */
+/* The two passes of bucket elimination. The upward pass makes each bucket's message: a minimum for beta = inf, and
+ * otherwise a soft minimum. The downward pass replaces each message with the marginals (masses) of its separator, and
+ * adds those of the variables and factors to the gradient. exact_tables.h explains tiles and layers. */
 #ifndef EBM_EXACT_PASSES_H
 #define EBM_EXACT_PASSES_H
 
 #include "exact_tables.h"
 
-INLINE vec least_down(const Run *run, const vec *column) {
-  vec least = column[0];
-  for (int64_t x = 1; x < run->values; x++) least = lesser(least, column[x * run->row_vectors]);
-  return least;
+INLINE vec column_min(const Elimination *run, const vec *column) {
+  vec minimum = column[0];
+  for (int64_t x = 1; x < run->values; x++) minimum = vec_min(minimum, column[x * run->row_vectors]);
+  return minimum;
 }
 
-/* Writes a row of the message, and returns its least entry. */
-static real reduce_tile(const Run *run, const vec *tile, real beta, real *out) {
+/* Eliminates the variable from a tile. Writes that part of the message, and returns its minimum. */
+static real reduce_tile(const Elimination *run, const vec *tile, real beta, real *out) {
   vec lowest = splat(INF);
   for (int64_t v = 0; v < run->row_vectors; v++) {
-    vec least = least_down(run, tile + v), sum = splat(0);
+    vec minimum = column_min(run, tile + v), sum = splat(0);
     if (beta < INF) {
-      for (int64_t x = 0; x < run->values; x++) sum += exp_or_zero((least - tile[x * run->row_vectors + v]) * beta);
-      least = softened(least, sum, beta);
+      for (int64_t x = 0; x < run->values; x++) sum += exp_or_zero((minimum - tile[x * run->row_vectors + v]) * beta);
+      minimum = vec_finish_soft_min(minimum, sum, beta);
     }
     int64_t left = run->row_length - v * LANES;
-    store_first(out + v * LANES, least, left);
-    lowest = lesser(lowest, left >= LANES ? least : pick((mask)(lane_numbers() < (lane_bits)left), least, lowest));
+    store_first(out + v * LANES, minimum, left);
+    lowest =
+        vec_min(lowest, left >= LANES ? minimum : blend((mask)(lane_numbers() < (lane_bits)left), minimum, lowest));
   }
-  return least_lane(lowest);
+  return min_lanes(lowest);
 }
 
-/* (a0, a1) times (b0, b1) is (a0 b0, a0 b1 + a1 b0 + a1 b1). `spare` has room for two tiles. */
-static void multiply_pairs(const Run *run, const Bucket *bucket, vec *agrees, vec *differs, vec *spare, real beta) {
+/* Multiplies in the children's two-layer messages. In the semiring, (a0, a1) times (b0, b1) is (a0 b0, a0 b1 + a1 b0 +
+ * a1 b1). `spare` holds two tiles. */
+static void multiply_two_layers(const Elimination *run, const Bucket *bucket, vec *agrees, vec *differs, vec *spare,
+                                real beta) {
   int64_t vectors = run->values * run->row_vectors;
   for (int64_t v = 0; v < vectors; v++) differs[v] = splat(INF);
   for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++) {
@@ -35,33 +40,33 @@ static void multiply_pairs(const Run *run, const Bucket *bucket, vec *agrees, ve
     memset(spare, 0, 2 * vectors * sizeof(vec));
     for (int layer = 0; layer < 2; layer++) add_to_tile(run, spare + layer * vectors, input, layer);
     for (int64_t v = 0; v < vectors; v++) {
-      vec either = soft_lesser_lanes(spare[v], spare[vectors + v], beta);
-      differs[v] = soft_lesser_lanes(agrees[v] + spare[vectors + v], differs[v] + either, beta);
+      vec either = vec_soft_min(spare[v], spare[vectors + v], beta);
+      differs[v] = vec_soft_min(agrees[v] + spare[vectors + v], differs[v] + either, beta);
       agrees[v] += spare[v];
     }
   }
   for (int64_t x = 0; x < run->values; x++)
     if (differs_from_avoided(run, bucket, x))
       for (int64_t v = x * run->row_vectors; v < (x + 1) * run->row_vectors; v++)
-        differs[v] = soft_lesser_lanes(agrees[v], differs[v], beta), agrees[v] = splat(INF);
+        differs[v] = vec_soft_min(agrees[v], differs[v], beta), agrees[v] = splat(INF);
 }
 
-/* Makes the bucket's message with a least entry of 0, and returns what was taken off; NaN if time ran out. */
-static double eliminate_bucket(Run *run, const Bucket *bucket) {
+/* Makes the bucket's message with a minimum of 0, and returns what was subtracted; NaN if time ran out. */
+static double eliminate_bucket(Elimination *run, const Bucket *bucket) {
   open_bucket(run, bucket);
   int64_t vectors = run->values * run->row_vectors;
-  vec *base = AT_LEAST(&run->arena, &run->tiles, vec, (run->layers == 2 ? 5 : 2) * vectors);
+  vec *base = RESERVE(&run->arena, &run->tiles, vec, (run->layers == 2 ? 5 : 2) * vectors);
   double floor = fill_base(run, bucket, base);
   if (!(floor < INF)) return INF;
   real *message = message_of(run, bucket), beta = beta_of(run, bucket), shift = INF;
   for (int64_t at = 0; at < bucket->size; at += run->row_length, next_tile(run, bucket)) {
     leave_if_stopped(&run->arena, run->values * run->row_length * (run->input_count + 1));
-    if (is_late(run)) return NAN;
+    if (is_past_deadline(run)) return NAN;
     vec *tiles[2] = {fill_tile(run, base, base + vectors), base + 2 * vectors};
-    if (run->layers == 2) multiply_pairs(run, bucket, tiles[0], tiles[1], base + 3 * vectors, beta);
+    if (run->layers == 2) multiply_two_layers(run, bucket, tiles[0], tiles[1], base + 3 * vectors, beta);
     for (int layer = 0; layer < run->layers; layer++) {
-      real least = reduce_tile(run, tiles[layer], beta, message + layer * bucket->size + at);
-      if (least < shift) shift = least;
+      real minimum = reduce_tile(run, tiles[layer], beta, message + layer * bucket->size + at);
+      if (minimum < shift) shift = minimum;
     }
   }
   if (shift < INF && shift != 0)
@@ -71,18 +76,18 @@ static double eliminate_bucket(Run *run, const Bucket *bucket) {
 }
 
 /* The sample's (soft) minimum, or NaN if time ran out. */
-static double eliminate_sample(Run *run) {
+static double eliminate_sample(Elimination *run) {
   const Graphs *graphs = run->graphs;
   const int32_t *fixed = run->question->fixed;
   const Bucket *root = bucket_of(run->plan, run->plan->bucket_count - 1);
-  double total = 0;
+  double sum = 0;
   for (int64_t v = run->first; v < graphs->starts[run->sample + 1]; v++)
-    if (fixed[v] >= 0) total += graphs->energies[graphs->value_starts[v] + fixed[v]];
+    if (fixed[v] >= 0) sum += graphs->energies[graphs->value_starts[v] + fixed[v]];
   for (int64_t n = 0; n < root->factor_count; n++)
-    total += factor_energy(graphs, run->first_factor + factors_of(root)[n], fixed);
-  for (int64_t b = 0; b < run->plan->bucket_count && total < INF; b++)
-    total += eliminate_bucket(run, bucket_of(run->plan, b));
-  return total < INF ? total + message_of(run, root)[run->layers - 1] : total;
+    sum += factor_energy(graphs, run->first_factor + factors_of(root)[n], fixed);
+  for (int64_t b = 0; b < run->plan->bucket_count && sum < INF; b++)
+    sum += eliminate_bucket(run, bucket_of(run->plan, b));
+  return sum < INF ? sum + message_of(run, root)[run->layers - 1] : sum;
 }
 
 INLINE real sum_of_vectors(const vec *row, int64_t vectors) {
@@ -92,13 +97,13 @@ INLINE real sum_of_vectors(const vec *row, int64_t vectors) {
 }
 
 /* The reverse of `add_to_tile`, for a message. */
-static void pass_to_message(const Run *run, const vec *tile, const Input *input) {
+static void pass_to_message(const Elimination *run, const vec *tile, const Input *input) {
   int64_t length = run->row_length, vectors = run->row_vectors;
   real *to = input->mass + input->at;
   for (int64_t x = 0; x < run->values; x++, to += input->step, tile += vectors) {
-    if (input->form == ALL_THE_SAME)
+    if (input->form == BROADCAST)
       *to += sum_of_vectors(tile, vectors);
-    else if (input->form == IN_A_RUN)
+    else if (input->form == CONTIGUOUS)
       for (int64_t at = 0; at < length; at += LANES)
         store_first(to + at, load_first(to + at, length - at) + tile[at / LANES], length - at);
     else
@@ -108,7 +113,7 @@ static void pass_to_message(const Run *run, const vec *tile, const Input *input)
 
 typedef double four_doubles __attribute__((vector_size(32), aligned(8), may_alias));
 
-static void pass_to_factor(const Run *run, const vec *tile, const Input *input, double weight,
+static void pass_to_factor(const Elimination *run, const vec *tile, const Input *input, double weight,
                            const Gradient *gradient) {
   const Graphs *graphs = run->graphs;
   int64_t length = run->row_length, first = graphs->table_at[input->factor] + input->at;
@@ -116,14 +121,14 @@ static void pass_to_factor(const Run *run, const vec *tile, const Input *input, 
     const real *row = (const real *)tile;
     double *to = gradient->energies + first;
     int64_t at = 0;
-    if (input->form == ALL_THE_SAME) {
+    if (input->form == BROADCAST) {
       add_mass(graphs, gradient, input->factor, first, weight * sum_of_vectors(tile, run->row_vectors));
     } else if (graphs->weights) {
       for (; at < length; at++) {
-        int64_t entry = first + (input->form == IN_A_RUN ? at : input->offsets[at]);
+        int64_t entry = first + (input->form == CONTIGUOUS ? at : input->offsets[at]);
         add_mass(graphs, gradient, input->factor, entry, weight * row[at]);
       }
-    } else if (input->form == IN_A_RUN) {
+    } else if (input->form == CONTIGUOUS) {
       for (; at + 4 <= length; at += 4)
         *(four_doubles *)(to + at) += weight * (four_doubles){row[at], row[at + 1], row[at + 2], row[at + 3]};
       for (; at < length; at++) to[at] += weight * row[at];
@@ -133,23 +138,24 @@ static void pass_to_factor(const Run *run, const vec *tile, const Input *input, 
   }
 }
 
-static void pass_to_inputs(const Run *run, const vec *tile, int moves, double weight, const Gradient *gradient) {
+static void pass_to_inputs(const Elimination *run, const vec *tile, int varies, double weight,
+                           const Gradient *gradient) {
   for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++) {
-    if (input->moves != moves) continue;
+    if (input->varies != varies) continue;
     if (input->factor < 0) pass_to_message(run, tile, input);
     else if (gradient->has_tables) pass_to_factor(run, tile, input, weight, gradient);
   }
 }
 
-/* Zeroed room for the probabilities of the bucket's children, in their order. */
-static real *open_masses(Run *run, const Bucket *bucket) {
-  int64_t total = 0;
-  for (int64_t n = 0; n < bucket->child_count; n++) total += bucket_of(run->plan, children_of(bucket)[n])->size;
-  return memset(AT_LEAST(&run->arena, &run->masses, real, total * run->layers), 0, total * run->layers * sizeof(real));
+/* Zeroed workspace for the marginals of the bucket's children, in their order. */
+static real *open_masses(Elimination *run, const Bucket *bucket) {
+  int64_t sum = 0;
+  for (int64_t n = 0; n < bucket->child_count; n++) sum += bucket_of(run->plan, children_of(bucket)[n])->size;
+  return memset(RESERVE(&run->arena, &run->masses, real, sum * run->layers), 0, sum * run->layers * sizeof(real));
 }
 
-/* A child's probabilities take the place of its message, which nothing needs any more. */
-static void close_masses(Run *run, const Bucket *bucket) {
+/* A child's marginals overwrite its message, which nothing needs any more. */
+static void close_masses(Elimination *run, const Bucket *bucket) {
   const real *mass = run->masses.memory;
   for (int64_t n = 0; n < bucket->child_count; n++) {
     const Bucket *child = bucket_of(run->plan, children_of(bucket)[n]);
@@ -158,34 +164,34 @@ static void close_masses(Run *run, const Bucket *bucket) {
   }
 }
 
-/* Rounding would add up along a long chain of buckets. */
-static double total_mass(const Run *run, const Bucket *bucket) {
-  double total = 0;
+/* For normalising a separator's marginals again: rounding would add up along a long chain of buckets. */
+static double mass_sum(const Elimination *run, const Bucket *bucket) {
+  double sum = 0;
   for (int64_t at = 0, size = bucket->size * run->layers; at < size; at += LANES)
-    total += sum_lanes(load_first(message_of(run, bucket) + at, size - at));
-  return total;
+    sum += sum_lanes(load_first(message_of(run, bucket) + at, size - at));
+  return sum;
 }
 
 /* From the separator's probabilities to those of the variable and of each input. */
-static void pass_back_bucket(Run *run, const Bucket *bucket, double weight, const Gradient *gradient) {
+static void pass_back_bucket(Elimination *run, const Bucket *bucket, double weight, const Gradient *gradient) {
   open_bucket(run, bucket);
   int64_t across = run->row_vectors, vectors = run->values * across;
-  vec *base = AT_LEAST(&run->arena, &run->tiles, vec, 3 * vectors), *sums = base;
-  real *mass = open_masses(run, bucket), beta = beta_of(run, bucket), scale = (real)(1 / total_mass(run, bucket));
+  vec *base = RESERVE(&run->arena, &run->tiles, vec, 3 * vectors), *sums = base;
+  real *mass = open_masses(run, bucket), beta = beta_of(run, bucket), scale = (real)(1 / mass_sum(run, bucket));
   for (Input *input = run->inputs; input < run->inputs + run->input_count; input++)
     if (input->factor < 0) input->mass = mass, mass += input->size;
   fill_base(run, bucket, base);
   if (run->outer_axes) sums = memset(base + 2 * vectors, 0, vectors * sizeof(vec));
   for (int64_t at = 0; at < bucket->size; at += run->row_length, next_tile(run, bucket)) {
     leave_if_stopped(&run->arena, run->values * run->row_length * (run->input_count + 1));
-    if (is_late(run)) return;
+    if (is_past_deadline(run)) return;
     vec *tile = fill_tile(run, base, base + vectors);
     for (int64_t v = 0; v < across; v++) {
-      vec least = least_down(run, tile + v), sum = splat(0);
-      for (int64_t n = v; n < vectors; n += across) sum += tile[n] = exp_or_zero((least - tile[n]) * beta);
-      vec share = load_first(message_of(run, bucket) + at + v * LANES, run->row_length - v * LANES) * scale;
-      share /= greater(sum, splat(1));
-      for (int64_t n = v; n < vectors; n += across) tile[n] *= share;
+      vec minimum = column_min(run, tile + v), sum = splat(0);
+      for (int64_t n = v; n < vectors; n += across) sum += tile[n] = exp_or_zero((minimum - tile[n]) * beta);
+      vec ratio = load_first(message_of(run, bucket) + at + v * LANES, run->row_length - v * LANES) * scale;
+      ratio /= vec_max(sum, splat(1));
+      for (int64_t n = v; n < vectors; n += across) tile[n] *= ratio;
     }
     if (!run->outer_axes) break;
     pass_to_inputs(run, tile, 1, weight, gradient);
@@ -194,7 +200,7 @@ static void pass_back_bucket(Run *run, const Bucket *bucket, double weight, cons
   pass_to_inputs(run, sums, 0, weight, gradient);
   for (int64_t x = 0; x < run->values && bucket->variable >= 0; x++)
     gradient->energies[run->graphs->value_starts[run->first + bucket->variable] + x] +=
-        weight / bucket->pieces * sum_of_vectors(sums + x * across, across);
+        weight / bucket->mini_buckets * sum_of_vectors(sums + x * across, across);
   close_masses(run, bucket);
 }
 

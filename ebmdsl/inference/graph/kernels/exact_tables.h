@@ -1,7 +1,11 @@
-/* One sample's elimination, and the sum of a bucket's tables.
+/* The state of one sample's bucket elimination, and the sum of a bucket's tables.
  *
- * That sum is never whole in memory. It is made a tile at a time: a row for each value of the bucket's variable,
- * along the last axes of the separator. */
+ * That sum is never in memory all at once. It is made a tile at a time. A tile is
+ * [values of the bucket's variable, row_length], where a row runs along the separator's last axes. `digits` counts
+ * through the outer axes.
+ *
+ * To exclude given labels, messages have two layers: layer 0 for the configurations that agree with those labels so
+ * far, and layer 1 for those that have differed. */
 #ifndef EBM_EXACT_TABLES_H
 #define EBM_EXACT_TABLES_H
 
@@ -12,23 +16,25 @@
 
 #define TILE_ENTRIES 4096
 
-/* Mirrors `Question` in interface.py, with a plan for each sample, or NULL to skip it. */
+/* Mirrors the Python class `Question`, with a plan for each sample, or NULL to skip it. `fixed` has each variable's
+ * clamped label, or a negative number. */
 typedef struct {
   const Plan *const *plans;
   const int32_t *fixed;
-  const int32_t *avoided; /* NULL, or labels that a configuration must differ from somewhere */
+  const int32_t *avoided;  /* NULL, or labels that a configuration must differ from somewhere */
   const int8_t *minimised; /* NULL, or the variables that take a minimum whatever beta is */
 } Question;
 
 /* How a table's entries lie along a row of the tile. */
-enum { ALL_THE_SAME, IN_A_RUN, SCATTERED };
+enum { BROADCAST, CONTIGUOUS, SCATTERED };
 
+/* One of the tables that a bucket adds up: a factor, or a child's message. */
 typedef struct {
   const real *values;
   real *mass;     /* a message's probabilities, in the backward pass */
   int64_t factor; /* -1 for a message */
   real weight;
-  int form, moves; /* `moves`: whether it differs from tile to tile */
+  int form, varies;       /* `varies`: whether it differs from tile to tile */
   int64_t at, step, size; /* the tile's first entry; the stride of the bucket's variable; the entries of a layer */
   int64_t *strides;
   int32_t *offsets;
@@ -39,7 +45,7 @@ typedef struct {
   const Graphs *graphs;
   const Question *question;
   double beta, deadline;
-  int layers; /* 2 for pairs (agrees so far, has differed); the answer is in the last */
+  int layers; /* 1 or 2; the answer is in the last */
   /* The sample. Plans number variables and factors from its first. */
   const Plan *plan;
   int64_t sample, first, first_factor;
@@ -48,8 +54,8 @@ typedef struct {
   /* The bucket. */
   Input *inputs;
   int64_t input_count, values, outer_axes, row_length, row_vectors, digits[64];
-  Buffer own_messages, axis_of, input_memory, stride_memory, offset_memory, tiles, masses, scalars, layer_of;
-} Run;
+  Buffer message_memory, axis_of, input_memory, stride_memory, offset_memory, tiles, masses, scalars, layer_of;
+} Elimination;
 
 INLINE double seconds_now(void) {
   struct timespec now;
@@ -57,40 +63,44 @@ INLINE double seconds_now(void) {
   return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-INLINE int is_late(const Run *run) { return run->deadline < INFINITY && seconds_now() > run->deadline; }
+INLINE int is_past_deadline(const Elimination *run) {
+  return run->deadline < INFINITY && seconds_now() > run->deadline;
+}
 
-static void open_sample(Run *run, int64_t sample, real *messages) {
+static void open_sample(Elimination *run, int64_t sample, real *messages) {
   run->plan = run->question->plans[run->sample = sample];
   run->first = run->graphs->starts[sample];
   run->first_factor = run->graphs->factor_starts[sample];
   run->counts = run->graphs->counts + run->first;
   run->messages =
-      messages ? messages : AT_LEAST(&run->arena, &run->own_messages, real, run->plan->entries * run->layers);
-  AT_LEAST(&run->arena, &run->axis_of, int32_t, run->graphs->starts[sample + 1] - run->first);
+      messages ? messages : RESERVE(&run->arena, &run->message_memory, real, run->plan->entries * run->layers);
+  RESERVE(&run->arena, &run->axis_of, int32_t, run->graphs->starts[sample + 1] - run->first);
 }
 
-INLINE real *message_of(const Run *run, const Bucket *bucket) {
+INLINE real *message_of(const Elimination *run, const Bucket *bucket) {
   return run->messages + bucket->message_at * run->layers;
 }
 
-INLINE int64_t values_of(const Run *run, const Bucket *bucket) {
+INLINE int64_t values_of(const Elimination *run, const Bucket *bucket) {
   return bucket->variable < 0 ? 1 : run->counts[bucket->variable];
 }
 
-/* A variable in n pieces is summed n times, at n times beta; by Hoelder's inequality that bounds the one sum. */
-INLINE real beta_of(const Run *run, const Bucket *bucket) {
+/* A variable with n mini-buckets is summed n times, at n times beta. By Hoelder's inequality that bounds the one sum
+ * (weighted mini-buckets, Liu and Ihler 2011). */
+INLINE real beta_of(const Elimination *run, const Bucket *bucket) {
   const int8_t *minimised = run->question->minimised;
   if (minimised && (bucket->variable < 0 || minimised[run->first + bucket->variable])) return INF;
-  return run->beta * bucket->pieces;
+  return run->beta * bucket->mini_buckets;
 }
 
-INLINE int differs_from_avoided(const Run *run, const Bucket *bucket, int64_t value) {
+INLINE int differs_from_avoided(const Elimination *run, const Bucket *bucket, int64_t value) {
   if (run->layers == 1 || bucket->variable < 0) return 0;
   int32_t avoided = run->question->avoided[run->first + bucket->variable];
   return avoided >= 0 && avoided != value;
 }
 
-static void place_axis(Run *run, const Bucket *bucket, Input *input, int64_t variable) {
+/* Records the stride of an input's next axis, going from its last axis to its first. */
+static void add_axis(Elimination *run, const Bucket *bucket, Input *input, int64_t variable) {
   int32_t fixed = run->question->fixed[run->first + variable];
   if (variable == bucket->variable) input->step = input->size;
   else if (fixed >= 0) input->at += fixed * input->size;
@@ -98,12 +108,12 @@ static void place_axis(Run *run, const Bucket *bucket, Input *input, int64_t var
   input->size *= run->counts[variable];
 }
 
-static void find_form(const Run *run, const Bucket *bucket, Input *input) {
+static void find_form(const Elimination *run, const Bucket *bucket, Input *input) {
   int is_same = 1, is_run = 1;
   for (int64_t axis = bucket->width, length = 1; axis-- > run->outer_axes; length *= run->counts[bucket->lists[axis]])
     is_same &= input->strides[axis] == 0, is_run &= input->strides[axis] == length;
-  for (int64_t axis = 0; axis < run->outer_axes; axis++) input->moves |= input->strides[axis] != 0;
-  input->form = is_same ? ALL_THE_SAME : is_run ? IN_A_RUN : SCATTERED;
+  for (int64_t axis = 0; axis < run->outer_axes; axis++) input->varies |= input->strides[axis] != 0;
+  input->form = is_same ? BROADCAST : is_run ? CONTIGUOUS : SCATTERED;
   if (input->form != SCATTERED) return;
   input->offsets[0] = 0;
   for (int64_t axis = bucket->width, length = 1; axis-- > run->outer_axes;) {
@@ -114,8 +124,9 @@ static void find_form(const Run *run, const Bucket *bucket, Input *input) {
   }
 }
 
-/* The root's factors read only fixed variables, and are added up apart, in double. */
-static void open_bucket(Run *run, const Bucket *bucket) {
+/* Chooses the shape of the bucket's tiles, and lists its inputs. The root's factors read only fixed variables, and are
+ * added up separately, in double. */
+static void open_bucket(Elimination *run, const Bucket *bucket) {
   const Graphs *graphs = run->graphs;
   run->values = values_of(run, bucket);
   run->row_length = 1;
@@ -129,9 +140,9 @@ static void open_bucket(Run *run, const Bucket *bucket) {
   for (int64_t axis = 0; axis < bucket->width; axis++)
     ((int32_t *)run->axis_of.memory)[bucket->lists[axis]] = axis, run->digits[axis] = 0;
   int64_t factors = bucket->variable < 0 ? 0 : bucket->factor_count, count = factors + bucket->child_count;
-  run->inputs = AT_LEAST(&run->arena, &run->input_memory, Input, run->input_count = count);
-  int64_t *strides = AT_LEAST(&run->arena, &run->stride_memory, int64_t, count * bucket->width);
-  int32_t *offsets = AT_LEAST(&run->arena, &run->offset_memory, int32_t, count * run->row_length);
+  run->inputs = RESERVE(&run->arena, &run->input_memory, Input, run->input_count = count);
+  int64_t *strides = RESERVE(&run->arena, &run->stride_memory, int64_t, count * bucket->width);
+  int32_t *offsets = RESERVE(&run->arena, &run->offset_memory, int32_t, count * run->row_length);
   memset(strides, 0, count * bucket->width * sizeof *strides);
   for (int64_t n = 0; n < count; n++) {
     Input *input = &run->inputs[n];
@@ -142,17 +153,17 @@ static void open_bucket(Run *run, const Bucket *bucket) {
       input->values = graphs->energies + graphs->table_at[f];
       input->weight = weight_of(graphs, f);
       for (int64_t slot = graphs->slot_starts[f + 1]; slot-- > graphs->slot_starts[f];)
-        place_axis(run, bucket, input, graphs->scopes[slot] - run->first);
+        add_axis(run, bucket, input, graphs->scopes[slot] - run->first);
     } else {
       const Bucket *child = bucket_of(run->plan, children_of(bucket)[n - factors]);
       input->values = message_of(run, child);
-      for (int64_t axis = child->width; axis--;) place_axis(run, bucket, input, child->lists[axis]);
+      for (int64_t axis = child->width; axis--;) add_axis(run, bucket, input, child->lists[axis]);
     }
     find_form(run, bucket, input);
   }
 }
 
-static void next_tile(Run *run, const Bucket *bucket) {
+static void next_tile(Elimination *run, const Bucket *bucket) {
   for (int64_t axis = run->outer_axes; axis--;) {
     int64_t move = ++run->digits[axis] < run->counts[bucket->lists[axis]] ? 1 : 1 - run->digits[axis];
     for (int64_t n = 0; n < run->input_count; n++) run->inputs[n].at += move * run->inputs[n].strides[axis];
@@ -161,43 +172,44 @@ static void next_tile(Run *run, const Bucket *bucket) {
   }
 }
 
-static void add_to_tile(const Run *run, vec *tile, const Input *input, int layer) {
+static void add_to_tile(const Elimination *run, vec *tile, const Input *input, int layer) {
   int64_t length = run->row_length, vectors = run->row_vectors;
   const real *from = input->values + layer * input->size + input->at, weight = input->weight;
   for (int64_t x = 0; x < run->values; x++, from += input->step, tile += vectors) {
-    if (input->form == ALL_THE_SAME)
+    if (input->form == BROADCAST)
       for (int64_t v = 0; v < vectors; v++) tile[v] += weight * *from;
-    else if (input->form == IN_A_RUN)
+    else if (input->form == CONTIGUOUS)
       for (int64_t v = 0; v < vectors; v++) tile[v] += weight * load_first(from + v * LANES, length - v * LANES);
     else
       for (int64_t at = 0; at < length; at++) ((real *)tile)[at] += weight * from[input->offsets[at]];
   }
 }
 
-/* In pairs, messages are multiplied in one by one instead. */
-INLINE int is_summed(const Run *run, const Input *input) { return run->layers == 1 || input->factor >= 0; }
+/* Messages with two layers are not simply added; see `multiply_two_layers`. */
+INLINE int is_summed(const Elimination *run, const Input *input) { return run->layers == 1 || input->factor >= 0; }
 
-/* What all tiles share: the variable's own energies, less the least, which is returned, and inputs that stay. */
-static double fill_base(const Run *run, const Bucket *bucket, vec *base) {
-  static const real nothing = 0;
+/* Fills `base` with what all tiles share: the variable's unary energies less their minimum, and the inputs that do not
+ * vary. Returns the bucket's share of that minimum. */
+static double fill_base(const Elimination *run, const Bucket *bucket, vec *base) {
+  static const real zero = 0;
   const Graphs *graphs = run->graphs;
-  const real *own =
-      bucket->variable < 0 ? &nothing : graphs->energies + graphs->value_starts[run->first + bucket->variable];
-  real least = INF, share = (real)1 / bucket->pieces;
-  for (int64_t x = 0; x < run->values; x++) least = own[x] < least ? own[x] : least;
+  const real *unary =
+      bucket->variable < 0 ? &zero : graphs->energies + graphs->value_starts[run->first + bucket->variable];
+  real minimum = INF, share = (real)1 / bucket->mini_buckets;
+  for (int64_t x = 0; x < run->values; x++) minimum = unary[x] < minimum ? unary[x] : minimum;
   for (int64_t x = 0; x < run->values; x++)
-    for (int64_t v = 0; v < run->row_vectors; v++) base[x * run->row_vectors + v] = splat((own[x] - least) * share);
+    for (int64_t v = 0; v < run->row_vectors; v++) base[x * run->row_vectors + v] = splat((unary[x] - minimum) * share);
   for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++)
-    if (!input->moves && is_summed(run, input)) add_to_tile(run, base, input, 0);
-  return (double)least / bucket->pieces;
+    if (!input->varies && is_summed(run, input)) add_to_tile(run, base, input, 0);
+  return (double)minimum / bucket->mini_buckets;
 }
 
-/* Returns `tile`, or the base itself if there is only one. */
-static vec *fill_tile(const Run *run, vec *base, vec *tile) {
+/* Adds the inputs that vary to the base. Returns `tile`, or the base itself if there is only one tile. */
+static vec *fill_tile(const Elimination *run, vec *base, vec *tile) {
   if (!run->outer_axes) return base;
   memcpy(tile, base, run->values * run->row_vectors * sizeof(vec));
   for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++)
-    if (input->moves && is_summed(run, input)) add_to_tile(run, tile, input, 0);
+    if (input->varies && is_summed(run, input)) add_to_tile(run, tile, input, 0);
   return tile;
 }
 

@@ -1,4 +1,5 @@
-/* Boykov and Kolmogorov's maximum flow: search trees grow from both terminals, and are mended after each path. */
+/* Maximum flow and minimum cut, by Boykov and Kolmogorov (2004). Search trees grow from the source and the sink until
+ * they meet. Flow is pushed along that path, and the nodes that it cuts off (orphans) are adopted again. */
 #ifndef EBM_MAX_FLOW_H
 #define EBM_MAX_FLOW_H
 
@@ -14,7 +15,8 @@ typedef struct {
   int8_t tree, is_active;
 } Node;
 
-/* Arcs come in pairs: `arc ^ 1` runs the other way. */
+/* Node v's outgoing arcs are arcs[arc_starts[v] : arc_starts[v + 1]]. `heads` and the residual `capacities` are indexed
+ * by arc. Arcs come in pairs: `arc ^ 1` runs the other way. */
 typedef struct {
   int64_t count;
   Node *nodes;
@@ -26,8 +28,8 @@ typedef struct {
 #define EACH_ARC(arc, v) \
   for (int32_t at = flow->arc_starts[v], arc; at < flow->arc_starts[v + 1] && (arc = flow->arcs[at], 1); at++)
 
-/* What can flow along an arc that leads away from the tree's terminal, in the direction from source to sink. */
-INLINE double *room_outwards(const Flow *flow, int tree, int32_t arc) {
+/* The residual capacity, in the direction from source to sink, of an arc that leads away from the tree's terminal. */
+INLINE double *residual(const Flow *flow, int tree, int32_t arc) {
   return flow->capacities + (arc ^ (tree == SINK));
 }
 
@@ -49,7 +51,7 @@ static int32_t grow(Flow *flow, int32_t v) {
   const Node *node = &flow->nodes[v];
   EACH_ARC(arc, v) {
     Node *other = &flow->nodes[flow->heads[arc]];
-    if (!(*room_outwards(flow, node->tree, arc) > 0) || other->tree == node->tree) continue;
+    if (!(*residual(flow, node->tree, arc) > 0) || other->tree == node->tree) continue;
     if (other->tree != FREE) return arc ^ (node->tree == SINK);
     other->tree = node->tree, other->parent = arc ^ 1;
     other->checked_at = node->checked_at, other->distance = node->distance + 1;
@@ -58,26 +60,27 @@ static int32_t grow(Flow *flow, int32_t v) {
   return -1;
 }
 
+/* Pushes as much as fits along the path through `bridge`, which joins the trees. */
 static void augment(Flow *flow, int32_t bridge) {
   double amount = flow->capacities[bridge];
   int32_t ends[] = {[SOURCE] = flow->heads[bridge ^ 1], [SINK] = flow->heads[bridge]}, v, up;
   for (int tree = SOURCE; tree <= SINK; tree++) {
     for (v = ends[tree]; (up = flow->nodes[v].parent) != AT_TERMINAL; v = flow->heads[up])
-      if (*room_outwards(flow, tree, up ^ 1) < amount) amount = *room_outwards(flow, tree, up ^ 1);
+      if (*residual(flow, tree, up ^ 1) < amount) amount = *residual(flow, tree, up ^ 1);
     if (fabs(flow->nodes[v].excess) < amount) amount = fabs(flow->nodes[v].excess);
   }
   flow->capacities[bridge] -= amount, flow->capacities[bridge ^ 1] += amount;
   for (int tree = SOURCE; tree <= SINK; tree++) {
     for (v = ends[tree]; (up = flow->nodes[v].parent) != AT_TERMINAL; v = flow->heads[up]) {
-      *room_outwards(flow, tree, up) += amount;
-      if ((*room_outwards(flow, tree, up ^ 1) -= amount) == 0) make_orphan(flow, v);
+      *residual(flow, tree, up) += amount;
+      if ((*residual(flow, tree, up ^ 1) -= amount) == 0) make_orphan(flow, v);
     }
     if ((flow->nodes[v].excess -= tree == SOURCE ? amount : -amount) == 0) make_orphan(flow, v);
   }
 }
 
 /* How far v is from its terminal, or -1 if an orphan is in the way. Remembers the answer along the path. */
-static int32_t distance_home(Flow *flow, int32_t v) {
+static int32_t distance_to_terminal(Flow *flow, int32_t v) {
   int32_t steps = 0;
   Node *node = &flow->nodes[v];
   for (; node->checked_at != flow->time; node = &flow->nodes[flow->heads[node->parent]], steps++) {
@@ -93,12 +96,13 @@ static int32_t distance_home(Flow *flow, int32_t v) {
   return distance;
 }
 
+/* Finds an orphan the parent that is nearest to its terminal, or else frees it. */
 static void adopt(Flow *flow, int32_t v) {
   Node *node = &flow->nodes[v];
   int32_t best = -1, nearest = INT32_MAX;
   EACH_ARC(arc, v)
-    if (flow->nodes[flow->heads[arc]].tree == node->tree && *room_outwards(flow, node->tree, arc ^ 1) > 0) {
-      int32_t distance = distance_home(flow, flow->heads[arc]);
+    if (flow->nodes[flow->heads[arc]].tree == node->tree && *residual(flow, node->tree, arc ^ 1) > 0) {
+      int32_t distance = distance_to_terminal(flow, flow->heads[arc]);
       if (distance >= 0 && distance < nearest) best = arc, nearest = distance;
     }
   if (best >= 0) {
@@ -108,13 +112,14 @@ static void adopt(Flow *flow, int32_t v) {
   EACH_ARC(arc, v) {
     const Node *other = &flow->nodes[flow->heads[arc]];
     if (other->tree != node->tree) continue;
-    if (*room_outwards(flow, node->tree, arc ^ 1) > 0) activate(flow, flow->heads[arc]);
+    if (*residual(flow, node->tree, arc ^ 1) > 0) activate(flow, flow->heads[arc]);
     if (other->parent == (arc ^ 1)) make_orphan(flow, flow->heads[arc]);
   }
   node->tree = FREE;
 }
 
-/* Takes nodes with only their excess set. Afterwards the sink's tree is the least sink side of a minimum cut. */
+/* The nodes must be zero but for their excess. Afterwards the sink's tree is the smallest sink side of a minimum
+ * cut. */
 static void maximise_flow(Flow *flow) {
   flow->first_active = flow->first_orphan = -1, flow->time = 0;
   for (int32_t v = 0; v < flow->count; v++)

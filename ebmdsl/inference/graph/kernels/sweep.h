@@ -1,5 +1,10 @@
-/* The sweeping kernels that Python calls; see `Sweeper` in interface.py. Each serves the samples that are `active`,
- * and takes and gives labels in the caller's numbering. */
+/* Approximate inference on factor graphs: the entry points of the methods that sweep over the variables. These are
+ * belief propagation, mean field, TRW-S, Gibbs sampling, descent, alpha-expansion and a search for a feasible
+ * configuration.
+ *
+ * `ebm_open` makes a `Sweeper`, which keeps the messages between calls. Each call is one step, for the samples that are
+ * `active`; Python runs the loops, and its class `Sweeper` documents each step. Labels are [variables], in the caller's
+ * numbering. */
 #ifndef EBM_SWEEP_H
 #define EBM_SWEEP_H
 
@@ -7,7 +12,7 @@
 #include "sweep_local.h"
 #include "sweep_search.h"
 
-#define MAY_RUN_OUT if (setjmp(s->arena.failure)) return EBM_NO_MEMORY
+#define RETURN_IF_ARENA_FAILS if (setjmp(s->arena.failure)) return EBM_NO_MEMORY
 #define EACH_ACTIVE                                              \
   for (int64_t sample = 0; sample < s->graphs.samples; sample++) \
     if (active[sample] && !should_stop((s->graphs.starts[sample + 1] - s->graphs.starts[sample]) * EBM_WIDTH))
@@ -20,37 +25,37 @@ static void write_labels(const Sweeper *s, int64_t sample, int32_t *labels) {
   EACH_VARIABLE(v) labels[s->original[v]] = s->labels[v];
 }
 
-/* Adds up the least entries that it takes off. */
-static Tally visit_to_load(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+/* Loads the unary energies, clamped by `fixed` and less their minimum. Returns the sum of the minima. */
+static Totals visit_to_load(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   const int32_t *fixed = settings;
   const Graphs *graphs = &s->graphs;
-  Tally tally = {0};
+  Totals totals = {0};
   EACH_VISITED(v) __builtin_prefetch(graphs->energies + graphs->value_starts[s->original[v]]);
   EACH_VISITED(v) {
     int32_t original = s->original[v];
-    const real *own = graphs->energies + graphs->value_starts[original];
+    const real *unary = graphs->energies + graphs->value_starts[original];
     Row *row = &s->unary[v];
-    load_padded(row, own, s->counts[v] = graphs->counts[original]);
-    if (fixed[original] >= 0) fill_row(row, INF), row->at[fixed[original]] = own[fixed[original]];
-    real least = least_of_row(row);
-    EACH_VECTOR(n) row->vectors[n] = lesser(row->vectors[n] - least, splat(INF));
-    tally.sum += least;
+    load_padded(row, unary, s->counts[v] = graphs->counts[original]);
+    if (fixed[original] >= 0) fill_row(row, INF), row->at[fixed[original]] = unary[fixed[original]];
+    real minimum = row_min(row);
+    EACH_VECTOR(n) row->vectors[n] = vec_min(row->vectors[n] - minimum, splat(INF));
+    totals.sum += minimum;
   }
-  return tally;
+  return totals;
 }
 
 int ebm_close(Sweeper *s) {
-  if (s) release(&s->arena, 0);
+  if (s) free_arena(&s->arena, 0);
   return free(s), EBM_OK;
 }
 
-/* The caller closes what it is given, even after a failure. */
+/* The caller must close `*opened`, even after a failure. */
 int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, int64_t threads, Facts *facts,
              Sweeper **opened) {
   Sweeper *s = *opened = calloc(1, sizeof *s);
   if (!s) return EBM_NO_MEMORY;
-  MAY_RUN_OUT;
-  s->graphs = *graphs, s->threads = threads < MOST_WORKERS ? threads : MOST_WORKERS;
+  RETURN_IF_ARENA_FAILS;
+  s->graphs = *graphs, s->threads = threads < MAX_WORKERS ? threads : MAX_WORKERS;
   lay_out(s, chosen, facts);
   find_smoothness(s, chosen);
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
@@ -63,23 +68,24 @@ int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, i
 }
 
 int ebm_reweight(Sweeper *s, const int8_t *active) {
-  MAY_RUN_OUT;
-  s->appearances = TAKE(&s->arena, real, s->graphs.factor_starts[s->graphs.samples]);
+  RETURN_IF_ARENA_FAILS;
+  s->appearances = ALLOC(&s->arena, real, s->graphs.factor_starts[s->graphs.samples]);
   EACH_ACTIVE reweight(s, sample);
   return EBM_OK;
 }
 
 int ebm_propagate(Sweeper *s, const int8_t *active, double beta, double damping, int64_t is_parallel,
                   const double *units, double *changes) {
-  MAY_RUN_OUT;
+  RETURN_IF_ARENA_FAILS;
   start_beliefs(s);
-  if (!s->messages) s->messages = TAKE(&s->arena, Row, s->slots);
+  if (!s->messages) s->messages = ALLOC(&s->arena, Row, s->slots);
   unsigned before = flush_subnormals();
   EACH_ACTIVE changes[sample] = propagate(s, sample, (Propagation){beta, damping, units[sample], is_parallel});
   restore_subnormals(before);
   return EBM_OK;
 }
 
+/* One backward sweep of belief propagation, which on a tree collects all messages at the root. */
 int ebm_collect(Sweeper *s, const int8_t *active, double beta) {
   unsigned before = flush_subnormals();
   EACH_ACTIVE sweep_in_waves(s, sample, visit_to_propagate, &(Propagation){beta, 0, 1, 0}, BACKWARD, 0);
@@ -100,19 +106,19 @@ int ebm_add_beliefs(Sweeper *s, const int8_t *active, double beta, const double 
 }
 
 int ebm_beliefs(Sweeper *s, const int8_t *active, double *energies) {
-  EACH_ACTIVE EACH_VARIABLE(v) add_own_masses(s, v, &s->beliefs[v], 1, &(Gradient){.energies = energies});
+  EACH_ACTIVE EACH_VARIABLE(v) add_unary_marginals(s, v, &s->beliefs[v], 1, &(Gradient){.energies = energies});
   return EBM_OK;
 }
 
-/* Without labels, from even odds on the values that are possible alone. */
+/* Starts from the given labels, or without them uniformly over the values whose unary energy is finite. */
 int ebm_start_mean_field(Sweeper *s, const int8_t *active, const int32_t *labels) {
-  MAY_RUN_OUT;
+  RETURN_IF_ARENA_FAILS;
   start_beliefs(s);
   EACH_ACTIVE EACH_VARIABLE(v) {
     Row row;
-    EACH_VECTOR(n) row.vectors[n] = pick((mask)(s->unary[v].vectors[n] < splat(INF)), splat(0), splat(INF));
+    EACH_VECTOR(n) row.vectors[n] = blend((mask)(s->unary[v].vectors[n] < splat(INF)), splat(0), splat(INF));
     if (labels) fill_row(&row, INF), row.at[labels[s->original[v]]] = 0;
-    distribute(&s->beliefs[v], &row, 1, 1);
+    row_softmax(&s->beliefs[v], &row, 1, 1);
   }
   return EBM_OK;
 }
@@ -134,9 +140,10 @@ int ebm_add_mean_field(Sweeper *s, const int8_t *active, const double *weights, 
   return EBM_OK;
 }
 
+/* One iteration of TRW-S, which raises each sample's lower bound. */
 int ebm_tighten(Sweeper *s, const int8_t *active, Bound *bounds) {
-  MAY_RUN_OUT;
-  if (!s->duals) s->duals = TAKE(&s->arena, Row, s->dual_rows);
+  RETURN_IF_ARENA_FAILS;
+  if (!s->duals) s->duals = ALLOC(&s->arena, Row, s->dual_rows);
   unsigned before = flush_subnormals();
   EACH_ACTIVE bounds[sample] = tighten(s, sample);
   restore_subnormals(before);
@@ -166,7 +173,7 @@ int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, const doubl
 
 int ebm_expand(Sweeper *s, const int8_t *active, int64_t alpha, int64_t only_exact, int32_t *labels,
                int8_t *was_exact) {
-  MAY_RUN_OUT;
+  RETURN_IF_ARENA_FAILS;
   EACH_ACTIVE {
     read_labels(s, sample, labels);
     was_exact[sample] = expand(s, sample, alpha, only_exact);
@@ -176,7 +183,7 @@ int ebm_expand(Sweeper *s, const int8_t *active, int64_t alpha, int64_t only_exa
 }
 
 int ebm_satisfy(Sweeper *s, const int8_t *active, int64_t effort, int32_t *labels, int8_t *outcomes) {
-  MAY_RUN_OUT;
+  RETURN_IF_ARENA_FAILS;
   EACH_ACTIVE
     read_labels(s, sample, labels), outcomes[sample] = satisfy(s, sample, effort), write_labels(s, sample, labels);
   return EBM_OK;

@@ -1,4 +1,5 @@
-/* Moves of one variable at a time: Gibbs sampling and descent. */
+/* Moves of one variable at a time, on `s->labels`: Gibbs sampling (Geman and Geman 1984), and descent by iterated
+ * conditional modes (Besag 1986). */
 #ifndef EBM_SWEEP_LOCAL_H
 #define EBM_SWEEP_LOCAL_H
 
@@ -6,20 +7,20 @@
 #include "sweep_dual.h"
 
 /* A variable's energies, given the others. A factor's inf counts as `penalty` above its worst finite entry. */
-INLINE void local_energies(const Sweeper *s, int64_t v, real penalty, Row *total) {
+INLINE void local_energies(const Sweeper *s, int64_t v, real penalty, Row *energies) {
   Row row;
-  copy_row(total, &s->unary[v]);
+  copy_row(energies, &s->unary[v]);
   if (s->smooth.band) {
     for (int32_t at = s->edge_starts[v]; at < s->edge_starts[v + 1]; at++)
-      add_smooth_row(s, s->smooth.links[at], total);
+      add_smooth_row(s, s->smooth.links[at], energies);
     return;
   }
   EACH_EDGE(edge, v) {
     const Table *table = &s->tables[s->factors[edge->factor].table];
     conditional_row(s, edge, s->counts[v], &row);
     if (table->has_inf)
-      EACH_VECTOR(n) row.vectors[n] = lesser(row.vectors[n], splat(table->least + table->range + penalty));
-    add_row(total, &row);
+      EACH_VECTOR(n) row.vectors[n] = vec_min(row.vectors[n], splat(table->minimum + table->range + penalty));
+    add_row(energies, &row);
   }
 }
 
@@ -27,39 +28,39 @@ typedef struct {
   real beta, penalty;
   uint64_t seed;
   int64_t counter; /* of the random number for variable 0 */
-} Draws;
+} GibbsSettings;
 
-static Tally visit_to_draw(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
-  const Draws draws = *(const Draws *)settings;
+static Totals visit_to_draw(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  const GibbsSettings draws = *(const GibbsSettings *)settings;
   EACH_VISITED(v) {
-    Row energies, shares;
+    Row energies, probabilities;
     local_energies(s, v, draws.penalty, &energies);
-    distribute(&shares, &energies, 1, draws.beta);
+    row_softmax(&probabilities, &energies, 1, draws.beta);
     double left = uniform(draws.seed, draws.counter + v);
     for (int32_t k = 0; k < s->counts[v] && left >= 0; k++)
-      if (shares.at[k] > 0) s->labels[v] = k, left -= shares.at[k];
+      if (probabilities.at[k] > 0) s->labels[v] = k, left -= probabilities.at[k];
   }
-  return (Tally){0};
+  return (Totals){0};
 }
 
 static void gibbs_sweep(Sweeper *s, int64_t sample, real beta, real penalty, uint64_t seed, int64_t sweep) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first;
-  sweep_in_waves(s, sample, visit_to_draw, &(Draws){beta, penalty, seed, sweep * count - first}, FORWARD, 0);
+  sweep_in_waves(s, sample, visit_to_draw, &(GibbsSettings){beta, penalty, seed, sweep * count - first}, FORWARD, 0);
 }
 
 /* Rounding could make moves go round in a circle. */
-#define MOST_DESCENT_SWEEPS 100
+#define MAX_DESCENT_SWEEPS 100
 
-/* Counts the moves. */
-static Tally visit_to_descend(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+/* Moves each stale variable, one whose neighbours have changed, to its best label. Counts the moves. */
+static Totals visit_to_descend(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   (void)settings;
-  Tally tally = {0};
+  Totals totals = {0};
   EACH_VISITED(v) {
     if (!s->is_stale[v]) continue;
     Row energies;
     local_energies(s, v, PENALTY, &energies);
-    if (least_of_row(&energies) < energies.at[s->labels[v]]) {
-      s->labels[v] = best_of_row(&energies), tally.sum++;
+    if (row_min(&energies) < energies.at[s->labels[v]]) {
+      s->labels[v] = row_argmin(&energies), totals.sum++;
       EACH_EDGE(edge, v) {
         const Factor *factor = &s->factors[edge->factor];
         for (int p = 0; p < s->tables[factor->table].arity; p++) /* another thread may mark the same one */
@@ -68,15 +69,15 @@ static Tally visit_to_descend(Sweeper *restrict s, const void *settings, int64_t
     }
     s->is_stale[v] = 0;
   }
-  return tally;
+  return totals;
 }
 
-/* Until no variable gains by a move of its own. After the first sweep, too few are stale for threads to pay. */
+/* Sweeps until no single move gains. After the first sweep, too few variables are stale for threads to pay. */
 static void descend(Sweeper *s, int64_t sample) {
   EACH_VARIABLE(v) s->is_stale[v] = 1;
   double moves = sweep_in_waves(s, sample, visit_to_descend, NULL, FORWARD, s->smooth.band).sum;
-  for (int sweep = 1; moves && sweep < MOST_DESCENT_SWEEPS; sweep++)
-    moves = sweep_alone(s, sample, visit_to_descend, NULL, FORWARD).sum;
+  for (int sweep = 1; moves && sweep < MAX_DESCENT_SWEEPS; sweep++)
+    moves = sweep_serially(s, sample, visit_to_descend, NULL, FORWARD).sum;
 }
 
 #endif

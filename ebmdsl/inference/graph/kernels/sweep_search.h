@@ -1,13 +1,14 @@
-/* A search for any configuration that breaks no hard constraint.
+/* A search for any configuration of finite energy: a constraint satisfaction problem.
  *
- * It backtracks, keeps every remaining value supported in every factor, and branches on the variable with the
- * fewest values for the dead ends that it has been part of. */
+ * It backtracks, maintains generalised arc consistency, and branches on the variable with the fewest values for each
+ * dead end that it has been part of (like dom/wdeg, Boussemart et al. 2004). `allowed` is [variables, EBM_WIDTH], and
+ * `trail` lists the removed values so that they can be restored. */
 #ifndef EBM_SWEEP_SEARCH_H
 #define EBM_SWEEP_SEARCH_H
 
 #include "sweep_tables.h"
 
-/* Mirrors `Search` in interface.py. */
+/* Mirrors the Python enum `Search`. */
 enum { GAVE_UP, FOUND, NONE_EXISTS };
 
 typedef struct {
@@ -41,7 +42,8 @@ static void remove_value(Search *search, int32_t v, int32_t value) {
   EACH_EDGE(edge, v) queue_factor(search, edge->factor);
 }
 
-/* Marks the values that have a possible entry, among those whose labels before `position` lead to `at`. */
+/* Marks as supported the values of each finite entry whose labels are all allowed, and returns whether there is one. It
+ * recurses over the scope: `at` is the flat index of the labels before `position`. */
 static int mark_support(Search *search, const Factor *factor, int position, int64_t at) {
   const Sweeper *s = search->s;
   const Table *table = &s->tables[factor->table];
@@ -53,31 +55,31 @@ static int mark_support(Search *search, const Factor *factor, int position, int6
   return any;
 }
 
-/* Returns 0 at a dead end. */
+/* Removes unsupported values until the queue of factors is empty. Returns 0 at a dead end. */
 static int make_consistent(Search *search) {
   const Sweeper *s = search->s;
-  int is_alive = 1;
+  int is_consistent = 1;
   while (search->queue_length) {
     leave_if_stopped(&search->s->arena, VISIT_WORK);
     int32_t f = search->queue[--search->queue_length];
     const Factor *factor = &s->factors[f];
     int arity = s->tables[factor->table].arity;
-    if (is_alive) {
+    if (is_consistent) {
       memset(search->supported, 0, arity * EBM_WIDTH);
-      is_alive = mark_support(search, factor, 0, 0);
+      is_consistent = mark_support(search, factor, 0, 0);
       for (int p = 0; p < arity; p++) {
         int32_t v = scope_of(s, factor)[p];
-        search->dead_ends[v - search->first] += !is_alive;
-        for (int32_t k = 0; k < s->counts[v] && is_alive; k++)
+        search->dead_ends[v - search->first] += !is_consistent;
+        for (int32_t k = 0; k < s->counts[v] && is_consistent; k++)
           if (allowed_of(search, v)[k] && !search->supported[p * EBM_WIDTH + k]) remove_value(search, v, k);
       }
     }
     search->is_queued[f - search->first_factor] = 0;
   }
-  return is_alive;
+  return is_consistent;
 }
 
-/* Its present label if that is left, and otherwise the one of least own energy. */
+/* The current label if that is still allowed, and otherwise the allowed one of minimum unary energy. */
 static int32_t preferred_value(const Search *search, int32_t v) {
   const Sweeper *s = search->s;
   const int8_t *allowed = allowed_of(search, v);
@@ -106,7 +108,7 @@ static int satisfy(Sweeper *s, int64_t sample, int64_t effort) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, depth = 0, cursor = 0;
   int64_t first_factor = s->graphs.factor_starts[sample], factors = s->graphs.factor_starts[sample + 1] - first_factor;
 #define PART(number, type, length) \
-  memset(AT_LEAST(&s->arena, s->parts + number, type, length), 0, (length) * sizeof(type))
+  memset(RESERVE(&s->arena, s->parts + number, type, length), 0, (length) * sizeof(type))
   Search search = {s, first, first_factor, factors, effort, 0, 0, PART(0, int8_t, count * EBM_WIDTH),
                    PART(1, int8_t, s->largest_arity * EBM_WIDTH), PART(2, int8_t, factors), PART(3, int32_t, count),
                    PART(4, int32_t, factors), PART(5, double, count), PART(6, Removal, count * EBM_WIDTH)};

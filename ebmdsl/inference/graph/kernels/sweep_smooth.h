@@ -35,17 +35,17 @@ static void find_smoothness(Sweeper *s, const int8_t *chosen) {
   Smoothness *smooth = &s->smooth;
   if (!(smooth->band = smooth_band(s, chosen))) return;
   smooth->stride = s->table_count > 1 || s->graphs.weights ? smooth->band : 0;
-  smooth->heights = TAKE(&s->arena, real, smooth->band + smooth->stride * s->slots / 2);
-  smooth->links = TAKE(&s->arena, int32_t, s->slots), smooth->splits = TAKE(&s->arena, int32_t, s->variables);
-  smooth->bases = TAKE(&s->arena, Tally, s->graphs.samples);
+  smooth->heights = ALLOC(&s->arena, real, smooth->band + smooth->stride * s->slots / 2);
+  smooth->links = ALLOC(&s->arena, int32_t, s->slots), smooth->splits = ALLOC(&s->arena, int32_t, s->variables);
+  smooth->bases = ALLOC(&s->arena, Totals, s->graphs.samples);
   write_heights(smooth->heights, smooth->band, s->tables, 1);
   for (int64_t sample = 0; sample < s->graphs.samples; sample++) {
     if (!chosen[sample]) continue;
-    Tally base = {0};
+    Totals base = {0};
     EACH_FACTOR(factor) {
       const Table *table = &s->tables[factor->table];
       real *heights = smooth->heights + smooth->stride * (factor - s->factors);
-      double least = (double)factor->weight * table->least;
+      double least = (double)factor->weight * table->minimum;
       base.sum += least, base.magnitude += fabs(least) + factor->weight * table->range;
       if (smooth->stride) write_heights(heights, smooth->band, table, factor->weight);
     }
@@ -64,15 +64,15 @@ INLINE const real *heights_of(const Smoothness *smooth, int64_t link) {
 
 /* Returns what it takes off. */
 INLINE real smooth_message(const real *heights, int32_t band, Row *row) {
-  real least = least_of_row(row);
+  real least = row_min(row);
   Row below, above;
   copy_row(&below, row), copy_row(&above, row);
   for (int32_t d = 1; d < band; d++) {
     shift_apart(&below, &above, INF);
     EACH_VECTOR(v)
-      row->vectors[v] = lesser(row->vectors[v], lesser(below.vectors[v], above.vectors[v]) + heights[d - 1]);
+      row->vectors[v] = vec_min(row->vectors[v], vec_min(below.vectors[v], above.vectors[v]) + heights[d - 1]);
   }
-  EACH_VECTOR(v) row->vectors[v] = lesser(row->vectors[v] - least, splat(heights[band - 1]));
+  EACH_VECTOR(v) row->vectors[v] = vec_min(row->vectors[v] - least, splat(heights[band - 1]));
   return least;
 }
 
@@ -93,7 +93,7 @@ INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
 }
 
 INLINE void pass_on(const Sweeper *s, int32_t band, const Row *belief, real share, int64_t link, int step,
-                    Tally *tally) {
+                    Totals *tally) {
   Row row, *dual = &s->duals[link >> 1];
   EACH_VECTOR(k) row.vectors[k] = share * belief->vectors[k] - dual->vectors[k];
   real least = smooth_message(heights_of(&s->smooth, link), band, &row);
@@ -102,16 +102,16 @@ INLINE void pass_on(const Sweeper *s, int32_t band, const Row *belief, real shar
 }
 
 /* TRW-S at any variable. */
-static NOINLINE Tally tighten_smooth_variable(const Sweeper *s, int64_t v, int step) {
+static NOINLINE Totals tighten_smooth_variable(const Sweeper *s, int64_t v, int step) {
   const int32_t *links = s->smooth.links, first = s->edge_starts[v], end = s->edge_starts[v + 1];
   int32_t split = s->smooth.splits[v], onward = step == FORWARD ? end - split : split - first;
   int32_t parts = end - split > split - first ? end - split : split - first;
-  Tally tally = {0};
+  Totals tally = {0};
   Row belief;
   copy_row(&belief, &s->unary[v]);
   for (int32_t at = first; at < end; at++) add_row(&belief, &s->duals[links[at] >> 1]);
   if (step == BACKWARD && (onward < parts || !parts)) {
-    real least = least_of_row(&belief);
+    real least = row_min(&belief);
     tally.sum = (parts ? 1 - (double)onward / parts : 1) * least, tally.magnitude = least;
   }
   for (const int32_t *link = links + (step == FORWARD ? split : first); onward--; link++)
@@ -120,14 +120,14 @@ static NOINLINE Tally tighten_smooth_variable(const Sweeper *s, int64_t v, int s
 }
 
 /* With straight code for two links on each side, as inside a grid. */
-INLINE Tally tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64_t from, int64_t to, int step) {
-  Tally tally = {0};
+INLINE Totals tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64_t from, int64_t to, int step) {
+  Totals tally = {0};
   EACH_VISITED(v) {
     int32_t first = s->edge_starts[v], split = s->smooth.splits[v];
     const int32_t *links = s->smooth.links + first, *onward = links + 2 * (step == FORWARD);
     prefetch_rows(s->unary, v, 1, step);
     if (split != first + 2 || s->edge_starts[v + 1] != first + 4) {
-      add_tally(&tally, tighten_smooth_variable(s, v, step));
+      add_totals(&tally, tighten_smooth_variable(s, v, step));
       continue;
     }
     Row belief;
@@ -140,7 +140,7 @@ INLINE Tally tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64
 }
 
 /* A band of 1 skips the loop over distances. Where rows are short, one of 2 gains by being a constant. */
-static Tally visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+static Totals visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   (void)settings;
   if (s->smooth.band != 2 || !HAS_SHORT_ROWS) return tighten_smooth_among(s, s->smooth.band, from, to, step);
   if (step == FORWARD) return tighten_smooth_among(s, 2, from, to, FORWARD);
@@ -152,16 +152,16 @@ INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity,
                                  Row *message, vec change) {
   smooth_message(heights, band, cavity);
   EACH_VECTOR(v) {
-    vec old = message->vectors[v], fresh = cavity->vectors[v], low = lesser(old, fresh);
+    vec old = message->vectors[v], fresh = cavity->vectors[v], low = vec_min(old, fresh);
     vec moved = (vec)((mask)(old - fresh) & ~(mask)splat(-0.0)) / (how.unit + low);
-    change = lesser((vec)((mask)(belief->vectors[v] < splat(INF)) & (mask)-moved), change);
+    change = vec_min((vec)((mask)(belief->vectors[v] < splat(INF)) & (mask)-moved), change);
     message->vectors[v] = fresh + how.damping * (old - fresh);
   }
   return change;
 }
 
 /* `change` is kept negative, so that a minimum finds the largest. */
-INLINE Tally propagate_smooth_among(const Sweeper *restrict s, int32_t band, Propagation how, int64_t from, int64_t to,
+INLINE Totals propagate_smooth_among(const Sweeper *restrict s, int32_t band, Propagation how, int64_t from, int64_t to,
                                     int step) {
   const int32_t *links = s->smooth.links;
   Row *messages = s->messages, *beliefs = s->beliefs;
@@ -187,16 +187,16 @@ INLINE Tally propagate_smooth_among(const Sweeper *restrict s, int32_t band, Pro
     for (int32_t at = first; at < end; at++) add_row(&belief, &messages[links[at]]);
     copy_row(&beliefs[v], &belief);
   }
-  return (Tally){.most = -least_lane(change)};
+  return (Totals){.maximum = -min_lanes(change)};
 }
 
-static Tally visit_to_propagate_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+static Totals visit_to_propagate_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   Propagation how = *(const Propagation *)settings;
   if (s->smooth.band == 2 && HAS_SHORT_ROWS) return propagate_smooth_among(s, 2, how, from, to, step);
   return propagate_smooth_among(s, s->smooth.band, how, from, to, step);
 }
 
-static Tally visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+static Totals visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   (void)settings;
   const int32_t *links = s->smooth.links;
   const Row *rows = s->duals ? s->duals : s->messages;
@@ -209,9 +209,9 @@ static Tally visit_to_decode_smooth(Sweeper *restrict s, const void *settings, i
       int64_t row = links[at] >> (s->duals != NULL);
       prefetch_rows(rows, row, 1, 2 * FORWARD), add_row(&total, &rows[row]);
     }
-    s->labels[v] = best_of_row(&total);
+    s->labels[v] = row_argmin(&total);
   }
-  return (Tally){0};
+  return (Totals){0};
 }
 
 #endif

@@ -1,7 +1,9 @@
-/* Graphs laid out for methods that sweep over the variables again and again.
+/* The `Sweeper`: a batch of factor graphs, laid out for methods that sweep over the variables again and again. Each
+ * table's form (Potts, banded, parity and so on) is found from its values.
  *
- * Variables are renumbered in breadth-first order, which makes one sweep enough on a tree, and on a grid keeps
- * each step from waiting for the one before. Factors follow their first variable. */
+ * Variables are renumbered in breadth-first order, which makes one sweep enough on a tree, and on a grid keeps each
+ * step from waiting for the one before. Factors are sorted by their first variable. A slot is one entry of a factor's
+ * scope. `edges` lists the slots by variable, in CSR form, and `original` maps back to the caller's numbers. */
 #ifndef EBM_SWEEP_TABLES_H
 #define EBM_SWEEP_TABLES_H
 
@@ -16,15 +18,16 @@
 #define QUEUE_AHEAD 16
 #define NOINLINE __attribute__((noinline))
 
-/* The last three depend on |a - b| alone, and are constant from `band` on. Potts is a band of 1. */
+/* The forms of a table. The last three depend on |a - b| alone, and are constant from `band` on. Potts is a band of
+ * 1. */
 enum { DENSE_PAIR, DENSE, PARITY, BANDED, LINEAR, QUADRATIC };
 
 typedef struct {
   const real *values, *transposed; /* a pair's table, with a row for each label of its first and its second variable */
   int64_t size;
   int32_t form, arity, band, counts[2];
-  real least, range; /* of its finite entries */
-  real height;       /* how far a table by distance rises */
+  real minimum, range; /* of its finite entries */
+  real height;         /* for the last three forms: the last entry of a row less the first */
   int has_inf;
 } Table;
 
@@ -33,18 +36,20 @@ typedef struct {
   real weight;
 } Factor;
 
-/* A variable's place in a factor. */
+/* An edge of the factor graph, seen from its variable. `position` is the variable's index in the scope. `has_earlier`
+ * and `has_later` say whether the scope has a variable with a lower or a higher number. */
 typedef struct {
   int32_t factor, dual_row, other; /* `other`: the other variable of a pair, or else -1 */
   uint8_t position, has_earlier, has_later;
 } Edge;
 
-/* Mirrors `Facts` in interface.py. */
+/* A summary of one sample; mirrors the Python class `Facts`. `scale` is the geometric mean of the factors' ranges, and
+ * `floor` is the sum of all terms' minima. */
 typedef struct {
   double is_forest, has_only_pairs, has_inf, scale, floor;
 } Facts;
 
-/* A thread's own. `cavities` has a spare row after those of the widest scope. */
+/* One thread's workspace. `cavities` has a spare row after those of the widest scope. */
 typedef struct {
   Row *cavities;
   real *joint;
@@ -52,17 +57,18 @@ typedef struct {
   int32_t *apexes;
 } Scratch;
 
-/* What a sweep adds up, or takes the most of. */
+/* The reductions of a sweep: a sum, the sum of its terms' magnitudes (for rounding error), and a maximum. */
 typedef struct {
-  double sum, magnitude, most;
-} Tally;
+  double sum, magnitude, maximum;
+} Totals;
 
-/* See sweep_smooth.h. A link is a variable's slot in a pair: twice the factor's number, plus its position. */
+/* For sweep_smooth.h, where every factor is pairwise and rises with |a - b|. `links` holds slots: twice the factor's
+ * number, plus the position. */
 typedef struct {
   int32_t band, stride;    /* the band is 0 unless all factors are smooth */
   real *heights;           /* at the distances 1 to `band`: for each factor, or once if the stride is 0 */
   int32_t *links, *splits; /* laid out like the edges; where each variable's links to later ones start */
-  Tally *bases;            /* for each sample: its factors' least entries, and their magnitudes with their ranges */
+  Totals *bases;           /* for each sample: its factors' minima, and their magnitudes with their ranges */
 } Smoothness;
 
 typedef struct Waves Waves;
@@ -71,24 +77,24 @@ typedef struct {
   Graphs graphs;
   int64_t variables, slots, dual_rows, table_count, largest_table, largest_arity;
   int32_t *original, *counts, *slot_variable, *edge_starts;
-  int32_t *visiting; /* the variables, wave by wave */
-  Row *unary;        /* less its least entry, and clamped */
-  double *floors;    /* for each sample, the sum of those least entries */
+  int32_t *visiting; /* the variables, wave by wave; see sweep_waves.h */
+  Row *unary;        /* clamped, and less its minimum */
+  double *floors;    /* for each sample, the sum of those minima */
   Edge *edges;
   Factor *factors;
   Table *tables;
   Smoothness smooth;
-  /* Each method takes what it needs of these. */
+  /* Each method allocates those of these that it needs. */
   Row *messages, *duals, *beliefs;
-  real *appearances; /* of each factor, in tree-reweighted belief propagation; otherwise NULL */
+  real *appearances; /* each factor's appearance probability in tree-reweighted BP; otherwise NULL */
   int32_t *labels;
   int8_t *is_stale;
   Scratch scratch;
-  /* A visit has a copy of the above, and none of the rest. */
+  /* A worker thread has a copy of the fields above, and must not use the rest. */
   Arena arena;
   Waves **waves; /* for each sample, or NULL */
   int64_t threads, scratches;
-  Scratch scratch_of[MOST_WORKERS];
+  Scratch scratch_of[MAX_WORKERS];
   Buffer wave_numbers, parts[12];
 } Sweeper;
 
@@ -104,6 +110,7 @@ static int is_parity(const Table *table) {
   return 1;
 }
 
+/* Whether a banded table is a truncated multiple of |a - b|^power. */
 static int grows_as_power(const Table *table, int power) {
   const real *by_distance = table->values;
   double unit = (double)by_distance[table->band - 1] - by_distance[0];
@@ -128,7 +135,7 @@ static void find_pair_form(Sweeper *s, Table *table) {
   table->form = DENSE_PAIR;
   table->transposed = values;
   if (!is_symmetric) {
-    real *transposed = TAKE(&s->arena, real, table->size);
+    real *transposed = ALLOC(&s->arena, real, table->size);
     for (int32_t a = 0; a < rows; a++)
       for (int32_t b = 0; b < columns; b++) transposed[(int64_t)b * rows + a] = values[(int64_t)a * columns + b];
     table->transposed = transposed;
@@ -145,19 +152,19 @@ static Table describe_table(Sweeper *s, int64_t factor) {
   const Graphs *graphs = &s->graphs;
   const int32_t *scope = graphs->scopes + graphs->slot_starts[factor];
   Table table = {.values = graphs->energies + graphs->table_at[factor], .size = 1,
-                 .form = DENSE, .arity = graphs->slot_starts[factor + 1] - graphs->slot_starts[factor], .least = INF,
+                 .form = DENSE, .arity = graphs->slot_starts[factor + 1] - graphs->slot_starts[factor], .minimum = INF,
                  .counts = {graphs->counts[scope[0]], graphs->counts[scope[1]]}};
   int is_binary = 1;
   for (int32_t p = 0; p < table.arity; p++)
     table.size *= graphs->counts[scope[p]], is_binary &= graphs->counts[scope[p]] == 2;
-  real most = -INF;
+  real maximum = -INF;
   for (int64_t at = 0; at < table.size; at++) {
     real value = table.values[at];
     table.has_inf |= value == INF;
-    if (value < table.least) table.least = value;
-    if (value > most && value < INF) most = value;
+    if (value < table.minimum) table.minimum = value;
+    if (value > maximum && value < INF) maximum = value;
   }
-  table.range = most > table.least ? most - table.least : 0;
+  table.range = maximum > table.minimum ? maximum - table.minimum : 0;
   if (table.arity == 2) find_pair_form(s, &table);
   else if (is_binary && is_parity(&table)) table.form = PARITY;
   if (table.size > s->largest_table) s->largest_table = table.size;
@@ -168,7 +175,7 @@ static Table describe_table(Sweeper *s, int64_t factor) {
 /* The graph in the caller's numbering, while it is being laid out. */
 typedef struct {
   int32_t *starts, *factors; /* of each variable */
-  int32_t *table_of, *place, *renumbered;
+  int32_t *table_of, *new_number, *renumbered;
 } Incidence;
 
 /* Whether a factor's table has the shape and the entries of that of an earlier one. */
@@ -190,7 +197,7 @@ static void describe_tables(Sweeper *s, const int8_t *chosen, Incidence *inciden
   for (int64_t sample = 0, last = -1; sample < graphs->samples; sample++)
     for (int64_t f = graphs->factor_starts[sample]; chosen[sample] && f < graphs->factor_starts[sample + 1]; last = f++)
       incidence->table_of[f] = (s->table_count += last < 0 || !repeats_table(graphs, f, last)) - 1;
-  s->tables = TAKE(&s->arena, Table, s->table_count);
+  s->tables = ALLOC(&s->arena, Table, s->table_count);
   for (int64_t sample = 0, count = 0; sample < graphs->samples; sample++)
     for (int64_t f = graphs->factor_starts[sample]; chosen[sample] && f < graphs->factor_starts[sample + 1]; f++)
       if (incidence->table_of[f] == count) s->tables[count++] = describe_table(s, f);
@@ -208,7 +215,8 @@ static void list_factors_by_variable(const Sweeper *s, Incidence *incidence) {
 /* On a grid, each variable in the queue lies a row away from the last, so every read would miss the cache. Each step
  * here needs what the one above it has fetched by then. */
 INLINE void prefetch_queue(const Graphs *graphs, const Incidence *incidence, const int32_t *queue) {
-  __builtin_prefetch(incidence->starts + queue[QUEUE_AHEAD]), __builtin_prefetch(incidence->place + queue[QUEUE_AHEAD]);
+  __builtin_prefetch(incidence->starts + queue[QUEUE_AHEAD]),
+  __builtin_prefetch(incidence->new_number + queue[QUEUE_AHEAD]);
   __builtin_prefetch(incidence->factors + incidence->starts[queue[3 * QUEUE_AHEAD / 4]]);
   const int32_t *soon = incidence->starts + queue[QUEUE_AHEAD / 2], *next = incidence->starts + queue[QUEUE_AHEAD / 4];
   for (const int32_t *f = incidence->factors + soon[0]; f < incidence->factors + soon[1]; f++) {
@@ -219,13 +227,15 @@ INLINE void prefetch_queue(const Graphs *graphs, const Incidence *incidence, con
     __builtin_prefetch(graphs->scopes + graphs->slot_starts[incidence->factors[at]]);
 }
 
-/* Renumbers a sample's variables and factors, and returns the number of its pieces. Places are kept plus 1. */
+/* Renumbers a sample's variables and factors, and returns the number of its connected components. `new_number` and
+ * `renumbered` hold the new numbers plus 1, so that 0 means unseen. */
 static int64_t renumber(Sweeper *s, int64_t sample, Incidence *incidence) {
   const Graphs *graphs = &s->graphs;
-  int64_t placed = graphs->starts[sample], done = placed, pieces = 0, factor = graphs->factor_starts[sample];
+  int64_t placed = graphs->starts[sample], done = placed, components = 0, factor = graphs->factor_starts[sample];
   int64_t next_slot = graphs->slot_starts[factor];
   for (int64_t start = done; start < graphs->starts[sample + 1]; start++) {
-    if (!incidence->place[start]) s->original[placed] = start, incidence->place[start] = ++placed, pieces++;
+    if (!incidence->new_number[start])
+      s->original[placed] = start, incidence->new_number[start] = ++placed, components++;
     for (; done < placed; done++) {
       if (done + QUEUE_AHEAD < placed) prefetch_queue(graphs, incidence, s->original + done);
       for (int32_t v = s->original[done], at = incidence->starts[v]; at < incidence->starts[v + 1]; at++) {
@@ -235,13 +245,13 @@ static int64_t renumber(Sweeper *s, int64_t sample, Incidence *incidence) {
         incidence->renumbered[f] = ++factor;
         for (int64_t slot = graphs->slot_starts[f]; slot < graphs->slot_starts[f + 1]; slot++) {
           int32_t other = graphs->scopes[slot];
-          if (!incidence->place[other]) s->original[placed] = other, incidence->place[other] = ++placed;
-          s->slot_variable[next_slot++] = incidence->place[other] - 1;
+          if (!incidence->new_number[other]) s->original[placed] = other, incidence->new_number[other] = ++placed;
+          s->slot_variable[next_slot++] = incidence->new_number[other] - 1;
         }
       }
     }
   }
-  return pieces;
+  return components;
 }
 
 static void lay_out_edges(Sweeper *s, int64_t sample, const Incidence *incidence) {
@@ -265,43 +275,43 @@ static void lay_out_edges(Sweeper *s, int64_t sample, const Incidence *incidence
   }
 }
 
-/* The floor lacks the variables' own energies. */
-static Facts facts_of(const Sweeper *s, int64_t sample, int64_t pieces) {
+/* The floor does not include the unary energies yet. */
+static Facts facts_of(const Sweeper *s, int64_t sample, int64_t components) {
   const Graphs *graphs = &s->graphs;
   int64_t first = graphs->factor_starts[sample], count = graphs->factor_starts[sample + 1] - first;
   int64_t slots = graphs->slot_starts[first + count] - graphs->slot_starts[first];
   int has_inf = 0;
-  double logarithms = 0, uneven = 0, last = 0, logarithm = 0, floor = 0;
+  double log_sum = 0, nonconstant = 0, last = 0, logarithm = 0, floor = 0;
   for (const Factor *factor = s->factors + first; factor < s->factors + first + count; factor++) {
-    double range = fabs(factor->weight) * s->tables[factor->table].range, least = s->tables[factor->table].least;
-    if (least < INF) floor += factor->weight * least - (factor->weight < 0 ? range : 0);
+    double range = fabs(factor->weight) * s->tables[factor->table].range, minimum = s->tables[factor->table].minimum;
+    if (minimum < INF) floor += factor->weight * minimum - (factor->weight < 0 ? range : 0);
     has_inf |= s->tables[factor->table].has_inf;
     if (range > 0 && range != last) logarithm = log(last = range);
-    if (range > 0) logarithms += logarithm, uneven++;
+    if (range > 0) log_sum += logarithm, nonconstant++;
   }
-  int is_forest = slots == graphs->starts[sample + 1] - graphs->starts[sample] + count - pieces;
-  return (Facts){is_forest, slots == 2 * count, has_inf, uneven ? exp(logarithms / uneven) : 1, floor};
+  int is_forest = slots == graphs->starts[sample + 1] - graphs->starts[sample] + count - components;
+  return (Facts){is_forest, slots == 2 * count, has_inf, nonconstant ? exp(log_sum / nonconstant) : 1, floor};
 }
 
 static Scratch new_scratch(Sweeper *s) {
-  return (Scratch){TAKE(&s->arena, Row, s->largest_arity + 2), TAKE(&s->arena, real, s->largest_table + LANES),
-                   TAKE(&s->arena, double, EBM_WIDTH + 1), TAKE(&s->arena, int32_t, EBM_WIDTH)};
+  return (Scratch){ALLOC(&s->arena, Row, s->largest_arity + 2), ALLOC(&s->arena, real, s->largest_table + LANES),
+                   ALLOC(&s->arena, double, EBM_WIDTH + 1), ALLOC(&s->arena, int32_t, EBM_WIDTH)};
 }
 
-/* All but the variables' own energies and their waves. */
+/* Fills in all but the unary energies and the waves. */
 static void lay_out(Sweeper *s, const int8_t *chosen, Facts *facts) {
   const Graphs *graphs = &s->graphs;
   Arena *arena = &s->arena;
   int64_t n = s->variables = graphs->starts[graphs->samples], factors = graphs->factor_starts[graphs->samples];
   s->slots = graphs->slot_starts[factors];
-  Incidence incidence = {TAKE(arena, int32_t, n + 2), TAKE(arena, int32_t, s->slots), TAKE(arena, int32_t, factors),
-                         TAKE(arena, int32_t, n), TAKE(arena, int32_t, factors)};
-  s->original = TAKE(arena, int32_t, n), s->counts = TAKE(arena, int32_t, n), s->labels = TAKE(arena, int32_t, n);
-  s->slot_variable = TAKE(arena, int32_t, s->slots), s->edge_starts = TAKE(arena, int32_t, n + 1);
-  s->unary = TAKE(arena, Row, n), s->floors = TAKE(arena, double, graphs->samples);
-  s->is_stale = TAKE(arena, int8_t, n), s->visiting = TAKE(arena, int32_t, n);
-  s->waves = TAKE(arena, Waves *, graphs->samples);
-  s->edges = TAKE(arena, Edge, s->slots), s->factors = TAKE(arena, Factor, factors);
+  Incidence incidence = {ALLOC(arena, int32_t, n + 2), ALLOC(arena, int32_t, s->slots), ALLOC(arena, int32_t, factors),
+                         ALLOC(arena, int32_t, n), ALLOC(arena, int32_t, factors)};
+  s->original = ALLOC(arena, int32_t, n), s->counts = ALLOC(arena, int32_t, n), s->labels = ALLOC(arena, int32_t, n);
+  s->slot_variable = ALLOC(arena, int32_t, s->slots), s->edge_starts = ALLOC(arena, int32_t, n + 1);
+  s->unary = ALLOC(arena, Row, n), s->floors = ALLOC(arena, double, graphs->samples);
+  s->is_stale = ALLOC(arena, int8_t, n), s->visiting = ALLOC(arena, int32_t, n);
+  s->waves = ALLOC(arena, Waves *, graphs->samples);
+  s->edges = ALLOC(arena, Edge, s->slots), s->factors = ALLOC(arena, Factor, factors);
   describe_tables(s, chosen, &incidence);
   list_factors_by_variable(s, &incidence);
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
@@ -316,7 +326,7 @@ static void lay_out(Sweeper *s, const int8_t *chosen, Facts *facts) {
 #define VISIT_WORK (EBM_WIDTH * EBM_WIDTH + s->largest_table)
 
 #define EACH_VARIABLE(v) for (int64_t v = s->graphs.starts[sample]; v < s->graphs.starts[sample + 1]; v++)
-#define EACH_FACTOR(factor)                                          \
+#define EACH_FACTOR(factor)                                                 \
   for (const Factor *factor = s->factors + s->graphs.factor_starts[sample], \
                     *end = s->factors + s->graphs.factor_starts[sample + 1]; factor < end; factor++)
 #define EACH_EDGE(edge, v) \

@@ -1,8 +1,8 @@
-/* One sweep over a sample's variables, on several threads if it is large.
+/* One sweep over a sample's variables, in parallel wavefronts if the sample is large.
  *
- * A variable must wait only for those before it that share a factor with it. So the order falls into waves, on a grid
- * the diagonals, whose members can be visited at once and give the same result. Waves are cut into chunks by the graph
- * alone, and the chunks' tallies are added in order, so no digit depends on the number of threads. */
+ * A variable must wait only for the earlier ones that share a factor with it. So the order falls into waves, on a grid
+ * the diagonals, whose members can be visited at once with the same result. Waves are cut into chunks by the graph
+ * alone, and the chunks' totals are added in order, so no digit depends on the number of threads. */
 #ifndef EBM_SWEEP_WAVES_H
 #define EBM_SWEEP_WAVES_H
 
@@ -13,22 +13,23 @@
 
 /* A few tenths of a microsecond of work. */
 #define CHUNK_VARIABLES (VECTORS <= 2 ? 16 : VECTORS < 32 ? 32 / VECTORS : 1)
-#define FEWEST_CHUNKS_TO_SHARE 256
-#define LONGEST_REST 64
-/* In an average wave. Handing one over between cores takes up to two microseconds, so light visits need more. */
-#define CHUNKS_FOR_A_WORKER 3
-#define LIGHT_VISITS_FOR_ONE 5
+#define MIN_PARALLEL_CHUNKS 256
+#define MAX_BACKOFF 64
+/* The chunks that a worker needs in an average wave. A barrier takes up to two microseconds, so cheap (light) visits
+ * need LIGHT_VISIT_RATIO times as many. */
+#define CHUNKS_PER_WORKER 3
+#define LIGHT_VISIT_RATIO 5
 
 struct Waves {
-  int64_t count, workers; /* that the graph could keep busy */
-  int64_t rest, last_rest; /* sweeps to make without threads, after those got in each other's way */
-  int32_t *starts;       /* each wave's chunks */
-  int32_t *chunk_starts; /* each chunk's places in `visiting` */
-  Tally *tallies;
+  int64_t count, workers;        /* the waves, and the threads that they could keep busy */
+  int64_t backoff, last_backoff; /* serial sweeps still to make, after threads contended for cores */
+  int32_t *starts;               /* each wave's chunks */
+  int32_t *chunk_starts;         /* each chunk's range of `visiting` */
+  Totals *chunk_totals;
 };
 
-/* Visits the variables at some places of `visiting`, in the direction of `step`. */
-typedef Tally Visit(Sweeper *s, const void *settings, int64_t from, int64_t to, int step);
+/* A method's work on the variables visiting[from], visiting[from + step] and so on, stopping before `to`. */
+typedef Totals Visit(Sweeper *s, const void *settings, int64_t from, int64_t to, int step);
 #define EACH_VISITED(v) for (int64_t place = from, v; place != to && (v = s->visiting[place], 1); place += step)
 
 enum { FORWARD = 1, BACKWARD = -1 };
@@ -60,19 +61,19 @@ static int64_t number_waves(Sweeper *s, int64_t sample, int32_t *wave_of, int32_
 static void find_waves(Sweeper *s, int64_t sample) {
   int64_t first = s->graphs.starts[sample], variables = s->graphs.starts[sample + 1] - first, chunks = 0;
   EACH_VARIABLE(v) s->visiting[v] = v;
-  if (chunks_in(variables) < FEWEST_CHUNKS_TO_SHARE) return;
-  int32_t *wave_of = AT_LEAST(&s->arena, &s->wave_numbers, int32_t, 2 * variables), *sizes = wave_of + variables;
+  if (chunks_in(variables) < MIN_PARALLEL_CHUNKS) return;
+  int32_t *wave_of = RESERVE(&s->arena, &s->wave_numbers, int32_t, 2 * variables), *sizes = wave_of + variables;
   int64_t count = number_waves(s, sample, wave_of, memset(sizes, 0, variables * sizeof *sizes));
-  int64_t workers = chunks_in(variables) / (count * CHUNKS_FOR_A_WORKER);
+  int64_t workers = chunks_in(variables) / (count * CHUNKS_PER_WORKER);
   if (workers < 2) return;
   for (int64_t wave = 0; wave < count; wave++) chunks += chunks_in(sizes[wave]);
-  Waves *waves = s->waves[sample] = TAKE(&s->arena, Waves, 1);
-  *waves = (Waves){count, workers, 0, 0, TAKE(&s->arena, int32_t, count + 1),
-                   TAKE(&s->arena, int32_t, chunks + 1), TAKE(&s->arena, Tally, chunks)};
+  Waves *waves = s->waves[sample] = ALLOC(&s->arena, Waves, 1);
+  *waves = (Waves){count, workers, 0, 0, ALLOC(&s->arena, int32_t, count + 1),
+                   ALLOC(&s->arena, int32_t, chunks + 1), ALLOC(&s->arena, Totals, chunks)};
   waves->chunk_starts[0] = first;
   for (int64_t wave = 0, chunk = 0; wave < count; waves->starts[++wave] = chunk) {
-    int64_t start = waves->chunk_starts[chunk], size = sizes[wave], pieces = chunks_in(size);
-    for (int64_t n = 1; n <= pieces; n++) waves->chunk_starts[++chunk] = start + size * n / pieces;
+    int64_t start = waves->chunk_starts[chunk], size = sizes[wave], wave_chunks = chunks_in(size);
+    for (int64_t n = 1; n <= wave_chunks; n++) waves->chunk_starts[++chunk] = start + size * n / wave_chunks;
     sizes[wave] = start; /* from here on, a cursor */
   }
   EACH_VARIABLE(v) s->visiting[sizes[wave_of[v - first]]++] = v;
@@ -89,59 +90,60 @@ typedef struct {
   atomic_int is_stopped;
 } Sweep;
 
-INLINE Tally visit_between(Sweeper *s, Visit *visit, const void *settings, int64_t start, int64_t end, int step) {
+INLINE Totals visit_between(Sweeper *s, Visit *visit, const void *settings, int64_t start, int64_t end, int step) {
   return step == FORWARD ? visit(s, settings, start, end, step) : visit(s, settings, end - 1, start - 1, step);
 }
 
-static void visit_piece(void *job, int worker, int64_t stage, int piece) {
+static void visit_task(void *job, int worker, int64_t stage, int task) {
   Sweep *sweep = job;
   const Waves *waves = sweep->waves;
-  Sweeper own, *s = memcpy(&own, sweep->sweeper, offsetof(Sweeper, scratch));
-  own.scratch = sweep->sweeper->scratch_of[worker];
+  Sweeper copy, *s = memcpy(&copy, sweep->sweeper, offsetof(Sweeper, scratch));
+  copy.scratch = sweep->sweeper->scratch_of[worker];
   int64_t wave = sweep->step == FORWARD ? stage : waves->count - 1 - stage;
   int64_t chunks = waves->starts[wave + 1] - waves->starts[wave];
-  int64_t first = waves->starts[wave] + chunks * piece / sweep->workers;
-  int64_t count = waves->starts[wave] + chunks * (piece + 1) / sweep->workers - first;
+  int64_t first = waves->starts[wave] + chunks * task / sweep->workers;
+  int64_t count = waves->starts[wave] + chunks * (task + 1) / sweep->workers - first;
   for (int64_t n = 0; n < count; n++) {
     if (!worker && should_stop(CHUNK_VARIABLES * VISIT_WORK)) atomic_store(&sweep->is_stopped, 1);
     if (atomic_load_explicit(&sweep->is_stopped, memory_order_relaxed)) return;
     int64_t chunk = sweep->step == FORWARD ? first + n : first + count - 1 - n;
     const int32_t *ends = waves->chunk_starts + chunk;
-    waves->tallies[chunk] = visit_between(s, sweep->visit, sweep->settings, ends[0], ends[1], sweep->step);
+    waves->chunk_totals[chunk] = visit_between(s, sweep->visit, sweep->settings, ends[0], ends[1], sweep->step);
   }
 }
 
-INLINE void add_tally(Tally *total, Tally part) {
-  total->sum += part.sum, total->magnitude += part.magnitude;
-  if (part.most > total->most) total->most = part.most;
+INLINE void add_totals(Totals *totals, Totals part) {
+  totals->sum += part.sum, totals->magnitude += part.magnitude;
+  if (part.maximum > totals->maximum) totals->maximum = part.maximum;
 }
 
 /* On the calling thread. */
-static NOINLINE Tally sweep_alone(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
+static NOINLINE Totals sweep_serially(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, run = 4 * CHUNK_VARIABLES;
-  Tally total = {0};
+  Totals totals = {0};
   for (int64_t done = 0; done < count && !should_stop(run * VISIT_WORK); done += run) {
     int64_t length = count - done < run ? count - done : run;
     int64_t start = first + (step == FORWARD ? done : count - done - length);
-    add_tally(&total, visit_between(s, visit, settings, start, start + length, step));
+    add_totals(&totals, visit_between(s, visit, settings, start, start + length, step));
   }
-  return total;
+  return totals;
 }
 
-/* A visit may write only what belongs to its variable or to one of that variable's factors. */
-static NOINLINE Tally sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step,
-                                     int is_light) {
+/* Visits all of a sample's variables. A visit may write only what belongs to its variable or to that variable's
+ * factors. */
+static NOINLINE Totals sweep_in_waves(Sweeper *s, int64_t sample, Visit *visit, const void *settings, int step,
+                                      int is_light) {
   Waves *waves = s->waves[sample];
-  if (!waves) return sweep_alone(s, sample, visit, settings, step);
-  int workers = fmin(s->threads, waves->workers / (is_light ? LIGHT_VISITS_FOR_ONE : 1));
-  Sweep sweep = {s, waves, visit, settings, step, waves->rest || !workers ? 1 : workers, 0};
-  int was_crowded = work_in_stages(visit_piece, &sweep, waves->count, sweep.workers);
-  if (waves->rest) waves->rest--;
-  else if (was_crowded) waves->rest = waves->last_rest = fmin(4 * waves->last_rest + 1, LONGEST_REST);
-  else waves->last_rest /= 2;
-  Tally total = {0};
-  for (int64_t chunk = 0; chunk < waves->starts[waves->count]; chunk++) add_tally(&total, waves->tallies[chunk]);
-  return total;
+  if (!waves) return sweep_serially(s, sample, visit, settings, step);
+  int workers = fmin(s->threads, waves->workers / (is_light ? LIGHT_VISIT_RATIO : 1));
+  Sweep sweep = {s, waves, visit, settings, step, waves->backoff || !workers ? 1 : workers, 0};
+  int was_contended = run_in_stages(visit_task, &sweep, waves->count, sweep.workers);
+  if (waves->backoff) waves->backoff--;
+  else if (was_contended) waves->backoff = waves->last_backoff = fmin(4 * waves->last_backoff + 1, MAX_BACKOFF);
+  else waves->last_backoff /= 2;
+  Totals totals = {0};
+  for (int64_t chunk = 0; chunk < waves->starts[waves->count]; chunk++) add_totals(&totals, waves->chunk_totals[chunk]);
+  return totals;
 }
 
 #endif

@@ -1,10 +1,15 @@
-/* A batch of factor graphs, and the energy of a configuration. */
+/* A batch of factor graphs, and the energy of a configuration.
+ *
+ * Variables and factors are numbered across the batch, and `starts` and `factor_starts` give each sample's. Variable v
+ * has counts[v] values, whose unary energies begin at energies[value_starts[v]]. Factor f reads the variables
+ * scopes[slot_starts[f] : slot_starts[f + 1]]. Its energy is weights[f] times an entry of the row-major table that
+ * begins at energies[table_at[f]], which factors may share. */
 #ifndef EBM_GRAPH_TABLES_H
 #define EBM_GRAPH_TABLES_H
 
 #include "../../../backends/vector.h"
 
-/* Mirrors `Graphs` and its `Structure` in interface.py. */
+/* Mirrors the Python class `Graphs` and its `Structure`. */
 typedef struct {
   int64_t samples;
   const int64_t *starts;
@@ -16,14 +21,15 @@ typedef struct {
   const real *weights; /* NULL where all are 1 */
 } Graphs;
 
-/* Mirrors `GraphGradient`. */
+/* Mirrors `GraphGradient`. Its arrays are laid out like those of `Graphs`. */
 typedef struct {
-  int64_t has_tables; /* 0 if only the variables' own energies are wanted */
+  int64_t has_tables; /* 0 if only the gradient of the unary energies is wanted */
   double *energies, *weights;
 } Gradient;
 
 INLINE real weight_of(const Graphs *graphs, int64_t factor) { return graphs->weights ? graphs->weights[factor] : 1; }
 
+/* The index in `energies` of the entry that a factor reads under these labels. */
 INLINE int64_t entry_of(const Graphs *graphs, int64_t factor, const int32_t *labels) {
   int64_t entry = 0;
   for (int64_t slot = graphs->slot_starts[factor]; slot < graphs->slot_starts[factor + 1]; slot++)
@@ -35,7 +41,7 @@ INLINE double factor_energy(const Graphs *graphs, int64_t factor, const int32_t 
   return (double)weight_of(graphs, factor) * graphs->energies[entry_of(graphs, factor, labels)];
 }
 
-/* Give some probability to one entry of a factor's table. */
+/* Adds the gradient that comes from one entry of a factor's table having the probability `mass`. */
 INLINE void add_mass(const Graphs *graphs, const Gradient *gradient, int64_t factor, int64_t entry, double mass) {
   if (mass == 0 || !gradient->has_tables) return;
   gradient->energies[entry] += mass * weight_of(graphs, factor);
@@ -43,12 +49,12 @@ INLINE void add_mass(const Graphs *graphs, const Gradient *gradient, int64_t fac
 }
 
 INLINE double configuration_energy(const Graphs *graphs, int64_t sample, const int32_t *labels) {
-  double own = 0, shared = 0;
+  double unary_sum = 0, factor_sum = 0;
   for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++)
-    own += graphs->energies[graphs->value_starts[v] + labels[v]];
+    unary_sum += graphs->energies[graphs->value_starts[v] + labels[v]];
   for (int64_t f = graphs->factor_starts[sample]; f < graphs->factor_starts[sample + 1]; f++)
-    shared += factor_energy(graphs, f, labels);
-  return own + shared;
+    factor_sum += factor_energy(graphs, f, labels);
+  return unary_sum + factor_sum;
 }
 
 #endif

@@ -85,7 +85,7 @@ class _Forward:
 
     def _walk(self, count: int, seeds: Array | None, **wanted: Array) -> None:
         pointers = map(wanted.get, ("results", "stops", "moves", "weights", "gradient"))
-        self._launch("lattice_walk", self._count * count, WARP, np.int64(count), seeds, *pointers)
+        self._launch("lattice_trace_back", self._count * count, WARP, np.int64(count), seeds, *pointers)
 
     def _launch(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
         the_device().launch(_source(self._dtype), name, blocks, threads, *self._arguments, *arguments)

@@ -79,7 +79,7 @@ static int make_band(const Sample *s, Band *band, Arena *arena) {
   int64_t vectors = (s->running - 2 + LANES) / LANES, length = vectors * LANES;
   int64_t count = s->arc_starts[s->running] - s->arc_starts[1];
   if (!vectors || count > (MOST_STRIPS - 1) * length) return 0;
-  int64_t *arcs = AT_LEAST(arena, &band->arcs, int64_t, MOST_STRIPS * length);
+  int64_t *arcs = RESERVE(arena, &band->arcs, int64_t, MOST_STRIPS * length);
   memset(arcs, -1, (size_t)(MOST_STRIPS * length) * sizeof(int64_t));
   band->diagonals = band->has_link = 0, band->vectors = vectors;
   for (int64_t state = 1; state < s->running; state++)
@@ -91,9 +91,9 @@ static int make_band(const Sample *s, Band *band, Arena *arena) {
   int strips = FIRST_DIAGONAL + band->diagonals, goes_back = 0;
   for (int number = FIRST_DIAGONAL; number < strips; number++) goes_back |= band->strips[number].back;
   if (!goes_back || SPARSEST_BAND * count < band->diagonals * (s->running - 1)) return 0;
-  vec *energies = AT_LEAST(arena, &band->energies, vec, strips * vectors);
-  empty_slots(s, &band->slots, arena);
-  Slot *slots = AT_LEAST(arena, &band->slots.slots, Slot, strips * vectors);
+  vec *energies = RESERVE(arena, &band->energies, vec, strips * vectors);
+  clear_slots(s, &band->slots, arena);
+  Slot *slots = RESERVE(arena, &band->slots.slots, Slot, strips * vectors);
   band->own_read = read_in_a_row(s), band->needs_row = 0;
   for (int number = 0; number < strips; number++) {
     Strip *strip = band->strips + number;
@@ -143,23 +143,23 @@ INLINE real band_step(const Sample *s, Band *band, int64_t step, int diagonals) 
   if (band->needs_row) load_row(s, &band->slots, step);
   find_arrivals(s, band, step, diagonals, arrivals);
   const vec *owns = energies_now(band, OWN), *links = band->has_link ? energies_now(band, LINK) : NULL;
-  const real *table = band->own_read < 0 ? NULL : s->all->energies + place_of(s, band->own_read, step);
+  const real *table = band->own_read < 0 ? NULL : s->all->energies + index_of(s, band->own_read, step);
   int64_t count = s->running - 1;
   vec lowest = splat(INF), carry = splat(INF);
   for (int64_t v = 0; v < vectors; v++) {
     vec least = splat(INF);
     UNROLL for (int n = 0; n < diagonals; n++) {
       vec way = load_unaligned(arrivals[n].sources + v * LANES) + (arrivals[n].energies[v] + arrivals[n].shift);
-      least = n ? lesser(least, way) : way;
+      least = n ? vec_min(least, way) : way;
     }
     vec own = owns[v];
     if (table) own += load_first(table + v * LANES, count - v * LANES);
     least += own;
-    if (links) least = least_along_link(least, links[v] + own, carry), carry = splat(least[LANES - 1]);
+    if (links) least = min_scan(least, links[v] + own, carry), carry = splat(least[LANES - 1]);
     memcpy(row + 1 + v * LANES, &least, sizeof least);
-    lowest = lesser(lowest, least);
+    lowest = vec_min(lowest, least);
   }
-  return least_lane(lowest);
+  return min_lanes(lowest);
 }
 
 /* A step's base follows from the least value two steps before, so that it need not wait for the whole of the last. */

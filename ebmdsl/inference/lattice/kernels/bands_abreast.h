@@ -57,10 +57,10 @@ static void join(Abreast *group, const Sample *s, int64_t number, const Band *ba
       group->backs[n] = strip->back, group->offsets[n] = strip->offset;
       if (strip->offset > group->margin) group->margin = strip->offset;
     }
-    group->energies = AT_LEAST(arena, &group->strips, vec, strips * group->length);
+    group->energies = RESERVE(arena, &group->strips, vec, strips * group->length);
     for (int64_t n = 0; n < strips * group->length; n++) group->energies[n] = splat(INF);
   }
-  const real *table = s->all->energies + place_of(s, band->own_read, 0);
+  const real *table = s->all->energies + index_of(s, band->own_read, 0);
   group->lanes[lane] = (Lane){*s, number, s->widths[TABLE_OF(band->own_read)], table, 0};
   for (int strip = ENTRY; strip < strips; strip++)
     for (int64_t v = 0; v < band->vectors && (strip != LINK || band->has_link); v++) {
@@ -111,17 +111,17 @@ INLINE void step_abreast(const Abreast *group, int64_t step, int diagonals, vec 
     vec least = splat(INF);
     UNROLL for (int n = 0; n < diagonals; n++) {
       vec way = sources[n][state] + energies[n][state];
-      least = n ? lesser(least, way) : way;
+      least = n ? vec_min(least, way) : way;
     }
-    row[state] = value = lesser(least + table[state], value + (links[state] + table[state]));
+    row[state] = value = vec_min(least + table[state], value + (links[state] + table[state]));
   }
 }
 
 /* Moves each lane's least value into its base, so that a long sample loses no digits. */
 static void rebase(Abreast *group, vec *ring, const vec *row) {
   vec least = splat(INF);
-  for (int64_t state = 0; state < group->length; state++) least = lesser(least, row[state]);
-  least = pick(least < INF, least, splat(0));
+  for (int64_t state = 0; state < group->length; state++) least = vec_min(least, row[state]);
+  least = blend(least < INF, least, splat(0));
   for (int64_t n = 0; n < RING * (group->margin + group->length); n++) ring[n] -= least;
   for (int n = 0; n < group->count; n++) group->lanes[n].base += least[n];
 }
@@ -130,7 +130,7 @@ static void rebase(Abreast *group, vec *ring, const vec *row) {
 static double closed_value(const Lane *lane, int n, const vec *row, Buffer *values, Arena *arena, Buffer *ways) {
   Sample s = lane->sample;
   int64_t last = s.steps - 1;
-  s.values = AT_LEAST(arena, values, real, s.steps * s.width + (s.steps + 1) * (int64_t)(sizeof(Step) / sizeof(real)));
+  s.values = RESERVE(arena, values, real, s.steps * s.width + (s.steps + 1) * (int64_t)(sizeof(Step) / sizeof(real)));
   s.at = (Step *)(s.values + s.steps * s.width);
   s.at[last] = (Step){lane->base, INFINITY};
   s.values[last * s.width] = INF;
@@ -142,7 +142,7 @@ static double closed_value(const Lane *lane, int n, const vec *row, Buffer *valu
 /* Writes the value of each sample in the group, and empties it. */
 static void run_abreast(Abreast *group, double *values, Buffer *scratch, Arena *arena, Buffer *ways) {
   int64_t length = group->length, stride = group->margin + length;
-  vec *ring = AT_LEAST(arena, &group->rows, vec, RING * stride + 2 * length);
+  vec *ring = RESERVE(arena, &group->rows, vec, RING * stride + 2 * length);
   vec *zeros = ring + RING * stride, *table = zeros + length;
   for (int64_t n = 0; n < RING * stride + length; n++) ring[n] = splat(n < RING * stride ? INF : 0);
   for (int64_t step = 0; step < group->steps; step++) {

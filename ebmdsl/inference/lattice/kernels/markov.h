@@ -41,7 +41,7 @@ INLINE const int64_t *reads_of_kind(const Sample *s, const Markov *m, int64_t ki
 INLINE double steady_energy(const Sample *s, int64_t state) {
   double sum = 0;
   for (const int64_t *read = reads_of_state(s, state), *stop = read + s->all->state_terms; read < stop; read++)
-    if (*read >= 0 && !moves(s, *read)) sum += s->all->energies[place_of(s, *read, 0)];
+    if (*read >= 0 && !moves(s, *read)) sum += s->all->energies[index_of(s, *read, 0)];
   return sum;
 }
 
@@ -76,10 +76,10 @@ static int is_markov(const Sample *s) {
 
 static void find_kinds(const Sample *s, Markov *m, Arena *arena) {
   m->stride = (s->running - 2 + WIDES) / WIDES * WIDES;
-  int32_t *kind_of = AT_LEAST(arena, &m->kind_of, int32_t, m->stride);
-  int32_t *examples = AT_LEAST(arena, &m->examples, int32_t, m->stride);
+  int32_t *kind_of = RESERVE(arena, &m->kind_of, int32_t, m->stride);
+  int32_t *examples = RESERVE(arena, &m->examples, int32_t, m->stride);
   Map *numbers = &m->kind_numbers;
-  empty_map(numbers), m->kinds = 0;
+  clear_map(numbers), m->kinds = 0;
   for (int32_t state = 0; state < m->stride; state++) kind_of[state] = 0;
   for (int32_t state = 0; state < s->running - 1; state++) {
     const int64_t *reads = reads_of_state(s, state + 1), last = s->all->state_terms - 1;
@@ -87,18 +87,18 @@ static void find_kinds(const Sample *s, Markov *m, Arena *arena) {
     for (int64_t term = 0; term <= last; term++) {
       int64_t read = moves(s, reads[term]) ? reads[term] : -1;
       m->has_steady_reads |= read != reads[term];
-      prefix = value_or(numbers, prefix, read, term < last ? -2 - numbers->count : m->kinds, arena);
+      prefix = get_or_insert(numbers, prefix, read, term < last ? -2 - numbers->count : m->kinds, arena);
     }
     kind_of[state] = prefix < 0 ? 0 : (int32_t)prefix;
     if (kind_of[state] == m->kinds) examples[m->kinds++] = state;
   }
   m->kind_stride = (m->kinds + LANES - 1) / LANES * LANES;
-  m->padding = pick(lane_numbers() > (lane_bits)((m->kinds - 1) % LANES), splat(INF), splat(0));
+  m->padding = blend(lane_numbers() > (lane_bits)((m->kinds - 1) % LANES), splat(INF), splat(0));
 }
 
 static void choose_diagonals(const Sample *s, Markov *m, const Arc *arcs, int64_t count, Arena *arena) {
   int64_t reach = s->running - 2;
-  int64_t *counts = AT_LEAST(arena, &m->counts, int64_t, 2 * reach + 1) + reach;
+  int64_t *counts = RESERVE(arena, &m->counts, int64_t, 2 * reach + 1) + reach;
   for (int64_t offset = -reach; offset <= reach; offset++) counts[offset] = 0;
   for (const Arc *arc = arcs; arc < arcs + count; arc++) counts[arc->target - arc->source]++;
   for (int n = 0; n < DIAGONALS; n++) {
@@ -112,9 +112,9 @@ static void choose_diagonals(const Sample *s, Markov *m, const Arc *arcs, int64_
 /* Moves the arcs that lie on a diagonal out of `others`. Of parallel arcs, only the first does. */
 static void fill_diagonals(Markov *m, Arena *arena) {
   size_t bytes = (size_t)(DIAGONALS * m->stride) * sizeof(double);
-  double *into = memset(at_least(arena, &m->into, bytes), 0, bytes);
-  double *out_of = memset(at_least(arena, &m->out_of, bytes), 0, bytes);
-  Arc *others = ITEMS(m->others, Arc), *diagonal = AT_LEAST(arena, &m->diagonal, Arc, DIAGONALS * m->stride);
+  double *into = memset(reserve(arena, &m->into, bytes), 0, bytes);
+  double *out_of = memset(reserve(arena, &m->out_of, bytes), 0, bytes);
+  Arc *others = ITEMS(m->others, Arc), *diagonal = RESERVE(arena, &m->diagonal, Arc, DIAGONALS * m->stride);
   const Arc *stop = others + m->other_count;
   m->other_count = m->diagonal_count = 0;
   for (const Arc *arc = others; arc < stop; arc++) {
@@ -132,7 +132,7 @@ static void fill_diagonals(Markov *m, Arena *arena) {
 static int make_markov(const Sample *s, Markov *m, Arena *arena) {
   if (!is_markov(s)) return 0;
   int64_t count = s->arc_starts[s->running] - s->arc_starts[1];
-  Arc *entries = AT_LEAST(arena, &m->entries, Arc, count), *inner = AT_LEAST(arena, &m->others, Arc, count);
+  Arc *entries = RESERVE(arena, &m->entries, Arc, count), *inner = RESERVE(arena, &m->others, Arc, count);
   m->least_arc = INFINITY;
   m->entry_count = m->other_count = m->is_lossy = m->has_steady_reads = 0;
   for (int32_t target = 0; target < s->running - 1; target++) {

@@ -1,4 +1,7 @@
-/* The forward recursion of scaled.h. */
+/* The forward pass of scaled forward-backward on an automaton like a hidden Markov model's; scaled.h has the rest.
+ *
+ * A row holds the unnormalised probability of each running state but the start, as `m->stride` doubles, and `wide` is a
+ * vector of doubles. Rows are rescaled only now and then, by a power of two, which rounds nothing. */
 #ifndef EBM_LATTICE_SCALED_FORWARD_H
 #define EBM_LATTICE_SCALED_FORWARD_H
 
@@ -7,41 +10,41 @@
 /* A row is rescaled when its largest entry is this far from 1. */
 #define FAR_FROM_ONE 0x1p64
 /* More than a cell can lose in a step, to factors that were taken for 0 and to underflow. */
-#define MOST_LOST 1e-250
+#define MAX_LOST 1e-250
 /* Steps whose entries of a table are read or written together. */
 #define STEPS_AT_ONCE (2 * WIDES)
 
-/* One sample's. Every double that is left in these is finite, so a weight of 0 may meet any of them. */
+/* One sample's workspace. Every double that is left in it is finite, so a weight of 0 may meet any of them. */
 typedef struct {
-  Buffer energies, odds, entries, rows, scales, extra, onward, kind_flows, arc_flows, last_flows;
-  double offset; /* the energy that the odds and weights leave out */
+  Buffer energies, potentials, entries, rows, scales, extra, backward, kind_flows, arc_flows, last_flows;
+  double offset; /* the energy that was subtracted from the potentials and weights */
   int is_lossy;
 } Scaled;
 
-/* exp(x) for x up to 0, as doubles. */
-INLINE void store_odds(vec x, double *odds, int *is_lossy) {
+/* Stores exp(x) as doubles, for x up to 0. Sets `is_lossy` if it takes a result for 0 that is not. */
+INLINE void store_exp(vec x, double *potentials, int *is_lossy) {
   typedef double doubles __attribute__((vector_size(LANES * sizeof(double)), aligned(sizeof(double)), may_alias));
   static const double exp_of_64s[] = {1, 1.603810890548638e-28, 2.572209372642415e-56, 4.125337404615185e-84,
                                       6.616261056709485e-112, 1.0611231537463512e-139, 1.7018408701917146e-167,
                                       2.729430921594242e-195, 4.377491037053051e-223, 7.020667798504735e-251};
-  if (!all_equal(pick((mask)(x < splat(-64)) & (mask)(x > splat(-INF)), x, splat(0)), 0)) {
+  if (!all_equal(blend((mask)(x < splat(-64)) & (mask)(x > splat(-INF)), x, splat(0)), 0)) {
     doubles factors;
     for (int lane = 0; lane < LANES; lane++) {
       int part = x[lane] > -WIDEST_GAP ? (int)(x[lane] / -64) : -1;
       *is_lossy |= part < 0 && x[lane] > -INF;
       factors[lane] = part < 0 ? 0 : exp_of_64s[part], x[lane] += (real)(64 * part);
     }
-    *(doubles *)odds = __builtin_convertvector(exp_or_zero(x), doubles) * factors;
+    *(doubles *)potentials = __builtin_convertvector(exp_or_zero(x), doubles) * factors;
   } else {
-    *(doubles *)odds = __builtin_convertvector(exp_or_zero(x), doubles);
+    *(doubles *)potentials = __builtin_convertvector(exp_or_zero(x), doubles);
   }
 }
 
-/* The odds of each kind at each step, beside the best of that step. */
-static void find_odds(const Sample *s, const Markov *m, Scaled *w, Arena *arena) {
+/* Fills `potentials`, [steps, kind_stride], with each kind's emission probability relative to the best of its step. */
+static void find_emissions(const Sample *s, const Markov *m, Scaled *w, Arena *arena) {
   int64_t steps = s->steps, stride = m->kind_stride, terms = s->all->state_terms;
-  real *energies = AT_LEAST(arena, &w->energies, real, STEPS_AT_ONCE * stride), beta = s->beta;
-  double *odds = AT_LEAST(arena, &w->odds, double, steps * stride), offset = 0;
+  real *energies = RESERVE(arena, &w->energies, real, STEPS_AT_ONCE * stride), beta = s->beta;
+  double *potentials = RESERVE(arena, &w->potentials, double, steps * stride), offset = 0;
   for (int64_t first = 0; first < steps; first += STEPS_AT_ONCE) {
     int64_t count = steps - first < STEPS_AT_ONCE ? steps - first : STEPS_AT_ONCE;
     leave_if_stopped(arena, 16 * count * stride);
@@ -49,33 +52,33 @@ static void find_odds(const Sample *s, const Markov *m, Scaled *w, Arena *arena)
     for (int64_t kind = 0; kind < m->kinds; kind++)
       for (const int64_t *read = reads_of_kind(s, m, kind), *stop = read + terms; read < stop; read++) {
         if (!moves(s, *read)) continue;
-        const real *from = s->all->energies + place_of(s, *read, first);
+        const real *from = s->all->energies + index_of(s, *read, first);
         int64_t width = s->widths[TABLE_OF(*read)];
         UNROLL for (int64_t n = 0; n < count; n++) energies[n * stride + kind] += from[n * width];
       }
     for (real *row = energies; row < energies + count * stride; row += stride) {
       vec *last = (vec *)(row + stride) - 1, lowest = *last += m->padding;
-      for (vec *own = (vec *)row; own < last; own++) lowest = lesser(lowest, *own);
-      real least = least_lane(lowest);
-      offset += least;
-      for (vec *own = (vec *)row; own <= last; own++) *own = (least - *own) * beta;
+      for (vec *vector = (vec *)row; vector < last; vector++) lowest = vec_min(lowest, *vector);
+      real minimum = min_lanes(lowest);
+      offset += minimum;
+      for (vec *vector = (vec *)row; vector <= last; vector++) *vector = (minimum - *vector) * beta;
     }
     for (int64_t n = 0; n < count * stride; n += LANES)
-      store_odds(*(vec *)(energies + n), odds + first * stride + n, &w->is_lossy);
+      store_exp(*(vec *)(energies + n), potentials + first * stride + n, &w->is_lossy);
   }
   w->offset += offset;
 }
 
-/* The odds of the arcs from the start, beside the best of them. */
+/* Fills `entries` with the probabilities of the arcs from the start, relative to the best of them. */
 static void find_entries(const Sample *s, const Markov *m, Scaled *w, Arena *arena) {
-  double *entries = AT_LEAST(arena, &w->entries, double, m->entry_count), least = INFINITY;
+  double *entries = RESERVE(arena, &w->entries, double, m->entry_count), minimum = INFINITY;
   for (int64_t n = 0; n < m->entry_count; n++) {
     const Arc *arc = ITEMS(m->entries, Arc) + n;
     entries[n] = arc_energy(s, arc->number, 0) + steady_energy(s, arc->target + 1);
-    least = entries[n] < least ? entries[n] : least;
+    minimum = entries[n] < minimum ? entries[n] : minimum;
   }
-  for (int64_t n = 0; n < m->entry_count; n++) entries[n] = weight_of(entries[n], least, s->beta, &w->is_lossy);
-  w->offset += least;
+  for (int64_t n = 0; n < m->entry_count; n++) entries[n] = weight_of(entries[n], minimum, s->beta, &w->is_lossy);
+  w->offset += minimum;
 }
 
 INLINE wide load_wide(const double *from) {
@@ -84,9 +87,9 @@ INLINE wide load_wide(const double *from) {
   return x;
 }
 
-INLINE wide gathered(const double *from, const int32_t *places) {
+INLINE wide gather_wide(const double *from, const int32_t *indices) {
   wide x = {0};
-  UNROLL for (int lane = 0; lane < WIDES; lane++) x[lane] = from[places[lane]];
+  UNROLL for (int lane = 0; lane < WIDES; lane++) x[lane] = from[indices[lane]];
   return x;
 }
 
@@ -96,9 +99,9 @@ INLINE double sum_wide(wide x) {
   return x[0];
 }
 
-/* Fills `row` from the one before, with `extra` for what no diagonal brings. Returns its sum. */
-INLINE double advance(const Markov *m, const double *before, const double *extra, const double *odds, int rounds_up,
-                      double *row) {
+/* Fills `row` from the one before, with `extra` for the arcs off the diagonals. Returns its sum. */
+INLINE double forward_step(const Markov *m, const double *before, const double *extra, const double *potentials,
+                           int rounds_up, double *row) {
   const int32_t *kinds = ITEMS(m->kind_of, int32_t);
   const wide *weights = ITEMS(m->into, wide);
   const double *sources[DIAGONALS];
@@ -107,8 +110,8 @@ INLINE double advance(const Markov *m, const double *before, const double *extra
   for (int64_t state = 0, stop = m->stride; state < stop; state += WIDES) {
     wide arrived = load_wide(extra + state);
     UNROLL for (int n = 0; n < DIAGONALS; n++) arrived += *weights++ * load_wide(sources[n] + state);
-    arrived *= gathered(odds, kinds + state);
-    if (rounds_up) arrived += MOST_LOST;
+    arrived *= gather_wide(potentials, kinds + state);
+    if (rounds_up) arrived += MAX_LOST;
     sum += *(wide *)(row + state) = arrived;
   }
   return sum_wide(sum);
@@ -119,8 +122,8 @@ INLINE double advance(const Markov *m, const double *before, const double *extra
 static __attribute__((noinline)) const double *run_forward(const Sample *s, const Markov *m, Scaled *w, int keeps_rows,
                                                            int rounds_up, int64_t *power, Arena *arena) {
   int64_t stride = m->stride, step_mask = keeps_rows ? -1 : 1;
-  double *rows = AT_LEAST(arena, &w->rows, double, ((keeps_rows ? s->steps : 2) + STEPS_AT_ONCE + 2) * stride) + stride;
-  double *scales = AT_LEAST(arena, &w->scales, double, s->steps), *extra = AT_LEAST(arena, &w->extra, double, stride);
+  double *rows = RESERVE(arena, &w->rows, double, ((keeps_rows ? s->steps : 2) + STEPS_AT_ONCE + 2) * stride) + stride;
+  double *scales = RESERVE(arena, &w->scales, double, s->steps), *extra = RESERVE(arena, &w->extra, double, stride);
   double *before = memset(rows + stride, 0, (size_t)stride * sizeof(double));
   memset(extra, 0, (size_t)stride * sizeof(double));
   for (int64_t n = 0; n < m->entry_count; n++) extra[ITEMS(m->entries, Arc)[n].target] += ITEMS(w->entries, double)[n];
@@ -135,13 +138,14 @@ static __attribute__((noinline)) const double *run_forward(const Sample *s, cons
       extra[target] = sum;
     }
     double *row = rows + (step & step_mask) * stride;
-    const double *odds = ITEMS(w->odds, double) + step * m->kind_stride;
-    double sum = rounds_up ? advance(m, before, extra, odds, 1, row) : advance(m, before, extra, odds, 0, row);
+    const double *potentials = ITEMS(w->potentials, double) + step * m->kind_stride;
+    double sum = rounds_up ? forward_step(m, before, extra, potentials, 1, row)
+                           : forward_step(m, before, extra, potentials, 0, row);
     before = row, scales[step] = 1;
     if (sum > 1 / FAR_FROM_ONE && sum < FAR_FROM_ONE) continue;
-    if (!(sum > MOST_LOST)) return NULL;
+    if (!(sum > MAX_LOST)) return NULL;
     int exponent = ilogb(sum);
-    double scale = scales[step] = ldexp(1, -exponent), floor = rounds_up ? MOST_LOST : 0;
+    double scale = scales[step] = ldexp(1, -exponent), floor = rounds_up ? MAX_LOST : 0;
     for (int64_t state = 0; state < stride; state += WIDES)
       *(wide *)(row + state) = *(wide *)(row + state) * scale + floor;
     *power += exponent;
@@ -149,29 +153,31 @@ static __attribute__((noinline)) const double *run_forward(const Sample *s, cons
   return before;
 }
 
-/* Whether the odds are fit to use. */
+/* Computes the probabilities of the emissions and of the start's arcs. Returns whether they are fit to use. */
 static int prepare_scaled(const Sample *s, const Markov *m, Scaled *w, Arena *arena) {
   w->is_lossy = m->is_lossy, w->offset = (double)(s->steps - 1) * m->least_arc;
   find_entries(s, m, w, arena);
-  find_odds(s, m, w, arena);
+  find_emissions(s, m, w, arena);
   return isfinite(w->offset);
 }
 
-/* Writes the last step's values, as far as the closing states read them, and works those out. */
-static double close_scaled(Sample *s, const Scaled *w, const double *row, int64_t power, Arena *arena, Buffer *ways) {
+/* Converts the last row to energies, as far as the closing states read it, and computes those. Returns the sample's
+ * value. */
+static double close_scaled(Sample *s, const Scaled *w, const double *row, int64_t power, Arena *arena,
+                           Buffer *incoming) {
   int64_t last = s->steps - 1;
   real *values = s->values + last * s->width;
   const int32_t *first = s->all->sources + s->arc_starts[s->running];
   const int32_t *stop = s->all->sources + s->arc_starts[s->states];
-  double most = MOST_LOST;
+  double maximum = MAX_LOST;
   for (const int32_t *source = first; source < stop; source++)
-    if (*source && *source < s->running && row[*source - 1] > most) most = row[*source - 1];
+    if (*source && *source < s->running && row[*source - 1] > maximum) maximum = row[*source - 1];
   for (const int32_t *source = first; source < stop; source++) {
-    double own = *source && *source < s->running ? row[*source - 1] : 0;
-    values[*source] = own > 0 ? (real)((log(most) - log(own)) / s->beta) : INF;
+    double probability = *source && *source < s->running ? row[*source - 1] : 0;
+    values[*source] = probability > 0 ? (real)((log(maximum) - log(probability)) / s->beta) : INF;
   }
-  s->at[last] = (Step){w->offset - (log(most) + (double)power * M_LN2) / s->beta, INFINITY};
-  forward_cells(s, s->running, s->states, last, arena, ways);
+  s->at[last] = (Step){w->offset - (log(maximum) + (double)power * M_LN2) / s->beta, INFINITY};
+  forward_cells(s, s->running, s->states, last, arena, incoming);
   return value_of(s);
 }
 

@@ -1,82 +1,86 @@
-/* Arcs laid out for vectors, once for all the steps of a sample. A slot holds an arc, or a state, in each lane. */
+/* Slots: arcs or states of an automaton, one in each SIMD lane, laid out once for all the steps of a sample.
+ *
+ * A slot's energy is a steady part, which is summed in advance, plus a moving part, which is gathered from the current
+ * step's row of energies. The prefix scans at the end follow arcs from each lane to the next. */
 #ifndef EBM_LATTICE_SLOTS_H
 #define EBM_LATTICE_SLOTS_H
 
 #include "sample.h"
 
-enum { SCATTERED, IN_A_ROW, ONE_PLACE };
+enum { SCATTERED, CONTIGUOUS, BROADCAST };
 #define UNUSED_LANE (-1)
-/* A state this unlikely passes nothing back. That is far below the rounding of a total, and lets vectors be skipped. */
-#define NO_FLOW ((real)(sizeof(real) == 4 ? 1e-12 : 1e-200))
+/* A state whose marginal is below this passes nothing back. That is far below rounding, and lets vectors be skipped. */
+#define MIN_FLOW ((real)(sizeof(real) == 4 ? 1e-12 : 1e-200))
 
-/* A place for each lane. */
+/* The index of each lane in a gather or a scatter. `form` says whether a plain load or a broadcast will do. */
 typedef struct {
   int32_t at[LANES], form;
-} Picks;
+} Indices;
 
 typedef struct {
   vec steady;                   /* the part of the energy that is the same at each step; inf in an unused lane */
   vec gradient;                 /* of that part */
-  int32_t first_moving, moving; /* its picks from the step's row */
+  int32_t first_moving, moving; /* its range of `indices`, which gather from the step's row */
   int32_t back, terms, has_steady_reads;
-  Picks sources;
+  Indices sources;
   const int64_t *reads[LANES];
 } Slot;
 
 /* A step's `row` has the entries of all tables that move, each from its offset on. */
 typedef struct {
-  Buffer slots, picks, offsets, row, row_gradient;
-  int64_t count, pick_count, row_length;
+  Buffer slots, indices, offsets, row, row_gradient;
+  int64_t count, index_count, row_length;
 } Slots;
 
-INLINE vec picked(const real *from, const Picks *picks) {
-  if (picks->form == IN_A_ROW) return load_unaligned(from + picks->at[0]);
-  if (picks->form == ONE_PLACE) return splat(from[picks->at[0]]);
+INLINE vec gather(const real *from, const Indices *indices) {
+  if (indices->form == CONTIGUOUS) return load_unaligned(from + indices->at[0]);
+  if (indices->form == BROADCAST) return splat(from[indices->at[0]]);
   vec x = splat(0);
-  _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) x[lane] = from[picks->at[lane]];
+  _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) x[lane] = from[indices->at[lane]];
   return x;
 }
 
-INLINE void add_picked(real *to, const Picks *picks, vec x) {
-  if (picks->form == IN_A_ROW) {
-    x += load_unaligned(to + picks->at[0]);
-    memcpy(to + picks->at[0], &x, sizeof x);
-  } else if (picks->form == ONE_PLACE) {
-    to[picks->at[0]] += sum_lanes(x);
+INLINE void scatter_add(real *to, const Indices *indices, vec x) {
+  if (indices->form == CONTIGUOUS) {
+    x += load_unaligned(to + indices->at[0]);
+    memcpy(to + indices->at[0], &x, sizeof x);
+  } else if (indices->form == BROADCAST) {
+    to[indices->at[0]] += sum_lanes(x);
   } else {
-    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) to[picks->at[lane]] += x[lane];
+    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) to[indices->at[lane]] += x[lane];
   }
 }
 
-/* Finds the form, and gives the unused lanes places. There is room for a vector after any place. */
-static void settle(Picks *picks) {
+/* Finds the form, and gives the unused lanes indices that fit it. Arrays are padded, so a vector may start at any
+ * index. */
+static void classify(Indices *indices) {
   int used = 0;
-  while (picks->at[used] == UNUSED_LANE) used++;
-  int32_t place = picks->at[used], in_a_row = place >= used, one_place = 1;
+  while (indices->at[used] == UNUSED_LANE) used++;
+  int32_t index = indices->at[used], is_contiguous = index >= used, is_broadcast = 1;
   for (int lane = used; lane < LANES; lane++) {
-    if (picks->at[lane] == UNUSED_LANE) continue;
-    in_a_row &= picks->at[lane] == place + lane - used;
-    one_place &= picks->at[lane] == place;
+    if (indices->at[lane] == UNUSED_LANE) continue;
+    is_contiguous &= indices->at[lane] == index + lane - used;
+    is_broadcast &= indices->at[lane] == index;
   }
-  picks->form = one_place ? ONE_PLACE : in_a_row ? IN_A_ROW : SCATTERED;
+  indices->form = is_broadcast ? BROADCAST : is_contiguous ? CONTIGUOUS : SCATTERED;
   for (int lane = 0; lane < LANES; lane++)
-    if (picks->at[lane] == UNUSED_LANE) picks->at[lane] = picks->form == IN_A_ROW ? place + lane - used : place;
+    if (indices->at[lane] == UNUSED_LANE) indices->at[lane] = indices->form == CONTIGUOUS ? index + lane - used : index;
 }
 
-static void empty_slots(const Sample *s, Slots *slots, Arena *arena) {
-  int64_t *offsets = AT_LEAST(arena, &slots->offsets, int64_t, s->all->tables);
-  slots->count = slots->pick_count = 0, slots->row_length = LANES;
+static void clear_slots(const Sample *s, Slots *slots, Arena *arena) {
+  int64_t *offsets = RESERVE(arena, &slots->offsets, int64_t, s->all->tables);
+  slots->count = slots->index_count = 0, slots->row_length = LANES;
   for (int64_t table = 0; table < s->all->tables; table++)
     offsets[table] = slots->row_length, slots->row_length += (s->widths[table] + LANES - 1) / LANES * LANES;
-  AT_LEAST(arena, &slots->row, real, slots->row_length + LANES);
-  AT_LEAST(arena, &slots->row_gradient, real, slots->row_length + LANES);
+  RESERVE(arena, &slots->row, real, slots->row_length + LANES);
+  RESERVE(arena, &slots->row_gradient, real, slots->row_length + LANES);
 }
 
-/* `reads` is NULL in unused lanes. Place 0 of a step's row holds 0. */
+/* Appends a slot. `reads` has each lane's reads, or NULL in an unused lane. Entry 0 of a step's row holds 0. */
 static Slot *add_slot(const Sample *s, Slots *slots, const int64_t *const *reads, int64_t terms, Arena *arena) {
-  Slot *slot = AT_LEAST(arena, &slots->slots, Slot, slots->count + 1) + slots->count;
-  Picks *picks = AT_LEAST(arena, &slots->picks, Picks, slots->pick_count + terms) + slots->pick_count;
-  slot->gradient = splat(0), slot->first_moving = (int32_t)slots->pick_count, slot->terms = (int32_t)terms;
+  Slot *slot = RESERVE(arena, &slots->slots, Slot, slots->count + 1) + slots->count;
+  Indices *indices = RESERVE(arena, &slots->indices, Indices, slots->index_count + terms) + slots->index_count;
+  slot->gradient = splat(0), slot->first_moving = (int32_t)slots->index_count, slot->terms = (int32_t)terms;
   slot->moving = slot->back = slot->has_steady_reads = 0;
   for (int lane = 0; lane < LANES; lane++) {
     real steady = reads[lane] ? 0 : INF;
@@ -84,19 +88,19 @@ static Slot *add_slot(const Sample *s, Slots *slots, const int64_t *const *reads
       int64_t read = reads[lane][n];
       if (read < 0) continue;
       if (!s->widths[TABLE_OF(read)]) {
-        steady += s->all->energies[place_of(s, read, 0)], slot->has_steady_reads = 1;
+        steady += s->all->energies[index_of(s, read, 0)], slot->has_steady_reads = 1;
         continue;
       }
       if (moving == slot->moving) {
-        for (int other = 0; other < LANES; other++) picks[moving].at[other] = reads[other] ? 0 : UNUSED_LANE;
+        for (int other = 0; other < LANES; other++) indices[moving].at[other] = reads[other] ? 0 : UNUSED_LANE;
         slot->moving++;
       }
-      picks[moving++].at[lane] = (int32_t)(ITEMS(slots->offsets, int64_t)[TABLE_OF(read)] + PLACE_OF(read));
+      indices[moving++].at[lane] = (int32_t)(ITEMS(slots->offsets, int64_t)[TABLE_OF(read)] + OFFSET_OF(read));
     }
     slot->steady[lane] = steady, slot->reads[lane] = reads[lane];
   }
-  for (int n = 0; n < slot->moving; n++) settle(picks + n);
-  slots->count++, slots->pick_count += slot->moving;
+  for (int n = 0; n < slot->moving; n++) classify(indices + n);
+  slots->count++, slots->index_count += slot->moving;
   return slot;
 }
 
@@ -111,18 +115,18 @@ INLINE void load_row(const Sample *s, Slots *slots, int64_t step) {
 
 INLINE vec slot_energy(const Slots *slots, const Slot *slot) {
   vec energy = slot->steady;
-  const Picks *picks = ITEMS(slots->picks, Picks) + slot->first_moving;
-  for (int n = 0; n < slot->moving; n++) energy += picked(ITEMS(slots->row, real), picks + n);
+  const Indices *indices = ITEMS(slots->indices, Indices) + slot->first_moving;
+  for (int n = 0; n < slot->moving; n++) energy += gather(ITEMS(slots->row, real), indices + n);
   return energy;
 }
 
 INLINE void add_to_slot(Slots *slots, Slot *slot, vec flow) {
-  const Picks *picks = ITEMS(slots->picks, Picks) + slot->first_moving;
+  const Indices *indices = ITEMS(slots->indices, Indices) + slot->first_moving;
   slot->gradient += flow;
-  for (int n = 0; n < slot->moving; n++) add_picked(ITEMS(slots->row_gradient, real), picks + n, flow);
+  for (int n = 0; n < slot->moving; n++) scatter_add(ITEMS(slots->row_gradient, real), indices + n, flow);
 }
 
-/* This and the next move what `add_to_slot` has gathered to the tables' gradient, and leave zeros. */
+/* This and the next move what `add_to_slot` has accumulated to the tables' gradient, and leave zeros. */
 INLINE void add_row_gradient(const Sample *s, Slots *slots, int64_t step, real weight, real *gradient) {
   for (int64_t table = 0; table < s->moving_tables; table++) {
     int64_t width = s->widths[table];
@@ -138,43 +142,44 @@ static void add_steady_gradient(const Sample *s, Slots *slots, real weight, real
     for (int lane = 0; slot->has_steady_reads && lane < LANES; lane++)
       for (int term = 0; slot->reads[lane] && term < slot->terms; term++) {
         int64_t read = slot->reads[lane][term];
-        if (read >= 0 && !s->widths[TABLE_OF(read)]) gradient[place_of(s, read, 0)] += weight * slot->gradient[lane];
+        if (read >= 0 && !s->widths[TABLE_OF(read)]) gradient[index_of(s, read, 0)] += weight * slot->gradient[lane];
       }
     slot->gradient = splat(0);
   }
 }
 
-/* The first `count` flows, less those that are too small to matter. */
-INLINE vec noticeable(vec flows, int64_t count) {
-  return pick((lane_numbers() < (lane_bits)count) & (mask)(flows > splat(NO_FLOW)), flows, splat(0));
+/* The first `count` flows, with 0 for those below MIN_FLOW and in the other lanes. */
+INLINE vec drop_negligible(vec flows, int64_t count) {
+  return blend((lane_numbers() < (lane_bits)count) & (mask)(flows > splat(MIN_FLOW)), flows, splat(0));
 }
 
 #define SHIFTED(x, filler, n) WINDOW(filler, x, ((LANES - n) & (LANES - 1)))
 #define DOUBLINGS(step) step(1) step(2) step(4) step(8)
 
-/* values[i] = min(values[i], values[i - 1] + costs[i]), from `carry` on, by doubling. */
-INLINE vec least_along_link(vec values, vec costs, vec carry) {
-#define LEAST_OF(n) \
-  if (n < LANES) values = lesser(values, SHIFTED(values, splat(INF), n) + costs), costs += SHIFTED(costs, splat(0), n);
-  DOUBLINGS(LEAST_OF)
-  return lesser(values, carry + costs);
+/* values[i] = min(values[i], values[i - 1] + costs[i]), with `carry` as values[-1]: a prefix scan by doubling. */
+INLINE vec min_scan(vec values, vec costs, vec carry) {
+#define MIN_OF(n) \
+  if (n < LANES) values = vec_min(values, SHIFTED(values, splat(INF), n) + costs), costs += SHIFTED(costs, splat(0), n);
+  DOUBLINGS(MIN_OF)
+  return vec_min(values, carry + costs);
 }
 
-/* The same with soft minima. Beside the least energies the odds follow a linear recursion, so the doubling takes no
- * exponentials. */
-INLINE vec along_link(vec values, vec costs, vec carry, real beta) {
-  vec least = least_along_link(values, costs, carry);
-  if (beta == INF) return least;
-  vec sums = exp_or_zero((least - values) * beta);
-  vec shares = exp_or_zero(lesser(splat(0), (least - (SHIFTED(least, carry, 1) + costs)) * beta));
+/* The same with soft minima. Relative to the minima, the probabilities follow a linear recursion, so the doubling takes
+ * no exponentials. */
+INLINE vec soft_min_scan(vec values, vec costs, vec carry, real beta) {
+  vec minimum = min_scan(values, costs, carry);
+  if (beta == INF) return minimum;
+  vec sums = exp_or_zero((minimum - values) * beta);
+  vec shares = exp_or_zero(vec_min(splat(0), (minimum - (SHIFTED(minimum, carry, 1) + costs)) * beta));
 #define SUM_OF(n) \
   if (n < LANES) sums += SHIFTED(sums, splat(0), n) * shares, shares *= SHIFTED(shares, splat(1), n);
   DOUBLINGS(SUM_OF)
-  return softened(least, sums + shares, beta);
+  return vec_finish_soft_min(minimum, sums + shares, beta);
 }
 
-/* Each lane passes its share of its flow to the one before. `passed` comes into the last, and leaves the first. */
-INLINE vec back_along_link(vec flows, vec shares, real *passed) {
+/* The reverse of the scan: each lane passes its share of its flow to the one before. `passed` comes into the last lane,
+ * and leaves the first. */
+INLINE vec scan_backward(vec flows, vec shares, real *passed) {
   UNROLL for (int lane = LANES - 1; lane >= 0; lane--) *passed = (flows[lane] += *passed) * shares[lane];
   return flows;
 }

@@ -1,0 +1,196 @@
+/* Scaled forward-backward (Rabiner 1989), one sequence in each SIMD lane. It is the recursion of scaled.h, in the
+ * layout of lanes.h. A sequence that underflows gets NaN, and the caller redoes it in log space. */
+#ifndef EBM_CHAIN_LANES_SCALED_H
+#define EBM_CHAIN_LANES_SCALED_H
+
+#include "lanes.h"
+#include "scaled.h"
+
+/* The backward pass adds up the pairwise marginals after this many steps, while they are in the L1 cache. */
+#define STEPS_AT_ONCE 16
+
+/* What the forward pass saves for each step. */
+typedef struct {
+  vec inverse;  /* 1 / the sum of the forward message */
+  vec incoming; /* the previous step's inverse, or 0 where no transition leads in */
+  vec labels[]; /* [2, labels]: the unary potentials, and then the unnormalised forward message */
+} Step;
+
+INLINE int64_t step_vectors(int64_t labels) { return 2 + 2 * labels; }
+
+INLINE Step *step_at(const void *steps, int64_t t, int64_t labels) {
+  return (Step *)((vec *)steps + t * step_vectors(labels));
+}
+
+#define LABELS_AT_ONCE 12
+
+INLINE void product_tile(vec *restrict out, const vec *in, const Row *table, int64_t labels, int64_t first, int size) {
+  vec sums[LABELS_AT_ONCE];
+  UNROLL_TILE for (int k = 0; k < size; k++) sums[k] = splat(0);
+  for (int64_t j = 0; j < labels; j++)
+    UNROLL_TILE for (int k = 0; k < size; k++) sums[k] += in[j] * table[j].at[first + k];
+  UNROLL_TILE for (int k = 0; k < size; k++) out[first + k] = sums[k];
+}
+
+/* out[k] = the sum over j of in[j] table[j][k]. Tiles are of about one size, since a small one is slow. */
+static void sum_product_lanes(vec *restrict out, const vec *in, const Row *table, int64_t labels) {
+  for (int first = 0, tiles = ((int)labels + LABELS_AT_ONCE - 1) / LABELS_AT_ONCE; tiles; tiles--) {
+    int size = ((int)labels - first) / tiles;
+#define TILE(size) case size: product_tile(out, in, table, labels, first, size); break;
+    switch (size) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12) }
+#undef TILE
+    first += size;
+  }
+}
+
+/* Sets each sample's free energy, or NaN where underflow may have cost a digit. `saved` takes a `Step` for each step,
+ * and may be NULL. */
+static void forward_lanes(const Chains *chains, const LanePlan *plan, real beta, Transition *transition, void *saved,
+                          double *values) {
+  const int64_t labels = chains->labels, *starts = chains->starts, end = starts[chains->samples] * labels;
+  vec energies[LANE_LABELS], arrivals[2][LANE_LABELS] = {0}, last_two[2 * (2 + 2 * LANE_LABELS)];
+  Cursor cursor = first_cursor(plan);
+  const int64_t *samples = cursor.samples, *offsets = cursor.offsets;
+  double scales[LANES];
+  if (chains->link_count) use_potentials(transition, chains, 0, beta);
+  memset(values, 0, chains->samples * sizeof *values);
+  EACH_LANE(n) scales[n] = 1;
+  const Step *before = NULL;
+  for (int64_t t = 0; t < plan->steps && !should_stop(labels * labels * LANES); t++) {
+    Step *here = saved ? step_at(saved, t, labels) : step_at(last_two, t % 2, labels);
+    vec *unary = here->labels, *leaving = unary + labels, *arriving = arrivals[t % 2];
+    advance(&cursor, chains, plan, t);
+    const vec restarts = cursor.restarts;
+    load_transposed(energies, chains->unary, offsets, labels, end);
+    vec minimum = splat(INF), smallest = splat(1), sum = splat(0);
+    for (int64_t k = 0; k < labels; k++) minimum = vec_min(minimum, energies[k]);
+    const vec incoming = here->incoming = (t ? before->inverse : splat(0)) * (1 - restarts);
+    if (t && chains->link_count) sum_product_lanes(arriving, before->labels + labels, transition->potentials, labels);
+    for (int64_t k = 0; k < labels; k++) {
+      __builtin_prefetch(step_at(here, PREFETCH_STEPS, labels)->labels + 2 * k);
+      vec potential = exp_or_zero((minimum - energies[k]) * beta), arrives = arriving[k] * incoming + restarts;
+      smallest = vec_min(smallest, arrives);
+      arriving[k] = arrives, unary[k] = potential, sum += leaving[k] = potential * arrives;
+    }
+    here->inverse = blend((mask)(sum >= splat(MIN_SAFE)), 1 / sum, splat(0));
+    if (min_lanes(smallest) < MIN_SAFE) {
+      for (int64_t k = 0; k < labels; k++) unary[k] = blend((mask)(arriving[k] >= splat(MIN_SAFE)), unary[k], splat(0));
+      EACH_LANE(n) {
+        const real *now = (real *)arriving + n, *earlier = (real *)arrivals[(t + 1) % 2] + n;
+        if (smallest[n] < MIN_SAFE && !isnan(values[samples[n]]) &&
+            !small_entries_are_impossible(chains, offsets[n] / labels, earlier, now, LANES, transition))
+          values[samples[n]] = NAN;
+      }
+    }
+    EACH_LANE(n) {
+      if (offsets[n] == end) continue;
+      double *value = values + samples[n];
+      *value += sum[n] >= MIN_SAFE ? (double)minimum[n] + (restarts[n] ? 0 : transition->minimum) : NAN;
+      scales[n] *= sum[n];
+      if (scales[n] < 1e-150 || scales[n] > 1e150 || offsets[n] + labels == starts[samples[n] + 1] * labels)
+        *value -= log(scales[n]) / beta, scales[n] = 1;
+    }
+    before = here;
+  }
+}
+
+#define PAIR_COLUMNS 6
+#define PAIR_WIDTH (LANE_LABELS + PAIR_COLUMNS)
+typedef vec PairRow[PAIR_WIDTH];
+
+/* `add_pairs_lanes` for two rows and `size` columns, from column k on. */
+INLINE void pair_tile(PairRow *pairs, const vec *leaving, int64_t stride, PairRow *ratios, int steps, int64_t k,
+                      int size) {
+  vec sums[2][PAIR_COLUMNS];
+  UNROLL for (int c = 0; c < size; c++) sums[0][c] = sums[1][c] = splat(0);
+  for (int i = 0; i < steps; i++, leaving -= stride)
+    UNROLL for (int c = 0; c < size; c++) UNROLL for (int r = 0; r < 2; r++)
+      sums[r][c] += leaving[r] * ratios[i][k + c];
+  UNROLL for (int r = 0; r < 2; r++) UNROLL for (int c = 0; c < size; c++) pairs[r][k + c] += sums[r][c];
+}
+
+/* pairs[j][k] += the sum over i of ratios[i][k] times the forward message for label j, i steps before `last`. With an
+ * odd number of labels, a spare row of `pairs` takes the surplus. */
+static void add_pairs_lanes(PairRow *pairs, const Step *last, PairRow *ratios, int steps, int64_t labels) {
+  for (int64_t k = 0, size; k < labels; k += size) {
+    size = PAIR_COLUMNS - ((labels - k) % (PAIR_COLUMNS - 1) == 0); /* two sizes fit most numbers exactly */
+    for (int64_t j = 0; j < labels; j += 2)
+      if (size == PAIR_COLUMNS)
+        pair_tile(pairs + j, last->labels + labels + j, step_vectors(labels), ratios, steps, k, PAIR_COLUMNS);
+      else
+        pair_tile(pairs + j, last->labels + labels + j, step_vectors(labels), ratios, steps, k, PAIR_COLUMNS - 1);
+  }
+}
+
+/* A longer sum would lose digits. */
+#define ROUNDS_IN_A_SUM 64
+
+/* Adds the pairwise marginals to the gradient of the transition table, and clears them. */
+static void flush_pairs(PairRow *pairs, real weight, Transition *transition, const Chains *chains) {
+  Row *gradient = pending_gradient(transition, chains);
+  for (int64_t j = 0; j < chains->labels; j++)
+    for (int64_t k = 0; k < chains->labels; k++) {
+      gradient[j].at[k] += weight * (transition->potentials[j].at[k] * sum_lanes(pairs[j][k]));
+      pairs[j][k] = splat(0);
+    }
+}
+
+/* Adds `weights` times the marginals to the gradients. A sample that underflowed must have the weight 0. Returns 0 if
+ * there is no memory. */
+static int backward_lanes(const Chains *chains, const LanePlan *plan, real beta, const double *weights,
+                          Transition *transition, const void *saved, real *unary_gradient) {
+  const int64_t labels = chains->labels, *starts = chains->starts, end = starts[chains->samples] * labels;
+  double largest = 0; /* weights are divided by this in the recursion, so that they cannot overflow */
+  for (int64_t sample = 0; sample < chains->samples; sample++)
+    if (weights[sample] != 0 && !(fabs(weights[sample]) <= largest)) largest = fabs(weights[sample]);
+  if (largest == 0) return 1;
+  const size_t bytes = (STEPS_AT_ONCE + labels + 1) * sizeof(PairRow);
+  PairRow *ratios = allocate_lines(bytes);
+  if (!ratios) return 0;
+  PairRow *pairs = ratios + STEPS_AT_ONCE;
+  memset(ratios, 0, bytes);
+  if (chains->link_count) use_potentials(transition, chains, 0, beta);
+  const Row *transpose = chains->link_count ? transposed(transition, transition->potentials, labels) : NULL;
+  /* A label's marginal is `backward` times its forward message. */
+  vec backward[LANE_LABELS] = {0}, marginals[LANE_LABELS] = {0}, lane_weights = splat(0), next_incoming = splat(0);
+  int64_t samples[LANES], offsets[LANES];
+  EACH_LANE(n) samples[n] = plan->firsts[n + 1];
+  int pending = 0;
+  int64_t rounds = 0;
+  for (int64_t t = plan->steps - 1; t >= 0 && !should_stop(2 * labels * labels * LANES); t--) {
+    const Step *here = step_at(saved, t, labels);
+    const vec *unary = here->labels, *leaving = unary + labels;
+    EACH_LANE(n) {
+      int64_t at = starts[plan->firsts[n]] + t;
+      offsets[n] = at < starts[plan->firsts[n + 1]] ? at * labels : end;
+      while (offsets[n] != end && at < starts[samples[n]]) lane_weights[n] = (real)(weights[--samples[n]] / largest);
+    }
+    vec terminal = blend((mask)(next_incoming == splat(0)), lane_weights * here->inverse, splat(0)),
+        correction = splat(1);
+    if (!pending) { /* normalise again, since rounding would add up along a long chain */
+      vec sum = splat(0);
+      for (int64_t k = 0; k < labels; k++) sum += leaving[k] * (backward[k] + terminal);
+      correction = blend((mask)(sum != splat(0)), lane_weights / sum, splat(0));
+    }
+    for (int64_t k = 0; k < labels; k++) {
+      __builtin_prefetch(step_at(here, -PREFETCH_STEPS, labels)->labels + 2 * k);
+      vec factor = (backward[k] + terminal) * correction;
+      marginals[k] = leaving[k] * factor * (real)largest;
+      ratios[pending][k] = unary[k] * factor * here->incoming;
+    }
+    add_transposed(unary_gradient, marginals, offsets, labels, end);
+    next_incoming = here->incoming;
+    if (!t || !transpose) continue;
+    sum_product_lanes(backward, ratios[pending], transpose, labels);
+    if (++pending < STEPS_AT_ONCE && t > 1) continue;
+    if (transition->gradients) {
+      add_pairs_lanes(pairs, step_at(saved, t + pending - 2, labels), ratios, pending, labels);
+      if (++rounds % ROUNDS_IN_A_SUM == 0 || t == 1) flush_pairs(pairs, (real)largest, transition, chains);
+    }
+    pending = 0;
+  }
+  free(ratios);
+  return 1;
+}
+
+#endif
