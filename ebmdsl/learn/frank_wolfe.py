@@ -173,7 +173,8 @@ class Minimiser(Resumable):
         parameters, indices = self._oracle.point, slice(None) if self._coordinates.shears else indices
         device_indices = indices if isinstance(indices, slice) else sent_to(parameters.flat, indices)
         parameters.put(
-            device_indices, sent_to(parameters.flat, self._coordinates.at(indices).step(self._point[indices]))
+            device_indices,
+            sent_to(parameters.flat, self._coordinates.restricted_to(indices).apply(self._point[indices])),
         )
 
     def _find_planes(self) -> None:
@@ -186,7 +187,7 @@ class Minimiser(Resumable):
                 self._sync_oracle(mixture.indices)
                 value, indices, slope = self._oracle.gradient(self._minibatches[number], self._scale)
                 offset = value - float(slope @ self._oracle.point.flat[indices].astype(np.float64))
-                slope = self._coordinates.at(indices).slope(to_host(slope))
+                slope = self._coordinates.restricted_to(indices).apply_transpose(to_host(slope))
                 mixture.add(_on_host(indices), slope, offset, _PLANE_NUMBERS // len(self._mixtures))
                 mixture.pairwise_step(point, inverse_curvature)
             self._sync_oracle(mixture.indices)

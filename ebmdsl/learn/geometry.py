@@ -12,7 +12,7 @@ from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.scaling.builder import Scaling
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates
-from ebmdsl.learn.scaling.places import Places
+from ebmdsl.learn.scaling.indexing import EntryIndexer
 from ebmdsl.learn.scaling.standardise import Standardiser
 from ebmdsl.learn.settings import Pairing
 from ebmdsl.runtime.objective import Objective
@@ -37,10 +37,15 @@ class Geometry:
         frozen: Sequence[str],
         standardises: bool,
     ) -> None:
-        self._graph, self._data, self._frozen, self._places = pairing.graph, data, frozen, Places(point, vocabulary)
+        self._graph, self._data, self._frozen, self._indexer = (
+            pairing.graph,
+            data,
+            frozen,
+            EntryIndexer(point, vocabulary),
+        )
         self.penalty, self.scaling, self._standardiser = Penalty.of(objective, point), Scaling(), None
         if standardises:
-            self._standardiser = Standardiser(pairing.graph, pairing.formula, data, point, self._places, frozen)
+            self._standardiser = Standardiser(pairing.graph, pairing.formula, data, point, self._indexer, frozen)
             self.scaling = self._standardiser.scaling(self.penalty)
 
     def equal_curvature_coordinates(self, is_pinned: Array | None = None) -> Coordinates:
@@ -61,5 +66,5 @@ class Geometry:
             moved = start.scaled_start(point, untouched, self.scaling)
         else:
             moved = point
-        deviations = symmetry.noise_to_break_symmetry(self._graph, self._data, point, self._places, self._frozen)
+        deviations = symmetry.noise_to_break_symmetry(self._graph, self._data, point, self._indexer, self._frozen)
         return start.with_noise(moved, deviations, self.scaling, seed)

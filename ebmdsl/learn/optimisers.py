@@ -57,7 +57,7 @@ class Optimiser:
         settings: Settings,
         geometry: Geometry,
     ) -> None:
-        self._program, self._objective, self._data, self._start = program, objective, data, start
+        self._program, self._objective, self._data, self.start = program, objective, data, start
         self._geometry, self._penalty = geometry, geometry.penalty
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._method: Resumable = Resumable()
@@ -92,7 +92,7 @@ class Optimiser:
     def epochs(self, state: State | None = None) -> _Epochs:
         """Yields each epoch's parameter vector and record. Given a result of `state`, it resumes from there."""
         if state and "successor" in state:
-            return self._switch_to_adam(like(self._start.vector(), state["start"]), state["successor"])
+            return self._switch_to_adam(like(self.start.vector(), state["start"]), state["successor"])
         method = {"lbfgs": self._lbfgs, "owlqn": self._lbfgs, "bcfw": self._frank_wolfe}.get(
             self.name, self._stochastic
         )
@@ -101,7 +101,7 @@ class Optimiser:
     def state(self) -> State:
         """The state after the latest epoch, for a checkpoint."""
         if self._successor:
-            return {"start": self._successor._start.vector(), "successor": self._successor.state()}
+            return {"start": self._successor.start.vector(), "successor": self._successor.state()}
         return {"random": self._random.bit_generator.state, "method": self._method.state()}
 
     def _set_method(self, method: Resumable, state: State | None) -> None:
@@ -111,7 +111,7 @@ class Optimiser:
             method.restore(state["method"])
 
     def _lbfgs(self, state: State | None) -> _Epochs:
-        minimiser, parameters = self._quasi_newton(self._start)
+        minimiser, parameters = self._quasi_newton(self.start)
         self._set_method(minimiser, state)
 
         def epochs() -> _Epochs:
@@ -121,24 +121,24 @@ class Optimiser:
                 yield parameters(u), {"optimizer": self.name, "objective": value}
             # The start was rescaled for the data, and may be the optimum itself.
             if not has_stepped and self._geometry.scaling.coordinates:
-                yield self._start.vector(), {"optimizer": self.name, "objective": minimiser.value}
+                yield self.start.vector(), {"optimizer": self.name, "objective": minimiser.value}
 
         return epochs()
 
     def _quasi_newton(self, start: ParameterValues) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
         """A minimiser over the coordinates of the free entries, and the map from those to all the parameters."""
         vector, free, l1 = start.vector(), free_indices(start, self._settings.frozen), self._penalty.l1
-        coordinates = self._geometry.equal_curvature_coordinates(None if l1 is None else l1 > 0).at(free)
+        coordinates = self._geometry.equal_curvature_coordinates(None if l1 is None else l1 > 0).restricted_to(free)
         first, origin, l1 = vector[free], None, None if l1 is None else l1[free]
         if coordinates:
             units = sent_to(vector, coordinates.units)
             # An entry with an L1 penalty is not shifted, so that its kink stays at u = 0.
             has_l1 = np.zeros_like(first, dtype=bool) if l1 is None else l1 > 0
             first, l1 = first * has_l1 / units, None if l1 is None else l1 * units
-            origin = (vector[free] - coordinates.step(first)) * ~has_l1
+            origin = (vector[free] - coordinates.apply(first)) * ~has_l1
 
         def parameters(u: Array) -> Array:
-            values = u if origin is None else origin + coordinates.step(u)
+            values = u if origin is None else origin + coordinates.apply(u)
             if isinstance(free, slice):
                 return values
             result = vector.copy()
@@ -147,7 +147,7 @@ class Optimiser:
 
         def evaluate(u: Array) -> tuple[float, Array]:
             value, gradient = self._data.evaluate(self._objective, start.at(parameters(u)), self._scale)
-            return value, coordinates.slope(gradient[free])
+            return value, coordinates.apply_transpose(gradient[free])
 
         structure = ParameterStructure.of(self._program.schema, start, self._settings.frozen, bool(coordinates))
         tolerance = self._settings.tolerance or lbfgs.TOLERANCE
@@ -185,7 +185,7 @@ class Optimiser:
         warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
         descent = stochastic.Descent(
             stochastic.RULES[self.name],
-            lambda: GradientOracle(stepped, self._start, settings.frozen, is_sparse, l2),
+            lambda: GradientOracle(stepped, self.start, settings.frozen, is_sparse, l2),
             self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
             parts,
             self._scale * (self._data.count if is_perceptron else len(parts)),
@@ -211,7 +211,7 @@ class Optimiser:
                 return total / self._data.count
             if is_noisy or (self._net_weights and not is_sparse and epoch < count):  # an extra pass over a net is slow
                 return total / len(parts)
-            return mean_objective([self._data], self._objective, self._start.at(vector))
+            return mean_objective([self._data], self._objective, self.start.at(vector))
 
         return (
             (vector, {"optimizer": self.name, "objective": objective(epoch, vector, total)})
@@ -224,8 +224,8 @@ class Optimiser:
         coordinates = self._geometry.equal_curvature_coordinates() if is_plain else scaling.coordinates
         # Gradients then have the units of the regression targets, which the rates and epsilons do not expect.
         if scaling.target_ratio:
-            gradient = descent.minibatches[0].data.evaluate(self._unregularized, self._start, descent.scale)[1]
-            gradient_scale = 1 / (float(np.linalg.norm(coordinates.slope(gradient).astype(np.float64))) or 1)
+            gradient = descent.minibatches[0].data.evaluate(self._unregularized, self.start, descent.scale)[1]
+            gradient_scale = 1 / (float(np.linalg.norm(coordinates.apply_transpose(gradient).astype(np.float64))) or 1)
             limit = float(np.finfo(gradient.dtype).max) ** 0.25
             # The gradients of the smallest target must stay above an adaptive rule's epsilon.
             gradient_scale *= 1 if is_plain else min(scaling.target_ratio**2, limit)
@@ -233,7 +233,7 @@ class Optimiser:
 
     def _default_rate(self, descent: stochastic.Descent, steps: int) -> float:
         def value(parts: Sequence[Minibatch], vector: Array) -> float:
-            return mean_objective([part.data for part in parts], self._objective, self._start.at(vector))
+            return mean_objective([part.data for part in parts], self._objective, self.start.at(vector))
 
         has_ceiling = self._net_weights and self.name == "adam"
         ceiling = stochastic.max_rate_for_nets(self._net_weights, steps) if has_ceiling else None
@@ -245,7 +245,7 @@ class Optimiser:
         return descent.find_rate(value, ceiling)
 
     def _why_bcfw_cannot_run(self) -> str | None:
-        l2, free = self._penalty.l2, free_indices(self._start, self._settings.frozen)
+        l2, free = self._penalty.l2, free_indices(self.start, self._settings.frozen)
         if l2 is None or self._penalty.l1 is not None or not l2[free].any():
             return "its dual needs a regularizer of sqnorm terms alone"
         return "with missing labels a hinge is not convex" if self._data.census.misses_labels else None
@@ -256,10 +256,10 @@ class Optimiser:
             raise UsageError(f"bcfw does not fit: {reason}; adam does")
         coordinates = self._geometry.equal_curvature_coordinates(l2 > 0)
         is_sparse = self._has_features and not coordinates.shears
-        oracle = GradientOracle(self._unregularized, self._start, self._settings.frozen, is_sparse)
+        oracle = GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse)
 
         def losses(vector: Array) -> Array:
-            return self._scale * self._data.weighted_losses(self._objective, self._start.at(vector))
+            return self._scale * self._data.weighted_losses(self._objective, self.start.at(vector))
 
         tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
         dual = frank_wolfe.Minimiser(
@@ -286,6 +286,6 @@ class Optimiser:
         """Goes on from this vector with the optimiser that the settings name, after bcfw has proved too slow."""
         settings = dataclasses.replace(self._settings, may_try_dual=False)
         self._successor = Optimiser(
-            self._program, self._objective, self._data, self._start.at(vector), settings, self._geometry
+            self._program, self._objective, self._data, self.start.at(vector), settings, self._geometry
         )
         return self._successor.epochs(state)

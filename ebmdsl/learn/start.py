@@ -34,7 +34,7 @@ def scaled_start(point: ParameterValues, untouched: Collection[Parameter], scali
             vector[entries], units[entries], origin[entries]
         )
     is_converted &= ~scaling.keeps_start
-    moved = scaling.coordinates.step(vector * is_converted) + np.where(is_converted, origin, vector)
+    moved = scaling.coordinates.apply(vector * is_converted) + np.where(is_converted, origin, vector)
     return point.at(sent_to(point.vector(), moved))
 
 
@@ -59,4 +59,4 @@ def with_noise(point: ParameterValues, deviations: Mapping[str, float], scaling:
     for name, deviation in deviations.items():
         span, random = point.spans[name], np.random.default_rng([seed, 0, *name.encode()])
         noise[span.start : span.stop] = random.normal(0, deviation, len(span))
-    return point.at(vector + sent_to(vector, scaling.coordinates.step(noise)))
+    return point.at(vector + sent_to(vector, scaling.coordinates.apply(noise)))

@@ -117,7 +117,7 @@ class _Stepper(Resumable):
         )
         self._vector, coordinates = self.oracle.point.flat, descent.coordinates
         self._sparse = SparseCoordinates(coordinates, self._vector) if coordinates and self.oracle.is_sparse else None
-        self._coordinates = coordinates.at(self.oracle.free)
+        self._coordinates = coordinates.restricted_to(self.oracle.free)
         self._rule, self._is_plain, self._steps = descent.rule(self._vector), descent.rule is UpdateRule, 0
         self._last_updated = ops.zeros(self._vector, len(self._vector) if self._lazy_penalty else 0, np.int32)
         # For lazy averaging: the sum, over the samples seen since averaging began, of how far the point has moved since
@@ -158,7 +158,7 @@ class _Stepper(Resumable):
     def _move(self, indices: Places, gradient: Array, rate: float) -> None:
         coordinates = self._coordinates
         if self._sparse:
-            indices, gradient, coordinates = self._sparse.completed(cast(Array, indices), gradient)
+            indices, gradient, coordinates = self._sparse.with_sheared_entries(cast(Array, indices), gradient)
         old, shrinkage = self._vector[indices], None
         if self._lazy_penalty and self._lazy_penalty.l2 is not None:
             skipped_steps = (self._steps - self._last_updated[indices]).astype(old.dtype)
@@ -175,8 +175,10 @@ class _Stepper(Resumable):
                 exponents[:sheared], decay[sheared:] = 0, 0
                 shrinkage = np.exp(-exponents)
             gradient = gradient + decay * old
-        rescaled = coordinates.slope(gradient if self._gradient_scale == 1 else self._gradient_scale * gradient)
-        step = coordinates.step(self._rule.direction(indices, rescaled))
+        rescaled = coordinates.apply_transpose(
+            gradient if self._gradient_scale == 1 else self._gradient_scale * gradient
+        )
+        step = coordinates.apply(self._rule.direction(indices, rescaled))
         new = (old if shrinkage is None else old * shrinkage) - rate * step
         if self._lag is not None:
             self._lag[indices] += self._averaged * (new - old)

@@ -1,4 +1,8 @@
-"""Hidden values that start alike. They get the same gradient, so no optimiser would ever tell them apart."""
+"""Symmetry breaking: finds the values of a latent variable whose parameters start out equal.
+
+If two components of a mixture start with the same parameters, they get the same gradient at every step, so no optimiser
+ever tells them apart. Such parameters get random noise before training (see `start.py`).
+"""
 
 import collections
 import functools
@@ -15,45 +19,51 @@ from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.learn.corpus import Corpus
-from ebmdsl.learn.scaling.places import Places
+from ebmdsl.learn.scaling.indexing import EntryIndexer
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 # The noise changes a factor's energy by about this much. Much less would leave the run on the plateau around a saddle.
 _NOISE = 0.5
-_USUAL_FEATURES = 16  # that are present at once
+_USUAL_FEATURES = 16  # the number of sparse features taken to be present at once
 
 _Axis = tuple[str, int]  # a parameter's name, and one of its axes
 
 
 def noise_to_break_symmetry(
-    graph: Graph, data: Corpus, point: ParameterValues, places: Places, frozen: Collection[str]
+    graph: Graph, data: Corpus, point: ParameterValues, indexer: EntryIndexer, frozen: Collection[str]
 ) -> dict[str, float]:
-    """The deviation of the noise for each parameter that treats two hidden values alike; usually there is none."""
-    uses, deviations = _Uses(graph), dict[str, float]()
-    given = _given_labels([key for key in uses.axes if key in uses.outputs], data)
-    observed = {*uses.emitted, *(uses.outputs - given.keys())}
-    labelled = {axis for key in (*observed, *given) for axis in uses.axes.get(key, ())}
-    of_variables = {axis for key, axes in uses.axes.items() if isinstance(key, str) for axis in axes}
-    for key in [key for key in uses.axes if key not in observed]:
-        # A sum over a variable's values, as in a normaliser, hides nothing of its own.
+    """The standard deviation of the noise for each parameter that treats two hidden values alike; usually none does."""
+    hidden, deviations = _HiddenAxes(graph), dict[str, float]()
+    given = _given_labels([key for key in hidden.axes if key in hidden.outputs], data)
+    observed = {*hidden.emitted, *(hidden.outputs - given.keys())}
+    labelled = {axis for key in (*observed, *given) for axis in hidden.axes.get(key, ())}
+    of_variables = {axis for key, axes in hidden.axes.items() if isinstance(key, str) for axis in axes}
+    for key in [key for key in hidden.axes if key not in observed]:
+        # Skip the axes that labels already tell apart. A minimum over a variable's values, as in a normaliser, hides
+        # nothing beyond that variable.
         taken = set() if key in given else labelled if isinstance(key, str) else labelled | of_variables
-        axes = [axis for axis in uses.axes[key] if axis not in taken]
-        if axes and _has_alike_values(point, places, axes, given.get(key, [])):
-            deviations |= {name: _NOISE / math.sqrt(uses.terms(name, point)) for name, _ in axes if name not in frozen}
+        axes = [axis for axis in hidden.axes[key] if axis not in taken]
+        if axes and _has_alike_values(point, indexer, axes, given.get(key, [])):
+            deviations |= {
+                name: _NOISE / math.sqrt(hidden.terms_summed(name, point)) for name, _ in axes if name not in frozen
+            }
     return deviations
 
 
-class _Uses:
-    """`axes` has the parameters' axes that run over each thing that may be hidden. Those are the values of a discrete
-    variable, the elements of a latent array, a lattice's states, and the operands of a minimum or a soft minimum."""
+class _HiddenAxes:
+    """`axes` maps each thing that may be hidden to the axes of parameters that run over it.
+
+    Such things are the values of a discrete variable, the elements of a latent array, a lattice's states, and the
+    operands of a minimum or a soft minimum.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.axes: dict[Any, dict[_Axis, None]] = collections.defaultdict(dict)
         self.outputs = {field.name for field in graph.schema.with_role("output")}
         self._latents = {field.name for field in graph.schema.with_role("latent")}
         self._features = {field.name for field in graph.schema.fields if field.kind == "features"}
-        self._summed: dict[str, dict[int, Expr]] = collections.defaultdict(dict)
+        self._summed_extents: dict[str, dict[int, Expr]] = collections.defaultdict(dict)
         self.emitted: set[Index] = set()
         self._states: set[Index] = set()
         if graph.lattice:
@@ -62,10 +72,12 @@ class _Uses:
         for rule in graph.rules:
             self._add(rule.body)
 
-    def terms(self, name: str, point: ParameterValues) -> int:
+    def terms_summed(self, name: str, point: ParameterValues) -> int:
         """How many of the parameter's entries one energy adds up."""
-        shape, extents = point.patterns[name].shape, self._summed[name].items()
-        return max(math.prod(_USUAL_FEATURES if own.data in self._features else shape[n] for n, own in extents), 1)
+        shape, extents = point.patterns[name].shape, self._summed_extents[name].items()
+        return max(
+            math.prod(_USUAL_FEATURES if extent.data in self._features else shape[n] for n, extent in extents), 1
+        )
 
     def _add(self, body: Expr) -> None:
         parts = list(ex.parts(body, into_lets=True))
@@ -83,28 +95,28 @@ class _Uses:
                 for key in () if arg.depends_on("input") else found:
                     self.axes[key][read.data.name, axis] = None
                 if arg.op == "index" and arg.data in summed:
-                    self._summed[read.data.name][axis] = summed[arg.data]
+                    self._summed_extents[read.data.name][axis] = summed[arg.data]
 
 
 def _given_labels(outputs: Sequence[str], data: Corpus) -> dict[str, Array]:
     """For each output that some sample leaves out, the values that the others give."""
     if not (outputs and data.census.misses_labels):
         return {}
-    parts = [part for own in data.ask(functools.partial(_labels_met, outputs)) for part in own]
-    met = {name: np.unique(np.concatenate([part[name] for part in parts])) for name in outputs}
-    return {name: labels[labels >= 0] for name, labels in met.items() if labels.min(initial=0) < 0}
+    parts = [part for reply in data.ask(functools.partial(_labels_seen, outputs)) for part in reply]
+    seen = {name: np.unique(np.concatenate([part[name] for part in parts])) for name in outputs}
+    return {name: labels[labels >= 0] for name, labels in seen.items() if labels.min(initial=0) < 0}
 
 
-def _labels_met(outputs: Sequence[str], shards: Iterable[Prepared], threads: int) -> list[dict[str, Array]]:
+def _labels_seen(outputs: Sequence[str], shards: Iterable[Prepared], threads: int) -> list[dict[str, Array]]:
     return [{name: np.unique(shard.batch.column(name)) for name in outputs} for shard in shards]
 
 
-def _has_alike_values(point: ParameterValues, places: Places, axes: Sequence[_Axis], labelled: Any) -> bool:
-    """Whether two values without labels have the same entries on all these axes, in any order."""
+def _has_alike_values(point: ParameterValues, indexer: EntryIndexer, axes: Sequence[_Axis], labelled: Any) -> bool:
+    """Whether two values that are not `labelled` have the same entries on all these axes, in any order."""
     count = min(point.patterns[name].shape[axis] for name, axis in axes)
     signatures = np.zeros(count)
     for number, (name, axis) in enumerate(axes):
         values = to_host(point.values[name]).reshape(-1).astype(np.float64)
-        marks = np.sin(1 + number + 1e3 * np.arcsinh(np.nan_to_num(values))) - np.sin(1 + number)  # a hash; 0 at 0
-        signatures += np.bincount(places.along(name, axis), marks, count)[:count]
+        hashes = np.sin(1 + number + 1e3 * np.arcsinh(np.nan_to_num(values))) - np.sin(1 + number)  # a hash; 0 at 0
+        signatures += np.bincount(indexer.along(name, axis), hashes, count)[:count]
     return bool((np.diff(np.sort(signatures[~np.isin(np.arange(count), labelled)])) < 1e-11).any())

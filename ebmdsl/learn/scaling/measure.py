@@ -1,4 +1,9 @@
-"""The data's columns, as training finds them. The results are the same however the data is cut into shards."""
+"""Evaluates, on the training data, the columns that `forms.py` found as expressions.
+
+A weight may multiply `log(x[t, i])` and not a plain input, so the expressions are compiled to a NumPy function, as the
+model is. That runs on a fixed random choice of samples. Sparse features are cheap, so their moments are summed over all
+the data. The results are the same however the data is cut into shards.
+"""
 
 import dataclasses
 import functools
@@ -25,15 +30,19 @@ from ebmdsl.learn.scaling.forms import Columns
 from ebmdsl.program.schema import Schema
 from ebmdsl.runtime.prepared import Prepared
 
-# Samples are drawn in rounds, up to these totals, until there is enough of everything or the next would be too large.
-# Dealing copies the samples, so the later rounds are dealt only when they are needed.
+# Samples are drawn in rounds, up to these totals, until there are enough samples, rows and numbers, or the next round
+# would give too many numbers. Each inner tuple is copied out of the corpus at once, and only if it is needed.
 _ROUNDS, _GROWTH = ((4, 32, 256), (2048,), (16384,)), 8
-_ENOUGH_SAMPLES, _ENOUGH_ROWS, _ENOUGH_NUMBERS, _MOST_NUMBERS = 256, 1500, 1 << 17, 1 << 22
+_ENOUGH_SAMPLES, _ENOUGH_ROWS, _ENOUGH_NUMBERS, _MAX_NUMBERS = 256, 1500, 1 << 17, 1 << 22
 
 
 @dataclass(frozen=True)
 class FeatureMoments:
-    """Sums over all the data, for each feature of a set. Those of shards add up."""
+    """For each sparse feature of a set: how many of the `rows` have it, and the sums of its values and of their
+    squares.
+
+    The moments of shards add up with `+`.
+    """
 
     rows: int
     counts: Array
@@ -45,11 +54,11 @@ class FeatureMoments:
 
 
 def feature_moments(schema: Schema, data: Corpus) -> dict[str, FeatureMoments]:
-    """Of each set of features that has values other than 1."""
+    """The moments of each input of sparse features, by name, except for those whose values are all 1."""
     names = [field.name for field in schema.with_role("input") if field.kind == "features"]
     parts = [part for part in data.ask(functools.partial(_feature_moments, names)) if part] if names else []
     totals = {name: functools.reduce(FeatureMoments.__add__, (part[name] for part in parts)) for name in names}
-    return {name: own for name, own in totals.items() if (own.squares != own.counts).any()}
+    return {name: moments for name, moments in totals.items() if (moments.squares != moments.counts).any()}
 
 
 def _feature_moments(names: Sequence[str], shards: Iterable[Prepared], threads: int) -> dict[str, FeatureMoments]:
@@ -62,46 +71,49 @@ def _feature_moments(names: Sequence[str], shards: Iterable[Prepared], threads: 
             else:
                 values = rows.scales.astype(np.float64)
                 counts, sums, squares = (np.bincount(rows.ids, w, extent) for w in (values != 0, values, values**2))
-            own = FeatureMoments(len(rows.starts) - 1, counts, sums, squares)
-            totals[name] = totals[name] + own if name in totals else own
+            moments = FeatureMoments(len(rows.starts) - 1, counts, sums, squares)
+            totals[name] = totals[name] + moments if name in totals else moments
     return totals
 
 
 def sampled_columns(wanted: Iterable[Columns], data: Corpus, dtype: np.dtype[Any], span: Span) -> dict[Columns, Array]:
-    """Each as an array [rows, columns], on a fixed random choice of the samples that have a weight.
+    """The matrix [rows, columns] of each of `wanted` that has any rows, on a random choice of the samples.
 
-    `dtype` is that of the parameters.
+    The choice is always the same, and leaves out samples of weight 0. `dtype` is that of the parameters, and `span` is
+    the place in the source that errors cite.
     """
     wanted = list(dict.fromkeys(wanted))
     if not wanted:
         return {}
-    job = functools.partial(_evaluate, _source(wanted, span), dtype)
+    job = functools.partial(_evaluate, _generate_source(wanted, span), dtype)
     found: list[list[Array]] = [[] for _ in wanted]
     for total, samples in _rounds(data):
-        shards = [shard for holder in samples.ask(job) for shard in holder]
+        shards = [shard for reply in samples.ask(job) for shard in reply]
         for parts, pairs in zip(found, zip(*shards, strict=True), strict=True):
-            if filled := [pair for pair in pairs if len(pair[0])]:
-                segment_ids, values = map(np.concatenate, zip(*filled, strict=True))
+            if nonempty := [pair for pair in pairs if len(pair[0])]:
+                segment_ids, values = map(np.concatenate, zip(*nonempty, strict=True))
                 parts.append(values[np.argsort(segment_ids, kind="stable")])
         numbers, rows = sum(p.size for parts in found for p in parts), min(sum(map(len, parts)) for parts in found)
         is_enough = total >= _ENOUGH_SAMPLES and rows >= _ENOUGH_ROWS and numbers >= _ENOUGH_NUMBERS
-        if is_enough or numbers * min(_GROWTH * total, data.count) > _MOST_NUMBERS * total:
+        if is_enough or numbers * min(_GROWTH * total, data.count) > _MAX_NUMBERS * total:
             break
-    return {own: np.concatenate(parts) for own, parts in zip(wanted, found, strict=True) if parts}
+    return {columns: np.concatenate(parts) for columns, parts in zip(wanted, found, strict=True) if parts}
 
 
 def _rounds(data: Corpus) -> Iterator[tuple[int, Samples]]:
-    """How many samples have been drawn with each round, and its own."""
-    places, drawn = np.random.default_rng(0).choice(data.count, min(data.count, _ROUNDS[-1][-1]), replace=False), 0
+    """Yields the number of samples drawn so far, and those that the round adds."""
+    indices, drawn = np.random.default_rng(0).choice(data.count, min(data.count, _ROUNDS[-1][-1]), replace=False), 0
     for totals in _ROUNDS:
-        bounds = list(itertools.pairwise(sorted({drawn, *(min(total, len(places)) for total in totals)})))
-        dealt = data.dealt([places[start:stop] for start, stop in bounds]) if bounds else []
-        for (_, drawn), samples in zip(bounds, dealt, strict=True):
+        bounds = list(itertools.pairwise(sorted({drawn, *(min(total, len(indices)) for total in totals)})))
+        subsets = data.dealt([indices[start:stop] for start, stop in bounds]) if bounds else []
+        for (_, drawn), samples in zip(bounds, subsets, strict=True):
             yield drawn, samples
 
 
-def _source(wanted: Sequence[Columns], span: Span) -> str:
-    """A function of a batch that gives, for each, the sample of each row and the values."""
+def _generate_source(wanted: Sequence[Columns], span: Span) -> str:
+    """The source of a function that takes a batch, and gives two arrays for each matrix: its rows' samples and its
+    values.
+    """
     lowering = Lowering()
     b, results = lowering.builder, list[Tensor]()
     for columns in wanted:
@@ -121,8 +133,8 @@ def _compiled(source: str) -> Any:
 
 
 def _on_host(batch: Batch) -> Batch:
-    """The results are wanted there, and a device may have no memory to spare."""
-    columns = {name: to_host(own) if is_on_device(own) else own for name, own in batch.data.columns.items()}
+    """The batch on the host, where the results are wanted. A device may have no memory to spare."""
+    columns = {name: to_host(column) if is_on_device(column) else column for name, column in batch.data.columns.items()}
     data = batch.data.with_columns(batch.data.fields, columns)
     return dataclasses.replace(batch, data=data, kernels=batch.kernels.host)
 
@@ -130,6 +142,7 @@ def _on_host(batch: Batch) -> Batch:
 def _evaluate(
     source: str, dtype: np.dtype[Any], shards: Iterable[Prepared], threads: int
 ) -> list[list[tuple[Array, Array]]]:
+    """A job that gives, for each shard and each matrix, the sample number of each row and the values."""
     results = []
     for shard in shards:
         batch, data = _on_host(shard.batch), shard.batch.data
@@ -137,8 +150,8 @@ def _evaluate(
             arrays = _compiled(source)(batch.in_float64() if dtype == FLOAT64 else batch)[0]
         pairs = []
         for segment_ids, values in zip(arrays[::2], arrays[1::2], strict=True):
-            counts = data.weight_of_each[segment_ids] > 0
+            has_weight = data.weight_of_each[segment_ids] > 0
             values = values.reshape(len(segment_ids), values.size // max(len(segment_ids), 1))
-            pairs.append((data.numbers[segment_ids][counts], values[counts]))
+            pairs.append((data.numbers[segment_ids][has_weight], values[has_weight]))
         results.append(pairs)
     return results

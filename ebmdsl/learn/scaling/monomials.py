@@ -1,4 +1,15 @@
-"""An expression multiplied out, as far as it is linear in the parameters."""
+"""Multiplies an expression out into a sum of products, as far as it is linear in the parameters.
+
+For example, `2 * (sum(w[i] * x[i] for i in 3) + b) - tanh(v)` has three monomials:
+
+    w[i] * x[i] * 2, summed over i
+    b * 2
+    tanh(v) * -1
+
+What is nonlinear in the parameters, such as `tanh(v)`, stays one factor, and `forms.py` expands its operands in turn. A
+part with no parameters is split into factors, but its sums stay whole. The condition of an `if` becomes a boolean
+factor of each branch. A convolution becomes a sum over its taps.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,10 +20,10 @@ from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop
 
-# A longer sum stays whole: sums of shared sums double in length.
-_MOST_MONOMIALS = 1024
-# A `let` of one of these is written out. Any other, such as a net's activation, is a factor of its own.
-_WRITTEN_OUT = (
+# A longer sum is left as one factor, since expanding shared subexpressions can take exponential time.
+_MAX_MONOMIALS = 1024
+# A `let` with one of these at its root is inlined. Any other, such as a net's activation, stays one factor.
+_INLINED_OPS = (
     *("add", "subtract", "negative", "multiply", "divide", "sum", "min", "if", "element", "read"),
     *("power", "abs", "exp"),
 )
@@ -21,45 +32,49 @@ _MINUS_ONE = ex.const(-1.0)
 
 @dataclass(frozen=True)
 class Monomial:
-    """The product of `factors`, added up over the `summed` loops. A boolean factor is a guard."""
+    """The product of `factors`, added up over the `summed` loops. A boolean factor is a guard: 0 where it is false."""
 
     factors: tuple[Expr, ...]
     summed: tuple[Loop, ...] = ()
-    minimised: tuple[Loop, ...] = ()  # a minimum moves with whatever is added to all its operands
+    # The loops of enclosing minima. They can be looked through, since min(a + c, b + c) is min(a, b) + c.
+    minimised: tuple[Loop, ...] = ()
 
     def times(self, *factors: Expr) -> "Monomial":
+        """The monomial with these further factors."""
         return Monomial((*self.factors, *factors), self.summed, self.minimised)
 
     def replacing(self, factor: Expr, terms: Sequence["Monomial"]) -> list["Monomial"]:
-        """Multiplied out, with the sum of `terms` in place of the factor."""
+        """The monomials that result from putting the sum of `terms` in place of one factor."""
         if factor not in self.factors:
             return [self]
-        rest = [own for own in self.factors if own is not factor]
+        rest = [other for other in self.factors if other is not factor]
         return [Monomial((*t.factors, *rest), self.summed + t.summed, self.minimised + t.minimised) for t in terms]
 
 
 def is_parameter(expr: Expr) -> bool:
+    """Whether the expression reads an entry of a parameter, as `W[y, i]` does."""
     return expr.op == "read" and expr.data.role == "param"
 
 
 def is_let(expr: Expr) -> bool:
+    """Whether the expression reads a value that a `let` defines."""
     return expr.op == "read" and expr.data.role == "let"
 
 
 class Expander:
-    """Calling it gives the monomials of an expression. It remembers them, since expressions share parts."""
+    """Calling it gives the monomials of an expression. It caches them, since expressions share parts."""
 
     def __init__(self) -> None:
-        self._found: dict[Expr, list[Monomial]] = {}
+        self._cache: dict[Expr, list[Monomial]] = {}
 
     def __call__(self, expr: Expr) -> list[Monomial]:
-        if expr not in self._found:
+        if expr not in self._cache:
             found = self._expand(expr)
-            self._found[expr] = found if len(found) <= _MOST_MONOMIALS else [Monomial((expr,))]
-        return self._found[expr]
+            self._cache[expr] = found if len(found) <= _MAX_MONOMIALS else [Monomial((expr,))]
+        return self._cache[expr]
 
     def _times(self, expr: Expr, *factors: Expr) -> list[Monomial]:
-        return [own.times(*factors) for own in self(expr)]
+        return [monomial.times(*factors) for monomial in self(expr)]
 
     def _expand(self, expr: Expr) -> list[Monomial]:
         op, args = expr.op, expr.args
@@ -72,14 +87,14 @@ class Expander:
         if op in ("multiply", "divide", "negative"):
             factors = _factors(expr)
             learned = [factor for factor in factors if factor.depends_on("param")]
-            if (branches := _by_branch(factors)) is not None:
+            if (branches := _hoist_choice(factors)) is not None:
                 return self(branches)
             if len(learned) > 1:
                 return [Monomial(tuple(factors))]
             return self._times(learned[0], *(factor for factor in factors if factor is not learned[0]))
         if op == "if" and not args[0].depends_on("param"):
             return self._times(args[1], args[0]) + self._times(args[2], ex.apply("logical_not", args[0]))
-        if op == "sum" and args[0] is ex.ONE:  # an array may be read at such an index, or at 0
+        if op == "sum" and args[0] is ex.ONE:  # a single term, whose index is 0 however it is written
             return self(ex.substitute(args[1], {expr.data: ex.ZERO}))
         if op == "sum":
             return [Monomial(m.factors, (Loop(expr.data, args[0]), *m.summed), m.minimised) for m in self(args[1])]
@@ -87,37 +102,38 @@ class Expander:
             return [Monomial(m.factors, m.summed, (Loop(expr.data, args[0]), *m.minimised)) for m in self(args[1])]
         if op == "element":
             return self(_element(args[0], args[1:]))
-        if is_let(expr) and expr.data.content.op in _WRITTEN_OUT:
+        if is_let(expr) and expr.data.content.op in _INLINED_OPS:
             return self(unchecked(ex.let_body(expr)))
         return [Monomial((expr,))]
 
 
-def written_out(expr: Expr) -> Expr:
-    """What a read of a `let` stands for; anything else stays."""
-    return written_out(unchecked(ex.let_body(expr))) if is_let(expr) else expr
+def inline_lets(expr: Expr) -> Expr:
+    """The definition of the `let` that the expression reads, repeatedly; any other expression stays as it is."""
+    return inline_lets(unchecked(ex.let_body(expr))) if is_let(expr) else expr
 
 
-def _by_branch(factors: list[Expr]) -> Expr | None:
-    """A weight times a choice between data and other values, as `concat` makes, with the choice outermost."""
+def _hoist_choice(factors: list[Expr]) -> Expr | None:
+    """Rewrites `w * (a if c else b)`, which `concat` produces, as `w * a if c else w * b`; None for other products."""
     unknown = [factor for factor in factors if factor.depends_on("param", "continuous") and not is_parameter(factor)]
     if len(unknown) != 1 or not any(map(is_parameter, factors)):
         return None
-    choice = written_out(unknown[0])
+    choice = inline_lets(unknown[0])
     if choice.op != "if" or not choice.args[0].is_fixed:
         return None
     rest = [factor for factor in factors if factor is not unknown[0]]
-    then, otherwise = (ex.ZERO if ex.is_const(own, 0) else ex.product([own, *rest]) for own in choice.args[1:])
+    then, otherwise = (ex.ZERO if ex.is_const(branch, 0) else ex.product([branch, *rest]) for branch in choice.args[1:])
     return ex.choose(choice.args[0], then, otherwise)
 
 
 def _factors(expr: Expr) -> list[Expr]:
+    """The factors of a product, with a negation as the factor -1 and each divisor as a power of -1."""
     found = []
     for factor in ex.factors(expr):
         if factor.op == "negative":
             found += [_MINUS_ONE, *_factors(factor.args[0])]
         elif factor.op == "divide":
             found += _factors(factor.args[0])
-            found += [ex.apply("power", own, _MINUS_ONE) for own in _factors(factor.args[1])]
+            found += [ex.apply("power", divisor, _MINUS_ONE) for divisor in _factors(factor.args[1])]
         elif factor.op == "real":
             found += _factors(factor.args[0])
         else:
@@ -125,18 +141,18 @@ def _factors(expr: Expr) -> list[Expr]:
     return found
 
 
-def _element(array: Expr, places: tuple[Expr, ...]) -> Expr:
-    """One element as a scalar expression. The first entry of a pool's window stands for the pool."""
+def _element(array: Expr, subscripts: tuple[Expr, ...]) -> Expr:
+    """One element of an array, convolution or pool, as a scalar expression. A pool gives its window's first entry."""
     if array.op == "array":
         values = {}
-        for place in places:
-            values[array.data], array = place, array.args[1]
+        for subscript in subscripts:
+            values[array.data], array = subscript, array.args[1]
         return ex.substitute(array, values)
-    window, (*position, channel) = array.data, places
+    window, (*position, channel) = array.data, subscripts
     add = functools.partial(ex.apply, "add")
     corner = [
-        add(ex.apply("multiply", place, ex.const(stride)), ex.const(-before))
-        for place, stride, before in zip(position, window.stride, window.before, strict=True)
+        add(ex.apply("multiply", subscript, ex.const(stride)), ex.const(-before))
+        for subscript, stride, before in zip(position, window.stride, window.before, strict=True)
     ]
     if array.op == "pool":
         return _element(array.args[0], (*corner, channel))
