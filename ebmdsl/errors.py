@@ -1,4 +1,4 @@
-"""Every fault of the user's, and how one is shown: file, line, caret and hint."""
+"""The exceptions and warnings that users see, and diagnostics that point into `.ebm` source."""
 
 import contextlib
 import difflib
@@ -13,6 +13,8 @@ from types import FrameType
 
 @dataclass(frozen=True)
 class Source:
+    """The text of a model, and the name that messages give it, which is usually its file's path."""
+
     name: str
     text: str = field(repr=False)
 
@@ -27,14 +29,17 @@ class Span:
 
     @property
     def line(self) -> int:
+        """The line on which it starts, counted from 1."""
         return self.source.text.count("\n", 0, self.start) + 1
 
     @property
     def column(self) -> int:
+        """The column at which it starts, counted from 1."""
         return self.start - self.source.text.rfind("\n", 0, self.start)
 
     @property
     def text(self) -> str:
+        """Its characters, with each run of whitespace as one space."""
         return " ".join(self.source.text[self.start : self.end].split())
 
     def __str__(self) -> str:
@@ -43,6 +48,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """An error or a warning about a model. It prints with its file, its line of source, a caret and its hint."""
+
     message: str
     span: Span | None = None
     hint: str | None = None
@@ -57,24 +64,24 @@ class Diagnostic:
             lines = [
                 f"{span}:{span.column}: {lines[0]}",
                 f"  {span.line} | {text}",
-                f"  {margin} | {' ' * _cells(before)}{'^' * max(1, _cells(marked))}",
+                f"  {margin} | {' ' * _display_width(before)}{'^' * max(1, _display_width(marked))}",
             ]
         if self.hint:
             lines.append(f"  hint: {self.hint}")
         return "\n".join(lines)
 
 
-def _cells(text: str) -> int:
+def _display_width(text: str) -> int:
     """How many terminal cells the text takes."""
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
 
 
 class EbmError(Exception):
-    """A fault in the user's model, data, files or arguments."""
+    """The base class of all errors in the user's model, data, files or arguments."""
 
 
 class ModelError(EbmError):
-    """One or more faults in `.ebm` source."""
+    """One or more errors in `.ebm` source, which `diagnostics` lists."""
 
     def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
         super().__init__(diagnostics)
@@ -93,7 +100,7 @@ class DataError(EbmError):
 
 
 class ImpossibleError(DataError):
-    """A sample whose labels, or all of whose configurations, are forbidden."""
+    """A sample whose labels, or all of whose configurations, are forbidden: they have infinite energy."""
 
 
 class NumericError(EbmError):
@@ -129,6 +136,7 @@ class EbmWarning(UserWarning):
 
 
 def fault(message: str, span: Span | None, hint: str | None = None) -> ModelError:
+    """A `ModelError` with a single diagnostic, for the caller to raise."""
     return ModelError([Diagnostic(message, span, hint)])
 
 
@@ -137,7 +145,7 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 @contextlib.contextmanager
 def collecting_warnings() -> Iterator[list[str]]:
-    """This thread's go to the list, unshown."""
+    """A context in which this thread's calls of `warn` append to the list that it gives, and show nothing."""
     token = _collected.set(found := list[str]())
     try:
         yield found
@@ -150,7 +158,7 @@ _LIBRARIES = {"ebmdsl", "joblib", "sklearn", "torch", *sys.stdlib_module_names}
 
 
 def _is_library(frame: FrameType) -> bool:
-    """Code that belongs to no module was generated, as PyTorch's graphs are."""
+    """Whether the frame is not the user's. Code that belongs to no module was generated, as PyTorch's graphs are."""
     module = frame.f_globals.get("__name__")
     return module is None or module.partition(".")[0] in _LIBRARIES
 
@@ -169,13 +177,17 @@ def warn(message: str | Diagnostic, category: type[Warning] = EbmWarning) -> Non
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """A hint that names the closest of the known names, ignoring case; None if none is close."""
     folded = {candidate.casefold(): candidate for candidate in known}
     close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.65)
     return f"did you mean '{folded[close[0]]}'?" if close else None
 
 
 def unknown_choice(what: str, name: object, known: Iterable[str]) -> str:
-    """A message for a name that is not among the known ones."""
+    """A message for an unknown name, such as "unknown optimizer 'adan'; did you mean 'adam'?".
+
+    If none of the known names is close, it lists them all.
+    """
     names = list(known)
     choices = f"choose from {', '.join(names)}" if names else "there are none"
     return f"unknown {what} {name!r}; {did_you_mean(str(name), names) or choices}"

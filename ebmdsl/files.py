@@ -1,4 +1,4 @@
-"""Reading and writing files, with faults turned into `FileError`."""
+"""Reads files, gzipped or not, and writes them atomically. An `OSError` becomes a `FileError` that names the file."""
 
 import codecs
 import contextlib
@@ -14,40 +14,43 @@ from ebmdsl.errors import FileError, UsageError
 
 PathLike = str | os.PathLike[str]
 
-# A packed file is refused once it has grown past both its allowance and this many times its size.
+# Against decompression bombs: a compressed file is refused once its content exceeds both an allowance in bytes and this
+# many times the file's size.
 MOST_GROWTH = 200
 GZIP_ALLOWANCE = 256 << 20
 _CHUNK_BYTES = 1 << 20
 
 
 def bundled(relative: str) -> Path:
-    """A file of `grammars/` or `models/`: inside the package in a wheel, beside it in a checkout."""
+    """The path of a file in `grammars/` or `models/`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return package / relative if (package / relative).exists() else package.parent / relative
 
 
 def as_path(path: PathLike) -> Path:
+    """The argument as a `Path`. Raises a UsageError if it cannot be one."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise UsageError(f"expected a file's path, not {path!r}")
     return Path(path)
 
 
-def is_bomb(unpacked: int, packed: int, allowance: int) -> bool:
-    return unpacked > max(allowance, MOST_GROWTH * packed)
+def is_bomb(decompressed: int, compressed: int, allowance: int) -> bool:
+    """Whether data that decompresses to this many bytes must be refused as a decompression bomb."""
+    return decompressed > max(allowance, MOST_GROWTH * compressed)
 
 
 def _byte_chunks(path: PathLike, at_once: bool = False) -> Iterator[bytes]:
     try:
         with as_path(path).open("rb") as raw:
             if not raw.peek(3).startswith(b"\x1f\x8b\x08"):
-                if at_once:  # so that there is nothing to join; a pipe has the size 0
+                if at_once:  # one chunk needs no joining; a pipe reports the size 0
                     yield raw.read(os.fstat(raw.fileno()).st_size)
                 yield from iter(lambda: raw.read(_CHUNK_BYTES), b"")
                 return
-            packed, unpacked = _Counted(raw), 0
-            with gzip.GzipFile(fileobj=packed) as stream:
+            compressed, decompressed = _CountingReader(raw), 0
+            with gzip.GzipFile(fileobj=compressed) as stream:
                 while chunk := stream.read(_CHUNK_BYTES):
-                    if is_bomb(unpacked := unpacked + len(chunk), packed.count, GZIP_ALLOWANCE):
+                    if is_bomb(decompressed := decompressed + len(chunk), compressed.count, GZIP_ALLOWANCE):
                         raise FileError(
                             f"{path}: this unpacks to over {GZIP_ALLOWANCE >> 20} MiB and over {MOST_GROWTH} times "
                             "its size, which is the limit; if it is sound, unpack it first"
@@ -59,8 +62,8 @@ def _byte_chunks(path: PathLike, at_once: bool = False) -> Iterator[bytes]:
         raise FileError(f"{path}: cannot read it: {error.strerror}") from None
 
 
-class _Counted(io.RawIOBase):
-    """A pipe cannot tell how much of it has been read."""
+class _CountingReader(io.RawIOBase):
+    """Counts the bytes that are read from a stream, since a pipe has no `tell`."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
         self._stream, self.count = stream, 0
@@ -71,18 +74,20 @@ class _Counted(io.RawIOBase):
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """The file's content, unpacked if it is gzipped."""
+    """The file's content, decompressed if it is gzipped. Raises a FileError if it cannot be read."""
     return b"".join(_byte_chunks(path, at_once=True))
 
 
 def read_text(path: PathLike) -> str:
+    """The whole text of a UTF-8 file, as `text_chunks` decodes it. Raises a FileError if it cannot be read."""
     return "".join(text_chunks(path))
 
 
 def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -> Iterator[str]:
-    """Runs of whole lines, which end in plain newlines. A byte-order mark outranks `encoding`; the default is UTF-8.
+    """Yields a file's text in chunks of whole lines, with every line ending as LF. The file may be gzipped.
 
-    `remedy` ends the message about a file in another encoding.
+    A byte-order mark overrides `encoding`, whose default is UTF-8. Text in another encoding raises a FileError, which
+    gives the line and ends with `remedy`.
     """
     import webencodings  # which a compiled package never needs
 
@@ -96,7 +101,8 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
                 problem = f"this is not {name} text (it holds zero bytes)"
                 raise FileError(f"{path}:{line}: {problem}; save the file as UTF-8{remedy}")
             line += text.count("\n")
-            yield text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files have a mark where each began
+            # Concatenated files have a byte-order mark where each began.
+            yield text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += plain_newlines(error.object[: error.start].decode(error.encoding, "replace")).count("\n")
@@ -105,23 +111,23 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
 
 def _whole_lines(texts: Iterable[str]) -> Iterator[str]:
     """The same text, cut only at the ends of lines."""
-    held: list[str] = []
+    pending: list[str] = []
     for text in texts:
-        body = text.rstrip("\r")  # the newline after a last return may be yet to come
+        body = text.rstrip("\r")  # a final CR may be half of a CR LF
         if end := max(body.rfind("\n"), body.rfind("\r")) + 1:
-            yield plain_newlines("".join([*held, text[:end]]))
-            held = []
-        held.append(text[end:])
-    yield plain_newlines("".join(held))
+            yield plain_newlines("".join([*pending, text[:end]]))
+            pending = []
+        pending.append(text[end:])
+    yield plain_newlines("".join(pending))
 
 
 def plain_newlines(text: str) -> str:
-    """Python's csv module ends lines in CR CR LF on Windows, unless the file is opened with care."""
+    """The text with every line ending as LF. That includes CR CR LF, which Python's csv module can write on Windows."""
     return text if "\r" not in text else text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def is_stream(path: PathLike) -> bool:
-    """A pipe or a device, which cannot be replaced."""
+    """Whether the path exists and is no regular file. A pipe or a device is written in place, and never replaced."""
     return Path(path).exists() and not Path(path).is_file()
 
 
@@ -136,16 +142,17 @@ def is_trained(path: PathLike) -> bool:
 
 
 def require_writable(path: PathLike, reads: Iterable[PathLike] = (), *, replaces_trained: bool = False) -> None:
-    """Find a bad output path before the work that would fill it. `reads` are the files that this work reads.
+    """Raises a FileError or a UsageError for a bad output path, so that it is found before the work that fills it.
 
-    No output replaces one of those, or a source; nor a trained file, unless `replaces_trained`.
+    An output may not replace any of `reads`, the files that this work reads; nor a model's source; nor a trained file,
+    unless `replaces_trained`.
     """
     with _writing(path):
         _require_permission(path)
         _require_replaceable(path, reads, replaces_trained)
         if not is_stream(path):  # some folders refuse files whatever their permissions say
-            (draft := _draft_beside(Path(os.path.realpath(path)))).touch(exist_ok=False)
-            draft.unlink()
+            (temporary := _temporary_path(Path(os.path.realpath(path)))).touch(exist_ok=False)
+            temporary.unlink()
 
 
 def _require_replaceable(path: PathLike, reads: Iterable[PathLike], replaces_trained: bool) -> None:
@@ -173,7 +180,7 @@ def _require_permission(path: PathLike) -> None:
         if not folder.is_dir():
             raise FileError(f"{path}: cannot write it: there is no folder {folder}")
         needed.append(folder)
-    if not all(os.access(own, os.W_OK) for own in needed):
+    if not all(os.access(required, os.W_OK) for required in needed):
         raise FileError(f"{path}: cannot write it: permission denied")
 
 
@@ -185,9 +192,10 @@ def write_atomically(path: PathLike, content: bytes) -> None:
 
 @contextlib.contextmanager
 def atomic_writer(path: PathLike, *, replaces_trained: bool = False) -> Iterator[Callable[[bytes], None]]:
-    """Gives a function that adds to a new file. Whatever happens, either the old file or the whole new one is left.
+    """A context that gives a function to append bytes to a new file, which replaces `path` when the block ends.
 
-    It follows links, keeps the old file's permissions, and refuses what `require_writable` does.
+    Whatever happens, either the old file or the whole new one is left. It follows links, keeps the old file's
+    permissions, and refuses the paths that `require_writable` does.
     """
     with contextlib.ExitStack() as stack:
         with _writing(path):
@@ -212,29 +220,30 @@ def atomic_writer(path: PathLike, *, replaces_trained: bool = False) -> Iterator
 
 @contextlib.contextmanager
 def replacing(target: Path, mode: int = 0o666) -> Iterator[io.FileIO]:
-    """A new, hidden file, which takes the target's name if the block ends well, and is removed otherwise."""
-    draft = _draft_beside(target)
+    """A context that gives a new temporary file, which is renamed to `target` on success and removed on failure."""
+    temporary = _temporary_path(target)
     try:
-        with io.FileIO(draft, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with io.FileIO(temporary, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_whole(file: io.FileIO, content: bytes) -> None:
-    """An unbuffered file may take only a part at a time."""
+    """Writes all of `content` to an unbuffered file, whose `write` may take only a part at a time."""
     rest = memoryview(content)
     while rest:
         rest = rest[file.write(rest) :]
 
 
-def _draft_beside(target: Path) -> Path:
+def _temporary_path(target: Path) -> Path:
     return target.with_name(f".{os.urandom(16).hex()}.draft")
 
 
 @contextlib.contextmanager
 def _writing(path: PathLike) -> Iterator[None]:
+    """Turns an `OSError` into a `FileError` about writing this path."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,7 @@
-"""Which version of ebmdsl's own code runs. In a checkout, the release's number does not say."""
+"""A fingerprint of ebmdsl's own source files, for the keys of cached compilations.
+
+The version number would not do, since it stays the same while a checkout is edited.
+"""
 
 import os
 import time
@@ -7,25 +10,33 @@ from pathlib import Path
 
 from ebmdsl import files
 
-_IMPORTED_AT = time.time_ns()  # with the package, and so before all code that matters
+# This module is imported first, so the package's other code is read after this time.
+_IMPORTED_AT = time.time_ns()
 _SUFFIXES = (".py", ".ebm", ".lark")
 
 
 def identity() -> str | None:
-    """None if a file has changed since ebmdsl was imported: this process may then hold some of each version."""
+    """A string that changes whenever a source file of ebmdsl does.
+
+    It is None if the files cannot be listed, or one has changed since ebmdsl was imported: this process may then hold
+    code of both versions.
+    """
     try:
-        found = sorted([*_stamps(Path(__file__).parent), *_stamps(files.bundled("grammars"))])
+        found = sorted([*_file_stats(Path(__file__).parent), *_file_stats(files.bundled("grammars"))])
     except OSError:
         return None
     return None if any(changed >= _IMPORTED_AT for _, changed, _, _ in found) else ascii(found)
 
 
-def _stamps(folder: files.PathLike) -> Iterator[tuple[str, int, int, int]]:
-    """Reading the files would take several times as long. No tool can write to one and keep its time of change."""
+def _file_stats(folder: files.PathLike) -> Iterator[tuple[str, int, int, int]]:
+    """The path, ctime, mtime and size of each source file under the folder.
+
+    Hashing the contents would take several times as long, and no tool can write to a file and keep its ctime.
+    """
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.endswith(_SUFFIXES):
                 status = entry.stat()
                 yield entry.path, status.st_ctime_ns, status.st_mtime_ns, status.st_size
             elif entry.name != "__pycache__" and entry.is_dir():
-                yield from _stamps(entry.path)
+                yield from _file_stats(entry.path)

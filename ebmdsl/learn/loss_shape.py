@@ -1,5 +1,8 @@
-"""A loss as a function of two energies, the right answer's and the most offending one's, as in section 5.4 of
-LeCun et al.'s tutorial. Every query has a value in a world with just those two answers."""
+"""A loss as a function of two energies: that of the right answer, and that of the most offending wrong one.
+
+This follows section 5.4 of LeCun et al., "A Tutorial on Energy-Based Learning". If those two are the only answers,
+every minimum and soft minimum in a loss's formula has a value, so any loss can be tabulated over a grid.
+"""
 
 import numpy as np
 
@@ -15,33 +18,35 @@ _ZERO = len(_MAGNITUDES)
 
 
 class LossShape:
-    """`sample` is a batch of one, for a loss that reads sizes or inputs."""
+    """The loss on a grid of (right, offending) energies. `sample` is a batch of one, for a loss that reads inputs."""
 
     def __init__(self, loss: Loss, sample: Batch, point: ParameterValues) -> None:
         right, offending = (axis.reshape(-1) for axis in np.meshgrid(_ENERGIES, _ENERGIES, indexing="ij"))
-        (values,), _ = loss.stage(sample)[1](point, *(_value(query, right, offending) for query in loss.queries))
+        (values,), _ = loss.stage(sample)[1](point, *(_query_value(query, right, offending) for query in loss.queries))
         self._table = np.broadcast_to(values, right.shape).reshape(len(_ENERGIES), -1)  # [right, offending]
         positive = np.where(np.isnan(self._table), np.inf, self._table)[_ZERO:, _ZERO:]
         ordered = np.triu(np.ones(positive.shape, bool), 1)
-        self._good, self._tied, self._bad = positive[ordered].min(), np.diag(positive).min(), positive[ordered.T].min()
+        self._min_if_correct, self._min_if_wrong = positive[ordered].min(), positive[ordered.T].min()
+        self._min_if_tied = np.diag(positive).min()
 
     @property
     def has_margin(self) -> bool:
         """The tutorial's condition 3: some pair with the right answer strictly lower beats all the other pairs."""
-        return _is_below(self._good, min(self._tied, self._bad))
+        return _is_below(self._min_if_correct, min(self._min_if_tied, self._min_if_wrong))
 
     @property
     def is_perverse(self) -> bool:
-        """Whether it is least where the right answer is the higher one."""
-        return _is_below(self._bad, min(self._tied, self._good))
+        """Whether the loss is lowest where the wrong answer has the lower energy."""
+        return _is_below(self._min_if_wrong, min(self._min_if_tied, self._min_if_correct))
 
     @property
     def only_pulls_down(self) -> bool:
-        """Whether no wrong answer's energy matters to it."""
+        """Whether the loss ignores the wrong answer's energy, and so never pushes it up."""
         return bool(np.allclose(self._table, self._table[:, :1], rtol=1e-9, atol=0, equal_nan=True))
 
     @property
     def has_floor(self) -> bool:
+        """Whether the loss seems bounded below: it is not much lower at the edge of the grid than further in."""
         return bool(np.nanmin(self._table) > -1 + 2 * min(np.nanmin(self._table[3:-3, 3:-3]), 0))
 
     @property
@@ -50,8 +55,8 @@ class LossShape:
         return _is_monotone(self._table[_ZERO + 1 :, _ZERO + 1 :]) and not _is_monotone(self._table)
 
 
-def _value(query: Query, right: Array, offending: Array) -> Array:
-    """A cost is 0 for the right answer, and 1 for the wrong one."""
+def _query_value(query: Query, right: Array, offending: Array) -> Array:
+    """A query's value over just the two answers. Each cost is 0 for the right answer, and 1 for the wrong one."""
     multiple = dict(query.summands).get(ENERGY, 0)
     both = np.stack([multiple * right, multiple * offending + sum(m for name, m in query.summands if name != ENERGY)])
     return soft_minimum({"truth": both[:1], "wrong": both[1:], "all": both}[query.over], query.beta, 0)

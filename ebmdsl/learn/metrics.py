@@ -1,4 +1,8 @@
-"""How good predictions are. Each shard gives a `Tally`, and the figures come from the sum of those."""
+"""The metrics of `Model.evaluate`: accuracy, span F1, error rates, regression errors and the mean loss.
+
+The data may lie in many shards. So `ShardScorer` turns each shard into a `Tally` of counts, those are added up, and the
+ratios are taken at the end.
+"""
 
 import dataclasses
 import functools
@@ -14,9 +18,9 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING, Coded
 from ebmdsl.errors import DataError, NumericError
-from ebmdsl.learn.edit_distance import sequence_figures, sequence_sums
-from ebmdsl.learn.guesses import NO_ANSWER, guesses_of
-from ebmdsl.learn.per_label import Hits
+from ebmdsl.learn.edit_distance import sequence_metrics, sequence_sums
+from ebmdsl.learn.per_label import LabelCounts
+from ebmdsl.learn.predictions import NO_ANSWER, predict_block
 from ebmdsl.learn.span_tags import Scheme, Span
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.device_memory import each_block
@@ -24,40 +28,49 @@ from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared, added
 
-# Where a smaller share of the given spans is well formed, the tags follow other rules, such as IOB1's.
-_LEAST_WELL_FORMED = 0.1
+# If a smaller fraction of the true spans is well formed, the tags follow another scheme, such as IOB1, and strict F1
+# means nothing.
+_MIN_WELL_FORMED = 0.1
 
 
 def require_labelled(census: Census, prefix: str) -> None:
+    """Raises a DataError if the data has no labels. `prefix` names the data in the message."""
     if census.lacks_labels:
         raise DataError(f"{prefix}there are no {'labels' if census.samples else 'samples'} to evaluate on")
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Counts that add up over shards. Of the sums, there are only those that suit the model's outputs."""
+    """The counts behind the metrics, which add up over shards with `+`.
+
+    `census` counts the samples and their labels. The sums have only the keys that suit the model's outputs.
+    """
 
     census: Census = dataclasses.field(default_factory=Census)
     sums: Mapping[str, float] = dataclasses.field(default_factory=dict)  # over all outputs
     output_sums: Mapping[tuple[str, str], float] = dataclasses.field(default_factory=dict)  # by output and name
-    hits: Mapping[tuple[str, str], Hits] = dataclasses.field(default_factory=dict)  # by "labels" or "spans", and output
-    forbidden: Cases = dataclasses.field(default_factory=Cases)  # samples that are left out of the loss
-    loss_fault: str | None = None
-    pathless: Cases = dataclasses.field(default_factory=Cases)
+    # Keyed by "labels" or "spans", and the output's name.
+    label_counts: Mapping[tuple[str, str], LabelCounts] = dataclasses.field(default_factory=dict)
+    forbidden: Cases = dataclasses.field(default_factory=Cases)  # samples whose labels have infinite energy
+    loss_error: str | None = None  # why the loss could not be computed
+    pathless: Cases = dataclasses.field(default_factory=Cases)  # samples whose lattice has no path
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
             self.census + other.census,
             added(self.sums, other.sums),
             added(self.output_sums, other.output_sums),
-            added(self.hits, other.hits),
+            added(self.label_counts, other.label_counts),
             self.forbidden + other.forbidden,
-            self.loss_fault or other.loss_fault,
+            self.loss_error or other.loss_error,
             self.pathless + other.pathless,
         )
 
     def figures(self, prefix: str, warn_once: OnceEach) -> dict[str, Any]:
-        """The result of `Model.evaluate`. `prefix` names the data in messages."""
+        """The result of `Model.evaluate`, with a warning for each kind of sample that is left out or counts as wrong.
+
+        `prefix` names the data in messages. Raises a DataError if there are no labels.
+        """
         require_labelled(self.census, prefix)
         if unlabelled := self.census.unlabelled_outputs:
             warn_once(
@@ -68,7 +81,7 @@ class Tally:
         if count := self.pathless.count:
             problem = f"{self.pathless.example}: its lattice has no path"
             warn_once(f"{problem}; such samples ({count} in all) count as wrong", "pathless")
-        figures: dict[str, Any] = {"samples": self.census.samples, **_quality(self.sums)}
+        figures: dict[str, Any] = {"samples": self.census.samples, **_accuracy_metrics(self.sums)}
         if skipped := sum(self.census.missing.values()):
             figures["skipped"] = skipped
         if self.sums["approximate"]:
@@ -76,54 +89,57 @@ class Tally:
         figures["loss"] = self._mean_loss(warn_once)
         if self.output_sums:
             figures["outputs"] = {name: self._of_output(name) for name in self.census.given}
-        for (kind, name), hits in self.hits.items():
-            figures.setdefault(kind, {})[name] = hits.scores()
+        for (kind, name), label_counts in self.label_counts.items():
+            figures.setdefault(kind, {})[name] = label_counts.scores()
         return figures
 
     def _of_output(self, name: str) -> dict[str, Any]:
         sums = {key: value for (output, key), value in self.output_sums.items() if output == name}
-        return {"labelled": self.census.given[name], "skipped": self.census.missing[name], **_quality(sums)}
+        return {"labelled": self.census.given[name], "skipped": self.census.missing[name], **_accuracy_metrics(sums)}
 
     def _mean_loss(self, warn_once: OnceEach) -> float | None:
-        if self.loss_fault:  # the other figures still hold
-            warn_once(f"{self.loss_fault}, so there is no mean loss", "loss")
+        if self.loss_error:  # the other metrics still hold
+            warn_once(f"{self.loss_error}, so there is no mean loss", "loss")
             return None
         if count := self.forbidden.count:
             problem = f"{self.forbidden.example}: its labels are forbidden"
             warn_once(f"{problem}; such samples ({count} in all) are left out of the loss", "forbidden")
-        return _share(self.sums.get("loss", 0), self.sums.get("weight", 0))
+        return _ratio(self.sums.get("loss", 0), self.sums.get("weight", 0))
 
 
-def _share(part: float, whole: float) -> float | None:
+def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def _quality(sums: Mapping[str, float]) -> dict[str, Any]:
-    """The figures that compare answers with labels, for one output or for all."""
+def _accuracy_metrics(sums: Mapping[str, float]) -> dict[str, Any]:
+    """The metrics that compare answers with labels, for one output or for all."""
     figures: dict[str, Any] = {}
     if "labels" in sums:
-        figures["accuracy"] = _share(sums["right labels"], sums["labels"])
-        figures["exact_match"] = _share(sums["right samples"], sums["samples with labels"])
+        figures["accuracy"] = _ratio(sums["right labels"], sums["labels"])
+        figures["exact_match"] = _ratio(sums["right samples"], sums["samples with labels"])
     if sums.get("tags"):
         figures["f1"] = _f1(sums, "spans")
-        is_followed = sums["given strict spans"] >= _LEAST_WELL_FORMED * sums["given spans"]
+        is_followed = sums["given strict spans"] >= _MIN_WELL_FORMED * sums["given spans"]
         figures["strict_f1"] = _f1(sums, "strict spans") if is_followed else None
     if "sequences" in sums:
-        figures = sequence_figures(sums, figures)
+        figures = sequence_metrics(sums, figures)
     if "reals" in sums:
-        square = _share(sums["squared gaps"], sums["reals"])
-        figures |= {"mae": _share(sums["gaps"], sums["reals"]), "rmse": square and math.sqrt(square)}
+        square = _ratio(sums["squared errors"], sums["reals"])
+        figures |= {"mae": _ratio(sums["absolute errors"], sums["reals"]), "rmse": square and math.sqrt(square)}
     return figures
 
 
 def _f1(sums: Mapping[str, float], name: str) -> float:
-    count = sums[f"guessed {name}"] + sums[f"given {name}"]
+    count = sums[f"predicted {name}"] + sums[f"given {name}"]
     return 2 * sums[f"right {name}"] / count if count else 1.0
 
 
 @dataclass(frozen=True)
 class ShardScorer:
-    """Predicts a shard, and compares the answers with its labels."""
+    """Calling it on a shard predicts the samples at the parameters `point`, and counts the results against the labels.
+
+    With an `objective` it adds up the loss too. `per_label` and `per_output` ask for those breakdowns.
+    """
 
     objective: Objective | None
     point: ParameterValues
@@ -136,16 +152,16 @@ class ShardScorer:
             return Tally()
         outputs = prepared.outputs
         parts = each_block(
-            lambda block: guesses_of(block, self.point, outputs, self.latent_beta), prepared.blocks, threads
+            lambda block: predict_block(block, self.point, outputs, self.latent_beta), prepared.blocks, threads
         )
         joined = map(np.concatenate, zip(*(part.arrays for part in parts), strict=True))
         arrays = dict(zip((field for field in outputs if not field.is_sequence), joined, strict=True))
-        discrete = {field: guesses for field, guesses in arrays.items() if field.kind != "real"}
-        spelled = [own for part in parts for own in part.spelled]
+        discrete = {field: predictions for field, predictions in arrays.items() if field.kind != "real"}
+        sequences = [sequence for part in parts for sequence in part.sequences]
 
-        def sums_of(field: Field, beside: Mapping[Field, Array]) -> dict[str, float]:
+        def sums_of(field: Field, other_outputs: Mapping[Field, Array]) -> dict[str, float]:
             if field.is_sequence:
-                return sequence_sums(prepared, field, spelled, beside)
+                return sequence_sums(prepared, field, sequences, other_outputs)
             return (_real_sums if field.kind == "real" else _span_sums)(prepared, field, arrays[field])
 
         by_output = {field: sums_of(field, discrete) for field in outputs}
@@ -153,37 +169,44 @@ class ShardScorer:
         sums |= _label_sums(prepared, discrete) if discrete or not outputs else {}
         sums = functools.reduce(added, by_output.values(), sums)
         output_sums: dict[tuple[str, str], float] = {}
-        for field in outputs if self.per_output else ():
-            alone = sums_of(field, {}) if field.is_sequence and discrete else by_output[field]
-            alone = alone | (_label_sums(prepared, {field: discrete[field]}) if field in discrete else {})
-            output_sums |= {(field.name, name): value for name, value in alone.items()}
-        hits = _by_label(prepared, discrete) if self.per_label else {}
-        tally = Tally(prepared.census, sums, output_sums, hits, pathless=sum((p.pathless for p in parts), Cases()))
+        if self.per_output:
+            for field in outputs:
+                alone = sums_of(field, {}) if field.is_sequence and discrete else by_output[field]
+                alone = alone | (_label_sums(prepared, {field: discrete[field]}) if field in discrete else {})
+                output_sums |= {(field.name, name): value for name, value in alone.items()}
+        label_counts = _by_label(prepared, discrete) if self.per_label else {}
+        tally = Tally(
+            prepared.census, sums, output_sums, label_counts, pathless=sum((p.pathless for p in parts), Cases())
+        )
         return tally + _losses(prepared, self.point, self.objective) if self.objective else tally
 
 
-def _by_label(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[tuple[str, str], Hits]:
-    hits = {}
-    for output, guesses in predicted.items():
+def _by_label(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[tuple[str, str], LabelCounts]:
+    label_counts = {}
+    for output, predictions in by_output.items():
         is_given = prepared.batch.column(output.name).reshape(-1) != MISSING
-        guessed, true = (_names(tags)[is_given] for tags in _tags(output, prepared, guesses))
-        is_answered = guesses[is_given] != NO_ANSWER
-        hits["labels", output.name] = Hits.of(true[is_answered & (true == guessed)], guessed[is_answered], true)
-        if spans := _span_sets(prepared, output, guesses):
+        predicted, true = (_names(tags)[is_given] for tags in _tags(output, prepared, predictions))
+        is_answered = predictions[is_given] != NO_ANSWER
+        label_counts["labels", output.name] = LabelCounts.of(
+            true[is_answered & (true == predicted)], predicted[is_answered], true
+        )
+        if spans := _span_sets(prepared, output, predictions):
             found, given = spans["spans"]
-            hits["spans", output.name] = Hits.of(*([kind for *_, kind in own] for own in (found & given, found, given)))
-    return hits
+            label_counts["spans", output.name] = LabelCounts.of(
+                *([kind for *_, kind in span_set] for span_set in (found & given, found, given))
+            )
+    return label_counts
 
 
-def _tags(field: Field, prepared: Prepared, guesses: Array) -> tuple[Coded, Coded]:
-    """The predicted labels and the given ones, among which may be some that training never met."""
+def _tags(field: Field, prepared: Prepared, predictions: Array) -> tuple[Coded, Coded]:
+    """The predicted labels and the true ones, among which may be some that training never saw."""
     column = prepared.columns[field.name]
     if field.kind == "label":
         names = prepared.batch.vocabulary.labels(field.values)
     else:
-        names = range(1 + max(guesses.max(initial=0), column.max(initial=0)))
-    guessed = Coded(np.where(guesses == NO_ANSWER, len(names), guesses), [*names, ""])
-    return guessed, column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
+        names = range(1 + max(predictions.max(initial=0), column.max(initial=0)))
+    predicted = Coded(np.where(predictions == NO_ANSWER, len(names), predictions), [*names, ""])
+    return predicted, column if isinstance(column, Coded) else Coded(np.maximum(column, 0), names)
 
 
 def _names(tags: Coded) -> Array:
@@ -194,7 +217,7 @@ def _losses(prepared: Prepared, point: ParameterValues, objective: Objective) ->
     try:
         losses = objective.losses(prepared.blocks, point, strict=False)
     except NumericError as error:
-        return Tally(loss_fault=str(error))
+        return Tally(loss_error=str(error))
     data, forbidden = prepared.batch.data, np.flatnonzero(np.isnan(losses))
     weights = np.where(np.isnan(losses), 0, data.weight_of_each)
     return Tally(
@@ -203,21 +226,25 @@ def _losses(prepared: Prepared, point: ParameterValues, objective: Objective) ->
     )
 
 
-def _real_sums(prepared: Prepared, field: Field, guesses: Array) -> dict[str, float]:
-    """Over the elements that have a label."""
-    gaps = (guesses - to_host(prepared.batch.column(field.name)).reshape(-1)).astype(np.float64)
-    gaps = gaps[~np.isnan(gaps)]
-    return {"reals": len(gaps), "gaps": float(np.abs(gaps).sum()), "squared gaps": float(np.square(gaps).sum())}
+def _real_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:
+    """The sums of absolute and squared errors, over the elements that have a true value."""
+    errors = (predictions - to_host(prepared.batch.column(field.name)).reshape(-1)).astype(np.float64)
+    errors = errors[~np.isnan(errors)]
+    return {
+        "reals": len(errors),
+        "absolute errors": float(np.abs(errors).sum()),
+        "squared errors": float(np.square(errors).sum()),
+    }
 
 
-def _label_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[str, float]:
-    """`predicted` holds each output's label numbers, joined across samples. Missing labels are left out."""
+def _label_sums(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[str, float]:
+    """`by_output` holds each output's label numbers, joined across samples. Missing labels are left out."""
     dataset = prepared.batch.data
     mistakes, labels = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.int64)
-    for output, guesses in predicted.items():
+    for output, predictions in by_output.items():
         given, counts = dataset.columns[output.name].reshape(-1), dataset.counts(output.shape)
         is_given = given != MISSING
-        mistakes += ops.segment_sum((is_given & (given != guesses)).astype(np.int64), counts)
+        mistakes += ops.segment_sum((is_given & (given != predictions)).astype(np.int64), counts)
         labels += ops.segment_sum(is_given.astype(np.int64), counts)
     return {
         "labels": int(labels.sum()),
@@ -227,18 +254,22 @@ def _label_sums(prepared: Prepared, predicted: Mapping[Field, Array]) -> dict[st
     }
 
 
-def _span_sums(prepared: Prepared, field: Field, guesses: Array) -> dict[str, float]:
+def _span_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:
     sums: dict[str, float] = {}
-    for name, (guessed, given) in _span_sets(prepared, field, guesses).items():
-        sums |= {f"right {name}": len(guessed & given), f"guessed {name}": len(guessed), f"given {name}": len(given)}
+    for name, (predicted, given) in _span_sets(prepared, field, predictions).items():
+        sums |= {
+            f"right {name}": len(predicted & given),
+            f"predicted {name}": len(predicted),
+            f"given {name}": len(given),
+        }
     return sums and sums | {"tags": prepared.census.given[field.name]}
 
 
-def _span_sets(prepared: Prepared, field: Field, guesses: Array) -> dict[str, tuple[set[Span], set[Span]]]:
+def _span_sets(prepared: Prepared, field: Field, predictions: Array) -> dict[str, tuple[set[Span], set[Span]]]:
     """The predicted and the given "spans" and "strict spans"; empty unless the labels are tags of spans."""
     names = prepared.batch.vocabulary.labels(field.values) if field.kind == "label" and len(field.shape) == 1 else ()
     if (scheme := Scheme.of(names)) is None:
         return {}
     is_given, starts = prepared.batch.column(field.name).reshape(-1) != MISSING, prepared.batch.data.starts(field.shape)
-    guessed, given = (scheme.spans(tags, is_given, starts) for tags in _tags(field, prepared, guesses))
-    return {"spans": (guessed[0], given[0]), "strict spans": (guessed[1], given[1])}
+    predicted, given = (scheme.spans(tags, is_given, starts) for tags in _tags(field, prepared, predictions))
+    return {"spans": (predicted[0], given[0]), "strict spans": (predicted[1], given[1])}

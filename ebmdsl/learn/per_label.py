@@ -7,30 +7,30 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Hits:
-    """How often each name was guessed rightly, guessed, and given."""
+class LabelCounts:
+    """How often each label was predicted correctly, was predicted, and was the true one. Counts add up with `+`."""
 
-    common: Counter[str] = field(default_factory=Counter)
-    guessed: Counter[str] = field(default_factory=Counter)
+    correct: Counter[str] = field(default_factory=Counter)
+    predicted: Counter[str] = field(default_factory=Counter)
     true: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
-    def of(common: Iterable[Any], guessed: Iterable[Any], true: Iterable[Any]) -> "Hits":
-        """Each argument holds a name for each occurrence."""
-        return Hits(*(Counter(map(str, names)) for names in (common, guessed, true)))
+    def of(correct: Iterable[Any], predicted: Iterable[Any], true: Iterable[Any]) -> "LabelCounts":
+        """Counts three lists, each of which holds a label for each occurrence."""
+        return LabelCounts(*(Counter(map(str, names)) for names in (correct, predicted, true)))
 
-    def __add__(self, other: "Hits") -> "Hits":
-        return Hits(self.common + other.common, self.guessed + other.guessed, self.true + other.true)
+    def __add__(self, other: "LabelCounts") -> "LabelCounts":
+        return LabelCounts(self.correct + other.correct, self.predicted + other.predicted, self.true + other.true)
 
     def scores(self) -> dict[str, dict[str, Any]]:
-        """A share of nothing is None."""
-        hits, guesses, truths = self.common, self.guessed, self.true
+        """The precision, recall, F1 and support of each label, most frequent first. A ratio of 0 to 0 is None."""
+        correct, predicted, true = self.correct, self.predicted, self.true
         return {
             name: {
-                "precision": hits[name] / guesses[name] if guesses[name] else None,
-                "recall": hits[name] / truths[name] if truths[name] else None,
-                "f1": 2 * hits[name] / (guesses[name] + truths[name]),
-                "support": truths[name],
+                "precision": correct[name] / predicted[name] if predicted[name] else None,
+                "recall": correct[name] / true[name] if true[name] else None,
+                "f1": 2 * correct[name] / (predicted[name] + true[name]),
+                "support": true[name],
             }
-            for name in sorted({*truths, *guesses}, key=lambda name: (-truths[name], name))
+            for name in sorted({*true, *predicted}, key=lambda name: (-true[name], name))
         }

@@ -1,4 +1,4 @@
-"""The options of a training run, checked; and which optimiser fits a model and its loss."""
+"""Checks the options of a training run, and chooses the optimiser that suits a model and its loss."""
 
 import math
 import numbers
@@ -14,13 +14,13 @@ from ebmdsl.program.program import Loss
 from ebmdsl.runtime.arguments import whole
 
 # Each optimiser, with the options that it takes.
-_STEPPING = ("learning_rate", "batch_size", "rate_schedule", "average")
+_STOCHASTIC_OPTIONS = ("learning_rate", "batch_size", "rate_schedule", "average")
 OPTIMIZERS = {
     "lbfgs": ("tolerance",),
     "owlqn": ("tolerance",),
-    "sgd": _STEPPING,
-    "adagrad": _STEPPING,
-    "adam": _STEPPING,
+    "sgd": _STOCHASTIC_OPTIONS,
+    "adagrad": _STOCHASTIC_OPTIONS,
+    "adam": _STOCHASTIC_OPTIONS,
     "perceptron": ("learning_rate", "batch_size", "average"),
     "bcfw": ("batch_size", "tolerance"),
 }
@@ -28,6 +28,8 @@ OPTIMIZERS = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked options of `Model.fit`. None stands for the default, which may depend on the data."""
+
     optimizer: str
     epochs: int | None
     seed: int
@@ -43,23 +45,28 @@ class Settings:
 
 @dataclass(frozen=True)
 class Pairing:
-    """A model and the loss to train it with."""
+    """A model's checked graph and the loss to train it with, as a checked `formula` and as compiled code."""
 
     graph: Graph
     formula: Formula
     loss: Loss
-    is_sampled: bool  # its gradients come from random draws
+    is_sampled: bool  # whether its gradients come from random draws
 
     def settings(self, optimizer: Any, epochs: Any, seed: Any, freeze: Any, patience: Any, **options: Any) -> Settings:
+        """Checks the arguments of `Model.fit`, and chooses an optimiser if none is named.
+
+        `options` are the fields of `Settings` from `learning_rate` on. Raises a UsageError for a bad value, an option
+        that the optimiser lacks, or an optimiser that cannot train this model with this loss.
+        """
         frozen, given = self._frozen(freeze), [name for name, value in options.items() if value is not None]
-        name = self._default(frozen, given) if optimizer is None else str(optimizer).lower().replace("-", "")
+        name = self._default_optimizer(frozen, given) if optimizer is None else str(optimizer).lower().replace("-", "")
         if name not in OPTIMIZERS:
             raise UsageError(unknown_choice("optimizer", optimizer, OPTIMIZERS))
-        if misfit := self._misfit(name, frozen):
-            raise UsageError(f"{name} does not fit: {misfit}; {self._default(frozen, [])} does")
+        if reason := self._why_unsuitable(name, frozen):
+            raise UsageError(f"{name} does not fit: {reason}; {self._default_optimizer(frozen, [])} does")
         for option in given:
             if option not in OPTIMIZERS[name]:
-                takers = ", ".join(other for other, own in OPTIMIZERS.items() if option in own)
+                takers = ", ".join(other for other, accepted in OPTIMIZERS.items() if option in accepted)
                 raise UsageError(f"{name} takes no {option.replace('_', ' ')}; that is for {takers}")
         for option in ("learning_rate", "tolerance"):
             value = options[option]
@@ -71,13 +78,13 @@ class Pairing:
             options["batch_size"] = whole("the batch size", options["batch_size"], 1)
         epochs = None if epochs is None else whole("epochs", epochs, 0)
         patience = None if patience is None else whole("patience", patience, 1)
-        is_open = optimizer is None and epochs is None and not given and name == "adam"
-        may_try_dual = is_open and self._is_binary_classifier and not self._misfit("bcfw", frozen)
+        has_no_choices = optimizer is None and epochs is None and not given and name == "adam"
+        may_try_dual = has_no_choices and self._is_binary_classifier and not self._why_unsuitable("bcfw", frozen)
         return Settings(name, epochs, whole("seed", seed, 0), frozen, patience, may_try_dual, **options)
 
     @property
     def _is_binary_classifier(self) -> bool:
-        """Its hinge has just two planes a sample."""
+        """Whether there is one output, of two values. The dual of its hinge is then quick to solve."""
         schema = self.graph.schema
         if self.graph.lattice:
             return False
@@ -86,33 +93,42 @@ class Pairing:
         return not others and not output.shape and count == 2
 
     @property
-    def _names(self) -> list[str]:
+    def _parameter_names(self) -> list[str]:
         return [parameter.name for parameter in self.graph.schema.parameters]
 
     def _frozen(self, freeze: Any) -> tuple[str, ...]:
+        """The names of the parameters that the argument `freeze` stands for."""
         frozen = tuple(freeze) if isinstance(freeze, list | tuple | set | frozenset) else (freeze,)
         for name in frozen:
-            if not any(_is_part(own, name) for own in self._names):
-                raise UsageError(f"cannot freeze: {unknown_choice('parameter', name, self._names)}")
-        frozen = tuple(own for own in self._names if any(_is_part(own, name) for name in frozen))
-        if set(frozen) == set(self._names):
+            if not any(_belongs_to(parameter, name) for parameter in self._parameter_names):
+                raise UsageError(f"cannot freeze: {unknown_choice('parameter', name, self._parameter_names)}")
+        frozen = tuple(
+            parameter for parameter in self._parameter_names if any(_belongs_to(parameter, name) for name in frozen)
+        )
+        if set(frozen) == set(self._parameter_names):
             raise UsageError("every parameter is frozen, so there is nothing to train")
         return frozen
 
-    def _default(self, frozen: Sequence[str], given: Sequence[str]) -> str:
+    def _default_optimizer(self, frozen: Sequence[str], given: Sequence[str]) -> str:
         for name in ("lbfgs", "perceptron", "adam", "bcfw"):
             is_apt = name != "perceptron" or not self._nonlinearity(frozen)
             is_apt &= name != "lbfgs" or not (self.graph.schema.has_nets and self._nonlinearity(frozen))
-            if is_apt and not self._misfit(name, frozen) and all(option in OPTIMIZERS[name] for option in given):
+            if (
+                is_apt
+                and not self._why_unsuitable(name, frozen)
+                and all(option in OPTIMIZERS[name] for option in given)
+            ):
                 return name
         return "adam"
 
     def _nonlinearity(self, frozen: Sequence[str]) -> str | None:
+        """A message that names a factor or cost that is not linear in the free parameters; None if all are."""
         costs = [term.rule for terms in self.formula.costs.values() for term in terms]
-        rule = curvature.nonlinear_rule([*self.graph.rules, *costs], set(self._names) - set(frozen))
+        rule = curvature.nonlinear_rule([*self.graph.rules, *costs], set(self._parameter_names) - set(frozen))
         return f"{rule} ({rule.span}) is not linear in the parameters" if rule else None
 
-    def _misfit(self, name: str, frozen: Sequence[str]) -> str | None:
+    def _why_unsuitable(self, name: str, frozen: Sequence[str]) -> str | None:
+        """Why the named optimiser cannot train this model with this loss; None if it can."""
         text = self.loss.text
         if name in ("lbfgs", "owlqn") and not self.loss.smooth:
             return f"the loss {text} has kinks, at which its line search stops early or never starts"
@@ -131,6 +147,6 @@ class Pairing:
         return (problem := self._nonlinearity(frozen)) and f"it needs a convex objective, and {problem}"
 
 
-def _is_part(parameter: str, name: Any) -> bool:
-    """A net's name, or a layer's, stands for all its parameters."""
+def _belongs_to(parameter: str, name: Any) -> bool:
+    """Whether `name` is that of the parameter, or of the net or the layer that holds it."""
     return f"{parameter}.".startswith(f"{name}.")

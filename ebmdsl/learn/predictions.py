@@ -1,0 +1,66 @@
+"""A block's predictions, in the form that the metrics compare with its labels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.errors import ImpossibleError
+from ebmdsl.inference.outcome import Exactness
+from ebmdsl.program.schema import Field
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.parameters import ParameterValues
+from ebmdsl.runtime.prepared import Cases
+
+# The prediction for a sample whose lattice has no path. It equals no true label.
+NO_ANSWER = -1
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The predicted label ids or real values of one block of samples."""
+
+    arrays: list[Array]  # for each output that is no sequence, joined across the samples
+    sequences: list[Array]  # each sample's sequence, if the model has one
+    exactness: Exactness  # how many of the answers are approximate
+    pathless: Cases  # the samples whose lattice has no path
+
+
+def predict_block(block: Block, point: ParameterValues, outputs: Sequence[Field], latent_beta: float) -> Predictions:
+    """The best answer to each sample of the block. A sample whose lattice has no path gets `NO_ANSWER`.
+
+    Latent variables are summed out at the inverse temperature `latent_beta`, or minimised if that is inf.
+    """
+    problem = block.energy(point, latent_beta)
+    try:
+        outcome = problem.predict("all", latent_beta)
+    except ImpossibleError:
+        if not block.program.lattice or (has_path := problem.solver.reduce("all", math.inf).values < np.inf).all():
+            raise
+        return _predict_where_possible(block, has_path, point, outputs, latent_beta)
+    found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
+    arrays = [found[field.name] for field in outputs if not field.is_sequence]
+    sequences = [
+        sequence[:, 0] for field in outputs if field.is_sequence for sequence in outcome.lists[field.name].split()
+    ]
+    return Predictions(arrays, sequences, Exactness.of(outcome), Cases())
+
+
+def _predict_where_possible(
+    block: Block, has_path: Array, point: ParameterValues, outputs: Sequence[Field], latent_beta: float
+) -> Predictions:
+    """Predicts the samples that have a path, and fills in `NO_ANSWER` for the others."""
+    data, kept, exactness = block.batch.data, np.flatnonzero(has_path), Exactness()
+    masks = [np.repeat(has_path, data.counts(field.shape)) for field in outputs if not field.is_sequence]
+    arrays = [np.full(len(mask), NO_ANSWER) for mask in masks]
+    sequences = [np.array([NO_ANSWER])] * len(data) if any(field.is_sequence for field in outputs) else []
+    if len(kept):
+        rest = predict_block(Block(block.program, block.batch[kept]), point, outputs, latent_beta)
+        exactness = rest.exactness
+        for array, mask, predicted in zip(arrays, masks, rest.arrays, strict=True):
+            array[mask] = predicted
+        for sample, sequence in zip(kept, rest.sequences, strict=False):
+            sequences[sample] = sequence
+    return Predictions(arrays, sequences, exactness, Cases(len(data) - len(kept), data.where(int(has_path.argmin()))))
