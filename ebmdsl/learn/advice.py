@@ -1,6 +1,7 @@
-"""Whether a loss is safe for a model, after section 5 of LeCun et al.'s tutorial.
+"""Warns of a loss that is unsafe for a model: one that is unbounded below, or lets the energy collapse.
 
-Each warning rests on an experiment on made-up samples, so it serves any loss and any way of writing a factor.
+The conditions are from section 5 of LeCun et al., "A Tutorial on Energy-Based Learning". Each warning rests on a
+numerical experiment on a few synthetic samples, so it serves any loss and any way of writing a factor.
 """
 
 import dataclasses
@@ -24,10 +25,11 @@ from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 
 _WITH_MARGIN = "use a loss with a margin, such as nll(), hinge() or log_loss()"
-_ITERATIONS = 40
+_ITERATIONS = 40  # of L-BFGS, in each experiment
 
 
 def advise(engine: Engine, pairing: Pairing, frozen: Sequence[str]) -> list[Diagnostic]:
+    """The warnings about training this model with this loss; none if the experiments cannot be run."""
     if pairing.loss.is_flat:
         problem = f"the gradient of the loss {pairing.loss.text} is always 0, so training refuses it"
         return [Diagnostic(problem, pairing.formula.span, "use a loss of the energy E, such as nll()", "warning")]
@@ -36,7 +38,7 @@ def advise(engine: Engine, pairing: Pairing, frozen: Sequence[str]) -> list[Diag
             found = list(
                 _Experiments(Probe(engine), pairing, frozen, lambda: engine.loss("min(E over truth)")).findings()
             )
-    except EbmError:  # made-up samples need not suit the model
+    except EbmError:  # synthetic samples need not suit the model
         return []
     return [Diagnostic(message, pairing.formula.span, hint, "warning") for message, hint in found]
 
@@ -56,6 +58,7 @@ class _Experiments:
         return np.where(self._is_free, self._probe.near(start, deviation).vector(), start.vector())
 
     def findings(self) -> Iterator[tuple[str, str]]:
+        """Yields a message and a hint for each problem."""
         probe, graph, loss = self._probe, self._pairing.graph, self._pairing.loss
         if not loss.queries or loss.takes_samples:
             return
@@ -89,6 +92,7 @@ class _Experiments:
             )
 
     def _continuous_problem(self) -> tuple[str, str] | None:
+        """A message and a hint if real variables make the loss meaningless, or make its integral diverge."""
         loss, fields = self._pairing.loss, self._pairing.graph.schema.continuous
         if any(f.role == "output" for f in fields) and any(q.over == "wrong" and not q.epsilon for q in loss.queries):
             problem = f"in the loss {loss.text}, epsilon is 0, so a real answer counts as wrong however near it is"
@@ -110,7 +114,7 @@ class _Experiments:
         return None
 
     def _is_linear_perceptron(self) -> bool:
-        """Its updates keep the weights away from 0, the flat solution."""
+        """Whether this is the perceptron on a linear model, whose updates keep the weights from collapsing to 0."""
         is_linear = curvature.nonlinear_rule(self._pairing.graph.rules, self._spans) is None
         return is_linear and curvature.is_perceptron(self._pairing.formula)
 
@@ -121,6 +125,7 @@ class _Experiments:
             return math.inf
 
     def _least_energy(self) -> float:
+        """The lowest energy that random parameters give, or if none is negative, that a short descent reaches."""
         least, probe = math.inf, self._probe
         vectors = [sign * self._random_vector(deviation) for deviation in (0, 0.1, 1, 10) for sign in (1, -1)]
         for vector in vectors:
@@ -131,25 +136,29 @@ class _Experiments:
                 continue
         if least < 0:
             return least
-        pulled = dataclasses.replace(self._objective, loss=self._energy_loss())
-        return self._minimum(pulled, Block(probe.block.program, probe.block.batch[0:1]))[0]
+        energy_objective = dataclasses.replace(self._objective, loss=self._energy_loss())
+        return self._minimum(energy_objective, Block(probe.block.program, probe.block.batch[0:1]))[0]
 
     def _unbounded_parameter(self) -> str | None:
-        """The one that goes furthest, if descent on the loss gets nowhere near an end."""
+        """If descent on the loss diverges, the name of the parameter that grows most; otherwise None."""
         value, vector = self._minimum(self._objective, self._probe.block)
         if value > -1e5 * (1 + abs(self._value(self._probe.block, self._start))):
             return None
         return max(self._spans, key=lambda name: np.abs(vector[self._spans[name]]).max(initial=0))
 
     def _can_collapse(self) -> bool:
-        """Whether the model can favour many answers to each input at once, by going flat, and loses nothing by it."""
+        """Whether contradictory labels are fitted as well as consistent ones, by an energy that has gone flat."""
         probe = self._probe
-        (single, _), (mixed, vector) = (self._minimum(self._objective, block) for block in (probe.block, probe.mixed))
-        solver = probe.mixed.energy(probe.start.at(vector)).solver
-        relief = solver.reduce("truth", math.inf).values - solver.reduce("all", math.inf).values
-        return mixed < single + 1e-3 and bool(relief.mean() < 1e-2)
+        (consistent, _), (contradictory, vector) = (
+            self._minimum(self._objective, block) for block in (probe.block, probe.contradictory)
+        )
+        solver = probe.contradictory.energy(probe.start.at(vector)).solver
+        gap = solver.reduce("truth", math.inf).values - solver.reduce("all", math.inf).values
+        return contradictory < consistent + 1e-3 and bool(gap.mean() < 1e-2)
 
     def _minimum(self, objective: Objective, block: Block) -> tuple[float, Array]:
+        """The lowest objective, and its point, that is found at 0 or by a short descent from a random start."""
+
         def evaluate(vector: Array) -> tuple[float, Array]:
             result = objective.evaluate([block], self._probe.start.at(vector))
             return result.value, result.gradient * self._is_free

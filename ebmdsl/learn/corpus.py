@@ -1,7 +1,10 @@
-"""Data as training sees it, wherever it is held: in memory here, or in shards (see `scale/`).
+"""The training data behind a map-reduce interface, whether it is in memory, on disk or on a cluster.
 
-Training never touches a sample. It hands a *job* to each holder of shards, and combines what comes back. A job must
-be picklable, and so is a function of a module or a `functools.partial` of one.
+Data lies in *shards*, each of which is some samples prepared for the model. Training never reads a sample itself. It
+sends a *job* to every process that holds shards, and combines the results. A job must be picklable, so it is a module's
+function or a `functools.partial` of one.
+
+Data in memory is one shard. The other kinds of `Corpus` are in `distributed/`.
 """
 
 import functools
@@ -27,7 +30,7 @@ from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Census, OnceEach, Prepared
 
 Result = TypeVar("Result")
-# Takes one holder's shards, which it may go through once, and that holder's number of threads.
+# A job takes one process's shards, which it may iterate over only once, and that process's number of threads.
 Job = Callable[[Iterable[Prepared], int], Result]
 
 # Each block makes passes over all of a net's weights, which cost more than a larger block's cache misses.
@@ -35,48 +38,50 @@ _NET_BLOCKS_JOINED = 4
 
 
 class Samples(ABC):
-    """Prepared for one vocabulary."""
+    """Samples that jobs can run on, all encoded with one vocabulary."""
 
     @abstractmethod
     def ask(self, job: Job[Result]) -> list[Result]:
-        """A result from each holder, always in the same order."""
+        """Runs the job in each process that holds shards, and returns the results, always in the same order."""
 
     def evaluate(self, objective: Objective, point: ParameterValues, scale: float) -> tuple[float, Array]:
         """`scale` times the weighted sum of the losses, plus the regularizer; and the gradient of that."""
         return objective.regularized(self.ask(functools.partial(_add_up, objective, point, scale)), point)
 
     def each(self, measure: Callable[[Prepared, int], Array]) -> Array:
-        """For a function that gives a value for each sample of a shard: those of all samples, in order."""
-        parts = [part for own in self.ask(functools.partial(_measured, measure)) for part in own]
+        """A value for each sample, in order, from a function `measure(shard, threads)` that gives those of a shard."""
+        parts = [part for reply in self.ask(functools.partial(_measure_shards, measure)) for part in reply]
         numbers, values = map(np.concatenate, zip(*parts, strict=True))
         return values if len(parts) == 1 else values[np.argsort(numbers)]
 
     def weighted_losses(self, objective: Objective, point: ParameterValues) -> Array:
+        """Each sample's loss times its weight, in order."""
         return self.each(functools.partial(_weighted_losses, objective, point))
 
 
 def mean_objective(parts: Sequence[Samples], objective: Objective, point: ParameterValues) -> float:
-    sums = [own for part in parts for own in part.ask(functools.partial(_loss_and_weight, objective, point))]
+    """The weighted mean loss over all these samples, plus the regularizer."""
+    sums = [reply for part in parts for reply in part.ask(functools.partial(_loss_and_weight, objective, point))]
     loss, weight = np.sum(sums, axis=0)
     with np.errstate(all="ignore"):
         return float(loss / weight) + objective.penalty(point)
 
 
 class Corpus(Samples):
-    """All the data of a run. `prepare` comes before any job. A *place* counts its samples from 0."""
+    """A whole data set of `count` samples, indexed from 0. Call `prepare` before running any job."""
 
     count: int
-    prefix: str  # names it in messages
-    census: Census
-    warn_once: OnceEach
+    prefix: str  # the start of a message about this data, such as its file's name
+    census: Census  # counts of its samples, weights and labels
+    warn_once: OnceEach  # gives each kind of warning about this data only once
 
     @abstractmethod
-    def select(self, places: Array) -> "Corpus":
-        """The samples at these places, which rise."""
+    def select(self, indices: Array) -> "Corpus":
+        """A new corpus of the samples at these indices, which must ascend."""
 
     @abstractmethod
     def prepare(self, vocabulary: Vocabulary) -> None:
-        """A vocabulary that is not yet learned adds the labels and features of all the samples."""
+        """Encodes the samples with the vocabulary, which first gets their labels and features if it is not learned."""
 
     def has_taught(self, vocabulary: Vocabulary) -> bool:
         """Whether the vocabulary is known to have learned from these very samples, and so has nothing to add."""
@@ -84,21 +89,25 @@ class Corpus(Samples):
 
     @abstractmethod
     def dealt(self, groups: Sequence[Array]) -> list[Samples]:
-        """The samples at each group of places, ready for steps of training. No place is in two."""
+        """For each group of indices, its samples, ready for training steps. The groups must not overlap."""
 
     @abstractmethod
-    def where(self, place: int) -> str: ...
+    def where(self, index: int) -> str:
+        """How a message names this sample, such as by its file and line."""
 
     @abstractmethod
     def digest(self, dtype: np.dtype[Any]) -> int:
-        """The same for the same samples, however they are held."""
+        """A hash of the samples, which does not depend on how they are sharded."""
 
-    def figures(self, judge: ShardScorer) -> dict[str, Any]:
+    def figures(self, scorer: ShardScorer) -> dict[str, Any]:
+        """The metrics of `Model.evaluate` on this data. Raises a DataError if it has no labels."""
         require_labelled(self.census, self.prefix)
-        return sum(self.ask(functools.partial(_tally, judge)), Tally()).figures(self.prefix, self.warn_once)
+        return sum(self.ask(functools.partial(_tally, scorer)), Tally()).figures(self.prefix, self.warn_once)
 
 
 class OneShard(Samples):
+    """A single prepared shard in this process."""
+
     def __init__(self, shard: Prepared, threads: int) -> None:
         self._shard, self._threads = shard, threads
 
@@ -106,22 +115,24 @@ class OneShard(Samples):
         return [job([self._shard], self._threads)]
 
     def evaluate(self, objective: Objective, point: ParameterValues, scale: float) -> tuple[float, Array]:
-        result = objective.evaluate(self._shard.blocks, point, scale)  # which finds the regularizer alongside
+        result = objective.evaluate(self._shard.blocks, point, scale)  # this includes the regularizer
         return result.value, result.gradient
 
 
 class InMemory(OneShard, Corpus):
+    """The corpus of a `Dataset`, as a single shard."""
+
     def __init__(self, engine: Engine, dataset: Dataset) -> None:
         self._engine, self._dataset, self._threads = engine, dataset, engine.threads
         self.count, self.prefix = len(dataset), dataset.origin.prefix
 
-    def select(self, places: Array) -> Corpus:
-        return InMemory(self._engine, self._dataset[places])
+    def select(self, indices: Array) -> Corpus:
+        return InMemory(self._engine, self._dataset[indices])
 
     def prepare(self, vocabulary: Vocabulary) -> None:
-        is_teaching = not vocabulary.is_learned
+        is_building = not vocabulary.is_learned
         self._shard = self._engine.prepare(self._dataset, uses_labels=False, learning=vocabulary)
-        self._shard.has_taught |= is_teaching
+        self._shard.has_taught |= is_building
         self.census, self.warn_once = self._shard.census, self._shard.warn_once
 
     def has_taught(self, vocabulary: Vocabulary) -> bool:
@@ -130,17 +141,17 @@ class InMemory(OneShard, Corpus):
 
     def dealt(self, groups: Sequence[Array]) -> list[Samples]:
         batches, program, threads = (self._shard.batch[group] for group in groups), self._engine.program, self._threads
-        return [OneShard(Prepared({}, own, step_blocks(program, own, threads)), threads) for own in batches]
+        return [OneShard(Prepared({}, batch, step_blocks(program, batch, threads)), threads) for batch in batches]
 
-    def where(self, place: int) -> str:
-        return self._dataset.where(place)
+    def where(self, index: int) -> str:
+        return self._dataset.where(index)
 
     def digest(self, dtype: np.dtype[Any]) -> int:
         return digest_of_samples(self._dataset, np.arange(self.count), dtype)
 
 
 def step_blocks(program: Program, batch: Batch, threads: int) -> list[Block]:
-    """The blocks of a minibatch."""
+    """Splits a minibatch into blocks, which are the units of work for threads."""
     threads = 1 if program.energy.on_chain and not program.schema.has_nets else threads
     blocks = split_into_blocks(program, batch, threads, True)
     count = threads * math.ceil(len(blocks) / (_NET_BLOCKS_JOINED * threads))
@@ -157,7 +168,7 @@ def _add_up(
     return objective.add_up((shard.blocks for shard in shards), point, scale)
 
 
-def _measured(
+def _measure_shards(
     measure: Callable[[Prepared, int], Array], shards: Iterable[Prepared], threads: int
 ) -> list[tuple[Array, Array]]:
     return [(shard.batch.data.numbers.copy(), measure(shard, threads)) for shard in shards]
@@ -177,5 +188,5 @@ def _loss_and_weight(
     return loss, weight
 
 
-def _tally(judge: ShardScorer, shards: Iterable[Prepared], threads: int) -> Tally:
-    return sum((judge(shard, threads) for shard in shards), Tally())
+def _tally(scorer: ShardScorer, shards: Iterable[Prepared], threads: int) -> Tally:
+    return sum((scorer(shard, threads) for shard in shards), Tally())

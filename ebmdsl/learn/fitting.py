@@ -1,4 +1,4 @@
-"""One call of `fit`: from the data to the checks, the vocabulary and the trainer."""
+"""The steps of one call of `Model.fit`: the checks on the data, the vocabulary, the starting parameters and the run."""
 
 import contextlib
 import dataclasses
@@ -28,27 +28,40 @@ from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
-_RECORDED = ("seed", "patience", "frozen", "average", "tolerance", "learning_rate", "batch_size", "rate_schedule")
+_RECORDED_OPTIONS = (
+    "seed",
+    "patience",
+    "frozen",
+    "average",
+    "tolerance",
+    "learning_rate",
+    "batch_size",
+    "rate_schedule",
+)
 
 
 @dataclass
 class Fitting:
+    """Trains the model of `engine` on `data`, and validates on `held_out`. `Model.fit` calls each step in turn."""
+
     engine: Engine
     pairing: Pairing
     settings: Settings
     data: Corpus
     held_out: Corpus | None = None
-    has_trained: bool = dataclasses.field(default=False, init=False)  # for a whole epoch
+    has_trained: bool = dataclasses.field(default=False, init=False)  # whether an epoch has been completed
 
     def hold_out(self, share: float) -> None:
+        """Moves this fraction of the data, chosen at random, to `held_out`."""
         kept, held = preparation.split_places(self.data.count, self.data.prefix, share, self.settings.seed)
         self.data, self.held_out = self.data.select(kept), self.data.select(held)
 
     def prepare(self, skip_impossible: bool, start: Engine | None, resumed: files.PathLike | None) -> None:
-        """Check the data, and give the model the vocabulary, sparse entries and parameters that the run starts from.
+        """Checks the data, and gives the model the vocabulary, sparse entries and parameters that the run starts from.
 
-        Those are the ones in the checkpoint `resumed`, if it holds a run; or else the model's own, with what `start`
-        and the data add to them.
+        Those are the ones in the checkpoint `resumed`, if it holds a run; or else the model's own, with what the model
+        `start` and the data add to them. With `skip_impossible`, samples whose labels have infinite energy are dropped;
+        otherwise they raise an ImpossibleError.
         """
         engine, loss, settings = self.engine, self.pairing.loss, self.settings
         preparation.require_samples(self.data.count, self.data.prefix)
@@ -63,10 +76,11 @@ class Fitting:
         if engine.program.sparse_reads:
             preparation.add_sparse_entries(params, self.data, engine.kernels, settings.seed, settings.frozen)
         if skip_impossible:
-            if (places := preparation.possible_places(self.data, params.point(engine.kernels))) is not None:
-                self.data = self.data.select(places)
+            if (indices := preparation.possible_places(self.data, params.point(engine.kernels))) is not None:
+                self.data = self.data.select(indices)
                 self.data.prepare(vocabulary)
-        elif not loss.drawn:  # which would list the domains after all
+        # A loss that samples its queries avoids enumerating large domains, which this check would do.
+        elif not loss.drawn:
             preparation.require_possible_labels(self.data, params.point(engine.kernels))
         objective = engine.objective(loss, vocabulary)
         preparation.require_labels(self.data, self.pairing, objective, params.point(engine.kernels), settings.frozen)
@@ -91,7 +105,10 @@ class Fitting:
         return vocabulary
 
     def _starting_parameters(self, vocabulary: Vocabulary, start: Engine | None) -> Parameters:
-        """A new label or feature gets the declared starting values."""
+        """The model's parameters for the new vocabulary, overlaid with those of `start`.
+
+        The entries of a new label or feature get the declared starting values.
+        """
         engine, seed, frozen = self.engine, self.settings.seed, self.settings.frozen
         known = engine.vocabulary if engine.vocabulary.is_learned else vocabulary
         params = present = engine.params.with_vocabulary(known)
@@ -106,7 +123,7 @@ class Fitting:
         return params
 
     def choose_precision(self, resumed: files.PathLike | None) -> None:
-        """Move the model to float64 if its data needs that, unless the run goes on from a checkpoint in float32."""
+        """Moves the model to float64 if its data needs that, unless the run resumes from a checkpoint in float32."""
         params, fields = self.engine.params, self.engine.program.numeric_fields
         if params.dtype == FLOAT64 or not fields:
             return
@@ -117,9 +134,11 @@ class Fitting:
     def checkpoint(
         self, path: files.PathLike, resume: bool, to_bytes: Callable[[Mapping[str, Any]], bytes]
     ) -> Checkpoint:
+        """The checkpoint of this run at `path`; see `Checkpoint` for the arguments."""
         return Checkpoint(path, resume, self._describe, to_bytes)
 
     def _describe(self) -> dict[str, Any]:
+        """All that determines the run, and so must be the same when it resumes."""
         engine, loss = self.engine, self.pairing.loss
         return dataclasses.asdict(self.settings) | {
             "source": digest(self.pairing.graph.source.text),
@@ -132,36 +151,45 @@ class Fitting:
             "validation data": None if self.held_out is None else self.held_out.digest(engine.dtype),
         }
 
+    def _recorded_options(self) -> dict[str, Any]:
+        """What the trained file says of how it was trained."""
+        given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED_OPTIONS}
+        given["freeze"] = given["freeze"] or None
+        given["unlabelled"] = self.data.census.unlabelled or None
+        options = {name: np.asarray(value).tolist() for name, value in given.items() if value is not None}
+        return {"samples": self.data.count} | options
+
     def run(
         self,
         started: float,
         checkpoint: Checkpoint | None,
         progress: bool | None,
         callback: Callable[[Record], bool | None] | None,
-        keep: Callable[[dict[str, Any]], None],
+        record_run: Callable[[dict[str, Any]], None],
     ) -> list[Record]:
-        """`keep` gets what the trained file tells of the run, whenever the parameters move."""
+        """Trains, and returns a record of each epoch.
+
+        `started` is the `time.perf_counter()` at which the call began; `progress` and `callback` are those of
+        `Model.fit`. Whenever the parameters move, `record_run` gets the options and the history for the trained file.
+        """
         engine, objective = self.engine, self.engine.objective(self.pairing.loss)
         latent_beta = math.inf if self.held_out is None else engine.latent_beta()
         trainer = Trainer(engine, self.pairing, objective, self.data, self.settings, checkpoint)
-        given = {"freeze" if name == "frozen" else name: getattr(self.settings, name) for name in _RECORDED}
-        given["freeze"], options = given["freeze"] or None, {"samples": self.data.count}
-        given["unlabelled"] = self.data.census.unlabelled or None
-        options |= {name: np.asarray(value).tolist() for name, value in given.items() if value is not None}
+        options = self._recorded_options()
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
-            def adopt(point: ParameterValues, history: Sequence[Record]) -> None:
+            def set_parameters(point: ParameterValues, history: Sequence[Record]) -> None:
                 engine.params.move_to(point)
-                keep({"options": options, "history": history})
+                record_run({"options": options, "history": history})
 
-            def wants_to_stop(point: ParameterValues, history: Sequence[Record]) -> bool:
+            def after_epoch(point: ParameterValues, history: Sequence[Record]) -> bool:
                 if self.held_out is not None:
                     history[-1]["valid"] = self.held_out.figures(ShardScorer(objective, point, latent_beta))
                 self.has_trained = True
                 show(history)
                 return bool(callback and callback(history[-1]))
 
-            return trainer.run(started, adopt, wants_to_stop)
+            return trainer.run(started, set_parameters, after_epoch)
 
 
 def _needs_float64(fields: Sequence[str], shards: Iterable[Prepared], threads: int) -> bool:

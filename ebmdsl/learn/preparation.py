@@ -1,4 +1,4 @@
-"""What comes before the first step: holding data out, checking the labels, and finding sparse entries."""
+"""Checks and passes over the data before training: the validation split, the labels, and sparse parameters' entries."""
 
 import functools
 import math
@@ -25,12 +25,17 @@ _ROUNDING = 1e-3
 
 
 def require_samples(count: int, prefix: str) -> None:
+    """Raises a DataError if there are no samples. `prefix` names the data in the message."""
     if not count:
         raise DataError(f"{prefix}there are no samples to train on")
 
 
 def split_places(count: int, prefix: str, share: float, seed: int) -> tuple[Array, Array]:
-    """Those of the samples to train on, and those of the `share` to validate on."""
+    """Splits `count` samples at random, and returns the sorted indices of those to train on and those to validate on.
+
+    The latter are the fraction `share`. Raises a UsageError if that is not between 0 and 1, or there is only one
+    sample.
+    """
     require_samples(count, prefix)
     if not 0 < share < 1:
         raise UsageError(f"the share to hold out is between 0 and 1, such as 0.2; not {share}")
@@ -56,14 +61,14 @@ def _free_parameters(pairing: Pairing, frozen: Sequence[str]) -> list[str]:
 def require_labels(
     data: Corpus, pairing: Pairing, objective: Objective, point: ParameterValues, frozen: Sequence[str]
 ) -> None:
-    """Warns of an output that no sample labels. Raises a DataError if none does, and the loss needs them."""
+    """Raises a DataError if the data has no labels and the loss needs them. Warns of an output without any."""
     census, queries = data.census, pairing.loss.queries
     if all(query.over == "all" for query in queries) and not pairing.formula.costs:
         return
     if census.lacks_labels and (
         any(query.over == "wrong" for query in queries)
         or not has_gradient(pairing.graph, pairing.formula, _free_parameters(pairing, frozen), has_labels=False)
-        or _is_constant(data, objective, point)
+        or _loss_is_constant(data, objective, point)
     ):
         names = " or ".join(field.name for field in pairing.graph.schema.with_role("output"))
         problem = f"no sample gives {names}, and without labels the loss {pairing.loss.text} teaches nothing"
@@ -73,13 +78,13 @@ def require_labels(
         warn(f"{data.prefix}{census.unlabelled_outputs}, which training therefore takes as latent{census.unread_hint}")
 
 
-def _is_constant(data: Corpus, objective: Objective, point: ParameterValues) -> bool:
+def _loss_is_constant(data: Corpus, objective: Objective, point: ParameterValues) -> bool:
     """Whether no sample's loss moves with the parameters, as in a model that is normalised over its outputs alone."""
     vector = point.vector()
     noise = sent_to(vector, np.random.default_rng(0).normal(0, 0.5, len(vector)).astype(vector.dtype))
     try:
-        here, there = (data.weighted_losses(objective, own) for own in (point, point.at(vector + noise)))
-    except NumericError:  # so it does move
+        here, there = (data.weighted_losses(objective, values) for values in (point, point.at(vector + noise)))
+    except NumericError:  # so the loss does depend on them
         return False
     return bool(np.abs(here - there).sum() <= _ROUNDING * data.census.weight)
 
@@ -87,6 +92,7 @@ def _is_constant(data: Corpus, objective: Objective, point: ParameterValues) -> 
 def add_sparse_entries(
     params: Parameters, data: Samples, kernels: Kernels, seed: int, frozen: Sequence[str] = ()
 ) -> None:
+    """Adds to each sparse parameter the entries that the data reads. A frozen one gets them only if it is empty."""
     parts = data.ask(functools.partial(_entries_read, params.point(kernels)))
     for name in parts[0]:
         if name not in frozen or not params.stored(name)[1].size:
@@ -98,12 +104,14 @@ def _entries_read(point: ParameterValues, shards: Iterable[Prepared], threads: i
     for shard in shards:
         each_block(lambda block: block.note_sparse_reads(point, collector), shard.blocks, threads)
         for keys in collector.keys.values():
-            if len(keys) > 1 and sum(map(len, keys[1:])) > len(keys[0]):  # so that they grow with the entries alone
+            # Merge duplicates now and then, so that memory grows with the distinct entries and not with the data.
+            if len(keys) > 1 and sum(map(len, keys[1:])) > len(keys[0]):
                 keys[:] = [union(keys)]
     return collector.keys
 
 
 def require_possible_labels(data: Samples, point: ParameterValues) -> None:
+    """Raises an ImpossibleError that names a sample whose labels have infinite energy, if there is one."""
     data.ask(functools.partial(_check_labels, point))
 
 
@@ -114,20 +122,23 @@ def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: i
             problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
         except ImpossibleError as error:
             hint = ". To leave such samples out, give --skip-impossible, or skip_impossible=True"
-            raise ImpossibleError(f"{error}{hint * bool(block.program.lattice)}") from None
+            raise ImpossibleError(f"{error}{hint if block.program.lattice else ''}") from None
 
     for shard in shards:
         each_block(check, shard.blocks, threads)
 
 
 def possible_places(data: Corpus, point: ParameterValues) -> Array | None:
-    """Those of the samples whose labels are allowed, with a warning; None if all are, or none (training names one)."""
-    is_lost = data.each(functools.partial(_are_forbidden, point))
-    if is_lost.all() or not is_lost.any():
+    """The indices of the samples whose labels have finite energy, with a warning about the others.
+
+    Returns None if that is all the samples, or none of them; training then reports the first.
+    """
+    is_forbidden = data.each(functools.partial(_are_forbidden, point))
+    if is_forbidden.all() or not is_forbidden.any():
         return None
-    first = data.where(int(is_lost.argmax()))
-    warn(f"skipping {is_lost.sum()} of {data.count} samples, whose labels are forbidden; the first is {first}")
-    return np.flatnonzero(~is_lost)
+    first = data.where(int(is_forbidden.argmax()))
+    warn(f"skipping {is_forbidden.sum()} of {data.count} samples, whose labels are forbidden; the first is {first}")
+    return np.flatnonzero(~is_forbidden)
 
 
 def _are_forbidden(point: ParameterValues, shard: Prepared, threads: int) -> Array:

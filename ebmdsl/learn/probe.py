@@ -1,4 +1,7 @@
-"""A few samples and a private copy of the parameters, for experiments that leave a model as it is."""
+"""A toy problem for a model: a few samples and a copy of the parameters, for experiments that leave the model alone.
+
+The gradient check and the warnings about a loss run on one.
+"""
 
 import contextlib
 import math
@@ -21,16 +24,20 @@ from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
-_SAMPLES, _AUTO_LABELS = 4, 3
-_SIZES = (3, 12, 48)  # a path through a lattice may need many steps
-LABELLINGS = 6
+_SAMPLES, _AUTO_LABELS = 4, 3  # the second is the number of labels for a domain that data would fill
+_SIZES = (3, 12, 48)  # tried in turn, since a path through a lattice may need many steps
+LABELLINGS = 6  # random labellings of each synthetic input
 _MOST_ELEMENTS = 1 << 20
 
 
 class Probe:
-    """`block` holds a few of the given samples, or else made-up ones with labels that the model allows.
+    """The first few samples of `data`, or without data, synthetic samples with random labels that the model allows.
 
-    `mixed` holds each made-up input several times, with other labels each time.
+    Attributes:
+        block: The samples.
+        contradictory: Each synthetic input several times, with other labels each time. With data, it is `block`.
+        start: The parameters' values: the model's own where their shapes fit, or else the declared starting values.
+        random: A generator with a fixed seed.
     """
 
     def __init__(self, engine: Engine, data: Dataset | None = None) -> None:
@@ -41,8 +48,8 @@ class Probe:
             self.params = Parameters(self.vocabulary, engine.dtype)
             if not schema.is_open:  # its present values have the right shapes
                 self.params = engine.params.with_vocabulary(self.vocabulary)
-            samples = self._made_up()
-            self.block, self.mixed = self._block(samples[::LABELLINGS]), self._block(samples)
+            samples = self._synthetic_samples()
+            self.block, self.contradictory = self._block(samples[::LABELLINGS]), self._block(samples)
         else:
             if not len(data):
                 raise DataError(f"{data.origin.prefix}there are no samples")
@@ -50,10 +57,10 @@ class Probe:
             self.params = engine.params.with_vocabulary(self.vocabulary)
             if not self.vocabulary.is_learned:
                 self._block(data)
-            self.block = self.mixed = self._block(data[:_SAMPLES])
+            self.block = self.contradictory = self._block(data[:_SAMPLES])
         if engine.program.sparse_reads:
-            mixed = OneShard(Prepared({}, self.mixed.batch, [self.mixed]), 1)
-            preparation.add_sparse_entries(self.params, mixed, engine.kernels, seed=0)
+            contradictory = OneShard(Prepared({}, self.contradictory.batch, [self.contradictory]), 1)
+            preparation.add_sparse_entries(self.params, contradictory, engine.kernels, seed=0)
         self.start: ParameterValues = self.params.point(engine.kernels)
 
     def _block(self, data: Any) -> Block:
@@ -62,13 +69,13 @@ class Probe:
         block.random_state.repeats = True
         return block
 
-    def _made_up(self) -> Sequence[dict[str, Any]]:
+    def _synthetic_samples(self) -> Sequence[dict[str, Any]]:
         for size in _SIZES[:-1] if self._engine.program.lattice else ():
             with contextlib.suppress(ImpossibleError):
-                return self._made_up_at(size)
-        return self._made_up_at(_SIZES[-1 if self._engine.program.lattice else 0])
+                return self._synthetic_samples_of_size(size)
+        return self._synthetic_samples_of_size(_SIZES[-1 if self._engine.program.lattice else 0])
 
-    def _made_up_at(self, size: int) -> Sequence[dict[str, Any]]:
+    def _synthetic_samples_of_size(self, size: int) -> Sequence[dict[str, Any]]:
         schema = self.vocabulary.schema
         if any(math.prod(size if isinstance(n, str) else n for n in f.shape) > _MOST_ELEMENTS for f in schema.fields):
             raise DataError("this model's samples are too large to make up")
@@ -78,8 +85,9 @@ class Probe:
             problem = block.energy(self.near(self.params.point(self._engine.kernels), 0.1))
             draws = problem.scatter(LABELLINGS, self.random.spawn(_SAMPLES))
         by_sample = zip(*(answers(block.layout, problem.require_possible(draw, "all")) for draw in draws), strict=True)
-        return [sample | labels for sample, own in zip(samples, by_sample, strict=True) for labels in own]
+        return [sample | labels for sample, labellings in zip(samples, by_sample, strict=True) for labels in labellings]
 
     def near(self, point: ParameterValues, deviation: float) -> ParameterValues:
+        """The point plus normal noise of this standard deviation."""
         vector = point.vector()
         return point.at(vector + sent_to(vector, self.random.normal(0, deviation, len(vector)).astype(vector.dtype)))

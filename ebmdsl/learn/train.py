@@ -1,4 +1,4 @@
-"""The training loop: epochs, early stopping, checkpoints, and the warnings about how it went."""
+"""The training loop: epochs, early stopping, checkpoints, and warnings of a run that diverged or stalled."""
 
 import contextlib
 import functools
@@ -24,11 +24,11 @@ from ebmdsl.runtime.trained_file import is_record
 
 __all__ = ["Record", "Trainer"]
 
-_MOST_ITERATIONS = 1000
-# An objective that falls this many times below its start has no floor.
-_RUNAWAY = 1e4
-# A run has stalled if it could still gain this share of its objective. Since that may tend to 0, the gain must also be
-# such a share of the fall so far; or for an exact method, of a thousandth of the fall.
+_MAX_ITERATIONS = 1000
+# An objective that falls this many times below its start is taken to be unbounded below.
+_DIVERGED = 1e4
+# A run has stalled if it could still gain this fraction of its objective. Since that may tend to 0, the gain must also
+# be that fraction of the decrease so far; or for a full-batch method, of a thousandth of the decrease.
 _STALLED, _EXACT_SHARE = 0.1, 1e-3
 # The check takes some passes over the data, so a stochastic run gets it only if it made many, or gained little.
 _STOCHASTIC, _EPOCHS_WORTH_A_CHECK = ("sgd", "adagrad", "adam"), 80
@@ -37,6 +37,11 @@ _Listener = Callable[[ParameterValues, Sequence[Record]], object]
 
 
 class Trainer:
+    """One training run, from the model's present parameters or from the state in `checkpoint`.
+
+    `optimizer` is the name of its method, and `planned_epochs` is None if it goes on until it converges.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -55,7 +60,7 @@ class Trainer:
                 self._start, self._point = (start.at(like(start.vector(), stored[key])) for key in ("start", "point"))
                 self._history = list(stored["history"])
                 require(all(is_record(record) and record["seconds"] >= 0 for record in self._history))
-        # A checkpoint that does not say so holds an optimiser's state in the parameters' own coordinates.
+        # A checkpoint without this key holds its optimiser's state in the parameters' own coordinates, unscaled.
         self._standardises = bool(stored.get("standardises")) if stored else settings.epochs != 0
         with single_threaded_blas(), np.errstate(all="ignore"):
             geometry = Geometry(pairing, objective, data, start, engine.vocabulary, settings.frozen, self._standardises)
@@ -63,7 +68,7 @@ class Trainer:
                 self._start = self._point = geometry.first_point(engine.params, start, settings.seed)
         self._optimiser = Optimiser(engine.program, objective, data, self._start, settings, geometry)
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
-        self._limit = _MOST_ITERATIONS if self.planned_epochs is None else self.planned_epochs
+        self._limit = _MAX_ITERATIONS if self.planned_epochs is None else self.planned_epochs
         self._stopping = EarlyStopping(settings.patience, self._start.vector()) if settings.patience else None
         with np.errstate(all="ignore"):
             self._flatness = Flatness(data, self._start)
@@ -71,20 +76,27 @@ class Trainer:
     def _restoring(self) -> contextlib.AbstractContextManager[None]:
         return self._checkpoint.checking() if self._checkpoint and self._stored else contextlib.nullcontext()
 
-    def run(self, started: float, adopt: _Listener, wants_to_stop: _Listener) -> list[Record]:
-        """`adopt` gets each point that the model should take, with the records so far.
+    def run(self, started: float, set_parameters: _Listener, after_epoch: _Listener) -> list[Record]:
+        """Trains, and returns a record of each epoch.
 
-        `wants_to_stop` follows it after each epoch, and adds the validation figures to the last record.
+        Args:
+            started: The `time.perf_counter()` from which the records count their seconds.
+            set_parameters: Is called with each point that the model should take, and the records so far.
+            after_epoch: Is called likewise after each epoch. It adds any validation metrics to the last record, and
+                returns true to pause the run.
+
+        Raises:
+            NumericError: The objective or its gradient was not finite. The model keeps the last good parameters.
         """
         if self._stored:
-            adopt(self._point, self._history)
+            set_parameters(self._point, self._history)
         if not self._limit or (self._stored and self._stored.get("is_finished")):
             return self._history
         resumed = len(self._history)
         try:
             with single_threaded_blas(), np.errstate(all="ignore"):
                 started -= self._history[-1]["seconds"] if resumed else 0
-                is_paused = self._run_epochs(started, adopt, wants_to_stop)
+                is_paused = self._run_epochs(started, set_parameters, after_epoch)
         except BaseException as error:
             if self._checkpoint and len(self._history) > resumed:
                 self._checkpoint.write_parameters(len(self._history))
@@ -99,12 +111,12 @@ class Trainer:
         if self._stopping and self._stopping.best_epoch:
             self._point = self._start.at(self._stopping.best)
             self._history[self._stopping.best_epoch - 1]["kept"] = True
-            adopt(self._point, self._history)
+            set_parameters(self._point, self._history)
         if self._checkpoint and not is_paused:
             self._checkpoint.write(self._progress() | {"is_finished": True})
         return self._history
 
-    def _run_epochs(self, started: float, adopt: _Listener, wants_to_stop: _Listener) -> bool:
+    def _run_epochs(self, started: float, set_parameters: _Listener, after_epoch: _Listener) -> bool:
         """Returns whether the caller stopped a run that could have gone on."""
         history, stored = self._history, self._stored
         with self._restoring():
@@ -117,16 +129,18 @@ class Trainer:
         for vector, record in itertools.islice(epochs, max(self._limit - len(history), 0)):
             epoch, self._point = len(history) + 1, self._start.at(vector)
             history.append({"epoch": epoch, **record, "seconds": time.perf_counter() - started})
-            adopt(self._point, history)
-            is_paused = bool(wants_to_stop(self._point, history))
-            is_stale = self._stopping is not None and self._stopping.should_stop(epoch, vector, history[-1]["valid"])
-            if record["objective"] > -_RUNAWAY:
-                self._flatness.check(epoch, self._point, is_last=is_paused or is_stale)
-            if is_paused or is_stale:
-                return not is_stale
+            set_parameters(self._point, history)
+            is_paused = bool(after_epoch(self._point, history))
+            is_out_of_patience = self._stopping is not None and self._stopping.should_stop(
+                epoch, vector, history[-1]["valid"]
+            )
+            if record["objective"] > -_DIVERGED:
+                self._flatness.check(epoch, self._point, is_last=is_paused or is_out_of_patience)
+            if is_paused or is_out_of_patience:
+                return not is_out_of_patience
             if self._checkpoint and self._checkpoint.is_due and epoch < self._limit:
                 self._checkpoint.write(self._state())
-        self._warn_of_the_end()
+        self._warn_at_the_end()
         return False
 
     def _progress(self) -> State:
@@ -136,14 +150,14 @@ class Trainer:
         watchers = {"flatness": self._flatness.state(), "stopping": self._stopping.state() if self._stopping else None}
         return self._progress() | watchers | {"optimiser": self._optimiser.state(), "standardises": self._standardises}
 
-    def _warn_of_the_end(self) -> None:
+    def _warn_at_the_end(self) -> None:
         history = self._history
-        if not history or not self._has_gone_astray(history[-1]):
+        if not history or not self._warn_of_divergence(history[-1]):
             self._flatness.check(len(history), self._point, is_last=True)
             self._warn_of_a_stall()
         if not history or np.array_equal(self._point.vector(), (self._start if self._stored else self._given).vector()):
             warn("training changed no parameter: from their present values, no step lowers the objective")
-        if self.planned_epochs is None and len(history) == _MOST_ITERATIONS:
+        if self.planned_epochs is None and len(history) == _MAX_ITERATIONS:
             gap = f", at a duality gap of {history[-1]['gap']:.3g}" if "gap" in history[-1] else ""
             warn(
                 f"{self.optimizer} has not converged after {len(history)} epochs{gap}; ask for more, or regularize more"
@@ -154,9 +168,9 @@ class Trainer:
         return mean_objective([self._data], self._objective, self._start)
 
     def _warn_of_a_stall(self) -> None:
-        """For a run that has ended by itself, though the objective can still fall by much."""
+        """Warns if the run has ended by itself, though the objective can still fall by much."""
         history = self._history
-        if not history or len(history) == (self._settings.epochs or _MOST_ITERATIONS):
+        if not history or len(history) == (self._settings.epochs or _MAX_ITERATIONS):
             return
         name, end = history[-1]["optimizer"], history[-1]["objective"]
         if name in _STOCHASTIC:
@@ -168,13 +182,13 @@ class Trainer:
         if (gain := self._optimiser.missed_gain(self._point, len(history))) > _STALLED * max(abs(end), fall):
             warn(f"{name} stalled at the objective {end:.4g}, which can still fall by {gain:.2g}. {advice}")
 
-    def _has_gone_astray(self, last: Record) -> bool:
-        """Warns if so."""
+    def _warn_of_divergence(self, last: Record) -> bool:
+        """Warns if the objective seems unbounded below, or has ended above its start. Returns whether it warned."""
         end = last["objective"]
-        if end > -_RUNAWAY and (last["optimizer"] not in _STOCHASTIC or self._objective.loss.takes_samples):
+        if end > -_DIVERGED and (last["optimizer"] not in _STOCHASTIC or self._objective.loss.takes_samples):
             return False
         start = self._first_objective
-        if end < -_RUNAWAY * (1 + abs(start)):
+        if end < -_DIVERGED * (1 + abs(start)):
             advice = "it seems to have no least value. Check the signs in the loss and the regularizer"
             warn(f"the objective fell from {start:.3g} to {end:.3g}: {advice}")
         elif end > start + 0.05 * abs(start):

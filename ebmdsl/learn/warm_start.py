@@ -1,4 +1,7 @@
-"""Training on from a model: its labels and features are inherited, and its weights are copied by their names."""
+"""Warm starts: a model inherits another's labels and features, and copies its weights.
+
+The two may number their labels and features differently, so entries are matched by name, and not by position.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ from ebmdsl.runtime.sparse import Pattern
 
 @dataclass(frozen=True)
 class Weights:
-    """A program's parameters, with the vocabulary that names the places on their axes."""
+    """A program's parameters, with the vocabulary that names the indices on their axes."""
 
     program: Program
     vocabulary: Vocabulary
@@ -28,6 +31,7 @@ class Weights:
 
     @staticmethod
     def of(engine: Engine) -> "Weights":
+        """A model's present parameters, which are not copied."""
         return Weights(engine.program, engine.vocabulary, engine.params)
 
 
@@ -35,7 +39,7 @@ def inherit_vocabulary(source: Weights, program: Program, vocabulary: Vocabulary
     """Adds to the program's open `vocabulary` the labels and features that `copy_parameters` has weights for."""
     if not source.vocabulary.is_learned:
         return
-    domains, source_domains = ({own.name: own for own in p.schema.domains} for p in (program, source.program))
+    domains, source_domains = ({domain.name: domain for domain in p.schema.domains} for p in (program, source.program))
     for old, new in dict.fromkeys(_corresponding_axes(source.program, program)):
         if new in domains and old in source_domains:
             kinds, source_kinds = domains[new].tags_of, source_domains[old].tags_of
@@ -51,7 +55,7 @@ def inherit_vocabulary(source: Weights, program: Program, vocabulary: Vocabulary
 
 
 def _corresponding_axes(source: Program, target: Program) -> Iterator[tuple[str, str]]:
-    """The names of a domain or of features, in the source and in the target."""
+    """Pairs of names of a domain or a set of features that play the same part in the source and in the target."""
     for _, before, after in _shared_parameters(source, target):
         pairs = zip(before, after, strict=False)
         yield from ((old, new) for old, new in pairs if isinstance(old, str) and isinstance(new, str))
@@ -61,10 +65,14 @@ def _corresponding_axes(source: Program, target: Program) -> Iterator[tuple[str,
 
 def _shared_parameters(source: Program, target: Program) -> list[tuple[str, Sequence[Extent], Sequence[Extent]]]:
     """Each one's name, and its declared shapes in the source and in the target."""
-    theirs, ours = ({own.name: own.shape for own in program.schema.parameters} for program in (source, target))
-    if not theirs.keys() & ours.keys():
-        raise UsageError(f"cannot start from the model {source.name}: it has none of the parameters {', '.join(ours)}")
-    return [(name, theirs[name], shape) for name, shape in ours.items() if name in theirs]
+    in_source, in_target = (
+        {parameter.name: parameter.shape for parameter in program.schema.parameters} for program in (source, target)
+    )
+    if not in_source.keys() & in_target.keys():
+        raise UsageError(
+            f"cannot start from the model {source.name}: it has none of the parameters {', '.join(in_target)}"
+        )
+    return [(name, in_source[name], shape) for name, shape in in_target.items() if name in in_source]
 
 
 def copy_parameters(source: Weights, target: Weights) -> None:
@@ -79,40 +87,45 @@ def copy_parameters(source: Weights, target: Weights) -> None:
         if len(before) != len(after) or any(a != b and not named for a, b, named in lengths):
             problem = f"there '{name}' has shape {list(old.shape)}, not {list(new.shape)}"
             raise UsageError(f"cannot start from {source.program.name}: {problem}")
-        moves = [
-            _new_places(source, str(a), target, str(b)) if named else np.arange(length)
+        index_maps = [
+            _new_indices(source, str(a), target, str(b)) if named else np.arange(length)
             for a, b, length, named in zip(before, after, old.shape, is_named, strict=True)
         ]
-        target.params.store(name, *_overlaid(old, values, new, kept.astype(np.result_type(kept, values)), moves))
+        target.params.store(name, *_overlaid(old, values, new, kept.astype(np.result_type(kept, values)), index_maps))
 
 
-def _new_places(source: Weights, old: str, target: Weights, new: str) -> Array:
-    """For each place on the source's axis `old`, that of the same label or feature on the target's `new`, or -1."""
-    theirs, ours = source.vocabulary.features.get(old), target.vocabulary.features.get(new)
-    if isinstance(theirs, TemplateFeatures) and isinstance(ours, TemplateFeatures):
-        return ours.places_of(entries_of(target.program, new), theirs, entries_of(source.program, old))
+def _new_indices(source: Weights, old: str, target: Weights, new: str) -> Array:
+    """For each index on the source's axis `old`, that of the same label or feature on the target's `new`, or -1."""
+    in_source, in_target = source.vocabulary.features.get(old), target.vocabulary.features.get(new)
+    if isinstance(in_source, TemplateFeatures) and isinstance(in_target, TemplateFeatures):
+        return in_target.places_of(entries_of(target.program, new), in_source, entries_of(source.program, old))
     names = names_on(target.program, target.vocabulary, new)
-    index = LabelIndex(names)
-    spare = len(names) if target.vocabulary.extent(new) > len(names) else None  # for inputs that training never met
-    places = [*map(index.find, names_on(source.program, source.vocabulary, old)), spare]
-    return np.array([-1 if place is None else place for place in places[: source.vocabulary.extent(old)]], np.int64)
+    lookup = LabelIndex(names)
+    # An axis may have one more index than it has names, for the values that training never saw.
+    unknown_index = len(names) if target.vocabulary.extent(new) > len(names) else None
+    indices = [*map(lookup.find, names_on(source.program, source.vocabulary, old)), unknown_index]
+    return np.array([-1 if index is None else index for index in indices[: source.vocabulary.extent(old)]], np.int64)
 
 
-def _overlaid(old: Pattern, values: Array, new: Pattern, kept: Array, moves: Sequence[Array]) -> tuple[Pattern, Array]:
-    """Writes `values` over the entries `kept`, to which a sparse parameter adds those that it lacks.
+def _overlaid(
+    old: Pattern, values: Array, new: Pattern, kept: Array, index_maps: Sequence[Array]
+) -> tuple[Pattern, Array]:
+    """Writes the source's `values` over the target's entries `kept`, and returns the target's pattern and entries.
 
-    `moves` gives each axis's new places.
+    A sparse target gains the entries that it lacks. `index_maps` holds the result of `_new_indices` for each axis.
     """
     if old.keys is None and new.keys is None:
-        known = [np.flatnonzero(move >= 0) for move in moves]
-        kept[np.ix_(*(move[move >= 0] for move in moves))] = values[np.ix_(*known)]
+        known = [np.flatnonzero(index_map >= 0) for index_map in index_maps]
+        kept[np.ix_(*(index_map[index_map >= 0] for index_map in index_maps))] = values[np.ix_(*known)]
         return new, kept
     keys = np.flatnonzero(values) if old.keys is None else old.keys
     values = values.reshape(-1)[keys] if old.keys is None else values
-    if moves:
-        places = [move[axis] for move, axis in zip(moves, np.unravel_index(keys, old.shape), strict=True)]
-        is_known = np.min(places, axis=0) >= 0
-        keys, values = np.ravel_multi_index([axis[is_known] for axis in places], new.shape), values[is_known]
+    if index_maps:
+        indices = [
+            index_map[axis] for index_map, axis in zip(index_maps, np.unravel_index(keys, old.shape), strict=True)
+        ]
+        is_known = np.min(indices, axis=0) >= 0
+        keys, values = np.ravel_multi_index([axis[is_known] for axis in indices], new.shape), values[is_known]
     if new.keys is None:
         kept.reshape(-1)[keys] = values
         return new, kept
