@@ -1,4 +1,4 @@
-"""`ebmdsl check`."""
+"""`ebmdsl check`: report a model's errors, warnings and inference plan."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`ebmdsl compare`."""
+"""`ebmdsl compare`: train one model under several losses."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ def compare(
     model: options.AnyModel,
     losses: Annotated[list[str], Option("EXPR", "A loss to try; give several.", ["--loss"])],
     valid: Annotated[
-        list[str] | None, Option("FILE|SHARE", "Data to judge by, or a share to hold out; by default 0.2.")
+        list[str] | None, Option("FILE|SHARE", "Data to evaluate on, or a share to hold out; by default 0.2.")
     ] = None,
     epochs: options.Epochs = None,
     patience: options.Patience = None,
@@ -33,8 +33,8 @@ def compare(
     """Train under each loss, from the same start, and print their quality and time in one table."""
     samples.require()
     models = [setup.open(model, inference) for _ in losses]
-    for own, loss in zip(models, losses, strict=True):
-        own.engine.loss(loss)  # a misspelt one is found before any training
+    for candidate, loss in zip(models, losses, strict=True):
+        candidate.engine.loss(loss)  # a misspelt one is found before any training
     training, held_out = samples.read(models[0], weights), samples.validation(models[0], valid or ["0.2"])
     if isinstance(held_out, float):
         kept, held = preparation.split_places(len(training), training.origin.prefix, held_out, inference.seed)
@@ -42,9 +42,9 @@ def compare(
     rows: list[dict[str, Any]] = []
     for loss in losses:
         print(loss, file=sys.stderr)
-        own, start = models.pop(0), time.perf_counter()
+        candidate, start = models.pop(0), time.perf_counter()
         try:
-            history = own.fit(
+            history = candidate.fit(
                 training,
                 held_out if patience else None,
                 loss,
@@ -55,8 +55,8 @@ def compare(
                 progress=True,
             )
             spent = {"epochs": len(history), "seconds": time.perf_counter() - start}
-            figures = {name: value for name, value in own.evaluate(held_out).items() if name != "loss"}
-            rows.append({"loss": loss, "optimizer": history[-1]["optimizer"] if history else None, **spent, **figures})
+            metrics = {name: value for name, value in candidate.evaluate(held_out).items() if name != "loss"}
+            rows.append({"loss": loss, "optimizer": history[-1]["optimizer"] if history else None, **spent, **metrics})
         except (NumericError, PlanError, UsageError) as error:  # the other losses may still do well
             if isinstance(error, UsageError) and not rows:
                 raise
@@ -66,13 +66,9 @@ def compare(
 
 def _table(rows: list[dict[str, Any]]) -> str:
     def cell(name: str, value: Any) -> str:
-        return (
-            ""
-            if value is None
-            else f"{value:.{1 if name == 'seconds' else 4}f}"
-            if isinstance(value, float)
-            else str(value)
-        )
+        if isinstance(value, float):
+            return f"{value:.1f}" if name == "seconds" else f"{value:.4f}"
+        return "" if value is None else str(value)
 
     names = [name for name in _COLUMNS if any(row.get(name) is not None for row in rows)]
     lines = [names, *([cell(name, row.get(name)) for name in names] for row in rows)]

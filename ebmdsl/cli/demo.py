@@ -1,6 +1,5 @@
 """`ebmdsl demo`: read words from noisy letter images, with and without links between letters."""
 
-import itertools
 import string
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,17 +25,18 @@ _WORDS = (
     "minimum question answer network pattern picture machine vision speech writing reading thinking function "
     "surface contrast quickly jumping puzzle example between through together nothing morning evening country"
 )
-_FLIP_CHANCE = 0.12
+_FLIP_PROBABILITY = 0.12
 _TRAINING_WORDS, _TEST_WORDS = 400, 300
 
 
 def make_words(count: int, random: np.random.Generator) -> list[dict[str, Any]]:
+    """Samples for the model `letters`: random words, as 5 x 3 images of their letters with some pixels flipped."""
     pixels = [[int(row) >> bit & 1 for row in glyph for bit in (2, 1, 0)] for glyph in _GLYPHS.split()]
     images = dict(zip(string.ascii_lowercase, pixels, strict=True))
     samples = []
     for word in random.choice(_WORDS.split(), count).tolist():
         clean = np.array([images[letter] for letter in word])
-        noisy = clean ^ (random.random(clean.shape) < _FLIP_CHANCE)
+        noisy = clean ^ (random.random(clean.shape) < _FLIP_PROBABILITY)
         samples.append({"image": noisy.tolist(), "letter": list(word)})
     return samples
 
@@ -88,15 +88,16 @@ def demo(
 
 def _example(samples: Sequence[Any], plain: Sequence[Any], linked: Sequence[Any]) -> list[str]:
     """The first word that only the links get right."""
-    mended = (
+    corrected = (
         (sample, wrong)
         for sample, wrong, right in zip(samples, plain, linked, strict=True)
         if wrong["letter"] != right["letter"] == sample["letter"]
     )
-    lines = []
-    for sample, wrong in itertools.islice(mended, 1):
-        rows = np.array([" ", "#"])[np.reshape(sample["image"], (-1, 5, 3)).swapaxes(0, 1)]
-        lines += ["", *(" " * 20 + "  ".join(map("".join, row)).rstrip() for row in rows)]
-        for title, answer in (("without links", wrong), ("with links", sample)):
-            lines.append(f"  {title:<18} {'    '.join(answer['letter'])}")
+    if (first := next(corrected, None)) is None:
+        return []
+    sample, wrong = first
+    rows = np.array([" ", "#"])[np.reshape(sample["image"], (-1, 5, 3)).swapaxes(0, 1)]
+    lines = ["", *(" " * 20 + "  ".join(map("".join, row)).rstrip() for row in rows)]
+    for title, answer in (("without links", wrong), ("with links", sample)):
+        lines.append(f"  {title:<18} {'    '.join(answer['letter'])}")
     return lines

@@ -1,4 +1,4 @@
-"""`ebmdsl plot`."""
+"""`ebmdsl plot`: draw an energy surface or learning curves."""
 
 import dataclasses
 from pathlib import Path
@@ -43,30 +43,30 @@ def plot(
     An .ebm file with parameters is trained first, and so is a trained file if an option of training is given.
     """
     format, model = plots.format_of(output), models[0]
-    spans = {name: _span("--range", text) for name, text in options.pairs("--range", ranges).items()} or None
-    ends = None if scale is None else _span("--scale", scale)
+    spans = {name: _parse_range("--range", text) for name, text in options.pairs("--range", ranges).items()} or None
+    ends = None if scale is None else _parse_range("--scale", scale)
     view = plots.View(axes, spans, ends, sample, resolution, relative, every, title, curves or len(models) > 1)
     plots.check_view(view, format)
-    reads, is_tuned = [*models, *training.files(samples), *setup.files], training != Training()
+    reads, has_training_options = [*models, *training.files(samples), *setup.files], training != Training()
     require_writable(output, reads)
     if save:
         require_writable(save, reads)
         require_no_data(save)
         if save.resolve() == output.resolve():
             raise UsageError(f"{save} cannot hold both the plot and the model")
-    if len(models) > 1 and (is_tuned or save or not all(map(is_trained, models))):
+    if len(models) > 1 and (has_training_options or save or not all(map(is_trained, models))):
         raise UsageError(
             "several models give their learning curves alone; train each first, and name the trained files"
         )
     opened = [setup.open(path, inference) for path in models]
     first = opened[0]
-    trains = format == "gif" or is_tuned or bool(len(first.params) and not is_trained(model))
+    trains = format == "gif" or has_training_options or bool(len(first.params) and not is_trained(model))
     if not samples.are_given and trains and len(first.params):
         raise UsageError(f"this plot trains {model}, so it needs --data FILE")
     if not trains and not view.surface_options and first.history and not _has_surface(first, samples.are_given):
         view = dataclasses.replace(view, curves=True)
     if view.curves and not trains:
-        runs = {str(path): own.history for path, own in zip(models, opened, strict=True)}
+        runs = {str(path): opened_model.history for path, opened_model in zip(models, opened, strict=True)}
         result = plots.plot_curves(runs, output, title)
     else:
         data = samples.read(first, training.weights) if samples.are_given else None
@@ -81,13 +81,13 @@ def plot(
 
 
 def _has_surface(model: Model, has_data: bool) -> bool:
-    """Whether there is one over a real variable, and all that it needs."""
+    """Whether the model has a real input or output to plot over, and the data that it needs is given."""
     schema = model.engine.program.schema
     is_real = any(field.kind == "real" for field in schema.with_role("input", "output"))
     return is_real and (has_data or not (schema.with_role("input") or schema.sizes))
 
 
-def _span(option: str, text: str) -> tuple[float, float]:
+def _parse_range(option: str, text: str) -> tuple[float, float]:
     try:
         low, high = map(float, text.split(":"))
     except ValueError:

@@ -1,4 +1,4 @@
-"""What `ebmdsl predict` writes."""
+"""Choosing the format that `ebmdsl predict` writes, and encoding answers in it."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from ebmdsl.model import Model
 
 _FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
 _UNWRITABLE = (".jpg", ".jpeg", ".gif", ".webp", ".xlsx", ".xls", ".ods", ".parquet")
-# What can be written only from data of these formats.
+# Output formats that need data of certain formats, each with the reason to give otherwise.
 _SOURCES = {
     "conll": (("conll", "crfsuite"), "columns can be added only to a column file"),
     "conllu": (("conllu",), "CoNLL-U needs CoNLL-U data"),
@@ -29,33 +29,35 @@ _SOURCES = {
 
 @dataclass(frozen=True)
 class Writer:
+    """Encodes answers in one output format."""
+
     format: str
     model: Model
     output: Path | None
-    keeps_data: bool  # or else it writes the answers alone
+    keeps_data: bool  # whether the answers are written into a copy of the data
     masks: str  # the encoding of an image of labels
 
     @staticmethod
     def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
-        """The output's name decides the format. Otherwise text comes back in its own, and all else as JSON lines."""
+        """Choose the format by the output's name; failing that, a text format stays, and others become JSON lines."""
         formats = {format_of(path, samples.reading, model.engine.program.schema) for path in samples.paths}
-        own = formats.pop() if len(formats) == 1 else None
+        data_format = formats.pop() if len(formats) == 1 else None
         named = _FORMATS.get(suffix_of(output)) if output else None
         if output and named is None and suffix_of(output) in _UNWRITABLE:
             raise UsageError(f"{output}: this format cannot be written; use {', '.join(_FORMATS)}")
-        if output and suffix_of(output) == ".txt" and own in ("crfsuite", *TABLE_DELIMITERS):
-            named = own
+        if output and suffix_of(output) == ".txt" and data_format in ("crfsuite", *TABLE_DELIMITERS):
+            named = data_format
         if named not in (None, "jsonl") and needs_json:
             raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
-        if named in _SOURCES and own not in _SOURCES[named][0]:
+        if named in _SOURCES and data_format not in _SOURCES[named][0]:
             why = "the data files differ in format" if len(formats) > 1 else _SOURCES[named][1]
             raise UsageError(f"{output}: {why}; write .jsonl, .csv or .npz")
-        format = named or ("jsonl" if own in (None, "npz") or needs_json or prefers_json else str(own))
+        format = named or ("jsonl" if data_format in (None, "npz") or needs_json or prefers_json else str(data_format))
         leaves_data = (format == "jsonl" and prefers_json) or (format == "npz" and len(samples.paths) > 1)
-        return Writer(format, model, output, format == own and not leaves_data, samples.masks or "greys")
+        return Writer(format, model, output, format == data_format and not leaves_data, samples.masks or "greys")
 
     def require_fit(self, dataset: Dataset) -> None:
-        """Before the work that would be lost."""
+        """Raise UsageError, before any inference, if an image cannot hold the answers for this data."""
         outputs = self.model.engine.program.schema.with_role("output")
         if self.format != "image" or not self.output:
             return
@@ -67,15 +69,15 @@ class Writer:
         piece: FileChunk | None,
         dataset: Dataset,
         answers: Sequence[Answer],
-        lists: Sequence[Sequence[Answer]] | None,
+        nbest_lists: Sequence[Sequence[Answer]] | None,
         marginals: Sequence[Marginals] | None,
     ) -> Part:
-        """For one piece of the data, if that is in files."""
+        """Encode the answers for one chunk of the data. `piece` is None if the data is not from a file."""
         if self.format == "crfsuite" and (
             unknown := self.model.engine.prepare(dataset, uses_labels=False).unknown_labels
         ):
             warn(f"{unknown}. The answer takes its place, so start each line with a label or ?, and not with a feature")
-        records = _records(answers, lists, marginals) if self.format == "jsonl" else answers
+        records = _records(answers, nbest_lists, marginals) if self.format == "jsonl" else answers
         content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
         if dataset.origin.first:
             return Part(content)
@@ -107,30 +109,35 @@ class Writer:
         return jsonl.write(answers).encode()
 
 
-def figures(answer: Answer) -> dict[str, Any]:
-    """JSON has no infinity."""
+def _energy_fields(answer: Answer) -> dict[str, Any]:
+    """An answer's energy and exactness for JSON, which has no infinity: that becomes null."""
     found = {"energy": answer.energy if answer.energy < math.inf else None, "exact": answer.exact}
     return found if answer.exact else found | {"converged": answer.converged, "bound": answer.bound}
 
 
 @dataclass
 class Summary:
-    """Of the answers so far."""
+    """A count of the answers so far, and of those that are approximate."""
 
     count: int = 0
     approximate: int = 0
-    first: dict[str, Any] | None = None  # its figures
+    first: dict[str, Any] | None = None  # the first answer's energy and exactness
 
     def add(self, other: "Summary") -> None:
+        """Add the summary of a later chunk."""
         self.count, self.approximate = self.count + other.count, self.approximate + other.approximate
         self.first = self.first or other.first
 
     @staticmethod
     def of(answers: Sequence[Answer]) -> "Summary":
-        return Summary(len(answers), sum(not own.exact for own in answers), figures(answers[0]) if answers else None)
+        """The summary of one chunk's answers."""
+        return Summary(
+            len(answers), sum(not answer.exact for answer in answers), _energy_fields(answers[0]) if answers else None
+        )
 
     @property
     def caveat(self) -> str | None:
+        """The warning to give if any answer is approximate."""
         if not self.approximate or not self.first:
             return None
         if self.count > 1:
@@ -141,12 +148,12 @@ class Summary:
 
 
 def _records(
-    answers: Sequence[Answer], lists: Sequence[Sequence[Answer]] | None, marginals: Sequence[Marginals] | None
+    answers: Sequence[Answer], nbest_lists: Sequence[Sequence[Answer]] | None, marginals: Sequence[Marginals] | None
 ) -> Answers:
     records = [_record(answer) for answer in answers]
     for number, record in enumerate(records):
-        if lists is not None:
-            _add(record, "nbest", [_record(answer) for answer in lists[number]])
+        if nbest_lists is not None:
+            _add(record, "nbest", [_record(answer) for answer in nbest_lists[number]])
         if marginals is not None:
             _add(record, "marginals", marginals[number])
             if not marginals[number].exact:
@@ -156,7 +163,7 @@ def _records(
 
 def _record(answer: Answer) -> dict[str, Any]:
     record = dict(answer)
-    for key, value in figures(answer).items():
+    for key, value in _energy_fields(answer).items():
         _add(record, key, value)
     return record
 

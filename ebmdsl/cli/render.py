@@ -1,4 +1,4 @@
-"""`ebmdsl render`."""
+"""`ebmdsl render`: draw a diagram of a model or of one sample."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
-from ebmdsl.cli.signature import Option, flag
+from ebmdsl.cli.signature import Option, flag, one_of
 from ebmdsl.compiler.semantics.checker import check_model
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import render as diagrams
+from ebmdsl.draw.notation import THEMES
 from ebmdsl.errors import UsageError
 from ebmdsl.model import read_source
 from ebmdsl.runtime.trained_file import TrainedFile
@@ -28,7 +29,7 @@ def render(
     ] = None,
     view: Annotated[
         str | None,
-        Option("NAME", "plates, unrolled, trellis, junction or lattice."),
+        one_of(diagrams.VIEWS, "plates, unrolled, trellis, junction or lattice.", "NAME"),
     ] = None,
     sizes: Annotated[_Numbers, Option("NAME=N", "Unroll at this size.", ["--size"])] = None,
     sample: options.Sample = 0,
@@ -39,7 +40,7 @@ def render(
     ] = None,
     start: Annotated[_Numbers, Option("NAME=N", "The first index to draw along a size.")] = None,
     limit: Annotated[int | None, Option("N", "The most to draw along an axis.")] = None,
-    theme: Annotated[str, Option("light|dark", "The colours.")] = "light",
+    theme: Annotated[str, one_of(THEMES, "The colours.")] = "light",
     legend: Annotated[bool, flag("--legend", "Explain the notation.")] = False,
     *,
     samples: Samples,
@@ -63,7 +64,7 @@ def render(
     )
     target = output or Path(f"{model.stem}.svg")
     files.require_writable(target, [model, *samples.files, *setup.files])
-    if diagrams.view_of(request) == "plates":  # which even a model that no algorithm can take has
+    if diagrams.view_of(request) == "plates":  # needs only the checked graph, so it works without a plan
         written = diagrams.render(_graph_of(model, setup), target, request)
     else:
         opened = setup.open(model, inference)

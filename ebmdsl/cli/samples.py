@@ -1,4 +1,4 @@
-"""What --data or --input names, and how to read it."""
+"""The options that name a command's data and say how to read it."""
 
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -14,11 +14,11 @@ from ebmdsl.distributed.shards import Shards, expand
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.model import Model
 
-_WAYS = "give either --data FILE, perhaps with --bind or --columns, or --input NAME=FILE for each input"
+_DATA_USAGE = "give either --data FILE, perhaps with --bind or --columns, or --input NAME=FILE for each input"
 
 
 class Spread(NamedTuple):
-    """Where the data is held."""
+    """The options for data too large for memory: a Dask scheduler, or a limit for streaming."""
 
     scheduler: Scheduler = None
     keep: Annotated[float | None, Option("MB", "Stream the data, and keep this much of it in a process's memory.")] = (
@@ -26,8 +26,8 @@ class Spread(NamedTuple):
     )
 
 
-def _share(valid: list[str]) -> float | None:
-    """As with any option that takes one value, the last counts."""
+def _held_out_share(valid: list[str]) -> float | None:
+    """The share that `--valid` gives, or None if it names files. Of several shares, the last counts."""
     try:
         return list(map(float, valid))[-1]
     except ValueError:
@@ -39,6 +39,8 @@ def _weights(option: str | None) -> Any:
 
 
 class Samples:
+    """The samples named by `--data` or `--input`, with the options for reading them."""
+
     def __init__(
         self,
         paths: Annotated[
@@ -84,41 +86,48 @@ class Samples:
             totals,
         )
         if inputs if paths else set(self.reading.given) - {"missing"}:
-            raise UsageError(_WAYS)
-        if masks not in (None, *ENCODINGS):
-            raise UsageError(unknown_choice("kind of mask", masks, ENCODINGS))
+            raise UsageError(_DATA_USAGE)
         self.masks = masks
         self.paths = expand(paths, format) if paths else []
         self.inputs = pairs("--input", inputs)
 
     @property
     def are_given(self) -> bool:
+        """Whether any data was named."""
         return bool(self.files)
 
     @property
     def files(self) -> list[Path]:
+        """The files that the samples are read from."""
         return list(map(Path, self.paths or self.inputs.values()))
 
     def require(self) -> None:
+        """Raise UsageError if no data was named."""
         if not self.are_given:
-            raise UsageError(_WAYS)
+            raise UsageError(_DATA_USAGE)
 
     def validation_files(self, valid: list[str] | None) -> list[Path]:
-        return [] if not valid or _share(valid) is not None else list(map(Path, expand(valid, self.reading.format)))
+        """The files that `--valid` names; none if it gives a share."""
+        return (
+            []
+            if not valid or _held_out_share(valid) is not None
+            else list(map(Path, expand(valid, self.reading.format)))
+        )
 
     def validation(
         self, model: Model, valid: list[str] | None, spread: Spread | None = None
     ) -> Shards | Dataset | float | None:
-        """A share to hold out, or files like these."""
-        if not valid or _share(valid) is not None:
-            return _share(valid) if valid else None
+        """`Model.fit`'s `valid`: a share to hold out, or files read with the same options as the samples."""
+        if not valid or _held_out_share(valid) is not None:
+            return _held_out_share(valid) if valid else None
         return self._opened(model, valid, None, spread)
 
     def stream(self, model: Model) -> Shards:
+        """The data files as shards that are read on demand."""
         return model.stream(self.paths, **vars(self.reading))
 
     def source(self, model: Model, spread: Spread, weights: str | None = None) -> Shards | Dataset:
-        """Like `read`, but files stay where they are if they are large, or for workers to read."""
+        """Like `read`, but large files, and those for a cluster's workers, are returned as shards."""
         return self._opened(model, self.paths, weights, spread) if self.paths else self.read(model, weights)
 
     def _opened(self, model: Model, paths: list[str], weights: str | None, spread: Spread | None) -> Shards | Dataset:
@@ -126,7 +135,7 @@ class Samples:
         return shards.joined() if spread is None else shards.or_joined() if spread.scheduler is None else shards
 
     def read(self, model: Model, weights: str | None = None) -> Dataset:
-        """A model with no input needs no data: it gets one sample, which is empty."""
+        """All the samples in memory. A model with no input needs no data, and gets one empty sample."""
         given = _weights(weights)
         if self.paths:
             return model.read(self.paths, **vars(self.reading), weights=given)

@@ -1,4 +1,4 @@
-"""A scene as DOT with every place fixed, and that as a picture, by whichever Graphviz there is."""
+"""Writing a scene as DOT with fixed positions, and rendering that with the `dot` program or pygraphviz."""
 
 import re
 import shutil
@@ -12,14 +12,14 @@ from ebmdsl.errors import BackendError
 
 _FONT = "Helvetica"
 _ARROW_SIZE, _ARROW_POINTS = 0.55, 10  # Graphviz's arrow is that long at size 1
-_DOTS_AN_INCH, _MOST_DOTS = 144, 8000
+_DPI, _MAX_PIXELS = 144, 8000
 # Graphviz's comments, and its titles, which a browser would show as tips though they are only ids.
 _NOISE = re.compile(rb"<!--.*?-->\n?|<title>.*?</title>\n?", re.DOTALL)
 _Colours = Mapping[str, str]
 
 
 def as_dot(scene: Scene, colours: _Colours) -> graphviz.Graph:
-    """The layout engine nop2 moves nothing, so `dot -Tsvg` draws the file as it is."""
+    """The scene as a Graphviz graph. The layout engine nop2 moves nothing, so `dot -Tsvg` draws it as it is."""
     dot = graphviz.Graph(
         graph_attr={"layout": "nop2", "outputorder": "edgesfirst", "pad": "0.15", "bgcolor": colours["paper"]},
         node_attr={"fontname": _FONT, "margin": "0", "shape": "plaintext"},
@@ -42,16 +42,16 @@ def as_dot(scene: Scene, colours: _Colours) -> graphviz.Graph:
 
 
 def picture(scene: Scene, colours: _Colours, format: str) -> bytes | None:
-    """None if there is no Graphviz."""
+    """The scene as an svg, png or pdf file's content; None if Graphviz is not installed."""
     dot = as_dot(scene, colours)
     if format == "png":
         low, high = scene.bounds()
-        dot.attr(dpi=str(min(_DOTS_AN_INCH, int(72 * _MOST_DOTS / abs(high - low + 1)))))
-    content = _painted(dot, format)
+        dot.attr(dpi=str(min(_DPI, int(72 * _MAX_PIXELS / abs(high - low + 1)))))
+    content = _run_graphviz(dot, format)
     return _NOISE.sub(b"", content) if content and format == "svg" else content
 
 
-def _painted(dot: graphviz.Graph, format: str) -> bytes | None:
+def _run_graphviz(dot: graphviz.Graph, format: str) -> bytes | None:
     try:
         if shutil.which("dot"):
             return bytes(dot.pipe(format=format, quiet=True))
@@ -80,8 +80,12 @@ def _box(at: complex, extent: complex) -> dict[str, str]:
 
 def _node(node: Node, colours: _Colours) -> dict[str, str]:
     style = NODES[node.kind]
-    parts = ["filled", *["rounded"] * (style.shape == "rounded"), *["dashed"] * style.is_dashed]
-    found = _box(node.at, node.extent) | {
+    parts = ["filled"]
+    if style.shape == "rounded":
+        parts.append("rounded")
+    if style.is_dashed:
+        parts.append("dashed")
+    attributes = _box(node.at, node.extent) | {
         "label": _escaped(node.text),
         "shape": "circle" if style.shape == "circle" else "box",
         "fixedsize": "shape",
@@ -92,29 +96,29 @@ def _node(node: Node, colours: _Colours) -> dict[str, str]:
         "fontcolor": colours[style.text],
         "fontsize": str(node.size),
     }
-    if name := node.name:  # which takes the font, so a mark on the node is a text of its own
-        found |= {"xlabel": _escaped(name.text), "xlp": _point(name.at)}
-        found |= {"fontcolor": colours[name.colour], "fontsize": str(name.size)}
-    return found
+    if name := node.name:  # Graphviz has one font for label and xlabel, and the name takes it
+        attributes |= {"xlabel": _escaped(name.text), "xlp": _point(name.at)}
+        attributes |= {"fontcolor": colours[name.colour], "fontsize": str(name.size)}
+    return attributes
 
 
 def _edge(edge: Edge, colours: _Colours) -> dict[str, str]:
     style, tip = EDGES[edge.kind], []
-    found = {"color": colours[style.colour], "penwidth": f"{style.weight:g}"}
-    found |= {"style": style.dashes} if style.dashes else {}
+    attributes = {"color": colours[style.colour], "penwidth": f"{style.weight:g}"}
+    attributes |= {"style": style.dashes} if style.dashes else {}
     until = 1.0
     if edge.has_arrow:
-        tip = [f"e,{_point(edge.cubic(edge.share_outside(1))[-1])}"]
-        until = edge.share_outside(1 + _ARROW_SIZE * _ARROW_POINTS)
-        found |= {"dir": "forward", "arrowsize": str(_ARROW_SIZE)}
-    found["pos"] = " ".join([*tip, *map(_point, edge.cubic(until))])
+        tip = [f"e,{_point(edge.cubic(edge.fraction_outside(1))[-1])}"]
+        until = edge.fraction_outside(1 + _ARROW_SIZE * _ARROW_POINTS)
+        attributes |= {"dir": "forward", "arrowsize": str(_ARROW_SIZE)}
+    attributes["pos"] = " ".join([*tip, *map(_point, edge.cubic(until))])
     if label := edge.label:
-        found |= {"label": _escaped(label.text), "lp": _point(label.at)}
-        found |= {"fontcolor": colours[label.colour], "fontsize": str(label.size)}
-    return found
+        attributes |= {"label": _escaped(label.text), "lp": _point(label.at)}
+        attributes |= {"fontcolor": colours[label.colour], "fontsize": str(label.size)}
+    return attributes
 
 
 def _text(text: Text, colours: _Colours) -> dict[str, str]:
-    found = _box(text.at, text.extent) | {"fontcolor": colours[text.colour], "fontsize": str(text.size)}
-    found |= {"style": "filled", "fillcolor": colours["paper"]} if text.hides_lines else {}
-    return found | {"label": _escaped(text.text, r"\l" if text.is_flush_left else "")}
+    attributes = _box(text.at, text.extent) | {"fontcolor": colours[text.colour], "fontsize": str(text.size)}
+    attributes |= {"style": "filled", "fillcolor": colours["paper"]} if text.hides_lines else {}
+    return attributes | {"label": _escaped(text.text, r"\l" if text.is_flush_left else "")}

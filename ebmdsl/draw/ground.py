@@ -1,4 +1,4 @@
-"""The part of one sample's factor graph that a view has room for."""
+"""The ground (unrolled) factor graph of one sample, cropped to the part that fits in a diagram."""
 
 import collections
 import functools
@@ -13,20 +13,24 @@ from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Rule
 from ebmdsl.draw.instances import Listing, Read, guarded_reads, listing
 from ebmdsl.draw.sample import Sample
-from ebmdsl.draw.scene import shown
-from ebmdsl.explain.anatomy import instance_energies
+from ebmdsl.draw.scene import printable
+from ebmdsl.explain.breakdown import instance_energies
 from ebmdsl.program.schema import Field
 
 # A field's name, and the indices.
 Element = tuple[str, tuple[int, ...]]
-_MOST_ARRAYS, _MOST_INSTANCES, _MOST_READS = 24, 4000, 40_000
-_MOST_IN_GRID = 20  # whatever the limit
-_MOST_LAYERS = 2  # of an array with more than two axes
+_MAX_ARRAYS, _MAX_INSTANCES, _MAX_READS = 24, 4000, 40_000
+_MAX_IN_GRID = 20  # whatever the limit
+_MAX_LAYERS = 2  # of an array with more than two axes
 
 
 @dataclass(frozen=True)
 class Window:
-    """A field's elements that are drawn. Its further axes belong to one element, as a vector's does."""
+    """The block of a field's elements that is drawn.
+
+    `lengths` and `ranges` cover the axes that have a node for each index. Any further axes lie inside one node, as a
+    vector's components do.
+    """
 
     field: Field
     lengths: tuple[int, ...]
@@ -34,72 +38,85 @@ class Window:
 
     @property
     def is_variable(self) -> bool:
+        """Whether the field is an output or a latent."""
         return self.field.role in ("output", "latent")
 
     @property
     def elements(self) -> list[Element]:
+        """The elements that are drawn, in row-major order."""
         return [(self.field.name, index) for index in itertools.product(*self.ranges)]
 
     @property
     def is_whole(self) -> bool:
+        """Whether nothing of the field is cropped."""
         return tuple(map(len, self.ranges)) == self.lengths
 
     def flat(self, index: tuple[int, ...]) -> int:
+        """The row-major position of `index` in the whole field."""
         return int(np.ravel_multi_index(index, self.lengths)) if index else 0
 
     def shows(self, read: Read) -> Array:
+        """For each instance that makes the read, whether it reads an element of this window."""
         inside = np.ones(len(read.instances), bool)
-        for own, part in zip(read.indices, self.ranges, strict=False):
-            inside &= bool(part) if own is None else (own >= part.start) & (own < part.stop)
+        for index, part in zip(read.indices, self.ranges, strict=False):
+            inside &= bool(part) if index is None else (index >= part.start) & (index < part.stop)
         return inside
 
 
 @dataclass(eq=False)
 class Factor:
+    """One instance of a rule, with the elements that it reads and its energy in the answer."""
+
     rule: Rule
     variables: list[Element]
-    hidden: list[Element]  # its variables outside the window
+    hidden: list[Element]  # other_scope variables outside the window
     inputs: list[Element]
     energy: float | None
 
 
 def element_name(element: Element) -> str:
+    """A name such as `y[2,0]`."""
     name, index = element
-    return shown(name, 14) + (f"[{','.join(map(str, index))}]" if index else "")
+    return printable(name, 14) + (f"[{','.join(map(str, index))}]" if index else "")
 
 
 def in_arrays(elements: Sequence[Element]) -> list[Element]:
+    """The elements that have indices, which leaves out the scalars."""
     return [element for element in elements if element[1]]
 
 
 class Ground:
+    """A window for each field, and the factors that touch those windows."""
+
     def __init__(self, sample: Sample, in_row: int, in_grid: int, has_energies: bool = False) -> None:
-        """The two limits are on the elements along an axis."""
-        self.sample, self.cuts = sample, list[str]()
+        """`in_row` limits the elements along an axis if all arrays are rows, and `in_grid` otherwise."""
+        self.sample, self.omissions = sample, list[str]()
         self.windows = self._windows(in_row, in_grid)
-        self.is_grid = any(own.is_variable and len(own.ranges) > 1 for own in self.windows.values())
+        self.is_grid = any(window.is_variable and len(window.ranges) > 1 for window in self.windows.values())
         energies = self._energies() if has_energies else {}
-        pieces: dict[tuple[Rule, tuple[int, ...]], list[Factor]] = collections.defaultdict(list)
+        term_factors: dict[tuple[Rule, tuple[int, ...]], list[Factor]] = collections.defaultdict(list)
         listings = [listing(term, sample.batch) for term in sample.graph.terms]
-        for number, own in enumerate(listings):
-            for row, piece in self._pieces(own):
-                piece.energy = float(energies[number][row]) if number in energies else None
-                pieces[own.term.rule, tuple(own.loops[row].tolist())].append(piece)
-        self.factors = [factor for own in pieces.values() for factor in _merged(own)]
+        for number, listed in enumerate(listings):
+            for row, term_factor in self._term_factors(listed):
+                term_factor.energy = float(energies[number][row]) if number in energies else None
+                term_factors[listed.term.rule, tuple(listed.loops[row].tolist())].append(term_factor)
+        self.factors = [factor for terms in term_factors.values() for factor in _merged(terms)]
         self.factors = [factor for factor in self.factors if factor.variables or not factor.hidden]
 
     @property
     def variables(self) -> list[Element]:
-        return [element for own in self.windows.values() if own.is_variable for element in own.elements]
+        """The elements of outputs and latents that are drawn."""
+        return [element for window in self.windows.values() if window.is_variable for element in window.elements]
 
-    def _rank(self, own: Field) -> int:
-        if own.kind != "real" and own.role != "input":
-            return len(own.shape)
-        reads = [indices for read, _, indices in self._reads if read.data.name == own.name]
-        rank = len(own.outer)
-        while rank < len(own.shape) and own.shape[rank] != 1 and reads:
+    def _rank(self, field: Field) -> int:
+        """How many of a field's leading axes get a node for each index."""
+        if field.kind != "real" and field.role != "input":
+            return len(field.shape)
+        reads = [indices for read, _, indices in self._reads if read.data.name == field.name]
+        rank = len(field.outer)
+        while rank < len(field.shape) and field.shape[rank] != 1 and reads:
             places = [index for indices in reads if (index := indices[rank]) is not None]
-            if len(places) < len(reads) or (own.role == "input" and not any(index.free for index in places)):
+            if len(places) < len(reads) or (field.role == "input" and not any(index.free for index in places)):
                 break
             rank += 1
         return rank
@@ -112,35 +129,35 @@ class Ground:
 
     def _windows(self, in_row: int, in_grid: int) -> dict[str, Window]:
         sample, used = self.sample, {read.data.name for read, *_ in self._reads}
-        fields = [own for own in sample.schema.fields if own.role in ("output", "latent") or own.name in used]
-        most = max(_MOST_ARRAYS, in_row)
+        fields = [field for field in sample.schema.fields if field.role in ("output", "latent") or field.name in used]
+        most = max(_MAX_ARRAYS, in_row)
         if len(fields) > most:
-            self.cuts.append(f"{most} of {len(fields)} variables and inputs are drawn")
-            kept = sorted(fields, key=lambda own: own.role not in ("output", "latent"))[:most]
-            fields = [own for own in fields if own in kept]
-        ranks = {own.name: self._rank(own) for own in fields}
+            self.omissions.append(f"{most} of {len(fields)} variables and inputs are drawn")
+            kept = sorted(fields, key=lambda field: field.role not in ("output", "latent"))[:most]
+            fields = [field for field in fields if field in kept]
+        ranks = {field.name: self._rank(field) for field in fields}
         is_grid = any(rank > 1 for rank in ranks.values())
         limit = in_grid if is_grid else in_row
         windows = {}
-        for own in fields:
-            lengths = sample.shape(own)[: ranks[own.name]]
-            ranges = [sample.window(extent, n, limit) for extent, n in zip(own.shape, lengths, strict=False)]
-            ranges = [part[:_MOST_IN_GRID] for part in ranges] if is_grid else ranges
+        for field in fields:
+            lengths = sample.shape(field)[: ranks[field.name]]
+            ranges = [sample.window(extent, n, limit) for extent, n in zip(field.shape, lengths, strict=False)]
+            ranges = [part[:_MAX_IN_GRID] for part in ranges] if is_grid else ranges
             ranges[:-2] = [
-                part[: _MOST_LAYERS if axis == len(ranges) - 3 else 1] for axis, part in enumerate(ranges[:-2])
+                part[: _MAX_LAYERS if axis == len(ranges) - 3 else 1] for axis, part in enumerate(ranges[:-2])
             ]
-            windows[own.name] = Window(own, lengths, tuple(ranges))
-        partial = [own for own in windows.values() if not own.is_whole and all(own.lengths)]
+            windows[field.name] = Window(field, lengths, tuple(ranges))
+        partial = [array for array in windows.values() if not array.is_whole and all(array.lengths)]
         described = []
-        for window in [own for own in partial if own.is_variable][:2] or partial[:1]:
+        for window in [array for array in partial if array.is_variable][:2] or partial[:1]:
             parts = ", ".join(f"{part.start}:{part.stop}" for part in window.ranges)
-            described.append(f"{shown(window.field.name)}[{parts}] of {' × '.join(map(str, window.lengths))}")
+            described.append(f"{printable(window.field.name)}[{parts}] of {' × '.join(map(str, window.lengths))}")
         if described:
-            self.cuts.append(f"{' and '.join(described)} {'are' if described[1:] else 'is'} drawn")
+            self.omissions.append(f"{' and '.join(described)} {'are' if described[1:] else 'is'} drawn")
         return windows
 
     def _energies(self) -> dict[int, Array]:
-        """By the number of the term."""
+        """Each instance's energy in the answer, by the number of its term."""
         numbers = {id(term): number for number, term in enumerate(self.sample.block.program.energy.terms)}
         found: dict[int, Array] = {}
         for instances, energies in instance_energies(*self.sample.solved):
@@ -148,57 +165,67 @@ class Ground:
                 found[number] = found.get(number, 0) + energies
         return found
 
-    def _pieces(self, own: Listing) -> Iterator[tuple[int, Factor]]:
-        """The instances that read an element which is drawn, or no array at all."""
-        reads = [(read, self.windows.get(read.name)) for read in own.reads]
+    def _term_factors(self, listed: Listing) -> Iterator[tuple[int, Factor]]:
+        """A factor for each instance of a term that reads a visible element, or no array at all; with its row."""
+        reads = [(read, self.windows.get(read.name)) for read in listed.reads]
         arrays = [(read, window) for read, window in reads if window and window.ranges]
         arrays = [pair for pair in arrays if pair[1].is_variable] or arrays
-        is_wanted = np.full(len(own.loops), not arrays)
+        is_wanted = np.full(len(listed.loops), not arrays)
         for read, part in arrays:
             is_wanted[read.instances[part.shows(read)]] = True
-        if len(rows := np.flatnonzero(is_wanted)) > _MOST_INSTANCES:
-            rows = self._most_visible(rows, arrays, len(own.loops))
-        pieces = {row: Factor(own.term.rule, [], [], [], None) for row in rows.tolist()}
+        if len(rows := np.flatnonzero(is_wanted)) > _MAX_INSTANCES:
+            rows = self._most_visible(rows, arrays, len(listed.loops))
+        term_factors = {row: Factor(listed.term.rule, [], [], [], None) for row in rows.tolist()}
         for read, window in reads:
             is_variable = self.sample.schema.field(read.name).role in ("output", "latent")
             shows = window.shows(read) if window else np.zeros(len(read.instances), bool)
             chosen = np.isin(read.instances, rows)
-            for at in np.concatenate([np.flatnonzero(chosen & shows), np.flatnonzero(chosen & ~shows)[:_MOST_READS]]):
-                piece, elements = pieces[int(read.instances[at])], _elements(read, int(at), window)
+            for at in np.concatenate([np.flatnonzero(chosen & shows), np.flatnonzero(chosen & ~shows)[:_MAX_READS]]):
+                term_factor, elements = term_factors[int(read.instances[at])], _elements(read, int(at), window)
                 if is_variable:
-                    (piece.variables if shows[at] else piece.hidden).extend(elements)
+                    (term_factor.variables if shows[at] else term_factor.hidden).extend(elements)
                 elif shows[at]:
-                    piece.inputs.extend(elements)
-        return iter(pieces.items())
+                    term_factor.inputs.extend(elements)
+        return iter(term_factors.items())
 
     def _most_visible(self, rows: Array, arrays: Sequence[tuple[Read, Window]], count: int) -> Array:
+        """The instances with the fewest reads outside the windows, up to the limit."""
         hidden = np.zeros(count, np.int64)
         for read, window in arrays:
             np.add.at(hidden, read.instances[~window.shows(read)], 1)
-        if (hidden[rows] == 0).sum() > _MOST_INSTANCES:
-            self.cuts.append(f"at most {_MOST_INSTANCES} instances of each factor are looked at")
-        return np.sort(rows[np.argsort(hidden[rows], kind="stable")[:_MOST_INSTANCES]])
+        if (hidden[rows] == 0).sum() > _MAX_INSTANCES:
+            self.omissions.append(f"at most {_MAX_INSTANCES} instances of each factor are looked at")
+        return np.sort(rows[np.argsort(hidden[rows], kind="stable")[:_MAX_INSTANCES]])
 
 
 def _elements(read: Read, at: int, window: Window | None) -> list[Element]:
     axes = zip(read.indices, window.ranges if window else (), strict=False)
-    return [(read.name, i) for i in itertools.product(*(part if own is None else [int(own[at])] for own, part in axes))]
+    return [
+        (read.name, i)
+        for i in itertools.product(*(part if index is None else [int(index[at])] for index, part in axes))
+    ]
 
 
-def _merged(pieces: Sequence[Factor]) -> list[Factor]:
-    """The terms of one instance of a rule are one factor, as far as one's variables include the other's."""
+def _merged(term_factors: Sequence[Factor]) -> list[Factor]:
+    """Merge the terms of one instance of a rule, wherever the scope of one contains that of another."""
     factors: list[Factor] = []
-    holders: Mapping[Element | None, list[tuple[Factor, set[Element]]]] = collections.defaultdict(list)
-    for piece in sorted(pieces, key=lambda own: -len({*own.variables, *own.hidden})):
-        scope = {*piece.variables, *piece.hidden}
-        host = next((other for other, its in holders[min(scope, default=None)] if scope <= its), None)
-        if host is None:
-            factors.append(piece)
+    by_variable: Mapping[Element | None, list[tuple[Factor, set[Element]]]] = collections.defaultdict(list)
+    for term_factor in sorted(term_factors, key=lambda term: -len({*term.variables, *term.hidden})):
+        scope = {*term_factor.variables, *term_factor.hidden}
+        merged_into = next(
+            (other for other, other_scope in by_variable[min(scope, default=None)] if scope <= other_scope), None
+        )
+        if merged_into is None:
+            factors.append(term_factor)
             for key in (None, *scope):
-                holders[key].append((piece, scope))
+                by_variable[key].append((term_factor, scope))
         else:
-            host.inputs += piece.inputs
-            host.energy = None if host.energy is None or piece.energy is None else host.energy + piece.energy
+            merged_into.inputs += term_factor.inputs
+            merged_into.energy = (
+                None
+                if merged_into.energy is None or term_factor.energy is None
+                else merged_into.energy + term_factor.energy
+            )
     for factor in factors:
         factor.variables, factor.inputs = sorted({*factor.variables}), list(dict.fromkeys(factor.inputs))
     return factors

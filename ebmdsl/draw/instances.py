@@ -22,14 +22,16 @@ from ebmdsl.draw.reads import is_field
 
 @dataclass(frozen=True)
 class Read:
+    """One read of a field in a term, with its indices in each instance."""
+
     name: str
-    instances: Array  # that make it
-    indices: Sequence[Array | None]  # None for an axis that is read whole, or where a variable says
+    instances: Array  # those that make this read
+    indices: Sequence[Array | None]  # None where the whole axis is read, or a variable is the index
 
 
 @dataclass(frozen=True)
 class Listing:
-    """In the order of the term's table."""
+    """A term's instances, in the order of its table, and their reads."""
 
     term: Term
     loops: Array  # [instance, index of the rule]
@@ -41,7 +43,7 @@ def _bound(term: Term) -> set[Index]:
 
 
 def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
-    """Each read of a field, the condition under which it is made, and those of its indices that an instance fixes."""
+    """Each read of a field, with the condition that guards it and its indices; None for one that no instance fixes."""
     bound, seen, waiting = _bound(term), set(), [(term.body, ex.TRUE)]
     while waiting:
         if (item := waiting.pop()) in seen:
@@ -62,19 +64,19 @@ def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
 
 
 def listing(term: Term, batch: Batch) -> Listing:
-    """The compiler lists them, as it does for inference, so the two cannot disagree."""
+    """List a term's instances by generating and running index code, as inference does, so that both agree."""
     lowering, fixed = Lowering(), list[Tensor]()
     b, sums = lowering.builder, {total.read for total in term.totals}
     wanted: list[tuple[str, list[bool]]] = []
     outer: RaggedAxis | None = None
-    for own in (term, *(summand for total in term.totals for summand in total.summands)):
-        context = lowering.instances(own.steps, own.rule.name, own.rule.span)
+    for part in (term, *(summand for total in term.totals for summand in total.summands)):
+        context = lowering.instances(part.steps, part.rule.name, part.rule.span)
         assert context.frame is not None
         if outer is None:
             outer = context.frame
             columns = [b.iota(outer), *(lowering.lower(ex.index(axis), context) for axis in term.rule.loops)]
             fixed += [b.spread(column, [outer]) for column in columns]
-        for read, guard, indices in guarded_reads(own):
+        for read, guard, indices in guarded_reads(part):
             if read not in sums:
                 exprs = [ex.cast(guard, "int"), *(index for index in indices if index is not None)]
                 columns = [b.iota(outer), *(lowering.lower(expr, context) for expr in exprs)]
@@ -87,5 +89,7 @@ def listing(term: Term, batch: Batch) -> Listing:
     reads = []
     for name, are_fixed in wanted:
         instances, is_made = next(arrays), next(arrays) != 0
-        reads.append(Read(name, instances[is_made], [next(arrays)[is_made] if own else None for own in are_fixed]))
+        reads.append(
+            Read(name, instances[is_made], [next(arrays)[is_made] if is_fixed else None for is_fixed in are_fixed])
+        )
     return Listing(term, loops, reads)

@@ -9,18 +9,18 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.draw.clutter import Clutter
 from ebmdsl.draw.notation import NORMAL, SMALL
+from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.sample import Sample
-from ebmdsl.draw.scene import Edge, Node, Scene, Text, extent_of, number, shown, square
+from ebmdsl.draw.scene import Edge, Node, Scene, Text, format_number, printable, square, text_extent
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.answers import answers
 from ebmdsl.inference.lattice.marginals import of_arcs
 from ebmdsl.inference.lattice.paths import Arcs
 from ebmdsl.inference.lattice.problem import LatticeProblem
 
-_MOST_COLUMNS, _MOST_ROWS, _MOST_PARALLEL, _MOST_ARCS, _MOST_LABELLED = 12, 8, 2, 3000, 48
-_MOST_LISTED = 2_000_000
+_MAX_COLUMNS, _MAX_ROWS, _MAX_PARALLEL, _MAX_ARCS, _MAX_LABELLED = 12, 8, 2, 3000, 48
+_MAX_LISTED = 2_000_000
 _State = tuple[int, ...]  # -1 throughout for the start and the end
 
 
@@ -35,6 +35,7 @@ class _Arc:
 
 
 def lattice(sample: Sample) -> Scene:
+    """Lay out a sample's lattice, cropped to a few columns and the likeliest rows."""
     return _Lattice(sample).scene
 
 
@@ -43,19 +44,21 @@ class _Lattice:
         problem, checked = sample.problem(), sample.graph.lattice
         assert isinstance(problem, LatticeProblem) and checked is not None
         self._sample, self._axes, self._domains = sample, checked.axes, problem.assembly.lattice.axes
-        self.scene = Scene(shown(sample.graph.name, 60), notes=sample.notes(has_marginals=False))
+        self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes(has_marginals=False))
         structure = problem.selections(sample.over)[0].structure
         count = int(structure.arc_counts[structure.automaton_of[0]]) * int(problem.assembly.measure.steps[0])
-        self._all = self._best_path(count) if count > _MOST_LISTED else self._listed(problem)
+        self._all = self._best_path(count) if count > _MAX_LISTED else self._listed(problem)
         self._lengths = [int(length[0]) for length in problem.assembly.measure.axes]
         size = next((part.data for part in ex.parts(checked.axes[0].extent) if part.op == "size"), "")
-        self._columns = sample.window(size, self._lengths[0], _MOST_COLUMNS)
+        self._columns = sample.window(size, self._lengths[0], _MAX_COLUMNS)
         if len(self._columns) < self._lengths[0]:
             part = f"{self._columns.start} to {self._columns.stop - 1}"
-            self.scene.cuts.append(f"{shown(self._axes[0].name)} is drawn from {part}, of {self._lengths[0]} places")
+            self.scene.omissions.append(
+                f"{printable(self._axes[0].name)} is drawn from {part}, of {self._lengths[0]} places"
+            )
         self._describe()
-        chosen = self._of_one_setting()
-        self._passing = self._chances(chosen)
+        chosen = self._arcs_of_one_setting()
+        self._marginals = self._state_marginals(chosen)
         self._rows = self._choose_rows(chosen)
         self._draw(self._arcs(chosen))
 
@@ -67,17 +70,17 @@ class _Lattice:
         answered = sample.solved[0]
         assert isinstance(answered, LatticeProblem)
         if problem.assembly.output:
-            self.scene.cuts.append("only the paths that spell the answer are drawn")
+            self.scene.omissions.append("only the paths that spell the answer are drawn")
             return of_arcs(answered, "truth", 1.0)[1][0]
         return of_arcs(problem, sample.over, 1.0, answered)[1][0]
 
     def _best_path(self, count: int) -> Arcs:
-        """In place of more arcs than could be listed in a few seconds."""
+        """The arcs of the best path alone, for a lattice whose `count` arcs would take too long to list."""
         sample, checked = self._sample, self._sample.graph.lattice
         assert checked is not None
         if not sample.has_answer:
             raise UsageError(f"lattice '{checked.name}' has {count:,} arcs here; draw it at smaller sizes")
-        self.scene.cuts.append(f"of {count:,} arcs, only those of the best path are drawn")
+        self.scene.omissions.append(f"of {count:,} arcs, only those of the best path are drawn")
         (states,) = sample.solved[1].lists[checked.name].split()
         outside, zeros = np.full((1, states.shape[1]), -1), np.zeros(len(states) + 1)
         ends = np.vstack([outside, states]), np.vstack([states, outside])
@@ -88,59 +91,60 @@ class _Lattice:
         assert checked is not None
         if sample.has_answer and checked.output:
             spelled = answers(sample.solved[0].layout, sample.solved[1])[0][checked.output]
-            self.scene.notes.append(f"It spells {shown(checked.output)} = {shown(' '.join(map(shown, spelled)), 90)}")
+            self.scene.notes.append(
+                f"It spells {printable(checked.output)} = {printable(' '.join(map(printable, spelled)), 90)}"
+            )
         if checked.machines:
             kinds = " and ".join(dict.fromkeys(machine.kind for machine in checked.machines))
             self.scene.notes.append(f"The arcs are those of its composition with the {kinds}.")
             arcs = self._all
             alone = np.flatnonzero(arcs.is_best & (arcs.sources[:, 0] < 0) & (arcs.targets[:, 0] < 0))
-            labels = " ".join(shown(arcs.labels[at]) for at in alone if arcs.labels[at] is not None)
+            labels = " ".join(printable(arcs.labels[at]) for at in alone if arcs.labels[at] is not None)
             if sample.has_answer and (labels or arcs.energies[alone].any()):
-                added = f"{number(float(arcs.energies[alone].sum()))} to the best path" + f", and emit {labels}" * bool(
-                    labels
-                )
+                added = f"{format_number(float(arcs.energies[alone].sum()))} to the best path"
+                added += f", and emit {labels}" if labels else ""
                 self.scene.notes.append(f"Moves of the {kinds} alone add {added}.")
 
-    def _of_one_setting(self) -> Array:
+    def _arcs_of_one_setting(self) -> Array:
         """The arcs on which the outputs and latents have the values of the best path."""
         arcs = self._all
         chosen: Array = (arcs.sources[:, 0] >= 0) | (arcs.targets[:, 0] >= 0)
         example, settings = int((chosen & (arcs.is_best | (not self._sample.has_answer))).argmax()), []
         for name, values in arcs.variables.items():
             chosen = chosen & (np.array(values, object) == values[example])
-            settings.append(f"{shown(name)} = {shown(values[example])}")
-        self._share = float(arcs.probabilities[chosen & (arcs.sources[:, 0] < 0)].sum()) or 1.0
+            settings.append(f"{printable(name)} = {printable(values[example])}")
+        self._setting_probability = float(arcs.probabilities[chosen & (arcs.sources[:, 0] < 0)].sum()) or 1.0
         if settings:
-            odds = f" (probability {self._share:.2f})" * self._sample.has_answer
-            self.scene.notes.append(f"This is the lattice for {', '.join(settings)}{odds}.")
+            remark = f" (probability {self._setting_probability:.2f})" if self._sample.has_answer else ""
+            self.scene.notes.append(f"This is the lattice for {', '.join(settings)}{remark}.")
         return np.flatnonzero(chosen)
 
-    def _chances(self, chosen: Array) -> dict[_State, float]:
-        """Of passing through each state of the columns that are drawn, given the setting."""
+    def _state_marginals(self, chosen: Array) -> dict[_State, float]:
+        """The probability that a path visits each state of the visible columns, given the variables' setting."""
         targets = self._all.targets[chosen]
         inside = (targets[:, 0] >= self._columns.start) & (targets[:, 0] < self._columns.stop)
         states, owners = np.unique(targets[inside], axis=0, return_inverse=True)
         totals = np.bincount(owners.reshape(-1), self._all.probabilities[chosen][inside], len(states))
-        return dict(zip(map(tuple, states.tolist()), (totals / self._share).tolist(), strict=True))
+        return dict(zip(map(tuple, states.tolist()), (totals / self._setting_probability).tolist(), strict=True))
 
     def _choose_rows(self, chosen: Array) -> list[_State]:
-        merit: dict[_State, float] = collections.defaultdict(float)
-        for state, chance in self._passing.items():
-            merit[state[1:]] += chance * self._sample.has_answer
+        priority: dict[_State, float] = collections.defaultdict(float)
+        for state, marginal in self._marginals.items():
+            priority[state[1:]] += marginal * self._sample.has_answer
         best = self._all.targets[chosen][self._all.is_best[chosen]].tolist() if self._sample.has_answer else []
-        self._path = {tuple(state) for state in best} & self._passing.keys()
-        on_path, limit = {state[1:] for state in self._path}, self._sample.limit or _MOST_ROWS
+        self._path = {tuple(state) for state in best} & self._marginals.keys()
+        on_path, limit = {state[1:] for state in self._path}, self._sample.limit or _MAX_ROWS
         count = min(max(limit, len(on_path)), 4 * limit)
         rows = sorted(
-            sorted(merit, key=lambda row: (row not in on_path, -merit[row] * (row not in on_path), row))[:count]
+            sorted(priority, key=lambda row: (row not in on_path, -priority[row] * (row not in on_path), row))[:count]
         )
-        if len(rows) < len(merit):
+        if len(rows) < len(priority):
             which = "those on the best path, and the likeliest" if on_path else "the first"
-            self.scene.cuts.append(f"{len(rows)} of {math.prod(self._lengths[1:])} rows are drawn: {which}")
+            self.scene.omissions.append(f"{len(rows)} of {math.prod(self._lengths[1:])} rows are drawn: {which}")
         return rows
 
     def _arcs(self, chosen: Array) -> list[_Arc]:
-        """Those that touch a state which is drawn. One that composition has copied is one again."""
+        """The arcs that touch a visible state. Copies of one arc that composition made are merged."""
         every, found = self._all, dict[object, _Arc]()
         rows = np.array(self._rows, np.int64).reshape(len(self._rows), len(self._axes) - 1)
 
@@ -162,32 +166,34 @@ class _Lattice:
     def _row_name(self, row: _State) -> str:
         vocabulary = self._sample.vocabulary
         places = zip(row, self._domains[1:], strict=True)
-        return ", ".join(shown(vocabulary.labels(domain)[place] if domain else place, 14) for place, domain in places)
+        return ", ".join(
+            printable(vocabulary.labels(domain)[place] if domain else place, 14) for place, domain in places
+        )
 
     def _draw(self, arcs: Sequence[_Arc]) -> None:
         scene, has_answer, is_line = self.scene, self._sample.has_answer, len(self._axes) == 1
         words = self._words()
         texts = [*words.values(), *(self._text(arc) for arc in arcs if arc.is_best)]
-        widest = max((extent_of(text, SMALL).real for text in texts), default=0)
+        widest = max((text_extent(text, SMALL).real for text in texts), default=0)
         ends = [(arc.source[1:], arc.target[1:]) for arc in arcs if arc.is_best]
         drops = [abs(self._rows.index(a) - self._rows.index(b)) for a, b in ends if a in self._rows and b in self._rows]
         self._step, self._pitch = max(84 if is_line else 62, widest + 36, min(14 * max(drops, default=0), 150)), 48
         nodes: dict[_State, Node] = {}
-        for state, chance in self._passing.items():
+        for state, marginal in self._marginals.items():
             if state[1:] in self._rows:
                 at = complex(self._step * (state[0] - self._columns.start), self._pitch * self._rows.index(state[1:]))
-                odds = "1" if chance >= 0.995 else f"{chance:.2f}"[1:] if chance >= 0.005 else ""
-                text, size = (str(state[0]), NORMAL) if is_line else (odds * has_answer, SMALL)
+                marginal_text = "1" if marginal >= 0.995 else f"{marginal:.2f}"[1:] if marginal >= 0.005 else ""
+                text, size = (str(state[0]), NORMAL) if is_line else (marginal_text if has_answer else "", SMALL)
                 nodes[state] = scene.node("best" if state in self._path else "state", at, square(24), text, size)
         edges = self._draw_arcs(arcs, nodes)
-        clutter = Clutter(scene)
+        occupancy = OccupancyGrid(scene)
         for edge, arc in edges.items():
-            if (text := self._text(arc)) and (arc.is_best or (is_line and len(edges) <= _MOST_LABELLED)):
+            if (text := self._text(arc)) and (arc.is_best or (is_line and len(edges) <= _MAX_LABELLED)):
                 label = Text(
                     text, complex(edge.points(np.array([0.5]))[0]), SMALL, "weight" if arc.is_best else "muted"
                 )
-                if is_line or edge.first.at.real == edge.second.at.real or len(edges) <= _MOST_LABELLED * 8:
-                    clutter.label(edge, label)
+                if is_line or edge.first.at.real == edge.second.at.real or len(edges) <= _MAX_LABELLED * 8:
+                    occupancy.label(edge, label)
                 label.hides_lines, edge.label = True, None
                 scene.texts.append(label)
         scene.edges.sort(key=lambda edge: edge.kind == "path")
@@ -196,15 +202,18 @@ class _Lattice:
         scene.meanings |= {"state": "state, with its marginal"} if has_answer and not is_line else {}
 
     def _text(self, arc: _Arc) -> str:
-        label = "" if arc.label is None else shown(arc.label, 14)
-        energy = number(arc.energy) if self._sample.has_answer and (arc.energy or label) else ""
+        label = "" if arc.label is None else printable(arc.label, 14)
+        energy = format_number(arc.energy) if self._sample.has_answer and (arc.energy or label) else ""
         return " / ".join(filter(None, (label, energy)))
 
     def _draw_arcs(self, arcs: Sequence[_Arc], nodes: dict[_State, Node]) -> dict[Edge, _Arc]:
         scene, edges, parallel = self.scene, dict[Edge, _Arc](), collections.Counter[tuple[_State, _State]]()
         starts = [nodes[arc.target] for arc in arcs if arc.source[0] < 0 and arc.target in nodes]
         ends = [nodes[arc.source] for arc in arcs if arc.target[0] < 0 and arc.source in nodes]
-        terminals = [self._terminal(own, name, side) for own, name, side in ((starts, "start", -1), (ends, "end", 1))]
+        terminals = [
+            self._terminal(neighbours, name, side)
+            for neighbours, name, side in ((starts, "start", -1), (ends, "end", 1))
+        ]
         stubs: set[tuple[_State, int]] = set()
         left_out = 0
         for arc in arcs:
@@ -214,7 +223,7 @@ class _Lattice:
             if first is None or second is None:
                 inner, outer = (arc.source, arc.target) if second is None else (arc.target, arc.source)
                 stubs |= {(inner, 1 if outer[0] > inner[0] else -1)} if outer[0] not in self._columns else set()
-            elif parallel[arc.source, arc.target] >= _MOST_PARALLEL or len(edges) >= _MOST_ARCS:
+            elif parallel[arc.source, arc.target] >= _MAX_PARALLEL or len(edges) >= _MAX_ARCS:
                 left_out += 1
             else:
                 edge = scene.edge(first, second, "path" if arc.is_best else "arc")
@@ -230,7 +239,7 @@ class _Lattice:
                 scene.stub(nodes[state], side)
         if left_out:
             which = "less likely" if self._sample.has_answer else "further"
-            scene.cuts.append(f"{left_out} {which} arcs between these states are left out")
+            scene.omissions.append(f"{left_out} {which} arcs between these states are left out")
         return edges
 
     def _terminal(self, neighbours: Sequence[Node], name: str, side: int) -> Node | None:
@@ -244,7 +253,7 @@ class _Lattice:
         return node
 
     def _curve(self, edge: Edge, earlier: int) -> None:
-        """Around the states on its way, and away from the `earlier` arcs between the same two."""
+        """Bend an arc around the states in its way, and away from the `earlier` arcs between the same two states."""
         span = edge.second.at - edge.first.at
         across, down = round(span.real / self._step), round(span.imag / self._pitch)
         passed = np.gcd(across, down) - 1 if "terminal" not in (edge.first.kind, edge.second.kind) else 0
@@ -254,7 +263,7 @@ class _Lattice:
             edge.control = edge.first.at + span / 2 - 2j * height * span / abs(span)
 
     def _words(self) -> dict[float, str]:
-        """A text input with an element for each column, or for each gap between two; by its place in the picture."""
+        """The words of a text input that aligns with the columns, or with the gaps between them, by x-position."""
         length, columns = self._lengths[0], self._columns
         words = self._sample.words(length) or self._sample.words(length - 1)
         part = words[columns.start : columns.stop - (len(words) < length)]
@@ -265,13 +274,16 @@ class _Lattice:
         bottom = high.imag + 14
         if len(self._axes) > 1:
             for place, column in enumerate(self._columns):
-                text = f"{shown(self._axes[0].name)} = {column}" if not place else str(column)
+                text = f"{printable(self._axes[0].name)} = {column}" if not place else str(column)
                 scene.write(text, complex(self._step * place, bottom), NORMAL, "muted")
             for line, row in enumerate(self._rows):
                 text = self._row_name(row)
-                text = text if line else f"{', '.join(shown(axis.name) for axis in self._axes[1:])} = {text}"
+                text = text if line else f"{', '.join(printable(axis.name) for axis in self._axes[1:])} = {text}"
                 scene.write(
-                    text, complex(low.real - 8 - extent_of(text, NORMAL).real / 2, self._pitch * line), NORMAL, "muted"
+                    text,
+                    complex(low.real - 8 - text_extent(text, NORMAL).real / 2, self._pitch * line),
+                    NORMAL,
+                    "muted",
                 )
             bottom += 16
         for across, word in words.items():

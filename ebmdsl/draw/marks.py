@@ -1,12 +1,12 @@
-"""The marks that views share: a variable, a factor, what stands beside a factor, and the legend."""
+"""The symbols that all views share: factors, the names of their weights, and the legend."""
 
 from collections.abc import Sequence
 
 from ebmdsl.draw.notation import EDGES, NODES, NORMAL, RING_GAP
-from ebmdsl.draw.scene import Node, Scene, extent_of, shown, square
+from ebmdsl.draw.scene import Node, Scene, printable, square, text_extent
 
 FACTOR_SIDE = 13
-_MOST_WEIGHTS, _WEIGHT_HEIGHT = 7, 15
+_MAX_WEIGHTS, _WEIGHT_HEIGHT = 7, 15
 # A parameter or a net: its kind of node, and its name.
 Weight = tuple[str, str]
 
@@ -34,28 +34,34 @@ _MEANINGS = {
     "path": "best path",
     "cut": "leads to what was cut",
 }
-_SAMPLES = {"parameter": "W", "net": "G"}
-_SAMPLE_EXTENTS = {"bar": 20 + 6j, "net": 20 + 15j}
+_LEGEND_TEXTS = {"parameter": "W", "net": "G"}
+_LEGEND_EXTENTS = {"bar": 20 + 6j, "net": 20 + 15j}
 
 
 def diameter_for(text: str, size: int, is_real: bool = False) -> float:
-    return abs(extent_of(text, size)) + 6 + 2 * RING_GAP * is_real
+    """The diameter of a circle that fits `text`, with space for a real variable's second outline."""
+    return abs(text_extent(text, size)) + 6 + 2 * RING_GAP * is_real
 
 
 def factor(scene: Scene, kind: str, at: complex) -> Node:
+    """Add a factor's square; a hard constraint gets a cross."""
     if kind == "forbid":
         scene.write("×", at, NORMAL, "paper")
     return scene.node(kind, at, square(FACTOR_SIDE))
 
 
 def _listed(weights: Sequence[Weight]) -> list[tuple[str, str, complex]]:
-    if len(weights) > _MOST_WEIGHTS:
-        weights = [*weights[: _MOST_WEIGHTS - 1], ("parameter", f"{len(weights) - _MOST_WEIGHTS + 1} more")]
-    widths = (extent_of(shown(name), NORMAL).real + (12 if kind == "net" else 4) for kind, name in weights)
-    return [(kind, shown(name), complex(w, _WEIGHT_HEIGHT)) for (kind, name), w in zip(weights, widths, strict=True)]
+    """The kind, text and extent of each weight to draw. A long list ends in a count of the rest."""
+    if len(weights) > _MAX_WEIGHTS:
+        weights = [*weights[: _MAX_WEIGHTS - 1], ("parameter", f"{len(weights) - _MAX_WEIGHTS + 1} more")]
+    widths = (text_extent(printable(name), NORMAL).real + (12 if kind == "net" else 4) for kind, name in weights)
+    return [
+        (kind, printable(name), complex(w, _WEIGHT_HEIGHT)) for (kind, name), w in zip(weights, widths, strict=True)
+    ]
 
 
 def weights_extent(weights: Sequence[Weight], is_stacked: bool) -> complex:
+    """The extent of a factor's weights, drawn as a column or as a row."""
     widths = [extent.real for *_, extent in _listed(weights)]
     if is_stacked:
         return complex(max(widths, default=0), len(widths) * (_WEIGHT_HEIGHT + 1))
@@ -63,12 +69,14 @@ def weights_extent(weights: Sequence[Weight], is_stacked: bool) -> complex:
 
 
 def stack_weights(scene: Scene, weights: Sequence[Weight], left: complex) -> None:
+    """Draw the weights as a column whose left side is centred on `left`."""
     top = left - 0.5j * (weights_extent(weights, True).imag - _WEIGHT_HEIGHT - 1)
     for place, (kind, name, extent) in enumerate(_listed(weights)):
         scene.node(kind, top + extent.real / 2 + 1j * place * (_WEIGHT_HEIGHT + 1), extent, name)
 
 
 def line_up_weights(scene: Scene, weights: Sequence[Weight], middle: complex) -> None:
+    """Draw the weights as a row centred on `middle`."""
     left = middle - weights_extent(weights, False).real / 2 + 1
     for kind, name, extent in _listed(weights):
         scene.node(kind, left + extent.real / 2, extent, name)
@@ -76,7 +84,7 @@ def line_up_weights(scene: Scene, weights: Sequence[Weight], middle: complex) ->
 
 
 def add_legend(scene: Scene) -> None:
-    """To the right, with only what the scene holds."""
+    """Add a legend on the right, with only the symbols that the scene uses."""
     present = {node.kind for node in scene.nodes} | {edge.kind for edge in scene.edges}
     present |= {"real" for node in scene.nodes if node.has_ring}
     entries = [(kind, meaning) for kind, meaning in (_MEANINGS | scene.meanings).items() if kind in present]
@@ -88,8 +96,8 @@ def add_legend(scene: Scene) -> None:
         elif kind in ("factor", "forbid"):
             factor(scene, kind, at)
         else:
-            own = "output" if kind == "real" else kind
-            extent = _SAMPLE_EXTENTS.get(kind, square(16) if NODES[own].shape == "circle" else 22 + 15j)
-            scene.node(own, at, extent, _SAMPLES.get(kind, "")).has_ring = kind == "real"
+            node_kind = "output" if kind == "real" else kind
+            extent = _LEGEND_EXTENTS.get(kind, square(16) if NODES[node_kind].shape == "circle" else 22 + 15j)
+            scene.node(node_kind, at, extent, _LEGEND_TEXTS.get(kind, "")).has_ring = kind == "real"
         scene.write_from(meaning, at + 20, NORMAL, "muted")
         at += 22j

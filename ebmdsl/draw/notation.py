@@ -37,7 +37,7 @@ RING_GAP = 2.5
 
 @dataclass(frozen=True)
 class NodeStyle:
-    """Colours are keys of a theme."""
+    """How a kind of node is drawn. Colours are keys of a theme, and `weight` is the outline's width."""
 
     shape: Literal["circle", "box", "rounded"]
     fill: str | None = "paper"
@@ -49,6 +49,8 @@ class NodeStyle:
 
 @dataclass(frozen=True)
 class EdgeStyle:
+    """How a kind of edge is drawn. `colour` is a key of a theme, and `weight` is the line's width."""
+
     colour: str
     weight: float = 1.0
     dashes: Literal["dotted", "dashed"] | None = None

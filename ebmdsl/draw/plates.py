@@ -8,18 +8,18 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import marks
-from ebmdsl.draw.clutter import Clutter
-from ebmdsl.draw.nesting import Frame, Item, lay_out
+from ebmdsl.draw.layered_layout import Frame, Item, lay_out
 from ebmdsl.draw.notation import LARGE, NORMAL, SMALL
+from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.reads import fields_read, length_of, subscript, weights_read
-from ebmdsl.draw.scene import Edge, Node, Scene, Text, extent_of, shown, square
+from ebmdsl.draw.scene import Edge, Node, Scene, Text, printable, square, text_extent
 from ebmdsl.program.schema import Field
 
 _VARIABLES, _FACTORS, _INPUTS, _SOURCES = range(4)
-_MOST_FACTORS, _MOST_FIELDS = 16, 24
+_MAX_FACTORS, _MAX_FIELDS = 16, 24
 # More or longer subscripts than this are listed under their factor, and not written along edges.
-_LONGEST_EDGE_LABEL, _MOST_LISTED = 10, 4
-_LEAST_DIAMETER, _TO_WEIGHTS = 36, 20
+_LONGEST_EDGE_LABEL, _MAX_LISTED = 10, 4
+_MIN_DIAMETER, _TO_WEIGHTS = 36, 20
 
 
 @dataclass(eq=False)
@@ -35,8 +35,8 @@ class _Plate:
         for length in self.outer.lengths if self.outer else ():
             named.remove(next(pair for pair in named if pair[1] == length))
         if self.indices:
-            return shown(", ".join(f"{index} in {length}" for index, length in named), 60)
-        return shown(" × ".join(length for _, length in named), 60)
+            return printable(", ".join(f"{index} in {length}" for index, length in named), 60)
+        return printable(" × ".join(length for _, length in named), 60)
 
 
 @dataclass(eq=False)
@@ -53,22 +53,26 @@ class _Factor:
 
 
 def plates(graph: Graph) -> Scene:
+    """Lay out a model's plate diagram, which needs no data."""
     return _Plates(graph).scene
 
 
 def _factors_of(graph: Graph) -> list[_Factor]:
-    """All the lines of a lattice are one factor."""
+    """The factors to draw. All the rules of a lattice count as one."""
     found = []
     for rule in graph.rules:
         if rule.kind in ("factor", "forbid") and not ex.is_const(rule.body, 0):  # or a constant has switched it off
             exprs = [rule.condition, rule.body]
-            found.append(_Factor(rule.kind, shown(rule.name), rule.loops, exprs, fields_read(exprs)))
+            found.append(_Factor(rule.kind, printable(rule.name), rule.loops, exprs, fields_read(exprs)))
     if lattice := graph.lattice:
         exprs = [table.body for table in lattice.tables]
-        exprs += [part for own in lattice.arcs for part in (*own.conditions, own.source, own.target, own.label)]
-        lines = [f"lattice {shown(lattice.name)}", ", ".join(f"{a.name} in {length_of(a, {})}" for a in lattice.axes)]
-        lines += [f"with {', '.join(own.kind for own in lattice.machines)}"] if lattice.machines else []
-        text = "\n".join(shown(line, 44) for line in lines)
+        exprs += [part for arc in lattice.arcs for part in (*arc.conditions, arc.source, arc.target, arc.label)]
+        lines = [
+            f"lattice {printable(lattice.name)}",
+            ", ".join(f"{a.name} in {length_of(a, {})}" for a in lattice.axes),
+        ]
+        lines += [f"with {', '.join(machine.kind for machine in lattice.machines)}"] if lattice.machines else []
+        text = "\n".join(printable(line, 44) for line in lines)
         found.insert(0, _Factor("lattice", text, (), exprs, fields_read(exprs), lattice.output))
         found[0].subscripts = {variable.name: [""] for variable in lattice.variables}
     return found
@@ -80,10 +84,10 @@ def _is_numeric(lengths: Sequence[str]) -> bool:
 
 class _Plates:
     def __init__(self, graph: Graph) -> None:
-        self.scene, self._schema = Scene(shown(graph.name, 60)), graph.schema
+        self.scene, self._schema = Scene(printable(graph.name, 60)), graph.schema
         factors = _factors_of(graph)
-        self._factors = factors[:_MOST_FACTORS]
-        while self._factors[1:] and len({r.data.name for own in self._factors for r in own.reads}) > _MOST_FIELDS:
+        self._factors = factors[:_MAX_FACTORS]
+        while self._factors[1:] and len({r.data.name for factor in self._factors for r in factor.reads}) > _MAX_FIELDS:
             self._factors.pop()
         self._sources = {
             features.name: [read.data.name for read in fields_read([p for _, entry in features.entries for p in entry])]
@@ -92,21 +96,23 @@ class _Plates:
         self._reads = [read for factor in self._factors for read in factor.reads]
         used = {read.data.name for read in self._reads} | {factor.writes for factor in self._factors}
         used |= {name for factor in self._factors for name in factor.subscripts}
-        fields = sorted(graph.schema.fields, key=lambda own: own.name not in used)
+        fields = sorted(graph.schema.fields, key=lambda field: field.name not in used)
         if len(self._factors) < len(factors):
-            self.scene.cuts.append(f"{len(self._factors)} of {len(factors)} factors are drawn")
-            fields = [own for own in fields if own.name in used]
-        self._fields = {own.name: own for own in graph.schema.fields if own in fields[:_MOST_FIELDS]}
+            self.scene.omissions.append(f"{len(self._factors)} of {len(factors)} factors are drawn")
+            fields = [field for field in fields if field.name in used]
+        self._fields = {field.name: field for field in graph.schema.fields if field in fields[:_MAX_FIELDS]}
         if len(self._fields) < len(graph.schema.fields):
-            self.scene.cuts.append(f"{len(self._fields)} of {len(graph.schema.fields)} variables and inputs are drawn")
+            self.scene.omissions.append(
+                f"{len(self._fields)} of {len(graph.schema.fields)} variables and inputs are drawn"
+            )
         self._page = _Plate(())
         self._plates: dict[object, _Plate] = {(): self._page}
         self._items: dict[str | _Factor, Item] = {}
         self._nodes: dict[str | _Factor, Node] = {}
-        for own in self._fields.values():
-            self._add_field(own, used)
-        homes = [self._describe(factor) for factor in self._factors]
-        for factor, plate in zip(self._factors, homes, strict=True):
+        for drawn in self._fields.values():
+            self._add_field(drawn, used)
+        factor_plates = [self._describe(factor) for factor in self._factors]
+        for factor, plate in zip(self._factors, factor_plates, strict=True):
             self._add_factor(factor, plate)
         self._nest()
         links = [(name, factor) for factor in self._factors for name in factor.subscripts]
@@ -117,41 +123,43 @@ class _Plates:
             lay_out(self._page.frame, ends)
         self._draw()
 
-    def _lengths(self, own: Field) -> tuple[str, ...]:
-        """Of the axes along which it has a circle for each index. A vector that is read whole has none."""
-        rank = len(own.outer if own.role == "input" else own.shape)
-        reads = [(read, factor) for factor in self._factors for read in factor.reads if read.data.name == own.name]
-        if own.kind == "real":
-            rank = len(own.outer)
-            while rank < len(own.shape) and any(
+    def _lengths(self, field: Field) -> tuple[str, ...]:
+        """The lengths of the axes over which a field is repeated. A vector that is read whole has none."""
+        rank = len(field.outer if field.role == "input" else field.shape)
+        reads = [(read, factor) for factor in self._factors for read in factor.reads if read.data.name == field.name]
+        if field.kind == "real":
+            rank = len(field.outer)
+            while rank < len(field.shape) and any(
                 r.args[rank].is_fixed and r.args[rank].free & {*f.loops} for r, f in reads
             ):
                 rank += 1
         if reads:
             return tuple(length_of(axis, {}) for axis in reads[0][0].data.axes[:rank])
-        return tuple(map(str, own.shape[:rank]))
+        return tuple(map(str, field.shape[:rank]))
 
-    def _add_field(self, own: Field, used: set[str | None]) -> None:
-        text, is_real = shown(own.name), own.kind == "real" and own.role != "input"
+    def _add_field(self, field: Field, used: set[str | None]) -> None:
+        text, is_real = printable(field.name), field.kind == "real" and field.role != "input"
         size = LARGE if len(text) <= 2 else NORMAL
-        extent = square(max(_LEAST_DIAMETER, marks.diameter_for(text, size, is_real)))
-        if own.kind == "features":
-            extent = complex(max(_LEAST_DIAMETER, extent_of(text, size).real + 16), 28)
-        node = self._nodes[own.name] = self.scene.node("features" if own.kind == "features" else own.role, 0, extent)
+        extent = square(max(_MIN_DIAMETER, marks.diameter_for(text, size, is_real)))
+        if field.kind == "features":
+            extent = complex(max(_MIN_DIAMETER, text_extent(text, size).real + 16), 28)
+        node = self._nodes[field.name] = self.scene.node(
+            "features" if field.kind == "features" else field.role, 0, extent
+        )
         node.text, node.size, node.has_ring = text, size, is_real
-        is_source = own.name not in used and any(own.name in names for names in self._sources.values())
-        row = _VARIABLES if own.role in ("output", "latent") else _SOURCES if is_source else _INPUTS
-        self._items[own.name] = Item(row, extent / 2, extent / 2, _INPUTS if row == _VARIABLES else None)
-        lengths = self._lengths(own)
+        is_source = field.name not in used and any(field.name in names for names in self._sources.values())
+        row = _VARIABLES if field.role in ("output", "latent") else _SOURCES if is_source else _INPUTS
+        self._items[field.name] = Item(row, extent / 2, extent / 2, _INPUTS if row == _VARIABLES else None)
+        lengths = self._lengths(field)
         # A lattice stands between its output and its inputs, so one plate cannot hold both.
-        key = own.name if lengths and any(own.name == factor.writes for factor in self._factors) else lengths
-        self._plates.setdefault(key, _Plate(lengths)).frame.children.append(self._items[own.name])
+        key = field.name if lengths and any(field.name == factor.writes for factor in self._factors) else lengths
+        self._plates.setdefault(key, _Plate(lengths)).frame.children.append(self._items[field.name])
 
     def _describe(self, factor: _Factor) -> _Plate:
-        """Finds its plate, and what it reads in terms of that plate's indices."""
-        lengths, own = tuple(length_of(axis, {}) for axis in factor.loops), tuple(map(ex.index, factor.loops))
+        """Set a factor's weights and subscripts, the latter in its plate's indices, and return that plate."""
+        lengths, indices = tuple(length_of(axis, {}) for axis in factor.loops), tuple(map(ex.index, factor.loops))
         # Two lengths that are the same number are the same axis only if the factor runs along it.
-        is_shared = not _is_numeric(lengths) or any(read.args[: len(own)] == own for read in factor.reads)
+        is_shared = not _is_numeric(lengths) or any(read.args[: len(indices)] == indices for read in factor.reads)
         plate = self._plates.setdefault(lengths if is_shared else factor, _Plate(lengths))
         plate.indices = plate.indices or tuple(axis.name for axis in factor.loops)
         names = dict(zip(factor.loops, plate.indices, strict=True))
@@ -162,42 +170,45 @@ class _Plates:
                 text = subscript(read.args[: len(self._lengths(self._fields[read.data.name]))], names)
                 text = "" if factor.kind == "lattice" else text
                 texts = factor.subscripts.setdefault(read.data.name, [])
-                texts += [text] * (text not in texts)
+                if text not in texts:
+                    texts.append(text)
         for name, texts in factor.subscripts.items():
             is_input = self._fields[name].role in ("input", "features")
             if (len(texts) == 1 and {*texts[0].split(", ")} <= {"", ":", *plate.indices}) or (
                 is_input and len(texts) > 1
             ):
-                texts[:] = texts if not is_input and self._is_turned(texts[0], plate) else [""]
+                texts[:] = texts if not is_input and self._is_transposed(texts[0], plate) else [""]
         if factor.writes and factor.writes in self._fields:
             factor.subscripts[factor.writes] = [""]
         return plate
 
     @staticmethod
-    def _is_turned(text: str, plate: _Plate) -> bool:
+    def _is_transposed(text: str, plate: _Plate) -> bool:
         named = [index for index in text.split(", ") if index not in ("", ":")]
         return named != [index for index in plate.indices if index in named]
 
     def _is_listed(self, name: str) -> bool:
-        """All factors show a variable's subscripts in the same way."""
+        """Whether a variable's subscripts are listed under its factors, and not written on the edges."""
         is_variable = self._fields[name].role in ("output", "latent")
         lists = [factor.subscripts.get(name, []) for factor in self._factors if is_variable]
-        return any(len(own) > _MOST_LISTED or any(len(text) > _LONGEST_EDGE_LABEL for text in own) for own in lists)
+        return any(
+            len(texts) > _MAX_LISTED or any(len(text) > _LONGEST_EDGE_LABEL for text in texts) for texts in lists
+        )
 
     def _add_factor(self, factor: _Factor, plate: _Plate) -> None:
         listed = [f"{n}[{t}]" for n, texts in factor.subscripts.items() if self._is_listed(n) for t in texts if t]
-        if len(listed) > _MOST_LISTED:
-            listed[_MOST_LISTED - 1 :] = [f"and {len(listed) - _MOST_LISTED + 1} more"]
-        factor.listing = "\n".join(shown(line, 44) for line in listed)
-        name, weights = extent_of(factor.name, NORMAL), marks.weights_extent(factor.weights, True)
-        below = extent_of(factor.listing, SMALL) + 4j if listed else 0j
+        if len(listed) > _MAX_LISTED:
+            listed[_MAX_LISTED - 1 :] = [f"and {len(listed) - _MAX_LISTED + 1} more"]
+        factor.listing = "\n".join(printable(line, 44) for line in listed)
+        name, weights = text_extent(factor.name, NORMAL), marks.weights_extent(factor.weights, True)
+        below = text_extent(factor.listing, SMALL) + 4j if listed else 0j
         half = marks.FACTOR_SIDE / 2
         left, right = half + 5 + name.real, _TO_WEIGHTS + weights.real if factor.weights else half
         if factor.kind == "lattice":
             half, left = name.imag / 2 + 7, name.real / 2 + 12
             right = left + (right - marks.FACTOR_SIDE / 2)
         if any(len(texts) > 1 and not self._is_listed(name) for name, texts in factor.subscripts.items()):
-            longest = max(extent_of(text, SMALL).real for texts in factor.subscripts.values() for text in texts)
+            longest = max(text_extent(text, SMALL).real for texts in factor.subscripts.values() for text in texts)
             left, right = (max(side, longest + 12) for side in (left, right))  # room for the edges' labels
         height = max(half, weights.imag / 2)
         before = complex(max(left, below.real / 2), height)
@@ -213,7 +224,7 @@ class _Plates:
                 around = (o for o in shared if collections.Counter(o.lengths) < inside and not _is_numeric(o.lengths))
                 plate.outer = max(around, key=lambda other: len(other.lengths))
                 plate.outer.frame.children.append(plate.frame)
-                plate.frame.least_width = extent_of(plate.caption, NORMAL).real + 16
+                plate.frame.least_width = text_extent(plate.caption, NORMAL).real + 16
 
     def _draw(self) -> None:
         scene = self.scene
@@ -224,19 +235,19 @@ class _Plates:
             self._nodes[name].at = self._items[name].at
         for factor in self._factors:
             self._draw_factor(factor, self._items[factor])
-        clutter = Clutter(scene)
+        occupancy = OccupancyGrid(scene)
         for factor in self._factors:
             if name_beside := self._nodes[factor].name:
-                clutter.add_box(name_beside.at, name_beside.extent)
-        labels = self._draw_edges(clutter)
+                occupancy.add_box(name_beside.at, name_beside.extent)
+        labels = self._draw_edges(occupancy)
         for plate in frames:
-            extent, low, high = extent_of(plate.caption, NORMAL), plate.frame.low, plate.frame.high
+            extent, low, high = text_extent(plate.caption, NORMAL), plate.frame.low, plate.frame.high
             ends = (high.real - 7 - extent.real / 2, low.real + 7 + extent.real / 2)
             height = low.imag + 10 if plate.frame.has_caption_on_top else high.imag - 10
-            at = clutter.choose([complex(end, height) for end in ends], extent)
+            at = occupancy.choose([complex(end, height) for end in ends], extent)
             scene.write(plate.caption, at, NORMAL, "muted").hides_lines = True
         for edge, (text, away) in labels.items():
-            clutter.label(edge, Text(text, size=SMALL), (0.6, 0.7, 0.5, 0.78, 0.4), away)
+            occupancy.label(edge, Text(text, size=SMALL), (0.6, 0.7, 0.5, 0.78, 0.4), away)
 
     def _draw_factor(self, factor: _Factor, item: Item) -> None:
         scene, name = self.scene, Text(factor.name)
@@ -251,22 +262,26 @@ class _Plates:
             marks.stack_weights(scene, factor.weights, left)
             scene.edge(node, scene.node("point", left, 1 + 1j), "uses")
         if factor.listing:
-            at = item.at + 1j * (item.after.imag - extent_of(factor.listing, SMALL).imag / 2)
+            at = item.at + 1j * (item.after.imag - text_extent(factor.listing, SMALL).imag / 2)
             scene.write(factor.listing, at, SMALL).hides_lines = True
 
-    def _draw_edges(self, clutter: Clutter) -> Mapping[Edge, tuple[str, complex]]:
-        """Returns the labels, each with the way out of its bundle of edges."""
+    def _draw_edges(self, occupancy: OccupancyGrid) -> Mapping[Edge, tuple[str, complex]]:
+        """Draw the edges. Returns each one's label, with the direction away from its parallel edges."""
         scene, labels = self.scene, dict[Edge, tuple[str, complex]]()
         for factor in self._factors:
             for name, texts in factor.subscripts.items():
                 texts, first, second = [""] if self._is_listed(name) else texts, self._nodes[name], self._nodes[factor]
-                texts = list(map(shown, texts)) if len(texts) < 3 else ["\n".join(texts)]  # two edges have two sides
+                texts = (
+                    list(map(printable, texts)) if len(texts) < 3 else ["\n".join(texts)]
+                )  # two edges have two sides
                 first, second = (second, first) if name == factor.writes else (first, second)
                 span = second.at - first.at
                 # An edge that comes from far to one side may have to turn in, to keep clear of names and nodes.
-                shares = [(0.5, 0.5), (0.62, 0.4), (0.8, 0.35), (0.9, 0.2), (0.95, 0.5), (0.3, 0.6)]
-                controls = [first.at + complex(x * span.real, y * span.imag) for x, y in shares]
-                costs = [clutter.of_edge(Edge(first, second, control=own), counts_lines=False) for own in controls]
+                fractions = [(0.5, 0.5), (0.62, 0.4), (0.8, 0.35), (0.9, 0.2), (0.95, 0.5), (0.3, 0.6)]
+                controls = [first.at + complex(x * span.real, y * span.imag) for x, y in fractions]
+                costs = [
+                    occupancy.edge_cost(Edge(first, second, control=point), counts_lines=False) for point in controls
+                ]
                 costs = [cost + 8 * rank for rank, cost in enumerate(costs)]
                 costs[0] += 70 * (abs(span.real) > 2.2 * abs(span.imag)) - 50
                 control = controls[costs.index(min(costs))]
@@ -278,7 +293,7 @@ class _Plates:
                     edge.has_arrow = name == factor.writes
                     labels |= {edge: (text, aside)} if text else {}
         for features, source in self._derived:
-            clutter.bend(scene.edge(self._nodes[features], self._nodes[source], "derives"))
+            occupancy.bend(scene.edge(self._nodes[features], self._nodes[source], "derives"))
         for edge in scene.edges:
-            clutter.add_edge(edge)
+            occupancy.add_edge(edge)
         return labels

@@ -9,7 +9,7 @@ from typing import Any
 from ebmdsl import files
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.draw.axes import Range, valid_range
-from ebmdsl.draw.surface import Section, Surface
+from ebmdsl.draw.surface import EnergySlice, Surface
 from ebmdsl.errors import BackendError, EbmWarning, UsageError
 from ebmdsl.learn.train import Record
 from ebmdsl.runtime.arguments import whole
@@ -17,7 +17,7 @@ from ebmdsl.runtime.compiled import CompiledModel
 
 _FORMATS = ("png", "svg", "pdf", "gif")
 # A scale that shrank with the energy would make a collapsed surface look like a sound one. The default margins are 1.
-_LEAST_SCALE = 1.0
+_MIN_SCALE = 1.0
 # Most happens early, and how long a run will be is not known, so each frame is this many times later than the last.
 _FRAME_GROWTH = 1.2
 
@@ -26,6 +26,8 @@ Fit = Callable[..., list[Record]]
 
 @dataclass(frozen=True)
 class View:
+    """The options of `Model.plot` that say what to draw; see docs/plots.md."""
+
     axes: str | Sequence[str] | None = None
     ranges: Mapping[str, Range] | None = None
     scale: Range | None = None
@@ -38,16 +40,16 @@ class View:
 
     @property
     def surface_options(self) -> list[str]:
-        """Those that were given."""
+        """The names of the options that were given and that apply only to a surface."""
         return [
             name
-            for name, own in vars(self).items()
-            if name not in ("title", "curves") and own is not None and own is not False
+            for name, value in vars(self).items()
+            if name not in ("title", "curves") and value is not None and value is not False
         ]
 
 
 def format_of(path: files.PathLike) -> str:
-    """Also finds whatever else would keep the file from being drawn, before any training."""
+    """The format that the file's name asks for. It also checks the path and Matplotlib, to fail before training."""
     format = files.as_path(path).suffix.lower().removeprefix(".")
     if format not in _FORMATS:
         raise UsageError(f"{path}: a plot's name ends in .png, .svg or .pdf, or in .gif for an animation")
@@ -63,7 +65,10 @@ def format_of(path: files.PathLike) -> str:
 def plot(
     model: CompiledModel, path: files.PathLike, data: Any, view: View, fit: Fit, training: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """Calls `fit` with the options in `training`, if there are any or the file is an animation."""
+    """Write the plot, and return a summary of it.
+
+    If `training` is not None, or the file is an animation, it first trains by calling `fit` with those options.
+    """
     format = format_of(path)
     from ebmdsl.draw.picture import Painter
 
@@ -79,43 +84,48 @@ def plot(
     options = dict(training or {})
     if trains:  # which draws the starting values, and learns the labels of an `auto` domain
         fit(dataset, **options | {"epochs": 0, "progress": False, "callback": None})
-    section = Section(model, dataset, view.axes, view.ranges, view.sample, view.resolution)
-    film = _Film(section, view.every, options.get("callback"))
+    energy_slice = EnergySlice(model, dataset, view.axes, view.ranges, view.sample, view.resolution)
+    recorder = _FrameRecorder(energy_slice, view.every, options.get("callback"))
     if format == "gif":
-        film.take(0)
-        options["callback"] = film.after_epoch
+        recorder.take(0)
+        options["callback"] = recorder.after_epoch
     history = fit(dataset, **options) if trains else []
     kept = next((record["epoch"] for record in history if record.get("kept")), len(history))
-    frames = [*(frame for frame in film.frames if frame[0] < len(history)), (kept, section.surface())]
-    surfaces = [surface.above_its_floor() if view.relative else surface for _, surface in frames]
+    frames = [*(frame for frame in recorder.frames if frame[0] < len(history)), (kept, energy_slice.surface())]
+    surfaces = [surface.relative_to_minimum() if view.relative else surface for _, surface in frames]
     name = view.title or model.name + (f", {options['loss']}" if options.get("loss") else "")
-    painter = Painter(section, scale or _scale_for(surfaces), view.relative)
+    painter = Painter(energy_slice, scale or _scale_for(surfaces), view.relative)
     if format == "gif":
         content = painter.animation(surfaces, [f"{name}: epoch {epoch}" for epoch, _ in frames])
     else:
         content = painter.picture(surfaces[-1], name, format)
     files.write_atomically(path, content)
-    result = {"output": str(path), **_figures(section, surfaces[-1]), "scale": list(painter.scale)}
+    result = {"output": str(path), **_summary(energy_slice, surfaces[-1]), "scale": list(painter.scale)}
     result |= {"epochs": len(history)} if trains else {}
     return result | (
-        {"frames": [{"epoch": epoch, "rise": own.rise} for epoch, own in frames]} if format == "gif" else {}
+        {"frames": [{"epoch": epoch, "rise": surface.rise} for epoch, surface in frames]} if format == "gif" else {}
     )
 
 
 def plot_curves(runs: Mapping[str, Sequence[Record]], path: files.PathLike, title: str | None) -> dict[str, Any]:
-    """`runs` holds the history of each, under its name in the legend."""
+    """Write learning curves, and return a summary. `runs` maps each name in the legend to a training history."""
     format = format_of(path)
-    from ebmdsl.draw.curves import figures_in, paint_curves
+    from ebmdsl.draw.curves import metrics_in, paint_curves
 
     check_view(View(curves=True), format)
     for name, history in runs.items():
         if not history:
             raise UsageError(f"{name} holds no history of training, so it has no learning curves; train it first")
     files.write_atomically(path, paint_curves(runs, title, format))
-    return {"output": str(path), "curves": figures_in(runs), "runs": {name: len(own) for name, own in runs.items()}}
+    return {
+        "output": str(path),
+        "curves": metrics_in(runs),
+        "runs": {name: len(history) for name, history in runs.items()},
+    }
 
 
 def check_view(view: View, format: str) -> None:
+    """Raise UsageError for options that do not suit each other or the `format`."""
     if view.curves and format == "gif":
         raise UsageError("learning curves are a still picture; end the file's name in .png, .svg or .pdf")
     if view.curves and view.surface_options:
@@ -133,14 +143,16 @@ def _read(model: CompiledModel, data: Any) -> Dataset:
     return model.read([{}] if data is None else data)
 
 
-class _Film:
-    def __init__(self, section: Section, every: int | None, callback: Callable[[Record], Any] | None) -> None:
-        self._section, self._every, self._callback = section, every, callback
+class _FrameRecorder:
+    """Evaluates the surface during training, for the frames of an animation."""
+
+    def __init__(self, energy_slice: EnergySlice, every: int | None, callback: Callable[[Record], Any] | None) -> None:
+        self._energy_slice, self._every, self._callback = energy_slice, every, callback
         self.frames: list[tuple[int, Surface]] = []
 
     def take(self, epoch: int) -> None:
         with warnings.catch_warnings(action="ignore", category=EbmWarning):  # the last frame says it, once
-            self.frames.append((epoch, self._section.surface()))
+            self.frames.append((epoch, self._energy_slice.surface()))
 
     def after_epoch(self, record: Record) -> bool:
         last = self.frames[-1][0]
@@ -150,13 +162,14 @@ class _Film:
 
 
 def _scale_for(surfaces: Sequence[Surface]) -> Range:
+    """One range of energies that covers all the frames."""
     lows, highs = zip(*(surface.extremes for surface in surfaces), strict=True)
-    return min(lows), max(*highs, min(lows) + max(_LEAST_SCALE, 1e-6 * abs(min(lows))))
+    return min(lows), max(*highs, min(lows) + max(_MIN_SCALE, 1e-6 * abs(min(lows))))
 
 
-def _figures(section: Section, surface: Surface) -> dict[str, Any]:
+def _summary(energy_slice: EnergySlice, surface: Surface) -> dict[str, Any]:
     axes = {
         str(axis.element): axis.values[[0, -1]].tolist() if axis.labels is None else list(axis.labels)
-        for axis in section.axes
+        for axis in energy_slice.axes
     }
-    return {"axes": axes, "points": len(section.points), "energy": list(surface.extremes), "rise": surface.rise}
+    return {"axes": axes, "points": len(energy_slice.points), "energy": list(surface.extremes), "rise": surface.rise}

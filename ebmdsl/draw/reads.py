@@ -1,4 +1,4 @@
-"""What expressions read, and their indices as the user would write them."""
+"""Which fields and parameters an expression reads, and their indices as source text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -23,34 +23,42 @@ def parts_through_lets(expr: Expr) -> Iterator[Expr]:
 
 
 def is_field(part: Expr) -> bool:
+    """Whether an expression reads an input, features, an output or a latent."""
     return part.op in ("read", "variable") and part.data.role in _OF_FIELDS
 
 
 def fields_read(exprs: Sequence[Expr]) -> list[Expr]:
+    """The distinct reads of fields in the expressions, in order."""
     return list(dict.fromkeys(part for expr in exprs for part in parts_through_lets(expr) if is_field(part)))
 
 
 def weights_read(exprs: Sequence[Expr], schema: Schema) -> list[Weight]:
-    """In the order declared. A net stands for all its parameters."""
+    """The parameters that the expressions read, in the order declared. A net stands for all its parameters."""
     parts = (part for expr in exprs for part in ex.parts(expr, into_lets=True))
     names = {part.data.name for part in parts if part.op == "read" and part.data.role == "param"}
     used = (parameter for parameter in schema.parameters if parameter.name in names)
-    return list(dict.fromkeys(("net", own.net) if own.net else ("parameter", own.name) for own in used))
+    return list(
+        dict.fromkeys(("net", parameter.net) if parameter.net else ("parameter", parameter.name) for parameter in used)
+    )
 
 
 def subscript(indices: Sequence[Expr], names: Mapping[Index, str]) -> str:
-    """With a colon for each that depends on other indices than those of `names`."""
+    """The indices as text, with a colon for each that depends on an index outside `names`."""
     return ", ".join(written(index, names) if index.free <= names.keys() else ":" for index in indices)
 
 
-def written(expr: Expr, names: Mapping[Index, str], binding: int = 0) -> str:
-    """In brackets if its operator binds less tightly than `binding`."""
+def written(expr: Expr, names: Mapping[Index, str], outer_precedence: int = 0) -> str:
+    """An index expression as text, in brackets if its operator binds less tightly than `outer_precedence`."""
     if expr.op in ("within", "ensure", "int", "label_value"):
-        return written(expr.args[0], names, binding)
+        return written(expr.args[0], names, outer_precedence)
     if expr.op in _SYMBOLS:
-        symbol, own = _SYMBOLS[expr.op]
-        text = written(expr.args[0], names, own) + symbol + written(expr.args[1], names, own + (expr.op != "add"))
-        return f"({text})" if own < binding else text
+        symbol, precedence = _SYMBOLS[expr.op]
+        text = (
+            written(expr.args[0], names, precedence)
+            + symbol
+            + written(expr.args[1], names, precedence + (expr.op != "add"))
+        )
+        return f"({text})" if precedence < outer_precedence else text
     if expr.op in ("read", "variable"):
         inner = ", ".join(written(arg, names) for arg in expr.args)
         return str(expr.data.name) + (f"[{inner}]" if inner else "")
@@ -60,4 +68,5 @@ def written(expr: Expr, names: Mapping[Index, str], binding: int = 0) -> str:
 
 
 def length_of(axis: Index, names: Mapping[Index, str]) -> str:
+    """The name of an axis's domain, or else its extent as text."""
     return axis.type.name if axis.type and axis.extent.op not in _SYMBOLS else written(axis.extent, names)

@@ -20,17 +20,20 @@ from ebmdsl.draw.unrolled import unrolled
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
 from ebmdsl.runtime.compiled import CompiledModel
 
-__all__ = ["Request", "plates_as_svg", "render", "scene_of", "view_of"]
+__all__ = ["VIEWS", "Request", "plates_as_svg", "render", "scene_of", "view_of"]
 
 _FORMATS = ("svg", "png", "pdf", "dot", "tex", "tikz")
 _VIEWS_OF_SAMPLES = {"unrolled": unrolled, "trellis": trellis, "junction": junction_tree, "lattice": lattice}
-_VIEWS = ("plates", *_VIEWS_OF_SAMPLES)
+VIEWS = ("plates", *_VIEWS_OF_SAMPLES)
 
 
 def render(
     graph: Graph, path: files.PathLike, request: Request | None = None, model: CompiledModel | None = None
 ) -> Path:
-    """Returns the file written: with no Graphviz, a .dot file in place of a picture. Plates need no `model`."""
+    """Draw a diagram to `path`, and return the file written: a .dot file if Graphviz is missing.
+
+    `model` is needed for every view but plates.
+    """
     target, request = files.as_path(path), request or Request()
     format = target.suffix.lower().removeprefix(".")
     if format not in _FORMATS:
@@ -68,8 +71,8 @@ def view_of(request: Request) -> str:
         "limit": request.limit is not None,
     }
     view = ("unrolled" if any(asked.values()) else "plates") if request.view is None else request.view
-    if view not in _VIEWS:
-        raise UsageError(unknown_choice("view", view, _VIEWS))
+    if view not in VIEWS:
+        raise UsageError(unknown_choice("view", view, VIEWS))
     if view == "plates" and any(asked.values()):
         raise UsageError(f"plates stand for all samples and take no {next(filter(asked.get, asked))}; try unrolled")
     if asked["data"] and asked["sizes"]:
@@ -80,6 +83,7 @@ def view_of(request: Request) -> str:
 
 
 def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None) -> Scene:
+    """Lay out the requested view, with its caption and legend."""
     if (view := view_of(request)) == "plates":
         scene = plates(graph)
     else:

@@ -1,4 +1,4 @@
-"""The one sample that a view draws, given or made up, and what inference says about it."""
+"""The one sample that a diagram shows, from the data or synthetic, and the results of inference on it."""
 
 import functools
 import math
@@ -13,9 +13,9 @@ from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.encoding import encode
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.draw.scene import number, shown
+from ebmdsl.draw.scene import format_number, printable
 from ebmdsl.errors import NumericError, UsageError, unknown_choice
-from ebmdsl.explain.anatomy import labelled_with
+from ebmdsl.explain.breakdown import labelled_with
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.synthetic import synthetic_labels
@@ -25,11 +25,11 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.parameters import Parameters
 
-_USUAL_SIZE, _LATTICE_SIZE = 4, 6
-_ASSUMED_LABELS, _MOST_MADE_UP_ELEMENTS = 3, 1 << 22
-_GREATEST_LIMIT = 64
+_DEFAULT_SIZE, _LATTICE_SIZE = 4, 6
+_ASSUMED_LABELS, _MAX_SYNTHETIC_ELEMENTS = 3, 1 << 22
+_MAX_LIMIT = 64
 # Marginals take many more sweeps than an answer does.
-_MOST_FOR_MARGINALS = 20_000
+_MAX_FOR_MARGINALS = 20_000
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,20 @@ class Request:
 
 
 class Sample:
+    """A sample ready to draw. Inference runs on first use, and on the host."""
+
     def __init__(self, graph: Graph, model: CompiledModel, request: Request) -> None:
         self.graph, self.model, self.engine, self.schema = graph, model, model.engine.on_host(), graph.schema
         self.is_given, self.over = request.data is not None, _over(request.clamp)
         self._wants_answer, self._number = request.answer, request.sample
         self.limit = None if request.limit is None else whole("the limit", request.limit, 2)
-        if self.limit and self.limit > _GREATEST_LIMIT:
-            raise UsageError(
-                f"the limit is at most {_GREATEST_LIMIT}, not {self.limit}; use start to draw another part"
-            )
+        if self.limit and self.limit > _MAX_LIMIT:
+            raise UsageError(f"the limit is at most {_MAX_LIMIT}, not {self.limit}; use start to draw another part")
         self.vocabulary, self._assumed = self.engine.vocabulary, list[str]()
         if not self.vocabulary.is_learned:
             self.vocabulary = Vocabulary(self.schema)
         dataset = (
-            self._given(request) if self.is_given else self._made_up(_by_size(self.schema, request.sizes, "sizes"))
+            self._given(request) if self.is_given else self._synthetic(_by_size(self.schema, request.sizes, "sizes"))
         )
         self.batch = encode(self.engine.program, self.engine.batch(dataset, self.vocabulary))
         self.sizes = {name: int(self.batch.size(name)[0]) for name in self.schema.sizes}
@@ -86,41 +86,41 @@ class Sample:
         self._assume_labels(labelled)
         return dataset
 
-    def _assume_labels(self, but: set[Any]) -> None:
+    def _assume_labels(self, labelled: set[Any]) -> None:
         """The `auto` domains that the sample does not fill get numbers for labels."""
-        for name, labels in (
-            () if self.vocabulary.is_learned else synthetic_labels(self.schema, _ASSUMED_LABELS).items()
-        ):
+        if self.vocabulary.is_learned:
+            return
+        for name, labels in synthetic_labels(self.schema, _ASSUMED_LABELS).items():
             kinds = self.schema.domain(name).tags_of
-            if (kinds or name) not in but:
+            if (kinds or name) not in labelled:
                 self.vocabulary.learned_labels[name] = labels
-                self._assumed += [] if kinds else [shown(name)]
+                self._assumed += [] if kinds else [printable(name)]
 
-    def _made_up(self, given: Mapping[str, int]) -> Dataset:
-        sizes = dict.fromkeys(self.schema.sizes, _LATTICE_SIZE if self.graph.lattice else _USUAL_SIZE) | dict(given)
+    def _synthetic(self, given: Mapping[str, int]) -> Dataset:
+        sizes = dict.fromkeys(self.schema.sizes, _LATTICE_SIZE if self.graph.lattice else _DEFAULT_SIZE) | dict(given)
         self._assume_labels(set())
         sample: dict[str, Any] = dict(sizes)
         for field in self.schema.with_role("input"):
             shape = [sizes[extent] if isinstance(extent, str) else extent for extent in field.shape]
-            if math.prod(shape) > _MOST_MADE_UP_ELEMENTS:
+            if math.prod(shape) > _MAX_SYNTHETIC_ELEMENTS:
                 raise UsageError(f"at these sizes {field} has {math.prod(shape)} elements; a diagram shows only a few")
             if field.kind == "real":
                 sample[field.name] = np.ones(shape)
             else:
-                plainest: Any = {"text": "a", "features": ["a"]}.get(field.kind, 0)
-                plainest = self.vocabulary.labels(field.values)[0] if field.kind == "label" else plainest
-                sample[field.name] = functools.reduce(lambda inner, length: [inner] * length, shape[::-1], plainest)
+                placeholder: Any = {"text": "a", "features": ["a"]}.get(field.kind, 0)
+                placeholder = self.vocabulary.labels(field.values)[0] if field.kind == "label" else placeholder
+                sample[field.name] = functools.reduce(lambda inner, length: [inner] * length, shape[::-1], placeholder)
         for field in self.schema.with_role("output", "latent"):
             if (
                 math.prod(sizes.get(str(n), 1) if isinstance(n, str) else n for n in field.shape)
-                > _MOST_MADE_UP_ELEMENTS
+                > _MAX_SYNTHETIC_ELEMENTS
             ):
                 raise UsageError(f"at these sizes {field} has too many elements; a diagram shows only a few")
         return self.model.read([sample])
 
     @functools.cached_property
     def is_trained(self) -> bool:
-        """Or has nothing to learn."""
+        """Whether the parameters differ from their initial values, or the model has none."""
         params = self.engine.params
         if not self.engine.vocabulary.is_learned:
             return False
@@ -129,6 +129,7 @@ class Sample:
 
     @functools.cached_property
     def has_answer(self) -> bool:
+        """Whether to draw the answer: as requested, or by default for a trained model with data."""
         is_real = self.is_given or not self.schema.with_role("input")
         if self._wants_answer and not is_real:
             raise UsageError("an answer needs the inputs; give data too")
@@ -137,6 +138,7 @@ class Sample:
         return self.is_given and self.is_trained if self._wants_answer is None else self._wants_answer
 
     def problem(self, block: Block | None = None, beta: float = math.inf) -> Problem:
+        """The inference problem of the sample, or of another `block`, at the current parameters."""
         params = self.engine.params
         params = params if self.vocabulary is self.engine.vocabulary else params.with_vocabulary(self.vocabulary)
         return (block or self.block).energy(params.point(self.batch.kernels), beta)
@@ -159,7 +161,7 @@ class Sample:
 
     @functools.cached_property
     def marginals(self) -> tuple[dict[str, Array], Outcome] | None:
-        """A row for each element; None where they would take long, or do not exist."""
+        """Each variable's marginals, a row for each element, and their outcome; None if too costly or undefined."""
         if self._is_large:
             return None
         problem = self.problem()
@@ -171,12 +173,14 @@ class Sample:
 
     @property
     def _is_large(self) -> bool:
-        return sum(math.prod(self.shape(f)) for f in self.schema.with_role("output", "latent")) > _MOST_FOR_MARGINALS
+        return sum(math.prod(self.shape(f)) for f in self.schema.with_role("output", "latent")) > _MAX_FOR_MARGINALS
 
     def shape(self, field: Field) -> tuple[int, ...]:
+        """The field's shape in this sample."""
         return self.batch.data.shape_of(field, 0)
 
     def labels(self, field: Field) -> Sequence[Label]:
+        """The values that a discrete field can take."""
         if field.kind == "label":
             return self.vocabulary.labels(field.values)
         return range(self.sizes[field.values] if isinstance(field.values, str) else field.values or 0)
@@ -184,19 +188,19 @@ class Sample:
     def value(self, field: Field, stored: Any) -> str | None:
         """One element as the data writes it; None for a label that is missing."""
         if field.kind == "real":
-            return None if np.isnan(stored) else number(float(stored))
+            return None if np.isnan(stored) else format_number(float(stored))
         if field.kind == "text":
-            return shown(self.batch.pool.strings[stored], 14)
+            return printable(self.batch.pool.strings[stored], 14)
         if field.kind == "int":
             return str(stored)
         labels = self.labels(field)
-        return shown(labels[stored], 14) if 0 <= stored < len(labels) else None if stored == -1 else "?"
+        return printable(labels[stored], 14) if 0 <= stored < len(labels) else None if stored == -1 else "?"
 
     def words(self, length: int) -> list[str]:
-        """The first text input that has one axis, of this length."""
+        """The words of the first text input of shape `(length,)`; empty if there is none."""
         for field in self.schema.with_role("input") if self.is_given else ():
             if field.kind == "text" and self.shape(field) == (length,):
-                return [self.value(field, own) or "" for own in self.batch.column(field.name)]
+                return [self.value(field, stored) or "" for stored in self.batch.column(field.name)]
         return []
 
     def window(self, extent: int | str, length: int, limit: int) -> range:
@@ -205,9 +209,12 @@ class Sample:
         return range(start, min(length, start + (self.limit or limit)))
 
     def notes(self, has_marginals: bool = True, counts_labels: bool = True) -> list[str]:
-        """For the caption."""
+        """The caption: the sizes, the answer's energy, and what is approximate or assumed."""
         sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
-        notes = [f"Sample {self._number}{f', with {sizes}' * bool(sizes)}." if self.is_given else sizes and sizes + "."]
+        if self.is_given:
+            notes = [f"Sample {self._number}, with {sizes}." if sizes else f"Sample {self._number}."]
+        else:
+            notes = [f"{sizes}." if sizes else ""]
         for name in self._assumed if counts_labels else ():
             notes.append(f"Training decides the labels of {name}; here it has {_ASSUMED_LABELS}.")
         if not self.is_given and not all(term.is_structural for term in self.graph.terms):
@@ -215,10 +222,13 @@ class Sample:
         if not self.has_answer:
             if self.is_given and self._wants_answer is None:
                 notes.append("The model is not trained, so no answer is drawn.")
-            return [" ".join(notes).strip()] * any(notes)
+            return [" ".join(notes).strip()] if any(notes) else []
         best, summing = self.summed or self.solved[1], " with its latents summed out" if self.summed else ""
-        notes.append(f"The answer has the energy {number(best.values[0])}{summing}" + _caveat(best, ", and is") + ".")
-        notes += ["The model is not trained."] * (not self.is_trained)
+        notes.append(
+            f"The answer has the energy {format_number(best.values[0])}{summing}" + _caveat(best, ", and is") + "."
+        )
+        if not self.is_trained:
+            notes.append("The model is not trained.")
         if has_marginals and self.marginals and not self.marginals[1].exact[0]:
             notes.append(_caveat(self.marginals[1], "The marginals are") + ".")
         elif has_marginals and not self.marginals:

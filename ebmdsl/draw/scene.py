@@ -1,4 +1,7 @@
-"""A diagram that is laid out and waits to be written. A point is a complex number, in points, with y downwards."""
+"""A laid-out diagram, independent of the output format.
+
+Positions and extents are complex numbers, x + iy, in typographic points, with y pointing down.
+"""
 
 import math
 import unicodedata
@@ -16,29 +19,35 @@ _CAPTION_WIDTH = 330
 
 @dataclass(eq=False)
 class Text:
+    """A piece of text, perhaps of several lines."""
+
     text: str
     at: complex = 0j  # its centre
     size: int = NORMAL
     colour: str = "ink"
     is_flush_left: bool = False
-    hides_lines: bool = False
+    hides_lines: bool = False  # drawn on an opaque background
 
     @property
     def extent(self) -> complex:
-        return extent_of(self.text, self.size)
+        """Its estimated width and height."""
+        return text_extent(self.text, self.size)
 
 
 @dataclass(eq=False)
 class Node:
+    """A circle or box centred on `at`, in the style that its kind has in `notation.py`."""
+
     kind: str  # a key of NODES
     at: complex
     extent: complex  # its width and height
     text: str = ""
     size: int = NORMAL
-    has_ring: bool = False
-    name: Text | None = None  # stands beside it
+    has_ring: bool = False  # the second outline of a real variable
+    name: Text | None = None  # a label beside the node
 
-    def holds(self, points: Array, margin: float = 0.0) -> Array:
+    def contains(self, points: Array, margin: float = 0.0) -> Array:
+        """Whether each of the `points` is inside the node, or within `margin` of it."""
         offsets, half = points - self.at, self.extent / 2
         if NODES[self.kind].shape == "circle":
             return np.asarray(abs(offsets) <= half.real + margin)
@@ -47,30 +56,30 @@ class Node:
 
 @dataclass(eq=False)
 class Edge:
-    """From centre to centre, behind the nodes."""
+    """A line or curve between the centres of two nodes, drawn behind them."""
 
     first: Node
     second: Node
     kind: str = "reads"  # a key of EDGES
-    control: complex | None = None  # of a quadratic curve
+    control: complex | None = None  # the control point of a quadratic Bézier curve
     label: Text | None = None
     has_arrow: bool = False
 
-    def points(self, shares: Array | None = None) -> Array:
-        """At these shares of the way; by default, about every two points."""
+    def points(self, fractions: Array | None = None) -> Array:
+        """Points at these `fractions` of the curve, from 0 to 1. By default they are about 2 pt apart."""
         start, end = self.first.at, self.second.at
         control = (start + end) / 2 if self.control is None else self.control
-        if shares is None:
-            shares = np.linspace(0, 1, 2 + int((abs(control - start) + abs(end - control)) / 2))
-        return np.asarray((1 - shares) ** 2 * start + 2 * shares * (1 - shares) * control + shares**2 * end)
+        if fractions is None:
+            fractions = np.linspace(0, 1, 2 + int((abs(control - start) + abs(end - control)) / 2))
+        return np.asarray((1 - fractions) ** 2 * start + 2 * fractions * (1 - fractions) * control + fractions**2 * end)
 
-    def share_outside(self, margin: float) -> float:
-        """How much of the way lies further than that from the second node."""
-        shares = np.linspace(0, 1, 400)
-        return float(shares[self.second.holds(self.points(shares), margin).argmax()])
+    def fraction_outside(self, margin: float) -> float:
+        """The fraction of the curve at which it comes within `margin` of its second node."""
+        fractions = np.linspace(0, 1, 400)
+        return float(fractions[self.second.contains(self.points(fractions), margin).argmax()])
 
     def cubic(self, until: float = 1.0) -> list[complex]:
-        """The four points of the same curve, as far as that share of it."""
+        """The four control points of the curve as a cubic Bézier, up to the fraction `until`."""
         start, end = self.first.at, complex(self.points(np.array([until]))[0])
         control = start + until * (((start + self.second.at) / 2 if self.control is None else self.control) - start)
         return [start, (start + 2 * control) / 3, (end + 2 * control) / 3, end]
@@ -78,38 +87,44 @@ class Edge:
 
 @dataclass
 class Scene:
+    """The nodes, edges and texts of one diagram, with its title and caption."""
+
     title: str
     nodes: list[Node] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     texts: list[Text] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # the caption
-    cuts: list[str] = field(default_factory=list)  # what was left out
+    omissions: list[str] = field(default_factory=list)  # what the diagram leaves out, for the caption
     meanings: dict[str, str] = field(default_factory=dict)  # for the legend, where a view has its own use for a kind
 
     def node(self, kind: str, at: complex, extent: complex, text: str = "", size: int = NORMAL) -> Node:
+        """Add a node, and return it."""
         self.nodes.append(Node(kind, at, extent, text, size))
         return self.nodes[-1]
 
     def edge(self, first: Node, second: Node, kind: str = "reads", control: complex | None = None) -> Edge:
+        """Add an edge, and return it."""
         self.edges.append(Edge(first, second, kind, control))
         return self.edges[-1]
 
     def write(self, text: str, at: complex, size: int = NORMAL, colour: str = "ink") -> Text:
+        """Add a text centred on `at`, and return it."""
         self.texts.append(Text(text, at, size, colour))
         return self.texts[-1]
 
     def write_from(self, text: str, left: complex, size: int = NORMAL, colour: str = "ink") -> Text:
-        written = self.write(text, left + extent_of(text, size).real / 2, size, colour)
+        """Add a left-aligned text that starts at `left`, and return it."""
+        written = self.write(text, left + text_extent(text, size).real / 2, size, colour)
         written.is_flush_left = True
         return written
 
     def stub(self, node: Node, direction: complex, length: float = 22) -> None:
-        """The mark of an edge that leads to what was cut."""
+        """Add a short dashed edge, to show that the graph continues beyond the diagram."""
         end = node.at + direction / abs(direction) * (node.extent.real / 2 + length)
         self.edge(node, self.node("point", end, 1 + 1j), "cut")
 
     def bounds(self) -> tuple[complex, complex]:
-        """The top left and the bottom right."""
+        """The top left and bottom right corners of the bounding box."""
         labels = [*(node.name for node in self.nodes), *(edge.label for edge in self.edges)]
         boxes: list[Node | Text] = [*self.nodes, *self.texts, *filter(None, labels)]
         corners = [box.at + side * box.extent / 2 for box in boxes for side in (-1, 1)]
@@ -118,18 +133,19 @@ class Scene:
         return complex(points.real.min(), points.imag.min()), complex(points.real.max(), points.imag.max())
 
     def add_caption(self) -> None:
+        """Write the title above the diagram, and the notes and omissions below it."""
         low, high = self.bounds()
         middle, width, top = (low.real + high.real) / 2, max(high.real - low.real, _CAPTION_WIDTH), high.imag + 12
         self.write(self.title, complex(middle, low.imag - 18), LARGE)
-        lines = [(note, "muted") for note in self.notes] + [(f"Cut: {cut}.", "alert") for cut in self.cuts]
+        lines = [(note, "muted") for note in self.notes] + [(f"Cut: {cut}.", "alert") for cut in self.omissions]
         for line, colour in lines:
             text = wrapped(line.split(" "), width, NORMAL, " ")
-            height = extent_of(text, NORMAL).imag
+            height = text_extent(text, NORMAL).imag
             self.write(text, complex(middle, top + height / 2), NORMAL, colour)
             top += height + 2
 
 
-def _share_of_an_em(character: str) -> float:
+def _width_in_ems(character: str) -> float:
     if unicodedata.combining(character):
         return 0
     if character in "mwMW%@…∞" or unicodedata.east_asian_width(character) in "WF":
@@ -139,30 +155,32 @@ def _share_of_an_em(character: str) -> float:
     return 0.36 if character in " !'(),./:;I[\\]fijlrt|-" else 0.72 if character.isupper() else 0.62
 
 
-def extent_of(text: str, size: int) -> complex:
-    """Generous for Helvetica, since the reader's machine or TeX chooses the font."""
+def text_extent(text: str, size: int) -> complex:
+    """A text's width and height. It overestimates Helvetica, since the viewer or TeX chooses the font."""
     lines = text.split("\n")
-    return size * complex(max(sum(map(_share_of_an_em, line)) for line in lines), _LINE_SPACING * len(lines))
+    return size * complex(max(sum(map(_width_in_ems, line)) for line in lines), _LINE_SPACING * len(lines))
 
 
 def wrapped(words: Sequence[str], width: float, size: int = SMALL, joint: str = ", ") -> str:
+    """The `words` joined by `joint`, in lines of at most `width` points."""
     lines: list[str] = []
     for word in words:
-        if lines and extent_of(lines[-1] + joint + word, size).real <= width:
+        if lines and text_extent(lines[-1] + joint + word, size).real <= width:
             lines[-1] += joint + word
         else:
             lines.append(word)
     return (joint.rstrip() + "\n").join(lines)
 
 
-def shown(value: object, most: int = 24) -> str:
-    """The user's text on one line, with what cannot be printed written as an escape."""
+def printable(value: object, most: int = 24) -> str:
+    """A user's value as one line of at most `most` characters, with unprintable characters escaped."""
     text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value)[: most + 1])
     text = f'"{text}"' if text.isspace() else text
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
+    """A number in few digits, with a typographic minus sign; NaN is a question mark."""
     if math.isnan(value):
         return "?"
     if math.isinf(value):
@@ -176,4 +194,5 @@ def number(value: float) -> str:
 
 
 def square(side: float) -> complex:
+    """The extent of a square."""
     return complex(side, side)

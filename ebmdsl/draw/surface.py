@@ -17,18 +17,21 @@ from ebmdsl.program.schema import Field
 from ebmdsl.runtime.arguments import whole
 from ebmdsl.runtime.compiled import CompiledModel
 
-# Along a real axis. A point costs far more where other reals must be minimised at it.
-_STEPS, _STEPS_WITH_SEARCH, _MOST_STEPS = 101, 41, 1000
-_MOST_NUMBERS_AT_ONCE = 1 << 22
+# Points along a real axis. There are fewer if other real variables must be minimised at each.
+_STEPS, _STEPS_WITH_SEARCH, _MAX_STEPS = 101, 41, 1000
+_MAX_NUMBERS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
 class Surface:
+    """The energies on a plot's grid, and the predicted minima."""
+
     energies: Array  # one dimension for each axis; inf where forbidden
     minima: Array  # a row of coordinates for each value of an input axis, or else just one
 
     @property
     def extremes(self) -> tuple[float, float]:
+        """The least and the greatest finite energy."""
         allowed = self.energies[np.isfinite(self.energies)]
         return float(allowed.min()), float(allowed.max())
 
@@ -41,14 +44,18 @@ class Surface:
         rows = np.ma.masked_invalid(self._by_input())
         return float((rows.max(1) - rows.min(1)).mean())
 
-    def above_its_floor(self) -> "Surface":
+    def relative_to_minimum(self) -> "Surface":
+        """The surface with each input's least energy subtracted."""
         rows = self._by_input()
-        floors = np.nan_to_num(rows.min(1, keepdims=True), posinf=0)
-        return Surface((rows - floors).reshape(self.energies.shape), self.minima)
+        minima = np.nan_to_num(rows.min(1, keepdims=True), posinf=0)
+        return Surface((rows - minima).reshape(self.energies.shape), self.minima)
 
 
-class Section:
-    """The samples that a plot evaluates: all but its axes is held, or left free to be minimised."""
+class EnergySlice:
+    """A slice through the energy along one or two axes.
+
+    Inputs that are on no axis are fixed, at their mean or as in one sample. Other outputs and latents are minimised.
+    """
 
     def __init__(
         self,
@@ -63,17 +70,18 @@ class Section:
             raise DataError(f"{data.origin.prefix}there are no samples to plot")
         if sample is not None and whole("the sample", sample, 0) >= len(data):
             raise UsageError(f"{data.origin.prefix}there is no sample {sample}, since there are {len(data)}")
-        if resolution is not None and whole("the resolution", resolution, 2) > _MOST_STEPS:
-            raise UsageError(f"the resolution is at most {_MOST_STEPS}; not {resolution}")
+        if resolution is not None and whole("the resolution", resolution, 2) > _MAX_STEPS:
+            raise UsageError(f"the resolution is at most {_MAX_STEPS}; not {resolution}")
         self._model, self._sample, schema = model, sample, model.engine.program.schema
-        held = data[[sample or 0]]
-        self._elements = choose_elements(schema, held, names)
-        self._held = held.with_columns(held.fields, {f.name: self._held_column(f, held, data) for f in held.fields})
-        spans = {parse_element(schema, held, name): span for name, span in (ranges or {}).items()}
-        for element in spans.keys() - set(self._elements):
+        base = data[[sample or 0]]
+        self._elements = choose_elements(schema, base, names)
+        self._base = base.with_columns(base.fields, {f.name: self._base_column(f, base, data) for f in base.fields})
+        spans = {parse_element(schema, base, name): span for name, span in (ranges or {}).items()}
+        if unused := spans.keys() - set(self._elements):
+            element = unused.pop()
             raise UsageError(f"{element} has a range but is no axis; those are {', '.join(map(str, self._elements))}")
         steps = resolution or (_STEPS_WITH_SEARCH if self._others(schema.continuous) else _STEPS)
-        self.axes = [make_axis(model, data, held, element, spans.get(element), steps) for element in self._elements]
+        self.axes = [make_axis(model, data, base, element, spans.get(element), steps) for element in self._elements]
         self.has_input = self.axes[0].is_input
         points = np.column_stack([axis.seen_in(data) for axis in self.axes])
         self.points: Array = points[~np.isnan(points).any(1)]
@@ -81,8 +89,8 @@ class Section:
     def _takes_mean(self, field: Field) -> bool:
         return self._sample is None and field.kind == "real" and not field.outer
 
-    def _held_column(self, field: Field, held: Dataset, data: Dataset) -> Any:
-        column = held.columns[field.name]
+    def _base_column(self, field: Field, base: Dataset, data: Dataset) -> Any:
+        column = base.columns[field.name]
         if field.role == "output" and isinstance(column, Coded):
             return Coded(np.zeros_like(column.codes), [None])
         if field.role == "output":
@@ -92,29 +100,33 @@ class Section:
         return to_host(column) if field.kind == "real" else column
 
     def _others(self, fields: Sequence[Field]) -> list[Field]:
-        """Those with an element that is on no axis."""
+        """The `fields` that have an element which is on no axis."""
         on_axes = [element.field for element in self._elements]
-        others = [field for field in fields if self._held.counts(field.shape)[0] > on_axes.count(field)]
+        others = [field for field in fields if self._base.counts(field.shape)[0] > on_axes.count(field)]
         return sorted(others, key=on_axes.count)
 
     @property
     def caption(self) -> str:
-        """What became of the elements that are not in view."""
+        """A line that says how the elements on no axis are treated."""
         schema, on_axes = self._model.engine.program.schema, [element.field for element in self._elements]
         inputs = self._others(schema.with_role("input"))
-        fates = {
+        treatments = {
             "at the mean": [field for field in inputs if self._takes_mean(field)],
             f"as in sample {self._sample or 0}": [field for field in inputs if not self._takes_mean(field)],
             "minimised": self._others(schema.with_role("output", "latent")),
         }
+
+        def name(field: Field) -> str:
+            return f"the rest of {field.name}" if field in on_axes else field.name
+
         return "; ".join(
-            f"{', '.join('the rest of ' * (field in on_axes) + field.name for field in fields)} {fate}"
-            for fate, fields in fates.items()
+            f"{', '.join(name(field) for field in fields)} {treatment}"
+            for treatment, fields in treatments.items()
             if fields
         )
 
     def surface(self) -> Surface:
-        """At the model's present parameters."""
+        """Evaluate the slice at the model's current parameters."""
         parts = [to_host(self._model.energy(part)) for part in self._grid(self.axes)]
         energies = np.concatenate(parts).astype(float).reshape([len(axis.values) for axis in self.axes])
         if not np.isfinite(energies).any():
@@ -132,12 +144,12 @@ class Section:
 
     def _grid(self, axes: Sequence[Axis]) -> Iterator[Dataset]:
         """A sample for each combination of the axes' values, a few at a time."""
-        held, coordinates = self._held, [own.ravel() for own in np.meshgrid(*(a.values for a in axes), indexing="ij")]
+        base, coordinates = self._base, [mesh.ravel() for mesh in np.meshgrid(*(a.values for a in axes), indexing="ij")]
         count = math.prod(len(axis.values) for axis in axes)
-        step = max(1, _MOST_NUMBERS_AT_ONCE // sum(int(held.counts(field.shape)[0]) for field in held.fields))
+        step = max(1, _MAX_NUMBERS_AT_ONCE // sum(int(base.counts(field.shape)[0]) for field in base.fields))
         for start in range(0, count, step):
             numbers = np.arange(start, min(start + step, count))
-            part = held[np.zeros(len(numbers), np.int64)]
+            part = base[np.zeros(len(numbers), np.int64)]
             for axis, values in zip(axes, coordinates, strict=True):
                 _set(part, axis.element, values[numbers], axis.labels)
             yield dataclasses.replace(part, numbers=numbers, origin=Origin("the plot's grid"), weights=None)

@@ -36,7 +36,7 @@ _OTHER_CHARACTERS = r"\providecommand{\ebmchar}[2]{\ifdefined\Umathcode#1\else{\
 
 
 def as_picture(scene: Scene, colours: Mapping[str, str]) -> str:
-    """For `\\input`. Its colours and styles are local to it."""
+    """The scene as a `tikzpicture` to include in a document. Its colours and styles are local to it."""
     low, high = scene.bounds()
     margin = _PAGE_MARGIN * (1 + 1j)
     ids = {node: f"n{number}" for number, node in enumerate(scene.nodes)}
@@ -65,7 +65,7 @@ def as_picture(scene: Scene, colours: Mapping[str, str]) -> str:
 
 
 def as_document(scene: Scene, colours: Mapping[str, str]) -> str:
-    """One page, of the picture's size."""
+    """The scene as a LaTeX document of one page, of the picture's size."""
     low, high = scene.bounds()
     page = high - low + 2 * _PAGE_MARGIN * (1 + 1j)
     return (
@@ -77,6 +77,7 @@ def as_document(scene: Scene, colours: Mapping[str, str]) -> str:
 
 
 def escaped(text: str) -> str:
+    """The text as LaTeX source that typesets it literally."""
     return "".join(map(_character, unicodedata.normalize("NFC", text)))
 
 
@@ -99,7 +100,8 @@ def _node_style(kind: str) -> str:
     parts = [{"circle": "circle", "box": "rectangle", "rounded": "rounded corners=6bp"}[style.shape]]
     parts += [f"fill=ebm-{style.fill}"] if style.fill else []
     parts += [f"draw=ebm-{style.line}", f"line width={style.weight:g}bp"] if style.line else []
-    return ", ".join([*parts, *["dashed"] * style.is_dashed, f"text=ebm-{style.text}"])
+    parts += ["dashed"] if style.is_dashed else []
+    return ", ".join([*parts, f"text=ebm-{style.text}"])
 
 
 def _edge_style(kind: str) -> str:
@@ -119,11 +121,11 @@ def _node(node: Node, name: str) -> str:
     drawn = rf"\node[{options}{f', {font}' if lines else ''}] at ({name}) {{{lines}}};"
     radius = node.extent.real / 2 - RING_GAP
     ring = rf" \draw[ebm {node.kind}, fill=none, line width=0.7bp] ({name}) circle ({radius:.1f}bp);"
-    return drawn + ring * node.has_ring
+    return drawn + ring if node.has_ring else drawn
 
 
 def _edge(edge: Edge, ids: Mapping[Node, str]) -> str:
-    _, near, far, end = edge.cubic(edge.share_outside(1) if edge.has_arrow else 1)
+    _, near, far, end = edge.cubic(edge.fraction_outside(1) if edge.has_arrow else 1)
     way = "--" if edge.control is None else f".. controls {_point(near)} and {_point(far)} .."
     arrow, target = (", ->", _point(end)) if edge.has_arrow else ("", f"({ids[edge.second]})")
     return rf"\draw[ebm {edge.kind}{arrow}] ({ids[edge.first]}) {way} {target};"
@@ -131,6 +133,9 @@ def _edge(edge: Edge, ids: Mapping[Node, str]) -> str:
 
 def _text(text: Text) -> str:
     font, lines = _content(text.text, text.size)
-    options = [f"text=ebm-{text.colour}", font, *["fill=ebm-paper, inner sep=1bp"] * text.hides_lines]
-    options += ["anchor=west, align=left"] * text.is_flush_left
+    options = [f"text=ebm-{text.colour}", font]
+    if text.hides_lines:
+        options.append("fill=ebm-paper, inner sep=1bp")
+    if text.is_flush_left:
+        options.append("anchor=west, align=left")
     return rf"\node[{', '.join(options)}] at {_point(text.at - text.is_flush_left * text.extent.real / 2)} {{{lines}}};"

@@ -8,35 +8,38 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.draw.clutter import Clutter
 from ebmdsl.draw.ground import Element, element_name
 from ebmdsl.draw.notation import NORMAL, SMALL
+from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.sample import Sample
-from ebmdsl.draw.scene import Edge, Node, Scene, extent_of, number, shown, square
+from ebmdsl.draw.scene import Edge, Node, Scene, format_number, printable, square, text_extent
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.graph.solver import GraphSolver
 from ebmdsl.program.schema import Label
 
-_MOST_COLUMNS, _MOST_ROWS, _MOST_LABELLED_ARCS = 10, 8, 9
+_MAX_COLUMNS, _MAX_ROWS, _MAX_LABELLED_ARCS = 10, 8, 9
 
 
 @dataclass
 class _Column:
+    """One variable of the chain. `rows` are the values that are drawn, and `best` is its value in the answer."""
+
     variable: int
     element: Element
     labels: Sequence[Label]
-    odds: Array | None
+    probabilities: Array | None
     best: int | None
     rows: list[int]
     nodes: dict[int, Node]
 
 
 def trellis(sample: Sample) -> Scene:
+    """Lay out the trellis of a sample. Raises UsageError if its graph is not a chain of discrete variables."""
     return _Trellis(sample).scene
 
 
-def _refusal(sample: Sample, reason: str) -> UsageError:
+def _not_a_chain(sample: Sample, reason: str) -> UsageError:
     return UsageError(
         f"a trellis needs a chain, and in {sample.graph.name} {reason}; try the view junction or unrolled"
     )
@@ -46,18 +49,18 @@ class _Trellis:
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
         if sample.schema.continuous:
-            raise _refusal(sample, f"{sample.schema.continuous[0]} is real")
+            raise _not_a_chain(sample, f"{sample.schema.continuous[0]} is real")
         problem = sample.problem()
         assert isinstance(problem, DiscreteProblem)
         self._layout, self._solver = problem.layout, problem.graph
         self._graphs, self._links = self._solver.task.graphs, dict[tuple[int, int], int]()
         order = self._order(self._solver)
-        self.scene = Scene(shown(sample.graph.name, 60), notes=sample.notes())
+        self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes())
         first = min(next(iter(sample.starts.values()), 0), len(order))
-        part = order[first : first + (sample.limit or _MOST_COLUMNS)]
+        part = order[first : first + (sample.limit or _MAX_COLUMNS)]
         self._before, self._is_ended = order[first - 1] if first else None, first + len(part) == len(order)
         if len(part) < len(order):
-            self.scene.cuts.append(f"{len(part)} of {len(order)} variables are drawn")
+            self.scene.omissions.append(f"{len(part)} of {len(order)} variables are drawn")
         self._columns = [self._column(variable) for variable in part]
         self._choose_rows()
         self._draw()
@@ -66,10 +69,10 @@ class _Trellis:
         """The variables along the chain; or along several, one after the other."""
         structure = solver.task.structure
         if len(structure.counts) > self._layout.size or (np.diff(structure.slot_starts) != 2).any():
-            raise _refusal(self._sample, "a factor reads more than two variables")
+            raise _not_a_chain(self._sample, "a factor reads more than two variables")
         pairs = structure.scopes.reshape(-1, 2)
         if np.bincount(pairs.reshape(-1), minlength=1).max() > 2:
-            raise _refusal(self._sample, "a variable has more than two neighbours")
+            raise _not_a_chain(self._sample, "a variable has more than two neighbours")
         neighbours = collections.defaultdict(list)
         for factor, (first, second) in enumerate(pairs.tolist()):
             self._links[first, second] = factor
@@ -82,19 +85,19 @@ class _Trellis:
                 order[following[0]] = None
                 following = [other for other in neighbours[following[0]] if other not in order]
         if len(order) < len(structure.counts):
-            raise _refusal(self._sample, "the factors form a ring")
+            raise _not_a_chain(self._sample, "the factors form a ring")
         return list(order)
 
     def _column(self, variable: int) -> _Column:
         sample = self._sample
         name, flat = next(
-            (n, at) for n, own in self._layout.positions.items() for at in np.flatnonzero(own == variable)
+            (n, at) for n, positions in self._layout.positions.items() for at in np.flatnonzero(positions == variable)
         )
         field = sample.schema.field(name)
         index = tuple(map(int, np.unravel_index(flat, sample.shape(field)))) if field.shape else ()
-        odds = sample.marginals[0][name][flat] if sample.has_answer and sample.marginals else None
+        probabilities = sample.marginals[0][name][flat] if sample.has_answer and sample.marginals else None
         best = int(sample.solved[1].labels[variable]) if sample.has_answer else None
-        return _Column(variable, (name, index), sample.labels(field), odds, best, [], {})
+        return _Column(variable, (name, index), sample.labels(field), probabilities, best, [], {})
 
     def _choose_rows(self) -> None:
         """The columns of one array show the same values: those on the best path, and then the likeliest."""
@@ -102,20 +105,23 @@ class _Trellis:
         for column in self._columns:
             by_name[column.element[0]].append(column)
         for name, columns in by_name.items():
-            count, on_path = len(columns[0].labels), {own.best for own in columns if own.best is not None}
-            merit = sum((own.odds[:count] for own in columns if own.odds is not None), np.zeros(count))
-            merit[list(on_path)] = np.inf
+            count, on_path = len(columns[0].labels), {column.best for column in columns if column.best is not None}
+            priority = sum(
+                (column.probabilities[:count] for column in columns if column.probabilities is not None),
+                np.zeros(count),
+            )
+            priority[list(on_path)] = np.inf
             rows = sorted(
-                np.argsort(-merit, kind="stable")[: max(self._sample.limit or _MOST_ROWS, len(on_path))].tolist()
+                np.argsort(-priority, kind="stable")[: max(self._sample.limit or _MAX_ROWS, len(on_path))].tolist()
             )
             if len(rows) < count:
                 which = "those on the best path, and the likeliest" if on_path else "the first"
-                self.scene.cuts.append(f"{len(rows)} of {count} values of {shown(name)} are drawn: {which}")
+                self.scene.omissions.append(f"{len(rows)} of {count} values of {printable(name)} are drawn: {which}")
             for column in columns:
                 column.rows = rows
 
     def _energy(self, before: int | None, source: int, column: _Column, target: int) -> float:
-        """Of an arc: the factors between its two variables, and those of the second alone."""
+        """An arc's energy: the pairwise factor between its variables, plus the unary factor of the second."""
         graphs, variable = self._graphs, column.variable
         given = self._layout.given[variable] if self._sample.over == "truth" else -1
         energy = float(graphs.energies[graphs.own(variable)][target]) if given in (target, -1, -2) else np.inf
@@ -132,26 +138,28 @@ class _Trellis:
 
     def _draw(self) -> None:
         scene, columns = self.scene, self._columns
-        texts = [shown(own.labels[row], 14) for own in columns for row in own.rows]
-        width = max((extent_of(text, NORMAL).real + 12 for text in texts), default=0)
-        is_round, tallest = width <= 28, max((len(own.rows) for own in columns), default=1)
-        extent, is_small = square(24) if is_round else complex(width, 20), tallest**2 <= _MOST_LABELLED_ARCS
-        captions = [self._caption(own.element) for own in columns]
-        names = max((extent_of(caption, NORMAL).real for caption in captions), default=0)
+        texts = [printable(column.labels[row], 14) for column in columns for row in column.rows]
+        width = max((text_extent(text, NORMAL).real + 12 for text in texts), default=0)
+        is_round, tallest = width <= 28, max((len(column.rows) for column in columns), default=1)
+        extent, is_small = square(24) if is_round else complex(width, 20), tallest**2 <= _MAX_LABELLED_ARCS
+        captions = [self._caption(column.element) for column in columns]
+        names = max((text_extent(caption, NORMAL).real for caption in captions), default=0)
         step, pitch = max(extent.real + (124 if is_small else 64), names + 12), 84 if is_small else 42
-        path = [own.rows.index(own.best) for own in columns if own.best is not None]
+        path = [column.rows.index(column.best) for column in columns if column.best is not None]
         drop = max((abs(a - b) for a, b in itertools.pairwise(path)), default=0)
         step = max(step, min(0.6 * drop * extent.real, 150))  # so that the best path passes behind no node
         for place, column in enumerate(columns):
             for line, row in enumerate(column.rows):
                 kind = [["value", "chosen"], ["state", "best"]][is_round][row == column.best]
                 at = complex(place * step, (line - (len(column.rows) - 1) / 2) * pitch)
-                column.nodes[row] = node = scene.node(kind, at, extent, shown(column.labels[row], 14))
-                if column.odds is not None and column.odds[row] >= 0.005:
-                    odds = scene.write(f"{column.odds[row]:.2f}", node.at + 1j * (extent.imag / 2 + 7), SMALL, "muted")
-                    odds.hides_lines = True
+                column.nodes[row] = node = scene.node(kind, at, extent, printable(column.labels[row], 14))
+                if column.probabilities is not None and column.probabilities[row] >= 0.005:
+                    probabilities = scene.write(
+                        f"{column.probabilities[row]:.2f}", node.at + 1j * (extent.imag / 2 + 7), SMALL, "muted"
+                    )
+                    probabilities.hides_lines = True
             top = complex(place * step, (tallest - 1) / 2 * pitch + 32)
-            scene.write(captions[place], top + 0.5j * extent_of(captions[place], NORMAL).imag)
+            scene.write(captions[place], top + 0.5j * text_extent(captions[place], NORMAL).imag)
         if columns:
             self._label(self._draw_arcs(step), is_small)
         value = "value, over its marginal" if self._sample.has_answer else "value"
@@ -193,19 +201,24 @@ class _Trellis:
 
     def _label(self, arcs: dict[Edge, float], is_small: bool) -> None:
         """Dense arcs are faint, and in a large trellis only the best have numbers."""
-        for edge in self.scene.edges if len(arcs) > 2.8 * len(self.scene.nodes) else ():
-            edge.kind = "faint" if edge.kind == "arc" else edge.kind
+        if len(arcs) > 2.8 * len(self.scene.nodes):
+            for edge in self.scene.edges:
+                edge.kind = "faint" if edge.kind == "arc" else edge.kind
         if not self._sample.has_answer:
             return
-        clutter = Clutter(self.scene)
+        occupancy = OccupancyGrid(self.scene)
         for edge, energy in sorted(arcs.items(), key=lambda pair: pair[0].kind != "path"):
             if is_small or edge.kind == "path":
-                text = self.scene.write(number(energy), 0, SMALL, "ink" if edge.kind == "path" else "muted")
-                shares = np.array([0.3, 0.7, 0.22, 0.78, 0.5] if is_small and edge.first.kind != "terminal" else [0.5])
+                text = self.scene.write(format_number(energy), 0, SMALL, "ink" if edge.kind == "path" else "muted")
+                fractions = np.array(
+                    [0.3, 0.7, 0.22, 0.78, 0.5] if is_small and edge.first.kind != "terminal" else [0.5]
+                )
                 span = edge.second.at - edge.first.at
                 is_level = abs(span.imag) < 0.4 * span.real  # then the line would pass for a minus sign
-                places = edge.points(shares) - is_level * 8j * span / abs(span) * (-1 if edge.second.at.imag > 1 else 1)
+                places = edge.points(fractions) - is_level * 8j * span / abs(span) * (
+                    -1 if edge.second.at.imag > 1 else 1
+                )
                 text.at, text.hides_lines = (
-                    clutter.choose(places.tolist(), text.extent + 6),
+                    occupancy.choose(places.tolist(), text.extent + 6),
                     not (is_level and is_small),
                 )

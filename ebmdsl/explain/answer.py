@@ -10,7 +10,7 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.compiler.semantics import curvature
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.explain.anatomy import Anatomy, labelled_with
+from ebmdsl.explain.breakdown import EnergyBreakdown, labelled_with
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
 from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.answers import answers as as_answers
@@ -21,7 +21,10 @@ _OTHER_LATENTS = "other values of the latents"
 
 
 def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta: float) -> Report:
-    """Where latents are summed out, at `latent_beta`, the factors are those of the best latents for each side."""
+    """Break down the energy of a sample's prediction and of its labels, with the `top` features.
+
+    If latents are summed out, at `latent_beta`, each side's factors are evaluated at its best latents.
+    """
     prepared, point = engine.prepare(sample, uses_labels=True), engine.parameter_values()
     (block,), notes = prepared.blocks, list[str]()
     sides: dict[str, Over] = {"prediction": "all"}
@@ -38,27 +41,35 @@ def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta
         (answers[side],) = as_answers(problem.layout, outcome)
         is_summed = latent_beta < math.inf
         problem = (labelled_with(block, outcome) if is_summed else block).energy(point)
-        anatomy = Anatomy(problem, least := problem.solver.reduce("truth" if is_summed else over, math.inf, True))
-        by_rule[side], by_entry[side] = anatomy.by_rule(), anatomy.by_entry(point)
+        breakdown = EnergyBreakdown(
+            problem, least := problem.solver.reduce("truth" if is_summed else over, math.inf, True)
+        )
+        by_rule[side], by_entry[side] = breakdown.by_rule(), breakdown.by_entry(point)
         if is_summed:
             by_rule[side][_OTHER_LATENTS] = float(outcome.values[0] - least.values[0])
     if latent_beta < math.inf:
         notes.append(
             f"Latents are summed out. The factors are at their best values, and '{_OTHER_LATENTS}' adds the rest."
         )
-    rules = dict.fromkeys(rule for own in by_rule.values() for rule in own)
-    factors = [{"factor": rule, **{side: own.get(rule, 0.0) for side, own in by_rule.items()}} for rule in rules]
-    bent = [name for name in engine.params if curvature.nonlinear_rule(graph.rules, [name])]
+    rules = dict.fromkeys(rule for energies in by_rule.values() for rule in energies)
+    factors = [
+        {"factor": rule, **{side: energies.get(rule, 0.0) for side, energies in by_rule.items()}} for rule in rules
+    ]
+    nonlinear = [name for name in engine.params if curvature.nonlinear_rule(graph.rules, [name])]
     features = _features(
-        EntryNames(engine, graph), {n: s for n, s in point.spans.items() if n not in bent}, by_entry, top
+        EntryNames(engine, graph), {n: s for n, s in point.spans.items() if n not in nonlinear}, by_entry, top
     )
-    notes += [f"The energy is not linear in {', '.join(bent)}, whose entries so have no share of their own."] * bool(
-        bent
-    )
+    if nonlinear:
+        notes.append(
+            f"The energy is not linear in {', '.join(nonlinear)}, whose entries so have no share of their own."
+        )
     notes += [f"The {side} is approximate." for side, answer in answers.items() if not answer.exact]
     data = {
         "sample": int(sample.numbers[0]),
-        **{side: {"values": dict(own), "energy": own.energy, "exact": own.exact} for side, own in answers.items()},
+        **{
+            side: {"values": dict(answer), "energy": answer.energy, "exact": answer.exact}
+            for side, answer in answers.items()
+        },
         "factors": factors,
         "features": features,
         "notes": notes,
@@ -66,13 +77,14 @@ def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta
     total = {"factor": "energy", **{side: answer.energy for side, answer in answers.items()}}
     lines = [sample.where(0), *_side_by_side(answers), "", *_table("factor", [*factors, total], answers)]
     lines += ["", *_table("feature", features, answers)] if features else []
-    return Report(data, lines + ["", *notes] * bool(notes))
+    lines += ["", *notes] if notes else []
+    return Report(data, lines)
 
 
 def _features(
     names: EntryNames, spans: Mapping[str, range], shares: Mapping[str, Array], top: int
 ) -> list[dict[str, Any]]:
-    """Those that set the two sides apart most; or, if none does, those with the largest shares."""
+    """The features that differ most between prediction and truth; if none differs, those that contribute most."""
     sides = list(shares.values())
     is_linear = np.zeros(len(sides[0]), bool)
     for span in spans.values():
@@ -82,7 +94,10 @@ def _features(
     for place in largest(gaps if gaps.any() else np.abs(sides[0]) * is_linear, top):
         name, span = next(pair for pair in spans.items() if place in pair[1])
         found.append(
-            {"feature": names.of(name, place - span.start), **{s: float(own[place]) + 0.0 for s, own in shares.items()}}
+            {
+                "feature": names.of(name, place - span.start),
+                **{s: float(values[place]) + 0.0 for s, values in shares.items()},
+            }
         )
     return found
 
@@ -91,21 +106,21 @@ def _side_by_side(answers: Mapping[str, Answer]) -> list[str]:
     lines = []
     for name in answers["prediction"]:
         for side, answer in answers.items():
-            text = _spelled(answer[name])
+            text = _format_value(answer[name])
             lines.append(
                 f"  {side:<10}  {name} = {text if len(text) <= _LONGEST_ANSWER else text[:_LONGEST_ANSWER] + ' ...'}"
             )
     return lines
 
 
-def _spelled(value: Any, is_inner: bool = False) -> str:
+def _format_value(value: Any, is_inner: bool = False) -> str:
     if not isinstance(value, list | tuple):
         return f"{value:.6g}" if isinstance(value, float) else str(value)
-    text = " ".join(_spelled(item, True) for item in value)
+    text = " ".join(_format_value(item, True) for item in value)
     return f"[{text}]" if is_inner else text
 
 
 def _table(kind: str, rows: list[dict[str, Any]], sides: Mapping[str, Answer]) -> list[str]:
     compares = "truth" in sides
     body = [[*row.values(), *([row["truth"] - row["prediction"]] if compares else [])] for row in rows]
-    return columns([[kind, *sides, *["truth - prediction"] * compares], *body])
+    return columns([[kind, *sides, *(["truth - prediction"] if compares else [])], *body])

@@ -14,6 +14,7 @@ _LARGEST_SHOWN_CONSTANT = 12
 
 
 def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[str, Any], top: int) -> Report:
+    """A report of the model's source, training settings, vocabulary sizes, and each parameter's `top` entries."""
     schema, is_known = graph.schema, engine.vocabulary.is_learned
     constants = {
         name: value.tolist() if value.size <= _LARGEST_SHOWN_CONSTANT else f"an array of shape {list(value.shape)}"
@@ -26,33 +27,33 @@ def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[st
         "loss": loss or (graph.loss and graph.loss.span.text),
         **training.get("options", {}),
     }
-    settings |= {key: last[key] for key in ("optimizer", "objective") if key in last} | (
-        {"epochs": len(history)} if history else {}
-    )
-    named = [own.name for own in schema.domains if is_known or own.values]
+    settings |= {key: last[key] for key in ("optimizer", "objective") if key in last}
+    if history:
+        settings["epochs"] = len(history)
+    named = [domain.name for domain in schema.domains if is_known or domain.values]
     named += [field.name for field in schema.fields if field.kind == "features" and is_known]
     sizes = {name: len(engine.axis_labels(name)) for name in named}
     names = EntryNames(engine, graph)
-    ready = [own for own in schema.parameters if is_known or all(isinstance(extent, int) for extent in own.shape)]
-    parameters = {own.name: _parameter(engine, names, own.name, top) for own in ready}
+    ready = [
+        declared
+        for declared in schema.parameters
+        if is_known or all(isinstance(extent, int) for extent in declared.shape)
+    ]
+    parameters = {declared.name: _parameter(engine, names, declared.name, top) for declared in ready}
     data = {"model": engine.name, "source": graph.source.text, "settings": settings, "constants": constants}
     lines = ["Source", textwrap.indent(graph.source.text.strip("\n"), "  ")]
     for title, values in (("Settings", settings), ("Constants that were given", constants), ("Sizes", sizes)):
-        rows = [f"  {name:<16}{value:{'.6g' * isinstance(value, float)}}" for name, value in _plain(values).items()]
-        lines += ["", title, *rows] * bool(rows)
-    for name, own in parameters.items():
-        lines += [
-            "",
-            f"Parameter {name}{own['shape'] or ''}: {own['entries']:,} entries, {own['nonzero']:,} of them not 0",
-        ]
-        lines += columns(list(own["strongest"].items()), "  ") if own["strongest"] else []
+        rows = [f"  {name:<16}{_format_value(value)}" for name, value in values.items() if value is not None]
+        lines += ["", title, *rows] if rows else []
+    for name, summary in parameters.items():
+        counts = f"{summary['entries']:,} entries, {summary['nonzero']:,} of them not 0"
+        lines += ["", f"Parameter {name}{summary['shape'] or ''}: {counts}"]
+        lines += columns(list(summary["strongest"].items()), "  ") if summary["strongest"] else []
     return Report(data | {"sizes": sizes, "parameters": parameters}, lines)
 
 
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value if isinstance(value, float) else str(value) for name, value in values.items() if value is not None
-    }
+def _format_value(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _parameter(engine: Engine, names: EntryNames, name: str, top: int) -> dict[str, Any]:

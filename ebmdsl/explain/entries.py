@@ -1,4 +1,4 @@
-"""The entries of parameters, by the names of their features and labels."""
+"""Naming the entries of parameters by their features and labels, and formatting reports."""
 
 import functools
 from collections.abc import Sequence
@@ -14,13 +14,15 @@ from ebmdsl.runtime.engine import Engine
 
 
 class EntryNames:
+    """Gives readable names to the entries of a model's parameters."""
+
     def __init__(self, engine: Engine, graph: Graph) -> None:
         self._engine, self._vocabulary = engine, functools.cache(engine.axis_labels)
         reads = (part for rule in graph.rules for part in ex.parts(rule.body, into_lets=True) if part.op == "read")
         self._axes = {read.data.name: read.data.axes for read in reads if read.data.role == "param"}
 
     def of(self, parameter: str, entry: int) -> str:
-        """Such as "W[word[t]=the, B-NP]", for an entry's place among those that are stored."""
+        """The name of a stored entry, such as "W[word[t]=the, B-NP]"."""
         pattern = self._engine.params.pattern(parameter)
         places = np.unravel_index(entry if pattern.keys is None else pattern.keys[entry], pattern.shape)
         axes: Sequence[Index | None] = self._axes.get(parameter) or [None] * len(places)
@@ -35,13 +37,13 @@ class EntryNames:
 
 
 def largest(sizes: Array, count: int) -> list[int]:
-    """The places of the largest that are above 0, largest first."""
+    """The indices of up to `count` of the largest positive values, in descending order."""
     places = np.argsort(-sizes, kind="stable")[:count]
     return list(places[sizes[places] > 0].tolist())
 
 
 def columns(rows: Sequence[Sequence[Any]], indent: str = "") -> list[str]:
-    """The first column to the left, and the others to the right."""
+    """The rows as lines of an aligned table: the first column flush left, and the others flush right."""
     cells = [
         ["" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row]
         for row in rows
@@ -53,7 +55,7 @@ def columns(rows: Sequence[Sequence[Any]], indent: str = "") -> list[str]:
 
 
 class Report(dict[str, Any]):
-    """Plain data that shows as a page of text."""
+    """A dict of plain data that prints as a page of text."""
 
     def __init__(self, data: dict[str, Any], lines: Sequence[str]) -> None:
         super().__init__(data)

@@ -24,7 +24,10 @@ class FactorMarginals(dict[str, dict[tuple[str, ...], Array]]):
 
 
 def factor_marginals(beta: float, given: Problem, over: Over) -> tuple[list[FactorMarginals], list[Outcome]]:
-    """They are the free energy's gradient, once each instance has a table of its own."""
+    """Each sample's factor marginals, and the outcome that says whether they are exact.
+
+    They are the gradient of the free energy with respect to the tables, once every instance has its own table.
+    """
     if not isinstance(given, DiscreteProblem):
         raise UsageError("factor marginals are for graphs of discrete variables; see marginals")
     layout, ((energy, _),) = given.layout, given._parts
@@ -58,5 +61,5 @@ def _add(results: Sequence[FactorMarginals], layout: Layout, instances: Instance
         scope = tuple(
             element_name(layout, name, sample, at[row]) for name, at in zip(names, instances.elements, strict=True)
         )
-        own = masses[row][tuple(slice(layout.value_counts[name][sample]) for name in names)]
-        results[sample].setdefault(factor, {})[scope] = own
+        probabilities = masses[row][tuple(slice(layout.value_counts[name][sample]) for name in names)]
+        results[sample].setdefault(factor, {})[scope] = probabilities

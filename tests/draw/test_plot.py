@@ -10,7 +10,7 @@ from PIL import Image
 
 import ebmdsl
 from ebmdsl.draw import surface
-from ebmdsl.draw.surface import Section
+from ebmdsl.draw.surface import EnergySlice
 from tests.support.commands import run_ebmdsl, run_python
 
 PLANE = """
@@ -47,7 +47,7 @@ def compiled(source):
 
 def section(source, data, *arguments, **options):
     model = compiled(source)
-    return Section(model, model.read(data), *arguments, **options)
+    return EnergySlice(model, model.read(data), *arguments, **options)
 
 
 @pytest.mark.parametrize(("sample", "held", "fate"), [(None, 3, "at the mean"), (1, 2, "as in sample 1")])
@@ -65,7 +65,7 @@ def test_other_inputs_are_held_and_latents_minimised(sample, held, fate):
 
 
 def test_axes_and_ranges_can_be_chosen_and_a_large_grid_goes_in_parts(monkeypatch):
-    monkeypatch.setattr(surface, "_MOST_NUMBERS_AT_ONCE", 12)
+    monkeypatch.setattr(surface, "_MAX_NUMBERS_AT_ONCE", 12)
     cut = section(PLANE, ON_PLANE, "y, x[1]", {"x[1]": (0, 2), "y": (-1, 1)}, resolution=3)
     assert [str(axis.element) for axis in cut.axes] == ["x[1]", "y"]
     assert cut.surface().energies == pytest.approx((np.array([-1, 0, 1]) - 1 - [[0], [2], [4]]) ** 2 + 3)
@@ -82,7 +82,7 @@ def test_other_outputs_are_minimised_whatever_their_labels_and_sizes():
     data = [{"x": [4, 0], "y": [9, 1]}, {"x": [5], "y": [5]}, {"x": [0, 2, 7], "y": [0, 3, 0]}]
     model = compiled(source)
     dataset = model.read(data)
-    cut = Section(model, dataset, ["x[1]", "y[1]"], resolution=4)
+    cut = EnergySlice(model, dataset, ["x[1]", "y[1]"], resolution=4)
     x, y = (axis.values for axis in cut.axes)
     assert cut.points.tolist() == [[0, 1], [2, 3]]
     assert cut.surface().energies == pytest.approx((y - x[:, None]) ** 2 + (y - 4) ** 2 / 2, abs=1e-4)
@@ -110,7 +110,7 @@ def test_a_classifier_has_a_curve_for_each_label(tmp_path):
     model = compiled(CLASSIFIER)
     result = model.plot(tmp_path / "a.svg", KINDS, fit={"epochs": 3})
     assert result["axes"]["y"] == ["_$low^$", "high"] and result["points"] == 12 and result["epochs"] == 3
-    cut = Section(model, model.read(KINDS), resolution=3)
+    cut = EnergySlice(model, model.read(KINDS), resolution=3)
     assert cut.surface().energies == pytest.approx(np.outer([-1, 0, 1], model.params["w"]))
     assert all(text in (tmp_path / "a.svg").read_text() for text in ("low^", "y = high"))
 

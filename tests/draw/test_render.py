@@ -89,10 +89,10 @@ def overlaps(scene):
 def test_nothing_overlaps_in_a_bundled_model(path):
     model = bundled(path.stem)
     scene = draw(model, legend=False)
-    assert overlaps(scene) == [] and not scene.cuts
+    assert overlaps(scene) == [] and not scene.omissions
     for plate, node in itertools.product(nodes(scene, "plate"), nodes(scene, "input", "output", "latent", "factor")):
         corners = node.at + np.array([node.extent, -node.extent]) / 2
-        assert plate.holds(corners).all() or not plate.holds(corners).any()
+        assert plate.contains(corners).all() or not plate.contains(corners).any()
     if not model.compilation.graph.lattice:
         assert overlaps(draw(model, "unrolled")) == []
 
@@ -171,7 +171,7 @@ def test_the_answer_its_marginals_and_energies(chain):
     scene, (answer,), (marginals,) = draw(chain, data=[DAYS]), chain.predict([DAYS]), chain.marginals([DAYS])
     assert answer["y"] == ["dry", "wet", "snow"]
     for t, circle in enumerate(sorted(nodes(scene, "output", "mistake"), key=lambda own: own.at.real)):
-        assert [own.text for own in scene.texts if circle.holds(np.array(own.at))] == [f"y[{t}]", answer["y"][t]]
+        assert [own.text for own in scene.texts if circle.contains(np.array(own.at))] == [f"y[{t}]", answer["y"][t]]
         assert circle.kind == ("mistake" if t == 1 else "output")
     assert {f"{share:.2f}" for share in marginals["y"].max(1)} | {"label: dry"} < {*words(scene)}
     energies = [own.text for own in scene.texts if own.colour == "ink" and re.fullmatch(r"[\d.]+", own.text)]
@@ -243,12 +243,12 @@ def path_of(scene):
 def test_a_lattice_with_its_best_path(monkeypatch):
     model, sample = bundled("warp", dimensions=1), {"a": np.c_[[0, 1, 2, 5]], "b": np.c_[[0, 2.5, 5]]}
     scene, path = draw(model, data=[sample]), list(map(tuple, model.predict([sample])[0]["alignment"]))
-    assert path_of(scene) == path and len(scene.edges) == 3 * 3 + 3 * 2 + 4 * 2 + 2 and not scene.cuts
+    assert path_of(scene) == path and len(scene.edges) == 3 * 3 + 3 * 2 + 4 * 2 + 2 and not scene.omissions
     assert [value_of(own.text) for own in scene.texts if own.colour == "weight"] == [1, 0.25]
-    monkeypatch.setattr(lattice, "_MOST_LISTED", 10)
+    monkeypatch.setattr(lattice, "_MAX_LISTED", 10)
     scene = draw(model, data=[sample])
     assert path_of(scene) == path and {edge.kind for edge in scene.edges} == {"path"}
-    assert "only those of the best path" in scene.cuts[0]
+    assert "only those of the best path" in scene.omissions[0]
 
 
 def test_a_lattice_shows_what_it_spells():
@@ -292,7 +292,7 @@ def test_a_cut_graph_shows_the_answer_of_the_whole(chain):
 def test_too_many_statements_are_cut():
     lines = [f"output v{n} : 2\nfactor f{n}: v{n} * v{n // 2}\n" for n in range(40)]
     scene = draw(ebmdsl.compile(source="".join(lines)))
-    assert scene.cuts[0] == "16 of 40 factors are drawn" and overlaps(scene) == []
+    assert scene.omissions[0] == "16 of 40 factors are drawn" and overlaps(scene) == []
 
 
 @pytest.mark.parametrize(

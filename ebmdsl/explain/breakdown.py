@@ -1,4 +1,4 @@
-"""What one configuration's energy is made of: factors, their instances, and the parameters' entries."""
+"""Splitting one configuration's energy by factor, by instance and by parameter entry."""
 
 import collections
 import dataclasses
@@ -16,41 +16,46 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
 
-class Anatomy:
-    """A minimum's gradient for a table marks the entries that its configuration reads, whatever the plan."""
+class EnergyBreakdown:
+    """The contributions to the energy of a minimum.
+
+    The gradient of a minimum with respect to a table is the indicator of the entries that its configuration reads. So
+    one backward pass finds the contributions, whatever the algorithm.
+    """
 
     def __init__(self, problem: Problem, outcome: Outcome) -> None:
         """`outcome` is a minimum of the problem, which has had no backward pass yet."""
         self._layout, self._labels = problem.layout, outcome.labels
         problem.backward(outcome, np.ones(len(outcome.values)))
-        self._seeds = list(problem.table_gradients())
+        self._cotangents = list(problem.table_gradients())
 
     def _terms(self) -> list[tuple[Instances, Table, Table]]:
-        """Each term with its table and the marks."""
+        """Each term's instances, with its table and the indicator of the entries that were read."""
         found = []
-        for part, seeds in self._seeds:
-            marks = map(to_host, seeds)
+        for part, cotangents in self._cotangents:
+            indicators = map(to_host, cotangents)
             for instances, table in zip(part.terms, part.tables, strict=True):
                 weights = None if table.weights is None else to_host(table.weights)
-                own = Table(next(marks), None if weights is None else next(marks))
-                found.append((instances, Table(to_host(table.values), weights), own))
+                indicator = Table(next(indicators), None if weights is None else next(indicators))
+                found.append((instances, Table(to_host(table.values), weights), indicator))
         return found
 
     def by_rule(self) -> dict[str, float]:
+        """The total energy of each rule."""
         totals: dict[str, float] = collections.defaultdict(float)
-        for instances, table, marks in self._terms():
-            totals[instances.term.rule] += float(ops.times(marks.values, table.values).sum(dtype=np.float64))
+        for instances, table, indicators in self._terms():
+            totals[instances.term.rule] += float(ops.times(indicators.values, table.values).sum(dtype=np.float64))
         return dict(totals)
 
     def by_instance(self) -> list[tuple[Instances, Array]]:
-        """Instances that share a table over a long sum get their mean."""
+        """The energy of each instance of each term. Instances that share a table over a long sum get their mean."""
         found = []
-        for instances, table, marks in self._terms():
-            count, energies = len(instances.samples), ops.times(marks.values, table.values)
+        for instances, table, indicators in self._terms():
+            count, energies = len(instances.samples), ops.times(indicators.values, table.values)
             if not instances.term.shared:
                 energies = energies.sum(tuple(range(1, energies.ndim)))
             elif table.weights is not None:
-                energies = ops.times(table.weights, marks.weights)
+                energies = ops.times(table.weights, indicators.weights)
             elif instances.sums or not instances.elements:
                 energies = np.full(count, energies.sum() / max(count, 1))
             else:
@@ -60,15 +65,15 @@ class Anatomy:
         return found
 
     def by_entry(self, point: ParameterValues) -> Array:
-        """Each entry of the parameters times the energy's slope along it: its share, where the energy is linear."""
+        """Each parameter entry times its gradient, which is its contribution where the energy is linear in it."""
         gradient = Gradient(point)
-        for part, seeds in self._seeds:
-            part.backward(gradient, *seeds)
+        for part, cotangents in self._cotangents:
+            part.backward(gradient, *cotangents)
         return to_host(ops.times(gradient.vector(), point.vector()))
 
 
 def labelled_with(block: Block, outcome: Outcome) -> Block:
-    """The block with the outcome's outputs as its labels. Its minimum over truth has the best latents for them."""
+    """The block with the outcome's outputs as its labels, so that a clamped minimum gives their best latents."""
     data = block.batch.data
     columns, sizes = dict(data.columns), dict(data.sizes)
     for field in block.program.schema.with_role("output"):
@@ -85,4 +90,5 @@ def labelled_with(block: Block, outcome: Outcome) -> Block:
 
 
 def instance_energies(problem: Problem, outcome: Outcome) -> Sequence[tuple[Instances, Array]]:
-    return Anatomy(problem, outcome).by_instance()
+    """The energy of each instance of each term, in the configuration of a minimum."""
+    return EnergyBreakdown(problem, outcome).by_instance()

@@ -1,4 +1,8 @@
-"""Laying out a few items in rows, inside frames that nest, with short edges and few crossings."""
+"""A layered graph layout with nested frames, for plate diagrams.
+
+Items have fixed rows. Local search orders them to reduce crossings, and constrained least squares then sets their
+x-coordinates.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,12 +13,14 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 
 _GAP, _PADDING, _CAPTION_HEIGHT = 22.0, 11.0, 13.0
-_LEAST_ROW_PITCH, _LEAST_ROW_GAP = 74.0, 20.0
-_MOST_ORDERS, _MOST_MOVES = 500, 4
+_MIN_ROW_PITCH, _MIN_ROW_GAP = 74.0, 20.0
+_MAX_ORDERS, _MAX_MOVES = 500, 4
 
 
 @dataclass(eq=False)
 class Item:
+    """A node to place in a row. `lay_out` sets `at`, its centre."""
+
     row: int
     # How far it reaches from its centre: to the left and up, and to the right and down.
     before: complex
@@ -24,11 +30,14 @@ class Item:
 
     @property
     def items(self) -> list["Item"]:
+        """Itself, so that items and frames can be treated alike."""
         return [self]
 
 
 @dataclass(eq=False)
 class Frame:
+    """A rectangle around items and other frames. `lay_out` sets its corners, `low` and `high`."""
+
     least_width: float = 0.0
     children: list["Item | Frame"] = field(default_factory=list)
     low: complex = 0j
@@ -36,6 +45,7 @@ class Frame:
 
     @property
     def items(self) -> list[Item]:
+        """All the items inside it, at any depth."""
         return [item for child in self.children for item in child.items]
 
     @property
@@ -57,14 +67,14 @@ _Links = Sequence[tuple[Item, Item]]
 def lay_out(page: Frame, links: _Links) -> None:
     """Sets each item's `at`, and the corners of each frame but the page."""
     _sort_by_neighbours(page, links)
-    tangle = _order(page, links)
-    for item in [item for item in page.items if item.other_row is not None][::-1][:_MOST_MOVES]:
-        if tangle < 1 or item.other_row is None:
+    cost = _reduce_crossings(page, links)
+    for item in [item for item in page.items if item.other_row is not None][::-1][:_MAX_MOVES]:
+        if cost < 1 or item.other_row is None:
             break
         row, orders = item.row, [(frame, list(frame.children)) for frame in page.frames()]
         item.row = item.other_row
-        if (moved := _order(page, links)) < tangle - 0.5:
-            tangle = moved
+        if (moved := _reduce_crossings(page, links)) < cost - 0.5:
+            cost = moved
         else:
             item.row = row
             for frame, children in orders:
@@ -73,12 +83,12 @@ def lay_out(page: Frame, links: _Links) -> None:
     _set_columns(page, links)
 
 
-def _tangle(page: Frame, links: _Links) -> float:
-    """The crossings, and a little for edges that run far sideways."""
+def _crossing_cost(page: Frame, links: _Links) -> float:
+    """The number of edge crossings, plus a small penalty for edges that run far sideways."""
     items, places = page.items, dict[Item, float]()
     for row in {item.row for item in items}:
-        own = [item for item in items if item.row == row]
-        places |= {item: place - (len(own) - 1) / 2 for place, item in enumerate(own)}
+        in_row = [item for item in items if item.row == row]
+        places |= {item: place - (len(in_row) - 1) / 2 for place, item in enumerate(in_row)}
     pairs = ((a, b) if a.row < b.row else (b, a) for a, b in links)
     ends = np.array([(a.row, b.row, places[a], places[b]) for a, b in pairs]).reshape(-1, 4)
     steps = ends[:, None] - ends
@@ -87,8 +97,8 @@ def _tangle(page: Frame, links: _Links) -> float:
 
 
 def _sort_by_neighbours(page: Frame, links: _Links) -> None:
-    """A start for graphs too large for `_order` to try all its moves: depth first along the edges."""
-    if all(len(frame.children) ** 2 <= _MOST_ORDERS / 3 for frame in page.frames()):
+    """A depth-first initial order, for graphs too large for the local search to try every move."""
+    if all(len(frame.children) ** 2 <= _MAX_ORDERS / 3 for frame in page.frames()):
         return
     ranks: dict[Item, int] = {}
     waiting = page.items[::-1]
@@ -100,20 +110,20 @@ def _sort_by_neighbours(page: Frame, links: _Links) -> None:
         frame.children.sort(key=lambda child: min(ranks[item] for item in child.items))
 
 
-def _order(page: Frame, links: _Links) -> float:
-    """Moves one child of a frame at a time while that helps, so that the order declared wins a tie."""
-    least, tries, has_gained = _tangle(page, links), 0, True
-    while has_gained:
-        has_gained = False
+def _reduce_crossings(page: Frame, links: _Links) -> float:
+    """Move one child of a frame at a time while the cost falls, and return it. Ties keep the declared order."""
+    least, tries, has_improved = _crossing_cost(page, links), 0, True
+    while has_improved:
+        has_improved = False
         for frame in list(page.frames()):
             for source, target in itertools.permutations(range(len(frame.children)), 2):
                 before = list(frame.children)
                 frame.children.insert(target, frame.children.pop(source))
-                if (tangle := _tangle(page, links)) < least - 1e-9:
-                    least, has_gained = tangle, True
+                if (cost := _crossing_cost(page, links)) < least - 1e-9:
+                    least, has_improved = cost, True
                 else:
                     frame.children = before
-                if (tries := tries + 1) > _MOST_ORDERS:
+                if (tries := tries + 1) > _MAX_ORDERS:
                     return least
     return least
 
@@ -138,7 +148,7 @@ def _set_rows(page: Frame) -> None:
     heights = {rows[0]: 0.0}
     for upper, lower in itertools.pairwise(rows):
         down, up = (max(_reach(child, *end) for child in page.children) for end in ((upper, True), (lower, False)))
-        heights[lower] = heights[upper] + max(_LEAST_ROW_PITCH, down + _LEAST_ROW_GAP + up)
+        heights[lower] = heights[upper] + max(_MIN_ROW_PITCH, down + _MIN_ROW_GAP + up)
     for item in page.items:
         item.at = 1j * heights[item.row]
     for frame in list(page.frames())[1:]:
@@ -148,26 +158,26 @@ def _set_rows(page: Frame) -> None:
 
 
 def _set_columns(page: Frame, links: _Links) -> None:
-    """Least squares of the edges' lengths, with neighbours kept apart. A frame has an unknown for each side."""
+    """Minimise the squared lengths of edges, with neighbours kept apart. Each side of a frame is an unknown."""
     items, frames = page.items, list(page.frames())[1:]
     lefts: dict[Item | Frame, tuple[int, float]] = {item: (n, -item.before.real) for n, item in enumerate(items)}
     rights: dict[Item | Frame, tuple[int, float]] = {item: (n, item.after.real) for n, item in enumerate(items)}
     for n, frame in enumerate(frames):
         lefts[frame], rights[frame] = (len(items) + 2 * n, 0.0), (len(items) + 2 * n + 1, 0.0)
-    apart = [(lefts[frame], rights[frame], frame.least_width) for frame in frames]
+    separations = [(lefts[frame], rights[frame], frame.least_width) for frame in frames]
     for frame in frames:
         for child in frame.children:
-            apart += [(lefts[frame], lefts[child], _PADDING), (rights[child], rights[frame], _PADDING)]
+            separations += [(lefts[frame], lefts[child], _PADDING), (rights[child], rights[frame], _PADDING)]
     for frame in page.frames():
         pairs = itertools.combinations(frame.children, 2)
-        apart += [(rights[a], lefts[b], _GAP) for a, b in pairs if {*_rows_of(a)} & {*_rows_of(b)}]
+        separations += [(rights[a], lefts[b], _GAP) for a, b in pairs if {*_rows_of(a)} & {*_rows_of(b)}]
     unit = np.eye(len(items) + 2 * len(frames))
     springs = [unit[lefts[a][0]] - unit[lefts[b][0]] for a, b in links]
     springs += [0.1 * (unit[lefts[frame][0]] - unit[rights[frame][0]]) for frame in frames]
     places = _least_squares(
         np.vstack([*springs, 0.03 * unit]),
-        np.array([unit[right] - unit[left] for (left, _), (right, _), _ in apart]),
-        np.array([gap + first - second for (_, first), (_, second), gap in apart]),
+        np.array([unit[right] - unit[left] for (left, _), (right, _), _ in separations]),
+        np.array([gap + first - second for (_, first), (_, second), gap in separations]),
     ).round()
     for item in items:
         item.at += places[lefts[item][0]]
