@@ -19,10 +19,8 @@ def edit_distances(firsts: Sequence[Any], seconds: Sequence[Any]) -> Array:
 
     Pairs of similar length go through the dynamic program together, a row at a time.
     """
-    distances, order = (
-        np.zeros(len(firsts), np.int64),
-        np.argsort([len(sequence) for sequence in firsts], kind="stable"),
-    )
+    distances = np.zeros(len(firsts), np.int64)
+    order = np.argsort([len(sequence) for sequence in firsts], kind="stable")
     for start in range(0, len(order), _PAIRS_AT_ONCE):
         chosen = order[start : start + _PAIRS_AT_ONCE]
         (a, heights), (b, widths) = (_padded([side[n] for n in chosen]) for side in (firsts, seconds))

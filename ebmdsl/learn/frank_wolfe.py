@@ -55,7 +55,7 @@ class _PlaneMixture:
         used = np.flatnonzero(self.weights)
         used = used[np.argsort(-self.weights[used], kind="stable")]
         slopes, offsets, weights = self.slopes[used], self.offsets[used], self.weights[used]
-        # The cache is full, so merge the two planes with the least weight into their weighted mean.
+        # If the cache is full, merge the two planes with the least weight into their weighted mean.
         if len(used) >= max(2, min(_MAX_PLANES, max_numbers // max(len(slope), 1))):
             fractions = weights[-2:] / weights[-2:].sum()
             slopes[-2], offsets[-2], weights[-2] = fractions @ slopes[-2:], fractions @ offsets[-2:], weights[-2:].sum()
@@ -107,8 +107,8 @@ class Minimiser(Resumable):
         losses: Maps the parameters to each sample's term of the objective.
         tolerance: The duality gap to stop at, relative to the objective.
         random: Orders the blocks.
-        coordinates: Those of the planes and the point. No entry with an L2 coefficient may be the target of a shear,
-            and there may be shears only if gradients are dense.
+        coordinates: The change of variables in which it works (see `scaling/coordinates.py`). Its off-diagonal parts,
+            the shears, need dense gradients, and may move no entry that has an L2 coefficient.
     """
 
     KEPT = ("_point", "_centre", "_gaps", "best", "best_objective", "gap", "epochs")
@@ -134,10 +134,8 @@ class Minimiser(Resumable):
         total_l2 = np.maximum(self._l2, _MIN_L2 * (units != 1))
         total_l2[self._l2 == 0] = np.median(total_l2[is_free & (self._l2 > 0)])
         self._is_proximal = is_proximal = is_free & (self._l2 < total_l2)
-        self._proximal_l2, self._inverse_curvature = (
-            (total_l2 - self._l2)[is_proximal],
-            np.where(is_free, 0.5 / total_l2, 0),
-        )
+        self._proximal_l2 = (total_l2 - self._l2)[is_proximal]
+        self._inverse_curvature = np.where(is_free, 0.5 / total_l2, 0)
         self._point = np.where(is_free, 0.0, to_host(oracle.point.flat)).astype(np.float64)
         self._centre, self._gaps = np.zeros(int(is_proximal.sum())), np.ones(len(minibatches))
         self._mixtures = [_PlaneMixture() for _ in minibatches]
@@ -155,11 +153,7 @@ class Minimiser(Resumable):
         """After each epoch: the best point so far, its objective, and the duality gap."""
         while not self.epochs or self.gap > self._tolerance * self.best_objective:
             if self.epochs:
-                drift = self._point[self._is_proximal] - self._centre
-                self._centre = self._point[self._is_proximal]
-                self._point[self._is_proximal] += drift * (
-                    2 * self._proximal_l2 * self._inverse_curvature[self._is_proximal]
-                )
+                self._recentre()
             self._sync_oracle(slice(None))
             self._find_planes()
             self._use_cached_planes()
@@ -168,21 +162,26 @@ class Minimiser(Resumable):
             self.epochs += 1
             yield self.best, self.best_objective, self.gap
 
+    def _recentre(self) -> None:
+        """Moves the centre of the proximal terms to the present point, and the point to the new minimum."""
+        is_proximal = self._is_proximal
+        drift = self._point[is_proximal] - self._centre
+        self._centre = self._point[is_proximal]
+        self._point[is_proximal] += drift * (2 * self._proximal_l2 * self._inverse_curvature[is_proximal])
+
     def _sync_oracle(self, indices: Places) -> None:
         """Copies these entries of the point to the oracle's parameters."""
         parameters, indices = self._oracle.point, slice(None) if self._coordinates.shears else indices
         device_indices = indices if isinstance(indices, slice) else sent_to(parameters.flat, indices)
-        parameters.put(
-            device_indices,
-            sent_to(parameters.flat, self._coordinates.restricted_to(indices).apply(self._point[indices])),
-        )
+        values = self._coordinates.restricted_to(indices).apply(self._point[indices])
+        parameters.put(device_indices, sent_to(parameters.flat, values))
 
     def _find_planes(self) -> None:
         """One pass over the minibatches with a large gap, with inference where the cache does not suffice."""
         point, inverse_curvature, gaps = self._point, self._inverse_curvature, self._gaps
         for number in self._random.permutation(np.flatnonzero(gaps > 0.1 * gaps.mean())).tolist():
             mixture = self._mixtures[number]
-            # the cached planes explain too little of the gap
+            # Run inference only if the cached planes explain less than half of this minibatch's gap.
             if mixture.pairwise_step(point, inverse_curvature) < 0.5 * gaps[number]:
                 self._sync_oracle(mixture.indices)
                 value, indices, slope = self._oracle.gradient(self._minibatches[number], self._scale)
@@ -216,7 +215,5 @@ class Minimiser(Resumable):
             self.best, self.best_objective = flat.copy(), objective
         # The proximal terms are no part of the objective, so the gradient that they balance counts towards the gap.
         residual_gradient = 2 * self._proximal_l2 * (proximal - self._centre)
-        self.gap = float(
-            max(self.best_objective - penalty - lower.sum(), 0)
-            + np.abs(residual_gradient) @ np.maximum(np.abs(proximal), 1)
-        )
+        proximal_gap = np.abs(residual_gradient) @ np.maximum(np.abs(proximal), 1)
+        self.gap = float(max(self.best_objective - penalty - lower.sum(), 0) + proximal_gap)

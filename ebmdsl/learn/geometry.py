@@ -37,12 +37,8 @@ class Geometry:
         frozen: Sequence[str],
         standardises: bool,
     ) -> None:
-        self._graph, self._data, self._frozen, self._indexer = (
-            pairing.graph,
-            data,
-            frozen,
-            EntryIndexer(point, vocabulary),
-        )
+        self._graph, self._data, self._frozen = pairing.graph, data, frozen
+        self._indexer = EntryIndexer(point, vocabulary)
         self.penalty, self.scaling, self._standardiser = Penalty.of(objective, point), Scaling(), None
         if standardises:
             self._standardiser = Standardiser(pairing.graph, pairing.formula, data, point, self._indexer, frozen)

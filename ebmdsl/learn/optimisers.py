@@ -27,11 +27,11 @@ from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import ParameterValues
 
 # By default a stochastic run has at least this many epochs and this many steps, up to a limit on the epochs.
-_MIN_EPOCHS, _MIN_STEPS, _MOST_EPOCHS = 20, 2000, 500
-# The learning rates for contrastive divergence and its persistent form.
+_MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
+# The learning rates for contrastive divergence, and for its persistent form, whose chains must keep up.
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 _MAX_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
-# Where bcfw was only a default, adam takes over if it needs more epochs than this.
+# Where bcfw was only a default, adam takes over if it is far from converged after this many epochs.
 _DUAL_TRIAL_EPOCHS = 60
 _MIN_CHECKING_PASSES = 8
 
@@ -76,11 +76,11 @@ class Optimiser:
             if not needs_shears:  # the dual allows no shear onto a regularized entry
                 self.name = "bcfw"
         self._batch_size = settings.batch_size or self._default_batch_size(count)
-        self.planned_epochs = settings.epochs  # None for "until it converges"
+        self.planned_epochs = settings.epochs
         if settings.epochs is None and self.name in stochastic.RULES:
             steps = stochastic.STEPS_FOR_NETS if self._net_weights else _MIN_STEPS
             steps_an_epoch = math.ceil(count / self._batch_size)
-            self.planned_epochs = min(max(_MIN_EPOCHS, math.ceil(steps / steps_an_epoch)), _MOST_EPOCHS)
+            self.planned_epochs = min(max(_MIN_EPOCHS, math.ceil(steps / steps_an_epoch)), _MAX_EPOCHS)
 
     def _default_batch_size(self, count: int) -> int:
         if self.name == "bcfw":
@@ -93,10 +93,9 @@ class Optimiser:
         """Yields each epoch's parameter vector and record. Given a result of `state`, it resumes from there."""
         if state and "successor" in state:
             return self._switch_to_adam(like(self.start.vector(), state["start"]), state["successor"])
-        method = {"lbfgs": self._lbfgs, "owlqn": self._lbfgs, "bcfw": self._frank_wolfe}.get(
-            self.name, self._stochastic
-        )
-        return method(state)
+        if self.name in ("lbfgs", "owlqn"):
+            return self._lbfgs(state)
+        return self._frank_wolfe(state) if self.name == "bcfw" else self._stochastic(state)
 
     def state(self) -> State:
         """The state after the latest epoch, for a checkpoint."""
@@ -181,17 +180,17 @@ class Optimiser:
         decays = self._net_weights and self._objective.regularizer and not (is_sparse or is_perceptron)
         l2 = self._penalty.l2 if decays and self._penalty.l1 is None else None
         stepped = self._unregularized if is_sparse or is_perceptron or l2 is not None else self._objective
-        # At first most samples bring an update, and many made together would overshoot.
+        # At first the perceptron errs on most samples, and many updates made together would overshoot.
         warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
+        default_schedule = "constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"
         descent = stochastic.Descent(
-            stochastic.RULES[self.name],
-            lambda: GradientOracle(stepped, self.start, settings.frozen, is_sparse, l2),
-            self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
-            parts,
-            self._scale * (self._data.count if is_perceptron else len(parts)),
-            settings.rate_schedule
-            or ("constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"),
-            self._minibatches(_SMALL_BATCH) if warms_up else (),
+            rule=stochastic.RULES[self.name],
+            new_oracle=lambda: GradientOracle(stepped, self.start, settings.frozen, is_sparse, l2),
+            lazy_penalty=self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
+            minibatches=parts,
+            scale=self._scale * (self._data.count if is_perceptron else len(parts)),
+            schedule=settings.rate_schedule or default_schedule,
+            first_minibatches=self._minibatches(_SMALL_BATCH) if warms_up else (),
         )
         # A user's rate for plain SGD is meant for the parameters as they are, without rescaling.
         if not (self.name == "sgd" and settings.learning_rate):
@@ -222,7 +221,7 @@ class Optimiser:
         """The same method in coordinates that standardise the data."""
         scaling, is_plain, gradient_scale = self._geometry.scaling, descent.rule is stochastic.UpdateRule, 1.0
         coordinates = self._geometry.equal_curvature_coordinates() if is_plain else scaling.coordinates
-        # Gradients then have the units of the regression targets, which the rates and epsilons do not expect.
+        # With rescaled regression targets, gradients have the targets' units, which rates and epsilons do not expect.
         if scaling.target_ratio:
             gradient = descent.minibatches[0].data.evaluate(self._unregularized, self.start, descent.scale)[1]
             gradient_scale = 1 / (float(np.linalg.norm(coordinates.apply_transpose(gradient).astype(np.float64))) or 1)
@@ -237,9 +236,8 @@ class Optimiser:
 
         has_ceiling = self._net_weights and self.name == "adam"
         ceiling = stochastic.max_rate_for_nets(self._net_weights, steps) if has_ceiling else None
-        # Such an update is the gradient of no objective, so no trial can score a rate.
+        # Contrastive divergence follows the gradient of no objective, so no trial can score a rate.
         if self._objective.loss.takes_samples:
-            # persistent chains must keep up
             is_persistent = any(query.persistent for query in self._objective.loss.queries)
             return min(ceiling or math.inf, _RATE_FOR_PERSISTENT_SAMPLES if is_persistent else _RATE_FOR_SAMPLES)
         return descent.find_rate(value, ceiling)

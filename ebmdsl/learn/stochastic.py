@@ -110,11 +110,8 @@ class _Stepper(Resumable):
     STORED_AS: ClassVar = {"_last_updated": "_paid_at"}
 
     def __init__(self, descent: "Descent") -> None:
-        self.oracle, self._lazy_penalty, self._gradient_scale = (
-            descent.new_oracle(),
-            descent.lazy_penalty,
-            descent.gradient_scale,
-        )
+        self.oracle = descent.new_oracle()
+        self._lazy_penalty, self._gradient_scale = descent.lazy_penalty, descent.gradient_scale
         self._vector, coordinates = self.oracle.point.flat, descent.coordinates
         self._sparse = SparseCoordinates(coordinates, self._vector) if coordinates and self.oracle.is_sparse else None
         self._coordinates = coordinates.restricted_to(self.oracle.free)
@@ -145,39 +142,33 @@ class _Stepper(Resumable):
 
     def flush_penalty(self, rate: float) -> None:
         """Applies the lazy penalty to every entry that is behind."""
-        if self._lazy_penalty and self._lazy_penalty.l2 is not None:
-            is_penalised = (
-                self._lazy_penalty.l2
-                if self._lazy_penalty.l1 is None
-                else self._lazy_penalty.l2 + self._lazy_penalty.l1
-            ) > 0
+        penalty = self._lazy_penalty
+        if penalty and penalty.l2 is not None:
+            is_penalised = (penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1) > 0
             indices = module_of(self._vector).arange(len(self._vector))[self.oracle.free]
             indices = indices[(is_penalised & (self._last_updated < self._steps))[indices]]
             self._move(indices, ops.zeros(self._vector, len(indices)), rate)
 
     def _move(self, indices: Places, gradient: Array, rate: float) -> None:
-        coordinates = self._coordinates
+        """Updates the entries at these indices, given the loss's gradient there, and adds their lazy penalty."""
+        coordinates, penalty, scale = self._coordinates, self._lazy_penalty, self._gradient_scale
         if self._sparse:
             indices, gradient, coordinates = self._sparse.with_sheared_entries(cast(Array, indices), gradient)
         old, shrinkage = self._vector[indices], None
-        if self._lazy_penalty and self._lazy_penalty.l2 is not None:
-            skipped_steps = (self._steps - self._last_updated[indices]).astype(old.dtype)
+        if penalty and penalty.l2 is not None:
+            steps_behind = (self._steps - self._last_updated[indices]).astype(old.dtype)
             self._last_updated[indices] = self._steps
-            if self._lazy_penalty.l1 is not None:
-                gradient = gradient + skipped_steps * self._lazy_penalty.l1[indices] * np.sign(old)
-            decay = 2 * skipped_steps * self._lazy_penalty.l2[indices]
+            if penalty.l1 is not None:
+                gradient = gradient + steps_behind * penalty.l1[indices] * np.sign(old)
+            decay = 2 * steps_behind * penalty.l2[indices]
             if self._is_plain:  # a linear decay for many steps at once would overshoot 0
-                exponents = (
-                    rate * self._gradient_scale * decay * (1 if coordinates.units is None else coordinates.units**2)
-                )
+                exponents = rate * scale * decay * (1 if coordinates.units is None else coordinates.units**2)
                 # Entries in a shear are updated at every step and move together, so they keep the linear decay.
                 sheared = len(self._sparse.sheared) if self._sparse else 0
                 exponents[:sheared], decay[sheared:] = 0, 0
                 shrinkage = np.exp(-exponents)
             gradient = gradient + decay * old
-        rescaled = coordinates.apply_transpose(
-            gradient if self._gradient_scale == 1 else self._gradient_scale * gradient
-        )
+        rescaled = coordinates.apply_transpose(gradient if scale == 1 else scale * gradient)
         step = coordinates.apply(self._rule.direction(indices, rescaled))
         new = (old if shrinkage is None else old * shrinkage) - rate * step
         if self._lag is not None:
@@ -196,7 +187,11 @@ class _Stepper(Resumable):
 
 @dataclass(frozen=True)
 class Descent:
-    """All that defines a stochastic gradient method but its learning rate and its number of epochs."""
+    """All that defines a stochastic gradient method but its learning rate and its number of epochs.
+
+    The update rule works in `coordinates`, a linear change of variables that standardises the data; see
+    `scaling/coordinates.py` for its units and shears.
+    """
 
     rule: type[UpdateRule]
     new_oracle: Callable[[], GradientOracle]
@@ -205,7 +200,7 @@ class Descent:
     scale: float  # multiplies the weighted sum of a minibatch's losses
     schedule: str
     first_minibatches: Sequence[Minibatch] = ()  # used in place of `minibatches` in the first epoch, if any
-    coordinates: Coordinates = IDENTITY  # in which the update rule works
+    coordinates: Coordinates = IDENTITY
     gradient_scale: float = 1  # multiplies each gradient
 
     def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float], ceiling: float | None = None) -> float:

@@ -67,7 +67,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(name, path, every_epoch):
 @pytest.mark.parametrize("epoch", [3, 5])
 def test_a_run_resumes_at_and_after_a_change_of_optimiser(epoch, path, every_epoch, monkeypatch):
     monkeypatch.setattr(optimisers, "_DUAL_TRIAL_EPOCHS", 2)
-    monkeypatch.setattr(optimisers, "_MOST_EPOCHS", 5)
+    monkeypatch.setattr(optimisers, "_MAX_EPOCHS", 5)
     monkeypatch.setattr(stochastic, "_TRIAL_STEPS", 2)
     history = assert_resumes(SVM, POINTS, {}, path, epoch)
     assert [record["optimizer"] for record in history] == ["bcfw"] * 2 + ["adam"] * 5
