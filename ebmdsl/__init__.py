@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ebmdsl import own_code as own_code  # which notes the time
+from ebmdsl import pickles as pickles  # which lets the pickles of 0.1.0 find modules that have moved
 from ebmdsl.errors import (
     BackendError,
     DamagedFileError,

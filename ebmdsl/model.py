@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebmdsl import files
+from ebmdsl import files, pickles
 from ebmdsl.backends.threads import run_each
 from ebmdsl.compiler.codegen.compilation import Compilation
 from ebmdsl.data.dataset import Dataset
@@ -86,8 +86,7 @@ class Model(CompiledModel):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        backend, threads = self.engine.requested_backend, self.engine.requested_threads
-        return from_bytes, (self.engine.to_bytes(), "<pickle>", backend, None, threads, None, self.engine.inference)
+        return pickles.open_model, self.engine.pickled_arguments()
 
     def read(
         self,
@@ -616,4 +615,4 @@ def from_bytes(
     return model
 
 
-_from_bytes = from_bytes
+_from_bytes = from_bytes  # as the pickles of 0.1.0 name it; see pickles.py

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import numbers
 import os
-import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,10 +34,6 @@ from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_ful
 
 _MEGABYTES = 1536
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
-
-# An older pickle of a network names the modules of its parts so.
-sys.modules.setdefault("ebmdsl.runtime.wiring", sys.modules[Wiring.__module__])
-sys.modules.setdefault("ebmdsl.backends.graphs", sys.modules[Graphs.__module__])
 
 
 @dataclass(frozen=True)
@@ -79,9 +74,6 @@ class Network:
         self._graphs: dict[np.dtype[Any], Graphs] = {}
         kernels, threads = choose_kernels(backend, self._dtypes[0]), thread_count(threads)
         self._threads = threads if kernels.host is kernels else 1  # a device takes one thing at a time
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_threads": 1} | state, _graphs={})  # an older pickle lacks both
 
     def __repr__(self) -> str:
         return f"<Network {self._name}, {len(self.variables)} variables>"

@@ -172,7 +172,7 @@ class Shards:
     def __iter__(self) -> Iterator[Dataset]:
         done = 0
         weights = None if self.weights is None else self.weights_for(len(np.atleast_1d(self.weights)))
-        for dataset in Repeats().through(self._packed(PIECE_CHARACTERS)):
+        for dataset in Repeats().through(self.datasets(PIECE_CHARACTERS)):
             done += len(dataset)
             if len(dataset) and (weights is None or done <= len(weights)):
                 yield dataset if weights is None else dataset.weighted(weights[done - len(dataset) : done])
@@ -180,13 +180,17 @@ class Shards:
 
     def joined(self) -> Dataset:
         doubts: list[str] = []
-        parts = list(Repeats().through(self.telling(doubts.append)._packed(None)))
+        parts = list(Repeats().through(self.telling(doubts.append).datasets(None)))
         origins, firsts = Origins(self.origin.file), np.cumsum([0, *map(len, parts)]).tolist()
         dataset = join(list(map(origins.adopt, parts, firsts))) if len(parts) > 1 else parts[0]
         dataset.doubts = tuple(doubts)
         return dataset if self.weights is None else dataset.weighted(self.weights)
 
-    def _packed(self, size: int | None) -> Iterator[Dataset]:
+    def datasets(self, size: int | None) -> Iterator[Dataset]:
+        """A `Dataset` for each chunk of about `size` characters, or for each file if that is None.
+
+        Weights that were given as numbers are left out.
+        """
         portions = [_Portion(number, path, size) for number, path in enumerate(self.paths)]
         return (packed(piece) for _, piece in _Files(portions, self.packer, self.reading))
 

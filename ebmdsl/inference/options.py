@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ebmdsl import pickles
 from ebmdsl.errors import UsageError, unknown_choice
 
 # Each method's name in plain words, for minima and for soft minima. One that lacks a kind leaves it to `auto`.
@@ -63,6 +64,9 @@ class Inference:
         self._settle("seed", int, 0, 2**64, "a whole number, 0 or more")
         if not isinstance(self.polish, bool) or self.seed is None:
             raise UsageError(f"polish is True or False, and seed a whole number; not {self.polish!r}, {self.seed!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.open_inference, (dict(vars(self)),)
 
     def _settle(self, name: str, kind: type[Any], least: float, beyond: float, wanted: str) -> None:
         """Checks a number, and makes it a plain one that a compiled package can spell."""

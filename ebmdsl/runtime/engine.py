@@ -316,6 +316,10 @@ class Engine:
             latents,
         )
 
+    def pickled_arguments(self) -> tuple[bytes, str, int | None, Inference]:
+        """All that a pickle holds of a model: the arguments of `pickles.open_model`."""
+        return self.to_bytes(), self.requested_backend, self.requested_threads, self.inference
+
     def restore(self, stored: TrainedFile) -> None:
         """Take the vocabulary, parameters and settings of a trained file. Raises DamagedFileError if they misfit."""
         self.vocabulary, self.params = stored.restore(self.program, self.dtype)

@@ -64,14 +64,14 @@ class Objective:
         def work(share: Sequence[Block]) -> tuple[float, Gradient, Exactness]:
             gradient = Gradient(point)
             value, exactness = self._add(share, point, gradient, scale)
-            value += self._penalty(point, gradient) if share[0] is blocks[0] else 0
+            value += self.add_penalty(point, gradient) if share[0] is blocks[0] else 0
             gradient.vector()  # folded here, while the other threads do the same
             return value, gradient, exactness
 
         values, gradients, exactness = zip(
             *retry_on_oom(blocks, lambda: run_shares(work, blocks, self.threads)), strict=True
         )
-        self._report(exactness)
+        self.report_exactness(exactness)
         vector = gradients[0].vector()
         with np.errstate(all="ignore"):
             for other in gradients[1:]:
@@ -104,13 +104,13 @@ class Objective:
             vector, *others = run_each(Gradient.vector, gradients, len(gradients))
             for other in others:
                 vector += other
-        self._report([exactness])
+        self.report_exactness([exactness])
         return value, vector
 
     def regularized(self, parts: Sequence[tuple[float, Array]], point: ParameterValues) -> tuple[float, Array]:
         """The objective and its gradient, from some results of `add_up`."""
         with np.errstate(all="ignore"):
-            value, vector = self._penalty(point, gradient := Gradient(point)), gradient.vector()
+            value, vector = self.add_penalty(point, gradient := Gradient(point)), gradient.vector()
             for own_value, own_vector in parts:
                 value += own_value
                 vector += point.kernels.place(own_vector)
@@ -119,12 +119,12 @@ class Objective:
 
     def penalty(self, point: ParameterValues) -> float:
         with np.errstate(all="ignore"):
-            return self._penalty(point, None)
+            return self.add_penalty(point, None)
 
     def add_gradient(self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float) -> float:
         """On this thread, and without the regularizer."""
         value, exactness = self._add(blocks, point, gradient, scale)
-        self._report([exactness])
+        self.report_exactness([exactness])
         return value
 
     def _add(
@@ -138,24 +138,26 @@ class Objective:
         return value, exactness
 
     def penalty_gradient(self, point: ParameterValues) -> Array:
-        self._penalty(point, gradient := Gradient(point))
+        self.add_penalty(point, gradient := Gradient(point))
         return gradient.vector()
 
     def losses(self, blocks: Blocks, point: ParameterValues, strict: bool) -> Array:
         parts = each_block(lambda block: block.losses(self.loss, point, None, None, strict), blocks, self.threads)
-        self._report([exactness for _, exactness in parts])
+        self.report_exactness([exactness for _, exactness in parts])
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
 
-    def _report(self, parts: Sequence[Exactness]) -> None:
+    def report_exactness(self, parts: Sequence[Exactness]) -> None:
         if (exactness := sum(parts, Exactness())).approximate:
             self.on_approximation(exactness)
 
     def value(self, blocks: Blocks, point: ParameterValues) -> float:
         with np.errstate(all="ignore"):
             weights = np.concatenate([block.batch.data.weight_of_each for block in blocks])
-            return float(weights @ self.losses(blocks, point, strict=True) / weights.sum()) + self._penalty(point, None)
+            return float(weights @ self.losses(blocks, point, strict=True) / weights.sum()) + self.add_penalty(
+                point, None
+            )
 
-    def _penalty(self, point: ParameterValues, gradient: Gradient | None) -> float:
+    def add_penalty(self, point: ParameterValues, gradient: Gradient | None) -> float:
         if self.regularizer is None:
             return 0.0
         (penalty,), backward = self.regularizer(point)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -131,6 +131,16 @@ class Parameters(MutableMapping[str, Array]):
         copy._patterns, copy._values = dict(self._patterns), dict(self._values)
         copy.place = self.place
         return copy
+
+    def viewing(self, patterns: Mapping[str, Pattern], values: dict[str, Array]) -> "Parameters":
+        """A copy that reads these very arrays, which must have its dtype and their patterns' stored shapes."""
+        view = object.__new__(Parameters)
+        vars(view).update(vars(self), _patterns=dict(patterns), _values=values)
+        return view
+
+    def reset(self, name: str, pattern: Pattern) -> None:
+        """Give a parameter this pattern, with every value 0."""
+        self.store(name, pattern, np.zeros(pattern.stored_shape, self._dtype))
 
     def become(self, other: "Parameters") -> None:
         """In place, because the user may hold `model.params`."""

@@ -1,6 +1,5 @@
 """The estimator: its options, and the form of its results."""
 
-import copy
 import functools
 import itertools
 import os
@@ -37,7 +36,7 @@ _TRAINING = (
     *("learning_rate", "batch_size", "rate_schedule", "average", "tolerance"),
 )
 _NESTED = "consts__"
-_LEARNED = ("model_", "history_", "classes_", "n_features_in_", "feature_names_in_", "_stand_ins")
+_LEARNED = ("model_", "history_", "classes_", "n_features_in_", "feature_names_in_", "class_labels_")
 
 
 class NotFitted(UsageError, NotFittedError):  # type: ignore[misc]
@@ -68,7 +67,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     A constant that gives the number of columns or of classes follows the training data, unless it is set.
     """
 
-    _stand_ins: Mapping[Any, Any] = {}  # the model's label for each class, where y held others
+    class_labels_: Mapping[Any, Any] = {}  # the model's label for each class; empty where y held the labels themselves
 
     def __init__(
         self,
@@ -120,14 +119,15 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Compile the model and train it. `X_val` and `y_val` are validation data, in place of the share `valid`."""
         if X_val is None and y_val is not None:
             raise UsageError("y_val needs X_val")
-        # A copy collects what is learned, so that a fit that fails leaves this estimator as it was.
-        fitted = copy.copy(self)
+        before = dict(vars(self))
         for name in _LEARNED:
-            fitted.__dict__.pop(name, None)
-        fitted._train(X, y, sample_weight, X_val, y_val)
-        for name in _LEARNED:
-            self.__dict__.pop(name, None)
-        self.__dict__.update(vars(fitted))
+            vars(self).pop(name, None)
+        try:
+            self._train(X, y, sample_weight, X_val, y_val)
+        except BaseException:  # a fit that fails leaves the estimator as it was
+            vars(self).clear()
+            vars(self).update(before)
+            raise
         return self
 
     def _train(self, x: Any, y: Any, weights: Any, x_val: Any, y_val: Any) -> None:
@@ -153,14 +153,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if met and not self._declared_labels():
             classes.require_discrete(met)
         elif met:
-            self._stand_ins = classes.stand_ins(met, self._declared_labels())
+            self.class_labels_ = classes.stand_ins(met, self._declared_labels())
         dataset, self.history_ = self._read(x, y, weights), []
         if len(model.params) or model.engine.program.schema.is_open:  # the constants of any other can still be searched
             valid = self.valid if x_val is None else self._read(tables.checked(self, x_val, inputs, False), y_val)
             options = {name: getattr(self, name) for name in _TRAINING}
             self.history_ = model.fit(dataset, valid, **options, progress=False)
         if labels := self._labels():
-            self.classes_ = classes.as_array(classes.in_order(self._stand_ins or labels))
+            self.classes_ = classes.as_array(classes.in_order(self.class_labels_ or labels))
 
     def _takes_the_same_inputs(self, source: Source, constants: Mapping[str, Any], before: Mapping[str, Any]) -> bool:
         """Whether this changed source is sound, with the inputs that the model has under the constants `before`."""
@@ -319,15 +319,15 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return [] if is_auto else self._labels()
 
     def _as_classes(self, labels: list[Any]) -> list[Any]:
-        class_of = {label: own for own, label in self._stand_ins.items()}
+        class_of = {label: own for own, label in self.class_labels_.items()}
         return [class_of[label] for label in labels] if class_of else labels
 
     def _checked(self, x: Any) -> Any:
         return tables.checked(self, x, self._fitted().engine.program.schema.with_role("input"), False)
 
     def _read(self, x: Any, y: Any = None, weights: Any = None) -> Dataset:
-        if self._stand_ins and y is not None:
-            y = [self._stand_ins.get(own, own) if np.isscalar(own) else own for own in y]
+        if self.class_labels_ and y is not None:
+            y = [self.class_labels_.get(own, own) if np.isscalar(own) else own for own in y]
         weights = np.asarray(weights) if hasattr(weights, "__array__") else weights
         dataset = self.model_.read(samples.read(self.model_, x, y), weights=weights)
         if len(dataset) and not dataset.weight_of_each.any():

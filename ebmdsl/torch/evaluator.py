@@ -12,8 +12,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError
 from ebmdsl.model import Model, from_bytes
 from ebmdsl.runtime.engine import Engine
-from ebmdsl.runtime.parameters import Gradient, Parameters
-from ebmdsl.runtime.sparse import Pattern
+from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch import queries
 from ebmdsl.torch.arguments import bind, field_name, require_labels
 from ebmdsl.torch.arrays import array_of, tensor_of, torch_type
@@ -42,8 +41,9 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 class Evaluator:
     """A model without its parameters' values, which each call brings."""
 
-    def __init__(self, engine: Engine, patterns: Mapping[str, Pattern]) -> None:
-        self.engine, self.patterns, self.schema = engine, dict(patterns), engine.program.schema
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.schema = engine, engine.program.schema
+        self.patterns = {name: engine.params.pattern(name) for name in engine.params}
         self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
         self._twins: dict[str, Engine] = {}  # the same model in the other dtype
 
@@ -89,19 +89,18 @@ class Evaluator:
             self._twins[name] = model_copy(self.engine, name).engine
         base = self._twins.get(name, self.engine)
         base.latent_plan()  # here, where it is kept for the next call
-        views = object.__new__(Parameters)
-        vars(views).update(vars(base.params), _patterns=dict(self.patterns), _values={})
+        views = {}
         for name, tensor in roles["param"].items():
             if tensor.shape != (shape := self.patterns[name].stored_shape):
                 raise UsageError(f"parameter '{name}' has shape {list(shape)}, not {list(tensor.shape)}")
-            views._values[name] = array_of(tensor.to(torch_type(base.dtype)), base.kernels)
+            views[name] = array_of(tensor.to(torch_type(base.dtype)), base.kernels)
         for name, tensor in roles["entries"].items():
             if not np.array_equal(tensor.numpy(force=True), np.asarray(self.patterns[name].keys)):
                 raise UsageError(
                     f"the sparse parameter '{name}' has other entries than the layer; only the layer's own "
                     "load_state_dict changes them, and a traced or exported layer keeps those that it had"
                 )
-        return base.with_params(views)
+        return base.with_params(base.params.viewing(self.patterns, views))
 
     def _engine_and_batch(
         self, roles: Roles, given: Mapping[str, Any], dtype: torch.dtype
@@ -162,7 +161,7 @@ class Evaluator:
         engine = self.engine_at(roles, like["dtype"])
         point = engine.parameter_values()
         with np.errstate(all="ignore"):
-            value = engine.objective(engine.loss("0"))._penalty(point, gradient := Gradient(point))
+            value = engine.objective(engine.loss("0")).add_penalty(point, gradient := Gradient(point))
             gradients = point.split(gradient.vector() * float(_cotangent(roles)))
         wanted = zip(self._wanted_names(call), (tensors[place] for place in call.wanted), strict=True)
         return [

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ebmdsl import pickles
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.model import Model
@@ -21,8 +22,11 @@ from ebmdsl.torch.call import Call, keyed
 from ebmdsl.torch.evaluator import Evaluator, model_copy, untraced
 
 Tensors = dict[str, torch.Tensor]
-# The attributes that `Layer._derive` sets, which a pickle leaves out.
-_DERIVED = ("_evaluator", "_description", "_answer_names", "_marginal_names", "_losses_without_draws")
+# The attributes that a pickle leaves out: `__setstate__` makes them from the state's entry "_ebmdsl".
+_REBUILT = (
+    *("_engine", "_paths", "_entries", "_evaluator", "_description"),
+    *("_answer_names", "_marginal_names", "_losses_without_draws"),
+)
 
 
 class Layer(nn.Module):
@@ -31,8 +35,6 @@ class Layer(nn.Module):
     Calls take the inputs and then the outputs, in the order declared or by name, with samples along the first axis.
     With `zero_infinity`, a sample whose labels are impossible has the loss 0 and no gradient, and is no error.
     """
-
-    zero_infinity = False  # for pickles that lack it
 
     def __init__(
         self, model: Model, loss: str | None = None, reduction: str = "mean", zero_infinity: bool = False
@@ -47,7 +49,6 @@ class Layer(nn.Module):
         if self.loss is not None:
             engine.loss(self.loss)  # so that a fault in it shows here
         self._engine = engine.with_params(engine.params.with_vocabulary(engine.vocabulary))  # `fit` may change `model`
-        self._patterns: dict[str, Pattern] = {}
         self._paths: dict[str, tuple[str, ...]] = {}  # the attributes that lead to each parameter
         self._entries: dict[str, str] = {}  # the buffer that lists each sparse parameter's entries
         for name in engine.params:
@@ -57,7 +58,7 @@ class Layer(nn.Module):
     def _derive(self) -> None:
         """Works out beforehand what calls need of the model, since `torch.compile` cannot trace its code."""
         self._follow_loss(self._engine)
-        self._evaluator = Evaluator(self._engine, self._patterns)
+        self._evaluator = Evaluator(self._engine)
         takes_lists = any(field.kind in ("text", "features") for field in self._evaluator.schema.with_role("input"))
         self._description = "" if takes_lists else operators.describe(self._evaluator)
         self._answer_names = queries.result_names(self._engine, "decode")
@@ -72,7 +73,7 @@ class Layer(nn.Module):
 
     def _adopt(self, name: str, pattern: Pattern, values: Array) -> None:
         def free(module: nn.Module, word: str) -> str:
-            while hasattr(module, word) and word not in module._modules:  # such as `train` or `type`
+            while hasattr(module, word) and word not in dict(module.named_children()):  # such as `train` or `type`
                 word += "_"
             return word
 
@@ -86,7 +87,7 @@ class Layer(nn.Module):
             module = getattr(module, path[-1])
         path.append(free(module, last))
         module.register_parameter(path[-1], nn.Parameter(torch.tensor(values)))
-        self._patterns[name], self._paths[name] = pattern, tuple(path)
+        self._paths[name] = tuple(path)
         if pattern.keys is not None:
             self._entries[name] = free(self, f"{name}_entries")
             self.register_buffer(self._entries[name], torch.tensor(pattern.keys))
@@ -237,14 +238,18 @@ class Layer(nn.Module):
         return f"{self._engine.name}, loss={loss!r}, reduction={self.reduction!r}"
 
     def __getstate__(self) -> dict[str, Any]:
-        patterns = {name: Pattern(own.shape, own.keys) for name, own in self._patterns.items()}  # without their caches
-        state = {**super().__getstate__(), "_patterns": patterns}  # type: ignore[no-untyped-call]
-        state["_model"] = model_copy(state.pop("_engine"), self._engine.dtype.name)
-        return {name: value for name, value in state.items() if name not in _DERIVED}
+        """PyTorch's state of the module and the layer's options, with the model as a trained file."""
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        stored = {"model": self._engine.pickled_arguments(), "paths": self._paths, "entries": self._entries}
+        return {name: value for name, value in state.items() if name not in _REBUILT} | {"_ebmdsl": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_engine"] = state.pop("_model").engine
+        if "_ebmdsl" not in state:
+            state = pickles.upgrade_layer_state(state, dir(type(self)))
+        stored = state.pop("_ebmdsl")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._engine = pickles.open_model(*stored["model"]).engine
+        self._paths, self._entries = stored["paths"], stored["entries"]
         self._derive()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
@@ -252,14 +257,14 @@ class Layer(nn.Module):
         for name, buffer in self._entries.items():
             if (saved := state_dict.get(prefix + buffer)) is None:
                 continue
-            keys, shape = saved.numpy(force=True).copy(), self._patterns[name].shape
+            keys, shape = saved.numpy(force=True).copy(), self._engine.params.pattern(name).shape
             values, parameter = state_dict.get(prefix + self._paths[name][0]), self.params[name]
             is_listed = keys.dtype == np.int64 and keys.ndim == 1 and getattr(values, "shape", None) == keys.shape
             if not is_listed or (np.diff(keys, prepend=-1, append=np.prod(shape)) <= 0).any():  # kernels trust them
                 raise UsageError(
                     f"the saved entries of the sparse parameter '{name}' do not fit its shape {list(shape)}"
                 )
-            self._patterns[name] = Pattern(shape, keys)
+            self._engine.params.reset(name, Pattern(shape, keys))
             if parameter.shape != keys.shape:
                 parameter.data, parameter.grad = parameter.new_empty(keys.shape), None
                 setattr(self, buffer, getattr(self, buffer).new_empty(keys.shape))

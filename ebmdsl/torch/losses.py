@@ -100,7 +100,7 @@ class Losses:
 
         shares = retry_on_oom(blocks, attempt)
         losses, exactness = zip(*(pair for found, _ in shares for pair in found), strict=True)
-        objective._report(exactness)
+        objective.report_exactness(exactness)
         parts = [gradient for _, gradient in shares]
         with np.errstate(all="ignore"):
             total = Evaluation(0, sum((part.vector() for part in parts[1:]), parts[0].vector()), parts)

@@ -37,7 +37,8 @@ def is_tracing() -> bool:
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # make_fx
+        # PyTorch has no public test for `make_fx`.
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     )
 
 
@@ -56,7 +57,7 @@ def _evaluator(description: str) -> Evaluator:
     parts = json.loads(description)
     content, inference = zlib.decompress(base64.b64decode(parts["file"])), Inference(**parts["inference"])
     engine = from_bytes(content, "<traced layer>", parts["backend"], None, parts["threads"], None, inference).engine
-    return Evaluator(engine, {name: engine.params.pattern(name) for name in engine.params})
+    return Evaluator(engine)
 
 
 def call_operator(

@@ -4,7 +4,6 @@ import gzip
 import itertools
 import json
 import math
-import pickle
 
 import numpy as np
 import pytest
@@ -218,8 +217,3 @@ def test_every_method_answers_every_task(tmp_path, task, method):
     glass, query = network(tmp_path, spin_glass(3)), [0, 4] if task == "MMAP" else None
     found, true = (glass.solve(task, {1: 0}, query, inference=name) for name in (method, "exact"))
     assert found.bounds[0] - 1e-9 <= true.log10 <= found.bounds[1] + 1e-9
-
-
-def test_the_module_names_in_an_older_pickle_still_lead_to_a_networks_parts():
-    for module, name in [("runtime.wiring", "Wiring"), ("runtime.wiring", "Group"), ("kernels.graphs", "Structure")]:
-        assert ebmdsl.Network and pickle.loads(f"cebmdsl.{module}\n{name}\n.".encode()).__name__ == name
