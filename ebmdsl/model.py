@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from ebmdsl.explain.factors import FactorMarginals
     from ebmdsl.inference.describe import Plan
     from ebmdsl.inference.survey import ProbeBatch
-    from ebmdsl.learn.settings import Pairing
+    from ebmdsl.learn.settings import TrainingTask
     from ebmdsl.learn.train import Record
 
 
@@ -274,13 +274,13 @@ class Model(CompiledModel):
         if not self.engine.program.schema.parameters:
             raise fault(f"the model {self.name} has no parameters, so there is nothing to train", None)
         loss = self.engine.trained_loss if loss is None and self.engine.program.loss is None else loss
-        pairing = self._pairing(loss)
+        task = self._training_task(loss)
         tuning = {"learning_rate": learning_rate, "batch_size": batch_size, "rate_schedule": rate_schedule}
-        settings = pairing.settings(
+        settings = task.settings(
             optimizer, epochs, seed, freeze, patience, **tuning, average=average, tolerance=tolerance
         )
         if settings.epochs != 0:
-            require_gradient(pairing, settings.frozen)
+            require_gradient(task, settings.frozen)
         if patience is not None and valid is None:
             raise UsageError("early stopping needs validation data; give valid too")
         if checkpoint is not None:
@@ -292,13 +292,13 @@ class Model(CompiledModel):
             given = [for_training(self._source(data, cluster, weights))]
             given += [] if isinstance(valid, int | float | None) else [self._source(valid, cluster)]
             corpus, *held_out = (stack.enter_context(open_corpus(self, own, cluster)) for own in given)
-            fitting = Fitting(self.engine, pairing, settings, corpus, *held_out)
+            fitting = Fitting(self.engine, task, settings, corpus, *held_out)
             if isinstance(valid, int | float):
                 fitting.hold_out(valid)
             stack.enter_context(self._undoing_failure(lambda: fitting.has_trained))
             fitting.prepare(skip_impossible, None if source is None else source.engine, checkpoint if resume else None)
             fitting.choose_precision(checkpoint if resume else None)
-            for warning in self._advice(pairing, settings.frozen) if settings.epochs != 0 else ():
+            for warning in self._advice(task, settings.frozen) if settings.epochs != 0 else ():
                 warn(warning)
             self.engine.trained_loss, self.engine.cached_latent_plan = loss, None
             journal = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self.engine.to_bytes)
@@ -371,7 +371,7 @@ class Model(CompiledModel):
         This runs in float64, near the present parameters, on a few of the samples or on made-up ones.
         """
         from ebmdsl.learn.gradient_check import gradient_errors
-        from ebmdsl.learn.probe import Probe
+        from ebmdsl.learn.toy_problem import ToyProblem
 
         backend = self.engine.requested_backend
         twin = from_bytes(
@@ -379,32 +379,32 @@ class Model(CompiledModel):
         )
         chosen = twin.engine.loss(loss)
 
-        def errors(probe: Probe) -> dict[str, float]:
-            return gradient_errors(probe, twin.engine.objective(chosen, probe.vocabulary))
+        def errors(toy: ToyProblem) -> dict[str, float]:
+            return gradient_errors(toy, twin.engine.objective(chosen, toy.vocabulary))
 
         if data is not None:
-            return errors(Probe(twin.engine, self.read(data)[:]))
+            return errors(ToyProblem(twin.engine, self.read(data)[:]))
         try:
-            return errors(Probe(twin.engine))
+            return errors(ToyProblem(twin.engine))
         except (DataError, NumericError) as error:
             raise DataError(f"made-up samples do not suit this model, so give it some data ({error})") from None
 
-    def _pairing(self, text: str | None) -> Pairing:
-        from ebmdsl.learn.settings import Pairing
+    def _training_task(self, text: str | None) -> TrainingTask:
+        from ebmdsl.learn.settings import TrainingTask
 
         loss, graph = self.engine.loss(text), self.compilation.graph
         formula = graph.loss if text is None else graph.check_loss(text)
         assert formula is not None
-        return Pairing(graph, formula, loss, self.engine.inference.method == "gibbs" or loss.is_random)
+        return TrainingTask(graph, formula, loss, self.engine.inference.method == "gibbs" or loss.is_random)
 
-    def _advice(self, pairing: Pairing, frozen: Sequence[str] = ()) -> list[Diagnostic]:
+    def _advice(self, task: TrainingTask, frozen: Sequence[str] = ()) -> list[Diagnostic]:
         from ebmdsl.learn.advice import advise
 
-        return advise(self.engine.on_host(), pairing, frozen) if len(self.engine.params) else []
+        return advise(self.engine.on_host(), task, frozen) if len(self.engine.params) else []
 
     def _warnings(self, loss: str | None) -> list[Diagnostic]:
         has_loss = loss is not None or self.engine.program.loss is not None
-        return [*self.compilation.warnings, *(self._advice(self._pairing(loss)) if has_loss else ())]
+        return [*self.compilation.warnings, *(self._advice(self._training_task(loss)) if has_loss else ())]
 
     def evaluate(
         self,
@@ -421,7 +421,7 @@ class Model(CompiledModel):
         `per_label`, which also adds `labels` and `spans`.
         """
         from ebmdsl.learn.corpus import InMemory
-        from ebmdsl.learn.metrics import ShardScorer, Tally
+        from ebmdsl.learn.metrics import MetricSums, ShardScorer
 
         latent_beta, source = self.engine.latent_beta(latents), self._source(data, cluster)
         text = self.engine.trained_loss if loss is None else loss
@@ -433,9 +433,9 @@ class Model(CompiledModel):
         judge = ShardScorer(objective, self.engine.parameter_values(), latent_beta, per_label, per_output)
         if isinstance(source, Dataset) and cluster is None:
             (corpus := InMemory(self.engine, source)).prepare(self.engine.vocabulary)
-            return corpus.figures(judge)
-        tallies = one_pass.each_piece(self, source, functools.partial(one_pass.judged, self, judge), cluster)
-        return sum(tallies, Tally()).figures(source.origin.prefix, OnceEach())
+            return corpus.metrics(judge)
+        parts = one_pass.each_piece(self, source, functools.partial(one_pass.judged, self, judge), cluster)
+        return sum(parts, MetricSums()).metrics(source.origin.prefix, OnceEach())
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, with the source, constants, vocabularies and parameters."""

@@ -37,7 +37,7 @@ def compare(
         candidate.engine.loss(loss)  # a misspelt one is found before any training
     training, held_out = samples.read(models[0], weights), samples.validation(models[0], valid or ["0.2"])
     if isinstance(held_out, float):
-        kept, held = preparation.split_places(len(training), training.origin.prefix, held_out, inference.seed)
+        kept, held = preparation.split_indices(len(training), training.origin.prefix, held_out, inference.seed)
         training, held_out = training[kept], training[held]
     rows: list[dict[str, Any]] = []
     for loss in losses:

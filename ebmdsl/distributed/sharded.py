@@ -81,7 +81,7 @@ class _Group(Samples):
     shelf: int
     number: int
 
-    def ask(self, job: Job[Result]) -> list[Result]:
+    def run_job(self, job: Job[Result]) -> list[Result]:
         return self.stores.do(methodcaller("ask", self.shelf, self.number, job))
 
 
@@ -92,12 +92,12 @@ class _Sharded(Corpus):
         self.count, self.prefix, self.warn_once = int(is_chosen.sum()), prefix, OnceEach()
         self._shelf = next(_shelf_numbers)
 
-    def _numbers(self, places: Array) -> Array:
-        return np.asarray(np.flatnonzero(self._is_chosen)[places])
+    def _numbers(self, indices: Array) -> Array:
+        return np.asarray(np.flatnonzero(self._is_chosen)[indices])
 
-    def select(self, places: Array) -> Corpus:
+    def select(self, indices: Array) -> Corpus:
         is_chosen = np.zeros_like(self._is_chosen)
-        is_chosen[self._numbers(places)] = True
+        is_chosen[self._numbers(indices)] = True
         return _Sharded(self._model, self._stores, is_chosen, self.prefix)
 
     def prepare(self, vocabulary: Vocabulary) -> None:
@@ -116,16 +116,16 @@ class _Sharded(Corpus):
             )
         vocabulary.is_learned = True
 
-    def ask(self, job: Job[Result]) -> list[Result]:
+    def run_job(self, job: Job[Result]) -> list[Result]:
         return self._stores.do(methodcaller("ask", self._shelf, None, job))
 
-    def dealt(self, groups: Sequence[Array]) -> list[Samples]:
+    def subsets(self, groups: Sequence[Array]) -> list[Samples]:
         shelf, starts = next(_shelf_numbers), ops.starts(np.array([len(group) for group in groups]))
         self._stores.do(methodcaller("deal", shelf, self._shelf, self._numbers(np.concatenate(groups)), starts), True)
         return [_Group(self._stores, shelf, number) for number in range(len(groups))]
 
-    def where(self, place: int) -> str:
-        return str(next(filter(None, self._stores.do(methodcaller("where", int(self._numbers(np.array(place))))))))
+    def where(self, index: int) -> str:
+        return str(next(filter(None, self._stores.do(methodcaller("where", int(self._numbers(np.array(index))))))))
 
     def digest(self, dtype: np.dtype[Any]) -> int:
         return int(sum(self._stores.do(methodcaller("digest", self._is_chosen, dtype))) % 2**64)

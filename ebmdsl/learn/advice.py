@@ -17,8 +17,8 @@ from ebmdsl.errors import Diagnostic, EbmError
 from ebmdsl.inference.continuous.estimate import Divergence
 from ebmdsl.learn import lbfgs
 from ebmdsl.learn.loss_shape import LossShape
-from ebmdsl.learn.probe import Probe
-from ebmdsl.learn.settings import Pairing
+from ebmdsl.learn.settings import TrainingTask
+from ebmdsl.learn.toy_problem import ToyProblem
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.engine import Engine
@@ -28,44 +28,46 @@ _WITH_MARGIN = "use a loss with a margin, such as nll(), hinge() or log_loss()"
 _ITERATIONS = 40  # of L-BFGS, in each experiment
 
 
-def advise(engine: Engine, pairing: Pairing, frozen: Sequence[str]) -> list[Diagnostic]:
+def advise(engine: Engine, task: TrainingTask, frozen: Sequence[str]) -> list[Diagnostic]:
     """The warnings about training this model with this loss; none if the experiments cannot be run."""
-    if pairing.loss.is_flat:
-        problem = f"the gradient of the loss {pairing.loss.text} is always 0, so training refuses it"
-        return [Diagnostic(problem, pairing.formula.span, "use a loss of the energy E, such as nll()", "warning")]
+    if task.loss.is_flat:
+        problem = f"the gradient of the loss {task.loss.text} is always 0, so training refuses it"
+        return [Diagnostic(problem, task.formula.span, "use a loss of the energy E, such as nll()", "warning")]
     try:
         with np.errstate(all="ignore"):
             found = list(
-                _Experiments(Probe(engine), pairing, frozen, lambda: engine.loss("min(E over truth)")).findings()
+                _Experiments(ToyProblem(engine), task, frozen, lambda: engine.loss("min(E over truth)")).findings()
             )
     except EbmError:  # synthetic samples need not suit the model
         return []
-    return [Diagnostic(message, pairing.formula.span, hint, "warning") for message, hint in found]
+    return [Diagnostic(message, task.formula.span, hint, "warning") for message, hint in found]
 
 
 class _Experiments:
-    def __init__(self, probe: Probe, pairing: Pairing, frozen: Sequence[str], energy_loss: Callable[[], Loss]) -> None:
-        self._probe, self._pairing, self._energy_loss = probe, pairing, energy_loss
-        self._objective = Objective(pairing.loss, None, 1, lambda exactness: None)
-        self._spans = {name: span for name, span in probe.start.spans.items() if name not in frozen}
-        self._is_free = np.zeros(len(probe.start.vector()), bool)
+    def __init__(
+        self, toy: ToyProblem, task: TrainingTask, frozen: Sequence[str], energy_loss: Callable[[], Loss]
+    ) -> None:
+        self._toy, self._task, self._energy_loss = toy, task, energy_loss
+        self._objective = Objective(task.loss, None, 1, lambda exactness: None)
+        self._spans = {name: span for name, span in toy.start.spans.items() if name not in frozen}
+        self._is_free = np.zeros(len(toy.start.vector()), bool)
         for span in self._spans.values():
             self._is_free[span.start : span.stop] = True
         self._start = self._random_vector(0.3)
 
     def _random_vector(self, deviation: float) -> Array:
-        start = self._probe.start
-        return np.where(self._is_free, self._probe.near(start, deviation).vector(), start.vector())
+        start = self._toy.start
+        return np.where(self._is_free, self._toy.near(start, deviation).vector(), start.vector())
 
     def findings(self) -> Iterator[tuple[str, str]]:
         """Yields a message and a hint for each problem."""
-        probe, graph, loss = self._probe, self._pairing.graph, self._pairing.loss
+        toy, graph, loss = self._toy, self._task.graph, self._task.loss
         if not loss.queries or loss.takes_samples:
             return
         if (found := self._continuous_problem()) is not None:
             yield found
             return
-        name, shape = f"the loss {loss.text}", LossShape(loss, probe.block.batch[0:1], probe.start.at(self._start))
+        name, shape = f"the loss {loss.text}", LossShape(loss, toy.block.batch[0:1], toy.start.at(self._start))
         if shape.needs_positive_energies and (least := self._least_energy()) < -1e-4:
             yield (
                 f"{name} needs energies that are never negative, but this model can give {least:.3g}",
@@ -93,16 +95,16 @@ class _Experiments:
 
     def _continuous_problem(self) -> tuple[str, str] | None:
         """A message and a hint if real variables make the loss meaningless, or make its integral diverge."""
-        loss, fields = self._pairing.loss, self._pairing.graph.schema.continuous
+        loss, fields = self._task.loss, self._task.graph.schema.continuous
         if any(f.role == "output" for f in fields) and any(q.over == "wrong" and not q.epsilon for q in loss.queries):
             problem = f"in the loss {loss.text}, epsilon is 0, so a real answer counts as wrong however near it is"
             return problem, "say how near is right, as in hinge(m = 1, epsilon = 0.1)"
         names = [f"'{field.name}'" for field in fields if not math.isfinite(field.bounds[1] - field.bounds[0])]
         if not names or all(query.beta == math.inf for query in loss.queries):
             return None
-        for vector in (self._probe.start.vector(), *(self._random_vector(size) for size in (0.3, 1, 3, 3))):
+        for vector in (self._toy.start.vector(), *(self._random_vector(size) for size in (0.3, 1, 3, 3))):
             try:
-                self._objective.value([self._probe.block], self._probe.start.at(vector))
+                self._objective.value([self._toy.block], self._toy.start.at(vector))
             except Divergence:
                 problem = f"softmin over {' and '.join(names)} may diverge: for some parameters the energy stops rising"
                 return (
@@ -115,44 +117,44 @@ class _Experiments:
 
     def _is_linear_perceptron(self) -> bool:
         """Whether this is the perceptron on a linear model, whose updates keep the weights from collapsing to 0."""
-        is_linear = curvature.nonlinear_rule(self._pairing.graph.rules, self._spans) is None
-        return is_linear and curvature.is_perceptron(self._pairing.formula)
+        is_linear = curvature.nonlinear_rule(self._task.graph.rules, self._spans) is None
+        return is_linear and curvature.is_perceptron(self._task.formula)
 
     def _value(self, block: Block, vector: Array) -> float:
         try:
-            return self._objective.value([block], self._probe.start.at(vector))
+            return self._objective.value([block], self._toy.start.at(vector))
         except EbmError:
             return math.inf
 
     def _least_energy(self) -> float:
         """The lowest energy that random parameters give, or if none is negative, that a short descent reaches."""
-        least, probe = math.inf, self._probe
+        least, toy = math.inf, self._toy
         vectors = [sign * self._random_vector(deviation) for deviation in (0, 0.1, 1, 10) for sign in (1, -1)]
         for vector in vectors:
             try:
-                problem = probe.block.energy(probe.start.at(np.where(self._is_free, vector, self._start)))
+                problem = toy.block.energy(toy.start.at(np.where(self._is_free, vector, self._start)))
                 least = min(least, problem.solver.reduce("all", math.inf).values.min())
             except EbmError:
                 continue
         if least < 0:
             return least
         energy_objective = dataclasses.replace(self._objective, loss=self._energy_loss())
-        return self._minimum(energy_objective, Block(probe.block.program, probe.block.batch[0:1]))[0]
+        return self._minimum(energy_objective, Block(toy.block.program, toy.block.batch[0:1]))[0]
 
     def _unbounded_parameter(self) -> str | None:
         """If descent on the loss diverges, the name of the parameter that grows most; otherwise None."""
-        value, vector = self._minimum(self._objective, self._probe.block)
-        if value > -1e5 * (1 + abs(self._value(self._probe.block, self._start))):
+        value, vector = self._minimum(self._objective, self._toy.block)
+        if value > -1e5 * (1 + abs(self._value(self._toy.block, self._start))):
             return None
         return max(self._spans, key=lambda name: np.abs(vector[self._spans[name]]).max(initial=0))
 
     def _can_collapse(self) -> bool:
         """Whether contradictory labels are fitted as well as consistent ones, by an energy that has gone flat."""
-        probe = self._probe
+        toy = self._toy
         (consistent, _), (contradictory, vector) = (
-            self._minimum(self._objective, block) for block in (probe.block, probe.contradictory)
+            self._minimum(self._objective, block) for block in (toy.block, toy.contradictory)
         )
-        solver = probe.contradictory.energy(probe.start.at(vector)).solver
+        solver = toy.contradictory.energy(toy.start.at(vector)).solver
         gap = solver.reduce("truth", math.inf).values - solver.reduce("all", math.inf).values
         return contradictory < consistent + 1e-3 and bool(gap.mean() < 1e-2)
 
@@ -160,7 +162,7 @@ class _Experiments:
         """The lowest objective, and its point, that is found at 0 or by a short descent from a random start."""
 
         def evaluate(vector: Array) -> tuple[float, Array]:
-            result = objective.evaluate([block], self._probe.start.at(vector))
+            result = objective.evaluate([block], self._toy.start.at(vector))
             return result.value, result.gradient * self._is_free
 
         found = [(math.inf, self._start)]

@@ -21,7 +21,7 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.digest import digest_of_samples
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.learn.metrics import ShardScorer, Tally, require_labelled
+from ebmdsl.learn.metrics import MetricSums, ShardScorer, require_labelled
 from ebmdsl.program.program import Program
 from ebmdsl.runtime.block import Block, split_into_blocks
 from ebmdsl.runtime.engine import Engine
@@ -41,27 +41,27 @@ class Samples(ABC):
     """Samples that jobs can run on, all encoded with one vocabulary."""
 
     @abstractmethod
-    def ask(self, job: Job[Result]) -> list[Result]:
+    def run_job(self, job: Job[Result]) -> list[Result]:
         """Runs the job in each process that holds shards, and returns the results, always in the same order."""
 
     def evaluate(self, objective: Objective, point: ParameterValues, scale: float) -> tuple[float, Array]:
         """`scale` times the weighted sum of the losses, plus the regularizer; and the gradient of that."""
-        return objective.regularized(self.ask(functools.partial(_add_up, objective, point, scale)), point)
+        return objective.regularized(self.run_job(functools.partial(_add_up, objective, point, scale)), point)
 
-    def each(self, measure: Callable[[Prepared, int], Array]) -> Array:
+    def per_sample(self, measure: Callable[[Prepared, int], Array]) -> Array:
         """A value for each sample, in order, from a function `measure(shard, threads)` that gives those of a shard."""
-        parts = [part for reply in self.ask(functools.partial(_measure_shards, measure)) for part in reply]
+        parts = [part for reply in self.run_job(functools.partial(_measure_shards, measure)) for part in reply]
         numbers, values = map(np.concatenate, zip(*parts, strict=True))
         return values if len(parts) == 1 else values[np.argsort(numbers)]
 
     def weighted_losses(self, objective: Objective, point: ParameterValues) -> Array:
         """Each sample's loss times its weight, in order."""
-        return self.each(functools.partial(_weighted_losses, objective, point))
+        return self.per_sample(functools.partial(_weighted_losses, objective, point))
 
 
 def mean_objective(parts: Sequence[Samples], objective: Objective, point: ParameterValues) -> float:
     """The weighted mean loss over all these samples, plus the regularizer."""
-    sums = [reply for part in parts for reply in part.ask(functools.partial(_loss_and_weight, objective, point))]
+    sums = [reply for part in parts for reply in part.run_job(functools.partial(_loss_and_weight, objective, point))]
     loss, weight = np.sum(sums, axis=0)
     with np.errstate(all="ignore"):
         return float(loss / weight) + objective.penalty(point)
@@ -83,12 +83,12 @@ class Corpus(Samples):
     def prepare(self, vocabulary: Vocabulary) -> None:
         """Encodes the samples with the vocabulary, which first gets their labels and features if it is not learned."""
 
-    def has_taught(self, vocabulary: Vocabulary) -> bool:
-        """Whether the vocabulary is known to have learned from these very samples, and so has nothing to add."""
+    def is_source_of(self, vocabulary: Vocabulary) -> bool:
+        """Whether the vocabulary is known to have been learned from these very samples, so that they add nothing."""
         return False
 
     @abstractmethod
-    def dealt(self, groups: Sequence[Array]) -> list[Samples]:
+    def subsets(self, groups: Sequence[Array]) -> list[Samples]:
         """For each group of indices, its samples, ready for training steps. The groups must not overlap."""
 
     @abstractmethod
@@ -99,10 +99,12 @@ class Corpus(Samples):
     def digest(self, dtype: np.dtype[Any]) -> int:
         """A hash of the samples, which does not depend on how they are sharded."""
 
-    def figures(self, scorer: ShardScorer) -> dict[str, Any]:
+    def metrics(self, scorer: ShardScorer) -> dict[str, Any]:
         """The metrics of `Model.evaluate` on this data. Raises a DataError if it has no labels."""
         require_labelled(self.census, self.prefix)
-        return sum(self.ask(functools.partial(_tally, scorer)), Tally()).figures(self.prefix, self.warn_once)
+        return sum(self.run_job(functools.partial(_score_shards, scorer)), MetricSums()).metrics(
+            self.prefix, self.warn_once
+        )
 
 
 class OneShard(Samples):
@@ -111,7 +113,7 @@ class OneShard(Samples):
     def __init__(self, shard: Prepared, threads: int) -> None:
         self._shard, self._threads = shard, threads
 
-    def ask(self, job: Job[Result]) -> list[Result]:
+    def run_job(self, job: Job[Result]) -> list[Result]:
         return [job([self._shard], self._threads)]
 
     def evaluate(self, objective: Objective, point: ParameterValues, scale: float) -> tuple[float, Array]:
@@ -135,11 +137,11 @@ class InMemory(OneShard, Corpus):
         self._shard.has_taught |= is_building
         self.census, self.warn_once = self._shard.census, self._shard.warn_once
 
-    def has_taught(self, vocabulary: Vocabulary) -> bool:
+    def is_source_of(self, vocabulary: Vocabulary) -> bool:
         prepared: Prepared | None = self._dataset.prepared
         return prepared is not None and prepared.has_taught and prepared.batch.vocabulary is vocabulary
 
-    def dealt(self, groups: Sequence[Array]) -> list[Samples]:
+    def subsets(self, groups: Sequence[Array]) -> list[Samples]:
         batches, program, threads = (self._shard.batch[group] for group in groups), self._engine.program, self._threads
         return [OneShard(Prepared({}, batch, step_blocks(program, batch, threads)), threads) for batch in batches]
 
@@ -188,5 +190,5 @@ def _loss_and_weight(
     return loss, weight
 
 
-def _tally(scorer: ShardScorer, shards: Iterable[Prepared], threads: int) -> Tally:
-    return sum((scorer(shard, threads) for shard in shards), Tally())
+def _score_shards(scorer: ShardScorer, shards: Iterable[Prepared], threads: int) -> MetricSums:
+    return sum((scorer(shard, threads) for shard in shards), MetricSums())

@@ -21,7 +21,7 @@ from ebmdsl.learn import preparation
 from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype, stored_model
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.metrics import ShardScorer
-from ebmdsl.learn.settings import Pairing, Settings
+from ebmdsl.learn.settings import Settings, TrainingTask
 from ebmdsl.learn.train import Record, Trainer
 from ebmdsl.learn.warm_start import Weights, copy_parameters, inherit_vocabulary
 from ebmdsl.runtime.engine import Engine
@@ -45,7 +45,7 @@ class Fitting:
     """Trains the model of `engine` on `data`, and validates on `held_out`. `Model.fit` calls each step in turn."""
 
     engine: Engine
-    pairing: Pairing
+    task: TrainingTask
     settings: Settings
     data: Corpus
     held_out: Corpus | None = None
@@ -53,7 +53,7 @@ class Fitting:
 
     def hold_out(self, share: float) -> None:
         """Moves this fraction of the data, chosen at random, to `held_out`."""
-        kept, held = preparation.split_places(self.data.count, self.data.prefix, share, self.settings.seed)
+        kept, held = preparation.split_indices(self.data.count, self.data.prefix, share, self.settings.seed)
         self.data, self.held_out = self.data.select(kept), self.data.select(held)
 
     def prepare(self, skip_impossible: bool, start: Engine | None, resumed: files.PathLike | None) -> None:
@@ -63,10 +63,10 @@ class Fitting:
         `start` and the data add to them. With `skip_impossible`, samples whose labels have infinite energy are dropped;
         otherwise they raise an ImpossibleError.
         """
-        engine, loss, settings = self.engine, self.pairing.loss, self.settings
+        engine, loss, settings = self.engine, self.task.loss, self.settings
         preparation.require_samples(self.data.count, self.data.prefix)
         is_first = not engine.vocabulary.is_learned
-        if resumed and (stored := stored_model(resumed, self.pairing.graph.source, engine.program, engine.dtype)):
+        if resumed and (stored := stored_model(resumed, self.task.graph.source, engine.program, engine.dtype)):
             vocabulary, params = stored
             params.place = engine.params.place
             self.data.prepare(vocabulary)
@@ -76,17 +76,17 @@ class Fitting:
         if engine.program.sparse_reads:
             preparation.add_sparse_entries(params, self.data, engine.kernels, settings.seed, settings.frozen)
         if skip_impossible:
-            if (indices := preparation.possible_places(self.data, params.point(engine.kernels))) is not None:
+            if (indices := preparation.possible_indices(self.data, params.point(engine.kernels))) is not None:
                 self.data = self.data.select(indices)
                 self.data.prepare(vocabulary)
         # A loss that samples its queries avoids enumerating large domains, which this check would do.
         elif not loss.drawn:
             preparation.require_possible_labels(self.data, params.point(engine.kernels))
         objective = engine.objective(loss, vocabulary)
-        preparation.require_labels(self.data, self.pairing, objective, params.point(engine.kernels), settings.frozen)
+        preparation.require_labels(self.data, self.task, objective, params.point(engine.kernels), settings.frozen)
         if self.held_out is not None:
             self.held_out.prepare(vocabulary)
-        graph = self.pairing.graph
+        graph = self.task.graph
         rules = [*graph.rules, *(term.rule for term in graph.cost_terms)] if is_first else []
         for warning in absent_labels(rules, vocabulary.learned_labels):
             if warning not in graph.warnings:
@@ -97,7 +97,7 @@ class Fitting:
     def _learn_vocabulary(self, start: Engine | None) -> Vocabulary:
         """The model's labels and features, those of `start` and those of the data, which is then prepared for them."""
         vocabulary = self.engine.vocabulary
-        if vocabulary.schema.is_open and (start is not None or not self.data.has_taught(vocabulary)):
+        if vocabulary.schema.is_open and (start is not None or not self.data.is_source_of(vocabulary)):
             vocabulary = vocabulary.reopened()
             if start is not None:
                 inherit_vocabulary(Weights.of(start), self.engine.program, vocabulary)
@@ -127,7 +127,7 @@ class Fitting:
         params, fields = self.engine.params, self.engine.program.numeric_fields
         if params.dtype == FLOAT64 or not fields:
             return
-        is_needed = any(self.data.ask(functools.partial(_needs_float64, fields)))
+        is_needed = any(self.data.run_job(functools.partial(_needs_float64, fields)))
         if is_needed and (resumed is None or stored_dtype(resumed) != "float32"):
             params.move_to_float64()
 
@@ -139,9 +139,9 @@ class Fitting:
 
     def _describe(self) -> dict[str, Any]:
         """All that determines the run, and so must be the same when it resumes."""
-        engine, loss = self.engine, self.pairing.loss
+        engine, loss = self.engine, self.task.loss
         return dataclasses.asdict(self.settings) | {
-            "source": digest(self.pairing.graph.source.text),
+            "source": digest(self.task.graph.source.text),
             "constants": digest(engine.constants),
             "loss": loss.text,
             "dtype": engine.dtype.name,
@@ -172,9 +172,9 @@ class Fitting:
         `started` is the `time.perf_counter()` at which the call began; `progress` and `callback` are those of
         `Model.fit`. Whenever the parameters move, `record_run` gets the options and the history for the trained file.
         """
-        engine, objective = self.engine, self.engine.objective(self.pairing.loss)
+        engine, objective = self.engine, self.engine.objective(self.task.loss)
         latent_beta = math.inf if self.held_out is None else engine.latent_beta()
-        trainer = Trainer(engine, self.pairing, objective, self.data, self.settings, checkpoint)
+        trainer = Trainer(engine, self.task, objective, self.data, self.settings, checkpoint)
         options = self._recorded_options()
         with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
 
@@ -184,7 +184,7 @@ class Fitting:
 
             def after_epoch(point: ParameterValues, history: Sequence[Record]) -> bool:
                 if self.held_out is not None:
-                    history[-1]["valid"] = self.held_out.figures(ShardScorer(objective, point, latent_beta))
+                    history[-1]["valid"] = self.held_out.metrics(ShardScorer(objective, point, latent_beta))
                 self.has_trained = True
                 show(history)
                 return bool(callback and callback(history[-1]))

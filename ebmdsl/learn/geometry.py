@@ -14,7 +14,7 @@ from ebmdsl.learn.scaling.builder import Scaling
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates
 from ebmdsl.learn.scaling.indexing import EntryIndexer
 from ebmdsl.learn.scaling.standardise import Standardiser
-from ebmdsl.learn.settings import Pairing
+from ebmdsl.learn.settings import TrainingTask
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
@@ -29,7 +29,7 @@ class Geometry:
 
     def __init__(
         self,
-        pairing: Pairing,
+        task: TrainingTask,
         objective: Objective,
         data: Corpus,
         point: ParameterValues,
@@ -37,11 +37,11 @@ class Geometry:
         frozen: Sequence[str],
         standardises: bool,
     ) -> None:
-        self._graph, self._data, self._frozen = pairing.graph, data, frozen
+        self._graph, self._data, self._frozen = task.graph, data, frozen
         self._indexer = EntryIndexer(point, vocabulary)
         self.penalty, self.scaling, self._standardiser = Penalty.of(objective, point), Scaling(), None
         if standardises:
-            self._standardiser = Standardiser(pairing.graph, pairing.formula, data, point, self._indexer, frozen)
+            self._standardiser = Standardiser(task.graph, task.formula, data, point, self._indexer, frozen)
             self.scaling = self._standardiser.scaling(self.penalty)
 
     def equal_curvature_coordinates(self, is_pinned: Array | None = None) -> Coordinates:

@@ -1,6 +1,6 @@
 """The metrics of `Model.evaluate`: accuracy, span F1, error rates, regression errors and the mean loss.
 
-The data may lie in many shards. So `ShardScorer` turns each shard into a `Tally` of counts, those are added up, and the
+The data may lie in many shards. So `ShardScorer` turns each shard into `MetricSums`, those are added up, and the
 ratios are taken at the end.
 """
 
@@ -40,7 +40,7 @@ def require_labelled(census: Census, prefix: str) -> None:
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricSums:
     """The counts behind the metrics, which add up over shards with `+`.
 
     `census` counts the samples and their labels. The sums have only the keys that suit the model's outputs.
@@ -55,8 +55,8 @@ class Tally:
     loss_error: str | None = None  # why the loss could not be computed
     pathless: Cases = dataclasses.field(default_factory=Cases)  # samples whose lattice has no path
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "MetricSums") -> "MetricSums":
+        return MetricSums(
             self.census + other.census,
             added(self.sums, other.sums),
             added(self.output_sums, other.output_sums),
@@ -66,7 +66,7 @@ class Tally:
             self.pathless + other.pathless,
         )
 
-    def figures(self, prefix: str, warn_once: OnceEach) -> dict[str, Any]:
+    def metrics(self, prefix: str, warn_once: OnceEach) -> dict[str, Any]:
         """The result of `Model.evaluate`, with a warning for each kind of sample that is left out or counts as wrong.
 
         `prefix` names the data in messages. Raises a DataError if there are no labels.
@@ -81,17 +81,17 @@ class Tally:
         if count := self.pathless.count:
             problem = f"{self.pathless.example}: its lattice has no path"
             warn_once(f"{problem}; such samples ({count} in all) count as wrong", "pathless")
-        figures: dict[str, Any] = {"samples": self.census.samples, **_accuracy_metrics(self.sums)}
+        metrics: dict[str, Any] = {"samples": self.census.samples, **_accuracy_metrics(self.sums)}
         if skipped := sum(self.census.missing.values()):
-            figures["skipped"] = skipped
+            metrics["skipped"] = skipped
         if self.sums["approximate"]:
-            figures["approximate"] = self.sums["approximate"]
-        figures["loss"] = self._mean_loss(warn_once)
+            metrics["approximate"] = self.sums["approximate"]
+        metrics["loss"] = self._mean_loss(warn_once)
         if self.output_sums:
-            figures["outputs"] = {name: self._of_output(name) for name in self.census.given}
+            metrics["outputs"] = {name: self._of_output(name) for name in self.census.given}
         for (kind, name), label_counts in self.label_counts.items():
-            figures.setdefault(kind, {})[name] = label_counts.scores()
-        return figures
+            metrics.setdefault(kind, {})[name] = label_counts.scores()
+        return metrics
 
     def _of_output(self, name: str) -> dict[str, Any]:
         sums = {key: value for (output, key), value in self.output_sums.items() if output == name}
@@ -113,20 +113,20 @@ def _ratio(part: float, whole: float) -> float | None:
 
 def _accuracy_metrics(sums: Mapping[str, float]) -> dict[str, Any]:
     """The metrics that compare answers with labels, for one output or for all."""
-    figures: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}
     if "labels" in sums:
-        figures["accuracy"] = _ratio(sums["right labels"], sums["labels"])
-        figures["exact_match"] = _ratio(sums["right samples"], sums["samples with labels"])
+        metrics["accuracy"] = _ratio(sums["right labels"], sums["labels"])
+        metrics["exact_match"] = _ratio(sums["right samples"], sums["samples with labels"])
     if sums.get("tags"):
-        figures["f1"] = _f1(sums, "spans")
+        metrics["f1"] = _f1(sums, "spans")
         is_followed = sums["given strict spans"] >= _MIN_WELL_FORMED * sums["given spans"]
-        figures["strict_f1"] = _f1(sums, "strict spans") if is_followed else None
+        metrics["strict_f1"] = _f1(sums, "strict spans") if is_followed else None
     if "sequences" in sums:
-        figures = sequence_metrics(sums, figures)
+        metrics = sequence_metrics(sums, metrics)
     if "reals" in sums:
         square = _ratio(sums["squared errors"], sums["reals"])
-        figures |= {"mae": _ratio(sums["absolute errors"], sums["reals"]), "rmse": square and math.sqrt(square)}
-    return figures
+        metrics |= {"mae": _ratio(sums["absolute errors"], sums["reals"]), "rmse": square and math.sqrt(square)}
+    return metrics
 
 
 def _f1(sums: Mapping[str, float], name: str) -> float:
@@ -147,9 +147,9 @@ class ShardScorer:
     per_label: bool = False
     per_output: bool = False
 
-    def __call__(self, prepared: Prepared, threads: int) -> Tally:
+    def __call__(self, prepared: Prepared, threads: int) -> MetricSums:
         if not prepared.blocks:
-            return Tally()
+            return MetricSums()
         outputs = prepared.outputs
         parts = each_block(
             lambda block: predict_block(block, self.point, outputs, self.latent_beta), prepared.blocks, threads
@@ -175,10 +175,10 @@ class ShardScorer:
                 alone = alone | (_label_sums(prepared, {field: discrete[field]}) if field in discrete else {})
                 output_sums |= {(field.name, name): value for name, value in alone.items()}
         label_counts = _by_label(prepared, discrete) if self.per_label else {}
-        tally = Tally(
+        totals = MetricSums(
             prepared.census, sums, output_sums, label_counts, pathless=sum((p.pathless for p in parts), Cases())
         )
-        return tally + _losses(prepared, self.point, self.objective) if self.objective else tally
+        return totals + _losses(prepared, self.point, self.objective) if self.objective else totals
 
 
 def _by_label(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[tuple[str, str], LabelCounts]:
@@ -213,14 +213,14 @@ def _names(tags: Coded) -> Array:
     return np.asarray(np.array(list(map(str, tags.values)), str)[tags.codes.reshape(-1)])
 
 
-def _losses(prepared: Prepared, point: ParameterValues, objective: Objective) -> Tally:
+def _losses(prepared: Prepared, point: ParameterValues, objective: Objective) -> MetricSums:
     try:
         losses = objective.losses(prepared.blocks, point, strict=False)
     except NumericError as error:
-        return Tally(loss_error=str(error))
+        return MetricSums(loss_error=str(error))
     data, forbidden = prepared.batch.data, np.flatnonzero(np.isnan(losses))
     weights = np.where(np.isnan(losses), 0, data.weight_of_each)
-    return Tally(
+    return MetricSums(
         sums={"loss": float(weights @ np.nan_to_num(losses)), "weight": float(weights.sum())},
         forbidden=Cases(len(forbidden), data.where(forbidden[0]) if len(forbidden) else ""),
     )

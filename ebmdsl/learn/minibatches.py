@@ -36,7 +36,7 @@ def minibatches(corpus: Corpus, size: int, random: np.random.Generator, loss: Lo
     They are the same in every epoch, so that each is prepared only once.
     """
     groups = np.array_split(random.permutation(corpus.count), math.ceil(corpus.count / size))
-    parts = (SamplesWithRandomState(part, loss.queries) if loss.is_random else part for part in corpus.dealt(groups))
+    parts = (SamplesWithRandomState(part, loss.queries) if loss.is_random else part for part in corpus.subsets(groups))
     return list(map(Minibatch, groups, parts))
 
 
@@ -51,8 +51,8 @@ class SamplesWithRandomState(Samples, Resumable):
         self._samples, self._queries = samples, queries
         self._random_states: State = {}
 
-    def ask(self, job: Job[Result]) -> list[Result]:
-        replies = self._samples.ask(functools.partial(_with_random_states, job, self._queries, self._random_states))
+    def run_job(self, job: Job[Result]) -> list[Result]:
+        replies = self._samples.run_job(functools.partial(_with_random_states, job, self._queries, self._random_states))
         self._random_states = {key: state for _, random_states in replies for key, state in random_states.items()}
         return [result for result, _ in replies]
 
@@ -63,7 +63,7 @@ class SamplesWithRandomState(Samples, Resumable):
         self._random_states = state
         if state:
             # An empty job loads the states, so that a damaged one is reported now.
-            self.ask(_nothing)
+            self.run_job(_nothing)
 
 
 def _with_random_states(
@@ -127,7 +127,7 @@ class GradientOracle:
             penalty = float(decay @ self.point.flat) / 2
             decay += gradient
             return value + penalty, self.free, decay[self.free]
-        parts = minibatch.data.ask(functools.partial(self._sparse, scale))
+        parts = minibatch.data.run_job(functools.partial(self._sparse, scale))
         value, indices, values = parts[0] if len(parts) == 1 else _sum_of_sparse(parts)
         if not np.isfinite(values).all():
             raise NumericError("the gradient is NaN or inf")

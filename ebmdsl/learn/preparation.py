@@ -12,7 +12,7 @@ from ebmdsl.compiler.semantics.gradient_flow import has_gradient
 from ebmdsl.data.distinct import union
 from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
 from ebmdsl.learn.corpus import Corpus, Samples
-from ebmdsl.learn.settings import Pairing
+from ebmdsl.learn.settings import TrainingTask
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
@@ -30,7 +30,7 @@ def require_samples(count: int, prefix: str) -> None:
         raise DataError(f"{prefix}there are no samples to train on")
 
 
-def split_places(count: int, prefix: str, share: float, seed: int) -> tuple[Array, Array]:
+def split_indices(count: int, prefix: str, share: float, seed: int) -> tuple[Array, Array]:
     """Splits `count` samples at random, and returns the sorted indices of those to train on and those to validate on.
 
     The latter are the fraction `share`. Raises a UsageError if that is not between 0 and 1, or there is only one
@@ -46,32 +46,32 @@ def split_places(count: int, prefix: str, share: float, seed: int) -> tuple[Arra
     return np.sort(order[held:]), np.sort(order[:held])
 
 
-def require_gradient(pairing: Pairing, frozen: Sequence[str]) -> None:
+def require_gradient(task: TrainingTask, frozen: Sequence[str]) -> None:
     """Raises a UsageError if the loss's formula gives all the parameters that are not frozen the gradient 0."""
-    pairing.loss.require_gradient()
-    if not has_gradient(pairing.graph, pairing.formula, _free_parameters(pairing, frozen)):
+    task.loss.require_gradient()
+    if not has_gradient(task.graph, task.formula, _free_parameters(task, frozen)):
         why = f"no factor passes one to a parameter{' that is not frozen' if frozen else ''}"
-        raise UsageError(f"the gradient of the loss {pairing.loss.text} is always 0, since {why}")
+        raise UsageError(f"the gradient of the loss {task.loss.text} is always 0, since {why}")
 
 
-def _free_parameters(pairing: Pairing, frozen: Sequence[str]) -> list[str]:
-    return [parameter.name for parameter in pairing.graph.schema.parameters if parameter.name not in frozen]
+def _free_parameters(task: TrainingTask, frozen: Sequence[str]) -> list[str]:
+    return [parameter.name for parameter in task.graph.schema.parameters if parameter.name not in frozen]
 
 
 def require_labels(
-    data: Corpus, pairing: Pairing, objective: Objective, point: ParameterValues, frozen: Sequence[str]
+    data: Corpus, task: TrainingTask, objective: Objective, point: ParameterValues, frozen: Sequence[str]
 ) -> None:
     """Raises a DataError if the data has no labels and the loss needs them. Warns of an output without any."""
-    census, queries = data.census, pairing.loss.queries
-    if all(query.over == "all" for query in queries) and not pairing.formula.costs:
+    census, queries = data.census, task.loss.queries
+    if all(query.over == "all" for query in queries) and not task.formula.costs:
         return
     if census.lacks_labels and (
         any(query.over == "wrong" for query in queries)
-        or not has_gradient(pairing.graph, pairing.formula, _free_parameters(pairing, frozen), has_labels=False)
+        or not has_gradient(task.graph, task.formula, _free_parameters(task, frozen), has_labels=False)
         or _loss_is_constant(data, objective, point)
     ):
-        names = " or ".join(field.name for field in pairing.graph.schema.with_role("output"))
-        problem = f"no sample gives {names}, and without labels the loss {pairing.loss.text} teaches nothing"
+        names = " or ".join(field.name for field in task.graph.schema.with_role("output"))
+        problem = f"no sample gives {names}, and without labels the loss {task.loss.text} teaches nothing"
         raise DataError(f"{data.prefix}there are no labels to train on: {problem}{census.unread_hint}")
     # Data that has nothing but the inputs is plainly meant for training without labels.
     if census.unlabelled_outputs and (census.unread or not census.lacks_labels):
@@ -93,7 +93,7 @@ def add_sparse_entries(
     params: Parameters, data: Samples, kernels: Kernels, seed: int, frozen: Sequence[str] = ()
 ) -> None:
     """Adds to each sparse parameter the entries that the data reads. A frozen one gets them only if it is empty."""
-    parts = data.ask(functools.partial(_entries_read, params.point(kernels)))
+    parts = data.run_job(functools.partial(_entries_read, params.point(kernels)))
     for name in parts[0]:
         if name not in frozen or not params.stored(name)[1].size:
             params.add_entries(name, [keys for part in parts for keys in part[name]], seed)
@@ -112,7 +112,7 @@ def _entries_read(point: ParameterValues, shards: Iterable[Prepared], threads: i
 
 def require_possible_labels(data: Samples, point: ParameterValues) -> None:
     """Raises an ImpossibleError that names a sample whose labels have infinite energy, if there is one."""
-    data.ask(functools.partial(_check_labels, point))
+    data.run_job(functools.partial(_check_labels, point))
 
 
 def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> None:
@@ -128,12 +128,12 @@ def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: i
         each_block(check, shard.blocks, threads)
 
 
-def possible_places(data: Corpus, point: ParameterValues) -> Array | None:
+def possible_indices(data: Corpus, point: ParameterValues) -> Array | None:
     """The indices of the samples whose labels have finite energy, with a warning about the others.
 
     Returns None if that is all the samples, or none of them; training then reports the first.
     """
-    is_forbidden = data.each(functools.partial(_are_forbidden, point))
+    is_forbidden = data.per_sample(functools.partial(_are_forbidden, point))
     if is_forbidden.all() or not is_forbidden.any():
         return None
     first = data.where(int(is_forbidden.argmax()))

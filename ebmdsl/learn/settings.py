@@ -44,7 +44,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Pairing:
+class TrainingTask:
     """A model's checked graph and the loss to train it with, as a checked `formula` and as compiled code."""
 
     graph: Graph

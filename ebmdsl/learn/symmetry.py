@@ -102,7 +102,7 @@ def _given_labels(outputs: Sequence[str], data: Corpus) -> dict[str, Array]:
     """For each output that some sample leaves out, the values that the others give."""
     if not (outputs and data.census.misses_labels):
         return {}
-    parts = [part for reply in data.ask(functools.partial(_labels_seen, outputs)) for part in reply]
+    parts = [part for reply in data.run_job(functools.partial(_labels_seen, outputs)) for part in reply]
     seen = {name: np.unique(np.concatenate([part[name] for part in parts])) for name in outputs}
     return {name: labels[labels >= 0] for name, labels in seen.items() if labels.min(initial=0) < 0}
 

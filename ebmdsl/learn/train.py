@@ -14,7 +14,7 @@ from ebmdsl.learn.checkpoint import Checkpoint
 from ebmdsl.learn.corpus import Corpus, mean_objective
 from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.optimisers import Optimiser, Record
-from ebmdsl.learn.settings import Pairing, Settings
+from ebmdsl.learn.settings import Settings, TrainingTask
 from ebmdsl.learn.state import State, like, require
 from ebmdsl.learn.watch import EarlyStopping, Flatness
 from ebmdsl.runtime.engine import Engine
@@ -45,7 +45,7 @@ class Trainer:
     def __init__(
         self,
         engine: Engine,
-        pairing: Pairing,
+        task: TrainingTask,
         objective: Objective,
         data: Corpus,
         settings: Settings,
@@ -63,7 +63,7 @@ class Trainer:
         # A checkpoint without this key holds its optimiser's state in the parameters' own coordinates, unscaled.
         self._standardises = bool(stored.get("standardises")) if stored else settings.epochs != 0
         with single_threaded_blas(), np.errstate(all="ignore"):
-            geometry = Geometry(pairing, objective, data, start, engine.vocabulary, settings.frozen, self._standardises)
+            geometry = Geometry(task, objective, data, start, engine.vocabulary, settings.frozen, self._standardises)
             if self._standardises and not stored:
                 self._start = self._point = geometry.first_point(engine.params, start, settings.seed)
         self._optimiser = Optimiser(engine.program, objective, data, self._start, settings, geometry)

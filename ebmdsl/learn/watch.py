@@ -31,14 +31,14 @@ class EarlyStopping(Resumable):
         self._patience, self._score = patience, [-math.inf, -math.inf]
         self.best, self.best_epoch = start, 0
 
-    def should_stop(self, epoch: int, vector: Array, figures: Mapping[str, Any]) -> bool:
+    def should_stop(self, epoch: int, vector: Array, metrics: Mapping[str, Any]) -> bool:
         """Records an epoch's validation metrics, and says whether `patience` epochs have passed since the best one.
 
         The score is F1 if there is one, or else accuracy, or the mean absolute error; the loss breaks ties.
         """
-        quality = next((figures[name] for name in ("f1", "accuracy") if figures.get(name) is not None), None)
-        quality = -(figures.get("mae") or 0) if quality is None else quality
-        score = [quality, -math.inf if figures["loss"] is None else -figures["loss"]]
+        quality = next((metrics[name] for name in ("f1", "accuracy") if metrics.get(name) is not None), None)
+        quality = -(metrics.get("mae") or 0) if quality is None else quality
+        score = [quality, -math.inf if metrics["loss"] is None else -metrics["loss"]]
         if not self.best_epoch or score > self._score:
             self.best, self.best_epoch, self._score = vector, epoch, score
         return epoch - self.best_epoch >= self._patience
@@ -54,12 +54,12 @@ class Flatness(Resumable):
 
     def __init__(self, data: Corpus, start: ParameterValues) -> None:
         chosen = distinct(np.linspace(0, data.count - 1, _MONITORED_SAMPLES).astype(np.int64))
-        (self._monitored,), self._has_warned = data.dealt([chosen]), False
+        (self._monitored,), self._has_warned = data.subsets([chosen]), False
         self._largest = self._mean_energy_gap(start) or 0.0
 
     def _mean_energy_gap(self, point: ParameterValues) -> float | None:
         try:
-            gaps = np.concatenate(self._monitored.ask(functools.partial(_energy_gaps_of_shards, point)))
+            gaps = np.concatenate(self._monitored.run_job(functools.partial(_energy_gaps_of_shards, point)))
         except EbmError:
             return None
         return float(gaps.mean()) if len(gaps) else None

@@ -56,7 +56,7 @@ class FeatureMoments:
 def feature_moments(schema: Schema, data: Corpus) -> dict[str, FeatureMoments]:
     """The moments of each input of sparse features, by name, except for those whose values are all 1."""
     names = [field.name for field in schema.with_role("input") if field.kind == "features"]
-    parts = [part for part in data.ask(functools.partial(_feature_moments, names)) if part] if names else []
+    parts = [part for part in data.run_job(functools.partial(_feature_moments, names)) if part] if names else []
     totals = {name: functools.reduce(FeatureMoments.__add__, (part[name] for part in parts)) for name in names}
     return {name: moments for name, moments in totals.items() if (moments.squares != moments.counts).any()}
 
@@ -88,7 +88,7 @@ def sampled_columns(wanted: Iterable[Columns], data: Corpus, dtype: np.dtype[Any
     job = functools.partial(_evaluate, _generate_source(wanted, span), dtype)
     found: list[list[Array]] = [[] for _ in wanted]
     for total, samples in _rounds(data):
-        shards = [shard for reply in samples.ask(job) for shard in reply]
+        shards = [shard for reply in samples.run_job(job) for shard in reply]
         for parts, pairs in zip(found, zip(*shards, strict=True), strict=True):
             if nonempty := [pair for pair in pairs if len(pair[0])]:
                 segment_ids, values = map(np.concatenate, zip(*nonempty, strict=True))
@@ -105,7 +105,7 @@ def _rounds(data: Corpus) -> Iterator[tuple[int, Samples]]:
     indices, drawn = np.random.default_rng(0).choice(data.count, min(data.count, _ROUNDS[-1][-1]), replace=False), 0
     for totals in _ROUNDS:
         bounds = list(itertools.pairwise(sorted({drawn, *(min(total, len(indices)) for total in totals)})))
-        subsets = data.dealt([indices[start:stop] for start, stop in bounds]) if bounds else []
+        subsets = data.subsets([indices[start:stop] for start, stop in bounds]) if bounds else []
         for (_, drawn), samples in zip(bounds, subsets, strict=True):
             yield drawn, samples
 

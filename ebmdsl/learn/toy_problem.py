@@ -30,7 +30,7 @@ LABELLINGS = 6  # random labellings of each synthetic input
 _MOST_ELEMENTS = 1 << 20
 
 
-class Probe:
+class ToyProblem:
     """The first few samples of `data`, or without data, synthetic samples with random labels that the model allows.
 
     Attributes:
