@@ -20,6 +20,7 @@ from ebmdsl.errors import (
     PlanError,
     UsageError,
 )
+from ebmdsl.own_code import fingerprint
 
 if TYPE_CHECKING:
     from ebmdsl.data.dataset import Dataset
@@ -54,6 +55,7 @@ __all__ = [
     "Solution",
     "UsageError",
     "compile",
+    "fingerprint",
     "load",
     "load_network",
 ]

@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ebmdsl import own_code
+
 # The modules that 0.1.0's pickles import and that are gone, with the public names that those pickles take from each.
 _REMOVED_MODULES = {"ebmdsl.runtime.inference": (), "ebmdsl.runtime.inference.options": ("Inference",)}
 
@@ -20,6 +22,18 @@ def open_model(content: bytes, backend: str, threads: int | None, inference: Any
     """The `Model` in a trained file's content, with the options of `ebmdsl.load`."""
     from_bytes = importlib.import_module("ebmdsl.model").from_bytes
     return from_bytes(content, "<pickle>", backend, None, threads, None, inference)
+
+
+def open_package_model(
+    written_by: str | None, program: bytes, content: bytes, backend: str, threads: int | None, inference: Any
+) -> Any:
+    """A compiled package's model. Its pickled `program` runs only with the ebmdsl of the fingerprint `written_by`."""
+    if written_by is None or written_by != own_code.fingerprint():
+        return open_model(content, backend, threads, inference)
+    import pickle
+
+    from_program = importlib.import_module("ebmdsl.runtime.compiled").from_program
+    return from_program(pickle.loads(program), content, "<pickle>", backend, None, threads, inference)
 
 
 def open_inference(options: dict[str, Any]) -> Any:

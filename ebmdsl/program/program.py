@@ -10,9 +10,6 @@ from ebmdsl.errors import UsageError
 from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.schema import Extent, Schema
 
-# Raised whenever generated code would need a runtime that earlier releases lack.
-INTERFACE_VERSION = 4
-FIRST_INTERFACE_FOR_DEVICES = 2
 ENERGY = "E"
 
 # Generated code comes in three nested steps, each run more often than the one before:

@@ -5,24 +5,25 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebmdsl import files
+from ebmdsl import files, own_code, pickles
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.dataset import UNKNOWN, Dataset
-from ebmdsl.errors import BackendError, DataError, NewerFileError, UsageError, warn
+from ebmdsl.errors import DataError, UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_answers_fit
 from ebmdsl.inference.latents import valid_way
 from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
-from ebmdsl.program.program import FIRST_INTERFACE_FOR_DEVICES, INTERFACE_VERSION, Program
+from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Label
 from ebmdsl.runtime.arguments import at_least, valid_beta, whole
 from ebmdsl.runtime.device_memory import methods_report_full_memory
@@ -51,9 +52,9 @@ class CompiledModel:
         return f"<{type(self).__name__} {self.name}, {self.backend}, {self.engine.dtype}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        engine = self.engine
-        options = engine.requested_backend, None, engine.requested_threads, engine.inference
-        return _from_program, (engine.program, engine.to_bytes(), "<pickle>", *options)
+        # The program is pickled apart, so that another version of ebmdsl can leave it unopened.
+        program = pickle.dumps(self.engine.program)
+        return pickles.open_package_model, (own_code.fingerprint(), program, *self.engine.pickled_arguments())
 
     @property
     def name(self) -> str:
@@ -313,27 +314,16 @@ def _values_of(beta: float, problem: Problem, over: Over) -> tuple[list[float], 
 
 
 def open_package(
-    program: Program,
-    folder: str,
-    interface: int,
-    backend: str,
-    dtype: Any = None,
-    threads: int | None = None,
-    inference: Any = None,
+    program: Program, path: Path, backend: str, dtype: Any, threads: int | None, inference: Any
 ) -> CompiledModel:
-    """The model of the compiled package in `folder`."""
-    if interface > INTERFACE_VERSION:
-        raise NewerFileError(f"{folder}: a newer ebmdsl compiled this package; upgrade ebmdsl")
-    if backend == "cuda" and interface < FIRST_INTERFACE_FOR_DEVICES:
-        raise BackendError(f"{folder}: this package was compiled for the CPU alone; compile it again to use a GPU")
-    path = Path(folder, "model.safetensors")
-    return _from_program(program, files.read_bytes(path), str(path), backend, dtype, threads, inference)
+    """The model of a compiled package that this very ebmdsl wrote, from its program and its trained file's `path`."""
+    return from_program(program, files.read_bytes(path), str(path), backend, dtype, threads, inference)
 
 
-def _from_program(
+def from_program(
     program: Program, content: bytes, name: str, backend: str, dtype: Any, threads: int | None, inference: Any
 ) -> CompiledModel:
-    """`content` is that of the program's trained file, which messages call `name`."""
+    """The model with this program and the trained file `content`, which messages call `name`."""
     stored = TrainedFile.parse(content, name)
     engine = Engine(program, stored.source, stored.constants, backend, dtype or stored.dtype, threads, inference)
     engine.restore(stored)

@@ -1,6 +1,7 @@
 """What gets shipped: compiled packages, the wheel, and the build cache."""
 
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import ebmdsl
+from ebmdsl import files
 from tests.support.commands import run_ebmdsl, run_python
 from tests.support.paths import ROOT, STORED
 
+RUNTIME = ["backends", "data", "errors", "files", "inference", "own_code", "pickles", "program", "runtime"]
 USE_PACKAGE = """
 import json, pickle, sys
 sys.modules["lark"] = None
@@ -19,8 +22,17 @@ samples = json.load(open(sys.argv[1], encoding="utf-8"))["samples"]
 copy = pickle.loads(pickle.dumps(tagger.model))
 assert copy.predict(samples) == tagger.load(backend="numpy").predict(samples)
 folders = {name.split(".")[1] for name in sys.modules if name.startswith("ebmdsl.")}
+assert not any(name.startswith("ebmdsl.data.formats") for name in sys.modules)
 print(json.dumps([tagger.predict(samples), tagger.loss_and_grad(samples)[0], sorted(folders)]))
 """
+SUM = "input x : real\noutput y : 2\nparam w = 1\nfactor f: y * w * x\nloss nll()"
+DESCRIBE_PACKAGE = """
+import json, sys, package
+model, answer = package.model, package.predict([{"x": 1}])[0]
+options = [model.backend, model.params["w"].dtype.name, model.inference.method, model.inference.iterations]
+print(json.dumps([answer["y"], answer.energy, options, "package.program" in sys.modules]))
+"""
+DESCRIBED = [1, -3, ["numpy", "float64", "loopy", 7]]
 USE_BACKEND = """
 import ebmdsl
 for _ in range(2):
@@ -37,9 +49,88 @@ def test_a_compiled_package_needs_no_source_and_no_compiler(tmp_path):
         run_ebmdsl(f"compile {trained.name} -o tagger", cwd=tmp_path)
     trained.unlink()
     found = json.loads(run_python("-c", USE_PACKAGE, STORED / "version1.json", cwd=tmp_path).stdout)
-    assert found == [expected["predict"], objective, ["errors", "files", "kernels", "own_code", "runtime"]]
+    assert found == [expected["predict"], objective, RUNTIME]
     assert "gradient.add('A', d_link * 2.0)" in (tmp_path / "tagger/program.py").read_text(encoding="utf-8")
     assert "int ebm_chain_forward(" in (tmp_path / "tagger/chain.c").read_text()
+
+
+@pytest.fixture
+def package(tmp_path):
+    inference = ebmdsl.Inference("loopy", iterations=7)
+    model = ebmdsl.compile(source=SUM, backend="numpy", dtype="float64", inference=inference)
+    model.params["w"] = -3
+    model.write_package(tmp_path / "package")
+    return tmp_path / "package"
+
+
+@pytest.fixture
+def other_ebmdsl(tmp_path):
+    """A folder for the import path, with a copy of this ebmdsl."""
+    for folder in ("ebmdsl", "grammars"):
+        shutil.copytree(ROOT / folder, tmp_path / "site" / folder)
+    return tmp_path / "site"
+
+
+def described(package, site=ROOT):
+    """The package's answer and options, and whether it ran its own program."""
+    return json.loads(run_python("-c", DESCRIBE_PACKAGE, cwd=package.parent, PYTHONPATH=str(site)).stdout)
+
+
+def test_a_package_runs_its_program_with_the_same_code_and_is_rebuilt_with_other_code(package, other_ebmdsl):
+    assert described(package, other_ebmdsl) == [*DESCRIBED, True]
+    run_python("-c", "import package, pickle; pickle.dump(package.model, open('p', 'wb'))", cwd=package.parent)
+    # The version number stays, but a name that the package's program imports is gone.
+    for path in (other_ebmdsl / "ebmdsl").rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        if (renamed := re.sub(r"\b(open_package|Templates)\b", r"\1_renamed", text)) != text:
+            path.write_text(renamed, encoding="utf-8")
+    shutil.rmtree(package / "__pycache__", ignore_errors=True)
+    before = {path: path.read_bytes() for path in package.iterdir()}
+    package.chmod(0o555)
+    try:
+        assert described(package, other_ebmdsl) == [*DESCRIBED, False]
+    finally:
+        package.chmod(0o755)
+    assert {path: path.read_bytes() for path in package.iterdir() if path.is_file()} == before
+    script = "import pickle; print(pickle.load(open('p', 'rb')).predict([{'x': 1}])[0].energy)"
+    assert run_python("-c", script, cwd=package.parent, PYTHONPATH=str(other_ebmdsl)).stdout == "-3.0\n"
+
+
+def test_a_package_is_rebuilt_with_public_names_alone(package):
+    """Here `ebmdsl` has no modules inside it, and no fingerprint, like a version from before there was one."""
+    script = """if True:
+        import sys, types, ebmdsl
+        model = ebmdsl.load("package/model.safetensors", "numpy")
+        calls, public = [], types.ModuleType("ebmdsl")
+        public.Inference, public.load = ebmdsl.Inference, lambda path, **options: calls.append(options) or model
+        for name in [name for name in sys.modules if name.partition(".")[0] == "ebmdsl"]:
+            del sys.modules[name]
+        sys.modules["ebmdsl"] = public
+        import package
+        assert package.model is model and calls[0]["inference"].iterations == 7
+    """
+    run_python("-c", script, cwd=package.parent)
+
+
+def test_a_package_whose_rewriting_is_cut_off_runs_no_stale_program(package, monkeypatch):
+    def write_all_but_the_trained_file(path, content):
+        if path.suffix == ".safetensors":
+            raise KeyboardInterrupt
+        write(path, content)
+
+    write, model = files.write_atomically, ebmdsl.compile(source=SUM.replace("y * w", "2 * y * w"), backend="numpy")
+    monkeypatch.setattr(files, "write_atomically", write_all_but_the_trained_file)
+    with pytest.raises(KeyboardInterrupt):
+        model.write_package(package)
+    assert described(package)[:2] == DESCRIBED[:2]
+
+
+def test_compiling_its_trained_file_upgrades_a_package_that_no_longer_imports(package):
+    first_line = (package / "__init__.py").read_text().partition("\n")[0]
+    (package / "__init__.py").write_text(f'{first_line}"""\nfrom ebmdsl.runtime import open_package\n')
+    options = "--backend numpy --inference loopy --iterations 7"
+    run_ebmdsl(f"compile package/model.safetensors -o package {options}", cwd=package.parent)
+    assert described(package) == [*DESCRIBED, True]
 
 
 def test_a_package_does_not_overwrite_other_files(tmp_path):
@@ -57,7 +148,8 @@ def test_the_wheel_runs_the_demo_in_an_empty_folder_with_no_compiler(tmp_path):
         wheel.extractall(tmp_path / "site")
     (tmp_path / "empty").mkdir()
     options = {"cwd": tmp_path / "empty", "PYTHONPATH": str(tmp_path / "site"), "CC": "no-such-compiler"}
-    assert str(tmp_path) in run_python("-c", "import ebmdsl; print(ebmdsl.__file__)", **options).stdout
+    about = run_python("-c", "import ebmdsl; print(ebmdsl.__file__, ebmdsl.fingerprint())", **options).stdout
+    assert str(tmp_path) in about and about.split()[-1] == ebmdsl.fingerprint()
     result = run_ebmdsl("demo --json", **options)
     figures = json.loads(result.stdout)
     assert figures["with_links"]["accuracy"] > figures["without_links"]["accuracy"] + 0.1

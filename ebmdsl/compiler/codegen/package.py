@@ -1,35 +1,47 @@
 """The importable package that `ebmdsl compile` writes."""
 
+import dataclasses
 import keyword
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from ebmdsl import files
+from ebmdsl import files, own_code
 from ebmdsl.errors import FileError, warn
-from ebmdsl.program.program import INTERFACE_VERSION
 
 _MARK = '"""A model compiled by ebmdsl.'
+# This text is frozen in users' packages and must run with every ebmdsl, so outside the branch that the fingerprint
+# guards it may use only what docs/python.md documents.
 _INIT = (
     _MARK
-    + ''' It needs NumPy and `ebmdsl.runtime`, but neither its source nor the compiler.
+    + '''
 
-`model` answers the same queries as in ebmdsl, and its methods are also functions of this package.
+`model` answers the same queries as in ebmdsl, and its methods are also functions of this package. With the ebmdsl
+that wrote it, it runs program.py and needs no compiler. With any other, it is rebuilt in memory from its trained file.
 """
 
 from pathlib import Path
 
-from ebmdsl.inference.options import Inference
-from ebmdsl.runtime.compiled import open_package
+import ebmdsl
 
-from .program import PROGRAM
+INFERENCE = ebmdsl.Inference({inference})
 
-INFERENCE = {inference!r}
+_TRAINED_FILE = Path(__file__).with_name("model.safetensors")
+_WRITTEN_BY = {fingerprint!r}
+_CAN_RUN_PROGRAM = bool(_WRITTEN_BY) and hasattr(ebmdsl, "fingerprint") and ebmdsl.fingerprint() == _WRITTEN_BY
 
 
 def load(backend={backend!r}, dtype={dtype!r}, threads={threads!r}, inference=INFERENCE):
     """Another copy of the model, with its own parameters."""
-    return open_package(PROGRAM, str(Path(__file__).parent), {interface}, backend, dtype, threads, inference)
+    if not _CAN_RUN_PROGRAM:
+        return ebmdsl.load(_TRAINED_FILE, backend=backend, dtype=dtype, threads=threads, inference=inference)
+
+    from ebmdsl.runtime.compiled import open_package
+
+    from .program import PROGRAM
+
+    return open_package(PROGRAM, _TRAINED_FILE, backend, dtype, threads, inference)
 
 
 model = load()
@@ -53,16 +65,21 @@ loss_and_grad = model.loss_and_grad
 '''
 )
 _TRAINED = "model.safetensors"
-_KERNEL_FILES = ("chain.c", "elimination.c", "lattice.c", "products.c", "sweeps.c", "windows.c")
+_KERNEL_FILES = ("chain.c", "elimination.c", "fused.c", "lattice.c", "products.c", "sweeps.c", "windows.c")
 
 
 def write_package(
-    folder: files.PathLike, program: str, trained: bytes, kernels: Mapping[str, str], options: Mapping[str, object]
+    folder: files.PathLike, program: str, trained: bytes, kernels: Mapping[str, str], options: Mapping[str, Any]
 ) -> None:
+    """Write a package in `folder`, which must be new, empty, or a package that some version of ebmdsl wrote.
+
+    `program` is the generated module, `trained` the trained file, and `kernels` the C or CUDA sources by file name.
+    `options` are the defaults of the package's `load`. Raises FileError if the folder cannot be used.
+    """
     target = files.as_path(folder)
     name = target.resolve().name
-    init = _INIT.format(interface=INTERFACE_VERSION, **options)
-    texts = {"__init__.py": init, "program.py": program, **kernels}
+    # Until the last write the package has no fingerprint, so one that is cut off never runs a stale program.
+    texts = {"__init__.py": _init_source(None, options), "program.py": program, **kernels}
     contents = {file: text.encode() for file, text in texts.items()} | {_TRAINED: trained}
     try:
         if target.exists() and any(target.iterdir()) and not _is_ours(target):
@@ -72,14 +89,26 @@ def write_package(
             files.require_writable(target / file, replaces_trained=file == _TRAINED)
         for stale in [*(target / name for name in _KERNEL_FILES), *filter(_is_our_kernel, target.glob("*.cu"))]:
             stale.unlink(missing_ok=True)
-        for stale_code in target.glob("__pycache__/*.pyc"):  # a rewrite within a second would go unnoticed
+        for stale_code in target.glob("__pycache__/*.pyc"):  # Python would miss a rewrite within a second
             stale_code.unlink()
     except OSError as error:
         raise FileError(f"{folder}: cannot write a package there: {error.strerror}") from None
     for file, content in contents.items():
         files.write_atomically(target / file, content)
+    files.write_atomically(target / "__init__.py", _init_source(own_code.fingerprint(), options).encode())
     if not name.isidentifier() or keyword.iskeyword(name) or name in sys.stdlib_module_names:
         warn(f"'import {name}' will not reach this package; rename the folder to a Python name that is not taken")
+
+
+def _init_source(fingerprint: str | None, options: Mapping[str, Any]) -> str:
+    """Options of inference that have their defaults are left out, since another ebmdsl may not know them."""
+    inference = options["inference"]
+    given = [
+        f"{field.name}={value!r}"
+        for field in dataclasses.fields(inference)
+        if (value := getattr(inference, field.name)) != field.default
+    ]
+    return _INIT.format_map({**options, "inference": ", ".join(given), "fingerprint": fingerprint})
 
 
 def _is_our_kernel(path: Path) -> bool:
