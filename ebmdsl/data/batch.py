@@ -1,4 +1,4 @@
-"""Samples in a model's own numbering, as generated code reads them."""
+"""A batch of encoded samples, with the methods through which a model's generated code reads them."""
 
 import dataclasses
 import math
@@ -25,6 +25,11 @@ _PIECE_ENTRIES, _DEVICE_PIECE_ENTRIES = 1 << 17, 1 << 26
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Samples whose text, labels and features have become integers, with all else that generated code needs.
+
+    Indexing gives the batch of some of the samples.
+    """
+
     data: Dataset  # text is numbered by the pool, labels and features by the vocabulary
     vocabulary: Vocabulary
     constants: Mapping[str, Array]
@@ -32,9 +37,8 @@ class Batch:
     kernels: Kernels
     inference: Inference
     pool: TextPool
-    labels_met: Mapping[str, Array] = dataclasses.field(
-        default_factory=dict
-    )  # in all the data, for importance sampling
+    # Each output's given labels in all the data, for importance sampling.
+    labels_met: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     threads: int = 1  # that may work on this block together
     is_widened: bool = False  # `dtype` is float64 though the model's is float32
     shared: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # the results of `once`
@@ -44,26 +48,31 @@ class Batch:
 
     @property
     def count(self) -> int:
+        """The number of samples."""
         return len(self.data)
 
     def size(self, name: str) -> Array:
+        """The value of a size such as T in each sample, [samples]."""
         return self.data.sizes[name]
 
     def column(self, name: str) -> Any:
+        """An input or output of all samples, joined end to end: an array, or `FeatureRows`."""
         return self.data.columns[name]
 
     def reals(self, name: str) -> Array:
-        """A real column, placed. It is in float64 if `dtype` would round it."""
+        """A real column, on the back end's device. It is in float64 if `dtype` would round it."""
         column = self.column(name)
-        return self._with_digits(as_array(device_copy(column) if self.kernels.arrays is not np else column))
+        return self._promoted(as_array(device_copy(column) if self.kernels.arrays is not np else column))
 
-    def _with_digits(self, values: Array) -> Array:
+    def _promoted(self, values: Array) -> Array:
         return values.astype(np.promote_types(values.dtype, self.dtype), copy=False)
 
     def feature_values(self, features: FeatureRows) -> Array:
-        return self._with_digits(features.values)
+        """The value of each feature in the rows, in `dtype` or wider."""
+        return self._promoted(features.values)
 
     def in_float64(self) -> "Batch":
+        """The same samples, for computing in float64."""
         return dataclasses.replace(self, dtype=FLOAT64, kernels=self.kernels.in_float64, is_widened=True)
 
     def needs_float64(self, fields: Sequence[str]) -> bool:
@@ -74,42 +83,57 @@ class Batch:
 
     @property
     def is_on_device(self) -> bool:
+        """Whether the back end computes on a GPU."""
         return self.kernels.host is not self.kernels
 
     def place(self, values: Any) -> Array:
+        """The array, copied to the back end's device if it is not there."""
         return self.kernels.place(values)
 
     def fetch(self, values: Any) -> Array:
+        """The array on the host."""
         return to_host(values)
 
     def constant(self, name: str) -> Array:
+        """One of the model's constants, converted as by `array`."""
         return self.array(self.constants[name])
 
     def array(self, values: Any) -> Array:
+        """A host array for generated code: text becomes its numbers in the pool, and integers become int64.
+
+        Reals are in `dtype`, unless that would round them.
+        """
         array = np.asarray(values)
         if array.dtype.kind == "U":
             return self.pool.numbers(array.reshape(-1).tolist()).reshape(array.shape)
         return without_loss(array, self.dtype) if array.dtype.kind == "f" else array.astype(np.int64)
 
     def real(self, values: Any) -> Array:
+        """The values in `dtype`, on the back end's device."""
         return self.place(as_array(values).astype(self.dtype, copy=False))
 
     def text(self, string: str) -> Any:
+        """The string's number in the pool."""
         return self.pool.numbers([string])[0]
 
     def apply_text(self, function: str, *arguments: Any) -> Array:
+        """Applies one of `TEXT_OPERATIONS` element by element; see `TextPool.apply`."""
         return self.pool.apply(function, *arguments)
 
     def extent(self, name: str) -> int:
+        """The length of an axis that a domain or a set of features indexes."""
         return self.vocabulary.extent(name)
 
     def label_count(self, domain: str) -> int:
+        """The number of the domain's labels, without the spare index for unseen ones."""
         return len(self.vocabulary.labels(domain))
 
     def label_names(self, domain: str) -> Array:
+        """The pool's number for the text of each of the domain's labels, and then `UNSEEN`."""
         return np.append(self.pool.numbers(map(str, self.vocabulary.labels(domain))), UNSEEN)
 
     def label_values(self, domain: str) -> Array:
+        """The domain's labels as numbers. Raises a DataError if they are learned and not all integers."""
         labels = self.vocabulary.labels(domain)
         is_auto = self.vocabulary.schema.domain(domain).values is None
         if is_auto and not all(isinstance(label, int) for label in labels):
@@ -120,7 +144,7 @@ class Batch:
         return self.array(labels)
 
     def label_places(self, domain: str, are_text: bool, values: Any) -> Array:
-        """Where each value stands in the domain. One that it lacks gets the spare place, or -1."""
+        """Each value's index in the domain. One that it lacks gets the spare index, or -1 if there is none."""
         labels = self.vocabulary.labels(domain)
         index = LabelIndex(labels if are_text else _rounded_like(values, labels))
         nowhere = len(labels) if self.vocabulary.schema.domain(domain).has_spare else -1
@@ -129,7 +153,7 @@ class Batch:
         return np.array([nowhere if p is None else p for p in places], np.int64)[codes].reshape(np.shape(values))
 
     def once(self, function: Callable[[], list[Any]]) -> list[Any]:
-        """The results of a generated function that reads no sample, which all parts of this batch share."""
+        """The results of a generated function that reads no sample. They are cached for all parts of this batch."""
         key = (function.__code__, self.dtype, self.vocabulary)
         return self.shared[key] if key in self.shared else self.shared.setdefault(key, function())
 
@@ -140,8 +164,8 @@ class Batch:
 
         `lengths` is the shape of a row of the widest array that the function makes.
         """
-        most = _DEVICE_PIECE_ENTRIES if self.is_on_device else _PIECE_ENTRIES
-        count, step = len(cut[0]), max(1, most // max(math.prod(map(int, lengths)), 1))
+        max_entries = _DEVICE_PIECE_ENTRIES if self.is_on_device else _PIECE_ENTRIES
+        count, step = len(cut[0]), max(1, max_entries // max(math.prod(map(int, lengths)), 1))
         if count <= step:
             return function(*cut, *whole)
         first = function(*(array[:step] for array in cut), *whole)
@@ -155,27 +179,35 @@ class Batch:
         return result
 
     def check_range(self, where: str, what: str, index: Any, extent: Any, is_read: Any, sample: Any) -> None:
+        """Raises a DataError, which names the sample, if `index` is outside `extent` anywhere that `is_read`.
+
+        `where` names the place in the model, and `what` the index. The other arguments broadcast together.
+        """
         wrong = ((index < 0) | (index >= extent)) & is_read
-        if np.any(wrong):
-            for place, bad, length in self._first(wrong, sample, index, extent):
-                raise DataError(
-                    f"{place}{where}: {what} is {bad}, outside an axis of length {length}; indices never wrap, "
-                    "so guard the read with 'if' or 'where'"
-                )
+        if np.any(wrong) and (found := self._first(wrong, sample, index, extent)):
+            place, bad, length = found
+            raise DataError(
+                f"{place}{where}: {what} is {bad}, outside an axis of length {length}; indices never wrap, "
+                "so guard the read with 'if' or 'where'"
+            )
 
     def check(self, where: str, problem: str, holds: Any, is_read: Any, sample: Any) -> None:
+        """Raises a DataError that states `problem` if `holds` is false anywhere that `is_read`."""
         wrong = np.logical_not(holds) & is_read
-        if np.any(wrong):
-            for (place,) in self._first(wrong, sample):
-                raise DataError(f"{place}{where}: {problem}")
+        if np.any(wrong) and (found := self._first(wrong, sample)):
+            raise DataError(f"{found[0]}{where}: {problem}")
 
-    def _first(self, wrong: Any, sample: Any, *details: Any) -> list[tuple[Any, ...]]:
-        """The first place where `wrong` holds, if any. `sample` is -1 in code that reads no sample."""
+    def _first(self, wrong: Any, sample: Any, *details: Any) -> tuple[Any, ...] | None:
+        """A prefix that names the first sample where `wrong` holds, and the `details` there; or None.
+
+        `sample` is -1 in code that reads no sample.
+        """
         wrong, sample, *arrays = np.broadcast_arrays(wrong, sample, *details)
-        return [
-            (f"{self.data.where(sample.flat[at])}: " if sample.flat[at] >= 0 else "", *(a.flat[at] for a in arrays))
-            for at in np.flatnonzero(wrong)[:1]
-        ]
+        if not wrong.any():  # broadcasting to an empty axis leaves nothing to read
+            return None
+        at = int(wrong.argmax())
+        place = f"{self.data.where(sample.flat[at])}: " if sample.flat[at] >= 0 else ""
+        return place, *(array.flat[at] for array in arrays)
 
 
 def _rounded_like(values: Any, labels: Sequence[Any]) -> list[Any]:

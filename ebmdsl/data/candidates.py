@@ -1,4 +1,4 @@
-"""Given answers as the labels of copies of their samples, so that any query can score them."""
+"""Candidate answers, each as the labels of a copy of its sample, so that any query can score them."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,11 @@ class _Candidates(Origin):
 
 
 def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[Dataset, list[int]]:
-    """A sample for each candidate, and how many each of the given samples has."""
+    """A dataset with a labelled sample for each candidate, and the number of candidates of each sample.
+
+    `candidates` has a list for each sample. A candidate maps the outputs' names to values, or is the only output's
+    value. Raises a DataError for one that does not fit its sample.
+    """
     candidates = candidates.tolist() if hasattr(candidates, "tolist") else candidates
     is_nested = isinstance(candidates, list | tuple) and all(
         isinstance(c, list | tuple | np.ndarray) for c in candidates
@@ -33,12 +37,12 @@ def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[
     outputs, counts = schema.with_role("output"), np.array(list(map(len, candidates)), np.int64)
     names, segment_ids = [field.name for field in outputs], ops.segment_ids(counts)
     origin, samples = _Candidates(samples=segment_ids.tolist(), ranks=ops.ordinals(counts).tolist()), []
-    for number, candidate in enumerate(candidate for own in candidates for candidate in own):
+    for number, candidate in enumerate(candidate for listed in candidates for candidate in listed):
         if not isinstance(candidate, Mapping) and len(names) != 1:
             raise DataError(f"{origin.of(number)}: a candidate maps the outputs' names to their values")
         labels = candidate if isinstance(candidate, Mapping) else {names[0]: candidate}
-        for name in labels.keys() - {field.name for field in schema.with_role("output", "latent")}:
-            raise DataError(f"{origin.of(number)}: {unknown_choice('output', name, names)}")
+        if unknown := labels.keys() - {field.name for field in schema.with_role("output", "latent")}:
+            raise DataError(f"{origin.of(number)}: {unknown_choice('output', next(iter(unknown)), names)}")
         samples.append(
             {**labels, **{size: int(lengths[segment_ids[number]]) for size, lengths in dataset.sizes.items()}}
         )
@@ -47,7 +51,9 @@ def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[
     )
     copies = dataset[segment_ids]
     for size, lengths in ((size, copies.sizes[size]) for size in schema.sizes):
-        for number in np.flatnonzero((packed.sizes[size] != lengths) & (packed.counts([size]) + lengths > 0))[:1]:
+        differs = (packed.sizes[size] != lengths) & (packed.counts([size]) + lengths > 0)
+        if differs.any():
+            number = int(differs.argmax())
             raise DataError(
                 f"{origin.of(number)}: {size} is {packed.sizes[size][number]}, but {lengths[number]} in the sample"
             )

@@ -18,17 +18,18 @@ from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Field, Label, Schema
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-# Takes an element's number and what is wrong with it.
-_Complaint = Callable[[int, str], DataError]
+# Makes the error for an element, from its index and what is wrong with it.
+_MakeError = Callable[[int, str], DataError]
 
 
 class LabelIndex:
-    """Finds a label's place in a domain. A number may be written as text, as in a column file."""
+    """Finds a label's index in a domain. A number may be written as text, as in a column file."""
 
     def __init__(self, values: Sequence[Label]) -> None:
         self._places = {value: place for place, value in enumerate(values)}
 
     def find(self, label: Any) -> int | None:
+        """The label's index, or None. It also tries other spellings: a number as text, and Unicode's normal forms."""
         if label in self._places:
             return self._places[label]
         if not isinstance(label, str):
@@ -49,9 +50,13 @@ def parsed_number(value: Any) -> Any:
 def make_column(
     schema: Schema, dataset: Dataset, field: Field, values: Any, given: Array, dtype: np.dtype[Any], from_text: bool
 ) -> Any:
-    """`values` holds the elements of the samples that are `given`; the others' labels are missing."""
+    """Checks a field's values against its type, and returns its column: an array, `Coded` or `FeatureRows`.
 
-    def complaint(element: int, problem: str) -> DataError:
+    `given` is a boolean for each sample. `values` holds the elements of those samples, flattened; the other samples'
+    labels are missing. With `from_text`, numbers may be strings. Raises a DataError that names the first bad element.
+    """
+
+    def make_error(element: int, problem: str) -> DataError:
         return DataError(f"{dataset.where_element(field, element)} {problem}")
 
     shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
@@ -59,13 +64,13 @@ def make_column(
     if field.kind == "real":
         values = [parsed_number(v) for v in values] if from_text else values
         if field.role == "output":
-            return _real_labels(field, values, present, dtype, complaint).reshape(shape)
-        return _reals(values, dtype, complaint).reshape(shape)
+            return _real_labels(field, values, present, dtype, make_error).reshape(shape)
+        return _reals(values, dtype, make_error).reshape(shape)
     if field.kind == "features":
-        return _features(values, dtype, complaint)
+        return _features(values, dtype, make_error)
     if not given.any() and (field.kind == "index" or (field.kind == "label" and schema.domain(field.values).values)):
         return np.full(shape, MISSING)
-    coded = _coded(values, present, complaint)
+    coded = _coded(values, present, make_error)
 
     def convert(function: Callable[[Any], Any]) -> list[Any]:
         results = []
@@ -75,7 +80,7 @@ def make_column(
                     raise ValueError("only labels may be missing")
                 results.append(function(value))
             except ValueError as error:
-                raise complaint(int(np.argmax(coded.codes == code)), f"is {value!r}: {error}") from None
+                raise make_error(int(np.argmax(coded.codes == code)), f"is {value!r}: {error}") from None
         return results
 
     if field.kind == "text":
@@ -85,17 +90,19 @@ def make_column(
     if field.kind == "label":
         domain = schema.domain(field.values)
         if domain.values is None:
-            return Coded(coded.codes.reshape(shape), convert(_free_tag if domain.tags_of else _free_label))
+            return Coded(coded.codes.reshape(shape), convert(_open_tag if domain.tags_of else _open_label))
         places = convert(_label_finder(domain.name, domain.values))
         return np.array(places, np.int64)[coded.codes].reshape(shape)
-    numbers = np.array(convert(lambda v: _whole(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
+    numbers = np.array(convert(lambda v: _integer(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
     if field.kind == "index":
         assert field.values is not None
         bounds = np.repeat(dataset.counts([field.values]), dataset.counts(field.shape))
         is_given = np.array([value is not None for value in coded.values], bool)[coded.codes]
-        for element in np.flatnonzero(is_given & ((numbers < 0) | (numbers >= bounds)))[:1]:
+        is_outside = is_given & ((numbers < 0) | (numbers >= bounds))
+        if is_outside.any():
+            element = int(is_outside.argmax())
             limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
-            raise complaint(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
+            raise make_error(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
     return numbers.reshape(shape)
 
 
@@ -103,29 +110,29 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
-def _reals(values: Any, dtype: np.dtype[Any], complaint: _Complaint) -> Array:
-    """In `dtype`, or in float64 if that would round them."""
+def _reals(values: Any, dtype: np.dtype[Any], make_error: _MakeError) -> Array:
+    """Finite numbers in `dtype`, or in float64 if that would round them."""
     if is_on_device(values):
-        if values.dtype.kind in "biuf" and np.isfinite(placed := without_loss(values, dtype)).all():
-            return placed
+        if values.dtype.kind in "biuf" and np.isfinite(converted := without_loss(values, dtype)).all():
+            return converted
         values = to_host(values)  # to find what is wrong
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
         values = values.tolist() if isinstance(values, np.ndarray) else values
         for element, value in enumerate(values):
             if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
-                raise complaint(element, f"is {value!r:.40}: it must be a number")
+                raise make_error(element, f"is {value!r:.40}: it must be a number")
         values = np.array(values, np.float64)
     column = without_loss(values, dtype)
     if values.dtype.kind == "f" and not np.isfinite(column).all():
         element = int(np.argmin(np.isfinite(column)))
-        raise complaint(element, f"is {'NaN' if math.isnan(column[element]) else column[element]}: it must be finite")
+        raise make_error(element, f"is {'NaN' if math.isnan(column[element]) else column[element]}: it must be finite")
     return column.copy() if column is values else column
 
 
 def _real_labels(
-    field: Field, values: Any, present: Array | None, dtype: np.dtype[Any], complaint: _Complaint
+    field: Field, values: Any, present: Array | None, dtype: np.dtype[Any], make_error: _MakeError
 ) -> Array:
-    """NaN stands for one that is missing."""
+    """The column of a real output, with NaN for each missing label."""
     if not isinstance(values, list) and (values := to_host(values)).dtype.kind in "biuf":
         is_missing = np.isnan(values)
         values = np.where(is_missing, 0, values)
@@ -133,21 +140,23 @@ def _real_labels(
         is_missing = np.array([value is None or (_is_number(value) and value != value) for value in values], bool)
         values = [0 if gap else value for value, gap in zip(values, is_missing, strict=True)]
     places = np.arange(len(values)) if present is None else np.flatnonzero(present)
-    numbers = _reals(values, dtype, lambda at, problem: complaint(int(places[at]), problem))
+    numbers = _reals(values, dtype, lambda at, problem: make_error(int(places[at]), problem))
     low, high = np.array(field.bounds, numbers.dtype)
-    for at in np.flatnonzero(~is_missing & ((numbers < low) | (numbers > high)))[:1]:
-        raise complaint(int(places[at]), f"is {values[at]}: its bounds are [{low:g}, {high:g}]")
+    is_outside = ~is_missing & ((numbers < low) | (numbers > high))
+    if is_outside.any():
+        at = int(is_outside.argmax())
+        raise make_error(int(places[at]), f"is {values[at]}: its bounds are [{low:g}, {high:g}]")
     column = np.full(len(values) if present is None else len(present), np.nan, numbers.dtype)
     column[places[~is_missing]] = numbers[~is_missing]
     return column
 
 
-def _coded(values: Any, present: Array | None, complaint: _Complaint) -> Coded:
+def _coded(values: Any, present: Array | None, make_error: _MakeError) -> Coded:
     if isinstance(values, Coded):
         coded = values
     elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        is_whole = values.dtype.kind == "i"
-        distinct, codes = numbered(values.astype(np.int64)) if is_whole else np.unique(values, return_inverse=True)
+        is_integer = values.dtype.kind == "i"
+        distinct, codes = numbered(values.astype(np.int64)) if is_integer else np.unique(values, return_inverse=True)
         coded = Coded(codes, distinct.tolist())
     else:
         items = values.tolist() if isinstance(values, np.ndarray) else values
@@ -156,7 +165,7 @@ def _coded(values: Any, present: Array | None, complaint: _Complaint) -> Coded:
         except TypeError:
             element = next(n for n, item in enumerate(items) if not (item is None or np.isscalar(item)))
             place = element if present is None else int(np.flatnonzero(present)[element])
-            raise complaint(place, f"is {items[element]!r:.40}: it must be a single value") from None
+            raise make_error(place, f"is {items[element]!r:.40}: it must be a single value") from None
         coded = Coded(coded.codes, [v.item() if isinstance(v, np.generic) else v for v in coded.values])
     if present is None:
         return coded
@@ -171,7 +180,7 @@ def _text(value: Any) -> str:
     return value
 
 
-def _whole(value: Any) -> int:
+def _integer(value: Any) -> int:
     if value is None:
         return MISSING
     if not _is_number(value) or not abs(value) < 2**62 or value != int(value):
@@ -179,7 +188,7 @@ def _whole(value: Any) -> int:
     return int(value)
 
 
-def _free_label(value: Any) -> Label | None:
+def _open_label(value: Any) -> Label | None:
     if isinstance(value, float) and math.isfinite(value):
         return int(value) if value.is_integer() else value
     if value is None or isinstance(value, str | int):
@@ -187,7 +196,7 @@ def _free_label(value: Any) -> Label | None:
     raise ValueError("a label is text or a finite number")
 
 
-def _free_tag(value: Any) -> Any:
+def _open_tag(value: Any) -> Any:
     if value is None or value == "O" or (isinstance(value, str) and value[:2] in ("B-", "I-") and value[2:]):
         return value
     raise ValueError("spans are written as the tags O, B-KIND and I-KIND")
@@ -209,21 +218,21 @@ def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:
     return find
 
 
-def _features(rows: Any, dtype: np.dtype[Any], complaint: _Complaint) -> FeatureRows:
+def _features(rows: Any, dtype: np.dtype[Any], make_error: _MakeError) -> FeatureRows:
     names: list[str] = []
     scales: list[Any] = []
     counts = np.zeros(len(rows), np.int64)
     for element, row in enumerate(rows):
         if isinstance(row, str) or not isinstance(row, Iterable):
-            raise complaint(element, f"is {row!r:.40}: it must be a list of names, or names with values")
+            raise make_error(element, f"is {row!r:.40}: it must be a list of names, or names with values")
         for item in row.items() if isinstance(row, Mapping) else row:
             name, scale = item if isinstance(item, list | tuple) and len(item) == 2 else (item, 1)
             if not isinstance(name, str) or not _is_number(scale):
-                raise complaint(element, f"holds {item!r:.60}: a feature is a name, or a name with a number")
+                raise make_error(element, f"holds {item!r:.60}: a feature is a name, or a name with a number")
             names.append(str(name))
             scales.append(scale)
             counts[element] += 1
     segment_ids = ops.segment_ids(counts)
-    values = _reals(scales, dtype, lambda at, problem: complaint(segment_ids[at], f"feature {names[at]!r} {problem}"))
+    values = _reals(scales, dtype, lambda at, problem: make_error(segment_ids[at], f"feature {names[at]!r} {problem}"))
     coded = Coded.of(names)
     return FeatureRows(ops.starts(counts), coded.codes, None if (values == 1).all() else values, coded.values)

@@ -24,17 +24,19 @@ Rows = slice | Array
 
 @dataclass(frozen=True)
 class Coded:
-    """Values with many repeats: `values[codes]`."""
+    """Dictionary-encoded values, for a column with many repeats. It stands for `values[codes]`."""
 
     codes: Array
     values: Sequence[Any]
 
     @staticmethod
     def of(items: Sequence[Any]) -> "Coded":
+        """Encodes hashable items, numbering them in the order in which they first occur."""
         numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
         return Coded(np.fromiter(map(numbers.__getitem__, items), np.int64, len(items)), list(numbers))
 
     def met(self) -> list[Any]:
+        """The values that some code refers to."""
         counts = np.bincount(self.codes.reshape(-1), minlength=len(self.values))
         return [self.values[code] for code in np.flatnonzero(counts).tolist()]
 
@@ -44,7 +46,7 @@ class Coded:
 
 @dataclass(frozen=True)
 class FeatureRows:
-    """The features present in each row, joined end to end."""
+    """A sparse matrix in CSR form: row r has the features `ids[starts[r]:starts[r + 1]]`."""
 
     starts: Array
     ids: Array
@@ -54,10 +56,12 @@ class FeatureRows:
 
     @property
     def counts(self) -> Array:
+        """The number of features in each row."""
         return np.diff(self.starts)
 
     @property
     def values(self) -> Array:
+        """The value of each entry of `ids`."""
         return np.ones(len(self.ids), np.float32) if self.scales is None else self.scales
 
     def __getitem__(self, rows: Rows) -> "FeatureRows":
@@ -84,17 +88,22 @@ class Origin:
     first: int = 0  # the number of the first sample here, if these are a later piece of the file
 
     def of(self, sample: int, row: int = 0) -> str:
+        """Names a sample, as in "a.txt:7: sample 1". `row` picks the line, in a format with a line for each row."""
         line = "" if self.lines is None else f":{self.lines[sample - self.first] + row * self.line_per_row}"
         return f"{self.file}{line}: sample {sample}" if self.file else f"sample {sample}"
 
     @property
     def prefix(self) -> str:
+        """The file's name and a colon, to start a message; empty for data in memory."""
         return f"{self.file}: " if self.file else ""
 
 
 @dataclass(eq=False, repr=False)
 class Dataset:
-    """Samples, checked against a model and packed. `Model.read` makes one."""
+    """Samples, checked against a model and packed into flat columns. `Model.read` makes one.
+
+    `len` counts the samples, and indexing by a slice or a list of numbers gives a `Dataset` of those.
+    """
 
     fields: tuple[Field, ...]
     columns: dict[str, Any]  # an array, Coded or FeatureRows for each input and output
@@ -103,7 +112,7 @@ class Dataset:
     origin: Origin
     packed_for: Any = None  # the declarations that it was checked against
     weights: Array | None = None  # of each sample in the loss
-    prepared: Any = None  # what the last model to use it made of it
+    prepared: Any = None  # a cache of the last model that used it
     unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
     doubts: tuple[str, ...] = ()  # warnings from reading that only matter if a trained model trains on it
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)
@@ -127,14 +136,16 @@ class Dataset:
         return Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
 
     def as_given(self, result: Array, kernels: Kernels) -> Array:
-        """A result goes where the data came from: it stays on a device only if some of the data was there."""
+        """The result on the device if some of the data was given there, and otherwise on the host."""
         return kernels.place(result) if any(map(is_on_device, self.columns.values())) else to_host(result)
 
     @property
     def weight_of_each(self) -> Array:
+        """Each sample's weight in the loss, [samples]; 1 by default."""
         return np.ones(len(self)) if self.weights is None else self.weights
 
     def weighted(self, weights: Any) -> "Dataset":
+        """The same samples with these weights. Raises a DataError unless each has a finite one, 0 or more."""
         values = weights.tolist() if hasattr(weights, "tolist") else weights
         if not isinstance(values, list | tuple) or len(values) != len(self):
             found = f"there are {len(values)}" if isinstance(values, list | tuple) else f"this is {values!r:.40}"
@@ -150,6 +161,7 @@ class Dataset:
         return vars(self) | {"prepared": None}
 
     def with_columns(self, fields: Sequence[Field], columns: dict[str, Any]) -> "Dataset":
+        """The same samples with other fields and columns."""
         return dataclasses.replace(self, fields=tuple(fields), columns=columns, prepared=None)
 
     def counts(self, shape: Sequence[Extent]) -> Array:
@@ -160,14 +172,17 @@ class Dataset:
         return counts
 
     def starts(self, shape: tuple[Extent, ...]) -> Array:
+        """Where each sample's elements start in a joined array of this shape, [samples + 1]."""
         if shape not in self._starts:
             self._starts[shape] = ops.starts(self.counts(shape))
         return self._starts[shape]
 
     def shape_of(self, field: Field, sample: int) -> tuple[int, ...]:
+        """The field's shape in one sample."""
         return tuple(int(self.sizes[e][sample]) if isinstance(e, str) else e for e in field.shape)
 
     def where(self, sample: int) -> str:
+        """Names a sample for a message, with its file and line if it has them."""
         return self.origin.of(int(self.numbers[sample]))
 
     def where_element(self, field: Field, element: int) -> str:

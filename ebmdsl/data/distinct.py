@@ -1,4 +1,4 @@
-"""The distinct ones among many whole numbers, several times faster than `np.unique` finds them."""
+"""The distinct values among many integers, several times faster than `np.unique` finds them."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _SPARSEST_TABLE = 8
 
 
 def distinct(keys: Array) -> Array:
-    """In order."""
+    """The distinct keys, sorted."""
     keys = np.sort(keys)
     return np.asarray(keys[_run_starts(keys)])
 
@@ -20,28 +20,28 @@ def union(keys: list[Array]) -> Array:
 
 
 def numbered(keys: Array) -> tuple[Array, Array]:
-    """The distinct keys in order, and each key's place among them. Keys are `int64`, in one row."""
-    least, most = (int(keys.min()), int(keys.max())) if len(keys) else (0, 0)
-    place_bits = len(keys).bit_length()
-    if (most - least).bit_length() + place_bits > 63:
-        table, places = np.unique(keys, return_inverse=True)
-        return table, places
-    keys = keys - least if least else keys
-    if most - least <= _SPARSEST_TABLE * len(keys):
-        marks, place_of = np.zeros(most - least + 1, bool), np.empty(most - least + 1, np.int64)
+    """The distinct keys, sorted, and each key's index among them. `keys` is a flat array of int64."""
+    low, high = (int(keys.min()), int(keys.max())) if len(keys) else (0, 0)
+    index_bits = len(keys).bit_length()
+    if (high - low).bit_length() + index_bits > 63:
+        table, indices = np.unique(keys, return_inverse=True)
+        return table, indices
+    keys = keys - low if low else keys
+    if high - low <= _SPARSEST_TABLE * len(keys):
+        marks, index_of = np.zeros(high - low + 1, bool), np.empty(high - low + 1, np.int64)
         marks[keys] = True
         table = np.flatnonzero(marks)
-        place_of[table] = np.arange(len(table))
-        return table + least, place_of.take(keys)
-    tagged = np.sort(keys << place_bits | np.arange(len(keys)))  # quicker than `argsort`
-    keys, places = tagged >> place_bits, np.empty(len(keys), np.int64)
+        index_of[table] = np.arange(len(table))
+        return table + low, index_of.take(keys)
+    tagged = np.sort(keys << index_bits | np.arange(len(keys)))  # quicker than `argsort`
+    keys, indices = tagged >> index_bits, np.empty(len(keys), np.int64)
     is_new = _run_starts(keys)
-    places[tagged & (1 << place_bits) - 1] = np.cumsum(is_new) - 1
-    return keys.compress(is_new) + least, places
+    indices[tagged & (1 << index_bits) - 1] = np.cumsum(is_new) - 1
+    return keys.compress(is_new) + low, indices
 
 
 def first_places(codes: Array, count: int) -> Array:
-    """Where each of the codes from 0 up to `count` first occurs."""
+    """The index at which each code below `count` first occurs, or `len(codes)` if it does not."""
     firsts = np.full(count, len(codes))
     np.minimum.at(firsts, codes, np.arange(len(codes)))
     return firsts

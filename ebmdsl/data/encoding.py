@@ -18,7 +18,7 @@ from ebmdsl.program.schema import Field, Label, tags_for
 
 
 def labels_in(dataset: Dataset) -> set[tuple[Any, Label]]:
-    """Each label that an open domain takes in the data, after the domain's name."""
+    """The pairs (domain, label) that the data has for the `auto` domains."""
     fields = [f for f in dataset.fields if f.kind == "label" and isinstance(dataset.columns[f.name], Coded)]
     return {(f.values, label) for f in fields for label in dataset.columns[f.name].met() if label is not None}
 
@@ -29,7 +29,7 @@ def add_labels(vocabulary: Vocabulary, domain: str, labels: Iterable[Label]) -> 
     index = LabelIndex(known)
     if not (new := {label for label in labels if index.find(label) is None}):
         return
-    merged = vocabulary.learned_labels[domain] = sorted([*known, *new], key=lambda own: (isinstance(own, str), own))
+    merged = vocabulary.learned_labels[domain] = sorted([*known, *new], key=lambda x: (isinstance(x, str), x))
     for tags in vocabulary.schema.domains:
         if tags.tags_of == domain:
             vocabulary.learned_labels[tags.name] = list(tags_for(merged))
@@ -51,7 +51,7 @@ def learn_labels(vocabulary: Vocabulary, labels: set[tuple[Any, Label]], prefix:
 
 
 def add_features(program: Program, vocabulary: Vocabulary, name: str, new: Any) -> None:
-    """Adds to the features `name` those of `new`, which is of the same class."""
+    """Adds `new` to the vocabulary's features `name`. Both are `NamedFeatures`, or both `TemplateFeatures`."""
     known: Any = vocabulary.features.get(name)
     if isinstance(known, TemplateFeatures):
         new = known.merged(new, [parts for _, parts in entries_of(program, name)])
@@ -61,7 +61,7 @@ def add_features(program: Program, vocabulary: Vocabulary, name: str, new: Any) 
 
 
 def entries_of(program: Program, name: str) -> Entries:
-    """Those of the `features` statement `name`."""
+    """The entries of the `features` statement `name`."""
     return next(templates.entries for templates in program.templates if templates.name == name)
 
 
@@ -75,7 +75,10 @@ def names_on(program: Program, vocabulary: Vocabulary, axis: str) -> Sequence[La
 
 
 def encode(program: Program, raw: Batch) -> Batch:
-    """Number the data's text, labels and features. A vocabulary that is not yet learned adds those that it lacks."""
+    """The batch with its text, labels and features as integers, and its feature templates applied.
+
+    A vocabulary that is not yet learned adds the labels and features that it lacks, and then counts as learned.
+    """
     dataset, vocabulary = raw.data, raw.vocabulary
     if not vocabulary.is_learned:
         learn_labels(vocabulary, labels_in(dataset), dataset.origin.prefix)

@@ -12,7 +12,11 @@ _CUDA_KINDS = (2, 13)  # DLPack's numbers for device memory and managed memory
 
 
 def own_array(value: Any, what: str) -> Any:
-    """NumPy's or CuPy's view of such an array; a copy, if it is on another GPU or strided on ours. Others stay."""
+    """A NumPy or CuPy view of another library's array. Any other value is returned as it is.
+
+    An array on another GPU, or a strided one on ours, is copied. Raises a DataError, which starts with `what`, if the
+    array cannot be read.
+    """
     array = _viewed(value, what)
     # CuPy cannot bring a strided array from another GPU as it is.
     return module_of(array).asarray(array, order="C") if is_on_device(array) else array

@@ -15,13 +15,13 @@ from ebmdsl.data.dataset import Coded, Dataset, FeatureRows, Origin
 
 @dataclass(frozen=True, eq=False)
 class Origins(Origin):
-    """Samples from several places, numbered straight through. A message still names each in its own file."""
+    """The origin of samples from several sources, numbered consecutively. A message still names each one's file."""
 
     _firsts: list[int] = dataclasses.field(default_factory=list)
     _parts: list[tuple[Origin, Array]] = dataclasses.field(default_factory=list)
 
     def adopt(self, dataset: Dataset, first: int) -> Dataset:
-        """The same samples, numbered from `first`, which is above all numbers so far."""
+        """Adds a source, and returns its samples numbered from `first`, which is above all numbers so far."""
         origin = dataset.origin
         self._firsts.append(first)
         lines: Any = None if origin.lines is None else np.asarray(origin.lines)  # a fifth of a list's memory
@@ -29,13 +29,14 @@ class Origins(Origin):
         return dataclasses.replace(dataset, numbers=first + np.arange(len(dataset)), origin=self, prepared=None)
 
     def of(self, sample: int, row: int = 0) -> str:
+        """Names a sample as its source does."""
         part = bisect.bisect_right(self._firsts, sample) - 1
         origin, numbers = self._parts[part]
         return origin.of(int(numbers[sample - self._firsts[part]]), row)
 
 
 def join(parts: Sequence[Dataset]) -> Dataset:
-    """They have the same origin, and are all as they were read or all numbered by one vocabulary."""
+    """Concatenates datasets. They must share an origin, and be all unencoded or all encoded by one vocabulary."""
     first, *rest = [part for part in parts if len(part)] or parts[:1]
     if not rest:
         return first

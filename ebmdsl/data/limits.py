@@ -28,7 +28,7 @@ _COPIES = 2
 
 @functools.cache
 def memory_bytes() -> int:
-    """The machine's, or less if a container or `ulimit -v` says so."""
+    """The machine's memory, or less if a container or `ulimit -v` limits it."""
     if os.name != "posix":
         return sys.maxsize
     import resource
@@ -40,30 +40,39 @@ def memory_bytes() -> int:
     return min(size for size in found if size > 0)
 
 
-def most_rows() -> int:
+def max_rows() -> int:
+    """The limit on the steps of a loop, and on the elements of a sample's variables."""
     return min(MOST_ROWS, memory_bytes() // _ROW_BYTES)
 
 
-def most_entries(dtype: np.dtype[np.generic]) -> int:
+def max_entries(dtype: np.dtype[np.generic]) -> int:
+    """The limit on the entries of one array."""
     return memory_bytes() // (_COPIES * dtype.itemsize)
 
 
 def require_rows(where: str, counts: Array) -> None:
-    """Called by generated code before a loop, with its length for each row of the loop around it."""
-    if (rows := counts.sum(dtype=float)) > most_rows():
+    """Raises a PlanError if a loop is too long. `counts` is its length for each row of the loop around it.
+
+    Generated code calls this before the loop.
+    """
+    if (rows := counts.sum(dtype=float)) > max_rows():
         problem = f"{where}: its loops have {rows:,.0f} steps, and the limit is {most_rows():,}"
         raise PlanError([Diagnostic(problem, None, "all steps are listed before 'where' or 'if' drops any")])
 
 
 def require_entries(where: str, batch: "Batch", *lengths: int) -> None:
-    """Called by generated code before it makes arrays of this shape. A device has its own way; see device_memory.py."""
-    if not batch.is_on_device and math.prod(map(int, lengths)) > most_entries(batch.dtype):
-        sample = f"{batch.data.where(0)}: " * (batch.count == 1)
+    """Raises a PlanError if an array of this shape is too large. Generated code calls this before making one.
+
+    On a device it does nothing, since device_memory.py handles that.
+    """
+    if not batch.is_on_device and math.prod(map(int, lengths)) > max_entries(batch.dtype):
+        sample = f"{batch.data.where(0)}: " if batch.count == 1 else ""
         raise PlanError([Diagnostic(f"{sample}{where}: it needs {_too_large(lengths, batch.dtype)}")])
 
 
 def require_parameter(name: str, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> None:
-    if math.prod(shape) > most_entries(dtype):
+    """Raises a PlanError if a parameter of this shape is too large."""
+    if math.prod(shape) > max_entries(dtype):
         raise PlanError([Diagnostic(f"parameter '{name}' is {_too_large(shape, dtype)}")])
 
 
@@ -75,14 +84,17 @@ def _too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
 
 
 def require_variables(schema: "Schema", dataset: "Dataset") -> None:
-    """Outputs and latents need no data to be large, and a product of sizes could wrap around."""
+    """Raises a DataError if a sample's outputs and latents have too many elements.
+
+    They need no data to be large, and a product of sizes could wrap around.
+    """
     fields = schema.with_role("output", "latent")
     longest = {name: int(sizes.max(initial=0)) for name, sizes in dataset.sizes.items()}
-    if sum(math.prod(longest[e] if isinstance(e, str) else e for e in f.shape) for f in fields) <= most_rows():
+    if sum(math.prod(longest[e] if isinstance(e, str) else e for e in f.shape) for f in fields) <= max_rows():
         return
     for sample in range(len(dataset)):
         counts = {field: math.prod(dataset.shape_of(field, sample)) for field in fields}
-        if sum(counts.values()) > most_rows():
+        if sum(counts.values()) > max_rows():
             largest = max(counts, key=counts.__getitem__)
             raise DataError(
                 f"{dataset.where(sample)}: {largest} has {counts[largest]:,} elements, and the limit is "

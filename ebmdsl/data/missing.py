@@ -1,4 +1,4 @@
-"""Missing labels: the marks that stand for one in data, and other libraries' ways of saying so."""
+"""Missing labels: the marks that stand for one in data, such as "?" or NA, and other libraries' null values."""
 
 import math
 import sys
@@ -17,7 +17,7 @@ _PLAIN_TYPES = {str, int, bool, type(None)}
 
 
 def stated_marks(given: Any) -> tuple[Label, ...] | None:
-    """The option `missing`, checked: one mark, or several."""
+    """The option `missing` as a tuple of marks, or None. Raises a UsageError unless each is text or a number."""
     if given is None:
         return None
     marks = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
@@ -44,10 +44,11 @@ class Marks:
         learned: Mapping[str, Sequence[Label]],
         on_doubt: Callable[[str], None] | None = None,
     ) -> "Marks":
-        """The `stated` marks, or else the format's `usual` ones. An empty cell stays a mark wherever it is usual.
+        """The marks for a field: the user's `stated` ones, or else the format's `usual` ones.
 
-        A declared label is never a mark, and one that training has `learned` is no usual mark. An input has none.
-        Doubts are warned of at once before the first training, and later go to `on_doubt`.
+        An empty cell stays a mark wherever it is usual. A declared label is never a mark, and one that training has
+        `learned` is not a usual mark. An input has no marks. A usual mark that might be a label causes a warning: at
+        once before the first training, and through `on_doubt` after it.
         """
         marks = list(usual) if stated is None else [*(mark for mark in usual if mark == ""), *stated]
         if field.role != "output" or not marks:
@@ -66,7 +67,7 @@ class Marks:
         return isinstance(value, str | int | float | np.number) and value in self.values
 
     def blanked(self, field: Field, values: Any) -> Any:
-        """A flat array or list, with None for each mark and each of `is_absent`, or NaN in an array of reals."""
+        """A flat array or list with None in place of each mark and null value; in an array of reals, NaN."""
         if field.kind == "features" or (field.kind == "real" and field.role == "input"):
             return values
         if is_on_device(values):
@@ -74,11 +75,11 @@ class Marks:
                 return values
             values = to_host(values)
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-            is_gap = np.isin(values, [mark for mark in self.values if not isinstance(mark, str)])
+            is_missing = np.isin(values, [mark for mark in self.values if not isinstance(mark, str)])
             if field.kind == "real":
-                return np.where(is_gap, np.nan, values) if is_gap.any() else values
-            is_gap |= values != values
-            return np.where(is_gap, np.array(None), values).tolist() if is_gap.any() else values
+                return np.where(is_missing, np.nan, values) if is_missing.any() else values
+            is_missing |= values != values
+            return np.where(is_missing, np.array(None), values).tolist() if is_missing.any() else values
         items = values.tolist() if isinstance(values, np.ndarray) else values
         if set(map(type, items)) <= _PLAIN_TYPES and (not self.values or self.values.isdisjoint(items)):
             return items
@@ -90,7 +91,7 @@ def _is_index(value: Any, count: int) -> bool:
 
 
 def decoded(value: Any) -> Any:
-    """Text that is stored as bytes, as by h5py or Python 2. Other bytes stay, and are refused as no text."""
+    """Decodes bytes, as h5py stores text, from UTF-8. Anything else is returned as it is, invalid bytes included."""
     try:
         return value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:
@@ -98,7 +99,7 @@ def decoded(value: Any) -> Any:
 
 
 def is_absent(value: Any) -> bool:
-    """Whether it is None, NaN, a masked entry or `pandas.NA`. A library that is not imported has made no values."""
+    """Whether the value is None, NaN, a masked entry or `pandas.NA`. This imports neither library."""
     if isinstance(value, float | np.floating):
         return math.isnan(value)
     return value is None or value is _loaded("pandas", "NA") or value is _loaded("numpy.ma", "masked")
@@ -109,7 +110,7 @@ def _loaded(module: str, name: str) -> Any:
 
 
 def unmasked(value: Any, depth: int = 0) -> Any:
-    """With None for each masked entry of a NumPy array, which may lie in lists that are up to `depth` deep."""
+    """The value with None for each masked entry of a NumPy array, which may lie in lists up to `depth` deep."""
     if (masked_array := _loaded("numpy.ma", "MaskedArray")) is None:
         return value
     if isinstance(value, masked_array):

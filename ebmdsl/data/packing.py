@@ -1,4 +1,4 @@
-"""From the user's samples or arrays to a `Dataset`: shapes and sizes."""
+"""Packs the user's samples or arrays into a `Dataset`, checking their shapes and finding each sample's sizes."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -24,14 +24,14 @@ _ROW_TYPES = (list, tuple, range, np.ndarray)
 
 @dataclass(frozen=True)
 class Joined:
-    """One field of all samples, before any check."""
+    """One field's values from all samples, joined end to end and not yet checked."""
 
     values: Any  # a flat array or list
     shapes: Array  # [samples, axes + 1]; the last column is 1 where the sample gives the field
 
 
 class _Arrays(Mapping[str, Any]):
-    """The user's arrays as our own. Only real numbers may stay on a device; the rest is checked on the host."""
+    """The user's arrays as NumPy or CuPy arrays. Only reals may stay on a device; the rest is checked on the host."""
 
     def __init__(self, given: Mapping[str, Any], reals: Container[str]) -> None:
         self._given, self._reals = given, reals
@@ -54,6 +54,8 @@ class _Arrays(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Packer:
+    """Makes a `Dataset` for a model's schema. Every method raises a DataError, naming the sample, for bad data."""
+
     schema: Schema
     dtype: np.dtype[Any]
     origin: Origin
@@ -76,9 +78,11 @@ class Packer:
         return self.schema.with_role("input") + self.schema.with_role("output")
 
     def at(self, origin: Origin) -> "Packer":
+        """The same packer for samples from another origin."""
         return dataclasses.replace(self, origin=origin)
 
     def key(self, name: str) -> str:
+        """The data's name for one of the model's fields or sizes."""
         return self.bind.get(name, name)
 
     def marks(self, field: Field, usual: Collection[Label] = ()) -> Marks:
@@ -89,6 +93,7 @@ class Packer:
         return self.origin.of(self.origin.first + sample)
 
     def pack(self, data: Any) -> Dataset:
+        """Packs a list of dicts, one for each sample; a dict of arrays; or a pandas DataFrame."""
         if isinstance(data, Mapping):
             return self.from_arrays(data)
         if hasattr(data, "iloc") and hasattr(data, "columns"):  # a pandas DataFrame
@@ -98,6 +103,7 @@ class Packer:
         return self.from_samples(list(data))
 
     def from_samples(self, samples: Sequence[Any]) -> Dataset:
+        """Packs samples that each map names to values."""
         for number, sample in enumerate(samples):
             if not isinstance(sample, Mapping):
                 raise DataError(f"{self._where(number)}: a sample maps names to values; this is {_kind(sample)}")
@@ -106,7 +112,7 @@ class Packer:
             values = [sample.get(self.key(field.name)) for sample in samples]
             gaps = [number for number, value in enumerate(values) if value is None]
             if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
-                raise self._lacks(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
+                raise self._missing_field(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
             joined[field.name] = self.join_samples(field, values)
         dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
         dataset.unread = self._unread(samples[0] if samples else ())
@@ -114,6 +120,11 @@ class Packer:
         return dataset.weighted([sample.get(self.weights) for sample in samples]) if is_weighted else dataset
 
     def from_arrays(self, given: Mapping[str, Any]) -> Dataset:
+        """Packs a dict with an array for each field.
+
+        An array is [samples, ...]. If a field's first axis varies, `NAME_lengths` or `lengths` gives each sample's
+        length, and the array is either padded or has the samples' rows end to end.
+        """
         reals = {self.key(field.name) for field in self._fields if field.kind == "real"}
         arrays = _Arrays(given, reals)
         joined = {}
@@ -121,7 +132,7 @@ class Packer:
             if self.key(field.name) in arrays:
                 joined[field.name] = self._join_array(field, arrays)
             elif field.role == "input" or field.name in self.bind:
-                raise self._lacks(self.origin.prefix, field, arrays)
+                raise self._missing_field(self.origin.prefix, field, arrays)
         sizes = {s: np.ravel(arrays[self.key(s)]).tolist() for s in self.schema.sizes if self.key(s) in arrays}
         counts = {name: len(part.shapes) for name, part in joined.items()} or {s: len(v) for s, v in sizes.items()}
         if len(set(counts.values())) != 1:
@@ -143,7 +154,11 @@ class Packer:
         stated_sizes: Callable[[str], Sequence[Any]] = lambda size: [],
         from_text: bool = False,
     ) -> Dataset:
-        """Check joined fields against the model. Outputs that `joined` lacks are missing labels."""
+        """Checks the joined fields of `count` samples against the model, and makes the dataset.
+
+        Outputs that `joined` lacks are missing labels. `stated_sizes(name)` gives each sample's value of a size that no
+        array shows. With `from_text`, numbers may be strings.
+        """
         fields = self._fields
         absent = {f.name: Joined([], np.full((count, len(f.shape) + 1), _ABSENT)) for f in fields}
         absent |= {f.name: Joined([None] * count, np.ones((count, 2), np.int64)) for f in fields if f.is_sequence}
@@ -160,7 +175,7 @@ class Packer:
             dataset.columns[field.name] = make_column(self.schema, dataset, field, values, given, self.dtype, from_text)
         return dataset
 
-    def _lacks(self, where: str, field: Field, present: Mapping[Any, Any]) -> DataError:
+    def _missing_field(self, where: str, field: Field, present: Mapping[Any, Any]) -> DataError:
         key, names = self.key(field.name), [str(name) for name in present]
         if key in names:
             return DataError(f"{where}{field} is null; only labels may be missing")
@@ -168,6 +183,7 @@ class Packer:
         return DataError(f"{where}no '{key}' for {field}; {hint} (bind {field.name}=NAME to use another name)")
 
     def join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
+        """Joins a field's values, one for each sample; None stands for a missing one."""
         rank, marks = len(field.shape), self.marks(field)
         shapes: list[tuple[int, ...]] = []
         parts: list[Any] = []
@@ -191,13 +207,13 @@ class Packer:
             parts.append(flat)
         table = np.array(shapes, np.int64).reshape(len(values), rank + 1)
         if field.kind == "real":
-            if placed := [part for part in parts if is_on_device(part)]:
-                parts = [sent_to(placed[0], part) for part in parts]
+            if on_device := [part for part in parts if is_on_device(part)]:
+                parts = [sent_to(on_device[0], part) for part in parts]
             return self._joined(field, parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)]), table)
         return self._joined(field, [item for part in parts for item in part], table)
 
     def _joined(self, field: Field, values: Any, shapes: Array) -> Joined:
-        """With None for each missing label. A sequence is missing only as a whole."""
+        """The values with None for each missing label. A sequence must be given entirely or not at all."""
         values = self.marks(field).blanked(field, values)
         if field.is_sequence and isinstance(values, list):
             samples = np.repeat(np.arange(len(shapes)), np.maximum(shapes[:, 0], 0))
@@ -250,25 +266,30 @@ class Packer:
             shapes = parts[field.name].shapes
             for axis, extent in enumerate(field.shape):
                 if isinstance(extent, int):
-                    for sample in np.flatnonzero((shapes[:, axis] >= 0) & (shapes[:, axis] != extent))[:1]:
+                    differs = (shapes[:, axis] >= 0) & (shapes[:, axis] != extent)
+                    if differs.any():
+                        sample = int(differs.argmax())
                         found = [int(length) for length in shapes[sample, :-1] if length >= 0]
                         raise DataError(f"{self._where(sample)}: {field} has shape {found}; it is {_declared(field)}")
 
     def _read_size(
         self, size: str, count: int, parts: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
     ) -> Array:
-        lengths, witnesses = np.full(count, _ABSENT), np.zeros(count, np.int64)
+        """Each sample's value of a size: the length of the axes that it names, or else as the data states it."""
+        lengths, shown_by = np.full(count, _ABSENT), np.zeros(count, np.int64)
         fields = self._fields
         for number, field in enumerate(fields):
             for axis in (axis for axis, extent in enumerate(field.shape) if extent == size):
                 seen = parts[field.name].shapes[:, axis]
-                for sample in np.flatnonzero((lengths >= 0) & (seen >= 0) & (seen != lengths))[:1]:
+                differs = (lengths >= 0) & (seen >= 0) & (seen != lengths)
+                if differs.any():
+                    sample = int(differs.argmax())
                     raise DataError(
                         f"{self._where(sample)}: {size} is {lengths[sample]} in {fields[witnesses[sample]]}, "
                         f"but {seen[sample]} in {field}"
                     )
-                news = (lengths < 0) & (seen != _ABSENT)
-                lengths[news], witnesses[news] = seen[news], number
+                is_new = (lengths < 0) & (seen != _ABSENT)
+                lengths[is_new], shown_by[is_new] = seen[is_new], number
         unknown = np.flatnonzero(lengths == _ABSENT).tolist()
         stated = stated_sizes(size) if unknown else []
         for sample in unknown:
@@ -301,8 +322,8 @@ def _kind(value: Any) -> str:
 
 def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
     try:
-        is_placed = isinstance(value, list | tuple) and value and is_on_device(value[0])
-        array = np.stack([sent_to(value[0], row) for row in value]) if is_placed else as_array(value)
+        has_device_rows = isinstance(value, list | tuple) and value and is_on_device(value[0])
+        array = np.stack([sent_to(value[0], row) for row in value]) if has_device_rows else as_array(value)
     except (ValueError, TypeError):
         raise ValueError("has rows of different lengths") from None
     if array.ndim != rank and not (array.ndim < rank and array.size == 0):

@@ -1,4 +1,4 @@
-"""Text as whole numbers, so that a function runs once for each distinct string."""
+"""Interned strings and the language's text functions. Text is an integer, so a function runs once for each string."""
 
 import itertools
 import operator
@@ -16,7 +16,7 @@ from ebmdsl.errors import DataError
 # Numbers that no string has: what a feature template reads past either end, and an input never met.
 BEFORE_START, AFTER_END, UNSEEN = 0, 1, 2
 MARKS = ("<start>", "<end>", "<unseen>")
-MOST_JOINED_CHARACTERS = 1 << 24
+MAX_JOINED_CHARACTERS = 1 << 24
 
 
 def _shape(text: str) -> str:
@@ -28,12 +28,14 @@ def _shape(text: str) -> str:
 
 
 def _joined(first: str, second: str) -> str:
-    if len(first) + len(second) > MOST_JOINED_CHARACTERS:
+    if len(first) + len(second) > MAX_JOINED_CHARACTERS:
         raise DataError(f"the model joins a text of over {MOST_JOINED_CHARACTERS:,} characters")
     return first + second
 
 
 class TextFunction(NamedTuple):
+    """A function on strings and integers, with its types."""
+
     apply: Callable[..., Any]
     takes: tuple[str, ...]  # each "text" or "int"
     gives: str  # "text", "int" or "bool"
@@ -67,7 +69,7 @@ TEXT_OPERATIONS = TEXT_FUNCTIONS | {
 
 
 class TextPool:
-    """Equal strings get equal numbers."""
+    """Interns strings: equal strings get equal numbers, and `strings[number]` is the text. It is thread-safe."""
 
     def __init__(self) -> None:
         self.strings = list(MARKS)
@@ -75,6 +77,7 @@ class TextPool:
         self._lock = threading.Lock()
 
     def numbers(self, strings: Iterable[str]) -> Array:
+        """Each string's number, adding those that are new."""
         strings, numbers = list(strings), self._numbers
         with self._lock:
             new = list(itertools.filterfalse(numbers.__contains__, dict.fromkeys(strings)))
@@ -83,6 +86,10 @@ class TextPool:
             return np.fromiter(map(numbers.__getitem__, strings), np.int64, len(strings))
 
     def apply(self, name: str, *arguments: Any) -> Array:
+        """Applies one of `TEXT_OPERATIONS` to arrays that broadcast together, with text as its numbers.
+
+        The function runs once for each distinct combination of arguments.
+        """
         function = TEXT_OPERATIONS[name]
         columns = np.broadcast_arrays(*arguments)
         combination = np.zeros(columns[0].size, np.int64)

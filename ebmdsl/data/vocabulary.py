@@ -43,12 +43,16 @@ def _sorted_union(first: Sequence[str], second: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class NamedFeatures:
-    """The features of a `features` input."""
+    """The vocabulary of a `features` input: its sorted names. `a
+
+    b` is the union.
+    """
 
     names: Sequence[str]
 
     @staticmethod
     def learn(rows: FeatureRows) -> "NamedFeatures":
+        """The features that occur in the rows."""
         return NamedFeatures(sorted(rows.names[number] for number in distinct(rows.ids)))
 
     def __or__(self, other: "NamedFeatures") -> "NamedFeatures":
@@ -62,6 +66,7 @@ class NamedFeatures:
         return {name: number for number, name in enumerate(self.names)}
 
     def encode(self, rows: FeatureRows) -> FeatureRows:
+        """The rows in this numbering, without the features that it lacks."""
         table = np.array([self._numbers.get(name, -1) for name in rows.names], np.int64)
         return _present(table[rows.ids], rows.counts, rows.scales)
 
@@ -103,11 +108,12 @@ class _Combinations:
 
 @dataclass(frozen=True)
 class TemplateFeatures:
-    """The features of a `features` statement, numbered entry by entry.
+    """The vocabulary of a `features` statement, numbered entry by entry.
 
-    Each part of an entry is an atom: a mark, or one of `atoms`. An entry has a sorted table of keys for each
-    part after its first, or one if it has no more. A key holds the place of the parts before in the table
-    before (at first, the first atom) in its high half, and the part's atom in its low half.
+    An entry is a template such as `(pos[t-1], pos[t])`, and each of its parts gives a string, called an atom. Atoms are
+    numbered: first `MARKS`, then `atoms`. An entry's features form a trie, stored as a sorted table of keys for each
+    part after the first, or one table for a single part. A key's low half is the part's atom. Its high half is the
+    index of the earlier parts in the previous table, or in the first table the first part's atom.
     """
 
     atoms: Sequence[str]
@@ -115,7 +121,10 @@ class TemplateFeatures:
 
     @staticmethod
     def learn(strings: Sequence[str], entries: Sequence[Sequence[Array]]) -> tuple["TemplateFeatures", FeatureRows]:
-        """`entries` holds each part of each entry, as numbers of `strings`."""
+        """The features that occur in some data, and the data's rows in their numbering.
+
+        `entries[entry][part]` has an index into `strings` for each row.
+        """
         used = np.arange(len(strings)) < len(MARKS)
         for part in {id(part): part for parts in entries for part in parts}.values():
             used[part] = True
@@ -125,15 +134,15 @@ class TemplateFeatures:
         atom_of[order] = np.arange(len(order)) + len(MARKS)
         combinations = _Combinations(atom_of)
         levels = [combinations.levels(parts) for parts in entries]
-        tables = [[level.before << _ATOM_BITS | level.atoms for level in own] for own in levels]
+        tables = [[level.before << _ATOM_BITS | level.atoms for level in entry] for entry in levels]
         features = TemplateFeatures([strings[n] for n in order], tables)
-        return features, features._rows([(np.arange(len(own[-1].atoms)), own[-1].codes) for own in levels])
+        return features, features._rows([(np.arange(len(entry[-1].atoms)), entry[-1].codes) for entry in levels])
 
     def merged(self, other: "TemplateFeatures", part_counts: Sequence[int]) -> "TemplateFeatures":
-        """What `learn` gives for the data of both."""
+        """The union: what `learn` gives for the data of both. `part_counts` has each entry's number of parts."""
         tables: list[list[Array]] = []
         merged = TemplateFeatures(_sorted_union(self.atoms, other.atoms), tables)
-        moves = [merged._atoms_of([*MARKS, *own.atoms]) for own in (self, other)]
+        moves = [merged._atoms_of([*MARKS, *side.atoms]) for side in (self, other)]
         for parts, *pair in zip(part_counts, self.tables, other.tables, strict=True):
             tables.append([])
             places = moves if parts > 1 else [np.zeros(1, np.int64)] * 2
@@ -143,12 +152,12 @@ class TemplateFeatures:
                     for table, place, move in zip(level, places, moves, strict=True)
                 ]
                 tables[-1].append(union(keys))
-                places = [np.searchsorted(tables[-1][-1], own) for own in keys]
+                places = [np.searchsorted(tables[-1][-1], side_keys) for side_keys in keys]
         return merged
 
-    def for_entries(self, own: Entries, wanted: Entries) -> "TemplateFeatures":
-        """These features, whose statement has the entries `own`, for a statement with the `wanted` ones."""
-        tables = dict(zip(own, self.tables, strict=True))
+    def for_entries(self, entries: Entries, wanted: Entries) -> "TemplateFeatures":
+        """These features, which belong to `entries`, for a statement with the `wanted` ones. New entries are empty."""
+        tables = dict(zip(entries, self.tables, strict=True))
         empty = np.zeros(0, np.int64)
         return TemplateFeatures(self.atoms, [tables.get(entry, [empty] * max(1, entry[1] - 1)) for entry in wanted])
 
@@ -182,11 +191,12 @@ class TemplateFeatures:
         return {atom: number for number, atom in enumerate(self.atoms, len(MARKS))}
 
     def _atoms_of(self, strings: Sequence[str]) -> Array:
-        """For the strings of a pool; -1 where one is no atom."""
+        """The atom number of each string of a pool, or -1."""
         found = map(self._numbers.get, strings[len(MARKS) :], itertools.repeat(-1))
         return np.fromiter(itertools.chain(range(len(MARKS)), found), np.int64, len(strings))
 
     def encode(self, strings: Sequence[str], entries: Sequence[Sequence[Array]]) -> FeatureRows:
+        """The features of each row, without the unknown ones. The arguments are as for `learn`."""
         combinations, found = _Combinations(self._atoms_of(strings)), []
         for parts, tables in zip(entries, self.tables, strict=True):
             levels, places = combinations.levels(parts), None
@@ -209,15 +219,18 @@ class TemplateFeatures:
         return names
 
     def _rows(self, found: Sequence[tuple[Array, Array]]) -> FeatureRows:
-        """For each entry: its combinations' places in its last table, or -1; and each row's combination."""
+        """The rows' features.
+
+        For each entry, `found` has its combinations' indices in its last table, or -1, and each row's combination.
+        """
         firsts = ops.starts(self._counts)
         ids = np.empty((len(found), len(found[0][1])), np.int32)
         for entry, (places, codes) in enumerate(found):
             np.where(places < 0, -1, places + firsts[entry]).astype(np.int32).take(codes, out=ids[entry], mode="clip")
         counts, flat = np.full(ids.shape[1], len(ids), np.int32), ids.T.reshape(-1)
-        for own, (places, _) in zip(ids, found, strict=True):
+        for entry_ids, (places, _) in zip(ids, found, strict=True):
             if places.min(initial=0) < 0:
-                counts -= own < 0
+                counts -= entry_ids < 0
         return FeatureRows(ops.starts(counts), flat if counts.sum() == len(flat) else flat[flat >= 0], None)
 
 
@@ -239,6 +252,7 @@ class Vocabulary:
         return Vocabulary(self.schema, dict(self.learned_labels), dict(self.features))
 
     def require_learned(self) -> None:
+        """Raises a UsageError if the model takes labels or features from training data, and has seen none."""
         if self.schema.is_open and not self.is_learned:
             raise UsageError(
                 "this model takes its labels or features from training data, and has seen none; "
@@ -246,6 +260,7 @@ class Vocabulary:
             )
 
     def labels(self, domain: Extent | None) -> Sequence[Label]:
+        """A domain's labels in the order of their indices, whether declared or learned."""
         values = self.schema.domain(domain).values
         if values is None and domain not in self.learned_labels:
             self.require_learned()

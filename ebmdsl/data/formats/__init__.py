@@ -1,1 +1,1 @@
-"""Data files: one reader or writer a module. `by_suffix.pieces` picks among them; see `piece.py`."""
+"""Data files, with a module for each format. `by_suffix` chooses among them, and `chunk` has what they share."""

@@ -22,7 +22,7 @@ _BETWEEN_COMMAS = re.compile(rf"(?:{_QUOTED}|[(\[][^()\[\]]*[)\]]|[^,|])++")
 _WORD = re.compile(rf"{_QUOTED}|[^\s,|]+")
 _TYPE = re.compile(r"\s*discrete\s*\[\s*([0-9]{1,18})\s*\]\s*", re.IGNORECASE)
 _NUMBER = re.compile(r"[^\s,]+")
-_MOST_ENTRIES = 1 << 26
+_MAX_ENTRIES = 1 << 26
 
 
 class _Statement(NamedTuple):
@@ -32,11 +32,12 @@ class _Statement(NamedTuple):
 
 
 def read(path: files.PathLike) -> FactorList:
+    """The network's variables and conditional probability tables. Raises a DataError that names the line of a fault."""
     return _Reader(path).network()
 
 
 def _without_comments(text: str) -> str:
-    """Every line keeps its number."""
+    """The text without its comments. Every line keeps its number."""
     return _COMMENT.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), text)
 
 
@@ -62,7 +63,7 @@ class _Reader:
     def _where(self, position: int) -> str:
         return f"{self._path}:{self._text.rstrip().count(chr(10), 0, position) + 1}"
 
-    def _fault(self, position: int, problem: str) -> DataError:
+    def _error(self, position: int, problem: str) -> DataError:
         return DataError(f"{self._where(position)}: {problem}")
 
     def _take(self, pattern: re.Pattern[str]) -> str:
@@ -75,7 +76,7 @@ class _Reader:
         word = self._take(_KEYWORD).strip()
         if word.lower() not in allowed:
             expected = " or ".join(repr(choice) for choice in allowed if choice)
-            raise self._fault(self._at, f"expected {expected}, not {word!r:.40}" if word else "the file ends too soon")
+            raise self._error(self._at, f"expected {expected}, not {word!r:.40}" if word else "the file ends too soon")
         return word.lower()
 
     def _until(self, end: str, pattern: re.Pattern[str] = _BEFORE_PUNCTUATION) -> str:
@@ -122,46 +123,46 @@ class _Reader:
     def _variable(self, head: _Statement) -> None:
         name, states = _name(head.text), list[str]()
         if name in self._states:
-            raise self._fault(head.start, f"the variable {name!r} is declared twice")
+            raise self._error(head.start, f"the variable {name!r} is declared twice")
         for _ in self._keywords("type"):
             if not (declared := _TYPE.fullmatch(self._until("{"))):
-                raise self._fault(self._at, f"the type of {name!r} must be as in 'discrete [ 2 ]'")
+                raise self._error(self._at, f"the type of {name!r} must be as in 'discrete [ 2 ]'")
             states = _names(self._until("}"), count := int(declared[1]))
             if count != len(states) or len(set(states)) < len(states):
                 problem = f"{name!r} should have {count} different states, but lists {', '.join(map(repr, states))}"
-                raise self._fault(self._at, problem)
+                raise self._error(self._at, problem)
         if not states:
-            raise self._fault(self._at, f"the variable {name!r} has no states")
+            raise self._error(self._at, f"the variable {name!r} has no states")
         self._states[name] = states
 
     def _scope(self, head: _Statement) -> list[str]:
         """The block's variable, and then its parents."""
         text = head.text.strip()
         if not (text.startswith("(") and text.endswith(")")):
-            raise self._fault(head.start, "a probability block starts as in 'probability ( child | parent ) {'")
+            raise self._error(head.start, "a probability block starts as in 'probability ( child | parent ) {'")
         scope = []
         for item in _BETWEEN_COMMAS.findall(text[1:-1]):
             is_one = _name(item) in self._states
             scope += [self._declared(_name(word), head) for word in ([item] if is_one else _WORD.findall(item))]
         if not scope or len(set(scope)) < len(scope):
-            raise self._fault(head.start, "a probability block names its variable, and each parent once")
+            raise self._error(head.start, "a probability block names its variable, and each parent once")
         entries = math.prod(len(self._states[name]) for name in scope)
         self._entries += entries  # a default row fills a table of any size
         if scope[0] in self._tables:
-            raise self._fault(head.start, f"{scope[0]!r} already has a probability block")
-        if entries > _MOST_ENTRIES or len(scope) > 40:
+            raise self._error(head.start, f"{scope[0]!r} already has a probability block")
+        if entries > _MAX_ENTRIES or len(scope) > 40:
             problem = f"the table of {scope[0]!r} has more than {_MOST_ENTRIES:,} entries, or 40 variables"
-            raise self._fault(head.start, problem)
-        if self._entries > 4 * _MOST_ENTRIES:
+            raise self._error(head.start, problem)
+        if self._entries > 4 * _MAX_ENTRIES:
             problem = f"with that of {scope[0]!r}, the tables have more than {4 * _MOST_ENTRIES:,} entries"
-            raise self._fault(head.start, problem)
+            raise self._error(head.start, problem)
         return scope
 
     def _declared(self, name: str, head: _Statement) -> str:
         """The variable of this name. As in pgmpy, the case need not match."""
         found = [name] if name in self._states else [known for known in self._states if known.lower() == name.lower()]
         if len(found) != 1:
-            raise self._fault(head.start, unknown_choice("variable", name, self._states))
+            raise self._error(head.start, unknown_choice("variable", name, self._states))
         return found[0]
 
     def _table(self, scope: list[str], rows: list[_Statement], end: int) -> Array:
@@ -176,26 +177,26 @@ class _Reader:
                 states, _, numbers = text.rpartition(")")
                 row: tuple[slice | int, ...] = (slice(None), *self._parent_states(scope[1:], states, start))
                 if not np.isnan(table[row]).all():
-                    raise self._fault(start, "these states of the parents already have a row")
+                    raise self._error(start, "these states of the parents already have a row")
                 table[row] = self._energies(numbers, start + len(states) + 1, shape[0])
         table = np.where(np.isnan(table), default.reshape(-1, *[1] * (len(shape) - 1)), table)
         if np.isnan(table).any():
             gap = np.unravel_index(np.isnan(table).argmax(), shape)
             states = ", ".join(self._states[name][place] for name, place in zip(scope[1:], gap[1:], strict=True))
-            raise self._fault(end, f"the table of {scope[0]!r} has no row for ({states})")
+            raise self._error(end, f"the table of {scope[0]!r} has no row for ({states})")
         return table
 
     def _parent_states(self, parents: list[str], text: str, start: int) -> list[int]:
         states = _names(text, len(parents))
         if len(states) != len(parents):
-            raise self._fault(start, f"this row names {len(states)} states, for {len(parents)} parents")
+            raise self._error(start, f"this row names {len(states)} states, for {len(parents)} parents")
         for parent, state in zip(parents, states, strict=True):
             if state not in self._states[parent]:
-                raise self._fault(start, unknown_choice(f"state of {parent}", state, self._states[parent]))
+                raise self._error(start, unknown_choice(f"state of {parent}", state, self._states[parent]))
         return [self._states[parent].index(state) for parent, state in zip(parents, states, strict=True)]
 
     def _energies(self, text: str, start: int, count: int) -> Array:
         words = _NUMBER.findall(text)
         if len(words) != count:
-            raise self._fault(start + len(text), f"expected {count} probabilities, not {len(words)}")
+            raise self._error(start + len(text), f"expected {count} probabilities, not {len(words)}")
         return energies_of(words, lambda place: self._where(start + list(_NUMBER.finditer(text))[place].start()))

@@ -31,10 +31,12 @@ TABLE_DELIMITERS = {"csv": ",", "tsv": "\t"}
 
 
 def suffix_of(path: files.PathLike) -> str:
+    """The file's suffix in lower case, ignoring a last ".gz"."""
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 def format_of(path: files.PathLike, reading: Reading, schema: Schema) -> str:
+    """The name of the file's format: the one that the user stated, or the suffix's. Raises a DataError if neither."""
     if reading.format is None and suffix_of(path) not in FORMATS:
         raise DataError(
             f"{path}: cannot tell the format; a data file's name ends in {', '.join(FORMATS)}, or that and .gz "
@@ -46,9 +48,9 @@ def format_of(path: files.PathLike, reading: Reading, schema: Schema) -> str:
 
 
 def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[FileChunk]:
-    """The file in order, as one piece or more. Each ends with the sample in which it reaches `size` characters.
+    """Reads a file as one or more chunks, in order. Each ends with the sample in which it reaches `size` characters.
 
-    With no size there is one piece, and an .npz file is always one.
+    With no size there is one chunk, and an .npz file is always one.
     """
     files.as_path(path)
     format = format_of(path, reading, packer.schema)
@@ -67,7 +69,7 @@ def _reader(format: str) -> Callable[[Start, int | None], Iterator[FileChunk]]:
 
 
 def read_constant(path: files.PathLike) -> Any:
-    """An .npy array, JSON, or text: a table of numbers, or else one string a line."""
+    """Reads a constant's value from an .npy array, JSON, or text: a table of numbers, or else one string a line."""
     from ebmdsl.data.formats import constants, npz
 
     if suffix_of(path) == ".npy":

@@ -1,4 +1,4 @@
-"""Text and lists in the cells of a table."""
+"""Escaping text in the cells of a table, so that spreadsheets neither run nor change it; and cells that hold lists."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from typing import Any
 from ebmdsl.data.formats.numbers import PLAIN
 
 PADDING = " \t\u00a0"
-_WHOLE = re.compile(r"0|-?[1-9]\d{0,10}", re.ASCII)  # which a spreadsheet shows as it is written
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,10}", re.ASCII)  # which a spreadsheet shows as it is written
 _FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _CODE = re.compile(r"0\d+|\d{16,}", re.ASCII)  # which would lose digits as a number
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
@@ -21,26 +21,26 @@ _VALUE = re.compile(
 
 
 def _would_change(text: str) -> bool:
-    """In a spreadsheet, or on being read back."""
+    """Whether the text would change in a spreadsheet, or on being read back."""
     bare = text.lstrip("'")
     if bare == "?" or bare != bare.strip(PADDING) or bare.startswith(("\r", "\n")):
         return True
-    return bool((_FORMULA.match(bare) or _VALUE.fullmatch(bare)) and not _WHOLE.fullmatch(bare))
+    return bool((_FORMULA.match(bare) or _VALUE.fullmatch(bare)) and not _INTEGER.fullmatch(bare))
 
 
 def guarded(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running the text as a formula, or taking it for a number or a date."""
+    """The text as a cell: with a leading apostrophe if a spreadsheet would take it for a formula, number or date."""
     return f"'{text}" if _would_change(text) else text
 
 
 def unguarded(cell: str) -> str:
-    """The text of a cell, which has no padding unless it is guarded."""
+    """The inverse of `guarded`: the text of a cell. Padding is stripped unless the cell is guarded."""
     cell = cell.lstrip(PADDING)
     return cell[1:] if cell.startswith("'") and _would_change(cell[1:]) else cell.rstrip(PADDING)
 
 
 def defused(cell: str) -> str:
-    """For a cell that is only passed on, and may well be a number or a date."""
+    """Escapes a cell that is only copied through: formulas and long codes get an apostrophe, numbers and dates not."""
     is_formula = _FORMULA.match(cell) and not PLAIN.fullmatch(cell.replace(",", "."))
     return f"'{cell}" if is_formula or _CODE.fullmatch(cell) else cell
 

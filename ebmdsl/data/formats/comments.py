@@ -81,6 +81,6 @@ def _may_be_comment(line: str, last_cells: Callable[[], Collection[str]]) -> boo
 
 
 def _last_cells(text: str) -> set[str]:
-    """Of the lines that do not start with #."""
+    """The last cells of the lines that do not start with #."""
     lines = (line for line in set(text.split("\n")) if not line.startswith("#"))
     return {cell for line in lines for cell in _CELL.findall(line)[-1:]}

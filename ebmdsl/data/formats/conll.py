@@ -13,7 +13,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.formats.comments import without_comments
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import read_numbers
-from ebmdsl.data.formats.piece import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
+from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.spans import Spans
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
@@ -36,6 +36,8 @@ class _Layout:
 
 @dataclass(frozen=True)
 class Tokens(FileChunk):
+    """A chunk of a column file."""
+
     text: str
     token_lines: Array  # counted from 0
     cells: Spans  # of all tokens, row by row
@@ -47,6 +49,7 @@ class Tokens(FileChunk):
         return np.flatnonzero(np.diff(self.token_lines, prepend=-2) > 1)
 
     def pack(self) -> Dataset:
+        """The chunk's sentences as samples."""
         lengths = np.diff(self.firsts, append=len(self.token_lines))
         shapes = np.stack([lengths, np.ones_like(lengths)], axis=1)
         fields = self.layout.fields if self.layout else {}
@@ -59,11 +62,11 @@ class Tokens(FileChunk):
         cells, stated = self.cells[place :: self.layout.width], self.start.reading.decimal
         marks = marks_in_text(self.start.packer, field)
         if field.kind in ("real", "int", "index"):
-            complaint = functools.partial(self._complaint, field)
-            return read_numbers(field, cells.strings(), stated or ".", bool(stated), marks, complaint)
+            make_error = functools.partial(self._error, field)
+            return read_numbers(field, cells.strings(), stated or ".", bool(stated), marks, make_error)
         return read_labels(field, cells.coded(), marks, lambda token: self.start.at(self.token_lines[token]))
 
-    def _complaint(self, field: Field, token: int, problem: str) -> DataError:
+    def _error(self, field: Field, token: int, problem: str) -> DataError:
         sample = int(np.searchsorted(self.firsts, token, "right")) - 1
         where = f"{self.start.at(self.token_lines[token])}: sample {self.start.sample + sample}"
         return DataError(f"{where}: {field.role} {field.name}[{token - self.firsts[sample]}] {problem}")
@@ -82,13 +85,15 @@ class Tokens(FileChunk):
                 line += "\t" * (width - 1 - line.lstrip(" \t").count("\t"))
             separator = stated or ("\t" if "\t" in line or " " in "".join(labels) else " ")
             lines[number] = separator.join([*([line] if stated or separator in line else _CELL.findall(line)), *labels])
-        for number, line in enumerate(lines if _MARK in self.text else ()):
-            if _MARK_LINE.match(line):
-                lines[number] = ("\t" if "\t" in line else " ").join([line.rstrip(), *["O"] * len(outputs)])
+        if _MARK in self.text:
+            for number, line in enumerate(lines):
+                if _MARK_LINE.match(line):
+                    lines[number] = ("\t" if "\t" in line else " ").join([line.rstrip(), *["O"] * len(outputs)])
         return join_lines(lines)
 
 
 def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+    """Reads the file in chunks of about `size` characters, cut between sentences."""
     names, layout = _names(start), None
     for text in start.texts(BLANK_LINE, size):
         numbers, width, cells = _tokens(start, text, layout, names)
@@ -97,8 +102,8 @@ def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
             first_cells = text.split("\n", int(numbers[0]) + 1)[numbers[0]].casefold().split()
             if width > 1 and first_cells == [name.casefold() for name in names[:width]]:
                 warn(f"{start.at(numbers[0])}: this is read as a token; if it is a header, give --format tsv")
-        yield (piece := Tokens(start, text, numbers, cells, layout))
-        start = start.after(text.count("\n"), len(piece.firsts))
+        yield (chunk := Tokens(start, text, numbers, cells, layout))
+        start = start.after(text.count("\n"), len(chunk.firsts))
 
 
 def _tokens(start: Start, text: str, layout: _Layout | None, names: Sequence[str]) -> tuple[Array, int, Spans]:
@@ -117,22 +122,24 @@ def _tokens(start: Start, text: str, layout: _Layout | None, names: Sequence[str
         rows = [[cell.strip(" ") for cell in lines[n].strip(" \t").split(stated or "\t")] for n in numbers.tolist()]
         inputs = {place for place, name in enumerate(names) if name != "_" and _fields(start)[name].role == "input"}
         full = layout.width if layout else max(map(len, rows))
-        for row, number in zip(rows, numbers.tolist(), strict=True) if stated in (None, "\t") else ():
-            if max(inputs, default=0) < len(row) < full <= lines[number].lstrip(" \t").count("\t") + 1:
-                row += [""] * (full - len(row))  # its last cells are empty
-        own = np.array(list(map(len, rows)))
+        if stated in (None, "\t"):
+            for row, number in zip(rows, numbers.tolist(), strict=True):
+                if max(inputs, default=0) < len(row) < full <= lines[number].lstrip(" \t").count("\t") + 1:
+                    row += [""] * (full - len(row))  # its last cells are empty
+        row_widths = np.array(list(map(len, rows)))
         is_ragged = (widths != (layout.width if layout else widths[0])).any()
         empty = {place for row in rows if not all(row) for place, cell in enumerate(row) if not cell}
         are_labels = not empty or (is_ragged and empty.isdisjoint(inputs))  # or else tabs only line the columns up
-        if stated or (own.min() > 1 and are_labels and (is_ragged or (own == wanted).all())):
-            widths, cells = own, Spans.of([cell for row in rows for cell in row])
+        if stated or (row_widths.min() > 1 and are_labels and (is_ragged or (row_widths == wanted).all())):
+            widths, cells = row_widths, Spans.of([cell for row in rows for cell in row])
     first, width = (layout.line, layout.width) if layout else (start.line + numbers[0], int(widths[0]))
-    for odd in np.flatnonzero(widths != width)[:1]:
+    if (differs := widths != width).any():
+        odd = int(differs.argmax())
         remedy = "if a word holds a space, part the columns by tabs (--delimiter tab)"
         if split_lines(text)[numbers[odd]].startswith("#"):
             remedy = "a comment must stand above its sentence, and --comments reads every such line as one"
         raise DataError(
-            f"{start.at(numbers[odd])}: this line has {widths[odd]} column{'s' * int(widths[odd] > 1)}, "
+            f"{start.at(numbers[odd])}: this line has {widths[odd]} column{'s' if widths[odd] > 1 else ''}, "
             f"but line {first} has {width}; {remedy}"
         )
     return numbers, width, cells

@@ -21,11 +21,14 @@ _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 
 @dataclass(frozen=True)
 class Treebank(FileChunk):
+    """A chunk of a CoNLL-U file: its lines, and the ten fields of each word."""
+
     lines: Sequence[str]
     word_lines: Sequence[int]  # counted from 0
     words: Sequence[Sequence[str]]
 
     def pack(self) -> Dataset:
+        """The chunk's sentences as samples. Each input and output reads the CoNLL-U field of its name."""
         packer, firsts = self.start.packer, np.flatnonzero([word[0] == "1" for word in self.words])
         shapes = np.column_stack([np.diff(firsts, append=len(self.words)), np.ones_like(firsts)])
         joined = {}
@@ -72,6 +75,7 @@ class Treebank(FileChunk):
 
 
 def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+    """Reads the file in chunks of about `size` characters, cut between sentences."""
     for text in start.texts(BLANK_LINE, size):
         lines, numbers, words, expected, sentences = split_lines(text), [], [], 1, 0
         for number, line in enumerate(lines):

@@ -65,8 +65,8 @@ def _delimited(path: files.PathLike, lines: dict[int, str]) -> Array | None:
                 problem = f"{cell!r:.40} is not plainly a number, where the decimal mark is '{mark}'"
                 raise DataError(f"{path}:{line}: {problem}; save the numbers alone, with no marks for thousands")
             values.append(value)
-    is_whole = all(isinstance(value, int) and abs(value) < 10**15 for value in values)
-    return np.array(values, np.int64 if is_whole else np.float64).reshape(len(rows), len(top))
+    is_integer = all(isinstance(value, int) and abs(value) < 10**15 for value in values)
+    return np.array(values, np.int64 if is_integer else np.float64).reshape(len(rows), len(top))
 
 
 def _value(cell: str, mark: str) -> int | float | None:

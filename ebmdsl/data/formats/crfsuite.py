@@ -24,6 +24,8 @@ _ESCAPE = re.compile(r"\\([:\\])")
 
 @dataclass(frozen=True)
 class Items(FileChunk):
+    """A chunk of a CRFsuite file. An item is one line: a position of a sample."""
+
     input: Field
     output: Field
     lines: Sequence[str]
@@ -36,6 +38,7 @@ class Items(FileChunk):
         return [self.lines[number].partition(self.delimiter)[0].strip(" ") for number in self.item_lines]
 
     def pack(self) -> Dataset:
+        """The chunk's sequences as samples."""
         lengths = np.diff(np.array(self.firsts, np.int64), append=len(self.item_lines))
         shapes = np.stack([lengths, np.ones_like(lengths)], axis=1)
         cells, marks = Coded.of(self._labels), marks_in_text(self.start.packer, self.output)
@@ -47,7 +50,7 @@ class Items(FileChunk):
         return dataset
 
     def _features(self) -> FeatureRows:
-        """Each distinct attribute is parsed once."""
+        """The items' features. Each distinct attribute is parsed once."""
         rows = [list(filter(None, self.lines[n].rstrip(" ").split(self.delimiter)[1:])) for n in self.item_lines]
         starts, dtype = ops.starts(np.array(list(map(len, rows)), np.int64)), self.start.packer.dtype
         attributes = Coded.of(list(itertools.chain.from_iterable(rows)))
@@ -91,13 +94,14 @@ def _unescaped(text: str) -> str:
 
 
 def _parsed(attribute: str) -> tuple[str, float]:
-    """Its name and its value, which is NaN if it is no number."""
+    """An attribute's name and its value, which is NaN if it is not a number."""
     name = _NAME.match(attribute)[0]  # type: ignore[index]
     value = attribute[len(name) + 1 :] or "1"
     return _unescaped(name), float(value) if PLAIN.fullmatch(value) else math.nan
 
 
 def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+    """Reads the file in chunks of about `size` characters, cut between samples."""
     inputs, outputs = (start.packer.schema.with_role(role) for role in ("input", "output"))
     kinds, ranks = [field.kind for field in inputs], [len(field.shape) for field in inputs + outputs]
     if kinds != ["features"] or ranks != [1, 1] or outputs[0].is_sequence or outputs[0].kind == "real":

@@ -12,9 +12,10 @@ _REMEDY = "say which is the decimal mark, with --decimal . or --decimal ,"
 
 
 class DecimalMark:
-    """The stated mark, or the one that a number in the columns that are read shows, or the delimiter's usual one.
+    """Decides whether a table's decimal mark is a point or a comma.
 
-    It follows the pieces of one table in order, so that all are read alike.
+    It takes the mark that the user stated, or else the one that a number shows in the columns that are read, or else
+    the usual one for the delimiter. It sees the table's chunks in order, so that all are read alike.
     """
 
     def __init__(self, start: Start, layout: Layout) -> None:
@@ -25,12 +26,15 @@ class DecimalMark:
         self._read += [] if layout.weight is None else [layout.weight]
         self._usual = "," if layout.header.delimiter == ";" else "."
         unread = set(range(len(layout.header.names))).difference(self._read, *layout.places.values())
-        self._witnesses = [] if layout.header.delimiter == "," else sorted(unread)  # which can only raise a doubt
-        self._witnessed: str | None = None
-        self._guess: str | None = None  # tells of the first number that was read by the usual mark alone
+        self._unread = [] if layout.header.delimiter == "," else sorted(unread)  # they only cause a warning
+        self._unread_mark: str | None = None
+        self._guess: str | None = None  # describes the first ambiguous number, read with the usual mark
 
     def of_piece(self, rows: Sequence[Sequence[str]], offsets: Sequence[int], ends: bool) -> str:
-        """For the next piece, which perhaps `ends` the table."""
+        """The mark for the next chunk, whose rows are on the lines `offsets`. `ends` says that it is the last.
+
+        Raises a DataError if the chunk contradicts the mark that was assumed for an earlier one.
+        """
         if self._known is None:
             self._known = numbers.shown_mark(_cells(rows, self._read))
             if self._guess and self._known not in (None, self._usual):
@@ -38,8 +42,8 @@ class DecimalMark:
         if self._known is not None:
             return self._known
         self._guess = self._guess or self._first_guess(rows, offsets)
-        self._witnessed = self._witnessed or numbers.shown_mark(_cells(rows, self._witnesses))
-        if ends and self._guess and self._witnessed not in (None, self._usual):
+        self._unread_mark = self._unread_mark or numbers.shown_mark(_cells(rows, self._unread))
+        if ends and self._guess and self._unread_mark not in (None, self._usual):
             warn(f"{self._guess}, though a column that is not read has the mark '{self._witnessed}'; {_REMEDY}")
         return self._usual
 
@@ -51,7 +55,7 @@ class DecimalMark:
 
 
 def _cells(rows: Sequence[Sequence[str]], places: Sequence[int]) -> Iterator[str]:
-    """Row by row. There are none if no cell has a mark, which is quicker to find for all at once."""
+    """The cells of some columns, row by row; or none if no cell has a mark, which is quick to check for all at once."""
     cells = [row[place] for row in rows for place in places]
     joined = "".join(cells)
     return (cell.strip(PADDING) for cell in (cells if "." in joined or "," in joined else ()))

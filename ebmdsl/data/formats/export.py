@@ -13,7 +13,11 @@ from ebmdsl.inference.discrete import DiscreteProblem
 
 
 def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
-    """Variables are numbered as declared, each row-major; running totals follow them."""
+    """Writes the graph of one sample, and with `clamp` its given labels as PATH.evid.
+
+    Variables are numbered as declared, each row-major, and running totals follow them. Returns the paths, each
+    variable's range of numbers, and the `shift` that `uai.write` defines.
+    """
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
     solver, layout = problem.graph, problem.layout

@@ -17,7 +17,10 @@ _SMALLEST_NORMAL = float(np.finfo(np.float64).tiny)
 
 @dataclass(frozen=True)
 class FactorList:
-    """A graph whose weight is the product of exp(-table)."""
+    """A factor graph, in which a configuration's unnormalised probability is the product of exp(-table).
+
+    `counts` has each variable's number of values, and `scopes` each factor's variables.
+    """
 
     counts: Sequence[int]
     scopes: Sequence[Sequence[int]]
@@ -27,7 +30,10 @@ class FactorList:
 
 
 def energies_of(words: Sequence[str], where: Callable[[int], str]) -> Array:
-    """Minus the logarithms of some weights, even of those beyond the range of a float. `where` places a word."""
+    """The negative logarithms of weights written as text, even of those beyond the range of a float.
+
+    `where(index)` names a word's line, for the DataError that a bad one raises.
+    """
     try:
         weights = np.array(words, np.float64)
     except ValueError:

@@ -28,7 +28,7 @@ _SIGNATURE = "ebmdsl mask of {}"
 
 
 class Wanted(NamedTuple):
-    """An image file and the field that it fills. `labels` are the field's values, unless it takes the pixels' own."""
+    """An image file and the field that it fills. `labels` is the field's domain, or None to take the pixel values."""
 
     path: files.PathLike
     field: Field
@@ -76,7 +76,7 @@ def _opened(wanted: Wanted, encoding: str | None, missing: Sequence[Label] | Non
 
 
 def _is_deep(image: "Image") -> bool:
-    """Pillow would clip these to 8 bits."""
+    """Whether the image has more than 8 bits a pixel, which Pillow's conversions would clip."""
     return image.mode.startswith(("I", "F"))
 
 
@@ -91,7 +91,7 @@ def _in_channels(pixels: Array, field: Field) -> Array:
 
 
 def _opaque(image: "Image") -> "Image":
-    """As it looks on white paper; or on black, if all that it shows is white."""
+    """The image composited on white; or on black, if all that it shows is white."""
     from PIL import Image
 
     if _is_deep(image) or not image.has_transparency_data:
@@ -142,7 +142,7 @@ def _mask(image: "Image", wanted: Wanted, signed: str | None, stated: str | None
 
 
 def write(grid: Any, labels: Sequence[Label], suffix: str, encoding: str = "greys") -> bytes:
-    """A mask, with a comment that names its encoding."""
+    """The bytes of an image of a grid of labels, [H, W], with a comment that names its encoding."""
     places = {label: place for place, label in enumerate(labels)}
     pixels = np.array([[places[label] for label in row] for row in grid]) * masks.step(encoding, len(labels))
     if len(labels) > (256 if suffix == ".bmp" else 65536):
@@ -152,7 +152,7 @@ def write(grid: Any, labels: Sequence[Label], suffix: str, encoding: str = "grey
 
 
 def write_reals(grid: Any, suffix: str) -> bytes:
-    """The numbers are the pixels' own, as they are in reading."""
+    """The bytes of an image whose pixel values are the grid's numbers, rounded and clipped to 0 to 255."""
     pixels = np.round(np.array(grid, float))
     if clipped := int(((pixels < 0) | (pixels > 255)).sum()):
         warn(f"the image clips {clipped} of {pixels.size} values to the range 0 to 255; .npz keeps them")
@@ -161,6 +161,7 @@ def write_reals(grid: Any, suffix: str) -> bytes:
 
 
 def can_hold(field: Field, suffix: str) -> bool:
+    """Whether the field's shape can be written as an image with this suffix."""
     channels: Any = field.shape[2:]
     if field.kind != "real" or len(field.shape) < 2:
         return len(field.shape) == 2

@@ -14,10 +14,13 @@ from ebmdsl.errors import DataError
 
 @dataclass(frozen=True)
 class Records(FileChunk):
+    """A chunk of a JSON lines file, parsed."""
+
     offsets: Sequence[int]  # of their lines
     records: Sequence[Any]
 
     def pack(self) -> Dataset:
+        """The chunk's records as samples."""
         return self.start.packer_for(self.offsets).from_samples(self.records)
 
     def with_answers(self, answers: Answers) -> bytes:
@@ -30,6 +33,7 @@ class Records(FileChunk):
 
 
 def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+    """Reads the file in chunks of about `size` characters, cut between lines."""
     for text in start.texts(LINE_END, size):
         lines = split_lines(text)
         offsets = [offset for offset, line in enumerate(lines) if line and not line.isspace()]
@@ -48,5 +52,6 @@ def _record(line: str, start: Start, offset: int) -> Any:
 
 
 def write(records: Iterable[Any]) -> str:
+    """The records as JSON lines."""
     text = "".join(json.dumps(record, ensure_ascii=False, default=np.ndarray.tolist) + "\n" for record in records)
     return text.encode(errors="backslashreplace").decode()  # a lone surrogate becomes its JSON escape

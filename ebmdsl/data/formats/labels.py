@@ -17,7 +17,10 @@ _BEYOND_DOUBT = ("", "_")  # where a format has these, it defines them
 
 
 def marks_in_text(packer: Packer, field: Field, further: Collection[str] = ()) -> Marks:
-    """Every text format has the empty cell and ?, and words such as NA for a number. Some have `further` marks."""
+    """The marks of a missing label for a field in a text format.
+
+    By default they are the empty cell, "?", the format's `further` marks, and for a number words such as NA.
+    """
     is_number = holds_numbers(packer.schema, field) and not field.is_sequence
     return packer.marks(field, ["", "?", *further, *(_NO_NUMBER if is_number else ())])
 
@@ -25,7 +28,10 @@ def marks_in_text(packer: Packer, field: Field, further: Collection[str] = ()) -
 def read_labels(
     field: Field, cells: Coded, marks: Marks, where: Callable[[int], str], text_of: Callable[[str], str] | None = None
 ) -> Coded:
-    """With None for each mark, and `text_of` each other cell. `where` names the line of an element."""
+    """The cells as labels: None for each mark of a missing one, and `text_of(cell)` for the others.
+
+    `where(index)` names the line of an element, for warnings.
+    """
     values: Sequence[str | None] = cells.values if text_of is None else list(map(text_of, cells.values))
     if not marks.values:
         return Coded(cells.codes, values)

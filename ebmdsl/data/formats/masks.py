@@ -15,7 +15,7 @@ USUAL_MARKS = (255, 65535)  # of a pixel with no label, in 8 bits and in 16
 
 
 def step(encoding: str, count: int) -> int:
-    """Between the pixel of one of `count` labels and that of the next."""
+    """The difference between the pixel values of consecutive labels, of which there are `count`."""
     if encoding == "numbers":
         return 1
     return 255 if count == 2 else max(256 // count, 1)
@@ -23,6 +23,8 @@ def step(encoding: str, count: int) -> int:
 
 @dataclass(frozen=True)
 class Mask:
+    """An image of labels, with what is needed to decide its encoding: label indices or evenly spaced greys."""
+
     path: str
     field: Field
     labels: Sequence[Label]
@@ -57,7 +59,7 @@ class Mask:
         return ["greys"] if len(self.labels) == 2 and "greys" in found and self._levels[-1] == 255 else found
 
     def _places(self, encoding: str) -> Array:
-        """Of each level's nearest label; one past the last for a mark."""
+        """The index of each grey level's nearest label; one past the last for the mark of a missing label."""
         count = len(self.labels)
         nearest = np.minimum(np.round(self._levels / step(encoding, count)), count - 1)
         return np.where(self._is_mark(encoding), count, nearest).astype(np.int64)
@@ -71,7 +73,8 @@ class Mask:
             )
         encoding = self.declared or stated or self._guess(others)
         if encoding == "numbers" and (strays := self.strays(encoding)):
-            remedy = f"; if it marks a missing label, give --missing {strays[0]:g}" * (self.field.role == "output")
+            is_output = self.field.role == "output"
+            remedy = f"; if it marks a missing label, give --missing {strays[0]:g}" if is_output else ""
             raise DataError(f"{self._holds(strays[0])}, but {self.field} has {len(self.labels)} values{remedy}")
         values = np.array([*self.labels, None], object)[self._places(encoding)]
         return np.asarray(values[np.searchsorted(self._levels, self.pixels)])

@@ -38,7 +38,7 @@ _DAMAGE = (
 
 
 def read_array(stream: IO[bytes], where: str) -> Array:
-    """One array in the .npy format. Bytes become text."""
+    """Reads one array in the .npy format, decoding bytes to text. Raises a DataError that starts with `where`."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about the spelling of its header
             array: Array = np.lib.format.read_array(stream, allow_pickle=False)
@@ -57,7 +57,7 @@ def read_array(stream: IO[bytes], where: str) -> Array:
 
 
 def _is_sound(array: Array) -> bool:
-    """NumPy checks neither characters, nor the axes of an array that takes no bytes."""
+    """Checks what NumPy does not: that characters are valid, and that an empty array's axes are not huge."""
     if not array.nbytes:
         return math.prod(filter(None, array.shape)) <= _LONGEST_EMPTY
     return array.dtype.kind != "U" or bool(array.ravel("K").view(f"{array.dtype.str[0]}u4").max() <= sys.maxunicode)
@@ -107,9 +107,12 @@ class _Archive(Mapping[str, Array]):
 
 @dataclass(frozen=True)
 class Arrays(FileChunk):
+    """An entire .npz file, which is never cut into chunks."""
+
     content: bytes
 
     def pack(self) -> Dataset:
+        """The archive's arrays as samples; see `Packer.from_arrays`."""
         return self.start.packer.at(Origin(self.start.path)).from_arrays(_Archive(self.start.path, self.content))
 
     def with_answers(self, answers: Answers) -> bytes:
@@ -125,11 +128,12 @@ class Arrays(FileChunk):
 
 
 def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+    """Reads the file as one chunk, whatever `size` is."""
     yield Arrays(start, files.read_bytes(start.path))
 
 
 def write(variables: Sequence[Field], answers: Sequence[Mapping[str, Any]]) -> bytes:
-    """An array for each variable, laid out as it would be read."""
+    """The bytes of an .npz file with the answers: an array for each variable, laid out as it would be read."""
     arrays: dict[str, Array] = {}
     for field in variables:
         values = [answer[field.name] for answer in answers]

@@ -15,15 +15,16 @@ from ebmdsl.program.schema import Field, Schema
 PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _NOT_PLAIN = re.compile(r"[^-+.\deE]", re.ASCII)
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # its mark may be decimal, or may group thousands
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # its mark may be decimal, or may group thousands
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?", re.ASCII)
 _TRUTHS = {"true": 1, "false": 0}
 
-# Takes an element's number and what is wrong with it.
-Complaint = Callable[[int, str], DataError]
+# Makes the error for an element, from its index and what is wrong with it.
+MakeError = Callable[[int, str], DataError]
 
 
 def holds_numbers(schema: Schema, field: Field) -> bool:
+    """Whether the field's values are numbers, which includes labels from a declared domain of numbers."""
     if field.kind != "label":
         return field.kind in ("real", "int", "index")
     values = schema.domain(field.values).values
@@ -32,13 +33,13 @@ def holds_numbers(schema: Schema, field: Field) -> bool:
 
 def is_ambiguous(cell: str) -> bool:
     """Whether the mark in a number such as 1.234 may be decimal, or may group thousands."""
-    return bool(_EITHER.fullmatch(cell.translate(_TYPOGRAPHY)))
+    return bool(_AMBIGUOUS.fullmatch(cell.translate(_TYPOGRAPHY)))
 
 
 def shown_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark of the first number that can be read in only one way."""
     for cell in cells:
-        if ("," in cell or "." in cell) and not _EITHER.fullmatch(text := cell.translate(_TYPOGRAPHY)):
+        if ("," in cell or "." in cell) and not _AMBIGUOUS.fullmatch(text := cell.translate(_TYPOGRAPHY)):
             if grouped := _GROUPED.fullmatch(text):
                 if mark := grouped[2] or {".": ",", ",": "."}.get(grouped[1]):
                     return mark
@@ -48,9 +49,12 @@ def shown_mark(cells: Iterable[str]) -> str | None:
 
 
 def read_numbers(
-    field: Field, cells: Sequence[str], mark: str, is_stated: bool, missing: Marks, complaint: Complaint
+    field: Field, cells: Sequence[str], mark: str, is_stated: bool, missing: Marks, make_error: MakeError
 ) -> Array | list[Any]:
-    """`mark` is the decimal mark. Only if the user stated it does the other group thousands in 1,234 or 1.234."""
+    """Parses a field's cells. A missing label becomes None, or NaN in an array of reals.
+
+    `mark` is the decimal mark. The other mark groups thousands in 1,234 or 1.234 only if the user stated it.
+    """
     joined = "".join(cells)
     is_plain = (mark == "." or "." not in joined) and not _NOT_PLAIN.search(joined.replace(mark, "."))
     if field.kind == "real" and is_plain:
@@ -63,7 +67,7 @@ def read_numbers(
             is_missing = cell in missing or (value := number(cell, mark, is_stated)) in missing
             numbers[cell] = None if is_missing else value
         except ValueError as error:
-            raise complaint(cells.index(cell), f"is {cell!r:.40}: {error}") from None
+            raise make_error(cells.index(cell), f"is {cell!r:.40}: {error}") from None
     return [numbers[cell] for cell in cells]
 
 
@@ -80,10 +84,11 @@ def numbers_or_zeros(cells: Sequence[str], mark: str) -> Array:
 
 
 def number(cell: str, mark: str, is_stated: bool) -> int | float:
+    """Parses one cell with the decimal mark `mark`. Raises a ValueError with advice if it is bad or ambiguous."""
     text = cell.translate(_TYPOGRAPHY)
     if text.lower() in _TRUTHS:
         return _TRUTHS[text.lower()]
-    if _EITHER.fullmatch(text) and mark not in text and not is_stated:
+    if _AMBIGUOUS.fullmatch(text) and mark not in text and not is_stated:
         raise ValueError(
             "its mark may be a decimal one, or group thousands; say which, with --decimal . or --decimal ,"
         )
@@ -95,5 +100,6 @@ def number(cell: str, mark: str, is_stated: bool) -> int | float:
         )
     if not PLAIN.fullmatch(plain := text.replace(",", ".") if mark == "," else text):
         has_comma = PLAIN.fullmatch(text.replace(",", "."))
-        raise ValueError("it must be a number" + "; if the decimal mark is a comma, give --decimal ," * bool(has_comma))
+        hint = "; if the decimal mark is a comma, give --decimal ," if has_comma else ""
+        raise ValueError(f"it must be a number{hint}")
     return int(plain) if plain.lstrip("+-").isdigit() and len(plain) < 100 else float(plain)

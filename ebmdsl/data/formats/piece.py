@@ -1,4 +1,4 @@
-"""A data file is read as a stream of pieces, each a run of whole samples. A piece can be pickled."""
+"""What all formats share. A data file is read as a stream of chunks, each some consecutive samples."""
 
 import dataclasses
 import re
@@ -22,7 +22,7 @@ BLANK_LINE = re.compile(r"^[ \t]*\n", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Start:
-    """Where in which file a piece starts, and how to read it."""
+    """Where in which file a chunk starts, and how to read it."""
 
     path: str
     packer: Packer
@@ -31,18 +31,20 @@ class Start:
     sample: int = 0
 
     def after(self, lines: int, samples: int) -> "Start":
+        """The start of the chunk that comes so many lines and samples later."""
         return dataclasses.replace(self, line=self.line + lines, sample=self.sample + samples)
 
     def at(self, offset: int) -> str:
-        """Names the line that comes so many after the first."""
+        """Names the line `offset` lines after the first, as "path:line"."""
         return f"{self.path}:{self.line + offset}"
 
     def packer_for(self, offsets: Sequence[int], line_per_row: bool = False) -> Packer:
-        """For samples that begin so many lines after the first."""
+        """The packer for samples that begin on the lines at these offsets."""
         lines = [self.line + offset for offset in offsets]
         return self.packer.at(Origin(self.path, lines, line_per_row, self.sample))
 
     def chunks(self) -> Iterator[str]:
+        """The file's decoded text, a block of lines at a time."""
         return files.text_chunks(self.path, self.reading.encoding, ", or name its encoding, as in --encoding cp1252")
 
     def texts(self, boundary: re.Pattern[str], size: int | None) -> Iterator[str]:
@@ -62,32 +64,36 @@ class Start:
 
 @dataclass(frozen=True)
 class FileChunk(ABC):
+    """Some consecutive samples of a file, read but not yet packed. It can be pickled, and so sent to a worker."""
+
     start: Start
 
     @property
     def lacks_header(self) -> bool:
-        """Whether it is of a table that has none."""
+        """Whether it is part of a table with no header."""
         return False
 
     @abstractmethod
     def pack(self) -> Dataset:
-        """Its samples, perhaps none, numbered as they are in the whole file."""
+        """The chunk's samples, perhaps none, numbered as they are in the file."""
 
     @abstractmethod
     def with_answers(self, answers: Answers) -> bytes:
-        """The piece in its own format, with an answer for each sample. Those of all pieces add up to a file."""
+        """The chunk in its format, with an answer for each sample. Those of all chunks concatenate to a file."""
 
 
 def split_lines(text: str) -> list[str]:
+    """The lines of a text. Unlike `str.splitlines`, only a line feed ends one."""
     return text.removesuffix("\n").split("\n") if text else []
 
 
 def join_lines(lines: Sequence[str]) -> bytes:
+    """The lines as UTF-8, each with a line feed."""
     return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
 
 
 def making_way(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
-    """What the data's own names become beside the answers' names."""
+    """Maps each of the data's `names` to its name in the output: with "given_" in front if an answer has `taken` it."""
     renamed = {}
     for name in names:
         new_name = name

@@ -26,7 +26,10 @@ _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon"
 
 @dataclass(frozen=True)
 class Reading:
-    """What is None is found from the file."""
+    """The options for reading a data file. Those that are None are inferred from the file.
+
+    Raises a UsageError for an invalid value.
+    """
 
     bind: Mapping[str, str] | None = None  # the data's name for a field, where it differs
     columns: str | Sequence[str] | None = None  # the names of columns that have none
@@ -65,19 +68,22 @@ class Reading:
 
     @property
     def separator(self) -> str | None:
+        """The delimiter as a character, where it was given by a name such as "tab"."""
         return _DELIMITERS.get(self.delimiter or "", self.delimiter)
 
     @property
     def column_names(self) -> list[str] | None:
+        """The option `columns` as a list."""
         names = self.columns.split(",") if isinstance(self.columns, str) else self.columns
         return None if names is None else [str(name).strip() for name in names]
 
     @property
     def given(self) -> list[str]:
+        """The names of the options that the user set."""
         return [name for name, value in vars(self).items() if value is not None and value != {}]
 
     def require_fit(self, path: files.PathLike | None, format: str | None) -> None:
-        """No option may be silently ignored. Data that is no file has no path and no format."""
+        """Raises a UsageError for an option that the format would ignore. Data in memory has no path or format."""
         known = ("bind", "missing", *(("format", *OPTIONS[format]) if format else ()))
         for name in (name for name in self.given if name not in known):
             problem = f"{name} does not apply to {f'the format {format}' if format else 'data that is not in a file'}"

@@ -9,7 +9,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Coded
 from ebmdsl.data.distinct import first_places, numbered
 
-# A cell of up to this many bytes is one number, with its length in the lowest bits.
+# A cell of up to _SHORT bytes is packed into one int64, with its length in the lowest bits.
 _SHORT, _LENGTH_BITS = 7, 3
 _PADDING = b" " * (_SHORT + 1)
 _MASKS = (1 << 8 * np.arange(_SHORT + 1)) - 1
@@ -17,19 +17,22 @@ _MASKS = (1 << 8 * np.arange(_SHORT + 1)) - 1
 
 @dataclass(frozen=True)
 class Spans:
+    """Cells of text: cell n is `content[begins[n]:ends[n]]`. Indexing selects some cells."""
+
     content: bytes  # UTF-8, and then _PADDING; no cell holds a line end
     begins: Array
     ends: Array
 
     @staticmethod
     def of(cells: Sequence[str]) -> "Spans":
+        """The spans of these strings."""
         parts = [_encoded(cell) for cell in cells]
         lengths = np.fromiter(map(len, parts), np.int64, len(parts))
         return Spans(b"".join([*parts, _PADDING]), np.cumsum(lengths) - lengths, np.cumsum(lengths))
 
     @staticmethod
     def between_blanks(text: str) -> tuple["Spans", Array]:
-        """What spaces, tabs and line ends part; and how many cells each line has."""
+        """Splits a text at spaces, tabs and line ends. Returns the cells, and how many each line has."""
         content = _encoded(f" {text}\n") + _PADDING
         codes = np.frombuffer(content, np.uint8)
         is_line_end = codes == ord("\n")
@@ -43,7 +46,7 @@ class Spans:
         return Spans(self.content, self.begins[cells], self.ends[cells])
 
     def strings(self) -> list[str]:
-        """By one decoding, which is several times faster than one for each cell."""
+        """The cells as strings. It decodes them all at once, which is several times faster than one by one."""
         sizes = self.ends - self.begins + 1
         stops = np.cumsum(sizes)
         places = np.repeat(self.ends + 1 - stops, sizes) + np.arange(sizes.sum())
@@ -52,7 +55,7 @@ class Spans:
         return str(joined.tobytes(), "utf-8", "surrogatepass").split("\n")[:-1]
 
     def coded(self) -> Coded:
-        """As `Coded.of(self.strings())`."""
+        """The same as `Coded.of(self.strings())`, but it makes a string only for long cells and distinct ones."""
         eight_from = np.ndarray(len(self.content) - _SHORT, "<i8", self.content, strides=1)
         lengths = self.ends - self.begins
         keys = (eight_from[self.begins] & _MASKS.take(lengths, mode="clip")) << _LENGTH_BITS | lengths

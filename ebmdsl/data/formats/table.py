@@ -18,7 +18,7 @@ from ebmdsl.data.formats.cells import PADDING
 from ebmdsl.data.formats.decimal_mark import DecimalMark
 from ebmdsl.data.formats.labels import NOT_AVAILABLE, marks_in_text, read_labels
 from ebmdsl.data.formats.piece import Answers, FileChunk, Start, join_lines, split_lines
-from ebmdsl.data.formats.table_layout import MOST_TITLE_LINES, Header, Layout, find_header, find_layout
+from ebmdsl.data.formats.table_layout import MAX_TITLE_LINES, Header, Layout, find_header, find_layout
 from ebmdsl.data.formats.totals import Totals
 from ebmdsl.data.missing import Marks
 from ebmdsl.data.packing import Joined, Packer
@@ -28,7 +28,7 @@ from ebmdsl.program.schema import Field
 
 @dataclass(frozen=True)
 class Table(FileChunk):
-    """All its lines are counted from the top of the file."""
+    """A chunk of a CSV or TSV file, split into cells. Its line offsets count from the top of the file."""
 
     layout: Layout
     rows: Sequence[Sequence[str]]
@@ -38,6 +38,7 @@ class Table(FileChunk):
 
     @property
     def lacks_header(self) -> bool:
+        """Whether the user named the columns, and the file has no header."""
         return self.layout.header.offset < 0
 
     @property
@@ -45,7 +46,7 @@ class Table(FileChunk):
         return list(itertools.pairwise([*self.firsts, len(self.rows)]))
 
     def without(self, dropped: Sequence[int]) -> "Table":
-        """Less some rows, and any sample that has no others."""
+        """The table without some rows, and without any sample that has no others."""
         if not dropped:
             return self
         kept = np.delete(np.arange(len(self.rows)), dropped).tolist()
@@ -54,6 +55,7 @@ class Table(FileChunk):
         return Table(self.start, self.layout, rows, offsets, firsts, self.mark)
 
     def pack(self) -> Dataset:
+        """The chunk's rows as samples, with their weights if a column has them."""
         layout, count = self.layout, len(self.firsts)
         is_unbroken = all(self.offsets[end - 1] - self.offsets[first] == end - 1 - first for first, end in self._spans)
         packer = self.start.packer_for([self.offsets[row] for row in self.firsts], bool(layout.size) and is_unbroken)
@@ -64,13 +66,16 @@ class Table(FileChunk):
         dataset.unread = tuple(name for place, name in enumerate(layout.header.names) if name and place not in read)
         return dataset if layout.weight is None else dataset.weighted(self._numbers("the weight", layout.weight))
 
-    def _fault(self, row: int, place: int, what: str, problem: str) -> DataError:
+    def _error(self, row: int, place: int, what: str, problem: str) -> DataError:
         sample = self.start.sample + int(np.searchsorted(self.firsts, row, "right")) - 1
         name = self.layout.header.names[place]
         return DataError(f"{self.start.at(self.offsets[row])}: sample {sample}: {what}, in column '{name}', {problem}")
 
-    def _cells(self, places: Sequence[int], of_each_row: bool, what: str) -> tuple[list[str], numbers.Complaint]:
-        """A value that belongs to a whole sample stands in its first row; the others repeat it, or leave it out."""
+    def _cells(self, places: Sequence[int], of_each_row: bool, what: str) -> tuple[list[str], numbers.MakeError]:
+        """The cells of some columns, in each row or in each sample's first; and the maker of errors about them.
+
+        A value that belongs to a sample stands in its first row. The other rows repeat it, or leave it out.
+        """
         rows = range(len(self.rows)) if of_each_row else self.firsts
         if len(rows) < len(self.rows):
             for (first, end), place in itertools.product(self._spans, places):
@@ -80,24 +85,24 @@ class Table(FileChunk):
                         self.rows[first][place].strip(PADDING),
                     ):
                         problem = f"changes to {cell!r:.40} within the sample; part samples by blank rows, or --group"
-                        raise self._fault(row, place, what, problem)
+                        raise self._error(row, place, what, problem)
 
-        def complaint(element: int, problem: str) -> DataError:
-            return self._fault(rows[element // len(places)], places[element % len(places)], what, problem)
+        def make_error(element: int, problem: str) -> DataError:
+            return self._error(rows[element // len(places)], places[element % len(places)], what, problem)
 
-        return [self.rows[row][place] for row in rows for place in places], complaint
+        return [self.rows[row][place] for row in rows for place in places], make_error
 
     def _numbers(self, what: str, place: int) -> list[Any]:
-        found, complaint = self._cells([place], False, what)
-        return list(self._read_numbers(Field(what, "input", "int", ()), found, complaint))
+        found, make_error = self._cells([place], False, what)
+        return list(self._read_numbers(Field(what, "input", "int", ()), found, make_error))
 
-    def _read_numbers(self, field: Field, found: Sequence[str], complaint: numbers.Complaint) -> Any:
+    def _read_numbers(self, field: Field, found: Sequence[str], make_error: numbers.MakeError) -> Any:
         bare = [cell.strip(PADDING) for cell in found]
         is_stated = bool(self.start.reading.decimal)
-        return numbers.read_numbers(field, bare, self.mark, is_stated, self._marks(field), complaint)
+        return numbers.read_numbers(field, bare, self.mark, is_stated, self._marks(field), make_error)
 
     def _marks(self, field: Field) -> Marks:
-        """NA may well be the spelling of a sequence."""
+        """The marks of a missing label. For a sequence they exclude words such as NA, which may well spell one."""
         return marks_in_text(self.start.packer, field, () if field.is_sequence else NOT_AVAILABLE)
 
     def _joined(self, packer: Packer, field: Field) -> Joined:
@@ -106,17 +111,17 @@ class Table(FileChunk):
             self.layout.row_shape(field),
             self.layout.counts_rows(field),
         )
-        found, complaint = self._cells(places, counts_rows, str(field))
+        found, make_error = self._cells(places, counts_rows, str(field))
         is_listed = field.kind == "features" or field.is_sequence or (len(places) == 1 and shape not in ((), (1,)))
-        if is_listed or (shape == (1,) and any(cells.listed(cell) for cell in found[:1])):
+        if is_listed or (shape == (1,) and found and cells.listed(found[0])):
             marks = self._marks(field)
-            values = [_array(field, cell, marks, functools.partial(complaint, at)) for at, cell in enumerate(found)]
+            values = [_array(field, cell, marks, functools.partial(make_error, at)) for at, cell in enumerate(found)]
             return packer.join_samples(field, [values[a:b] for a, b in self._spans] if counts_rows else values)
         shapes = np.tile(np.array([*[0] * counts_rows, *shape, 1], np.int64), (len(self.firsts), 1))
         if counts_rows:
             shapes[:, 0] = np.diff(self.firsts, append=len(self.rows))
         if numbers.holds_numbers(packer.schema, field):
-            return Joined(self._read_numbers(field, found, complaint), shapes)
+            return Joined(self._read_numbers(field, found, make_error), shapes)
         rows = range(len(self.rows)) if counts_rows else self.firsts
 
         def where(element: int) -> str:
@@ -129,9 +134,9 @@ class Table(FileChunk):
         layout, schema, names = self.layout, self.start.packer.schema, list(self.layout.header.names)
         texts = {
             place
-            for field, own in layout.places.items()
+            for field, columns in layout.places.items()
             if not numbers.holds_numbers(schema, field) and not field.is_sequence
-            for place in own
+            for place in columns
         }
         marks = dict.fromkeys(range(len(names)), Marks())
         for field, places in layout.places.items():
@@ -149,10 +154,11 @@ class Table(FileChunk):
         if layout.size and layout.group is None:
             rows = [row for first, end in self._spans for row in (*rows[first:end], [])]
         has_header = self.start.sample == 0 and layout.header.offset >= 0
-        return _encoded([list(map(cells.guarded, names))] * has_header + rows, delimiter or layout.header.delimiter)
+        header = [list(map(cells.guarded, names))] if has_header else []
+        return _encoded(header + rows, delimiter or layout.header.delimiter)
 
 
-def _array(field: Field, cell: str, marks: Marks, complaint: Callable[[str], DataError]) -> Any:
+def _array(field: Field, cell: str, marks: Marks, make_error: Callable[[str], DataError]) -> Any:
     text = cells.unguarded(cell)
     if (value := cells.listed(text)) is not None:
         return value
@@ -160,11 +166,14 @@ def _array(field: Field, cell: str, marks: Marks, complaint: Callable[[str], Dat
         return None
     if field.is_sequence or field.kind == "features":
         return text if field.is_sequence else text.split()
-    raise complaint(f"is {cell!r:.40}: it must be a list such as [1, 2], or else have a column for each element")
+    raise make_error(f"is {cell!r:.40}: it must be a list such as [1, 2], or else have a column for each element")
 
 
 def _passed_on(cell: str, is_text: bool, marks: Marks) -> str:
-    """A mark gets no apostrophe, which would make a label of it."""
+    """A cell that is copied to the output.
+
+    The mark of a missing label gets no apostrophe, which would make it a label.
+    """
     if (bare := cell.strip(PADDING)) in marks:
         return bare
     return cells.guarded(cells.unguarded(cell)) if is_text and bare != "?" else cells.defused(bare)
@@ -195,16 +204,17 @@ def _encoded(rows: Iterable[Sequence[str]], delimiter: str) -> bytes:
 
 
 def write(outputs: Sequence[Field], answers: Answers, delimiter: str, with_header: bool) -> bytes:
-    """The answers alone, a row for each sample."""
+    """The bytes of a table of the answers alone, with a row for each sample."""
     names = [name for field in outputs for name in _column_names(field.name, field.shape)]
     rows = [[cell for f in outputs for cell in _answer_cells(answer[f.name], f.shape, ".")] for answer in answers]
-    return _encoded([names] * with_header + rows, delimiter)
+    return _encoded([names, *rows] if with_header else rows, delimiter)
 
 
 def pieces(usual_delimiter: str, start: Start, size: int | None) -> Iterator[FileChunk]:
+    """Finds the header, and reads the rows in chunks of about `size` characters, cut between samples."""
     csv.field_size_limit(2**31 - 1)  # a cell may hold an array
     lines = (line for chunk in start.chunks() for line in split_lines(chunk))
-    top = list(itertools.islice(lines, max(MOST_TITLE_LINES, start.reading.header or 0)))
+    top = list(itertools.islice(lines, max(MAX_TITLE_LINES, start.reading.header or 0)))
     if not any(map(str.strip, top)) and (line := next(filter(str.strip, lines), None)) is not None:
         raise DataError(f"{start.path}: the first {len(top)} lines are blank, up to {line!r:.20}; give --header LINE")
     if not any(map(str.strip, top)):
@@ -237,7 +247,7 @@ def _records(start: Start, header: Header, lines: Iterator[tuple[int, str]]) -> 
         if len(row) < width or "".join(row[width:]).strip(PADDING):
             named = f"the header on line {header.offset + 1} has" if header.offset >= 0 else "--columns names"
             raise DataError(
-                f"{start.at(offset)}: this row has {len(row)} cell{'s' * (len(row) > 1)}, but {named} {width}; "
+                f"{start.at(offset)}: this row has {len(row)} cell{'s' if len(row) > 1 else ''}, but {named} {width}; "
                 f"quote any cell that holds {delimiter!r}, or give the right --delimiter or --header"
             )
         is_header = width > 1 and all(map(str.__eq__, (cell.strip(PADDING).casefold() for cell in row), names))

@@ -15,12 +15,14 @@ from ebmdsl.data.formats.piece import Start
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Extent, Field
 
-MOST_TITLE_LINES = 100
-_MOST_HEADER_GAP = 10  # between a title that happens to hold a name, and the header
+MAX_TITLE_LINES = 100
+_MAX_HEADER_GAP = 10  # between a title that happens to hold a name, and the header
 
 
 @dataclass(frozen=True)
 class Header:
+    """A table's delimiter and the names of its columns."""
+
     offset: int  # of its line; -1 if the user named the columns
     delimiter: str
     names: Sequence[str]
@@ -28,17 +30,21 @@ class Header:
 
 @dataclass(frozen=True)
 class Layout:
+    """Which columns of a table fill which of the model's fields, and whether a sample takes one row or several."""
+
     header: Header
-    places: dict[Field, list[int]]
-    size: Extent | None  # that rows count, if a sample takes several
-    group: int | None
-    weight: int | None
-    stated_sizes: dict[str, int]
+    places: dict[Field, list[int]]  # each field's columns
+    size: Extent | None  # the size that rows count, if a sample takes several
+    group: int | None  # the column that tells samples apart
+    weight: int | None  # the column of the samples' weights
+    stated_sizes: dict[str, int]  # the column of each size that has one
 
     def counts_rows(self, field: Field) -> bool:
+        """Whether the field's first axis runs along a sample's rows."""
         return self.size is not None and field.shape[:1] == (self.size,)
 
     def row_shape(self, field: Field) -> tuple[Extent, ...]:
+        """The shape of the part of the field that one row holds."""
         return field.shape[self.counts_rows(field) :]
 
 
@@ -57,7 +63,10 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def find_header(start: Start, lines: Sequence[str], usual: str) -> Header:
-    """The first of the lines that names most of the model's inputs and outputs. Those above it are a title."""
+    """The first of the lines that names the most of the model's inputs and outputs. Those above it are a title.
+
+    `usual` is the delimiter to try first.
+    """
     reading, packer = start.reading, start.packer
     stated, names = reading.separator, reading.column_names
     delimiters = [stated] if stated else list(dict.fromkeys([usual, *",;\t| "]))
@@ -77,15 +86,15 @@ def find_header(start: Start, lines: Sequence[str], usual: str) -> Header:
         return sum(map(bool, found + [_named(packer.key(size), header.names) for size in sizes]))
 
     for tried in ([d for d in delimiters if d != " "], [" "] * (" " in delimiters)):  # a title has spaces too
-        best, most = None, 0
+        best, best_count = None, 0
         for offset, delimiter in itertools.product(offsets, tried):
-            if (count := named(header := Header(offset, delimiter, _split(lines[offset], delimiter)))) > most:
-                best, most = header, count
-            if best and (most >= max(len(fields), 2) or offset > best.offset + _MOST_HEADER_GAP):
+            if (count := named(header := Header(offset, delimiter, _split(lines[offset], delimiter)))) > best_count:
+                best, best_count = header, count
+            if best and (best_count >= max(len(fields), 2) or offset > best.offset + _MAX_HEADER_GAP):
                 break
         if best:
             above = [n for n in offsets if n < best.offset and len(_split(lines[n], best.delimiter)) == len(best.names)]
-            if most == 1 and len(above) > 3 * (len(best.names) == 1):
+            if best_count == 1 and len(above) > 3 * (len(best.names) == 1):
                 raise DataError(
                     f"{start.at(best.offset)}: this may be the header, but line {above[0] + 1} looks like a row; "
                     f"give --header {best.offset + 1}, or --columns if there is no header"
@@ -102,7 +111,7 @@ def _named(key: str, names: Sequence[str]) -> list[int]:
 
 
 def _places(field: Field, key: str, names: Sequence[str]) -> list[int]:
-    """The column of that name; or an array's, which the key lists, or which number it as x0, x_1 and x[2] do."""
+    """A field's columns: the one named `key`; or for an array those that the key lists, or x0, x_1, x[2] and the like."""
     if (found := _named(key, names)) or not field.shape:
         return found
     if "," in key or ".." in key:
@@ -122,6 +131,7 @@ def _places(field: Field, key: str, names: Sequence[str]) -> list[int]:
 
 
 def find_layout(start: Start, header: Header, first_row: Sequence[str] | None) -> Layout:
+    """Matches the header's columns to the model's fields. Raises a DataError if an input has none."""
     packer, names, where = start.packer, header.names, start.at(max(header.offset, 0))
 
     def single(key: str | None) -> int | None:
@@ -159,14 +169,16 @@ def find_layout(start: Start, header: Header, first_row: Sequence[str] | None) -
 
 
 def _counted_size(places: dict[Field, list[int]], row: Sequence[str] | None) -> Extent | None:
-    """A row is one element, unless the cells hold whole arrays, or no one size leads all that vary."""
+    """The size that a sample's rows count. None if cells hold entire arrays, or if the fields share no such size."""
     ragged = [field for field in places if any(isinstance(e, str) for e in field.shape) and not field.is_sequence]
     if len({field.shape[0] for field in ragged}) != 1 or any(isinstance(e, str) for f in ragged for e in f.shape[1:]):
         return None
     gaps = ("", "?", *NOT_AVAILABLE)
     cells = {field: cell for field in ragged if row and (cell := row[places[field][0]].strip()) not in gaps}
-    is_whole = [_depth(listed(cell)) >= len(field.shape) + (field.kind == "features") for field, cell in cells.items()]
-    return None if is_whole and all(is_whole) else ragged[0].shape[0]
+    holds_array = [
+        _depth(listed(cell)) >= len(field.shape) + (field.kind == "features") for field, cell in cells.items()
+    ]
+    return None if holds_array and all(holds_array) else ragged[0].shape[0]
 
 
 def _depth(value: Any) -> float:

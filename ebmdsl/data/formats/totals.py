@@ -32,20 +32,20 @@ _WORDS = (
 )
 _WORD = re.compile(rf"\b(?:{'|'.join(_WORDS)})\b", re.IGNORECASE)
 # Only the first few columns of each kind are looked at, which keeps wide tables quick to read.
-_MOST_SUMMED_COLUMNS, _MOST_NAMING_COLUMNS = 6, 3
+_MAX_SUMMED_COLUMNS, _MAX_NAMING_COLUMNS = 6, 3
 _ROUNDING = 1e-3
 # With no word for it, a row counts as totals only if so many additions come out right; with an empty cell, one will do.
-_LEAST_ADDITIONS = 3
+_MIN_ADDITIONS = 3
 
 
 def _may_hold_word(cells: Sequence[str]) -> bool:
-    """Many times quicker than a search with `_WORD` in each cell."""
+    """Whether any cell contains one of `_WORDS`. It is many times quicker than a search with `_WORD` in each."""
     text = "\n".join(cells).lower()
     return any(word in text for word in _WORDS)
 
 
 class _Sums:
-    """Of each column, over some rows."""
+    """The running sum of each column over some rows."""
 
     def __init__(self, columns: int) -> None:
         self._sums, self._largest, self._terms = np.zeros((3, columns))
@@ -66,22 +66,26 @@ class _Sums:
 
 
 class Totals:
-    """Follows the pieces of one table in order, since a total adds up rows from all of them."""
+    """Finds the rows of totals in one table.
+
+    It sees the chunks in order, since a total adds up rows from all of them.
+    """
 
     def __init__(self, start: Start, layout: Layout) -> None:
         self._start, self._choice, self._has_warned, self._is_first = start, start.reading.totals, False, True
         summed = [p for field, places in layout.places.items() if field.kind in ("real", "int") for p in places]
         others = sorted(set(range(len(layout.header.names))).difference(summed))
         labels = [p for field, places in layout.places.items() if field.role == "output" for p in places]
-        self._summed, self._naming = summed[:_MOST_SUMMED_COLUMNS], others[:_MOST_NAMING_COLUMNS]
+        self._summed, self._naming = summed[:_MAX_SUMMED_COLUMNS], others[:_MAX_NAMING_COLUMNS]
         self._unread = set(others).difference(*layout.places.values())
         self._usually_filled = [p for p in self._naming if p not in labels and p != layout.group]
         self._of_all, self._of_run = _Sums(len(self._summed)), _Sums(len(self._summed))
 
     def rows_to_drop(self, rows: Sequence[Sequence[str]], offsets: Sequence[int], mark: str, ends: bool) -> list[int]:
-        """Of the next piece, which perhaps `ends` the table. `mark` is its decimal mark.
+        """The indices of the rows to leave out of the next chunk.
 
         A row that says "total" and adds up is dropped. A doubtful one stays, unless the user has chosen otherwise.
+        `offsets` are the rows' lines, `mark` is the decimal mark, and `ends` says that the chunk is the last.
         """
         if self._choice == "keep" or not rows:
             return []
@@ -122,7 +126,7 @@ class Totals:
             elif ends and number == last:
                 has_gap = any(not rows[number][place].strip(PADDING) for place in self._usually_filled)
                 adds_up = 2 * np.count_nonzero(additions) >= len(additions)
-                if is_called_so or (adds_up and additions.sum() >= (1 if has_gap else _LEAST_ADDITIONS)):
+                if is_called_so or (adds_up and additions.sum() >= (1 if has_gap else _MIN_ADDITIONS)):
                     doubtful.append(number)
             elif self._is_first and number == 0 and is_called_so:
                 doubtful.append(number)
@@ -134,5 +138,5 @@ class Totals:
         self._of_run.add(values)
 
     def _is_called_total(self, row: Sequence[str]) -> bool:
-        """By a short cell that the model does not read. In one that it reads, "total" may well be a word of data."""
+        """Whether a short cell that the model does not read says "total". In one that it reads, that may be data."""
         return any(len(row[place].split()) <= 2 and _WORD.search(row[place]) for place in self._unread)

@@ -11,7 +11,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.formats.factors import FactorList, energies_of
 from ebmdsl.errors import DataError, warn
 
-MOST_VALUES = 1 << 24
+MAX_VALUES = 1 << 24
 # exp(-energy) leaves the range of a float beyond this.
 LARGEST_PLAIN_ENERGY = 700
 # In which order a file's tables list their entries: the format's, or that of a tool which departs from it.
@@ -39,10 +39,10 @@ class _Words:
         self.at += count
         return self.words[self.at - count : self.at]
 
-    def whole(self, what: str, least: int = 0, most: int = 2**62) -> int:
+    def integer(self, what: str, low: int = 0, high: int = 2**62) -> int:
         (word,) = self.take(1, what)
-        if not (word.isascii() and word.isdigit() and len(word) < 19 and least <= int(word) <= most):
-            wanted = "a whole number" if most == 2**62 else f"from {least} to {most}" if least < most else least
+        if not (word.isascii() and word.isdigit() and len(word) < 19 and low <= int(word) <= high):
+            wanted = "a whole number" if high == 2**62 else f"from {least} to {most}" if low < high else low
             raise DataError(f"{self.where(self.at - 1)}: {what} must be {wanted}, not {word!r:.40}")
         return int(word)
 
@@ -55,22 +55,25 @@ class _Words:
 
 
 def read(path: files.PathLike, order: str | None = None) -> FactorList:
-    """No table is renormalised. `order` is one of `TABLE_ORDERS`; by default the tables show it, where they can."""
+    """Reads a MARKOV or BAYES model, and renormalises no table. Raises a DataError that names the line of a fault.
+
+    `order` is one of `TABLE_ORDERS`. By default it is inferred from the file, where that shows it.
+    """
     text = _Words(path)
     if (kind := text.take(1, "its first word")[0]).upper() not in ("MARKOV", "BAYES"):
         raise DataError(f"{text.where(0)}: a UAI model starts with MARKOV or BAYES, not {kind!r:.40}")
-    variables = range(text.whole("the number of variables"))
-    counts = [text.whole(f"the number of values of variable {v}", 1, MOST_VALUES) for v in variables]
+    variables = range(text.integer("the number of variables"))
+    counts = [text.integer(f"the number of values of variable {v}", 1, MAX_VALUES) for v in variables]
     scopes = []
-    for factor in range(text.whole("the number of factors")):
-        slots = range(text.whole(f"the number of variables of factor {factor}"))
-        scopes.append([text.whole(f"a variable of factor {factor}", 0, len(counts) - 1) for _ in slots])
+    for factor in range(text.integer("the number of factors")):
+        slots = range(text.integer(f"the number of variables of factor {factor}"))
+        scopes.append([text.integer(f"a variable of factor {factor}", 0, len(counts) - 1) for _ in slots])
     entries, starts = [], []
     for factor, scope in enumerate(scopes):
         size = math.prod(counts[v] for v in scope)
         if size > 2**62:
             raise DataError(f"{text.where(text.at)}: by its scope, table {factor} has more entries than any file holds")
-        text.whole(f"the number of entries of table {factor}, by its scope,", size, size)
+        text.integer(f"the number of entries of table {factor}, by its scope,", size, size)
         starts.append(text.at)
         entries.append(text.energies(size, f"table {factor}"))
     text.finish("the last table")
@@ -106,7 +109,10 @@ def _pyagrum_order(text: _Words, scopes: Sequence[list[int]], is_bayes: bool, st
 
 
 def _order_by_sums(text: _Words, states: Sequence[int], entries: Sequence[Array], starts: Sequence[int]) -> str:
-    """`states` counts those of each table's child. A table that has absorbed evidence adds up to 1 in no order."""
+    """The order in which a BAYES file's conditional probabilities add up to 1.
+
+    `states` has the number of states of each table's child. A table that has absorbed evidence adds up in no order.
+    """
 
     def adds_up(energies: Array, axis: int) -> bool:
         with np.errstate(over="ignore"):
@@ -124,13 +130,16 @@ def _order_by_sums(text: _Words, states: Sequence[int], entries: Sequence[Array]
 
 
 def read_evidence(path: files.PathLike, counts: Array) -> dict[int, int]:
-    """The 2014 form, `n variable value ...`; or that of 2010, which starts with the number of samples."""
+    """The observed value of each variable in an evidence file. `counts` has each variable's number of values.
+
+    It reads the form of 2014, `n variable value ...`, and that of 2010, which starts with the number of samples.
+    """
     text, evidence = _Words(path), dict[int, int]()
     if text.words and len(text.words) % 2 == 0:
-        text.whole("with an even number of words, the first counts the samples, and", 1, 1)
-    for _ in range(text.whole("the number of observations") if text.words else 0):
-        variable = text.whole("an observed variable", 0, len(counts) - 1)
-        value = text.whole(f"the value of variable {variable}", 0, counts[variable] - 1)
+        text.integer("with an even number of words, the first counts the samples, and", 1, 1)
+    for _ in range(text.integer("the number of observations") if text.words else 0):
+        variable = text.integer("an observed variable", 0, len(counts) - 1)
+        value = text.integer(f"the value of variable {variable}", 0, counts[variable] - 1)
         if evidence.setdefault(variable, value) != value:
             raise DataError(f"{text.where(text.at - 1)}: variable {variable} is observed twice, with different values")
     text.finish(f"the last of the {len(evidence)} observations; a file holds the evidence of one sample")
@@ -138,14 +147,15 @@ def read_evidence(path: files.PathLike, counts: Array) -> dict[int, int]:
 
 
 def read_query(path: files.PathLike, variables: int) -> list[int]:
+    """The variables that a query file lists, for a model with this many `variables`."""
     text = _Words(path)
-    query = [text.whole("a query variable", 0, variables - 1) for _ in range(text.whole("the number of variables"))]
+    query = [text.integer("a query variable", 0, variables - 1) for _ in range(text.integer("the number of variables"))]
     text.finish("the last query variable")
     return query
 
 
 def write(graph: FactorList) -> tuple[str, float]:
-    """The text, and the shift: an energy is the shift minus the logarithm of the product of the file's tables."""
+    """The text of a MARKOV file, and the shift: an energy is the shift minus the log of the product of its tables."""
     lines = ["MARKOV", str(len(graph.counts)), " ".join(map(str, graph.counts)), str(len(graph.scopes))]
     # Each scope is listed in falling order, which pyAgrum assumes whatever the file says.
     lines += [" ".join(map(str, [len(scope), *sorted(scope, reverse=True)])) for scope in graph.scopes]
@@ -164,4 +174,5 @@ def _weight(energy: float) -> str:
 
 
 def write_evidence(evidence: Mapping[int, int]) -> str:
+    """The text of an evidence file, from the observed value of each variable."""
     return " ".join(map(str, [len(evidence), *(number for pair in evidence.items() for number in pair)])) + "\n"
