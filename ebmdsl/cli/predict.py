@@ -14,7 +14,7 @@ from ebmdsl.cli.results import output_option, report, table
 from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
-from ebmdsl.data.formats.piece import FileChunk
+from ebmdsl.data.formats.chunk import FileChunk
 from ebmdsl.distributed.one_pass import each_piece
 from ebmdsl.distributed.shards import Packable
 from ebmdsl.errors import warn

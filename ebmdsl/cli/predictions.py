@@ -12,7 +12,7 @@ from ebmdsl.cli.samples import Samples
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.formats import image, jsonl
 from ebmdsl.data.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
-from ebmdsl.data.formats.piece import Answers, FileChunk
+from ebmdsl.data.formats.chunk import Answers, FileChunk
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals
 from ebmdsl.model import Model

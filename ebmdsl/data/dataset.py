@@ -85,7 +85,7 @@ class Origin:
     file: str | None = None
     lines: Sequence[int] | None = None  # where each sample starts
     line_per_row: bool = False
-    first: int = 0  # the number of the first sample here, if these are a later piece of the file
+    first: int = 0  # the number of the first sample here, if these are a later chunk of the file
 
     def of(self, sample: int, row: int = 0) -> str:
         """Names a sample, as in "a.txt:7: sample 1". `row` picks the line, in a format with a line for each row."""

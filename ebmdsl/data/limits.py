@@ -56,7 +56,7 @@ def require_rows(where: str, counts: Array) -> None:
     Generated code calls this before the loop.
     """
     if (rows := counts.sum(dtype=float)) > max_rows():
-        problem = f"{where}: its loops have {rows:,.0f} steps, and the limit is {most_rows():,}"
+        problem = f"{where}: its loops have {rows:,.0f} steps, and the limit is {max_rows():,}"
         raise PlanError([Diagnostic(problem, None, "all steps are listed before 'where' or 'if' drops any")])
 
 
@@ -79,7 +79,7 @@ def require_parameter(name: str, shape: tuple[int, ...], dtype: np.dtype[np.gene
 def _too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
     return (
         f"an array of {' x '.join(f'{length:,}' for length in lengths)} numbers; with "
-        f"{memory_bytes() / 2**30:.1f} GiB of memory the limit is {most_entries(dtype):,} in {dtype}"
+        f"{memory_bytes() / 2**30:.1f} GiB of memory the limit is {max_entries(dtype):,} in {dtype}"
     )
 
 
@@ -98,5 +98,5 @@ def require_variables(schema: "Schema", dataset: "Dataset") -> None:
             largest = max(counts, key=counts.__getitem__)
             raise DataError(
                 f"{dataset.where(sample)}: {largest} has {counts[largest]:,} elements, and the limit is "
-                f"{most_rows():,} for all outputs and latents of a sample"
+                f"{max_rows():,} for all outputs and latents of a sample"
             )

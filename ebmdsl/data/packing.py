@@ -285,7 +285,7 @@ class Packer:
                 if differs.any():
                     sample = int(differs.argmax())
                     raise DataError(
-                        f"{self._where(sample)}: {size} is {lengths[sample]} in {fields[witnesses[sample]]}, "
+                        f"{self._where(sample)}: {size} is {lengths[sample]} in {fields[shown_by[sample]]}, "
                         f"but {seen[sample]} in {field}"
                     )
                 is_new = (lengths < 0) & (seen != _ABSENT)

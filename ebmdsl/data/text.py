@@ -29,7 +29,7 @@ def _shape(text: str) -> str:
 
 def _joined(first: str, second: str) -> str:
     if len(first) + len(second) > MAX_JOINED_CHARACTERS:
-        raise DataError(f"the model joins a text of over {MOST_JOINED_CHARACTERS:,} characters")
+        raise DataError(f"the model joins a text of over {MAX_JOINED_CHARACTERS:,} characters")
     return first + second
 
 

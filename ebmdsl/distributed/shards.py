@@ -14,8 +14,8 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Dataset, Origin
-from ebmdsl.data.formats.by_suffix import FORMATS, format_of, pieces, suffix_of
-from ebmdsl.data.formats.piece import FileChunk
+from ebmdsl.data.formats.by_suffix import FORMATS, format_of, read_chunks, suffix_of
+from ebmdsl.data.formats.chunk import FileChunk
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.joining import Origins, join
 from ebmdsl.data.packing import Packer
@@ -114,7 +114,7 @@ class _Files:
 
     def __iter__(self) -> Iterator[tuple[Key, FileChunk]]:
         for own in self.portions:
-            for number, piece in enumerate(pieces(own.path, self.packer, self.reading, own.size)):
+            for number, piece in enumerate(read_chunks(own.path, self.packer, self.reading, own.size)):
                 if number % own.step == own.first:
                     yield (own.number, number), piece
 

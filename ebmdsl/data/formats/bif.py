@@ -151,10 +151,10 @@ class _Reader:
         if scope[0] in self._tables:
             raise self._error(head.start, f"{scope[0]!r} already has a probability block")
         if entries > _MAX_ENTRIES or len(scope) > 40:
-            problem = f"the table of {scope[0]!r} has more than {_MOST_ENTRIES:,} entries, or 40 variables"
+            problem = f"the table of {scope[0]!r} has more than {_MAX_ENTRIES:,} entries, or 40 variables"
             raise self._error(head.start, problem)
         if self._entries > 4 * _MAX_ENTRIES:
-            problem = f"with that of {scope[0]!r}, the tables have more than {4 * _MOST_ENTRIES:,} entries"
+            problem = f"with that of {scope[0]!r}, the tables have more than {4 * _MAX_ENTRIES:,} entries"
             raise self._error(head.start, problem)
         return scope
 

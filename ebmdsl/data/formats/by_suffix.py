@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl import files
-from ebmdsl.data.formats.piece import FileChunk, Start
+from ebmdsl.data.formats.chunk import FileChunk, Start
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.packing import Packer
 from ebmdsl.errors import DataError
@@ -47,7 +47,7 @@ def format_of(path: files.PathLike, reading: Reading, schema: Schema) -> str:
     return "crfsuite" if takes_features and not reading.format and suffix_of(path) == ".txt" else format
 
 
-def pieces(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[FileChunk]:
+def read_chunks(path: files.PathLike, packer: Packer, reading: Reading, size: int | None = None) -> Iterator[FileChunk]:
     """Reads a file as one or more chunks, in order. Each ends with the sample in which it reaches `size` characters.
 
     With no size there is one chunk, and an .npz file is always one.
@@ -64,8 +64,8 @@ def _reader(format: str) -> Callable[[Start, int | None], Iterator[FileChunk]]:
     if format in TABLE_DELIMITERS:
         from ebmdsl.data.formats import table
 
-        return functools.partial(table.pieces, TABLE_DELIMITERS[format])
-    return importlib.import_module(f"ebmdsl.data.formats.{format}").pieces  # type: ignore[no-any-return]
+        return functools.partial(table.read_chunks, TABLE_DELIMITERS[format])
+    return importlib.import_module(f"ebmdsl.data.formats.{format}").read_chunks  # type: ignore[no-any-return]
 
 
 def read_constant(path: files.PathLike) -> Any:

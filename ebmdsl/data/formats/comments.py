@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterator
 
-from ebmdsl.data.formats.piece import Start
+from ebmdsl.data.formats.chunk import Start
 from ebmdsl.errors import warn
 
 # A run of lines that start with #, and the line after it.

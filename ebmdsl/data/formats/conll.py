@@ -10,10 +10,10 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.comments import without_comments
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import read_numbers
-from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.spans import Spans
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
@@ -92,7 +92,7 @@ class Tokens(FileChunk):
         return join_lines(lines)
 
 
-def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file in chunks of about `size` characters, cut between sentences."""
     names, layout = _names(start), None
     for text in start.texts(BLANK_LINE, size):

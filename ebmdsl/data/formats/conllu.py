@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.data.dataset import Coded, Dataset
+from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
-from ebmdsl.data.formats.piece import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
 from ebmdsl.program.schema import Field
@@ -74,7 +74,7 @@ class Treebank(FileChunk):
         return join_lines(lines)
 
 
-def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file in chunks of about `size` characters, cut between sentences."""
     for text in start.texts(BLANK_LINE, size):
         lines, numbers, words, expected, sentences = split_lines(text), [], [], 1, 0

@@ -11,9 +11,9 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.precision import without_loss
 from ebmdsl.data.dataset import Coded, Dataset, FeatureRows
+from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import PLAIN
-from ebmdsl.data.formats.piece import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field
@@ -100,7 +100,7 @@ def _parsed(attribute: str) -> tuple[str, float]:
     return _unescaped(name), float(value) if PLAIN.fullmatch(value) else math.nan
 
 
-def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file in chunks of about `size` characters, cut between samples."""
     inputs, outputs = (start.packer.schema.with_role(role) for role in ("input", "output"))
     kinds, ranks = [field.kind for field in inputs], [len(field.shape) for field in inputs + outputs]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ebmdsl.data.formats import numbers
 from ebmdsl.data.formats.cells import PADDING
-from ebmdsl.data.formats.piece import Start
+from ebmdsl.data.formats.chunk import Start
 from ebmdsl.data.formats.table_layout import Layout
 from ebmdsl.errors import DataError, warn
 
@@ -30,7 +30,7 @@ class DecimalMark:
         self._unread_mark: str | None = None
         self._guess: str | None = None  # describes the first ambiguous number, read with the usual mark
 
-    def of_piece(self, rows: Sequence[Sequence[str]], offsets: Sequence[int], ends: bool) -> str:
+    def of_chunk(self, rows: Sequence[Sequence[str]], offsets: Sequence[int], ends: bool) -> str:
         """The mark for the next chunk, whose rows are on the lines `offsets`. `ends` says that it is the last.
 
         Raises a DataError if the chunk contradicts the mark that was assumed for an earlier one.
@@ -44,7 +44,7 @@ class DecimalMark:
         self._guess = self._guess or self._first_guess(rows, offsets)
         self._unread_mark = self._unread_mark or numbers.shown_mark(_cells(rows, self._unread))
         if ends and self._guess and self._unread_mark not in (None, self._usual):
-            warn(f"{self._guess}, though a column that is not read has the mark '{self._witnessed}'; {_REMEDY}")
+            warn(f"{self._guess}, though a column that is not read has the mark '{self._unread_mark}'; {_REMEDY}")
         return self._usual
 
     def _first_guess(self, rows: Sequence[Sequence[str]], offsets: Sequence[int]) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.data.formats.piece import LINE_END, Answers, FileChunk, Start, making_way, split_lines
+from ebmdsl.data.formats.chunk import LINE_END, Answers, FileChunk, Start, making_way, split_lines
 from ebmdsl.errors import DataError
 
 
@@ -32,7 +32,7 @@ class Records(FileChunk):
         return write(merged).encode()
 
 
-def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file in chunks of about `size` characters, cut between lines."""
     for text in start.texts(LINE_END, size):
         lines = split_lines(text)

@@ -18,7 +18,7 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Dataset, Origin
-from ebmdsl.data.formats.piece import Answers, FileChunk, Start, making_way
+from ebmdsl.data.formats.chunk import Answers, FileChunk, Start, making_way
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field
 
@@ -127,7 +127,7 @@ class Arrays(FileChunk):
         return buffer.getvalue()
 
 
-def pieces(start: Start, size: int | None) -> Iterator[FileChunk]:
+def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file as one chunk, whatever `size` is."""
     yield Arrays(start, files.read_bytes(start.path))
 

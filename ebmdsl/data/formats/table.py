@@ -15,9 +15,9 @@ import numpy as np
 from ebmdsl.data.dataset import Coded, Dataset
 from ebmdsl.data.formats import cells, numbers
 from ebmdsl.data.formats.cells import PADDING
+from ebmdsl.data.formats.chunk import Answers, FileChunk, Start, join_lines, split_lines
 from ebmdsl.data.formats.decimal_mark import DecimalMark
 from ebmdsl.data.formats.labels import NOT_AVAILABLE, marks_in_text, read_labels
-from ebmdsl.data.formats.piece import Answers, FileChunk, Start, join_lines, split_lines
 from ebmdsl.data.formats.table_layout import MAX_TITLE_LINES, Header, Layout, find_header, find_layout
 from ebmdsl.data.formats.totals import Totals
 from ebmdsl.data.missing import Marks
@@ -210,7 +210,7 @@ def write(outputs: Sequence[Field], answers: Answers, delimiter: str, with_heade
     return _encoded([names, *rows] if with_header else rows, delimiter)
 
 
-def pieces(usual_delimiter: str, start: Start, size: int | None) -> Iterator[FileChunk]:
+def read_chunks(usual_delimiter: str, start: Start, size: int | None) -> Iterator[FileChunk]:
     """Finds the header, and reads the rows in chunks of about `size` characters, cut between samples."""
     csv.field_size_limit(2**31 - 1)  # a cell may hold an array
     lines = (line for chunk in start.chunks() for line in split_lines(chunk))
@@ -268,7 +268,7 @@ def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]],
     decimal_mark, totals = DecimalMark(start, layout), Totals(start, layout)
 
     def finished(ends: bool) -> Table:
-        mark = decimal_mark.of_piece(rows, offsets, ends)
+        mark = decimal_mark.of_chunk(rows, offsets, ends)
         return Table(start, layout, rows, offsets, firsts, mark).without(totals.rows_to_drop(rows, offsets, mark, ends))
 
     for offset, row in records:

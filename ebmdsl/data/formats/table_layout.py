@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebmdsl.data.formats.cells import listed, unguarded
+from ebmdsl.data.formats.chunk import Start
 from ebmdsl.data.formats.labels import NOT_AVAILABLE
-from ebmdsl.data.formats.piece import Start
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Extent, Field
 
@@ -111,7 +111,7 @@ def _named(key: str, names: Sequence[str]) -> list[int]:
 
 
 def _places(field: Field, key: str, names: Sequence[str]) -> list[int]:
-    """A field's columns: the one named `key`; or for an array those that the key lists, or x0, x_1, x[2] and the like."""
+    """A field's columns: the one named `key`, or for an array those that the key lists or numbers, as x0 and x[1]."""
     if (found := _named(key, names)) or not field.shape:
         return found
     if "," in key or ".." in key:

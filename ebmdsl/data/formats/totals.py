@@ -8,7 +8,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.formats import numbers
 from ebmdsl.data.formats.cells import PADDING
-from ebmdsl.data.formats.piece import Start
+from ebmdsl.data.formats.chunk import Start
 from ebmdsl.data.formats.table_layout import Layout
 from ebmdsl.errors import warn
 

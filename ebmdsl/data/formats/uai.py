@@ -42,7 +42,7 @@ class _Words:
     def integer(self, what: str, low: int = 0, high: int = 2**62) -> int:
         (word,) = self.take(1, what)
         if not (word.isascii() and word.isdigit() and len(word) < 19 and low <= int(word) <= high):
-            wanted = "a whole number" if high == 2**62 else f"from {least} to {most}" if low < high else low
+            wanted = "a whole number" if high == 2**62 else f"from {low} to {high}" if low < high else low
             raise DataError(f"{self.where(self.at - 1)}: {what} must be {wanted}, not {word!r:.40}")
         return int(word)
 
