@@ -38,38 +38,49 @@ _OTHER_TASK_NAMES = {"MPE": "MAP"}
 
 @dataclass(frozen=True)
 class Solution:
+    """The answer to a task, from `Network.solve`.
+
+    `log10` is the logarithm of the total weight for PR and MAR, and of the answer's weight for MAP and MMAP; the
+    true value lies within `bounds`. `exact` says whether the answer is proven, `converged` whether an iterative
+    method settled, and `method` names what ran. MAR fills `marginals`, and MAP and MMAP fill `assignment`, both by
+    variable.
+    """
+
     task: str
-    log10: float  # of the total weight for PR and MAR, and of the answer's weight for MAP and MMAP
-    bounds: tuple[float, float]  # between which the true value lies
+    log10: float
+    bounds: tuple[float, float]
     exact: bool
     converged: bool
     method: str
-    marginals: Mapping[Any, Array] = dataclasses.field(default_factory=dict)  # for MAR
-    assignment: Mapping[Any, Any] = dataclasses.field(default_factory=dict)  # for MAP and MMAP
+    marginals: Mapping[Any, Array] = dataclasses.field(default_factory=dict)
+    assignment: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 @methods_report_full_memory
 class Network:
-    """Made by `ebmdsl.load_network`. A UAI file's variables and states are numbers, and a BIF file's are names."""
+    """A Markov or Bayesian network, from `ebmdsl.load_network`. `solve` answers the standard tasks on it.
+
+    `variables` maps each variable to its states. Both are numbers for a UAI file, and names for a BIF file.
+    """
 
     def __init__(self, graph: FactorList, name: str, backend: str, dtype: Any, threads: int | None = None) -> None:
         self._name, self._backend, self._counts = name, backend, np.array(graph.counts, np.int64)
-        self._dtypes = [real_type(own) for own in (("float64", "float32") if dtype is None else [dtype])]
+        self._dtypes = [real_type(choice) for choice in (("float64", "float32") if dtype is None else [dtype])]
         states: Iterable[Sequence[Any]] = graph.states or map(range, graph.counts)
         self._variable_names: Sequence[Any] = graph.names or range(len(graph.counts))
         self.variables: dict[Any, Sequence[Any]] = dict(zip(self._variable_names, states, strict=True))
         by_shape = collections.defaultdict(list)
         self._offset = 0.0
         for scope, table in zip(graph.scopes, graph.tables, strict=True):
-            least = float(table.min())  # taken out, so that float32 keeps its digits for the differences
-            self._offset += least
+            minimum = float(table.min())  # subtracted, so that float32 keeps its digits for the differences
+            self._offset += minimum
             if scope:
-                by_shape[table.shape].append((scope, table - (least if least < math.inf else 0)))
+                by_shape[table.shape].append((scope, table - (minimum if minimum < math.inf else 0)))
         groups = [
-            Group(np.zeros(len(own), np.int64), np.array([scope for scope, _ in own]), shape, shared=False)
-            for shape, own in by_shape.items()
+            Group(np.zeros(len(factors), np.int64), np.array([scope for scope, _ in factors]), shape, shared=False)
+            for shape, factors in by_shape.items()
         ]
-        self._tables = [Table(np.array([table for _, table in own])) for own in by_shape.values()]
+        self._tables = [Table(np.array([table for _, table in factors])) for factors in by_shape.values()]
         self._wiring = Wiring(np.array([0, len(self._counts)]), self._counts, groups)
         self._graphs: dict[np.dtype[Any], Graphs] = {}
         kernels, threads = choose_kernels(backend, self._dtypes[0]), thread_count(threads)
@@ -86,7 +97,11 @@ class Network:
         time_limit: float | None = None,
         inference: str | Inference = "auto",
     ) -> Solution:
-        """`evidence` maps variables to states, and `query` lists those that MMAP maximises; either may be a file."""
+        """Solve "PR" (the partition function), "MAR" (marginals), "MAP" or "MPE" (the best assignment), or "MMAP".
+
+        `evidence` maps variables to states, and `query` lists those that MMAP maximises; either may be a file.
+        `time_limit` is in seconds. For all tasks but PR, evidence of weight 0 raises ImpossibleError.
+        """
         given_name, options = str(task).upper(), Inference.of(inference)
         name = _OTHER_TASK_NAMES.get(given_name, given_name)
         if name not in TASKS:
@@ -123,7 +138,7 @@ class Network:
         )
 
     def _number(self, variable: Any) -> int:
-        return _place("variable", variable, self._variable_names)
+        return _index_of("variable", variable, self._variable_names)
 
     def _query(self, query: Any) -> list[int]:
         if isinstance(query, str | os.PathLike):
@@ -133,6 +148,7 @@ class Network:
         return list(dict.fromkeys(map(self._number, () if query is None else query)))
 
     def _fixed(self, evidence: Any) -> Array:
+        """Each variable's observed state, or -1."""
         labels = np.full(len(self._counts), -1)
         if isinstance(evidence, str | os.PathLike):
             observed = uai.read_evidence(evidence, self._counts)
@@ -141,7 +157,7 @@ class Network:
             all_states = list(self.variables.values())
             for variable, state in evidence.items():
                 number = self._number(variable)
-                labels[number] = _place(
+                labels[number] = _index_of(
                     f"state of {variable}"
                     if isinstance(variable, str) and not variable.isdecimal()
                     else f"state of variable {variable}",
@@ -153,7 +169,7 @@ class Network:
         return labels
 
     def _task(self, observed: Array, late: Array | None, options: Inference, seconds: float) -> Task:
-        """In the first dtype in which exact inference fits, or else in the first of all."""
+        """The task in the first dtype in which exact inference fits in memory, or else in the first of all."""
         structure, tasks, started = self._wiring.structure, [], time.monotonic()
         for dtype in self._dtypes:
             backend = choose_kernels(self._backend, dtype)
@@ -177,7 +193,7 @@ class Network:
         )
 
 
-def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
+def _index_of(what: str, wanted: Any, known: Sequence[Any]) -> int:
     """Where a variable or a state is among the `known` ones, which are names or a range of numbers.
 
     A number finds the name that spells it. Where no name is a number, it counts the names from 0.
@@ -190,7 +206,7 @@ def _place(what: str, wanted: Any, known: Sequence[Any]) -> int:
         return folded.index(str(wanted).lower())
     number = float(wanted) if isinstance(wanted, str) and PLAIN.fullmatch(wanted) else wanted
     if isinstance(number, int | float):
-        spelled = {float(name): place for place, name in enumerate(names) if PLAIN.fullmatch(name)}
+        spelled = {float(name): index for index, name in enumerate(names) if PLAIN.fullmatch(name)}
         if number in spelled:
             return spelled[number]
         if not spelled and not (names and isinstance(wanted, bool)) and 0 <= number < len(known) and number % 1 == 0:

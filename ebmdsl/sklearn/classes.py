@@ -16,8 +16,10 @@ from ebmdsl.program.schema import Label
 
 def distinct(values: Iterable[Any]) -> list[Label]:
     """The classes among the values, without the missing ones. Anything that is no label is left for the packer."""
-    plain = (own.item() if isinstance(own, np.generic) else own for own in values)
-    return in_order(dict.fromkeys(own for own in plain if isinstance(own, str | int | float) and own == own != ""))
+    plain = (value.item() if isinstance(value, np.generic) else value for value in values)
+    labels = (value for value in plain if isinstance(value, str | int | float))
+    # NaN, which differs from itself, and "" are missing.
+    return in_order(dict.fromkeys(label for label in labels if label == label and label != ""))
 
 
 def in_order(labels: Iterable[Label]) -> list[Label]:
@@ -27,32 +29,36 @@ def in_order(labels: Iterable[Label]) -> list[Label]:
 
 
 def as_array(labels: Sequence[Label]) -> Any:
+    """The labels as an array for `classes_`; of objects, if they mix text and numbers."""
     return np.array(labels, object if _is_mixed(labels) else None)
 
 
 def require_discrete(classes: Sequence[Label]) -> None:
-    for own in (own for own in classes if isinstance(own, float) and not own.is_integer()):
-        raise DataError(f"y holds {own}, so it looks continuous; a classifier needs classes, as text or whole numbers")
+    """Raise DataError if a class is a fraction, as for a regression target."""
+    for value in classes:
+        if isinstance(value, float) and not value.is_integer():
+            advice = "a classifier needs classes, as text or whole numbers"
+            raise DataError(f"y holds {value}, so it looks continuous; {advice}")
 
 
-def stand_ins(classes: Sequence[Label], declared: Sequence[Label]) -> dict[Label, Label]:
+def labels_for(classes: Sequence[Label], declared: Sequence[Label]) -> dict[Label, Label]:
     """The declared label for each class, in sorted order. Empty where y holds the labels themselves, or fits no rule.
 
     Labels with names stand only for their numbers, so that a misspelt name stays an error.
     """
     index, labels = LabelIndex(declared), in_order(declared)
-    if all(index.find(own) is not None for own in classes):
+    if all(index.find(value) is not None for value in classes):
         return {}
     require_discrete(classes)
-    if all(_is_whole(own) and 0 <= int(own) < len(labels) for own in classes):
-        as_written = {int(own): own for own in classes}  # such as False for 0
-        return {as_written.get(place, place): label for place, label in enumerate(labels)}
-    if len(classes) == len(labels) and not any(isinstance(own, str) for own in labels):
+    if all(_is_integer(value) and 0 <= int(value) < len(labels) for value in classes):
+        as_written = {int(value): value for value in classes}  # such as False for 0
+        return {as_written.get(number, number): label for number, label in enumerate(labels)}
+    if len(classes) == len(labels) and not any(isinstance(value, str) for value in labels):
         return dict(zip(classes, labels, strict=True))
     return {}
 
 
-def _is_whole(label: Label) -> bool:
+def _is_integer(label: Label) -> bool:
     return isinstance(label, numbers.Real) and float(label).is_integer()
 
 

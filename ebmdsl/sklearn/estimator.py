@@ -1,4 +1,4 @@
-"""The estimator: its options, and the form of its results."""
+"""`Estimator`, a model as a scikit-learn classifier, regressor or structured predictor."""
 
 import functools
 import itertools
@@ -40,11 +40,11 @@ _LEARNED = ("model_", "history_", "classes_", "n_features_in_", "feature_names_i
 
 
 class NotFitted(UsageError, NotFittedError):  # type: ignore[misc]
-    """Of both libraries' kinds."""
+    """A query before `fit`. It is both ebmdsl's UsageError and scikit-learn's NotFittedError."""
 
 
 class UnknownOption(UsageError, ValueError):
-    """Also a ValueError, as from any other estimator."""
+    """An option or constant that does not exist. It is also a ValueError, as from any other estimator."""
 
 
 class Predictions(list[Any]):
@@ -54,7 +54,7 @@ class Predictions(list[Any]):
         try:
             return np.empty(0).__array_function__(function, (np.ndarray,), arguments, options)
         except ValueError:
-            if function is not np.concatenate or not all(isinstance(own, Predictions) for own in arguments[0]):
+            if function is not np.concatenate or not all(isinstance(part, Predictions) for part in arguments[0]):
                 raise
             return np.fromiter(itertools.chain(*arguments[0]), object)
 
@@ -103,15 +103,18 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self._set_constants(constants)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The options by name. With `deep` the constants follow, as `consts__NAME` where an option has that name."""
         options: dict[str, Any] = super().get_params(deep=False)
         constants = self.consts if deep and isinstance(self.consts, Mapping) else {}
-        return options | {_NESTED * (name in options) + name: value for name, value in constants.items()}
+        return options | {_NESTED + name if name in options else name: value for name, value in constants.items()}
 
     def set_params(self, **params: Any) -> Self:
-        """A constant goes by its own name, or by `consts__NAME`."""
+        """Set options and constants, and return the estimator. A constant goes by its name, or by `consts__NAME`."""
         options = self._get_param_names()
         super().set_params(**{name: value for name, value in params.items() if name in options})
-        self._set_constants({name.removeprefix(_NESTED): own for name, own in params.items() if name not in options})
+        self._set_constants(
+            {name.removeprefix(_NESTED): value for name, value in params.items() if name not in options}
+        )
         return self
 
     @tables.as_value_errors()
@@ -142,18 +145,18 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise DataError("there are no labels to train on: fit requires y to be passed, but the target y is None")
         if has_free_width and not tables.is_by_name(x, inputs) and hasattr(self, "n_features_in_"):
             constants[str(sizes.width)] = self.n_features_in_
-        given = [own for own in (y, y_val) if self._kind() == "classifier" and np.iterable(own)]
-        met = classes.distinct(itertools.chain(*given))
-        if met and sizes.classes and sizes.classes not in constants:
-            counted = constants | {sizes.classes: len(met)}
+        given = [labels for labels in (y, y_val) if self._kind() == "classifier" and np.iterable(labels)]
+        seen_classes = classes.distinct(itertools.chain(*given))
+        if seen_classes and sizes.classes and sizes.classes not in constants:
+            counted = constants | {sizes.classes: len(seen_classes)}
             if self._takes_the_same_inputs(sizes.open_source, counted, constants):
                 source, constants = sizes.open_source, counted
 
         model = self.model_ = self._compile(source, constants)
-        if met and not self._declared_labels():
-            classes.require_discrete(met)
-        elif met:
-            self.class_labels_ = classes.stand_ins(met, self._declared_labels())
+        if seen_classes and not self._declared_labels():
+            classes.require_discrete(seen_classes)
+        elif seen_classes:
+            self.class_labels_ = classes.labels_for(seen_classes, self._declared_labels())
         dataset, self.history_ = self._read(x, y, weights), []
         if len(model.params) or model.engine.program.schema.is_open:  # the constants of any other can still be searched
             valid = self.valid if x_val is None else self._read(tables.checked(self, x_val, inputs, False), y_val)
@@ -172,7 +175,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @tables.as_value_errors()
     def predict(self, X: Any) -> Any:
-        """An array if the one output has a fixed shape, or else a list; for several outputs, a list of dicts."""
+        """The best output for each sample.
+
+        The result is an array if the one output has a fixed shape, or else a list; for several outputs, a list of
+        dicts.
+        """
         answers, output = self._answers(self._read(self._checked(X))), self._output()
         if output is None:
             names = [field.name for field in self.model_.engine.program.schema.with_role("output")]
@@ -187,19 +194,19 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> Array:
         """Each class's probability, as [sample, class], in the order of `classes_`."""
         rows = self._marginals(X)
-        places = {label: place for place, label in enumerate(self._as_classes(self._labels()))}
-        columns = [places[own] for own in self.classes_.tolist()]
-        table = np.array(rows, float).reshape(len(rows), len(places))[:, columns]
+        column_of = {label: column for column, label in enumerate(self._as_classes(self._labels()))}
+        columns = [column_of[label] for label in self.classes_.tolist()]
+        table = np.array(rows, float).reshape(len(rows), len(column_of))[:, columns]
         return np.asarray(table / table.sum(1, keepdims=True))
 
     def predict_marginals(self, X: Any) -> list[Any]:
         """For each element of each sample's output, a dict from its labels to their probabilities."""
         rows, labels = self._marginals(X), self._as_classes(self._labels())
 
-        def named(own: Any) -> Any:
-            if own.ndim > 1:
-                return list(map(named, own))
-            return dict(zip(labels or range(len(own)), own.tolist(), strict=True))
+        def named(probabilities: Any) -> Any:
+            if probabilities.ndim > 1:
+                return list(map(named, probabilities))
+            return dict(zip(labels or range(len(probabilities)), probabilities.tolist(), strict=True))
 
         return Predictions(map(named, rows))
 
@@ -209,11 +216,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         x, output, is_unknown = self._checked(X), self._output(), np.zeros(0, bool)
         y = tables.single_values(y) if output is not None and not output.shape else y
         if self._kind() == "classifier" and np.iterable(y):
-            # A class that training never met, as a fold may have, is no error: its samples count as wrong.
+            # A class that training never saw, as a fold may have, is no error: its samples count as wrong.
             index, y = LabelIndex(self.classes_.tolist()), list(y)
-            unknown = {own for own in classes.distinct(y) if index.find(own) is None}
-            is_unknown = np.array([np.isscalar(own) and own in unknown for own in y], bool)
-            y = [self.classes_[0] if flag else own for own, flag in zip(y, is_unknown, strict=True)]
+            unknown = {label for label in classes.distinct(y) if index.find(label) is None}
+            is_unknown = np.array([np.isscalar(label) and label in unknown for label in y], bool)
+            y = [self.classes_[0] if flag else label for label, flag in zip(y, is_unknown, strict=True)]
         dataset = self._read(x, y, sample_weight)
         return scores.score(self.model_, dataset, self._answers(dataset), np.flatnonzero(is_unknown))
 
@@ -225,7 +232,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _set_constants(self, values: Mapping[str, Any]) -> None:
-        """It refuses only a name that a sound model lacks. Any other fault is for `fit` to report."""
+        """Add to `consts`. Only a name that a valid model lacks is refused here; `fit` reports any other fault."""
         if not values or not isinstance(self.consts, Mapping | None):
             return
         try:
@@ -234,8 +241,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             pass
         else:
             known = [node.name.text for node in statements if isinstance(node, tree.Const)]
-            for name in (name for name in values if name not in known and not faults):
-                raise UnknownOption(unknown_choice("constant or option", name, [*known, *self._get_param_names()]))
+            unknown = [name for name in values if name not in known]
+            if unknown and not faults:
+                choices = [*known, *self._get_param_names()]
+                raise UnknownOption(unknown_choice("constant or option", unknown[0], choices))
         self.consts = self._own_constants() | dict(values)  # a new dict, since the old one is the caller's
 
     def _own_constants(self) -> dict[str, Any]:
@@ -272,7 +281,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
                 "dtype": self.model.engine.dtype,
                 "inference": self.model.inference,
             }
-        options |= {name: own for name in options if (own := getattr(self, name)) is not None}
+        options |= {name: value for name in options if (value := getattr(self, name)) is not None}
         model = Model(source, constants, **options)
         if isinstance(self.model, Model):
             model.latents = self.model.engine.chosen_latents
@@ -319,7 +328,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return [] if is_auto else self._labels()
 
     def _as_classes(self, labels: list[Any]) -> list[Any]:
-        class_of = {label: own for own, label in self.class_labels_.items()}
+        class_of = {label: class_ for class_, label in self.class_labels_.items()}
         return [class_of[label] for label in labels] if class_of else labels
 
     def _checked(self, x: Any) -> Any:
@@ -327,7 +336,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _read(self, x: Any, y: Any = None, weights: Any = None) -> Dataset:
         if self.class_labels_ and y is not None:
-            y = [self.class_labels_.get(own, own) if np.isscalar(own) else own for own in y]
+            y = [self.class_labels_.get(value, value) if np.isscalar(value) else value for value in y]
         weights = np.asarray(weights) if hasattr(weights, "__array__") else weights
         dataset = self.model_.read(samples.read(self.model_, x, y), weights=weights)
         if len(dataset) and not dataset.weight_of_each.any():
@@ -345,11 +354,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         model, output = self._fitted(), self._output()
         if output is None or output.kind == "real" or output.is_sequence:
             raise UsageError("this needs a model with one discrete output, which is no sequence; see model_.marginals")
-        return [to_host(own[output.name]) for own in model.marginals(self._read(self._checked(x)))]
+        return [to_host(by_name[output.name]) for by_name in model.marginals(self._read(self._checked(x)))]
 
 
 def _schema_of(source: Source, constants: Mapping[str, Any]) -> Schema:
-    """2 stands in for a size that has no default and is left to the data."""
+    """The model's inputs, outputs and parameters. A size that has no default, and is left to the data, counts as 2."""
     constants = {**dict.fromkeys(size_constants(source).without_default, 2), **constants}
     try:
         pickled = pickle.dumps(constants)  # arrays cannot be a cache's key

@@ -1,4 +1,4 @@
-"""python-crfsuite's ways of writing an item's features."""
+"""Reading an item's features in each of the forms that python-crfsuite takes."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -17,14 +17,15 @@ _COLLECTIONS = (Mapping, list, tuple, set, frozenset)
 
 
 class FeatureDictPacker(Packer):
-    """Also takes texts, lists, sets and further dicts as the values in a dict of features."""
+    """A packer that also takes texts, lists, sets and nested dicts as the values in a dict of features."""
 
     def finish(self, count: int, joined: Mapping[str, Joined], *rest: Any, **options: Any) -> Dataset:
+        """As `Packer.finish`, which sees the features as empty; they are flattened here."""
         items = {f: joined[f.name].values for f in self.schema.with_role("input") if f.kind == "features"}
-        blank = {f.name: dataclasses.replace(joined[f.name], values=[()] * len(own)) for f, own in items.items()}
+        blank = {f.name: dataclasses.replace(joined[f.name], values=[()] * len(column)) for f, column in items.items()}
         dataset = super().finish(count, {**joined, **blank}, *rest, **options)
-        for field, own in items.items():
-            dataset.columns[field.name] = self._rows(dataset, field, own)
+        for field, column in items.items():
+            dataset.columns[field.name] = self._rows(dataset, field, column)
         return dataset
 
     def _rows(self, dataset: Dataset, field: Field, items: Sequence[Any]) -> FeatureRows:
@@ -42,7 +43,8 @@ class FeatureDictPacker(Packer):
                 raise DataError(f"{dataset.where_element(field, element)} is nested too deeply") from None
             starts[element + 1] = len(names)
         scales = without_loss(np.array(values, np.float64), self.dtype)
-        for at in np.flatnonzero(~np.isfinite(scales))[:1]:
+        if not (is_finite := np.isfinite(scales)).all():
+            at = int(is_finite.argmin())
             where = dataset.where_element(field, int(ops.segment_ids(np.diff(starts))[at]))
             raise DataError(f"{where} feature {names[at]!r} is {values[at]}: it must be finite")
         coded = Coded.of(names)
@@ -50,12 +52,15 @@ class FeatureDictPacker(Packer):
 
 
 def _add_features(item: Any, prefix: str, names: list[str], values: list[float]) -> None:
-    """A feature with the value 0 stays, since it gives a sparse parameter entries, as it does in CRFsuite."""
+    """Append an item's features to `names` and `values`, with nested names joined by colons.
+
+    A feature with the value 0 stays, since it gives a sparse parameter entries, as it does in CRFsuite.
+    """
     if type(item) is dict or isinstance(item, Mapping):
         pairs: Any = item.items()
     else:  # a pair in a list is ebmdsl's own way to write a name with a value
         entries = sorted(item, key=repr) if isinstance(item, set | frozenset) else item  # so that sums repeat exactly
-        pairs = [own if isinstance(own, list | tuple) and len(own) == 2 else (own, 1.0) for own in entries]
+        pairs = [entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, 1.0) for entry in entries]
     for key, value in pairs:
         name, kind = prefix + (key if type(key) is str else _text(key, prefix)), type(value)
         if kind is str:

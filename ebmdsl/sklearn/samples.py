@@ -17,14 +17,15 @@ from ebmdsl.sklearn.tables import is_by_name, is_frame
 
 
 def read(model: Model, x: Any, y: Any = None) -> Dataset:
+    """Check and pack X, and y if it is given, for this model."""
     schema = model.engine.program.schema
     columns, count = input_columns(schema, x)
     if y is not None:
         columns |= output_columns(schema, y, count)
     packer = FeatureDictPacker(schema, model.engine.dtype, Origin(), {})
-    if columns and all(isinstance(own, np.ndarray) and own.dtype.kind in "biuf" for own in columns.values()):
+    if columns and all(isinstance(column, np.ndarray) and column.dtype.kind in "biuf" for column in columns.values()):
         return packer.from_arrays(columns)
-    return packer.from_samples([{name: own[n] for name, own in columns.items()} for n in range(count)])
+    return packer.from_samples([{name: column[n] for name, column in columns.items()} for n in range(count)])
 
 
 def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
@@ -38,8 +39,10 @@ def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
         x = _feature_lists(x) if only and only.kind == "features" and not only.shape else x.toarray()
     if isinstance(x, Mapping):
         columns = {name: _by_sample(x[name], f"X[{name!r}]") for name in names if name in x}
-        if len({len(own) for own in columns.values()}) != 1:
-            found = ", ".join(f"'{name}' has {len(own)}" for name, own in columns.items()) or "no name is the model's"
+        if len({len(column) for column in columns.values()}) != 1:
+            found = (
+                ", ".join(f"'{name}' has {len(column)}" for name, column in columns.items()) or "no name is the model's"
+            )
             raise DataError(f"cannot tell how many samples X has: {found}")
         count = len(next(iter(columns.values())))
     else:
@@ -56,12 +59,13 @@ def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
             columns = {}
     for field in inputs:
         if count and field.name not in columns:
-            hint = "; if X is one sequence, put it in a list" * (field.kind == "features" and bool(field.shape))
+            hint = "; if X is one sequence, put it in a list" if field.kind == "features" and field.shape else ""
             raise DataError(f"X names its values, but has no '{field.name}' for {field}{hint}")
-    return columns | {f.name: _fitted(f, columns[f.name]) for f in inputs if f.name in columns}, count
+    return columns | {f.name: _in_declared_form(f, columns[f.name]) for f in inputs if f.name in columns}, count
 
 
 def output_columns(schema: Schema, y: Any, count: int) -> dict[str, Any]:
+    """The values of each output in y, by sample. `count` is the number of samples in X."""
     outputs = schema.with_role("output")
     if len(outputs) > 1 and is_frame(y):
         y = y.to_dict("records")
@@ -75,7 +79,7 @@ def output_columns(schema: Schema, y: Any, count: int) -> dict[str, Any]:
     else:
         wanted = ", ".join(field.name for field in outputs)
         raise DataError(f"y is a list of dicts with the keys {wanted}" if outputs else "the model has no output for y")
-    return {field.name: _fitted(field, columns[field.name]) for field in outputs if field.name in columns}
+    return {field.name: _in_declared_form(field, columns[field.name]) for field in outputs if field.name in columns}
 
 
 def _by_sample(values: Any, what: str) -> Any:
@@ -94,7 +98,8 @@ def _by_name(rows: Any, names: Iterable[str]) -> dict[str, Any]:
     return {name: [row.get(name) for row in rows] for name in names if any(name in row for row in rows)}
 
 
-def _fitted(field: Field, rows: Any) -> Any:
+def _in_declared_form(field: Field, rows: Any) -> Any:
+    """The samples' values as the packer takes them for this field."""
     if field.kind == "features" and field.shape:  # an ItemSequence lists its features only when asked
         return [row.items() if hasattr(row, "items") and not isinstance(row, Mapping) else row for row in rows]
     # Transformers give flat rows, whatever shape the model declares.

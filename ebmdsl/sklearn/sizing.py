@@ -10,6 +10,8 @@ from ebmdsl.errors import Source
 
 @dataclass(frozen=True)
 class SizeConstants:
+    """The names of the constants that `fit` may set from X and y; None where the model has no such constant."""
+
     width: str | None  # the `inputs` of a lone `input x : real[inputs]`
     classes: str | None  # the `classes` of a lone `output y : Class`, with `domain Class = classes`
     open_source: Source  # the source with `auto` in that domain
@@ -18,7 +20,7 @@ class SizeConstants:
 
 @functools.lru_cache(maxsize=16)
 def size_constants(source: Source) -> SizeConstants:
-    """Only a constant that is a plain number, or has no default, counts."""
+    """Find those constants in a model's source. Only one that is a plain number, or has no default, counts."""
     statements, _ = parse_model(source)
     defaults = {node.name.text: node.value for node in statements if isinstance(node, tree.Const)}
     domains = {node.name.text: node.values for node in statements if isinstance(node, tree.Domain)}

@@ -15,15 +15,16 @@ from ebmdsl.program.schema import Field
 
 
 class InvalidData(DataError, ValueError):
-    """Also a ValueError, as from any other estimator."""
+    """A DataError that is also a ValueError, as from any other estimator."""
 
 
 class InvalidType(InvalidData, TypeError):
-    """Also a TypeError, as from any other estimator."""
+    """A DataError that is also a TypeError, as from any other estimator."""
 
 
 @contextlib.contextmanager
 def as_value_errors() -> Iterator[None]:
+    """Raise a plain DataError again as `InvalidData`. It serves as a decorator too."""
     try:
         yield
     except DataError as error:
@@ -33,6 +34,7 @@ def as_value_errors() -> Iterator[None]:
 
 
 def is_frame(values: Any) -> bool:
+    """Whether this is a data frame, of pandas or of a library like it."""
     return hasattr(values, "columns") and hasattr(values, "to_numpy")
 
 
@@ -50,7 +52,7 @@ def is_by_name(x: Any, inputs: Sequence[Field]) -> bool:
 
 
 def checked(estimator: Any, x: Any, inputs: Sequence[Field], is_fitting: bool, has_free_width: bool = False) -> Any:
-    """X, held against the columns that `fit` saw; or in `fit`, with those noted on the estimator.
+    """X, validated against the columns that `fit` saw. With `is_fitting`, its columns are noted on the estimator.
 
     For one real input of a fixed shape, it comes back as a matrix of numbers.
     """

@@ -44,6 +44,7 @@ def bind(schema: Schema, values: Mapping[str, Any], takes_labels: bool) -> dict[
 
 
 def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool) -> None:
+    """Raise UsageError if the loss needs labels and none is given, or if a mask seems to be given as labels."""
     outputs = schema.with_role("output")
     if needs_labels and outputs and not any(field.name in given for field in outputs):
         names = " or ".join(field.name for field in outputs)
@@ -55,6 +56,7 @@ def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool)
 
 
 def valid_reduction(reduction: Any) -> str:
+    """The name of a reduction, checked to be one of `REDUCTIONS`."""
     if reduction not in REDUCTIONS:
         raise UsageError(unknown_choice("reduction", reduction, REDUCTIONS))
     return str(reduction)

@@ -1,4 +1,4 @@
-"""Between tensors and a back end's arrays, with no copy where both are in the same memory."""
+"""Converting between tensors and a back end's arrays, with no copy where both are in the same memory."""
 
 import contextlib
 from typing import Any
@@ -12,17 +12,19 @@ from ebmdsl.data.foreign import own_array
 
 
 def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    """PyTorch's dtype for NumPy's float32 or float64."""
     return torch.float64 if dtype == np.float64 else torch.float32
 
 
 def array_of(tensor: torch.Tensor, kernels: Kernels) -> Array:
-    """On the device if both the tensor and the back end are, and otherwise on the host."""
+    """The tensor as an array: on the GPU if both it and the back end are there, and otherwise on the host."""
     if tensor.is_cuda and kernels.host is not kernels:
         return own_array(tensor.contiguous(), "a CUDA tensor")  # type: ignore[no-any-return]
     return tensor.contiguous().numpy(force=True)
 
 
 def tensor_of(array: Array, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """The array as a tensor on `device`, by default with the array's dtype."""
     if is_on_device(array) and device.type == "cuda":
         return torch.from_dlpack(array).to(device, dtype)  # type: ignore[attr-defined]
     # NumPy's broadcast views are read-only, which PyTorch cannot honour.
@@ -30,5 +32,6 @@ def tensor_of(array: Array, device: torch.device, dtype: torch.dtype | None = No
 
 
 def current_gpu(kernels: Kernels) -> contextlib.AbstractContextManager[object]:
-    """Entering it makes this thread's present GPU the current one again, in any thread."""
+    """A context manager that selects, in any thread, the GPU that is current in this one. On the CPU it does
+    nothing."""
     return contextlib.nullcontext() if kernels.host is kernels else kernels.arrays.cuda.Device()

@@ -16,17 +16,18 @@ DIFFERENTIABLE = ("loss", "regularizer")
 
 @dataclass(frozen=True)
 class Call:
-    """A key is a role, and for most roles a name after a colon: "param:A", "value:score", "mask", "lengths:T".
+    """A method of the layer with its options, ready to be called on the tensors that `keys` name.
 
-    A value that was given by its place has that number as its name.
+    A key is a role, and for most roles a name after a colon: "param:A", "value:score", "mask", "lengths:T". A
+    positional argument has its position as its name.
     """
 
     run: Callable[["Call", Sequence[torch.Tensor]], list[torch.Tensor]]
     method: str
     options: Mapping[str, Any]
     keys: tuple[str, ...]  # of the tensors
-    others: Mapping[str, Any] = field(default_factory=dict)  # the arguments that are no tensors, by their keys
-    wanted: tuple[int, ...] = ()  # the places of the tensors whose gradients follow the value in the results
+    others: Mapping[str, Any] = field(default_factory=dict)  # the arguments that are not tensors, by their keys
+    wanted: tuple[int, ...] = ()  # the indices of the tensors whose gradients follow the value in the results
     is_operator: bool = False  # whether it runs through `torch.ops.ebmdsl`
     memo: dict[str, Any] = field(default_factory=dict)  # what the forward pass leaves for the backward pass
 
@@ -35,6 +36,7 @@ class Call:
 
     @property
     def is_per_sample(self) -> bool:
+        """Whether the result is a loss for each sample, with no reduction."""
         return self.options.get("reduction") == "none"
 
     def with_key(self, key: str) -> "Call":
@@ -42,8 +44,11 @@ class Call:
         return dataclasses.replace(self, keys=(*self.keys, key))
 
     def with_gradients(self, is_wanted: Sequence[bool]) -> "Call":
-        """The gradients are those of the value times the tensor "cotangent", if there is one."""
-        return dataclasses.replace(self, wanted=tuple(place for place, flag in enumerate(is_wanted) if flag))
+        """The same call, which after its value also returns the gradient for each tensor that is wanted.
+
+        The gradients are those of the value times the tensor "cotangent", if there is one.
+        """
+        return dataclasses.replace(self, wanted=tuple(index for index, flag in enumerate(is_wanted) if flag))
 
     def by_role(self, tensors: Sequence[torch.Tensor]) -> dict[str, dict[str, Any]]:
         """All arguments, as {role: {name: value}}. A role with no name has the name ""."""

@@ -26,7 +26,10 @@ Roles = dict[str, dict[str, Any]]  # see `Call.by_role`
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keeps `torch.compile` from rewriting the runtime's NumPy. Its tracer is slow to import, so this waits for it."""
+    """A decorator that keeps `torch.compile` from tracing the function's NumPy code.
+
+    `torch.compiler.disable` imports Dynamo, which is slow, so it is applied only once something else has done so.
+    """
     disabled: list[Callable[Arguments, Result]] = []
 
     @functools.wraps(function)
@@ -39,17 +42,17 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 
 class Evaluator:
-    """A model without its parameters' values, which each call brings."""
+    """Runs calls on an engine, with the parameters' values that each call brings as tensors."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.schema = engine, engine.program.schema
         self.patterns = {name: engine.params.pattern(name) for name in engine.params}
         self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
-        self._twins: dict[str, Engine] = {}  # the same model in the other dtype
+        self._other_dtype: dict[str, Engine] = {}  # the same model in the dtype that the engine lacks
 
     @untraced
     def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The call's results, as constants."""
+        """The call's results, with no autograd history."""
         with torch.no_grad():
             roles = call.by_role(tensors)
             if call.method == "loss":
@@ -61,7 +64,9 @@ class Evaluator:
             engine, batch = self._engine_and_batch(roles, given, like["dtype"])
             seed = {"seed": int(roles["seed"][""])} if "seed" in roles else {}
             found = getattr(queries, call.method)(engine, batch, **call.options, **seed)
-            return [tensor_of(own, like["device"], like["dtype"] if own.dtype.kind == "f" else None) for own in found]
+            return [
+                tensor_of(array, like["device"], like["dtype"] if array.dtype.kind == "f" else None) for array in found
+            ]
 
     def given(self, call: Call, roles: Roles) -> dict[str, Any]:
         """The inputs and labels, by their fields' names."""
@@ -72,10 +77,12 @@ class Evaluator:
     def result_type(self, roles: Roles, given: Mapping[str, Any]) -> dict[str, Any]:
         """The dtype of real results, float64 if a parameter or a real input has it, and the device of all."""
         params = roles["param"].values()
-        tensors = {name: own for name, own in given.items() if isinstance(own, torch.Tensor)}
+        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
         reals = {name: tensor for name, tensor in tensors.items() if name in self._real_roles}
-        deciding = [*params, *(own for name, own in reals.items() if self._real_roles[name] == "input")]
-        is_double = any(own.dtype == torch.float64 for own in deciding) if deciding else self.engine.dtype == np.float64
+        deciding = [*params, *(tensor for name, tensor in reals.items() if self._real_roles[name] == "input")]
+        is_double = (
+            any(tensor.dtype == torch.float64 for tensor in deciding) if deciding else self.engine.dtype == np.float64
+        )
         first = next(iter([*reals.values(), *params, *tensors.values()]), None)
         return {
             "dtype": torch.float64 if is_double else torch.float32,
@@ -83,12 +90,15 @@ class Evaluator:
         }
 
     def engine_at(self, roles: Roles, dtype: torch.dtype) -> Engine:
-        """A model in this dtype, or in float64 if it needs that. It reads the parameters' own memory where it can."""
+        """An engine whose parameters are the tensors of the role "param", with no copy where that is possible.
+
+        It has this dtype, or float64 if the model needs that.
+        """
         name = "float64" if dtype == torch.float64 else "float32"
-        if self.engine.dtype != name and name not in self._twins:
-            self._twins[name] = model_copy(self.engine, name).engine
-        base = self._twins.get(name, self.engine)
-        base.latent_plan()  # here, where it is kept for the next call
+        if self.engine.dtype != name and name not in self._other_dtype:
+            self._other_dtype[name] = model_copy(self.engine, name).engine
+        base = self._other_dtype.get(name, self.engine)
+        base.latent_plan()  # worked out on `base`, which caches it for later calls
         views = {}
         for name, tensor in roles["param"].items():
             if tensor.shape != (shape := self.patterns[name].stored_shape):
@@ -112,7 +122,7 @@ class Evaluator:
         given, options = self.given(call, roles), call.options
         like = self.result_type(roles, given)
         # The backward pass of a loss for each sample finds the batch as the forward pass prepared it.
-        identities = [id(own) for key, own in zip(call.keys, tensors, strict=True) if key != "cotangent"]
+        identities = [id(tensor) for key, tensor in zip(call.keys, tensors, strict=True) if key != "cotangent"]
         if call.memo.get("identities") != identities:
             seed = int(roles["seed"][""]) if "seed" in roles else None
             engine, batch = self._engine_and_batch(roles, given, like["dtype"])
@@ -166,7 +176,10 @@ class Evaluator:
         wanted = zip(self._wanted_names(call), (tensors[place] for place in call.wanted), strict=True)
         return [
             torch.tensor(value, **like),
-            *(tensor_of(gradients[str(name)], own.device, own.dtype).reshape(own.shape) for name, own in wanted),
+            *(
+                tensor_of(gradients[str(name)], tensor.device, tensor.dtype).reshape(tensor.shape)
+                for name, tensor in wanted
+            ),
         ]
 
 

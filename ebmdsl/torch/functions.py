@@ -21,11 +21,11 @@ _NO_SECOND_DERIVATIVES = (
 
 def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The call's results, tied to the tensors for whatever differentiation or `vmap` is under way."""
-    transforms = [own.key() for own in _functorch.get_interpreter_stack() or ()]
+    transforms = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
     if _functorch.TransformType.Functionalize in transforms:
         raise UsageError("torch.func.functionalize cannot pass through a Layer; torch.export can")
     is_transformed = bool(transforms) or any(
-        _dual(call, own).tangent is not None for own in tensors if own.is_floating_point()
+        _dual(call, tensor).tangent is not None for tensor in tensors if tensor.is_floating_point()
     )
     needs_gradient = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
     if call.method not in DIFFERENTIABLE:
@@ -36,12 +36,17 @@ def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return _apply(_NoDerivative, call, tensors)
     if is_transformed or call.is_per_sample:
         # Labels and masks are copied, so that the caller may change them before the backward pass.
-        return _apply(_LateGradient, call, [own if own.is_floating_point() else own.clone() for own in tensors])
-    return _apply(_EarlyGradient, call.with_gradients(needs_gradient), tensors)[:1]
+        return _apply(
+            _LazyGradient, call, [tensor if tensor.is_floating_point() else tensor.clone() for tensor in tensors]
+        )
+    return _apply(_EagerGradient, call.with_gradients(needs_gradient), tensors)[:1]
 
 
 def _dual(call: Call, tensor: torch.Tensor) -> Any:
-    """A compiled graph enters forward mode without telling Python, so an operator must name its only level, 0."""
+    """The tensor's primal and tangent.
+
+    A compiled graph enters forward mode without telling Python, so an operator must name its only level, 0.
+    """
     return forward_ad.unpack_dual(tensor, level=0 if call.is_operator else None)  # type: ignore[no-untyped-call]
 
 
@@ -49,7 +54,7 @@ def _apply(function: type[Function], call: Call, tensors: Sequence[torch.Tensor]
     return list(function.apply(call, *tensors))  # type: ignore[no-untyped-call]
 
 
-class _EarlyGradient(Function):
+class _EagerGradient(Function):
     """A single value in reverse mode. Each block's gradient is taken at once, while its tables are in cache.
 
     The gradients are outputs too, so that an attempt to differentiate them comes back here.
@@ -64,15 +69,17 @@ class _EarlyGradient(Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor | None, *of_gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        if any(own is not None for own in of_gradients):
+        if any(part is not None for part in of_gradients):
             raise UsageError(_NO_SECOND_DERIVATIVES)
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        return _spread([own * cotangent.to(own.device) for own in ctx.saved_tensors], ctx.needs_input_grad)
+        return _scatter(
+            [gradient * cotangent.to(gradient.device) for gradient in ctx.saved_tensors], ctx.needs_input_grad
+        )
 
 
-class _Mapped(Function):
-    """Under `vmap`, the call runs once for each place on the mapped axis."""
+class _Vmappable(Function):
+    """Under `vmap`, the call runs once for each index of the mapped axis."""
 
     @staticmethod
     def forward(call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -83,13 +90,15 @@ class _Mapped(Function):
         if not info.batch_size:
             raise UsageError("vmap cannot map a Layer over an axis of length 0")
         pairs, results = list(zip(tensors, axes[1:], strict=True)), []
-        for place in range(info.batch_size):
-            results.append(_apply(cls, call, [own if axis is None else own.select(axis, place) for own, axis in pairs]))
+        for index in range(info.batch_size):
+            results.append(
+                _apply(cls, call, [tensor if axis is None else tensor.select(axis, index) for tensor, axis in pairs])
+            )
         stacked = tuple(map(_stacked, zip(*results, strict=True)))
         return stacked, (0,) * len(stacked)
 
 
-class _LateGradient(_Mapped):
+class _LazyGradient(_Vmappable):
     """The queries run again when a derivative is asked for, since only then are the samples' weights known."""
 
     @staticmethod
@@ -105,7 +114,7 @@ class _LateGradient(_Mapped):
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
         gradients = _gradients(ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:], cotangent)
-        return _spread(gradients, ctx.needs_input_grad)
+        return _scatter(gradients, ctx.needs_input_grad)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor]:
@@ -113,30 +122,30 @@ class _LateGradient(_Mapped):
         call, ones = ctx.call, torch.ones(ctx.shape, **ctx.like)
         # An outer level of forward mode must see these passes, or it would take their tangents to be 0.
         with forward_ad._set_fwd_grad_enabled(True):
-            tensors = [_dual(call, own).primal for own in ctx.saved_tensors]
+            tensors = [_dual(call, tensor).primal for tensor in ctx.saved_tensors]
 
             def products(of_parameters: bool, cotangent: torch.Tensor) -> list[torch.Tensor]:
                 pairs = zip(call.keys, tangents, strict=True)
-                chosen = [own if key.startswith("param:") == of_parameters else None for key, own in pairs]
-                gradients = _gradients(call, tensors, [own is not None for own in chosen], cotangent)
-                given = [own for own in chosen if own is not None]
+                chosen = [tangent if key.startswith("param:") == of_parameters else None for key, tangent in pairs]
+                gradients = _gradients(call, tensors, [tangent is not None for tangent in chosen], cotangent)
+                given = [tangent for tangent in chosen if tangent is not None]
                 return [_product(*pair).to(**ctx.like) for pair in zip(gradients, given, strict=True)]
 
             def of_parameters(cotangent: torch.Tensor) -> torch.Tensor:
-                return sum((own.sum() for own in products(True, cotangent)), ones.new_zeros(()))
+                return sum((product.sum() for product in products(True, cotangent)), ones.new_zeros(()))
 
             cotangents = torch.eye(len(ones), **ctx.like) if call.is_per_sample else [ones]
-            tangent = torch.stack([of_parameters(own) for own in cotangents]).reshape(ctx.shape)
-            return (sum((own.reshape(*ctx.shape, -1).sum(-1) for own in products(False, ones)), tangent),)
+            tangent = torch.stack([of_parameters(row) for row in cotangents]).reshape(ctx.shape)
+            return (sum((product.reshape(*ctx.shape, -1).sum(-1) for product in products(False, ones)), tangent),)
 
 
-class _NoDerivative(_Mapped):
+class _NoDerivative(_Vmappable):
     """A query or a gradient. Differentiating its real results is an error, where 0 would be a wrong answer."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.are_real = [own.is_floating_point() for own in output]
-        ctx.mark_non_differentiable(*(own for own in output if not own.is_floating_point()))
+        ctx.are_real = [result.is_floating_point() for result in output]
+        ctx.mark_non_differentiable(*(result for result in output if not result.is_floating_point()))
         ctx.refusal = (
             f"the results of a Layer's {inputs[0].method} have no derivatives; detach the tensors that it takes"
         )
@@ -157,6 +166,7 @@ class _NoDerivative(_Mapped):
 def _gradients(
     call: Call, tensors: Sequence[torch.Tensor], is_wanted: Sequence[bool], cotangent: torch.Tensor
 ) -> list[torch.Tensor]:
+    """The vector-Jacobian product for each tensor that is wanted."""
     if not any(is_wanted):
         return []
     if _functorch.is_legacy_batchedtensor(cotangent):
@@ -164,24 +174,25 @@ def _gradients(
     return apply(call.with_gradients(is_wanted).with_key("cotangent"), [*tensors, cotangent])[1:]
 
 
-def _spread(gradients: Sequence[torch.Tensor], is_wanted: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
+def _scatter(gradients: Sequence[torch.Tensor], is_wanted: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
+    """The gradients in the order of the function's inputs, with None for those that want none."""
     remaining = iter(gradients)
     return tuple(next(remaining) if flag else None for flag in is_wanted)
 
 
 def _product(gradient: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
-    """Padding and masked scores have the gradient 0, and may have any tangent, even NaN."""
+    """A gradient times a tangent. Padding and masked scores have the gradient 0, so there even NaN counts as 0."""
     return gradient * torch.where((gradient == 0) & ~tangent.isfinite(), 0, tangent)
 
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Paths and sequences differ in length, so whole numbers are padded to the longest."""
-    shape = [max(lengths) for lengths in zip(*(own.shape for own in tensors), strict=True)]
-    if all(list(own.shape) == shape for own in tensors):
+    """Stack the results of `vmap`. Paths and sequences differ in length, so integers are padded to the longest."""
+    shape = [max(lengths) for lengths in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    if all(list(tensor.shape) == shape for tensor in tensors):
         return torch.stack(list(tensors))
     if tensors[0].is_floating_point():
         raise UsageError("vmap needs results of one shape, but these depend on the lengths; put the samples in a batch")
     stacked = tensors[0].new_full((len(tensors), *shape), IGNORED)
-    for row, own in zip(stacked, tensors, strict=True):
-        row[tuple(map(slice, own.shape))] = own
+    for row, tensor in zip(stacked, tensors, strict=True):
+        row[tuple(map(slice, tensor.shape))] = tensor
     return stacked

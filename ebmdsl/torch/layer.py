@@ -1,4 +1,4 @@
-"""The module: its parameters and state, and what its calls take."""
+"""`Layer`, a model as a PyTorch module: its parameters, its state and its methods."""
 
 import functools
 import math
@@ -30,10 +30,11 @@ _REBUILT = (
 
 
 class Layer(nn.Module):
-    """A model's loss as a module. It starts from a copy of the model's parameters.
+    """A model's loss as a PyTorch module. It starts from a copy of the model's parameters.
 
     Calls take the inputs and then the outputs, in the order declared or by name, with samples along the first axis.
-    With `zero_infinity`, a sample whose labels are impossible has the loss 0 and no gradient, and is no error.
+    `loss` is the text of a loss, by default the model's. `reduction` is "mean", "sum", "token_mean" or "none". With
+    `zero_infinity`, a sample whose labels are impossible has the loss 0 and no gradient, and is no error.
     """
 
     def __init__(
@@ -52,12 +53,12 @@ class Layer(nn.Module):
         self._paths: dict[str, tuple[str, ...]] = {}  # the attributes that lead to each parameter
         self._entries: dict[str, str] = {}  # the buffer that lists each sparse parameter's entries
         for name in engine.params:
-            self._adopt(name, *engine.params.stored(name))
-        self._derive()
+            self._register(name, *engine.params.stored(name))
+        self._precompute()
 
-    def _derive(self) -> None:
+    def _precompute(self) -> None:
         """Works out beforehand what calls need of the model, since `torch.compile` cannot trace its code."""
-        self._follow_loss(self._engine)
+        self._mark_trained_loss(self._engine)
         self._evaluator = Evaluator(self._engine)
         takes_lists = any(field.kind in ("text", "features") for field in self._evaluator.schema.with_role("input"))
         self._description = "" if takes_lists else operators.describe(self._evaluator)
@@ -66,30 +67,33 @@ class Layer(nn.Module):
         has_loss = self.loss is not None or self._engine.program.loss is not None
         self._losses_without_draws = [self.loss] if has_loss and not self._engine.loss(self.loss).is_random else []
 
-    def _follow_loss(self, engine: Engine) -> None:
+    def _mark_trained_loss(self, engine: Engine) -> None:
         """Marks the model as trained with the layer's loss, which decides how predictions treat latents."""
         if self.loss is not None:
             engine.trained_loss, engine.cached_latent_plan = self.loss, None
 
-    def _adopt(self, name: str, pattern: Pattern, values: Array) -> None:
-        def free(module: nn.Module, word: str) -> str:
-            while hasattr(module, word) and word not in dict(module.named_children()):  # such as `train` or `type`
-                word += "_"
-            return word
+    def _register(self, name: str, pattern: Pattern, values: Array) -> None:
+        """Register a parameter, in submodules if its name has dots, and a buffer for a sparse one's entries."""
+
+        def unused_name(module: nn.Module, attribute: str) -> str:
+            children = dict(module.named_children())
+            while hasattr(module, attribute) and attribute not in children:  # such as `train` or `type`
+                attribute += "_"
+            return attribute
 
         module: nn.Module = self
         *parents, last = name.split(".")
         path = []
         for parent in parents:
-            path.append(free(module, parent))
+            path.append(unused_name(module, parent))
             if not hasattr(module, path[-1]):
                 module.add_module(path[-1], nn.Module())
             module = getattr(module, path[-1])
-        path.append(free(module, last))
+        path.append(unused_name(module, last))
         module.register_parameter(path[-1], nn.Parameter(torch.tensor(values)))
         self._paths[name] = tuple(path)
         if pattern.keys is not None:
-            self._entries[name] = free(self, f"{name}_entries")
+            self._entries[name] = unused_name(self, f"{name}_entries")
             self.register_buffer(self._entries[name], torch.tensor(pattern.keys))
             if not len(pattern.keys):
                 warn(f"the sparse parameter '{name}' has no entries to learn; model.fit(data, epochs=0) finds them")
@@ -205,7 +209,7 @@ class Layer(nn.Module):
         """A new model with the present parameters, to query, save or compile without PyTorch."""
         roles = {"param": self.params, "entries": {}}
         engine = self._evaluator.engine_at(roles, self._evaluator.result_type(roles, {})["dtype"])
-        self._follow_loss(engine)
+        self._mark_trained_loss(engine)
         return model_copy(engine, engine.dtype.name)
 
     def _call(self, method: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -233,6 +237,7 @@ class Layer(nn.Module):
         return functions.apply(call, list(tensors.values()))
 
     def extra_repr(self) -> str:
+        """The model's name, the loss and the reduction, for `repr`."""
         declared = self._engine.program.loss
         loss = declared.text if self.loss is None and declared else self.loss
         return f"{self._engine.name}, loss={loss!r}, reduction={self.reduction!r}"
@@ -250,7 +255,7 @@ class Layer(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._engine = pickles.open_model(*stored["model"]).engine
         self._paths, self._entries = stored["paths"], stored["entries"]
-        self._derive()
+        self._precompute()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
         """A sparse parameter takes on the saved entries, however many they are."""
@@ -269,7 +274,7 @@ class Layer(nn.Module):
                 parameter.data, parameter.grad = parameter.new_empty(keys.shape), None
                 setattr(self, buffer, getattr(self, buffer).new_empty(keys.shape))
         if self._entries:
-            self._derive()
+            self._precompute()
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
 

@@ -21,7 +21,7 @@ from ebmdsl.torch.padding import PaddedBatch
 
 
 class Losses:
-    """A batch, prepared for any number of passes. With a `seed`, all of them make the same draws."""
+    """A batch prepared for any number of forward and backward passes. With a `seed`, all draw the same samples."""
 
     def __init__(
         self, engine: Engine, batch: PaddedBatch, loss: str | None, seed: int | None, zero_infinity: bool
@@ -31,7 +31,7 @@ class Losses:
         self.engine, self.batch, self.gpu = engine, batch, current_gpu(engine.kernels)
         self._loss, self._seed, self._zero_infinity = loss, seed, zero_infinity
         self._objectives: dict[tuple[str, ...], Objective] = {}
-        self._point = engine.parameter_values()
+        self._values = engine.parameter_values()
         self._use(batch.dataset)
 
     def _use(self, dataset: Dataset) -> None:
@@ -60,13 +60,16 @@ class Losses:
             self._use(self.batch.dataset[self._possible(objective)])
             found, gradients = self._pass(objective, weights, inputs)
         if self.batch.has_infinities:
-            for name in (name for name, own in gradients.items() if not np.isfinite(own).all()):
-                raise NumericError(f"the gradient for '{name}' is NaN or inf; an infinite input can only mask a label")
+            for name, gradient in gradients.items():
+                if not np.isfinite(gradient).all():
+                    reason = "an infinite input can only mask a label"
+                    raise NumericError(f"the gradient for '{name}' is NaN or inf; {reason}")
         losses = np.zeros(self.batch.count)
         losses[self.samples] = found
         return losses, gradients
 
     def _possible(self, objective: Objective) -> Array:
+        """The indices of the samples that have a configuration of finite energy."""
         clamp = any(query.over == "truth" for query in objective.loss.queries)
 
         def work(problem: Problem, over: Over) -> tuple[list[bool], list[Outcome]]:
@@ -79,17 +82,18 @@ class Losses:
     def _pass(
         self, objective: Objective, weights: Array | None, inputs: Sequence[str]
     ) -> tuple[Array, dict[str, Array]]:
-        point, blocks = self._point, self._blocks
+        values, blocks = self._values, self._blocks
         if weights is None:
             self._seed_blocks()
-            return objective.losses(blocks, point, strict=True), {}
+            return objective.losses(blocks, values, strict=True), {}
         if not blocks:
             return np.zeros(0), {}
 
         def work(share: Sequence[Block]) -> tuple[list[tuple[Array, Exactness]], Gradient]:
-            gradient = Gradient(point)
+            gradient = Gradient(values)
             found = [
-                own.losses(objective.loss, point, gradient, weights[own.batch.data.numbers], True) for own in share
+                block.losses(objective.loss, values, gradient, weights[block.batch.data.numbers], True)
+                for block in share
             ]
             gradient.vector()
             return found, gradient
@@ -105,10 +109,10 @@ class Losses:
         with np.errstate(all="ignore"):
             total = Evaluation(0, sum((part.vector() for part in parts[1:]), parts[0].vector()), parts)
         of_inputs = {name: total.input_gradient(blocks, name) for name in inputs}
-        return np.concatenate(losses), point.split(total.gradient) | of_inputs
+        return np.concatenate(losses), values.split(total.gradient) | of_inputs
 
     def _seed_blocks(self) -> None:
-        """A block's own draws would be the same for every batch. These stand until the backward pass is over."""
+        """Seed each block once for this batch. Its default seed would give every batch the same draws."""
         if self._seed is not None:
             for block in set(self._blocks) - self._seeded:
                 block.random_state = RandomState(self._seed, int(block.batch.data.numbers[0]))

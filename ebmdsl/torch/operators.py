@@ -44,7 +44,7 @@ def is_tracing() -> bool:
 
 def describe(evaluator: Evaluator) -> str:
     """The model as an operator's first argument: its options, and its trained file with all parameters at 0."""
-    zeros = {name: torch.zeros(own.stored_shape, device="cpu") for name, own in evaluator.patterns.items()}
+    zeros = {name: torch.zeros(pattern.stored_shape, device="cpu") for name, pattern in evaluator.patterns.items()}
     engine = evaluator.engine_at({"param": zeros, "entries": {}}, torch_type(evaluator.engine.dtype))
     engine.training = {}
     file = base64.b64encode(zlib.compress(engine.to_bytes())).decode()
@@ -54,6 +54,7 @@ def describe(evaluator: Evaluator) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _evaluator(description: str) -> Evaluator:
+    """The evaluator for a result of `describe`."""
     parts = json.loads(description)
     content, inference = zlib.decompress(base64.b64decode(parts["file"])), Inference(**parts["inference"])
     engine = from_bytes(content, "<traced layer>", parts["backend"], None, parts["threads"], None, inference).engine
@@ -67,6 +68,7 @@ def call_operator(
     wanted: Sequence[int],
     options: Mapping[str, Any],
 ) -> list[torch.Tensor]:
+    """Call `torch.ops.ebmdsl.METHOD`. `wanted` holds the indices of the arguments whose gradients follow the value."""
     operator = getattr(torch.ops.ebmdsl, method).default
     in_order = [options[name] for name in _OPTIONS[method]]
     return operator(description, " ".join(arguments), list(arguments.values()), list(wanted), *in_order)  # type: ignore[no-any-return]
@@ -100,7 +102,7 @@ def _differentiate(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Ten
 def _compute(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """An operator's results must each have aligned memory of their own."""
     results = evaluator.run(call, tensors)
-    return [own.clone(memory_format=torch.contiguous_format) for own in results]
+    return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
 def _empty_results(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -123,6 +125,7 @@ _library = torch.library.Library("ebmdsl", "DEF")  # type: ignore[no-untyped-cal
 
 
 def _register(method: str) -> None:
+    """Define the operator for one of the layer's methods."""
     options = "".join(f", {kind} {name}" for name, kind in _OPTIONS[method].items())
     schema = f"{method}(str model, str keys, Tensor[] tensors, int[] wanted{options}) -> Tensor[]"
     _library.define(schema, tags=[torch.Tag.cudagraph_unsafe])  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Padded tensors to a `Dataset`, whose samples are joined with no padding; and results back again."""
+"""Converting padded tensors to a `Dataset`, whose samples are concatenated with no padding, and results back."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ IGNORED = -100  # PyTorch's mark for a label that is not given
 
 
 class PaddedShapes:
-    """What the shapes of a call's arguments say. It reads no values, so a tracer's tensors serve too.
+    """The batch size and padded lengths of a call, from shapes alone, so that a tracer's fake tensors serve too.
 
     `given` holds tensors with samples along the first axis, and lists with each sample's own values. `masks` and
     `lengths` are by size, or under "" for the only one.
@@ -32,12 +32,14 @@ class PaddedShapes:
         self._engine, self._schema = engine, engine.program.schema
         self._masks, self._stated = self._by_size("mask", masks), self._by_size("lengths", lengths)
         self.count = _sample_count({**given, **{f"the mask of {s}": m for s, m in self._masks.items()}}, self._stated)
-        self._tensors = {self._schema.field(name): own for name, own in given.items() if isinstance(own, torch.Tensor)}
+        self._tensors = {
+            self._schema.field(name): value for name, value in given.items() if isinstance(value, torch.Tensor)
+        }
         self.sizes: dict[str, int] = {}  # each size's length in the tensors
         self._measure()
 
     def labels(self, field: Field) -> Sequence[Label]:
-        """Empty where the values are whole numbers with no bound, or with one for each sample."""
+        """The field's domain. It is empty for integers with no bound, or with a bound that differs by sample."""
         if field.kind == "label":
             return self._engine.vocabulary.labels(field.values)
         return range(field.values if isinstance(field.values, int) else 0)
@@ -56,7 +58,8 @@ class PaddedShapes:
             if name not in sizes:
                 raise UsageError(f"{what}: {unknown_choice('size', name, sizes)}")
         return {
-            sizes[name]: own if isinstance(own, torch.Tensor) else _on_host(own, what) for name, own in given.items()
+            sizes[name]: value if isinstance(value, torch.Tensor) else _on_host(value, what)
+            for name, value in given.items()
         }
 
     def _measure(self) -> None:
@@ -82,7 +85,7 @@ class PaddedShapes:
 
 
 class PaddedBatch(PaddedShapes):
-    """The arguments as a `dataset`."""
+    """A call's arguments, checked and packed as `dataset`, with the masks that put results back in padded form."""
 
     def __init__(
         self, engine: Engine, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
@@ -103,13 +106,13 @@ class PaddedBatch(PaddedShapes):
             if field.kind == "real":
                 joined[field.name] = self._joined(field, array_of(rows.to(torch_type(engine.dtype)), engine.kernels))
             elif field.role == "output" and self.labels(field) and not field.is_sequence:
-                ready[field.name] = self._places(field, rows)  # already as the packer would make them
+                ready[field.name] = self._label_ids(field, rows)  # already as the packer would make them
             else:
-                joined[field.name] = self._joined(field, self._written(field, rows))
+                joined[field.name] = self._joined(field, self._plain_values(field, rows))
         try:
             self.dataset = packer.finish(self.count, joined, self._stated_lengths)
         except DataError:  # the packer refuses infinities, which are masks here; it then checks all else
-            for field in (own for own in tensors if own.kind == "real" and own.role == "input"):
+            for field in (f for f in tensors if f.kind == "real" and f.role == "input"):
                 values = joined[field.name].values
                 if (is_infinite := np.isinf(values)).any():
                     self.has_infinities, ready[field.name] = True, values.reshape(-1, *field.inner)
@@ -130,7 +133,7 @@ class PaddedBatch(PaddedShapes):
         return sum(int(self.dataset.counts(field.shape).sum()) for field in self._schema.with_role("output"))
 
     def pad(self, field: Field, values: Array, filler: float) -> Array:
-        """`values` has a row for each element of the field. They go back to where their steps were."""
+        """The padded array for `values`, which has a row for each element of the field. Masked steps get `filler`."""
         for size in (extent for extent in field.shape if isinstance(extent, str) and extent not in self.sizes):
             self._keep_first(size, self.dataset.sizes[size])
         shape = (self.count, *self._padded_shape(field.shape), *values.shape[1:])
@@ -141,25 +144,27 @@ class PaddedBatch(PaddedShapes):
         return padded
 
     def value_count(self, field: Field) -> int:
-        """The length of the last axis of its marginals."""
+        """The length of the last axis of the field's marginals."""
         if field.kind == "real":
             return 2
         size = str(field.values)
         return len(self.labels(field)) or self.sizes.get(size, int(self.dataset.sizes[size].max(initial=0)))
 
     def pad_input(self, field: Field, rows: torch.Tensor, samples: Array) -> torch.Tensor:
-        """An input's rows in these samples, put back in their places among rows of zeros."""
+        """An input's rows in these samples, put back in their ids among rows of zeros."""
         kept = self._kept_rows(field)
         if len(samples) < self.count:
             is_chosen = np.isin(np.arange(self.count), samples).reshape(-1, *(1,) * len(field.outer))
             kept = np.broadcast_to(is_chosen, (self.count, *self._padded_shape(field.outer))) & (kept is None or kept)
         if kept is None:
             return rows
-        places = torch.from_numpy(np.flatnonzero(kept)).to(rows.device)
-        return rows.new_zeros((kept.size, *field.inner)).index_copy_(0, places, rows.reshape(len(places), *field.inner))
+        indices = torch.from_numpy(np.flatnonzero(kept)).to(rows.device)
+        return rows.new_zeros((kept.size, *field.inner)).index_copy_(
+            0, indices, rows.reshape(len(indices), *field.inner)
+        )
 
     def _read_masks(self) -> None:
-        for size, mask in ((size, _on_host(own, "mask")) for size, own in self._masks.items()):
+        for size, mask in ((size, _on_host(given, "mask")) for size, given in self._masks.items()):
             kept = self._kept[size] = mask.astype(bool)
             if mask.dtype != bool and (kept != mask).any():
                 raise DataError("a mask holds 1 or True for the steps to keep, and 0 or False for the others")
@@ -168,7 +173,7 @@ class PaddedBatch(PaddedShapes):
                 raise DataError(
                     f"the mask of {size} cannot have holes, since they would shift what {pointer} points to"
                 )
-        for size, lengths in ((size, _on_host(own, "lengths")) for size, own in self._stated.items()):
+        for size, lengths in ((size, _on_host(given, "lengths")) for size, given in self._stated.items()):
             if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
                 raise DataError("lengths must list a whole number, 0 or more, for each sample")
             if lengths.max(initial=0) > self.sizes.get(size, math.inf):
@@ -182,15 +187,15 @@ class PaddedBatch(PaddedShapes):
         self._kept[size] = np.arange(self.sizes.setdefault(size, int(lengths.max(initial=0)))) < lengths[:, None]
 
     def _kept_rows(self, field: Field) -> Array | None:
-        """A mark for each place on the field's outer axes; None where all are kept."""
+        """A mask over the samples and the field's axes of varying length; None where all rows are kept."""
         masked = [(axis, self._kept[str(size)]) for axis, size in enumerate(field.outer) if size in self._kept]
-        if all(own.all() for _, own in masked):
+        if all(mask.all() for _, mask in masked):
             return None
         if len(field.outer) == 1:
             return masked[0][1]
         kept = np.ones((self.count, *self._padded_shape(field.outer)), bool)
-        for axis, own in masked:
-            kept &= np.expand_dims(own, tuple(1 + other for other in range(len(field.outer)) if other != axis))
+        for axis, mask in masked:
+            kept &= np.expand_dims(mask, tuple(1 + other for other in range(len(field.outer)) if other != axis))
         return kept
 
     def _rows(self, field: Field, tensor: torch.Tensor) -> torch.Tensor:
@@ -206,35 +211,38 @@ class PaddedBatch(PaddedShapes):
             shapes[:, axis] = self._lengths[extent] if isinstance(extent, str) else extent
         return Joined(values.reshape(-1), shapes)
 
-    def _places(self, field: Field, rows: torch.Tensor) -> Array:
-        """The places of its labels in their domain, checked."""
-        places, count = _whole_numbers(field, rows), len(self.labels(field))
+    def _label_ids(self, field: Field, rows: torch.Tensor) -> Array:
+        """The labels' indices in their domain, checked, with MISSING for those that are not given."""
+        ids, count = _integers(field, rows), len(self.labels(field))
         may_miss = field.role == "output" and not field.is_sequence
-        is_missing = (places == IGNORED) & may_miss
-        for element in np.flatnonzero(((places < 0) | (places >= count)) & ~is_missing)[:1]:
-            counts = np.prod(self._joined(field, places).shapes, axis=1)
-            allowed = f"0 to {count - 1}" + f", or {IGNORED} for none" * may_miss
+        is_missing = (ids == IGNORED) & may_miss
+        is_outside = ((ids < 0) | (ids >= count)) & ~is_missing
+        if is_outside.any():
+            element = is_outside.argmax()
+            counts = np.prod(self._joined(field, ids).shapes, axis=1)
+            allowed = f"0 to {count - 1}" + (f", or {IGNORED} for none" if may_miss else "")
             raise DataError(
-                f"sample {ops.segment_ids(counts)[element]}: {field} holds {places.flat[element]}, "
+                f"sample {ops.segment_ids(counts)[element]}: {field} holds {ids.flat[element]}, "
                 f"but a tensor holds a label's place in its domain: {allowed}"
             )
-        return np.where(is_missing, MISSING, places)
+        return np.where(is_missing, MISSING, ids)
 
-    def _written(self, field: Field, rows: torch.Tensor) -> Array:
-        """Its values as a data file would have them."""
+    def _plain_values(self, field: Field, rows: torch.Tensor) -> Array:
+        """The rows' values as a data file would have them, for the packer to check."""
         if labels := self.labels(field):
-            places = self._places(field, rows)
-            if isinstance(labels, range) and places.min(initial=0) >= 0:
-                return places
-            return np.array([*labels, None], object)[places]
-        numbers = _whole_numbers(field, rows)
+            ids = self._label_ids(field, rows)
+            if isinstance(labels, range) and ids.min(initial=0) >= 0:
+                return ids
+            return np.array([*labels, None], object)[ids]
+        numbers = _integers(field, rows)
         is_missing = (numbers == IGNORED) & (field.role == "output")
         return np.where(is_missing, np.array(None), numbers) if is_missing.any() else numbers
 
     def _require_same_sizes(self) -> None:
-        """Lists bring lengths of their own."""
+        """Raise DataError if a value that was given as a list has another length than the tensors."""
         for size, lengths in self._lengths.items():
-            for sample in np.flatnonzero(self.dataset.sizes[size] != lengths)[:1]:
+            if (differs := self.dataset.sizes[size] != lengths).any():
+                sample = differs.argmax()
                 raise DataError(
                     f"sample {sample}: {size} is {self.dataset.sizes[size][sample]} in a list, but {lengths[sample]} "
                     "by the tensors and their mask or lengths; a list holds only the steps that are kept"
@@ -243,13 +251,13 @@ class PaddedBatch(PaddedShapes):
 
 def _size_names(schema: Schema) -> dict[str, str]:
     """What the user calls each size. A sequence output has one of its own, under its name."""
-    own = {str(field.shape[0]): field.name for field in schema.fields if field.is_sequence}
-    return {own.get(size, size): size for size in (*schema.sizes, *own)}
+    sequences = {str(field.shape[0]): field.name for field in schema.fields if field.is_sequence}
+    return {sequences.get(size, size): size for size in (*schema.sizes, *sequences)}
 
 
 def _sample_count(given: Mapping[str, Any], lengths: Mapping[str, Any]) -> int:
     counts: dict[str, int] = {}
-    for name, value in {**given, **{f"the lengths of {size}": own for size, own in lengths.items()}}.items():
+    for name, value in {**given, **{f"the lengths of {size}": stated for size, stated in lengths.items()}}.items():
         if getattr(value, "ndim", 1) == 0:
             raise DataError(f"{name} is a single value, but needs a first axis with an entry for each sample")
         counts[name] = value.shape[0] if isinstance(value, torch.Tensor) else len(value)  # len would fix a traced size
@@ -271,7 +279,7 @@ def _on_host(value: Any, what: str) -> Array:
     raise DataError(f"{what} must be a tensor, or a rectangular list of numbers")
 
 
-def _whole_numbers(field: Field, rows: torch.Tensor) -> Array:
+def _integers(field: Field, rows: torch.Tensor) -> Array:
     if rows.is_floating_point() or rows.is_complex():
         raise DataError(f"{field} takes whole numbers, not {rows.dtype}; convert it with .long()")
     return rows.long().numpy()

@@ -17,14 +17,14 @@ from ebmdsl.program.schema import Field
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.padding import IGNORED, PaddedBatch, PaddedShapes
 
-# One block's outcomes, and the places of each discrete variable in their labels.
+# One block's outcomes, and the indices of each discrete variable in their labels.
 _Answers = tuple[list[Outcome], dict[str, Array]]
 # One block's marginals, and each sample's shape for those of a lattice's states.
-_Chances = tuple[dict[str, Array], dict[str, Array]]
+_Marginals = tuple[dict[str, Array], dict[str, Array]]
 
 
 def result_names(engine: Engine, method: str) -> list[str]:
-    """The variables, the sequences and the lattice. After them, `nbest` and `sample` give the energies."""
+    """The names of a method's results: variables, sequences, lattice. `nbest` and `sample` add the energies."""
     lattice = engine.program.lattice
     sequences = [] if method == "marginals" else _sequences(engine)
     return [*(field.name for field in _variables(engine)), *sequences, *([lattice.name] if lattice else [])]
@@ -50,15 +50,19 @@ def result_shapes(
 
 
 def decode(engine: Engine, batch: PaddedBatch, clamp: bool, latents: str | None, beta: float | None) -> list[Array]:
+    """Each sample's best answer; see `Layer.decode`."""
     latent_beta = engine.latent_beta(latents, beta)
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
         return [problem.predict(over, latent_beta)]
 
-    return [own[:, 0] for own in _answers(engine, batch, clamp, 1, find, latent_beta, "the best answers are")[:-1]]
+    return [
+        result[:, 0] for result in _answers(engine, batch, clamp, 1, find, latent_beta, "the best answers are")[:-1]
+    ]
 
 
 def nbest(engine: Engine, batch: PaddedBatch, clamp: bool, count: int, latents: str | None) -> list[Array]:
+    """Each sample's `count` best answers, best first, and then their energies; see `Layer.nbest`."""
     latent_beta = engine.latent_beta(latents)
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
@@ -68,13 +72,15 @@ def nbest(engine: Engine, batch: PaddedBatch, clamp: bool, count: int, latents: 
 
     results = _answers(engine, batch, clamp, count, find, latent_beta, "the best answers are")
     samples, order = np.arange(batch.count)[:, None], np.argsort(results[-1], axis=1, kind="stable")
-    *answers, energies = (own[samples, order] for own in results)
-    for own in answers:
-        own[energies == np.inf] = math.nan if own.dtype.kind == "f" else IGNORED
+    *answers, energies = (result[samples, order] for result in results)
+    for result in answers:
+        result[energies == np.inf] = math.nan if result.dtype.kind == "f" else IGNORED
     return [*answers, energies]
 
 
 def sample(engine: Engine, batch: PaddedBatch, clamp: bool, count: int, beta: float, seed: int) -> list[Array]:
+    """`count` draws for each sample, and then their energies; see `Layer.sample`."""
+
     def find(problem: Problem, over: Over) -> list[Outcome]:
         require_answers_fit(problem.layout, count)
         streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
@@ -104,7 +110,7 @@ def _answers(
         """A column for each answer, with the rows of all blocks."""
         parts: list[Array] = [np.zeros((0, count), dtype)]
         for outcomes, positions in blocks:
-            found = np.stack([columns(own, positions).reshape(-1) for own in outcomes], 1)
+            found = np.stack([columns(outcome, positions).reshape(-1) for outcome in outcomes], 1)
             lacking = count - len(outcomes)
             parts.append(np.hstack([found, np.full((len(found), lacking), filler)]) if lacking else found)
         return np.concatenate(parts, dtype=dtype)
@@ -118,33 +124,39 @@ def _answers(
         rows = joined(functools.partial(values_of, field), filler, dtype)
         results.append(np.moveaxis(batch.pad(field, rows, filler), -1, 1))
     for name in _sequences(engine):
-        results.append(_padded_lists([[own.lists[name] for own in found] for found, _ in blocks], count, 1)[..., 0])
+        results.append(
+            _padded_lists([[outcome.lists[name] for outcome in found] for found, _ in blocks], count, 1)[..., 0]
+        )
     if lattice := engine.program.lattice:
-        paths = [[own.lists[lattice.name] for own in found] for found, _ in blocks]
+        paths = [[outcome.lists[lattice.name] for outcome in found] for found, _ in blocks]
         results.append(_padded_lists(paths, count, len(lattice.axes)))
     return [*results, joined(lambda outcome, _: outcome.values, math.inf, np.float64)]
 
 
 def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> list[Array]:
-    def work(problem: Problem, over: Over) -> tuple[list[_Chances], list[Outcome]]:
+    """Each variable's probabilities, and those of a lattice's states; see `Layer.marginals`."""
+
+    def work(problem: Problem, over: Over) -> tuple[list[_Marginals], list[Outcome]]:
         outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
-        rows = {name: to_host(own) for name, own in problem.solver.marginals(outcome).items()}
+        rows = {name: to_host(values) for name, values in problem.solver.marginals(outcome).items()}
         return [(rows, problem.further_shapes)], [outcome]
 
     parts, padded = engine.run_query(batch.dataset, clamp, work, "the marginals are", beta=beta), {}
     for field in _variables(engine):
         width, start = batch.value_count(field), 0
         rows = np.zeros((int(batch.dataset.counts(field.shape).sum()), width), engine.dtype)
-        for own in (found[field.name][:, :width] for found, _ in parts):  # blocks differ in width
-            rows[start : start + len(own), : own.shape[1]] = own
-            start += len(own)
+        for part in (found[field.name][:, :width] for found, _ in parts):  # blocks differ in width
+            rows[start : start + len(part), : part.shape[1]] = part
+            start += len(part)
         padded[field.name] = batch.pad(field, rows, 0)
     if lattice := engine.program.lattice:
-        shapes = np.concatenate([np.zeros((0, len(lattice.axes)), int), *(own[lattice.name] for _, own in parts)])
-        chances = np.concatenate([np.zeros(0), *(own[lattice.name] for own, _ in parts)])
+        shapes = np.concatenate(
+            [np.zeros((0, len(lattice.axes)), int), *(by_name[lattice.name] for _, by_name in parts)]
+        )
+        probabilities = np.concatenate([np.zeros(0), *(by_name[lattice.name] for by_name, _ in parts)])
         padded[lattice.name] = np.zeros((batch.count, *shapes.max(0, initial=0)), engine.dtype)
-        for own, shape, start in zip(padded[lattice.name], shapes, ops.firsts(shapes.prod(1)), strict=True):
-            own[tuple(map(slice, shape))] = chances[start : start + shape.prod()].reshape(shape)
+        for target, shape, start in zip(padded[lattice.name], shapes, ops.firsts(shapes.prod(1)), strict=True):
+            target[tuple(map(slice, shape))] = probabilities[start : start + shape.prod()].reshape(shape)
     return list(padded.values())
 
 
@@ -158,10 +170,10 @@ def _sequences(engine: Engine) -> list[str]:
 
 def _padded_lists(blocks: Sequence[Sequence[Listed]], count: int, parts: int) -> Array:
     """[sample, answer, longest, part], from each block's lists for each answer."""
-    longest = max((int(own.counts.max(initial=0)) for lists in blocks for own in lists), default=0)
+    longest = max((int(listed.counts.max(initial=0)) for lists in blocks for listed in lists), default=0)
     padded = [np.zeros((0, count, longest, parts), np.int64)]
     for lists in blocks:
         padded.append(np.full((len(lists[0].counts), count, longest, parts), IGNORED, np.int64))
-        for answer, own in enumerate(lists):
-            padded[-1][:, answer][np.arange(longest) < own.counts[:, None]] = own.items
+        for answer, listed in enumerate(lists):
+            padded[-1][:, answer][np.arange(longest) < listed.counts[:, None]] = listed.items
     return np.concatenate(padded)
