@@ -31,14 +31,17 @@ class _UnknownParameter(UsageError, KeyError):
 
 
 class Parameters(MutableMapping[str, Array]):
-    """`model.params`: arrays by name; assign to set one. A sparse one is read as a dense, read-only copy."""
+    """`model.params`: the parameters as arrays by name; assign to a name to set one.
+
+    A sparse parameter is read as a dense, read-only copy.
+    """
 
     def __init__(self, vocabulary: Vocabulary, dtype: np.dtype[Any]) -> None:
         self._vocabulary, self._dtype = vocabulary, dtype
         self._declared = {parameter.name: parameter for parameter in vocabulary.schema.parameters}
         self._patterns: dict[str, Pattern] = {}
-        self._values: dict[str, Array] = {}  # on the host, until something needs them placed
-        self.place: Callable[[Any], Array] = to_host
+        self._values: dict[str, Array] = {}  # on the host, until something needs them on the device
+        self.place: Callable[[Any], Array] = to_host  # moves an array to the back end's device
         for declared in self._declared.values():
             if declared.start == "constant":
                 self._widen_if_needed(np.asarray(declared.arguments[0], FLOAT64))
@@ -59,7 +62,10 @@ class Parameters(MutableMapping[str, Array]):
             self.move_to_float64()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"place": to_host, "_values": {name: to_host(own) for name, own in self._values.items()}}
+        return vars(self) | {
+            "place": to_host,
+            "_values": {name: to_host(array) for name, array in self._values.items()},
+        }
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._declared)
@@ -76,7 +82,7 @@ class Parameters(MutableMapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         pattern = self.pattern(name)
         require_parameter(name, pattern.shape, self._dtype)  # a sparse one may be too large to write out
-        dense = pattern.dense(self._placed(name, self.place))
+        dense = pattern.dense(self._on_device(name, self.place))
         if not is_on_device(dense):
             dense.flags.writeable = pattern.keys is None
         return dense
@@ -100,33 +106,36 @@ class Parameters(MutableMapping[str, Array]):
         raise UsageError("a model's parameters cannot be removed")
 
     def stored(self, name: str) -> tuple[Pattern, Array]:
-        """With its values on the host."""
+        """A parameter's pattern, and the values of the entries that exist, on the host."""
         return self.pattern(name), to_host(self._values[name])
 
-    def _placed(self, name: str, place: Callable[[Any], Array]) -> Array:
+    def _on_device(self, name: str, place: Callable[[Any], Array]) -> Array:
         values = self._values[name] = place(self._values[name])
         return values
 
     def pattern(self, name: str) -> Pattern:
+        """A parameter's shape, and which entries exist. The first use gives it its starting values."""
         if name not in self._declared:
             raise _UnknownParameter(unknown_choice("parameter", name, self._declared))
         if name not in self._values:
             declared = self._declared[name]
             shape = tuple(self._vocabulary.extent(extent) for extent in declared.shape)
             pattern = Pattern(shape, np.zeros(0, np.int64) if declared.sparse else None)
-            self.store(name, pattern, self._start(declared, pattern, seed=0))
+            self.store(name, pattern, self._initial_values(declared, pattern, seed=0))
         return self._patterns[name]
 
     def store(self, name: str, pattern: Pattern, values: Array) -> None:
+        """Set a parameter's pattern and stored values, unchecked. All move to float64 if these need the digits."""
         self._widen_if_needed(values := as_array(values))
         self._patterns[name], self._values[name] = pattern, values.astype(self._dtype, order="C")
 
     def move_to(self, point: "ParameterValues") -> None:
+        """Take the values of every parameter from `point`."""
         for name, values in point.values.items():
             self.store(name, point.patterns[name], values)
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> "Parameters":
-        """A copy that knows the shapes which this one still lacks."""
+        """A copy that shares the arrays, and sizes by this vocabulary any parameter that has no values yet."""
         copy = Parameters(vocabulary, self._dtype)
         copy._patterns, copy._values = dict(self._patterns), dict(self._values)
         copy.place = self.place
@@ -143,7 +152,7 @@ class Parameters(MutableMapping[str, Array]):
         self.store(name, pattern, np.zeros(pattern.stored_shape, self._dtype))
 
     def become(self, other: "Parameters") -> None:
-        """In place, because the user may hold `model.params`."""
+        """Take on all of the other's state. This is in place, because the user may hold `model.params`."""
         vars(self).update(vars(other))
 
     def reseed(self, seed: int, frozen: Sequence[str] = ()) -> None:
@@ -151,31 +160,32 @@ class Parameters(MutableMapping[str, Array]):
         for name, declared in self._declared.items():
             pattern = self.pattern(name)
             if declared.start != "constant" and name not in frozen and self.is_at_start(name, seed=0):
-                self.store(name, pattern, self._start(declared, pattern, seed))
+                self.store(name, pattern, self._initial_values(declared, pattern, seed))
 
     def is_at_start(self, name: str, seed: int) -> bool:
         """Whether it has its declared starting values for this seed. They may have been drawn in float32."""
         pattern, values = self.stored(name)
-        start = self._start(self._declared[name], pattern, seed)
+        start = self._initial_values(self._declared[name], pattern, seed)
         with np.errstate(over="ignore"):
             return np.array_equal(values, start) or np.array_equal(values, start.astype(np.float32))
 
     def add_entries(self, name: str, keys: list[Array], seed: int) -> None:
+        """Give a sparse parameter the entries at these row-major indices too, with their starting values for `seed`."""
         old, values = self.stored(name)
         assert old.keys is not None
         all_keys = union([old.keys, *keys])
         pattern = Pattern(old.shape, all_keys)
-        grown = self._start(self._declared[name], pattern, seed)
+        grown = self._initial_values(self._declared[name], pattern, seed)
         grown[np.searchsorted(all_keys, old.keys)] = values
         self.store(name, pattern, grown)
 
-    def _start(self, declared: Parameter, pattern: Pattern, seed: int) -> Array:
+    def _initial_values(self, declared: Parameter, pattern: Pattern, seed: int) -> Array:
         shape, arguments = pattern.stored_shape, declared.arguments
         require_parameter(declared.name, shape, self._dtype)
         if declared.start == "constant":
             value = np.asarray(arguments[0], self._dtype)
-            whole = np.broadcast_to(value, pattern.shape)
-            return np.array(pattern.stored(whole) if value.ndim else np.broadcast_to(value, shape))
+            full = np.broadcast_to(value, pattern.shape)
+            return np.array(pattern.stored(full) if value.ndim else np.broadcast_to(value, shape))
         random = np.random.default_rng([seed, *declared.name.encode()])
         if declared.start == "normal":
             return np.asarray(random.normal(0, arguments[0], shape), self._dtype)
@@ -185,15 +195,19 @@ class Parameters(MutableMapping[str, Array]):
         return np.asarray(random.uniform(arguments[0], arguments[1], shape), self._dtype)
 
     def point(self, kernels: Kernels) -> "ParameterValues":
+        """The present values, on the device of these kernels."""
         patterns = {name: self.pattern(name) for name in self}
         kernels = kernels.in_float64 if self._dtype == FLOAT64 else kernels
         return ParameterValues(
-            patterns, {name: self._placed(name, kernels.place) for name in self}, self._dtype, kernels
+            patterns, {name: self._on_device(name, kernels.place) for name in self}, self._dtype, kernels
         )
 
 
 class ParameterValues:
-    """One setting of all parameters. Generated code knows it as `params`."""
+    """One setting of all parameters, on the kernels' device. Generated code knows it as `params`.
+
+    `values` holds the stored entries of each; indexing by name gives a dense array.
+    """
 
     def __init__(
         self, patterns: dict[str, Pattern], values: dict[str, Array], dtype: np.dtype[Any], kernels: Kernels
@@ -203,15 +217,18 @@ class ParameterValues:
         self._derived: dict[tuple[str, int | None], Any] = {}
 
     def in_float64(self) -> "ParameterValues":
+        """The same values in float64; a copy is made at most once."""
+
         def copy() -> ParameterValues:
-            values = {name: own.astype(FLOAT64) for name, own in self.values.items()}
+            values = {name: array.astype(FLOAT64) for name, array in self.values.items()}
             return ParameterValues(self.patterns, values, FLOAT64, self.kernels.in_float64)
 
-        return self if self.dtype == FLOAT64 else self._once(("", None), copy)
+        return self if self.dtype == FLOAT64 else self._cached(("", None), copy)
 
     def vector(self) -> Array:
-        nothing = self.kernels.arrays.zeros(0, self.dtype)
-        return np.concatenate([nothing, *(value.reshape(-1) for value in self.values.values())])
+        """A copy of all stored entries as one flat array, in the parameters' order."""
+        empty = self.kernels.arrays.zeros(0, self.dtype)
+        return np.concatenate([empty, *(value.reshape(-1) for value in self.values.values())])
 
     @functools.cached_property
     def spans(self) -> dict[str, range]:
@@ -222,33 +239,36 @@ class ParameterValues:
         }
 
     def split(self, vector: Array) -> dict[str, Array]:
+        """Views of a flat array, laid out as `vector`, in each parameter's stored shape."""
         return {name: vector[at.start : at.stop].reshape(self.values[name].shape) for name, at in self.spans.items()}
 
     def at(self, vector: Array) -> "ParameterValues":
+        """The same parameters with the values in a flat array, which is not copied."""
         return ParameterValues(self.patterns, self.split(vector), self.dtype, self.kernels)
 
     def __getitem__(self, name: str) -> Array:
-        return self._once((name, None), lambda: self.patterns[name].dense(self.values[name]))
+        return self._cached((name, None), lambda: self.patterns[name].dense(self.values[name]))
 
     def entries(self, name: str) -> Array:
+        """A parameter's stored values: for a sparse one, only the entries that exist."""
         return self.values[name]
 
     def product(self, name: str, axis: int, features: FeatureRows) -> Array:
         """For each row of features, the sum of the parameter's slices along `axis` that they pick."""
         matrix = self.patterns[name].matrix(axis)
-        wide = self._once((name, axis), lambda: matrix.wide_rows(self.values[name]))
+        wide = self._cached((name, axis), lambda: matrix.wide_rows(self.values[name]))
         product = matrix.product(name, features, self.dtype, self.kernels)
         sums = self.kernels.sparse_product(product, wide, self.values[name])
         return sums.reshape(len(sums), *matrix.row_shape)
 
-    def _once(self, key: tuple[str, int | None], make: Callable[[], Derived]) -> Derived:
+    def _cached(self, key: tuple[str, int | None], make: Callable[[], Derived]) -> Derived:
         if key not in self._derived:
             self._derived[key] = make()
         return self._derived[key]  # type: ignore[no-any-return]
 
 
 class Gradient:
-    """A running sum of gradients at a point. Each thread has its own."""
+    """A running sum of gradients, which generated code adds to in its backward pass. Each thread has its own."""
 
     def __init__(self, point: ParameterValues) -> None:
         self._point = point
@@ -260,26 +280,31 @@ class Gradient:
         self.inputs: dict[tuple[Dataset, str], Array] = {}
 
     def add(self, name: str, dense: Array) -> None:
+        """Add a dense gradient for a parameter. Entries that a sparse one lacks are dropped."""
         self._views[name] += self._point.patterns[name].stored(dense)
 
     def add_entries(self, name: str, values: Array) -> None:
+        """Add a gradient for `ParameterValues.entries`."""
         self._views[name] += values
 
-    def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
+    def add_product(self, name: str, axis: int, features: FeatureRows, cotangent: Array) -> None:
+        """Add the gradient of `ParameterValues.product`, from the cotangent of its result."""
         point = self._point
         matrix = point.patterns[name].matrix(axis)
         if (name, axis) not in self._wide:
             self._wide[name, axis] = matrix.zero_rows(self._vector)
         product = matrix.product(name, features, point.dtype, point.kernels)
-        seed = seed.astype(point.dtype, order="C", copy=False)
-        rows = seed.reshape(len(seed), matrix.columns)
+        cotangent = cotangent.astype(point.dtype, order="C", copy=False)
+        rows = cotangent.reshape(len(cotangent), matrix.columns)
         point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])
 
     def add_input(self, batch: Batch, name: str, values: Array) -> None:
+        """Add a gradient for a real input of this batch."""
         key = (batch.data, name)
         self.inputs[key] = self.inputs[key] + values if key in self.inputs else values
 
     def vector(self) -> Array:
+        """The sum so far, laid out as `ParameterValues.vector`. It is the gradient's own array, not a copy."""
         while self._wide:
             (name, axis), wide = self._wide.popitem()
             self._point.patterns[name].matrix(axis).add_wide_rows(wide, self._views[name])

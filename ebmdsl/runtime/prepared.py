@@ -1,4 +1,4 @@
-"""A dataset as one model uses it."""
+"""A dataset as one model uses it, encoded and cut into blocks, and counts of its labels for messages."""
 
 import functools
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def added(first: Mapping[Key, Value], second: Mapping[Key, Value]) -> dict[Key, 
 
 @dataclass(frozen=True)
 class Cases:
-    """How often something is amiss, with one example for the message."""
+    """How often something is wrong in the data, with one example for the message. Counts add up with `+`."""
 
     count: int = 0
     example: str = ""
@@ -41,14 +41,14 @@ class Cases:
 
 @dataclass(frozen=True)
 class Census:
-    """What is known of some samples and their labels before any inference. Those of shards add up."""
+    """Counts of some samples and their labels, known before any inference. Those of shards add up with `+`."""
 
     samples: int = 0
     weight: float = 0.0
     given: Mapping[str, int] = field(default_factory=dict)  # each output's elements with a label; a sequence is one
     missing: Mapping[str, int] = field(default_factory=dict)  # and those without
     unknown: Cases = Cases()
-    unread: tuple[str, ...] = ()  # as in `Dataset`
+    unread: tuple[str, ...] = ()  # names in the data that the model does not read
 
     def __add__(self, other: "Census") -> "Census":
         return Census(
@@ -62,6 +62,7 @@ class Census:
 
     @property
     def lacks_labels(self) -> bool:
+        """Whether there are no samples, or no output has any label."""
         return not self.samples or (bool(self.given) and not any(self.given.values()))
 
     @property
@@ -71,7 +72,7 @@ class Census:
 
     @property
     def unlabelled_outputs(self) -> str | None:
-        """Names them, for a message."""
+        """A message that names the `unlabelled` outputs; None if there are none."""
         names = [f"'{name}'" for name in self.unlabelled]
         return f"no sample labels the output{'s' if len(names) > 1 else ''} {' and '.join(names)}" if names else None
 
@@ -83,17 +84,18 @@ class Census:
 
     @property
     def misses_labels(self) -> bool:
+        """Whether some label is missing, or is not in the vocabulary."""
         return any(self.missing.values()) or bool(self.unknown.count)
 
     @property
     def unknown_labels(self) -> str | None:
-        """Names a label that the vocabulary lacks."""
+        """A message that names a label which the vocabulary lacks; None if there is none."""
         count, example = self.unknown.count, self.unknown.example
         return f"{example}, which the first training never met ({count} like it in all)" if count else None
 
 
 class OnceEach:
-    """Warns once for each topic."""
+    """A function that issues a warning, but only the first for each topic."""
 
     def __init__(self) -> None:
         self._topics: set[str] = set()
@@ -106,26 +108,32 @@ class OnceEach:
 
 @dataclass
 class Prepared:
+    """A dataset encoded for one vocabulary and back end: whole as `batch`, and cut into `blocks`."""
+
     columns: dict[str, Any]  # the outputs as they were read, with the labels that the vocabulary lacks
     batch: Batch
     blocks: list[Block]
     warn_once: OnceEach = field(default_factory=OnceEach)
-    has_taught: bool = False  # the batch's vocabulary learned from these samples
+    has_taught: bool = False  # whether the batch's vocabulary was built from these samples
 
     @property
     def outputs(self) -> list[Field]:
+        """The model's outputs."""
         return self.batch.vocabulary.schema.with_role("output")
 
     @property
     def lacks_labels(self) -> bool:
+        """Whether there are no samples, or no output has any label."""
         return self.census.lacks_labels
 
     @functools.cached_property
     def unknown_labels(self) -> str | None:
+        """As `Census.unknown_labels`, without the cost of a whole census."""
         return Census(unknown=self._unknown_labels()).unknown_labels
 
     @functools.cached_property
     def census(self) -> Census:
+        """The counts of these samples and their labels."""
         data, given, missing = self.batch.data, {}, {}
         for output in self.outputs:
             gaps = self._is_missing(output)
@@ -139,7 +147,7 @@ class Prepared:
 
     def _unknown_labels(self) -> Cases:
         cases = Cases()
-        for output in (own for own in self.outputs if own.kind == "label"):
+        for output in (f for f in self.outputs if f.kind == "label"):
             if len(found := np.flatnonzero(self.batch.column(output.name) == UNKNOWN)):
                 column = self.columns[output.name]
                 label = column.values[column.codes.flat[found[0]]]

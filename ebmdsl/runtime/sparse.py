@@ -1,4 +1,8 @@
-"""Which entries of a parameter exist, and how features multiply it."""
+"""Which entries of a parameter exist, and how sparse features multiply it.
+
+A feature with weights for many columns is *wide*: its weights are copied to a dense, padded row, which a kernel adds
+with SIMD. The weights of any other feature are added one by one.
+"""
 
 import functools
 import math
@@ -15,20 +19,24 @@ from ebmdsl.data.distinct import distinct
 from ebmdsl.data.limits import MOST_ROWS
 from ebmdsl.errors import Diagnostic, PlanError
 
-# A feature's weights are added as a whole row once they fill this share of it, and one by one below that.
+# A feature's weights are added as a entries row once they fill this share of it, and one by one below that.
 _WIDE_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
+    """A parameter's shape and, if it is sparse, which of its entries exist. Only those are stored."""
+
     shape: tuple[int, ...]
-    keys: Array | None  # the sorted row-major places of the entries that exist; None where all do
+    keys: Array | None  # the sorted row-major indices of the entries that exist; None where all do
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        """The shape of the stored values: flat, for a sparse parameter."""
         return self.shape if self.keys is None else self.keys.shape
 
     def dense(self, values: Array) -> Array:
+        """The full array for some stored values, with 0 for the entries that do not exist."""
         if self.keys is None:
             return values
         dense = ops.zeros(values, self.shape)
@@ -36,9 +44,11 @@ class Pattern:
         return dense
 
     def stored(self, dense: Array) -> Array:
+        """The stored values for a full array."""
         return dense if self.keys is None else as_array(dense.reshape(-1)[to_device(dense, self.keys)])
 
     def matrix(self, axis: int) -> "FeatureMatrix":
+        """The parameter as a matrix whose rows are along `axis`, the one that features index. It is cached."""
         if axis not in self._matrices:
             self._matrices[axis] = DenseMatrix(self.shape, axis) if self.keys is None else SparseMatrix(self, axis)
         return self._matrices[axis]
@@ -62,6 +72,7 @@ class FeatureMatrix:
             raise PlanError([Diagnostic(problem)])
 
     def zero_rows(self, values: Array) -> Array:
+        """Zeros in the shape of `wide_rows`, with the dtype and device of `values`."""
         shape = (self.wide_count, padded_width(self.columns, values.dtype))
         if is_on_device(values):
             return ops.zeros(values, shape)
@@ -70,9 +81,11 @@ class FeatureMatrix:
         return wide
 
     def wide_rows(self, values: Array) -> Array:
+        """The wide features' weights, as [wide feature, padded column], from the stored values."""
         raise NotImplementedError
 
     def add_wide_rows(self, wide: Array, values: Array) -> None:
+        """The transpose of `wide_rows`: add the rows to the stored `values`, in place."""
         raise NotImplementedError
 
     def refresh(self, wide: Array, values: Array, entries: Array) -> None:
@@ -80,6 +93,7 @@ class FeatureMatrix:
         raise NotImplementedError
 
     def entry_product(self, features: FeatureRows, dtype: np.dtype[Any]) -> EntryProduct:
+        """The kernels' arguments for multiplying these features one entry at a time, with no wide rows."""
         scales = None if features.scales is None else np.ascontiguousarray(features.scales, dtype)
         return EntryProduct(features.starts, features.ids, scales, *self._entries_by_feature())
 
@@ -87,7 +101,7 @@ class FeatureMatrix:
         raise NotImplementedError
 
     def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any], kernels: Kernels) -> SparseProduct:
-        """What multiplying these features takes. They keep it for as long as the pattern stands."""
+        """The kernels' arguments for multiplying these features, which cache them until the pattern changes."""
         matrix, product = features.products.get((name, self.axis, dtype), (None, None))
         if matrix is not self:
             product = self._product(self.entry_product(features, dtype), kernels)
@@ -95,11 +109,13 @@ class FeatureMatrix:
         assert isinstance(product, SparseProduct)
         return product
 
-    def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
+    def _product(self, entries: EntryProduct, kernels: Kernels) -> SparseProduct:
         raise NotImplementedError
 
 
 class DenseMatrix(FeatureMatrix):
+    """A parameter that has all its entries, so every feature is wide."""
+
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         super().__init__(shape, axis)
         self.wide_count, self._inner = shape[axis], math.prod(shape[axis + 1 :])
@@ -122,14 +138,16 @@ class DenseMatrix(FeatureMatrix):
     def add_wide_rows(self, wide: Array, values: Array) -> None:
         np.moveaxis(values, self.axis, 0)[...] += wide[:, : self.columns].reshape(len(wide), *self.row_shape)
 
-    def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
+    def _product(self, entries: EntryProduct, kernels: Kernels) -> SparseProduct:
         none = np.zeros(0, np.int32)
         return SparseProduct(
-            self.columns, whole.starts, whole.features, whole.scales, none.astype(np.int64), none, None
+            self.columns, entries.starts, entries.features, entries.scales, none.astype(np.int64), none, None
         )
 
 
 class SparseMatrix(FeatureMatrix):
+    """A sparse parameter, whose features are wide or not by their number of entries."""
+
     def __init__(self, pattern: Pattern, axis: int) -> None:
         super().__init__(pattern.shape, axis)
         assert pattern.keys is not None
@@ -151,59 +169,65 @@ class SparseMatrix(FeatureMatrix):
         self._wide_entries = np.flatnonzero(is_wide.take(rows))
         self._wide_entry_rows = self._form_of[rows[self._wide_entries]].astype(np.int64)
         self._firsts = ops.starts(counts)
-        self._wide_places: dict[int, Array] = {}
+        self._wide_indices_by_stride: dict[int, Array] = {}
 
     @functools.cached_property
     def _among_wide(self) -> Array:
-        """Each entry's place among the wide ones, or -1."""
-        places = np.full(len(self._entry_columns), -1, np.int32)
-        places[self._wide_entries] = np.arange(len(self._wide_entries))
-        return places
+        """Each entry's index among those of the wide features, or -1."""
+        indices = np.full(len(self._entry_columns), -1, np.int32)
+        indices[self._wide_entries] = np.arange(len(self._wide_entries))
+        return indices
 
     def refresh(self, wide: Array, values: Array, entries: Array) -> None:
         numbers = to_device(wide, self._among_wide).take(entries)
-        wide.reshape(-1)[self._places(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
+        wide.reshape(-1)[self._wide_indices(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
 
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
         return self._firsts, self._by_feature, self._columns_by_feature, 0
 
-    def _places(self, wide: Array) -> Array:
+    def _wide_indices(self, wide: Array) -> Array:
+        """Where the wide features' entries lie in the flattened `wide`."""
         stride = wide.shape[1]
-        if stride not in self._wide_places:
-            self._wide_places[stride] = self._wide_entry_rows * stride + self._entry_columns[self._wide_entries]
-        return as_array(to_device(wide, self._wide_places[stride]))
+        if stride not in self._wide_indices_by_stride:
+            self._wide_indices_by_stride[stride] = (
+                self._wide_entry_rows * stride + self._entry_columns[self._wide_entries]
+            )
+        return as_array(to_device(wide, self._wide_indices_by_stride[stride]))
 
     def wide_rows(self, values: Array) -> Array:
         wide = self.zero_rows(values)
-        wide.reshape(-1)[self._places(wide)] = values.take(to_device(values, self._wide_entries))
+        wide.reshape(-1)[self._wide_indices(wide)] = values.take(to_device(values, self._wide_entries))
         return wide
 
     def add_wide_rows(self, wide: Array, values: Array) -> None:
-        values[to_device(values, self._wide_entries)] += wide.take(self._places(wide))
+        values[to_device(values, self._wide_entries)] += wide.take(self._wide_indices(wide))
 
-    def _product(self, whole: EntryProduct, kernels: Kernels) -> SparseProduct:
-        return kernels.split_product(whole, self._form_of, self.columns)
+    def _product(self, entries: EntryProduct, kernels: Kernels) -> SparseProduct:
+        return kernels.split_product(entries, self._form_of, self.columns)
 
 
 class EntryCollector:
-    """Stands in for a `Gradient`, and notes which entries would get one."""
+    """Takes the place of a `Gradient`, and notes in `keys` which entries of sparse parameters would get one."""
 
     def __init__(self, patterns: dict[str, Pattern]) -> None:
         self._patterns = patterns
         self.keys: dict[str, list[Array]] = {name: [] for name, p in patterns.items() if p.keys is not None}
 
     def add(self, name: str, dense: Array) -> None:
+        """Note the entries whose gradient is not 0."""
         self.keys[name].append(to_host(np.flatnonzero(dense)))
 
     def add_entries(self, name: str, values: Array) -> None:
+        """Note every entry."""
         self.keys[name].append(np.arange(math.prod(self._patterns[name].shape)))
 
-    def add_product(self, name: str, axis: int, features: FeatureRows, seed: Array) -> None:
+    def add_product(self, name: str, axis: int, features: FeatureRows, cotangent: Array) -> None:
+        """Note each pair of a row's feature and a column whose cotangent is not 0 in that row."""
         shape = self._patterns[name].shape
-        inner, width = math.prod(shape[axis + 1 :]), math.prod(seed.shape[1:])
-        rows, columns = np.divmod(to_host(np.flatnonzero(seed != 0)), max(width, 1))
+        inner, width = math.prod(shape[axis + 1 :]), math.prod(cotangent.shape[1:])
+        rows, columns = np.divmod(to_host(np.flatnonzero(cotangent != 0)), max(width, 1))
         first, last = np.divmod(columns, inner)
-        read = features if np.array_equal(rows, np.arange(len(seed))) else features[rows]
+        read = features if np.array_equal(rows, np.arange(len(cotangent))) else features[rows]
         kind = np.int32 if math.prod(shape) < 2**31 else np.int64  # the narrower sorts twice as fast
         offsets = np.repeat((first * shape[axis] * inner + last).astype(kind), read.counts)
         self.keys[name].append(distinct(offsets + read.ids.astype(kind, copy=False) * inner).astype(np.int64))

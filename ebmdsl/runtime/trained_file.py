@@ -42,9 +42,10 @@ def to_bytes(
     resume: Mapping[str, Array] | None = None,
     latents: Mapping[str, Any] | None = None,
 ) -> bytes:
-    """`loss` is the one trained with, if not the source's; `constants` are the values given from outside.
+    """The content of a trained file.
 
-    `resume` holds the further tensors of a checkpoint, and `latents` says how the model treats its latents.
+    `loss` is the one trained with, if not the source's; `constants` are the values given from outside. `resume`
+    holds the further tensors of a checkpoint, and `latents` says how the model treats its latents.
     """
     tensors = dict(resume or {})
     text_constants = {name: value.tolist() for name, value in constants.items() if value.dtype.kind == "U"}
@@ -78,7 +79,7 @@ def to_bytes(
 
 
 def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> str:
-    """Of the content and not of its layout, so that another safetensors library may write the file again."""
+    """A CRC of the content and not of its layout, so that another safetensors library may write the file again."""
     names = sorted(tensors)
     described = [sorted(metadata.items()), [[name, tensors[name].dtype.name, tensors[name].shape] for name in names]]
     crc = zlib.crc32(json.dumps(described).encode())
@@ -103,6 +104,8 @@ def _header_end(content: bytes) -> int:
 
 @dataclass(frozen=True)
 class TrainedFile:
+    """A trained file, parsed but not yet checked against its program. `name` is how messages refer to it."""
+
     name: str
     source: Source
     dtype: str
@@ -115,6 +118,7 @@ class TrainedFile:
 
     @staticmethod
     def parse(content: bytes, name: str) -> "TrainedFile":
+        """Raises DamagedFileError if the content is no sound trained file, and NewerFileError for a newer format."""
         if not looks_trained(content):
             raise DamagedFileError(f"{name}: this is not a trained model, or it is cut short")
         with _damage_in(name):
@@ -141,7 +145,7 @@ class TrainedFile:
             return TrainedFile(name, source, metadata["dtype"], loss, constants, tensors, text, training, latents)
 
     def restore(self, program: Program, dtype: np.dtype[Any]) -> tuple[Vocabulary, Parameters]:
-        """Everything is checked against the program, because native code trusts it."""
+        """The stored vocabulary and parameters. All is checked against the program, because native code trusts it."""
         with _damage_in(self.name):
             vocabulary = self._vocabulary(program)
             parameters = Parameters(vocabulary, dtype)
@@ -213,6 +217,7 @@ def _are_latent_settings(latents: Any) -> bool:
 
 
 def is_record(record: Any) -> bool:
+    """Whether a stored record of an epoch has numbers where it should. A missing key raises KeyError."""
     figures = [record["epoch"], record["objective"], *record.get("valid", {}).values()]
     return all(isinstance(figure, int | float | None) for figure in figures)
 
@@ -227,6 +232,7 @@ def _is_label(value: Any) -> bool:
 
 
 def _require_known_parts(levels: Sequence[Array], atoms: int, parts: int) -> None:
+    """Each key of a template's table packs two indices: one into the level before, and one into the atoms."""
     highs = atoms if parts > 1 else 1
     for keys in levels:
         high, low = np.divmod(keys, 1 << 32)
