@@ -59,7 +59,7 @@ def test_other_inputs_are_held_and_latents_minimised(sample, held, fate):
     assert found.energies == pytest.approx(expected)
     assert found.minima == pytest.approx(np.column_stack([x, x + 2 * held]), abs=1e-2)
     assert found.rise == pytest.approx(np.ptp(expected, axis=1).mean())
-    assert found.above_its_floor().energies == pytest.approx(expected - expected.min(1, keepdims=True))
+    assert found.relative_to_minimum().energies == pytest.approx(expected - expected.min(1, keepdims=True))
     assert cut.points.tolist() == [[0, 2], [2, 12]]
     assert cut.caption == f"the rest of x {fate}; z minimised"
 
