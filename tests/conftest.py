@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from ebmdsl.backends.arrays import forget_copies
 from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.compiler import driver
 from ebmdsl.errors import BackendError
 
 settings.register_profile(
@@ -18,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+driver.VERIFY = True
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,8 @@
-"""The array operations that generated code uses beside NumPy's own. Counts are on the host; values may be placed."""
+"""The array operations that generated code uses beside NumPy's own.
+
+A ragged array is stored as its segments joined end to end, with `counts` rows in each. Counts are on the host, and
+values may be on a device.
+"""
 
 import functools
 import math
@@ -23,10 +27,12 @@ def starts(counts: Array) -> Array:
 
 
 def firsts(counts: Array) -> Array:
+    """The first row of each segment."""
     return starts(counts)[:-1]
 
 
 def longest(counts: Array) -> int:
+    """The largest count, or 0 if there are none."""
     return int(counts.max(initial=0))
 
 
@@ -41,9 +47,9 @@ def ordinals(counts: Array) -> Array:
     return np.asarray(np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts))
 
 
-def zeros(model: Array, shape: Any, dtype: Any = None) -> Array:
-    """Where `model` is, and by default of its type."""
-    return as_array(module_of(model).zeros(shape, dtype or model.dtype))
+def zeros(like: Array, shape: Any, dtype: Any = None) -> Array:
+    """Zeros on the device of `like`, with its dtype by default."""
+    return as_array(module_of(like).zeros(shape, dtype or like.dtype))
 
 
 def _flat_index(shape: tuple[int, ...], indices: tuple[Any, ...]) -> Array:
@@ -67,17 +73,18 @@ def gather(source: Array, *indices: Any) -> Array:
 def scatter_add(values: Array, shape: tuple[int, ...], *indices: Any) -> Array:
     """The derivative of `gather`: zeros of `shape`, with `values` added at `indices`."""
     values = as_array(values)
-    total = zeros(values, tuple(map(int, shape)))
-    if total.size:
+    result = zeros(values, tuple(map(int, shape)))
+    if result.size:
         width = math.prod(shape[len(indices) :])
-        rows = sent_to(values, _flat_index(shape, indices)).clip(0, total.size // width - 1).reshape(-1, 1)
+        rows = sent_to(values, _flat_index(shape, indices)).clip(0, result.size // width - 1).reshape(-1, 1)
         # One dimension, because only there is `add.at` fast.
-        add_at(total.reshape(-1), (rows * width + module_of(rows).arange(width)).reshape(-1), values.reshape(-1))
-    return total
+        add_at(result.reshape(-1), (rows * width + module_of(rows).arange(width)).reshape(-1), values.reshape(-1))
+    return result
 
 
-def add_at(total: Array, places: Array, values: Array) -> None:
-    module_of(total).add.at(total, places, values)
+def add_at(target: Array, indices: Array, values: Array) -> None:
+    """`target[indices] += values`, where an index that repeats adds each of its values."""
+    module_of(target).add.at(target, indices, values)
 
 
 def _reduce_segments(function: np.ufunc, empty: float, values: Array, counts: Array) -> Array:
@@ -87,39 +94,45 @@ def _reduce_segments(function: np.ufunc, empty: float, values: Array, counts: Ar
     return result
 
 
-def _placed_owners(rows: Array, counts: Array) -> Array:
+def _segment_ids_on_device(rows: Array, counts: Array) -> Array:
     cupy = module_of(rows)
     return as_array(cupy.searchsorted(cupy.cumsum(to_device(rows, counts)), cupy.arange(len(rows)), "right"))
 
 
 def segment_sum(values: Array, counts: Array) -> Array:
+    """The sum of each segment's rows: [segments, ...] from [rows, ...]."""
     if is_on_device(values):  # CuPy's `reduceat` subtracts running sums, which loses digits and turns inf into NaN
         totals = zeros(values, (len(counts), *values.shape[1:]), np.float64)
-        add_at(totals, _placed_owners(values, counts), values.astype(np.float64))
+        add_at(totals, _segment_ids_on_device(values, counts), values.astype(np.float64))
         return totals.astype(values.dtype)
     return _reduce_segments(np.add, 0, values, counts)
 
 
 def segment_min(values: Array, counts: Array) -> Array:
+    """The minimum of each segment's rows. That of an empty segment is inf, or the largest integer."""
     if is_on_device(values):
-        return least_by_owner(values, _placed_owners(values, counts), len(counts))
+        return least_by_owner(values, _segment_ids_on_device(values, counts), len(counts))
     return _reduce_segments(np.minimum, _largest(values), values, counts)
 
 
 def segment_logsumexp(values: Array, counts: Array) -> Array:
+    """The logsumexp of each segment's rows. That of an empty segment is -inf."""
     top = _finite_or_zero(-segment_min(-values, counts))
-    tops = top[_placed_owners(values, counts)] if is_on_device(values) else np.repeat(top, counts, axis=0)
+    tops = top[_segment_ids_on_device(values, counts)] if is_on_device(values) else np.repeat(top, counts, axis=0)
     return as_array(top + np.log(segment_sum(np.exp(values - tops), counts)))
 
 
-def total(values: Array, axes: tuple[int, ...]) -> Array:
+def reduce_sum(values: Array, axes: tuple[int, ...]) -> Array:
+    """`values.sum(axes)`, by a matrix product where that is faster."""
     if is_on_device(values):
         return as_array(values.sum(axes))
     if axes == (0,) and values.ndim == 2 and values.dtype.kind == "f":
         return np.asarray(np.ones(len(values), values.dtype) @ values)  # several times faster than `sum`
     is_leading = 1 < len(axes) < values.ndim and axes == tuple(range(len(axes)))
     if is_leading and values.size and values.flags.c_contiguous:
-        return total(values.reshape(math.prod(values.shape[: len(axes)]), -1), (0,)).reshape(values.shape[len(axes) :])
+        return reduce_sum(values.reshape(math.prod(values.shape[: len(axes)]), -1), (0,)).reshape(
+            values.shape[len(axes) :]
+        )
     if axes == (values.ndim - 1,) and values.dtype.kind == "f" and values.flags.c_contiguous and values.size > 4096:
         rows = values.reshape(-1, values.shape[-1])  # NumPy is slow along a short last axis
         return np.asarray(rows @ np.ones(values.shape[-1], values.dtype)).reshape(values.shape[:-1])
@@ -133,21 +146,22 @@ def _extreme(function: np.ufunc, values: Array, axes: tuple[int, ...]) -> Array:
     return as_array(values.min(axes) if function is np.minimum else values.max(axes))
 
 
-def least(values: Array, axes: tuple[int, ...]) -> Array:
+def reduce_min(values: Array, axes: tuple[int, ...]) -> Array:
+    """`values.min(axes)`. The minimum of no values is inf, or the largest integer."""
     if not values.size:
-        return zeros(values, [length for axis, length in enumerate(values.shape) if axis not in axes]) + _largest(
-            values
-        )
+        shape = [length for axis, length in enumerate(values.shape) if axis not in axes]
+        return zeros(values, shape) + _largest(values)
     return _extreme(np.minimum, values, axes)
 
 
 def logsumexp(values: Array, axes: tuple[int, ...]) -> Array:
+    """`log(exp(values).sum(axes))`, without overflow."""
     if not values.size:
-        return -least(values, axes)
+        return -reduce_min(values, axes)
     if isinstance(values, np.ndarray) and values.min() > -_SAFE_EXPONENT and values.max() < _SAFE_EXPONENT:
-        return as_array(np.log(total(np.exp(values), axes)))  # each row's largest is slow to find, and not needed
+        return as_array(np.log(reduce_sum(np.exp(values), axes)))  # each row's largest is slow to find, and not needed
     top = _finite_or_zero(_extreme(np.maximum, values, axes))
-    return as_array(top + np.log(total(np.exp(values - np.expand_dims(top, axes)), axes)))
+    return as_array(top + np.log(reduce_sum(np.exp(values - np.expand_dims(top, axes)), axes)))
 
 
 def occurrences(items: Any, members: Array) -> Array:
@@ -155,14 +169,17 @@ def occurrences(items: Any, members: Array) -> Array:
     return np.asarray(np.searchsorted(members, items, "right") - np.searchsorted(members, items, "left"))
 
 
-def least_totals(segments: Array, table: Array, count: int) -> Array:
-    """For each segment, the sum of the least entries of its rows of whole numbers."""
+def sum_of_minima(segments: Array, table: Array, count: int) -> Array:
+    """For each of `count` segments, the sum of its rows' minima.
+
+    `table` holds integers, and `segments` the segment id of each of its rows. Raises `DataError` on overflow.
+    """
     totals = np.zeros(count, np.int64)
     if table.size:
-        least = table.reshape(len(table), -1).min(1)
-        if np.abs(np.bincount(segments, least)).max() >= 2**62:
+        minima = table.reshape(len(table), -1).min(1)
+        if np.abs(np.bincount(segments, minima)).max() >= 2**62:
             raise DataError("a sum of whole numbers over variables passes 2^62")
-        np.add.at(totals, segments, least)
+        np.add.at(totals, segments, minima)
     return totals
 
 
@@ -182,15 +199,16 @@ def _finite_or_zero(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0)
 
 
-def whole(x: Any) -> Array:
+def to_integer(x: Any) -> Array:
+    """Rounded towards 0, as int64."""
     return as_array(x).astype(np.int64)
 
 
-def _are_placed_reals(*operands: Any) -> bool:
+def _are_device_reals(*operands: Any) -> bool:
     return any(is_on_device(x) and x.dtype.kind == "f" for x in operands)
 
 
-def _placed_divmod(a: Any, b: Any) -> tuple[Array, Array]:
+def _device_divmod(a: Any, b: Any) -> tuple[Array, Array]:
     """NumPy's results. CuPy goes by floor(a / b), and so has 1 % 0.1 as 0, and 1 % inf as NaN."""
     rest = np.fmod(a, b)
     is_short = (rest != 0) & ((rest < 0) != (b < 0))  # fmod rounds towards 0
@@ -200,23 +218,28 @@ def _placed_divmod(a: Any, b: Any) -> tuple[Array, Array]:
 
 
 def floor_divide(a: Any, b: Any) -> Any:
-    return _placed_divmod(a, b)[0] if _are_placed_reals(a, b) else np.floor_divide(a, b)
+    """`np.floor_divide`, with the same results on a device."""
+    return _device_divmod(a, b)[0] if _are_device_reals(a, b) else np.floor_divide(a, b)
 
 
 def mod(a: Any, b: Any) -> Any:
-    return _placed_divmod(a, b)[1] if _are_placed_reals(a, b) else np.mod(a, b)
+    """`np.mod`, with the same results on a device."""
+    return _device_divmod(a, b)[1] if _are_device_reals(a, b) else np.mod(a, b)
 
 
 def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`, without overflow."""
     small = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
 def relu(x: Any) -> Any:
+    """`max(x, 0)`."""
     return np.maximum(x, 0)
 
 
 def softplus(x: Any) -> Any:
+    """`log(1 + exp(x))`, without overflow."""
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
@@ -230,6 +253,7 @@ def times(a: Any, b: Any) -> Any:
 
 @functools.cache
 def _contraction(spec: str) -> tuple[list[int], list[int], list[int], int, int, int]:
+    """The transposes of both operands and of the product, and the numbers of stacked, row and summed axes."""
     left, right, result = spec.replace("->", ",").split(",")
     both = [axis for axis in result if axis in left and axis in right]
     summed = [axis for axis in left if axis not in result]
@@ -256,7 +280,10 @@ def contract(kernels: Kernels, spec: str, a: Array, b: Array) -> Array:
     return as_array(product.reshape(stack + row_shape + column_shape).transpose(order))
 
 
-def contract_seed(kernels: Kernels, spec: str, seed: Array, other: Array) -> Array:
+def contract_cotangent(kernels: Kernels, spec: str, cotangent: Array, other: Array) -> Array:
     """`contract` for the chain rule. Where `other` is not finite, the result was impossible or skipped."""
-    result = contract(kernels, spec, seed, other)
-    return contract(kernels, spec, seed, _finite_or_zero(other)) if np.isnan(result).any() else result
+    result = contract(kernels, spec, cotangent, other)
+    return contract(kernels, spec, cotangent, _finite_or_zero(other)) if np.isnan(result).any() else result
+
+
+total, least_totals = reduce_sum, sum_of_minima

@@ -12,12 +12,9 @@ from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag, one_of
 from ebmdsl.compiler.semantics.checker import check_model
-from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import render as diagrams
 from ebmdsl.draw.notation import THEMES
 from ebmdsl.errors import UsageError
-from ebmdsl.model import read_source
-from ebmdsl.runtime.trained_file import TrainedFile
 
 _Numbers = list[str] | None
 
@@ -65,19 +62,12 @@ def render(
     target = output or Path(f"{model.stem}.svg")
     files.require_writable(target, [model, *samples.files, *setup.files])
     if diagrams.view_of(request) == "plates":  # needs only the checked graph, so it works without a plan
-        written = diagrams.render(_graph_of(model, setup), target, request)
+        written = diagrams.render(check_model(*setup.source_and_constants(model)), target, request)
     else:
         opened = setup.open(model, inference)
         request = dataclasses.replace(request, data=samples.read(opened) if samples.are_given else None)
         written = diagrams.render(opened.compilation.graph, target, request, opened)
     report(as_json, {"output": str(written)}, f"wrote {written}")
-
-
-def _graph_of(path: Path, setup: Setup) -> Graph:
-    if not files.is_trained(path):
-        return check_model(read_source(path), setup.constants())
-    stored = TrainedFile.parse(files.read_bytes(path), str(path))
-    return check_model(stored.source, stored.constants | setup.constants())
 
 
 def _numbers(option: str, items: Sequence[str] | None) -> dict[str, int]:

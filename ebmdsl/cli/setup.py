@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import ebmdsl
 from ebmdsl.cli import options
 from ebmdsl.data.formats.by_suffix import read_constant
-from ebmdsl.errors import fault
-from ebmdsl.files import is_trained
+from ebmdsl.errors import Source, fault
+from ebmdsl.files import is_trained, read_bytes
 from ebmdsl.inference.options import Inference
-from ebmdsl.model import Model
+from ebmdsl.model import Model, read_source
+from ebmdsl.runtime.trained_file import TrainedFile
 
 
 class Setup(NamedTuple):
@@ -41,6 +42,13 @@ class Setup(NamedTuple):
             hint = f"ebmdsl train {path} --data FILE -o {path.stem}.safetensors"
             raise fault(f"{path} has parameters to learn; train it, and name the trained file", None, hint)
         return model
+
+    def source_and_constants(self, path: Path) -> tuple[Source, dict[str, Any]]:
+        """What the compiler needs of an .ebm file or a trained file, with `--set` applied."""
+        if not is_trained(path):
+            return read_source(path), self.constants()
+        stored = TrainedFile.parse(read_bytes(path), str(path))
+        return stored.source, stored.constants | self.constants()
 
     @property
     def files(self) -> list[Path]:

@@ -9,10 +9,11 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
-from ebmdsl.compiler.codegen.python import write_function
-from ebmdsl.compiler.ir.functions import ArrayFunction
+from ebmdsl.compiler.driver import function_source
+from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.lower import Lowering
 from ebmdsl.compiler.ir.tensor import RaggedAxis, Tensor
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Term
@@ -52,13 +53,13 @@ def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
         part, guard = item
         if is_field(part):
             yield part, guard, [arg if arg.is_fixed and arg.free <= bound else None for arg in part.args]
-        if part.op == "read" and part.data.role == "let":
+        if part.op == Op.READ and part.data.role == "let":
             waiting.append((ex.let_body(part), guard))
-        elif part.op == "variable":  # an input that says which element is read shows in the edges themselves
+        elif part.op == Op.VARIABLE:  # an input that says which element is read shows in the edges themselves
             continue
-        elif part.op == "if" and guard is ex.TRUE and part.args[0].is_fixed and part.args[0].free <= bound:
+        elif part.op == Op.IF and guard is ex.TRUE and part.args[0].is_fixed and part.args[0].free <= bound:
             test, then, otherwise = part.args
-            waiting += [(otherwise, ex.apply("logical_not", test)), (then, test), (test, guard)]
+            waiting += [(otherwise, ex.apply(Op.LOGICAL_NOT, test)), (then, test), (test, guard)]
         else:
             waiting += [(arg, guard) for arg in reversed(part.args)]
 
@@ -71,19 +72,19 @@ def listing(term: Term, batch: Batch) -> Listing:
     outer: RaggedAxis | None = None
     for part in (term, *(summand for total in term.totals for summand in total.summands)):
         context = lowering.instances(part.steps, part.rule.name, part.rule.span)
-        assert context.frame is not None
+        assert context.ragged_axis is not None
         if outer is None:
-            outer = context.frame
+            outer = context.ragged_axis
             columns = [b.iota(outer), *(lowering.lower(ex.index(axis), context) for axis in term.rule.loops)]
             fixed += [b.spread(column, [outer]) for column in columns]
         for read, guard, indices in guarded_reads(part):
             if read not in sums:
                 exprs = [ex.cast(guard, "int"), *(index for index in indices if index is not None)]
                 columns = [b.iota(outer), *(lowering.lower(expr, context) for expr in exprs)]
-                fixed += [b.spread(column, [context.frame]) for column in columns]
+                fixed += [b.spread(column, [context.ragged_axis]) for column in columns]
                 wanted.append((read.data.name, [index is not None for index in indices]))
     names: dict[str, Any] = {"np": np, "ops": ops, "inf": math.inf, "nan": math.nan}
-    exec(write_function("listing", "Indices.", ArrayFunction([], fixed)), names)
+    exec(function_source("listing", "Indices.", ArrayFunction(b, fixed)), names)
     arrays = map(np.asarray, names["listing"](batch)[0])
     loops = np.column_stack([next(arrays) for _ in range(1 + len(term.rule.loops))])[:, 1:]
     reads = []

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Index
 from ebmdsl.compiler.semantics.graph import Graph
@@ -18,7 +19,7 @@ class EntryNames:
 
     def __init__(self, engine: Engine, graph: Graph) -> None:
         self._engine, self._vocabulary = engine, functools.cache(engine.axis_labels)
-        reads = (part for rule in graph.rules for part in ex.parts(rule.body, into_lets=True) if part.op == "read")
+        reads = (part for rule in graph.rules for part in ex.parts(rule.body, into_lets=True) if part.op == Op.READ)
         self._axes = {read.data.name: read.data.axes for read in reads if read.data.role == "param"}
 
     def of(self, parameter: str, entry: int) -> str:

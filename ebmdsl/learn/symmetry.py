@@ -14,6 +14,7 @@ import numpy as np
 
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Index
@@ -82,19 +83,19 @@ class _HiddenAxes:
     def _add(self, body: Expr) -> None:
         parts = list(ex.parts(body, into_lets=True))
         keys: dict[Index, Any] = {index: index for index in self._states}
-        keys |= {part.data: part.data for part in parts if part.op in ("min", "logsumexp")}
+        keys |= {part.data: part.data for part in parts if part.op in (Op.MIN, Op.LOGSUMEXP)}
         for part in parts:
-            if part.op in ("variable", "read") and part.data.role != "let" and part.data.name in self._latents:
+            if part.op in (Op.VARIABLE, Op.READ) and part.data.role != "let" and part.data.name in self._latents:
                 plain = ((n, unchecked(arg)) for n, arg in enumerate(part.args))
-                keys |= {arg.data: (part.data.name, n) for n, arg in plain if arg.op == "index"}
-        summed = {part.data: part.args[0] for part in parts if part.op == "sum"}
-        for read in (part for part in parts if part.op == "read" and part.data.role == "param"):
+                keys |= {arg.data: (part.data.name, n) for n, arg in plain if arg.op == Op.INDEX}
+        summed = {part.data: part.args[0] for part in parts if part.op == Op.SUM}
+        for read in (part for part in parts if part.op == Op.READ and part.data.role == "param"):
             for axis, arg in enumerate(read.args):
-                found = [part.data.name for part in ex.parts(arg) if part.op == "variable"]
+                found = [part.data.name for part in ex.parts(arg) if part.op == Op.VARIABLE]
                 found = found or [keys[index] for index in arg.free if index in keys]
                 for key in () if arg.depends_on("input") else found:
                     self.axes[key][read.data.name, axis] = None
-                if arg.op == "index" and arg.data in summed:
+                if arg.op == Op.INDEX and arg.data in summed:
                     self._summed_extents[read.data.name][axis] = summed[arg.data]
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ebmdsl
-from ebmdsl.compiler.ir import autodiff as derive
+from ebmdsl.compiler.ir import autodiff
+from ebmdsl.compiler.operations import Op
 from tests.support.commands import run_ebmdsl
 from tests.support.paths import ROOT
 from tests.support.training import blobs
@@ -114,7 +115,7 @@ def test_a_wrong_derivative_is_caught(monkeypatch):
     model = ebmdsl.compile(source=f"{HEAD}tanh({LINEAR}) + b[y]\nloss hinge()")
     before = model.params["W"].copy()
     assert max(model.check_gradients(blobs()).values()) < 1e-6 and (model.params["W"] == before).all()
-    monkeypatch.setitem(derive.PARTIALS, "tanh", lambda f, y, x: (0.9,))
+    monkeypatch.setitem(autodiff.PARTIALS, Op.TANH, lambda f, y, x: (0.9,))
     errors = model.check_gradients(loss="nll()")
     assert errors["W"] > 0.01 and errors["b"] < 1e-6 and errors["V"] == 0
 

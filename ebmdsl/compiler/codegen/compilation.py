@@ -24,8 +24,8 @@ from ebmdsl.errors import Diagnostic, Source, Span
 from ebmdsl.program.program import Loss, Program
 
 if TYPE_CHECKING:
+    from ebmdsl.compiler.driver import Job, Recognised
     from ebmdsl.compiler.semantics.graph import Graph
-    from ebmdsl.inference.recognition import Recognition
 
 
 class Compilation:
@@ -45,40 +45,36 @@ class Compilation:
 
     @property
     def graph(self) -> Graph:
-        return self._checked[0]
+        """The checked factor graph. After a hit in the cache, the first use checks the source."""
+        return self._recognised.graph
 
     def other_loss(self, text: str | None, inputs: Sequence[str]) -> Loss:
         """A loss that the module lacks, or one that also has the gradients of some inputs."""
-        from ebmdsl.compiler.codegen.module import write_loss
+        from ebmdsl.compiler import driver
 
-        source = write_loss(*self._checked, self._candidates, text, inputs)
+        source = driver.loss_source(self._job, self._recognised, text, inputs)
         loss: Loss = _run(source, _as_code(source), {"ENERGY": self.program.energy})["LOSS"]
         return loss
 
-    @functools.cached_property
-    def _checked(self) -> tuple[Graph, Recognition]:
-        from ebmdsl.compiler.codegen.module import refusing_depth
-        from ebmdsl.compiler.semantics.checker import check_model
-        from ebmdsl.inference.structures import recognise
+    @property
+    def _job(self) -> Job:
+        from ebmdsl.compiler import driver
 
-        graph = check_model(self.origin, self.constants)
-        with refusing_depth(graph):
-            return graph, recognise(graph)
+        return driver.Job(self.origin, self.constants, self._candidates)
+
+    @functools.cached_property
+    def _recognised(self) -> Recognised:
+        from ebmdsl.compiler import driver
+
+        return driver.front_end(self._job)
 
     def _compile(self) -> bytes:
-        from ebmdsl.compiler.codegen.module import refusing_depth, write_program
+        from ebmdsl.compiler import driver
 
-        with refusing_depth(self.graph):
-            source = write_program(*self._checked, self._candidates)
+        source = driver.program_source(self._job, self._recognised)
+        with driver.refusing_depth(self.origin):
             code = _as_code(source)
-        warnings = [
-            (
-                own.message,
-                own.span and (own.span.source.name, own.span.source.text, own.span.start, own.span.end),
-                own.hint,
-            )
-            for own in self.graph.warnings
-        ]
+        warnings = [(w.message, w.span and _plain_span(w.span), w.hint) for w in self.graph.warnings]
         return marshal.dumps((source, code, warnings))
 
     def _entry(self) -> Path | None:
@@ -91,6 +87,11 @@ class Compilation:
         model = self.origin.name, self.origin.text, constants, self._candidates
         tools = sys.version, sys.flags.optimize, np.__version__
         return cache.entry(".program", compiler, ascii(tools), ascii(model))
+
+
+def _plain_span(span: Span) -> tuple[str, str, int, int]:
+    """In a form that `marshal` can store."""
+    return span.source.name, span.source.text, span.start, span.end
 
 
 def _as_code(source: str) -> CodeType:

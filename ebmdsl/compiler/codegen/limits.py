@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics.graph import Graph, Term
 from ebmdsl.errors import Diagnostic, PlanError
 
@@ -14,24 +15,25 @@ _WHAT_WORKS = (
 
 
 def require_tables(terms: Sequence[Term]) -> None:
+    """Raise `PlanError` for each rule that has a term too large to tabulate."""
     by_rule = {term.rule: problem for term in terms if (problem := _problem(term))}
     if by_rule:
         raise PlanError([Diagnostic(f"{rule} {problem}", rule.span, _WHAT_WORKS) for rule, problem in by_rule.items()])
 
 
 def _problem(term: Term) -> str | None:
-    for own in (term, *(summand for total in term.totals for summand in total.summands)):
-        if not own.has_fixed_scope:
+    for part in (term, *(summand for total in term.totals for summand in total.summands)):
+        if not part.has_fixed_scope:
             return "ties together all of a long array of variables, which no table can hold"
-        entries = math.prod(read.data.bound.data if read.data.bound.op == "const" else 2 for read in own.scope)
-        if len(own.scope) > 2 and (entries > MOST_TABLE_ENTRIES or len(own.scope) > 40):
+        entries = math.prod(read.data.bound.data if read.data.bound.op == Op.CONST else 2 for read in part.scope)
+        if len(part.scope) > 2 and (entries > MOST_TABLE_ENTRIES or len(part.scope) > 40):
             size = f"{entries:,} entries; the limits are 40 variables and {MOST_TABLE_ENTRIES:,} entries"
-            return f"ties together {len(own.scope)} variables, in a table of {size}"
+            return f"ties together {len(part.scope)} variables, in a table of {size}"
     return None
 
 
 def drawn_variables(graph: Graph, candidates: int) -> tuple[str, ...]:
-    """Those that may have more values than importance sampling draws."""
+    """The variables that may have more than `candidates` values, of which importance sampling draws that many."""
     if not candidates:
         return ()
     if graph.schema.continuous or any(term.totals for term in (*graph.terms, *graph.cost_terms)):

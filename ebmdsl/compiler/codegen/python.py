@@ -1,4 +1,7 @@
-"""An array function as Python source."""
+"""Writing a function of the IR as Python source that calls NumPy and `backends/`.
+
+Each tensor goes in the earliest stage that can compute it, and the stages are nested Python functions.
+"""
 
 import collections
 import itertools
@@ -9,11 +12,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ebmdsl.backends import ops
-from ebmdsl.compiler.ir.functions import ArrayFunction
-from ebmdsl.compiler.ir.pieces import SlicedFunction, in_pieces
-from ebmdsl.compiler.ir.placement import with_moves
-from ebmdsl.compiler.ir.precision import with_rounding
-from ebmdsl.compiler.ir.tensor import AT_POINTS, BACKWARD, Axis, Tensor, axes_of, in_order
+from ebmdsl.backends.convolution.arrays import Window
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.tensor import (
+    Axis,
+    Call,
+    FeatureProduct,
+    Name,
+    Position,
+    Scatter,
+    SlicedFunction,
+    Stage,
+    Tensor,
+    axes_of,
+    topological_order,
+)
+from ebmdsl.compiler.operations import Op
 
 _RESERVED = {
     "np",
@@ -35,20 +49,19 @@ _RESERVED = {
 }
 _COMPARE, _SIGN, _ATOM = 1, 7, 9
 _INFIX = {
-    "less": ("<", _COMPARE),
-    "less_equal": ("<=", _COMPARE),
-    "equal": ("==", _COMPARE),
-    "not_equal": ("!=", _COMPARE),
-    "bitwise_or": ("|", 2),
-    "bitwise_and": ("&", 3),
-    "add": ("+", 5),
-    "subtract": ("-", 5),
-    "multiply": ("*", 6),
-    "divide": ("/", 6),
-    "power": ("**", 8),
+    Op.LESS: ("<", _COMPARE),
+    Op.LESS_EQUAL: ("<=", _COMPARE),
+    Op.EQUAL: ("==", _COMPARE),
+    Op.NOT_EQUAL: ("!=", _COMPARE),
+    Op.BITWISE_OR: ("|", 2),
+    Op.BITWISE_AND: ("&", 3),
+    Op.ADD: ("+", 5),
+    Op.SUBTRACT: ("-", 5),
+    Op.MULTIPLY: ("*", 6),
+    Op.DIVIDE: ("/", 6),
+    Op.POWER: ("**", 8),
 }
-# The step before stage 0, for what no sample changes. All blocks of a batch share its results.
-_SHARED = -1
+_REDUCTIONS = {Op.SUM: "ops.reduce_sum", Op.MIN: "ops.reduce_min", Op.LOGSUMEXP: "ops.logsumexp"}
 # A longer expression gets a line and a name of its own.
 _LONGEST_INLINE = 44
 
@@ -58,6 +71,7 @@ class _Code(NamedTuple):
     precedence: int = _ATOM
 
     def within(self, precedence: int) -> str:
+        """The text as an operand of an operator of this precedence."""
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 
@@ -67,7 +81,8 @@ def comment(text: str) -> str:
 
 
 def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
-    return _Writer(in_pieces(with_moves(with_rounding(function)))).write(name, purpose)
+    """The source of `def name(batch)`, for a function that has been through the driver's passes."""
+    return _Writer(function).write(name, purpose)
 
 
 class _Writer:
@@ -76,47 +91,52 @@ class _Writer:
         self._code: dict[Tensor, _Code] = {}
         self._taken = set(_RESERVED)
         self._named: list[Tensor] = []  # those of the shared step that have a variable
-        self._lines: dict[int, list[str]] = {stage: [] for stage in range(_SHARED, BACKWARD + 1)}
+        self._lines: dict[Stage, list[str]] = {stage: [] for stage in Stage}
         forward = [*function.checks, *function.fixed, *function.values]
-        backward = [*function.leaf_gradients.values(), *function.query_gradients, *function.point_gradients]
-        features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == "product"]
-        self._order = in_order(function.roots)
+        features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == Op.FEATURE_PRODUCT]
+        self._order = topological_order(function.roots)
         # What only the derivative needs waits for it, unless the batch alone decides it.
-        early = set(in_order([*function.queries, *function.points, *forward]))
-        self._stage = {t: t.stage if t in early or t.stage == 0 else BACKWARD for t in self._order}
+        early = set(topological_order([*function.queries, *function.points, *forward]))
+        self._stage = {t: t.stage if t in early or t.stage == Stage.BATCH else Stage.BACKWARD for t in self._order}
         for tensor in self._order:
-            if not (tensor.stage or _reads_samples(tensor)) and all(self._stage[a] == _SHARED for a in tensor.args):
-                self._stage[tensor] = _SHARED
-        self._uses: dict[Tensor, list[int]] = collections.defaultdict(list)
-        within_pieces = []
-        for tensor in (tensor for tensor in self._order if tensor.op == "in_pieces"):
-            members = in_order([tensor.data.result])
+            is_same_for_all = tensor.stage == Stage.BATCH and not _reads_samples(tensor)
+            if is_same_for_all and all(self._stage[a] == Stage.SHARED for a in tensor.args):
+                self._stage[tensor] = Stage.SHARED
+        self._uses: dict[Tensor, list[Stage]] = collections.defaultdict(list)
+        within_slices = []
+        for tensor in (tensor for tensor in self._order if tensor.op == Op.SLICED):
+            members = topological_order([tensor.get(SlicedFunction).result])
             self._stage |= {member: self._stage[tensor] for member in members if member not in self._stage}
-            within_pieces += members
-        for tensor in (*self._order, *within_pieces):
+            within_slices += members
+        for tensor in (*self._order, *within_slices):
             for arg in tensor.args:
-                self._uses[_unlabelled(arg)] += [] if tensor.op == "relabel" else [self._stage[tensor]]
-        last = AT_POINTS if function.points else 1
-        for stage, roots in ((0, function.fixed), (last, function.values), (BACKWARD, backward + features)):
+                if tensor.op != Op.RELABEL:
+                    self._uses[_unlabelled(arg)].append(self._stage[tensor])
+        last = Stage.POINTS if function.points else Stage.PARAMETERS
+        for stage, roots in (
+            (Stage.BATCH, function.fixed),
+            (last, function.values),
+            (Stage.BACKWARD, function.gradients + features),
+        ):
             for root in roots:
                 self._uses[_unlabelled(root)].append(stage)
 
     def write(self, name: str, purpose: str) -> str:
         function = self._function
         shared, prepare, evaluate, at, backward = self._lines.values()
-        slopes = set(in_order(function.point_gradients))
+        for_points = set(topological_order(function.point_gradients))
         for tensor in self._order:
-            if tensor in slopes or self._stage[tensor] < BACKWARD or tensor.op == "seed":
+            if tensor in for_points or self._stage[tensor] < Stage.BACKWARD or tensor.op == Op.COTANGENT:
                 self._emit(tensor)
         if function.point_gradients:
             backward += ["if gradient is None:", f"    return {self._list(function.point_gradients)}"]
         for tensor in self._order:
-            if tensor not in self._code and self._stage[tensor] == BACKWARD:
+            if tensor not in self._code and self._stage[tensor] == Stage.BACKWARD:
                 self._emit(tensor)
         backward += [self._accumulate(leaf, gradient) for leaf, gradient in function.leaf_gradients.items()]
         body, callback = [f"# {comment(purpose)}", *self._once(shared), *prepare], "None"
         if function.values or not function.fixed:
-            arguments = ["gradient", *self._texts(function.seeds)]
+            arguments = ["gradient", *self._texts(function.cotangents)]
             at += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
             result = f"{self._list(function.values)}, backward"
             if function.points:
@@ -128,7 +148,9 @@ class _Writer:
 
     def _once(self, lines: Sequence[str]) -> list[str]:
         """The lines of the shared step as a function, and its call."""
-        results = self._list([tensor for tensor in self._named if max(self._uses[tensor], default=_SHARED) > _SHARED])
+        results = self._list(
+            [tensor for tensor in self._named if max(self._uses[tensor], default=Stage.SHARED) > Stage.SHARED]
+        )
         return [*_definition("shared", [], lines, results), "", f"{results} = batch.once(shared)"] if lines else []
 
     def _texts(self, tensors: Sequence[Tensor]) -> list[str]:
@@ -139,33 +161,35 @@ class _Writer:
 
     def _accumulate(self, leaf: Tensor, gradient: Tensor) -> str:
         value = self._code[gradient].text
-        if leaf.op == "product":
-            return f"gradient.add_product({leaf.data[0]!a}, {leaf.data[1]}, {self._code[leaf.args[0]].text}, {value})"
-        method = {"param": "add(", "entries": "add_entries(", "input": "add_input(batch, "}[leaf.op]
-        return f"gradient.{method}{leaf.data!a}, {value})"
+        if leaf.op == Op.FEATURE_PRODUCT:
+            parameter, axis = leaf.get(FeatureProduct)
+            return f"gradient.add_product({parameter!a}, {axis}, {self._code[leaf.args[0]].text}, {value})"
+        method = {Op.PARAM: "add(", Op.ENTRIES: "add_entries(", Op.INPUT: "add_input(batch, "}[leaf.op]
+        return f"gradient.{method}{leaf.get(Name).text!a}, {value})"
 
     def _emit(self, tensor: Tensor) -> None:
-        if tensor.op in ("query", "seed", "points", "point_count", "argument"):
-            self._code[tensor] = _Code(self._new_name(tensor))
+        if tensor.op in (Op.QUERY, Op.COTANGENT, Op.POINTS, Op.POINT_COUNT, Op.ARGUMENT):
+            self._code[tensor] = _Code(self._new_name(tensor.name, tensor.stage))
             return
         code, stage = self._expression(tensor), self._stage[tensor]
         is_brief = self._uses[tensor] == [stage] and len(code.text) <= _LONGEST_INLINE and not tensor.name
         if tensor in self._function.checks:
             self._lines[stage].append(code.text)
-        elif is_brief or tensor.op in ("const", "relabel") or code.text in ("batch", "batch.count"):
+        elif is_brief or tensor.op in (Op.CONST, Op.RELABEL) or code.text in ("batch", "batch.count"):
             self._code[tensor] = code
         else:
-            self._code[tensor] = _Code(self._new_name(tensor))
+            self._code[tensor] = _Code(self._new_name(tensor.name, tensor.stage))
             axes = f"  # [{comment(', '.join(axis.name for axis in tensor.axes))}]" if tensor.axes else ""
             self._lines[stage].append(f"{self._code[tensor].text} = {code.text}{axes}")
-            self._named += [tensor] if stage == _SHARED else []
+            if stage == Stage.SHARED:
+                self._named.append(tensor)
 
-    def _new_name(self, tensor: Tensor) -> str:
-        wish = unicodedata.normalize("NFKC", tensor.name or "").strip("_")
+    def _new_name(self, suggestion: str | None, stage: Stage = Stage.BATCH) -> str:
+        wish = unicodedata.normalize("NFKC", suggestion or "").strip("_")
         if wish.isidentifier():
             candidates = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
         else:
-            candidates = itertools.chain(f"{'d' if tensor.stage == BACKWARD else 'v'}{n}" for n in itertools.count(1))
+            candidates = itertools.chain(f"{'d' if stage == Stage.BACKWARD else 'v'}{n}" for n in itertools.count(1))
         name = next(candidate for candidate in candidates if candidate not in self._taken)
         self._taken.add(name)
         return name
@@ -180,65 +204,75 @@ class _Writer:
         return _Code(f"{code.within(_ATOM)}[{', '.join(places)}]") if "None" in places else code
 
     def _expression(self, tensor: Tensor) -> _Code:
-        op, args, data = tensor.op, tensor.args, tensor.data
+        op, args = tensor.op, tensor.args
         texts = self._texts(args)
         match op:
-            case "const":
-                return _Code(repr(data), _SIGN if repr(data).startswith("-") else _ATOM)
-            case "call" if data[0] is None:
-                return _Code(".".join([*texts, data[2]]))
-            case "call":
-                return _call(data[0], *data[1], *texts)
-            case "iota":
+            case Op.CONST:
+                text = repr(tensor.value)
+                return _Code(text, _SIGN if text.startswith("-") else _ATOM)
+            case Op.MEMBER:
+                return _Code(".".join([*texts, tensor.get(Name).text]))
+            case Op.CALL:
+                function, literals = tensor.get(Call)
+                return _call(function, *literals, *texts)
+            case Op.IOTA:
                 return _call("np.arange", *texts)
-            case "param":
-                return _Code(f"params[{data!a}]")
-            case "input":
-                return _call("batch.reals" if tensor.kind == "real" else "batch.column", ascii(data))
-            case "place" | "fetch":
-                return _call(f"batch.{op}", *texts)
-            case "entries":
-                return _call("params.entries", ascii(data))
-            case "entry_count":
-                return _Code(f"len(params.entries({data!a}))")
-            case "product":
-                return _call("params.product", ascii(data[0]), str(data[1]), *texts)
-            case "in_pieces":
-                count, name = len(data.arguments), self._define(data, self._lines[self._stage[tensor]])
-                cut, whole = self._list(args[: data.cut]), self._list(args[data.cut : count])
-                return _call("batch.in_pieces", name, cut, whole, *texts[count:])
-            case "relabel":
+            case Op.PARAM:
+                return _Code(f"params[{tensor.get(Name).text!a}]")
+            case Op.INPUT:
+                return _call("batch.reals" if tensor.kind == "real" else "batch.column", ascii(tensor.get(Name).text))
+            case Op.TO_DEVICE:
+                return _call("batch.place", *texts)
+            case Op.TO_HOST:
+                return _call("batch.fetch", *texts)
+            case Op.ENTRIES:
+                return _call("params.entries", ascii(tensor.get(Name).text))
+            case Op.ENTRY_COUNT:
+                return _Code(f"len(params.entries({tensor.get(Name).text!a}))")
+            case Op.FEATURE_PRODUCT:
+                parameter, feature_axis = tensor.get(FeatureProduct)
+                return _call("params.product", ascii(parameter), str(feature_axis), *texts)
+            case Op.SLICED:
+                inner = tensor.get(SlicedFunction)
+                count, name = len(inner.arguments), self._define(inner, self._lines[self._stage[tensor]])
+                sliced, unsliced = self._list(args[: inner.sliced_count]), self._list(args[inner.sliced_count : count])
+                return _call("batch.in_pieces", name, sliced, unsliced, *texts[count:])
+            case Op.RELABEL:
                 return self._code[args[0]]
-            case "arrange":
+            case Op.ARRANGE:
                 code = self._lined_up(args[0], tensor.axes)
                 return _call("np.broadcast_to", code.text, _tuple(texts[1:])) if texts[1:] else code
-            case "gather":
+            case Op.GATHER:
                 return _call("ops.gather", texts[0], *self._indices(args[1:]))
-            case "scatter":
-                return _call("ops.scatter_add", texts[0], _tuple(texts[1 + data :]), *self._indices(args[1 : 1 + data]))
-            case "total" | "least" | "logsumexp":
-                gone = [str(place) for place, axis in enumerate(args[0].axes) if axis not in tensor.axes]
-                return _call(f"ops.{op}", *texts, _tuple(gone))
-            case "segment_sum" | "segment_min" | "segment_logsumexp":
+            case Op.SCATTER:
+                end = 1 + tensor.get(Scatter).index_count
+                return _call("ops.scatter_add", texts[0], _tuple(texts[end:]), *self._indices(args[1:end]))
+            case Op.SUM | Op.MIN | Op.LOGSUMEXP:
+                reduced = [str(place) for place, axis in enumerate(args[0].axes) if axis not in tensor.axes]
+                return _call(_REDUCTIONS[op], *texts, _tuple(reduced))
+            case Op.SEGMENT_SUM | Op.SEGMENT_MIN | Op.SEGMENT_LOGSUMEXP:
                 return _call(f"ops.{op}", *texts)
-            case _ if op.startswith(("convolve", "pool")):
-                return _call(f"layers.{op}", "batch.kernels", repr(tuple(data)), *texts)
-            case "normalised" | "normalised_backward":
+            case Op.CONVOLVE | Op.CONVOLVE_FOR_IMAGES | Op.CONVOLVE_FOR_WEIGHTS | Op.POOL | Op.POOL_FOR_IMAGES:
+                return _call(f"layers.{op}", "batch.kernels", repr(tuple(tensor.get(Window))), *texts)
+            case Op.NORMALISED | Op.NORMALISED_BACKWARD:
                 return _call(f"layers.{op}", "batch.kernels", *texts)
-            case "distances" | "distances_backward":
-                return _call(f"pairwise.{op}", "batch.kernels", *([] if data is None else [str(data)]), *texts)
-            case "contract" | "contract_seed":
+            case Op.DISTANCES:
+                return _call("pairwise.distances", "batch.kernels", *texts)
+            case Op.DISTANCES_BACKWARD:
+                return _call("pairwise.distances_backward", "batch.kernels", str(tensor.get(Position).number), *texts)
+            case Op.CONTRACT | Op.CONTRACT_COTANGENT:
                 letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))
                 return _call(f"ops.{op}", "batch.kernels", f"'{left},{right}->{result}'", *texts)
         return self._elementwise(tensor, [self._lined_up(arg, tensor.axes) for arg in args])
 
-    def _define(self, piece: SlicedFunction, lines: list[str]) -> str:
+    def _define(self, inner: SlicedFunction, lines: list[str]) -> str:
+        """Adds the function's definition to the lines, and returns its name."""
         start = len(lines)
-        for tensor in in_order([*piece.arguments, piece.result])[:-1]:
+        for tensor in topological_order([*inner.arguments, inner.result])[:-1]:
             self._emit(tensor)
-        name = self._new_name(Tensor("call", (), None, (), "real", name="piece"))
-        definition = _definition(name, self._texts(piece.arguments), lines[start:], self._expression(piece.result).text)
+        name = self._new_name("piece")
+        definition = _definition(name, self._texts(inner.arguments), lines[start:], self._expression(inner.result).text)
         lines[start:] = ["", *definition, ""]
         return name
 
@@ -249,23 +283,24 @@ class _Writer:
         op, texts = tensor.op, [operand.text for operand in operands]
         if op in _INFIX:
             symbol, precedence = _INFIX[op]
-            left = operands[0].within(precedence + (op == "power" or precedence == _COMPARE))
+            left = operands[0].within(precedence + (op == Op.POWER or precedence == _COMPARE))
             return _Code(f"{left} {symbol} {operands[1].within(precedence + 1)}", precedence)
-        if op == "negative":
+        if op == Op.NEGATIVE:
             return _Code(f"-{operands[0].within(_SIGN + 1)}", _SIGN)
-        if op == "map":
-            return _call(tensor.data[0], *tensor.data[1], *texts)
-        function = {"real": "batch.real", "int": "ops.whole"}.get(op)
+        if op == Op.MAP:
+            call = tensor.get(Call)
+            return _call(call.function, *call.literals, *texts)
+        function = {Op.TO_REAL: "batch.real", Op.TO_INT: "ops.to_integer"}.get(op)
         return _call(function or f"{'ops' if hasattr(ops, op) else 'np'}.{op}", *texts)
 
 
 def _reads_samples(tensor: Tensor) -> bool:
-    is_of_batch = tensor.op == "call" and (tensor.data[0] == "batch.column" or tensor.data[2] == "batch.count")
-    return is_of_batch or tensor.frame is not None
+    is_of_batch = tensor.calls("batch.column") or (tensor.op == Op.MEMBER and tensor.get(Name).text == "batch.count")
+    return is_of_batch or tensor.ragged_axis is not None
 
 
 def _unlabelled(tensor: Tensor) -> Tensor:
-    return tensor.args[0] if tensor.op == "relabel" else tensor
+    return tensor.args[0] if tensor.op == Op.RELABEL else tensor
 
 
 def _call(function: str, *arguments: str) -> _Code:
@@ -273,7 +308,7 @@ def _call(function: str, *arguments: str) -> _Code:
 
 
 def _tuple(items: Sequence[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 def _definition(name: str, arguments: Sequence[str], body: Sequence[str], result: str) -> list[str]:

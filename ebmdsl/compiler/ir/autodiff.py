@@ -1,132 +1,190 @@
-"""Reverse-mode derivatives. To add an operation, give it a line in one of the two tables."""
+"""Reverse-mode automatic differentiation.
 
-from collections.abc import Callable, Mapping, Sequence
+The cotangent of a tensor is the gradient, for that tensor, of whatever the caller computes from the function's values.
+An elementwise operation has a line in `PARTIALS`, and any other differentiable one a line in `PULLBACKS`.
+"""
 
-from ebmdsl.compiler.ir.tensor import BACKWARD, Builder, RaggedAxis, Tensor, in_order
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.builder import Builder
+from ebmdsl.compiler.ir.tensor import Name, Position, RaggedAxis, Stage, Tensor, topological_order
+from ebmdsl.compiler.operations import Op
 
 # Takes the builder's `apply`, the result and the operands; gives a partial derivative for each operand.
 _Partials = Callable[..., Sequence[Tensor | float]]
-# Takes the builder, the result's gradient, the result and the operands; gives each operand's gradient.
+# Takes the builder, the result's cotangent, the result and the operands; gives each operand's cotangent.
 _Pullback = Callable[..., Sequence[Tensor | None]]
 
 
 def _lesser_share(f: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
     """1 where a < b, 0 where a > b, and a half on a tie."""
-    return f("multiply", 0.5, f("add", 1, f("sign", f("subtract", b, a))))
+    return f(Op.MULTIPLY, 0.5, f(Op.ADD, 1, f(Op.SIGN, f(Op.SUBTRACT, b, a))))
 
 
-PARTIALS: dict[str, _Partials] = {
-    "add": lambda f, y, a, b: (1, 1),
-    "subtract": lambda f, y, a, b: (1, -1),
-    "negative": lambda f, y, x: (-1,),
-    "multiply": lambda f, y, a, b: (b, a),
-    "divide": lambda f, y, a, b: (f("divide", 1, b), f("negative", f("divide", y, b))),
-    "mod": lambda f, y, a, b: (1, f("negative", f("floor_divide", a, b))),
-    "power": lambda f, y, a, b: (f("times", b, f("power", a, f("subtract", b, 1))), f("times", y, f("log", a))),
-    "abs": lambda f, y, x: (f("sign", x),),
-    "exp": lambda f, y, x: (y,),
-    "log": lambda f, y, x: (f("divide", 1, x),),
-    "sqrt": lambda f, y, x: (f("divide", 0.5, y),),
-    "sin": lambda f, y, x: (f("cos", x),),
-    "cos": lambda f, y, x: (f("negative", f("sin", x)),),
-    "tanh": lambda f, y, x: (f("subtract", 1, f("multiply", y, y)),),
-    "sigmoid": lambda f, y, x: (f("multiply", y, f("sigmoid", f("negative", x))),),
-    "softplus": lambda f, y, x: (f("sigmoid", x),),
-    "relu": lambda f, y, x: (f("sign", y),),
-    "logaddexp": lambda f, y, a, b: (f("exp", f("subtract", a, y)), f("exp", f("subtract", b, y))),
-    "minimum": lambda f, y, a, b: (_lesser_share(f, a, b), _lesser_share(f, b, a)),
-    "maximum": lambda f, y, a, b: (_lesser_share(f, b, a), _lesser_share(f, a, b)),
+PARTIALS: dict[Op, _Partials] = {
+    Op.ADD: lambda f, y, a, b: (1, 1),
+    Op.SUBTRACT: lambda f, y, a, b: (1, -1),
+    Op.NEGATIVE: lambda f, y, x: (-1,),
+    Op.MULTIPLY: lambda f, y, a, b: (b, a),
+    Op.DIVIDE: lambda f, y, a, b: (f(Op.DIVIDE, 1, b), f(Op.NEGATIVE, f(Op.DIVIDE, y, b))),
+    Op.MOD: lambda f, y, a, b: (1, f(Op.NEGATIVE, f(Op.FLOOR_DIVIDE, a, b))),
+    Op.POWER: lambda f, y, a, b: (f(Op.TIMES, b, f(Op.POWER, a, f(Op.SUBTRACT, b, 1))), f(Op.TIMES, y, f(Op.LOG, a))),
+    Op.ABS: lambda f, y, x: (f(Op.SIGN, x),),
+    Op.EXP: lambda f, y, x: (y,),
+    Op.LOG: lambda f, y, x: (f(Op.DIVIDE, 1, x),),
+    Op.SQRT: lambda f, y, x: (f(Op.DIVIDE, 0.5, y),),
+    Op.SIN: lambda f, y, x: (f(Op.COS, x),),
+    Op.COS: lambda f, y, x: (f(Op.NEGATIVE, f(Op.SIN, x)),),
+    Op.TANH: lambda f, y, x: (f(Op.SUBTRACT, 1, f(Op.MULTIPLY, y, y)),),
+    Op.SIGMOID: lambda f, y, x: (f(Op.MULTIPLY, y, f(Op.SIGMOID, f(Op.NEGATIVE, x))),),
+    Op.SOFTPLUS: lambda f, y, x: (f(Op.SIGMOID, x),),
+    Op.RELU: lambda f, y, x: (f(Op.SIGN, y),),
+    Op.LOGADDEXP: lambda f, y, a, b: (f(Op.EXP, f(Op.SUBTRACT, a, y)), f(Op.EXP, f(Op.SUBTRACT, b, y))),
+    Op.MINIMUM: lambda f, y, a, b: (_lesser_share(f, a, b), _lesser_share(f, b, a)),
+    Op.MAXIMUM: lambda f, y, a, b: (_lesser_share(f, b, a), _lesser_share(f, a, b)),
 }
 
 
 def _to_rows(b: Builder, per_segment: Tensor, rows: Tensor) -> Tensor:
-    return b.lift(per_segment, rows.frame)
+    return b.lift(per_segment, rows.ragged_axis)
 
 
-def _least(b: Builder, g: Tensor, y: Tensor, x: Tensor, *counts: Tensor) -> Sequence[Tensor]:
+def _min(b: Builder, g: Tensor, y: Tensor, x: Tensor, *counts: Tensor) -> Sequence[Tensor]:
     """Ties share the gradient."""
-    is_least = b.cast(b.apply("equal", x, y), "real")
+    is_min = b.cast(b.apply(Op.EQUAL, x, y), "real")
     if counts:
         assert isinstance(x.axes[0], RaggedAxis)
-        ties = b.reduce_frame("segment_sum", is_least, x.axes[0])
+        ties = b.reduce_segments(Op.SUM, is_min, x.axes[0])
     else:
-        ties = b.reduce("total", is_least, [axis for axis in x.axes if axis not in y.axes])
-    return (b.apply("times", b.apply("divide", g, b.apply("maximum", ties, 1)), is_least),)
+        ties = b.reduce(Op.SUM, is_min, [axis for axis in x.axes if axis not in y.axes])
+    return (b.apply(Op.TIMES, b.apply(Op.DIVIDE, g, b.apply(Op.MAXIMUM, ties, 1)), is_min),)
 
 
 def _logsumexp(b: Builder, g: Tensor, y: Tensor, x: Tensor, *counts: Tensor) -> Sequence[Tensor]:
-    return (b.apply("times", g, b.apply("exp", b.apply("subtract", x, y))),)
+    return (b.apply(Op.TIMES, g, b.apply(Op.EXP, b.apply(Op.SUBTRACT, x, y))),)
 
 
 def _contract(b: Builder, g: Tensor, y: Tensor, left: Tensor, right: Tensor) -> Sequence[Tensor]:
-    seed = b.arrange(g, y.axes)
-    return [b.make("contract_seed", [seed, other], own.axes, "real") for own, other in ((left, right), (right, left))]
+    cotangent = b.arrange(g, y.axes)
+    return [
+        b.make(Op.CONTRACT_COTANGENT, [cotangent, other], operand.axes, "real")
+        for operand, other in ((left, right), (right, left))
+    ]
 
 
 def _convolve(b: Builder, g: Tensor, y: Tensor, images: Tensor, weights: Tensor) -> Sequence[Tensor]:
-    seed = b.arrange(g, y.axes)
+    cotangent = b.arrange(g, y.axes)
     return [
-        b.make("convolve_for_images", [seed, images, weights], images.axes, "real", y.data),
-        b.make("convolve_for_weights", [seed, images], weights.axes, "real", y.data),
+        b.make(Op.CONVOLVE_FOR_IMAGES, [cotangent, images, weights], images.axes, "real", y.attributes),
+        b.make(Op.CONVOLVE_FOR_WEIGHTS, [cotangent, images], weights.axes, "real", y.attributes),
     ]
 
 
 def _distances(b: Builder, g: Tensor, y: Tensor, *operands: Tensor) -> Sequence[Tensor]:
     args = [b.arrange(g, y.axes), *operands]
-    return [b.make("distances_backward", args, operands[slot].axes, "real", slot) for slot in range(3)]
+    return [b.make(Op.DISTANCES_BACKWARD, args, operands[slot].axes, "real", Position(slot)) for slot in range(3)]
 
 
-PULLBACKS: dict[str, _Pullback] = {
-    "where": lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
-    "relabel": lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
-    "arrange": lambda b, g, y, *_: (g,),
-    "gather": lambda b, g, y, *_: (b.scatter(g, y),),
-    "total": lambda b, g, y, x: (g,),
-    "segment_sum": lambda b, g, y, x, counts: (_to_rows(b, g, x),),
-    "least": _least,
-    "segment_min": _least,
-    "logsumexp": _logsumexp,
-    "segment_logsumexp": _logsumexp,
-    "contract": _contract,
-    "convolve": _convolve,
-    "distances": _distances,
-    "normalised": lambda b, g, y, x: (b.make("normalised_backward", [b.arrange(g, y.axes), y], y.axes, "real"),),
-    "pool": lambda b, g, y, x: (b.make("pool_for_images", [b.arrange(g, y.axes), x, y], x.axes, "real", y.data),),
+PULLBACKS: dict[Op, _Pullback] = {
+    Op.WHERE: lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
+    Op.RELABEL: lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
+    Op.ARRANGE: lambda b, g, y, *_: (g,),
+    Op.GATHER: lambda b, g, y, *_: (b.scatter(g, y),),
+    Op.SUM: lambda b, g, y, x: (g,),
+    Op.SEGMENT_SUM: lambda b, g, y, x, counts: (_to_rows(b, g, x),),
+    Op.MIN: _min,
+    Op.SEGMENT_MIN: _min,
+    Op.LOGSUMEXP: _logsumexp,
+    Op.SEGMENT_LOGSUMEXP: _logsumexp,
+    Op.CONTRACT: _contract,
+    Op.CONVOLVE: _convolve,
+    Op.DISTANCES: _distances,
+    Op.NORMALISED: lambda b, g, y, x: (b.make(Op.NORMALISED_BACKWARD, [b.arrange(g, y.axes), y], y.axes, "real"),),
+    Op.POOL: lambda b, g, y, x: (
+        b.make(Op.POOL_FOR_IMAGES, [b.arrange(g, y.axes), x, y], x.axes, "real", y.attributes),
+    ),
 }
 # The result of these has axes that an operand lacks, and the operand's gradient is summed over them.
-_BROADCASTING = {*PARTIALS, "where", "arrange"}
+_BROADCASTING = {*PARTIALS, Op.WHERE, Op.ARRANGE}
 
 
-def gradients(
-    builder: Builder, seeds: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor]
-) -> Mapping[Tensor, Tensor]:
-    """The gradient for each leaf that has one, given a seed for each result.
+def differentiate(function: ArrayFunction) -> ArrayFunction:
+    """The function with its backward pass: from a cotangent for each value to the gradients of its parameters, its
+    chosen inputs, its queries and its real points."""
+    b = function.builder
+    cotangents = [
+        b.make(Op.COTANGENT, (), value.axes, "real", Position(number)).called(f"d_{name}")
+        for number, (value, name) in enumerate(zip(function.values, function.value_names, strict=True))
+    ]
+    real_points = [tensor for tensor in function.points if tensor.kind == "real"]
+    leaves = [*_data_leaves(function), *function.queries, *real_points]
+    found = _gradients(b, list(zip(function.values, cotangents, strict=True)), leaves)
+    query_gradients, point_gradients = (
+        [found.pop(leaf, b.arrange(b.const(0.0), leaf.axes)) for leaf in arguments]
+        for arguments in (function.queries, real_points)
+    )
+    return dataclasses.replace(
+        function,
+        cotangents=cotangents,
+        leaf_gradients=found,
+        query_gradients=query_gradients,
+        point_gradients=point_gradients,
+    )
 
-    On the way, a gradient that lacks an axis of its tensor is the same all along it.
-    """
-    order = in_order(result for result, _ in seeds)
+
+def has_leaf_gradients(function: ArrayFunction) -> bool:
+    """Whether `differentiate` will find a gradient for any parameter or input."""
+    return not _active(topological_order(function.values), _data_leaves(function)).isdisjoint(function.values)
+
+
+def _data_leaves(function: ArrayFunction) -> list[Tensor]:
+    """The reads of parameters, and of the inputs that get a gradient."""
+    return [
+        tensor
+        for tensor in topological_order(function.values)
+        if tensor.op in (Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT)
+        or (tensor.op == Op.INPUT and tensor.get(Name).text in function.inputs)
+    ]
+
+
+def _active(order: Sequence[Tensor], leaves: Sequence[Tensor]) -> set[Tensor]:
+    """The tensors that depend on a leaf through differentiable operations."""
     active = set(leaves)
     for tensor in order:
         if tensor.kind == "real" and (tensor.op in PARTIALS or tensor.op in PULLBACKS) and active & {*tensor.args}:
             active.add(tensor)
+    return active
+
+
+def _gradients(
+    builder: Builder, cotangents: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor]
+) -> dict[Tensor, Tensor]:
+    """The gradient for each leaf that has one, given each result with its cotangent.
+
+    On the way, a cotangent that lacks an axis of its tensor is the same all along it.
+    """
+    order = topological_order(result for result, _ in cotangents)
+    active = _active(order, leaves)
     found: dict[Tensor, Tensor] = {}
 
     def add(tensor: Tensor, gradient: Tensor) -> None:
-        found[tensor] = builder.apply("add", found[tensor], gradient) if tensor in found else gradient
+        found[tensor] = builder.apply(Op.ADD, found[tensor], gradient) if tensor in found else gradient
 
-    for result, seed in seeds:
-        add(result, seed)
+    for result, cotangent in cotangents:
+        add(result, cotangent)
     for tensor in reversed(order):
         if tensor not in active or tensor not in found:
             continue
-        if tensor.name and found[tensor].stage == BACKWARD:
+        if tensor.name and found[tensor].stage == Stage.BACKWARD:
             found[tensor].called(f"d_{tensor.name}")
         if tensor in leaves:
             continue
         for arg, gradient in zip(tensor.args, _pull_back(builder, found[tensor], tensor), strict=False):
             if arg in active and gradient is not None:
                 extra = [axis for axis in tensor.axes if axis not in arg.axes and tensor.op in _BROADCASTING]
-                add(arg, builder.reduce("total", gradient, extra))
+                add(arg, builder.reduce(Op.SUM, gradient, extra))
     return {leaf: builder.arrange(found[leaf], leaf.axes) for leaf in leaves if leaf in found}
 
 
@@ -134,4 +192,4 @@ def _pull_back(builder: Builder, gradient: Tensor, tensor: Tensor) -> Sequence[T
     if tensor.op in PULLBACKS:
         return PULLBACKS[tensor.op](builder, gradient, tensor, *tensor.args)
     partials = PARTIALS[tensor.op](builder.apply, tensor, *tensor.args)
-    return [builder.apply("negative", gradient) if p == -1 else builder.apply("times", gradient, p) for p in partials]
+    return [builder.apply(Op.NEGATIVE, gradient) if p == -1 else builder.apply(Op.TIMES, gradient, p) for p in partials]

@@ -1,4 +1,8 @@
-"""From scalar expressions to tensors over a whole batch."""
+"""Lowering: from scalar expressions to tensors over a whole batch.
+
+A loop whose length varies becomes a ragged axis, and one of constant length a dense axis, as do the values of each
+variable in a term's scope. A tensor has only the axes that its value depends on.
+"""
 
 import dataclasses
 import functools
@@ -6,7 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ebmdsl.compiler.ir.tensor import Axis, Builder, RaggedAxis, Tensor, deepest, ordered
+from ebmdsl.compiler.ir.builder import Builder
+from ebmdsl.compiler.ir.tensor import (
+    Axis,
+    Constant,
+    FeatureProduct,
+    Name,
+    Position,
+    RaggedAxis,
+    Tensor,
+    deepest,
+    sorted_axes,
+)
+from ebmdsl.compiler.operations import REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -14,26 +30,28 @@ from ebmdsl.compiler.semantics.graph import Loop, Step
 from ebmdsl.errors import Span, fault
 from ebmdsl.program.program import Query
 
-_DENSE_REDUCTION = {"sum": "total", "min": "least", "logsumexp": "logsumexp"}
-
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """Where an expression is evaluated."""
+    """Where an expression is evaluated: inside which loops and guards, and with what its indices stand for."""
 
     span: Span
-    frame: RaggedAxis | None  # None in code that reads no sample
+    ragged_axis: RaggedAxis | None  # None in code that reads no sample
     bound: Mapping[Any, Tensor] = field(default_factory=dict)  # indices, variables, and features being summed
     is_read: Tensor | None = None  # false where a guard skips the expression
     done: dict[Expr, Tensor] = field(default_factory=dict, init=False)
 
-    def binding(self, more: Mapping[Any, Tensor], frame: RaggedAxis | None = None) -> "Context":
-        return dataclasses.replace(self, frame=frame or self.frame, bound={**self.bound, **more})
+    def binding(self, more: Mapping[Any, Tensor], ragged_axis: RaggedAxis | None = None) -> "Context":
+        """A context in which more is bound, perhaps along an inner ragged axis."""
+        return dataclasses.replace(self, ragged_axis=ragged_axis or self.ragged_axis, bound={**self.bound, **more})
 
 
 class Lowering:
-    """A guarded branch is computed everywhere and then selected. `checks` report the reads that are out of
-    range where they count."""
+    """Lowers the expressions of one function.
+
+    A guarded branch is computed everywhere and then selected. `checks` collects the calls that report a read out of
+    range, or an overflow, wherever no guard skips it.
+    """
 
     def __init__(self, queries: Sequence[Query] = (), drawn: Sequence[str] = ()) -> None:
         """The `drawn` variables take only some of their values, which come as points [elements, values]."""
@@ -46,21 +64,23 @@ class Lowering:
         """A context with a row for each instance that the steps leave."""
         b = self.builder
         context, b.span = outer or Context(span, b.samples), span
-        frame = context.frame or b.samples
+        ragged_axis = context.ragged_axis or b.samples
         for step in steps:
             if isinstance(step, Loop):
-                frame, number = b.expand(frame, self._count(step.extent, context), step.index.name)
-                context = context.binding({step.index: number}, frame)
+                ragged_axis, number = b.expand(ragged_axis, self._count(step.extent, context), step.index.name)
+                context = context.binding({step.index: number}, ragged_axis)
             else:
-                frame = b.filter(frame, self.lower(ex.cast(step, "bool"), context), name)
-                context = context.binding({key: b.lift(t, frame) for key, t in context.bound.items()}, frame)
+                ragged_axis = b.filter(ragged_axis, self.lower(ex.cast(step, "bool"), context), name)
+                context = context.binding(
+                    {key: b.lift(t, ragged_axis) for key, t in context.bound.items()}, ragged_axis
+                )
         return context
 
     def along(self, loops: Sequence[Loop], context: Context) -> tuple[Context, list[Axis]]:
         """Further loops; those of a constant length get dense axes where they can."""
         b, axes = self.builder, []
         for place, loop in enumerate(loops):
-            if loop.extent.op == "const" and not any(loop.index in later.extent.free for later in loops[place:]):
+            if loop.extent.op == Op.CONST and not any(loop.index in later.extent.free for later in loops[place:]):
                 axes.append(b.axis(loop.index, loop.index.name, self.lower(loop.extent, context)))
                 context = context.binding({loop.index: b.iota(axes[-1])})
             else:
@@ -81,14 +101,14 @@ class Lowering:
                 continue
             context = context.binding({read: b.iota(axes[-1])})
             if count.axes:
-                context = self.guarded(context, b.apply("less", b.iota(axes[-1]), count))
+                context = self.guarded(context, b.apply(Op.LESS, b.iota(axes[-1]), count))
         return context, axes
 
     def _candidates(self, read: Expr, labels: Axis, context: Context) -> Tensor:
         b, array = self.builder, read.data
-        points = b.make("points", (), [self._anonymous(array), b.points], "int", array.name).called(array.name)
+        points = b.make(Op.POINTS, (), [self._anonymous(array), b.points], "int", Name(array.name)).called(array.name)
         counts = b.spread(self.lower(ex.product([axis.extent for axis in array.axes]), context), [b.samples])
-        element = b.apply("add", b.call("ops.firsts", counts, axes=[b.samples]), self.element(read, context))
+        element = b.apply(Op.ADD, b.call("ops.firsts", counts, axes=[b.samples]), self.element(read, context))
         return b.gather(b.relabel(points, [points.axes[0], labels]), [element])
 
     def element(self, read: Expr, context: Context) -> Tensor:
@@ -96,6 +116,7 @@ class Lowering:
         return self._row_major(read.data.axes, [self.lower(arg, context) for arg in read.args], context)
 
     def lower(self, expr: Expr, context: Context) -> Tensor:
+        """The expression's value at every row of the context."""
         if expr not in context.done:
             self.builder.span = context.span
             context.done[expr] = context.bound.get(expr) or self._lower(expr, context)
@@ -103,9 +124,9 @@ class Lowering:
 
     def _lower(self, expr: Expr, context: Context) -> Tensor:
         b = self.builder
-        if expr.op == "if":
+        if expr.op == Op.IF:
             test = self.lower(expr.args[0], context)
-            tests = (test, b.apply("logical_not", test))
+            tests = (test, b.apply(Op.LOGICAL_NOT, test))
             branches = [
                 self.lower(branch, self.guarded(context, holds) if has_checks(branch) else context)
                 for branch, holds in zip(expr.args[1:], tests, strict=True)
@@ -113,81 +134,82 @@ class Lowering:
             return b.where(test, *branches)
         if (fits := overflow.condition(expr)) is not None:
             self._check("batch.check", (str(context.span), overflow.PROBLEM), [self.lower(fits, context)], context)
-        if expr.op in ex.REDUCTIONS:
+        if expr.op in REDUCTIONS:
             return self._reduction(expr, context)
-        if expr.op == "element":
-            array, places = self._whole(expr.args[0], context), [self.lower(arg, context) for arg in expr.args[1:]]
+        if expr.op == Op.ELEMENT:
+            array, places = self._array(expr.args[0], context), [self.lower(arg, context) for arg in expr.args[1:]]
             return self._index(array, [*map(b.iota, array.axes[: -len(places)]), *places])
         args = [self.lower(arg, context) for arg in expr.args]
         match expr.op:
-            case "const":
+            case Op.CONST:
                 return b.call("batch.text", expr.data, kind="text") if expr.kind == "text" else b.const(expr.data)
-            case "mark":
-                return b.make("const", (), (), "text", expr.data)
-            case "index":
+            case Op.MARK:
+                return b.make(Op.CONST, (), (), "text", Constant(expr.data))
+            case Op.INDEX:
                 return context.bound[expr.data]
-            case "size":
+            case Op.SIZE:
                 return b.call("batch.size", expr.data, axes=[b.samples]).called(expr.data)
-            case "extent" | "label_count":
+            case Op.EXTENT | Op.LABEL_COUNT:
                 return b.call(f"batch.{expr.op}", expr.data)
-            case "label_value" | "label_name":
+            case Op.LABEL_VALUE | Op.LABEL_NAME:
                 table = b.call(f"batch.{expr.op}s", expr.data, axes=[self._anonymous(expr.data)], kind=expr.kind)
                 return b.gather(table, args)
-            case "label_place":
+            case Op.LABEL_PLACE:
                 return b.map("batch.label_places", expr.data, args[0].kind == "text", args[0], kind="int")
-            case "text":
+            case Op.TEXT:
                 return b.map("batch.apply_text", expr.data, *args, kind=expr.kind)
-            case "within":
+            case Op.WITHIN:
                 self._check("batch.check_range", expr.data, args, context)
                 return args[0]
-            case "ensure":
+            case Op.ENSURE:
                 self._check("batch.check", expr.data, args[1:], context)
                 return args[0]
-            case "query":
-                return b.make("query", (), [b.samples], "real", self._queries.index(expr.data))
-            case "real" | "int":
+            case Op.QUERY:
+                return b.make(Op.QUERY, (), [b.samples], "real", Position(self._queries.index(expr.data)))
+            case Op.TO_REAL | Op.TO_INT:
                 return b.cast(args[0], expr.kind)
-            case "read":
+            case Op.READ:
                 return self._read(expr.data, args, context)
         return b.apply(expr.op, *args)
 
-    def _whole(self, array: Expr, context: Context) -> Tensor:
+    def _array(self, array: Expr, context: Context) -> Tensor:
         """An array, with its own axes after those that it gets from the context."""
         b = self.builder
-        if array.op == "array":
+        if array.op == Op.ARRAY:
             axes = []
-            while array.op == "array":
+            while array.op == Op.ARRAY:
                 axes.append(b.axis(array.data, array.data.name, self.lower(array.args[0], context)))
                 context, array = context.binding({array.data: b.iota(axes[-1])}), array.args[1]
             body = self.lower(array, context)
-            return b.arrange(body, [*ordered(axis for axis in body.axes if axis not in axes), *axes])
-        operands = [self._whole(arg, context) for arg in array.args]
+            return b.arrange(body, [*sorted_axes(axis for axis in body.axes if axis not in axes), *axes])
+        operands = [self._array(arg, context) for arg in array.args]
         lengths = [*map(b.const, array.data.places), operands[-1].axes[0 if operands[1:] else -1].length]
-        own = [b.axis((array, n), name, lengths[n]) for n, name in enumerate(("row", "column", "channel"))]
-        return b.make(array.op, operands, [*operands[0].axes[:-3], *own], "real", array.data)
+        image_axes = [b.axis((array, n), name, lengths[n]) for n, name in enumerate(("row", "column", "channel"))]
+        return b.make(array.op, operands, [*operands[0].axes[:-3], *image_axes], "real", array.data)
 
     def _anonymous(self, key: Any) -> Axis:
         """The first axis of a table that is only ever gathered from, so that its length is never asked."""
         return self.builder.axis(key, "value", self.builder.const(-1))
 
     def guarded(self, context: Context, test: Tensor) -> Context:
-        is_read = test if context.is_read is None else self.builder.apply("bitwise_and", context.is_read, test)
+        """A context whose checks apply only where the test holds."""
+        is_read = test if context.is_read is None else self.builder.apply(Op.BITWISE_AND, context.is_read, test)
         return dataclasses.replace(context, is_read=is_read)
 
-    def _check(self, function: str, words: Sequence[str], tested: Sequence[Tensor], context: Context) -> None:
+    def _check(self, function: str, literals: Sequence[str], tested: Sequence[Tensor], context: Context) -> None:
         b = self.builder
-        sample = b.lift(b.iota(b.samples), context.frame) if context.frame else b.const(-1)
-        self.checks[b.map(function, *words, *tested, context.is_read or b.const(True), sample, kind="bool")] = None
+        sample = b.lift(b.iota(b.samples), context.ragged_axis) if context.ragged_axis else b.const(-1)
+        self.checks[b.map(function, *literals, *tested, context.is_read or b.const(True), sample, kind="bool")] = None
 
     def _count(self, extent: Expr, context: Context) -> Tensor:
-        is_safe = extent.op in ("size", "extent", "label_count", "index", "maximum")
-        return self.lower(extent if is_safe else ex.apply("maximum", extent, ex.ZERO), context)
+        is_safe = extent.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT, Op.INDEX, Op.MAXIMUM)
+        return self.lower(extent if is_safe else ex.apply(Op.MAXIMUM, extent, ex.ZERO), context)
 
     def _row_major(self, axes: Sequence[Index], indices: Sequence[Tensor], context: Context) -> Tensor:
         b = self.builder
         flat = indices[0] if indices else b.const(0)
         for axis, index in zip(axes[1:], indices[1:], strict=True):
-            flat = b.apply("add", b.apply("multiply", flat, self.lower(axis.extent, context)), index)
+            flat = b.apply(Op.ADD, b.apply(Op.MULTIPLY, flat, self.lower(axis.extent, context)), index)
         return flat
 
     def _read(self, array: Stored, indices: Sequence[Tensor], context: Context) -> Tensor:
@@ -203,24 +225,25 @@ class Lowering:
     def _source(self, array: Stored, context: Context) -> Tensor:
         """The whole array: its rows, if it differs by sample, and then its inner axes."""
         b, outer = self.builder, _outer_axes(array)
-        own = self._own_rows(array, context.span)
-        inner = [b.axis(axis, axis.name, self.lower(axis.extent, own)) for axis in array.axes[len(outer) :]]
-        axes = [*filter(None, [own.frame]), *[b.points] * ("continuous" in array.uses), *inner]
+        rows = self._rows_of(array, context.span)
+        inner = [b.axis(axis, axis.name, self.lower(axis.extent, rows)) for axis in array.axes[len(outer) :]]
+        axes: list[Axis] = [rows.ragged_axis] if rows.ragged_axis else []
+        axes += [b.points, *inner] if "continuous" in array.uses else inner
         match array.role:
             case "continuous":
-                return b.make("points", (), axes, "real", array.name)
+                return b.make(Op.POINTS, (), axes, "real", Name(array.name))
             case "let":
                 places = {index: b.iota(axis) for index, axis in zip(array.axes[len(outer) :], inner, strict=True)}
-                return b.spread(self.lower(array.content, own.binding(places)), axes)
+                return b.spread(self.lower(array.content, rows.binding(places)), axes)
             case "param":
-                return b.make("param", (), axes, "real", array.name)
+                return b.make(Op.PARAM, (), axes, "real", Name(array.name))
             case "const":
                 return b.call("batch.constant", array.name, axes=axes, kind=array.kind)
             case "literal":
                 return b.call("batch.array", array.content.tolist(), axes=axes, kind=array.kind)
-        return b.make("input", (), axes, array.kind, array.name)
+        return b.make(Op.INPUT, (), axes, array.kind, Name(array.name))
 
-    def _own_rows(self, array: Stored, span: Span) -> Context:
+    def _rows_of(self, array: Stored, span: Span) -> Context:
         if not array.is_per_sample:
             return Context(span, None)
         return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
@@ -229,33 +252,36 @@ class Lowering:
         self, source: Tensor, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context
     ) -> Tensor:
         """Index `source`, whose rows are those of `array`."""
-        if source.frame:
+        if source.ragged_axis:
             points = [self.builder.iota(axis) for axis in source.axes if axis is self.builder.points]
             indices = [self._row(array, outer, indices[: len(outer)], context), *points, *indices[len(outer) :]]
         return self._index(source, indices)
 
     def _index(self, source: Tensor, indices: Sequence[Tensor]) -> Tensor:
-        """An index that runs along a whole axis costs nothing."""
+        """An index that runs along a whole axis needs no gather."""
         b = self.builder
-        whole: dict[int, Axis] = {}
+        full_axes: dict[int, Axis] = {}
         for place, (axis, index) in enumerate(zip(source.axes, indices, strict=True)):
             others = [other for n, other in enumerate(indices) if n != place]
-            if index.op == "iota" and index.axes[0].length is axis.length:
-                is_shared = any(index.axes[0] in other.axes or (index.frame and other.frame) for other in others)
-                whole |= {} if is_shared else {place: index.axes[0]}
-        picked = [place for place in range(len(indices)) if place not in whole]
-        names = [whole.get(n) or b.axis((source, n), axis.name, axis.length) for n, axis in enumerate(source.axes)]
-        source = b.arrange(b.relabel(source, names), [names[n] for n in (*picked, *whole)])
+            if index.op == Op.IOTA and index.axes[0].length is axis.length:
+                is_shared = any(
+                    index.axes[0] in other.axes or (index.ragged_axis and other.ragged_axis) for other in others
+                )
+                if not is_shared:
+                    full_axes[place] = index.axes[0]
+        picked = [place for place in range(len(indices)) if place not in full_axes]
+        names = [full_axes.get(n) or b.axis((source, n), axis.name, axis.length) for n, axis in enumerate(source.axes)]
+        source = b.arrange(b.relabel(source, names), [names[n] for n in (*picked, *full_axes)])
         return b.gather(source, [indices[place] for place in picked]) if picked else source
 
     def _row(self, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context) -> Tensor:
-        b, own = self.builder, self._own_rows(array, context.span)
-        assert own.frame is not None
-        if all(own.bound[axis] is index for axis, index in zip(outer, indices, strict=True)):
-            return b.iota(own.frame)
-        counts = b.spread(self.lower(ex.product([axis.extent for axis in outer]), own), [b.samples])
+        b, rows = self.builder, self._rows_of(array, context.span)
+        assert rows.ragged_axis is not None
+        if all(rows.bound[axis] is index for axis, index in zip(outer, indices, strict=True)):
+            return b.iota(rows.ragged_axis)
+        counts = b.spread(self.lower(ex.product([axis.extent for axis in outer]), rows), [b.samples])
         firsts = b.call("ops.firsts", counts, axes=[b.samples])
-        return b.apply("add", firsts, self._row_major(outer, indices, own))
+        return b.apply(Op.ADD, firsts, self._row_major(outer, indices, rows))
 
     def _reduction(self, expr: Expr, context: Context) -> Tensor:
         b, (extent, body) = self.builder, expr.args
@@ -264,33 +290,33 @@ class Lowering:
         if (entries := self._sum_over_entries(expr, context)) is not None:
             return entries
         count = self._count(extent, context)
-        if count.frame and not count.dense_axes:
-            # Without checks, which belong to the instance, the outermost frame that has its indices will do.
-            needed = [context.bound[axis].frame for axis in expr.free] + [count.frame]
-            needed += [t.frame for key, t in context.bound.items() if isinstance(key, Expr)]
-            parent = context.frame if has_checks(body) else deepest(needed)
+        if count.ragged_axis and not count.dense_axes:
+            # Without checks, which belong to the instance, the outermost ragged axis that has its indices will do.
+            needed = [context.bound[axis].ragged_axis for axis in expr.free] + [count.ragged_axis]
+            needed += [t.ragged_axis for key, t in context.bound.items() if isinstance(key, Expr)]
+            parent = context.ragged_axis if has_checks(body) else deepest(needed)
             assert parent is not None
-            frame, number = b.expand(parent, count, expr.data.name)
-            rows = self.lower(body, context.binding({expr.data: number}, frame))
-            return b.reduce_frame(f"segment_{expr.op}", rows, frame)
+            ragged_axis, number = b.expand(parent, count, expr.data.name)
+            rows = self.lower(body, context.binding({expr.data: number}, ragged_axis))
+            return b.reduce_segments(expr.op, rows, ragged_axis)
         axis = b.axis(expr.data, expr.data.name, b.call("ops.longest", count) if count.axes else count)
         if count.axes:
-            nothing = {"sum": ex.ZERO, "min": ex.INF if body.kind == "real" else ex.const(2**62)}.get(expr.op)
-            body = ex.choose(ex.apply("less", ex.index(expr.data), extent), body, nothing or ex.const(-float("inf")))
+            identity = {Op.SUM: ex.ZERO, Op.MIN: ex.INF if body.kind == "real" else ex.const(2**62)}.get(expr.op)
+            body = ex.choose(ex.apply(Op.LESS, ex.index(expr.data), extent), body, identity or ex.const(-float("inf")))
         inner = context.binding({expr.data: b.iota(axis)})
-        if expr.op == "sum" and body.kind == "real":
+        if expr.op == Op.SUM and body.kind == "real":
             axes = [axis]
             while _is_plain_sum(body):  # nested sums make one matrix product
                 axes.append(b.axis(body.data, body.data.name, self.lower(body.args[0], inner)))
                 inner, body = inner.binding({body.data: b.iota(axes[-1])}), body.args[1]
             return self._sum_of_product([self.lower(factor, inner) for factor in ex.factors(body)], axes)
-        if expr.op == "sum" and (matches := self._matches(body, axis, inner)) is not None:
+        if expr.op == Op.SUM and (matches := self._matches(body, axis, inner)) is not None:
             return matches
-        return b.reduce(_DENSE_REDUCTION[expr.op], self.lower(body, inner), [axis])
+        return b.reduce(expr.op, self.lower(body, inner), [axis])
 
     def _matches(self, body: Expr, axis: Axis, context: Context) -> Tensor | None:
         """The sum of `item == members[k]` along the axis, as in `word in names`, by a search of the sorted members."""
-        if body.op != "int" or body.args[0].op != "equal" or not body.is_fixed:
+        if body.op != Op.TO_INT or body.args[0].op != Op.EQUAL or not body.is_fixed:
             return None
         b, sides = self.builder, [self.lower(arg, context) for arg in body.args[0].args]
         for item, members in (sides, sides[::-1]):
@@ -303,72 +329,72 @@ class Lowering:
         b = self.builder
 
         def product(items: Sequence[Tensor]) -> Tensor:
-            return functools.reduce(functools.partial(b.apply, "multiply"), items, b.const(1.0))
+            return functools.reduce(functools.partial(b.apply, Op.MULTIPLY), items, b.const(1.0))
 
-        along = sorted((f for f in factors if not set(axes).isdisjoint(f.axes)), key=lambda f: f.frame is None)
+        along = sorted((f for f in factors if not set(axes).isdisjoint(f.axes)), key=lambda f: f.ragged_axis is None)
         if len(axes) > 1 and not all(set(axes) <= set(factor.axes) for factor in along):
             return self._sum_of_product([self._sum_of_product(factors, axes[-1:])], axes[:-1])
-        per_row = sum(factor.frame is not None for factor in along)
+        per_row = sum(factor.ragged_axis is not None for factor in along)
         cut = per_row if 0 < per_row < len(along) else len(along) - 1
         if len(along) > 1:
-            total = b.contract(product(along[:cut]), product(along[cut:]), axes)
+            summed = b.contract(product(along[:cut]), product(along[cut:]), axes)
         else:
-            total = b.reduce("total", product(along), axes)
-        return product([*(factor for factor in factors if factor not in along), total])
+            summed = b.reduce(Op.SUM, product(along), axes)
+        return product([*(factor for factor in factors if factor not in along), summed])
 
     def _sum_over_features(self, expr: Expr, features: Expr, context: Context) -> Tensor:
         b, array, feature = self.builder, features.data, ex.index(expr.data)
         outer, places = array.axes[:-1], [self.lower(arg, context) for arg in features.args[:-1]]
-        own = self._own_rows(array, context.span).frame
-        assert own is not None
+        rows = self._rows_of(array, context.span).ragged_axis
+        assert rows is not None
         column = b.call("batch.column", array.name).called(array.name)
         rest = ex.factors(expr.args[1])
         rest.remove(features)
         varying = [factor for factor in rest if expr.data in factor.free]
-        weight = varying[0] if len(varying) == 1 and varying[0].op == "read" else None
+        weight = varying[0] if len(varying) == 1 and varying[0].op == Op.READ else None
         if weight and weight.data.role == "param" and [a for a in weight.args if expr.data in a.free] == [feature]:
             place = weight.args.index(feature)
             others = [axis for n, axis in enumerate(weight.data.axes) if n != place]
-            axes = [own, *(b.axis(axis, axis.name, self.lower(axis.extent, context)) for axis in others)]
-            sums = b.make("product", [column], axes, "real", (weight.data.name, place))
+            axes = [rows, *(b.axis(axis, axis.name, self.lower(axis.extent, context)) for axis in others)]
+            sums = b.make(Op.FEATURE_PRODUCT, [column], axes, "real", FeatureProduct(weight.data.name, place))
             places += [self.lower(arg, context) for arg in weight.args if arg is not feature]
             picked = self._pick(sums.called(f"{array.name}_{weight.data.name}"), array, outer, places, context)
             scale = ex.cast(ex.product([factor for factor in rest if factor is not weight]), "real")
-            return b.apply("multiply", self.lower(scale, context), picked)
+            return b.apply(Op.MULTIPLY, self.lower(scale, context), picked)
         # Any other sum has a row for each feature that is present.
         row = self._row(array, outer, places, context)
-        if row.dense_axes or context.frame is None:
+        if row.dense_axes or context.ragged_axis is None:
             hint = "multiply them by a parameter alone, as in dot(f[t], W[:, y[t]])"
             raise fault(f"this use of the sparse features '{array.name}' has no plan yet", context.span, hint)
 
         def part(name: str, at: Tensor) -> Tensor:
-            return b.gather(b.call(None, column, axes=[self._anonymous(name)], attribute=name), [at])
+            return b.gather(b.member(name, column, axes=[self._anonymous(name)]), [at])
 
-        frame, number = b.expand(context.frame, part("counts", row), array.name)
-        entry = b.apply("add", part("starts", row), number)
+        ragged_axis, number = b.expand(context.ragged_axis, part("counts", row), array.name)
+        entry = b.apply(Op.ADD, part("starts", row), number)
         values = b.call("batch.feature_values", column, axes=[self._anonymous("values")], kind="real")
         value = b.const(1.0) if array.role == "presence" else b.gather(values, [entry])
-        inner = context.binding({expr.data: part("ids", entry), features: value}, frame)
-        return b.reduce_frame("segment_sum", self.lower(expr.args[1], inner), frame)
+        inner = context.binding({expr.data: part("ids", entry), features: value}, ragged_axis)
+        return b.reduce_segments(Op.SUM, self.lower(expr.args[1], inner), ragged_axis)
 
     def _sum_over_entries(self, expr: Expr, context: Context) -> Tensor | None:
         """A sum over a whole sparse parameter, of a function that is 0 at 0, visits only the entries that exist."""
         body, indices, extents = expr, [], []
-        while body.op == "sum":
+        while body.op == Op.SUM:
             indices.append(ex.index(body.data))
             extents.append(body.args[0])
             body = body.args[1]
         for read in ex.parts(body):
-            is_whole = read.op == "read" and read.data.role == "param" and read.data.content and indices
-            if is_whole and list(read.args) == indices and [axis.extent for axis in read.data.axes] == extents:
+            is_sparse_read = read.op == Op.READ and read.data.role == "param" and read.data.content and indices
+            if is_sparse_read and list(read.args) == indices and [axis.extent for axis in read.data.axes] == extents:
                 if not ex.is_const(ex.rewrite(body, {read: ex.const(0.0)}.get), 0):
                     return None
-                if not ex.rewrite(body, {read: ex.node("query", "real")}.get).free.isdisjoint(i.data for i in indices):
+                if not ex.rewrite(body, {read: ex.node(Op.QUERY, "real")}.get).free.isdisjoint(i.data for i in indices):
                     return None
                 b, name = self.builder, read.data.name
-                axis = b.axis(("entries", name), "entry", b.make("entry_count", (), (), "int", name))
-                entries = b.make("entries", (), [axis], "real", name).called(name)
-                return b.reduce("total", self.lower(body, context.binding({read: entries})), [axis])
+                axis = b.axis(("entries", name), "entry", b.make(Op.ENTRY_COUNT, (), (), "int", Name(name)))
+                entries = b.make(Op.ENTRIES, (), [axis], "real", Name(name)).called(name)
+                return b.reduce(Op.SUM, self.lower(body, context.binding({read: entries})), [axis])
         return None
 
 
@@ -379,9 +405,9 @@ def has_checks(expr: Expr) -> bool:
 
 def _is_plain_sum(expr: Expr) -> bool:
     """Whether it is a sum of products along an axis that is the same everywhere, with nothing sparse in it."""
-    if expr.op != "sum" or expr.args[0].op not in ("const", "extent") or ex.feature_factor(expr):
+    if expr.op != Op.SUM or expr.args[0].op not in (Op.CONST, Op.EXTENT) or ex.feature_factor(expr):
         return False
-    return not any(part.op == "read" and part.data.role == "param" and part.data.content for part in ex.parts(expr))
+    return not any(part.op == Op.READ and part.data.role == "param" and part.data.content for part in ex.parts(expr))
 
 
 def _outer_axes(array: Stored) -> Sequence[Index]:

@@ -1,59 +1,63 @@
-"""Which arrays are (placed), in the sense of backends/interface.py, and the moves between them and the host.
+"""Device placement: which arrays live on the back end's device, and the moves between it and the host.
 
-Real data, parameters and all that is computed from them are placed. Indices, text and checks stay on the host. An
-index that a placed array needs is moved as early as it is known, so it moves once for a batch.
+Real data, parameters and all that is computed from them are on the device. Indices, text and checks stay on the host.
+An index that a device array needs is moved as early as it is known, so it moves once for a batch. On the CPU back ends
+the device is the host, and a move costs nothing.
 """
 
 import dataclasses
 import functools
 
-from ebmdsl.compiler.ir.functions import ArrayFunction
-from ebmdsl.compiler.ir.tensor import Tensor, in_order
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.tensor import Scatter, Tensor, topological_order
+from ebmdsl.compiler.operations import SEGMENT_REDUCTIONS, Op
 
-_ALWAYS_PLACED = ("param", "entries", "product", "query", "seed", "points", "real", "distances", "normalised")
-_ON_HOST = ("call", "map", "iota", "product")  # what their operands must be
+_ALWAYS_ON_DEVICE = (
+    *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.QUERY, Op.COTANGENT, Op.POINTS),
+    *(Op.TO_REAL, Op.DISTANCES, Op.NORMALISED),
+)
+_OPERANDS_ON_HOST = (Op.CALL, Op.MAP, Op.MEMBER, Op.IOTA, Op.FEATURE_PRODUCT)
 
 
 def _array_operands(tensor: Tensor) -> int:
     """How many operands go where the result is. The rest are lengths and counts."""
-    if tensor.op in _ON_HOST:
+    if tensor.op in _OPERANDS_ON_HOST:
         return 0
-    if tensor.op.startswith("distances"):
-        return 3 if tensor.op == "distances" else 4
-    if tensor.op == "scatter":
-        return int(1 + tensor.data)
-    return 1 if tensor.op == "arrange" or tensor.op.startswith("segment_") else len(tensor.args)
+    if tensor.op in (Op.DISTANCES, Op.DISTANCES_BACKWARD):
+        return 3 if tensor.op == Op.DISTANCES else 4
+    if tensor.op == Op.SCATTER:
+        return 1 + tensor.get(Scatter).index_count
+    return 1 if tensor.op == Op.ARRANGE or tensor.op in SEGMENT_REDUCTIONS.values() else len(tensor.args)
 
 
 def with_moves(function: ArrayFunction) -> ArrayFunction:
-    """The same function, with the operations `place` and `fetch` where they are needed."""
+    """The same function, with a TO_DEVICE or a TO_HOST wherever one is needed."""
     copies: dict[Tensor, Tensor] = {}
-    placed: set[Tensor] = set()
+    on_device: set[Tensor] = set()
 
     @functools.cache
-    def moved(tensor: Tensor, to_place: bool) -> Tensor:
-        if (tensor in placed) == to_place:
+    def moved(tensor: Tensor, to_device: bool) -> Tensor:
+        if (tensor in on_device) == to_device:
             return copies[tensor]
-        return Tensor("place" if to_place else "fetch", (copies[tensor],), None, tensor.axes, tensor.kind)
+        return Tensor(Op.TO_DEVICE if to_device else Op.TO_HOST, (copies[tensor],), None, tensor.axes, tensor.kind)
 
-    for tensor in in_order(function.roots):
+    for tensor in topological_order(function.roots):
         count = _array_operands(tensor)
-        is_real_input = tensor.op == "input" and tensor.kind == "real"
-        if tensor.op in _ALWAYS_PLACED or is_real_input or not placed.isdisjoint(tensor.args[:count]):
-            placed.add(tensor)
+        is_real_input = tensor.op == Op.INPUT and tensor.kind == "real"
+        if tensor.op in _ALWAYS_ON_DEVICE or is_real_input or not on_device.isdisjoint(tensor.args[:count]):
+            on_device.add(tensor)
         args = [
-            copies[arg] if arg.op == "const" or tensor.op == "real" else moved(arg, tensor in placed and slot < count)
+            copies[arg]
+            if arg.op == Op.CONST or tensor.op == Op.TO_REAL
+            else moved(arg, tensor in on_device and slot < count)
             for slot, arg in enumerate(tensor.args)
         ]
         copies[tensor] = dataclasses.replace(tensor, args=tuple(args))
-    return ArrayFunction(
-        [copies[tensor] for tensor in function.checks],
-        [moved(tensor, False) for tensor in function.fixed],
-        [moved(tensor, True) for tensor in function.values],
-        [copies[tensor] for tensor in function.queries],
-        [copies[tensor] for tensor in function.seeds],
-        {copies[leaf]: moved(gradient, True) for leaf, gradient in function.leaf_gradients.items()},
-        [moved(tensor, True) for tensor in function.query_gradients],
-        [copies[tensor] for tensor in function.points],
-        [moved(tensor, True) for tensor in function.point_gradients],
+    return dataclasses.replace(
+        function.mapped(copies.__getitem__),
+        fixed=[moved(tensor, False) for tensor in function.fixed],
+        values=[moved(tensor, True) for tensor in function.values],
+        leaf_gradients={copies[leaf]: moved(gradient, True) for leaf, gradient in function.leaf_gradients.items()},
+        query_gradients=[moved(tensor, True) for tensor in function.query_gradients],
+        point_gradients=[moved(tensor, True) for tensor in function.point_gradients],
     )

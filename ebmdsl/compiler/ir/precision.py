@@ -7,17 +7,18 @@ it. It is rounded only where it meets a parameter, enters a kernel, or becomes a
 import dataclasses
 import functools
 
-from ebmdsl.compiler.ir.functions import ArrayFunction
-from ebmdsl.compiler.ir.tensor import Tensor, in_order
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.tensor import Stage, Tensor, topological_order
+from ebmdsl.compiler.operations import Op
 
 # These are built for one dtype.
-_KERNELS = ("convolve", "pool", "normalised")
+_KERNELS = (Op.CONVOLVE, Op.POOL, Op.NORMALISED)
 # These only move numbers, so their first operand can be rounded instead. It is smaller, and often shared.
-_MOVES = ("relabel", "arrange", "gather")
+_MOVES = (Op.RELABEL, Op.ARRANGE, Op.GATHER)
 
 
 def with_rounding(function: ArrayFunction) -> ArrayFunction:
-    """The same function, with the operation `real` wherever data may have to be rounded."""
+    """The same function, with a TO_REAL wherever data may have to be rounded."""
     copies: dict[Tensor, Tensor] = {}
     unrounded: set[Tensor] = set()
 
@@ -28,12 +29,12 @@ def with_rounding(function: ArrayFunction) -> ArrayFunction:
             return copy
         if tensor.op in _MOVES:
             return dataclasses.replace(copy, args=(rounded(tensor.args[0]), *copy.args[1:]))
-        return Tensor("real", (copy,), None, tensor.axes, "real", name=tensor.name)
+        return Tensor(Op.TO_REAL, (copy,), None, tensor.axes, "real", name=tensor.name)
 
-    for tensor in in_order(function.roots):
-        rounds = tensor.stage > 0 or tensor.op in _KERNELS
-        has_digits = tensor.op in ("input", "call") or not unrounded.isdisjoint(tensor.args)
-        if tensor.kind == "real" and has_digits and not rounds:
+    for tensor in topological_order(function.roots):
+        rounds = tensor.stage > Stage.BATCH or tensor.op in _KERNELS
+        may_be_float64 = tensor.op in (Op.INPUT, Op.CALL) or not unrounded.isdisjoint(tensor.args)
+        if tensor.kind == "real" and may_be_float64 and not rounds:
             unrounded.add(tensor)
         copies[tensor] = dataclasses.replace(
             tensor, args=tuple(rounded(a) if rounds else copies[a] for a in tensor.args)

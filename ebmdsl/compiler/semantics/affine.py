@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from ebmdsl.compiler.operations import COMPARISONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 
@@ -14,23 +15,23 @@ _MOST_CASES = 256
 
 
 def linear(expr: Expr) -> Form:
-    if expr.op == "const":
+    if expr.op == Op.CONST:
         return _combine({}, {ex.ONE: 1}, int(expr.data))
-    if expr.op == "within":
+    if expr.op == Op.WITHIN:
         return linear(expr.args[0])
-    if expr.op in ("add", "subtract"):
-        return _combine(linear(expr.args[0]), linear(expr.args[1]), 1 if expr.op == "add" else -1)
-    if expr.op == "negative":
+    if expr.op in (Op.ADD, Op.SUBTRACT):
+        return _combine(linear(expr.args[0]), linear(expr.args[1]), 1 if expr.op == Op.ADD else -1)
+    if expr.op == Op.NEGATIVE:
         return _combine({}, linear(expr.args[0]), -1)
-    if expr.op == "multiply":
+    if expr.op == Op.MULTIPLY:
         for scale, other in (expr.args, expr.args[::-1]):
-            if scale.op == "const":
+            if scale.op == Op.CONST:
                 return _combine({}, linear(other), scale.data)
     return {unchecked(expr): 1}
 
 
 def unchecked(expr: Expr) -> Expr:
-    return ex.rewrite(expr, lambda part: unchecked(part.args[0]) if part.op in ("within", "ensure") else None)
+    return ex.rewrite(expr, lambda part: unchecked(part.args[0]) if part.op in (Op.WITHIN, Op.ENSURE) else None)
 
 
 def _combine(first: Form, second: Form, scale: int) -> Form:
@@ -54,8 +55,8 @@ def neighbour_step(first: Expr, second: Expr) -> tuple[int, int] | None:
 
 
 def range_conditions(position: Expr, extent: Expr) -> list[Expr]:
-    position = position.args[0] if position.op == "within" else position
-    return [ex.apply("less_equal", ex.ZERO, position), ex.apply("less", position, extent)]
+    position = position.args[0] if position.op == Op.WITHIN else position
+    return [ex.apply(Op.LESS_EQUAL, ex.ZERO, position), ex.apply(Op.LESS, position, extent)]
 
 
 def is_possible(conditions: Iterable[Expr]) -> bool:
@@ -67,7 +68,7 @@ def is_possible(conditions: Iterable[Expr]) -> bool:
 
 
 def implies(known: Sequence[Expr], condition: Expr) -> bool:
-    return not is_possible([*known, ex.apply("logical_not", condition)])
+    return not is_possible([*known, ex.apply(Op.LOGICAL_NOT, condition)])
 
 
 def _both(first: list[_System], second: list[_System]) -> list[_System]:
@@ -78,28 +79,28 @@ def _both(first: list[_System], second: list[_System]) -> list[_System]:
 
 def _cases(condition: Expr, holds: bool) -> list[_System]:
     op, args = condition.op, condition.args
-    if op == "const":
+    if op == Op.CONST:
         return [[]] if condition.data == holds else []
-    if op == "logical_not":
+    if op == Op.LOGICAL_NOT:
         return _cases(args[0], not holds)
-    if op == "if" and condition.is_fixed:
+    if op == Op.IF and condition.is_fixed:
         cases = _both(_cases(args[0], True), _cases(args[1], holds))
         cases += _both(_cases(args[0], False), _cases(args[2], holds))
         return cases if len(cases) <= _MOST_CASES else [[]]
-    if op not in ex.COMPARISONS or args[0].kind != "int":
+    if op not in COMPARISONS or args[0].kind != "int":
         return [[{condition: 1, ex.ONE: -1} if holds else {condition: -1}]]
     gap = _combine(linear(args[1]), linear(args[0]), -1)
     at_most, at_least = gap, _combine({}, gap, -1)
     below, above = _combine(at_most, {ex.ONE: 1}, -1), _combine(at_least, {ex.ONE: 1}, -1)
-    if op in ("less", "less_equal"):
-        return [[(below if holds else at_least) if op == "less" else (at_most if holds else above)]]
-    return [[at_most, at_least]] if (op == "equal") == holds else [[below], [above]]
+    if op in (Op.LESS, Op.LESS_EQUAL):
+        return [[(below if holds else at_least) if op == Op.LESS else (at_most if holds else above)]]
+    return [[at_most, at_least]] if (op == Op.EQUAL) == holds else [[below], [above]]
 
 
 def _known_bounds(atom: Expr) -> _System:
-    if atom.op == "mod" and (atom.args[1].op == "size" or (atom.args[1].op == "const" and atom.args[1].data > 0)):
+    if atom.op == Op.MOD and (atom.args[1].op == Op.SIZE or (atom.args[1].op == Op.CONST and atom.args[1].data > 0)):
         return [{atom: 1}, _combine(linear(atom.args[1]), {atom: 1, ex.ONE: 1}, -1)]
-    return [{atom: 1}] if atom.op in ("size", "extent", "label_count") else []
+    return [{atom: 1}] if atom.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT) else []
 
 
 def _is_feasible(system: _System) -> bool:

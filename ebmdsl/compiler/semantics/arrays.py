@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import difference
 from ebmdsl.compiler.semantics.expr import Expr, Index, IndexType, Stored
@@ -62,7 +63,7 @@ def elementwise(function: Callable[..., Expr], values: Sequence[Value], span: Sp
     return Value(function(*elements), tuple(axes), type, is_bound=is_bound)
 
 
-def reduced(op: str, body: Expr, axes: Sequence[Index]) -> Expr:
+def reduced(op: Op, body: Expr, axes: Sequence[Index]) -> Expr:
     for axis in reversed(axes):
         body = ex.reduce(op, axis, body)
     return body
@@ -117,17 +118,17 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
         return value.body
     if domain and not isinstance(domain.values, range):
         wanted = value.body if value.body.kind == "text" else index.scalar
-        if wanted.op == "const" and domain.values is not None:
+        if wanted.op == Op.CONST and domain.values is not None:
             return constant_place(wanted.data, domain, index.span)
         if is_symbolic(domain) and wanted.kind != "text" and all(isinstance(v, str) for v in domain.values or ()):
             raise index.wrong(f"a label of {domain.name}")
-        place = ex.node("label_place", "int", ex.cast(wanted, ex.common_kind(wanted, ex.ZERO)), data=domain.name)
+        place = ex.node(Op.LABEL_PLACE, "int", ex.cast(wanted, ex.common_kind(wanted, ex.ZERO)), data=domain.name)
         return ex.ensure(
-            place, ex.apply("less_equal", ex.ZERO, place), where, f"{label} is not a value of {domain.name}"
+            place, ex.apply(Op.LESS_EQUAL, ex.ZERO, place), where, f"{label} is not a value of {domain.name}"
         )
     position = index.whole
-    if position.op == "const" and (
-        position.data < 0 or (axis.extent.op == "const" and position.data >= axis.extent.data)
+    if position.op == Op.CONST and (
+        position.data < 0 or (axis.extent.op == Op.CONST and position.data >= axis.extent.data)
     ):
         hint = f"indices start at 0 and never wrap; the last one is {describe_axis(axis)} - 1"
         raise fault(f"{label} is {position.data}, which is always out of range", index.span, hint)
@@ -141,15 +142,15 @@ def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: s
         raise fault(f"{label} runs over the labels of {axis.type.name}, so only ':' can slice it", span)
     for end in filter(None, (start, stop)):
         _require_type(end, axis, label)
-        if end.whole.op == "const" and not 0 <= end.whole.data <= (
-            axis.extent.data if axis.extent.op == "const" else np.inf
+        if end.whole.op == Op.CONST and not 0 <= end.whole.data <= (
+            axis.extent.data if axis.extent.op == Op.CONST else np.inf
         ):
             raise fault(f"this end of the slice, {end.whole.data}, is out of range", end.span, "indices never wrap")
     first, last = start.whole if start else ex.ZERO, stop.whole if stop else axis.extent
     length = difference(last, first)
-    extent = ex.apply("maximum", ex.apply("subtract", last, first) if length is None else ex.const(length), ex.ZERO)
+    extent = ex.apply(Op.MAXIMUM, ex.apply(Op.SUBTRACT, last, first) if length is None else ex.const(length), ex.ZERO)
     new = Index(axis.name, extent)
-    return new, ex.within(ex.apply("add", first, ex.index(new)), axis.extent, str(span), label)
+    return new, ex.within(ex.apply(Op.ADD, first, ex.index(new)), axis.extent, str(span), label)
 
 
 def constant_value(content: Array, role: Any, name: str) -> Value:
@@ -181,14 +182,14 @@ def stack(items: Sequence[Argument], span: Span) -> Value:
     axis = Index("k", ex.const(len(items)), is_undeclared=True)
     body = elements[-1]
     for number in reversed(range(len(items) - 1)):
-        body = ex.choose(ex.apply("equal", ex.index(axis), ex.const(number)), elements[number], body)
+        body = ex.choose(ex.apply(Op.EQUAL, ex.index(axis), ex.const(number)), elements[number], body)
     return Value(body, (axis, *axes))
 
 
 def _literal_content(value: Value) -> Any:
-    if value.body.op == "read" and value.body.data.role == "literal" and value.axes == value.body.data.axes:
+    if value.body.op == Op.READ and value.body.data.role == "literal" and value.axes == value.body.data.axes:
         return value.body.data.content if value.body.args == tuple(map(ex.index, value.axes)) else None
-    return value.body.data if value.body.op == "const" and not value.axes else None
+    return value.body.data if value.body.op == Op.CONST and not value.axes else None
 
 
 def concatenate(items: Sequence[Argument], span: Span) -> Value:
@@ -201,15 +202,15 @@ def concatenate(items: Sequence[Argument], span: Span) -> Value:
     starts = [ex.ZERO]
     for value in values:
         leading = [matched(common, own, span) for common, own in zip(leading, value.axes, strict=False)]
-        starts.append(ex.apply("add", starts[-1], value.axes[-1].extent))
+        starts.append(ex.apply(Op.ADD, starts[-1], value.axes[-1].extent))
     axis = Index("k", starts[-1])
     elements = [
-        value.at([*map(ex.index, leading), ex.apply("subtract", ex.index(axis), start)])
+        value.at([*map(ex.index, leading), ex.apply(Op.SUBTRACT, ex.index(axis), start)])
         for value, start in zip(values, starts, strict=False)
     ]
     body = elements[-1]
     for element, stop in reversed(list(zip(elements[:-1], starts[1:], strict=False))):
-        body = ex.choose(ex.apply("less", ex.index(axis), stop), element, body)
+        body = ex.choose(ex.apply(Op.LESS, ex.index(axis), stop), element, body)
     return Value(body, (*leading, axis))
 
 
@@ -221,5 +222,7 @@ def matrix_product(left: Argument, right: Argument, span: Span) -> Value:
         raise right.wrong("a vector or a matrix", None if b.axes else "'*' multiplies by a single number")
     inner = matched(a.axes[-1], b.axes[0], span)
     rows, columns = [axis.fresh() for axis in a.axes[:-1]], [axis.fresh() for axis in b.axes[1:]]
-    body = ex.apply("multiply", a.at(list(map(ex.index, [*rows, inner]))), b.at(list(map(ex.index, [inner, *columns]))))
-    return Value(ex.reduce("sum", inner, body), (*rows, *columns))
+    body = ex.apply(
+        Op.MULTIPLY, a.at(list(map(ex.index, [*rows, inner]))), b.at(list(map(ex.index, [inner, *columns])))
+    )
+    return Value(ex.reduce(Op.SUM, inner, body), (*rows, *columns))

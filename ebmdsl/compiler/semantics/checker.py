@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import declarations
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.declarations import forbid_reading
@@ -27,7 +28,7 @@ from ebmdsl.compiler.semantics.nets import declare_net
 from ebmdsl.compiler.semantics.terms import is_given, split_rule
 from ebmdsl.compiler.semantics.values import DomainName, Meaning, Mix, Spelled, Truth, Value
 from ebmdsl.compiler.syntax import tree
-from ebmdsl.compiler.syntax.parser import parse_expression, parse_model
+from ebmdsl.compiler.syntax.parser import Parsed, parse_expression, parse_model
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, UsageError, did_you_mean, fault, unknown_choice
 from ebmdsl.program.program import ENERGY
 from ebmdsl.program.schema import Domain, Field, Parameter, Schema
@@ -35,8 +36,12 @@ from ebmdsl.program.schema import Domain, Field, Parameter, Schema
 HAMMING = "hamming"
 
 
-def check_model(source: Source, constants: Mapping[str, Any]) -> Graph:
-    return _Checker(source, given_constants(constants)).run()
+def check_model(source: Source, constants: Mapping[str, Any], parsed: Parsed | None = None) -> Graph:
+    """The checked graph of a model, with its rules split into terms. Raises `ModelError` with all of its faults.
+
+    `constants` replace the values of `const` statements. `parsed` is what `parse_model` gave, if it has run already.
+    """
+    return _Checker(source, given_constants(constants), parsed or parse_model(source)).run()
 
 
 @functools.cache
@@ -48,9 +53,9 @@ def _prelude() -> list[tree.Node]:
 
 
 class _Checker:
-    def __init__(self, source: Source, constants: Mapping[str, Array]) -> None:
+    def __init__(self, source: Source, constants: Mapping[str, Array], parsed: Parsed) -> None:
         self._source = source
-        self._statements, self._diagnostics = parse_model(source)
+        self._statements, self._diagnostics = parsed.statements, list(parsed.diagnostics)
         self._constants = constants
         self._meanings: dict[tree.Declaration, Meaning | None] = {}  # None for one that failed
         self._under_way: list[tree.Declaration] = []
@@ -94,16 +99,17 @@ class _Checker:
                     formulas[tree.Loss].append(self._loss(node.body))
                 elif isinstance(node, tree.Regularizer):
                     formulas[tree.Regularizer].append(self._regularizer(node.body))
-        self._check_whole()
-        for const in self._all(tree.Const) if any(d.severity == "error" for d in self._diagnostics) else ():
-            if (given := self._constants.get(const.name.text)) is not None and declarations.is_ragged(given):
-                problem = f"'{const.name.text}' is text, since {declarations.RAGGED}"
-                self._diagnostics.append(Diagnostic(problem, const.name.span))
+        self._check_model_wide_rules()
+        if any(diagnostic.severity == "error" for diagnostic in self._diagnostics):
+            for const in self._all(tree.Const):
+                if (given := self._constants.get(const.name.text)) is not None and declarations.is_ragged(given):
+                    problem = f"'{const.name.text}' is text, since {declarations.RAGGED}"
+                    self._diagnostics.append(Diagnostic(problem, const.name.span))
         domains = {name: d.values for name, d in self._declared.items() if isinstance(d, Domain) and d.values}
         self._diagnostics += absent_labels([*rules, *(cost[0].rule for cost in self._costs.values() if cost)], domains)
         warnings = self._finish()
         penalties = formulas[tree.Regularizer]
-        total = functools.reduce(functools.partial(ex.apply, "add"), (part.body for part in penalties), ex.ZERO)
+        total = functools.reduce(functools.partial(ex.apply, Op.ADD), (part.body for part in penalties), ex.ZERO)
         names = [node.name.text for node in self._all(tree.ModelName)]
         schema = self._schema()
         self._parameters = {parameter.name for parameter in schema.parameters}
@@ -149,7 +155,7 @@ class _Checker:
             raise ModelError(errors)
         return tuple(found)
 
-    def _check_whole(self) -> None:
+    def _check_model_wide_rules(self) -> None:
         for kind, what in ((tree.ModelName, "name"), (tree.Loss, "loss")):
             for node in self._all(kind)[1:]:
                 self._diagnostics.append(Diagnostic(f"the model already has a {what}", node.span))
@@ -283,7 +289,8 @@ class _Checker:
         return Value.of(self._truths.setdefault(name, dataclasses.replace(value.body.data, role="truth")), value.type)
 
     def _hamming(self, span: Span) -> tuple[Term, ...]:
-        for name in self._real_outputs():
+        if real_outputs := self._real_outputs():
+            name = real_outputs[0]
             hint = f"declare a cost, as in 'cost gap: l1norm({name} - truth.{name})', and pass it to the loss"
             raise fault(f"hamming counts labels that differ, and '{name}' is real", span, hint)
         terms: list[Term] = []
@@ -295,7 +302,7 @@ class _Checker:
                 continue  # the runtime counts tags
             given = self._given_label(name, node.span)
             assert isinstance(label, Value)
-            differs = ex.apply("not_equal", label.body, given.body)
+            differs = ex.apply(Op.NOT_EQUAL, label.body, given.body)
             if ex.ZERO not in (axis.extent for axis in label.axes):
                 terms += split_rule(Rule("cost", HAMMING, node.name.span, label.axes, ex.TRUE, differs))[0]
         return tuple(terms)
@@ -305,13 +312,13 @@ class _Checker:
         forbid_reading(body, ["variable"], "a loss", node.span, "it sees them through queries, such as min(E over all)")
 
         def given(part: Expr) -> Expr | None:
-            if part.op == "query" and part.data.over == "samples" and self._all(tree.Lattice):
+            if part.op == Op.QUERY and part.data.over == "samples" and self._all(tree.Lattice):
                 raise fault("a lattice has no chain of samples", node.span, "nll() is exact on it")
-            if part.op == "query" and part.data.epsilon != 0 and not self._real_outputs():
-                return ex.node("query", "real", data=dataclasses.replace(part.data, epsilon=0.0))
-            if part.op == "query" and (part.data.epsilon is None or not 0 <= part.data.epsilon < math.inf):
+            if part.op == Op.QUERY and part.data.epsilon != 0 and not self._real_outputs():
+                return ex.node(Op.QUERY, "real", data=dataclasses.replace(part.data, epsilon=0.0))
+            if part.op == Op.QUERY and (part.data.epsilon is None or not 0 <= part.data.epsilon < math.inf):
                 raise fault("with real outputs, epsilon is a constant, 0 or more", node.span)
-            if part.op != "read" or part.data.role != "truth":
+            if part.op != Op.READ or part.data.role != "truth":
                 return None
             problem = f"the loss reads truth.{part.data.name}, which this sample lacks"
             return ex.ensure(part, is_given(part), str(node.span), problem)
@@ -338,7 +345,7 @@ class _Checker:
 
     def _require_known_parameters(self, formula: Formula) -> None:
         for part in ex.parts(formula.body, into_lets=True):
-            if part.op == "read" and part.data.role == "param" and part.data.name not in self._parameters:
+            if part.op == Op.READ and part.data.role == "param" and part.data.name not in self._parameters:
                 raise fault("this loss calls a net that the model itself never calls", formula.span)
 
     def _schema(self) -> Schema:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Stored
@@ -32,7 +33,7 @@ class Monomial:
         return Monomial(loops, change(self.multiple), tuple(map(change, self.reads)))
 
     def times(self, multiple: Expr) -> "Monomial":
-        return Monomial(self.loops, ex.apply("multiply", self.multiple, multiple), self.reads)
+        return Monomial(self.loops, ex.apply(Op.MULTIPLY, self.multiple, multiple), self.reads)
 
 
 @dataclass(frozen=True)
@@ -107,23 +108,23 @@ def kinked_form(terms: Sequence[Term]) -> KinkedForm | None:
             return None
         products += [Part(term, _summed_inside(monomial)) for monomial in monomials if len(monomial.reads) == 2]
         for kink in kinks:
-            entries += _row(term, kink, ex.apply("power", ex.apply("sqrt", kink.weight), ex.const(2)), next(numbers))
+            entries += _row(term, kink, ex.apply(Op.POWER, ex.apply(Op.SQRT, kink.weight), ex.const(2)), next(numbers))
     slopes, constants = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
     return KinkedForm(products, slopes, constants) if slopes else None
 
 
 def _as_absolute_value(expr: Expr) -> Expr | None:
     """A rule for `rewrite` that writes relu, minimum and maximum of affine functions through abs."""
-    if expr.op not in ("relu", "minimum", "maximum") or not expr.depends_on("continuous"):
+    if expr.op not in (Op.RELU, Op.MINIMUM, Op.MAXIMUM) or not expr.depends_on("continuous"):
         return None
     first, second = (*expr.args, ex.ZERO)[:2]
-    kink = ex.apply("abs", ex.apply("subtract", first, second))
-    total = ex.apply("subtract" if expr.op == "minimum" else "add", ex.apply("add", first, second), kink)
-    return ex.apply("divide", total, ex.const(2)) if _is_kink(kink) else expr
+    kink = ex.apply(Op.ABS, ex.apply(Op.SUBTRACT, first, second))
+    total = ex.apply(Op.SUBTRACT if expr.op == Op.MINIMUM else Op.ADD, ex.apply(Op.ADD, first, second), kink)
+    return ex.apply(Op.DIVIDE, total, ex.const(2)) if _is_kink(kink) else expr
 
 
 def _is_kink(expr: Expr) -> bool:
-    monomials = _expanded(expr.args[0]) if expr.op == "abs" and expr.depends_on("continuous") else None
+    monomials = _expanded(expr.args[0]) if expr.op == Op.ABS and expr.depends_on("continuous") else None
     return monomials is not None and all(len(monomial.reads) < 2 for monomial in monomials)
 
 
@@ -144,7 +145,7 @@ def real_reads(terms: Sequence[Term]) -> list[Part]:
         seen, waiting = set(), [term.body]
         while waiting:
             for read in ex.parts(waiting.pop()):
-                if read.op != "read" or "continuous" not in read.data.uses:
+                if read.op != Op.READ or "continuous" not in read.data.uses:
                     continue
                 indices = tuple(unchecked(i) if i.is_fixed and i.free <= bound else None for i in read.args)
                 if read.data.role == "continuous":
@@ -168,7 +169,7 @@ def _jacobian(terms: Sequence[Term]) -> list[Part]:
     parts = []
     pairs = [(term, square) for term, squares in zip(terms, found, strict=True) for square in squares or ()]
     for number, (term, square) in enumerate(pairs):
-        root = ex.apply("sqrt", ex.apply("multiply", ex.const(2.0), square.weight))
+        root = ex.apply(Op.SQRT, ex.apply(Op.MULTIPLY, ex.const(2.0), square.weight))
         parts += [part for part in _row(term, square, root, number) if part.monomial.reads]
     return parts
 
@@ -177,16 +178,16 @@ def _row(term: Term, summand: _Summand, multiple: Expr, number: int) -> list[Par
     """The monomials of a multiple of the summand's affine function, for each turn of its loops."""
     rows = dataclasses.replace(term, steps=(*term.steps, *summand.loops))
     monomials = map(_summed_inside, _expanded(summand.affine) or ())
-    return [Part(rows, Monomial(m.loops, ex.apply("times", multiple, m.multiple), m.reads), number) for m in monomials]
+    return [Part(rows, Monomial(m.loops, ex.apply(Op.TIMES, multiple, m.multiple), m.reads), number) for m in monomials]
 
 
 def _squares(expr: Expr) -> list[_Summand] | None:
     """The squares in a quadratic expression; None if it has any other product of real elements."""
     if all(len(part.reads) < 2 for part in _expanded(expr) or ()):
         return []
-    if expr.op == "read":
+    if expr.op == Op.READ:
         return _squares(ex.let_body(expr))
-    if expr.op == "power":
+    if expr.op == Op.POWER:
         return [_Summand((), ex.ONE, expr.args[0])]
     varying, weight = _factors(expr)
     if len(varying) == 2 and varying[0] is varying[1]:
@@ -203,23 +204,23 @@ def _factors(expr: Expr) -> tuple[list[Expr], Expr]:
 def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list[_Summand] | None:
     """What `find` finds in the operands of a linear operation, with their weights in it; None for any other."""
     op, args = expr.op, expr.args
-    if op == "multiply" and len((split := _factors(expr))[0]) == 1:
+    if op == Op.MULTIPLY and len((split := _factors(expr))[0]) == 1:
         operands = [(split[0][0], split[1])]
-    elif op == "divide" and not args[1].depends_on("continuous"):
-        operands = [(args[0], ex.apply("divide", ex.ONE, args[1]))]
-    elif op == "if" and not args[0].depends_on("continuous"):
-        operands = [(args[1], args[0]), (args[2], ex.apply("logical_not", args[0]))]
-    elif op == "sum" and args[0].is_fixed and not ex.feature_factor(expr):
+    elif op == Op.DIVIDE and not args[1].depends_on("continuous"):
+        operands = [(args[0], ex.apply(Op.DIVIDE, ex.ONE, args[1]))]
+    elif op == Op.IF and not args[0].depends_on("continuous"):
+        operands = [(args[1], args[0]), (args[2], ex.apply(Op.LOGICAL_NOT, args[0]))]
+    elif op == Op.SUM and args[0].is_fixed and not ex.feature_factor(expr):
         operands = [(args[1], ex.ONE)]
-    elif signs := {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(op):
+    elif signs := {Op.ADD: (1, 1), Op.SUBTRACT: (1, -1), Op.NEGATIVE: (-1,)}.get(op):
         operands = [(arg, ex.const(sign)) for arg, sign in zip(args, signs, strict=True)]
     else:
         return None
-    loops, found = (Loop(expr.data, args[0]),) if op == "sum" else (), []
+    loops, found = (Loop(expr.data, args[0]),) if op == Op.SUM else (), []
     for operand, weight in operands:
         if (inner := find(operand)) is None:
             return None
-        found += [_Summand(loops + s.loops, ex.apply("times", weight, s.weight), s.affine) for s in inner]
+        found += [_Summand(loops + s.loops, ex.apply(Op.TIMES, weight, s.weight), s.affine) for s in inner]
     return found
 
 
@@ -229,17 +230,17 @@ def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
     op, args = expr.op, expr.args
     if not expr.depends_on("continuous"):
         return () if ex.is_const(expr, 0) else (Monomial((), expr, ()),)
-    steering = {"read": args, "divide": args[1:], "power": args[1:], "if": args[:1], "sum": args[:1]}.get(op, ())
-    if not all(arg.is_fixed if op == "read" else not arg.depends_on("continuous") for arg in steering):
+    steering = {Op.READ: args, Op.DIVIDE: args[1:], Op.POWER: args[1:], Op.IF: args[:1], Op.SUM: args[:1]}.get(op, ())
+    if not all(arg.is_fixed if op == Op.READ else not arg.depends_on("continuous") for arg in steering):
         return None
-    if op == "read":
+    if op == Op.READ:
         return _expanded(ex.let_body(expr)) if expr.data.role == "let" else (Monomial((), ex.const(1.0), (expr,)),)
-    if op == "power" and ex.is_const(args[1], 2):
-        op, args, steering = "multiply", (args[0], args[0]), ()
-    if op not in ("add", "subtract", "negative", "multiply", "divide", "if", "sum"):
+    if op == Op.POWER and ex.is_const(args[1], 2):
+        op, args, steering = Op.MULTIPLY, (args[0], args[0]), ()
+    if op not in (Op.ADD, Op.SUBTRACT, Op.NEGATIVE, Op.MULTIPLY, Op.DIVIDE, Op.IF, Op.SUM):
         return None
     found = [
-        own for arg in (args[:1] if op == "divide" else args[len(steering) :]) if (own := _expanded(arg)) is not None
+        own for arg in (args[:1] if op == Op.DIVIDE else args[len(steering) :]) if (own := _expanded(arg)) is not None
     ]
     if len(found) + len(steering) < len(args):
         return None
@@ -247,21 +248,21 @@ def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
     return parts if len(parts) <= _MOST_MONOMIALS and all(len(part.reads) <= 2 for part in parts) else None
 
 
-def _combined(expr: Expr, op: str, first: Sequence[Monomial], last: Sequence[Monomial]) -> tuple[Monomial, ...]:
-    if op == "multiply":
+def _combined(expr: Expr, op: Op, first: Sequence[Monomial], last: Sequence[Monomial]) -> tuple[Monomial, ...]:
+    if op == Op.MULTIPLY:
         pairs = itertools.product(first, map(Monomial.renamed, last))
         return tuple(Monomial(a.loops + b.loops, a.times(b.multiple).multiple, a.reads + b.reads) for a, b in pairs)
-    if op == "divide":
-        return tuple(part.times(ex.apply("divide", ex.ONE, expr.args[1])) for part in first)
-    if op == "sum":
+    if op == Op.DIVIDE:
+        return tuple(part.times(ex.apply(Op.DIVIDE, ex.ONE, expr.args[1])) for part in first)
+    if op == Op.SUM:
         return tuple(Monomial((Loop(expr.data, expr.args[0]), *p.loops), p.multiple, p.reads).renamed() for p in first)
-    if op == "if":
-        guards = ((first, expr.args[0]), (last, ex.apply("logical_not", expr.args[0])))
+    if op == Op.IF:
+        guards = ((first, expr.args[0]), (last, ex.apply(Op.LOGICAL_NOT, expr.args[0])))
         return tuple(
             Monomial(p.loops, ex.choose(test, p.multiple, ex.ZERO), p.reads) for own, test in guards for p in own
         )
     negated = tuple(part.times(ex.const(-1.0)) for part in last)
-    return {"add": (*first, *last), "subtract": (*first, *negated), "negative": negated}[op]
+    return {Op.ADD: (*first, *last), Op.SUBTRACT: (*first, *negated), Op.NEGATIVE: negated}[op]
 
 
 def _summed_inside(part: Monomial) -> Monomial:
@@ -271,33 +272,33 @@ def _summed_inside(part: Monomial) -> Monomial:
         if any(loop.index in own.free for own in (*part.reads, *(later.extent for later in loops))):
             loops.insert(0, loop)
         else:
-            multiple = ex.reduce("sum", loop.index, multiple, loop.extent)
+            multiple = ex.reduce(Op.SUM, loop.index, multiple, loop.extent)
     return Monomial(tuple(loops), multiple, part.reads)
 
 
 def _cone(term: Term) -> tuple[Monomial, tuple[float, int]] | None:
     """The centre, slope and size, if the term is a positive multiple of a norm that covers a variable once."""
     body, slope, loops, joined = term.body, 1.0, list[Loop](), list[Loop]()
-    while body.op in ("sum", "multiply", "divide"):
-        if body.op == "sum":
+    while body.op in (Op.SUM, Op.MULTIPLY, Op.DIVIDE):
+        if body.op == Op.SUM:
             loops, body = [*loops, Loop(body.data, body.args[0])], body.args[1]
             continue
-        other, number = body.args if body.args[1].op == "const" or body.op == "divide" else body.args[::-1]
-        if number.op != "const" or not 0 < number.data < math.inf:
+        other, number = body.args if body.args[1].op == Op.CONST or body.op == Op.DIVIDE else body.args[::-1]
+        if number.op != Op.CONST or not 0 < number.data < math.inf:
             return None
-        body, slope = other, slope * number.data ** (1 if body.op == "multiply" else -1)
-    if body.op == "sqrt":
+        body, slope = other, slope * number.data ** (1 if body.op == Op.MULTIPLY else -1)
+    if body.op == Op.SQRT:
         body = body.args[0]
-        while body.op == "sum" and body.args[0].op == "const" and body.args[0].data:
+        while body.op == Op.SUM and body.args[0].op == Op.CONST and body.args[0].data:
             joined, body = [*joined, Loop(body.data, body.args[0])], body.args[1]
-        if body.op != "power" or not ex.is_const(body.args[1], 2):
+        if body.op != Op.POWER or not ex.is_const(body.args[1], 2):
             return None
-    elif body.op != "abs":
+    elif body.op != Op.ABS:
         return None
-    if (gap := body.args[0]).op != "subtract" or not all(isinstance(step, Loop) for step in term.steps):
+    if (gap := body.args[0]).op != Op.SUBTRACT or not all(isinstance(step, Loop) for step in term.steps):
         return None
     read, centre = gap.args[::-1] if gap.args[1].depends_on("continuous") else gap.args
-    if read.op != "read" or read.data.role != "continuous" or centre.depends_on("continuous"):
+    if read.op != Op.READ or read.data.role != "continuous" or centre.depends_on("continuous"):
         return None
     every = [step for step in (*term.steps, *loops, *joined) if isinstance(step, Loop) and step.extent is not ex.ONE]
     axes = [

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.arrays import constant_value
 from ebmdsl.compiler.semantics.evaluate import Scope, evaluate, evaluate_all
@@ -62,7 +63,7 @@ def is_ragged(given: Array) -> bool:
 
 def size(node: tree.Size) -> Value:
     type = IndexType("size", node.name.text)
-    return Value(ex.node("size", "int", data=node.name.text), type=type, is_bound=True, names=type)
+    return Value(ex.node(Op.SIZE, "int", data=node.name.text), type=type, is_bound=True, names=type)
 
 
 def constant(node: tree.Const, scope: Scope, given: Array | None) -> Value:
@@ -95,11 +96,11 @@ def domain(node: tree.Domain, scope: Scope, serves_input: bool) -> DomainName:
         declared = Domain(name, _listed_labels(written, scope))
     else:
         count = evaluate(written, scope)
-        if count.value.body.op != "const" or count.value.body.kind != "int" or not 0 < count.constant <= MOST_LABELS:
+        if count.value.body.op != Op.CONST or count.value.body.kind != "int" or not 0 < count.constant <= MOST_LABELS:
             hint = "for a number of values that differs by sample, use a size as the variable's type"
             raise fault(f"a domain is a whole number from 1 to {MOST_LABELS}, {{values}} or auto", written.span, hint)
         declared = Domain(name, range(count.constant))
-    extent = ex.node("extent", "int", data=name) if declared.values is None else label_count(declared)
+    extent = ex.node(Op.EXTENT, "int", data=name) if declared.values is None else label_count(declared)
     return DomainName(Index(name.lower(), extent, IndexType("domain", name, declared)))
 
 
@@ -126,7 +127,7 @@ def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[str], prob
     for argument in evaluate_all(nodes, scope):
         axes.append(axis_of(argument))
         require_axes(len(axes), argument.span)
-        if axes[-1].extent.op not in ("const", *allowed):
+        if axes[-1].extent.op not in (Op.CONST, *allowed):
             raise fault(problem, argument.span)
     return tuple(axes)
 
@@ -170,7 +171,7 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     if values.type and values.type.domain:
         bound = values.extent if role == "input" else label_count(values.type.domain)
         field = Field(name, role, "label", shape, values.type.name)
-    elif values.extent.op == "size" or (values.extent.op == "const" and 0 < values.extent.data <= MOST_LABELS):
+    elif values.extent.op == Op.SIZE or (values.extent.op == Op.CONST and 0 < values.extent.data <= MOST_LABELS):
         bound, field = values.extent, Field(name, role, "index", shape, extent_of(values))
     else:
         raise fault(f"the type must be a domain, a size, or a whole number from 1 to {MOST_LABELS}", written.span)
@@ -192,7 +193,7 @@ def _names_type(name: tree.Node, scope: Scope) -> bool:
 
 def features_value(name: str, axes: tuple[Index, ...]) -> Value:
     type = IndexType("features", name)
-    vocabulary = Index(name, ex.node("extent", "int", data=name), type)
+    vocabulary = Index(name, ex.node(Op.EXTENT, "int", data=name), type)
     return dataclasses.replace(Value.of(Stored("features", name, (*axes, vocabulary), "real")), names=type)
 
 
@@ -258,8 +259,8 @@ def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, F
 def _template_part(part: Argument) -> Expr:
     if part.value.axes:
         raise part.wrong("a single value", "index it")
-    body = ex.const(str(part.constant)) if part.value.body.op == "const" else as_text(part).body
+    body = ex.const(str(part.constant)) if part.value.body.op == Op.CONST else as_text(part).body
     forbid_reading(body, ["variable", "truth", "param", "query"], "a feature", part.span)
-    if any(p.op == "read" and p.data.role == "features" for p in ex.parts(body, into_lets=True)):
+    if any(p.op == Op.READ and p.data.role == "features" for p in ex.parts(body, into_lets=True)):
         raise fault("a feature cannot read other features", part.span)
     return body

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 from ebmdsl.backends.interface import Over
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import nets, operators
 from ebmdsl.compiler.semantics.arrays import Selector, stack, subscript
@@ -42,23 +43,23 @@ class Scope:
         outer: "Scope | None",
         declarations: Mapping[str, tree.Declaration] | None = None,
     ) -> None:
-        self._names, self._outer, self._declarations = names, outer, declarations or {}
+        self.names, self.outer, self._declarations = names, outer, declarations or {}
 
     def declaration(self, name: str) -> tree.Declaration | None:
         """The statement of this very scope that declares the name."""
         return self._declarations.get(name)
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._outer or ()
-        yield from self._names
+        yield from self.outer or ()
+        yield from self.names
 
     def find(self, name: tree.Name) -> Meaning:
         scope: Scope | None = self
-        while scope and name.text not in scope._names:
-            scope = scope._outer
+        while scope and name.text not in scope.names:
+            scope = scope.outer
         if scope is None:
             raise self.unknown(name)
-        found = scope._names[name.text]
+        found = scope.names[name.text]
         return found(name.span) if callable(found) else found
 
     def unknown(self, name: tree.Name) -> ModelError:
@@ -117,7 +118,7 @@ def _meaning(node: tree.Node, scope: Scope) -> Meaning:
             return _binary(node, scope)
         case tree.Conditional():
             test = operators.truth_value(evaluate(node.condition, scope))
-            if test.body.op == "const" and not test.axes:  # the other branch may be wrong for these constants
+            if test.body.op == Op.CONST and not test.axes:  # the other branch may be wrong for these constants
                 return _meaning(node.then if test.body.data else node.otherwise, scope)
             then, otherwise = evaluate_all([node.then, node.otherwise], scope)
             return operators.conditional(test, then, otherwise, node.span)
@@ -308,7 +309,7 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
     given = bind_arguments(name.text, formals, formals, *arguments, node.span)
     query = _walk(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
     if epsilon := given.get("epsilon"):
-        distance = float(epsilon.scalar.data) if epsilon.scalar.op == "const" else None
+        distance = float(epsilon.scalar.data) if epsilon.scalar.op == Op.CONST else None
         query = dataclasses.replace(query, epsilon=distance)
     energy = evaluate(node.energy, Scope({"E": THE_ENERGY}, scope))
     if not isinstance(energy.meaning, Mix):

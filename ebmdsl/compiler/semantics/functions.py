@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.compiler.semantics.expr import Expr
@@ -34,6 +35,7 @@ def bind_arguments(
     keywords: Mapping[str, Argument],
     span: Span,
 ) -> dict[str, Argument]:
+    """Each given argument by its formal name, as Python binds them. Raises `ModelError` if they do not fit."""
     signature = f"{name}({', '.join(formals)})"
     if len(positional) > len(formals):
         raise fault(f"too many arguments for {signature}", positional[len(formals)].span)
@@ -50,6 +52,8 @@ def bind_arguments(
 
 
 def define(name: str, formals: Sequence[str], body: Callable[..., Meaning], optional: Sequence[str] = ()) -> None:
+    """Add a built-in function. `body` gets the call's span, and each argument in order, or None for one left out."""
+
     def call(positional: Sequence[Argument], keywords: Mapping[str, Argument], span: Span) -> Meaning:
         bound = bind_arguments(name, formals, optional, positional, keywords, span)
         return body(span, *(bound.get(formal) for formal in formals))
@@ -67,27 +71,27 @@ def _define_variadic(name: str, body: Callable[[Span, Sequence[Argument]], Meani
 
 
 def _negative(x: Expr) -> Expr:
-    return ex.apply("negative", x)
+    return ex.apply(Op.NEGATIVE, x)
 
 
-def _pointwise(op: str, span: Span, x: Argument) -> Value:
-    return elementwise(functools.partial(ex.apply, op), [x.number], span, typed=op == "abs")
+def _pointwise(op: Op, span: Span, x: Argument) -> Value:
+    return elementwise(functools.partial(ex.apply, op), [x.number], span, typed=op == Op.ABS)
 
 
 def _relu(span: Span, x: Argument) -> Value:
-    op = ("relu",) if x.number.body.kind == "real" else ("maximum", ex.ZERO)
+    op = (Op.RELU,) if x.number.body.kind == "real" else (Op.MAXIMUM, ex.ZERO)
     return elementwise(functools.partial(ex.apply, *op), [x.number], span)
 
 
 def _norm(transform: Callable[[Expr], Expr], span: Span, x: Argument) -> Value:
     """That of a net is over its weights, without the biases."""
     if not isinstance(x.meaning, Net):
-        return _reduce("sum", x, transform)
-    parts = [_reduce("sum", Argument(weight, span), transform).body for weight in x.meaning.weights(x.span)]
-    return Value(functools.reduce(functools.partial(ex.apply, "add"), parts))
+        return _reduce(Op.SUM, x, transform)
+    parts = [_reduce(Op.SUM, Argument(weight, span), transform).body for weight in x.meaning.weights(x.span)]
+    return Value(functools.reduce(functools.partial(ex.apply, Op.ADD), parts))
 
 
-def _whole(span: Span, x: Argument) -> Value:
+def _to_integer(span: Span, x: Argument) -> Value:
     return elementwise(lambda v: ex.cast(v, "int"), [x.number], span)
 
 
@@ -99,18 +103,18 @@ def _generator(x: Argument) -> Generator:
     return Generator(tuple(Loop(axis, axis.extent) for axis in axes), Value(body))
 
 
-def _reduce(op: str, x: Argument, transform: Callable[[Expr], Expr] = lambda body: body) -> Value:
+def _reduce(op: Op, x: Argument, transform: Callable[[Expr], Expr] = lambda body: body) -> Value:
     generator = _generator(x)
     body = transform(generator.element.body)
-    if op == "min" and not all(
-        isinstance(s, Loop) and s.extent.op == "const" and s.extent.data for s in generator.steps
+    if op == Op.MIN and not all(
+        isinstance(s, Loop) and s.extent.op == Op.CONST and s.extent.data for s in generator.steps
     ):
         body = ex.cast(body, "real")  # it may be empty, and then it is inf
     for step in reversed(generator.steps):
         if isinstance(step, Loop):
             body = ex.reduce(op, step.index, body, step.extent)
         else:
-            body = ex.choose(step, body, {"sum": ex.ZERO, "min": ex.INF, "logsumexp": _negative(ex.INF)}[op])
+            body = ex.choose(step, body, {Op.SUM: ex.ZERO, Op.MIN: ex.INF, Op.LOGSUMEXP: _negative(ex.INF)}[op])
     return Value(body, generator.element.axes)
 
 
@@ -119,13 +123,13 @@ def _mean(span: Span, x: Argument) -> Value:
         if x.meaning.query.over != "samples":
             raise fault("a mean is over samples( )", x.span, "over other sets, take min or softmin")
         return _query(x.meaning, 1.0)
-    total, count = _reduce("sum", x), _reduce("sum", x, lambda _: ex.ONE)
-    return Value(ex.apply("divide", total.body, count.body), total.axes)
+    total, count = _reduce(Op.SUM, x), _reduce(Op.SUM, x, lambda _: ex.ONE)
+    return Value(ex.apply(Op.DIVIDE, total.body, count.body), total.axes)
 
 
 def _query(x: MixOver, beta: float) -> Value:
     summands = tuple((name, float(multiple)) for name, multiple in x.mix.multiples.items() if multiple)
-    return Value(ex.node("query", "real", data=dataclasses.replace(x.query, beta=beta, summands=summands)))
+    return Value(ex.node(Op.QUERY, "real", data=dataclasses.replace(x.query, beta=beta, summands=summands)))
 
 
 def _reduced_over(x: MixOver, beta: float, span: Span) -> Value:
@@ -134,28 +138,28 @@ def _reduced_over(x: MixOver, beta: float, span: Span) -> Value:
     return _query(x, beta)
 
 
-def _extreme(op: str, span: Span, arguments: Sequence[Argument]) -> Value:
+def _extreme(op: Op, span: Span, arguments: Sequence[Argument]) -> Value:
     if len(arguments) > 1:
         pairwise = functools.partial(ex.apply, op)
         numbers = [argument.number for argument in arguments]
         return elementwise(lambda *items: functools.reduce(pairwise, items), numbers, span, typed=True)
     (x,) = arguments
-    if op == "minimum":
-        return _reduced_over(x.meaning, math.inf, x.span) if isinstance(x.meaning, MixOver) else _reduce("min", x)
-    least = _reduce("min", x, _negative)
-    return Value(_negative(least.body), least.axes)
+    if op == Op.MINIMUM:
+        return _reduced_over(x.meaning, math.inf, x.span) if isinstance(x.meaning, MixOver) else _reduce(Op.MIN, x)
+    negated = _reduce(Op.MIN, x, _negative)
+    return Value(_negative(negated.body), negated.axes)
 
 
 def _softmin(span: Span, x: Argument, beta: Argument | None) -> Value:
     sharpness = beta.scalar if beta else ex.ONE
-    if beta and sharpness.op == "const" and not (1e-30 <= sharpness.data <= 1e30 or sharpness is ex.INF):
+    if beta and sharpness.op == Op.CONST and not (1e-30 <= sharpness.data <= 1e30 or sharpness is ex.INF):
         raise fault(f"beta must be positive, from 1e-30 to 1e30, or inf; it is {sharpness.data}", beta.span)
     if isinstance(x.meaning, MixOver):
         return _reduced_over(x.meaning, float(beta.constant) if beta else 1.0, x.span)
     if sharpness is ex.INF:
-        return _reduce("min", x)
-    total = _reduce("logsumexp", x, lambda body: _negative(ex.apply("multiply", sharpness, body)))
-    return Value(ex.apply("divide", _negative(total.body), sharpness), total.axes)
+        return _reduce(Op.MIN, x)
+    total = _reduce(Op.LOGSUMEXP, x, lambda body: _negative(ex.apply(Op.MULTIPLY, sharpness, body)))
+    return Value(ex.apply(Op.DIVIDE, _negative(total.body), sharpness), total.axes)
 
 
 def _dot(span: Span, a: Argument, b: Argument) -> Value:
@@ -163,7 +167,7 @@ def _dot(span: Span, a: Argument, b: Argument) -> Value:
         return matrix_product(a, b, span)
     axes = [matched(*pair, span) for pair in zip(a.number.axes, b.number.axes, strict=True)]
     places = [ex.index(axis) for axis in axes]
-    return Value(reduced("sum", ex.apply("multiply", a.number.at(places), b.number.at(places)), axes))
+    return Value(reduced(Op.SUM, ex.apply(Op.MULTIPLY, a.number.at(places), b.number.at(places)), axes))
 
 
 def _concat(span: Span, arguments: Sequence[Argument]) -> Value:
@@ -183,6 +187,7 @@ def _name(span: Span, label: Argument) -> Value:
 
 
 def as_text(argument: Argument) -> Value:
+    """A label, an integer or text, as text."""
     return _name(argument.span, argument)
 
 
@@ -198,22 +203,22 @@ def _length(span: Span, x: Argument) -> Value:
     return Value(x.value.axes[0].extent) if x.value.axes else _text_function("len", span, x)
 
 
-for _op in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "sigmoid", "softplus"):
-    define(_op, ["x"], functools.partial(_pointwise, _op))
-for _op, _function in TEXT_FUNCTIONS.items():
+for _op in (Op.ABS, Op.EXP, Op.LOG, Op.SQRT, Op.TANH, Op.SIN, Op.COS, Op.SIGMOID, Op.SOFTPLUS):
+    define(_op.value, ["x"], functools.partial(_pointwise, _op))
+for _function_name, _function in TEXT_FUNCTIONS.items():
     _formals = ["text", *("n" if kind == "int" else "part" for kind in _function.takes[1:])]
-    define(_op, _formals, functools.partial(_text_function, _op))
+    define(_function_name, _formals, functools.partial(_text_function, _function_name))
 define("len", ["x"], _length)
 define("relu", ["x"], _relu)
-define("int", ["x"], _whole)
+define("int", ["x"], _to_integer)
 define("name", ["label"], _name)
 define("dot", ["a", "b"], _dot)
-define("sum", ["x"], lambda span, x: _reduce("sum", x))
+define("sum", ["x"], lambda span, x: _reduce(Op.SUM, x))
 define("mean", ["x"], _mean)
-define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply("power", v, ex.const(2))))
-define("l1norm", ["x"], functools.partial(_norm, lambda v: ex.apply("abs", v)))
-define("logsumexp", ["x"], lambda span, x: _reduce("logsumexp", x))
+define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.POWER, v, ex.const(2))))
+define("l1norm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.ABS, v)))
+define("logsumexp", ["x"], lambda span, x: _reduce(Op.LOGSUMEXP, x))
 define("softmin", ["x", "beta"], _softmin, optional=["beta"])
-_define_variadic("min", functools.partial(_extreme, "minimum"))
-_define_variadic("max", functools.partial(_extreme, "maximum"))
+_define_variadic("min", functools.partial(_extreme, Op.MINIMUM))
+_define_variadic("max", functools.partial(_extreme, Op.MAXIMUM))
 _define_variadic("concat", _concat)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.checker import HAMMING
 from ebmdsl.compiler.semantics.expr import Expr
@@ -11,7 +12,7 @@ from ebmdsl.compiler.semantics.graph import Formula, Graph
 from ebmdsl.program.program import ENERGY, Query
 
 _ANY_ENERGY = "the energy"  # among names, it takes the energy to have a gradient
-_PIECEWISE_CONSTANT = ("sign", "floor", "floor_divide")
+_PIECEWISE_CONSTANT = (Op.SIGN, Op.FLOOR, Op.FLOOR_DIVIDE)
 # A weighted sum of terms, each of which has a gradient. It is empty for an expression that has none.
 _Combination = dict[Hashable, float]
 
@@ -51,9 +52,9 @@ def has_gradient(graph: Graph, loss: Formula, names: Collection[str], has_labels
 
     @functools.cache
     def combination(expr: Expr) -> _Combination:
-        if expr.op == "query":
+        if expr.op == Op.QUERY:
             return of_query(expr.data)
-        if expr.op == "read" and expr.data.role == "let":
+        if expr.op == Op.READ and expr.data.role == "let":
             return combination(ex.let_body(expr))
         if not (operands := _linear_operands(expr)):
             is_live = _is_named(expr, names) or any(map(combination, _differentiable_operands(expr)))
@@ -68,22 +69,22 @@ def has_gradient(graph: Graph, loss: Formula, names: Collection[str], has_labels
 
 
 def _is_named(expr: Expr, names: Collection[str]) -> bool:
-    return expr.op == "read" and expr.data.role in ("param", "input") and expr.data.name in names
+    return expr.op == Op.READ and expr.data.role in ("param", "input") and expr.data.name in names
 
 
 def _differentiable_operands(expr: Expr) -> Sequence[Expr]:
     if expr.kind != "real" or expr.op in _PIECEWISE_CONSTANT:
         return ()
-    return [expr.data.content] if expr.op == "read" and expr.data.role == "let" else expr.args
+    return [expr.data.content] if expr.op == Op.READ and expr.data.role == "let" else expr.args
 
 
 def _linear_operands(expr: Expr) -> Sequence[tuple[Expr, float]]:
     """Each operand with its multiple, if the expression is a sum of constant multiples of them."""
-    if signs := {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(expr.op):
+    if signs := {Op.ADD: (1, 1), Op.SUBTRACT: (1, -1), Op.NEGATIVE: (-1,)}.get(expr.op):
         return list(zip(expr.args, signs, strict=True))
-    if expr.op == "multiply":
-        return [(other, float(scale.data)) for scale, other in (expr.args, expr.args[::-1]) if scale.op == "const"]
-    if expr.op == "divide" and expr.args[1].op == "const" and expr.args[1].data:
+    if expr.op == Op.MULTIPLY:
+        return [(other, float(scale.data)) for scale, other in (expr.args, expr.args[::-1]) if scale.op == Op.CONST]
+    if expr.op == Op.DIVIDE and expr.args[1].op == Op.CONST and expr.args[1].data:
         return [(expr.args[0], 1 / float(expr.args[1].data))]
     return ()
 

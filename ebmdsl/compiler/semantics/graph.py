@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
@@ -29,6 +30,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Loop:
+    """A loop of `index` from 0 to just below `extent`."""
+
     index: Index
     extent: Expr
 
@@ -64,7 +67,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Total:
-    """A sum of whole numbers over more variables than one table should hold."""
+    """A sum of integers over more variables than one table should hold."""
 
     read: Expr  # stands for it in its term's body
     summands: tuple[Term, ...]  # whose steps go on from that term's
@@ -73,6 +76,8 @@ class Total:
 
 @dataclass(frozen=True)
 class FeatureSet:
+    """A `features` statement: templates that give sparse features at each value of its loops."""
+
     name: str
     span: Span
     loops: tuple[Index, ...]
@@ -89,11 +94,14 @@ class Formula:
 
     @property
     def queries(self) -> list[Query]:
-        return [part.data for part in ex.parts(self.body) if part.op == "query"]
+        """The distinct queries that it reads."""
+        return [part.data for part in ex.parts(self.body) if part.op == Op.QUERY]
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A checked model: what it declares, its energy as rules and as terms, and its formulas."""
+
     source: Source
     name: str
     schema: Schema
@@ -107,3 +115,19 @@ class Graph:
     warnings: tuple[Diagnostic, ...]
     check_loss: Callable[[str], Formula]  # another loss, with the model's names in scope
     lattice: Lattice | None = None  # its lines are among the rules, but have no terms
+
+    @property
+    def path_indices(self) -> tuple[Index, ...]:
+        """The coordinates of a lattice's states, which a path chooses; none without a lattice."""
+        return self.lattice.axes if self.lattice else ()
+
+    @property
+    def emitted_indices(self) -> set[Index]:
+        """The indices on which the labels that a lattice's arcs emit depend."""
+        return {index for arcs in self.lattice.arcs for index in arcs.label.free} if self.lattice else set()
+
+    @property
+    def path_rules(self) -> list[Rule]:
+        """With a lattice, the rules that have no term, and so score its paths."""
+        with_terms = {term.rule for term in self.terms}
+        return [rule for rule in self.rules if rule not in with_terms] if self.lattice else []

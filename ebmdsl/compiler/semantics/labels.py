@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Rule
@@ -24,16 +25,16 @@ def absent_labels(rules: Sequence[Rule], domains: Mapping[str, Sequence[Label]])
 
 def _comparisons(rule: Rule) -> Iterator[tuple[Expr, Label]]:
     for part in (*ex.parts(rule.condition, into_lets=True), *ex.parts(rule.body, into_lets=True)):
-        if part.op in ("equal", "not_equal"):
+        if part.op in (Op.EQUAL, Op.NOT_EQUAL):
             for label, other in (part.args, part.args[::-1]):
-                if other.op == "const":
-                    yield label.args[0] if label.op == "real" else label, other.data
+                if other.op == Op.CONST:
+                    yield label.args[0] if label.op == Op.TO_REAL else label, other.data
 
 
 def _values(label: Expr, domains: Mapping[str, Sequence[Label]]) -> tuple[str, Sequence[Label] | None]:
-    if label.op in ("label_name", "label_value") and label.data in domains:
+    if label.op in (Op.LABEL_NAME, Op.LABEL_VALUE) and label.data in domains:
         values = domains[label.data]
-        return label.data, [str(value) for value in values] if label.op == "label_name" else values
-    if label.op == "variable" and label.data.bound.op == "const":
+        return label.data, [str(value) for value in values] if label.op == Op.LABEL_NAME else values
+    if label.op == Op.VARIABLE and label.data.bound.op == Op.CONST:
         return f"'{label.data.name}'", range(label.data.bound.data)
     return "", None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ebmdsl.backends.convolution.arrays import Window
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.arrays import reduced
 from ebmdsl.compiler.semantics.expr import Expr, Index
@@ -31,7 +32,7 @@ def describe_shape(axes: Sequence[Index]) -> str:
 
 
 def is_ragged(axis: Index) -> bool:
-    return axis.extent.op not in ("const", "extent")
+    return axis.extent.op not in (Op.CONST, Op.EXTENT)
 
 
 def _places(axes: Sequence[Index]) -> list[Expr]:
@@ -44,7 +45,7 @@ def _product(axes: Sequence[Index]) -> Expr:
 
 def with_bias(owner: Owner, value: Value) -> Value:
     bias = owner.parameter("bias", value.axes[-1:], None).at(_places(value.axes[-1:]))
-    return Value(ex.apply("add", value.body, bias), value.axes)
+    return Value(ex.apply(Op.ADD, value.body, bias), value.axes)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Dense:
         is_sparse = any(axis.type and axis.type.kind == "features" for axis in inner)
         if is_sparse and len(inner) > 1:
             raise owner.misfit("takes sparse features alone, with no other fixed axis")
-        result = Value(reduced("sum", ex.product(factors), summed), (*outer, output))
+        result = Value(reduced(Op.SUM, ex.product(factors), summed), (*outer, output))
         return with_bias(owner, result) if self.has_bias else result
 
 
@@ -84,10 +85,10 @@ class Embedding:
         if value.domain and value.type:
             domain = value.domain
             extent = (
-                ex.node("extent", "int", data=domain.name) if domain.values is None else ex.const(len(domain.values))
+                ex.node(Op.EXTENT, "int", data=domain.name) if domain.values is None else ex.const(len(domain.values))
             )
             axis = Index("label", extent, value.type)
-        elif self.count or (bound is not None and bound.op == "const"):
+        elif self.count or (bound is not None and bound.op == Op.CONST):
             axis = self.count or Index("label", bound or ex.ONE)
             place = ex.within(place, axis.extent, str(self.span), "the number given to an embedding")
         else:
@@ -98,8 +99,8 @@ class Embedding:
 
 
 def _bound_of(number: Expr) -> Expr | None:
-    bound: Expr | None = number.data.bound if number.op in ("read", "variable") else None
-    return number.data.extent if number.op == "index" else bound
+    bound: Expr | None = number.data.bound if number.op in (Op.READ, Op.VARIABLE) else None
+    return number.data.extent if number.op == Op.INDEX else bound
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ class _Slide:
 def _slides(owner: Owner, axes: Sequence[Index], sizes: Sequence[int], strides: Sequence[int], pads: bool) -> Any:
     slides = []
     for axis, size, stride in zip(axes, sizes, strides, strict=True):
-        room = ex.apply("add", axis.extent, ex.const(stride - (1 if pads else size)))
-        count = ex.apply("maximum", ex.apply("floor_divide", room, ex.const(stride)), ex.ZERO)
+        room = ex.apply(Op.ADD, axis.extent, ex.const(stride - (1 if pads else size)))
+        count = ex.apply(Op.MAXIMUM, ex.apply(Op.FLOOR_DIVIDE, room, ex.const(stride)), ex.ZERO)
         if count is ex.ZERO:
             raise owner.misfit(f"has a window of {size}, which does not fit in {describe_shape(axes)}")
         is_kept = stride == 1 and (pads or size == 1)
@@ -151,12 +152,12 @@ def _as_array(owner: Owner, purpose: str, value: Value, count: int, rank: int) -
     outer, own = value.axes[:-count], value.axes[-count:]
     axes = owner.indices(purpose, [*own, Index("row", ex.ONE)], value.body)
     body = value.at(_places([*outer, *axes[:-1]]))
-    return reduced("array", body, [*axes[: count - rank - 1], *axes[-1:] * (rank == 1), *axes[count - rank - 1 : -1]])
+    return reduced(Op.ARRAY, body, [*axes[: count - rank - 1], *axes[-1:] * (rank == 1), *axes[count - rank - 1 : -1]])
 
 
 def _element(array: Expr, slides: Sequence[_Slide], channel: Index) -> Expr:
     places = [*[ex.ZERO] * (2 - len(slides)), *_places([*(slide.result for slide in slides), channel])]
-    return ex.node("element", "real", array, *places)
+    return ex.node(Op.ELEMENT, "real", array, *places)
 
 
 def _tapped(owner: Owner, image: Value, slides: Sequence[_Slide], channel: Index) -> tuple[Expr, list[Index]]:
@@ -164,10 +165,10 @@ def _tapped(owner: Owner, image: Value, slides: Sequence[_Slide], channel: Index
     taps = owner.indices("taps", [Index("tap", ex.const(slide.size)) for slide in slides], image.body)
     places, inside = [], []
     for slide, tap in zip(slides, taps, strict=True):
-        first = ex.apply("multiply", ex.index(slide.result), ex.const(slide.stride))
-        places.append(ex.apply("add", first, ex.apply("subtract", ex.index(tap), ex.const(slide.before))))
+        first = ex.apply(Op.MULTIPLY, ex.index(slide.result), ex.const(slide.stride))
+        places.append(ex.apply(Op.ADD, first, ex.apply(Op.SUBTRACT, ex.index(tap), ex.const(slide.before))))
         if slide.result.extent is slide.axis.extent or slide.before or slide.size > 1:
-            inside += [ex.apply("less_equal", ex.ZERO, places[-1]), ex.apply("less", places[-1], slide.axis.extent)]
+            inside += [ex.apply(Op.LESS_EQUAL, ex.ZERO, places[-1]), ex.apply(Op.LESS, places[-1], slide.axis.extent)]
     entry = image.at([*_places(image.axes[: -len(slides) - 1]), *places, ex.index(channel)])
     return ex.choose(ex.all_of(inside), entry, ex.const(0.0)), taps
 
@@ -195,16 +196,16 @@ class Convolution:
             "weight", shape, (ex.product([area, channels.extent]), ex.product([area, self.outputs.extent]))
         )
         output, channel = owner.indices("sum", [self.outputs, channels], image.body)
-        if any(slide.axis.extent.op != "const" for slide in slides):
+        if any(slide.axis.extent.op != Op.CONST for slide in slides):
             entry, taps = _tapped(owner, image, slides, channel)
-            product = ex.apply("multiply", entry, weight.at(_places([output, *taps, channel])))
-            body = reduced("sum", product, [*taps, channel])
+            product = ex.apply(Op.MULTIPLY, entry, weight.at(_places([output, *taps, channel])))
+            body = reduced(Op.SUM, product, [*taps, channel])
         else:
             arrays = (
                 _as_array(owner, "image", image, rank + 1, rank),
                 _as_array(owner, "weight", weight, rank + 2, rank),
             )
-            body = _element(ex.node("convolve", "real", *arrays, data=_window(slides)), slides, output)
+            body = _element(ex.node(Op.CONVOLVE, "real", *arrays, data=_window(slides)), slides, output)
         return Value(body, (*outer, *(slide.result for slide in slides), output))
 
 
@@ -225,11 +226,11 @@ class Pooling:
         sizes, strides = ((numbers * 2)[:rank] for numbers in (self.sizes, self.strides))
         slides = _slides(owner, image.axes[-rank - 1 : -1], sizes, strides, pads=False)
         channel = image.axes[-1].fresh()
-        if any(slide.axis.extent.op != "const" for slide in slides):
+        if any(slide.axis.extent.op != Op.CONST for slide in slides):
             body = self._by_taps(*_tapped(owner, image, slides, channel))
         else:
             array = _as_array(owner, "image", image, rank + 1, rank)
-            body = _element(ex.node("pool", "real", array, data=_window(slides, self.pooling)), slides, channel)
+            body = _element(ex.node(Op.POOL, "real", array, data=_window(slides, self.pooling)), slides, channel)
         axes = (*image.axes[: -rank - 1], *(slide.result for slide in slides))
         return Value(body, (*axes, channel)) if has_channels else Value(ex.substitute(body, {channel: ex.ZERO}), axes)
 
@@ -238,9 +239,9 @@ class Pooling:
 
     def _by_taps(self, entry: Expr, taps: Sequence[Index]) -> Expr:
         if self.pooling == "mean":
-            return ex.apply("divide", reduced("sum", entry, taps), _product(taps))
-        negative = functools.partial(ex.apply, "negative")
-        return negative(reduced("min", negative(entry), taps))
+            return ex.apply(Op.DIVIDE, reduced(Op.SUM, entry, taps), _product(taps))
+        negative = functools.partial(ex.apply, Op.NEGATIVE)
+        return negative(reduced(Op.MIN, negative(entry), taps))
 
 
 Layer = Dense | Embedding | Convolution | Pooling

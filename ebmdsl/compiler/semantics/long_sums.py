@@ -2,6 +2,7 @@
 
 import math
 
+from ebmdsl.compiler.operations import REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import linear
 from ebmdsl.compiler.semantics.expr import Expr
@@ -16,11 +17,11 @@ _UNKNOWN_BITS = 4
 
 def spans_variables(expr: Expr) -> bool:
     """Whether it is a reduction that reads other variables at each step."""
-    return expr.op in ex.REDUCTIONS and any(p.op == "variable" and expr.data in p.free for p in ex.parts(expr))
+    return expr.op in REDUCTIONS and any(p.op == Op.VARIABLE and expr.data in p.free for p in ex.parts(expr))
 
 
 def can_unroll(reduction: Expr) -> bool:
-    return reduction.args[0].op == "const" and reduction.args[0].data <= _MOST_UNROLLED
+    return reduction.args[0].op == Op.CONST and reduction.args[0].data <= _MOST_UNROLLED
 
 
 def is_small(reduction: Expr) -> bool:
@@ -31,20 +32,20 @@ def is_small(reduction: Expr) -> bool:
 def _table_bits(expr: Expr) -> float:
     if spans_variables(expr):
         return expr.args[0].data and expr.args[0].data * _table_bits(expr.args[1]) if can_unroll(expr) else math.inf
-    if expr.op == "variable":
-        return math.log2(expr.data.bound.data) if expr.data.bound.op == "const" else _UNKNOWN_BITS
+    if expr.op == Op.VARIABLE:
+        return math.log2(expr.data.bound.data) if expr.data.bound.op == Op.CONST else _UNKNOWN_BITS
     return sum(_table_bits(arg) for arg in expr.args if arg.depends_on("variable"))
 
 
 def skips_variables(reduction: Expr) -> bool:
     """Whether a guard decides, at each step, if a variable is read."""
-    guards = (part for part in ex.parts(reduction) if part.op == "if" and part.args[0].is_fixed)
+    guards = (part for part in ex.parts(reduction) if part.op == Op.IF and part.args[0].is_fixed)
     return any(reduction.data in guard.args[0].free and guard.depends_on("variable") for guard in guards)
 
 
 def is_countable(reduction: Expr) -> bool:
     """Whether running totals can hold it."""
-    return reduction.op == "sum" and reduction.kind == "int" and not reduction.depends_on("param")
+    return reduction.op == Op.SUM and reduction.kind == "int" and not reduction.depends_on("param")
 
 
 def modulus_of(total: Expr, body: Expr) -> int:
@@ -52,14 +53,14 @@ def modulus_of(total: Expr, body: Expr) -> int:
     found: set[int] = set()
 
     def hide_remainder(part: Expr) -> Expr | None:
-        if part.op not in ("mod", "bitwise_and") or part.kind != "int" or part.args[1].op != "const":
+        if part.op not in (Op.MOD, Op.BITWISE_AND) or part.kind != "int" or part.args[1].op != Op.CONST:
             return None
         form, number = linear(part.args[0]), part.args[1].data
         is_hidden = any(total in ex.parts(atom) for atom in form if atom is not total)
-        if total not in form or is_hidden or (part.op == "bitwise_and" and number != 1):
+        if total not in form or is_hidden or (part.op == Op.BITWISE_AND and number != 1):
             return None
-        found.add(abs(number) if part.op == "mod" else 2)
-        return ex.node("query", "int")
+        found.add(abs(number) if part.op == Op.MOD else 2)
+        return ex.node(Op.QUERY, "int")
 
     is_needed_whole = total in ex.parts(ex.rewrite(body, hide_remainder))
     return 0 if is_needed_whole or math.lcm(*found) > _LARGEST_MODULUS else math.lcm(*found)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.data.text import AFTER_END, BEFORE_START
@@ -14,22 +15,22 @@ def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
     A read that a comprehension's own index moves is still checked: half a sum has no one mark.
     """
     own = frozenset(loops)
-    before, after = (ex.node("mark", "text", data=mark) for mark in (BEFORE_START, AFTER_END))
+    before, after = (ex.node(Op.MARK, "text", data=mark) for mark in (BEFORE_START, AFTER_END))
 
     def unchecked(part: Expr) -> Expr | None:
-        return ex.rewrite(part.args[0], unchecked) if part.op == "within" and part.free <= own else None
+        return ex.rewrite(part.args[0], unchecked) if part.op == Op.WITHIN and part.free <= own else None
 
     @functools.cache
     def marked(part: Expr, result: Expr) -> Expr:
         if not part.depends_on("check"):
             return result
         args = [ex.rewrite(arg, unchecked) for arg in part.args]
-        if part.op == "if" and args[0].free <= own:
+        if part.op == Op.IF and args[0].free <= own:
             condition, then, otherwise = part.args
             return marked(condition, ex.choose(args[0], marked(then, result), marked(otherwise, result)))
-        if part.op == "within" and part.free <= own:
-            inside = ex.choose(ex.apply("less", *args), result, after)
-            result = ex.choose(ex.apply("less", args[0], ex.ZERO), before, inside)
+        if part.op == Op.WITHIN and part.free <= own:
+            inside = ex.choose(ex.apply(Op.LESS, *args), result, after)
+            result = ex.choose(ex.apply(Op.LESS, args[0], ex.ZERO), before, inside)
         for arg in reversed(part.args):
             result = marked(arg, result)
         return result

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.functions import BUILT_IN, define
@@ -55,7 +56,7 @@ class _Owned:
         """Glorot and Bengio's range, with He et al.'s factor before a relu."""
         if fans is None:
             return "constant", (0,)
-        if any(fan.op != "const" for fan in fans):
+        if any(fan.op != Op.CONST for fan in fans):
             return "glorot", ()
         limit = self._gain * math.sqrt(6 / max(sum(fan.data for fan in fans), 1))
         return "uniform", (-limit, limit)
@@ -97,7 +98,7 @@ def _chain(stages: tuple[_Stage, ...]) -> Net:
 
     def remembered(span: Span, value: Value, rows: int) -> Value:
         """Equal calls must give one expression, whatever their axes are called."""
-        body = value.at([ex.node("mark", "int", data=place) for place in range(len(value.axes))])
+        body = value.at([ex.node(Op.MARK, "int", data=place) for place in range(len(value.axes))])
         key = (body, rows, value.type, value.is_label, *((axis.extent, axis.type) for axis in value.axes))
         if key not in found:
             found[key] = _through(stages, value, rows, span)
@@ -199,7 +200,7 @@ def _part(stages: Sequence[_Stage], name: str, span: Span) -> Meaning:
 
 def _outputs(count: Argument) -> Index:
     axis = axis_of(count)
-    if axis.extent.op not in ("const", "extent") or axis.extent is ex.ZERO:
+    if axis.extent.op not in (Op.CONST, Op.EXTENT) or axis.extent is ex.ZERO:
         raise count.wrong("a domain, or a constant whole number of 1 or more")
     return axis.fresh("unit")
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.arrays import elementwise, matrix_product, reduced
 from ebmdsl.compiler.semantics.expr import Expr
@@ -19,20 +20,20 @@ from ebmdsl.compiler.semantics.values import (
 )
 from ebmdsl.errors import Span, fault
 
-_ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "floor_divide", "%": "mod"}
-_BITWISE = {"&": "bitwise_and", "|": "bitwise_or", "^": "bitwise_xor", "<<": "left_shift", ">>": "right_shift"}
-_COMPARISONS = {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal"}
+_ARITHMETIC = {"+": Op.ADD, "-": Op.SUBTRACT, "*": Op.MULTIPLY, "/": Op.DIVIDE, "//": Op.FLOOR_DIVIDE, "%": Op.MOD}
+_BITWISE = {"&": Op.BITWISE_AND, "|": Op.BITWISE_OR, "^": Op.BITWISE_XOR, "<<": Op.LEFT_SHIFT, ">>": Op.RIGHT_SHIFT}
+_COMPARISONS = {"<": Op.LESS, "<=": Op.LESS_EQUAL, "==": Op.EQUAL, "!=": Op.NOT_EQUAL}
 _MIRRORED = {">": "<", ">=": "<="}
 
 
 def unary(operator: str, operand: Argument, span: Span) -> Meaning:
     if operator == "not":
-        return elementwise(functools.partial(ex.apply, "logical_not"), [truth_value(operand)], span)
+        return elementwise(functools.partial(ex.apply, Op.LOGICAL_NOT), [truth_value(operand)], span)
     if operator == "~":
         return binary("^", Argument(Value(ex.const(-1)), span), operand, span)
     if isinstance(operand.meaning, Mix):
         return binary("*", operand, Argument(Value(ex.const(-1 if operator == "-" else 1)), span), span)
-    negate = functools.partial(ex.apply, "negative") if operator == "-" else lambda x: x
+    negate = functools.partial(ex.apply, Op.NEGATIVE) if operator == "-" else lambda x: x
     return elementwise(negate, [operand.number], span, typed=True)
 
 
@@ -66,8 +67,8 @@ def binary(operator: str, left: Argument, right: Argument, span: Span) -> Meanin
 
     def compute(a: Expr, b: Expr) -> Expr:
         if operator in ("//", "%") and ex.common_kind(a, b) != "real":
-            b = ex.ensure(b, ex.apply("not_equal", b, ex.ZERO), str(span), f"'{operator}' divides by zero")
-        return ex.apply(_ARITHMETIC.get(operator, "power"), a, b)
+            b = ex.ensure(b, ex.apply(Op.NOT_EQUAL, b, ex.ZERO), str(span), f"'{operator}' divides by zero")
+        return ex.apply(_ARITHMETIC.get(operator, Op.POWER), a, b)
 
     return elementwise(compute, operands, span, typed=True)
 
@@ -89,7 +90,7 @@ def _as_label_of(label: Value, other: Argument) -> Value | None:
     if domain is None or value.domain == domain:
         return value if domain else None
     is_name = value.body.kind == "text" or (is_symbolic(domain) and not all(map(_is_text, domain.values or ())))
-    if is_name and value.body.op == "const" and domain.values is not None:
+    if is_name and value.body.op == Op.CONST and domain.values is not None:
         return Value(constant_place(value.body.data, domain, other.span), value.axes)
     return None
 
@@ -111,7 +112,7 @@ def _membership(item: Argument, container: Argument, span: Span) -> Value:
         found = Value(ex.FALSE)
         for member in reversed(container.meaning.items):
             same = _compare("==", item, member, span)
-            found = elementwise(lambda a, b: ex.apply("bitwise_or", a, b), [same, found], span)
+            found = elementwise(lambda a, b: ex.apply(Op.BITWISE_OR, a, b), [same, found], span)
         return Value(ex.cast(found.body, "bool"), found.axes)
     members = container.value
     if not members.axes:
@@ -119,7 +120,7 @@ def _membership(item: Argument, container: Argument, span: Span) -> Value:
     axes = [axis.fresh() for axis in members.axes]
     element = members.reshaped(members.at([ex.index(axis) for axis in axes]), ())
     same = _compare("==", item, Argument(element, container.span), span)
-    return Value(ex.cast(reduced("sum", same.body, axes), "bool"), same.axes)
+    return Value(ex.cast(reduced(Op.SUM, same.body, axes), "bool"), same.axes)
 
 
 def _compare(operator: str, left: Argument, right: Argument, span: Span) -> Value:
@@ -134,7 +135,7 @@ def _compare(operator: str, left: Argument, right: Argument, span: Span) -> Valu
         compare = functools.partial(ex.text, "precedes")
     elif operator == "<=":
         return elementwise(
-            lambda a, b: ex.apply("logical_not", ex.text("precedes", b, a)), [left.text, right.text], span
+            lambda a, b: ex.apply(Op.LOGICAL_NOT, ex.text("precedes", b, a)), [left.text, right.text], span
         )
     return elementwise(compare, [left.text, right.text], span)
 
@@ -168,7 +169,7 @@ def _mix(operator: str, left: Argument, right: Argument, span: Span) -> Mix:
         and (operator == "*" or (operator == "/" and mix is a))
     ):
         number = Argument(scale.number, scale.span).constant
-        multiple = ex.fold("divide", [1.0, number]) if operator == "/" else number
+        multiple = ex.fold(Op.DIVIDE, [1.0, number]) if operator == "/" else number
         if not math.isfinite(multiple):
             raise fault("this multiple is not finite", scale.span)
         return Mix({name: own * multiple for name, own in mix.multiples.items()})

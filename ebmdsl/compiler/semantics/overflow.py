@@ -1,4 +1,4 @@
-"""Which operations on whole numbers could pass 64 bits, and the condition under which they do not.
+"""Which operations on integers could pass 64 bits, and the condition under which they do not.
 
 Bounds follow from constants, the lengths of axes and the sizes of domains, so arithmetic on indices needs no check.
 """
@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 
@@ -15,7 +16,7 @@ _LARGEST = 2**63 - 1
 _LARGEST_INPUT, _LARGEST_LENGTH = 2**62 - 1, 2**31
 # The test runs on real numbers, which may be rounded down.
 _LARGEST_TESTED = 0.9999 * _LARGEST
-_CAN_GROW = ("add", "subtract", "multiply", "power", "left_shift", "sum", "int")
+_CAN_GROW = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.POWER, Op.LEFT_SHIFT, Op.SUM, Op.TO_INT)
 
 PROBLEM = "a whole number passes 2^63, the most that 64 bits hold; compute it in real numbers, as in 1.0 * n * n"
 
@@ -28,13 +29,13 @@ def condition(expr: Expr) -> Expr | None:
     if not _may_overflow(expr):
         return None
     reals = [ex.cast(arg, "real") for arg in expr.args]
-    if expr.op == "sum":
-        estimate = ex.reduce("sum", expr.data, reals[1], expr.args[0])
-    elif expr.op == "left_shift":
-        estimate = ex.apply("times", reals[0], ex.apply("power", ex.const(2.0), reals[1]))
+    if expr.op == Op.SUM:
+        estimate = ex.reduce(Op.SUM, expr.data, reals[1], expr.args[0])
+    elif expr.op == Op.LEFT_SHIFT:
+        estimate = ex.apply(Op.TIMES, reals[0], ex.apply(Op.POWER, ex.const(2.0), reals[1]))
     else:
-        estimate = reals[0] if expr.op == "int" else ex.apply(expr.op, *reals)
-    return ex.apply("less", ex.apply("abs", estimate), ex.const(_LARGEST_TESTED))
+        estimate = reals[0] if expr.op == Op.TO_INT else ex.apply(expr.op, *reals)
+    return ex.apply(Op.LESS, ex.apply(Op.ABS, estimate), ex.const(_LARGEST_TESTED))
 
 
 def has_risk(expr: Expr) -> bool:
@@ -49,7 +50,7 @@ def _may_overflow(expr: Expr) -> bool:
 
 
 def _bound(expr: Expr) -> float:
-    """On its absolute value, once it has been checked."""
+    """A bound on the expression's absolute value, once its own check has passed."""
     if expr not in _bounds:
         _bounds[expr] = {"bool": 1, "real": math.inf}.get(expr.kind) or min(_unchecked_bound(expr), _LARGEST)
     return _bounds[expr]
@@ -58,29 +59,29 @@ def _bound(expr: Expr) -> float:
 def _unchecked_bound(expr: Expr) -> float:
     args = expr.args
     match expr.op:
-        case "const":
+        case Op.CONST:
             return abs(int(expr.data))
-        case "index":
+        case Op.INDEX:
             return _bound(expr.data.extent)
-        case "size" | "extent" | "label_count" | "label_place" | "text":
+        case Op.SIZE | Op.EXTENT | Op.LABEL_COUNT | Op.LABEL_PLACE | Op.TEXT:
             return _LARGEST_LENGTH
-        case "read" | "variable":
+        case Op.READ | Op.VARIABLE:
             return _bound_of_elements(expr.data)
-        case "int" | "negative" | "abs" | "floor" | "floor_divide" | "right_shift" | "ensure" | "within":
+        case Op.TO_INT | Op.NEGATIVE | Op.ABS | Op.FLOOR | Op.FLOOR_DIVIDE | Op.RIGHT_SHIFT | Op.ENSURE | Op.WITHIN:
             return _bound(args[0])
-        case "mod" | "min":
+        case Op.MOD | Op.MIN:
             return _bound(args[1])
-        case "add" | "subtract":
+        case Op.ADD | Op.SUBTRACT:
             return _bound(args[0]) + _bound(args[1])
-        case "multiply" | "sum":
+        case Op.MULTIPLY | Op.SUM:
             return _bound(args[0]) * _bound(args[1])
-        case "power":
+        case Op.POWER:
             return max(_bound(args[0]), 1) ** min(_bound(args[1]), 64)  # type: ignore[no-any-return]
-        case "left_shift":
+        case Op.LEFT_SHIFT:
             return _bound(args[0]) * 2 ** min(_bound(args[1]), 64)
-        case "minimum" | "maximum" | "if":
+        case Op.MINIMUM | Op.MAXIMUM | Op.IF:
             return max(map(_bound, args[-2:]))
-        case "bitwise_and" | "bitwise_or" | "bitwise_xor":
+        case Op.BITWISE_AND | Op.BITWISE_OR | Op.BITWISE_XOR:
             return 2 * max(map(_bound, args))
     return _LARGEST
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebmdsl.backends.precision import LARGEST_RATIO, finite_range, magnitude
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Graph
@@ -23,13 +24,13 @@ def needs_float64(graph: Graph) -> bool:
 
 def numeric_fields(graph: Graph) -> tuple[str, ...]:
     """The inputs and outputs whose values enter real arithmetic; not whole numbers that only index or are compared."""
-    stack = [part.args[0] for part in _parts(graph) if part.op == "real"]
+    stack = [part.args[0] for part in _parts(graph) if part.op == Op.TO_REAL]
     converted: set[Expr] = set()
     while stack:
         if (part := stack.pop()).kind == "int" and part not in converted:
             converted.add(part)
-            stack += part.args if part.op != "read" else [part.data.content] if part.data.role == "let" else []
-    names = {part.data.name for part in converted if part.op == "read" and part.data.role == "input"}
+            stack += part.args if part.op != Op.READ else [part.data.content] if part.data.role == "let" else []
+    names = {part.data.name for part in converted if part.op == Op.READ and part.data.role == "input"}
     fields = graph.schema.with_role("input", "output")
     return tuple(f.name for f in fields if f.kind in ("real", "features") or (f.kind == "int" and f.name in names))
 
@@ -42,31 +43,31 @@ def _parts(graph: Graph) -> Iterator[Expr]:
 
 def _magnifies_rounding(part: Expr) -> bool:
     """As log(1 - sigmoid(x)) does, which has no digit left in float32 at x = 16."""
-    operands = {"log": part.args, "divide": part.args[1:]}.get(part.op, ())
+    operands = {Op.LOG: part.args, Op.DIVIDE: part.args[1:]}.get(part.op, ())
     return any(map(_may_cancel, operands))
 
 
 def _may_cancel(operand: Expr) -> bool:
     """Whether it is a difference of numbers that have been rounded already."""
-    if operand.op == "read" and operand.data.role == "let":
+    if operand.op == Op.READ and operand.data.role == "let":
         return _may_cancel(operand.data.content)
-    if operand.op == "subtract":
-        return any(arg.op not in ("const", "read") or arg.depends_on("param") for arg in operand.args)
-    return operand.op in ("add", "multiply", "maximum") and any(map(_may_cancel, operand.args))
+    if operand.op == Op.SUBTRACT:
+        return any(arg.op not in (Op.CONST, Op.READ) or arg.depends_on("param") for arg in operand.args)
+    return operand.op in (Op.ADD, Op.MULTIPLY, Op.MAXIMUM) and any(map(_may_cancel, operand.args))
 
 
 def _is_large_constant(part: Expr) -> bool:
     if part.kind != "real" or not (
-        part.op == "const" or (part.op == "read" and part.data.role in ("const", "literal"))
+        part.op == Op.CONST or (part.op == Op.READ and part.data.role in ("const", "literal"))
     ):
         return False
-    values = np.asarray(part.data if part.op == "const" else part.data.content)
+    values = np.asarray(part.data if part.op == Op.CONST else part.data.content)
     return magnitude(*finite_range(values)) > LARGEST_RATIO
 
 
 def may_overflow(body: Expr) -> bool:
     """Whether moderate operands can give inf or NaN in float32 and a number in float64, as in log(exp(x))."""
     return any(
-        part.op in ("exp", "log") or (part.op in ("divide", "power") and part.args[1].op != "const")
+        part.op in (Op.EXP, Op.LOG) or (part.op in (Op.DIVIDE, Op.POWER) and part.args[1].op != Op.CONST)
         for part in ex.parts(body, into_lets=True)
     )

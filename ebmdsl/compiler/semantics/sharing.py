@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.values import Value
@@ -11,7 +12,7 @@ def stored(name: str, value: Value) -> Value:
     """The value as the read of a `let`, if it is worth that and can be one."""
     is_rectangular = all(not axis.extent.free and axis.extent.uses <= {"size", "vocabulary"} for axis in value.axes)
     is_sparse = any(axis.type and axis.type.kind == "features" for axis in value.axes)
-    is_work = value.body.depends_on("input", "param", "continuous") and value.body.op != "read"
+    is_work = value.body.depends_on("input", "param", "continuous") and value.body.op != Op.READ
     if not is_work or not is_rectangular or is_sparse or not _stands_alone(value):
         return value
     array = Stored("let", name, value.axes, value.body.kind, content=value.body)
@@ -32,7 +33,7 @@ def by_rows(value: Value, function: Callable[[Value, int], Value]) -> Value:
     picks: dict[tuple[Expr, ...], tuple[Index, ...]] = {}
 
     def picked(read: Expr) -> dict[Expr, Index]:
-        if read.op != "read" or not read.data.is_per_sample:
+        if read.op != Op.READ or not read.data.is_per_sample:
             return {}
         pairs = zip(read.args, read.data.axes, strict=True)
         return {arg: axis for arg, axis in pairs if arg.free.isdisjoint(bound) and (arg.free or not arg.is_fixed)}

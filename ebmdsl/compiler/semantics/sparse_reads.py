@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Term
@@ -16,7 +17,7 @@ def sparse_read_terms(terms: Sequence[Term]) -> list[Term]:
 
 def sum_of_reads(body: Expr) -> Expr:
     """The same for a table of a lattice."""
-    return functools.reduce(functools.partial(ex.apply, "add"), _reads(body), ex.const(0.0))
+    return functools.reduce(functools.partial(ex.apply, Op.ADD), _reads(body), ex.const(0.0))
 
 
 def _reads(body: Expr) -> list[Expr]:
@@ -24,16 +25,16 @@ def _reads(body: Expr) -> list[Expr]:
     def visit(expr: Expr) -> list[Expr]:
         if not expr.depends_on("param"):
             return []
-        if expr.op == "read" and expr.data.role == "let":
+        if expr.op == Op.READ and expr.data.role == "let":
             return visit(ex.let_body(expr))
-        if expr.op == "read" and expr.data.role == "param" and expr.data.content:
+        if expr.op == Op.READ and expr.data.role == "param" and expr.data.content:
             return [expr]
         if expr.op in ex.BINDERS:
             features = ex.feature_factor(expr)
             present = ex.read(_presence(features.data), *features.args) if features else ex.ONE
-            bodies = [ex.apply("multiply", present, read) for read in visit(expr.args[1])]
-            return [ex.reduce("sum", expr.data, body, expr.args[0]) for body in bodies]
-        if expr.op == "if" and not expr.args[0].depends_on("param", "continuous"):
+            bodies = [ex.apply(Op.MULTIPLY, present, read) for read in visit(expr.args[1])]
+            return [ex.reduce(Op.SUM, expr.data, body, expr.args[0]) for body in bodies]
+        if expr.op == Op.IF and not expr.args[0].depends_on("param", "continuous"):
             condition, then, otherwise = expr.args
             found = [ex.choose(condition, read, ex.ZERO) for read in visit(then)]
             return found + [ex.choose(condition, ex.ZERO, read) for read in visit(otherwise)]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ebmdsl.compiler.operations import REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import implies, is_possible, linear, neighbour_step, range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -61,7 +62,7 @@ def _conditions(steps: Sequence[Step]) -> list[Expr]:
 
 
 def _is_guard(expr: Expr) -> bool:
-    return expr.op == "if" and expr.args[0].is_fixed
+    return expr.op == Op.IF and expr.args[0].is_fixed
 
 
 def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
@@ -76,9 +77,9 @@ def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
             common = [condition for condition in found[1] if condition in found[2]]
             then, otherwise = (ex.all_of([c for c in branch if c not in common]) for branch in found[1:])
             found = [found[0], common, [ex.choose(part.args[0], then, otherwise)]]
-        elif part.op in ex.REDUCTIONS:
+        elif part.op in REDUCTIONS:
             each = ex.all_of([condition for condition in found[1] if part.data in condition.free])
-            every = ex.cast(ex.reduce("min", part.data, each, part.args[0]), "bool")
+            every = ex.cast(ex.reduce(Op.MIN, part.data, each, part.args[0]), "bool")
             found = [found[0], [c for c in found[1] if part.data not in c.free], [] if each is ex.TRUE else [every]]
         elif _reads_label(part) and counts(part):
             found += [_edge_conditions(arg) for arg in part.args if arg.is_structural]
@@ -90,19 +91,19 @@ def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
 
 
 def _reads_label(expr: Expr) -> bool:
-    return expr.op == "variable" or (expr.op == "read" and not expr.data.uses.isdisjoint(_LABELS))
+    return expr.op == Op.VARIABLE or (expr.op == Op.READ and not expr.data.uses.isdisjoint(_LABELS))
 
 
 def is_given(label: Expr) -> Expr:
     """A missing one is negative, or NaN if it is real."""
-    return ex.apply("equal", label, label) if label.kind == "real" else ex.apply("less_equal", ex.ZERO, label)
+    return ex.apply(Op.EQUAL, label, label) if label.kind == "real" else ex.apply(Op.LESS_EQUAL, ex.ZERO, label)
 
 
 def _edge_conditions(position: Expr) -> list[Expr]:
-    if position.op not in ("within", "add", "subtract", "multiply", "negative"):
+    if position.op not in (Op.WITHIN, Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.NEGATIVE):
         return []
     inner = [condition for arg in position.args for condition in _edge_conditions(arg)]
-    return inner + (range_conditions(*position.args) if position.op == "within" else [])
+    return inner + (range_conditions(*position.args) if position.op == Op.WITHIN else [])
 
 
 def element_key(read: Expr) -> Any:
@@ -111,14 +112,14 @@ def element_key(read: Expr) -> Any:
 
 
 def _scope(expr: Expr) -> set[Any]:
-    return {element_key(part) for part in ex.parts(expr) if part.op == "variable"}
+    return {element_key(part) for part in ex.parts(expr) if part.op == Op.VARIABLE}
 
 
 def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
     if ex.is_const(expr, 0):
         return
     opened = _as_sum(expr, set()) if expr.depends_on(*_LABELS) else None
-    if opened is not None and opened.op == "add":
+    if opened is not None and opened.op == Op.ADD:
         for arg in opened.args:
             yield from _split(arg, steps, bound)
     elif opened is not None:
@@ -127,13 +128,13 @@ def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterat
         loop = Loop(opened.data, opened.args[0])
         yield from _split(opened.args[1], (*steps, loop, *(c for c in given if c.free <= inner)), inner)
     elif guard := _deciding_guard(expr, bound):
-        for holds, step in ((ex.TRUE, guard), (ex.FALSE, ex.apply("logical_not", guard))):
+        for holds, step in ((ex.TRUE, guard), (ex.FALSE, ex.apply(Op.LOGICAL_NOT, guard))):
             yield from _split(ex.rewrite(expr, {guard: holds}.get), (*steps, step), bound)
     elif picker := _picking_variable(expr, bound):  # y[z] is a term for each value of z
         value = Index(picker.data.name, picker.data.bound)
         chosen, inner = ex.rewrite(expr, {picker: ex.index(value)}.get), bound | {value}
         for own, body in _split(chosen, (*steps, Loop(value, value.extent)), inner):
-            yield own, ex.choose(ex.apply("equal", picker, ex.index(value)), body, ex.ZERO)
+            yield own, ex.choose(ex.apply(Op.EQUAL, picker, ex.index(value)), body, ex.ZERO)
     elif skipping := next((p for p in ex.parts(expr) if _must_unroll_early(p, bound)), None):
         yield from _split(ex.rewrite(expr, {skipping: ex.unrolled(skipping)}.get), steps, bound)
     else:
@@ -142,8 +143,10 @@ def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterat
 
 def _picking_variable(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     """A variable that says which element of another is read."""
-    inside = (part for read in ex.parts(expr) if read.op == "variable" for arg in read.args for part in ex.parts(arg))
-    return next((p for p in inside if p.op == "variable" and p.free <= bound and all(a.is_fixed for a in p.args)), None)
+    inside = (part for read in ex.parts(expr) if read.op == Op.VARIABLE for arg in read.args for part in ex.parts(arg))
+    return next(
+        (p for p in inside if p.op == Op.VARIABLE and p.free <= bound and all(a.is_fixed for a in p.args)), None
+    )
 
 
 def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
@@ -157,13 +160,13 @@ def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
     if expr in tried:
         return None
     op, args = expr.op, expr.args
-    if op in ("add", "subtract"):
-        return ex.node("add", expr.kind, args[0], args[1] if op == "add" else ex.apply("negative", args[1]))
-    if op == "sum":
+    if op in (Op.ADD, Op.SUBTRACT):
+        return ex.node(Op.ADD, expr.kind, args[0], args[1] if op == Op.ADD else ex.apply(Op.NEGATIVE, args[1]))
+    if op == Op.SUM:
         return expr if spans_variables(expr) or _spans_real_labels(expr) else None
-    if op == "power" and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
-        return _as_sum(ex.apply("multiply", args[0], args[0]), tried)
-    linear_slots = {"negative": [0], "real": [0], "divide": [0], "multiply": [0, 1]}.get(op, [])
+    if op == Op.POWER and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
+        return _as_sum(ex.apply(Op.MULTIPLY, args[0], args[0]), tried)
+    linear_slots = {Op.NEGATIVE: [0], Op.TO_REAL: [0], Op.DIVIDE: [0], Op.MULTIPLY: [0, 1]}.get(op, [])
     for slot in linear_slots:
         inner = _as_sum(args[slot], tried) if args[slot].depends_on("variable") else None
         if inner is None:
@@ -172,20 +175,20 @@ def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
         def around(part: Expr, slot: int = slot) -> Expr:
             return ex.rebuild(expr, (*args[:slot], part, *args[slot + 1 :]))
 
-        if inner.op == "sum":
+        if inner.op == Op.SUM:
             axis = inner.data.fresh()  # the other operand may hold the same sum
             body = ex.substitute(inner.args[1], {inner.data: ex.index(axis)})
-            return ex.reduce("sum", axis, around(body), inner.args[0])
+            return ex.reduce(Op.SUM, axis, around(body), inner.args[0])
         # Multiplying out costs digits and can turn inf into NaN, so do it only where it narrows a wide scope.
         if not _is_local(expr) or any(map(spans_variables, ex.parts(inner))):
-            return ex.node("add", expr.kind, *map(around, inner.args))
+            return ex.node(Op.ADD, expr.kind, *map(around, inner.args))
     tried.add(expr)  # in vain; a part may be shared many times over
     return None
 
 
 def _spans_real_labels(total: Expr) -> bool:
     """Then one that is missing drops only its own term."""
-    reads = (part for part in ex.parts(total) if part.op == "read" and part.data.role == "truth")
+    reads = (part for part in ex.parts(total) if part.op == Op.READ and part.data.role == "truth")
     return any(read.kind == "real" and total.data in read.free for read in reads)
 
 
@@ -195,7 +198,7 @@ def _is_unwieldy(expr: Expr) -> bool:
 
 def _is_local(expr: Expr) -> bool:
     """Whether it reads one variable, or two neighbours in an array."""
-    reads = list({element_key(part): part for part in ex.parts(expr) if part.op == "variable"}.values())
+    reads = list({element_key(part): part for part in ex.parts(expr) if part.op == Op.VARIABLE}.values())
     return len(reads) < 2 or (len(reads) == 2 and neighbour_step(*reads) is not None)
 
 
@@ -208,7 +211,7 @@ def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     def always_read(part: Expr) -> frozenset[Any]:
         if _is_guard(part) and part.args[0].free <= bound:
             return always_read(part.args[1]) & always_read(part.args[2])
-        own = [element_key(part)] if part.op == "variable" else []
+        own = [element_key(part)] if part.op == Op.VARIABLE else []
         return frozenset(own).union(*map(always_read, part.args))
 
     doubtful = _scope(expr) - always_read(expr)
@@ -220,11 +223,11 @@ def _by_range(steps: list[Step], body: Expr, loops: frozenset[Any]) -> Iterator[
     """Take a variable out of the scope where it is out of range. An instance exists there only if a guard
     inside a comprehension skips the read."""
     known = _conditions(steps)
-    for read in (part for part in ex.parts(body) if part.op == "variable" and part.free <= loops):
+    for read in (part for part in ex.parts(body) if part.op == Op.VARIABLE and part.free <= loops):
         inside = [c for arg in read.args if arg.is_structural for c in _edge_conditions(arg)]
         if not all(condition in known or implies(known, condition) for condition in inside):
             yield from _by_range([*steps, *inside], body, loops)
-            outside = ex.apply("logical_not", ex.all_of(inside))
+            outside = ex.apply(Op.LOGICAL_NOT, ex.all_of(inside))
             yield from _by_range([*steps, outside], ex.rewrite(body, {read: ex.ZERO}.get), loops)
             return
     yield steps, body
@@ -240,13 +243,13 @@ def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False)
             is_long = not is_small(part) or skips_variables(part)
             if is_long and is_countable(part) and part.free <= bound and not is_summand:
                 return sums.setdefault(part, ex.read(Stored("latent", "total", (), "int")))
-        if part.op in ex.REDUCTIONS and can_unroll(part):
+        if part.op in REDUCTIONS and can_unroll(part):
             inner = (other for other in ex.parts(part) if other is part or part.data in other.free)
             if any(map(spans_variables, inner)):
                 return ex.rewrite(ex.unrolled(part), tidy)
-        if part.op == "within" and part.is_structural and all(implies(known, c) for c in range_conditions(*part.args)):
+        if part.op == Op.WITHIN and part.is_structural and all(implies(known, c) for c in range_conditions(*part.args)):
             return ex.rewrite(part.args[0], tidy)
-        if part.op == "variable":
+        if part.op == Op.VARIABLE:
             read = ex.rebuild(part, tuple(ex.rewrite(arg, tidy) for arg in part.args))
             return elements.setdefault(element_key(read), read)
         return None
@@ -256,5 +259,5 @@ def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False)
     for whole, read in sums.items():
         summands = [_finish(rule, [*steps, *own], part, is_summand=True) for own, part in _split(whole, (), bound)]
         totals.append(Total(read, tuple(summands), modulus_of(read, body)))
-    scope = tuple(part for part in ex.parts(body) if part.op == "variable" and part not in sums.values())
+    scope = tuple(part for part in ex.parts(body) if part.op == Op.VARIABLE and part not in sums.values())
     return Term(rule, tuple(steps), scope, body, tuple(totals))

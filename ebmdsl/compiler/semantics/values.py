@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, IndexType, Stored
 from ebmdsl.compiler.semantics.graph import Step
@@ -199,7 +200,7 @@ class Argument:
     def constant_array(self) -> Array:
         value = self.number
         shape = [_folded(axis.extent, self.span) for axis in value.axes]
-        if value.axes and value.body.op == "read" and value.body.args == tuple(map(ex.index, value.axes)):
+        if value.axes and value.body.op == Op.READ and value.body.args == tuple(map(ex.index, value.axes)):
             whole = value.body.data.content
             if isinstance(whole, np.ndarray) and list(whole.shape) == shape:
                 return whole
@@ -209,12 +210,12 @@ class Argument:
 
 def _folded(expr: Expr, span: Span) -> Any:
     def unroll(part: Expr) -> Expr | None:
-        if part.op in ex.REDUCTIONS and part.args[0].op == "const" and part.args[0].data <= 10_000:
+        if part.op in REDUCTIONS and part.args[0].op == Op.CONST and part.args[0].data <= 10_000:
             return ex.rewrite(ex.unrolled(part), unroll)
         return None
 
     result = ex.rewrite(expr, unroll) if expr.uses <= {"check"} else expr
-    if result.op != "const":
+    if result.op != Op.CONST:
         raise fault("this must be a constant", span)
     return result.data
 
@@ -222,14 +223,14 @@ def _folded(expr: Expr, span: Span) -> Any:
 def describe_axis(axis: Index) -> str:
     if axis.type:
         return axis.type.name
-    return str(axis.extent.data) if axis.extent.op == "const" else "a varying length"
+    return str(axis.extent.data) if axis.extent.op == Op.CONST else "a varying length"
 
 
 def label_count(domain: Domain) -> Expr:
     """How many values an output or latent of the domain has."""
     if domain.values is not None:
         return ex.const(len(domain.values))
-    return ex.node("label_count" if domain.has_spare else "extent", "int", data=domain.name)
+    return ex.node(Op.LABEL_COUNT if domain.has_spare else Op.EXTENT, "int", data=domain.name)
 
 
 def is_symbolic(domain: Domain) -> bool:
@@ -244,13 +245,13 @@ def _label_value(place: Expr, domain: Domain, span: Span) -> Expr:
         raise fault(f"a label of {domain.name} is not a number", span, hint)
     if domain.has_spare:
         problem = f"a value of {domain.name} that training never met is used as a number"
-        place = ex.ensure(place, ex.apply("less", place, label_count(domain)), str(span), problem)
+        place = ex.ensure(place, ex.apply(Op.LESS, place, label_count(domain)), str(span), problem)
     is_real = any(isinstance(value, float) for value in domain.values or ())
-    return ex.node("label_value", "real" if is_real else "int", place, data=domain.name)
+    return ex.node(Op.LABEL_VALUE, "real" if is_real else "int", place, data=domain.name)
 
 
 def label_name(place: Expr, domain: Domain) -> Expr:
-    return ex.node("label_name", "text", place, data=domain.name)
+    return ex.node(Op.LABEL_NAME, "text", place, data=domain.name)
 
 
 def constant_place(value: Any, domain: Domain, span: Span) -> Expr:
@@ -275,7 +276,7 @@ def axis_of(argument: Argument) -> Index:
     extent = argument.whole
     if not extent.is_fixed:
         raise fault("a length cannot depend on variables or parameters", argument.span, "filter with 'if' instead")
-    if extent.op == "const" and extent.data < 0:
+    if extent.op == Op.CONST and extent.data < 0:
         raise fault(f"a length cannot be negative; this is {extent.data}", argument.span)
     is_size = meaning.type is not None and meaning.type.kind == "size"
     return Index("k", extent, meaning.names or (meaning.type if is_size else None))

@@ -8,7 +8,7 @@ import re
 import sys
 import unicodedata
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import lark
 
@@ -62,7 +62,14 @@ def _parser() -> lark.Lark:
     return lark.Lark.load(io.BytesIO(cache.kept(entry, tables)))
 
 
-def parse_model(source: Source) -> tuple[list[tree.Node], list[Diagnostic]]:
+class Parsed(NamedTuple):
+    """A model's statements, with a `tree.Broken` for each that has a syntax error, and those errors."""
+
+    statements: list[tree.Node]
+    diagnostics: list[Diagnostic]
+
+
+def parse_model(source: Source) -> Parsed:
     """All statements, with `Broken` in place of each one that has a diagnostic."""
     statements: list[tree.Node] = []
     diagnostics: list[Diagnostic] = []
@@ -75,7 +82,7 @@ def parse_model(source: Source) -> tuple[list[tree.Node], list[Diagnostic]]:
         except ModelError as error:
             statements.append(tree.Broken(span))
             diagnostics += error.diagnostics
-    return statements, diagnostics
+    return Parsed(statements, diagnostics)
 
 
 def _spelling(span: Span) -> tree.Node | None:

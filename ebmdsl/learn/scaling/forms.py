@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -49,7 +50,9 @@ class Columns:
     @property
     def is_padded(self) -> bool:
         """Whether it is 0 at some positions whatever the data, as the taps of a convolution are at the border."""
-        return any(p.op == "if" and p.args[0].is_structural and ex.is_const(p.args[2], 0) for p in ex.parts(self.value))
+        return any(
+            p.op == Op.IF and p.args[0].is_structural and ex.is_const(p.args[2], 0) for p in ex.parts(self.value)
+        )
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Weight:
 def outputs_of(read: Expr, columns: Sequence[Loop] = ()) -> tuple[Expr, ...]:
     """The read's distinct subscripts, except for constants and those that depend on the `columns` loops alone."""
     indices = {loop.index for loop in columns}
-    return tuple(dict.fromkeys(a for a in read.args if a.op != "const" and not (a.free and a.free <= indices)))
+    return tuple(dict.fromkeys(a for a in read.args if a.op != Op.CONST and not (a.free and a.free <= indices)))
 
 
 @dataclass(frozen=True)
@@ -219,7 +222,7 @@ class LinearForms:
         if not body.depends_on("param"):
             return []
         conditions = [step for step in steps if not isinstance(step, Loop) and step is not ex.TRUE]
-        variables = [part for part in ex.parts(body) if part.op == "variable"]
+        variables = [part for part in ex.parts(body) if part.op == Op.VARIABLE]
         extents = [step.extent for step in steps if isinstance(step, Loop)]
         tied = {index for expr in (*variables, *conditions, *extents) for index in expr.free}
         renamed: dict[Index, Expr] = {}
@@ -234,7 +237,7 @@ class LinearForms:
                 renamed[loop.index] = ex.index(loops[-1].index)
 
         def as_index(part: Expr) -> Expr | None:
-            if part.op != "variable" or part.data.bound is None:
+            if part.op != Op.VARIABLE or part.data.bound is None:
                 return None
             label = self._shared_index(part, part.data.name, part.data.bound)
             self._label_indices.add(label)
@@ -256,14 +259,14 @@ class LinearForms:
             learned = [factor for monomial in monomials for factor in monomial.factors if factor.depends_on("param")]
             # A rectifier passes its operand on wherever it can meet a target, so that operand has the target's scale.
             last = inline_lets(learned[0]) if len(learned) == 1 < len(monomials) else expr
-            if is_rectified := last is not expr and last.op in ("relu", "softplus"):
+            if is_rectified := last is not expr and last.op in (Op.RELU, Op.SOFTPLUS):
                 monomials = [
                     part
                     for monomial in monomials
                     for part in monomial.replacing(learned[0], self._expand(last.args[0]))
                 ]
             residual = self._seen[expr] = self._add_sum([(scope, monomial) for monomial in monomials], is_energy=False)
-            if residual and is_rectified and last.op == "softplus":
+            if residual and is_rectified and last.op == Op.SOFTPLUS:
                 residual.min_size = 1
         return self._seen[expr]
 
@@ -286,7 +289,7 @@ class LinearForms:
                 return part
             if is_let(part):
                 return self._with_true_outputs(unchecked(ex.let_body(part)))
-            if part.op == "read" and part.data.role == "continuous" and part.data.name in self._outputs:
+            if part.op == Op.READ and part.data.role == "continuous" and part.data.name in self._outputs:
                 truth = self._truths.setdefault(part.data, dataclasses.replace(part.data, role="truth"))
                 return ex.read(truth, *part.args)
             return None
@@ -316,7 +319,7 @@ class LinearForms:
             ]
             # A monomial without parameters belongs to the target.
             if not learned and all(factor.is_fixed for factor in factors):
-                target = ex.apply("subtract", target, _sum_of_product(factors, monomial.summed))
+                target = ex.apply(Op.SUBTRACT, target, _sum_of_product(factors, monomial.summed))
                 target_scope = outer.within([*target_scope.loops, *monomial.minimised])
             for weight, multipliers in self._weights_of_product(scope, factors, learned, monomial.summed, is_energy):
                 read = weight.read
@@ -324,7 +327,7 @@ class LinearForms:
                 loops = frozenset(loop for loop in outer.loops if loop.index not in self._label_indices)
                 key = (loops, frozenset(outer.conditions), multipliers), outputs
                 if known := groups[key].get(weight.read):
-                    coefficient = ex.apply("add", known.coefficient, weight.coefficient)
+                    coefficient = ex.apply(Op.ADD, known.coefficient, weight.coefficient)
                     weight = dataclasses.replace(known, coefficient=coefficient)
                 groups[key][weight.read] = weight
                 scopes[key] = scopes.get(key, scope).within(scope.loops)
@@ -371,7 +374,7 @@ class LinearForms:
 
         Each comes with any factors that keep it out of the linear model of dense columns.
         """
-        features = next((factor for factor in data if factor.op == "read" and factor.data.role == "features"), None)
+        features = next((factor for factor in data if factor.op == Op.READ and factor.data.role == "features"), None)
         if features is not None:
             return self._feature_weights(read, features, [factor for factor in data if factor is not features], summed)
         needed = {index for factor in data for index in factor.free}
@@ -382,7 +385,7 @@ class LinearForms:
             # A contrastive loss cancels whatever all labels have in common, so subtract the first label's.
             labels = dict.fromkeys(coefficient.free & self._label_indices, ex.ZERO)
             if labels and all(factor.free.isdisjoint(self._label_indices) for factor in others):
-                coefficient = ex.apply("subtract", coefficient, ex.substitute(coefficient, labels))
+                coefficient = ex.apply(Op.SUBTRACT, coefficient, ex.substitute(coefficient, labels))
         # All reads of a parameter get the same column indices, so that their coefficients can be added.
         shared = [
             Loop(self._shared_index((read.data, n), c.index.name, c.extent), c.extent) for n, c in enumerate(columns)
@@ -403,8 +406,8 @@ class LinearForms:
             ids = np.asarray(self._dense[name], np.int64)
             column = self._shared_index(name, "column", ex.const(len(ids)))
             chosen = ex.read(Stored("literal", "dense", (column,), "int", content=ids), ex.index(column))
-            is_chosen = ex.cast(ex.apply("equal", feature, chosen), "real")
-            value = ex.reduce("sum", feature.data, ex.apply("multiply", features, is_chosen))
+            is_chosen = ex.cast(ex.apply(Op.EQUAL, feature, chosen), "real")
+            value = ex.reduce(Op.SUM, feature.data, ex.apply(Op.MULTIPLY, features, is_chosen))
             read = ex.substitute(read, {feature.data: chosen})
             other_loops = [loop for loop in summed if loop.index not in {*read.free, feature.data}]
             value = _sum_of_product([value, *data], other_loops)
@@ -434,7 +437,7 @@ class LinearForms:
         for factor in (part for part in factors if part.depends_on("param")):
             base, power = _as_power(factor)
             powers[base] += power  # type: ignore[assignment]
-        sums = [base for base in powers if base.op != "exp" and not is_parameter(base)]
+        sums = [base for base in powers if base.op != Op.EXP and not is_parameter(base)]
         if len(sums) != 1 or not sums[0].depends_on("input", "truth", "continuous") or len(self._seen) > _MAX_SUMS:
             return
         power = powers.pop(sums[0])
@@ -446,30 +449,30 @@ class LinearForms:
             if self._is_contrastive and len(labels) == 1 and not residual.target.value.depends_on("truth"):
                 residual.compared_over = labels[0]
         for base, exponent in powers.items():
-            inside = self._expand(base.args[0]) if base.op == "exp" else [Monomial((base,))]
-            reads = [factor for monomial in inside for factor in monomial.factors if factor.op != "const"]
+            inside = self._expand(base.args[0]) if base.op == Op.EXP else [Monomial((base,))]
+            reads = [factor for monomial in inside for factor in monomial.factors if factor.op != Op.CONST]
             if len(inside) != 1 or len(reads) != 1 or not is_parameter(reads[0]) or reads[0].data.name in self._frozen:
                 continue
             if total_exponent := exponent * _constant(inside[0].factors):
-                residual.scales.append(ResidualScale(reads[0], -power / total_exponent, base.op == "exp"))
+                residual.scales.append(ResidualScale(reads[0], -power / total_exponent, base.op == Op.EXP))
 
 
 def _as_power(factor: Expr) -> tuple[Expr, float]:
     """The base and the exponent of a factor, ignoring `abs`."""
-    if factor.op == "power" and factor.args[1].op == "const":
+    if factor.op == Op.POWER and factor.args[1].op == Op.CONST:
         base, power = _as_power(factor.args[0])
         return base, power * factor.args[1].data
-    return _as_power(factor.args[0]) if factor.op == "abs" else (factor, 1)
+    return _as_power(factor.args[0]) if factor.op == Op.ABS else (factor, 1)
 
 
 def _reads_columns(factors: Sequence[Expr]) -> bool:
     """Whether the product depends on dense data, and on no sparse features."""
-    has_features = any(factor.op == "read" and factor.data.role == "features" for factor in factors)
+    has_features = any(factor.op == Op.READ and factor.data.role == "features" for factor in factors)
     return not has_features and any(factor.depends_on(*_DATA) for factor in factors)
 
 
 def _constant(factors: Sequence[Expr]) -> float:
-    return float(math.prod(factor.data for factor in factors if factor.op == "const"))
+    return float(math.prod(factor.data for factor in factors if factor.op == Op.CONST))
 
 
 def _sum_of_product(factors: Sequence[Expr], loops: Sequence[Loop]) -> Expr:
@@ -477,13 +480,13 @@ def _sum_of_product(factors: Sequence[Expr], loops: Sequence[Loop]) -> Expr:
     value = ex.product([ex.const(1.0), *(ex.cast(factor, "real") for factor in factors if factor.kind != "bool")])
     value = ex.choose(ex.all_of([factor for factor in factors if factor.kind == "bool"]), value, ex.const(0.0))
     for loop in reversed(loops):
-        value = ex.reduce("sum", loop.index, value, loop.extent)
+        value = ex.reduce(Op.SUM, loop.index, value, loop.extent)
     return value
 
 
 def _is_static(loop: Loop) -> bool:
     """Whether the loop has the same extent in every sample."""
-    return loop.extent.op in ("const", "extent", "label_count")
+    return loop.extent.op in (Op.CONST, Op.EXTENT, Op.LABEL_COUNT)
 
 
 def _is_axis(loop: Loop, outputs: Collection[Expr], needed: Collection[Index]) -> bool:
@@ -494,5 +497,5 @@ def _is_axis(loop: Loop, outputs: Collection[Expr], needed: Collection[Index]) -
 def _is_column(read: Expr, loop: Loop) -> bool:
     """Whether the loop's index, by arithmetic on it alone, picks among the parameter's entries."""
     parts = [part for arg in read.args if loop.index in arg.free for part in ex.parts(arg)]
-    is_arithmetic = all(part.op in ("index", "const", *ex.ELEMENTWISE) for part in parts)
+    is_arithmetic = all(part.op in (Op.INDEX, Op.CONST, *ex.ELEMENTWISE) for part in parts)
     return bool(parts) and is_arithmetic and all(part.free <= {loop.index} for part in parts)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Loop
@@ -26,7 +27,7 @@ class EntryIndexer:
 
     def length(self, loop: Loop) -> int:
         """The number of iterations of a loop whose extent is the same for all samples."""
-        if loop.extent.op == "label_count":
+        if loop.extent.op == Op.LABEL_COUNT:
             return len(self._vocabulary.labels(loop.extent.data))
         return self._vocabulary.extent(loop.extent.data)
 
@@ -61,7 +62,7 @@ def _evaluate(index: Expr, values: Mapping[Expr, Array]) -> Any:
     """The value of a subscript expression, given arrays for some of its parts."""
     if index in values:
         return values[index]
-    if index.op == "const":
+    if index.op == Op.CONST:
         return index.data
     operands = [_evaluate(arg, values) for arg in index.args]
-    return index.data.content[tuple(operands)] if index.op == "read" else ex.ELEMENTWISE[index.op](*operands)
+    return index.data.content[tuple(operands)] if index.op == Op.READ else ex.ELEMENTWISE[index.op](*operands)

@@ -19,8 +19,8 @@ from ebmdsl.backends import layers, ops
 from ebmdsl.backends.arrays import is_on_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
-from ebmdsl.compiler.codegen.python import write_function
-from ebmdsl.compiler.ir.functions import ArrayFunction
+from ebmdsl.compiler.driver import function_source
+from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.lower import Lowering
 from ebmdsl.compiler.ir.tensor import Tensor
 from ebmdsl.data.batch import Batch
@@ -119,10 +119,10 @@ def _generate_source(wanted: Sequence[Columns], span: Span) -> str:
     for columns in wanted:
         rows = lowering.instances(columns.steps, "rows", span)
         cells, axes = lowering.along(columns.axes, rows)
-        assert rows.frame is not None and cells.frame is not None
-        value = b.spread(lowering.lower(columns.value, cells), [cells.frame, *axes])
-        results += [b.spread(b.iota(b.samples), [rows.frame]), value]
-    return write_function("columns", "The data that parameters meet.", ArrayFunction([], results))
+        assert rows.ragged_axis is not None and cells.ragged_axis is not None
+        value = b.spread(lowering.lower(columns.value, cells), [cells.ragged_axis, *axes])
+        results += [b.spread(b.iota(b.samples), [rows.ragged_axis]), value]
+    return function_source("columns", "The data that parameters meet.", ArrayFunction(b, results))
 
 
 @functools.lru_cache(maxsize=1)

@@ -15,6 +15,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Index
@@ -24,8 +25,8 @@ from ebmdsl.compiler.semantics.graph import Loop
 _MAX_MONOMIALS = 1024
 # A `let` with one of these at its root is inlined. Any other, such as a net's activation, stays one factor.
 _INLINED_OPS = (
-    *("add", "subtract", "negative", "multiply", "divide", "sum", "min", "if", "element", "read"),
-    *("power", "abs", "exp"),
+    *(Op.ADD, Op.SUBTRACT, Op.NEGATIVE, Op.MULTIPLY, Op.DIVIDE, Op.SUM, Op.MIN, Op.IF, Op.ELEMENT, Op.READ),
+    *(Op.POWER, Op.ABS, Op.EXP),
 )
 _MINUS_ONE = ex.const(-1.0)
 
@@ -53,12 +54,12 @@ class Monomial:
 
 def is_parameter(expr: Expr) -> bool:
     """Whether the expression reads an entry of a parameter, as `W[y, i]` does."""
-    return expr.op == "read" and expr.data.role == "param"
+    return expr.op == Op.READ and expr.data.role == "param"
 
 
 def is_let(expr: Expr) -> bool:
     """Whether the expression reads a value that a `let` defines."""
-    return expr.op == "read" and expr.data.role == "let"
+    return expr.op == Op.READ and expr.data.role == "let"
 
 
 class Expander:
@@ -82,9 +83,9 @@ class Expander:
             return []
         if not expr.depends_on("param"):
             return [Monomial(tuple(_factors(expr)))]
-        if op in ("add", "subtract"):
-            return self(args[0]) + (self(args[1]) if op == "add" else self._times(args[1], _MINUS_ONE))
-        if op in ("multiply", "divide", "negative"):
+        if op in (Op.ADD, Op.SUBTRACT):
+            return self(args[0]) + (self(args[1]) if op == Op.ADD else self._times(args[1], _MINUS_ONE))
+        if op in (Op.MULTIPLY, Op.DIVIDE, Op.NEGATIVE):
             factors = _factors(expr)
             learned = [factor for factor in factors if factor.depends_on("param")]
             if (branches := _hoist_choice(factors)) is not None:
@@ -92,15 +93,15 @@ class Expander:
             if len(learned) > 1:
                 return [Monomial(tuple(factors))]
             return self._times(learned[0], *(factor for factor in factors if factor is not learned[0]))
-        if op == "if" and not args[0].depends_on("param"):
-            return self._times(args[1], args[0]) + self._times(args[2], ex.apply("logical_not", args[0]))
-        if op == "sum" and args[0] is ex.ONE:  # a single term, whose index is 0 however it is written
+        if op == Op.IF and not args[0].depends_on("param"):
+            return self._times(args[1], args[0]) + self._times(args[2], ex.apply(Op.LOGICAL_NOT, args[0]))
+        if op == Op.SUM and args[0] is ex.ONE:  # a single term, whose index is 0 however it is written
             return self(ex.substitute(args[1], {expr.data: ex.ZERO}))
-        if op == "sum":
+        if op == Op.SUM:
             return [Monomial(m.factors, (Loop(expr.data, args[0]), *m.summed), m.minimised) for m in self(args[1])]
-        if op == "min":
+        if op == Op.MIN:
             return [Monomial(m.factors, m.summed, (Loop(expr.data, args[0]), *m.minimised)) for m in self(args[1])]
-        if op == "element":
+        if op == Op.ELEMENT:
             return self(_element(args[0], args[1:]))
         if is_let(expr) and expr.data.content.op in _INLINED_OPS:
             return self(unchecked(ex.let_body(expr)))
@@ -118,7 +119,7 @@ def _hoist_choice(factors: list[Expr]) -> Expr | None:
     if len(unknown) != 1 or not any(map(is_parameter, factors)):
         return None
     choice = inline_lets(unknown[0])
-    if choice.op != "if" or not choice.args[0].is_fixed:
+    if choice.op != Op.IF or not choice.args[0].is_fixed:
         return None
     rest = [factor for factor in factors if factor is not unknown[0]]
     then, otherwise = (ex.ZERO if ex.is_const(branch, 0) else ex.product([branch, *rest]) for branch in choice.args[1:])
@@ -129,12 +130,12 @@ def _factors(expr: Expr) -> list[Expr]:
     """The factors of a product, with a negation as the factor -1 and each divisor as a power of -1."""
     found = []
     for factor in ex.factors(expr):
-        if factor.op == "negative":
+        if factor.op == Op.NEGATIVE:
             found += [_MINUS_ONE, *_factors(factor.args[0])]
-        elif factor.op == "divide":
+        elif factor.op == Op.DIVIDE:
             found += _factors(factor.args[0])
-            found += [ex.apply("power", divisor, _MINUS_ONE) for divisor in _factors(factor.args[1])]
-        elif factor.op == "real":
+            found += [ex.apply(Op.POWER, divisor, _MINUS_ONE) for divisor in _factors(factor.args[1])]
+        elif factor.op == Op.TO_REAL:
             found += _factors(factor.args[0])
         else:
             found.append(factor)
@@ -143,18 +144,18 @@ def _factors(expr: Expr) -> list[Expr]:
 
 def _element(array: Expr, subscripts: tuple[Expr, ...]) -> Expr:
     """One element of an array, convolution or pool, as a scalar expression. A pool gives its window's first entry."""
-    if array.op == "array":
+    if array.op == Op.ARRAY:
         values = {}
         for subscript in subscripts:
             values[array.data], array = subscript, array.args[1]
         return ex.substitute(array, values)
     window, (*position, channel) = array.data, subscripts
-    add = functools.partial(ex.apply, "add")
+    add = functools.partial(ex.apply, Op.ADD)
     corner = [
-        add(ex.apply("multiply", subscript, ex.const(stride)), ex.const(-before))
+        add(ex.apply(Op.MULTIPLY, subscript, ex.const(stride)), ex.const(-before))
         for subscript, stride, before in zip(position, window.stride, window.before, strict=True)
     ]
-    if array.op == "pool":
+    if array.op == Op.POOL:
         return _element(array.args[0], (*corner, channel))
     image, weights = array.args
     height, width, depth = image.args[0], image.args[1].args[0], image.args[1].args[1].args[0]
@@ -163,10 +164,10 @@ def _element(array: Expr, subscripts: tuple[Expr, ...]) -> Expr:
     row, column = map(add, corner, taps)
     entry = _element(image, (row, column, source))
     if any(window.before) or any(size == 2 for size in window.size):  # it may have padding
-        inside = [ex.apply("less_equal", ex.ZERO, row), ex.apply("less", row, height)]
-        inside += [ex.apply("less_equal", ex.ZERO, column), ex.apply("less", column, width)]
+        inside = [ex.apply(Op.LESS_EQUAL, ex.ZERO, row), ex.apply(Op.LESS, row, height)]
+        inside += [ex.apply(Op.LESS_EQUAL, ex.ZERO, column), ex.apply(Op.LESS, column, width)]
         entry = ex.choose(ex.all_of(inside), entry, ex.const(0.0))
-    body = ex.apply("multiply", entry, _element(weights, (channel, *taps, source)))
+    body = ex.apply(Op.MULTIPLY, entry, _element(weights, (channel, *taps, source)))
     for axis in summed:
-        body = ex.reduce("sum", axis, body)
+        body = ex.reduce(Op.SUM, axis, body)
     return body

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import difference, implies, linear, range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index
@@ -17,11 +18,11 @@ def _offset(place: Expr, step: Index) -> Expr | None:
     form = linear(place)
     if form.pop(ex.index(step), 0) != 1 or any(step in atom.free for atom in form) or not place.is_structural:
         return None
-    return _sum([ex.apply("multiply", ex.const(multiple), atom) for atom, multiple in form.items()])
+    return _sum([ex.apply(Op.MULTIPLY, ex.const(multiple), atom) for atom, multiple in form.items()])
 
 
 def _sum(items: Sequence[Expr]) -> Expr:
-    return functools.reduce(functools.partial(ex.apply, "add"), items, ex.ZERO)
+    return functools.reduce(functools.partial(ex.apply, Op.ADD), items, ex.ZERO)
 
 
 def obstacle_to_steps(step: Index, clauses: Sequence[Clause]) -> str | None:
@@ -44,15 +45,15 @@ def obstacle_to_steps(step: Index, clauses: Sequence[Clause]) -> str | None:
 
 
 def _at_most(a: Expr, b: Expr) -> Expr:
-    return ex.apply("less_equal", a, b)
+    return ex.apply(Op.LESS_EQUAL, a, b)
 
 
 def _summands(expr: Expr) -> Iterator[Expr]:
-    if expr.op in ("add", "subtract") and expr.kind == "real":
+    if expr.op in (Op.ADD, Op.SUBTRACT) and expr.kind == "real":
         yield from _summands(expr.args[0])
-        yield from (own if expr.op == "add" else ex.apply("negative", own) for own in _summands(expr.args[1]))
-    elif expr.op == "negative" and expr.args[0].op in ("add", "subtract"):
-        yield from (ex.apply("negative", own) for own in _summands(expr.args[0]))
+        yield from (own if expr.op == Op.ADD else ex.apply(Op.NEGATIVE, own) for own in _summands(expr.args[1]))
+    elif expr.op == Op.NEGATIVE and expr.args[0].op in (Op.ADD, Op.SUBTRACT):
+        yield from (ex.apply(Op.NEGATIVE, own) for own in _summands(expr.args[0]))
     elif not ex.is_const(expr, 0):
         yield expr
 
@@ -88,7 +89,7 @@ class Arranger:
         known = [*ranges(loops), *guards]
 
         def unchecked(part: Expr) -> Expr | None:
-            if part.op == "within" and part.is_fixed and all(implies(known, c) for c in range_conditions(*part.args)):
+            if part.op == Op.WITHIN and part.is_fixed and all(implies(known, c) for c in range_conditions(*part.args)):
                 return ex.rewrite(part.args[0], unchecked)
             return None if part.depends_on("check") else part
 
@@ -131,7 +132,7 @@ class Arranger:
         if step and clause.source and clause.target:
             lead, lag = (_offset(state[0], step) or ex.ZERO for state in (clause.target, clause.source))
             # From here on, the index is the step that the arc leads into.
-            back, shift = ex.apply("subtract", lead, lag), {step: ex.apply("subtract", ex.index(step), lead)}
+            back, shift = ex.apply(Op.SUBTRACT, lead, lag), {step: ex.apply(Op.SUBTRACT, ex.index(step), lead)}
             conditions = [ex.substitute(own, shift) for own in (*ranges([step]), *conditions)]
             guards.append(_at_most(back, ex.index(step)))  # the kernels see to this one
             energy = ex.rewrite(ex.substitute(energy, shift), _without_cancelling)
@@ -157,16 +158,16 @@ class Arranger:
         if not state:
             return ex.const(otherwise)
         places = [*map(ex.index, self._variables), *state[self._step is not None :]]
-        return ex.apply("add", row_major(self._state_axes, places), ex.const(FIRST_STATE))
+        return ex.apply(Op.ADD, row_major(self._state_axes, places), ex.const(FIRST_STATE))
 
 
 def _added(first: Expr, second: Expr) -> Expr:
-    return ex.apply("subtract", first, second.args[0]) if second.op == "negative" else ex.apply("add", first, second)
+    return ex.apply(Op.SUBTRACT, first, second.args[0]) if second.op == Op.NEGATIVE else ex.apply(Op.ADD, first, second)
 
 
 def _without_cancelling(part: Expr) -> Expr | None:
     """An index such as t - 1 + 1 becomes t, which reads its rows with no copy."""
-    if part.kind == "int" and part.op in ("add", "subtract") and not part.depends_on("check"):
+    if part.kind == "int" and part.op in (Op.ADD, Op.SUBTRACT) and not part.depends_on("check"):
         form = linear(part)
         return next(iter(form)) if list(form.values()) == [1] else None
     return None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.errors import Span
@@ -87,13 +88,13 @@ class Lattice:
             ]
         if any(expr.depends_on("input") for expr in exprs):
             return None
-        return tuple(dict.fromkeys(part.data for expr in exprs for part in ex.parts(expr) if part.op == "size"))
+        return tuple(dict.fromkeys(part.data for expr in exprs for part in ex.parts(expr) if part.op == Op.SIZE))
 
 
 def row_major(axes: tuple[Index, ...], places: list[Expr]) -> Expr:
     flat = places[0] if places else ex.ZERO
     for axis, place in zip(axes[1:], places[1:], strict=True):
-        flat = ex.apply("add", ex.apply("multiply", flat, axis.extent), place)
+        flat = ex.apply(Op.ADD, ex.apply(Op.MULTIPLY, flat, axis.extent), place)
     return flat
 
 

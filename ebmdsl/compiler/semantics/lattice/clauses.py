@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import is_possible, range_conditions
 from ebmdsl.compiler.semantics.arrays import subscript
@@ -32,7 +33,7 @@ class Clause:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    if condition.op == "if" and condition.args[2] is ex.FALSE:
+    if condition.op == Op.IF and condition.args[2] is ex.FALSE:
         return [*conjuncts(condition.args[0]), *conjuncts(condition.args[1])]
     return [] if condition is ex.TRUE else [condition]
 
@@ -67,7 +68,7 @@ class ClauseReader:
     def _plain(self, expr: Expr, span: Span) -> Expr:
         forbid_reading(expr, ["query"], "a lattice", span, "queries belong in the loss")
         forbid_reading(expr, ["truth"], "a lattice", span, "only costs and the loss see the labels")
-        return ex.rewrite(expr, lambda part: ex.index(self._variables[part.data]) if part.op == "variable" else None)
+        return ex.rewrite(expr, lambda part: ex.index(self._variables[part.data]) if part.op == Op.VARIABLE else None)
 
     def _fixed(self, node: tree.Node, scope: Scope, what: str) -> Argument:
         value = evaluate(node, scope).value
@@ -90,7 +91,7 @@ class ClauseReader:
                 places.append(ex.index(loops[-1]))
                 continue
             place = place_on(axis, self._fixed(item, scope, "a state"), f"the lattice's axis '{axis.name}'")
-            if place.op == "within" and place.args[0].is_structural:  # one from the data must be in range
+            if place.op == Op.WITHIN and place.args[0].is_structural:  # one from the data must be in range
                 edges += range_conditions(place, axis.extent)
                 place = place.args[0]
             places.append(place)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.arrays import constant_value, subscript
 from ebmdsl.compiler.semantics.declarations import forbid_reading, numbers_as_lines
@@ -103,7 +104,7 @@ class Composer:
         order, tables = len(given["weights"].value.axes), list[int | None]()
         if not order:
             raise given["weights"].wrong("an array with an axis for each label of an n-gram, such as A[Letter, Letter]")
-        if self.alphabet.extent.op == "const" and self.alphabet.extent.data**order > _MOST_GRAMS:
+        if self.alphabet.extent.op == Op.CONST and self.alphabet.extent.data**order > _MOST_GRAMS:
             raise fault(
                 f"this has more than {_MOST_GRAMS:,} n-grams", given["weights"].span, "list them in an acceptor"
             )
@@ -136,9 +137,9 @@ class Composer:
         line = Index("line", ex.const(len(lines)))
         body = constant_value(np.where(energies < math.inf, energies, 0), "literal", "weights").at([ex.index(line)])
         if "scale" in given:
-            body = ex.apply("multiply", given["scale"].scalar, body)
+            body = ex.apply(Op.MULTIPLY, given["scale"].scalar, body)
         if "weights" in given:
-            body = ex.apply("add", body, _element(given["weights"], [line], "line"))
+            body = ex.apply(Op.ADD, body, _element(given["weights"], [line], "line"))
         is_needed = energies.any() or "weights" in given
         table = self._table(blank, given["text"].span, [line], body) if is_needed else None
         numbered = "numbered" in given and bool(given["numbered"].constant)
@@ -155,7 +156,7 @@ def _element(weights: Argument, loops: Sequence[Index], each: str) -> Expr:
     if value.axes and len(value.axes) != len(loops):
         raise weights.wrong(f"a number for each {each}")
     for axis, loop in zip(value.axes, loops, strict=False):
-        if axis.extent.op == loop.extent.op == "const" and axis.extent is not loop.extent:
+        if axis.extent.op == loop.extent.op == Op.CONST and axis.extent is not loop.extent:
             problem = f"this has an axis of length {axis.extent.data}, but needs a place for each {each}"
             raise fault(f"{problem}, and there are {loop.extent.data}", weights.span)
     indices = [Argument(Value.along(loop), weights.span) for loop in loops[: len(value.axes)]]
@@ -168,9 +169,9 @@ def _element(weights: Argument, loops: Sequence[Index], each: str) -> Expr:
 def _lines(argument: Argument, wanted: str) -> tuple[str, ...]:
     """Whole numbers count as their digits, since that is how a file of them is read."""
     value = argument.value
-    if not value.axes and value.body.op == "const":
+    if not value.axes and value.body.op == Op.CONST:
         return (str(value.body.data),)
-    content = value.body.data.content if value.body.op == "read" else None
+    content = value.body.data.content if value.body.op == Op.READ else None
     is_whole = isinstance(content, np.ndarray) and value.body.args == tuple(map(ex.index, value.axes))
     if not is_whole or len(value.axes) > 2 or (value.body.kind == "real" and len(value.axes) == 1):
         raise argument.wrong(wanted)

@@ -1,5 +1,6 @@
 """Outputs that a lattice spells: `sequence[D]` and `spans[Kind]`."""
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics.declarations import MOST_LABELS, sample_axes
 from ebmdsl.compiler.semantics.evaluate import Scope, evaluate
 from ebmdsl.compiler.semantics.expr import Index
@@ -19,7 +20,7 @@ def alphabet_of(argument: Argument) -> Index:
     axis = axis_of(argument)
     if axis.type and axis.type.domain:
         return Index("label", label_count(axis.type.domain), axis.type)
-    if axis.extent.op != "const" or not 0 < axis.extent.data <= MOST_LABELS:
+    if axis.extent.op != Op.CONST or not 0 < axis.extent.data <= MOST_LABELS:
         raise argument.wrong(f"a domain, or a constant whole number from 1 to {MOST_LABELS}")
     return axis
 

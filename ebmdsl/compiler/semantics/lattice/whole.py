@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import difference
 from ebmdsl.compiler.semantics.evaluate import Scope
@@ -104,7 +105,7 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
 def _variable(node: tree.Variable, scope: Scope) -> tuple[Stored, Index]:
     value = scope.find(node.name)
     assert isinstance(value, Value)
-    if value.axes or value.body.op != "variable":
+    if value.axes or value.body.op != Op.VARIABLE:
         hint = "let the lattice's states take its place, or spell it: sequence[D] or spans[Kind]"
         raise fault(f"beside a lattice, the {node.role} '{node.name.text}' must be one discrete value", node.span, hint)
     return value.body.data, Index(node.name.text, value.body.data.bound, value.type)
@@ -141,7 +142,7 @@ def _labelled(clause: Clause, alphabet: Index | None) -> tuple[Clause, Expr]:
         hint = "an arc emits a label of the output, unless a transducer in labels(compose(...)) rewrites it"
         raise fault(error.diagnostics[0].message, clause.label.span, hint) from None
     if alphabet.type and alphabet.type.domain and alphabet.type.domain.has_spare:
-        clause = dataclasses.replace(clause, conditions=(*clause.conditions, ex.apply("less", label, alphabet.extent)))
+        clause = dataclasses.replace(clause, conditions=(*clause.conditions, ex.apply(Op.LESS, label, alphabet.extent)))
     return clause, label
 
 

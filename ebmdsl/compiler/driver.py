@@ -1,0 +1,169 @@
+"""The compiler's passes, in order, from a model's source to the generated Python module.
+
+`ebmdsl compile MODEL --show PASS` prints the result of any of them. To add a pass, give it a line in `PASSES`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ebmdsl.compiler import printing
+from ebmdsl.compiler.codegen.assemble import lower_loss, lower_program
+from ebmdsl.compiler.codegen.module import Module, write_module
+from ebmdsl.compiler.codegen.python import write_function
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.autodiff import differentiate
+from ebmdsl.compiler.ir.pieces import with_slicing
+from ebmdsl.compiler.ir.placement import with_moves
+from ebmdsl.compiler.ir.precision import with_rounding
+from ebmdsl.compiler.ir.sizes import with_size_checks
+from ebmdsl.compiler.ir.verify import MalformedIRError, verify
+from ebmdsl.compiler.semantics import checker
+from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.compiler.syntax.parser import Parsed, parse_model
+from ebmdsl.errors import ModelError, Source, UsageError, fault
+from ebmdsl.inference.recognition import Recognition
+from ebmdsl.inference.structures import recognise
+
+# Whether the verifier runs after every pass that gives IR. The tests turn it on.
+VERIFY = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is to be compiled."""
+
+    source: Source
+    constants: Mapping[str, Any]  # in place of the values of `const` statements
+    candidates: int = 0  # how many values of a variable importance sampling draws; 0 for none
+
+
+class Recognised(NamedTuple):
+    """The result of the front end: the checked graph, and the structures that cover it."""
+
+    graph: Graph
+    recognition: Recognition
+
+
+class Pass(NamedTuple):
+    """`run` takes the job and the result of the pass before. `show` turns its own result into text."""
+
+    summary: str
+    run: Callable[[Job, Any], Any]
+    show: Callable[[Any], str]
+
+
+def _show_parsed(parsed: Parsed) -> str:
+    if parsed.diagnostics:  # otherwise the checker reports them, along with its own
+        raise ModelError(parsed.diagnostics)
+    return printing.syntax_tree(parsed.statements)
+
+
+def _on_functions(summary: str, transform: Callable[[ArrayFunction], ArrayFunction]) -> Pass:
+    return Pass(summary, lambda job, module: module.mapped(transform), printing.module)
+
+
+PASSES: dict[str, Pass] = {
+    "parse": Pass("Parses the source into a syntax tree", lambda job, _: parse_model(job.source), _show_parsed),
+    "check": Pass(
+        "Resolves names and types, and splits the rules into terms over scalar expressions",
+        lambda job, parsed: checker.check_model(job.source, job.constants, parsed),
+        printing.graph,
+    ),
+    "recognise": Pass(
+        "Finds the structures that cover the energy",
+        lambda job, graph: Recognised(graph, recognise(graph)),
+        lambda result: printing.recognition(result.recognition),
+    ),
+    "lower": Pass(
+        "Turns the terms and formulas into functions of whole-batch tensors",
+        lambda job, result: lower_program(result.graph, result.recognition, job.candidates),
+        printing.module,
+    ),
+    "autodiff": _on_functions("Adds each function's backward pass", differentiate),
+    "sizes": _on_functions("Adds checks that refuse loops and arrays that cannot fit", with_size_checks),
+    "precision": _on_functions("Rounds real data to the model's dtype, as late as possible", with_rounding),
+    "placement": _on_functions("Adds the moves between the host and the device", with_moves),
+    "slicing": _on_functions("Computes wide intermediate arrays a slice at a time", with_slicing),
+    "emit": Pass("Writes the Python module", lambda job, module: write_module(module), str.rstrip),
+}
+
+
+def front_end(job: Job) -> Recognised:
+    """Parse and check the model, and recognise its structure. Raises `ModelError` with the faults of the source."""
+    result: Recognised = _run(job, None, _names("parse", "recognise"), VERIFY)
+    return result
+
+
+def program_source(job: Job, model: Recognised) -> str:
+    """The module that defines PROGRAM. Raises `PlanError` if a factor is too large to tabulate."""
+    return str(_run(job, model, _names("lower", "emit"), VERIFY))
+
+
+def loss_source(job: Job, model: Recognised, text: str | None, inputs: Sequence[str]) -> str:
+    """A module that defines LOSS, given the program's ENERGY.
+
+    `text` is the loss's formula, or None for the model's own. `inputs` get a gradient, as parameters do.
+    """
+    with refusing_depth(job.source):
+        module = lower_loss(model.graph, model.recognition, job.candidates, text, inputs)
+    if VERIFY:
+        _verify(module, "lower")
+    return str(_run(job, module, _names("autodiff", "emit"), VERIFY))
+
+
+def function_source(name: str, purpose: str, function: ArrayFunction) -> str:
+    """The definition of one lowered function that has only fixed results, and so needs no derivative.
+
+    It is for tools that evaluate parts of a model on data. It has no checks of sizes.
+    """
+    function = with_slicing(with_moves(with_rounding(function)))
+    if VERIFY:
+        verify(function)
+    return write_function(name, purpose, function)
+
+
+def show(job: Job, name: str) -> str:
+    """Run the passes up to the named one, with the verifier, and return its result as text.
+
+    Raises `UsageError`, with a list of the passes, if none has that name.
+    """
+    if name not in PASSES:
+        width = max(map(len, PASSES))
+        listing = "".join(f"\n  {known:<{width}}  {PASSES[known].summary}" for known in PASSES)
+        raise UsageError(f"unknown pass {name!r}; the passes, in order, are:{listing}")
+    result = _run(job, None, _names("parse", name), verifies=True)
+    with refusing_depth(job.source):
+        return PASSES[name].show(result)
+
+
+@contextlib.contextmanager
+def refusing_depth(source: Source) -> Iterator[None]:
+    """Reports a `RecursionError` as a fault of the source."""
+    try:
+        yield
+    except RecursionError:
+        raise fault(f"{source.name}: an expression is nested too deeply", None, "use sum( ) for long sums") from None
+
+
+def _names(first: str, last: str) -> list[str]:
+    names = list(PASSES)
+    return names[names.index(first) : names.index(last) + 1]
+
+
+def _run(job: Job, result: Any, names: Sequence[str], verifies: bool) -> Any:
+    with refusing_depth(job.source):
+        for name in names:
+            result = PASSES[name].run(job, result)
+            if verifies and isinstance(result, Module):
+                _verify(result, name)
+    return result
+
+
+def _verify(module: Module, after: str) -> None:
+    for function in module.functions:
+        try:
+            verify(function.body)
+        except MalformedIRError as error:
+            raise MalformedIRError(f"after the pass '{after}', in '{function.name}': {error}") from None
