@@ -19,7 +19,7 @@ from ebmdsl.data.distinct import distinct
 from ebmdsl.data.limits import MOST_ROWS
 from ebmdsl.errors import Diagnostic, PlanError
 
-# A feature's weights are added as a entries row once they fill this share of it, and one by one below that.
+# A feature's weights are added as a dense row once they fill this share of it, and one by one below that.
 _WIDE_SHARE = 1 / 8
 
 
