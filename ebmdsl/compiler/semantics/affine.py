@@ -7,7 +7,7 @@ from ebmdsl.compiler.operations import COMPARISONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 
-# Whole multiples of expressions that are not themselves linear; the key ONE holds the constant.
+# Integer multiples of expressions that are not themselves linear; the key ONE holds the constant.
 Form = dict[Expr, int]
 # Forms that are all at least 0.
 _System = list[Form]
@@ -15,6 +15,7 @@ _MOST_CASES = 256
 
 
 def linear(expr: Expr) -> Form:
+    """An integer expression as a linear form."""
     if expr.op == Op.CONST:
         return _combine({}, {ex.ONE: 1}, int(expr.data))
     if expr.op == Op.WITHIN:
@@ -31,6 +32,7 @@ def linear(expr: Expr) -> Form:
 
 
 def unchecked(expr: Expr) -> Expr:
+    """The expression without its checks of ranges and conditions."""
     return ex.rewrite(expr, lambda part: unchecked(part.args[0]) if part.op in (Op.WITHIN, Op.ENSURE) else None)
 
 
@@ -55,6 +57,7 @@ def neighbour_step(first: Expr, second: Expr) -> tuple[int, int] | None:
 
 
 def range_conditions(position: Expr, extent: Expr) -> list[Expr]:
+    """`0 <= position` and `position < extent`."""
     position = position.args[0] if position.op == Op.WITHIN else position
     return [ex.apply(Op.LESS_EQUAL, ex.ZERO, position), ex.apply(Op.LESS, position, extent)]
 
@@ -68,16 +71,19 @@ def is_possible(conditions: Iterable[Expr]) -> bool:
 
 
 def implies(known: Sequence[Expr], condition: Expr) -> bool:
+    """True only if the condition holds whenever the known ones do. False may mean that no proof was found."""
     return not is_possible([*known, ex.apply(Op.LOGICAL_NOT, condition)])
 
 
 def _both(first: list[_System], second: list[_System]) -> list[_System]:
+    """The conjunction of two disjunctions of systems."""
     if len(first) * len(second) > _MOST_CASES:
         return first  # forgetting a condition errs towards "possible"
     return [a + b for a, b in itertools.product(first, second)]
 
 
 def _cases(condition: Expr, holds: bool) -> list[_System]:
+    """Systems of inequalities, one of which is true whenever the condition has the value `holds`."""
     op, args = condition.op, condition.args
     if op == Op.CONST:
         return [[]] if condition.data == holds else []

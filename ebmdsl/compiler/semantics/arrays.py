@@ -38,7 +38,7 @@ def align(values: Sequence[Value], span: Span) -> tuple[list[Index], list[Expr]]
     axes = []
     for place in range(-rank, 0):
         present = [value.axes[place] for value in values if len(value.axes) >= -place]
-        first, *rest = [axis for axis in present if not _stretches(axis)] or present
+        first, *rest = [axis for axis in present if not _broadcasts(axis)] or present
         common = first.fresh()
         for other in rest:
             common = matched(common, other, span)
@@ -46,16 +46,19 @@ def align(values: Sequence[Value], span: Span) -> tuple[list[Index], list[Expr]]
     elements = []
     for value in values:
         pairs = zip(value.axes, axes[rank - len(value.axes) :], strict=True)
-        elements.append(value.at([ex.ZERO if _stretches(own) else ex.index(common) for own, common in pairs]))
+        elements.append(value.at([ex.ZERO if _broadcasts(axis) else ex.index(common) for axis, common in pairs]))
     return axes, elements
 
 
-def _stretches(axis: Index) -> bool:
+def _broadcasts(axis: Index) -> bool:
     return axis.type is None and axis.extent is ex.ONE
 
 
 def elementwise(function: Callable[..., Expr], values: Sequence[Value], span: Span, typed: bool = False) -> Value:
-    """With `typed`, the result indexes what its leftmost typed operand does."""
+    """A scalar function, applied to values that broadcast.
+
+    With `typed`, the result indexes what its leftmost typed operand does.
+    """
     axes, elements = align(values, span)
     candidates = [value for value in values if value.type and typed]
     candidates.sort(key=lambda value: (value.is_bound, value.type is not None and value.type.kind == "const"))
@@ -64,12 +67,14 @@ def elementwise(function: Callable[..., Expr], values: Sequence[Value], span: Sp
 
 
 def reduced(op: Op, body: Expr, axes: Sequence[Index]) -> Expr:
+    """The body, reduced over all of the axes, of which the first is outermost."""
     for axis in reversed(axes):
         body = ex.reduce(op, axis, body)
     return body
 
 
 def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span) -> Value:
+    """`array[selectors]`, with types and ranges checked. `what` names the array in errors."""
     if len(selectors) > len(array.axes):
         has = f"only {len(array.axes)}" if array.axes else "no"
         raise fault(f"too many indices: {what} has {has} {'axis' if len(array.axes) == 1 else 'axes'}", span)
@@ -89,12 +94,12 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
         _require_type(selector, axis, label, index.type != axis.type and (index.type, axis.type) in typings)
         if index.axes:
             if picks is None:
-                picks = [own.fresh() for own in index.axes]
+                picks = [inner.fresh() for inner in index.axes]
                 kept += picks
             if len(picks) != len(index.axes):
                 raise selector.wrong("an array with the axes of the index before it")
-            for common, own in zip(picks, index.axes, strict=True):
-                matched(common, own, selector.span)
+            for common, inner in zip(picks, index.axes, strict=True):
+                matched(common, inner, selector.span)
             index = index.reshaped(index.at([ex.index(common) for common in picks]), ())
         places[declared] = _position(Argument(index, selector.span), axis, label)
     return array.reshaped(ex.substitute(array.body, places), kept)
@@ -126,7 +131,7 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
         return ex.ensure(
             place, ex.apply(Op.LESS_EQUAL, ex.ZERO, place), where, f"{label} is not a value of {domain.name}"
         )
-    position = index.whole
+    position = index.integer
     if position.op == Op.CONST and (
         position.data < 0 or (axis.extent.op == Op.CONST and position.data >= axis.extent.data)
     ):
@@ -142,11 +147,11 @@ def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: s
         raise fault(f"{label} runs over the labels of {axis.type.name}, so only ':' can slice it", span)
     for end in filter(None, (start, stop)):
         _require_type(end, axis, label)
-        if end.whole.op == Op.CONST and not 0 <= end.whole.data <= (
+        if end.integer.op == Op.CONST and not 0 <= end.integer.data <= (
             axis.extent.data if axis.extent.op == Op.CONST else np.inf
         ):
-            raise fault(f"this end of the slice, {end.whole.data}, is out of range", end.span, "indices never wrap")
-    first, last = start.whole if start else ex.ZERO, stop.whole if stop else axis.extent
+            raise fault(f"this end of the slice, {end.integer.data}, is out of range", end.span, "indices never wrap")
+    first, last = start.integer if start else ex.ZERO, stop.integer if stop else axis.extent
     length = difference(last, first)
     extent = ex.apply(Op.MAXIMUM, ex.apply(Op.SUBTRACT, last, first) if length is None else ex.const(length), ex.ZERO)
     new = Index(axis.name, extent)
@@ -154,6 +159,7 @@ def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: s
 
 
 def constant_value(content: Array, role: Any, name: str) -> Value:
+    """A NumPy array as a value, whose `role` is const or literal."""
     if content.ndim == 0:
         return Value(ex.const(content))
     axes = tuple(Index("k", ex.const(length), is_undeclared=True) for length in content.shape)
@@ -201,7 +207,7 @@ def concatenate(items: Sequence[Argument], span: Span) -> Value:
     leading = [axis.fresh() for axis in values[0].axes[:-1]]
     starts = [ex.ZERO]
     for value in values:
-        leading = [matched(common, own, span) for common, own in zip(leading, value.axes, strict=False)]
+        leading = [matched(common, other, span) for common, other in zip(leading, value.axes, strict=False)]
         starts.append(ex.apply(Op.ADD, starts[-1], value.axes[-1].extent))
     axis = Index("k", starts[-1])
     elements = [
@@ -215,6 +221,7 @@ def concatenate(items: Sequence[Argument], span: Span) -> Value:
 
 
 def matrix_product(left: Argument, right: Argument, span: Span) -> Value:
+    """`left @ right`: sums over the last axis of the left and the first of the right."""
     a, b = left.number, right.number
     if not a.axes:
         raise left.wrong("a vector or a matrix", "'*' multiplies by a single number")

@@ -21,8 +21,8 @@ from ebmdsl.compiler.semantics.functions import BUILT_IN
 from ebmdsl.compiler.semantics.given import given_constants
 from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Graph, Rule, Term
 from ebmdsl.compiler.semantics.labels import absent_labels
+from ebmdsl.compiler.semantics.lattice.check import check_lattice, stray_statements
 from ebmdsl.compiler.semantics.lattice.outputs import spelled_as, spelled_output
-from ebmdsl.compiler.semantics.lattice.whole import check_lattice, stray_statements
 from ebmdsl.compiler.semantics.limits import bounded_work
 from ebmdsl.compiler.semantics.nets import declare_net
 from ebmdsl.compiler.semantics.terms import is_given, split_rule

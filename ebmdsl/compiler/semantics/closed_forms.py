@@ -26,13 +26,14 @@ class Monomial:
     reads: tuple[Expr, ...]
 
     def renamed(self) -> "Monomial":
-        """With indices of its own, so that it can multiply itself."""
+        """A copy with fresh indices, so that it can multiply itself."""
         fresh = {loop.index: loop.index.fresh() for loop in self.loops}
         change = functools.partial(ex.substitute, values={old: ex.index(new) for old, new in fresh.items()})
         loops = tuple(Loop(fresh[loop.index], change(loop.extent)) for loop in self.loops)
         return Monomial(loops, change(self.multiple), tuple(map(change, self.reads)))
 
     def times(self, multiple: Expr) -> "Monomial":
+        """The monomial, scaled."""
         return Monomial(self.loops, ex.apply(Op.MULTIPLY, self.multiple, multiple), self.reads)
 
 
@@ -64,7 +65,10 @@ class _Summand:
 
 
 def closed_form(terms: Sequence[Term], variables: int) -> Form | None:
-    """The form that the terms have for every configuration of the discrete variables. `variables` counts the real."""
+    """The energy as a quadratic or as norms, if it is one for every configuration of the discrete variables.
+
+    `variables` is the number of real variables.
+    """
     varying = [
         dataclasses.replace(term, scope=tuple(map(unchecked, term.scope)))
         for term in terms
@@ -98,7 +102,7 @@ class KinkedForm:
 
 
 def kinked_form(terms: Sequence[Term]) -> KinkedForm | None:
-    """If the terms have that form, with at least one kink, and join no real variable to a discrete one."""
+    """The terms as a `KinkedForm`; None unless they have a kink, and join no real variable to a discrete one."""
     products, entries, numbers = list[Part](), list[Part](), itertools.count()
     for term in (term for term in terms if term.body.depends_on("continuous")):
         body = ex.rewrite(unchecked(term.body), _as_absolute_value)
@@ -196,7 +200,7 @@ def _squares(expr: Expr) -> list[_Summand] | None:
 
 
 def _factors(expr: Expr) -> tuple[list[Expr], Expr]:
-    """Those that read real variables, and the product of the others."""
+    """The factors that read real variables, and the product of the others."""
     varying = [factor for factor in ex.factors(expr) if factor.depends_on("continuous")]
     return varying, ex.product([factor for factor in ex.factors(expr) if not factor.depends_on("continuous")])
 
@@ -226,23 +230,22 @@ def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list
 
 @functools.lru_cache(maxsize=256)
 def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
-    """None unless it is a polynomial of degree 2 or less."""
+    """The monomials of a polynomial of degree 2 or less in the real variables; None for any other expression."""
     op, args = expr.op, expr.args
     if not expr.depends_on("continuous"):
         return () if ex.is_const(expr, 0) else (Monomial((), expr, ()),)
-    steering = {Op.READ: args, Op.DIVIDE: args[1:], Op.POWER: args[1:], Op.IF: args[:1], Op.SUM: args[:1]}.get(op, ())
-    if not all(arg.is_fixed if op == Op.READ else not arg.depends_on("continuous") for arg in steering):
+    controls = {Op.READ: args, Op.DIVIDE: args[1:], Op.POWER: args[1:], Op.IF: args[:1], Op.SUM: args[:1]}.get(op, ())
+    if not all(arg.is_fixed if op == Op.READ else not arg.depends_on("continuous") for arg in controls):
         return None
     if op == Op.READ:
         return _expanded(ex.let_body(expr)) if expr.data.role == "let" else (Monomial((), ex.const(1.0), (expr,)),)
     if op == Op.POWER and ex.is_const(args[1], 2):
-        op, args, steering = Op.MULTIPLY, (args[0], args[0]), ()
+        op, args, controls = Op.MULTIPLY, (args[0], args[0]), ()
     if op not in (Op.ADD, Op.SUBTRACT, Op.NEGATIVE, Op.MULTIPLY, Op.DIVIDE, Op.IF, Op.SUM):
         return None
-    found = [
-        own for arg in (args[:1] if op == Op.DIVIDE else args[len(steering) :]) if (own := _expanded(arg)) is not None
-    ]
-    if len(found) + len(steering) < len(args):
+    operands = args[:1] if op == Op.DIVIDE else args[len(controls) :]
+    found = [monomials for arg in operands if (monomials := _expanded(arg)) is not None]
+    if len(found) + len(controls) < len(args):
         return None
     parts = _combined(expr, op, found[0], found[-1])
     return parts if len(parts) <= _MOST_MONOMIALS and all(len(part.reads) <= 2 for part in parts) else None
@@ -259,7 +262,7 @@ def _combined(expr: Expr, op: Op, first: Sequence[Monomial], last: Sequence[Mono
     if op == Op.IF:
         guards = ((first, expr.args[0]), (last, ex.apply(Op.LOGICAL_NOT, expr.args[0])))
         return tuple(
-            Monomial(p.loops, ex.choose(test, p.multiple, ex.ZERO), p.reads) for own, test in guards for p in own
+            Monomial(p.loops, ex.choose(test, p.multiple, ex.ZERO), p.reads) for branch, test in guards for p in branch
         )
     negated = tuple(part.times(ex.const(-1.0)) for part in last)
     return {Op.ADD: (*first, *last), Op.SUBTRACT: (*first, *negated), Op.NEGATIVE: negated}[op]
@@ -269,7 +272,7 @@ def _summed_inside(part: Monomial) -> Monomial:
     """A loop that moves neither element is a sum within the multiple."""
     loops, multiple = list[Loop](), ex.cast(part.multiple, "real")
     for loop in reversed(part.loops):
-        if any(loop.index in own.free for own in (*part.reads, *(later.extent for later in loops))):
+        if any(loop.index in expr.free for expr in (*part.reads, *(later.extent for later in loops))):
             loops.insert(0, loop)
         else:
             multiple = ex.reduce(Op.SUM, loop.index, multiple, loop.extent)
@@ -306,7 +309,5 @@ def _cone(term: Term) -> tuple[Monomial, tuple[float, int]] | None:
     ]
     if axes != [(ex.index(loop.index), loop.extent) for loop in every]:
         return None
-    return Monomial((*loops, *joined), unchecked(centre), (read,)), (
-        slope,
-        math.prod(loop.extent.data for loop in joined),
-    )
+    size = math.prod(loop.extent.data for loop in joined)
+    return Monomial((*loops, *joined), unchecked(centre), (read,)), (slope, size)

@@ -40,6 +40,7 @@ _READS = {
 
 
 def forbid_reading(expr: Expr, uses: Sequence[str], who: str, span: Span, hint: str | None = None) -> None:
+    """Raise `ModelError` if the expression depends on any of `uses`. `who` names it in the message."""
     for use in uses:
         if expr.depends_on(use, "continuous" if use == "variable" else use):
             raise fault(f"{who} cannot read {_READS[use]}", span, hint)
@@ -57,16 +58,19 @@ RAGGED = "the rows of numbers given for it differ in length"
 
 
 def is_ragged(given: Array) -> bool:
+    """Whether a given constant is lines of numbers that differ in length, and so was read as text."""
     rows = [line.split() for line in given.tolist()] if given.dtype.kind == "U" and given.ndim == 1 else []
     return len(set(map(len, rows))) > 1 and all(re.fullmatch(r"[-+.\deE]+", cell) for row in rows for cell in row)
 
 
 def size(node: tree.Size) -> Value:
+    """The meaning of a `size` statement."""
     type = IndexType("size", node.name.text)
     return Value(ex.node(Op.SIZE, "int", data=node.name.text), type=type, is_bound=True, names=type)
 
 
 def constant(node: tree.Const, scope: Scope, given: Array | None) -> Value:
+    """The meaning of a `const` statement. A `given` value replaces the written one."""
     name = node.name.text
     if node.value is None and given is None:
         hint = f"give it with --set {name}=VALUE or --set {name}=@FILE, or in Python with consts={{...}}"
@@ -84,11 +88,12 @@ def constant(node: tree.Const, scope: Scope, given: Array | None) -> Value:
         assert written is not None
         forbid_reading(written.value.body, list(_READS), "a constant", written.span, "use 'let' instead")
         value = written.value if written.value.axes else Value(ex.const(written.constant))
-    is_whole = not value.axes and value.body.kind == "int"
-    return dataclasses.replace(value, names=IndexType("const", name) if is_whole else None)
+    is_integer = not value.axes and value.body.kind == "int"
+    return dataclasses.replace(value, names=IndexType("const", name) if is_integer else None)
 
 
 def domain(node: tree.Domain, scope: Scope, serves_input: bool) -> DomainName:
+    """The meaning of a `domain` statement. An `auto` one that `serves_input` has a spare value for new labels."""
     name, written = node.name.text, node.values
     if isinstance(written, tree.Name) and written.text == "auto" and "auto" not in scope:
         declared = Domain(name, None, has_spare=serves_input)
@@ -118,11 +123,12 @@ def _listed_labels(written: tree.Collection, scope: Scope) -> Sequence[Any]:
 
 
 def extent_of(axis: Index) -> Extent:
+    """The axis's length as a schema states it: a number or a name."""
     extent: Extent = axis.extent.data
     return extent
 
 
-def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[str], problem: str) -> tuple[Index, ...]:
+def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[Op], problem: str) -> tuple[Index, ...]:
     axes = []
     for argument in evaluate_all(nodes, scope):
         axes.append(axis_of(argument))
@@ -133,10 +139,12 @@ def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[str], prob
 
 
 def sample_axes(nodes: Sequence[tree.Node], scope: Scope) -> tuple[Index, ...]:
-    return _axes(nodes, scope, ["size"], "this axis must be a size, a whole number or a domain with known values")
+    """The axes of a variable, each a size or a constant."""
+    return _axes(nodes, scope, [Op.SIZE], "this axis must be a size, a whole number or a domain with known values")
 
 
 def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
+    """The meaning and the field of an `input`, `output` or `latent` statement."""
     name, written = node.name.text, node.type
     role: Any = node.role
     axes = sample_axes(node.axes, scope)
@@ -192,14 +200,16 @@ def _names_type(name: tree.Node, scope: Scope) -> bool:
 
 
 def features_value(name: str, axes: tuple[Index, ...]) -> Value:
+    """A sparse array of features, with these axes and then one over its vocabulary."""
     type = IndexType("features", name)
     vocabulary = Index(name, ex.node(Op.EXTENT, "int", data=name), type)
     return dataclasses.replace(Value.of(Stored("features", name, (*axes, vocabulary), "real")), names=type)
 
 
 def parameter(node: tree.Param, scope: Scope) -> tuple[Value, Parameter]:
+    """The meaning and the record of a `param` statement."""
     problem = "a parameter is the same for all samples: its axes are domains, features or whole numbers"
-    axes = _axes(node.axes, scope, ["extent"], problem)
+    axes = _axes(node.axes, scope, [Op.EXTENT], problem)
     shape = tuple(map(extent_of, axes))
     if node.sparse and not axes:
         raise fault("a sparse parameter needs axes", node.name.span)
@@ -235,6 +245,7 @@ def _start(node: tree.Node, shape: tuple[Extent, ...], scope: Scope) -> tuple[An
 
 
 def named_value(node: tree.Let, scope: Scope) -> Meaning:
+    """The meaning of a `let` statement."""
     inner, loops = scope.with_loops(node.loops)
     written = evaluate(node.body, inner)
     if not loops and not isinstance(written.meaning, Value):
@@ -243,6 +254,7 @@ def named_value(node: tree.Let, scope: Scope) -> Meaning:
 
 
 def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, Field]:
+    """The meaning, the templates and the field of a `features` statement."""
     inner, loops = scope.with_loops(node.loops)
     sample_axes([loop.over for loop in node.loops], scope)
     if not isinstance(node.entries, tree.Collection) or not node.entries.items:

@@ -54,6 +54,7 @@ class Scope:
         yield from self.names
 
     def find(self, name: tree.Name) -> Meaning:
+        """The name's meaning in the innermost scope that has it. Raises `ModelError` if none has."""
         scope: Scope | None = self
         while scope and name.text not in scope.names:
             scope = scope.outer
@@ -63,6 +64,7 @@ class Scope:
         return found(name.span) if callable(found) else found
 
     def unknown(self, name: tree.Name) -> ModelError:
+        """The error for a name that no scope has, with a hint."""
         hint = did_you_mean(name.text, self)
         if name.text == "range":
             hint = "loop over a size itself, as in 'for t in T'; edges and 'where' leave out the rest"
@@ -75,6 +77,7 @@ class Scope:
         return fault(f"unknown name '{name.text}'", name.span, hint)
 
     def with_loops(self, loops: Sequence[tree.Loop]) -> tuple["Scope", tuple[Index, ...]]:
+        """The scope inside these loops, and their indices."""
         scope, axes = self, []
         for number, loop in enumerate(loops):
             if any(loop.name.text == earlier.name.text for earlier in loops[:number]):
@@ -85,11 +88,12 @@ class Scope:
 
 
 def evaluate(node: tree.Node, scope: Scope) -> Argument:
+    """What an expression of the syntax tree means. Raises `ModelError` if it is faulty."""
     return Argument(_meaning(node, scope), node.span)
 
 
 def evaluate_all(nodes: Sequence[tree.Node], scope: Scope) -> list[Argument]:
-    """Goes on after a fault, so that all are reported."""
+    """`evaluate` for each node. It goes on after a fault, so that all are reported."""
     results, errors = [], []
     for node in nodes:
         try:
@@ -102,6 +106,7 @@ def evaluate_all(nodes: Sequence[tree.Node], scope: Scope) -> list[Argument]:
 
 
 def condition_of(node: tree.Node, scope: Scope) -> Expr:
+    """An expression as a single boolean."""
     argument = evaluate(node, scope)
     return Argument(operators.truth_value(argument), node.span).scalar
 
@@ -157,14 +162,14 @@ def _call(node: tree.Call, scope: Scope) -> Meaning:
     function, *arguments = evaluate_all([node.function, *map(_value_of, node.arguments)], scope)
     if not isinstance(function.meaning, Function):
         raise function.wrong("a function", "index an array with [ ]; a declaration hides a built-in of its name")
-    return function.meaning.call(*_sorted_out(node.arguments, arguments), node.span)
+    return function.meaning.call(*_split_keywords(node.arguments, arguments), node.span)
 
 
 def _value_of(argument: tree.Node) -> tree.Node:
     return argument.value if isinstance(argument, tree.Keyword) and argument.value else argument
 
 
-def _sorted_out(
+def _split_keywords(
     nodes: Sequence[tree.Node], arguments: Sequence[Argument]
 ) -> tuple[list[Argument], dict[str, Argument]]:
     positional: list[Argument] = []
@@ -182,6 +187,7 @@ def _sorted_out(
 
 
 def define_function(node: tree.Function, scope: Scope) -> Function:
+    """The meaning of an `fn` statement. Each call is inlined."""
     formals = [formal.name.text for formal in node.formals]
     for number, formal in enumerate(node.formals):
         if formal.name.text in formals[:number]:
@@ -265,8 +271,8 @@ def _substring(text: Expr, selector: Selector) -> Expr:
     """As in Python, but a character past the end is the empty text."""
     if isinstance(selector, tuple):
         start, stop = selector
-        return ex.text("slice", text, start.whole if start else ex.ZERO, stop.whole if stop else ex.const(2**62))
-    return ex.text("character", text, selector.whole)
+        return ex.text("slice", text, start.integer if start else ex.ZERO, stop.integer if stop else ex.const(2**62))
+    return ex.text("character", text, selector.integer)
 
 
 def _attribute(node: tree.Attribute, scope: Scope) -> Meaning:
@@ -304,10 +310,10 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
     if len(node.arguments) > len(formals := _SETS[name.text]):
         raise fault(f"too many arguments for '{name.text}'", node.arguments[-1].span)
     # The one argument of `wrong` may go by any name.
-    written = [_value_of(own) for own in node.arguments] if name.text == "wrong" else node.arguments
-    arguments = _sorted_out(written, evaluate_all([_value_of(own) for own in written], scope))
+    written = [_value_of(item) for item in node.arguments] if name.text == "wrong" else node.arguments
+    arguments = _split_keywords(written, evaluate_all([_value_of(item) for item in written], scope))
     given = bind_arguments(name.text, formals, formals, *arguments, node.span)
-    query = _walk(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
+    query = _samples_query(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
     if epsilon := given.get("epsilon"):
         distance = float(epsilon.scalar.data) if epsilon.scalar.op == Op.CONST else None
         query = dataclasses.replace(query, epsilon=distance)
@@ -317,11 +323,11 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
     return MixOver(energy.meaning, query)
 
 
-def _walk(given: Mapping[str, Argument]) -> Query:
+def _samples_query(given: Mapping[str, Argument]) -> Query:
     if "start" in given and not isinstance(given["start"].meaning, Truth):
         raise given["start"].wrong("'truth', where the samples start")
     steps, persistent = (
-        Argument(Value(given[key].whole), given[key].span).constant if key in given else usual
+        Argument(Value(given[key].integer), given[key].span).constant if key in given else usual
         for key, usual in (("steps", 1), ("persistent", 0))
     )
     if steps < 1:

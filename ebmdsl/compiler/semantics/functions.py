@@ -193,7 +193,7 @@ def as_text(argument: Argument) -> Value:
 
 def _text_function(name: str, span: Span, *arguments: Argument) -> Value:
     kinds = TEXT_FUNCTIONS[name].takes
-    values = [a.text if kind == "text" else Value(a.whole) for a, kind in zip(arguments, kinds, strict=True)]
+    values = [a.text if kind == "text" else Value(a.integer) for a, kind in zip(arguments, kinds, strict=True)]
     return elementwise(functools.partial(ex.text, name), values, span)
 
 

@@ -12,7 +12,7 @@ from ebmdsl.errors import UsageError
 
 
 def given_constants(constants: Mapping[str, Any]) -> dict[str, Array]:
-    """Copies, each of text, int64 or float64."""
+    """A copy of each value as an array of text, int64 or float64. Raises `UsageError` for any other."""
     if not isinstance(constants, Mapping):
         raise UsageError(f"consts maps names to values; it cannot be {constants!r}")
     return {name: _as_array(name, value) for name, value in constants.items()}

@@ -11,7 +11,7 @@ from ebmdsl.program.schema import Label
 
 
 def absent_labels(rules: Sequence[Rule], domains: Mapping[str, Sequence[Label]]) -> list[Diagnostic]:
-    """`domains` holds the values of those that are known."""
+    """A warning for each such comparison. `domains` holds the values of the domains that list theirs."""
     warnings = []
     for rule in rules:
         for label, value in _comparisons(rule):

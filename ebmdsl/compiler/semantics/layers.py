@@ -19,19 +19,24 @@ class Owner(Protocol):
     """A layer in a declared net."""
 
     def parameter(self, part: str, axes: Sequence[Index], fans: tuple[Expr, Expr] | None) -> Value:
-        """Declared at the first use. It starts at 0, or as suits the inputs and outputs that an entry has."""
+        """The layer's weight or bias, declared at its first use. `fans`, the fan-in and fan-out, scale its random
+        start; without them it starts at 0.
+        """
 
     def indices(self, purpose: str, axes: Sequence[Index], operand: Expr) -> list[Index]:
         """The same ones for each use, unless the operand holds them, so that equal uses are one expression."""
 
-    def misfit(self, problem: str, hint: str | None = None) -> Exception: ...
+    def misfit(self, problem: str, hint: str | None = None) -> Exception:
+        """The error for an argument that the layer cannot take."""
 
 
 def describe_shape(axes: Sequence[Index]) -> str:
+    """The axes, for an error message."""
     return f"[{', '.join(map(describe_axis, axes))}]" if axes else "a single number"
 
 
 def is_ragged(axis: Index) -> bool:
+    """Whether the axis's length differs by sample."""
     return axis.extent.op not in (Op.CONST, Op.EXTENT)
 
 
@@ -44,18 +49,22 @@ def _product(axes: Sequence[Index]) -> Expr:
 
 
 def with_bias(owner: Owner, value: Value) -> Value:
+    """The value plus the layer's bias, along its last axis."""
     bias = owner.parameter("bias", value.axes[-1:], None).at(_places(value.axes[-1:]))
     return Value(ex.apply(Op.ADD, value.body, bias), value.axes)
 
 
 @dataclass(frozen=True)
 class Dense:
+    """A fully connected layer, over all axes after the last ragged one."""
+
     span: Span
     outputs: Index
     has_bias: bool
     kind = "dense"
 
     def apply(self, owner: Owner, given: Argument, rows: int, rank: int | None) -> Value:
+        """The layer's output. The first `rows` axes of its input count rows of the data."""
         value = given.number
         kept = max([rows, *(place + 1 for place, axis in enumerate(value.axes) if is_ragged(axis))])
         outer, inner = value.axes[:kept], value.axes[kept:]
@@ -71,12 +80,15 @@ class Dense:
 
 @dataclass(frozen=True)
 class Embedding:
+    """A table with a learned vector for each label or integer."""
+
     span: Span
     outputs: Index
     count: Index | None
     kind = "embedding"
 
     def apply(self, owner: Owner, given: Argument, rows: int, rank: int | None) -> Value:
+        """The layer's output. The first `rows` axes of its input count rows of the data."""
         value = given.value
         if value.body.kind not in ("int", "bool"):
             hint = "for words, declare 'domain Word = auto', and give the input that type"
@@ -105,7 +117,7 @@ def _bound_of(number: Expr) -> Expr | None:
 
 @dataclass(frozen=True)
 class _Slide:
-    """A window's way along one axis."""
+    """How a window moves along one axis, after `before` zeros of padding, and the axis of the result."""
 
     axis: Index
     size: int
@@ -117,8 +129,8 @@ class _Slide:
 def _slides(owner: Owner, axes: Sequence[Index], sizes: Sequence[int], strides: Sequence[int], pads: bool) -> Any:
     slides = []
     for axis, size, stride in zip(axes, sizes, strides, strict=True):
-        room = ex.apply(Op.ADD, axis.extent, ex.const(stride - (1 if pads else size)))
-        count = ex.apply(Op.MAXIMUM, ex.apply(Op.FLOOR_DIVIDE, room, ex.const(stride)), ex.ZERO)
+        reach = ex.apply(Op.ADD, axis.extent, ex.const(stride - (1 if pads else size)))
+        count = ex.apply(Op.MAXIMUM, ex.apply(Op.FLOOR_DIVIDE, reach, ex.const(stride)), ex.ZERO)
         if count is ex.ZERO:
             raise owner.misfit(f"has a window of {size}, which does not fit in {describe_shape(axes)}")
         is_kept = stride == 1 and (pads or size == 1)
@@ -128,31 +140,32 @@ def _slides(owner: Owner, axes: Sequence[Index], sizes: Sequence[int], strides: 
 
 
 def _image(owner: Owner, value: Value, rows: int, rank: int) -> tuple[Value, bool]:
-    """With an axis of channels, and whether it had one."""
-    own = value.axes[rows:]
-    if len(own) < rank:
+    """The value with an axis of channels, and whether it had one already."""
+    sample_axes = value.axes[rows:]
+    if len(sample_axes) < rank:
         wanted = "[length, channels]" if rank == 1 else "[height, width, channels]"
-        raise owner.misfit(f"takes {wanted}, with or without the channels; it is given {describe_shape(own)}")
-    if any(axis.type and axis.type.kind == "features" for axis in own):
+        raise owner.misfit(f"takes {wanted}, with or without the channels; it is given {describe_shape(sample_axes)}")
+    if any(axis.type and axis.type.kind == "features" for axis in sample_axes):
         raise owner.misfit("cannot take sparse features", "put a dense layer first")
-    if len(own) == rank or is_ragged(own[-1]):
+    if len(sample_axes) == rank or is_ragged(sample_axes[-1]):
         return Value(ex.cast(value.body, "real"), (*value.axes, Index("channel", ex.ONE))), False
     return Value(ex.cast(value.body, "real"), value.axes), True
 
 
 def _window(slides: Sequence[_Slide], pooling: Any = None) -> Window:
-    """In two dimensions, of which the first is 1 long for a single one."""
+    """The window in two dimensions. A one-dimensional one gets a height of 1."""
     rows = [(1, 1, 0, 1)] * (2 - len(slides)) + [(s.size, s.stride, s.before, s.result.extent.data) for s in slides]
     size, stride, before, count = zip(*rows, strict=True)
     return Window(size, stride, before, count, pooling)
 
 
 def _as_array(owner: Owner, purpose: str, value: Value, count: int, rank: int) -> Expr:
-    """Its last `count` axes, of which those before the channels get a second dimension if they lack it."""
-    outer, own = value.axes[:-count], value.axes[-count:]
-    axes = owner.indices(purpose, [*own, Index("row", ex.ONE)], value.body)
+    """The value's last `count` axes as an ARRAY for a kernel. A one-dimensional image gets a height of 1."""
+    outer, inner = value.axes[:-count], value.axes[-count:]
+    axes = owner.indices(purpose, [*inner, Index("row", ex.ONE)], value.body)
     body = value.at(_places([*outer, *axes[:-1]]))
-    return reduced(Op.ARRAY, body, [*axes[: count - rank - 1], *axes[-1:] * (rank == 1), *axes[count - rank - 1 : -1]])
+    unit_height = [axes[-1]] if rank == 1 else []
+    return reduced(Op.ARRAY, body, [*axes[: count - rank - 1], *unit_height, *axes[count - rank - 1 : -1]])
 
 
 def _element(array: Expr, slides: Sequence[_Slide], channel: Index) -> Expr:
@@ -175,7 +188,7 @@ def _tapped(owner: Owner, image: Value, slides: Sequence[_Slide], channel: Index
 
 @dataclass(frozen=True)
 class Convolution:
-    """The net adds its bias, which may wait for a pool."""
+    """A convolution in one dimension or two. The net adds its bias, perhaps only after a pooling layer."""
 
     span: Span
     outputs: Index
@@ -186,6 +199,7 @@ class Convolution:
     kind = "conv"
 
     def apply(self, owner: Owner, given: Argument, rows: int, rank: int | None) -> Value:
+        """The layer's output. The first `rows` axes of its input count rows of the data."""
         rank = len(self.sizes)
         image = _image(owner, given.number, rows, rank)[0]
         outer, channels = image.axes[: -rank - 1], image.axes[-1]
@@ -211,6 +225,8 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Pooling:
+    """Max or mean pooling, in one dimension or two."""
+
     span: Span
     pooling: str
     sizes: tuple[int, ...]  # one serves every dimension
@@ -218,9 +234,11 @@ class Pooling:
     kind = "pool"
 
     def apply(self, owner: Owner, given: Argument, rows: int, rank: int | None) -> Value:
-        """`rank` is that of the last convolution."""
-        own = given.number.axes[rows:]
-        is_row = len(own) < 2 or (is_ragged(own[0]) and not is_ragged(own[1]) and len(own) == 2)
+        """The layer's output. `rank` is the number of dimensions of the last convolution before it."""
+        sample_axes = given.number.axes[rows:]
+        is_row = len(sample_axes) < 2 or (
+            is_ragged(sample_axes[0]) and not is_ragged(sample_axes[1]) and len(sample_axes) == 2
+        )
         rank = 2 if 2 in (len(self.sizes), len(self.strides)) else rank or (1 if is_row else 2)
         image, has_channels = _image(owner, given.number, rows, rank)
         sizes, strides = ((numbers * 2)[:rank] for numbers in (self.sizes, self.strides))
@@ -235,6 +253,7 @@ class Pooling:
         return Value(body, (*axes, channel)) if has_channels else Value(ex.substitute(body, {channel: ex.ZERO}), axes)
 
     def keeps_channels_of(self, layer: Convolution) -> bool:
+        """Whether it leaves that convolution's channels alone, and so commutes with its bias."""
         return max(len(self.sizes), len(self.strides)) <= len(layer.sizes)
 
     def _by_taps(self, entry: Expr, taps: Sequence[Index]) -> Expr:

@@ -15,7 +15,7 @@ MOST_LAYERS = 1000
 
 
 class TooLargeError(Exception):
-    """Says what is; whoever knows the statement reports it."""
+    """An expression has grown too large. `bounded_work` reports it at the statement that is being checked."""
 
 
 class _Budget(threading.local):
@@ -27,7 +27,7 @@ _budget = _Budget()
 
 @contextlib.contextmanager
 def bounded_work(span: Span) -> Iterator[None]:
-    """For one statement, with those that it is the first to use."""
+    """Limits the steps spent on one statement, and on those that it is the first to use."""
     before, _budget.steps_left = _budget.steps_left, MOST_STEPS + STEPS_FOR_A_CHARACTER * len(span.source.text)
     try:
         yield
@@ -39,11 +39,13 @@ def bounded_work(span: Span) -> Iterator[None]:
 
 
 def count_step() -> None:
+    """Counts one new expression or tensor. Raises `TooLargeError` when the statement's steps are used up."""
     _budget.steps_left -= 1
     if _budget.steps_left < 0:
         raise TooLargeError(f"this is too large: writing it out takes over {MOST_STEPS:,} steps")
 
 
 def require_axes(count: int, span: Span) -> None:
+    """Raise `ModelError` if an array has too many axes."""
     if count > MOST_AXES:
         raise fault(f"an array has at most {MOST_AXES} axes", span)

@@ -21,6 +21,7 @@ def spans_variables(expr: Expr) -> bool:
 
 
 def can_unroll(reduction: Expr) -> bool:
+    """Whether the reduction has a constant length that is short enough to write out."""
     return reduction.args[0].op == Op.CONST and reduction.args[0].data <= _MOST_UNROLLED
 
 
@@ -62,5 +63,5 @@ def modulus_of(total: Expr, body: Expr) -> int:
         found.add(abs(number) if part.op == Op.MOD else 2)
         return ex.node(Op.QUERY, "int")
 
-    is_needed_whole = total in ex.parts(ex.rewrite(body, hide_remainder))
-    return 0 if is_needed_whole or math.lcm(*found) > _LARGEST_MODULUS else math.lcm(*found)
+    is_needed_in_full = total in ex.parts(ex.rewrite(body, hide_remainder))
+    return 0 if is_needed_in_full or math.lcm(*found) > _LARGEST_MODULUS else math.lcm(*found)

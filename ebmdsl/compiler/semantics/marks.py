@@ -14,21 +14,21 @@ def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
 
     A read that a comprehension's own index moves is still checked: half a sum has no one mark.
     """
-    own = frozenset(loops)
+    template_indices = frozenset(loops)
     before, after = (ex.node(Op.MARK, "text", data=mark) for mark in (BEFORE_START, AFTER_END))
 
     def unchecked(part: Expr) -> Expr | None:
-        return ex.rewrite(part.args[0], unchecked) if part.op == Op.WITHIN and part.free <= own else None
+        return ex.rewrite(part.args[0], unchecked) if part.op == Op.WITHIN and part.free <= template_indices else None
 
     @functools.cache
     def marked(part: Expr, result: Expr) -> Expr:
         if not part.depends_on("check"):
             return result
         args = [ex.rewrite(arg, unchecked) for arg in part.args]
-        if part.op == Op.IF and args[0].free <= own:
+        if part.op == Op.IF and args[0].free <= template_indices:
             condition, then, otherwise = part.args
             return marked(condition, ex.choose(args[0], marked(then, result), marked(otherwise, result)))
-        if part.op == Op.WITHIN and part.free <= own:
+        if part.op == Op.WITHIN and part.free <= template_indices:
             inside = ex.choose(ex.apply(Op.LESS, *args), result, after)
             result = ex.choose(ex.apply(Op.LESS, args[0], ex.ZERO), before, inside)
         for arg in reversed(part.args):

@@ -43,10 +43,10 @@ class _Owned:
                 raise self.misfit(f"would have more than {MOST_PARAMETERS} weights")
             self.arrays[part] = Stored("param", name, tuple(axis.fresh() for axis in axes), "real", content=False)
             self.declared[part], self._first_call = Parameter(name, shape, *self._start(fans), net=self.net), self.call
-        own = self.arrays[part].axes
-        if [axis.extent for axis in own] != [axis.extent for axis in axes]:
+        declared = self.arrays[part].axes
+        if [axis.extent for axis in declared] != [axis.extent for axis in axes]:
             raise self.misfit(
-                f"has weights of shape {describe_shape(own)} from the call on line {self._first_call.line}, "
+                f"has weights of shape {describe_shape(declared)} from the call on line {self._first_call.line}, "
                 f"but this call needs {describe_shape(axes)}",
                 "all calls of a net share its weights; declare another net for another shape",
             )
@@ -64,7 +64,7 @@ class _Owned:
     def indices(self, purpose: str, axes: Sequence[Index], operand: Expr) -> list[Index]:
         fresh = [axis.fresh() for axis in axes]
         kept = self._indices.setdefault((purpose, *((axis.extent, axis.type) for axis in axes)), fresh)
-        return fresh if any(part.data is own for part in ex.parts(operand) for own in kept) else kept
+        return fresh if any(part.data is index for part in ex.parts(operand) for index in kept) else kept
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Step:
 
 @dataclass(frozen=True)
 class _Bias:
-    """A convolution's."""
+    """The addition of a convolution's bias."""
 
     owner: _Owned
 
@@ -151,13 +151,14 @@ def _through(stages: Sequence[_Stage], value: Value, rows: int, span: Span) -> V
 
 
 def _apply_step(step: _Step, value: Value, rows: int) -> Value:
-    """The function sees one row."""
+    """Applies the function to each row by itself."""
     row = Argument(value.reshaped(value.body, value.axes[rows:]), step.span)
     result = Argument(step.function.call([row], {}, step.span), step.span).value
     return stored("activation", result.reshaped(result.body, (*value.axes[:rows], *result.axes)))
 
 
 def joined(left: Argument, right: Argument) -> Net:
+    """`left >> right`."""
     if len(stages := _stages(left) + _stages(right)) > MOST_LAYERS:
         raise fault(f"a net has at most {MOST_LAYERS:,} layers and functions", right.span)
     return _chain(stages)
@@ -173,8 +174,8 @@ def declare_net(name: str, body: Argument) -> tuple[Net, Callable[[], list[Param
             gain = math.sqrt(2) if isinstance(after, _Step) and after.function is BUILT_IN["relu"] else 1
             stage = _Owned(stage, name, f"{stage.kind}{counts[stage.kind]}", gain)
         stages.append(stage)
-    own = [stage for stage in stages if isinstance(stage, _Owned) and stage.net == name]
-    return _chain(tuple(stages)), lambda: [parameter for stage in own for parameter in stage.declared.values()]
+    layers = [stage for stage in stages if isinstance(stage, _Owned) and stage.net == name]
+    return _chain(tuple(stages)), lambda: [parameter for stage in layers for parameter in stage.declared.values()]
 
 
 def _called(stages: Sequence[_Stage], span: Span) -> list[_Owned]:
@@ -207,9 +208,10 @@ def _outputs(count: Argument) -> Index:
 
 def _lengths(given: Argument, most: int) -> tuple[int, ...]:
     items = given.meaning.items if isinstance(given.meaning, Group) else (given,)
-    numbers = tuple(Argument(Value(item.whole), item.span).constant for item in items)
+    numbers = tuple(Argument(Value(item.integer), item.span).constant for item in items)
     if not 0 < len(numbers) <= most or min(numbers) < 1:
-        raise fault(f"this is a whole number of 1 or more{', or a pair of them' * (most == 2)}", given.span)
+        or_pair = ", or a pair of them" if most == 2 else ""
+        raise fault(f"this is a whole number of 1 or more{or_pair}", given.span)
     return numbers
 
 

@@ -27,6 +27,7 @@ _MIRRORED = {">": "<", ">=": "<="}
 
 
 def unary(operator: str, operand: Argument, span: Span) -> Meaning:
+    """The meaning of a prefix operator. Raises `ModelError` if it cannot take the operand."""
     if operator == "not":
         return elementwise(functools.partial(ex.apply, Op.LOGICAL_NOT), [truth_value(operand)], span)
     if operator == "~":
@@ -38,11 +39,13 @@ def unary(operator: str, operand: Argument, span: Span) -> Meaning:
 
 
 def truth_value(condition: Argument) -> Value:
+    """The value as booleans: 0 and the empty text are false."""
     value = condition.value if condition.value.body.kind == "text" else condition.number
     return Value(ex.cast(value.body, "bool"), value.axes)
 
 
 def binary(operator: str, left: Argument, right: Argument, span: Span) -> Meaning:
+    """The meaning of an infix operator. Raises `ModelError` if it cannot take the operands."""
     if isinstance(left.meaning, Mix) or isinstance(right.meaning, Mix):
         return _mix(operator, left, right, span)
     if operator in ("and", "or"):
@@ -74,6 +77,7 @@ def binary(operator: str, left: Argument, right: Argument, span: Span) -> Meanin
 
 
 def conditional(condition: Value, then: Argument, otherwise: Argument, span: Span) -> Value:
+    """`then if test else otherwise`, element by element."""
     test, first, second = Value(condition.body, condition.axes), then.value, otherwise.value
     label = first if first.is_label else second
     places = [_as_label_of(label, branch) for branch in (then, otherwise)]
@@ -172,6 +176,6 @@ def _mix(operator: str, left: Argument, right: Argument, span: Span) -> Mix:
         multiple = ex.fold(Op.DIVIDE, [1.0, number]) if operator == "/" else number
         if not math.isfinite(multiple):
             raise fault("this multiple is not finite", scale.span)
-        return Mix({name: own * multiple for name, own in mix.multiples.items()})
+        return Mix({name: weight * multiple for name, weight in mix.multiples.items()})
     hint = "E and costs may be added, subtracted and scaled by constants, inside a query such as min(E over all)"
     raise fault(f"'{operator}' does not apply to an energy or cost here", span, hint)

@@ -23,7 +23,7 @@ def needs_float64(graph: Graph) -> bool:
 
 
 def numeric_fields(graph: Graph) -> tuple[str, ...]:
-    """The inputs and outputs whose values enter real arithmetic; not whole numbers that only index or are compared."""
+    """The inputs and outputs whose values enter real arithmetic; not integers that only index or are compared."""
     stack = [part.args[0] for part in _parts(graph) if part.op == Op.TO_REAL]
     converted: set[Expr] = set()
     while stack:

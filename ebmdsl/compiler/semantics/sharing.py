@@ -39,9 +39,9 @@ def by_rows(value: Value, function: Callable[[Value, int], Value]) -> Value:
         return {arg: axis for arg, axis in pairs if arg.free.isdisjoint(bound) and (arg.free or not arg.is_fixed)}
 
     def note(part: Expr) -> Expr | None:
-        if own := picked(part):
-            picks.setdefault(tuple(own), tuple(own.values()))
-        return part if own else None
+        if found := picked(part):
+            picks.setdefault(tuple(found), tuple(found.values()))
+        return part if found else None
 
     ex.rewrite(value.body, note)
     if len(picks) == 1:
@@ -51,9 +51,9 @@ def by_rows(value: Value, function: Callable[[Value, int], Value]) -> Value:
         def at_row(part: Expr) -> Expr | None:
             return ex.rebuild(part, tuple(numbers.get(arg, arg) for arg in part.args)) if picked(part) else None
 
-        whole = value.reshaped(ex.rewrite(value.body, at_row), (*rows, *value.axes))
-        if bound.isdisjoint(rows) and _stands_alone(whole):
-            result = function(whole, len(rows))
+        all_rows = value.reshaped(ex.rewrite(value.body, at_row), (*rows, *value.axes))
+        if bound.isdisjoint(rows) and _stands_alone(all_rows):
+            result = function(all_rows, len(rows))
             inner = result.axes[len(rows) :]
             return result.reshaped(result.at([*places, *map(ex.index, inner)]), inner)
     return function(value, 0)

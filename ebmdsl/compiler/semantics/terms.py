@@ -27,7 +27,7 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
     """The rule's terms, and a warning if its edges drop a term that was in range."""
     loops = [Loop(axis, axis.extent) for axis in rule.loops]
     known = _conditions(loops)
-    whole = ex.choose(rule.condition, rule.body, ex.ZERO)
+    guarded_body = ex.choose(rule.condition, rule.body, ex.ZERO)
 
     def needs(expr: Expr) -> list[Expr]:
         # A read that only a comprehension's own index can push out of range is an error, not an edge.
@@ -36,18 +36,18 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
 
     # Conditions that read no data go first: they may protect the reads of the others.
     edges = [condition for condition in needs(rule.condition) + needs(rule.body) if condition.is_structural]
-    required = needs(whole)
+    required = needs(guarded_body)
     if not is_possible([*known, *edges, *required, rule.condition]):
         hint = "its indices always lead outside a variable, or its condition never holds; indices never wrap"
         raise fault(f"{rule} can never have an instance", rule.span, hint)
     terms, warnings = [], []
-    for steps, body in _split(whole, (), frozenset(rule.loops)):
-        own = [condition for condition in needs(body) if condition.is_structural]
-        ordered = list(dict.fromkeys([*loops, *edges, *own, *required, *steps]))
+    for steps, body in _split(guarded_body, (), frozenset(rule.loops)):
+        body_edges = [condition for condition in needs(body) if condition.is_structural]
+        ordered = list(dict.fromkeys([*loops, *edges, *body_edges, *required, *steps]))
         terms += [_finish(rule, *case) for case in _by_range(ordered, body, frozenset(rule.loops))]
         if len(terms) > _MOST_TERMS:
             raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
-        in_range = [*known, *own, *needs(rule.condition), *_conditions(steps)]
+        in_range = [*known, *body_edges, *needs(rule.condition), *_conditions(steps)]
         if body.depends_on("variable", "continuous") and not all(
             implies(in_range, c) for c in required if c.is_structural
         ):
@@ -95,7 +95,7 @@ def _reads_label(expr: Expr) -> bool:
 
 
 def is_given(label: Expr) -> Expr:
-    """A missing one is negative, or NaN if it is real."""
+    """The condition that a sample gives this label. A missing one is negative, or NaN if it is real."""
     return ex.apply(Op.EQUAL, label, label) if label.kind == "real" else ex.apply(Op.LESS_EQUAL, ex.ZERO, label)
 
 
@@ -133,8 +133,8 @@ def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterat
     elif picker := _picking_variable(expr, bound):  # y[z] is a term for each value of z
         value = Index(picker.data.name, picker.data.bound)
         chosen, inner = ex.rewrite(expr, {picker: ex.index(value)}.get), bound | {value}
-        for own, body in _split(chosen, (*steps, Loop(value, value.extent)), inner):
-            yield own, ex.choose(ex.apply(Op.EQUAL, picker, ex.index(value)), body, ex.ZERO)
+        for inner_steps, body in _split(chosen, (*steps, Loop(value, value.extent)), inner):
+            yield inner_steps, ex.choose(ex.apply(Op.EQUAL, picker, ex.index(value)), body, ex.ZERO)
     elif skipping := next((p for p in ex.parts(expr) if _must_unroll_early(p, bound)), None):
         yield from _split(ex.rewrite(expr, {skipping: ex.unrolled(skipping)}.get), steps, bound)
     else:
@@ -150,7 +150,7 @@ def _picking_variable(expr: Expr, bound: frozenset[Any]) -> Expr | None:
 
 
 def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
-    """Its guards decide the scope, so they must be in sight when the term is split."""
+    """Whether it is a reduction whose guards decide the scope, so that it must be written out before splitting."""
     is_candidate = spans_variables(expr) and expr.free <= bound and can_unroll(expr)
     return is_candidate and skips_variables(expr) and not is_countable(expr)
 
@@ -187,7 +187,7 @@ def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
 
 
 def _spans_real_labels(total: Expr) -> bool:
-    """Then one that is missing drops only its own term."""
+    """Whether the sum runs over given real labels. It is then split, so that a missing one drops only its term."""
     reads = (part for part in ex.parts(total) if part.op == Op.READ and part.data.role == "truth")
     return any(read.kind == "real" and total.data in read.free for read in reads)
 
@@ -211,8 +211,8 @@ def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     def always_read(part: Expr) -> frozenset[Any]:
         if _is_guard(part) and part.args[0].free <= bound:
             return always_read(part.args[1]) & always_read(part.args[2])
-        own = [element_key(part)] if part.op == Op.VARIABLE else []
-        return frozenset(own).union(*map(always_read, part.args))
+        keys = [element_key(part)] if part.op == Op.VARIABLE else []
+        return frozenset(keys).union(*map(always_read, part.args))
 
     doubtful = _scope(expr) - always_read(expr)
     guards = (p for p in ex.parts(expr) if _is_guard(p) and p.args[0].free <= bound and _scope(p) & doubtful)
@@ -256,8 +256,11 @@ def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False)
 
     body = ex.cast(ex.rewrite(body, tidy), "int" if is_summand else "real")
     totals = []
-    for whole, read in sums.items():
-        summands = [_finish(rule, [*steps, *own], part, is_summand=True) for own, part in _split(whole, (), bound)]
+    for long_sum, read in sums.items():
+        summands = [
+            _finish(rule, [*steps, *inner_steps], part, is_summand=True)
+            for inner_steps, part in _split(long_sum, (), bound)
+        ]
         totals.append(Total(read, tuple(summands), modulus_of(read, body)))
     scope = tuple(part for part in ex.parts(body) if part.op == Op.VARIABLE and part not in sums.values())
     return Term(rule, tuple(steps), scope, body, tuple(totals))

@@ -25,11 +25,12 @@ class Value:
     axes: tuple[Index, ...] = ()
     type: IndexType | None = None  # what it indexes
     is_label: bool = False  # the body is a place in the type's domain, not a number
-    is_bound: bool = False  # it is a size itself, whose type gives way to any index's
+    is_bound: bool = False  # it is a size, so in `T - t` the result has the type of the index t
     names: IndexType | None = None  # the size, constant or features that this very name declares
 
     @staticmethod
     def of(array: Stored, type: IndexType | None = None) -> "Value":
+        """The whole of a stored array."""
         body = ex.read(array, *map(ex.index, array.axes))
         return Value(body, array.axes, type, is_label=type is not None and type.kind == "domain")
 
@@ -40,15 +41,19 @@ class Value:
 
     @property
     def domain(self) -> Domain | None:
+        """The domain of a label; None for any other value."""
         return self.type.domain if self.type and self.is_label else None
 
     def at(self, places: Sequence[Expr]) -> Expr:
+        """The element at these indices, one for each axis."""
         return ex.substitute(self.body, dict(zip(self.axes, places, strict=True)))
 
     def reshaped(self, body: Expr, axes: Sequence[Index]) -> "Value":
+        """A value of the same type, with another body and other axes."""
         return dataclasses.replace(self, body=body, axes=tuple(axes), names=None)
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         if self.axes:
             return f"an array over [{', '.join(map(describe_axis, self.axes))}]"
         if self.domain:
@@ -58,9 +63,12 @@ class Value:
 
 @dataclass(frozen=True)
 class DomainName:
+    """The name of a domain, with an axis over its values."""
+
     axis: Index
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "a domain"
 
 
@@ -71,6 +79,7 @@ class Group:
     items: tuple["Argument", ...]
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "a tuple or set"
 
 
@@ -82,6 +91,7 @@ class Generator:
     element: Value
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "a comprehension, which needs sum, min or the like around it"
 
 
@@ -92,43 +102,54 @@ class Mix:
     multiples: Mapping[str, float]
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "an energy or cost, which only a query such as min(E over all) turns into a number"
 
 
 @dataclass(frozen=True)
 class MixOver:
+    """`E over all` and the like, before `min`, `softmin` or `mean` has made a query of it."""
+
     mix: Mix
     query: Query  # whose beta and summands are still to come
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "an energy over a set, which only min, softmin and mean take"
 
 
 @dataclass(frozen=True)
 class Truth:
+    """The name `truth`. `label_of` gives the given labels of the named output."""
+
     label_of: Callable[[str, Span], Value]
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "the given labels; name an output, as in truth.y"
 
 
 @dataclass(frozen=True)
 class Function:
+    """A built-in or declared function. `call` takes the positional arguments, the keywords and the call's span."""
+
     call: Callable[[Sequence["Argument"], Mapping[str, "Argument"], Span], "Meaning"]
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "a function; call it with ( )"
 
 
 @dataclass(frozen=True)
 class Net(Function):
-    """See nets.py."""
+    """A chain of layers and functions, with access to its weights and its named parts; see nets.py."""
 
     stages: tuple[Any, ...]
     weights: Callable[[Span], list[Value]]
     part: Callable[[str, Span], "Meaning"]
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "a net; call it with ( )"
 
 
@@ -140,6 +161,7 @@ class Spelled:
     tokens: Index | None  # that spans lie along; a sequence has none
 
     def describe(self) -> str:
+        """What it is, in the words of an error message."""
         return "an output that a lattice spells, which only its arcs can weigh"
 
 
@@ -148,23 +170,25 @@ Meaning = Spelled | Value | DomainName | Group | Generator | Mix | MixOver | Tru
 
 @dataclass(frozen=True)
 class Argument:
-    """A meaning, with the place to blame if it is the wrong kind."""
+    """A meaning with its place in the source. Its properties raise `ModelError` there if it is of another kind."""
 
     meaning: Meaning
     span: Span
 
     def wrong(self, wanted: str, hint: str | None = None) -> Exception:
+        """The error for finding this where something else was wanted."""
         return fault(f"expected {wanted}, but this is {self.meaning.describe()}", self.span, hint)
 
     @property
     def value(self) -> Value:
+        """The meaning, which must be an array or a scalar."""
         if not isinstance(self.meaning, Value):
             raise self.wrong("a value")
         return self.meaning
 
     @property
     def number(self) -> Value:
-        """A label of a numeric domain becomes its value."""
+        """The value, which must be numeric. A label of a numeric domain becomes its number."""
         value = self.value
         if value.body.kind == "text":
             raise self.wrong("a number")
@@ -174,18 +198,21 @@ class Argument:
 
     @property
     def scalar(self) -> Expr:
+        """The expression, which must be a single number."""
         if self.value.axes:
             raise self.wrong("a single number", "index it, or reduce it with sum( ) or the like")
         return self.number.body
 
     @property
-    def whole(self) -> Expr:
+    def integer(self) -> Expr:
+        """The expression, which must be a single integer."""
         if self.scalar.kind == "real":
             raise self.wrong("a whole number", "'//' divides whole numbers, and int( ) rounds towards 0")
         return ex.cast(self.scalar, "int")
 
     @property
     def text(self) -> Value:
+        """The value, which must be text."""
         if self.value.body.kind != "text":
             raise self.wrong("text", "name(label) gives a label's text" if self.value.is_label else None)
         return self.value
@@ -198,12 +225,13 @@ class Argument:
 
     @property
     def constant_array(self) -> Array:
+        """The numbers, which must be known when the model is compiled."""
         value = self.number
         shape = [_folded(axis.extent, self.span) for axis in value.axes]
         if value.axes and value.body.op == Op.READ and value.body.args == tuple(map(ex.index, value.axes)):
-            whole = value.body.data.content
-            if isinstance(whole, np.ndarray) and list(whole.shape) == shape:
-                return whole
+            content = value.body.data.content
+            if isinstance(content, np.ndarray) and list(content.shape) == shape:
+                return content
         elements = [_folded(value.at([ex.const(i) for i in place]), self.span) for place in np.ndindex(*shape)]
         return np.reshape(elements, shape)
 
@@ -221,6 +249,7 @@ def _folded(expr: Expr, span: Span) -> Any:
 
 
 def describe_axis(axis: Index) -> str:
+    """The axis's type or length, for an error message."""
     if axis.type:
         return axis.type.name
     return str(axis.extent.data) if axis.extent.op == Op.CONST else "a varying length"
@@ -234,6 +263,7 @@ def label_count(domain: Domain) -> Expr:
 
 
 def is_symbolic(domain: Domain) -> bool:
+    """Whether any of the domain's values is text."""
     return isinstance(domain.values, tuple) and any(isinstance(value, str) for value in domain.values)
 
 
@@ -251,10 +281,12 @@ def _label_value(place: Expr, domain: Domain, span: Span) -> Expr:
 
 
 def label_name(place: Expr, domain: Domain) -> Expr:
+    """The text of the label at this position in the domain."""
     return ex.node(Op.LABEL_NAME, "text", place, data=domain.name)
 
 
 def constant_place(value: Any, domain: Domain, span: Span) -> Expr:
+    """The position of a value in a domain whose values are known. Raises `ModelError` if it has none."""
     assert domain.values is not None
     if value not in domain.values:
         names = [] if isinstance(domain.values, range) else [str(label) for label in domain.values]
@@ -265,7 +297,7 @@ def constant_place(value: Any, domain: Domain, span: Span) -> Expr:
 
 
 def axis_of(argument: Argument) -> Index:
-    """What a domain, a size, a set of features or a whole number stands for in brackets or after `in`."""
+    """What a domain, a size, a set of features or an integer stands for in brackets or after `in`."""
     meaning = argument.meaning
     if isinstance(meaning, DomainName):
         return meaning.axis.fresh()
@@ -273,7 +305,7 @@ def axis_of(argument: Argument) -> Index:
         return meaning.axes[-1].fresh()
     if not isinstance(meaning, Value) or meaning.axes or meaning.body.kind in ("real", "text"):
         raise argument.wrong("a size, a domain or a whole number")
-    extent = argument.whole
+    extent = argument.integer
     if not extent.is_fixed:
         raise fault("a length cannot depend on variables or parameters", argument.span, "filter with 'if' instead")
     if extent.op == Op.CONST and extent.data < 0:

@@ -93,6 +93,7 @@ def _spelling(span: Span) -> tree.Node | None:
 
 
 def parse_expression(source: Source) -> tree.Node:
+    """The tree of a single expression, such as a loss. Raises `ModelError` on a syntax error."""
     source = plain_source(source)
     node: tree.Node = _parse(Span(source, 0, len(source.text)), "expression")
     return node

@@ -22,11 +22,12 @@ _PIECE = re.compile(
 
 
 def plain_text(text: str) -> str:
-    """Texts, comments and names stay as they are, and so does every line's number."""
+    """The text with typographic operators and quotes in ASCII. Strings, comments, names and line numbers stay."""
     return text if text.isascii() else _PIECE.sub(_plain, text)
 
 
 def plain_source(source: Source) -> Source:
+    """The source, with `plain_text` applied."""
     return source if (text := plain_text(source.text)) == source.text else Source(source.name, text)
 
 

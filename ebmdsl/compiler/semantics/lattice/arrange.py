@@ -1,4 +1,4 @@
-"""Parting a lattice into an automaton, which is the same at every step, and tables, which hold all its energies."""
+"""Splitting a lattice into an automaton, which is the same at every step, and tables, which hold all its energies."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from ebmdsl.program.lattice import END, FIRST_STATE, START
 
 
 def _offset(place: Expr, step: Index) -> Expr | None:
-    """`place` less the step, if that is the same at every step."""
+    """`place` minus the step's index, if that is the same at every step."""
     form = linear(place)
     if form.pop(ex.index(step), 0) != 1 or any(step in atom.free for atom in form) or not place.is_structural:
         return None
@@ -26,7 +26,8 @@ def _sum(items: Sequence[Expr]) -> Expr:
 
 
 def obstacle_to_steps(step: Index, clauses: Sequence[Clause]) -> str | None:
-    for clause in (own for own in clauses if own.rule.kind != "node"):
+    """Why the lattice is not one automaton repeated along this axis; None if it is."""
+    for clause in (other for other in clauses if other.rule.kind != "node"):
         where = f"the {clause.rule.kind} on line {clause.rule.span.line}"
         others = [*clause.source[1:], *clause.target[1:], clause.emits]
         if any(step in expr.free for expr in [*others, *([clause.label.value.body] if clause.label else [])]):
@@ -51,14 +52,16 @@ def _at_most(a: Expr, b: Expr) -> Expr:
 def _summands(expr: Expr) -> Iterator[Expr]:
     if expr.op in (Op.ADD, Op.SUBTRACT) and expr.kind == "real":
         yield from _summands(expr.args[0])
-        yield from (own if expr.op == Op.ADD else ex.apply(Op.NEGATIVE, own) for own in _summands(expr.args[1]))
+        yield from (item if expr.op == Op.ADD else ex.apply(Op.NEGATIVE, item) for item in _summands(expr.args[1]))
     elif expr.op == Op.NEGATIVE and expr.args[0].op in (Op.ADD, Op.SUBTRACT):
-        yield from (ex.apply(Op.NEGATIVE, own) for own in _summands(expr.args[0]))
+        yield from (ex.apply(Op.NEGATIVE, item) for item in _summands(expr.args[0]))
     elif not ex.is_const(expr, 0):
         yield expr
 
 
 class Arranger:
+    """Turns clauses into families of arcs, and collects in `tables` the energies that they read."""
+
     def __init__(self, variables: Sequence[Index], axes: Sequence[Index], step: Index | None, exists: Sequence[Expr]):
         """`exists` holds the conditions on the states."""
         self._variables, self._axes, self._step, self._exists = variables, axes, step, exists
@@ -75,16 +78,16 @@ class Arranger:
         self.tables.append(table)
         return len(self.tables) - 1
 
-    def _is_steady(self, condition: Expr) -> bool:
+    def _is_step_invariant(self, condition: Expr) -> bool:
         """Whether it can decide which arcs the automaton has."""
         return condition.is_fixed and self._step not in condition.free
 
     def _energy_tables(
-        self, clause: Clause, loops: Sequence[Index], energy: Expr, guards: Sequence[Expr], bars: Sequence[Expr]
+        self, clause: Clause, loops: Sequence[Index], energy: Expr, guards: Sequence[Expr], constraints: Sequence[Expr]
     ) -> list[int]:
-        """The automaton has the entries where `guards` hold; those where `bars` do not are inf.
+        """The automaton has the entries where `guards` hold; those where `constraints` do not are inf.
 
-        Summands keep tables of their own, so none has an axis that it does not need.
+        Summands keep tables of their condition, so none has an axis that it does not need.
         """
         known = [*ranges(loops), *guards]
 
@@ -97,16 +100,18 @@ class Arranger:
             body = ex.rewrite(body, unchecked)
             return ex.choose(ex.all_of(list(guards)), body, ex.ZERO) if body.depends_on("check") else body
 
-        allowed = ex.all_of(list(bars))
-        parts = [guarded(ex.choose(allowed, ex.const(0.0), ex.INF))] if bars else []
+        allowed = ex.all_of(list(constraints))
+        parts = [guarded(ex.choose(allowed, ex.const(0.0), ex.INF))] if constraints else []
         for summand in _summands(energy):
-            own = ex.rewrite(summand, unchecked)
-            is_barred = own.depends_on("check") or not allowed.free.isdisjoint(own.free)  # it may be NaN there
-            parts.append(guarded(ex.choose(allowed, own, ex.ZERO) if is_barred else own))
+            body = ex.rewrite(summand, unchecked)
+            needs_mask = body.depends_on("check") or not allowed.free.isdisjoint(body.free)  # it may be NaN there
+            parts.append(guarded(ex.choose(allowed, body, ex.ZERO) if needs_mask else body))
         groups: list[Expr] = []
-        for part in sorted(parts, key=lambda own: -len(own.free)):
+        for part in sorted(parts, key=lambda part: -len(part.free)):
             moves = self._step in part.free
-            hosts = [n for n, own in enumerate(groups) if part.free <= own.free and moves == (self._step in own.free)]
+            hosts = [
+                n for n, group in enumerate(groups) if part.free <= group.free and moves == (self._step in group.free)
+            ]
             if hosts:
                 groups[hosts[0]] = _added(groups[hosts[0]], part)
             else:
@@ -115,39 +120,51 @@ class Arranger:
         text = f"the {rule.kind} of lattice '{rule.name}' ({rule.span})"
         # The kernels take neighbouring states together, so their entries should be neighbours too.
         loops = sorted(loops, key=lambda axis: axis in self._state_axes)
-        return [self.table(rule.kind, text, rule.span, [a for a in loops if a in own.free], own) for own in groups]
+        return [
+            self.table(rule.kind, text, rule.span, [a for a in loops if a in group.free], group) for group in groups
+        ]
 
     def state_tables(self, nodes: Sequence[Clause], any_clause: Clause) -> list[int]:
+        """The numbers of the tables that hold the energies of the states, from the `node` clauses."""
         loops = [*self._variables, *self._axes]
-        guards = [condition for condition in self._exists if self._is_steady(condition)]
-        bars = [condition for condition in self._exists if not self._is_steady(condition)]
+        guards = [condition for condition in self._exists if self._is_step_invariant(condition)]
+        constraints = [condition for condition in self._exists if not self._is_step_invariant(condition)]
         energy = _sum([ex.choose(ex.all_of(list(node.conditions)), node.energy, ex.ZERO) for node in nodes])
-        return self._energy_tables(nodes[0] if nodes else any_clause, loops, energy, guards, bars)
+        return self._energy_tables(nodes[0] if nodes else any_clause, loops, energy, guards, constraints)
 
     def arcs(self, clause: Clause, label: Expr) -> Arcs:
+        """The arcs of one clause, which emit `label`."""
         step, back, energy, conditions = self._step, ex.ZERO, clause.energy, list(clause.conditions)
         at_target = dict(zip(self._axes, clause.target, strict=False))
-        conditions += [ex.substitute(own, at_target) for own in self._exists if at_target and self._is_steady(own)]
-        known, guards, bars = ranges(clause.loops), list[Expr](), list[Expr]()
+        conditions += [
+            ex.substitute(condition, at_target)
+            for condition in self._exists
+            if at_target and self._is_step_invariant(condition)
+        ]
+        known, guards, constraints = ranges(clause.loops), list[Expr](), list[Expr]()
         if step and clause.source and clause.target:
             lead, lag = (_offset(state[0], step) or ex.ZERO for state in (clause.target, clause.source))
             # From here on, the index is the step that the arc leads into.
             back, shift = ex.apply(Op.SUBTRACT, lead, lag), {step: ex.apply(Op.SUBTRACT, ex.index(step), lead)}
-            conditions = [ex.substitute(own, shift) for own in (*ranges([step]), *conditions)]
+            conditions = [ex.substitute(condition, shift) for condition in (*ranges([step]), *conditions)]
             guards.append(_at_most(back, ex.index(step)))  # the kernels see to this one
             energy = ex.rewrite(ex.substitute(energy, shift), _without_cancelling)
-        for own in conditions:
-            if not implies([*known, *guards], own):
-                (guards if self._is_steady(own) else bars).append(own)
+        for condition in conditions:
+            if not implies([*known, *guards], condition):
+                (guards if self._is_step_invariant(condition) else constraints).append(condition)
         return Arcs(
             clause.rule.span,
             tuple(axis for axis in clause.loops if axis is not step),
-            tuple(own for own in guards if self._is_steady(own) and not self._only_needs_a_step(own)),
+            tuple(
+                condition
+                for condition in guards
+                if self._is_step_invariant(condition) and not self._only_needs_a_step(condition)
+            ),
             self._number(clause.source, START),
             self._number(clause.target, END),
             back,
             label,
-            tuple(self._energy_tables(clause, clause.loops, energy, guards, bars)),
+            tuple(self._energy_tables(clause, clause.loops, energy, guards, constraints)),
         )
 
     def _only_needs_a_step(self, condition: Expr) -> bool:

@@ -23,10 +23,12 @@ class Table:
 
     @property
     def is_shared(self) -> bool:
+        """Whether one copy serves every step of every sample."""
         return not (self.moves or any(map(differs_by_sample, self.indices)) or self.body.depends_on("size", "input"))
 
     @property
     def place(self) -> Expr:
+        """The flat position of the entry at `indices`."""
         return row_major(self.indices, [ex.index(axis) for axis in self.indices])
 
 
@@ -46,6 +48,8 @@ class Arcs:
 
 @dataclass(frozen=True)
 class Lattice:
+    """A checked lattice: an automaton over `state_axes`, repeated for each `step`, and the tables of its energies."""
+
     name: str
     span: Span
     variables: tuple[Index, ...]  # each named after an output or latent
@@ -60,14 +64,16 @@ class Lattice:
 
     @property
     def step(self) -> Index | None:
+        """The axis that counts steps; None for a plain list of arcs."""
         return None if self.obstacle else self.axes[0]
 
     @property
     def state_axes(self) -> tuple[Index, ...]:
+        """The coordinates of a state within one step."""
         return *self.variables, *(axis for axis in self.axes if axis is not self.step)
 
     def reads(self, arcs: Arcs) -> list[tuple[int, Expr]]:
-        """Each table that they read, with the place."""
+        """The number of each table that the arcs read, with the flat position in it."""
         found = [(number, self.tables[number].place) for number in arcs.tables]
         if self.variables and arcs.source is ex.const(START):
             found.append((len(self.tables) + PRIOR, row_major(self.variables, list(map(ex.index, self.variables)))))
@@ -77,21 +83,16 @@ class Lattice:
     def deciding_sizes(self) -> tuple[str, ...] | None:
         """The sizes that alone decide the automaton; None if the inputs have a say."""
         exprs = [axis.extent for axis in self.state_axes]
-        for own in self.arcs:
-            exprs += [
-                *(axis.extent for axis in own.loops),
-                *own.conditions,
-                own.source,
-                own.target,
-                own.back,
-                own.label,
-            ]
+        for arcs in self.arcs:
+            exprs += [*(axis.extent for axis in arcs.loops), *arcs.conditions]
+            exprs += [arcs.source, arcs.target, arcs.back, arcs.label]
         if any(expr.depends_on("input") for expr in exprs):
             return None
         return tuple(dict.fromkeys(part.data for expr in exprs for part in ex.parts(expr) if part.op == Op.SIZE))
 
 
 def row_major(axes: tuple[Index, ...], places: list[Expr]) -> Expr:
+    """The flat position of an element, in row-major order."""
     flat = places[0] if places else ex.ZERO
     for axis, place in zip(axes[1:], places[1:], strict=True):
         flat = ex.apply(Op.ADD, ex.apply(Op.MULTIPLY, flat, axis.extent), place)
@@ -99,4 +100,5 @@ def row_major(axes: tuple[Index, ...], places: list[Expr]) -> Expr:
 
 
 def differs_by_sample(axis: Index) -> bool:
+    """Whether the axis's length depends on the sample."""
     return axis.extent.depends_on("size", "input")

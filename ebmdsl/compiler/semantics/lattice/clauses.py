@@ -33,22 +33,26 @@ class Clause:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `and` joins."""
     if condition.op == Op.IF and condition.args[2] is ex.FALSE:
         return [*conjuncts(condition.args[0]), *conjuncts(condition.args[1])]
     return [] if condition is ex.TRUE else [condition]
 
 
 def ranges(loops: Sequence[Index]) -> list[Expr]:
+    """The conditions that each loop's index is in range."""
     return [condition for axis in loops for condition in range_conditions(ex.index(axis), axis.extent)]
 
 
 def place_on(axis: Index, index: Argument, what: str) -> Expr:
+    """The position that an index picks on an axis, checked as a subscript is."""
     if index.value.axes:
         raise index.wrong("a single index")
     return subscript(Value(ex.index(axis), (axis,)), [index], what, index.span).body
 
 
 def rectangular(scope: Scope, loops: Sequence[tree.Loop]) -> tuple[Scope, tuple[Index, ...]]:
+    """The scope inside the loops, and their indices. No loop's length may depend on an index."""
     scope, axes = scope.with_loops(loops)
     for loop, axis in zip(loops, axes, strict=True):
         if axis.extent.free:
@@ -59,6 +63,8 @@ def rectangular(scope: Scope, loops: Sequence[tree.Loop]) -> tuple[Scope, tuple[
 
 
 class ClauseReader:
+    """Checks the lines of one lattice. `axes` are its coordinates, and `exists` the conditions on its states."""
+
     def __init__(self, node: tree.Lattice, scope: Scope, variables: Mapping[Stored, Index]) -> None:
         self._node, self._variables = node, variables
         self._scope, self.axes = rectangular(scope, node.loops)
@@ -98,11 +104,12 @@ class ClauseReader:
         return tuple(places)
 
     def read(self, node: tree.Clause) -> Clause:
+        """One checked line. Raises `ModelError` if it is faulty, or can never exist."""
         for loop in node.loops:
             if any(loop.name.text == axis.name for axis in self.axes):
                 raise fault(f"'{loop.name.text}' is already an index of the lattice", loop.name.span)
-        scope, own = rectangular(self._scope, node.loops)
-        loops, edges = list(own), list[Expr]()
+        scope, declared = rectangular(self._scope, node.loops)
+        loops, edges = list(declared), list[Expr]()
         source, target = (self._state(state, scope, loops, edges) for state in (node.source, node.target))
         if node.kind == "arc" and not target:
             target = tuple(map(ex.index, self.axes))
@@ -116,7 +123,7 @@ class ClauseReader:
         rule = Rule(node.kind, self._node.name.text, node.span, tuple(loops[len(self._variables) :]), condition, energy)
         clause = Clause(rule, tuple(loops), tuple(conditions), self._plain(energy, node.span), source, target)
         clause = self._with_emission(clause, node.emission, scope) if node.emission else clause
-        self._require_sense(clause)
+        self._require_well_formed(clause)
         return clause
 
     def _with_emission(self, clause: Clause, node: tree.Emission, scope: Scope) -> Clause:
@@ -127,7 +134,7 @@ class ClauseReader:
         cover = tuple(self._fixed(end, scope, "a span") for end in (node.start, node.stop) if end)
         return dataclasses.replace(clause, label=self._fixed(node.label, scope, "a label"), emits=emits, cover=cover)
 
-    def _require_sense(self, clause: Clause) -> None:
+    def _require_well_formed(self, clause: Clause) -> None:
         kind, span = clause.rule.kind, clause.rule.span
         exprs = [*clause.conditions, clause.energy, clause.emits, *([clause.label.value.body] if clause.label else [])]
         for axis in self.axes:

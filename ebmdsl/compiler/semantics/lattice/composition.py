@@ -60,10 +60,13 @@ def machine_calls(node: tree.Spelling, lattice: str, scope: Scope) -> list[tree.
 
 
 def changes_labels(calls: Sequence[tree.Call]) -> bool:
+    """Whether any of these machines is a transducer."""
     return any(_called(call) == "transducer" for call in calls)
 
 
 class Composer:
+    """Checks the machines of a composition in order. `alphabet` holds the labels that the last one writes."""
+
     def __init__(self, scope: Scope, emits: Index, spells: Index, add_table: AddTable) -> None:
         self._scope, self.alphabet, self._spells, self._add_table = scope, emits, spells, add_table
 
@@ -167,7 +170,7 @@ def _element(weights: Argument, loops: Sequence[Index], each: str) -> Expr:
 
 
 def _lines(argument: Argument, wanted: str) -> tuple[str, ...]:
-    """Whole numbers count as their digits, since that is how a file of them is read."""
+    """Integers count as their digits, since that is how a file of them is read."""
     value = argument.value
     if not value.axes and value.body.op == Op.CONST:
         return (str(value.body.data),)

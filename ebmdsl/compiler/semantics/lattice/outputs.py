@@ -11,12 +11,14 @@ from ebmdsl.program.schema import Domain, Extent, Field, tags_for
 
 
 def spelled_as(node: tree.Variable) -> str | None:
+    """ "sequence" or "spans" if the variable has such a type, and otherwise None."""
     written = node.type
     word = written.array.text if isinstance(written, tree.Subscript) and isinstance(written.array, tree.Name) else None
     return word if word in ("sequence", "spans") else None
 
 
 def alphabet_of(argument: Argument) -> Index:
+    """An axis over the labels of a domain, or over a constant number of them."""
     axis = axis_of(argument)
     if axis.type and axis.type.domain:
         return Index("label", label_count(axis.type.domain), axis.type)
@@ -26,12 +28,13 @@ def alphabet_of(argument: Argument) -> Index:
 
 
 def name_of(alphabet: Index) -> Extent:
+    """The alphabet's domain by name, or else its size."""
     extent: Extent = alphabet.type.name if alphabet.type and alphabet.type.domain else alphabet.extent.data
     return extent
 
 
 def spelled_output(node: tree.Variable, scope: Scope) -> tuple[Spelled, Field, Domain | None]:
-    """Spans are stored as tags, which have a domain of their own."""
+    """The output's meaning and field, and for spans the domain of the tags in which they are stored."""
     name, kind, written = node.name.text, spelled_as(node), node.type
     assert isinstance(written, tree.Subscript)
     if node.role != "output":

@@ -1,4 +1,4 @@
-"""A lattice together with the rest of its model."""
+"""Checking a `lattice` statement, together with the outputs and machines of its model."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 def _each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Goes on after a fault, so that all are reported."""
+    """`map`, which goes on after a fault so that all are reported."""
     results, errors = [], []
     for item in items:
         try:
@@ -38,7 +38,7 @@ def _each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Res
 
 
 def stray_statements(statements: Sequence[tree.Node]) -> list[Diagnostic]:
-    """Those that need a lattice and have none, or that a model may have only once."""
+    """Errors for statements that need a lattice and have none, or that a model may have only once."""
     found = []
     lattices, spellings = ([s for s in statements if isinstance(s, kind)] for kind in (tree.Lattice, tree.Spelling))
     outputs = [s for s in statements if isinstance(s, tree.Variable) and s.role == "output" and spelled_as(s)]
@@ -55,18 +55,18 @@ def stray_statements(statements: Sequence[tree.Node]) -> list[Diagnostic]:
 
 
 def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Scope) -> tuple[Lattice, list[Rule]]:
-    """Also gives its lines as rules, for all that asks what the energy reads."""
+    """The checked lattice, and its lines as rules, for the analyses that ask what the energy reads."""
     name, declared = node.name.text, [s for s in statements if isinstance(s, tree.Variable) and s.role != "input"]
     if other := scope.declaration(name):
         raise fault(f"'{name}' is already declared, on line {other.span.line}", node.name.span)
-    variables = dict(_each(lambda own: _variable(own, scope), [own for own in declared if not spelled_as(own)]))
+    variables = dict(_each(lambda v: _variable(v, scope), [v for v in declared if not spelled_as(v)]))
     reader = ClauseReader(node, scope, variables)
     clauses = _each(reader.read, node.clauses)
     for kind, form in (("start", "from"), ("end", "to")):
         if not any(clause.rule.kind == kind for clause in clauses):
             hint = f"add '{form} STATE' before the colon, or a line '{kind} STATE'"
             raise fault(f"lattice '{name}' has no {kind}", node.name.span, hint)
-    output = next((own for own in declared if spelled_as(own)), None)
+    output = next((variable for variable in declared if spelled_as(variable)), None)
     spelled = scope.find(output.name) if output else None
     assert spelled is None or isinstance(spelled, Spelled)
     calls = _machines(node, output, clauses, [s for s in statements if isinstance(s, tree.Spelling)], scope)
@@ -77,7 +77,7 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
     obstacle = obstacle_to_steps(reader.axes[0], clauses)
     arranger = Arranger(list(variables.values()), reader.axes, None if obstacle else reader.axes[0], reader.exists)
     state_tables = arranger.state_tables([clause for clause in clauses if clause.rule.kind == "node"], clauses[0])
-    arcs = _each(lambda own: arranger.arcs(*_labelled(own, alphabet)), [c for c in clauses if c.rule.kind != "node"])
+    arcs = _each(lambda c: arranger.arcs(*_labelled(c, alphabet)), [c for c in clauses if c.rule.kind != "node"])
     machines, known = [], len(arranger.tables)
     if spelled and alphabet:
         composer = Composer(scope, alphabet, spelled.alphabet, arranger.table)
@@ -85,7 +85,7 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
         if name_of(composer.alphabet) != name_of(spelled.alphabet):
             found, wanted = describe_axis(composer.alphabet), describe_axis(spelled.alphabet)
             raise fault(f"this ends in labels of {found}, but the output has those of {wanted}", calls[-1].span)
-    weights = [Rule(own.name, name, own.span, own.indices, ex.TRUE, own.body) for own in arranger.tables[known:]]
+    weights = [Rule(t.name, name, t.span, t.indices, ex.TRUE, t.body) for t in arranger.tables[known:]]
     lattice = Lattice(
         name,
         node.name.span,
@@ -124,7 +124,8 @@ def _machines(
     if output and not labels:
         hint = f"add 'emits LABEL' to an arc of lattice '{node.name.text}'"
         raise fault(f"nothing spells '{output.name.text}'", output.name.span, hint)
-    for spelling in spellings[:1]:
+    if spellings:
+        spelling = spellings[0]
         if output is None or spelling.name.text != output.name.text:
             near = did_you_mean(spelling.name.text, [output.name.text] if output else [])
             raise fault(f"'{spelling.name.text}' is not an output of type sequence or spans", spelling.name.span, near)
@@ -133,7 +134,7 @@ def _machines(
 
 
 def _labelled(clause: Clause, alphabet: Index | None) -> tuple[Clause, Expr]:
-    """With its label's place. No arc emits the spare value that an `auto` domain has for inputs."""
+    """The clause, and its label's position in the alphabet. No arc emits the spare value of an `auto` domain."""
     if clause.label is None or alphabet is None:
         return clause, ex.const(EMPTY)
     try:
@@ -147,7 +148,7 @@ def _labelled(clause: Clause, alphabet: Index | None) -> tuple[Clause, Expr]:
 
 
 def _emitted_alphabet(clauses: Sequence[Clause]) -> Index:
-    """What a transducer reads, which the output cannot say."""
+    """The labels that the arcs emit into a transducer, which may differ from the output's."""
     labels = [clause.label for clause in clauses if clause.label]
     for value in (label.value for label in labels):
         if value.type and value.type.domain:
@@ -163,13 +164,13 @@ def _require_cover(clause: Clause, spelled: Spelled | None, first: Index) -> Non
         return
     size, span = describe_axis(spelled.tokens), clause.rule.span
     hint = f"the first axis counts the boundaries between tokens: for {first.name} in {size} + 1, from 0 to {size}"
-    has_room = difference(first.extent, spelled.tokens.extent) == 1
-    if clause.rule.kind == "start" and not (has_room and difference(clause.target[0], ex.ZERO) == 0):
+    counts_boundaries = difference(first.extent, spelled.tokens.extent) == 1
+    if clause.rule.kind == "start" and not (counts_boundaries and difference(clause.target[0], ex.ZERO) == 0):
         raise fault("a lattice of spans starts before the first token, and has a state after the last", span, hint)
     if clause.rule.kind == "end" and difference(clause.source[0], spelled.tokens.extent) != 0:
         raise fault("a lattice of spans ends after the last token", span, hint)
     if clause.label and (clause.rule.kind != "arc" or difference(clause.source[0], clause.target[0]) == 0):
         raise fault(f"this {clause.rule.kind} passes no token, so it cannot emit a span", clause.label.span, hint)
     for end, state in zip(clause.cover, (clause.source, clause.target), strict=False):
-        if difference(end.whole, state[0]) != 0:
+        if difference(end.integer, state[0]) != 0:
             raise fault("a span lies between the first places of its arc's two states", end.span, hint)
