@@ -106,5 +106,5 @@ def with_slicing(function: ArrayFunction) -> ArrayFunction:
     copies: dict[Tensor, Tensor] = {}
     for tensor in order:
         args = tuple(copies[arg] for arg in tensor.args)
-        copies[tensor] = _fused(runs[tensor], copies) if tensor in runs else dataclasses.replace(tensor, args=args)
+        copies[tensor] = _fused(runs[tensor], copies) if tensor in runs else tensor.with_args(args)
     return function.mapped(copies.__getitem__)

@@ -52,7 +52,7 @@ def with_moves(function: ArrayFunction) -> ArrayFunction:
             else moved(arg, tensor in on_device and slot < count)
             for slot, arg in enumerate(tensor.args)
         ]
-        copies[tensor] = dataclasses.replace(tensor, args=tuple(args))
+        copies[tensor] = tensor.with_args(args)
     return dataclasses.replace(
         function.mapped(copies.__getitem__),
         fixed=[moved(tensor, False) for tensor in function.fixed],

@@ -28,7 +28,7 @@ def with_rounding(function: ArrayFunction) -> ArrayFunction:
         if tensor not in unrounded:
             return copy
         if tensor.op in _MOVES:
-            return dataclasses.replace(copy, args=(rounded(tensor.args[0]), *copy.args[1:]))
+            return copy.with_args([rounded(tensor.args[0]), *copy.args[1:]])
         return Tensor(Op.TO_REAL, (copy,), None, tensor.axes, "real", name=tensor.name)
 
     for tensor in topological_order(function.roots):
@@ -36,7 +36,5 @@ def with_rounding(function: ArrayFunction) -> ArrayFunction:
         may_be_float64 = tensor.op in (Op.INPUT, Op.CALL) or not unrounded.isdisjoint(tensor.args)
         if tensor.kind == "real" and may_be_float64 and not rounds:
             unrounded.add(tensor)
-        copies[tensor] = dataclasses.replace(
-            tensor, args=tuple(rounded(a) if rounds else copies[a] for a in tensor.args)
-        )
+        copies[tensor] = tensor.with_args(rounded(a) if rounds else copies[a] for a in tensor.args)
     return dataclasses.replace(function.mapped(copies.__getitem__), values=list(map(rounded, function.values)))

@@ -180,6 +180,10 @@ class Tensor:
         assert isinstance(self.attributes, expected), f"{self} has no {expected.__name__}"
         return self.attributes
 
+    def with_args(self, args: Iterable["Tensor"]) -> "Tensor":
+        """A copy with other operands, for a pass that rewrites a function."""
+        return Tensor(self.op, tuple(args), self.attributes, self.axes, self.kind, self.name, self.span)
+
     def called(self, name: str) -> "Tensor":
         """Suggest a name for it in generated code, unless it has one. Returns the tensor."""
         self.name = self.name or name
@@ -217,12 +221,13 @@ def deepest(axes: Iterable[RaggedAxis | None]) -> RaggedAxis | None:
 def topological_order(roots: Iterable[Tensor]) -> list[Tensor]:
     """The roots and all that they need, each after its operands."""
     done: dict[Tensor, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        tensor, is_ready = stack.pop()
-        if is_ready:
-            done[tensor] = None
-        elif tensor not in done:
-            stack.append((tensor, True))
-            stack += [(arg, False) for arg in reversed(tensor.args)]
+    for root in roots:
+        path = [(root, iter(root.args))]  # a depth-first search, without recursion
+        while path:
+            for arg in path[-1][1]:
+                if arg not in done:
+                    path.append((arg, iter(arg.args)))
+                    break
+            else:
+                done[path.pop()[0]] = None
     return list(done)

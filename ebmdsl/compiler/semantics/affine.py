@@ -37,8 +37,14 @@ def unchecked(expr: Expr) -> Expr:
 
 
 def _combine(first: Form, second: Form, scale: int) -> Form:
-    total = {atom: first.get(atom, 0) + scale * second.get(atom, 0) for atom in first | second}
-    return {atom: multiple for atom, multiple in total.items() if multiple}
+    """`first + scale * second`."""
+    total = first.copy()
+    for atom, multiple in second.items():
+        if combined := total.get(atom, 0) + scale * multiple:
+            total[atom] = combined
+        else:
+            total.pop(atom, None)
+    return total
 
 
 def difference(a: Expr, b: Expr) -> int | None:
