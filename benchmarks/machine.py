@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.report import Finding
 from ebmdsl.backends.build import build
-from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import aligned_empty
 
 ARITHMETIC = {"multiply/add": "multiply_add", "add/min": "add_min"}

@@ -14,8 +14,8 @@ import numpy as np
 
 from ebmdsl.backends import c_compiler, cache, interrupts
 from ebmdsl.backends.interface import Kernels
+from ebmdsl.backends.interrupts import POLL_SECONDS, check_cancelled
 from ebmdsl.backends.native import NativeKernels, products_source
-from ebmdsl.backends.threads import SECONDS_BETWEEN_LOOKS
 from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
 
 _loaded: dict[str, ctypes.CDLL] = {}
@@ -61,7 +61,8 @@ def array_sources(backend: str, dtype: np.dtype[Any], has_nets: bool) -> dict[st
 
 def build(source: str) -> ctypes.CDLL:
     while source not in _loaded:
-        if (lock := _building.setdefault(source, threading.Lock())).acquire(timeout=SECONDS_BETWEEN_LOOKS):
+        check_cancelled()
+        if (lock := _building.setdefault(source, threading.Lock())).acquire(timeout=POLL_SECONDS):
             try:
                 if source not in _loaded:
                     _loaded[source] = interrupts.connect(_build(source))

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ebmdsl.backends.threads import SECONDS_BETWEEN_LOOKS
+from ebmdsl.backends.interrupts import POLL_SECONDS, check_cancelled
 from ebmdsl.errors import BackendError
 
 if TYPE_CHECKING:
@@ -84,5 +84,6 @@ def _output_of(process: subprocess.Popen[str]) -> tuple[str, str]:
     import subprocess
 
     while True:
+        check_cancelled()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.communicate(timeout=SECONDS_BETWEEN_LOOKS)
+            return process.communicate(timeout=POLL_SECONDS)

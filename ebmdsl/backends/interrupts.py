@@ -1,15 +1,33 @@
-"""Ctrl-C inside a C kernel.
+"""Stopping work early: Ctrl-C inside a C kernel, and the cancellation of worker threads.
 
-Python runs signal handlers, and raises what another thread has sent, only between its own instructions. So a long
-kernel calls a Python function now and then (interrupts.h). If anything is raised there, it is kept here and the kernel
-gives up. A handler that raises nothing leaves the kernel running.
+Python runs signal handlers only on the main thread, and only between its own instructions. So a long kernel calls a
+Python function now and then (interrupts.h). If anything is raised there, it is kept here and the kernel gives up. A
+handler that raises nothing leaves the kernel running. The kernel calls through Python's C API, since a ctypes callback
+would print the exception and drop it.
 
-The kernel calls through Python's C API, since a ctypes callback would print the exception and drop it.
+A worker thread sees no signal. Its caller sets a `CancelFlag`, which is read in that same function, before each call
+into C, and by `check_cancelled` in Python's own long loops.
 """
 
 import ctypes
 import functools
 import threading
+
+POLL_SECONDS = 0.05  # a blocked thread sees neither a signal nor a flag, so it waits in turns this long
+
+
+class Cancelled(BaseException):
+    """Ends the work of a thread whose caller was interrupted."""
+
+
+class CancelFlag:
+    """Set once, by the caller of some worker threads. It takes no lock, which a second Ctrl-C could leave held."""
+
+    is_set = False
+
+
+class _Worker(threading.local):
+    flag = CancelFlag()  # on a thread that works for no other, this one, which is never set
 
 
 class _Pending(threading.local):
@@ -18,12 +36,20 @@ class _Pending(threading.local):
     error: BaseException | None = None
 
 
-pending = _Pending()
+worker, pending = _Worker(), _Pending()
+
+
+def check_cancelled() -> None:
+    """Raises `Cancelled` if this thread's caller has given up. A Python loop that may run long calls it each round."""
+    if worker.flag.is_set:
+        raise Cancelled
 
 
 def _look_up() -> None:
     if (error := pending.error) is not None:
         raise error
+    if worker.flag.is_set:
+        raise Cancelled
 
 
 _keep = functools.partial(setattr, pending, "error")  # runs no Python instruction, so a second Ctrl-C cannot break it
@@ -35,6 +61,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object((_table, _look_up, _keep)))
 
 
 def connect(library: ctypes.CDLL) -> ctypes.CDLL:
+    """Gives a newly loaded library its way to call back into Python, and returns it."""
     if hasattr(library, "ebm_connect"):
         library.ebm_connect(_table)
     return library

@@ -1,33 +1,114 @@
 """The C back end's array operations: matrix and sparse products, distances and normalising."""
 
-import ctypes
 import functools
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.c_calls import Build, call, checked, record, specialised
-from ebmdsl.backends.interface import (
-    Array,
-    EntryProduct,
-    Kernels,
-    SparseProduct,
-)
+from ebmdsl.backends.c_calls import INT64, REAL, Build, Function, In, Library, Out, Packed, Struct
+from ebmdsl.backends.c_source import specialised
+from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
 
 # Products that `thin.h` does faster than BLAS: this many rows or columns, and enough work to pay for the call.
 _THIN_SIDES, _LEAST_THIN_WORK = range(12, 65), 1 << 20
-# Skipping zeros pays where about this many rows, spread evenly, have at most this share of other entries.
-_ROWS_LOOKED_AT, _MOSTLY_ZERO = 32, 0.33
+# Skipping zeros pays where about this many rows, spread evenly, have at most this share of nonzero entries.
+_ROWS_SAMPLED, _MOST_NONZERO_SHARE = 32, 0.33
+
+_MATRIX = Struct("Matrix", rows=INT64, columns=INT64, row_step=INT64, column_step=INT64, at=In(REAL, strided=True))
+_THIN_PRODUCT = Function("ebm_thin_product", left=_MATRIX, right=_MATRIX, out=Out(REAL))
+# The result goes to `tall`, or to `small` if `backward`.
+_MOSTLY_ZERO = Struct(
+    "MostlyZero", rows=INT64, depth=INT64, columns=INT64, backward=INT64, large=In(REAL), small=In(REAL), tall=In(REAL)
+)
+_MOSTLY_ZERO_PRODUCT = Function("ebm_mostly_zero_product", product=_MOSTLY_ZERO, is_finite=Out(np.int64))
+
+_SPARSE = Struct(  # `_SPLIT_USES` fills the arrays
+    "SparseProduct",
+    rows=INT64,
+    columns=INT64,
+    stride=INT64,
+    singles=INT64,
+    wide_starts=In(np.int64),
+    wide_rows=In(np.int32),
+    wide_scales=In(REAL, optional=True),
+    single_places=In(np.int64),
+    single_entries=In(np.int32),
+    single_scales=In(REAL, optional=True),
+)
+_ENTRIES = Struct(
+    "EntryProduct",
+    rows=INT64,
+    width=INT64,
+    step=INT64,
+    starts=In(np.int64),
+    features=In(np.int32),
+    scales=In(REAL, optional=True),
+    firsts=In(np.int64, optional=True),
+    entries=In(np.int64),
+    columns=In(np.int32, optional=True),
+)
+_SPARSE_PRODUCT = Function("ebm_sparse_product", product=_SPARSE, wide=In(REAL), entries=In(REAL), sums=Out(REAL))
+_SPARSE_BACKWARD = Function(
+    "ebm_sparse_product_backward", product=_SPARSE, cotangent=In(REAL), wide=Out(REAL), entries=Out(REAL)
+)
+_LOOK_UP_FORMS = Function(
+    "ebm_look_up_forms", whole=_ENTRIES, form_of=In(np.int32), forms=Out(np.int32), counts=Out(np.int64)
+)
+_SPLIT_USES = Function("ebm_split_uses", whole=_ENTRIES, forms=In(np.int32), split=_SPARSE)
+_REACH_ENTRIES = Function(
+    "ebm_reach_entries",
+    product=_ENTRIES,
+    cotangent=In(REAL),
+    sums=Out(REAL),
+    marks=Out(bool),
+    reached=Out(np.int64),
+    count=Out(np.int64),
+)
+
+_BLOCK = Struct("Block", row=INT64, height=INT64, column=INT64, width=INT64)
+_BLOCK_DTYPE = _BLOCK.dtype()
+_PAIRS = Struct(
+    "Pairs",
+    block_count=INT64,
+    depth=INT64,
+    rows=In(REAL),
+    columns=In(REAL),
+    scales=In(REAL, optional=True),
+    blocks=In(_BLOCK),
+)
+_DISTANCES = Function("ebm_distances", pairs=_PAIRS, out=Out(REAL))
+_DISTANCES_BACKWARD = Function(
+    "ebm_distances_backward", pairs=_PAIRS, cotangent=In(REAL), operand=INT64, gradient=Out(REAL)
+)
+_NORMALISE = Function("ebm_normalise", scores=In(REAL), count=INT64, width=INT64, out=Out(REAL))
+_NORMALISE_BACKWARD = Function(
+    "ebm_normalise_backward", cotangent=In(REAL), energies=In(REAL), count=INT64, width=INT64, out=Out(REAL)
+)
+
+
+@functools.cache
+def products_source(dtype: np.dtype[Any]) -> str:
+    """The C of the sparse and dense matrix products."""
+    return specialised(dtype, "backends/sparse.h", "backends/thin.h", "backends/mostly_zero.h")
+
+
+@functools.cache
+def fused_source(dtype: np.dtype[Any]) -> str:
+    """The C of distances and normalising. Few models use them, so they are built apart from the products."""
+    return specialised(dtype, "backends/distances.h", "backends/normalising.h")
 
 
 class NativeKernels:
+    """`Kernels` in C."""
+
     name = "c"
     arrays: Any = np
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
-        self.dtype = dtype
-        self._build = build
+        self.dtype, self._build = dtype, build
+        self._products = Library(functools.partial(products_source, dtype), dtype, build)
+        self._fused = Library(functools.partial(fused_source, dtype), dtype, build)
 
     @property
     def host(self) -> Kernels:
@@ -50,139 +131,140 @@ class NativeKernels:
             return skipping
         a, b = np.require(a, requirements="A"), np.require(b, requirements=["A", "C"])
         out = np.empty((len(a), b.shape[1]), self.dtype)
-        left, right = (record([*m.shape, *(step // m.itemsize for step in m.strides)], m) for m in (a, b))
-        call(self._build(products_source(self.dtype)).ebm_thin_product, left, right, out)
+        self._products.call(_THIN_PRODUCT, self._pack_matrix(a), self._pack_matrix(b), out)
         return out
 
     def _skipping_zeros(self, a: Array, b: Array) -> Array | None:
-        """For inputs times weights, and for that product's gradient either way round."""
+        """`a @ b` for mostly zero inputs times weights, or for that product's gradient either way round.
+
+        None if the inputs have too few zeros, or if the other operand has an inf or a NaN, which a 0 must not hide.
+        """
         if len(a) > a.shape[1]:
             large, other, is_backward = a, b, False
         else:
             (large, other), is_backward = (a.T, b) if len(a) > b.shape[1] else (b, a.T), True
-        looked_at = large[:: len(large) // _ROWS_LOOKED_AT + 1]
-        if not large.flags.carray or np.count_nonzero(looked_at) > _MOSTLY_ZERO * looked_at.size:
+        sampled = large[:: len(large) // _ROWS_SAMPLED + 1]
+        if not large.flags.carray or np.count_nonzero(sampled) > _MOST_NONZERO_SHARE * sampled.size:
             return None
         other, is_finite = np.require(other, requirements=["A", "C"]), np.zeros(1, np.int64)
         out = np.empty((large.shape[is_backward], other.shape[1]), self.dtype)
         small, tall = (out, other) if is_backward else (other, out)
-        described = record([*large.shape, other.shape[1], is_backward], large, small, tall)
-        call(self._build(products_source(self.dtype)).ebm_mostly_zero_product, described, is_finite)
-        return None if not is_finite[0] else out.T if large is b else out
+        product = self._products.pack(
+            _MOSTLY_ZERO,
+            rows=len(large),
+            depth=large.shape[1],
+            columns=other.shape[1],
+            backward=is_backward,
+            large=large,
+            small=small,
+            tall=tall,
+        )
+        self._products.call(_MOSTLY_ZERO_PRODUCT, product, is_finite)
+        if not is_finite[0]:
+            return None
+        return out.T if large is b else out
 
     def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
-        library, counts = self._build(products_source(self.dtype)), np.zeros(2, np.int64)
-        described, forms = self._entry_record(whole, len(whole.starts) - 1, columns), np.empty_like(whole.features)
-        call(library.ebm_look_up_forms, described, checked(form_of, np.int32), forms, counts)
+        packed = self._pack_entries(whole, len(whole.starts) - 1, columns)
+        forms, counts = np.empty_like(whole.features), np.zeros(2, np.int64)
+        self._products.call(_LOOK_UP_FORMS, packed, form_of, forms, counts)
         wide, singles = counts.tolist()
 
-        def room(count: int, dtype: Any) -> Array:
+        def allocate(count: int, dtype: Any) -> Array:
             return np.empty(count + 1, dtype)[:count]  # the kernel writes one more
 
         product = SparseProduct(
             columns,
             np.zeros(len(whole.starts), np.int64),
-            room(wide, np.int32),
-            None if whole.scales is None else room(wide, self.dtype),
-            room(singles, np.int64),
-            room(singles, np.int32),
-            None if whole.scales is None else room(singles, self.dtype),
+            allocate(wide, np.int32),
+            None if whole.scales is None else allocate(wide, self.dtype),
+            allocate(singles, np.int64),
+            allocate(singles, np.int32),
+            None if whole.scales is None else allocate(singles, self.dtype),
         )
-        call(library.ebm_split_uses, described, forms, self._sparse_record(product, 0))
+        self._products.call(_SPLIT_USES, packed, forms, self._pack_sparse(product, 0))
         return product
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         out = np.empty((len(product.wide_starts) - 1, product.columns), self.dtype)
-        self._sparse("ebm_sparse_product", product, wide.shape[1], wide, entries, out)
+        self._products.call(_SPARSE_PRODUCT, self._pack_sparse(product, wide.shape[1]), wide, entries, out)
         return out
 
     def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
-        self._sparse("ebm_sparse_product_backward", product, wide.shape[1], seed, wide, entries)
+        self._products.call(_SPARSE_BACKWARD, self._pack_sparse(product, wide.shape[1]), seed, wide, entries)
 
     def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
-        described = self._entry_record(product, *seed.shape)
-        reached, count = np.empty(min(sums.size, len(product.features) * seed.shape[1]), np.int64), ctypes.c_int64()
-        arrays = (checked(seed, self.dtype), checked(sums, self.dtype), checked(marks, bool), reached)
-        call(self._build(products_source(self.dtype)).ebm_reach_entries, described, *arrays, ctypes.byref(count))
-        return reached[: count.value]
-
-    def _pairs(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        reals = (checked(array, self.dtype) for array in (rows, columns, scales))
-        return record([len(blocks), rows.shape[1]], *reals, checked(blocks, np.int64))
+        reached = np.empty(min(sums.size, len(product.features) * seed.shape[1]), np.int64)
+        packed, count = self._pack_entries(product, *seed.shape), np.zeros(1, np.int64)
+        self._products.call(_REACH_ENTRIES, packed, seed, sums, marks, reached, count)
+        return reached[: count[0]]
 
     def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
         out = np.empty(int(blocks[:, 1] @ blocks[:, 3]), self.dtype)
-        call(self._build(fused_source(self.dtype)).ebm_distances, self._pairs(rows, columns, scales, blocks), out)
+        self._fused.call(_DISTANCES, self._pack_pairs(rows, columns, scales, blocks), out)
         return out
 
     def distances_backward(
         self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
     ) -> Array:
-        gradient, pairs = np.zeros_like(columns if operand else rows), self._pairs(rows, columns, scales, blocks)
-        call(
-            self._build(fused_source(self.dtype)).ebm_distances_backward,
-            pairs,
-            checked(seed, self.dtype),
-            ctypes.c_int64(operand),
-            gradient,
-        )
+        gradient = np.zeros_like(columns if operand else rows)
+        self._fused.call(_DISTANCES_BACKWARD, self._pack_pairs(rows, columns, scales, blocks), seed, operand, gradient)
         return gradient
 
     def normalised(self, scores: Array) -> Array:
         out = np.empty_like(scores)
-        call(
-            self._build(fused_source(self.dtype)).ebm_normalise,
-            checked(scores, self.dtype),
-            *map(ctypes.c_int64, scores.shape),
-            out,
-        )
+        self._fused.call(_NORMALISE, scores, *scores.shape, out)
         return out
 
     def normalised_backward(self, seed: Array, energies: Array) -> Array:
         assert seed.shape == energies.shape
-        out, shape = np.empty_like(seed), map(ctypes.c_int64, seed.shape)
-        call(
-            self._build(fused_source(self.dtype)).ebm_normalise_backward,
-            checked(seed, self.dtype),
-            checked(energies, self.dtype),
-            *shape,
-            out,
-        )
+        out = np.empty_like(seed)
+        self._fused.call(_NORMALISE_BACKWARD, seed, energies, *seed.shape, out)
         return out
 
-    def _entry_record(self, product: EntryProduct, rows: int, width: int) -> Array:
-        return record(
-            [rows, width, product.step],
-            checked(product.starts, np.int64),
-            checked(product.features, np.int32),
-            checked(product.scales, self.dtype),
-            checked(product.firsts, np.int64),
-            checked(product.entries, np.int64),
-            checked(product.columns, np.int32),
+    def _pack_matrix(self, matrix: Array) -> Packed:
+        (rows, columns), (row_step, column_step) = matrix.shape, (step // matrix.itemsize for step in matrix.strides)
+        return self._products.pack(
+            _MATRIX, rows=rows, columns=columns, row_step=row_step, column_step=column_step, at=matrix
         )
 
-    def _sparse_record(self, product: SparseProduct, stride: int) -> Array:
-        return record(
-            [len(product.wide_starts) - 1, product.columns, stride, len(product.single_places)],
-            checked(product.wide_starts, np.int64),
-            checked(product.wide_rows, np.int32),
-            checked(product.wide_scales, self.dtype),
-            checked(product.single_places, np.int64),
-            checked(product.single_entries, np.int32),
-            checked(product.single_scales, self.dtype),
+    def _pack_pairs(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Packed:
+        assert blocks.dtype == np.int64
+        return self._fused.pack(
+            _PAIRS,
+            block_count=len(blocks),
+            depth=rows.shape[1],
+            rows=rows,
+            columns=columns,
+            scales=scales,
+            blocks=blocks.view(_BLOCK_DTYPE),
         )
 
-    def _sparse(self, function: str, product: SparseProduct, stride: int, *arrays: Array) -> None:
-        library, described = self._build(products_source(self.dtype)), self._sparse_record(product, stride)
-        call(getattr(library, function), described, *(checked(array, self.dtype) for array in arrays))
+    def _pack_entries(self, product: EntryProduct, rows: int, width: int) -> Packed:
+        return self._products.pack(
+            _ENTRIES,
+            rows=rows,
+            width=width,
+            step=product.step,
+            starts=product.starts,
+            features=product.features,
+            scales=product.scales,
+            firsts=product.firsts,
+            entries=product.entries,
+            columns=product.columns,
+        )
 
-
-@functools.cache
-def products_source(dtype: np.dtype[Any]) -> str:
-    return specialised(dtype, "backends/sparse.h", "backends/thin.h", "backends/mostly_zero.h")
-
-
-@functools.cache
-def fused_source(dtype: np.dtype[Any]) -> str:
-    """The C of distances and normalising. Few models use them, so they are built apart from the products."""
-    return specialised(dtype, "backends/distances.h", "backends/normalising.h")
+    def _pack_sparse(self, product: SparseProduct, stride: int) -> Packed:
+        return self._products.pack(
+            _SPARSE,
+            rows=len(product.wide_starts) - 1,
+            columns=product.columns,
+            stride=stride,
+            singles=len(product.single_places),
+            wide_starts=product.wide_starts,
+            wide_rows=product.wide_rows,
+            wide_scales=product.wide_scales,
+            single_places=product.single_places,
+            single_entries=product.single_entries,
+            single_scales=product.single_scales,
+        )

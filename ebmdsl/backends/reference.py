@@ -9,6 +9,7 @@ import numpy as np
 from ebmdsl.backends import normalising
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
+from ebmdsl.backends.interrupts import check_cancelled
 
 
 class ReferenceKernels:
@@ -98,6 +99,7 @@ def _gaps(
     rows: Array, columns: Array, scales: Array | None, blocks: Array
 ) -> Iterator[tuple[slice, slice, Array, Any]]:
     for row, height, column, width in blocks.tolist():
+        check_cancelled()
         i, j = slice(row, row + height), slice(column, column + width)
         yield i, j, rows[i, None] - columns[j], 1 if scales is None else scales[j]
 

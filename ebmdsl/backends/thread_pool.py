@@ -1,85 +1,66 @@
-"""The threads that work beside the caller's."""
+"""The worker threads that run beside the caller's, and their cancellation."""
 
-import ctypes
 import functools
 import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
-from ebmdsl.backends.threads import MOST_THREADS, SECONDS_BETWEEN_LOOKS, Item, Result
+from ebmdsl.backends.cores import MOST_THREADS
+from ebmdsl.backends.interrupts import POLL_SECONDS, CancelFlag, check_cancelled, worker
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 # It starts threads only as they are needed. A forked child inherits none, so it starts afresh.
-_pool = functools.cache(lambda: ThreadPoolExecutor(MOST_THREADS, "ebmdsl"))
+_executor = functools.cache(lambda: ThreadPoolExecutor(MOST_THREADS, "ebmdsl"))
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
-_MOST_SECONDS_TO_LEAVE = 0.7
-
-
-class _Dismissed(BaseException):
-    """Ends the work of a thread whose caller was interrupted."""
+    os.register_at_fork(after_in_child=_executor.cache_clear)
+_MOST_SECONDS_TO_STOP = 0.7
 
 
 class ThreadPool:
-    """The pool's threads while they work for one call. Ctrl-C reaches only the main thread, so this passes it on.
+    """The process's worker threads, while they work for one call. Ctrl-C misses them, so `cancel` passes it on.
 
     The caller waits on plain locks: an interrupt in `concurrent.futures.wait` can leave a future locked for good.
     """
 
     def __init__(self) -> None:
         self._unfinished: list[threading.Lock] = []
-        self._lock = threading.Lock()
-        self._at_work: set[int] = set()
-        self._is_dismissed = False
+        self._running: set[int] = set()
+        self._flag = CancelFlag()
 
-    def start(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
+    def start(self, work: Callable[[_Item], _Result], item: _Item) -> Future[_Result]:
+        """Runs `work(item)` on a worker thread."""
         (unfinished := threading.Lock()).acquire()
-        future = _pool().submit(self._serve, work, item)
+        future = _executor().submit(self._run, work, item)
         future.add_done_callback(lambda _: unfinished.release())
         self._unfinished.append(unfinished)
         return future
 
     def wait(self) -> None:
+        """Returns when all work has ended. Raises `Cancelled` if the waiting thread is itself a cancelled worker."""
         while self._unfinished:
-            if self._unfinished[-1].acquire(timeout=SECONDS_BETWEEN_LOOKS):
+            check_cancelled()
+            if self._unfinished[-1].acquire(timeout=POLL_SECONDS):
                 self._unfinished.pop()
 
     def cancel(self) -> None:
-        """A thread inside one long operation of NumPy is not waited for; it ends when that does."""
-        self._send_away()
-        deadline = time.monotonic() + _MOST_SECONDS_TO_LEAVE
-        while self._at_work and time.monotonic() < deadline:
+        """Tells the workers to stop, and waits briefly. One inside a long operation of NumPy stops after that."""
+        self._flag.is_set = True
+        deadline = time.monotonic() + _MOST_SECONDS_TO_STOP
+        while self._running and time.monotonic() < deadline:
             time.sleep(0.002)
-        self._send_away()  # a finaliser may have swallowed the first
 
-    def _send_away(self) -> None:
-        with self._lock:
-            self._is_dismissed = True
-            for thread in self._at_work:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Dismissed))
-
-    def _serve(self, work: Callable[[Item], Result], item: Item) -> Result:
-        thread = threading.get_ident()
+    def _run(self, work: Callable[[_Item], _Result], item: _Item) -> _Result:
+        thread, idle_flag = threading.get_ident(), worker.flag
+        self._running.add(thread)
+        worker.flag = self._flag
         try:
-            try:
-                with self._lock:
-                    self._at_work.add(thread)
-                if self._is_dismissed:
-                    raise _Dismissed
-                return work(item)
-            finally:
-                self._sign_off(thread)
-        except _Dismissed:
-            self._sign_off(thread)  # the first try may be what it hit
-            raise
-
-    def _sign_off(self, thread: int) -> None:
-        """Afterwards no exception is on its way to this thread, which goes back to the pool's own code."""
-        with self._lock:
-            self._at_work.discard(thread)
-        _take_pending_exception()
-
-
-def _take_pending_exception() -> None:
-    """Python looks for one whenever a function starts."""
+            check_cancelled()
+            return work(item)
+        finally:
+            worker.flag = idle_flag
+            self._running.discard(thread)

@@ -10,13 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import EbmError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-MOST_THREADS = 1024
-# A thread that waits sees no interrupt, so it waits in turns this long.
-SECONDS_BETWEEN_LOOKS = 0.05
 _LARGEST_RECYCLED_BYTES = 31 << 20
 
 
@@ -40,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """BLAS's own threads would spin on the cores that ours need."""
+    """Limits BLAS to one thread meanwhile, since its threads would spin on the cores that ours need."""
     shared = _shared()
     with shared.lock:
         if not shared.blas_users:
@@ -56,7 +54,11 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], threads: int) -> list[Result]:
-    """`work` on one run of the items a thread. The split is fixed, so sums repeat exactly."""
+    """Splits the items into a contiguous share for each thread, and returns the result of `work` for each share.
+
+    The split is fixed, so sums repeat exactly. The caller's thread takes the first share. If it is interrupted, the
+    other threads are cancelled.
+    """
 
     def quietly(share: Sequence[Item]) -> Result:
         with np.errstate(all="ignore"):  # inf is an ordinary energy, and NaN is reported by name
@@ -73,7 +75,7 @@ def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], 
         try:
             futures = [pool.start(quietly, share) for share in rest]
             try:
-                own = quietly(first)
+                first_result = quietly(first)
             except EbmError:
                 pool.wait()
                 raise
@@ -81,9 +83,18 @@ def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], 
         except BaseException:
             pool.cancel()
             raise
-        return [own, *(future.result() for future in futures)]
+        return [first_result, *(future.result() for future in futures)]
 
 
 def run_each(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
-    shares = run_shares(lambda share: [work(item) for item in share], items, threads)
+    """`[work(item) for item in items]`, on up to `threads` threads."""
+
+    def on_share(share: Sequence[Item]) -> list[Result]:
+        results = []
+        for item in share:
+            check_cancelled()
+            results.append(work(item))
+        return results
+
+    shares = run_shares(on_share, items, threads)
     return [result for share in shares for result in share]

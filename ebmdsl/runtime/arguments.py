@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.cores import available_cores
-from ebmdsl.backends.threads import MOST_THREADS
+from ebmdsl.backends.cores import MOST_THREADS, available_cores
 from ebmdsl.errors import UsageError, unknown_choice
 
 

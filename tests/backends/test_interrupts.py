@@ -74,15 +74,48 @@ def test_a_kernel_goes_on_until_a_handler_raises_and_leaves_the_model_usable():
     assert model.predict([{}]) == before
 
 
-@pytest.mark.parametrize("backend", ["c", "numpy"])
-def test_threads_end_with_a_caller_that_waits_for_them(backend):
-    model, started, ended = ebmdsl.compile(source=RING, backend=backend, inference=ENDLESS), [], threading.Semaphore(0)
+def endless_sweeps(backend):
+    model = ebmdsl.compile(source=RING, backend=backend, inference=ENDLESS)
+    return lambda: model.marginals([{}])
+
+
+def endless_langevin_steps():
+    source, method = (
+        "output y : real[3]\nfactor f for i in 3: y[i] ** 4",
+        ebmdsl.Inference("langevin", iterations=2**22),
+    )
+    model = ebmdsl.compile(source=source, backend="numpy", inference=method)
+    return lambda: model.sample([{}], n=1)
+
+
+def endless_items():
+    return lambda: run_each(lambda _: time.sleep(0), range(2**40), threads=1)
+
+
+def endless_on_more_threads():
+    """The worker only waits, for a worker of its own."""
+    action = endless_sweeps("c")
+    return lambda: run_each(lambda is_endless: is_endless and action(), [False, True], threads=2)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        pytest.param(lambda: endless_sweeps("c"), id="c"),
+        pytest.param(lambda: endless_sweeps("numpy"), id="numpy"),
+        endless_langevin_steps,
+        endless_items,
+        endless_on_more_threads,
+    ],
+)
+def test_threads_end_with_a_caller_that_waits_for_them(prepare):
+    action, started, ended = prepare(), [], threading.Semaphore(0)
 
     def work(is_endless):
         if is_endless:
             try:
                 started.append(time.process_time())
-                model.marginals([{}])
+                action()
             finally:
                 ended.release()
 

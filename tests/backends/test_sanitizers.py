@@ -8,7 +8,8 @@ from tests.support.sanitized.run import HERE, run
 PLANTED = '''
 import sys
 import numpy as np
-from ebmdsl.backends.c_calls import call, specialised
+from ebmdsl.backends.c_calls import REAL, Function, Library, Out
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.build import build
 
 source = specialised(np.dtype("float32"), "backends/arena.h") + """
@@ -21,7 +22,7 @@ int in_arena(real *three) {
 }
 int wrapping(real *three) { return (int32_t)three[0] + INT32_MAX == 0; }
 """
-call(getattr(build(source), sys.argv[1]), np.ones(3, "float32"))
+Library(lambda: source, np.dtype("float32"), build).call(Function(sys.argv[1], three=Out(REAL)), np.ones(3, "float32"))
 '''
 
 

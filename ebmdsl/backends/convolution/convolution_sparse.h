@@ -9,14 +9,14 @@
 #define BLOCK_POSITIONS 128
 #define MAX_SUMS 10
 
-/* `places` are the output positions. The cotangent `seed` is [places, outputs], and the filters are
+/* `places` are the output positions. The cotangent is [places, outputs], and the filters are
  * [outputs, rows, run]. A patch of the padded images is `rows` contiguous runs of `run` elements, `row_step` apart. */
 typedef struct {
   Grid places;
   int64_t outputs, rows, run, row_step;
-  const real *seed;
+  const real *cotangent;
   real *images, *filters;
-} SparseSeed;
+} SparseCotangent;
 
 /* One term of a linear combination: `scale` times the row at `offset`. */
 typedef struct {
@@ -69,8 +69,8 @@ INLINE uint64_t nonzero_bits(const real *numbers, int64_t count) {
          bits_ && (index = first_ + __builtin_ctzll(bits_), 1); bits_ &= bits_ - 1)
 
 /* Adds the gradient of the filters to `filters`. */
-int ebm_add_patches_to_filters(const SparseSeed *sparse) {
-  const SparseSeed s = *sparse;
+int ebm_add_patches_to_filters(const SparseCotangent *sparse) {
+  const SparseCotangent s = *sparse;
   /* A list for each filter. They lie an odd number of entries apart, or all would start in one set of the cache. */
   Multiple (*lists)[BLOCK_POSITIONS + 1] = malloc(s.outputs * (sizeof *lists + sizeof(int64_t)));
   if (!lists) return EBM_NO_MEMORY;
@@ -82,7 +82,7 @@ int ebm_add_patches_to_filters(const SparseSeed *sparse) {
     list_offsets(&s.places, first, count, patches);
     memset(counts, 0, s.outputs * sizeof *counts);
     for (int64_t position = 0; position < count; position++) {
-      const real *cotangent = s.seed + (first + position) * s.outputs;
+      const real *cotangent = s.cotangent + (first + position) * s.outputs;
       EACH_NONZERO(output, cotangent, s.outputs)
         lists[output][counts[output]++] = (Multiple){patches[position], cotangent[output]};
     }
@@ -98,8 +98,8 @@ int ebm_add_patches_to_filters(const SparseSeed *sparse) {
 }
 
 /* Adds the gradient of the padded images to `images`. */
-int ebm_add_filters_to_patches(const SparseSeed *sparse) {
-  const SparseSeed s = *sparse;
+int ebm_add_filters_to_patches(const SparseCotangent *sparse) {
+  const SparseCotangent s = *sparse;
   Multiple *list = malloc(s.outputs * sizeof *list);
   if (!list) return EBM_NO_MEMORY;
   int64_t patches[BLOCK_POSITIONS];
@@ -109,7 +109,7 @@ int ebm_add_filters_to_patches(const SparseSeed *sparse) {
     if (should_stop(count * s.outputs * s.rows * s.run)) break;
     list_offsets(&s.places, first, count, patches);
     for (int64_t position = 0; position < count; position++) {
-      const real *cotangent = s.seed + (first + position) * s.outputs;
+      const real *cotangent = s.cotangent + (first + position) * s.outputs;
       int64_t found = 0;
       EACH_NONZERO(output, cotangent, s.outputs) list[found++] = (Multiple){output * s.rows * s.run, cotangent[output]};
       for (int64_t row = 0; found && row < s.rows; row++)

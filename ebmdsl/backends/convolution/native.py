@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.c_calls import Build, call, record, specialised
+from ebmdsl.backends.c_calls import INT64, REAL, Build, Function, In, Int64s, Library, Out, Packed, Struct
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.convolution.arrays import ArrayConvolutions, Window
 from ebmdsl.backends.interface import Array
 
@@ -17,9 +18,55 @@ _SPARSE_SHARE, _LEAST_SPARSE_RUN = 0.25, 24
 _ENTRIES_COUNTED = 512
 
 
+_GRID = Struct("Grid", counts=Int64s(3), steps=Int64s(3))
+_GRID_PRODUCT = Struct(
+    "GridProduct",
+    left_rows=_GRID,
+    left_columns=_GRID,
+    out_rows=_GRID,
+    columns=INT64,
+    right_step=INT64,
+    adds=INT64,
+    left=In(REAL),
+    right=In(REAL, strided=True),
+    out=Out(REAL, strided=True),
+)
+_MULTIPLY = Function("ebm_grid_product", product=_GRID_PRODUCT)
+# Each of the two functions adds to the array that its name ends with.
+_SPARSE = Struct(
+    "SparseCotangent",
+    places=_GRID,
+    outputs=INT64,
+    rows=INT64,
+    run=INT64,
+    row_step=INT64,
+    cotangent=In(REAL),
+    images=In(REAL),
+    filters=In(REAL),
+)
+_ADD_PATCHES_TO_FILTERS = Function("ebm_add_patches_to_filters", sparse=_SPARSE)
+_ADD_FILTERS_TO_PATCHES = Function("ebm_add_filters_to_patches", sparse=_SPARSE)
+_POOLING = Struct(
+    "Pooling",
+    count=INT64,
+    lengths=Int64s(2),
+    channels=INT64,
+    size=Int64s(2),
+    stride=Int64s(2),
+    places=Int64s(2),
+    is_mean=INT64,
+)
+_POOL = Function("ebm_pool", pooling=_POOLING, images=In(REAL), pooled=Out(REAL))
+_POOL_BACKWARD = Function(
+    "ebm_pool_for_images", pooling=_POOLING, images=In(REAL), pooled=In(REAL), cotangent=In(REAL), gradient=Out(REAL)
+)
+
+
 class NativeConvolutions(ArrayConvolutions):
+    """Convolution as a matrix product that reads the patches in place, with no copy of them (implicit im2col)."""
+
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
-        self._dtype, self._build = dtype, build
+        self._dtype, self._library = dtype, Library(functools.partial(convolution_source, dtype), dtype, build)
 
     def convolve(self, images: Array, weights: Array, window: Window) -> Array:
         whole, outputs = self._padded(images, window), len(weights)
@@ -33,7 +80,7 @@ class NativeConvolutions(ArrayConvolutions):
         whole, outputs = self._padded(images, window), seed.shape[3]
         if _is_sparse(seed := self._plain(seed), images, window):
             filters = np.zeros((outputs, *window.size, images.shape[3]), self._dtype)
-            call(self._library.ebm_add_patches_to_filters, _sparse_seed(seed, whole, filters, window))
+            self._library.call(_ADD_PATCHES_TO_FILTERS, self._pack_sparse(seed, whole, filters, window))
             return filters
         places, taps = _patch_grids(whole, window)
         by_tap = np.zeros((*window.size, images.shape[3], outputs), self._dtype)
@@ -45,7 +92,7 @@ class NativeConvolutions(ArrayConvolutions):
         (whole, inside), outputs = window.padded_zeros(self._plain(images)), len(weights)
         places, seed, weights = _patch_grids(whole, window)[0], self._plain(seed), self._plain(weights)
         if _is_sparse(seed, images, window):
-            call(self._library.ebm_add_filters_to_patches, _sparse_seed(seed, whole, weights, window))
+            self._library.call(_ADD_FILTERS_TO_PATCHES, self._pack_sparse(seed, whole, weights, window))
             return inside
         rows, columns = _line(_length(places), outputs), _line(outputs, 1)
         for i in range(window.size[0]):  # one row of a patch is contiguous
@@ -54,17 +101,13 @@ class NativeConvolutions(ArrayConvolutions):
 
     def pool(self, images: Array, window: Window) -> Array:
         pooled = np.empty((len(images), *window.places, images.shape[3]), self._dtype)
-        call(self._library.ebm_pool, _pooling(images, window), self._plain(images), pooled)
+        self._library.call(_POOL, self._pack_pooling(images, window), self._plain(images), pooled)
         return pooled
 
     def pool_for_images(self, seed: Array, images: Array, pooled: Array, window: Window) -> Array:
         gradient, arrays = np.empty(images.shape, self._dtype), map(self._plain, (images, pooled, seed))
-        call(self._library.ebm_pool_for_images, _pooling(images, window), *arrays, gradient)
+        self._library.call(_POOL_BACKWARD, self._pack_pooling(images, window), *arrays, gradient)
         return gradient
-
-    @property
-    def _library(self) -> Any:
-        return self._build(convolution_source(self._dtype))
 
     def _plain(self, array: Array) -> Array:
         array = np.ascontiguousarray(array, self._dtype)
@@ -81,8 +124,49 @@ class NativeConvolutions(ArrayConvolutions):
     def _multiply(
         self, left: Array, rows: _Grid, columns: _Grid, right: Array, out: Array, out_rows: _Grid, adds: bool
     ) -> None:
-        numbers = [*rows, *columns, *out_rows, right.shape[1], right.strides[0] // right.itemsize, adds]
-        call(self._library.ebm_grid_product, record(numbers, left, right, out))
+        product = self._library.pack(
+            _GRID_PRODUCT,
+            left_rows=self._pack_grid(rows),
+            left_columns=self._pack_grid(columns),
+            out_rows=self._pack_grid(out_rows),
+            columns=right.shape[1],
+            right_step=right.strides[0] // right.itemsize,
+            adds=adds,
+            left=left,
+            right=right,
+            out=out,
+        )
+        self._library.call(_MULTIPLY, product)
+
+    def _pack_grid(self, grid: _Grid) -> Packed:
+        return self._library.pack(_GRID, counts=grid[:3], steps=grid[3:])
+
+    def _pack_sparse(self, cotangent: Array, padded: Array, filters: Array, window: Window) -> Packed:
+        places, (_, rows, run, _, row_step, _) = _patch_grids(padded, window)
+        return self._library.pack(
+            _SPARSE,
+            places=self._pack_grid(places),
+            outputs=len(filters),
+            rows=rows,
+            run=run,
+            row_step=row_step,
+            cotangent=cotangent,
+            images=padded,
+            filters=filters,
+        )
+
+    def _pack_pooling(self, images: Array, window: Window) -> Packed:
+        assert window.padded_lengths(images) == images.shape[1:3]
+        return self._library.pack(
+            _POOLING,
+            count=len(images),
+            lengths=images.shape[1:3],
+            channels=images.shape[3],
+            size=window.size,
+            stride=window.stride,
+            places=window.places,
+            is_mean=window.pooling == "mean",
+        )
 
 
 def _patch_grids(whole: Array, window: Window) -> tuple[_Grid, _Grid]:
@@ -100,11 +184,6 @@ def _is_sparse(seed: Array, images: Array, window: Window) -> bool:
     return bool(np.count_nonzero(some) <= _SPARSE_SHARE * len(some))
 
 
-def _sparse_seed(seed: Array, whole: Array, filters: Array, window: Window) -> Array:
-    places, (_, rows, run, _, row_step, _) = _patch_grids(whole, window)
-    return record([*places, len(filters), rows, run, row_step], seed, whole, filters)
-
-
 def _line(count: int, step: int) -> _Grid:
     return 1, 1, count, 0, 0, step
 
@@ -113,13 +192,9 @@ def _length(grid: _Grid) -> int:
     return math.prod(grid[:3])
 
 
-def _pooling(images: Array, window: Window) -> Array:
-    assert window.padded_lengths(images) == images.shape[1:3]
-    return record([*images.shape, *window.size, *window.stride, *window.places, window.pooling == "mean"])
-
-
 @functools.cache
 def convolution_source(dtype: np.dtype[Any]) -> str:
+    """The C of convolution and pooling."""
     return specialised(
         dtype,
         "backends/convolution/convolution.h",

@@ -10,6 +10,7 @@ import numpy as np
 from ebmdsl.backends.arrays import device_copy, is_on_device
 from ebmdsl.backends.cuda.start import start_cupy
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 
 WARP = 32
 STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask for any more
@@ -49,6 +50,7 @@ class Device:
 
     def launch(self, source: str, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
         """Each argument is a device array, None for a null pointer, or a NumPy scalar of the parameter's very type."""
+        check_cancelled()
         for argument in arguments:  # CuPy would pass the others as they are, to be misread
             assert argument.flags.c_contiguous if is_on_device(argument) else isinstance(argument, np.generic | None)
         if not blocks:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target, segment_ids
 from ebmdsl.backends.interface import Array, EntryProduct, SparseProduct

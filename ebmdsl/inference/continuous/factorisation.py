@@ -13,6 +13,7 @@ from scipy.sparse.linalg import splu
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import Diagnostic, PlanError
 
 _LEAST_BLOCK = 64  # smaller ones would leave the time to Python
@@ -129,6 +130,7 @@ class Cholesky(Factorisation):
             inverses.append(np.linalg.inv(schur))
         links.append(np.zeros((0, len(inverses[-1]))))
         while inverses:
+            check_cancelled()
             conditional = inverses.pop()
             yield conditional, links.pop() @ conditional
 
@@ -189,6 +191,7 @@ def _upper_triangle(matrix: Any, starts: Array, band: int) -> Any:
     for begin, end in itertools.pairwise(starts.tolist()):
         carried = np.zeros((0, 0))
         for start in range(begin, end, width):
+            check_cancelled()
             count = min(width, end - start)
             fresh = slice(*np.searchsorted(firsts, [start, start + count]))
             block = matrix[fresh, start : min(start + count + band, end)].toarray()

@@ -10,6 +10,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import PlanError
 from ebmdsl.inference.continuous.estimate import Divergence
 from ebmdsl.inference.continuous.extent import probe_signs
@@ -82,6 +83,7 @@ class Gaussian:
         self._scale, self.served, self.is_exact = surface.joint.parts[0][1], chosen, np.full(len(chosen), is_exact)
         self._factors: Factorisation
         while (is_refused := (errors := self._factorise()) > largest_error).any():
+            check_cancelled()
             self.served = self.served & ~is_refused
         self.mean, self.least = surface.region.origin.copy(), np.zeros(len(chosen))
         if len(self._free):
@@ -121,6 +123,7 @@ class Gaussian:
         count = math.ceil(math.log(eps) / math.log(min(10 * error, 0.1))) + (2 if self._jacobian else 0)
         step = np.zeros(len(space.segment_ids))
         for _ in range(max(count, 2)):
+            check_cancelled()
             values, slopes = self._surface.values_and_slopes(self.mean)
             step[self._free] = self._factors.solve(slopes[self._free, 0])
             self.mean[:, 0] -= step

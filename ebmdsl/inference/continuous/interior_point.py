@@ -8,6 +8,7 @@ from scipy import sparse
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.continuous.factorisation import Cholesky
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.program.program import Kinks, Tables
@@ -124,6 +125,7 @@ class QuadraticProgram:
         target = (space.batch.inference.tolerance or _TOLERANCE) * gaps
         infeasibility, running = gaps.copy(), self.served & (gaps > 0)
         for _ in range(space.batch.inference.iterations or _ITERATIONS):
+            check_cancelled()
             if not running.any():
                 break
             weights, goal = 1 / (parts / duals).sum(0), _CENTRING * gaps[segment_ids] * exists

@@ -11,6 +11,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import module_of, to_host
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.continuous.space import BatchSpace, Region
 from ebmdsl.inference.continuous.surface import Coefficients, Reading, Surface
@@ -96,6 +97,7 @@ class JointSurface(Surface):
         return problem.graph.reduce(self.over, beta, differentiable, self.bound)
 
     def evaluated(self, points: Array) -> list[tuple[Evaluated, float]]:
+        check_cancelled()  # every search and integral over real variables comes through here
         arrays = self.variables.arrays(points)
         return [(self._defined(part.at(points.shape[1], arrays), points), scale) for part, scale in self.parts]
 

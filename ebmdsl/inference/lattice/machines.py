@@ -8,6 +8,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.data.columns import LabelIndex
 from ebmdsl.inference.lattice import openfst
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, FINAL, NO_READ, OTHER, TABLE_SHIFT, Machines
@@ -85,6 +86,7 @@ def _lexicon(machine: Machine, find: Callable[[str], int | None]) -> list[_Arc]:
     children: dict[tuple[int, Any], int] = {}
     words: dict[int, int] = {}
     for number, word in enumerate(machine.lines):
+        check_cancelled()
         try:
             labels = [find(symbol) for symbol in pieces(word)]
         except ValueError as error:
@@ -104,6 +106,7 @@ def _lexicon(machine: Machine, find: Callable[[str], int | None]) -> list[_Arc]:
 def _from_text(machine: Machine, *finders: Callable[[str], int | None]) -> list[_Arc]:
     arcs = []
     for number, line in enumerate(openfst.parse(machine.lines, 1 + (machine.kind == "transducer"))):
+        check_cancelled()
         try:
             labels: list[Any] = [find(symbol) for find, symbol in zip(finders, line.symbols, strict=False)]
         except ValueError as error:

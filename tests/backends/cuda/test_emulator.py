@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.kernels import CudaKernels
 from ebmdsl.backends.reference import ReferenceKernels
 from ebmdsl.inference.chain.cuda import chain_passes

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.build import build
-from ebmdsl.backends.c_calls import row_width
+from ebmdsl.backends.c_source import row_width
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.chain.kernels.interface import ChainKernels
 

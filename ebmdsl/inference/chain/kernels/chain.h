@@ -30,7 +30,7 @@ static Message *messages_for_longest(const Chains *chains) {
 }
 
 /* The bytes that `ebm_chain_forward` needs in `saved`. */
-int ebm_chain_room(const Chains *chains, double beta, int64_t *bytes) {
+int ebm_chain_message_bytes(const Chains *chains, double beta, int64_t *bytes) {
   LanePlan plan;
   *bytes = beta < INF && assign_lanes(chains, &plan)
                ? plan.steps * step_vectors(chains->labels) * sizeof(vec)

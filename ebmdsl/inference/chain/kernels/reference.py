@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import odds, shares, soft_minimum
 from ebmdsl.inference.chain.kernels.interface import NO_LINK, ChainPass, Chains
 
@@ -132,6 +133,7 @@ class Trellis:
             states = parent.copy()
             states[start] = state
             for t in reversed(range(start)):
+                check_cancelled()
                 options = self._options(np.array([first + t]), states[[t + 1]], np.array([t + 1 == length]))[0]
                 states[t] = options.argmin()
                 for other in np.flatnonzero(options < np.inf).tolist():
@@ -144,6 +146,7 @@ class Trellis:
         """Each step, with the samples that are that long and their positions."""
         steps = range(self._lengths.max(initial=0))
         for t in reversed(steps) if backwards else steps:
+            check_cancelled()
             samples = np.flatnonzero(self._lengths > t)
             yield t, samples, self._first[samples] + t
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda.elimination_configurations import add_labelled, labelled_energies

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import WARP
 
 MOST_THREADS = 384  # in a block, which leaves each of them 168 registers

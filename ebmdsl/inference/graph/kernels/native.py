@@ -5,13 +5,27 @@ import functools
 import math
 import time
 import weakref
-from ctypes import c_double, c_int64
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.c_calls import Build, address, call, checked, record, row_width, specialised
+from ebmdsl.backends.c_calls import (
+    DOUBLE,
+    INT64,
+    REAL,
+    UINT64,
+    Build,
+    Function,
+    In,
+    Library,
+    Out,
+    Packed,
+    Scalar,
+    Struct,
+    handle,
+)
+from ebmdsl.backends.c_source import row_width, specialised
 from ebmdsl.backends.interface import LINE_BYTES, Array
 from ebmdsl.inference.graph.kernels.interface import (
     Elimination,
@@ -24,15 +38,128 @@ from ebmdsl.inference.graph.kernels.interface import (
     Sweeper,
 )
 
+_GRAPHS = Struct(
+    "Graphs",
+    samples=INT64,
+    starts=In(np.int64),
+    counts=In(np.int32),
+    value_starts=In(np.int64),
+    factor_starts=In(np.int64),
+    slot_starts=In(np.int64),
+    scopes=In(np.int32),
+    table_at=In(np.int64),
+    energies=In(REAL),
+    weights=In(REAL, optional=True),
+)
+_GRADIENT = Struct("Gradient", has_tables=INT64, energies=Out(np.float64), weights=Out(np.float64, optional=True))
+
+# exact.h
+_SHAPE = Struct(
+    "Shape",
+    variables=INT64,
+    factors=INT64,
+    counts=In(np.int32),
+    arities=In(np.int32),
+    scopes=In(np.int32),
+    late=In(bool),
+)
+_QUESTION = Struct(
+    "Question",
+    plans=In(np.uintp, c_type="const Plan *"),
+    fixed=In(np.int32),
+    avoided=In(np.int32, optional=True),
+    minimised=In(bool, optional=True),
+)
+_PLAN = Function(
+    "ebm_plan", shape=_SHAPE, limit=DOUBLE, cap=DOUBLE, effort=DOUBLE, cost=Out(np.float64), found=Out(np.int64)
+)
+_FREE = Function("ebm_free", memory=handle("void"))
+_CUTSET = Function("ebm_cutset", shape=_SHAPE, bits=DOUBLE, seed=UINT64, held=Out(bool))
+_ELIMINATE = Function(
+    "ebm_eliminate",
+    graphs=_GRAPHS,
+    question=_QUESTION,
+    beta=DOUBLE,
+    seconds=DOUBLE,
+    messages=Out(REAL, optional=True),
+    labels=Out(np.int32),
+    values=Out(np.float64),
+)
+_ELIMINATE_BACKWARD = Function(
+    "ebm_eliminate_backward",
+    graphs=_GRAPHS,
+    question=_QUESTION,
+    beta=DOUBLE,
+    seconds=DOUBLE,
+    messages=Out(REAL, optional=True),
+    labels=Out(np.int32),
+    weights=Out(np.float64),
+    gradient=_GRADIENT,
+)
+_DRAW = Function(
+    "ebm_draw", graphs=_GRAPHS, question=_QUESTION, beta=DOUBLE, count=INT64, seeds=In(np.uint64), labels=Out(np.int32)
+)
+_ENERGIES = Function("ebm_energies", graphs=_GRAPHS, active=In(bool), labels=In(np.int32), energies=Out(np.float64))
+_ADD_CONFIGURATION = Function(
+    "ebm_add_configuration", graphs=_GRAPHS, labels=In(np.int32), weights=In(np.float64), gradient=_GRADIENT
+)
+
+
+def _sweeper_method(name: str, **parameters: Scalar | In | Struct) -> Function:
+    return Function(name, is_void=False, sweeper=handle("Sweeper"), active=In(bool), **parameters)
+
+
+# sweep.h
+_FACTS = Struct("Facts", is_forest=DOUBLE, has_only_pairs=DOUBLE, has_inf=DOUBLE, scale=DOUBLE, floor=DOUBLE)
+_BOUND = Struct("Bound", bound=DOUBLE, rounding=DOUBLE)
+_FACTS_DTYPE, _BOUND_DTYPE = _FACTS.dtype(), _BOUND.dtype()
+_OPEN = Function(
+    "ebm_open",
+    graphs=_GRAPHS,
+    fixed=In(np.int32),
+    chosen=In(bool),
+    threads=INT64,
+    facts=Out(_FACTS),
+    opened=Out(np.uintp, c_type="Sweeper *"),
+)
+_CLOSE = Function("ebm_close", sweeper=handle("Sweeper"))
+_REWEIGHT = _sweeper_method("ebm_reweight")
+_PROPAGATE = _sweeper_method(
+    "ebm_propagate", beta=DOUBLE, damping=DOUBLE, is_parallel=INT64, units=In(np.float64), changes=Out(np.float64)
+)
+_COLLECT = _sweeper_method("ebm_collect", beta=DOUBLE)
+_BETHE = _sweeper_method("ebm_bethe", beta=DOUBLE, values=Out(np.float64))
+_ADD_BELIEFS = _sweeper_method("ebm_add_beliefs", beta=DOUBLE, weights=In(np.float64), gradient=_GRADIENT)
+_BELIEFS = _sweeper_method("ebm_beliefs", energies=Out(np.float64))
+_START_MEAN_FIELD = _sweeper_method("ebm_start_mean_field", labels=In(np.int32, optional=True))
+_MEAN_FIELD = _sweeper_method("ebm_mean_field", beta=DOUBLE, damping=DOUBLE, changes=Out(np.float64))
+_MEAN_FIELD_VALUE = _sweeper_method("ebm_mean_field_value", beta=DOUBLE, values=Out(np.float64))
+_ADD_MEAN_FIELD = _sweeper_method("ebm_add_mean_field", weights=In(np.float64), gradient=_GRADIENT)
+_TIGHTEN = _sweeper_method("ebm_tighten", bounds=Out(_BOUND))
+_DECODE = _sweeper_method("ebm_decode", labels=Out(np.int32))
+_DESCEND = _sweeper_method("ebm_descend", labels=Out(np.int32))
+_GIBBS = _sweeper_method(
+    "ebm_gibbs",
+    betas=In(np.float64),
+    penalties=In(np.float64),
+    seeds=In(np.uint64),
+    first_sweep=INT64,
+    sweeps=INT64,
+    labels=Out(np.int32),
+)
+_EXPAND = _sweeper_method("ebm_expand", alpha=INT64, only_exact=INT64, labels=Out(np.int32), was_exact=Out(bool))
+_SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), outcomes=Out(np.int8))
+
 
 @functools.cache
 def elimination_source(dtype: np.dtype[Any]) -> str:
+    """The C of variable elimination, for any number of labels."""
     return specialised(dtype, "inference/graph/kernels/exact.h")
 
 
 @functools.cache
 def sweeps_source(dtype: np.dtype[Any], labels: int) -> str:
-    """Rows of few labels take part of a cache line, since these methods are bound by memory."""
+    """The C of the iterative methods. They are bound by memory, so rows of few labels take part of a cache line."""
     row_bytes = next((size for size in (16, 32) if labels * dtype.itemsize <= size), LINE_BYTES)
     width = row_bytes // dtype.itemsize if row_bytes < LINE_BYTES else row_width(labels, dtype)
     return f"#define EBM_WIDTH {width}\n#define EBM_MOST_VECTOR_BYTES {row_bytes}\n" + specialised(
@@ -42,36 +169,36 @@ def sweeps_source(dtype: np.dtype[Any], labels: int) -> str:
 
 @dataclass(frozen=True)
 class _Words:
-    """A `Plan` of buckets.h."""
+    """A `Plan` of buckets.h, as int64 words. The first two count its buckets and the entries of its messages."""
 
     words: Array
     address: int
 
 
 class NativeGraphKernels:
+    """`GraphKernels` in C."""
+
     name = "c"
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self._dtype, self._build = dtype, build
-
-    @property
-    def _library(self) -> ctypes.CDLL:
-        return self._build(elimination_source(self._dtype))
+        self._library = Library(functools.partial(elimination_source, dtype), dtype, build)
+        self._sweep_libraries: dict[int, Library] = {}  # by the number of labels
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
-        described, cost, found = _shape_record(shape), (c_double * 3)(), (c_int64 * 2)()
-        call(self._library.ebm_plan, described, c_double(limit), c_double(cap), c_double(effort), cost, found)
-        bits, steps, width = cost
-        if not found[0]:
+        cost, found = np.zeros(3), np.zeros(2, np.int64)
+        self._library.call(_PLAN, self._pack_shape(shape), limit, cap, effort, cost, found)
+        (bits, steps, width), (address, length) = cost.tolist(), found.tolist()
+        if not address:
             return Elimination(bits, steps, int(width))
-        words = np.frombuffer(ctypes.string_at(found[0], 8 * found[1]), np.int64)
-        self._library.ebm_free(ctypes.c_void_p(found[0]))
+        words = np.frombuffer(ctypes.string_at(address, 8 * length), np.int64)
+        self._library.release(_FREE, address)
         is_split = bool(cap < math.inf and words[0] > np.count_nonzero(shape.counts > 1) + 1)
-        return Elimination(bits, steps, int(width), _Words(words, address(words)), int(words[1]), is_split)
+        return Elimination(bits, steps, int(width), _Words(words, words.ctypes.data), int(words[1]), is_split)
 
     def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
         held = np.zeros(len(shape.counts), bool)
-        call(self._library.ebm_cutset, _shape_record(shape), c_double(bits), ctypes.c_uint64(seed), held)
+        self._library.call(_CUTSET, self._pack_shape(shape), bits, seed, held)
         return held
 
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
@@ -80,145 +207,156 @@ class NativeGraphKernels:
         kept = [np.empty(entries, self._dtype)] if keep else []
         labels, values = np.zeros_like(question.fixed), np.zeros(graphs.structure.samples)
 
-        def run(function: Any, *arguments: Any) -> None:
-            self._ask(function, graphs, question, c_double(beta), c_double(deadline - time.monotonic()), *arguments)
+        def run(function: Function, *arguments: Any) -> None:
+            packed = _pack_graphs(self._library, graphs), self._pack_question(question)
+            self._library.call(function, *packed, beta, deadline - time.monotonic(), *arguments)
 
         def backward(weights: Array, gradient: GraphGradient) -> bool:
             weights, scratch = weights.astype(np.float64), np.zeros_like(labels)
             messages = kept.pop() if kept else None  # the pass overwrites them
-            run(self._library.ebm_eliminate_backward, messages, scratch, weights, _gradient_record(gradient))
+            run(_ELIMINATE_BACKWARD, messages, scratch, weights, _pack_gradient(self._library, gradient))
             return not np.isnan(weights).any()
 
-        run(self._library.ebm_eliminate, kept[0] if keep else None, labels, values)
+        run(_ELIMINATE, kept[0] if keep else None, labels, values)
         return ExactPass(values, labels, backward)
 
     def draw(self, graphs: Graphs, question: Question, beta: float, seeds: Array) -> Array:
         labels = np.zeros((len(seeds), len(question.fixed)), np.int32)
-        arguments = (c_double(beta), c_int64(len(seeds)), checked(seeds, np.uint64), labels)
-        self._ask(self._library.ebm_draw, graphs, question, *arguments)
+        packed = _pack_graphs(self._library, graphs), self._pack_question(question)
+        self._library.call(_DRAW, *packed, beta, len(seeds), seeds, labels)
         return labels
 
     def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
         energies = np.full(graphs.structure.samples, np.inf)
-        arguments = (checked(active, bool), checked(labels, np.int32), energies)
-        call(self._library.ebm_energies, _graphs_record(graphs, self._dtype), *arguments)
+        self._library.call(_ENERGIES, _pack_graphs(self._library, graphs), active, labels, energies)
         return energies
 
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
-        arguments = (checked(labels, np.int32), checked(weights, np.float64), _gradient_record(gradient))
-        call(self._library.ebm_add_configuration, _graphs_record(graphs, self._dtype), *arguments)
+        library = self._library
+        library.call(
+            _ADD_CONFIGURATION, _pack_graphs(library, graphs), labels, weights, _pack_gradient(library, gradient)
+        )
 
     def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
-        library = self._build(sweeps_source(self._dtype, int(graphs.structure.counts.max(initial=1))))
-        return _NativeSweeper(library, graphs, self._dtype, fixed, chosen, threads)
+        labels = int(graphs.structure.counts.max(initial=1))
+        if labels not in self._sweep_libraries:
+            source = functools.partial(sweeps_source, self._dtype, labels)
+            self._sweep_libraries[labels] = Library(source, self._dtype, self._build)
+        return _NativeSweeper(self._sweep_libraries[labels], graphs, fixed, chosen, threads)
 
-    def _ask(self, function: Any, graphs: Graphs, question: Question, *arguments: Any) -> None:
-        plans = np.array([plan.buckets.address if plan else 0 for plan in question.plans], np.int64)
-        labels = (checked(question.fixed, np.int32), checked(question.avoided, np.int32))
-        asked = record([], plans, *labels, checked(question.minimised, bool))
-        call(function, _graphs_record(graphs, self._dtype), asked, *arguments)
+    def _pack_shape(self, shape: Shape) -> Packed:
+        return self._library.pack(
+            _SHAPE,
+            variables=len(shape.counts),
+            factors=len(shape.arities),
+            counts=shape.counts,
+            arities=shape.arities,
+            scopes=shape.scopes,
+            late=shape.late,
+        )
+
+    def _pack_question(self, question: Question) -> Packed:
+        plans = np.array([plan.buckets.address if plan else 0 for plan in question.plans], np.uintp)
+        return self._library.pack(
+            _QUESTION, plans=plans, fixed=question.fixed, avoided=question.avoided, minimised=question.minimised
+        )
 
 
 class _NativeSweeper:
-    def __init__(
-        self, library: ctypes.CDLL, graphs: Graphs, dtype: Any, fixed: Array, chosen: Array, threads: int
-    ) -> None:
+    def __init__(self, library: Library, graphs: Graphs, fixed: Array, chosen: Array, threads: int) -> None:
         self._library, self._graphs, self._chosen = library, graphs, chosen.copy()
-        self._handle, facts = ctypes.c_void_p(), np.ones((graphs.structure.samples, 5))
-        weakref.finalize(self, library.ebm_close, self._handle)
-        arguments = (
-            checked(fixed, np.int32),
-            checked(chosen, bool),
-            c_int64(threads),
-            facts,
-            ctypes.byref(self._handle),
-        )
-        call(library.ebm_open, _graphs_record(graphs, dtype), *arguments)
-        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3].copy(), facts[:, 4].copy())
+        opened, facts = np.zeros(1, np.uintp), np.ones(graphs.structure.samples, _FACTS_DTYPE)
+        # Before the call, since one that is interrupted leaves a sweeper to close.
+        weakref.finalize(self, _close, library, opened)
+        library.call(_OPEN, _pack_graphs(library, graphs), fixed, chosen, threads, facts, opened)
+        self._handle = opened.item()
+        is_forest, has_only_pairs, has_inf = (facts[name] > 0 for name in ("is_forest", "has_only_pairs", "has_inf"))
+        self.facts = Facts(is_forest, has_only_pairs, has_inf, facts["scale"].copy(), facts["floor"].copy())
 
-    def _run(self, function: str, active: Array, *arguments: Any) -> None:
-        call(getattr(self._library, f"ebm_{function}"), self._handle, active & self._chosen, *arguments)
+    def _run(self, function: Function, active: Array, *arguments: Any) -> None:
+        self._library.call(function, self._handle, active & self._chosen, *arguments)
 
-    def _results(self, function: str, active: Array, *arguments: Any, dtype: Any = np.float64) -> Array:
+    def _results(self, function: Function, active: Array, *arguments: Any, dtype: Any = np.float64) -> Array:
+        """For a function whose last parameter takes a result for each sample."""
         results = np.zeros(len(active), dtype)
         self._run(function, active, *arguments, results)
         return results
 
     def reweight(self) -> None:
-        self._run("reweight", self._chosen)
+        self._run(_REWEIGHT, self._chosen)
 
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
-        arguments = (c_double(beta), c_double(damping), c_int64(is_parallel), checked(units, np.float64))
-        return self._results("propagate", active, *arguments)
+        return self._results(_PROPAGATE, active, beta, damping, is_parallel, units)
 
     def collect(self, active: Array, beta: float) -> None:
-        self._run("collect", active, c_double(beta))
+        self._run(_COLLECT, active, beta)
 
     def bethe(self, active: Array, beta: float) -> Array:
-        return self._results("bethe", active, c_double(beta))
+        return self._results(_BETHE, active, beta)
 
     def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
-        self._run("add_beliefs", active, c_double(beta), checked(weights, np.float64), _gradient_record(gradient))
+        self._run(_ADD_BELIEFS, active, beta, weights, _pack_gradient(self._library, gradient))
 
     def beliefs(self, active: Array) -> Array:
         energies = np.zeros(self._graphs.structure.value_starts[-1])
-        self._run("beliefs", active, energies)
+        self._run(_BELIEFS, active, energies)
         return energies
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:
-        self._run("start_mean_field", active, checked(labels, np.int32))
+        self._run(_START_MEAN_FIELD, active, labels)
 
     def mean_field(self, active: Array, beta: float, damping: float) -> Array:
-        return self._results("mean_field", active, c_double(beta), c_double(damping))
+        return self._results(_MEAN_FIELD, active, beta, damping)
 
     def mean_field_value(self, active: Array, beta: float) -> Array:
-        return self._results("mean_field_value", active, c_double(beta))
+        return self._results(_MEAN_FIELD_VALUE, active, beta)
 
     def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None:
-        self._run("add_mean_field", active, checked(weights, np.float64), _gradient_record(gradient))
+        self._run(_ADD_MEAN_FIELD, active, weights, _pack_gradient(self._library, gradient))
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
-        results = self._results("tighten", active, dtype=(np.float64, 2))
-        return results[:, 0], results[:, 1]
+        results = self._results(_TIGHTEN, active, dtype=_BOUND_DTYPE)
+        return results["bound"], results["rounding"]
 
     def decode(self, active: Array, labels: Array) -> None:
-        self._run("decode", active, checked(labels, np.int32))
+        self._run(_DECODE, active, labels)
 
     def descend(self, active: Array, labels: Array) -> None:
-        self._run("descend", active, checked(labels, np.int32))
+        self._run(_DESCEND, active, labels)
 
     def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
-        arrays = (checked(betas, np.float64), checked(penalties, np.float64), checked(seeds, np.uint64))
-        self._run("gibbs", active, *arrays, c_int64(sweeps.start), c_int64(len(sweeps)), checked(labels, np.int32))
+        self._run(_GIBBS, active, betas, penalties, seeds, sweeps.start, len(sweeps), labels)
 
     def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        arguments = (c_int64(alpha), c_int64(only_exact), checked(labels, np.int32))
-        return self._results("expand", active, *arguments, dtype=bool)
+        return self._results(_EXPAND, active, alpha, only_exact, labels, dtype=bool)
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
-        return self._results("satisfy", active, c_int64(effort), checked(labels, np.int32), dtype=np.int8)
+        return self._results(_SATISFY, active, effort, labels, dtype=np.int8)
 
 
-def _shape_record(shape: Shape) -> Array:
-    lists = [checked(array, np.int32) for array in (shape.counts, shape.arities, shape.scopes)]
-    return record([len(shape.counts), len(shape.arities)], *lists, checked(shape.late, bool))
+def _close(library: Library, opened: Array) -> None:
+    if address := opened.item():
+        library.release(_CLOSE, address)
 
 
-def _graphs_record(graphs: Graphs, dtype: Any) -> Array:
+def _pack_graphs(library: Library, graphs: Graphs) -> Packed:
     structure = graphs.structure
-    return record(
-        [structure.samples],
-        checked(structure.starts, np.int64),
-        checked(structure.counts, np.int32),
-        checked(structure.value_starts, np.int64),
-        checked(structure.factor_starts, np.int64),
-        checked(structure.slot_starts, np.int64),
-        checked(structure.scopes, np.int32),
-        checked(structure.table_at, np.int64),
-        checked(graphs.energies, dtype),
-        checked(graphs.weights, dtype),
+    return library.pack(
+        _GRAPHS,
+        samples=structure.samples,
+        starts=structure.starts,
+        counts=structure.counts,
+        value_starts=structure.value_starts,
+        factor_starts=structure.factor_starts,
+        slot_starts=structure.slot_starts,
+        scopes=structure.scopes,
+        table_at=structure.table_at,
+        energies=graphs.energies,
+        weights=graphs.weights,
     )
 
 
-def _gradient_record(gradient: GraphGradient) -> Array:
-    return record([gradient.has_tables], checked(gradient.energies, np.float64), checked(gradient.weights, np.float64))
+def _pack_gradient(library: Library, gradient: GraphGradient) -> Packed:
+    return library.pack(
+        _GRADIENT, has_tables=int(gradient.has_tables), energies=gradient.energies, weights=gradient.weights
+    )

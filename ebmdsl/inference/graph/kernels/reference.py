@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import shares
 from ebmdsl.inference.graph.kernels import reference_moves, reference_order
 from ebmdsl.inference.graph.kernels.interface import (
@@ -58,6 +59,7 @@ class ReferenceGraphKernels:
         return labels
 
     def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
+        check_cancelled()
         structure = graphs.structure
         own, entries, segment_ids = _entries_of(graphs, labels)
         shared = graphs.energies[entries].astype(np.float64) * (1 if graphs.weights is None else graphs.weights)
@@ -102,6 +104,7 @@ class _ReferenceSweeper:
         self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3], facts[:, 4])
 
     def _active(self, active: Array) -> list[tuple[int, Sample]]:
+        check_cancelled()
         return [(n, sample) for n, sample in self._samples.items() if active[n]]
 
     def _results(self, active: Array, work: Callable[[int], Any], dtype: Any = np.float64) -> Array:
@@ -136,6 +139,7 @@ class _ReferenceSweeper:
             for v in sample.own:
                 gradient.energies[self._graphs.own(v)] += weights[n] * shares(self._states[n].belief(v), beta, 0)
             for factor in sample.factors:
+                check_cancelled()
                 masses = weights[n] * self._states[n].factor_marginal(factor, beta)
                 add_masses(self._graphs, gradient, factor.number, masses)
 
@@ -160,6 +164,7 @@ class _ReferenceSweeper:
             for v, probabilities in self._states[n].probabilities.items():
                 gradient.energies[self._graphs.own(v)] += weights[n] * probabilities
             for factor in sample.factors:
+                check_cancelled()
                 add_masses(self._graphs, gradient, factor.number, weights[n] * self._states[n].joint(factor))
 
     def tighten(self, active: Array) -> tuple[Array, Array]:

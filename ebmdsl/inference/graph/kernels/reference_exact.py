@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import random_label, shares, soft_minimum, uniform
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Question
 from ebmdsl.inference.graph.kernels.reference_order import Bucket
@@ -39,6 +40,7 @@ class JunctionTree:
         self._found_inputs: dict[int, list[tuple[Sequence[int | None], Array]]] = {}
         self.value = math.nan
         for bucket in self._buckets:
+            check_cancelled()
             if time.monotonic() > deadline:
                 return
             self._messages.append(soft_minimum(self._products(bucket)[-1], self._beta_of(bucket), 1))
@@ -96,6 +98,7 @@ class JunctionTree:
         gradient.energies[self._fixed_entries()] += weight
         masses = {len(self._buckets) - 1: weight * np.eye(self._question.layers)[-1]}
         for number, bucket in reversed(list(enumerate(self._buckets))):
+            check_cancelled()
             (own, *found) = self._share_among_inputs(bucket, masses.pop(number))
             if bucket.variable is not None:
                 gradient.energies[self._graphs.own(self._first + bucket.variable)] += own.sum(0) / bucket.pieces
@@ -129,6 +132,7 @@ class JunctionTree:
             return np.array([marks.energies[self._graphs.own(self._first + v)].argmax() for v in range(len(labels))])
         number = len(self._buckets) - 1
         while number:
+            check_cancelled()
             variable, pieces = self._buckets[number - 1].variable, self._buckets[number - 1].pieces
             assert variable is not None
             energies = np.zeros(self._counts[variable])

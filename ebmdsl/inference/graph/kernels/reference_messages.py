@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import shares, soft_minimum
 from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Factor, Sample
 
@@ -48,6 +49,7 @@ class Messages:
         """Each variable in turn takes its best label, given the labels before it and the messages from after it."""
         sample = self._sample
         for v, total in sample.own.items():
+            check_cancelled()
             for factor in sample.factors_of[v]:
 
                 def rows(other: int, v: int = v, factor: Factor = factor) -> Array:
@@ -71,6 +73,7 @@ class BeliefPropagation(Messages):
 
     def reweight(self) -> None:
         for v, factors in self._sample.factors_of.items():
+            check_cancelled()
             inward = [factor for factor in factors if self._sample.has_earlier(factor, v)]
             for factor in inward:
                 self._appearances[factor] = min(self._appearances[factor], 1 / len(inward))
@@ -86,6 +89,7 @@ class BeliefPropagation(Messages):
         """Replaces the messages of each step at once, and returns the largest change."""
         change = 0.0
         for edges in steps:
+            check_cancelled()
             updates = [
                 (f, v, _message(f, v, self._to_factor(f), beta / self._appearances[f])[0], self.belief(v) < np.inf)
                 for f, v in edges
@@ -103,15 +107,18 @@ class BeliefPropagation(Messages):
     def _pass(self, is_backward: bool) -> Iterator[list[tuple[Factor, int]]]:
         sample = self._sample
         for v in sample.sweep(is_backward):
+            check_cancelled()
             yield [(factor, v) for factor in sample.factors_of[v] if sample.has_earlier(factor, v, is_backward)]
 
     def bethe(self, beta: float) -> float:
         total = self._floor()
         for v, factors in self._sample.factors_of.items():
+            check_cancelled()
             if (own := float(soft_minimum(self.belief(v), beta, 0))) == np.inf:
                 return math.inf
             total += (1 - sum(self._appearances[factor] for factor in factors)) * own
         for factor, appearance in self._appearances.items():
+            check_cancelled()
             total += float(soft_minimum(_joint(factor, self._to_factor(factor)).reshape(-1), beta / appearance, 0))
         return total
 
@@ -140,6 +147,7 @@ class Dual(Messages):
         """Returns the minima that add up to the bound."""
         sample, parts = self._sample, []
         for v in sample.sweep(is_backward):
+            check_cancelled()
             factors = sample.factors_of[v]
             onward = [factor for factor in factors if sample.has_earlier(factor, v, not is_backward)]
             for factor in factors:
@@ -170,6 +178,7 @@ class MeanField:
     def sweep(self, beta: float, damping: float) -> float:
         change = 0.0
         for v, row in self._sample.own.items():
+            check_cancelled()
             for factor in self._sample.factors_of[v]:
                 row = row + _weighted(self.joint(factor, v), factor.table).sum(factor.other_axes(v))
             if row.min() < np.inf:

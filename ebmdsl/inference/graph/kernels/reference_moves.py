@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import random_label, uniform
 from ebmdsl.inference.graph.kernels.interface import Search
 from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Sample
@@ -26,6 +27,7 @@ def _local_energies(sample: Sample, v: int, labels: Array, penalty: float) -> Ar
 def gibbs(sample: Sample, beta: float, penalty: float, seed: int, sweeps: range, labels: Array) -> None:
     for sweep in sweeps:
         for v, rank in sample.rank.items():
+            check_cancelled()
             energies = _local_energies(sample, v, labels, penalty)
             if energies.min() < np.inf:
                 labels[v] = random_label(energies, beta, uniform(seed, sweep * len(sample.rank) + rank))
@@ -35,6 +37,7 @@ def descend(sample: Sample, labels: Array) -> None:
     for _ in range(_MOST_DESCENT_SWEEPS):
         has_moved = False
         for v in sample.rank:
+            check_cancelled()
             energies = _local_energies(sample, v, labels, PENALTY)
             if energies.min() < energies[labels[v]]:
                 labels[v], has_moved = energies.argmin(), True
@@ -52,6 +55,7 @@ def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
     capacities: _Capacities = collections.defaultdict(lambda: collections.defaultdict(float))
     is_exact = True
     for factor in sample.factors:
+        check_cancelled()
         a, b = factor.scope
         e = np.minimum(factor.table[np.ix_(choices[a], choices[b])], factor.finite.min() + huge)
         slack = (e[0, 1] - e[0, 0]) + (e[1, 0] - e[1, 1])
@@ -73,6 +77,7 @@ def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
 def _sink_side(capacities: _Capacities) -> set[int]:
     """Sends flow along shortest paths until the source is cut off."""
     while True:
+        check_cancelled()
         towards_sink, queue = {_SINK: _SINK}, [_SINK]
         for v in queue:
             found = [other for other in capacities[v] if other not in towards_sink and capacities[other][v] > 0]
@@ -93,8 +98,10 @@ def satisfy(sample: Sample, effort: int, labels: Array) -> Search:
     """Backtracks, keeps every remaining value supported in every factor, and branches on the fewest values."""
     stack = [({v: own < np.inf for v, own in sample.own.items()}, list(sample.own))]
     while stack and effort > 0:
+        check_cancelled()
         allowed, changed = stack.pop()
         while changed and allowed[changed[-1]].any():
+            check_cancelled()
             for factor in sample.factors_of[changed.pop()]:
                 effort -= _SLOWNESS
                 possible = math.prod((factor.along(v, allowed[v]) for v in factor.scope), start=factor.table < np.inf)

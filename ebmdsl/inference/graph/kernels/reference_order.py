@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.graph.kernels.interface import Elimination, Shape
 
 _Neighbours = dict[int, set[int]]
@@ -90,6 +91,7 @@ class _Planner:
         scores = {v: (self._late[v], score(graph, v), v) for v in graph}
         heap = sorted(scores.values())
         while graph:
+            check_cancelled()
             *_, v = best = heapq.heappop(heap)
             if v not in graph or scores[v] != best:
                 continue
@@ -106,6 +108,7 @@ class _Planner:
         graph, held = self._neighbours(), []
         scores = {v: self.size(graph, v) + noise[0, v] for v in graph}
         while graph:
+            check_cancelled()
             if self.size(graph, v := min(graph, key=scores.__getitem__)) <= bits:
                 changed = _eliminate(graph, v)
             else:
@@ -135,6 +138,7 @@ class _Planner:
             queue(scope, False, number)
         buckets: list[Bucket] = []
         for variable, items in zip([*order, None], waiting, strict=True):
+            check_cancelled()
             pieces: list[tuple[set[int], list[int], list[int]]] = [(set(), [], [])]
             for scope, is_message, number in items:
                 fits = (p for p in pieces if cap == math.inf or not p[0] or self.entries(p[0] | scope) <= cap)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.graph.kernels.interface import Graphs
 
 # What a broken hard constraint costs where labels must be chosen all the same.
@@ -45,6 +46,7 @@ class Sample:
         self.factors = [Factor(number, structure.scope(number), graphs.table(number)) for number in numbers]
         factors_of: dict[int, list[Factor]] = {v: [] for v in range(*structure.starts[sample : sample + 2])}
         for factor in self.factors:
+            check_cancelled()
             for v in factor.scope:
                 factors_of[v].append(factor)
         self.rank: dict[int, int] = {}
@@ -53,6 +55,7 @@ class Sample:
             queue = [] if start in self.rank else [start]
             pieces += len(queue)
             for v in queue:
+                check_cancelled()
                 if v not in self.rank:
                     self.rank[v] = len(self.rank)
                     queue += [other for factor in factors_of[v] for other in factor.scope]

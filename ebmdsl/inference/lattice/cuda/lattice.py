@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.c_calls import specialised
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.lattice.cuda.lattice_stages import stages_of

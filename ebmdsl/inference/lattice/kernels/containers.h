@@ -4,19 +4,19 @@
 
 #include "../../../backends/arena.h"
 
-/* The caller zeroes it first, and frees it with `ebm_free_list` whatever the status. `room` is its capacity. */
+/* The caller zeroes it first, and frees it with `ebm_free_list` whatever the status. */
 typedef struct {
-  int64_t count, room, *items;
+  int64_t count, capacity, *items;
 } List;
 
 void ebm_free_list(List *list) { free(list->items); }
 
 /* Appends `count` uninitialised items, and returns the first. */
 INLINE int64_t *extend(List *list, int64_t count, Arena *arena) {
-  if (list->count + count > list->room) {
-    int64_t capacity = 2 * list->room + count + 1024, *items = realloc(list->items, (size_t)capacity * sizeof(int64_t));
+  if (list->count + count > list->capacity) {
+    int64_t capacity = 2 * list->capacity + count + 1024, *items = realloc(list->items, (size_t)capacity * sizeof(int64_t));
     if (!items) longjmp(arena->failure, 1);
-    list->items = items, list->room = capacity;
+    list->items = items, list->capacity = capacity;
   }
   return list->items + (list->count += count) - count;
 }

@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmdsl.backends import semiring
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.lattice.kernels import reference_structure
 from ebmdsl.inference.lattice.kernels.interface import PLACE_MASK, TABLE_SHIFT, LatticePass, Lattices, Paths
 
@@ -40,6 +41,7 @@ class _Sample:
         self._values[:1, 0] = 0
         for step in range(self._steps):
             for states in self._levels_at(step):
+                check_cancelled()
                 arriving = semiring.soft_minimum(self._candidates(step, states)[1], self._beta, 1)
                 self._values[step, states] = arriving + self._read(self._state_reads(states), step)
             self._limits[step] = self._values[step, 1 : self._running].min(initial=np.inf) + beam
@@ -78,6 +80,7 @@ class _Sample:
         flows[-1, -1] = weight
         for step in reversed(range(self._steps)):
             for states in reversed(self._levels_at(step)):
+                check_cancelled()
                 if flows[step, states].any():
                     arcs, energies = self._candidates(step, states)
                     shares = (flows[step, states, None] * semiring.shares(energies, self._beta, 1))[arcs >= 0]
@@ -101,6 +104,7 @@ class _Sample:
         """Back from the end. `choose` gets the energies of arriving, and how many arcs it has chosen before."""
         cell, energy, arcs = (self._steps - 1, self._end), 0.0, list[tuple[int, int]]()
         while cell[1]:
+            check_cancelled()
             ways = list(self._ways_into(*cell))
             arc, before, _, own = ways[choose(np.array([way[2] for way in ways]), len(arcs))]
             arcs.append((arc, cell[0]))
@@ -113,6 +117,7 @@ class _Sample:
             return [self.walk(lambda energies, _: int(energies.argmin()))]
         kept: dict[tuple[int, int], dict[tuple[Any, ...], _Path]] = {(0, 0): {(-1,): (0.0, [])}}
         for step, state in np.argwhere(self._values < np.inf)[1:].tolist():
+            check_cancelled()
             found: dict[tuple[Any, ...], _Path] = {}
             for arc, before, _, own in self._ways_into(step, state):
                 mark = ((int(marks[arc]), step * marks_have_steps),) * bool(marks[arc] >= 0)

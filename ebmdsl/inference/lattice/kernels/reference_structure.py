@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, FINAL, OTHER, Automata, Machines, Ordering, Product
 
 # The automaton's state, the machine's, and whether the automaton was the last to move.
@@ -43,6 +44,7 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         queue = [(int(automata.state_starts[left]), int(machines.firsts[right]), True), end]
         numbers = {state: number for number, state in enumerate(queue, len(states))}
         for state in queue:
+            check_cancelled()
             for left_arc, right_arc, reached in moves(*state, end) if state != end else ():
                 if reached not in numbers:
                     numbers[reached] = len(states) + len(queue)
@@ -60,6 +62,7 @@ def _reached(count: int, seeds: Array, sources: Array, targets: Array) -> Array:
     found = np.zeros(count, bool)
     found[seeds] = True
     while (news := found[sources] & ~found[targets]).any():
+        check_cancelled()
         found[targets[news]] = True
     return found
 
@@ -73,6 +76,7 @@ def order(state_starts: Array, is_closing: Array, sources: Array, targets: Array
     levels[starts] = 0
     for group in (is_kept & ~is_closing, is_kept & is_closing):
         while True:
+            check_cancelled()
             is_ready = group & (levels < 0)
             is_ready[targets[within][levels[sources[within]] < 0]] = False
             if not is_ready.any():

@@ -1,0 +1,32 @@
+"""Putting the source of one C or CUDA build together from the package's files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.interface import padded_width
+
+
+def specialised(dtype: np.dtype[Any], *headers: str) -> str:
+    """One source, with `real` as `dtype`, of some files and all that they include. Paths start in the package."""
+    seen: set[Path] = set()
+
+    def expand(path: Path) -> str:
+        if (path := path.resolve()) in seen:
+            return ""
+        seen.add(path)
+        return re.sub(r'#include "(.+)"\n', lambda match: expand(path.parent / match[1]), path.read_text("utf-8"))
+
+    # A GPU has no signals, and NVRTC no C library.
+    first = [] if headers[0].endswith((".cu", ".cuh")) else ["backends/interrupts.h"]
+    text = "".join(expand(Path(__file__).parents[1] / name) for name in (*first, *headers))
+    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
+
+
+def row_width(labels: int, dtype: np.dtype[Any]) -> int:
+    """The row width that kernels are built for. Long rows come in steps of eight lines, which fill the
+    registers evenly and keep the number of builds small."""
+    width, step = padded_width(labels, dtype), 8 * padded_width(1, dtype)
+    return width if width <= step else -(-width // step) * step
