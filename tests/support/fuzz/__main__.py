@@ -81,7 +81,7 @@ def main(seconds, *names):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["EBMDSL_CACHE"] = f"{folder}/cache"  # each variant of a model would leave an entry
         with contextlib.redirect_stderr(io.StringIO()), atheris.instrument_imports(include=["ebmdsl"]):
-            for module in ("model", "network", "compiler.codegen.module"):  # which ebmdsl would import too late
+            for module in ("model", "network", "compiler.driver"):  # which ebmdsl would import too late
                 importlib.import_module(f"ebmdsl.{module}")
             from tests.support.fuzz.targets import TARGETS
         statuses = []
