@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ebmdsl.data.dataset import Dataset
     from ebmdsl.distributed.shards import Shards
     from ebmdsl.inference.answers import Answer
-    from ebmdsl.inference.lattice.paths import Arcs
+    from ebmdsl.inference.arcs import Arcs
     from ebmdsl.inference.options import Inference
     from ebmdsl.model import Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
@@ -64,7 +64,7 @@ _HOMES = {
     **dict.fromkeys(("Model", "compile", "load"), "model"),
     **dict.fromkeys(("Network", "Solution", "load_network"), "network"),
     "Answer": "inference.answers",
-    "Arcs": "inference.lattice.paths",
+    "Arcs": "inference.arcs",
     "Dataset": "data.dataset",
     "Inference": "inference.options",
     "Shards": "distributed.shards",

@@ -6,7 +6,6 @@ Each method imports what it alone needs, so that a process which only predicts s
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import time
@@ -16,11 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ebmdsl import files, pickles
-from ebmdsl.backends.threads import run_each
 from ebmdsl.compiler.codegen.compilation import Compilation
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.formats.reading import Reading
-from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.distributed import one_pass
 from ebmdsl.distributed.shards import Shards, expand, files_behind, for_training, names_files
 from ebmdsl.errors import (
@@ -36,7 +33,6 @@ from ebmdsl.errors import (
     warn,
 )
 from ebmdsl.inference.answers import Answer
-from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.latents import LatentPlan
 from ebmdsl.inference.options import Inference
 from ebmdsl.runtime import trained_file
@@ -48,11 +44,9 @@ from ebmdsl.runtime.prepared import OnceEach
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
-    from ebmdsl.data.batch import Batch
     from ebmdsl.explain.entries import Report
     from ebmdsl.explain.factors import FactorMarginals
-    from ebmdsl.inference.describe import Plan
-    from ebmdsl.inference.survey import ProbeBatch
+    from ebmdsl.explain.plan import PlanText
     from ebmdsl.learn.settings import TrainingTask
     from ebmdsl.learn.train import Record
 
@@ -78,9 +72,7 @@ class Model(CompiledModel):
     ) -> None:
         """`is_kept` puts the program in the cache. It is for files, which another process is likely to open again."""
         compilation = self.compilation = Compilation(source, consts, Inference.of(inference).candidates, is_kept)
-        hooks = CompilerHooks(
-            compilation.other_loss, lambda engine: _plan_latents(compilation, engine, engine.trained_loss)[0]
-        )
+        hooks = CompilerHooks(compilation.other_loss, functools.partial(_plan_latents, compilation))
         super().__init__(
             Engine(compilation.program, source, compilation.constants, backend, dtype, threads, inference, hooks)
         )
@@ -171,64 +163,21 @@ class Model(CompiledModel):
         return [answer for part in parts for answer in part]
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> PlanText:
         """What `ebmdsl check` prints."""
         return self.plan_for()
 
-    def plan_for(self, data: Any = None, loss: str | None = None) -> Plan:
+    def plan_for(self, data: Any = None, loss: str | None = None) -> PlanText:
         """The plan, with the widths and costs of these very samples, and for this loss."""
         return self.plan_and_warnings(data, loss)[0]
 
-    def plan_and_warnings(self, data: Any, loss: str | None) -> tuple[Plan, list[Diagnostic]]:
+    def plan_and_warnings(self, data: Any, loss: str | None) -> tuple[PlanText, list[Diagnostic]]:
         """The result of `plan_for`, and apart from it the warnings with which its text ends."""
-        from ebmdsl.inference.describe import Plan
+        from ebmdsl.explain.plan import PlanText, describe_plan
 
-        text, found = self._plan_text(data, loss), self._warnings(loss)
-        if self.engine.program.has_latents:
-            text += "\n\n" + self._describe_latents(loss)
-        if self.backend == "cuda":
-            from ebmdsl.inference.describe_device import describe_device
-
-            text += "\n\n" + describe_device(self.engine.program, self.engine.inference)
-        return Plan("\n\n".join([text, *map(str, found)])), found
-
-    def _describe_latents(self, loss: str | None) -> str:
-        plan, reason = _plan_latents(self.compilation, self.engine, self.engine.trained_loss if loss is None else loss)
-        if self.engine.chosen_latents:
-            reason = f"the model's latents were set to '{self.engine.chosen_latents}'"
-        elif self.engine.latents_under(plan) != plan.automatic:
-            reason = f"summing them out by '{self.engine.inference.method}' would be approximate"
-        way = f"summed out at beta = {plan.beta:g}" if self.engine.latents_under(plan) == "sum" else "minimised"
-        return f"Latents: {way} by predict, nbest, rank, decide, detect and eval,\n  because {reason}."
-
-    def _plan_text(self, data: Any, loss: str | None) -> str:
-        from ebmdsl.inference.survey import ProbeBatch, synthetic_batches
-
-        host = self.engine.on_host()
-        if data is None:
-            return self._describe(
-                functools.partial(synthetic_batches, host.program, host.vocabulary, host.batch), True, loss
-            )
-        dataset = self.read(data)
-        if not len(dataset):
-            raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
-        vocabulary = host.vocabulary if host.vocabulary.is_learned else Vocabulary(host.program.schema)
-        blocks = host.prepare(dataset, uses_labels=False, learning=vocabulary).blocks
-        probe_batch = ProbeBatch(blocks, host.params.with_vocabulary(vocabulary).point(host.kernels))
-        # A fault in the data is an error, unlike one in a made-up sample.
-        run_each(lambda block: block.energy(probe_batch.point), blocks, host.threads)
-        return self._describe(lambda: iter([probe_batch]), False, loss)
-
-    def _describe(self, probe_batches: Callable[[], Iterator[ProbeBatch]], is_synthetic: bool, loss: str | None) -> str:
-        from ebmdsl.inference.describe import describe
-
-        graph, obstacle = self.compilation.graph, dict(self.compilation.program.obstacles).get("chain")
-        program = (
-            self.engine.program
-            if loss is None
-            else dataclasses.replace(self.engine.program, loss=self.engine.loss(loss))
-        )
-        return describe(graph, program, obstacle, self.engine.inference, probe_batches, is_synthetic)
+        text = describe_plan(self.engine, self.compilation.graph, None if data is None else self.read(data), loss)
+        found = self._warnings(loss)
+        return PlanText("\n\n".join([text, *map(str, found)])), found
 
     def fit(
         self,
@@ -395,7 +344,9 @@ class Model(CompiledModel):
         loss, graph = self.engine.loss(text), self.compilation.graph
         formula = graph.loss if text is None else graph.check_loss(text)
         assert formula is not None
-        return TrainingTask(graph, formula, loss, self.engine.inference.method == "gibbs" or loss.is_random)
+        return TrainingTask(
+            graph, self.engine.plan, formula, loss, self.engine.inference.method == "gibbs" or loss.is_random
+        )
 
     def _advice(self, task: TrainingTask, frozen: Sequence[str] = ()) -> list[Diagnostic]:
         from ebmdsl.learn.advice import advise
@@ -463,15 +414,15 @@ class Model(CompiledModel):
         Returns the `shift`, from which the logarithm of a weight in the file is taken to give the energy, and the
         range of numbers of each of the `variables`.
         """
-        from ebmdsl.data.formats.export import write_uai
+        from ebmdsl.inference.graph.export import write_uai
 
         files.require_writable(path, files_behind(data))
         (block,) = self.engine.prepare(self._one_of(data, sample), uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
-            problem = block.energy(self.engine.parameter_values())
-            if not isinstance(problem, DiscreteProblem):
+            factors = block.energy(self.engine.parameter_values()).factor_tables
+            if factors is None:
                 raise UsageError(f"a UAI file holds only a graph of discrete variables, which {self.name} is not")
-            return write_uai(problem, path, clamp)
+            return write_uai(factors, path, clamp)
 
     def render(
         self,
@@ -511,18 +462,13 @@ class Model(CompiledModel):
         return plots.plot(self, path, data, plots.View(**view), self.fit, fit)
 
 
-def _plan_latents(compilation: Compilation, engine: Engine, loss: str | None) -> tuple[LatentPlan, str]:
-    """Whether answers sum the latents out under this loss, and the reason for `check` to print."""
-    if loss is None and engine.program.loss is None:
-        return LatentPlan(), "no loss sums them out"
-    from ebmdsl.inference.plan_latents import plan_latents
+def _plan_latents(compilation: Compilation, engine: Engine) -> LatentPlan:
+    """Whether answers sum the latents out under the loss last trained with."""
+    if engine.trained_loss is None and engine.program.loss is None:
+        return LatentPlan()  # without importing the compiler
+    from ebmdsl.explain.plan import reason_about_latents
 
-    host = engine.on_host()
-
-    def as_batch(dataset: Dataset, vocabulary: Vocabulary) -> Batch:
-        return dataclasses.replace(host.batch(dataset, vocabulary), inference=Inference())
-
-    return plan_latents(compilation.graph, engine.program, engine.loss(loss), engine.vocabulary, as_batch)
+    return reason_about_latents(engine, compilation.graph, engine.trained_loss)[0]
 
 
 def read_source(path: files.PathLike) -> Source:

@@ -66,7 +66,7 @@ def test_underflow_in_an_entry_is_noticed(build, scale):
 def test_the_plan_for_any_graph_keeps_these_numbers_too(build):
     model = build(NO_SWITCH + TRIANGLE)
     data = [{"e": [[-1000, -999]]}, {"e": [[0, 120]] + [[20, 0]] * 10}, {"e": []}]
-    assert not model.engine.program.energy.on_chain
+    assert model.engine.plan.name == "graph"
     assert_allclose(model.free_energy(data), [-1000 + math.log(ODDS[0]), 120, 0], rtol=1e-7)
     large, late, _ = model.marginals(data)
     assert_allclose([*large["y"], *late["y"]], [ODDS] + [[0, 1]] * 11, atol=1e-6)

@@ -25,9 +25,10 @@ from ebmdsl.distributed.features import Features, merged_features
 from ebmdsl.distributed.shards import Key, Packable, Share, packed
 from ebmdsl.distributed.spill import Slot, Spill
 from ebmdsl.errors import DataError
-from ebmdsl.learn.corpus import Job, step_blocks
+from ebmdsl.learn.corpus import Job
 from ebmdsl.program.schema import Field, Label
-from ebmdsl.runtime.block import Block, split_into_blocks
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.blocking import split_into_blocks, step_blocks
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.prepared import Census, Prepared
 from ebmdsl.runtime.sparse import FeatureMatrix
@@ -211,15 +212,15 @@ class Store:
 
     def _load(self, shelf: _Shelf, entry: _Entry, briefly: bool) -> Prepared:
         data, outputs = self._spill.get(entry.slot, briefly)
-        program, batch = self.engine.program, dataclasses.replace(shelf.batch, data=data)
+        plan, batch = self.engine.plan, dataclasses.replace(shelf.batch, data=data)
         if entry.cuts is None or entry.pattern is None:
-            blocks = (step_blocks if shelf.is_for_steps else split_into_blocks)(program, batch, self.engine.threads)
+            blocks = (step_blocks if shelf.is_for_steps else split_into_blocks)(plan, batch, self.engine.threads)
             entry.cuts = list(itertools.accumulate((block.batch.count for block in blocks), initial=0))
             entry.pattern = dataclasses.replace(blocks[0].batch, data=shelf.batch.data)
         else:
             spans = list(itertools.pairwise(entry.cuts))
             parts = [data[slice(*span)] for span in spans] if len(spans) > 1 else [data]
-            blocks = [Block(program, dataclasses.replace(entry.pattern, data=part)) for part in parts]
+            blocks = [Block(plan, dataclasses.replace(entry.pattern, data=part)) for part in parts]
         if entry.products and len(stored := self._spill.get(entry.products, briefly)) == len(blocks):
             for own, known in zip(_products(blocks), stored, strict=True):
                 for cache, products in zip(own, known, strict=True):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.occupancy import OccupancyGrid
@@ -15,8 +16,8 @@ from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Edge, Node, Scene, Text, format_number, printable, square, text_extent
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.answers import answers
+from ebmdsl.inference.arcs import Arcs
 from ebmdsl.inference.lattice.marginals import of_arcs
-from ebmdsl.inference.lattice.paths import Arcs
 from ebmdsl.inference.lattice.problem import LatticeProblem
 
 _MAX_COLUMNS, _MAX_ROWS, _MAX_PARALLEL, _MAX_ARCS, _MAX_LABELLED = 12, 8, 2, 3000, 48
@@ -49,7 +50,7 @@ class _Lattice:
         count = int(structure.arc_counts[structure.automaton_of[0]]) * int(problem.assembly.measure.steps[0])
         self._all = self._best_path(count) if count > _MAX_LISTED else self._listed(problem)
         self._lengths = [int(length[0]) for length in problem.assembly.measure.axes]
-        size = next((part.data for part in ex.parts(checked.axes[0].extent) if part.op == "size"), "")
+        size = next((part.data for part in ex.parts(checked.axes[0].extent) if part.op == Op.SIZE), "")
         self._columns = sample.window(size, self._lengths[0], _MAX_COLUMNS)
         if len(self._columns) < self._lengths[0]:
             part = f"{self._columns.start} to {self._columns.stop - 1}"
@@ -66,12 +67,12 @@ class _Lattice:
         """Where paths are summed out, the best one is that of the answer; and a spelled answer has its own arcs."""
         sample = self._sample
         if not sample.has_answer or sample.summed is None:
-            return of_arcs(problem, sample.over, 1.0)[1][0]
+            return problem.arcs(sample.over, 1.0)[1][0]
         answered = sample.solved[0]
         assert isinstance(answered, LatticeProblem)
         if problem.assembly.output:
             self.scene.omissions.append("only the paths that spell the answer are drawn")
-            return of_arcs(answered, "truth", 1.0)[1][0]
+            return answered.arcs("truth", 1.0)[1][0]
         return of_arcs(problem, sample.over, 1.0, answered)[1][0]
 
     def _best_path(self, count: int) -> Arcs:

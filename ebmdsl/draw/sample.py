@@ -25,7 +25,7 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.parameters import Parameters
 
-_DEFAULT_SIZE, _LATTICE_SIZE = 4, 6
+_DEFAULT_SIZE, _PATH_SIZE = 4, 6
 _ASSUMED_LABELS, _MAX_SYNTHETIC_ELEMENTS = 3, 1 << 22
 _MAX_LIMIT = 64
 # Marginals take many more sweeps than an answer does.
@@ -70,7 +70,7 @@ class Sample:
         for name, start in self.starts.items():
             if start >= max(self.sizes[name], 1):
                 raise UsageError(f"the diagram cannot start at {name} = {start}, since {name} is {self.sizes[name]}")
-        self.block = Block(self.engine.program, self.batch)
+        self.block = Block(self.engine.plan, self.batch)
 
     def _given(self, request: Request) -> Dataset:
         dataset = self.model.read(request.data)
@@ -97,7 +97,7 @@ class Sample:
                 self._assumed += [] if kinds else [printable(name)]
 
     def _synthetic(self, given: Mapping[str, int]) -> Dataset:
-        sizes = dict.fromkeys(self.schema.sizes, _LATTICE_SIZE if self.graph.lattice else _DEFAULT_SIZE) | dict(given)
+        sizes = dict.fromkeys(self.schema.sizes, _PATH_SIZE if self.engine.plan.paths else _DEFAULT_SIZE) | dict(given)
         self._assume_labels(set())
         sample: dict[str, Any] = dict(sizes)
         for field in self.schema.with_role("input"):
@@ -154,10 +154,7 @@ class Sample:
         """The answer as a minimum. Where latents are summed out, the problem has the answer's outputs as labels."""
         problem = self.problem(labelled_with(self.block, self.summed) if self.summed else None)
         over: Over = "truth" if self.summed else self.over
-        if self.graph.lattice:
-            return problem, problem.predict(over, math.inf)
-        best = problem.solver.reduce(over, math.inf, differentiable=True)  # its gradient gives the energies
-        return problem, problem.require_possible(best, over, only_if_proven=True)
+        return problem, problem.traced_minimum(over)
 
     @functools.cached_property
     def marginals(self) -> tuple[dict[str, Array], Outcome] | None:

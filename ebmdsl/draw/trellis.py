@@ -14,7 +14,6 @@ from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Edge, Node, Scene, format_number, printable, square, text_extent
 from ebmdsl.errors import UsageError
-from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.graph.solver import GraphSolver
 from ebmdsl.program.schema import Label
 
@@ -48,11 +47,11 @@ def _not_a_chain(sample: Sample, reason: str) -> UsageError:
 class _Trellis:
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
-        if sample.schema.continuous:
+        if sample.engine.plan.searches_real_values:
             raise _not_a_chain(sample, f"{sample.schema.continuous[0]} is real")
-        problem = sample.problem()
-        assert isinstance(problem, DiscreteProblem)
-        self._layout, self._solver = problem.layout, problem.graph
+        factors = sample.problem().factor_tables
+        assert factors is not None
+        self._layout, self._solver = factors.layout, GraphSolver.of(factors)
         self._graphs, self._links = self._solver.task.graphs, dict[tuple[int, int], int]()
         order = self._order(self._solver)
         self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes())

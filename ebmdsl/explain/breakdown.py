@@ -86,7 +86,7 @@ def labelled_with(block: Block, outcome: Outcome) -> Block:
             labels = outcome.labels.take(block.layout.positions[field.name])
             columns[field.name] = labels.astype(np.int64).reshape(columns[field.name].shape)
     data = dataclasses.replace(data, columns=columns, sizes=sizes, _starts={})
-    return Block(block.program, dataclasses.replace(block.batch, data=data))
+    return Block(block.plan, dataclasses.replace(block.batch, data=data))
 
 
 def instance_energies(problem: Problem, outcome: Outcome) -> Sequence[tuple[Instances, Array]]:

@@ -1,74 +1,109 @@
-"""Queries on a block whose variables are all discrete, by the plan for chains or that for any graph."""
+"""Queries on a block whose variables are all discrete, by whichever solver the plan picks for its sizes."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
+from ebmdsl.backends.arrays import module_of, to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.answers import most_outputs, require_answers_fit
-from ebmdsl.inference.chain.solver import ChainAssembly, ChainSolver, is_worth_padding
-from ebmdsl.inference.layout import Layout
+from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table, Widths
+from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Problem, RandomState
+from ebmdsl.inference.problem import Cache, Problem, RandomState, Solver
 from ebmdsl.inference.tables import Evaluated, Seeds
-from ebmdsl.program.program import Query
+from ebmdsl.program.program import Query, Tables
 
-if TYPE_CHECKING:
-    from ebmdsl.inference.graph.solver import GraphSolver
+
+class DiscreteSolver(Solver, Protocol):
+    """What a discrete structure's solver does, beside being a `Solver`."""
+
+    def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
+        """Where a soft minimum must be approximated, `side` asks for that bound in place of an estimate."""
+
+    def score(self, labels: Array) -> Outcome:
+        """The energy of one configuration for each sample, with its gradient."""
+
+    def best(self, over: Over, count: int) -> list[Outcome]:
+        """The `count` best configurations of each sample, in a model without latents."""
+
+    def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
+        """An outcome whose `bounds` and `values` lie on the two sides of the true values."""
+
+    def table_gradients(self) -> list[Table]:
+        """For each table, the sum of what `backward` has added."""
+
+
+class GeneralSolver(DiscreteSolver, Protocol):
+    """What the solver for any graph also does, for all discrete structures."""
+
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        """The `count` best settings of the outputs, with the latents summed out at `latent_beta`."""
+
+    def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
+        """The configuration after some sweeps of Gibbs sampling from `labels`."""
+
+    def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
+        """The `free_energy_bounds` of those chosen samples whose values are mere estimates."""
+
+
+class SolverChoice(Protocol):
+    """The part of `DiscretePlan` that a problem needs."""
+
+    def refined(self, widths: Widths, sources: Sequence[Tables] = ()) -> SolverChoice: ...
+
+    @property
+    def general(self) -> SolverChoice: ...
+
+    def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> DiscreteSolver: ...
 
 
 class DiscreteProblem(Problem):
-    def __init__(self, layout: Layout, assemblies: dict[Any, Any], parts: Sequence[tuple[Evaluated, float]]) -> None:
-        """`assemblies` keeps what the layout and the terms alone decide, from one problem to the next."""
-        self.layout, self._assemblies, self._parts = layout, assemblies, parts
-        self.terms = [instances for part, _ in parts for instances in part.terms]
-        self.tables = [table.scaled(scale) for part, scale in parts for table in part.tables]
+    """A weighted sum of tables over the discrete variables of a block."""
+
+    def __init__(
+        self, plan: SolverChoice, layout: Layout, cache: Cache, parts: Sequence[tuple[Evaluated, float]]
+    ) -> None:
+        """`cache` keeps what the layout and the terms alone decide, from one problem to the next."""
+        self.layout, self._plan, self._cache, self._parts = layout, plan, cache, parts
+        terms = [instances for part, _ in parts for instances in part.terms]
+        tables = [table.scaled(scale) for part, scale in parts for table in part.tables]
+        self._factors = FactorTables(layout, terms, tables)
         self._sources = tuple(part.source for part, _ in parts)
-        diagnostics.require_energies(layout, self.terms, self.tables)
+        diagnostics.require_energies(layout, terms, tables)
 
     @property
-    def is_chain(self) -> bool:
-        is_exact = self.layout.batch.inference.tries_exact
-        return is_exact and all(source.on_chain for source in self._sources) and is_worth_padding(self.layout)
+    def factor_tables(self) -> FactorTables:
+        return self._factors
 
     @functools.cached_property
-    def solver(self) -> ChainSolver | GraphSolver:
-        if not self.is_chain:
-            return self.graph
-        if self._sources not in self._assemblies:
-            self._assemblies[self._sources] = ChainAssembly(self.layout, self.terms)
-        return ChainSolver(self._assemblies[self._sources], self.tables)
+    def solver(self) -> DiscreteSolver:
+        return self._plan.refined(self.layout.widths, self._sources).solver(self._factors, self._sources, self._cache)
 
     @functools.cached_property
-    def graph(self) -> GraphSolver:
-        """The general plan, which serves chains too."""
-        from ebmdsl.inference.graph.solver import GraphSolver
-
-        key = (self._sources, tuple(table.is_finite for table in self.tables if table.weights is not None))
-        if key not in self._assemblies:
-            from ebmdsl.inference.graph.solver import GraphAssembly
-
-            self._assemblies[key] = GraphAssembly(self.layout, self.terms, self.tables)
-        return GraphSolver(self._assemblies[key], self.tables)
+    def _general_solver(self) -> GeneralSolver:
+        general = self._plan.general
+        is_the_same = self._plan.refined(self.layout.widths, self._sources) is general
+        solver = self.solver if is_the_same else general.solver(self._factors, self._sources, self._cache)
+        return cast(GeneralSolver, solver)
 
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
-        if query.over != "samples" and self.is_chain:
-            return self.solver.reduce(query.over, query.beta, differentiable)
         if query.over != "samples":
-            return self.graph.reduce(query.over, query.beta, differentiable, query.side)
+            return self.solver.reduce(query.over, query.beta, differentiable, query.side)
 
         def walked(labels: Array | None) -> Array:
             if labels is None or not query.persistent or not self._is_configuration(labels):
                 (start,) = self.solver.draw("truth", 1, 1, [random_state.random] * self.layout.batch.count)
                 labels = self.require_possible(start, "truth").labels
-            return self.graph.walk(labels, query.steps, random_state.random)
+            return self._general_solver.walk(labels, query.steps, random_state.random)
 
         return self.solver.score(random_state.draw(query, walked))
 
@@ -80,32 +115,59 @@ class DiscreteProblem(Problem):
     def table_gradients(self) -> Seeds:
         gradients, results = iter(self.solver.table_gradients()), []
         for part, scale in self._parts:
-            own = [gradient.scaled(scale) for gradient in itertools.islice(gradients, len(part.tables))]
-            results.append((part, [array for g in own for array in (g.values, g.weights) if array is not None]))
+            scaled = [gradient.scaled(scale) for gradient in itertools.islice(gradients, len(part.tables))]
+            results.append((part, [array for g in scaled for array in (g.values, g.weights) if array is not None]))
         return results
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
-        sums = latent_beta < math.inf
-        outcome = self.graph.best(over, 1, latent_beta)[0] if sums else self.solver.reduce(over, math.inf)
+        if latent_beta < math.inf:
+            outcome = self._general_solver.best(over, 1, latent_beta)[0]
+        else:
+            outcome = self.solver.reduce(over, math.inf)
         return self.require_possible(outcome, over, only_if_proven=True)
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         require_answers_fit(self.layout, count := min(count, most_outputs(self.layout)))
         if np.all(self.layout.is_output):
             return self.solver.best(over, count)
-        # A chain's own list would hold paths that differ only in their latents.
-        return self.graph.best(over, count, latent_beta)
+        # A list of the best configurations would hold some that differ only in their latents.
+        return self._general_solver.best(over, count, latent_beta)
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
-        return self.solver.reduce(over, beta) if self.is_chain else self.graph.free_energy_bounds(over, beta)
+        return self.solver.free_energy_bounds(over, beta)
 
     def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
-        if beta < math.inf and not self.is_chain and not outcome.exact.all():
-            limits = self.graph.estimate_limits(over, beta, ~outcome.exact)
+        if beta < math.inf and not outcome.exact.all():
+            limits = self._general_solver.estimate_limits(over, beta, ~outcome.exact)
             outcome.values = np.where(
                 outcome.exact, outcome.values, np.clip(outcome.values, limits.bounds, limits.values)
             )
         return outcome
 
+    def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:
+        # They are the free energy's gradient, once each instance has a table of its own.
+        ((energy, _),) = self._parts
+        terms = [
+            dataclasses.replace(i, term=dataclasses.replace(i.term, shared=False, weighted=False)) for i in energy.terms
+        ]
+        tables = list(map(_for_each_instance, energy.terms, energy.tables))
+        parts = [(dataclasses.replace(energy, terms=terms, tables=tables), 1.0)]
+        problem = DiscreteProblem(self._plan, self.layout, {}, parts)
+        outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
+        problem.backward(outcome, np.ones(self.layout.batch.count))
+        found = []
+        for instances, masses in zip(terms, problem.table_gradients()[0][1], strict=True):
+            if arity := len(instances.term.variables):
+                axes_of_totals = tuple(range(1 + arity, masses.ndim))
+                found.append((instances, np.minimum(to_host(masses).sum(axes_of_totals), 1)))
+        return outcome, found
+
     def why_forbidden(self, sample: int, over: Over) -> str:
-        return diagnostics.why_forbidden(self.layout, self.terms, self.tables, sample, over)
+        return diagnostics.why_forbidden(*self._factors, sample, over)
+
+
+def _for_each_instance(instances: Instances, table: Table) -> Table:
+    values = table.written_out()
+    if instances.term.shared and table.weights is None:
+        values = module_of(values).broadcast_to(values, (len(instances.samples), *values.shape))
+    return Table(values)

@@ -5,17 +5,16 @@ A value's weight is one over how often it is expected among those, so the sum ov
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.discrete import DiscreteProblem, SolverChoice
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import RandomState
-from ebmdsl.inference.tables import Evaluated, Pointwise, Seeds
+from ebmdsl.inference.problem import Cache, Candidates, RandomState
+from ebmdsl.inference.tables import Evaluated, Parts, Seeds
 from ebmdsl.program.program import Query, Tables, Term
 
 METHOD = "importance sampling"
@@ -38,49 +37,42 @@ def draw_candidates(
             values = random.integers(count, size=shape)
             if len(met):
                 values = np.where(random.random(shape) < share, values, met[random.integers(len(met), size=shape)])
-            chances = share / count + (1 - share) * np.bincount(met, minlength=count) / max(len(met), 1)
-            penalties = np.log(draws * chances)[values]
+            probabilities = share / count + (1 - share) * np.bincount(met, minlength=count) / max(len(met), 1)
+            penalties = np.log(draws * probabilities)[values]
         penalties = np.where(values == given[:, None], np.inf, penalties)
-        own = np.where(given < 0, np.inf, 0)
-        found[name] = np.column_stack([np.maximum(given, 0), values]), np.column_stack([own, penalties])
+        of_label = np.where(given < 0, np.inf, 0)
+        found[name] = np.column_stack([np.maximum(given, 0), values]), np.column_stack([of_label, penalties])
     return found
 
 
 class SampledProblem(DiscreteProblem):
-    """It serves only the queries of a loss."""
+    """The problem over the candidates alone, with a term that adds minus their log weights. It serves only a loss."""
 
-    def __init__(
-        self,
-        whole: Layout,
-        kept: dict[Any, Any],
-        parts: Sequence[tuple[Pointwise, float]],
-        candidates: dict[str, tuple[Array, Array]],
-    ) -> None:
+    def __init__(self, plan: SolverChoice, whole: Layout, cache: Cache, parts: Parts, candidates: Candidates) -> None:
         batch, count = whole.batch, whole.batch.inference.candidates + 1
-        if "candidates" not in kept:
-            source = Tables(
-                tuple(Term("the draws", (name,), False) for name in candidates), parts[0][0].source.stage
-            )  # never run
+        if "candidates" not in cache:
+            records = tuple(Term("the draws", (name,), False) for name in candidates)
+            source = Tables(records, parts[0][0].source.stage)  # its stage is never run
             counts = [batch.data.counts(whole.fields[name].shape) for name in candidates]
             terms = [
-                Instances(term, ops.segment_ids(own), [ops.ordinals(own)])
-                for term, own in zip(source.terms, counts, strict=True)
+                Instances(term, ops.segment_ids(elements), [ops.ordinals(elements)])
+                for term, elements in zip(source.terms, counts, strict=True)
             ]
-            kept["candidates"] = whole.with_candidates(dict.fromkeys(candidates, count)), source, terms, {}
-        layout, self._source, self._terms, assemblies = kept["candidates"]
+            cache["candidates"] = whole.with_candidates(dict.fromkeys(candidates, count)), source, terms, {}
+        layout, self._source, self._terms, inner_cache = cache["candidates"]
         points = {name: batch.place(values) for name, (values, _) in candidates.items()}
-        super().__init__(layout, assemblies, [(part.at(count, points), scale) for part, scale in parts])
+        super().__init__(plan, layout, inner_cache, [(part.at(count, points), scale) for part, scale in parts])
         self._whole, self._penalties = whole, {name: penalties for name, (_, penalties) in candidates.items()}
         self._by_beta: dict[float, DiscreteProblem] = {}
         self._solvers: dict[int, DiscreteProblem] = {}
 
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         if (beta := query.beta) not in self._by_beta:
-            scaled = (np.where(own < np.inf, own / beta, np.inf) for own in self._penalties.values())
+            scaled = (np.where(penalty < np.inf, penalty / beta, np.inf) for penalty in self._penalties.values())
             weights = Evaluated(
-                self._source, self._terms, [Table(self.layout.batch.real(own)) for own in scaled], lambda *_: []
+                self._source, self._terms, [Table(self.layout.batch.real(table)) for table in scaled], lambda *_: []
             )
-            self._by_beta[beta] = DiscreteProblem(self.layout, self._assemblies, [*self._parts, (weights, 1.0)])
+            self._by_beta[beta] = DiscreteProblem(self._plan, self.layout, self._cache, [*self._parts, (weights, 1.0)])
         outcome = self._by_beta[beta].ask(query, differentiable, random_state)
         self._solvers[id(outcome)] = self._by_beta[beta]
         is_drawn = np.zeros(self.layout.size, bool)

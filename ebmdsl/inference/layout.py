@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,32 @@ from ebmdsl.backends.arrays import as_array
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import MISSING
-from ebmdsl.program.program import Term
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.program.program import Term, VariableOrder
 from ebmdsl.program.schema import Field
+
+# For each discrete variable, the most values that it has in any of some samples.
+Widths = Mapping[str, int]
+
+
+def known_widths(vocabulary: Vocabulary) -> dict[str, int]:
+    """The widths that need no data. A size, or an `auto` domain before training, leaves a variable out."""
+    schema, widths = vocabulary.schema, {}
+    for field in schema.discrete:
+        if field.kind == "label" and (vocabulary.is_learned or schema.domain(field.values).values):
+            widths[field.name] = len(vocabulary.labels(field.values))
+        elif isinstance(field.values, int):
+            widths[field.name] = field.values
+    return widths
+
+
+def widths_in(batch: Batch) -> dict[str, int]:
+    """The `widths` that a layout of this batch would have."""
+    widths = known_widths(batch.vocabulary)
+    for field in batch.vocabulary.schema.discrete:
+        if field.name not in widths:
+            widths[field.name] = int(batch.size(str(field.values)).max(initial=0))
+    return widths
 
 
 @dataclass(frozen=True)
@@ -44,20 +69,23 @@ class Table:
     weights: Array | None = None  # each instance's multiple of shared values
 
     def scaled(self, scale: float) -> "Table":
+        """This table times a number."""
         return self if scale == 1 else Table(scale * self.values, self.weights)
 
     def written_out(self) -> Array:
+        """The values times the weights, if it has any, with an axis of instances in front."""
         if self.weights is None:
             return self.values
         return as_array(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
 
     @functools.cached_property
     def least(self) -> float:
-        """Of the values; NaN if any is."""
+        """The minimum of the values; NaN if any is."""
         return float(self.values.min()) if self.values.size else np.inf
 
     @property
     def is_finite(self) -> bool:
+        """Whether no value or weight is inf or NaN."""
         return bool(np.isfinite(self.values).all() and (self.weights is None or np.isfinite(self.weights).all()))
 
 
@@ -66,9 +94,13 @@ def _runs_along_last(field: Field, axis: int | None) -> bool:
 
 
 class Layout:
-    """The position of every element of every discrete variable in a batch."""
+    """The position of every element of every discrete variable in a batch.
 
-    def __init__(self, batch: Batch, order: Sequence[tuple[str, int | None]]) -> None:
+    Sample n has the positions from `starts[n]` to `starts[n + 1]`. `positions[name]` has those of a variable's
+    elements, and `given` the label at each position, which is negative where there is none.
+    """
+
+    def __init__(self, batch: Batch, order: VariableOrder) -> None:
         self.batch, self._order = batch, order
         data, schema = batch.data, batch.vocabulary.schema
         self.fields = {name: schema.field(name) for name, _ in order}
@@ -91,13 +123,13 @@ class Layout:
                 self.given[slice(None) if self._is_one_row else self.positions[name]] = batch.column(name).reshape(-1)
 
     def repeated(self, count: int) -> "Layout":
-        """Of all samples, `count` times over. Its batch holds only their labels."""
+        """The layout of `count` copies of the batch. Its own batch holds only their labels."""
         data, outputs = self.batch.data, [field for field in self.fields.values() if field.role == "output"]
         copies = data.with_columns(outputs, data.columns)[np.tile(np.arange(len(data)), count)]
         return Layout(dataclasses.replace(self.batch, data=copies), self._order)
 
     def with_candidates(self, counts: Mapping[str, int]) -> "Layout":
-        """In which some variables have that many values, of which the first is the given one."""
+        """A layout in which the variables in `counts` have that many values, of which the first is the given one."""
         layout = Layout(self.batch, self._order)
         for name, count in counts.items():
             layout.value_counts[name], layout.widths[name] = np.full(self.batch.count, count), count
@@ -132,17 +164,20 @@ class Layout:
 
     @functools.cached_property
     def is_output(self) -> Array:
+        """For each position, whether it belongs to an output rather than a latent."""
         marks = np.zeros(self.size, bool)
         for name, field in self.fields.items():
             marks[self.positions[name]] = field.role == "output"
         return marks
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
+        """The positions of these elements of a variable, each counted row-major within its sample."""
         firsts = self.batch.data.starts(self.fields[name].shape)
         places = np.asarray(firsts.take(samples) + elements)
         return places if self._is_one_row else self.positions[name].take(places)
 
     def positions_of(self, instances: Instances, slot: int) -> Array:
+        """For each instance, the position of the variable that the term reads in this slot."""
         return self.locate(instances.term.variables[slot], instances.samples, instances.elements[slot])
 
     def allowed_by_labels(self, instances: Instances, shape: tuple[int, ...]) -> Array:
@@ -173,3 +208,11 @@ class Layout:
         for pattern in set(map(tuple, patterns.T.tolist())):
             allowed[tuple(label if label >= 0 else slice(-1 - label) for label in pattern)] = True
         return allowed
+
+
+class FactorTables(NamedTuple):
+    """An energy as a sum of tables over a layout's variables: a table for each term."""
+
+    layout: Layout
+    terms: Sequence[Instances]
+    tables: Sequence[Table]

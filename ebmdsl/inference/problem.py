@@ -1,39 +1,53 @@
-"""What every plan offers for a weighted sum of the energy and costs on a block."""
+"""The queries that every structure answers, for a weighted sum of the energy and costs on one block."""
 
 from __future__ import annotations  # or they would import numpy.random
 
 import abc
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.errors import ImpossibleError
-from ebmdsl.inference.layout import Layout
+from ebmdsl.errors import ImpossibleError, NumericError, UsageError
+from ebmdsl.inference.layout import FactorTables, Instances, Layout
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Query
 
+if TYPE_CHECKING:
+    from ebmdsl.inference.arcs import Arcs
+
 State = TypeVar("State")
+# What a plan keeps in a block, from one set of parameters to the next.
+Cache = dict[Any, Any]
+# Importance sampling's draws. For each variable, [elements, candidates]: the values, and minus their log weights.
+Candidates = Mapping[str, tuple[Array, Array]]
+
+
+class DivergenceError(NumericError):
+    """A minimum or an integral does not exist, because the energy stops rising as a variable grows."""
 
 
 class Solver(Protocol):
-    """An outcome's labels are by position in the layout."""
+    """Reduces a problem's energy over a set of configurations. An outcome's labels are by position in the layout.
+
+    The set is "all", "truth" (those that agree with the given labels) or "wrong" (those that do not).
+    """
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         """The soft minimum of each sample's energy; the minimum for beta = inf."""
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
-        """For each variable, a row for each element; from a differentiable outcome."""
+        """For each variable, a row of probabilities for each element. `outcome` is a differentiable one."""
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
-        """With a stream for each sample, so that the draws depend on neither blocks nor threads."""
+        """`count` draws. Each sample has its own stream, so that they depend on neither blocks nor threads."""
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
-        """Adds to what the problem's `table_gradients` returns."""
+        """Adds the gradient of the outcome's values, times `weights`, to the problem's `table_gradients`."""
 
 
 class RandomState:
@@ -41,40 +55,52 @@ class RandomState:
 
     def __init__(self, *seeds: int) -> None:
         self._seeds = seeds
-        self.repeats = False  # the first draws stand for good, as finite differences need
+        self.repeats = False  # if set, every evaluation reuses the first draws, as finite differences need
         self._states: dict[Any, Any] = {}
 
     @functools.cached_property
     def random(self) -> np.random.Generator:
+        """The generator, which is made on first use."""
         return np.random.default_rng(self._seeds)
 
     def reseed(self, number: int) -> None:
+        """Starts a stream that differs for each `number`."""
         self.random = np.random.default_rng([*self._seeds, number])
 
     def state(self, keys: Sequence[Any]) -> dict[str, Any]:
+        """What a checkpoint keeps: the generator's state, and what each of these queries carries."""
         return {"random": self.random.bit_generator.state, "carried": [self._states.get(key) for key in keys]}
 
     def restore(self, keys: Sequence[Any], state: dict[str, Any]) -> None:
-        """What is carried comes from a file, so its query must check it."""
+        """Takes back the result of `state`. That comes from a file, so a query must check what it carries."""
         self.random.bit_generator.state = state["random"]
         self._states = dict(zip(keys, state["carried"], strict=True))
 
     def draw(self, key: Any, next_state: Callable[[State | None], State]) -> State:
+        """Advances what the query `key` carries, such as its Markov chains; `next_state` gets None at first."""
         if not (self.repeats and key in self._states):
             self._states[key] = next_state(self._states.get(key))
         return self._states[key]  # type: ignore[no-any-return]
 
 
 class Problem(abc.ABC):
+    """The energy of one block at one set of parameters. `Plan.problem` makes it, and each query gives an `Outcome`."""
+
     layout: Layout  # of the discrete variables
 
     @property
     @abc.abstractmethod
-    def solver(self) -> Solver: ...
+    def solver(self) -> Solver:
+        """What computes the minima, sums and draws."""
 
     @abc.abstractmethod
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
-        """A query of a loss."""
+        """Answers a query of a loss."""
+
+    @property
+    def factor_tables(self) -> FactorTables | None:
+        """The energy as tables over discrete variables; None unless the plan `has_factor_tables`."""
+        return None
 
     @property
     def further_shapes(self) -> dict[str, Array]:
@@ -86,11 +112,29 @@ class Problem(abc.ABC):
         return bool((self.layout.given >= 0).any())
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
-        """For what `ask` gave."""
+        """As `Solver.backward`, for an outcome of `ask`."""
         self.solver.backward(outcome, weights)
 
     @abc.abstractmethod
-    def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]: ...
+    def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]:
+        """The tables, each with the cotangents that `backward` has added up for it."""
+
+    def traced_minimum(self, over: Over) -> Outcome:
+        """The best configuration with the latents minimised. `backward` then marks the entries that it reads."""
+        outcome = self.solver.reduce(over, math.inf, differentiable=True)
+        return self.require_possible(outcome, over, only_if_proven=True)
+
+    def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:
+        """The soft minimum, and for each term that reads variables the joint probabilities in each instance."""
+        raise UsageError("factor marginals are for graphs of discrete variables; see marginals")
+
+    def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
+        """The soft minimum, and each sample's arcs with their marginals. It is one of `Plan.further_queries`."""
+        raise NotImplementedError
+
+    def covariances(self, over: Over, beta: float) -> tuple[Outcome, list[Array]]:
+        """The soft minimum, and the covariance of each sample's real elements. It is one of `Plan.further_queries`."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def predict(self, over: Over, latent_beta: float) -> Outcome:
@@ -105,7 +149,7 @@ class Problem(abc.ABC):
         return self.solver.draw("all", 1e-20, count, streams)
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
-        """`bounds` and `values` lie on the two sides of the true values."""
+        """An outcome whose `bounds` and `values` lie on the two sides of the true values."""
         outcome = self.solver.reduce(over, beta)
         outcome.values = np.where(outcome.exact | (beta == np.inf), outcome.values, np.inf)
         return outcome
@@ -122,8 +166,10 @@ class Problem(abc.ABC):
         """The end of a sentence such as "its labels are forbidden"."""
 
     def require_possible(self, outcome: Outcome, over: Over, only_if_proven: bool = False) -> Outcome:
-        is_lost = outcome.values == np.inf
-        for sample in np.flatnonzero(is_lost & outcome.exact if only_if_proven else is_lost)[:1]:
+        """Returns the outcome, or raises an ImpossibleError for the first sample whose value is inf."""
+        is_lost = (outcome.values == np.inf) & outcome.exact if only_if_proven else outcome.values == np.inf
+        if is_lost.any():
+            sample = int(is_lost.argmax())
             problem = "approximate inference found no configuration that is allowed, though there may be one"
             if outcome.exact[sample]:
                 problem = "its labels are forbidden" if over == "truth" else "every configuration is forbidden"

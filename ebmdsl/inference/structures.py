@@ -6,13 +6,18 @@ A structure is a folder beside this file. Its `recognise.py` defines `recognise(
 
 from __future__ import annotations
 
+import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ebmdsl.compiler.semantics.graph import Graph
+    from ebmdsl.inference.options import Inference
+    from ebmdsl.inference.plan import Plan
     from ebmdsl.inference.recognition import Recognition
+    from ebmdsl.program.program import Program
 
 # The most specific come first. The last covers any graph of discrete variables.
 STRUCTURES = ("lattice", "continuous", "chain", "graph")
@@ -32,3 +37,20 @@ def recognise(graph: Graph) -> Recognition:
     obstacles = {name: reason for name, reason in found.items() if isinstance(reason, str)}
     as_declared = tuple((field.name, None) for field in graph.schema.discrete)
     return Recognition(matches, obstacles, next((m.order for m in matches.values() if m.order), as_declared))
+
+
+def choose_plan(program: Program, options: Inference) -> Plan:
+    """The plan of the first structure that covers the program and accepts the options.
+
+    Raises a UsageError if the options ask for something that this plan lacks.
+    """
+    plan = _first_plan(program, options, program.structures)
+    plan.check_options()
+    return plan
+
+
+def _first_plan(program: Program, options: Inference, names: Sequence[str]) -> Plan:
+    name, *others = names
+    plan_class: type[Plan] = _module(name, "plan").PLAN
+    make_fallback = functools.partial(_first_plan, program, options, others)
+    return plan_class(name, program, options, make_fallback) if plan_class.accepts(options) else make_fallback()

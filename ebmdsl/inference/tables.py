@@ -9,12 +9,11 @@ from ebmdsl.backends.arrays import as_array
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import TableForm, TableSummary, finite_range, magnitude, tables_need_float64
 from ebmdsl.inference.layout import Instances, Summands, Table
-from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.program import Backward, Tables
 
 
 def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
-    """See `Tables`."""
+    """Where each term applies, from the `fixed` results of the generated function; `Tables` gives their order."""
     arrays = iter(fixed)
     return [
         Instances(
@@ -22,8 +21,8 @@ def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
             next(arrays),
             [next(arrays) for _ in range(len(term.variables) + (term.part_of is not None))],
             [
-                [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in own.summands]
-                for own in term.sums
+                [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in total.summands]
+                for total in term.sums
             ],
         )
         for term in source.terms
@@ -32,20 +31,23 @@ def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
 
 @dataclass(frozen=True, eq=False)
 class Evaluated:
+    """The tables of the energy or a cost, and the function that carries their gradients to the parameters."""
+
     source: Tables
     terms: Sequence[Instances]
     tables: Sequence[Table]
     backward: Backward
-    lattice: Sequence[Array] = ()  # its tables
+    extra_tables: Sequence[Array] = ()  # those that a structure has after the terms', such as a lattice's
 
     @staticmethod
     def unpack(source: Tables, terms: Sequence[Instances], values: Sequence[Array], backward: Backward) -> "Evaluated":
+        """Sorts the results of the generated function into tables."""
         results = map(as_array, values)
         tables = [Table(next(results), next(results) if term.weighted else None) for term in source.terms]
         return Evaluated(source, terms, tables, backward, list(results))
 
 
-# Some tables, each with the seeds that its `backward` takes.
+# Some tables, each with the cotangents that its `backward` takes.
 Seeds = list[tuple[Evaluated, list[Array]]]
 
 
@@ -67,6 +69,7 @@ class Pointwise:
         return result if self.source.points else Evaluated.unpack(self.source, self._terms, *result)
 
     def at(self, count: int = 0, points: Mapping[str, Array] | None = None) -> Evaluated:
+        """The tables at `count` points, which `points` gives for each variable that is read at points."""
         if not self.source.points:
             return self._result  # type: ignore[no-any-return]
         arrays = [(points or {})[name] for name in self.source.points]
@@ -77,19 +80,25 @@ class Pointwise:
         return self._other(source).at()
 
 
-def fit_float32(parts: Iterable[Pointwise], lattice: Lattice | None, betas: Iterable[float], run_length: int) -> bool:
+# The energy and any costs, each with its multiple.
+Parts = Sequence[tuple[Pointwise, float]]
+
+
+def fit_float32(
+    parts: Iterable[Pointwise], extra_may_overflow: Sequence[bool], betas: Iterable[float], run_length: int
+) -> bool:
     """Whether these float32 tables have digits enough for queries at the `betas`; see `tables_need_float64`.
 
     Tables that are read at points are not made, and not judged.
     """
     judged: list[tuple[TableSummary, bool]] = []
-    for part in (own.at() for own in parts if not own.source.points):
+    for part in (pointwise.at() for pointwise in parts if not pointwise.source.points):
         for term, table in zip(part.source.terms, part.tables, strict=True):
             scale = 1 if table.weights is None else magnitude(*finite_range(table.weights))
             form: TableForm = "shared" if term.shared else "by instance"
             judged.append((TableSummary(table.values, table.least, form, scale), term.may_overflow))
-        for record, values in zip(lattice.tables if lattice else (), part.lattice, strict=False):
-            judged.append((TableSummary(values, Table(values).least, "lattice"), record.may_overflow))
+        for may_overflow, values in zip(extra_may_overflow, part.extra_tables, strict=False):
+            judged.append((TableSummary(values, Table(values).least, "lattice"), may_overflow))
     if any(may_overflow and not table.is_finite for table, may_overflow in judged):
         return False
     return not any(tables_need_float64([table for table, _ in judged], beta, run_length) for beta in betas)

@@ -14,7 +14,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.semantics import curvature
 from ebmdsl.errors import Diagnostic, EbmError
-from ebmdsl.inference.continuous.estimate import Divergence
+from ebmdsl.inference.problem import DivergenceError
 from ebmdsl.learn import lbfgs
 from ebmdsl.learn.loss_shape import LossShape
 from ebmdsl.learn.settings import TrainingTask
@@ -105,7 +105,7 @@ class _Experiments:
         for vector in (self._toy.start.vector(), *(self._random_vector(size) for size in (0.3, 1, 3, 3))):
             try:
                 self._objective.value([self._toy.block], self._toy.start.at(vector))
-            except Divergence:
+            except DivergenceError:
                 problem = f"softmin over {' and '.join(names)} may diverge: for some parameters the energy stops rising"
                 return (
                     problem,
@@ -139,7 +139,7 @@ class _Experiments:
         if least < 0:
             return least
         energy_objective = dataclasses.replace(self._objective, loss=self._energy_loss())
-        return self._minimum(energy_objective, Block(toy.block.program, toy.block.batch[0:1]))[0]
+        return self._minimum(energy_objective, Block(toy.block.plan, toy.block.batch[0:1]))[0]
 
     def _unbounded_parameter(self) -> str | None:
         """If descent on the loss diverges, the name of the parameter that grows most; otherwise None."""

@@ -8,8 +8,6 @@ Data in memory is one shard. The other kinds of `Corpus` are in `distributed/`.
 """
 
 import functools
-import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -17,13 +15,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.digest import digest_of_samples
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn.metrics import MetricSums, ShardScorer, require_labelled
-from ebmdsl.program.program import Program
-from ebmdsl.runtime.block import Block, split_into_blocks
+from ebmdsl.runtime.blocking import step_blocks
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
@@ -32,9 +28,6 @@ from ebmdsl.runtime.prepared import Census, OnceEach, Prepared
 Result = TypeVar("Result")
 # A job takes one process's shards, which it may iterate over only once, and that process's number of threads.
 Job = Callable[[Iterable[Prepared], int], Result]
-
-# Each block makes passes over all of a net's weights, which cost more than a larger block's cache misses.
-_NET_BLOCKS_JOINED = 4
 
 
 class Samples(ABC):
@@ -142,26 +135,16 @@ class InMemory(OneShard, Corpus):
         return prepared is not None and prepared.has_taught and prepared.batch.vocabulary is vocabulary
 
     def subsets(self, groups: Sequence[Array]) -> list[Samples]:
-        batches, program, threads = (self._shard.batch[group] for group in groups), self._engine.program, self._threads
-        return [OneShard(Prepared({}, batch, step_blocks(program, batch, threads)), threads) for batch in batches]
+        batches, threads = (self._shard.batch[group] for group in groups), self._threads
+        return [
+            OneShard(Prepared({}, batch, step_blocks(self._engine.plan, batch, threads)), threads) for batch in batches
+        ]
 
     def where(self, index: int) -> str:
         return self._dataset.where(index)
 
     def digest(self, dtype: np.dtype[Any]) -> int:
         return digest_of_samples(self._dataset, np.arange(self.count), dtype)
-
-
-def step_blocks(program: Program, batch: Batch, threads: int) -> list[Block]:
-    """Splits a minibatch into blocks, which are the units of work for threads."""
-    threads = 1 if program.energy.on_chain and not program.schema.has_nets else threads
-    blocks = split_into_blocks(program, batch, threads, True)
-    count = threads * math.ceil(len(blocks) / (_NET_BLOCKS_JOINED * threads))
-    if not program.schema.has_nets or batch.is_on_device or count >= len(blocks):
-        return blocks
-    starts = list(itertools.accumulate((block.batch.count for block in blocks), initial=0))
-    cuts = [starts[len(blocks) * number // count] for number in range(count + 1)]
-    return [Block(program, batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
 
 def _add_up(

@@ -95,10 +95,6 @@ def sequence_metrics(sums: Mapping[str, float], metrics: dict[str, Any]) -> dict
 
 def _separator(prepared: Prepared, field: Field) -> int | None:
     """The label between words: that of a lexicon, or a space."""
-    lattice = prepared.blocks[0].program.lattice
-    assert lattice is not None
-    names = [
-        machine.separator for machine in lattice.machines if machine.separator and machine.writes == field.values
-    ] + [" "]
+    names = [*prepared.blocks[0].plan.word_separators(field), " "]
     labels = prepared.batch.vocabulary.labels(field.values) if field.kind == "label" else range(int(field.values or 0))
     return next((label_id for name in names for label_id, label in enumerate(labels) if str(label) == name), None)

@@ -37,7 +37,10 @@ def predict_block(block: Block, point: ParameterValues, outputs: Sequence[Field]
     try:
         outcome = problem.predict("all", latent_beta)
     except ImpossibleError:
-        if not block.program.lattice or (has_path := problem.solver.reduce("all", math.inf).values < np.inf).all():
+        if (
+            not block.plan.may_lack_answers
+            or (has_path := problem.solver.reduce("all", math.inf).values < np.inf).all()
+        ):
             raise
         return _predict_where_possible(block, has_path, point, outputs, latent_beta)
     found = outcome.reals | {name: outcome.labels.take(at) for name, at in block.layout.positions.items()}
@@ -57,7 +60,7 @@ def _predict_where_possible(
     arrays = [np.full(len(mask), NO_ANSWER) for mask in masks]
     sequences = [np.array([NO_ANSWER])] * len(data) if any(field.is_sequence for field in outputs) else []
     if len(kept):
-        rest = predict_block(Block(block.program, block.batch[kept]), point, outputs, latent_beta)
+        rest = predict_block(Block(block.plan, block.batch[kept]), point, outputs, latent_beta)
         exactness = rest.exactness
         for array, mask, predicted in zip(arrays, masks, rest.arrays, strict=True):
             array[mask] = predicted

@@ -19,6 +19,7 @@ from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.sparse import EntryCollector
+from ebmdsl.runtime.sparse_reads import collect_sparse_reads
 
 # A mean change in the loss that float32's rounding can explain, on samples of thousands of elements.
 _ROUNDING = 1e-3
@@ -102,7 +103,7 @@ def add_sparse_entries(
 def _entries_read(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> dict[str, list[Array]]:
     collector = EntryCollector(point.patterns)
     for shard in shards:
-        each_block(lambda block: block.note_sparse_reads(point, collector), shard.blocks, threads)
+        each_block(lambda block: collect_sparse_reads(block, point, collector), shard.blocks, threads)
         for keys in collector.keys.values():
             # Merge duplicates now and then, so that memory grows with the distinct entries and not with the data.
             if len(keys) > 1 and sum(map(len, keys[1:])) > len(keys[0]):
@@ -122,7 +123,7 @@ def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: i
             problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
         except ImpossibleError as error:
             hint = ". To leave such samples out, give --skip-impossible, or skip_impossible=True"
-            raise ImpossibleError(f"{error}{hint if block.program.lattice else ''}") from None
+            raise ImpossibleError(f"{error}{hint if block.plan.may_lack_answers else ''}") from None
 
     for shard in shards:
         each_block(check, shard.blocks, threads)

@@ -9,6 +9,7 @@ from typing import Any
 from ebmdsl.compiler.semantics import curvature
 from ebmdsl.compiler.semantics.graph import Formula, Graph
 from ebmdsl.errors import UsageError, unknown_choice
+from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.stochastic import SCHEDULES
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.arguments import whole
@@ -48,6 +49,7 @@ class TrainingTask:
     """A model's checked graph and the loss to train it with, as a checked `formula` and as compiled code."""
 
     graph: Graph
+    plan: Plan
     formula: Formula
     loss: Loss
     is_sampled: bool  # whether its gradients come from random draws
@@ -86,7 +88,7 @@ class TrainingTask:
     def _is_binary_classifier(self) -> bool:
         """Whether there is one output, of two values. The dual of its hinge is then quick to solve."""
         schema = self.graph.schema
-        if self.graph.lattice:
+        if self.plan.paths:
             return False
         output, *others = schema.with_role("output", "latent")
         count = len(schema.domain(output.values).values or ()) if output.kind == "label" else output.values
@@ -140,9 +142,9 @@ class TrainingTask:
             return None
         if not curvature.is_hinge_like(self.formula) or curvature.is_perceptron(self.formula):
             return f"it solves the dual of a hinge, such as structured_hinge() or hinge(), and {text} is none"
-        if self.graph.schema.continuous or self.loss.drawn:
+        if self.plan.searches_real_values or self.loss.drawn:
             return "it needs each worst answer exactly, and with real variables or sampling it cannot have that"
-        if self.graph.schema.with_role("latent") or self.graph.lattice:
+        if self.plan.program.has_latents:
             return "it needs a convex objective, and with latents a hinge is not convex"
         return (problem := self._nonlinearity(frozen)) and f"it needs a convex objective, and {problem}"
 

@@ -65,11 +65,8 @@ class _HiddenAxes:
         self._latents = {field.name for field in graph.schema.with_role("latent")}
         self._features = {field.name for field in graph.schema.fields if field.kind == "features"}
         self._summed_extents: dict[str, dict[int, Expr]] = collections.defaultdict(dict)
-        self.emitted: set[Index] = set()
-        self._states: set[Index] = set()
-        if graph.lattice:
-            self.emitted = {index for arcs in graph.lattice.arcs for index in arcs.label.free}
-            self._states = {*graph.lattice.axes, *self.emitted}
+        self.emitted = graph.emitted_indices
+        self._states = {*graph.path_indices, *self.emitted}
         for rule in graph.rules:
             self._add(rule.body)
 

@@ -65,15 +65,15 @@ class ToyProblem:
 
     def _block(self, data: Any) -> Block:
         engine = self._engine
-        block = Block(engine.program, encode(engine.program, engine.batch(engine.read(data), self.vocabulary)))
+        block = Block(engine.plan, encode(engine.program, engine.batch(engine.read(data), self.vocabulary)))
         block.random_state.repeats = True
         return block
 
     def _synthetic_samples(self) -> Sequence[dict[str, Any]]:
-        for size in _SIZES[:-1] if self._engine.program.lattice else ():
+        for size in _SIZES[:-1] if self._engine.plan.may_lack_answers else ():
             with contextlib.suppress(ImpossibleError):
                 return self._synthetic_samples_of_size(size)
-        return self._synthetic_samples_of_size(_SIZES[-1 if self._engine.program.lattice else 0])
+        return self._synthetic_samples_of_size(_SIZES[-1 if self._engine.plan.may_lack_answers else 0])
 
     def _synthetic_samples_of_size(self, size: int) -> Sequence[dict[str, Any]]:
         schema = self.vocabulary.schema

@@ -92,7 +92,7 @@ def _energy_gaps_of_shards(point: ParameterValues, shards: Iterable[Prepared], t
 def _energy_gaps(block: Block, point: ParameterValues) -> Array:
     """The gaps of a few random configurations of each sample; none if the model has only one configuration."""
     problem = block.energy(point)
-    if problem.layout.counts.max(initial=0) < 2 and not (block.program.schema.continuous or block.program.lattice):
+    if block.plan.has_factor_tables and problem.layout.counts.max(initial=0) < 2:
         return np.zeros(0)
     streams = [np.random.default_rng(number) for number in range(block.batch.count)]
     minimum = problem.solver.reduce("all", math.inf)

@@ -70,10 +70,6 @@ class Tables:
     reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
     kinks: "Kinks | None" = None
 
-    @property
-    def on_chain(self) -> bool:
-        return "chain" not in self.unfit_for
-
 
 @dataclass(frozen=True, eq=False)
 class ClosedForm:

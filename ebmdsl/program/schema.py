@@ -80,8 +80,9 @@ class Schema:
     def with_role(self, *roles: str) -> list[Field]:
         return [field for field in self.fields if field.role in roles]
 
-    @property
+    @functools.cached_property
     def discrete(self) -> list[Field]:
+        """The outputs and latents whose elements each take one of finitely many values."""
         return [field for field in self.with_role("output", "latent") if field.kind != "real" and not field.is_sequence]
 
     def spelled_values(self, output: Field) -> Extent | None:

@@ -32,7 +32,7 @@ from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
-    from ebmdsl.inference.lattice.paths import Arcs
+    from ebmdsl.inference.arcs import Arcs
 
 _MOST_COVARIANCE_ROWS = 8192
 
@@ -201,34 +201,27 @@ class CompiledModel:
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
-        from ebmdsl.inference.lattice.marginals import of_arcs
-        from ebmdsl.inference.lattice.problem import LatticeProblem
-
         beta = valid_beta(beta)
-        if self.engine.program.lattice is None:
+        if "arcs" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no lattice; see marginals")
 
         def work(problem: Problem, over: Over) -> tuple[list[Arcs], list[Outcome]]:
-            assert isinstance(problem, LatticeProblem)
-            outcome, found = of_arcs(problem, over, beta)
+            outcome, found = problem.arcs(over, beta)
             return found, [outcome]
 
         return self.engine.run_query(self.read(data), clamp, work, "the arcs' marginals are", beta=beta)
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, that of its real variables' elements: in the order declared, each row-major."""
-        from ebmdsl.inference.continuous.problem import ContinuousProblem
-
         dataset, beta, fields = self.read(data), valid_beta(beta), self.engine.program.schema.continuous
-        if not fields:
+        if "covariances" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
         if np.max(sum(dataset.counts(field.shape) for field in fields), initial=0) > _MOST_COVARIANCE_ROWS:
             raise UsageError(f"a covariance has at most {_MOST_COVARIANCE_ROWS} rows; marginals gives the variances")
 
         def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
-            assert isinstance(problem, ContinuousProblem)
-            outcome = problem.require_possible(problem.reduce(over, beta), over)
-            return [dataset.as_given(own, self.engine.kernels) for own in problem.covariances(outcome)], [outcome]
+            outcome, matrices = problem.covariances(over, beta)
+            return [dataset.as_given(matrix, self.engine.kernels) for matrix in matrices], [outcome]
 
         return self.engine.run_query(dataset, clamp, work, "the covariance is", beta=beta)
 

@@ -8,14 +8,13 @@ import functools
 import gc
 import sys
 import types
-import weakref
 from collections.abc import Callable, MutableSequence
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from ebmdsl.backends.arrays import forget_copies
 from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.backends.threads import run_each
 from ebmdsl.errors import BackendError, OutOfMemoryError
+from ebmdsl.runtime.residency import clear_device
 
 if TYPE_CHECKING:
     from ebmdsl.runtime.block import Block
@@ -25,31 +24,10 @@ Class = TypeVar("Class", bound=type)
 Arguments = ParamSpec("Arguments")
 Blocks = MutableSequence["Block"]
 
-# An evaluation holds several arrays as large as its widest table.
-_ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES = 16, 1 << 30
 _REMEDY = "free the device, use float32 or a smaller model, or use the back end 'c'"
 # Loading a kernel, its local memory and cuBLAS all take memory outside CuPy's pool, and fail in their own ways.
 # cuBLAS says that it is not initialised when it has no room to start.
 _FULL_STATUSES = {"CUDADriverError": (2,), "CUDARuntimeError": (2,), "CUBLASError": (1, 3)}
-_residents: "weakref.WeakSet[Block]" = weakref.WeakSet()
-
-
-def device_block_bytes() -> int:
-    return max(1, min(the_device().free_bytes // _ARRAYS_AT_ONCE, _MOST_BLOCK_BYTES))
-
-
-def move_in(block: "Block") -> None:
-    """Called before a block puts anything on the device."""
-    if block not in _residents:
-        if block.takes_turns or the_device().is_crowded:  # the optimiser needs room too
-            clear_device()
-        _residents.add(block)
-
-
-def clear_device() -> None:
-    while _residents:
-        _residents.pop().forget()
-    forget_copies()
 
 
 def _is_device_full(error: Exception) -> bool:

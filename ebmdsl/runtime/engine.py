@@ -20,14 +20,17 @@ from ebmdsl.data.text import TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, Source, UsageError, fault, unknown_choice, warn
 from ebmdsl.inference.latents import LatentPlan, valid_way
+from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.options import EXACT_FIRST, Inference
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
+from ebmdsl.inference.structures import choose_plan
 from ebmdsl.program.program import Loss, Program
 from ebmdsl.program.schema import Label
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import real_type, thread_count, valid_beta
-from ebmdsl.runtime.block import Block, split_into_blocks
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.blocking import split_into_blocks
 from ebmdsl.runtime.device_memory import each_block, reports_full_memory
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Prepared
@@ -72,12 +75,7 @@ class Engine:
         self.constants = constants  # those given from outside the source
         self.requested_backend, self.requested_threads = backend, threads  # as the user gave them, such as "auto"
         self.inference = Inference.of(inference)
-        if program.lattice and self.inference.method not in ("auto", "exact"):
-            raise UsageError(f"'{self.inference.method}' does not serve a lattice; its one approximation is a beam")
-        if self.inference.beam and not program.lattice:
-            raise UsageError("a beam is an approximation for lattices")
-        if self.inference.beam and self.inference.method == "exact":
-            raise UsageError("a beam is an approximation for lattices, so it is not exact")
+        self.plan = choose_plan(program, self.inference)
         self.threads = thread_count(threads)
         self.vocabulary = Vocabulary(program.schema, is_learned=not program.schema.is_open)
         self.params = Parameters(self.vocabulary, dtype)
@@ -188,7 +186,7 @@ class Engine:
             or prepared.batch.kernels is not self.kernels
         ):
             batch = encode(self.program, self.batch(dataset, vocabulary))
-            blocks = split_into_blocks(self.program, batch, self.threads)
+            blocks = split_into_blocks(self.plan, batch, self.threads)
             prepared = dataset.prepared = Prepared(dataset.columns, batch, blocks)
         if uses_labels and prepared.unknown_labels:
             prepared.warn_once(f"{prepared.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")
@@ -331,21 +329,6 @@ class Engine:
 
     def kernel_sources(self) -> dict[str, str]:
         """The C or CUDA that this model runs on, as far as its number of labels is known."""
-        schema, vocabulary = self.program.schema, self.vocabulary
-        counts = [1]
-        for field in schema.discrete:
-            if field.kind == "label" and (vocabulary.is_learned or schema.domain(field.values).values):
-                counts.append(len(vocabulary.labels(field.values)))
-            elif isinstance(field.values, int):
-                counts.append(field.values)
-        dtype, labels = self.dtype, max(counts)
-        is_chain = self.program.energy.on_chain and self.inference.tries_exact
-        if self.program.lattice:
-            from ebmdsl.inference.lattice.kernels import kernel_sources
-        elif is_chain:
-            from ebmdsl.inference.chain.kernels import kernel_sources
-        else:
-            from ebmdsl.inference.graph.kernels import kernel_sources
-        return array_sources(self.kernels.name, dtype, schema.has_nets) | kernel_sources(
-            self.kernels.name, dtype, labels
-        )
+        backend, widths = self.kernels.name, known_widths(self.vocabulary)
+        of_inference = self.plan.refined(widths).kernel_sources(backend, self.dtype, widths)
+        return array_sources(backend, self.dtype, self.program.schema.has_nets) | of_inference

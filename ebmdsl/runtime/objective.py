@@ -13,6 +13,7 @@ from ebmdsl.errors import DataError, NumericError
 from ebmdsl.inference.outcome import Exactness
 from ebmdsl.program.program import Evaluate, Loss
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.block_loss import block_losses
 from ebmdsl.runtime.device_memory import Blocks, each_block, retry_on_oom
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
@@ -133,7 +134,7 @@ class Objective:
         value, exactness = 0.0, Exactness()
         for block in blocks:
             seeds = scale * block.batch.data.weight_of_each
-            losses, own = block.losses(self.loss, point, gradient, seeds, True)
+            losses, own = block_losses(block, self.loss, point, gradient, seeds, True)
             value, exactness = value + float(seeds @ losses), exactness + own
         return value, exactness
 
@@ -142,7 +143,9 @@ class Objective:
         return gradient.vector()
 
     def losses(self, blocks: Blocks, point: ParameterValues, strict: bool) -> Array:
-        parts = each_block(lambda block: block.losses(self.loss, point, None, None, strict), blocks, self.threads)
+        parts = each_block(
+            lambda block: block_losses(block, self.loss, point, None, None, strict), blocks, self.threads
+        )
         self.report_exactness([exactness for _, exactness in parts])
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
 

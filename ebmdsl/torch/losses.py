@@ -12,6 +12,7 @@ from ebmdsl.errors import DataError, ImpossibleError, NumericError
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.block_loss import block_losses
 from ebmdsl.runtime.device_memory import reports_full_memory, retry_on_oom
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Evaluation, Objective
@@ -92,7 +93,7 @@ class Losses:
         def work(share: Sequence[Block]) -> tuple[list[tuple[Array, Exactness]], Gradient]:
             gradient = Gradient(values)
             found = [
-                block.losses(objective.loss, values, gradient, weights[block.batch.data.numbers], True)
+                block_losses(block, objective.loss, values, gradient, weights[block.batch.data.numbers], True)
                 for block in share
             ]
             gradient.vector()

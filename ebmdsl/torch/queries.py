@@ -25,9 +25,8 @@ _Marginals = tuple[dict[str, Array], dict[str, Array]]
 
 def result_names(engine: Engine, method: str) -> list[str]:
     """The names of a method's results: variables, sequences, lattice. `nbest` and `sample` add the energies."""
-    lattice = engine.program.lattice
     sequences = [] if method == "marginals" else _sequences(engine)
-    return [*(field.name for field in _variables(engine)), *sequences, *([lattice.name] if lattice else [])]
+    return [*(field.name for field in _variables(engine)), *sequences, *engine.plan.paths]
 
 
 def result_shapes(
@@ -35,7 +34,7 @@ def result_shapes(
 ) -> list[tuple[tuple[int, ...], bool]]:
     """Each result's shape, and whether it is real. `unknown` stands for a length that depends on the values."""
     length = functools.cache(lambda extent: padded.sizes[extent] if extent in padded.sizes else unknown())
-    first, lattice = (padded.count, *([count] if count else [])), engine.program.lattice
+    first, path_axes = (padded.count, *([count] if count else [])), engine.plan.paths.values()
     shapes = []
     for field in _variables(engine):
         shape = (*first, *(length(extent) if isinstance(extent, str) else extent for extent in field.shape))
@@ -43,9 +42,9 @@ def result_shapes(
             shape += (2 if field.kind == "real" else len(padded.labels(field)) or length(field.values),)
         shapes.append((shape, method == "marginals" or field.kind == "real"))
     if method == "marginals":
-        return shapes + ([((*first, *(unknown() for _ in lattice.axes)), True)] if lattice else [])
+        return shapes + [((*first, *(unknown() for _ in range(axes))), True) for axes in path_axes]
     shapes += [((*first, unknown()), False) for _ in _sequences(engine)]
-    shapes += [((*first, unknown(), len(lattice.axes)), False)] if lattice else []
+    shapes += [((*first, unknown(), axes), False) for axes in path_axes]
     return shapes + ([(first, True)] if count else [])
 
 
@@ -127,9 +126,9 @@ def _answers(
         results.append(
             _padded_lists([[outcome.lists[name] for outcome in found] for found, _ in blocks], count, 1)[..., 0]
         )
-    if lattice := engine.program.lattice:
-        paths = [[outcome.lists[lattice.name] for outcome in found] for found, _ in blocks]
-        results.append(_padded_lists(paths, count, len(lattice.axes)))
+    for name, axes in engine.plan.paths.items():
+        paths = [[outcome.lists[name] for outcome in found] for found, _ in blocks]
+        results.append(_padded_lists(paths, count, axes))
     return [*results, joined(lambda outcome, _: outcome.values, math.inf, np.float64)]
 
 
@@ -149,13 +148,11 @@ def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> l
             rows[start : start + len(part), : part.shape[1]] = part
             start += len(part)
         padded[field.name] = batch.pad(field, rows, 0)
-    if lattice := engine.program.lattice:
-        shapes = np.concatenate(
-            [np.zeros((0, len(lattice.axes)), int), *(by_name[lattice.name] for _, by_name in parts)]
-        )
-        probabilities = np.concatenate([np.zeros(0), *(by_name[lattice.name] for by_name, _ in parts)])
-        padded[lattice.name] = np.zeros((batch.count, *shapes.max(0, initial=0)), engine.dtype)
-        for target, shape, start in zip(padded[lattice.name], shapes, ops.firsts(shapes.prod(1)), strict=True):
+    for name, axes in engine.plan.paths.items():
+        shapes = np.concatenate([np.zeros((0, axes), int), *(by_name[name] for _, by_name in parts)])
+        probabilities = np.concatenate([np.zeros(0), *(by_name[name] for by_name, _ in parts)])
+        padded[name] = np.zeros((batch.count, *shapes.max(0, initial=0)), engine.dtype)
+        for target, shape, start in zip(padded[name], shapes, ops.firsts(shapes.prod(1)), strict=True):
             target[tuple(map(slice, shape))] = probabilities[start : start + shape.prod()].reshape(shape)
     return list(padded.values())
 

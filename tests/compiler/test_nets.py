@@ -268,7 +268,7 @@ def test_the_trial_lowers_a_nets_rate_where_it_must_and_never_raises_it(monkeypa
 def test_a_minibatch_in_joined_blocks_takes_the_same_steps(monkeypatch):
     found = []
     for block_bytes, threads in ((1 << 21, 1), (1 << 8, 1), (1 << 8, 2)):
-        monkeypatch.setattr("ebmdsl.runtime.block._BLOCK_BYTES", block_bytes)
+        monkeypatch.setattr("ebmdsl.runtime.blocking._BLOCK_BYTES", block_bytes)
         model = ebmdsl.compile(source=SMALL, dtype="float64", threads=threads)
         model.fit(crossed(), epochs=1, batch_size=50, learning_rate=0.01)
         found.append(model.params["G.dense1.weight"])

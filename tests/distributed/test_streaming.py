@@ -59,7 +59,7 @@ def test_every_optimiser_ends_where_it_does_in_memory(folder, fit):
 
 
 def test_threads_and_shards_kept_in_memory_change_nothing(folder, monkeypatch):
-    monkeypatch.setattr("ebmdsl.runtime.block._THREAD_BYTES", 50)
+    monkeypatch.setattr("ebmdsl.runtime.blocking._THREAD_BYTES", 50)
     assert_trained_alike(*both_ways(folder, keep=0.1, options={"threads": 2}, epochs=4))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ebmdsl
-from ebmdsl.runtime import block
+from ebmdsl.runtime import blocking
 from tests.support.commands import run_python
 from tests.support.paths import ROOT
 
@@ -73,8 +73,8 @@ def close(ours, theirs):
 def test_it_gives_the_numbers_of_pytorch_crf(reduction, backend, monkeypatch):
     from torchcrf import CRF
 
-    monkeypatch.setattr(block, "_BLOCK_BYTES", 64)  # several blocks on each of two threads
-    monkeypatch.setattr(block, "_THREAD_BYTES", 128)
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 64)  # several blocks on each of two threads
+    monkeypatch.setattr(blocking, "_THREAD_BYTES", 128)
     layer, peer, (scores, tags) = crf(backend=backend, threads=2), CRF(4, batch_first=True), batch(9)
     layer.load_state_dict({ours: -getattr(peer, theirs) for ours, theirs in THEIR_NAMES.items()})
     mask = torch.arange(5) < torch.tensor([5, 1, 3, 2, 5, 4, 1, 5, 2])[:, None]
@@ -396,7 +396,7 @@ def test_zero_infinity_is_that_of_pytorchs_ctc_loss():
 
 
 def test_nbest_and_draws_against_enumeration(backend, monkeypatch):
-    monkeypatch.setattr(block, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 64)
     layer, (scores, _) = crf(2, backend=backend).requires_grad_(False), batch(3, 3, 2)
     mask = torch.tensor([[1, 1, 1], [0, 1, 0], [1, 0, 1]], dtype=torch.bool)
     (best, energies), (draws, drawn) = (

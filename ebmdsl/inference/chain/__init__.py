@@ -1,1 +1,1 @@
-"""The plans for discrete variables: chains, and graphs of any shape."""
+"""Chains and single variables: Viterbi and forward-backward."""

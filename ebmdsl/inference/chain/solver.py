@@ -1,4 +1,4 @@
-"""The chain plan at run time: every variable of a sample in one row, and the tables added into place.
+"""The solver for chains: every variable of a sample in one row, and the tables added into place.
 
 Variables that no factor joins are neighbours without a link, so the same kernels serve single variables,
 chains, and graphs in several pieces.
@@ -19,13 +19,12 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.chain.kernels import chain_kernels
 from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 
-
-def is_worth_padding(layout: Layout) -> bool:
-    """Every position and link gets room for the most values that any variable has."""
-    most = max(layout.widths.values())
-    return most < 64 or 4 * min(layout.widths.values()) > most
+# Every position and link is padded to the most values that any variable has. That costs little below this many values,
+# or where all variables have more than this fraction (one over the ratio) of the most.
+PADDED_FREELY, PADDING_RATIO = 64, 4
 
 
 class _Placement:
@@ -53,7 +52,7 @@ class _Placement:
     def gradient(self, stack: Array, table: Array) -> Array:
         corner = self.corner(stack, table)
         rows = corner if self.covers_all else corner.take(to_device(stack, self.rows), axis=0)
-        return ops.total(rows, (0,)) if self.shared else rows
+        return ops.reduce_sum(rows, (0,)) if self.shared else rows
 
 
 class ChainAssembly:
@@ -76,6 +75,7 @@ class ChainAssembly:
         ]
 
     def assemble(self, tables: Sequence[Array]) -> tuple[Chains, Array]:
+        """The chains for the kernels, and each sample's constant."""
         layout = self.layout
         offsets, unary, links = (self._stack(arity, tables) for arity in range(3))
         if self._padding is not None:
@@ -83,6 +83,7 @@ class ChainAssembly:
         return Chains(layout.starts, unary, links, self._link_at, layout.given), to_host(offsets)
 
     def table_gradients(self, tables: Sequence[Array], offsets: Array, unary: Array, links: Array) -> list[Array]:
+        """Each table's gradient, from those of the constants, the unary energies and the links."""
         stacks = (self.layout.batch.real(offsets) if 0 in self._arities else offsets, unary, links)
         return [
             placement.gradient(stacks[arity], table)
@@ -92,7 +93,7 @@ class ChainAssembly:
     def _stack(self, arity: int, tables: Sequence[Array]) -> Array:
         shape = (self._row_counts[arity], *(self._labels,) * arity)
         dtype = self.layout.batch.dtype if arity else np.float64
-        parts = [(self._placements[n], tables[n]) for n, own in enumerate(self._arities) if own == arity]
+        parts = [(self._placements[n], tables[n]) for n, term_arity in enumerate(self._arities) if term_arity == arity]
         whole = next((n for n, (place, table) in enumerate(parts) if place.covers_all and table.shape == shape), None)
         if whole is None:
             stack: Array = (self.layout.batch.kernels.arrays if arity or parts else np).zeros(shape, dtype)
@@ -105,15 +106,18 @@ class ChainAssembly:
 
 
 class ChainSolver:
-    """See `Solver` in problem.py."""
+    """The `DiscreteSolver` for chains. All its answers are exact."""
 
     def __init__(self, assembly: ChainAssembly, tables: Sequence[Table]) -> None:
         self._assembly, self._tables = assembly, [table.values for table in tables]
         self._layout, self._kernels = assembly.layout, chain_kernels(assembly.layout.batch.kernels)
         self._chains, self._offsets = assembly.assemble(self._tables)
 
-    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+    def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
         return self._reduced(self._chains, over, beta, differentiable)
+
+    def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
+        return self.reduce(over, beta)
 
     def score(self, labels: Array) -> Outcome:
         """The energy of one configuration a sample."""

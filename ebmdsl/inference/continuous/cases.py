@@ -59,12 +59,12 @@ class CaseSurface(Surface):
     """The terms that read real variables, in each case."""
 
     def __init__(self, joint: JointSurface, cases: Cases) -> None:
-        self._joint, self.cases, self.beta = joint, cases, joint.beta
+        self._joint, self.cases, self.parts, self.beta = joint, cases, joint.parts, joint.beta
         free = np.full(len(cases.originals), np.nan)
         self.region = Region(cases.space, free, joint.region.side, joint.region.epsilon)
 
     @property
-    def joint(self) -> JointSurface:
+    def whole(self) -> JointSurface:
         return self._joint
 
     @property
@@ -122,7 +122,7 @@ class _Picked:
     """A `Reading`: the joint surface's tables at a point for each case, from which each case picks its entries."""
 
     def __init__(self, surface: CaseSurface, points: Array) -> None:
-        joint, cases, count = surface.joint, surface.cases, points.shape[1]
+        joint, cases, count = surface.whole, surface.cases, points.shape[1]
         self._batch, self._cases, self._count = joint.space.batch, cases, count
         # A group with fewer cases than others repeats its first, where its factors are known to be defined.
         together = np.repeat(joint.region.origin[:, None], count, 2)

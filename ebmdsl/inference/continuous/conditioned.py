@@ -142,7 +142,9 @@ class Conditioned(Solution):
             tables.append(Table(self.surface.space.batch.real(table.reshape(factor.shape))))
         terms = [factor.instances for factor in elimination.factors]
         parts = [*self._discrete, (Evaluated(elimination.source, terms, tables, no_stage), 1.0)]
-        return DiscreteProblem(layout or self.surface.layout, {} if layout else elimination.assemblies, parts)
+        return self.surface.discrete_problem(
+            layout or self.surface.layout, {} if layout else elimination.assemblies, parts
+        )
 
     def _by_case(self, seeds: Sequence[Array]) -> Array:
         found = np.zeros(len(self._groups.of_case))

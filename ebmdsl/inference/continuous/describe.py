@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,29 +10,33 @@ from ebmdsl.errors import EbmError
 from ebmdsl.inference.continuous import annealing, grid, methods, minima
 from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES
 from ebmdsl.inference.continuous.problem import ContinuousProblem
-from ebmdsl.inference.options import FOR_REALS, Inference
-from ebmdsl.inference.survey import ProbeBatch
-from ebmdsl.program.program import ENERGY, Program, Query
+from ebmdsl.inference.discrete_plan import discrete_fallback
+from ebmdsl.inference.options import FOR_REALS
+from ebmdsl.inference.plan import Plan
+from ebmdsl.inference.probes import Probes
+from ebmdsl.inference.report import Report
+from ebmdsl.program.program import ENERGY, Loss, Query
 from ebmdsl.program.schema import Field
 
 
 @dataclass(frozen=True)
 class _Largest:
-    """Among the groups of real elements in some samples; see inference/continuous/groups.py."""
+    """The most cases and elements of any group of real elements in some samples; see groups.py."""
 
     cases: float
     dimensions: int
     is_split: bool  # whether any sample has several groups
 
 
-class ContinuousPlan:
-    """Measures the groups of the `specimens`, which are the user's samples or made-up ones of growing size."""
+class ContinuousReport(Report):
+    """Measures the independent groups of real elements in the probes, and names the method that each query gets."""
 
-    def __init__(self, program: Program, inference: Inference, probe_batches: Iterator[ProbeBatch]) -> None:
-        self._program, self._inference, self._groups = program, inference, list[_Largest]()
+    def __init__(self, plan: Plan, probes: Probes) -> None:
+        super().__init__(program := plan.program)
+        self._plan, self._widths, self._inference, self._groups = plan, probes.widths, plan.options, list[_Largest]()
         self._is_coupled = any(term.varies and (term.variables or term.sums) for term in program.energy.terms)
-        with contextlib.suppress(EbmError), np.errstate(all="ignore"):  # a made-up sample need not suit the model
-            for probe_batch in probe_batches if self._is_coupled or not self._has_closed_form(1) else ():
+        with contextlib.suppress(EbmError), np.errstate(all="ignore"):  # a synthetic sample need not suit the model
+            for probe_batch in probes.batches() if self._is_coupled or not self._has_closed_form(1) else ():
                 for block in probe_batch.blocks:
                     problem = block.energy(probe_batch.point)
                     assert isinstance(problem, ContinuousProblem)
@@ -41,8 +44,8 @@ class ContinuousPlan:
                     cases, dimensions = groups.configurations.max(initial=1), int(groups.sizes.max(initial=0))
                     self._groups.append(_Largest(cases, dimensions, bool(groups.is_split.any())))
 
-    def lines(self) -> list[str]:
-        program, fields, form = self._program, self._program.schema.continuous, self._program.energy.closed_form
+    def methods(self, objection: str | None) -> list[str]:
+        program, fields, form = self.program, self.program.schema.continuous, self.program.energy.closed_form
         shape = "is a quadratic with kinks" if program.energy.kinks else "has no closed form"
         if form:
             shape = "is a norm of each one's distance from a centre" if form.cones else "is quadratic in them"
@@ -58,14 +61,16 @@ class ContinuousPlan:
         if self._is_split:
             lines.append("  The real elements fall into groups that no factor joins, and each group is solved alone.")
         if program.schema.discrete and not self._is_coupled:
-            plan = (
-                "as a chain" if program.energy.on_chain and self._inference.tries_exact else "by the plan for any graph"
+            discrete = {self._plan.fallback.refined(widths, [program.energy]) for widths in self._widths}
+            general = discrete_fallback(self._plan).general
+            plan = " or ".join(
+                sorted("by the plan for any graph" if p is general else f"as a {p.name}" for p in discrete)
             )
             lines.append(f"  No factor joins them to the discrete variables, which are minimised or summed out {plan}.")
         return lines
 
-    def query(self, query: Query) -> str:
-        fields = self._program.schema.continuous
+    def query(self, query: Query, loss: Loss) -> str:
+        fields = self.program.schema.continuous
         if query.over == "samples":
             start = "where its last ones ended" if query.persistent else "the labels"
             return f"{query.steps} Langevin step{'s' if query.steps > 1 else ''} from {start}; random"
@@ -79,20 +84,20 @@ class ContinuousPlan:
 
     @property
     def _is_split(self) -> bool:
-        fields = self._program.schema.continuous
+        fields = self.program.schema.continuous
         is_large = self._is_coupled or not 0 < _dimensions(fields) <= grid.USUAL_DIMENSIONS
         return is_large and any(largest.is_split for largest in self._groups)
 
     def _has_closed_form(self, beta: float, fields: list[Field] | None = None) -> bool:
-        is_usable = self._program.energy.closed_form is not None and self._inference.method not in FOR_REALS
-        return is_usable and (beta == math.inf or _is_open(fields or self._program.schema.continuous))
+        is_usable = self.program.energy.closed_form is not None and self._inference.method not in FOR_REALS
+        return is_usable and (beta == math.inf or _is_open(fields or self.program.schema.continuous))
 
     def _method(self, fields: list[Field], beta: float, is_plain: bool = True, over: str = "") -> str:
         is_closed, dimensions = is_plain and self._has_closed_form(beta, fields), _dimensions(fields)
         sizes = {largest.dimensions for largest in self._groups}
         in_a_group = sizes.pop() if is_plain and self._is_split and len(sizes) == 1 else dimensions
         alone = self._closed_form(fields, beta, over) if is_closed else self._search(fields, in_a_group, beta, over)
-        if is_plain and beta == math.inf and self._program.energy.kinks and self._takes_interior_points(fields):
+        if is_plain and beta == math.inf and self.program.energy.kinks and self._takes_interior_points(fields):
             return f"{methods.INTERIOR_POINT}{over}, if the energy is convex; approximate"
         if not self._is_coupled:
             return alone
@@ -110,7 +115,7 @@ class ContinuousPlan:
         return _dimensions(fields) != 1 and self._inference.method not in ("exact", *FOR_REALS)
 
     def _closed_form(self, fields: list[Field], beta: float, over: str) -> str:
-        form = self._program.energy.closed_form
+        form = self.program.energy.closed_form
         if form and form.cones:
             return f"the centre{'' if beta == math.inf else ', and the volume of its cone'}{over}; exact"
         if beta < math.inf:

@@ -6,13 +6,13 @@ from typing import Protocol
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.errors import NumericError
 from ebmdsl.inference.continuous.proposal import Proposal
 from ebmdsl.inference.continuous.space import Space, Streams, pick
+from ebmdsl.inference.problem import DivergenceError
 from ebmdsl.inference.tables import Seeds
 
 
-class Divergence(NumericError):
+class Divergence(DivergenceError):
     """An energy that does not rise, or that falls, as a variable without bounds grows."""
 
     @staticmethod

@@ -80,7 +80,7 @@ class Gaussian:
         is_exact: bool = True,  # whether that error is small enough for an exact answer
     ) -> None:
         self._surface, self._space, self._products, self._jacobian = surface, surface.space, products, jacobian
-        self._scale, self.served, self.is_exact = surface.joint.parts[0][1], chosen, np.full(len(chosen), is_exact)
+        self._scale, self.served, self.is_exact = surface.parts[0][1], chosen, np.full(len(chosen), is_exact)
         self._factors: Factorisation
         while (is_refused := (errors := self._factorise()) > largest_error).any():
             check_cancelled()

@@ -29,7 +29,7 @@ class QuadraticProgram:
         self._surface, self._space, self.served = surface, surface.space, chosen
         space, region, size = surface.space, surface.region, len(surface.space.segment_ids)
         first, second, values = self._finite(products)
-        half = sparse.csr_array((surface.joint.parts[0][1] * values, (first, second)), shape=(size, size))
+        half = sparse.csr_array((surface.parts[0][1] * values, (first, second)), shape=(size, size))
         self._hessian: Any = half + half.T
         matrix, constants = self._kink_rows(kinks) if kinks else (sparse.csr_array((0, size)), np.zeros(0))
         self._is_free = region.is_free & self.served[space.segment_ids]

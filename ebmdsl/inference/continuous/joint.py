@@ -15,16 +15,15 @@ from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.continuous.space import BatchSpace, Region
 from ebmdsl.inference.continuous.surface import Coefficients, Reading, Surface
-from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.discrete import DiscreteProblem, SolverChoice
 from ebmdsl.inference.layout import Instances, Layout, Summands, Table
 from ebmdsl.inference.options import FOR_REALS, Side
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.tables import Evaluated, Pointwise, Seeds
+from ebmdsl.inference.problem import Cache
+from ebmdsl.inference.tables import Evaluated, Parts, Seeds
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
 _MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
-
-Parts = Sequence[tuple[Pointwise, float]]  # the energy and any costs, each with its multiple
 
 
 @dataclass
@@ -35,7 +34,8 @@ class JointSurface(Surface):
     variables: BatchSpace  # the region's space
     parts: Parts
     layout: Layout  # of the discrete variables
-    kept: dict[Any, Any]  # what the layout and the terms alone decide
+    discrete_plan: SolverChoice
+    kept: Cache  # what the layout and the terms alone decide
     over: Over
     beta: float
     approximations: set[str] = dataclasses.field(default_factory=set)  # that the discrete variables have needed
@@ -45,7 +45,7 @@ class JointSurface(Surface):
     _offsets: Array | None = dataclasses.field(default=None, init=False)
 
     @property
-    def joint(self) -> "JointSurface":
+    def whole(self) -> "JointSurface":
         return self
 
     @property
@@ -90,11 +90,15 @@ class JointSurface(Surface):
     def within(self, region: Region) -> Self:
         return dataclasses.replace(self, region=region)
 
+    def discrete_problem(
+        self, layout: Layout, cache: Cache, parts: Sequence[tuple[Evaluated, float]]
+    ) -> DiscreteProblem:
+        """A problem over the discrete variables alone, which the plan for those solves."""
+        return DiscreteProblem(self.discrete_plan, layout, cache, parts)
+
     def reduced(self, problem: DiscreteProblem, beta: float, differentiable: bool) -> Outcome:
         """This query's soft minimum over the discrete variables of a problem."""
-        if problem.is_chain:
-            return problem.solver.reduce(self.over, beta, differentiable)
-        return problem.graph.reduce(self.over, beta, differentiable, self.bound)
+        return problem.solver.reduce(self.over, beta, differentiable, self.bound)
 
     def evaluated(self, points: Array) -> list[tuple[Evaluated, float]]:
         check_cancelled()  # every search and integral over real variables comes through here
@@ -246,6 +250,12 @@ class _Summed:
         return seeds
 
 
+def joint_of(surface: Surface) -> JointSurface:
+    """The joint surface that this one is a part of, or itself."""
+    assert isinstance(surface.whole, JointSurface)
+    return surface.whole
+
+
 class Eliminated:
     """Each point gets a copy of each sample's discrete graph, and the usual plans solve them all together.
 
@@ -260,7 +270,7 @@ class Eliminated:
             surface.kept[key][0].given = np.tile(surface.layout.given, self._count)
         layout, assemblies = surface.kept[key]
         copies = [(self._copied(part, samples, assemblies), scale) for part, scale in self._parts]
-        self.problem = DiscreteProblem(layout, assemblies, copies)
+        self.problem = surface.discrete_problem(layout, assemblies, copies)
         if surface.held is None:
             self.outcome = surface.reduced(self.problem, surface.beta, differentiable)
         else:

@@ -14,7 +14,6 @@ from ebmdsl.inference.continuous.extent import axis_widths, probe_signs
 from ebmdsl.inference.continuous.joint import JointSurface, discrete_terms
 from ebmdsl.inference.continuous.space import Region, Space, pick
 from ebmdsl.inference.continuous.surface import Surface
-from ebmdsl.inference.discrete import DiscreteProblem
 
 STARTS = 12
 MOST_CONFIGURATIONS, _RANDOM_CONFIGURATIONS = 256, 12
@@ -171,7 +170,7 @@ def _configurations(surface: JointSurface, chosen: Array) -> Array:
     if (chosen & ~is_few).any():
         random = np.random.default_rng(layout.batch.inference.seed)
         chances = random.random((ops.longest(lengths), _RANDOM_CONFIGURATIONS))[ops.ordinals(lengths)]
-        problem = DiscreteProblem(layout, surface.kept, discrete_terms(surface))
+        problem = surface.discrete_problem(layout, surface.kept, discrete_terms(surface))
         best = problem.solver.reduce("truth" if surface.over == "truth" else "all", math.inf).labels
         labels = np.column_stack([labels, chances * counts[:, None], np.maximum(best, 0) % counts])
     return np.where(is_given[:, None], layout.given[:, None], labels).astype(np.int32)

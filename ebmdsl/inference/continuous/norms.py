@@ -6,6 +6,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.joint import joint_of
 from ebmdsl.inference.continuous.space import Streams, by_element
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.inference.tables import Seeds
@@ -16,7 +17,7 @@ class Cones:
     """A `Spread`. Each run of a few elements has a cone of its own; in an l1 norm, each element."""
 
     def __init__(self, surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> None:
-        self._surface, space, region, joint = surface, surface.space, surface.region, surface.joint
+        self._surface, space, region, joint = surface, surface.space, surface.region, joint_of(surface)
         centres, scale, size = surface.coefficients(form.tables), joint.parts[0][1], len(joint.space.segment_ids)
         self._centres = region.origin.copy()
         self._centres[centres.elements[0], 0] = centres.values

@@ -20,13 +20,14 @@ from ebmdsl.inference import diagnostics
 from ebmdsl.inference.continuous import langevin, latents, methods, ranks
 from ebmdsl.inference.continuous.conditioned import Conditioned, Elimination, solved
 from ebmdsl.inference.continuous.groups import Groups
-from ebmdsl.inference.continuous.joint import Eliminated, JointSurface, Parts
+from ebmdsl.inference.continuous.joint import Eliminated, JointSurface
 from ebmdsl.inference.continuous.solution import Solution, by_solution, combined
 from ebmdsl.inference.continuous.space import BatchSpace, Region, Streams, by_element
+from ebmdsl.inference.discrete import SolverChoice
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Problem, RandomState
-from ebmdsl.inference.tables import Evaluated
+from ebmdsl.inference.problem import Cache, Problem, RandomState
+from ebmdsl.inference.tables import Evaluated, Parts
 from ebmdsl.program.program import Query
 
 _MOST_MINIMA = 100
@@ -40,12 +41,13 @@ class _Found(Outcome):
 
 
 class ContinuousProblem(Problem):
-    """It is its own `Solver`."""
+    """It is its own `Solver`. `discrete_plan` serves the discrete variables, once the real ones have values."""
 
-    def __init__(self, layout: Layout, kept: dict[Any, Any], parts: Parts) -> None:
+    def __init__(self, discrete_plan: SolverChoice, layout: Layout, kept: Cache, parts: Parts) -> None:
         if "space" not in kept:
             kept["space"] = BatchSpace(layout.batch)
         self.layout, self._kept, self._parts, self._seeds = layout, kept, parts, list[Any]()
+        self._discrete_plan = discrete_plan
         self._space: BatchSpace = kept["space"]
         self._everyone = np.ones(layout.batch.count, bool)
 
@@ -55,7 +57,7 @@ class ContinuousProblem(Problem):
 
     def _surface(self, over: Over, beta: float) -> JointSurface:
         region = Region.of(self._space, over == "truth")
-        return JointSurface(region, self._space, self._parts, self.layout, self._kept, over, beta)
+        return JointSurface(region, self._space, self._parts, self.layout, self._discrete_plan, self._kept, over, beta)
 
     def groups(self) -> Groups:
         """Those of a query over all configurations, without their cases."""
@@ -138,10 +140,11 @@ class ContinuousProblem(Problem):
             )
         return found
 
-    def covariances(self, outcome: Outcome) -> list[Array]:
+    def covariances(self, over: Over, beta: float) -> tuple[Outcome, list[Array]]:
+        outcome = self.require_possible(self.reduce(over, beta), over)
         assert isinstance(outcome, _Found)
         found = {n: own.covariance(n) for own in outcome.solutions for n in np.flatnonzero(own.chosen).tolist()}
-        return [found[sample] for sample in range(len(found))]
+        return outcome, [found[sample] for sample in range(len(found))]
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
         if latent_beta == math.inf:

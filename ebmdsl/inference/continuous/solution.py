@@ -11,7 +11,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.estimate import Estimate
-from ebmdsl.inference.continuous.joint import Eliminated, JointSurface
+from ebmdsl.inference.continuous.joint import Eliminated, JointSurface, joint_of
 from ebmdsl.inference.continuous.langevin import Walkers
 from ebmdsl.inference.continuous.proposal import Proposal
 from ebmdsl.inference.continuous.space import Streams, pick, random_rows
@@ -64,13 +64,13 @@ class WeightedPoints(Solution):
     def outcome(self) -> Outcome:
         surface, estimate = self._surface, self._estimate
         values, exact = estimate.values + surface.offsets, np.full(len(self.chosen), not estimate.method)
-        labels, converged = np.zeros(surface.joint.layout.size, np.int32), estimate.converged
+        labels, converged = np.zeros(joint_of(surface).layout.size, np.int32), estimate.converged
         methods = {estimate.method} if estimate.method else set()
         is_discrete = isinstance(surface, JointSurface) and surface.layout.fields
-        if is_discrete and (surface.beta == math.inf or surface.joint.approximations):
-            discrete = Eliminated(surface.joint, self.best_point(), False).outcome
+        if is_discrete and (surface.beta == math.inf or joint_of(surface).approximations):
+            discrete = Eliminated(joint_of(surface), self.best_point(), False).outcome
             labels, exact, converged = discrete.labels, exact & discrete.exact, converged & discrete.converged
-            methods |= surface.joint.approximations | discrete.approximations
+            methods |= joint_of(surface).approximations | discrete.approximations
         return Outcome(values, labels, np.where(exact, values, -np.inf), exact, converged, methods)
 
     def best_point(self) -> Array:
@@ -96,7 +96,7 @@ class WeightedPoints(Solution):
         return np.column_stack([mean, variance + (estimate.spread.variances() if estimate.spread else 0)])
 
     def label_marginals(self) -> dict[str, Array]:
-        joint, estimate, found = self._surface.joint, self._estimate, dict[str, Array]()
+        joint, estimate, found = joint_of(self._surface), self._estimate, dict[str, Array]()
         for run in joint.runs_of(estimate.points):
             reading, weights = Eliminated(joint, estimate.points[:, run], True), estimate.weights[:, run]
             for name, rows in reading.problem.solver.marginals(reading.outcome).items():
@@ -147,7 +147,7 @@ class WeightedPoints(Solution):
 
 def combined(surface: Surface, solutions: Sequence[Solution], chosen: Array) -> Outcome:
     """The outcome of solutions that share the chosen samples between them. The others have the value inf."""
-    layout, count = surface.joint.layout, len(chosen)
+    layout, count = joint_of(surface).layout, len(chosen)
     found = Outcome(np.full(count, np.inf), np.zeros(layout.size, np.int32), np.full(count, np.inf), ~chosen, ~chosen)
     for solution in solutions:
         outcome = solution.outcome()

@@ -3,18 +3,15 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.space import Region, Space
 from ebmdsl.inference.options import FOR_REALS
-from ebmdsl.inference.tables import Seeds
+from ebmdsl.inference.tables import Parts, Seeds
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
-
-if TYPE_CHECKING:
-    from ebmdsl.inference.continuous.joint import JointSurface
 
 MOST_POINTS = 1200  # in one evaluation, which bounds its memory
 
@@ -43,6 +40,7 @@ class Surface(abc.ABC):
     every point pays takes no digits from a search."""
 
     region: Region
+    parts: Parts
     beta: float
 
     @property
@@ -51,8 +49,8 @@ class Surface(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def joint(self) -> "JointSurface":
-        """The surface that this is a part of, or itself."""
+    def whole(self) -> "Surface":
+        """The `JointSurface` that this is a part of, or itself."""
 
     @property
     @abc.abstractmethod
@@ -66,7 +64,7 @@ class Surface(abc.ABC):
     @property
     def closed_form(self) -> ClosedForm | None:
         """Unless the user asked for a search."""
-        parts, method = self.joint.parts, self.space.batch.inference.method
+        parts, method = self.parts, self.space.batch.inference.method
         return parts[0][0].source.closed_form if len(parts) == 1 and method not in FOR_REALS else None
 
     @property

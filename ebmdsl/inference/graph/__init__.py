@@ -1,1 +1,1 @@
-"""Inference on general factor graphs: which method a sample gets, and the loops that drive the kernels."""
+"""Any factor graph of discrete variables: which method a sample gets, and the loops that drive the kernels."""

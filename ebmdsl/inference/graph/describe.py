@@ -1,130 +1,122 @@
-"""Which algorithm a query on a general graph gets, why, and at what cost, in plain words."""
+"""The plan for any graph, in plain words."""
 
-import functools
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
-from ebmdsl.backends.interface import Over
 from ebmdsl.errors import EbmError
-from ebmdsl.inference.graph import gibbs, loopy, minimum
-from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
-from ebmdsl.inference.survey import ProbeBatch, Survey
-from ebmdsl.program.program import Tables
-
-_ITERATIONS = {
-    "loopy": ("up to {} iterations", loopy.ITERATIONS),
-    "trw": ("up to {} iterations", loopy.REWEIGHTED_ITERATIONS),
-    "mean_field": ("up to {} sweeps", loopy.ITERATIONS),
-    "trws": ("up to {} iterations", minimum.TRWS_ITERATIONS),
-    "cuts": ("up to {} cycles", minimum.EXPANSION_CYCLES),
-    "anneal": ("{} sweeps", minimum.ANNEALING_SWEEPS),
-    "gibbs": ("{} sweeps", gibbs.SWEEPS),
-}
-_EXACTNESS = {
-    "loopy": "approximate, unless the graph is a tree",
-    "trws": "with a lower bound; approximate unless the gap closes",
-    "cuts": "exact if the energy is binary and submodular, and otherwise approximate",
-    "trw": "approximate, a lower bound",
-    "mean_field": "approximate, an upper bound",
-    "mini_buckets": "approximate, with a lower bound",
-}
+from ebmdsl.inference.graph.feasibility import WidthAnalysis
+from ebmdsl.inference.graph.table_forms import form_of
+from ebmdsl.inference.options import ESTIMATING
+from ebmdsl.inference.plan import Plan
+from ebmdsl.inference.probes import ASSUMED_LABELS, Probes
+from ebmdsl.inference.report import Report, describe_terms
+from ebmdsl.program.program import Loss, Query
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """Whether elimination fits in memory."""
+class GraphReport(Report):
+    """Measures the width of the probes' graphs, and says which queries are exact at that width."""
 
-    text: str
-    sometimes: bool = True
-    always: bool = False
-    survey: Survey | None = None
+    def __init__(self, plan: Plan, probes: Probes) -> None:
+        super().__init__(plan.program)
+        self.plan, self.probes, self._options = plan, probes, plan.options
+        schema = plan.program.schema
+        self._sizes = [size for size in schema.sizes if any(size in (*f.shape, f.values) for f in schema.discrete)]
+        # A synthetic sample says nothing about a graph whose edges come from the data.
+        rules = (term.rule for term in probes.graph.terms if probes.is_synthetic and not term.is_structural)
+        self._deciding_rule = next(rules, None)
+        batches = (lambda: iter(())) if self._deciding_rule else probes.batches
+        self._analysis = WidthAnalysis(batches, self._sizes, plan.options)
 
+    def energy(self) -> list[str]:
+        lines = describe_terms(self.program, self._forms() if self.program.obstacles else None)
+        if self._counts_evaluations() and (survey := self._analysis.feasibility((self.program.energy,)).survey):
+            digits = survey.log10_configurations
+            configurations = f"{round(10**digits):,}" if digits < 12 else f"about 10^{digits:.0f}"
+            lines.append(
+                f"  In all, {survey.evaluations:,} factor evaluations, against {configurations} configurations."
+            )
+        return lines
 
-class Judge:
-    def __init__(
-        self, probe_batches: Callable[[], Iterator[ProbeBatch]], sizes: Sequence[str], inference: Inference
-    ) -> None:
-        self._specimens, self._sizes, self._inference = probe_batches, sizes, inference
-        self._limit = f"{inference.megabytes:g} MB"
-        self.verdict = functools.cache(self._verdict)
+    def _counts_evaluations(self) -> bool:
+        return self.probes.is_synthetic and not self._sizes
 
-    def _verdict(self, sources: tuple[Tables, ...], over: Over = "all", sums_latents: bool = False) -> Verdict:
-        found: list[tuple[int | None, Survey]] = []
-        try:
-            for probe_batch in self._specimens():
-                found.append((probe_batch.size, probe_batch.survey(sources, over, sums_latents)))
-                if not found[-1][1].fitting:
-                    break
-        except EbmError:  # a made-up sample need not suit the model
-            found = found if len(found) > 5 else []
-        if not found:
-            return Verdict(f"exact for each sample whose messages fit in {self._limit}; check --data shows which do.")
-        size, last = found[-1]
-        if size is None:
-            return Verdict(self._of_samples(last), last.fitting > 0, last.fitting == last.samples, last)
-        if last.fitting and all(survey.plan.width == last.plan.width for _, survey in found[-3:]):
-            return Verdict(f"exact: the width does not grow with the sizes.{self._at(size, last)}", True, True, last)
-        if len(found) == 1 and not last.fitting:
-            return Verdict(f"too wide for {self._limit}.{self._at(size, last)}", False, False, last)
-        examples = "".join(self._at(*pair) for pair in found[-1 - (not last.fitting) :])
-        return Verdict(
-            f"exact while the messages fit in {self._limit}, but they grow with the sizes.{examples}", survey=last
-        )
+    def _forms(self) -> list[str | None] | None:
+        """The named form of each shared table, such as "Potts", on the first probe."""
+        energy = self.program.energy
+        with contextlib.suppress(EbmError):  # a synthetic sample need not suit the model
+            for batch in itertools.islice(self.probes.batches(), 1):
+                pairs = zip(energy.terms, batch.blocks[0].evaluate(energy, batch.point).tables, strict=True)
+                return [form_of(table.values) if term.shared and not term.sums else None for term, table in pairs]
+        return None
 
-    def _of_samples(self, survey: Survey) -> str:
-        if survey.samples == 1:
-            return f"{'exact' if survey.fitting else f'too wide for {self._limit}'}: {_cost(survey)}."
-        share = "all" if survey.fitting == survey.samples else f"{survey.fitting} of the"
-        return f"exact within {self._limit} for {share} {survey.samples} samples. The largest has {_cost(survey)}."
+    def methods(self, objection: str | None) -> list[str]:
+        return [*self._shape(objection), "", *self._algorithms(), *self._summing_latents()]
 
-    def _at(self, size: int | None, survey: Survey) -> str:
-        return f"\n      At {' = '.join(self._sizes)} = {size}: {_cost(survey)}."
+    def _shape(self, objection: str | None) -> list[str]:
+        """Why no more specific structure serves."""
+        schema = self.program.schema
+        shape = "; ".join(f"no {name}, because {reason}" for name, reason in self.program.obstacles)
+        shape = shape or f"a {self.program.structures[0]}" + (f", but {objection}" if objection else "")
+        lines = [f"Graph: {shape}."]
+        has_auto_domain = any(f.kind == "label" and schema.domain(f.values).values is None for f in schema.discrete)
+        if self._deciding_rule:
+            lines.append(f"  The data decides it, through {self._deciding_rule}, so each sample gets its own plan.")
+        elif self.probes.is_synthetic and has_auto_domain:
+            lines.append(f"  Until training, the figures below take an auto domain to have {ASSUMED_LABELS} values.")
+        return lines
 
-    def algorithm(self, verdict: Verdict, beta: float, over: Over = "all", side: Side | None = None) -> str:
-        """`side` is that of the bound which a loss takes."""
-        method = self._inference.method_for(beta)
-        if method not in EXACT_FIRST:
-            return "refused" if over == "wrong" and beta < math.inf else self._approximation(method, beta, over)
-        elimination = "min-sum" if beta == math.inf else "sum-product"
-        elimination += " on the junction tree" + ", on pairs (agrees so far, has differed)" * (over == "wrong")
-        may_cut = beta == math.inf and over != "wrong" and (verdict.survey is None or verdict.survey.is_binary_pairs)
-        other = "one graph cut if the energy is binary and submodular, which is exact;\n      or else " * may_cut
-        if method == "exact" or (over == "wrong" and beta < math.inf):
-            return self.either(verdict, elimination, f"{other}refused")
-        return self.either(verdict, elimination, other + self._approximation(_automatic(beta, side), beta, over))
+    def _algorithms(self) -> list[str]:
+        analysis, options, energy = self._analysis, self._options, self.program.energy
+        found, is_forced = analysis.feasibility((energy,)), not options.tries_exact
+        fallback = "refused" if options.method == "exact" else "Gibbs sampling, in several chains; approximate"
+        drawing = found.either("sum-product, and a walk back for each draw", fallback)
+        lines = [
+            f"Plan: '{options.method}' was asked for. Elimination on a junction tree would be {found.text}"
+            if is_forced
+            else f"Plan: elimination on a junction tree is {found.text}",
+            f"  predict, energy: {analysis.algorithm(found, math.inf)}",
+            f"  free_energy, marginals: {analysis.algorithm(found, 1)}",
+            "  nbest: as predict, and two minima over wrong for each further answer",
+            f"  sample: {fallback if options.method == 'gibbs' else drawing}",
+        ]
+        if not found.always and options.method_for(1) in ESTIMATING:
+            lines.append("  Where it is too wide, free_energy, probability and eval keep within free_energy_bounds.")
+        if options.method in ("gibbs", "anneal", "local") and any(term.sums for term in energy.terms):
+            lines.append(f"  But '{options.method}' will be refused: running totals block its moves of one variable.")
+        if is_forced or not (found.always or options.method == "exact"):
+            lines.append(
+                "  An iteration reads each entry of each table, but a table with a named form takes about K steps."
+            )
+        return lines
 
-    def bounding(self, beta: float, side: Side) -> str:
-        """A clause on the bound that a loss takes in place of an estimate, if it does."""
-        if beta == math.inf or self._inference.method_for(beta) != "auto":
-            return ""
-        return f",\n      but with the {side} bound of {FOR_SOFT_MINIMA[BOUNDING[side]]} where they are too wide"
+    def _summing_latents(self) -> list[str]:
+        schema = self.program.schema
+        if not (schema.with_role("latent") and schema.with_role("output")):
+            return []
+        method = "refused" if self._options.method == "exact" else "the best of a few candidates; approximate"
+        if self._options.tries_exact:
+            found = self._analysis.feasibility((self.program.energy,), "all", True)
+            method = f"{found.either('elimination with the outputs last', method)}\n    It is {found.text}"
+        return [f"  predict, with latents summed out: {method}"]
 
-    @staticmethod
-    def either(verdict: Verdict, exact: str, otherwise: str) -> str:
-        if verdict.always or not verdict.sometimes:
-            return f"{exact}; exact" if verdict.always else otherwise
-        return f"{exact}, exact, where it fits.\n      Elsewhere: {otherwise}"
-
-    def _approximation(self, method: str, beta: float, over: Over) -> str:
-        text = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA)[method]
-        if method in _ITERATIONS:
-            pattern, default = _ITERATIONS[method]
-            schedule = f"{self._inference.schedule}, " * (method in ("loopy", "trw"))
-            text += f" ({schedule}{pattern.format(self._inference.iterations or default)})"
-        if over == "wrong":
-            return f"{text}, then the least min-marginal of an incorrect value; approximate"
-        return f"{text}; {_EXACTNESS.get(method, 'approximate')}"
-
-
-def _automatic(beta: float, side: Side | None) -> str:
-    if beta == math.inf:
-        return "trws"
-    return BOUNDING[side] if side else "loopy"
-
-
-def _cost(survey: Survey) -> str:
-    steps = f", {survey.plan.steps:,.0f} steps a pass" if survey.plan.steps < 1e15 else ""
-    if not survey.fitting:  # the search for an order stops once it is hopeless
-        return f"width {survey.plan.width} at most, {survey.memory} of messages"
-    return f"width {survey.plan.width}, {survey.memory} of messages{steps}"
+    def query(self, query: Query, loss: Loss) -> str:
+        energy, analysis = self.program.energy, self._analysis
+        if query.over == "samples":
+            start = "where its last ones ended" if query.persistent else "the labels"
+            sweeps = f"{query.steps} sweeps" if query.steps > 1 else f"{query.steps} sweep"
+            return f"{sweeps} of Gibbs sampling from {start}, in two blocks where the graph is bipartite; random"
+        if loss.drawn:  # its tables exist only for some draws, so there is nothing to measure
+            return "as above" if self.program.obstacles else "by the plan for any graph"
+        if query.over == "truth" and not self.program.schema.with_role("latent"):
+            wide = analysis.bounding(query.beta, query.side)
+            return f"the energy of the labels, exact; where some are missing, as above, over those alone{wide}"
+        tables = [loss.tables[name] for name, _ in query.summands]
+        # A cost that reads one variable at a time leaves the graph as it is.
+        sources = tuple(s for s in tables if s is energy or any(len(t.variables) > 1 or t.sums for t in s.terms))
+        found = analysis.feasibility(sources, query.over)
+        text = analysis.algorithm(found, query.beta, query.over, query.side)
+        if sources == (energy,) and query.over == "all":
+            return text
+        clamped = ", with the labels held fixed," if query.over == "truth" else ""
+        return f"{text}\n    Elimination{clamped} is {found.text}"

@@ -61,7 +61,7 @@ class RunningTotals:
             flat = flat - flat.min(1, keepdims=True)
             if modulus:
                 start, flat = (
-                    (start + ops.least_totals(part.instances, part.table, len(start))) % modulus,
+                    (start + ops.sum_of_minima(part.instances, part.table, len(start))) % modulus,
                     flat % modulus,
                 )
             varying = np.flatnonzero(flat.any(1))

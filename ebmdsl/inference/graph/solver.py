@@ -1,4 +1,4 @@
-"""The general plan at run time: the terms of a batch as factor graphs, and the queries on them."""
+"""The solver for any graph: the terms of a batch as factor graphs, and the queries on them."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from ebmdsl.inference.graph.kernels.interface import GraphGradient
 from ebmdsl.inference.graph.running_totals import RunningTotals
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.graph.wiring import Group, Wiring
-from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 
@@ -33,7 +33,7 @@ class _Merged:
 
     def table(self, tables: Sequence[Table]) -> Table:
         parts = [
-            _turned(tables[n].values if self.keeps_weights else tables[n].written_out(), axes)
+            _transposed(tables[n].values if self.keeps_weights else tables[n].written_out(), axes)
             for n, axes in self.members
         ]
         return Table(
@@ -42,16 +42,16 @@ class _Merged:
 
     def gradient(self, table: Table, axes: Array, total: Table) -> Table:
         """One member's, from that of the sum."""
-        seed = _turned(total.values, np.argsort(axes))
+        cotangent = _transposed(total.values, np.argsort(axes))
         if self.keeps_weights:
-            return Table(seed, total.weights)
+            return Table(cotangent, total.weights)
         if table.weights is None:
-            return Table(seed.sum(0) if seed.ndim > table.values.ndim else seed)
-        by_instance = ops.times(seed, table.values).reshape(len(seed), -1).sum(1)
-        return Table(ops.times(seed.T, table.weights).T.sum(0), by_instance)
+            return Table(cotangent.sum(0) if cotangent.ndim > table.values.ndim else cotangent)
+        by_instance = ops.times(cotangent, table.values).reshape(len(cotangent), -1).sum(1)
+        return Table(ops.times(cotangent.T, table.weights).T.sum(0), by_instance)
 
 
-def _turned(table: Array, axes: Array) -> Array:
+def _transposed(table: Array, axes: Array) -> Array:
     leading = table.ndim - len(axes)
     return table.transpose(*range(leading), *(leading + axes).tolist())
 
@@ -137,22 +137,28 @@ class GraphAssembly:
         results, real = [], self.layout.batch.real
         for number, (instances, table) in enumerate(zip(self._terms, tables, strict=True)):
             if number not in found:  # it is a constant, or has no instance
-                own = offsets[instances.samples]
-                values = own if len(own) and not instances.term.shared else np.full(table.values.shape, own.sum())
-                found[number] = Table(values, None if table.weights is None else own)
+                per_instance = offsets[instances.samples]
+                has_instance_axis = len(per_instance) and not instances.term.shared
+                values = per_instance if has_instance_axis else np.full(table.values.shape, per_instance.sum())
+                found[number] = Table(values, None if table.weights is None else per_instance)
             weights = found[number].weights
             results.append(Table(real(found[number].values), None if weights is None else real(weights)))
         return results
 
 
 class GraphSolver:
-    """See `Solver` in problem.py."""
+    """The `GeneralSolver`. `task` holds the graphs, and `variables` the graphs' variable at each position."""
 
     def __init__(self, assembly: GraphAssembly, tables: Sequence[Table]) -> None:
         self._assembly, self._layout, self._tables = assembly, assembly.layout, tables
         self._merged_tables = assembly.merged_tables(tables)
         self.task, self.offsets = assembly.task(self._merged_tables), assembly.offsets(tables)
         self.variables, self.given = assembly.variables, assembly.by_variable(self._layout.given, -1)
+
+    @staticmethod
+    def of(factors: FactorTables) -> "GraphSolver":
+        """The factor graphs of any discrete problem, for drawing them or writing them to a file."""
+        return GraphSolver(GraphAssembly(*factors), factors.tables)
 
     def _task(self, over: Over) -> Task:
         return self.task.holding(self.given) if over == "truth" else self.task
@@ -178,7 +184,7 @@ class GraphSolver:
         return self._by_position(queries.reduce(task, task.everyone, math.inf))
 
     def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
-        start, is_output = (self._assembly.by_variable(own, 0) for own in (labels, self._layout.is_output))
+        start, is_output = (self._assembly.by_variable(row, 0) for row in (labels, self._layout.is_output))
         return np.asarray(walks.walk(self.task, start, is_output, steps, random)[self.variables])
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:

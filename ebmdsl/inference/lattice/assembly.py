@@ -37,7 +37,7 @@ class Labels:
 class Assembly:
     def __init__(self, lattice: Lattice, layout: Layout) -> None:
         self.lattice, self.layout, self.batch = lattice, layout, layout.batch
-        self.measure, self._kept = Measure(lattice, self.batch), dict[Any, Any]()
+        self.measure, self.cache = Measure(lattice, self.batch), dict[Any, Any]()
         self.output = self.batch.vocabulary.schema.field(lattice.output) if lattice.output else None
         self.has_spans = self.output is not None and not self.output.is_sequence
         sequences: list[Array | None] = []
@@ -49,16 +49,16 @@ class Assembly:
 
     def with_given(self, labels: Labels) -> "Assembly":
         other = copy.copy(self)
-        other.given, other._kept = labels, {key: own for key, own in self._kept.items() if key == "all"}
+        other.given, other.cache = labels, {key: kept for key, kept in self.cache.items() if key == "all"}
         return other
 
     def keep(self, key: Any, make: Callable[[], Kept]) -> Kept:
-        found: Kept | None = self._kept.get(key)
+        found: Kept | None = self.cache.get(key)
         if found is None:
             found = make()
             is_shared = key == "all" and self.lattice.sizes is not None
             if is_shared or not isinstance(found, Structure) or len(found.labels) <= _MOST_KEPT_ARCS * self.batch.count:
-                self._kept[key] = found
+                self.cache[key] = found
         return found
 
     @property

@@ -49,7 +49,11 @@ class Energies:
         diagnostics.require_energies(assembly.layout, self.terms, self.factors)
         self.mistake_cost = sum(scale for part, scale in parts if part.source.counts_tags)
         measure, records = assembly.measure, assembly.lattice.tables
-        given = [[own if scale == 1 else scale * own for own in part.lattice] for part, scale in parts if part.lattice]
+        given = [
+            [own if scale == 1 else scale * own for own in part.extra_tables]
+            for part, scale in parts
+            if part.extra_tables
+        ]
         sizes = [size[0] if record.shared else size.sum() for size, record in zip(measure.sizes, records, strict=True)]
         tables = given[0] if given else [self._zeros(size) for size in sizes]
         self._tables = [self._checked(number, table.reshape(-1)) for number, table in enumerate(tables)]
@@ -141,8 +145,10 @@ class Energies:
                 places, entries = self._spread(instances, table.values.shape)
                 own = ops.scatter_add(self.prior_gradient[places], (table.values.size,), entries)
                 seeds.append(own.reshape(table.values.shape))
-            if part.lattice:
-                seeds += [own.reshape(t.shape) for own, t in zip(self.lattice_gradients(), part.lattice, strict=True)]
+            if part.extra_tables:
+                seeds += [
+                    own.reshape(t.shape) for own, t in zip(self.lattice_gradients(), part.extra_tables, strict=True)
+                ]
             results.append((part, seeds if scale == 1 else [scale * seed for seed in seeds]))
         return results
 

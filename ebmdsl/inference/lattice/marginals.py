@@ -3,29 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.arcs import Arcs
 from ebmdsl.inference.lattice import paths
 from ebmdsl.inference.lattice.energies import Extra
 from ebmdsl.inference.lattice.kernels import lattice_kernels
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT, Lattices
 from ebmdsl.inference.lattice.machines import read_of
+from ebmdsl.inference.lattice.solver import LatticeSolver, Selection
 from ebmdsl.inference.lattice.structure import labels_of
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.program.lattice import FIRST_STATE, PRIOR, PROBE, SECOND_PROBE
 from ebmdsl.program.schema import Label
 
-if TYPE_CHECKING:
-    from ebmdsl.inference.lattice.problem import LatticeProblem, Selection
-
 
 def _probed(
-    problem: "LatticeProblem", selection: "Selection", over: Over, beta: float, probes: dict[int, tuple[Array, Array]]
+    problem: LatticeSolver, selection: Selection, over: Over, beta: float, probes: dict[int, tuple[Array, Array]]
 ) -> tuple[dict[int, Array], Outcome]:
     """A probe is a place for each arc, negative for none, and the number of places in each sample."""
     assembly, structure, extras = problem.assembly, selection.structure, dict(selection.extras)
@@ -40,7 +38,7 @@ def _probed(
     return {table: to_host(gradient[part]) for table, part in pool.parts.items()}, outcome
 
 
-def of_states(problem: "LatticeProblem", over: Over, beta: float) -> dict[str, Array]:
+def of_states(problem: LatticeSolver, over: Over, beta: float) -> dict[str, Array]:
     """Rows for each variable and for the tags of spans; and the chance of passing each state, in one row."""
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     measure, count, widths = assembly.measure, assembly.batch.count, assembly.layout.widths
@@ -63,8 +61,8 @@ def of_states(problem: "LatticeProblem", over: Over, beta: float) -> dict[str, A
 
 
 def of_arcs(
-    problem: "LatticeProblem", over: Over, beta: float, answered: "LatticeProblem | None" = None
-) -> tuple[Outcome, list[paths.Arcs]]:
+    problem: LatticeSolver, over: Over, beta: float, answered: LatticeSolver | None = None
+) -> tuple[Outcome, list[Arcs]]:
     """`answered` is the same problem with other labels for its single outputs, which the best path must then have."""
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     structure, measure, vocabulary = selection.structure, assembly.measure, assembly.batch.vocabulary
@@ -92,7 +90,7 @@ def of_arcs(
             variables[name] = _named(np.where(states < FIRST_STATE, EMPTY, numbers), names)
         reads = np.column_stack([structure.automata.arc_reads[own], structure.automata.state_reads[entered[own]]])
         results.append(
-            paths.Arcs(
+            Arcs(
                 measure.coordinates(samples, sources, steps - structure.automata.backs[own]),
                 measure.coordinates(samples, targets, steps),
                 variables,

@@ -1,181 +1,43 @@
 """Queries on a block whose samples are lattices."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.backends import semiring
-from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.errors import UsageError
-from ebmdsl.inference import diagnostics
-from ebmdsl.inference.lattice import marginals, paths, shared_pass, summed
-from ebmdsl.inference.lattice.assembly import Assembly, Labels
-from ebmdsl.inference.lattice.energies import Energies, Extra, Pool
-from ebmdsl.inference.lattice.kernels import lattice_kernels
-from ebmdsl.inference.lattice.kernels.interface import Lattices, Paths
-from ebmdsl.inference.lattice.structure import Structure, labels_of
+from ebmdsl.inference.arcs import Arcs
+from ebmdsl.inference.lattice import marginals, summed
+from ebmdsl.inference.lattice.assembly import Assembly
+from ebmdsl.inference.lattice.solver import LatticeSolver, Reduced
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Problem, RandomState
-from ebmdsl.inference.tables import Evaluated, Seeds
-from ebmdsl.program.lattice import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
-from ebmdsl.program.program import Query
-
-_MOST_PATH_STEPS = 1 << 26
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Some paths: those of the structure, with the settings that the prior leaves."""
-
-    structure: Structure
-    steps: Array
-    extras: Mapping[int, Extra]
-    beam: float
-
-
-@dataclass
-class _Reduced(Outcome):
-    over: Over = "all"
-    beta: float = math.inf
-
-
-class LatticeProblem(Problem):
-    def __init__(self, assembly: Assembly, parts: Sequence[tuple[Evaluated, float]]) -> None:
-        self.assembly, self.layout, self._parts = assembly, assembly.layout, parts
-        self.energies, self._batch = Energies(assembly, parts), assembly.batch
-        self._everything = functools.cache(lambda: assembly.all)
-        # With no variables the prior is one number, which need not go through the kernels.
-        self.constants = 0 if assembly.lattice.variables else to_host(self.energies.prior).astype(np.float64)
+class LatticeProblem(LatticeSolver):
+    """Adds the marginals, and the best outputs with the paths summed out. It is its own `Solver`."""
 
     @property
     def solver(self) -> "LatticeProblem":
         return self
 
-    def selections(self, over: Over, may_fold: bool = True) -> list[Selection]:
-        """No two share a path. A wrong one has a wrong variable, or else right ones and wrong labels."""
-        assembly, select = self.assembly, functools.partial(self._selection, over, may_fold)
-        if over == "all":
-            return [select("all", None)]
-        agrees = assembly.agreeing_settings()
-        if over == "truth":
-            return [select("truth" if assembly.has_spelling else "all", agrees)]
-        found = [] if agrees.all() else [select("all", ~agrees)]
-        return found + ([select("wrong", agrees)] if assembly.has_spelling else [])
-
-    def _selection(self, over: Over, may_fold: bool, labels: Over, settings: Array | None) -> Selection:
-        assembly, prior, extras = self.assembly, self.energies.prior, {}
-        if assembly.lattice.variables:
-            prior = prior if settings is None else np.where(self._batch.place(settings), prior, np.inf)
-            extras[PRIOR] = Extra(prior, assembly.measure.settings, False)
-        cost = self.energies.mistake_cost if assembly.has_spans else 0
-        needed = {"all": [], "truth": [AGREES], "wrong": [AGREES, DIFFERS]}[labels] + [MISTAKES] * bool(cost)
-        for table in needed if assembly.has_spans else ():
-            entries = cost * assembly.span_table(table) if table == MISTAKES else assembly.span_table(table)
-            extras[table] = Extra(entries, np.full(self._batch.count, assembly.segments.count), True)
-        beam = math.inf if over == "truth" else self._batch.inference.beam or math.inf
-        if may_fold and (folding := assembly.folding):
-            structure = assembly.selected(labels, False, lambda: folding.structure, is_folded=True)
-            return Selection(structure, folding.steps, {FOLDED: self.energies.folded(folding)}, beam)
-        structure = assembly.selected(labels, bool(cost), self._everything, is_folded=False)
-        return Selection(structure, assembly.measure.steps, extras, beam)
-
-    def pool(self, selection: Selection) -> Pool:
-        return self.energies.pool(selection.structure, selection.steps, selection.extras, selection.beam)
-
-    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
-        pools = [self.pool(selection) for selection in self.selections(over)]
-        passes = [shared_pass.forward(self._batch, pool.lattices, beta, differentiable) for pool in pools]
-        values = np.array([own.values for own in passes] or [np.full(self._batch.count, np.inf)])
-        least = values[0] if len(values) == 1 else semiring.soft_minimum(values, beta, 0)
-        exactly = Outcome.exactly(least + self.constants, np.zeros(self.layout.size, np.int32))
-        outcome = _Reduced(**vars(exactly), over=over, beta=beta)
-
-        def pull_back(weights: Array, energies: Energies) -> None:
-            for pool, own, share in zip(pools, passes, semiring.shares(values, beta, 0), strict=False):
-                own.backward(weights * share, gradient := np.zeros_like(pool.lattices.energies))
-                energies.add_gradient(pool, gradient)
-            if not self.assembly.lattice.variables:
-                energies.prior_gradient += self._batch.real(weights)
-
-        outcome.pullbacks += [pull_back] * differentiable
-        return paths.approximated(outcome, np.any([np.zeros_like(outcome.exact), *(p.is_pruned for p in passes)], 0))
-
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
-        assert isinstance(outcome, _Reduced)
+        """Beside the variables' rows, the probability of passing each state, under the lattice's name."""
+        assert isinstance(outcome, Reduced)
         return marginals.of_states(self, outcome.over, outcome.beta)
 
-    @property
-    def further_shapes(self) -> dict[str, Array]:
-        return {self.assembly.lattice.name: np.column_stack(self.assembly.measure.axes)}
-
-    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
-        assert query.over != "samples"
-        return self.reduce(query.over, query.beta, differentiable)
-
-    def has_ceiling(self, query: Query) -> bool:
-        return super().has_ceiling(query) or self.assembly.has_spelling
-
-    def backward(self, outcome: Outcome, weights: Array) -> None:
-        if weights.any():
-            outcome.add_gradient(weights, self.energies)
-
-    def table_gradients(self) -> Seeds:
-        return self.energies.seeds()
-
-    def _walks(self, over: Over, count: int, find: Callable[[Lattices, Structure], Paths]) -> list[Outcome]:
-        (selection,) = self.selections(over)
-        if count * sum(int(length.sum()) for length in self.assembly.measure.axes) > _MOST_PATH_STEPS:
-            raise UsageError(f"{count} answers a sample do not fit in memory; ask for fewer")
-        found = find(self.pool(selection).lattices, selection.structure)
-        ranks = max(1, int((found.energies < np.inf).sum(1).max()))
-        found = dataclasses.replace(found, energies=found.energies[:, :ranks], lengths=found.lengths[:, :ranks])
-        folding = self.assembly.folding
-        structure, found = folding.unfolded(selection.structure, found) if folding else (selection.structure, found)
-        return paths.outcomes(self.assembly, structure, found, np.asarray(self.constants))
+    def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
+        return marginals.of_arcs(self, over, beta)
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         if latent_beta < math.inf:
             return summed.best_outputs(self, over, count, latent_beta)
-
-        def find(lattices: Lattices, structure: Structure) -> Paths:
-            marks = paths.marks(self.assembly, structure) if count > 1 else (structure.labels, structure.labels)
-            return lattice_kernels(self._batch.kernels).best(lattices, count, *marks, self.assembly.has_spans)
-
-        return self._walks(over, count, find)
-
-    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
-        def find(lattices: Lattices, _: Structure) -> Paths:
-            seeds = np.array([stream.integers(2**63, size=count) for stream in streams], np.uint64)
-            return lattice_kernels(self._batch.kernels).sample(lattices, beta, count, seeds)
-
-        return self._walks(over, count, find)
+        return self.best_paths(over, count)
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
         return self.require_possible(self.best(over, 1, latent_beta)[0], over)
 
-    def given(self, labels: Labels) -> "LatticeProblem":
-        """The same problem with other labels, and no gradient so far."""
-        return LatticeProblem(self.assembly.with_given(labels), self._parts)
-
-    def why_forbidden(self, sample: int, over: Over) -> str:
-        assembly, lattice = self.assembly, self.assembly.lattice
-        allowed = (to_host(self.energies.prior) < np.inf) & (assembly.agreeing_settings() | (over != "truth"))
-        if not allowed[assembly.settings[0] == sample].any():
-            return diagnostics.why_forbidden(self.layout, self.energies.terms, self.energies.factors, sample, over)
-        name = f"lattice '{lattice.name}' ({lattice.where})"
-        name += "".join(f", composed with its {machine.kind}," for machine in lattice.machines[:1])
-        if over != "truth" or not assembly.output or self.reduce("all", math.inf).values[sample] == np.inf:
-            return f", because {name} has no path from a start to an end" + " for them" * (over == "truth")
-        spelled = f"its {lattice.output}"
-        if assembly.output.is_sequence and (given := assembly.given.sequences[sample]) is not None:
-            labels = labels_of(self._batch.vocabulary, assembly.output.values)
-            spelled = f"{lattice.output} = {[labels[place] for place in given]!s:.200}"
-        return f", because no path of {name} spells {spelled}"
+    def traced_minimum(self, over: Over) -> Outcome:
+        """The best path itself shows what it reads, so this has no gradient."""
+        return self.predict(over, math.inf)
 
 
 def spelled_entries(assembly: Assembly) -> list[Array]:

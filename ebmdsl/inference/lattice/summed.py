@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,8 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.lattice import paths
 from ebmdsl.inference.lattice.assembly import Assembly, Labels
+from ebmdsl.inference.lattice.solver import LatticeSolver
 from ebmdsl.inference.outcome import Outcome
-
-if TYPE_CHECKING:
-    from ebmdsl.inference.lattice.problem import LatticeProblem
 
 # Finding the likeliest sequence is NP-hard, so it is sought among those of this many best paths.
 RESCORED = 9
@@ -29,20 +27,23 @@ class _Rank(NamedTuple):
     is_cut: Array  # better outputs may lie beyond those that were scored
 
 
-def best_outputs(problem: "LatticeProblem", over: Over, count: int, beta: float) -> list[Outcome]:
+def best_outputs(problem: LatticeSolver, over: Over, count: int, beta: float) -> list[Outcome]:
     """Up to `count` ranks by free energy. Each has the best path for its outputs."""
     ranks = _rescored(problem, over, beta, count) if problem.assembly.output else _likeliest(problem, over, beta)
     outcomes = []
     for rank in itertools.islice(ranks, count):
         chosen = problem.given(rank.labels)
-        (outcome,), values = chosen.best("truth", 1), np.where(rank.exists, chosen.reduce("truth", beta).values, np.inf)
+        (outcome,), values = (
+            chosen.best_paths("truth", 1),
+            np.where(rank.exists, chosen.reduce("truth", beta).values, np.inf),
+        )
         outcome.values, outcome.exact, outcome.bounds = values, ~rank.is_cut, np.where(rank.is_cut, -np.inf, values)
         outcome.credit(rank.is_cut, "rescoring the best paths")
         outcomes.append(paths.approximated(outcome, rank.is_pruned))
     return outcomes
 
 
-def _likeliest(problem: "LatticeProblem", over: Over, beta: float) -> Iterator[_Rank]:
+def _likeliest(problem: LatticeSolver, over: Over, beta: float) -> Iterator[_Rank]:
     """For outputs that are single values. The gradient for the prior is each setting's probability.
 
     Each rank takes a pass with the earlier ones forbidden, since their probabilities could swamp its own.
@@ -70,10 +71,10 @@ def _likeliest(problem: "LatticeProblem", over: Over, beta: float) -> Iterator[_
         is_listed |= groups == groups[winners][samples]
 
 
-def _rescored(problem: "LatticeProblem", over: Over, beta: float, count: int) -> Iterator[_Rank]:
+def _rescored(problem: LatticeSolver, over: Over, beta: float, count: int) -> Iterator[_Rank]:
     """For a sequence or spans."""
     wanted = RESCORED + count - 1
-    assembly, ranks = problem.assembly, problem.best(over, wanted)
+    assembly, ranks = problem.assembly, problem.best_paths(over, wanted)
     problem.require_possible(ranks[0], over)
     values = np.full((len(ranks), assembly.batch.count), np.inf)
     for rank, own in zip(ranks, values, strict=True):

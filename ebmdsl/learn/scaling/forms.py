@@ -201,8 +201,7 @@ class LinearForms:
         self._queue: collections.deque[tuple[_Scope, Expr]] = collections.deque()
         energy = [part for term in graph.terms for part in self._expand_term(term.steps, term.body, may_sum=True)]
         self._add_sum(energy, is_energy=True)
-        with_terms = {term.rule for term in graph.terms}
-        for rule in (rule for rule in graph.rules if graph.lattice and rule not in with_terms):
+        for rule in graph.path_rules:
             steps: list[Step] = [*(Loop(axis, axis.extent) for axis in rule.loops), rule.condition]
             self._add_sum(self._expand_term(steps, rule.body, may_sum=False), is_energy=True)
         self._queue.append((_Scope(), unchecked(loss.body)))

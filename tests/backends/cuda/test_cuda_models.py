@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl.runtime import device_memory
+from ebmdsl.runtime import residency
 
 CHAIN = """
 domain Tag = 3
@@ -168,7 +168,7 @@ def test_planning_and_packaging_need_no_device(tmp_path, monkeypatch):
 
 
 def leave_free(cuda, emulator, size):
-    device_memory.clear_device()
+    residency.clear_device()
     gc.collect()
     emulator.settings.capacity = cuda.cupy.get_default_memory_pool().used_bytes() + size
 
@@ -197,7 +197,7 @@ def test_data_too_large_for_the_device_takes_turns_in_smaller_blocks(cuda, emula
     (cpu, gpu), data = both(source, dtype="float64"), long_samples(24)
     data["word"] = np.where(data["x"][..., 0] > 0, "up", "down")
     monkeypatch.setattr(
-        "ebmdsl.runtime.device_memory.device_block_bytes", lambda: 1 << 30
+        "ebmdsl.runtime.residency.device_block_bytes", lambda: 1 << 30
     )  # as if memory went after the plan
     leave_free(cuda, emulator, 100 << 10)
     for model in (cpu, gpu):

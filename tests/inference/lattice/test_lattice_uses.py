@@ -310,7 +310,7 @@ def test_a_product_for_each_sample_agrees_with_the_folded_one(monkeypatch):
         model = ebmdsl.compile(source=case.source.replace("W[2, Char]", "W[2, Char] = normal(1)"), consts=case.consts)
         data = model.read(case.samples)
         results.append(model.loss_and_grad(data, "nll() + hinge(9)")[1]["W"])
-        assert (data.prepared.blocks[0]._lattices().folding is None) == (waste == 0)
+        assert (data.prepared.blocks[0].cache[model.engine.program.lattice].folding is None) == (waste == 0)
     np.testing.assert_allclose(*results, rtol=1e-4)
 
 

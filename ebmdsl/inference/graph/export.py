@@ -9,10 +9,11 @@ from ebmdsl.data.formats import uai
 from ebmdsl.data.formats.by_suffix import suffix_of
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.errors import UsageError, warn
-from ebmdsl.inference.discrete import DiscreteProblem
+from ebmdsl.inference.graph.solver import GraphSolver
+from ebmdsl.inference.layout import FactorTables
 
 
-def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> dict[str, Any]:
+def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[str, Any]:
     """Writes the graph of one sample, and with `clamp` its given labels as PATH.evid.
 
     Variables are numbered as declared, each row-major, and running totals follow them. Returns the paths, each
@@ -20,7 +21,7 @@ def write_uai(problem: DiscreteProblem, path: files.PathLike, clamp: bool) -> di
     """
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
-    solver, layout = problem.graph, problem.layout
+    solver, layout = GraphSolver.of(energy), energy.layout
     graphs, structure = solver.task.graphs.on_host, solver.task.structure
     fields = layout.batch.vocabulary.schema.with_role("output", "latent")
     named = {field.name: solver.variables[layout.positions[field.name]] for field in fields}

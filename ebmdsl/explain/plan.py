@@ -1,0 +1,111 @@
+"""Asks a model's plan to describe itself, on the user's samples or on synthetic ones."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ebmdsl.backends.threads import run_each
+from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.dataset import Dataset, Origin
+from ebmdsl.data.encoding import encode
+from ebmdsl.data.packing import Packer
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.errors import DataError
+from ebmdsl.inference.describe import describe, describe_device
+from ebmdsl.inference.latents import LatentPlan, plan_latents
+from ebmdsl.inference.layout import known_widths
+from ebmdsl.inference.options import Inference
+from ebmdsl.inference.probes import ASSUMED_LABELS, ProbeBatch, Probes
+from ebmdsl.inference.synthetic import synthetic_labels, synthetic_sample
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.engine import Engine
+from ebmdsl.runtime.parameters import Parameters
+
+_SIZES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
+_SIZES_FOR_LATENTS = (8, 16, 32, 64)
+_FIXED_SIZE = 8  # where no variable depends on a size
+_MOST_ELEMENTS, _MOST_GROWING_ELEMENTS = 1 << 20, 5000
+
+
+class PlanText(str):
+    """What `ebmdsl check` prints. It shows as its text at a prompt, too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe_plan(engine: Engine, graph: Graph, dataset: Dataset | None, loss: str | None) -> str:
+    """The algorithms of the model's queries, and of `loss` or else the declared loss, with their costs on `dataset`."""
+    host = engine.on_host()
+    probes = (
+        _synthetic_probes(host, graph, host.inference, _SIZES) if dataset is None else _probes(host, graph, dataset)
+    )
+    sections = [describe(engine.plan, probes, engine.program.loss if loss is None else engine.loss(loss))]
+    if engine.program.has_latents:
+        sections.append(_describe_latents(engine, graph, engine.trained_loss if loss is None else loss))
+    if engine.kernels.host is not engine.kernels:
+        sections.append(describe_device(engine.plan, probes.widths))
+    return "\n\n".join(sections)
+
+
+def reason_about_latents(engine: Engine, graph: Graph, loss: str | None) -> tuple[LatentPlan, str]:
+    """Whether answers sum the latents out under this loss, and the reason for `check` to print."""
+    if loss is None and engine.program.loss is None:
+        return LatentPlan(), "no loss sums them out"
+    # A trained file keeps the result, so it must not depend on this run's options.
+    probes = functools.partial(_synthetic_probes, engine.on_host(), graph, Inference(), _SIZES_FOR_LATENTS)
+    return plan_latents(engine.plan, engine.loss(loss), probes)
+
+
+def _describe_latents(engine: Engine, graph: Graph, loss: str | None) -> str:
+    latent_plan, reason = reason_about_latents(engine, graph, loss)
+    way = engine.latents_under(latent_plan)
+    if engine.chosen_latents:
+        reason = f"the model's latents were set to '{engine.chosen_latents}'"
+    elif way != latent_plan.automatic:
+        reason = f"summing them out by '{engine.inference.method}' would be approximate"
+    treatment = f"summed out at beta = {latent_plan.beta:g}" if way == "sum" else "minimised"
+    return f"Latents: {treatment} by predict, nbest, rank, decide, detect and eval,\n  because {reason}."
+
+
+def _probes(host: Engine, graph: Graph, dataset: Dataset) -> Probes:
+    if not len(dataset):
+        raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
+    vocabulary = host.vocabulary if host.vocabulary.is_learned else Vocabulary(host.program.schema)
+    blocks = host.prepare(dataset, uses_labels=False, learning=vocabulary).blocks
+    batch = ProbeBatch(blocks, host.params.with_vocabulary(vocabulary).point(host.kernels))
+    # A fault in the data is an error, unlike one in a synthetic sample.
+    run_each(lambda block: block.energy(batch.point), blocks, host.threads)
+    return Probes(graph, vocabulary, lambda: iter([batch]), False, [block.layout.widths for block in blocks])
+
+
+def _synthetic_probes(host: Engine, graph: Graph, options: Inference, sizes: Sequence[int]) -> Probes:
+    batches = functools.partial(_synthetic_batches, host, options, sizes)
+    return Probes(graph, host.vocabulary, batches, True, [known_widths(host.vocabulary)])
+
+
+def _synthetic_batches(host: Engine, options: Inference, sizes: Sequence[int]) -> Iterator[ProbeBatch]:
+    """One sample with every label given, at growing sizes. The parameters are random, so no table is flat."""
+    schema = host.program.schema
+    variables = schema.with_role("output", "latent")
+    is_growing = any(isinstance(extent, str) for field in variables for extent in field.shape)
+    is_growing |= any(field.kind == "index" and isinstance(field.values, str) for field in variables)
+    for size in sizes if is_growing else [_FIXED_SIZE]:
+        elements = {f.name: math.prod(size if isinstance(n, str) else n for n in f.shape) for f in schema.fields}
+        if max(elements.values(), default=0) > _MOST_ELEMENTS:
+            return
+        if size > 6 and is_growing and max(elements[field.name] for field in variables) > _MOST_GROWING_ELEMENTS:
+            return
+        vocabulary = host.vocabulary
+        if not vocabulary.is_learned:
+            vocabulary = Vocabulary(schema, synthetic_labels(schema, ASSUMED_LABELS))
+        dataset = Packer(schema, np.dtype(float), Origin(), {}).pack([synthetic_sample(schema, size, vocabulary)])
+        batch = encode(host.program, dataclasses.replace(host.batch(dataset, vocabulary), inference=options))
+        params, random = Parameters(vocabulary, batch.dtype), np.random.default_rng(0)
+        for name in params:
+            pattern, values = params.stored(name)
+            params.store(name, pattern, random.uniform(0.5, 1.5, values.shape))
+        yield ProbeBatch([Block(host.plan, batch)], params.point(batch.kernels), size if is_growing else None)

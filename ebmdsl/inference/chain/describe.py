@@ -1,0 +1,56 @@
+"""The plan for chains, in plain words."""
+
+import math
+
+from ebmdsl.inference.chain.solver import PADDED_FREELY, PADDING_RATIO
+from ebmdsl.inference.graph.describe import GraphReport
+from ebmdsl.program.program import Loss, Query
+
+
+class ChainReport(GraphReport):
+    """The solver for any graph serves some of a chain's queries, so its report describes those."""
+
+    def _counts_evaluations(self) -> bool:
+        return super()._counts_evaluations() and not self.program.schema.is_open
+
+    def methods(self, objection: str | None) -> list[str]:
+        lines = [
+            "Plan: chain, exact. Every factor reads one variable or two neighbours."
+            if self._is_linked
+            else "Plan: single variables, exact. No factor reads more than one variable.",
+            f"  predict, energy: {self._algorithm(math.inf)}",
+            f"  free_energy, marginals: {self._algorithm(1)}",
+        ]
+        if self.program.schema.with_role("latent"):
+            lines.append("  nbest: elimination on a junction tree, so that answers differ in their outputs")
+            lines.append("  sample: one such pass, and a walk back for each draw")
+        else:
+            lines.append("  nbest, sample: one such pass, and a walk back for each answer")
+        lines.append(f"  A pass takes about {'K^2' if self._is_linked else 'K'} steps a variable, for K values.")
+        if self._may_be_uneven():
+            lines.append(
+                f"  Where one variable has {PADDED_FREELY} values or more, and at least {PADDING_RATIO} times as many "
+                "as another, elimination on a junction tree serves instead."
+            )
+        return lines + self._summing_latents()
+
+    def query(self, query: Query, loss: Loss) -> str:
+        if query.over == "samples":
+            return super().query(query, loss)
+        details = {"wrong": ", on pairs (agrees so far, has differed)", "truth": ", with the labels held fixed"}
+        return self._algorithm(query.beta) + details.get(query.over, "")
+
+    @property
+    def _is_linked(self) -> bool:
+        return any(len(term.variables) == 2 for term in self.program.energy.terms)
+
+    def _algorithm(self, beta: float) -> str:
+        if self._is_linked:
+            return "min-sum (Viterbi)" if beta == math.inf else "forward-backward"
+        return "the least entry of each variable's table" if beta == math.inf else "a sum over each variable's table"
+
+    def _may_be_uneven(self) -> bool:
+        """Whether the plan refuses some of the blocks, or might once the remaining widths are known."""
+        fields, widths = self.program.schema.discrete, self.probes.widths
+        is_open = len(widths[0]) < len(fields) and len({field.values for field in fields}) > 1
+        return is_open or any(map(self.plan.objection, widths))

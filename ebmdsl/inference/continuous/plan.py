@@ -1,0 +1,64 @@
+"""The plan for real variables: closed forms where the energy has them, and searches or sampling elsewhere."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from ebmdsl.inference.discrete_plan import discrete_fallback
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ebmdsl.inference.layout import Layout, Widths
+    from ebmdsl.inference.probes import Probes
+    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.report import Report
+    from ebmdsl.inference.tables import Parts
+
+# A search among real values reads its tables at about this many points at once.
+_USUAL_POINTS = 32
+
+
+class ContinuousPlan(Plan):
+    """Takes every model with a real output or latent. Its fallback serves any discrete variables at each point."""
+
+    searches_real_values = True
+    further_queries = frozenset({"covariances"})
+
+    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+        from ebmdsl.inference.continuous.problem import ContinuousProblem
+
+        return ContinuousProblem(discrete_fallback(self), layout, cache, parts)
+
+    @functools.cached_property
+    def _points(self) -> int:
+        return _USUAL_POINTS if self.program.schema.discrete or not self.program.energy.closed_form else 1
+
+    def block_policy(self, widths: Widths) -> BlockPolicy:
+        policy = self.fallback.refined(widths).block_policy(widths)
+        return policy._replace(block_scale=1, thread_scale=min(policy.thread_scale, 1), points=self._points)
+
+    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
+        return self.fallback.refined(widths).kernel_sources(backend, dtype, widths)
+
+    def device_work(self, widths: Widths) -> DeviceWork:
+        work = self.fallback.refined(widths).device_work(widths) if self.program.schema.discrete else DeviceWork((), ())
+        searches = "choosing the points at which to read real variables, and sparse solves"
+        return DeviceWork(work.on_gpu, [searches, *work.on_cpu])
+
+    def report(self, probes: Probes) -> Report:
+        from ebmdsl.inference.continuous.describe import ContinuousReport
+
+        return ContinuousReport(self, probes)
+
+    def why_not_sum_latents(self, probes: Probes) -> str | None:
+        from ebmdsl.inference.continuous.latents import sums_exactly
+
+        if sums_exactly(self.program):
+            return None
+        return "beside these real variables, summing them out would be approximate"
+
+
+PLAN = ContinuousPlan

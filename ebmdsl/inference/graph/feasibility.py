@@ -1,0 +1,144 @@
+"""Which algorithm a query on a general graph gets, why, and at what cost, in plain words."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ebmdsl.backends.interface import Over
+from ebmdsl.errors import EbmError
+from ebmdsl.inference.graph import gibbs, loopy, minimum
+from ebmdsl.inference.graph.survey import Survey, survey
+from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.inference.probes import ProbeBatch
+from ebmdsl.program.program import Tables
+
+_ITERATIONS = {
+    "loopy": ("up to {} iterations", loopy.ITERATIONS),
+    "trw": ("up to {} iterations", loopy.REWEIGHTED_ITERATIONS),
+    "mean_field": ("up to {} sweeps", loopy.ITERATIONS),
+    "trws": ("up to {} iterations", minimum.TRWS_ITERATIONS),
+    "cuts": ("up to {} cycles", minimum.EXPANSION_CYCLES),
+    "anneal": ("{} sweeps", minimum.ANNEALING_SWEEPS),
+    "gibbs": ("{} sweeps", gibbs.SWEEPS),
+}
+_EXACTNESS = {
+    "loopy": "approximate, unless the graph is a tree",
+    "trws": "with a lower bound; approximate unless the gap closes",
+    "cuts": "exact if the energy is binary and submodular, and otherwise approximate",
+    "trw": "approximate, a lower bound",
+    "mean_field": "approximate, an upper bound",
+    "mini_buckets": "approximate, with a lower bound",
+}
+
+
+@dataclass(frozen=True)
+class Feasibility:
+    """Whether elimination fits in memory."""
+
+    text: str  # completes "elimination is"
+    sometimes: bool = True
+    always: bool = False
+    survey: Survey | None = None  # of the largest samples that were measured
+
+    def either(self, exact: str, otherwise: str) -> str:
+        """Names the method that serves where elimination fits, the one that serves elsewhere, or both."""
+        if self.always:
+            return f"{exact}; exact"
+        return f"{exact}, exact, where it fits.\n      Elsewhere: {otherwise}" if self.sometimes else otherwise
+
+
+class WidthAnalysis:
+    """Measures the cost of elimination on some probes, and names the algorithm that a query then gets.
+
+    `feasibility(sources, over, sums_latents)` measures one query once. `sizes` names those that the probes vary.
+    """
+
+    def __init__(
+        self, probe_batches: Callable[[], Iterator[ProbeBatch]], sizes: Sequence[str], inference: Inference
+    ) -> None:
+        self._probe_batches, self._sizes, self._inference = probe_batches, sizes, inference
+        self._limit = f"{inference.megabytes:g} MB"
+        self.feasibility = functools.cache(self._feasibility)
+
+    def _feasibility(self, sources: tuple[Tables, ...], over: Over = "all", sums_latents: bool = False) -> Feasibility:
+        found: list[tuple[int | None, Survey]] = []
+        try:
+            for probe_batch in self._probe_batches():
+                found.append((probe_batch.size, survey(probe_batch, sources, over, sums_latents)))
+                if not found[-1][1].fitting:
+                    break
+        except EbmError:  # a synthetic sample need not suit the model
+            found = found if len(found) > 5 else []
+        if not found:
+            return Feasibility(
+                f"exact for each sample whose messages fit in {self._limit}; check --data shows which do."
+            )
+        size, last = found[-1]
+        if size is None:
+            return Feasibility(self._of_samples(last), last.fitting > 0, last.fitting == last.samples, last)
+        if last.fitting and all(other.plan.width == last.plan.width for _, other in found[-3:]):
+            return Feasibility(
+                f"exact: the width does not grow with the sizes.{self._at(size, last)}", True, True, last
+            )
+        if len(found) == 1 and not last.fitting:
+            return Feasibility(f"too wide for {self._limit}.{self._at(size, last)}", False, False, last)
+        examples = "".join(self._at(*pair) for pair in found[-1 - (not last.fitting) :])
+        return Feasibility(
+            f"exact while the messages fit in {self._limit}, but they grow with the sizes.{examples}", survey=last
+        )
+
+    def _of_samples(self, survey: Survey) -> str:
+        if survey.samples == 1:
+            return f"{'exact' if survey.fitting else f'too wide for {self._limit}'}: {_cost(survey)}."
+        share = "all" if survey.fitting == survey.samples else f"{survey.fitting} of the"
+        return f"exact within {self._limit} for {share} {survey.samples} samples. The largest has {_cost(survey)}."
+
+    def _at(self, size: int | None, survey: Survey) -> str:
+        return f"\n      At {' = '.join(self._sizes)} = {size}: {_cost(survey)}."
+
+    def algorithm(self, found: Feasibility, beta: float, over: Over = "all", side: Side | None = None) -> str:
+        """The algorithm of a query, as queries.py picks it. `side` is that of the bound which a loss takes."""
+        method = self._inference.method_for(beta)
+        if method not in EXACT_FIRST:
+            return "refused" if over == "wrong" and beta < math.inf else self._approximation(method, beta, over)
+        elimination = "min-sum" if beta == math.inf else "sum-product"
+        elimination += " on the junction tree"
+        if over == "wrong":
+            elimination += ", on pairs (agrees so far, has differed)"
+        may_cut = beta == math.inf and over != "wrong" and (found.survey is None or found.survey.is_binary_pairs)
+        other = (
+            "one graph cut if the energy is binary and submodular, which is exact;\n      or else " if may_cut else ""
+        )
+        if method == "exact" or (over == "wrong" and beta < math.inf):
+            return found.either(elimination, f"{other}refused")
+        return found.either(elimination, other + self._approximation(_automatic(beta, side), beta, over))
+
+    def bounding(self, beta: float, side: Side) -> str:
+        """A clause on the bound that a loss takes in place of an estimate, if it does."""
+        if beta == math.inf or self._inference.method_for(beta) != "auto":
+            return ""
+        return f",\n      but with the {side} bound of {FOR_SOFT_MINIMA[BOUNDING[side]]} where they are too wide"
+
+    def _approximation(self, method: str, beta: float, over: Over) -> str:
+        text = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA)[method]
+        if method in _ITERATIONS:
+            pattern, default = _ITERATIONS[method]
+            schedule = f"{self._inference.schedule}, " if method in ("loopy", "trw") else ""
+            text += f" ({schedule}{pattern.format(self._inference.iterations or default)})"
+        if over == "wrong":
+            return f"{text}, then the least min-marginal of an incorrect value; approximate"
+        return f"{text}; {_EXACTNESS.get(method, 'approximate')}"
+
+
+def _automatic(beta: float, side: Side | None) -> str:
+    if beta == math.inf:
+        return "trws"
+    return BOUNDING[side] if side else "loopy"
+
+
+def _cost(survey: Survey) -> str:
+    steps = f", {survey.plan.steps:,.0f} steps a pass" if survey.plan.steps < 1e15 else ""
+    if not survey.fitting:  # the search for an order stops once it is hopeless
+        return f"width {survey.plan.width} at most, {survey.memory} of messages"
+    return f"width {survey.plan.width}, {survey.memory} of messages{steps}"

@@ -1,0 +1,114 @@
+"""The plan for lattices: shortest distances and forward-backward over an acyclic automaton, exact without a beam."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ebmdsl.errors import UsageError
+from ebmdsl.inference.options import EXACT_FIRST
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
+
+if TYPE_CHECKING:
+    from ebmdsl.backends.interface import Array
+    from ebmdsl.data.batch import Batch
+    from ebmdsl.inference.lattice.assembly import Assembly
+    from ebmdsl.inference.layout import Layout, Widths
+    from ebmdsl.inference.probes import Probes
+    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.report import Report
+    from ebmdsl.inference.tables import Parts
+    from ebmdsl.program.lattice import Lattice
+    from ebmdsl.program.schema import Field
+
+
+class LatticePlan(Plan):
+    """Takes every model with a `lattice` statement. Its discrete variables become coordinates of the states."""
+
+    may_lack_answers = True
+    further_queries = frozenset({"arcs"})
+
+    @property
+    def _lattice(self) -> Lattice:
+        assert self.program.lattice is not None
+        return self.program.lattice
+
+    def check_options(self) -> None:
+        if self.options.method not in EXACT_FIRST:
+            raise UsageError(f"'{self.options.method}' does not serve a lattice; its one approximation is a beam")
+        if self.options.beam and self.options.method == "exact":
+            raise UsageError("a beam is an approximation for lattices, so it is not exact")
+
+    def _assembly(self, layout: Layout, cache: Cache) -> Assembly:
+        assembly: Assembly | None = cache.get(self._lattice)
+        if assembly is None:
+            from ebmdsl.inference.lattice.assembly import Assembly
+
+            assembly = cache[self._lattice] = Assembly(self._lattice, layout)
+        return assembly
+
+    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+        from ebmdsl.inference.lattice.problem import LatticeProblem
+
+        return LatticeProblem(self._assembly(layout, cache), [(part.at(), scale) for part, scale in parts])
+
+    def block_policy(self, widths: Widths) -> BlockPolicy:
+        # The kernels do nearly all the work, and take a few samples at a time anyway, so blocks may be large.
+        policy = self.fallback.block_policy(widths)._replace(block_scale=4)
+        if self.program.schema.has_nets:
+            return policy
+        # Each block takes milliseconds of Python, which threads cannot share; see shared_pass.py.
+        return policy._replace(thread_scale=8, threads_share_a_block=True)
+
+    def workspace_bytes(self, batch: Batch) -> Array:
+        from ebmdsl.inference.lattice.measure import Measure
+
+        with np.errstate(all="ignore"):
+            return Measure(self._lattice, batch).bytes
+
+    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
+        from ebmdsl.inference.lattice.kernels import kernel_sources
+
+        return kernel_sources(backend, dtype, max([1, *widths.values()]))
+
+    def device_work(self, widths: Widths) -> DeviceWork:
+        return DeviceWork(
+            ["the lattice's passes, best paths and samples"], ["listing the lattice's arcs, and composition", "nbest"]
+        )
+
+    def report(self, probes: Probes) -> Report:
+        from ebmdsl.inference.lattice.describe import LatticeReport
+
+        return LatticeReport(self, probes)
+
+    def why_not_sum_latents(self, probes: Probes) -> str | None:
+        spelled = self._lattice.output
+        return spelled and f"the search for the likeliest '{spelled}', over all its paths, would be approximate"
+
+    @property
+    def paths(self) -> Mapping[str, int]:
+        return {self._lattice.name: len(self._lattice.axes)}
+
+    def word_separators(self, output: Field) -> list[str]:
+        machines = self._lattice.machines
+        return [machine.separator for machine in machines if machine.separator and machine.writes == output.values]
+
+    @property
+    def extra_tables_may_overflow(self) -> Sequence[bool]:
+        return [table.may_overflow for table in self._lattice.tables]
+
+    def run_length(self, layout: Layout, cache: Cache) -> int:
+        """The kernels move a path's energy to float64 at each step, but a path may pass many states in one step."""
+        if not self._lattice.has_arcs_within_steps:
+            return 1
+        return max((int(lengths.max()) for lengths in self._assembly(layout, cache).measure.axes[1:]), default=1)
+
+    def extra_entries_read(self, layout: Layout, cache: Cache) -> list[Array]:
+        from ebmdsl.inference.lattice.problem import spelled_entries
+
+        return spelled_entries(self._assembly(layout, cache))
+
+
+PLAN = LatticePlan

@@ -1,0 +1,144 @@
+"""The run-time half of a structure's contract: the `Plan`, which alone chooses a model's algorithms.
+
+`structures.choose_plan` makes a plan from a program and the user's options, and `Plan.refined` settles what depends on
+sizes. The runtime and `ebmdsl check` both go through those two, so what `check` says is what runs.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from ebmdsl.errors import UsageError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ebmdsl.backends.interface import Array
+    from ebmdsl.data.batch import Batch
+    from ebmdsl.inference.layout import Layout, Widths
+    from ebmdsl.inference.options import Inference
+    from ebmdsl.inference.probes import Probes
+    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.report import Report
+    from ebmdsl.inference.tables import Parts
+    from ebmdsl.program.program import Program, Tables
+    from ebmdsl.program.schema import Field
+
+
+class BlockPolicy(NamedTuple):
+    """How a plan wants the data cut into blocks. The scales multiply the sizes in runtime/blocking.py."""
+
+    block_scale: int = 1  # of the bytes in a block
+    thread_scale: float = 1  # of the fewest bytes that are worth a thread
+    points: int = 1  # at how many points the tables are read at once
+    threads_share_a_block: bool = False  # if there is only one
+    threads_share_a_minibatch: bool = True
+
+
+class DeviceWork(NamedTuple):
+    """In plain words, the parts of inference that the CUDA back end runs on each side."""
+
+    on_gpu: Sequence[str]
+    on_cpu: Sequence[str]
+
+
+class Plan(abc.ABC):
+    """How the queries of one program are answered under one set of options.
+
+    Code outside a structure's folder never asks which subclass it has. It uses the methods and capabilities here.
+    """
+
+    # Every choice is the label of a discrete variable, and the energy is a sum of tables over those.
+    has_factor_tables: ClassVar[bool] = False
+    # Some minima come from a search among real values, which proves nothing.
+    searches_real_values: ClassVar[bool] = False
+    # Ordinary data can leave a sample without any answer, as a recording may be too short for its transcript.
+    may_lack_answers: ClassVar[bool] = False
+    # The optional methods of `Problem` that this plan's problems have, such as "arcs".
+    further_queries: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, name: str, program: Program, options: Inference, make_fallback: Callable[[], Plan]) -> None:
+        """`name` is that of the structure's folder."""
+        self.name, self.program, self.options, self._make_fallback = name, program, options, make_fallback
+
+    @classmethod
+    def accepts(cls, options: Inference) -> bool:
+        """Whether to take a model under these options. If not, the next structure that covers it is asked."""
+        return True
+
+    def check_options(self) -> None:
+        """Raises a UsageError if the options ask for something that this plan lacks."""
+        if self.options.beam:
+            raise UsageError("a beam is an approximation for lattices")
+
+    @functools.cached_property
+    def fallback(self) -> Plan:
+        """The plan of the next structure that covers the model. It is imported on first use."""
+        return self._make_fallback()
+
+    def objection(self, widths: Widths) -> str | None:
+        """Why this plan leaves variables with these numbers of values to its fallback; None if it takes them."""
+        return None
+
+    def refined(self, widths: Widths, sources: Sequence[Tables] = ()) -> Plan:
+        """The plan that serves a sum of the tables of `sources`, where the variables have these numbers of values."""
+        return self
+
+    @abc.abstractmethod
+    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+        """The object that answers queries on one block, for a weighted sum of the energy and costs.
+
+        `cache` belongs to the block, and keeps what no parameter affects. `candidates` are importance sampling's draws.
+        """
+
+    @abc.abstractmethod
+    def block_policy(self, widths: Widths) -> BlockPolicy:
+        """How to cut the data into blocks."""
+
+    def workspace_bytes(self, batch: Batch) -> Array | None:
+        """For each sample, the memory that inference needs beyond the factors' tables; None if that is little."""
+        return None
+
+    @abc.abstractmethod
+    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
+        """By file name, the source of the kernels that inference runs on the back end "c" or "cuda"."""
+
+    @abc.abstractmethod
+    def device_work(self, widths: Widths) -> DeviceWork:
+        """What runs where on the CUDA back end, for `ebmdsl check`."""
+
+    @abc.abstractmethod
+    def report(self, probes: Probes) -> Report:
+        """The plan in plain words, for `ebmdsl check`."""
+
+    @abc.abstractmethod
+    def why_not_sum_latents(self, probes: Probes) -> str | None:
+        """Why finding the best outputs with the latents summed out would be approximate or slow; None if it is not.
+
+        The model has both outputs and latents. The text completes "because".
+        """
+
+    @property
+    def paths(self) -> Mapping[str, int]:
+        """The hidden paths that each answer lists beside the variables: for each name, the coordinates of a state."""
+        return {}
+
+    def word_separators(self, output: Field) -> list[str]:
+        """The labels that the model puts between the words of a sequence."""
+        return []
+
+    @property
+    def extra_tables_may_overflow(self) -> Sequence[bool]:
+        """For each table that the energy has after those of its terms, whether float32 may lack the range for it."""
+        return ()
+
+    def run_length(self, layout: Layout, cache: Cache) -> int:
+        """How many entries of the tables a kernel may add up in the model's dtype before it moves to float64."""
+        return 1
+
+    def extra_entries_read(self, layout: Layout, cache: Cache) -> list[Array]:
+        """For each of those further tables, 1 at the entries that some configuration with the given labels reads."""
+        return []

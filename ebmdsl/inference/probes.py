@@ -1,0 +1,47 @@
+"""What a plan may look at when it describes itself: the checked graph, and some samples to measure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.inference.layout import Layout, Widths
+from ebmdsl.inference.problem import Problem
+from ebmdsl.inference.tables import Evaluated
+from ebmdsl.program.program import Tables
+
+ASSUMED_LABELS = 10  # of an `auto` domain, before training
+
+
+class ProbeBlock(Protocol):
+    """The part of the runtime's `Block` that measuring needs."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def evaluate(self, source: Tables, point: Any) -> Evaluated: ...
+
+    def energy(self, point: Any) -> Problem: ...
+
+
+@dataclass(frozen=True)
+class ProbeBatch:
+    """Samples, with the values of the parameters at which to evaluate their tables."""
+
+    blocks: Sequence[ProbeBlock]
+    point: Any
+    size: int | None = None  # of all the model's sizes, if the sample is synthetic and they matter
+
+
+@dataclass(frozen=True)
+class Probes:
+    """The user's samples in one batch, or synthetic samples in batches of growing size."""
+
+    graph: Graph
+    vocabulary: Vocabulary
+    batches: Callable[[], Iterator[ProbeBatch]]  # a synthetic one may raise an EbmError: it need not suit the model
+    is_synthetic: bool
+    widths: Sequence[Widths]  # of each block of the user's; or else once, for the variables whose widths are known

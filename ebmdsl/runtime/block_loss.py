@@ -1,0 +1,124 @@
+"""The loss of each sample in a block: its queries forward, its formula, and then the queries backward."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
+from ebmdsl.errors import NumericError
+from ebmdsl.inference.outcome import Exactness, Outcome
+from ebmdsl.inference.problem import Problem, RandomState
+from ebmdsl.inference.tables import Evaluated, Pointwise
+from ebmdsl.program.program import Loss, Query
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.parameters import Gradient, ParameterValues
+
+
+class _AnsweredQuery:
+    """One query of a loss, with its value for each sample.
+
+    A value over all answers is at most that over the given labels. Training would exploit an approximation that is
+    not, and drive the loss below its true minimum. So the value over the labels is a ceiling on approximate values.
+    """
+
+    def __init__(self, problem: Problem, query: Query, outcome: Outcome, differentiable: bool) -> None:
+        self.problem, self.query, self.outcome, self.values = problem, query, outcome, outcome.values
+        self._ceiling: Outcome | None = None
+        if query.over == "all" and outcome.approximations and problem.has_ceiling(query):
+            self._ceiling = ceiling = problem.solver.reduce("truth", query.beta, differentiable)
+            ceiling.values = np.where(ceiling.exact & ~outcome.exact, ceiling.values, np.inf)
+            self.values = np.minimum(outcome.values, ceiling.values)
+
+    def backward(self, weights: Array) -> None:
+        if self._ceiling is not None:
+            is_capped = self._ceiling.values < self.outcome.values
+            self.problem.backward(self._ceiling, weights * is_capped)
+            weights = weights * ~is_capped
+        self.problem.backward(self.outcome, weights)
+
+    def count_beaten(self) -> int:
+        """How many samples' values were above the ceiling by more than rounding."""
+        return 0 if self._ceiling is None else int((self.outcome.values > self.values + 1e-3).sum())
+
+
+def block_losses(
+    block: Block,
+    loss: Loss,
+    point: ParameterValues,
+    gradient: Gradient | None,
+    cotangents: Array | None,
+    strict: bool,
+) -> tuple[Array, Exactness]:
+    """Each sample's loss, and how exact they are. Their gradients, times `cotangents`, are added to `gradient`.
+
+    A sample whose labels are forbidden raises an ImpossibleError if `strict`, and otherwise has the loss NaN. So does
+    one with no answer at all, where the plan `may_lack_answers`.
+    """
+    random_state, differentiable = block.random_state, gradient is not None
+    block, point, tables = block.tabulate(loss.tables, point, loss.betas)
+    problems = _problems(block, loss, tables, random_state)
+    outcomes = [problems[query.summands].ask(query, differentiable, random_state) for query in loss.queries]
+    answered = []
+    for query, outcome in zip(loss.queries, outcomes, strict=True):
+        if not strict and not differentiable and query.over != "samples":  # the figure that `evaluate` reports
+            problems[query.summands].clip(outcome, query.over, query.beta)
+        answered.append(_AnsweredQuery(problems[query.summands], query, outcome, differentiable))
+    excused = _impossible_samples(block, answered, strict)
+    (losses,), backward = block.stage(loss.stage)[1](point, *(block.batch.place(each.values) for each in answered))
+    losses = to_host(losses)
+    if (is_faulty := ~np.isfinite(losses) & ~excused).any():
+        sample = int(is_faulty.argmax())
+        value = "NaN" if np.isnan(losses[sample]) else losses[sample]
+        raise NumericError(f"{block.batch.data.where(sample)}: the loss {loss.text} is {value}")
+    if gradient is not None:
+        for each, weights in zip(answered, backward(gradient, block.batch.place(cotangents)), strict=True):
+            each.backward(to_host(weights))
+        _backward_through_tables(problems.values(), gradient)
+    exactness = dataclasses.replace(Exactness.of(*outcomes), beaten=sum(each.count_beaten() for each in answered))
+    return np.where(excused, np.nan, losses), exactness
+
+
+def _problems(
+    block: Block, loss: Loss, tables: Mapping[str, Pointwise], random_state: RandomState
+) -> dict[tuple[tuple[str, float], ...], Problem]:
+    """One for each weighted sum of the energy and costs that a query names."""
+    candidates = None
+    if loss.drawn:
+        from ebmdsl.inference.importance import draw_candidates
+
+        candidates = random_state.draw(
+            loss.drawn, lambda _: draw_candidates(block.layout, loss.drawn, random_state.random)
+        )
+    return {
+        summands: block.problem([(tables[name], multiple) for name, multiple in summands], candidates)
+        for summands in dict.fromkeys(query.summands for query in loss.queries)
+    }
+
+
+def _impossible_samples(block: Block, answered: Sequence[_AnsweredQuery], strict: bool) -> Array:
+    """Marks the samples that go without a loss, and raises an ImpossibleError for any other that has none."""
+    excused = np.zeros(block.batch.count, bool)
+    for each in sorted(answered, key=lambda each: each.query.over):  # a fault over all explains one over truth
+        over = each.query.over
+        if not strict and (over == "truth" or (over == "all" and block.plan.may_lack_answers)):
+            excused |= each.outcome.values == np.inf
+        elif over == "all" or over == "truth":
+            each.problem.require_possible(each.outcome, over)
+    return excused
+
+
+def _backward_through_tables(problems: Iterable[Problem], gradient: Gradient) -> None:
+    """Carries the tables' gradients on to the parameters, once for the energy and once for each cost."""
+    totals: dict[Evaluated, list[Array]] = {}
+    for problem in problems:
+        for part, cotangents in problem.table_gradients():
+            if part.source.points:  # never shared, and large
+                part.backward(gradient, *cotangents)
+            elif part in totals:
+                totals[part] = [a + b for a, b in zip(totals[part], cotangents, strict=True)]
+            else:
+                totals[part] = cotangents
+    for part, cotangents in totals.items():
+        part.backward(gradient, *cotangents)

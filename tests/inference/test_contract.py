@@ -1,0 +1,211 @@
+"""The contract that every structure meets: each query, over each set, against enumeration, with its gradient."""
+
+import collections
+import contextlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import ebmdsl
+from ebmdsl.inference.structures import STRUCTURES
+from tests.support.enumeration import assert_gradients, randomise, softmin
+
+COMMON = """
+size T
+input x[T] : real
+output y : 3
+output u : 2
+param A[3, 2]
+param w[3]
+factor pair: A[y, u]
+forbid corner: y == 2 and u == 1
+"""
+SAMPLES = [
+    {"x": [0.3, -1.2, 0.8], "y": 1, "u": 0},
+    {"x": [1.1, 0.4], "y": 0, "u": None},
+    {"x": [-0.5, 0.2, 0.9, -0.7], "y": 2, "u": 0},
+]
+OUTPUTS = [(y, u) for y in range(3) for u in range(2) if (y, u) != (2, 1)]
+BETA = 0.7
+WITH_COST = "min(E - 2 * hamming over all)"
+
+
+class Case(NamedTuple):
+    """What a structure adds to COMMON. Its latents are of its own kind."""
+
+    source: str
+    energies: Callable  # from y, u, x and w: that of each configuration of the latents
+    volume: float = 1  # of each of those
+    tolerance: float = 1e-9
+    approximate: tuple = ()  # the losses that it finds by a search, with a warning
+
+
+def _bits(count):
+    return np.array(list(itertools.product([0, 1], repeat=count)))
+
+
+def _chain(y, u, x, w):
+    h, g = _bits(1 + len(x))[:, 0], _bits(1 + len(x))[:, 1:]
+    return w[u] * h + w[2] * g @ x + w[0] * (g[:, 1:] != g[:, :-1]).sum(1)
+
+
+def _graph(y, u, x, w):
+    h = _bits(len(x))
+    return w[y] * h @ x + w[u] * (h[:, 1:] != h[:, :-1]).sum(1)
+
+
+def _lattice(y, u, x, w):
+    paths = np.array([s for s in _bits(len(x)) if s[0] == 0 and s[-1] == 1 and (np.diff(s) >= 0).all()])
+    return w[y] * paths @ x + w[u]
+
+
+GRID, STEP = np.linspace(-12, 12, 48_001, retstep=True)
+CASES = {
+    "chain": Case(
+        """latent h : 2
+latent g[T] : 2
+factor last: w[u] * h
+factor emit for t in T: w[2] * g[t] * x[t]
+factor move for t in T: w[0] * (g[t-1] != g[t])""",
+        _chain,
+    ),
+    "graph": Case(
+        """latent h[T] : 2
+factor emit for t in T: w[y] * h[t] * x[t]
+factor move for t in T: w[u] * (h[t-1] != h[t])""",
+        _graph,
+    ),
+    "lattice": Case(
+        """lattice path for t in T, s in 2 from (0, 0) to (T-1, 1):
+  node: w[y] * s * x[t]
+  arc (t-1, s)
+  arc (t-1, s-1): w[u]""",
+        _lattice,
+    ),
+    "continuous": Case(
+        """latent z : real
+factor fit for t in T: (z - w[y] * x[t]) ** 2
+factor prior: (z - w[u]) ** 2""",
+        lambda y, u, x, w: ((GRID[:, None] - w[y] * x) ** 2).sum(1) + (GRID - w[u]) ** 2,
+        volume=STEP,
+        tolerance=1e-6,
+        approximate=(f"softmin(E over wrong, beta = {BETA})", WITH_COST),
+    ),
+}
+
+
+class Subject:
+    """A structure's model with random parameters, and the true answers by enumeration."""
+
+    def __init__(self, name, backend):
+        self.case = CASES[name]
+        self.model = ebmdsl.compile(source=COMMON + self.case.source, backend=backend, dtype="float64")
+        self.params = randomise(self.model)
+        assert self.model.engine.plan.name == name
+
+    def by_outputs(self, sample, over, beta):
+        """For each setting of the outputs in the set, the soft minimum over the latents."""
+        found = {}
+        for y, u in OUTPUTS:
+            agrees = y == sample["y"] and sample["u"] in (u, None)
+            if over == "all" or agrees == (over == "truth"):
+                energies = self.params["A"][y, u] + self.case.energies(y, u, np.array(sample["x"]), self.params["w"])
+                found[y, u] = softmin(energies, beta) - math.log(self.case.volume) / beta
+        return found
+
+    def values(self, over, beta):
+        return np.array([softmin(list(self.by_outputs(sample, over, beta).values()), beta) for sample in SAMPLES])
+
+    def probabilities(self, sample, over):
+        energies = self.by_outputs(sample, over, BETA)
+        free_energy = softmin(list(energies.values()), BETA)
+        return {outputs: math.exp(BETA * (free_energy - energy)) for outputs, energy in energies.items()}
+
+    def assert_loss(self, loss, values):
+        """Its mean, and its gradient against finite differences."""
+        is_approximate = loss in self.case.approximate
+        with pytest.warns(ebmdsl.EbmWarning, match="approximate") if is_approximate else contextlib.nullcontext():
+            self.assert_close(self.model.loss_and_grad(SAMPLES, loss)[0], np.mean(values))
+        assert_gradients(self.model, SAMPLES, loss)
+
+    def assert_close(self, found, expected):
+        assert_allclose(found, expected, rtol=self.case.tolerance, atol=self.case.tolerance)
+
+
+@pytest.fixture(scope="module", params=itertools.product(STRUCTURES, ["c", "numpy"]), ids="-".join)
+def subject(request):
+    return Subject(*request.param)
+
+
+over_all_and_truth = pytest.mark.parametrize("over", ["all", "truth"])
+
+
+@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+@pytest.mark.parametrize("beta", [math.inf, BETA])
+def test_each_query_of_a_loss_and_its_gradient(subject, over, beta):
+    loss = f"min(E over {over})" if beta == math.inf else f"softmin(E over {over}, beta = {beta})"
+    subject.assert_loss(loss, subject.values(over, beta))
+
+
+def test_a_cost_joins_the_energy(subject):
+    expected = []
+    for sample in SAMPLES:
+        energies = subject.by_outputs(sample, "all", math.inf).items()
+        expected.append(min(e - 2 * (y != sample["y"]) - 2 * (sample["u"] not in (u, None)) for (y, u), e in energies))
+    subject.assert_loss(WITH_COST, expected)
+
+
+def test_energy_and_probability(subject):
+    subject.assert_close(subject.model.energy(SAMPLES), subject.values("truth", math.inf))
+    expected = np.exp(BETA * (subject.values("all", BETA) - subject.values("truth", BETA)))
+    subject.assert_close(subject.model.probability(SAMPLES, BETA), expected)
+
+
+@over_all_and_truth
+def test_free_energy_and_its_bounds(subject, over):
+    expected = subject.values(over, BETA)
+    subject.assert_close(subject.model.free_energy(SAMPLES, BETA, over == "truth"), expected)
+    bounds = subject.model.free_energy_bounds(SAMPLES, BETA, over == "truth")
+    subject.assert_close(bounds, np.column_stack([expected, expected]))
+
+
+@over_all_and_truth
+def test_marginals(subject, over):
+    for sample, found in zip(SAMPLES, subject.model.marginals(SAMPLES, BETA, over == "truth"), strict=True):
+        joint = np.zeros((3, 2))
+        for outputs, probability in subject.probabilities(sample, over).items():
+            joint[outputs] = probability
+        subject.assert_close([*found["y"], *found["u"]], [*joint.sum(1), *joint.sum(0)])
+        assert found.exact
+
+
+@over_all_and_truth
+@pytest.mark.parametrize(("latents", "beta"), [("min", math.inf), ("sum", 1)])
+def test_the_best_answers(subject, over, latents, beta):
+    best = subject.model.predict(SAMPLES, over == "truth", latents)
+    lists = subject.model.nbest(SAMPLES, 9, over == "truth", latents)
+    for sample, first, answers in zip(SAMPLES, best, lists, strict=True):
+        energies = subject.by_outputs(sample, over, beta)
+        ranked = sorted(energies, key=energies.get)
+        assert [(answer["y"], answer["u"]) for answer in (first, *answers)] == [ranked[0], *ranked]
+        subject.assert_close([a.energy for a in (first, *answers)], [energies[key] for key in (ranked[0], *ranked)])
+
+
+@over_all_and_truth
+def test_draws(subject, over):
+    sample, count = SAMPLES[1], 400
+    (draws,) = subject.model.sample([sample], count, BETA, clamp=over == "truth")
+    counts, expected = collections.Counter((d["y"], d["u"]) for d in draws), subject.probabilities(sample, over)
+    assert counts.keys() <= expected.keys()
+    for outputs, p in expected.items():
+        assert abs(counts[outputs] - count * p) <= 4 * math.sqrt(count * p * (1 - p)) + 1
+
+
+def test_forbidden_labels_are_an_error(subject):
+    with pytest.raises(ebmdsl.ImpossibleError, match="its labels are forbidden"):
+        subject.model.loss_and_grad([{"x": [1, 2], "y": 2, "u": 1}], "nll()")
