@@ -1,4 +1,4 @@
-"""The public `Model`: a compiled model, with all that needs the compiler or a file.
+"""The public `Model`, with `compile` and `load`. It adds all that needs the compiler or a data file to the queries.
 
 Each method imports what it alone needs, so that a process which only predicts starts quickly.
 """
@@ -70,7 +70,7 @@ class Model(CompiledModel):
         inference: Any,
         is_kept: bool = False,
     ) -> None:
-        """`is_kept` puts the program in the cache. It is for files, which another process is likely to open again."""
+        """Use `ebmdsl.compile` or `ebmdsl.load`. `is_kept` puts the program in the cache, for later processes."""
         compilation = self.compilation = Compilation(source, consts, Inference.of(inference).candidates, is_kept)
         hooks = CompilerHooks(compilation.other_loss, functools.partial(_plan_latents, compilation))
         super().__init__(
@@ -125,21 +125,21 @@ class Model(CompiledModel):
 
         Training holds up to `keep` megabytes of it in memory, and the rest in a temporary file.
         """
-        for name in options.keys() - vars(Reading()):
-            raise UsageError(unknown_choice("option", name, ["weights", "keep", *vars(Reading())]))
+        known = ["weights", "keep", *vars(Reading())]
+        if unknown := [name for name in options if name not in known]:
+            raise UsageError(unknown_choice("option", unknown[0], known))
         reading = Reading(**options)
-        return Shards(expand(paths, reading.format), self.engine.packer(reading.bind), reading, keep=keep).weighted(
-            weights
-        )
+        shards = Shards(expand(paths, reading.format), self.engine.packer(reading.bind), reading, keep=keep)
+        return shards.weighted(weights)
 
-    def _source(self, data: Any, cluster: Any, weights: Any = None) -> Shards | Dataset:
-        """Files stay where they are if they are large, or for workers to read."""
+    def _open_data(self, data: Any, cluster: Any, weights: Any = None) -> Shards | Dataset:
+        """The data in memory; or still in its files, if those are large or are for a cluster's workers to read."""
         if isinstance(data, Shards):
-            return data.read_by(self.engine.packer()).weighted(weights)
+            return data.for_packer(self.engine.packer()).weighted(weights)
         if not names_files(data):
             return self.read(data, weights=weights)
         shards = self.stream(data, weights=weights)
-        return shards if cluster is not None else shards.or_joined()
+        return shards if cluster is not None else shards.joined_if_small()
 
     def predict(
         self,
@@ -155,10 +155,10 @@ class Model(CompiledModel):
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
         least free energy over the latents, at `beta`, which is by default that of the loss.
         """
-        if isinstance(source := self._source(data, cluster), Dataset) and cluster is None:
+        if isinstance(source := self._open_data(data, cluster), Dataset) and cluster is None:
             return super().predict(source, clamp, latents, beta)
-        parts = one_pass.each_piece(
-            self, source, functools.partial(one_pass.predicted, self, clamp, latents, beta), cluster
+        parts = one_pass.map_chunks(
+            self, source, functools.partial(one_pass.predict_chunk, self, clamp, latents, beta), cluster
         )
         return [answer for part in parts for answer in part]
 
@@ -204,16 +204,22 @@ class Model(CompiledModel):
         resume: bool = False,
         cluster: Any = None,
     ) -> list[Record]:
-        """Train from the present parameters, or those of `start`, and return a record for each epoch.
+        """Train from the present parameters, or from those of `start`, and return a record for each epoch.
 
-        The data's new labels and features join those that the model and `start` already have. A call that fails
-        before its first epoch ends leaves the model as it was.
+        A record is a dict with `epoch`, `optimizer`, `objective`, `seconds` and, with validation, `valid`. The
+        data's new labels and features join those that the model and `start` already have. A call that fails before
+        its first epoch ends leaves the model as it was.
+
+        `loss` is the text of a loss, such as "hinge(m = 2)", in place of the declared one. `optimizer`, `epochs`,
+        `learning_rate`, `batch_size`, `rate_schedule`, `average` and `tolerance` default to what suits the model and
+        its loss; see docs/training.md. `weights` are the samples' weights, or their name in the data. `freeze` names
+        parameters to hold fixed. `skip_impossible` leaves out the samples whose labels are forbidden.
 
         `valid` is data, or the share of `data` to hold out; with `patience`, training stops after that many epochs
-        with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True.
-        The progress bar shows by default where standard error is a terminal. The file `checkpoint` is kept up to
-        date as the run goes, and with `resume` the run goes on from it. `cluster` is a Dask client, or its
-        scheduler's address, whose workers then hold the data.
+        with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True. The
+        progress bar shows by default where standard error is a terminal. The file `checkpoint` is kept up to date as
+        the run goes, and with `resume` the run goes on from it. `cluster` is a Dask client, or its scheduler's
+        address, whose workers then hold the data.
         """
         from ebmdsl.distributed.sharded import open_corpus
         from ebmdsl.learn.fitting import Fitting
@@ -236,41 +242,37 @@ class Model(CompiledModel):
             files.require_writable(checkpoint, files_behind(data, valid), replaces_trained=True)
         elif resume:
             raise UsageError("to resume, name the checkpoint too: checkpoint=PATH")
-        source = start if isinstance(start, Model | None) else load(start, self.engine.requested_backend)
+        start = start if isinstance(start, Model | None) else load(start, self.engine.requested_backend)
         with contextlib.ExitStack() as stack:
-            given = [for_training(self._source(data, cluster, weights))]
-            given += [] if isinstance(valid, int | float | None) else [self._source(valid, cluster)]
-            corpus, *held_out = (stack.enter_context(open_corpus(self, own, cluster)) for own in given)
+            given = [for_training(self._open_data(data, cluster, weights))]
+            given += [] if isinstance(valid, int | float | None) else [self._open_data(valid, cluster)]
+            corpus, *held_out = (stack.enter_context(open_corpus(self, part, cluster)) for part in given)
             fitting = Fitting(self.engine, task, settings, corpus, *held_out)
             if isinstance(valid, int | float):
                 fitting.hold_out(valid)
-            stack.enter_context(self._undoing_failure(lambda: fitting.has_trained))
-            fitting.prepare(skip_impossible, None if source is None else source.engine, checkpoint if resume else None)
+            stack.enter_context(self._rollback(lambda: fitting.has_trained))
+            fitting.prepare(skip_impossible, None if start is None else start.engine, checkpoint if resume else None)
             fitting.choose_precision(checkpoint if resume else None)
             for warning in self._advice(task, settings.frozen) if settings.epochs != 0 else ():
                 warn(warning)
             self.engine.trained_loss, self.engine.cached_latent_plan = loss, None
-            journal = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self.engine.to_bytes)
+            checkpointer = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self.engine.to_bytes)
             return fitting.run(
-                started, journal, progress, callback, functools.partial(setattr, self.engine, "training")
+                started, checkpointer, progress, callback, functools.partial(setattr, self.engine, "training")
             )
 
     @contextlib.contextmanager
-    def _undoing_failure(self, is_worth_keeping: Callable[[], bool]) -> Iterator[None]:
-        """After an exception, puts back all that `fit` changes."""
-        kept = self.engine.vocabulary, self.engine.trained_loss, self.engine.training, self.engine.cached_latent_plan
-        params = self.engine.params.with_vocabulary(self.engine.vocabulary)
+    def _rollback(self, is_worth_keeping: Callable[[], bool]) -> Iterator[None]:
+        """After an exception, put back all that `fit` changes, unless the run so far is worth keeping."""
+        engine = self.engine
+        before = engine.vocabulary, engine.trained_loss, engine.training, engine.cached_latent_plan
+        params = engine.params.with_vocabulary(engine.vocabulary)
         try:
             yield
         except BaseException:
             if not is_worth_keeping():
-                (
-                    self.engine.vocabulary,
-                    self.engine.trained_loss,
-                    self.engine.training,
-                    self.engine.cached_latent_plan,
-                ) = kept
-                self.engine.params.become(params)
+                engine.vocabulary, engine.trained_loss, engine.training, engine.cached_latent_plan = before
+                engine.params.become(params)
             raise
 
     @property
@@ -279,7 +281,10 @@ class Model(CompiledModel):
         return self.engine.history
 
     def factor_marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[FactorMarginals]:
-        """For each sample, {factor: {the elements that an instance reads: their joint probabilities}}."""
+        """For each sample, the joint probabilities of each factor's variables.
+
+        They come as {factor: {the elements that an instance reads: an array with an axis for each}}.
+        """
         from ebmdsl.explain.factors import factor_marginals
 
         work = functools.partial(factor_marginals, beta := valid_beta(beta))
@@ -293,7 +298,11 @@ class Model(CompiledModel):
         from ebmdsl.explain.answer import explain
 
         with np.errstate(all="ignore"):
-            one, top, latent_beta = self._one_of(data, sample), whole("top", top, 0), self.engine.latent_beta(latents)
+            one, top, latent_beta = (
+                self._one_sample(data, sample),
+                whole("top", top, 0),
+                self.engine.latent_beta(latents),
+            )
             return explain(self.engine.on_host(), self.compilation.graph, one, top, latent_beta)
 
     def inspect(self, top: int = 10) -> Report:
@@ -304,7 +313,7 @@ class Model(CompiledModel):
             self.engine, self.compilation.graph, self.engine.trained_loss, self.engine.training, whole("top", top, 0)
         )
 
-    def _one_of(self, data: Any, sample: int) -> Dataset:
+    def _one_sample(self, data: Any, sample: int) -> Dataset:
         dataset = self.read(data)
         if whole("the sample", sample, 0) >= len(dataset):
             raise UsageError(f"{dataset.origin.prefix}there is no sample {sample}, since there are {len(dataset)}")
@@ -323,18 +332,18 @@ class Model(CompiledModel):
         from ebmdsl.learn.toy_problem import ToyProblem
 
         backend = self.engine.requested_backend
-        twin = from_bytes(
+        in_float64 = from_bytes(
             self.engine.to_bytes(), self.name, backend, "float64", 1, None, self.engine.inference, is_kept=False
         )
-        chosen = twin.engine.loss(loss)
+        chosen = in_float64.engine.loss(loss)
 
         def errors(toy: ToyProblem) -> dict[str, float]:
-            return gradient_errors(toy, twin.engine.objective(chosen, toy.vocabulary))
+            return gradient_errors(toy, in_float64.engine.objective(chosen, toy.vocabulary))
 
         if data is not None:
-            return errors(ToyProblem(twin.engine, self.read(data)[:]))
+            return errors(ToyProblem(in_float64.engine, self.read(data)[:]))
         try:
-            return errors(ToyProblem(twin.engine))
+            return errors(ToyProblem(in_float64.engine))
         except (DataError, NumericError) as error:
             raise DataError(f"made-up samples do not suit this model, so give it some data ({error})") from None
 
@@ -366,30 +375,31 @@ class Model(CompiledModel):
         *,
         cluster: Any = None,
     ) -> dict[str, Any]:
-        """The figures of `ebmdsl eval`. The loss is by default the one last trained with.
+        """The metrics of `ebmdsl eval` by name, such as `accuracy` and `loss`, on labelled data.
 
-        `latents` is as in `predict`. `outputs` holds the figures of each output, if there are several or with
-        `per_label`, which also adds `labels` and `spans`.
+        The loss is by default the one last trained with. `latents` is as in `predict`, and `cluster` as in `fit`.
+        `outputs` holds the metrics of each output, if there are several or with `per_label`, which also adds
+        `labels` and `spans`.
         """
         from ebmdsl.learn.corpus import InMemory
         from ebmdsl.learn.metrics import MetricSums, ShardScorer
 
-        latent_beta, source = self.engine.latent_beta(latents), self._source(data, cluster)
+        latent_beta, source = self.engine.latent_beta(latents), self._open_data(data, cluster)
         text = self.engine.trained_loss if loss is None else loss
         objective = (
             self.engine.objective(self.engine.loss(text)) if text is not None or self.engine.program.loss else None
         )
         self.engine.vocabulary.require_learned()
         per_output = per_label or len(self.engine.program.schema.with_role("output")) > 1
-        judge = ShardScorer(objective, self.engine.parameter_values(), latent_beta, per_label, per_output)
+        scorer = ShardScorer(objective, self.engine.parameter_values(), latent_beta, per_label, per_output)
         if isinstance(source, Dataset) and cluster is None:
             (corpus := InMemory(self.engine, source)).prepare(self.engine.vocabulary)
-            return corpus.metrics(judge)
-        parts = one_pass.each_piece(self, source, functools.partial(one_pass.judged, self, judge), cluster)
+            return corpus.metrics(scorer)
+        parts = one_pass.map_chunks(self, source, functools.partial(one_pass.score_chunk, self, scorer), cluster)
         return sum(parts, MetricSums()).metrics(source.origin.prefix, OnceEach())
 
     def save(self, path: files.PathLike) -> None:
-        """Write one safetensors file, with the source, constants, vocabularies and parameters."""
+        """Write the trained file, which `ebmdsl.load` opens: the source, constants, vocabularies and parameters."""
         files.write_atomically(path, self.engine.to_bytes())
 
     def write_package(self, folder: files.PathLike) -> None:
@@ -417,7 +427,7 @@ class Model(CompiledModel):
         from ebmdsl.inference.graph.export import write_uai
 
         files.require_writable(path, files_behind(data))
-        (block,) = self.engine.prepare(self._one_of(data, sample), uses_labels=clamp).blocks
+        (block,) = self.engine.prepare(self._one_sample(data, sample), uses_labels=clamp).blocks
         with np.errstate(all="ignore"):
             factors = block.energy(self.engine.parameter_values()).factor_tables
             if factors is None:
@@ -439,7 +449,10 @@ class Model(CompiledModel):
         theme: str = "light",
         legend: bool = False,
     ) -> os.PathLike[str]:
-        """Draw the factor graph. Returns the file written, which is a .dot file if Graphviz is missing."""
+        """Draw the factor graph, in the format of the path's suffix; the options are those of `ebmdsl render`.
+
+        Returns the file written, which is a .dot file if Graphviz is missing.
+        """
         from ebmdsl.draw.render import Request, render
 
         request = Request(view, data, sample, sizes, clamp, answer, start, limit, theme, legend)
@@ -489,7 +502,12 @@ def compile(
     source: str | None = None,
     inference: str | Inference = "auto",
 ) -> Model:
-    """Compile an `.ebm` file, or the text `source`. `consts` overrides the values of `const` statements."""
+    """Compile an `.ebm` file, or the text `source`, to a `Model` with its declared starting parameters.
+
+    `backend` is "auto", "c", "numpy" or "cuda", and `dtype` "float32" or "float64". `threads` is by default the
+    number of available cores. `consts` overrides the values of `const` statements. `inference` is a method's name,
+    or an `Inference` with its options. A fault in the source raises ModelError, which shows the line.
+    """
     if (path is None) == (source is None) or not isinstance(path or source or "", str | os.PathLike):
         raise UsageError("give either the path of an .ebm file or source=TEXT")
     if isinstance(path, str) and "\n" in path:
@@ -519,7 +537,11 @@ def load(
     *,
     inference: str | Inference = "auto",
 ) -> Model:
-    """Open a trained file. The dtype is by default the one that it was saved in."""
+    """Open a trained file, which `Model.save` or `ebmdsl train` wrote, as a `Model`.
+
+    The options are as in `compile`, but the dtype is by default the saved one. Raises DamagedFileError for a file
+    that is damaged or is no trained model, and NewerFileError for one in a newer format.
+    """
     if str(path).endswith(".ebm"):
         raise UsageError(f"{path} is a model's source; open it with ebmdsl.compile")
     return from_bytes(files.read_bytes(path), str(path), backend, dtype, threads, consts, inference)

@@ -15,7 +15,7 @@ from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option, flag
 from ebmdsl.data.formats.chunk import FileChunk
-from ebmdsl.distributed.one_pass import each_piece
+from ebmdsl.distributed.one_pass import map_chunks
 from ebmdsl.distributed.shards import Packable
 from ebmdsl.errors import warn
 
@@ -42,7 +42,7 @@ def predict(
     work, summary = functools.partial(_answer, writer, clamp, nbest, marginals), predictions.Summary()
 
     def parts() -> Iterator[Part]:
-        for part, part_summary in each_piece(opened, data, work, scheduler):
+        for part, part_summary in map_chunks(opened, data, work, scheduler):
             summary.add(part_summary)
             yield part
 

@@ -132,7 +132,7 @@ class Samples:
 
     def _opened(self, model: Model, paths: list[str], weights: str | None, spread: Spread | None) -> Shards | Dataset:
         shards = model.stream(paths, weights=_weights(weights), keep=spread and spread.keep, **vars(self.reading))
-        return shards.joined() if spread is None else shards.or_joined() if spread.scheduler is None else shards
+        return shards.joined() if spread is None else shards.joined_if_small() if spread.scheduler is None else shards
 
     def read(self, model: Model, weights: str | None = None) -> Dataset:
         """All the samples in memory. A model with no input needs no data, and gets one empty sample."""

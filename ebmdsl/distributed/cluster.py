@@ -1,7 +1,7 @@
 """Stores on the workers of a Dask cluster.
 
-The data is shared out once, into a *hand* for each worker. A hand stays whole when its worker is lost: another worker
-makes it again from the log. So every sum is taken in the same order, and the loss changes no digit.
+The data is divided once, into a partition for each worker. A partition stays whole when its worker is lost: another
+worker rebuilds it by replaying the log. So every sum is taken in the same order, and the loss changes no digit.
 """
 
 import contextlib
@@ -16,10 +16,10 @@ from operator import itemgetter, methodcaller
 from typing import Any
 
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.distributed.repeats import Repeats
 from ebmdsl.distributed.shards import Key, Shards, Share, shares_of
 from ebmdsl.distributed.store import Store
-from ebmdsl.distributed.worker import Holder, Log, Reply, Request, serve, setup
+from ebmdsl.distributed.warning_filter import WarningFilter
+from ebmdsl.distributed.worker import Log, Reply, Request, StoreHolder, serve, setup
 from ebmdsl.errors import BackendError, UsageError, warn
 from ebmdsl.runtime.compiled import CompiledModel
 
@@ -31,101 +31,113 @@ except ImportError:
     raise BackendError("a cluster needs Dask: pip install 'ebmdsl[dask]'") from None
 
 CONNECTING_SECONDS, WAITING_SECONDS = 10, 300
-_LOOKING_SECONDS = 2
+_POLL_SECONDS = 2
 _MOST_ATTEMPTS = 8
 # Parameters are meant to travel in tasks, so Dask's advice against large ones does not apply.
 _CONFIG = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
 @dataclass
-class _Hand:
+class _Partition:
     share: Share
     address: str = ""
-    holder: Any = None  # a future
-    done: int | None = None  # entries of the log; None until its store exists
+    holder: Any = None  # the future of its `StoreHolder`
+    done: int | None = None  # how many entries of the log it has run; None until its store exists
 
 
 class Workers:
-    """See `Stores` in sharded.py."""
+    """The `Stores` of sharded.py on a Dask cluster, which is a client, a cluster or a scheduler's address."""
 
     def __init__(self, model: CompiledModel, data: Shards | Dataset, cluster: Any) -> None:
-        self._model, self._log, self.repeats = pickle.dumps(model), Log(model), Repeats()
+        self._model, self._log, self.warning_filter = pickle.dumps(model), Log(model), WarningFilter()
         self._keep = data.keep if isinstance(data, Shards) else None
         self._owns_client = not isinstance(cluster, distributed.Client)
         self._client: Any = _connect(cluster) if self._owns_client else cluster
-        self._hands: list[_Hand] = []
-        self._looked = time.monotonic()
+        self._partitions: list[_Partition] = []
+        self._last_poll = time.monotonic()
         try:
-            with _explaining_faults():
-                self._hands = [_Hand(share) for share in shares_of(data, len(self._addresses()), are_remote=True)]
+            with _as_backend_errors():
+                self._partitions = [
+                    _Partition(share) for share in shares_of(data, len(self._addresses()), are_remote=True)
+                ]
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        for hand in self._hands:
-            hand.holder = None  # which has Dask free the store
+        """Free the stores, and close the client if it was made here."""
+        for partition in self._partitions:
+            partition.holder = None  # which has Dask free the store
         if self._owns_client:
             self._client.close()
 
-    def do(self, step: Callable[[Store], Any], is_lasting: bool = False) -> list[Any]:
-        return self._do(self._hands, step, is_lasting)
+    def run(self, step: Callable[[Store], Any], is_logged: bool = False) -> list[Any]:
+        """Run `step` on each store, and return their results in order; see `Stores.run`."""
+        return self._run(self._partitions, step, is_logged)
 
-    def each_piece(self, work: Callable[[Any], Any]) -> Iterator[Any]:
-        """All work at once, and put their results aside; those are then fetched in order."""
-        self.do(methodcaller("answer", work), is_lasting=True)
-        self.repeats.sum_up()
+    def map_chunks(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        """`work` of each chunk, in order. All workers run at once and spill their results, which are then fetched."""
+        self.run(methodcaller("map_chunks", work), is_logged=True)
+        self.warning_filter.summarise()
 
-        def results(hand: _Hand) -> Iterator[tuple[Key, Any]]:
+        def results(partition: _Partition) -> Iterator[tuple[Key, Any]]:
             done = 0
-            while parcel := self._do([hand], methodcaller("parcel", done), False)[0]:
-                done += len(parcel)
-                yield from parcel
+            while fetched := self._run([partition], methodcaller("fetch_results", done), False)[0]:
+                done += len(fetched)
+                yield from fetched
 
-        return map(itemgetter(1), heapq.merge(*map(results, self._hands), key=itemgetter(0)))
+        return map(itemgetter(1), heapq.merge(*map(results, self._partitions), key=itemgetter(0)))
 
-    def _do(self, hands: Sequence[_Hand], step: Callable[[Store], Any], is_lasting: bool) -> list[Any]:
+    def _run(self, partitions: Sequence[_Partition], step: Callable[[Store], Any], is_logged: bool) -> list[Any]:
         message = self._log.message(step)
-        with _explaining_faults():
-            self._spread()
-            replies = self._replies(hands, message, is_lasting)
+        with _as_backend_errors():
+            self._rebalance()
+            replies = self._replies(partitions, message, is_logged)
         for reply in replies:
-            self.repeats.show(reply.warnings)
-        for fault in (reply.fault for reply in replies if reply.fault):
-            raise fault
-        if is_lasting:
+            self.warning_filter.show(reply.warnings)
+        for reply in replies:
+            if reply.fault:
+                raise reply.fault
+        if is_logged:
             self._log.entries.append(message)
         return [pickle.loads(reply.result) for reply in replies]
 
-    def _replies(self, hands: Sequence[_Hand], message: bytes, is_lasting: bool) -> list[Reply]:
+    def _replies(self, partitions: Sequence[_Partition], message: bytes, is_logged: bool) -> list[Reply]:
         replies: dict[int, Reply] = {}
         for _ in range(_MOST_ATTEMPTS):
-            futures = {n: self._submit(hand, message, is_lasting) for n, hand in enumerate(hands) if n not in replies}
+            futures = {
+                n: self._submit(partition, message, is_logged)
+                for n, partition in enumerate(partitions)
+                if n not in replies
+            }
             for number, reply in zip(futures, self._gather(list(futures.values())), strict=True):
-                hand, hand.address = hands[number], reply.address
-                hand.done = None if reply.is_behind else len(self._log.entries) + (is_lasting and not reply.fault)
+                partition, partition.address = partitions[number], reply.address
+                partition.done = None if reply.is_behind else len(self._log.entries) + (is_logged and not reply.fault)
                 if not reply.is_behind:
                     replies[number] = reply
-            if len(replies) == len(hands):
-                return [replies[number] for number in range(len(hands))]
+            if len(replies) == len(partitions):
+                return [replies[number] for number in range(len(partitions))]
         raise BackendError("the cluster's workers keep losing their data; see their logs")
 
-    def _submit(self, hand: _Hand, message: bytes, is_lasting: bool) -> Any:
-        if hand.done is None:
-            loads = Counter(other.address for other in self._hands if other is not hand)
-            hand.address, hand.holder = min(self._addresses(), key=loads.__getitem__), None
-        start, done = setup(self._model, hand.share, self._keep) if hand.done is None else None, hand.done or 0
-        request = Request(start, done, self._log.entries[done:], message, is_lasting)
-        placing = {"workers": [hand.address], "allow_other_workers": True, "pure": False}
+    def _submit(self, partition: _Partition, message: bytes, is_logged: bool) -> Any:
+        if partition.done is None:
+            loads = Counter(other.address for other in self._partitions if other is not partition)
+            partition.address, partition.holder = min(self._addresses(), key=loads.__getitem__), None
+        start, done = (
+            setup(self._model, partition.share, self._keep) if partition.done is None else None,
+            partition.done or 0,
+        )
+        request = Request(start, done, self._log.entries[done:], message, is_logged)
+        placing = {"workers": [partition.address], "allow_other_workers": True, "pure": False}
         with dask.config.set(_CONFIG):
-            hand.holder = hand.holder or self._client.submit(Holder, **placing)
-            return self._client.submit(serve, hand.holder, request, **placing)
+            partition.holder = partition.holder or self._client.submit(StoreHolder, **placing)
+            return self._client.submit(serve, partition.holder, request, **placing)
 
     def _gather(self, futures: list[Any]) -> list[Reply]:
         while True:
             with contextlib.suppress(TimeoutError):
                 for future in futures:  # `distributed.wait` would need this to be the default client
-                    future.exception(_LOOKING_SECONDS)
+                    future.exception(_POLL_SECONDS)
                 return list(self._client.gather(futures))
             self._addresses()  # with no worker left, the tasks would wait for ever
 
@@ -140,13 +152,14 @@ class Workers:
             time.sleep(0.2)
         return addresses
 
-    def _spread(self) -> None:
-        """A worker that took on a second hand gives it up when there is an idle one, such as the lost one restarted."""
-        loads = Counter(hand.address for hand in self._hands if hand.done is not None)
-        if max(loads.values(), default=0) > 1 and time.monotonic() > self._looked + _LOOKING_SECONDS:
-            self._looked = time.monotonic()
+    def _rebalance(self) -> None:
+        """Move a partition from a worker that holds several to an idle one, such as a lost worker that has
+        restarted."""
+        loads = Counter(partition.address for partition in self._partitions if partition.done is not None)
+        if max(loads.values(), default=0) > 1 and time.monotonic() > self._last_poll + _POLL_SECONDS:
+            self._last_poll = time.monotonic()
             if set(self._addresses()) - set(loads):
-                max(self._hands, key=lambda hand: loads[hand.address]).done = None
+                max(self._partitions, key=lambda partition: loads[partition.address]).done = None
 
 
 def _connect(cluster: Any) -> Any:
@@ -161,7 +174,7 @@ def _connect(cluster: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _explaining_faults() -> Iterator[None]:
+def _as_backend_errors() -> Iterator[None]:
     try:
         yield
     except distributed.KilledWorker:

@@ -1,4 +1,4 @@
-"""The features of all shards, from those of each."""
+"""Merging the vocabularies of features that separate shards have learned."""
 
 import functools
 from collections.abc import Iterable
@@ -11,8 +11,11 @@ Features = dict[str, NamedFeatures | TemplateFeatures]
 
 
 def merged_features(program: Program, parts: Iterable[Features]) -> Features | None:
-    """What all the data together would give. Parts are merged in pairs of like size, so few are held at once."""
-    part_counts = {own.name: [count for _, count in own.entries] for own in program.templates}
+    """The features that all the data together would give, or None if there are no parts.
+
+    Parts are merged in pairs of like size, so that few are in memory at once.
+    """
+    part_counts = {templates.name: [count for _, count in templates.entries] for templates in program.templates}
 
     def both(name: str, first: Any, second: Any) -> Any:
         return first.merged(second, part_counts[name]) if name in part_counts else first | second
@@ -20,9 +23,9 @@ def merged_features(program: Program, parts: Iterable[Features]) -> Features | N
     def merge(first: Features, second: Features) -> Features:
         return {name: both(name, first[name], second[name]) for name in first}
 
-    held: list[Features] = []
+    stack: list[Features] = []
     for count, part in enumerate(parts, 1):
-        held.append(part)
-        for _ in range((count & -count).bit_length() - 1):
-            held.append(merge(held.pop(), held.pop()))
-    return functools.reduce(merge, reversed(held)) if held else None
+        stack.append(part)
+        for _ in range((count & -count).bit_length() - 1):  # one merge for each carry of a binary counter
+            stack.append(merge(stack.pop(), stack.pop()))
+    return functools.reduce(merge, reversed(stack)) if stack else None

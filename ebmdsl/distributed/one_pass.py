@@ -1,36 +1,38 @@
-"""Going through data once, a piece at a time, as prediction and evaluation do."""
+"""Going through data once, a chunk at a time, as prediction and evaluation do."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.distributed.repeats import Repeats
 from ebmdsl.distributed.shards import Packable, Shards, packed, shares_of
+from ebmdsl.distributed.warning_filter import WarningFilter
 from ebmdsl.inference.answers import Answer
 from ebmdsl.runtime.compiled import CompiledModel
 
 Result = TypeVar("Result")
 
 
-def each_piece(
+def map_chunks(
     model: CompiledModel, data: Shards | Dataset, work: Callable[[Packable], Result], cluster: Any = None
 ) -> Iterator[Result]:
-    """What `work` makes of each piece, in order. Only a few results are in memory at once."""
+    """Yield `work` of each chunk in order, here or on a Dask `cluster`. Only a few results are in memory at once."""
     if cluster is None:
-        yield from Repeats().through(work(piece) for _, piece in shares_of(data, 1, False)[0])
+        yield from WarningFilter().filter_while(work(chunk) for _, chunk in shares_of(data, 1, False)[0])
         return
     from ebmdsl.distributed.cluster import Workers  # Dask is optional
 
     with contextlib.closing(Workers(model, data, cluster)) as workers:
-        yield from workers.each_piece(work)
+        yield from workers.map_chunks(work)
 
 
-def predicted(
-    model: CompiledModel, clamp: bool, latents: str | None, beta: float | None, piece: Packable
+def predict_chunk(
+    model: CompiledModel, clamp: bool, latents: str | None, beta: float | None, chunk: Packable
 ) -> list[Answer]:
-    return model.predict(packed(piece), clamp, latents, beta)
+    """`Model.predict` on one chunk, with the chunk last for `functools.partial`."""
+    return model.predict(packed(chunk), clamp, latents, beta)
 
 
-def judged(model: CompiledModel, judge: Callable[[Any, int], Result], piece: Packable) -> Result:
-    return judge(model.engine.prepare(packed(piece), uses_labels=False), model.engine.threads)
+def score_chunk(model: CompiledModel, scorer: Callable[[Any, int], Result], chunk: Packable) -> Result:
+    """Prepare one chunk for the model, and call `scorer` with it and the number of threads."""
+    return scorer(model.engine.prepare(packed(chunk), uses_labels=False), model.engine.threads)

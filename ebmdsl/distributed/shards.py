@@ -1,4 +1,4 @@
-"""Which files some data is in, and who reads which part of them."""
+"""Data that stays in its files: which files it is in, and which process reads which chunks of them."""
 
 import dataclasses
 import glob
@@ -19,25 +19,29 @@ from ebmdsl.data.formats.chunk import FileChunk
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.joining import Origins, join
 from ebmdsl.data.packing import Packer
-from ebmdsl.distributed.repeats import Repeats
+from ebmdsl.distributed.warning_filter import WarningFilter
 from ebmdsl.errors import DataError, FileError, UsageError, warn
 
-PIECE_CHARACTERS, _LEAST_PIECE_CHARACTERS = 1 << 19, 1 << 12
+CHUNK_CHARACTERS, _MIN_CHUNK_CHARACTERS = 1 << 19, 1 << 12
 # Files that are larger than this together are streamed without being asked.
 MOST_BYTES_IN_MEMORY = 16 << 20
 _USUAL_GZIP_GAIN = 5
 
-Key = tuple[int, int]  # of a piece: its file's number, and its own number in that file
+Key = tuple[int, int]  # of a chunk: its file's number, and its own number in that file
 
 
 class Packable(Protocol):
-    def pack(self) -> Dataset: ...
+    """A run of whole samples that can make itself a `Dataset`: a chunk of a file, or data that is packed already."""
+
+    def pack(self) -> Dataset:
+        """Parse and check the samples."""
 
 
 Share = Iterable[tuple[Key, Packable]]  # what one process reads, in order
 
 
 def names_files(data: Any) -> bool:
+    """Whether `data` is a path, or a list of paths, and not samples."""
     items = data if isinstance(data, list | tuple) and data else [data]
     return all(isinstance(item, str | os.PathLike) for item in items)
 
@@ -52,7 +56,7 @@ def expand(names: files.PathLike | Sequence[files.PathLike], format: str | None 
     for name in [names] if isinstance(names, str | os.PathLike) else names:
         path = files.as_path(name)
         if os.path.isdir(path):  # noqa: PTH112 (this one never raises)
-            found = [own for own in _matches(f"{glob.escape(str(name))}/*") if format or suffix_of(own) in FORMATS]
+            found = [file for file in _matches(f"{glob.escape(str(name))}/*") if format or suffix_of(file) in FORMATS]
             lack = f"this folder has no data file, whose name would end in {', '.join(FORMATS)}"
         elif re.search(r"[*?[]", str(name)) and not os.path.lexists(path):
             found, lack = _matches(os.fspath(name)), "no file matches this pattern"
@@ -81,14 +85,15 @@ def _matches(pattern: str) -> list[str]:
     """Sorted with numbers by their value, so that part-2 comes before part-10."""
 
     def order(name: str) -> list[Any]:
-        return [int(part) if place % 2 else part for place, part in enumerate(re.split("([0-9]+)", name))]
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))]
 
     found = filter(os.path.isfile, glob.glob(pattern, recursive=True))  # noqa: PTH207
-    return sorted(sorted(str(Path(own)) for own in found), key=order)
+    return sorted(sorted(str(Path(name)) for name in found), key=order)
 
 
 def _size(path: str) -> int:
-    """A guess at it unpacked. A pipe has none, and neither has a file that only the workers can see."""
+    """The file's size in bytes, estimated if it is compressed; 0 for a pipe, or a file that only the workers can
+    see."""
     try:
         return Path(path).stat().st_size * (_USUAL_GZIP_GAIN if path.lower().endswith(".gz") else 1)
     except OSError:
@@ -97,7 +102,7 @@ def _size(path: str) -> int:
 
 @dataclass(frozen=True)
 class _Portion:
-    """Every `step`-th piece of a file, from the `first`."""
+    """Every `step`-th chunk of a file, from the `first`."""
 
     number: int
     path: str
@@ -108,15 +113,17 @@ class _Portion:
 
 @dataclass(frozen=True)
 class _Files:
+    """One reader's share of some files. A loop over it reads their chunks."""
+
     portions: Sequence[_Portion]
     packer: Packer
     reading: Reading
 
     def __iter__(self) -> Iterator[tuple[Key, FileChunk]]:
-        for own in self.portions:
-            for number, piece in enumerate(read_chunks(own.path, self.packer, self.reading, own.size)):
-                if number % own.step == own.first:
-                    yield (own.number, number), piece
+        for portion in self.portions:
+            for number, chunk in enumerate(read_chunks(portion.path, self.packer, self.reading, portion.size)):
+                if number % portion.step == portion.first:
+                    yield (portion.number, number), chunk
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,47 +147,51 @@ class Shards:
 
     @property
     def origin(self) -> Origin:
+        """How messages name this data."""
         more = len(self.paths) - 1
-        return Origin(self.paths[0] + (f" and {more} more file{'s' * (more > 1)}" if more else ""))
+        return Origin(self.paths[0] + (f" and {more} more file{'s' if more > 1 else ''}" if more else ""))
 
-    def or_joined(self) -> "Shards | Dataset":
-        """In memory, if they are small and the user has set no limit."""
+    def joined_if_small(self) -> "Shards | Dataset":
+        """One `Dataset` if the files are small and the user has set no `keep`; otherwise these shards."""
         return self.joined() if self.keep is None and sum(map(_size, self.paths)) <= MOST_BYTES_IN_MEMORY else self
 
-    def read_by(self, packer: Packer) -> "Shards":
-        """For the model of this packer, which need not be the one that named them."""
+    def for_packer(self, packer: Packer) -> "Shards":
+        """The same files for the model of this packer, which need not be the one that first named them."""
         taken = dataclasses.replace(self.packer, schema=packer.schema, dtype=packer.dtype, learned=packer.learned)
         return dataclasses.replace(self, packer=taken)
 
-    def telling(self, on_doubt: Callable[[str], None]) -> "Shards":
+    def with_doubt_handler(self, on_doubt: Callable[[str], None]) -> "Shards":
         """`on_doubt` gets a warning for each mark of a missing label that further training could take for a label."""
         return dataclasses.replace(self, packer=dataclasses.replace(self.packer, on_doubt=on_doubt))
 
     def format_of(self, path: str) -> str:
+        """The name of the format in which one of the files is read."""
         return format_of(path, self.reading, self.packer.schema)
 
     def weighted(self, weights: Any) -> "Shards":
+        """The same files with weights for the samples: numbers, their name in the data, or None for no change."""
         if isinstance(weights, str):
             return dataclasses.replace(self, packer=dataclasses.replace(self.packer, weights=weights), weights=None)
         return self if weights is None else dataclasses.replace(self, weights=weights)
 
     def weights_for(self, count: int) -> Array | None:
-        """Those that were given as numbers, checked."""
+        """The weights that were given as numbers, if any, checked to suit `count` samples."""
         samples = Dataset((), {}, {}, np.arange(count), Origin())
         return None if self.weights is None else samples.weighted(self.weights).weights
 
     def __iter__(self) -> Iterator[Dataset]:
         done = 0
         weights = None if self.weights is None else self.weights_for(len(np.atleast_1d(self.weights)))
-        for dataset in Repeats().through(self.datasets(PIECE_CHARACTERS)):
+        for dataset in WarningFilter().filter_while(self.datasets(CHUNK_CHARACTERS)):
             done += len(dataset)
             if len(dataset) and (weights is None or done <= len(weights)):
                 yield dataset if weights is None else dataset.weighted(weights[done - len(dataset) : done])
         self.weights_for(done)
 
     def joined(self) -> Dataset:
+        """Read all the files into one `Dataset`."""
         doubts: list[str] = []
-        parts = list(Repeats().through(self.telling(doubts.append).datasets(None)))
+        parts = list(WarningFilter().filter_while(self.with_doubt_handler(doubts.append).datasets(None)))
         origins, firsts = Origins(self.origin.file), np.cumsum([0, *map(len, parts)]).tolist()
         dataset = join(list(map(origins.adopt, parts, firsts))) if len(parts) > 1 else parts[0]
         dataset.doubts = tuple(doubts)
@@ -192,23 +203,30 @@ class Shards:
         Weights that were given as numbers are left out.
         """
         portions = [_Portion(number, path, size) for number, path in enumerate(self.paths)]
-        return (packed(piece) for _, piece in _Files(portions, self.packer, self.reading))
+        return (packed(chunk) for _, chunk in _Files(portions, self.packer, self.reading))
 
     def shares(self, count: int, are_remote: bool = False) -> list[Share]:
-        """For up to `count` readers. Each takes whole files, but all take turns at the pieces of a very large one."""
+        """Divide the files among up to `count` readers, with absolute paths if those `are_remote`.
+
+        Each reader takes whole files, but all take turns at the chunks of a very large one.
+        """
         sizes = [max(_size(path), 1) for path in self.paths]
-        hands: list[list[_Portion]] = [[] for _ in range(count)]
+        partitions: list[list[_Portion]] = [[] for _ in range(count)]
         loads, fair = [0] * count, sum(sizes) / count
         for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
             path = str(Path(self.paths[number]).absolute()) if are_remote else self.paths[number]
-            if sizes[number] > max(1.5 * fair, _LEAST_PIECE_CHARACTERS) and self.format_of(path) != "npz":
-                size = min(max(sizes[number] // (4 * count), _LEAST_PIECE_CHARACTERS), PIECE_CHARACTERS)
-                for first, hand in enumerate(hands):
-                    hand.append(_Portion(number, path, size, first, count))
+            if sizes[number] > max(1.5 * fair, _MIN_CHUNK_CHARACTERS) and self.format_of(path) != "npz":
+                size = min(max(sizes[number] // (4 * count), _MIN_CHUNK_CHARACTERS), CHUNK_CHARACTERS)
+                for first, partition in enumerate(partitions):
+                    partition.append(_Portion(number, path, size, first, count))
             else:
-                hands[lightest := loads.index(min(loads))].append(_Portion(number, path, PIECE_CHARACTERS))
+                partitions[lightest := loads.index(min(loads))].append(_Portion(number, path, CHUNK_CHARACTERS))
                 loads[lightest] += sizes[number]
-        return [_Files(sorted(own, key=lambda part: part.number), self.packer, self.reading) for own in hands if own]
+        return [
+            _Files(sorted(portions, key=lambda portion: portion.number), self.packer, self.reading)
+            for portions in partitions
+            if portions
+        ]
 
 
 @dataclass(frozen=True)
@@ -222,14 +240,15 @@ class _Packed:
 def for_training(data: Shards | Dataset) -> Shards | Dataset:
     """Warns of marks that may be new labels: now if the data has been read, and otherwise as it is read."""
     if isinstance(data, Shards):
-        return data.telling(warn)
-    repeats = Repeats()
-    repeats.show(data.doubts)
-    repeats.sum_up()
+        return data.with_doubt_handler(warn)
+    warning_filter = WarningFilter()
+    warning_filter.show(data.doubts)
+    warning_filter.summarise()
     return data
 
 
 def shares_of(data: Shards | Dataset, count: int, are_remote: bool) -> list[Share]:
+    """Divide files, or a dataset in memory, among up to `count` readers."""
     if isinstance(data, Shards):
         return data.shares(count, are_remote)
     count = max(1, min(count, len(data)))
@@ -237,11 +256,12 @@ def shares_of(data: Shards | Dataset, count: int, are_remote: bool) -> list[Shar
     return [[((0, n), _Packed(data[cuts[n] : cuts[n + 1]] if count > 1 else data))] for n in range(count)]
 
 
-def packed(piece: Packable) -> Dataset:
-    dataset = piece.pack()
+def packed(chunk: Packable) -> Dataset:
+    """The chunk as a `Dataset`. Raises DataError if it lacks the weights that were asked for by name."""
+    dataset = chunk.pack()
     if (
-        isinstance(piece, FileChunk)
-        and (name := piece.start.packer.weights)
+        isinstance(chunk, FileChunk)
+        and (name := chunk.start.packer.weights)
         and len(dataset)
         and dataset.weights is None
     ):

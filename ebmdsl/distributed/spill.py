@@ -1,4 +1,4 @@
-"""Objects put aside on disk, in a file that has no name and so vanishes with its process."""
+"""Spilling objects to a temporary file, which has no name and so vanishes with its process."""
 
 import contextlib
 import io
@@ -21,30 +21,36 @@ _LEAST_MAPPED_BYTES = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Slot:
+    """Where one object lies in a spill's file, in bytes."""
+
     start: int
     size: int
     lengths: tuple[int, ...]  # of the pickle, and then of each array's bytes
 
 
 class Spill:
-    """No other process can open the file, so what is unpickled is what this one wrote."""
+    """An append-only file of pickles, whose arrays are stored out of band and aligned.
+
+    No other process can open the file, so what is unpickled is what this one wrote.
+    """
 
     def __init__(self, shared: tuple[type, ...] = ()) -> None:
         """Objects of the `shared` types stay in memory, and come back as themselves."""
         self._shared_types = shared
         self._shared: dict[int, Any] = {}
         self._end = 0
-        with _explaining_faults():
+        with _as_file_errors():
             self._file = tempfile.TemporaryFile(prefix="ebmdsl-")  # noqa: SIM115
         self.close = weakref.finalize(self, _close, self._file)
 
     def put(self, value: Any) -> Slot:
+        """Write the value, and return where it is. Raises FileError if the disk is full."""
         arrays: list[pickle.PickleBuffer] = []
         pickler = _Pickler(text := io.BytesIO(), 5, buffer_callback=arrays.append)
         pickler.types, pickler.shared = self._shared_types, self._shared
         pickler.dump(value)
         parts, start = [text.getbuffer(), *(array.raw() for array in arrays)], self._end
-        with _explaining_faults():
+        with _as_file_errors():
             self._file.seek(start)
             for part in parts:
                 self._end += self._file.write(part) + self._file.write(bytes(-len(part) % _ALIGNMENT))
@@ -52,8 +58,12 @@ class Spill:
         return Slot(start, self._end - start, tuple(map(len, parts)))
 
     def get(self, slot: Slot, briefly: bool = False) -> Any:
-        """What is used `briefly` may be mapped, which reads only the pages that are touched but holds a descriptor."""
-        with _explaining_faults():
+        """Read a value back.
+
+        A large one that is used only `briefly` is memory-mapped, which reads just the pages that are touched but
+        holds a file descriptor.
+        """
+        with _as_file_errors():
             if briefly and slot.size >= _LEAST_MAPPED_BYTES:
                 lead = slot.start % mmap.ALLOCATIONGRANULARITY
                 pages = mmap.mmap(
@@ -97,7 +107,7 @@ def _close(file: Any) -> None:
 
 
 @contextlib.contextmanager
-def _explaining_faults() -> Iterator[None]:
+def _as_file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

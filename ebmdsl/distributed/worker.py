@@ -1,7 +1,8 @@
-"""What runs on a Dask worker, and how a step gets there.
+"""What runs on a Dask worker, and how a step is sent there.
 
-Compiled code cannot be pickled, so a worker compiles the model for itself. In a step, the model or an objective
-then stands for the worker's own, and a point is its values alone: its patterns travel once.
+Compiled code cannot be pickled, so a worker compiles the model for itself. In a pickled step, the model and an
+objective are references to the worker's own. Parameters travel as their values alone; each sparsity pattern is sent
+once, through the log.
 """
 
 import dataclasses
@@ -31,11 +32,13 @@ _SHARE_OF_MEMORY_KEPT = 0.25
 
 @dataclass(frozen=True)
 class Request:
+    """A step for one store, with whatever that store needs to catch up first."""
+
     setup: bytes | None  # starts a store afresh; see `setup`
-    done: int  # the entries of the log that the store must have seen
-    log: Sequence[bytes]  # those that follow
+    done: int  # how many entries of the log the store must have run already
+    log: Sequence[bytes]  # the entries after those
     step: bytes
-    is_lasting: bool  # the step is the log's next entry
+    is_logged: bool  # the step is the log's next entry
 
     def __repr__(self) -> str:  # Dask prints a task's arguments when it fails
         return "<Request>"
@@ -43,6 +46,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
+    """A step's pickled result and its warnings, or the error that it raised, from the worker at `address`."""
+
     address: str
     is_behind: bool = False  # the store is gone, or not as far as the request expects, so nothing was done
     result: bytes = b""
@@ -50,8 +55,11 @@ class Reply:
     warnings: Sequence[str] = ()
 
 
-class Holder:
-    """A task's result, so that Dask frees the store when its client goes. A copy of it is empty: no data travels."""
+class StoreHolder:
+    """Holds a worker's store. It is a task's result, so that Dask frees the store when its client goes.
+
+    It pickles as an empty holder, so Dask never moves the data.
+    """
 
     model: CompiledModel
     store: Store
@@ -62,9 +70,10 @@ class Holder:
         self._objectives: dict[str | None, Objective] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Holder, ()
+        return StoreHolder, ()
 
     def start(self, setup: bytes, threads: int, memory_limit: int | None) -> None:
+        """Make an empty store from a result of `setup`, within the worker's threads and bytes of memory."""
         version, rest = pickle.loads(setup)
         if version != _VERSION:
             raise BackendError(f"a worker has ebmdsl {_VERSION}, and this is {version}; they must be the same")
@@ -78,7 +87,8 @@ class Holder:
             keep = _SHARE_OF_MEMORY_KEPT * memory_limit / 2**20
         self.store, self.done, self.patterns, self._objectives = Store(engine, share, keep), 0, [], {}
 
-    def do(self, message: bytes) -> Any:
+    def run(self, message: bytes) -> Any:
+        """Run a pickled step on the store, or note a pickled pattern."""
         unpickler = _Unpickler(io.BytesIO(message))
         unpickler.resolve = self._resolve
         entry = unpickler.load()
@@ -91,10 +101,10 @@ class Holder:
         engine = self.model.engine
         if kind == "model":
             return self.model
-        if kind == "point":
+        if kind == "parameters":
             patterns = {name: self.patterns[number] for name, (number, _) in detail.items()}
-            values = {name: engine.kernels.place(own) for name, (_, own) in detail.items()}
-            if any(own.dtype == FLOAT64 for own in values.values()):  # the client's model may have moved to it
+            values = {name: engine.kernels.place(array) for name, (_, array) in detail.items()}
+            if any(array.dtype == FLOAT64 for array in values.values()):  # the client's model may have moved to it
                 return ParameterValues(patterns, values, FLOAT64, engine.kernels.in_float64)
             return ParameterValues(patterns, values, engine.dtype, engine.kernels)
         if detail not in self._objectives:
@@ -103,10 +113,12 @@ class Holder:
 
 
 def setup(model: bytes, share: Share, keep: float | None) -> bytes:
+    """The message that starts a store, from the pickled model. The version is unpickled first, to be checked."""
     return pickle.dumps((_VERSION, _dumps((model, share, keep))))
 
 
-def serve(holder: Holder, request: Request) -> Reply:
+def serve(holder: StoreHolder, request: Request) -> Reply:
+    """The Dask task: bring the store up to date, and run the request's step on it."""
     from distributed import get_worker
 
     worker = get_worker()
@@ -117,11 +129,11 @@ def serve(holder: Holder, request: Request) -> Reply:
             holder.start(request.setup, worker.state.nthreads, worker.memory_manager.memory_limit)
         with collecting_warnings():  # they were shown the first time
             for entry in request.log:
-                holder.do(entry)
+                holder.run(entry)
                 holder.done += 1
         with collecting_warnings() as found:
-            result = holder.do(request.step)
-        holder.done += request.is_lasting
+            result = holder.run(request.step)
+        holder.done += request.is_logged
         return Reply(worker.address, result=_dumps(result), warnings=found)
     except (EbmError, MemoryError) as fault:
         return Reply(worker.address, fault=fault.with_traceback(None))
@@ -136,16 +148,18 @@ class Log:
         self._patterns: dict[Pattern, int] = {}
 
     def message(self, step: Callable[[Store], Any]) -> bytes:
-        """New patterns in it are logged."""
-        return _dumps(step, self._stand_in)
+        """The step, pickled. Patterns that it is the first to use are added to the log."""
+        return _dumps(step, self._reference_to)
 
-    def _stand_in(self, value: Any) -> Any:
+    def _reference_to(self, value: Any) -> Any:
         if isinstance(value, CompiledModel):
             return "model", None
         if isinstance(value, Objective):
             return "objective", None if value.loss is self._declared_loss else value.loss.text
         if isinstance(value, ParameterValues):
-            return "point", {name: (self._number(value.patterns[name]), own) for name, own in value.values.items()}
+            return "parameters", {
+                name: (self._number(value.patterns[name]), array) for name, array in value.values.items()
+            }
         return None
 
     def _number(self, pattern: Pattern) -> int:
@@ -155,18 +169,18 @@ class Log:
         return self._patterns[pattern]
 
 
-def _dumps(value: Any, stand_in: Callable[[Any], Any] = lambda value: None) -> bytes:
+def _dumps(value: Any, reference_to: Callable[[Any], Any] = lambda value: None) -> bytes:
     pickler = _Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.stand_in = stand_in
+    pickler.reference_to = reference_to
     pickler.dump(value)
     return content.getvalue()
 
 
 class _Pickler(pickle.Pickler):
-    stand_in: Callable[[Any], Any]
+    reference_to: Callable[[Any], Any]
 
     def persistent_id(self, value: Any) -> Any:
-        return self.stand_in(value)
+        return self.reference_to(value)
 
     def reducer_override(self, value: Any) -> Any:
         return (to_host, (to_host(value),)) if is_on_device(value) else NotImplemented

@@ -1,7 +1,7 @@
-"""Running blocks within a device's memory, and saying so when that or the host's runs out.
+"""Running blocks within a GPU's memory, and reporting when that or the host's runs out.
 
-Blocks keep their data on the device. When it fills up, they take turns there instead; and when one does not fit
-alone, they are halved.
+Blocks keep their data on the device. When it fills up, each block evicts the others before it runs; and when one
+does not fit alone, the blocks are halved.
 """
 
 import functools
@@ -37,7 +37,10 @@ def _is_device_full(error: Exception) -> bool:
 
 
 def retry_on_oom(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
-    """`attempt` works on the blocks, which may change between one call of it and the next."""
+    """Call `attempt` until it fits in the device's memory: first with eviction, and then with ever smaller blocks.
+
+    `blocks` is changed in place between the calls. Raises BackendError if a single sample does not fit.
+    """
     while True:
         try:
             return attempt()
@@ -57,6 +60,7 @@ def retry_on_oom(blocks: Blocks, attempt: Callable[[], Result]) -> Result:
 
 
 def each_block(work: Callable[["Block"], Result], blocks: Blocks, threads: int) -> list[Result]:
+    """`work` of each block, in order, on several threads and with `retry_on_oom`."""
     return retry_on_oom(blocks, lambda: run_each(work, blocks, threads))
 
 

@@ -19,11 +19,13 @@ from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
 
 def total_weight(blocks: Sequence[Block]) -> float:
+    """The sum of the samples' weights. Raises DataError if it is 0."""
     total = sum(float(block.batch.data.weight_of_each.sum()) for block in blocks)
     return require_weight(total, blocks[0].batch.data.origin.prefix)
 
 
 def require_weight(total: float, prefix: str) -> float:
+    """The total weight, checked not to be 0. `prefix` names the data in the message."""
     if not total:
         raise DataError(f"{prefix}every sample has the weight 0, so there is no mean loss")
     return total
@@ -37,11 +39,14 @@ def _require_finite(gradient: Array, point: ParameterValues) -> None:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An objective's value and gradient. `parts` are the threads' gradients, which also hold those of inputs."""
+
     value: float
     gradient: Array  # in the order of `ParameterValues.vector`
     parts: Sequence[Gradient]
 
     def input_gradient(self, blocks: Sequence[Block], name: str) -> Array:
+        """The gradient for a real input, with the rows of all blocks joined end to end."""
         found = {key: value for part in self.parts for key, value in part.inputs.items()}
         pieces = [found.get((block.batch.data, name)) for block in blocks]
         pairs, dtype = zip(blocks, pieces, strict=True), self.gradient.dtype
@@ -53,20 +58,25 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Objective:
+    """A loss with the model's regularizer. `on_approximation` is called when some inference was not exact."""
+
     loss: Loss
     regularizer: Evaluate | None
     threads: int
     on_approximation: Callable[[Exactness], None]
 
     def evaluate(self, blocks: Blocks, point: ParameterValues, scale: float | None = None) -> Evaluation:
-        """`scale` multiplies the weighted sum of the losses; by default it makes that their mean."""
+        """The value and the gradient at `point`. Raises NumericError if the gradient is not finite.
+
+        `scale` multiplies the weighted sum of the losses; by default it makes that their mean.
+        """
         scale = 1 / total_weight(blocks) if scale is None else scale
 
         def work(share: Sequence[Block]) -> tuple[float, Gradient, Exactness]:
             gradient = Gradient(point)
             value, exactness = self._add(share, point, gradient, scale)
             value += self.add_penalty(point, gradient) if share[0] is blocks[0] else 0
-            gradient.vector()  # folded here, while the other threads do the same
+            gradient.vector()  # adds up its wide rows now, while the other threads do the same
             return value, gradient, exactness
 
         values, gradients, exactness = zip(
@@ -81,7 +91,10 @@ class Objective:
         return Evaluation(sum(values), vector, gradients)
 
     def add_up(self, shards: Iterable[Blocks], point: ParameterValues, scale: float) -> tuple[float, Array]:
-        """Without the regularizer. Each thread keeps one gradient for all shards, since it may be larger than one."""
+        """`scale` times the weighted sum of the losses over several shards, and its gradient, with no regularizer.
+
+        Each thread keeps one gradient for all shards, since a gradient may be larger than a shard.
+        """
         value, exactness, gradients = 0.0, Exactness(), [Gradient(point)]
 
         def on_threads(blocks: Blocks) -> list[tuple[float, Exactness]]:
@@ -91,17 +104,16 @@ class Objective:
             return run_each(lambda n: self._add(shares[n], point, gradients[n], scale), range(count), count)
 
         def on_device(blocks: Blocks) -> list[tuple[float, Exactness]]:
-            result = self._add(
-                blocks, point, own := Gradient(point), scale
-            )  # an attempt that fails leaves it half full
-            gradients[0].vector()[:] += own.vector()
+            gradient = Gradient(point)  # a new one, since an attempt that runs out of memory leaves it half summed
+            result = self._add(blocks, point, gradient, scale)
+            gradients[0].vector()[:] += gradient.vector()
             return [result]
 
         with np.errstate(all="ignore"):
             for blocks in shards:
                 attempt = functools.partial(on_threads if point.kernels.host is point.kernels else on_device, blocks)
-                for part, own in retry_on_oom(blocks, attempt):
-                    value, exactness = value + part, exactness + own
+                for part, part_exactness in retry_on_oom(blocks, attempt):
+                    value, exactness = value + part, exactness + part_exactness
             vector, *others = run_each(Gradient.vector, gradients, len(gradients))
             for other in others:
                 vector += other
@@ -112,18 +124,19 @@ class Objective:
         """The objective and its gradient, from some results of `add_up`."""
         with np.errstate(all="ignore"):
             value, vector = self.add_penalty(point, gradient := Gradient(point)), gradient.vector()
-            for own_value, own_vector in parts:
-                value += own_value
-                vector += point.kernels.place(own_vector)
+            for part_value, part_vector in parts:
+                value += part_value
+                vector += point.kernels.place(part_vector)
         _require_finite(vector, point)
         return value, vector
 
     def penalty(self, point: ParameterValues) -> float:
+        """The regularizer's value."""
         with np.errstate(all="ignore"):
             return self.add_penalty(point, None)
 
     def add_gradient(self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float) -> float:
-        """On this thread, and without the regularizer."""
+        """`scale` times the weighted sum of the losses, whose gradient is added to `gradient` on this thread."""
         value, exactness = self._add(blocks, point, gradient, scale)
         self.report_exactness([exactness])
         return value
@@ -133,16 +146,18 @@ class Objective:
     ) -> tuple[float, Exactness]:
         value, exactness = 0.0, Exactness()
         for block in blocks:
-            seeds = scale * block.batch.data.weight_of_each
-            losses, own = block_losses(block, self.loss, point, gradient, seeds, True)
-            value, exactness = value + float(seeds @ losses), exactness + own
+            cotangents = scale * block.batch.data.weight_of_each
+            losses, block_exactness = block_losses(block, self.loss, point, gradient, cotangents, True)
+            value, exactness = value + float(cotangents @ losses), exactness + block_exactness
         return value, exactness
 
     def penalty_gradient(self, point: ParameterValues) -> Array:
+        """The regularizer's gradient, laid out as `ParameterValues.vector`."""
         self.add_penalty(point, gradient := Gradient(point))
         return gradient.vector()
 
     def losses(self, blocks: Blocks, point: ParameterValues, strict: bool) -> Array:
+        """Each sample's loss, with no gradient. Impossible labels are an error if `strict`, and otherwise give NaN."""
         parts = each_block(
             lambda block: block_losses(block, self.loss, point, None, None, strict), blocks, self.threads
         )
@@ -150,17 +165,19 @@ class Objective:
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])
 
     def report_exactness(self, parts: Sequence[Exactness]) -> None:
+        """Call `on_approximation` if any of these blocks' results was approximate."""
         if (exactness := sum(parts, Exactness())).approximate:
             self.on_approximation(exactness)
 
     def value(self, blocks: Blocks, point: ParameterValues) -> float:
+        """The mean loss plus the regularizer, with no gradient."""
         with np.errstate(all="ignore"):
             weights = np.concatenate([block.batch.data.weight_of_each for block in blocks])
-            return float(weights @ self.losses(blocks, point, strict=True) / weights.sum()) + self.add_penalty(
-                point, None
-            )
+            mean = float(weights @ self.losses(blocks, point, strict=True) / weights.sum())
+            return mean + self.add_penalty(point, None)
 
     def add_penalty(self, point: ParameterValues, gradient: Gradient | None) -> float:
+        """The regularizer's value. Its gradient is added to `gradient`, if one is given."""
         if self.regularizer is None:
             return 0.0
         (penalty,), backward = self.regularizer(point)

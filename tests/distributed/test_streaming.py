@@ -23,7 +23,7 @@ SAMPLES = sentences(60)
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(shards, "PIECE_CHARACTERS", 300)
+    monkeypatch.setattr(shards, "CHUNK_CHARACTERS", 300)
     monkeypatch.setattr(store, "SHARD_BYTES", 3000)
     monkeypatch.setattr(spill, "_LEAST_MAPPED_BYTES", 4000)
 
@@ -217,7 +217,7 @@ def test_bad_shards_are_refused(folder, monkeypatch, data, fit, message):
 
 
 def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "PIECE_CHARACTERS", 4000)
+    monkeypatch.setattr(shards, "CHUNK_CHARACTERS", 4000)
     monkeypatch.setattr("ebmdsl.files._CHUNK_BYTES", 4000)
     model, peaks = compiled(), []
     model.fit(SAMPLES, epochs=2)

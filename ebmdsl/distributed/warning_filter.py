@@ -1,5 +1,6 @@
-"""Warnings that shard after shard would repeat."""
+"""Filtering the warnings that every chunk of some data would repeat."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from ebmdsl.errors import collecting_warnings, warn
 Item = TypeVar("Item")
 
 
-class Repeats:
+class WarningFilter:
     """Shows the first warning of each kind, and counts the others."""
 
     def __init__(self) -> None:
@@ -18,6 +19,8 @@ class Repeats:
         self._counts: Counter[str] = Counter()
 
     def show(self, messages: Iterable[str]) -> None:
+        """Issue each warning whose kind is new. Two are of one kind if they differ only in place, numbers and
+        asides."""
         for message in messages:
             kind = re.sub(r"[0-9]+| \(.*?\)", "", message.rpartition(": ")[2])
             if kind in self._firsts:
@@ -26,18 +29,19 @@ class Repeats:
                 self._firsts[kind] = message
                 warn(message)
 
-    def sum_up(self) -> None:
+    def summarise(self) -> None:
+        """Say how many warnings of each kind were held back."""
         for kind, count in self._counts.items():
-            warn(f"{count} more warning{'s' * (count > 1)} like this one: {self._firsts[kind]}")
+            warn(f"{count} more warning{'s' if count > 1 else ''} like this one: {self._firsts[kind]}")
         self._counts.clear()
 
-    def through(self, items: Iterable[Item]) -> Iterator[Item]:
-        """The items, with the warnings of making them sifted."""
+    def filter_while(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yield the items, filtering the warnings that arise while each is made; summarise at the end."""
         remaining = iter(items)
         while True:
             with collecting_warnings() as found:
-                taken = [item for _, item in zip(range(1), remaining, strict=False)]
+                taken = list(itertools.islice(remaining, 1))
             self.show(found)
             if not taken:
-                return self.sum_up()
+                return self.summarise()
             yield taken.pop()
