@@ -170,7 +170,7 @@ def warn(message: str | Diagnostic, category: type[Warning] = EbmWarning) -> Non
     if (found := _collected.get()) is not None:
         found.append(message)
         return
-    frame, level = sys._getframe(), 1
+    frame, level = sys._getframe(), 1  # noqa: SLF001 (Python documents it, despite its name)
     while frame.f_back and _is_library(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

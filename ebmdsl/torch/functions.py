@@ -121,7 +121,7 @@ class _LazyGradient(_Vmappable):
         """The gradients times the tangents. All samples share a parameter, so its gradient takes a pass for each."""
         call, ones = ctx.call, torch.ones(ctx.shape, **ctx.like)
         # An outer level of forward mode must see these passes, or it would take their tangents to be 0.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_ad._set_fwd_grad_enabled(True):  # noqa: SLF001 (PyTorch has no public name for it)
             tensors = [_dual(call, tensor).primal for tensor in ctx.saved_tensors]
 
             def products(of_parameters: bool, cotangent: torch.Tensor) -> list[torch.Tensor]:

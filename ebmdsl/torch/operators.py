@@ -38,7 +38,7 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         # PyTorch has no public test for `make_fx`.
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # noqa: SLF001
     )
 
 
@@ -86,7 +86,7 @@ def _kernel(
     """Turns an operator's arguments back into a `Call`, and does one of the steps below with it."""
 
     def below_autograd(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch._C._AutoDispatchBelowAutograd():  # noqa: SLF001 (PyTorch has no public name for it)
             arguments = dict(zip(call.keys, tensors, strict=True))
             return call_operator(method, description, arguments, call.wanted, call.options)
 
