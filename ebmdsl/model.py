@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ebmdsl import files, pickles
-from ebmdsl.compiler.codegen.compilation import Compilation
+from ebmdsl.compiler.compilation import Compilation
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.distributed import one_pass

@@ -284,6 +284,3 @@ def contract_cotangent(kernels: Kernels, spec: str, cotangent: Array, other: Arr
     """`contract` for the chain rule. Where `other` is not finite, the result was impossible or skipped."""
     result = contract(kernels, spec, cotangent, other)
     return contract(kernels, spec, cotangent, _finite_or_zero(other)) if np.isnan(result).any() else result
-
-
-total, least_totals = reduce_sum, sum_of_minima
