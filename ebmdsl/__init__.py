@@ -20,7 +20,6 @@ from ebmdsl.errors import (
     PlanError,
     UsageError,
 )
-from ebmdsl.own_code import fingerprint
 
 if TYPE_CHECKING:
     from ebmdsl.data.dataset import Dataset
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from ebmdsl.inference.options import Inference
     from ebmdsl.model import Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
+    from ebmdsl.runtime.fingerprint import fingerprint
 
 __version__ = "0.1.0"
 __all__ = [
@@ -68,6 +68,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Inference": "inference.options",
     "Shards": "distributed.shards",
+    "fingerprint": "runtime.fingerprint",
 }
 
 

@@ -3,7 +3,6 @@
 The version number would not do, since it stays the same while a checkout is edited.
 """
 
-import io
 import os
 import time
 from collections.abc import Iterator
@@ -22,40 +21,12 @@ def identity() -> str | None:
     It is None if the files cannot be listed, or one has changed since ebmdsl was imported: this process may then hold
     code of both versions.
     """
-    found = _unchanged_sources()
+    found = unchanged_sources()
     return None if found is None else ascii(found)
 
 
-def fingerprint() -> str | None:
-    """A short digest of the code of this ebmdsl. Installations with the same code have the same one.
-
-    A compiled package compares it with that of the ebmdsl that wrote it. It is None, which matches nothing, if the
-    source files cannot be read, or if one has changed since ebmdsl was imported.
-    """
-    found = _unchanged_sources()
-    if found is None:
-        return None
-    import hashlib
-
-    # A wheel holds the grammar and the example models inside the package, and a checkout beside it.
-    examples = os.fspath(files.bundled("models")) + os.sep
-    try:
-        digests = [
-            hashlib.sha256(_read(path, size)).digest() for path, *_, size in found if not path.startswith(examples)
-        ]
-    except OSError:
-        return None
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
-
-
-def _read(path: str, size: int) -> bytes:
-    """Unbuffered, since every import of a compiled package reads some hundreds of files."""
-    with io.FileIO(path) as file:
-        return file.read(size)
-
-
-def _unchanged_sources() -> list[tuple[str, int, int, int]] | None:
-    """The `_file_stats` of all source files; None if they cannot be listed, or one has changed since the import."""
+def unchanged_sources() -> list[tuple[str, int, int, int]] | None:
+    """The path, ctime, mtime and size of each source file; None in the cases in which `identity` is."""
     try:
         found = sorted({*_file_stats(Path(__file__).parent), *_file_stats(files.bundled("grammars"))})
     except OSError:

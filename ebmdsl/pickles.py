@@ -12,8 +12,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ebmdsl import own_code
-
 # The modules that 0.1.0's pickles import and that are gone, with the public names that those pickles take from each.
 _REMOVED_MODULES = {"ebmdsl.runtime.inference": (), "ebmdsl.runtime.inference.options": ("Inference",)}
 
@@ -28,7 +26,7 @@ def open_package_model(
     written_by: str | None, program: bytes, content: bytes, backend: str, threads: int | None, inference: Any
 ) -> Any:
     """A compiled package's model. Its pickled `program` runs only with the ebmdsl of the fingerprint `written_by`."""
-    if written_by is None or written_by != own_code.fingerprint():
+    if written_by is None or written_by != sys.modules["ebmdsl"].fingerprint():
         return open_model(content, backend, threads, inference)
     import pickle
 

@@ -1,5 +1,6 @@
 """What keeps a start quick: programs come from the cache, and modules are imported when they are used."""
 
+import importlib.util
 import json
 import shutil
 
@@ -13,15 +14,18 @@ from tests.support.commands import run_python
 from tests.support.paths import ROOT
 
 PICK = "const bias = [0, 1]\noutput y : 2\nfactor f: bias[y]"
-# Each with all that is inside it.
+# Modules and packages that predicting with a chain must not import.
 NOT_FOR_PREDICTING = [
     *("lark", "rich", "scipy", "PIL", "graphviz", "numpy.random", "numpy.polynomial"),
-    *(f"ebmdsl.{name}" for name in ("syntax", "semantics.checker", "tensor", "plan", "codegen.module", "learn")),
-    *(f"ebmdsl.{name}" for name in ("explain", "draw", "network", "cli.train", "cli.completion")),
-    *(f"ebmdsl.runtime.{name}" for name in ("continuous", "lattice.problem", "graph", "importance", "objective")),
-    *(f"ebmdsl.backends.{name}" for name in ("graphs", "lattice", "reference", "cuda.kernels")),
-    *(f"ebmdsl.data.formats.{name}" for name in ("table", "npz", "conllu", "crfsuite", "uai")),
     *("dask", "distributed", "subprocess", "concurrent.futures"),
+    *(f"ebmdsl.{name}" for name in ("learn", "explain", "draw", "network", "cli.train", "cli.completion")),
+    *(f"ebmdsl.compiler.{name}" for name in ("driver", "syntax", "semantics.checker", "ir")),
+    *(f"ebmdsl.compiler.codegen.{name}" for name in ("assemble", "limits", "module")),
+    *(f"ebmdsl.inference.{name}" for name in ("continuous", "graph", "lattice", "importance")),
+    *(f"ebmdsl.inference.{name}" for name in ("describe", "probes", "recognition", "report", "synthetic")),
+    *(f"ebmdsl.inference.chain.{name}" for name in ("describe", "recognise", "kernels.reference", "cuda")),
+    *("ebmdsl.runtime.objective", "ebmdsl.backends.reference", "ebmdsl.backends.cuda.kernels"),
+    *(f"ebmdsl.data.formats.{name}" for name in ("table", "npz", "conllu", "crfsuite", "uai")),
 ]
 
 
@@ -57,6 +61,11 @@ def test_a_warm_predict_imports_neither_the_compiler_nor_other_plans(tmp_path):
     imported = json.loads(result.stderr)
     assert "ebmdsl.inference.chain.solver" in imported
     assert [name for name in NOT_FOR_PREDICTING if name in imported] == []
+
+
+def test_the_modules_that_predicting_must_not_import_exist():
+    """One that had been moved would no longer be forbidden."""
+    assert [name for name in NOT_FOR_PREDICTING if importlib.util.find_spec(name) is None] == []
 
 
 def test_a_program_is_reused_only_for_the_same_source_constants_and_options(tmp_path, checks):

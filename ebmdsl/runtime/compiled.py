@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebmdsl import files, own_code, pickles
+from ebmdsl import files, pickles
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
@@ -52,9 +52,11 @@ class CompiledModel:
         return f"<{type(self).__name__} {self.name}, {self.backend}, {self.engine.dtype}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from ebmdsl.runtime.fingerprint import fingerprint
+
         # The program is pickled apart, so that another version of ebmdsl can leave it unopened.
         program = pickle.dumps(self.engine.program)
-        return pickles.open_package_model, (own_code.fingerprint(), program, *self.engine.pickled_arguments())
+        return pickles.open_package_model, (fingerprint(), program, *self.engine.pickled_arguments())
 
     @property
     def name(self) -> str:

@@ -22,7 +22,8 @@ samples = json.load(open(sys.argv[1], encoding="utf-8"))["samples"]
 copy = pickle.loads(pickle.dumps(tagger.model))
 assert copy.predict(samples) == tagger.load(backend="numpy").predict(samples)
 folders = {name.split(".")[1] for name in sys.modules if name.startswith("ebmdsl.")}
-assert not any(name.startswith("ebmdsl.data.formats") for name in sys.modules)
+parts = {part for name in sys.modules if name.startswith("ebmdsl.") for part in name.split(".")}
+assert not parts & {"formats", "describe", "recognise"}
 print(json.dumps([tagger.predict(samples), tagger.loss_and_grad(samples)[0], sorted(folders)]))
 """
 SUM = "input x : real\noutput y : 2\nparam w = 1\nfactor f: y * w * x\nloss nll()"

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ebmdsl import files, own_code
+from ebmdsl import files
 from ebmdsl.errors import FileError, warn
+from ebmdsl.runtime.fingerprint import fingerprint
 
 _MARK = '"""A model compiled by ebmdsl.'
 # This text is frozen in users' packages and must run with every ebmdsl, so outside the branch that the fingerprint
@@ -28,7 +29,7 @@ import ebmdsl
 INFERENCE = ebmdsl.Inference({inference})
 
 _TRAINED_FILE = Path(__file__).with_name("model.safetensors")
-_WRITTEN_BY = {fingerprint!r}
+_WRITTEN_BY = {written_by!r}
 _CAN_RUN_PROGRAM = bool(_WRITTEN_BY) and hasattr(ebmdsl, "fingerprint") and ebmdsl.fingerprint() == _WRITTEN_BY
 
 
@@ -95,12 +96,12 @@ def write_package(
         raise FileError(f"{folder}: cannot write a package there: {error.strerror}") from None
     for file, content in contents.items():
         files.write_atomically(target / file, content)
-    files.write_atomically(target / "__init__.py", _init_source(own_code.fingerprint(), options).encode())
+    files.write_atomically(target / "__init__.py", _init_source(fingerprint(), options).encode())
     if not name.isidentifier() or keyword.iskeyword(name) or name in sys.stdlib_module_names:
         warn(f"'import {name}' will not reach this package; rename the folder to a Python name that is not taken")
 
 
-def _init_source(fingerprint: str | None, options: Mapping[str, Any]) -> str:
+def _init_source(written_by: str | None, options: Mapping[str, Any]) -> str:
     """Options of inference that have their defaults are left out, since another ebmdsl may not know them."""
     inference = options["inference"]
     given = [
@@ -108,7 +109,7 @@ def _init_source(fingerprint: str | None, options: Mapping[str, Any]) -> str:
         for field in dataclasses.fields(inference)
         if (value := getattr(inference, field.name)) != field.default
     ]
-    return _INIT.format_map({**options, "inference": ", ".join(given), "fingerprint": fingerprint})
+    return _INIT.format_map({**options, "inference": ", ".join(given), "written_by": written_by})
 
 
 def _is_our_kernel(path: Path) -> bool:
