@@ -157,6 +157,10 @@ class Dataset:
                 )
         return dataclasses.replace(self, weights=np.array(values, np.float64), prepared=None)
 
+    def resized(self, columns: dict[str, Any], sizes: dict[str, Array]) -> "Dataset":
+        """The same samples with other columns and sizes. The offsets that were cached for the old sizes are dropped."""
+        return dataclasses.replace(self, columns=columns, sizes=sizes, _starts={})
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"prepared": None}
 

@@ -124,12 +124,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise UsageError("y_val needs X_val")
         before = dict(vars(self))
         for name in _LEARNED:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         try:
             self._train(X, y, sample_weight, X_val, y_val)
         except BaseException:  # a fit that fails leaves the estimator as it was
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
         return self
 
