@@ -1,1 +1,1 @@
-"""The algorithms: in C (`*.h`, bound by `native`) and in NumPy (`reference`)."""
+"""The back ends (NumPy, C and CUDA): array operations, building and calling C, threads, and the device."""

@@ -17,49 +17,55 @@ _copies: dict[int, Array] = {}
 
 
 def is_on_device(array: Any) -> bool:
+    """Whether it is a CuPy array. This never imports CuPy."""
     return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def module_of(array: Any) -> Any:
-    """NumPy or CuPy."""
+    """The module that makes arrays of this one's kind: NumPy or CuPy."""
     return sys.modules["cupy"] if is_on_device(array) else np
 
 
 def as_array(values: Any) -> Array:
-    """An array where the values are; NumPy's operations give a scalar in place of an array with no axes."""
+    """The values as an array, without moving them. NumPy's operations give a scalar for an array with no axes."""
     return values if is_on_device(values) else np.asarray(values)
 
 
 def to_host(values: Any) -> Array:
+    """The values as a NumPy array, copied only if they are on a device."""
     return values.get() if is_on_device(values) else np.asarray(values)
 
 
-def sent_to(model: Array, values: Any) -> Array:
-    """The values, where `model` is."""
-    return module_of(model).asarray(values) if is_on_device(model) else to_host(values)
+def sent_to(like: Array, values: Any) -> Array:
+    """The values as an array on the device of `like`, or on the host if `like` is there."""
+    return module_of(like).asarray(values) if is_on_device(like) else to_host(values)
 
 
-def to_device(model: Array, fixed: Any) -> Any:
-    """`sent_to`, for a host array that never changes: it is copied once, and the copy lives as long as it does.
+def to_device(like: Array, constant: Any) -> Any:
+    """Like `sent_to`, for a host array that never changes. It is copied once, and the copy lives as long as it does.
 
-    Anything else, such as a slice or None, stays as it is.
+    Anything that is not an array, such as a slice or None, is returned as it is.
     """
-    return device_copy(fixed) if type(model) is not np.ndarray and is_on_device(model) else fixed
+    return device_copy(constant) if type(like) is not np.ndarray and is_on_device(like) else constant
 
 
-def device_copy(fixed: Any) -> Any:
-    if not isinstance(fixed, np.ndarray):
-        return fixed
-    if (copy := _copies.get(id(fixed))) is None:
-        copy = _copies[id(fixed)] = sys.modules["cupy"].asarray(fixed, order="C")  # whoever calls has started CUDA
-        weakref.finalize(fixed, _copies.pop, id(fixed), None)
+def device_copy(constant: Any) -> Any:
+    """The cached copy on the device of a host array that never changes. Anything else is returned as it is."""
+    if not isinstance(constant, np.ndarray):
+        return constant
+    if (copy := _copies.get(id(constant))) is None:
+        copy = _copies[id(constant)] = sys.modules["cupy"].asarray(
+            constant, order="C"
+        )  # whoever calls has started CUDA
+        weakref.finalize(constant, _copies.pop, id(constant), None)
     return copy
 
 
-def least_by_owner(values: Array, segment_ids: Array, count: int) -> Array:
-    """On a device, the least of each owner's rows: inf, or the largest int64, where it has none.
+def segment_min_on_device(values: Array, segment_ids: Array, count: int) -> Array:
+    """A segmented minimum on a device: for each of `count` segments, the minimum of the rows with its id.
 
-    CuPy's `minimum.at` rounds float64 to float32 and skips NaN, so this compares integers that are ordered alike.
+    An empty segment gets inf, or the largest int64. CuPy's `minimum.at` rounds float64 to float32 and skips NaN, so
+    this compares integers that are ordered as the values are.
     """
     cupy, is_real = module_of(values), values.dtype.kind == "f"
     wide = values.astype(np.float64 if is_real else np.int64)
@@ -75,5 +81,5 @@ def least_by_owner(values: Array, segment_ids: Array, count: int) -> Array:
 
 
 def forget_copies() -> None:
-    """Frees their memory; they are made again when needed."""
+    """Frees the copies that `device_copy` has cached. They are made again when needed."""
     _copies.clear()

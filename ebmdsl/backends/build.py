@@ -25,7 +25,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
-    """Builds the smallest kernels now, so that a compiler which does not work is known before any data."""
+    """The back end "c", "cuda" or "numpy"; for "auto", C if it builds, and otherwise NumPy with a warning.
+
+    It builds the smallest kernels now, so that a compiler which does not work is known before any data is read. Raises
+    UsageError for another name, and BackendError if "c" cannot be built.
+    """
     if backend == "cuda":
         from ebmdsl.backends.cuda.kernels import CudaKernels  # which starts CUDA only on first use
 
@@ -60,6 +64,7 @@ def array_sources(backend: str, dtype: np.dtype[Any], has_nets: bool) -> dict[st
 
 
 def build(source: str) -> ctypes.CDLL:
+    """The loaded library for some C source, compiled only if no cache has it. Raises BackendError on failure."""
     while source not in _loaded:
         check_cancelled()
         if (lock := _building.setdefault(source, threading.Lock())).acquire(timeout=POLL_SECONDS):

@@ -1,4 +1,4 @@
-"""Finding and running the system's C compiler. What running takes is imported only if the cache has no answer."""
+"""Finding and running the system's C compiler. `subprocess` is imported only when the compiler has to run."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), o
 
 
 def find() -> tuple[str, ...]:
+    """The compiler's command: CC, or else cc, gcc, clang or ziglang. Raises BackendError if there is none."""
     if named := shlex.split(os.environ.get("CC", "")):
         if not shutil.which(named[0]):
             raise BackendError(f"the C compiler that CC names, '{named[0]}', was not found; {_REMEDY}")
@@ -34,7 +35,7 @@ def find() -> tuple[str, ...]:
 
 
 def identity(compiler: tuple[str, ...]) -> str:
-    """Changes when one of its programs is replaced. Asking for its version would start a process in every run."""
+    """A cache key that changes when the compiler is replaced. Asking for its version would start a process each run."""
     programs = [shutil.which(word) for word in compiler]
     if "ziglang" in compiler and (package := importlib.util.find_spec("ziglang")):
         programs.append(package.origin)
@@ -43,10 +44,12 @@ def identity(compiler: tuple[str, ...]) -> str:
 
 
 def version(compiler: tuple[str, ...]) -> str:
+    """What the compiler prints for `--version`."""
     return _run([*compiler, "--version"])
 
 
 def compiled(source: str, command: list[str]) -> bytes:
+    """The shared library that `command`, a compiler with its flags, makes of the source. Raises BackendError."""
     import tempfile
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

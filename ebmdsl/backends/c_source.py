@@ -26,7 +26,9 @@ def specialised(dtype: np.dtype[Any], *headers: str) -> str:
 
 
 def row_width(labels: int, dtype: np.dtype[Any]) -> int:
-    """The row width that kernels are built for. Long rows come in steps of eight lines, which fill the
-    registers evenly and keep the number of builds small."""
+    """The padded length of a row of `labels` numbers, which C kernels are built for.
+
+    Long rows come in steps of eight cache lines, which fill the registers evenly and keep the number of builds small.
+    """
     width, step = padded_width(labels, dtype), 8 * padded_width(1, dtype)
     return width if width <= step else -(-width // step) * step

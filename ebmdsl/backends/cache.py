@@ -1,4 +1,4 @@
-"""The user's folder of built things.
+"""The user's cache of built libraries, compiled programs and parser tables.
 
 Entries are loaded as code, so only a folder and files that nobody else can change are used. An entry ends in a hash
 of its name and content, since a damaged one could crash the process. It appears by a rename, so processes share the
@@ -21,17 +21,18 @@ from ebmdsl.errors import warn
 MOST_BYTES, MOST_ENTRIES = 256 << 20, 4096
 # Trimming lists the folder, so a process does it on its first store, and then after each such share of the limits.
 _SHARE_BETWEEN_TRIMS = 1 / 32
-_SEAL_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _HOUR = 3600
 _HAS_OWNERS = os.name == "posix"
 _READING = sum(getattr(os, flag, 0) for flag in ("O_RDONLY", "O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
-# Entries and their drafts. The user may name a folder that holds other files too.
+# Entries and their temporary files. The user may name a folder that holds other files too.
 _OUR_NAME = re.compile(r"\.?[0-9a-f]{32}\.[\w.]+")
-_room_before_trim: dict[Path, float] = {}
+_share_before_trim: dict[Path, float] = {}
 _say_once = functools.cache(warn)
 
 
 def cache_folder() -> Path | None:
+    """EBMDSL_CACHE, or else the user's cache or temporary folder; None if none can be made and kept private."""
     for candidate in _candidates():
         try:
             candidate.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,13 +46,14 @@ def cache_folder() -> Path | None:
 
 
 def entry(suffix: str, *key: str) -> Path | None:
+    """The path of the entry for a key, which need not exist; None if there is no cache."""
     folder = cache_folder()
     name = hashlib.sha256("\0".join(key).encode(errors="surrogatepass")).hexdigest()[:32]
     return folder / (name + suffix) if folder else None
 
 
 def kept(path: Path | None, make: Callable[[], bytes]) -> bytes:
-    """The entry's content, which is made if need be, and stored if it can be."""
+    """The entry's content. If it is missing or damaged, `make()` gives it, and it is stored where that is possible."""
     if (content := read_whole(path)) is None:
         content = make()
         with contextlib.suppress(OSError):
@@ -61,6 +63,7 @@ def kept(path: Path | None, make: Callable[[], bytes]) -> bytes:
 
 
 def read_whole(path: Path | None) -> bytes | None:
+    """The entry's content; None if it is missing or damaged, or if another user could have changed it."""
     if path is None:
         return None
     try:
@@ -74,8 +77,8 @@ def read_whole(path: Path | None) -> bytes | None:
     if time.time() - status.st_atime > _HOUR:  # many file systems do not note a read
         with contextlib.suppress(OSError):
             os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
-    content = stored[:-_SEAL_BYTES]
-    return content if _seal(path, content) == stored[-_SEAL_BYTES:] else None
+    content = stored[:-_CHECKSUM_BYTES]
+    return content if _checksum(path, content) == stored[-_CHECKSUM_BYTES:] else None
 
 
 def _candidates() -> Iterator[Path]:
@@ -96,10 +99,10 @@ def _exposed_part(folder: Path) -> Path | None:
         return None
     if not _is_private(folder.stat()):
         return folder
-    segment_ids = (os.geteuid(), 0, Path(folder.anchor).stat().st_uid)  # a user namespace gives root another number
+    trusted_users = (os.geteuid(), 0, Path(folder.anchor).stat().st_uid)  # a user namespace gives root another number
     for parent in folder.parents:
         status = parent.stat()
-        if status.st_uid not in segment_ids or (_others_may_write(status) and not status.st_mode & stat.S_ISVTX):
+        if status.st_uid not in trusted_users or (_others_may_write(status) and not status.st_mode & stat.S_ISVTX):
             return parent
     return None
 
@@ -124,21 +127,21 @@ def _is_own_group(number: int) -> bool:
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
-def _seal(path: Path, content: bytes) -> bytes:
+def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
 def _store(path: Path, content: bytes) -> None:
     with files.replacing(path, mode=0o600) as file:
-        files.write_whole(file, content + _seal(path, content))
-    room = _room_before_trim.get(path.parent, 0) - max(len(content) / MOST_BYTES, 1 / MOST_ENTRIES)
-    _room_before_trim[path.parent] = room if room > 0 else _SHARE_BETWEEN_TRIMS
-    if room <= 0:
+        files.write_whole(file, content + _checksum(path, content))
+    share_left = _share_before_trim.get(path.parent, 0) - max(len(content) / MOST_BYTES, 1 / MOST_ENTRIES)
+    _share_before_trim[path.parent] = share_left if share_left > 0 else _SHARE_BETWEEN_TRIMS
+    if share_left <= 0:
         _trim(path.parent)
 
 
 def _trim(folder: Path) -> None:
-    """Removes what was used longest ago, which in time includes the drafts of killed processes."""
+    """Removes what was used longest ago, which in time includes the temporary files of killed processes."""
     found = []
     for name in filter(_OUR_NAME.fullmatch, (path.name for path in folder.iterdir())):
         with contextlib.suppress(OSError):  # another process may be trimming too

@@ -1,4 +1,4 @@
-"""What every back end's kernels take and give.
+"""What every back end offers: the `Kernels` protocol, the arguments of its sparse products, and aligned arrays.
 
 An array marked (placed) is where `Kernels.place` puts it, which may be a device. All others are on the host.
 """
@@ -78,7 +78,7 @@ class Kernels(Protocol):
 
     @property
     def host(self) -> "Kernels":
-        """These kernels, or the CPU's beside a device."""
+        """The kernels for work on the CPU: these, unless they are a device's."""
 
     @property
     def in_float64(self) -> "Kernels":
@@ -92,20 +92,25 @@ class Kernels(Protocol):
         """The array where these kernels want tables and parameters, with no copy if it is there."""
 
     def matrix_product(self, a: Array, b: Array) -> Array:
-        """`a @ b`. The arrays of this and the following methods, outside a `product`, are all (placed)."""
+        """`a @ b`. In this method and those below, arrays are (placed), but for those inside a `product`."""
 
     def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
-        """Sorts the uses of features with `firsts` by their forms, on the host. A feature's form is an int32: its
-        wide row, or ~n if its n entries are added singly."""
+        """The `SparseProduct` that computes `whole`, which must have `firsts`. All its arrays are on the host.
+
+        `form_of` is int32 [features]: each feature's row in the wide matrix, or ~n if its n entries are added singly.
+        """
 
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
-        """The sums [rows, columns]. `wide` is aligned and padded."""
+        """The sums [rows, columns], of rows of `wide`, which is aligned and padded, and of single `entries`."""
 
-    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
-        """Add the entries' gradient to `sums`. Marks and returns the unmarked ones that a non-zero seed reaches."""
+    def reach_entries(self, product: EntryProduct, cotangent: Array, sums: Array, marks: Array) -> Array:
+        """Adds the gradient of the product's entries to `sums`, given the `cotangent` [rows, columns].
 
-    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
-        """Add the gradients of `wide` and `entries` to those arrays."""
+        Returns the entries that a nonzero cotangent reaches and the bool array `marks` lacks, and marks them.
+        """
+
+    def sparse_product_backward(self, product: SparseProduct, cotangent: Array, wide: Array, entries: Array) -> None:
+        """Adds the gradients of `sparse_product` to `wide` and `entries`, given the `cotangent` [rows, columns]."""
 
     def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
         """sum(scales[j] * (rows[i] - columns[j]) ** 2) for each pair of each block, row-major and joined.
@@ -114,14 +119,14 @@ class Kernels(Protocol):
         """
 
     def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
     ) -> Array:
         """The (placed) gradient for the rows (0), the columns (1) or the scales (2)."""
 
     def normalised(self, scores: Array) -> Array:
         """logsumexp(row) - row, for each row of a (placed) matrix."""
 
-    def normalised_backward(self, seed: Array, energies: Array) -> Array:
+    def normalised_backward(self, cotangent: Array, energies: Array) -> Array:
         """The (placed) gradient for the scores, given what `normalised` made of them."""
 
 

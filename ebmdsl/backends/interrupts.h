@@ -1,4 +1,4 @@
-/* Letting Python stop a kernel; see interrupts.py. `specialised` puts this file before all others.
+/* Letting Python stop a kernel, for Ctrl-C or a cancelled thread; see interrupts.py. `specialised` puts this file before all others.
  *
  * A loop that may run long calls `should_stop` with the rough number of operations since its last call. If that says
  * yes, the kernel may leave any nonsense in its outputs, but must free its memory and stay within its arrays. It goes
@@ -17,10 +17,10 @@
 
 /* Functions of Python's C API, and two objects to call; mirrors `_table` in interrupts.py. */
 typedef struct {
-  int (*is_running)(void), (*take_lock)(void);
-  void (*release_lock)(int), *(*call)(void *, ...), (*forget)(void *);
-  void (*fetch_error)(void **, void **, void **), (*complete_error)(void **, void **, void **);
-  void *look_up, *keep;
+  int (*is_initialised)(void), (*acquire_gil)(void);
+  void (*release_gil)(int), *(*call)(void *, ...), (*decref)(void *);
+  void (*fetch_error)(void **, void **, void **), (*normalise_error)(void **, void **, void **);
+  void *poll, *keep_error;
 } Interpreter;
 
 static const Interpreter *interpreter;
@@ -29,21 +29,22 @@ static _Thread_local double time_of_next_question;
 
 void ebm_connect(const Interpreter *table) { interpreter = table; }
 
+/* Polls Python if that is due. Returns whether it raised an exception, which is kept for the kernel's caller. */
 static __attribute__((noinline, cold, unused)) int ask_python(void) {
   struct timespec clock;
   clock_gettime(CLOCK_MONOTONIC, &clock);
   double now = clock.tv_sec + 1e-9 * clock.tv_nsec;
-  if (now >= time_of_next_question && interpreter && interpreter->is_running()) {
-    int lock = interpreter->take_lock();
-    void *answer = interpreter->call(interpreter->look_up, NULL), *error[3];
+  if (now >= time_of_next_question && interpreter && interpreter->is_initialised()) {
+    int gil = interpreter->acquire_gil();
+    void *answer = interpreter->call(interpreter->poll, NULL), *error[3];
     if (!answer) {
       interpreter->fetch_error(error, error + 1, error + 2);
-      interpreter->complete_error(error, error + 1, error + 2);
-      interpreter->forget(interpreter->call(interpreter->keep, error[1], NULL));
-      for (int part = 0; part < 3; part++) interpreter->forget(error[part]);
+      interpreter->normalise_error(error, error + 1, error + 2);
+      interpreter->decref(interpreter->call(interpreter->keep_error, error[1], NULL));
+      for (int part = 0; part < 3; part++) interpreter->decref(error[part]);
     }
-    interpreter->forget(answer);
-    interpreter->release_lock(lock);
+    interpreter->decref(answer);
+    interpreter->release_gil(gil);
     if (!answer) return 1;
     time_of_next_question = now + SECONDS_BETWEEN_QUESTIONS;
   }

@@ -45,19 +45,20 @@ def check_cancelled() -> None:
         raise Cancelled
 
 
-def _look_up() -> None:
+def _poll() -> None:
     if (error := pending.error) is not None:
         raise error
     if worker.flag.is_set:
         raise Cancelled
 
 
-_keep = functools.partial(setattr, pending, "error")  # runs no Python instruction, so a second Ctrl-C cannot break it
+# It runs no Python instruction, so a second Ctrl-C cannot break it.
+_keep_error = functools.partial(setattr, pending, "error")
 _API = "Py_IsInitialized PyGILState_Ensure PyGILState_Release PyObject_CallFunctionObjArgs Py_DecRef PyErr_Fetch"
 _functions = [ctypes.pythonapi[name] for name in (*_API.split(), "PyErr_NormalizeException")]
-_table = (ctypes.c_void_p * 9)(*(ctypes.cast(each, ctypes.c_void_p) for each in _functions), id(_look_up), id(_keep))
+_table = (ctypes.c_void_p * 9)(*(ctypes.cast(each, ctypes.c_void_p) for each in _functions), id(_poll), id(_keep_error))
 # Libraries are never unloaded, so what they point to must outlive a reload of this module.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object((_table, _look_up, _keep)))
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_table, _poll, _keep_error)))
 
 
 def connect(library: ctypes.CDLL) -> ctypes.CDLL:

@@ -24,36 +24,44 @@ def _images(values: Array) -> Array:
     return values.reshape(math.prod(values.shape[:-3]), *values.shape[-3:])
 
 
-def _like(model: Array, images: Array) -> Array:
-    return images.reshape(*model.shape[:-3], *images.shape[1:])
+def _with_axes_of(like: Array, images: Array) -> Array:
+    return images.reshape(*like.shape[:-3], *images.shape[1:])
 
 
 def convolve(kernels: Kernels, window: Any, images: Array, weights: Array) -> Array:
-    return _like(images, convolutions(kernels).convolve(_images(images), weights, Window(*window)))
+    """The convolution of images [..., height, width, channels]. `window` holds the fields of a `Window`."""
+    return _with_axes_of(images, convolutions(kernels).convolve(_images(images), weights, Window(*window)))
 
 
-def convolve_for_images(kernels: Kernels, window: Any, seed: Array, images: Array, weights: Array) -> Array:
-    return _like(
-        images, convolutions(kernels).convolve_for_images(_images(seed), _images(images), weights, Window(*window))
+def convolve_for_images(kernels: Kernels, window: Any, cotangent: Array, images: Array, weights: Array) -> Array:
+    """The gradient of `convolve` for the images."""
+    return _with_axes_of(
+        images, convolutions(kernels).convolve_for_images(_images(cotangent), _images(images), weights, Window(*window))
     )
 
 
-def convolve_for_weights(kernels: Kernels, window: Any, seed: Array, images: Array) -> Array:
-    """An image that is not finite was impossible or skipped, and so has no gradient."""
-    gradient = convolutions(kernels).convolve_for_weights(_images(seed), _images(images), Window(*window))
+def convolve_for_weights(kernels: Kernels, window: Any, cotangent: Array, images: Array) -> Array:
+    """The gradient of `convolve` for the weights. Pixels that are not finite were forbidden or skipped, and add
+    nothing.
+    """
+    gradient = convolutions(kernels).convolve_for_weights(_images(cotangent), _images(images), Window(*window))
     if not np.isnan(gradient).any():
         return gradient
     finite = np.where(np.isfinite(images), images, 0)
-    return convolutions(kernels).convolve_for_weights(_images(seed), _images(finite), Window(*window))
+    return convolutions(kernels).convolve_for_weights(_images(cotangent), _images(finite), Window(*window))
 
 
 def pool(kernels: Kernels, window: Any, images: Array) -> Array:
-    return _like(images, convolutions(kernels).pool(_images(images), Window(*window)))
+    """The maximum or the mean in each window of images [..., height, width, channels]."""
+    return _with_axes_of(images, convolutions(kernels).pool(_images(images), Window(*window)))
 
 
-def pool_for_images(kernels: Kernels, window: Any, seed: Array, images: Array, pooled: Array) -> Array:
-    gradient = convolutions(kernels).pool_for_images(_images(seed), _images(images), _images(pooled), Window(*window))
-    return _like(images, gradient)
+def pool_for_images(kernels: Kernels, window: Any, cotangent: Array, images: Array, pooled: Array) -> Array:
+    """The gradient of `pool`, whose result was `pooled`."""
+    gradient = convolutions(kernels).pool_for_images(
+        _images(cotangent), _images(images), _images(pooled), Window(*window)
+    )
+    return _with_axes_of(images, gradient)
 
 
 def _rows(kernels: Kernels, values: Array) -> Array:
@@ -66,5 +74,6 @@ def normalised(kernels: Kernels, scores: Array) -> Array:
     return kernels.normalised(_rows(kernels, scores)).reshape(scores.shape)
 
 
-def normalised_backward(kernels: Kernels, seed: Array, energies: Array) -> Array:
-    return kernels.normalised_backward(_rows(kernels, seed), _rows(kernels, energies)).reshape(seed.shape)
+def normalised_backward(kernels: Kernels, cotangent: Array, energies: Array) -> Array:
+    """The gradient of `normalised` for the scores, given its result `energies`."""
+    return kernels.normalised_backward(_rows(kernels, cotangent), _rows(kernels, energies)).reshape(cotangent.shape)

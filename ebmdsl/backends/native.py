@@ -99,7 +99,7 @@ def fused_source(dtype: np.dtype[Any]) -> str:
     return specialised(dtype, "backends/distances.h", "backends/normalising.h")
 
 
-class NativeKernels:
+class NativeKernels(Kernels):
     """`Kernels` in C."""
 
     name = "c"
@@ -190,13 +190,13 @@ class NativeKernels:
         self._products.call(_SPARSE_PRODUCT, self._pack_sparse(product, wide.shape[1]), wide, entries, out)
         return out
 
-    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
-        self._products.call(_SPARSE_BACKWARD, self._pack_sparse(product, wide.shape[1]), seed, wide, entries)
+    def sparse_product_backward(self, product: SparseProduct, cotangent: Array, wide: Array, entries: Array) -> None:
+        self._products.call(_SPARSE_BACKWARD, self._pack_sparse(product, wide.shape[1]), cotangent, wide, entries)
 
-    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
-        reached = np.empty(min(sums.size, len(product.features) * seed.shape[1]), np.int64)
-        packed, count = self._pack_entries(product, *seed.shape), np.zeros(1, np.int64)
-        self._products.call(_REACH_ENTRIES, packed, seed, sums, marks, reached, count)
+    def reach_entries(self, product: EntryProduct, cotangent: Array, sums: Array, marks: Array) -> Array:
+        reached = np.empty(min(sums.size, len(product.features) * cotangent.shape[1]), np.int64)
+        packed, count = self._pack_entries(product, *cotangent.shape), np.zeros(1, np.int64)
+        self._products.call(_REACH_ENTRIES, packed, cotangent, sums, marks, reached, count)
         return reached[: count[0]]
 
     def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
@@ -205,10 +205,12 @@ class NativeKernels:
         return out
 
     def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
     ) -> Array:
         gradient = np.zeros_like(columns if operand else rows)
-        self._fused.call(_DISTANCES_BACKWARD, self._pack_pairs(rows, columns, scales, blocks), seed, operand, gradient)
+        self._fused.call(
+            _DISTANCES_BACKWARD, self._pack_pairs(rows, columns, scales, blocks), cotangent, operand, gradient
+        )
         return gradient
 
     def normalised(self, scores: Array) -> Array:
@@ -216,10 +218,10 @@ class NativeKernels:
         self._fused.call(_NORMALISE, scores, *scores.shape, out)
         return out
 
-    def normalised_backward(self, seed: Array, energies: Array) -> Array:
-        assert seed.shape == energies.shape
-        out = np.empty_like(seed)
-        self._fused.call(_NORMALISE_BACKWARD, seed, energies, *seed.shape, out)
+    def normalised_backward(self, cotangent: Array, energies: Array) -> Array:
+        assert cotangent.shape == energies.shape
+        out = np.empty_like(cotangent)
+        self._fused.call(_NORMALISE_BACKWARD, cotangent, energies, *cotangent.shape, out)
         return out
 
     def _pack_matrix(self, matrix: Array) -> Packed:

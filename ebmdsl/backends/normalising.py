@@ -1,4 +1,4 @@
-"""The plain statement of normalising rows, which serves a device's arrays too."""
+"""The negative log-softmax of rows, in array operations that NumPy and CuPy share."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from ebmdsl.backends.interface import Array
 
 
 def normalised(scores: Array) -> Array:
+    """logsumexp(row) - row, for each row of a matrix."""
     if not scores.size:
         return scores
     tops = scores.max(1)
@@ -14,6 +15,7 @@ def normalised(scores: Array) -> Array:
     return as_array(gaps + np.log(np.exp(-gaps).sum(1))[:, None])
 
 
-def normalised_backward(seed: Array, energies: Array) -> Array:
-    totals, odds = seed.sum(1)[:, None], np.exp(-energies)
-    return as_array(np.where((totals == 0) | (odds == 0), 0, totals * odds) - seed)
+def normalised_backward(cotangent: Array, energies: Array) -> Array:
+    """The gradient for the scores, given the result `energies`. A factor of 0 wins over inf and NaN."""
+    totals, probabilities = cotangent.sum(1)[:, None], np.exp(-energies)
+    return as_array(np.where((totals == 0) | (probabilities == 0), 0, totals * probabilities) - cotangent)

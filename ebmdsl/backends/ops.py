@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.arrays import as_array, is_on_device, least_by_owner, module_of, sent_to, to_device
+from ebmdsl.backends.arrays import as_array, is_on_device, module_of, segment_min_on_device, sent_to, to_device
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.errors import DataError, Diagnostic, PlanError
 
@@ -111,7 +111,7 @@ def segment_sum(values: Array, counts: Array) -> Array:
 def segment_min(values: Array, counts: Array) -> Array:
     """The minimum of each segment's rows. That of an empty segment is inf, or the largest integer."""
     if is_on_device(values):
-        return least_by_owner(values, _segment_ids_on_device(values, counts), len(counts))
+        return segment_min_on_device(values, _segment_ids_on_device(values, counts), len(counts))
     return _reduce_segments(np.minimum, _largest(values), values, counts)
 
 

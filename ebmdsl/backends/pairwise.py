@@ -24,13 +24,15 @@ def _operands(kernels: Kernels, rows: Array, columns: Array, scales: Any, counts
 
 
 def distances(kernels: Kernels, rows: Array, columns: Array, scales: Any, *counts: Array) -> Array:
+    """sum(scales * (row - column) ** 2) for each pair: [rows, *leading axes of columns], or flat with `counts`."""
     found = kernels.distances(*_operands(kernels, rows, columns, scales, counts))
     return found if counts else found.reshape(len(rows), *columns.shape[:-1])
 
 
 def distances_backward(
-    kernels: Kernels, operand: int, seed: Array, rows: Array, columns: Array, scales: Any, *counts: Array
+    kernels: Kernels, operand: int, cotangent: Array, rows: Array, columns: Array, scales: Any, *counts: Array
 ) -> Array:
-    seed, operands = kernels.arrays.ascontiguousarray(seed), _operands(kernels, rows, columns, scales, counts)
-    found = kernels.distances_backward(seed.reshape(-1), *operands, operand)  # type: ignore[call-arg]
+    """The gradient of `distances` for the rows (`operand` 0), the columns (1) or the scales (2)."""
+    cotangent, operands = kernels.arrays.ascontiguousarray(cotangent), _operands(kernels, rows, columns, scales, counts)
+    found = kernels.distances_backward(cotangent.reshape(-1), *operands, operand)  # type: ignore[call-arg]
     return found.reshape((columns if operand else rows).shape)

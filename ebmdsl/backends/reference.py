@@ -1,4 +1,4 @@
-"""The NumPy back end: the plain statement of each algorithm, and the reference for the others."""
+"""The NumPy back end's array operations, which are the reference for the other back ends."""
 
 import functools
 from collections.abc import Iterator
@@ -12,7 +12,9 @@ from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduc
 from ebmdsl.backends.interrupts import check_cancelled
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels):
+    """`Kernels` in NumPy, for machines with no C compiler."""
+
     name = "numpy"
     arrays: Any = np
     normalised = staticmethod(normalising.normalised)
@@ -48,7 +50,7 @@ class ReferenceKernels:
             np.searchsorted(wide, whole.starts),
             rows.take(wide),
             None if scales is None else scales.take(wide),
-            _owners(whole.starts).take(uses) * columns + whole.columns.take(places),
+            _segment_ids(whole.starts).take(uses) * columns + whole.columns.take(places),
             whole.entries.take(places).astype(np.int32),
             None if scales is None else scales.take(uses),
         )
@@ -56,24 +58,26 @@ class ReferenceKernels:
     def sparse_product(self, product: SparseProduct, wide: Array, entries: Array) -> Array:
         out = np.zeros((len(product.wide_starts) - 1, product.columns), wide.dtype)
         rows = wide[product.wide_rows, : product.columns]
-        np.add.at(out, _owners(product.wide_starts), _scaled(rows, product.wide_scales))
+        np.add.at(out, _segment_ids(product.wide_starts), _scaled(rows, product.wide_scales))
         singles = _scaled(entries.take(product.single_entries), product.single_scales)
         np.add.at(out.reshape(-1), product.single_places, singles)
         return out
 
-    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
-        rows = _scaled(seed[_owners(product.wide_starts)], product.wide_scales)
+    def sparse_product_backward(self, product: SparseProduct, cotangent: Array, wide: Array, entries: Array) -> None:
+        rows = _scaled(cotangent[_segment_ids(product.wide_starts)], product.wide_scales)
         np.add.at(wide[:, : product.columns], product.wide_rows, rows)
-        singles = seed.take(product.single_places)
+        singles = cotangent.take(product.single_places)
         np.add.at(entries.reshape(-1), product.single_entries, _scaled(singles, product.single_scales))
 
-    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
-        features, width = product.features.astype(np.int64), seed.shape[1]
+    def reach_entries(self, product: EntryProduct, cotangent: Array, sums: Array, marks: Array) -> Array:
+        features, width = product.features.astype(np.int64), cotangent.shape[1]
         counts = np.full(len(features), width) if product.firsts is None else np.diff(product.firsts)[features]
         uses = np.repeat(np.arange(len(features)), counts)
         places = np.arange(len(uses)) - (np.cumsum(counts) - counts)[uses]
         places += 0 if product.firsts is None else product.firsts[features[uses]]
-        values = seed[_owners(product.starts)[uses], places if product.columns is None else product.columns[places]]
+        values = cotangent[
+            _segment_ids(product.starts)[uses], places if product.columns is None else product.columns[places]
+        ]
         entries = features[uses] * product.step + product.entries[places]
         np.add.at(sums.reshape(-1), entries, _scaled(values, None if product.scales is None else product.scales[uses]))
         reached = np.unique(entries[(values != 0) & ~marks.reshape(-1)[entries]])
@@ -85,12 +89,12 @@ class ReferenceKernels:
         return np.concatenate([np.zeros(0, rows.dtype), *parts])
 
     def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
     ) -> Array:
         gradient, done = np.zeros_like(columns if operand else rows), 0
         for i, j, gaps, scale in _gaps(rows, columns, scales, blocks):
-            own = seed[done : (done := done + gaps.shape[0] * gaps.shape[1])].reshape(*gaps.shape[:2], 1)
-            terms = np.where(own == 0, 0, own * (2 * scale * gaps, -2 * scale * gaps, gaps**2)[operand])
+            block = cotangent[done : (done := done + gaps.shape[0] * gaps.shape[1])].reshape(*gaps.shape[:2], 1)
+            terms = np.where(block == 0, 0, block * (2 * scale * gaps, -2 * scale * gaps, gaps**2)[operand])
             gradient[j if operand else i] += terms.sum(0 if operand else 1)
         return gradient
 
@@ -104,7 +108,7 @@ def _gaps(
         yield i, j, rows[i, None] - columns[j], 1 if scales is None else scales[j]
 
 
-def _owners(starts: Array) -> Array:
+def _segment_ids(starts: Array) -> Array:
     return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
 
 

@@ -13,33 +13,37 @@ def soft_minimum(energies: Array, beta: float, axis: Axes) -> Array:
     """The semiring's sum: -log(sum(exp(-beta energies))) / beta, which is the minimum for beta = inf."""
     if beta == math.inf:
         return energies.min(axis)  # type: ignore[no-any-return]
-    least = energies.min(axis, keepdims=True)
-    total = _odds_against(least, energies, beta).sum(axis)
-    return np.asarray(least.squeeze(axis) - np.log(np.maximum(total, 1)) / beta)
+    minimum = energies.min(axis, keepdims=True)
+    total = _relative_to(minimum, energies, beta).sum(axis)
+    return np.asarray(minimum.squeeze(axis) - np.log(np.maximum(total, 1)) / beta)
 
 
-def odds(energies: Array, beta: float, axis: Axes) -> Array:
-    return _odds_against(energies.min(axis, keepdims=True), energies, beta)
+def unnormalised_probabilities(energies: Array, beta: float, axis: Axes) -> Array:
+    """exp(-beta energies), scaled so that the largest along `axis` is 1; all 0 where every energy is inf."""
+    return _relative_to(energies.min(axis, keepdims=True), energies, beta)
 
 
-def _odds_against(least: Array, energies: Array, beta: float) -> Array:
-    return np.asarray(np.exp(beta * (np.where(least < np.inf, least, 0) - energies)))
+def _relative_to(minimum: Array, energies: Array, beta: float) -> Array:
+    return np.asarray(np.exp(beta * (np.where(minimum < np.inf, minimum, 0) - energies)))
 
 
-def shares(energies: Array, beta: float, axis: Axes) -> Array:
-    """The derivative of `soft_minimum`. For a finite beta it is all 0 where everything is impossible; for inf,
-    the first least entry along one axis takes all."""
+def soft_argmin(energies: Array, beta: float, axis: Axes) -> Array:
+    """The derivative of `soft_minimum`: the probabilities of the energies along `axis`.
+
+    For a finite beta they are all 0 where every energy is inf. For beta = inf, `axis` is one axis, and its first
+    minimum gets 1.
+    """
     if beta == math.inf:
         assert isinstance(axis, int)
         chosen = np.zeros_like(energies)
         np.put_along_axis(chosen, energies.argmin(axis, keepdims=True), 1, axis)
         return chosen
-    found = odds(energies, beta, axis)
-    return np.asarray(found / np.maximum(found.sum(axis, keepdims=True), 1))
+    probabilities = unnormalised_probabilities(energies, beta, axis)
+    return np.asarray(probabilities / np.maximum(probabilities.sum(axis, keepdims=True), 1))
 
 
 def uniform(seed: int, counter: int) -> float:
-    """The same numbers as in random.h."""
+    """The number in [0, 1) at place `counter` of the SplitMix64 stream of `seed`. random.h gives the same."""
     x = (seed + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB % 2**64
@@ -47,6 +51,6 @@ def uniform(seed: int, counter: int) -> float:
 
 
 def random_label(energies: Array, beta: float, uniform: float) -> int:
-    """A draw in proportion to exp(-beta energies), given a uniform number."""
-    totals = odds(energies, beta, 0).cumsum()
+    """A label drawn in proportion to exp(-beta energies), given a uniform number in [0, 1)."""
+    totals = unnormalised_probabilities(energies, beta, 0).cumsum()
     return int((totals > uniform * totals[-1]).argmax())

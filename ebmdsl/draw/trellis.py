@@ -123,7 +123,7 @@ class _Trellis:
         """An arc's energy: the pairwise factor between its variables, plus the unary factor of the second."""
         graphs, variable = self._graphs, column.variable
         given = self._layout.given[variable] if self._sample.over == "truth" else -1
-        energy = float(graphs.energies[graphs.own(variable)][target]) if given in (target, -1, -2) else np.inf
+        energy = float(graphs.energies[graphs.unary_entries(variable)][target]) if given in (target, -1, -2) else np.inf
         if before is None:
             return energy + float(self._solver.offsets[0])
         for pair, values in (((before, variable), (source, target)), ((variable, before), (target, source))):

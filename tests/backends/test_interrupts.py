@@ -27,7 +27,7 @@ import signal
 from ebmdsl.cli.main import main
 
 def report(number, frame):
-    if frame.f_code.co_name == "_look_up":
+    if frame.f_code.co_name == "_poll":
         signal.setitimer(signal.ITIMER_PROF, 0)
         print("inside", flush=True)
 
@@ -62,7 +62,7 @@ def interrupted_when(is_time):
 
 
 def is_in_kernel(frame):
-    return frame.f_code.co_name == "_look_up"
+    return frame.f_code.co_name == "_poll"
 
 
 @pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")

@@ -11,9 +11,9 @@ from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.convolution.arrays import ArrayConvolutions, Window
 from ebmdsl.backends.interface import Array
 
-# Three counts and their three steps; see convolution.h.
+# Three axes that act as one axis of a matrix: their three lengths, then their three strides in elements.
 _Grid = tuple[int, ...]
-# Skipping a seed's zeros pays if at most this share of it is not 0, and the rows of a patch are this long.
+# Skipping a cotangent's zeros pays if at most this share of it is not 0, and the rows of a patch are this long.
 _SPARSE_SHARE, _LEAST_SPARSE_RUN = 0.25, 24
 _ENTRIES_COUNTED = 512
 
@@ -69,57 +69,63 @@ class NativeConvolutions(ArrayConvolutions):
         self._dtype, self._library = dtype, Library(functools.partial(convolution_source, dtype), dtype, build)
 
     def convolve(self, images: Array, weights: Array, window: Window) -> Array:
-        whole, outputs = self._padded(images, window), len(weights)
-        places, taps = _patch_grids(whole, window)
+        padded, outputs = self._padded(images, window), len(weights)
+        places, taps = _patch_grids(padded, window)
         out = (np.empty if weights.size else np.zeros)((len(images), *window.places, outputs), self._dtype)
-        by_tap = self._plain(weights.reshape(outputs, -1).T)
-        self._multiply(whole, places, taps, by_tap, out, _line(_length(places), outputs), adds=False)
+        by_tap = self._contiguous(weights.reshape(outputs, -1).T)
+        self._multiply(padded, places, taps, by_tap, out, _line(_length(places), outputs), adds=False)
         return out
 
-    def convolve_for_weights(self, seed: Array, images: Array, window: Window) -> Array:
-        whole, outputs = self._padded(images, window), seed.shape[3]
-        if _is_sparse(seed := self._plain(seed), images, window):
+    def convolve_for_weights(self, cotangent: Array, images: Array, window: Window) -> Array:
+        padded, outputs = self._padded(images, window), cotangent.shape[3]
+        if _is_sparse(cotangent := self._contiguous(cotangent), images, window):
             filters = np.zeros((outputs, *window.size, images.shape[3]), self._dtype)
-            self._library.call(_ADD_PATCHES_TO_FILTERS, self._pack_sparse(seed, whole, filters, window))
+            self._library.call(_ADD_PATCHES_TO_FILTERS, self._pack_sparse(cotangent, padded, filters, window))
             return filters
-        places, taps = _patch_grids(whole, window)
+        places, taps = _patch_grids(padded, window)
         by_tap = np.zeros((*window.size, images.shape[3], outputs), self._dtype)
-        rows = seed.reshape(-1, outputs)
-        self._multiply(whole, taps, places, rows, by_tap, _line(_length(taps), outputs), adds=True)
+        rows = cotangent.reshape(-1, outputs)
+        self._multiply(padded, taps, places, rows, by_tap, _line(_length(taps), outputs), adds=True)
         return by_tap.transpose(3, 0, 1, 2)
 
-    def convolve_for_images(self, seed: Array, images: Array, weights: Array, window: Window) -> Array:
-        (whole, inside), outputs = window.padded_zeros(self._plain(images)), len(weights)
-        places, seed, weights = _patch_grids(whole, window)[0], self._plain(seed), self._plain(weights)
-        if _is_sparse(seed, images, window):
-            self._library.call(_ADD_FILTERS_TO_PATCHES, self._pack_sparse(seed, whole, weights, window))
+    def convolve_for_images(self, cotangent: Array, images: Array, weights: Array, window: Window) -> Array:
+        (padded, inside), outputs = window.padded_zeros(self._contiguous(images)), len(weights)
+        places, cotangent, weights = (
+            _patch_grids(padded, window)[0],
+            self._contiguous(cotangent),
+            self._contiguous(weights),
+        )
+        if _is_sparse(cotangent, images, window):
+            self._library.call(_ADD_FILTERS_TO_PATCHES, self._pack_sparse(cotangent, padded, weights, window))
             return inside
         rows, columns = _line(_length(places), outputs), _line(outputs, 1)
         for i in range(window.size[0]):  # one row of a patch is contiguous
-            self._multiply(seed, rows, columns, weights[:, i].reshape(outputs, -1), whole[:, i:], places, adds=True)
+            self._multiply(
+                cotangent, rows, columns, weights[:, i].reshape(outputs, -1), padded[:, i:], places, adds=True
+            )
         return inside
 
     def pool(self, images: Array, window: Window) -> Array:
         pooled = np.empty((len(images), *window.places, images.shape[3]), self._dtype)
-        self._library.call(_POOL, self._pack_pooling(images, window), self._plain(images), pooled)
+        self._library.call(_POOL, self._pack_pooling(images, window), self._contiguous(images), pooled)
         return pooled
 
-    def pool_for_images(self, seed: Array, images: Array, pooled: Array, window: Window) -> Array:
-        gradient, arrays = np.empty(images.shape, self._dtype), map(self._plain, (images, pooled, seed))
+    def pool_for_images(self, cotangent: Array, images: Array, pooled: Array, window: Window) -> Array:
+        gradient, arrays = np.empty(images.shape, self._dtype), map(self._contiguous, (images, pooled, cotangent))
         self._library.call(_POOL_BACKWARD, self._pack_pooling(images, window), *arrays, gradient)
         return gradient
 
-    def _plain(self, array: Array) -> Array:
+    def _contiguous(self, array: Array) -> Array:
         array = np.ascontiguousarray(array, self._dtype)
         return array if array.flags.aligned else array.copy()
 
     def _padded(self, images: Array, window: Window) -> Array:
-        images = self._plain(images)
+        images = self._contiguous(images)
         if window.padded_lengths(images) == images.shape[1:3]:
             return images
-        whole, inside = window.padded_zeros(images)
+        padded, inside = window.padded_zeros(images)
         inside[...] = images
-        return whole
+        return padded
 
     def _multiply(
         self, left: Array, rows: _Grid, columns: _Grid, right: Array, out: Array, out_rows: _Grid, adds: bool
@@ -169,18 +175,20 @@ class NativeConvolutions(ArrayConvolutions):
         )
 
 
-def _patch_grids(whole: Array, window: Window) -> tuple[_Grid, _Grid]:
+def _patch_grids(padded: Array, window: Window) -> tuple[_Grid, _Grid]:
     """Where each patch of the padded images starts, and where its entries lie from there."""
-    count, height, width, channels = whole.shape
+    count, height, width, channels = padded.shape
     row, (down, across) = width * channels, window.stride
     places = (count, *window.places, height * row, down * row, across * channels)
     return places, (1, window.size[0], window.size[1] * channels, 0, row, 1)
 
 
-def _is_sparse(seed: Array, images: Array, window: Window) -> bool:
+def _is_sparse(cotangent: Array, images: Array, window: Window) -> bool:
     if window.size[1] * images.shape[3] < _LEAST_SPARSE_RUN:
         return False
-    some = seed.reshape(-1)[:: seed.size // _ENTRIES_COUNTED | 1]  # an odd step meets every channel of 16, 32, ...
+    some = cotangent.reshape(-1)[
+        :: cotangent.size // _ENTRIES_COUNTED | 1
+    ]  # an odd step meets every channel of 16, 32, ...
     return bool(np.count_nonzero(some) <= _SPARSE_SHARE * len(some))
 
 

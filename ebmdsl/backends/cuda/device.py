@@ -30,26 +30,31 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
+        """The memory that we could still allocate, within any limit of CuPy's pool."""
         pool = self.cupy.get_default_memory_pool()
         free = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
         return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
     @property
     def is_crowded(self) -> bool:
-        """Whether we hold two thirds of what we could."""
+        """Whether our arrays take over two thirds of the memory that is available to us."""
         return bool(self.cupy.get_default_memory_pool().used_bytes() > 2 * self.free_bytes)
 
     def put(self, array: Array, dtype: Any) -> Array:
-        """A host array, on the device."""
+        """A contiguous copy of a host array on the device."""
         return self.cupy.asarray(np.ascontiguousarray(array, dtype))  # type: ignore[no-any-return]
 
     def fixed(self, array: Array | None, dtype: Any) -> Array | None:
-        """The same for one that never changes, which is copied only once."""
+        """The device's cached copy of a host array that never changes; None for None."""
         assert array is None or array.dtype == dtype
         return device_copy(array)  # type: ignore[no-any-return]
 
     def launch(self, source: str, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
-        """Each argument is a device array, None for a null pointer, or a NumPy scalar of the parameter's very type."""
+        """Launches the kernel `name` of `source`, which is compiled on first use, with `shared` bytes of shared memory.
+
+        Each argument is a contiguous device array, None for a null pointer, or a NumPy scalar of the parameter's exact
+        type.
+        """
         check_cancelled()
         for argument in arguments:  # CuPy would pass the others as they are, to be misread
             assert argument.flags.c_contiguous if is_on_device(argument) else isinstance(argument, np.generic | None)
@@ -61,7 +66,7 @@ class Device:
         kernel((blocks,), (threads,), arguments, shared_mem=shared)
 
     def launch_each(self, source: str, name: str, count: int, *arguments: Any) -> None:
-        """For a kernel that goes through `count` items with FOR_EACH."""
+        """Launches a kernel that goes through `count` items in a grid-stride loop (FOR_EACH)."""
         blocks = min(math.ceil(count / _THREADS), _BLOCKS_A_PROCESSOR * self.processors)
         self.launch(source, name, blocks, _THREADS, *arguments)
 

@@ -26,12 +26,12 @@ class CudaDistances:
         return out
 
     def distances_backward(
-        self, seed: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
+        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
     ) -> Array:
         gradient: Array = the_device().cupy.zeros((columns if operand else rows).shape, self.dtype)
-        owns, others = (blocks[:, 3], blocks[:, 1]) if operand else (blocks[:, 1], blocks[:, 3])
-        items = owns * rows.shape[1] * -(-others // _PAIRS_A_RUN)
-        more = seed, np.int32(operand), np.int64(_PAIRS_A_RUN), gradient
+        lines, others = (blocks[:, 3], blocks[:, 1]) if operand else (blocks[:, 1], blocks[:, 3])
+        items = lines * rows.shape[1] * -(-others // _PAIRS_A_RUN)
+        more = cotangent, np.int32(operand), np.int64(_PAIRS_A_RUN), gradient
         self._each_of_blocks("distances_backward", blocks, items, rows, columns, scales, *more)
         return gradient
 

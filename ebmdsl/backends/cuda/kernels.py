@@ -12,15 +12,19 @@ from ebmdsl.backends.cuda.products import CudaProducts
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
 
 
-class CudaKernels(CudaProducts, CudaDistances):
-    """`host` runs the methods that are sequential by nature."""
+class CudaKernels(CudaProducts, CudaDistances, Kernels):
+    """`Kernels` on a GPU. `host` is the CPU's back end, which runs the methods that are sequential by nature."""
 
     name = "cuda"
     normalised = staticmethod(normalising.normalised)
     normalised_backward = staticmethod(normalising.normalised_backward)
 
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
-        self.dtype, self.host = dtype, host
+        self.dtype, self._host = dtype, host
+
+    @property
+    def host(self) -> Kernels:
+        return self._host
 
     @property
     def arrays(self) -> Any:

@@ -24,6 +24,8 @@ class _Sums(NamedTuple):
 
 
 class CudaProducts:
+    """The methods of `Kernels` that multiply: by cuBLAS, or by products.cu for sparse features."""
+
     dtype: np.dtype[Any]
 
     def matrix_product(self, a: Array, b: Array) -> Array:
@@ -36,14 +38,14 @@ class CudaProducts:
         self._sum(singles, 1, entries, 1, out, 1)
         return out
 
-    def sparse_product_backward(self, product: SparseProduct, seed: Array, wide: Array, entries: Array) -> None:
+    def sparse_product_backward(self, product: SparseProduct, cotangent: Array, wide: Array, entries: Array) -> None:
         rows, singles = _backward_sums(product)
-        self._sum(rows, product.columns, seed, product.columns, wide, wide.shape[1])
-        self._sum(singles, 1, seed, 1, entries, 1)
+        self._sum(rows, product.columns, cotangent, product.columns, wide, wide.shape[1])
+        self._sum(singles, 1, cotangent, 1, entries, 1)
 
-    def reach_entries(self, product: EntryProduct, seed: Array, sums: Array, marks: Array) -> Array:
-        device, (rows, width) = the_device(), seed.shape
-        assert seed.dtype == sums.dtype == self.dtype and marks.dtype == bool
+    def reach_entries(self, product: EntryProduct, cotangent: Array, sums: Array, marks: Array) -> Array:
+        device, (rows, width) = the_device(), cotangent.shape
+        assert cotangent.dtype == sums.dtype == self.dtype and marks.dtype == bool
         claims = device.cupy.empty(sums.size, np.int32)  # only what is reached is touched, so it needs no clearing
         reached: Array = device.cupy.empty(min(sums.size, len(product.features) * width), np.int64)
         count = device.cupy.zeros(1, np.uint64)
@@ -55,7 +57,7 @@ class CudaProducts:
             device.fixed(product.firsts, np.int64),
             device.fixed(product.entries, np.int64),
             device.fixed(product.columns, np.int32),
-            *(seed, sums, marks, claims),
+            *(cotangent, sums, marks, claims),
         )
         for listed in (None, reached):
             device.launch_each(products_source(self.dtype), "reach_entries", rows * WARP, *arguments, listed, count)

@@ -14,7 +14,7 @@ _Derived = TypeVar("_Derived")
 
 
 def once_for_each(derive: Callable[[_Structure], _Derived]) -> Callable[[_Structure], _Derived]:
-    """Keeps a function's result for as long as its argument lives, which the result must not refer to."""
+    """Memoises a function by the identity of its argument, while that lives. The result must not refer to it."""
     results: dict[int, _Derived] = {}
 
     @functools.wraps(derive)

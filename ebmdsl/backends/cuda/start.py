@@ -84,11 +84,15 @@ def _switch_to_cuda12(runtime: Any) -> str:
 
 
 def _check_architecture(cupy: Any) -> None:
-    own = int(cupy.cuda.Device().compute_capability)
-    if own < _OLDEST_GPU:
-        raise BackendError(f"the GPU is sm_{own}, and the CUDA back end needs sm_{_OLDEST_GPU}; choose the C back end")
-    if own < min(cupy.cuda.nvrtc.getSupportedArchs()):
-        raise BackendError(f"the GPU is sm_{own}, too old for this CUDA; {_switch_to_cuda12(cupy.cuda.runtime)}")
+    architecture = int(cupy.cuda.Device().compute_capability)
+    if architecture < _OLDEST_GPU:
+        raise BackendError(
+            f"the GPU is sm_{architecture}, and the CUDA back end needs sm_{_OLDEST_GPU}; choose the C back end"
+        )
+    if architecture < min(cupy.cuda.nvrtc.getSupportedArchs()):
+        raise BackendError(
+            f"the GPU is sm_{architecture}, too old for this CUDA; {_switch_to_cuda12(cupy.cuda.runtime)}"
+        )
 
 
 def _require(cupy: Any, part: str, use: Callable[[], object]) -> None:

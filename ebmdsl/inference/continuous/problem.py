@@ -14,7 +14,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.backends.semiring import shares, soft_minimum
+from ebmdsl.backends.semiring import soft_argmin, soft_minimum
 from ebmdsl.errors import Diagnostic, PlanError, UsageError
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.continuous import langevin, latents, methods, ranks
@@ -96,7 +96,7 @@ class ContinuousProblem(Problem):
         is_labelled = ops.segment_sum((layout.given >= 0) * 1, np.diff(layout.starts)) > 0
         first, second = self._solve(far, space.any(~np.isnan(space.given))), self._solve(near, is_labelled)
         both = np.stack([first.values, second.values])
-        exact, parts = first.exact & second.exact, shares(both, beta, 0)
+        exact, parts = first.exact & second.exact, soft_argmin(both, beta, 0)
         values = soft_minimum(both, beta, 0)
         outcome = Outcome(
             values, first.labels, np.where(exact, values, -np.inf), exact, first.converged & second.converged

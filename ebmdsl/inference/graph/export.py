@@ -28,7 +28,10 @@ def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[s
     order = np.concatenate([*named.values(), np.flatnonzero(solver.task.is_running_total)])
     numbers, factors = np.argsort(order), range(len(structure.table_at))
     scopes = [*([n] for n in range(len(order))), *(numbers[structure.scope(f)].tolist() for f in factors)]
-    tables = [*(graphs.energies[graphs.own(v)].astype(np.float64) for v in order), *map(graphs.table, factors)]
+    tables = [
+        *(graphs.energies[graphs.unary_entries(v)].astype(np.float64) for v in order),
+        *map(graphs.table, factors),
+    ]
     is_forbidden = bool(solver.offsets[0] == np.inf)
     if is_forbidden:
         scopes, tables = [*scopes, []], [*tables, np.array(np.inf)]

@@ -98,7 +98,7 @@ class LatticeSolver(Problem):
         outcome = Reduced(**vars(exactly), over=over, beta=beta)
 
         def pull_back(weights: Array, energies: Energies) -> None:
-            for pool, forward, share in zip(pools, passes, semiring.shares(values, beta, 0), strict=False):
+            for pool, forward, share in zip(pools, passes, semiring.soft_argmin(values, beta, 0), strict=False):
                 forward.backward(weights * share, gradient := np.zeros_like(pool.lattices.energies))
                 energies.add_gradient(pool, gradient)
             if not self.assembly.lattice.variables:

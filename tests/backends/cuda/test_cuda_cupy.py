@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ebmdsl
-from ebmdsl.backends.arrays import least_by_owner
+from ebmdsl.backends.arrays import segment_min_on_device
 from ebmdsl.compiler.semantics.expr import ELEMENTWISE
 from ebmdsl.data.foreign import own_array
 
@@ -23,9 +23,9 @@ REALS = [0.1 + 1e-12, 0.1, -1e300, -1 / 3, np.inf, -np.inf, 1, np.nan, -np.nan, 
     ],
     ids=lambda values: values.dtype.name,
 )
-def test_least_by_owner_keeps_every_digit_and_nan(cuda, values):
+def test_segment_min_on_device_keeps_every_digit_and_nan(cuda, values):
     rows, count = np.stack([values, values[::-1]], 1), len(values) // 2
-    found = least_by_owner(cuda.cupy.asarray(rows), cuda.cupy.arange(len(rows)) // 2, count + 1).get()
+    found = segment_min_on_device(cuda.cupy.asarray(rows), cuda.cupy.arange(len(rows)) // 2, count + 1).get()
     assert found.dtype == values.dtype
     assert_array_equal(found[:-1], rows.reshape(count, 2, 2).min(1))
     assert_array_equal(found[-1], np.inf if values.dtype.kind == "f" else 2**63 - 1)

@@ -19,16 +19,18 @@ _OVER = {"all": 0, "truth": 1, "wrong": 2}
 _MOST_STAGED_BYTES = 40 << 10
 _PAIR_RUN = 128  # positions; at most _TILE_THREADS
 
-_owners = once_for_each(segment_ids)
+_segment_ids_of = once_for_each(segment_ids)
 
 
 @functools.cache
 def chain_source(dtype: np.dtype[Any]) -> str:
+    """The CUDA for chains. One build serves every number of labels."""
     return specialised(dtype, "inference/chain/cuda/chains.cu")
 
 
 @once_for_each
 def count_links(link_at: Array) -> int:
+    """The number of positions that a transition table leads into."""
     return int(np.count_nonzero(link_at != NO_LINK))
 
 
@@ -61,13 +63,13 @@ class DevicePass:
         self._is_soft = beta < math.inf
         self._beta = dtype.type(min(beta, float(np.finfo(dtype).max)) if self._is_soft else beta)
         self._shares_tables = count_links(chains.link_at) > len(chains.links)
-        self._described = (
+        self._chain_arguments = (
             *(np.int32(self._labels), np.int32(_OVER[over]), device.fixed(chains.starts, np.int64)),
             *(chains.unary, chains.links, device.fixed(chains.link_at, np.int32), device.fixed(chains.given, np.int32)),
         )
 
     def backward(self, weights: Array, unary: Array, links: Array | None) -> None:
-        """`weights` are on the host, and 0 for a sample whose value is inf."""
+        """Adds to the gradients `unary` and `links`. `weights` is on the host, and 0 where the value is inf."""
         assert (unary.shape, unary.dtype, len(weights)) == (self._chains.unary.shape, self._dtype, self._samples)
         assert links is None or (links.shape, links.dtype) == (self._chains.links.shape, self._dtype)
         sums = self._device.cupy.zeros(links.shape, np.float64) if links is not None and self._shares_tables else None
@@ -77,27 +79,29 @@ class DevicePass:
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
         """Those of `path`. See `TransitionGradient` in chain_block.cuh for `sums`."""
-        self._launch_each("add_paths", self._positions, self._owners, self.path, weights, unary, links, sums)
+        self._launch_each("add_paths", self._positions, self._segment_ids, self.path, weights, unary, links, sums)
 
-    def _path_energies(self, paths: Array | None, draws: int, values: Array | None, odds: Array | None) -> Array:
+    def _path_energies(self, paths: Array | None, draws: int, values: Array | None, normalisers: Array | None) -> Array:
         energies = self._empty(draws * self._samples, np.float64)
         threads = _threads_for(self._positions / max(self._samples, 1))
-        arguments = (np.int32(self._samples), paths, values, odds, self._beta, energies)
+        arguments = (np.int32(self._samples), paths, values, normalisers, self._beta, energies)
         self._launch("path_energies", len(energies), threads, *arguments)
         return energies
 
     @property
-    def _owners(self) -> Array | None:
-        return self._device.fixed(_owners(self._chains.starts), np.int32)
+    def _segment_ids(self) -> Array | None:
+        return self._device.fixed(_segment_ids_of(self._chains.starts), np.int32)
 
     def _empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
         return self._device.cupy.empty(shape, dtype or self._dtype)  # type: ignore[no-any-return]
 
     def _launch(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
-        self._device.launch(self._source, name, blocks, threads, *self._described, *arguments, shared=shared)
+        self._device.launch(self._source, name, blocks, threads, *self._chain_arguments, *arguments, shared=shared)
 
     def _launch_each(self, name: str, count: int, *arguments: Any) -> None:
-        self._device.launch_each(self._source, name, count, *self._described, np.int64(self._positions), *arguments)
+        self._device.launch_each(
+            self._source, name, count, *self._chain_arguments, np.int64(self._positions), *arguments
+        )
 
 
 class LabelledPass(DevicePass):
@@ -109,31 +113,31 @@ class LabelledPass(DevicePass):
         self.values = self._path_energies(self.path, 1, None, None)
 
 
-class UnlinkedPass(DevicePass):
-    """With no links, and not over `wrong`, all positions run at once."""
+class IndependentPass(DevicePass):
+    """With no transitions, and not over `wrong`, the positions are independent, and all run at once."""
 
     def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any]) -> None:
         super().__init__(chains, over, beta, dtype)
         self.path = self._empty(self._positions, np.int32)
-        self._odds = self._empty(self._positions) if self._is_soft else None
+        self._normalisers = self._empty(self._positions) if self._is_soft else None
         lanes = min(WARP, 1 << (self._labels - 1).bit_length())
         self._launch_each(
-            "choose_independent", self._positions * lanes, np.int32(lanes), self._beta, self.path, self._odds
+            "choose_independent", self._positions * lanes, np.int32(lanes), self._beta, self.path, self._normalisers
         )
-        self.values = self._path_energies(self.path, 1, None, self._odds)
+        self.values = self._path_energies(self.path, 1, None, self._normalisers)
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
         if not self._is_soft:
             return super()._add_gradients(weights, unary, links, sums)
-        arguments = (self._owners, self._beta, self.path, self._odds, weights, unary)
+        arguments = (self._segment_ids, self._beta, self.path, self._normalisers, weights, unary)
         return self._launch_each("add_independent_marginals", unary.size, *arguments)
 
 
 class _Recursion(DevicePass):
     """A block for each sample, with a thread for each label."""
 
-    _floors: Array | None = None
-    _factors: Array | None = None
+    _minima: Array | None = None
+    _potentials: Array | None = None
     _arriving: Array | None = None
     _leaving: Array | None = None
 
@@ -146,7 +150,7 @@ class _Recursion(DevicePass):
     def _forward(self) -> Array:
         values = self._empty(self._samples, np.float64)
         kept = (self._arriving, self._leaving, self._is_scaled)
-        self._launch_samples("chain_forward", self._floors, self._factors, *kept, values)
+        self._launch_samples("chain_forward", self._minima, self._potentials, *kept, values)
         return values
 
     def _launch_samples(self, name: str, *arguments: Any) -> None:
@@ -157,30 +161,33 @@ class _Recursion(DevicePass):
 
 
 class SoftPass(_Recursion):
-    """The soft minimum. A table for one position needs an exp for each entry anyway, so it stays as energies."""
+    """Forward-backward: on rescaled probabilities where positions share transition tables, and else in log space.
+
+    A table for one position needs an exp for each entry anyway, so nothing is gained by converting it.
+    """
 
     _transposes: Array | None = None
 
     def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any], differentiable: bool) -> None:
         super().__init__(chains, over, beta, dtype)
         if self._shares_tables and over != "wrong":
-            self._make_factors()
+            self._make_potentials()
         if differentiable:
             self._leaving = self._empty(self._message_shape)
-            if self._factors is not None or over == "wrong":
+            if self._potentials is not None or over == "wrong":
                 self._arriving = self._empty(self._message_shape)
         self.values = self._forward()
 
-    def _make_factors(self) -> None:
+    def _make_potentials(self) -> None:
         links = self._chains.links
-        self._floors = self._empty(len(links))
-        self._factors, self._transposes = self._empty(links.shape), self._empty(links.shape)
-        arguments = (np.int32(self._labels), links, self._beta, self._floors, self._factors, self._transposes)
+        self._minima = self._empty(len(links))
+        self._potentials, self._transposes = self._empty(links.shape), self._empty(links.shape)
+        arguments = (np.int32(self._labels), links, self._beta, self._minima, self._potentials, self._transposes)
         self._device.launch(self._source, "make_potentials", len(links), _threads_for(self._labels**2 / 4), *arguments)
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
         assert self._leaving is not None
-        ratios = self._empty(unary.shape) if self._factors is not None and sums is not None else None
+        ratios = self._empty(unary.shape) if self._potentials is not None and sums is not None else None
         kept = (self._arriving, self._leaving, self._is_scaled)
         self._launch_samples("chain_backward", self._transposes, *kept, weights, ratios, unary, links, sums)
         if ratios is None:
@@ -194,22 +201,22 @@ class SoftPass(_Recursion):
             np.int32(self._labels),
             *(self._device.fixed(indices, np.int64) for indices in (starts, tables, positions)),
             self._device.fixed(self._chains.link_at, np.int32),
-            *(self._owners, self._is_scaled, weights, self._leaving, ratios, self._factors, sums),
+            *(self._segment_ids, self._is_scaled, weights, self._leaving, ratios, self._potentials, sums),
         )
 
 
 class TracedPass(_Recursion):
-    """The best path of each sample; or a random one for each row of `uniforms`, with `values` and `path` to match."""
+    """Viterbi's best path for each sample; or a random path for each row of `uniforms`, by backward sampling."""
 
     def __init__(
         self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any], uniforms: Array | None = None
     ) -> None:
         super().__init__(chains, over, beta, dtype)
         self._leaving = self._empty(self._message_shape)
-        least, draws = self._forward(), 1 if uniforms is None else len(uniforms)
+        minima, draws = self._forward(), 1 if uniforms is None else len(uniforms)
         self.path = self._device.cupy.zeros(draws * self._positions, np.int32)
-        chances = None if uniforms is None else self._device.put(uniforms, np.float64)
-        arguments = (np.int32(self._samples), self._beta, least, self._leaving, chances, self.path)
+        placed_uniforms = None if uniforms is None else self._device.put(uniforms, np.float64)
+        arguments = (np.int32(self._samples), self._beta, minima, self._leaving, placed_uniforms, self.path)
         self._launch("trace_back", draws * self._samples, WARP, *arguments)
         self._leaving = None  # the gradient needs only the path
-        self.values = self._path_energies(self.path, draws, least, None)
+        self.values = self._path_energies(self.path, draws, minima, None)

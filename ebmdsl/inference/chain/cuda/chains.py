@@ -16,7 +16,7 @@ from ebmdsl.inference.chain.kernels.interface import ChainKernels, ChainPass, Ch
 MOST_LABELS = passes.MOST_THREADS  # for the recursion; fully labelled or unlinked chains may have any number
 
 
-class CudaChainKernels:
+class CudaChainKernels(ChainKernels):
     """`ChainKernels` on the device. `host` takes the n-best search, and chains with too many labels."""
 
     def __init__(self, dtype: np.dtype[Any], host: ChainKernels) -> None:
@@ -27,7 +27,7 @@ class CudaChainKernels:
         if over == "truth" and _is_complete(chains.given):
             run = passes.LabelledPass(chains, self.dtype)
         elif over != "wrong" and not passes.count_links(chains.link_at):
-            run = passes.UnlinkedPass(chains, over, beta, self.dtype)
+            run = passes.IndependentPass(chains, over, beta, self.dtype)
         elif chains.unary.shape[1] > MOST_LABELS:
             return self._forward_on_host(chains, over, beta, differentiable)
         elif beta < math.inf:
@@ -64,11 +64,11 @@ class CudaChainKernels:
         result = self.host.forward(copied, over, beta, differentiable)
 
         def backward(weights: Array, unary: Array, links: Array | None) -> None:
-            own_unary, own_links = np.zeros_like(copied.unary), np.zeros_like(copied.links)
-            result.backward(weights, own_unary, None if links is None else own_links)
-            unary += the_device().put(own_unary, self.dtype)
+            host_unary, host_links = np.zeros_like(copied.unary), np.zeros_like(copied.links)
+            result.backward(weights, host_unary, None if links is None else host_links)
+            unary += the_device().put(host_unary, self.dtype)
             if links is not None:
-                links += the_device().put(own_links, self.dtype)
+                links += the_device().put(host_links, self.dtype)
 
         return ChainPass(result.values, result.path, backward)
 

@@ -14,11 +14,11 @@ NO_LINK = -1  # in `Chains.link_at`: no transition table joins this position to 
 
 @dataclass(frozen=True)
 class Chains:
-    """One chain of positions a sample, joined end to end. Energies are finite or +inf."""
+    """A batch of linear chains, one for each sample, with their positions end to end. Energies are finite or +inf."""
 
     starts: Array  # int64 [samples + 1]
     unary: Array  # (placed) [positions, labels]
-    links: Array  # (placed) [tables, labels before, labels after]
+    links: Array  # (placed) [tables, labels before, labels after]: the transition energies
     link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
     given: Array  # int32 [positions]: the label, or a negative number for none
 

@@ -9,7 +9,7 @@ import numpy as np
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Build, Function, In, Library, Out, Packed, Struct
 from ebmdsl.backends.c_source import row_width, specialised
 from ebmdsl.backends.interface import Array, Over, aligned_empty
-from ebmdsl.inference.chain.kernels.interface import ChainPass, Chains
+from ebmdsl.inference.chain.kernels.interface import ChainKernels, ChainPass, Chains
 
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
 _CHAINS = Struct(
@@ -63,7 +63,7 @@ def chain_source(dtype: np.dtype[Any], width: int) -> str:
     return f"#define EBM_WIDTH {width}\n" + specialised(dtype, "inference/chain/kernels/chain.h")
 
 
-class NativeChainKernels:
+class NativeChainKernels(ChainKernels):
     """`ChainKernels` in C, built once for each padded number of labels."""
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.backends.interrupts import check_cancelled
-from ebmdsl.backends.semiring import odds, shares, soft_minimum
-from ebmdsl.inference.chain.kernels.interface import NO_LINK, ChainPass, Chains
+from ebmdsl.backends.semiring import soft_argmin, soft_minimum, unnormalised_probabilities
+from ebmdsl.inference.chain.kernels.interface import NO_LINK, ChainKernels, ChainPass, Chains
 
 
-class ReferenceChainKernels:
+class ReferenceChainKernels(ChainKernels):
     """`ChainKernels` in NumPy."""
 
     def forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
@@ -70,17 +70,18 @@ class Trellis:
         return values
 
     def add_marginals(self, weights: Array, unary: Array, links: Array | None) -> None:
+        """The backward pass: adds the marginals, times each sample's weight, to the gradients `unary` and `links`."""
         mass = np.zeros_like(self._leaving)
         some = self._lengths > 0
         last = self._chains.starts[1:][some] - 1
-        mass[last, -1] = weights[some, None] * shares(self._leaving[last, -1], self._beta, 1)
+        mass[last, -1] = weights[some, None] * soft_argmin(self._leaving[last, -1], self._beta, 1)
         for t, _, at in self._steps(backwards=True):
             if t == 0:
                 break
-            arriving = (shares(self._across_layers(at), self._beta, 1) * mass[at, None]).sum(2)
+            arriving = (soft_argmin(self._across_layers(at), self._beta, 1) * mass[at, None]).sum(2)
             if not self._any_link(at):
                 arriving = arriving.sum(2, keepdims=True)
-            pairs = shares(self._through_link(at), self._beta, 2) * arriving[:, :, None]
+            pairs = soft_argmin(self._through_link(at), self._beta, 2) * arriving[:, :, None]
             mass[at - 1] = pairs.sum(3)
             if links is not None:
                 tables = self._chains.link_at[at]
@@ -96,11 +97,12 @@ class Trellis:
             if uniforms is None:
                 states[at] = options.argmin(1)
             else:
-                totals = odds(options, self._beta, 1).cumsum(1)
+                totals = unnormalised_probabilities(options, self._beta, 1).cumsum(1)
                 states[at] = (totals > uniforms[at, None] * totals[:, -1:]).argmax(1)
         return np.asarray(states[:-1] % self._labels)
 
     def path_energies(self, path: Array) -> Array:
+        """Each sample's energy for the labels `path` [positions]."""
         energies = self._unary[np.arange(len(path)), path]
         at = np.flatnonzero(self._chains.link_at != NO_LINK)
         energies[at] += self._chains.links[self._chains.link_at[at], path[at - 1], path[at]]
@@ -108,6 +110,7 @@ class Trellis:
         return np.bincount(segment_ids, energies, len(self._lengths)).astype(np.float64)
 
     def add_path(self, path: Array, weights: Array, unary: Array, links: Array | None) -> None:
+        """The gradient of a minimum: adds each sample's weight to the entries of `unary` and `links` on its path."""
         weights = np.repeat(np.where(self.values < np.inf, weights, 0), self._lengths)
         unary[np.arange(len(path)), path] += weights
         if links is not None:
@@ -115,12 +118,13 @@ class Trellis:
             np.add.at(links, (self._chains.link_at[at], path[at - 1], path[at]), weights[at])
 
     def best_paths(self, count: int) -> tuple[Array, Array]:
+        """The `count` best paths of each sample, and their energies, as `ChainKernels.best` gives them."""
         paths = np.zeros((count, len(self._unary)), np.int32)
         energies = np.full((count, len(self._lengths)), np.inf)
         for sample in np.flatnonzero(self.values < np.inf).tolist():
-            for rank, (regret, path) in enumerate(itertools.islice(self._in_order(sample), count)):
+            for rank, (excess, path) in enumerate(itertools.islice(self._in_order(sample), count)):
                 paths[rank, self._first[sample] :][: len(path)] = path
-                energies[rank, sample] = self.values[sample] + regret
+                energies[rank, sample] = self.values[sample] + excess
         return paths, energies
 
     def _in_order(self, sample: int) -> Iterator[tuple[float, Array]]:
@@ -129,7 +133,7 @@ class Trellis:
         age = itertools.count()
         queue = [(0.0, next(age), length, 0, np.zeros(length + 1, np.int32))]
         while queue:
-            regret, _, start, state, parent = heapq.heappop(queue)
+            excess, _, start, state, parent = heapq.heappop(queue)
             states = parent.copy()
             states[start] = state
             for t in reversed(range(start)):
@@ -139,8 +143,8 @@ class Trellis:
                 for other in np.flatnonzero(options < np.inf).tolist():
                     if other != states[t]:
                         extra = options[other] - options[states[t]]
-                        heapq.heappush(queue, (regret + extra, next(age), t, other, states))
-            yield regret, states[:-1] % self._labels
+                        heapq.heappush(queue, (excess + extra, next(age), t, other, states))
+            yield excess, states[:-1] % self._labels
 
     def _steps(self, backwards: bool = False) -> Iterator[tuple[int, Array, Array]]:
         """Each step, with the samples that are that long and their positions."""

@@ -37,11 +37,13 @@ def _source(dtype: np.dtype[Any], layers: int) -> str:
 
 
 def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """They serve any number of labels."""
+    """By file name, the CUDA of elimination, without and with the layers of `wrong`. It serves any number of labels."""
     return {"elimination.cu": _source(dtype, 1), "elimination_wrong.cu": _source(dtype, 2)}
 
 
 class CudaElimination:
+    """Variable elimination, with the buckets of one level of the junction trees running side by side."""
+
     dtype: np.dtype[Any]
     host: GraphKernels  # searches for orders of elimination, which is sequential
 
@@ -106,23 +108,23 @@ class CudaElimination:
         keep: bool,
     ) -> tuple[Array, Array, list[Messages]]:
         """The values; `labels`, filled in where those are finite; and with `keep` the messages, if they all fit."""
-        walked = the_device().put(labels, np.int32) if has_labels else None
+        traced = the_device().put(labels, np.int32) if has_labels else None
         values, groups, kept = np.zeros(len(question.plans)), self._groups(question, keep), []
         for group in groups:
             messages = _messages(placed, question, group, len(groups) == 1)
             if not messages.pass_up(deadline):
                 values[group.start :] = np.nan
                 break
-            if walked is not None:
-                messages.walk(walked, seeds)
+            if traced is not None:
+                messages.trace_back(traced, seeds)
             values += messages.values()
             if keep and len(groups) == 1:
                 kept.append(messages)
-            del messages  # to make room for the next group's
+            del messages  # to free memory for the next group's
         has_plan = _has_plan(question)
         values = np.where(has_plan, values + labelled_energies(placed.source, placed.graphs, has_plan, placed.fixed), 0)
-        if walked is not None:
-            labels = np.where((values < np.inf)[placed.graphs.structure.segment_ids], to_host(walked), labels)
+        if traced is not None:
+            labels = np.where((values < np.inf)[placed.graphs.structure.segment_ids], to_host(traced), labels)
         return values, labels, kept
 
     def _groups(self, question: Question, has_masses: bool) -> list[slice]:
@@ -133,11 +135,11 @@ class CudaElimination:
             for plan in question.plans
         ]
         # A power of two seldom changes from call to call, so the groups' schedules can be used again.
-        room = 1 << max(int(0.9 * the_device().free_bytes), 1).bit_length() - 1
+        budget = 1 << max(int(0.9 * the_device().free_bytes), 1).bit_length() - 1
         totals, done, groups = np.cumsum([0, *needs]), 0, []
         while totals[done] < totals[-1]:
             first = int(np.searchsorted(totals, totals[done], "right")) - 1
-            done = max(first + 1, int(np.searchsorted(totals, totals[first] + room, "right")) - 1)
+            done = max(first + 1, int(np.searchsorted(totals, totals[first] + budget, "right")) - 1)
             groups.append(slice(first, done))
         return groups
 

@@ -11,49 +11,50 @@ from ebmdsl.backends.cuda.runs import once_for_each
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
 
-_ITEMS_A_PORTION = 16 * WARP
+_ITEMS_A_SPAN = 16 * WARP
 
 
 def ragged(lengths: Array) -> tuple[Array, Array]:
-    """For the items of lists that are joined end to end: each one's list, and its number in that."""
+    """For lists of these lengths, joined end to end: each item's list, and its position in that list."""
     segment_ids = np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
     return segment_ids, np.arange(len(segment_ids)) - (lengths.cumsum() - lengths)[segment_ids]
 
 
 @dataclass(frozen=True)
-class Portions:
-    """Each sample's items, cut up for a warp each. Unlike atomic sums, theirs are the same on every run."""
+class Spans:
+    """Each sample's items, cut into spans for one warp each. Unlike atomic sums, their sums repeat exactly."""
 
-    rows: Array  # of `Portion`
+    rows: Array  # of `Span`
     samples: int
 
     @staticmethod
-    def of(lengths: Array, are_joined: bool) -> "Portions":
-        """Items are numbered from the batch's first if they are joined, and otherwise from each sample's."""
-        samples, numbers = ragged(-(-lengths // _ITEMS_A_PORTION))
+    def of(lengths: Array, are_joined: bool) -> "Spans":
+        """The spans for `lengths` items a sample, numbered across the batch if `are_joined`, and else within each."""
+        samples, numbers = ragged(-(-lengths // _ITEMS_A_SPAN))
         ends = (lengths.cumsum() if are_joined else lengths)[samples]
-        firsts = ends - lengths[samples] + numbers * _ITEMS_A_PORTION
-        return Portions(np.stack([samples, firsts, np.minimum(firsts + _ITEMS_A_PORTION, ends)], axis=1), len(lengths))
+        firsts = ends - lengths[samples] + numbers * _ITEMS_A_SPAN
+        return Spans(np.stack([samples, firsts, np.minimum(firsts + _ITEMS_A_SPAN, ends)], axis=1), len(lengths))
 
     def launch(self, source: str, name: str, *arguments: Any) -> None:
+        """Launches a kernel with a warp for each span."""
         device, count = the_device(), len(self.rows)
         device.launch_each(source, name, count * WARP, np.int64(count), device.fixed(self.rows, np.int64), *arguments)
 
     def add_up(self, source: str, name: str, *arguments: Any) -> Array:
-        """For a kernel whose last parameter takes each portion's sum."""
+        """Launches a kernel whose last parameter takes each span's sum, and returns each sample's sum on the host."""
         sums = the_device().cupy.empty(len(self.rows), np.float64)
         self.launch(source, name, *arguments, sums)
         return np.bincount(self.rows[:, 0], to_host(sums), self.samples).astype(np.float64, copy=False)
 
 
 @once_for_each
-def _terms_of(structure: Structure) -> Portions:
+def _terms_of(structure: Structure) -> Spans:
     """A sample's terms are its variables and then its factors."""
-    return Portions.of(np.diff(structure.starts) + np.diff(structure.factor_starts), are_joined=False)
+    return Spans.of(np.diff(structure.starts) + np.diff(structure.factor_starts), are_joined=False)
 
 
 def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:
-    """GRAPH_PARAMETERS."""
+    """The arguments for a kernel's GRAPH_PARAMETERS."""
     device, structure = the_device(), graphs.structure
     starts = (structure.starts, structure.value_starts, structure.factor_starts, structure.slot_starts)
     wide = (device.fixed(array, np.int64) for array in (*starts, structure.table_at))
@@ -62,7 +63,7 @@ def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:
 
 
 def gradient_arguments(gradient: GraphGradient) -> tuple[Any, ...]:
-    """GRADIENT_PARAMETERS."""
+    """The arguments for a kernel's GRADIENT_PARAMETERS."""
     return np.int32(gradient.has_tables), gradient.energies, gradient.weights
 
 

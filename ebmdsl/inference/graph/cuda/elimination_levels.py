@@ -21,6 +21,8 @@ _MOST_LEVELS_A_STAGE = 1024  # so that a time limit is noticed
 
 @dataclass(frozen=True)
 class Stage:
+    """One launch, which runs `tracks` tracks from `first_track` on."""
+
     first_track: int
     tracks: int
     is_wide: bool
@@ -30,6 +32,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Levels:
+    """The buckets of a batch, arranged in steps, tracks and stages."""
+
     order: Array  # the buckets, step by step
     first_threads: Array  # of each bucket in that order, counted from the first of all
     steps: Array  # [steps + 1]: each one's first bucket
@@ -37,13 +41,14 @@ class Levels:
     stages: list[Stage]  # from the roots down
 
 
-def power_of_two_from(numbers: Array | int) -> Array:
+def next_power_of_two(numbers: Array | int) -> Array:
+    """The smallest power of two that is at least each number."""
     return np.asarray(1 << np.frexp(np.maximum(numbers, 1) - 1)[1].astype(np.int64))
 
 
 def lanes_for(values: Array | int) -> Array:
     """The lanes of a warp that it takes to hold all values of a variable at once."""
-    return np.asarray(np.minimum(power_of_two_from(-(-values // CHUNK)), WARP))
+    return np.asarray(np.minimum(next_power_of_two(-(-values // CHUNK)), WARP))
 
 
 def threads_for(sizes: Array, values: Array) -> tuple[Array, Array]:
@@ -51,13 +56,13 @@ def threads_for(sizes: Array, values: Array) -> tuple[Array, Array]:
 
     A large message keeps a block busy without sharing, and then neighbouring lanes read neighbouring entries.
     """
-    lanes = np.minimum(lanes_for(values), np.maximum(MOST_THREADS // power_of_two_from(sizes), 1))
+    lanes = np.minimum(lanes_for(values), np.maximum(MOST_THREADS // next_power_of_two(sizes), 1))
     needed = sizes * lanes
-    return lanes, np.where(needed < WARP, power_of_two_from(needed), -(-needed // WARP) * WARP)
+    return lanes, np.where(needed < WARP, next_power_of_two(needed), -(-needed // WARP) * WARP)
 
 
 def arrange(depths: Array, samples: Array, threads: Array, chunks: Array) -> Levels:
-    """`chunks` measures each bucket's work."""
+    """Arranges buckets for launching, given each one's depth, sample, threads, and work in `chunks`."""
     level_count = int(depths.max()) + 1
     sample_levels, members = np.unique(samples * level_count + depths, return_inverse=True)
     is_wide = np.zeros(level_count, bool)

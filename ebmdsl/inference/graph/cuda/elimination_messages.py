@@ -20,7 +20,7 @@ _WIDE_THREADS, _BLOCKS_A_PROCESSOR = 256, 32
 
 @dataclass(frozen=True)
 class PlacedQuestion:
-    """What all groups of samples share, on the device."""
+    """A `Question` and its graphs on the device. All groups of samples share it."""
 
     source: str
     graphs: Graphs
@@ -33,6 +33,7 @@ class PlacedQuestion:
 
     @staticmethod
     def of(source: str, graphs: Graphs, question: Question, beta: float) -> "PlacedQuestion":
+        """Copies the question to the device. `source` is the CUDA to run."""
         device, factors = the_device(), len(graphs.structure.table_at)
         fixed, factor_at = device.put(question.fixed, np.int32), device.cupy.empty(factors, np.int64)
         avoided = None if question.avoided is None else device.put(question.avoided, np.int32)
@@ -43,6 +44,8 @@ class PlacedQuestion:
 
 
 class Messages:
+    """The junction trees' messages for a group of samples that fits in the device's memory."""
+
     def __init__(self, question: PlacedQuestion, schedule: Schedule, is_only_group: bool) -> None:
         device, levels, graphs = the_device(), schedule.levels, question.graphs
         self._device, self._question, self._schedule = device, question, schedule
@@ -60,25 +63,25 @@ class Messages:
         )
 
     def pass_up(self, deadline: float) -> bool:
-        """Makes the messages. Returns whether it had time."""
+        """Computes the messages from the leaves to the roots. Returns whether it ended before the deadline."""
         buckets = len(self._schedule.buckets)
         self._device.launch_each(self._question.source, "ebm_open_buckets", buckets, np.int64(buckets), *self._forest)
         return self._pass("ebm_pass_up", reversed(self._schedule.levels.stages), deadline)
 
     def values(self) -> Array:
-        """For all samples of the batch, less the terms that read only fixed variables; 0 outside the group."""
+        """Each sample's soft minimum, less the terms that read only fixed variables; 0 outside the group."""
         places = self._send(self._schedule.places, np.int64)
-        return self._schedule.portions.add_up(self._question.source, "ebm_values", *self._forest, places)
+        return self._schedule.spans.add_up(self._question.source, "ebm_values", *self._forest, places)
 
     def pass_down(self, weights: Array, gradient: GraphGradient, deadline: float) -> bool:
-        """Adds the marginals. Returns whether it had time."""
+        """Adds the weighted marginals to the gradient. Returns whether it ended before the deadline."""
         masses = self._device.cupy.zeros(self._schedule.entries * self._question.layers, np.float64)
         arguments = (masses, weights, *gradient_arguments(gradient))
         return self._pass("ebm_pass_down", self._schedule.levels.stages, deadline, *arguments)
 
-    def walk(self, labels: Array, seeds: Array | None) -> None:
+    def trace_back(self, labels: Array, seeds: Array | None) -> None:
         """Fills in the free variables' labels [draws, variables]: the best, or random ones."""
-        (draws, variables), lanes = labels.shape, self._schedule.walk_lanes
+        (draws, variables), lanes = labels.shape, self._schedule.traceback_lanes
         is_wrong = self._question.layers == 2
         has_differed = self._device.cupy.zeros(len(self._schedule.buckets), np.int8) if is_wrong else None
         structure = self._question.graphs.structure

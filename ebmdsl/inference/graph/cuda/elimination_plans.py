@@ -17,11 +17,14 @@ VARIABLE, PIECES, MESSAGE_AT, SIZE, WIDTH, FACTOR_COUNT, CHILD_COUNT, BUCKET_WOR
 
 @dataclass(frozen=True)
 class LevelledPlan:
+    """A junction tree in the form that the device's schedule is made from."""
+
     words: Array  # a `Plan` of buckets.h
     depths: Array  # of each bucket: 0 at the root, more than its parent's, and the same for all pieces of a variable
 
 
 def levelled(plan: Elimination, counts: Array) -> Elimination:
+    """The plan with its buckets as a `LevelledPlan`. `counts` holds each variable's number of values."""
     if plan.buckets is None:
         return plan
     words = _as_words(plan.buckets, counts) if isinstance(plan.buckets, Sequence) else plan.buckets.words

@@ -8,32 +8,36 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda import elimination_plans as layout
-from ebmdsl.inference.graph.cuda.elimination_configurations import Portions, ragged
+from ebmdsl.inference.graph.cuda.elimination_configurations import Spans, ragged
 from ebmdsl.inference.graph.cuda.elimination_levels import CHUNK, Levels, arrange, lanes_for, threads_for
 from ebmdsl.inference.graph.kernels.interface import Elimination, Structure
 
 _REMEMBERED_SCHEDULES = 8
-_CROWD = 4  # this many entries of a message that read one entry of an input are worth adding up within a warp
+_LEAST_READERS_TO_REDUCE = (
+    4  # this many entries of a message that read one entry of an input are worth adding up within a warp
+)
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The junction trees of a group of samples, as int64 tables whose rows are structs of elimination_tables.cuh."""
+
     levels: Levels
     buckets: Array  # rows of `Bucket`, in the order of `levels`
     inputs: Array  # rows of `Input`
     runs: Array  # rows of `AxisRun`
     axes: Array  # rows of `Axis`
     places: Array  # the row in `buckets` of each bucket, sample by sample
-    portions: Portions  # of `places`
+    spans: Spans  # of `places`
     entries: int
-    walk_lanes: int  # that share the choice of one label
+    traceback_lanes: int  # that share the choice of one label
 
 
 _schedules: weakref.WeakKeyDictionary[Structure, dict[object, Schedule]] = weakref.WeakKeyDictionary()
 
 
 def schedule_for(structure: Structure, plans: Sequence[Elimination | None], first: int, layers: int) -> Schedule:
-    """The plans are those of the samples from `first` on, and not all None."""
+    """The cached schedule for the plans of the samples from `first` on, which must not all be None."""
     key, remembered = (first, layers, *plans), _schedules.get(structure, {})
     if (schedule := remembered.get(key)) is None:
         schedule = _Forest(structure, plans, first).schedule(layers)
@@ -59,9 +63,9 @@ class _Forest:
         self._variables = np.where(self._is_root, -1, first_variables + self._field(layout.VARIABLE))
         self._sizes, self._widths = self._field(layout.SIZE), self._field(layout.WIDTH)
         self._message_starts, self._axis_starts = _offsets(self._sizes), _offsets(self._widths)
-        self._axis_owners, axes = ragged(self._widths)
-        separators = self._words[self._starts[self._axis_owners] + layout.BUCKET_WORDS + axes]
-        self._separators = first_variables[self._axis_owners] + separators
+        self._axis_buckets, axes = ragged(self._widths)
+        separators = self._words[self._starts[self._axis_buckets] + layout.BUCKET_WORDS + axes]
+        self._separators = first_variables[self._axis_buckets] + separators
         self._axis_strides = _strides(structure.counts[self._separators], self._widths)
 
     def _field(self, word: int) -> Array:
@@ -69,7 +73,7 @@ class _Forest:
 
     def schedule(self, layers: int) -> Schedule:
         structure, variables, is_root = self._structure, self._variables, self._is_root
-        values, own_at = np.ones_like(variables), structure.value_starts[variables]
+        values, unary_at = np.ones_like(variables), structure.value_starts[variables]
         values[~is_root] = structure.counts[variables[~is_root]]
         lanes, threads = threads_for(self._sizes, values)
         levels = arrange(self._depths, self._samples, threads, threads * -(-values // (lanes * CHUNK)))
@@ -86,15 +90,15 @@ class _Forest:
         is_later_piece = ~is_root & (variables == np.roll(variables, 1))
         next_pieces = np.roll(np.where(is_later_piece, places, -1), -1)
         buckets = _rows(
-            *(self._samples, variables, values, own_at, self._sizes, self._message_starts[:-1], lanes, threads),
+            *(self._samples, variables, values, unary_at, self._sizes, self._message_starts[:-1], lanes, threads),
             *(input_starts[:-1], input_starts[:-1] + factors, input_starts[1:]),
             *(self._axis_starts[:-1], self._axis_starts[1:]),
             *(self._field(layout.PIECES), next_pieces, is_later_piece, is_top),
         )
         axes = _rows(self._separators, self._axis_strides)
-        portions = Portions.of(np.bincount(self._samples, minlength=structure.samples), are_joined=True)
-        entries, walk_lanes = int(self._message_starts[-1]), int(lanes_for(values.max()))
-        return Schedule(levels, buckets[levels.order], inputs, runs, axes, places, portions, entries, walk_lanes)
+        spans = Spans.of(np.bincount(self._samples, minlength=structure.samples), are_joined=True)
+        entries, traceback_lanes = int(self._message_starts[-1]), int(lanes_for(values.max()))
+        return Schedule(levels, buckets[levels.order], inputs, runs, axes, places, spans, entries, traceback_lanes)
 
     def _inputs(self, factors: Array, children: Array, places: Array) -> tuple[Array, Array]:
         """Each bucket's factors and then its children, and the runs of axes that lead to their entries."""
@@ -129,14 +133,19 @@ class _Forest:
         run_starts = _offsets(np.bincount(run_inputs, minlength=len(segment_ids)))
         inputs = _rows(
             *(either(factor, places[child]), either(0, self._message_starts[child]), either(0, self._sizes[child])),
-            *(steps, run_starts[:-1], run_starts[1:], self._sizes[segment_ids] >= _CROWD * read_entries),
+            *(
+                steps,
+                run_starts[:-1],
+                run_starts[1:],
+                self._sizes[segment_ids] >= _LEAST_READERS_TO_REDUCE * read_entries,
+            ),
         )
         return inputs, _rows(divisors, moduli, strides)
 
     def _strides_in_message(self, buckets: Array, variables: Array) -> Array:
         """0 for a variable that is not in the bucket's separator."""
         variable_count = len(self._structure.counts)
-        keys = np.append(self._axis_owners * variable_count + self._separators, np.iinfo(np.int64).max)
+        keys = np.append(self._axis_buckets * variable_count + self._separators, np.iinfo(np.int64).max)
         order, wanted = keys.argsort(), buckets * variable_count + variables
         found = order[np.searchsorted(keys[order], wanted)]
         return np.where(keys[found] == wanted, np.append(self._axis_strides, 0)[found], 0)

@@ -10,7 +10,9 @@ from ebmdsl.inference.graph.cuda.sweeper import CudaSweeper
 from ebmdsl.inference.graph.kernels.interface import GraphKernels, Graphs, Sweeper
 
 
-class CudaGraphKernels(CudaElimination):
+class CudaGraphKernels(CudaElimination, GraphKernels):
+    """`GraphKernels` on the device. `host` runs what is sequential by nature."""
+
     name = "cuda"
 
     def __init__(self, dtype: np.dtype[Any], host: GraphKernels) -> None:

@@ -17,14 +17,16 @@ _MOST_TABLE_BLOCKS = 1 << 14
 
 
 class SweptGraphs:
+    """A batch of graphs on the device, with variables renumbered as in `Layout` and the labels `fixed` held."""
+
     def __init__(self, graphs: Graphs, fixed: Array) -> None:
         self.device = device = the_device()
         self.structure, self.dtype, self._weights = graphs.structure, graphs.energies.dtype, graphs.weights
         self.layout = layout = layout_of(graphs.structure, self.dtype)
-        self._source, self._sent = sweep_source(self.dtype, layout.width), dict[str, tuple[bytes, Array]]()
+        self._source, self._per_sample = sweep_source(self.dtype, layout.width), dict[str, tuple[bytes, Array]]()
         self.variables, self.slots = len(layout.counts), len(layout.edges)
         self._tables = self._describe_tables(graphs.energies)
-        self.own = device.cupy.empty(self.variables * layout.width, self.dtype)
+        self.unary = device.cupy.empty(self.variables * layout.width, self.dtype)
         self.floors = device.cupy.empty(self.variables, self.dtype)
         self._graph = (  # GRAPH_PARAMETERS of sweep_graph.cuh, but for the last
             np.int64(self.variables),
@@ -35,12 +37,12 @@ class SweptGraphs:
             self._tables,
             graphs.energies,
             graphs.weights,
-            self.own,
+            self.unary,
         )
         self.appearances: Array | None = None
-        self.own_at = device.fixed(layout.own_at, np.int64)
+        self.unary_at = device.fixed(layout.unary_at, np.int64)
         held = self.put_labels(fixed) if fixed.max(initial=-1) >= 0 else None
-        self.launch_each("load_unary", self.variables * layout.team, self.own_at, held, self.floors)
+        self.launch_each("load_unary", self.variables * layout.team, self.unary_at, held, self.floors)
 
     def _describe_tables(self, energies: Array) -> Array:
         shapes = self.layout.table_shapes
@@ -52,6 +54,7 @@ class SweptGraphs:
         return tables
 
     def facts(self) -> Facts:
+        """Each sample's `Facts`, measured on the device."""
         numbers = self.device.fixed(self.layout.table_numbers, np.int32)
         found = self._by_sample(
             "measure_factors", self.structure.factor_starts, 3, numbers, self._tables, self._weights
@@ -60,7 +63,7 @@ class SweptGraphs:
         return Facts(self.layout.is_forest, self.layout.has_only_pairs, found[:, 0] > 0, found[:, 1].copy(), floors)
 
     def totals(self, parts: Array) -> Array:
-        """From float64 [variables, columns] on the device to [samples, columns] on the host."""
+        """Each sample's sum of float64 [variables, columns] on the device, as [samples, columns] on the host."""
         return self._by_sample("add_up_samples", self.structure.starts, parts.shape[1], np.int32(parts.shape[1]), parts)
 
     def _by_sample(self, name: str, starts: Array, columns: int, *arguments: Any) -> Array:
@@ -72,33 +75,40 @@ class SweptGraphs:
 
     @functools.cached_property
     def at_once(self) -> list[Launch]:
+        """The launches that visit all variables in parallel."""
         return self.layout.at_once.launches(self.layout.team)
 
     @functools.cached_property
     def by_level(self) -> list[Launch]:
+        """The launches that visit the variables level by level, which equals a breadth-first sweep."""
         return self.layout.by_level.launches(self.layout.team)
 
     @functools.cached_property
     def by_colour(self) -> list[Launch]:
+        """The launches that visit the variables colour by colour. No two of one colour share a factor."""
         return self.layout.by_colour.launches(self.layout.team)
 
-    def walk(self, name: str, launches: Iterable[Launch], *arguments: Any) -> None:
+    def sweep(self, name: str, launches: Iterable[Launch], *arguments: Any) -> None:
+        """Runs the kernel `name` once for each launch, in order, on the graphs and these arguments."""
         for launch in launches:
             graph = (*self._graph, self.appearances)
-            self.device.launch(self._source, name, launch.blocks, launch.threads, *graph, *launch.walk, *arguments)
+            self.device.launch(self._source, name, launch.blocks, launch.threads, *graph, *launch.schedule, *arguments)
 
     def launch_each(self, name: str, threads: int, *arguments: Any) -> None:
+        """Launches a kernel on the graphs with no order among its `threads` items."""
         self.device.launch_each(self._source, name, threads, *self._graph, self.appearances, *arguments)
 
-    def sent(self, role: str, values: Array, dtype: Any) -> Array:
-        """A number for each sample, on the device. Most are the same in the next iteration, and are not sent again."""
+    def per_sample(self, role: str, values: Array, dtype: Any) -> Array:
+        """A number for each sample, on the device. They are copied only if they differ from the last for `role`."""
         content = np.asarray(values, dtype).tobytes()
-        if role not in self._sent or self._sent[role][0] != content:
-            self._sent[role] = content, self.device.put(values, dtype)
-        return self._sent[role][1]
+        if role not in self._per_sample or self._per_sample[role][0] != content:
+            self._per_sample[role] = content, self.device.put(values, dtype)
+        return self._per_sample[role][1]
 
     def put_labels(self, labels: Array) -> Array:
+        """The labels on the device, in the layout's numbering."""
         return self.device.put(labels.take(self.layout.originals), np.int32)
 
     def get_labels(self, placed: Any, labels: Array) -> None:
+        """The reverse of `put_labels`: copies the device's labels into `labels`."""
         labels[:] = placed.get().take(self.layout.places)

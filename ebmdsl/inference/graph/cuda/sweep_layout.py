@@ -23,7 +23,7 @@ _layouts: "weakref.WeakKeyDictionary[Structure, Layout]" = weakref.WeakKeyDictio
 
 
 def layout_of(structure: Structure, dtype: np.dtype[Any]) -> "Layout":
-    """The type only picks the build that does the work."""
+    """The structure's cached layout. `dtype` only picks the build that computes it."""
     if structure not in _layouts:
         _layouts[structure] = Layout(structure, dtype)
     return _layouts[structure]
@@ -46,21 +46,21 @@ class Layout:
         slot_factors = np.repeat(np.arange(len(arities), dtype=np.int32), arities)
         degrees = np.bincount(structure.scopes, minlength=len(segment_ids))
         slots_by_variable = stable_order(structure.scopes)
-        ranks, levels, colours, pieces = _order(structure, dtype, degrees, slot_factors[slots_by_variable])
+        ranks, levels, colours, components = _order(structure, dtype, degrees, slot_factors[slots_by_variable])
 
         by_rank = _inverse(ranks)
         self.by_level = Stages(samples, segment_ids, levels[by_rank])
         self.originals = by_rank[self.by_level.order()]
         self.places = _inverse(self.originals)
         self.at_once = Stages(samples, segment_ids, np.zeros_like(levels))
-        self._owners, self._samples, self._colours = segment_ids, samples, colours[self.originals]
+        self._segment_ids, self._samples, self._colours = segment_ids, samples, colours[self.originals]
         self.ranks, self.counts = ranks[self.originals], structure.counts[self.originals]
-        self.own_at = structure.value_starts[self.originals]
+        self.unary_at = structure.value_starts[self.originals]
         self.width = row_width(int(self.counts.max(initial=1)))
         self.team = team_size(self.width)
 
         factors, slots = np.diff(structure.factor_starts), np.diff(structure.slot_starts[structure.factor_starts])
-        self.is_forest = slots == np.diff(structure.starts) + factors - pieces
+        self.is_forest = slots == np.diff(structure.starts) + factors - components
         self.has_only_pairs = slots == 2 * factors
 
         _, firsts, numbers = np.unique(structure.table_at, return_index=True, return_inverse=True)
@@ -94,15 +94,17 @@ class Layout:
 
     @functools.cached_property
     def by_colour(self) -> Stages:
-        return Stages(self._samples, self._owners, self._colours)
+        """The stages of a graph colouring, for Gibbs sampling."""
+        return Stages(self._samples, self._segment_ids, self._colours)
 
     @functools.cached_property
     def colour_order(self) -> Array:
+        """The variables, sorted by sample and then by colour."""
         return self.by_colour.order().astype(np.int32)
 
     @functools.cached_property
     def appearances(self) -> Array:
-        """Of each factor; see `Sweeper.reweight`."""
+        """Each factor's appearance probability; see `Sweeper.reweight`."""
         factors, has_earlier = self.edges[:, 3], self.edges[:, 6] > 0
         variables = np.repeat(np.arange(len(self.counts)), np.diff(self.edge_starts))[has_earlier]
         appearances = np.ones(len(self.table_numbers))
@@ -111,6 +113,7 @@ class Layout:
 
     @functools.cached_property
     def bundles(self) -> Bundles:
+        """The factors grouped by table, for adding up the tables' gradients."""
         factors = stable_order(self.table_numbers)
         tables = self.table_numbers[factors]
         ordinals = np.arange(len(factors)) - starts_of(np.bincount(tables))[tables]
@@ -125,10 +128,10 @@ def _inverse(permutation: Array) -> Array:
 
 
 def _order(structure: Structure, dtype: np.dtype[Any], degrees: Array, factors: Array) -> tuple[Array, ...]:
-    """Each variable's breadth-first rank, level and colour, and each sample's number of pieces."""
+    """Each variable's breadth-first rank, level and colour, and each sample's number of connected components."""
     device = the_device()
     found, scratch = (device.cupy.empty((rows, len(degrees)), np.int32) for rows in (3, 2))
-    pieces = device.cupy.empty(structure.samples, np.int32)
+    components = device.cupy.empty(structure.samples, np.int32)
     device.launch(
         setup_source(dtype),
         "order_variables",
@@ -140,10 +143,10 @@ def _order(structure: Structure, dtype: np.dtype[Any], degrees: Array, factors: 
         device.fixed(structure.slot_starts, np.int64),
         device.fixed(structure.scopes, np.int32),
         found,
-        pieces,
+        components,
         scratch,
     )
-    return *found.get(), pieces.get()
+    return *found.get(), components.get()
 
 
 def _table_shapes(structure: Structure, factors: Array) -> Array:

@@ -14,6 +14,7 @@ _MOST_LABELS_A_THREAD = 16
 
 
 def row_width(labels: int) -> int:
+    """The padded length of a row of labels: a power of two, and at least 2."""
     return 1 << max(labels - 1, 1).bit_length()
 
 
@@ -23,21 +24,24 @@ def team_size(width: int) -> int:
 
 
 def threads_for(items: int, most: int = MOST_THREADS) -> int:
-    """For a block that has at most this many items to share."""
+    """The size of a block that shares `items` items: whole warps, up to `most` threads."""
     return min(max(-(-items // WARP), 1) * WARP, most)
 
 
 @functools.cache
 def setup_source(dtype: np.dtype[Any]) -> str:
+    """The CUDA that orders the variables and classifies the tables."""
     return specialised(dtype, "inference/graph/cuda/sweep_setup.cu")
 
 
 @functools.cache
 def sweep_source(dtype: np.dtype[Any], width: int) -> str:
+    """The CUDA of the sweeps, for rows of `width` labels."""
     numbers = {"WIDTH": width, "TEAM": team_size(width), "MOST_THREADS": MOST_THREADS}
     defines = "".join(f"#define EBM_{name} {number}\n" for name, number in numbers.items())
     return defines + specialised(dtype, "inference/graph/cuda/sweep.cu")
 
 
 def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    """By file name, the CUDA of the iterative methods for at most `labels` labels."""
     return {"sweep_setup.cu": setup_source(dtype), "sweep.cu": sweep_source(dtype, row_width(labels))}

@@ -17,17 +17,20 @@ _SPREAD_THREADS, _MOST_BLOCKS_A_PROCESSOR = 128, 64
 
 @dataclass(frozen=True)
 class Launch:
+    """One launch, which visits a run of stages."""
+
     blocks: int
     threads: int
-    walk: tuple[Any, ...]  # SCHEDULE_PARAMETERS of sweep_graph.cuh
+    schedule: tuple[Any, ...]  # SCHEDULE_PARAMETERS of sweep_graph.cuh
 
 
 def stable_order(keys: Array) -> Array:
-    """For whole numbers, 0 or more. NumPy sorts narrow types by radix, several times as fast."""
+    """A stable argsort of non-negative integers. NumPy sorts narrow types by radix, several times as fast."""
     return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
 
 
 def starts_of(lengths: Array) -> Array:
+    """Where each of some lists that lie end to end starts, and then where the last ends."""
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
 
 
@@ -45,6 +48,7 @@ class Stages:
         np.maximum.at(self.widths, np.arange(len(sizes)) - np.repeat(self._first_stages[:-1], depths), sizes)
 
     def order(self) -> Array:
+        """The variables, sorted by sample and then by stage."""
         return stable_order(self._numbers)
 
     def launches(self, team: int) -> list[Launch]:

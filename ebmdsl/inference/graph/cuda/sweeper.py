@@ -26,7 +26,9 @@ _CARRIED = 2
 _FORWARD, _BACKWARD, _AT_ONCE = map(np.int32, range(3))
 
 
-class CudaSweeper:
+class CudaSweeper(Sweeper):
+    """`Sweeper` on the device. Mean field and the local moves run on a sweeper of `host`."""
+
     def __init__(self, graphs: Graphs, fixed: Array, chosen: Array, host: GraphKernels) -> None:
         self._graphs, self._fixed, self._chosen, self._host = graphs, fixed.copy(), chosen.copy(), host
         self._real = graphs.energies.dtype.type
@@ -55,7 +57,7 @@ class CudaSweeper:
         return self._swept.device.cupy.zeros(shape, dtype)  # type: ignore[no-any-return]
 
     def _states(self, active: Array) -> Array:
-        return self._swept.sent("states", active & self._chosen, np.int8)
+        return self._swept.per_sample("states", active & self._chosen, np.int8)
 
     def reweight(self) -> None:
         swept = self._swept
@@ -64,42 +66,44 @@ class CudaSweeper:
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         swept, active = self._swept, active & self._chosen
         if self._beliefs is None:
-            self._beliefs = swept.own.copy()
+            self._beliefs = swept.unary.copy()
         rows, changes = (self._messages, self._beliefs), self._zeros(len(active), np.uint64)
-        settings = (self._real(beta), self._real(damping), swept.sent("units", units, np.float64))
+        settings = (self._real(beta), self._real(damping), swept.per_sample("units", units, np.float64))
         if is_parallel:
             spares = self._spares or (swept.device.cupy.empty_like(rows[0]), swept.device.cupy.empty_like(rows[1]))
-            states = swept.sent("states", np.where(active, 1, _CARRIED * self._has_stale_spares), np.int8)
-            swept.walk("propagate", swept.at_once, states, _AT_ONCE, *settings, *rows, *spares, changes)
+            states = swept.per_sample("states", np.where(active, 1, _CARRIED * self._has_stale_spares), np.int8)
+            swept.sweep("propagate", swept.at_once, states, _AT_ONCE, *settings, *rows, *spares, changes)
             (self._messages, self._beliefs), self._spares, self._has_stale_spares = spares, rows, active
         else:
             for direction, launches in ((_BACKWARD, swept.by_level[::-1]), (_FORWARD, swept.by_level)):
-                swept.walk("propagate", launches, self._states(active), direction, *settings, *rows, *rows, changes)
+                swept.sweep("propagate", launches, self._states(active), direction, *settings, *rows, *rows, changes)
             self._has_stale_spares = self._has_stale_spares | active
         return to_host(changes).view(np.float64)
 
     def collect(self, active: Array, beta: float) -> None:
         swept, rows = self._swept, (self._messages, self._beliefs)
-        settings = (self._real(beta), self._real(0), swept.sent("units", np.ones(len(active)), np.float64))
+        settings = (self._real(beta), self._real(0), swept.per_sample("units", np.ones(len(active)), np.float64))
         changes = self._zeros(len(active), np.uint64)
-        swept.walk("propagate", swept.by_level[::-1], self._states(active), _BACKWARD, *settings, *rows, *rows, changes)
+        swept.sweep(
+            "propagate", swept.by_level[::-1], self._states(active), _BACKWARD, *settings, *rows, *rows, changes
+        )
         self._has_stale_spares = self._has_stale_spares | (active & self._chosen)
 
     def bethe(self, active: Array, beta: float) -> Array:
         swept, parts = self._swept, self._zeros((self._swept.variables, 1))
         rows = (swept.floors, self._messages, self._beliefs)
-        swept.walk("bethe", swept.at_once, self._states(active), self._real(beta), *rows, parts)
+        swept.sweep("bethe", swept.at_once, self._states(active), self._real(beta), *rows, parts)
         return swept.totals(parts)[:, 0]
 
     def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
         swept, device, layout = self._swept, self._swept.device, self._swept.layout
-        shares = device.put(np.where(active & self._chosen, weights, 0), np.float64)
-        swept.walk(
+        sample_weights = device.put(np.where(active & self._chosen, weights, 0), np.float64)
+        swept.sweep(
             "add_unary_marginals",
             swept.at_once,
-            shares,
+            sample_weights,
             self._real(beta),
-            swept.own_at,
+            swept.unary_at,
             self._beliefs,
             gradient.energies,
         )
@@ -108,7 +112,7 @@ class CudaSweeper:
         factors, numbers = len(layout.table_numbers), device.fixed(layout.table_numbers, np.int32)
         minima, scales = device.cupy.empty(factors, self._real), device.cupy.empty(factors, np.float64)
         state = (self._real(beta), self._messages, self._beliefs, minima, scales)
-        arguments = (np.int64(factors), numbers, device.fixed(swept.structure.segment_ids, np.int64), shares)
+        arguments = (np.int64(factors), numbers, device.fixed(swept.structure.segment_ids, np.int64), sample_weights)
         swept.launch_each("weigh_factors", factors * layout.team, *arguments, *state, gradient.weights)
         bundles = layout.bundles
         lists = (device.fixed(array, np.int64) for array in (bundles.starts, bundles.item_starts, bundles.factors))
@@ -117,13 +121,13 @@ class CudaSweeper:
 
     def beliefs(self, active: Array) -> Array:
         swept, energies = self._swept, self._zeros(int(self._graphs.structure.value_starts[-1]))
-        swept.walk("read_beliefs", swept.at_once, self._states(active), swept.own_at, self._beliefs, energies)
+        swept.sweep("read_beliefs", swept.at_once, self._states(active), swept.unary_at, self._beliefs, energies)
         return to_host(energies)
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
         swept, parts = self._swept, self._zeros((self._swept.variables, 2))
         for direction, launches in ((_FORWARD, swept.by_level), (_BACKWARD, swept.by_level[::-1])):
-            swept.walk("tighten", launches, self._states(active), direction, swept.floors, self._messages, parts)
+            swept.sweep("tighten", launches, self._states(active), direction, swept.floors, self._messages, parts)
         bounds, magnitudes = swept.totals(parts).T
         return bounds, np.where(bounds < np.inf, 4 * float(np.finfo(self._real).eps) * magnitudes, 0)
 
@@ -131,7 +135,7 @@ class CudaSweeper:
         if not active.any():
             return
         swept, placed = self._swept, self._swept.put_labels(labels)
-        swept.walk("decode", swept.by_level, self._states(active), self._messages, self._beliefs, placed)
+        swept.sweep("decode", swept.by_level, self._states(active), self._messages, self._beliefs, placed)
         swept.get_labels(placed, labels)
 
     def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
@@ -141,14 +145,14 @@ class CudaSweeper:
             swept.device.fixed(swept.structure.starts, np.int64),
             swept.device.fixed(swept.layout.colour_order, np.int32),
             swept.device.fixed(swept.layout.ranks, np.int32),
-            swept.sent("betas", betas, np.float64),
-            swept.sent("penalties", penalties, np.float64),
-            swept.sent("seeds", seeds, np.uint64),
+            swept.per_sample("betas", betas, np.float64),
+            swept.per_sample("penalties", penalties, np.float64),
+            swept.per_sample("seeds", seeds, np.uint64),
         )
         # If one launch holds all colours, it can hold all sweeps.
         step = max(len(sweeps), 1) if len(swept.by_colour) == 1 else 1
         for first in sweeps[::step]:
-            swept.walk("gibbs", swept.by_colour, *arguments, np.int64(first), np.int64(step), placed)
+            swept.sweep("gibbs", swept.by_colour, *arguments, np.int64(first), np.int64(step), placed)
         swept.get_labels(placed, labels)
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:

@@ -2,7 +2,7 @@
 
 Arguments called `active` or `chosen` hold a bool for each sample, and results for the other samples mean nothing.
 Labels are int32, one for each variable; in `fixed` and `avoided`, a negative one stands for none.
-Only the arrays of `Graphs` and `GraphGradient` are (placed), in the sense of interface.py.
+Only the arrays of `Graphs` and `GraphGradient` are (placed), as backends/interface.py defines that.
 """
 
 import enum
@@ -24,7 +24,7 @@ class Structure:
 
     starts: Array  # int64 [samples + 1]: each sample's variables
     counts: Array  # int32 [variables]: their values, at least 1
-    value_starts: Array  # int64 [variables + 1]: each variable's own energies, which come first in `energies`
+    value_starts: Array  # int64 [variables + 1]: each variable's unary energies, which come first in `energies`
     factor_starts: Array  # int64 [samples + 1]
     slot_starts: Array  # int64 [factors + 1]: each factor's scope
     scopes: Array  # int32
@@ -32,6 +32,7 @@ class Structure:
 
     @property
     def samples(self) -> int:
+        """The number of samples."""
         return len(self.starts) - 1
 
     @functools.cached_property
@@ -40,38 +41,45 @@ class Structure:
         return np.repeat(np.arange(self.samples), np.diff(self.starts))
 
     def any_in_sample(self, marked: Array) -> Array:
+        """For each sample, whether the bool array `marked` [variables] marks any of its variables."""
         return np.bincount(self.segment_ids[marked], minlength=self.samples) > 0
 
     def scope(self, factor: int) -> list[int]:
+        """The variables of a factor, in the order of its table's axes."""
         return list(self.scopes[self.slot_starts[factor] : self.slot_starts[factor + 1]].tolist())
 
 
 @dataclass(frozen=True, eq=False)
 class Graphs:
+    """A batch of factor graphs with their energies: the unary ones of all variables, and then the factors' tables."""
+
     structure: Structure
     energies: Array  # finite or +inf
     weights: Array | None = None  # [factors]: multiples of their tables. A table that holds inf has the weight 1.
 
     @functools.cached_property
     def on_host(self) -> "Graphs":
+        """The same graphs, with their arrays on the host."""
         return Graphs(self.structure, to_host(self.energies), None if self.weights is None else to_host(self.weights))
 
-    def own(self, variable: int) -> slice:
+    def unary_entries(self, variable: int) -> slice:
+        """Where a variable's unary energies lie in `energies`."""
         return slice(*self.structure.value_starts[variable : variable + 2])
 
     def entries(self, factor: int) -> slice:
+        """Where a factor's table lies in `energies`."""
         first = self.structure.table_at[factor]
         return slice(first, first + math.prod(self.structure.counts[self.structure.scope(factor)].tolist()))
 
     def table(self, factor: int) -> Array:
-        """In float64, and with its weight."""
+        """A factor's table in float64, with an axis for each variable of its scope, times its weight."""
         table = self.energies[self.entries(factor)].reshape(self.structure.counts[self.structure.scope(factor)])
         return np.asarray(table.astype(np.float64) * (1 if self.weights is None else self.weights[factor]))
 
 
 @dataclass(frozen=True)
 class GraphGradient:
-    """In float64. Without `has_tables`, only the variables' own energies have one."""
+    """The gradient for the arrays of `Graphs`, in float64. Without `has_tables` it covers only the unary energies."""
 
     energies: Array
     weights: Array | None
@@ -79,6 +87,7 @@ class GraphGradient:
 
     @staticmethod
     def zeros(graphs: Graphs, has_tables: bool) -> "GraphGradient":
+        """A gradient of zeros, on the device of the graphs' energies."""
         size = len(graphs.energies) if has_tables else graphs.structure.value_starts[-1]
         zeros = module_of(graphs.energies).zeros
         weights = zeros(len(graphs.weights)) if has_tables and graphs.weights is not None else None
@@ -87,7 +96,7 @@ class GraphGradient:
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a plan depends on, for one sample and in its own numbering."""
+    """All that an elimination order depends on, for one sample, with its variables numbered from 0."""
 
     counts: Array  # int32; 1 for a variable that is held fixed
     arities: Array  # int32
@@ -109,6 +118,8 @@ class Elimination:
 
 @dataclass(frozen=True)
 class Question:
+    """A query for variable elimination: each sample's junction tree, and which configurations count."""
+
     plans: Sequence[Elimination | None]  # None skips a sample
     fixed: Array  # it must hold every variable that has one value
     avoided: Array | None = None  # only configurations that differ from these labels count
@@ -116,11 +127,14 @@ class Question:
 
     @property
     def layers(self) -> int:
+        """The copies of each message: with `avoided`, one for "agrees so far" and one for "has differed"."""
         return 1 if self.avoided is None else 2
 
 
 @dataclass(frozen=True)
 class ExactPass:
+    """The result of variable elimination."""
+
     values: Array  # float64 [samples]; NaN where time ran out
     labels: Array  # the best ones, where beta is inf or some variables are minimised
     # Adds the marginals, given a weight a sample that is 0 unless its value is finite. Returns whether it had time.
@@ -129,29 +143,32 @@ class ExactPass:
 
 @dataclass(frozen=True)
 class Facts:
-    """For each sample."""
+    """The properties of each sample's graph by which an approximate method is chosen and scaled."""
 
     is_forest: Array
     has_only_pairs: Array
     has_inf: Array  # in a factor's table
     scale: Array  # the geometric mean of the ranges of the tables' finite entries, where they are not 0; or else 1
-    floor: Array  # the sum of the least entries of all tables, with the variables' own energies
+    floor: Array  # the sum of the least entries of all tables, with the variables' unary energies
 
 
 class Search(enum.IntEnum):
+    """How a search for a configuration of finite energy ended."""
+
     GAVE_UP = 0
     FOUND = 1
     NONE_EXISTS = 2
 
 
 class Sweeper(Protocol):
-    """The state of a method that visits the variables again and again, in breadth-first order.
+    """The state of an iterative method, which sweeps over the variables in breadth-first order.
 
     One sweeper serves only one of `propagate`, `mean_field` and `tighten`. Labels are changed in place.
     """
 
     @property
-    def facts(self) -> Facts: ...
+    def facts(self) -> Facts:
+        """The properties of the chosen samples' graphs."""
 
     def reweight(self) -> None:
         """Makes belief propagation tree-reweighted (Wainwright, Jaakkola and Willsky 2005), before it starts.
@@ -174,20 +191,23 @@ class Sweeper(Protocol):
         free energy, whether or not the messages have converged.
         """
 
-    def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None: ...
+    def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
+        """Adds the marginals of belief propagation, times a weight for each sample, to the gradient."""
 
     def beliefs(self, active: Array) -> Array:
-        """Each value's energy with all its messages, laid out like the variables' own energies."""
+        """Each value's energy with all its messages, laid out like the variables' unary energies."""
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:
-        """From these labels, or from even odds."""
+        """Starts mean field with all probability on these labels, or for None from uniform distributions."""
 
     def mean_field(self, active: Array, beta: float, damping: float) -> Array:
-        """One sweep. Returns the largest change of a probability before damping."""
+        """One sweep of mean field. Returns the largest change of a probability before damping."""
 
-    def mean_field_value(self, active: Array, beta: float) -> Array: ...
+    def mean_field_value(self, active: Array, beta: float) -> Array:
+        """The mean-field free energy, which is an upper bound on the true one."""
 
-    def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None: ...
+    def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None:
+        """Adds the marginals of mean field, times a weight for each sample, to the gradient."""
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
         """An iteration of TRW-S. Returns a lower bound on the least energy, and how far rounding may have moved it."""
@@ -196,39 +216,56 @@ class Sweeper(Protocol):
         """Choose labels by the messages of `propagate` or `tighten`."""
 
     def descend(self, active: Array, labels: Array) -> None:
-        """Move one variable at a time while that lowers the energy, or breaks fewer hard constraints."""
+        """Iterated conditional modes: moves one variable at a time while that lowers the energy, or breaks fewer hard
+        constraints.
+        """
 
     def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
-        """An inf in a table counts as the sample's penalty above the table's worst finite entry."""
+        """The Gibbs sweeps with these numbers, each sample with its beta and seed.
+
+        An inf in a table counts as the sample's penalty above the table's worst finite entry.
+        """
 
     def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        """Let a minimum cut choose the variables that take the label alpha. Returns whether the choice is surely
-        the best; with `only_exact`, nothing moves where it would not be. All factors must be pairs."""
+        """One alpha-expansion move: a minimum cut chooses the variables that take the label alpha.
+
+        Returns whether the move is surely the best; with `only_exact`, nothing moves where it would not be. All factors
+        must be pairs.
+        """
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         """Search, near the labels, for a configuration of finite energy. Returns a `Search` for each sample."""
 
 
 class GraphKernels(Protocol):
+    """Variable elimination and the iterative methods, for one back end and dtype."""
+
     name: str
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
-        """There are buckets if the messages have at most `limit` entries; or, with a finite `cap`, always, split
-        until none spans more entries than that. `effort` bounds the steps of the search for an order."""
+        """Searches for an elimination order, in at most about `effort` steps.
+
+        The result has buckets if the messages have at most `limit` entries. With a finite `cap` it always has, split
+        into mini-buckets until none spans more entries than that.
+        """
 
     def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
-        """Marks few variables, at random, without which some order has no message of more than 2^bits entries."""
+        """A small random cutset, as bools: without those variables, some order has no message over 2^bits entries."""
 
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
-        """With `keep`, all samples' messages are held for the backward pass, instead of being made again."""
+        """Each sample's soft minimum by variable elimination, within `seconds`; the minimum for beta = inf.
+
+        With `keep`, all samples' messages are held for the backward pass, instead of being made again.
+        """
 
     def draw(self, graphs: Graphs, question: Question, beta: float, seeds: Array) -> Array:
         """Random labels [draws, variables], for uint64 seeds [draws, samples]."""
 
-    def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array: ...
+    def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
+        """The energy of each active sample's labels, in float64; inf for the others."""
 
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
         """The gradient of `energies`, with a weight for each sample."""
 
     def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
-        """No result depends on the number of threads."""
+        """A new `Sweeper` for the chosen samples, with the labels `fixed` held. No result depends on `threads`."""

@@ -32,6 +32,7 @@ from ebmdsl.inference.graph.kernels.interface import (
     ExactPass,
     Facts,
     GraphGradient,
+    GraphKernels,
     Graphs,
     Question,
     Shape,
@@ -175,7 +176,7 @@ class _Words:
     address: int
 
 
-class NativeGraphKernels:
+class NativeGraphKernels(GraphKernels):
     """`GraphKernels` in C."""
 
     name = "c"

@@ -9,24 +9,27 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
-from ebmdsl.backends.semiring import shares
+from ebmdsl.backends.semiring import soft_argmin
 from ebmdsl.inference.graph.kernels import reference_moves, reference_order
 from ebmdsl.inference.graph.kernels.interface import (
     Elimination,
     ExactPass,
     Facts,
     GraphGradient,
+    GraphKernels,
     Graphs,
     Question,
     Shape,
     Sweeper,
 )
 from ebmdsl.inference.graph.kernels.reference_exact import JunctionTree, add_masses
-from ebmdsl.inference.graph.kernels.reference_messages import BeliefPropagation, Dual, MeanField
+from ebmdsl.inference.graph.kernels.reference_messages import BeliefPropagation, MeanField, Trws
 from ebmdsl.inference.graph.kernels.reference_sample import Sample
 
 
-class ReferenceGraphKernels:
+class ReferenceGraphKernels(GraphKernels):
+    """`GraphKernels` in NumPy."""
+
     name = "numpy"
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
@@ -61,14 +64,14 @@ class ReferenceGraphKernels:
     def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
         check_cancelled()
         structure = graphs.structure
-        own, entries, segment_ids = _entries_of(graphs, labels)
+        unary, entries, segment_ids = _entries_of(graphs, labels)
         shared = graphs.energies[entries].astype(np.float64) * (1 if graphs.weights is None else graphs.weights)
-        totals = np.bincount(structure.segment_ids, graphs.energies[own], structure.samples)
+        totals = np.bincount(structure.segment_ids, graphs.energies[unary], structure.samples)
         return np.where(active, totals + np.bincount(segment_ids, shared, structure.samples), np.inf)
 
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
-        own, entries, segment_ids = _entries_of(graphs, labels)
-        gradient.energies[own] += weights[graphs.structure.segment_ids]
+        unary, entries, segment_ids = _entries_of(graphs, labels)
+        gradient.energies[unary] += weights[graphs.structure.segment_ids]
         if gradient.has_tables:
             masses = weights[segment_ids]
             np.add.at(gradient.energies, entries, masses * (1 if graphs.weights is None else graphs.weights))
@@ -136,8 +139,10 @@ class _ReferenceSweeper:
 
     def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
         for n, sample in self._active(active):
-            for v in sample.own:
-                gradient.energies[self._graphs.own(v)] += weights[n] * shares(self._states[n].belief(v), beta, 0)
+            for v in sample.unary:
+                gradient.energies[self._graphs.unary_entries(v)] += weights[n] * soft_argmin(
+                    self._states[n].belief(v), beta, 0
+                )
             for factor in sample.factors:
                 check_cancelled()
                 masses = weights[n] * self._states[n].factor_marginal(factor, beta)
@@ -146,8 +151,8 @@ class _ReferenceSweeper:
     def beliefs(self, active: Array) -> Array:
         energies = np.zeros(self._graphs.structure.value_starts[-1])
         for n, sample in self._active(active):
-            for v in sample.own:
-                energies[self._graphs.own(v)] = self._states[n].belief(v)
+            for v in sample.unary:
+                energies[self._graphs.unary_entries(v)] = self._states[n].belief(v)
         return energies
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:
@@ -162,13 +167,13 @@ class _ReferenceSweeper:
     def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None:
         for n, sample in self._active(active):
             for v, probabilities in self._states[n].probabilities.items():
-                gradient.energies[self._graphs.own(v)] += weights[n] * probabilities
+                gradient.energies[self._graphs.unary_entries(v)] += weights[n] * probabilities
             for factor in sample.factors:
                 check_cancelled()
                 add_masses(self._graphs, gradient, factor.number, weights[n] * self._states[n].joint(factor))
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
-        results = self._results(active, lambda n: self._state(n, Dual).tighten(), (np.float64, 2))
+        results = self._results(active, lambda n: self._state(n, Trws).tighten(), (np.float64, 2))
         return results[:, 0], results[:, 1]
 
     def decode(self, active: Array, labels: Array) -> None:

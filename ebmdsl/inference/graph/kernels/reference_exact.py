@@ -11,13 +11,13 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
-from ebmdsl.backends.semiring import random_label, shares, soft_minimum, uniform
+from ebmdsl.backends.semiring import random_label, soft_argmin, soft_minimum, uniform
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Question
 from ebmdsl.inference.graph.kernels.reference_order import Bucket
 
 
 def add_masses(graphs: Graphs, gradient: GraphGradient, factor: int, masses: Array) -> None:
-    """Give probabilities to the entries of a factor's table."""
+    """Adds `masses`, the weighted marginals of a factor's entries, to the gradients of its table and its weight."""
     if gradient.has_tables:
         entries, masses = graphs.entries(factor), masses.reshape(-1)
         gradient.energies[entries] += masses * (1 if graphs.weights is None else graphs.weights[factor])
@@ -26,7 +26,10 @@ def add_masses(graphs: Graphs, gradient: GraphGradient, factor: int, masses: Arr
 
 
 class JunctionTree:
-    """Variables and factors are numbered from the sample's first."""
+    """One sample's messages, from the leaves to the root. `value` is the soft minimum, or NaN past the deadline.
+
+    Variables and factors are numbered from the sample's first.
+    """
 
     def __init__(self, graphs: Graphs, question: Question, sample: int, beta: float, deadline: float) -> None:
         structure, plan = graphs.structure, question.plans[sample]
@@ -63,19 +66,22 @@ class JunctionTree:
         return [v for v in scope if self._fixed[v] < 0], part
 
     def _inputs(self, bucket: Bucket) -> list[tuple[Sequence[int | None], Array]]:
-        """The variable's own energies, the factors and the messages, each with its axes."""
+        """The variable's unary energies, the factors and the messages, each with its axes."""
         if id(bucket) not in self._found_inputs:
             self._found_inputs[id(bucket)] = self._find_inputs(bucket)
         return self._found_inputs[id(bucket)]
 
     def _find_inputs(self, bucket: Bucket) -> list[tuple[Sequence[int | None], Array]]:
-        layers, own, differs = self._question.layers, np.zeros(1), np.zeros(1, bool)
+        layers, unary, differs = self._question.layers, np.zeros(1), np.zeros(1, bool)
         if bucket.variable is not None:
-            own = self._graphs.energies[self._graphs.own(self._first + bucket.variable)].astype(float) / bucket.pieces
+            unary = (
+                self._graphs.energies[self._graphs.unary_entries(self._first + bucket.variable)].astype(float)
+                / bucket.pieces
+            )
             avoided = -1 if self._question.avoided is None else self._question.avoided[self._first + bucket.variable]
-            differs = (avoided >= 0) & (np.arange(len(own)) != avoided)
+            differs = (avoided >= 0) & (np.arange(len(unary)) != avoided)
         inputs: list[tuple[Sequence[int | None], Array]] = [
-            ([bucket.variable], np.where([differs, ~differs], np.inf, own)[:layers])
+            ([bucket.variable], np.where([differs, ~differs], np.inf, unary)[:layers])
         ]
         for factor in bucket.factors:
             scope, part = self._scope(factor)
@@ -95,32 +101,35 @@ class JunctionTree:
         return products
 
     def add_marginals(self, weight: float, gradient: GraphGradient) -> None:
+        """The pass from the root to the leaves: adds all marginals, times `weight`, to the gradient."""
         gradient.energies[self._fixed_entries()] += weight
         masses = {len(self._buckets) - 1: weight * np.eye(self._question.layers)[-1]}
         for number, bucket in reversed(list(enumerate(self._buckets))):
             check_cancelled()
-            (own, *found) = self._share_among_inputs(bucket, masses.pop(number))
+            (unary, *found) = self._share_among_inputs(bucket, masses.pop(number))
             if bucket.variable is not None:
-                gradient.energies[self._graphs.own(self._first + bucket.variable)] += own.sum(0) / bucket.pieces
+                gradient.energies[self._graphs.unary_entries(self._first + bucket.variable)] += (
+                    unary.sum(0) / bucket.pieces
+                )
             for factor, mass in zip(bucket.factors, found, strict=False):
-                whole = np.zeros_like(self._graphs.table(self._first_factor + factor))
-                whole[self._scope(factor)[1]] = mass[0]
-                add_masses(self._graphs, gradient, self._first_factor + factor, whole)
+                table_mass = np.zeros_like(self._graphs.table(self._first_factor + factor))
+                table_mass[self._scope(factor)[1]] = mass[0]
+                add_masses(self._graphs, gradient, self._first_factor + factor, table_mass)
             masses |= zip(bucket.children, found[len(bucket.factors) :], strict=True)
 
     def _share_among_inputs(self, bucket: Bucket, mass: Array) -> list[Array]:
         inputs, products = self._inputs(bucket), self._products(bucket)
-        mass = mass[:, None] * shares(products.pop(), self._beta_of(bucket), 1)
+        mass = mass[:, None] * soft_argmin(products.pop(), self._beta_of(bucket), 1)
         found = []
         for scope, table in inputs[:0:-1]:
-            own, before = mass, products.pop()
+            input_mass, before = mass, products.pop()
             if len(table) == 2:
-                ways = mass[1] * shares(
+                ways = mass[1] * soft_argmin(
                     _ways_to_differ(before, _lined_up(bucket, scope, table)), self._beta_of(bucket), 0
                 )
-                own = np.stack([mass[0] + ways[1], ways[0] + ways[2]])
+                input_mass = np.stack([mass[0] + ways[1], ways[0] + ways[2]])
                 mass = np.stack([mass[0] + ways[0], ways[1] + ways[2]])
-            found.append(_summed_to(bucket, scope, own))
+            found.append(_summed_to(bucket, scope, input_mass))
         return [_summed_to(bucket, inputs[0][0], mass), *reversed(found)]
 
     def trace_back(self, seed: int | None = None) -> Array:
@@ -129,7 +138,9 @@ class JunctionTree:
         if self._question.layers == 2:  # the marginals of a minimum mark one configuration
             marks = GraphGradient.zeros(self._graphs, has_tables=False)
             self.add_marginals(1, marks)
-            return np.array([marks.energies[self._graphs.own(self._first + v)].argmax() for v in range(len(labels))])
+            return np.array(
+                [marks.energies[self._graphs.unary_entries(self._first + v)].argmax() for v in range(len(labels))]
+            )
         number = len(self._buckets) - 1
         while number:
             check_cancelled()

@@ -7,14 +7,14 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
-from ebmdsl.backends.semiring import shares, soft_minimum
+from ebmdsl.backends.semiring import soft_argmin, soft_minimum
 from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Factor, Sample
 
 _LARGEST_MESSAGE = 1e30  # around loops of hard constraints they grow without end
 
 
-def _less(a: Array, b: Array | float) -> Array:
-    """A value with an infinite message is truly impossible, so inf stays inf."""
+def _subtract(a: Array, b: Array | float) -> Array:
+    """a - b, but inf where either is inf, since a value with an infinite message is truly impossible."""
     return np.where((a < np.inf) & (b < np.inf), a - np.where(b < np.inf, b, 0), np.inf)
 
 
@@ -23,39 +23,40 @@ def _joint(factor: Factor, rows: Callable[[int], Array], skipped: int | None = N
 
 
 def _message(factor: Factor, v: int, rows: Callable[[int], Array], beta: float) -> tuple[Array, float]:
-    """With a least entry of 0; and what was taken off."""
+    """The message from a factor to `v`, shifted to a minimum of 0; and the shift."""
     message = soft_minimum(_joint(factor, rows, v), beta, factor.other_axes(v))
-    return _less(message, message.min()), message.min()
+    return _subtract(message, message.min()), message.min()
 
 
 class Messages:
-    """`messages` run from factors to variables."""
+    """The messages from factors to variables, which belief propagation and TRW-S both keep."""
 
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
-        self._messages = {(f, v): np.zeros_like(sample.own[v]) for f in sample.factors for v in f.scope}
+        self._messages = {(f, v): np.zeros_like(sample.unary[v]) for f in sample.factors for v in f.scope}
 
     def belief(self, v: int) -> Array:
-        own = self._sample.own[v]
-        return sum((self._messages[factor, v] for factor in self._sample.factors_of[v]), _less(own, own.min()))
+        """A variable's unary energies, less their minimum, plus all messages to it."""
+        unary = self._sample.unary[v]
+        return sum((self._messages[factor, v] for factor in self._sample.factors_of[v]), _subtract(unary, unary.min()))
 
     def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
-        return lambda v: _less(self.belief(v), self._messages[factor, v])
+        return lambda v: _subtract(self.belief(v), self._messages[factor, v])
 
     def _floor(self) -> float:
-        return float(sum(own.min() for own in self._sample.own.values()))
+        return float(sum(unary.min() for unary in self._sample.unary.values()))
 
     def decode(self, labels: Array) -> None:
         """Each variable in turn takes its best label, given the labels before it and the messages from after it."""
         sample = self._sample
-        for v, total in sample.own.items():
+        for v, total in sample.unary.items():
             check_cancelled()
             for factor in sample.factors_of[v]:
 
                 def rows(other: int, v: int = v, factor: Factor = factor) -> Array:
                     if sample.rank[other] > sample.rank[v]:
                         return self._to_factor(factor)(other)
-                    return np.where(np.arange(len(sample.own[other])) == labels[other], 0, np.inf)
+                    return np.where(np.arange(len(sample.unary[other])) == labels[other], 0, np.inf)
 
                 is_first = not sample.has_earlier(factor, v)
                 row = self._messages[factor, v] if is_first else _message(factor, v, rows, math.inf)[0]
@@ -64,14 +65,17 @@ class Messages:
 
 
 class BeliefPropagation(Messages):
+    """Loopy belief propagation, plain or tree-reweighted. `Sweeper` describes the methods of the same names."""
+
     def __init__(self, sample: Sample) -> None:
         super().__init__(sample)
         self._appearances = dict.fromkeys(sample.factors, 1.0)
 
     def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
-        return lambda v: _less(self._appearances[factor] * self.belief(v), self._messages[factor, v])
+        return lambda v: _subtract(self._appearances[factor] * self.belief(v), self._messages[factor, v])
 
     def reweight(self) -> None:
+        """Gives each factor its appearance probability, for the tree-reweighted form."""
         for v, factors in self._sample.factors_of.items():
             check_cancelled()
             inward = [factor for factor in factors if self._sample.has_earlier(factor, v)]
@@ -79,10 +83,12 @@ class BeliefPropagation(Messages):
                 self._appearances[factor] = min(self._appearances[factor], 1 / len(inward))
 
     def propagate(self, beta: float, damping: float, is_parallel: bool, unit: float) -> float:
+        """Updates all messages, at once or in a backward and a forward sweep. Returns the largest relative change."""
         steps = [list(self._messages)] if is_parallel else [*self._pass(is_backward=True), *self._pass(False)]
         return self._update(steps, beta, damping, unit)
 
     def collect(self, beta: float) -> None:
+        """One undamped sweep from the last variable to the first."""
         self._update(self._pass(is_backward=True), beta, 0, 1)
 
     def _update(self, steps: Iterable[list[tuple[Factor, int]]], beta: float, damping: float, unit: float) -> float:
@@ -111,32 +117,35 @@ class BeliefPropagation(Messages):
             yield [(factor, v) for factor in sample.factors_of[v] if sample.has_earlier(factor, v, is_backward)]
 
     def bethe(self, beta: float) -> float:
+        """The Bethe free energy, or its tree-reweighted form."""
         total = self._floor()
         for v, factors in self._sample.factors_of.items():
             check_cancelled()
-            if (own := float(soft_minimum(self.belief(v), beta, 0))) == np.inf:
+            if (free_energy := float(soft_minimum(self.belief(v), beta, 0))) == np.inf:
                 return math.inf
-            total += (1 - sum(self._appearances[factor] for factor in factors)) * own
+            total += (1 - sum(self._appearances[factor] for factor in factors)) * free_energy
         for factor, appearance in self._appearances.items():
             check_cancelled()
             total += float(soft_minimum(_joint(factor, self._to_factor(factor)).reshape(-1), beta / appearance, 0))
         return total
 
     def factor_marginal(self, factor: Factor, beta: float) -> Array:
-        return shares(_joint(factor, self._to_factor(factor)).reshape(-1), beta / self._appearances[factor], 0)
+        """The approximate probabilities of a factor's entries, flattened."""
+        return soft_argmin(_joint(factor, self._to_factor(factor)).reshape(-1), beta / self._appearances[factor], 0)
 
 
-class Dual(Messages):
+class Trws(Messages):
     """TRW-S. It moves energy between variables and factors without changing any configuration's total."""
 
     def __init__(self, sample: Sample) -> None:
         super().__init__(sample)
-        self._handed_over = dict(self._messages)  # what each variable last gave each factor
+        self._to_factors = dict(self._messages)  # what each variable last gave each factor
 
     def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
-        return lambda v: self._handed_over[factor, v]
+        return lambda v: self._to_factors[factor, v]
 
     def tighten(self) -> tuple[float, float]:
+        """A forward and a backward sweep. Returns the lower bound, and how far rounding may have moved it."""
         self._pass(is_backward=False)
         parts = self._pass(is_backward=True)
         bound = self._floor() + sum(parts)
@@ -159,41 +168,50 @@ class Dual(Messages):
                 parts.append((1 - len(onward) / pieces) * belief.min())
             for factor in factors:
                 given = belief / pieces if factor in onward else np.zeros_like(belief)
-                self._handed_over[factor, v] = _less(given, self._messages[factor, v])
+                self._to_factors[factor, v] = _subtract(given, self._messages[factor, v])
         return parts
 
 
 class MeanField:
+    """A fully factorised distribution, improved by coordinate descent. It starts at `labels`, or uniform."""
+
     def __init__(self, sample: Sample, labels: Array | None) -> None:
         self._sample = sample
         self.probabilities = {
-            v: shares(np.where(own < np.inf if labels is None else np.arange(len(own)) == labels[v], 0, np.inf), 1, 0)
-            for v, own in sample.own.items()
+            v: soft_argmin(
+                np.where(unary < np.inf if labels is None else np.arange(len(unary)) == labels[v], 0, np.inf), 1, 0
+            )
+            for v, unary in sample.unary.items()
         }
 
     def joint(self, factor: Factor, skipped: int | None = None) -> Array:
+        """The product of the probabilities of a factor's variables but `skipped`, in the shape of its table."""
         rows = (factor.along(v, self.probabilities[v]) for v in factor.scope if v != skipped)
         return np.asarray(math.prod(rows, start=np.ones_like(factor.table)))
 
     def sweep(self, beta: float, damping: float) -> float:
+        """Updates each variable in turn. Returns the largest change of a probability before damping."""
         change = 0.0
-        for v, row in self._sample.own.items():
+        for v, row in self._sample.unary.items():
             check_cancelled()
             for factor in self._sample.factors_of[v]:
                 row = row + _weighted(self.joint(factor, v), factor.table).sum(factor.other_axes(v))
             if row.min() < np.inf:
-                new = shares(row, beta, 0)
+                new = soft_argmin(row, beta, 0)
                 change = max(change, np.abs(self.probabilities[v] - new).max())
                 self.probabilities[v] = new + damping * (self.probabilities[v] - new)
         return change
 
     def value(self, beta: float) -> float:
+        """The expected energy less the entropy over beta: an upper bound on the free energy."""
         total = sum(_weighted(self.joint(factor), factor.table).sum() for factor in self._sample.factors)
-        for v, own in self._sample.own.items():
-            chances = self.probabilities[v]
-            if own.min() == np.inf:
+        for v, unary in self._sample.unary.items():
+            probabilities = self.probabilities[v]
+            if unary.min() == np.inf:
                 return math.inf
-            total += _weighted(chances, own + np.log(np.where(chances > 0, chances, 1)) / beta).sum()
+            total += _weighted(
+                probabilities, unary + np.log(np.where(probabilities > 0, probabilities, 1)) / beta
+            ).sum()
         return float(total)
 
 

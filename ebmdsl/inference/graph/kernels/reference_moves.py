@@ -21,10 +21,11 @@ _Capacities = dict[int, dict[int, float]]
 
 def _local_energies(sample: Sample, v: int, labels: Array, penalty: float) -> Array:
     rows = (np.minimum(factor.row(v, labels), factor.finite.max() + penalty) for factor in sample.factors_of[v])
-    return sum(rows, sample.own[v])
+    return sum(rows, sample.unary[v])
 
 
 def gibbs(sample: Sample, beta: float, penalty: float, seed: int, sweeps: range, labels: Array) -> None:
+    """Gibbs sweeps that change `labels` in place, with the same random numbers as the C."""
     for sweep in sweeps:
         for v, rank in sample.rank.items():
             check_cancelled()
@@ -34,6 +35,7 @@ def gibbs(sample: Sample, beta: float, penalty: float, seed: int, sweeps: range,
 
 
 def descend(sample: Sample, labels: Array) -> None:
+    """Iterated conditional modes: gives each variable its best label, in place, until none moves."""
     for _ in range(_MOST_DESCENT_SWEEPS):
         has_moved = False
         for v in sample.rank:
@@ -46,12 +48,15 @@ def descend(sample: Sample, labels: Array) -> None:
 
 
 def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
-    """A variable on the sink's side of the cut takes alpha."""
-    choices = {v: [labels[v], alpha if alpha < len(own) else labels[v]] for v, own in sample.own.items()}
-    owns = {v: own - (own.min() if own.min() < np.inf else 0) for v, own in sample.own.items()}
-    ranges = [*(own[own < np.inf].sum() for own in owns.values()), *(np.ptp(f.finite) for f in sample.factors)]
+    """One alpha-expansion move, in place. Returns whether all pairs were submodular, so that the move is optimal.
+
+    A variable on the sink's side of the minimum cut takes alpha.
+    """
+    choices = {v: [labels[v], alpha if alpha < len(unary) else labels[v]] for v, unary in sample.unary.items()}
+    unaries = {v: unary - (unary.min() if unary.min() < np.inf else 0) for v, unary in sample.unary.items()}
+    ranges = [*(unary[unary < np.inf].sum() for unary in unaries.values()), *(np.ptp(f.finite) for f in sample.factors)]
     huge = 2 * (1 + sum(ranges))  # it stands for inf
-    excess = {v: float(np.diff(np.minimum(owns[v][choices[v]], huge))[0]) for v in owns}
+    excess = {v: float(np.diff(np.minimum(unaries[v][choices[v]], huge))[0]) for v in unaries}
     capacities: _Capacities = collections.defaultdict(lambda: collections.defaultdict(float))
     is_exact = True
     for factor in sample.factors:
@@ -75,7 +80,7 @@ def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
 
 
 def _sink_side(capacities: _Capacities) -> set[int]:
-    """Sends flow along shortest paths until the source is cut off."""
+    """The sink's side of a minimum cut, by Edmonds and Karp's shortest augmenting paths."""
     while True:
         check_cancelled()
         towards_sink, queue = {_SINK: _SINK}, [_SINK]
@@ -95,8 +100,8 @@ def _sink_side(capacities: _Capacities) -> set[int]:
 
 
 def satisfy(sample: Sample, effort: int, labels: Array) -> Search:
-    """Backtracks, keeps every remaining value supported in every factor, and branches on the fewest values."""
-    stack = [({v: own < np.inf for v, own in sample.own.items()}, list(sample.own))]
+    """Backtracking search for labels of finite energy, with arc consistency. It branches on the smallest domain."""
+    stack = [({v: unary < np.inf for v, unary in sample.unary.items()}, list(sample.unary))]
     while stack and effort > 0:
         check_cancelled()
         allowed, changed = stack.pop()
@@ -116,7 +121,7 @@ def satisfy(sample: Sample, effort: int, labels: Array) -> Search:
             labels[list(allowed)] = [values.argmax() for values in allowed.values()]
             return Search.FOUND
         v = min(undecided, key=lambda v: int(allowed[v].sum()))
-        value = labels[v] if allowed[v][labels[v]] else np.where(allowed[v], sample.own[v], np.inf).argmin()
+        value = labels[v] if allowed[v][labels[v]] else np.where(allowed[v], sample.unary[v], np.inf).argmin()
         only = np.arange(len(allowed[v])) == value
         stack += [(allowed | {v: allowed[v] & ~only}, [v]), (allowed | {v: only}, [v])]
     return Search.GAVE_UP if stack else Search.NONE_EXISTS

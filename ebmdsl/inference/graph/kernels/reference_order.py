@@ -19,6 +19,8 @@ _MOST_BITS = 48
 
 @dataclass(frozen=True)
 class Bucket:
+    """A node of the junction tree: it joins some factors and its children's messages, and eliminates `variable`."""
+
     variable: int | None  # None at the root
     pieces: int  # the buckets that this variable is split into
     separator: tuple[int, ...]
@@ -27,6 +29,7 @@ class Bucket:
 
 
 def plan(shape: Shape, limit: float, cap: float) -> Elimination:
+    """`GraphKernels.plan`: the cheapest of a breadth-first, a min-size and a min-fill order."""
     planner = _Planner(shape)
     orders = [planner.sweep(), *(planner.greedy(score, limit) for score in (planner.size, planner.fill))]
     (bits, steps, width), order = min((planner.cost(order), order) for order in orders if order is not None)
@@ -38,6 +41,7 @@ def plan(shape: Shape, limit: float, cap: float) -> Elimination:
 
 
 def cutset(shape: Shape, bits: float, seed: int) -> Array:
+    """`GraphKernels.cutset`, by greedy elimination with random noise in the scores."""
     held = np.zeros(len(shape.counts), bool)
     held[_Planner(shape).cutset(bits, np.random.default_rng(seed).random((2, len(held))))] = True
     return held

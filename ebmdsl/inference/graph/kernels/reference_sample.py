@@ -16,12 +16,15 @@ PENALTY = 1e26
 
 @dataclass(frozen=True, eq=False)
 class Factor:
+    """A factor with its table in float64, which has an axis for each variable of `scope`."""
+
     number: int
     scope: Sequence[int]
     table: Array
 
     @functools.cached_property
     def finite(self) -> Array:
+        """The table's finite entries, or a single 0 if it has none."""
         entries = self.table[self.table < np.inf]
         return entries if len(entries) else np.zeros(1)
 
@@ -30,6 +33,7 @@ class Factor:
         return row.reshape([-1 if other == v else 1 for other in self.scope])
 
     def other_axes(self, v: int) -> tuple[int, ...]:
+        """The table's axes, but for that of variable `v`."""
         return tuple(axis for axis, other in enumerate(self.scope) if other != v)
 
     def row(self, v: int, labels: Array) -> Array:
@@ -38,7 +42,7 @@ class Factor:
 
 
 class Sample:
-    """`own` and `factors_of` list the variables in breadth-first order."""
+    """A sample's factors and unary energies. `unary`, `factors_of` and `rank` list the variables breadth first."""
 
     def __init__(self, graphs: Graphs, fixed: Array, sample: int) -> None:
         structure = graphs.structure
@@ -50,27 +54,27 @@ class Sample:
             for v in factor.scope:
                 factors_of[v].append(factor)
         self.rank: dict[int, int] = {}
-        pieces = 0
+        components = 0
         for start in factors_of:
             queue = [] if start in self.rank else [start]
-            pieces += len(queue)
+            components += len(queue)
             for v in queue:
                 check_cancelled()
                 if v not in self.rank:
                     self.rank[v] = len(self.rank)
                     queue += [other for factor in factors_of[v] for other in factor.scope]
         self.factors_of = {v: factors_of[v] for v in self.rank}
-        self.own = {v: graphs.energies[graphs.own(v)].astype(np.float64) for v in self.rank}
-        for v, row in self.own.items():
+        self.unary = {v: graphs.energies[graphs.unary_entries(v)].astype(np.float64) for v in self.rank}
+        for v, row in self.unary.items():
             row[(fixed[v] >= 0) & (np.arange(len(row)) != fixed[v])] = np.inf
         slots = sum(len(factor.scope) for factor in self.factors)
         ranges = [spread for factor in self.factors if (spread := np.ptp(factor.finite))]
         self.facts = (  # as in `Facts`
-            slots == len(self.own) + len(self.factors) - pieces,
+            slots == len(self.unary) + len(self.factors) - components,
             slots == 2 * len(self.factors),
             any(np.isinf(factor.table).any() for factor in self.factors),
             np.exp(np.log(ranges).mean()) if ranges else 1.0,
-            sum(own.min() for own in self.own.values()) + sum(factor.finite.min() for factor in self.factors),
+            sum(unary.min() for unary in self.unary.values()) + sum(factor.finite.min() for factor in self.factors),
         )
 
     def has_earlier(self, factor: Factor, v: int, is_backward: bool = False) -> bool:
@@ -78,4 +82,5 @@ class Sample:
         return (max if is_backward else min)(factor.scope, key=self.rank.__getitem__) != v
 
     def sweep(self, is_backward: bool) -> list[int]:
+        """The variables in the order in which a sweep visits them."""
         return list(reversed(self.rank) if is_backward else self.rank)

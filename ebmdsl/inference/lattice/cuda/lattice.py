@@ -12,10 +12,20 @@ from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.lattice.cuda.lattice_stages import stages_of
-from ebmdsl.inference.lattice.kernels.interface import LatticeKernels, LatticePass, Lattices, Paths
+from ebmdsl.inference.lattice.kernels.interface import (
+    Automata,
+    LatticeKernels,
+    LatticePass,
+    Lattices,
+    Machines,
+    Ordering,
+    Paths,
+    Product,
+)
 
 
 def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    """By file name, the CUDA for lattices. It serves any number of labels."""
     return {"lattice.cu": _source(dtype)}
 
 
@@ -29,22 +39,29 @@ def _firsts(counts: Array) -> Array:
 
 
 class _Forward:
-    """A forward pass, which leaves the value of each cell on the device for the ways back."""
+    """A forward pass, which leaves the value of each cell on the device for the backward pass and the traceback."""
 
     def __init__(self, lattices: Lattices, beta: float) -> None:
-        device, automata, own, steps = the_device(), lattices.automata, lattices.automaton_of, lattices.steps
+        device, automata, automaton_of, steps = the_device(), lattices.automata, lattices.automaton_of, lattices.steps
         self._dtype, self._beta, self._count = lattices.energies.dtype, beta, len(steps)
         stages, has_beam = stages_of(automata), lattices.beam < math.inf
         # A beam must see the whole of a step before the next begins.
-        is_wavefront = stages.allows_wavefront[own] & (steps > 1) & (not has_beam)
-        first_states, running = automata.state_starts[own], automata.running[own]
-        states = automata.state_starts[own + 1] - first_states
+        is_wavefront = stages.allows_wavefront[automaton_of] & (steps > 1) & (not has_beam)
+        first_states, running = automata.state_starts[automaton_of], automata.running[automaton_of]
+        states = automata.state_starts[automaton_of + 1] - first_states
         cells = (steps - 1) * running + states
         description = (  # as in lattice_sample.cuh
-            *(first_states, states, running, stages.firsts[own], stages.running[own], stages.counts[own]),
+            *(
+                first_states,
+                states,
+                running,
+                stages.firsts[automaton_of],
+                stages.running[automaton_of],
+                stages.counts[automaton_of],
+            ),
             *(is_wavefront, steps, _firsts(cells), _firsts(steps)),
         )
-        self._cells, self._threads = int(cells.sum()), stages.threads(own, is_wavefront)
+        self._cells, self._threads = int(cells.sum()), stages.threads(automaton_of, is_wavefront)
         self._stages = device.fixed(stages.starts, np.int64), device.fixed(stages.of_states, np.int64)
         self._arguments = (
             *(np.int32(array.shape[1]) for array in (lattices.firsts, automata.arc_reads, automata.state_reads)),
@@ -67,23 +84,23 @@ class _Forward:
         device = the_device()
         placed = device.put(weights, self._dtype)
         if self._beta == math.inf:
-            self._walk(1, None, weights=placed, gradient=gradient)
+            self._trace_back(1, None, weights=placed, gradient=gradient)
         else:
             flows = device.cupy.zeros(self._cells, self._dtype)
             self._launch("lattice_backward", self._count, self._threads, *self._stages, placed, flows, gradient)
 
     def paths(self, count: int, seeds: Array | None) -> Paths:
-        """Each is walked twice: to learn how much room it needs, and to write it there."""
+        """The best paths, or with `seeds` random ones. Each is traced twice: to learn its length, and to store it."""
         device = the_device()
         seeds = None if seeds is None else device.put(seeds, np.uint64)
-        self._walk(count, seeds, results=(results := device.cupy.empty((self._count, count, 2), np.float64)))
+        self._trace_back(count, seeds, results=(results := device.cupy.empty((self._count, count, 2), np.float64)))
         energies, lengths = results.get().transpose(2, 0, 1)
         lengths = lengths.astype(np.int64)
         moves = device.cupy.empty((int(lengths.sum()), 2), np.int64)
-        self._walk(count, seeds, stops=device.put(np.cumsum(lengths), np.int64), moves=moves)
+        self._trace_back(count, seeds, stops=device.put(np.cumsum(lengths), np.int64), moves=moves)
         return Paths(energies.copy(), self.is_pruned, lengths, *moves.get().T.copy())
 
-    def _walk(self, count: int, seeds: Array | None, **wanted: Array) -> None:
+    def _trace_back(self, count: int, seeds: Array | None, **wanted: Array) -> None:
         pointers = map(wanted.get, ("results", "stops", "moves", "weights", "gradient"))
         self._launch("lattice_trace_back", self._count * count, WARP, np.int64(count), seeds, *pointers)
 
@@ -91,12 +108,17 @@ class _Forward:
         the_device().launch(_source(self._dtype), name, blocks, threads, *self._arguments, *arguments)
 
 
-class CudaLatticeKernels:
-    """`host` builds structure, and searches for more paths than the best."""
+class CudaLatticeKernels(LatticeKernels):
+    """`LatticeKernels` on the device. `host` composes, orders, and searches for more paths than the best."""
 
     def __init__(self, dtype: np.dtype[Any], host: LatticeKernels) -> None:
         self._dtype, self._host = dtype, host
-        self.compose, self.order = host.compose, host.order
+
+    def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
+        return self._host.compose(automata, labels, machines, lefts, rights)
+
+    def order(self, state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
+        return self._host.order(state_starts, is_closing, sources, targets, backs)
 
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
         found = _Forward(lattices, beta)

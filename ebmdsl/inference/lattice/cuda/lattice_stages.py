@@ -32,12 +32,14 @@ class Stages(NamedTuple):
     widest_wavefront: Array
 
     def threads(self, automaton_of: Array, is_wavefront: Array) -> int:
+        """The size of a block that suits the widest front of these samples."""
         widths = np.where(is_wavefront, self.widest_wavefront[automaton_of], self.widest_stage[automaton_of])
         return min(_MOST_THREADS, -(-int(widths.max(initial=1)) // WARP) * WARP)
 
 
 @once_for_each
 def stages_of(automata: Automata) -> Stages:
+    """Cuts the states of each automaton into stages, and finds whether they can run as a wavefront."""
     firsts, backs = automata.state_starts[:-1], automata.backs
     closing, targets = firsts + automata.running, segment_ids(automata.arc_starts)
     of_arcs = segment_ids(automata.state_starts)[targets]
@@ -59,7 +61,7 @@ def stages_of(automata: Automata) -> Stages:
         arcs = automata.arc_starts[stop] - automata.arc_starts[first]
         return np.asarray(np.maximum(stop - first, arcs // _ARCS_A_THREAD))
 
-    own = of_states[firsts] + 1
-    counts = of_states[closing] - own, of_states[automata.state_starts[1:]] - own
-    widest = np.maximum.reduceat(width(starts[:-1], starts[1:]), own - 1)
-    return Stages(starts, of_states, own, *counts, allows_wavefront, widest, width(firsts + 1, closing))
+    first_stages = of_states[firsts] + 1
+    counts = of_states[closing] - first_stages, of_states[automata.state_starts[1:]] - first_stages
+    widest = np.maximum.reduceat(width(starts[:-1], starts[1:]), first_stages - 1)
+    return Stages(starts, of_states, first_stages, *counts, allows_wavefront, widest, width(firsts + 1, closing))

@@ -22,9 +22,9 @@ EMPTY, OTHER, FINAL = -1, -2, -3
 
 @dataclass(frozen=True, eq=False)
 class Automata:
-    """Joined end to end. Each has two states or more; no arc enters its first or leaves its last.
+    """A batch of automata, joined end to end. Each has two states or more; no arc enters its first or leaves its last.
 
-    States are sorted by level, and an arc with no `back` comes from a lower level.
+    States are sorted by topological level: an arc whose `back` is 0 comes from a lower level.
     """
 
     state_starts: Array  # int64 [automata + 1]
@@ -39,7 +39,10 @@ class Automata:
 
 @dataclass(frozen=True, eq=False)
 class Lattices:
-    """A read made on entering step t of a sample finds `energies[firsts[table] + t * widths[table] + place]`."""
+    """A lattice for each sample: an automaton, its number of steps, and the tables that its arcs read.
+
+    A read made on entering step t of a sample finds `energies[firsts[table] + t * widths[table] + place]`.
+    """
 
     automata: Automata
     automaton_of: Array  # int64 [samples]
@@ -55,6 +58,8 @@ class Lattices:
 
 @dataclass(frozen=True)
 class LatticePass:
+    """The result of a forward pass."""
+
     values: Array  # float64 [samples]
     is_pruned: Array  # bool [samples]: the beam dropped a cell, so the value is only an upper bound
     # Given a float64 weight a sample, adds to the (placed) gradient of `energies`. Where paths tie for the minimum, it
@@ -85,9 +90,10 @@ class Machines:
 
 @dataclass(frozen=True)
 class Product:
-    """The states that can be reached from the start, for each pair of an automaton and a machine.
+    """The composition of each pair of an automaton and a machine: the states that can be reached from the start.
 
-    Between two labels the automaton's empty arcs all come before the machine's, so each pair of paths is one path.
+    As an epsilon filter, the automaton's empty arcs between two labels all come before the machine's, so each pair of
+    paths gives one path.
     """
 
     state_starts: Array  # [pairs + 1]. Each one's first state is its start, and its second its end.
@@ -115,6 +121,8 @@ class Ordering:
 
 
 class LatticeKernels(Protocol):
+    """Shortest paths, sums over paths, sampling and composition, for one back end and dtype."""
+
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
         """The soft minimum of the energies of each sample's paths; the minimum for beta = inf."""
 
@@ -126,18 +134,22 @@ class LatticeKernels(Protocol):
         """
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:
-        """Walks back from the end, drawing arcs with the numbers `uniform(seed, 0)`, `uniform(seed, 1)` and so on.
+        """`count` random paths for each sample, by backward sampling. `seeds` is uint64 [samples, count].
 
-        `seeds` is uint64 [samples, count].
+        A path's arcs are drawn with the numbers `uniform(seed, 0)`, `uniform(seed, 1)` and so on.
         """
 
     # The last two only look at structure, so a device leaves them to its host.
 
     def compose(self, automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
-        """`labels` is int32 [arcs]. `lefts` and `rights` (int64) name the automaton and the machine of each pair."""
+        """Composes automata with transducers. `labels` (int32 [arcs]) holds the automata's output labels.
+
+        `lefts` and `rights` (int64) name the automaton and the machine of each pair.
+        """
 
     def order(self, state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
-        """For graphs laid out as in `Product`. A closing state has only the last step, and leads only to others.
+        """Trims graphs, laid out as in `Product`, to the states on a path, and sorts those topologically.
 
-        Arcs into a state that go equally far back keep their order. `is_closing` is bool, and the rest are int64.
+        A closing state has only the last step, and leads only to others. Arcs into a state that go equally far back
+        keep their order. `is_closing` is bool, and the rest are int64.
         """

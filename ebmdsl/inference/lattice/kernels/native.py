@@ -14,6 +14,7 @@ from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array, aligned_empty
 from ebmdsl.inference.lattice.kernels.interface import (
     Automata,
+    LatticeKernels,
     LatticePass,
     Lattices,
     Machines,
@@ -156,7 +157,7 @@ def _columns(c_list: Array, width: int) -> Array:
     return items.reshape(-1, width).T.copy()
 
 
-class NativeLatticeKernels:
+class NativeLatticeKernels(LatticeKernels):
     """`LatticeKernels` in C."""
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
@@ -200,7 +201,7 @@ class NativeLatticeKernels:
         if differentiable:
             starts = lattices.automata.state_starts
             counts = np.diff([starts, lattices.automata.arc_starts[starts]])[:, lattices.automaton_of]
-            widths, arcs = (counts + 31) // 16 * 16  # see `in_kept` in lattice.h
+            widths, arcs = (counts + 31) // 16 * 16  # as `row_width` in sample.h
             cells = aligned_empty((int(widths @ (lattices.steps + 1) + arcs.sum()) + 1,), self._dtype)
             steps = np.empty(int(lattices.steps.sum()) + 1, _STEP_DTYPE)
         values, methods = np.empty(len(lattices.steps)), np.empty(len(lattices.steps), np.uint8)

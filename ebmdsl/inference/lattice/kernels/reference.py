@@ -1,4 +1,4 @@
-"""The plain statement of each lattice kernel."""
+"""The lattice kernels in NumPy and float64, a sample at a time."""
 
 import itertools
 import math
@@ -11,7 +11,14 @@ from ebmdsl.backends import semiring
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.lattice.kernels import reference_structure
-from ebmdsl.inference.lattice.kernels.interface import PLACE_MASK, TABLE_SHIFT, LatticePass, Lattices, Paths
+from ebmdsl.inference.lattice.kernels.interface import (
+    PLACE_MASK,
+    TABLE_SHIFT,
+    LatticeKernels,
+    LatticePass,
+    Lattices,
+    Paths,
+)
 
 # An energy, and each arc with the step that it leads into.
 _Path = tuple[float, list[tuple[int, int]]]
@@ -22,10 +29,10 @@ class _Sample:
 
     def __init__(self, lattices: Lattices, number: int, beta: float) -> None:
         self._all, self._beta, automata = lattices, beta, lattices.automata
-        own = lattices.automaton_of[number]
-        self._first, stop = automata.state_starts[own : own + 2]
+        automaton = lattices.automaton_of[number]
+        self._first, stop = automata.state_starts[automaton : automaton + 2]
         self._firsts, self._widths = lattices.firsts[number], lattices.widths[number]
-        self._steps, self._running = int(lattices.steps[number]), int(automata.running[own])
+        self._steps, self._running = int(lattices.steps[number]), int(automata.running[automaton])
         self._arc_starts = automata.arc_starts[self._first : stop + 1]
         self._end = stop - self._first - 1
         cuts = np.flatnonzero(np.diff(automata.levels[self._first : stop])) + 1
@@ -69,10 +76,10 @@ class _Sample:
         arcs = starts[:, None] + np.arange(max(1, (stops - starts).max()))
         arcs[arcs >= stops[:, None]] = -1
         arcs[arcs >= 0] = np.where(automata.backs[arcs[arcs >= 0]] <= step, arcs[arcs >= 0], -1)
-        energies, own = np.full(arcs.shape, np.inf), arcs[arcs >= 0]
-        before = self._values[step - automata.backs[own], automata.sources[own]]
-        before[(automata.backs[own] > 0) & (before > self._limits[step - automata.backs[own]])] = np.inf
-        energies[arcs >= 0] = before + self._read(automata.arc_reads[own], step)
+        energies, valid = np.full(arcs.shape, np.inf), arcs[arcs >= 0]
+        before = self._values[step - automata.backs[valid], automata.sources[valid]]
+        before[(automata.backs[valid] > 0) & (before > self._limits[step - automata.backs[valid]])] = np.inf
+        energies[arcs >= 0] = before + self._read(automata.arc_reads[valid], step)
         return arcs, energies
 
     def add_gradient(self, weight: float, gradient: Array) -> None:
@@ -83,48 +90,48 @@ class _Sample:
                 check_cancelled()
                 if flows[step, states].any():
                     arcs, energies = self._candidates(step, states)
-                    shares = (flows[step, states, None] * semiring.shares(energies, self._beta, 1))[arcs >= 0]
-                    own = arcs[arcs >= 0]
-                    np.add.at(flows, (step - automata.backs[own], automata.sources[own]), shares)
+                    arc_flows = (flows[step, states, None] * semiring.soft_argmin(energies, self._beta, 1))[arcs >= 0]
+                    valid = arcs[arcs >= 0]
+                    np.add.at(flows, (step - automata.backs[valid], automata.sources[valid]), arc_flows)
                     for reads, flow in (
-                        (automata.arc_reads[own], shares),
+                        (automata.arc_reads[valid], arc_flows),
                         (self._state_reads(states), flows[step, states]),
                     ):
                         np.add.at(gradient, self._places(reads, step), np.where(reads < 0, 0, flow[:, None]))
 
-    def _ways_into(self, step: int, state: int) -> Iterator[tuple[int, tuple[int, int], float, float]]:
+    def _arcs_into(self, step: int, state: int) -> Iterator[tuple[int, tuple[int, int], float, float]]:
         """Each arc, with the cell that it leaves, the energy of arriving by it, and what it and the state add."""
         automata = self._all.automata
         (arcs,), (energies,) = self._candidates(step, np.array([state]))
         for arc, energy in zip(arcs[energies < np.inf].tolist(), energies[energies < np.inf].tolist(), strict=True):
-            own = self._read(automata.arc_reads[arc], step) + self._read(self._state_reads(state), step)
-            yield arc, (step - int(automata.backs[arc]), int(automata.sources[arc])), energy, float(own)
+            added = self._read(automata.arc_reads[arc], step) + self._read(self._state_reads(state), step)
+            yield arc, (step - int(automata.backs[arc]), int(automata.sources[arc])), energy, float(added)
 
-    def walk(self, choose: Callable[[Array, int], int]) -> _Path:
+    def trace_back(self, choose: Callable[[Array, int], int]) -> _Path:
         """Back from the end. `choose` gets the energies of arriving, and how many arcs it has chosen before."""
         cell, energy, arcs = (self._steps - 1, self._end), 0.0, list[tuple[int, int]]()
         while cell[1]:
             check_cancelled()
-            ways = list(self._ways_into(*cell))
-            arc, before, _, own = ways[choose(np.array([way[2] for way in ways]), len(arcs))]
+            incoming = list(self._arcs_into(*cell))
+            arc, before, _, added = incoming[choose(np.array([option[2] for option in incoming]), len(arcs))]
             arcs.append((arc, cell[0]))
-            cell, energy = before, energy + own
+            cell, energy = before, energy + added
         return energy, arcs[::-1]
 
     def best(self, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> list[_Path]:
         """Each cell keeps its best path for each of its `count` best sequences of marks."""
         if count == 1:
-            return [self.walk(lambda energies, _: int(energies.argmin()))]
+            return [self.trace_back(lambda energies, _: int(energies.argmin()))]
         kept: dict[tuple[int, int], dict[tuple[Any, ...], _Path]] = {(0, 0): {(-1,): (0.0, [])}}
         for step, state in np.argwhere(self._values < np.inf)[1:].tolist():
             check_cancelled()
             found: dict[tuple[Any, ...], _Path] = {}
-            for arc, before, _, own in self._ways_into(step, state):
-                mark = ((int(marks[arc]), step * marks_have_steps),) * bool(marks[arc] >= 0)
+            for arc, before, _, added in self._arcs_into(step, state):
+                mark = ((int(marks[arc]), step * marks_have_steps),) if marks[arc] >= 0 else ()
                 for (group, *sequence), (energy, arcs) in kept[before].items():
                     key = (max(group, int(groups[arc])), *sequence, *mark)
-                    if energy + own < found.get(key, (math.inf,))[0]:
-                        found[key] = energy + own, [*arcs, (arc, step)]
+                    if energy + added < found.get(key, (math.inf,))[0]:
+                        found[key] = energy + added, [*arcs, (arc, step)]
             kept[step, state] = dict(sorted(found.items(), key=lambda item: item[1][0])[:count])
         return list(kept[self._steps - 1, self._end].values())
 
@@ -144,7 +151,9 @@ def _joined(samples: Sequence[_Sample], count: int, paths_of: Callable[[int], li
     return Paths(energies, is_pruned, lengths, *np.array(moves, np.int64).reshape(-1, 2).T)
 
 
-class ReferenceLatticeKernels:
+class ReferenceLatticeKernels(LatticeKernels):
+    """`LatticeKernels` in NumPy."""
+
     compose = staticmethod(reference_structure.compose)
     order = staticmethod(reference_structure.order)
 
@@ -166,6 +175,8 @@ class ReferenceLatticeKernels:
         samples = _samples(lattices, beta)
 
         def draw(sample: _Sample, seed: int) -> _Path:
-            return sample.walk(lambda energies, n: semiring.random_label(energies, beta, semiring.uniform(seed, n)))
+            return sample.trace_back(
+                lambda energies, n: semiring.random_label(energies, beta, semiring.uniform(seed, n))
+            )
 
         return _joined(samples, count, lambda number: [draw(samples[number], seed) for seed in seeds[number].tolist()])

@@ -1,4 +1,4 @@
-"""The plain statement of composition, and of ordering a graph."""
+"""Composition with transducers, and trimming and topological sorting, in NumPy."""
 
 import collections
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ _State = tuple[int, int, bool]
 
 
 def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array, rights: Array) -> Product:
+    """`LatticeKernels.compose`, by a breadth-first search over pairs of states."""
     degrees = np.diff(automata.arc_starts)
     targets = np.repeat(np.arange(len(degrees)), degrees)
     sources = np.repeat(automata.state_starts[:-1], np.diff(automata.state_starts))[targets] + automata.sources
@@ -28,13 +29,16 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         return [(arc, int(machines.targets[arc])) for arc in arcs if machines.inputs[arc] == label]
 
     def moves(left: int, right: int, is_entered: bool, end: _State) -> Iterator[tuple[int, int, _State]]:
-        for arc, target, label in sorted(leaving[left], key=lambda own: own[2]):
+        for arc, target, label in sorted(leaving[left], key=lambda leaver: leaver[2]):
             if label != EMPTY:
-                yield from ((arc, own, (target, to, True)) for own, to in taking(right, label) or taking(right, OTHER))
+                yield from (
+                    (arc, right_arc, (target, to, True))
+                    for right_arc, to in taking(right, label) or taking(right, OTHER)
+                )
             elif is_entered:
                 yield arc, -1, (target, right, True)
-        yield from ((-1, own, (left, to, False)) for own, to in taking(right, EMPTY))
-        yield from ((-1, own, end) for own, _ in taking(right, FINAL) if left == end[0])
+        yield from ((-1, right_arc, (left, to, False)) for right_arc, to in taking(right, EMPTY))
+        yield from ((-1, right_arc, end) for right_arc, _ in taking(right, FINAL) if left == end[0])
 
     states: list[_State] = []
     arcs: list[tuple[int, int, int, int]] = []
@@ -68,6 +72,7 @@ def _reached(count: int, seeds: Array, sources: Array, targets: Array) -> Array:
 
 
 def order(state_starts: Array, is_closing: Array, sources: Array, targets: Array, backs: Array) -> Ordering:
+    """`LatticeKernels.order`: keeps the states that lie on a path, and gives each its topological level."""
     count, starts, ends = int(state_starts[-1]), state_starts[:-1], state_starts[:-1] + 1
     is_kept = _reached(count, starts, sources, targets) & _reached(count, ends, targets, sources)
     arcs = np.flatnonzero(is_kept[sources] & is_kept[targets])
