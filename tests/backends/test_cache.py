@@ -13,7 +13,7 @@ from tests.support.commands import run_python
 # Each process rewrites, damages and trims the entries that the others are reading.
 CONTEND = """
 import os
-from ebmdsl.runtime import cache
+from ebmdsl.backends import cache
 cache.MOST_ENTRIES = 4
 for n in range(150):
     path, content = cache.entry(".bin", str(n % 7)), bytes([n % 7]) * 50_000
