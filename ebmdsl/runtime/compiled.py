@@ -129,7 +129,7 @@ class CompiledModel:
         for name in inputs:
             field, rows = self.engine.program.schema.field(name), result.input_gradient(blocks, name)
             gradients[name] = rows.reshape(len(rows), *field.inner)
-        return result.value, {name: dataset.as_given(own, self.engine.kernels) for name, own in gradients.items()}
+        return result.value, {name: dataset.as_given(array, self.engine.kernels) for name, array in gradients.items()}
 
     def predict(
         self, data: Any, clamp: bool = False, latents: str | None = None, beta: float | None = None
@@ -141,65 +141,65 @@ class CompiledModel:
         """
         latent_beta = self.engine.latent_beta(latents, beta)
 
-        def work(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
             return answers(problem.layout, problem.predict(over, latent_beta)), []
 
         dataset = self.read(data)
-        found = self.engine.run_query(dataset, clamp, work, beta=latent_beta)
+        found = self.engine.run_query(dataset, clamp, query, beta=latent_beta)
         if lost := [number for number, answer in enumerate(found) if answer.energy == math.inf]:
             problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
-            warn(f"{dataset.where(lost[0])}: {problem}" + f" ({len(lost)} samples in all)" * (len(lost) > 1))
+            warn(f"{dataset.where(lost[0])}: {problem}" + (f" ({len(lost)} samples in all)" if len(lost) > 1 else ""))
         return found
 
     def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
         """For each sample, up to `k` answers with distinct outputs, best first. `latents` is as in `predict`."""
         k, latent_beta = whole("k", k, 1), self.engine.latent_beta(latents)
 
-        def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
             ranks = problem.best(over, k, latent_beta)
             problem.require_possible(ranks[0], over)
             return ranked(problem.layout, ranks), []
 
-        return self.engine.run_query(self.read(data), clamp, work, beta=latent_beta)
+        return self.engine.run_query(self.read(data), clamp, query, beta=latent_beta)
 
     def energy(self, data: Any) -> Array:
         """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
-        return self._each_value(data, True, functools.partial(_values_of, math.inf), "the energy is")
+        return self._query_array(data, True, functools.partial(_soft_minima, math.inf), "the energy is")
 
     def free_energy(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
-        """For each sample, -log(sum(exp(-beta E))) / beta."""
+        """An array with each sample's free energy, -log(sum(exp(-beta E))) / beta."""
         beta = valid_beta(beta)
 
-        def work(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
             outcome = problem.require_possible(problem.clip(problem.solver.reduce(over, beta), over, beta), over)
             return outcome.values.tolist(), [outcome]
 
-        return self._each_value(data, clamp, work, "the free energy is", beta)
+        return self._query_array(data, clamp, query, "the free energy is", beta)
 
     def free_energy_bounds(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
-        """For each sample, a lower and an upper bound on the free energy. They are equal where it is exact."""
+        """A lower and an upper bound on each free energy, as [samples, 2]. They are equal where it is exact."""
         beta = valid_beta(beta)
 
-        def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
             outcome = problem.free_energy_bounds(over, beta)
             problem.require_possible(outcome, over, only_if_proven=True)
             return list(np.column_stack([outcome.bounds, outcome.values])), []
 
-        return self._each_value(data, clamp, work, beta=beta).reshape(-1, 2)
+        return self._query_array(data, clamp, query, beta=beta).reshape(-1, 2)
 
     def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Marginals]:
         """For each sample, each variable's probabilities, with its values along the last axis."""
         dataset, beta = self.read(data), valid_beta(beta)
 
-        def work(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
             outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
             rows = {
-                name: dataset.as_given(own, self.engine.kernels)
-                for name, own in problem.solver.marginals(outcome).items()
+                name: dataset.as_given(array, self.engine.kernels)
+                for name, array in problem.solver.marginals(outcome).items()
             }
             return marginals_by_name(problem.layout, outcome, rows, problem.further_shapes), [outcome]
 
-        return self.engine.run_query(dataset, clamp, work, "the marginals are", beta=beta)
+        return self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta)
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
@@ -207,25 +207,26 @@ class CompiledModel:
         if "arcs" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no lattice; see marginals")
 
-        def work(problem: Problem, over: Over) -> tuple[list[Arcs], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[Arcs], list[Outcome]]:
             outcome, found = problem.arcs(over, beta)
             return found, [outcome]
 
-        return self.engine.run_query(self.read(data), clamp, work, "the arcs' marginals are", beta=beta)
+        return self.engine.run_query(self.read(data), clamp, query, "the arcs' marginals are", beta=beta)
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
-        """For each sample, that of its real variables' elements: in the order declared, each row-major."""
+        """For each sample, the covariance matrix of its real variables: in the order declared, each flattened by
+        rows."""
         dataset, beta, fields = self.read(data), valid_beta(beta), self.engine.program.schema.continuous
         if "covariances" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
         if np.max(sum(dataset.counts(field.shape) for field in fields), initial=0) > _MOST_COVARIANCE_ROWS:
             raise UsageError(f"a covariance has at most {_MOST_COVARIANCE_ROWS} rows; marginals gives the variances")
 
-        def work(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
             outcome, matrices = problem.covariances(over, beta)
             return [dataset.as_given(matrix, self.engine.kernels) for matrix in matrices], [outcome]
 
-        return self.engine.run_query(dataset, clamp, work, "the covariance is", beta=beta)
+        return self.engine.run_query(dataset, clamp, query, "the covariance is", beta=beta)
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
@@ -233,56 +234,65 @@ class CompiledModel:
         if beta == math.inf:
             raise UsageError("sampling needs a finite beta; `predict` gives the best answer")
 
-        def work(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
             require_answers_fit(problem.layout, n)
             streams = [np.random.default_rng([seed, number]) for number in problem.layout.batch.data.numbers.tolist()]
             draws = problem.solver.draw(over, beta, n, streams)
             problem.require_possible(draws[0], over)
-            return [list(own) for own in zip(*(answers(problem.layout, draw) for draw in draws), strict=True)], []
+            return [list(drawn) for drawn in zip(*(answers(problem.layout, draw) for draw in draws), strict=True)], []
 
-        return self.engine.run_query(self.read(data), clamp, work, beta=beta)
+        return self.engine.run_query(self.read(data), clamp, query, beta=beta)
 
     def decide(
         self, data: Any, margin: float = 0.0, threshold: float = math.inf, latents: str | None = None
     ) -> list[Answer | None]:
-        """The best answer; or None, to reject the sample, where the next best is less than `margin` above it, or
-        its energy is above `threshold`. `latents` is as in `predict`."""
+        """Each sample's best answer, or None to reject the sample. `latents` is as in `predict`.
+
+        A sample is rejected if the next best answer is less than `margin` above the best, or if the best energy is
+        above `threshold`.
+        """
         margin, threshold = at_least("margin", margin, 0), at_least("threshold", threshold, -math.inf)
         return [
-            None if best.energy > threshold or any(own.energy - best.energy < margin for own in rest) else best
+            None if best.energy > threshold or any(other.energy - best.energy < margin for other in rest) else best
             for best, *rest in self.nbest(data, 2 if margin else 1, latents=latents)
         ]
 
     def rank(self, data: Any, candidates: Any, latents: str | None = None) -> list[list[tuple[int, float]]]:
-        """For each sample, its candidates' places in their list and their energies, best first."""
+        """For each sample, pairs of a candidate's index and its energy, best first. `latents` is as in `predict`.
+
+        `candidates` holds a list for each sample. A candidate maps outputs to labels, or is just the labels if there
+        is one output.
+        """
         from ebmdsl.data.candidates import with_candidates
 
         dataset, counts = with_candidates(self.engine.program.schema, self.read(data), candidates)
-        energies = iter(self._of_labels(dataset, self.engine.label_beta(latents)).tolist())
+        energies = iter(self._label_energies(dataset, self.engine.label_beta(latents)).tolist())
         return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]
 
     def detect(self, data: Any, threshold: float, reject: float = 0.0, latents: str | None = None) -> list[bool | None]:
         """Whether the energy of each sample's labels is at most `threshold`; None where it is within `reject` of it."""
         threshold, reject = at_least("threshold", threshold, -math.inf), at_least("reject", reject, 0)
-        energies = self._of_labels(self.read(data), self.engine.label_beta(latents)).tolist()
+        energies = self._label_energies(self.read(data), self.engine.label_beta(latents)).tolist()
         return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
 
     def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
-        """For each sample, that of its labels given its inputs, with latents and missing labels summed out. With
-        real outputs it is a density."""
+        """An array with the probability of each sample's labels given its inputs, or with `log` its logarithm.
+
+        Latents and missing labels are summed out. With real outputs it is a density.
+        """
         dataset, beta = self.read(data), valid_beta(beta)
         if beta == math.inf:
             raise UsageError("probabilities need a finite beta")
         if len(dataset) and self.engine.prepare(dataset, uses_labels=False).lacks_labels:
             raise DataError(f"{dataset.origin.prefix}no sample has labels to give the probability of; see marginals")
-        logarithms = beta * (to_host(self.free_energy(dataset, beta)) - self._of_labels(dataset, beta))
+        logarithms = beta * (to_host(self.free_energy(dataset, beta)) - self._label_energies(dataset, beta))
         if all(field.role == "latent" for field in self.engine.program.schema.continuous):
             logarithms = np.minimum(logarithms, 0)
         return dataset.as_given(logarithms if log else np.exp(logarithms), self.engine.kernels)
 
-    def _of_labels(self, dataset: Dataset, beta: float) -> Array:
-        """The soft minimum over truth. A label that the model lacks is impossible."""
-        outcome_of = functools.partial(_values_of, beta)
+    def _label_energies(self, dataset: Dataset, beta: float) -> Array:
+        """The soft minimum over the configurations that agree with the labels; inf for a label that the model lacks."""
+        outcome_of = functools.partial(_soft_minima, beta)
         values = np.array(
             self.engine.run_query(
                 dataset, True, outcome_of, "the energy of the labels is", warns_of_unknown=False, beta=beta
@@ -294,16 +304,16 @@ class CompiledModel:
             values[ops.segment_ids(batch.data.counts(field.shape))[unknown]] = np.inf
         return values
 
-    def _each_value(
-        self, data: Any, clamp: bool, work: BlockQuery[Any], subject: str = "", beta: float = math.inf
+    def _query_array(
+        self, data: Any, clamp: bool, query: BlockQuery[Any], subject: str = "", beta: float = math.inf
     ) -> Array:
         dataset = self.read(data)
         return dataset.as_given(
-            np.array(self.engine.run_query(dataset, clamp, work, subject, beta=beta)), self.engine.kernels
+            np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta)), self.engine.kernels
         )
 
 
-def _values_of(beta: float, problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
+def _soft_minima(beta: float, problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
     outcome = problem.clip(problem.solver.reduce(over, beta), over, beta)
     return outcome.values.tolist(), [outcome]
 
