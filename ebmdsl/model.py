@@ -36,7 +36,7 @@ from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.latents import LatentPlan
 from ebmdsl.inference.options import Inference
 from ebmdsl.runtime import trained_file
-from ebmdsl.runtime.arguments import valid_beta, whole
+from ebmdsl.runtime.arguments import valid_beta, valid_integer
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
 from ebmdsl.runtime.engine import CompilerHooks, Engine
@@ -300,7 +300,7 @@ class Model(CompiledModel):
         with np.errstate(all="ignore"):
             one, top, latent_beta = (
                 self._one_sample(data, sample),
-                whole("top", top, 0),
+                valid_integer("top", top, 0),
                 self.engine.latent_beta(latents),
             )
             return explain(self.engine.on_host(), self.compilation.graph, one, top, latent_beta)
@@ -310,12 +310,16 @@ class Model(CompiledModel):
         from ebmdsl.explain.contents import inspect
 
         return inspect(
-            self.engine, self.compilation.graph, self.engine.trained_loss, self.engine.training, whole("top", top, 0)
+            self.engine,
+            self.compilation.graph,
+            self.engine.trained_loss,
+            self.engine.training,
+            valid_integer("top", top, 0),
         )
 
     def _one_sample(self, data: Any, sample: int) -> Dataset:
         dataset = self.read(data)
-        if whole("the sample", sample, 0) >= len(dataset):
+        if valid_integer("the sample", sample, 0) >= len(dataset):
             raise UsageError(f"{dataset.origin.prefix}there is no sample {sample}, since there are {len(dataset)}")
         return dataset[[sample]]
 

@@ -13,7 +13,7 @@ from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report
 from ebmdsl.data.formats import jsonl
 from ebmdsl.errors import FileError, warn
-from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.arguments import valid_integer
 
 # A letter is five rows of three pixels, and a row is an octal digit.
 _GLYPHS = (
@@ -52,7 +52,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Train, evaluate and draw a bundled model; needs no files."""
-    random = np.random.default_rng(whole("seed", seed, 0))
+    random = np.random.default_rng(valid_integer("seed", seed, 0))
     training, test = make_words(_TRAINING_WORDS, random), make_words(_TEST_WORDS, random)
     source = files.bundled("models/letters.ebm")
     plain, linked = (ebmdsl.compile(source, backend, dtype or "float32", threads, {"links": links}) for links in (0, 1))

@@ -12,7 +12,7 @@ from ebmdsl.draw.axes import Range, valid_range
 from ebmdsl.draw.surface import EnergySlice, Surface
 from ebmdsl.errors import BackendError, EbmWarning, UsageError
 from ebmdsl.learn.train import Record
-from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.compiled import CompiledModel
 
 _FORMATS = ("png", "svg", "pdf", "gif")
@@ -130,7 +130,7 @@ def check_view(view: View, format: str) -> None:
         raise UsageError("learning curves are a still picture; end the file's name in .png, .svg or .pdf")
     if view.curves and view.surface_options:
         raise UsageError(f"learning curves take no {view.surface_options[0]}; that is for a surface")
-    if view.every is not None and whole("the epochs between frames", view.every, 1) and format != "gif":
+    if view.every is not None and valid_integer("the epochs between frames", view.every, 1) and format != "gif":
         raise UsageError("only an animation has frames to space; end the file's name in .gif")
     if not isinstance(view.ranges, Mapping | None):
         raise UsageError(f"ranges maps axes to their ends, such as {{'y': (0, 1)}}; not {view.ranges!r}")

@@ -20,7 +20,7 @@ from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.synthetic import synthetic_labels
 from ebmdsl.program.schema import Field, Label, Schema
-from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.parameters import Parameters
@@ -55,7 +55,7 @@ class Sample:
         self.graph, self.model, self.engine, self.schema = graph, model, model.engine.on_host(), graph.schema
         self.is_given, self.over = request.data is not None, _over(request.clamp)
         self._wants_answer, self._number = request.answer, request.sample
-        self.limit = None if request.limit is None else whole("the limit", request.limit, 2)
+        self.limit = None if request.limit is None else valid_integer("the limit", request.limit, 2)
         if self.limit and self.limit > _MAX_LIMIT:
             raise UsageError(f"the limit is at most {_MAX_LIMIT}, not {self.limit}; use start to draw another part")
         self.vocabulary, self._assumed = self.engine.vocabulary, list[str]()
@@ -74,7 +74,7 @@ class Sample:
 
     def _given(self, request: Request) -> Dataset:
         dataset = self.model.read(request.data)
-        if whole("the sample", request.sample, 0) >= len(dataset):
+        if valid_integer("the sample", request.sample, 0) >= len(dataset):
             problem = f"there is no sample {request.sample}, since there are {len(dataset)}"
             raise UsageError(dataset.origin.prefix + problem)
         dataset = dataset[[request.sample]]
@@ -254,4 +254,4 @@ def _by_size(schema: Schema, numbers: Any, what: str) -> dict[str, int]:
     for name in numbers or ():
         if name not in schema.sizes:
             raise UsageError(unknown_choice("size", name, schema.sizes))
-    return {name: whole(f"{name} in {what}", value, 0) for name, value in (numbers or {}).items()}
+    return {name: valid_integer(f"{name} in {what}", value, 0) for name, value in (numbers or {}).items()}

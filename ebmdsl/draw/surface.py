@@ -14,7 +14,7 @@ from ebmdsl.data.dataset import MISSING, Coded, Dataset, Origin
 from ebmdsl.draw.axes import Axis, Element, choose_elements, make_axis, parse_element
 from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
 from ebmdsl.program.schema import Field
-from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.compiled import CompiledModel
 
 # Points along a real axis. There are fewer if other real variables must be minimised at each.
@@ -68,9 +68,9 @@ class EnergySlice:
     ) -> None:
         if not len(data):
             raise DataError(f"{data.origin.prefix}there are no samples to plot")
-        if sample is not None and whole("the sample", sample, 0) >= len(data):
+        if sample is not None and valid_integer("the sample", sample, 0) >= len(data):
             raise UsageError(f"{data.origin.prefix}there is no sample {sample}, since there are {len(data)}")
-        if resolution is not None and whole("the resolution", resolution, 2) > _MAX_STEPS:
+        if resolution is not None and valid_integer("the resolution", resolution, 2) > _MAX_STEPS:
             raise UsageError(f"the resolution is at most {_MAX_STEPS}; not {resolution}")
         self._model, self._sample, schema = model, sample, model.engine.program.schema
         base = data[[sample or 0]]

@@ -17,7 +17,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.learn.minibatches import GradientOracle, Minibatch
 from ebmdsl.learn.scaling.coordinates import Coordinates
 from ebmdsl.learn.state import Resumable, State, require
-from ebmdsl.runtime.moving import Places
+from ebmdsl.runtime.sparse_updates import Indices
 
 TOLERANCE = 1e-3  # the default duality gap to stop at, relative to the objective
 # The cache holds about this many numbers in all, and at most this many planes for a minibatch.
@@ -35,7 +35,7 @@ class _PlaneMixture:
     """
 
     def __init__(self) -> None:
-        self.indices: Places = np.zeros(0, np.int64)
+        self.indices: Indices = np.zeros(0, np.int64)
         self.slopes, self.offsets, self.weights = np.zeros((1, 0)), np.zeros(1), np.ones(1)
 
     def state(self) -> list[Array | None]:
@@ -50,7 +50,7 @@ class _PlaneMixture:
         """The value of each plane at the point."""
         return np.asarray(self.offsets + self.slopes @ point[self.indices])
 
-    def add(self, indices: Places, slope: Array, offset: float, max_numbers: int) -> None:
+    def add(self, indices: Indices, slope: Array, offset: float, max_numbers: int) -> None:
         """Adds a plane with the weight 0, and drops the others that have no weight."""
         used = np.flatnonzero(self.weights)
         used = used[np.argsort(-self.weights[used], kind="stable")]
@@ -89,7 +89,7 @@ class _PlaneMixture:
         return gap
 
 
-def _on_host(indices: Places) -> Places:
+def _on_host(indices: Indices) -> Indices:
     return indices if isinstance(indices, slice) else to_host(indices)
 
 
@@ -169,7 +169,7 @@ class Minimiser(Resumable):
         self._centre = self._point[is_proximal]
         self._point[is_proximal] += drift * (2 * self._proximal_l2 * self._inverse_curvature[is_proximal])
 
-    def _sync_oracle(self, indices: Places) -> None:
+    def _sync_oracle(self, indices: Indices) -> None:
         """Copies these entries of the point to the oracle's parameters."""
         parameters, indices = self._oracle.point, slice(None) if self._coordinates.shears else indices
         device_indices = indices if isinstance(indices, slice) else sent_to(parameters.flat, indices)

@@ -16,10 +16,10 @@ from ebmdsl.learn.state import Resumable, State
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import retry_on_oom
-from ebmdsl.runtime.moving import MutableParameterValues, Places, SparseGradient
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
+from ebmdsl.runtime.sparse_updates import Indices, MutableParameterValues, SparseGradient
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _nothing(shards: Iterable[Prepared], threads: int) -> None:
     pass
 
 
-def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Places:
+def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Indices:
     """The indices in `point.vector()` of the parameters that are not frozen; a slice if that is all of them."""
     if not frozen:
         return slice(None)
@@ -114,7 +114,7 @@ class GradientOracle:
         self._sparse = _SparseGradientJob(objective, self.point, frozen) if is_sparse else None
         self._decay = None if l2 is None else 2 * l2
 
-    def gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Places, Array]:
+    def gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Indices, Array]:
         """Returns `scale` times the minibatch's weighted loss, and its gradient as indices and values.
 
         A dense gradient and its value include the regularizer. Raises a NumericError if either is not finite.

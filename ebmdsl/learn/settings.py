@@ -12,7 +12,7 @@ from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.stochastic import SCHEDULES
 from ebmdsl.program.program import Loss
-from ebmdsl.runtime.arguments import whole
+from ebmdsl.runtime.arguments import valid_integer
 
 # Each optimiser, with the options that it takes.
 _STOCHASTIC_OPTIONS = ("learning_rate", "batch_size", "rate_schedule", "average")
@@ -77,12 +77,12 @@ class TrainingTask:
         if options["rate_schedule"] not in (None, *SCHEDULES):
             raise UsageError(unknown_choice("rate schedule", options["rate_schedule"], SCHEDULES))
         if options["batch_size"] is not None:
-            options["batch_size"] = whole("the batch size", options["batch_size"], 1)
-        epochs = None if epochs is None else whole("epochs", epochs, 0)
-        patience = None if patience is None else whole("patience", patience, 1)
+            options["batch_size"] = valid_integer("the batch size", options["batch_size"], 1)
+        epochs = None if epochs is None else valid_integer("epochs", epochs, 0)
+        patience = None if patience is None else valid_integer("patience", patience, 1)
         has_no_choices = optimizer is None and epochs is None and not given and name == "adam"
         may_try_dual = has_no_choices and self._is_binary_classifier and not self._why_unsuitable("bcfw", frozen)
-        return Settings(name, epochs, whole("seed", seed, 0), frozen, patience, may_try_dual, **options)
+        return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, may_try_dual, **options)
 
     @property
     def _is_binary_classifier(self) -> bool:

@@ -19,7 +19,7 @@ from ebmdsl.learn.minibatches import GradientOracle, Minibatch, SamplesWithRando
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, SparseCoordinates
 from ebmdsl.learn.state import Resumable, State, like
-from ebmdsl.runtime.moving import Places
+from ebmdsl.runtime.sparse_updates import Indices
 
 # Each candidate rate is tried for this many steps, and scored on the same minibatches.
 _TRIAL_STEPS = 60
@@ -54,7 +54,7 @@ class UpdateRule(Resumable):
     def __init__(self, vector: Array) -> None:
         pass
 
-    def direction(self, indices: Places, gradient: Array) -> Array:
+    def direction(self, indices: Indices, gradient: Array) -> Array:
         """The direction to subtract, given the gradient at these indices. The rule's state changes only at those."""
         return gradient
 
@@ -67,7 +67,7 @@ class AdaGrad(UpdateRule):
     def __init__(self, vector: Array) -> None:
         self._squares = np.zeros_like(vector)
 
-    def direction(self, indices: Places, gradient: Array) -> Array:
+    def direction(self, indices: Indices, gradient: Array) -> Array:
         self._squares[indices] = squares = self._squares[indices] + gradient * gradient
         return as_array(gradient / (np.sqrt(squares) + 1e-10))
 
@@ -80,7 +80,7 @@ class Adam(UpdateRule):
     def __init__(self, vector: Array) -> None:
         self._mean, self._square, self._steps = np.zeros_like(vector), np.zeros_like(vector), 0
 
-    def direction(self, indices: Places, gradient: Array) -> Array:
+    def direction(self, indices: Indices, gradient: Array) -> Array:
         self._steps += 1
         mean, square = self._mean[indices], self._square[indices]  # views, in a dense step
         mean *= 0.9
@@ -149,7 +149,7 @@ class _Stepper(Resumable):
             indices = indices[(is_penalised & (self._last_updated < self._steps))[indices]]
             self._move(indices, ops.zeros(self._vector, len(indices)), rate)
 
-    def _move(self, indices: Places, gradient: Array, rate: float) -> None:
+    def _move(self, indices: Indices, gradient: Array, rate: float) -> None:
         """Updates the entries at these indices, given the loss's gradient there, and adds their lazy penalty."""
         coordinates, penalty, scale = self._coordinates, self._lazy_penalty, self._gradient_scale
         if self._sparse:

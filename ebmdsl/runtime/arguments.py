@@ -10,7 +10,7 @@ from ebmdsl.backends.cores import MOST_THREADS, available_cores
 from ebmdsl.errors import UsageError, unknown_choice
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def valid_integer(name: str, value: Any, least: int) -> int:
     """An integer that is at least `least`. Messages call it `name`."""
     if not isinstance(value, numbers.Integral) or value < least:
         raise UsageError(f"{name} is a whole number, {least} or more; not {value!r}")
@@ -19,7 +19,7 @@ def whole(name: str, value: Any, least: int) -> int:
 
 def thread_count(threads: Any) -> int:
     """The number of threads to use; for None, one for each available core."""
-    return min(available_cores() if threads is None else whole("threads", threads, 1), MOST_THREADS)
+    return min(available_cores() if threads is None else valid_integer("threads", threads, 1), MOST_THREADS)
 
 
 def at_least(name: str, value: Any, least: float) -> float:

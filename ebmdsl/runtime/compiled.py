@@ -25,7 +25,7 @@ from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Label
-from ebmdsl.runtime.arguments import at_least, valid_beta, whole
+from ebmdsl.runtime.arguments import at_least, valid_beta, valid_integer
 from ebmdsl.runtime.device_memory import methods_report_full_memory
 from ebmdsl.runtime.engine import BlockQuery, Engine
 from ebmdsl.runtime.parameters import Parameters
@@ -153,7 +153,7 @@ class CompiledModel:
 
     def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
         """For each sample, up to `k` answers with distinct outputs, best first. `latents` is as in `predict`."""
-        k, latent_beta = whole("k", k, 1), self.engine.latent_beta(latents)
+        k, latent_beta = valid_integer("k", k, 1), self.engine.latent_beta(latents)
 
         def query(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
             ranks = problem.best(over, k, latent_beta)
@@ -230,7 +230,7 @@ class CompiledModel:
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
-        n, beta, seed = whole("n", n, 1), valid_beta(beta), whole("seed", seed, 0)
+        n, beta, seed = valid_integer("n", n, 1), valid_beta(beta), valid_integer("seed", seed, 0)
         if beta == math.inf:
             raise UsageError("sampling needs a finite beta; `predict` gives the best answer")
 

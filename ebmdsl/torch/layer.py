@@ -13,7 +13,7 @@ from ebmdsl import pickles
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.model import Model
-from ebmdsl.runtime.arguments import valid_beta, whole
+from ebmdsl.runtime.arguments import valid_beta, valid_integer
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.sparse import Pattern
 from ebmdsl.torch import functions, operators, queries
@@ -160,7 +160,7 @@ class Layer(nn.Module):
         The answers are as from `decode`, but [batch, k, ...], and the energies are [batch, k]. Where a sample has
         fewer answers, the rest are padding, with the energy inf.
         """
-        options = {"clamp": bool(clamp), "count": whole("k", k, 1), "latents": latents}
+        options = {"clamp": bool(clamp), "count": valid_integer("k", k, 1), "latents": latents}
         *answers, energies = self._call("nbest", keyed(values, named, mask, lengths), options)
         return dict(zip(self._answer_names, answers, strict=True)), energies
 
@@ -182,7 +182,7 @@ class Layer(nn.Module):
         """
         if beta == math.inf:
             raise UsageError("sampling needs a finite beta; `decode` gives the best answer")
-        options = {"clamp": bool(clamp), "count": whole("n", n, 1), "beta": valid_beta(beta)}
+        options = {"clamp": bool(clamp), "count": valid_integer("n", n, 1), "beta": valid_beta(beta)}
         *draws, energies = self._call("sample", keyed(values, named, mask, lengths) | _seed(), options)
         return dict(zip(self._answer_names, draws, strict=True)), energies
 

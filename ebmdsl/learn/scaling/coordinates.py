@@ -16,7 +16,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, sent_to, to_device, to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.runtime.moving import Places
+from ebmdsl.runtime.sparse_updates import Indices
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Shear:
     row_scales: Array  # [rows, 1]
 
     @functools.cached_property
-    def flat_sources(self) -> Places:
+    def flat_sources(self) -> Indices:
         """The sources in one dimension; a slice if they are consecutive, which is several times as quick to index."""
         flat = self.sources.reshape(-1)
         return slice(int(flat[0]), int(flat[-1]) + 1) if (np.diff(flat) == 1).all() else flat
@@ -80,7 +80,7 @@ class Coordinates:
         """The indices of the parameter entries that depend on other coordinates besides their own."""
         return np.concatenate([np.zeros(0, np.int64), *(shear.targets.reshape(-1) for shear in self.shears)])
 
-    def restricted_to(self, indices: Places) -> "Coordinates":
+    def restricted_to(self, indices: Indices) -> "Coordinates":
         """The map for vectors that hold only these indices, which must ascend and include all that are in shears."""
         if self.units is None or isinstance(indices, slice):
             return self

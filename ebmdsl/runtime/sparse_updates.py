@@ -9,7 +9,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
-Places = Array | slice  # indices in `ParameterValues.vector`, on the kernels' device
+Indices = Array | slice  # indices in `ParameterValues.vector`, on the kernels' device
 
 
 class MutableParameterValues(ParameterValues):
@@ -19,7 +19,7 @@ class MutableParameterValues(ParameterValues):
         self.flat = start.vector()
         super().__init__(start.patterns, start.split(self.flat), start.dtype, start.kernels)
 
-    def put(self, indices: Places, values: Array) -> None:
+    def put(self, indices: Indices, values: Array) -> None:
         """Set these entries of the vector, and update or drop the cached forms of the values."""
         self.flat[indices] = values
         for (name, axis), derived in list(self._derived.items()):
