@@ -45,10 +45,13 @@ def test_the_worked_examples_extend_the_compiler(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for name, hunk in re.findall(r"^--- (.+)\n((?:(?!--- ).*\n)+)", "".join(diffs), re.MULTILINE):
         old, new = ("\n".join(line[1:] for line in hunk.splitlines() if line[0] != mark) for mark in "+-")
+        if not old:  # a new file
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).touch(exist_ok=False)
         text = (tmp_path / name).read_text(encoding="utf-8")
         assert text.count(old) == 1, name
         (tmp_path / name).write_text(text.replace(old, new), encoding="utf-8")
-    assert len(checks) == 3
+    assert len(checks) == 4
     run_python("-c", "import math, ebmdsl\n" + "".join(checks), cwd=tmp_path)
 
 
