@@ -11,7 +11,7 @@ def chains_agree(between: Array, within: Array, chains: int, segment_ids: Array,
     """For each sample, whether its chains agree on all its quantities.
 
     For each quantity, `between` is the variance of the chains' means, `within` the mean of the chains' variances, and
-    `owners` its sample. R-hat squared is about 1 + between / within. Its mean over the quantities must be at most
+    `segment_ids` its sample. R-hat squared is about 1 + between / within. Its mean over the quantities must be at most
     `MOST_R_HAT` squared. A single quantity may exceed that by as much as the largest of so many would by chance.
     One chain cannot agree with others, and a quantity that is the same in all draws does not count.
     """

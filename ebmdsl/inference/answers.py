@@ -44,6 +44,7 @@ def _variables(layout: Layout) -> list[Field]:
 
 
 def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
+    """Each sample's configuration in the outcome, with its labels as the user wrote them."""
     results = [Answer() for _ in range(layout.batch.count)]
     for field in _variables(layout):
         values = (
@@ -84,6 +85,7 @@ def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
 def marginals_by_name(
     layout: Layout, outcome: Outcome, rows: Mapping[str, Array], further_shapes: Mapping[str, Array]
 ) -> list[Marginals]:
+    """Cuts the `rows` of `Solver.marginals` into an array for each sample and variable."""
     data, results = layout.batch.data, [Marginals() for _ in range(layout.batch.count)]
     for field in _variables(layout):
         counts = data.counts([2]) if field.kind == "real" else layout.value_counts[field.name]
@@ -99,12 +101,13 @@ def marginals_by_name(
 
 
 def require_answers_fit(layout: Layout, count: int) -> None:
+    """Raises a UsageError if `count` answers for each sample would take too much memory."""
     if count * max(layout.size, layout.batch.count) > _MOST_PATH_STEPS:
         raise UsageError(f"{count} answers a sample do not fit in memory; ask for fewer")
 
 
 def most_outputs(layout: Layout) -> int:
-    """How many settings of its outputs any one sample has, or a very large number."""
+    """The most settings of the outputs that any one sample has, up to 2**62."""
     bits = np.log2(np.maximum(layout.counts, 1)) * layout.is_output
     return round(2 ** min(float(ops.segment_sum(bits, np.diff(layout.starts)).max()), 62))
 
@@ -112,4 +115,4 @@ def most_outputs(layout: Layout) -> int:
 def ranked(layout: Layout, ranks: Sequence[Outcome]) -> list[list[Answer]]:
     """For each sample, its answers that are allowed, best first."""
     lists = zip(*(answers(layout, rank) for rank in ranks), strict=True)
-    return [sorted((a for a in own if a.energy < np.inf), key=lambda answer: answer.energy) for own in lists]
+    return [sorted((a for a in found if a.energy < np.inf), key=lambda answer: answer.energy) for found in lists]

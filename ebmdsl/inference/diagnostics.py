@@ -18,6 +18,7 @@ def _irregular(terms: Sequence[Instances], tables: Sequence[Table]) -> Iterator[
 
 
 def require_energies(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table]) -> None:
+    """Raises a NumericError that names the rule and the sample if a table holds NaN or -inf."""
     if all(table.weights is None and table.least > -np.inf for table in tables):
         return
     for instances, table, is_shared in _irregular(terms, tables):
@@ -41,18 +42,20 @@ def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[T
     suspects: dict[str, None] = {}
     for instances, table, is_shared in _irregular(terms, tables):
         table, rows = to_host(table), np.flatnonzero(instances.samples == sample)
-        own = Instances(instances.term, instances.samples[rows], [e[rows] for e in instances.elements])
+        of_sample = Instances(instances.term, instances.samples[rows], [e[rows] for e in instances.elements])
         forbidden = table[None] == np.inf if is_shared else table[rows] == np.inf
-        allowed = layout.allowed_by_labels(own, forbidden.shape[1:]) | (over != "truth")
-        for row in np.flatnonzero((forbidden | ~allowed).all(tuple(range(1, allowed.ndim))))[:1]:
-            places = zip(own.term.variables, own.elements, strict=True)
+        allowed = layout.allowed_by_labels(of_sample, forbidden.shape[1:]) | (over != "truth")
+        if (forbids_all := (forbidden | ~allowed).all(tuple(range(1, allowed.ndim)))).any():
+            row = forbids_all.argmax()
+            places = zip(of_sample.term.variables, of_sample.elements, strict=True)
             at = " and ".join(element_name(layout, name, sample, elements[row]) for name, elements in places)
-            return f" by {own.term.rule}" + (f", at {at}" if at else "")
+            return f" by {of_sample.term.rule}" + (f", at {at}" if at else "")
         if (forbidden & allowed).any():
-            suspects[own.term.rule] = None
+            suspects[of_sample.term.rule] = None
     return f" by {' together with '.join(suspects)}" if suspects else ""
 
 
 def element_name(layout: Layout, name: str, sample: int, element: int) -> str:
+    """Such as "y[2, 0]", for an element that is counted row-major within its sample."""
     shape = layout.batch.data.shape_of(layout.fields[name], sample)
     return f"{name}{[int(i) for i in np.unravel_index(element, shape)] or ''}"

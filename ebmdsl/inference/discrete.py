@@ -19,7 +19,7 @@ from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table, Widt
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Problem, RandomState, Solver
-from ebmdsl.inference.tables import Evaluated, Seeds
+from ebmdsl.inference.tables import Cotangents, Evaluated
 from ebmdsl.program.program import Query, Tables
 
 
@@ -112,7 +112,7 @@ class DiscreteProblem(Problem):
         fits = isinstance(labels, np.ndarray) and labels.shape == counts.shape and labels.dtype.kind == "i"
         return fits and bool(((labels >= 0) & (labels < counts)).all())
 
-    def table_gradients(self) -> Seeds:
+    def table_gradients(self) -> Cotangents:
         gradients, results = iter(self.solver.table_gradients()), []
         for part, scale in self._parts:
             scaled = [gradient.scaled(scale) for gradient in itertools.islice(gradients, len(part.tables))]

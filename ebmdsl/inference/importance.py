@@ -14,7 +14,7 @@ from ebmdsl.inference.discrete import DiscreteProblem, SolverChoice
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Candidates, RandomState
-from ebmdsl.inference.tables import Evaluated, Parts, Seeds
+from ebmdsl.inference.tables import Cotangents, Evaluated, Parts
 from ebmdsl.program.program import Query, Tables, Term
 
 METHOD = "importance sampling"
@@ -93,5 +93,5 @@ class SampledProblem(DiscreteProblem):
     def backward(self, outcome: Outcome, weights: Array) -> None:
         self._solvers[id(outcome)].backward(outcome, weights)
 
-    def table_gradients(self) -> Seeds:
+    def table_gradients(self) -> Cotangents:
         return [pair for problem in self._by_beta.values() for pair in problem.table_gradients()[:-1]]

@@ -80,11 +80,12 @@ class Inference:
 
     @staticmethod
     def of(choice: Any) -> "Inference":
+        """The options from what a user passed: an `Inference`, a method's name, or None for the defaults."""
         return choice if isinstance(choice, Inference) else Inference("auto" if choice is None else choice)
 
     @property
     def tries_exact(self) -> bool:
-        """On a discrete graph."""
+        """Whether a discrete graph gets exact inference where that fits in memory."""
         return self.method not in FOR_MINIMA and self.method not in FOR_SOFT_MINIMA
 
     @property
@@ -94,8 +95,10 @@ class Inference:
 
     @property
     def megabytes(self) -> float:
+        """The `memory` option, or its default for this method."""
         return self.memory or (2048 if self.method == "exact" else 512)
 
     def method_for(self, beta: float) -> str:
+        """The method for a soft minimum at `beta`, or a minimum for inf; "auto" if the chosen one cannot do that."""
         serves = FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA
         return self.method if self.method in serves or self.method == "exact" else "auto"

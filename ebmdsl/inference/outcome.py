@@ -22,12 +22,16 @@ class Listed:
     domains: tuple[str | None, ...]  # whose labels the parts are places of
 
     def split(self) -> list[Array]:
+        """Each sample's items."""
         return np.split(self.items, np.cumsum(self.counts)[:-1])
 
 
 @dataclass
 class Outcome:
-    """Each method fills in the samples that it serves."""
+    """The value of one query for each sample, and how far it can be trusted.
+
+    Several methods may share the work; each fills in the samples that it serves.
+    """
 
     values: Array  # float64 [samples]
     labels: Array  # the configuration that has that value, where the query has one
@@ -41,10 +45,12 @@ class Outcome:
 
     @staticmethod
     def exactly(values: Array, labels: Array) -> "Outcome":
+        """An outcome whose values are all exact."""
         return Outcome(values, labels, values.copy(), np.ones(len(values), bool), np.ones(len(values), bool))
 
     @staticmethod
     def unknown(samples: int, labels: Array) -> "Outcome":
+        """An outcome that no method has served yet: the values are inf, and the bounds -inf."""
         never = np.zeros(samples, bool)
         return Outcome(np.full(samples, np.inf), labels, np.full(samples, -np.inf), never, never.copy())
 
@@ -55,11 +61,12 @@ class Outcome:
         self.converged |= proven
 
     def credit(self, chosen: Array, method: str) -> None:
+        """Records the method's name if it left any of the chosen samples approximate."""
         if (chosen & ~self.exact).any():
             self.approximations.add(method)
 
     def add_gradient(self, weights: Array, gradient: Any) -> bool:
-        """Returns whether there was time for it."""
+        """Adds the gradient of the values, times `weights`, to `gradient`. Returns False if time ran out."""
         weights = np.where(self.values < np.inf, weights, 0).astype(np.float64)
         return False not in [pullback(weights, gradient) for pullback in self.pullbacks]
 
@@ -76,7 +83,7 @@ class Exactness:
 
     @staticmethod
     def of(*outcomes: Outcome) -> "Exactness":
-        """For outcomes on the same samples."""
+        """Counts a sample as approximate if it is so in any of these outcomes, which are for the same samples."""
         samples = len(outcomes[0].values) if outcomes else 0
         methods = frozenset(method for outcome in outcomes for method in outcome.approximations)
         if not methods:
@@ -96,6 +103,6 @@ class Exactness:
     def __str__(self) -> str:
         text = f"approximate, by {' and '.join(sorted(self.methods))}"
         if self.samples == 1:
-            return text + ", and not known to have converged" * self.unconverged
+            return text + (", and not known to have converged" if self.unconverged else "")
         text += f", for {self.approximate} of {self.samples} samples"
         return text + (f" ({self.unconverged} not known to have converged)" if self.unconverged else "")

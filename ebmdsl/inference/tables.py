@@ -48,7 +48,7 @@ class Evaluated:
 
 
 # Some tables, each with the cotangents that its `backward` takes.
-Seeds = list[tuple[Evaluated, list[Array]]]
+Cotangents = list[tuple[Evaluated, list[Array]]]
 
 
 class Pointwise:

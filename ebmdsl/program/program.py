@@ -15,7 +15,7 @@ ENERGY = "E"
 # Generated code comes in three nested steps, each run more often than the one before:
 #   fixed, evaluate = stage(batch)                 once a batch: all that no parameter affects
 #   values, backward = evaluate(params, *queries)  once for each set of parameters
-#   query_weights = backward(gradient, *seeds)     adds to `gradient`, given a seed for each value
+#   query_weights = backward(gradient, *cotangents)     adds to `gradient`, given a cotangent for each value
 # Tables that read variables at points have one more step. Without a `gradient`, they return the points' own:
 #   at = evaluate(params)
 #   values, backward = at(count, *points)
@@ -96,6 +96,8 @@ class Kinks:
 
 @dataclass(frozen=True)
 class Query:
+    """A reduction in a loss, such as `softmin(E - hamming over all, beta = 2)`. It has one value for each sample."""
+
     over: Over | Literal["samples"]
     beta: float  # inf for `min`
     summands: tuple[tuple[str, float], ...] = ((ENERGY, 1.0),)  # ENERGY or a cost, with its multiple
@@ -112,6 +114,7 @@ class Query:
 
     @property
     def reduction(self) -> str:
+        """Its name in the language: "min", "softmin" or "mean"."""
         return "mean" if self.over == "samples" else "min" if self.beta == float("inf") else "softmin"
 
 
@@ -134,6 +137,7 @@ class Loss:
 
     @property
     def takes_samples(self) -> bool:
+        """Whether a query is a mean over Markov chain samples, as in contrastive divergence."""
         return any(query.over == "samples" for query in self.queries)
 
     @functools.cached_property
@@ -143,6 +147,7 @@ class Loss:
 
     @property
     def is_random(self) -> bool:
+        """Whether its value depends on random draws."""
         return self.takes_samples or bool(self.drawn)
 
 
@@ -166,6 +171,8 @@ class Templates:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """All that the runtime needs of a model. A generated module defines one, as `PROGRAM`."""
+
     name: str
     schema: Schema
     structures: tuple[str, ...]  # those that cover the energy, the most specific first; see inference/structures.py
@@ -185,4 +192,5 @@ class Program:
 
     @property
     def has_latents(self) -> bool:
+        """Whether anything is hidden: a latent variable, or the path through a lattice."""
         return self.lattice is not None or bool(self.schema.with_role("latent"))

@@ -13,6 +13,8 @@ Extent = int | str
 
 @dataclass(frozen=True)
 class Domain:
+    """A named, finite set of labels."""
+
     name: str
     values: Sequence[Label] | None  # None for `auto`
     has_spare: bool = False  # one more place on its axes, for inputs that training never met
@@ -20,6 +22,7 @@ class Domain:
 
 
 def tags_for(kinds: Sequence[Label]) -> tuple[str, ...]:
+    """The BIO tags for spans of these kinds: O, and then B and I for each kind."""
     return "O", *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")
 
 
@@ -41,6 +44,7 @@ class Field:
 
     @functools.cached_property
     def outer(self) -> tuple[Extent, ...]:
+        """The axes up to the last whose length differs by sample."""
         if self.kind == "features":
             return self.shape
         ragged = [axis for axis, extent in enumerate(self.shape) if isinstance(extent, str)]
@@ -48,6 +52,7 @@ class Field:
 
     @functools.cached_property
     def inner(self) -> tuple[int, ...]:
+        """The remaining axes, whose lengths are constants."""
         return tuple(int(extent) for extent in self.shape[len(self.outer) :])
 
     def __str__(self) -> str:
@@ -56,6 +61,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Parameter:
+    """A learned array. `start` names the distribution of its first values, which takes `arguments`."""
+
     name: str
     shape: tuple[Extent, ...]
     start: Literal["constant", "normal", "uniform", "glorot"] = "constant"
@@ -66,18 +73,23 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Schema:
+    """A model's declarations: its sizes, domains, inputs, variables and parameters."""
+
     sizes: tuple[str, ...]
     domains: tuple[Domain, ...]
     fields: tuple[Field, ...]
     parameters: tuple[Parameter, ...]
 
     def domain(self, name: Extent | None) -> Domain:
+        """The domain of this name."""
         return next(domain for domain in self.domains if domain.name == name)
 
     def field(self, name: str) -> Field:
+        """The input, variable or set of features of this name."""
         return next(field for field in self.fields if field.name == name)
 
     def with_role(self, *roles: str) -> list[Field]:
+        """The fields that have one of these roles, in the order declared."""
         return [field for field in self.fields if field.role in roles]
 
     @functools.cached_property
@@ -91,10 +103,12 @@ class Schema:
 
     @property
     def continuous(self) -> list[Field]:
+        """The outputs and latents that are real."""
         return [field for field in self.with_role("output", "latent") if field.kind == "real"]
 
     @property
     def has_nets(self) -> bool:
+        """Whether any parameter belongs to a `net`."""
         return any(parameter.net for parameter in self.parameters)
 
     @property

@@ -7,9 +7,9 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous import minima
-from ebmdsl.inference.continuous.estimate import ENDLESS, Divergence, Estimate, normalised
+from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence, Estimate, normalised
 from ebmdsl.inference.continuous.extent import NEGLIGIBLE, axis_widths, probe_signs, reach
-from ebmdsl.inference.continuous.langevin import Walkers
+from ebmdsl.inference.continuous.langevin import LangevinChains
 from ebmdsl.inference.continuous.proposal import Proposal
 from ebmdsl.inference.continuous.space import Space, Streams, by_element, farthest, pick
 from ebmdsl.inference.continuous.surface import Surface
@@ -30,7 +30,7 @@ def anneal(surface: Surface, chosen: Array, streams: Streams, draws: int = 0) ->
     points, values, _ = minima.search(surface, chosen, starts)
     proposal, components = _proposal(surface, chosen, points, values, chains, starts.shape[1])
     stride = np.maximum(region.dimensions, 1) ** (-1 / 6)
-    walkers = Walkers(surface, _drawn(proposal, components, streams), streams, stride, proposal)
+    walkers = LangevinChains(surface, _drawn(proposal, components, streams), streams, stride, proposal)
     log_weights = np.zeros((len(chosen), chains))
     for before, share in itertools.pairwise(np.linspace(0, 1, (options.iterations or STEPS) + 1) ** 2):
         log_weights -= (share - before) * walkers.gap()
@@ -62,7 +62,7 @@ def _proposal(
         shares = np.hstack([shares * (1 - _BROAD_SHARE * has_many), _BROAD_SHARE * has_many])
     components = (shares.cumsum(1)[:, None] < ((np.arange(chains) + 0.5) / chains)[:, None]).sum(2)
     shares = (components[..., None] == np.arange(shares.shape[1])).mean(1)
-    below, above = _chances_at_bounds(surface.space, centres, widths)
+    below, above = _cdf_at_bounds(surface.space, centres, widths)
     volumes = np.where(region.is_free[:, None], np.log(math.sqrt(2 * math.pi) * widths * (above - below)), 0)
     return Proposal(region, centres, widths, final_widths, np.log(shares) - space.total(volumes)), components
 
@@ -82,9 +82,9 @@ def _modes(surface: Surface, chosen: Array, points: Array, values: Array, most: 
     while len(columns) < most and (log_masses > -np.inf).any():
         columns.append(best := log_masses.argmax(1)[:, None])
         masses.append(log_masses.max(1))
-        own = pick(widths, best, space.segment_ids)
-        gaps = (points - pick(points, best, space.segment_ids)) / own
-        is_alike = (space.dot(gaps, gaps) < 4) & ~space.any(widths < own / 10)
+        best_widths = pick(widths, best, space.segment_ids)
+        gaps = (points - pick(points, best, space.segment_ids)) / best_widths
+        is_alike = (space.dot(gaps, gaps) < 4) & ~space.any(widths < best_widths / 10)
         log_masses = np.where(is_alike, -np.inf, log_masses)
     order = np.hstack(columns)
     return pick(points, order, space.segment_ids), pick(widths, order, space.segment_ids), np.column_stack(masses)
@@ -92,13 +92,13 @@ def _modes(surface: Surface, chosen: Array, points: Array, values: Array, most: 
 
 def _require_rise(surface: Surface, chosen: Array, centre: Array, widths: Array) -> None:
     space, least = surface.space, surface.values(centre)[:, 0]
-    Divergence.check(space, chosen & (least < np.inf) & space.any(widths[:, 0] >= farthest(space)), ENDLESS)
+    Divergence.check(space, chosen & (least < np.inf) & space.any(widths[:, 0] >= farthest(space)), INTEGRAL_DIVERGES)
     for signs in probe_signs(space).T[:2]:
         for way in (1, -1):
             reach(surface, chosen & ~surface.region.is_boxed, centre, least, way * signs * widths[:, 0])
 
 
-def _chances_at_bounds(space: Space, centres: Array, widths: Array) -> tuple[Array, Array]:
+def _cdf_at_bounds(space: Space, centres: Array, widths: Array) -> tuple[Array, Array]:
     from scipy.special import ndtr  # slow to import
 
     return ndtr((space.low[:, None] - centres) / widths), ndtr((space.high[:, None] - centres) / widths)
@@ -109,7 +109,7 @@ def _drawn(proposal: Proposal, components: Array, streams: Streams) -> Array:
     from scipy.special import ndtri
 
     space = proposal.region.space
-    centres, widths = (pick(own, components, space.segment_ids) for own in (proposal.centres, proposal.widths))
-    below, above = _chances_at_bounds(space, centres, widths)
-    chances = below + by_element(space, streams, "random", components.shape[1]) * (above - below)
-    return proposal.region.clipped(centres + widths * ndtri(np.clip(chances, 1e-15, 1 - 1e-15)))
+    centres, widths = (pick(array, components, space.segment_ids) for array in (proposal.centres, proposal.widths))
+    below, above = _cdf_at_bounds(space, centres, widths)
+    uniforms = below + by_element(space, streams, "random", components.shape[1]) * (above - below)
+    return proposal.region.clipped(centres + widths * ndtri(np.clip(uniforms, 1e-15, 1 - 1e-15)))

@@ -11,11 +11,11 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.continuous.groups import Groups, Picks
-from ebmdsl.inference.continuous.joint import JointSurface, jacobian_rows, joined, zero_seeds
+from ebmdsl.inference.continuous.joint import JointSurface, jacobian_rows, joined, zero_cotangents
 from ebmdsl.inference.continuous.space import Region
 from ebmdsl.inference.continuous.surface import MOST_POINTS, Coefficients, Reading, Surface
 from ebmdsl.inference.layout import Instances, Table
-from ebmdsl.inference.tables import Seeds
+from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import Tables
 
 
@@ -87,9 +87,9 @@ class CaseSurface(Surface):
     def read(self, points: Array, differentiable: bool = False) -> Reading:
         return _Picked(self, points)
 
-    def slopes_of(self, seeds: Seeds, count: int) -> Array:
+    def slopes_of(self, cotangents: Cotangents, count: int) -> Array:
         cases = self.cases
-        slopes = self._joint.slopes_of(seeds, cases.columns * count).reshape(-1, cases.columns, count)
+        slopes = self._joint.slopes_of(cotangents, cases.columns * count).reshape(-1, cases.columns, count)
         return np.asarray(slopes[cases.originals, cases.element_columns])
 
     def coefficients(self, source: Tables) -> Coefficients:
@@ -105,7 +105,7 @@ class CaseSurface(Surface):
             places.append(picks.rows * math.prod(widths) + picks.labels)
             elements.append([cases.copy_of(end[picks.rows], picks.cases) for end in ends])
 
-        def seeds(gradient: Array) -> Seeds:
+        def cotangents(gradient: Array) -> Cotangents:
             pieces = zip(tables, places, np.split(gradient, np.cumsum([len(at) for at in places])), strict=False)
             return [
                 (part, [joint.space.batch.real(np.bincount(at, g, t.size).reshape(t.shape)) for t, at, g in pieces])
@@ -115,7 +115,7 @@ class CaseSurface(Surface):
         pairs = zip(jacobian_rows(part), all_picks, strict=False)
         rows = np.unique(joined([numbers[picks.rows] for numbers, picks in pairs]), return_inverse=True)[1]
         rows = rows * len(cases.space.sizes) + joined([picks.cases for picks in all_picks])[: len(rows)]
-        return Coefficients(values, [joined(slot) for slot in zip(*elements, strict=True)], rows, seeds)
+        return Coefficients(values, [joined(slot) for slot in zip(*elements, strict=True)], rows, cotangents)
 
 
 class _Picked:
@@ -150,7 +150,7 @@ class _Picked:
         """[instances, columns, points, labels]"""
         return table.reshape(len(table), self._cases.columns, self._count, math.prod(table.shape[2:]))
 
-    def seeds(self, weights: Array) -> Seeds:
+    def cotangents(self, weights: Array) -> Cotangents:
         weights, all_picks, found = np.where(self.values < np.inf, weights, 0), iter(self._cases.picks), []
         for part, scale in self._parts:
             arrays = []
@@ -158,11 +158,11 @@ class _Picked:
                 if instances.term.varies:
                     arrays.append(self._scattered(next(all_picks), scale * weights, table.values.shape))
                 else:
-                    arrays += zero_seeds(table)
+                    arrays += zero_cotangents(table)
             found.append((part, arrays))
         return found
 
     def _scattered(self, picks: Picks, weights: Array, shape: tuple[int, ...]) -> Array:
-        seed = np.zeros(shape, self._batch.dtype)
-        self._by_column(seed)[picks.rows, picks.columns, :, picks.labels] = weights[picks.cases]
-        return self._batch.real(seed)
+        cotangent = np.zeros(shape, self._batch.dtype)
+        self._by_column(cotangent)[picks.rows, picks.columns, :, picks.labels] = weights[picks.cases]
+        return self._batch.real(cotangent)

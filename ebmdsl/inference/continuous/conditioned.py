@@ -146,11 +146,11 @@ class Conditioned(Solution):
             layout or self.surface.layout, {} if layout else elimination.assemblies, parts
         )
 
-    def _by_case(self, seeds: Sequence[Array]) -> Array:
+    def _by_case(self, cotangents: Sequence[Array]) -> Array:
         found = np.zeros(len(self._groups.of_case))
-        for factor, seed in zip(self._elimination.factors, seeds, strict=True):
+        for factor, cotangent in zip(self._elimination.factors, cotangents, strict=True):
             picks = factor.picks
-            found[picks.cases] = to_host(seed).reshape(factor.shape[0], -1)[picks.rows, picks.labels]
+            found[picks.cases] = to_host(cotangent).reshape(factor.shape[0], -1)[picks.rows, picks.labels]
         return found
 
     def _probabilities(self, energies: Array, beta: float) -> Array:
@@ -206,14 +206,14 @@ class Conditioned(Solution):
         if not (weights := weights * self.chosen).any():
             return
         if self._beta == math.inf:  # one point, in place of one for each case
-            found.append(self.surface.read(self.best_point(), True).seeds(weights[:, None]))
+            found.append(self.surface.read(self.best_point(), True).cotangents(weights[:, None]))
             return
         problem = self.problem()
         problem.backward(self.surface.reduced(problem, self._beta, True), weights)
-        *discrete, (_, seeds) = problem.table_gradients()
+        *discrete, (_, cotangents) = problem.table_gradients()
         found.append([(part, arrays) for part, arrays in discrete if arrays])
         for solution in self._solutions:
-            solution.pull_back(self._by_case(seeds), found)
+            solution.pull_back(self._by_case(cotangents), found)
 
     def label_marginals(self) -> dict[str, Array]:
         problem = self.problem()

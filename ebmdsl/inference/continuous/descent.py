@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.continuous.estimate import BOTTOMLESS, Divergence
+from ebmdsl.inference.continuous.estimate import UNBOUNDED_BELOW, Divergence
 from ebmdsl.inference.continuous.space import Region, farthest, precision, rounding
 from ebmdsl.inference.continuous.surface import Surface
 
@@ -51,7 +51,7 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
         )
         values = np.where(moves, reached, values)
         size = np.sqrt(dot(points, points))
-        Divergence.check(space, (moves & (size > farthest(space))).any(1) & ~region.is_boxed, BOTTOMLESS)
+        Divergence.check(space, (moves & (size > farthest(space))).any(1) & ~region.is_boxed, UNBOUNDED_BELOW)
         is_small = (np.sqrt(dot(step, step)) <= tolerance * (size + 1e-2)) & (-fall <= tolerance)
         is_steep = moves & (curvature < -0.1 * fall)  # the step was far too short to tell
         running &= (is_steep | ~is_small) & space.any(np.abs(step) > noise * np.abs(points)) & space.any(slopes != 0)

@@ -9,7 +9,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.proposal import Proposal
 from ebmdsl.inference.continuous.space import Space, Streams, pick
 from ebmdsl.inference.problem import DivergenceError
-from ebmdsl.inference.tables import Seeds
+from ebmdsl.inference.tables import Cotangents
 
 
 class Divergence(DivergenceError):
@@ -17,6 +17,7 @@ class Divergence(DivergenceError):
 
     @staticmethod
     def check(space: Space, samples: Array, problem: str) -> None:
+        """Raises for the first marked sample, if there is one. `problem` has a place for the variables' names."""
         if samples.any():
             fields = space.batch.vocabulary.schema.continuous
             names = [f"'{field.name}'" for field in fields if not np.isfinite(field.bounds).all()]
@@ -28,21 +29,23 @@ class Divergence(DivergenceError):
             raise Divergence(f"{where}: {problem.format(' or '.join(names) or 'a variable')}; {hint}")
 
 
-ENDLESS = "the soft minimum diverges, since the energy does not keep rising as {} grows"
-BOTTOMLESS = "the energy has no minimum, since it keeps falling as {} grows"
+INTEGRAL_DIVERGES = "the soft minimum diverges, since the energy does not keep rising as {} grows"
+UNBOUNDED_BELOW = "the energy has no minimum, since it keeps falling as {} grows"
 
 
 class Spread(Protocol):
     """A distribution in closed form, around its mean. Elements that it does not cover get 0."""
 
-    def variances(self) -> Array: ...
+    def variances(self) -> Array:
+        """Of each element."""
 
-    def covariance(self, sample: int) -> Array: ...
+    def covariance(self, sample: int) -> Array:
+        """The matrix over one sample's elements."""
 
     def offsets(self, streams: Streams, count: int) -> Array:
         """Random ones, [elements, count]."""
 
-    def seeds(self, weights: Array) -> Seeds:
+    def cotangents(self, weights: Array) -> Cotangents:
         """For the gradient of what the free energy adds to the energy at the mean."""
 
 
@@ -63,6 +66,7 @@ class Estimate:
     def best_of(
         space: Space, chosen: Array, points: Array, values: Array, converged: Array, method: str | None
     ) -> "Estimate":
+        """The estimate of a minimum: each sample's point with the lowest value."""
         best = values.argmin(1)[:, None]
         flags = np.take_along_axis(np.broadcast_to(converged, values.shape), best, 1)[:, 0]
         return Estimate(

@@ -4,7 +4,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.continuous.estimate import ENDLESS, Divergence
+from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence
 from ebmdsl.inference.continuous.space import Space, farthest, rounding
 from ebmdsl.inference.continuous.surface import Surface
 
@@ -30,7 +30,7 @@ def reach(surface: Surface, chosen: Array, centre: Array, least: Array, directio
         near = np.minimum(near, np.where(rises >= 1, distances, np.inf).min(1))
         is_spent = rises > NEGLIGIBLE + np.log(np.maximum(distances / near[:, None], 1))
         far = np.where(is_open, np.where(is_spent, distances, np.inf).min(1), far)
-    Divergence.check(space, chosen & (least < np.inf) & (far == np.inf), ENDLESS)
+    Divergence.check(space, chosen & (least < np.inf) & (far == np.inf), INTEGRAL_DIVERGES)
     return np.where(near < np.inf, near, 1), np.where(far < np.inf, far, 1)
 
 

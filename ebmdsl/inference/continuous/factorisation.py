@@ -23,14 +23,14 @@ Entries = tuple[Array, Array, Array]  # rows, columns and values; repeated ones 
 
 
 class Factorisation(abc.ABC):
-    """`owners` are the samples of the Hessian's rows, in order. `megabytes` limits the dense blocks."""
+    """`segment_ids` are the samples of the Hessian's rows, in order. `megabytes` limits the dense blocks."""
 
     diagonal: Array  # of the Hessian
     pivots: Array  # those of a sample multiply to its determinant
     is_broken: Array  # for each row, whether elimination failed there
 
     def __init__(self, segment_ids: Array, megabytes: float) -> None:
-        self._owners, self._megabytes, self._shape = segment_ids, megabytes, (len(segment_ids), len(segment_ids))
+        self._row_samples, self._megabytes, self._shape = segment_ids, megabytes, (len(segment_ids), len(segment_ids))
 
     @abc.abstractmethod
     def solve(self, vectors: Array) -> Array:
@@ -54,7 +54,7 @@ class Factorisation(abc.ABC):
 
         It is the condition number of the Hessian scaled to a unit diagonal, from two steps of inverse iteration.
         """
-        segment_ids, roots = self._owners, np.sqrt(self.diagonal)
+        segment_ids, roots = self._row_samples, np.sqrt(self.diagonal)
         vector = 1 + 2 * np.cos(ops.ordinals(np.bincount(segment_ids)) ** 2.0)  # irregular, and the same in any batch
         for _ in range(2):
             vector = roots * self.solve(roots * vector / np.sqrt(np.bincount(segment_ids, vector**2))[segment_ids])
@@ -87,9 +87,9 @@ class Factorisation(abc.ABC):
         """An order of the rows that keeps each sample's together, and how far a product reaches in it."""
         links = sparse.coo_array(self._links())
         narrow = reverse_cuthill_mckee(sparse.csr_array(links))
-        orders = [np.arange(len(self._owners)), narrow[np.argsort(self._owners[narrow], kind="stable")]]
+        orders = [np.arange(len(self._row_samples)), narrow[np.argsort(self._row_samples[narrow], kind="stable")]]
         bands = [int(np.abs(ranks[links.row] - ranks[links.col]).max(initial=0)) for ranks in map(np.argsort, orders)]
-        size, band = len(self._owners), min(bands)
+        size, band = len(self._row_samples), min(bands)
         if band and (megabytes := 8 * size * min(max(band, _LEAST_BLOCK), size) / 2**20) > self._megabytes:
             problem = f"the covariances of this quadratic energy need {megabytes:.0f} MB"
             raise PlanError([Diagnostic(problem, None, "allow inference more memory")])

@@ -17,7 +17,7 @@ from ebmdsl.inference.continuous.extent import probe_signs
 from ebmdsl.inference.continuous.factorisation import BandedQR, Cholesky, Entries, Factorisation
 from ebmdsl.inference.continuous.space import Streams, by_element, rounding
 from ebmdsl.inference.continuous.surface import Coefficients, Surface
-from ebmdsl.inference.tables import Seeds
+from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import ClosedForm
 
 ILL_CONDITIONED = "an ill-conditioned factorisation"
@@ -139,6 +139,7 @@ class Gaussian:
             self.is_exact &= space.dot(noise, shifts).max(1) <= eps**0.4 * (1 + np.abs(self.least))
 
     def free_energies(self) -> Array:
+        """For each sample, the minimum plus the Gaussian integral's log-determinant term."""
         beta, logarithms = self._surface.beta, np.zeros(len(self._space.segment_ids))
         logarithms[self._free] = np.log(beta * self._factors.pivots / (2 * math.pi))
         return self.least + self._space.total(logarithms) / (2 * beta)
@@ -165,11 +166,11 @@ class Gaussian:
         offsets[self._free] = self._factors.correlated(noise[self._free]) / math.sqrt(self._surface.beta)
         return offsets
 
-    def seeds(self, weights: Array) -> Seeds:
+    def cotangents(self, weights: Array) -> Cotangents:
         """The gradient of the free energy for a product's multiple is the covariance of its two elements."""
         first, second = self._products.elements
         by_product = ops.gather(weights[self._space.segment_ids], first)
-        return self._products.seeds(self._scale * by_product * self._covariances(first, second))
+        return self._products.cotangents(self._scale * by_product * self._covariances(first, second))
 
     def _covariances(self, first: Array, second: Array) -> Array:
         """Of pairs of elements that are equal or that a product joins."""

@@ -17,7 +17,8 @@ _WIDEST_STEP = 0.5
 _LEVEL = 1000  # times the tolerance: a difference in energy across a grid that ends its refinement
 
 
-def lattice_of(along: Array, dimensions: int) -> Array:
+def grid_points(along: Array, dimensions: int) -> Array:
+    """[points, dimensions]: every point whose coordinates are among `along`."""
     return np.array(list(itertools.product(along, repeat=dimensions)))
 
 
@@ -44,13 +45,13 @@ def local_minima(surface: Surface, chosen: Array, count: int) -> tuple[Array, Ar
         moved = points[elements].transpose(0, 2, 1).reshape(coordinates.shape)
         return moved, surface.values(points)[chosen].reshape(coordinates.shape[:-1])
 
-    coordinates, values = tried(low + width * lattice_of(np.linspace(0, 1, side), dimensions))
+    coordinates, values = tried(low + width * grid_points(np.linspace(0, 1, side), dimensions))
     is_dip = _dips(values.reshape(samples, *[side] * dimensions)).reshape(samples, -1)
     best = np.argsort(np.where(is_dip, values, np.inf), 1, kind="stable")[:, :count]
     centres = np.take_along_axis(coordinates, best[..., None], 1)
     least = np.take_along_axis(np.where(is_dip, values, np.inf), best, 1)
     reach, is_real = np.full(least.shape, 1 / (side - 1)), least < np.inf
-    steps = lattice_of(np.linspace(-1, 1, _LATER_POINTS[dimensions]), dimensions)
+    steps = grid_points(np.linspace(-1, 1, _LATER_POINTS[dimensions]), dimensions)
     is_rim, tolerance = (np.abs(steps) == 1).any(1), space.batch.inference.tolerance or precision(space)
     running = is_real & (reach > tolerance)
     for _ in range(space.batch.inference.iterations or _MOST_ROUNDS):

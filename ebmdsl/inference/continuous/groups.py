@@ -38,7 +38,7 @@ class Groups:
     def __init__(self, surface: JointSurface, most_cases: int) -> None:
         self.layout, space = surface.layout, surface.variables
         self.terms = [[i for i in part.terms if i.term.varies] for part, _ in surface.evaluated(surface.region.origin)]
-        terms = [instances for own in self.terms for instances in own]
+        terms = [instances for of_part in self.terms for instances in of_part]
         # The nodes of a graph: all real elements, and then the instances of each term.
         firsts = ops.starts(np.array([len(space.segment_ids), *(len(instances.samples) for instances in terms)]))
         samples = joined([space.segment_ids, *(instances.samples for instances in terms)])

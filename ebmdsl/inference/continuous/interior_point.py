@@ -44,7 +44,7 @@ class QuadraticProgram:
         self._rows: Any = sparse.csr_array(sparse.vstack([matrix[used], identity[lows], -identity[highs]]))
         self._constants = np.concatenate([constants[used], -space.low[lows], space.high[highs]])
         self._is_kink = np.arange(len(self._constants)) < len(used)
-        self._owners = space.segment_ids[self._rows.indices[self._rows.indptr[:-1]]]
+        self._row_samples = space.segment_ids[self._rows.indices[self._rows.indptr[:-1]]]
         ridge = sparse.diags_array(1e-9 * np.abs(self._hessian.diagonal()) + 1e-100)
         self.served = self.served & ~self._factorised(self._hessian + ridge, self.served)[1]  # it must be convex
 
@@ -87,14 +87,16 @@ class QuadraticProgram:
 
     def _mean(self, by_row: Array) -> Array:
         count = len(self.served)
-        return np.asarray(np.bincount(self._owners, by_row, count) / np.bincount(self._owners, None, count).clip(1))
+        return np.asarray(
+            np.bincount(self._row_samples, by_row, count) / np.bincount(self._row_samples, None, count).clip(1)
+        )
 
     def _start(self) -> tuple[Array, Array, Array]:
         """A point, parts and duals that have the problem's own place and scale.
 
         The point is near the minimum of the quadratic alone. The kinks, squared, decide what that leaves open.
         """
-        space, region, is_kink, segment_ids = self._space, self._surface.region, self._is_kink, self._owners
+        space, region, is_kink, segment_ids = self._space, self._surface.region, self._is_kink, self._row_samples
         squares = self._rows[is_kink].T @ self._rows[is_kink]
         curvatures, kinkiness = space.total(self._hessian.diagonal()), space.total(squares.diagonal())
         weights = sparse.diags_array(
@@ -119,7 +121,7 @@ class QuadraticProgram:
 
     def solve(self) -> tuple[Array, Array]:
         """The minimum [elements, 1], and the samples for which the method has converged to it."""
-        space, rows, segment_ids, is_kink = self._space, self._rows, self._owners, self._is_kink
+        space, rows, segment_ids, is_kink = self._space, self._rows, self._row_samples, self._is_kink
         (point, parts, duals), exists = self._start(), np.array([np.ones_like(is_kink), is_kink])
         gaps = self._mean((parts * duals).sum(0))
         target = (space.batch.inference.tolerance or _TOLERANCE) * gaps

@@ -20,7 +20,7 @@ from ebmdsl.inference.layout import Instances, Layout, Summands, Table
 from ebmdsl.inference.options import FOR_REALS, Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache
-from ebmdsl.inference.tables import Evaluated, Parts, Seeds
+from ebmdsl.inference.tables import Cotangents, Evaluated, Parts
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
 _MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
@@ -101,6 +101,7 @@ class JointSurface(Surface):
         return problem.solver.reduce(self.over, beta, differentiable, self.bound)
 
     def evaluated(self, points: Array) -> list[tuple[Evaluated, float]]:
+        """The tables of the energy and of each cost at these points, each with its multiple."""
         check_cancelled()  # every search and integral over real variables comes through here
         arrays = self.variables.arrays(points)
         return [(self._defined(part.at(points.shape[1], arrays), points), scale) for part, scale in self.parts]
@@ -154,9 +155,9 @@ class JointSurface(Surface):
     def runs_of(self, points: Array) -> list[slice]:
         return super().runs_of(points) if self.held is None else [slice(None)]
 
-    def slopes_of(self, seeds: Seeds, count: int) -> Array:
+    def slopes_of(self, cotangents: Cotangents, count: int) -> Array:
         slopes = np.zeros((len(self.space.segment_ids), count))
-        for part, arrays in seeds:
+        for part, arrays in cotangents:
             if part.source.points:
                 gradients = part.backward(None, *arrays)
                 self.variables.add_arrays(slopes, dict(zip(part.source.points, gradients, strict=True)))
@@ -174,12 +175,12 @@ class JointSurface(Surface):
         part = self.parts[0][0].related(source)
         values = [to_host(table.values) for table in part.tables]
 
-        def seeds(gradient: Array) -> Seeds:
+        def cotangents(gradient: Array) -> Cotangents:
             pieces = np.split(gradient, np.cumsum([table.size for table in values]))
             return [(part, [self.space.batch.real(g.reshape(t.shape)) for g, t in zip(pieces, values, strict=False)])]
 
         elements = [joined(slot) for slot in zip(*map(self.located, part.terms), strict=True)]
-        return Coefficients(joined(values).astype(np.float64), elements, joined(jacobian_rows(part)), seeds)
+        return Coefficients(joined(values).astype(np.float64), elements, joined(jacobian_rows(part)), cotangents)
 
 
 def no_stage(batch: Any) -> Any:
@@ -187,7 +188,8 @@ def no_stage(batch: Any) -> Any:
     raise NotImplementedError
 
 
-def zero_seeds(table: Table) -> list[Array]:
+def zero_cotangents(table: Table) -> list[Array]:
+    """A cotangent of zeros for the table's values, and for its weights if it has any."""
     return [ops.zeros(array, array.shape) for array in (table.values, table.weights) if array is not None]
 
 
@@ -200,10 +202,10 @@ def discrete_terms(surface: JointSurface) -> list[tuple[Evaluated, float]]:
             terms = tuple(part.source.terms[number] for number in kept)
             surface.kept[key] = Tables(terms, no_stage, part.source.unfit_for)
 
-        def backward(gradient: Any, *seeds: Array) -> list[Array]:
-            given, padded = iter(seeds), []
+        def backward(gradient: Any, *cotangents: Array) -> list[Array]:
+            given, padded = iter(cotangents), []
             for term, table in zip(part.source.terms, part.tables, strict=True):
-                padded += [zeros if term.varies else next(given) for zeros in zero_seeds(table)]
+                padded += [zeros if term.varies else next(given) for zeros in zero_cotangents(table)]
             return part.backward(gradient, *padded)
 
         return Evaluated(surface.kept[key], [part.terms[n] for n in kept], [part.tables[n] for n in kept], backward)
@@ -217,6 +219,7 @@ def jacobian_rows(part: Evaluated) -> list[Array]:
 
 
 def joined(arrays: Sequence[Array]) -> Array:
+    """The arrays, flattened and concatenated. There may be none."""
     return np.concatenate([np.zeros(0, np.int64), *(np.ravel(array) for array in arrays)])
 
 
@@ -230,24 +233,26 @@ class _Summed:
             for instances, table in zip(part.terms, part.tables, strict=True):
                 if (key := (id(instances.samples), "counts")) not in surface.kept:
                     surface.kept[key] = np.bincount(instances.samples, minlength=self._batch.count), instances.samples
-                counts, own = surface.kept[key][0], scale * to_host(table.values).astype(np.float64)
+                counts, energies = surface.kept[key][0], scale * to_host(table.values).astype(np.float64)
                 if instances.term.shared:
-                    own = ops.times(counts, own)
-                elif len(own) != len(counts) or not counts.all():
-                    own = ops.segment_sum(own, counts)
-                self.values += own if own.ndim == 2 else own[:, None]
+                    energies = ops.times(counts, energies)
+                elif len(energies) != len(counts) or not counts.all():
+                    energies = ops.segment_sum(energies, counts)
+                self.values += energies if energies.ndim == 2 else energies[:, None]
         if not self.values.min(initial=0) > -np.inf:
             for part, scale in self._parts:
                 diagnostics.require_energies(surface.layout, part.terms, [table.scaled(scale) for table in part.tables])
 
-    def seeds(self, weights: Array) -> Seeds:
+    def cotangents(self, weights: Array) -> Cotangents:
         weights = np.where(self.values < np.inf, weights, 0)
-        by_sample, seeds = weights.sum(1), []
+        by_sample, cotangents = weights.sum(1), []
         for part, scale in self._parts:
-            rows = [(weights if own.term.varies else by_sample)[own.samples] for own in part.terms]
-            rows = [row.sum() if own.term.shared else row for own, row in zip(part.terms, rows, strict=True)]
-            seeds.append((part, [self._batch.real(scale * row) for row in rows]))
-        return seeds
+            rows = [(weights if instances.term.varies else by_sample)[instances.samples] for instances in part.terms]
+            rows = [
+                row.sum() if instances.term.shared else row for instances, row in zip(part.terms, rows, strict=True)
+            ]
+            cotangents.append((part, [self._batch.real(scale * row) for row in rows]))
+        return cotangents
 
 
 def joint_of(surface: Surface) -> JointSurface:
@@ -290,17 +295,18 @@ class Eliminated:
             tables.append(Table(values, None if table.weights is None else _tiled(table.weights, self._count)))
         return dataclasses.replace(part, terms=kept[part.source], tables=tables)
 
-    def seeds(self, weights: Array, outcome: Outcome | None = None) -> Seeds:
+    def cotangents(self, weights: Array, outcome: Outcome | None = None) -> Cotangents:
+        """The tables' cotangents for the values [samples, points], each times its weight."""
         self.problem.solver.backward(outcome or self.outcome, weights.T.reshape(-1))
         found = []
-        for (part, _), (_, seeds) in zip(self._parts, self.problem.table_gradients(), strict=True):
-            arrays, folded = iter(seeds), list[Array]()
+        for (part, _), (_, cotangents) in zip(self._parts, self.problem.table_gradients(), strict=True):
+            arrays, folded = iter(cotangents), list[Array]()
             for term in part.source.terms:
-                seed = next(arrays)
+                cotangent = next(arrays)
                 if not term.shared:
-                    seed = self._by_point(seed)
-                    seed = np.moveaxis(seed, 0, 1) if term.varies else seed.sum(0)
-                folded += [seed, self._by_point(next(arrays)).sum(0)] if term.weighted else [seed]
+                    cotangent = self._by_point(cotangent)
+                    cotangent = np.moveaxis(cotangent, 0, 1) if term.varies else cotangent.sum(0)
+                folded += [cotangent, self._by_point(next(arrays)).sum(0)] if term.weighted else [cotangent]
             found.append((part, folded))
         return found
 
@@ -325,8 +331,8 @@ def _repeated(instances: Instances, count: int, samples: int) -> Instances:
             Summands(
                 s.variables, shifted(s.instances, len(instances.samples)), tiled(s.elements), _tiled(s.table, count)
             )
-            for s in own
+            for s in kinds
         ]
-        for own in instances.sums
+        for kinds in instances.sums
     ]
     return Instances(instances.term, shifted(instances.samples, samples), tiled(instances.elements), sums)

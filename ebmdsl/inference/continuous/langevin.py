@@ -13,7 +13,7 @@ TUNING_STEPS = 40
 ACCEPTED = 0.57  # the share of steps that is best in many dimensions, after Roberts and Rosenthal
 
 
-class Walkers:
+class LangevinChains:
     """Markov chains, one for each point, on a geometric blend of a proposal and the surface's distribution.
 
     A step's length is its sample's `stride` times the proposal's widths, which are 1 without a proposal.
@@ -40,7 +40,7 @@ class Walkers:
         return self._surface.beta * self.values - self._proposal.at(self.points, 0)[0]
 
     def step(self, share: float = 1.0) -> Array:
-        """Returns each sample's chance of a move."""
+        """Returns each sample's mean probability of acceptance."""
         region, space, count = self._surface.region, self._surface.space, self.points.shape[1]
         stride, is_free = self.stride[space.segment_ids, None], region.is_free[:, None]
         noise = by_element(space, self._streams, "standard_normal", count) * is_free
@@ -51,23 +51,24 @@ class Walkers:
         reached, new_slopes, new_widths = self._blend(share, trial, values, raw_slopes)
         back = stride * new_widths * signs * new_slopes / 2 - move / (stride * new_widths)
         gain = energies - reached + space.total((noise**2 - back**2) / 2 + np.log(widths / new_widths) * is_free)
-        chances = np.where((reached < np.inf) & ~np.isnan(gain), np.exp(np.minimum(gain, 0)), 0)
-        moves = random_rows(space.samples, self._streams, "random", count) < chances
+        acceptance = np.where((reached < np.inf) & ~np.isnan(gain), np.exp(np.minimum(gain, 0)), 0)
+        moves = random_rows(space.samples, self._streams, "random", count) < acceptance
         self.points = np.where(moves[space.segment_ids], trial, self.points)
         self._slopes = np.where(moves[space.segment_ids], raw_slopes, self._slopes)
         self.values = np.where(moves, values, self.values)
-        return np.asarray(chances.mean(1))
+        return np.asarray(acceptance.mean(1))
 
-    def tune(self, chances: Array | float) -> None:
+    def tune(self, acceptance: Array | float) -> None:
         """Lengthens the steps if more than the best share of them were accepted, and shortens them if fewer."""
-        growth = np.exp(np.where(self._surface.region.dimensions > 0, chances - ACCEPTED, 0))
+        growth = np.exp(np.where(self._surface.region.dimensions > 0, acceptance - ACCEPTED, 0))
         self.stride = np.minimum(self.stride * growth, self._longest)
 
-    def run(self, steps: int, tunes: bool = False) -> "Walkers":
+    def run(self, steps: int, tunes: bool = False) -> "LangevinChains":
+        """Takes some steps, and adapts their length after each if it `tunes`."""
         for _ in range(steps):
-            chances = self.step()
+            acceptance = self.step()
             if tunes:
-                self.tune(chances)
+                self.tune(acceptance)
         return self
 
     def agree(self, steps: int) -> Array:

@@ -50,10 +50,10 @@ def _configurations(schema: Schema, field: Field) -> float:
 def best_outputs(surface: Surface, chosen: Array, streams: Callable[[], Streams]) -> list[WeightedPoints]:
     """The best points, each with the soft minimum over the real latents that goes with its outputs."""
     space, region = surface.space, surface.region
-    minima = methods.least(surface, chosen)
+    minima = methods.minimise(surface, chosen)
     point = by_solution(minima, space.segment_ids, [minimum.best_point() for minimum in minima], region.origin)
     held = surface.within(region.holding(space.is_output, point))
-    soft, hard = combined(held, methods.softly(held, chosen, streams), chosen), combined(surface, minima, chosen)
+    soft, hard = combined(held, methods.soft_minimise(held, chosen, streams), chosen), combined(surface, minima, chosen)
     exact, converged = soft.exact & hard.exact, soft.converged & hard.converged
     values, weights = soft.values - surface.offsets, np.ones((len(chosen), 1))
     method = " and ".join(sorted(soft.approximations | hard.approximations))

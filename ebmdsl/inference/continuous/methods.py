@@ -8,7 +8,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.continuous import annealing, grid, minima, quadrature
 from ebmdsl.inference.continuous.descent import descend
-from ebmdsl.inference.continuous.estimate import ENDLESS, Divergence, Estimate, Spread
+from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence, Estimate, Spread
 from ebmdsl.inference.continuous.norms import Cones
 from ebmdsl.inference.continuous.solution import WeightedPoints
 from ebmdsl.inference.continuous.space import Streams, pick, rounding
@@ -19,16 +19,21 @@ INTERIOR_POINT = "an interior-point method"
 _GRID_CANDIDATES = 3
 
 
-def least(surface: Surface, chosen: Array, guess: Array | None = None) -> list[WeightedPoints]:
-    """Minima. The surface's beta applies to its discrete variables alone."""
+def minimise(surface: Surface, chosen: Array, guess: Array | None = None) -> list[WeightedPoints]:
+    """Each chosen sample's minimum over its real variables. The surface's beta applies only to the discrete ones."""
     found, left, guesses = _direct(surface, chosen, is_soft=False)
     for some, (points, values, converged), method in _local_minima(surface, left, 0, guesses, guess):
         found.append(Estimate.best_of(surface.space, some, points, values, converged, method))
     return [WeightedPoints(surface, estimate) for estimate in found]
 
 
-def softly(surface: Surface, chosen: Array, streams: Callable[[], Streams], draws: int = 0) -> list[WeightedPoints]:
-    """Soft minima. `draws` is the least number of chains."""
+def soft_minimise(
+    surface: Surface, chosen: Array, streams: Callable[[], Streams], draws: int = 0
+) -> list[WeightedPoints]:
+    """The soft minimum of each chosen sample: in closed form, by quadrature, or by annealed importance sampling.
+
+    `draws` is the smallest number of Markov chains to run.
+    """
     found, left, _ = _direct(surface, chosen, is_soft=True)
     for some in _on_grids(surface, left, "langevin"):
         found.append(quadrature.integrate(surface, some))
@@ -74,7 +79,7 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
         if is_soft and (wanted & left).any():
             is_unsolved = wanted & left & (surface.values(region.origin)[:, 0] < np.inf)
             refuse_stiff(surface, form, is_unsolved)
-            Divergence.check(space, is_unsolved, ENDLESS)
+            Divergence.check(space, is_unsolved, INTEGRAL_DIVERGES)
             serve(wanted & left, region.origin)  # they are forbidden at every point
             left = left & ~wanted
     _refuse_to_approximate(surface, left)

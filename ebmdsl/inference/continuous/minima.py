@@ -34,8 +34,8 @@ def search(surface: Surface, chosen: Array, guesses: Array, count: int = STARTS)
     has_far_bound = np.maximum(np.nan_to_num(-space.low, posinf=0), np.nan_to_num(space.high, posinf=0)) > _NEAR
     if (bounded := chosen & space.any(is_wide & (space.is_bounded | has_far_bound))).any():
         # Wide bounds draw the scattered points away from 0, so the starts of a search without bounds are tried too.
-        chances = _stratified(region, count)[:, 1:]
-        near_zero = np.where(is_wide[:, None], np.log(chances / (1 - chances)), space.scattered(chances))
+        uniforms = _stratified(region, count)[:, 1:]
+        near_zero = np.where(is_wide[:, None], np.log(uniforms / (1 - uniforms)), space.scattered(uniforms))
         found = side_by_side(found, _descend_at_any_scale(surface, bounded, near_zero))
     if (wide := chosen & space.any(is_wide) & (found[1].min(1) < np.inf)).any():
         with contextlib.suppress(NumericError):  # far from the answer, the factors need not have values
@@ -89,6 +89,7 @@ def _further_starts(surface: Surface, chosen: Array, best: Array) -> tuple[Array
 
 
 def side_by_side(first: Minima, second: Minima) -> Minima:
+    """The points of both searches, with their values and flags."""
     return np.hstack([first[0], second[0]]), np.hstack([first[1], second[1]]), np.hstack([first[2], second[2]])
 
 
@@ -131,10 +132,10 @@ def _stratified(region: Region, count: int) -> Array:
 
 def _scattered(region: Region, count: int) -> Array:
     """The origin and random points."""
-    space, chances = region.space, _stratified(region, count)
-    points = np.column_stack([space.scattered(chances[:, 1:]), region.origin])
+    space, uniforms = region.space, _stratified(region, count)
+    points = np.column_stack([space.scattered(uniforms[:, 1:]), region.origin])
     if region.side == "far":  # what offends most is often just beyond epsilon, on either side
-        offsets = region.epsilon * (chances[:, : 1 + count // 8] - 0.5)
+        offsets = region.epsilon * (uniforms[:, : 1 + count // 8] - 0.5)
         close = space.given[:, None] + np.column_stack([offsets, -offsets])
         points = np.column_stack([np.where(np.isnan(close), region.origin, close), points])
     return points
@@ -169,8 +170,8 @@ def _configurations(surface: JointSurface, chosen: Array) -> Array:
     labels = np.arange(min(columns, 4 * MOST_CONFIGURATIONS)) // strides.astype(np.int64)[:, None] % counts[:, None]
     if (chosen & ~is_few).any():
         random = np.random.default_rng(layout.batch.inference.seed)
-        chances = random.random((ops.longest(lengths), _RANDOM_CONFIGURATIONS))[ops.ordinals(lengths)]
+        uniforms = random.random((ops.longest(lengths), _RANDOM_CONFIGURATIONS))[ops.ordinals(lengths)]
         problem = surface.discrete_problem(layout, surface.kept, discrete_terms(surface))
         best = problem.solver.reduce("truth" if surface.over == "truth" else "all", math.inf).labels
-        labels = np.column_stack([labels, chances * counts[:, None], np.maximum(best, 0) % counts])
+        labels = np.column_stack([labels, uniforms * counts[:, None], np.maximum(best, 0) % counts])
     return np.where(is_given[:, None], layout.given[:, None], labels).astype(np.int32)

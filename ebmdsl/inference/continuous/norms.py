@@ -9,12 +9,12 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.joint import joint_of
 from ebmdsl.inference.continuous.space import Streams, by_element
 from ebmdsl.inference.continuous.surface import Surface
-from ebmdsl.inference.tables import Seeds
+from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import ClosedForm
 
 
 class Cones:
-    """A `Spread`. Each run of a few elements has a cone of its own; in an l1 norm, each element."""
+    """The `Spread` of a Laplace distribution, for a sum of norms. In an l1 norm each element is a cone of its own."""
 
     def __init__(self, surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> None:
         self._surface, space, region, joint = surface, surface.space, surface.region, joint_of(surface)
@@ -35,11 +35,13 @@ class Cones:
         self._is_covered = region.is_free & self.served[space.segment_ids]
 
     def mean(self) -> Array:
+        """The centres, as one point within the bounds."""
         return self._surface.region.clipped(
             np.where(self._is_covered[:, None], self._centres, self._surface.region.origin)
         )
 
     def free_energy_gain(self) -> Array:
+        """For each sample, the free energy less the minimum energy."""
         beta, sizes = self._surface.beta, self._dimensions
         of_size = {
             d: math.log(2) + d / 2 * math.log(math.pi) + math.lgamma(d) - math.lgamma(d / 2)
@@ -64,5 +66,5 @@ class Cones:
         offsets *= np.repeat(ops.segment_sum(lengths, sizes) / np.sqrt(ops.segment_sum(offsets**2, sizes)), sizes, 0)
         return np.where(self._is_covered[:, None], offsets / (self._surface.beta * self._slopes[:, None]), 0)
 
-    def seeds(self, weights: Array) -> Seeds:
+    def cotangents(self, weights: Array) -> Cotangents:
         return []  # a cone's volume does not depend on its centre

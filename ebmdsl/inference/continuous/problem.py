@@ -46,10 +46,10 @@ class ContinuousProblem(Problem):
     def __init__(self, discrete_plan: SolverChoice, layout: Layout, kept: Cache, parts: Parts) -> None:
         if "space" not in kept:
             kept["space"] = BatchSpace(layout.batch)
-        self.layout, self._kept, self._parts, self._seeds = layout, kept, parts, list[Any]()
+        self.layout, self._kept, self._parts, self._cotangents = layout, kept, parts, list[Any]()
         self._discrete_plan = discrete_plan
         self._space: BatchSpace = kept["space"]
-        self._everyone = np.ones(layout.batch.count, bool)
+        self._all_samples = np.ones(layout.batch.count, bool)
 
     @property
     def solver(self) -> "ContinuousProblem":
@@ -73,17 +73,23 @@ class ContinuousProblem(Problem):
             return self._walk(query, random_state)
         if query.over == "wrong":
             return self._wrong(query.beta, query.epsilon or 0.0)
-        return self._solve(dataclasses.replace(self._surface(query.over, query.beta), bound=query.side), self._everyone)
+        return self._solve(
+            dataclasses.replace(self._surface(query.over, query.beta), bound=query.side), self._all_samples
+        )
 
     def has_ceiling(self, query: Query) -> bool:
         # The energy at one point does not bound an integral.
         return query.beta == math.inf or bool(np.isnan(self._space.given).all() and super().has_ceiling(query))
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
-        return self._wrong(beta, 0.0) if over == "wrong" else self._solve(self._surface(over, beta), self._everyone)
+        return self._wrong(beta, 0.0) if over == "wrong" else self._solve(self._surface(over, beta), self._all_samples)
 
     def _solve(self, surface: JointSurface, chosen: Array) -> _Found:
-        solve = methods.least if surface.beta == math.inf else functools.partial(methods.softly, streams=self._streams)
+        solve = (
+            methods.minimise
+            if surface.beta == math.inf
+            else functools.partial(methods.soft_minimise, streams=self._streams)
+        )
         return self._outcome(surface, solved(surface, chosen, solve), chosen)
 
     def _wrong(self, beta: float, epsilon: float) -> Outcome:
@@ -102,8 +108,8 @@ class ContinuousProblem(Problem):
             values, first.labels, np.where(exact, values, -np.inf), exact, first.converged & second.converged
         )
         outcome.approximations = first.approximations | second.approximations
-        for own, share in zip((first, second), parts, strict=True):
-            outcome.pullbacks.append(functools.partial(_share_of, own, share))
+        for side, share in zip((first, second), parts, strict=True):
+            outcome.pullbacks.append(functools.partial(_share_of, side, share))
         return outcome
 
     def _outcome(self, surface: JointSurface, solutions: Sequence[Solution], chosen: Array) -> _Found:
@@ -117,24 +123,27 @@ class ContinuousProblem(Problem):
         return found
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
-        outcome.add_gradient(weights, self._seeds)
+        outcome.add_gradient(weights, self._cotangents)
 
     def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]:
         """Each is made only when it is asked for, so that the last one's arrays can go."""
-        return itertools.chain.from_iterable(self._seeds)
+        return itertools.chain.from_iterable(self._cotangents)
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         """A real element's row is its mean and its variance."""
         assert isinstance(outcome, _Found)
         space, layout, solutions = self._space, self.layout, outcome.solutions
         moments = by_solution(
-            solutions, space.segment_ids, [own.moments() for own in solutions], np.zeros((len(space.segment_ids), 2))
+            solutions,
+            space.segment_ids,
+            [by_name.moments() for by_name in solutions],
+            np.zeros((len(space.segment_ids), 2)),
         )
         found = space.by_name(moments)
         marginals = [solution.label_marginals() for solution in solutions if layout.fields]
         for name, variable in layout.fields.items():
             segment_ids, width = ops.segment_ids(layout.batch.data.counts(variable.shape)), layout.widths[name]
-            rows = [to_host(own[name])[:, :width] for own in marginals]
+            rows = [to_host(by_name[name])[:, :width] for by_name in marginals]
             found[name] = by_solution(solutions, segment_ids, rows, np.zeros((len(segment_ids), width))).astype(
                 layout.batch.dtype
             )
@@ -143,12 +152,16 @@ class ContinuousProblem(Problem):
     def covariances(self, over: Over, beta: float) -> tuple[Outcome, list[Array]]:
         outcome = self.require_possible(self.reduce(over, beta), over)
         assert isinstance(outcome, _Found)
-        found = {n: own.covariance(n) for own in outcome.solutions for n in np.flatnonzero(own.chosen).tolist()}
+        found = {
+            n: solution.covariance(n)
+            for solution in outcome.solutions
+            for n in np.flatnonzero(solution.chosen).tolist()
+        }
         return outcome, [found[sample] for sample in range(len(found))]
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
         if latent_beta == math.inf:
-            found: Outcome = self._solve(self._surface(over, math.inf), self._everyone)
+            found: Outcome = self._solve(self._surface(over, math.inf), self._all_samples)
         elif conditioned := self._without_real_latents(over, latent_beta):
             found = conditioned.answer(conditioned.problem().predict(over, self._discrete_beta(latent_beta)))
         else:
@@ -173,16 +186,17 @@ class ContinuousProblem(Problem):
         if latents.reals_go_first(schema, self._parts[0][0].source.closed_form is not None):
             if (elimination := Elimination.of(surface, is_soft=True)).served.all():
                 solve = functools.partial(latents.best_outputs, streams=self._streams)
-                return Conditioned(surface, elimination, self._everyone, solve, beta)
+                return Conditioned(surface, elimination, self._all_samples, solve, beta)
             problem = "the real latents share factors with too many discrete variables to be summed out first"
         raise PlanError([Diagnostic(problem, None, "minimise the latents, or compare candidates with rank")])
 
     def _modes(self, over: Over, beta: float, count: int) -> list[_Found]:
         """Distinct local minima over the real variables, with the discrete ones summed out at `beta`."""
-        surface, everyone = self._surface(over, beta), self._everyone
-        guess = self._space.joined(self._solve(self._surface(over, math.inf), everyone).reals)
+        surface, all_samples = self._surface(over, beta), self._all_samples
+        guess = self._space.joined(self._solve(self._surface(over, math.inf), all_samples).reals)
         return [
-            self._outcome(surface, own, everyone) for own in methods.distinct_minima(surface, everyone, count, guess)
+            self._outcome(surface, solutions, all_samples)
+            for solutions in methods.distinct_minima(surface, all_samples, count, guess)
         ]
 
     def _with_likeliest_latents(self, outcome: Outcome, over: Over) -> Outcome:
@@ -207,8 +221,8 @@ class ContinuousProblem(Problem):
 
     def _candidates(self, surface: JointSurface, count: int) -> list[Outcome]:
         """The minimum, and then other local minima in no order. Some may be the same."""
-        first = self._solve(surface, self._everyone)
-        found, listed = list[Outcome]([first]), ~self._everyone
+        first = self._solve(surface, self._all_samples)
+        found, listed = list[Outcome]([first]), ~self._all_samples
         if count == 1:
             return found
         for solution in first.solutions:
@@ -237,11 +251,13 @@ class ContinuousProblem(Problem):
         """If it `checks`, Markov chains run on to show whether they agree."""
         surface, space = self._surface(over, beta), self._space
         solutions = solved(
-            surface, self._everyone, functools.partial(methods.softly, streams=lambda: streams, draws=count)
+            surface, self._all_samples, functools.partial(methods.soft_minimise, streams=lambda: streams, draws=count)
         )
-        found = self.require_possible(combined(surface, solutions, self._everyone), over)
+        found = self.require_possible(combined(surface, solutions, self._all_samples), over)
         points, flags = zip(*(solution.draws(streams, count, checks) for solution in solutions), strict=True)
-        converged = by_solution(solutions, space.samples, [own[:, None] for own in flags], found.exact[:, None])[:, 0]
+        converged = by_solution(solutions, space.samples, [agreed[:, None] for agreed in flags], found.exact[:, None])[
+            :, 0
+        ]
         outcomes = self._completed(
             surface, by_solution(solutions, space.segment_ids, points, surface.region.origin), streams
         )
@@ -258,7 +274,7 @@ class ContinuousProblem(Problem):
             (draws,) = problem.solver.draw(surface.over, surface.beta, 1, [*streams] * count)
         else:
             draws = Outcome.exactly(surface.values(points).T.reshape(-1), np.zeros(0, np.int32))
-        columns = (own.reshape(count, -1) for own in (draws.values, draws.labels, draws.exact, draws.converged))
+        columns = (array.reshape(count, -1) for array in (draws.values, draws.labels, draws.exact, draws.converged))
         outcomes = []
         for point, values, labels, exact, converged in zip(points.T, *columns, strict=True):
             outcomes.append(
@@ -272,7 +288,7 @@ class ContinuousProblem(Problem):
         return self._completed(self._surface("all", 1e-20), points, streams)
 
     def _is_walk(self, carried: Any) -> bool:
-        shapes = [getattr(own, "shape", None) for own in carried] if isinstance(carried, list | tuple) else []
+        shapes = [getattr(array, "shape", None) for array in carried] if isinstance(carried, list | tuple) else []
         return shapes[::2] == [(self._space.sizes.sum(), 1), (self.layout.batch.count,)]
 
     def _walk(self, query: Query, random_state: RandomState) -> Outcome:
@@ -286,10 +302,12 @@ class ContinuousProblem(Problem):
                 points = self._space.joined(self._drawn("truth", 1.0, 1, streams, checks=False)[0].reals)
             else:
                 points = start[0]
-            walkers = langevin.Walkers(surface, points, streams, np.ones(len(streams)) if start is None else start[2])
+            walkers = langevin.LangevinChains(
+                surface, points, streams, np.ones(len(streams)) if start is None else start[2]
+            )
             if start is None:
                 stride = np.median(walkers.run(langevin.TUNING_STEPS, tunes=True).stride)
-                walkers = langevin.Walkers(surface, points, streams, np.full(len(streams), stride))
+                walkers = langevin.LangevinChains(surface, points, streams, np.full(len(streams), stride))
             for _ in range(query.steps):  # all share one stride, so that no chain's own past steers it much
                 walkers.tune(float(walkers.step().mean()))
             return walkers.points, self._completed(surface, walkers.points, streams)[0].labels, walkers.stride
@@ -298,12 +316,12 @@ class ContinuousProblem(Problem):
         if self.layout.fields:
             reading = Eliminated(surface, points, False)
             scored = reading.problem.solver.score(labels)
-            values, seeds = scored.values, functools.partial(reading.seeds, outcome=scored)
+            values, cotangents = scored.values, functools.partial(reading.cotangents, outcome=scored)
         else:
             plain = surface.read(points)
-            values, seeds = plain.values[:, 0], functools.partial(plain.seeds)
+            values, cotangents = plain.values[:, 0], functools.partial(plain.cotangents)
         outcome = Outcome.exactly(values + surface.offsets, labels)
-        outcome.pullbacks.append(lambda weights, found: found.append(seeds(weights[:, None])))
+        outcome.pullbacks.append(lambda weights, found: found.append(cotangents(weights[:, None])))
         return outcome
 
     def why_forbidden(self, sample: int, over: Over) -> str:
@@ -312,8 +330,10 @@ class ContinuousProblem(Problem):
             return ""
         parts = [part for part, _ in surface.evaluated(surface.region.origin)]
         pairs = [pair for part in parts for pair in zip(part.terms, part.tables, strict=True)]
-        tables = [dataclasses.replace(t, values=t.values[:, 0]) if own.term.varies else t for own, t in pairs]
-        return diagnostics.why_forbidden(self.layout, [own for own, _ in pairs], tables, sample, over)
+        tables = [
+            dataclasses.replace(t, values=t.values[:, 0]) if instances.term.varies else t for instances, t in pairs
+        ]
+        return diagnostics.why_forbidden(self.layout, [instances for instances, _ in pairs], tables, sample, over)
 
 
 def _share_of(outcome: Outcome, share: Array, weights: Array, found: list[Any]) -> bool:

@@ -6,9 +6,9 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous import minima
-from ebmdsl.inference.continuous.estimate import ENDLESS, Divergence, Estimate, normalised
+from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence, Estimate, normalised
 from ebmdsl.inference.continuous.extent import NEGLIGIBLE, reach
-from ebmdsl.inference.continuous.grid import is_coarse, lattice_of
+from ebmdsl.inference.continuous.grid import grid_points, is_coarse
 from ebmdsl.inference.continuous.space import pick, wants_float64
 from ebmdsl.inference.continuous.surface import Surface
 
@@ -54,7 +54,7 @@ def integrate(surface: Surface, chosen: Array) -> Estimate:
         growth = (high - low) * is_cut[:, None]
         low, high = np.maximum(low - growth, space.low[elements]), np.minimum(high + growth, space.high[elements])
     else:
-        Divergence.check(space, _for_all(chosen, is_cut), ENDLESS)
+        Divergence.check(space, _for_all(chosen, is_cut), INTEGRAL_DIVERGES)
     order = np.argsort(-weights, 1, kind="stable")
     weights = np.take_along_axis(weights, order, 1)
     count = max(1, int((weights[:, ::-1].cumsum(1) > 1e-2 * _tolerance(surface)).sum(1).max()))
@@ -106,11 +106,11 @@ def _refined(
 ) -> tuple[_Panels, Array]:
     samples, dimensions = elements.shape
     side, rows = _FIRST_PANELS[dimensions], np.arange(samples)[:, None]
-    centres = low[:, None] + (high - low)[:, None] * lattice_of((np.arange(side) + 0.5) / side, dimensions)
+    centres = low[:, None] + (high - low)[:, None] * grid_points((np.arange(side) + 0.5) / side, dimensions)
     panels = _measured(
         surface, chosen, elements, centres, np.broadcast_to((high - low)[:, None] / (2 * side), centres.shape), peaks
     )
-    corners = lattice_of(np.array([-0.5, 0.5]), dimensions)
+    corners = grid_points(np.array([-0.5, 0.5]), dimensions)
     for number in range(surface.space.batch.inference.iterations or ROUNDS):
         if (converged := _has_converged(surface, panels)).all():
             return panels, converged
@@ -147,11 +147,11 @@ def _measured(
 ) -> _Panels:
     """With a first guess at each error, from how uneven the panel is."""
     samples, dimensions = elements.shape
-    nodes = centres[:, :, None] + halves[:, :, None] * lattice_of(_NODES, dimensions)
+    nodes = centres[:, :, None] + halves[:, :, None] * grid_points(_NODES, dimensions)
     points = surface.region.with_coordinates(elements, nodes.reshape(samples, -1, dimensions))
     heights = -surface.beta * surface.values(points)[chosen].reshape(nodes.shape[:3])
     volumes, top = np.log(halves).sum(2), heights.max(2)
-    masses = heights + volumes[..., None] + np.log(lattice_of(_NODE_WEIGHTS, dimensions)).sum(1)
+    masses = heights + volumes[..., None] + np.log(grid_points(_NODE_WEIGHTS, dimensions)).sum(1)
     drop = np.where(top > -np.inf, top - np.where(heights > -np.inf, heights, np.inf).min(2), 0)
     is_rough = (drop > 6) | (heights == -np.inf).any(2)
     # A peak may hide between the nodes, or between the outer ones and the rim.

@@ -32,8 +32,8 @@ def by_configuration(conditioned: Conditioned, count: int) -> Iterator[Outcome]:
             held = np.where(surface.layout.is_output, outcome.labels, -1)[:, None]
             point = surface.variables.joined(outcome.reals)
             at_point = dataclasses.replace(surface, held=np.hstack([held, outcome.labels[:, None]]))
-            rival, own = at_point.values(np.hstack([point, point])).T
-            outcome.values[rival < own - 30 * rounding(surface.space) * (1 + np.abs(own))] = math.inf
+            rival, value = at_point.values(np.hstack([point, point])).T
+            outcome.values[rival < value - 30 * rounding(surface.space) * (1 + np.abs(value))] = math.inf
         yield outcome
 
 
@@ -52,12 +52,14 @@ def distinct_ranks(surface: JointSurface, found: Sequence[Outcome], count: int) 
         return pick(rows, values.argmin(1)[:, None], segment_ids)
 
     while len(ranks) < count:
-        point, own = of_best(points, space.segment_ids), of_best(labels, ops.segment_ids(lengths))
+        point, best_labels = of_best(points, space.segment_ids), of_best(labels, ops.segment_ids(lengths))
         is_exact, has_converged = (of_best(flags, space.samples)[:, 0] for flags in (exact, converged))
-        ranks.append(Outcome(values.min(1), own[:, 0], found[0].bounds, is_exact & found[0].exact, has_converged))
+        ranks.append(
+            Outcome(values.min(1), best_labels[:, 0], found[0].bounds, is_exact & found[0].exact, has_converged)
+        )
         ranks[-1].approximations, ranks[-1].reals = methods, space.by_name(point[:, 0])
         blur = np.minimum(1000 * precision(space) * (1 + np.abs(point)), widths / 10)
         has_moved = space.is_output[:, None] & (np.abs(points - point) > blur)
-        changes = ops.segment_sum((layout.is_output[:, None] & (labels != own)) * 1, lengths)
+        changes = ops.segment_sum((layout.is_output[:, None] & (labels != best_labels)) * 1, lengths)
         values = np.where(space.any(has_moved) | (changes > 0), values, np.inf)
     return ranks

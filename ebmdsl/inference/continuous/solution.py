@@ -12,7 +12,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.estimate import Estimate
 from ebmdsl.inference.continuous.joint import Eliminated, JointSurface, joint_of
-from ebmdsl.inference.continuous.langevin import Walkers
+from ebmdsl.inference.continuous.langevin import LangevinChains
 from ebmdsl.inference.continuous.proposal import Proposal
 from ebmdsl.inference.continuous.space import Streams, pick, random_rows
 from ebmdsl.inference.continuous.surface import Surface
@@ -37,7 +37,7 @@ class Solution(abc.ABC):
 
     @abc.abstractmethod
     def pull_back(self, weights: Array, found: list[Any]) -> None:
-        """Appends the `Seeds` for the gradient of the values, each times its weight."""
+        """Appends the `Cotangents` for the gradient of the values, each times its weight."""
 
     @abc.abstractmethod
     def moments(self) -> Array:
@@ -48,7 +48,8 @@ class Solution(abc.ABC):
         """For each discrete variable, a row for each element; it may be padded."""
 
     @abc.abstractmethod
-    def covariance(self, sample: int) -> Array: ...
+    def covariance(self, sample: int) -> Array:
+        """The matrix over one sample's elements."""
 
     @abc.abstractmethod
     def draws(self, streams: Streams, count: int, checks: bool) -> tuple[Array, Array]:
@@ -83,10 +84,12 @@ class WeightedPoints(Solution):
         found.append(
             pair
             for run in surface.runs_of(estimate.points)
-            for pair in surface.read(estimate.points[:, run], True).seeds(weights[:, None] * estimate.weights[:, run])
+            for pair in surface.read(estimate.points[:, run], True).cotangents(
+                weights[:, None] * estimate.weights[:, run]
+            )
         )
         if estimate.spread and surface.closed_form and surface.closed_form.has_gradient:
-            found.append(estimate.spread.seeds(weights))
+            found.append(estimate.spread.cotangents(weights))
 
     def moments(self) -> Array:
         estimate = self._estimate
@@ -123,10 +126,10 @@ class WeightedPoints(Solution):
             offsets = estimate.spread.offsets(streams, count) if estimate.spread else np.zeros(count)
             return estimate.points + offsets, estimate.converged
         totals = estimate.weights.cumsum(1)
-        chances = random_rows(space.samples, streams, "random", count) * totals[:, -1:]
-        columns = np.array([np.searchsorted(*pair) for pair in zip(totals, chances, strict=True)])
+        uniforms = random_rows(space.samples, streams, "random", count) * totals[:, -1:]
+        columns = np.array([np.searchsorted(*pair) for pair in zip(totals, uniforms, strict=True)])
         proposal = estimate.proposal or Proposal.of_widths(surface.region, np.sqrt(self.moments()[:, 1:]) + 1e-150)
-        walkers = Walkers(
+        walkers = LangevinChains(
             surface, pick(estimate.points, columns, space.segment_ids), streams, np.ones(len(totals)), proposal
         )
         walkers.run(_MIXING_STEPS, tunes=True).run(_MIXING_STEPS)
@@ -137,7 +140,7 @@ class WeightedPoints(Solution):
         if len(watched) < 2:
             return walkers.points, estimate.converged
         spawned = [stream.spawn(1)[0] for stream in streams]  # so that the length of the runs changes no later draw
-        others = Walkers(surface, estimate.points[:, watched], spawned, walkers.stride, proposal)
+        others = LangevinChains(surface, estimate.points[:, watched], spawned, walkers.stride, proposal)
         agreed = ~self.chosen
         for steps in _WATCHED_STEPS:
             if not agreed.all():
@@ -161,7 +164,7 @@ def combined(surface: Surface, solutions: Sequence[Solution], chosen: Array) -> 
 
 
 def by_solution(solutions: Sequence[Solution], segment_ids: Array, arrays: Sequence[Array], otherwise: Array) -> Array:
-    """Each row from the array of the solution that serves its owner."""
+    """Each row from the array of the solution that serves its sample, or else from `otherwise`."""
     for solution, rows in zip(solutions, arrays, strict=True):
         otherwise = np.where(solution.chosen[segment_ids, None], rows, otherwise)
     return otherwise

@@ -33,9 +33,11 @@ class Space:
 
     @functools.cached_property
     def is_bounded(self) -> Array:
+        """For each element, whether it has both bounds."""
         return np.asarray(np.isfinite(self.low) & np.isfinite(self.high))
 
     def where(self, sample: int) -> str:
+        """Names a sample for a message."""
         return self.batch.data.where(self.samples[sample])
 
     def copies(self, elements: Array, sizes: Array, samples: Array) -> "Space":
@@ -46,21 +48,24 @@ class Space:
         return space
 
     def total(self, by_element: Array) -> Array:
+        """For each sample, the sum of its elements' rows."""
         return by_element if self._is_scalar else ops.segment_sum(by_element, self.sizes)
 
     def any(self, marked: Array) -> Array:
+        """For each sample, whether any of its elements is marked."""
         return np.asarray(self.total(marked.astype(np.int64)) > 0)
 
     def dot(self, a: Array, b: Array) -> Array:
+        """For each sample, the dot product over its elements."""
         return self.total(a * b)
 
-    def scattered(self, chances: Array) -> Array:
+    def scattered(self, uniforms: Array) -> Array:
         """Points from numbers between 0 and 1: even within bounds, and otherwise on a logistic curve's scale."""
-        low, high, free = self.low[:, None], self.high[:, None], np.log(chances / (1 - chances))
+        low, high, free = self.low[:, None], self.high[:, None], np.log(uniforms / (1 - uniforms))
         one_sided = np.where(
             np.isfinite(low), low + np.abs(free), np.where(np.isfinite(high), high - np.abs(free), free)
         )
-        return np.asarray(np.where(self.is_bounded[:, None], low + chances * (high - low), one_sided))
+        return np.asarray(np.where(self.is_bounded[:, None], low + uniforms * (high - low), one_sided))
 
 
 class BatchSpace(Space):
@@ -88,19 +93,21 @@ class BatchSpace(Space):
         return ops.gather(self.positions[name], places)
 
     def arrays(self, points: Array) -> dict[str, Array]:
-        """Each variable as generated code reads it: (placed) [rows, points, the shape of a row]."""
+        """Each variable as generated code reads it: [rows, points, the shape of a row], on the device."""
         arrays = {}
         for name, field in self.fields.items():
-            own = points if len(self.fields) == 1 else points[self.positions[name]]
-            rows = own.reshape(int(self.batch.data.starts(field.outer)[-1]), *field.inner, points.shape[1])
+            of_field = points if len(self.fields) == 1 else points[self.positions[name]]
+            rows = of_field.reshape(int(self.batch.data.starts(field.outer)[-1]), *field.inner, points.shape[1])
             arrays[name] = self.batch.place(np.ascontiguousarray(np.moveaxis(rows, -1, 1), self.batch.dtype))
         return arrays
 
     def add_arrays(self, points: Array, arrays: Mapping[str, Array]) -> None:
+        """Adds to `points` some arrays that are laid out as `arrays` gives them."""
         for name, rows in arrays.items():
             points[self.positions[name]] += np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
 
     def by_name(self, by_element: Array) -> dict[str, Array]:
+        """The rows of each variable's elements, in the model's dtype."""
         return {name: by_element[at].astype(self.batch.dtype) for name, at in self.positions.items()}
 
     def joined(self, by_name: Mapping[str, Array]) -> Array:
@@ -122,6 +129,7 @@ class Region:
 
     @staticmethod
     def of(space: Space, clamps: bool) -> "Region":
+        """The whole space, with the given outputs fixed if it `clamps`."""
         return Region(space, space.given if clamps else np.full_like(space.given, np.nan))
 
     def holding(self, is_held: Array, point: Array) -> "Region":
@@ -129,14 +137,17 @@ class Region:
         return dataclasses.replace(self, fixed=np.where(is_held, point[:, 0], self.fixed))
 
     def on_side(self, side: Literal["far", "near"], epsilon: float) -> "Region":
+        """The part that is further than `epsilon` from the given outputs, or the rest."""
         return dataclasses.replace(self, side=side, epsilon=epsilon)
 
     @functools.cached_property
     def is_free(self) -> Array:
+        """For each element, whether it may vary."""
         return np.asarray(np.isnan(self.fixed))
 
     @functools.cached_property
     def dimensions(self) -> Array:
+        """For each sample, its number of free elements."""
         return self.space.total(self.is_free.astype(np.int64))
 
     @functools.cached_property
@@ -166,6 +177,7 @@ class Region:
         return points
 
     def clipped(self, points: Array) -> Array:
+        """The points moved within the bounds, and with the fixed elements at their values."""
         inside = np.clip(points, self.space.low[:, None], self.space.high[:, None])
         return np.where(self.is_free[:, None], inside, self.fixed[:, None])
 
@@ -201,7 +213,7 @@ def pick(points: Array, columns: Array, segment_ids: Array) -> Array:
 
 
 def random_rows(segment_ids: Array, streams: Streams, method: str, count: int) -> Array:
-    """Random numbers [rows, count], each row from the stream of its sample in the sorted `owners`."""
+    """Random numbers [rows, count], each row from the stream of its sample in the sorted `segment_ids`."""
     if all(stream is streams[0] for stream in streams):
         return np.asarray(getattr(streams[0], method)((len(segment_ids), count)))
     sizes = np.bincount(segment_ids, minlength=len(streams))

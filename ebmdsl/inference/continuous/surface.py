@@ -10,7 +10,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.space import Region, Space
 from ebmdsl.inference.options import FOR_REALS
-from ebmdsl.inference.tables import Parts, Seeds
+from ebmdsl.inference.tables import Cotangents, Parts
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
 MOST_POINTS = 1200  # in one evaluation, which bounds its memory
@@ -21,7 +21,7 @@ class Reading(Protocol):
 
     values: Array  # float64 [samples, points]
 
-    def seeds(self, weights: Array) -> Seeds:
+    def cotangents(self, weights: Array) -> Cotangents:
         """For the gradient of the values, each times its weight. It may be called once."""
 
 
@@ -32,7 +32,7 @@ class Coefficients:
     values: Array  # float64
     elements: list[Array]  # -1 for one that the surface lacks
     rows: Array  # of the Jacobian; only for its entries
-    seeds: Callable[[Array], Seeds]  # from a gradient for each value
+    cotangents: Callable[[Array], Cotangents]  # from a gradient for each value
 
 
 class Surface(abc.ABC):
@@ -45,6 +45,7 @@ class Surface(abc.ABC):
 
     @property
     def space(self) -> Space:
+        """The real elements that it is a function of."""
         return self.region.space
 
     @property
@@ -59,7 +60,8 @@ class Surface(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def offsets(self) -> Array: ...
+    def offsets(self) -> Array:
+        """For each sample, the constant that the values leave out."""
 
     @property
     def closed_form(self) -> ClosedForm | None:
@@ -74,6 +76,7 @@ class Surface(abc.ABC):
 
     @property
     def most_points(self) -> int:
+        """How many points one call of `read` may take."""
         return MOST_POINTS
 
     @abc.abstractmethod
@@ -81,26 +84,32 @@ class Surface(abc.ABC):
         """The same energy on another region of the same space."""
 
     @abc.abstractmethod
-    def read(self, points: Array, differentiable: bool = False) -> Reading: ...
+    def read(self, points: Array, differentiable: bool = False) -> Reading:
+        """Evaluates the energy at points [elements, points]."""
 
     @abc.abstractmethod
     def coefficients(self, source: Tables) -> Coefficients:
         """Of the closed form's tables, without the energy's multiple."""
 
     @abc.abstractmethod
-    def slopes_of(self, seeds: Seeds, count: int) -> Array:
-        """The gradient for the `count` points of the reading that gave these seeds."""
+    def slopes_of(self, cotangents: Cotangents, count: int) -> Array:
+        """The gradient for the `count` points of the reading that gave these cotangents."""
 
     def runs_of(self, points: Array) -> list[slice]:
+        """Cuts the points into runs that `read` can take."""
         return [slice(first, first + self.most_points) for first in range(0, points.shape[1], self.most_points)]
 
     def values(self, points: Array) -> Array:
+        """The energy [samples, points] at any number of points."""
         return np.hstack([self.read(points[:, run]).values for run in self.runs_of(points)])
 
     def values_and_slopes(self, points: Array) -> tuple[Array, Array]:
+        """The energy, and its gradient [elements, points]. That is 0 for a fixed element, or where it is not finite."""
         values, slopes = np.empty((len(self.space.sizes), points.shape[1])), np.empty(points.shape)
         for run in self.runs_of(points):
             reading = self.read(points[:, run], differentiable=True)
             values[:, run] = reading.values
-            slopes[:, run] = self.slopes_of(reading.seeds(np.isfinite(reading.values) * 1.0), reading.values.shape[1])
+            slopes[:, run] = self.slopes_of(
+                reading.cotangents(np.isfinite(reading.values) * 1.0), reading.values.shape[1]
+            )
         return values, np.where(self.region.is_free[:, None] & np.isfinite(slopes), slopes, 0)

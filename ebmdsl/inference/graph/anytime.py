@@ -1,8 +1,8 @@
 """Improving one graph's best configuration for as long as there is time, by exact moves of many variables at once.
 
-A move holds a random cutset, and elimination finds the best labels of all the rest. A trial starts from annealing, or
-from TRW-S or a move on shaken energies, and moves until that stops helping. It is then crossed with the best so far, by
-a move among the variables where the two differ. Trials are seeded, so threads change only how many there is time for.
+A move clamps a random cutset, and elimination finds the best labels of all the rest. A trial starts from annealing, or
+from TRW-S or a move on perturbed energies, and moves until that stops helping. It is then fused with the best so far,
+by a move among the variables where the two differ. Trials are seeded, so threads change only how many fit in the time.
 """
 
 import dataclasses
@@ -33,6 +33,7 @@ _RELAXATION_ITERATIONS, _REPAIR_EFFORT = 30, 10**6
 
 
 def improve_minimum(task: Task, outcome: Outcome) -> None:
+    """Improves the outcome of a single graph in place, until it is proven or the task's deadline passes."""
     if not outcome.exact[0] and task.seconds_left > 0:
         minimum.mini_buckets(minimum.MapSearch(task.using(Inference(memory=_BOUND_MEGABYTES)), outcome, task.everyone))
     seeds, alone = np.random.SeedSequence(task.options.seed), dataclasses.replace(task, threads=1)
@@ -42,7 +43,7 @@ def improve_minimum(task: Task, outcome: Outcome) -> None:
         streams = list(map(np.random.default_rng, seeds.spawn(_TRIALS_A_ROUND)))
         trial = functools.partial(_trial, alone, outcome, number)
         for found, random in zip(run_each(trial, list(enumerate(streams)), task.threads), streams, strict=True):
-            _cross(alone, outcome, found, random)
+            _fuse(alone, outcome, found, random)
         outcome.settle(outcome.values <= outcome.bounds)
         outcome.approximations.add("a search from many starts")
 
@@ -55,13 +56,13 @@ def _trial(task: Task, best: Outcome, round_number: int, numbered: tuple[int, np
         options = Inference(iterations=sweeps, seed=_seed(random))
         minimum.anneal(minimum.MapSearch(task.using(options), trial, task.everyone))
     if number % 3 and trial.values[0] == math.inf and task.seconds_left > 0:
-        shaken = _shaken(task, random).using(Inference(iterations=_RELAXATION_ITERATIONS))
-        minimum.trws(search := minimum.MapSearch(shaken, trial, task.everyone))
+        perturbed = _perturbed(task, random).using(Inference(iterations=_RELAXATION_ITERATIONS))
+        minimum.trws(search := minimum.MapSearch(perturbed, trial, task.everyone))
         minimum.find_possible(search, _REPAIR_EFFORT)
     if trial.values[0] == math.inf:
         trial.labels[:] = best.labels
         if (number or round_number) and task.seconds_left > 0:
-            _move(_shaken(task, random), trial, task.fixed < 0, random)
+            _move(_perturbed(task, random), trial, task.fixed < 0, random)
     trial.values = task.kernels.energies(task.graphs, task.everyone, trial.labels)
     idle = 0
     for _ in range(_MOST_MOVES):
@@ -71,14 +72,14 @@ def _trial(task: Task, best: Outcome, round_number: int, numbered: tuple[int, np
     return trial
 
 
-def _shaken(task: Task, random: np.random.Generator) -> Task:
-    """With noise on the variables' own energies, from a little to a few times a table's typical range."""
+def _perturbed(task: Task, random: np.random.Generator) -> Task:
+    """The task with Gumbel noise on the unary energies, from a little to a few times a table's typical range."""
     size = task.sweeper(task.everyone).facts.scale[0] * 2 ** random.uniform(-3, 1)
     return task.adding(size * random.gumbel(size=task.structure.value_starts[-1]))
 
 
-def _cross(task: Task, best: Outcome, other: Outcome, random: np.random.Generator) -> None:
-    """Leaves in `best` something at least as good as either."""
+def _fuse(task: Task, best: Outcome, other: Outcome, random: np.random.Generator) -> None:
+    """A fusion move: leaves in `best` a configuration at least as good as either."""
     differs = best.labels != other.labels
     task.adopt(best, other.values < best.values, other.values, other.labels)
     if differs.any() and other.values[0] < math.inf and task.seconds_left > 0:
@@ -86,7 +87,7 @@ def _cross(task: Task, best: Outcome, other: Outcome, random: np.random.Generato
 
 
 def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator) -> bool:
-    """Returns whether it gained more than rounding."""
+    """Clamps a random cutset and minimises exactly over the rest. Returns whether that gained more than rounding."""
     planner = Planner(task.structure, task.kernels, is_brief=True)
     bits = min(float(random.choice(_MOVE_BITS)), _most_bits(task, max(int(movable.sum()), 1)))
     held = ~movable | task.kernels.cutset(planner.shape(0, movable, np.zeros_like(movable)), bits, _seed(random))
@@ -111,7 +112,10 @@ def _seed(random: np.random.Generator) -> int:
 
 
 def improve_mixed(task: Task, outcome: Outcome, is_minimised: Array, beta: float, start: Array, entries: int) -> None:
-    """`start` holds further labels to try. With the minimised variables fixed, the sum takes this many `entries`."""
+    """The same for marginal MAP, by block coordinate descent on the minimised variables.
+
+    `start` holds further labels to try. With the minimised variables fixed, the sum takes this many `entries`.
+    """
     needed = entries * task.graphs.energies.itemsize / 2**20
     options = Inference(memory=min(max(8 * _MOVE_MEGABYTES, 4 * needed), task.options.megabytes))
     task, random = task.using(options), np.random.default_rng(task.options.seed)

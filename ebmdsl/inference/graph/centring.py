@@ -25,7 +25,7 @@ class _Tables:
 
     @staticmethod
     def of_variables(task: Task) -> "_Tables":
-        return _Tables(slice(int(task.structure.value_starts[-1])), task.own_energies, task.structure.counts)
+        return _Tables(slice(int(task.structure.value_starts[-1])), task.unary_energies, task.structure.counts)
 
     @staticmethod
     def of_factors(task: Task) -> tuple["_Tables", Array]:
@@ -60,7 +60,7 @@ def _table_sizes(structure: Structure, factors: Array) -> Array:
     )
 
 
-def _factor_owners(structure: Structure) -> Array:
+def _factor_samples(structure: Structure) -> Array:
     return ops.segment_ids(np.diff(structure.factor_starts))
 
 
@@ -77,7 +77,7 @@ def centre(task: Task) -> Centred:
     """Takes the entry nearest to 0 off each table that lies wholly on one side of it. So no entry loses a digit."""
     structure, graphs = task.structure, task.graphs
     factor_tables, numbers = _Tables.of_factors(task)
-    # The kernels take the least of a variable's own energies off by themselves, and add those up in float64.
+    # The kernels take the least of a variable's unary energies off by themselves, and add those up in float64.
     groups = [factor_tables, _Tables.of_variables(task)] if graphs.energies.itemsize == 8 else [factor_tables]
     shifts = [np.clip(0, *tables.extremes()) for tables in groups]
     if not any(shift.any() for shift in shifts):
@@ -88,8 +88,10 @@ def centre(task: Task) -> Centred:
         energies[places] = sent_to(energies, tables.entries - np.repeat(shift, tables.sizes))
     by_factor = shifts[0][numbers].astype(np.float64)
     weights = 1 if graphs.weights is None else to_host(graphs.weights)
-    offsets = np.bincount(_factor_owners(structure), by_factor * weights, structure.samples)
-    offsets = offsets + sum(np.bincount(structure.segment_ids, own, structure.samples) for own in shifts[1:])
+    offsets = np.bincount(_factor_samples(structure), by_factor * weights, structure.samples)
+    offsets = offsets + sum(
+        np.bincount(structure.segment_ids, shift_of_each, structure.samples) for shift_of_each in shifts[1:]
+    )
     return Centred(dataclasses.replace(task, graphs=dataclasses.replace(graphs, energies=energies)), offsets, by_factor)
 
 
@@ -106,7 +108,7 @@ def centred(task: Task, outcome: Outcome, chosen: Array) -> Iterator[Task]:
 
     def add_shifts(weights: Array, gradient: GraphGradient) -> None:
         if gradient.weights is not None and moved.shifts is not None:
-            masses = (weights * chosen)[_factor_owners(task.structure)]
+            masses = (weights * chosen)[_factor_samples(task.structure)]
             gradient.weights[:] += sent_to(gradient.weights, masses * moved.shifts)
 
     outcome.pullbacks.append(add_shifts)
@@ -119,12 +121,12 @@ def has_integer_differences(task: Task) -> Array:
     if task.graphs.weights is not None:
         weights = to_host(task.graphs.weights)
         is_fractional |= weights != np.floor(weights)
-    in_factors = np.bincount(_factor_owners(structure)[is_fractional], minlength=structure.samples) > 0
+    in_factors = np.bincount(_factor_samples(structure)[is_fractional], minlength=structure.samples) > 0
     return np.asarray(~in_factors & ~structure.any_in_sample(~_Tables.of_variables(task).differ_by_integers()))
 
 
-def typical_own_range(task: Task) -> Array:
-    """For each sample, the geometric mean of the ranges of its variables' own energies that are not 0; or else inf."""
+def typical_unary_range(task: Task) -> Array:
+    """For each sample, the geometric mean of its variables' nonzero ranges of unary energy; inf if there are none."""
     structure, (least, most) = task.structure, _Tables.of_variables(task).extremes()
     segment_ids = structure.segment_ids[most > least]
     counts = np.bincount(segment_ids, minlength=structure.samples)

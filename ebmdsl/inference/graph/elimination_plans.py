@@ -54,7 +54,7 @@ if hasattr(os, "register_at_fork"):  # another thread may have held the lock
 
 
 class Planner:
-    """Plans for the samples of one structure. Training asks for the same ones again and again."""
+    """Finds elimination orders for the samples of one batch of graphs, and remembers the last few."""
 
     def __init__(self, structure: Structure, kernels: GraphKernels, is_brief: bool = False) -> None:
         """A brief planner serves questions that are asked once: it tries few orders, and spares the cache."""
@@ -64,7 +64,11 @@ class Planner:
     def plans(
         self, is_free: Array, late: Array | None, chosen: Array, limit: float, may_split: bool = False
     ) -> Sequence[Elimination | None]:
-        """`limit` bounds the entries of one sample's messages. With `may_split`, every plan has buckets."""
+        """The order and buckets of each chosen sample; None for the others.
+
+        Only the `is_free` variables are eliminated, and the `late` ones last. `limit` bounds the entries of one
+        sample's messages. With `may_split`, mini-buckets make every plan fit.
+        """
         late = np.zeros_like(is_free) if late is None else late & is_free
         key = (*(np.packbits(mask).tobytes() for mask in (is_free, late, chosen)), limit, may_split)
         if (plans := self._remembered.get(key)) is None:
@@ -74,6 +78,7 @@ class Planner:
         return plans
 
     def shape(self, sample: int, is_free: Array, late: Array) -> Shape:
+        """One sample's graph without its tables. A clamped variable counts as having one value."""
         structure = self._structure
         first, last = structure.starts[sample : sample + 2].tolist()
         slots = structure.slot_starts[structure.factor_starts[sample] : structure.factor_starts[sample + 1] + 1]

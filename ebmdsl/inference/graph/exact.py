@@ -18,18 +18,22 @@ _QUICK_STEPS = 1e6
 def plans_for(
     task: Task, chosen: Array, layers: int = 1, late: Array | None = None, may_split: bool = False
 ) -> Sequence[Elimination | None]:
+    """Each chosen sample's elimination order, whether or not its messages fit; None for the others.
+
+    `layers` is 2 for a query over wrong, whose messages are pairs. The `late` variables are eliminated last.
+    """
     return task.planner.plans(task.fixed < 0, late, chosen, max(task.most_entries / layers, 1), may_split)
 
 
 def fitting_plans(
     task: Task, chosen: Array, layers: int = 1, late: Array | None = None, may_split: bool = False
 ) -> list[Elimination | None]:
-    """None where the messages would not fit."""
+    """As `plans_for`, but with None where the messages would not fit in memory."""
     return [plan if plan and plan.buckets else None for plan in plans_for(task, chosen, layers, late, may_split)]
 
 
 def slow_samples(task: Task, chosen: Array) -> Array:
-    """Those whose plans fit, but take far longer than many sweeps would."""
+    """Marks the samples that elimination can solve, but far more slowly than many sweeps of messages."""
     structure = task.structure
     widest = int(structure.counts.max(initial=1))
     if widest > MOST_SWEPT_VALUES:
@@ -52,7 +56,11 @@ def eliminate(
     minimised: Array | None = None,
     may_split: bool = False,
 ) -> Array:
-    """Serves the chosen samples whose plans fit, and returns the others."""
+    """Solves the chosen samples whose messages fit, into `outcome`, and returns the marks of the others.
+
+    A configuration must differ from `avoided` somewhere, if that is given. The `minimised` variables are minimised
+    after the others are summed out. `may_split` allows mini-buckets, which give a lower bound.
+    """
     if not chosen.any():
         return chosen
     layers = 1 if avoided is None else 2
@@ -77,7 +85,7 @@ def eliminate(
 
 
 def refuse_to_approximate(task: Task, left: Array, layers: int = 1, late: Array | None = None) -> None:
-    """Under `exact`, for the samples that no exact method has served."""
+    """Raises a PlanError if the method is `exact` and any sample is `left` unsolved."""
     if task.options.method != "exact" or not left.any():
         return
     first = np.arange(len(left)) == left.argmax()
@@ -91,6 +99,7 @@ def refuse_to_approximate(task: Task, left: Array, layers: int = 1, late: Array 
 
 
 def describe_memory(bits: float, entry_bytes: int) -> str:
+    """The size of 2**bits entries, such as "4.25 MB"."""
     power = bits * math.log10(2) + math.log10(entry_bytes)
     if power >= 15:
         return f"10^{power:.0f} bytes"

@@ -18,7 +18,7 @@ BURN_IN, THINNING = 0.2, 0.01
 # `sample` gives each draw a chain of its own, within these limits.
 FEWEST_CHAINS, MOST_CHAINS, MARGINAL_CHAINS = 4, 32, 8
 # The first half of the burn-in cools a chain in stages. The second half is looked at, for the test of agreement.
-_COOLING_STAGES, _LOOKS = 10, 25
+_COOLING_STAGES, _CHECKS = 10, 25
 _BLIND_BETA = 1e-20  # at which all finite energies are alike
 # Table entries that a chain may read in search of a start that breaks no hard constraint.
 _START_EFFORT = 2 * 10**7
@@ -45,16 +45,16 @@ class Chains:
         for number, seeds in enumerate(np.column_stack(streams)):
             labels, has_own_start = self._scattered(seeds)
             is_scattered &= has_own_start
-            looks = self._cool(seeds, labels)
-            first_draw = len(looks)
-            looks += [looks[-1] + gap * (n + 1) for n in range(len(range(number, count, chains)))]
+            checks = self._cool(seeds, labels)
+            first_draw = len(checks)
+            checks += [checks[-1] + gap * (n + 1) for n in range(len(range(number, count, chains)))]
             visits = np.zeros(len(sums), np.int32)
-            for n in range(1, len(looks)):
-                self._sweep(self._beta, seeds, range(looks[n - 1], looks[n]), labels)
+            for n in range(1, len(checks)):
+                self._sweep(self._beta, seeds, range(checks[n - 1], checks[n]), labels)
                 visits[structure.value_starts[:-1] + labels] += 1
                 if n >= first_draw:
                     yield labels
-            frequencies = visits / max(len(looks) - 1, 1)
+            frequencies = visits / max(len(checks) - 1, 1)
             sums += frequencies
             squares += frequencies**2
         between, within = (squares - sums**2 / chains) / max(chains - 1, 1), (sums - squares) / chains
@@ -84,4 +84,4 @@ class Chains:
         ends = np.linspace(1, cooled, _COOLING_STAGES + 1).astype(int).tolist()
         for stage, betas in enumerate(np.geomspace(hot, self._beta, _COOLING_STAGES)):
             self._sweep(betas, seeds, range(ends[stage], ends[stage + 1]), labels)
-        return sorted(set(np.linspace(cooled, 1 + self._burn_in, _LOOKS + 1).astype(int).tolist()))
+        return sorted(set(np.linspace(cooled, 1 + self._burn_in, _CHECKS + 1).astype(int).tolist()))

@@ -18,6 +18,11 @@ _LEAST_FALL, _WATCHED_ITERATIONS, _REWEIGHTED_DAMPING = 0.9, 5, 0.25
 
 
 class Propagation:
+    """A run of loopy belief propagation, plain or tree-reweighted, on the chosen samples.
+
+    `running`, `converged` and `exact` mark the samples as it goes. The messages stay in the sweeper.
+    """
+
     def __init__(self, task: Task, sweeper: Sweeper, chosen: Array, beta: float, is_reweighted: bool = False) -> None:
         self._task, self._sweeper, self._beta = task, sweeper, beta
         self._is_reweighted, self.running = is_reweighted, chosen.copy()
@@ -57,6 +62,7 @@ class Propagation:
                 earlier_changes = changes.copy()
 
     def run(self) -> "Propagation":
+        """Iterates until every sample has converged or reached the limit."""
         for _ in self.iterations():
             pass
         return self

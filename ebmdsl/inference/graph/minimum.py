@@ -1,4 +1,4 @@
-"""Looking for the least energy where elimination does not fit, or was not asked for."""
+"""Approximate MAP: searching for the minimum energy where elimination does not fit, or was not asked for."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ _SEARCH_EFFORT = 2 * 10**8
 
 
 class MapSearch:
-    """Keeps each sample's best configuration and bound so far in an outcome."""
+    """The state that the methods for minima share: each sample's incumbent and lower bound, in an outcome."""
 
     def __init__(self, task: Task, outcome: Outcome, chosen: Array) -> None:
         self.task, self.outcome, self.chosen = task, outcome, chosen
@@ -42,6 +42,7 @@ class MapSearch:
 
     @property
     def open(self) -> Array:
+        """Marks the chosen samples whose incumbent is not yet proven to be the minimum."""
         return np.asarray(self.chosen & ~self.outcome.exact)
 
     def update_incumbent(self, active: Array, labels: Array, may_polish: bool = True) -> Array:
@@ -64,11 +65,11 @@ class MapSearch:
         return np.asarray(self.sweeper.facts.scale * np.diff(self.task.structure.factor_starts))
 
     @functools.cached_property
-    def _own_range(self) -> Array:
-        return centring.typical_own_range(self.task)  # a pass over all variables, and seldom needed
+    def _unary_range(self) -> Array:
+        return centring.typical_unary_range(self.task)  # a pass over all variables, and seldom needed
 
     def heights(self, energies: Array) -> Array:
-        """Above the floor. Unlike the energies themselves, these change with no constant in a table."""
+        """The energies above the sum of the tables' minima, so that no constant in a table changes them."""
         return np.asarray(np.maximum(energies - self.sweeper.facts.floor, 0))
 
     def prove(self, active: Array, bounds: Array, rounding: Array) -> None:
@@ -79,7 +80,7 @@ class MapSearch:
         sizes = np.minimum(self.heights(bounds), np.abs(bounds))
         is_sharp = allowance <= _PROOF_ROUNDINGS * np.finfo(self.task.graphs.energies.dtype).eps * sizes
         if not is_sharp[active].all():
-            is_sharp |= allowance <= _PROOF_SHARE * np.minimum(self.sweeper.facts.scale, self._own_range)
+            is_sharp |= allowance <= _PROOF_SHARE * np.minimum(self.sweeper.facts.scale, self._unary_range)
         np.copyto(self.unbeatable, np.where(is_sharp, bounds + allowance, -np.inf), where=active)
         self.outcome.settle(active & (self.outcome.values <= self.unbeatable))
 
@@ -91,12 +92,13 @@ class MapSearch:
             outcome.settle(is_near & centring.has_integer_differences(self.task))
 
     def try_decoded(self, active: Array) -> None:
+        """Reads a configuration off the present messages, and keeps it where it is better."""
         self.sweeper.decode(active, self.labels)
         self.update_incumbent(active, self.labels)
 
-    def start_alone(self) -> None:
-        """Each variable takes the label that its own energies favour."""
-        self.labels = self.task.with_fixed(self.task.least_own(self.task.own_energies)[1])
+    def start_from_unary(self) -> None:
+        """Gives each variable the label with the lowest unary energy."""
+        self.labels = self.task.with_fixed(self.task.min_by_variable(self.task.unary_energies)[1])
 
 
 def exact_cut(search: MapSearch) -> None:
@@ -111,11 +113,12 @@ def exact_cut(search: MapSearch) -> None:
 
 
 def cuts(search: MapSearch) -> None:
+    """Alpha-expansion (Boykov, Veksler and Zabih 2001), until a cycle over the labels gains nothing."""
     task = search.task
     problem = "graph cuts need every factor to read at most two variables"
     task.refuse(search.chosen & ~search.sweeper.facts.has_only_pairs, problem, "use trws or loopy")
     exact_cut(search)
-    search.start_alone()
+    search.start_from_unary()
     running = search.open
     for _ in range(task.options.iterations or EXPANSION_CYCLES):
         if not running.any() or task.seconds_left < 0:
@@ -129,7 +132,10 @@ def cuts(search: MapSearch) -> None:
 
 
 def trws(search: MapSearch) -> None:
-    """The decoded answer can go on falling long after the bound has stalled, so only a small gap is convergence."""
+    """Sequential tree-reweighted message passing (Kolmogorov 2006), which also raises the lower bound.
+
+    The decoded answer can go on falling long after the bound has stalled, so only a small gap is convergence.
+    """
     task, outcome, running = search.task, search.outcome, search.open
     limit = task.options.iterations or TRWS_ITERATIONS
     tolerance = TRWS_TOLERANCE if task.options.tolerance is None else task.options.tolerance
@@ -156,6 +162,7 @@ def _has_wide_gap(search: MapSearch) -> Array:
 
 
 def loopy(search: MapSearch) -> None:
+    """Loopy min-sum, which is exact on a tree."""
     chosen = search.open
     propagation = Propagation(search.task, search.sweeper, chosen, math.inf)
     for number, ending in propagation.iterations():
@@ -172,14 +179,15 @@ def melting_beta(structure: Structure) -> Array:
 
 
 def anneal(search: MapSearch) -> None:
+    """Simulated annealing, by Gibbs sweeps on a geometric schedule of temperatures."""
     task, scale, active = search.task, search.sweeper.facts.scale, search.open
     sweeps = task.options.iterations or ANNEALING_SWEEPS
     seeds = np.full(len(active), task.options.seed, np.uint64)
-    search.start_alone()
+    search.start_from_unary()
     stages = min(_STAGES, sweeps)
     for stage, beta in enumerate(np.geomspace(_LAST_BETA, melting_beta(task.structure), stages)[::-1]):
-        own = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
-        search.sweeper.gibbs(active, beta / scale, scale, seeds, own, search.labels)
+        stage_sweeps = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
+        search.sweeper.gibbs(active, beta / scale, scale, seeds, stage_sweeps, search.labels)
         is_last = stage == stages - 1 or task.seconds_left < 0
         if is_last or stage % 5 == 0:
             search.update_incumbent(active, search.labels)
@@ -188,13 +196,15 @@ def anneal(search: MapSearch) -> None:
 
 
 def local(search: MapSearch) -> None:
-    search.start_alone()
+    """Iterated conditional modes, from the labels that the unary energies favour."""
+    search.start_from_unary()
     search.sweeper.descend(search.open, search.labels)
     search.update_incumbent(search.open, search.labels, may_polish=False)
     search.outcome.converged |= search.chosen
 
 
 def mini_buckets(search: MapSearch) -> None:
+    """Mini-bucket elimination, which gives a configuration and a lower bound."""
     relaxed, outcome, chosen = search.task.new_outcome(), search.outcome, search.open
     served = chosen & ~exact.eliminate(search.task, relaxed, chosen, math.inf, may_split=True)
     search.update_incumbent(served, relaxed.labels)
@@ -207,7 +217,7 @@ def mini_buckets(search: MapSearch) -> None:
 
 
 def find_possible(search: MapSearch, effort: int = _SEARCH_EFFORT) -> None:
-    """For the samples whose best configuration so far breaks a hard constraint."""
+    """Backtracking search for an allowed configuration, where the incumbent breaks a hard constraint."""
     lost = search.open & (search.outcome.values == np.inf)
     if lost.any():
         labels = search.outcome.labels.copy()
@@ -234,6 +244,7 @@ def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
 
 
 def automatic(search: MapSearch) -> None:
+    """A graph cut where that is exact, then TRW-S, and annealing or loopy min-sum where the bound stays loose."""
     exact_cut(search)
     trws(search)
     task, outcome = search.task, search.outcome
@@ -263,6 +274,7 @@ _METHODS: dict[str, Callable[[MapSearch], None]] = {
 
 
 def minimise(task: Task, outcome: Outcome, chosen: Array, method: str) -> None:
+    """Runs the named method on the chosen samples, into `outcome`."""
     if method in ("anneal", "local"):
         task.require_single_moves(chosen, FOR_MINIMA[method])
     with centring.centred(task, outcome, chosen) as centred:

@@ -66,7 +66,7 @@ def _compare_candidates(task: Task, outcome: Outcome, chosen: Array, is_minimise
     """The joint minimum, the most probable label of each variable, and the choice of mini-buckets."""
     joint, free, relaxed = queries.reduce(task, chosen, np.inf), queries.reduce(task, chosen, beta), task.new_outcome()
     exact.eliminate(task, relaxed, chosen, beta, minimised=is_minimised, may_split=True)
-    likeliest = task.least_own(-np.nan_to_num(queries.marginals(task, free)))[1]
+    likeliest = task.min_by_variable(-np.nan_to_num(queries.marginals(task, free)))[1]
     np.copyto(outcome.labels, joint.labels, where=chosen[task.structure.segment_ids])
     outcome.converged |= chosen & joint.converged
     for labels in (joint.labels, likeliest, relaxed.labels):

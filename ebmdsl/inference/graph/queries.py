@@ -35,7 +35,7 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False,
     exact.refuse_to_approximate(task, left & ~outcome.exact)
     if left.any() and beta < math.inf:
         with centring.centred(task, outcome, left) as centred:
-            soft.soften(centred, outcome, left, beta, method, side)
+            soft.approximate(centred, outcome, left, beta, method, side)
     return _with_gradient_of_labels(task, outcome) if beta == math.inf else outcome
 
 
@@ -80,9 +80,9 @@ def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Arr
     sweeper = centring.centre(task).task.sweeper(left)
     propagation = Propagation(task, sweeper, left, math.inf).run()
     beliefs, labelled = sweeper.beliefs(left), np.flatnonzero(avoided >= 0)
-    least = task.least_own(beliefs)[0]
+    least = task.min_by_variable(beliefs)[0]
     beliefs[structure.value_starts[labelled] + avoided[labelled]] = np.inf
-    regrets = np.where((avoided >= 0) & (least < np.inf), task.least_own(beliefs)[0] - least, np.inf)
+    regrets = np.where((avoided >= 0) & (least < np.inf), task.min_by_variable(beliefs)[0] - least, np.inf)
     by_regret = np.lexsort((regrets, structure.segment_ids))
     weakest = by_regret[structure.starts[:-1][left]]
     weakest = weakest[regrets[weakest] < np.inf]
@@ -105,11 +105,12 @@ def _copy(task: Task, outcome: Outcome, source: Outcome, chosen: Array) -> None:
 
 
 def marginals(task: Task, outcome: Outcome) -> Array:
+    """As `placed_marginals`, on the host."""
     return to_host(placed_marginals(task, outcome))
 
 
 def placed_marginals(task: Task, outcome: Outcome) -> Array:
-    """Laid out like the variables' own energies; NaN if time ran out."""
+    """The probability of each value of each variable, laid out like the unary energies; NaN if time ran out."""
     gradient = GraphGradient.zeros(task.graphs, has_tables=False)
     had_time = outcome.add_gradient(np.ones(task.structure.samples), gradient)
     return np.minimum(gradient.energies, 1 if had_time else np.nan)
@@ -136,7 +137,7 @@ def _bound_both_sides(task: Task, outcome: Outcome, chosen: Array, beta: float, 
     soft.tree_reweighted(task, reweighted, chosen, beta)
     soft.mean_field(task, from_even, chosen, beta)
     best = reduce(task, chosen, math.inf)
-    soft.mean_field(task, from_best, chosen, beta, best.labels)  # even odds can be a saddle point
+    soft.mean_field(task, from_best, chosen, beta, best.labels)  # uniform beliefs can be a saddle point
     upper = np.minimum.reduce([from_even.values, from_best.values, best.values])
     lower = np.maximum(outcome.bounds, reweighted.bounds)
     np.copyto(outcome.values, upper, where=chosen)

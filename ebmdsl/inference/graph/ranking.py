@@ -19,7 +19,7 @@ from ebmdsl.inference.outcome import Outcome
 class _Part:
     """Labels are those of one sample."""
 
-    forbidden: Array  # places in the variables' own energies
+    forbidden: Array  # places in the unary energies
     best: Array
     runner_up: Array
     energy: float  # of the runner-up
@@ -60,9 +60,9 @@ def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float =
         if not any(parts):
             break
         fresh = [{}, {}]
-        for n, own in enumerate(parts):
-            if own:
-                part = own.pop(int(np.argmin([part.energy for part in own])))
+        for n, candidates in enumerate(parts):
+            if candidates:
+                part = candidates.pop(int(np.argmin([part.energy for part in candidates])))
                 rank.values[n], rank.labels[spans[n]] = part.energy, part.runner_up
                 place = np.argmax(is_output[spans[n]] & (part.best != part.runner_up))
                 values = np.arange(*structure.value_starts[spans[n].start + place :][:2])

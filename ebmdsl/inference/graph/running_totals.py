@@ -36,7 +36,7 @@ class RunningTotals:
         totals, firsts = np.zeros(count, np.int64), ops.firsts(lengths)
         for alike in rows_by_kind(distinct_rows(patterns)[1]):
             summands = [tables[kind - 1] for kind in patterns[alike[0], 1:] if kind]
-            _require_room(summands, modulus, instances.term.rule)
+            _require_small_tables(summands, modulus, instances.term.rule)
             before: list[Array] = []
             for places, table in _steps(summands, int(start[alike[0]]), modulus):
                 scopes = [rows[firsts[alike] + place, 2 : 2 + summands[place].ndim] for place in places]
@@ -81,7 +81,7 @@ class RunningTotals:
         return np.arange(self._next - len(samples), self._next)
 
 
-def _require_room(summands: Sequence[Array], modulus: int, rule: str) -> None:
+def _require_small_tables(summands: Sequence[Array], modulus: int, rule: str) -> None:
     spans = [modulus] * len(summands) if modulus else (1 + np.cumsum([table.max() for table in summands])).tolist()
     entries = sum(
         before * table.size * after for before, table, after in zip([1, *spans], summands, spans, strict=False)

@@ -15,12 +15,16 @@ from ebmdsl.inference.outcome import Outcome
 
 
 def loopy(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
+    """Loopy sum-product, with Bethe's estimate of the free energy. It is exact on a tree."""
     sweeper = task.sweeper(chosen)
     _adopt_beliefs(outcome, sweeper, Propagation(task, sweeper, chosen, beta).run(), chosen, beta)
 
 
 def tree_reweighted(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
-    """A lower bound, however early it stops. At convergence it is concave in the energies, as the true value is."""
+    """Tree-reweighted sum-product, which gives a lower bound however early it stops.
+
+    At convergence the bound is concave in the energies, as the true value is.
+    """
     sweeper = task.sweeper(chosen)
     propagation = Propagation(task, sweeper, chosen, beta, is_reweighted=True).run()
     sweeper.collect(chosen, beta)
@@ -36,11 +40,13 @@ def _adopt_beliefs(outcome: Outcome, sweeper: Sweeper, propagation: Propagation,
 
 
 def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels: Array | None = None) -> None:
-    """An upper bound. It starts from the labels if they are given, and otherwise from even odds."""
+    """Naive mean field, an upper bound. It starts from the labels if they are given, and otherwise from uniform
+    beliefs.
+    """
     sweeper, options = task.sweeper(chosen), task.options
     sweeper.start_mean_field(chosen, labels)
     constrained = chosen & sweeper.facts.has_inf
-    if labels is None and constrained.any():  # even odds would break a rule, at infinite cost
+    if labels is None and constrained.any():  # uniform beliefs would break a rule, at infinite cost
         start = task.new_outcome()
         minimum.minimise(task.using(Inference()), start, constrained, "auto")  # the rules may hold it there
         sweeper.start_mean_field(constrained, start.labels)
@@ -57,7 +63,7 @@ def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels:
 
 
 def gibbs(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
-    """Draws give the marginals. They give no free energy, so that is Bethe's."""
+    """Marginals by Gibbs sampling. Draws give no free energy, so that is Bethe's estimate."""
     estimate, sweeps = task.new_outcome(), task.options.iterations or SWEEPS
     loopy(task.using(Inference()), estimate, chosen, beta)
     chains = Chains(task, chosen, beta, np.full(len(chosen), task.options.seed, np.uint64))
@@ -80,6 +86,7 @@ def gibbs(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
 
 
 def mini_buckets(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
+    """Mini-bucket elimination, a lower bound."""
     exact.eliminate(task, outcome, chosen, beta, may_split=True)
 
 
@@ -92,8 +99,8 @@ _METHODS: dict[str, Callable[[Task, Outcome, Array, float], None]] = {
 }
 
 
-def soften(task: Task, outcome: Outcome, chosen: Array, beta: float, method: str, side: Side | None) -> None:
-    """The method `auto` gives a bound on that side if there is one, and otherwise Bethe's estimate."""
+def approximate(task: Task, outcome: Outcome, chosen: Array, beta: float, method: str, side: Side | None) -> None:
+    """Runs the named method on the chosen samples. `auto` gives a bound on that `side`, or else Bethe's estimate."""
     if method == "auto" and side == "upper" and (forests := chosen & task.sweeper(chosen).facts.is_forest).any():
         loopy(task.using(Inference()), outcome, forests, beta)  # exact, as mean field is not
         if not (chosen := chosen & ~forests).any():

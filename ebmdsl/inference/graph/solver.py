@@ -99,14 +99,17 @@ class GraphAssembly:
         self._merged.append(_Merged(group, [(number, axes)], keeps_weights))
 
     def by_variable(self, by_position: Array, otherwise: int) -> Array:
+        """A value for each variable of the graphs, from one for each position; running totals get `otherwise`."""
         spread = np.full(len(self._wiring.structure.counts), otherwise, by_position.dtype)
         spread[self.variables] = by_position
         return spread
 
     def merged_tables(self, tables: Sequence[Table]) -> list[Table]:
+        """The sum of the tables of each group of terms with one scope, and then the running totals' tables."""
         return [*(merged.table(tables) for merged in self._merged), *self._rules]
 
     def task(self, merged_tables: Sequence[Table]) -> Task:
+        """The graphs with these tables, and nothing clamped."""
         batch, structure = self.layout.batch, self._wiring.structure
         graphs = self._wiring.graphs(merged_tables, batch.dtype, batch.kernels)
         fixed, is_total = Task.nothing_fixed(structure), self.by_variable(np.zeros(self.layout.size, bool), True)
@@ -122,6 +125,7 @@ class GraphAssembly:
         return Task(*parts, threads=batch.threads, is_widened=batch.is_widened)
 
     def offsets(self, tables: Sequence[Table]) -> Array:
+        """For each sample, the sum of the terms that read no variable."""
         offsets = np.zeros(self.layout.batch.count)
         for instances, table in zip(self._terms, tables, strict=True):
             if not instances.elements and not instances.sums:
@@ -131,6 +135,7 @@ class GraphAssembly:
     def table_gradients(
         self, tables: Sequence[Table], merged_tables: Sequence[Table], offsets: Array, gradient: GraphGradient
     ) -> list[Table]:
+        """Each term's gradient, from those of the graphs' energies and of the offsets."""
         found: dict[int, Table] = {}
         for merged, total in zip(self._merged, self._wiring.gradients(merged_tables, gradient), strict=False):
             found |= {number: merged.gradient(tables[number], axes, total) for number, axes in merged.members}

@@ -43,7 +43,7 @@ def solve(name: str, task: Task, is_asked: Array | None) -> Result:
 def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Result:
     """Elimination takes one thread, and may not end in time."""
     has_ended = threading.Event()
-    search = dataclasses.replace(quick, threads=task.threads - 1, called_off=has_ended)
+    search = dataclasses.replace(quick, threads=task.threads - 1, cancelled=has_ended)
 
     def work(is_search: bool) -> Result | None:
         if is_search:

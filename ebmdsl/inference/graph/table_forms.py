@@ -6,6 +6,7 @@ from ebmdsl.backends.interface import Array
 
 
 def form_of(table: Array) -> str | None:
+    """Such as "Potts", "truncated linear" or "parity"; None for a table with no such form."""
     if table.ndim > 2:
         parities = np.indices(table.shape).sum(0) % 2 if set(table.shape) == {2} else None
         return "parity" if parities is not None and (table == table.flat[:2][parities]).all() else None

@@ -23,45 +23,55 @@ MOST_SWEPT_VALUES = 8192
 
 @dataclass(frozen=True)
 class Task:
+    """Some samples' factor graphs, with the labels that are clamped, the options and the deadline.
+
+    Methods take a task and a mask of the `chosen` samples. A task never changes; its methods return altered copies.
+    """
+
     graphs: Graphs
     kernels: GraphKernels
     planner: Planner
     options: Inference
     where: Callable[[int], str]  # names a sample
-    fixed: Array  # see `holding`
+    fixed: Array  # each variable's clamped label, or -1
     is_running_total: Array  # marks the variables that only add others up
     deadline: float = math.inf  # on the clock of `time.monotonic`
     threads: int = 1  # that may work on one sample
-    called_off: threading.Event | None = None  # another thread may end the time early
+    cancelled: threading.Event | None = None  # another thread may end the time early
     is_widened: bool = False  # the energies of a float32 model are in float64, for their digits
 
     @staticmethod
     def nothing_fixed(structure: Structure) -> Array:
+        """The value of `fixed` that clamps only the variables with a single value."""
         return np.where(structure.counts == 1, np.int32(0), np.int32(-1))
 
     @property
     def structure(self) -> Structure:
+        """The graphs' variables and scopes, without their tables."""
         return self.graphs.structure
 
     @property
     def everyone(self) -> Array:
+        """The mask that chooses every sample."""
         return np.ones(self.structure.samples, bool)
 
     @property
     def seconds_left(self) -> float:
-        return -1 if self.called_off and self.called_off.is_set() else self.deadline - time.monotonic()
+        """Until the deadline; negative once it has passed, or the task is cancelled."""
+        return -1 if self.cancelled and self.cancelled.is_set() else self.deadline - time.monotonic()
 
     @property
     def most_entries(self) -> float:
-        """Of one sample's messages. They count in the model's own type, so that widening changes no plan."""
+        """The limit on one sample's messages. They count in the model's dtype, so that float64 changes no plan."""
         return self.options.megabytes * 2**20 / (4 if self.is_widened else self.graphs.energies.itemsize)
 
     @property
-    def own_energies(self) -> Array:
+    def unary_energies(self) -> Array:
+        """The energy of each value of each variable, in one row on the host."""
         return to_host(self.graphs.energies[: int(self.structure.value_starts[-1])])
 
     def holding(self, labels: Array) -> "Task":
-        """With the labels that are not negative held fixed as well."""
+        """A copy in which the labels that are not negative are clamped as well."""
         return dataclasses.replace(self, fixed=np.where(labels >= 0, labels, self.fixed).astype(np.int32))
 
     def with_fixed(self, labels: Array) -> Array:
@@ -69,44 +79,50 @@ class Task:
         return np.where(self.fixed >= 0, self.fixed, labels)
 
     def forbidding(self, entries: Array) -> "Task":
-        """With some of the variables' own energies made inf."""
+        """A copy in which these entries of the unary energies are inf."""
         energies = self.graphs.energies.copy()
         energies[sent_to(energies, entries)] = np.inf
         return dataclasses.replace(self, graphs=dataclasses.replace(self.graphs, energies=energies))
 
-    def adding(self, own_energies: Array) -> "Task":
-        """With more energy for each variable's values."""
+    def adding(self, unary_energies: Array) -> "Task":
+        """A copy with these added to the unary energies."""
         energies = self.graphs.energies.copy()
-        energies[: len(own_energies)] += sent_to(energies, own_energies.astype(energies.dtype))
+        energies[: len(unary_energies)] += sent_to(energies, unary_energies.astype(energies.dtype))
         return dataclasses.replace(self, graphs=dataclasses.replace(self.graphs, energies=energies))
 
     def using(self, options: Inference) -> "Task":
+        """A copy with other options."""
         return dataclasses.replace(self, options=options)
 
     def new_outcome(self) -> Outcome:
+        """An outcome in which no sample is solved yet."""
         return Outcome.unknown(self.structure.samples, np.maximum(self.fixed, 0))
 
     def adopt(self, outcome: Outcome, chosen: Array, values: Array, labels: Array) -> None:
+        """Copies the chosen samples' values and labels into the outcome."""
         np.copyto(outcome.values, values, where=chosen)
         np.copyto(outcome.labels, labels, where=chosen[self.structure.segment_ids])
 
     def sweeper(self, chosen: Array) -> Sweeper:
+        """The kernels of the approximate methods, set up for the chosen samples."""
         too_many = self.structure.any_in_sample(self.structure.counts > MOST_SWEPT_VALUES)
         problem = f"approximate inference takes variables of at most {MOST_SWEPT_VALUES} values"
         self.refuse(too_many, problem, "use exact inference, with more memory if it needs that")
         return self.kernels.sweeper(self.graphs, self.fixed, chosen, self.threads)
 
     def require_single_moves(self, chosen: Array, method: str) -> None:
+        """Raises a PlanError if running totals would block a method that changes one variable at a time."""
         blocked = chosen & self.structure.any_in_sample(self.is_running_total)
         problem = f"{method} changes one variable at a time, which a factor over a long sum of variables blocks"
         self.refuse(blocked, problem, "use exact inference, loopy or trws")
 
     def refuse(self, samples: Array, problem: str, hint: str) -> None:
-        for sample in np.flatnonzero(samples)[:1]:
-            raise PlanError([Diagnostic(f"{self.where(sample)}: {problem}", None, hint)])
+        """Raises a PlanError that names the first marked sample, if there is one."""
+        if samples.any():
+            raise PlanError([Diagnostic(f"{self.where(int(samples.argmax()))}: {problem}", None, hint)])
 
-    def least_own(self, energies: Array) -> tuple[Array, Array]:
-        """For each variable, the least of some numbers laid out like its own energies, and the first label with it."""
+    def min_by_variable(self, energies: Array) -> tuple[Array, Array]:
+        """For numbers laid out like the unary energies: each variable's minimum, and the first label that has it."""
         starts = self.structure.value_starts
         if len(starts) == 1:
             return np.zeros(0), np.zeros(0, np.int32)

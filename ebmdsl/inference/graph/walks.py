@@ -25,10 +25,12 @@ def walk(task: Task, labels: Array, is_output: Array, steps: int, random: np.ran
     if (first := _sides[structure]) is not None:
         sides = [side for side in (first, ~first) if side.any()]
         plans = [exact.fitting_plans(task.holding(np.where(side, -1, 0)), task.everyone) for side in sides]
-        if all(all(own) for own in plans):
-            for side, own in [*zip(sides, plans, strict=True)] * steps:
+        if all(all(side_plans) for side_plans in plans):
+            for side, side_plans in [*zip(sides, plans, strict=True)] * steps:
                 held = task.holding(np.where(side, -1, labels))
-                labels = held.with_fixed(task.kernels.draw(task.graphs, Question(own, held.fixed), 1, seeds()[None])[0])
+                labels = held.with_fixed(
+                    task.kernels.draw(task.graphs, Question(side_plans, held.fixed), 1, seeds()[None])[0]
+                )
             return labels
     labels, betas = task.with_fixed(labels).astype(np.int32), np.ones(structure.samples)
     task.sweeper(task.everyone).gibbs(task.everyone, betas, betas * np.inf, seeds(), range(steps), labels)

@@ -32,7 +32,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Irregular:
     """Instances of a group that read the same entries of their tables."""
 
     group: int
@@ -57,6 +57,7 @@ def distinct_rows(rows: Array) -> tuple[Array, Array]:
 
 
 def rows_by_kind(kinds: Array) -> list[Array]:
+    """For each kind from 0 up, the numbers of the rows that have it."""
     return np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds)))[:-1]
 
 
@@ -78,6 +79,8 @@ def _sorted_rows(rows: Array) -> Array:
 
 
 class Wiring:
+    """Where each group's tables go in the one array of energies that the kernels read. No parameter affects it."""
+
     def __init__(self, starts: Array, counts: Array, groups: Sequence[Group]) -> None:
         """A variable with no value gets one that is impossible."""
         self._groups, self._counts = groups, counts
@@ -85,9 +88,11 @@ class Wiring:
         self._impossible = self._value_starts[:-1][counts == 0]
         self._size = int(self._value_starts[-1])
         self._runs: dict[int, slice] = {}  # where a group's table lies whole
-        self._maps: list[tuple[_Piece, Array, Array]] = []  # with its entries' places in the table and in the graphs
+        self._maps: list[
+            tuple[_Irregular, Array, Array]
+        ] = []  # with its entries' places in the table and in the graphs
         self._factors: list[_Factors] = []
-        pieces: list[_Piece] = []
+        pieces: list[_Irregular] = []
         for number, is_plain in enumerate(self._plain_instances()):
             pieces += self._pieces(number, np.flatnonzero(~self._place_whole(number, is_plain)))
         for arity in sorted({piece.scopes.shape[1] for piece in pieces}):
@@ -129,7 +134,7 @@ class Wiring:
         self._factors.append(_Factors(group.samples[rows], group.variables[rows], table_at, number, rows))
         return is_plain
 
-    def _pieces(self, number: int, instances: Array) -> Iterator[_Piece]:
+    def _pieces(self, number: int, instances: Array) -> Iterator[_Irregular]:
         group = self._groups[number]
         instances = instances[(self._counts[group.variables[instances]] > 0).all(1)]
         variables = group.variables[instances]
@@ -141,9 +146,9 @@ class Wiring:
             for variable in scope:
                 stride = np.dot(strides, variables[rows[0]] == variable)
                 entries = (entries[:, None] + stride * np.arange(int(self._counts[variable]))).reshape(-1)
-            yield _Piece(number, instances[rows], variables[rows][:, slots], entries)
+            yield _Irregular(number, instances[rows], variables[rows][:, slots], entries)
 
-    def _place_pieces(self, pieces: Sequence[_Piece]) -> None:
+    def _place_pieces(self, pieces: Sequence[_Irregular]) -> None:
         """They all have the same number of distinct variables."""
         scopes = np.concatenate([piece.scopes for piece in pieces])
         if scopes.shape[1] == 1:
@@ -179,7 +184,7 @@ class Wiring:
         return Structure(starts, counts, self._value_starts, factor_starts, ops.starts(arities), scopes, table_at)
 
     def graphs(self, tables: Sequence[Table], dtype: np.dtype[np.floating], kernels: Kernels) -> Graphs:
-        """A table that is not placed must never change."""
+        """Fills that array from a table for each group. A table on the host is copied to a device only once."""
         energies = kernels.arrays.zeros(self._size, dtype)
         placed = functools.partial(to_device, energies)
         if len(self._impossible):
@@ -206,6 +211,7 @@ class Wiring:
             start += len(factors.samples)
 
     def gradients(self, tables: Sequence[Table], gradient: GraphGradient) -> list[Table]:
+        """Each group's gradient, from that of the array."""
         zeros, placed = (functools.partial(function, gradient.energies) for function in (ops.zeros, to_device))
         values = [zeros(table.values.shape) for table in tables]
         weights = [zeros(0 if table.weights is None else len(table.weights)) for table in tables]

@@ -35,6 +35,8 @@ class Labels:
 
 
 class Assembly:
+    """A block's automata, and their restrictions to the given labels. Each is made on first use."""
+
     def __init__(self, lattice: Lattice, layout: Layout) -> None:
         self.lattice, self.layout, self.batch = lattice, layout, layout.batch
         self.measure, self.cache = Measure(lattice, self.batch), dict[Any, Any]()
@@ -48,11 +50,13 @@ class Assembly:
         self.given = Labels(layout.given, sequences)
 
     def with_given(self, labels: Labels) -> "Assembly":
+        """A copy for other labels, which shares the automata of all paths."""
         other = copy.copy(self)
         other.given, other.cache = labels, {key: kept for key, kept in self.cache.items() if key == "all"}
         return other
 
     def keep(self, key: Any, make: Callable[[], Kept]) -> Kept:
+        """The result of `make`, which is cached under `key` unless it is a large composition."""
         found: Kept | None = self.cache.get(key)
         if found is None:
             found = make()
@@ -63,10 +67,12 @@ class Assembly:
 
     @property
     def all(self) -> Structure:
+        """The automata of all paths, composed with the machines."""
         return self.keep("all", lambda: structure_of(self.lattice, self.batch))
 
     @functools.cached_property
     def folding(self) -> Folding | None:
+        """The arc lists folded into steps; None where that would not pay."""
         may_fold = self.lattice.may_fold(self.batch.vocabulary.schema)
         return folded(self.lattice, self.batch, self.measure) if may_fold else None
 
@@ -83,24 +89,27 @@ class Assembly:
     def outputs_of(self, samples: Array, settings: Array) -> Array:
         """For each setting, a number that only those of its sample with the same outputs share."""
         numbers, values = np.zeros(len(samples), np.int64), self.measure.values_of(samples, settings)
-        for name, own, length in zip(self.lattice.variables, values, self.measure.variables, strict=True):
+        for name, value, length in zip(self.lattice.variables, values, self.measure.variables, strict=True):
             if self.layout.fields[name].role == "output":
-                numbers = numbers * length[samples] + own
+                numbers = numbers * length[samples] + value
         return numbers
 
     def agreeing_settings(self) -> Array:
+        """For each setting of the variables, whether it agrees with its sample's labels."""
+
         def find() -> Array:
             samples, values = self.settings
             agrees = np.ones(len(samples), bool)
-            for name, own in zip(self.lattice.variables, values, strict=True):
+            for name, value in zip(self.lattice.variables, values, strict=True):
                 given = self.given.positions[self.layout.positions[name]][samples]
-                agrees &= (given < 0) | (given == own)
+                agrees &= (given < 0) | (given == value)
             return agrees
 
         return self.keep("settings", find)
 
     @functools.cached_property
     def segments(self) -> spans.Segments:
+        """The runs of tokens that the arcs of a lattice of spans cover."""
         assert self.output is not None
         return spans.Segments(self.measure, self.all, self.batch.data, self.batch.data.counts(self.output.shape))
 
@@ -114,7 +123,7 @@ class Assembly:
         return bool((self._tags >= 0).any()) if self.has_spans else any(s is not None for s in self.given.sequences)
 
     def span_table(self, table: int) -> Array:
-        """MISTAKES, AGREES or DIFFERS, placed. All three come from the counts, which take far less room to keep."""
+        """The table MISTAKES, AGREES or DIFFERS, on the device. Only the counts behind all three are cached."""
 
         def count() -> Array:
             assert self.output is not None

@@ -1,4 +1,4 @@
-"""A block's tables in one array, as the kernels read them, and the way back for their gradient."""
+"""A block's tables in one array, as the kernels read them, and the gradient of each."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from ebmdsl.inference.lattice.folding import Folding
 from ebmdsl.inference.lattice.kernels.interface import PLACE_MASK, TABLE_SHIFT, Lattices
 from ebmdsl.inference.lattice.structure import Structure
 from ebmdsl.inference.layout import Instances
-from ebmdsl.inference.tables import Evaluated, Seeds
+from ebmdsl.inference.tables import Cotangents, Evaluated
 from ebmdsl.program.lattice import EXTRA_TABLES, FOLDED, PRIOR
 
 
@@ -24,16 +24,18 @@ from ebmdsl.program.lattice import EXTRA_TABLES, FOLDED, PRIOR
 class Extra:
     """A table that the runtime adds to the lattice's own."""
 
-    entries: Array  # (placed)
+    entries: Array  # on the device
     widths: Array  # by sample
     moves: bool
 
 
 @dataclass(frozen=True)
 class Pool:
+    """The kernels' input, and where each table lies in its one array of energies."""
+
     lattices: Lattices
-    parts: Mapping[int, slice]  # where each table is, with the extra ones counted from 0
-    own: Sequence[slice]
+    parts: Mapping[int, slice]  # of the extra tables, such as PRIOR
+    lattice_parts: Sequence[slice]  # of the lattice's own
 
 
 class Energies:
@@ -50,7 +52,7 @@ class Energies:
         self.mistake_cost = sum(scale for part, scale in parts if part.source.counts_tags)
         measure, records = assembly.measure, assembly.lattice.tables
         given = [
-            [own if scale == 1 else scale * own for own in part.extra_tables]
+            [values if scale == 1 else scale * values for values in part.extra_tables]
             for part, scale in parts
             if part.extra_tables
         ]
@@ -79,7 +81,7 @@ class Energies:
                 entries = entries * length + values[name][places]
             return instances, places, entries
 
-        return [to_device(self.prior, own) for own in assembly.keep(id(instances), find)[1:]]
+        return [to_device(self.prior, indices) for indices in assembly.keep(id(instances), find)[1:]]
 
     def _checked(self, number: int, table: Array) -> Array:
         """An entry that no arc reads may be anything, but the kernels take only numbers and inf."""
@@ -88,22 +90,25 @@ class Energies:
         assembly, record, entries = self._assembly, self._assembly.lattice.tables[number], to_host(table)
         structure, measure, firsts = assembly.all, assembly.measure, assembly.measure.firsts(number)
         for sample, automaton in enumerate(structure.automaton_of):
-            own = entries[firsts[sample] : firsts[sample] + measure.sizes[number][sample]]
-            if (bad := np.flatnonzero(~(own > -np.inf))).size:
+            of_sample = entries[firsts[sample] : firsts[sample] + measure.sizes[number][sample]]
+            if (bad := np.flatnonzero(~(of_sample > -np.inf))).size:
                 steps, places = np.divmod(bad, measure.widths[number][sample])
                 earliest = _earliest_reads(structure, automaton, number, measure.widths[number][sample])[places]
-                for entry in bad[earliest <= (steps if record.moves else measure.steps[sample] - 1)][:1]:
-                    problem = f"{record.rule} gives {'NaN' if np.isnan(own[entry]) else '-inf'}"
+                if (is_read := earliest <= (steps if record.moves else measure.steps[sample] - 1)).any():
+                    entry = bad[is_read.argmax()]
+                    problem = f"{record.rule} gives {'NaN' if np.isnan(of_sample[entry]) else '-inf'}"
                     raise NumericError(f"{self._batch.data.where(sample)}: {problem}; an energy is a number or inf")
         return np.where(table > -np.inf, table, 0)
 
     def folded(self, folding: Folding) -> Extra:
+        """The table of a folded lattice: each original arc's energy at its step and column, and inf elsewhere."""
         entries = self._batch.real(np.where(folding.arcs < 0, np.float32(np.inf), np.float32(0)))
-        for table, (own, places) in zip(self._tables, folding.reads, strict=True):
-            ops.add_at(entries, to_device(table, own), table[to_device(table, places)])
+        for table, (targets, places) in zip(self._tables, folding.reads, strict=True):
+            ops.add_at(entries, to_device(table, targets), table[to_device(table, places)])
         return Extra(entries, np.full(self._batch.count, folding.width), True)
 
     def pool(self, structure: Structure, steps: Array, extras: Mapping[int, Extra], beam: float) -> Pool:
+        """Joins the lattice's tables and the `extras` into the kernels' input for these automata."""
         measure, records = self._assembly.measure, self._assembly.lattice.tables
         arrays = [*self._tables, *(extra.entries for extra in extras.values())]
         starts = ops.starts(np.array([len(array) for array in arrays], np.int64)).tolist()
@@ -123,41 +128,46 @@ class Energies:
         return Pool(lattices, dict(zip(extras, parts[len(records) :], strict=True)), parts[: len(records)])
 
     def add_gradient(self, pool: Pool, gradient: Array) -> None:
+        """Adds the gradient of a pool's array to those of the prior and of the lattice's tables."""
         if PRIOR in pool.parts:
             self.prior_gradient += gradient[pool.parts[PRIOR]]
         if FOLDED in pool.parts and (folding := self._assembly.folding):
-            for part, (own, places) in zip(pool.own, folding.reads, strict=True):
+            for part, (columns, places) in zip(pool.lattice_parts, folding.reads, strict=True):
                 ops.add_at(
-                    gradient[part], to_device(gradient, places), gradient[pool.parts[FOLDED]][to_device(gradient, own)]
+                    gradient[part],
+                    to_device(gradient, places),
+                    gradient[pool.parts[FOLDED]][to_device(gradient, columns)],
                 )
-        for number, (part, known) in enumerate(zip(pool.own, self._gradients, strict=True)):
+        for number, (part, known) in enumerate(zip(pool.lattice_parts, self._gradients, strict=True)):
             self._gradients[number] = gradient[part] if known is None else known + gradient[part]
 
     def lattice_gradients(self) -> list[Array]:
+        """The gradient of each of the lattice's tables so far, as one row."""
         pairs = zip(self._gradients, self._tables, strict=True)
         return [np.zeros_like(table) if gradient is None else gradient for gradient, table in pairs]
 
-    def seeds(self) -> Seeds:
+    def cotangents(self) -> Cotangents:
+        """The energy and each cost, with the cotangents of its tables."""
         results = []
         for part, scale in self._parts:
-            seeds = []
+            cotangents = []
             for instances, table in zip(part.terms, part.tables, strict=True):
                 places, entries = self._spread(instances, table.values.shape)
-                own = ops.scatter_add(self.prior_gradient[places], (table.values.size,), entries)
-                seeds.append(own.reshape(table.values.shape))
+                flat = ops.scatter_add(self.prior_gradient[places], (table.values.size,), entries)
+                cotangents.append(flat.reshape(table.values.shape))
             if part.extra_tables:
-                seeds += [
-                    own.reshape(t.shape) for own, t in zip(self.lattice_gradients(), part.extra_tables, strict=True)
+                cotangents += [
+                    flat.reshape(t.shape) for flat, t in zip(self.lattice_gradients(), part.extra_tables, strict=True)
                 ]
-            results.append((part, seeds if scale == 1 else [scale * seed for seed in seeds]))
+            results.append((part, cotangents if scale == 1 else [scale * cotangent for cotangent in cotangents]))
         return results
 
 
 def _earliest_reads(structure: Structure, automaton: int, table: int, width: int) -> Array:
     """The first step at which each place of a table may be read."""
-    own, arcs, earliest = structure.automata, structure.arcs_of(automaton), np.full(width, np.inf)
-    state_reads = own.state_reads[slice(*own.state_starts[automaton : automaton + 2])]
-    for reads, steps in ((own.arc_reads[arcs], own.backs[arcs, None]), (state_reads, np.zeros(1))):
+    automata, arcs, earliest = structure.automata, structure.arcs_of(automaton), np.full(width, np.inf)
+    state_reads = automata.state_reads[slice(*automata.state_starts[automaton : automaton + 2])]
+    for reads, steps in ((automata.arc_reads[arcs], automata.backs[arcs, None]), (state_reads, np.zeros(1))):
         is_ours = reads >> TABLE_SHIFT == table
         np.minimum.at(earliest, reads[is_ours] & PLACE_MASK, np.broadcast_to(steps, reads.shape)[is_ours])
     return earliest

@@ -24,6 +24,8 @@ _MOST_WASTE = 32
 
 @dataclass(frozen=True)
 class Folding:
+    """The automaton that all samples share, and what maps its table back to each sample's arcs."""
+
     structure: Structure  # composed with the machines. Its `joins` are columns of the table.
     steps: Array
     width: int
@@ -41,10 +43,11 @@ class Folding:
 
 
 def folded(lattice: Lattice, batch: Batch, measure: Measure) -> Folding | None:
+    """Folds the batch's arc lists; None if the table would be mostly inf."""
     original = written(lattice, batch)
-    own, count = original.automata, len(labels_of(batch.vocabulary, lattice.emits))
-    states, steps = ops.segment_ids(np.diff(own.arc_starts)), np.diff(own.state_starts)
-    backs, is_empty = ops.ordinals(steps)[states] - own.sources, original.labels == EMPTY
+    automata, count = original.automata, len(labels_of(batch.vocabulary, lattice.emits))
+    states, steps = ops.segment_ids(np.diff(automata.arc_starts)), np.diff(automata.state_starts)
+    backs, is_empty = ops.ordinals(steps)[states] - automata.sources, original.labels == EMPTY
     # Arcs with labels come first in a row, and parallel arcs take further copies of it.
     shape = ops.longest(backs[~is_empty]), ops.longest(backs[is_empty])
     narrow = shape[0] * count + shape[1]
@@ -53,12 +56,12 @@ def folded(lattice: Lattice, batch: Batch, measure: Measure) -> Folding | None:
     repeats = np.unique((states * narrow + columns)[order], return_counts=True)[1]
     columns[order] += narrow * ops.ordinals(repeats)
     width = narrow * ops.longest(repeats)
-    if not 0 < width * len(own.levels) <= _MOST_WASTE * len(backs):
+    if not 0 < width * len(automata.levels) <= _MOST_WASTE * len(backs):
         return None
-    entries, arcs = states * width + columns, np.full(len(own.levels) * width, -1)
+    entries, arcs = states * width + columns, np.full(len(automata.levels) * width, -1)
     arcs[entries] = np.arange(len(entries))
     reads, samples, by_table = (
-        np.column_stack([own.arc_reads, own.state_reads[states]]),
+        np.column_stack([automata.arc_reads, automata.state_reads[states]]),
         ops.segment_ids(steps)[states],
         [],
     )

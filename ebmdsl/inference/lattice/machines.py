@@ -23,6 +23,8 @@ _Arc = tuple[int, int, int, int, int]
 
 @dataclass(frozen=True)
 class Transducers:
+    """Finite-state transducers as the kernels take them, with each arc's output label and its weight's place."""
+
     machines: Machines
     outputs: Array
     reads: Array
@@ -47,6 +49,7 @@ def _broadcast(columns: Sequence[Any]) -> Sequence[Array]:
 
 
 def read_of(table: int | None, places: Any) -> Any:
+    """Packs a table's number and places in it into one integer each; NO_READ if there is no table."""
     return NO_READ if table is None else table << TABLE_SHIFT | np.asarray(places, np.int64)
 
 
@@ -56,7 +59,10 @@ def pieces(text: str) -> list[str]:
 
 
 def build(machine: Machine, reads: Sequence[Label], writes: Sequence[Label], is_strict: bool) -> Transducers:
-    """A symbol that is no label raises ValueError if `is_strict`; otherwise nothing can spell it."""
+    """The transducer of a lexicon, an n-gram model or OpenFst text, over these input and output labels.
+
+    A symbol that is no label raises ValueError if `is_strict`; otherwise nothing can spell it.
+    """
     if machine.kind == "ngram":
         return _ngram(machine, len(reads))
 
@@ -71,7 +77,7 @@ def build(machine: Machine, reads: Sequence[Label], writes: Sequence[Label], is_
                 place = EMPTY if is_empty else index.find(symbol)
             if place is None and is_strict:
                 name = domain if isinstance(domain, str) else f"0 to {domain - 1}"
-                raise ValueError(f"{symbol!r} is not {'the number of ' * machine.numbered}a label of {name}")
+                raise ValueError(f"{symbol!r} is not {'the number of ' if machine.numbered else ''}a label of {name}")
             return place
 
         return find
@@ -146,7 +152,9 @@ def selectors(sequences: Sequence[Array | None], agrees: bool) -> Transducers:
     exists, (inputs, targets) = np.zeros((len(states), 3), bool), np.empty((2, len(states), 3), np.int64)
     exists[:, 2], exists[lasts, 2], exists[others, 2] = True, False, False
     inputs[:, 0], inputs[:, 1], targets[:, 0], targets[:, 2] = FINAL, OTHER, states, states + 1
-    inputs[exists[:, 2], 2] = np.concatenate([np.zeros(0, np.int64), *(own for own in sequences if own is not None)])
+    inputs[exists[:, 2], 2] = np.concatenate(
+        [np.zeros(0, np.int64), *(given for given in sequences if given is not None)]
+    )
     if agrees:
         exists[lasts, 0], exists[lasts, 1], targets[:, 1] = True, ~is_given, states
     else:

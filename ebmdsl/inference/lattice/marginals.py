@@ -25,7 +25,10 @@ from ebmdsl.program.schema import Label
 def _probed(
     problem: LatticeSolver, selection: Selection, over: Over, beta: float, probes: dict[int, tuple[Array, Array]]
 ) -> tuple[dict[int, Array], Outcome]:
-    """A probe is a place for each arc, negative for none, and the number of places in each sample."""
+    """Runs a pass in which the arcs also read some probes, and returns each table's gradient.
+
+    A probe is a table of zeros, given as a place for each arc (negative for none) and a width for each sample.
+    """
     assembly, structure, extras = problem.assembly, selection.structure, dict(selection.extras)
     for table, (places, widths) in probes.items():
         structure = structure.with_reads(np.where(places < 0, NO_READ, read_of(assembly.extra(table), places)))
@@ -39,7 +42,7 @@ def _probed(
 
 
 def of_states(problem: LatticeSolver, over: Over, beta: float) -> dict[str, Array]:
-    """Rows for each variable and for the tags of spans; and the chance of passing each state, in one row."""
+    """Rows for each variable and for the tags of spans; and the probability of passing each state, in one row."""
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     measure, count, widths = assembly.measure, assembly.batch.count, assembly.layout.widths
     probes = {PROBE: (selection.structure.joins[:, 1] - FIRST_STATE, measure.settings * measure.places)}
@@ -48,14 +51,16 @@ def of_states(problem: LatticeSolver, over: Over, beta: float) -> dict[str, Arra
     found, _ = _probed(problem, selection, over, beta, probes)
     samples, values = assembly.settings
     rows = {
-        name: ops.scatter_add(found[PRIOR], (count, widths[name]), samples, own)
-        for name, own in zip(assembly.lattice.variables, values, strict=True)
+        name: ops.scatter_add(found[PRIOR], (count, widths[name]), samples, value)
+        for name, value in zip(assembly.lattice.variables, values, strict=True)
     }
     if assembly.output and assembly.has_spans:
         rows[assembly.output.name] = assembly.segments.tag_marginals(found[SECOND_PROBE], widths[assembly.output.name])
     states = []
-    for n, own in enumerate(np.split(found[PROBE], np.cumsum(measure.steps * measure.settings * measure.places)[:-1])):
-        by_setting = own.reshape(measure.steps[n], measure.settings[n], measure.places[n])
+    for n, of_sample in enumerate(
+        np.split(found[PROBE], np.cumsum(measure.steps * measure.settings * measure.places)[:-1])
+    ):
+        by_setting = of_sample.reshape(measure.steps[n], measure.settings[n], measure.places[n])
         states.append(by_setting.sum(1).reshape(-1))
     return rows | {assembly.lattice.name: np.concatenate(states)}
 
@@ -78,9 +83,9 @@ def of_arcs(
     entered = ops.segment_ids(np.diff(structure.automata.arc_starts))
     for n, first in enumerate(ops.firsts(counts * measure.steps)):
         places = np.flatnonzero(usable[first : first + counts[n] * measure.steps[n]])
-        steps, own = np.divmod(places, counts[n])
-        own += structure.arcs_of(structure.automaton_of[n]).start
-        samples, (sources, targets) = np.full(len(own), n), structure.joins[own].T
+        steps, arcs = np.divmod(places, counts[n])
+        arcs += structure.arcs_of(structure.automaton_of[n]).start
+        samples, (sources, targets) = np.full(len(arcs), n), structure.joins[arcs].T
         states = np.maximum(sources, targets)
         values = measure.values_of(samples, measure.setting_of(samples, states))
         variables = {}
@@ -88,13 +93,13 @@ def of_arcs(
             field = assembly.layout.fields[name]
             names = vocabulary.labels(field.values) if field.kind == "label" else range(2**31)
             variables[name] = _named(np.where(states < FIRST_STATE, EMPTY, numbers), names)
-        reads = np.column_stack([structure.automata.arc_reads[own], structure.automata.state_reads[entered[own]]])
+        reads = np.column_stack([structure.automata.arc_reads[arcs], structure.automata.state_reads[entered[arcs]]])
         results.append(
             Arcs(
-                measure.coordinates(samples, sources, steps - structure.automata.backs[own]),
+                measure.coordinates(samples, sources, steps - structure.automata.backs[arcs]),
                 measure.coordinates(samples, targets, steps),
                 variables,
-                _named(structure.labels[own], labels_of(vocabulary, alphabet)),
+                _named(structure.labels[arcs], labels_of(vocabulary, alphabet)),
                 _sums(lattices, n, reads, steps),
                 soft[PROBE][first + places],
                 hard[PROBE][first + places] > 0,

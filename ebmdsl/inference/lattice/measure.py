@@ -26,7 +26,7 @@ def unravelled(numbers: Array, lengths: Sequence[Array]) -> list[Array]:
 
 
 class Measure:
-    """Each attribute has a number for each sample, or is a list of such arrays."""
+    """The sizes of a batch's lattices. Each attribute has a number for each sample, or is a list of such arrays."""
 
     def __init__(self, lattice: Lattice, batch: Batch) -> None:
         self._lattice, self._batch, ones = lattice, batch, np.ones(batch.count, np.int64)
@@ -41,14 +41,15 @@ class Measure:
             for table, width in zip(lattice.tables, self.widths, strict=True)
         ]
         states = math.prod([*self.variables, *self.axes[lattice.has_steps :]], start=ones.astype(float))
-        for sample in np.flatnonzero(np.max([states, sum(self.widths, ones)], 0) >= 2**31 - 64)[:1]:
+        if (is_too_large := np.max([states, sum(self.widths, ones)], 0) >= 2**31 - 64).any():
+            sample = int(is_too_large.argmax())
             raise DataError(f"{batch.data.where(sample)}: lattice '{lattice.name}' has too many states or arcs to hold")
 
     @property
     def bytes(self) -> Array:
-        """Of the tables and a pass, with the machines counted as if all their states met all the lattice's."""
+        """Each sample's memory for tables and a pass, as if every state met every state of the machines."""
         lattice, itemsize = self._lattice, self._batch.dtype.itemsize
-        machines = (len(own.machines.arc_starts) - 1 for own in transducers(lattice, self._batch.vocabulary))
+        machines = (len(built.machines.arc_starts) - 1 for built in transducers(lattice, self._batch.vocabulary))
         cells = self.steps * self.settings * self.places * float(math.prod(machines))
         entries = sum(size for size, table in zip(self.sizes, lattice.tables, strict=True) if not table.shared)
         return np.asarray(entries * itemsize + cells * (itemsize if lattice.has_steps else _BYTES_WITHOUT_STEPS))
@@ -58,10 +59,11 @@ class Measure:
         return np.zeros_like(self.steps) if self._lattice.tables[table].shared else ops.firsts(self.sizes[table])
 
     def setting_of(self, samples: Array, states: Array) -> Array:
+        """The setting of the variables that each of these states belongs to."""
         return np.asarray((states - FIRST_STATE) // np.maximum(self.places[samples], 1))
 
     def values_of(self, samples: Array, settings: Array) -> list[Array]:
-        """Of each variable."""
+        """The value of each variable in these settings."""
         return unravelled(settings, [length[samples] for length in self.variables])
 
     def coordinates(self, samples: Array, states: Array, steps: Array) -> Array:

@@ -39,8 +39,8 @@ def parse(lines: Sequence[str], symbols: int) -> list[Line]:
             if not is_final and columns > symbols and cells[2] != cells[3]:
                 raise ValueError("an acceptor's two labels are the same; use transducer( ) if they may differ")
             source, *target = (numbers.setdefault(int(state), len(numbers)) for state in states)
-            own = () if is_final else tuple(cells[2 : 2 + symbols])
-            parsed.append(Line(source, None if is_final else target[0], own, _weight(rest[0]) if rest else 0.0))
+            labels_read = () if is_final else tuple(cells[2 : 2 + symbols])
+            parsed.append(Line(source, None if is_final else target[0], labels_read, _weight(rest[0]) if rest else 0.0))
         except ValueError as error:
             raise ValueError(f"{line_name(number)}, {line!r:.60}: {error}") from None
     finals = [line.source for line in parsed if line.target is None]
@@ -58,7 +58,8 @@ def _repeats_labels(lines: Sequence[str]) -> bool:
 
 
 def line_name(number: int) -> str:
-    return f"line {number}" + " of those with text" * (number > 1)
+    """How a message names a line. Blank lines were dropped, so they do not count."""
+    return f"line {number}" + (" of those with text" if number > 1 else "")
 
 
 def _weight(text: str) -> float:

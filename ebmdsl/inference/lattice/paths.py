@@ -15,6 +15,7 @@ BEAM = "a beam"
 
 
 def approximated(outcome: Outcome, is_pruned: Array) -> Outcome:
+    """Marks the samples that a beam has pruned as approximate."""
     outcome.exact, outcome.bounds = outcome.exact & ~is_pruned, np.where(is_pruned, -np.inf, outcome.bounds)
     outcome.credit(is_pruned, BEAM)
     return outcome
@@ -54,8 +55,8 @@ def _fill(
     (sources, targets), labels = structure.joins[arcs].T, structure.labels[arcs]
     starting = samples[sources == START]
     values = measure.values_of(starting, measure.setting_of(starting, targets[sources == START]))
-    for name, own in zip(lattice.variables, values, strict=True):
-        outcome.labels[layout.positions[name][starting]] = own
+    for name, value in zip(lattice.variables, values, strict=True):
+        outcome.labels[layout.positions[name][starting]] = value
     enters = targets >= FIRST_STATE
     states = measure.coordinates(samples[enters], targets[enters], steps[enters])
     outcome.lists[lattice.name] = Listed(states, np.bincount(samples[enters], minlength=count), lattice.axes)

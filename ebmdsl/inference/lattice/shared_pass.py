@@ -15,6 +15,7 @@ _THREAD_CELLS = 1 << 17
 
 
 def forward(batch: Batch, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
+    """The kernels' forward pass, with the samples shared among the batch's threads if they are large enough."""
     kernels = lattice_kernels(batch.kernels)
     ends = np.cumsum(lattices.steps * lattices.automata.running[lattices.automaton_of])
     count = min(batch.threads, len(ends), int(ends.max(initial=0)) // _THREAD_CELLS)
@@ -24,14 +25,14 @@ def forward(batch: Batch, lattices: Lattices, beta: float, differentiable: bool)
     runs = list(map(slice, cuts, cuts[1:]))
 
     def solve(run: slice) -> LatticePass:
-        own = {name: getattr(lattices, name)[run] for name in ("automaton_of", "steps", "firsts", "widths")}
-        return kernels.forward(dataclasses.replace(lattices, **own), beta, differentiable)
+        parts = {name: getattr(lattices, name)[run] for name in ("automaton_of", "steps", "firsts", "widths")}
+        return kernels.forward(dataclasses.replace(lattices, **parts), beta, differentiable)
 
     passes = run_each(solve, runs, count)
 
     def backward(weights: Array, gradient: Array) -> None:
-        for run, own in zip(runs, passes, strict=True):  # in turn, since samples may share a table
-            own.backward(weights[run], gradient)
+        for run, result in zip(runs, passes, strict=True):  # in turn, since samples may share a table
+            result.backward(weights[run], gradient)
 
-    values, is_pruned = map(np.concatenate, zip(*((own.values, own.is_pruned) for own in passes), strict=True))
+    values, is_pruned = map(np.concatenate, zip(*((result.values, result.is_pruned) for result in passes), strict=True))
     return LatticePass(values, is_pruned, backward)

@@ -22,7 +22,7 @@ from ebmdsl.inference.lattice.kernels.interface import Lattices, Paths
 from ebmdsl.inference.lattice.structure import Structure, labels_of
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem, RandomState
-from ebmdsl.inference.tables import Evaluated, Seeds
+from ebmdsl.inference.tables import Cotangents, Evaluated
 from ebmdsl.program.lattice import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
 from ebmdsl.program.program import Query
 
@@ -123,8 +123,8 @@ class LatticeSolver(Problem):
         if weights.any():
             outcome.add_gradient(weights, self.energies)
 
-    def table_gradients(self) -> Seeds:
-        return self.energies.seeds()
+    def table_gradients(self) -> Cotangents:
+        return self.energies.cotangents()
 
     def _traced_back(self, over: Over, count: int, find: Callable[[Lattices, Structure], Paths]) -> list[Outcome]:
         (selection,) = self.selections(over)

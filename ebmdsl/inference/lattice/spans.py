@@ -57,7 +57,8 @@ class Segments:
         counts, bounds = structure.arc_counts[automata], structure.automata.state_starts[automata]
         arcs = np.repeat(structure.automata.arc_starts[bounds], counts) + ops.ordinals(counts)
         first, length = covers(measure, structure, np.repeat(samples, counts), arcs, np.zeros_like(arcs))
-        for arc in np.flatnonzero(length < 0)[:1]:
+        if (length < 0).any():
+            arc = (length < 0).argmax()
             raise DataError(
                 f"{data.where(np.repeat(samples, counts)[arc])}: an arc of a lattice of spans goes backwards"
             )
@@ -68,6 +69,7 @@ class Segments:
         self.count = len(self._segments)
 
     def reads(self, table: int) -> Array:
+        """For each arc, the read of its segment's entry in this table."""
         return np.where(self.of_arcs == EMPTY, NO_READ, read_of(table, self.of_arcs))
 
     def _tokens(self) -> Array:
@@ -87,9 +89,10 @@ class Segments:
         )
 
     def tag_marginals(self, probabilities: Array, tags: int) -> Array:
+        """[tokens, tags], from the probability of each segment at each step."""
         rows, segments = np.nonzero(probabilities := probabilities.reshape(self._steps.sum(), self.count))
-        tokens, own, segment_ids = tags_along(self._tokens()[rows, segments], *self._segments[segments, 1:].T)
-        return ops.scatter_add(probabilities[rows, segments][segment_ids], (self._starts[-1], tags), tokens, own)
+        tokens, token_tags, segment_ids = tags_along(self._tokens()[rows, segments], *self._segments[segments, 1:].T)
+        return ops.scatter_add(probabilities[rows, segments][segment_ids], (self._starts[-1], tags), tokens, token_tags)
 
     def pairs(self, agrees: int, differs: int) -> Transducers:
         """The states "agrees so far" and "has differed". The tables bar the segments that do not fit an arc."""

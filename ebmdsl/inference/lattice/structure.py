@@ -28,6 +28,8 @@ _MOST_SHARED_ARCS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Structure:
+    """The distinct automata of some samples, with each arc's label and the lattice's states that it joins."""
+
     automata: Automata
     automaton_of: Array  # each sample's
     labels: Array  # int32 [arcs]
@@ -35,6 +37,7 @@ class Structure:
     joins: Array
 
     def picked(self, automaton_of: Array) -> "Structure":
+        """The same automata for other samples."""
         return dataclasses.replace(self, automaton_of=automaton_of)
 
     def with_reads(self, reads: Array) -> "Structure":
@@ -43,28 +46,42 @@ class Structure:
         return dataclasses.replace(self, automata=dataclasses.replace(self.automata, arc_reads=terms))
 
     def arcs_of(self, automaton: int) -> slice:
+        """The numbers of one automaton's arcs."""
         return slice(*self.automata.arc_starts[self.automata.state_starts[automaton : automaton + 2]])
 
     @property
     def arc_counts(self) -> Array:
+        """For each automaton, its number of arcs."""
         return np.diff(self.automata.arc_starts[self.automata.state_starts])
 
 
 def _ordered(batch: Batch, graphs: Sequence[Array], samples: Array, cycle: str) -> Ordering:
-    """`graphs` is what `order` takes, and `samples` names one that has each."""
+    """Sorts the states topologically, or raises a DataError that ends in `cycle`.
+
+    `graphs` is what the kernels' `order` takes, and `samples` names a sample that has each.
+    """
     found = lattice_kernels(batch.kernels).order(*graphs)
-    for state in np.flatnonzero(found.levels < 0)[:1]:
+    if (found.levels < 0).any():
+        state = (found.levels < 0).argmax()
         graph = np.searchsorted(found.state_starts, state, "right") - 1
         raise DataError(f"{batch.data.where(samples[graph])}: {cycle}")
     return found
 
 
-def _automata(own: Ordering, arc_reads: Array, state_reads: Array) -> Automata:
-    shape = own.state_starts, own.running, own.levels, own.arc_starts, own.sources, own.backs
+def _automata(ordering: Ordering, arc_reads: Array, state_reads: Array) -> Automata:
+    shape = (
+        ordering.state_starts,
+        ordering.running,
+        ordering.levels,
+        ordering.arc_starts,
+        ordering.sources,
+        ordering.backs,
+    )
     return Automata(*shape, arc_reads, state_reads)
 
 
 def written(lattice: Lattice, batch: Batch) -> Structure:
+    """An automaton for each sample, as the lattice's rules give it, before any composition."""
     fixed = iter(lattice.structure(batch)[0])
 
     def reads(count: int, tables: Sequence[int], terms: int) -> Array:
@@ -82,7 +99,9 @@ def written(lattice: Lattice, batch: Batch) -> Structure:
     for tables in lattice.arc_tables:
         columns = [next(fixed) for _ in range(5)]
         rules.append([*columns, reads(len(columns[0]), tables, terms)])
-    samples, sources, targets, backs, labels, arc_reads = (np.concatenate(own) for own in zip(*rules, strict=True))
+    samples, sources, targets, backs, labels, arc_reads = (
+        np.concatenate(column) for column in zip(*rules, strict=True)
+    )
     is_closing = np.zeros(starts[-1], bool)
     is_closing[starts[:-1] + END] = True
     backs = np.minimum(backs, 2**31 - 1, dtype=np.int64)
@@ -111,16 +130,18 @@ def composed(
         rights = np.zeros_like(lefts)
     else:
         lefts, samples, pair_of = left.automaton_of, np.arange(batch.count), np.arange(batch.count)
-    own, labels = left.automata, left.labels if on is None else on.astype(np.int32)
-    product = lattice_kernels(batch.kernels).compose(own, labels, right.machines, lefts, rights)
+    left_automata, labels = left.automata, left.labels if on is None else on.astype(np.int32)
+    product = lattice_kernels(batch.kernels).compose(left_automata, labels, right.machines, lefts, rights)
     graphs = product.state_starts, product.is_closing, product.sources, product.targets, product.backs
     cycle = f"{name} has a cycle of arcs that read no label, so a path could go on for ever"
     found = _ordered(batch, graphs, samples, cycle)
     left_arcs, right_arcs = product.left_arcs.take(found.arcs), product.right_arcs.take(found.arcs)
-    arc_reads = _taken(own.arc_reads, left_arcs, NO_READ)
+    arc_reads = _taken(left_automata.arc_reads, left_arcs, NO_READ)
     if (right.reads != NO_READ).any():
         arc_reads = np.column_stack([arc_reads, _taken(right.reads, right_arcs, NO_READ)])
-    automata = _automata(found, arc_reads, _taken(own.state_reads, product.entered.take(found.states), NO_READ))
+    automata = _automata(
+        found, arc_reads, _taken(left_automata.state_reads, product.entered.take(found.states), NO_READ)
+    )
     outputs = _taken(right.outputs, right_arcs, SAME)
     labels = np.where(outputs == SAME, _taken(left.labels, left_arcs, EMPTY), outputs)
     return Structure(automata, pair_of, labels, _taken(left.joins, left_arcs, NO_STATE))
@@ -136,12 +157,13 @@ def _joined(first: Structure, second: Structure) -> Structure:
         a, b = getattr(first.automata, name), getattr(second.automata, name)
         return np.concatenate([a, a[-1] + b[1:] if name.endswith("_starts") else b])
 
-    automata = Automata(*(join(own.name) for own in dataclasses.fields(Automata)))
+    automata = Automata(*(join(member.name) for member in dataclasses.fields(Automata)))
     labels, joins = np.concatenate([first.labels, second.labels]), np.concatenate([first.joins, second.joins])
     return Structure(automata, first.automaton_of, labels, joins)
 
 
 def labels_of(vocabulary: Vocabulary, alphabet: Extent | None) -> Sequence[Label]:
+    """The labels of a domain, or the numbers below a count."""
     return range(alphabet) if isinstance(alphabet, int) else vocabulary.labels(alphabet)
 
 
@@ -161,6 +183,7 @@ _known: weakref.WeakKeyDictionary[Vocabulary, _Known] = weakref.WeakKeyDictionar
 
 
 def transducers(lattice: Lattice, vocabulary: Vocabulary) -> list[Transducers]:
+    """Those of the lattice's machines. They are built once for each vocabulary."""
     known = _known.setdefault(vocabulary, _Known())
     with known.lock:
         for machine in lattice.machines:
@@ -171,17 +194,19 @@ def transducers(lattice: Lattice, vocabulary: Vocabulary) -> list[Transducers]:
 
 
 def remembered(vocabulary: Vocabulary, key: Any, make: Callable[[], Structure]) -> Structure:
+    """The result of `make`, which is cached under `key` for as long as the vocabulary lives."""
     known = _known.setdefault(vocabulary, _Known())
     with known.lock:
         if key not in known.folded:
-            is_full = sum(len(own.labels) for own in known.folded.values()) > _MOST_SHARED_ARCS
+            is_full = sum(len(cached.labels) for cached in known.folded.values()) > _MOST_SHARED_ARCS
             known.folded = {**({} if is_full else known.folded), key: make()}
         return known.folded[key]
 
 
 def with_machines(lattice: Lattice, batch: Batch, structure: Structure) -> Structure:
-    for machine, own in zip(lattice.machines, transducers(lattice, batch.vocabulary), strict=True):
-        structure = composed(batch, structure, own, name=f"the {machine.kind} ({machine.where})")
+    """The structure composed with each of the lattice's machines in turn."""
+    for machine, transducer in zip(lattice.machines, transducers(lattice, batch.vocabulary), strict=True):
+        structure = composed(batch, structure, transducer, name=f"the {machine.kind} ({machine.where})")
     return structure
 
 
@@ -191,9 +216,11 @@ def structure_of(lattice: Lattice, batch: Batch) -> Structure:
         return with_machines(lattice, batch, written(lattice, batch))
     sizes, codes = [batch.size(size) for size in lattice.sizes], np.zeros(batch.count, np.int64)
     firsts = np.arange(min(batch.count, 1))
-    for own in sizes:
-        _, firsts, codes = np.unique(codes * (ops.longest(own) + 1) + own, return_index=True, return_inverse=True)
-    keys = list(zip(*(own[firsts].tolist() for own in sizes), strict=True)) or [()] * len(firsts)
+    for size_column in sizes:
+        _, firsts, codes = np.unique(
+            codes * (ops.longest(size_column) + 1) + size_column, return_index=True, return_inverse=True
+        )
+    keys = list(zip(*(size_column[firsts].tolist() for size_column in sizes), strict=True)) or [()] * len(firsts)
     known = _known.setdefault(batch.vocabulary, _Known())
     with known.lock:
         if known.shared and len(known.shared.labels) > _MOST_SHARED_ARCS and not known.numbers.keys() >= set(keys):

@@ -61,10 +61,10 @@ def _likeliest(problem: LatticeSolver, over: Over, beta: float) -> Iterator[_Ran
         if not (exists := outcome.values < np.inf).any():
             return
         scratch.backward(outcome, np.ones(len(counts)))
-        chances = np.bincount(groups, to_host(scratch.energies.prior_gradient))[groups]
-        winners, positions = np.lexsort((-chances, samples))[ops.firsts(counts)], np.zeros(layout.size, np.int64)
-        for name, own in zip(assembly.lattice.variables, values, strict=True):
-            positions[layout.positions[name]] = own[winners]
+        probabilities = np.bincount(groups, to_host(scratch.energies.prior_gradient))[groups]
+        winners, positions = np.lexsort((-probabilities, samples))[ops.firsts(counts)], np.zeros(layout.size, np.int64)
+        for name, value in zip(assembly.lattice.variables, values, strict=True):
+            positions[layout.positions[name]] = value[winners]
         yield _Rank(
             Labels(np.where(layout.is_output, positions, -1), ()), exists, ~outcome.exact, np.zeros_like(exists)
         )
@@ -77,9 +77,9 @@ def _rescored(problem: LatticeSolver, over: Over, beta: float, count: int) -> It
     assembly, ranks = problem.assembly, problem.best_paths(over, wanted)
     problem.require_possible(ranks[0], over)
     values = np.full((len(ranks), assembly.batch.count), np.inf)
-    for rank, own in zip(ranks, values, strict=True):
-        summed = problem.given(_labels_of(assembly, [rank], np.zeros(len(own), np.int64))).reduce("truth", beta)
-        own[rank.values < np.inf] = summed.values[rank.values < np.inf]
+    for rank, row in zip(ranks, values, strict=True):
+        summed = problem.given(_labels_of(assembly, [rank], np.zeros(len(row), np.int64))).reduce("truth", beta)
+        row[rank.values < np.inf] = summed.values[rank.values < np.inf]
     is_cut = (ranks[-1].values < np.inf) & (len(ranks) == wanted)
     for winners in np.argsort(values, axis=0, kind="stable"):
         exists = values[winners, np.arange(len(winners))] < np.inf
