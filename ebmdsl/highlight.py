@@ -17,6 +17,8 @@ CONSTANTS = ("inf", "truth", "all", "wrong", "hamming")
 
 
 class EbmLexer(RegexLexer):
+    """Highlights `.ebm` source for Pygments."""
+
     name = "ebmdsl"
     aliases: ClassVar[list[str]] = ["ebm"]
     filenames: ClassVar[list[str]] = ["*.ebm"]

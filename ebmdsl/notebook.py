@@ -11,6 +11,8 @@ _OPTIONS = ("backend", "dtype", "threads", "consts", "inference")
 
 
 def register(shell: Any) -> None:
+    """Adds the cell magic `%%ebm` to an IPython shell."""
+
     def ebm(line: str, cell: str) -> model.Model:
         """%%ebm [NAME] [option=EXPRESSION ...]
 

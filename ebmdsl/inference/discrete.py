@@ -58,12 +58,15 @@ class GeneralSolver(DiscreteSolver, Protocol):
 class SolverChoice(Protocol):
     """The part of `DiscretePlan` that a problem needs."""
 
-    def refined(self, widths: Widths, sources: Sequence[Tables] = ()) -> SolverChoice: ...
+    def refined(self, widths: Widths, sources: Sequence[Tables] = ()) -> SolverChoice:
+        """The plan that serves variables with these numbers of values, and these tables."""
 
     @property
-    def general(self) -> SolverChoice: ...
+    def general(self) -> SolverChoice:
+        """The plan for any graph."""
 
-    def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> DiscreteSolver: ...
+    def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> DiscreteSolver:
+        """A solver for the factors. `cache` keeps what the block's layout alone decides."""
 
 
 class DiscreteProblem(Problem):

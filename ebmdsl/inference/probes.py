@@ -20,11 +20,14 @@ class ProbeBlock(Protocol):
     """The part of the runtime's `Block` that measuring needs."""
 
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> Layout:
+        """The positions of the block's variables."""
 
-    def evaluate(self, source: Tables, point: Any) -> Evaluated: ...
+    def evaluate(self, source: Tables, point: Any) -> Evaluated:
+        """The tables of the energy or of a cost, at these values of the parameters."""
 
-    def energy(self, point: Any) -> Problem: ...
+    def energy(self, point: Any) -> Problem:
+        """The problem of the energy alone, at these values of the parameters."""
 
 
 @dataclass(frozen=True)

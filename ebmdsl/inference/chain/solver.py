@@ -18,6 +18,7 @@ from ebmdsl.backends.arrays import to_device, to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.chain.kernels import chain_kernels
 from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
+from ebmdsl.inference.discrete import DiscreteSolver
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
@@ -105,7 +106,7 @@ class ChainAssembly:
         return stack
 
 
-class ChainSolver:
+class ChainSolver(DiscreteSolver):
     """The `DiscreteSolver` for chains. All its answers are exact."""
 
     def __init__(self, assembly: ChainAssembly, tables: Sequence[Table]) -> None:

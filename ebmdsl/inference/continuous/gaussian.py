@@ -12,7 +12,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import PlanError
-from ebmdsl.inference.continuous.estimate import Divergence
+from ebmdsl.inference.continuous.estimate import Divergence, Spread
 from ebmdsl.inference.continuous.extent import probe_signs
 from ebmdsl.inference.continuous.factorisation import BandedQR, Cholesky, Entries, Factorisation
 from ebmdsl.inference.continuous.space import Streams, by_element, rounding
@@ -62,7 +62,7 @@ def refuse_stiff(surface: Surface, form: ClosedForm, unsolved: Array) -> None:
         )
 
 
-class Gaussian:
+class Gaussian(Spread):
     """A `Spread`, over the free elements of the samples that it has `served`.
 
     Those are the chosen ones whose factorisation has a relative error of at most `largest_error`. It factorises the

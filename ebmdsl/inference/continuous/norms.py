@@ -6,6 +6,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.estimate import Spread
 from ebmdsl.inference.continuous.joint import joint_of
 from ebmdsl.inference.continuous.space import Streams, by_element
 from ebmdsl.inference.continuous.surface import Surface
@@ -13,7 +14,7 @@ from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import ClosedForm
 
 
-class Cones:
+class Cones(Spread):
     """The `Spread` of a Laplace distribution, for a sum of norms. In an l1 norm each element is a cone of its own."""
 
     def __init__(self, surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> None:

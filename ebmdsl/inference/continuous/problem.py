@@ -82,6 +82,7 @@ class ContinuousProblem(Problem):
         return query.beta == math.inf or bool(np.isnan(self._space.given).all() and super().has_ceiling(query))
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+        """The soft minimum of each sample's energy over a set; the minimum for beta = inf."""
         return self._wrong(beta, 0.0) if over == "wrong" else self._solve(self._surface(over, beta), self._all_samples)
 
     def _solve(self, surface: JointSurface, chosen: Array) -> _Found:
@@ -245,6 +246,7 @@ class ContinuousProblem(Problem):
             yield self._solve(held, chosen & (rank.values < np.inf))
 
     def draw(self, over: Over, beta: float, count: int, streams: Streams) -> list[Outcome]:
+        """`count` random configurations of each sample, with a stream of random numbers for each sample."""
         return self._drawn(over, beta, count, streams, checks=True)
 
     def _drawn(self, over: Over, beta: float, count: int, streams: Streams, checks: bool) -> list[Outcome]:

@@ -11,6 +11,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.graph import queries, ranking, walks
 from ebmdsl.inference.graph.elimination_plans import Planner
 from ebmdsl.inference.graph.kernels import graph_kernels
@@ -151,7 +152,7 @@ class GraphAssembly:
         return results
 
 
-class GraphSolver:
+class GraphSolver(GeneralSolver):
     """The `GeneralSolver`. `task` holds the graphs, and `variables` the graphs' variable at each position."""
 
     def __init__(self, assembly: GraphAssembly, tables: Sequence[Table]) -> None:

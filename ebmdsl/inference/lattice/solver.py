@@ -90,6 +90,7 @@ class LatticeSolver(Problem):
         return self.energies.pool(selection.structure, selection.steps, selection.extras, selection.beam)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+        """The soft minimum of each sample's energy over a set; the minimum for beta = inf."""
         pools = [self.pool(selection) for selection in self.selections(over)]
         passes = [shared_pass.forward(self._batch, pool.lattices, beta, differentiable) for pool in pools]
         values = np.array([forward.values for forward in passes] or [np.full(self._batch.count, np.inf)])
@@ -147,6 +148,8 @@ class LatticeSolver(Problem):
         return self._traced_back(over, count, find)
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        """`count` random configurations of each sample, with a stream of random numbers for each sample."""
+
         def find(lattices: Lattices, _: Structure) -> Paths:
             seeds = np.array([stream.integers(2**63, size=count) for stream in streams], np.uint64)
             return lattice_kernels(self._batch.kernels).sample(lattices, beta, count, seeds)

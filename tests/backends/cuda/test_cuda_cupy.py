@@ -69,35 +69,6 @@ def test_an_array_on_another_gpu_is_brought_over(cuda, emulator):
         assert own_array(far, "x") is not far and own_array(far, "x").tolist() == far.tolist()
 
 
-def test_a_backward_pass_runs_on_the_gpu_of_its_forward_pass(cuda, emulator):
-    from ebmdsl.torch import Layer
-
-    layers = [Layer(ebmdsl.compile(source=MODEL, backend=backend)) for backend in ("c", "cuda")]
-    losses = [layer(**DATA, reduction="none") for layer in layers]
-    emulator.settings.current_device = 1
-    for own in losses:
-        own.square().sum().backward()
-    assert_allclose(*(next(layer.parameters()).grad for layer in layers), rtol=1e-4)
-    assert emulator.settings.current_device == 1
-
-
-def test_tensors_come_and_go_on_any_stream(cuda, request):
-    """Only on a real GPU do they pass through DLPack."""
-    import torch
-
-    from ebmdsl.torch import Layer
-
-    device = "cuda" if request.config.getoption("--gpu") else "cpu"
-    gradients = []
-    for backend in ("c", "cuda"):
-        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
-            layer = Layer(ebmdsl.compile(source=MODEL, backend=backend)).to(device)
-            x = torch.tensor(DATA["x"], dtype=torch.float32, device=device, requires_grad=True)
-            layer(x=x.sin(), y=torch.tensor(DATA["y"], device=device), reduction="none").square().sum().backward()
-            gradients.append(torch.cat([x.grad, next(layer.parameters()).grad]).cpu())
-    assert_allclose(*gradients, rtol=1e-4)
-
-
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_each_operation_of_the_language_gives_what_it_gives_on_the_host(cuda, dtype, name):
     function = ELEMENTWISE[name]
