@@ -1,4 +1,9 @@
-"""A batch of encoded samples, with the methods through which a model's generated code reads them."""
+"""A batch of encoded samples, with the methods through which a model's generated code reads them.
+
+*Generated code* is the Python module that the compiler writes for a model. A *column* holds one input or output of all
+samples, end to end. A *domain* is a set of labels; one may have a *spare* index after its labels, for inputs that
+training never met. The *pool* gives each distinct string a number.
+"""
 
 import dataclasses
 import math
@@ -19,7 +24,7 @@ from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError
 from ebmdsl.inference.options import Inference
 
-# The size of a piece's widest array: on the host it stays in cache, and on a device it is worth a launch.
+# The most entries of an array in one slice of `in_pieces`: on the host it fits in cache, on a GPU it is worth a launch.
 _PIECE_ENTRIES, _DEVICE_PIECE_ENTRIES = 1 << 17, 1 << 26
 
 
@@ -34,12 +39,12 @@ class Batch:
     vocabulary: Vocabulary
     constants: Mapping[str, Array]
     dtype: np.dtype[Any]
-    kernels: Kernels
-    inference: Inference
+    kernels: Kernels  # the back end: NumPy, C or CUDA
+    inference: Inference  # the user's options for inference
     pool: TextPool
     # Each output's given labels in all the data, for importance sampling.
     labels_met: Mapping[str, Array] = dataclasses.field(default_factory=dict)
-    threads: int = 1  # that may work on this block together
+    threads: int = 1  # how many may work on this batch together
     is_widened: bool = False  # `dtype` is float64 though the model's is float32
     shared: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # the results of `once`
 
@@ -144,7 +149,10 @@ class Batch:
         return self.array(labels)
 
     def label_places(self, domain: str, are_text: bool, values: Any) -> Array:
-        """Each value's index in the domain. One that it lacks gets the spare index, or -1 if there is none."""
+        """Each value's index in the domain. One that it lacks gets the spare index, or -1 if there is none.
+
+        With `are_text`, the values are strings' numbers in the pool.
+        """
         labels = self.vocabulary.labels(domain)
         index = LabelIndex(labels if are_text else _rounded_like(values, labels))
         nowhere = len(labels) if self.vocabulary.schema.domain(domain).has_spare else -1
@@ -160,9 +168,10 @@ class Batch:
     def in_pieces(
         self, function: Callable[..., Array], cut: Sequence[Array], whole: Sequence[Any], *lengths: int
     ) -> Array:
-        """`function(*cut, *whole)`, where a row of the result needs only that row of each array in `cut`.
+        """`function(*cut, *whole)`, computed a slice of rows at a time to keep its intermediate arrays small.
 
-        `lengths` is the shape of a row of the widest array that the function makes.
+        A row of the result may need only that row of each array in `cut`, and anything in `whole`. `lengths` is the
+        shape of a row of the widest array that the function makes.
         """
         max_entries = _DEVICE_PIECE_ENTRIES if self.is_on_device else _PIECE_ENTRIES
         count, step = len(cut[0]), max(1, max_entries // max(math.prod(map(int, lengths)), 1))
@@ -211,5 +220,6 @@ class Batch:
 
 
 def _rounded_like(values: Any, labels: Sequence[Any]) -> list[Any]:
+    """The labels, with each float rounded to the precision of `values`, so that the two compare equal."""
     dtype = np.result_type(values, 1.0)
     return [float(dtype.type(label)) if isinstance(label, float) else label for label in labels]

@@ -15,6 +15,8 @@ from ebmdsl.program.schema import Schema
 
 @dataclasses.dataclass(frozen=True)
 class _Candidates(Origin):
+    """Names each copy in messages, by the sample that it copies and its index among that sample's candidates."""
+
     samples: Sequence[int] = ()
     ranks: Sequence[int] = ()
 

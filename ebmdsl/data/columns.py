@@ -1,4 +1,9 @@
-"""From a field's values to its column: each value is checked against the field's type."""
+"""From a field's values to its column: each value is checked against the field's type.
+
+A *field* is an input or output that the model declares, and its *column* holds its values in all samples, end to end.
+`Coded` is a dictionary-encoded column, and `FeatureRows` a sparse matrix of features. A domain of labels is *open*
+(`auto`) if training learns its labels from the data.
+"""
 
 import math
 import re
@@ -60,6 +65,7 @@ def make_column(
         return DataError(f"{dataset.where_element(field, element)} {problem}")
 
     shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
+    # A mask over all elements: those that `values` holds; None if it holds all.
     present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
     if field.kind == "real":
         values = [parsed_number(v) for v in values] if from_text else values
@@ -73,6 +79,7 @@ def make_column(
     coded = _coded(values, present, make_error)
 
     def convert(function: Callable[[Any], Any]) -> list[Any]:
+        """`function` of each distinct value. Its ValueError becomes a DataError that names the first such element."""
         results = []
         for code, value in enumerate(coded.values):
             try:
@@ -152,6 +159,7 @@ def _real_labels(
 
 
 def _coded(values: Any, present: Array | None, make_error: _MakeError) -> Coded:
+    """The values, dictionary-encoded, with None for each element that is not `present`."""
     if isinstance(values, Coded):
         coded = values
     elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
@@ -203,6 +211,7 @@ def _open_tag(value: Any) -> Any:
 
 
 def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:
+    """A function from a label to its index in the domain `name`. It raises a ValueError for an unknown one."""
     index = LabelIndex(values)
 
     def find(label: Any) -> int:

@@ -1,4 +1,9 @@
-"""Samples packed into flat columns, with no padding."""
+"""Samples packed into flat columns, with no padding.
+
+A *field* is an input or output that the model declares. A *size* is a named length, such as T, that differs by sample.
+A field's *column* has the rows of all samples end to end; `Field.outer`, the axes up to the last that is a size, counts
+a sample's rows. *Packing* checks the user's data against the fields and builds the columns.
+"""
 
 import collections
 import dataclasses
@@ -52,7 +57,8 @@ class FeatureRows:
     ids: Array
     scales: Array | None  # their values; None where all are 1
     names: Sequence[str] = ()  # what the ids stand for, until a vocabulary renumbers them
-    products: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # see `sparse.py`
+    # A cache of the kernels' arguments for multiplying these rows by sparse weights; see runtime/sparse.py.
+    products: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def counts(self) -> Array:
@@ -72,6 +78,7 @@ class FeatureRows:
 
 
 def _rows_of(starts: Array, segments: Rows) -> Rows:
+    """The rows of the chosen segments, where segment s has the rows from `starts[s]` up to `starts[s + 1]`."""
     if isinstance(segments, slice):
         return slice(starts[segments.start], starts[segments.stop])
     counts = starts[segments + 1] - starts[segments]
@@ -84,7 +91,7 @@ class Origin:
 
     file: str | None = None
     lines: Sequence[int] | None = None  # where each sample starts
-    line_per_row: bool = False
+    line_per_row: bool = False  # whether each row of a sample has a line of its own, as in CoNLL
     first: int = 0  # the number of the first sample here, if these are a later chunk of the file
 
     def of(self, sample: int, row: int = 0) -> str:
@@ -107,15 +114,16 @@ class Dataset:
 
     fields: tuple[Field, ...]
     columns: dict[str, Any]  # an array, Coded or FeatureRows for each input and output
-    sizes: dict[str, Array]
-    numbers: Array  # each sample's place in its origin
+    sizes: dict[str, Array]  # each size's value in each sample, [samples]
+    numbers: Array  # each sample's number in its origin, [samples]
     origin: Origin
     packed_for: Any = None  # the declarations that it was checked against
     weights: Array | None = None  # of each sample in the loss
-    prepared: Any = None  # a cache of the last model that used it
+    prepared: Any = None  # a cache: these samples as the last model that used them encoded them
     unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
-    doubts: tuple[str, ...] = ()  # warnings from reading that only matter if a trained model trains on it
-    _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)
+    # Warnings of marks, such as "?", that were read as missing labels but that further training could learn.
+    doubts: tuple[str, ...] = ()
+    _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)  # the cache of `starts`
 
     def __len__(self) -> int:
         return len(self.numbers)

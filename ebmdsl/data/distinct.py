@@ -33,6 +33,7 @@ def numbered(keys: Array) -> tuple[Array, Array]:
         table = np.flatnonzero(marks)
         index_of[table] = np.arange(len(table))
         return table + low, index_of.take(keys)
+    # Each key carries its own index in its low bits.
     tagged = np.sort(keys << index_bits | np.arange(len(keys)))  # quicker than `argsort`
     keys, indices = tagged >> index_bits, np.empty(len(keys), np.int64)
     is_new = _run_starts(keys)
@@ -48,6 +49,7 @@ def first_places(codes: Array, count: int) -> Array:
 
 
 def _run_starts(keys: Array) -> Array:
+    """A mask of the keys that differ from the one before; the first always does."""
     starts = np.ones(len(keys), bool)
     np.not_equal(keys[1:], keys[:-1], out=starts[1:])
     return starts

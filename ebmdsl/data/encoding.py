@@ -1,4 +1,9 @@
-"""Numbering a dataset's text, labels and features by a vocabulary, which can learn from it."""
+"""Numbering a dataset's text, labels and features by a vocabulary, which can learn from it.
+
+The *vocabulary* holds a model's features, and the labels of its `auto` domains, which are those that training learns
+from the data. A `features` statement lists templates, its *entries*, such as `(pos[t-1], pos[t])`; each *part* of an
+entry gives a string for each row.
+"""
 
 import dataclasses
 import itertools
@@ -91,11 +96,12 @@ def encode(program: Program, raw: Batch) -> Batch:
     vocabulary.is_learned = True
     fields = program.schema.with_role("input", "output", "features")
     outputs = [f.name for f in program.schema.discrete if f.role == "output" and raw.inference.candidates]
-    met = {name: columns[name][columns[name] >= 0] for name in outputs}
-    return dataclasses.replace(batch, data=dataset.with_columns(fields, columns), labels_met=met)
+    given_labels = {name: columns[name][columns[name] >= 0] for name in outputs}
+    return dataclasses.replace(batch, data=dataset.with_columns(fields, columns), labels_met=given_labels)
 
 
 def _encoded(field: Field, column: Any, batch: Batch) -> Any:
+    """One field's column as generated code reads it, with integers for text, labels and features."""
     vocabulary, pool = batch.vocabulary, batch.pool
     if field.kind == "real":
         return column if batch.is_on_device else to_host(column)
@@ -114,14 +120,16 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
 
 
 def _extract(program: Program, templates: Templates, batch: Batch) -> Any:
+    """The `FeatureRows` of a `features` statement on the batch. A vocabulary that is not learned gains them."""
     with np.errstate(all="ignore"):
+        # Generated code gives an array of strings' numbers for each part of each entry.
         parts = iter(templates.stage(batch)[0])
     entries = [list(itertools.islice(parts, count)) for _, count in templates.entries]
     known = batch.vocabulary.features
     if not batch.vocabulary.is_learned:
-        met, rows = TemplateFeatures.learn(batch.pool.strings, entries)
-        add_features(program, batch.vocabulary, templates.name, met)
-        if len(known[templates.name]) == len(met):  # then both number them alike
+        found, rows = TemplateFeatures.learn(batch.pool.strings, entries)
+        add_features(program, batch.vocabulary, templates.name, found)
+        if len(known[templates.name]) == len(found):  # then both number them alike
             return rows
     features = known[templates.name]
     assert isinstance(features, TemplateFeatures)

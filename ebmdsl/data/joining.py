@@ -17,7 +17,8 @@ from ebmdsl.data.dataset import Coded, Dataset, FeatureRows, Origin
 class Origins(Origin):
     """The origin of samples from several sources, numbered consecutively. A message still names each one's file."""
 
-    _firsts: list[int] = dataclasses.field(default_factory=list)
+    _firsts: list[int] = dataclasses.field(default_factory=list)  # the number of each source's first sample, ascending
+    # Each source's own origin, and its samples' numbers there.
     _parts: list[tuple[Origin, Array]] = dataclasses.field(default_factory=list)
 
     def adopt(self, dataset: Dataset, first: int) -> Dataset:
@@ -50,6 +51,7 @@ def join(parts: Sequence[Dataset]) -> Dataset:
 
 
 def _column(parts: Sequence[Any]) -> Any:
+    """Concatenates one field's columns: arrays, dictionary-encoded values (`Coded`) or sparse `FeatureRows`."""
     if isinstance(parts[0], Coded):
         return _coded(parts)
     if not isinstance(parts[0], FeatureRows):
@@ -63,6 +65,7 @@ def _column(parts: Sequence[Any]) -> Any:
 
 
 def _coded(parts: Sequence[Coded]) -> Coded:
+    """Concatenates dictionary-encoded columns, and merges their dictionaries."""
     merged = Coded.of([value for part in parts for value in part.values])
     tables = np.split(merged.codes, np.cumsum([len(part.values) for part in parts])[:-1])
     return Coded(np.concatenate([table[part.codes] for table, part in zip(tables, parts, strict=True)]), merged.values)

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from ebmdsl.data.dataset import Dataset
     from ebmdsl.program.schema import Schema
 
-# The kernels number variables, factors and their slots in 32 bits.
+# The kernels number variables, factors and the variables of each factor in 32 bits.
 MOST_ROWS = 2**31 - 64
-# A row of a loop, or an element of a variable, takes at least three indices.
+# A row (one step of a loop in the model), or an element of a variable, takes at least three 8-byte indices.
 _ROW_BYTES = 24
 # Whatever makes or reads an array needs as much again.
 _COPIES = 2

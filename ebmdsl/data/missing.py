@@ -1,4 +1,8 @@
-"""Missing labels: the marks that stand for one in data, such as "?" or NA, and other libraries' null values."""
+"""Missing labels: the marks that stand for one in data, such as "?" or NA, and other libraries' null values.
+
+A file format has its *usual* marks, which the user may replace by *stated* ones. A *field* is an input or output of the
+model.
+"""
 
 import math
 import sys
@@ -32,7 +36,7 @@ class Marks:
     """The values that stand for a missing label of one field."""
 
     values: frozenset[Label] = frozenset()  # a number is there both as itself and as text
-    # Takes a warning, where they are a format's defaults that training could also learn as labels.
+    # Called with a warning when a mark is read. It is set only for usual marks that training could learn as labels.
     on_doubt: Callable[[str], None] | None = None
 
     @staticmethod

@@ -1,4 +1,9 @@
-"""Packs the user's samples or arrays into a `Dataset`, checking their shapes and finding each sample's sizes."""
+"""Packs the user's samples or arrays into a `Dataset`, checking their shapes and finding each sample's sizes.
+
+A *field* is an input or output that the model declares, and a *size* a named length, such as T, that differs by sample.
+A *sequence* is an output whose length is its own, and no input's. A *mark* is a value, such as "?", that stands for a
+missing label. Each field's values are first `Joined` across the samples; `Packer.finish` then checks them.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -17,8 +22,9 @@ from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
 from ebmdsl.program.schema import Field, Label, Schema
 
+# These two stand in `Joined.shapes` for a length that the data does not show.
 _ABSENT = -1  # an axis of an output that the sample does not give
-_HIDDEN = -2  # an axis behind an empty one
+_HIDDEN = -2  # an axis after one of length 0
 _ROW_TYPES = (list, tuple, range, np.ndarray)
 
 
@@ -27,7 +33,8 @@ class Joined:
     """One field's values from all samples, joined end to end and not yet checked."""
 
     values: Any  # a flat array or list
-    shapes: Array  # [samples, axes + 1]; the last column is 1 where the sample gives the field
+    # [samples, axes + 1]: each sample's shape, and then 1 if it gives the field at all, or else `_ABSENT`.
+    shapes: Array
 
 
 class _Arrays(Mapping[str, Any]):
@@ -63,7 +70,8 @@ class Packer:
     weights: str | None = None  # the data's name for the samples' weights
     missing: tuple[Label, ...] | None = None  # the marks of a missing label, if the user has stated them
     learned: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)  # the labels of `auto` domains
-    on_doubt: Callable[[str], None] | None = None  # takes the warnings that only matter to further training
+    # Takes the warnings of marks that further training could learn as labels.
+    on_doubt: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.bind, Mapping):
@@ -144,6 +152,7 @@ class Packer:
         return dataset.weighted(arrays[self.weights]) if self.weights in arrays and self.weights else dataset
 
     def _unread(self, names: Iterable[Any]) -> tuple[str, ...]:
+        """Those of the data's names that the model does not read."""
         read = {self.weights, *map(self.key, [*(field.name for field in self._fields), *self.schema.sizes])}
         return tuple(str(name) for name in names if name not in read)
 
@@ -225,6 +234,7 @@ class Packer:
         return Joined(values, shapes)
 
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
+        """Joins a field's values from a dict of arrays; see `from_arrays` for their forms."""
         key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
         value = arrays[key]
         keys = [f"{key}_lengths"] if field.is_sequence else [f"{key}_lengths", "lengths"]
@@ -321,6 +331,7 @@ def _kind(value: Any) -> str:
 
 
 def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
+    """The shape and the flat values of one sample's real field of `rank` axes. Raises a ValueError for a bad shape."""
     try:
         has_device_rows = isinstance(value, list | tuple) and value and is_on_device(value[0])
         array = np.stack([sent_to(value[0], row) for row in value]) if has_device_rows else as_array(value)
@@ -333,6 +344,7 @@ def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
 
 
 def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
+    """As `_numbers`, for a field that is not real. The shape stops after an axis of length 0."""
     items = [value.tolist() if hasattr(value, "tolist") else value]
     shape: list[int] = []
     while len(shape) < rank and items:

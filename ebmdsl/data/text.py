@@ -15,7 +15,7 @@ from ebmdsl.errors import DataError
 
 # Numbers that no string has: what a feature template reads past either end, and an input never met.
 BEFORE_START, AFTER_END, UNSEEN = 0, 1, 2
-MARKS = ("<start>", "<end>", "<unseen>")
+MARKS = ("<start>", "<end>", "<unseen>")  # how those three numbers are shown
 MAX_JOINED_CHARACTERS = 1 << 24
 
 
@@ -93,7 +93,7 @@ class TextPool:
         function = TEXT_OPERATIONS[name]
         columns = np.broadcast_arrays(*arguments)
         combination = np.zeros(columns[0].size, np.int64)
-        first = np.arange(min(1, combination.size))
+        first = np.arange(min(1, combination.size))  # the first element that has each distinct combination
         for column, argument in zip(columns, arguments, strict=True):
             if np.size(argument) > 1:
                 distinct, codes = numbered(column.reshape(-1).astype(np.int64))

@@ -1,4 +1,9 @@
-"""What `fit` learns from the data before any parameter: labels and features."""
+"""What `fit` learns from the data before any parameter: labels and features.
+
+Labels are learned for the domains that a model declares `auto`. Features come by name in a `features` input
+(`NamedFeatures`), or from the templates of a `features` statement (`TemplateFeatures`, which defines *entry*, *part*
+and *atom*). `MARKS` are three reserved strings: before the start, after the end, and unseen.
+"""
 
 import functools
 import itertools
@@ -16,7 +21,7 @@ from ebmdsl.data.text import MARKS
 from ebmdsl.errors import UsageError
 from ebmdsl.program.schema import Extent, Label, Schema
 
-_ATOM_BITS = 32
+_ATOM_BITS = 32  # the width of the low half of a key in `TemplateFeatures.tables`
 # The entries of a `features` statement: each one's source text, and its number of parts.
 Entries = Sequence[tuple[str, int]]
 
@@ -43,10 +48,7 @@ def _sorted_union(first: Sequence[str], second: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class NamedFeatures:
-    """The vocabulary of a `features` input: its sorted names. `a
-
-    b` is the union.
-    """
+    """The vocabulary of a `features` input: its sorted names. `a | b` is the union."""
 
     names: Sequence[str]
 
@@ -72,7 +74,7 @@ class NamedFeatures:
 
 
 class _Level(NamedTuple):
-    """The distinct combinations of an entry's first few parts, in order."""
+    """One level of an entry's trie: the distinct combinations of its first few parts in some data, sorted."""
 
     before: Array  # each one's place in the level before; in the first level of several parts, its first atom
     atoms: Array  # of its last part
@@ -80,7 +82,10 @@ class _Level(NamedTuple):
 
 
 class _Combinations:
-    """Entries often begin with the same parts, which are then combined only once."""
+    """Finds entries' levels in some data. They are cached, since entries often begin with the same parts.
+
+    `atom_of` maps the strings' numbers, which the parts hold, to atoms.
+    """
 
     def __init__(self, atom_of: Array) -> None:
         self._atom_of = atom_of
@@ -117,7 +122,7 @@ class TemplateFeatures:
     """
 
     atoms: Sequence[str]
-    tables: Sequence[Sequence[Array]]
+    tables: Sequence[Sequence[Array]]  # [entry][level]; an entry has a feature for each key of its last table
 
     @staticmethod
     def learn(strings: Sequence[str], entries: Sequence[Sequence[Array]]) -> tuple["TemplateFeatures", FeatureRows]:
@@ -142,6 +147,7 @@ class TemplateFeatures:
         """The union: what `learn` gives for the data of both. `part_counts` has each entry's number of parts."""
         tables: list[list[Array]] = []
         merged = TemplateFeatures(_sorted_union(self.atoms, other.atoms), tables)
+        # For each side, the new number of each of its atoms.
         moves = [merged._atoms_of([*MARKS, *side.atoms]) for side in (self, other)]
         for parts, *pair in zip(part_counts, self.tables, other.tables, strict=True):
             tables.append([])

@@ -2,6 +2,9 @@
 
 The data is divided once, into a partition for each worker. A partition stays whole when its worker is lost: another
 worker rebuilds it by replaying the log. So every sum is taken in the same order, and the loss changes no digit.
+
+A *store* (store.py) holds one partition's data on a worker. A *step* is a function that the client sends to run on a
+store. The *log* lists, pickled, the steps that have changed the stores.
 """
 
 import contextlib
@@ -30,17 +33,20 @@ try:
 except ImportError:
     raise BackendError("a cluster needs Dask: pip install 'ebmdsl[dask]'") from None
 
+# The timeouts for reaching the scheduler, and for a cluster that has no worker.
 CONNECTING_SECONDS, WAITING_SECONDS = 10, 300
 _POLL_SECONDS = 2
-_MOST_ATTEMPTS = 8
+_MOST_ATTEMPTS = 8  # at one step, while stores keep being lost
 # Parameters are meant to travel in tasks, so Dask's advice against large ones does not apply.
 _CONFIG = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
 @dataclass
 class _Partition:
-    share: Share
-    address: str = ""
+    """The client's record of one store."""
+
+    share: Share  # the chunks of data that it reads
+    address: str = ""  # of the worker that holds it
     holder: Any = None  # the future of its `StoreHolder`
     done: int | None = None  # how many entries of the log it has run; None until its store exists
 
@@ -103,6 +109,7 @@ class Workers:
         return [pickle.loads(reply.result) for reply in replies]
 
     def _replies(self, partitions: Sequence[_Partition], message: bytes, is_logged: bool) -> list[Reply]:
+        """Each partition's reply to a pickled step. One whose store is lost is rebuilt, and asked again."""
         replies: dict[int, Reply] = {}
         for _ in range(_MOST_ATTEMPTS):
             futures = {
@@ -120,6 +127,10 @@ class Workers:
         raise BackendError("the cluster's workers keep losing their data; see their logs")
 
     def _submit(self, partition: _Partition, message: bytes, is_logged: bool) -> Any:
+        """Send a step with the log entries that the store lacks; returns a future of the `Reply`.
+
+        A store that does not exist is started on the worker that holds the fewest.
+        """
         if partition.done is None:
             loads = Counter(other.address for other in self._partitions if other is not partition)
             partition.address, partition.holder = min(self._addresses(), key=loads.__getitem__), None
@@ -142,6 +153,7 @@ class Workers:
             self._addresses()  # with no worker left, the tasks would wait for ever
 
     def _addresses(self) -> list[str]:
+        """The workers' addresses, sorted. If there is none, it waits up to `WAITING_SECONDS` for one."""
         deadline, has_warned = time.monotonic() + WAITING_SECONDS, False
         while not (addresses := sorted(self._client.nthreads())):
             if (left := deadline - time.monotonic()) < 0:
@@ -153,8 +165,7 @@ class Workers:
         return addresses
 
     def _rebalance(self) -> None:
-        """Move a partition from a worker that holds several to an idle one, such as a lost worker that has
-        restarted."""
+        """Move a partition from a worker that holds several to an idle one, such as one that has restarted."""
         loads = Counter(partition.address for partition in self._partitions if partition.done is not None)
         if max(loads.values(), default=0) > 1 and time.monotonic() > self._last_poll + _POLL_SECONDS:
             self._last_poll = time.monotonic()

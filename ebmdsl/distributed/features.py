@@ -1,4 +1,7 @@
-"""Merging the vocabularies of features that separate shards have learned."""
+"""Merging the vocabularies of features that separate shards have learned.
+
+A shard is a part of the training data.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -7,7 +10,7 @@ from typing import Any
 from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures
 from ebmdsl.program.program import Program
 
-Features = dict[str, NamedFeatures | TemplateFeatures]
+Features = dict[str, NamedFeatures | TemplateFeatures]  # by the name of the `features` input or statement
 
 
 def merged_features(program: Program, parts: Iterable[Features]) -> Features | None:
@@ -15,6 +18,7 @@ def merged_features(program: Program, parts: Iterable[Features]) -> Features | N
 
     Parts are merged in pairs of like size, so that few are in memory at once.
     """
+    # For each `features` statement, how many strings each of its templates combines.
     part_counts = {templates.name: [count for _, count in templates.entries] for templates in program.templates}
 
     def both(name: str, first: Any, second: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Going through data once, a chunk at a time, as prediction and evaluation do."""
+"""Going through data once, a chunk at a time, as prediction and evaluation do.
+
+A chunk is some consecutive samples, which `packed` parses into a `Dataset`. `Shards` is data that stays in its files.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""Training data whose shards are held by stores: one store in this process, or one on each Dask worker."""
+"""Training data whose shards are held by stores: one store in this process, or one on each Dask worker.
+
+A *shard* is some samples, encoded for the model, and a *chunk* some consecutive samples of a file. A *step* is a
+function that runs on a `Store`, usually a call of one of its methods. A *job* is a function that training runs on a
+store's shards. A store keeps several lists of shards, each under a `list_id`.
+"""
 
 import contextlib
 import itertools
@@ -45,6 +50,8 @@ class Stores(Protocol):
 
 
 class _LocalStore:
+    """The `Stores` for streaming with no cluster: a single store, in this process."""
+
     def __init__(self, model: CompiledModel, data: Shards) -> None:
         self._store, self.warning_filter = Store(model.engine, data.shares(1)[0], data.keep), WarningFilter()
 
@@ -73,6 +80,7 @@ def open_corpus(model: CompiledModel, data: Shards | Dataset, cluster: Any = Non
         yield InMemory(model.engine, data)
         return
     with _stores(model, data, cluster) as stores:
+        # The True that is passed to `run`, here and below, is `is_logged`.
         counts: dict[Key, int] = dict(
             sorted(pair for store_counts in stores.run(Store.read_chunks, True) for pair in store_counts.items())
         )
@@ -86,6 +94,8 @@ def open_corpus(model: CompiledModel, data: Shards | Dataset, cluster: Any = Non
 
 @dataclass(frozen=True)
 class _Subset(Samples):
+    """One minibatch: shard `number` of the list `list_id`, in every store."""
+
     stores: Stores
     list_id: int
     number: int
@@ -95,6 +105,8 @@ class _Subset(Samples):
 
 
 class _ShardedCorpus(Corpus):
+    """A data set for training, such as the training or the validation part, whose samples the stores hold."""
+
     def __init__(self, model: CompiledModel, stores: Stores, is_chosen: Array, prefix: str) -> None:
         """`is_chosen` marks this corpus's samples among all that the stores hold."""
         self._model, self._stores, self._is_chosen = model, stores, is_chosen
@@ -102,6 +114,7 @@ class _ShardedCorpus(Corpus):
         self._list_id = next(_list_ids)
 
     def _numbers(self, indices: Array) -> Array:
+        """The numbers that the stores know these samples by, from their indices in this corpus."""
         return np.asarray(np.flatnonzero(self._is_chosen)[indices])
 
     def select(self, indices: Array) -> Corpus:
@@ -116,7 +129,7 @@ class _ShardedCorpus(Corpus):
         self.census = sum(self._stores.run(step, True), Census())
 
     def _learn(self, vocabulary: Vocabulary) -> None:
-        """The labels come first, since a template may read them."""
+        """Add all stores' labels and features to the vocabulary; labels first, since a template may read them."""
         learn_labels(vocabulary, set().union(*self._stores.run(methodcaller("labels", self._is_chosen))), self.prefix)
         if any(field.kind == "features" for field in vocabulary.schema.fields):
             parts = self._stores.run(methodcaller("features", self._is_chosen, vocabulary.learned_labels))

@@ -1,4 +1,9 @@
-"""Data that stays in its files: which files it is in, and which process reads which chunks of them."""
+"""Data that stays in its files: which files it is in, and which process reads which chunks of them.
+
+A *chunk* is some consecutive samples of one file, and a *share* is the chunks that one process reads. To *pack* a chunk
+is to check its samples and store them as a `Dataset`, which a `Packer` does. A *doubt* is a warning that a mark such as
+"?" was read as a missing label, though further training might have learned it as a label.
+"""
 
 import dataclasses
 import glob
@@ -22,10 +27,11 @@ from ebmdsl.data.packing import Packer
 from ebmdsl.distributed.warning_filter import WarningFilter
 from ebmdsl.errors import DataError, FileError, UsageError, warn
 
+# The usual size of a chunk, and the least for a file that readers share.
 CHUNK_CHARACTERS, _MIN_CHUNK_CHARACTERS = 1 << 19, 1 << 12
 # Files that are larger than this together are streamed without being asked.
 MOST_BYTES_IN_MEMORY = 16 << 20
-_USUAL_GZIP_GAIN = 5
+_USUAL_GZIP_GAIN = 5  # the assumed ratio of a .gz file's text to its size
 
 Key = tuple[int, int]  # of a chunk: its file's number, and its own number in that file
 
@@ -92,8 +98,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _size(path: str) -> int:
-    """The file's size in bytes, estimated if it is compressed; 0 for a pipe, or a file that only the workers can
-    see."""
+    """The file's size in bytes, estimated if it is compressed; 0 for a pipe, or a file that only workers can see."""
     try:
         return Path(path).stat().st_size * (_USUAL_GZIP_GAIN if path.lower().endswith(".gz") else 1)
     except OSError:
@@ -104,9 +109,9 @@ def _size(path: str) -> int:
 class _Portion:
     """Every `step`-th chunk of a file, from the `first`."""
 
-    number: int
+    number: int  # of the file, among all the paths
     path: str
-    size: int | None
+    size: int | None  # of a chunk, in characters; None for the whole file
     first: int = 0
     step: int = 1
 
@@ -186,6 +191,7 @@ class Shards:
             done += len(dataset)
             if len(dataset) and (weights is None or done <= len(weights)):
                 yield dataset if weights is None else dataset.weighted(weights[done - len(dataset) : done])
+        # This raises an error unless there were as many weights as samples.
         self.weights_for(done)
 
     def joined(self) -> Dataset:
@@ -231,6 +237,8 @@ class Shards:
 
 @dataclass(frozen=True)
 class _Packed:
+    """A dataset in memory, as a `Packable` chunk."""
+
     dataset: Dataset
 
     def pack(self) -> Dataset:
@@ -238,7 +246,7 @@ class _Packed:
 
 
 def for_training(data: Shards | Dataset) -> Shards | Dataset:
-    """Warns of marks that may be new labels: now if the data has been read, and otherwise as it is read."""
+    """The data, with its doubts issued as warnings: now if it has been read, and otherwise as it is read."""
     if isinstance(data, Shards):
         return data.with_doubt_handler(warn)
     warning_filter = WarningFilter()

@@ -15,7 +15,7 @@ import numpy as np
 from ebmdsl.backends.interface import aligned_empty
 from ebmdsl.errors import FileError
 
-_ALIGNMENT = 64
+_ALIGNMENT = 64  # in bytes, of each pickle and array in the file
 _LEAST_MAPPED_BYTES = 1 << 20
 
 
@@ -46,6 +46,7 @@ class Spill:
     def put(self, value: Any) -> Slot:
         """Write the value, and return where it is. Raises FileError if the disk is full."""
         arrays: list[pickle.PickleBuffer] = []
+        # Protocol 5 hands arrays to the callback instead of copying them into the pickle.
         pickler = _Pickler(text := io.BytesIO(), 5, buffer_callback=arrays.append)
         pickler.types, pickler.shared = self._shared_types, self._shared
         pickler.dump(value)
@@ -84,6 +85,8 @@ class Spill:
 
 
 class _Pickler(pickle.Pickler):
+    """Writes an object of one of `types` as its id, and keeps the object itself in `shared`."""
+
     types: tuple[type, ...]
     shared: dict[int, Any]
 

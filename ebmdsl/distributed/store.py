@@ -1,7 +1,11 @@
-"""The shards of training data that one process holds. Each is parsed once, and then lives packed in a `Spill`.
+"""The training data that one process holds. It is parsed once, and then lives in a temporary file, a `Spill`.
 
-A store has several lists of prepared shards, each under an id: those of a corpus, or one shard for each minibatch.
-Samples are numbered straight through all the data, so a number means the same to every store.
+A *chunk* is some consecutive samples of a file. A *shard* is one or more chunks, joined and encoded as integers; in use
+it is cut into *blocks*, which threads divide up. A *job* is a function that training runs on a store's shards.
+
+For training, the caller runs `read_chunks`, `number_samples`, `labels` and `features`, `prepare`, and then jobs. A
+store has several lists of shards, each under an id: those of a data set, or one shard for each minibatch. Samples are
+numbered straight through all the data, so a number means the same to every store.
 """
 
 import dataclasses
@@ -36,29 +40,33 @@ from ebmdsl.runtime.sparse import FeatureMatrix
 Result = TypeVar("Result")
 
 USUAL_KEEP_MEGABYTES = 256
-# Small chunks are joined until a shard has this much, as it was read, for each thread.
+# Small chunks are joined until a shard has this many bytes for each thread, measured before encoding.
 SHARD_BYTES = 1 << 21
 # A shard in use takes about this many times its packed size; and a block, this much in Python's objects.
 _GROWTH_IN_USE, _BLOCK_OVERHEAD = 3, 1 << 14
-_SHARDS_A_BUCKET = 4
+_SHARDS_A_BUCKET = 4  # about how many shards a bucket of the external sort in `make_subsets` holds
+# Importance sampling proposes labels from those given in the data, `Batch.labels_met`. They are subsampled, so that
+# those of at most about this many samples stay in memory.
 _MOST_LABELS_MET = 1 << 20
-_RESULT_BATCH_BYTES = 1 << 22
+_RESULT_BATCH_BYTES = 1 << 22  # about how much one call of `fetch_results` returns
 
 
 @dataclass(slots=True)
 class _StoredShard:
+    """Where a shard lies in the spill, and what its first use worked out, so that later ones need not."""
+
     slot: Slot  # of its encoded data, and its outputs as they were read
-    cuts: list[int] | None = None  # the samples at which its blocks start, and its end
-    empty_batch: Batch | None = None  # that of its blocks, with no samples
-    products: Slot | None = None  # of its blocks' cached sparse products
+    cuts: list[int] | None = None  # the samples at which its blocks start, and then its number of samples
+    empty_batch: Batch | None = None  # the settings that its blocks share, as a batch with no samples
+    products: Slot | None = None  # of its blocks' caches for multiplying features by sparse weights; see `_products`
     cached: Prepared | None = None  # the shard itself, if it stays in memory
 
 
 @dataclass(frozen=True)
 class _ShardList:
-    batch: Batch  # with no samples
-    entries: Sequence[_StoredShard | None]
-    is_for_steps: bool = False
+    batch: Batch  # the vocabulary and settings that all its shards share, as a batch with no samples
+    entries: Sequence[_StoredShard | None]  # None for a minibatch that has no sample in this store
+    is_for_steps: bool = False  # whether each shard is a minibatch, for one step of the optimiser
 
 
 class Store:
@@ -70,12 +78,13 @@ class Store:
     def __init__(self, engine: Engine, share: Share, keep: float | None) -> None:
         self.engine, self._share = engine, share
         self._free_bytes = (USUAL_KEEP_MEGABYTES if keep is None else keep) * 2**20
-        self._chunks: dict[Key, tuple[Slot, int]] = {}
+        self._chunks: dict[Key, tuple[Slot, int]] = {}  # each chunk's place in the spill, and its number of samples
         self._lists: dict[int, _ShardList] = {}
-        self._results: list[tuple[Key, Slot]] = []
+        self._results: list[tuple[Key, Slot]] = []  # of `map_chunks`
 
     @functools.cached_property
     def _spill(self) -> Spill:
+        # Objects of these types are not written out: they stay in memory, and keep their identity.
         return Spill((Origins, Field, FeatureMatrix))
 
     def close(self) -> None:
@@ -107,14 +116,16 @@ class Store:
     def number_samples(self, name: str | None, spans: Mapping[Key, range], weights: Array | None) -> None:
         """Give each chunk's samples their numbers, from `spans`, and their weights. Messages call the data `name`."""
         self._origins = Origins(name)
-        self._raw: list[tuple[Slot, Dataset]] = []  # each chunk's slot, and its numbers and weights with no columns
+        self._raw: list[tuple[Slot, Dataset]] = []  # each chunk's slot, and a header: its numbers and weights alone
         for key, (slot, count) in self._chunks.items():
             if len(span := spans.get(key, range(0))) != count:
                 raise DataError(f"{self._origins.prefix}the data has changed since the run began")
+            # Renumber the samples from `span.start`, and record their files and lines for messages. `briefly` lets a
+            # large chunk be memory-mapped, so that its columns, which are not needed here, are not read.
             dataset = self._origins.adopt(self._spill.get(slot, briefly=True), span.start)
             chunk_weights = dataset.weights if weights is None else weights[span.start : span.stop]
             dataset = dataclasses.replace(dataset, weights=None if chunk_weights is None else chunk_weights.copy())
-            self._raw.append((slot, dataset.resized({}, {})))
+            self._raw.append((slot, dataset.resized({}, {})))  # without its columns and sizes
 
     def digest(self, is_chosen: Array, dtype: np.dtype[Any]) -> int:
         """This store's part of the chosen samples' checksum. The parts of all stores add up."""
@@ -157,21 +168,24 @@ class Store:
         return merged_features(program, map(learned, self._shards(is_chosen)))
 
     def prepare(self, list_id: int, is_chosen: Array, labels: dict[str, Sequence[Label]], features: Features) -> Census:
-        """Encode the chosen samples with this vocabulary, as the list `list_id`, and return their census."""
+        """Encode the chosen samples with this vocabulary, as the list `list_id`.
+
+        Returns their `Census`: the counts of samples, of weight, and of given, missing and unknown labels.
+        """
         program, census, entries = self.engine.program, Census(), []
         no_samples = Dataset((), {}, {}, np.arange(0), self._origins)
-        common = self.engine.batch(no_samples, Vocabulary(program.schema, labels, features, is_learned=True))
-        met: dict[str, list[Array]] = {}
-        thinning = 1 + len(is_chosen) // _MOST_LABELS_MET
+        empty_batch = self.engine.batch(no_samples, Vocabulary(program.schema, labels, features, is_learned=True))
+        label_parts: dict[str, list[Array]] = {}
+        label_stride = 1 + len(is_chosen) // _MOST_LABELS_MET
         for dataset in self._shards(is_chosen):
-            batch = encode(program, dataclasses.replace(common, data=dataset))
+            batch = encode(program, dataclasses.replace(empty_batch, data=dataset))
             outputs = {field.name: dataset.columns[field.name] for field in program.schema.with_role("output")}
             census += Prepared(outputs, batch, []).census
             entries.append(_StoredShard(self._spill.put((batch.data, outputs))))
             for name, shard_labels in batch.labels_met.items():
-                met.setdefault(name, []).append(shard_labels[::thinning].copy())
-        labels_met = {name: np.concatenate(parts) for name, parts in met.items()}
-        self._lists[list_id] = _ShardList(dataclasses.replace(common, labels_met=labels_met), entries)
+                label_parts.setdefault(name, []).append(shard_labels[::label_stride].copy())
+        labels_met = {name: np.concatenate(parts) for name, parts in label_parts.items()}
+        self._lists[list_id] = _ShardList(dataclasses.replace(empty_batch, labels_met=labels_met), entries)
         return census
 
     def make_subsets(self, list_id: int, source: int, order: Array, starts: Array) -> None:
@@ -181,24 +195,27 @@ class Store:
         few shards are in memory at once.
         """
         shards = [entry for entry in self._lists[source].entries if entry]
+        # Each sample's index in `order`, or -1; higher numbers clip to the last entry.
         ranks = np.full(order.max() + 2, -1)
         ranks[order] = np.arange(len(order))
         group_count = len(starts) - 1
-        firsts = np.unique(np.linspace(0, group_count, 2 + len(shards) // _SHARDS_A_BUCKET).astype(np.int64))
+        # Each bucket's first shard, and then the number of shards.
+        bucket_starts = np.unique(np.linspace(0, group_count, 2 + len(shards) // _SHARDS_A_BUCKET).astype(np.int64))
 
         def cut(dataset: Dataset, bounds: Array) -> Iterator[Dataset | None]:
+            """For each interval between `bounds`, the samples whose ranks lie in it, in order; None if it has none."""
             sample_ranks = ranks.take(dataset.numbers, mode="clip")
             indices = np.argsort(sample_ranks)
             for start, stop in itertools.pairwise(np.searchsorted(sample_ranks[indices], bounds).tolist()):
                 yield dataset[indices[start:stop]] if stop > start else None
 
         interim, entries = Spill((Origins, Field)), list[_StoredShard | None]()
-        buckets: list[list[Slot]] = [[] for _ in firsts[1:]]
+        buckets: list[list[Slot]] = [[] for _ in bucket_starts[1:]]
         for entry in shards:
             dataset, _ = self._spill.get(entry.slot, briefly=True)
-            for bucket, part in zip(buckets, cut(dataset, starts[firsts]), strict=True):
+            for bucket, part in zip(buckets, cut(dataset, starts[bucket_starts]), strict=True):
                 bucket += [interim.put(part)] if part else []
-        for bucket, (first, last) in zip(buckets, itertools.pairwise(firsts), strict=True):
+        for bucket, (first, last) in zip(buckets, itertools.pairwise(bucket_starts), strict=True):
             parts = cut(join(list(map(interim.get, bucket))), starts[first : last + 1]) if bucket else ()
             entries += [_StoredShard(self._spill.put((part, {}))) if part else None for part in parts]
             entries += [None] * (last - len(entries))
@@ -221,12 +238,15 @@ class Store:
             shard = self._load(shard_list, entry, briefly=cost > self._free_bytes)
             if cost <= self._free_bytes:
                 entry.cached, self._free_bytes = shard, self._free_bytes - cost
-            known = _contents(caches := _products(shard.blocks))
+            before = _contents(caches := _products(shard.blocks))
             yield shard
-            if not entry.cached and not all(map(operator.is_, [*known, None], [*_contents(caches), None])):
+            # Spill the caches if the job added or replaced an entry. The None at the end makes lists of unequal length
+            # differ, since `map` stops at the shorter.
+            if not entry.cached and not all(map(operator.is_, [*before, None], [*_contents(caches), None])):
                 entry.products = self._spill.put(caches)
 
     def _load(self, shard_list: _ShardList, entry: _StoredShard, briefly: bool) -> Prepared:
+        """Read a shard from the spill and cut it into blocks. `briefly`: it will not be kept, so may be mapped."""
         data, outputs = self._spill.get(entry.slot, briefly)
         plan, batch = self.engine.plan, dataclasses.replace(shard_list.batch, data=data)
         if entry.cuts is None or entry.empty_batch is None:
@@ -245,7 +265,10 @@ class Store:
 
 
 def _products(blocks: Sequence[Block]) -> list[list[dict[Any, Any]]]:
-    """For each block, the cache of each set of features. To fill one takes longer than a pass of training."""
+    """For each block and each of its feature columns, the cached arguments of the sparse product's kernels.
+
+    They are worth spilling, since to compute them takes longer than a pass of training.
+    """
     columns = (block.batch.data.columns.values() for block in blocks)
     return [
         [column.products for column in block_columns if isinstance(column, FeatureRows)] for block_columns in columns
@@ -253,4 +276,5 @@ def _products(blocks: Sequence[Block]) -> list[list[dict[Any, Any]]]:
 
 
 def _contents(caches: list[list[dict[Any, Any]]]) -> list[Any]:
+    """All the values in those caches, as one flat list."""
     return [product for block_caches in caches for cache in block_caches for product in cache.values()]

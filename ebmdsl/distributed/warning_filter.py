@@ -15,12 +15,14 @@ class WarningFilter:
     """Shows the first warning of each kind, and counts the others."""
 
     def __init__(self) -> None:
-        self._firsts: dict[str, str] = {}
-        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, str] = {}  # each kind's first message
+        self._counts: Counter[str] = Counter()  # how many of each kind were held back
 
     def show(self, messages: Iterable[str]) -> None:
-        """Issue each warning whose kind is new. Two are of one kind if they differ only in place, numbers and
-        asides."""
+        """Issue each warning whose kind is new.
+
+        Two are of one kind if their text after the last ": " is the same, but for numbers and what is in parentheses.
+        """
         for message in messages:
             kind = re.sub(r"[0-9]+| \(.*?\)", "", message.rpartition(": ")[2])
             if kind in self._firsts:

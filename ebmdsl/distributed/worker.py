@@ -3,6 +3,10 @@
 Compiled code cannot be pickled, so a worker compiles the model for itself. In a pickled step, the model and an
 objective are references to the worker's own. Parameters travel as their values alone; each sparsity pattern is sent
 once, through the log.
+
+A *store* holds a worker's share of the data, and a *step* is a function to run on it. The *log* lists the steps that
+have changed the stores, so that a lost store can be rebuilt. A sparsity pattern says which entries of a parameter
+exist.
 """
 
 import dataclasses
@@ -27,7 +31,7 @@ from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.sparse import Pattern
 
 _VERSION = sys.modules["ebmdsl"].__version__
-_SHARE_OF_MEMORY_KEPT = 0.25
+_SHARE_OF_MEMORY_KEPT = 0.25  # of a worker's memory limit, for data, unless the user sets `keep`
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,9 @@ class StoreHolder:
     store: Store
 
     def __init__(self) -> None:
-        self.done = -1
-        self.patterns: list[Pattern] = []
-        self._objectives: dict[str | None, Objective] = {}
+        self.done = -1  # how many entries of the log the store has run; -1 while there is no store
+        self.patterns: list[Pattern] = []  # in the order of the log; a step refers to one by its index
+        self._objectives: dict[str | None, Objective] = {}  # by the loss's text; None for the model's own loss
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoreHolder, ()
@@ -98,6 +102,7 @@ class StoreHolder:
             return entry(self.store)
 
     def _resolve(self, kind: str, detail: Any) -> CompiledModel | ParameterValues | Objective:
+        """This worker's own object for a reference that `Log._reference_to` made."""
         engine = self.model.engine
         if kind == "model":
             return self.model
@@ -152,6 +157,7 @@ class Log:
         return _dumps(step, self._reference_to)
 
     def _reference_to(self, value: Any) -> Any:
+        """A pair (kind, detail) to pickle in place of the value; None to pickle the value itself."""
         if isinstance(value, CompiledModel):
             return "model", None
         if isinstance(value, Objective):
@@ -163,6 +169,7 @@ class Log:
         return None
 
     def _number(self, pattern: Pattern) -> int:
+        """The pattern's index in a worker's list. A new pattern is added to the log."""
         if pattern not in self._patterns:
             self._patterns[pattern] = len(self._patterns)
             self.entries.append(_dumps(Pattern(pattern.shape, pattern.keys)))
@@ -177,6 +184,8 @@ def _dumps(value: Any, reference_to: Callable[[Any], Any] = lambda value: None) 
 
 
 class _Pickler(pickle.Pickler):
+    """Writes references where `reference_to` gives them, and arrays on a GPU as host arrays."""
+
     reference_to: Callable[[Any], Any]
 
     def persistent_id(self, value: Any) -> Any:

@@ -30,12 +30,13 @@ from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.sklearn import classes, samples, scores, tables
 from ebmdsl.sklearn.sizing import size_constants
 
-# Those that go to `Model.fit` as they are.
+# The options that go to `Model.fit` as they are.
 _TRAINING = (
     *("loss", "optimizer", "epochs", "seed", "patience", "start", "freeze"),
     *("learning_rate", "batch_size", "rate_schedule", "average", "tolerance"),
 )
-_NESTED = "consts__"
+_NESTED = "consts__"  # the prefix of a constant's name in `get_params` and `set_params`
+# The attributes that `fit` sets.
 _LEARNED = ("model_", "history_", "classes_", "n_features_in_", "feature_names_in_", "class_labels_")
 
 
@@ -137,6 +138,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         source, constants, schema = self._source(), self._constants(), self._schema()
         sizes = size_constants(source)
         inputs, output = schema.with_role("input"), self._output()
+        # Whether the model has a constant for its number of columns, which the user has left for X to set.
         has_free_width = sizes.width is not None and sizes.width not in constants
         x = tables.checked(self, x, inputs, True, has_free_width)
         if output is not None and not output.shape:
@@ -253,6 +255,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return dict(self.consts or {})
 
     def _constants(self) -> dict[str, Any]:
+        """The constants of a `Model` that was given, overridden by the estimator's own."""
         return {**(self.model.engine.constants if isinstance(self.model, Model) else {}), **self._own_constants()}
 
     def _source(self) -> Source:
@@ -308,6 +311,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return outputs[0] if len(outputs) == 1 else None
 
     def _kind(self) -> str | None:
+        """scikit-learn's estimator type: "classifier", "regressor", or None for a structured output."""
         output = self._output()
         if output is not None and output.kind == "real":
             return None if output.outer else "regressor"
@@ -315,19 +319,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return "classifier" if output is not None and has_classes and not output.shape else None
 
     def _labels(self) -> list[Label]:
-        """Those of the one output, if all samples have the same."""
+        """The labels of the one output; none if it is real, or if its range differs by sample."""
         output = self._output()
         if output is not None and output.kind == "label":
             return list(self.model_.engine.vocabulary.labels(output.values))
         return list(range(output.values)) if output is not None and isinstance(output.values, int) else []
 
     def _declared_labels(self) -> list[Label]:
-        """A classifier's labels; none for an `auto` domain."""
+        """The labels that the model's text declares; none for an `auto` domain, whose labels come from the data."""
         output = self._output()
         is_auto = output is not None and output.kind == "label" and self._schema().domain(output.values).values is None
         return [] if is_auto else self._labels()
 
     def _as_classes(self, labels: list[Any]) -> list[Any]:
+        """The classes of y that these labels of the model stand for."""
         class_of = {label: class_ for class_, label in self.class_labels_.items()}
         return [class_of[label] for label in labels] if class_of else labels
 

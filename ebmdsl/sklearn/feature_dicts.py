@@ -1,4 +1,8 @@
-"""Reading an item's features in each of the forms that python-crfsuite takes."""
+"""Reading an item's features in each of the forms that python-crfsuite takes.
+
+An *item* is one position of a sequence, such as a token. A *packer* checks samples against the model, and stores them
+as a `Dataset`.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -29,6 +33,7 @@ class FeatureDictPacker(Packer):
         return dataset
 
     def _rows(self, dataset: Dataset, field: Field, items: Sequence[Any]) -> FeatureRows:
+        """The items' features as a sparse matrix, with a row for each item."""
         names: list[str] = []
         values: list[float] = []
         starts = np.zeros(len(items) + 1, np.int64)

@@ -1,4 +1,8 @@
-"""From scikit-learn's X and y to a `Dataset`."""
+"""From scikit-learn's X and y to a `Dataset`.
+
+A *field* is an input or output of the model, and a *column* here is one field's values, with an entry for each sample.
+The *packer* checks columns against the model, and builds the `Dataset`.
+"""
 
 import itertools
 import math
@@ -32,11 +36,11 @@ def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
     """The values of each name, by sample; and the number of samples. Outputs that X names are among them."""
     inputs = schema.with_role("input")
     names = [*(field.name for field in schema.with_role("input", "output")), *schema.sizes]
-    only = inputs[0] if len(inputs) == 1 else None
+    lone_input = inputs[0] if len(inputs) == 1 else None
     if is_frame(x) and is_by_name(x, inputs):
         x = {name: x[name] for name in x.columns}
     if scipy.sparse.issparse(x):
-        x = _feature_lists(x) if only and only.kind == "features" and not only.shape else x.toarray()
+        x = _feature_lists(x) if lone_input and lone_input.kind == "features" and not lone_input.shape else x.toarray()
     if isinstance(x, Mapping):
         columns = {name: _by_sample(x[name], f"X[{name!r}]") for name in names if name in x}
         if len({len(column) for column in columns.values()}) != 1:
@@ -48,8 +52,8 @@ def input_columns(schema: Schema, x: Any) -> tuple[dict[str, Any], int]:
     else:
         rows = _by_sample(x, "X")
         count, is_named = len(rows), _all_dicts(rows)
-        if only and (not is_named or (only.kind == "features" and not only.shape)):
-            columns = {only.name: rows}
+        if lone_input and (not is_named or (lone_input.kind == "features" and not lone_input.shape)):
+            columns = {lone_input.name: rows}
         elif is_named:
             columns = _by_name(rows, names)
         elif inputs and count:
@@ -83,6 +87,7 @@ def output_columns(schema: Schema, y: Any, count: int) -> dict[str, Any]:
 
 
 def _by_sample(values: Any, what: str) -> Any:
+    """The values as an array or a list with an entry for each sample. Messages call them `what`."""
     if hasattr(values, "__array__") and not isinstance(values, np.generic) and (array := np.asarray(values)).ndim:
         return array
     if isinstance(values, str | bytes | Mapping | np.ndarray) or not isinstance(values, Iterable):
@@ -95,6 +100,7 @@ def _all_dicts(rows: Any) -> bool:
 
 
 def _by_name(rows: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Columns from a dict for each sample, for those of the names that any sample has."""
     return {name: [row.get(name) for row in rows] for name in names if any(name in row for row in rows)}
 
 

@@ -1,4 +1,8 @@
-"""An estimator's own score: accuracy over the elements of discrete outputs, or R² if all are real."""
+"""An estimator's own score: accuracy over the elements of discrete outputs, or R² if all are real.
+
+An *answer* maps the outputs' names to one sample's predicted values. A *sequence* is an output whose length the model
+chooses.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -14,8 +14,8 @@ class SizeConstants:
 
     width: str | None  # the `inputs` of a lone `input x : real[inputs]`
     classes: str | None  # the `classes` of a lone `output y : Class`, with `domain Class = classes`
-    open_source: Source  # the source with `auto` in that domain
-    without_default: frozenset[str]
+    open_source: Source  # the source with `auto` in that domain, so that its labels come from the data
+    without_default: frozenset[str]  # those of the two constants that the source gives no value
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,4 +1,8 @@
-"""scikit-learn's conventions for X as a table of columns, for a y of single values, and for errors."""
+"""scikit-learn's conventions for X as a table of columns, for a y of single values, and for errors.
+
+A `Field` is an input of the model. Its `outer` axes are empty if its shape is fixed, and `inner` is then that shape.
+The *packer* is what later checks X against the model.
+"""
 
 import contextlib
 import math
@@ -55,6 +59,8 @@ def checked(estimator: Any, x: Any, inputs: Sequence[Field], is_fitting: bool, h
     """X, validated against the columns that `fit` saw. With `is_fitting`, its columns are noted on the estimator.
 
     For one real input of a fixed shape, it comes back as a matrix of numbers.
+
+    `has_free_width` says that X is to set the model's number of columns.
     """
     is_table, field = len(getattr(x, "shape", ())) == 2, inputs[0] if len(inputs) == 1 else None
     try:

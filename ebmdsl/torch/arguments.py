@@ -1,4 +1,7 @@
-"""Checking what a layer is called with."""
+"""Checking what a layer is called with.
+
+A *field* is an input or output that the model declares.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,14 +16,14 @@ REDUCTIONS = ("mean", "sum", "token_mean", "none")
 
 
 def field_name(schema: Schema, name: str) -> str:
-    """The name of the input or output that a value is for. One given by its place has that number as its name."""
+    """The name of the input or output that a value is for. A positional argument's `name` is its position."""
     return (schema.with_role("input") + schema.with_role("output"))[int(name)].name if name.isdecimal() else name
 
 
 def bind(schema: Schema, values: Mapping[str, Any], takes_labels: bool) -> dict[str, Any]:
-    """Each value by its field's name, as a tensor or a list.
+    """Each value by its field's name, as a tensor or a list. A positional argument's key is its position.
 
-    pytorch-crf takes a mask where we take labels, so labels may come by their place only with `takes_labels`.
+    Labels may be positional only with `takes_labels`, since users of pytorch-crf would pass a mask in that position.
     """
     inputs = schema.with_role("input")
     fields = {field.name: field for field in inputs + schema.with_role("output")}

@@ -20,10 +20,13 @@ class Call:
 
     A key is a role, and for most roles a name after a colon: "param:A", "value:score", "mask", "lengths:T". A
     positional argument has its position as its name.
+
+    The roles are "param"; "entries", the indices at which a sparse parameter has values; "value", an input or labels;
+    "mask" and "lengths", which tell steps from padding; "seed"; and "cotangent", the gradient for the result.
     """
 
-    run: Callable[["Call", Sequence[torch.Tensor]], list[torch.Tensor]]
-    method: str
+    run: Callable[["Call", Sequence[torch.Tensor]], list[torch.Tensor]]  # computes the results
+    method: str  # its name, such as "loss" or "decode"
     options: Mapping[str, Any]
     keys: tuple[str, ...]  # of the tensors
     others: Mapping[str, Any] = field(default_factory=dict)  # the arguments that are not tensors, by their keys

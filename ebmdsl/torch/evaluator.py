@@ -1,4 +1,8 @@
-"""Running a layer's calls on plain tensors, with the model's own runtime."""
+"""Running a layer's calls on plain tensors, with the model's own runtime.
+
+A `Call` is a method of the layer with its options. Its arguments are sorted by *role*, such as "param", "value" (an
+input or labels) or "mask". An `Engine` holds a compiled model and its parameters, and runs inference.
+"""
 
 import functools
 import sys
@@ -22,7 +26,7 @@ from ebmdsl.torch.padding import PaddedBatch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Roles = dict[str, dict[str, Any]]  # see `Call.by_role`
+Roles = dict[str, dict[str, Any]]  # {role: {name: value}}; see `Call.by_role`
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -46,7 +50,9 @@ class Evaluator:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.schema = engine, engine.program.schema
+        # Each parameter's shape, and which entries a sparse one has.
         self.patterns = {name: engine.params.pattern(name) for name in engine.params}
+        # For each real array of the model, whether it is an "input", "output" or "latent".
         self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
         self._other_dtype: dict[str, Engine] = {}  # the same model in the dtype that the engine lacks
 
@@ -119,6 +125,7 @@ class Evaluator:
         return engine, PaddedBatch(engine, given, roles["mask"], roles["lengths"])
 
     def _loss(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
+        """The loss, and then the gradient for each tensor in `call.wanted`."""
         given, options = self.given(call, roles), call.options
         like = self.result_type(roles, given)
         # The backward pass of a loss for each sample finds the batch as the forward pass prepared it.
@@ -131,7 +138,7 @@ class Evaluator:
         losses = call.memo["losses"]
         batch, wanted = losses.batch, self._wanted_names(call)
         inputs = tuple(name for name in given if name in wanted)
-        # Blocks keep their work for each objective, so a forward pass takes the one that its backward pass will.
+        # Work on the batch is cached for each objective, so a forward pass takes the one that its backward pass will.
         tracked = tuple(
             f.name for f in self.schema.with_role("input") if getattr(given[f.name], "requires_grad", False)
         )
@@ -167,6 +174,7 @@ class Evaluator:
         return names
 
     def _regularizer(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
+        """The regularizer's value, and then the gradient for each tensor in `call.wanted`."""
         like = self.result_type(roles, {})
         engine = self.engine_at(roles, like["dtype"])
         point = engine.parameter_values()
@@ -184,6 +192,7 @@ class Evaluator:
 
 
 def _cotangent(roles: Roles) -> Array:
+    """The gradient that autograd has passed for the call's value; 1 if it has passed none."""
     return roles["cotangent"][""].cpu().double().numpy(force=True) if "cotangent" in roles else np.ones(())
 
 

@@ -1,4 +1,9 @@
-"""The rules by which autograd and `torch.func` pass through a call: first derivatives, and `vmap`."""
+"""The rules by which autograd and `torch.func` pass through a call: first derivatives, and `vmap`.
+
+A `Call` is one method of a `Layer` with its options, as a function of a flat list of tensors. A loss or regularizer
+returns its value, and then the gradients for the tensors in `call.wanted`. Any other method is a *query*, such as
+`decode`, and has no derivative.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +60,7 @@ def _apply(function: type[Function], call: Call, tensors: Sequence[torch.Tensor]
 
 
 class _EagerGradient(Function):
-    """A single value in reverse mode. Each block's gradient is taken at once, while its tables are in cache.
+    """A scalar in reverse mode. The forward pass takes the gradient too, while the factors' tables are in cache.
 
     The gradients are outputs too, so that an attempt to differentiate them comes back here.
     """
@@ -99,7 +104,10 @@ class _Vmappable(Function):
 
 
 class _LazyGradient(_Vmappable):
-    """The queries run again when a derivative is asked for, since only then are the samples' weights known."""
+    """A loss for each sample, or one under a transform: inference runs again when a derivative is asked for.
+
+    Only then is the cotangent known, which weighs the samples.
+    """
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -61,10 +61,12 @@ class Layer(nn.Module):
         self._mark_trained_loss(self._engine)
         self._evaluator = Evaluator(self._engine)
         takes_lists = any(field.kind in ("text", "features") for field in self._evaluator.schema.with_role("input"))
+        # The model as text for the operators; "" if it cannot be traced.
         self._description = "" if takes_lists else operators.describe(self._evaluator)
         self._answer_names = queries.result_names(self._engine, "decode")
         self._marginal_names = queries.result_names(self._engine, "marginals")
         has_loss = self.loss is not None or self._engine.program.loss is not None
+        # The losses that are known to use no random numbers, and so need no seed.
         self._losses_without_draws = [self.loss] if has_loss and not self._engine.loss(self.loss).is_random else []
 
     def _mark_trained_loss(self, engine: Engine) -> None:

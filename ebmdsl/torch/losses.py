@@ -1,4 +1,8 @@
-"""The losses of a padded batch, and their gradients."""
+"""The losses of a padded batch, and their gradients.
+
+The batch is cut into *blocks* of samples, which threads divide up. An *objective* is a compiled loss. A sample is
+*impossible* if every configuration that agrees with its labels has infinite energy.
+"""
 
 import math
 from collections.abc import Sequence
@@ -36,6 +40,7 @@ class Losses:
         self._use(batch.dataset)
 
     def _use(self, dataset: Dataset) -> None:
+        """Prepare these samples, which are the whole batch or its possible part, for the passes that follow."""
         self.samples = dataset.numbers  # those that count; the others are impossible
         self._blocks = self.engine.prepare(dataset, uses_labels=True).blocks
         self._seeded: set[Block] = set()
@@ -83,6 +88,7 @@ class Losses:
     def _pass(
         self, objective: Objective, weights: Array | None, inputs: Sequence[str]
     ) -> tuple[Array, dict[str, Array]]:
+        """One pass over the blocks. It is as `evaluate`, but gives only the losses of `samples`."""
         values, blocks = self._values, self._blocks
         if weights is None:
             self._seed_blocks()
@@ -96,7 +102,7 @@ class Losses:
                 block_losses(block, objective.loss, values, gradient, weights[block.batch.data.numbers], True)
                 for block in share
             ]
-            gradient.vector()
+            gradient.vector()  # finishes the sum while still on this thread
             return found, gradient
 
         def attempt() -> list[tuple[list[tuple[Array, Exactness]], Gradient]]:

@@ -1,7 +1,10 @@
 """A layer's calls as the custom operators `torch.ops.ebmdsl.*`, which tracers record instead of their results.
 
-An operator takes the model as text, so a saved graph runs in any process that has imported `ebmdsl.torch`. Saved
-graphs rely on these schemas, on that text's form and on the keys of `Call`: add to them, but do not change them.
+An operator takes the model as text, so a saved graph runs in any process that has imported `ebmdsl.torch`. Saved graphs
+rely on these schemas, on that text's form and on the keys of `Call`: add to them, but do not change them.
+
+A `Call` is a method of the layer with its options, and its *keys* name its tensors, as in "param:A". An `Evaluator`
+runs calls on the model.
 """
 
 import base64
@@ -22,6 +25,7 @@ from ebmdsl.torch.call import DIFFERENTIABLE, Call
 from ebmdsl.torch.evaluator import Evaluator
 from ebmdsl.torch.padding import PaddedShapes
 
+# Each method's options, with their types in PyTorch's schema language.
 _OPTIONS = {
     "loss": {"loss": "str?", "reduction": "str", "zero_infinity": "bool"},
     "regularizer": {},
@@ -96,11 +100,12 @@ def _kernel(
 
 
 def _differentiate(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The step for autograd and `torch.func`: applies the layer's rules for derivatives and `vmap`."""
     return functions.apply(call, tensors)
 
 
 def _compute(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """An operator's results must each have aligned memory of their own."""
+    """The step that computes the results. They are copied, since each must have aligned memory of its own."""
     results = evaluator.run(call, tensors)
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 

@@ -1,4 +1,9 @@
-"""Converting padded tensors to a `Dataset`, whose samples are concatenated with no padding, and results back."""
+"""Converting padded tensors to a `Dataset`, whose samples are concatenated with no padding, and results back.
+
+A *field* is an input, output or latent of the model. A *size* is a named length, such as T, that differs by sample, and
+a *step* is an index along it. A field's `outer` axes, those up to its last size, count its *rows*; the `inner` ones are
+a row's shape. A *sequence* is an output with a size of its own. The *packer* checks values and builds the `Dataset`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -45,6 +50,7 @@ class PaddedShapes:
         return range(field.values if isinstance(field.values, int) else 0)
 
     def _by_size(self, what: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The masks or the lengths, by the schema's name for each size. Messages call them `what`."""
         if not given:
             return {}
         sizes = _size_names(self._schema)
@@ -63,6 +69,7 @@ class PaddedShapes:
         }
 
     def _measure(self) -> None:
+        """Fill `sizes` from the tensors and masks, and check that their shapes agree."""
         for field, tensor in self._tensors.items():
             if field.kind in ("text", "features"):
                 raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
@@ -95,12 +102,12 @@ class PaddedBatch(PaddedShapes):
         self._read_masks()
         self._lengths = {size: np.full(self.count, length) for size, length in self.sizes.items()}
         self._lengths |= {size: kept.sum(1) for size, kept in self._kept.items()}
-        self.has_infinities = False
+        self.has_infinities = False  # whether a real input holds inf, as scores do that forbid a label
 
         fields, tensors = {self._schema.field(name): value for name, value in given.items()}, self._tensors
         packer = engine.packer()
         joined = {f.name: packer.join_samples(f, value) for f, value in fields.items() if f not in tensors}
-        ready: dict[str, Array] = {}
+        ready: dict[str, Array] = {}  # columns that bypass the packer
         for field, tensor in tensors.items():
             rows = self._rows(field, tensor)
             if field.kind == "real":
@@ -146,12 +153,12 @@ class PaddedBatch(PaddedShapes):
     def value_count(self, field: Field) -> int:
         """The length of the last axis of the field's marginals."""
         if field.kind == "real":
-            return 2
+            return 2  # the mean and the variance
         size = str(field.values)
         return len(self.labels(field)) or self.sizes.get(size, int(self.dataset.sizes[size].max(initial=0)))
 
     def pad_input(self, field: Field, rows: torch.Tensor, samples: Array) -> torch.Tensor:
-        """An input's rows in these samples, put back in their ids among rows of zeros."""
+        """Undo the packing of an input's gradient: `rows`, those of these `samples`, with zeros for all others."""
         kept = self._kept_rows(field)
         if len(samples) < self.count:
             is_chosen = np.isin(np.arange(self.count), samples).reshape(-1, *(1,) * len(field.outer))
@@ -164,6 +171,7 @@ class PaddedBatch(PaddedShapes):
         )
 
     def _read_masks(self) -> None:
+        """Fill `_kept` from the masks, the lengths, and the padding of sequences that have neither."""
         for size, mask in ((size, _on_host(given, "mask")) for size, given in self._masks.items()):
             kept = self._kept[size] = mask.astype(bool)
             if mask.dtype != bool and (kept != mask).any():
@@ -199,6 +207,7 @@ class PaddedBatch(PaddedShapes):
         return kept
 
     def _rows(self, field: Field, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's rows without the padding, end to end, as [rows, *field.inner]."""
         if field.kind != "real":
             tensor = tensor.cpu()  # where they are checked
         rows = tensor.flatten(0, len(field.outer))

@@ -1,4 +1,9 @@
-"""The queries on a padded batch. Each gives padded arrays, in the order of `result_names`."""
+"""The queries on a padded batch. Each gives padded arrays, in the order of `result_names`.
+
+A *sequence* is an output whose length the model chooses. A *lattice* is an automaton in the model; its result is a path
+of states, each with `axes` coordinates. Samples are solved in *blocks*: each is a `Problem`, and gives an `Outcome` for
+each answer. `over` is "truth" if the given labels are held fixed (`clamp`), and otherwise "all".
+"""
 
 import functools
 import math
@@ -99,7 +104,10 @@ def _answers(
     beta: float,
     subject: str,
 ) -> list[Array]:
-    """Each result as [sample, answer, ...], and then the energies: inf where `find` gives too few answers."""
+    """Each result as [sample, answer, ...], and then the energies: inf where `find` gives too few answers.
+
+    `subject` opens the warning that the answers are approximate.
+    """
 
     def work(problem: Problem, over: Over) -> tuple[list[_Answers], list[Outcome]]:
         outcomes = find(problem, over)
@@ -158,6 +166,7 @@ def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> l
 
 
 def _variables(engine: Engine) -> list[Field]:
+    """The outputs and latents whose shapes the data fixes: all but the sequences."""
     return [field for field in engine.program.schema.with_role("output", "latent") if not field.is_sequence]
 
 
@@ -166,7 +175,10 @@ def _sequences(engine: Engine) -> list[str]:
 
 
 def _padded_lists(blocks: Sequence[Sequence[Listed]], count: int, parts: int) -> Array:
-    """[sample, answer, longest, part], from each block's lists for each answer."""
+    """Paths or sequences as one padded array, [sample, answer, longest, parts].
+
+    `blocks[block][answer]` has a list for each of the block's samples, whose items are each `parts` integers.
+    """
     longest = max((int(listed.counts.max(initial=0)) for lists in blocks for listed in lists), default=0)
     padded = [np.zeros((0, count, longest, parts), np.int64)]
     for lists in blocks:

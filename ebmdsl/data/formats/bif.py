@@ -22,11 +22,11 @@ _BETWEEN_COMMAS = re.compile(rf"(?:{_QUOTED}|[(\[][^()\[\]]*[)\]]|[^,|])++")
 _WORD = re.compile(rf"{_QUOTED}|[^\s,|]+")
 _TYPE = re.compile(r"\s*discrete\s*\[\s*([0-9]{1,18})\s*\]\s*", re.IGNORECASE)
 _NUMBER = re.compile(r"[^\s,]+")
-_MAX_ENTRIES = 1 << 26
+_MAX_ENTRIES = 1 << 26  # of one table; all together may have four times as many
 
 
 class _Statement(NamedTuple):
-    kind: str
+    kind: str  # the keyword
     text: str  # what follows the keyword
     start: int  # of that text, in the file
 
@@ -54,10 +54,13 @@ def _names(text: str, count: int) -> list[str]:
 
 
 class _Reader:
+    """A recursive-descent parser of one file."""
+
     def __init__(self, path: files.PathLike) -> None:
         self._path, self._text = path, _without_comments(files.read_text(path))
-        self._at = self._entries = 0
-        self._states: dict[str, list[str]] = {}
+        self._at = self._entries = 0  # the position in the text, and the number of table entries so far
+        self._states: dict[str, list[str]] = {}  # each variable's values
+        # For each variable, its scope (itself and then its parents) and its table of -log probabilities.
         self._tables: dict[str, tuple[list[str], Array]] = {}
 
     def _where(self, position: int) -> str:
@@ -73,6 +76,7 @@ class _Reader:
         return match[0]
 
     def _keyword(self, *allowed: str) -> str:
+        """Consumes the next word or symbol, which must be `allowed`; "" stands for the end of the file."""
         word = self._take(_KEYWORD).strip()
         if word.lower() not in allowed:
             expected = " or ".join(repr(choice) for choice in allowed if choice)
@@ -80,6 +84,7 @@ class _Reader:
         return word.lower()
 
     def _until(self, end: str, pattern: re.Pattern[str] = _BEFORE_PUNCTUATION) -> str:
+        """Consumes the text that `pattern` matches and the symbol `end` after it, and returns that text."""
         text = self._take(pattern)
         self._keyword(end)
         return text
@@ -166,6 +171,7 @@ class _Reader:
         return found[0]
 
     def _table(self, scope: list[str], rows: list[_Statement], end: int) -> Array:
+        """A block's -log probabilities, with an axis for each of `scope`. `end` is the block's end, for messages."""
         shape = [len(self._states[name]) for name in scope]
         table, default = np.full(shape, np.nan), np.full(shape[0], np.nan)
         for kind, text, start in rows:

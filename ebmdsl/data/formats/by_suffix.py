@@ -1,4 +1,8 @@
-"""Choosing a format by a file's name."""
+"""Reading a data file, or a constant's file, in the format that its name shows.
+
+A data file is read as *chunks*, each some consecutive samples. A `Reading` holds the user's options, and a `Packer`
+checks samples against the model.
+"""
 
 import dataclasses
 import functools

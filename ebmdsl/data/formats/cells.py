@@ -8,11 +8,12 @@ from typing import Any
 
 from ebmdsl.data.formats.numbers import PLAIN
 
-PADDING = " \t\u00a0"
+PADDING = " \t\u00a0"  # the white space that is stripped from a cell
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,10}", re.ASCII)  # which a spreadsheet shows as it is written
-_FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # the start of a formula, also in full-width characters
 _CODE = re.compile(r"0\d+|\d{16,}", re.ASCII)  # which would lose digits as a number
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+# What a spreadsheet converts: numbers, money, times, dates, truth values and error codes.
 _VALUE = re.compile(
     rf"[$€£(]?[.,]?\d[-\d.,:/ ]*(?:e[-+]?\d+|[%)$€£]|[ap]m)?|true|false|#[a-z][a-z/0]+[!?]|#n/a"
     rf"|{_MONTH}[-/ ]?\d[-\d,/ ]*|\d+[-/ ]?{_MONTH}[-\d/ ]*",

@@ -1,4 +1,8 @@
-"""What all formats share. A data file is read as a stream of chunks, each some consecutive samples."""
+"""What all formats share. A data file is read as a stream of chunks, each some consecutive samples.
+
+A chunk can *pack* itself, which checks its samples against the model and stores them as a `Dataset`. It can also write
+itself back with *answers*, the model's predictions. An *offset* is a line's number, counted from 0 at `Start.line`.
+"""
 
 import dataclasses
 import re
@@ -14,7 +18,7 @@ from ebmdsl.data.packing import Packer
 from ebmdsl.errors import DataError, UsageError
 from ebmdsl.program.schema import Field
 
-Answers = Sequence[Mapping[str, Any]]
+Answers = Sequence[Mapping[str, Any]]  # for each sample, the predicted value of each variable, by name
 
 LINE_END = re.compile(r"\n")
 BLANK_LINE = re.compile(r"^[ \t]*\n", re.MULTILINE)
@@ -25,10 +29,10 @@ class Start:
     """Where in which file a chunk starts, and how to read it."""
 
     path: str
-    packer: Packer
-    reading: Reading
-    line: int = 1
-    sample: int = 0
+    packer: Packer  # checks the samples against the model
+    reading: Reading  # the user's options
+    line: int = 1  # counted from 1
+    sample: int = 0  # the number of its first sample in the file
 
     def after(self, lines: int, samples: int) -> "Start":
         """The start of the chunk that comes so many lines and samples later."""

@@ -21,6 +21,8 @@ def without_comments(start: Start, text: str, usual_width: int) -> str:
     """The text, with an empty line for each comment. `usual_width` is the tokens' number of columns, as far as known.
 
     A line that starts with # is a comment if it is above a sentence, and is metadata or does not fit the columns.
+
+    `start` gives the user's options, and the text's place in its file. A *width* is a line's number of columns.
     """
     if start.reading.comments is False or "#" not in text:
         return text
@@ -43,6 +45,7 @@ def without_comments(start: Start, text: str, usual_width: int) -> str:
 
 
 def _runs_above_sentences(text: str) -> Iterator[re.Match[str]]:
+    """The matches of `_RUN` that follow a blank line, or start the text."""
     position = 0
     while (position := text.find("#", position)) >= 0:  # which is much quicker than a pattern's search
         run, before = _RUN.match(text, position), max(position - 1, 0)
@@ -63,6 +66,7 @@ def _widths(line: str, separator: str | None, usual_width: int) -> set[int]:
 
 
 def _is_comment(line: str, found: set[int], widths: Collection[int]) -> bool:
+    """Whether the line is metadata, or none of its possible widths, `found`, is among the tokens' `widths`."""
     if _METADATA.match(line):
         return True
     is_hashtag = line[1:2].isalnum() and max(found) < min(widths)  # with a column left out, which is an error

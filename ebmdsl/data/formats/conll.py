@@ -1,4 +1,8 @@
-"""CoNLL columns: one token a line, and a blank line between samples."""
+"""CoNLL columns: one token a line, and a blank line between samples.
+
+The file is read as *chunks*, each some consecutive sentences. A `Start` holds a chunk's place in the file, the user's
+options, and the packer, which checks samples against the model's *fields*, its inputs and outputs.
+"""
 
 import functools
 import re
@@ -19,7 +23,7 @@ from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
 from ebmdsl.program.schema import Field
 
-_MARK = "-DOCSTART-"
+_MARK = "-DOCSTART-"  # starts a line that parts documents, and is no token
 _MARK_LINE = re.compile(rf"^[ \t]*{_MARK}(?:[ \t].*)?$", re.MULTILINE)
 # Only spaces and tabs separate columns: other white space, such as a no-break space, is part of a word.
 _CELL = re.compile(r"[^ \t\n]+")
@@ -27,10 +31,10 @@ _CELL = re.compile(r"[^ \t\n]+")
 
 @dataclass(frozen=True)
 class _Layout:
-    """What the file's first token shows, and all must share."""
+    """The file's columns, as its first token shows them. All other tokens must have as many."""
 
-    line: int
-    width: int
+    line: int  # of that token, counted from 1
+    width: int  # the number of columns
     fields: dict[int, Field]  # by column
 
 
@@ -39,9 +43,9 @@ class Tokens(FileChunk):
     """A chunk of a column file."""
 
     text: str
-    token_lines: Array  # counted from 0
+    token_lines: Array  # each token's line in `text`, counted from 0
     cells: Spans  # of all tokens, row by row
-    layout: _Layout | None
+    layout: _Layout | None  # None until the file has had a token
 
     @functools.cached_property
     def firsts(self) -> Array:
@@ -58,6 +62,7 @@ class Tokens(FileChunk):
         return packer.finish(len(self.firsts), joined)
 
     def _values(self, place: int, field: Field) -> Any:
+        """The field's values, from column number `place`."""
         assert self.layout
         cells, stated = self.cells[place :: self.layout.width], self.start.reading.decimal
         marks = marks_in_text(self.start.packer, field)
@@ -146,10 +151,12 @@ def _tokens(start: Start, text: str, layout: _Layout | None, names: Sequence[str
 
 
 def _fields(start: Start) -> dict[str, Field]:
+    """The model's inputs and outputs, by the data's names for them."""
     return {start.packer.key(field.name): field for field in start.packer.schema.with_role("input", "output")}
 
 
 def _names(start: Start) -> list[str]:
+    """The name of each column: as the user gave them, or else the inputs and then the outputs. "_" skips one."""
     fields, columns = _fields(start), start.reading.column_names
     for field in fields.values():
         if len(field.shape) != 1 or field.kind == "features" or field.is_sequence:
@@ -169,6 +176,7 @@ def _names(start: Start) -> list[str]:
 
 
 def _layout(start: Start, names: Sequence[str], offset: int, width: int) -> _Layout:
+    """The layout for a first token of `width` cells, `offset` lines into the chunk."""
     fields, where = _fields(start), start.at(offset)
     placed = {place: fields[name] for place, name in enumerate(names[:width]) if name != "_"}
     for field in fields.values():

@@ -1,4 +1,8 @@
-"""CoNLL-U, the format of Universal Dependencies: ten named fields a word."""
+"""CoNLL-U, the format of Universal Dependencies: ten named fields a word.
+
+The file is read as *chunks*, each some consecutive sentences. A `Start` holds a chunk's place in the file, and the
+packer, which checks samples against the model. A `Field` is an input or output of the model; `FIELDS` are CoNLL-U's.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,7 +28,7 @@ class Treebank(FileChunk):
     """A chunk of a CoNLL-U file: its lines, and the ten fields of each word."""
 
     lines: Sequence[str]
-    word_lines: Sequence[int]  # counted from 0
+    word_lines: Sequence[int]  # each word's index in `lines`
     words: Sequence[Sequence[str]]
 
     def pack(self) -> Dataset:
@@ -50,6 +54,7 @@ class Treebank(FileChunk):
         return [labels.values[code] for code in labels.codes.tolist()] if field.kind == "real" else labels
 
     def _place(self, field: Field, key: str) -> int:
+        """The index of the CoNLL-U field `key`. Raises a DataError if it cannot fill the model's `field`."""
         path = self.start.path
         if key not in FIELDS:
             problem = unknown_choice("CoNLL-U field", key, FIELDS)

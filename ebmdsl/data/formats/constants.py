@@ -29,6 +29,7 @@ def read_lines(path: files.PathLike, is_table: bool) -> Any:
 
 
 def _spaced(lines: Sequence[str]) -> Array | None:
+    """The table whose numbers are parted by white space; None if the lines are no such table."""
     rows = [line.replace("\u2212", "-").split() for line in lines]
     if len(set(map(len, rows))) > 1:  # as in OpenFst's text
         return None
@@ -40,6 +41,7 @@ def _spaced(lines: Sequence[str]) -> Array | None:
 
 
 def _delimited(path: files.PathLike, lines: dict[int, str]) -> Array | None:
+    """The table of numbers in CSV or TSV, from its lines by their numbers; None if the lines are no such table."""
     texts = list(lines.values())
     # The middle line counts too, or a note below a table would turn it into a list of strings.
     shown = (mark for text in (texts[-1], texts[len(texts) // 2]) for mark in ";\t," if mark in text)
@@ -70,6 +72,7 @@ def _delimited(path: files.PathLike, lines: dict[int, str]) -> Array | None:
 
 
 def _value(cell: str, mark: str) -> int | float | None:
+    """The cell's number, with the decimal mark `mark`; None if it holds none."""
     try:
         return float(cell) if _NOT_FINITE.fullmatch(cell) else numbers.number(cell, mark, is_stated=False)
     except ValueError:

@@ -1,4 +1,9 @@
-"""CRFsuite's training format: on each line a label and its item's features, and a blank line between samples."""
+"""CRFsuite's training format: on each line a label and its item's features, and a blank line between samples.
+
+An *attribute* is a feature as it is written, `name` or `name:value`. The file is read as *chunks*, each some
+consecutive samples. A `Start` holds a chunk's place in the file, and the packer, which checks samples against the
+model.
+"""
 
 import itertools
 import math
@@ -29,7 +34,7 @@ class Items(FileChunk):
     input: Field
     output: Field
     lines: Sequence[str]
-    item_lines: Sequence[int]  # counted from 0
+    item_lines: Sequence[int]  # each item's index in `lines`
     firsts: Sequence[int]  # each sample's first item
     delimiter: str
 

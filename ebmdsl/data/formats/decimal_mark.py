@@ -1,4 +1,7 @@
-"""Finding the decimal mark of a table."""
+"""Finding the decimal mark of a table.
+
+A table is read in *chunks* of rows. A *place* is a column's index, and an *offset* a line's number, counted from 0.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +23,7 @@ class DecimalMark:
 
     def __init__(self, start: Start, layout: Layout) -> None:
         self._start, self._known, schema = start, start.reading.decimal, start.packer.schema
+        # The columns that are read as numbers.
         self._read = [
             p for field, places in layout.places.items() if numbers.holds_numbers(schema, field) for p in places
         ]
@@ -27,7 +31,7 @@ class DecimalMark:
         self._usual = "," if layout.header.delimiter == ";" else "."
         unread = set(range(len(layout.header.names))).difference(self._read, *layout.places.values())
         self._unread = [] if layout.header.delimiter == "," else sorted(unread)  # they only cause a warning
-        self._unread_mark: str | None = None
+        self._unread_mark: str | None = None  # the mark that the other columns show
         self._guess: str | None = None  # describes the first ambiguous number, read with the usual mark
 
     def of_chunk(self, rows: Sequence[Sequence[str]], offsets: Sequence[int], ends: bool) -> str:

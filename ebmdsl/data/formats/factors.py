@@ -25,8 +25,8 @@ class FactorList:
     counts: Sequence[int]
     scopes: Sequence[Sequence[int]]
     tables: Sequence[Array]  # energies, with an axis for each variable of the scope
-    names: Sequence[str] = ()  # where the format has them
-    states: Sequence[Sequence[str]] = ()
+    names: Sequence[str] = ()  # of the variables, where the format has them
+    states: Sequence[Sequence[str]] = ()  # likewise, the names of each variable's values
 
 
 def energies_of(words: Sequence[str], where: Callable[[int], str]) -> Array:

@@ -1,4 +1,8 @@
-"""Images as the arrays of one sample, and a grid of labels or reals as an image."""
+"""Images as the arrays of one sample, and a grid of labels or reals as an image.
+
+A *field* is an input or output of the model. A *mask* is an image of labels. Its *encoding* is "numbers" if a pixel is
+a label's index, or "greys" if the indices are spread out to be seen. A *mark* is a pixel value for a missing label.
+"""
 
 import functools
 import io
@@ -22,7 +26,7 @@ if TYPE_CHECKING:
 # Formats that keep every grey level as it is written.
 WRITABLE = {".png": "PNG", ".bmp": "BMP", ".pgm": "PPM", ".tif": "TIFF", ".tiff": "TIFF"}
 _READABLE = ["PNG", "JPEG", "BMP", "PPM", "TIFF", "GIF", "WEBP"]
-_MODES = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
+_MODES = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}  # Pillow's mode for each shape of a pixel
 # The comment by which a mask that we write says what its pixels are.
 _SIGNATURE = "ebmdsl mask of {}"
 
@@ -53,6 +57,7 @@ def read_all(
 
 
 def _opened(wanted: Wanted, encoding: str | None, missing: Sequence[Label] | None) -> Array | masks.Mask:
+    """The image's pixels; or for a field of labels a `Mask`, whose encoding is yet to be decided."""
     from PIL import Image, ImageOps  # slow to import
 
     path, field, labels = wanted
@@ -86,6 +91,7 @@ def _pixels(image: "Image", field: Field) -> Array:
 
 
 def _in_channels(pixels: Array, field: Field) -> Array:
+    """The pixels, with a grey image repeated in each channel that the field has."""
     channels: Any = field.shape[2:]
     return np.repeat(pixels[:, :, None], channels[0], 2) if channels and pixels.ndim == 2 else pixels
 
@@ -127,6 +133,7 @@ def _marks(field: Field, missing: Sequence[Label] | None) -> Sequence[float]:
 
 
 def _mask(image: "Image", wanted: Wanted, signed: str | None, stated: str | None, marks: Sequence[float]) -> masks.Mask:
+    """The image as a `Mask`. `signed` is the encoding that the file's comment names, and `stated` the user's."""
     assert wanted.labels is not None
     mask = functools.partial(masks.Mask, str(wanted.path), wanted.field, wanted.labels, marks=marks)
     shown, is_hidden = _on_background(image)

@@ -1,4 +1,8 @@
-"""JSON lines: one sample a line."""
+"""JSON lines: one sample a line.
+
+The file is read as *chunks*, each some consecutive samples. A `Start` holds the file's name, the line and sample at
+which a chunk begins, and the packer, which checks samples against the model. An *answer* is a sample's prediction.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +20,8 @@ from ebmdsl.errors import DataError
 class Records(FileChunk):
     """A chunk of a JSON lines file, parsed."""
 
-    offsets: Sequence[int]  # of their lines
-    records: Sequence[Any]
+    offsets: Sequence[int]  # each record's line number, counted from 0 at the chunk's first line
+    records: Sequence[Any]  # the JSON value of each line that is not blank
 
     def pack(self) -> Dataset:
         """The chunk's records as samples."""
@@ -25,6 +29,7 @@ class Records(FileChunk):
 
     def with_answers(self, answers: Answers) -> bytes:
         """Each sample as it came, and then its answer. A value whose name the answer takes becomes given_NAME."""
+        # `making_way` maps each of the record's names to itself, or to given_NAME.
         merged = (
             {new_name: record[name] for name, new_name in making_way(record, answer).items()} | dict(answer)
             for record, answer in zip(self.records, answers, strict=True)
@@ -36,9 +41,9 @@ def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file in chunks of about `size` characters, cut between lines."""
     for text in start.texts(LINE_END, size):
         lines = split_lines(text)
-        offsets = [offset for offset, line in enumerate(lines) if line and not line.isspace()]
-        yield Records(start, offsets, [_record(lines[offset], start, offset) for offset in offsets])
-        start = start.after(len(lines), len(offsets))
+        line_numbers = [number for number, line in enumerate(lines) if line and not line.isspace()]
+        yield Records(start, line_numbers, [_record(lines[number], start, number) for number in line_numbers])
+        start = start.after(len(lines), len(line_numbers))
 
 
 def _record(line: str, start: Start, offset: int) -> Any:

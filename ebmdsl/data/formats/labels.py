@@ -1,4 +1,8 @@
-"""The marks of a missing label that text formats have by default, and labels that are read with them."""
+"""The marks of a missing label that text formats have by default, and labels that are read with them.
+
+A *mark* is a cell, such as "?", that stands for a missing label. `Coded` holds cells as their distinct values, and a
+code for each cell.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -13,7 +17,7 @@ from ebmdsl.program.schema import Field
 # As R, Excel, pandas and databases write a missing value in a table.
 NOT_AVAILABLE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 _NO_NUMBER = {form for mark in (*NOT_AVAILABLE, "None") for form in (mark, mark.lower(), mark.upper(), mark.title())}
-_BEYOND_DOUBT = ("", "_")  # where a format has these, it defines them
+_BEYOND_DOUBT = ("", "_")  # marks that a format itself defines, so that reading one needs no warning
 
 
 def marks_in_text(packer: Packer, field: Field, further: Collection[str] = ()) -> Marks:

@@ -1,4 +1,8 @@
-"""Images of labels, whose pixels are either the labels' numbers, or greys that are spread out to be seen."""
+"""Images of labels, whose pixels are either the labels' numbers, or greys that are spread out to be seen.
+
+Those are the two *encodings*. A *level* is a distinct pixel value. A *mark* is a level that stands for a missing label,
+and a *stray* is one that is neither a label nor a mark.
+"""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -80,10 +84,12 @@ class Mask:
         return np.asarray(values[np.searchsorted(self._levels, self.pixels)])
 
     def _holds(self, level: float) -> str:
+        """The start of a message, which names the first pixel of this level."""
         row, column = np.argwhere(self.pixels == level)[0][:2]
         return f"{self.path}: the pixel in row {row}, column {column} is {level:g}"
 
     def _guess(self, others: Sequence["Mask"]) -> str:
+        """The encoding, as the pixels or the other masks show it. Raises a DataError if it stays ambiguous."""
         count = len(self.labels)
         if not self.fitting:
             self._warn_of_rounding()

@@ -22,8 +22,9 @@ from ebmdsl.data.formats.chunk import Answers, FileChunk, Start, making_way
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field
 
-ALLOWANCE = 2 << 30  # see `files.is_bomb`
-_LONGEST_EMPTY = 1 << 24
+ALLOWANCE = 2 << 30  # an archive may unpack to this many bytes, however small it is; see `files.is_bomb`
+_LONGEST_EMPTY = 1 << 24  # the limit on the product of an empty array's other axes
+# What zipfile and NumPy raise for a damaged file.
 _DAMAGE = (
     ValueError,
     OSError,

@@ -12,10 +12,12 @@ from ebmdsl.data.missing import Marks
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field, Schema
 
-PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)  # a number as a program writes it
 _NOT_PLAIN = re.compile(r"[^-+.\deE]", re.ASCII)
+# Typographic minus signs, spaces and apostrophes, to ASCII.
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # its mark may be decimal, or may group thousands
+# A number with grouped thousands. Group 1 is their separator, and group 2 the decimal mark, if any.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?", re.ASCII)
 _TRUTHS = {"true": 1, "false": 0}
 
@@ -84,7 +86,10 @@ def numbers_or_zeros(cells: Sequence[str], mark: str) -> Array:
 
 
 def number(cell: str, mark: str, is_stated: bool) -> int | float:
-    """Parses one cell with the decimal mark `mark`. Raises a ValueError with advice if it is bad or ambiguous."""
+    """Parses one cell with the decimal mark `mark`. Raises a ValueError with advice if it is bad or ambiguous.
+
+    Unless the user stated the mark (`is_stated`), a number such as 1,234 that has only the other mark is ambiguous.
+    """
     text = cell.translate(_TYPOGRAPHY)
     if text.lower() in _TRUTHS:
         return _TRUTHS[text.lower()]

@@ -12,7 +12,7 @@ from ebmdsl.data.distinct import first_places, numbered
 # A cell of up to _SHORT bytes is packed into one int64, with its length in the lowest bits.
 _SHORT, _LENGTH_BITS = 7, 3
 _PADDING = b" " * (_SHORT + 1)
-_MASKS = (1 << 8 * np.arange(_SHORT + 1)) - 1
+_MASKS = (1 << 8 * np.arange(_SHORT + 1)) - 1  # entry n keeps the lowest n bytes
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,15 @@ class Spans:
 
     def coded(self) -> Coded:
         """The same as `Coded.of(self.strings())`, but it makes a string only for long cells and distinct ones."""
+        # An overlapping view: entry n is the eight bytes from byte n on, as one integer.
         eight_from = np.ndarray(len(self.content) - _SHORT, "<i8", self.content, strides=1)
         lengths = self.ends - self.begins
         keys = (eight_from[self.begins] & _MASKS.take(lengths, mode="clip")) << _LENGTH_BITS | lengths
         long = np.flatnonzero(lengths > _SHORT)
-        keys[long] = (Coded.of(self[long].strings()).codes + 1) << _LENGTH_BITS  # only the empty cell has this length
+        # A long cell's key is its code with the length 0. The + 1 keeps it apart from the empty cell's key, 0.
+        keys[long] = (Coded.of(self[long].strings()).codes + 1) << _LENGTH_BITS
         table, codes = numbered(keys)
+        # Renumber the codes in the order in which they first occur.
         firsts, ranks = numbered(first_places(codes, len(table)))
         return Coded(ranks.take(codes), self[firsts].strings())
 

@@ -1,4 +1,10 @@
-"""CSV and TSV: a header, and then a row for each sample, or for each element of one."""
+"""CSV and TSV: a header, and then a row for each sample, or for each element of one.
+
+The file is read as *chunks*, each some consecutive samples. A `Start` holds the user's options, the number of a chunk's
+first sample, and the packer, which checks samples against the model's *fields*, its inputs and outputs. The `Layout`
+says which columns fill which field. A *place* is a column's index, and an *offset* a line's number from 0. `mark` is
+the decimal mark, while `marks` are the cells that stand for a missing label.
+"""
 
 import csv
 import functools
@@ -43,6 +49,7 @@ class Table(FileChunk):
 
     @property
     def _spans(self) -> list[tuple[int, int]]:
+        """Each sample's first row, and the row after its last."""
         return list(itertools.pairwise([*self.firsts, len(self.rows)]))
 
     def without(self, dropped: Sequence[int]) -> "Table":
@@ -93,6 +100,7 @@ class Table(FileChunk):
         return [self.rows[row][place] for row in rows for place in places], make_error
 
     def _numbers(self, what: str, place: int) -> list[Any]:
+        """Each sample's number in one column, such as its weight. Messages call it `what`."""
         found, make_error = self._cells([place], False, what)
         return list(self._read_numbers(Field(what, "input", "int", ()), found, make_error))
 
@@ -106,6 +114,7 @@ class Table(FileChunk):
         return marks_in_text(self.start.packer, field, () if field.is_sequence else NOT_AVAILABLE)
 
     def _joined(self, packer: Packer, field: Field) -> Joined:
+        """A field's values in all samples, end to end, from a column for each element or from cells with lists."""
         places, shape, counts_rows = (
             self.layout.places[field],
             self.layout.row_shape(field),
@@ -159,6 +168,7 @@ class Table(FileChunk):
 
 
 def _array(field: Field, cell: str, marks: Marks, make_error: Callable[[str], DataError]) -> Any:
+    """One cell's array, features or sequence; None for a missing label."""
     text = cells.unguarded(cell)
     if (value := cells.listed(text)) is not None:
         return value
@@ -184,6 +194,7 @@ def _column_names(name: str, shape: Sequence[Any]) -> list[str]:
 
 
 def _is_spread(shape: Sequence[Any]) -> bool:
+    """Whether an array of this shape is written with a column for each element, rather than as a list in one cell."""
     return bool(shape) and all(isinstance(extent, int) for extent in shape)
 
 
@@ -260,11 +271,12 @@ def _unquoted(cell: str) -> str:
 
 
 def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]], size: int | None) -> Iterator[Table]:
+    """Groups the rows into samples, and the samples into chunks of about `size` characters, without rows of totals."""
     rows: list[list[str]] = []
     offsets: list[int] = []
     firsts: list[int] = []
     groups: dict[str, int] = {}  # the line on which each began
-    length, is_parted = 0, True
+    length, is_parted = 0, True  # the chunk's characters so far, and whether the next row starts a sample
     decimal_mark, totals = DecimalMark(start, layout), Totals(start, layout)
 
     def finished(ends: bool) -> Table:
@@ -295,6 +307,7 @@ def _cut(start: Start, layout: Layout, records: Iterable[tuple[int, list[str]]],
 
 
 def _warn_of_single_sample(last: Table) -> None:
+    """Warns if all rows made one sample, though a column that is not read might tell samples apart."""
     start, layout, rows = last.start, last.layout, last.rows
     unused = set(range(len(layout.header.names))).difference(*layout.places.values())
     if unused and layout.group is None and start.sample == 0 and len(last.firsts) == 1 < len(rows):

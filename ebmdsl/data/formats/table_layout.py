@@ -1,4 +1,9 @@
-"""Finding a table's header and delimiter, and which of its columns fill which input or output."""
+"""Finding a table's header and delimiter, and which of its columns fill which input or output.
+
+A *field* is an input or output of the model, and its *key* is the data's name for it. A *size* is a named length, such
+as T, that differs by sample. A *place* is a column's index, and an *offset* a line's number from 0. A `Start` holds the
+file's name, the user's options (`reading`) and the model's declarations (in `packer`).
+"""
 
 import csv
 import itertools
@@ -15,8 +20,8 @@ from ebmdsl.data.formats.labels import NOT_AVAILABLE
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Extent, Field
 
-MAX_TITLE_LINES = 100
-_MAX_HEADER_GAP = 10  # between a title that happens to hold a name, and the header
+MAX_TITLE_LINES = 100  # how many lines are searched for the header
+_MAX_HEADER_GAP = 10  # the most lines between a title that happens to hold a name, and the header
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Layout:
 
 
 def _folded(name: str) -> str:
+    """The name in a form that ignores case, and the difference between spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
@@ -82,6 +88,7 @@ def find_header(start: Start, lines: Sequence[str], usual: str) -> Header:
     fields, sizes = packer.schema.with_role("input", "output"), packer.schema.sizes
 
     def named(header: Header) -> int:
+        """How many of the model's fields and sizes have a column in this header."""
         found = [_places(field, packer.key(field.name), header.names) for field in fields]
         return sum(map(bool, found + [_named(packer.key(size), header.names) for size in sizes]))
 
@@ -94,6 +101,8 @@ def find_header(start: Start, lines: Sequence[str], usual: str) -> Header:
                 break
         if best:
             above = [n for n in offsets if n < best.offset and len(_split(lines[n], best.delimiter)) == len(best.names)]
+            # A single name is weak evidence, if lines above have as many cells. With one column, any title does, so up
+            # to three such lines are allowed.
             if best_count == 1 and len(above) > 3 * (len(best.names) == 1):
                 raise DataError(
                     f"{start.at(best.offset)}: this may be the header, but line {above[0] + 1} looks like a row; "
@@ -105,6 +114,7 @@ def find_header(start: Start, lines: Sequence[str], usual: str) -> Header:
 
 
 def _named(key: str, names: Sequence[str]) -> list[int]:
+    """The columns whose name is `key`: exactly, or failing that when both are `_folded`."""
     exact = [place for place, name in enumerate(names) if name == key]
     wanted = _folded(key)
     return exact or [place for place, name in enumerate(names) if _folded(name) == wanted]
@@ -182,6 +192,7 @@ def _counted_size(places: dict[Field, list[int]], row: Sequence[str] | None) -> 
 
 
 def _depth(value: Any) -> float:
+    """How deeply lists nest, along their first items. A dict counts as one level, and an empty list as any number."""
     depth = 0
     while isinstance(value, list | tuple):
         if not value:

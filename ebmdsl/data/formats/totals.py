@@ -1,4 +1,8 @@
-"""Noticing the rows of totals that spreadsheets put among and below the data."""
+"""Noticing the rows of totals that spreadsheets put among and below the data.
+
+A row is a total if it says so, or if it *adds up*: its numbers are the sums of all rows above, or of the *run* of rows
+since the last total. A table is read in *chunks* of rows. A *place* is a column's index.
+"""
 
 import re
 from collections.abc import Sequence
@@ -33,7 +37,7 @@ _WORDS = (
 _WORD = re.compile(rf"\b(?:{'|'.join(_WORDS)})\b", re.IGNORECASE)
 # Only the first few columns of each kind are looked at, which keeps wide tables quick to read.
 _MAX_SUMMED_COLUMNS, _MAX_NAMING_COLUMNS = 6, 3
-_ROUNDING = 1e-3
+_ROUNDING = 1e-3  # the relative error that a sum may have
 # With no word for it, a row counts as totals only if so many additions come out right; with an empty cell, one will do.
 _MIN_ADDITIONS = 3
 
@@ -48,6 +52,7 @@ class _Sums:
     """The running sum of each column over some rows."""
 
     def __init__(self, columns: int) -> None:
+        # For each column: the sum, the largest magnitude, and the number of terms that are not 0.
         self._sums, self._largest, self._terms = np.zeros((3, columns))
 
     def add(self, values: Array) -> None:
@@ -76,8 +81,10 @@ class Totals:
         summed = [p for field, places in layout.places.items() if field.kind in ("real", "int") for p in places]
         others = sorted(set(range(len(layout.header.names))).difference(summed))
         labels = [p for field, places in layout.places.items() if field.role == "output" for p in places]
+        # The columns of numbers that are added up, and the columns that are searched for a word such as "total".
         self._summed, self._naming = summed[:_MAX_SUMMED_COLUMNS], others[:_MAX_NAMING_COLUMNS]
         self._unread = set(others).difference(*layout.places.values())
+        # The columns in which an empty cell suggests a total.
         self._usually_filled = [p for p in self._naming if p not in labels and p != layout.group]
         self._of_all, self._of_run = _Sums(len(self._summed)), _Sums(len(self._summed))
 

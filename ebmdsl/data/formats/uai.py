@@ -24,6 +24,8 @@ _PYAGRUM_COUNT = "# nbr Nodes"
 
 
 class _Words:
+    """A cursor over a file's words, without its comments. `at` is the next word's index; messages use `what`."""
+
     def __init__(self, path: files.PathLike) -> None:
         self.with_comments = files.read_text(path)
         self._path, self._text = path, re.sub("#.*", "", self.with_comments)
@@ -99,6 +101,7 @@ def _has_pyagrum_comments(text: str, factors: int) -> bool:
 
 
 def _pyagrum_order(text: _Words, scopes: Sequence[list[int]], is_bayes: bool, starts: Sequence[int]) -> str:
+    """Returns "pyagrum", and warns if that changes any table. `starts` has each table's first word."""
     changed = next((n for n, scope in enumerate(scopes) if _slowest_first(scope, is_bayes, "pyagrum") != scope), None)
     if changed is not None:
         warn(
@@ -167,6 +170,7 @@ def write(graph: FactorList) -> tuple[str, float]:
 
 
 def _weight(energy: float) -> str:
+    """The text of exp(-energy), even where that is too small for a float."""
     if energy <= LARGEST_PLAIN_ENERGY or energy == math.inf:
         return f"{math.exp(-energy):.17g}"
     exponent, fraction = divmod(-energy / math.log(10), 1)
