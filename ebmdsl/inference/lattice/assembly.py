@@ -1,4 +1,12 @@
-"""All that a block's data alone decides about its lattices: which paths exist, and which agree with the labels."""
+"""All that a block's data alone decides about its lattices: which paths exist, and which agree with the labels.
+
+- `over` names a set of paths: "all", "truth" (those that agree with the given labels) or "wrong" (the rest).
+- A *setting* gives a value to each of the model's variables, which keep it all along a path.
+- The labels along a path *spell* an output: a sequence, or spans, which are stored as a BIO tag for each token.
+- A *segment* is the run of tokens that an arc of a lattice of spans covers, with its label.
+- *Machines* are the transducers that a lattice is composed with. To *fold* a lattice is to make each state a step of
+  one small automaton that all samples share.
+"""
 
 import copy
 import functools
@@ -28,10 +36,10 @@ Kept = TypeVar("Kept")
 
 @dataclass(frozen=True)
 class Labels:
-    """For all samples, with negative numbers for what is not given."""
+    """The given outputs of all samples."""
 
-    positions: Array  # of the layout: the variables, and the tags of spans
-    sequences: Sequence[Array | None]  # nothing, if the model has no sequence
+    positions: Array  # [layout.size]: the value of each variable, and each tag of spans; negative if not given
+    sequences: Sequence[Array | None]  # by sample, None if not given; empty if the lattice spells no sequence
 
 
 class Assembly:
@@ -77,7 +85,7 @@ class Assembly:
         return folded(self.lattice, self.batch, self.measure) if may_fold else None
 
     def extra(self, table: int) -> int:
-        """The number of one of the tables that follow the lattice's own."""
+        """The number among all tables of one that the runtime adds after the lattice's own, such as AGREES."""
         return len(self.lattice.tables) + table
 
     @functools.cached_property
@@ -123,7 +131,11 @@ class Assembly:
         return bool((self._tags >= 0).any()) if self.has_spans else any(s is not None for s in self.given.sequences)
 
     def span_table(self, table: int) -> Array:
-        """The table MISTAKES, AGREES or DIFFERS, on the device. Only the counts behind all three are cached."""
+        """A table over the segments at each step, on the device. Only the counts behind all three kinds are cached.
+
+        MISTAKES counts the given tags that a segment differs from. AGREES is 0 where there are none, and DIFFERS where
+        there are some; both are inf elsewhere.
+        """
 
         def count() -> Array:
             assert self.output is not None
@@ -139,7 +151,11 @@ class Assembly:
     def selected(
         self, over: Over, counts_mistakes: bool, everything: Callable[[], Structure], is_folded: bool
     ) -> Structure:
-        """The paths whose labels are any, the given ones, or others; whatever the variables are."""
+        """The automata of the paths in `over`, judged by what they spell and not by the variables.
+
+        With `counts_mistakes` the arcs also read MISTAKES. `everything` gives the automata of all paths, and
+        `is_folded` says whether those are folded, which keeps the two kinds apart in the cache.
+        """
 
         def make() -> Structure:
             structure = everything()

@@ -1,4 +1,8 @@
-"""The plan for a lattice, in plain words."""
+"""The text that `ebmdsl check` prints about the plan for a lattice.
+
+A lattice has *steps* if its arcs are the same at each position of its first axis, and only then can a beam prune. To
+*fold* a lattice without steps is to make each state a step. A table *moves* if it has a row for each step.
+"""
 
 import math
 
@@ -10,7 +14,7 @@ from ebmdsl.program.program import Loss, Query
 
 
 class LatticeReport(Report):
-    """It needs no sample: the `lattice` statement and the options decide everything."""
+    """The report on a lattice. It needs no sample: the `lattice` statement and the options decide everything."""
 
     def __init__(self, plan: Plan, probes: Probes) -> None:
         super().__init__(plan.program)

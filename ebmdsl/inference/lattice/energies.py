@@ -1,4 +1,11 @@
-"""A block's tables in one array, as the kernels read them, and the gradient of each."""
+"""A block's tables in one array, as the kernels read them, and the gradient of each.
+
+A lattice is an automaton repeated for some steps, such as the frames of a recording.
+- A table *moves* if it has a row for each step. Its *width* is the length of a row, or else of a sample's whole table.
+- A *read* names a table and an index, or *place*, in its row. An arc's energy is the sum of its reads.
+- A *setting* gives a value to each of the model's variables, which keep it all along a path.
+- The *prior* is the sum of the factors and costs for each setting. The arcs from the start read it.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -25,8 +32,8 @@ class Extra:
     """A table that the runtime adds to the lattice's own."""
 
     entries: Array  # on the device
-    widths: Array  # by sample
-    moves: bool
+    widths: Array  # [samples]
+    moves: bool  # it has a row for each step
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,9 @@ class Pool:
 
 
 class Energies:
-    """A weighted sum of the energy and costs.
+    """A weighted sum of the energy and costs, and its gradient. `parts` has each one's tables, with its weight.
 
-    The factors and costs read only the variables, so together they are one table over the settings: the `prior`.
+    `prior` and `prior_gradient` have an entry for each setting of each sample.
     """
 
     def __init__(self, assembly: Assembly, parts: Sequence[tuple[Evaluated, float]]) -> None:
@@ -49,6 +56,7 @@ class Energies:
         self.terms = [instances for part, _ in parts for instances in part.terms]
         self.factors = [table.scaled(scale) for part, scale in parts for table in part.tables]
         diagnostics.require_energies(assembly.layout, self.terms, self.factors)
+        # The cost of each wrong tag, where the output is spans.
         self.mistake_cost = sum(scale for part, scale in parts if part.source.counts_tags)
         measure, records = assembly.measure, assembly.lattice.tables
         given = [
@@ -58,6 +66,7 @@ class Energies:
         ]
         sizes = [size[0] if record.shared else size.sum() for size, record in zip(measure.sizes, records, strict=True)]
         tables = given[0] if given else [self._zeros(size) for size in sizes]
+        # the lattice's own, each flat
         self._tables = [self._checked(number, table.reshape(-1)) for number, table in enumerate(tables)]
         self._gradients: list[Array | None] = [None] * len(records)
         self.prior, self.prior_gradient = (self._zeros(measure.settings.sum()) for _ in range(2))
@@ -84,7 +93,7 @@ class Energies:
         return [to_device(self.prior, indices) for indices in assembly.keep(id(instances), find)[1:]]
 
     def _checked(self, number: int, table: Array) -> Array:
-        """An entry that no arc reads may be anything, but the kernels take only numbers and inf."""
+        """The table with 0 for NaN and -inf, which the kernels cannot take. Raises NumericError if one is read."""
         if not table.size or table.min() > -np.inf:
             return table
         assembly, record, entries = self._assembly, self._assembly.lattice.tables[number], to_host(table)
@@ -101,7 +110,7 @@ class Energies:
         return np.where(table > -np.inf, table, 0)
 
     def folded(self, folding: Folding) -> Extra:
-        """The table of a folded lattice: each original arc's energy at its step and column, and inf elsewhere."""
+        """The table of a lattice whose states have become steps: each original arc's energy, and inf elsewhere."""
         entries = self._batch.real(np.where(folding.arcs < 0, np.float32(np.inf), np.float32(0)))
         for table, (targets, places) in zip(self._tables, folding.reads, strict=True):
             ops.add_at(entries, to_device(table, targets), table[to_device(table, places)])

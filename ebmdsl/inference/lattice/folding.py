@@ -1,7 +1,9 @@
-"""Arc lists from the data, folded into steps so that all samples share one product with the machines.
+"""Folds lattices whose arcs come from the data, so that all samples share one composition with the transducers.
 
-Each state becomes a step, in the order of the levels. The automaton then has a single state, with an arc for every
-`back` and label; and a table, which is inf where the sample has no such arc, holds all that differs by sample.
+The kernels take an automaton that is repeated for some *steps*, where an arc's `back` is how many steps earlier its
+source lies. Folding makes each of a sample's states a step, in topological order. The automaton then has a single state
+besides its start and end, with an arc for every `back` and label. All that differs by sample is in one table, with a
+row for each step and a column for each of those arcs, which is inf where the sample has no such arc.
 """
 
 import functools
@@ -26,15 +28,16 @@ _MOST_WASTE = 32
 class Folding:
     """The automaton that all samples share, and what maps its table back to each sample's arcs."""
 
-    structure: Structure  # composed with the machines. Its `joins` are columns of the table.
-    steps: Array
-    width: int
+    structure: Structure  # composed with the transducers. Its `joins` are columns of the table.
+    steps: Array  # [samples]: the rows of each in the table
+    width: int  # the table's columns
     original: Structure  # the lattice alone, as written
     arcs: Array  # for each entry of the table, the original's arc, or -1
-    reads: list[tuple[Array, Array]]  # for each of the lattice's tables: entries of this one, and the places they add
+    # For each of the lattice's own tables, (targets, places): its entry places[i] adds to entry targets[i] of this one.
+    reads: list[tuple[Array, Array]]
 
     def unfolded(self, structure: Structure, paths: Paths) -> tuple[Structure, Paths]:
-        """The paths, through a structure that has one arc for each of their moves, with the lattice's own states."""
+        """A structure with an arc between the original states for each arc taken, and the paths through it."""
         columns, samples = structure.joins[paths.arcs, 0], ops.segment_ids(paths.lengths.sum(1))
         arcs = ops.gather(self.arcs, (ops.firsts(self.steps)[samples] + paths.steps) * self.width + columns)
         joins = np.where(columns[:, None] == NO_STATE, NO_STATE, ops.gather(self.original.joins, arcs))
@@ -76,7 +79,11 @@ def folded(lattice: Lattice, batch: Batch, measure: Measure) -> Folding | None:
 
 
 def _product(lattice: Lattice, batch: Batch, count: int, labelled: int, empty: int, copies: int) -> Structure:
-    """`labelled` and `empty` are the longest `back` of each kind of arc."""
+    """The shared automaton over `count` labels, composed with the transducers.
+
+    `labelled` and `empty` are the longest `back` of an arc with a label and without. `copies` is the most parallel
+    arcs.
+    """
     backs = np.tile(np.concatenate([np.repeat(np.arange(labelled), count), np.arange(empty)]) + 1, copies)
     labels = np.tile(np.concatenate([np.tile(np.arange(count), labelled), np.full(empty, EMPTY)]), copies)
     columns = np.argsort(backs, kind="stable")
@@ -85,6 +92,7 @@ def _product(lattice: Lattice, batch: Batch, count: int, labelled: int, empty: i
         """With the arc from the start, and that to the end."""
         return np.concatenate([[outer], middle, [outer]]).astype(dtype)
 
+    # Three states: the start, the one that all steps repeat, and the end.
     automata = Automata(
         np.array([0, 3]),
         np.array([2], np.int32),

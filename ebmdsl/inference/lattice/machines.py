@@ -1,4 +1,9 @@
-"""Transducers to compose a lattice with: the user's, and those that select the paths which spell given labels."""
+"""Transducers to compose a lattice with: the user's, and those that select the paths which spell given labels.
+
+A *machine* is a transducer. The weight of its arc is a *read*: a table's number and an index, or "place", in that
+table, packed into one integer. An arc's input is a label, or EMPTY (epsilon), OTHER (any label that no other arc of the
+state takes) or FINAL (the end of the labels, so the state is final).
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,12 +31,15 @@ class Transducers:
     """Finite-state transducers as the kernels take them, with each arc's output label and its weight's place."""
 
     machines: Machines
-    outputs: Array
-    reads: Array
+    outputs: Array  # int32 [arcs]: a label, EMPTY or SAME
+    reads: Array  # [arcs]: of the weight, or NO_READ
 
     @staticmethod
     def of(firsts: Any, states: int, *columns: Any) -> "Transducers":
-        """The columns are those of `_Arc`, or single numbers."""
+        """Machines that start at the states `firsts`, and have `states` states in all.
+
+        There is a column for each field of `_Arc`: an array over the arcs, or one number for all.
+        """
         sources, targets, inputs, outputs, reads = np.broadcast_arrays(*columns)
         order, starts = np.lexsort((inputs, sources)), ops.starts(np.bincount(sources, minlength=states))
         machines = Machines(np.asarray(firsts, np.int64), starts, inputs[order].astype(np.int32), targets[order])
@@ -39,7 +47,7 @@ class Transducers:
 
     @staticmethod
     def single(*groups: Sequence[Any]) -> "Transducers":
-        """One that starts at state 0, from groups of columns."""
+        """One machine that starts at state 0. Each group is some of its arcs, as the columns that `of` takes."""
         columns = [np.concatenate(column) for column in zip(*map(_broadcast, groups), strict=True)]
         return Transducers.of([0], 1 + max(columns[0].max(initial=0), columns[1].max(initial=0)), *columns)
 
@@ -110,6 +118,7 @@ def _lexicon(machine: Machine, find: Callable[[str], int | None]) -> list[_Arc]:
 
 
 def _from_text(machine: Machine, *finders: Callable[[str], int | None]) -> list[_Arc]:
+    """The arcs of OpenFst text. `finders` map an input and an output symbol to its label, or to None."""
     arcs = []
     for number, line in enumerate(openfst.parse(machine.lines, 1 + (machine.kind == "transducer"))):
         check_cancelled()
@@ -124,10 +133,14 @@ def _from_text(machine: Machine, *finders: Callable[[str], int | None]) -> list[
 
 
 def _ngram(machine: Machine, count: int) -> Transducers:
-    """A state is the last labels, up to one fewer than the order. The states of each length are row-major."""
-    weights, first, last = machine.tables
+    """An n-gram model over `count` labels.
+
+    A state is a history: the latest labels, up to one fewer than the order. States are numbered by the history's
+    length, and then row-major.
+    """
+    weights, first, last = machine.tables  # the tables of the n-grams, of the first label and of the last
     memory = machine.order - 1
-    firsts = ops.starts(count ** np.arange(memory + 1))
+    firsts = ops.starts(count ** np.arange(memory + 1))  # the first state of each length
     groups: list[Sequence[Any]] = []
     for length in range(memory + 1):
         histories, grams, longer = np.arange(count**length), np.arange(count ** (length + 1)), min(length + 1, memory)
@@ -141,12 +154,13 @@ def _ngram(machine: Machine, count: int) -> Transducers:
 
 
 def selectors(sequences: Sequence[Array | None], agrees: bool) -> Transducers:
-    """For each sequence, what accepts only it; or only the others, by way of a state for "has differed".
+    """An acceptor for each sequence: of that sequence alone if `agrees`, and otherwise of all others.
 
     None is a sequence that is not given, with which all agree.
     """
     lengths = np.array([-1 if sequence is None else len(sequence) for sequence in sequences], np.int64)
     starts, is_given = ops.starts(np.maximum(lengths, 0) + 2), lengths >= 0
+    # An acceptor has a state for each prefix, of which `lasts` is the whole, and then `others`, for "has differed".
     states, lasts, others = np.arange(starts[-1]), starts[1:] - 2, starts[1:] - 1
     # A row for each state, with a place for each arc that it may have, in their order: FINAL, OTHER and its label.
     exists, (inputs, targets) = np.zeros((len(states), 3), bool), np.empty((2, len(states), 3), np.int64)

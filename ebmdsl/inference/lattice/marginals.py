@@ -1,4 +1,9 @@
-"""Marginals of a lattice. Each is the gradient for a table of zeros that the arcs read for this purpose."""
+"""Marginals of a lattice. Each is the gradient for a *probe*: a table of zeros that the arcs read for this purpose.
+
+A lattice is an automaton repeated for some steps, such as the frames of a recording. A *read* packs a table's number
+and an index, or *place*, in that table's row for the step. A *setting* gives a value to each of the model's variables,
+which keep it all along a path. The gradient for PRIOR, the table over the settings, is their marginals.
+"""
 
 import dataclasses
 import math
@@ -25,9 +30,9 @@ from ebmdsl.program.schema import Label
 def _probed(
     problem: LatticeSolver, selection: Selection, over: Over, beta: float, probes: dict[int, tuple[Array, Array]]
 ) -> tuple[dict[int, Array], Outcome]:
-    """Runs a pass in which the arcs also read some probes, and returns each table's gradient.
+    """Runs a pass in which the arcs also read some probes, and returns each added table's gradient, and the outcome.
 
-    A probe is a table of zeros, given as a place for each arc (negative for none) and a width for each sample.
+    A probe is given as a place for each arc (negative for none) and the length of a row for each sample.
     """
     assembly, structure, extras = problem.assembly, selection.structure, dict(selection.extras)
     for table, (places, widths) in probes.items():
@@ -42,7 +47,10 @@ def _probed(
 
 
 def of_states(problem: LatticeSolver, over: Over, beta: float) -> dict[str, Array]:
-    """Rows for each variable and for the tags of spans; and the probability of passing each state, in one row."""
+    """The marginals by name: [samples, values] for each variable, and [tokens, tags] for spans.
+
+    Under the lattice's name is the probability of passing each state, flat over all samples.
+    """
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     measure, count, widths = assembly.measure, assembly.batch.count, assembly.layout.widths
     probes = {PROBE: (selection.structure.joins[:, 1] - FIRST_STATE, measure.settings * measure.places)}
@@ -68,7 +76,10 @@ def of_states(problem: LatticeSolver, over: Over, beta: float) -> dict[str, Arra
 def of_arcs(
     problem: LatticeSolver, over: Over, beta: float, answered: LatticeSolver | None = None
 ) -> tuple[Outcome, list[Arcs]]:
-    """`answered` is the same problem with other labels for its single outputs, which the best path must then have."""
+    """The outcome, and each sample's usable arcs, with their energies, marginals and whether the best path takes them.
+
+    `answered` is the same problem with other labels for its single outputs, which the best path must then have.
+    """
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     structure, measure, vocabulary = selection.structure, assembly.measure, assembly.batch.vocabulary
     counts = structure.arc_counts[structure.automaton_of]
@@ -76,6 +87,7 @@ def of_arcs(
     soft, outcome = _probed(problem, selection, over, beta, probe)
     best = answered.selections("truth", may_fold=False)[0] if answered else selection
     hard, _ = _probed(answered or problem, best, over, math.inf, probe)
+    # With beta near 0, every arc on a path of finite energy has a marginal above 0.
     usable = _probed(problem, selection, over, 1e-20, probe)[0][PROBE] + soft[PROBE] + hard[PROBE] > 0
     lattices, results = problem.pool(selection).lattices, []
     lattices = dataclasses.replace(lattices, energies=to_host(lattices.energies))
@@ -113,6 +125,7 @@ def _named(numbers: Array, names: Sequence[Label]) -> list[object]:
 
 
 def _sums(lattices: Lattices, sample: int, reads: Array, steps: Array) -> Array:
+    """The energy of each row of `reads`, [arcs, terms], at its step."""
     tables = np.maximum(reads, 0) >> TABLE_SHIFT
     places = lattices.firsts[sample, tables] + steps[:, None] * lattices.widths[sample, tables] + (reads & PLACE_MASK)
     return np.asarray(np.where(reads < 0, 0, lattices.energies.take(places, mode="clip")).sum(1, np.float64))

@@ -1,4 +1,10 @@
-"""How large each sample's lattice is, and what the numbers of its states mean."""
+"""How large each sample's lattice is, and what the numbers of its states mean.
+
+A lattice has a state for each setting and each point of its axes. A *setting* gives a value to each of the model's
+variables, which keep it all along a path. A lattice has *steps* if its arcs are the same at each position of the first
+axis. That axis is then left out of the states' numbers, which start at FIRST_STATE and are row-major over the variables
+and the other axes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +23,9 @@ _BYTES_WITHOUT_STEPS = 16
 
 
 def unravelled(numbers: Array, lengths: Sequence[Array]) -> list[Array]:
-    """Row-major, where each number has lengths of its own."""
+    """`np.unravel_index`, where each number has a shape of its own: `lengths` has an array like `numbers` for each
+    axis.
+    """
     places = []
     for length in reversed(lengths):
         numbers, place = np.divmod(numbers, np.maximum(length, 1))
@@ -31,11 +39,12 @@ class Measure:
     def __init__(self, lattice: Lattice, batch: Batch) -> None:
         self._lattice, self._batch, ones = lattice, batch, np.ones(batch.count, np.int64)
         lengths, cut = lattice.measure(batch)[0], len(lattice.variables)
-        self.variables, self.axes = lengths[:cut], lengths[cut : cut + len(lattice.axes)]
-        self.widths = lengths[cut + len(lattice.axes) :]
+        self.variables, self.axes = lengths[:cut], lengths[cut : cut + len(lattice.axes)]  # the length of each
+        self.widths = lengths[cut + len(lattice.axes) :]  # of each table: its entries, at one step if it `moves`
         self.steps = ones * self.axes[0] if lattice.has_steps else ones
-        self.settings = math.prod(self.variables, start=ones)  # of the variables, row-major
-        self.places = math.prod(self.axes[lattice.has_steps :], start=ones)  # the states for each setting
+        self.settings = math.prod(self.variables, start=ones)  # how many there are
+        self.places = math.prod(self.axes[lattice.has_steps :], start=ones)  # the states for each setting, at one step
+        # The entries of each table. One that `moves` has a row for each step.
         self.sizes = [
             width * self.steps if table.moves else width
             for table, width in zip(lattice.tables, self.widths, strict=True)
@@ -55,7 +64,7 @@ class Measure:
         return np.asarray(entries * itemsize + cells * (itemsize if lattice.has_steps else _BYTES_WITHOUT_STEPS))
 
     def firsts(self, table: int) -> Array:
-        """Where each sample's entries start."""
+        """[samples]: where each one's entries start in this table."""
         return np.zeros_like(self.steps) if self._lattice.tables[table].shared else ops.firsts(self.sizes[table])
 
     def setting_of(self, samples: Array, states: Array) -> Array:

@@ -1,4 +1,9 @@
-"""From the kernels' paths and marginals back to a lattice's states, variables and labels."""
+"""From the kernels' paths back to a lattice's states, variables and labels.
+
+A path is a list of *moves*: an arc, with the step (the repetition of the automaton) that it leads into. A sample's
+paths are *ranked*: rank 0 is its best path or first draw. A *setting* gives a value to each of the model's variables,
+which keep it all along a path.
+"""
 
 import numpy as np
 
@@ -11,7 +16,7 @@ from ebmdsl.inference.lattice.structure import Structure
 from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.program.lattice import FIRST_STATE, START
 
-BEAM = "a beam"
+BEAM = "a beam"  # how an outcome names this approximation
 
 
 def approximated(outcome: Outcome, is_pruned: Array) -> Outcome:
@@ -22,7 +27,11 @@ def approximated(outcome: Outcome, is_pruned: Array) -> Outcome:
 
 
 def marks(assembly: Assembly, structure: Structure) -> tuple[Array, Array]:
-    """What tells answers apart: each arc's label or span, and on a start the values of the outputs."""
+    """What tells two answers apart in an n-best search: marks and groups, both int32 [arcs] and negative for none.
+
+    An arc's mark is its label, or the number of the span that it covers. Only an arc from the start has a group, which
+    is a number for the values that it gives the output variables.
+    """
     labels = structure.labels
     if assembly.has_spans:
         labels = np.where(labels == EMPTY, EMPTY, assembly.segments.of_arcs).astype(np.int32)
@@ -36,7 +45,7 @@ def marks(assembly: Assembly, structure: Structure) -> tuple[Array, Array]:
 
 
 def outcomes(assembly: Assembly, structure: Structure, paths: Paths, constants: Array) -> list[Outcome]:
-    """One for each rank. `constants` are the energies that the kernels did not see."""
+    """An outcome for each rank. `constants`, by sample or one for all, are energies that the kernels did not see."""
     count, ranks = paths.lengths.shape
     firsts, results = ops.firsts(paths.lengths.reshape(-1)).reshape(count, ranks), []
     for rank in range(ranks):
@@ -51,6 +60,7 @@ def outcomes(assembly: Assembly, structure: Structure, paths: Paths, constants: 
 def _fill(
     outcome: Outcome, assembly: Assembly, structure: Structure, samples: Array, arcs: Array, steps: Array
 ) -> None:
+    """Writes one path of each sample into the outcome. `samples`, `arcs` and `steps` are each [moves]."""
     lattice, measure, layout, count = assembly.lattice, assembly.measure, assembly.layout, assembly.batch.count
     (sources, targets), labels = structure.joins[arcs].T, structure.labels[arcs]
     starting = samples[sources == START]

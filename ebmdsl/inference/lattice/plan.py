@@ -1,4 +1,9 @@
-"""The plan for lattices: shortest distances and forward-backward over an acyclic automaton, exact without a beam."""
+"""The plan for lattices: shortest distances and forward-backward over an acyclic automaton, exact without a beam.
+
+A plan tells the runtime how to solve a model; `Plan` documents the methods. A lattice is an automaton repeated for some
+steps, such as the frames of a recording. Its *machines* are the transducers that it is composed with, and a *block* is
+some samples that are solved together.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +47,7 @@ class LatticePlan(Plan):
             raise UsageError("a beam is an approximation for lattices, so it is not exact")
 
     def _assembly(self, layout: Layout, cache: Cache) -> Assembly:
+        """The block's automata, which are built once and kept in its cache."""
         assembly: Assembly | None = cache.get(self._lattice)
         if assembly is None:
             from ebmdsl.inference.lattice.assembly import Assembly
@@ -59,7 +65,8 @@ class LatticePlan(Plan):
         policy = self.fallback.block_policy(widths)._replace(block_scale=4)
         if self.program.schema.has_nets:
             return policy
-        # Each block takes milliseconds of Python, which threads cannot share; see shared_pass.py.
+        # Each block takes milliseconds of Python, which threads cannot run at once. So blocks are fewer and larger, and
+        # threads divide the samples of one among them.
         return policy._replace(thread_scale=8, threads_share_a_block=True)
 
     def workspace_bytes(self, batch: Batch) -> Array:
@@ -100,7 +107,10 @@ class LatticePlan(Plan):
         return [table.may_overflow for table in self._lattice.tables]
 
     def run_length(self, layout: Layout, cache: Cache) -> int:
-        """The kernels move a path's energy to float64 at each step, but a path may pass many states in one step."""
+        """The most energies that are added up in the model's dtype before the sum moves to float64.
+
+        The kernels move it at each step, but a path may pass many states within one step.
+        """
         if not self._lattice.has_arcs_within_steps:
             return 1
         return max((int(lengths.max()) for lengths in self._assembly(layout, cache).measure.axes[1:]), default=1)

@@ -1,4 +1,8 @@
-"""Queries on a block whose samples are lattices."""
+"""Queries on a block, which is some samples that are solved together, where each sample is a lattice.
+
+`over` names a set of paths: "all", "truth" (those that agree with the given labels) or "wrong" (the rest). `beta` is an
+inverse temperature, and `latent_beta` is that at which the paths and latents are summed out; inf takes the best path.
+"""
 
 import math
 
@@ -36,12 +40,12 @@ class LatticeProblem(LatticeSolver):
         return self.require_possible(self.best(over, 1, latent_beta)[0], over)
 
     def traced_minimum(self, over: Over) -> Outcome:
-        """The best path itself shows what it reads, so this has no gradient."""
+        """The best path. It lists the arcs that it takes, so no gradient is needed to find them."""
         return self.predict(over, math.inf)
 
 
 def spelled_entries(assembly: Assembly) -> list[Array]:
-    """For each of the lattice's tables, 1 where a path that agrees with the labels reads it."""
+    """For each entry of each of the lattice's tables, 1 if a path that agrees with the labels reads it, and else 0."""
     problem = LatticeProblem(assembly, [])
     problem.backward(problem.reduce("truth", 1, differentiable=True), np.ones(assembly.batch.count))
     return [assembly.batch.real(gradient > 0) for gradient in problem.energies.lattice_gradients()]

@@ -5,5 +5,7 @@ from ebmdsl.inference.recognition import Match
 
 
 def recognise(graph: Graph) -> Match | None:
-    """A match if the model declares a lattice. Its factors become one prior, so their tables are written out."""
+    """A match if the model declares a lattice, and otherwise None."""
+    # The solver adds all factors into one table over the variables' values, so it needs their plain entries. It cannot
+    # take a "weighted table": one shared table, with a separate multiplier for each instance of a factor.
     return Match(takes_weighted_tables=False) if graph.lattice else None

@@ -1,4 +1,8 @@
-"""One block's forward pass on several threads. More blocks would instead repeat the Python that builds lattices."""
+"""The forward pass on one block of samples, divided among several threads.
+
+Giving each thread a block of its own would repeat the Python that builds the lattices. Work is measured in *cells*: a
+sample has one for each state of its automaton at each step, or repetition, of that automaton.
+"""
 
 import dataclasses
 
@@ -17,6 +21,7 @@ _THREAD_CELLS = 1 << 17
 def forward(batch: Batch, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
     """The kernels' forward pass, with the samples shared among the batch's threads if they are large enough."""
     kernels = lattice_kernels(batch.kernels)
+    # the cells up to each sample's end
     ends = np.cumsum(lattices.steps * lattices.automata.running[lattices.automaton_of])
     count = min(batch.threads, len(ends), int(ends.max(initial=0)) // _THREAD_CELLS)
     if count < 2:

@@ -1,4 +1,12 @@
-"""The passes over a block's lattices: minima, sums, best paths and draws, over all paths or some of them."""
+"""The passes over a block's lattices: minima, sums, best paths and draws, over all paths or some of them.
+
+A lattice is an automaton repeated for some steps, such as the frames of a recording. A *block* is some samples that are
+solved together.
+- `over` names a set of paths: "all", "truth" (those that agree with the given labels) or "wrong" (the rest).
+- A *setting* gives a value to each of the model's variables, which keep it all along a path.
+- The *prior* is the sum of the factors and costs for each setting. The arcs from the start read it.
+- To *fold* a lattice is to make each state a step of one small automaton that all samples share.
+"""
 
 import dataclasses
 import functools
@@ -26,17 +34,18 @@ from ebmdsl.inference.tables import Cotangents, Evaluated
 from ebmdsl.program.lattice import AGREES, DIFFERS, FOLDED, MISTAKES, PRIOR
 from ebmdsl.program.program import Query
 
+# A request for paths is refused if their number times the summed lengths of the lattices' axes is above this.
 _MOST_PATH_STEPS = 1 << 26
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Some paths: those of the structure, with the settings that the prior leaves."""
+    """Some paths: those of the structure, less those that an infinite entry of the `extras` forbids."""
 
     structure: Structure
-    steps: Array
-    extras: Mapping[int, Extra]
-    beam: float
+    steps: Array  # [samples]: how many each has
+    extras: Mapping[int, Extra]  # the tables that the arcs read besides the lattice's own, by PRIOR, AGREES and so on
+    beam: float  # inf for none
 
 
 @dataclass
@@ -69,12 +78,17 @@ class LatticeSolver(Problem):
         return found + ([select("wrong", agrees)] if assembly.has_spelling else [])
 
     def _selection(self, over: Over, may_fold: bool, labels: Over, settings: Array | None) -> Selection:
+        """The part of `over` whose paths spell labels in the set `labels`, and whose settings the mask allows.
+
+        The mask `settings` covers each setting of each sample; None allows all.
+        """
         assembly, prior, extras = self.assembly, self.energies.prior, {}
         if assembly.lattice.variables:
             prior = prior if settings is None else np.where(self._batch.place(settings), prior, np.inf)
             extras[PRIOR] = Extra(prior, assembly.measure.settings, False)
         cost = self.energies.mistake_cost if assembly.has_spans else 0
         needed = {"all": [], "truth": [AGREES], "wrong": [AGREES, DIFFERS]}[labels] + [MISTAKES] * bool(cost)
+        # Over spans, AGREES and DIFFERS forbid those that are wrong and right, and MISTAKES counts wrong tags.
         for table in needed if assembly.has_spans else ():
             entries = cost * assembly.span_table(table) if table == MISTAKES else assembly.span_table(table)
             extras[table] = Extra(entries, np.full(self._batch.count, assembly.segments.count), True)
@@ -128,6 +142,7 @@ class LatticeSolver(Problem):
         return self.energies.cotangents()
 
     def _traced_back(self, over: Over, count: int, find: Callable[[Lattices, Structure], Paths]) -> list[Outcome]:
+        """An outcome for each of up to `count` paths a sample, which `find` gets from the kernels."""
         (selection,) = self.selections(over)
         if count * sum(int(length.sum()) for length in self.assembly.measure.axes) > _MOST_PATH_STEPS:
             raise UsageError(f"{count} answers a sample do not fit in memory; ask for fewer")
@@ -139,7 +154,7 @@ class LatticeSolver(Problem):
         return paths.outcomes(self.assembly, structure, found, np.asarray(self.constants))
 
     def best_paths(self, over: Over, count: int) -> list[Outcome]:
-        """Up to `count` ranks of paths with distinct outputs, the best first."""
+        """Up to `count` outcomes, the best first. The nth has each sample's nth best path with distinct outputs."""
 
         def find(lattices: Lattices, structure: Structure) -> Paths:
             marks = paths.marks(self.assembly, structure) if count > 1 else (structure.labels, structure.labels)

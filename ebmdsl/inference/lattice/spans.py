@@ -1,7 +1,11 @@
-"""Spans as tags: 0 is O, and kind k has B at 1 + 2k and I at 2 + 2k.
+"""Lattices whose output is spans. These are stored as BIO tags: 0 is O, and kind k has B at 1 + 2k and I at 2 + 2k.
 
-An arc covers the tokens between the first coordinates of its two states. Whether it agrees with the given tags is
-then a matter of that arc alone, so `truth`, `wrong` and `hamming` are all tables.
+An arc covers the tokens between the first coordinates of its two states, and its label is their kind, or EMPTY for O.
+Whether it agrees with the given tags is then a matter of that arc alone. So tables that the arcs read can select the
+right paths or the wrong ones, and can count wrong tags.
+
+A *step* is one repetition of the lattice's automaton, and so a position on its first axis; a lattice that does not
+repeat has one. A *read* packs a table's number and an index into it.
 """
 
 import numpy as np
@@ -17,7 +21,7 @@ from ebmdsl.inference.lattice.structure import Structure
 
 
 def well_formed(tags: Array, lengths: Array) -> Array:
-    """As the CoNLL scorer has it, an I tag that continues nothing starts a span. After a missing tag it stays."""
+    """The tags, with B for each I that continues nothing, as in the CoNLL scorer. After a missing tag, an I stays."""
     before = np.roll(tags, 1)
     before[ops.firsts(lengths)[lengths > 0]] = 0
     return np.asarray(tags - ((tags > 0) & (tags % 2 == 0) & (before >= 0) & (before != tags) & (before != tags - 1)))
@@ -32,10 +36,11 @@ def _later_tags(kinds: Array) -> Array:
 
 
 def covers(measure: Measure, structure: Structure, samples: Array, arcs: Array, steps: Array) -> tuple[Array, Array]:
-    """The first token of each arc, and how many it has."""
+    """The first token of each arc, and how many it has. `samples` and `steps` say where each arc is taken."""
     sources, targets = structure.joins[arcs].T
     first = measure.coordinates(samples, sources, steps - structure.automata.backs[arcs])[:, 0]
     stop = measure.coordinates(samples, targets, steps)[:, 0]
+    # States 0 and 1 are the start and the end, whose arcs cover nothing.
     return first, np.where((sources < 2) | (targets < 2), 0, stop - first)
 
 
@@ -52,7 +57,7 @@ class Segments:
     """
 
     def __init__(self, measure: Measure, structure: Structure, data: Dataset, lengths: Array) -> None:
-        self._steps, self._starts = measure.steps, ops.starts(lengths)
+        self._steps, self._starts = measure.steps, ops.starts(lengths)  # by sample: its steps, and its first token
         automata, samples = np.unique(structure.automaton_of, return_index=True)
         counts, bounds = structure.arc_counts[automata], structure.automata.state_starts[automata]
         arcs = np.repeat(structure.automata.arc_starts[bounds], counts) + ops.ordinals(counts)
@@ -64,7 +69,7 @@ class Segments:
             )
         found = np.column_stack([first, length, structure.labels[arcs]])[length > 0]
         self._segments, numbers = np.unique(found, axis=0, return_inverse=True)
-        self.of_arcs = np.full(len(structure.labels), EMPTY)
+        self.of_arcs = np.full(len(structure.labels), EMPTY)  # [arcs]: the number of each one's segment
         self.of_arcs[arcs[length > 0]] = numbers.reshape(-1)
         self.count = len(self._segments)
 
@@ -78,7 +83,7 @@ class Segments:
         return np.asarray(rows[:, None] + self._segments[:, 0])
 
     def mistakes(self, given: Array, tags: int) -> Array:
-        """[rows, segments]: how many of the given tags each differs from."""
+        """[rows, segments]: how many of the `given` tags, [tokens], each differs from. `tags` is the number of tags."""
         _, lengths, kinds = self._segments.T
         before = np.zeros((len(given) + 1, tags), np.int32)
         np.cumsum((given[:, None] != np.arange(tags)) & (given[:, None] >= 0), 0, out=before[1:])
@@ -95,7 +100,11 @@ class Segments:
         return ops.scatter_add(probabilities[rows, segments][segment_ids], (self._starts[-1], tags), tokens, token_tags)
 
     def pairs(self, agrees: int, differs: int) -> Transducers:
-        """The states "agrees so far" and "has differed". The tables bar the segments that do not fit an arc."""
+        """An acceptor of the sequences of segments that differ from the given tags.
+
+        State 0 is "agrees so far", and state 1 "has differed". `agrees` and `differs` are the numbers of tables that
+        are inf for the segments that differ, and for those that agree.
+        """
         each = np.arange(self.count)
         return Transducers.single(
             (0, 0, each, SAME, read_of(agrees, each)),

@@ -1,4 +1,9 @@
-"""The automata of some samples: as the rules write them, and composed with transducers."""
+"""Builds the automata of some samples: as the rules write them, and composed with *machines*, which are transducers.
+
+A lattice is an automaton repeated for some steps, such as the frames of a recording. An arc's `back` is how many steps
+earlier its source lies, and a *closing* state exists only at the last step. A *read* names an entry of a table; the
+energy of an arc or a state is the sum of its reads.
+"""
 
 import dataclasses
 import threading
@@ -31,7 +36,7 @@ class Structure:
     """The distinct automata of some samples, with each arc's label and the lattice's states that it joins."""
 
     automata: Automata
-    automaton_of: Array  # each sample's
+    automaton_of: Array  # [samples]: the number of each one's automaton
     labels: Array  # int32 [arcs]
     # int32 [arcs, 2]: the lattice's own states that each arc joins, or NO_STATE where only a machine moves
     joins: Array
@@ -41,7 +46,7 @@ class Structure:
         return dataclasses.replace(self, automaton_of=automaton_of)
 
     def with_reads(self, reads: Array) -> "Structure":
-        """One more term in the energy of each arc."""
+        """A copy in which each arc's energy has one more term. `reads` is [arcs]."""
         terms = np.column_stack([self.automata.arc_reads, reads])
         return dataclasses.replace(self, automata=dataclasses.replace(self.automata, arc_reads=terms))
 
@@ -69,6 +74,7 @@ def _ordered(batch: Batch, graphs: Sequence[Array], samples: Array, cycle: str) 
 
 
 def _automata(ordering: Ordering, arc_reads: Array, state_reads: Array) -> Automata:
+    """The ordered graphs as `Automata`. The reads must be in the same order already."""
     shape = (
         ordering.state_starts,
         ordering.running,
@@ -82,9 +88,12 @@ def _automata(ordering: Ordering, arc_reads: Array, state_reads: Array) -> Autom
 
 def written(lattice: Lattice, batch: Batch) -> Structure:
     """An automaton for each sample, as the lattice's rules give it, before any composition."""
+    # The generated code's arrays, in order: each state's sample, and its place in each table of states; then for each
+    # rule its arcs' samples, sources, targets, backs and labels, and their places in each of the rule's tables.
     fixed = iter(lattice.structure(batch)[0])
 
     def reads(count: int, tables: Sequence[int], terms: int) -> Array:
+        """[count, terms]: the reads of these tables, at the places in the next arrays, padded with NO_READ."""
         found = np.full((count, terms), NO_READ)
         for term, table in enumerate(tables):
             found[:, term] = machines.read_of(table, next(fixed))
@@ -121,9 +130,10 @@ def composed(
     on: Array | None = None,
     name: str = "",
 ) -> Structure:
-    """Each sample's automaton with its own machine of `rights`, or all with the first.
+    """Composes each sample's automaton with a machine of `right`.
 
-    The machines read `on` in place of the arcs' labels, if it is given.
+    `rights` has the number of each sample's machine; without it, all take the first. The machines read `on`, [arcs], in
+    place of the arcs' labels, if it is given. `name` is what an error calls the machine.
     """
     if rights is None:
         lefts, samples, pair_of = np.unique(left.automaton_of, return_index=True, return_inverse=True)
@@ -148,11 +158,13 @@ def composed(
 
 
 def _taken(array: Array, rows: Array, otherwise: int) -> Array:
-    """`otherwise` is for the row -1."""
+    """These rows of the array, with `otherwise` for the row -1."""
     return np.concatenate([array, np.full((1, *array.shape[1:]), otherwise, array.dtype)]).take(rows, 0)
 
 
 def _joined(first: Structure, second: Structure) -> Structure:
+    """The automata of both, end to end, with the `automaton_of` of the first."""
+
     def join(name: str) -> Array:
         a, b = getattr(first.automata, name), getattr(second.automata, name)
         return np.concatenate([a, a[-1] + b[1:] if name.endswith("_starts") else b])
@@ -172,9 +184,9 @@ class _Known:
     """What a model keeps from one batch to the next."""
 
     machines: dict[Machine, Transducers] = field(default_factory=dict)
-    shared: Structure | None = None
+    shared: Structure | None = None  # the automata so far, if a sample's sizes alone decide its automaton
     numbers: dict[Any, int] = field(default_factory=dict)  # of the shared automata, by their sizes
-    folded: dict[Any, Structure] = field(default_factory=dict)
+    folded: dict[Any, Structure] = field(default_factory=dict)  # the results of `remembered`, by key
     lock: Any = field(default_factory=threading.RLock)
 
 
@@ -183,7 +195,7 @@ _known: weakref.WeakKeyDictionary[Vocabulary, _Known] = weakref.WeakKeyDictionar
 
 
 def transducers(lattice: Lattice, vocabulary: Vocabulary) -> list[Transducers]:
-    """Those of the lattice's machines. They are built once for each vocabulary."""
+    """The transducer of each of the lattice's machines. They are built once for each vocabulary."""
     known = _known.setdefault(vocabulary, _Known())
     with known.lock:
         for machine in lattice.machines:
@@ -211,9 +223,10 @@ def with_machines(lattice: Lattice, batch: Batch, structure: Structure) -> Struc
 
 
 def structure_of(lattice: Lattice, batch: Batch) -> Structure:
-    """The lattice, composed with all its machines."""
+    """The lattice, composed with all its machines. Where sizes alone decide an automaton, samples share it."""
     if lattice.sizes is None:
         return with_machines(lattice, batch, written(lattice, batch))
+    # `codes` numbers the distinct tuples of sizes, `firsts` has the first sample with each, and `keys` the tuples.
     sizes, codes = [batch.size(size) for size in lattice.sizes], np.zeros(batch.count, np.int64)
     firsts = np.arange(min(batch.count, 1))
     for size_column in sizes:

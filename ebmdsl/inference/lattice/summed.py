@@ -1,4 +1,9 @@
-"""The best outputs, with the paths and latents summed out."""
+"""The best outputs, with the paths and latents summed out.
+
+A *rank* is the nth best answer of every sample. A *setting* gives a value to each of the model's variables, which keep
+it all along a path. The *prior* is the sum of the factors and costs for each setting. `over` names a set of paths:
+"all", "truth" (those that agree with the given labels) or "wrong" (the rest).
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,7 +24,7 @@ RESCORED = 9
 
 
 class _Rank(NamedTuple):
-    """Some outputs, with marks for each sample."""
+    """The outputs of one rank. The arrays are bool [samples]."""
 
     labels: Labels
     exists: Array  # the sample has this many answers
@@ -44,12 +49,13 @@ def best_outputs(problem: LatticeSolver, over: Over, count: int, beta: float) ->
 
 
 def _likeliest(problem: LatticeSolver, over: Over, beta: float) -> Iterator[_Rank]:
-    """For outputs that are single values. The gradient for the prior is each setting's probability.
+    """The ranks, for outputs that are single values. The gradient for the prior is each setting's probability.
 
     Each rank takes a pass with the earlier ones forbidden, since their probabilities could swamp its own.
     """
     assembly, layout, counts = problem.assembly, problem.layout, problem.assembly.measure.settings
     samples, values = assembly.settings
+    # Settings of one sample that differ only in their latents form a group.
     groups = ops.firsts(counts)[samples] + assembly.outputs_of(samples, ops.ordinals(counts))
     is_listed = np.zeros(len(samples), bool)
     while not is_listed.all():
@@ -72,7 +78,7 @@ def _likeliest(problem: LatticeSolver, over: Over, beta: float) -> Iterator[_Ran
 
 
 def _rescored(problem: LatticeSolver, over: Over, beta: float, count: int) -> Iterator[_Rank]:
-    """For a sequence or spans."""
+    """The ranks, for a sequence or spans: the outputs of the best paths, sorted again by their free energy."""
     wanted = RESCORED + count - 1
     assembly, ranks = problem.assembly, problem.best_paths(over, wanted)
     problem.require_possible(ranks[0], over)
@@ -87,7 +93,7 @@ def _rescored(problem: LatticeSolver, over: Over, beta: float, count: int) -> It
 
 
 def _labels_of(assembly: Assembly, ranks: Sequence[Outcome], winners: Array) -> Labels:
-    """For each sample, the outputs of one of the ranks."""
+    """For each sample, its outputs in the rank that `winners`, [samples], names."""
     layout, output, sequences = assembly.layout, assembly.output, list[Array | None]()
     positions = np.array([rank.labels for rank in ranks])[
         winners[ops.segment_ids(np.diff(layout.starts))], np.arange(layout.size)

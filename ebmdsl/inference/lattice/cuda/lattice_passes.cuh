@@ -1,8 +1,11 @@
 /* Viterbi and forward-backward in log space on lattices, with an optional beam. lattice_sample.cuh has the layout.
  *
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every
+ * step, and closing states only at the last. An arc's `back` is how many steps earlier its source lies.
+ *
  * A block takes a sample, one front at a time. A stage is a run of states with no arc between them within a step. A
- * front is the cells between two barriers: one stage at one step, or, where the arcs allow a wavefront, all stages,
- * each a step behind the one before. lattice_stages.py finds the stages. */
+ * front is the cells between two barriers: one stage at one step, or, where the arcs allow a wavefront, all running
+ * stages, each a step behind the one before. lattice_stages.py finds the stages. */
 #include "lattice_sample.cuh"
 
 #define MAX_THREADS 512 /* lattice_stages.py has the same */
@@ -11,13 +14,14 @@
 struct Front {
   i32 first, stop, step;
   bool is_diagonal; /* each later stage is one step further behind */
-  i32 lanes;        /* for each state */
+  i32 lanes; /* how many threads share each state's arcs: a power of two, up to a warp */
 };
 
+/* A sample's fronts, in the order of the forward pass. */
 struct Fronts {
   const Sample &s;
-  const i64 *stage_starts, *stage_of;
-  i64 running, count;
+  const i64 *stage_starts, *stage_of; /* each stage's first state, and each state's stage */
+  i64 running, count; /* how many fronts are of running states, and how many there are in all */
 
   __device__ Fronts(const Sample &s, const i64 *all_stage_starts, const i64 *all_stage_of)
       : s(s), stage_starts(all_stage_starts + s.info->first_stage), stage_of(all_stage_of + s.info->first_state) {

@@ -11,11 +11,15 @@
 
 #define DOUBLE_INF ((double)INF)
 
-/* A row of the array `samples` in lattice.py. Its `firsts` and then its `widths` follow. */
+/* The start of a sample's row of `samples`, which lattice.py fills. Its `firsts` and then its `widths` follow.
+ *
+ * Each `first_` field is the sample's offset in the batch's arrays of that thing. A stage is a run of states with no
+ * arc between them within a step. With `is_wavefront` all running stages go at once, each a step behind the last. */
 struct SampleInfo {
   i64 first_state, states, running, first_stage, running_stages, stages, is_wavefront, steps, first_cell, first_step;
 };
 
+/* What every kernel takes first. `arc_terms` and `state_terms` are the reads for each arc and for each state. */
 #define LATTICE_PARAMETERS                                                                                         \
   i32 tables, i32 arc_terms, i32 state_terms, const i64 *__restrict__ samples, const i64 *__restrict__ arc_starts, \
       const i32 *__restrict__ sources, const i32 *__restrict__ backs, const i64 *__restrict__ arc_reads,           \
@@ -79,6 +83,8 @@ struct Sample {
     add_to(state_reads + (i64)state * state_terms, state_terms, step, amount, gradient);
   }
 
+  /* The forward value of an arc's source plus the arc's energy; inf if there is no such cell, or the beam dropped
+   * it. */
   __device__ double arriving_by(i64 arc, i32 step) const {
     i32 back = backs[arc];
     if (back > step || (back && sources[arc] >= running)) return DOUBLE_INF;
@@ -87,6 +93,7 @@ struct Sample {
     return before + arc_energy(arc, step);
   }
 
+  /* The probability of `energy` relative to that of `minimum`. */
   __device__ real potential(double energy, double minimum) const {
     return energy < DOUBLE_INF ? energy == minimum ? 1 : EXP((real)(beta * (minimum - energy))) : 0;
   }

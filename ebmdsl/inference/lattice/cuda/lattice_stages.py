@@ -1,9 +1,12 @@
-"""Which cells of a lattice a block can work on at once.
+"""Which cells of a lattice a CUDA thread block can work on at once.
 
-A *stage* is a run of states with no arc between them within a step. A *front* is what lies between two barriers. In
-general it is one stage at one step. But where no arc comes from a stage that is as far ahead as its step is behind, all
-the stages run together as a *wavefront*, each a step behind the one before. Time warping then takes T + S fronts, and
-not T S.
+A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every step,
+and closing states only at the last. An arc's `back` is how many steps earlier its source lies.
+
+A *stage* is a run of states with no arc between them within a step. A *front* is the cells between two barriers. In
+general it is one stage at one step. But if each arc's source is fewer than `back` stages after its target, all the
+running stages go together as a *wavefront*, each a step behind the one before. Time warping of T steps and S states
+then takes T + S fronts, and not T * S.
 """
 
 from typing import NamedTuple
@@ -16,20 +19,23 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.lattice.kernels.interface import Automata
 
 _MOST_THREADS = 512  # lattice_passes.cuh has the same
-_ARCS_A_THREAD = 4
+_ARCS_A_THREAD = 4  # in sizing a block, a thread is wanted for each state, or for this many arcs if that gives more
 
 
 class Stages(NamedTuple):
-    """Numbered across the automata. Each one's first state is a stage that is never run, and is not counted."""
+    """The stages of all automata, numbered across them.
 
-    starts: Array  # int64 [stages + 1]
-    of_states: Array  # int64 [states + 1]
-    firsts: Array  # the rest are by automaton
-    running: Array
-    counts: Array
+    An automaton's first state is a stage that is never run, and that `firsts`, `running` and `counts` leave out.
+    """
+
+    starts: Array  # int64 [stages + 1]: the first state of each
+    of_states: Array  # int64 [states + 1]: the stage of each
+    firsts: Array  # [automata], like all below: the number of its first stage
+    running: Array  # how many of its stages are of running states
+    counts: Array  # how many stages it has
     allows_wavefront: Array
-    widest_stage: Array  # in threads that it can use
-    widest_wavefront: Array
+    widest_stage: Array  # the most threads that one of its stages can use
+    widest_wavefront: Array  # the threads that all its running stages together can use
 
     def threads(self, automaton_of: Array, is_wavefront: Array) -> int:
         """The size of a block that suits the widest front of these samples."""
@@ -45,7 +51,7 @@ def stages_of(automata: Automata) -> Stages:
     of_arcs = segment_ids(automata.state_starts)[targets]
     is_inner = automata.sources > 0  # the first state's values are known from the outset
 
-    # A level that waits for nothing in its own step joins the one before.
+    # A stage starts at each topological level, but a level with no arc from its own step joins the one before.
     is_cut = np.append(True, automata.levels[1:] != automata.levels[:-1])
     levels = np.cumsum(is_cut)
     waits = np.zeros(len(levels) + 1, bool)
@@ -58,6 +64,7 @@ def stages_of(automata: Automata) -> Stages:
     allows_wavefront = np.bincount(of_arcs[is_ahead], minlength=len(firsts)) == 0
 
     def width(first: Array, stop: Array) -> Array:
+        """How many threads the states from `first` to `stop` can use."""
         arcs = automata.arc_starts[stop] - automata.arc_starts[first]
         return np.asarray(np.maximum(stop - first, arcs // _ARCS_A_THREAD))
 

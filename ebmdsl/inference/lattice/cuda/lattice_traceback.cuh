@@ -1,5 +1,8 @@
 /* The best path of a lattice and random ones, traced back from the end through the values of a forward pass. A warp
- * takes a path. lattice_sample.cuh has the layout. */
+ * takes a path. lattice_sample.cuh has the layout.
+ *
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. An arc comes from the state
+ * sources[arc], backs[arc] steps earlier. A read is an entry of a table that adds to an arc's or a state's energy. */
 #include "lattice_sample.cuh"
 #include "../../../backends/random.h"
 

@@ -1,33 +1,39 @@
-/* Min-sum for an automaton whose arcs lie along a few diagonals, as those of alignments and left-to-right models do.
+/* Min-sum for a band: an automaton whose arcs lie along a few diagonals, as in alignments and left-to-right models.
  *
- * The arcs of a diagonal all go back as many steps and as many states, so their sources are an earlier row, shifted.
- * A strip is a slot for each vector of states: for their own energies, the arcs from the start, or a diagonal. */
+ * A lattice repeats the automaton for some steps. A step's row has the forward value of each state, less the step's
+ * base. The first `running` states exist at every step, and state 0 is the start. A read names an entry of a table of
+ * energies. It "moves" if the table has a row for each step, and is otherwise "steady".
+ *
+ * The arcs of a diagonal all go back as many steps and as many states, so their sources are an earlier row, shifted. A
+ * slot (slots.h) holds a SIMD vector of energies. A strip is a slot for each vector of states: for their own energies,
+ * the arcs from the start, or a diagonal. */
 #ifndef EBM_LATTICE_BANDS_H
 #define EBM_LATTICE_BANDS_H
 
 #include "slots.h"
 
 #define MOST_DIAGONALS 5
-/* Strips with fewer arcs than one in this many lanes are left to slices. */
+/* If the diagonals have fewer arcs than one in this many lanes, the automaton is left to slices.h. */
 #define SPARSEST_BAND 3
 
-/* The link is the diagonal from the state just before, at the same step. */
+/* The strips: the states' own energies, the arcs from the start, the link, and the other diagonals. The link is the
+ * diagonal from the state just before, at the same step. */
 enum { OWN, ENTRY, LINK, FIRST_DIAGONAL, MOST_STRIPS = FIRST_DIAGONAL + MOST_DIAGONALS };
 
 typedef struct {
-  int32_t back, offset, is_moving;
+  int32_t back, offset, is_moving; /* how many steps and states a diagonal goes back; whether its energies move */
   Slot *slots;
   vec *energies; /* at the step under way */
 } Strip;
 
 typedef struct {
   int diagonals, has_link;
-  int64_t vectors;
-  int64_t own_read; /* that of state 1, if the states' energies are read straight from a table; otherwise -1 */
-  int needs_row;
+  int64_t vectors; /* in a strip */
+  int64_t own_read; /* state 1's moving read, if the states' energies are read straight from a table; otherwise -1 */
+  int needs_row; /* some strip gathers from the step's row of table entries, which `load_row` fills */
   Strip strips[MOST_STRIPS];
   Slots slots;
-  Buffer arcs, energies;
+  Buffer arcs, energies; /* for each strip: its arc into each state, or -1; and the storage of its energies */
 } Band;
 
 /* The strip that takes this arc, which may be a new one; or -1. `arcs` has a row of `length` for each. */
@@ -59,7 +65,7 @@ static void fill_strip(const Sample *s, Band *band, int number, const int64_t *a
   }
 }
 
-/* The first state's moving read, if each has just one and they lie in a row. */
+/* State 1's moving read, if each running state after the start has just one and they are consecutive; otherwise -1. */
 static int64_t read_in_a_row(const Sample *s) {
   int64_t first = -1;
   for (int64_t state = 1; state < s->running; state++) {
@@ -120,7 +126,8 @@ INLINE const vec *energies_now(const Band *band, int number) {
   return strip->energies;
 }
 
-/* At step 0, the arcs from the start take the place of a diagonal that has no sources yet, and read the margin. */
+/* At step 0, the arcs from the start take the place of a diagonal that has no sources yet, and read the margin: a row
+ * of zeros before the first step's. */
 INLINE void find_arrivals(const Sample *s, const Band *band, int64_t step, int diagonals, Arrival *arrivals) {
   int has_entered = step > 0;
   UNROLL for (int n = 0; n < diagonals; n++) {
@@ -174,7 +181,7 @@ INLINE void band_steps(Sample *s, Band *band, int diagonals, Arena *arena) {
   }
 }
 
-/* With their number known, the usual few diagonals stay in registers. */
+/* Fills in the running states at all steps. With their number a constant, the usual two diagonals stay in registers. */
 static void forward_band(Sample *s, Band *band, Arena *arena) {
   memset(s->values - s->width, 0, (size_t)s->width * sizeof(real));
   if (band->diagonals == 2) band_steps(s, band, 2, arena);

@@ -1,30 +1,38 @@
-/* The least energies of several bands at once, one in each lane, for when no path or gradient is wanted.
+/* The least energies of several bands "abreast", one sample in each SIMD lane, for when no path or gradient is wanted.
  *
- * A vector then holds one state, so the link costs one addition, where a single band needs a scan across lanes.
- * The bands may differ in size, but must have the same diagonals, and only their states' energies may move. */
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every
+ * step, and closing states only at the last. An arc's `back` is how many steps earlier its source lies.
+ *
+ * A band (bands.h) is an automaton whose arcs lie on a few diagonals, each of which goes back a fixed number of steps
+ * and of states. The link is the diagonal from the state just before, at the same step. A strip holds the energies of
+ * one diagonal, of the arcs from the start, or of the states.
+ *
+ * Here a vector holds one state, so the link costs one addition, where a single band needs a scan across lanes. The
+ * bands may differ in size, but must have the same diagonals, and only their states' energies may vary by step. */
 #ifndef EBM_LATTICE_BANDS_ABREAST_H
 #define EBM_LATTICE_BANDS_ABREAST_H
 
 #include "bands.h"
 
-/* Rows are kept in a ring, so no arc may go back this many steps. */
+/* The steps' rows of forward values are kept in a ring, so no arc may go back this many steps. */
 #define RING 4
-#define STEPS_BETWEEN_BASES 8
+#define STEPS_BETWEEN_BASES 8 /* how often `rebase` runs */
 
 typedef struct {
   Sample sample;
-  int64_t number, width;
-  const real *table;
-  double base;
+  int64_t number, width; /* the sample's index in the batch, and the entries of `table` for each step */
+  const real *table; /* the states' energies that vary by step, from that of state 1 at step 0 */
+  double base; /* what has been subtracted from the lane's values */
 } Lane;
 
+/* A group of `count` samples that run together. */
 typedef struct {
   int count, diagonals;
   int32_t backs[MOST_DIAGONALS], offsets[MOST_DIAGONALS];
   int64_t length, margin, steps; /* a row has `length` states, after a margin that the diagonals may reach into */
   Lane lanes[LANES];
   vec *energies; /* a row for each strip, with the states' own steady energies added in */
-  Buffer strips, rows;
+  Buffer strips, rows; /* the storage of `energies`, and of the ring */
 } Abreast;
 
 static int suits_abreast(const Sample *s, const Band *band) {
@@ -47,6 +55,7 @@ static int may_join(const Abreast *group, const Sample *s, const Band *band) {
   return fits && s->steps <= group->steps && 4 * s->steps * band->vectors * LANES >= group->steps * group->length;
 }
 
+/* Puts a sample in the next lane. */
 static void join(Abreast *group, const Sample *s, int64_t number, const Band *band, Arena *arena) {
   int strips = FIRST_DIAGONAL + band->diagonals, lane = group->count++;
   if (!lane) {
@@ -70,7 +79,8 @@ static void join(Abreast *group, const Sample *s, int64_t number, const Band *ba
     }
 }
 
-/* A lane reads on into its table's later rows, but not past the last; those entries meet only infinite energies. */
+/* Transposes the lanes' table rows for a step into `out`, a vector for each state. A short lane reads on into its later
+ * rows, but not past the last; those entries meet only infinite energies. */
 INLINE void load_tables(const Abreast *group, int64_t step, vec *out) {
   const real *rows[LANES];
   int64_t left[LANES], least = group->length;
@@ -126,7 +136,7 @@ static void rebase(Abreast *group, vec *ring, const vec *row) {
   for (int n = 0; n < group->count; n++) group->lanes[n].base += least[n];
 }
 
-/* The closing states go by cells, on a sample that holds only its last step. */
+/* Lane n's minimum, from its last `row`. The closing states go cell by cell, on a sample with only that step set. */
 static double closed_value(const Lane *lane, int n, const vec *row, Buffer *values, Arena *arena, Buffer *ways) {
   Sample s = lane->sample;
   int64_t last = s.steps - 1;

@@ -1,11 +1,13 @@
 """What every back end's lattice kernels take and give.
 
-A lattice is an automaton that is repeated for some steps, so its arcs are stored once however long the sample is. A
-*cell* is a state at a step. An arc leads into each step, from `back` steps before, where there is such a step. A graph
-with no such pattern is an automaton with one step. Every path runs from the first state at the first step to the last
-state at the last step.
+A lattice is an automaton that is repeated for some *steps*, such as the frames of a recording, so its arcs are stored
+once however long the sample is. A graph with no such pattern is an automaton with one step.
+- A *cell* is a state at a step. Paths run from the first state at the first step to the last state at the last step.
+- An arc leads into each step, from `back` steps before, where there is such a step.
+- *Running* states exist at every step. *Closing* states come after them, and exist only at the last.
+- A *read* names a table and an index, or *place*, in it. The energy of an arc or a state is the sum of its reads.
 
-An array marked (placed) is where `Kernels.place` puts it. All others are on the host, and never change.
+An array marked (placed) is on the back end's device, if it has one. All others are on the host, and never change.
 """
 
 from collections.abc import Callable
@@ -28,11 +30,11 @@ class Automata:
     """
 
     state_starts: Array  # int64 [automata + 1]
-    running: Array  # int32 [automata]: how many states have every step. The rest have only the last.
-    levels: Array  # int32 [states]
+    running: Array  # int32 [automata]: how many of its states are running
+    levels: Array  # int32 [states]: the topological level of each
     arc_starts: Array  # int64 [states + 1]: the arcs into each state, sorted by `backs`
     sources: Array  # int32 [arcs]: counted from the automaton's first state
-    backs: Array  # int32 [arcs]
+    backs: Array  # int32 [arcs]: how many steps earlier the source lies
     arc_reads: Array  # int64 [arcs, terms]: the entries of tables whose sum is the arc's energy
     state_reads: Array  # int64 [states, terms]: and the energy of passing through a state
 
@@ -48,11 +50,11 @@ class Lattices:
     automaton_of: Array  # int64 [samples]
     steps: Array  # int64 [samples]; with 0 there is no path
     energies: Array  # (placed) [entries]: finite or +inf
-    firsts: Array  # int64 [samples, tables]
-    widths: Array  # int64 [samples, tables]: 0 for a table that is the same at every step
-    # No arc to a later step leaves a cell that is more than this above the least running one of its step.
-    # The first state, whose arcs have no `back`, does not count. A sample with no path left is done again
-    # without the beam.
+    firsts: Array  # int64 [samples, tables]: where the sample's entries of each table start
+    widths: Array  # int64 [samples, tables]: the entries for one step; 0 for a table that is the same at every step
+    # The beam drops a cell whose forward value is more than this above the least of its step's running states: no arc
+    # to a later step leaves it. The first state, whose arcs all have `back` 0, does not count. A sample with no path
+    # left is done again without the beam.
     beam: float = float("inf")
 
 
@@ -73,8 +75,8 @@ class Paths:
 
     energies: Array  # float64 [samples, ranks]: inf where there are no more
     is_pruned: Array  # bool [samples]
-    lengths: Array  # int64 [samples, ranks]
-    arcs: Array  # int64: from first to last, as places in the automata's arrays
+    lengths: Array  # int64 [samples, ranks]: in arcs
+    arcs: Array  # int64 [sum of lengths]: from first to last, as indices into the automata's arrays
     steps: Array  # int64: the step that each leads into
 
 
@@ -97,7 +99,7 @@ class Product:
     """
 
     state_starts: Array  # [pairs + 1]. Each one's first state is its start, and its second its end.
-    entered: Array  # [states]: the automaton's own, if it moved there and so pays for it; otherwise -1
+    entered: Array  # [states]: the automaton's state, if it has just moved there and so pays its energy; else -1
     is_closing: Array  # bool [states]
     sources: Array  # [arcs]: numbered across the pairs
     targets: Array
@@ -116,8 +118,8 @@ class Ordering:
     arc_starts: Array
     sources: Array
     backs: Array
-    states: Array  # int64: which of the given ones each is
-    arcs: Array
+    states: Array  # int64 [kept states]: the number that each had in the given graphs
+    arcs: Array  # int64 [kept arcs]: likewise
 
 
 class LatticeKernels(Protocol):
@@ -127,10 +129,11 @@ class LatticeKernels(Protocol):
         """The soft minimum of the energies of each sample's paths; the minimum for beta = inf."""
 
     def best(self, lattices: Lattices, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> Paths:
-        """The best path for each of the `count` best pairs of a sequence of marks and a group.
+        """The best path of each of a sample's `count` best distinct answers.
 
-        Both are int32 [arcs], negative for none; at most one arc of a path has a group. With `marks_have_steps`, equal
-        marks at different steps differ.
+        Two paths are the same answer if their arcs have the same sequence of `marks`, such as labels, and the same one
+        of the `groups`, such as the values of output variables. Both are int32 [arcs], negative for none; at most one
+        arc of a path has a group. With `marks_have_steps`, equal marks at different steps differ.
         """
 
     def sample(self, lattices: Lattices, beta: float, count: int, seeds: Array) -> Paths:

@@ -1,7 +1,11 @@
 /* Inference on lattices: the entry points for (soft) minima over paths, their gradients, and the best or random paths.
  *
  * sample.h defines a lattice and its layout, passes.h chooses the algorithm for each sample, and traceback.h finds
- * paths. */
+ * paths.
+ *
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. A band is an automaton whose arcs
+ * lie on a few diagonals of its transition matrix. Bands of like shape can run "abreast", as a group with one sample in
+ * each SIMD lane. */
 #include "bands_abreast.h"
 #include "passes.h"
 #include "traceback.h"
@@ -9,9 +13,9 @@
 /* The workspace that the samples of one call share. */
 typedef struct {
   Passes passes;
-  Search search;
+  Search search; /* for the n best paths */
   Abreast group;
-  Buffer values, steps;
+  Buffer values, steps; /* the forward values and the `Step`s of the sample under way, if they are not saved */
 } Work;
 
 /* Runs the statements with `arena` and `work`, and returns the status. Running out of memory jumps out of them. */
@@ -43,6 +47,7 @@ static Sample in_saved(Sample s, real **values, Step **steps) {
   return s;
 }
 
+/* A sample's sort key: the SIMD vectors that a step's states fill, its steps, and its index in the batch. */
 typedef struct {
   int64_t vectors, steps, number;
 } Size;
@@ -133,7 +138,9 @@ int ebm_lattice_backward(const Lattices *all, double beta, real *saved, Step *st
 }
 
 /* A request for `count` paths a sample, and its results. `seeds` is NULL for the best paths, and `marks` for random
- * ones. `energies` and `lengths` are [samples, count], and start as inf and 0. `moves` takes (arc, step) pairs. */
+ * ones. Of paths whose arcs have the same sequence of `marks` and the same one of the `groups`, only the best counts;
+ * with `marks_have_steps`, equal marks at different steps differ. `energies` and `lengths` are [samples, count], and
+ * start as inf and 0. `moves` takes (arc, step) pairs. */
 typedef struct {
   int64_t count, marks_have_steps;
   const int32_t *marks, *groups;

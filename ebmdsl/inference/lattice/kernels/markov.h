@@ -1,37 +1,46 @@
-/* An automaton laid out for scaled.h. States are counted from the one after the start. */
+/* Lays out an automaton like a hidden Markov model's for the scaled forward-backward of scaled.h.
+ *
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every
+ * step, and closing states only at the last. An arc's `back` is how many steps earlier its source lies. A read names an
+ * entry of a table of energies. It "moves" if the table has a row for each step, and is otherwise "steady".
+ *
+ * The transition matrix is stored as probabilities, in its fullest few diagonals and a list of the other arcs. Only
+ * running states are laid out, and they are counted from the one after the start. */
 #ifndef EBM_LATTICE_MARKOV_H
 #define EBM_LATTICE_MARKOV_H
 
 #include "containers.h"
 #include "sample.h"
 
+/* A `wide` is a SIMD vector of this many doubles. */
 #define WIDES (VECTOR_BYTES / (int)sizeof(double))
 typedef double wide __attribute__((vector_size(VECTOR_BYTES), may_alias));
 typedef int64_t wide_mask __attribute__((vector_size(VECTOR_BYTES)));
 
 /* The arcs of a diagonal all go as many states ahead. The fullest few are taken a vector at a time. */
 #define DIAGONALS 3
-/* Odds and weights below exp(-this) are taken for 0. */
+/* Relative probabilities below exp(-this) are taken for 0. */
 #define WIDEST_GAP 640
 
 typedef struct {
   int32_t source, target;
-  int64_t number;
-  double weight; /* the odds of its energy and the steady part of its target's, beside the best arc */
+  int64_t number; /* in the automaton's arrays */
+  double weight; /* the probability of its energy plus the steady part of its target's, relative to the best arc */
 } Arc;
 
-/* States whose moving reads are the same are of one kind. */
+/* The layout. States whose moving reads are the same are of one kind, and share their emission probabilities. */
 typedef struct {
   vec padding; /* inf in the lanes after the last kind */
+  /* `stride` and `kind_stride` are the numbers of states and of kinds, rounded up to whole vectors. */
   int64_t stride, kinds, kind_stride, entry_count, other_count, diagonal_count;
-  int64_t offsets[DIAGONALS];
-  double least_arc;
-  int is_lossy, has_steady_reads;
-  Buffer kind_of, examples;         /* for each state, and a state of each kind */
+  int64_t offsets[DIAGONALS]; /* each diagonal's target less its source */
+  double least_arc; /* the energy that the weights are relative to */
+  int is_lossy, has_steady_reads; /* `is_lossy`: a weight above 0 was taken for 0 */
+  Buffer kind_of, examples; /* each state's kind, and a state of each kind */
   Buffer entries, diagonal, others; /* the arcs, each by target: from the start, on a diagonal, and the rest */
   Buffer into, out_of;              /* [vectors, DIAGONALS]: the diagonals' weights, by target and by source */
-  Buffer counts;
-  Map kind_numbers;
+  Buffer counts; /* scratch: the arcs on each diagonal */
+  Map kind_numbers; /* scratch: numbers the distinct lists of moving reads */
 } Markov;
 
 INLINE const int64_t *reads_of_kind(const Sample *s, const Markov *m, int64_t kind) {
@@ -63,6 +72,8 @@ INLINE int diagonal_of(const Markov *m, const Arc *arc) {
   return n;
 }
 
+/* Whether each arc between running states, other than from the start, is steady and goes back one step, and all other
+ * arcs stay within their step. */
 static int is_markov(const Sample *s) {
   const Lattices *all = s->all;
   for (int64_t arc = s->arc_starts[1]; arc < s->arc_starts[s->states]; arc++) {

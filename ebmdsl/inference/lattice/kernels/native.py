@@ -1,4 +1,11 @@
-"""The C kernels for lattices."""
+"""Calls the C kernels for lattices: declares their structs and functions, and allocates their results.
+
+A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every step,
+and closing states only at the last. An arc's `back` is how many steps earlier its source lies.
+
+The structs mirror the records of interface.py, which gives each array's shape, and the fields are those of the headers
+named below.
+"""
 
 import contextlib
 import ctypes
@@ -23,7 +30,7 @@ from ebmdsl.inference.lattice.kernels.interface import (
     Product,
 )
 
-_PRUNED = 1  # as in passes.h
+_PRUNED = 1  # among the `methods` that the forward pass reports: the beam dropped a cell. As in passes.h.
 
 # containers.h: a growing list of int64, which C allocates
 _LIST = Struct("List", count=INT64, capacity=INT64, items=handle("int64_t"))
@@ -50,8 +57,11 @@ _LATTICES = Struct(
     firsts=In(np.int64),
     widths=In(np.int64),
 )
+# A step's forward values are stored less its `base`, and the beam drops those above its `limit`.
 _STEP = Struct("Step", base=DOUBLE, limit=DOUBLE)
 _LIST_DTYPE, _STEP_DTYPE = _LIST.dtype(), _STEP.dtype()
+# A request for paths, and its results. Random paths need `seeds`. The best need `marks` and `groups`, numbers on the
+# arcs that tell answers apart. `moves` takes the paths as (arc, step) pairs.
 _WANTED = Struct(
     "Wanted",
     count=INT64,
@@ -117,6 +127,7 @@ _PRODUCT = Struct(
     left_arcs=Out(np.int64),
     right_arcs=Out(np.int64),
 )
+# The states and arcs that lie on a path from start to end, in topological order.
 _KEPT = Struct(
     "Ordering.kept",
     state_starts=Out(np.int64),
@@ -197,7 +208,7 @@ class NativeLatticeKernels(LatticeKernels):
                 self._library.release(_FREE_LIST, c_list)
 
     def forward(self, lattices: Lattices, beta: float, differentiable: bool) -> LatticePass:
-        cells = steps = None  # what the backward pass needs
+        cells = steps = None  # what the backward pass needs: the forward values, and a `_STEP` for each step
         if differentiable:
             starts = lattices.automata.state_starts
             counts = np.diff([starts, lattices.automata.arc_starts[starts]])[:, lattices.automaton_of]

@@ -2,7 +2,10 @@
  *
  * Sums over automata like a hidden Markov model's take scaled forward-backward (scaled.h). Minima over arcs that lie on
  * a few diagonals take bands.h. Any other automaton runs in log space: on vectors of states (slices.h), or for few
- * steps cell by cell (sample.h). The first three need a layout of the arcs, which is cached between samples. */
+ * steps cell by cell (sample.h). The first three need a layout of the arcs, which is cached between samples.
+ *
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every
+ * step, and closing states only at the last. A flow is the marginal probability of a cell. */
 #ifndef EBM_LATTICE_PASSES_H
 #define EBM_LATTICE_PASSES_H
 
@@ -13,13 +16,14 @@
 /* With fewer steps, a layout costs more than it saves. */
 #define MIN_STEPS_FOR_LAYOUTS 3
 
-/* The method of a sample's forward pass. native.py has the same numbers. */
+/* The method of a sample's forward pass: on energies, the same with cells dropped by the beam, or on scaled
+ * probabilities. native.py has the same numbers. */
 enum { PLAIN, PRUNED, SCALED };
 
 /* Identifies the sample that a layout was made for. Later samples reuse it if they match. */
 typedef struct {
   const int64_t *arc_starts, *firsts, *widths;
-  int is_possible;
+  int is_possible; /* the automaton suits this layout */
 } LayoutKey;
 
 typedef struct {
@@ -29,10 +33,11 @@ typedef struct {
   Slices slices;
 } Layouts;
 
+/* The cached layouts and the workspace that the samples of one call share. */
 typedef struct {
   Layouts **layouts; /* for each automaton if samples share them, and else for all */
   Scaled scaled;
-  Buffer incoming, flows;
+  Buffer incoming, flows; /* scratch for the arcs into one cell; and the flows, [steps, width] */
 } Passes;
 
 static Layouts *layouts_for(const Sample *s, Passes *passes, Arena *arena) {
@@ -82,7 +87,8 @@ static real cells_step(Sample *s, int64_t step, Arena *arena, Buffer *incoming) 
   return minimum;
 }
 
-/* Returns whether the beam dropped a cell. */
+/* Fills in the running states, on the slices of `plan`, or cell by cell if that is NULL. Returns whether the beam
+ * dropped a cell. */
 static int forward_steps(Sample *s, Slices *plan, double beam, Arena *arena, Buffer *incoming) {
   int is_pruned = 0;
   double base = 0;

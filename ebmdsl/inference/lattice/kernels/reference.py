@@ -1,4 +1,10 @@
-"""The lattice kernels in NumPy and float64, a sample at a time."""
+"""The lattice kernels in NumPy and float64, a sample at a time.
+
+A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every step,
+and closing states only at the last. An arc's `back` is how many steps earlier its source lies. A *read* names an entry
+of a table, and the energy of an arc or a state is the sum of its reads. A *level* is a run of states with no arc
+between them within a step. A *flow* is the marginal probability of a cell or an arc, times the sample's weight.
+"""
 
 import itertools
 import math
@@ -43,6 +49,7 @@ class _Sample:
             self._run(math.inf)
 
     def _run(self, beam: float) -> None:
+        """Fills `_values`, [steps, states], with the forward values, and `_limits` with each step's beam cut-off."""
         self._values = np.full((self._steps, self._end + 1), np.inf)
         self._limits = np.full(self._steps, np.inf)
         self._values[:1, 0] = 0
@@ -63,10 +70,12 @@ class _Sample:
         return np.asarray(self._all.automata.state_reads[self._first + states])
 
     def _places(self, reads: Array, step: int) -> Array:
+        """The index in `energies` of each read at this step; 0 where there is no read."""
         tables = np.maximum(reads, 0) >> TABLE_SHIFT
         return np.where(reads < 0, 0, self._firsts[tables] + step * self._widths[tables] + (reads & PLACE_MASK))
 
     def _read(self, reads: Array, step: int) -> Array:
+        """The sum of the reads along their last axis."""
         found = self._all.energies[self._places(reads, step)]
         return np.asarray(np.where(reads < 0, 0, found).sum(-1, dtype=np.float64))
 
@@ -108,7 +117,10 @@ class _Sample:
             yield arc, (step - int(automata.backs[arc]), int(automata.sources[arc])), energy, float(added)
 
     def trace_back(self, choose: Callable[[Array, int], int]) -> _Path:
-        """Back from the end. `choose` gets the energies of arriving, and how many arcs it has chosen before."""
+        """A path, found back from the end.
+
+        `choose` picks an arc into a cell, given the energies of arriving and how many arcs it has chosen before.
+        """
         cell, energy, arcs = (self._steps - 1, self._end), 0.0, list[tuple[int, int]]()
         while cell[1]:
             check_cancelled()
@@ -119,7 +131,11 @@ class _Sample:
         return energy, arcs[::-1]
 
     def best(self, count: int, marks: Array, groups: Array, marks_have_steps: bool) -> list[_Path]:
-        """Each cell keeps its best path for each of its `count` best sequences of marks."""
+        """The best path of each of the `count` best answers, which each cell keeps for the paths that reach it.
+
+        An answer is the group that one of the path's arcs may have, and the sequence of its arcs' marks, with their
+        steps if `marks_have_steps`. `marks` and `groups` are [arcs], and negative for none.
+        """
         if count == 1:
             return [self.trace_back(lambda energies, _: int(energies.argmin()))]
         kept: dict[tuple[int, int], dict[tuple[Any, ...], _Path]] = {(0, 0): {(-1,): (0.0, [])}}
@@ -141,6 +157,7 @@ def _samples(lattices: Lattices, beta: float) -> list[_Sample]:
 
 
 def _joined(samples: Sequence[_Sample], count: int, paths_of: Callable[[int], list[_Path]]) -> Paths:
+    """The paths of all samples as one `Paths`. `paths_of` gives up to `count` for a sample's number."""
     energies, lengths = np.full((len(samples), count), np.inf), np.zeros((len(samples), count), np.int64)
     moves: list[tuple[int, int]] = []
     for number, sample in enumerate(samples):

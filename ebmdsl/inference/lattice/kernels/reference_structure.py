@@ -1,4 +1,10 @@
-"""Composition with transducers, and trimming and topological sorting, in NumPy."""
+"""Composition with transducers, and trimming and topological sorting, in NumPy.
+
+The automata are repeated for some steps, and an arc's `back` is how many steps earlier its source lies. *Closing*
+states exist only at the last step, and *running* ones at all. In a composition, "left" is the automaton and "right" the
+transducer, or *machine*. A machine's input is a label, EMPTY (epsilon), OTHER (any label that no other arc of the state
+takes) or FINAL (the end of the labels).
+"""
 
 import collections
 from collections.abc import Iterator
@@ -25,10 +31,12 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
         leaving[source].append((arc, target, label))
 
     def taking(right: int, label: int) -> list[tuple[int, int]]:
+        """The number and target of each arc that leaves this state of the machine with this input."""
         arcs = range(*machines.arc_starts[right : right + 2])
         return [(arc, int(machines.targets[arc])) for arc in arcs if machines.inputs[arc] == label]
 
     def moves(left: int, right: int, is_entered: bool, end: _State) -> Iterator[tuple[int, int, _State]]:
+        """The arcs out of a state of the product, as (left arc, right arc, target); -1 for a side that stays."""
         for arc, target, label in sorted(leaving[left], key=lambda leaver: leaver[2]):
             if label != EMPTY:
                 yield from (
@@ -63,6 +71,7 @@ def compose(automata: Automata, labels: Array, machines: Machines, lefts: Array,
 
 
 def _reached(count: int, seeds: Array, sources: Array, targets: Array) -> Array:
+    """bool [count]: the states that these arcs lead to from the `seeds`, and the seeds themselves."""
     found = np.zeros(count, bool)
     found[seeds] = True
     while (news := found[sources] & ~found[targets]).any():

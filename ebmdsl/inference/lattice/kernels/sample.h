@@ -18,7 +18,8 @@
 #define TABLE_OF(read) ((read) >> 32)
 #define OFFSET_OF(read) ((read) & 0xffffffff)
 
-/* A batch; mirrors `Lattices` and its `Automata` in interface.py. */
+/* A batch; mirrors `Lattices` and its `Automata` in interface.py. `arc_reads` is [arcs, arc_terms], `state_reads` is
+ * [states, state_terms], and `firsts` and `widths` are [samples, tables]. */
 typedef struct {
   int64_t samples, tables, automata, arc_terms, state_terms;
   const int64_t *state_starts;
@@ -37,11 +38,11 @@ typedef struct {
 
 typedef struct {
   const Lattices *all;
-  int64_t automaton, steps, states, running, width;
+  int64_t automaton, steps, states, running, width; /* `width` is the padded length of a row of `values` */
   int64_t moving_tables; /* all tables from this one on are steady */
-  const int64_t *arc_starts, *state_reads, *firsts, *widths;
+  const int64_t *arc_starts, *state_reads, *firsts, *widths; /* this sample's parts of the batch's arrays */
   real beta, *values; /* the forward values: [steps, width], after a row of margin */
-  Step *at;
+  Step *at; /* [steps] */
 } Sample;
 
 /* Full cache lines, with space for a vector that starts at the last state. native.py has the same formula. */
@@ -58,6 +59,7 @@ static Sample sample_of(const Lattices *all, int64_t number, double beta) {
 }
 
 INLINE int64_t cells_of(const Sample *s) { return (s->steps + 1) * s->width; }
+/* Roughly the operations in a step, which pace the checks for an interrupt. */
 INLINE int64_t work_of_step(const Sample *s) { return s->width + s->arc_starts[s->running] - s->arc_starts[0]; }
 
 INLINE int moves(const Sample *s, int64_t read) { return read >= 0 && s->widths[TABLE_OF(read)]; }
@@ -124,6 +126,7 @@ static Incoming incoming_arcs(const Sample *s, int64_t state, int64_t step, Aren
   return incoming;
 }
 
+/* Sets the forward values of the states from `first` to `stop` at one step. */
 static void forward_cells(Sample *s, int64_t first, int64_t stop, int64_t step, Arena *arena, Buffer *buffer) {
   for (int64_t state = first; state < stop; state++) {
     Incoming incoming = incoming_arcs(s, state, step, arena, buffer);

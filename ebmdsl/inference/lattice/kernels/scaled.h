@@ -5,7 +5,12 @@
  * arc. markov.h stores the arcs as a few diagonals of the transition matrix and a list of the others.
  *
  * Probabilities are doubles whatever the dtype. Those that underflow are lost, so a pass gives a lower bound. If any
- * did, a second pass rounds them up instead, and where the two bounds differ the sample is left to log space. */
+ * did, a second pass rounds them up instead, and where the two bounds differ the sample is left to log space.
+ *
+ * A lattice repeats the automaton for some steps. Running states exist at every step, and closing states only at the
+ * last. A read names an entry of a table of energies. It "moves" if the table has a row for each step, and is otherwise
+ * "steady". A potential is a kind's emission probability, a flow is a marginal probability, and a `wide` is a SIMD
+ * vector of WIDES doubles. */
 #ifndef EBM_LATTICE_SCALED_H
 #define EBM_LATTICE_SCALED_H
 
@@ -13,6 +18,7 @@
 
 #include "scaled_forward.h"
 
+/* The two bounds agree if their logarithms differ by less than this. */
 #define CLOSE_BOUNDS (sizeof(real) == 4 ? 1e-9 : 1e-14)
 
 /* Turns a step's forward `row` into its marginals. A state's entry of `backward` is its marginal over the probability
@@ -63,6 +69,7 @@ static void sum_kinds(const Sample *s, const Markov *m, const double *rows, int6
   }
 }
 
+/* The backward pass, from the forward rows in `w`. It fills `kind_marginals` and `arc_marginals`. */
 static void find_marginals(const Sample *s, const Markov *m, Scaled *w, Arena *arena, Buffer *incoming) {
   int64_t stride = m->stride, last = s->steps - 1;
   double *rows = ITEMS(w->rows, double) + stride, *extra = ITEMS(w->extra, double);

@@ -1,29 +1,39 @@
 /* The forward pass of scaled forward-backward on an automaton like a hidden Markov model's; scaled.h has the rest.
  *
  * A row holds the unnormalised probability of each running state but the start, as `m->stride` doubles, and `wide` is a
- * vector of doubles. Rows are rescaled only now and then, by a power of two, which rounds nothing. */
+ * vector of doubles. Rows are rescaled only now and then, by a power of two, which rounds nothing.
+ *
+ * A lattice repeats the automaton for some steps. Running states exist at every step, and closing states only at the
+ * last. A read names an entry of a table of energies. It "moves" if the table has a row for each step, and is otherwise
+ * "steady". States with the same moving reads are of one kind, and share an emission probability, or potential.
+ * markov.h stores the arcs as a few diagonals of the transition matrix and a list of the others. */
 #ifndef EBM_LATTICE_SCALED_FORWARD_H
 #define EBM_LATTICE_SCALED_FORWARD_H
 
 #include "markov.h"
 
-/* A row is rescaled when its largest entry is this far from 1. */
+/* A row is rescaled when its sum is above this, or below its reciprocal. */
 #define FAR_FROM_ONE 0x1p64
-/* More than a cell can lose in a step, to factors that were taken for 0 and to underflow. */
+/* More than a state's probability can lose in a step, to factors that were taken for 0 and to underflow. A pass that
+ * `rounds_up` adds it, and so gives an upper bound. */
 #define MAX_LOST 1e-250
 /* Steps whose entries of a table are read or written together. */
 #define STEPS_AT_ONCE (2 * WIDES)
 
 /* One sample's workspace. Every double that is left in it is finite, so a weight of 0 may meet any of them. */
 typedef struct {
+  /* In order: the kinds' energies at a few steps; their potentials at all steps; the probabilities of the arcs from the
+   * start; the rows; the factor that each was rescaled by; and what each state gets by arcs off the diagonals. The last
+   * four serve the backward pass: its rows, and the marginals of the kinds, the arcs and the last step's states. */
   Buffer energies, potentials, entries, rows, scales, extra, backward, kind_flows, arc_flows, last_flows;
   double offset; /* the energy that was subtracted from the potentials and weights */
-  int is_lossy;
+  int is_lossy;  /* a probability above 0 was taken for 0 */
 } Scaled;
 
 /* Stores exp(x) as doubles, for x up to 0. Sets `is_lossy` if it takes a result for 0 that is not. */
 INLINE void store_exp(vec x, double *potentials, int *is_lossy) {
   typedef double doubles __attribute__((vector_size(LANES * sizeof(double)), aligned(sizeof(double)), may_alias));
+  /* exp(-64 n), which extends the range of a float's exponential */
   static const double exp_of_64s[] = {1, 1.603810890548638e-28, 2.572209372642415e-56, 4.125337404615185e-84,
                                       6.616261056709485e-112, 1.0611231537463512e-139, 1.7018408701917146e-167,
                                       2.729430921594242e-195, 4.377491037053051e-223, 7.020667798504735e-251};

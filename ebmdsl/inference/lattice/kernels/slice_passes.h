@@ -1,6 +1,13 @@
 /* Viterbi and forward-backward in log space on any automaton, with an optional beam, vectorised over the states.
- * slices.h explains the slices, slots, chain arcs and waves that they run on. A flow is the marginal probability of a
- * cell or an arc. */
+ *
+ * A lattice repeats the automaton for some steps, and a cell is a state at a step. A step's values are stored less its
+ * base. An arc's `back` is how many steps earlier its source lies. slices.h makes the layout:
+ * - A slice is consecutive states, one in each SIMD lane. A slot holds their own energies, or one arc into each.
+ * - A chain arc comes from the state just before, at the same step.
+ * - A wave is a run of slices with only chain arcs between them within a step.
+ *
+ * A potential is an arc's probability relative to the best into its cell. A flow is the marginal probability of a cell
+ * or an arc. */
 #ifndef EBM_LATTICE_SLICE_PASSES_H
 #define EBM_LATTICE_SLICE_PASSES_H
 

@@ -3,7 +3,10 @@
  * A slice is up to LANES consecutive states, one in each lane. A slot (slots.h) holds one arc into each of them, all
  * from the same step. Within a step, no arc joins two states of a slice except chain arcs, each from the state just
  * before, which a prefix scan handles. A wave is a run of slices with only chain arcs between them, whose exponentials
- * can all be taken together. */
+ * can all be taken together.
+ *
+ * A lattice repeats the automaton for some steps, and an arc's `back` is how many steps earlier its source lies. Only
+ * the running states, which exist at every step, are laid out, and of those not state 0, the start. */
 #ifndef EBM_LATTICE_SLICES_H
 #define EBM_LATTICE_SLICES_H
 
@@ -13,14 +16,16 @@
 
 /* Its first slot has the states' energies, the next its chain arcs if it has any, and the rest its other arcs. */
 typedef struct {
-  int32_t first, count, first_slot, slots, has_chain, starts_wave;
+  int32_t first, count, first_slot, slots, has_chain, starts_wave; /* `count` states from `first`, and their slots */
   int32_t newest_source;   /* the highest source at the same step, chain arcs aside */
   int32_t first_potential; /* in the wave under way; negative if the slice can be skipped */
-  vec minimum;
+  vec minimum; /* the (soft) minimum of arriving by all but the chain arcs, at the step under way */
 } Slice;
 
 typedef struct {
   Slots slots;
+  /* `count` of `Slice`. The rest are scratch for slice_passes.h: a wave's relative probabilities, the slots whose
+   * marginals have yet to go to an earlier step, and for each `back` what makes that step's values comparable. */
   Buffer slices, potentials, pending, shifts;
   int64_t count, max_back;
   int64_t max_steps; /* arcs that go this far back or further are left out */

@@ -1,7 +1,10 @@
 /* Slots: arcs or states of an automaton, one in each SIMD lane, laid out once for all the steps of a sample.
  *
- * A slot's energy is a steady part, which is summed in advance, plus a moving part, which is gathered from the current
- * step's row of energies. The prefix scans at the end follow arcs from each lane to the next. */
+ * A lattice repeats the automaton for some steps. The energy of an arc or a state is a sum of reads. A read names an
+ * entry of a table of energies. It "moves" if the table has a row for each step, and is otherwise "steady".
+ *
+ * A slot's steady part is summed in advance, and its moving part is gathered from the current step's row of energies. A
+ * flow is a marginal probability. The prefix scans at the end follow arcs from each lane to the next. */
 #ifndef EBM_LATTICE_SLOTS_H
 #define EBM_LATTICE_SLOTS_H
 
@@ -21,12 +24,14 @@ typedef struct {
   vec steady;                   /* the part of the energy that is the same at each step; inf in an unused lane */
   vec gradient;                 /* of that part */
   int32_t first_moving, moving; /* its range of `indices`, which gather from the step's row */
+  /* the steps that its arcs go back; the reads in a lane; whether any is steady */
   int32_t back, terms, has_steady_reads;
-  Indices sources;
+  Indices sources; /* the state that each arc leaves */
   const int64_t *reads[LANES];
 } Slot;
 
-/* A step's `row` has the entries of all tables that move, each from its offset on. */
+/* All slots of a layout: `count` of `Slot` and `index_count` of `Indices`. `row` has the current step's entries of all
+ * tables that move, each from its entry of `offsets` on, and `row_gradient` has their gradient. */
 typedef struct {
   Buffer slots, indices, offsets, row, row_gradient;
   int64_t count, index_count, row_length;
@@ -153,6 +158,7 @@ INLINE vec drop_negligible(vec flows, int64_t count) {
   return blend((lane_numbers() < (lane_bits)count) & (mask)(flows > splat(MIN_FLOW)), flows, splat(0));
 }
 
+/* `x` moved up by n lanes, with `filler` in the lowest. */
 #define SHIFTED(x, filler, n) WINDOW(filler, x, ((LANES - n) & (LANES - 1)))
 #define DOUBLINGS(step) step(1) step(2) step(4) step(8)
 

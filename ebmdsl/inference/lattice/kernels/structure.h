@@ -3,7 +3,10 @@
  * Composition builds the reachable product of an automaton (left) with a transducer (right). Its epsilon filter puts
  * the left's empty arcs before the right's, so each pair of paths is one path. Ordering trims a graph to the states on
  * a path from start to end, and sorts them topologically into levels. In both, a graph's first state is its start and
- * its second its end. interface.py describes the arrays. */
+ * its second its end. interface.py describes the arrays.
+ *
+ * An automaton is repeated for some steps, and an arc's `back` is how many steps earlier its source lies. Its first
+ * `running` states exist at every step, and the other, closing states only at the last. */
 #include "containers.h"
 
 /* In place of a label: the end of the labels; any that no other arc of the state takes; none (epsilon). */
@@ -22,14 +25,16 @@ static Grouped group_by_key(int64_t states, int64_t count, const int64_t *keys, 
   return by;
 }
 
+/* The arguments and results of a composition. Pair n is the automaton lefts[n] with the transducer rights[n]. The
+ * automata list their arcs by target, and the transducers by source and then input, both in CSR form. */
 typedef struct {
   int64_t automata, pairs;
   const int64_t *state_starts, *arc_starts;
   const int32_t *running, *sources, *backs, *labels;
-  const int64_t *right_firsts, *right_starts;
+  const int64_t *right_firsts, *right_starts; /* each transducer's start, and each of their states' first arc */
   const int32_t *inputs;
   const int64_t *right_targets, *lefts, *rights;
-  int64_t *product_starts;
+  int64_t *product_starts; /* [pairs + 1]: each product's first state */
   List *states; /* triples: the left state, the right one, and whether the left has just been entered */
   List *arcs;   /* quadruples: the source, the target, the left arc and the right one */
 } Composition;
@@ -153,6 +158,7 @@ int ebm_lattice_copy_product(const Composition *c, const Product *to) {
   return EBM_OK;
 }
 
+/* Some graphs as lists of arcs, and in `kept` the same graphs trimmed and sorted. */
 typedef struct {
   int64_t graphs, arc_count;
   const int64_t *state_starts;
@@ -167,6 +173,7 @@ typedef struct {
   } kept;
 } Ordering;
 
+/* The bits of a state's entry in `marks`: the start reaches it, it reaches the end, or both. */
 enum { FROM_START = 1, TO_END = 2, ON_A_PATH = 3 };
 
 /* Marks all that can be reached from a state, breadth first. */

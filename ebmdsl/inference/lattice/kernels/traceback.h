@@ -1,5 +1,10 @@
 /* Paths of a lattice, traced back from the end through the values of a forward pass: the best path, random ones, and
- * the n best by a backward A* search (Soong and Huang 1991). Paths are appended to `moves` as (arc, step) pairs. */
+ * the n best by a backward A* search (Soong and Huang 1991). Paths are appended to `moves` as (arc, step) pairs.
+ *
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. Two paths are the same answer if
+ * their arcs have the same sequence of `marks`, such as labels, and the same one of the `groups`, such as the values of
+ * output variables. Both are negative on an arc that has none. With `marks_have_steps`, equal marks at different steps
+ * differ. */
 #ifndef EBM_LATTICE_TRACEBACK_H
 #define EBM_LATTICE_TRACEBACK_H
 
@@ -27,8 +32,8 @@ static double trace_path(const Sample *s, uint64_t seed, List *moves, Arena *are
   return energy;
 }
 
-/* The end of a path: from a cell by `arc`, and on as in the suffix `next`. Its arcs' marks are the labels that tell
- * answers apart, and `sequence` is a number for their sequence. */
+/* The end of a path: from the cell (state, step) by `arc`, and on as in the suffix `next`. `sequence` is a number for
+ * the sequence of its marks, and `group` is its group plus 1, or 0 for none. */
 typedef struct {
   double energy;
   int64_t state, step, arc, next, sequence, group;
@@ -40,8 +45,8 @@ typedef struct {
 } HeapEntry;
 
 typedef struct {
-  Buffer suffixes, heap, visits, incoming;
-  Map sequences, seen;
+  Buffer suffixes, heap, visits, incoming; /* `visits` counts the expansions of each cell */
+  Map sequences, seen; /* (sequence, mark) to the longer sequence; (cell, answer) to its best suffix */
   int64_t suffix_count, heap_count;
 } Search;
 
