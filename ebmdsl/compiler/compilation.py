@@ -29,9 +29,11 @@ if TYPE_CHECKING:
 
 
 class Compilation:
-    """The compiler is imported, and the source checked, only when the cache cannot answer.
+    """A compiled model: its `program`, the generated Python as `source`, and the checker's `warnings`.
 
-    With `candidates`, losses draw that many values of each variable that has more.
+    The compiler is imported, and the source checked, only when the cache cannot answer. `origin` is the .ebm text, and
+    `is_kept` says whether to use the cache. With `candidates`, losses use importance sampling, and draw that many
+    values of each variable that has more.
     """
 
     def __init__(self, origin: Source, constants: Mapping[str, Any], candidates: int, is_kept: bool) -> None:
@@ -78,6 +80,7 @@ class Compilation:
         return marshal.dumps((source, code, warnings))
 
     def _entry(self) -> Path | None:
+        """The cache's file for this model and this compiler; None if the compiler's version cannot be told."""
         if (compiler := own_code.identity()) is None:
             return None
         constants = [
@@ -100,6 +103,7 @@ def _as_code(source: str) -> CodeType:
 
 
 def _run(source: str, code: CodeType, names: dict[str, Any]) -> dict[str, Any]:
+    """Executes a generated module with `names` as its globals, and returns them."""
     name = code.co_filename
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # for profilers
     exec(code, names)

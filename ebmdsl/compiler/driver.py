@@ -1,6 +1,9 @@
 """The compiler's passes, in order, from a model's source to the generated Python module.
 
 `ebmdsl compile MODEL --show PASS` prints the result of any of them. To add a pass, give it a line in `PASSES`.
+
+A *term* is the part of a rule that reads one tuple of variables. A *structure* is a kind of model with algorithms of
+its own, such as a chain; it *covers* an energy that has its form.
 """
 
 import contextlib
@@ -114,7 +117,7 @@ def loss_source(job: Job, model: Recognised, text: str | None, inputs: Sequence[
 
 
 def function_source(name: str, purpose: str, function: ArrayFunction) -> str:
-    """The definition of one lowered function that has only fixed results, and so needs no derivative.
+    """The definition of one lowered function whose results the data alone decides, so that it has no derivative.
 
     It is for tools that evaluate parts of a model on data. It has no checks of sizes.
     """
@@ -148,6 +151,7 @@ def refusing_depth(source: Source) -> Iterator[None]:
 
 
 def _names(first: str, last: str) -> list[str]:
+    """The passes from `first` to `last`, both included."""
     names = list(PASSES)
     return names[names.index(first) : names.index(last) + 1]
 

@@ -1,4 +1,9 @@
-"""What the compiler says about a lattice. See inference/lattice/kernels/interface.py for steps, and reads of tables."""
+"""What the compiler tells the runtime about a lattice.
+
+A lattice is an automaton that is repeated for some *steps*, such as frames of time. An arc comes from `back` steps
+before the one that it enters. Energies are entries of tables, and a *place* is a flat position among one step's
+entries. A *segment* is a run of tokens that an arc covers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +13,12 @@ from ebmdsl.program.schema import Extent, Schema
 
 # A lattice's own states are numbered from FIRST_STATE, row-major over its variables and its axes, less the steps.
 START, END, FIRST_STATE = 0, 1, 2
-# The tables that the runtime adds after a lattice's own: the factors' sum for each setting of the variables, which the
-# starts read; three over segments, for spans; that of folding.py; and two of zeros, whose gradients are marginals.
+# The tables that the runtime adds after a lattice's own, and their number:
+#   PRIOR: the sum of the factors for each joint value of the variables, which the start arcs read
+#   MISTAKES: for spans, how many given tags each segment gets wrong
+#   AGREES, DIFFERS: 0 for a segment that gets none wrong, or some, and otherwise inf
+#   FOLDED: the energies of a folded lattice; see `may_fold`
+#   PROBE, SECOND_PROBE: zeros, whose gradients are marginals
 PRIOR, MISTAKES, AGREES, DIFFERS, FOLDED, PROBE, SECOND_PROBE, EXTRA_TABLES = range(8)
 
 
@@ -28,13 +37,13 @@ class Machine:
     """Something that a lattice is composed with."""
 
     kind: Literal["lexicon", "ngram", "acceptor", "transducer"]
-    where: str
+    where: str  # its place in the source, for messages
     reads: Extent  # a domain, or a number of labels
     writes: Extent
     # The numbers of the tables of its weights, or None; an n-gram model also has those of the first and last label.
     tables: tuple[int | None, ...]
     lines: tuple[str, ...] = ()  # the words, or OpenFst's text
-    order: int = 0
+    order: int = 0  # the n of an n-gram model
     separator: str | None = None  # the label between words
     numbered: bool = False  # the text has 0 for no label, and n for the nth
 
@@ -53,8 +62,8 @@ class Lattice:
     axes: tuple[str | None, ...]  # the domain of each, if it has one
     has_steps: bool  # the first axis counts them
     tables: tuple[LatticeTable, ...]
-    state_tables: tuple[int, ...]
-    arc_tables: tuple[tuple[int, ...], ...]
+    state_tables: tuple[int, ...]  # the numbers of those whose entries add up to a state's energy
+    arc_tables: tuple[tuple[int, ...], ...]  # and likewise for the arcs of each rule
     measure: Callable[[Any], Any]
     structure: Callable[[Any], Any]
     sizes: tuple[str, ...] | None  # those that alone decide the structure; None if the inputs have a say
@@ -64,6 +73,9 @@ class Lattice:
     has_arcs_within_steps: bool = False  # so a path may pass many states of one step
 
     def may_fold(self, schema: Schema) -> bool:
-        """See folding.py. It pays only where each sample would have a product of its own."""
+        """Whether each state may become a step, so that all samples share one product with the machines.
+
+        inference/lattice/folding.py does that. It pays only where each sample would have a product of its own.
+        """
         is_own = self.machines and self.sizes is None and not (self.has_steps or self.variables)
         return bool(is_own) and schema.field(str(self.output)).is_sequence

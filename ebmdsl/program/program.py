@@ -1,4 +1,10 @@
-"""What the compiler hands to the runtime: generated functions, and what their results mean."""
+"""What the compiler hands to the runtime: generated functions, and what their results mean.
+
+A *term* is the part of a rule that reads one tuple of variables, and it has an *instance* for each turn of its loops.
+An *element* is one scalar of a variable. *Points* are values at which inference has a variable read. A *structure* is a
+kind of model with algorithms of its own, such as a chain. A field `stage` holds a generated function, whose results
+`fixed` and `values` are shown below.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -40,7 +46,7 @@ class Term:
     """A table of energies for each of some instances: [instance, a label for each variable, each total]."""
 
     rule: str  # such as "factor 'link' (ocr.ebm:14)"
-    variables: tuple[str, ...]
+    variables: tuple[str, ...]  # one for each element that an instance reads, so a name may repeat
     shared: bool  # one table serves all instances, and has no instance axis
     weighted: bool = False  # each instance has its own multiple of the shared table
     sums: tuple[Sum, ...] = ()
@@ -66,7 +72,7 @@ class Tables:
     unfit_for: tuple[str, ...] = ()  # the structures that cannot take these terms
     points: tuple[str, ...] = ()  # the variables that it reads at points: real ones, or those whose values are drawn
     closed_form: "ClosedForm | None" = None
-    counts_tags: bool = False  # it also has 1 for each given tag of spans that differs
+    counts_tags: bool = False  # it is hamming on spans, so the runtime adds 1 for each given BIO tag that differs
     reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
     kinks: "Kinks | None" = None
 
@@ -75,23 +81,23 @@ class Tables:
 class ClosedForm:
     """An energy that is quadratic in the real variables, or a norm for each; see compiler/semantics/closed_forms.py.
 
-    Each term has a number for each of its instances: the multiple of a product of two elements, or one's centre.
+    Each term has a number for each of its instances: the coefficient of x[i] * x[j], or c[i] in a norm ||x - c||.
     Its real variables come first. Any discrete ones follow, and give its table their axes.
     """
 
     tables: Tables
-    cones: tuple[tuple[float, int], ...] = ()  # of each norm: its slope, and how many elements it joins
-    has_gradient: bool = False
+    cones: tuple[tuple[float, int], ...] = ()  # for each slope * ||x - c||: the slope, and the length of x
+    has_gradient: bool = False  # the numbers depend on a parameter, or on an input that gets a gradient
     jacobian: Tables | None = None  # the entries of a J whose J'J is the Hessian, if the energy is a sum of squares
 
 
 @dataclass(frozen=True, eq=False)
 class Kinks:
-    """An energy that is a quadratic plus absolute values; see `KinkedForm` in compiler/semantics/closed_forms.py."""
+    """An energy that is a quadratic plus absolute values of affine functions of the real elements."""
 
-    products: Tables
-    slopes: Tables
-    constants: Tables
+    products: Tables  # the quadratic's coefficient for each product of two elements
+    slopes: Tables  # each affine function's coefficients, times the weight of its absolute value
+    constants: Tables  # and its constant, times the same
 
 
 @dataclass(frozen=True)
@@ -101,9 +107,11 @@ class Query:
     over: Over | Literal["samples"]
     beta: float  # inf for `min`
     summands: tuple[tuple[str, float], ...] = ((ENERGY, 1.0),)  # ENERGY or a cost, with its multiple
-    epsilon: float | None = 0.0  # of `wrong`; None if it is no constant, which only discrete outputs allow
-    steps: int = 0  # of `samples`, whose query is a mean
-    persistent: bool = False
+    # how far off a real answer must be to count as `wrong`; None if that is no constant, which only discrete outputs
+    # allow
+    epsilon: float | None = 0.0
+    steps: int = 0  # of the Markov chain of `samples`, whose query is a mean
+    persistent: bool = False  # that chain goes on from where it last stopped
     sign: int = 0  # of a soft minimum: 1 if the loss rises with it, -1 if it falls, and 0 if that is not known
 
     @property
@@ -122,11 +130,11 @@ class Query:
 class Loss:
     """`stage` has one value, the loss of each sample, and takes the values of `queries`."""
 
-    text: str
+    text: str  # the formula, as it was written
     queries: tuple[Query, ...]
     stage: Stage
     tables: Mapping[str, Tables]  # the energy and costs that the queries name
-    smooth: bool
+    smooth: bool  # it has no kink, and no hard minimum except over `truth`
     drawn: tuple[str, ...] = ()  # the variables whose values importance sampling draws
     is_flat: bool = False  # its formula gives every parameter, and every input that was asked for, the gradient 0
 
@@ -181,14 +189,15 @@ class Program:
     energy: Tables
     # The shapes of the widest values that one instance needs; they bound the size of a block.
     widest: tuple[tuple[Extent, ...], ...]
-    loops: tuple[tuple[Extent, ...], ...] = ()  # and so do the lengths of the loops that make instances
+    loops: tuple[tuple[Extent, ...], ...] = ()  # and so do these: for each term, the lengths of its nested loops
     templates: tuple[Templates, ...] = ()
-    sparse_reads: Tables | None = None  # linear in each sparse entry that the energy reads
+    # the sum of all reads of sparse parameters, whose gradient shows which entries exist
+    sparse_reads: Tables | None = None
     regularizer: Stage | None = None
     loss: Loss | None = None
     lattice: Lattice | None = None
     needs_float64: bool = False  # whatever the data and the parameters are
-    numeric_fields: tuple[str, ...] = ()  # those whose values may call for float64
+    numeric_fields: tuple[str, ...] = ()  # the inputs and outputs whose values may call for float64
 
     @property
     def has_latents(self) -> bool:

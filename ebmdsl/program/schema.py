@@ -1,4 +1,8 @@
-"""The arrays that a model declares, and their shapes."""
+"""The arrays that a model declares, and their shapes.
+
+A *size* is a length that differs by sample. An `auto` domain, like a set of features, takes its values from the
+training data; together those are the *vocabulary*.
+"""
 
 import functools
 import math
@@ -67,8 +71,8 @@ class Parameter:
     shape: tuple[Extent, ...]
     start: Literal["constant", "normal", "uniform", "glorot"] = "constant"
     arguments: tuple[Any, ...] = (0,)
-    sparse: bool = False
-    net: str | None = None  # that declares it
+    sparse: bool = False  # it stores only the entries that the training data reads
+    net: str | None = None  # the name of the `net` that declares it, if one does
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,11 @@
-"""Lowering a whole model: the functions that it needs, and the records of `ebmdsl.program` that describe them."""
+"""Lowering a whole model: the functions that it needs, and the records of `ebmdsl.program` that describe them.
+
+A *term* is the part of a rule that reads one tuple of variables; it has an *instance* for each turn of its loops, and
+is lowered to a table of energies. A *structure* is a kind of model with algorithms of its own, such as a chain. An
+*element* is one scalar of a variable. A generated function runs in stages (`Stage`: for a batch, for a set of
+parameters, and so on), so the records' field for such a function is called `stage`. Here an argument `stage` is that
+function's name.
+"""
 
 import ast
 import dataclasses
@@ -28,13 +35,17 @@ from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
 from ebmdsl.program.program import ENERGY
 
+# Operations whose derivative jumps somewhere.
 _KINKED = (Op.MINIMUM, Op.MAXIMUM, Op.MIN, Op.ABS, Op.RELU, Op.IF)
 
 
 def lower_loss(
     graph: Graph, recognition: Recognition, candidates: int, text: str | None, inputs: Sequence[str]
 ) -> Module:
-    """A module that defines LOSS, and is given the program's ENERGY."""
+    """A module that defines LOSS, and is given the program's ENERGY.
+
+    `text` is the formula, or None for the model's own. `inputs` get a gradient. `candidates` is as in `lower_program`.
+    """
     formula = graph.loss if text is None else graph.check_loss(text)
     assert formula is not None
     assembler = _Assembler(graph, recognition, candidates)
@@ -43,7 +54,11 @@ def lower_loss(
 
 
 def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Module:
-    """A module that defines PROGRAM. With `candidates`, its loss draws that many values of each larger variable."""
+    """A module that defines PROGRAM.
+
+    Unless `candidates` is 0, the loss uses importance sampling: it draws that many values of each discrete variable
+    that may have more values than that.
+    """
     assembler = _Assembler(graph, recognition, candidates)
     energy = assembler.tables("ENERGY", "energy", "The energy, as a table for each term.", graph.terms)
     structures, obstacles = tuple(recognition.matches), tuple(recognition.obstacles.items())
@@ -51,6 +66,8 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
     program = dataclasses.replace(program, needs_float64=needs_float64(graph), numeric_fields=numeric_fields(graph))
     if any(parameter.sparse for parameter in graph.schema.parameters):
         purpose = "The sum of the sparse entries that each term reads; its gradient shows which exist."
+        # These tables serve only to find the entries, so their shapes are kept out of `widest`, where they would shrink
+        # the blocks of all later work.
         widest = dict(assembler.widest)
         reads = assembler.tables(
             "SPARSE_READS", "sparse_reads", purpose, sparse_read_terms(graph.terms), is_solved=False
@@ -59,16 +76,16 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
     if graph.lattice:
         program = dataclasses.replace(program, lattice=assembler.lattice(graph.lattice))
     if graph.regularizer:
-        stage = assembler.function("regularizer", "The regularizer.", functions.regularizer(graph.regularizer))
-        program = dataclasses.replace(program, regularizer=stage)
+        written = assembler.function("regularizer", "The regularizer.", functions.regularizer(graph.regularizer))
+        program = dataclasses.replace(program, regularizer=written)
     if graph.loss:
         program = dataclasses.replace(program, loss=assembler.loss(graph.loss, ()))
     templates = []
     for number, features in enumerate(graph.features, 1):
         purpose = f"The parts of the features '{features.name}'."
-        stage = assembler.function(f"features_{number}", purpose, functions.templates(features))
+        written = assembler.function(f"features_{number}", purpose, functions.templates(features))
         entries = tuple((text, len(parts)) for text, parts in features.entries)
-        templates.append(records.Templates(features.name, entries, stage))
+        templates.append(records.Templates(features.name, entries, written))
     sizing: dict[str, Any] = {"widest": tuple(assembler.widest), "loops": tuple(assembler.loops)}
     assembler.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
     return Module(assembler.definitions)
@@ -80,8 +97,10 @@ class _Assembler:
     def __init__(self, graph: Graph, recognition: Recognition, candidates: int) -> None:
         self._graph, self._recognition, self._drawn = graph, recognition, drawn_variables(graph, candidates)
         self.definitions: list[Function | Record] = []
+        # Two ordered sets, from which the runtime decides how many samples go in a block. A length is a number, or the
+        # name of a size or a vocabulary. `widest` has the shape, for one instance, of each array that may be large.
         self.widest: dict[tuple[int | str, ...], None] = {}
-        self.loops: dict[tuple[int | str, ...], None] = {}
+        self.loops: dict[tuple[int | str, ...], None] = {}  # for each term, the lengths of its nested loops
 
     def define(self, name: str, value: Any) -> Any:
         self.definitions.append(Record(name, value))
@@ -102,16 +121,21 @@ class _Assembler:
         drawn: Sequence[str] = (),
         cost: str | None = None,
     ) -> Any:
-        """Defines the energy or a cost as the record `name`, whose function is called `stage`.
+        """Defines the energy or a cost as the record `name`, with a generated function whose name is `stage`.
 
-        Tables that only show which sparse entries are read are not `is_solved`.
+        `is_solved` says that inference runs on the tables; it is False for those that only show which sparse entries
+        are read. `inputs` get a gradient. `drawn` names the variables that take only sampled values. `cost` is the
+        cost's name, or None for the energy.
         """
         require_tables(terms)
         lattice = None if cost else self._graph.lattice
         bodies = [
             table.body if is_solved else sum_of_reads(table.body) for table in (lattice.tables if lattice else ())
         ]
+        # Each structure that covers the model rewrites the terms in the form that it reads, or is listed in
+        # `unfit_for`.
         fitted = self._recognition.fit(terms)
+        # `finds_weights` lets a table be kept as one shared table times a weight for each instance.
         terms, finds_weights = fitted.terms, is_solved and fitted.takes_weighted_tables
         function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies)
         if function.points and not is_solved:
@@ -119,6 +143,7 @@ class _Assembler:
         term_records = tuple(map(_record, terms, values))
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
         self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
+        # The arrays that have a row for each instance and are computed again whenever the parameters change.
         per_row = [
             tensor for tensor in topological_order(function.values) if tensor.ragged_axis and tensor.stage > Stage.BATCH
         ]
@@ -128,7 +153,9 @@ class _Assembler:
         shapes += [(axis,) for table in function.values for axis in table.dense_axes]
         self.widest |= dict.fromkeys(tuple(_extent(axis.length) for axis in shape) for shape in shapes)
         form = self._closed_form(terms, inputs) if name == "ENERGY" else None
+        # The variables whose values the caller supplies. The first of `function.points` is only the number of points.
         points = tuple(tensor.get(Name).text for tensor in function.points[1:])
+        # For an output of spans, hamming counts the BIO tags that differ. No term does that, so the runtime must.
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
         written = self.function(stage, purpose, function)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
@@ -156,6 +183,11 @@ class _Assembler:
         )
 
     def _closed_form(self, terms: Sequence[Term], inputs: Sequence[str]) -> records.ClosedForm | None:
+        """The record of an energy that is quadratic in its real variables, or a norm of each; otherwise None.
+
+        A quadratic is given by the coefficient of each product x[i] * x[j]. Norms, which `cones` lists, are given by
+        their centres: c in ||x - c||.
+        """
         if (form := closed_form(terms, len(self._graph.schema.continuous))) is None:
             return None
         function = functions.monomials(form.parts, inputs)
@@ -167,6 +199,7 @@ class _Assembler:
         return records.ClosedForm(tables, form.cones, has_leaf_gradients(function), jacobian)
 
     def _kinks(self, terms: Sequence[Term]) -> records.Kinks | None:
+        """The record of an energy that is a quadratic plus absolute values of affine functions; otherwise None."""
         if (form := kinked_form(terms)) is None:
             return None
         return records.Kinks(
@@ -176,7 +209,9 @@ class _Assembler:
         )
 
     def _real_reads(self, stage: str, terms: Sequence[Term]) -> records.Tables | None:
+        """Tables that list the real elements which each instance reads, so that independent ones are solved apart."""
         fields = self._graph.schema.continuous
+        # An array counts twice, so "< 2" means no real variable or a single scalar, which leaves nothing to separate.
         if len(fields) + sum(bool(field.shape) for field in fields) < 2 or not (parts := real_reads(terms)):
             return None
         purpose = "The real elements that each instance reads."
@@ -185,6 +220,7 @@ class _Assembler:
     def _parts_of(
         self, stage: str, purpose: str, parts: Sequence[Part], function: ArrayFunction | None = None
     ) -> records.Tables:
+        """Tables with a term for each part, which is a monomial in real elements. They hold its coefficients."""
         term_records = []
         for part in parts:
             rule, names = part.term.rule, tuple(read.data.name for read in (*part.monomial.reads, *part.term.scope))
@@ -208,12 +244,16 @@ class _Assembler:
             tables[name] = self.tables(
                 f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn, cost=name
             )
-        stage = self.function("loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs))
+        written = self.function(
+            "loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs)
+        )
         queries, flat = signed_queries(formula), is_flat(self._graph, formula, inputs)
-        return records.Loss(formula.span.text, queries, stage, tables, _is_smooth(formula), drawn, flat)
+        return records.Loss(formula.span.text, queries, written, tables, _is_smooth(formula), drawn, flat)
 
 
 def _record(term: Term, values: Sequence[Tensor]) -> records.Term:
+    """The runtime's record of a term. `values` holds its table, and then its weights if it has any."""
+
     def names(part: Term) -> tuple[str, ...]:
         return tuple(read.data.name for read in part.scope)
 
@@ -225,6 +265,7 @@ def _record(term: Term, values: Sequence[Tensor]) -> records.Term:
 
 
 def _stays_in_a_step(arcs: Arcs) -> bool:
+    """Whether these arcs may join two states of the same step, which is one repetition of the lattice's automaton."""
     is_between_states = not ex.is_const(arcs.source, START) and not ex.is_const(arcs.target, END)
     return is_between_states and not (arcs.back.op == Op.CONST and arcs.back.data > 0)
 
@@ -236,7 +277,10 @@ def _loop_lengths(term: Term) -> tuple[int | str, ...]:
 
 
 def _is_smooth(formula: Formula) -> bool:
-    """A minimum over `truth` passes: with every label given, it is just one configuration's energy."""
+    """Whether the loss is differentiable in the energies, with no kink and no hard minimum.
+
+    A minimum over `truth` is allowed: with every label given, it is just one configuration's energy.
+    """
     has_kink = any(part.op in _KINKED and part.depends_on("query") for part in ex.parts(formula.body))
     return not has_kink and all(query.beta < math.inf or query.over == "truth" for query in formula.queries)
 

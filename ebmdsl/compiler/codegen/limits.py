@@ -1,4 +1,8 @@
-"""The factors that no plan can tabulate."""
+"""Refusing factors too large to tabulate, and choosing the variables whose values importance sampling draws.
+
+A term's *scope* is the variables that it reads, and its table has an entry for each of their joint values. Its *totals*
+are long sums of integers, whose summands have tables of their own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,9 +26,11 @@ def require_tables(terms: Sequence[Term]) -> None:
 
 
 def _problem(term: Term) -> str | None:
+    """Why the term has no table, as the end of a sentence about its rule; None if it has one."""
     for part in (term, *(summand for total in term.totals for summand in total.summands)):
         if not part.has_fixed_scope:
             return "ties together all of a long array of variables, which no table can hold"
+        # A variable whose number of values the data decides counts as having 2.
         entries = math.prod(read.data.bound.data if read.data.bound.op == Op.CONST else 2 for read in part.scope)
         if len(part.scope) > 2 and (entries > MOST_TABLE_ENTRIES or len(part.scope) > 40):
             size = f"{entries:,} entries; the limits are 40 variables and {MOST_TABLE_ENTRIES:,} entries"
@@ -43,4 +49,5 @@ def drawn_variables(graph: Graph, candidates: int) -> tuple[str, ...]:
         field.name: len(graph.schema.domain(field.values).values or ()) if field.kind == "label" else field.values
         for field in graph.schema.discrete
     }
+    # A count of 0 is an `auto` domain, whose size is not yet known.
     return tuple(name for name, count in counts.items() if isinstance(count, int) and not 0 < count <= candidates)

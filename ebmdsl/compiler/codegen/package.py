@@ -11,7 +11,7 @@ from ebmdsl import files
 from ebmdsl.errors import FileError, warn
 from ebmdsl.runtime.fingerprint import fingerprint
 
-_MARK = '"""A model compiled by ebmdsl.'
+_MARK = '"""A model compiled by ebmdsl.'  # how `__init__.py` starts, which shows that a folder may be overwritten
 # This text is frozen in users' packages and must run with every ebmdsl, so outside the branch that the fingerprint
 # guards it may use only what docs/python.md documents.
 _INIT = (
@@ -66,6 +66,7 @@ loss_and_grad = model.loss_and_grad
 '''
 )
 _TRAINED = "model.safetensors"
+# The C sources that an earlier package in the same folder may have left.
 _KERNEL_FILES = ("chain.c", "elimination.c", "fused.c", "lattice.c", "products.c", "sweeps.c", "windows.c")
 
 
@@ -102,7 +103,10 @@ def write_package(
 
 
 def _init_source(written_by: str | None, options: Mapping[str, Any]) -> str:
-    """Options of inference that have their defaults are left out, since another ebmdsl may not know them."""
+    """The text of `__init__.py`. `written_by` is the fingerprint: a digest of ebmdsl's own source files.
+
+    Options of inference that have their defaults are left out, since another ebmdsl may not know them.
+    """
     inference = options["inference"]
     given = [
         f"{field.name}={value!r}"

@@ -1,6 +1,9 @@
 """Writing a function of the IR as Python source that calls NumPy and `backends/`.
 
 Each tensor goes in the earliest stage that can compute it, and the stages are nested Python functions.
+
+The outer function runs once for a batch, `evaluate` for each set of parameters, `at` for each set of points (values at
+which variables are read), and `backward` for each backward pass. `shared` holds what reads no sample.
 """
 
 import collections
@@ -29,6 +32,7 @@ from ebmdsl.compiler.ir.tensor import (
 )
 from ebmdsl.compiler.operations import Op
 
+# Names that generated code already uses, which no tensor may take.
 _RESERVED = {
     "np",
     "ops",
@@ -47,7 +51,7 @@ _RESERVED = {
     "nan",
     *keyword.kwlist,
 }
-_COMPARE, _SIGN, _ATOM = 1, 7, 9
+_COMPARE, _SIGN, _ATOM = 1, 7, 9  # precedences in Python; a higher one binds more tightly
 _INFIX = {
     Op.LESS: ("<", _COMPARE),
     Op.LESS_EQUAL: ("<=", _COMPARE),
@@ -67,6 +71,8 @@ _LONGEST_INLINE = 44
 
 
 class _Code(NamedTuple):
+    """A Python expression, with the precedence of its outermost operator."""
+
     text: str
     precedence: int = _ATOM
 
@@ -86,11 +92,13 @@ def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
 
 
 class _Writer:
+    """Writes one function. `_stage` says where each tensor is computed, and `_uses` the stage of each read of it."""
+
     def __init__(self, function: ArrayFunction) -> None:
         self._function = function
-        self._code: dict[Tensor, _Code] = {}
+        self._code: dict[Tensor, _Code] = {}  # how later lines refer to a tensor: a name, or its expression
         self._taken = set(_RESERVED)
-        self._named: list[Tensor] = []  # those of the shared step that have a variable
+        self._named: list[Tensor] = []  # those of the shared stage that have a variable
         self._lines: dict[Stage, list[str]] = {stage: [] for stage in Stage}
         forward = [*function.checks, *function.fixed, *function.values]
         features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == Op.FEATURE_PRODUCT]
@@ -147,7 +155,7 @@ class _Writer:
         return "\n".join(_definition(name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
 
     def _once(self, lines: Sequence[str]) -> list[str]:
-        """The lines of the shared step as a function, and its call."""
+        """The lines of the shared stage as a function, and its call."""
         results = self._list(
             [tensor for tensor in self._named if max(self._uses[tensor], default=Stage.SHARED) > Stage.SHARED]
         )
@@ -160,6 +168,7 @@ class _Writer:
         return f"[{', '.join(self._texts(tensors))}]"
 
     def _accumulate(self, leaf: Tensor, gradient: Tensor) -> str:
+        """The line that adds a leaf's gradient to the caller's total. A leaf is a read of a parameter or an input."""
         value = self._code[gradient].text
         if leaf.op == Op.FEATURE_PRODUCT:
             parameter, axis = leaf.get(FeatureProduct)
@@ -168,6 +177,7 @@ class _Writer:
         return f"gradient.{method}{leaf.get(Name).text!a}, {value})"
 
     def _emit(self, tensor: Tensor) -> None:
+        """Gives the tensor a line and a variable, or keeps its expression to inline if that is short and used once."""
         if tensor.op in (Op.QUERY, Op.COTANGENT, Op.POINTS, Op.POINT_COUNT, Op.ARGUMENT):
             self._code[tensor] = _Code(self._new_name(tensor.name, tensor.stage))
             return
@@ -185,6 +195,7 @@ class _Writer:
                 self._named.append(tensor)
 
     def _new_name(self, suggestion: str | None, stage: Stage = Stage.BATCH) -> str:
+        """An unused identifier: the suggestion if it can be one, or else v1, v2, ..., and d1, d2, ... for gradients."""
         wish = unicodedata.normalize("NFKC", suggestion or "").strip("_")
         if wish.isidentifier():
             candidates = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
@@ -300,6 +311,7 @@ def _reads_samples(tensor: Tensor) -> bool:
 
 
 def _unlabelled(tensor: Tensor) -> Tensor:
+    """The tensor under a RELABEL, which only renames axes and so has no code of its own."""
     return tensor.args[0] if tensor.op == Op.RELABEL else tensor
 
 

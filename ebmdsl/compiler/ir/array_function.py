@@ -10,13 +10,17 @@ from ebmdsl.compiler.ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class ArrayFunction:
-    """The arguments and results of one generated function; `Stage` in `program/program.py` shows how it is called."""
+    """The arguments and results of one generated function.
+
+    It is called in stages: with a batch, for `fixed`; with parameters, for `values`; and with a cotangent for each
+    value, for the gradients. *Points* are values at which the caller has a real or a sampled variable read.
+    """
 
     builder: Builder  # made the tensors that lowering gave; the passes that add operations go on with it
     fixed: Sequence[Tensor]  # results that the batch alone decides
     checks: Sequence[Tensor] = ()  # calls that raise on bad data
     values: Sequence[Tensor] = ()  # results that have a derivative
-    value_names: Sequence[str] = ()
+    value_names: Sequence[str] = ()  # one for each value, from which its cotangent is named
     queries: Sequence[Tensor] = ()  # arguments: the values of a loss's queries
     points: Sequence[Tensor] = ()  # arguments: the number of points, and then each variable's; or nothing
     inputs: Sequence[str] = ()  # those that get a gradient, as parameters do

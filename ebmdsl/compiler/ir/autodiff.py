@@ -2,6 +2,9 @@
 
 The cotangent of a tensor is the gradient, for that tensor, of whatever the caller computes from the function's values.
 An elementwise operation has a line in `PARTIALS`, and any other differentiable one a line in `PULLBACKS`.
+
+In both, `y` is the operation's result. `f` applies an elementwise operation. In a pullback, `b` is the builder and `g`
+the result's cotangent. TIMES is a product in which 0 wins over inf and NaN, so what is skipped has gradient 0.
 """
 
 import dataclasses
@@ -48,11 +51,12 @@ PARTIALS: dict[Op, _Partials] = {
 
 
 def _to_rows(b: Builder, per_segment: Tensor, rows: Tensor) -> Tensor:
+    """Repeats each segment's value for the rows that belong to it."""
     return b.lift(per_segment, rows.ragged_axis)
 
 
 def _min(b: Builder, g: Tensor, y: Tensor, x: Tensor, *counts: Tensor) -> Sequence[Tensor]:
-    """Ties share the gradient."""
+    """The pullback of a minimum, in which ties share the gradient. Only SEGMENT_MIN has `counts`."""
     is_min = b.cast(b.apply(Op.EQUAL, x, y), "real")
     if counts:
         assert isinstance(x.axes[0], RaggedAxis)

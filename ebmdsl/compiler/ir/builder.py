@@ -1,4 +1,8 @@
-"""Making tensors, with constants folded, simple identities applied and common subexpressions shared."""
+"""Making tensors, with constants folded, simple identities applied and common subexpressions shared.
+
+A *dense* axis has one length for the whole batch. A *ragged* axis has a varying number of rows for each row of its
+parent, joined with no padding. A tensor's *kind* is bool, int, real or text.
+"""
 
 import itertools
 import math
@@ -31,8 +35,10 @@ class Builder:
     def __init__(self) -> None:
         self._tensors: dict[Any, Tensor] = {}
         self._axes: dict[Any, Any] = {}
-        self._age = itertools.count(1)
+        self._age = itertools.count(1)  # numbers the dense axes as they are made, which is how they sort
         self.span: Span | None = None  # what is being lowered
+        # An axis's last argument is its `rank`, by which axes sort. `points` runs over the values at which the caller
+        # has a real or a sampled variable read.
         self.samples = RaggedAxis("sample", self.member("batch.count"), (0, 0))
         self.points = Axis("point", self.make(Op.POINT_COUNT, (), (), "int").called("count"), (1, 0))
 
@@ -66,7 +72,7 @@ class Builder:
         return self.make(Op.MAP, tensors, axes_of(tensors), kind, Call(function, literals))
 
     def axis(self, key: Any, name: str, length: Tensor, is_label: bool = False) -> Axis:
-        """A dense axis. The same key and length give the same axis."""
+        """A dense axis, which `is_label` if it is over a variable's values. One key and length give one axis."""
         if (key, length) not in self._axes:
             self._axes[key, length] = Axis(name, length, (1 if is_label else 2, next(self._age)))
         axis: Axis = self._axes[key, length]
@@ -88,6 +94,7 @@ class Builder:
         return self._child(parent, "np.flatnonzero", self.spread(condition, [parent]), name)
 
     def _child(self, parent: RaggedAxis, function: str, argument: Tensor, name: str) -> RaggedAxis:
+        """A ragged axis under `parent`. `function(argument)` gives the parent's row for each of its rows."""
         if (function, argument) not in self._axes:
             child = self._axes[function, argument] = RaggedAxis(name, parent.length, (0, 0), parent)
             child.parent_rows = self.call(function, argument, axes=[child]).called(f"{parent.name}_of_{name}")

@@ -1,4 +1,9 @@
-"""Lowering each part of a model (tables, loss, regularizer, features) to a function of the IR."""
+"""Lowering each part of a model (tables, loss, regularizer, features) to a function of the IR.
+
+A *term* is the part of a rule that reads one tuple of variables, its *scope*. It has an *instance* for each turn of its
+loops, and these are the rows of a ragged axis. An *element* is one scalar of a variable. A function's `fixed` results
+are those that the batch alone decides, such as indices; its `values` have a derivative.
+"""
 
 from collections.abc import Sequence
 
@@ -27,8 +32,9 @@ def tables(
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
-    Also returns each term's values: its table; or, if it `finds_weights`, perhaps a shared one and its multiples.
-    The function's values end with the `bodies`, one for each table of the lattice.
+    Also returns each term's values: its table; or, with `finds_weights`, perhaps a shared table and a weight for each
+    instance. The `drawn` variables take only sampled values. The function's values end with the `bodies`, one for each
+    table of the lattice.
     """
     lowering = (FusedLowering if lattice else Lowering)(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
@@ -93,7 +99,10 @@ def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunctio
 
 
 def _locate(lowering: Lowering, term: Term, outer: RaggedAxis, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:
-    """Lists each instance's row of the outer ragged axis and its elements, and gives its variables axes."""
+    """Appends to `fixed` each instance's row of `outer`, and its element of each variable.
+
+    Returns the context of the instances, and an axis over the values of each variable.
+    """
     b, context = lowering.builder, lowering.instances(term.steps, term.rule.name, term.rule.span)
     assert context.ragged_axis is not None
     rows = [b.iota(outer), *(lowering.element(read, context) for read in term.scope)]
@@ -112,7 +121,10 @@ def _tabulated(lowering: Lowering, term: Term, context: Context) -> Tensor:
 def _with_total(
     lowering: Lowering, context: Context, total: Total, rule: str, fixed: list[Tensor]
 ) -> tuple[Context, Axis]:
-    """Lists a sum's summands, and gives its total an axis; see `Sum` in program/program.py."""
+    """Appends a long integer sum's summands to `fixed`, and gives the term's table an axis over its total.
+
+    The axis starts at the least total that the instance can reach. With a modulus, it runs over the remainders.
+    """
     b, ragged_axis = lowering.builder, context.ragged_axis
     assert ragged_axis is not None
     lowest = highest = b.spread(b.const(0), [ragged_axis])

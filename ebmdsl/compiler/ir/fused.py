@@ -1,6 +1,9 @@
 """Finding the parts of a lattice's tables that one kernel computes, so that no arrays are made in between.
 
 These are a squared distance between a row and a column, and scores less their logsumexp.
+
+Neither changes a value. NORMALISED is the negative log-softmax along the last axis. DISTANCES is, for each row r and
+column c, the sum over k of scales[c, k] * (rows[r, k] - columns[c, k]) ** 2.
 """
 
 from collections.abc import Sequence
@@ -47,6 +50,7 @@ class FusedLowering(Lowering):
         return super()._reduction(expr, context)
 
     def _distances(self, expr: Expr, axis: Axis, parts: tuple[Expr, Expr, Expr], context: Context) -> Tensor | None:
+        """The sum `expr` along `axis` as DISTANCES, or None if the axes do not fit. `parts` is (row, column, scale)."""
         b, along = self.builder, {expr.data: self.builder.iota(axis)}
         rows, columns, scales = (self.lower(part, context.binding(along)) for part in parts)
         if rows.ragged_axis is None or rows.dense_axes != (axis,):
@@ -54,6 +58,7 @@ class FusedLowering(Lowering):
         column_axes = sorted_axes(other for other in (*columns.axes, *scales.axes) if other is not axis)
         axes, counts = (rows.ragged_axis, *column_axes), list[Tensor]()
         if columns.ragged_axis or scales.ragged_axis:
+            # The columns differ by sample, so the kernel takes them once for each sample, and not for each row.
             alone = (
                 self._columns_by_sample(rows.ragged_axis, parts[1:], expr.data, context)
                 if column_axes == (context.ragged_axis,)
@@ -92,6 +97,7 @@ class FusedLowering(Lowering):
 
 
 def _as_difference(expr: Expr) -> tuple[Expr, Expr] | None:
+    """(a, b) if the expression is a - b, or a + -b."""
     if expr.op == Op.SUBTRACT:
         return expr.args[0], expr.args[1]
     if expr.op == Op.ADD:

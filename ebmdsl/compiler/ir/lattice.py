@@ -1,4 +1,8 @@
-"""A lattice as arrays; see `Lattice` in program/lattice.py."""
+"""Lowering a lattice to arrays: its lengths, the lists of its states and arcs, and its tables of energies.
+
+A lattice is an automaton that is repeated for some *steps*. A table that `moves` has entries for each step, and a
+`place` is a flat position among one step's entries. An arc comes from `back` steps before the one that it enters.
+"""
 
 from collections.abc import Sequence
 
@@ -17,6 +21,7 @@ def _loops(indices: Sequence[Index]) -> list[Loop]:
 
 
 def _length(axis: Index) -> Expr:
+    """The axis's length, which is 0 where its formula is negative."""
     is_count = axis.extent.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT)
     return axis.extent if is_count else ex.apply(Op.MAXIMUM, axis.extent, ex.ZERO)
 

@@ -2,6 +2,11 @@
 
 A loop whose length varies becomes a ragged axis, and one of constant length a dense axis, as do the values of each
 variable in a term's scope. A tensor has only the axes that its value depends on.
+
+A ragged axis joins the rows of all samples with no padding. A term's *scope* is the variables that it reads, its
+*steps* are its loops and filters, and an *instance* is a turn of the loops that passes the filters. A *guard* is a
+condition that decides whether an expression counts as read. *Points* are values at which the caller has a real or a
+sampled variable read.
 """
 
 import dataclasses
@@ -39,7 +44,7 @@ class Context:
     ragged_axis: RaggedAxis | None  # None in code that reads no sample
     bound: Mapping[Any, Tensor] = field(default_factory=dict)  # indices, variables, and features being summed
     is_read: Tensor | None = None  # false where a guard skips the expression
-    done: dict[Expr, Tensor] = field(default_factory=dict, init=False)
+    done: dict[Expr, Tensor] = field(default_factory=dict, init=False)  # what has been lowered in this context
 
     def binding(self, more: Mapping[Any, Tensor], ragged_axis: RaggedAxis | None = None) -> "Context":
         """A context in which more is bound, perhaps along an inner ragged axis."""
@@ -58,7 +63,7 @@ class Lowering:
         self.builder, self._drawn = Builder(), drawn
         self.checks: dict[Tensor, None] = {}
         self._queries = list(queries)
-        self._sources: dict[Stored, Tensor] = {}
+        self._sources: dict[Stored, Tensor] = {}  # the whole of each array that has been read
 
     def instances(self, steps: Sequence[Step], name: str, span: Span, outer: Context | None = None) -> Context:
         """A context with a row for each instance that the steps leave."""
@@ -105,6 +110,7 @@ class Lowering:
         return context, axes
 
     def _candidates(self, read: Expr, labels: Axis, context: Context) -> Tensor:
+        """The drawn values of the element that is read, along the axis `labels`."""
         b, array = self.builder, read.data
         points = b.make(Op.POINTS, (), [self._anonymous(array), b.points], "int", Name(array.name)).called(array.name)
         counts = b.spread(self.lower(ex.product([axis.extent for axis in array.axes]), context), [b.samples])
@@ -197,11 +203,13 @@ class Lowering:
         return dataclasses.replace(context, is_read=is_read)
 
     def _check(self, function: str, literals: Sequence[str], tested: Sequence[Tensor], context: Context) -> None:
+        """Adds a call that raises if `tested` is faulty where no guard skips it. It gets the sample's number, or -1."""
         b = self.builder
         sample = b.lift(b.iota(b.samples), context.ragged_axis) if context.ragged_axis else b.const(-1)
         self.checks[b.map(function, *literals, *tested, context.is_read or b.const(True), sample, kind="bool")] = None
 
     def _count(self, extent: Expr, context: Context) -> Tensor:
+        """The number of turns of a loop, which is 0 where its extent is negative."""
         is_safe = extent.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT, Op.INDEX, Op.MAXIMUM)
         return self.lower(extent if is_safe else ex.apply(Op.MAXIMUM, extent, ex.ZERO), context)
 
@@ -244,6 +252,7 @@ class Lowering:
         return b.make(Op.INPUT, (), axes, array.kind, Name(array.name))
 
     def _rows_of(self, array: Stored, span: Span) -> Context:
+        """A context with a row for each row of the array, across the batch."""
         if not array.is_per_sample:
             return Context(span, None)
         return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
@@ -258,7 +267,7 @@ class Lowering:
         return self._index(source, indices)
 
     def _index(self, source: Tensor, indices: Sequence[Tensor]) -> Tensor:
-        """An index that runs along a whole axis needs no gather."""
+        """`source[indices]`, with an index for each axis. One that runs along a whole axis needs no gather."""
         b = self.builder
         full_axes: dict[int, Axis] = {}
         for place, (axis, index) in enumerate(zip(source.axes, indices, strict=True)):
@@ -275,6 +284,7 @@ class Lowering:
         return b.gather(source, [indices[place] for place in picked]) if picked else source
 
     def _row(self, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context) -> Tensor:
+        """The number, across the batch, of the array's row at these indices of its `outer` axes."""
         b, rows = self.builder, self._rows_of(array, context.span)
         assert rows.ragged_axis is not None
         if all(rows.bound[axis] is index for axis, index in zip(outer, indices, strict=True)):
@@ -284,6 +294,7 @@ class Lowering:
         return b.apply(Op.ADD, firsts, self._row_major(outer, indices, rows))
 
     def _reduction(self, expr: Expr, context: Context) -> Tensor:
+        """A SUM, MIN or LOGSUMEXP: over sparse entries, a ragged axis, or a dense one that is padded if need be."""
         b, (extent, body) = self.builder, expr.args
         if features := ex.feature_factor(expr):
             return self._sum_over_features(expr, features, context)
@@ -326,6 +337,7 @@ class Lowering:
         return None
 
     def _sum_of_product(self, factors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
+        """The product of the factors, summed over the axes, as a matrix product where two or more have those axes."""
         b = self.builder
 
         def product(items: Sequence[Tensor]) -> Tensor:
@@ -335,6 +347,7 @@ class Lowering:
         if len(axes) > 1 and not all(set(axes) <= set(factor.axes) for factor in along):
             return self._sum_of_product([self._sum_of_product(factors, axes[-1:])], axes[:-1])
         per_row = sum(factor.ragged_axis is not None for factor in along)
+        # One operand takes the factors that differ by row, and the other those that all rows share.
         cut = per_row if 0 < per_row < len(along) else len(along) - 1
         if len(along) > 1:
             summed = b.contract(product(along[:cut]), product(along[cut:]), axes)
@@ -343,6 +356,7 @@ class Lowering:
         return product([*(factor for factor in factors if factor not in along), summed])
 
     def _sum_over_features(self, expr: Expr, features: Expr, context: Context) -> Tensor:
+        """A sum of multiples of sparse features. Where they multiply one parameter, it is a sparse matrix product."""
         b, array, feature = self.builder, features.data, ex.index(expr.data)
         outer, places = array.axes[:-1], [self.lower(arg, context) for arg in features.args[:-1]]
         rows = self._rows_of(array, context.span).ragged_axis
@@ -385,10 +399,12 @@ class Lowering:
             extents.append(body.args[0])
             body = body.args[1]
         for read in ex.parts(body):
+            # A parameter's `content` says whether it is sparse.
             is_sparse_read = read.op == Op.READ and read.data.role == "param" and read.data.content and indices
             if is_sparse_read and list(read.args) == indices and [axis.extent for axis in read.data.axes] == extents:
                 if not ex.is_const(ex.rewrite(body, {read: ex.const(0.0)}.get), 0):
                     return None
+                # With a placeholder for the read, no index may be left: the stored entries come without theirs.
                 if not ex.rewrite(body, {read: ex.node(Op.QUERY, "real")}.get).free.isdisjoint(i.data for i in indices):
                     return None
                 b, name = self.builder, read.data.name
@@ -411,7 +427,7 @@ def _is_plain_sum(expr: Expr) -> bool:
 
 
 def _outer_axes(array: Stored) -> Sequence[Index]:
-    """The axes that count rows; see `Field.outer`."""
+    """The axes up to the last whose length differs by sample. Together they count the array's rows in a batch."""
     if array.role in ("features", "presence"):
         return array.axes[:-1]
     ragged = [number for number, axis in enumerate(array.axes) if axis.extent.depends_on("size")]

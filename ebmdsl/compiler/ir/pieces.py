@@ -5,6 +5,8 @@ Blocks of samples keep most arrays small, but not these two kinds, each of which
 - A table of the data that passes through wider arrays, for one large sample or a long constant.
 - A reduction that reads no sample, over an array that is wider than any of its operands, as in the distances between
   all pairs of rows of a parameter. Each such reduction, in the derivative too, computes its slices of that array again.
+
+A *run* is a list of connected operations, in order, that ends with the one whose result is kept.
 """
 
 import collections
@@ -28,6 +30,7 @@ def _is_cut(user: Tensor, slot: int, axis: Axis | None) -> bool:
 
 
 def _is_row_by_row(tensor: Tensor) -> bool:
+    """Whether the data alone decides the tensor, and each row needs only the same row of its ragged operands."""
     ragged_axis = tensor.ragged_axis
     is_text = tensor.calls("batch.apply_text")
     if tensor.stage > Stage.BATCH or not (is_text or tensor.op in (*_ELEMENT_BY_ELEMENT, *REDUCTIONS, Op.GATHER)):
@@ -40,6 +43,7 @@ def _is_row_by_row(tensor: Tensor) -> bool:
 
 def _runs_over_rows(order: Sequence[Tensor], roots: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
     """For the last tensor of each run, its members. Nothing outside the run reads any of the others."""
+    # For each tensor, the runs that read it, each known by its last tensor. None stands for any other reader.
     readers: dict[Tensor, set[Tensor | None]] = collections.defaultdict(set, {root: {None} for root in roots})
     runs: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
     for tensor in reversed(order):
@@ -72,8 +76,8 @@ def _outer_reduction(last: Tensor) -> list[Tensor] | None:
 
 def _fused(run: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Tensor:
     """One operation for the run, which is cut along the first axis of its result."""
-    axis, inside = run[-1].axes[0], dict[Tensor, Tensor]()
-    arguments: dict[tuple[Tensor, bool], Tensor] = {}
+    axis, inside = run[-1].axes[0], dict[Tensor, Tensor]()  # `inside` has the run's copies within the sliced function
+    arguments: dict[tuple[Tensor, bool], Tensor] = {}  # by the operand, and whether it is sliced
 
     def operand(arg: Tensor, is_cut: bool) -> Tensor:
         if arg in inside or arg.op == Op.CONST:

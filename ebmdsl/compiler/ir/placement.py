@@ -16,11 +16,12 @@ _ALWAYS_ON_DEVICE = (
     *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.QUERY, Op.COTANGENT, Op.POINTS),
     *(Op.TO_REAL, Op.DISTANCES, Op.NORMALISED),
 )
+# These take all of their operands on the host, wherever their result is.
 _OPERANDS_ON_HOST = (Op.CALL, Op.MAP, Op.MEMBER, Op.IOTA, Op.FEATURE_PRODUCT)
 
 
 def _array_operands(tensor: Tensor) -> int:
-    """How many operands go where the result is. The rest are lengths and counts."""
+    """How many leading operands must be where the result is. The rest, such as lengths, stay on the host."""
     if tensor.op in _OPERANDS_ON_HOST:
         return 0
     if tensor.op in (Op.DISTANCES, Op.DISTANCES_BACKWARD):

@@ -1,4 +1,4 @@
-"""Where real data is rounded to the dtype of its block.
+"""Where real data is rounded to the dtype in which its block of samples is computed.
 
 A column or constant that float32 cannot hold exactly arrives in float64, and so does whatever the data alone makes of
 it. It is rounded only where it meets a parameter, enters a kernel, or becomes a table.
@@ -20,7 +20,7 @@ _MOVES = (Op.RELABEL, Op.ARRANGE, Op.GATHER)
 def with_rounding(function: ArrayFunction) -> ArrayFunction:
     """The same function, with a TO_REAL wherever data may have to be rounded."""
     copies: dict[Tensor, Tensor] = {}
-    unrounded: set[Tensor] = set()
+    unrounded: set[Tensor] = set()  # the tensors that may still be in float64
 
     @functools.cache
     def rounded(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ebmdsl.compiler.operations import Op
 # These name an array that exists already, whatever its axes say.
 _GIVEN = (Op.CONST, Op.CALL, Op.MEMBER, Op.PARAM, Op.INPUT, Op.ENTRIES, Op.QUERY, Op.POINTS, Op.RELABEL)
 # Smaller arrays go unchecked, which keeps the code of most models free of checks.
-_SMALL_ROW, _SMALL_ARRAY = 1 << 6, 1 << 24
+_SMALL_ROW, _SMALL_ARRAY = 1 << 6, 1 << 24  # entries in a row of a ragged array, and in any other array
 
 
 def with_size_checks(function: ArrayFunction) -> ArrayFunction:
@@ -20,6 +20,7 @@ def with_size_checks(function: ArrayFunction) -> ArrayFunction:
     """
     b, tensors = function.builder, topological_order([*function.checks, *function.fixed, *function.values])
     shapes = {frozenset(tensor.axes) for tensor in tensors if tensor.op not in _GIVEN and _may_be_large(tensor)}
+    # An array whose axes are all among those of a larger one needs no check of its own.
     widest = {shape for shape in shapes if not any(shape < other for other in shapes)}
     checks: dict[object, Tensor] = {}
     for tensor in tensors:
@@ -44,5 +45,5 @@ def _may_be_large(tensor: Tensor) -> bool:
 
 
 def _starts_long_loop(tensor: Tensor) -> bool:
-    """A loop over one size is no longer than the data."""
+    """Whether it lists the rows of a loop that needs a check. A loop over one size is no longer than the data."""
     return tensor.calls("ops.segment_ids", "ops.ordinals") and not tensor.args[0].calls("batch.size")

@@ -4,6 +4,9 @@ An axis is dense, or a `RaggedAxis`: the rows of a ragged index set, joined acro
 most one ragged axis. Elementwise operations line their operands up by axis, not by position.
 `builder.py` makes tensors, and `verify.py` checks them against this table.
 
+A *dense* axis has one length for the whole batch. *Points* are values at which the caller has a real or a sampled
+variable read. A *query* is a reduction of the energy in a loss, such as `min(E over all)`.
+
 | `Op` | Operands | Attributes | Result |
 |---|---|---|---|
 | CONST | | `Constant` | |
@@ -46,7 +49,7 @@ from ebmdsl.errors import Span
 
 
 class Stage(IntEnum):
-    """The steps of generated code. Each runs more often than the one before."""
+    """How often a tensor is computed. Each stage runs more often than the one before."""
 
     SHARED = -1  # once for all blocks of a batch; the writer moves here what reads no sample
     BATCH = 0  # once for a block of samples
@@ -107,6 +110,7 @@ class SlicedFunction(NamedTuple):
 Attributes = Constant | Name | Position | Call | Scatter | FeatureProduct | SlicedFunction | Window | None
 _A = TypeVar("_A", bound=Attributes)
 
+# The operations that cannot run at BATCH, whatever their operands.
 _FIRST_STAGE = {
     **dict.fromkeys((Op.PARAM, Op.ENTRIES, Op.ENTRY_COUNT, Op.FEATURE_PRODUCT, Op.QUERY), Stage.PARAMETERS),
     Op.DISTANCES: Stage.PARAMETERS,  # quick to make, and too large to keep for all the data
@@ -121,7 +125,7 @@ class Axis:
 
     name: str
     length: "Tensor"
-    rank: tuple[int, int]  # sorts the axes: the ragged one, then those of labels, then the rest, each by age
+    rank: tuple[int, int]  # the sort key: (0 if ragged, 1 for labels or points, else 2; the order of making)
 
 
 @dataclass(eq=False)
@@ -146,9 +150,9 @@ class Tensor:
     args: tuple["Tensor", ...]
     attributes: Attributes
     axes: tuple[Axis, ...]
-    kind: Kind
+    kind: Kind  # of its elements: bool, int, real or text
     stage: Stage = field(init=False)
-    name: str | None = None
+    name: str | None = None  # a suggestion for its variable in generated code
     span: Span | None = None  # of the statement that first needed it
 
     def __post_init__(self) -> None:

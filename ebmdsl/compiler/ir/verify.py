@@ -2,6 +2,9 @@
 
 For each tensor it checks the number of operands, the class of the attributes, the kinds, the axes and the stage. For
 the function it checks that each argument is declared, and that each result is known at the stage that returns it.
+
+A *kind* is the type of a tensor's elements. A *stage* says how often it is computed: for a batch, a set of parameters,
+a set of points, or a backward pass.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Finding that a table is one shared table times a weight for each instance."""
+"""Finding that a table is one shared table times a weight for each instance.
+
+An *instance* is one turn of a factor's loops, and a row of the table's ragged axis. In `w[t] * A[y[t-1], y[t]]`, A is
+the shared table and w holds the weights. Kept apart, they need no table for each instance.
+"""
 
 from ebmdsl.compiler.ir.builder import Builder
 from ebmdsl.compiler.ir.tensor import Tensor
@@ -10,6 +14,7 @@ def as_weighted(builder: Builder, table: Tensor) -> tuple[Tensor, Tensor] | None
     b, one = builder, builder.const(1.0)
 
     def split(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+        """(shared, weights), where the first has no ragged axis and the second no dense one; or None."""
         if tensor.ragged_axis is None or not tensor.dense_axes:
             return (one, b.cast(tensor, "real")) if tensor.ragged_axis else (b.cast(tensor, "real"), one)
         op, args = tensor.op, tensor.args

@@ -1,4 +1,7 @@
-"""Reasoning about indices: linear forms, and whether conditions on them can hold together."""
+"""Reasoning about indices: linear forms, and whether conditions on them can hold together.
+
+An *atom* is an expression that a linear form treats as an unknown, such as an index or a size.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,7 +14,7 @@ from ebmdsl.compiler.semantics.expr import Expr
 Form = dict[Expr, int]
 # Forms that are all at least 0.
 _System = list[Form]
-_MOST_CASES = 256
+_MOST_CASES = 256  # bounds the systems of a disjunction, and the inequalities that eliminating one atom adds
 
 
 def linear(expr: Expr) -> Form:
@@ -100,6 +103,7 @@ def _cases(condition: Expr, holds: bool) -> list[_System]:
         cases += _both(_cases(args[0], False), _cases(args[2], holds))
         return cases if len(cases) <= _MOST_CASES else [[]]
     if op not in COMPARISONS or args[0].kind != "int":
+        # Any other condition is an atom of its own: at least 1 if it holds, and at most 0 if not.
         return [[{condition: 1, ex.ONE: -1} if holds else {condition: -1}]]
     gap = _combine(linear(args[1]), linear(args[0]), -1)
     at_most, at_least = gap, _combine({}, gap, -1)
@@ -110,6 +114,7 @@ def _cases(condition: Expr, holds: bool) -> list[_System]:
 
 
 def _known_bounds(atom: Expr) -> _System:
+    """What always holds of an atom: a length is never negative, and a remainder is below its divisor."""
     if atom.op == Op.MOD and (atom.args[1].op == Op.SIZE or (atom.args[1].op == Op.CONST and atom.args[1].data > 0)):
         return [{atom: 1}, _combine(linear(atom.args[1]), {atom: 1, ex.ONE: 1}, -1)]
     return [{atom: 1}] if atom.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT) else []

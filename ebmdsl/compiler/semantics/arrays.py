@@ -1,4 +1,8 @@
-"""Axes and their types: lining arrays up, indexing them, and building them from parts."""
+"""Axes and their types: lining arrays up, indexing them, and building them from parts.
+
+A `Value` is an array, held as the expression for one element. An axis's *type* is the size, domain, features or
+constant that it runs over. A *place* is a position on an axis; a label is held as its place in its domain.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +23,7 @@ Selector = tuple[Argument | None, Argument | None] | Argument
 
 
 def _clash(axis: IndexType | None, index: IndexType | None) -> bool:
-    """A constant that serves as a size clashes only with another such constant."""
+    """Whether two types disagree. A constant that serves as a size clashes only with another such constant."""
     if axis is None or index is None:
         return False
     return axis != index and (axis.kind == "const") == (index.kind == "const")
@@ -81,6 +85,7 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
     places: dict[Index, Expr] = {}
     kept: list[Index] = []
     picks: list[Index] | None = None  # the axes of the indices that are arrays, which run together
+    # (the axis's type, its index's type) for each index, to spot two indices that are swapped.
     typings = [(a.type, s.value.type) for a, s in zip(array.axes, selectors, strict=False) if isinstance(s, Argument)]
     for number, declared in enumerate(array.axes):
         axis = Index(declared.name, ex.substitute(declared.extent, places), declared.type, declared.is_undeclared)
@@ -106,6 +111,7 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
 
 
 def _require_type(index: Argument, axis: Index, label: str, is_swapped: bool = False) -> None:
+    """Raises `ModelError` if the index has another type than the axis. `label` names it in the message."""
     have = index.value.type
     is_mere_number = index.value.is_bound and axis.type is not None and axis.type.kind != "size"
     if have and axis.type and (is_swapped or _clash(axis.type, have)) and not is_mere_number:
@@ -114,6 +120,7 @@ def _require_type(index: Argument, axis: Index, label: str, is_swapped: bool = F
 
 
 def _position(index: Argument, axis: Index, label: str) -> Expr:
+    """The place on the axis that an index picks, with a check where it may be out of range."""
     value, where = index.value, str(index.span)
     domain = axis.type.domain if axis.type else None
     by_place = value.domain and is_symbolic(value.domain) and axis.is_undeclared
@@ -141,6 +148,7 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
 
 
 def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: str, span: Span) -> tuple[Index, Expr]:
+    """The axis of a slice, and the position on the old axis as an expression of the new one's index."""
     if start is None and stop is None:
         return axis, ex.index(axis)
     if axis.type and axis.type.domain and not isinstance(axis.type.domain.values, range):
@@ -193,6 +201,7 @@ def stack(items: Sequence[Argument], span: Span) -> Value:
 
 
 def _literal_content(value: Value) -> Any:
+    """The NumPy array or the number, if the value was written as a literal; otherwise None."""
     if value.body.op == Op.READ and value.body.data.role == "literal" and value.axes == value.body.data.axes:
         return value.body.data.content if value.body.args == tuple(map(ex.index, value.axes)) else None
     return value.body.data if value.body.op == Op.CONST and not value.axes else None

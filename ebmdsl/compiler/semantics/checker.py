@@ -1,4 +1,9 @@
-"""Checking a whole model. Declarations are worked out on first use, so their order does not matter."""
+"""Checking a whole model. Declarations are worked out on first use, so their order does not matter.
+
+A name's *meaning* is what it stands for: an array, a domain, a function and so on. A *rule* is a `factor`, `forbid` or
+`cost` statement, and a *term* is a part of it that reads one tuple of variables. A lattice *spells* an output that is
+made of the labels on its path.
+"""
 
 import dataclasses
 import functools
@@ -58,15 +63,15 @@ class _Checker:
         self._statements, self._diagnostics = parsed.statements, list(parsed.diagnostics)
         self._constants = constants
         self._meanings: dict[tree.Declaration, Meaning | None] = {}  # None for one that failed
-        self._under_way: list[tree.Declaration] = []
+        self._under_way: list[tree.Declaration] = []  # those being worked out, to find cycles
         self._declared: dict[str, Domain | Field | Parameter] = {}
-        self._nets: dict[str, Callable[[], list[Parameter]]] = {}
-        self._tags: Domain | None = None  # of spans
+        self._nets: dict[str, Callable[[], list[Parameter]]] = {}  # each lists the parameters that calls have made
+        self._tags: Domain | None = None  # the BIO tags of an output of spans
         self._features: list[FeatureSet] = []
         self._costs: dict[str, tuple[Term, ...]] = {}
-        self._truths: dict[str, ex.Stored] = {}
-        self._parameters: set[str] = set()
-        self._lock = threading.Lock()
+        self._truths: dict[str, ex.Stored] = {}  # the array of given labels, for each output that has one read
+        self._parameters: set[str] = set()  # their names, once the model is checked
+        self._lock = threading.Lock()  # for `_other_loss`, which threads may call at once
         standard: dict[str, Meaning] = {
             "E": THE_ENERGY,
             HAMMING: Mix({HAMMING: 1.0}),
@@ -134,6 +139,7 @@ class _Checker:
 
     @contextmanager
     def _reporting(self, span: Span) -> Iterator[None]:
+        """Limits the work on one statement, and collects its faults so that checking goes on."""
         try:
             with bounded_work(span):
                 yield
@@ -166,6 +172,7 @@ class _Checker:
             self._diagnostics.append(Diagnostic(message, None, "add one, as in 'output y : 2'"))
 
     def _first_of_each(self, nodes: Sequence[tree.Declaration]) -> dict[str, tree.Declaration]:
+        """The first declaration of each name. Any later one is reported."""
         firsts: dict[str, tree.Declaration] = {}
         for node in nodes:
             if (first := firsts.setdefault(node.name.text, node)) is not node:
@@ -189,6 +196,7 @@ class _Checker:
         return scope
 
     def _resolve(self, node: tree.Declaration, scope: Scope, use: Span) -> Meaning:
+        """The declaration's meaning, which is worked out once. `use` is where it is asked for."""
         if node in self._under_way:
             raise fault(f"'{node.name.text}' is defined in terms of itself", use)
         if node not in self._meanings:
@@ -312,6 +320,7 @@ class _Checker:
         forbid_reading(body, ["variable"], "a loss", node.span, "it sees them through queries, such as min(E over all)")
 
         def given(part: Expr) -> Expr | None:
+            """Checks a query's options, and makes each read of `truth` check that the label is given."""
             if part.op == Op.QUERY and part.data.over == "samples" and self._all(tree.Lattice):
                 raise fault("a lattice has no chain of samples", node.span, "nll() is exact on it")
             if part.op == Op.QUERY and part.data.epsilon != 0 and not self._real_outputs():
@@ -335,6 +344,7 @@ class _Checker:
         return Formula(node.span, ex.cast(body, "real"), {})
 
     def _other_loss(self, text: str) -> Formula:
+        """Checks a loss that is given as text after the model is compiled."""
         source = Source("<loss>", text)
         with self._lock:
             with self._reporting(Span(source, 0, len(text))):

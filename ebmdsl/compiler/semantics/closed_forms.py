@@ -1,5 +1,10 @@
 """How an energy depends on its real variables: which elements each term reads, and whether it is quadratic in them, a
-quadratic with kinks, or a norm of their distance from something else. Coefficients may read discrete variables."""
+quadratic with kinks, or a norm of their distance from something else. Coefficients may read discrete variables.
+
+An *element* is one scalar of a real variable, and a *multiple* is a coefficient. A *kink* is the absolute value of an
+affine function. A *cone* is slope * ||x - centre||. A *term* is a part of a rule, with an *instance* for each turn of
+its loops. The name "continuous" in `depends_on` stands for the real variables.
+"""
 
 import dataclasses
 import functools
@@ -23,7 +28,7 @@ class Monomial:
 
     loops: tuple[Loop, ...]
     multiple: Expr
-    reads: tuple[Expr, ...]
+    reads: tuple[Expr, ...]  # the elements: none, one or two
 
     def renamed(self) -> "Monomial":
         """A copy with fresh indices, so that it can multiply itself."""
@@ -43,7 +48,7 @@ class Part:
 
     term: Term
     monomial: Monomial
-    part_of: int | None = None  # see `Term` in program/program.py
+    part_of: int | None = None  # the number of the square, the kink or, in `real_reads`, the term that it comes from
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,7 @@ def kinked_form(terms: Sequence[Term]) -> KinkedForm | None:
             return None
         products += [Part(term, _summed_inside(monomial)) for monomial in monomials if len(monomial.reads) == 2]
         for kink in kinks:
+            # sqrt(weight) ** 2 is the weight, or NaN if that is negative.
             entries += _row(term, kink, ex.apply(Op.POWER, ex.apply(Op.SQRT, kink.weight), ex.const(2)), next(numbers))
     slopes, constants = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
     return KinkedForm(products, slopes, constants) if slopes else None
@@ -234,6 +240,7 @@ def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
     op, args = expr.op, expr.args
     if not expr.depends_on("continuous"):
         return () if ex.is_const(expr, 0) else (Monomial((), expr, ()),)
+    # The operands that must not vary with the real variables: indices, divisors, exponents, conditions, lengths.
     controls = {Op.READ: args, Op.DIVIDE: args[1:], Op.POWER: args[1:], Op.IF: args[:1], Op.SUM: args[:1]}.get(op, ())
     if not all(arg.is_fixed if op == Op.READ else not arg.depends_on("continuous") for arg in controls):
         return None
@@ -252,6 +259,7 @@ def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
 
 
 def _combined(expr: Expr, op: Op, first: Sequence[Monomial], last: Sequence[Monomial]) -> tuple[Monomial, ...]:
+    """The monomials of `op`, given those of its first and its last operand."""
     if op == Op.MULTIPLY:
         pairs = itertools.product(first, map(Monomial.renamed, last))
         return tuple(Monomial(a.loops + b.loops, a.times(b.multiple).multiple, a.reads + b.reads) for a, b in pairs)
@@ -269,7 +277,7 @@ def _combined(expr: Expr, op: Op, first: Sequence[Monomial], last: Sequence[Mono
 
 
 def _summed_inside(part: Monomial) -> Monomial:
-    """A loop that moves neither element is a sum within the multiple."""
+    """The same monomial, in which a loop that indexes none of its elements has become a sum in the coefficient."""
     loops, multiple = list[Loop](), ex.cast(part.multiple, "real")
     for loop in reversed(part.loops):
         if any(loop.index in expr.free for expr in (*part.reads, *(later.extent for later in loops))):
@@ -281,6 +289,7 @@ def _summed_inside(part: Monomial) -> Monomial:
 
 def _cone(term: Term) -> tuple[Monomial, tuple[float, int]] | None:
     """The centre, slope and size, if the term is a positive multiple of a norm that covers a variable once."""
+    # `loops` are the sums outside the norm, and `joined` those under its square root.
     body, slope, loops, joined = term.body, 1.0, list[Loop](), list[Loop]()
     while body.op in (Op.SUM, Op.MULTIPLY, Op.DIVIDE):
         if body.op == Op.SUM:

@@ -16,6 +16,7 @@ def nonlinear_rule(rules: Sequence[Rule], parameters: Collection[str]) -> Rule |
 
     @functools.cache
     def degree(expr: Expr) -> float:
+        """As a polynomial in the parameters; inf if it is none."""
         if not expr.depends_on("param"):
             return 0
         if expr.op == Op.READ and expr.data.role == "let":
@@ -25,6 +26,7 @@ def nonlinear_rule(rules: Sequence[Rule], parameters: Collection[str]) -> Rule |
             return expr.data.role == "param" and expr.data.name in parameters
         if expr.op in (Op.MULTIPLY, Op.CONVOLVE):
             return sum(degrees)
+        # For each operation, the positions of the operands in which it is linear.
         linear = {Op.ADD: (0, 1), Op.SUBTRACT: (0, 1), Op.NEGATIVE: (0,), Op.DIVIDE: (0,), Op.SUM: (1,)}
         linear |= {Op.IF: (1, 2), Op.ARRAY: (1,), Op.ELEMENT: (0,)}
         nonlinear = [inner for slot, inner in enumerate(degrees) if slot not in linear.get(expr.op, ())]

@@ -1,4 +1,8 @@
-"""What each declaring statement means."""
+"""What each declaring statement means.
+
+A *meaning* is what a name stands for while the model is checked. A *field* is the runtime's record of an array that
+each sample has. An `auto` domain takes its values from the training data.
+"""
 
 import dataclasses
 import math
@@ -26,7 +30,8 @@ from ebmdsl.errors import Span, UsageError, did_you_mean, fault
 from ebmdsl.program.schema import Domain, Extent, Field, Parameter
 
 MOST_LABELS = 1 << 24
-_STARTS = {"normal": ["deviation"], "uniform": ["low", "high"], "glorot": []}
+_STARTS = {"normal": ["deviation"], "uniform": ["low", "high"], "glorot": []}  # random starts, with their arguments
+# How an error names each thing that an expression can depend on.
 _READS = {
     "variable": "an output or latent",
     "continuous": "an output or latent",
@@ -129,6 +134,7 @@ def extent_of(axis: Index) -> Extent:
 
 
 def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[Op], problem: str) -> tuple[Index, ...]:
+    """The axes in a declaration's brackets. Raises `problem` unless each length is constant or an `allowed` one."""
     axes = []
     for argument in evaluate_all(nodes, scope):
         axes.append(axis_of(argument))
@@ -223,6 +229,7 @@ def parameter(node: tree.Param, scope: Scope) -> tuple[Value, Parameter]:
 
 
 def _start(node: tree.Node, shape: tuple[Extent, ...], scope: Scope) -> tuple[Any, tuple[Any, ...]]:
+    """The name and the arguments of the distribution of a parameter's first values."""
     name = node.function.text if isinstance(node, tree.Call) and isinstance(node.function, tree.Name) else None
     if isinstance(node, tree.Call) and name is not None and name not in scope:
         if name not in _STARTS:
@@ -269,6 +276,7 @@ def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, F
 
 
 def _template_part(part: Argument) -> Expr:
+    """One part of a feature template, as an expression of text."""
     if part.value.axes:
         raise part.wrong("a single value", "index it")
     body = ex.const(str(part.constant)) if part.value.body.op == Op.CONST else as_text(part).body

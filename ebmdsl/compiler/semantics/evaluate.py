@@ -1,4 +1,8 @@
-"""From an expression's syntax to its meaning."""
+"""From an expression's syntax to its meaning.
+
+A `Meaning` is what an expression stands for while the model is checked. Most are a `Value`: an array, held as the
+expression for one element. A `Mix` is the energy plus multiples of costs. An `Argument` is a meaning with its span.
+"""
 
 import dataclasses
 import functools
@@ -30,6 +34,7 @@ from ebmdsl.compiler.syntax import tree
 from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.program.program import ENERGY, Query
 
+# The sets of configurations that can follow `over`, each with its arguments.
 _SETS = {"all": [], "truth": [], "wrong": ["epsilon"], "samples": ["start", "steps", "persistent"]}
 THE_ENERGY = Mix({ENERGY: 1.0})
 
@@ -303,6 +308,7 @@ def _comprehension(node: tree.Comprehension, scope: Scope) -> Meaning:
 
 
 def _over(node: tree.Over, scope: Scope) -> Meaning:
+    """The meaning of `ENERGY over SET(...)`. The reduction around it fills in the query's beta later."""
     name = node.configurations
     if name.text not in _SETS:
         hint = did_you_mean(name.text, _SETS) or "the sets are all, truth, wrong and samples"
@@ -324,6 +330,7 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
 
 
 def _samples_query(given: Mapping[str, Argument]) -> Query:
+    """The query for `samples(start, steps, persistent)`, which runs a Markov chain from the given labels."""
     if "start" in given and not isinstance(given["start"].meaning, Truth):
         raise given["start"].wrong("'truth', where the samples start")
     steps, persistent = (

@@ -3,6 +3,10 @@
 Equal expressions are one object, so `is` compares them and shared parts are worked on once. The
 constructors fold constants and make every cast explicit.
 
+A *place* is a label's position in its domain. VARIABLE reads a discrete output or latent, and READ any other array. A
+*boundary mark* is the text that a feature template reads past either end of a sequence. Integers of 2**62 or more count
+as too large, which leaves a margin below the limit of int64.
+
 | `Op` | args | data |
 |---|---|---|
 | CONST | | the value |
@@ -67,7 +71,7 @@ class Index:
     """An axis, and the index that runs along it."""
 
     name: str
-    extent: "Expr"
+    extent: "Expr"  # its length
     type: IndexType | None = None
     is_undeclared: bool = False  # an axis of a constant list, which has no way to name its type
 
@@ -138,6 +142,7 @@ class Expr:
         return self.is_fixed and not self.depends_on("input", "truth")
 
 
+# What each operation adds to `Expr.uses`.
 _USES = {Op.SIZE: "size", Op.QUERY: "query", Op.WITHIN: "check", Op.ENSURE: "check"}
 _USES |= dict.fromkeys((Op.EXTENT, Op.LABEL_COUNT, Op.LABEL_VALUE, Op.LABEL_NAME, Op.LABEL_PLACE), "vocabulary")
 _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
@@ -232,6 +237,7 @@ def fold(op: Op, values: list[Any]) -> Any:
 
 
 def _simplified(op: Op, first: Expr, second: Expr = ZERO) -> Expr | None:
+    """The result of an identity such as x + 0 = x, or None if none applies."""
     if (op in (Op.ADD, Op.SUBTRACT) and is_const(second, 0)) or (
         op in (Op.MULTIPLY, Op.DIVIDE) and is_const(second, 1)
     ):
@@ -294,6 +300,7 @@ def read(array: Stored, *indices: Expr) -> Expr:
 
 def within(position: Expr, extent: Expr, where: str, what: str) -> Expr:
     """The position, with a check that it is in range unless that is known. `where` and `what` go in the error."""
+    # `known` is a number that the position is sure to be below.
     known = None
     if position.op == Op.INDEX:
         known = position.data.extent

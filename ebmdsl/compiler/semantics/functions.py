@@ -1,4 +1,8 @@
-"""The built-in functions."""
+"""The built-in functions.
+
+Each takes `Argument`s, which are checked expressions with their spans. A `Value` is an array, a `Generator` a
+comprehension, and a `MixOver` an energy over a set, as in `E over all`, of which a reduction makes a *query*.
+"""
 
 import dataclasses
 import functools
@@ -84,7 +88,7 @@ def _relu(span: Span, x: Argument) -> Value:
 
 
 def _norm(transform: Callable[[Expr], Expr], span: Span, x: Argument) -> Value:
-    """That of a net is over its weights, without the biases."""
+    """The sum of `transform` over the elements. For a net, these are its weights, without the biases."""
     if not isinstance(x.meaning, Net):
         return _reduce(Op.SUM, x, transform)
     parts = [_reduce(Op.SUM, Argument(weight, span), transform).body for weight in x.meaning.weights(x.span)]
@@ -104,6 +108,7 @@ def _generator(x: Argument) -> Generator:
 
 
 def _reduce(op: Op, x: Argument, transform: Callable[[Expr], Expr] = lambda body: body) -> Value:
+    """SUM, MIN or LOGSUMEXP of `transform` of each item of an array or a comprehension."""
     generator = _generator(x)
     body = transform(generator.element.body)
     if op == Op.MIN and not all(
@@ -139,6 +144,7 @@ def _reduced_over(x: MixOver, beta: float, span: Span) -> Value:
 
 
 def _extreme(op: Op, span: Span, arguments: Sequence[Argument]) -> Value:
+    """`min` or `max`: elementwise for several arguments, and a reduction for one."""
     if len(arguments) > 1:
         pairwise = functools.partial(ex.apply, op)
         numbers = [argument.number for argument in arguments]

@@ -1,4 +1,7 @@
-"""Whether a loss has any gradient, read off its formula."""
+"""Whether a loss has any gradient, read off its formula.
+
+A *query* is a reduction such as `min(E - cost over all)`, and its `summands` are the energy and the costs in it.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +14,7 @@ from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Formula, Graph
 from ebmdsl.program.program import ENERGY, Query
 
-_ANY_ENERGY = "the energy"  # among names, it takes the energy to have a gradient
+_ANY_ENERGY = "the energy"  # put among `names` to assume that the energy has a gradient
 _PIECEWISE_CONSTANT = (Op.SIGN, Op.FLOOR, Op.FLOOR_DIVIDE)
 # A weighted sum of terms, each of which has a gradient. It is empty for an expression that has none.
 _Combination = dict[Hashable, float]
@@ -52,6 +55,7 @@ def has_gradient(graph: Graph, loss: Formula, names: Collection[str], has_labels
 
     @functools.cache
     def combination(expr: Expr) -> _Combination:
+        """The expression as a weighted sum of parts that have a gradient, so that equal parts can cancel."""
         if expr.op == Op.QUERY:
             return of_query(expr.data)
         if expr.op == Op.READ and expr.data.role == "let":

@@ -1,4 +1,8 @@
-"""The checked factor graph."""
+"""The checked factor graph.
+
+A *rule* is a statement as it was written. It splits into *terms*, each of which reads one tuple of variables, its
+*scope*. A term has an *instance* for each turn of its loops that meets its conditions.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -48,7 +52,7 @@ class Term:
     steps: tuple[Step, ...]
     scope: tuple[Expr, ...]  # the distinct reads of variables
     body: Expr
-    totals: tuple["Total", ...] = ()
+    totals: tuple["Total", ...] = ()  # the long sums that `body` reads
 
     @property
     def is_structural(self) -> bool:
@@ -70,7 +74,7 @@ class Total:
     """A sum of integers over more variables than one table should hold."""
 
     read: Expr  # stands for it in its term's body
-    summands: tuple[Term, ...]  # whose steps go on from that term's
+    summands: tuple[Term, ...]  # their steps start with those of the term that reads the total
     modulus: int  # 0, unless the body needs only a remainder
 
 

@@ -24,6 +24,7 @@ def absent_labels(rules: Sequence[Rule], domains: Mapping[str, Sequence[Label]])
 
 
 def _comparisons(rule: Rule) -> Iterator[tuple[Expr, Label]]:
+    """Each expression that the rule compares with a constant by == or !=, and that constant."""
     for part in (*ex.parts(rule.condition, into_lets=True), *ex.parts(rule.body, into_lets=True)):
         if part.op in (Op.EQUAL, Op.NOT_EQUAL):
             for label, other in (part.args, part.args[::-1]):
@@ -32,6 +33,7 @@ def _comparisons(rule: Rule) -> Iterator[tuple[Expr, Label]]:
 
 
 def _values(label: Expr, domains: Mapping[str, Sequence[Label]]) -> tuple[str, Sequence[Label] | None]:
+    """The name of the label's domain, for the message, and its values; None for those if they are not known."""
     if label.op in (Op.LABEL_NAME, Op.LABEL_VALUE) and label.data in domains:
         values = domains[label.data]
         return label.data, [str(value) for value in values] if label.op == Op.LABEL_NAME else values

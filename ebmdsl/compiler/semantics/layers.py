@@ -1,4 +1,9 @@
-"""What each layer of a net computes, and the parameters that it needs for the shape that it is given."""
+"""What each layer of a net computes, and the parameters that it needs for the shape that it is given.
+
+A `Value` is an array, held as the expression for one element. An axis is *ragged* if its length differs by sample. In
+each `apply`, `rank` is the number of dimensions of the last convolution before the layer, if any. A *tap* is one
+position within a window.
+"""
 
 import functools
 import math
@@ -24,7 +29,9 @@ class Owner(Protocol):
         """
 
     def indices(self, purpose: str, axes: Sequence[Index], operand: Expr) -> list[Index]:
-        """The same ones for each use, unless the operand holds them, so that equal uses are one expression."""
+        """New indices over these axes. Each use with the same `purpose` gets the same ones, so that equal uses are one
+        expression, unless the operand holds them already.
+        """
 
     def misfit(self, problem: str, hint: str | None = None) -> Exception:
         """The error for an argument that the layer cannot take."""
@@ -84,7 +91,7 @@ class Embedding:
 
     span: Span
     outputs: Index
-    count: Index | None
+    count: Index | None  # the number of rows, where the argument's type does not give it
     kind = "embedding"
 
     def apply(self, owner: Owner, given: Argument, rows: int, rank: int | None) -> Value:
@@ -111,6 +118,7 @@ class Embedding:
 
 
 def _bound_of(number: Expr) -> Expr | None:
+    """A number that this integer is sure to be below, if one is known."""
     bound: Expr | None = number.data.bound if number.op in (Op.READ, Op.VARIABLE) else None
     return number.data.extent if number.op == Op.INDEX else bound
 
@@ -127,6 +135,7 @@ class _Slide:
 
 
 def _slides(owner: Owner, axes: Sequence[Index], sizes: Sequence[int], strides: Sequence[int], pads: bool) -> Any:
+    """A `_Slide` for each axis. With `pads` the padding is "same", and otherwise "valid"."""
     slides = []
     for axis, size, stride in zip(axes, sizes, strides, strict=True):
         reach = ex.apply(Op.ADD, axis.extent, ex.const(stride - (1 if pads else size)))
@@ -169,6 +178,7 @@ def _as_array(owner: Owner, purpose: str, value: Value, count: int, rank: int) -
 
 
 def _element(array: Expr, slides: Sequence[_Slide], channel: Index) -> Expr:
+    """The entry of a kernel's result at the slides' own indices and this channel."""
     places = [*[ex.ZERO] * (2 - len(slides)), *_places([*(slide.result for slide in slides), channel])]
     return ex.node(Op.ELEMENT, "real", array, *places)
 
@@ -192,9 +202,9 @@ class Convolution:
 
     span: Span
     outputs: Index
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...]  # of the window, in each dimension
     strides: tuple[int, ...]
-    pads: bool
+    pads: bool  # "same" padding, and not "valid"
     has_bias: bool
     kind = "conv"
 
@@ -228,7 +238,7 @@ class Pooling:
     """Max or mean pooling, in one dimension or two."""
 
     span: Span
-    pooling: str
+    pooling: str  # "max" or "mean"
     sizes: tuple[int, ...]  # one serves every dimension
     strides: tuple[int, ...]
     kind = "pool"

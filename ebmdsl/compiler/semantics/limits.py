@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ebmdsl.errors import Span, fault
 
+# A step makes one expression or tensor. A statement gets MOST_STEPS, and some more for each character of the source.
 MOST_STEPS, STEPS_FOR_A_CHARACTER = 200_000, 20
 MOST_AXES = 48
 MOST_LIST_ENTRIES = 1 << 24

@@ -1,4 +1,8 @@
-"""Reductions over variables inside a function, such as `sum(y) == 1`, which tie all those variables together."""
+"""Reductions over variables inside a function, such as `sum(y) == 1`, which tie all those variables together.
+
+A short one is *unrolled*: replaced by its items, so that one table holds it. A long sum of integers becomes a chain of
+hidden variables, its *running totals*. A *guard* is an `if` whose condition the data alone decides.
+"""
 
 import math
 
@@ -9,14 +13,14 @@ from ebmdsl.compiler.semantics.expr import Expr
 
 # Up to a table of 2^this entries, writing the reduction out is the best way.
 _SMALL_BITS = 12
-_MOST_UNROLLED = 26
+_MOST_UNROLLED = 26  # items of a reduction
 _LARGEST_MODULUS = 64
-# What a number of values is taken to be where the data decides it.
+# log2 of the number of values that a variable is taken to have where the data decides it.
 _UNKNOWN_BITS = 4
 
 
 def spans_variables(expr: Expr) -> bool:
-    """Whether it is a reduction that reads other variables at each step."""
+    """Whether it is a reduction whose own index picks the elements of variables that it reads."""
     return expr.op in REDUCTIONS and any(p.op == Op.VARIABLE and expr.data in p.free for p in ex.parts(expr))
 
 
@@ -31,6 +35,7 @@ def is_small(reduction: Expr) -> bool:
 
 
 def _table_bits(expr: Expr) -> float:
+    """log2 of the number of entries in a table over the variables that it reads; inf if it cannot be unrolled."""
     if spans_variables(expr):
         return expr.args[0].data and expr.args[0].data * _table_bits(expr.args[1]) if can_unroll(expr) else math.inf
     if expr.op == Op.VARIABLE:
@@ -61,7 +66,7 @@ def modulus_of(total: Expr, body: Expr) -> int:
         if total not in form or is_hidden or (part.op == Op.BITWISE_AND and number != 1):
             return None
         found.add(abs(number) if part.op == Op.MOD else 2)
-        return ex.node(Op.QUERY, "int")
+        return ex.node(Op.QUERY, "int")  # a placeholder that does not hold the total
 
     is_needed_in_full = total in ex.parts(ex.rewrite(body, hide_remainder))
     return 0 if is_needed_in_full or math.lcm(*found) > _LARGEST_MODULUS else math.lcm(*found)

@@ -1,4 +1,7 @@
-"""In a feature template, a read past either end is no error: it gives a mark."""
+"""Boundary marks: in a feature template, a read before the start or past the end gives a special text, and no error.
+
+WITHIN is an index with a check of its range. Here such checks become choices between the text and a mark.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -10,9 +13,10 @@ from ebmdsl.data.text import AFTER_END, BEFORE_START
 
 
 def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
-    """The text, or the mark of the first read that falls outside its axis.
+    """The text, or the mark of the first read that falls outside its axis. `loops` are the template's indices.
 
-    A read that a comprehension's own index moves is still checked: half a sum has no one mark.
+    A read whose index comes from a comprehension keeps its check, since a sum that is partly out of range has no one
+    mark.
     """
     template_indices = frozenset(loops)
     before, after = (ex.node(Op.MARK, "text", data=mark) for mark in (BEFORE_START, AFTER_END))
@@ -22,6 +26,7 @@ def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
 
     @functools.cache
     def marked(part: Expr, result: Expr) -> Expr:
+        """`result`, or a mark where a read within `part` is out of range."""
         if not part.depends_on("check"):
             return result
         args = [ex.rewrite(arg, unchecked) for arg in part.args]

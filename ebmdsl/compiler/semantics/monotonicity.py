@@ -1,4 +1,8 @@
-"""Whether a loss rises or falls with each of its queries, which decides the side from which to bound them."""
+"""Whether a loss rises or falls with each of its queries, which decides the side from which to bound them.
+
+A *query* is a reduction of the energy, such as `softmin(E over all)`. Approximate inference bounds a soft minimum from
+the side that can only raise the loss.
+"""
 
 import dataclasses
 import functools
@@ -27,6 +31,7 @@ def signed_queries(loss: Formula) -> tuple[Query, ...]:
 
     @functools.cache
     def signs(expr: Expr, query: Query) -> frozenset[int]:
+        """The sign of the slope along each path from the expression to the query; 0 where it is not sure."""
         if expr.op == Op.QUERY or not expr.depends_on("query"):
             return frozenset([1] if expr.op == Op.QUERY and expr.data == query else [])
         inner = [(_slope_sign(expr, slot), signs(arg, query)) for slot, arg in enumerate(expr.args)]

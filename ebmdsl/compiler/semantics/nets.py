@@ -1,4 +1,9 @@
-"""Nets: chains of layers and functions, whose parameters take their shapes from the first call."""
+"""Nets: chains of layers and functions, whose parameters take their shapes from the first call.
+
+A *stage* is one link of `a >> b >> c`: a layer, or a function such as tanh. A layer is *owned* once a `net` statement
+has given it a name and a home for its weights. `rows` is the number of an input's leading axes that count rows of the
+data, each of which is treated alone.
+"""
 
 import collections
 import functools
@@ -19,18 +24,19 @@ from ebmdsl.errors import Span, did_you_mean, fault
 from ebmdsl.program.schema import Parameter
 
 MOST_PARAMETERS = 1 << 32
+# Functions that never fall, and so commute with max pooling.
 _RISING = ("relu", "tanh", "sigmoid", "softplus", "exp")
 
 
 class _Owned:
-    """A layer in a declared net; see `Owner` in layers.py."""
+    """A layer in a declared net, with its parameters. It implements `Owner` of layers.py. `gain` scales their start."""
 
     def __init__(self, layer: Layer, net: str, name: str, gain: float) -> None:
         self.layer, self.net, self.name, self._gain = layer, net, name, gain
-        self.declared: dict[str, Parameter] = {}
-        self.arrays: dict[str, Stored] = {}
+        self.declared: dict[str, Parameter] = {}  # by part: "weight" or "bias"
+        self.arrays: dict[str, Stored] = {}  # the same, as expressions read them
         self._indices: dict[Any, list[Index]] = {}
-        self.call = self._first_call = layer.span
+        self.call = self._first_call = layer.span  # the call being checked, and the one that fixed the shapes
 
     def misfit(self, problem: str, hint: str | None = None) -> Exception:
         layer = f"{self.layer.span.text} ({self.net}.{self.name}, line {self.layer.span.line})"
@@ -94,6 +100,7 @@ def _stages(argument: Argument) -> tuple[_Stage, ...]:
 
 
 def _chain(stages: tuple[_Stage, ...]) -> Net:
+    """The net that applies these stages in order."""
     found: dict[Any, Value] = {}
 
     def remembered(span: Span, value: Value, rows: int) -> Value:
@@ -134,6 +141,7 @@ def _commutes(pool: Pooling, stage: _Stage | _Bias) -> bool:
 
 
 def _through(stages: Sequence[_Stage], value: Value, rows: int, span: Span) -> Value:
+    """The result of passing the value through the stages."""
     rank = None
     for stage in _in_cheapest_order(stages):
         given = Argument(value, span)
@@ -179,6 +187,7 @@ def declare_net(name: str, body: Argument) -> tuple[Net, Callable[[], list[Param
 
 
 def _called(stages: Sequence[_Stage], span: Span) -> list[_Owned]:
+    """The layers that have weights. Raises `ModelError` unless there are some, all shaped by a call."""
     layers = [s for s in dict.fromkeys(stages) if isinstance(s, _Owned) and not isinstance(s.layer, Pooling)]
     if not layers or not all(layer.arrays for layer in layers):
         raise fault("this net has no weights here: they take their shapes from a factor that calls it", span)
@@ -207,6 +216,7 @@ def _outputs(count: Argument) -> Index:
 
 
 def _lengths(given: Argument, most: int) -> tuple[int, ...]:
+    """A window's size or stride: one positive integer, or a tuple of at most `most`."""
     items = given.meaning.items if isinstance(given.meaning, Group) else (given,)
     numbers = tuple(Argument(Value(item.integer), item.span).constant for item in items)
     if not 0 < len(numbers) <= most or min(numbers) < 1:
@@ -216,6 +226,7 @@ def _lengths(given: Argument, most: int) -> tuple[int, ...]:
 
 
 def _is_on(flag: Argument | None) -> bool:
+    """The value of an option that is on by default."""
     return flag is None or bool(Argument(flag.number, flag.span).constant)
 
 

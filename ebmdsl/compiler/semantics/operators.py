@@ -1,4 +1,8 @@
-"""The operators, on numbers, labels, text and energies."""
+"""The operators, on numbers, labels, text and energies.
+
+A label is held as its *place*, which is its position in its domain. A `Mix` is the energy plus multiples of costs. With
+`typed`, a result keeps its operand's index type, so that `t - 1` still indexes the axis of t.
+"""
 
 import dataclasses
 import functools
@@ -161,6 +165,7 @@ def _comparable_to_label(label: Value, other: Argument) -> list[Value] | None:
 
 
 def _mix(operator: str, left: Argument, right: Argument, span: Span) -> Mix:
+    """The sum or difference of two mixes, or one scaled by a constant."""
     a, b = left.meaning, right.meaning
     if operator in ("+", "-") and isinstance(a, Mix) and isinstance(b, Mix):
         sign = 1 if operator == "+" else -1

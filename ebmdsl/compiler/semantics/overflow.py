@@ -13,7 +13,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 
 _LARGEST = 2**63 - 1
-_LARGEST_INPUT, _LARGEST_LENGTH = 2**62 - 1, 2**31
+_LARGEST_INPUT, _LARGEST_LENGTH = 2**62 - 1, 2**31  # assumed of an integer in the data, and of an axis
 # The test runs on real numbers, which may be rounded down.
 _LARGEST_TESTED = 0.9999 * _LARGEST
 _CAN_GROW = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.POWER, Op.LEFT_SHIFT, Op.SUM, Op.TO_INT)
@@ -57,6 +57,7 @@ def _bound(expr: Expr) -> float:
 
 
 def _unchecked_bound(expr: Expr) -> float:
+    """A bound on the absolute value of this operation's result, given that its operands fit."""
     args = expr.args
     match expr.op:
         case Op.CONST:

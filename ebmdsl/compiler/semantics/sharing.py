@@ -1,4 +1,9 @@
-"""Values that are computed once and then read, instead of being written out at each use."""
+"""Values that are computed once and then read, instead of being written out at each use.
+
+Such a value is a `let`: an array that is computed whole. A value *stands alone* if it can be computed outside the place
+where it is used: it has no index but its own axes, and reads no discrete variable, label or query.
+Nor may it hold a check, which would need the conditions around each use.
+"""
 
 from collections.abc import Callable
 
@@ -30,9 +35,11 @@ def by_rows(value: Value, function: Callable[[Value, int], Value]) -> Value:
     So G(x[t-1]), G(x[t]) and G(x[z]) all read one array. `function` also gets the number of axes that count rows.
     """
     bound = {*value.axes, *(part.data for part in ex.parts(value.body) if part.op in ex.BINDERS)}
+    # For each tuple of indices that picks a row of the data, the axes that they index.
     picks: dict[tuple[Expr, ...], tuple[Index, ...]] = {}
 
     def picked(read: Expr) -> dict[Expr, Index]:
+        """The indices of this read that come from outside the value, each with the axis that it indexes."""
         if read.op != Op.READ or not read.data.is_per_sample:
             return {}
         pairs = zip(read.args, read.data.axes, strict=True)

@@ -1,4 +1,8 @@
-"""Which entries of sparse parameters a term reads, as an expression whose gradient shows them."""
+"""Which entries of sparse parameters a term reads, as an expression whose gradient shows them.
+
+A sparse parameter stores only the entries that the training data reads. The sum of all reads has a gradient at just
+those. A parameter's `content` says whether it is sparse.
+"""
 
 import dataclasses
 import functools
@@ -21,6 +25,8 @@ def sum_of_reads(body: Expr) -> Expr:
 
 
 def _reads(body: Expr) -> list[Expr]:
+    """An expression for each read of a sparse parameter, within the sums and conditions that surround it."""
+
     @functools.cache
     def visit(expr: Expr) -> list[Expr]:
         if not expr.depends_on("param"):
@@ -44,4 +50,5 @@ def _reads(body: Expr) -> list[Expr]:
 
 
 def _presence(features: ex.Stored) -> ex.Stored:
+    """The same features, with the value 1 wherever one is there."""
     return dataclasses.replace(features, role="presence")

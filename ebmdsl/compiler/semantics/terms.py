@@ -1,4 +1,10 @@
-"""Splitting a rule into terms that each have one scope, and deciding which of its instances exist."""
+"""Splitting a rule into terms that each have one scope, and deciding which of its instances exist.
+
+A term's *scope* is the elements of variables that it reads. Its *steps* are loops and conditions, and an *instance* is
+a turn of the loops that meets the conditions. An *edge* is a condition that keeps an index of a variable in range, as t
+>= 1 does for y[t-1]. A *guard* is an `if` whose condition the data alone decides. An expression is *structural* if
+indices, sizes and constants alone decide it. `bound` holds the indices of the loops so far.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +26,7 @@ from ebmdsl.compiler.semantics.long_sums import (
 from ebmdsl.errors import Diagnostic, fault
 
 _MOST_TERMS = 1000
+# The reads that can drop an instance: of discrete variables, real ones, and given labels.
 _LABELS = ("variable", "continuous", "truth")
 
 
@@ -57,6 +64,7 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
 
 
 def _conditions(steps: Sequence[Step]) -> list[Expr]:
+    """What holds inside these steps: each loop's index is in range, and each condition is true."""
     lists = (range_conditions(ex.index(s.index), s.extent) if isinstance(s, Loop) else [s] for s in steps)
     return [condition for conditions in lists for condition in conditions]
 
@@ -66,7 +74,7 @@ def _is_guard(expr: Expr) -> bool:
 
 
 def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
-    """What must hold for the reads that `counts` to be of variables in range, and of labels that are given."""
+    """What must hold for reads to be in range, and to be of labels that are given. `counts` picks the reads."""
 
     @functools.cache
     def visit(part: Expr) -> list[Expr]:
@@ -100,6 +108,7 @@ def is_given(label: Expr) -> Expr:
 
 
 def _edge_conditions(position: Expr) -> list[Expr]:
+    """The conditions that the range checks within an index test."""
     if position.op not in (Op.WITHIN, Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.NEGATIVE):
         return []
     inner = [condition for arg in position.args for condition in _edge_conditions(arg)]
@@ -116,6 +125,7 @@ def _scope(expr: Expr) -> set[Any]:
 
 
 def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterator[tuple[tuple[Step, ...], Expr]]:
+    """Cuts the expression at sums and guards, and yields the steps and the body of each piece."""
     if ex.is_const(expr, 0):
         return
     opened = _as_sum(expr, set()) if expr.depends_on(*_LABELS) else None
@@ -156,7 +166,10 @@ def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
 
 
 def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
-    """The expression as an `add` or a `sum` whose parts belong in different terms, if it is one."""
+    """The expression as an `add` or a `sum` whose parts belong in different terms, if it is one.
+
+    `tried` collects the expressions that are not.
+    """
     if expr in tried:
         return None
     op, args = expr.op, expr.args
@@ -193,6 +206,7 @@ def _spans_real_labels(total: Expr) -> bool:
 
 
 def _is_unwieldy(expr: Expr) -> bool:
+    """Whether it is a reduction over variables that fits neither a small table nor a chain of running totals."""
     return spans_variables(expr) and not is_small(expr) and not is_countable(expr)
 
 
@@ -234,6 +248,9 @@ def _by_range(steps: list[Step], body: Expr, loops: frozenset[Any]) -> Iterator[
 
 
 def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False) -> Term:
+    """The term for one piece. Long sums of integers become `Total`s, short reductions are unrolled, and range checks
+    that always pass are dropped. A summand of a total has integer values, and no totals of its own.
+    """
     known, bound = _conditions(steps), frozenset(step.index for step in steps if isinstance(step, Loop))
     elements: dict[Any, Expr] = {}
     sums: dict[Expr, Expr] = {}  # each with the read that stands for it

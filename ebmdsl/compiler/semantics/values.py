@@ -1,4 +1,8 @@
-"""What a name or an expression can stand for while a model is checked."""
+"""What a name or an expression can stand for while a model is checked.
+
+A *place* is a position on an axis, and a label is held as its place in its domain. A *query* is a reduction of the
+energy, such as `min(E over all)`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +27,7 @@ class Value:
 
     body: Expr
     axes: tuple[Index, ...] = ()
-    type: IndexType | None = None  # what it indexes
+    type: IndexType | None = None  # the size or domain whose axes it may index, if it is an index or a label
     is_label: bool = False  # the body is a place in the type's domain, not a number
     is_bound: bool = False  # it is a size, so in `T - t` the result has the type of the index t
     names: IndexType | None = None  # the size, constant or features that this very name declares
@@ -99,7 +103,7 @@ class Generator:
 class Mix:
     """The energy plus multiples of costs."""
 
-    multiples: Mapping[str, float]
+    multiples: Mapping[str, float]  # the coefficient of the energy and of each cost, by name
 
     def describe(self) -> str:
         """What it is, in the words of an error message."""
@@ -144,7 +148,7 @@ class Function:
 class Net(Function):
     """A chain of layers and functions, with access to its weights and its named parts; see nets.py."""
 
-    stages: tuple[Any, ...]
+    stages: tuple[Any, ...]  # its layers and functions, in order
     weights: Callable[[Span], list[Value]]
     part: Callable[[str, Span], "Meaning"]
 
@@ -157,7 +161,7 @@ class Net(Function):
 class Spelled:
     """An output that a lattice's labels make up."""
 
-    alphabet: Index
+    alphabet: Index  # an axis over the labels, or the kinds of spans
     tokens: Index | None  # that spans lie along; a sequence has none
 
     def describe(self) -> str:
@@ -237,6 +241,8 @@ class Argument:
 
 
 def _folded(expr: Expr, span: Span) -> Any:
+    """The value of a constant expression, with its reductions worked out. Raises `ModelError` for any other."""
+
     def unroll(part: Expr) -> Expr | None:
         if part.op in REDUCTIONS and part.args[0].op == Op.CONST and part.args[0].data <= 10_000:
             return ex.rewrite(ex.unrolled(part), unroll)
@@ -268,6 +274,7 @@ def is_symbolic(domain: Domain) -> bool:
 
 
 def _label_value(place: Expr, domain: Domain, span: Span) -> Expr:
+    """The number that the label at this place stands for."""
     if isinstance(domain.values, range):
         return place
     if is_symbolic(domain):

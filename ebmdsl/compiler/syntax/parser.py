@@ -19,7 +19,9 @@ from ebmdsl.compiler.syntax.statements import split_statements
 from ebmdsl.compiler.syntax.typography import plain_source
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fault
 
+# The start of `OUTPUT = labels(...)`, which says what a lattice's labels spell. No keyword opens it.
 _SPELLING = re.compile(r"([^\s=]+)\s*=\s*(?=labels\b)")
+# For hints: the form of each line of a lattice, and below, of each statement, by its first word.
 _CLAUSES = {
     "node": "node: ENERGY",
     "arc": "arc FROM -> TO for k in K where CONDITION emits LABEL: ENERGY, in which all after FROM is optional",
@@ -86,6 +88,7 @@ def parse_model(source: Source) -> Parsed:
 
 
 def _spelling(span: Span) -> tree.Node | None:
+    """The statement, if it has the form `OUTPUT = labels(...)`; otherwise None."""
     if not (found := _SPELLING.match(span.text)):
         return None
     name = _Rules.name(Span(span.source, span.start, span.start + found.end(1)), found[1])
@@ -110,6 +113,8 @@ def _parse(span: Span, start: str) -> Any:
 
 
 def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> ModelError:
+    """Lark's error as ours, with a hint. `start` is the grammar's rule: "statement" or "expression"."""
+
     def at(begin: int, length: int) -> Span:
         return Span(span.source, span.start + begin, span.start + begin + length)
 
@@ -152,6 +157,7 @@ def _clause_hint(text: str, place: int) -> str | None:
 
 
 def _stray_character(text: str, span: Span) -> ModelError | None:
+    """The error for the first character that cannot be part of a name, if there is one."""
     for offset, character in enumerate(text):
         if not (("_" if offset else "") + character).isidentifier():
             place = Span(span.source, span.start + offset, span.start + offset + 1)

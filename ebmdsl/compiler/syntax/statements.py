@@ -1,4 +1,7 @@
-"""Cutting a file into statements."""
+"""Cutting a file into statements.
+
+A statement starts at the margin, and goes on over indented lines and while a bracket is open.
+"""
 
 import itertools
 import re
@@ -6,11 +9,14 @@ from dataclasses import dataclass
 
 from ebmdsl.errors import Source, Span
 
+# Captures a bracket. Strings and comments match too, so that the brackets in them are skipped.
 _BRACKETS = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*|([()\[\]{}])""")
 
 
 @dataclass(frozen=True)
 class _Line:
+    """A line that is neither blank nor a comment. Positions are offsets in the source; `start` is past the indent."""
+
     start: int
     end: int
     indent: int
@@ -40,6 +46,7 @@ def split_statements(source: Source) -> list[tuple[Span, Span | None]]:
 
 
 def _end_of_statement(lines: list[_Line], first: int, margin: int) -> tuple[int, int | None]:
+    """The number of the line after the statement, and the offset of a bracket that it never closes, if any."""
     opened: list[int] = []
     fallback = None
     for end, line in enumerate(itertools.islice(lines, first, None), first + 1):

@@ -1,4 +1,4 @@
-"""Source that was pasted from a paper, or that an editor has made pretty."""
+"""Turning the typographic operators and quotes of pasted source into ASCII."""
 
 import re
 
@@ -13,6 +13,7 @@ _PLAIN = {
 }
 # Each kind of quote, as any language opens and closes it. An editor may have curled only one of a pair.
 _DOUBLE, _SINGLE = '"“”„«»', "'‘’‚"
+# Matches what is `kept` (a string, a comment or a name), text in curled quotes, or a character of `_PLAIN`.
 _PIECE = re.compile(
     r"""(?P<kept>"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|#.*|[^\W\d][\w\u00b7]*+)"""
     rf"|[{_DOUBLE}](?P<double>(?:\\.|[^{_DOUBLE}\\\n])*+)[{_DOUBLE}]"

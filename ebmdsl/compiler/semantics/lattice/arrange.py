@@ -1,4 +1,9 @@
-"""Splitting a lattice into an automaton, which is the same at every step, and tables, which hold all its energies."""
+"""Splitting a lattice into an automaton, which is the same at every step, and tables, which hold all its energies.
+
+A *step* is a value of the lattice's first index, such as time, and a *clause* is one of its lines. A condition that is
+the same at every step is a *guard*, and decides which arcs the automaton has. Any other is a *constraint*, and puts inf
+in a table. A table *moves* if it has entries for each step.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -63,7 +68,9 @@ class Arranger:
     """Turns clauses into families of arcs, and collects in `tables` the energies that they read."""
 
     def __init__(self, variables: Sequence[Index], axes: Sequence[Index], step: Index | None, exists: Sequence[Expr]):
-        """`exists` holds the conditions on the states."""
+        """`variables` are the outputs and latents, as coordinates of the states, and `axes` the lattice's own. `step`
+        is None if the first axis does not count steps. `exists` holds the conditions on the states.
+        """
         self._variables, self._axes, self._step, self._exists = variables, axes, step, exists
         self._state_axes = (*variables, *(axis for axis in axes if axis is not step))
         self.tables: list[Table] = []
@@ -85,9 +92,10 @@ class Arranger:
     def _energy_tables(
         self, clause: Clause, loops: Sequence[Index], energy: Expr, guards: Sequence[Expr], constraints: Sequence[Expr]
     ) -> list[int]:
-        """The automaton has the entries where `guards` hold; those where `constraints` do not are inf.
+        """The numbers of tables whose sum is the energy.
 
-        Summands keep tables of their condition, so none has an axis that it does not need.
+        The automaton reads the entries where `guards` hold; those where `constraints` do not are inf. A summand joins
+        another's table only if that has all of its indices, so that no table gains an axis.
         """
         known = [*ranges(loops), *guards]
 
@@ -168,10 +176,14 @@ class Arranger:
         )
 
     def _only_needs_a_step(self, condition: Expr) -> bool:
-        """With no step there is no path anyway, and without such a condition all lengths share an automaton."""
+        """Whether the condition holds in any sample that has a step.
+
+        Such a one can be left out, since with no step there is no path anyway. Then all lengths share an automaton.
+        """
         return self._step is not None and not condition.free and implies(ranges([self._step]), condition)
 
     def _number(self, state: Sequence[Expr], otherwise: int) -> Expr:
+        """The state's number in the automaton; or `otherwise`, for the source of a start or the target of an end."""
         if not state:
             return ex.const(otherwise)
         places = [*map(ex.index, self._variables), *state[self._step is not None :]]

@@ -1,4 +1,9 @@
-"""Checking a `lattice` statement, together with the outputs and machines of its model."""
+"""Checking a `lattice` statement, together with the outputs and machines of its model.
+
+A *clause* is a line of the lattice: node, arc, start or end. The labels that a path's arcs emit *spell* an output,
+which is a sequence or spans. A *machine* is a lexicon, n-gram model, acceptor or transducer that those labels pass
+through. An *alphabet* is an axis over labels.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -103,6 +108,7 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
 
 
 def _variable(node: tree.Variable, scope: Scope) -> tuple[Stored, Index]:
+    """The array of an output or latent, and the index that stands for it as a coordinate of the states."""
     value = scope.find(node.name)
     assert isinstance(value, Value)
     if value.axes or value.body.op != Op.VARIABLE:
@@ -118,6 +124,7 @@ def _machines(
     spellings: Sequence[tree.Spelling],
     scope: Scope,
 ) -> list[tree.Call]:
+    """The calls that make the machines, in order, after checking that the arcs' labels and the output go together."""
     labels = [clause.label for clause in clauses if clause.label]
     if labels and output is None:
         raise fault("no output takes this label", labels[0].span, "declare one, as in: output text : sequence[Letter]")

@@ -1,4 +1,8 @@
-"""A checked lattice. See inference/lattice/kernels/interface.py for steps, and program/lattice.py for states."""
+"""A checked lattice: an automaton, and the tables of its energies.
+
+The automaton is repeated for each *step*, which is a value of the lattice's first index, such as time. Its states are
+numbered row-major over `state_axes`, after the two special states START and END.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +19,7 @@ class Table:
     """`body` for each step if it `moves`, and then for all values of `indices`, row-major."""
 
     name: str
-    rule: str
+    rule: str  # what it comes from, in the words of a message
     span: Span
     moves: bool
     indices: tuple[Index, ...]  # those whose lengths differ by sample come first
@@ -39,11 +43,11 @@ class Arcs:
     span: Span
     loops: tuple[Index, ...]
     conditions: tuple[Expr, ...]
-    source: Expr
+    source: Expr  # the number of a state, as is `target`
     target: Expr
-    back: Expr
-    label: Expr
-    tables: tuple[int, ...]
+    back: Expr  # how many steps before the target's the source lies
+    label: Expr  # its position in the alphabet, or EMPTY
+    tables: tuple[int, ...]  # the numbers of those whose entries add up to an arc's energy
 
 
 @dataclass(frozen=True)
@@ -53,14 +57,14 @@ class Lattice:
     name: str
     span: Span
     variables: tuple[Index, ...]  # each named after an output or latent
-    axes: tuple[Index, ...]
+    axes: tuple[Index, ...]  # the indices of the statement's loops
     obstacle: str | None  # why the first axis does not count steps
     tables: tuple[Table, ...]
-    state_tables: tuple[int, ...]
+    state_tables: tuple[int, ...]  # the numbers of those whose entries add up to a state's energy
     arcs: tuple[Arcs, ...]
-    output: str | None
-    emits: Extent | None
-    machines: tuple[Machine, ...]
+    output: str | None  # the sequence or spans that the labels spell
+    emits: Extent | None  # the arcs' alphabet: a domain's name, or a number of labels
+    machines: tuple[Machine, ...]  # what the labels pass through, such as a lexicon
 
     @property
     def step(self) -> Index | None:
@@ -76,6 +80,7 @@ class Lattice:
         """The number of each table that the arcs read, with the flat position in it."""
         found = [(number, self.tables[number].place) for number in arcs.tables]
         if self.variables and arcs.source is ex.const(START):
+            # A start also reads PRIOR, which the runtime fills with the factors' sum for each value of the variables.
             found.append((len(self.tables) + PRIOR, row_major(self.variables, list(map(ex.index, self.variables)))))
         return found
 

@@ -19,7 +19,10 @@ from ebmdsl.errors import Span, fault
 
 @dataclass(frozen=True)
 class Clause:
-    """Outputs and latents have become indices, so a clause reads no variable."""
+    """One checked line: a node, an arc, a start or an end.
+
+    Outputs and latents have become indices, so a clause reads no variable. A state is an expression for each axis.
+    """
 
     rule: Rule  # as it was written
     loops: tuple[Index, ...]
@@ -28,8 +31,8 @@ class Clause:
     source: tuple[Expr, ...] = ()  # none for a start or a node
     target: tuple[Expr, ...] = ()  # none for an end or a node
     label: Argument | None = None
-    emits: Expr = ex.TRUE
-    cover: tuple[Argument, ...] = ()  # what follows `over`
+    emits: Expr = ex.TRUE  # the condition under which it emits its label
+    cover: tuple[Argument, ...] = ()  # the two ends of a span, as in `emits k over start:stop`
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -72,17 +75,19 @@ class ClauseReader:
         self.exists = conjuncts(self._plain(exists, (node.condition or node).span))
 
     def _plain(self, expr: Expr, span: Span) -> Expr:
+        """Replaces each variable by its index. Raises `ModelError` on a read of a query or of `truth`."""
         forbid_reading(expr, ["query"], "a lattice", span, "queries belong in the loss")
         forbid_reading(expr, ["truth"], "a lattice", span, "only costs and the loss see the labels")
         return ex.rewrite(expr, lambda part: ex.index(self._variables[part.data]) if part.op == Op.VARIABLE else None)
 
     def _fixed(self, node: tree.Node, scope: Scope, what: str) -> Argument:
+        """Evaluates something that may not read a parameter. `what` names it in the error."""
         value = evaluate(node, scope).value
         forbid_reading(value.body, ["param"], what, node.span, "give the arcs that it rules out the energy inf")
         return Argument(value.reshaped(self._plain(value.body, node.span), value.axes), node.span)
 
     def _state(self, node: tree.Node | None, scope: Scope, loops: list[Index], edges: list[Expr]) -> tuple[Expr, ...]:
-        """Adds a loop for each ':', and the conditions for the state to exist."""
+        """A state's coordinates. Adds to `loops` one for each ':', and to `edges` the conditions to be in range."""
         if node is None:
             return ()
         items = node.items if isinstance(node, tree.Collection) and node.kind == "tuple" else (node,)

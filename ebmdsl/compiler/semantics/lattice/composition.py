@@ -1,4 +1,8 @@
-"""The statement `text = labels(compose(reading, lexicon(words), ...))`."""
+"""The statement `text = labels(compose(reading, lexicon(words), ...))`.
+
+Each argument after the lattice is a *machine*: a weighted automaton that the lattice's labels pass through. An
+*alphabet* is an axis over labels. A machine's weights become further tables of the lattice.
+"""
 
 import dataclasses
 import math
@@ -20,6 +24,7 @@ from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.inference.lattice import machines, openfst
 from ebmdsl.program.lattice import Machine
 
+# Each machine's arguments. Only the first is required.
 _FORMALS = {
     "lexicon": ["words", "weights", "separator"],
     "ngram": ["weights", "first", "last"],
@@ -68,6 +73,7 @@ class Composer:
     """Checks the machines of a composition in order. `alphabet` holds the labels that the last one writes."""
 
     def __init__(self, scope: Scope, emits: Index, spells: Index, add_table: AddTable) -> None:
+        """`emits` is the alphabet of the lattice's arcs, and `spells` that of the output."""
         self._scope, self.alphabet, self._spells, self._add_table = scope, emits, spells, add_table
 
     def machine(self, call: tree.Call) -> Machine:
@@ -85,6 +91,7 @@ class Composer:
         reads = self.alphabet
         if kind == "transducer":
             self.alphabet = alphabet_of(given["into"]) if "into" in given else self._spells
+        # `blank` has what all kinds share. The method for its kind fills in the rest.
         blank = Machine(kind, str(call.span), name_of(reads), name_of(self.alphabet), ())  # type: ignore[arg-type]
         if kind == "ngram":
             return self._ngram(blank, given)
@@ -134,6 +141,7 @@ class Composer:
         return dataclasses.replace(blank, tables=(table,), lines=words, separator=separator)
 
     def _from_text(self, blank: Machine, given: dict[str, Argument]) -> Machine:
+        """An acceptor or a transducer from OpenFst's text format, with a weight for each line."""
         lines = _lines(given["text"], "lines of OpenFst's text, as from --set grammar=@grammar.fst")
         lines = tuple(line for text in lines for line in text.split("\n") if line.strip())
         energies = np.array([line.weight for line in openfst.parse(lines, 1 + (blank.kind == "transducer"))])
@@ -154,7 +162,7 @@ def _labels(alphabet: Index) -> Sequence[int | str | float] | None:
 
 
 def _element(weights: Argument, loops: Sequence[Index], each: str) -> Expr:
-    """A single number serves for all."""
+    """The weight at the loops' indices; a single number serves for all. `each` names an item in errors."""
     value = weights.number
     if value.axes and len(value.axes) != len(loops):
         raise weights.wrong(f"a number for each {each}")
@@ -170,7 +178,7 @@ def _element(weights: Argument, loops: Sequence[Index], each: str) -> Expr:
 
 
 def _lines(argument: Argument, wanted: str) -> tuple[str, ...]:
-    """Integers count as their digits, since that is how a file of them is read."""
+    """A constant as lines of text. Integers count as their digits, since that is how a file of them is read."""
     value = argument.value
     if not value.axes and value.body.op == Op.CONST:
         return (str(value.body.data),)

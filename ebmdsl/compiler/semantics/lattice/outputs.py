@@ -1,4 +1,7 @@
-"""Outputs that a lattice spells: `sequence[D]` and `spans[Kind]`."""
+"""Outputs that a lattice spells: `sequence[D]` and `spans[Kind]`.
+
+Such an output is made of the labels that the arcs of a path emit. Spans are stored as a BIO tag for each token.
+"""
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics.declarations import MOST_LABELS, sample_axes
@@ -11,7 +14,7 @@ from ebmdsl.program.schema import Domain, Extent, Field, tags_for
 
 
 def spelled_as(node: tree.Variable) -> str | None:
-    """ "sequence" or "spans" if the variable has such a type, and otherwise None."""
+    """The word "sequence" or "spans" if the variable has such a type, and otherwise None."""
     written = node.type
     word = written.array.text if isinstance(written, tree.Subscript) and isinstance(written.array, tree.Name) else None
     return word if word in ("sequence", "spans") else None
