@@ -8,7 +8,7 @@ from typing import Any
 
 from ebmdsl.compiler.codegen.module import Module
 from ebmdsl.compiler.ir.array_function import ArrayFunction
-from ebmdsl.compiler.ir.tensor import Call, Name, SlicedFunction, Tensor, topological_order
+from ebmdsl.compiler.ir.tensor import Axis, Call, Name, SlicedFunction, Tensor, topological_order
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -20,6 +20,18 @@ from ebmdsl.inference.recognition import Recognition
 
 def _block(heading: str, lines: Iterable[str]) -> str:
     return "\n".join([heading, *(textwrap.indent(line, "  ") for line in lines)])
+
+
+class _DistinctNames:
+    """Tells apart the indices or axes that share a name: the first to be printed is `s`, and the next `s#2`."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, dict[Index | Axis, int]] = collections.defaultdict(dict)
+
+    def __call__(self, item: Index | Axis) -> str:
+        namesakes = self._numbers[item.name]
+        number = namesakes.setdefault(item, len(namesakes) + 1)
+        return item.name if number == 1 else f"{item.name}#{number}"
 
 
 def syntax_tree(statements: Sequence[tree.Node]) -> str:
@@ -59,12 +71,12 @@ def graph(checked: Graph) -> str:
     return "\n\n".join(blocks)
 
 
-# A line of a block: some words, and the expressions that follow them.
-_Line = tuple[str, Sequence[Expr]]
+# A line of a block: some words, or the index of a loop, and the expressions that follow.
+_Line = tuple[str | Index, Sequence[Expr]]
 
 
 def _loops(indices: Iterable[Index]) -> list[_Line]:
-    return [(f"for {index.name} in", [index.extent]) for index in indices]
+    return [(index, [index.extent]) for index in indices]
 
 
 class _ExpressionPrinter:
@@ -73,8 +85,7 @@ class _ExpressionPrinter:
 
     def term(self, heading: str, term: Term) -> str:
         lines: list[_Line] = [
-            (f"for {step.index.name} in", [step.extent]) if isinstance(step, Loop) else ("where", [step])
-            for step in term.steps
+            (step.index, [step.extent]) if isinstance(step, Loop) else ("where", [step]) for step in term.steps
         ]
         text = self.block(heading, [*lines, ("scope", term.scope), ("value", [term.body])])
         summands = ((number, summand) for number, total in enumerate(term.totals, 1) for summand in total.summands)
@@ -96,22 +107,24 @@ class _ExpressionPrinter:
         texts: dict[Expr, str] = {}
         written: list[str] = []
         named: list[Expr] = []
+        name_of = _DistinctNames()
 
         def text_of(expr: Expr) -> str:
             if expr not in texts:
-                texts[expr] = self._operation(expr, list(map(text_of, expr.args)))
+                texts[expr] = self._operation(expr, list(map(text_of, expr.args)), name_of)
                 if uses[expr] > 1 and len(texts[expr]) > 24:
                     named.append(expr)
                     written.append(f"${len(named)} = {texts[expr]}")
                     texts[expr] = f"${len(named)}"
             return texts[expr]
 
-        for words, roots in lines:
+        for start, roots in lines:
+            words = f"for {name_of(start)} in" if isinstance(start, Index) else start
             line = f"{words} {', '.join(map(text_of, roots)) or 'nothing'}"
             written.append(line)
         return _block(heading, written)
 
-    def _operation(self, expr: Expr, args: list[str]) -> str:
+    def _operation(self, expr: Expr, args: list[str], name_of: _DistinctNames) -> str:
         data = expr.data
         if isinstance(data, Stored):
             if data.role == "let" and data not in self.lets:
@@ -119,12 +132,12 @@ class _ExpressionPrinter:
             name = f"truth.{data.name}" if data.role == "truth" else data.name
             return f"{name}[{', '.join(args)}]" if args else name
         if expr.op in ex.BINDERS:
-            return f"{expr.op}({args[1]} for {data.name} in {args[0]})"
+            return f"{expr.op}({args[1]} for {name_of(data)} in {args[0]})"
         match expr.op:
             case Op.CONST | Op.MARK:
                 return repr(data)
             case Op.INDEX:
-                return str(data.name)
+                return name_of(data)
             case Op.SIZE:
                 return str(data)
             case Op.QUERY:
@@ -151,7 +164,7 @@ def module(lowered: Module) -> str:
 
 def _function(function: ArrayFunction) -> list[str]:
     names: dict[Tensor, str] = {}
-    lines = list(_tensors(function.roots, names))
+    lines = list(_tensors(function.roots, names, _DistinctNames()))
     results = {
         "checks": function.checks,
         "fixed": function.fixed,
@@ -163,17 +176,17 @@ def _function(function: ArrayFunction) -> list[str]:
     return lines + [f"{label}: {', '.join(map(names.__getitem__, found))}" for label, found in results.items() if found]
 
 
-def _tensors(roots: Sequence[Tensor], names: dict[Tensor, str]) -> Iterator[str]:
+def _tensors(roots: Sequence[Tensor], names: dict[Tensor, str], name_of: _DistinctNames) -> Iterator[str]:
     for tensor in topological_order(roots):
         if tensor.op == Op.CONST:
             names[tensor] = repr(tensor.value)
             continue
         names[tensor] = f"%{len(names)}.{tensor.name}" if tensor.name else f"%{len(names)}"
-        axes = f"[{', '.join(axis.name for axis in tensor.axes)}]" if tensor.axes else ""
+        axes = f"[{', '.join(map(name_of, tensor.axes))}]" if tensor.axes else ""
         operands = ", ".join([*_attributes(tensor.attributes), *(names[arg] for arg in tensor.args)])
         line = f"{names[tensor]}: {tensor.kind}{axes} = {tensor.op}({operands})  @{tensor.stage.name.lower()}"
         if isinstance(inner := tensor.attributes, SlicedFunction):
-            line = _block(line, _tensors([*inner.arguments, inner.result], names))
+            line = _block(line, _tensors([*inner.arguments, inner.result], names, name_of))
         yield line
 
 

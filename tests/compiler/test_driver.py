@@ -79,6 +79,14 @@ def test_shared_parts_of_an_expression_are_printed_once():
     assert len(show(f"output y : 2\nparam w[2]\nfn f(v) = sin(v) * cos(v)\nfactor g: {nested}", "check")) < 2000
 
 
+def test_distinct_indices_and_axes_with_one_name_print_differently():
+    source = "domain S = 3\noutput y : S\nparam A[S, S]\nfactor f: A[y, y]\nregularizer "
+    assert "A[s, s#2], 2.0) for s#2 in 3) for s in 3)" in show(source + "sqnorm(A)", "check")
+    assert "sum(A[s, s] for s in 3)" in show(source + "sum(A[s, s] for s in S)", "check")
+    assert ".A: real[s, s#2] = param(A)" in show(source + "sqnorm(A)", "lower")
+    assert "for s in 3\n  for s#2 in 3\n" in show(source + "sum(B)\nlet B = exp(A)", "check")
+
+
 def test_passes_after_the_named_one_do_not_run():
     assert "body=nowhere" in show("output y : 2\nfactor f: nowhere", "parse")
     with pytest.raises(ModelError, match="unknown name 'nowhere'"):
