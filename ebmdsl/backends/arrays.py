@@ -12,8 +12,8 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 
 _SIGN = np.uint64(1 << 63)
-_KEY_OF_INF = np.float64(np.inf).view(np.uint64) ^ _SIGN
-_copies: dict[int, Array] = {}
+_KEY_OF_INF = np.float64(np.inf).view(np.uint64) ^ _SIGN  # inf, in the keys of `segment_min_on_device`
+_copies: dict[int, Array] = {}  # the device's copies, by the id of the host's array
 
 
 def is_on_device(array: Any) -> bool:
@@ -54,9 +54,8 @@ def device_copy(constant: Any) -> Any:
     if not isinstance(constant, np.ndarray):
         return constant
     if (copy := _copies.get(id(constant))) is None:
-        copy = _copies[id(constant)] = sys.modules["cupy"].asarray(
-            constant, order="C"
-        )  # whoever calls has started CUDA
+        # The caller has started CUDA, so CuPy is imported.
+        copy = _copies[id(constant)] = sys.modules["cupy"].asarray(constant, order="C")
         weakref.finalize(constant, _copies.pop, id(constant), None)
     return copy
 

@@ -18,7 +18,7 @@ from ebmdsl.backends.interrupts import POLL_SECONDS, check_cancelled
 from ebmdsl.backends.native import NativeKernels, products_source
 from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
 
-_loaded: dict[str, ctypes.CDLL] = {}
+_loaded: dict[str, ctypes.CDLL] = {}  # by source text
 _building: dict[str, threading.Lock] = {}  # so that threads which need one library start one compiler
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_building.clear)
@@ -89,7 +89,7 @@ def _build(source: str) -> ctypes.CDLL:
 
 
 def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
-    """From a copy if the cache could not take it, has dropped it since, or lies where no code may run."""
+    """Loads the cache's file; or a temporary copy of `library`, if that file is absent or may not be run."""
     with contextlib.suppress(OSError):
         if cache.read_whole(entry) is not None:
             return ctypes.CDLL(str(entry))
@@ -102,6 +102,7 @@ def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
 
 @functools.cache
 def _processor() -> str:
+    """A cache key for the instruction set, since the build is for this processor alone."""
     try:
         with Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as lines:
             return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())

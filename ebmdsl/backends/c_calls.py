@@ -124,6 +124,7 @@ class _Converter:
     """Checks the values of one declaration, and turns them into numbers, addresses and bytes."""
 
     def __init__(self, owner: str, members: dict[str, Any], real: np.dtype[Any]) -> None:
+        """`owner` names a struct or function, and `members` declares its fields or parameters."""
         self._owner, self._count, self._real = owner, len(members), real
         listed = [(place, kind, f"'{name}' of {owner}") for place, (name, kind) in enumerate(members.items())]
         self._arrays = [(place, kind, kind.dtype(real), name) for place, kind, name in listed if isinstance(kind, In)]

@@ -10,7 +10,10 @@ from ebmdsl.backends.interface import padded_width
 
 
 def specialised(dtype: np.dtype[Any], *headers: str) -> str:
-    """One source, with `real` as `dtype`, of some files and all that they include. Paths start in the package."""
+    """The files `headers` as one source, with their local includes inlined and the C type `real` set to `dtype`.
+
+    Their paths are relative to the package's folder.
+    """
     seen: set[Path] = set()
 
     def expand(path: Path) -> str:

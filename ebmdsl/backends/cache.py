@@ -22,12 +22,12 @@ MOST_BYTES, MOST_ENTRIES = 256 << 20, 4096
 # Trimming lists the folder, so a process does it on its first store, and then after each such share of the limits.
 _SHARE_BETWEEN_TRIMS = 1 / 32
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_HOUR = 3600
+_HOUR = 3600  # seconds
 _HAS_OWNERS = os.name == "posix"
 _READING = sum(getattr(os, flag, 0) for flag in ("O_RDONLY", "O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 # Entries and their temporary files. The user may name a folder that holds other files too.
 _OUR_NAME = re.compile(r"\.?[0-9a-f]{32}\.[\w.]+")
-_share_before_trim: dict[Path, float] = {}
+_share_before_trim: dict[Path, float] = {}  # by folder, the share of the limits left to store before a trim
 _say_once = functools.cache(warn)
 
 
@@ -94,7 +94,10 @@ def _candidates() -> Iterator[Path]:
 
 
 def _exposed_part(folder: Path) -> Path | None:
-    """Whoever can write to a folder above can swap this one for another, unless it is sticky, as /tmp is."""
+    """The folder, or one above it, that another user can change; None if there is none.
+
+    Whoever can write to a folder above can swap this one for another, unless it is sticky, as /tmp is.
+    """
     if not _HAS_OWNERS:
         return None
     if not _is_private(folder.stat()):
@@ -116,7 +119,7 @@ def _others_may_write(status: os.stat_result) -> bool:
 
 
 def _is_own_group(number: int) -> bool:
-    """Many systems give each user a group of the same name, and let that group write by default."""
+    """Whether the group holds only this user. Many systems give each user such a group, which may write by default."""
     import grp
     import pwd
 

@@ -35,13 +35,14 @@ static void transpose(const real *columns, int64_t count, int64_t depth, vec *la
   }
 }
 
-/* Up to two vectors of a block's columns, transposed. */
+/* Up to two vectors of a block's columns, transposed. `firsts` has each vector's first column within the block. */
 typedef struct {
   vec *columns[2], *scales[2];
   int64_t firsts[2], count; /* a vector holds `count` columns */
   const char *ahead[2];     /* the next block's rows and columns, which are prefetched a little at a time */
 } Panel;
 
+/* The distances from `height` rows to the panel's columns. `width` is the stride of the rows of `out`. */
 INLINE void distance_tile(const real *rows, int height, int vectors, int is_scaled, int64_t depth, const Panel *panel,
                           real *out, int64_t width) {
   vec sums[2][TILE] = {{{0}}};
@@ -56,6 +57,7 @@ INLINE void distance_tile(const real *rows, int height, int vectors, int is_scal
     UNROLL for (int v = 0; v < vectors; v++) store_first(out + i * width + panel->firsts[v], sums[v][i], count);
 }
 
+/* The same for the rows from `i` up to `stop`, a tile at a time. */
 INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int vectors, int is_scaled, int64_t depth,
                           Panel *panel, real *out, int64_t width) {
   const int height = vectors == 2 ? WIDE_TILE : TILE;
@@ -70,8 +72,8 @@ INLINE void distance_band(const real *rows, int64_t i, int64_t stop, int vectors
   }
 }
 
-/* Returns how many vectors it filled. The last overlaps the one before, since a full store is quicker than a masked
- * one. */
+/* Transposes the block's columns from `next` on, and returns how many vectors it filled. The block's last vector
+ * overlaps the one before, since a full store is quicker than a masked one. */
 static int fill_panel(const Pairs *p, const Block *b, int64_t next, Panel *panel) {
   int vectors = !p->scales && next + LANES < b->width ? 2 : 1;
   panel->count = b->width < LANES ? b->width : LANES;

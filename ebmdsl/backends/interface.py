@@ -1,6 +1,10 @@
 """What every back end offers: the `Kernels` protocol, the arguments of its sparse products, and aligned arrays.
 
 An array marked (placed) is where `Kernels.place` puts it, which may be a device. All others are on the host.
+
+A sparse product is a sparse matrix of features times a parameter, seen as [features, columns]. An *entry* is an index
+into the parameter's stored values. A *wide* feature has its weights copied to a dense row; those of the others are
+added as *single* entries. A `cotangent` is the gradient for an operation's result.
 """
 
 import functools
@@ -13,10 +17,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
+# The configurations that a query counts: all, those that agree with the given labels, or those that do not.
 Over = Literal["all", "truth", "wrong"]
 _Chosen = TypeVar("_Chosen")
 
-LINE_BYTES = 64
+LINE_BYTES = 64  # of a cache line
 
 
 def padded_width(count: int, dtype: DTypeLike) -> int:
@@ -41,12 +46,12 @@ class SparseProduct:
     Scales are the features' values, or None where all are 1.
     """
 
-    columns: int
-    wide_starts: Array  # int64 [rows + 1]
-    wide_rows: Array  # int32
+    columns: int  # of the result
+    wide_starts: Array  # int64 [rows + 1]: each result row's part of `wide_rows`
+    wide_rows: Array  # int32: the rows of the matrix to add
     wide_scales: Array | None
-    single_places: Array  # int64: row-major, in the result
-    single_entries: Array  # int32
+    single_places: Array  # int64 [singles]: the flat index in the result that each adds to
+    single_entries: Array  # int32 [singles]: the index in the vector that each reads
     single_scales: Array | None
 
 
@@ -58,13 +63,13 @@ class EntryProduct:
     None it has one in every column c, at `f * step + entries[c]`.
     """
 
-    starts: Array  # int64 [rows + 1]
+    starts: Array  # int64 [rows + 1]: each row's part of `features` and `scales`
     features: Array  # int32
-    scales: Array | None
-    firsts: Array | None  # int64
+    scales: Array | None  # the features' values; None where all are 1
+    firsts: Array | None  # int64 [features + 1]
     entries: Array  # int64
-    columns: Array | None  # int32
-    step: int
+    columns: Array | None  # int32: the column of each of `entries`; None if `firsts` is
+    step: int  # the stride from one feature's entries to the next's; 0 with `firsts`
 
 
 class Kernels(Protocol):
@@ -92,7 +97,7 @@ class Kernels(Protocol):
         """The array where these kernels want tables and parameters, with no copy if it is there."""
 
     def matrix_product(self, a: Array, b: Array) -> Array:
-        """`a @ b`. In this method and those below, arrays are (placed), but for those inside a `product`."""
+        """`a @ b`. Here and below, arrays are (placed), except those inside a `SparseProduct` or `EntryProduct`."""
 
     def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
         """The `SparseProduct` that computes `whole`, which must have `firsts`. All its arrays are on the host.
@@ -131,5 +136,5 @@ class Kernels(Protocol):
 
 
 def per_backend(choose: Callable[[Kernels], _Chosen]) -> Callable[[Kernels], _Chosen]:
-    """Caches a function that picks some kernels for a back end. Each model makes a `Kernels`, so it keeps only some."""
+    """Caches a function that picks some kernels for a back end. The cache is bounded, as each model has a `Kernels`."""
     return cast("Callable[[Kernels], _Chosen]", functools.lru_cache(maxsize=64)(choose))

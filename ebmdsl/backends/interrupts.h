@@ -1,4 +1,5 @@
-/* Letting Python stop a kernel, for Ctrl-C or a cancelled thread; see interrupts.py. `specialised` puts this file before all others.
+/* Letting Python stop a kernel, for Ctrl-C or a cancelled thread; see interrupts.py. Every C build starts with this
+ * file.
  *
  * A loop that may run long calls `should_stop` with the rough number of operations since its last call. If that says
  * yes, the kernel may leave any nonsense in its outputs, but must free its memory and stay within its arrays. It goes
@@ -10,7 +11,7 @@
 #include <stdint.h>
 #include <time.h>
 
-#ifndef WORK_BETWEEN_CLOCK_READS /* tests ask at every chance */
+#ifndef WORK_BETWEEN_CLOCK_READS /* tests define both, to poll at every chance */
 #define WORK_BETWEEN_CLOCK_READS (1 << 20)
 #define SECONDS_BETWEEN_QUESTIONS 0.05
 #endif
@@ -27,6 +28,7 @@ static const Interpreter *interpreter;
 static _Thread_local int64_t work_before_clock_read;
 static _Thread_local double time_of_next_question;
 
+/* Python calls this once, when it loads the library. */
 void ebm_connect(const Interpreter *table) { interpreter = table; }
 
 /* Polls Python if that is due. Returns whether it raised an exception, which is kept for the kernel's caller. */

@@ -46,16 +46,18 @@ def check_cancelled() -> None:
 
 
 def _poll() -> None:
+    """What a kernel calls now and then. Pending signal handlers run on entry, and any exception stops the kernel."""
     if (error := pending.error) is not None:
         raise error
     if worker.flag.is_set:
         raise Cancelled
 
 
-# It runs no Python instruction, so a second Ctrl-C cannot break it.
+# C calls this with the exception. It runs no Python instruction, so a second Ctrl-C cannot break it.
 _keep_error = functools.partial(setattr, pending, "error")
 _API = "Py_IsInitialized PyGILState_Ensure PyGILState_Release PyObject_CallFunctionObjArgs Py_DecRef PyErr_Fetch"
 _functions = [ctypes.pythonapi[name] for name in (*_API.split(), "PyErr_NormalizeException")]
+# The struct `Interpreter` of interrupts.h: seven functions of the C API, and the two objects to call.
 _table = (ctypes.c_void_p * 9)(*(ctypes.cast(each, ctypes.c_void_p) for each in _functions), id(_poll), id(_keep_error))
 # Libraries are never unloaded, so what they point to must outlive a reload of this module.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object((_table, _poll, _keep_error)))

@@ -1,4 +1,8 @@
-"""Layers as generated code calls them: on the last few axes, with any number before those."""
+"""Convolution, pooling and negative log-softmax, as generated code calls them.
+
+Each works on the last few axes, with any number before those. `kernels` is the back end, `window` is the fields of a
+`Window` (size, stride, padding and so on), and a `cotangent` is the gradient for the forward result.
+"""
 
 import math
 from typing import Any
@@ -41,8 +45,9 @@ def convolve_for_images(kernels: Kernels, window: Any, cotangent: Array, images:
 
 
 def convolve_for_weights(kernels: Kernels, window: Any, cotangent: Array, images: Array) -> Array:
-    """The gradient of `convolve` for the weights. Pixels that are not finite were forbidden or skipped, and add
-    nothing.
+    """The gradient of `convolve` for the weights.
+
+    A pixel that is not finite adds nothing, since its result was forbidden or skipped.
     """
     gradient = convolutions(kernels).convolve_for_weights(_images(cotangent), _images(images), Window(*window))
     if not np.isnan(gradient).any():

@@ -1,18 +1,19 @@
-/* A thin product whose large operand is mostly zeros, as binary images and counts of words are; and its gradient.
- * Each row's other entries are found as it is read, so nothing is stored. */
+/* A matrix product with few columns whose large operand is mostly zeros, as binary images and counts of words are.
+ * Forward, tall = large @ small. Backward, small = transpose(large) @ tall, which is the gradient for the weights.
+ * Each row's nonzeros are found as it is read, so no sparse form is stored. */
 #ifndef EBM_MOSTLY_ZERO_H
 #define EBM_MOSTLY_ZERO_H
 
 #include "vector.h"
 
 #define VECTORS_AT_ONCE 4
-#define BYTES_AHEAD 2048
+#define BYTES_AHEAD 2048 /* the distance of prefetching */
 
 typedef struct {
   int64_t rows, depth, columns, backward;
   const real *large; /* [rows, depth] */
   real *small;       /* [depth, columns]: the weights, or backward the result */
-  real *tall;        /* [rows, columns]: the result, or backward the seeds */
+  real *tall;        /* [rows, columns]: the result, or backward its cotangent */
 } MostlyZero;
 
 /* A bit for each of up to 64 entries that is not 0. */
@@ -28,7 +29,8 @@ INLINE uint64_t present(const real *entries, int64_t count) {
   return ~zeros & (((uint64_t)1 << count) - 1);
 }
 
-/* On some vectors of the columns, which `table` has for each depth. Returns 0 times the sum of the seeds. */
+/* The product for `vectors` vectors of columns from `column` on. `table` is those columns of `small`, as
+ * [depth, vectors], and `own` those of one row of `tall`. Returns 0, with NaN where a cotangent is not finite. */
 INLINE vec skip_zeros(const MostlyZero p, int64_t column, int vectors, int backward, vec *table) {
   vec check = splat(0);
   for (int64_t row = 0; row < p.rows && !should_stop(p.depth * LANES); row++) {

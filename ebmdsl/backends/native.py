@@ -1,4 +1,9 @@
-"""The C back end's array operations: matrix and sparse products, distances and normalising."""
+"""The C back end's array operations: matrix and sparse products, distances and normalising.
+
+It declares the structs and functions of the C headers beside it, and calls them. interface.py documents the methods. A
+*thin* product has few rows or few columns. In a sparse product of features and weights, a *use* is one feature in one
+row. Its *form* says whether the feature has a dense (*wide*) row of weights, or a few *single* entries.
+"""
 
 import functools
 from typing import Any
@@ -18,6 +23,7 @@ _ROWS_SAMPLED, _MOST_NONZERO_SHARE = 32, 0.33
 _MATRIX = Struct("Matrix", rows=INT64, columns=INT64, row_step=INT64, column_step=INT64, at=In(REAL, strided=True))
 _THIN_PRODUCT = Function("ebm_thin_product", left=_MATRIX, right=_MATRIX, out=Out(REAL))
 # The result goes to `tall`, or to `small` if `backward`.
+# `large` is [rows, depth], `small` is [depth, columns], and `tall` is [rows, columns].
 _MOSTLY_ZERO = Struct(
     "MostlyZero", rows=INT64, depth=INT64, columns=INT64, backward=INT64, large=In(REAL), small=In(REAL), tall=In(REAL)
 )

@@ -2,7 +2,7 @@
 #include "vector.h"
 #include "semiring.h"
 
-/* Lanes past the end are -inf. */
+/* Loads a vector of a row, from index `first` on. Lanes past the end are -inf. */
 INLINE vec scores_from(const real *row, int64_t first, int64_t width) {
   if (first + LANES <= width) return load_unaligned(row + first);
   return blend(lane_numbers() < (lane_bits)(width - first), load_first(row + first, width - first), splat(-INF));
@@ -13,7 +13,7 @@ INLINE int64_t vector_start(int64_t first, int64_t width) {
   return first && first + LANES > width ? width - LANES : first;
 }
 
-/* For a row with NaN or inf, or with only -inf. */
+/* The logsumexp of a row with NaN or inf, or with only -inf. */
 static real nonfinite_logsumexp(const real *row, int64_t width) {
   real sum = 0;
   for (int64_t n = 0; n < width; n++) sum += row[n] < INF ? 0 : row[n];
@@ -56,7 +56,7 @@ int ebm_normalise(const real *scores, int64_t count, int64_t width, real *out) {
 }
 
 /* out = softmax * sum(cotangents) - cotangents. A factor of 0 wins over inf and NaN, as everywhere in the chain
- * rule. */
+ * rule. `energies` is the result of `ebm_normalise`, and `cotangents` the gradient for it. */
 int ebm_normalise_backward(const real *cotangents, const real *energies, int64_t count, int64_t width, real *out) {
   unsigned before = flush_subnormals();
   for (; count-- && !should_stop(16 * width); cotangents += width, energies += width, out += width) {

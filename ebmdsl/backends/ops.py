@@ -15,8 +15,8 @@ from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.errors import DataError, Diagnostic, PlanError
 
 _SAFE_EXPONENT = 30  # within this of 0, sums of exponentials neither overflow nor vanish in float32
-_MOST_TOTALS = 1 << 16
-_SHORT_AXIS = 12
+_MOST_TOTALS = 1 << 16  # the values that a sum of integer variables may take
+_SHORT_AXIS = 12  # up to this length, a last axis is reduced a slice at a time
 
 
 def starts(counts: Array) -> Array:
@@ -60,7 +60,7 @@ def _flat_index(shape: tuple[int, ...], indices: tuple[Any, ...]) -> Array:
 
 
 def gather(source: Array, *indices: Any) -> Array:
-    """`source[indices]`. An index out of range, which only a guard lets through, reads some other entry."""
+    """`source[indices]`. An index out of range reads some other entry, which the caller's range check discards."""
     flat, row_shape = _flat_index(source.shape, indices), source.shape[len(indices) :]
     if source.size == 0:
         return zeros(source, flat.shape + row_shape)
@@ -184,7 +184,10 @@ def sum_of_minima(segments: Array, table: Array, count: int) -> Array:
 
 
 def total_count(rule: str, counts: Array) -> int:
-    """The length of an axis that has a place for each total of a sum."""
+    """The length of a table's axis over the values of a sum of variables: the largest of `counts`.
+
+    Raises PlanError, which names the model's `rule`, if that is too long.
+    """
     if longest(counts) > _MOST_TOTALS:
         problem = f"{rule} reads a sum of variables that can have {longest(counts):,} totals"
         raise PlanError([Diagnostic(problem, None, f"the limit is {_MOST_TOTALS:,}; use smaller multiples")])

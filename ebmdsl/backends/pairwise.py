@@ -1,7 +1,9 @@
 """Squared distances between all pairs of rows and columns, for generated code.
 
-Without `counts`, every row meets every column, and the columns may have any leading axes. With them, each sample has
-so many rows and so many columns, which meet only each other. `scales` is a plain number where there are none.
+`rows` and `columns` are two sets of points, with coordinates along the last axis. Without `counts`, every row meets
+every column, and the columns may have any leading axes. Otherwise `counts` is two arrays, of each sample's number of
+rows and of columns, which meet only each other. `scales` weights each coordinate of each column, and is a plain float
+where there are no weights.
 """
 
 import math
@@ -14,6 +16,8 @@ from ebmdsl.backends.interface import Array, Kernels
 
 
 def _operands(kernels: Kernels, rows: Array, columns: Array, scales: Any, counts: tuple[Array, ...]) -> list[Any]:
+    """The arguments of `Kernels.distances`. A row of `blocks` is (first row, rows, first column, columns)."""
+
     def matrix(array: Array) -> Array:
         rows = math.prod(array.shape[:-1])
         return kernels.arrays.ascontiguousarray(array).reshape(rows, array.shape[-1])  # type: ignore[no-any-return]

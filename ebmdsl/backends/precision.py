@@ -1,4 +1,9 @@
-"""When float32 has too few digits, so that a block or a model moves to float64. docs/precision.md gives the rules."""
+"""When float32 has too few digits, so that some samples or a model move to float64. docs/precision.md has the rules.
+
+A *table* holds a factor's energies. Its entries *compete* if they are alternatives for the same variables, so that
+their differences decide the answer. Among those, the *offset* is the distance of the least from 0, and the *spread* is
+the greatest less the least.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +23,7 @@ _LARGEST_OFFSET_RATIO = 32
 _LARGEST_SUM_RATIO = 4096
 # Spreads are estimated from about this many rows, evenly spaced.
 _SAMPLED_ROWS = 32
-# One table for all instances, one with a row for each, or a lattice's, in which any two entries may compete.
+# One table for all of a factor's instances, one with a row for each, or a lattice's, where any two entries may compete.
 TableForm = Literal["shared", "by instance", "lattice"]
 
 
@@ -102,6 +107,7 @@ def tables_need_float64(tables: Sequence[TableSummary], beta: float, run_length:
     largest = max((table.magnitude for table in tables), default=0)
     if largest > LARGEST_RATIO or (beta < math.inf and largest * beta > LARGEST_RATIO):
         return True
+    # `unit` is the size of the differences that matter: 1 / beta, or the largest spread if that is more.
     offset, unit, offset_ratio = 0.0, 1 / beta, min(_LARGEST_OFFSET_RATIO, _LARGEST_SUM_RATIO / max(run_length, 1))
     for table in sorted(tables, key=lambda table: table.form != "shared"):  # the quickest to judge first
         if largest <= offset_ratio * unit:

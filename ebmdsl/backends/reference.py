@@ -1,4 +1,8 @@
-"""The NumPy back end's array operations, which are the reference for the other back ends."""
+"""The NumPy back end's array operations, which are the reference for the other back ends.
+
+interface.py documents the methods. In a sparse product of features and weights, a *use* is one feature in one row. A
+*wide* feature has a dense row of weights, and a *narrow* one has a few single entries.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -102,6 +106,7 @@ class ReferenceKernels(Kernels):
 def _gaps(
     rows: Array, columns: Array, scales: Array | None, blocks: Array
 ) -> Iterator[tuple[slice, slice, Array, Any]]:
+    """For each block: its slices of the rows and columns, their differences [rows, columns, depth], and its scales."""
     for row, height, column, width in blocks.tolist():
         check_cancelled()
         i, j = slice(row, row + height), slice(column, column + width)

@@ -19,7 +19,8 @@ typedef struct {
   const real *at;
 } Matrix;
 
-/* out = a @ strip, or out += that, for one tile. A short tile repeats its first row. */
+/* out = a @ strip, or out += that, for one tile of `rows` by `vectors`. Only `width` columns are stored. A short tile
+ * repeats its first row. */
 INLINE void multiply_tile(Matrix a, const vec *strip, int rows, int vectors, real *out, int64_t out_step, int64_t width,
                           int adds) {
   const real *from[TILE_ROWS];

@@ -14,7 +14,7 @@
 #define MAX_WORKERS 16
 #define SPINS_BEFORE_SLEEP 4000
 #define SLEEP_NANOSECONDS 50000
-#define MIN_CPU_SHARE 0.6
+#define MIN_CPU_SHARE 0.6 /* a caller that ran for less of the elapsed time counts as descheduled */
 #define WORKER_STACK_BYTES (8 << 20)
 
 /* Does one task of one stage. Worker 0 is the calling thread. */

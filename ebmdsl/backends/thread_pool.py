@@ -28,8 +28,8 @@ class ThreadPool:
     """
 
     def __init__(self) -> None:
-        self._unfinished: list[threading.Lock] = []
-        self._running: set[int] = set()
+        self._unfinished: list[threading.Lock] = []  # one for each piece of work, held until that ends
+        self._running: set[int] = set()  # the ids of the threads that are at work
         self._flag = CancelFlag()
 
     def start(self, work: Callable[[_Item], _Result], item: _Item) -> Future[_Result]:

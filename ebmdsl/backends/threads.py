@@ -15,7 +15,7 @@ from ebmdsl.errors import EbmError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_LARGEST_RECYCLED_BYTES = 31 << 20
+_LARGEST_RECYCLED_BYTES = 31 << 20  # just under the limit of glibc's dynamic mmap threshold
 
 
 class _Shared:
@@ -23,7 +23,7 @@ class _Shared:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.blas_users = 0
+        self.blas_users = 0  # how many callers are inside `single_threaded_blas`
         self.blas_limit: Any = None
         # glibc returns freed memory to the system unless it has seen a larger piece freed. Without this, every
         # block's arrays would be paged in afresh.

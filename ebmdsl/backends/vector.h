@@ -17,7 +17,7 @@
 
 #if EBM_DOUBLE
 typedef double real;
-typedef int64_t lane_bits;
+typedef int64_t lane_bits; /* an integer as wide as `real` */
 #define LARGEST DBL_MAX
 #define X86(name) name##_pd
 #else
@@ -56,6 +56,7 @@ typedef lane_bits mask __attribute__((vector_size(VECTOR_BYTES)));
 
 enum { EBM_OK, EBM_NO_MEMORY };
 
+/* Broadcasts x to every lane. */
 INLINE vec splat(real x) { return x - (vec){0}; }
 
 INLINE vec load_unaligned(const real *from) {

@@ -1,4 +1,10 @@
-"""A run of samples small enough to stay in cache, and its tables at given values of the parameters."""
+"""A *block*: a run of samples small enough to stay in cache, and its tables at given values of the parameters.
+
+A *table* holds a factor's energies. A `source` is the generated code for the tables of the energy, or of a *cost* that
+a loss adds to it. Such code is a `Stage`: a function that does the work which depends on the data alone, and returns a
+function of the parameters. `point` is the parameters' values. The *plan* picks the inference algorithms, and a
+`Problem` answers queries on one block's tables.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +30,10 @@ class Block:
     def __init__(self, plan: Plan, batch: Batch) -> None:
         self.plan, self.program, self.batch = plan, plan.program, batch
         self.cache: Cache = {}  # for the plan
+        # For each stage that has run: where its factors apply, and its function of the parameters.
         self._stages: dict[Stage, tuple[list[Instances], Evaluate]] = {}
         self._layout: Layout | None = None
-        self.takes_turns = False  # on a device; see residency.py
+        self.takes_turns = False  # whether it evicts all other blocks from the GPU before it runs
 
     def forget(self) -> None:
         """Drops all that is kept, to free a device's memory."""
@@ -95,7 +102,10 @@ class Block:
         return self.plan.problem(self.layout, self.cache, parts, candidates)
 
     def pointwise(self, source: Tables, point: ParameterValues) -> Pointwise:
-        """The tables in this block's dtype, whether or not that has enough digits."""
+        """The tables in this block's dtype, whether or not that has enough digits.
+
+        The result's `at` evaluates them, at given values of the real variables if they read any.
+        """
         terms, evaluate = self.stage(source.stage, source)
         return Pointwise(source, terms, lambda: evaluate(point), lambda other: self.pointwise(other, point))
 

@@ -1,4 +1,10 @@
-"""The loss of each sample in a block: its queries forward, its formula, and then the queries backward."""
+"""The loss of each sample in a block: its queries forward, its formula, and then the queries backward.
+
+A *block* is a run of samples that are solved together, and `point` is the parameters' values. A loss is a formula over
+*queries*. Each is a minimum or soft minimum of a weighted sum (`summands`) of the energy and some *costs*, such as
+Hamming distance. It is `over` "all" configurations, those that agree with the labels ("truth"), the others ("wrong"),
+or random draws ("samples").
+"""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +38,7 @@ class _AnsweredQuery:
             self.values = np.minimum(outcome.values, ceiling.values)
 
     def backward(self, weights: Array) -> None:
+        """Adds the gradient, times a weight for each sample, through the query or its ceiling, whichever was lower."""
         if self._ceiling is not None:
             is_capped = self._ceiling.values < self.outcome.values
             self.problem.backward(self._ceiling, weights * is_capped)
@@ -85,7 +92,7 @@ def _problems(
 ) -> dict[tuple[tuple[str, float], ...], Problem]:
     """One for each weighted sum of the energy and costs that a query names."""
     candidates = None
-    if loss.drawn:
+    if loss.drawn:  # importance sampling keeps only a few drawn values of these variables
         from ebmdsl.inference.importance import draw_candidates
 
         candidates = random_state.draw(
@@ -114,7 +121,7 @@ def _backward_through_tables(problems: Iterable[Problem], gradient: Gradient) ->
     totals: dict[Evaluated, list[Array]] = {}
     for problem in problems:
         for part, cotangents in problem.table_gradients():
-            if part.source.points:  # never shared, and large
+            if part.source.points:  # tables at values of real variables: large, and never shared between problems
                 part.backward(gradient, *cotangents)
             elif part in totals:
                 totals[part] = [a + b for a, b in zip(totals[part], cotangents, strict=True)]

@@ -1,4 +1,9 @@
-"""Cutting a batch into blocks that fit in a core's cache, and that share the work evenly among the threads."""
+"""Cutting a batch into blocks that fit in a core's cache, and that share the work evenly among the threads.
+
+A *block* is a run of consecutive samples that are solved together. Its size is an estimate of the bytes of its largest
+table of energies. The inference *plan* adjusts the cut by a `BlockPolicy`. `most_values` caps a variable's number of
+values, where importance sampling draws only so many; otherwise it is inf.
+"""
 
 import dataclasses
 import itertools
@@ -19,17 +24,18 @@ from ebmdsl.runtime.block import Block
 _BLOCK_BYTES = 1 << 21
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
-# In training, each block makes passes over all of a net's weights, which cost more than a larger block's cache misses.
+# A minibatch of a neural net joins up to this many blocks into one. Each block makes passes over all the weights, which
+# cost more than a larger block's cache misses.
 _NET_BLOCKS_JOINED = 4
 
 
 def split_into_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
-    """Blocks of consecutive samples that serve any query, as many for each thread that has enough to do."""
+    """Blocks that serve any query. Each thread that has enough to do gets about the same number."""
     return _split(plan, batch, threads, _policy(plan, batch, math.inf), math.inf) if batch.count else []
 
 
 def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
-    """The blocks of a minibatch, which serve only a loss."""
+    """The blocks of one step of stochastic training, which serve only a loss."""
     if not batch.count:
         return []
     most_values = plan.options.candidates + 1 if plan.options.candidates else math.inf
@@ -50,10 +56,11 @@ def _policy(plan: Plan, batch: Batch, most_values: float) -> BlockPolicy:
 
 
 def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_values: float) -> list[Block]:
+    # Cumulative bytes by sample. A plan for real variables holds its tables at `policy.points` values at once.
     ends = np.cumsum(_table_bytes(plan.program, batch, most_values)) * policy.points
     if (workspace := plan.workspace_bytes(batch)) is not None:
         ends = ends + np.cumsum(workspace)
-    shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))
+    shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
     block_bytes = residency.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES * policy.block_scale
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
@@ -65,7 +72,10 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
 
 
 def _table_bytes(program: Program, batch: Batch, most_values: float) -> Array:
-    """For each sample, its longest loop times the widest row. Importance sampling cuts an axis to `most_values`."""
+    """For each sample, an estimate of its largest array: the most rows that it has, times the bytes of the widest.
+
+    `program.loops` has the extents of the loops that make rows, and `program.widest` the shapes that a row may have.
+    """
     data = batch.data
 
     def extent(name: int | str) -> int:

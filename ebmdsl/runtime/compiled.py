@@ -1,4 +1,9 @@
-"""The queries that need no compiler: all of a compiled package's `model`, and the base of `Model`."""
+"""The queries that need no compiler: all of a compiled package's `model`, and the base of `Model`.
+
+Each query defines a function for the engine to run on each block of samples. That takes the block's `Problem` and
+`over`, which is "truth" if the labels are clamped and otherwise "all". It returns a result for each sample, and the
+outcomes to warn of if they are approximate.
+"""
 
 from __future__ import annotations
 
@@ -109,9 +114,10 @@ class CompiledModel:
     def loss_and_grad(
         self, data: Any, loss: str | None = None, *, inputs: Sequence[str] = ()
     ) -> tuple[float, dict[str, Array]]:
-        """The mean loss plus the regularizer, and its gradient for each parameter.
+        """The mean loss plus the regularizer, and a dict with its gradient for each parameter.
 
-        The real `inputs` that are named get a gradient too, with the samples' rows joined end to end.
+        `loss` is the text of a loss, such as "hinge(m=2)"; by default, the declared one. The real `inputs` that are
+        named get a gradient too, with the samples' rows joined end to end. Raises DataError if there are no samples.
         """
         inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
         objective = self.engine.objective(self.engine.loss(loss, inputs))
@@ -134,10 +140,13 @@ class CompiledModel:
     def predict(
         self, data: Any, clamp: bool = False, latents: str | None = None, beta: float | None = None
     ) -> list[Answer]:
-        """The best answer for each sample. `clamp` holds the given labels fixed.
+        """The best answer for each sample. `clamp` holds the labels in the data fixed.
 
-        `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
-        least free energy over the latents, at `beta`, which is by default that of the loss.
+        An `Answer` is a dict from each output and latent to its value. It also has `.energy`, `.exact`, `.converged`,
+        and `.bound`: a lower bound on the best energy, or None.
+
+        `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the least
+        free energy over the latents, at the inverse temperature `beta`, which is by default that of the loss.
         """
         latent_beta = self.engine.latent_beta(latents, beta)
 
@@ -152,7 +161,10 @@ class CompiledModel:
         return found
 
     def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
-        """For each sample, up to `k` answers with distinct outputs, best first. `latents` is as in `predict`."""
+        """For each sample, up to `k` answers with distinct outputs, best first.
+
+        The answers, `clamp` and `latents` are as in `predict`. Raises ImpossibleError for a sample with no answer.
+        """
         k, latent_beta = valid_integer("k", k, 1), self.engine.latent_beta(latents)
 
         def query(problem: Problem, over: Over) -> tuple[list[list[Answer]], list[Outcome]]:
@@ -163,11 +175,19 @@ class CompiledModel:
         return self.engine.run_query(self.read(data), clamp, query, beta=latent_beta)
 
     def energy(self, data: Any) -> Array:
-        """For each sample, the least energy that agrees with its labels; inf where they are forbidden."""
+        """An array with each sample's least energy that agrees with its labels; inf where they are forbidden.
+
+        Latents and missing labels are minimised. It warns if the result is approximate.
+        """
         return self._query_array(data, True, functools.partial(_soft_minima, math.inf), "the energy is")
 
     def free_energy(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
-        """An array with each sample's free energy, -log(sum(exp(-beta E))) / beta."""
+        """An array with each sample's free energy, -log(sum(exp(-beta E))) / beta.
+
+        The sum is over all configurations, or with `clamp` over those that agree with the labels in the data. `beta` is
+        the inverse temperature, and inf gives the minimum. It warns if the result is approximate, and raises
+        ImpossibleError for a sample with no allowed configuration.
+        """
         beta = valid_beta(beta)
 
         def query(problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
@@ -177,7 +197,10 @@ class CompiledModel:
         return self._query_array(data, clamp, query, "the free energy is", beta)
 
     def free_energy_bounds(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
-        """A lower and an upper bound on each free energy, as [samples, 2]. They are equal where it is exact."""
+        """A lower and an upper bound on each free energy, as [samples, 2]. They are equal where it is exact.
+
+        `beta` and `clamp` are as in `free_energy`.
+        """
         beta = valid_beta(beta)
 
         def query(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
@@ -188,7 +211,14 @@ class CompiledModel:
         return self._query_array(data, clamp, query, beta=beta).reshape(-1, 2)
 
     def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Marginals]:
-        """For each sample, each variable's probabilities, with its values along the last axis."""
+        """For each sample, a dict from each output and latent to its probabilities, as [*its shape, values].
+
+        For a real variable, the last axis holds the mean and the variance. Each dict also has `.exact` and
+        `.converged`, and there is a warning if any is approximate.
+
+        The distribution is proportional to exp(-beta E); `beta` = inf puts all of it on one best configuration. `clamp`
+        conditions on the labels in the data. Raises ImpossibleError for a sample with no allowed configuration.
+        """
         dataset, beta = self.read(data), valid_beta(beta)
 
         def query(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
@@ -202,7 +232,10 @@ class CompiledModel:
         return self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta)
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
-        """For each sample, its lattice written out, with each arc's energy and marginal, and the best path."""
+        """For each sample, an `Arcs`: its lattice's arcs, with their energies and marginals, and the best path.
+
+        `beta` and `clamp` are as in `marginals`. Raises UsageError if the model has no lattice.
+        """
         beta = valid_beta(beta)
         if "arcs" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no lattice; see marginals")
@@ -214,8 +247,11 @@ class CompiledModel:
         return self.engine.run_query(self.read(data), clamp, query, "the arcs' marginals are", beta=beta)
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
-        """For each sample, the covariance matrix of its real variables: in the order declared, each flattened by
-        rows."""
+        """For each sample, the covariance matrix of its real variables, in the order declared and each row-major.
+
+        `beta` and `clamp` are as in `marginals`. Raises UsageError if the model has no real output or latent, or if a
+        matrix would have over 8,192 rows.
+        """
         dataset, beta, fields = self.read(data), valid_beta(beta), self.engine.program.schema.continuous
         if "covariances" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
@@ -229,7 +265,11 @@ class CompiledModel:
         return self.engine.run_query(dataset, clamp, query, "the covariance is", beta=beta)
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
-        """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact."""
+        """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact.
+
+        Each draw is an `Answer`, as in `predict`. `beta` must be finite, the same `seed` gives the same draws, and
+        `clamp` holds the labels in the data fixed. Raises ImpossibleError for a sample with no allowed configuration.
+        """
         n, beta, seed = valid_integer("n", n, 1), valid_beta(beta), valid_integer("seed", seed, 0)
         if beta == math.inf:
             raise UsageError("sampling needs a finite beta; `predict` gives the best answer")
@@ -270,7 +310,10 @@ class CompiledModel:
         return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]
 
     def detect(self, data: Any, threshold: float, reject: float = 0.0, latents: str | None = None) -> list[bool | None]:
-        """Whether the energy of each sample's labels is at most `threshold`; None where it is within `reject` of it."""
+        """Whether the energy of each sample's labels is at most `threshold`; None where it is within `reject` of it.
+
+        `latents` is as in `predict`, and applies to missing labels too.
+        """
         threshold, reject = at_least("threshold", threshold, -math.inf), at_least("reject", reject, 0)
         energies = self._label_energies(self.read(data), self.engine.label_beta(latents)).tolist()
         return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
@@ -278,7 +321,8 @@ class CompiledModel:
     def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
         """An array with the probability of each sample's labels given its inputs, or with `log` its logarithm.
 
-        Latents and missing labels are summed out. With real outputs it is a density.
+        Latents and missing labels are summed out. With real outputs it is a density. `beta` is the inverse temperature,
+        and must be finite. Raises DataError if no sample has labels.
         """
         dataset, beta = self.read(data), valid_beta(beta)
         if beta == math.inf:
@@ -307,6 +351,7 @@ class CompiledModel:
     def _query_array(
         self, data: Any, clamp: bool, query: BlockQuery[Any], subject: str = "", beta: float = math.inf
     ) -> Array:
+        """Runs a query and stacks its results. `subject` opens the warning that they are approximate."""
         dataset = self.read(data)
         return dataset.as_given(
             np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta)), self.engine.kernels

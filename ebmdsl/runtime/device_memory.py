@@ -1,7 +1,7 @@
 """Running blocks within a GPU's memory, and reporting when that or the host's runs out.
 
-Blocks keep their data on the device. When it fills up, each block evicts the others before it runs; and when one
-does not fit alone, the blocks are halved.
+A *block* is a run of samples that are solved together, and it keeps its data on the device. When that fills up, the
+blocks *take turns*: each evicts the others before it runs. When one does not fit alone, the blocks are halved.
 """
 
 import functools
@@ -27,6 +27,7 @@ Blocks = MutableSequence["Block"]
 _REMEDY = "free the device, use float32 or a smaller model, or use the back end 'c'"
 # Loading a kernel, its local memory and cuBLAS all take memory outside CuPy's pool, and fail in their own ways.
 # cuBLAS says that it is not initialised when it has no room to start.
+# So these are the status codes, by CuPy's type of error, that mean a full device.
 _FULL_STATUSES = {"CUDADriverError": (2,), "CUDARuntimeError": (2,), "CUBLASError": (1, 3)}
 
 

@@ -1,4 +1,9 @@
-"""The engine inside a model: all of its state, and the steps that queries and training share."""
+"""The engine inside a model: all of its state, and the steps that queries and training share.
+
+The *program* is the compiler's output, and the *plan* picks its inference algorithms. The *vocabulary* numbers the
+labels and features. A `Dataset` is packed data, a `Batch` adds what generated code needs to read it, and a *block* is a
+run of samples that one thread solves together. `Kernels` are a back end's array operations.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +45,8 @@ if TYPE_CHECKING:
     from ebmdsl.runtime.objective import Objective
 
 Result = TypeVar("Result")
-# Solves one block. Returns a result for each sample, and the outcomes to warn of if they are approximate.
+# Solves one block, over "all" configurations or those that agree with the labels ("truth"). Returns a result for each
+# sample, and the outcomes to warn of if they are approximate.
 BlockQuery = Callable[[Problem, Over], tuple[list[Result], list[Outcome]]]
 
 
@@ -49,7 +55,7 @@ class CompilerHooks:
     """What an engine asks of the compiler, which the runtime may not import. A compiled package has none."""
 
     compile_loss: Callable[[str | None, tuple[str, ...]], Loss]  # from its text, and the inputs to differentiate
-    plan_latents: Callable[[Engine], LatentPlan]
+    plan_latents: Callable[[Engine], LatentPlan]  # whether answers sum the latents out by default, and at which beta
 
 
 class Engine:

@@ -1,4 +1,9 @@
-"""The mean loss plus the regularizer, with its gradient, over blocks on threads."""
+"""The mean loss plus the regularizer, with its gradient, over blocks on threads.
+
+A *block* is a run of samples that are solved together, a *share* is the blocks of one thread, and a *shard* is those of
+one part of a dataset that is streamed or distributed. `point` is the parameters' values. The *penalty* is the
+regularizer's value.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -61,7 +66,7 @@ class Objective:
     """A loss with the model's regularizer. `on_approximation` is called when some inference was not exact."""
 
     loss: Loss
-    regularizer: Evaluate | None
+    regularizer: Evaluate | None  # generated code: from the parameters, its value and its backward pass
     threads: int
     on_approximation: Callable[[Exactness], None]
 
@@ -76,7 +81,7 @@ class Objective:
             gradient = Gradient(point)
             value, exactness = self._add(share, point, gradient, scale)
             value += self.add_penalty(point, gradient) if share[0] is blocks[0] else 0
-            gradient.vector()  # adds up its wide rows now, while the other threads do the same
+            gradient.vector()  # finishes this thread's sum now, in parallel with the others
             return value, gradient, exactness
 
         values, gradients, exactness = zip(
@@ -144,6 +149,7 @@ class Objective:
     def _add(
         self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float
     ) -> tuple[float, Exactness]:
+        """As `add_gradient`, but it returns the exactness too, instead of reporting it."""
         value, exactness = 0.0, Exactness()
         for block in blocks:
             cotangents = scale * block.batch.data.weight_of_each

@@ -1,4 +1,9 @@
-"""The parameters' values, as generated code reads them, and the gradients that it adds to."""
+"""The parameters' values, as generated code reads them, and the gradients that it adds to.
+
+A sparse parameter stores only some entries, and its `Pattern` says which. A *point* is a `ParameterValues`: one setting
+of all parameters. Where sparse features multiply a parameter, the *wide rows* are a dense, padded copy of the weights
+of the features that have many.
+"""
 
 import functools
 import itertools
@@ -213,7 +218,8 @@ class ParameterValues:
         self, patterns: dict[str, Pattern], values: dict[str, Array], dtype: np.dtype[Any], kernels: Kernels
     ) -> None:
         self.patterns, self.values, self.dtype, self.kernels = patterns, values, dtype, kernels
-        # Other forms of the values, by parameter and axis of features. Those with no axis are dropped if any changes.
+        # Cached forms of the values. The key (name, axis) has a parameter's wide rows for features along that axis,
+        # (name, None) its dense array, and ("", None) the float64 copy of all.
         self._derived: dict[tuple[str, int | None], Any] = {}
 
     def in_float64(self) -> "ParameterValues":
@@ -275,8 +281,10 @@ class Gradient:
         self._vector: Array = point.kernels.arrays.zeros(
             sum(value.size for value in point.values.values()), point.dtype
         )
-        self._views = point.split(self._vector)
+        self._views = point.split(self._vector)  # by parameter, into `_vector`
+        # Gradients for wide rows, by (name, axis), until `vector` adds them in.
         self._wide: dict[tuple[str, int], Array] = {}
+        # Gradients for real inputs, by the block's data and the name.
         self.inputs: dict[tuple[Dataset, str], Array] = {}
 
     def add(self, name: str, dense: Array) -> None:

@@ -1,4 +1,8 @@
-"""A dataset as one model uses it, encoded and cut into blocks, and counts of its labels for messages."""
+"""A dataset as one model uses it, encoded and cut into blocks, and counts of its labels for messages.
+
+To *encode* is to replace labels and features by their numbers in the model's vocabulary. A *block* is a run of samples
+that are solved together. A label is *missing* if the data gives none, and *unknown* if the vocabulary lacks it.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -16,7 +20,7 @@ from ebmdsl.program.schema import Field
 from ebmdsl.runtime.block import Block
 
 UNKNOWN_LABELS_COUNT = "such a label counts as wrong, and as missing in the loss"
-_MOST_NAMES = 8
+_MOST_NAMES = 8  # that a hint lists
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -47,7 +51,7 @@ class Census:
     weight: float = 0.0
     given: Mapping[str, int] = field(default_factory=dict)  # each output's elements with a label; a sequence is one
     missing: Mapping[str, int] = field(default_factory=dict)  # and those without
-    unknown: Cases = Cases()
+    unknown: Cases = Cases()  # labels that the vocabulary lacks
     unread: tuple[str, ...] = ()  # names in the data that the model does not read
 
     def __add__(self, other: "Census") -> "Census":

@@ -1,4 +1,8 @@
-"""Which blocks keep their data on a device, and how large a block there may be."""
+"""Which blocks keep their data on a GPU, and how large a block may be there.
+
+A *block* is a run of samples that are solved together. It is *resident* while it holds arrays on the device, which it
+can drop and make again.
+"""
 
 import weakref
 from typing import Protocol
@@ -28,7 +32,7 @@ def device_block_bytes() -> int:
 
 
 def move_in(block: Resident) -> None:
-    """Called before a block puts anything on the device."""
+    """Notes that a block is about to use the device. It evicts the others if it must run alone, or memory is short."""
     if block not in _residents:
         if block.takes_turns or the_device().is_crowded:  # the optimiser needs room too
             clear_device()

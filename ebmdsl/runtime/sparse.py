@@ -1,7 +1,8 @@
 """Which entries of a parameter exist, and how sparse features multiply it.
 
 A feature with weights for many columns is *wide*: its weights are copied to a dense, padded row, which a kernel adds
-with SIMD. The weights of any other feature are added one by one.
+with SIMD. The weights of any other feature are added one by one. An *entry* is an index into a parameter's stored
+values. `FeatureRows` is the sparse matrix of the data's features, in CSR form.
 """
 
 import functools
@@ -61,7 +62,7 @@ class Pattern:
 class FeatureMatrix:
     """A parameter seen as [feature, everything else], in the form that `SparseProduct` reads."""
 
-    wide_count: int
+    wide_count: int  # the number of wide features
 
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         self.axis = axis
@@ -98,6 +99,7 @@ class FeatureMatrix:
         return EntryProduct(features.starts, features.ids, scales, *self._entries_by_feature())
 
     def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+        """The `firsts`, `entries`, `columns` and `step` of an `EntryProduct`, which locate each feature's weights."""
         raise NotImplementedError
 
     def product(self, name: str, features: FeatureRows, dtype: np.dtype[Any], kernels: Kernels) -> SparseProduct:
@@ -118,6 +120,7 @@ class DenseMatrix(FeatureMatrix):
 
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         super().__init__(shape, axis)
+        # `_inner` is the stride of the features' axis, and `_first_entries` has feature 0's entry in each column.
         self.wide_count, self._inner = shape[axis], math.prod(shape[axis + 1 :])
         first, last = np.divmod(np.arange(self.columns), max(self._inner, 1))
         self._first_entries = first * self.wide_count * self._inner + last
@@ -153,6 +156,7 @@ class SparseMatrix(FeatureMatrix):
         assert pattern.keys is not None
         inner = math.prod(pattern.shape[axis + 1 :])
         rows = pattern.keys // inner  # several times as fast as `np.divmod`
+        # Each entry's column. `_by_feature` lists the entries sorted by feature, and `_firsts` delimits each feature's.
         self._entry_columns = (pattern.keys - rows * inner).astype(np.int32)
         if axis:
             first, rows = np.divmod(rows, max(pattern.shape[axis], 1))
@@ -164,9 +168,9 @@ class SparseMatrix(FeatureMatrix):
         counts = np.bincount(rows, minlength=pattern.shape[axis])
         is_wide = counts > max(1, _WIDE_SHARE * self.columns)
         self.wide_count = int(np.count_nonzero(is_wide))
-        self._form_of = ~counts.astype(np.int32)  # see `Kernels.split_product`
+        self._form_of = ~counts.astype(np.int32)  # by feature: its wide row, or ~n if it has n single entries
         self._form_of[is_wide] = np.arange(self.wide_count)
-        self._wide_entries = np.flatnonzero(is_wide.take(rows))
+        self._wide_entries = np.flatnonzero(is_wide.take(rows))  # the entries of the wide features
         self._wide_entry_rows = self._form_of[rows[self._wide_entries]].astype(np.int64)
         self._firsts = ops.starts(counts)
         self._wide_indices_by_stride: dict[int, Array] = {}

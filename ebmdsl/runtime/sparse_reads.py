@@ -1,4 +1,8 @@
-"""Finding the entries of the sparse parameters that a block reads under its labels. Only those are stored."""
+"""Finding the entries of the sparse parameters that a block reads under its labels. Only those are stored.
+
+A *block* is a run of samples, and `point` is the parameters' values. A *table* holds a factor's energies, for each
+*instance* of the factor or *shared* by all. *Extra tables* belong to no factor, such as those of a lattice's arcs.
+"""
 
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.runtime.block import Block
@@ -7,7 +11,7 @@ from ebmdsl.runtime.sparse import EntryCollector
 
 
 def collect_sparse_reads(block: Block, point: ParameterValues, collector: EntryCollector) -> None:
-    """Adds those entries to `collector`.
+    """Adds to `collector` the entries that the energy reads in any configuration that agrees with the labels.
 
     The program's `sparse_reads` are tables that add up every entry that the energy reads. Their gradient, with the
     weight 1 on each configuration that agrees with the labels, is not 0 at just the entries that are wanted.

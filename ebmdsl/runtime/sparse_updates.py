@@ -1,4 +1,8 @@
-"""Parameters and gradients for stochastic steps, whose cost grows only with the entries that a step touches."""
+"""Parameters and gradients for stochastic steps, whose cost grows only with the entries that a step touches.
+
+The *vector* is the stored entries of all parameters in one flat array, and a *span* is one parameter's range in it.
+Sparse features *reach* the entries that they multiply, if the cotangent there is not 0.
+"""
 
 from collections.abc import Sequence
 
@@ -36,9 +40,10 @@ class SparseGradient(Gradient):
 
     def __init__(self, point: ParameterValues) -> None:
         super().__init__(point)
+        # `_marks` has a bool for each entry, by parameter: whether `_reached` lists it.
         self._spans, self._marks = point.spans, point.split(ops.zeros(self._vector, len(self._vector), bool))
-        self._dense: set[str] = set()
-        self._reached: list[tuple[str, Array]] = []
+        self._dense: set[str] = set()  # the parameters that have a gradient for every entry
+        self._reached: list[tuple[str, Array]] = []  # a parameter's name, with entries newly reached
 
     def add(self, name: str, dense: Array) -> None:
         super().add(name, dense)

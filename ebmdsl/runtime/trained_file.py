@@ -1,4 +1,9 @@
-"""The trained file: one safetensors file. `docs/files.md` states the format."""
+"""The trained file: one safetensors file. `docs/files.md` states the format.
+
+It holds the model's source, constants, parameters and *vocabulary*: the labels and features met in training. A schema
+*is open* if it needs data to learn that vocabulary. A feature *template* joins a few *parts*, such as neighbouring
+words, and an *atom* is a string that a part may be. A *checkpoint* is a trained file from which training can resume.
+"""
 
 import json
 import math
@@ -110,9 +115,9 @@ class TrainedFile:
     source: Source
     dtype: str
     loss: str | None
-    constants: dict[str, Array]
-    tensors: dict[str, Array]
-    text: dict[str, Any]
+    constants: dict[str, Array]  # those given from outside the source
+    tensors: dict[str, Array]  # all of the file's, by key
+    text: dict[str, Any]  # the names of the "labels" and "features", and the "constants" that are strings
     training: dict[str, Any]  # the `options` and `history` of the last run; earlier files have neither
     latents: dict[str, Any] | None  # how the model treats them; earlier files do not say
 
@@ -188,6 +193,7 @@ class TrainedFile:
 
 @contextmanager
 def _damage_in(name: str) -> Iterator[None]:
+    """Turns any error from reading malformed content into a DamagedFileError for the file `name`."""
     try:
         yield
     except (
@@ -232,7 +238,10 @@ def _is_label(value: Any) -> bool:
 
 
 def _require_known_parts(levels: Sequence[Array], atoms: int, parts: int) -> None:
-    """Each key of a template's table packs two indices: one into the level before, and one into the atoms."""
+    """Checks a template's tables, which form a trie with a level for each part after the first.
+
+    A key's high 32 bits index the level before (at first, the atoms), and its low 32 bits index the atoms.
+    """
     highs = atoms if parts > 1 else 1
     for keys in levels:
         high, low = np.divmod(keys, 1 << 32)

@@ -89,7 +89,7 @@ class ArrayConvolutions:
 
 
 def _patches(images: Array, window: Window) -> Array:
-    """A row for each place of the window."""
+    """The im2col matrix: a row for each image and output position, with the pixels under the window there."""
     padded, inside = window.padded_zeros(images)
     inside[...] = images
     sample, row, column, channel = padded.strides

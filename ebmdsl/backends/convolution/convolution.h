@@ -43,6 +43,7 @@ static void list_offsets(const Grid *grid, int64_t first, int64_t count, int64_t
   }
 }
 
+/* One block of the product: its size, and the offsets in memory of its rows and columns. */
 typedef struct {
   int64_t rows, depth, left_rows[BLOCK_ROWS], left_columns[BLOCK_DEPTH], out_rows[BLOCK_ROWS];
 } Offsets;

@@ -6,8 +6,8 @@
 
 #include "convolution.h"
 
-#define BLOCK_POSITIONS 128
-#define MAX_SUMS 10
+#define BLOCK_POSITIONS 128 /* output positions taken at a time */
+#define MAX_SUMS 10         /* vectors of sums that stay in registers */
 
 /* `places` are the output positions. The cotangent is [places, outputs], and the filters are
  * [outputs, rows, run]. A patch of the padded images is `rows` contiguous runs of `run` elements, `row_step` apart. */

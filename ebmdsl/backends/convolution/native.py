@@ -1,4 +1,9 @@
-"""Convolution and pooling on the C back end."""
+"""Convolution and pooling on the C back end.
+
+Images are [count, height, width, channels], and weights [outputs, height, width, channels]. A *patch* is the pixels
+under the window at one output position, or *place*. A *tap* is one element of the window. A `cotangent` is the gradient
+for the forward result.
+"""
 
 import functools
 import math
@@ -15,7 +20,7 @@ from ebmdsl.backends.interface import Array
 _Grid = tuple[int, ...]
 # Skipping a cotangent's zeros pays if at most this share of it is not 0, and the rows of a patch are this long.
 _SPARSE_SHARE, _LEAST_SPARSE_RUN = 0.25, 24
-_ENTRIES_COUNTED = 512
+_ENTRIES_COUNTED = 512  # about so many entries of a cotangent are sampled to estimate that share
 
 
 _GRID = Struct("Grid", counts=Int64s(3), steps=Int64s(3))
@@ -130,6 +135,7 @@ class NativeConvolutions(ArrayConvolutions):
     def _multiply(
         self, left: Array, rows: _Grid, columns: _Grid, right: Array, out: Array, out_rows: _Grid, adds: bool
     ) -> None:
+        """`out = left @ right`, or `+=` if `adds`. The grids locate `left`'s rows and columns, and `out`'s rows."""
         product = self._library.pack(
             _GRID_PRODUCT,
             left_rows=self._pack_grid(rows),
@@ -186,13 +192,13 @@ def _patch_grids(padded: Array, window: Window) -> tuple[_Grid, _Grid]:
 def _is_sparse(cotangent: Array, images: Array, window: Window) -> bool:
     if window.size[1] * images.shape[3] < _LEAST_SPARSE_RUN:
         return False
-    some = cotangent.reshape(-1)[
-        :: cotangent.size // _ENTRIES_COUNTED | 1
-    ]  # an odd step meets every channel of 16, 32, ...
+    # An odd step meets every channel, where their number is a power of two.
+    some = cotangent.reshape(-1)[:: cotangent.size // _ENTRIES_COUNTED | 1]
     return bool(np.count_nonzero(some) <= _SPARSE_SHARE * len(some))
 
 
 def _line(count: int, step: int) -> _Grid:
+    """The grid of one ordinary axis."""
     return 1, 1, count, 0, 0, step
 
 

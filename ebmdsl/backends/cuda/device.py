@@ -15,7 +15,7 @@ from ebmdsl.backends.interrupts import check_cancelled
 WARP = 32
 STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask for any more
 NVRTC_OPTIONS = ("--std=c++17",)
-_THREADS, _BLOCKS_A_PROCESSOR = 256, 32
+_THREADS, _BLOCKS_A_PROCESSOR = 256, 32  # for `launch_each`: threads a block, and most blocks a multiprocessor
 
 
 class Device:

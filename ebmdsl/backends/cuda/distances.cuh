@@ -6,7 +6,8 @@
  * which would lose the digits of a near match. */
 #include "common.cuh"
 
-/* A row of `blocks` in ../interface.py, with the numbers of its first pair and of its first thread. */
+/* A block: `height` rows from `row` on, `width` columns from `column` on, and the numbers of its first pair and of its
+ * first thread. */
 struct Pairs {
   i64 row, height, column, width, first_pair, first_item;
 };

@@ -1,4 +1,9 @@
-"""Squared distances between rows and columns on the device."""
+"""Launching the kernels for pairwise squared distances, and their gradient, on the GPU.
+
+`rows` and `columns` are arrays of points, [count, depth], and `scales` weights each coordinate of each column. A
+*block* pairs a range of the rows with a range of the columns; a row of `blocks` is (first row, rows, first column,
+columns). `operand` picks the gradient: for the rows (0), the columns (1) or the scales (2).
+"""
 
 from typing import Any
 
@@ -36,7 +41,7 @@ class CudaDistances:
         return gradient
 
     def _each_of_blocks(self, name: str, blocks: Array, items: Array, rows: Array, *more: Any) -> None:
-        """`items` is the number of threads for each block."""
+        """Launches the kernel `name` with `items[n]` threads for block n. `more` is its arguments after `rows`."""
         device, count = the_device(), int(items.sum())
         assert all(array.dtype == self.dtype for array in (rows, *more) if is_on_device(array))
         described = np.column_stack([blocks, firsts(blocks[:, 1] * blocks[:, 3]), firsts(items)])

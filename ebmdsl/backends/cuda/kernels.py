@@ -1,4 +1,4 @@
-"""The CUDA back end's `Kernels`."""
+"""The CUDA back end's `Kernels`: the array operations that generated code calls, as interface.py documents them."""
 
 import functools
 from typing import Any

@@ -1,4 +1,9 @@
-"""Dense and sparse products on the device."""
+"""Dense and sparse products on the device.
+
+A sparse product is a sparse matrix of features times a parameter. A feature with many weights has a dense row of them
+in `wide`; the others' are *single* `entries`. Both parts, forward and backward, are computed as *runs*: lists of rows
+that are added up into one target row. A `cotangent` is the gradient for the product's result.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,10 +22,10 @@ _LONGEST_RUN = 128
 class _Sums(NamedTuple):
     """The structure that `sum_runs` in products.cu takes."""
 
-    starts: Array
-    targets: Array | None
-    sources: Array
-    scales: Array | None
+    starts: Array  # [runs + 1], into `sources`
+    targets: Array | None  # [runs]: the row that each adds to; with None, run r replaces row r
+    sources: Array  # the rows to add up
+    scales: Array | None  # a multiple for each of those; None for 1
 
 
 class CudaProducts:
@@ -87,7 +92,10 @@ def products_source(dtype: np.dtype[Any]) -> str:
 
 @once_for_each
 def _forward_sums(product: SparseProduct) -> tuple[_Sums, _Sums]:
-    """Each place has one run, and so one order of addition: energies, and how ties fall, are the same every time."""
+    """The runs for the wide rows and for the single entries.
+
+    Each target has just one run, and so one order of addition: energies and ties are the same every time.
+    """
     rows = _Sums(product.wide_starts, None, product.wide_rows.astype(np.int64), product.wide_scales)
     longest = len(product.single_places) + 1
     return rows, _sorted_sums(product.single_places, product.single_entries, product.single_scales, longest)
@@ -102,6 +110,7 @@ def _backward_sums(product: SparseProduct) -> tuple[_Sums, _Sums]:
 
 
 def _sorted_sums(targets: Array, rows: Array, scales: Array | None, longest: int) -> _Sums:
+    """The runs, of at most `longest` rows, that add `rows[n]` times `scales[n]` to `targets[n]`."""
     runs = runs_by_target(targets, longest)
     sorted_scales = None if scales is None else scales.take(runs.terms)
     return _Sums(runs.starts, runs.targets, rows.take(runs.terms).astype(np.int64), sorted_scales)

@@ -21,7 +21,7 @@ _FORKED = (
     'start workers with multiprocessing.get_context("spawn"), or fork before the first use of the GPU'
 )
 
-_started_in: int | None = None  # the id of a process
+_started_in: int | None = None  # the id of the process that started CUDA, to detect a fork
 
 
 def start_cupy() -> Any:

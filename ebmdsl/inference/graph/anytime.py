@@ -3,6 +3,10 @@
 A move clamps a random cutset, and elimination finds the best labels of all the rest. A trial starts from annealing, or
 from TRW-S or a move on perturbed energies, and moves until that stops helping. It is then fused with the best so far,
 by a move among the variables where the two differ. Trials are seeded, so threads change only how many fit in the time.
+
+A `Task` here holds one graph, so its arrays by sample have one entry. `task.fixed` is each variable's clamped label, or
+-1. An `Outcome` holds the best labels, their energy (`values`) and a lower bound. The bits of a message are log2 of its
+entries.
 """
 
 import dataclasses
@@ -20,16 +24,18 @@ from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 
+# Memory. A move of marginal MAP asks for at least 8 times the first, and the mini-bucket bound gets the second.
 _MOVE_MEGABYTES, _BOUND_MEGABYTES = 0.25, 32
 _PATIENCE = 30  # moves of the minimised variables without a gain
-# The bits of a move's largest message are drawn from these. At the first, planning costs more than elimination.
+# The bits of a move's largest message are drawn from these. Below them, planning costs more than elimination.
 _MOVE_BITS = range(12, 18)
 _BITS_ABOVE_THE_MEAN = 2  # most messages are far smaller than the largest
+# A move's messages hold about this many entries in all, or the second number for each variable if that is more.
 _MOVE_ENTRIES, _LEAST_MEAN_ENTRIES = 1 << 21, 64
-_IDLE_MOVES, _MOST_MOVES = 4, 30
+_IDLE_MOVES, _MOST_MOVES = 4, 30  # a trial ends after so many moves in a row with no gain, or so many in all
 _TRIALS_A_ROUND, _ROUNDS_WITHOUT_A_LIMIT = 6, 2
-_FEWEST_SWEEPS, _MOST_DOUBLINGS = 50, 6
-_RELAXATION_ITERATIONS, _REPAIR_EFFORT = 30, 10**6
+_FEWEST_SWEEPS, _MOST_DOUBLINGS = 50, 6  # of annealing; each round allows one more doubling
+_RELAXATION_ITERATIONS, _REPAIR_EFFORT = 30, 10**6  # of TRW-S; table entries that backtracking may read
 
 
 def improve_minimum(task: Task, outcome: Outcome) -> None:
@@ -49,7 +55,11 @@ def improve_minimum(task: Task, outcome: Outcome) -> None:
 
 
 def _trial(task: Task, best: Outcome, round_number: int, numbered: tuple[int, np.random.Generator]) -> Outcome:
-    """Single moves may never satisfy hard constraints, so a start that fails falls back on the next kind."""
+    """One start, improved by moves. `numbered` is the trial's number in its round, and its generator.
+
+    The number modulo 3 picks the start: annealing (2), TRW-S on perturbed energies (1), or a perturbed move from `best`
+    (0). A start that breaks a hard constraint falls back on the next of those.
+    """
     (number, random), trial = numbered, task.new_outcome()
     if number % 3 == 2 and task.seconds_left > 0:
         sweeps = _FEWEST_SWEEPS << int(random.integers(min(round_number, _MOST_DOUBLINGS) + 1))
@@ -102,7 +112,7 @@ def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator
 
 
 def _most_bits(task: Task, variables: int) -> float:
-    """Of a move's largest message. A large graph gains more from many narrow moves than from a few wide ones."""
+    """The limit on a move's largest message. A large graph gains more from many narrow moves than a few wide ones."""
     entries = min(task.most_entries, max(_MOVE_ENTRIES, _LEAST_MEAN_ENTRIES * variables))
     return math.log2(entries / variables) + _BITS_ABOVE_THE_MEAN
 
@@ -112,9 +122,10 @@ def _seed(random: np.random.Generator) -> int:
 
 
 def improve_mixed(task: Task, outcome: Outcome, is_minimised: Array, beta: float, start: Array, entries: int) -> None:
-    """The same for marginal MAP, by block coordinate descent on the minimised variables.
+    """Improves a marginal MAP outcome in place, by block coordinate descent on the variables that `is_minimised`.
 
-    `start` holds further labels to try. With the minimised variables fixed, the sum takes this many `entries`.
+    `start` holds further labels to try. With the minimised variables clamped, summing out the others takes messages of
+    this many `entries`.
     """
     needed = entries * task.graphs.energies.itemsize / 2**20
     options = Inference(memory=min(max(8 * _MOVE_MEGABYTES, 4 * needed), task.options.megabytes))
@@ -144,7 +155,7 @@ def _move_blocks(task: Task, best: Outcome, minimised: Array, beta: float, rando
 
 
 def _neighbourhood(task: Task, movable: Array, size: int, random: np.random.Generator) -> Array:
-    """Variables near a random one; or, half the time, from anywhere."""
+    """Marks `size` movable variables: those nearest to a random one, or, half the time, any at random."""
     structure, distances = task.structure, random.random(len(movable))
     if random.random() < 0.5 and len(structure.scopes):
         reached, arities = (

@@ -1,4 +1,9 @@
-"""Keeping the constants that all configurations pay away from the approximate methods' rounding, rules and proofs."""
+"""Centring: taking a constant off each table of energies before an approximate method runs, and adding it back after.
+
+A constant changes no answer, but a large one would cost digits and upset the rules for stopping and for proving a
+minimum. A table's *shift* is the constant taken off it, and a sample's *offset* is the weighted sum of its shifts. The
+file also measures the tables' ranges. A `Task` is a batch of factor graphs, one for each sample.
+"""
 
 import contextlib
 import dataclasses
@@ -21,15 +26,16 @@ class _Tables:
 
     places: Array | slice  # of their entries in the graphs' energies
     entries: Array
-    sizes: Array
+    sizes: Array  # each table's number of entries
 
     @staticmethod
     def of_variables(task: Task) -> "_Tables":
+        """The unary energies, as a table for each variable."""
         return _Tables(slice(int(task.structure.value_starts[-1])), task.unary_energies, task.structure.counts)
 
     @staticmethod
     def of_factors(task: Task) -> tuple["_Tables", Array]:
-        """Each table once; and the number of each factor's."""
+        """The factors' distinct tables; and for each factor, the index of its table among them."""
         structure = task.structure
         is_new = np.diff(structure.table_at, prepend=-1) != 0  # factors that share a table mostly follow each other
         runs = np.flatnonzero(is_new)
@@ -47,7 +53,7 @@ class _Tables:
         return np.where(least < np.inf, least, 0), np.where(least < np.inf, most, 0)
 
     def differ_by_integers(self) -> Array:
-        """For each table, whether its finite entries do."""
+        """For each table, whether all differences between its finite entries are integers."""
         rises = self.entries.astype(np.float64) - np.repeat(self.extremes()[0], self.sizes)
         return np.asarray(np.logical_and.reduceat(rises == np.floor(rises), ops.firsts(self.sizes)))
 
@@ -61,12 +67,13 @@ def _table_sizes(structure: Structure, factors: Array) -> Array:
 
 
 def _factor_samples(structure: Structure) -> Array:
+    """The sample of each factor."""
     return ops.segment_ids(np.diff(structure.factor_starts))
 
 
 @dataclass(frozen=True)
 class Centred:
-    """A task whose tables each reach 0, and what was taken off them."""
+    """A task whose tables have been shifted so that their ranges include 0, and what was taken off them."""
 
     task: Task
     offsets: Array  # for each sample

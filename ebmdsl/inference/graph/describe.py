@@ -1,4 +1,10 @@
-"""The plan for any graph, in plain words."""
+"""The text that `ebmdsl check` prints about inference on a general factor graph.
+
+*Probes* are the samples that are measured: the user's, or synthetic ones of growing size. A model's *sizes* are its
+named lengths, which vary by sample. The program's `obstacles` say why it is no special structure, such as a chain. A
+query is over "all" configurations, those that agree with the labels ("truth"), the others ("wrong"), or Gibbs draws
+("samples").
+"""
 
 import contextlib
 import itertools
@@ -21,6 +27,7 @@ class GraphReport(Report):
         super().__init__(plan.program)
         self.plan, self.probes, self._options = plan, probes, plan.options
         schema = plan.program.schema
+        # The sizes on which the discrete variables' shapes or numbers of values depend.
         self._sizes = [size for size in schema.sizes if any(size in (*f.shape, f.values) for f in schema.discrete)]
         # A synthetic sample says nothing about a graph whose edges come from the data.
         rules = (term.rule for term in probes.graph.terms if probes.is_synthetic and not term.is_structural)
@@ -39,6 +46,7 @@ class GraphReport(Report):
         return lines
 
     def _counts_evaluations(self) -> bool:
+        """Whether the probe stands for every sample, so that its count of table entries is worth printing."""
         return self.probes.is_synthetic and not self._sizes
 
     def _forms(self) -> list[str | None] | None:
@@ -67,6 +75,7 @@ class GraphReport(Report):
         return lines
 
     def _algorithms(self) -> list[str]:
+        """A line for each public query, with the algorithm that it gets."""
         analysis, options, energy = self._analysis, self._options, self.program.energy
         found, is_forced = analysis.feasibility((energy,)), not options.tries_exact
         fallback = "refused" if options.method == "exact" else "Gibbs sampling, in several chains; approximate"
@@ -91,6 +100,7 @@ class GraphReport(Report):
         return lines
 
     def _summing_latents(self) -> list[str]:
+        """The line on marginal MAP, for a model that has both latents and outputs."""
         schema = self.program.schema
         if not (schema.with_role("latent") and schema.with_role("output")):
             return []

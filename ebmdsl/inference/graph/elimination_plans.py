@@ -1,4 +1,8 @@
-"""Each sample's plan for exact inference, made once for each shape of graph."""
+"""Finding and caching each sample's plan for variable elimination.
+
+A *plan* (`Elimination`) is an elimination order with its junction tree. It depends only on the graph's `Shape`: the
+domain sizes, the scopes, and which variables must come last. So samples of one shape share a plan.
+"""
 
 import collections
 import hashlib
@@ -12,11 +16,11 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.kernels.interface import Elimination, GraphKernels, Shape, Structure
 
-# Steps of the search for an order: a few tenths of a second. It stops sooner where the elimination is cheap,
-# or must be.
+# The most steps of the search for an order: a few tenths of a second. A small memory limit lowers it, and the search
+# stops sooner where the elimination is cheap.
 _EFFORT = 5e7
 _CACHED_BYTES = 64 << 20
-_REMEMBERED_QUESTIONS = 8
+_REMEMBERED_QUESTIONS = 8  # results of `Planner.plans` that a planner keeps
 
 
 class _Cache:
@@ -30,6 +34,7 @@ class _Cache:
         self._bytes, self._lock = 0, threading.Lock()
 
     def plan(self, kernels: GraphKernels, shape: Shape, limit: float, cap: float) -> Elimination:
+        """`limit` bounds the entries of all messages. A bucket that spans more than `cap` entries is split."""
         digest = hashlib.sha256()
         for part in (shape.counts, shape.arities, shape.scopes, shape.late):
             digest.update(part.data)
@@ -39,6 +44,7 @@ class _Cache:
                 self._plans.move_to_end(key)
                 return self._plans[key][0]
         plan = kernels.plan(shape, limit, cap, min(_EFFORT, limit))
+        # A rough count of the plan's bytes.
         size = 500 + (plan.buckets is not None) * 8 * (len(shape.counts) * (9 + plan.width) + len(shape.arities))
         with self._lock:
             self._bytes += 0 if key in self._plans else size
@@ -87,6 +93,7 @@ class Planner:
         return Shape(counts, arities, structure.scopes[slots[0] : slots[-1]] - first, late[first:last])
 
     def _whole_plan(self, shape: Shape, limit: float) -> Elimination:
+        """A plan for exact elimination, in which no bucket is split."""
         if self._is_brief:
             return self._kernels.plan(shape, limit, math.inf, 0)
         return cache.plan(self._kernels, shape, limit, math.inf)

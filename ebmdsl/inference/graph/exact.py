@@ -1,4 +1,10 @@
-"""Elimination: exact where a sample's plan fits in memory, and a lower bound by mini-buckets anywhere."""
+"""Elimination: exact where a sample's plan fits in memory, and a lower bound by mini-buckets anywhere.
+
+A `Task` is a batch of factor graphs, one for each sample, and `chosen` is a bool mask of the samples to work on. A
+*plan* is an elimination order with its junction tree; its `buckets` are None if the messages would not fit. A query
+*over wrong* counts only the configurations that differ from some `avoided` labels. Each of its messages has two
+*layers*: "agrees so far" and "has differed".
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +16,10 @@ from ebmdsl.inference.graph.kernels.interface import Elimination, Question
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.inference.outcome import Outcome
 
-# Beyond this, and beyond what one sample needs anyway, the backward pass makes the messages again.
+# Messages are kept for the backward pass up to this size, or that of the largest sample's. Otherwise it recomputes
+# them.
 _MOST_KEPT_BYTES = 64 << 20
-_QUICK_STEPS = 1e6
+_QUICK_STEPS = 1e6  # an elimination of fewer steps is never counted as slow
 
 
 def plans_for(

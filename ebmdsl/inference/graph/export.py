@@ -1,4 +1,8 @@
-"""One sample's graph as a UAI file."""
+"""Writing one sample's factor graph as a UAI file, for other solvers.
+
+The graph may have auxiliary variables beside the model's own. These *running totals* hold the partial sums of a long
+sum of variables, so that a factor on that sum becomes a chain of small factors.
+"""
 
 from typing import Any
 
@@ -14,10 +18,12 @@ from ebmdsl.inference.layout import FactorTables
 
 
 def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[str, Any]:
-    """Writes the graph of one sample, and with `clamp` its given labels as PATH.evid.
+    """Writes the graph of the one sample in `energy`, and with `clamp` its given labels as PATH.evid.
 
-    Variables are numbered as declared, each row-major, and running totals follow them. Returns the paths, each
-    variable's range of numbers, and the `shift` that `uai.write` defines.
+    Variables are numbered as declared, each array row-major, and the running totals follow them. Returns a dict with
+    the paths ("output" and "evidence"), each variable's half-open range of numbers ("variables"), and "shift". That is
+    the constant which the file leaves out: a configuration's energy is the shift minus the log of the product of the
+    file's tables.
     """
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
@@ -25,6 +31,7 @@ def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[s
     graphs, structure = solver.task.graphs.on_host, solver.task.structure
     fields = layout.batch.vocabulary.schema.with_role("output", "latent")
     named = {field.name: solver.variables[layout.positions[field.name]] for field in fields}
+    # `order` lists the solver's variables in the file's order, and `numbers` is its inverse.
     order = np.concatenate([*named.values(), np.flatnonzero(solver.task.is_running_total)])
     numbers, factors = np.argsort(order), range(len(structure.table_at))
     scopes = [*([n] for n in range(len(order))), *(numbers[structure.scope(f)].tolist() for f in factors)]
@@ -32,6 +39,8 @@ def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[s
         *(graphs.energies[graphs.unary_entries(v)].astype(np.float64) for v in order),
         *map(graphs.table, factors),
     ]
+    # `offsets[0]` is the sum of the sample's terms that read no variable. It goes into the shift, unless it is inf:
+    # then a factor with an empty scope forbids every configuration.
     is_forbidden = bool(solver.offsets[0] == np.inf)
     if is_forbidden:
         scopes, tables = [*scopes, []], [*tables, np.array(np.inf)]

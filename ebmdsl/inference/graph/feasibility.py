@@ -1,4 +1,10 @@
-"""Which algorithm a query on a general graph gets, why, and at what cost, in plain words."""
+"""Which algorithm a query on a general graph gets, why, and at what cost, in plain words.
+
+It supplies the text of `ebmdsl check`. *Probes* are the samples that are measured: the user's, or synthetic ones in
+which all the model's named lengths, its *sizes*, grow together. A `Survey` is the cost of elimination on one batch of
+them. `over` says which configurations a query counts: "all", those that agree with the labels ("truth"), or the others
+("wrong").
+"""
 
 import functools
 import math
@@ -13,6 +19,7 @@ from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT
 from ebmdsl.inference.probes import ProbeBatch
 from ebmdsl.program.program import Tables
 
+# For each method, the words for its limit on iterations, and the default limit.
 _ITERATIONS = {
     "loopy": ("up to {} iterations", loopy.ITERATIONS),
     "trw": ("up to {} iterations", loopy.REWEIGHTED_ITERATIONS),
@@ -37,8 +44,8 @@ class Feasibility:
     """Whether elimination fits in memory."""
 
     text: str  # completes "elimination is"
-    sometimes: bool = True
-    always: bool = False
+    sometimes: bool = True  # it fits for some samples, or may
+    always: bool = False  # it fits for every sample
     survey: Survey | None = None  # of the largest samples that were measured
 
     def either(self, exact: str, otherwise: str) -> str:
@@ -62,6 +69,7 @@ class WidthAnalysis:
         self.feasibility = functools.cache(self._feasibility)
 
     def _feasibility(self, sources: tuple[Tables, ...], over: Over = "all", sums_latents: bool = False) -> Feasibility:
+        """Surveys the sum of the tables of `sources` on ever larger probes, until one does not fit."""
         found: list[tuple[int | None, Survey]] = []
         try:
             for probe_batch in self._probe_batches():
@@ -69,13 +77,13 @@ class WidthAnalysis:
                 if not found[-1][1].fitting:
                     break
         except EbmError:  # a synthetic sample need not suit the model
-            found = found if len(found) > 5 else []
+            found = found if len(found) > 5 else []  # fewer sizes show no trend
         if not found:
             return Feasibility(
                 f"exact for each sample whose messages fit in {self._limit}; check --data shows which do."
             )
         size, last = found[-1]
-        if size is None:
+        if size is None:  # the user's samples, or a model whose sizes do not matter
             return Feasibility(self._of_samples(last), last.fitting > 0, last.fitting == last.samples, last)
         if last.fitting and all(other.plan.width == last.plan.width for _, other in found[-3:]):
             return Feasibility(
@@ -132,6 +140,7 @@ class WidthAnalysis:
 
 
 def _automatic(beta: float, side: Side | None) -> str:
+    """The approximate method that "auto" takes. `side` asks for a lower or an upper bound."""
     if beta == math.inf:
         return "trws"
     return BOUNDING[side] if side else "loopy"

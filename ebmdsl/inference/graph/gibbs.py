@@ -1,4 +1,8 @@
-"""Gibbs sampling by several chains from scattered starts, with a test of whether they agree."""
+"""Gibbs sampling by several chains from scattered starts, with a test of whether they agree.
+
+A *sample* is an item of data, with a factor graph of its own; a *draw* is a configuration from a Markov chain. A
+*sweep* resamples each free variable once. `chosen` is a bool mask of the samples to work on.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,12 +16,13 @@ from ebmdsl.inference.graph.kernels.interface import Search
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.options import FOR_SOFT_MINIMA
 
-SWEEPS = 1000
-# The share of those that each chain makes before its first draw, and between two draws of `sample`.
+SWEEPS = 1000  # the default of the option `iterations`
+# The shares of those sweeps that a chain makes before its first draw, and between two draws of the query `sample`.
 BURN_IN, THINNING = 0.2, 0.01
-# `sample` gives each draw a chain of its own, within these limits.
+# The query `sample` gives each draw a chain of its own, within the first two limits. Marginals use the third number.
 FEWEST_CHAINS, MOST_CHAINS, MARGINAL_CHAINS = 4, 32, 8
-# The first half of the burn-in cools a chain in stages. The second half is looked at, for the test of agreement.
+# The first half of the burn-in cools a chain through so many temperatures. In the second half its labels are counted so
+# many times, for the test of agreement.
 _COOLING_STAGES, _CHECKS = 10, 25
 _BLIND_BETA = 1e-20  # at which all finite energies are alike
 # Table entries that a chain may read in search of a start that breaks no hard constraint.
@@ -40,6 +45,7 @@ class Chains:
     def draws(self, count: int, gap: int, chains: int) -> Iterator[Array]:
         """Yields `count` configurations, a chain at a time, with `gap` sweeps before each. The array is reused."""
         structure, is_scattered = self._task.structure, self._chosen.copy()
+        # Over the chains: the sum of each label's frequency, and of its square.
         sums, squares = np.zeros((2, structure.value_starts[-1]))
         streams = [np.random.SeedSequence(seed).generate_state(chains, np.uint64) for seed in self._seeds.tolist()]
         for number, seeds in enumerate(np.column_stack(streams)):
@@ -64,6 +70,7 @@ class Chains:
     def _sweep(
         self, betas: Array | float, seeds: Array, sweeps: range, labels: Array, penalty: float = math.inf
     ) -> None:
+        """Runs the sweeps with these numbers on `labels`, in place. A broken hard constraint costs `penalty`."""
         each = np.ones(len(seeds))
         self._sweeper.gibbs(self._chosen, betas * each, penalty * each, seeds, sweeps, labels)
 
@@ -77,8 +84,10 @@ class Chains:
         return labels, ~is_lost
 
     def _cool(self, seeds: Array, labels: Array) -> list[int]:
-        """Anneals, since a sudden drop to beta would freeze the start's defects in. Returns the number of the next
-        sweep, and then the numbers at which to look during the rest of the burn-in."""
+        """Anneals `labels` in place, since a sudden drop to beta would freeze the start's defects in.
+
+        Returns the number of the next sweep, and then those at which to count the labels in the rest of the burn-in.
+        """
         hot = np.minimum(minimum.melting_beta(self._task.structure) / self._sweeper.facts.scale, self._beta)
         cooled = 1 + self._burn_in // 2
         ends = np.linspace(1, cooled, _COOLING_STAGES + 1).astype(int).tolist()

@@ -1,6 +1,7 @@
 """Whether the best outputs of a discrete model can be found exactly and cheaply with its latents summed out.
 
 That is marginal MAP: the outputs must be eliminated last, which can make a narrow graph wide.
+It is judged on *probes*: synthetic samples in which the model's named lengths, its *sizes*, grow.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ _CHEAP_STEPS, _MOST_SLOWDOWN = 1e6, 32
 
 
 def why_not_sum_latents(program: Program, probes: Probes) -> str | None:
-    """See `Plan.why_not_sum_latents`. The probes are synthetic, so that no data has a say."""
+    """The reason why summing the latents out may be slow or approximate; None if it is cheap and exact."""
     if _configurations(probes) <= _CHEAP_STEPS:
         return None
     if rule := rule_that_may_widen(probes.graph):
@@ -30,7 +31,7 @@ def why_not_sum_latents(program: Program, probes: Probes) -> str | None:
 
 
 def _configurations(probes: Probes) -> float:
-    """Of all the variables; inf if any is an array, or a size decides its number of values."""
+    """The number of joint configurations; inf if any variable is an array, or a size decides its number of values."""
     widths, counts = known_widths(probes.vocabulary), []
     for field in probes.vocabulary.schema.discrete:
         unknown = ASSUMED_LABELS if field.kind == "label" else math.inf
@@ -39,7 +40,7 @@ def _configurations(probes: Probes) -> float:
 
 
 def _cost_obstacle(program: Program, probes: Probes) -> str | None:
-    """Judges by the orders of elimination with the outputs last, on samples of growing size."""
+    """The same reason or None, from the cost of elimination with the outputs last on probes of growing size."""
     widths: list[int] = []
     with contextlib.suppress(EbmError):  # a synthetic sample need not suit the model
         for batch in probes.batches():

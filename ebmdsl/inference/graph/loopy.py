@@ -1,4 +1,8 @@
-"""The iterations of loopy belief propagation, for minima and soft minima alike."""
+"""The iterations of loopy belief propagation: min-sum for beta = inf, and sum-product otherwise.
+
+This file decides the damping and when to stop. The `Sweeper` holds the messages, and has the kernel for one iteration.
+A `Task` is a batch of factor graphs, one for each sample, and `chosen` is a bool mask of the samples to work on.
+"""
 
 import math
 from collections.abc import Iterator
@@ -33,6 +37,7 @@ class Propagation:
     def iterations(self) -> Iterator[tuple[int, Array]]:
         """Yields each iteration's number, and the samples for which it was the last."""
         task, facts, options = self._task, self._sweeper.facts, self._task.options
+        # Changes of messages are measured in these: a table's typical range for minima, and otherwise the temperature.
         units = facts.scale if self._beta == math.inf else np.full(len(self.running), 1 / self._beta)
         is_parallel = options.schedule == "parallel"
         limit = options.iterations or (REWEIGHTED_ITERATIONS if self._is_reweighted else ITERATIONS)

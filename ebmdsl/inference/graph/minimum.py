@@ -1,4 +1,11 @@
-"""Approximate MAP: searching for the minimum energy where elimination does not fit, or was not asked for."""
+"""Approximate MAP: searching for the minimum energy where elimination does not fit, or was not asked for.
+
+A `Task` is a batch of factor graphs, one for each sample. `chosen`, `active` and `running` are bool masks of samples.
+The *incumbent* is the best configuration so far. An `Outcome` holds it, its energy (`values`) and a lower bound, and
+`settle` marks it as proven. The *sweeper* has the kernels, and `facts` about each graph: `scale` is a table's typical
+range, and `floor` the sum of the tables' minima. An energy's *height* is its excess over the floor, and the *gap* is
+the incumbent's energy less the bound.
+"""
 
 import functools
 import math
@@ -16,16 +23,18 @@ from ebmdsl.inference.outcome import Outcome
 
 TRWS_ITERATIONS, TRWS_TOLERANCE = 100, 1e-6
 ANNEALING_SWEEPS, EXPANSION_CYCLES = 1000, 20
-# An answer has converged if it is within this share of the bound's height above the floor, which no constant changes.
-# Once the bound has stalled, a gap of the second share is no longer worth more iterations.
+# Gaps, as shares of the bound's height. Within the first, an answer has converged. Within the second, TRW-S stops once
+# its bound has stalled.
 _CONVERGED_GAP, _FINAL_GAP = 1e-3, 2e-3
-# A proof may allow for so many roundings of that height, or for this share of a table's typical range.
+# A bound proves a minimum only if its rounding error is at most so many machine epsilons of its height, or this share
+# of a table's typical range.
 _PROOF_ROUNDINGS, _PROOF_SHARE = 200, 1e-3
-# With a gap of this share of a table's range for each table, the relaxation says little, and annealing does better.
+# With a gap above this share of `total_range`, the relaxation says little, and so many sweeps of annealing follow.
 _WIDE_GAP, _BRIEF_SWEEPS = 0.01, 200
-# Decoding costs as much as a few iterations, and its result goes up and down.
+# Iterations between two decodings of the messages. One costs as much as a few iterations, and may be worse than the
+# last.
 _DECODING_GAP = 10
-# In units of one over the typical range of a table.
+# Annealing: the range of beta, in units of one over a table's typical range, and the number of temperatures.
 _FIRST_BETA, _LAST_BETA, _STAGES = 1.0, 40, 50
 # Table entries that the search for a possible configuration may read: a second or so.
 _SEARCH_EFFORT = 2 * 10**8
@@ -37,7 +46,7 @@ class MapSearch:
     def __init__(self, task: Task, outcome: Outcome, chosen: Array) -> None:
         self.task, self.outcome, self.chosen = task, outcome, chosen
         self.sweeper = task.sweeper(chosen)
-        self.labels = np.maximum(task.fixed, 0)
+        self.labels = np.maximum(task.fixed, 0)  # the working configuration, which may be worse than the incumbent
         self.unbeatable = np.full(len(chosen), -np.inf)  # an energy this low meets the bound, within rounding
 
     @property
@@ -46,7 +55,10 @@ class MapSearch:
         return np.asarray(self.chosen & ~self.outcome.exact)
 
     def update_incumbent(self, active: Array, labels: Array, may_polish: bool = True) -> Array:
-        """Keeps the labels where they are better, and returns where that is."""
+        """Keeps the labels where they are better, and returns where that is.
+
+        If `may_polish`, and the option `polish` is set, iterated conditional modes improves them first.
+        """
         task, outcome = self.task, self.outcome
         if not active.any():
             return active
@@ -61,7 +73,7 @@ class MapSearch:
 
     @functools.cached_property
     def total_range(self) -> Array:
-        """For each sample, a table's typical range for each of its tables."""
+        """For each sample, a table's typical range times the number of factors."""
         return np.asarray(self.sweeper.facts.scale * np.diff(self.task.structure.factor_starts))
 
     @functools.cached_property
@@ -74,7 +86,7 @@ class MapSearch:
 
     def prove(self, active: Array, bounds: Array, rounding: Array) -> None:
         """Marks as exact the answers that meet these lower bounds, which rounding may have moved this far."""
-        # That is the worst case, but errors of both signs mostly cancel.
+        # `rounding` is the worst case, but errors of both signs mostly cancel.
         allowance = rounding / np.sqrt(1 + np.diff(self.task.structure.factor_starts) / 16)
         # Huge entries, even ones that the answer avoids, can leave too few digits for a proof.
         sizes = np.minimum(self.heights(bounds), np.abs(bounds))
@@ -107,6 +119,7 @@ def exact_cut(search: MapSearch) -> None:
     binary = search.open & search.sweeper.facts.has_only_pairs & ~structure.any_in_sample(structure.counts > 2)
     if binary.any():
         labels = np.zeros_like(search.labels)
+        # Expands label 1 from all 0, only where that is exact.
         solved = binary & search.sweeper.expand(binary, 1, True, labels)
         search.update_incumbent(solved, labels, may_polish=False)
         search.outcome.settle(solved)

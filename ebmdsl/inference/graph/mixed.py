@@ -1,4 +1,8 @@
-"""Minimising over some variables with the others summed out: marginal MAP."""
+"""Minimising over some variables with the others summed out: marginal MAP.
+
+A `Task` is a batch of factor graphs, one for each sample, and `chosen` is a bool mask of the samples to work on.
+`is_minimised` is a bool mask of the variables. The others are summed out at the inverse temperature `beta`.
+"""
 
 import math
 
@@ -13,7 +17,10 @@ _CANDIDATES = "comparing a few candidates"
 
 
 def minimise_some(task: Task, is_minimised: Array, beta: float) -> Outcome:
-    """A value is the free energy given the minimised variables' labels. The other labels are the best for those."""
+    """The labels of the minimised variables with the least free energy, which is the outcome's value.
+
+    The summed variables get the labels with the least energy given those.
+    """
     if beta == math.inf:
         return queries.reduce(task, task.everyone, beta)
     outcome, left = task.new_outcome(), task.everyone
@@ -26,7 +33,7 @@ def minimise_some(task: Task, is_minimised: Array, beta: float) -> Outcome:
 
 
 def minimise_some_wrong(task: Task, chosen: Array, is_minimised: Array, beta: float, avoided: Array) -> Outcome:
-    """The same, over the labels of the minimised variables that differ from `avoided` in at least one free place."""
+    """As `minimise_some`, where some minimised variable that is not clamped must differ from its `avoided` label."""
     avoided = np.where(is_minimised & (task.fixed < 0), avoided, -1).astype(np.int32)
     if beta == math.inf:
         return queries.reduce_wrong(task, chosen, beta, avoided)
@@ -45,6 +52,7 @@ def minimise_some_wrong(task: Task, chosen: Array, is_minimised: Array, beta: fl
 
 
 def _completed(task: Task, outcome: Outcome, is_minimised: Array) -> Outcome:
+    """Fills in the best labels of the summed variables, given those of the minimised ones."""
     held = task.holding(np.where(is_minimised, outcome.labels, -1))
     outcome.labels = queries.reduce(held, outcome.values < np.inf, math.inf).labels
     return outcome
@@ -63,7 +71,7 @@ def _score_candidate(
 
 
 def _compare_candidates(task: Task, outcome: Outcome, chosen: Array, is_minimised: Array, beta: float) -> None:
-    """The joint minimum, the most probable label of each variable, and the choice of mini-buckets."""
+    """Takes the best of three: the joint minimum, each variable's most probable label, and mini-buckets' choice."""
     joint, free, relaxed = queries.reduce(task, chosen, np.inf), queries.reduce(task, chosen, beta), task.new_outcome()
     exact.eliminate(task, relaxed, chosen, beta, minimised=is_minimised, may_split=True)
     likeliest = task.min_by_variable(-np.nan_to_num(queries.marginals(task, free)))[1]

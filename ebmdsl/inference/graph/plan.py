@@ -1,4 +1,9 @@
-"""The plan for any graph of discrete variables: elimination where it fits in memory, and approximations elsewhere."""
+"""The plan for any graph of discrete variables: elimination where it fits in memory, and approximations elsewhere.
+
+A *plan* tells the runtime how to solve one kind of model; inference/plan.py documents the methods. A *block* is a run
+of samples that are solved together, and `widths` holds each variable's largest number of values. Imports are local to
+the methods, so that a command loads only what it runs.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +39,8 @@ class GraphPlan(DiscretePlan):
     def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> GeneralSolver:
         from ebmdsl.inference.graph.solver import GraphAssembly, GraphSolver
 
+        # The block keeps the graphs' structure. It depends on which weighted tables are finite, since only those keep
+        # their weights apart from their values.
         key = (sources, tuple(table.is_finite for table in factors.tables if table.weights is not None))
         if key not in cache:
             cache[key] = GraphAssembly(*factors)

@@ -1,4 +1,10 @@
-"""Each query on general graphs: elimination for the samples that it fits, and another method for the rest."""
+"""Each query on general graphs: elimination for the samples that it fits, and another method for the rest.
+
+A `Task` is a batch of factor graphs, one for each sample; `task.fixed` is each variable's clamped label, or -1.
+`chosen` and `left` are bool masks of the samples to solve, and of those still unsolved. An `Outcome` holds each
+sample's value, labels and lower bound; `settle` marks values as exact, and `credit` names an approximate method. The
+*soft minimum* is -log(sum(exp(-beta E))) / beta: the free energy, or for beta = inf the minimum.
+"""
 
 import dataclasses
 import math
@@ -40,20 +46,21 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False,
 
 
 def _to_eliminate(task: Task, chosen: Array, method: str) -> Array:
-    """Whatever the method, a sample with nothing to choose needs no approximation."""
+    """Marks the samples to try elimination on. Under an approximate method, only those with every label clamped."""
     if method in EXACT_FIRST:
         return chosen
     return np.asarray(chosen & ~task.structure.any_in_sample((task.fixed < 0) & ~task.is_running_total))
 
 
 def _with_gradient_of_labels(task: Task, outcome: Outcome) -> Outcome:
+    """Gives the outcome the gradient of a minimum: the indicator of its configuration."""
     labels = outcome.labels
     outcome.pullbacks = [lambda weights, to: task.kernels.add_configuration(task.graphs, labels, weights, to)]
     return outcome
 
 
 def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differentiable: bool = False) -> Outcome:
-    """The same, over those that differ from `avoided` in at least one free variable."""
+    """As `reduce`, over the configurations that differ from the labels `avoided` in at least one free variable."""
     outcome, avoided = task.new_outcome(), np.where(task.fixed < 0, avoided, -1).astype(np.int32)
     outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
     left, method = chosen & ~outcome.exact, task.options.method_for(beta)
@@ -71,6 +78,10 @@ def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differe
 
 
 def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Array) -> None:
+    """The best configuration if it differs from `avoided`; otherwise the best once one avoided label is forbidden.
+
+    That label is the one with the least regret: the rise in its variable's min-marginal on taking another label.
+    """
     structure, best = task.structure, reduce(task, chosen, math.inf)
     is_wrong = structure.any_in_sample((avoided >= 0) & (best.labels != avoided)) | (best.values == np.inf)
     _copy(task, outcome, best, chosen & is_wrong)
@@ -87,7 +98,7 @@ def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Arr
     weakest = by_regret[structure.starts[:-1][left]]
     weakest = weakest[regrets[weakest] < np.inf]
     has_choice = structure.any_in_sample(weakest)
-    outcome.settle(left & ~has_choice)  # an infinite message is always right
+    outcome.settle(left & ~has_choice)  # an infinite message proves that no other label is possible
     second = reduce(task.forbidding(structure.value_starts[weakest] + avoided[weakest]), has_choice, math.inf)
     task.adopt(outcome, has_choice, second.values, second.labels)
     np.copyto(outcome.bounds, best.bounds, where=has_choice)
@@ -110,14 +121,17 @@ def marginals(task: Task, outcome: Outcome) -> Array:
 
 
 def placed_marginals(task: Task, outcome: Outcome) -> Array:
-    """The probability of each value of each variable, laid out like the unary energies; NaN if time ran out."""
+    """The probability of each value of each variable, laid out like the unary energies; NaN if time ran out.
+
+    The result is where the kernels keep their arrays, which may be a GPU.
+    """
     gradient = GraphGradient.zeros(task.graphs, has_tables=False)
     had_time = outcome.add_gradient(np.ones(task.structure.samples), gradient)
     return np.minimum(gradient.energies, 1 if had_time else np.nan)
 
 
 def free_energy_bounds(task: Task, beta: float) -> Outcome:
-    """`bounds` and `values` lie on the two sides of the true values."""
+    """An outcome whose `bounds` are lower bounds on the free energies, and whose `values` are upper bounds."""
     split_megabytes = task.options.memory or _SPLIT_MEGABYTES
     task = task.using(dataclasses.replace(task.options, method="auto", memory=task.options.megabytes))
     if beta == math.inf:
@@ -131,6 +145,7 @@ def free_energy_bounds(task: Task, beta: float) -> Outcome:
 
 
 def _bound_both_sides(task: Task, outcome: Outcome, chosen: Array, beta: float, split_megabytes: float) -> None:
+    """From below by mini-buckets and tree-reweighting; from above by mean field and the best configuration."""
     exact.eliminate(task.using(Inference(memory=split_megabytes)), outcome, chosen, beta, may_split=True)
     chosen = chosen & ~outcome.exact
     reweighted, from_even, from_best = (task.new_outcome() for _ in range(3))
@@ -160,7 +175,10 @@ def estimate_limits(task: Task, chosen: Array, beta: float) -> Outcome:
 
 
 def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
-    """An outcome for each row of `seeds`."""
+    """Random configurations: an outcome for each row of `seeds`, which is uint64 [draws, samples].
+
+    They are exact where elimination serves, and from Gibbs sampling elsewhere.
+    """
     method = task.options.method if task.options.method in ("exact", "gibbs") else "auto"
     plans = exact.fitting_plans(task, _to_eliminate(task, task.everyone, method))
     left = np.array([plan is None for plan in plans], bool)

@@ -1,7 +1,8 @@
-"""The best configurations with distinct outputs, by splitting each sample's set of them again and again.
+"""N-best: the best configurations with distinct outputs, by partitioning each sample's set of configurations.
 
-Each part of the set knows its best configuration, which has been listed, and its best `wrong` one, which has
-not. The least of the latter comes next; an output in which the two differ then splits their part in two.
+Each *part* of the set knows its best configuration, which has been listed, and its runner-up: the best with other
+outputs, which has not. The least runner-up is listed next. An output in which it differs from its part's best then
+splits that part in two.
 """
 
 import math
@@ -17,9 +18,9 @@ from ebmdsl.inference.outcome import Outcome
 
 @dataclass(frozen=True)
 class _Part:
-    """Labels are those of one sample."""
+    """A subset of one sample's configurations. `best` and `runner_up` hold a label for each variable of that sample."""
 
-    forbidden: Array  # places in the unary energies
+    forbidden: Array  # the labels that the subset excludes, as indices into the unary energies
     best: Array
     runner_up: Array
     energy: float  # of the runner-up
@@ -36,6 +37,8 @@ def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float =
     spans = [slice(*structure.starts[n : n + 2]) for n in range(structure.samples)]
     parts: list[list[_Part]] = [[] for _ in spans]
     first = ranks[0]
+    # The new parts, whose runners-up are not known yet. Each dict is solved as one batch, and maps a sample to
+    # (forbidden, best).
     fresh = [
         {n: (np.zeros(0, np.int64), first.labels[span]) for n, span in enumerate(spans) if first.values[n] < np.inf}
     ]

@@ -1,4 +1,9 @@
-"""What the checked graph says about a general factor graph. Every model's discrete variables form one."""
+"""The compile-time test for a general factor graph, which every model passes; and whether data can widen the graph.
+
+`Graph` is the type-checked model. A *rule* is a statement of its energy, and is split into *terms* that each have one
+scope. A term *is structural* if sizes and constants alone, and no data, decide which variables it joins. Its `totals`
+are the long sums of variables that it reads.
+"""
 
 from collections.abc import Sequence
 
@@ -20,7 +25,11 @@ def rule_that_may_widen(graph: Graph) -> Rule | None:
 
 
 def _may_widen(term: Term, outputs: Sequence[Field]) -> bool:
-    """Single outputs are eliminated last, so it is harmless to link them to one more element, or to a chain."""
+    """Whether a term that depends on the data could raise the width of an elimination with the outputs last.
+
+    Scalar outputs are harmless. So is one further variable, and so are two neighbours in a chain, unless they are
+    latent and some output is an array.
+    """
     if term.totals or not term.has_fixed_scope:
         return True
     others = [read for read in term.scope if read.args or read.data.role != "output"]

@@ -1,4 +1,10 @@
-"""A sum over many variables as a chain of small factors, through hidden variables that hold its running totals."""
+"""A sum over many variables as a chain of small factors, through hidden variables that hold its running totals.
+
+A *term* is a factor of the model, and an *instance* is one place where it applies. A *summand* is a table of integers
+over a few variables. A *running total* is a new variable whose label is the sum of the summands so far: less their
+minima, or modulo the sum's `modulus` if that is not 0. Each factor of the chain has the energy 0 where the total after
+is the total before plus its summands, and inf elsewhere.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,24 +19,25 @@ from ebmdsl.inference.layout import Instances, Layout, Summands
 
 # One factor adds as many summands as keep its table this small; always at least one.
 _SMALL_TABLE = 256
-_MOST_ENTRIES = 1 << 27
+_MOST_ENTRIES = 1 << 27  # in all tables of one chain
 
 
 class RunningTotals:
-    """Numbers its variables on from the layout's positions."""
+    """Collects the new variables and factors of a batch. The variables are numbered after those of `layout`."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._next = layout, layout.size
-        self.samples: list[Array] = []
-        self.counts: list[Array] = []
-        self.groups: list[tuple[Group, Array]] = []  # each with its table of 0 and inf
+        self.samples: list[Array] = []  # for each set of new variables, the sample of each
+        self.counts: list[Array] = []  # and the number of values of each
+        self.groups: list[tuple[Group, Array]] = []  # factors that share a table, with that table of 0 and inf
 
     def totals(self, instances: Instances, number: int) -> Array:
-        """For each instance, the variable that holds the total of one of its sums."""
+        """Builds the chains for the term's sum `number`. Returns the variable that holds each instance's total."""
         modulus, count = instances.term.sums[number].modulus, len(instances.samples)
         tables, rows, start = self._summands(instances, instances.sums[number], modulus)
         rows = rows[np.argsort(rows[:, 0], kind="stable")]
         lengths = np.bincount(rows[:, 0], minlength=count)
+        # A row for each instance: its first total, and its summands' tables. Equal rows share their chain's tables.
         patterns = np.zeros((count, 1 + ops.longest(lengths)), np.int64)
         patterns[:, 0], patterns[rows[:, 0], 1 + ops.ordinals(lengths)] = start, 1 + rows[:, 1]
         totals, firsts = np.zeros(count, np.int64), ops.firsts(lengths)
@@ -51,8 +58,11 @@ class RunningTotals:
     def _summands(
         self, instances: Instances, parts: Sequence[Summands], modulus: int
     ) -> tuple[list[Array], Array, Array]:
-        """The distinct tables, each less its least entry; a row (instance, table, variables) for each summand that
-        can vary; and each instance's first total."""
+        """Three things about one sum of a term.
+
+        They are the distinct tables, each less its least entry; a row (instance, table, variables) for each summand
+        that can vary; and each instance's starting total, which is 0 unless there is a modulus.
+        """
         tables: list[Array] = []
         width, start = 2 + max((len(part.variables) for part in parts), default=0), np.zeros_like(instances.samples)
         rows = [np.zeros((0, width), np.int64)]
@@ -92,7 +102,7 @@ def _require_small_tables(summands: Sequence[Array], modulus: int, rule: str) ->
 
 
 def _steps(summands: Sequence[Array], start: int, modulus: int) -> Iterator[tuple[range, Array]]:
-    """Some summands at a time, with a table over [the total before, their variables, the total after]."""
+    """Each factor of a chain: its range of summands, and a table [total before, their variables, total after]."""
     totals, first = np.array([start]), 0
     for place in range(len(summands) + 1):
         span = modulus or int(totals.max()) + 1

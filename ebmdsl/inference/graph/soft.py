@@ -1,4 +1,10 @@
-"""Free energies and marginals where elimination does not fit, or was not asked for."""
+"""Free energies and marginals where elimination does not fit, or was not asked for.
+
+A `Task` is a batch of factor graphs, one for each sample. Each method solves the samples in the bool mask `chosen`, and
+writes their free energies to `outcome.values`. It gives marginals as their gradient, by a function in
+`outcome.pullbacks` that takes a weight for each sample and a gradient to add to. The *sweeper* holds the messages or
+beliefs, and has the kernels.
+"""
 
 from collections.abc import Callable
 
@@ -40,15 +46,14 @@ def _adopt_beliefs(outcome: Outcome, sweeper: Sweeper, propagation: Propagation,
 
 
 def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels: Array | None = None) -> None:
-    """Naive mean field, an upper bound. It starts from the labels if they are given, and otherwise from uniform
-    beliefs.
-    """
+    """Naive mean field, an upper bound. It starts from `labels` if they are given, or else from uniform beliefs."""
     sweeper, options = task.sweeper(chosen), task.options
     sweeper.start_mean_field(chosen, labels)
     constrained = chosen & sweeper.facts.has_inf
     if labels is None and constrained.any():  # uniform beliefs would break a rule, at infinite cost
         start = task.new_outcome()
-        minimum.minimise(task.using(Inference()), start, constrained, "auto")  # the rules may hold it there
+        # A good start, as constraints may trap it there.
+        minimum.minimise(task.using(Inference()), start, constrained, "auto")
         sweeper.start_mean_field(constrained, start.labels)
         outcome.settle(start.exact & (start.values == np.inf))
     running = chosen.copy()

@@ -1,4 +1,11 @@
-"""The solver for any graph: the terms of a batch as factor graphs, and the queries on them."""
+"""The solver for any graph: the terms of a batch as factor graphs, and the queries on them.
+
+A *term* is a factor of the model, and its *instances* are the places where it applies. Its `Table` has values for each
+instance, or *shared* values, perhaps times a weight for each instance. A *position* numbers an element of the model's
+variables, in the batch's `Layout`. The graphs' *variables* are those and the *running totals*: auxiliary variables for
+the partial sums of a long sum. A sample's *offset* is the sum of its terms that read no variable. `over` says which
+configurations count: "all", those that agree with the given labels ("truth"), or the others ("wrong").
+"""
 
 import dataclasses
 import functools
@@ -30,9 +37,10 @@ class _Merged:
 
     group: Group
     members: list[tuple[int, Array]]  # each term's number, and its axes in the order of the group's
-    keeps_weights: bool
+    keeps_weights: bool  # the table stays as shared values and weights; only for a lone term that is finite
 
     def table(self, tables: Sequence[Table]) -> Table:
+        """The sum of the members' tables, from those of all terms."""
         parts = [
             _transposed(tables[n].values if self.keeps_weights else tables[n].written_out(), axes)
             for n, axes in self.members
@@ -42,7 +50,7 @@ class _Merged:
         )
 
     def gradient(self, table: Table, axes: Array, total: Table) -> Table:
-        """One member's, from that of the sum."""
+        """The gradient for the member with this `table` and `axes`, from `total`, the gradient for the sum."""
         cotangent = _transposed(total.values, np.argsort(axes))
         if self.keeps_weights:
             return Table(cotangent, total.weights)
@@ -72,10 +80,10 @@ class GraphAssembly:
                 columns = [layout.positions_of(instances, slot) for slot in range(len(instances.elements))]
                 columns += [totals.totals(instances, n) for n in range(len(instances.sums))]
                 self._merge(number, np.array(columns).T, table)
-        self._rules = [Table(table) for _, table in totals.groups]
+        self._rules = [Table(table) for _, table in totals.groups]  # the running totals' tables, of 0 and inf
         groups = [*(merged.group for merged in self._merged), *(group for group, _ in totals.groups)]
         starts, counts = layout.starts, layout.counts
-        self.variables = np.arange(layout.size)  # of each position
+        self.variables = np.arange(layout.size)  # the variable at each position
         if totals.samples:
             samples = np.concatenate([ops.segment_ids(np.diff(starts)), *totals.samples])
             order = np.argsort(samples, kind="stable")
@@ -86,6 +94,7 @@ class GraphAssembly:
         self._planner = Planner(self._wiring.structure, graph_kernels(layout.batch.kernels))
 
     def _merge(self, number: int, variables: Array, table: Table) -> None:
+        """Adds term `number`, on `variables` [instances, arity], to the group with those scopes, or starts one."""
         instances, axes = self._terms[number], np.argsort(variables[0], kind="stable")
         shape = table.values.shape[not instances.term.shared :]
         keeps_weights = table.weights is not None and table.is_finite
@@ -153,7 +162,11 @@ class GraphAssembly:
 
 
 class GraphSolver(GeneralSolver):
-    """The `GeneralSolver`. `task` holds the graphs, and `variables` the graphs' variable at each position."""
+    """Answers the queries on a batch. Its arguments and outcomes have labels by position.
+
+    `task` holds the graphs, `offsets` each sample's offset, `variables` the variable at each position, and `given` each
+    variable's label in the data, which is negative where there is none.
+    """
 
     def __init__(self, assembly: GraphAssembly, tables: Sequence[Table]) -> None:
         self._assembly, self._layout, self._tables = assembly, assembly.layout, tables
@@ -170,6 +183,7 @@ class GraphSolver(GeneralSolver):
         return self.task.holding(self.given) if over == "truth" else self.task
 
     def _by_position(self, outcome: Outcome) -> Outcome:
+        """The outcome with the offsets added, and its labels by position instead of by variable."""
         is_forbidden = self.offsets == np.inf
         bounds = np.where(is_forbidden, np.inf, outcome.bounds + self.offsets)
         changes = {"values": outcome.values + self.offsets, "bounds": bounds, "exact": outcome.exact | is_forbidden}
@@ -214,6 +228,7 @@ class GraphSolver(GeneralSolver):
 
     @functools.cached_property
     def _gradients(self) -> tuple[Array, GraphGradient]:
+        """The sums that `backward` adds to: the gradients for the offsets and for the graphs."""
         return np.zeros_like(self.offsets), GraphGradient.zeros(self.task.graphs, has_tables=True)
 
     def backward(self, outcome: Outcome, weights: Array) -> None:

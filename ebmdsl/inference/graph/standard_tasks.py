@@ -1,4 +1,9 @@
-"""PR, MAR, MAP and MMAP on one graph: exact if memory and time allow, and otherwise the best answer by the deadline."""
+"""PR, MAR, MAP and MMAP on one graph: exact if memory and time allow, and otherwise the best answer by the deadline.
+
+These are the tasks of the UAI competitions: the partition function (here as a free energy), the marginals, the best
+configuration, and marginal MAP. `name` is one of them. A `Task` is the graph with its options and deadline; its arrays
+by sample have one entry. `is_asked` marks the variables that MMAP minimises, and is None for the other three.
+"""
 
 import dataclasses
 import math
@@ -18,11 +23,11 @@ TASKS = ("PR", "MAR", "MAP", "MMAP")
 _QUICK_MEGABYTES = 16
 _STEPS_A_SECOND = 1e9  # more than elimination manages
 
-Result = tuple[Outcome, float, Array | None]  # with an upper bound on the true energy, and perhaps the marginals
+Result = tuple[Outcome, float, Array | None]  # the outcome, an upper bound on its true value, and MAR's marginals
 
 
 def solve(name: str, task: Task, is_asked: Array | None) -> Result:
-    """`is_asked` marks the variables that MMAP minimises."""
+    """Solves one task. With the method "auto" and a deadline, a quick answer comes first, and is then improved."""
     if task.options.method != "auto":
         return _attempt(name, task, is_asked)
     (plan,) = exact.fitting_plans(task, task.everyone, late=is_asked)
@@ -41,7 +46,7 @@ def solve(name: str, task: Task, is_asked: Array | None) -> Result:
 
 
 def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Result:
-    """Elimination takes one thread, and may not end in time."""
+    """MAP by elimination on one thread, while the others search in case that does not end in time."""
     has_ended = threading.Event()
     search = dataclasses.replace(quick, threads=task.threads - 1, cancelled=has_ended)
 
@@ -58,6 +63,7 @@ def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Resul
 
 
 def _attempt(name: str, task: Task, is_asked: Array | None) -> Result:
+    """One run of the ordinary query, with the task's options."""
     if is_asked is not None:
         outcome = mixed.minimise_some(task, is_asked, 1)
         return outcome, outcome.values[0] if outcome.exact[0] else math.inf, None
@@ -71,7 +77,7 @@ def _attempt(name: str, task: Task, is_asked: Array | None) -> Result:
 
 
 def _eliminate(name: str, task: Task, is_asked: Array | None) -> Result | None:
-    """None if time runs out."""
+    """The exact result; None if time or memory runs out."""
     outcome, beta = task.new_outcome(), math.inf if name == "MAP" else 1
     if exact.eliminate(task, outcome, task.everyone, beta, differentiable=name == "MAR", minimised=is_asked)[0]:
         return None
@@ -80,12 +86,14 @@ def _eliminate(name: str, task: Task, is_asked: Array | None) -> Result | None:
 
 
 def _within(task: Task, share: float) -> Task:
+    """The task with only this share of its remaining time."""
     if task.deadline == math.inf:
         return task
     return dataclasses.replace(task, deadline=task.deadline - (1 - share) * task.seconds_left)
 
 
 def _improve(name: str, task: Task, is_asked: Array | None, result: Result) -> Result:
+    """Refines an approximate result: by bounds for PR and MAR, and by search for MAP and MMAP."""
     outcome, _, marginals = result
     if outcome.exact[0] or task.seconds_left < 0:
         return result

@@ -1,4 +1,8 @@
-"""Measuring what exact inference would cost on some samples, by running the real search for an elimination order."""
+"""Measuring what exact inference would cost on some samples, by running the real search for an elimination order.
+
+`sources` are compiled sets of tables, such as the energy and a loss's costs. `over` says which configurations count:
+"all"; "truth", which clamps the given labels; or "wrong", which excludes them and doubles each message.
+"""
 
 import dataclasses
 import math
@@ -23,11 +27,11 @@ class Survey:
 
     samples: int
     fitting: int  # how many of them fit in the memory that the options allow
-    plan: Elimination
-    entry_bytes: int
+    plan: Elimination  # the best elimination order that was found
+    entry_bytes: int  # of one entry of a message
     evaluations: int  # entries of all factors' tables
     log10_configurations: float
-    is_binary_pairs: bool  # so a graph cut may serve
+    is_binary_pairs: bool  # every variable is binary and every factor a pair, so a graph cut may serve
 
     @property
     def memory(self) -> str:

@@ -1,4 +1,7 @@
-"""Naming the structure of a shared table, which the sweeping kernels find for themselves in sweep_tables.h."""
+"""Naming the form of a factor's table of energies, such as "Potts", for the report of `ebmdsl check`.
+
+Message passing is quicker on such tables. The kernels detect the forms for themselves, in sweep_tables.h.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""A batch of graphs to solve, with all that every method needs."""
+"""A batch of graphs to solve, with all that every method needs.
+
+Each sample of data has a factor graph, and the variables of all are numbered in one row. A *label* is the index of a
+variable's value. `graphs.energies` is one flat array: all unary energies, and then the factors' tables. A *running
+total* is an auxiliary variable that holds a partial sum of other variables, to which hard constraints tie it.
+"""
 
 import dataclasses
 import math
@@ -17,7 +22,7 @@ from ebmdsl.inference.graph.kernels.interface import GraphKernels, Graphs, Struc
 from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 
-# The sweeping kernels keep a few rows of this many numbers on the stack.
+# The most values of a variable in the approximate methods, whose kernels keep a few such rows on the stack.
 MOST_SWEPT_VALUES = 8192
 
 
@@ -30,9 +35,9 @@ class Task:
 
     graphs: Graphs
     kernels: GraphKernels
-    planner: Planner
+    planner: Planner  # finds and caches elimination orders
     options: Inference
-    where: Callable[[int], str]  # names a sample
+    where: Callable[[int], str]  # names a sample, from its index, in an error message
     fixed: Array  # each variable's clamped label, or -1
     is_running_total: Array  # marks the variables that only add others up
     deadline: float = math.inf  # on the clock of `time.monotonic`

@@ -9,11 +9,16 @@ from ebmdsl.inference.graph import exact
 from ebmdsl.inference.graph.kernels.interface import Question, Structure
 from ebmdsl.inference.graph.task import Task
 
+# Caches `_first_side` for each batch of graphs.
 _sides: weakref.WeakKeyDictionary[Structure, Array | None] = weakref.WeakKeyDictionary()
 
 
 def walk(task: Task, labels: Array, is_output: Array, steps: int, random: np.random.Generator) -> Array:
-    """On a bipartite graph a sweep draws one whole side and then the other; the outputs first, if they are a side."""
+    """The labels after `steps` sweeps at beta = 1. `labels` and `is_output` have an entry for each variable.
+
+    On a bipartite graph a sweep draws one whole side and then the other; the outputs first, if they are a side. With
+    one side clamped the other's variables are independent, so elimination draws them exactly.
+    """
     structure = task.structure
     task.require_single_moves(task.everyone, "Gibbs sampling")
     if structure not in _sides:
@@ -38,6 +43,7 @@ def walk(task: Task, labels: Array, is_output: Array, steps: int, random: np.ran
 
 
 def _first_side(structure: Structure, is_output: Array) -> Array | None:
+    """Marks the variables on one side of a bipartite graph of pairs; None if the graph is not one."""
     if (np.diff(structure.slot_starts) != 2).any():
         return None
     (first, second), count = structure.scopes.reshape(-1, 2).T, len(is_output)

@@ -1,8 +1,11 @@
-"""From groups of tables to the graphs that the kernels take, and the gradients' way back.
+"""Laying tables of energies out in the one flat array that the kernels read, and carrying its gradient back.
 
-The kernels want each factor's variables distinct, its table exactly as large as their domains, and, for the sake
-of loopy methods, no two factors on one scope. Most instances are like that, and their tables are used as they are.
-The others are added up entry by entry into tables of their own.
+An *instance* is one application of a table to some variables. A *group* is a set of instances with tables of one shape:
+a table each, or one that is *shared*, perhaps times a weight for each instance.
+
+The kernels want each factor's variables distinct, its table exactly as large as their domains, and, for the sake of
+loopy methods, no two factors on one scope. Most instances are like that: they are *plain*, and their tables are used as
+they are. The others are *irregular*, and are added up entry by entry into tables of their own.
 """
 
 import functools
@@ -25,33 +28,38 @@ from ebmdsl.inference.layout import Table
 class Group:
     """Instances whose tables have one shape."""
 
-    samples: Array
-    variables: Array  # [instances, arity]; at least one
-    shape: tuple[int, ...]
-    shared: bool
+    samples: Array  # [instances]: the sample of each
+    variables: Array  # [instances, arity]; the arity is at least 1
+    shape: tuple[int, ...]  # of one instance's table
+    shared: bool  # one table serves all instances
 
 
 @dataclass(frozen=True)
 class _Irregular:
-    """Instances of a group that read the same entries of their tables."""
+    """A *piece*: irregular instances of one group that read the same entries of their tables."""
 
-    group: int
-    instances: Array
+    group: int  # the group's index
+    instances: Array  # indices within the group
     scopes: Array  # [instances, distinct variables], sorted
-    entries: Array
+    entries: Array  # for each configuration of the sorted scope, its flat index in an instance's table
 
 
 @dataclass(frozen=True)
 class _Factors:
-    samples: Array
-    scopes: Array
-    table_at: Array
-    group: int | None = None  # whose weights they have,
-    instances: Array | slice | None = None  # and which
+    """Some factors of the finished graphs, all of one arity."""
+
+    samples: Array  # [factors]
+    scopes: Array  # [factors, arity]
+    table_at: Array  # [factors]: where each table starts in the flat array
+    group: int | None = None  # the group whose weights they take; None for tables made from pieces
+    instances: Array | slice | None = None  # which instances of that group they are
 
 
 def distinct_rows(rows: Array) -> tuple[Array, Array]:
-    """For rows of whole numbers, 0 or more: the first of each kind, and each row's kind."""
+    """For rows of nonnegative integers: the index where each distinct row first occurs, and each row's *kind*.
+
+    A kind is the number of a distinct row, from 0 up.
+    """
     _, firsts, kinds = np.unique(_row_keys(rows), return_index=True, return_inverse=True)
     return firsts, kinds
 
@@ -62,6 +70,7 @@ def rows_by_kind(kinds: Array) -> list[Array]:
 
 
 def _row_keys(rows: Array) -> Array:
+    """An int64 for each row, equal only for equal rows."""
     keys, span = np.zeros(len(rows), np.int64), 1
     for column in rows.T:
         if (width := int(column.max(initial=0)) + 1) * span >= 2**62:
@@ -82,15 +91,17 @@ class Wiring:
     """Where each group's tables go in the one array of energies that the kernels read. No parameter affects it."""
 
     def __init__(self, starts: Array, counts: Array, groups: Sequence[Group]) -> None:
-        """A variable with no value gets one that is impossible."""
+        """`starts` [samples + 1] delimits each sample's variables, and `counts` has each variable's number of values.
+
+        A variable with no value gets one, with the energy inf.
+        """
         self._groups, self._counts = groups, counts
         self._value_starts = ops.starts(np.maximum(counts, 1))
         self._impossible = self._value_starts[:-1][counts == 0]
-        self._size = int(self._value_starts[-1])
-        self._runs: dict[int, slice] = {}  # where a group's table lies whole
-        self._maps: list[
-            tuple[_Irregular, Array, Array]
-        ] = []  # with its entries' places in the table and in the graphs
+        self._size = int(self._value_starts[-1])  # of the flat array so far; the unary energies come first
+        self._runs: dict[int, slice] = {}  # by group, the slice of the array that takes its whole table
+        # Each piece, with its entries' flat indices in its group's table and in the array.
+        self._maps: list[tuple[_Irregular, Array, Array]] = []
         self._factors: list[_Factors] = []
         pieces: list[_Irregular] = []
         for number, is_plain in enumerate(self._plain_instances()):
@@ -100,6 +111,7 @@ class Wiring:
         self.structure = self._structure(starts)
 
     def _plain_instances(self) -> list[Array]:
+        """For each group, a mask of its plain instances."""
         scopes, plain = [_sorted_rows(group.variables) for group in self._groups], []
         for group, scope in zip(self._groups, scopes, strict=True):
             tests = [
@@ -135,6 +147,7 @@ class Wiring:
         return is_plain
 
     def _pieces(self, number: int, instances: Array) -> Iterator[_Irregular]:
+        """Sorts these instances of a group into pieces, by their variables' order, repeats and numbers of values."""
         group = self._groups[number]
         instances = instances[(self._counts[group.variables[instances]] > 0).all(1)]
         variables = group.variables[instances]
@@ -149,7 +162,7 @@ class Wiring:
             yield _Irregular(number, instances[rows], variables[rows][:, slots], entries)
 
     def _place_pieces(self, pieces: Sequence[_Irregular]) -> None:
-        """They all have the same number of distinct variables."""
+        """Gives each distinct scope a table in the array. All pieces have the same number of distinct variables."""
         scopes = np.concatenate([piece.scopes for piece in pieces])
         if scopes.shape[1] == 1:
             table_at = self._value_starts[scopes[:, 0]]
@@ -175,6 +188,7 @@ class Wiring:
             raise PlanError([Diagnostic(problem, None, f"the limit on each is {MOST_ROWS:,}")])
         scopes = joined(factors.scopes.reshape(-1) for factors in self._factors).astype(np.int32)
         table_at = joined(factors.table_at for factors in self._factors)
+        # The permutation that sorts the factors by sample; None if they are sorted already.
         self._order = np.argsort(samples, kind="stable") if (samples[1:] < samples[:-1]).any() else None
         if self._order is not None:
             firsts, arities, table_at = ops.firsts(arities)[self._order], arities[self._order], table_at[self._order]
@@ -203,7 +217,7 @@ class Wiring:
         return Graphs(self.structure, energies, multiples if self._order is None else multiples[placed(self._order)])
 
     def _weighted_factors(self, tables: Sequence[Table]) -> Iterator[tuple[_Factors, slice]]:
-        """With their places before they are sorted by sample."""
+        """Yields the factors that have weights, with their slice of all factors before those are sorted by sample."""
         start = 0
         for factors in self._factors:
             if factors.group is not None and tables[factors.group].weights is not None:
