@@ -1,4 +1,4 @@
-"""`ebmdsl compile`."""
+"""`ebmdsl compile`: write a model as an importable package, or print the result of one compiler pass."""
 
 from pathlib import Path
 from typing import Annotated

@@ -15,11 +15,12 @@ from ebmdsl.data.formats import jsonl
 from ebmdsl.errors import FileError, warn
 from ebmdsl.runtime.arguments import valid_integer
 
-# A letter is five rows of three pixels, and a row is an octal digit.
+# The letters a to z. Each is five rows of three pixels, and a row is an octal digit.
 _GLYPHS = (
     "25755 65656 34443 65556 74647 74644 34553 55755 72227 11152 55655 44447 57755 "
     "65555 25552 65644 25573 65655 34216 72222 55557 55552 55775 55255 55222 71247"
 )
+# The words that samples are drawn from.
 _WORDS = (
     "energy model factor graph chain label letter margin learning training inference gradient sample weight "
     "minimum question answer network pattern picture machine vision speech writing reading thinking function "
@@ -87,7 +88,7 @@ def demo(
 
 
 def _example(samples: Sequence[Any], plain: Sequence[Any], linked: Sequence[Any]) -> list[str]:
-    """The first word that only the links get right."""
+    """Lines that show the first word that only the model with links, or pairwise factors, reads correctly."""
     corrected = (
         (sample, wrong)
         for sample, wrong, right in zip(samples, plain, linked, strict=True)

@@ -19,7 +19,8 @@ from ebmdsl.errors import BackendError, EbmWarning
 from ebmdsl.model import Model
 from ebmdsl.runtime.arguments import real_type
 
-_TOLERANCES = {"float32": 1e-3, "float64": 1e-6}
+_TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # the largest difference from NumPy that passes
+# The sources of the two models that the back ends are compared on.
 _CHAIN = """
 domain Tag = 4
 size T
@@ -141,7 +142,9 @@ def _grid(inference: ebmdsl.Inference) -> Callable[[str, str], list[Any]]:
     return run_case
 
 
+# For each back end, a function that describes its compiler or device, or raises BackendError.
 _DETECTORS = {"c": find_compiler, "cuda": _find_device}
+# Each maps a back end and a dtype to the numbers to compare.
 _TEST_CASES = {
     "a chain with sparse features": _chain,
     "a grid, exactly": _grid(ebmdsl.Inference("exact")),

@@ -44,6 +44,8 @@ class _LazyCommands(Mapping[str, click.Command]):
 
 
 class _App(click.Group):
+    """Lists the commands in the order of `COMMANDS`, lets `--data` take several files, and exits quietly on Ctrl-C."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 

@@ -45,6 +45,7 @@ def new(
     target = name if name.suffix == ".ebm" else name.with_name(f"{name.name}.ebm")
     if target.exists():
         raise FileError(f"{target} is there already; choose another name, or remove it")
+    # The file's name, made into a valid name for its `model` statement.
     identifier = "".join(character if f"_{character}".isidentifier() else "_" for character in target.stem)
     identifier = identifier if identifier.isidentifier() and identifier != "not" else f"_{identifier}"
     text = re.sub(r"^model \w+", f"model {identifier}", files.read_text(source), count=1, flags=re.MULTILINE)

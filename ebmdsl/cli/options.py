@@ -1,4 +1,7 @@
-"""The options that commands share. Those for data, for opening a model and for training have modules of their own."""
+"""The options that commands share. Those for data, for opening a model and for training have modules of their own.
+
+Each is an annotation for a command's parameter, from which `signature.py` builds the click option.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +51,7 @@ def _inference(
     return Inference(**locals())
 
 
+# The group of all the options in the signature of `_inference`. The command gets them as one `Inference`.
 Method = Annotated[Inference, _inference]
 
 

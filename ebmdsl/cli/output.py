@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
     content: bytes
     file: str | None = None  # the data file's name, set only on the first part of that file
-    has_header: bool = False
+    has_header: bool = False  # whether it starts with a header line, if the format is a table
 
 
 def write_parts(parts: Iterable[Part], format: str, name: str | None, write: Callable[[bytes], Any]) -> None:
@@ -50,6 +50,7 @@ def _with_separators(parts: Iterable[Part], format: str) -> Iterator[bytes]:
 
 
 def _column_count(content: bytes) -> int:
+    """The number of columns in the first line of CoNLL text that holds a token; 0 if there is none."""
     line = next((row for row in io.BytesIO(content) if row.strip() and not row.startswith((b"-DOCSTART-", b"#"))), b"")
     return len(line.split(b"\t" if b"\t" in line else None))
 

@@ -1,4 +1,8 @@
-"""Choosing the format that `ebmdsl predict` writes, and encoding answers in it."""
+"""Choosing the format that `ebmdsl predict` writes, and encoding answers in it.
+
+An *answer* is one sample's prediction. A large data file is read in *chunks*, and the answers for each become one
+`Part` of the output.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +21,7 @@ from ebmdsl.errors import UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals
 from ebmdsl.model import Model
 
+# The output format for each file suffix.
 _FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
 _UNWRITABLE = (".jpg", ".jpeg", ".gif", ".webp", ".xlsx", ".xls", ".ods", ".parquet")
 # Output formats that need data of certain formats, each with the reason to give otherwise.
@@ -35,11 +40,14 @@ class Writer:
     model: Model
     output: Path | None
     keeps_data: bool  # whether the answers are written into a copy of the data
-    masks: str  # the encoding of an image of labels
+    masks: str  # how an image's pixels stand for labels, as `--masks` gives it
 
     @staticmethod
     def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
-        """Choose the format by the output's name; failing that, a text format stays, and others become JSON lines."""
+        """Choose the format by the output's name; failing that, a text format stays, and others become JSON lines.
+
+        `needs_json` says that there are n-best lists or marginals to write, and `prefers_json` that `--json` was given.
+        """
         formats = {format_of(path, samples.reading, model.engine.program.schema) for path in samples.paths}
         data_format = formats.pop() if len(formats) == 1 else None
         named = _FORMATS.get(suffix_of(output)) if output else None
@@ -79,11 +87,13 @@ class Writer:
             warn(f"{unknown}. The answer takes its place, so start each line with a label or ?, and not with a feature")
         records = _records(answers, nbest_lists, marginals) if self.format == "jsonl" else answers
         content = piece.with_answers(records) if piece and self.keeps_data else self._converted(piece, dataset, records)
+        # A chunk that is not the first of its file has no header.
         if dataset.origin.first:
             return Part(content)
         return Part(content, dataset.origin.file, not (piece and piece.lacks_header))
 
     def _converted(self, piece: FileChunk | None, dataset: Dataset, answers: Answers) -> bytes:
+        """The answers in the output format, where they are not written into a copy of the data."""
         schema = self.model.engine.program.schema
         outputs = schema.with_role("output")
         if self.format == "npz":
@@ -150,6 +160,7 @@ class Summary:
 def _records(
     answers: Sequence[Answer], nbest_lists: Sequence[Sequence[Answer]] | None, marginals: Sequence[Marginals] | None
 ) -> Answers:
+    """A JSON record for each sample: its answer and energy, with any n-best list and marginals."""
     records = [_record(answer) for answer in answers]
     for number, record in enumerate(records):
         if nbest_lists is not None:

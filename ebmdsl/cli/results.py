@@ -6,7 +6,7 @@ from typing import Any
 
 from ebmdsl.cli.signature import Option
 
-_MAX_ROWS = 50
+_MAX_ROWS = 50  # the most labels in a table of scores
 
 
 def output_option(metavar: str, help: str) -> Option:

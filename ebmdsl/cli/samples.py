@@ -1,4 +1,7 @@
-"""The options that name a command's data and say how to read it."""
+"""The options that name a command's data and say how to read it.
+
+A `Dataset` holds samples in memory. `Shards` are data files that are read a piece at a time.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -35,6 +38,7 @@ def _held_out_share(valid: list[str]) -> float | None:
 
 
 def _weights(option: str | None) -> Any:
+    """The value of `--weights`: the numbers in the file for `@FILE`, or else the name of a key in the data."""
     return read_constant(option[1:]) if option and option.startswith("@") else option
 
 
@@ -85,6 +89,7 @@ class Samples:
             comments,
             totals,
         )
+        # `--data` excludes `--input`. Without `--data`, the only option of `Reading` that applies is `--missing`.
         if inputs if paths else set(self.reading.given) - {"missing"}:
             raise UsageError(_DATA_USAGE)
         self.masks = masks
@@ -131,6 +136,7 @@ class Samples:
         return self._opened(model, self.paths, weights, spread) if self.paths else self.read(model, weights)
 
     def _opened(self, model: Model, paths: list[str], weights: str | None, spread: Spread | None) -> Shards | Dataset:
+        """The files' samples: in memory without `spread`; else as shards if there is a scheduler or they are large."""
         shards = model.stream(paths, weights=_weights(weights), keep=spread and spread.keep, **vars(self.reading))
         return shards.joined() if spread is None else shards.joined_if_small() if spread.scheduler is None else shards
 

@@ -1,4 +1,7 @@
-"""Opening the model that a command names."""
+"""Opening the model that a command names.
+
+It is an .ebm source file, or a *trained file*, which holds a source with its vocabulary and parameters.
+"""
 
 import ast
 from pathlib import Path
@@ -17,7 +20,7 @@ from ebmdsl.runtime.trained_file import TrainedFile
 class Setup(NamedTuple):
     """The options that say how to open a model: constants, back end, dtype, threads and latents."""
 
-    settings: options.Set = None
+    settings: options.Set = None  # the NAME=VALUE items of `--set`
     backend: options.Backend = "auto"
     dtype: options.Dtype = None
     threads: options.Threads = None

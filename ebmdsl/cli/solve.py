@@ -1,4 +1,8 @@
-"""`ebmdsl solve`: inference on a Markov or Bayesian network in a file."""
+"""`ebmdsl solve`: inference on a Markov or Bayesian network in a file.
+
+The tasks are those of the UAI competitions: the partition function (PR), marginals (MAR), the best assignment (MAP or
+MPE), and marginal MAP (MMAP).
+"""
 
 import math
 import sys

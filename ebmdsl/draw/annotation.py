@@ -1,4 +1,8 @@
-"""What is written on a variable or an input of an unrolled graph."""
+"""What is written on a variable or an input of an unrolled graph.
+
+The *answer* is the model's prediction, and a *label* the true value that the data gives. A *window* is the part of an
+array that is drawn.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +15,8 @@ from ebmdsl.draw.reads import fields_read
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import format_number
 
+# A chart of marginals lists at most this many values, each with at least this probability. A real vector's value is
+# written only if it has at most this many components.
 _MAX_LIKELY_VALUES, _MIN_PROBABILITY, _MAX_COMPONENTS = 3, 0.005, 3
 
 
@@ -42,6 +48,7 @@ def annotate(sample: Sample, window: Window, index: tuple[int, ...]) -> Annotati
     if not sample.has_answer:
         return Annotation()
     problem, best = sample.solved
+    # A row for each scalar: its probabilities, or a real one's mean and variance.
     rows = sample.marginals[0][field.name][part] if sample.marginals else None
     if field.kind == "real":
         values = ", ".join(map(format_number, best.reals[field.name][part].tolist()[:_MAX_COMPONENTS]))

@@ -16,11 +16,13 @@ from ebmdsl.errors import DataError, UsageError, unknown_choice
 from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.runtime.compiled import CompiledModel
 
+# A name and perhaps indices, as in `x[2, 0]`.
 _ELEMENT = re.compile(r"\s*([^\s\[\]]+)\s*(?:\[([0-9]{1,18}(?:\s*,\s*[0-9]{1,18})*)\])?\s*")
+# The kinds of field that can be an axis: real, a label of a named domain, or an integer below a bound.
 _KINDS = ("real", "label", "index")
-_MARGIN = 0.1  # of the labels' span, so that the energy is seen to rise beyond them
+_MARGIN = 0.1  # added to an output's range in the data, as a fraction of it, so that the energy rises beyond
 _MAX_LABELS = 1000
-_SAMPLES_FOR_RANGE = 200
+_SAMPLES_FOR_RANGE = 200  # the most samples to predict, where the data gives no range
 
 Range = tuple[float, float]
 
@@ -57,8 +59,8 @@ class Axis:
     """One axis of a plot: an element, and the values that it takes."""
 
     element: Element
-    values: Array  # reals, or the places of labels
-    labels: Sequence[Label] | None = None
+    values: Array  # the real values; or 0, 1, ... for the labels
+    labels: Sequence[Label] | None = None  # None for a real axis
 
     @property
     def is_input(self) -> bool:
@@ -105,6 +107,8 @@ def choose_elements(schema: Schema, base: Dataset, names: str | Sequence[str] | 
 
 
 def _default_elements(schema: Schema, base: Dataset) -> list[Element]:
+    """The first input and the first output, or without inputs up to two outputs. Real fields come first."""
+
     def first_two(role: str) -> list[Element]:
         fields = [field for field in schema.with_role(role) if field.kind in _KINDS]
         return [

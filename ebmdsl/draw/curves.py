@@ -1,4 +1,8 @@
-"""Learning curves: the metrics of one or more runs, by epoch."""
+"""Learning curves: the metrics of one or more runs, by epoch.
+
+A *record* is one epoch's entry in the history that `fit` returns. Its key "valid" holds the validation metrics, and
+"kept" marks the epoch whose parameters early stopping kept.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +15,7 @@ from ebmdsl.draw.style import line_style, new_figure, plain, to_bytes
 from ebmdsl.learn.train import Record
 
 _METRICS = ("objective", "valid loss", "valid f1", "valid accuracy", "valid mae")
+# A loss that spans more than this ratio gets a log scale. A run of up to this many epochs gets a dot for each.
 _LOG_SCALE_RATIO, _FEW_EPOCHS = 100, 20
 
 

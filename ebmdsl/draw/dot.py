@@ -1,4 +1,8 @@
-"""Writing a scene as DOT with fixed positions, and rendering that with the `dot` program or pygraphviz."""
+"""Writing a scene as DOT with fixed positions, and rendering that with the `dot` program or pygraphviz.
+
+A scene (`scene.py`) is a laid-out diagram. Its positions are complex numbers x + iy, in points (72 to the inch), with y
+pointing down; in Graphviz, y points up.
+"""
 
 import re
 import shutil
@@ -11,11 +15,11 @@ from ebmdsl.draw.scene import Edge, Node, Scene, Text
 from ebmdsl.errors import BackendError
 
 _FONT = "Helvetica"
-_ARROW_SIZE, _ARROW_POINTS = 0.55, 10  # Graphviz's arrow is that long at size 1
-_DPI, _MAX_PIXELS = 144, 8000
+_ARROW_SIZE, _ARROW_POINTS = 0.55, 10  # an arrowhead's scale, and its length in points at the scale 1
+_DPI, _MAX_PIXELS = 144, 8000  # a PNG's resolution, which is lowered to keep its diagonal within this many pixels
 # Graphviz's comments, and its titles, which a browser would show as tips though they are only ids.
 _NOISE = re.compile(rb"<!--.*?-->\n?|<title>.*?</title>\n?", re.DOTALL)
-_Colours = Mapping[str, str]
+_Colours = Mapping[str, str]  # a theme of `notation.py`: from a name such as "ink" to a colour
 
 
 def as_dot(scene: Scene, colours: _Colours) -> graphviz.Graph:
@@ -65,12 +69,14 @@ def _run_graphviz(dot: graphviz.Graph, format: str) -> bytes | None:
 
 
 def _escaped(text: str, line_end: str = "") -> str:
+    """The text as a literal DOT label. `line_end` is Graphviz's escape to end each line with, if not centred."""
     lines = [graphviz.escape(line.replace("&", "&amp;")) for line in text.split("\n")]
     escaped: str = graphviz.nohtml((line_end or r"\n").join(lines) + line_end)
     return escaped
 
 
 def _point(at: complex) -> str:
+    """A position in Graphviz's coordinates. Adding 0 turns -0 into 0."""
     return f"{round(at.real, 1) + 0:g},{round(-at.imag, 1) + 0:g}"
 
 

@@ -1,4 +1,10 @@
-"""The factor nodes of an unrolled graph: their positions, edges and labels."""
+"""The factor nodes of an unrolled graph: their positions, edges and labels.
+
+Positions and extents are complex numbers x + iy, in points, with y pointing down, so -1j is up. A *rule* is a `factor`
+or `forbid` statement, and each `Factor` is one instance of it. An *element* is a field's name with an index. A *site*
+is one position of a grid. An *arch* is a factor that joins distant elements of a row from above. An edge of the kind
+"aside" leads to a scalar variable from a factor that sits among array elements.
+"""
 
 import collections
 import functools
@@ -12,7 +18,7 @@ from ebmdsl.draw.reads import weights_read
 from ebmdsl.draw.scene import Edge, Node, Scene, Text, format_number, printable, square, text_extent
 from ebmdsl.draw.variable_nodes import SITE_INPUT_DIAMETER, VariableNodes
 
-_TRIED_INSTANCES = 10
+_TRIED_INSTANCES = 10  # the most shifted copies of a factor on which each candidate position is scored
 _SQUARE = square(marks.FACTOR_SIDE)
 _DIAGONALS = (-1 - 1j, 1 + 1j, 1 - 1j, -1 + 1j)
 
@@ -27,6 +33,7 @@ class FactorNodes:
 
     def __init__(self, scene: Scene, ground: Ground, circles: VariableNodes, occupancy: OccupancyGrid) -> None:
         self._scene, self._ground, self._circles, self._occupancy = scene, ground, circles, occupancy
+        # `_step` is the distance between neighbouring elements of an array.
         self._step, self._nodes = circles.step, dict[Factor, Node]()
 
     def draw(self, factors: Sequence[Factor]) -> None:
@@ -75,6 +82,7 @@ class FactorNodes:
         return element[0] not in self._circles.site_inputs or sites <= {element[1]}
 
     def _edges(self, factor: Factor, node: Node) -> list[Edge]:
+        """The edges from a factor's square at `node` to its variables and inputs."""
         near, circles = _anchors(factor), self._circles.nodes
         edges = [Edge(node, circles[element], "reads" if element in near else "aside") for element in factor.variables]
         ends = self._places(near)
@@ -88,6 +96,7 @@ class FactorNodes:
         """The candidate positions of a factor, relative to its centroid."""
         ends, step, circles = self._places(_anchors(factor)), self._step, self._circles
         if len(ends) == 1 and len(_anchors(factor)[0][1]) > 1:
+            # A factor of one site goes on a short diagonal stalk, towards the site's input if it reads that.
             radius = circles.nodes[_anchors(factor)[0]].extent.real / 2
             reach = (radius + (0.707 * step - SITE_INPUT_DIAMETER / 2 if circles.site_inputs else radius + 30)) / 2
             stalks = [side / abs(side) * reach for side in _DIAGONALS]
@@ -107,6 +116,7 @@ class FactorNodes:
             if span.imag:
                 is_free = not self._occupancy.is_solid(ends[0] + span / 2, _SQUARE)
                 return [span * fraction for fraction in ((0,) if is_free else (0.12, -0.12, 0.22, -0.22, 0.3, -0.3))]
+        # Any other factor tries a range of heights near its centroid, and then a row above the whole diagram.
         reach = circles.widest / 2 + 32 if len(ends) == 1 else circles.pitch / 2
         is_wide = len(in_arrays(factor.variables)) > 2 and len({end.imag for end in ends}) == 1
         heights = [*(-reach - 18 * n for n in range(10)), *([] if is_wide else [0, reach])]
@@ -115,6 +125,7 @@ class FactorNodes:
         return found + [complex(step * across, above_all) for across in range(-6, 7)]
 
     def _cost(self, factors: Sequence[Factor], offset: complex) -> float:
+        """How badly these factors would lie at `offset` from their centroids: overlaps, and long edges."""
         cost = 0.0
         for factor in factors:
             node = Node("factor", self._centroid(factor) + offset, _SQUARE)
@@ -144,19 +155,22 @@ class FactorNodes:
                 self._scene.stub(node, 1 - 0.5j)
 
     def label(self, factors: Sequence[Factor], names_all: bool) -> None:
-        """Label each factor with its energy, and the first instance of each rule with its name and weights."""
-        firsts = {factor.rule: factor for factor in reversed(factors)}
-        sides: dict[object, complex] = {}
-        for factor in dict.fromkeys([*firsts.values(), *factors]):
+        """Label each factor with its energy, and the first instance of each rule with its name and weights.
+
+        The weights are the parameters that the rule reads. With `names_all`, every instance gets its rule's name.
+        """
+        first_instances = {factor.rule: factor for factor in reversed(factors)}
+        sides: dict[object, complex] = {}  # the side on which each class of shifted copies last had its label
+        for factor in dict.fromkeys([*first_instances.values(), *factors]):
             node, is_first, pattern = (
                 self._nodes[factor],
-                firsts[factor.rule] is factor,
+                first_instances[factor.rule] is factor,
                 self._translation_class(factor),
             )
             name = printable(factor.rule.name, 14) if is_first or names_all else ""
             weights = weights_read([factor.rule.body], self._ground.sample.schema) if is_first else []
-            is_met = factor.rule.kind == "forbid" and not factor.energy
-            energy = "" if factor.energy is None or is_met else format_number(factor.energy)
+            is_satisfied = factor.rule.kind == "forbid" and not factor.energy
+            energy = "" if factor.energy is None or is_satisfied else format_number(factor.energy)
             above, below = (text_extent(text, SMALL) if text else 0j for text in (name, energy))
             middle = marks.weights_extent(weights, is_stacked=False) + 2j * bool(weights)
             if not (extent := complex(max(above.real, middle.real, below.real), (above + middle + below).imag)):

@@ -1,4 +1,9 @@
-"""The ground (unrolled) factor graph of one sample, cropped to the part that fits in a diagram."""
+"""The ground (unrolled) factor graph of one sample, cropped to the part that fits in a diagram.
+
+A *field* is an array of the model: an input, features, an output or a latent. The last two are *variables*. A *rule* is
+a `factor` or `forbid` statement, which the compiler splits into *terms* of one scope each. An *instance* of either is
+one iteration of its loops. The *answer* is the model's prediction.
+"""
 
 import collections
 import functools
@@ -19,9 +24,11 @@ from ebmdsl.program.schema import Field
 
 # A field's name, and the indices.
 Element = tuple[str, tuple[int, ...]]
+# The most fields to draw, the most instances of a term, and the most reads outside the windows to follow for each read
+# in its source.
 _MAX_ARRAYS, _MAX_INSTANCES, _MAX_READS = 24, 4000, 40_000
-_MAX_IN_GRID = 20  # whatever the limit
-_MAX_LAYERS = 2  # of an array with more than two axes
+_MAX_IN_GRID = 20  # the most elements along an axis of a grid, whatever limit the user gives
+_MAX_LAYERS = 2  # the most 2-D slices to draw of an array with more than two axes
 
 
 @dataclass(frozen=True)
@@ -33,8 +40,8 @@ class Window:
     """
 
     field: Field
-    lengths: tuple[int, ...]
-    ranges: tuple[range, ...]
+    lengths: tuple[int, ...]  # of the whole field
+    ranges: tuple[range, ...]  # the indices that are drawn
 
     @property
     def is_variable(self) -> bool:
@@ -68,14 +75,14 @@ class Factor:
     """One instance of a rule, with the elements that it reads and its energy in the answer."""
 
     rule: Rule
-    variables: list[Element]
-    hidden: list[Element]  # other_scope variables outside the window
+    variables: list[Element]  # those that are drawn
+    hidden: list[Element]  # the variables of its scope that lie outside the windows
     inputs: list[Element]
-    energy: float | None
+    energy: float | None  # None if no answer is drawn
 
 
 def element_name(element: Element) -> str:
-    """A name such as `y[2,0]`."""
+    """A name such as `y[2,0]`, with the field's name cut to 14 characters."""
     name, index = element
     return printable(name, 14) + (f"[{','.join(map(str, index))}]" if index else "")
 
@@ -86,7 +93,10 @@ def in_arrays(elements: Sequence[Element]) -> list[Element]:
 
 
 class Ground:
-    """A window for each field, and the factors that touch those windows."""
+    """A window for each field, and the factors that touch those windows.
+
+    `omissions` lists what was cropped, for the caption. `is_grid` says that a variable is drawn with two or more axes.
+    """
 
     def __init__(self, sample: Sample, in_row: int, in_grid: int, has_energies: bool = False) -> None:
         """`in_row` limits the elements along an axis if all arrays are rows, and `in_grid` otherwise."""
@@ -123,11 +133,13 @@ class Ground:
 
     @functools.cached_property
     def _reads(self) -> list[tuple[Expr, Expr, list[Expr | None]]]:
+        """Each read of a field in any term: the read, the condition that guards it, and its indices."""
         terms = self.sample.graph.terms
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
         return [read for term in (*terms, *summands) for read in guarded_reads(term)]
 
     def _windows(self, in_row: int, in_grid: int) -> dict[str, Window]:
+        """The window of each variable, and of each input that a term reads, by name."""
         sample, used = self.sample, {read.data.name for read, *_ in self._reads}
         fields = [field for field in sample.schema.fields if field.role in ("output", "latent") or field.name in used]
         most = max(_MAX_ARRAYS, in_row)
@@ -199,6 +211,7 @@ class Ground:
 
 
 def _elements(read: Read, at: int, window: Window | None) -> list[Element]:
+    """The elements that the read touches in its instance number `at`. An unknown index covers the window's axis."""
     axes = zip(read.indices, window.ranges if window else (), strict=False)
     return [
         (read.name, i)

@@ -1,4 +1,9 @@
-"""Every instance of a term in one sample, with the elements of the variables and inputs that it reads."""
+"""Every instance of a term in one sample, with the elements of the variables and inputs that it reads.
+
+A *term* is a part of a `factor` or `forbid` statement (a *rule*) that has one scope, and an *instance* is one iteration
+of its loops. A *field* is an input, a set of features, an output or a latent. A term's `totals` are its long sums of
+integers, whose summands are terms too.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,8 +31,9 @@ class Read:
     """One read of a field in a term, with its indices in each instance."""
 
     name: str
-    instances: Array  # those that make this read
-    indices: Sequence[Array | None]  # None where the whole axis is read, or a variable is the index
+    instances: Array  # the numbers of the instances that make this read
+    # By axis, the index in each of `instances`; None for a whole axis or a variable index.
+    indices: Sequence[Array | None]
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,12 @@ class Listing:
     """A term's instances, in the order of its table, and their reads."""
 
     term: Term
-    loops: Array  # [instance, index of the rule]
+    loops: Array  # [instances, the rule's loops]: the value of each loop's index
     reads: Sequence[Read]
 
 
 def _bound(term: Term) -> set[Index]:
+    """The indices of the term's loops."""
     return {step.index for step in term.steps if isinstance(step, Loop)}
 
 
@@ -66,25 +73,25 @@ def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
 
 def listing(term: Term, batch: Batch) -> Listing:
     """List a term's instances by generating and running index code, as inference does, so that both agree."""
-    lowering, fixed = Lowering(), list[Tensor]()
-    b, sums = lowering.builder, {total.read for total in term.totals}
-    wanted: list[tuple[str, list[bool]]] = []
-    outer: RaggedAxis | None = None
+    lowering, results = Lowering(), list[Tensor]()
+    b, total_reads = lowering.builder, {total.read for total in term.totals}
+    wanted: list[tuple[str, list[bool]]] = []  # for each read, the field's name and which indices each instance fixes
+    outer: RaggedAxis | None = None  # the axis of the term's own instances
     for part in (term, *(summand for total in term.totals for summand in total.summands)):
         context = lowering.instances(part.steps, part.rule.name, part.rule.span)
         assert context.ragged_axis is not None
         if outer is None:
             outer = context.ragged_axis
             columns = [b.iota(outer), *(lowering.lower(ex.index(axis), context) for axis in term.rule.loops)]
-            fixed += [b.spread(column, [outer]) for column in columns]
+            results += [b.spread(column, [outer]) for column in columns]
         for read, guard, indices in guarded_reads(part):
-            if read not in sums:
+            if read not in total_reads:
                 exprs = [ex.cast(guard, "int"), *(index for index in indices if index is not None)]
                 columns = [b.iota(outer), *(lowering.lower(expr, context) for expr in exprs)]
-                fixed += [b.spread(column, [context.ragged_axis]) for column in columns]
+                results += [b.spread(column, [context.ragged_axis]) for column in columns]
                 wanted.append((read.data.name, [index is not None for index in indices]))
     names: dict[str, Any] = {"np": np, "ops": ops, "inf": math.inf, "nan": math.nan}
-    exec(function_source("listing", "Indices.", ArrayFunction(b, fixed)), names)
+    exec(function_source("listing", "Indices.", ArrayFunction(b, results)), names)
     arrays = map(np.asarray, names["listing"](batch)[0])
     loops = np.column_stack([next(arrays) for _ in range(1 + len(term.rule.loops))])[:, 1:]
     reads = []

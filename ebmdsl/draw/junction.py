@@ -1,4 +1,7 @@
-"""A junction tree of one sample's graph: its cliques, their separators, and where each factor goes."""
+"""A junction tree of one sample's graph: its cliques, their separators, and where each factor goes.
+
+Positions and extents are complex numbers x + iy, in points, with y pointing down.
+"""
 
 import collections
 import math
@@ -15,8 +18,12 @@ from ebmdsl.draw.scene import Node, Scene, printable, text_extent, wrapped
 from ebmdsl.inference.graph.kernels import reference_order
 from ebmdsl.inference.graph.kernels.interface import Shape
 
+# The most elements to take along a 1-D array, and along each axis of a grid; the default number of cliques to draw; and
+# the most names to list in one.
 _IN_ROW, _IN_GRID, _MAX_CLIQUES, _MAX_NAMES = 200, 9, 12, 9
 _MAX_VARIABLES = 400
+# In points: the width at which a clique's text wraps, the gap between nodes, the padding around a clique's text, and
+# the greatest width of a tree that grows from left to right.
 _WIDTH, _GAP, _PADDING, _MAX_SIDEWAYS = 150, 14, 18 + 14j, 900
 
 
@@ -35,6 +42,7 @@ def cliques_of(counts: Sequence[int], scopes: Sequence[Sequence[int]]) -> list[C
     It is the bucket tree of the best elimination order, with each bucket merged into a child that contains it.
     """
     joined = np.array([variable for scope in scopes for variable in scope], np.int32)
+    # `late` marks the variables that must be eliminated last; here there are none.
     arities, late = np.array(list(map(len, scopes)), np.int32), np.zeros(len(counts), bool)
     buckets = reference_order.plan(Shape(np.array(counts, np.int32), arities, joined, late), math.inf, math.inf).buckets
     bucket_cliques: list[Clique] = []
@@ -60,6 +68,8 @@ def _plural(count: int) -> str:
 
 
 class _Tree:
+    """Builds the diagram, in `scene`. A variable's number is its position in `_variables`."""
+
     def __init__(self, sample: Sample) -> None:
         most, sample.limit = sample.limit or _MAX_CLIQUES, None  # here it counts cliques
         ground = Ground(sample, _IN_ROW, _IN_GRID)
@@ -76,6 +86,7 @@ class _Tree:
             self.scene.omissions.append("this is the tree of that part; the whole graph's may be wider")
         numbers = {element: number for number, element in enumerate(self._variables)}
         fields = [windows[name].field for name, _ in self._variables]
+        # Each variable's number of values; 0 for a real one.
         self._counts = [0 if field.kind == "real" else len(sample.labels(field)) for field in fields]
         scopes = [[numbers[element] for element in factor.variables if element in numbers] for factor in self._factors]
         cliques = cliques_of([max(count, 2) for count in self._counts], scopes)
@@ -83,7 +94,7 @@ class _Tree:
         self.scene.notes.append(
             f"{len(cliques)} clique{_plural(len(cliques))}; the largest has {widest} variable{_plural(widest)}."
         )
-        self._children: dict[Clique, list[Clique]] = {}
+        self._children: dict[Clique, list[Clique]] = {}  # the cliques that are drawn, each with its drawn children
         roots = self._choose_subtree(cliques, most)
         if len(self._children) < len(cliques):
             self.scene.omissions.append(f"{len(self._children)} of the cliques are drawn")
@@ -122,6 +133,7 @@ class _Tree:
         return wrapped(names, _WIDTH, size)
 
     def _details(self, clique: Clique) -> str:
+        """A clique's small print: the names of its factors, and the size of its table."""
         rules = collections.Counter(printable(self._factors[number].rule.name, 14) for number in sorted(clique.factors))
         names = [f"{name} ×{count}" if count > 1 else name for name, count in rules.most_common(_MAX_NAMES)]
         lines = [wrapped(names, _WIDTH)]
@@ -160,6 +172,7 @@ class _Tree:
         slots = iter(range(leaves))
 
         def place(parent: Clique) -> float:
+            """Position a subtree, and return its root's place across the tree, counted in leaves."""
             below = [place(child) for child in self._children[parent]]
             slot = (below[0] + below[-1]) / 2 if below else next(slots)
             line, step = divmod(depths[parent], in_line)

@@ -1,4 +1,12 @@
-"""One sample's lattice with its best path: the first axis runs across, and the others down."""
+"""One sample's lattice with its best path: the first axis runs across, and the others down.
+
+A lattice is a weighted automaton whose states have a coordinate on each of its named axes. A *column* is a value of the
+first coordinate, and a *row* is a combination of the others. A path *spells* an output with the labels on its arcs.
+*Machines* are further automata, such as a lexicon, that the lattice is composed with. A *setting* gives a value to each
+output and latent that the model has beside the lattice.
+
+Positions are complex numbers x + iy, in points, with y pointing down.
+"""
 
 import collections
 import math
@@ -20,13 +28,17 @@ from ebmdsl.inference.arcs import Arcs
 from ebmdsl.inference.lattice.marginals import of_arcs
 from ebmdsl.inference.lattice.problem import LatticeProblem
 
+# The default numbers of columns and rows; the most arcs to draw between two states, and in all; and the most arcs at
+# which a lattice of one axis still has them all labelled.
 _MAX_COLUMNS, _MAX_ROWS, _MAX_PARALLEL, _MAX_ARCS, _MAX_LABELLED = 12, 8, 2, 3000, 48
-_MAX_LISTED = 2_000_000
-_State = tuple[int, ...]  # -1 throughout for the start and the end
+_MAX_LISTED = 2_000_000  # with more arcs than this, only the best path is drawn
+_State = tuple[int, ...]  # a coordinate on each axis; -1 throughout for the start and the end
 
 
 @dataclass
 class _Arc:
+    """An arc to draw. `probability` is its marginal, and `is_best` says that it lies on the best path."""
+
     source: _State
     target: _State
     label: object
@@ -41,6 +53,8 @@ def lattice(sample: Sample) -> Scene:
 
 
 class _Lattice:
+    """Builds the diagram, in `scene`. `_all` holds the sample's arcs, and any `chosen` holds indices into those."""
+
     def __init__(self, sample: Sample) -> None:
         problem, checked = sample.problem(), sample.graph.lattice
         assert isinstance(problem, LatticeProblem) and checked is not None
@@ -64,7 +78,11 @@ class _Lattice:
         self._draw(self._arcs(chosen))
 
     def _listed(self, problem: LatticeProblem) -> Arcs:
-        """Where paths are summed out, the best one is that of the answer; and a spelled answer has its own arcs."""
+        """All the arcs, with their marginals and the best path marked.
+
+        Where the answer sums over paths, the marked path is the best one for that answer. If such an answer is spelled
+        by the paths, only the arcs that spell it are listed.
+        """
         sample = self._sample
         if not sample.has_answer or sample.summed is None:
             return problem.arcs(sample.over, 1.0)[1][0]
@@ -88,6 +106,7 @@ class _Lattice:
         return Arcs(*ends, {}, [None] * len(zeros), zeros, zeros, zeros == 0)
 
     def _describe(self) -> None:
+        """Add to the caption what the best path spells, and what the machines contribute."""
         sample, checked = self._sample, self._sample.graph.lattice
         assert checked is not None
         if sample.has_answer and checked.output:
@@ -129,11 +148,12 @@ class _Lattice:
         return dict(zip(map(tuple, states.tolist()), (totals / self._setting_probability).tolist(), strict=True))
 
     def _choose_rows(self, chosen: Array) -> list[_State]:
+        """The rows to draw: those on the best path, and then the likeliest."""
         priority: dict[_State, float] = collections.defaultdict(float)
         for state, marginal in self._marginals.items():
             priority[state[1:]] += marginal * self._sample.has_answer
         best = self._all.targets[chosen][self._all.is_best[chosen]].tolist() if self._sample.has_answer else []
-        self._path = {tuple(state) for state in best} & self._marginals.keys()
+        self._path = {tuple(state) for state in best} & self._marginals.keys()  # the best path's visible states
         on_path, limit = {state[1:] for state in self._path}, self._sample.limit or _MAX_ROWS
         count = min(max(limit, len(on_path)), 4 * limit)
         rows = sorted(
@@ -178,6 +198,7 @@ class _Lattice:
         widest = max((text_extent(text, SMALL).real for text in texts), default=0)
         ends = [(arc.source[1:], arc.target[1:]) for arc in arcs if arc.is_best]
         drops = [abs(self._rows.index(a) - self._rows.index(b)) for a, b in ends if a in self._rows and b in self._rows]
+        # The distance between columns, and that between rows.
         self._step, self._pitch = max(84 if is_line else 62, widest + 36, min(14 * max(drops, default=0), 150)), 48
         nodes: dict[_State, Node] = {}
         for state, marginal in self._marginals.items():
@@ -203,11 +224,16 @@ class _Lattice:
         scene.meanings |= {"state": "state, with its marginal"} if has_answer and not is_line else {}
 
     def _text(self, arc: _Arc) -> str:
+        """An arc's caption, as "label / energy".
+
+        The label is cut to 14 characters.
+        """
         label = "" if arc.label is None else printable(arc.label, 14)
         energy = format_number(arc.energy) if self._sample.has_answer and (arc.energy or label) else ""
         return " / ".join(filter(None, (label, energy)))
 
     def _draw_arcs(self, arcs: Sequence[_Arc], nodes: dict[_State, Node]) -> dict[Edge, _Arc]:
+        """Draw the arcs between these nodes, and a dashed stub where one leaves the visible columns."""
         scene, edges, parallel = self.scene, dict[Edge, _Arc](), collections.Counter[tuple[_State, _State]]()
         starts = [nodes[arc.target] for arc in arcs if arc.source[0] < 0 and arc.target in nodes]
         ends = [nodes[arc.source] for arc in arcs if arc.target[0] < 0 and arc.source in nodes]
@@ -244,6 +270,7 @@ class _Lattice:
         return edges
 
     def _terminal(self, neighbours: Sequence[Node], name: str, side: int) -> Node | None:
+        """Add the dot for the start (`side` is -1) or the end (1), beyond the states that it is joined to."""
         if not neighbours:
             return None
         across = side * (max(side * node.at.real for node in neighbours) + 0.9 * self._step)

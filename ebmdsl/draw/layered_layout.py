@@ -2,6 +2,9 @@
 
 Items have fixed rows. Local search orders them to reduce crossings, and constrained least squares then sets their
 x-coordinates.
+
+Positions are complex numbers x + iy, in points, with y pointing down. `page` is the outermost frame, which is not
+drawn, and `links` are the graph's edges.
 """
 
 import itertools
@@ -12,8 +15,10 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 
+# The space between neighbours, inside a frame's border, and for a frame's caption.
 _GAP, _PADDING, _CAPTION_HEIGHT = 22.0, 11.0, 13.0
-_MIN_ROW_PITCH, _MIN_ROW_GAP = 74.0, 20.0
+_MIN_ROW_PITCH, _MIN_ROW_GAP = 74.0, 20.0  # between the centres of two rows, and between their contents
+# The most orders that one local search tries, and the most items that are tried in their other row.
 _MAX_ORDERS, _MAX_MOVES = 500, 4
 
 
@@ -25,7 +30,7 @@ class Item:
     # How far it reaches from its centre: to the left and up, and to the right and down.
     before: complex
     after: complex
-    other_row: int | None = None  # where it goes if that saves a crossing
+    other_row: int | None = None  # a row to move it to, if that saves a crossing
     at: complex = 0j
 
     @property
@@ -50,7 +55,7 @@ class Frame:
 
     @property
     def has_caption_on_top(self) -> bool:
-        """If it holds only the top row, all its edges leave at the bottom."""
+        """Whether it holds only the top row. Its edges then all leave at the bottom, so its caption goes on top."""
         return all(item.row == 0 for item in self.items)
 
     def frames(self) -> Iterator["Frame"]:
@@ -134,7 +139,7 @@ def _rows_of(part: Item | Frame) -> range:
 
 
 def _reach(part: Item | Frame, row: int, is_down: bool) -> float:
-    """How far it extends from the row's middle, if the row is its last in that direction."""
+    """How far an item or frame extends below, or else above, the centre line of `row`, its last in that direction."""
     if isinstance(part, Item):
         return (part.after if is_down else part.before).imag if part.row == row else 0.0
     inner = max(_reach(child, row, is_down) for child in part.children)
@@ -144,6 +149,7 @@ def _reach(part: Item | Frame, row: int, is_down: bool) -> float:
 
 
 def _set_rows(page: Frame) -> None:
+    """Set the y-coordinates of all items and frames."""
     rows = sorted({item.row for item in page.items})
     heights = {rows[0]: 0.0}
     for upper, lower in itertools.pairwise(rows):
@@ -160,10 +166,12 @@ def _set_rows(page: Frame) -> None:
 def _set_columns(page: Frame, links: _Links) -> None:
     """Minimise the squared lengths of edges, with neighbours kept apart. Each side of a frame is an unknown."""
     items, frames = page.items, list(page.frames())[1:]
+    # The x of each left and right side, as the number of an unknown and an offset from that.
     lefts: dict[Item | Frame, tuple[int, float]] = {item: (n, -item.before.real) for n, item in enumerate(items)}
     rights: dict[Item | Frame, tuple[int, float]] = {item: (n, item.after.real) for n, item in enumerate(items)}
     for n, frame in enumerate(frames):
         lefts[frame], rights[frame] = (len(items) + 2 * n, 0.0), (len(items) + 2 * n + 1, 0.0)
+    # Each (a, b, gap) says that the side b lies at least `gap` to the right of the side a.
     separations = [(lefts[frame], rights[frame], frame.least_width) for frame in frames]
     for frame in frames:
         for child in frame.children:

@@ -1,4 +1,8 @@
-"""The symbols that all views share: factors, the names of their weights, and the legend."""
+"""The symbols that all views share: factors, the names of their weights, and the legend.
+
+A factor's *weights* are the parameters and neural nets that it reads. A *kind* is a key of `NODES` or `EDGES` in
+`notation.py`. Positions and extents are complex numbers x + iy, in points, with y pointing down.
+"""
 
 from collections.abc import Sequence
 
@@ -6,10 +10,11 @@ from ebmdsl.draw.notation import EDGES, NODES, NORMAL, RING_GAP
 from ebmdsl.draw.scene import Node, Scene, printable, square, text_extent
 
 FACTOR_SIDE = 13
-_MAX_WEIGHTS, _WEIGHT_HEIGHT = 7, 15
+_MAX_WEIGHTS, _WEIGHT_HEIGHT = 7, 15  # the most names to list for a factor, and the height of each
 # A parameter or a net: its kind of node, and its name.
 Weight = tuple[str, str]
 
+# The legend's text for each kind, in the legend's order.
 _MEANINGS = {
     "input": "observed",
     "output": "output",
@@ -34,6 +39,7 @@ _MEANINGS = {
     "path": "best path",
     "cut": "leads to what was cut",
 }
+# The text inside a legend's symbol, and the symbol's extent, where those are not the defaults.
 _LEGEND_TEXTS = {"parameter": "W", "net": "G"}
 _LEGEND_EXTENTS = {"bar": 20 + 6j, "net": 20 + 15j}
 

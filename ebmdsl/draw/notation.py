@@ -56,6 +56,9 @@ class EdgeStyle:
     dashes: Literal["dotted", "dashed"] | None = None
 
 
+# "forbid" is a hard constraint, "mistake" a prediction that differs from its label, and "bar" a bar of a chart.
+# "terminal" is the start or end of a trellis or lattice. "state" and "value" are its nodes, round or wide, which on the
+# best path become "best" and "chosen". A "point" is an invisible end for an edge.
 NODES = {
     "input": NodeStyle("circle", "shade"),
     "output": NodeStyle("circle"),
@@ -79,12 +82,12 @@ NODES = {
     "point": NodeStyle("circle", None, None),
 }
 EDGES = {
-    "reads": EdgeStyle("ink"),
-    "aside": EdgeStyle("muted", 0.6),
-    "uses": EdgeStyle("weight", dashes="dotted"),
-    "derives": EdgeStyle("muted", dashes="dotted"),
-    "cut": EdgeStyle("alert", 1.2, "dashed"),
-    "arc": EdgeStyle("muted", 0.6),
-    "faint": EdgeStyle("faint", 0.5),
-    "path": EdgeStyle("weight", 2.4),
+    "reads": EdgeStyle("ink"),  # from a factor to a variable or an input; also the default
+    "aside": EdgeStyle("muted", 0.6),  # from a factor among array elements to a scalar variable
+    "uses": EdgeStyle("weight", dashes="dotted"),  # from a factor to its parameters
+    "derives": EdgeStyle("muted", dashes="dotted"),  # from features to the input that they are computed from
+    "cut": EdgeStyle("alert", 1.2, "dashed"),  # a stub, towards what was cropped
+    "arc": EdgeStyle("muted", 0.6),  # of a trellis or lattice
+    "faint": EdgeStyle("faint", 0.5),  # an arc among very many
+    "path": EdgeStyle("weight", 2.4),  # an arc of the best path
 }

@@ -1,4 +1,8 @@
-"""An occupancy grid of a scene, used to place factors, curves and labels where they overlap least."""
+"""An occupancy grid of a scene, used to place factors, curves and labels where they overlap least.
+
+Positions and extents are complex numbers x + iy, in points, with y pointing down. A box is given by its centre, `at`,
+and its extent.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +12,12 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.draw.scene import Edge, Node, Scene, Text
 
-_CELL, _MARGIN = 2.0, 260 + 260j
+_CELL, _MARGIN = 2.0, 260 + 260j  # the side of one cell of the raster, and how far the raster reaches beyond the scene
 # The cost of drawing over one cell of a node or text, and over one cell of a line.
 _SOLID_COST, _LINE_COST = 12.0, 1.0
 # Edges must meet at a node that they share, so lines within this distance of an edge's ends cost nothing.
 _SHARED_END_RADIUS = 24
+# The sideways shifts to try for a curve's control point, as fractions of the distance between its ends.
 _BENDS = (0.0, 0.12, -0.12, 0.24, -0.24, 0.4, -0.4, 0.6, -0.6)
 
 
@@ -22,6 +27,7 @@ class OccupancyGrid:
     def __init__(self, scene: Scene) -> None:
         low, high = scene.bounds()
         self._origin, extent = low - _MARGIN, (high - low + 2 * _MARGIN) / _CELL
+        # [rows, columns]: each cell's cost
         self._ink = np.zeros((int(extent.imag) + 1, int(extent.real) + 1), np.float32)
         for node in scene.nodes:
             self.add_node(node)

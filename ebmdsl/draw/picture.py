@@ -1,4 +1,8 @@
-"""Drawing an energy surface with Matplotlib, as a heat map or as curves."""
+"""Drawing an energy surface with Matplotlib, as a heat map or as curves.
+
+A `Surface` holds the energies on a grid over one or two axes, and the `EnergySlice` says what those axes are. An axis
+is real if its `labels` are None, and otherwise discrete.
+"""
 
 import io
 from collections.abc import Sequence
@@ -18,10 +22,10 @@ from ebmdsl.draw.axes import Axis, Range
 from ebmdsl.draw.style import COLOURS, line_style, new_figure, plain, to_bytes
 from ebmdsl.draw.surface import EnergySlice, Surface
 
-_INCHES = 5.6, 4.6
-_MINIMUM, _FORBIDDEN = "#D55E00", "0.8"
-_MAX_POINTS, _MAX_TICKS = 2000, 16
-_MILLISECONDS, _LAST_MILLISECONDS = 200, 2000
+_INCHES = 5.6, 4.6  # the figure's width and height
+_MINIMUM, _FORBIDDEN = "#D55E00", "0.8"  # the colours of the predicted minimum, and of infinite energy
+_MAX_POINTS, _MAX_TICKS = 2000, 16  # the most data points to show, and the most labels along a discrete axis
+_MILLISECONDS, _LAST_MILLISECONDS = 200, 2000  # how long a GIF shows each frame, and its last one
 _DATA_STYLE: dict[str, Any] = {"s": 11, "c": "white", "edgecolors": "black", "linewidths": 0.5, "zorder": 3}
 _STAR_STYLE: dict[str, Any] = {"s": 160, "marker": "*", "c": _MINIMUM, "edgecolors": "white", "zorder": 4}
 
@@ -32,7 +36,7 @@ class Painter:
 
     energy_slice: EnergySlice
     scale: Range  # of the energy, the same in every frame
-    is_relative: bool
+    is_relative: bool  # whether each input's least energy has been subtracted
 
     def picture(self, surface: Surface, title: str, format: str) -> bytes:
         """The bytes of a still picture in the `format` png, svg or pdf."""

@@ -1,4 +1,9 @@
-"""The factor graph in plate notation: variables on top, factors below them, and inputs at the bottom."""
+"""The factor graph in plate notation: variables on top, factors below them, and inputs at the bottom.
+
+A *plate* is a frame around whatever is repeated along some axes. A *field* is an input, a set of features, an output or
+a latent. A factor's *weights* are the parameters and nets that it reads, and its *subscripts* are the indices at which
+it reads a field, such as "t-1". Positions and extents are complex numbers x + iy, in points, with y pointing down.
+"""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -15,22 +20,24 @@ from ebmdsl.draw.reads import fields_read, length_of, subscript, weights_read
 from ebmdsl.draw.scene import Edge, Node, Scene, Text, printable, square, text_extent
 from ebmdsl.program.schema import Field
 
+# The rows, from the top. Sources are the inputs that factors read only by way of features.
 _VARIABLES, _FACTORS, _INPUTS, _SOURCES = range(4)
 _MAX_FACTORS, _MAX_FIELDS = 16, 24
 # More or longer subscripts than this are listed under their factor, and not written along edges.
 _LONGEST_EDGE_LABEL, _MAX_LISTED = 10, 4
-_MIN_DIAMETER, _TO_WEIGHTS = 36, 20
+_MIN_DIAMETER, _TO_WEIGHTS = 36, 20  # of a field's circle; and from a factor's centre to its list of weights
 
 
 @dataclass(eq=False)
 class _Plate:
-    lengths: tuple[str, ...]
-    indices: tuple[str, ...] = ()  # their names, once a factor has given them some
+    lengths: tuple[str, ...]  # the length of each axis, as text such as "T"
+    indices: tuple[str, ...] = ()  # the name of each axis's index, once a factor has given them
     frame: Frame = field(default_factory=Frame)
-    outer: "_Plate | None" = None
+    outer: "_Plate | None" = None  # the plate around it
 
     @property
     def caption(self) -> str:
+        """Text such as "t in T", for the axes that the plate around it lacks."""
         named = list(zip(self.indices or [""] * len(self.lengths), self.lengths, strict=True))
         for length in self.outer.lengths if self.outer else ():
             named.remove(next(pair for pair in named if pair[1] == length))
@@ -41,15 +48,15 @@ class _Plate:
 
 @dataclass(eq=False)
 class _Factor:
-    kind: str
+    kind: str  # "factor", "forbid" for a hard constraint, or "lattice"
     name: str
     loops: tuple[Index, ...]
-    exprs: Sequence[Expr]
-    reads: list[Expr]
+    exprs: Sequence[Expr]  # all its expressions
+    reads: list[Expr]  # the reads of fields in those
     writes: str | None = None  # the output that a lattice spells
     weights: Sequence[marks.Weight] = ()
-    subscripts: dict[str, list[str]] = field(default_factory=dict)  # for each field; "" where it goes without saying
-    listing: str = ""
+    subscripts: dict[str, list[str]] = field(default_factory=dict)  # by field; "" where an edge needs no label
+    listing: str = ""  # the subscripts that are written under the factor, and not on its edges
 
 
 def plates(graph: Graph) -> Scene:
@@ -83,12 +90,15 @@ def _is_numeric(lengths: Sequence[str]) -> bool:
 
 
 class _Plates:
+    """Builds the diagram, in `scene`. `_items` and `_nodes` are keyed by a field's name, or by a factor."""
+
     def __init__(self, graph: Graph) -> None:
         self.scene, self._schema = Scene(printable(graph.name, 60)), graph.schema
         factors = _factors_of(graph)
         self._factors = factors[:_MAX_FACTORS]
         while self._factors[1:] and len({r.data.name for factor in self._factors for r in factor.reads}) > _MAX_FIELDS:
             self._factors.pop()
+        # For each set of features, the inputs that it is computed from.
         self._sources = {
             features.name: [read.data.name for read in fields_read([p for _, entry in features.entries for p in entry])]
             for features in graph.features
@@ -105,7 +115,8 @@ class _Plates:
             self.scene.omissions.append(
                 f"{len(self._fields)} of {len(graph.schema.fields)} variables and inputs are drawn"
             )
-        self._page = _Plate(())
+        self._page = _Plate(())  # the outermost plate, which is not drawn
+        # A plate that may be shared is keyed by its lengths, and any other by the one field or factor in it.
         self._plates: dict[object, _Plate] = {(): self._page}
         self._items: dict[str | _Factor, Item] = {}
         self._nodes: dict[str | _Factor, Node] = {}
@@ -184,6 +195,7 @@ class _Plates:
 
     @staticmethod
     def _is_transposed(text: str, plate: _Plate) -> bool:
+        """Whether a subscript has the plate's indices in another order, as "j, i" does, and so needs to be shown."""
         named = [index for index in text.split(", ") if index not in ("", ":")]
         return named != [index for index in plate.indices if index in named]
 
@@ -196,6 +208,7 @@ class _Plates:
         )
 
     def _add_factor(self, factor: _Factor, plate: _Plate) -> None:
+        """Reserve space in the plate for a factor: its name to the left, weights to the right and listing below."""
         listed = [f"{n}[{t}]" for n, texts in factor.subscripts.items() if self._is_listed(n) for t in texts if t]
         if len(listed) > _MAX_LISTED:
             listed[_MAX_LISTED - 1 :] = [f"and {len(listed) - _MAX_LISTED + 1} more"]

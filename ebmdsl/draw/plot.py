@@ -1,4 +1,8 @@
-"""A picture of the energy surface, an animation of it over training, or learning curves."""
+"""A picture of the energy surface, an animation of it over training, or learning curves.
+
+The *surface* is the energy on a grid over one or two of a sample's inputs and outputs. It has *collapsed* if it is flat
+along the outputs. A `Record` is one epoch's entry in the history of training.
+"""
 
 import importlib
 import warnings
@@ -16,27 +20,28 @@ from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.compiled import CompiledModel
 
 _FORMATS = ("png", "svg", "pdf", "gif")
-# A scale that shrank with the energy would make a collapsed surface look like a sound one. The default margins are 1.
+# The least range of energies that a picture spans by default, which is the default margin of the losses. A scale that
+# shrank with the energy would make a collapsed surface look like a sound one.
 _MIN_SCALE = 1.0
 # Most happens early, and how long a run will be is not known, so each frame is this many times later than the last.
 _FRAME_GROWTH = 1.2
 
-Fit = Callable[..., list[Record]]
+Fit = Callable[..., list[Record]]  # `Model.fit`
 
 
 @dataclass(frozen=True)
 class View:
     """The options of `Model.plot` that say what to draw; see docs/plots.md."""
 
-    axes: str | Sequence[str] | None = None
-    ranges: Mapping[str, Range] | None = None
-    scale: Range | None = None
-    sample: int | None = None
-    resolution: int | None = None
-    relative: bool = False
-    every: int | None = None
+    axes: str | Sequence[str] | None = None  # such as "x[0], y"
+    ranges: Mapping[str, Range] | None = None  # the ends of each axis, by name
+    scale: Range | None = None  # the ends of the energy's scale
+    sample: int | None = None  # the sample that gives the other inputs; by default, real ones are at their mean
+    resolution: int | None = None  # the number of points along a real axis
+    relative: bool = False  # whether to subtract the least energy at each input
+    every: int | None = None  # the epochs between an animation's frames
     title: str | None = None
-    curves: bool = False
+    curves: bool = False  # whether to draw learning curves, and not the surface
 
     @property
     def surface_options(self) -> list[str]:
@@ -148,7 +153,7 @@ class _FrameRecorder:
 
     def __init__(self, energy_slice: EnergySlice, every: int | None, callback: Callable[[Record], Any] | None) -> None:
         self._energy_slice, self._every, self._callback = energy_slice, every, callback
-        self.frames: list[tuple[int, Surface]] = []
+        self.frames: list[tuple[int, Surface]] = []  # each with its epoch
 
     def take(self, epoch: int) -> None:
         with warnings.catch_warnings(action="ignore", category=EbmWarning):  # the last frame says it, once

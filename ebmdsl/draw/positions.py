@@ -1,4 +1,9 @@
-"""The positions of an unrolled graph's variables and inputs: arrays as rows or grids, with outputs on top."""
+"""The positions of an unrolled graph's variables and inputs: arrays as rows or grids, with outputs on top.
+
+Positions are complex numbers x + iy, in points, with y pointing down. A *window* is the part of an array that is drawn,
+with a range of indices for each axis; a scalar has no ranges. An *element* is an array's name with an index. A *site*
+is one position of a grid, and `widths` gives the width of each array's nodes.
+"""
 
 import collections
 import itertools
@@ -7,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from ebmdsl.draw.ground import Element, Ground, Window
 
 _GAP = 14
-# From a grid's variable towards its inputs, and to the next variable of the same site, in steps.
+# The offsets from a grid's variable to its inputs, and to the next variable of the same site, in grid spacings.
 TO_INPUTS, _TO_NEXT = -0.5 - 0.5j, 0.36 + 0.36j
 
 

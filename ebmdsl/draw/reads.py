@@ -1,4 +1,8 @@
-"""Which fields and parameters an expression reads, and their indices as source text."""
+"""Which fields and parameters an expression reads, and their indices as source text.
+
+A *field* is an input, a set of features, an output or a latent. A `let` is a named array expression of the model.
+`names` gives the text to write for each loop index.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,6 +12,7 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.draw.marks import Weight
 from ebmdsl.program.schema import Schema
 
+# Each operator's symbol and precedence.
 _SYMBOLS = {
     Op.ADD: ("+", 1),
     Op.SUBTRACT: ("-", 1),
@@ -15,11 +20,12 @@ _SYMBOLS = {
     Op.FLOOR_DIVIDE: ("//", 2),
     Op.MOD: ("%", 2),
 }
+# The roles of the arrays whose reads count as reads of a field.
 _OF_FIELDS = ("input", "features", "presence", "output", "latent", "continuous")
 
 
 def parts_through_lets(expr: Expr) -> Iterator[Expr]:
-    """Like `parts`, with each `let` written out at the indices that it is read at."""
+    """An expression and its distinct subexpressions, with the body of each `let` inlined where it is read."""
     seen, waiting = set(), [expr]
     while waiting:
         if (part := waiting.pop()) not in seen:

@@ -1,4 +1,8 @@
-"""From a request to a file: choosing the view, and writing it in the format that the file's name asks for."""
+"""From a request to a file: choosing the view, and writing it in the format that the file's name asks for.
+
+A *view* is a kind of diagram. "plates" shows the model in plate notation, from its checked `Graph` alone. The others
+show one sample. Each gives a `Scene`, which is a laid-out diagram in no particular format.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -92,6 +96,7 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
             raise UsageError(f"{graph.name} is a lattice, and has no junction tree; try the view lattice")
         if not graph.lattice and view == "lattice":
             raise UsageError(f"{graph.name} has no lattice; the view trellis draws a chain as one")
+        # For a lattice, the views trellis and unrolled both mean the lattice itself.
         view = "lattice" if graph.lattice else view  # which is its own trellis, and what it unrolls to
         request = dataclasses.replace(request, answer=False) if view == "junction" else request
         try:

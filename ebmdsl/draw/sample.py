@@ -1,4 +1,9 @@
-"""The one sample that a diagram shows, from the data or synthetic, and the results of inference on it."""
+"""The one sample that a diagram shows, from the data or synthetic, and the results of inference on it.
+
+A *field* is one of the model's inputs, outputs or latents, and a *size* is a named length such as T. The *answer* is
+the model's prediction. An `auto` domain takes its labels from the training data, so before training a diagram may have
+to assume some.
+"""
 
 import functools
 import math
@@ -25,10 +30,12 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
 from ebmdsl.runtime.parameters import Parameters
 
+# The value of a size that the request leaves out: as a rule, and for a model whose answers are paths in a lattice.
 _DEFAULT_SIZE, _PATH_SIZE = 4, 6
+# How many labels an unfilled `auto` domain gets, and the most elements in one field of a synthetic sample.
 _ASSUMED_LABELS, _MAX_SYNTHETIC_ELEMENTS = 3, 1 << 22
-_MAX_LIMIT = 64
-# Marginals take many more sweeps than an answer does.
+_MAX_LIMIT = 64  # the largest `Request.limit`
+# With more scalar variables than this, marginals are left out: they take far longer to compute than the answer.
 _MAX_FOR_MARGINALS = 20_000
 
 
@@ -36,20 +43,28 @@ _MAX_FOR_MARGINALS = 20_000
 class Request:
     """The options of `Model.render`."""
 
-    view: str | None = None
-    data: Any = None
-    sample: int = 0
-    sizes: Mapping[str, int] | None = None
-    clamp: bool = False
-    answer: bool | None = None
-    start: Mapping[str, int] | None = None
-    limit: int | None = None
+    view: str | None = None  # the kind of diagram; None lets the other options decide
+    data: Any = None  # None for a synthetic sample
+    sample: int = 0  # which sample of the data, counted from 0
+    sizes: Mapping[str, int] | None = None  # of the synthetic sample
+    clamp: bool = False  # whether to hold the sample's given labels fixed
+    answer: bool | None = None  # whether to draw the answer; by default, if there is data and the model is trained
+    start: Mapping[str, int] | None = None  # for each size, the first index to draw
+    limit: int | None = None  # the most elements to draw along an axis, or the most cliques; each view has a default
     theme: str = "light"
     legend: bool = False
 
 
 class Sample:
-    """A sample ready to draw. Inference runs on first use, and on the host."""
+    """A sample ready to draw. Inference runs on first use, and on the host.
+
+    Attributes:
+        is_given: Whether it comes from the user's data, and is not synthetic.
+        over: The configurations that inference covers: "all", or "truth" for those that agree with the given labels.
+        limit, starts: The request's `limit` and `start`, checked.
+        sizes: The value of each size.
+        batch, block: The encoded sample as a batch of one, and that batch joined to the model's inference plan.
+    """
 
     def __init__(self, graph: Graph, model: CompiledModel, request: Request) -> None:
         self.graph, self.model, self.engine, self.schema = graph, model, model.engine.on_host(), graph.schema
@@ -58,6 +73,7 @@ class Sample:
         self.limit = None if request.limit is None else valid_integer("the limit", request.limit, 2)
         if self.limit and self.limit > _MAX_LIMIT:
             raise UsageError(f"the limit is at most {_MAX_LIMIT}, not {self.limit}; use start to draw another part")
+        # `_assumed` names the domains whose labels were made up, for the caption.
         self.vocabulary, self._assumed = self.engine.vocabulary, list[str]()
         if not self.vocabulary.is_learned:
             self.vocabulary = Vocabulary(self.schema)
@@ -73,30 +89,34 @@ class Sample:
         self.block = Block(self.engine.plan, self.batch)
 
     def _given(self, request: Request) -> Dataset:
+        """The requested sample of the data, as a dataset of one."""
         dataset = self.model.read(request.data)
         if valid_integer("the sample", request.sample, 0) >= len(dataset):
             problem = f"there is no sample {request.sample}, since there are {len(dataset)}"
             raise UsageError(dataset.origin.prefix + problem)
         dataset = dataset[[request.sample]]
-        labelled = set()
+        labelled = set()  # the domains of which the sample gives some label
         for field in (field for field in dataset.fields if field.kind == "label"):
-            kinds = self.schema.domain(field.values).tags_of
-            if {*_met(dataset, field)} - {None, "O" if kinds else None}:
-                labelled.add(kinds or field.values)
+            # A domain of BIO tags, such as B-PER, is derived from a domain of kinds of spans, which `tags_of` names.
+            # The tag "O" marks a position outside all spans, so it gives no kind.
+            span_kinds = self.schema.domain(field.values).tags_of
+            if {*_met(dataset, field)} - {None, "O" if span_kinds else None}:
+                labelled.add(span_kinds or field.values)
         self._assume_labels(labelled)
         return dataset
 
     def _assume_labels(self, labelled: set[Any]) -> None:
-        """The `auto` domains that the sample does not fill get numbers for labels."""
+        """Before training, make up labels for each `auto` domain that is not among the `labelled` ones."""
         if self.vocabulary.is_learned:
             return
         for name, labels in synthetic_labels(self.schema, _ASSUMED_LABELS).items():
-            kinds = self.schema.domain(name).tags_of
-            if (kinds or name) not in labelled:
+            span_kinds = self.schema.domain(name).tags_of  # None unless this is a domain of BIO tags
+            if (span_kinds or name) not in labelled:
                 self.vocabulary.learned_labels[name] = labels
-                self._assumed += [] if kinds else [printable(name)]
+                self._assumed += [] if span_kinds else [printable(name)]
 
     def _synthetic(self, given: Mapping[str, int]) -> Dataset:
+        """A dataset of one sample, with placeholder inputs and no labels, at the `given` sizes or the defaults."""
         sizes = dict.fromkeys(self.schema.sizes, _PATH_SIZE if self.engine.plan.paths else _DEFAULT_SIZE) | dict(given)
         self._assume_labels(set())
         sample: dict[str, Any] = dict(sizes)
@@ -130,8 +150,8 @@ class Sample:
     @functools.cached_property
     def has_answer(self) -> bool:
         """Whether to draw the answer: as requested, or by default for a trained model with data."""
-        is_real = self.is_given or not self.schema.with_role("input")
-        if self._wants_answer and not is_real:
+        has_inputs = self.is_given or not self.schema.with_role("input")
+        if self._wants_answer and not has_inputs:
             raise UsageError("an answer needs the inputs; give data too")
         if self._wants_answer:
             self.engine.vocabulary.require_learned()
@@ -145,13 +165,16 @@ class Sample:
 
     @functools.cached_property
     def summed(self) -> Outcome | None:
-        """The answer, if the model sums its latents out."""
+        """The answer with the latent variables marginalised; None if the model minimises over them, or has none."""
         beta = self.engine.latent_beta()
         return self.problem(beta=beta).predict(self.over, beta) if beta < math.inf else None
 
     @functools.cached_property
     def solved(self) -> tuple[Problem, Outcome]:
-        """The answer as a minimum. Where latents are summed out, the problem has the answer's outputs as labels."""
+        """A problem, and its minimum, which gives a value for every variable of the answer.
+
+        Where latents are marginalised, the outputs are clamped to those of `summed`, and the latents are minimised.
+        """
         problem = self.problem(labelled_with(self.block, self.summed) if self.summed else None)
         over: Over = "truth" if self.summed else self.over
         return problem, problem.traced_minimum(over)
@@ -183,7 +206,11 @@ class Sample:
         return range(self.sizes[field.values] if isinstance(field.values, str) else field.values or 0)
 
     def value(self, field: Field, stored: Any) -> str | None:
-        """One element as the data writes it; None for a label that is missing."""
+        """The text of an element that the batch holds as `stored`; None if it is missing.
+
+        Strings and labels are cut to 14 characters, to fit in a node. A label's code is -1 if it is missing, and any
+        other code outside the domain gives "?".
+        """
         if field.kind == "real":
             return None if np.isnan(stored) else format_number(float(stored))
         if field.kind == "text":
@@ -201,12 +228,18 @@ class Sample:
         return []
 
     def window(self, extent: int | str, length: int, limit: int) -> range:
-        """The part of an axis that is drawn."""
+        """The indices to draw of an axis of this `length`, whose declared `extent` is a size's name or a number.
+
+        `limit` is the view's default for how many, which the request's limit overrides.
+        """
         start = self.starts.get(str(extent), 0)
         return range(start, min(length, start + (self.limit or limit)))
 
     def notes(self, has_marginals: bool = True, counts_labels: bool = True) -> list[str]:
-        """The caption: the sizes, the answer's energy, and what is approximate or assumed."""
+        """The caption: the sizes, the answer's energy, and what is approximate or assumed.
+
+        `has_marginals` says that the view shows marginals, and `counts_labels` that it shows how many labels there are.
+        """
         sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
         if self.is_given:
             notes = [f"Sample {self._number}, with {sizes}." if sizes else f"Sample {self._number}."]
@@ -239,16 +272,19 @@ def _over(clamp: bool) -> Over:
 
 
 def _met(dataset: Dataset, field: Field) -> list[Any]:
+    """The distinct values in a field's column; empty unless that column is dictionary-encoded."""
     column = dataset.columns[field.name]
     return list(column.met()) if hasattr(column, "met") else []
 
 
 def _caveat(outcome: Outcome, subject: str) -> str:
+    """`subject` followed by how the outcome is approximate; empty if it is exact."""
     exactness = Exactness.of(outcome)
     return f"{subject} {exactness}" if exactness.approximate else ""
 
 
 def _by_size(schema: Schema, numbers: Any, what: str) -> dict[str, int]:
+    """Check that the option named `what` maps names of sizes to integers from 0 up, and return it as a dict."""
     if not isinstance(numbers, Mapping | None):
         raise UsageError(f"{what} maps the names of sizes to numbers, as in {{'T': 5}}; not {numbers!r}")
     for name in numbers or ():

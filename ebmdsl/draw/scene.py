@@ -13,8 +13,8 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.draw.notation import LARGE, NODES, NORMAL, SMALL
 
-_LINE_SPACING = 1.2
-_CAPTION_WIDTH = 330
+_LINE_SPACING = 1.2  # as a multiple of the font size
+_CAPTION_WIDTH = 330  # a caption wraps at the diagram's width, or at this if that is more
 
 
 @dataclass(eq=False)
@@ -23,8 +23,8 @@ class Text:
 
     text: str
     at: complex = 0j  # its centre
-    size: int = NORMAL
-    colour: str = "ink"
+    size: int = NORMAL  # of the font
+    colour: str = "ink"  # a key of a theme in `notation.py`
     is_flush_left: bool = False
     hides_lines: bool = False  # drawn on an opaque background
 
@@ -95,7 +95,8 @@ class Scene:
     texts: list[Text] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # the caption
     omissions: list[str] = field(default_factory=list)  # what the diagram leaves out, for the caption
-    meanings: dict[str, str] = field(default_factory=dict)  # for the legend, where a view has its own use for a kind
+    # The legend's text for a kind of node or edge, if not the usual.
+    meanings: dict[str, str] = field(default_factory=dict)
 
     def node(self, kind: str, at: complex, extent: complex, text: str = "", size: int = NORMAL) -> Node:
         """Add a node, and return it."""

@@ -1,4 +1,8 @@
-"""The energy on a grid over one or two elements of a sample."""
+"""The energy on a grid over one or two elements of a sample.
+
+An *element* is one scalar of an input or output, such as `x[2]`. The energy at a point of the grid is that of a copy of
+one *base* sample, with the axes' elements set and all other outputs left without a value.
+"""
 
 import dataclasses
 import math
@@ -19,7 +23,7 @@ from ebmdsl.runtime.compiled import CompiledModel
 
 # Points along a real axis. There are fewer if other real variables must be minimised at each.
 _STEPS, _STEPS_WITH_SEARCH, _MAX_STEPS = 101, 41, 1000
-_MAX_NUMBERS_AT_ONCE = 1 << 22
+_MAX_NUMBERS_AT_ONCE = 1 << 22  # in the copies of the base sample that are evaluated together
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Surface:
         return float(allowed.min()), float(allowed.max())
 
     def _by_input(self) -> Array:
+        """The energies with a row for each value of the input axis, or in one row if there is no such axis."""
         return self.energies.reshape(len(self.minima), -1)
 
     @property
@@ -55,6 +60,8 @@ class EnergySlice:
     """A slice through the energy along one or two axes.
 
     Inputs that are on no axis are fixed, at their mean or as in one sample. Other outputs and latents are minimised.
+
+    `axes` has any input first. `points` holds the coordinates of the data's samples, as [samples, axes].
     """
 
     def __init__(
@@ -87,9 +94,11 @@ class EnergySlice:
         self.points: Array = points[~np.isnan(points).any(1)]
 
     def _takes_mean(self, field: Field) -> bool:
+        """Whether an input is fixed at its mean: it is real, has one shape in all samples, and no sample was named."""
         return self._sample is None and field.kind == "real" and not field.outer
 
     def _base_column(self, field: Field, base: Dataset, data: Dataset) -> Any:
+        """A field's column in the base sample: missing for an output, and the fixed value for an input."""
         column = base.columns[field.name]
         if field.role == "output" and isinstance(column, Coded):
             return Coded(np.zeros_like(column.codes), [None])
@@ -134,6 +143,7 @@ class EnergySlice:
         return Surface(energies, self._minima())
 
     def _minima(self) -> Array:
+        """The predictions, as `Surface.minima`; NaN if there are none."""
         inputs, outputs = self.axes[: self.has_input], self.axes[self.has_input :]
         try:
             answers = [answer for part in self._grid(inputs) for answer in self._model.predict(part)]
@@ -156,6 +166,7 @@ class EnergySlice:
 
 
 def _set(data: Dataset, element: Element, values: Array, labels: Sequence[Any] | None) -> None:
+    """Set the element in each sample to its entry of `values`, which for a discrete element index the `labels`."""
     name, places = element.field.name, element.places(data)[1]
     column = data.columns[name]
     if isinstance(column, Coded):

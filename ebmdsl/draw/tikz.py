@@ -1,4 +1,8 @@
-"""A scene as TikZ, which needs only LaTeX's base and the package tikz."""
+"""A scene as TikZ, which needs only LaTeX's base and the package tikz.
+
+A scene (`scene.py`) is a laid-out diagram. Its positions are complex numbers x + iy, in points (TeX's bp), with y
+pointing down. `colours` is a theme of `notation.py`.
+"""
 
 import unicodedata
 from collections.abc import Mapping
@@ -11,7 +15,8 @@ _GREEK = (
     "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon varphi chi "
     "psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
 )
-# The default font encoding has other glyphs in the places of some of these, and joins others into ligatures.
+# The LaTeX for each character that cannot be written as it is. The default font encoding has other glyphs in the places
+# of some, and joins others into ligatures.
 _SPECIAL = {
     **{c: f"\\{c}" for c in "#%&_"},
     **{c: f"{{\\ttfamily\\char{ord(c)}}}" for c in "\"\\{}~^'`"},
@@ -28,6 +33,7 @@ _SPECIAL = {
     "ß": r"\ss{}",
     **{c: f"\\{name}{{}}" for c, name in zip("æÆœŒøØłŁ", ("ae", "AE", "oe", "OE", "o", "O", "l", "L"), strict=True)},
 }
+# From each combining accent to the name of LaTeX's command for it.
 _ACCENTS = dict(
     zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
 )

@@ -1,4 +1,9 @@
-"""A chain's configurations as paths through a trellis, as in figure 19 of LeCun et al.'s tutorial."""
+"""A chain's configurations as paths through a trellis, as in figure 19 of LeCun et al.'s tutorial.
+
+The tutorial is "A Tutorial on Energy-Based Learning". A trellis has a column for each variable and a node for each of
+its values. The *answer* is the model's prediction, which is the best path. Positions are complex numbers x + iy, in
+points, with y pointing down.
+"""
 
 import collections
 import itertools
@@ -17,6 +22,8 @@ from ebmdsl.errors import UsageError
 from ebmdsl.inference.graph.solver import GraphSolver
 from ebmdsl.program.schema import Label
 
+# The default numbers of variables and of values to draw. With at most this many arcs between two columns, the trellis
+# counts as small, and every arc shows its energy.
 _MAX_COLUMNS, _MAX_ROWS, _MAX_LABELLED_ARCS = 10, 8, 9
 
 
@@ -24,10 +31,10 @@ _MAX_COLUMNS, _MAX_ROWS, _MAX_LABELLED_ARCS = 10, 8, 9
 class _Column:
     """One variable of the chain. `rows` are the values that are drawn, and `best` is its value in the answer."""
 
-    variable: int
-    element: Element
-    labels: Sequence[Label]
-    probabilities: Array | None
+    variable: int  # its number in the solver's graph
+    element: Element  # its name and index
+    labels: Sequence[Label]  # all its values, which `best`, `rows` and the keys of `nodes` index
+    probabilities: Array | None  # its marginals, if they are drawn
     best: int | None
     rows: list[int]
     nodes: dict[int, Node]
@@ -45,6 +52,8 @@ def _not_a_chain(sample: Sample, reason: str) -> UsageError:
 
 
 class _Trellis:
+    """Builds the diagram, in `scene`."""
+
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
         if sample.engine.plan.searches_real_values:
@@ -52,11 +61,13 @@ class _Trellis:
         factors = sample.problem().factor_tables
         assert factors is not None
         self._layout, self._solver = factors.layout, GraphSolver.of(factors)
+        # `_graphs` holds the factors' tables. `_links` maps a pair of variables to the number of their factor.
         self._graphs, self._links = self._solver.task.graphs, dict[tuple[int, int], int]()
         order = self._order(self._solver)
         self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes())
         first = min(next(iter(sample.starts.values()), 0), len(order))
         part = order[first : first + (sample.limit or _MAX_COLUMNS)]
+        # The variable before the first one drawn, if any; and whether the chain's end is drawn.
         self._before, self._is_ended = order[first - 1] if first else None, first + len(part) == len(order)
         if len(part) < len(order):
             self.scene.omissions.append(f"{len(part)} of {len(order)} variables are drawn")
@@ -120,8 +131,13 @@ class _Trellis:
                 column.rows = rows
 
     def _energy(self, before: int | None, source: int, column: _Column, target: int) -> float:
-        """An arc's energy: the pairwise factor between its variables, plus the unary factor of the second."""
+        """An arc's energy: the pairwise factor between its variables, plus the unary factor of the second.
+
+        It leads from the value `source` of the variable `before` to the value `target` of `column`. An arc from the
+        start, where `before` is None, carries the energy's constant part instead of a pairwise factor.
+        """
         graphs, variable = self._graphs, column.variable
+        # The label that the variable is clamped to; -1 if there is none, and -2 for one that training never met.
         given = self._layout.given[variable] if self._sample.over == "truth" else -1
         energy = float(graphs.energies[graphs.unary_entries(variable)][target]) if given in (target, -1, -2) else np.inf
         if before is None:
@@ -137,6 +153,7 @@ class _Trellis:
 
     def _draw(self) -> None:
         scene, columns = self.scene, self._columns
+        # Labels are cut to 14 characters, to fit in a node.
         texts = [printable(column.labels[row], 14) for column in columns for row in column.rows]
         width = max((text_extent(text, NORMAL).real + 12 for text in texts), default=0)
         is_round, tallest = width <= 28, max((len(column.rows) for column in columns), default=1)
@@ -170,6 +187,7 @@ class _Trellis:
         return element_name(element) + (f"\n{words[element[1][0]]}" if words else "")
 
     def _draw_arcs(self, step: float) -> dict[Edge, float]:
+        """Draw the arcs of finite energy, and return those energies. The arcs to the end have none."""
         scene, columns, arcs = self.scene, self._columns, dict[Edge, float]()
 
         def join(first: Node, second: Node, energy: float | None, is_best: bool) -> None:
@@ -199,7 +217,7 @@ class _Trellis:
         return arcs
 
     def _label(self, arcs: dict[Edge, float], is_small: bool) -> None:
-        """Dense arcs are faint, and in a large trellis only the best have numbers."""
+        """Write energies on the arcs; in a large trellis, only on the best path. Crowded arcs are made faint."""
         if len(arcs) > 2.8 * len(self.scene.nodes):
             for edge in self.scene.edges:
                 edge.kind = "faint" if edge.kind == "arc" else edge.kind

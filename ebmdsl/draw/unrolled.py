@@ -1,4 +1,9 @@
-"""The factor graph with a circle for each element and a square for each instance."""
+"""The factor graph with a circle for each element and a square for each instance.
+
+An *element* is one entry of a variable or input, and an *instance* is one iteration of a factor's loops. A *link* is a
+factor with two or more drawn variables. A factor's `hidden` variables are those that were cropped. Directions are
+complex numbers x + iy, with y pointing down.
+"""
 
 from collections.abc import Sequence
 
@@ -9,9 +14,10 @@ from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Scene, printable
 from ebmdsl.draw.variable_nodes import VariableNodes
 
-_IN_ROW, _IN_GRID = 10, 9
-# Past this many factors between variables, in all and for each variable, only one variable's are drawn.
+_IN_ROW, _IN_GRID = 10, 9  # by default, the most elements along a 1-D array, and along each axis of a grid
+# With more links than this in all, and than this for each variable, only one variable's links are drawn.
 _FEW_LINKS, _LINKS_FOR_EACH = 30, 4
+# Each variable raises the limit on drawn factors by this much. Up to this many factors may each show their name.
 _FACTORS_FOR_EACH, _MAX_NAMED = 6, 32
 
 
@@ -41,6 +47,7 @@ def unrolled(sample: Sample) -> Scene:
 
 
 def _is_drawn(factor: Factor) -> bool:
+    """Whether none of a factor's variables is cropped, or it still joins two array elements."""
     return not factor.hidden or len(in_arrays(factor.variables)) > 1
 
 

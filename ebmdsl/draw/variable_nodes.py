@@ -1,4 +1,8 @@
-"""The variable and input nodes of an unrolled graph, with their values and bar charts of marginals."""
+"""The variable and input nodes of an unrolled graph, with their values and bar charts of marginals.
+
+An *element* is a field's name with an index, and a *window* is the part of a field that is drawn. A *site* is one
+position of a grid. Positions and extents are complex numbers x + iy, in points, with y pointing down.
+"""
 
 import collections
 import dataclasses
@@ -21,6 +25,9 @@ class VariableNodes:
 
     Inputs with the shape of a grid of variables are its `site_inputs`: one small circle at each site stands for them
     all. `step` is the spacing along an array, and `pitch` that between arrays.
+
+    `nodes` maps each element to its node, `widest` is the greatest width of those, and `has_charts` says whether any
+    has a chart of marginals.
     """
 
     def __init__(self, scene: Scene, ground: Ground, factors: Sequence[Factor]) -> None:
@@ -82,6 +89,7 @@ class VariableNodes:
         return lines
 
     def _has_ring(self, element: Element) -> bool:
+        """Whether it is a real-valued variable, which gets a second outline."""
         return self._windows[element[0]].is_variable and self._windows[element[0]].field.kind == "real"
 
     def _extent(self, element: Element) -> complex:
@@ -112,6 +120,7 @@ class VariableNodes:
         return step, self.widest + 64 + (0.16 * step * max(rows) if rows[1:] else 0)
 
     def _draw(self, spots: Mapping[Element, complex], extents: Mapping[str, complex]) -> dict[Element, Node]:
+        """Add a node at each distinct position in `spots`, and return each element's node."""
         sites: dict[complex, Node] = {}
         for element, annotation in self._annotations.items():
             if (at := spots[element]) not in sites:

@@ -1,4 +1,8 @@
-"""One sample's energy by factor and by feature, for the prediction and the truth side by side."""
+"""One sample's energy by factor and by feature, for the prediction and the truth side by side.
+
+Each of those two is a *side*; the truth is the sample's given labels. A *rule* is a `factor` or `forbid` statement. A
+*feature* here is one entry of a parameter, whose share of the energy is its value times its gradient.
+"""
 
 import math
 from collections.abc import Mapping
@@ -17,6 +21,7 @@ from ebmdsl.inference.answers import answers as as_answers
 from ebmdsl.runtime.engine import Engine
 
 _LONGEST_ANSWER = 400  # characters
+# The name of the row for the free energy less the energy at the best latents.
 _OTHER_LATENTS = "other values of the latents"
 
 
@@ -34,6 +39,7 @@ def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta
             sides["truth"] = "truth"
         else:
             notes.append(f"The labels are forbidden{problem.why_forbidden(0, 'truth')}.")
+    # Each is keyed by side.
     answers, by_rule, by_entry = dict[str, Answer](), {}, {}
     for side, over in sides.items():
         problem = block.energy(point, latent_beta)
@@ -84,7 +90,11 @@ def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta
 def _features(
     names: EntryNames, spans: Mapping[str, range], shares: Mapping[str, Array], top: int
 ) -> list[dict[str, Any]]:
-    """The features that differ most between prediction and truth; if none differs, those that contribute most."""
+    """The features that differ most between prediction and truth; if none differs, those that contribute most.
+
+    `spans` gives the range of each linear parameter in the flat vector of all entries, and `shares` gives each side's
+    energy for each entry of that vector.
+    """
     sides = list(shares.values())
     is_linear = np.zeros(len(sides[0]), bool)
     for span in spans.values():

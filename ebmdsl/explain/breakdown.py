@@ -1,4 +1,10 @@
-"""Splitting one configuration's energy by factor, by instance and by parameter entry."""
+"""Splitting one configuration's energy by factor, by instance and by parameter entry.
+
+A *rule* is a `factor` or `forbid` statement, which the compiler splits into *terms* of one scope each. An *instance* is
+one iteration of a term's loops. A term's *table* holds its energy for all values of its variables: either for each
+instance, or once for all to share, perhaps with a weight for each. A *block* is a batch of samples that are solved
+together.
+"""
 
 import collections
 import dataclasses
@@ -27,7 +33,7 @@ class EnergyBreakdown:
         """`outcome` is a minimum of the problem, which has had no backward pass yet."""
         self._layout, self._labels = problem.layout, outcome.labels
         problem.backward(outcome, np.ones(len(outcome.values)))
-        self._cotangents = list(problem.table_gradients())
+        self._cotangents = list(problem.table_gradients())  # each set of tables, with the minimum's gradients for them
 
     def _terms(self) -> list[tuple[Instances, Table, Table]]:
         """Each term's instances, with its table and the indicator of the entries that were read."""

@@ -10,12 +10,15 @@ from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
 from ebmdsl.runtime.engine import Engine
 
-_LARGEST_SHOWN_CONSTANT = 12
+_LARGEST_SHOWN_CONSTANT = 12  # a constant with more elements is shown only by its shape
 
 
 def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[str, Any], top: int) -> Report:
-    """A report of the model's source, training settings, vocabulary sizes, and each parameter's `top` entries."""
-    schema, is_known = graph.schema, engine.vocabulary.is_learned
+    """A report of the model's source, training settings, vocabulary sizes, and each parameter's `top` entries.
+
+    `training` is the trained file's record of its run, with the keys "options" and "history".
+    """
+    schema, has_vocabulary = graph.schema, engine.vocabulary.is_learned
     constants = {
         name: value.tolist() if value.size <= _LARGEST_SHOWN_CONSTANT else f"an array of shape {list(value.shape)}"
         for name, value in graph.constants.items()
@@ -30,16 +33,16 @@ def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[st
     settings |= {key: last[key] for key in ("optimizer", "objective") if key in last}
     if history:
         settings["epochs"] = len(history)
-    named = [domain.name for domain in schema.domains if is_known or domain.values]
-    named += [field.name for field in schema.fields if field.kind == "features" and is_known]
+    named = [domain.name for domain in schema.domains if has_vocabulary or domain.values]
+    named += [field.name for field in schema.fields if field.kind == "features" and has_vocabulary]
     sizes = {name: len(engine.axis_labels(name)) for name in named}
     names = EntryNames(engine, graph)
-    ready = [
+    with_known_shape = [
         declared
         for declared in schema.parameters
-        if is_known or all(isinstance(extent, int) for extent in declared.shape)
+        if has_vocabulary or all(isinstance(extent, int) for extent in declared.shape)
     ]
-    parameters = {declared.name: _parameter(engine, names, declared.name, top) for declared in ready}
+    parameters = {declared.name: _parameter(engine, names, declared.name, top) for declared in with_known_shape}
     data = {"model": engine.name, "source": graph.source.text, "settings": settings, "constants": constants}
     lines = ["Source", textwrap.indent(graph.source.text.strip("\n"), "  ")]
     for title, values in (("Settings", settings), ("Constants that were given", constants), ("Sizes", sizes)):
@@ -57,6 +60,7 @@ def _format_value(value: Any) -> str:
 
 
 def _parameter(engine: Engine, names: EntryNames, name: str, top: int) -> dict[str, Any]:
+    """A parameter's shape, its counts of stored and nonzero entries, and the `top` entries by magnitude."""
     pattern, values = engine.params.stored(name)
     flat = values.reshape(-1)
     strongest = {names.of(name, place): float(flat[place]) for place in largest(np.abs(flat), top)}

@@ -25,12 +25,14 @@ class EntryNames:
     def of(self, parameter: str, entry: int) -> str:
         """The name of a stored entry, such as "W[word[t]=the, B-NP]"."""
         pattern = self._engine.params.pattern(parameter)
+        # A sparse parameter stores only some entries, and `keys` holds their row-major positions.
         places = np.unravel_index(entry if pattern.keys is None else pattern.keys[entry], pattern.shape)
         axes: Sequence[Index | None] = self._axes.get(parameter) or [None] * len(places)
         names = [self._name(axis, int(place)) for axis, place in zip(axes, places, strict=True)]
         return f"{parameter}[{', '.join(names)}]" if names else parameter
 
     def _name(self, axis: Index | None, place: int) -> str:
+        """The label or feature at this place on a parameter's axis; the number itself if the axis has no names."""
         if axis is None or axis.type is None or axis.type.kind not in ("domain", "features"):
             return str(place)
         names = self._vocabulary(axis.type.name)

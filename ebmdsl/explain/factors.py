@@ -1,4 +1,7 @@
-"""The joint probabilities of the variables that each instance of a factor reads."""
+"""The joint probabilities of the variables that each instance of a factor reads.
+
+An *instance* is one iteration of a factor's loops, and an *element* is one scalar variable, such as `y[3]`.
+"""
 
 from collections.abc import Sequence
 
@@ -18,7 +21,10 @@ class FactorMarginals(dict[str, dict[tuple[str, ...], Array]]):
 
 
 def factor_marginals(beta: float, problem: Problem, over: Over) -> tuple[list[FactorMarginals], list[Outcome]]:
-    """Each sample's factor marginals, and the outcome that says whether they are exact."""
+    """Each sample's factor marginals, and the outcome that says whether they are exact.
+
+    `beta` is the inverse temperature. `over` is "all", or "truth" to clamp the given labels.
+    """
     outcome, by_term = problem.factor_marginals(over, beta)
     results = [FactorMarginals() for _ in range(problem.layout.batch.count)]
     for instances, masses in by_term:
@@ -29,6 +35,8 @@ def factor_marginals(beta: float, problem: Problem, over: Over) -> tuple[list[Fa
 
 
 def _add(results: Sequence[FactorMarginals], layout: Layout, instances: Instances, masses: Array) -> None:
+    """Store one term's marginals in the results of their samples. `masses` has a padded table for each instance."""
+    # A rule's description has its name in single quotes.
     names, factor = instances.term.variables, instances.term.rule.split("'")[1]
     for row, sample in enumerate(instances.samples.tolist()):
         scope = tuple(

@@ -1,4 +1,8 @@
-"""Asks a model's plan to describe itself, on the user's samples or on synthetic ones."""
+"""Asks a model's plan to describe itself, on the user's samples or on synthetic ones.
+
+The *plan* is the choice of inference algorithms for a model. *Probes* are the samples on which it measures their cost,
+such as the width of a junction tree. `host` is the model's engine with its arrays on the CPU.
+"""
 
 import dataclasses
 import functools
@@ -24,9 +28,12 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters
 
+# The values that all of a model's sizes take in turn in synthetic samples: for the report, and for deciding whether to
+# sum latents out.
 _SIZES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 _SIZES_FOR_LATENTS = (8, 16, 32, 64)
 _FIXED_SIZE = 8  # where no variable depends on a size
+# The samples stop growing when any input or variable exceeds the first count, or a variable exceeds the second.
 _MOST_ELEMENTS, _MOST_GROWING_ELEMENTS = 1 << 20, 5000
 
 
@@ -72,6 +79,7 @@ def _describe_latents(engine: Engine, graph: Graph, loss: str | None) -> str:
 
 
 def _probes(host: Engine, graph: Graph, dataset: Dataset) -> Probes:
+    """The user's samples as probes."""
     if not len(dataset):
         raise DataError(f"{dataset.origin.prefix}there are no samples to plan for")
     vocabulary = host.vocabulary if host.vocabulary.is_learned else Vocabulary(host.program.schema)

@@ -2,6 +2,10 @@
 
 The conditions are from section 5 of LeCun et al., "A Tutorial on Energy-Based Learning". Each warning rests on a
 numerical experiment on a few synthetic samples, so it serves any loss and any way of writing a factor.
+
+An energy has *collapsed* if all answers have about the same. The *right* energy is that of the labels, and the
+*offending* one is the least of any wrong answer. A query is over "truth" (the labels), "wrong" (the other answers) or
+"all".
 """
 
 import dataclasses
@@ -44,6 +48,11 @@ def advise(engine: Engine, task: TrainingTask, frozen: Sequence[str]) -> list[Di
 
 
 class _Experiments:
+    """The experiments on one toy problem. `energy_loss` compiles the loss that is just the labels' energy.
+
+    A *vector* holds all the parameters' entries. `_spans` gives the range of each parameter that is not frozen.
+    """
+
     def __init__(
         self, toy: ToyProblem, task: TrainingTask, frozen: Sequence[str], energy_loss: Callable[[], Loss]
     ) -> None:
@@ -56,6 +65,7 @@ class _Experiments:
         self._start = self._random_vector(0.3)
 
     def _random_vector(self, deviation: float) -> Array:
+        """The toy problem's starting vector, with normal noise of this standard deviation on the free entries."""
         start = self._toy.start
         return np.where(self._is_free, self._toy.near(start, deviation).vector(), start.vector())
 

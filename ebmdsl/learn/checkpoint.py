@@ -1,4 +1,8 @@
-"""Checkpoints: trained files that also hold the state of an unfinished run, so that it can resume."""
+"""Checkpoints: trained files that also hold the state of an unfinished run, so that it can resume.
+
+A *trained file* is a safetensors file with a model's source, vocabulary and parameters. The state goes into further
+tensors, whose names start with `PREFIX`.
+"""
 
 import contextlib
 import functools
@@ -50,6 +54,7 @@ class Checkpoint:
         self.path, self._describe, self._to_bytes = Path(path), describe, to_bytes
         self._began = time.monotonic()
         self._due = self._began + _MIN_SECONDS
+        # Whether the file holds this run, and whether the last write failed.
         self._is_ours = self._has_failed = False
         self._backup_path: Path | None = None  # where another run's checkpoint is moved before the first write
         self.stored = self._state_to_resume() if resume else None
@@ -168,5 +173,6 @@ def stored_model(
 
 
 def _checksum(tensors: Mapping[str, Array]) -> Array:
+    """The CRC-32 of each of the state's tensors, in the order of their names."""
     names = sorted(name for name in tensors if name.startswith(PREFIX) and name != _CHECKSUM)
     return np.array([zlib.crc32(np.ascontiguousarray(tensors[name]).data) for name in names], np.int64)

@@ -20,7 +20,8 @@ from ebmdsl.runtime.parameters import ParameterValues
 
 # Each preconditioner is a power of an estimate of the curvature. Exact whitening would take the power -0.5. But inputs
 # are correlated, and steps so uneven stray into directions that only the regularizer corrects. These mild powers take
-# the fewest iterations.
+# the fewest iterations. The knee is the multiple of the median gradient at which a feature's steps start to shorten.
+# The floor is added to the eigenvalues, after they are divided by their mean.
 _FEATURE_POWER, _FEATURE_KNEE = -0.18, 3
 _WHITENING_POWER, _WHITENING_FLOOR = -0.17, 0.005
 # Whitening waits for enough steps to give more rows than there are columns, within these bounds.
@@ -74,6 +75,7 @@ class ParameterStructure:
         names = {field.name for field in schema.fields if field.kind == "features"}
         domains = {domain.name: len(domain.values) for domain in schema.domains if domain.values is not None}
         labels = next((domains.get(str(field.values), field.values) for field in schema.discrete), None)
+        # Below, `tables` collects the blocks of `by_label`, and `count` is the number of feature ids given out so far.
         sizes: list[int] = []
         features, tables, count = [], [], 0
         for parameter in schema.parameters:

@@ -5,6 +5,9 @@ sends a *job* to every process that holds shards, and combines the results. A jo
 function or a `functools.partial` of one.
 
 Data in memory is one shard. The other kinds of `Corpus` are in `distributed/`.
+
+An `Objective` is a loss with its regularizer, and `point` holds the parameters' values. A shard is cut into *blocks*,
+which are batches of samples that are solved together.
 """
 
 import functools
@@ -127,7 +130,7 @@ class InMemory(OneShard, Corpus):
     def prepare(self, vocabulary: Vocabulary) -> None:
         is_building = not vocabulary.is_learned
         self._shard = self._engine.prepare(self._dataset, uses_labels=False, learning=vocabulary)
-        self._shard.has_taught |= is_building
+        self._shard.has_taught |= is_building  # whether this shard built the vocabulary
         self.census, self.warn_once = self._shard.census, self._shard.warn_once
 
     def is_source_of(self, vocabulary: Vocabulary) -> bool:

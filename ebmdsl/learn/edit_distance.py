@@ -35,6 +35,7 @@ def edit_distances(firsts: Sequence[Any], seconds: Sequence[Any]) -> Array:
 
 
 def _padded(sequences: Sequence[Any]) -> tuple[Array, Array]:
+    """The sequences as the rows of a matrix padded with 0, and their lengths."""
     lengths = np.array([len(sequence) for sequence in sequences])
     table = np.zeros((len(sequences), lengths.max()), np.int64)
     table[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)

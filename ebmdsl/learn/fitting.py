@@ -1,4 +1,9 @@
-"""The steps of one call of `Model.fit`: the checks on the data, the vocabulary, the starting parameters and the run."""
+"""The steps of one call of `Model.fit`: the checks on the data, the vocabulary, the starting parameters and the run.
+
+The `Engine` holds the model's state. Its *vocabulary* numbers the labels and features, and is *open* if data may add to
+it. A *sparse* parameter stores only the entries that the training data reads. A `Corpus` is a data set, and a `Record`
+is one epoch's entry in the history.
+"""
 
 import contextlib
 import dataclasses
@@ -28,6 +33,7 @@ from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
+# The fields of `Settings` that the trained file records.
 _RECORDED_OPTIONS = (
     "seed",
     "patience",
@@ -197,6 +203,7 @@ def _needs_float64(fields: Sequence[str], shards: Iterable[Prepared], threads: i
 
 
 def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
+    """A context that gives a function to show the history. By default there is a bar only on a terminal."""
     if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
         return contextlib.nullcontext(lambda history: None)
     from ebmdsl.learn.progress import progress_bar  # rich is slow to import

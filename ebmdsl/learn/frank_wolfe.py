@@ -4,6 +4,9 @@ A minibatch's hinge loss is a maximum of planes, which are affine functions of t
 finds the highest plane at a point. The dual variables are a convex combination, or mixture, of planes for each
 minibatch, and the parameters minimise the L2 regularizer plus all the mixtures. Each step depends on the one before, so
 the planes stay on the host.
+
+This is the optimiser "bcfw". It works on rescaled parameters: the *unit* of an entry is how far that moves for a step
+of 1.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -137,6 +140,7 @@ class Minimiser(Resumable):
         self._proximal_l2 = (total_l2 - self._l2)[is_proximal]
         self._inverse_curvature = np.where(is_free, 0.5 / total_l2, 0)
         self._point = np.where(is_free, 0.0, to_host(oracle.point.flat)).astype(np.float64)
+        # The point that the proximal terms pull towards, and each minibatch's duality gap.
         self._centre, self._gaps = np.zeros(int(is_proximal.sum())), np.ones(len(minibatches))
         self._mixtures = [_PlaneMixture() for _ in minibatches]
         self.best, self.best_objective, self.gap, self.epochs = oracle.point.flat, np.inf, np.inf, 0
@@ -192,6 +196,7 @@ class Minimiser(Resumable):
             self._sync_oracle(mixture.indices)
 
     def _use_cached_planes(self) -> None:
+        """Passes of pairwise steps with no inference, over the minibatches that have several planes."""
         point, inverse_curvature = self._point, self._inverse_curvature
         waiting = [mixture for mixture in self._mixtures if len(mixture.weights) > 1]
         for _ in range(_CACHED_PASSES):

@@ -20,11 +20,10 @@ from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
 
 class Geometry:
-    """The regularizer's coefficients, in `penalty`, and the change of variables that standardises the data, in
-    `scaling`.
+    """The regularizer's coefficients, in `penalty`, and the map that standardises the data, in `scaling`.
 
     Neither depends on the parameters' values, so a resumed run computes them again. Without `standardises`, the scaling
-    is the identity.
+    is the identity. `point` holds the parameters, and `frozen` names those that training leaves alone.
     """
 
     def __init__(

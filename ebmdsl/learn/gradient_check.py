@@ -31,13 +31,13 @@ def gradient_errors(toy: ToyProblem, objective: Objective) -> dict[str, float]:
         }
         directions = [toy.random.normal(size=len(gradient)) / max(len(gradient), 1) ** 0.5]
         directions += [(np.arange(len(gradient)) == entry) * 1.0 for entry in sorted(entries)]
-        size, errors[name] = max(np.abs(gradient).max(initial=0), 1e-4 * (1 + abs(result.value))), 0.0
+        error_scale, errors[name] = max(np.abs(gradient).max(initial=0), 1e-4 * (1 + abs(result.value))), 0.0
         for direction in directions:
             move, error = sent_to(vector, np.pad(direction, (span.start, len(vector) - span.stop))), np.inf
             for step in _STEPS:
                 ahead, behind = (objective.value([toy.block], point.at(vector + s * move)) for s in (step, -step))
                 if (
-                    error := min(error, abs((ahead - behind) / (2 * step) - gradient @ direction) / size)
+                    error := min(error, abs((ahead - behind) / (2 * step) - gradient @ direction) / error_scale)
                 ) < TOLERANCE / 100:
                     break
             errors[name] = max(errors[name], float(error))

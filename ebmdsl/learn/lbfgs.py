@@ -27,6 +27,7 @@ _AcceptedStep = tuple[float, Array, float, Array]
 # these bounds. Four times that memory may be spent to reach the usual count.
 _MEMORY_NUMBERS, _MIN_MEMORY, _USUAL_MEMORY, _MAX_MEMORY = 1 << 22, 10, 16, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
+# The most step lengths that a line search tries, and the number that `missed_gain` tries.
 _MAX_TRIALS, _NEWTON_TRIALS = 25, 4
 # The usual initial inverse Hessian, s.y / y.y times the identity, is too small once the history covers the stiff
 # directions. So it is multiplied by up to this, until the minimum along each line lies near the step length 1.
@@ -56,7 +57,9 @@ class _InverseHessian(Resumable):
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
         # The inverse of R, where R[i, j] is s[i] . y[j] if pair j is no older than pair i, and otherwise 0.
         self._inverse = np.zeros((size, size))
+        # The rows of the history that are in use, and the number of pairs accepted so far.
         self._rows = self.count = 0
+        # The initial inverse Hessian is the identity times `_scale`, which is s.y / y.y, times `_scale_boost`.
         self._scale, self._scale_boost, self._threads = 0.0, 1.0, threads
         count = 1 if is_on_device(gradient) else 2 * (len(gradient) // (2 * _CHUNK_LENGTH)) or 1
         self._chunks = [slice(len(gradient) * n // count, len(gradient) * (n + 1) // count) for n in range(count)]
@@ -196,6 +199,7 @@ class Minimiser(Resumable):
 
     @property
     def _steepest(self) -> Array:
+        """The gradient; under an L1 penalty, the pseudo-gradient."""
         return self._gradient if self._l1 is None else _pseudo_gradient(self.point, self._gradient, self._l1)
 
     def _gradient_change(self, step: Array) -> Array:

@@ -2,6 +2,9 @@
 
 This follows section 5.4 of LeCun et al., "A Tutorial on Energy-Based Learning". If those two are the only answers,
 every minimum and soft minimum in a loss's formula has a value, so any loss can be tabulated over a grid.
+
+A *query* is one such minimum. It is over "truth" (the right answer), "wrong" (the others) or "all", and its summands
+are multiples of the energy and of costs such as the Hamming distance.
 """
 
 import numpy as np
@@ -13,8 +16,8 @@ from ebmdsl.program.program import ENERGY, Loss, Query
 from ebmdsl.runtime.parameters import ParameterValues
 
 _MAGNITUDES = np.geomspace(1e-2, 1e3, 16)
-_ENERGIES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
-_ZERO = len(_MAGNITUDES)
+_ENERGIES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])  # the grid along each axis
+_ZERO = len(_MAGNITUDES)  # the index of 0 in that
 
 
 class LossShape:
@@ -26,6 +29,7 @@ class LossShape:
         self._table = np.broadcast_to(values, right.shape).reshape(len(_ENERGIES), -1)  # [right, offending]
         positive = np.where(np.isnan(self._table), np.inf, self._table)[_ZERO:, _ZERO:]
         ordered = np.triu(np.ones(positive.shape, bool), 1)
+        # The least loss over energies from 0 up: with the right answer lower, with the wrong one lower, and at ties.
         self._min_if_correct, self._min_if_wrong = positive[ordered].min(), positive[ordered.T].min()
         self._min_if_tied = np.diag(positive).min()
 
@@ -67,5 +71,6 @@ def _is_below(a: float, b: float) -> bool:
 
 
 def _is_monotone(table: Array) -> bool:
+    """Whether the loss never falls as the right energy rises, and never rises as the offending one does."""
     pairs = ((table[1:], table[:-1]), (table[:, :-1], table[:, 1:]))
     return all(((more >= less) | np.isclose(more, less, rtol=1e-6, atol=1e-9)).all() for more, less in pairs)

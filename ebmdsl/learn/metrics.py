@@ -2,6 +2,10 @@
 
 The data may lie in many shards. So `ShardScorer` turns each shard into `MetricSums`, those are added up, and the
 ratios are taken at the end.
+
+A *shard* is a part of the data, prepared for the model and cut into *blocks* of samples. *Given* labels are the true
+ones. A *span* is a run of tags such as B-PER, I-PER; it is *strict* if its tags are well formed. `Cases` counts some
+samples, and names one of them for a message.
 """
 
 import dataclasses
@@ -182,6 +186,7 @@ class ShardScorer:
 
 
 def _by_label(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[tuple[str, str], LabelCounts]:
+    """`MetricSums.label_counts` for one shard, given each discrete output's predictions."""
     label_counts = {}
     for output, predictions in by_output.items():
         is_given = prepared.batch.column(output.name).reshape(-1) != MISSING
@@ -214,6 +219,7 @@ def _names(tags: Coded) -> Array:
 
 
 def _losses(prepared: Prepared, point: ParameterValues, objective: Objective) -> MetricSums:
+    """The weighted sum of a shard's losses. A NaN loss marks a sample whose labels are forbidden, which is left out."""
     try:
         losses = objective.losses(prepared.blocks, point, strict=False)
     except NumericError as error:

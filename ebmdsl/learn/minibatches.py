@@ -1,4 +1,8 @@
-"""Minibatches, and the gradient of the loss on each at parameters that the optimiser changes in place."""
+"""Minibatches, and the gradient of the loss on each at parameters that the optimiser changes in place.
+
+A `Corpus` lies in *shards*, perhaps in several processes, and each shard is cut into *blocks* of samples. A *job* is a
+function that each process runs on its shards. A *point* holds the parameters' values.
+"""
 
 import functools
 import math
@@ -160,6 +164,7 @@ class _SparseGradientJob:
 
 
 def _sum_of_sparse(parts: Sequence[tuple[float, Array, Array]]) -> tuple[float, Array, Array]:
+    """Adds up the results of several processes, each a value, indices, and the gradient at those."""
     values, indices, gradients = zip(*parts, strict=True)
     union, inverse = np.unique(np.concatenate(list(map(to_host, indices))), return_inverse=True)
     return (

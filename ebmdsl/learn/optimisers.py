@@ -2,6 +2,10 @@
 
 The methods are in `lbfgs.py`, `stochastic.py` and `frank_wolfe.py`. This file chooses the defaults that depend on the
 data: the batch size, the number of epochs, the learning rate and the coordinates.
+
+"bcfw" is block-coordinate Frank-Wolfe, which solves the *dual* of a hinge loss. The *coordinates* are a linear change
+of the parameters that standardises the data: a scale for each entry (its *unit*), and off-diagonal terms (*shears*).
+The *free* entries are those of the parameters that are not frozen.
 """
 
 import contextlib
@@ -30,10 +34,11 @@ from ebmdsl.runtime.parameters import ParameterValues
 _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
 # The learning rates for contrastive divergence, and for its persistent form, whose chains must keep up.
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
+# The most minibatches that bcfw has by default; and the perceptron's batch size while it warms up.
 _MAX_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
 # Where bcfw was only a default, adam takes over if it is far from converged after this many epochs.
 _DUAL_TRIAL_EPOCHS = 60
-_MIN_CHECKING_PASSES = 8
+_MIN_CHECKING_PASSES = 8  # the least budget of evaluations for `missed_gain`
 
 Record = dict[str, Any]  # one epoch's entry in the history that `fit` returns
 _Epochs = Iterator[tuple[Array, Record]]
@@ -61,10 +66,11 @@ class Optimiser:
         self._geometry, self._penalty = geometry, geometry.penalty
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._method: Resumable = Resumable()
-        self._successor: Optimiser | None = None
+        self._successor: Optimiser | None = None  # the optimiser that has taken over from bcfw
         self._unregularized = dataclasses.replace(objective, regularizer=None)
         self._has_features = any(field.kind == "features" for field in program.schema.fields)
         net_parameters = {parameter.name for parameter in program.schema.parameters if parameter.net}
+        # The number of free weights in neural nets.
         self._net_weights = sum(len(start.spans[name]) for name in net_parameters - {*settings.frozen})
         self._scale, count = 1 / require_weight(data.census.weight, data.prefix), data.count
         self.name = settings.optimizer

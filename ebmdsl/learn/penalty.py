@@ -10,7 +10,7 @@ from ebmdsl.errors import NumericError
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 
-_NEAR_ZERO = 1e-15
+_NEAR_ZERO = 1e-15  # the gradient is read this far to each side of 0
 # The typical slope and curvature of a loss along the weight of a standardised column.
 _USUAL_SLOPE, _USUAL_CURVATURE = 0.1, 0.5
 

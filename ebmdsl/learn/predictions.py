@@ -1,4 +1,8 @@
-"""A block's predictions, in the form that the metrics compare with its labels."""
+"""A block's predictions, in the form that the metrics compare with its labels.
+
+A *block* is a batch of samples that are solved together, and `point` holds the parameters' values. A *sequence* is an
+output of unknown length, which a path through a lattice spells.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Checks and passes over the data before training: the validation split, the labels, and sparse parameters' entries."""
+"""Checks and passes over the data before training: the validation split, the labels, and sparse parameters' entries.
+
+A *sparse* parameter stores only the entries that the training data reads. `point` holds the parameters' values. The
+data lies in *shards*, which are cut into *blocks* of samples; `run_job` calls a function on each process's shards. A
+loss's queries are over "truth" (the given labels), "wrong" (the other answers) or "all".
+"""
 
 import functools
 import math

@@ -32,6 +32,7 @@ def progress_bar(optimizer: str, planned: int | None) -> Iterator[Callable[[Sequ
         nonlocal last, printed
         last = history[-1]
         done = len(history)
+        # The estimate reads at most the last 41 objectives: two spans of 20 iterations.
         left = planned - done if planned else iterations_left([record["objective"] for record in history[-41:]])
         text = f"{_summary(history[-1])}  {_time_left(history, left, planned is None)}"
         bar.update(task, description=text, completed=done, total=None if left is None else done + left)

@@ -1,4 +1,8 @@
-"""Checks the options of a training run, and chooses the optimiser that suits a model and its loss."""
+"""Checks the options of a training run, and chooses the optimiser that suits a model and its loss.
+
+"bcfw" is block-coordinate Frank-Wolfe, which solves the dual of a hinge loss. The *free* parameters are those that are
+not frozen.
+"""
 
 import math
 import numbers
@@ -34,13 +38,13 @@ class Settings:
     optimizer: str
     epochs: int | None
     seed: int
-    frozen: tuple[str, ...]
-    patience: int | None
-    may_try_dual: bool  # the user chose nothing, and bcfw is quick on a model like this
+    frozen: tuple[str, ...]  # the names of the parameters to leave as they are
+    patience: int | None  # stop after this many epochs with no gain on the validation data
+    may_try_dual: bool  # whether to try bcfw first: the user chose nothing, and it is quick on a model like this
     learning_rate: float | None
     batch_size: int | None
     rate_schedule: str | None
-    average: bool | None
+    average: bool | None  # whether the result is the mean of the iterates
     tolerance: float | None
 
 
@@ -49,7 +53,7 @@ class TrainingTask:
     """A model's checked graph and the loss to train it with, as a checked `formula` and as compiled code."""
 
     graph: Graph
-    plan: Plan
+    plan: Plan  # the model's inference algorithms
     formula: Formula
     loss: Loss
     is_sampled: bool  # whether its gradients come from random draws
@@ -112,6 +116,7 @@ class TrainingTask:
         return frozen
 
     def _default_optimizer(self, frozen: Sequence[str], given: Sequence[str]) -> str:
+        """The first optimiser that suits the model and its loss, and takes all the options named in `given`."""
         for name in ("lbfgs", "perceptron", "adam", "bcfw"):
             is_apt = name != "perceptron" or not self._nonlinearity(frozen)
             is_apt &= name != "lbfgs" or not (self.graph.schema.has_nets and self._nonlinearity(frozen))

@@ -1,4 +1,7 @@
-"""Reading spans from tags such as B-PER, in the schemes BIO, IOE, BIOES, BILOU and BMES."""
+"""Reading spans from tags such as B-PER, in the schemes BIO, IOE, BIOES, BILOU and BMES.
+
+A tag is a *mark*, such as B, and perhaps a *kind*, such as PER, in either order. A *stray* is a label that is no tag.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +18,7 @@ _AS_BIOES = {"B": "B", "I": "I", "M": "I", "O": "O", "E": "E", "L": "E", "S": "S
 _MARK = f"(?P<mark>[{''.join(_AS_BIOES)}])"
 _AS_PREFIX = re.compile(rf"{_MARK}(?:[-_](?P<kind>.+))?", re.DOTALL)
 _AS_SUFFIX = re.compile(rf"(?:(?P<kind>.+)[-_])?{_MARK}", re.DOTALL)
+# Labels such as <pad>, [CLS] and -100, which say nothing about the scheme.
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|_.*_|\W*|_|-100", re.DOTALL)
 _OTHER_SCHEMES = ("BILOU", "BMESO", "BMEWO")
 
@@ -69,7 +73,7 @@ class Scheme:
 
 
 def _are_bare_marks(marks: set[str], strays: int) -> bool:
-    """Single letters are often ordinary labels, such as grades or sizes, so they must fit one scheme closely."""
+    """Whether labels with no kinds are tags. Single letters may be grades, say, so they must fit a scheme closely."""
     if marks <= set("BIOES"):
         return bool(marks & {"B", "I"}) if not strays else strays == 1 and marks >= {"B", "I"}
     return strays <= 1 and "B" in marks and len(marks) >= 3 and any(marks <= set(scheme) for scheme in _OTHER_SCHEMES)

@@ -1,6 +1,8 @@
 """Adjusts the starting point: rescales declared starting values for the data, and adds noise to break symmetries.
 
 See `scaling/builder.py` for `Scaling`, which maps parameters for standardised data to those for the real data.
+
+That map is affine: `origin` is its constant part, and `units` is its diagonal.
 """
 
 from collections.abc import Collection, Mapping
@@ -18,8 +20,7 @@ _USUAL_SIZE, _SUITABLE_FACTOR = 0.5, 15
 
 
 def scaled_start(point: ParameterValues, untouched: Collection[Parameter], scaling: Scaling) -> ParameterValues:
-    """Takes the values of the `untouched` parameters as meant for standardised data, and converts them to the real
-    data.
+    """Converts the values of the `untouched` parameters from standardised data to the real data.
 
     Those are the parameters that still have their declared starting values. Values that suit the data already stay.
     """

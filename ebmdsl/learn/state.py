@@ -13,7 +13,7 @@ from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
 
 State = dict[str, Any]
-PREFIX = "resume/"
+PREFIX = "resume/"  # starts the name of each tensor that holds state
 
 
 class Resumable:

@@ -2,6 +2,9 @@
 
 `Descent` describes a method, and `Epochs` runs it. With sparse features a step costs time only for the entries that its
 minibatch reaches, since the regularizer and the averaging of iterates are applied lazily.
+
+An *oracle* gives a minibatch's gradient. Steps are taken in *coordinates* that standardise the data: a scale for each
+entry (its *unit*), and off-diagonal terms (*shears*) by which some entries move together.
 """
 
 import math
@@ -25,7 +28,7 @@ from ebmdsl.runtime.sparse_updates import Indices
 _TRIAL_STEPS = 60
 # With a ceiling, the only question is whether that rate is too high, which takes fewer steps.
 _CEILING_TRIAL_STEPS = 16
-_TRIAL_FACTOR, _MAX_TRIALS = 3.0, 24
+_TRIAL_FACTOR, _MAX_TRIALS = 3.0, 24  # the ratio between candidate rates, and how many such factors the search may go
 STEPS_FOR_NETS = 3000  # the default length of a run for a model with a net
 
 # Each maps the epochs done and the epochs planned to a fraction of the initial learning rate.
@@ -198,7 +201,7 @@ class Descent:
     lazy_penalty: Penalty | None  # None if the oracle's gradient includes the regularizer, or there is none
     minibatches: Sequence[Minibatch]
     scale: float  # multiplies the weighted sum of a minibatch's losses
-    schedule: str
+    schedule: str  # a key of SCHEDULES
     first_minibatches: Sequence[Minibatch] = ()  # used in place of `minibatches` in the first epoch, if any
     coordinates: Coordinates = IDENTITY
     gradient_scale: float = 1  # multiplies each gradient

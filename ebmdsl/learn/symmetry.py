@@ -57,6 +57,9 @@ class _HiddenAxes:
 
     Such things are the values of a discrete variable, the elements of a latent array, a lattice's states, and the
     operands of a minimum or a soft minimum.
+
+    A key is the variable's name; the latent's name and an axis; or the loop index, for the last two. `emitted` holds
+    the loop indices that decide which label a lattice's arc emits.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -71,7 +74,7 @@ class _HiddenAxes:
             self._add(rule.body)
 
     def terms_summed(self, name: str, point: ParameterValues) -> int:
-        """How many of the parameter's entries one energy adds up."""
+        """About how many of the parameter's entries one energy adds up."""
         shape, extents = point.patterns[name].shape, self._summed_extents[name].items()
         return max(
             math.prod(_USUAL_FEATURES if extent.data in self._features else shape[n] for n, extent in extents), 1

@@ -24,10 +24,10 @@ from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
-_SAMPLES, _AUTO_LABELS = 4, 3  # the second is the number of labels for a domain that data would fill
-_SIZES = (3, 12, 48)  # tried in turn, since a path through a lattice may need many steps
+_SAMPLES, _AUTO_LABELS = 4, 3  # the samples to use, and the labels to make up for a domain that data would fill
+_SIZES = (3, 12, 48)  # for the model's sizes: the first, or each in turn if a lattice has no path at smaller ones
 LABELLINGS = 6  # random labellings of each synthetic input
-_MOST_ELEMENTS = 1 << 20
+_MOST_ELEMENTS = 1 << 20  # in one array of a synthetic sample
 
 
 class ToyProblem:

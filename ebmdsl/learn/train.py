@@ -1,4 +1,8 @@
-"""The training loop: epochs, early stopping, checkpoints, and warnings of a run that diverged or stalled."""
+"""The training loop: epochs, early stopping, checkpoints, and warnings of a run that diverged or stalled.
+
+A *point* holds the parameters' values, and a `Record` is one epoch's entry in the history. For L-BFGS, an epoch is one
+iteration.
+"""
 
 import contextlib
 import functools
@@ -24,7 +28,7 @@ from ebmdsl.runtime.trained_file import is_record
 
 __all__ = ["Record", "Trainer"]
 
-_MAX_ITERATIONS = 1000
+_MAX_ITERATIONS = 1000  # the most epochs of a run that goes on until it converges
 # An objective that falls this many times below its start is taken to be unbounded below.
 _DIVERGED = 1e4
 # A run has stalled if it could still gain this fraction of its objective. Since that may tend to 0, the gain must also
@@ -52,6 +56,8 @@ class Trainer:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._objective, self._data, self._settings, self._checkpoint = objective, data, settings, checkpoint
+        # `_given` is the model's point before the run, `_start` is that rescaled and with its symmetries broken, and
+        # `_point` is the latest. `_stored` is the checkpoint's state, if the run resumes.
         self._given = start = engine.parameter_values()
         self._stored, self._start, self._point = checkpoint.stored if checkpoint else None, start, start
         self._history: list[Record] = []
@@ -74,6 +80,7 @@ class Trainer:
             self._flatness = Flatness(data, self._start)
 
     def _restoring(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which a malformed stored state is reported as a damaged checkpoint."""
         return self._checkpoint.checking() if self._checkpoint and self._stored else contextlib.nullcontext()
 
     def run(self, started: float, set_parameters: _Listener, after_epoch: _Listener) -> list[Record]:

@@ -1,6 +1,9 @@
 """Warm starts: a model inherits another's labels and features, and copies its weights.
 
 The two may number their labels and features differently, so entries are matched by name, and not by position.
+
+A parameter's `Pattern` is its shape, with `keys`: the row-major positions of the entries that a sparse one stores, or
+None if it is dense. A vocabulary is *open* while labels and features may still be added.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,6 +45,7 @@ def inherit_vocabulary(source: Weights, program: Program, vocabulary: Vocabulary
     domains, source_domains = ({domain.name: domain for domain in p.schema.domains} for p in (program, source.program))
     for old, new in dict.fromkeys(_corresponding_axes(source.program, program)):
         if new in domains and old in source_domains:
+            # A domain of BIO tags is derived from the domain of span kinds that `tags_of` names, so that is filled.
             kinds, source_kinds = domains[new].tags_of, source_domains[old].tags_of
             if domains[new].values is None and (source_kinds or not kinds):
                 add_labels(vocabulary, kinds or new, source.vocabulary.labels(source_kinds if kinds else old))

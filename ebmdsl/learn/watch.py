@@ -17,7 +17,7 @@ from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
-_MONITORED_SAMPLES, _DRAWS = 8, 4
+_MONITORED_SAMPLES, _DRAWS = 8, 4  # the samples to measure the gap on, and the random configurations of each
 # The surface is flat if the energy gap has shrunk to this fraction of its largest value, or ends below this energy.
 _FLAT_FRACTION, _FLAT_GAP = 1e-3, 1e-5
 
@@ -55,7 +55,7 @@ class Flatness(Resumable):
     def __init__(self, data: Corpus, start: ParameterValues) -> None:
         chosen = distinct(np.linspace(0, data.count - 1, _MONITORED_SAMPLES).astype(np.int64))
         (self._monitored,), self._has_warned = data.subsets([chosen]), False
-        self._largest = self._mean_energy_gap(start) or 0.0
+        self._largest = self._mean_energy_gap(start) or 0.0  # the largest gap so far
 
     def _mean_energy_gap(self, point: ParameterValues) -> float | None:
         try:

@@ -5,6 +5,10 @@ entry along with others. For `(w * x + b - y) ** 2`, with x near 1000 ± 10 and 
 
     w = 0.5 * u                  its unit is the target's size over its column's, 5 / 10
     b = 290 + 5 * c - 500 * u    its origin is the target's mean, and the shear centres x
+
+A *residual* is a sum of linear models less a *target* from the data, as inside that square. A column's *size* is the
+root mean square of its nonzero entries. A weight's *outputs* are the subscripts that choose no column, such as the
+label. `forms.py` finds all these in the model.
 """
 
 import math
@@ -63,6 +67,7 @@ class ScalingBuilder:
         self._ridge = np.zeros(count) + to_host(ridge)
         self._is_pinned = np.zeros(count, bool) if is_pinned is None else to_host(is_pinned)
         self._units, self._target_sizes, self._origin = np.ones(count), np.ones(count), np.zeros(count)
+        # Whether a column, or a target, has scaled each entry yet.
         self._has_column, self._has_target = np.zeros(count, bool), np.zeros(count, bool)
         self._keeps_start = np.zeros(count, bool)
         self._shears: list[Shear] = []

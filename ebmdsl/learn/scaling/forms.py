@@ -165,7 +165,7 @@ class _Scope:
         return tuple(steps)
 
 
-_Sum = Sequence[tuple[_Scope, Monomial]]
+_Sum = Sequence[tuple[_Scope, Monomial]]  # a sum of monomials, each with the loops and conditions around it
 
 
 class LinearForms:
@@ -193,11 +193,12 @@ class LinearForms:
         self.feature_weights: dict[FeatureWeight, None] = {}
         self._frozen, self._dense, self._expand = frozen, dense, Expander()
         self._outputs = {field.name for field in graph.schema.with_role("output")}
+        # Whether the loss also reads the energies of other answers than the labels.
         self._is_contrastive = any(query.over != "truth" for query in loss.queries)
         self._indices: dict[Any, Index] = {}
-        self._label_indices: set[Index] = set()
-        self._truths: dict[Stored, Stored] = {}
-        self._seen: dict[Expr | Stored, Residual | None] = {}
+        self._label_indices: set[Index] = set()  # the indices that stand for the values of discrete variables
+        self._truths: dict[Stored, Stored] = {}  # for each real output, the array of its values in the data
+        self._seen: dict[Expr | Stored, Residual | None] = {}  # the operands analysed so far, each with its residual
         self._queue: collections.deque[tuple[_Scope, Expr]] = collections.deque()
         energy = [part for term in graph.terms for part in self._expand_term(term.steps, term.body, may_sum=True)]
         self._add_sum(energy, is_energy=True)

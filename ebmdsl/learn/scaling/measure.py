@@ -38,8 +38,7 @@ _ENOUGH_SAMPLES, _ENOUGH_ROWS, _ENOUGH_NUMBERS, _MAX_NUMBERS = 256, 1500, 1 << 1
 
 @dataclass(frozen=True)
 class FeatureMoments:
-    """For each sparse feature of a set: how many of the `rows` have it, and the sums of its values and of their
-    squares.
+    """For each sparse feature of a set: how many `rows` have it, and the sums of its values and of their squares.
 
     The moments of shards add up with `+`.
     """
@@ -111,9 +110,7 @@ def _rounds(data: Corpus) -> Iterator[tuple[int, Samples]]:
 
 
 def _generate_source(wanted: Sequence[Columns], span: Span) -> str:
-    """The source of a function that takes a batch, and gives two arrays for each matrix: its rows' samples and its
-    values.
-    """
+    """The source of a function from a batch to two arrays for each matrix: its rows' samples, and its values."""
     lowering = Lowering()
     b, results = lowering.builder, list[Tensor]()
     for columns in wanted:

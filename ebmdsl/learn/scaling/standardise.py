@@ -40,7 +40,7 @@ class Standardiser:
         frozen: Collection[str],
     ) -> None:
         self._point, self._indexer = point, indexer
-        self._is_soft = any(query.beta < math.inf for query in loss.queries)
+        self._is_soft = any(query.beta < math.inf for query in loss.queries)  # whether the loss has a soft minimum
         self._features = measure.feature_moments(graph.schema, data)
         dense = {name: ids for name, moments in self._features.items() if len(ids := _dense_features(moments))}
         self._forms = forms = LinearForms(graph, loss, frozen, dense)
@@ -50,7 +50,9 @@ class Standardiser:
         ]
         wanted += [gain.columns for gain in forms.gains]
         sampled = measure.sampled_columns(wanted, data, point.dtype, loss.span)
+        # Each matrix's values, [rows, columns].
         self._columns = {key: columns.imputed(values) for key, values in sampled.items()}
+        # The matrices to standardise: those with a column whose size is far from 1, or whose mean is far from 0.
         self._ill_scaled = {
             key for key, values in self._columns.items() if columns.Moments.of(values).is_ill_scaled.any()
         }
