@@ -1,4 +1,8 @@
-"""From positions and label numbers back to the user's names and values."""
+"""Turns an `Outcome` back into the user's names and values.
+
+An outcome has a label number at each *position*: the index, in a `Layout`, of one element of a discrete variable. A
+*lattice* is a hidden path of states, which an outcome lists apart from the variables.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,7 +18,7 @@ from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.program.schema import Field
 
-# Paths times positions in one block.
+# The most answers a sample, times the positions, for one block of samples.
 _MOST_PATH_STEPS = 1 << 28
 
 
@@ -85,7 +89,10 @@ def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
 def marginals_by_name(
     layout: Layout, outcome: Outcome, rows: Mapping[str, Array], further_shapes: Mapping[str, Array]
 ) -> list[Marginals]:
-    """Cuts the `rows` of `Solver.marginals` into an array for each sample and variable."""
+    """Cuts the `rows` of `Solver.marginals` into an array for each sample and variable.
+
+    `further_shapes` has the shapes [samples, axes] of any marginals that are no variable's, such as a lattice's.
+    """
     data, results = layout.batch.data, [Marginals() for _ in range(layout.batch.count)]
     for field in _variables(layout):
         counts = data.counts([2]) if field.kind == "real" else layout.value_counts[field.name]
@@ -113,6 +120,6 @@ def most_outputs(layout: Layout) -> int:
 
 
 def ranked(layout: Layout, ranks: Sequence[Outcome]) -> list[list[Answer]]:
-    """For each sample, its answers that are allowed, best first."""
+    """For each sample, its answers with finite energy, best first. Each of `ranks` has one answer for every sample."""
     lists = zip(*(answers(layout, rank) for rank in ranks), strict=True)
     return [sorted((a for a in found if a.energy < np.inf), key=lambda answer: answer.energy) for found in lists]

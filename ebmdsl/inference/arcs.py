@@ -1,4 +1,8 @@
-"""What `Model.arcs` returns."""
+"""What `Model.arcs` returns.
+
+A *lattice* is a graph of states on a grid of axes, and an answer is a path along its *arcs*. It may be *composed* with
+finite-state *machines*, which read the labels that the arcs emit.
+"""
 
 from dataclasses import dataclass
 
@@ -7,15 +11,15 @@ from ebmdsl.backends.interface import Array
 
 @dataclass(frozen=True)
 class Arcs:
-    """One sample's lattice, written out: a row for each arc that some path takes, in the order of their steps.
+    """The arcs of one sample's lattice that lie on some path, in the order that paths take them. Each has a row.
 
     With composition, an arc of the lattice has a row for each state of the machines in which it is taken.
     """
 
     sources: Array  # [arcs, axes]: places along the lattice's axes; all -1 for a start, or where only a machine moves
-    targets: Array  # and all -1 for an end
+    targets: Array  # likewise, with all -1 for an end
     variables: dict[str, list[object]]  # the value of each output and latent on each arc
     labels: list[object]  # None where it emits nothing
     energies: Array  # its own, and that of the state that it enters
-    probabilities: Array
+    probabilities: Array  # that a path takes the arc
     is_best: Array  # whether it lies on the best path

@@ -1,4 +1,8 @@
-"""The text of `ebmdsl check`, put together from the reports of the plans that would run."""
+"""The text of `ebmdsl check`, put together from the reports of the plans that would run.
+
+A *plan* chooses a model's algorithms, and may pass a block of samples on to a more general plan once it knows the
+`widths`: each discrete variable's number of values. `probes` are the samples that reports measure.
+"""
 
 import functools
 import math
@@ -55,7 +59,10 @@ def describe_device(plan: Plan, widths: Sequence[Widths]) -> str:
 
 
 def _refined(plan: Plan, widths: Sequence[Widths], sources: Sequence[Tables]) -> Plan:
-    """`plan` if it serves any of the blocks, whose report then names the exceptions; or else the first block's."""
+    """The plan to describe for the tables of `sources`, given the widths of each block.
+
+    It is `plan` if that serves any block, and its report then names the exceptions. Otherwise it is the first block's.
+    """
     plans = [plan.refined(block_widths, sources) for block_widths in widths]
     return plan if plan in plans else plans[0]
 
@@ -77,7 +84,7 @@ def _values(schema: Schema, field: Field) -> str:
 
 
 def _query(query: Query) -> str:
-    """As the language would write it."""
+    """The query as the language would write it."""
     text = ""
     for name, multiple in query.summands:
         scale = "" if abs(multiple) == 1 else f"{abs(multiple):g} * "

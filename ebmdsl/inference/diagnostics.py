@@ -1,4 +1,9 @@
-"""Naming the rule behind an energy that is not a number, or a sample that is forbidden."""
+"""Naming the rule behind an energy that is not a number, or a sample that is forbidden.
+
+A *rule* is a factor or cost in the model's text. It gives *terms*, and each term has a table of energies with a row for
+each *instance*, a place where it applies; or one *shared* table, perhaps times a weight for each instance. An energy of
+inf *forbids* a configuration.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +16,8 @@ from ebmdsl.inference.layout import Instances, Layout, Table
 
 
 def _irregular(terms: Sequence[Instances], tables: Sequence[Table]) -> Iterator[tuple[Instances, Array, bool]]:
-    """The tables that may hold more than finite numbers, each with whether it is shared."""
+    """The terms whose tables may hold inf or NaN: the instances, the values times any weights, and whether those values
+    are shared, and so lack an axis of instances."""
     for instances, table in zip(terms, tables, strict=True):
         if len(instances.samples) and (table.weights is None or not table.is_finite):
             yield instances, table.written_out(), instances.term.shared and table.weights is None
@@ -35,7 +41,10 @@ def require_energies(layout: Layout, terms: Sequence[Instances], tables: Sequenc
 
 
 def why_forbidden(layout: Layout, terms: Sequence[Instances], tables: Sequence[Table], sample: int, over: Over) -> str:
-    """The rule that alone forbids the sample, or else all that forbid anything in it."""
+    """Text to follow "is forbidden": the rule that alone forbids the sample, or else all that forbid anything in it.
+
+    If `over` is "truth", only the entries that agree with the given labels count.
+    """
     for name, counts in layout.value_counts.items():
         if counts[sample] == 0 and all(layout.batch.data.shape_of(layout.fields[name], sample)):
             return f", because {layout.fields[name]} has no value to take: {layout.fields[name].values} is 0"

@@ -1,4 +1,11 @@
-"""Queries on a block whose variables are all discrete, by whichever solver the plan picks for its sizes."""
+"""Queries on a block whose variables are all discrete, by whichever solver the plan picks for its sizes.
+
+A *block* is a batch of samples, and a *structure* a kind of model with algorithms of its own, such as a chain. The
+`parts` of a problem are the energy and any costs, each with its multiple. A part has a table for each *term*, with a
+row for each *instance* of that term, and its `source` describes those tables. `over` names the configurations that
+count: "all", "truth" (those that agree with the given labels) or "wrong". `beta` is the inverse temperature, inf for a
+minimum.
+"""
 
 from __future__ import annotations
 
@@ -103,6 +110,7 @@ class DiscreteProblem(Problem):
             return self.solver.reduce(query.over, query.beta, differentiable, query.side)
 
         def walked(labels: Array | None) -> Array:
+            """Gibbs sweeps from the last evaluation's `labels` if the query is persistent, or else from the data's."""
             if labels is None or not query.persistent or not self._is_configuration(labels):
                 (start,) = self.solver.draw("truth", 1, 1, [random_state.random] * self.layout.batch.count)
                 labels = self.require_possible(start, "truth").labels
@@ -111,6 +119,7 @@ class DiscreteProblem(Problem):
         return self.solver.score(random_state.draw(query, walked))
 
     def _is_configuration(self, labels: Any) -> bool:
+        """Whether `labels`, which may come from a checkpoint, has a valid label for each position."""
         counts = self.layout.counts
         fits = isinstance(labels, np.ndarray) and labels.shape == counts.shape and labels.dtype.kind == "i"
         return fits and bool(((labels >= 0) & (labels < counts)).all())
@@ -161,7 +170,7 @@ class DiscreteProblem(Problem):
         found = []
         for instances, masses in zip(terms, problem.table_gradients()[0][1], strict=True):
             if arity := len(instances.term.variables):
-                axes_of_totals = tuple(range(1 + arity, masses.ndim))
+                axes_of_totals = tuple(range(1 + arity, masses.ndim))  # of the term's long sums, if it has any
                 found.append((instances, np.minimum(to_host(masses).sum(axes_of_totals), 1)))
         return outcome, found
 
@@ -170,6 +179,7 @@ class DiscreteProblem(Problem):
 
 
 def _for_each_instance(instances: Instances, table: Table) -> Table:
+    """The table with a row for each instance, and any weights multiplied in."""
     values = table.written_out()
     if instances.term.shared and table.weights is None:
         values = module_of(values).broadcast_to(values, (len(instances.samples), *values.shape))

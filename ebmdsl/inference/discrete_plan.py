@@ -1,4 +1,8 @@
-"""The base of the plans whose variables are all discrete, and whose energy is a sum of tables."""
+"""The base of the plans whose variables are all discrete, and whose energy is a sum of tables.
+
+A *plan* chooses a model's algorithms, and its *fallback* is the next more general one. `widths` are the variables'
+numbers of values, and `sources` describe the tables of the energy and of any costs.
+"""
 
 from __future__ import annotations
 
@@ -48,5 +52,5 @@ class DiscretePlan(Plan):
 
 
 def discrete_fallback(plan: Plan) -> DiscretePlan:
-    """The fallback of a plan that only discrete structures can follow."""
+    """The plan's fallback, for a caller that knows it to be a `DiscretePlan`."""
     return cast(DiscretePlan, plan.fallback)

@@ -1,6 +1,8 @@
-"""A loss on domains that are too large to list: each variable gets its label and a few random values in their place.
+"""Importance sampling for a loss whose variables have too many values to list, as in sampled softmax.
 
-A value's weight is one over how often it is expected among those, so the sum over them is right on average.
+Each element of such a variable gets a few *candidates* in place of its domain: its label, and some random values. A
+drawn value's weight is one over how often it is expected among the draws, so the sum over them is right on average. A
+*penalty* is minus the logarithm of a weight.
 """
 
 import math
@@ -18,13 +20,13 @@ from ebmdsl.inference.tables import Cotangents, Evaluated, Parts
 from ebmdsl.program.program import Query, Tables, Term
 
 METHOD = "importance sampling"
-_EVEN_SHARE = 0.5  # of the draws; the rest follow the labels in the data
+_EVEN_SHARE = 0.5  # of the draws, which is uniform; the rest follow the frequencies of the labels in the data
 
 
 def draw_candidates(
     layout: Layout, names: Sequence[str], random: np.random.Generator
 ) -> dict[str, tuple[Array, Array]]:
-    """For each variable, [elements, candidates]: the values, with the label first; and minus their log weights."""
+    """For each variable, two arrays [elements, candidates]: the values, with the label first, and their penalties."""
     draws, found = layout.batch.inference.candidates, {}
     for name in names:
         given, count = layout.given[layout.positions[name]], layout.widths[name]
@@ -39,14 +41,17 @@ def draw_candidates(
                 values = np.where(random.random(shape) < share, values, met[random.integers(len(met), size=shape)])
             probabilities = share / count + (1 - share) * np.bincount(met, minlength=count) / max(len(met), 1)
             penalties = np.log(draws * probabilities)[values]
-        penalties = np.where(values == given[:, None], np.inf, penalties)
+        penalties = np.where(values == given[:, None], np.inf, penalties)  # the label counts only once
         of_label = np.where(given < 0, np.inf, 0)
         found[name] = np.column_stack([np.maximum(given, 0), values]), np.column_stack([of_label, penalties])
     return found
 
 
 class SampledProblem(DiscreteProblem):
-    """The problem over the candidates alone, with a term that adds minus their log weights. It serves only a loss."""
+    """The problem over the candidates alone, with a term that adds their penalties. It serves only a loss.
+
+    `whole` is the layout with the full domains. The penalties are divided by beta, so each beta has an inner problem.
+    """
 
     def __init__(self, plan: SolverChoice, whole: Layout, cache: Cache, parts: Parts, candidates: Candidates) -> None:
         batch, count = whole.batch, whole.batch.inference.candidates + 1
@@ -64,7 +69,7 @@ class SampledProblem(DiscreteProblem):
         super().__init__(plan, layout, inner_cache, [(part.at(count, points), scale) for part, scale in parts])
         self._whole, self._penalties = whole, {name: penalties for name, (_, penalties) in candidates.items()}
         self._by_beta: dict[float, DiscreteProblem] = {}
-        self._solvers: dict[int, DiscreteProblem] = {}
+        self._solvers: dict[int, DiscreteProblem] = {}  # the inner problem that gave each outcome, by the outcome's id
 
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         if (beta := query.beta) not in self._by_beta:

@@ -21,8 +21,8 @@ WAYS = ("min", "sum")
 class LatentPlan:
     """What a model's loss and structure suggest. `plan_latents` works it out, and a trained file keeps it."""
 
-    automatic: str = "min"
-    beta: float = 1.0  # at which to sum
+    automatic: str = "min"  # the one of WAYS that applies unless the user chooses
+    beta: float = 1.0  # the inverse temperature at which to sum
 
 
 def valid_way(latents: Any) -> str | None:
@@ -47,7 +47,11 @@ def plan_latents(plan: Plan, loss: Loss, probes: Callable[[], Probes]) -> tuple[
 
 
 def _summing_beta(loss: Loss) -> float | None:
-    """The beta of the first soft minimum of the energy over truth; or over any set, if no query is over truth."""
+    """The beta at which the loss sums the latents out; None if it does not.
+
+    It is that of the first soft minimum of the energy over "truth", the configurations that agree with the labels; or
+    over any set, if no query is over that one.
+    """
     queries = [query for query in loss.queries if dict(query.summands).get(ENERGY, 0) > 0 and query.over != "samples"]
     queries = [query for query in queries if query.over == "truth"] or queries
     betas = (query.beta * dict(query.summands)[ENERGY] for query in queries if query.beta < math.inf)

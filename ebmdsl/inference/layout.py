@@ -1,4 +1,8 @@
-"""The variables of a batch in one row, and the tables that apply to them."""
+"""The discrete variables of a batch in one row, and the tables of energies that apply to them.
+
+An *element* is one entry of a variable's array, and its *position* is its index in the row. A *term* is a part of a
+factor that reads a fixed list of variables, one in each *slot*, and an *instance* is one place where it applies.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +26,8 @@ Widths = Mapping[str, int]
 
 
 def known_widths(vocabulary: Vocabulary) -> dict[str, int]:
-    """The widths that need no data. A size, or an `auto` domain before training, leaves a variable out."""
+    """The widths that need no data. It omits a variable whose number of values each sample gives, or whose `auto`
+    domain has not yet been learned."""
     schema, widths = vocabulary.schema, {}
     for field in schema.discrete:
         if field.kind == "label" and (vocabulary.is_learned or schema.domain(field.values).values):
@@ -43,29 +48,29 @@ def widths_in(batch: Batch) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Summands:
-    """Whole numbers that go into one of a term's sums."""
+    """One kind of summand in a term's sum of integers, which reads too many variables for one table."""
 
     variables: tuple[str, ...]
-    instances: Array  # whose sum each belongs to
-    elements: Sequence[Array]
+    instances: Array  # [summands]: the instance whose sum each belongs to
+    elements: Sequence[Array]  # for each of the variables, [summands]: the element that each reads
     table: Array  # [summand, a label for each variable]
 
 
 @dataclass(frozen=True)
 class Instances:
-    """Where a term applies."""
+    """The places where a term applies. Each array is [instances]."""
 
     term: Term
     samples: Array
     elements: Sequence[Array]  # for each of the term's variables, row-major within the sample
-    sums: Sequence[Sequence[Summands]] = ()
+    sums: Sequence[Sequence[Summands]] = ()  # for each of the term's long sums, its kinds of summand
 
 
 @dataclass(frozen=True)
 class Table:
     """A term's energies, or their gradient."""
 
-    values: Array
+    values: Array  # [instances, a label for each variable], without the first axis if the instances share it
     weights: Array | None = None  # each instance's multiple of shared values
 
     def scaled(self, scale: float) -> "Table":
@@ -98,6 +103,9 @@ class Layout:
 
     Sample n has the positions from `starts[n]` to `starts[n + 1]`. `positions[name]` has those of a variable's
     elements, and `given` the label at each position, which is negative where there is none.
+
+    `order` lists the variables, each with the axis whose elements are to be consecutive; None stands for the last.
+    `value_counts[name]` has a variable's number of values in each sample, and `widths[name]` the largest of those.
     """
 
     def __init__(self, batch: Batch, order: VariableOrder) -> None:
@@ -113,6 +121,7 @@ class Layout:
         self.widths = {name: int(counts.max(initial=0)) for name, counts in self.value_counts.items()}
         self.given = np.full(self.size, MISSING, np.int32)
         self.positions: dict[str, Array] = {}
+        # With a single variable in row-major order, each element's position is its own index.
         self._is_one_row = len(order) == 1 and _runs_along_last(self.fields[order[0][0]], order[0][1])
         firsts = self.starts[:-1]
         for name, axis in order:
@@ -142,6 +151,7 @@ class Layout:
         return self.batch.data.counts([count])
 
     def _place(self, field: Field, axis: int | None, firsts: Array) -> Array:
+        """The positions of a variable's elements, given its first position in each sample."""
         data = self.batch.data
         if self._is_one_row:
             return np.arange(self.size)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ebmdsl import pickles
 from ebmdsl.errors import UsageError, unknown_choice
 
-# Each method's name in plain words, for minima and for soft minima. One that lacks a kind leaves it to `auto`.
+# Each method's name in plain words, for minima and for soft minima. `auto` serves the kind that a method lacks.
 FOR_MINIMA = {
     "loopy": "loopy min-sum",
     "trws": "TRW-S",
@@ -28,11 +28,11 @@ EXACT_FIRST = ("auto", "exact")  # the methods that try exact inference before a
 ESTIMATING = ("auto", "loopy", "gibbs")  # those whose approximate free energy is no bound
 FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, leave discrete graphs to `auto`
 METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance")
-CANDIDATES = 100
-SCHEDULES = ("sequential", "parallel")
+CANDIDATES = 100  # the values that importance sampling draws by default
+SCHEDULES = ("sequential", "parallel")  # of message passing
 
 Side = Literal["lower", "upper"]  # of a bound on a soft minimum
-BOUNDING: dict[Side, str] = {"lower": "trw", "upper": "mean_field"}
+BOUNDING: dict[Side, str] = {"lower": "trw", "upper": "mean_field"}  # the method that gives each bound
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class Inference:
     damping: float | None = None
     tolerance: float | None = None
     schedule: str = "sequential"
-    polish: bool = True
+    polish: bool = True  # whether local search improves an approximate minimum
     memory: float | None = None  # in megabytes, for one sample's messages in exact inference
     seed: int = 0
     draws: int | None = None  # descent's starts, the chains of langevin or gibbs, or importance's values
-    beam: float | None = None  # a lattice drops the states that are this far above the best of their step
+    beam: float | None = None  # a lattice's beam search drops the states that are this far above the best of their step
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -69,7 +69,11 @@ class Inference:
         return pickles.open_inference, (dict(vars(self)),)
 
     def _settle(self, name: str, kind: type[Any], least: float, beyond: float, wanted: str) -> None:
-        """Checks a number, and makes it a plain one that a compiled package can spell."""
+        """Checks that an option is None or in [least, beyond), and converts it to `kind`, so that its repr is a
+        literal.
+
+        `wanted` describes the valid values for the error.
+        """
         value: Any = getattr(self, name)
         if value is not None:
             if not isinstance(value, numbers.Integral if kind is int else numbers.Real) or not (

@@ -1,4 +1,7 @@
-"""The result of one query on a batch, whichever plan gave it."""
+"""The result of one query on a batch, whichever plan gave it.
+
+A *pullback* is a function that adds the gradient of the result, as in reverse-mode autodiff.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,9 +20,9 @@ Pullback = Callable[[Array, Any], bool | None]
 class Listed:
     """A list of its own length for each sample, joined end to end."""
 
-    items: Array  # [items, parts]
-    counts: Array
-    domains: tuple[str | None, ...]  # whose labels the parts are places of
+    items: Array  # [items, parts]: an item is a tuple of numbers, such as a state's coordinates
+    counts: Array  # [samples]: the length of each list
+    domains: tuple[str | None, ...]  # for each part, the domain whose labels it numbers; None for a plain number
 
     def split(self) -> list[Array]:
         """Each sample's items."""
@@ -34,14 +37,14 @@ class Outcome:
     """
 
     values: Array  # float64 [samples]
-    labels: Array  # the configuration that has that value, where the query has one
+    labels: Array  # for each discrete element of the batch, its label in the configuration with that value, if any
     bounds: Array  # lower bounds on the true values; -inf for none
-    exact: Array
-    converged: Array
+    exact: Array  # bool [samples]
+    converged: Array  # bool [samples]
     approximations: set[str] = field(default_factory=set)  # the methods behind the values that are not exact
     pullbacks: list[Pullback] = field(default_factory=list)
     reals: dict[str, Array] = field(default_factory=dict)  # beside the labels: each real variable's elements
-    lists: dict[str, Listed] = field(default_factory=dict)  # and a lattice's path, and the sequence that it spells
+    lists: dict[str, Listed] = field(default_factory=dict)  # a lattice's path, and the sequence that it emits
 
     @staticmethod
     def exactly(values: Array, labels: Array) -> "Outcome":
@@ -79,7 +82,7 @@ class Exactness:
     approximate: int = 0
     unconverged: int = 0
     methods: frozenset[str] = frozenset()
-    beaten: int = 0  # values over all answers that were above those over the given labels, and so surely wrong
+    beaten: int = 0  # values over all answers that exceeded those over the given labels, which proves them inexact
 
     @staticmethod
     def of(*outcomes: Outcome) -> "Exactness":

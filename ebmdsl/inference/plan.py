@@ -2,6 +2,12 @@
 
 `structures.choose_plan` makes a plan from a program and the user's options, and `Plan.refined` settles what depends on
 sizes. The runtime and `ebmdsl check` both go through those two, so what `check` says is what runs.
+
+- A *structure* is a kind of model with algorithms of its own, such as a chain. Each has a subclass of `Plan`.
+- A *block* is a batch of samples that is solved at once, and a `Layout` numbers its discrete elements.
+- `widths` has each discrete variable's number of values.
+- The energy and each cost are sums of *tables*, one for each term. `parts` are those sums, each with its multiple.
+- `probes` are samples for a plan to measure when it describes itself.
 """
 
 from __future__ import annotations
@@ -33,9 +39,9 @@ class BlockPolicy(NamedTuple):
 
     block_scale: int = 1  # of the bytes in a block
     thread_scale: float = 1  # of the fewest bytes that are worth a thread
-    points: int = 1  # at how many points the tables are read at once
-    threads_share_a_block: bool = False  # if there is only one
-    threads_share_a_minibatch: bool = True
+    points: int = 1  # at how many values of the real variables the tables are evaluated at once
+    threads_share_a_block: bool = False  # whether several threads work on a block that is the only one
+    threads_share_a_minibatch: bool = True  # whether a minibatch is worth dividing among threads
 
 
 class DeviceWork(NamedTuple):
@@ -123,7 +129,8 @@ class Plan(abc.ABC):
 
     @property
     def paths(self) -> Mapping[str, int]:
-        """The hidden paths that each answer lists beside the variables: for each name, the coordinates of a state."""
+        """The hidden paths that each answer lists beside the variables: for each name, how many coordinates a state
+        has."""
         return {}
 
     def word_separators(self, output: Field) -> list[str]:
@@ -132,7 +139,10 @@ class Plan(abc.ABC):
 
     @property
     def extra_tables_may_overflow(self) -> Sequence[bool]:
-        """For each table that the energy has after those of its terms, whether float32 may lack the range for it."""
+        """For each extra table, whether float32 may lack the range for it.
+
+        Extra tables are those that a structure adds after the terms', such as the energies of a lattice's arcs.
+        """
         return ()
 
     def run_length(self, layout: Layout, cache: Cache) -> int:
@@ -140,5 +150,5 @@ class Plan(abc.ABC):
         return 1
 
     def extra_entries_read(self, layout: Layout, cache: Cache) -> list[Array]:
-        """For each of those further tables, 1 at the entries that some configuration with the given labels reads."""
+        """For each extra table, 1 at the entries that some configuration with the given labels reads."""
         return []

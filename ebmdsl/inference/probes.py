@@ -1,4 +1,8 @@
-"""What a plan may look at when it describes itself: the checked graph, and some samples to measure."""
+"""What a plan may look at when it describes itself: the checked graph, and some samples to measure.
+
+A *plan* chooses a model's algorithms, and a *block* is a batch of samples that is solved at once. `Widths` has each
+discrete variable's number of values.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Tables
 
-ASSUMED_LABELS = 10  # of an `auto` domain, before training
+ASSUMED_LABELS = 10  # how many labels an `auto` domain is taken to have before training
 
 
 class ProbeBlock(Protocol):
@@ -35,8 +39,8 @@ class ProbeBatch:
     """Samples, with the values of the parameters at which to evaluate their tables."""
 
     blocks: Sequence[ProbeBlock]
-    point: Any
-    size: int | None = None  # of all the model's sizes, if the sample is synthetic and they matter
+    point: Any  # the values of the parameters
+    size: int | None = None  # the value of all the model's variable sizes, if the sample is synthetic and they matter
 
 
 @dataclass(frozen=True)
@@ -47,4 +51,4 @@ class Probes:
     vocabulary: Vocabulary
     batches: Callable[[], Iterator[ProbeBatch]]  # a synthetic one may raise an EbmError: it need not suit the model
     is_synthetic: bool
-    widths: Sequence[Widths]  # of each block of the user's; or else once, for the variables whose widths are known
+    widths: Sequence[Widths]  # for each block of the user's samples; or else one, with the widths that need no data

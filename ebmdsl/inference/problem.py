@@ -1,4 +1,9 @@
-"""The queries that every structure answers, for a weighted sum of the energy and costs on one block."""
+"""The queries that every structure answers, for a weighted sum of the energy and costs on one block.
+
+A *structure* is a kind of model with algorithms of its own, and a *block* a batch of samples that is solved at once.
+The energy is a sum of tables, one for each term, and *cotangents* are gradients for those. `beta` is the inverse
+temperature: a *soft minimum* is -log(sum(exp(-beta energy))) / beta, which is the minimum for beta = inf.
+"""
 
 from __future__ import annotations  # or they would import numpy.random
 
@@ -104,11 +109,15 @@ class Problem(abc.ABC):
 
     @property
     def further_shapes(self) -> dict[str, Array]:
-        """[samples, axes] for each of the marginals that is no variable's, and comes as one row."""
+        """The shapes [samples, axes] of the marginals that are no variable's, such as a lattice's, by name.
+
+        `Solver.marginals` gives each of those as one flat array.
+        """
         return {}
 
     def has_ceiling(self, query: Query) -> bool:
-        """Whether the value of this query over all is at most that over truth, and approximations may miss that."""
+        """Whether the query's value over "truth" is an upper bound on that over "all", which an approximation may
+        break."""
         return bool((self.layout.given >= 0).any())
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
@@ -142,7 +151,10 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
-        """Up to `count` ranks with distinct outputs, valued as in `predict`; inf where a sample has no more."""
+        """Up to `count` outcomes, the n-th with each sample's n-th best outputs, valued as in `predict`.
+
+        The value is inf where a sample has no more.
+        """
 
     def scatter(self, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         """Random configurations that pay no heed to the energy, except that it is finite."""
@@ -166,7 +178,10 @@ class Problem(abc.ABC):
         """The end of a sentence such as "its labels are forbidden"."""
 
     def require_possible(self, outcome: Outcome, over: Over, only_if_proven: bool = False) -> Outcome:
-        """Returns the outcome, or raises an ImpossibleError for the first sample whose value is inf."""
+        """Returns the outcome, or raises an ImpossibleError for the first sample whose value is inf.
+
+        With `only_if_proven`, an inf from approximate inference passes.
+        """
         is_lost = (outcome.values == np.inf) & outcome.exact if only_if_proven else outcome.values == np.inf
         if is_lost.any():
             sample = int(is_lost.argmax())

@@ -2,6 +2,9 @@
 
 `recognise` returns a `Match` if the structure covers the model's energy. Otherwise it returns the reason as text, for
 `ebmdsl check` to print, or None if the reason goes without saying.
+
+A *structure* is a kind of model with algorithms of its own, such as a chain. The energy is a sum of *terms*. Each
+becomes a table with a row for each *instance*, a place where it applies, or one table that the instances share.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +18,7 @@ from ebmdsl.program.program import VariableOrder
 class Match:
     """Says that a structure covers a model's energy, and how it wants the compiler to write the tables."""
 
-    order: VariableOrder | None = None  # of the discrete variables in a `Layout`; None accepts any
+    order: VariableOrder | None = None  # in which a batch lays out the discrete variables; None accepts any
     takes_weighted_tables: bool = True  # a shared table times a weight for each instance need not be multiplied out
     stores_instances: bool = True  # its memory grows with the terms' instances, and not only with the variables
 
@@ -26,10 +29,10 @@ class Match:
 
 @dataclass(frozen=True)
 class FittedTerms:
-    """Some terms in the form that the structures read, with what those that take them ask of their tables."""
+    """Some terms in the form that the structures read. Each flag is as in `Match`, and holds for all that take them."""
 
     terms: Sequence[Term]
-    unfit_for: tuple[str, ...]  # see `Tables`
+    unfit_for: tuple[str, ...]  # the structures that cannot take these terms
     takes_weighted_tables: bool
     stores_instances: bool
 

@@ -1,4 +1,9 @@
-"""The part of the text of `ebmdsl check` that each structure writes, and the wording that they share."""
+"""The part of the text of `ebmdsl check` that each structure writes, and the wording that they share.
+
+A *structure* is a kind of model with algorithms of its own, and a *plan* is its choice among them. A *rule* is a factor
+in the model's text. It gives *terms*, each a table of energies with a row for each *instance*, a place where it
+applies. A term `varies` if it reads real variables, and its table then has an entry for each *point*, a value of those.
+"""
 
 import abc
 import itertools
@@ -43,7 +48,7 @@ def describe_terms(program: Program, forms: Sequence[str | None] | None = None) 
 
 
 def _table(term: Term, form: str | None, linked: set[str]) -> str:
-    """Factors join only neighbouring elements of the `linked` variables."""
+    """One term's table in words. Factors join only neighbouring elements of the `linked` variables."""
     if not term.variables and not term.sums:
         return "a function of the real variables" if term.varies else "a constant of the sample"
     parts = []

@@ -1,7 +1,10 @@
 """The list of structures, and the two ways into it: for the compiler, and for the runtime.
 
-A structure is a folder beside this file. Its `recognise.py` defines `recognise(graph)` (see recognition.py), and its
-`plan.py` defines `PLAN`, a subclass of `Plan` (see plan.py). At run time only those that a model takes are imported.
+A structure is a kind of model with algorithms of its own, and has a folder beside this file. Its `recognise.py` defines
+`recognise(graph)` (see recognition.py), and its `plan.py` defines `PLAN`, a subclass of `Plan` (see plan.py). At run
+time only those that a model takes are imported.
+
+It *covers* a model if its algorithms can take that model's energy.
 """
 
 from __future__ import annotations

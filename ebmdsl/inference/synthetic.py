@@ -10,14 +10,17 @@ from ebmdsl.program.schema import Field, Label, Schema, tags_for
 
 
 def synthetic_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
-    """Numbers for each `auto` domain, and the tags that spans of those have."""
+    """Labels for each `auto` domain, whose real ones come from data: `count` numbers, or the span tags for those."""
     return {d.name: tags_for(range(count)) if d.tags_of else range(count) for d in schema.domains if d.values is None}
 
 
 def synthetic_sample(
     schema: Schema, size: int, vocabulary: Vocabulary, random: np.random.Generator | None = None
 ) -> dict[str, Any]:
-    """Every size is `size`, and every label is given. Without `random`, each value is the plainest there is."""
+    """A sample whose variable sizes all equal `size`, with every input and output given.
+
+    Without `random`, each real number is 1 or the nearest bound, and anything else takes its first choice.
+    """
     sample: dict[str, Any] = dict.fromkeys(schema.sizes, size)
     for field in schema.with_role("input", "output"):
         shape = [size if isinstance(extent, str) else extent for extent in field.shape]

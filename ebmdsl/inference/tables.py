@@ -1,4 +1,10 @@
-"""The energy or a cost at one setting of the parameters, from what generated code returns."""
+"""The energy or a cost at one setting of the parameters, from what generated code returns.
+
+Each is a sum of *terms*. A term has a table of energies, with a row for each *instance*, a place where it applies. A
+`source` describes the terms, and holds the generated function that fills their tables. *Cotangents* are gradients for
+the tables. Real variables, and those whose values importance sampling draws, have no full axis in a table: it is
+evaluated at chosen values of them, the *points*.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -52,7 +58,10 @@ Cotangents = list[tuple[Evaluated, list[Array]]]
 
 
 class Pointwise:
-    """Tables that may still lack the points at which to read some variables. All that needs none is done once."""
+    """The energy or a cost, ready to be evaluated at points. The work that needs no point is done once.
+
+    `evaluate` runs the generated function with the parameters, and `other` makes the `Pointwise` of another source.
+    """
 
     def __init__(
         self,
@@ -89,7 +98,8 @@ def fit_float32(
 ) -> bool:
     """Whether these float32 tables have digits enough for queries at the `betas`; see `tables_need_float64`.
 
-    Tables that are read at points are not made, and not judged.
+    `extra_may_overflow` says for each of the `extra_tables` whether float32 may lack the range for it. A kernel adds up
+    to `run_length` entries in float32. Tables that are read at points are not made, and not judged.
     """
     judged: list[tuple[TableSummary, bool]] = []
     for part in (pointwise.at() for pointwise in parts if not pointwise.source.points):

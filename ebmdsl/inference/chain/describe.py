@@ -1,4 +1,4 @@
-"""The plan for chains, in plain words."""
+"""The plan for chains, in plain words, for `ebmdsl check`."""
 
 import math
 
@@ -42,6 +42,7 @@ class ChainReport(GraphReport):
 
     @property
     def _is_linked(self) -> bool:
+        """Whether any term of the energy reads two variables."""
         return any(len(term.variables) == 2 for term in self.program.energy.terms)
 
     def _algorithm(self, beta: float) -> str:
@@ -50,7 +51,8 @@ class ChainReport(GraphReport):
         return "the least entry of each variable's table" if beta == math.inf else "a sum over each variable's table"
 
     def _may_be_uneven(self) -> bool:
-        """Whether the plan refuses some of the blocks, or might once the remaining widths are known."""
+        """Whether the variables' numbers of values differ too much for this plan in some block of samples, or might
+        once they are all known."""
         fields, widths = self.program.schema.discrete, self.probes.widths
         is_open = len(widths[0]) < len(fields) and len({field.values for field in fields}) > 1
         return is_open or any(map(self.plan.objection, widths))

@@ -1,4 +1,7 @@
-"""The plan for chains and single variables: Viterbi and forward-backward, which are exact."""
+"""The plan for chains and single variables: Viterbi and forward-backward, which are exact.
+
+`widths` has each variable's number of values. After an `objection`, the plan for any graph takes over.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,8 @@ class ChainPlan(DiscretePlan):
     @functools.cached_property
     def _block_policy(self) -> BlockPolicy:
         has_nets = self.program.schema.has_nets
-        # With no wide intermediate the kernels do nearly all the work, and they take a few samples at a time anyway.
+        # `widest` has the shapes of the largest intermediate arrays of one factor instance. If none is a matrix, the
+        # kernels do nearly all the work. They take a few samples at a time anyway, so blocks can be larger.
         scale = 2 if not has_nets and all(len(shape) <= 1 for shape in self.program.widest) else 1
         return BlockPolicy(block_scale=scale, thread_scale=scale, threads_share_a_minibatch=has_nets)
 

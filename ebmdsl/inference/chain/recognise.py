@@ -1,4 +1,8 @@
-"""Whether single variables and chains, which have the quickest kernels, cover a graph."""
+"""Whether single variables and chains, which have the quickest kernels, cover a graph.
+
+A term's *scope* is the elements that it reads, each an expression with its variable in `data` and its indices in
+`args`. A *link* is a term that reads two: neighbours along one axis of an array, or two single (scalar) variables.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -50,7 +54,7 @@ def recognise(graph: Graph) -> ChainMatch | str:
     Costs get their links too where they fit, since any loss may add them to the energy.
     """
     axes: dict[str, int | None] = {field.name: None for field in graph.schema.discrete}
-    paths = [[name] for name in axes]
+    paths = [[name] for name in axes]  # the variables, in runs that links have joined so far
     for number, term in enumerate([*graph.terms, *graph.cost_terms]):
         problem = _scope_problem(term)
         if not problem and len(term.scope) == 2:
@@ -63,12 +67,14 @@ def recognise(graph: Graph) -> ChainMatch | str:
 
 
 def _scope_problem(term: Term) -> str | None:
+    """Why the term cannot lie on any chain; None if it may."""
     if term.totals or not term.has_fixed_scope:
         return "reads a sum over many variables"
     return f"ties together {len(term.scope)} variables" if len(term.scope) > 2 else None
 
 
 def _link_along_axis(first: Expr, second: Expr, axes: dict[str, int | None]) -> str | None:
+    """Records in `axes` the axis along which these two elements are neighbours, or says why they cannot be linked."""
     name, step = first.data.name, neighbour_step(first, second)
     if first.data is not second.data:
         return f"links '{name}' with '{second.data.name}'"

@@ -1,7 +1,12 @@
 """The solver for chains: every variable of a sample in one row, and the tables added into place.
 
-Variables that no factor joins are neighbours without a link, so the same kernels serve single variables,
-chains, and graphs in several pieces.
+Variables that no factor joins are neighbours without a link, so the same kernels serve single variables, chains, and
+graphs in several pieces.
+
+A *position* is one element of a variable, and a *link* is a table of transition energies into a position from the one
+before. Each term's table is added to one of three *stacks*, by its *arity*, the number of variables that it reads: the
+constants [samples], the unary energies [positions, labels], or the links [links, labels, labels]. A term's table has a
+row for each instance, unless it is `shared` by them all.
 """
 
 from __future__ import annotations  # or they would import numpy.random
@@ -29,7 +34,10 @@ PADDED_FREELY, PADDING_RATIO = 64, 4
 
 
 class _Placement:
-    """Adds one term's table to some rows of a stack of tables, and takes its gradient back."""
+    """Adds one term's table to some `rows` of a stack, and takes its gradient back.
+
+    `distinct` says that no row comes twice, and `covers_all` that the rows are all the stack's, in order.
+    """
 
     def __init__(self, rows: Array, row_count: int, shared: bool) -> None:
         self.rows, self.shared = rows, shared
@@ -38,7 +46,7 @@ class _Placement:
         self.covers_all = is_increasing and len(rows) == row_count
 
     def corner(self, stack: Array, table: Array) -> Array:
-        """A table is narrower than the stack where its variables have fewer values than others."""
+        """The view of the stack that the table's labels cover; its variables may have fewer values than others."""
         return stack[(slice(None), *(slice(width) for width in table.shape[not self.shared :]))]
 
     def add(self, stack: Array, table: Array) -> None:
@@ -62,6 +70,7 @@ class ChainAssembly:
     def __init__(self, layout: Layout, terms: Sequence[Instances]) -> None:
         self.layout, self._labels = layout, max(1, *layout.widths.values())
         is_even = all((counts == self._labels).all() for counts in layout.value_counts.values())
+        # [positions, labels]: the labels that a position lacks.
         self._padding = None if is_even else np.arange(self._labels) >= layout.counts[:, None]
         self._arities = [len(instances.elements) for instances in terms]
         rows = [layout.positions_of(i, -1) if i.elements else i.samples for i in terms]
@@ -92,6 +101,8 @@ class ChainAssembly:
         ]
 
     def _stack(self, arity: int, tables: Sequence[Array]) -> Array:
+        """The sum of the tables of this arity. One that has the whole stack's shape serves as the start, in place of
+        zeros."""
         shape = (self._row_counts[arity], *(self._labels,) * arity)
         dtype = self.layout.batch.dtype if arity else np.float64
         parts = [(self._placements[n], tables[n]) for n, term_arity in enumerate(self._arities) if term_arity == arity]
@@ -172,16 +183,17 @@ def _is_increasing(numbers: Array) -> bool:
 
 
 def _link_numbers(size: int, targets: Sequence[Array], all_shared: bool) -> tuple[Array, Array]:
-    """The link table that leads into each position, and a mark on one position for each table.
+    """The link table that leads into each position, and a mask that marks one position for each table.
 
-    Positions share a table when the same shared terms apply to them.
+    `targets` has, for each term of two variables, the positions that it leads into. If all those terms are shared,
+    positions to which the same ones apply share a table. Otherwise each linked position has its own.
     """
     link_at, examples = np.full(size, NO_LINK, np.int32), np.zeros(size, bool)
     if len(targets) == 1 and _is_increasing(targets[0]):  # the usual case, without the sorting out below
         link_at[targets[0]] = 0 if all_shared else np.arange(len(targets[0]))
         examples[targets[0][:1] if all_shared else targets[0]] = True
         return link_at, examples
-    kinds = np.zeros(size, np.int64)
+    kinds = np.zeros(size, np.int64)  # equal for positions to which the same terms apply
     for positions in targets:
         counts = np.bincount(positions, minlength=size)
         kinds = kinds * (counts.max(initial=0) + 1) + counts

@@ -1,4 +1,9 @@
-"""Soft minima in any number of dimensions, by annealed importance sampling (Neal 2001)."""
+"""Soft minima in any number of dimensions, by annealed importance sampling (Neal 2001).
+
+The *surface* is the energy as a function of the real elements. Points are [elements, points], values [samples, points],
+and `chosen` is a mask of samples. The *proposal* is the mixture of Gaussians from which the chains start. An element's
+*width* is how far it can move before the energy rises by 1 / beta.
+"""
 
 import itertools
 import math
@@ -29,7 +34,7 @@ def anneal(surface: Surface, chosen: Array, streams: Streams, draws: int = 0) ->
     chains = max(draws, options.draws or min(max(CHAINS, 2 * starts.shape[1]), MOST_CHAINS))
     points, values, _ = minima.search(surface, chosen, starts)
     proposal, components = _proposal(surface, chosen, points, values, chains, starts.shape[1])
-    stride = np.maximum(region.dimensions, 1) ** (-1 / 6)
+    stride = np.maximum(region.dimensions, 1) ** (-1 / 6)  # MALA's best step shrinks at this rate
     walkers = LangevinChains(surface, _drawn(proposal, components, streams), streams, stride, proposal)
     log_weights = np.zeros((len(chosen), chains))
     for before, share in itertools.pairwise(np.linspace(0, 1, (options.iterations or STEPS) + 1) ** 2):
@@ -91,6 +96,7 @@ def _modes(surface: Surface, chosen: Array, points: Array, values: Array, most: 
 
 
 def _require_rise(surface: Surface, chosen: Array, centre: Array, widths: Array) -> None:
+    """Raises a Divergence unless the energy keeps rising away from `centre`, in the few directions that are tried."""
     space, least = surface.space, surface.values(centre)[:, 0]
     Divergence.check(space, chosen & (least < np.inf) & space.any(widths[:, 0] >= farthest(space)), INTEGRAL_DIVERGES)
     for signs in probe_signs(space).T[:2]:
@@ -99,6 +105,7 @@ def _require_rise(surface: Surface, chosen: Array, centre: Array, widths: Array)
 
 
 def _cdf_at_bounds(space: Space, centres: Array, widths: Array) -> tuple[Array, Array]:
+    """Each Gaussian's cumulative probability at the lower bound, and at the upper one."""
     from scipy.special import ndtr  # slow to import
 
     return ndtr((space.low[:, None] - centres) / widths), ndtr((space.high[:, None] - centres) / widths)

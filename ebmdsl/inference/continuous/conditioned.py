@@ -1,5 +1,14 @@
 """Variable elimination with the real variables first. Each case of each group is solved on its own, its value becomes
-an entry of a table over the group's discrete variables, and the plans for discrete variables do the rest."""
+an entry of a table over the group's discrete variables, and the plans for discrete variables do the rest.
+
+- A *group* is a set of real elements that factors connect. Given the discrete variables, groups are independent.
+- Its *scope* is the discrete variables that share a factor with it, and a *case* is one configuration of those.
+- A *surface* is an energy as a function of real elements alone. The joint one has all those of each sample.
+- The surface of the cases has a sample for each case, with *copies* of its group's elements. `originals` maps each copy
+  to its element of the joint surface.
+
+Points are [elements, points], and `chosen` is a mask of samples.
+"""
 
 import functools
 import math
@@ -41,7 +50,11 @@ class _Factor:
 
 
 class Elimination:
-    """All that no parameter affects: the cases, and the factors that will stand for the groups."""
+    """All that no parameter affects: the cases, and the factors that will stand for the groups.
+
+    It has `served` the samples in which no group has more than `most_cases` cases. `source` describes the factors to
+    the discrete plans, and `assemblies` is those plans' cache.
+    """
 
     def __init__(self, surface: JointSurface, most_cases: int) -> None:
         self.groups = Groups(surface, most_cases)
@@ -55,7 +68,7 @@ class Elimination:
 
     @staticmethod
     def of(surface: JointSurface, is_soft: bool) -> "Elimination":
-        """The one that the surface keeps."""
+        """The surface's elimination, from its cache if possible. A closed form allows more cases than a search."""
         source, region = surface.parts[0][0].source, surface.region
         is_closed = bool(source.closed_form) and len(surface.parts) == 1 and not region.side
         is_closed &= surface.space.batch.inference.method not in FOR_REALS
@@ -85,6 +98,7 @@ def solved(surface: JointSurface, chosen: Array, solve: Solve) -> list[Solution]
 
 
 def _factors(groups: Groups) -> list[_Factor]:
+    """A factor for each sequence of variable names that is the scope of some groups."""
     layout, names = groups.layout, list(groups.layout.fields)
     fields, elements = np.zeros(layout.size, np.int64), np.zeros(layout.size, np.int64)
     for number, name in enumerate(names):
@@ -107,8 +121,11 @@ def _factors(groups: Groups) -> list[_Factor]:
 
 
 class Conditioned(Solution):
-    """For the chosen samples that the elimination serves. `solve` gives the cases their values, and the discrete
-    variables are then summed out at `beta`."""
+    """The solution for the chosen samples that the elimination serves.
+
+    `solve` gives each case its value, and the discrete variables are then summed out at `beta`. `_energies` [cases] are
+    those values less the minimum of each group, and `_offsets` [samples] the sums of the minima.
+    """
 
     def __init__(
         self, surface: JointSurface, elimination: Elimination, chosen: Array, solve: Solve, beta: float
@@ -120,6 +137,7 @@ class Conditioned(Solution):
         try:
             self._solutions = solve(cases, wanted)
         except Divergence:  # which does not matter in a case that other factors forbid
+            # At so small a beta, only a forbidden case has the probability 0.
             wanted &= self._probabilities(np.zeros(len(wanted)), 1e-20) > 0
             self._solutions = solve(cases, wanted)
         self._inner = inner = combined(cases, self._solutions, wanted)
@@ -147,6 +165,7 @@ class Conditioned(Solution):
         )
 
     def _by_case(self, cotangents: Sequence[Array]) -> Array:
+        """Each case's entry in the gradients of the factors' tables."""
         found = np.zeros(len(self._groups.of_case))
         for factor, cotangent in zip(self._elimination.factors, cotangents, strict=True):
             picks = factor.picks
@@ -164,6 +183,7 @@ class Conditioned(Solution):
         return self.surface.reduced(self.problem(), self._beta, False)
 
     def _completed(self, outcome: Outcome) -> Outcome:
+        """An outcome of the discrete problem, with the offsets added and the cases' approximations recorded."""
         exact, converged = outcome.exact & self._is_exact, outcome.converged & self._has_converged
         values = np.where(self.chosen, outcome.values + self._offsets, np.inf)
         bounds = np.where(self._is_exact, outcome.bounds + self._offsets, -np.inf)
@@ -192,6 +212,7 @@ class Conditioned(Solution):
         return self._from_cases([solution.best_point() for solution in self._solutions], 1)
 
     def _from_cases(self, arrays: Sequence[Array], columns: int) -> Array:
+        """Merges an array [copies, columns] from each of the cases' solutions."""
         origin = np.repeat(self.surface.region.origin[self._cases.originals], columns, 1)
         return by_solution(self._solutions, self._cases.space.segment_ids, arrays, origin)
 
@@ -249,6 +270,7 @@ class Conditioned(Solution):
         probabilities, ranks = self._probabilities(self._energies, self._beta), ops.ordinals(space.sizes)
         gaps = self._case_moments[:, 0] - self._expected(probabilities, self._case_moments[:, 0])[cases.originals]
         rows = np.zeros((len(space.segment_ids), space.sizes.max(initial=0)))
+        # Each turn conditions on one case of every sample.
         turns = ops.ordinals(np.bincount(cases.space.samples))
         for turn in range(turns.max(initial=-1) + 1):
             is_given = (turns == turn) & (probabilities > 0)

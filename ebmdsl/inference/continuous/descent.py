@@ -1,4 +1,9 @@
-"""Local minima in any number of dimensions: descent from several starts at once, scaled as in L-BFGS."""
+"""Local minima in any number of dimensions: descent from several starts at once, scaled as in L-BFGS.
+
+The *surface* is the energy as a function of the real elements, and its *region* the points that count. Points and
+*slopes* (gradients) are [elements, starts], and values [samples, starts]. `segment_ids` has each element's sample,
+`dot` sums over each sample's elements, and `chosen` is a mask of samples.
+"""
 
 from collections import deque
 
@@ -9,7 +14,7 @@ from ebmdsl.inference.continuous.estimate import UNBOUNDED_BELOW, Divergence
 from ebmdsl.inference.continuous.space import Region, farthest, precision, rounding
 from ebmdsl.inference.continuous.surface import Surface
 
-ITERATIONS, _MEMORY = 300, 8
+ITERATIONS, _MEMORY = 300, 8  # the default limit, and the steps that L-BFGS remembers
 _FIRST_STEP = 0.1  # a long one would leave the basin that it starts in
 
 
@@ -29,6 +34,7 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
     first = _FIRST_STEP + 100 * noise * np.sqrt(dot(points, points / metric))
     scale = first / np.sqrt(np.maximum(dot(slopes, metric * slopes), 1e-300))
     direction, length = -scale[segment_ids] * metric * slopes, np.ones(values.shape)
+    # Each entry has a step, its change in the slopes, and 1 / their dot product, or 0 to ignore it.
     memory: deque[tuple[Array, Array, Array]] = deque(maxlen=_MEMORY)
     for _ in range(options.iterations or ITERATIONS):
         if not running.any():
@@ -39,7 +45,7 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
         fall, change = np.minimum(dot(slopes, step), 0), new_slopes - slopes
         # Where rounding hides the gain, a slope that has flattened still shows it.
         is_flatter = (reached <= values + noise * np.abs(values)) & (np.abs(dot(new_slopes, step)) < -0.9 * fall)
-        moves = running & ((reached < values + 1e-4 * fall) | is_flatter)
+        moves = running & ((reached < values + 1e-4 * fall) | is_flatter)  # Armijo's condition
         curvature = dot(step, change)
         is_curved = moves & (curvature > -1e-8 * fall)
         memory.append((step, change, np.where(is_curved, 1 / curvature, 0)))
@@ -78,7 +84,8 @@ def _scaled(surface: Surface, memory: deque[tuple[Array, Array, Array]], diagona
 
 
 def along_limits(region: Region, points: Array, slopes: Array) -> Array:
-    """Without the parts that would lead out of the region."""
+    """The slopes without the components that would lead descent across a bound, or nearer to the labels than the
+    `epsilon` of a "far" region."""
     space = region.space
     is_held = ((points <= space.low[:, None]) & (slopes > 0)) | ((points >= space.high[:, None]) & (slopes < 0))
     slopes = np.where(is_held, 0, slopes)

@@ -1,4 +1,9 @@
-"""The plan for real variables, in plain words."""
+"""The plan for real variables, in plain words, for `ebmdsl check`.
+
+A *group* is a set of real elements that factors connect, and a *case* is one configuration of the discrete variables
+that share a factor with it. The energy is *coupled* if some term reads both kinds of variable. A *closed form* is a
+quadratic, or a sum of norms (`cones`), and *kinks* are absolute values in a quadratic. *Probes* are samples to measure.
+"""
 
 import contextlib
 import math
@@ -21,7 +26,7 @@ from ebmdsl.program.schema import Field
 
 @dataclass(frozen=True)
 class _Largest:
-    """The most cases and elements of any group of real elements in some samples; see groups.py."""
+    """The most cases and real elements of any group in one block of samples."""
 
     cases: float
     dimensions: int
@@ -84,6 +89,7 @@ class ContinuousReport(Report):
 
     @property
     def _is_split(self) -> bool:
+        """Whether the real elements are solved group by group."""
         fields = self.program.schema.continuous
         is_large = self._is_coupled or not 0 < _dimensions(fields) <= grid.USUAL_DIMENSIONS
         return is_large and any(largest.is_split for largest in self._groups)
@@ -93,6 +99,8 @@ class ContinuousReport(Report):
         return is_usable and (beta == math.inf or _is_open(fields or self.program.schema.continuous))
 
     def _method(self, fields: list[Field], beta: float, is_plain: bool = True, over: str = "") -> str:
+        """The text for a soft minimum over `fields` at `beta`. `is_plain` says that it is of the energy alone, and not
+        over "wrong". `over` is a phrase to insert, which names the set."""
         is_closed, dimensions = is_plain and self._has_closed_form(beta, fields), _dimensions(fields)
         sizes = {largest.dimensions for largest in self._groups}
         in_a_group = sizes.pop() if is_plain and self._is_split and len(sizes) == 1 else dimensions
@@ -145,6 +153,7 @@ class ContinuousReport(Report):
 
 
 def _is_open(fields: list[Field]) -> bool:
+    """Whether none of these variables has a bound."""
     return all(field.bounds == (-math.inf, math.inf) for field in fields)
 
 

@@ -1,4 +1,8 @@
-"""What one method finds for the samples that it serves."""
+"""`Estimate`: what one numerical method finds for a minimum or soft minimum over real variables; and its errors.
+
+An *element* is one number of a real variable, and a `Space` lists those of all samples. *Cotangents* are gradients for
+the energy's tables.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -37,13 +41,13 @@ class Spread(Protocol):
     """A distribution in closed form, around its mean. Elements that it does not cover get 0."""
 
     def variances(self) -> Array:
-        """Of each element."""
+        """The variance of each element."""
 
     def covariance(self, sample: int) -> Array:
         """The matrix over one sample's elements."""
 
     def offsets(self, streams: Streams, count: int) -> Array:
-        """Random ones, [elements, count]."""
+        """Random draws less the mean, [elements, count]."""
 
     def cotangents(self, weights: Array) -> Cotangents:
         """For the gradient of what the free energy adds to the energy at the mean."""
@@ -53,13 +57,13 @@ class Spread(Protocol):
 class Estimate:
     """Weighted points. The gradient of a value is their weighted sum of the energy's gradients."""
 
-    chosen: Array
-    values: Array  # less the surface's offsets
-    points: Array
-    weights: Array  # a sample's add up to 1, unless its value is inf
-    converged: Array
+    chosen: Array  # bool [samples]: those that the method served
+    values: Array  # [samples], without the constant that no point affects (`Surface.offsets`)
+    points: Array  # [elements, points]
+    weights: Array  # [samples, points]; a sample's add up to 1, unless its value is inf
+    converged: Array  # bool [samples]
     method: str | None = None  # None where it is exact
-    spread: Spread | None = None
+    spread: Spread | None = None  # the distribution around the single point, if it has a closed form
     proposal: Proposal | None = None  # that Markov chains started from, if they gave the points
 
     @staticmethod

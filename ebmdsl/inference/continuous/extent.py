@@ -1,4 +1,8 @@
-"""How far from a minimum the probability reaches."""
+"""How far from a minimum the probability exp(-beta energy) reaches, along a direction or along each axis.
+
+The *surface* is the energy as a function of the real elements. Points are [elements, points], and `chosen` is a mask of
+samples.
+"""
 
 import numpy as np
 
@@ -8,15 +12,16 @@ from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence
 from ebmdsl.inference.continuous.space import Space, farthest, rounding
 from ebmdsl.inference.continuous.surface import Surface
 
-_DISTANCES = np.split(4.0 ** np.arange(-22, 35), [25, 33, 41, 49])
+_DISTANCES = np.split(4.0 ** np.arange(-22, 35), [25, 33, 41, 49])  # those that `reach` tries, a run at a time
+# For `axis_widths`: the first guess, the largest factor by which a round changes it, and the most rounds.
 _FIRST_WIDTH, _MOST_GROWTH, _WIDTH_ROUNDS = 1e-9, 1e3, 20
 _HADAMARD = np.array([[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]])
-NEGLIGIBLE = 18  # the logarithm of how much less likely it is than the rest
+NEGLIGIBLE = 18  # a probability below exp(-this) times the largest is ignored
 
 
 def reach(surface: Surface, chosen: Array, centre: Array, least: Array, direction: Array) -> tuple[Array, Array]:
-    """Along a direction for each sample: the distance at which the energy has risen by 1 / beta, and the one beyond
-    which nothing counts. A bound ends both."""
+    """For each sample, two distances along `direction` from `centre`, whose energy is `least`: where the energy has
+    risen by 1 / beta, and where the probability becomes negligible. A bound ends both."""
     region, space, beta = surface.region, surface.space, surface.beta
     near, far = np.full(len(chosen), np.inf), np.full(len(chosen), np.inf)
     for distances in _DISTANCES:  # most have their answer long before numbers overflow

@@ -1,4 +1,8 @@
-"""Two factorisations of a sparse, positive definite Hessian that is block diagonal over the samples of a batch."""
+"""Two factorisations of a sparse, positive definite Hessian that is block diagonal over the samples of a batch.
+
+The Hessian is that of a quadratic energy, with a row for each real element. A *product* of two elements in the energy
+*joins* their rows: it gives them an entry off the diagonal.
+"""
 
 import abc
 import functools
@@ -16,8 +20,8 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import Diagnostic, PlanError
 
-_LEAST_BLOCK = 64  # smaller ones would leave the time to Python
-_RIDGE = 4e-16  # keeps a singular sample from stopping the others; its condition number then shows it
+_LEAST_BLOCK = 64  # rows in a dense block; smaller blocks would spend their time in Python
+_RIDGE = 4e-16  # a share of the diagonal, added to it so that a singular sample fails only in its own condition number
 
 Entries = tuple[Array, Array, Array]  # rows, columns and values; repeated ones add up
 
@@ -84,7 +88,7 @@ class Factorisation(abc.ABC):
 
     @functools.cached_property
     def _band(self) -> tuple[Array, int]:
-        """An order of the rows that keeps each sample's together, and how far a product reaches in it."""
+        """An order of the rows that keeps each sample's together, and the Hessian's bandwidth in that order."""
         links = sparse.coo_array(self._links())
         narrow = reverse_cuthill_mckee(sparse.csr_array(links))
         orders = [np.arange(len(self._row_samples)), narrow[np.argsort(self._row_samples[narrow], kind="stable")]]
@@ -155,6 +159,7 @@ class BandedQR(Factorisation):
         self.pivots = self._in_own_order(self._triangle.diagonal() ** 2)
 
     def _in_own_order(self, banded: Array) -> Array:
+        """Moves rows from the band's order back to the caller's."""
         rows = np.empty(banded.shape)
         rows[self._order] = banded
         return rows

@@ -1,5 +1,11 @@
-"""A quadratic energy: its minimum, and its Gaussian's free energy and covariance, through one sparse factorisation
-for the whole batch."""
+"""A quadratic energy: its minimum, and its Gaussian's free energy and covariance, through one sparse factorisation for
+the whole batch.
+
+The *surface* is the energy as a function of the real *elements*, the single numbers of the real variables. Its `form`
+lists the multiple of each *product* of two elements, and for a sum of squares also a Jacobian J whose J'J is the
+Hessian. `chosen` and `served` are masks of samples, `segment_ids` has each element's sample, and *slopes* are
+gradients.
+"""
 
 import contextlib
 import functools
@@ -40,7 +46,10 @@ def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) 
 
 
 def refuse_stiff(surface: Surface, form: ClosedForm, unsolved: Array) -> None:
-    """Where heavy factors round light ones away, a failed factorisation does not show that the integral diverges."""
+    """Raises a Divergence that blames the factors' weights, if those of an unsolved sample differ too much.
+
+    Where heavy factors round light ones away, a failed factorisation does not show that the integral diverges.
+    """
     space, products = surface.space, surface.coefficients(form.tables)
     is_free = np.append(surface.region.is_free, False)
     used = np.isfinite(products.values) & (products.values != 0)
@@ -63,11 +72,12 @@ def refuse_stiff(surface: Surface, form: ClosedForm, unsolved: Array) -> None:
 
 
 class Gaussian(Spread):
-    """A `Spread`, over the free elements of the samples that it has `served`.
+    """The Gaussian distribution of a quadratic energy, over the free elements of the samples that it has `served`.
 
     Those are the chosen ones whose factorisation has a relative error of at most `largest_error`. It factorises the
-    `jacobian` if there is one, and otherwise the Hessian, from the multiples of the `products` of two elements.
-    `is_exact` marks the samples whose results have kept their digits.
+    `jacobian` if there is one, and otherwise the Hessian, from the multiples of the `products` of two elements. `mean`
+    [elements, 1] is the minimum, and `least` [samples] its energy. `is_exact` marks the samples whose results have kept
+    their digits.
     """
 
     def __init__(
@@ -93,7 +103,8 @@ class Gaussian(Spread):
         """Returns each sample's relative error: inf where the Hessian is not positive definite."""
         space = self._space
         self._free = np.flatnonzero(self._surface.region.is_free & self.served[space.segment_ids])
-        self._number = np.full(len(space.segment_ids) + 1, -1)  # the last is for the elements that the surface lacks
+        # Each element's row in the matrix, or -1; the last entry serves the element -1, which the surface lacks.
+        self._number = np.full(len(space.segment_ids) + 1, -1)
         self._number[self._free] = np.arange(len(self._free))
         if not len(self._free):
             return np.zeros(len(self.served))

@@ -1,4 +1,8 @@
-"""Local minima in one or two bounded dimensions: those of a grid, each then refined on finer and finer ones."""
+"""Local minima in one or two bounded dimensions: those of a grid, each then refined on finer and finer ones.
+
+The *surface* is the energy as a function of the real elements, and its *region* the points that count. A sample's
+*dimensions* are its free elements, `chosen` is a mask of samples, and a *dip* is a grid point with no lower neighbour.
+"""
 
 import itertools
 
@@ -8,12 +12,12 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.space import Region, precision, rounding
 from ebmdsl.inference.continuous.surface import Surface
 
-USUAL_DIMENSIONS, MOST_DIMENSIONS = 2, 3
+USUAL_DIMENSIONS, MOST_DIMENSIONS = 2, 3  # the most that get a grid: by default, and if the user asks for one
 # By the number of dimensions: the points along an axis of the first grid, and of each finer one.
 FIRST_POINTS = {1: 129, 2: 33, 3: 13}
 _LATER_POINTS = {1: 17, 2: 7, 3: 5}
 _MOST_ROUNDS = 60
-_WIDEST_STEP = 0.5
+_WIDEST_STEP = 0.5  # a first grid with a larger spacing is coarse
 _LEVEL = 1000  # times the tolerance: a difference in energy across a grid that ends its refinement
 
 
@@ -30,7 +34,8 @@ def is_coarse(region: Region, chosen: Array) -> Array:
 
 
 def local_minima(surface: Surface, chosen: Array, count: int) -> tuple[Array, Array, Array]:
-    """For chosen samples of one dimension: `count` points, their values, and whether each has converged."""
+    """The `count` lowest dips, refined: their points [elements, count], their values [samples, count], and whether each
+    has converged. The chosen samples must all have the same number of dimensions."""
     region, space = surface.region, surface.space
     elements = region.free_elements(chosen)
     samples, dimensions = elements.shape
@@ -41,6 +46,7 @@ def local_minima(surface: Surface, chosen: Array, count: int) -> tuple[Array, Ar
     )
 
     def tried(coordinates: Array) -> tuple[Array, Array]:
+        """The coordinates [chosen samples, ..., dimensions] moved into the region, and the energies there."""
         points = region.nearest(region.with_coordinates(elements, coordinates.reshape(samples, -1, dimensions)))
         moved = points[elements].transpose(0, 2, 1).reshape(coordinates.shape)
         return moved, surface.values(points)[chosen].reshape(coordinates.shape[:-1])
@@ -50,6 +56,7 @@ def local_minima(surface: Surface, chosen: Array, count: int) -> tuple[Array, Ar
     best = np.argsort(np.where(is_dip, values, np.inf), 1, kind="stable")[:, :count]
     centres = np.take_along_axis(coordinates, best[..., None], 1)
     least = np.take_along_axis(np.where(is_dip, values, np.inf), best, 1)
+    # `reach` is half the side of each dip's next grid, as a share of the bounds' width.
     reach, is_real = np.full(least.shape, 1 / (side - 1)), least < np.inf
     steps = grid_points(np.linspace(-1, 1, _LATER_POINTS[dimensions]), dimensions)
     is_rim, tolerance = (np.abs(steps) == 1).any(1), space.batch.inference.tolerance or precision(space)

@@ -2,6 +2,10 @@
 
 A group has a *case* for each configuration of the discrete variables that share a factor with it. A mixture is one
 group with a case for each component; a hidden Markov model with real outputs has such a group at each step.
+
+An *element* is one number of a variable, and a *position* is a discrete element's index in the batch's `Layout`. The
+*surface* is the energy as a function of the real elements. A term `varies` if it reads any of those, and each place
+where it applies is an *instance*, with a row in its table. A group's *scope* is its discrete variables.
 """
 
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ MOST_EXACT_CASES, MOST_SEARCHED_CASES = 1024, 16
 
 @dataclass(frozen=True)
 class Picks:
-    """Entries of a table: for each of its rows, one in each case of that row's group."""
+    """Entries of a table: for each of its rows, one in each case of that row's group. Each array is [entries]."""
 
     rows: Array
     cases: Array
@@ -29,10 +33,19 @@ class Picks:
 
 
 class Groups:
-    """Of the samples that are `served`: those in which no group has more than `most_cases` cases.
+    """The groups of a batch, and the cases of those in the samples that are `served`.
 
     Groups are numbered sample by sample, and cases group by group. A case's number within its group has a digit for
     each discrete variable of the group's scope, and the last variable runs fastest.
+
+    Attributes:
+    - `served` [samples]: no group has more than `most_cases` cases. `is_split`: several groups have free elements.
+    - `samples`, `sizes`, `configurations` [groups]: each one's sample, and its numbers of free elements and of cases.
+    - `counts`, `starts`: each group's number of cases, or 0 if it is not served; and its first case.
+    - `of_element`, `of_case`: the group of each; -1 for a fixed element.
+    - `terms`: those that vary, for the energy and each cost. `of_instance`: for each of them, its instances' groups.
+    - `scope_groups`, `scope_positions`, `scope_counts`, `strides`: all scopes end to end. For each variable in one, the
+      group, its position, its number of values, and the place value of its digit.
     """
 
     def __init__(self, surface: JointSurface, most_cases: int) -> None:
@@ -70,6 +83,7 @@ class Groups:
     def _find_scopes(self, surface: JointSurface, terms: Sequence[Instances]) -> None:
         """Lists each group's discrete variables, but for those that are held or have just one value."""
         layout = self.layout
+        # The label of each position that cannot change, and -1 for the others.
         self._held = np.where((layout.given >= 0) & (surface.over == "truth"), layout.given, -1)
         self._held[layout.counts <= 1] = 0
         keys = joined(
@@ -91,8 +105,11 @@ class Groups:
         return np.asarray(np.round(np.exp(totals[lasts] - totals)), np.int64)
 
     def picks(self, groups: Array, positions: Sequence[Array], widths: Sequence[int]) -> Picks:
-        """For a table whose rows belong to these groups, or to -1 for none, and read the discrete variables at these
-        positions along axes of these widths."""
+        """The entries that the cases select in a table.
+
+        `groups` [rows] has each row's group, or -1 for none. For each discrete axis of the table, `positions` has the
+        variable that each row reads, and `widths` the axis's length.
+        """
         counts = np.where(groups >= 0, ops.gather(self.counts, groups), 0)
         rows, columns = ops.segment_ids(counts), ops.ordinals(counts)
         labels = np.zeros(len(rows), np.int64)
@@ -111,7 +128,10 @@ class Groups:
 
 
 def _components(surface: JointSurface, samples: Array, firsts: Array) -> Array:
-    """Joins each instance to the free elements that it reads. `firsts` are the first nodes of the terms."""
+    """Each node's connected component, where an edge joins each instance to the free elements that it reads.
+
+    `samples` has each node's sample, and `firsts` each term's first node.
+    """
     varying = [part for part, _ in surface.parts if any(term.varies for term in part.source.terms)]
     if surface.region.side or any(part.source.reads is None for part in varying):
         return np.zeros(len(samples), np.int64)  # a distance from the labels joins all of a sample's elements

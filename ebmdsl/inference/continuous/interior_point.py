@@ -1,5 +1,9 @@
 """The minimum of a convex quadratic plus absolute values of affine functions, within bounds, by a primal-dual
-interior-point method. Descent stalls on such energies, at the kinks and along the bounds."""
+interior-point method. Descent stalls on such energies, at the kinks and along the bounds.
+
+A *kink* is one such absolute value. The *surface* is the energy as a function of the real elements y of all samples,
+and `products` has the multiple of each product of two of them. `chosen` and `served` are masks of samples.
+"""
 
 from typing import Any
 
@@ -13,7 +17,7 @@ from ebmdsl.inference.continuous.factorisation import Cholesky
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.program.program import Kinks, Tables
 
-_ITERATIONS, _TOLERANCE = 100, 1e-12  # of the first duality gap
+_ITERATIONS, _TOLERANCE = 100, 1e-12  # the tolerance is a share of the first duality gap
 _LENIENCY = 1e4  # times the tolerance, for a sample whose factorisation fails just short of it
 _CENTRING, _TO_THE_EDGE = 0.1, 0.995  # the share of the gap that a step aims to leave, and of the longest step
 
@@ -33,7 +37,7 @@ class QuadraticProgram:
         self._hessian: Any = half + half.T
         matrix, constants = self._kink_rows(kinks) if kinks else (sparse.csr_array((0, size)), np.zeros(0))
         self._is_free = region.is_free & self.served[space.segment_ids]
-        self._linear = None
+        self._linear = None  # g, which is needed only with kinks
         if kinks:  # what is left of the slopes, at a point that lies on no kink
             point = region.origin[:, 0] + np.sin(1 + ops.ordinals(space.sizes) ** 2.0) * self._is_free
             self._linear = surface.values_and_slopes(point[:, None])[1][:, 0] - self._hessian @ point
@@ -41,6 +45,7 @@ class QuadraticProgram:
         used = np.flatnonzero(abs(matrix) @ self._is_free)
         lows, highs = (np.flatnonzero(self._is_free & np.isfinite(bound)) for bound in (space.low, space.high))
         identity = sparse.eye_array(size, format="csr")
+        # J and c: the rows of the kinks, then of the lower bounds, then of the upper ones.
         self._rows: Any = sparse.csr_array(sparse.vstack([matrix[used], identity[lows], -identity[highs]]))
         self._constants = np.concatenate([constants[used], -space.low[lows], space.high[highs]])
         self._is_kink = np.arange(len(self._constants)) < len(used)
@@ -60,6 +65,7 @@ class QuadraticProgram:
         return [array[is_present & is_finite] for array in (*rows, *found.elements, found.values)]
 
     def _kink_rows(self, kinks: Kinks) -> tuple[Any, Array]:
+        """The sparse J and the c of the kinks."""
         *rows, columns, values = self._finite(kinks.slopes)
         distinct, numbers = np.unique(rows[0] if rows else columns, return_inverse=True)
         matrix = sparse.csr_array((values, (numbers, columns)), shape=(len(distinct), len(self._space.segment_ids)))
@@ -69,7 +75,8 @@ class QuadraticProgram:
         return matrix, np.nan_to_num(np.bincount(places, constants.values[is_known], len(distinct)))
 
     def _factorised(self, matrix: Any, chosen: Array) -> tuple[Cholesky, Array]:
-        """With the identity for all but the chosen samples' free elements; and the samples for which it failed."""
+        """Factorises the matrix, with the identity for all but the chosen samples' free elements. Also returns the mask
+        of the samples for which that failed."""
         space, entries = self._space, sparse.coo_array(matrix)
         is_active = self._is_free & chosen[space.segment_ids]
         kept, others = is_active[entries.row] & is_active[entries.col], np.flatnonzero(~is_active)
@@ -80,12 +87,13 @@ class QuadraticProgram:
         return factors, space.any(factors.is_broken)
 
     def _slopes(self, point: Array) -> Array:
-        """Of the quadratic. The energy as it is written has more digits, but only if it has no kinks."""
+        """The quadratic part's gradient. Without kinks it comes from the energy as written, which has more digits."""
         if self._linear is None:
             return self._surface.values_and_slopes(point[:, None])[1][:, 0]
         return np.asarray(self._hessian @ point + self._linear)
 
     def _mean(self, by_row: Array) -> Array:
+        """For each sample, the mean over its rows."""
         count = len(self.served)
         return np.asarray(
             np.bincount(self._row_samples, by_row, count) / np.bincount(self._row_samples, None, count).clip(1)

@@ -1,4 +1,14 @@
-"""The energy as a function of all real variables, with any discrete ones minimised or summed out at each point."""
+"""The energy as a function of all real variables, with any discrete ones minimised or summed out at each point.
+
+- An *element* is one number of a real variable, and a *point* gives a value to each: points are [elements, points].
+- A *surface* is an energy as a function of real elements alone.
+- The `parts` of a query are the energy and any costs, each with its multiple. A part is a sum of terms, and a term has
+  a table with a row for each *instance*, a place where it applies. *Cotangents* are gradients for those tables.
+- A term `varies` if it reads real variables; its table is then [instances, points, labels...]. A `shared` term has one
+  table for all instances.
+- A *position* is the index of a discrete element in the `Layout`.
+- A *closed form* is an energy that is quadratic or a sum of norms, and *kinks* are absolute values in a quadratic.
+"""
 
 import dataclasses
 import functools
@@ -30,14 +40,14 @@ _MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
 class JointSurface(Surface):
     """Over all real variables of each sample, with the discrete ones minimised or summed out at each point."""
 
-    region: Region
+    region: Region  # the points that the query ranges over
     variables: BatchSpace  # the region's space
     parts: Parts
     layout: Layout  # of the discrete variables
     discrete_plan: SolverChoice
-    kept: Cache  # what the layout and the terms alone decide
-    over: Over
-    beta: float
+    kept: Cache  # a cache of what the layout and the terms alone decide
+    over: Over  # the discrete configurations that count: "all", "truth" or "wrong"
+    beta: float  # the inverse temperature; inf for a minimum
     approximations: set[str] = dataclasses.field(default_factory=set)  # that the discrete variables have needed
     bound: Side | None = None  # that a loss asks for, where a sum over the discrete variables is approximate
     held: Array | None = None  # labels [positions, points] to hold at each point; -1 leaves one to be minimised
@@ -129,7 +139,7 @@ class JointSurface(Surface):
         return found
 
     def _defined(self, part: Evaluated, points: Array) -> Evaluated:
-        """On a bound, a factor such as y log(y) may have no value. Such a point is passed over."""
+        """Replaces NaN by inf at points on a bound, where a factor such as y log(y) may have no value."""
         tables = list(part.tables)
         for number, (instances, table) in enumerate(zip(part.terms, tables, strict=True)):
             if instances.term.varies and (is_nan := np.isnan(table.values)).any():
@@ -164,7 +174,7 @@ class JointSurface(Surface):
         return slopes
 
     def located(self, instances: Instances) -> list[Array]:
-        """The positions of the real elements of each entry of a closed form's table."""
+        """For each real variable of a term, the element that each instance reads, as an index into a point."""
         pairs = zip(instances.term.variables, instances.elements, strict=False)
         names = self.variables.fields
         return [self.variables.locate(name, instances.samples, at).ravel() for name, at in pairs if name in names]
@@ -184,7 +194,7 @@ class JointSurface(Surface):
 
 
 def no_stage(batch: Any) -> Any:
-    """The stage of tables that are made at run time."""
+    """Stands in for the generated function of tables that are made at run time. It must never be called."""
     raise NotImplementedError
 
 
@@ -214,7 +224,7 @@ def discrete_terms(surface: JointSurface) -> list[tuple[Evaluated, float]]:
 
 
 def jacobian_rows(part: Evaluated) -> list[Array]:
-    """For the entries of each table of a Jacobian, a number that only those of one row share."""
+    """For each table of a Jacobian, a key for each entry's row. A row is one instance of one square or kink."""
     return [i.elements[-1].ravel() * _MOST_SUMMANDS + i.term.part_of for i in part.terms if i.term.part_of is not None]
 
 
@@ -224,7 +234,7 @@ def joined(arrays: Sequence[Array]) -> Array:
 
 
 class _Summed:
-    """Without discrete variables, each instance of a term is one number at each point."""
+    """The `Reading` of a surface with no discrete variables: the sum of each sample's instances at each point."""
 
     def __init__(self, surface: JointSurface, points: Array) -> None:
         self._batch, self._parts = surface.space.batch, surface.relative(points)
@@ -262,10 +272,11 @@ def joint_of(surface: Surface) -> JointSurface:
 
 
 class Eliminated:
-    """Each point gets a copy of each sample's discrete graph, and the usual plans solve them all together.
+    """The `Reading` of a surface with discrete variables, which it minimises or sums out at each point.
 
-    `outcome` is for all samples at the first point, then all at the second, and so on. Its values lack the
-    surface's offsets.
+    Each point gets a copy of each sample's discrete graph, and one discrete `problem` solves them all together.
+    `outcome` is for all samples at the first point, then all at the second, and so on. `values` is the same as
+    [samples, points]. Both lack the surface's offsets.
     """
 
     def __init__(self, surface: JointSurface, points: Array, differentiable: bool) -> None:
@@ -283,6 +294,7 @@ class Eliminated:
         self.values = self.outcome.values.reshape(self._count, samples).T
 
     def _copied(self, part: Evaluated, samples: int, kept: dict[Any, Any]) -> Evaluated:
+        """The part's tables for the copies: the axis of points is folded into that of the instances."""
         if part.source not in kept:
             kept[part.source] = [_repeated(instances, self._count, samples) for instances in part.terms]
         tables = []
@@ -320,6 +332,8 @@ def _tiled(rows: Array, count: int) -> Array:
 
 
 def _repeated(instances: Instances, count: int, samples: int) -> Instances:
+    """The instances in `count` copies of a batch that has this many samples."""
+
     def shifted(numbers: Array, step: int) -> Array:
         return np.add.outer(np.arange(count) * step, numbers).reshape(-1)
 

@@ -1,4 +1,9 @@
-"""Langevin sampling with Metropolis's correction (MALA)."""
+"""Langevin sampling with Metropolis's correction (MALA).
+
+The *surface* is the energy as a function of the real elements. Points and *slopes* (gradients) are [elements, chains],
+and values [samples, chains]. The *proposal* is the mixture of Gaussians from which annealing starts. `share` is the
+surface's weight in a blend of the two log densities: 0 gives the proposal, and 1 the surface.
+"""
 
 import numpy as np
 
@@ -40,7 +45,7 @@ class LangevinChains:
         return self._surface.beta * self.values - self._proposal.at(self.points, 0)[0]
 
     def step(self, share: float = 1.0) -> Array:
-        """Returns each sample's mean probability of acceptance."""
+        """Takes one step of every chain, and returns each sample's mean probability of acceptance."""
         region, space, count = self._surface.region, self._surface.space, self.points.shape[1]
         stride, is_free = self.stride[space.segment_ids, None], region.is_free[:, None]
         noise = by_element(space, self._streams, "standard_normal", count) * is_free
@@ -49,6 +54,7 @@ class LangevinChains:
         trial, signs = _reflected(region, self.points + move)
         values, raw_slopes = self._surface.values_and_slopes(trial)
         reached, new_slopes, new_widths = self._blend(share, trial, values, raw_slopes)
+        # The noise that the reverse move would need.
         back = stride * new_widths * signs * new_slopes / 2 - move / (stride * new_widths)
         gain = energies - reached + space.total((noise**2 - back**2) / 2 + np.log(widths / new_widths) * is_free)
         acceptance = np.where((reached < np.inf) & ~np.isnan(gain), np.exp(np.minimum(gain, 0)), 0)

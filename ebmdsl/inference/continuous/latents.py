@@ -1,4 +1,8 @@
-"""The best outputs when the latents are summed out, in a model with real variables."""
+"""The best outputs when the latents are summed out, in a model with real variables.
+
+A *closed form* is an energy that is quadratic in the real variables, or a sum of norms. A term `varies` if it reads
+real variables, and a *surface* is the energy as a function of those alone.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,10 +21,11 @@ from ebmdsl.program.schema import Field, Schema
 
 
 def reals_go_first(schema: Schema, has_closed_form: bool) -> bool:
-    """Whether the real variables can be eliminated for each configuration of the discrete ones.
+    """Whether the real variables can be eliminated first, for each configuration of the discrete ones.
 
-    That needs no real output to wait for a sum. Without discrete latents it need not: a closed form has the same
-    best outputs whether its real latents are summed out or minimised.
+    Outputs must be minimised after the latents are summed out, which is no obstacle if all real variables are latent.
+    Nor is it for a closed form without bounds or discrete latents, which has the same best outputs whether its real
+    latents are summed out or minimised.
     """
     if all(field.role == "latent" for field in schema.continuous):
         return True
@@ -39,7 +44,7 @@ def sums_exactly(program: Program) -> bool:
 
 
 def _configurations(schema: Schema, field: Field) -> float:
-    """Infinite if the data decides."""
+    """A discrete variable's number of configurations, counting at most 16 elements; inf if the data decides it."""
     values = len(schema.domain(field.values).values or ()) if field.kind == "label" else field.values
     extents = [extent for extent in field.shape if isinstance(extent, int)]
     if not isinstance(values, int) or not values or len(extents) < len(field.shape):

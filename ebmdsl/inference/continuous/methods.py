@@ -1,4 +1,10 @@
-"""Which method serves each sample of a query on a surface."""
+"""Chooses the method for each sample of a query on real variables: a closed form, a grid, descent or sampling.
+
+A *surface* is the energy as a function of the real elements, and its *region* the points that count. Points are
+[elements, points]. `chosen`, `left` and `some` are masks of samples, and a sample's *dimensions* are its free elements.
+A region `is_open` without any bound, and `is_boxed` with all; its `side` keeps only points far from the labels, or
+near.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -16,7 +22,7 @@ from ebmdsl.inference.continuous.surface import Surface
 
 GRID, DESCENT = "a grid with refinement", "gradient descent from several starts"
 INTERIOR_POINT = "an interior-point method"
-_GRID_CANDIDATES = 3
+_GRID_CANDIDATES = 3  # how many of a grid's dips are refined, beyond those asked for
 
 
 def minimise(surface: Surface, chosen: Array, guess: Array | None = None) -> list[WeightedPoints]:
@@ -44,18 +50,23 @@ def soft_minimise(
 
 
 def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estimate], Array, Array]:
-    """By the methods that need no search. Also returns the samples that are left, and good starts for those."""
+    """Solves what needs no search: samples with nothing free, closed forms, and convex quadratic programs.
+
+    Returns the estimates, the mask of the samples that are left, and good starting points for those.
+    """
     region, space, form = surface.region, surface.space, surface.closed_form
     found, guesses, left = list[Estimate](), [np.zeros((len(space.segment_ids), 0))], chosen & (region.dimensions > 0)
 
     def serve(
         some: Array, point: Array, spread: Spread | None = None, values: Array | None = None, method: str | None = None
     ) -> None:
+        """Records that `point` solves some samples. Without a `method`, it does so exactly."""
         if some.any():
             values = surface.values(point)[:, 0] if values is None else values
             found.append(Estimate(some, values, point, np.ones((len(some), 1)), np.ones_like(some), method, spread))
 
     def is_inside(point: Array) -> Array:
+        """For each sample, whether the point is in the region. Also keeps it, clipped, as a start for a search."""
         guesses.append(region.clipped(point))
         return np.asarray(~space.any(guesses[-1] != point) & ~np.asarray(region.excludes(point)))[:, 0]
 
@@ -95,13 +106,14 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
 
 
 def _refuse_to_approximate(surface: Surface, left: Array) -> None:
+    """Raises a PlanError if any sample is left and the user asked for exact inference."""
     if left.any() and surface.space.batch.inference.method == "exact":
         problem = f"{surface.space.where(int(left.argmax()))}: this query on real variables has no closed form"
         raise PlanError([Diagnostic(problem, None, "let inference be 'auto' for an approximate answer")])
 
 
 def _on_grids(surface: Surface, chosen: Array, rival: str) -> Iterator[Array]:
-    """The samples of each dimension that a grid serves, unless its `rival` was asked for."""
+    """A mask of the samples that a grid serves, for each number of dimensions; none if the user chose `rival`."""
     method, dimensions = surface.space.batch.inference.method, surface.region.dimensions
     if method == "grid" and (is_large := chosen & (dimensions > grid.MOST_DIMENSIONS)).any():
         sample = int(is_large.argmax())
@@ -141,6 +153,7 @@ def distinct_minima(surface: Surface, chosen: Array, count: int, guess: Array) -
         for rank in ranks:
             rank.append(Estimate.best_of(space, some, points, values, converged, method))
             best = pick(points, values.argmin(1)[:, None], space.segment_ids)
+            # Keep a candidate only if the energy on the line to the best one rises above it, by more than rounding.
             shares = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
             ridge = np.max([surface.values(best + share * (points - best)) for share in shares], 0)
             values = np.where(ridge > values + 30 * rounding(space) * (1 + np.abs(values)), values, np.inf)

@@ -1,4 +1,9 @@
-"""The local minima that matter: where descent starts, and where it starts again."""
+"""Multi-start search for the local minima of an energy of real variables: where descent starts, and starts again.
+
+The *surface* is the energy as a function of the real elements, and its region's *origin* is the middle of the bounds,
+or as near to 0 as they allow. Points are [elements, points], values [samples, points], and `chosen` is a mask of
+samples. An element's *width* is how far it can move before the energy rises by 1 / beta.
+"""
 
 import contextlib
 import dataclasses
@@ -15,12 +20,15 @@ from ebmdsl.inference.continuous.joint import JointSurface, discrete_terms
 from ebmdsl.inference.continuous.space import Region, Space, pick
 from ebmdsl.inference.continuous.surface import Surface
 
-STARTS = 12
+STARTS = 12  # by default
+# Up to so many discrete configurations each get a start. A sample with more gets so many random ones.
 MOST_CONFIGURATIONS, _RANDOM_CONFIGURATIONS = 256, 12
 _NEAR = 3  # the first starts surround the points this close to the origin
+# The points on a ray, about how many times further the last lies than the first, and the smallest relative fall of the
+# slope that suggests another basin.
 _RAY_POINTS, _RAY_LENGTH, _LEAST_FALL = 40, 1e4, 0.05
 _UNEVEN = 100  # a ratio of widths at which descent needs units of its own for each element
-_RESCALINGS, _LEAST_GAIN = 4, 0.01
+_RESCALINGS, _LEAST_GAIN = 4, 0.01  # the most descents in new units, and the gain in energy that earns another
 _STEEP = 0.02  # a slope times a width which shows that descent has stalled, as at a kink
 
 Minima = tuple[Array, Array, Array]  # points, their values, and whether each has converged
@@ -94,8 +102,11 @@ def side_by_side(first: Minima, second: Minima) -> Minima:
 
 
 def _descend_at_any_scale(surface: Surface, chosen: Array, starts: Array, descended: Surface | None = None) -> Minima:
-    """Where some elements vary on a far larger scale than others, descent stops before those have moved. It then
-    goes on in units of each element's width. Widths are the surface's own, even where another is `descended`."""
+    """Descent from `starts`, continued in units of each element's width where the widths differ greatly.
+
+    Plain descent stops before the elements with a large scale have moved. If `descended` is given, descent follows that
+    surface, but the widths still come from `surface`.
+    """
     region, space, descended = surface.region, surface.space, descended or surface
     points, values, converged = descend(descended, chosen, starts)
     chosen = chosen & (region.dimensions > 1) & (values.min(1) < np.inf)
@@ -167,6 +178,7 @@ def _configurations(surface: JointSurface, chosen: Array) -> Array:
         np.exp(np.where(is_few[segment_ids], logarithms[:-1] - logarithms[layout.starts[segment_ids]], 0))
     )
     columns = max(round(math.exp(totals[is_few & chosen].max(initial=0))), counts[chosen[segment_ids]].max(initial=1))
+    # Configuration n has the digits of n, in the mixed radix of `counts`.
     labels = np.arange(min(columns, 4 * MOST_CONFIGURATIONS)) // strides.astype(np.int64)[:, None] % counts[:, None]
     if (chosen & ~is_few).any():
         random = np.random.default_rng(layout.batch.inference.seed)

@@ -1,4 +1,9 @@
-"""An energy that is a multiple of the distance from each variable to a centre, as in l1norm(G(x) - y)."""
+"""An energy that is a multiple of the distance from each variable to a centre, as in l1norm(G(x) - y).
+
+Each norm is a *cone*: its *slope* is the multiple, and its *dimensions* are the real elements that it joins. The
+*surface* is the energy as a function of those elements. It may have only copies of some of the batch's, which the
+*joint* surface has all of; `originals` says which.
+"""
 
 import math
 
@@ -15,7 +20,11 @@ from ebmdsl.program.program import ClosedForm
 
 
 class Cones(Spread):
-    """The `Spread` of a Laplace distribution, for a sum of norms. In an l1 norm each element is a cone of its own."""
+    """The Laplace distribution of a sum of norms. In an l1 norm each element is a cone of its own.
+
+    `served` marks the `chosen` samples that it solves. For a soft minimum (`is_soft`), those have no bounds on their
+    free elements, and no cone that is partly fixed.
+    """
 
     def __init__(self, surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> None:
         self._surface, space, region, joint = surface, surface.space, surface.region, joint_of(surface)
@@ -44,6 +53,7 @@ class Cones(Spread):
     def free_energy_gain(self) -> Array:
         """For each sample, the free energy less the minimum energy."""
         beta, sizes = self._surface.beta, self._dimensions
+        # The logarithm of the integral of exp(-|y|) over d dimensions.
         of_size = {
             d: math.log(2) + d / 2 * math.log(math.pi) + math.lgamma(d) - math.lgamma(d / 2)
             for d in set(sizes.tolist())

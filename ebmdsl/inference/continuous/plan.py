@@ -1,4 +1,7 @@
-"""The plan for real variables: closed forms where the energy has them, and searches or sampling elsewhere."""
+"""The plan for real variables: closed forms where the energy has them, and searches or sampling elsewhere.
+
+`widths` are the numbers of values of the discrete variables. The *fallback* is the plan that those would get alone.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +37,7 @@ class ContinuousPlan(Plan):
 
     @functools.cached_property
     def _points(self) -> int:
+        """At how many settings of the real variables the tables are usually evaluated at once."""
         return _USUAL_POINTS if self.program.schema.discrete or not self.program.energy.closed_form else 1
 
     def block_policy(self, widths: Widths) -> BlockPolicy:

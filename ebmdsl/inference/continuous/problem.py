@@ -1,4 +1,10 @@
-"""Queries on a block whose model has real variables."""
+"""Queries on a block (a batch of samples) whose model has real variables, and perhaps discrete ones too.
+
+Each query makes a *surface*: the energy as a function of the real elements, with the discrete variables minimised or
+summed out. `solved` then returns *solutions*, each for the samples that one method served, and these are merged into an
+`Outcome`. Points are [elements, points], and `chosen` is a mask of samples. `over` names the configurations that count:
+"all", "truth" (those that agree with the labels) or "wrong". `beta` is the inverse temperature, inf for a minimum.
+"""
 
 import copy
 import dataclasses
@@ -30,18 +36,22 @@ from ebmdsl.inference.problem import Cache, Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Parts
 from ebmdsl.program.program import Query
 
-_MOST_MINIMA = 100
+_MOST_MINIMA = 100  # that nbest may ask for
 
 
 @dataclass
 class _Found(Outcome):
-    """With the solutions behind it."""
+    """An outcome with the solutions behind it, from which marginals and covariances come."""
 
     solutions: Sequence[Solution] = field(default_factory=list)
 
 
 class ContinuousProblem(Problem):
-    """It is its own `Solver`. `discrete_plan` serves the discrete variables, once the real ones have values."""
+    """A `Problem` that is its own `Solver`.
+
+    `discrete_plan` serves the discrete variables, once the real ones have values. `kept` is the block's cache of what
+    no parameter affects, and `parts` are the energy and any costs, each with its multiple.
+    """
 
     def __init__(self, discrete_plan: SolverChoice, layout: Layout, kept: Cache, parts: Parts) -> None:
         if "space" not in kept:
@@ -60,11 +70,12 @@ class ContinuousProblem(Problem):
         return JointSurface(region, self._space, self._parts, self.layout, self._discrete_plan, self._kept, over, beta)
 
     def groups(self) -> Groups:
-        """Those of a query over all configurations, without their cases."""
+        """The sets of real elements that are independent given the discrete variables, for measuring their sizes."""
         return Groups(self._surface("all", math.inf), most_cases=0)
 
     def _streams(self) -> list[np.random.Generator]:
-        """The same for every query, so that a sampled value does not jump about as the parameters move."""
+        """A generator for each sample. They restart at every query, so that a sampled value does not jump about as the
+        parameters move."""
         batch = self.layout.batch
         return [np.random.default_rng([batch.inference.seed, number]) for number in batch.data.numbers.tolist()]
 
@@ -94,7 +105,8 @@ class ContinuousProblem(Problem):
         return self._outcome(surface, solved(surface, chosen, solve), chosen)
 
     def _wrong(self, beta: float, epsilon: float) -> Outcome:
-        """Either the real outputs are far from their labels, or they are near and a discrete one differs."""
+        """The query over "wrong", as the soft minimum of two parts: either the real outputs are at least `epsilon` from
+        their labels, or they are nearer and a discrete output differs."""
         space, layout, anywhere = self._space, self.layout, self._surface("all", beta)
         far = dataclasses.replace(anywhere, region=anywhere.region.on_side("far", epsilon))
         near = dataclasses.replace(anywhere, over="wrong")
@@ -103,13 +115,13 @@ class ContinuousProblem(Problem):
         is_labelled = ops.segment_sum((layout.given >= 0) * 1, np.diff(layout.starts)) > 0
         first, second = self._solve(far, space.any(~np.isnan(space.given))), self._solve(near, is_labelled)
         both = np.stack([first.values, second.values])
-        exact, parts = first.exact & second.exact, soft_argmin(both, beta, 0)
+        exact, shares = first.exact & second.exact, soft_argmin(both, beta, 0)
         values = soft_minimum(both, beta, 0)
         outcome = Outcome(
             values, first.labels, np.where(exact, values, -np.inf), exact, first.converged & second.converged
         )
         outcome.approximations = first.approximations | second.approximations
-        for side, share in zip((first, second), parts, strict=True):
+        for side, share in zip((first, second), shares, strict=True):
             outcome.pullbacks.append(functools.partial(_share_of, side, share))
         return outcome
 
@@ -127,7 +139,7 @@ class ContinuousProblem(Problem):
         outcome.add_gradient(weights, self._cotangents)
 
     def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]:
-        """Each is made only when it is asked for, so that the last one's arrays can go."""
+        """The tables with their gradients. Each pair is made on demand, so that the one before can be freed."""
         return itertools.chain.from_iterable(self._cotangents)
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
@@ -140,15 +152,15 @@ class ContinuousProblem(Problem):
             [by_name.moments() for by_name in solutions],
             np.zeros((len(space.segment_ids), 2)),
         )
-        found = space.by_name(moments)
+        rows_by_name = space.by_name(moments)
         marginals = [solution.label_marginals() for solution in solutions if layout.fields]
         for name, variable in layout.fields.items():
             segment_ids, width = ops.segment_ids(layout.batch.data.counts(variable.shape)), layout.widths[name]
             rows = [to_host(by_name[name])[:, :width] for by_name in marginals]
-            found[name] = by_solution(solutions, segment_ids, rows, np.zeros((len(segment_ids), width))).astype(
+            rows_by_name[name] = by_solution(solutions, segment_ids, rows, np.zeros((len(segment_ids), width))).astype(
                 layout.batch.dtype
             )
-        return found
+        return rows_by_name
 
     def covariances(self, over: Over, beta: float) -> tuple[Outcome, list[Array]]:
         outcome = self.require_possible(self.reduce(over, beta), over)
@@ -170,6 +182,7 @@ class ContinuousProblem(Problem):
         return self.require_possible(found, over, only_if_proven=True)
 
     def _discrete_beta(self, latent_beta: float) -> float:
+        """The beta at which to sum out the discrete latents; inf if there are none."""
         return math.inf if self.layout.is_output.all() else latent_beta
 
     def _without_real_latents(self, over: Over, beta: float) -> Conditioned | None:
@@ -201,6 +214,7 @@ class ContinuousProblem(Problem):
         ]
 
     def _with_likeliest_latents(self, outcome: Outcome, over: Over) -> Outcome:
+        """Sets the outcome's discrete labels to the best ones at its real values."""
         point = self._space.joined(outcome.reals)
         outcome.labels = Eliminated(self._surface(over, math.inf), point, False).outcome.labels
         return outcome
@@ -250,7 +264,7 @@ class ContinuousProblem(Problem):
         return self._drawn(over, beta, count, streams, checks=True)
 
     def _drawn(self, over: Over, beta: float, count: int, streams: Streams, checks: bool) -> list[Outcome]:
-        """If it `checks`, Markov chains run on to show whether they agree."""
+        """As `draw`. If `checks` is set, Markov chains run for longer, to show whether they agree."""
         surface, space = self._surface(over, beta), self._space
         solutions = solved(
             surface, self._all_samples, functools.partial(methods.soft_minimise, streams=lambda: streams, draws=count)
@@ -287,9 +301,11 @@ class ContinuousProblem(Problem):
 
     def scatter(self, count: int, streams: Streams) -> list[Outcome]:
         points = self._space.scattered(by_element(self._space, streams, "random", count))
+        # At so small a beta, all labels that are not forbidden are equally likely.
         return self._completed(self._surface("all", 1e-20), points, streams)
 
     def _is_walk(self, carried: Any) -> bool:
+        """Whether `carried`, which may come from a checkpoint, is the (points, labels, step sizes) of this block."""
         shapes = [getattr(array, "shape", None) for array in carried] if isinstance(carried, list | tuple) else []
         return shapes[::2] == [(self._space.sizes.sum(), 1), (self.layout.batch.count,)]
 
@@ -298,6 +314,7 @@ class ContinuousProblem(Problem):
         surface, streams = self._surface("all", 1.0), [random_state.random] * self.layout.batch.count
 
         def walked(start: tuple[Array, Array, Array] | None) -> tuple[Array, Array, Array]:
+            """Advances the (points, labels, step size of each sample) that the query carries between evaluations."""
             if start is not None and not self._is_walk(start):
                 start = None
             if start is None or not query.persistent:
@@ -339,4 +356,5 @@ class ContinuousProblem(Problem):
 
 
 def _share_of(outcome: Outcome, share: Array, weights: Array, found: list[Any]) -> bool:
+    """The pullback of one part of a soft minimum, which has this share of each sample's probability."""
     return outcome.add_gradient(weights * share, found)

@@ -1,4 +1,8 @@
-"""The distribution from which annealed importance sampling starts."""
+"""The distribution from which annealed importance sampling starts.
+
+An *element* is one number of a real variable, and points are [elements, points]. The *surface* is the model's energy,
+which annealing blends in until it has taken the proposal's place.
+"""
 
 from dataclasses import dataclass
 
@@ -14,7 +18,7 @@ class Proposal:
 
     region: Region
     centres: Array  # [elements, components]
-    widths: Array
+    widths: Array  # [elements, components]: the standard deviations
     final_widths: Array  # of the steps near each component, once the surface has taken the mixture's place
     log_heights: Array  # [samples, components]: each one's part of the density at its centre
 

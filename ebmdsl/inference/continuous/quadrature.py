@@ -1,4 +1,9 @@
-"""Soft minima in few dimensions: Gauss's rule on panels, of which those with the most error are halved."""
+"""Soft minima in few dimensions, by adaptive Gauss-Legendre quadrature of exp(-beta energy).
+
+A box is cut into *panels*, and those with the most error are halved along every axis. The *surface* is the energy as a
+function of the real elements. `chosen` is a mask of samples, and `elements` [chosen samples, dimensions] has their free
+elements. Points are [all elements, points].
+"""
 
 from dataclasses import dataclass
 
@@ -16,7 +21,7 @@ METHOD, ROUNDS = "quadrature", 40
 # By the number of dimensions: the panels along an axis at first, and how many a round splits.
 _FIRST_PANELS, _SPLITS = {1: 32, 2: 8, 3: 4}, {1: 8, 2: 8, 3: 4}
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
-_MOST_WIDENINGS = 8
+_MOST_WIDENINGS = 8  # of the box, before the integral is taken to diverge
 
 # Known local minima: their coordinates [chosen samples, peaks, dimensions], and the logarithm of the density there.
 _Peaks = tuple[Array, Array]
@@ -27,15 +32,15 @@ class _Panels:
     """Each array is [chosen samples, panels, ...]. Masses and errors are logarithms."""
 
     centres: Array
-    halves: Array
-    nodes: Array
-    masses: Array  # of each node
+    halves: Array  # half the panel's length along each axis
+    nodes: Array  # [..., nodes, dimensions]
+    masses: Array  # each node's part of the integral
     errors: Array
     is_rough: Array  # too uneven for its sum to say anything
 
 
 def integrate(surface: Surface, chosen: Array) -> Estimate:
-    """For chosen samples of one dimension."""
+    """The soft minimum of the chosen samples, which must all have the same number of dimensions."""
     region, space = surface.region, surface.space
     elements = region.free_elements(chosen)
     points, values = _local_minima(surface, chosen)
@@ -55,6 +60,7 @@ def integrate(surface: Surface, chosen: Array) -> Estimate:
         low, high = np.maximum(low - growth, space.low[elements]), np.minimum(high + growth, space.high[elements])
     else:
         Divergence.check(space, _for_all(chosen, is_cut), INTEGRAL_DIVERGES)
+    # Keep only the nodes that carry nearly all the probability.
     order = np.argsort(-weights, 1, kind="stable")
     weights = np.take_along_axis(weights, order, 1)
     count = max(1, int((weights[:, ::-1].cumsum(1) > 1e-2 * _tolerance(surface)).sum(1).max()))
@@ -65,6 +71,7 @@ def integrate(surface: Surface, chosen: Array) -> Estimate:
 
 
 def _for_all(chosen: Array, rows: Array) -> Array:
+    """Spreads rows for the chosen samples to rows for all, with zeros for the others."""
     spread = np.zeros((len(chosen), *rows.shape[1:]), rows.dtype)
     spread[chosen] = rows
     return spread
@@ -104,6 +111,7 @@ def _box(surface: Surface, chosen: Array, elements: Array, points: Array, values
 def _refined(
     surface: Surface, chosen: Array, elements: Array, low: Array, high: Array, peaks: _Peaks
 ) -> tuple[_Panels, Array]:
+    """The panels of the box from `low` to `high` after refinement, and whether each sample has converged."""
     samples, dimensions = elements.shape
     side, rows = _FIRST_PANELS[dimensions], np.arange(samples)[:, None]
     centres = low[:, None] + (high - low)[:, None] * grid_points((np.arange(side) + 0.5) / side, dimensions)
@@ -145,7 +153,7 @@ def _has_converged(surface: Surface, panels: _Panels) -> Array:
 def _measured(
     surface: Surface, chosen: Array, elements: Array, centres: Array, halves: Array, peaks: _Peaks
 ) -> _Panels:
-    """With a first guess at each error, from how uneven the panel is."""
+    """Evaluates the panels with these centres and half lengths, and guesses each error from how uneven the panel is."""
     samples, dimensions = elements.shape
     nodes = centres[:, :, None] + halves[:, :, None] * grid_points(_NODES, dimensions)
     points = surface.region.with_coordinates(elements, nodes.reshape(samples, -1, dimensions))

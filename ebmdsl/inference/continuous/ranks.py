@@ -1,4 +1,9 @@
-"""The best answers with distinct outputs."""
+"""The n best answers with distinct outputs, in a model with real variables.
+
+A *rank* is an `Outcome` with every sample's n-th best answer. The *surface* is the energy as a function of the real
+variables, and its `coupled_positions` mark the discrete ones that share a factor with them. A `Conditioned` has the
+best real values for each configuration of those.
+"""
 
 import copy
 import dataclasses
@@ -58,6 +63,7 @@ def distinct_ranks(surface: JointSurface, found: Sequence[Outcome], count: int) 
             Outcome(values.min(1), best_labels[:, 0], found[0].bounds, is_exact & found[0].exact, has_converged)
         )
         ranks[-1].approximations, ranks[-1].reals = methods, space.by_name(point[:, 0])
+        # A smaller move is within a search's error.
         blur = np.minimum(1000 * precision(space) * (1 + np.abs(point)), widths / 10)
         has_moved = space.is_output[:, None] & (np.abs(points - point) > blur)
         changes = ops.segment_sum((layout.is_output[:, None] & (labels != best_labels)) * 1, lengths)

@@ -1,4 +1,9 @@
-"""What is known of some samples once their query is solved."""
+"""The solution of a query on real variables for some samples: its values, gradient, moments and random draws.
+
+A *surface* is the energy as a function of the real *elements*, the single numbers of the real variables. The joint
+surface has all of a sample's, and minimises or sums out the discrete variables at each point. Points are [elements,
+points], and `segment_ids` has each element's sample. *Cotangents* are gradients for the energy's tables.
+"""
 
 import abc
 import math
@@ -18,22 +23,23 @@ from ebmdsl.inference.continuous.space import Streams, pick, random_rows
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.inference.outcome import Outcome
 
-_MIXING_STEPS = 30  # which make draws that share a point differ
-_WATCHED_CHAINS, _WATCHED_STEPS = 16, (100, 300, 1000)  # longer runs follow only while they disagree
+_MIXING_STEPS = 30  # Langevin steps that separate the draws that were resampled from one point
+# The check of convergence: its chains, and its runs, each tried only while they disagree.
+_WATCHED_CHAINS, _WATCHED_STEPS = 16, (100, 300, 1000)
 
 
 class Solution(abc.ABC):
-    """Its arrays cover all samples of the surface, and mean something for the `chosen` ones."""
+    """One method's solution. Its arrays cover all samples of the surface, but are valid only for the `chosen` ones."""
 
-    chosen: Array
+    chosen: Array  # bool [samples]
 
     @abc.abstractmethod
     def outcome(self) -> Outcome:
-        """Without pullbacks or real values."""
+        """The values, the discrete labels and how exact they are; without pullbacks or real values."""
 
     @abc.abstractmethod
     def best_point(self) -> Array:
-        """Of a minimum: [elements, 1]."""
+        """The point of the minimum, [elements, 1]."""
 
     @abc.abstractmethod
     def pull_back(self, weights: Array, found: list[Any]) -> None:
@@ -41,7 +47,7 @@ class Solution(abc.ABC):
 
     @abc.abstractmethod
     def moments(self) -> Array:
-        """Each element's mean and variance."""
+        """Each element's mean and variance, [elements, 2]."""
 
     @abc.abstractmethod
     def label_marginals(self) -> dict[str, Array]:
@@ -53,11 +59,12 @@ class Solution(abc.ABC):
 
     @abc.abstractmethod
     def draws(self, streams: Streams, count: int, checks: bool) -> tuple[Array, Array]:
-        """Random points, and whether each sample's have converged. Only if it `checks` can Markov chains show that."""
+        """Random points [elements, count], and whether each sample's have converged. Markov chains can show that only
+        if `checks` is set."""
 
 
 class WeightedPoints(Solution):
-    """From one method's estimate on a surface."""
+    """A solution from an `Estimate`: weighted points, or a mean with a distribution in closed form (its `spread`)."""
 
     def __init__(self, surface: Surface, estimate: Estimate) -> None:
         self._surface, self._estimate, self.chosen = surface, estimate, estimate.chosen
@@ -135,7 +142,7 @@ class WeightedPoints(Solution):
         walkers.run(_MIXING_STEPS, tunes=True).run(_MIXING_STEPS)
         if not (checks and estimate.proposal):
             return walkers.points, estimate.converged
-        # These chains keep their scattered starts; picking by weight could leave only the heirs of one.
+        # The check needs scattered starts. Resampling by weight could give all chains the same one.
         watched = np.unique(np.linspace(0, estimate.points.shape[1] - 1, _WATCHED_CHAINS).astype(np.int64))
         if len(watched) < 2:
             return walkers.points, estimate.converged

@@ -1,6 +1,8 @@
 """The real variables of a batch in one row, and the part of their space that a query covers.
 
 Points are float64 arrays [elements, points] on the host, and what each sample has at each is [samples, points].
+
+An *element* is one number of a real variable. The *given* outputs are the labels in the data.
 """
 
 import dataclasses
@@ -21,8 +23,12 @@ Streams = Sequence[np.random.Generator]  # one for each sample of the batch
 
 
 class Space:
-    """Real elements in one row, cut into runs that are solved independently. The methods call each run a sample,
-    though it may be only a part of one of the batch's samples; `samples` says of which."""
+    """Real elements in one row, cut into runs that are solved independently. The methods call each run a sample, though
+    it may be only a part of one of the batch's samples; `samples` says of which.
+
+    `sizes` and `starts` have each run's length and first element. For each element, `segment_ids` has its run, `low`
+    and `high` its bounds, and `given` its label or NaN.
+    """
 
     def __init__(self, batch: Batch, sizes: Array, samples: Array) -> None:
         self.batch, self.sizes, self.samples = batch, sizes, samples
@@ -60,7 +66,7 @@ class Space:
         return self.total(a * b)
 
     def scattered(self, uniforms: Array) -> Array:
-        """Points from numbers between 0 and 1: even within bounds, and otherwise on a logistic curve's scale."""
+        """Points from numbers between 0 and 1: uniform between two bounds, or else logistic, folded at any bound."""
         low, high, free = self.low[:, None], self.high[:, None], np.log(uniforms / (1 - uniforms))
         one_sided = np.where(
             np.isfinite(low), low + np.abs(free), np.where(np.isfinite(high), high - np.abs(free), free)
@@ -76,7 +82,7 @@ class BatchSpace(Space):
         self.fields = {field.name: field for field in batch.vocabulary.schema.continuous}
         sizes = sum((data.counts(f.shape) for f in self.fields.values()), np.zeros(batch.count, np.int64))
         super().__init__(batch, sizes, np.arange(batch.count))
-        self.positions: dict[str, Array] = {}
+        self.positions: dict[str, Array] = {}  # of each variable's elements in the row
         firsts = self.starts[:-1]
         for name, field in self.fields.items():
             counts = data.counts(field.shape)
@@ -87,7 +93,10 @@ class BatchSpace(Space):
             firsts = firsts + counts
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
-        """An element out of range, which only a guard lets through, is taken as some other of its sample."""
+        """The indices in the row of these elements of a variable, each counted row-major within its sample.
+
+        An element out of range, which only a guarded read has, is clipped to its sample.
+        """
         starts = self.batch.data.starts(self.fields[name].shape)
         places = np.clip(starts[samples] + elements, starts[samples], starts[samples + 1] - 1)
         return ops.gather(self.positions[name], places)
@@ -120,10 +129,13 @@ class BatchSpace(Space):
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """`side` keeps only the points that are further than `epsilon` from the given outputs, or only the others."""
+    """The points of a space that a query ranges over: within the bounds, and with some elements fixed.
+
+    The `side` "far" keeps only the points at least `epsilon` from the given outputs, and "near" only the others.
+    """
 
     space: Space
-    fixed: Array  # NaN for an element that is free
+    fixed: Array  # [elements]: the value of each fixed one, and NaN for a free one
     side: Literal["far", "near"] | None = None
     epsilon: float = 0.0
 
@@ -167,7 +179,7 @@ class Region:
         return self.clipped(np.where(space.is_bounded, space.low / 2 + space.high / 2, 0)[:, None])
 
     def free_elements(self, chosen: Array) -> Array:
-        """[chosen samples, dimensions], for samples that all have as many."""
+        """The indices [chosen samples, dimensions] of the free elements. The chosen samples must have equally many."""
         return np.flatnonzero(self.is_free & chosen[self.space.segment_ids]).reshape(int(chosen.sum()), -1)
 
     def with_coordinates(self, elements: Array, coordinates: Array) -> Array:
@@ -182,7 +194,7 @@ class Region:
         return np.where(self.is_free[:, None], inside, self.fixed[:, None])
 
     def offsets(self, points: Array) -> tuple[Array, Array]:
-        """From the given outputs, with their lengths."""
+        """The points less the given outputs, [elements, points]; and their Euclidean lengths, [samples, points]."""
         offsets = np.nan_to_num(points - self.space.given[:, None])
         return offsets, np.sqrt(self.space.dot(offsets, offsets))
 
@@ -199,7 +211,8 @@ class Region:
         return self.clipped(points + away * stretch[space.segment_ids])
 
     def excludes(self, points: Array) -> Array | bool:
-        """The rim counts as far, since a least energy beyond it is often on it."""
+        """[samples, points]: whether a point is on the wrong `side`. One at exactly `epsilon` counts as far, since the
+        minimum over the far side is often there."""
         if self.side is None:
             return False
         is_far = self.offsets(points)[1] >= self.epsilon * (1 - 1e-9)
@@ -221,7 +234,7 @@ def random_rows(segment_ids: Array, streams: Streams, method: str, count: int) -
 
 
 def by_element(space: Space, streams: Streams, method: str, count: int) -> Array:
-    """Random numbers [elements, count]."""
+    """Random numbers [elements, count], from the `method` of that name of each sample's generator."""
     return random_rows(space.samples[space.segment_ids], streams, method, count)
 
 

@@ -1,4 +1,9 @@
-"""What every method sees of the energy: a function of real elements alone."""
+"""`Surface`: the energy as a function of real variables alone, which is all that the numerical methods see.
+
+An *element* is one number of a real variable, and a *point* gives a value to each element of every sample. The energy
+is a sum of tables that generated code fills, and *cotangents* are gradients for those tables. A *closed form* is an
+energy that the compiler found to be quadratic, or a sum of norms. *Kinks* are absolute values added to a quadratic.
+"""
 
 import abc
 from collections.abc import Callable
@@ -17,7 +22,7 @@ MOST_POINTS = 1200  # in one evaluation, which bounds its memory
 
 
 class Reading(Protocol):
-    """A surface at some points."""
+    """The result of evaluating a surface at some points."""
 
     values: Array  # float64 [samples, points]
 
@@ -27,21 +32,23 @@ class Reading(Protocol):
 
 @dataclass(frozen=True)
 class Coefficients:
-    """The numbers of a closed form in one row, each with the one or two real elements that it belongs to."""
+    """The numbers of a closed form, such as the multiple of each product of two elements. Arrays are [coefficients]."""
 
     values: Array  # float64
-    elements: list[Array]  # -1 for one that the surface lacks
-    rows: Array  # of the Jacobian; only for its entries
+    elements: list[Array]  # the one or two elements that each belongs to; -1 for one that the surface lacks
+    rows: Array  # each one's row, if they are the entries of a Jacobian; else empty
     cotangents: Callable[[Array], Cotangents]  # from a gradient for each value
 
 
 class Surface(abc.ABC):
-    """Each sample's energy as a function of its real elements, less a constant: its `offsets`. So a large cost that
-    every point pays takes no digits from a search."""
+    """Each sample's energy as a function of its real elements, less a constant for each sample, its `offsets`.
 
-    region: Region
-    parts: Parts
-    beta: float
+    Without that constant, a large cost that every point pays takes no digits from a search.
+    """
+
+    region: Region  # the points that the query ranges over
+    parts: Parts  # the energy and any costs, each with its multiple
+    beta: float  # the inverse temperature; inf for a minimum
 
     @property
     def space(self) -> Space:
@@ -51,7 +58,7 @@ class Surface(abc.ABC):
     @property
     @abc.abstractmethod
     def whole(self) -> "Surface":
-        """The `JointSurface` that this is a part of, or itself."""
+        """The surface over all real elements of the batch (a `JointSurface`), of which this is a part or the whole."""
 
     @property
     @abc.abstractmethod
@@ -65,13 +72,13 @@ class Surface(abc.ABC):
 
     @property
     def closed_form(self) -> ClosedForm | None:
-        """Unless the user asked for a search."""
+        """The energy's closed form; None if it has none, if costs are added, or if the user asked for a search."""
         parts, method = self.parts, self.space.batch.inference.method
         return parts[0][0].source.closed_form if len(parts) == 1 and method not in FOR_REALS else None
 
     @property
     def kinks(self) -> Kinks | None:
-        """Where an interior-point method can use them."""
+        """The energy as a quadratic plus absolute values, if an interior-point method can use that."""
         return None
 
     @property
@@ -89,7 +96,7 @@ class Surface(abc.ABC):
 
     @abc.abstractmethod
     def coefficients(self, source: Tables) -> Coefficients:
-        """Of the closed form's tables, without the energy's multiple."""
+        """Evaluates `source`, one of a closed form's sets of tables, without the energy's multiple in `parts`."""
 
     @abc.abstractmethod
     def slopes_of(self, cotangents: Cotangents, count: int) -> Array:

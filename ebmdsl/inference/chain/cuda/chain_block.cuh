@@ -50,6 +50,7 @@ INLINE void add_to_transition(TransitionGradient gradient, i64 entry, double val
     atomicAdd(gradient.direct + entry, (real)value);
 }
 
+/* `wrong` needs two layers of messages: for paths that match the labels so far, and for those that have differed. */
 INLINE int layers_of(const Chains &chains) { return chains.over == OVER_WRONG ? 2 : 1; }
 
 INLINE i64 table_start(const Chains &chains, i64 index) { return index * chains.labels * chains.labels; }
@@ -58,6 +59,7 @@ INLINE bool contradicts(const Chains &chains, i64 at, int label) {
   return chains.given[at] >= 0 && chains.given[at] != label;
 }
 
+/* Whether taking this label at position `at` moves a path into the second layer. */
 INLINE bool differs(const Chains &chains, i64 at, int label) {
   return chains.over == OVER_WRONG && contradicts(chains, at, label);
 }
@@ -149,7 +151,8 @@ template <class Semiring> INLINE real row_times_column(const real *row, const re
   return Semiring::plus(Semiring::plus(parts[0], parts[1]), Semiring::plus(parts[2], parts[3]));
 }
 
-/* This thread's entry of a shared row times one of `tables`. The two calls compile to different kinds of load. */
+/* This thread's entry of a shared row times table `index` of `tables`, or of their copy in shared memory if `staged`.
+ * The two calls compile to different kinds of load. */
 template <class Semiring>
 INLINE real row_times_table(const Chains &chains, const real *row, const real *tables, int staged, i32 index) {
   if (!has_label(chains)) return Semiring::zero();

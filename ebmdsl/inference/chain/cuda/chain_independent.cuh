@@ -1,5 +1,8 @@
 /* Chains with no transitions, over the set `all` or `truth`. The positions are independent, so each is an argmin or a
- * softmax over its row of `unary`, with any number of labels. */
+ * softmax over its row of `unary`, with any number of labels.
+ *
+ * `unary` is [positions, labels]. `all` allows every label, and `truth` only the given one where there is one.
+ * `segment_ids` has each position's sample, and `boltzmann` is exp(-beta (energy - minimum)). */
 #ifndef EBM_CHAIN_INDEPENDENT_CUH
 #define EBM_CHAIN_INDEPENDENT_CUH
 

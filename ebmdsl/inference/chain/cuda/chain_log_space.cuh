@@ -3,7 +3,11 @@
  *
  * A thread's `in_set` is the message for the paths in the query's set. The set `wrong` (all paths but those that match
  * the given labels) also needs `agreeing`, for the paths that have not differed yet. Its saved messages have that as
- * layer 0, and `in_set` as layer 1. `staged` is as in chain_scaled.cuh. */
+ * layer 0, and `in_set` as layer 1.
+ *
+ * `staged` is the number of entries in all transition tables if they go in shared memory, and 0 otherwise. The saved
+ * messages at a position are `arriving`, before its unary term, and `leaving`, after it. `publish` shares each thread's
+ * number with the block, and `boltzmann` is exp(-beta (energy - minimum)). */
 #ifndef EBM_CHAIN_LOG_SPACE_CUH
 #define EBM_CHAIN_LOG_SPACE_CUH
 

@@ -1,4 +1,9 @@
-"""The passes over a batch of chains on the device, each with its backward pass; see chains.cu."""
+"""The passes over a batch of chains on the device, each with its backward pass; see chains.cu.
+
+A *pass* computes each sample's minimum or soft minimum when it is constructed. A *position* is one variable of one
+sample, `links` are the transition tables, and `link_at` has the one that leads into each position. `over` is the set of
+paths that count: "all", "truth" (those that agree with the given labels) or "wrong" (the rest).
+"""
 
 import functools
 import math
@@ -15,9 +20,9 @@ from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
 # These mirror chain_block.cuh and chain_scaled.cuh.
 MOST_THREADS, _SHARED_ROWS, _TILE_LABELS, _TILE_THREADS = 1024, 4, 64, 256
 _OVER = {"all": 0, "truth": 1, "wrong": 2}
-# Larger tables would leave a processor too few blocks, so those read one copy through its cache.
+# Transition tables up to this size are staged: copied to each block's shared memory. More would lower the occupancy.
 _MOST_STAGED_BYTES = 40 << 10
-_PAIR_RUN = 128  # positions; at most _TILE_THREADS
+_PAIR_RUN = 128  # the positions that one block of `add_pair_marginals` sums over; at most _TILE_THREADS
 
 _segment_ids_of = once_for_each(segment_ids)
 
@@ -36,7 +41,10 @@ def count_links(link_at: Array) -> int:
 
 @once_for_each
 def _runs_by_table(link_at: Array) -> tuple[Array, Array, Array | None]:
-    """`Runs` of positions. With one table they come in their own order, which spares new data the sorting."""
+    """Cuts the positions into runs that share a table: each run's start and table, and the positions in that order.
+
+    With one table the last is None, for the positions' own order, which needs no sorting.
+    """
     if link_at.max() == 0:
         starts = np.append(np.arange(0, len(link_at), _PAIR_RUN, dtype=np.int64), len(link_at))
         return starts, np.zeros(len(starts) - 1, np.int64), None
@@ -78,10 +86,14 @@ class DevicePass:
             links += sums
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
-        """Those of `path`. See `TransitionGradient` in chain_block.cuh for `sums`."""
+        """Adds the gradient of the energy of `path`. Unless `sums` is None, it takes that of `links`, in float64."""
         self._launch_each("add_paths", self._positions, self._segment_ids, self.path, weights, unary, links, sums)
 
     def _path_energies(self, paths: Array | None, draws: int, values: Array | None, normalisers: Array | None) -> Array:
+        """The energies [draws * samples] of `paths` [draws * positions]; inf where a sample has inf in `values`.
+
+        `normalisers` turn the energies of independent positions into their soft minima.
+        """
         energies = self._empty(draws * self._samples, np.float64)
         threads = _threads_for(self._positions / max(self._samples, 1))
         arguments = (np.int32(self._samples), paths, values, normalisers, self._beta, energies)
@@ -99,6 +111,7 @@ class DevicePass:
         self._device.launch(self._source, name, blocks, threads, *self._chain_arguments, *arguments, shared=shared)
 
     def _launch_each(self, name: str, count: int, *arguments: Any) -> None:
+        """Launches a kernel whose grid-stride loop covers `count` items."""
         self._device.launch_each(
             self._source, name, count, *self._chain_arguments, np.int64(self._positions), *arguments
         )
@@ -136,15 +149,17 @@ class IndependentPass(DevicePass):
 class _Recursion(DevicePass):
     """A block for each sample, with a thread for each label."""
 
-    _minima: Array | None = None
-    _potentials: Array | None = None
-    _arriving: Array | None = None
-    _leaving: Array | None = None
+    _minima: Array | None = None  # [tables]: each transition table's minimum
+    _potentials: Array | None = None  # exp(-beta (links - minima))
+    _arriving: Array | None = None  # [positions, layers, labels]: the forward message into each position
+    _leaving: Array | None = None  # the same, with the position's unary term
 
     def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any]) -> None:
         super().__init__(chains, over, beta, dtype)
         assert self._labels <= MOST_THREADS
+        # "wrong" has two layers of messages: for paths that agree with the labels so far, and for those that differ.
         self._message_shape = (self._positions, 2 if over == "wrong" else 1, self._labels)
+        # Whether the scaled recursion served a sample, not log space.
         self._is_scaled = self._empty(self._samples, np.int8)
 
     def _forward(self) -> Array:
@@ -166,7 +181,7 @@ class SoftPass(_Recursion):
     A table for one position needs an exp for each entry anyway, so nothing is gained by converting it.
     """
 
-    _transposes: Array | None = None
+    _transposes: Array | None = None  # of the potentials
 
     def __init__(self, chains: Chains, over: Over, beta: float, dtype: np.dtype[Any], differentiable: bool) -> None:
         super().__init__(chains, over, beta, dtype)

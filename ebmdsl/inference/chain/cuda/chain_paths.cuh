@@ -1,7 +1,9 @@
 /* Paths of a chain: the Viterbi path and random ones (forward filtering, backward sampling), traced back through the
  * messages of `log_forward`; and the energies and gradients of paths.
  *
- * A state is layer * labels + label; chain_log_space.cuh explains the layers. Paths are [draws, positions]. */
+ * Paths are [draws, positions]. A state is layer * labels + label. There is one layer, except for the set `wrong` (all
+ * paths but those that match the given labels). There a path starts in layer 0, moves to layer 1 where it first
+ * `differs` from a label, and must end in layer 1. */
 #ifndef EBM_CHAIN_PATHS_CUH
 #define EBM_CHAIN_PATHS_CUH
 
@@ -9,7 +11,7 @@
 
 /* The possible states at one position, given the state at the next. */
 struct Candidates {
-  const real *leaving;
+  const real *leaving; /* the forward message at this position, by state */
   const real *column; /* the transition energies into the next label, or null */
   int labels, first_state, end_state;
 };

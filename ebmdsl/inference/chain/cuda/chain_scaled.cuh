@@ -2,7 +2,10 @@
  * normalised probabilities, [positions, labels]. A sample with a possible entry below MIN_SAFE may have lost digits to
  * underflow, and the caller redoes it in log space.
  *
- * `staged` is the number of entries in all transition tables if they fit in shared memory, and 0 otherwise. */
+ * `staged` is the number of entries in all transition tables if they fit in shared memory, and 0 otherwise.
+ *
+ * At each position, `arriving` is the message through the transition into it, and `leaving` is that with the unary
+ * term. `publish` shares each thread's number with the block, and `boltzmann` is exp(-beta (energy - minimum)). */
 #ifndef EBM_CHAIN_SCALED_CUH
 #define EBM_CHAIN_SCALED_CUH
 

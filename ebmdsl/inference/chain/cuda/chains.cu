@@ -1,5 +1,11 @@
 /* Exact inference on linear chains: the unit that chain_passes.py launches. The two kernels here take a block for each
- * sample, and choose between scaled forward-backward and log space. chain_block.cuh has the layout of a batch. */
+ * sample, and choose between scaled forward-backward and log space. chain_block.cuh has the layout of a batch.
+ *
+ * - `arriving` and `leaving` are the forward messages at each position, before and after its unary term.
+ * - `floors` has each transition table's minimum, `potentials` exp(-beta (table - floor)), and `transposes` theirs.
+ * - `staged` is the number of entries in all transition tables if they go in shared memory, and 0 otherwise.
+ * - `ratios` takes each marginal over its arriving message, from which a later kernel makes the tables' gradient.
+ * - `table_sums`, unless it is null, takes the place of `table_gradient`, in double. */
 #include "chain_log_space.cuh"
 #include "chain_paths.cuh"
 #include "chain_scaled.cuh"

@@ -1,4 +1,8 @@
-"""Chains on the device: which pass serves a query, and what is left to the CPU."""
+"""Chains on the device: which pass serves a query, and what is left to the CPU.
+
+`over` is the set of paths that count: "all", "truth" (those that agree with the `given` labels) or "wrong" (the rest).
+`links` are the transition tables, and `beta` is the inverse temperature, inf for a minimum.
+"""
 
 import dataclasses
 import math

@@ -2,7 +2,11 @@
  *
  * Beta = inf takes Viterbi. A finite beta takes scaled forward-backward, and log space for a sample that underflows or
  * for the set `wrong`. Where the batch allows it, each SIMD lane runs a different sample. tables.h has the layout of a
- * batch. Each function runs on the calling thread. */
+ * batch. Each function runs on the calling thread.
+ *
+ * A query is over a set of paths: `all`, `truth` (those that match the given labels) or `wrong` (the rest). The last
+ * needs two layers of messages, for paths that match so far and paths that have differed; the others need one. A
+ * `Transition` caches the transition table in use. `should_stop` polls for an interrupt, given the work just done. */
 #ifndef EBM_CHAIN_H
 #define EBM_CHAIN_H
 
@@ -13,6 +17,7 @@
 /* How the forward pass served a sample, and so how the backward pass must. */
 enum { NO_GRADIENT, BY_PATH, BY_SCALING, BY_LOG_SPACE };
 
+/* Whether the query fixes every label of the sample, which leaves one path. */
 static int is_fully_clamped(const Chains *chains, int64_t sample) {
   if (chains->over != OVER_TRUTH) return 0;
   for (int64_t at = chains->starts[sample]; at < chains->starts[sample + 1]; at++)
@@ -80,7 +85,7 @@ int ebm_chain_forward(const Chains *chains, double beta, Message *saved, int8_t 
   return EBM_OK;
 }
 
-/* The samples that underflowed have saved no messages, so their forward pass is done again. */
+/* The backward pass with a sample in each lane. Those that underflowed saved no messages, so they run forward again. */
 static int all_backward_lanes(const Chains *chains, const LanePlan *plan, real beta, const void *saved,
                               const int8_t *methods, const double *weights, Transition *transition,
                               real *unary_gradient) {
@@ -103,6 +108,7 @@ static int all_backward_lanes(const Chains *chains, const LanePlan *plan, real b
  * are used this often is summed in double. */
 #define MIN_USES_FOR_DOUBLE_SUMS 64
 
+/* The backward pass, one sample at a time. */
 static int all_backward_serial(const Chains *chains, real beta, const Message *saved, const int8_t *methods,
                                const int32_t *paths, const double *weights, Transition *transition,
                                real *unary_gradient) {

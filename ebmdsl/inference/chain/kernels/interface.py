@@ -1,6 +1,6 @@
 """What every back end's chain kernels take and give.
 
-An array marked (placed) is where `Kernels.place` puts it, which may be a device. All others are on the host.
+An array marked (device) is on the GPU if the back end has one. All others are on the host.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ class Chains:
     """A batch of linear chains, one for each sample, with their positions end to end. Energies are finite or +inf."""
 
     starts: Array  # int64 [samples + 1]
-    unary: Array  # (placed) [positions, labels]
-    links: Array  # (placed) [tables, labels before, labels after]: the transition energies
+    unary: Array  # (device) [positions, labels]
+    links: Array  # (device) [tables, labels before, labels after]: the transition energies
     link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
     given: Array  # int32 [positions]: the label, or a negative number for none
 
@@ -29,12 +29,16 @@ class ChainPass:
 
     values: Array  # float64 [samples]
     path: Array  # int32 [positions]: the best labels, where beta is inf and the value finite
-    # Given a weight a sample, adds to the (placed) gradients of `unary` and, unless it is None, of `links`.
+    # Given a weight a sample, adds to the (device) gradients of `unary` and, unless it is None, of `links`.
     backward: Callable[[Array, Array, Array | None], None]
 
 
 class ChainKernels(Protocol):
-    """Forward-backward, Viterbi, n-best and sampling. `over` is the set of paths that count."""
+    """Forward-backward, Viterbi, n-best and sampling.
+
+    `over` is the set of paths that count: "all", "truth" (those that agree with the given labels) or "wrong" (the
+    rest).
+    """
 
     def forward(self, chains: Chains, over: Over, beta: float, differentiable: bool) -> ChainPass:
         """The soft minimum of each sample's energy; the minimum for beta = inf."""

@@ -3,7 +3,10 @@
  * With few labels, vectorising over the labels spends most of its time on padding, on sums across lanes and on waiting
  * for the step before. Here a vector holds one label of LANES different sequences, so there is none of that. Each lane
  * takes consecutive samples end to end, and restarts at the first position of each. All transitions must share one
- * table. */
+ * table.
+ *
+ * Step t is the t-th position of every lane. `starts` has each sample's first position, and `link_at` the transition
+ * table that leads into each position. */
 #ifndef EBM_CHAIN_LANES_H
 #define EBM_CHAIN_LANES_H
 
@@ -31,7 +34,7 @@ static int assign_lanes(const Chains *chains, LanePlan *plan) {
     int64_t length = starts[plan->firsts[lane + 1] = sample] - starts[plan->firsts[lane]];
     if (length > plan->steps) plan->steps = length;
   }
-  return positions && 3 * plan->steps * LANES <= 5 * positions;
+  return positions && 3 * plan->steps * LANES <= 5 * positions; /* the lanes are busy for at least 60% of the steps */
 }
 
 /* Where the lanes are at some step. */

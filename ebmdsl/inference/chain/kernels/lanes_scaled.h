@@ -1,5 +1,9 @@
 /* Scaled forward-backward (Rabiner 1989), one sequence in each SIMD lane. It is the recursion of scaled.h, in the
- * layout of lanes.h. A sequence that underflows gets NaN, and the caller redoes it in log space. */
+ * layout of lanes.h. A sequence that underflows gets NaN, and the caller redoes it in log space.
+ *
+ * A `vec` holds one label's number for LANES sequences. Each lane takes its samples end to end, so step t is the t-th
+ * position of every lane, and a lane restarts where no transition leads in. Messages are probabilities, made of
+ * potentials: exp(-beta energy), shifted so that the largest is 1. Below MIN_SAFE they may have underflowed. */
 #ifndef EBM_CHAIN_LANES_SCALED_H
 #define EBM_CHAIN_LANES_SCALED_H
 
@@ -22,6 +26,7 @@ INLINE Step *step_at(const void *steps, int64_t t, int64_t labels) {
   return (Step *)((vec *)steps + t * step_vectors(labels));
 }
 
+/* The most entries of a product that one tile keeps in registers. */
 #define LABELS_AT_ONCE 12
 
 INLINE void product_tile(vec *restrict out, const vec *in, const Row *table, int64_t labels, int64_t first, int size) {
@@ -94,6 +99,8 @@ static void forward_lanes(const Chains *chains, const LanePlan *plan, real beta,
   }
 }
 
+/* `pairs[j][k]` sums the marginals of label j followed by k, still without the transition's potential. `ratios` are the
+ * backward messages of the pending steps, times their unary potentials. A tile takes this many columns. */
 #define PAIR_COLUMNS 6
 #define PAIR_WIDTH (LANE_LABELS + PAIR_COLUMNS)
 typedef vec PairRow[PAIR_WIDTH];
@@ -122,7 +129,7 @@ static void add_pairs_lanes(PairRow *pairs, const Step *last, PairRow *ratios, i
   }
 }
 
-/* A longer sum would lose digits. */
+/* `pairs` is flushed after this many rounds of STEPS_AT_ONCE steps. A longer sum would lose digits. */
 #define ROUNDS_IN_A_SUM 64
 
 /* Adds the pairwise marginals to the gradient of the transition table, and clears them. */

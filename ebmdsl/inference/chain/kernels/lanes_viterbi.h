@@ -1,5 +1,8 @@
 /* The Viterbi algorithm, one sequence in each SIMD lane; lanes.h has the layout. It rounds and breaks ties as
- * `log_forward` and `trace_back` do, so an answer does not depend on the other samples in the batch. */
+ * `log_forward` and `trace_back` do, so an answer does not depend on the other samples in the batch.
+ *
+ * A `vec` holds one label's number for LANES sequences. Each lane takes its samples end to end, so step t is the t-th
+ * position of every lane. A `Cursor` has each lane's sample, and `restarts` is 1 where no transition leads in. */
 #ifndef EBM_CHAIN_LANES_VITERBI_H
 #define EBM_CHAIN_LANES_VITERBI_H
 
@@ -50,7 +53,7 @@ static void trace_back_lanes(const Chains *chains, const LanePlan *plan, Transit
                              int32_t *paths) {
   const int64_t labels = chains->labels, *starts = chains->starts, no_column = labels * EBM_WIDTH;
   const Row *columns = chains->link_count ? transposed(transition, transition->energy, labels) : NULL;
-  vec to_next[LANE_LABELS] = {0};
+  vec to_next[LANE_LABELS] = {0}; /* the transition energies into each lane's best label at the next step */
   for (int64_t t = plan->steps - 1; t >= 0 && !should_stop(labels * LANES); t--) {
     const vec *step = steps + t * (1 + labels);
     vec minimum = splat(INF), best = splat(0), label = splat(0);

@@ -3,7 +3,10 @@
  *
  * The set `wrong` (all paths but those that match the given labels) has two layers: layer 0 holds the paths that agree
  * with the labels so far, and layer 1 those that have differed. The other sets have one layer. The answer is always in
- * the last. */
+ * the last.
+ *
+ * A `Row` has a number for each label, in SIMD vectors, and a `Transition` caches the transition table in use. In the
+ * backward pass, `mass` holds the marginal probabilities at one position, a row for each layer. */
 #ifndef EBM_CHAIN_LOG_SPACE_H
 #define EBM_CHAIN_LOG_SPACE_H
 

@@ -1,4 +1,4 @@
-"""The C kernels for chains."""
+"""The C kernels for chains: the signatures of the entry points in chain.h, and the calls to them."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from ebmdsl.backends.c_source import row_width, specialised
 from ebmdsl.backends.interface import Array, Over, aligned_empty
 from ebmdsl.inference.chain.kernels.interface import ChainKernels, ChainPass, Chains
 
-_OVER = {"all": 0, "truth": 1, "wrong": 2}
+_OVER = {"all": 0, "truth": 1, "wrong": 2}  # the set of paths that count, numbered as in tables.h
 _CHAINS = Struct(
     "Chains",
     samples=INT64,
@@ -74,6 +74,7 @@ class NativeChainKernels(ChainKernels):
         library, packed = self._pack(chains, over)
         samples, positions = len(chains.starts) - 1, len(chains.unary)
         messages = None
+        # A minimum, or a sum with every label fixed, has a single path, whose gradient needs no messages.
         if differentiable and beta < math.inf and not (over == "truth" and (chains.given >= 0).all()):
             library.call(_MESSAGE_BYTES, packed, beta, size := np.zeros(1, np.int64))
             messages = aligned_empty((size.item(),), np.uint8)

@@ -1,7 +1,10 @@
 /* Paths of a chain, by tracing back through the messages of `log_forward`: the Viterbi path, the n best paths, and
  * random ones (forward filtering, backward sampling).
  *
- * A path is a label for each position. A state is layer * EBM_WIDTH + label; log_space.h explains the layers. */
+ * A path is a label for each position. A state is layer * EBM_WIDTH + label; EBM_WIDTH is the padded label count.
+ *
+ * There is one layer, except for the set `wrong` (all paths but those that match the given labels). There a path starts
+ * in layer 0, moves to layer 1 where it first `differs` from a label, and must end in layer 1. */
 #ifndef EBM_CHAIN_PATHS_H
 #define EBM_CHAIN_PATHS_H
 
@@ -10,7 +13,7 @@
 typedef struct {
   const Chains *chains;
   const Message *messages;
-  int64_t first, length;
+  int64_t first, length; /* the sample's first position, and its number of them */
   Row *candidates;    /* the energy of each possible predecessor, one row for each layer */
   const Row *columns; /* the transpose of the only transition table, or NULL */
 } Traceback;

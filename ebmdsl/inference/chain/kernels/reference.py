@@ -1,4 +1,9 @@
-"""The chain recursion in NumPy and float64, a step of all samples at a time."""
+"""The chain recursion in NumPy and float64, a step of all samples at a time.
+
+A *position* is one variable of one sample, and step t is the t-th position of every sample that is long enough. A
+*link* is a table of transition energies. `over` is the set of paths that count: "all", "truth" (those that agree with
+the given labels) or "wrong" (the rest).
+"""
 
 import heapq
 import itertools
@@ -53,6 +58,7 @@ class Trellis:
         if over == "wrong":
             self._moves = np.zeros((positions, 2, 2, self._labels))
             self._moves[:, 0, 0][differs] = self._moves[:, 0, 1][~differs] = self._moves[:, 1, 0] = np.inf
+        # [position, layer, label]: the message into a position, and the same with the position's unary energy.
         self._arriving = np.full((positions, self._layers, self._labels), np.inf)
         self._leaving = self._arriving.copy()
         self.values = self._forward()
@@ -128,9 +134,13 @@ class Trellis:
         return paths, energies
 
     def _in_order(self, sample: int) -> Iterator[tuple[float, Array]]:
-        """Paths, best first. Each is one detour from a better one, and offers the detours before its own."""
+        """The sample's paths, best first, each with its energy above the best.
+
+        Each path deviates from a better one at one step, and is the best before that. Once found, it queues its own
+        deviations at earlier steps.
+        """
         first, length = int(self._first[sample]), int(self._lengths[sample])
-        age = itertools.count()
+        age = itertools.count()  # breaks ties in the queue
         queue = [(0.0, next(age), length, 0, np.zeros(length + 1, np.int32))]
         while queue:
             excess, _, start, state, parent = heapq.heappop(queue)
@@ -168,6 +178,7 @@ class Trellis:
         return np.asarray(before + links[:, None])
 
     def _across_layers(self, at: Array) -> Array:
+        """[position, layer before, layer after, label]: the arriving messages; inf where there is no such move."""
         return np.asarray(self._arriving[at, :, None] + self._moves[at])
 
     def _options(self, at: Array, following: Array, is_last: Array) -> Array:

@@ -3,7 +3,11 @@
  *
  * Underflow loses at most the smallest normal number from an entry. That cannot show in the result while every
  * normaliser, and every entry of an arriving message, is above MIN_SAFE or truly impossible. `scaled_forward` refuses
- * any other sample, and the caller redoes it in log space. */
+ * any other sample, and the caller redoes it in log space.
+ *
+ * A potential is exp(-beta energy), after a shift that makes the largest 1. At each position, `arriving` is the message
+ * through the transition into it, and `leaving` is that times the unary potentials. A `Row` has a number for each
+ * label, in SIMD vectors, and a `Transition` caches the transition table in use. */
 #ifndef EBM_CHAIN_SCALED_H
 #define EBM_CHAIN_SCALED_H
 
@@ -51,6 +55,7 @@ static int small_entries_are_impossible(const Chains *chains, int64_t at, const 
 static int scaled_forward(const Chains *chains, int64_t sample, real beta, Transition *transition, Message *messages,
                           double *free_energy) {
   int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first;
+  /* The minima taken out of the energies; and the product of the normalisers, which is scale exp(log_scale). */
   double shifts = 0, log_scale = 0, scale = 1;
   /* The unary potentials have a separate loop: its steps are independent, so the processor overlaps them. */
   for (int64_t t = 0; t < length; t++) {

@@ -1,7 +1,9 @@
 /* A batch of linear chains, its transition tables as padded rows, and the products of a row with a table.
  *
  * The samples lie end to end along one axis of positions. A path's energy is the sum of a unary term at each position
- * and a transition term between neighbours. EBM_WIDTH is the number of labels, rounded up to full cache lines. */
+ * and a transition term between neighbours. EBM_WIDTH is the number of labels, rounded up to full cache lines.
+ *
+ * A `vec` is a SIMD vector of LANES numbers. A `Row` has a number for each label, in VECTORS of those. */
 #ifndef EBM_CHAIN_TABLES_H
 #define EBM_CHAIN_TABLES_H
 
@@ -40,24 +42,26 @@ INLINE const real *transition_table(const Chains *chains, int64_t index) {
   return chains->links + index * chains->labels * chains->labels;
 }
 
+/* The scaled backward pass needs the most: a row of marginals, and one for each of 64 steps. */
 #define SCRATCH_ROWS 65
 
 /* The transition table in use, in the forms that the algorithms need, and some scratch rows. Each form is made once for
  * all consecutive positions that share the table. Rows can be too large for the stack. */
 typedef struct {
-  int64_t index;
-  int has_potentials, has_gradient, has_range;
-  real minimum;
+  int64_t index; /* of the table in use */
+  int has_potentials, has_gradient, has_range; /* which forms are up to date */
+  real minimum; /* of all its entries */
   Row *scratch;
-  Row *energy;
+  Row *energy; /* a row for each previous label */
   Row *range;      /* two rows: the minimum and the maximum energy out of each label */
   Row *potentials; /* exp(-beta (energy - minimum)) */
   Row *transpose;  /* of `transposed_from`: the energy, the potentials, or nothing yet */
   const Row *transposed_from;
   Row *gradient; /* not yet added to `gradients` */
-  real *gradients;
+  real *gradients; /* the caller's, in the shape of `links`; NULL if none is wanted */
 } Transition;
 
+/* Returns 0 if there is no memory. */
 static int open_transition(Transition *transition, const Chains *chains, real *gradients) {
   int64_t rows = chains->link_count ? chains->labels : 0;
   Row *memory = allocate_lines((SCRATCH_ROWS + 2 + 4 * rows) * sizeof(Row));
