@@ -3,7 +3,11 @@
  *
  * A step is some buckets of one level. A track is a sequence of steps, from the root down, with a barrier after each. A
  * stage is one launch, of one or more tracks. elimination_levels.py makes them, and elimination_tables.cuh has the
- * layout of the buckets. The including file defines LAYERS, CHUNK and MOST_THREADS. */
+ * layout of the buckets. The including file defines LAYERS, CHUNK and MOST_THREADS.
+ *
+ * LAYERS is 1, or 2 to exclude given labels, and the answer is in a message's last layer. A bucket's floor is the
+ * minimum of its variable's unary energies, and its shift that of its message. Both are subtracted to keep sums small.
+ * A mass is the marginal probability of an entry of a message. */
 #include "elimination_passes.cuh"
 #include "elimination_traceback.cuh"
 
@@ -19,6 +23,7 @@
   for (i64 i = blockIdx.x % (unsigned)parts * (i64)blockDim.x + threadIdx.x, end_##i = (count) + lane_number(); \
        i < end_##i; i += parts * blockDim.x)
 
+/* The threads that a step has work for. */
 INLINE i64 threads_of(const Forest &forest, i64 step) {
   return forest.first_threads[forest.steps[step + 1]] - forest.first_threads[forest.steps[step]];
 }
@@ -34,6 +39,7 @@ KERNEL ebm_open_buckets(i64 count, FOREST_PARAMETERS) {
   }
 }
 
+/* Makes the messages of a stage, from its deepest step up. */
 STAGE_KERNEL ebm_pass_up(STAGE_PARAMETERS, FOREST_PARAMETERS) {
   const Forest forest = THE_FOREST;
   for (i64 track = THE_TRACK, step = tracks[track + 1]; step-- > tracks[track];) {
@@ -42,7 +48,9 @@ STAGE_KERNEL ebm_pass_up(STAGE_PARAMETERS, FOREST_PARAMETERS) {
   }
 }
 
-/* Adds up the floors and shifts of a span of buckets, and the root's message. A sample's spans add up to its value. */
+/* A warp adds up the floors and shifts of a span, which is a range of one sample's buckets, and the root's message.
+ * `places` has the buckets' numbers, sample by sample. A sample's spans add up to its soft minimum, less the terms
+ * that read only clamped variables. */
 KERNEL ebm_values(i64 count, const i64 *spans, FOREST_PARAMETERS, const i64 *places, double *sums) {
   FOR_EACH(thread, count * WARP) {
     const Span span = ((const Span *)spans)[thread / WARP];

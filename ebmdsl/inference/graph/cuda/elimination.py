@@ -1,4 +1,10 @@
-"""Exact inference on the device, level by level: every method of `GraphKernels` but `sweeper`."""
+"""Bucket elimination on the device: every method of `GraphKernels` but `sweeper`.
+
+A *plan* is one sample's junction tree, and a *level* is its buckets at one depth. A *group* is a range of samples whose
+messages fit in the device's memory together, and its *schedule* lays their plans out for the kernels. *Placed* means
+copied to the device. Messages have one *layer*, or two if the question excludes some labels (the set `wrong`): one for
+the configurations that agree with those labels so far, and one for those that have differed.
+"""
 
 import functools
 import math
@@ -26,18 +32,19 @@ from ebmdsl.inference.graph.kernels.interface import (
     Shape,
 )
 
-_MASS_BYTES = 8
-_SCHEDULE_BYTES_A_WORD = 40  # of a plan; most take under 30
+_MASS_BYTES = 8  # a float64 marginal for each entry of a message, in the backward pass
+_SCHEDULE_BYTES_A_WORD = 40  # a schedule's bytes for each int64 of its plans; most take under 30
 
 
 @functools.cache
 def _source(dtype: np.dtype[Any], layers: int) -> str:
+    """The CUDA of elimination, for messages of 1 or 2 layers."""
     defines = f"#define LAYERS {layers}\n#define CHUNK {CHUNK}\n#define MOST_THREADS {MOST_THREADS}\n"
     return defines + specialised(dtype, "inference/graph/cuda/elimination.cu")
 
 
 def sources(dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """By file name, the CUDA of elimination, without and with the layers of `wrong`. It serves any number of labels."""
+    """By file name, the CUDA of elimination, with one layer and with two. It serves any number of labels."""
     return {"elimination.cu": _source(dtype, 1), "elimination_wrong.cu": _source(dtype, 2)}
 
 
@@ -83,6 +90,7 @@ class CudaElimination:
         if not labels.size:
             return labels
         placed, placed_seeds = self._placed(graphs, question, beta), the_device().put(seeds, np.uint64)
+        # No deadline; it traces the labels back, and keeps no messages.
         return self._solve(placed, question, math.inf, labels, True, placed_seeds, False)[1]
 
     def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
@@ -107,7 +115,11 @@ class CudaElimination:
         seeds: Array | None,
         keep: bool,
     ) -> tuple[Array, Array, list[Messages]]:
-        """The values; `labels`, filled in where those are finite; and with `keep` the messages, if they all fit."""
+        """Eliminates group by group. Returns the soft minima [samples], the labels and the kept messages.
+
+        With `has_labels`, it fills in `labels` [draws, variables] for the samples whose values are finite: the best
+        ones, or with `seeds` random ones. With `keep`, the list holds the messages if there is only one group.
+        """
         traced = the_device().put(labels, np.int32) if has_labels else None
         values, groups, kept = np.zeros(len(question.plans)), self._groups(question, keep), []
         for group in groups:
@@ -128,7 +140,7 @@ class CudaElimination:
         return values, labels, kept
 
     def _groups(self, question: Question, has_masses: bool) -> list[slice]:
-        """Runs of samples that fit in memory together. A sample that does not fit alone is still tried."""
+        """The groups. `has_masses` leaves room for marginals. A sample that does not fit alone is still tried."""
         entry_bytes = question.layers * (self.dtype.itemsize + has_masses * _MASS_BYTES)
         needs = [
             plan.entries * entry_bytes + len(plan.buckets.words) * _SCHEDULE_BYTES_A_WORD if plan else 0

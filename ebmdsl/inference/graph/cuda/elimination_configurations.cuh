@@ -22,7 +22,7 @@ struct Graphs {
       const i32 *counts, const i32 *scopes, const real *energies, const real *weights
 #define THE_GRAPHS {starts, value_starts, factor_starts, slot_starts, table_at, counts, scopes, energies, weights}
 
-/* Mirrors `GraphGradient`. */
+/* The gradient, laid out like the arrays of `Graphs`. Without `has_tables` it covers only the unary energies. */
 struct Gradient {
   i32 has_tables;
   double *energies, *weights;
@@ -50,6 +50,7 @@ INLINE i64 entry_of(const Graphs &graphs, i64 factor, const i32 *labels, bool &i
   return graphs.table_at[factor] + entry;
 }
 
+/* One summand of a configuration's energy: weight * energies[entry]. It counts only if `is_labelled`. */
 struct Term {
   bool is_labelled;
   i64 entry, factor; /* `factor` is -1 for a unary term */

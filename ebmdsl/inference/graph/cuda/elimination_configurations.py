@@ -1,4 +1,7 @@
-"""The energy of one configuration a sample, and its gradient: the host's side of elimination_configurations.cuh."""
+"""The energy of one configuration a sample, and its gradient: the host's side of elimination_configurations.cuh.
+
+It also has the arguments and the sums by sample that all kernels of elimination share. `source` is the CUDA to run.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +25,12 @@ def ragged(lengths: Array) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Spans:
-    """Each sample's items, cut into spans for one warp each. Unlike atomic sums, their sums repeat exactly."""
+    """Each sample's items (terms or buckets), cut into *spans*: ranges that one warp adds up.
 
-    rows: Array  # of `Span`
+    Unlike atomic additions, these give the same digits on every run.
+    """
+
+    rows: Array  # int64 [spans, 3]: each one's sample, first item and end; the struct `Span`
     samples: int
 
     @staticmethod
@@ -49,12 +55,12 @@ class Spans:
 
 @once_for_each
 def _terms_of(structure: Structure) -> Spans:
-    """A sample's terms are its variables and then its factors."""
+    """The spans of each sample's terms: a unary energy for each variable, and then its factors."""
     return Spans.of(np.diff(structure.starts) + np.diff(structure.factor_starts), are_joined=False)
 
 
 def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:
-    """The arguments for a kernel's GRAPH_PARAMETERS."""
+    """The graphs as a kernel's arguments, in the order of the macro GRAPH_PARAMETERS."""
     device, structure = the_device(), graphs.structure
     starts = (structure.starts, structure.value_starts, structure.factor_starts, structure.slot_starts)
     wide = (device.fixed(array, np.int64) for array in (*starts, structure.table_at))
@@ -63,17 +69,17 @@ def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:
 
 
 def gradient_arguments(gradient: GraphGradient) -> tuple[Any, ...]:
-    """The arguments for a kernel's GRADIENT_PARAMETERS."""
+    """The gradient as a kernel's arguments, in the order of the macro GRADIENT_PARAMETERS."""
     return np.int32(gradient.has_tables), gradient.energies, gradient.weights
 
 
 def labelled_energies(source: str, graphs: Graphs, active: Array, labels: Array) -> Array:
-    """The sum of each active sample's terms whose labels are all given. `labels` is on the device."""
+    """The sum of each active sample's terms that read no negative label. `labels` [variables] is on the device."""
     arguments = (*graph_arguments(graphs), the_device().put(active, np.int8), labels)
     return _terms_of(graphs.structure).add_up(source, "ebm_energies", *arguments)
 
 
 def add_labelled(source: str, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
-    """The gradient of `labelled_energies`. `labels` and `weights` are on the device."""
+    """Adds the gradient of `labelled_energies`, times `weights` [samples]. Labels and weights are on the device."""
     arguments = (*graph_arguments(graphs), labels, weights, *gradient_arguments(gradient))
     _terms_of(graphs.structure).launch(source, "ebm_add_configuration", *arguments)

@@ -1,4 +1,7 @@
-"""Sharing buckets among threads, and levels among launches.
+"""Shares the buckets of bucket elimination among CUDA threads, and their levels among launches.
+
+A *level* is the buckets at one depth of the junction trees, which do not wait for each other. It is *wide* if it has
+too much work for one block in some sample. A *chunk* is one thread's work on CHUNK values of a bucket's variable.
 
 A *step* is some buckets of one level, which run side by side. A *track* is some steps, from the root down. A *stage*
 is a launch: either one wide level of all samples, which is one step for many blocks; or a stretch of narrow levels,
@@ -25,17 +28,17 @@ class Stage:
 
     first_track: int
     tracks: int
-    is_wide: bool
-    threads: int  # that its mean step has work for
-    buckets: int  # in its mean step
+    is_wide: bool  # it is one wide level, with a single track
+    threads: int  # the threads that its steps have work for, on average
+    buckets: int  # the buckets in its steps, on average
 
 
 @dataclass(frozen=True)
 class Levels:
     """The buckets of a batch, arranged in steps, tracks and stages."""
 
-    order: Array  # the buckets, step by step
-    first_threads: Array  # of each bucket in that order, counted from the first of all
+    order: Array  # [buckets]: their numbers, step by step
+    first_threads: Array  # [buckets + 1]: the sum of the threads of all earlier buckets in that order
     steps: Array  # [steps + 1]: each one's first bucket
     tracks: Array  # [tracks + 1]: each one's first step
     stages: list[Stage]  # from the roots down
@@ -54,6 +57,7 @@ def lanes_for(values: Array | int) -> Array:
 def threads_for(sizes: Array, values: Array) -> tuple[Array, Array]:
     """For each bucket, the lanes that share one entry of its message, and its threads: whole warps, or a power of two.
 
+    `sizes` [buckets] counts the entries of each message, and `values` those of each bucket's variable.
     A large message keeps a block busy without sharing, and then neighbouring lanes read neighbouring entries.
     """
     lanes = np.minimum(lanes_for(values), np.maximum(MOST_THREADS // next_power_of_two(sizes), 1))
@@ -86,4 +90,5 @@ def arrange(depths: Array, samples: Array, threads: Array, chunks: Array) -> Lev
 
 
 def _starts_of(is_first: Array) -> Array:
+    """The indices at which `is_first` is true, and then its length."""
     return np.append(np.flatnonzero(is_first), len(is_first)).astype(np.int64)

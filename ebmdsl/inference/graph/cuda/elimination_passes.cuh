@@ -1,7 +1,11 @@
 /* One thread's part in bucket elimination: making an entry of a bucket's message on the way up, and passing the
  * marginals (masses) to the bucket's inputs on the way down. elimination_tables.cuh has the layout.
  *
- * All 32 lanes of a warp call these together, though they may work on different buckets. */
+ * All 32 lanes of a warp call these together, though they may work on different buckets.
+ *
+ * A bucket's inputs are its factors and its children's messages. A chunk is the CHUNK values of its variable that a
+ * thread holds at once. Its shift is the minimum of its message. LAYERS is 1, or 2 to exclude given labels: layer 0
+ * is then for the configurations that agree with those so far, and layer 1 for those that have differed. */
 #ifndef EBM_ELIMINATION_PASSES_CUH
 #define EBM_ELIMINATION_PASSES_CUH
 
@@ -17,7 +21,7 @@ struct Job {
   bool is_idle; /* it only pads a bucket or a step, and has the entry 0 */
 };
 
-/* Finds the job by binary search, for a thread counted from the first of a step. */
+/* Finds the job by binary search, for a thread counted from the first of a step: some buckets that run in parallel. */
 INLINE Job job_of(const Forest &forest, i64 step, i64 thread) {
   i64 number = forest.steps[step], end = forest.steps[step + 1];
   thread += forest.first_threads[number];
@@ -109,6 +113,7 @@ INLINE void scatter(double *target, i64 offset, i64 step, Chunk chunk, const dou
   EACH_VALUE(j) if (sums[j] != 0) atomicAdd(target + offset + chunk.value(j) * step, scale * sums[j]);
 }
 
+/* Adds a chunk's masses to the gradients of the tables and the weights of the bucket's factors. */
 INLINE void pass_to_factors(const Forest &forest, Job job, Chunk chunk, const double *masses, double sample_weight,
                             const Gradient &gradient) {
   const Bucket &bucket = forest.buckets[job.number];
@@ -125,7 +130,8 @@ INLINE void pass_to_factors(const Forest &forest, Job job, Chunk chunk, const do
   }
 }
 
-/* `both` is the mass of each value in all layers, and `last` in the last. */
+/* Adds a chunk's masses to those of the children's messages. `both` is the mass of each value in all layers, and
+ * `last` in the last. */
 INLINE void pass_to_children(const Forest &forest, Job job, Chunk chunk, const Sums &sums, const double *both,
                              const double *last, double *masses) {
   const Bucket &bucket = forest.buckets[job.number];

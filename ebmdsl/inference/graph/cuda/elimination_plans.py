@@ -1,4 +1,8 @@
-"""One sample's plan, from either of the host's back ends, with a level for each bucket."""
+"""Converts one sample's plan of elimination, from NumPy or C, into int64 words with a depth for each bucket.
+
+A *plan* is a junction tree of buckets, children first and the root last. The device runs the buckets of one depth (a
+*level*) in parallel. A variable's *pieces* are its mini-buckets, and a *separator* is the scope of a bucket's message.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,16 +14,20 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.kernels.interface import Elimination
 from ebmdsl.inference.graph.kernels.reference_order import Bucket
 
-# The words of a `Plan` and of a `Bucket` in buckets.h, up to their lists.
+# The layout of `Plan` in ../kernels/buckets.h. It begins with its numbers of buckets and of message entries, and then
+# has the offset of each bucket.
 PLAN_WORDS = 2
+# The offsets of a bucket's fields: its variable, or -1 at the root; that variable's number of pieces; its message's
+# offset, entries and axes; and its numbers of factors and children. From BUCKET_WORDS on, it lists its separator, its
+# factors and its children.
 VARIABLE, PIECES, MESSAGE_AT, SIZE, WIDTH, FACTOR_COUNT, CHILD_COUNT, BUCKET_WORDS = range(8)
 
 
 @dataclass(frozen=True)
 class LevelledPlan:
-    """A junction tree in the form that the device's schedule is made from."""
+    """A plan with the level of each bucket."""
 
-    words: Array  # a `Plan` of buckets.h
+    words: Array  # int64, laid out as above
     depths: Array  # of each bucket: 0 at the root, more than its parent's, and the same for all pieces of a variable
 
 
@@ -32,6 +40,7 @@ def levelled(plan: Elimination, counts: Array) -> Elimination:
 
 
 def _as_words(buckets: Sequence[Bucket], counts: Array) -> Array:
+    """The NumPy back end's buckets, in the layout of the C one's."""
     words, entries = [len(buckets), 0, *[0] * len(buckets)], 0
     for number, bucket in enumerate(buckets):
         size = int(counts[list(bucket.separator)].prod(dtype=np.int64))
@@ -45,7 +54,7 @@ def _as_words(buckets: Sequence[Bucket], counts: Array) -> Array:
 
 
 def _depths(words: Array, variable_count: int) -> Array:
-    """A message goes to a bucket of the first variable in its separator, or else to the root, which is -1."""
+    """Each bucket's depth. Its parent is a bucket of its separator's first variable, or else the root (variable -1)."""
     starts = words[PLAN_WORDS : PLAN_WORDS + words[0]]
     variables, below_root = words[starts + VARIABLE], starts[:-1]
     parents = np.where(words[below_root + WIDTH] > 0, words[below_root + BUCKET_WORDS], -1)

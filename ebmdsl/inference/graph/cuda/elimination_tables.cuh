@@ -13,13 +13,15 @@
 #define EACH_VALUE(j) _Pragma("unroll") for (int j = 0; j < CHUNK; j++)
 #define EACH_LAYER(layer) _Pragma("unroll") for (int layer = 0; layer < LAYERS; layer++)
 
+/* A node of a junction tree. It adds up its inputs and eliminates `variable`, which has `values` values, and whose
+ * unary energies begin at energies[unary_at]. */
 struct Bucket {
   i64 sample, variable, values, unary_at; /* `variable` is -1 at a root, which has one value */
-  i64 size, message_at;
+  i64 size, message_at; /* its message's entries, and the entries of those before it, in one layer */
   i64 lanes, threads;                       /* `lanes` neighbouring threads share an entry */
   i64 first_factor, first_child, input_end; /* in `inputs` */
-  i64 first_axis, axis_end;
-  /* its variable's count of them, and a list that ends in -1 */
+  i64 first_axis, axis_end; /* its message's axes, in `axes` */
+  /* The number of its variable's mini-buckets; the next of them, or -1; and whether this is not the first. */
   i64 mini_buckets, next_mini_bucket, is_later_mini_bucket;
   i64 is_top; /* no bucket has it as an input */
 };
@@ -29,11 +31,12 @@ struct Input {
   i64 source;           /* the factor, or the child's bucket */
   i64 message_at, size; /* of a child */
   i64 step;             /* the stride of the bucket's variable */
-  i64 first_run, run_end;
+  i64 first_run, run_end; /* in `runs` */
   i64 is_contended; /* many entries of the bucket's message read each of its entries */
 };
 
-/* Axes that are adjacent both in a message and in an input, taken as one. `modulus` is 0 if they are the message's
+/* Axes that are adjacent both in a message and in an input, taken as one. For an entry of the message, they add
+ * entry / divisor % modulus * stride to the index in the input. `modulus` is 0, for none, if they are the message's
  * first. */
 struct AxisRun {
   i64 divisor, modulus, stride;
@@ -64,10 +67,12 @@ struct Forest {
   const Input *inputs;
   const AxisRun *runs;
   const Axis *axes;
-  const i64 *first_threads, *steps, *tracks; /* see `Levels` in elimination_levels.py */
+  /* Each bucket's first thread; the first bucket of each step, whose buckets run in parallel; and the first step of
+   * each track, whose steps run in turn. */
+  const i64 *first_threads, *steps, *tracks;
   const real *energies, *weights;
-  const i64 *factor_at;
-  const i32 *avoided;
+  const i64 *factor_at; /* in `energies`, each factor's first entry that agrees with the clamped labels */
+  const i32 *avoided; /* null, or labels that a configuration must differ from somewhere */
   const i8 *minimised; /* null, or the variables that take a minimum whatever beta is */
   real beta;
   real *messages;

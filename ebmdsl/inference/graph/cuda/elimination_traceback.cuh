@@ -1,5 +1,8 @@
 /* The traceback of bucket elimination: choosing a variable's best label, or a random one, given the labels of its
- * bucket's separator. elimination_tables.cuh explains buckets and layers.
+ * bucket's separator, which is the scope of its message.
+ *
+ * LAYERS is 1, or 2 to exclude the `avoided` labels. A message's layer 0 is then for the configurations of its subtree
+ * that agree with those labels, and layer 1 for those that differ. `Forest` holds the buckets of all samples.
  *
  * Each of `lanes` neighbouring threads takes a range of the values. All 32 lanes of a warp call these together. */
 #ifndef EBM_ELIMINATION_TRACEBACK_CUH
@@ -16,9 +19,10 @@ struct Choice {
   i64 number;
   const i32 *labels;
   int first, end, lanes;
-  bool has_differed; /* with two layers: the one that the traceback is in */
+  bool has_differed; /* with two layers: whether the traceback is in layer 1 */
 };
 
+/* The index in the bucket's message of the separator's labels. */
 INLINE i64 separator_entry(const Forest &forest, const Bucket &bucket, const i32 *labels) {
   i64 entry = 0;
   for (const Axis *axis = forest.axes + bucket.first_axis; axis < forest.axes + bucket.axis_end; axis++)

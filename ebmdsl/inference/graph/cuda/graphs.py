@@ -1,4 +1,4 @@
-"""The CUDA back end's `GraphKernels`."""
+"""The CUDA back end's kernels for general factor graphs: variable elimination, and the iterative methods."""
 
 from typing import Any
 

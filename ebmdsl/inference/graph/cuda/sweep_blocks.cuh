@@ -5,6 +5,7 @@
 
 #include "sweep_tables.cuh"
 
+/* A loop that the block's threads share. */
 #define IN_BLOCK(i, first, end) for (i64 i = (first) + threadIdx.x; i < (end); i += blockDim.x)
 
 /* Gathers `result` from the last lane of each warp. The array lasts until the next call. */

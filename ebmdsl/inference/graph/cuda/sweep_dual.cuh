@@ -3,7 +3,11 @@
  *
  * `messages` has a row for each edge. While a variable is visited, its rows hold its factors' messages to it.
  * Afterwards, those of the factors with a variable still to visit hold its messages to them. ../kernels/sweep_dual.h is
- * the same method on the CPU. */
+ * the same method on the CPU.
+ *
+ * `each_variable` visits the variables in order, with a group of threads for each, in which LANE is a thread's index.
+ * A `Row` has an energy for each label. `states` says which samples are IDLE, and `floors` has the minima that were
+ * subtracted from the variables' unary energies. A cavity is a variable's message to a factor. */
 #ifndef EBM_SWEEP_DUAL_CUH
 #define EBM_SWEEP_DUAL_CUH
 
@@ -36,6 +40,7 @@ SWEEP_KERNEL tighten(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, i3
       }
       add(belief, row);
     });
+    /* The belief is shared equally among the chains through v, of which `onward` go on to variables still to visit. */
     const i32 chains = max_of(max_of(onward, degree - onward), 1);
     if (is_backward) {
       double minimum = row_min(belief);

@@ -1,5 +1,9 @@
 /* Chromatic Gibbs sampling: variables of one colour share no factor, so they are drawn in parallel. `labels` is
- * [variables], and `by_colour` lists the variables in the order of the schedule's stages. */
+ * [variables], and `by_colour` lists the variables by sample and colour.
+ *
+ * A group of GROUP threads draws one variable, and LANE is a thread's index in it. The group holds a `Row` of energies,
+ * of which a thread has the labels LABEL(c). `states`, `betas`, `penalties` and `seeds` are [samples]. A variable's
+ * rank is its position in breadth-first order. */
 #ifndef EBM_SWEEP_GIBBS_CUH
 #define EBM_SWEEP_GIBBS_CUH
 

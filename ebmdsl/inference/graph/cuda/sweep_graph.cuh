@@ -2,7 +2,7 @@
  *
  * A slot is one entry of a factor's scope. `slot_starts` lists the slots by factor and `edge_starts` lists them by
  * variable, as edges, both in CSR form. A stage is a range of variables that may be visited in parallel, each by one
- * group of threads (sweep_rows.cuh). */
+ * group of GROUP threads. That group holds a `Row`, which has a number for each label (sweep_rows.cuh). */
 #ifndef EBM_SWEEP_GRAPH_CUH
 #define EBM_SWEEP_GRAPH_CUH
 
@@ -21,16 +21,17 @@ struct alignas(16) Edge {
 
 struct Graph {
   i64 variables, slots;
-  const i32 *counts, *edge_starts;
+  const i32 *counts, *edge_starts; /* for each variable: its number of values, and its first edge */
   const Edge *edges;
   const i64 *slot_starts;
-  const i32 *slot_variables, *slot_rows;
+  const i32 *slot_variables, *slot_rows; /* for each slot: its variable, and the row of its message */
   const Table *tables;
   const real *energies, *weights; /* the weights are null where all are 1 */
   Rows unary;                     /* clamped, and less their minimum */
 };
 
-/* A kernel cannot take a struct, so it takes the members. The appearances are those of `Messages`. */
+/* A kernel cannot take a struct, so it takes the members. `appearances` is null, or has each factor's appearance
+ * probability for tree-reweighted belief propagation. */
 #define GRAPH_PARAMETERS                                                                                          \
   i64 variables, i64 slots, const i32 *__restrict__ counts, const i32 *__restrict__ edge_starts,                  \
       const i32 *__restrict__ edges, const i64 *__restrict__ slot_starts, const i32 *__restrict__ slot_variables, \
@@ -49,7 +50,8 @@ template <class Visit> INLINE void each_edge(const Graph &graph, i32 v, Visit vi
   }
 }
 
-/* One launch of `Stages` in sweep_stages.py: some stages of each sample, which has `blocks` blocks. */
+/* One launch: the stages `from` up to `to` of each sample, which has `blocks` blocks. `first_stages` has each sample's
+ * first stage, and `stage_starts` each stage's first variable. */
 struct Schedule {
   const i64 *first_stages;
   const i32 *stage_starts;

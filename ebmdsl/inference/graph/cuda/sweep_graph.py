@@ -1,4 +1,10 @@
-"""Graphs on the device in the form that the sweeping kernels take, and the launches on them."""
+"""A batch of factor graphs on the device, and the launches of kernels on it, for the methods that sweep.
+
+A *sweep* visits every variable, as belief propagation, TRW-S and Gibbs sampling do. A variable's *level* is one above
+the highest of its neighbours that come earlier in breadth-first order, so a level can be visited in parallel. A *slot*
+is one entry of a factor's scope. A row of labels is padded to `layout.width`, and held by `layout.team` threads.
+`device.fixed` gives the cached copy of a host array that never changes.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -17,7 +23,7 @@ _MOST_TABLE_BLOCKS = 1 << 14
 
 
 class SweptGraphs:
-    """A batch of graphs on the device, with variables renumbered as in `Layout` and the labels `fixed` held."""
+    """A batch of graphs on the device, with variables renumbered by level, and clamped where `fixed` has a label."""
 
     def __init__(self, graphs: Graphs, fixed: Array) -> None:
         self.device = device = the_device()
@@ -26,9 +32,10 @@ class SweptGraphs:
         self._source, self._per_sample = sweep_source(self.dtype, layout.width), dict[str, tuple[bytes, Array]]()
         self.variables, self.slots = len(layout.counts), len(layout.edges)
         self._tables = self._describe_tables(graphs.energies)
+        # A padded row for each variable, of its unary energies less their minimum; `floors` has those minima.
         self.unary = device.cupy.empty(self.variables * layout.width, self.dtype)
         self.floors = device.cupy.empty(self.variables, self.dtype)
-        self._graph = (  # GRAPH_PARAMETERS of sweep_graph.cuh, but for the last
+        self._graph = (  # the arguments for GRAPH_PARAMETERS of sweep_graph.cuh, but for the last, `appearances`
             np.int64(self.variables),
             np.int64(self.slots),
             *(device.fixed(array, np.int32) for array in (layout.counts, layout.edge_starts, layout.edges)),
@@ -39,23 +46,26 @@ class SweptGraphs:
             graphs.weights,
             self.unary,
         )
-        self.appearances: Array | None = None
-        self.unary_at = device.fixed(layout.unary_at, np.int64)
+        self.appearances: Array | None = None  # [factors]: their weights in tree-reweighted belief propagation
+        self.unary_at = device.fixed(layout.unary_at, np.int64)  # each variable's offset in the graphs' energies
         held = self.put_labels(fixed) if fixed.max(initial=-1) >= 0 else None
         self.launch_each("load_unary", self.variables * layout.team, self.unary_at, held, self.floors)
 
     def _describe_tables(self, energies: Array) -> Array:
+        """A `Table` of sweep_tables.cuh for each distinct table: its range, and its form, such as Potts or parity."""
         shapes = self.layout.table_shapes
         tables: Array = self.device.cupy.empty((len(shapes), TABLE_WORDS), np.int64)
         arguments = (np.int64(len(shapes)), self.device.fixed(shapes, np.int64), energies, tables)
+        # A block takes a table, with a thread for every 8 entries of one of average size.
         threads = threads_for(int(shapes[:, 1].sum()) // max(len(shapes), 1) // 8)
         blocks = min(len(shapes), _MOST_TABLE_BLOCKS)
         self.device.launch(setup_source(self.dtype), "describe_tables", blocks, threads, *arguments)
         return tables
 
     def facts(self) -> Facts:
-        """Each sample's `Facts`, measured on the device."""
+        """Each sample's `Facts`, by which a method is chosen and scaled, measured on the device."""
         numbers = self.device.fixed(self.layout.table_numbers, np.int32)
+        # Its 3 columns: whether a table has inf, the tables' typical range, and the sum of their minima.
         found = self._by_sample(
             "measure_factors", self.structure.factor_starts, 3, numbers, self._tables, self._weights
         )
@@ -67,6 +77,7 @@ class SweptGraphs:
         return self._by_sample("add_up_samples", self.structure.starts, parts.shape[1], np.int32(parts.shape[1]), parts)
 
     def _by_sample(self, name: str, starts: Array, columns: int, *arguments: Any) -> Array:
+        """Runs a kernel with a block for each sample's range in `starts`. Returns [samples, columns] on the host."""
         results = self.device.cupy.empty((len(starts) - 1, columns), np.float64)
         threads = threads_for(int(np.diff(starts).max(initial=0)))
         arguments = (self.device.fixed(starts, np.int64), *arguments, results)
@@ -99,7 +110,7 @@ class SweptGraphs:
         self.device.launch_each(self._source, name, threads, *self._graph, self.appearances, *arguments)
 
     def per_sample(self, role: str, values: Array, dtype: Any) -> Array:
-        """A number for each sample, on the device. They are copied only if they differ from the last for `role`."""
+        """`values` [samples] on the device. They are copied only if they differ from the last under the name `role`."""
         content = np.asarray(values, dtype).tobytes()
         if role not in self._per_sample or self._per_sample[role][0] != content:
             self._per_sample[role] = content, self.device.put(values, dtype)

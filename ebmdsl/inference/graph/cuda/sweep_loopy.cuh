@@ -2,7 +2,11 @@
  *
  * `messages` has a row of energies for each edge: from the factor to the variable. `beliefs` has a row for each
  * variable: its unary energies plus its messages. `states` is [samples]. ../kernels/sweep_loopy.h is the same method on
- * the CPU. */
+ * the CPU.
+ *
+ * `each_variable` visits the variables in order, with a group of threads for each, in which LANE is a thread's index.
+ * `floors` has the minima that were subtracted from the variables' unary energies. A cavity is a variable's message to
+ * a factor. A factor's appearance probability weights its entropy in the tree-reweighted form, and is otherwise 1. */
 #ifndef EBM_SWEEP_LOOPY_CUH
 #define EBM_SWEEP_LOOPY_CUH
 
@@ -11,7 +15,8 @@
 /* Around loops of hard constraints messages grow without end, and must not overflow into "impossible". */
 #define LARGEST_MESSAGE ((real)1e30)
 
-/* Both mirror sweeper.py. A sample that is CARRIED only has its state copied. */
+/* A sample's state, and the order of a sweep; both mirror sweeper.py. A sample that is CARRIED only has its messages
+ * and beliefs copied to the `next` arrays. */
 enum { IDLE, ACTIVE, CARRIED };
 enum { FORWARD, BACKWARD, PARALLEL };
 

@@ -1,5 +1,9 @@
 /* The gradient from belief propagation: the approximate marginals of variables and factors, times each sample's weight,
- * added to an array that is laid out like the energies. A sample whose weight is 0 is skipped. */
+ * added to an array that is laid out like the energies. A sample whose weight is 0 is skipped.
+ *
+ * A variable's belief is its unary energies plus its messages, and a cavity is its message to a factor. A slot is one
+ * entry of a factor's scope. A group of GROUP threads works on one variable or factor, and LANE is a thread's index in
+ * it. A factor's appearance probability is 1, unless belief propagation is tree-reweighted. */
 #ifndef EBM_SWEEP_MARGINALS_CUH
 #define EBM_SWEEP_MARGINALS_CUH
 
@@ -59,8 +63,8 @@ SWEEP_KERNEL weigh_factors(GRAPH_PARAMETERS, i64 factors, const i32 *table_numbe
   }
 }
 
-/* Adds the marginals of the factors. A thread takes one entry for a bundle of factors with the same table, so that few
- * atomics contend for it. */
+/* Adds the marginals of the factors. A thread's item is one entry for a bundle, which is a short list of factors with
+ * the same table, so that few atomics contend for the entry. */
 SWEEP_KERNEL add_table_masses(GRAPH_PARAMETERS, i64 bundles, const i64 *bundle_starts, const i64 *item_starts,
                               const i64 *bundled_factors, const i32 *table_numbers, real beta, real *messages,
                               real *beliefs, const real *minima, const double *scales, double *gradient) {

@@ -3,7 +3,10 @@
  *
  * A message is a `Row` of energies. A cavity is a belief less one factor's message, and so the variable's message to
  * that factor. A value with an infinite message is truly impossible, so a cavity has inf where inf - inf would
- * stand. */
+ * stand.
+ *
+ * A group of GROUP threads holds a `Row`, and the thread LANE has the labels LABEL(c). A slot is one entry of a
+ * factor's scope. A banded table rises with |a - b| alone, and is constant from the distance `band` on. */
 #ifndef EBM_SWEEP_MESSAGES_CUH
 #define EBM_SWEEP_MESSAGES_CUH
 
@@ -42,12 +45,14 @@ INLINE real cavity_at(const Graph &graph, const Messages &messages, i64 factor, 
   return cavity_value(appearance_of(messages, factor) * belief, message);
 }
 
-/* The entries of a table in which all variables but one have given labels, and the energy of those labels. */
+/* The entries of a table in which all variables but one have given labels: the index of the first, and the sum of the
+ * cavities of those labels. */
 struct Line {
   i64 first;
   real energy;
 };
 
+/* The message of any table, as a soft minimum over its lines. A line has `count` entries, `stride` apart. */
 template <class LineOf>
 INLINE void dense_message(const real *values, real weight, i64 lines, LineOf line_of, i64 stride, i32 count, real beta,
                           Row &out) {
@@ -139,6 +144,7 @@ INLINE real pair_message(const Graph &graph, const Messages &messages, const Edg
   return normalise(out, count);
 }
 
+/* The stride of the edge's variable in its factor's table. */
 INLINE i64 stride_of(const Graph &graph, const Edge &edge) {
   i64 stride = 1;
   for (i64 slot = graph.slot_starts[edge.factor] + edge.position + 1; slot < graph.slot_starts[edge.factor + 1]; slot++)

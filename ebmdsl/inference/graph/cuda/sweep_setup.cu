@@ -1,12 +1,16 @@
 /* The kernels of approximate inference that do not depend on the number of labels. They order the variables
- * (sweep_order.cuh), find each table's form from its values (sweep_tables.cuh), and reduce over each sample. */
+ * (sweep_order.cuh), find each table's form from its values (sweep_tables.cuh), and reduce over each sample.
+ *
+ * A form is a pattern that allows quicker messages. A BANDED or LINEAR table rises with the distance between its two
+ * labels, and is constant from the distance `band` on. A PARITY table depends only on the parity of its labels. */
 #include "sweep_order.cuh"
 
 #define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
 /* Up to this many distances, shifting whole rows costs no more than a distance transform. */
 #define WIDEST_BAND 2
 
-/* Mirrors `Layout.table_shapes`. */
+/* A table's offset in the energies, its entries, its number of axes, the length of the last, and whether all have
+ * length 2. Mirrors `Layout.table_shapes`. */
 struct TableShape {
   i64 at, size, arity, columns, is_binary;
 };
@@ -64,8 +68,8 @@ KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *
   }
 }
 
-/* A block takes a sample. `facts` is [samples, 3]: the `has_inf` and `scale` of the Python class `Facts`, and the
- * factors' part of its `floor`. */
+/* A block takes a sample. `facts` is [samples, 3]: whether any table has inf, the geometric mean of the factors'
+ * non-zero ranges, and the sum of their minima. */
 KERNEL measure_factors(const i64 *factor_starts, const i32 *table_numbers, const i64 *tables, const real *weights,
                        double *facts) {
   double log_sum = 0, nonconstant = 0, floor = 0;

@@ -1,4 +1,8 @@
-"""The source of the sweeping kernels, and the numbers that Python must share with it."""
+"""The source of the CUDA kernels that sweep over a graph's variables, and the numbers that Python shares with it.
+
+The kernels are those of belief propagation, TRW-S and Gibbs sampling. A *row* has a number for each label of one
+variable, such as a message. A *team* is the threads that hold one row in their registers.
+"""
 
 import functools
 from typing import Any
@@ -10,7 +14,7 @@ from ebmdsl.backends.cuda.device import WARP
 
 MOST_THREADS = 384  # in a block, which leaves each of them 168 registers
 TABLE_WORDS = 6  # the size of a `Table` of sweep_tables.cuh, in int64
-_MOST_LABELS_A_THREAD = 16
+_MOST_LABELS_A_THREAD = 16  # a longer row is shared by a warp
 
 
 def row_width(labels: int) -> int:
@@ -19,7 +23,7 @@ def row_width(labels: int) -> int:
 
 
 def team_size(width: int) -> int:
-    """The threads that hold one row; see sweep_rows.cuh."""
+    """The threads that hold one row of `width` labels: one, or a warp."""
     return 1 if width <= _MOST_LABELS_A_THREAD else WARP
 
 

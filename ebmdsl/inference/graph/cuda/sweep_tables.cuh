@@ -5,7 +5,8 @@
 
 #include "../../../backends/cuda/common.cuh"
 
-/* The forms of a table. The last two rise with |a - b| alone, and are constant from `band` on. Potts is a band of 1. */
+/* The forms of a table. PARITY depends only on the parity of its binary labels. The last three are for pairs of labels
+ * a and b. BANDED and LINEAR rise with |a - b| alone, and are constant from `band` on. Potts is a band of 1. */
 enum { DENSE, PARITY, SYMMETRIC, BANDED, LINEAR };
 
 struct alignas(16) Table {

@@ -1,5 +1,8 @@
 """The CUDA back end's `Sweeper`.
 
+A sweeper holds the state of an iterative method, such as its messages, and each call is one step of that method. It
+serves the `chosen` samples, and a call works on those that are also `active`; both hold a bool for each sample.
+
 Belief propagation, TRW-S and decoding give what the C back end gives. Gibbs sampling visits the variables colour by
 colour, so it draws other configurations from the same distribution.
 """
@@ -18,10 +21,12 @@ from ebmdsl.inference.graph.kernels.interface import Facts, GraphGradient, Graph
 
 __all__ = ["ON_HOST", "CudaSweeper", "sources"]
 
-# The methods that are sequential by nature. So are the polish of a minimum and the search for a possible one.
+# The inference methods that run on the host, since they are sequential by nature. So do the descent that improves any
+# method's labels, and the search for labels of finite energy.
 ON_HOST = ("cuts", "local", "mean_field")
 
-# Both mirror sweep_loopy.cuh, where an idle sample is 0 and an active one 1.
+# Both lines mirror sweep_loopy.cuh. A sample's state in a launch is 0 if it is idle, 1 if it is active, and `_CARRIED`
+# if its messages are only to be copied to the spare arrays. The others are the orders of a sweep.
 _CARRIED = 2
 _FORWARD, _BACKWARD, _AT_ONCE = map(np.int32, range(3))
 
@@ -32,13 +37,14 @@ class CudaSweeper(Sweeper):
     def __init__(self, graphs: Graphs, fixed: Array, chosen: Array, host: GraphKernels) -> None:
         self._graphs, self._fixed, self._chosen, self._host = graphs, fixed.copy(), chosen.copy(), host
         self._real = graphs.energies.dtype.type
-        self._beliefs: Array | None = None  # TRW-S has none
+        self._beliefs: Array | None = None  # a row for each variable: unary energies plus messages. TRW-S has none.
         # The parallel schedule writes to spare messages and beliefs, which then change places with the others.
         self._spares: tuple[Array, Array] | None = None
-        self._has_stale_spares = self._chosen
+        self._has_stale_spares = self._chosen  # for each sample, whether its spares are out of date
 
     @functools.cached_property
     def _swept(self) -> SweptGraphs:
+        """The graphs on the device, with their variables renumbered."""
         return SweptGraphs(self._graphs, self._fixed)
 
     @functools.cached_property
@@ -51,12 +57,14 @@ class CudaSweeper(Sweeper):
 
     @functools.cached_property
     def _messages(self) -> Array:
+        """A padded row of energies for each variable of each factor."""
         return self._zeros(self._swept.slots * self._swept.layout.width, self._real)
 
     def _zeros(self, shape: int | tuple[int, ...], dtype: Any = np.float64) -> Array:
         return self._swept.device.cupy.zeros(shape, dtype)  # type: ignore[no-any-return]
 
     def _states(self, active: Array) -> Array:
+        """int8 [samples] on the device: 1 for those to work on."""
         return self._swept.per_sample("states", active & self._chosen, np.int8)
 
     def reweight(self) -> None:
@@ -78,10 +86,11 @@ class CudaSweeper(Sweeper):
             for direction, launches in ((_BACKWARD, swept.by_level[::-1]), (_FORWARD, swept.by_level)):
                 swept.sweep("propagate", launches, self._states(active), direction, *settings, *rows, *rows, changes)
             self._has_stale_spares = self._has_stale_spares | active
-        return to_host(changes).view(np.float64)
+        return to_host(changes).view(np.float64)  # the kernel stores a double's bits, for atomicMax
 
     def collect(self, active: Array, beta: float) -> None:
         swept, rows = self._swept, (self._messages, self._beliefs)
+        # A damping of 0. The changes are not used, so any units serve.
         settings = (self._real(beta), self._real(0), swept.per_sample("units", np.ones(len(active)), np.float64))
         changes = self._zeros(len(active), np.uint64)
         swept.sweep(
@@ -110,6 +119,7 @@ class CudaSweeper(Sweeper):
         if not gradient.has_tables:
             return
         factors, numbers = len(layout.table_numbers), device.fixed(layout.table_numbers, np.int32)
+        # For each factor: the least energy in its belief, and the weighted marginal of an entry with that energy.
         minima, scales = device.cupy.empty(factors, self._real), device.cupy.empty(factors, np.float64)
         state = (self._real(beta), self._messages, self._beliefs, minima, scales)
         arguments = (np.int64(factors), numbers, device.fixed(swept.structure.segment_ids, np.int64), sample_weights)
@@ -128,6 +138,7 @@ class CudaSweeper(Sweeper):
         swept, parts = self._swept, self._zeros((self._swept.variables, 2))
         for direction, launches in ((_FORWARD, swept.by_level), (_BACKWARD, swept.by_level[::-1])):
             swept.sweep("tighten", launches, self._states(active), direction, swept.floors, self._messages, parts)
+        # A magnitude is the sum of the absolute values of a bound's terms, which limits its rounding error.
         bounds, magnitudes = swept.totals(parts).T
         return bounds, np.where(bounds < np.inf, 4 * float(np.finfo(self._real).eps) * magnitudes, 0)
 

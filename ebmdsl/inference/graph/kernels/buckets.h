@@ -43,11 +43,12 @@ typedef struct {
   int32_t *rank; /* in the order; past its end for a fixed variable */
   int64_t free_count;
   Pending **pending; /* a list for each rank, and last one for the root */
-  int64_t *member_of, stamp;
+  int64_t *member_of, stamp; /* a variable is in the bucket being made if its `member_of` equals `stamp` */
   Buffer words, starts, separator;
   int64_t word_count, bucket_count, entries;
 } Builder;
 
+/* Lists the item under the first of its variables to be eliminated, or under the root if none is free. */
 static void enqueue(Builder *builder, Pending *item) {
   int64_t first = builder->free_count;
   for (int32_t at = 0; at < item->length; at++)
@@ -117,7 +118,7 @@ static void add_bucket(Builder *builder, int32_t variable, const Pending *items,
   if (variable >= 0) enqueue(builder, message);
 }
 
-/* The caller frees the plan. */
+/* The plan for an order of the `free_count` variables that have more than one value. The caller frees it. */
 static Plan *build_plan(Arena *arena, const Shape *shape, const int32_t *order, int64_t free_count, double cap,
                         int64_t *word_count) {
   int64_t n = shape->variables;

@@ -1,5 +1,8 @@
 /* A greedy search for a w-cutset: a few variables that, once clamped, leave a graph whose elimination needs only small
- * messages. */
+ * messages.
+ *
+ * `GreedyOrder` is the state of a greedy search for an elimination order. A vertex's `bits` are log2 of the entries of
+ * the message that eliminating it now would make. */
 #ifndef EBM_CUTSET_H
 #define EBM_CUTSET_H
 

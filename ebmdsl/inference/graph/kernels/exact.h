@@ -1,15 +1,20 @@
 /* Variable elimination on factor graphs: the entry points for planning, (soft) minima, marginals and sampling.
  *
  * tables.h has the layout of a batch, and buckets.h that of a plan. `labels` is [variables], and `values` and `weights`
- * are [samples]. Each function runs on the calling thread. */
+ * are [samples]. Each function runs on the calling thread.
+ *
+ * A plan is one sample's junction tree. A `Question` has the plans, the clamped labels (`fixed`), any labels to exclude
+ * (`avoided`), and any variables that take a minimum whatever beta is (`minimised`). With `avoided`, messages have two
+ * layers: for the configurations that agree with those labels so far, and for those that have differed. */
 #ifndef EBM_EXACT_H
 #define EBM_EXACT_H
 
 #include "cutset.h"
 #include "exact_traceback.h"
 
-/* Searches for an elimination order, and fills `cost` with its (bits, steps, width). If its messages have at most
- * `limit` entries, or `cap` allows mini-buckets, `found` takes the address and the length of a plan, for `ebm_free`. */
+/* Searches for an elimination order, and fills `cost` with log2 of its messages' entries, its work and its induced
+ * width. The search takes about `effort` steps at most. If the messages have at most `limit` entries, or `cap` allows
+ * mini-buckets, `found` takes the address and the length of a plan, for `ebm_free`. */
 int ebm_plan(const Shape *shape, double limit, double cap, double effort, double *cost, int64_t *found) {
   Arena arena = {0}, trial = {0};
   if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);

@@ -1,6 +1,11 @@
 /* The two passes of bucket elimination. The upward pass makes each bucket's message: a minimum for beta = inf, and
  * otherwise a soft minimum. The downward pass replaces each message with the marginals (masses) of its separator, and
- * adds those of the variables and factors to the gradient. exact_tables.h explains tiles and layers. */
+ * adds those of the variables and factors to the gradient. A separator is the scope of a bucket's message.
+ *
+ * A bucket's inputs are its factors and its children's messages. Their sum is made a tile at a time: a row of
+ * `row_vectors` SIMD vectors, along the separator's last axes, for each value of the bucket's variable. The base is the
+ * part that all tiles share. To exclude given labels, messages have two layers: for the configurations that agree with
+ * those labels so far, and for those that have differed. */
 #ifndef EBM_EXACT_PASSES_H
 #define EBM_EXACT_PASSES_H
 
@@ -113,6 +118,7 @@ static void pass_to_message(const Elimination *run, const vec *tile, const Input
 
 typedef double four_doubles __attribute__((vector_size(32), aligned(8), may_alias));
 
+/* Adds a tile of marginals, times `weight`, to a factor's gradient. */
 static void pass_to_factor(const Elimination *run, const vec *tile, const Input *input, double weight,
                            const Gradient *gradient) {
   const Graphs *graphs = run->graphs;
@@ -138,6 +144,7 @@ static void pass_to_factor(const Elimination *run, const vec *tile, const Input 
   }
 }
 
+/* Passes a tile of marginals to the inputs that differ from tile to tile, or if `varies` is 0 to the others. */
 static void pass_to_inputs(const Elimination *run, const vec *tile, int varies, double weight,
                            const Gradient *gradient) {
   for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++) {

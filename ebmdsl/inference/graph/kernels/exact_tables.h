@@ -2,7 +2,7 @@
  *
  * That sum is never in memory all at once. It is made a tile at a time. A tile is
  * [values of the bucket's variable, row_length], where a row runs along the separator's last axes. `digits` counts
- * through the outer axes.
+ * through the outer axes. The separator is the scope of the bucket's message, and a plan is a sample's junction tree.
  *
  * To exclude given labels, messages have two layers: layer 0 for the configurations that agree with those labels so
  * far, and layer 1 for those that have differed. */
@@ -36,8 +36,8 @@ typedef struct {
   real weight;
   int form, varies;       /* `varies`: whether it differs from tile to tile */
   int64_t at, step, size; /* the tile's first entry; the stride of the bucket's variable; the entries of a layer */
-  int64_t *strides;
-  int32_t *offsets;
+  int64_t *strides; /* for each axis of the separator; 0 if the table lacks it */
+  int32_t *offsets; /* if SCATTERED: for each entry of a row, its distance from the first */
 } Input;
 
 typedef struct {
@@ -54,6 +54,7 @@ typedef struct {
   /* The bucket. */
   Input *inputs;
   int64_t input_count, values, outer_axes, row_length, row_vectors, digits[64];
+  /* Workspace that grows as needed. `axis_of` gives each variable's axis in the separator. */
   Buffer message_memory, axis_of, input_memory, stride_memory, offset_memory, tiles, masses, scalars, layer_of;
 } Elimination;
 
@@ -108,6 +109,7 @@ static void add_axis(Elimination *run, const Bucket *bucket, Input *input, int64
   input->size *= run->counts[variable];
 }
 
+/* Sets how the input's entries lie along a row, and whether it varies from tile to tile. */
 static void find_form(const Elimination *run, const Bucket *bucket, Input *input) {
   int is_same = 1, is_run = 1;
   for (int64_t axis = bucket->width, length = 1; axis-- > run->outer_axes; length *= run->counts[bucket->lists[axis]])

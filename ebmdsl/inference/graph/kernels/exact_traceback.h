@@ -2,7 +2,7 @@
  * ones, and the marginals of two-layer messages.
  *
  * Two layers exclude the `avoided` labels: `agrees` is for the configurations that match them so far, and `differs` for
- * the rest. */
+ * the rest. A bucket's separator is the scope of its message, a product adds energies, and a mass is a probability. */
 #ifndef EBM_EXACT_TRACEBACK_H
 #define EBM_EXACT_TRACEBACK_H
 

@@ -2,7 +2,10 @@
 
 Arguments called `active` or `chosen` hold a bool for each sample, and results for the other samples mean nothing.
 Labels are int32, one for each variable; in `fixed` and `avoided`, a negative one stands for none.
-Only the arrays of `Graphs` and `GraphGradient` are (placed), as backends/interface.py defines that.
+With CUDA, the energies and weights of `Graphs` and `GraphGradient` are on the device, and all else is on the host.
+
+`beta` is the inverse temperature, and the *soft minimum* is -log(sum(exp(-beta * energy))) / beta. A *slot* is one
+entry of a factor's scope. An array `x_starts` gives ranges, as in CSR form: item n has starts[n] to starts[n + 1].
 """
 
 import enum
@@ -23,11 +26,11 @@ class Structure:
     """One graph a sample, joined end to end. A factor has two or more variables, all different."""
 
     starts: Array  # int64 [samples + 1]: each sample's variables
-    counts: Array  # int32 [variables]: their values, at least 1
-    value_starts: Array  # int64 [variables + 1]: each variable's unary energies, which come first in `energies`
-    factor_starts: Array  # int64 [samples + 1]
-    slot_starts: Array  # int64 [factors + 1]: each factor's scope
-    scopes: Array  # int32
+    counts: Array  # int32 [variables]: each one's number of values, at least 1
+    value_starts: Array  # int64 [variables + 1]: each one's unary energies, which come first in `Graphs.energies`
+    factor_starts: Array  # int64 [samples + 1]: each sample's factors
+    slot_starts: Array  # int64 [factors + 1]: each factor's slots
+    scopes: Array  # int32 [slots]: the variable in each
     table_at: Array  # int64 [factors]: its row-major table in `energies`, which factors may share
 
     @property
@@ -55,7 +58,7 @@ class Graphs:
 
     structure: Structure
     energies: Array  # finite or +inf
-    weights: Array | None = None  # [factors]: multiples of their tables. A table that holds inf has the weight 1.
+    weights: Array | None = None  # [factors]: each one's multiplier of its table; 1 if the table holds inf
 
     @functools.cached_property
     def on_host(self) -> "Graphs":
@@ -98,21 +101,21 @@ class GraphGradient:
 class Shape:
     """All that an elimination order depends on, for one sample, with its variables numbered from 0."""
 
-    counts: Array  # int32; 1 for a variable that is held fixed
-    arities: Array  # int32
-    scopes: Array  # int32
-    late: Array  # bool: to be eliminated after all others
+    counts: Array  # int32 [variables]: each one's number of values; 1 if it is held fixed
+    arities: Array  # int32 [factors]: each one's number of variables
+    scopes: Array  # int32 [slots]: the factors' variables, end to end
+    late: Array  # bool [variables]: those to be eliminated after all others
 
 
 @dataclass(frozen=True, eq=False)
 class Elimination:
-    """The best order that was found, as a junction tree with a bucket for each variable."""
+    """A *plan*: the best elimination order that was found, as a junction tree with a bucket for each variable."""
 
     bits: float  # log2 of the entries that its messages hold when no bucket is split
-    steps: float
+    steps: float  # the work: about the entries of all buckets' tables, before their variables are eliminated
     width: int  # the most variables in one message
     buckets: Any = None  # in the back end's own form; None if the messages would not fit
-    entries: int = 0
+    entries: int = 0  # of the messages of `buckets`
     is_split: bool = False  # into mini-buckets, so that the result is a lower bound
 
 
@@ -121,7 +124,7 @@ class Question:
     """A query for variable elimination: each sample's junction tree, and which configurations count."""
 
     plans: Sequence[Elimination | None]  # None skips a sample
-    fixed: Array  # it must hold every variable that has one value
+    fixed: Array  # [variables]: the clamped labels. Every variable that has one value must be clamped.
     avoided: Array | None = None  # only configurations that differ from these labels count
     minimised: Array | None = None  # bool: the variables that take a minimum whatever beta is
 
@@ -149,7 +152,7 @@ class Facts:
     has_only_pairs: Array
     has_inf: Array  # in a factor's table
     scale: Array  # the geometric mean of the ranges of the tables' finite entries, where they are not 0; or else 1
-    floor: Array  # the sum of the least entries of all tables, with the variables' unary energies
+    floor: Array  # the sum of the minima of all factors and unary energies, and so a lower bound
 
 
 class Search(enum.IntEnum):
@@ -178,8 +181,11 @@ class Sweeper(Protocol):
         """
 
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
-        """An iteration of belief propagation. Returns the largest change of a message before damping, over the
-        sum of the sample's unit and the message."""
+        """An iteration of belief propagation: all messages at once if `is_parallel`, else a sweep back and forth.
+
+        Returns each sample's largest change of an entry of a message, before damping. A change is divided by the
+        entry plus the sample's `units`, so it is relative for entries that are much larger than that.
+        """
 
     def collect(self, active: Array, beta: float) -> None:
         """After `propagate`, one undamped pass of messages from the last variable to the first."""

@@ -11,6 +11,8 @@ enum { AT_TERMINAL = -1, ORPHAN = -2 };
 typedef struct {
   double excess;  /* what the source can still give it, or if negative what the sink can still take */
   int32_t parent; /* the arc towards its tree's terminal */
+  /* `distance` to the terminal was right at the time `checked_at`. The others link the lists of orphans and of active
+   * nodes, which are those that a tree may still grow from. */
   int32_t checked_at, distance, next_orphan, next_active;
   int8_t tree, is_active;
 } Node;
@@ -22,7 +24,7 @@ typedef struct {
   Node *nodes;
   const int32_t *arc_starts, *arcs, *heads;
   double *capacities;
-  int32_t first_active, last_active, first_orphan, time;
+  int32_t first_active, last_active, first_orphan, time; /* `time` counts the augmentations */
 } Flow;
 
 #define EACH_ARC(arc, v) \

@@ -1,4 +1,8 @@
-"""The C kernels for general factor graphs."""
+"""The C kernels for general factor graphs: the declarations of their structs and functions, and the calls.
+
+exact.h has variable elimination, and sweep.h the iterative methods. The classes here implement `GraphKernels` and
+`Sweeper` of interface.py, which document each method and argument. A *plan* is one sample's junction tree.
+"""
 
 import ctypes
 import functools
@@ -107,6 +111,7 @@ _ADD_CONFIGURATION = Function(
 
 
 def _sweeper_method(name: str, **parameters: Scalar | In | Struct) -> Function:
+    """Declares a C function that takes a sweeper, a bool for each sample to work on, and then these parameters."""
     return Function(name, is_void=False, sweeper=handle("Sweeper"), active=In(bool), **parameters)
 
 
@@ -173,7 +178,7 @@ class _Words:
     """A `Plan` of buckets.h, as int64 words. The first two count its buckets and the entries of its messages."""
 
     words: Array
-    address: int
+    address: int  # of `words`
 
 
 class NativeGraphKernels(GraphKernels):
@@ -194,6 +199,7 @@ class NativeGraphKernels(GraphKernels):
             return Elimination(bits, steps, int(width))
         words = np.frombuffer(ctypes.string_at(address, 8 * length), np.int64)
         self._library.release(_FREE, address)
+        # Without mini-buckets, there is one bucket for each free variable, and the root.
         is_split = bool(cap < math.inf and words[0] > np.count_nonzero(shape.counts > 1) + 1)
         return Elimination(bits, steps, int(width), _Words(words, words.ctypes.data), int(words[1]), is_split)
 
@@ -205,7 +211,7 @@ class NativeGraphKernels(GraphKernels):
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
         deadline = time.monotonic() + seconds
         entries = sum(plan.entries for plan in question.plans if plan) * question.layers if keep else 0
-        kept = [np.empty(entries, self._dtype)] if keep else []
+        kept = [np.empty(entries, self._dtype)] if keep else []  # the messages, until a backward pass takes them
         labels, values = np.zeros_like(question.fixed), np.zeros(graphs.structure.samples)
 
         def run(function: Function, *arguments: Any) -> None:
@@ -216,7 +222,7 @@ class NativeGraphKernels(GraphKernels):
             weights, scratch = weights.astype(np.float64), np.zeros_like(labels)
             messages = kept.pop() if kept else None  # the pass overwrites them
             run(_ELIMINATE_BACKWARD, messages, scratch, weights, _pack_gradient(self._library, gradient))
-            return not np.isnan(weights).any()
+            return not np.isnan(weights).any()  # the C sets a weight to NaN if time runs out
 
         run(_ELIMINATE, kept[0] if keep else None, labels, values)
         return ExactPass(values, labels, backward)
@@ -264,6 +270,8 @@ class NativeGraphKernels(GraphKernels):
 
 
 class _NativeSweeper:
+    """A `Sweeper` whose state is in C, behind `_handle`, and is freed with this object."""
+
     def __init__(self, library: Library, graphs: Graphs, fixed: Array, chosen: Array, threads: int) -> None:
         self._library, self._graphs, self._chosen = library, graphs, chosen.copy()
         opened, facts = np.zeros(1, np.uintp), np.ones(graphs.structure.samples, _FACTS_DTYPE)

@@ -1,7 +1,8 @@
 /* The search for an elimination order whose messages need little memory. It takes the best of a breadth-first order,
  * the greedy rules min-size, min-fill and weighted min-fill, and randomised repeats of the last two.
  *
- * Sizes are in bits: log2 of a number of entries. A variable is free if it has more than one value. */
+ * Sizes are in bits: log2 of a number of entries. A variable is free if it has more than one value. `limit` is the most
+ * entries that all messages may have together, and `effort` counts the search's own work. */
 #ifndef EBM_ORDER_H
 #define EBM_ORDER_H
 
@@ -216,6 +217,8 @@ static double fill_of(GreedyOrder *greedy, const Vertex *vertex, int is_weighted
   return fill;
 }
 
+/* The lowest score is eliminated next. Late variables score above all others, and among each kind, so do those whose
+ * messages would pass MAX_BITS. */
 static double score_of(GreedyOrder *greedy, int32_t v) {
   const Shape *shape = greedy->graph->shape;
   double bits = greedy->vertices[v].bits, stage = shape->late[v] * 1e12;
@@ -255,7 +258,8 @@ static int32_t pop_best(GreedyOrder *greedy) {
   }
 }
 
-/* Joins the neighbours of v, and lists in `stale` the vertices whose scores that changes. */
+/* Joins the neighbours of v, lists in `stale` the vertices whose scores that changes, and returns their number.
+ * `listed_for` holds v + 1 for those that are listed already. */
 static int64_t eliminate_vertex(GreedyOrder *greedy, int32_t v, int32_t *stale, int32_t *listed_for) {
   const Vertex *vertex = &greedy->vertices[v];
   int64_t count = 0;
@@ -296,7 +300,8 @@ static void start_greedy(GreedyOrder *greedy) {
 
 enum { COMPLETE, GIVEN_UP, HOPELESS };
 
-/* Gives up beyond `to_beat` entries. It is hopeless if the first quarter of the variables pass `limit`. */
+/* Fills `order` and `cost`. It is GIVEN_UP once the messages pass `to_beat` entries, and HOPELESS if those of the first
+ * quarter of the variables pass `limit`. */
 static int greedy_order(GreedyOrder *greedy, double to_beat, double limit, int32_t *order, Cost *cost) {
   const Neighbours *graph = greedy->graph;
   int64_t n = graph->shape->variables;
@@ -322,12 +327,12 @@ static int greedy_order(GreedyOrder *greedy, double to_beat, double limit, int32
 /* An order this many times over the limit is worth trying to improve. */
 #define NEAR_MISS 1024
 #define MAX_TRIES 300
-#define MIN_PROBED 1024
+#define MIN_PROBED 1024 /* the fewest variables in the subgraph that `best_order` tries first */
 
 /* The subgraph on the first `count` of `variables`. `shape` takes its `counts` and `late`. */
 static Neighbours induced_subgraph(Arena *arena, const Neighbours *graph, const int32_t *variables, int64_t count,
                                    Shape *shape) {
-  /* plus 1 */
+  /* `new_numbers` holds each variable's number in the subgraph plus 1, or 0 if it is outside. */
   int32_t *new_numbers = ALLOC(arena, int32_t, graph->shape->variables), *counts = ALLOC(arena, int32_t, count);
   int8_t *late = ALLOC(arena, int8_t, count);
   int64_t length = 0;
@@ -352,8 +357,8 @@ static Cost best_order(Arena *arena, Arena *trial, const Neighbours *graph, doub
                        int32_t *order) {
   Cost best = frontier_order(arena, graph, order), cost;
   int32_t *other = ALLOC(arena, int32_t, graph->free_count);
-  /* No graph is narrower than a subgraph, so a small one may rule out a large graph. Its size would do that for a
-   * grid. */
+  /* No graph is narrower than a subgraph, so a small one may rule out a large graph. `probed` is enough variables to do
+   * that for a square grid. */
   double far = log2(limit * NEAR_MISS), side = 2 * far * best.width / fmax(best.bits, 1);
   double probed = fmax(MIN_PROBED, side * side);
   if (best.bits >= far && graph->free_count > 4 * probed) {

@@ -1,4 +1,8 @@
-"""The NumPy kernels for general factor graphs: each runs a one-sample reference on every sample."""
+"""The NumPy kernels for general factor graphs, which the tests compare C and CUDA with.
+
+The classes implement `GraphKernels` and `Sweeper` of interface.py, which document each method and argument. Most
+methods run a simple algorithm for one sample, from a `reference_*.py`, on each sample in turn.
+"""
 
 import math
 import time
@@ -83,6 +87,7 @@ class ReferenceGraphKernels(GraphKernels):
 
 
 def _trees(graphs: Graphs, question: Question, beta: float, deadline: float) -> Iterator[tuple[int, JunctionTree]]:
+    """Eliminates each sample that has a plan, and yields its number and its junction tree with the messages."""
     return ((n, JunctionTree(graphs, question, n, beta, deadline)) for n, plan in enumerate(question.plans) if plan)
 
 
@@ -98,11 +103,13 @@ def _entries_of(graphs: Graphs, labels: Array) -> tuple[Array, Array, Array]:
 
 
 class _ReferenceSweeper:
+    """A `Sweeper` in NumPy. Throughout, `n` is the number of a sample."""
+
     def __init__(self, graphs: Graphs, fixed: Array, chosen: Array) -> None:
         self._graphs = graphs
         self._samples = {n: Sample(graphs, fixed, n) for n in np.flatnonzero(chosen).tolist()}
-        self._states: dict[int, Any] = {}
-        facts = np.ones((len(chosen), 5))
+        self._states: dict[int, Any] = {}  # each sample's `BeliefPropagation`, `Trws` or `MeanField`
+        facts = np.ones((len(chosen), 5))  # a column for each field of `Facts`
         facts[chosen] = np.reshape([sample.facts for sample in self._samples.values()], (-1, 5))
         self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3], facts[:, 4])
 
@@ -111,12 +118,14 @@ class _ReferenceSweeper:
         return [(n, sample) for n, sample in self._samples.items() if active[n]]
 
     def _results(self, active: Array, work: Callable[[int], Any], dtype: Any = np.float64) -> Array:
+        """`work(n)` for each active sample, and 0 for the others."""
         results = np.zeros(len(active), dtype)
         for n, _ in self._active(active):
             results[n] = work(n)
         return results
 
     def _state(self, n: int, kind: type[Any]) -> Any:
+        """The sample's state, which is made as a `kind` on first use."""
         if n not in self._states:
             self._states[n] = kind(self._samples[n])
         return self._states[n]

@@ -1,6 +1,11 @@
 """Bucket elimination in NumPy and float64, a sample at a time.
 
-Every table has a first axis of layers. Under `wrong` there are two: agrees so far, and has differed.
+A bucket combines its *inputs* (unary energies, factors and its children's messages) and eliminates its variable. That
+leaves a message over its *separator*. Tables hold energies, so a *product* adds them. A variable that is split into
+mini-buckets has several *pieces*. A *mass* is a marginal probability times the sample's weight.
+
+Every table has a first axis of *layers*. There is one, or two if the question has `avoided` labels: layer 0 for the
+configurations that agree with those labels so far, and layer 1 for those that have differed. The answer is in the last.
 """
 
 import math
@@ -50,6 +55,7 @@ class JunctionTree:
         self.value = self._messages[-1][-1] + graphs.energies[self._fixed_entries()].sum(dtype=np.float64)
 
     def _fixed_entries(self) -> Array:
+        """The indices in the graphs' energies of the clamped variables' unary energies."""
         held = np.flatnonzero(self._fixed >= 0)
         return np.asarray(self._graphs.structure.value_starts[self._first + held] + self._fixed[held])
 
@@ -60,7 +66,7 @@ class JunctionTree:
         return math.inf if is_minimised else self._beta * bucket.pieces
 
     def _scope(self, factor: int) -> tuple[list[int], tuple[int | slice, ...]]:
-        """Its free variables, and the part of its table that agrees with the fixed ones."""
+        """A factor's free variables, and the index of the part of its table that agrees with the fixed ones."""
         scope = [v - self._first for v in self._graphs.structure.scope(self._first_factor + factor)]
         part = tuple(slice(None) if self._fixed[v] < 0 else int(self._fixed[v]) for v in scope)
         return [v for v in scope if self._fixed[v] < 0], part
@@ -118,6 +124,7 @@ class JunctionTree:
             masses |= zip(bucket.children, found[len(bucket.factors) :], strict=True)
 
     def _share_among_inputs(self, bucket: Bucket, mass: Array) -> list[Array]:
+        """The masses of each input's entries, given `mass` [layer, the separator] for those of the message."""
         inputs, products = self._inputs(bucket), self._products(bucket)
         mass = mass[:, None] * soft_argmin(products.pop(), self._beta_of(bucket), 1)
         found = []
@@ -159,14 +166,17 @@ class JunctionTree:
 
 
 def _ways_to_differ(a: Array, b: Array) -> Array:
+    """The energies of the three ways for a product to have differed: in `b` alone, in `a` alone, and in both."""
     return np.stack([a[0] + b[1], a[1] + b[0], a[1] + b[1]])
 
 
 def _places(bucket: Bucket, scope: Sequence[int | None]) -> list[int]:
+    """Where the axes of a table over [layer, scope] lie among the bucket's: [layer, the variable, the separator]."""
     return [0, *(1 + [bucket.variable, *bucket.separator].index(v) for v in scope)]
 
 
 def _lined_up(bucket: Bucket, scope: Sequence[int | None], table: Array) -> Array:
+    """The table, transposed and reshaped to broadcast along the bucket's axes."""
     places = _places(bucket, scope)
     shape = [1] * (2 + len(bucket.separator))
     for place, length in zip(places, table.shape, strict=True):
@@ -175,6 +185,7 @@ def _lined_up(bucket: Bucket, scope: Sequence[int | None], table: Array) -> Arra
 
 
 def _summed_to(bucket: Bucket, scope: Sequence[int | None], mass: Array) -> Array:
+    """The reverse of `_lined_up`: sums masses over the bucket's axes down to [layer, scope]."""
     places = _places(bucket, scope)
     for axis in range(mass.ndim):  # the outermost first, since NumPy is slow along short inner axes
         if axis not in places:

@@ -1,4 +1,9 @@
-"""Belief propagation, TRW-S and mean field on one sample, in NumPy and float64, with every table dense."""
+"""Belief propagation, TRW-S and mean field on one sample, in NumPy and float64, with every table dense.
+
+Messages are energies, and `beta` is the inverse temperature. `v` is a variable, and a *row* has a number for each of
+its labels. A sweep visits the variables in breadth-first order, in which a variable's position is its *rank*. In
+tree-reweighted belief propagation, a factor's *appearance* probability is the weight of its entropy.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +24,7 @@ def _subtract(a: Array, b: Array | float) -> Array:
 
 
 def _joint(factor: Factor, rows: Callable[[int], Array], skipped: int | None = None) -> Array:
+    """A factor's table plus `rows(v)` along the axis of each of its variables but `skipped`."""
     return sum((factor.along(v, rows(v)) for v in factor.scope if v != skipped), factor.table)
 
 
@@ -41,9 +47,11 @@ class Messages:
         return sum((self._messages[factor, v] for factor in self._sample.factors_of[v]), _subtract(unary, unary.min()))
 
     def _to_factor(self, factor: Factor) -> Callable[[int], Array]:
+        """A function that gives each variable's message to this factor."""
         return lambda v: _subtract(self.belief(v), self._messages[factor, v])
 
     def _floor(self) -> float:
+        """The sum of the unary energies' minima, which the beliefs leave out."""
         return float(sum(unary.min() for unary in self._sample.unary.values()))
 
     def decode(self, labels: Array) -> None:
@@ -83,13 +91,16 @@ class BeliefPropagation(Messages):
                 self._appearances[factor] = min(self._appearances[factor], 1 / len(inward))
 
     def propagate(self, beta: float, damping: float, is_parallel: bool, unit: float) -> float:
-        """Updates all messages, at once or in a backward and a forward sweep. Returns the largest relative change."""
+        """Updates all messages, at once or in a backward and a forward sweep.
+
+        Returns the largest change of an entry, divided by that entry plus `unit`.
+        """
         steps = [list(self._messages)] if is_parallel else [*self._pass(is_backward=True), *self._pass(False)]
         return self._update(steps, beta, damping, unit)
 
     def collect(self, beta: float) -> None:
         """One undamped sweep from the last variable to the first."""
-        self._update(self._pass(is_backward=True), beta, 0, 1)
+        self._update(self._pass(is_backward=True), beta, 0, 1)  # no damping; the change is not used
 
     def _update(self, steps: Iterable[list[tuple[Factor, int]]], beta: float, damping: float, unit: float) -> float:
         """Replaces the messages of each step at once, and returns the largest change."""
@@ -111,6 +122,7 @@ class BeliefPropagation(Messages):
         return change
 
     def _pass(self, is_backward: bool) -> Iterator[list[tuple[Factor, int]]]:
+        """For each variable in turn, its edges to the factors that have a variable visited before it."""
         sample = self._sample
         for v in sample.sweep(is_backward):
             check_cancelled()
@@ -153,7 +165,7 @@ class Trws(Messages):
         return bound, 4 * np.finfo(np.float64).eps * magnitude if bound < np.inf else 0
 
     def _pass(self, is_backward: bool) -> list[float]:
-        """Returns the minima that add up to the bound."""
+        """One sweep. Returns the minima that add up to the bound."""
         sample, parts = self._sample, []
         for v in sample.sweep(is_backward):
             check_cancelled()
@@ -163,6 +175,7 @@ class Trws(Messages):
                 if sample.has_earlier(factor, v, is_backward):
                     self._messages[factor, v], shift = _message(factor, v, self._to_factor(factor), math.inf)
                     parts += [] if factor in onward else [shift]
+            # The belief is shared equally among the chains through `v`. One goes on through each `onward` factor.
             belief, pieces = self.belief(v), max(len(onward), len(factors) - len(onward), 1)
             if len(onward) < pieces:
                 parts.append((1 - len(onward) / pieces) * belief.min())

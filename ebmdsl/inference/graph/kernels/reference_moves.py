@@ -13,13 +13,14 @@ from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Sample
 
 _SOURCE, _SINK = -1, -2
 _MOST_DESCENT_SWEEPS = 100
-# A step here takes about as long as this many in C.
+# What checking one factor takes from a search's effort: about the steps that C makes in the same time.
 _SLOWNESS = 1000
 
-_Capacities = dict[int, dict[int, float]]
+_Capacities = dict[int, dict[int, float]]  # the residual capacity of each arc, by its tail and its head
 
 
 def _local_energies(sample: Sample, v: int, labels: Array, penalty: float) -> Array:
+    """The energy of each label of `v`, given the others. A factor's inf is `penalty` above its worst finite entry."""
     rows = (np.minimum(factor.row(v, labels), factor.finite.max() + penalty) for factor in sample.factors_of[v])
     return sum(rows, sample.unary[v])
 
@@ -50,12 +51,13 @@ def descend(sample: Sample, labels: Array) -> None:
 def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
     """One alpha-expansion move, in place. Returns whether all pairs were submodular, so that the move is optimal.
 
-    A variable on the sink's side of the minimum cut takes alpha.
+    A variable on the sink's side of the minimum cut takes alpha. With `only_exact`, only an optimal move is made.
     """
     choices = {v: [labels[v], alpha if alpha < len(unary) else labels[v]] for v, unary in sample.unary.items()}
     unaries = {v: unary - (unary.min() if unary.min() < np.inf else 0) for v, unary in sample.unary.items()}
     ranges = [*(unary[unary < np.inf].sum() for unary in unaries.values()), *(np.ptp(f.finite) for f in sample.factors)]
     huge = 2 * (1 + sum(ranges))  # it stands for inf
+    # For each variable, the cost of taking alpha less that of keeping its label.
     excess = {v: float(np.diff(np.minimum(unaries[v][choices[v]], huge))[0]) for v in unaries}
     capacities: _Capacities = collections.defaultdict(lambda: collections.defaultdict(float))
     is_exact = True
@@ -63,7 +65,7 @@ def expand(sample: Sample, alpha: int, only_exact: bool, labels: Array) -> bool:
         check_cancelled()
         a, b = factor.scope
         e = np.minimum(factor.table[np.ix_(choices[a], choices[b])], factor.finite.min() + huge)
-        slack = (e[0, 1] - e[0, 0]) + (e[1, 0] - e[1, 1])
+        slack = (e[0, 1] - e[0, 0]) + (e[1, 0] - e[1, 1])  # `e` is the pair's energy; 0 keeps, and 1 takes alpha
         is_exact &= slack >= 0
         excess[a] += (e[1, 0] - e[0, 0] + e[1, 1] - e[0, 1]) / 2
         excess[b] += (e[0, 1] - e[0, 0] + e[1, 1] - e[1, 0]) / 2
@@ -101,6 +103,7 @@ def _sink_side(capacities: _Capacities) -> set[int]:
 
 def satisfy(sample: Sample, effort: int, labels: Array) -> Search:
     """Backtracking search for labels of finite energy, with arc consistency. It branches on the smallest domain."""
+    # Each node of the search has every variable's allowed values, and the variables whose values have just changed.
     stack = [({v: unary < np.inf for v, unary in sample.unary.items()}, list(sample.unary))]
     while stack and effort > 0:
         check_cancelled()

@@ -1,4 +1,9 @@
-"""Orders of elimination and their buckets, in plain Python."""
+"""Orders of variable elimination and their buckets, in plain Python.
+
+The cost of an order is the number of entries in its messages, and *bits* are log2 of such a number. `limit` bounds the
+entries of all messages, and `cap` those of one bucket's table, beyond which it is split into mini-buckets (*pieces*).
+A variable with only one value is left out, and one that is *late* is eliminated after all others.
+"""
 
 import heapq
 import itertools
@@ -23,9 +28,9 @@ class Bucket:
 
     variable: int | None  # None at the root
     pieces: int  # the buckets that this variable is split into
-    separator: tuple[int, ...]
+    separator: tuple[int, ...]  # the variables of its message, in the order of elimination
     factors: Sequence[int]
-    children: Sequence[int]
+    children: Sequence[int]  # indices in the list of buckets, where children come first
 
 
 def plan(shape: Shape, limit: float, cap: float) -> Elimination:
@@ -41,13 +46,15 @@ def plan(shape: Shape, limit: float, cap: float) -> Elimination:
 
 
 def cutset(shape: Shape, bits: float, seed: int) -> Array:
-    """`GraphKernels.cutset`, by greedy elimination with random noise in the scores."""
+    """A bool for each variable: once these are clamped, some order has no message over 2^bits entries."""
     held = np.zeros(len(shape.counts), bool)
     held[_Planner(shape).cutset(bits, np.random.default_rng(seed).random((2, len(held))))] = True
     return held
 
 
 class _Planner:
+    """Finds orders for one graph. A `graph` argument has the neighbours of each variable that is still left."""
+
     def __init__(self, shape: Shape) -> None:
         self._counts, self._late = shape.counts.tolist(), shape.late.tolist()
         scopes = np.split(shape.scopes, np.cumsum(shape.arities))[:-1]
@@ -64,16 +71,18 @@ class _Planner:
         return graph
 
     def size(self, graph: _Neighbours, v: int) -> float:
+        """The min-size score: the bits of the message that eliminating `v` would make."""
         return math.log2(self.entries(graph[v]))
 
     def fill(self, graph: _Neighbours, v: int) -> float:
+        """The min-fill score: the edges that eliminating `v` would add, with ties broken by size."""
         if len(graph[v]) > _MOST_BITS:
             return math.inf
         missing = sum(b not in graph[a] for a, b in itertools.combinations(graph[v], 2))
         return missing + self.size(graph, v) / (_MOST_BITS + 1)
 
     def sweep(self) -> list[int]:
-        """A front that crosses each piece of the graph from one far end."""
+        """An order that goes breadth first through each connected component, from a far end."""
         graph = self._neighbours()
 
         def breadth_first(start: int) -> list[int]:
@@ -90,7 +99,7 @@ class _Planner:
         return sorted(order, key=self._late.__getitem__)
 
     def greedy(self, score: Callable[[_Neighbours, int], float], limit: float) -> list[int] | None:
-        """Always the variable of least score; None once a message is far past the limit."""
+        """The order that always takes the variable of least score; None once a message is far past the limit."""
         graph, order = self._neighbours(), []
         scores = {v: (self._late[v], score(graph, v), v) for v in graph}
         heap = sorted(scores.values())
@@ -108,7 +117,10 @@ class _Planner:
         return order
 
     def cutset(self, bits: float, noise: Array) -> list[int]:
-        """Eliminates by least size. Wherever the next message would pass `bits`, one of its variables is held."""
+        """Eliminates by least size. Wherever the next message would pass `bits`, one of its variables is held.
+
+        Returns the held variables. `noise` [2, variables] perturbs the choices of which to eliminate and which to hold.
+        """
         graph, held = self._neighbours(), []
         scores = {v: self.size(graph, v) + noise[0, v] for v in graph}
         while graph:
@@ -124,13 +136,14 @@ class _Planner:
         return held
 
     def cost(self, order: Sequence[int]) -> tuple[float, float, int]:
-        """As in `Elimination`: bits, steps and width."""
+        """The bits of all messages, the entries of all buckets' tables, and the most variables in one message."""
         buckets = self.buckets(order, math.inf)
         sizes = [self.entries(bucket.separator) for bucket in buckets]
         steps = sum(size * self._counts[v] for size, v in zip(sizes, order, strict=False))
         return math.log2(sum(sizes)), float(min(steps, 10**300)), max(len(bucket.separator) for bucket in buckets)
 
     def buckets(self, order: Sequence[int], cap: float) -> list[Bucket]:
+        """The junction tree of an order, with children first and the root last."""
         rank = {v: place for place, v in enumerate(order)}
         # Each factor and message, as (scope, whether it is a message, number), waits for its first variable.
         waiting: list[list[tuple[set[int], bool, int]]] = [[] for _ in range(len(order) + 1)]
@@ -143,7 +156,7 @@ class _Planner:
         buckets: list[Bucket] = []
         for variable, items in zip([*order, None], waiting, strict=True):
             check_cancelled()
-            pieces: list[tuple[set[int], list[int], list[int]]] = [(set(), [], [])]
+            pieces: list[tuple[set[int], list[int], list[int]]] = [(set(), [], [])]  # scope, factors, children
             for scope, is_message, number in items:
                 fits = (p for p in pieces if cap == math.inf or not p[0] or self.entries(p[0] | scope) <= cap)
                 if (piece := next(fits, None)) is None:

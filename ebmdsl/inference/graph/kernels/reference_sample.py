@@ -1,4 +1,7 @@
-"""One sample's graph, as the NumPy references of the sweeping methods see it."""
+"""One sample's factor graph, for the NumPy versions of the methods that sweep over its variables in turn.
+
+Variables (`v`) and factors keep their numbers in the batch. A *row* has a number for each label of one variable.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -42,7 +45,10 @@ class Factor:
 
 
 class Sample:
-    """A sample's factors and unary energies. `unary`, `factors_of` and `rank` list the variables breadth first."""
+    """A sample's factors and unary energies. `unary`, `factors_of` and `rank` list the variables breadth first.
+
+    A variable with a label of 0 or more in `fixed` is clamped: its other unary energies are inf.
+    """
 
     def __init__(self, graphs: Graphs, fixed: Array, sample: int) -> None:
         structure = graphs.structure
@@ -53,7 +59,7 @@ class Sample:
             check_cancelled()
             for v in factor.scope:
                 factors_of[v].append(factor)
-        self.rank: dict[int, int] = {}
+        self.rank: dict[int, int] = {}  # each variable's position in a sweep
         components = 0
         for start in factors_of:
             queue = [] if start in self.rank else [start]
@@ -69,7 +75,7 @@ class Sample:
             row[(fixed[v] >= 0) & (np.arange(len(row)) != fixed[v])] = np.inf
         slots = sum(len(factor.scope) for factor in self.factors)
         ranges = [spread for factor in self.factors if (spread := np.ptp(factor.finite))]
-        self.facts = (  # as in `Facts`
+        self.facts = (  # the fields of `Facts`: is_forest, has_only_pairs, has_inf, scale and floor
             slots == len(self.unary) + len(self.factors) - components,
             slots == 2 * len(self.factors),
             any(np.isinf(factor.table).any() for factor in self.factors),

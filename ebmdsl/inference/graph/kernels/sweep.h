@@ -4,7 +4,8 @@
  *
  * `ebm_open` makes a `Sweeper`, which keeps the messages between calls. Each call is one step, for the samples that are
  * `active`; Python runs the loops, and its class `Sweeper` documents each step. Labels are [variables], in the caller's
- * numbering. */
+ * numbering; `original` maps the sweeper's numbers to those. A `Row` has a number for each label of one variable,
+ * padded to EBM_WIDTH. */
 #ifndef EBM_SWEEP_H
 #define EBM_SWEEP_H
 

@@ -7,6 +7,7 @@
 #include "max_flow.h"
 #include "sweep_tables.h"
 
+/* The label of v after the move: alpha if it `moves` and has such a value, and otherwise its current one. */
 INLINE int32_t moved_label(const Sweeper *s, int64_t v, int32_t alpha, int moves) {
   return moves && alpha < s->counts[v] ? alpha : s->labels[v];
 }
@@ -27,6 +28,7 @@ static int expand(Sweeper *s, int64_t sample, int32_t alpha, int only_exact) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, arc = 0, at = 0;
   int64_t first_factor = s->graphs.factor_starts[sample];
   int64_t arc_count = 2 * (s->graphs.factor_starts[sample + 1] - first_factor);
+  /* `parts` are reusable buffers, of which 8 to 10 belong to this function. */
   Node *nodes = RESERVE(&s->arena, s->parts + 8, Node, count);
   double *capacities = RESERVE(&s->arena, s->parts + 9, double, arc_count), huge = finite_infinity(s, sample);
   int32_t *heads = RESERVE(&s->arena, s->parts + 10, int32_t, 2 * arc_count + count + 1);

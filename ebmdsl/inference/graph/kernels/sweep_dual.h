@@ -5,7 +5,11 @@
  * their minima is a lower bound. A pairwise factor has one row of `duals`, for its message to the variable that is
  * visited next. A higher-order factor has a row for each variable. That holds the factor's message while the variable
  * is being visited, and afterwards the variable's message to the factor, unless the factor has no variable left to
- * visit. */
+ * visit.
+ *
+ * A `Row` has an energy for each label, and a cavity is a variable's message to a factor. `step` is FORWARD (1) or
+ * BACKWARD (-1). `smooth.band` is not 0 if the quicker loops of sweep_smooth.h apply. `floors` has each sample's sum of
+ * the minima that were subtracted from its unary energies. */
 #ifndef EBM_SWEEP_DUAL_H
 #define EBM_SWEEP_DUAL_H
 
@@ -38,6 +42,7 @@ static Totals visit_to_tighten(Sweeper *restrict s, const void *settings, int64_
       }
       add_row(&belief, row);
     }
+    /* The belief is shared equally among the chains through v, of which `onward` go on to variables still to visit. */
     int32_t chains = onward > degree - onward ? onward : degree - onward;
     real share = chains ? (real)1 / chains : 0;
     if (step == BACKWARD && (onward < chains || !degree)) {

@@ -1,5 +1,8 @@
 /* Moves of one variable at a time, on `s->labels`: Gibbs sampling (Geman and Geman 1984), and descent by iterated
- * conditional modes (Besag 1986). */
+ * conditional modes (Besag 1986).
+ *
+ * A `visit_to_` function handles one range of variables, and `sweep_in_waves` runs it over a sample, perhaps on several
+ * threads. A `Row` has a number for each label. `smooth.band` is not 0 if the quicker loops of sweep_smooth.h apply. */
 #ifndef EBM_SWEEP_LOCAL_H
 #define EBM_SWEEP_LOCAL_H
 

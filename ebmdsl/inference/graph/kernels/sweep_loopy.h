@@ -3,7 +3,11 @@
  *
  * `messages` has a row of energies for each slot: from the factor to that variable. `beliefs` has a row for each
  * variable: its unary energies plus its messages. A cavity is a belief less one factor's message, and so the variable's
- * message to that factor. */
+ * message to that factor.
+ *
+ * A slot is one entry of a factor's scope. A `visit_to_` function handles one range of variables, and `sweep_in_waves`
+ * runs it over a sample, perhaps on several threads. `smooth.band` is not 0 if the quicker loops of sweep_smooth.h
+ * apply. `floors` has each sample's sum of the minima that were subtracted from its unary energies. */
 #ifndef EBM_SWEEP_LOOPY_H
 #define EBM_SWEEP_LOOPY_H
 

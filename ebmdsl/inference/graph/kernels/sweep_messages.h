@@ -3,7 +3,10 @@
  *
  * A message is a `Row` of energies with a minimum of 0, and what was subtracted is returned. `position` is the
  * receiving variable's index in the scope. A cavity is a variable's message to the factor. A value with an infinite
- * message is truly impossible, so a cavity may have inf where inf - inf stood. */
+ * message is truly impossible, so a cavity may have inf where inf - inf stood.
+ *
+ * A `Row` has a number for each label, padded to whole SIMD vectors. A banded table rises with |a - b| alone, and from
+ * the distance `band` on it stays `height` above its diagonal. */
 #ifndef EBM_SWEEP_MESSAGES_H
 #define EBM_SWEEP_MESSAGES_H
 
@@ -12,13 +15,13 @@
 /* Around loops of hard constraints messages grow without end, and must not overflow into "impossible". */
 #define LARGEST_MESSAGE ((real)1e30)
 
-/* The settings of an iteration of belief propagation. */
+/* The settings of an iteration of belief propagation. A change of a message is measured relative to it plus `unit`. */
 typedef struct {
   real beta, damping, unit;
   int is_parallel;
 } Propagation;
 
-/* An assignment may go through memory in narrower pieces, which stalls the next load. */
+/* Copies by vectors, since a struct assignment may go through memory in narrower pieces, which stalls the next load. */
 INLINE void copy_row(Row *to, const Row *row) { EACH_VECTOR(v) to->vectors[v] = row->vectors[v]; }
 
 INLINE void add_row(Row *to, const Row *row) { EACH_VECTOR(v) to->vectors[v] += row->vectors[v]; }
@@ -164,6 +167,7 @@ INLINE void outer_combine(Sweeper *s, const Factor *factor, const Row *rows, int
     }
 }
 
+/* Fills `joint` with the factor's table plus the cavities of its variables, but for the one at position `skipped`. */
 static void fill_joint(Sweeper *s, const Factor *factor, const Row *cavities, int skipped) {
   const Table *table = &s->tables[factor->table];
   outer_combine(s, factor, cavities, skipped, 0);

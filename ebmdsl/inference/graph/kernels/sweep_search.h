@@ -19,9 +19,9 @@ typedef struct {
 typedef struct {
   Sweeper *s;
   int64_t first, first_factor, factor_count, effort_left, trail_length, queue_length;
-  int8_t *allowed, *supported, *is_queued;
-  int32_t *sizes, *queue;
-  double *dead_ends;
+  int8_t *allowed, *supported, *is_queued; /* `supported` is [arity, EBM_WIDTH], for the factor being checked */
+  int32_t *sizes, *queue; /* each variable's number of allowed values; the factors to check */
+  double *dead_ends; /* for each variable, 1 plus the dead ends that it has been part of */
   Removal *trail;
 } Search;
 
@@ -104,6 +104,7 @@ static int32_t next_to_branch(Search *search, int64_t count, int64_t *cursor) {
   return best < 0 ? -1 : search->first + best;
 }
 
+/* Searches within about `effort` steps. If it returns FOUND, `s->labels` has the configuration. */
 static int satisfy(Sweeper *s, int64_t sample, int64_t effort) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first, depth = 0, cursor = 0;
   int64_t first_factor = s->graphs.factor_starts[sample], factors = s->graphs.factor_starts[sample + 1] - first_factor;

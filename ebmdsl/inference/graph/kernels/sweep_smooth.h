@@ -1,7 +1,12 @@
 /* Min-sum sweeps where every factor is a pair that rises with |a - b| and soon levels off, as in most models of images.
  *
  * The results are those of the general loops. But a factor is here only a few heights, and no message can be inf,
- * which leaves less than half the instructions. A variable's links to earlier variables come before the others. */
+ * which leaves less than half the instructions. Such a factor is called smooth.
+ *
+ * Its heights are its energies at the distances 1 to `band`, less that at 0; beyond `band` it is constant. A link is
+ * one end of a factor: `link >> 1` is the factor, and `link ^ 1` the other end. A variable's links to earlier variables
+ * come before its `split`, and the others after. A `Row` has an energy for each label, `duals` are the messages of
+ * TRW-S, and `step` is FORWARD (1) or BACKWARD (-1). */
 #ifndef EBM_SWEEP_SMOOTH_H
 #define EBM_SWEEP_SMOOTH_H
 
@@ -62,7 +67,8 @@ INLINE const real *heights_of(const Smoothness *smooth, int64_t link) {
   return smooth->heights + smooth->stride * (link >> 1);
 }
 
-/* Returns what it takes off. */
+/* Turns a variable's message to a smooth factor into the factor's message to the other, in place, with a minimum of 0.
+ * Returns what it subtracts for that. */
 INLINE real smooth_message(const real *heights, int32_t band, Row *row) {
   real least = row_min(row);
   Row below, above;
@@ -92,6 +98,8 @@ INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
     __builtin_prefetch((const void *)((uintptr_t)rows + (first + n + step * count * ROWS_AHEAD) * sizeof(Row)));
 }
 
+/* TRW-S: sends `share` of a variable's belief through the factor of `link`. A backward sweep adds to the bound in
+ * `tally`. */
 INLINE void pass_on(const Sweeper *s, int32_t band, const Row *belief, real share, int64_t link, int step,
                     Totals *tally) {
   Row row, *dual = &s->duals[link >> 1];
@@ -119,7 +127,7 @@ static NOINLINE Totals tighten_smooth_variable(const Sweeper *s, int64_t v, int 
   return tally;
 }
 
-/* With straight code for two links on each side, as inside a grid. */
+/* TRW-S on a range of variables, with straight code for those that have two links on each side, as inside a grid. */
 INLINE Totals tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64_t from, int64_t to, int step) {
   Totals tally = {0};
   EACH_VISITED(v) {
@@ -147,7 +155,8 @@ static Totals visit_to_tighten_smooth(Sweeper *restrict s, const void *settings,
   return tighten_smooth_among(s, 2, from, to, BACKWARD);
 }
 
-/* As `replace_message`, from the other variable's cavity. */
+/* Replaces `message` with the damped one that follows from `cavity`, the other variable's message to the factor.
+ * Returns the lower of `change` and minus the relative change before damping. */
 INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity, const Row *belief, Propagation how,
                                  Row *message, vec change) {
   smooth_message(heights, band, cavity);
@@ -160,7 +169,7 @@ INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity,
   return change;
 }
 
-/* `change` is kept negative, so that a minimum finds the largest. */
+/* Belief propagation on a range of variables. `change` is kept negative, so that a minimum finds the largest. */
 INLINE Totals propagate_smooth_among(const Sweeper *restrict s, int32_t band, Propagation how, int64_t from, int64_t to,
                                     int step) {
   const int32_t *links = s->smooth.links;

@@ -3,7 +3,10 @@
  *
  * Variables are renumbered in breadth-first order, which makes one sweep enough on a tree, and on a grid keeps each
  * step from waiting for the one before. Factors are sorted by their first variable. A slot is one entry of a factor's
- * scope. `edges` lists the slots by variable, in CSR form, and `original` maps back to the caller's numbers. */
+ * scope. `edges` lists the slots by variable, in CSR form, and `original` maps back to the caller's numbers.
+ *
+ * A `Row` has a number for each label of one variable, padded to EBM_WIDTH. A cavity is a variable's message to a
+ * factor, and `duals` are the messages of TRW-S. A wave is a set of variables that threads may visit at once. */
 #ifndef EBM_SWEEP_TABLES_H
 #define EBM_SWEEP_TABLES_H
 
@@ -15,7 +18,7 @@
 #define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
 /* Up to this many distances, shifting whole rows beats a scan label by label. */
 #define WIDEST_BAND 24
-#define QUEUE_AHEAD 16
+#define QUEUE_AHEAD 16 /* how far ahead the breadth-first search prefetches */
 #define NOINLINE __attribute__((noinline))
 
 /* The forms of a table. The last three depend on |a - b| alone, and are constant from `band` on. Potts is a band of
@@ -52,8 +55,8 @@ typedef struct {
 /* One thread's workspace. `cavities` has a spare row after those of the widest scope. */
 typedef struct {
   Row *cavities;
-  real *joint;
-  double *envelope;
+  real *joint; /* an entry for each of one table's */
+  double *envelope; /* with `apexes`, for the lower envelope of parabolas */
   int32_t *apexes;
 } Scratch;
 
@@ -88,14 +91,14 @@ typedef struct {
   Row *messages, *duals, *beliefs;
   real *appearances; /* each factor's appearance probability in tree-reweighted BP; otherwise NULL */
   int32_t *labels;
-  int8_t *is_stale;
+  int8_t *is_stale; /* in descent, the variables whose neighbours have changed */
   Scratch scratch;
   /* A worker thread has a copy of the fields above, and must not use the rest. */
   Arena arena;
   Waves **waves; /* for each sample, or NULL */
   int64_t threads, scratches;
   Scratch scratch_of[MAX_WORKERS];
-  Buffer wave_numbers, parts[12];
+  Buffer wave_numbers, parts[12]; /* workspace: parts 0 to 7 for sweep_search.h, and 8 to 10 for sweep_cuts.h */
 } Sweeper;
 
 INLINE int has_only_pairs(const Graphs *graphs) {
@@ -275,7 +278,7 @@ static void lay_out_edges(Sweeper *s, int64_t sample, const Incidence *incidence
   }
 }
 
-/* The floor does not include the unary energies yet. */
+/* A sample's `Facts`, given its number of connected components. The floor does not include the unary energies yet. */
 static Facts facts_of(const Sweeper *s, int64_t sample, int64_t components) {
   const Graphs *graphs = &s->graphs;
   int64_t first = graphs->factor_starts[sample], count = graphs->factor_starts[sample + 1] - first;

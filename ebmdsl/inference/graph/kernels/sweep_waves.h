@@ -11,7 +11,7 @@
 #include "../../../backends/thread_pool.h"
 #include "sweep_tables.h"
 
-/* A few tenths of a microsecond of work. */
+/* A chunk's variables: a few tenths of a microsecond of work. VECTORS is the SIMD vectors in a row of labels. */
 #define CHUNK_VARIABLES (VECTORS <= 2 ? 16 : VECTORS < 32 ? 32 / VECTORS : 1)
 #define MIN_PARALLEL_CHUNKS 256
 #define MAX_BACKOFF 64
@@ -81,6 +81,7 @@ static void find_waves(Sweeper *s, int64_t sample) {
     s->scratch_of[s->scratches] = new_scratch(s), s->scratches++;
 }
 
+/* One sweep in progress, which its threads share. */
 typedef struct {
   const Sweeper *sweeper;
   const Waves *waves;
@@ -94,6 +95,7 @@ INLINE Totals visit_between(Sweeper *s, Visit *visit, const void *settings, int6
   return step == FORWARD ? visit(s, settings, start, end, step) : visit(s, settings, end - 1, start - 1, step);
 }
 
+/* Visits one task of the sweep's wave number `stage`. Each wave's chunks are cut into as many tasks as workers. */
 static void visit_task(void *job, int worker, int64_t stage, int task) {
   Sweep *sweep = job;
   const Waves *waves = sweep->waves;
