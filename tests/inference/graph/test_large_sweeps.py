@@ -151,10 +151,10 @@ def test_the_search_finds_the_best_of_a_glass_on_any_number_of_threads(tmp_path)
 def test_the_search_runs_beside_elimination_and_stops_with_it(tmp_path, monkeypatch, ends_in_time):
     best = network(tmp_path, spin_glass(8)).solve("MAP")
     (path,), has_searched = tmp_path.iterdir(), threading.Event()
-    eliminate, cross = standard_tasks._eliminate, anytime._cross
+    eliminate, fuse = standard_tasks._eliminate, anytime._fuse
     monkeypatch.setattr(standard_tasks, "_QUICK_MEGABYTES", 0.002)
     monkeypatch.setattr(anytime, "_BOUND_MEGABYTES", 0.002)
-    monkeypatch.setattr(anytime, "_cross", lambda *given: cross(*given) or has_searched.set())
+    monkeypatch.setattr(anytime, "_fuse", lambda *given: fuse(*given) or has_searched.set())
     monkeypatch.setattr(
         standard_tasks,
         "_eliminate",
