@@ -127,6 +127,17 @@ class Twins:
         getattr(self.theirs, method)(active, *arguments, wanted)
         assert_array_equal(found, wanted)
 
+    def decode(self, active):
+        """Rounding may break a tie either way, so each label is compared with the best one given those before it."""
+        found = np.zeros(len(self.fixed), np.int32)
+        self.ours.decode(active, found)
+        starts = self.graphs.structure.starts
+        assert not found[~np.repeat(active, np.diff(starts))].any()
+        for sample in np.flatnonzero(active):
+            for v in range(*starts[sample : sample + 2]):
+                energies = self.theirs._states[sample].conditional_energies(v, found)
+                self.agree(energies[found[v]], energies.min())
+
     def add(self, method, active, *arguments, has_tables=True):
         found, wanted = (GraphGradient.zeros(graphs, has_tables) for graphs in (self.placed, self.graphs))
         for sweeper, gradient in ((self.ours, found), (self.theirs, wanted)):
@@ -146,13 +157,13 @@ class Twins:
         if beta < math.inf:
             self.add("add_beliefs", is_possible, beta, has_tables=has_tables)
         else:
-            self.change_labels("decode", is_possible)
+            self.decode(is_possible)
 
     def tighten(self, active):
         (bounds, rounding), (wanted, _) = self.ours.tighten(active), self.theirs.tighten(active)
         self.agree(bounds, wanted)
         assert ((rounding >= 0) & (rounding <= 1e4 * np.finfo(self.graphs.energies.dtype).eps)).all()
-        self.change_labels("decode", active & (wanted < np.inf))
+        self.decode(active & (wanted < np.inf))
 
 
 def each_width(test):

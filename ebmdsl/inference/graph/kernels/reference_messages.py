@@ -54,22 +54,27 @@ class Messages:
         """The sum of the unary energies' minima, which the beliefs leave out."""
         return float(sum(unary.min() for unary in self._sample.unary.values()))
 
-    def decode(self, labels: Array) -> None:
-        """Each variable in turn takes its best label, given the labels before it and the messages from after it."""
+    def conditional_energies(self, v: int, labels: Array) -> Array:
+        """A variable's energies, given the labels before it and the messages from after it."""
         sample = self._sample
-        for v, total in sample.unary.items():
+        total = sample.unary[v]
+        for factor in sample.factors_of[v]:
+
+            def rows(other: int, factor: Factor = factor) -> Array:
+                if sample.rank[other] > sample.rank[v]:
+                    return self._to_factor(factor)(other)
+                return np.where(np.arange(len(sample.unary[other])) == labels[other], 0, np.inf)
+
+            is_first = not sample.has_earlier(factor, v)
+            row = self._messages[factor, v] if is_first else _message(factor, v, rows, math.inf)[0]
+            total = total + np.where(row < np.inf, row, PENALTY)
+        return total
+
+    def decode(self, labels: Array) -> None:
+        """Each variable in turn takes the label of its least conditional energy."""
+        for v in self._sample.unary:
             check_cancelled()
-            for factor in sample.factors_of[v]:
-
-                def rows(other: int, v: int = v, factor: Factor = factor) -> Array:
-                    if sample.rank[other] > sample.rank[v]:
-                        return self._to_factor(factor)(other)
-                    return np.where(np.arange(len(sample.unary[other])) == labels[other], 0, np.inf)
-
-                is_first = not sample.has_earlier(factor, v)
-                row = self._messages[factor, v] if is_first else _message(factor, v, rows, math.inf)[0]
-                total = total + np.where(row < np.inf, row, PENALTY)
-            labels[v] = total.argmin()
+            labels[v] = self.conditional_energies(v, labels).argmin()
 
 
 class BeliefPropagation(Messages):
