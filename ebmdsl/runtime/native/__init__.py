@@ -1,0 +1,1 @@
+"""A block's prediction, or its loss and gradient, in one call into C."""
