@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends import c_compiler, cache, interrupts
+from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Kernels
 from ebmdsl.backends.interrupts import POLL_SECONDS, check_cancelled
 from ebmdsl.backends.native import NativeKernels, products_source
@@ -27,7 +28,7 @@ if hasattr(os, "register_at_fork"):
 def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
     """The back end "c", "cuda" or "numpy"; for "auto", C if it builds, and otherwise NumPy with a warning.
 
-    It builds the smallest kernels now, so that a compiler which does not work is known before any data is read. Raises
+    It builds an empty library now, so that a compiler which does not work is known before any data is read. Raises
     UsageError for another name, and BackendError if "c" cannot be built.
     """
     if backend == "cuda":
@@ -38,7 +39,7 @@ def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
         raise UsageError(unknown_choice("back end", backend, ("auto", "c", "cuda", "numpy")))
     if backend != "numpy":
         try:
-            build(products_source(dtype))
+            build(_empty_source())
             return NativeKernels(dtype, build)
         except BackendError as error:
             if backend == "c":
@@ -50,6 +51,12 @@ def choose_kernels(backend: str, dtype: np.dtype[Any]) -> Kernels:
 
 
 _say_once = functools.cache(warn)
+
+
+@functools.cache
+def _empty_source() -> str:
+    """What every kernel starts with. It tests the compiler, its vector extensions and the C library's headers."""
+    return specialised(np.dtype(np.float32), "backends/vector.h")
 
 
 def array_sources(backend: str, dtype: np.dtype[Any], has_nets: bool) -> dict[str, str]:

@@ -8,12 +8,13 @@ it. tests/backends/test_c_calls.py has the C compiler check every declaration.
 import ctypes
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ebmdsl.backends.c_source import with_entry_points
 from ebmdsl.backends.interrupts import check_cancelled, pending
 
 # Turns C source into a loaded library.
@@ -155,10 +156,16 @@ class _Converter:
 
 
 class Library:
-    """One build of C, for one dtype. `source()` is read, built and loaded at the first call."""
+    """The functions of one C source, for one dtype. `source()` is read, built and loaded at the first call.
 
-    def __init__(self, source: Callable[[], str], real: np.dtype[Any], build: Build) -> None:
-        self._source, self._real, self._build = source, real, build
+    Each of the `units` is a group of functions that is built apart, when one of them is first called, so that a job
+    compiles only what it runs. The functions in no unit are built together. Units share no static variables.
+    """
+
+    def __init__(
+        self, source: Callable[[], str], real: np.dtype[Any], build: Build, units: Sequence[Sequence[Function]] = ()
+    ) -> None:
+        self._source, self._real, self._build, self._units = source, real, build, units
         self._structs: dict[Struct, tuple[Callable[[dict[str, Any]], Any], _Converter]] = {}
         self._functions: dict[Function, tuple[Callable[..., int], _Converter]] = {}
 
@@ -191,9 +198,17 @@ class Library:
         entry_point, converter = self._functions.get(function) or self._bind(function)
         entry_point(*converter.convert(arguments))
 
+    def _source_of(self, function: Function) -> str:
+        """The source of the unit that has this function."""
+        unit = next((unit for unit in self._units if function in unit), None)
+        if unit is None:
+            skipped = {other.name for unit in self._units for other in unit}
+            return with_entry_points(self._source(), lambda name: name not in skipped)
+        return with_entry_points(self._source(), {other.name for other in unit}.__contains__)
+
     def _bind(self, function: Function) -> tuple[Callable[..., int], _Converter]:
         result = None if function.is_void else ctypes.c_int
         prototype = ctypes.CFUNCTYPE(result, *(kind.ctype for kind in function.parameters.values()))
-        entry_point = ctypes.cast(getattr(self._build(self._source()), function.name), prototype)
+        entry_point = ctypes.cast(getattr(self._build(self._source_of(function)), function.name), prototype)
         bound = self._functions[function] = entry_point, _Converter(function.name, function.parameters, self._real)
         return bound

@@ -1,12 +1,16 @@
 """Putting the source of one C or CUDA build together from the package's files."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.backends.interface import padded_width
+
+_ENTRY_POINT = re.compile(r"^(?:int|void) (?!ebm_connect)(ebm_\w+)\(", re.MULTILINE)  # every build needs ebm_connect
+_SKIPPED = "static __attribute__((unused)) "
 
 
 def specialised(dtype: np.dtype[Any], *headers: str) -> str:
@@ -26,6 +30,11 @@ def specialised(dtype: np.dtype[Any], *headers: str) -> str:
     first = [] if headers[0].endswith((".cu", ".cuh")) else ["backends/interrupts.h"]
     text = "".join(expand(Path(__file__).parents[1] / name) for name in (*first, *headers))
     return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
+
+
+def with_entry_points(source: str, is_wanted: Callable[[str], bool]) -> str:
+    """The source with its unwanted `ebm_` functions made static, so that the compiler skips them and their callees."""
+    return _ENTRY_POINT.sub(lambda match: match[0] if is_wanted(match[1]) else _SKIPPED + match[0], source)
 
 
 def row_width(labels: int, dtype: np.dtype[Any]) -> int:

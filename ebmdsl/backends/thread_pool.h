@@ -44,7 +44,7 @@ static double read_clock(clockid_t clock) {
 static void back_off(int64_t times_so_far) {
   if (times_so_far > SPINS_BEFORE_SLEEP) nanosleep(&(struct timespec){.tv_nsec = SLEEP_NANOSECONDS}, NULL);
 #if defined(__SSE2__)
-  _mm_pause();
+  __builtin_ia32_pause();
 #endif
 }
 

@@ -1,6 +1,6 @@
 /* Portable SIMD: `vec` holds LANES numbers of type `real`, in the widest registers that the processor has. It uses
- * GCC's vector extensions, and x86 intrinsics where they are faster. A `mask` has all bits set in the lanes where it is
- * true.
+ * GCC's vector extensions, and the compiler's x86 builtins where they are faster. Those need no <immintrin.h>, which
+ * takes longer to read than most kernels take to compile. A `mask` has all bits set in the lanes where it is true.
  *
  * The including file defines EBM_DOUBLE as 0 or 1, and may cap the width with EBM_MOST_VECTOR_BYTES for short rows. */
 #ifndef EBM_VECTOR_H
@@ -11,20 +11,17 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#if defined(__SSE2__)
-#include <immintrin.h>
-#endif
 
 #if EBM_DOUBLE
 typedef double real;
 typedef int64_t lane_bits; /* an integer as wide as `real` */
 #define LARGEST DBL_MAX
-#define X86(name) name##_pd
+#define X86(name, suffix) __builtin_ia32_##name##pd##suffix
 #else
 typedef float real;
 typedef int32_t lane_bits;
 #define LARGEST FLT_MAX
-#define X86(name) name##_ps
+#define X86(name, suffix) __builtin_ia32_##name##ps##suffix
 #endif
 
 #ifndef EBM_MOST_VECTOR_BYTES
@@ -32,15 +29,10 @@ typedef int32_t lane_bits;
 #endif
 #if defined(__AVX512F__) && EBM_MOST_VECTOR_BYTES >= 64
 #define VECTOR_BYTES 64
-#define X86_MIN X86(_mm512_min)
 #elif defined(__AVX__) && EBM_MOST_VECTOR_BYTES >= 32
 #define VECTOR_BYTES 32
-#define X86_MIN X86(_mm256_min)
 #else
 #define VECTOR_BYTES 16
-#if defined(__SSE2__)
-#define X86_MIN X86(_mm_min)
-#endif
 #endif
 
 /* Padded rows are whole cache lines, whatever the vector width, so Python need not know it. */
@@ -53,6 +45,21 @@ typedef int32_t lane_bits;
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
 typedef lane_bits mask __attribute__((vector_size(VECTOR_BYTES)));
+
+/* The builtins of AVX take masks of this type. Those of AVX-512 take a bit for each lane, and a rounding mode. */
+#if EBM_DOUBLE
+typedef long long x86_mask __attribute__((vector_size(VECTOR_BYTES)));
+#else
+typedef mask x86_mask;
+#endif
+#define X86_USUAL_ROUNDING 4
+
+/* AddressSanitizer does not see masked loads and stores, so under it their last entry is also read in the plain way. */
+#ifdef __SANITIZE_ADDRESS__
+#define CHECK_ACCESS(first, count) (void)((const volatile real *)(first))[(count) - 1]
+#else
+#define CHECK_ACCESS(first, count) (void)0
+#endif
 
 enum { EBM_OK, EBM_NO_MEMORY };
 
@@ -78,12 +85,13 @@ INLINE vec load_first(const real *from, int64_t count) {
   if (count >= LANES) return load_unaligned(from);
   vec x = splat(0);
   if (count <= 0) return x;
+  CHECK_ACCESS(from, count);
 #if VECTOR_BYTES == 64
-  x = X86(_mm512_maskz_loadu)((1 << count) - 1, from);
+  x = X86(loadu, 512_mask)((const void *)from, x, (1 << count) - 1);
 #elif VECTOR_BYTES == 32
-  x = X86(_mm256_maskload)(from, (__m256i)(lane_numbers() < (lane_bits)count));
+  x = X86(maskload, 256)((const void *)from, (x86_mask)(lane_numbers() < (lane_bits)count));
 #elif defined(__AVX__)
-  x = X86(_mm_maskload)(from, (__m128i)(lane_numbers() < (lane_bits)count));
+  x = X86(maskload, )((const void *)from, (x86_mask)(lane_numbers() < (lane_bits)count));
 #else
   for (int lane = 0; lane < count; lane++) x[lane] = from[lane];
 #endif
@@ -95,10 +103,11 @@ INLINE void store_first(real *to, vec x, int64_t count) {
   if (count >= LANES) {
     memcpy(to, &x, sizeof x);
   } else if (count > 0) {
+    CHECK_ACCESS(to, count);
 #if VECTOR_BYTES == 64
-    X86(_mm512_mask_storeu)(to, (1 << count) - 1, x);
+    X86(storeu, 512_mask)((void *)to, x, (1 << count) - 1);
 #elif VECTOR_BYTES == 32
-    X86(_mm256_maskstore)(to, (__m256i)(lane_numbers() < (lane_bits)count), x);
+    X86(maskstore, 256)((void *)to, (x86_mask)(lane_numbers() < (lane_bits)count), x);
 #else
     for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
 #endif
@@ -107,10 +116,14 @@ INLINE void store_first(real *to, vec x, int64_t count) {
 
 /* The minimum in each lane. Gives b where either is NaN. */
 INLINE vec vec_min(vec a, vec b) {
-#ifdef X86_MIN
-  return X86_MIN(a, b);
-#else
+#if !defined(__SSE2__) || defined(__clang__) /* Clang finds the instruction by itself */
   return blend((mask)(a < b), a, b);
+#elif VECTOR_BYTES == 64
+  return X86(min, 512_mask)(a, b, a, -1, X86_USUAL_ROUNDING);
+#elif VECTOR_BYTES == 32
+  return X86(min, 256)(a, b);
+#else
+  return X86(min, )(a, b);
 #endif
 }
 
@@ -156,12 +169,12 @@ INLINE void transpose_square(vec *rows) {
 
 /* A bit mask of the lanes in which a equals b. */
 INLINE unsigned equal_lanes(vec a, vec b) {
-#if VECTOR_BYTES == 64 && EBM_DOUBLE
-  return _mm512_cmp_pd_mask(a, b, _CMP_EQ_OQ);
-#elif VECTOR_BYTES == 64
-  return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ);
+#if VECTOR_BYTES == 64
+  return X86(cmp, 512_mask)(a, b, 0 /* equal */, -1, X86_USUAL_ROUNDING);
 #elif VECTOR_BYTES == 32
-  return X86(_mm256_movemask)((vec)(a == b));
+  return X86(movmsk, 256)((vec)(a == b));
+#elif defined(__SSE2__)
+  return X86(movmsk, )((vec)(a == b));
 #else
   unsigned lanes = 0;
   UNROLL for (int lane = 0; lane < LANES; lane++) lanes |= (unsigned)(a[lane] == b[lane]) << lane;
@@ -171,33 +184,25 @@ INLINE unsigned equal_lanes(vec a, vec b) {
 
 INLINE int all_equal(vec x, real value) { return equal_lanes(x, splat(value)) == (1u << LANES) - 1; }
 
+/* A butterfly reduction: each step swaps neighbouring blocks of lanes, and combines the result with x. */
+#define PARTNER_LANE(n, size) ((n ^ (size)) % LANES)
+#define BUTTERFLY(x, COMBINE)                                    \
+  if (LANES > 8) x = COMBINE(x, SHUFFLE(x, x, PARTNER_LANE, 8)); \
+  if (LANES > 4) x = COMBINE(x, SHUFFLE(x, x, PARTNER_LANE, 4)); \
+  if (LANES > 2) x = COMBINE(x, SHUFFLE(x, x, PARTNER_LANE, 2)); \
+  x = COMBINE(x, SHUFFLE(x, x, PARTNER_LANE, 1))
+
+INLINE vec vec_add(vec a, vec b) { return a + b; }
+
 /* The minimum over the lanes. */
 INLINE real min_lanes(vec x) {
-#if VECTOR_BYTES == 64
-  return X86(_mm512_reduce_min)(x);
-#elif defined(__SSE2__) && !EBM_DOUBLE
-#if VECTOR_BYTES == 32
-  __m128 four = _mm_min_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
-#else
-  __m128 four = x;
-#endif
-  __m128 two = _mm_min_ps(four, _mm_movehl_ps(four, four));
-  return _mm_cvtss_f32(_mm_min_ss(two, _mm_shuffle_ps(two, two, 1)));
-#else
-  UNROLL for (int half = LANES / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) x[i] = x[i + half] < x[i] ? x[i + half] : x[i];
+  BUTTERFLY(x, vec_min);
   return x[0];
-#endif
 }
 
 INLINE real sum_lanes(vec x) {
-#if VECTOR_BYTES == 64
-  return X86(_mm512_reduce_add)(x);
-#else
-  UNROLL for (int half = LANES / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) x[i] += x[i + half];
+  BUTTERFLY(x, vec_add);
   return x[0];
-#endif
 }
 
 /* exp(x) for x up to about 0. Exactly 0 for NaN and below the smallest normal number, so that
@@ -257,11 +262,11 @@ INLINE void *allocate_lines(size_t bytes) {
 /* Subnormal numbers cost some processors a hundred cycles each, and no result depends on them. */
 #if defined(__SSE2__)
 INLINE unsigned flush_subnormals(void) {
-  unsigned before = _mm_getcsr();
-  _mm_setcsr(before | 0x8040);
+  unsigned before = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(before | 0x8040);
   return before;
 }
-INLINE void restore_subnormals(unsigned before) { _mm_setcsr(before); }
+INLINE void restore_subnormals(unsigned before) { __builtin_ia32_ldmxcsr(before); }
 #else
 INLINE unsigned flush_subnormals(void) { return 0; }
 INLINE void restore_subnormals(unsigned before) { (void)before; }

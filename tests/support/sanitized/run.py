@@ -18,7 +18,6 @@ FLAGS = [
     # These make the builds several times quicker.
     *("-Dalways_inline=unused", "-fno-sanitize-address-use-after-scope"),
     "--param=asan-instrumentation-with-call-threshold=0",
-    *("-include", str(HERE / "masked.h")),
     *("-DWORK_BETWEEN_CLOCK_READS=64", "-DSECONDS_BETWEEN_QUESTIONS=0"),  # so that small work can be interrupted
 ]
 

@@ -266,7 +266,7 @@ def wild_indices():
 
 def idle_entry_points():
     """ctypes keeps each function that has been asked for."""
-    defined = {name for source in build._loaded for name in re.findall(r"^\w+ (ebm_\w+)\(", source, re.MULTILINE)}
+    defined = {name for source in build._loaded for name in re.findall(r"(?:int|void) (ebm_\w+)\(", source)}
     return sorted(defined - {name for library in build._loaded.values() for name in vars(library)})
 
 

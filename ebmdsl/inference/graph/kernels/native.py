@@ -156,6 +156,17 @@ _GIBBS = _sweeper_method(
 _EXPAND = _sweeper_method("ebm_expand", alpha=INT64, only_exact=INT64, labels=Out(np.int32), was_exact=Out(bool))
 _SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), outcomes=Out(np.int8))
 
+# The functions that are built together, since few jobs need more than two or three of these groups.
+_ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION)]
+_SWEEP_UNITS = [
+    (_OPEN, _CLOSE),
+    (_TIGHTEN, _DECODE, _DESCEND),
+    (_START_MEAN_FIELD, _MEAN_FIELD, _MEAN_FIELD_VALUE, _ADD_MEAN_FIELD),
+    (_GIBBS,),
+    (_EXPAND,),
+    (_SATISFY,),
+]
+
 
 @functools.cache
 def elimination_source(dtype: np.dtype[Any]) -> str:
@@ -188,7 +199,7 @@ class NativeGraphKernels(GraphKernels):
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self._dtype, self._build = dtype, build
-        self._library = Library(functools.partial(elimination_source, dtype), dtype, build)
+        self._library = Library(functools.partial(elimination_source, dtype), dtype, build, _ELIMINATION_UNITS)
         self._sweep_libraries: dict[int, Library] = {}  # by the number of labels
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
@@ -248,7 +259,7 @@ class NativeGraphKernels(GraphKernels):
         labels = int(graphs.structure.counts.max(initial=1))
         if labels not in self._sweep_libraries:
             source = functools.partial(sweeps_source, self._dtype, labels)
-            self._sweep_libraries[labels] = Library(source, self._dtype, self._build)
+            self._sweep_libraries[labels] = Library(source, self._dtype, self._build, _SWEEP_UNITS)
         return _NativeSweeper(self._sweep_libraries[labels], graphs, fixed, chosen, threads)
 
     def _pack_shape(self, shape: Shape) -> Packed:
