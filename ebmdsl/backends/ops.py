@@ -22,7 +22,7 @@ _SHORT_AXIS = 12  # up to this length, a last axis is reduced a slice at a time
 def starts(counts: Array) -> Array:
     """Where each of some joined segments starts, and where the last one ends."""
     bounds = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=bounds[1:])
+    np.add.accumulate(counts, dtype=np.int64, out=bounds[1:])
     return bounds
 
 
@@ -38,13 +38,15 @@ def longest(counts: Array) -> int:
 
 def segment_ids(counts: Array) -> Array:
     """The segment of each row."""
-    return np.repeat(np.arange(len(counts)), counts)
+    return np.arange(len(counts)).repeat(counts)
 
 
 def ordinals(counts: Array) -> Array:
     """The place of each row in its segment."""
+    if len(counts) == 1:
+        return np.arange(int(counts[0]))
     bounds = starts(counts)
-    return np.asarray(np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts))
+    return np.asarray(np.arange(bounds[-1]) - bounds[:-1].repeat(counts))
 
 
 def zeros(like: Array, shape: Any, dtype: Any = None) -> Array:
@@ -61,6 +63,8 @@ def _flat_index(shape: tuple[int, ...], indices: tuple[Any, ...]) -> Array:
 
 def gather(source: Array, *indices: Any) -> Array:
     """`source[indices]`. An index out of range reads some other entry, which the caller's range check discards."""
+    if len(indices) == 1 and type(source) is np.ndarray is type(indices[0]) and source.size and indices[0].ndim:
+        return source.take(indices[0], 0, None, "clip")
     flat, row_shape = _flat_index(source.shape, indices), source.shape[len(indices) :]
     if source.size == 0:
         return zeros(source, flat.shape + row_shape)

@@ -49,18 +49,20 @@ def magnitude(low: float, high: float) -> float:
     return max(-low, high, 0)
 
 
-def column_needs_float64(column: Array) -> bool:
+def column_needs_float64(column: Array, bound: float = math.inf) -> bool:
     """Whether data [rows, ...] is large, or some element lies far from 0 for how little it varies over the rows.
 
-    A model is likely to subtract something of the same size from such numbers.
+    A model is likely to subtract something of the same size from such numbers. `bound` is an upper bound on
+    their magnitude, which may save a pass over them.
     """
-    if magnitude(*finite_range(column)) > LARGEST_RATIO:
+    if bound > LARGEST_RATIO and magnitude(*finite_range(column)) > LARGEST_RATIO:
         return True
     if len(column) < 2:
         return False
     rows = to_host(column[:: len(column) // _SAMPLED_ROWS + 1])
     spreads = np.fmax.reduce(rows) - (lows := np.fmin.reduce(rows))  # which skip missing labels
-    return bool(((spreads > 0) & (np.abs(lows) > LARGEST_RATIO * spreads)).any())
+    is_far = np.abs(lows) > LARGEST_RATIO * spreads
+    return bool(np.count_nonzero(is_far) and (is_far & (spreads > 0)).any())
 
 
 class TableSummary:

@@ -18,7 +18,7 @@ from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.backends.precision import FLOAT64, column_needs_float64, without_loss
 from ebmdsl.backends.threads import run_each
 from ebmdsl.data.columns import LabelIndex
-from ebmdsl.data.dataset import Dataset, FeatureRows, Rows
+from ebmdsl.data.dataset import Dataset, FeatureRows, Rows, replaced
 from ebmdsl.data.text import UNSEEN, TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError
@@ -49,7 +49,7 @@ class Batch:
     shared: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # the results of `once`
 
     def __getitem__(self, samples: Rows) -> "Batch":
-        return dataclasses.replace(self, data=self.data[samples])
+        return replaced(self, data=self.data[samples])
 
     @property
     def count(self) -> int:
@@ -82,9 +82,11 @@ class Batch:
 
     def needs_float64(self, fields: Sequence[str]) -> bool:
         """Whether float32 is likely to lose what matters in one of these columns of numbers or of valued features."""
-        columns = map(self.column, fields)
-        numbers = (column.scales if isinstance(column, FeatureRows) else column for column in columns)
-        return any(column is not None and column_needs_float64(column) for column in numbers)
+        for name in fields:
+            numbers = column.scales if isinstance(column := self.column(name), FeatureRows) else column
+            if numbers is not None and column_needs_float64(numbers, self.data.magnitude(name)):
+                return True
+        return False
 
     @property
     def is_on_device(self) -> bool:

@@ -9,6 +9,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import without_loss
 from ebmdsl.data.dataset import MISSING, Coded, Dataset, FeatureRows
 from ebmdsl.data.distinct import numbered
+from ebmdsl.data.reals import narrowed
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Field, Label, Schema
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_INTEGER_LIMIT = 2**62  # on the magnitude of an `int` input
 # Makes the error for an element, from its index and what is wrong with it.
 _MakeError = Callable[[int, str], DataError]
 
@@ -52,88 +55,141 @@ def parsed_number(value: Any) -> Any:
     return int(value) if value.lstrip("+-").isdigit() and len(value) < 100 else float(value)
 
 
-def make_column(
-    schema: Schema, dataset: Dataset, field: Field, values: Any, given: Array, dtype: np.dtype[Any], from_text: bool
-) -> Any:
-    """Checks a field's values against its type, and returns its column: an array, `Coded` or `FeatureRows`.
+@dataclass(slots=True)
+class ColumnReader:
+    """Checks fields' values against their types, and adds their columns to a dataset that has its sizes."""
 
-    `given` is a boolean for each sample. `values` holds the elements of those samples, flattened; the other samples'
-    labels are missing. With `from_text`, numbers may be strings. Raises a DataError that names the first bad element.
-    """
+    schema: Schema
+    dataset: Dataset
+    dtype: np.dtype[Any]
+    from_text: bool  # whether numbers may be strings
+    is_native: bool  # whether C may do large work
+    is_transient: bool  # whether the dataset serves only one query, so that a column may be the user's own array
 
-    def make_error(element: int, problem: str) -> DataError:
-        return DataError(f"{dataset.where_element(field, element)} {problem}")
+    def add_column(self, field: Field, values: Any, given: bool | Array) -> None:
+        """Adds the field's column: an array, `Coded` or `FeatureRows`. Raises a DataError for the first bad element.
 
-    shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
-    # A mask over all elements: those that `values` holds; None if it holds all.
-    present = None if given.all() else np.repeat(given, dataset.counts(field.shape))
-    if field.kind == "real":
-        values = [parsed_number(v) for v in values] if from_text else values
-        if field.role == "output":
-            return _real_labels(field, values, present, dtype, make_error).reshape(shape)
-        return _reals(values, dtype, make_error).reshape(shape)
-    if field.kind == "features":
-        return _features(values, dtype, make_error)
-    if not given.any() and (field.kind == "index" or (field.kind == "label" and schema.domain(field.values).values)):
+        `given` says whether the samples give the field: all, none, or for each. `values` holds the elements of those
+        that do, flattened; the other samples' labels are missing.
+        """
+        dataset = self.dataset
+
+        def make_error(element: int, problem: str) -> DataError:
+            return DataError(f"{dataset.where_element(field, element)} {problem}")
+
+        if field.kind == "features":
+            dataset.columns[field.name] = _features(values, self.dtype, make_error)
+            return
+        shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
+        if self.from_text and field.kind == "real":
+            values = [parsed_number(value) for value in values]
+        if field.kind == "real" and field.role == "input":
+            numbers, magnitude = _reals(values, self.dtype, make_error)
+            if not self.is_transient and isinstance(values, np.ndarray) and np.may_share_memory(numbers, values):
+                numbers = numbers.copy()
+            column = numbers.reshape(shape)
+            dataset.magnitudes[field.name] = column, magnitude
+        elif given is False and field.role == "output" and field.kind in ("label", "index"):
+            column = self._unlabelled(field, shape)
+        elif given is True and self._are_own_indices(field, values):
+            column = values.astype(np.int64).reshape(shape)
+        else:
+            # A mask over all elements: those that `values` holds; None if it holds all.
+            present = None
+            if given is not True:
+                present = np.repeat(np.broadcast_to(given, len(dataset)), dataset.counts(field.shape))
+            if field.kind == "real":
+                column = _real_labels(field, values, present, self.dtype, make_error).reshape(shape)
+            else:
+                column = self._discrete(field, _coded(values, present, make_error), shape, make_error)
+        dataset.columns[field.name] = column
+
+    def _unlabelled(self, field: Field, shape: tuple[int, ...]) -> Any:
+        """The column of a discrete output that no sample gives."""
+        if field.kind == "label" and self.schema.domain(field.values).values is None:
+            return Coded(np.zeros(shape, np.int64), [None])
         return np.full(shape, MISSING)
-    coded = _coded(values, present, make_error)
 
-    def convert(function: Callable[[Any], Any]) -> list[Any]:
-        """`function` of each distinct value. Its ValueError becomes a DataError that names the first such element."""
-        results = []
-        for code, value in enumerate(coded.values):
-            try:
-                if value is None and field.role == "input":
-                    raise ValueError("only labels may be missing")
-                results.append(function(value))
-            except ValueError as error:
-                raise make_error(int(np.argmax(coded.codes == code)), f"is {value!r}: {error}") from None
-        return results
+    def _are_own_indices(self, field: Field, values: Any) -> bool:
+        """Whether the values are an array of integers that are all in range, and that a column stores as they are."""
+        if type(values) is not np.ndarray or values.dtype.kind not in "iu" or not len(values):
+            return False
+        if field.kind == "int":
+            allowed: Any = range(1 - _INTEGER_LIMIT, _INTEGER_LIMIT)
+        elif field.kind == "index":
+            assert field.values is not None
+            allowed = range(self.dataset.counts([field.values]).min())
+        else:
+            allowed = self.schema.domain(field.values).values if field.kind == "label" else None
+            if not isinstance(allowed, range) or allowed != range(len(allowed)):
+                return False
+        return int(np.minimum.reduce(values)) in allowed and int(np.maximum.reduce(values)) in allowed
 
-    if field.kind == "text":
-        return Coded(
-            coded.codes.reshape(shape), coded.values if set(map(type, coded.values)) == {str} else convert(_text)
-        )
-    if field.kind == "label":
-        domain = schema.domain(field.values)
-        if domain.values is None:
-            return Coded(coded.codes.reshape(shape), convert(_open_tag if domain.tags_of else _open_label))
-        places = convert(_label_finder(domain.name, domain.values))
-        return np.array(places, np.int64)[coded.codes].reshape(shape)
-    numbers = np.array(convert(lambda v: _integer(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
-    if field.kind == "index":
-        assert field.values is not None
-        bounds = np.repeat(dataset.counts([field.values]), dataset.counts(field.shape))
-        is_given = np.array([value is not None for value in coded.values], bool)[coded.codes]
-        is_outside = is_given & ((numbers < 0) | (numbers >= bounds))
-        if is_outside.any():
-            element = int(is_outside.argmax())
-            limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
-            raise make_error(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
-    return numbers.reshape(shape)
+    def _discrete(self, field: Field, coded: Coded, shape: tuple[int, ...], make_error: _MakeError) -> Any:
+        """The column of a field that is text, a label, an index or an integer."""
+        schema, dataset, from_text = self.schema, self.dataset, self.from_text
+
+        def convert(function: Callable[[Any], Any]) -> list[Any]:
+            """`function` of each distinct value. Its ValueError becomes a DataError for the first such element."""
+            results = []
+            for code, value in enumerate(coded.values):
+                try:
+                    if value is None and field.role == "input":
+                        raise ValueError("only labels may be missing")
+                    results.append(function(value))
+                except ValueError as error:
+                    raise make_error(int(np.argmax(coded.codes == code)), f"is {value!r}: {error}") from None
+            return results
+
+        if field.kind == "text":
+            return Coded(
+                coded.codes.reshape(shape), coded.values if set(map(type, coded.values)) == {str} else convert(_text)
+            )
+        if field.kind == "label":
+            domain = schema.domain(field.values)
+            if domain.values is None:
+                return Coded(coded.codes.reshape(shape), convert(_open_tag if domain.tags_of else _open_label))
+            places = convert(_label_finder(domain.name, domain.values))
+            return np.array(places, np.int64)[coded.codes].reshape(shape)
+        numbers = np.array(convert(lambda v: _integer(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
+        if field.kind == "index":
+            assert field.values is not None
+            bounds = np.repeat(dataset.counts([field.values]), dataset.counts(field.shape))
+            is_given = np.array([value is not None for value in coded.values], bool)[coded.codes]
+            is_outside = is_given & ((numbers < 0) | (numbers >= bounds))
+            if is_outside.any():
+                element = int(is_outside.argmax())
+                limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
+                raise make_error(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
+        return numbers.reshape(shape)
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
-def _reals(values: Any, dtype: np.dtype[Any], make_error: _MakeError) -> Array:
-    """Finite numbers in `dtype`, or in float64 if that would round them."""
+def _reals(values: Any, dtype: np.dtype[Any], make_error: _MakeError) -> tuple[Array, float]:
+    """Finite numbers in `dtype`, or in float64 if that would round them; and a bound on their magnitude.
+
+    The array may be `values` itself.
+    """
     if is_on_device(values):
         if values.dtype.kind in "biuf" and np.isfinite(converted := without_loss(values, dtype)).all():
-            return converted
+            return converted, math.inf
         values = to_host(values)  # to find what is wrong
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
         values = values.tolist() if isinstance(values, np.ndarray) else values
-        for element, value in enumerate(values):
-            if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
-                raise make_error(element, f"is {value!r:.40}: it must be a number")
+        if not set(map(type, values)) <= {float, bool}:
+            for element, value in enumerate(values):
+                if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
+                    raise make_error(element, f"is {value!r:.40}: it must be a number")
         values = np.array(values, np.float64)
-    column = without_loss(values, dtype)
-    if values.dtype.kind == "f" and not np.isfinite(column).all():
+    column, magnitude = narrowed(values, dtype)
+    if magnitude == math.inf:
+        column = without_loss(values, dtype)
         element = int(np.argmin(np.isfinite(column)))
         raise make_error(element, f"is {'NaN' if math.isnan(column[element]) else column[element]}: it must be finite")
-    return column.copy() if column is values else column
+    return column, magnitude
 
 
 def _real_labels(
@@ -147,7 +203,7 @@ def _real_labels(
         is_missing = np.array([value is None or (_is_number(value) and value != value) for value in values], bool)
         values = [0 if gap else value for value, gap in zip(values, is_missing, strict=True)]
     places = np.arange(len(values)) if present is None else np.flatnonzero(present)
-    numbers = _reals(values, dtype, lambda at, problem: make_error(int(places[at]), problem))
+    numbers, _ = _reals(values, dtype, lambda at, problem: make_error(int(places[at]), problem))
     low, high = np.array(field.bounds, numbers.dtype)
     is_outside = ~is_missing & ((numbers < low) | (numbers > high))
     if is_outside.any():
@@ -174,7 +230,8 @@ def _coded(values: Any, present: Array | None, make_error: _MakeError) -> Coded:
             element = next(n for n, item in enumerate(items) if not (item is None or np.isscalar(item)))
             place = element if present is None else int(np.flatnonzero(present)[element])
             raise make_error(place, f"is {items[element]!r:.40}: it must be a single value") from None
-        coded = Coded(coded.codes, [v.item() if isinstance(v, np.generic) else v for v in coded.values])
+        if set(map(type, coded.values)) != {str}:
+            coded = Coded(coded.codes, [v.item() if isinstance(v, np.generic) else v for v in coded.values])
     if present is None:
         return coded
     codes = np.full(len(present), len(coded.values))
@@ -191,7 +248,7 @@ def _text(value: Any) -> str:
 def _integer(value: Any) -> int:
     if value is None:
         return MISSING
-    if not _is_number(value) or not abs(value) < 2**62 or value != int(value):
+    if not _is_number(value) or not abs(value) < _INTEGER_LIMIT or value != int(value):
         raise ValueError("it must be a whole number")
     return int(value)
 
@@ -242,6 +299,8 @@ def _features(rows: Any, dtype: np.dtype[Any], make_error: _MakeError) -> Featur
             scales.append(scale)
             counts[element] += 1
     segment_ids = ops.segment_ids(counts)
-    values = _reals(scales, dtype, lambda at, problem: make_error(segment_ids[at], f"feature {names[at]!r} {problem}"))
+    values, _ = _reals(
+        scales, dtype, lambda at, problem: make_error(segment_ids[at], f"feature {names[at]!r} {problem}")
+    )
     coded = Coded.of(names)
     return FeatureRows(ops.starts(counts), coded.codes, None if (values == 1).all() else values, coded.values)

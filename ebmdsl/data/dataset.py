@@ -8,10 +8,11 @@ a sample's rows. *Packing* checks the user's data against the fields and builds 
 import collections
 import dataclasses
 import itertools
+import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,14 @@ MISSING = -1  # the code of a label that is not given
 UNKNOWN = -2  # and of one that training never met
 
 Rows = slice | Array
+Record = TypeVar("Record")
+
+
+def replaced(record: Record, **changes: Any) -> Record:
+    """`dataclasses.replace` at a fifth of its cost, for a class with no `__post_init__` and no cached properties."""
+    copy = object.__new__(type(record))
+    vars(copy).update(vars(record), **changes)
+    return copy
 
 
 @dataclass(frozen=True)
@@ -123,6 +132,8 @@ class Dataset:
     unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
     # Warnings of marks, such as "?", that were read as missing labels but that further training could learn.
     doubts: tuple[str, ...] = ()
+    # For some real columns, the array and a bound on its entries' magnitude; see `magnitude`.
+    magnitudes: dict[str, tuple[Array, float]] = field(default_factory=dict)
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)  # the cache of `starts`
 
     def __len__(self) -> int:
@@ -141,7 +152,14 @@ class Dataset:
         sizes = {name: size[chosen] for name, size in self.sizes.items()}
         weights = None if self.weights is None else self.weights[chosen]
         numbers = self.numbers[chosen]
-        return Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
+        part = Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
+        part.magnitudes = {name: (columns[name], self.magnitude(name)) for name in self.magnitudes if name in columns}
+        return part
+
+    def magnitude(self, name: str) -> float:
+        """A bound on the absolute values in a real column, as packing found it; inf if none is known."""
+        column, bound = self.magnitudes.get(name, (None, math.inf))
+        return bound if column is self.columns[name] else math.inf  # it may have been replaced since
 
     def as_given(self, result: Array, kernels: Kernels) -> Array:
         """The result on the device if some of the data was given there, and otherwise on the host."""
@@ -170,14 +188,16 @@ class Dataset:
         return dataclasses.replace(self, columns=columns, sizes=sizes, _starts={})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"prepared": None}
+        return vars(self) | {"prepared": None, "magnitudes": {}}
 
     def with_columns(self, fields: Sequence[Field], columns: dict[str, Any]) -> "Dataset":
         """The same samples with other fields and columns."""
-        return dataclasses.replace(self, fields=tuple(fields), columns=columns, prepared=None)
+        return replaced(self, fields=tuple(fields), columns=columns, prepared=None)
 
     def counts(self, shape: Sequence[Extent]) -> Array:
         """How many elements an array of this shape has in each sample."""
+        if len(shape) == 1 and isinstance(shape[0], str):
+            return self.sizes[shape[0]].copy()
         counts = np.ones(len(self), np.int64)
         for extent in shape:
             counts *= self.sizes[extent] if isinstance(extent, str) else extent

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,14 +84,16 @@ def _too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
     )
 
 
-def require_variables(schema: "Schema", dataset: "Dataset") -> None:
+def require_variables(schema: "Schema", dataset: "Dataset", longest: Mapping[str, int]) -> None:
     """Raises a DataError if a sample's outputs and latents have too many elements.
 
-    They need no data to be large, and a product of sizes could wrap around.
+    They need no data to be large, and a product of sizes could wrap around. `longest` has each size's largest value.
     """
     fields = schema.with_role("output", "latent")
-    longest = {name: int(sizes.max(initial=0)) for name, sizes in dataset.sizes.items()}
-    if sum(math.prod(longest[e] if isinstance(e, str) else e for e in f.shape) for f in fields) <= max_rows():
+    elements = 0
+    for field in fields:
+        elements += math.prod([longest[extent] if isinstance(extent, str) else extent for extent in field.shape])
+    if elements <= max_rows():
         return
     for sample in range(len(dataset)):
         counts = {field: math.prod(dataset.shape_of(field, sample)) for field in fields}

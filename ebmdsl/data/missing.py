@@ -79,6 +79,8 @@ class Marks:
                 return values
             values = to_host(values)
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+            if not self.values and (values.dtype.kind != "f" or field.kind == "real"):
+                return values
             is_missing = np.isin(values, [mark for mark in self.values if not isinstance(mark, str)])
             if field.kind == "real":
                 return np.where(is_missing, np.nan, values) if is_missing.any() else values

@@ -6,6 +6,8 @@ missing label. Each field's values are first `Joined` across the samples; `Packe
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ import numpy as np
 
 from ebmdsl.backends.arrays import as_array, is_on_device, sent_to, to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.data.columns import make_column
+from ebmdsl.data.columns import ColumnReader
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.foreign import own_array
 from ebmdsl.data.limits import require_variables
@@ -22,19 +24,22 @@ from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
 from ebmdsl.program.schema import Field, Label, Schema
 
-# These two stand in `Joined.shapes` for a length that the data does not show.
+# The length of an axis: one number for all samples, or an int64 array with each sample's.
+Lengths = int | Array
+# These two stand for a length that the data does not show.
 _ABSENT = -1  # an axis of an output that the sample does not give
 _HIDDEN = -2  # an axis after one of length 0
 _ROW_TYPES = (list, tuple, range, np.ndarray)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Joined:
     """One field's values from all samples, joined end to end and not yet checked."""
 
     values: Any  # a flat array or list
-    # [samples, axes + 1]: each sample's shape, and then 1 if it gives the field at all, or else `_ABSENT`.
-    shapes: Array
+    count: int  # of samples
+    shape: tuple[Lengths, ...]  # for each of the field's axes
+    given: bool | Array = True  # whether the samples give the field at all; an array if only some do
 
 
 class _Arrays(Mapping[str, Any]):
@@ -44,7 +49,9 @@ class _Arrays(Mapping[str, Any]):
         self._given, self._reals = given, reals
 
     def __getitem__(self, key: str) -> Any:
-        value = unmasked(own_array(self._given[key], f"'{key}'"))
+        if type(value := self._given[key]) is np.ndarray:
+            return value
+        value = unmasked(own_array(value, f"'{key}'"))
         if hasattr(value, "iloc"):  # a pandas column, whose cells may hold arrays
             value = value.tolist() if value.ndim == 1 and value.dtype == object else value.to_numpy()
         return to_host(value) if is_on_device(value) and key not in self._reals else value
@@ -72,6 +79,9 @@ class Packer:
     learned: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)  # the labels of `auto` domains
     # Takes the warnings of marks that further training could learn as labels.
     on_doubt: Callable[[str], None] | None = None
+    is_native: bool = False  # whether C may do large work, as it may unless the back end is "numpy"
+    # Whether the dataset serves one query and is then dropped, so that it may share memory with the user's arrays.
+    is_transient: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.bind, Mapping):
@@ -81,9 +91,35 @@ class Packer:
             if name not in names:
                 raise UsageError(f"cannot bind: {unknown_choice('input or output', name, names)}")
 
-    @property
-    def _fields(self) -> list[Field]:
-        return self.schema.with_role("input") + self.schema.with_role("output")
+    @functools.cached_property
+    def _fields(self) -> tuple[Field, ...]:
+        return *self.schema.with_role("input"), *self.schema.with_role("output")
+
+    @functools.cached_property
+    def _marks(self) -> dict[str, Marks]:
+        """Each field's marks, for data that is in no format."""
+        return {field.name: self.marks(field) for field in self._fields}
+
+    @functools.cached_property
+    def _real_keys(self) -> set[str]:
+        return {self.key(field.name) for field in self._fields if field.kind == "real"}
+
+    @functools.cached_property
+    def _read_keys(self) -> set[str | None]:
+        """The data's names for all that the model reads."""
+        return {self.weights, *map(self.key, [*(field.name for field in self._fields), *self.schema.sizes])}
+
+    @functools.cached_property
+    def _axes(self) -> dict[str, list[tuple[Field, int]]]:
+        """For each size, the fields and axes whose length it is."""
+        axes = [(field, axis, extent) for field in self._fields for axis, extent in enumerate(field.shape)]
+        return {size: [(field, axis) for field, axis, extent in axes if extent == size] for size in self.schema.sizes}
+
+    @functools.cached_property
+    def declarations(self) -> Any:
+        """What two models must share for one to take the other's `Dataset`."""
+        domains = {f.values: self.schema.domain(f.values).values for f in self._fields if f.kind == "label"}
+        return set(self.schema.sizes), set(self._fields), domains
 
     def at(self, origin: Origin) -> "Packer":
         """The same packer for samples from another origin."""
@@ -102,6 +138,8 @@ class Packer:
 
     def pack(self, data: Any) -> Dataset:
         """Packs a list of dicts, one for each sample; a dict of arrays; or a pandas DataFrame."""
+        if type(data) is list:
+            return self.from_samples(data)
         if isinstance(data, Mapping):
             return self.from_arrays(data)
         if hasattr(data, "iloc") and hasattr(data, "columns"):  # a pandas DataFrame
@@ -113,15 +151,17 @@ class Packer:
     def from_samples(self, samples: Sequence[Any]) -> Dataset:
         """Packs samples that each map names to values."""
         for number, sample in enumerate(samples):
-            if not isinstance(sample, Mapping):
+            if type(sample) is not dict and not isinstance(sample, Mapping):
                 raise DataError(f"{self._where(number)}: a sample maps names to values; this is {_kind(sample)}")
         joined = {}
         for field in self._fields:
-            values = [sample.get(self.key(field.name)) for sample in samples]
+            key = self.key(field.name)
+            values = [sample.get(key) for sample in samples]
             gaps = [number for number, value in enumerate(values) if value is None]
             if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
                 raise self._missing_field(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
-            joined[field.name] = self.join_samples(field, values)
+            if not gaps or len(gaps) < len(samples):
+                joined[field.name] = self.join_samples(field, values)
         dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
         dataset.unread = self._unread(samples[0] if samples else ())
         is_weighted = self.weights and any(self.weights in sample for sample in samples)
@@ -133,8 +173,7 @@ class Packer:
         An array is [samples, ...]. If a field's first axis varies, `NAME_lengths` or `lengths` gives each sample's
         length, and the array is either padded or has the samples' rows end to end.
         """
-        reals = {self.key(field.name) for field in self._fields if field.kind == "real"}
-        arrays = _Arrays(given, reals)
+        arrays = _Arrays(given, self._real_keys)
         joined = {}
         for field in self._fields:
             if self.key(field.name) in arrays:
@@ -142,7 +181,7 @@ class Packer:
             elif field.role == "input" or field.name in self.bind:
                 raise self._missing_field(self.origin.prefix, field, arrays)
         sizes = {s: np.ravel(arrays[self.key(s)]).tolist() for s in self.schema.sizes if self.key(s) in arrays}
-        counts = {name: len(part.shapes) for name, part in joined.items()} or {s: len(v) for s, v in sizes.items()}
+        counts = {name: part.count for name, part in joined.items()} or {s: len(v) for s, v in sizes.items()}
         if len(set(counts.values())) != 1:
             found = ", ".join(f"'{name}' has {count}" for name, count in counts.items()) or "no array is the model's"
             raise DataError(f"{self.origin.prefix}cannot tell how many samples there are: {found}")
@@ -153,8 +192,7 @@ class Packer:
 
     def _unread(self, names: Iterable[Any]) -> tuple[str, ...]:
         """Those of the data's names that the model does not read."""
-        read = {self.weights, *map(self.key, [*(field.name for field in self._fields), *self.schema.sizes])}
-        return tuple(str(name) for name in names if name not in read)
+        return tuple(map(str, itertools.filterfalse(self._read_keys.__contains__, names)))
 
     def finish(
         self,
@@ -169,19 +207,17 @@ class Packer:
         array shows. With `from_text`, numbers may be strings.
         """
         fields = self._fields
-        absent = {f.name: Joined([], np.full((count, len(f.shape) + 1), _ABSENT)) for f in fields}
-        absent |= {f.name: Joined([None] * count, np.ones((count, 2), np.int64)) for f in fields if f.is_sequence}
-        parts = absent | dict(joined)
-        self._check_fixed_axes(parts)
-        sizes = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
-        sizes |= {str(f.shape[0]): parts[f.name].shapes[:, 0].astype(np.int64) for f in fields if f.is_sequence}
-        numbers = self.origin.first + np.arange(count)
-        dataset = Dataset(tuple(fields), {}, sizes, numbers, self.origin, declarations(self.schema))
-        require_variables(self.schema, dataset)
+        parts = {field.name: joined.get(field.name) or _absent(field, count) for field in fields}
+        self._check_fixed_axes(count, parts)
+        lengths = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
+        lengths |= {str(field.shape[0]): parts[field.name].shape[0] for field in fields if field.is_sequence}
+        sizes = {size: _for_each(found, count) for size, found in lengths.items()}
+        numbers = np.arange(self.origin.first, self.origin.first + count)
+        dataset = Dataset(fields, {}, sizes, numbers, self.origin, self.declarations)
+        require_variables(self.schema, dataset, {size: _longest(found) for size, found in lengths.items()})
+        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.is_native, self.is_transient)
         for field in fields:
-            given = parts[field.name].shapes[:, -1] != _ABSENT
-            values = parts[field.name].values
-            dataset.columns[field.name] = make_column(self.schema, dataset, field, values, given, self.dtype, from_text)
+            reader.add_column(field, parts[field.name].values, parts[field.name].given)
         return dataset
 
     def _missing_field(self, where: str, field: Field, present: Mapping[Any, Any]) -> DataError:
@@ -193,8 +229,8 @@ class Packer:
 
     def join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
         """Joins a field's values, one for each sample; None stands for a missing one."""
-        rank, marks = len(field.shape), self.marks(field)
-        shapes: list[tuple[int, ...]] = []
+        rank, marks = len(field.shape), self._marks[field.name]
+        shapes: list[tuple[int, ...]] = []  # each sample's, and then whether it gives the field
         parts: list[Any] = []
         for number, value in enumerate(values):
             if field.role == "output" and rank and type(value) is not list and (is_absent(value) or value in marks):
@@ -202,7 +238,7 @@ class Packer:
             if field.is_sequence:
                 value = [None] if value is None else list(text) if isinstance(text := decoded(value), str) else value
             if value is None:
-                shapes.append((_ABSENT,) * (rank + 1))
+                shapes.append((*(_ABSENT,) * rank, False))
                 continue
             # A real input's rows are not searched entry by entry; there a masked one becomes NaN, which is refused.
             depth = rank - (field.role == "input") if field.kind == "real" else 0
@@ -212,26 +248,31 @@ class Packer:
                 shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
             except ValueError as error:
                 raise DataError(f"{self._where(number)}: {field} {error}; it is {_declared(field)}") from None
-            shapes.append((*shape, *(_HIDDEN,) * (rank - len(shape)), 1))
+            shapes.append((*shape, *(_HIDDEN,) * (rank - len(shape)), True))
             parts.append(flat)
-        table = np.array(shapes, np.int64).reshape(len(values), rank + 1)
-        if field.kind == "real":
+        if field.kind != "real":
+            flat = parts[0] if len(parts) == 1 else list(itertools.chain.from_iterable(parts))
+        else:
             if on_device := [part for part in parts if is_on_device(part)]:
                 parts = [sent_to(on_device[0], part) for part in parts]
-            return self._joined(field, parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)]), table)
-        return self._joined(field, [item for part in parts for item in part], table)
+            flat = parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0)])
+        if len(set(shapes)) == 1:
+            return self._blanked(field, Joined(flat, len(values), shapes[0][:-1], bool(shapes[0][-1])))
+        *axes, given = np.array(shapes, np.int64).reshape(len(values), rank + 1).T
+        return self._blanked(field, Joined(flat, len(values), tuple(axes), bool(given.all()) or given > 0))
 
-    def _joined(self, field: Field, values: Any, shapes: Array) -> Joined:
-        """The values with None for each missing label. A sequence must be given entirely or not at all."""
-        values = self.marks(field).blanked(field, values)
-        if field.is_sequence and isinstance(values, list):
-            samples = np.repeat(np.arange(len(shapes)), np.maximum(shapes[:, 0], 0))
-            for element, label in enumerate(values):
-                if label is None and shapes[sample := int(samples[element]), 0] > 1:
+    def _blanked(self, field: Field, joined: Joined) -> Joined:
+        """Puts None in place of each missing label. A sequence must be given entirely or not at all."""
+        joined.values = self._marks[field.name].blanked(field, joined.values)
+        if field.is_sequence and isinstance(joined.values, list):
+            lengths = _for_each(joined.shape[0], joined.count)
+            samples = np.repeat(np.arange(joined.count), np.maximum(lengths, 0))
+            for element, label in enumerate(joined.values):
+                if label is None and lengths[sample := int(samples[element])] > 1:
                     raise DataError(
                         f"{self._where(sample)}: {field} has a missing label; give all of a sequence, or none"
                     )
-        return Joined(values, shapes)
+        return joined
 
     def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
         """Joins a field's values from a dict of arrays; see `from_arrays` for their forms."""
@@ -252,54 +293,55 @@ class Packer:
         except (ValueError, TypeError):
             raise DataError(f"{where}'{key}' is not a rectangular array") from None
         if array.ndim == rank + 1 and not is_ragged:
-            return self._joined(field, array.reshape(-1), np.tile([*array.shape[1:], 1], (len(array), 1)))
+            return self._blanked(field, Joined(array.reshape(-1), len(array), array.shape[1:]))
         if lengths_key is None or not is_ragged or array.ndim not in (rank, rank + 1):
             wanted = f"[{', '.join(map(str, ['samples', *field.shape]))}]"
             if rank and isinstance(field.shape[0], str):
                 wanted += f", or [{', '.join(map(str, ['rows', *field.shape[1:]]))}] and a '{keys[-1]}' array"
             raise DataError(f"{where}'{key}' has shape {list(array.shape)}, but {field} needs {wanted}")
         lengths = np.asarray(arrays[lengths_key])
-        if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
+        # As Python's integers, whose sum cannot wrap around.
+        listed = lengths.tolist() if lengths.ndim == 1 and (lengths.dtype.kind in "iu" or not lengths.size) else None
+        if listed is None or (shortest := min(listed, default=0)) < 0:
             raise DataError(f"{where}'{lengths_key}' must list a whole number, 0 or more, for each sample")
+        longest = max(listed, default=0)
         if array.ndim == rank + 1:
-            if len(lengths) != len(array) or lengths.max(initial=0) > array.shape[1]:
+            if len(lengths) != len(array) or longest > array.shape[1]:
                 raise DataError(f"{where}'{lengths_key}' does not fit '{key}', of shape {list(array.shape)}")
-            array = array[sent_to(array, np.arange(array.shape[1]) < lengths[:, None])]
-        if sum(lengths.tolist()) != len(array):
-            raise DataError(f"{where}'{lengths_key}' adds up to {lengths.sum()}, but '{key}' has {len(array)} rows")
-        shapes = np.tile([*array.shape, 1], (len(lengths), 1))
-        shapes[:, 0] = lengths
-        return self._joined(field, array.reshape(-1), shapes)
+            rows = array.reshape(len(array) * array.shape[1], *array.shape[2:])
+            if shortest < array.shape[1]:
+                rows = rows.take(sent_to(rows, np.flatnonzero(np.arange(array.shape[1]) < lengths[:, None])), axis=0)
+            array = rows
+        if sum(listed) != len(array):
+            raise DataError(f"{where}'{lengths_key}' adds up to {sum(listed)}, but '{key}' has {len(array)} rows")
+        shape = (longest if shortest == longest else lengths.astype(np.int64, copy=False), *array.shape[1:])
+        return self._blanked(field, Joined(array.reshape(-1), len(listed), shape))
 
-    def _check_fixed_axes(self, parts: Mapping[str, Joined]) -> None:
+    def _check_fixed_axes(self, count: int, parts: Mapping[str, Joined]) -> None:
         for field in self._fields:
-            shapes = parts[field.name].shapes
-            for axis, extent in enumerate(field.shape):
-                if isinstance(extent, int):
-                    differs = (shapes[:, axis] >= 0) & (shapes[:, axis] != extent)
-                    if differs.any():
-                        sample = int(differs.argmax())
-                        found = [int(length) for length in shapes[sample, :-1] if length >= 0]
-                        raise DataError(f"{self._where(sample)}: {field} has shape {found}; it is {_declared(field)}")
+            shape = parts[field.name].shape
+            for extent, seen in zip(field.shape, shape, strict=True):
+                if isinstance(extent, int) and (sample := _first_conflict(extent, seen, count)) is not None:
+                    found = [length for axis in shape if (length := _of_sample(axis, sample)) >= 0]
+                    raise DataError(f"{self._where(sample)}: {field} has shape {found}; it is {_declared(field)}")
 
     def _read_size(
         self, size: str, count: int, parts: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
-    ) -> Array:
-        """Each sample's value of a size: the length of the axes that it names, or else as the data states it."""
-        lengths, shown_by = np.full(count, _ABSENT), np.zeros(count, np.int64)
-        fields = self._fields
-        for number, field in enumerate(fields):
-            for axis in (axis for axis, extent in enumerate(field.shape) if extent == size):
-                seen = parts[field.name].shapes[:, axis]
-                differs = (lengths >= 0) & (seen >= 0) & (seen != lengths)
-                if differs.any():
-                    sample = int(differs.argmax())
-                    raise DataError(
-                        f"{self._where(sample)}: {size} is {lengths[sample]} in {fields[shown_by[sample]]}, "
-                        f"but {seen[sample]} in {field}"
-                    )
-                is_new = (lengths < 0) & (seen != _ABSENT)
-                lengths[is_new], shown_by[is_new] = seen[is_new], number
+    ) -> Lengths:
+        """The samples' values of a size: the length of the axes that it names, or else as the data states it."""
+        lengths: Lengths = _ABSENT
+        for field, axis in self._axes[size]:
+            seen = parts[field.name].shape[axis]
+            if (sample := _first_conflict(lengths, seen, count)) is not None:
+                first = next(f for f, n in self._axes[size] if _of_sample(parts[f.name].shape[n], sample) >= 0)
+                raise DataError(
+                    f"{self._where(sample)}: {size} is {_of_sample(lengths, sample)} in {first}, "
+                    f"but {_of_sample(seen, sample)} in {field}"
+                )
+            lengths = _merged(lengths, seen)
+        if (lengths if isinstance(lengths, int) else lengths.min(initial=0)) >= 0:
+            return lengths
+        lengths = _for_each(lengths, count)
         unknown = np.flatnonzero(lengths == _ABSENT).tolist()
         stated = stated_sizes(size) if unknown else []
         for sample in unknown:
@@ -313,11 +355,45 @@ class Packer:
         return np.asarray(np.maximum(lengths, 0))
 
 
-def declarations(schema: Schema) -> Any:
-    """What two models must share for one to take the other's `Dataset`."""
-    fields = schema.with_role("input", "output")
-    domains = {field.values: schema.domain(field.values).values for field in fields if field.kind == "label"}
-    return set(schema.sizes), set(fields), domains
+def _absent(field: Field, count: int) -> Joined:
+    """A field that no sample gives. A sequence is then a single missing label."""
+    if field.is_sequence:
+        return Joined([None] * count, count, (1,))
+    return Joined([], count, (_ABSENT,) * len(field.shape), given=not count)
+
+
+def _for_each(lengths: Lengths, count: int) -> Array:
+    """A new array with the length in each of `count` samples."""
+    each = np.empty(count, np.int64)
+    each[:] = lengths
+    return each
+
+
+def _of_sample(lengths: Lengths, sample: int) -> int:
+    return lengths if isinstance(lengths, int) else int(lengths[sample])
+
+
+def _longest(lengths: Lengths) -> int:
+    return lengths if isinstance(lengths, int) else int(lengths.max(initial=0))
+
+
+def _first_conflict(first: Lengths, second: Lengths, count: int) -> int | None:
+    """The first sample in which both lengths are known, and differ; or None."""
+    if isinstance(first, int) and isinstance(second, int):
+        return 0 if count and first != second and first >= 0 and second >= 0 else None
+    if first is second or any(isinstance(lengths, int) and lengths < 0 for lengths in (first, second)):
+        return None
+    differs = np.asarray((first >= 0) & (second >= 0) & (first != second))
+    return int(differs.argmax()) if differs.any() else None
+
+
+def _merged(known: Lengths, seen: Lengths) -> Lengths:
+    """The `known` lengths, with those that are not yet known taken from `seen` where that gives the field."""
+    if known is seen or (isinstance(seen, int) and seen == _ABSENT):
+        return known
+    if isinstance(known, int) and (known >= 0 or known == _ABSENT or isinstance(seen, int)):
+        return known if known >= 0 else seen
+    return np.where((known < 0) & (seen != _ABSENT), seen, known)
 
 
 def _declared(field: Field) -> str:
@@ -345,6 +421,8 @@ def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
 
 def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
     """As `_numbers`, for a field that is not real. The shape stops after an axis of length 0."""
+    if rank == 1 and type(value) is list:
+        return (len(value),), value
     items = [value.tolist() if hasattr(value, "tolist") else value]
     shape: list[int] = []
     while len(shape) < rank and items:

@@ -86,15 +86,23 @@ class Schema:
 
     def domain(self, name: Extent | None) -> Domain:
         """The domain of this name."""
-        return next(domain for domain in self.domains if domain.name == name)
+        return self._domains[name]
 
     def field(self, name: str) -> Field:
         """The input, variable or set of features of this name."""
-        return next(field for field in self.fields if field.name == name)
+        return self._fields[name]
 
     def with_role(self, *roles: str) -> list[Field]:
         """The fields that have one of these roles, in the order declared."""
         return [field for field in self.fields if field.role in roles]
+
+    @functools.cached_property
+    def _domains(self) -> dict[Extent | None, Domain]:
+        return {domain.name: domain for domain in self.domains}
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, Field]:
+        return {field.name: field for field in self.fields}
 
     @functools.cached_property
     def discrete(self) -> list[Field]:
@@ -115,7 +123,7 @@ class Schema:
         """Whether any parameter belongs to a `net`."""
         return any(parameter.net for parameter in self.parameters)
 
-    @property
+    @functools.cached_property
     def is_open(self) -> bool:
         """Whether the first `fit` decides a vocabulary."""
         return any(d.values is None for d in self.domains) or any(f.kind == "features" for f in self.fields)

@@ -20,7 +20,7 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.encoding import encode, names_on
 from ebmdsl.data.missing import stated_marks
-from ebmdsl.data.packing import Packer, declarations
+from ebmdsl.data.packing import Packer
 from ebmdsl.data.text import TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, Source, UsageError, fault, unknown_choice, warn
@@ -91,6 +91,7 @@ class Engine:
         self.cached_latent_plan: LatentPlan | None = None  # None has `latent_plan` work it out again
         self.random_calls = 0  # evaluations of a loss that draws samples; it seeds the next one
         self._compiler = compiler
+        self._query_packer: Packer | None = None
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
         self._warned_losses: set[tuple[str, str]] = set()  # each loss's text, with the topic of a warning
         self.use_kernels(choose_kernels(backend, self.dtype))
@@ -154,7 +155,17 @@ class Engine:
         """What checks and packs samples for this model. The arguments are those of `Model.read`."""
         weights_name, learned = weights if isinstance(weights, str) else None, self.vocabulary.learned_labels
         marks = stated_marks(missing)
-        return Packer(self.program.schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned)
+        is_native = self._kernels.host.name == "c"
+        return Packer(
+            self.program.schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned, is_native=is_native
+        )
+
+    @property
+    def query_packer(self) -> Packer:
+        """The packer for data that serves one query and has no options. It is kept, with all that it has worked out."""
+        if self._query_packer is None or self._query_packer.dtype != self.dtype:
+            self._query_packer = dataclasses.replace(self.packer(), learned={}, is_transient=True)
+        return self._query_packer
 
     def read(
         self, data: Any, bind: Mapping[str, str] | None = None, weights: Any = None, missing: Any = None
@@ -164,7 +175,7 @@ class Engine:
             data = self.packer(bind, weights, missing).pack(data)
         elif missing is not None:
             raise UsageError("this data is read already; give missing when you first read it")
-        elif data.packed_for != declarations(self.program.schema):
+        elif data.packed_for != self.query_packer.declarations:
             raise DataError("this data was read by a model with other inputs or outputs; read it with this one")
         if isinstance(weights, str) and data.weights is None and len(data):
             raise DataError(

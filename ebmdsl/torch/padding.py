@@ -215,10 +215,8 @@ class PaddedBatch(PaddedShapes):
         return rows if kept is None else rows.index_select(0, torch.from_numpy(np.flatnonzero(kept)).to(rows.device))
 
     def _joined(self, field: Field, values: Array) -> Joined:
-        shapes = np.ones((self.count, len(field.shape) + 1), np.int64)
-        for axis, extent in enumerate(field.shape):
-            shapes[:, axis] = self._lengths[extent] if isinstance(extent, str) else extent
-        return Joined(values.reshape(-1), shapes)
+        shape = tuple(self._lengths[extent] if isinstance(extent, str) else extent for extent in field.shape)
+        return Joined(values.reshape(-1), self.count, shape)
 
     def _label_ids(self, field: Field, rows: torch.Tensor) -> Array:
         """The labels' indices in their domain, checked, with MISSING for those that are not given."""

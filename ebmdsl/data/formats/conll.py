@@ -55,9 +55,10 @@ class Tokens(FileChunk):
     def pack(self) -> Dataset:
         """The chunk's sentences as samples."""
         lengths = np.diff(self.firsts, append=len(self.token_lines))
-        shapes = np.stack([lengths, np.ones_like(lengths)], axis=1)
         fields = self.layout.fields if self.layout else {}
-        joined = {field.name: Joined(self._values(place, field), shapes) for place, field in fields.items()}
+        joined = {
+            field.name: Joined(self._values(place, field), len(lengths), (lengths,)) for place, field in fields.items()
+        }
         packer = self.start.packer_for(self.token_lines[self.firsts].tolist(), line_per_row=True)
         return packer.finish(len(self.firsts), joined)
 

@@ -34,12 +34,12 @@ class Treebank(FileChunk):
     def pack(self) -> Dataset:
         """The chunk's sentences as samples. Each input and output reads the CoNLL-U field of its name."""
         packer, firsts = self.start.packer, np.flatnonzero([word[0] == "1" for word in self.words])
-        shapes = np.column_stack([np.diff(firsts, append=len(self.words)), np.ones_like(firsts)])
+        shape = (np.diff(firsts, append=len(self.words)),)
         joined = {}
         for field in packer.schema.with_role("input", "output"):
             key = packer.key(field.name).lower()
             if key in FIELDS or field.role == "input" or field.name in packer.bind:
-                joined[field.name] = Joined(self._values(field, key), shapes)
+                joined[field.name] = Joined(self._values(field, key), len(firsts), shape)
         packer = self.start.packer_for([self.word_lines[first] for first in firsts.tolist()])
         return packer.finish(len(firsts), joined, from_text=True)
 

@@ -45,10 +45,10 @@ class Items(FileChunk):
     def pack(self) -> Dataset:
         """The chunk's sequences as samples."""
         lengths = np.diff(np.array(self.firsts, np.int64), append=len(self.item_lines))
-        shapes = np.stack([lengths, np.ones_like(lengths)], axis=1)
         cells, marks = Coded.of(self._labels), marks_in_text(self.start.packer, self.output)
         labels = read_labels(self.output, cells, marks, lambda item: self.start.at(self.item_lines[item]), _unescaped)
-        joined = {self.input.name: Joined([()] * len(cells.codes), shapes), self.output.name: Joined(labels, shapes)}
+        values = {self.input.name: [()] * len(cells.codes), self.output.name: labels}
+        joined = {name: Joined(column, len(lengths), (lengths,)) for name, column in values.items()}
         packer = self.start.packer_for([self.item_lines[first] for first in self.firsts], line_per_row=True)
         dataset = packer.finish(len(self.firsts), joined)
         dataset.columns[self.input.name] = self._features()

@@ -27,7 +27,7 @@ from ebmdsl.data.formats.labels import NOT_AVAILABLE, marks_in_text, read_labels
 from ebmdsl.data.formats.table_layout import MAX_TITLE_LINES, Header, Layout, find_header, find_layout
 from ebmdsl.data.formats.totals import Totals
 from ebmdsl.data.missing import Marks
-from ebmdsl.data.packing import Joined, Packer
+from ebmdsl.data.packing import Joined, Lengths, Packer
 from ebmdsl.errors import DataError, warn
 from ebmdsl.program.schema import Field
 
@@ -126,17 +126,18 @@ class Table(FileChunk):
             marks = self._marks(field)
             values = [_array(field, cell, marks, functools.partial(make_error, at)) for at, cell in enumerate(found)]
             return packer.join_samples(field, [values[a:b] for a, b in self._spans] if counts_rows else values)
-        shapes = np.tile(np.array([*[0] * counts_rows, *shape, 1], np.int64), (len(self.firsts), 1))
+        count = len(self.firsts)
+        lengths: tuple[Lengths, ...] = tuple(map(int, shape))
         if counts_rows:
-            shapes[:, 0] = np.diff(self.firsts, append=len(self.rows))
+            lengths = (np.diff(np.asarray(self.firsts, np.int64), append=len(self.rows)), *lengths)
         if numbers.holds_numbers(packer.schema, field):
-            return Joined(self._read_numbers(field, found, make_error), shapes)
+            return Joined(self._read_numbers(field, found, make_error), count, lengths)
         rows = range(len(self.rows)) if counts_rows else self.firsts
 
         def where(element: int) -> str:
             return self.start.at(self.offsets[rows[element // len(places)]])
 
-        return Joined(read_labels(field, Coded.of(found), self._marks(field), where, cells.unguarded), shapes)
+        return Joined(read_labels(field, Coded.of(found), self._marks(field), where, cells.unguarded), count, lengths)
 
     def with_answers(self, answers: Answers, delimiter: str | None = None) -> bytes:
         """The header and the rows, with further columns predicted_NAME. A title is left out."""

@@ -1,0 +1,45 @@
+"""Checking an array of real data and choosing its dtype, in one pass over its memory."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import FLOAT64
+
+_SLICE = 1 << 16  # entries that stay in a core's cache while several operations read them
+_PROBED = 16  # the first entries usually show that float32 would round the data
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_LARGEST_EXACT_INTEGER = 1 << 24  # float32 holds every integer up to this
+
+
+def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
+    """A flat array of numbers in `dtype` if that holds each exactly, or else in float64; and their largest magnitude.
+
+    The magnitude is inf if any number is inf or NaN. The array is C-contiguous, and may be `values` itself.
+    """
+    is_exact = values.dtype == dtype or dtype == FLOAT64 or np.can_cast(values.dtype, dtype)
+    narrow = np.empty(len(values), dtype) if not is_exact and _may_fit(values[:_PROBED].tolist()) else None
+    largest = 0.0
+    for start in range(0, len(values), _SLICE):
+        part = values[start : start + _SLICE]
+        low, high = float(np.minimum.reduce(part)), float(np.maximum.reduce(part))
+        if not -math.inf < low <= high < math.inf:
+            return values, math.inf
+        largest = max(largest, -low, high)
+        if narrow is not None and largest <= _LARGEST_FLOAT32:
+            narrow[start : start + _SLICE] = part
+            is_small_integer = values.dtype.kind != "f" and largest <= _LARGEST_EXACT_INTEGER
+            if is_small_integer or (narrow[start : start + _SLICE] == part).all():
+                continue
+        narrow = None
+    if narrow is not None:
+        return narrow, largest
+    column = np.ascontiguousarray(values, dtype if is_exact else FLOAT64)
+    return column if column.flags.aligned else column.copy(), largest
+
+
+def _may_fit(numbers: list[Any]) -> bool:
+    """False if some number has more significant bits than float32."""
+    return not any(math.frexp(number)[0] * _LARGEST_EXACT_INTEGER % 1 for number in numbers)
