@@ -30,6 +30,7 @@ from ebmdsl.compiler.ir.tensor import (
 from ebmdsl.compiler.operations import REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
+from ebmdsl.compiler.semantics.boxes import Range, with_ranges
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Loop, Step
 from ebmdsl.errors import Span, fault
@@ -70,9 +71,10 @@ class Lowering:
         b = self.builder
         context, b.span = outer or Context(span, b.samples), span
         ragged_axis = context.ragged_axis or b.samples
-        for step in steps:
-            if isinstance(step, Loop):
+        for step in with_ranges(steps):
+            if isinstance(step, Range):
                 ragged_axis, number = b.expand(ragged_axis, self._count(step.extent, context), step.index.name)
+                number = b.apply(Op.ADD, self.lower(step.start, context), number)
                 context = context.binding({step.index: number}, ragged_axis)
             else:
                 ragged_axis = b.filter(ragged_axis, self.lower(ex.cast(step, "bool"), context), name)
