@@ -65,10 +65,11 @@ class Device:
             kernel.max_dynamic_shared_size_bytes = shared
         kernel((blocks,), (threads,), arguments, shared_mem=shared)
 
-    def launch_each(self, source: str, name: str, count: int, *arguments: Any) -> None:
+    def launch_each(self, source: str, name: str, count: int, *arguments: Any, threads: int | None = None) -> None:
         """Launches a kernel that goes through `count` items in a grid-stride loop (FOR_EACH)."""
-        blocks = min(math.ceil(count / _THREADS), _BLOCKS_A_PROCESSOR * self.processors)
-        self.launch(source, name, blocks, _THREADS, *arguments)
+        threads = threads or _THREADS
+        blocks = min(math.ceil(count / threads), _BLOCKS_A_PROCESSOR * self.processors)
+        self.launch(source, name, blocks, threads, *arguments)
 
     def _compiled(self, source: str, name: str) -> Any:
         return self.cupy.RawKernel(source, name, options=NVRTC_OPTIONS)

@@ -5,16 +5,21 @@ import functools
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 import ebmdsl
 from ebmdsl.backends.cuda.device import NVRTC_OPTIONS
+from ebmdsl.inference.graph.cuda.sweep_source import sweep_source
+from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
 from tests.support.paths import ROOT
 
 MODELS = sorted((ROOT / "models").glob("*.ebm"))
 # CuPy adds -ftz. Warning 177 is of unused functions, which the shared headers have.
 OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--diag-suppress=177", "--ptxas-options=-v")
 REGISTERS_IN_A_FULL_BLOCK = 65536 // 1024
+# CUDA reserves a kernel's local frame for every thread that the device can hold. It starts with this much for each.
+LARGEST_FRAME = 1024
 
 
 @dataclass
@@ -58,6 +63,13 @@ def unbounded_and_heavy(built):
     return [name for name, registers in used if int(registers) > REGISTERS_IN_A_FULL_BLOCK and name not in bounded]
 
 
+def local_frames(built):
+    """By function, the bytes of local memory that a thread needs."""
+    found = re.findall(r"Function properties for (\w+)\s+(?:ptxas\W+)?(\d+) bytes stack frame", built.log)
+    assert len(found) >= built.ptx.count(".entry ")
+    return {name: int(size) for name, size in found}
+
+
 def check_each_once(models, dtype, architecture, is_optimised=True):
     names = {}
     for path in models:
@@ -70,6 +82,7 @@ def check_each_once(models, dtype, architecture, is_optimised=True):
         assert ".entry _Z" not in built.ptx, f'CuPy finds a kernel of {name} only if it is extern "C"'
         if is_optimised:
             assert unbounded_and_heavy(built) == [], f"these kernels of {name} need __launch_bounds__"
+            assert max(local_frames(built).values()) <= LARGEST_FRAME // 4, local_frames(built)
 
 
 def test_every_model_compiles_for_sm_75():
@@ -87,6 +100,12 @@ def test_a_chain_and_a_graph_compile_in_float64():
     )
 
 
+def test_local_frames_stay_small_at_the_most_labels():
+    """Only the sweeps hold whole rows of labels. No other source grows with their number."""
+    built = build("sweep.cu", sweep_source(np.dtype(np.float64), MOST_SWEPT_VALUES), "sm_90")
+    assert max(local_frames(built).values()) <= LARGEST_FRAME, local_frames(built)
+
+
 def test_faults_that_the_emulator_would_pass_are_caught():
     with pytest.raises(AssertionError, match="__builtin_prefetch"):
         build("host.cu", 'extern "C" __global__ void host() { __builtin_prefetch(0); }', "sm_75")
@@ -97,3 +116,4 @@ def test_faults_that_the_emulator_would_pass_are_caught():
     }"""
     assert unbounded_and_heavy(build("heavy.cu", heavy % "", "sm_75")) == ["heavy"]
     assert unbounded_and_heavy(build("heavy.cu", heavy % "__launch_bounds__(256)", "sm_75")) == []
+    assert local_frames(build("heavy.cu", heavy % "__launch_bounds__(1024)", "sm_75"))["heavy"] > 100

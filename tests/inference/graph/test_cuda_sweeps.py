@@ -1,6 +1,8 @@
 """The sweeping kernels on the GPU, step for step beside the NumPy reference."""
 
+import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
 import math
@@ -25,9 +27,10 @@ from tests.support.random_graphs import model_for, random_graph
 pytestmark = pytest.mark.filterwarnings("ignore:.*is approximate:ebmdsl.EbmWarning", "ignore:.*are approximate")
 SEEDS = st.integers(0, 2**32)
 REFERENCE = ReferenceGraphKernels()
-# Each pair of a type and a row width is a build, so there are few: a thread has 4 or 16 labels, or a warp has 64.
-FEW, SOME, MANY = 4, 16, 40
-TYPES = {FEW: np.float64, SOME: np.float32, MANY: np.float64}
+# Each pair of a type and a row width is a build, so there are few: a thread has 4 or 16 labels, a warp has 64, or
+# a block of two warps has 256.
+FEW, SOME, MANY, MOST = 4, 16, 40, 150
+TYPES = {FEW: np.float64, SOME: np.float32, MANY: np.float64, MOST: np.float64}
 DENSE, PARITY, SYMMETRIC, BANDED, LINEAR = range(5)
 
 
@@ -102,6 +105,36 @@ def placed(cuda, graphs):
     return Graphs(graphs.structure, cuda.cupy.asarray(graphs.energies), weights)
 
 
+def folded_stages(sample):
+    """Each variable's stage in the device's sweep of a reference `Sample`."""
+    levels, stages, fold = {}, {}, sweep_layout.FOLD
+    for v, factors in sample.factors_of.items():
+        earlier = [other for factor in factors for other in factor.scope if other in levels]
+        levels[v] = max((levels[other] + 1 for other in earlier), default=0)
+        lowest = min(levels[v] % (2 * fold), -levels[v] % (2 * fold))
+        stages[v] = next(stage for stage in itertools.count(lowest) if stage not in map(stages.get, earlier))
+    is_forest = sample.facts[0]
+    return levels if is_forest or len(levels) < sweep_layout.FEWEST_FOLDED else stages
+
+
+def reorder(sample, key):
+    """Makes a reference `Sample` sweep in another order."""
+    order = sorted(sample.rank, key=key)
+    sample.rank = {v: rank for rank, v in enumerate(order)}
+    sample.factors_of, sample.unary = ({v: rows[v] for v in order} for rows in (sample.factors_of, sample.unary))
+
+
+@contextlib.contextmanager
+def folding(fold):
+    """Folds the levels of small graphs too, and spreads their stages over blocks. With 0, nothing changes."""
+    with pytest.MonkeyPatch.context() as patch:
+        if fold:
+            patch.setattr(sweep_layout, "FOLD", fold)
+            patch.setattr(sweep_layout, "FEWEST_FOLDED", 0)
+            patch.setattr(sweep_stages, "WIDEST_STAGE", 0)
+        yield
+
+
 class Twins:
     """A CUDA sweeper and a reference one, which must agree on all that they are asked."""
 
@@ -111,6 +144,20 @@ class Twins:
         self.fixed = np.full(len(graphs.structure.counts), -1, np.int32) if fixed is None else fixed
         self.ours = CudaSweeper(self.placed, self.fixed, self.everyone, REFERENCE)
         self.theirs = REFERENCE.sweeper(graphs, self.fixed, self.everyone)
+        self._ranks = {sample: sample.rank for sample in self.theirs._samples.values()}
+        self._stages = {sample: folded_stages(sample) for sample in self._ranks}
+        self._follow(self._stages)
+
+    def _follow(self, orders):
+        for sample, order in orders.items():
+            reorder(sample, order.get)
+
+    def breadth_first(self, method, *arguments):
+        """For the steps in which the device keeps the CPU's order."""
+        self._follow(self._ranks)
+        for sweeper in (self.ours, self.theirs):
+            getattr(sweeper, method)(*arguments)
+        self._follow(self._stages)
 
     def agree(self, found, wanted):
         tolerance = 1e-9 if self.graphs.energies.dtype == np.float64 else 3e-4
@@ -167,8 +214,13 @@ class Twins:
 
 
 def each_width(test):
-    test = given(seed=SEEDS, hard=st.sampled_from([0, 0.1]))(test)
-    return pytest.mark.parametrize("labels", [FEW, SOME, MANY])(settings(max_examples=10)(test))
+    @functools.wraps(test)
+    def folded(*arguments, seed, **options):
+        with folding(seed % 3):
+            test(*arguments, seed=seed, **options)
+
+    folded = given(seed=SEEDS, hard=st.sampled_from([0, 0.1]))(folded)
+    return pytest.mark.parametrize("labels", [FEW, SOME, MANY])(settings(max_examples=10)(folded))
 
 
 @pytest.mark.parametrize("beta", [0.8, math.inf])
@@ -184,11 +236,9 @@ def test_messages_follow_the_reference_under_any_mix_of_schedules(cuda, beta, la
 @each_width
 def test_reweighted_messages_follow_the_reference(cuda, labels, seed, hard):
     twins = Twins(cuda, *random_batch(seed, labels, hard))
-    for sweeper in (twins.ours, twins.theirs):
-        sweeper.reweight()
+    twins.breadth_first("reweight")
     twins.propagate(0.8, 0.3, is_parallel=seed % 2 > 0)
-    for sweeper in (twins.ours, twins.theirs):
-        sweeper.collect(twins.everyone, 0.8)
+    twins.breadth_first("collect", twins.everyone, 0.8)
     twins.compare_answers(0.8)
 
 
@@ -200,7 +250,7 @@ def test_trws_and_the_facts_follow_the_reference(cuda, labels, seed, hard):
     twins.tighten(np.arange(len(twins.everyone)) != 1)
 
 
-@pytest.mark.parametrize("labels", [SOME, MANY])
+@pytest.mark.parametrize("labels", [SOME, MANY, MOST])
 @pytest.mark.parametrize(
     ("rise", "form", "band"),
     [
@@ -253,12 +303,104 @@ def test_graphs_that_outgrow_a_block(cuda, monkeypatch, widest_stage):
     names = np.append(0, 1 + random.permutation(419))
     graphs = graphs_of([(list(random.normal(size=(420, FEW))), [(names[[*pair]], table, 1) for pair in pairs])])
     twins = Twins(cuda, graphs)
-    assert (len(twins.ours._swept.by_level) > 1) == (widest_stage == 3)
+    assert twins.ours._swept.layout.by_stage.has_waits == (widest_stage == 3)
     twins.propagate(1.0)
     twins.propagate(1.0, is_parallel=True)
     twins.compare_answers(1.0)
     Twins(cuda, graphs).tighten(twins.everyone)
     assert_draws_by_colour(twins, np.inf)
+
+
+def follow_every_method(cuda, graphs):
+    twins = Twins(cuda, graphs)
+    twins.breadth_first("reweight")
+    twins.propagate(0.7, 0.2)
+    twins.breadth_first("collect", twins.everyone, 0.7)
+    twins.compare_answers(0.7)
+    twins = Twins(cuda, graphs)
+    twins.propagate(math.inf)
+    twins.compare_answers(math.inf)
+    twins = Twins(cuda, graphs)
+    for _ in range(2):
+        twins.tighten(twins.everyone)
+    assert_draws_by_colour(twins, np.inf)
+    return twins.ours._swept.layout
+
+
+def test_a_block_shares_a_row_of_many_labels(cuda):
+    random = np.random.default_rng(0)
+    counts, scopes = [MOST, 70, 2, 3], [(0, 1), (2, 0), (1, 2, 3)]
+    factors = [(scope, random.normal(size=[counts[v] for v in scope]), 0.9) for scope in scopes]
+    assert follow_every_method(cuda, graphs_of([([random.normal(size=n) for n in counts], factors)])).team == 64
+
+
+def knotted_grid(labels):
+    """With factors across many levels, which folding would put in one stage."""
+    random = np.random.default_rng(0)
+    own, factors = grid(6, 7, by_distance(np.minimum(np.arange(labels), 2)))
+    scopes = [(v, v + 8) for v in range(0, 30, 4)] + [(3, 40), (12, 37)] + [(2, 20, 33)] * (labels == FEW)
+    return own, factors + [(scope, random.normal(size=[labels] * len(scope)), 1) for scope in scopes]
+
+
+@pytest.mark.parametrize("labels", [FEW, MANY])
+def test_folded_levels_follow_the_reference_in_the_same_order(cuda, labels):
+    cuda.processors = 132
+    with folding(3):
+        layout = follow_every_method(cuda, graphs_of([knotted_grid(labels), grid(2, 5, np.eye(labels))], TYPES[labels]))
+    assert len(layout.by_stage.stage_starts) < 14 < len(layout.by_level.stage_starts)
+    assert layout.by_stage.has_waits == (labels == MANY)
+
+
+def test_a_folded_order_keeps_the_bounds_valid(cuda):
+    """That of TRW-S also rises, and the tree-reweighted one has the CPU's limit."""
+    sample = grid(3, 3, 3 * np.random.default_rng(0).normal(size=(FEW, FEW)))
+    graphs, energies, one = graphs_of([sample]), all_energies(sample), np.ones(1, bool)
+    with folding(1):
+        dual, ours = (Twins(cuda, graphs).ours for _ in range(2))
+        bounds = [dual.tighten(one)[0][0] for _ in range(20)]
+    assert (np.diff(bounds) > -1e-12).all() and bounds[0] < bounds[-1] <= energies.min() + 1e-12
+    limits = []
+    for sweeper in (ours, REFERENCE.sweeper(graphs, np.full(9, -1), one)):
+        sweeper.reweight()
+        for _ in range(30):
+            sweeper.propagate(one, 0.3, 0, False, np.ones(1))
+            sweeper.collect(one, 0.3)
+            bound = sweeper.bethe(one, 0.3)[0]
+            assert bound <= -np.log(np.exp(-0.3 * energies).sum()) / 0.3
+        limits.append(bound)
+    assert limits[0] == pytest.approx(limits[1], abs=1e-4)
+
+
+@given(depths=st.lists(st.integers(0, 5), min_size=1, max_size=4), seed=SEEDS)
+def test_a_task_waits_for_exactly_the_earlier_stages_of_its_sample(cuda, depths, seed):
+    """The emulator runs one block at a time, so it would not notice a wait that is too short."""
+    cuda.processors = 132
+    sizes = [np.random.default_rng(seed).choice([1, 30, 100, 900], depth) for depth in depths]
+    stages = np.concatenate([np.repeat(np.arange(len(own)), own) for own in sizes])
+    samples = np.repeat(np.arange(len(depths)), [own.sum() for own in sizes])
+    schedule = sweep_stages.Stages(len(depths), samples, stages).schedule(team=1)
+    tasks, shares = schedule.tasks, np.zeros(sum(depths))
+    for number, (sample, first, end, part, parts, before, after) in enumerate(tasks):
+        earlier, later, beside = (
+            np.flatnonzero((tasks[:, 0] == sample) & compare(tasks[:, 1], first))
+            for compare in (np.less, np.greater, np.equal)
+        )
+        assert (before, after, parts) == (len(earlier), len(later), len(beside)) and beside[part] == number
+        assert (earlier < number).all() and (later > number).all() and (parts == 1 or end == first + 1)
+        assert (samples[schedule.order[schedule.stage_starts[first] : schedule.stage_starts[end]]] == sample).all()
+        assert schedule.has_waits or not before
+        shares[first:end] += 1 / parts
+    assert_allclose(shares, 1)
+
+
+def test_a_block_does_wait_for_the_earlier_stages(cuda, emulator):
+    with folding(2):
+        sweeper = Twins(cuda, graphs_of([grid(3, 3, np.eye(MANY))])).ours
+        layout = sweeper._swept.layout
+        layout.by_stage = dataclasses.replace(layout.by_stage, tasks=layout.by_stage.tasks[::-1].copy())
+    emulator.settings.kernel_seconds = 0.1
+    with pytest.raises(emulator.KernelFault, match="deadlock"):
+        sweeper.tighten(np.ones(1, bool))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -288,14 +430,38 @@ def test_one_sweep_is_exact_on_a_forest_and_the_layout_is_kept_while_it_is_neede
     assert len(sweep_layout._layouts) == kept - 1
 
 
-def test_an_iteration_is_a_launch_a_pass_and_one_small_download(cuda, emulator):
-    twins = Twins(cuda, graphs_of([grid(6, 7, by_distance(np.minimum(np.arange(SOME), 2)))], TYPES[SOME]))
-    for is_parallel in (True, False):
-        for _ in range(2):
-            emulator.counters.reset()
-            twins.ours.propagate(twins.everyone, math.inf, 0, is_parallel, np.ones(1))
-        assert emulator.counters.launches == (1 if is_parallel else 2)
-        assert (emulator.counters.bytes_to_device, emulator.counters.bytes_to_host) == (0, 8)
+@pytest.mark.parametrize("labels", [16, 17])
+def test_an_iteration_is_a_launch_a_pass_and_one_wait(cuda, emulator, labels):
+    cuda.processors, counters, one = 132, emulator.counters, np.ones(1, bool)
+    graphs = placed(cuda, graphs_of([grid(6, 7, by_distance(np.minimum(np.arange(labels), 2)))], np.float32))
+    steps = [
+        (lambda sweeper: sweeper.propagate(one, math.inf, 0, True, np.ones(1)), ["propagate"]),
+        (lambda sweeper: sweeper.propagate(one, 1.0, 0, False, np.ones(1)), ["propagate"] * 2),
+        (lambda sweeper: sweeper.tighten(one), ["tighten", "tighten", "add_up_samples"]),
+    ]
+    for step, kernels in steps:
+        with folding(2):
+            step(sweeper := CudaSweeper(graphs, np.full(42, -1, np.int32), one, REFERENCE))
+        counters.reset()
+        step(sweeper)
+        assert [name for name, _, _ in counters.grids] == kernels
+        assert (counters.calls, counters.waits) == (len(kernels) + 1, 1) and counters.bytes_to_host <= 16
+
+
+@pytest.mark.parametrize(("labels", "least_blocks"), [(16, 100), (17, 800)])
+def test_each_stage_of_an_image_is_spread_over_the_device(cuda, labels, least_blocks):
+    """A grid of Tsukuba's size, on the 132 multiprocessors of an H100. The first and last stages are half as wide."""
+    cuda.processors, numbers = 132, np.arange(288 * 384, dtype=np.int32).reshape(288, 384)
+    ends = [(numbers[:, :-1], numbers[:, 1:]), (numbers[:-1], numbers[1:])]
+    scopes = np.concatenate([np.stack(pair, -1).reshape(-1) for pair in ends])
+    variables, factors = np.full(numbers.size, labels, np.int32), len(scopes) // 2
+    slot_starts, table_at = 2 * np.arange(factors + 1), np.full(factors, variables.sum())
+    structure = Structure(
+        starts([numbers.size]), variables, starts(variables), starts([factors]), slot_starts, scopes, table_at
+    )
+    schedule = sweep_layout.layout_of(structure, np.dtype(np.float32)).by_stage
+    blocks = np.bincount(schedule.tasks[:, 1])
+    assert len(blocks) == 33 and blocks[1:-1].min() >= least_blocks and blocks.min() >= least_blocks / 2
 
 
 @pytest.mark.parametrize("samples", [[([], [])], [([np.ones(FEW)], []), ([], [])]], ids=["no variable", "no factor"])
@@ -361,7 +527,7 @@ def test_a_bipartite_graph_has_two_colours_and_a_clique_one_for_each(cuda):
     bipartite = [pair for pair in itertools.product(*sides) if random.random() < 0.12]
     for count, pairs, colours in ((30, bipartite, 2), (35, itertools.combinations(range(35), 2), 35)):
         graphs = graphs_of([([np.zeros(FEW)] * count, [(pair, table, 1) for pair in pairs])])
-        assert len(Twins(cuda, graphs).ours._swept.layout.by_colour.widths) == colours
+        assert len(Twins(cuda, graphs).ours._swept.layout.by_colour.stage_starts) - 1 == colours
 
 
 def test_sequential_methods_run_on_the_host(cuda):

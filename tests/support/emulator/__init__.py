@@ -9,7 +9,7 @@ it gives the real one. A test that only makes sense here also takes the fixture 
         emulator.settings.capacity = 1 << 20       # beyond it, OutOfMemoryError
         emulator.counters.reset()
         ...
-        assert emulator.counters.launches == 1 and emulator.counters.bytes_to_host < 100
+        assert emulator.counters.launches == 1 and emulator.counters.calls < 5 and emulator.counters.waits == 1
 
 The fixture `any_backend` gives "c", "numpy" and "cuda" in turn, and takes `cuda` for the last.
 state.py lists the settings and counters; each test starts with fresh ones.
@@ -31,8 +31,9 @@ the rest. audit.py holds it against the installed CuPy. As there, reductions giv
 wrap, a scatter to one place twice need not keep the last value, and nothing warns. Host arrays that CuPy would copy
 silently are counted.
 
-What it cannot show: speed; a race that needs a thread to be interrupted, such as `+=` in place of `atomicAdd`; the
-last bits that fused multiply-adds and `__expf` change; a block that needs too many registers.
+What it cannot show: speed; a race that needs a thread to be interrupted, such as `+=` in place of `atomicAdd`, or
+blocks to overlap, such as a missing `__threadfence`; the last bits that fused multiply-adds and `__expf` change; a
+block that needs too many registers.
 """
 
 import contextlib

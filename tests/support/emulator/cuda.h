@@ -116,6 +116,7 @@ inline void __threadfence_block() {}
 EMU_INTEGER_ATOMICS(int) EMU_INTEGER_ATOMICS(unsigned) EMU_INTEGER_ATOMICS(unsigned long long)
 EMU_ORDERED_ATOMICS(long long)
 EMU_ATOMIC(atomicAdd, float, old + x) EMU_ATOMIC(atomicAdd, double, old + x) EMU_ATOMIC(atomicExch, float, x)
+EMU_ATOMIC(atomicInc, unsigned, old >= x ? 0 : old + 1)
 
 template <class T> inline T __ldg(const T *at) { return *at; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }

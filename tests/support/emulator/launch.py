@@ -54,6 +54,7 @@ class RawKernel:
             turn, is_cycling = turns[self.name], settings.order is None
             turns[self.name] += 1
             counters.kernels[self.name] += 1
+            counters.grids.append((self.name, blocks, threads))
             order = turn % len(ORDERS) if is_cycling else ORDERS.index(settings.order)
             head = [kernel.handle, blocks, threads, shared_mem, static_room, order, is_cycling]
             head += [(settings.seed << 32) + turn, int(1000 * settings.kernel_seconds), arena.end, len(ranges) // 2]

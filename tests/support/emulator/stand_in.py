@@ -6,7 +6,7 @@ from types import ModuleType
 from tests.support.emulator import errors, launch, memory, ufuncs
 from tests.support.emulator.array import ndarray
 from tests.support.emulator.functions import FUNCTIONS
-from tests.support.emulator.state import settings
+from tests.support.emulator.state import counters, settings
 
 PROCESSORS, CUDA_VERSION = 2, 12090
 
@@ -36,6 +36,7 @@ class Device:
 
     def synchronize(self):
         """A launch has finished when it returns."""
+        counters.synchronisations += 1
 
 
 class MemoryPool:

@@ -18,16 +18,28 @@ class Settings:
 @dataclass
 class Counters:
     kernels: Counter = field(default_factory=Counter)  # launches of each RawKernel, by name
+    grids: list = field(default_factory=list)  # (name, blocks, threads) of each of those launches
     operations: int = 0  # calls of CuPy's own functions that make or change an array
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     copies_to_device: int = 0
     copies_to_host: int = 0  # on a GPU, each of these waits for all earlier work
+    synchronisations: int = 0
     peak_bytes: int = 0
 
     @property
     def launches(self):
         return self.kernels.total()
+
+    @property
+    def calls(self):
+        """What the host asks of the device, at some microseconds each: launches, CuPy's operations and uploads."""
+        return self.launches + self.operations + self.copies_to_device
+
+    @property
+    def waits(self):
+        """The times that the host stands still until the device has done all its work."""
+        return self.copies_to_host + self.synchronisations
 
     def reset(self):
         self.__init__()

@@ -17,11 +17,12 @@
  * that were added up for it. */
 SWEEP_KERNEL tighten(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, i32 direction, const real *floors,
                      real *messages, double *parts) {
-  if (states[SAMPLE] == IDLE) return;
+  const bool is_backward = direction == BACKWARD;
+  const Work work = DRAW_TASK(is_backward);
+  if (states[work.sample] == IDLE) return;
   const Graph graph = THE_GRAPH;
   const Messages duals = {{messages, slots}, {nullptr, 0}, nullptr};
-  const bool is_backward = direction == BACKWARD;
-  each_variable(THE_SCHEDULE, is_backward, [&](i32 v) {
+  each_variable(work, [&](i32 v) {
     double bound = floors[v], magnitude = 0;
     i32 onward = 0, degree = edge_starts[v + 1] - edge_starts[v];
     Row belief = load(graph.unary, v), row;
@@ -63,10 +64,11 @@ SWEEP_KERNEL tighten(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, i3
 /* Each variable takes its best label, given the labels before it and the messages from after it. */
 SWEEP_KERNEL decode(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, real *messages, real *beliefs,
                     i32 *labels) {
-  if (states[SAMPLE] == IDLE) return;
+  const Work work = DRAW_TASK(false);
+  if (states[work.sample] == IDLE) return;
   const Graph graph = THE_GRAPH;
   const Messages state = THE_MESSAGES;
-  each_variable(THE_SCHEDULE, false, [&](i32 v) {
+  each_variable(work, [&](i32 v) {
     Row conditional = load(graph.unary, v), row;
     each_edge(graph, v, [&](const Edge &edge) {
       auto decided_cavity = [&](i64 slot, i32 label) {

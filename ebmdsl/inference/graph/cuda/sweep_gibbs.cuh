@@ -1,5 +1,5 @@
 /* Chromatic Gibbs sampling: variables of one colour share no factor, so they are drawn in parallel. `labels` is
- * [variables], and `by_colour` lists the variables by sample and colour.
+ * [variables], and the schedule has a stage for each colour.
  *
  * A group of GROUP threads draws one variable, and LANE is a thread's index in it. The group holds a `Row` of energies,
  * of which a thread has the labels LABEL(c). `states`, `betas`, `penalties` and `seeds` are [samples]. A variable's
@@ -15,35 +15,35 @@
 INLINE i32 random_label(Row &energies, real beta, double quantile) {
   real minimum = row_min(energies), sum = 0, passed = 0;
   EACH_CHUNK(c) sum += energies.at[c] = boltzmann(energies.at[c], minimum, beta);
-  const double limit = quantile * warp_sum(sum, GROUP);
+  const double limit = quantile * group_sum(sum);
   i32 label = -1;
   EACH_CHUNK(c) {
     real through = energies.at[c];
     for (i32 step = 1; step < GROUP; step *= 2) {
-      real other = __shfl_up_sync(FULL_MASK, through, step);
+      real other = from_lower_lane(through, step);
       if (LANE >= step) through += other;
     }
     real before = from_lane(through, (LANE + GROUP - 1) % GROUP);
     if (energies.at[c] > 0 && passed + (LANE ? before : 0) <= limit) label = LABEL(c);
     passed += from_lane(through, GROUP - 1);
   }
-  return -warp_min(-label, GROUP);
+  return -group_min(-label);
 }
 
 /* A variable's random number depends on the sweep and on its rank alone, whichever thread draws it. A factor's inf
  * counts as the penalty above its worst finite entry. */
-SWEEP_KERNEL gibbs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, const i64 *starts, const i32 *by_colour,
-                   const i32 *ranks, const double *betas, const double *penalties, const u64 *seeds, i64 first_sweep,
-                   i64 sweeps, i32 *labels) {
-  if (states[SAMPLE] == IDLE) return;
+SWEEP_KERNEL gibbs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, const i64 *starts, const i32 *ranks,
+                   const double *betas, const double *penalties, const u64 *seeds, i64 first_sweep, i64 sweeps,
+                   i32 *labels) {
+  const Work work = DRAW_TASK(false);
+  if (states[work.sample] == IDLE) return;
   const Graph graph = THE_GRAPH;
-  const i64 first = starts[SAMPLE], count = starts[SAMPLE + 1] - first;
-  const real beta = betas[SAMPLE];
-  const double penalty = penalties[SAMPLE];
-  const u64 seed = seeds[SAMPLE];
+  const i64 first = starts[work.sample], count = starts[work.sample + 1] - first;
+  const real beta = betas[work.sample];
+  const double penalty = penalties[work.sample];
+  const u64 seed = seeds[work.sample];
   for (i64 sweep = first_sweep; sweep < first_sweep + sweeps; sweep++)
-    each_variable(THE_SCHEDULE, false, [&](i32 index) {
-      const i32 v = by_colour[index];
+    each_variable(work, [&](i32 v) {
       Row conditional = load(graph.unary, v), row;
       each_edge(graph, v, [&](const Edge &edge) {
         const Table &table = graph.tables[edge.table];

@@ -1,12 +1,12 @@
-/* A batch of factor graphs as `Layout` in sweep_layout.py numbers them, and the schedule that visits their variables.
+/* A batch of factor graphs as `Layout` in sweep_layout.py numbers them.
  *
  * A slot is one entry of a factor's scope. `slot_starts` lists the slots by factor and `edge_starts` lists them by
- * variable, as edges, both in CSR form. A stage is a range of variables that may be visited in parallel, each by one
- * group of GROUP threads. That group holds a `Row`, which has a number for each label (sweep_rows.cuh). */
+ * variable, as edges, both in CSR form. One group of GROUP threads visits a variable, and holds a `Row`, which has a
+ * number for each label (sweep_rows.cuh). */
 #ifndef EBM_SWEEP_GRAPH_CUH
 #define EBM_SWEEP_GRAPH_CUH
 
-#include "sweep_rows.cuh"
+#include "sweep_schedule.cuh"
 
 /* Without the 1, the compiler spills registers to fit more blocks. */
 #define SWEEP_KERNEL KERNEL __launch_bounds__(EBM_MOST_THREADS, 1)
@@ -32,11 +32,12 @@ struct Graph {
 
 /* A kernel cannot take a struct, so it takes the members. `appearances` is null, or has each factor's appearance
  * probability for tree-reweighted belief propagation. */
-#define GRAPH_PARAMETERS                                                                                          \
-  i64 variables, i64 slots, const i32 *__restrict__ counts, const i32 *__restrict__ edge_starts,                  \
-      const i32 *__restrict__ edges, const i64 *__restrict__ slot_starts, const i32 *__restrict__ slot_variables, \
-      const i32 *__restrict__ slot_rows, const i64 *__restrict__ tables, const real *__restrict__ energies,       \
-      const real *__restrict__ weights, real *__restrict__ unary, const real *__restrict__ appearances
+#define GRAPH_PARAMETERS                                                                                            \
+  i64 variables, i64 slots, const i32 *__restrict__ counts, const i32 *__restrict__ edge_starts,                    \
+      const i64 *__restrict__ slot_starts, const i32 *__restrict__ slot_variables,                                  \
+      const i32 *__restrict__ slot_rows, const i64 *__restrict__ tables, const real *__restrict__ energies,         \
+      const real *__restrict__ weights, real *__restrict__ unary, const i32 *__restrict__ edges,                    \
+      const real *__restrict__ appearances
 #define THE_GRAPH                                                                                           \
   Graph{variables, slots, counts, edge_starts, (const Edge *)edges, slot_starts, slot_variables, slot_rows, \
         (const Table *)tables, energies, weights, {unary, variables}}
@@ -47,33 +48,6 @@ template <class Visit> INLINE void each_edge(const Graph &graph, i32 v, Visit vi
   for (i32 at = graph.edge_starts[v], end = graph.edge_starts[v + 1]; at < end; at++) {
     Edge edge = graph.edges[at];
     visit(edge);
-  }
-}
-
-/* One launch: the stages `from` up to `to` of each sample, which has `blocks` blocks. `first_stages` has each sample's
- * first stage, and `stage_starts` each stage's first variable. */
-struct Schedule {
-  const i64 *first_stages;
-  const i32 *stage_starts;
-  i32 from, to, blocks;
-};
-
-#define SCHEDULE_PARAMETERS const i64 *first_stages, const i32 *stage_starts, i32 from, i32 to, i32 blocks
-#define THE_SCHEDULE Schedule{first_stages, stage_starts, from, to, blocks}
-#define SAMPLE (blockIdx.x / blocks)
-
-/* Calls `visit(v)` for the variables of each stage in turn, shared among the groups. There is more than one stage only
- * if a sample has one block. */
-template <class Visit> INLINE void each_variable(const Schedule &schedule, bool is_backward, Visit visit) {
-  i32 sample = blockIdx.x / schedule.blocks, groups = blockDim.x / GROUP;
-  i32 group = blockIdx.x % schedule.blocks * groups + threadIdx.x / GROUP;
-  const i32 *starts = schedule.stage_starts + schedule.first_stages[sample];
-  i32 to = min_of((i64)schedule.to, schedule.first_stages[sample + 1] - schedule.first_stages[sample]);
-  for (i32 step = 0; step < to - schedule.from; step++) {
-    i32 stage = is_backward ? to - 1 - step : schedule.from + step;
-    for (i64 v = (i64)starts[stage] + group, end = starts[stage + 1]; v < end; v += groups * schedule.blocks)
-      visit((i32)v);
-    __syncthreads();
   }
 }
 

@@ -39,13 +39,14 @@ INLINE real replace_message(Row &message, const Row &fresh, const Row &belief, r
 SWEEP_KERNEL propagate(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, i32 direction, real beta, real damping,
                        const double *units, real *messages, real *beliefs, real *next_messages, real *next_beliefs,
                        u64 *changes) {
-  const i8 state = states[SAMPLE];
+  const Work work = DRAW_TASK(direction == BACKWARD);
+  const i8 state = states[work.sample];
   if (state == IDLE) return;
   const Graph graph = THE_GRAPH;
   const Messages old = THE_MESSAGES, next = {{next_messages, slots}, {next_beliefs, variables}, nullptr};
-  const real unit = units[SAMPLE];
+  const real unit = units[work.sample];
   real change = 0;
-  each_variable(THE_SCHEDULE, direction == BACKWARD, [&](i32 v) {
+  each_variable(work, [&](i32 v) {
     Row belief = load(graph.unary, v);
     each_edge(graph, v, [&](const Edge &edge) {
       bool is_updated = direction == PARALLEL ? state == ACTIVE : direction == BACKWARD ? edge.has_later
@@ -62,16 +63,17 @@ SWEEP_KERNEL propagate(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, 
     store(next.beliefs, v, belief);
   });
   change = -warp_min(-change);
-  if (threadIdx.x % WARP == 0 && change > 0) atomicMax(&changes[SAMPLE], (u64)__double_as_longlong(change));
+  if (threadIdx.x % WARP == 0 && change > 0) atomicMax(&changes[work.sample], (u64)__double_as_longlong(change));
 }
 
 /* Each variable's part of the Bethe free energy, with that of the factors in whose scope it comes first. */
 SWEEP_KERNEL bethe(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, real beta, const real *floors,
                    real *messages, real *beliefs, double *parts) {
-  if (states[SAMPLE] == IDLE) return;
+  const Work work = DRAW_TASK(false);
+  if (states[work.sample] == IDLE) return;
   const Graph graph = THE_GRAPH;
   const Messages state = THE_MESSAGES;
-  each_variable(THE_SCHEDULE, false, [&](i32 v) {
+  each_variable(work, [&](i32 v) {
     double free_energy = row_soft_min(load(state.beliefs, v), beta);
     double part = free_energy < INF ? floors[v] + free_energy : INF;
     each_edge(graph, v, [&](const Edge &edge) {
@@ -90,8 +92,9 @@ SWEEP_KERNEL bethe(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, real
 /* Copies the beliefs to `results`, which is laid out like the unary energies. */
 SWEEP_KERNEL read_beliefs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, const i64 *unary_at, real *beliefs,
                           double *results) {
-  if (states[SAMPLE] == IDLE) return;
-  each_variable(THE_SCHEDULE, false, [&](i32 v) {
+  const Work work = DRAW_TASK(false);
+  if (states[work.sample] == IDLE) return;
+  each_variable(work, [&](i32 v) {
     Row belief = load({beliefs, variables}, v);
     EACH_CHUNK(c) if (LABEL(c) < counts[v]) results[unary_at[v] + LABEL(c)] = belief.at[c];
   });

@@ -12,12 +12,13 @@
 /* Adds the marginals of the variables. */
 SWEEP_KERNEL add_unary_marginals(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const double *sample_weights, real beta,
                                  const i64 *unary_at, real *beliefs, double *gradient) {
-  if (sample_weights[SAMPLE] == 0) return;
-  each_variable(THE_SCHEDULE, false, [&](i32 v) {
+  const Work work = DRAW_TASK(false);
+  if (sample_weights[work.sample] == 0) return;
+  each_variable(work, [&](i32 v) {
     Row belief = load({beliefs, variables}, v);
     real minimum = row_min(belief);
     if (minimum == INF) return;
-    double scale = sample_weights[SAMPLE] / row_boltzmann_sum(belief, minimum, beta);
+    double scale = sample_weights[work.sample] / row_boltzmann_sum(belief, minimum, beta);
     EACH_CHUNK(c)
       if (LABEL(c) < counts[v]) gradient[unary_at[v] + LABEL(c)] += scale * boltzmann(belief.at[c], minimum, beta);
   });
@@ -49,13 +50,13 @@ SWEEP_KERNEL weigh_factors(GRAPH_PARAMETERS, i64 factors, const i32 *table_numbe
     real minimum = INF;
     for (i64 at = LANE; at < size; at += GROUP)
       minimum = min_of(minimum, joint_energy(graph, state, factor, table, at));
-    minimum = warp_min(minimum, GROUP);
+    minimum = group_min(minimum);
     double sum = 0, mean = 0;
     for (i64 at = LANE; at < size; at += GROUP) {
       double potential = boltzmann(joint_energy(graph, state, factor, table, at), minimum, factor_beta);
       if (potential > 0) sum += potential, mean += potential * energies[table.at + at];
     }
-    sum = warp_sum(sum, GROUP), mean = warp_sum(mean, GROUP);
+    sum = group_sum(sum), mean = group_sum(mean);
     if (LANE) continue;
     double scale = sum > 0 ? sample_weight / sum : 0;
     minima[factor] = minimum, scales[factor] = scale;

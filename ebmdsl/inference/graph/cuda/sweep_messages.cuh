@@ -38,11 +38,15 @@ INLINE Row cavity_of(const Messages &messages, i64 factor, i32 v, i32 row) {
   return cavity;
 }
 
-INLINE real cavity_at(const Graph &graph, const Messages &messages, i64 factor, i64 slot, i32 label) {
-  real message = *address_of(messages.rows, graph.slot_rows[slot], label);
+/* One entry of that cavity. */
+INLINE real cavity_entry(const Messages &messages, i64 factor, i32 v, i32 row, i32 label) {
+  real message = *address_of(messages.rows, row, label);
   if (!messages.beliefs.numbers) return message;
-  real belief = *address_of(messages.beliefs, graph.slot_variables[slot], label);
-  return cavity_value(appearance_of(messages, factor) * belief, message);
+  return cavity_value(appearance_of(messages, factor) * *address_of(messages.beliefs, v, label), message);
+}
+
+INLINE real cavity_at(const Graph &graph, const Messages &messages, i64 factor, i64 slot, i32 label) {
+  return cavity_entry(messages, factor, graph.slot_variables[slot], graph.slot_rows[slot], label);
 }
 
 /* The entries of a table in which all variables but one have given labels: the index of the first, and the sum of the
@@ -79,15 +83,13 @@ INLINE void distance_transform(Row &row, real slope) {
   real carried = INF;
   EACH_CHUNK(c) {
     real best = min_of(row.at[c], carried + slope * (LANE + 1));
-    for (i32 step = 1; step < GROUP; step *= 2)
-      best = min_of(best, __shfl_up_sync(FULL_MASK, best, step) + slope * step);
+    for (i32 step = 1; step < GROUP; step *= 2) best = min_of(best, from_lower_lane(best, step) + slope * step);
     row.at[c] = best, carried = from_lane(best, GROUP - 1);
   }
   carried = INF;
   EACH_CHUNK(c) {
     real best = min_of(row.at[CHUNKS - 1 - c], carried + slope * (GROUP - LANE));
-    for (i32 step = 1; step < GROUP; step *= 2)
-      best = min_of(best, __shfl_down_sync(FULL_MASK, best, step) + slope * step);
+    for (i32 step = 1; step < GROUP; step *= 2) best = min_of(best, from_higher_lane(best, step) + slope * step);
     row.at[CHUNKS - 1 - c] = best, carried = from_lane(best, 0);
   }
 }
@@ -128,18 +130,19 @@ INLINE void banded_message(const Table &table, const real *by_distance, real wei
 
 INLINE real pair_message(const Graph &graph, const Messages &messages, const Edge &edge, i32 count, real beta,
                          Row &out) {
-  Row in = cavity_of(messages, edge.factor, edge.other, edge.other_row);
   const Table table = graph.tables[edge.table];
   const real *values = graph.energies + table.at, weight = weight_of(graph, edge.factor);
   if (table.form >= BANDED && weight > 0) {
+    Row in = cavity_of(messages, edge.factor, edge.other, edge.other_row);
     real minimum = normalise(in, count);
     if (minimum == INF) return fill(out, INF), INF;
     banded_message(table, values, weight, in, beta, out);
     return minimum + weight * values[0] + normalise(out, count);
   }
-  const Row indexed = in; /* a copy, since a row that is indexed by a variable cannot stay in registers */
   const i64 step = reads_rows(table, edge) ? table.columns : 1, stride = reads_rows(table, edge) ? 1 : table.columns;
-  auto line_of = [&](i64 label) { return Line{label * step, from_lane(indexed.at[label / GROUP], label % GROUP)}; };
+  auto line_of = [&](i64 label) { /* from memory, since a `Row` that is indexed by a variable leaves the registers */
+    return Line{label * step, cavity_entry(messages, edge.factor, edge.other, edge.other_row, (i32)label)};
+  };
   dense_message(values, weight, graph.counts[edge.other], line_of, stride, count, beta, out);
   return normalise(out, count);
 }

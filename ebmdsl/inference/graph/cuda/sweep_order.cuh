@@ -1,5 +1,6 @@
 /* The order in which sweeps visit the variables, and which may be visited in parallel. A block takes a sample, and
- * finds each variable's breadth-first rank, its level in the graph of dependencies, and its greedy colour. */
+ * finds each variable's breadth-first rank, its level in the graph of dependencies, its greedy colour, and its folded
+ * level, which sweep_layout.py explains. */
 #ifndef EBM_SWEEP_ORDER_CUH
 #define EBM_SWEEP_ORDER_CUH
 
@@ -55,9 +56,10 @@ INLINE i32 breadth_first(const Incidence &graph, i32 first, i32 end, i32 *queue,
   return components;
 }
 
-/* The first colour that no earlier neighbour has. In breadth-first order that gives a bipartite graph two colours. */
-INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i32 *colours) {
-  for (i32 base = 0;; base += 32) {
+/* The first colour from `lowest` on that no earlier neighbour has. From 0 and in breadth-first order, that gives a
+ * bipartite graph two colours. */
+INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i32 *colours, i32 lowest) {
+  for (i32 base = lowest;; base += 32) {
     unsigned taken = 0;
     each_neighbour(graph, v, [&](i32 other) {
       if (ranks[other] < ranks[v] && (unsigned)(colours[other] - base) < 32) taken |= 1u << (colours[other] - base);
@@ -68,7 +70,7 @@ INLINE i32 free_colour(const Incidence &graph, i32 v, const i32 *ranks, const i3
 
 /* Kahn's algorithm: a variable's level is one above those of all its earlier neighbours. It starts with a barrier. */
 INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *ranks, i32 *levels, i32 *colours,
-                        i32 *ready, i32 *in_degrees) {
+                        i32 fold, i32 *folded, i32 *ready, i32 *in_degrees) {
   __shared__ i32 tail;
   if (!threadIdx.x) tail = first;
   __syncthreads();
@@ -84,7 +86,8 @@ INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *r
     __syncthreads();
     IN_BLOCK(at, done, stop) {
       i32 v = ready[at];
-      levels[v] = level, colours[v] = free_colour(graph, v, ranks, colours);
+      levels[v] = level, colours[v] = free_colour(graph, v, ranks, colours, 0);
+      folded[v] = free_colour(graph, v, ranks, folded, fold - abs(level % (2 * fold) - fold));
       each_neighbour(graph, v, [&](i32 other) {
         if (ranks[other] > ranks[v] && atomicAdd(&in_degrees[other], -1) == 1) ready[atomicAdd(&tail, 1)] = other;
       });
@@ -93,16 +96,18 @@ INLINE void find_levels(const Incidence &graph, i32 first, i32 end, const i32 *r
   }
 }
 
-/* `found` is [3, variables], for the ranks, levels and colours. `scratch` is [2, variables]. */
+/* `found` is [4, variables], for the ranks, levels, colours and folded levels, which turn round every `fold` levels.
+ * `scratch` is [2, variables]. */
 KERNEL order_variables(const i64 *starts, const i64 *edge_starts, const i32 *edge_factors, const i64 *slot_starts,
-                       const i32 *scopes, i32 *found, i32 *components, i32 *scratch) {
+                       const i32 *scopes, i32 fold, i32 *found, i32 *components, i32 *scratch) {
   Incidence graph = {edge_starts, edge_factors, slot_starts, scopes};
   i64 variables = starts[gridDim.x];
   i32 first = starts[blockIdx.x], end = starts[blockIdx.x + 1], *ranks = found, *queue = scratch;
   i32 count = breadth_first(graph, first, end, queue, ranks, scratch + variables);
   if (!threadIdx.x) components[blockIdx.x] = count;
   IN_BLOCK(at, first, end) ranks[queue[at]] = at;
-  find_levels(graph, first, end, ranks, found + variables, found + 2 * variables, queue, scratch + variables);
+  find_levels(graph, first, end, ranks, found + variables, found + 2 * variables, fold, found + 3 * variables, queue,
+              scratch + variables);
 }
 
 #endif

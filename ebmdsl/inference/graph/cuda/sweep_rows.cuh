@@ -1,8 +1,9 @@
 /* A `Row` holds a number for each label of one variable, padded to EBM_WIDTH, in the registers of a group of EBM_TEAM
  * threads.
  *
- * With few labels a group is one thread, which needs no shuffle. With more it is a warp, whose lanes take the labels in
- * turn, a chunk of GROUP labels at a time. Different groups may diverge, but the threads of one group must not. */
+ * With few labels a group is one thread, which needs no shuffle. With more it is a warp, and with many a whole block, so
+ * that no thread needs much local memory. A group's lanes take the labels in turn, a chunk of GROUP labels at a time.
+ * Different groups may diverge, but the threads of one group must not. */
 #ifndef EBM_SWEEP_ROWS_CUH
 #define EBM_SWEEP_ROWS_CUH
 
@@ -67,7 +68,33 @@ INLINE void store(const Rows &rows, i64 number, const Row &row) {
   }
 }
 
-template <class T> INLINE T from_lane(T x, i32 lane) { return GROUP > 1 ? __shfl_sync(FULL_MASK, x, lane) : x; }
+/* The `x` of the group's lane `lane`. */
+template <class T> INLINE T from_lane(T x, i32 lane) {
+#if GROUP > WARP
+  __shared__ T exchanged[GROUP];
+  __syncthreads();
+  exchanged[LANE] = x;
+  __syncthreads();
+  return exchanged[lane];
+#else
+  return GROUP > 1 ? __shfl_sync(FULL_MASK, x, lane) : x;
+#endif
+}
+
+/* The `x` of the lane `step` below or above this one, or its own where there is none. */
+INLINE real from_lower_lane(real x, i32 step) { return from_lane(x, LANE >= step ? LANE - step : LANE); }
+INLINE real from_higher_lane(real x, i32 step) { return from_lane(x, LANE + step < GROUP ? LANE + step : LANE); }
+
+/* Reductions over the group. In a block, each warp goes on to reduce the results of all warps. */
+template <class T> INLINE T group_min(T x) {
+  if (GROUP <= WARP) return warp_min(x, GROUP);
+  return warp_min(from_lane(warp_min(x), LANE * WARP % GROUP), GROUP / WARP);
+}
+
+template <class T> INLINE T group_sum(T x) {
+  if (GROUP <= WARP) return warp_sum(x, GROUP);
+  return warp_sum(from_lane(warp_sum(x), LANE * WARP % GROUP), GROUP / WARP);
+}
 
 INLINE void fill(Row &row, real value) { EACH_CHUNK(c) row.at[c] = value; }
 
@@ -76,13 +103,13 @@ INLINE void add(Row &to, const Row &row) { EACH_CHUNK(c) to.at[c] += row.at[c]; 
 INLINE real row_min(const Row &row) {
   real minimum = INF;
   EACH_CHUNK(c) minimum = min_of(minimum, row.at[c]);
-  return warp_min(minimum, GROUP);
+  return group_min(minimum);
 }
 
 INLINE real row_boltzmann_sum(const Row &row, real minimum, real beta) {
   real sum = 0;
   EACH_CHUNK(c) sum += boltzmann(row.at[c], minimum, beta);
-  return warp_sum(sum, GROUP);
+  return group_sum(sum);
 }
 
 INLINE double row_soft_min(const Row &row, real beta) {
@@ -95,7 +122,7 @@ INLINE i32 row_argmin(const Row &row) {
   real minimum = row_min(row);
   i32 best = EBM_WIDTH;
   EACH_CHUNK(c) if (row.at[c] == minimum) best = min_of(best, LABEL(c));
-  return warp_min(best, GROUP) % EBM_WIDTH;
+  return group_min(best) % EBM_WIDTH;
 }
 
 /* Leaves a minimum of 0 and a padding of inf, and returns what was subtracted. */

@@ -68,34 +68,37 @@ KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *
   }
 }
 
-/* A block takes a sample. `facts` is [samples, 3]: whether any table has inf, the geometric mean of the factors'
- * non-zero ranges, and the sum of their minima. */
-KERNEL measure_factors(const i64 *factor_starts, const i32 *table_numbers, const i64 *tables, const real *weights,
-                       double *facts) {
-  double log_sum = 0, nonconstant = 0, floor = 0;
-  int has_inf = 0;
-  IN_BLOCK(factor, factor_starts[blockIdx.x], factor_starts[blockIdx.x + 1]) {
+/* A loop over the range of one sample in `starts`, which `blocks` blocks share. Each block writes a row of partial sums,
+ * and the host adds those up, so that the order of the additions is always the same. */
+#define IN_SAMPLE(i, starts, blocks)                                                                \
+  for (i64 i = starts[blockIdx.x / blocks] + (i64)(blockIdx.x % blocks) * blockDim.x + threadIdx.x; \
+       i < starts[blockIdx.x / blocks + 1]; i += (i64)blocks * blockDim.x)
+
+/* `sums` has 4 columns: the factors with inf, those that are not constant, the logarithms of the ranges of those, and
+ * the minima of all. */
+KERNEL measure_factors(const i64 *factor_starts, i32 blocks, const i32 *table_numbers, const i64 *tables,
+                       const real *weights, double *sums) {
+  double with_inf = 0, nonconstant = 0, log_sum = 0, floor = 0;
+  IN_SAMPLE(factor, factor_starts, blocks) {
     const Table &table = ((const Table *)tables)[table_numbers[factor]];
     double range = weights ? fabs(weights[factor] * table.range) : table.range;
     double weight = weights ? weights[factor] : 1;
     floor += weight * table.worst - (weight > 0 ? range : 0);
-    has_inf |= table.has_inf;
+    with_inf += table.has_inf;
     if (range > 0) log_sum += log(range), nonconstant++;
   }
-  log_sum = block_sum(log_sum), nonconstant = block_sum(nonconstant), has_inf = __syncthreads_or(has_inf);
-  floor = block_sum(floor);
-  if (threadIdx.x) return;
-  facts[3 * (i64)blockIdx.x] = has_inf != 0;
-  facts[3 * (i64)blockIdx.x + 1] = nonconstant ? exp(log_sum / nonconstant) : 1;
-  facts[3 * (i64)blockIdx.x + 2] = floor;
+  with_inf = block_sum(with_inf), nonconstant = block_sum(nonconstant);
+  log_sum = block_sum(log_sum), floor = block_sum(floor);
+  double *row = sums + 4 * (i64)blockIdx.x;
+  if (!threadIdx.x) row[0] = with_inf, row[1] = nonconstant, row[2] = log_sum, row[3] = floor;
 }
 
-/* Sums `parts`, [variables, columns], over each sample, with a block for each and in a deterministic order. */
-KERNEL add_up_samples(const i64 *starts, i32 columns, const double *parts, double *totals) {
+/* Sums `parts`, [variables, columns], over each sample. */
+KERNEL add_up_samples(const i64 *starts, i32 blocks, i32 columns, const double *parts, double *sums) {
   for (i32 column = 0; column < columns; column++) {
     double sum = 0;
-    IN_BLOCK(v, starts[blockIdx.x], starts[blockIdx.x + 1]) sum += parts[v * columns + column];
+    IN_SAMPLE(v, starts, blocks) sum += parts[v * columns + column];
     sum = block_sum(sum);
-    if (!threadIdx.x) totals[(i64)blockIdx.x * columns + column] = sum;
+    if (!threadIdx.x) sums[(i64)blockIdx.x * columns + column] = sum;
   }
 }

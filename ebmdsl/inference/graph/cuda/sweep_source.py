@@ -12,9 +12,12 @@ import numpy as np
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import WARP
 
-MOST_THREADS = 384  # in a block, which leaves each of them 168 registers
+MOST_THREADS = 384  # in a block that is not one team, which leaves each of them 168 registers
 TABLE_WORDS = 6  # the size of a `Table` of sweep_tables.cuh, in int64
-_MOST_LABELS_A_THREAD = 16  # a longer row is shared by a warp
+_MOST_LABELS_A_THREAD = 16  # a longer row is shared by a warp or a block
+# A thread holds this many labels of a shared row, if a block is large enough. With more, rows would go to local memory,
+# which CUDA reserves for every thread that the device can hold.
+_LABELS_A_LANE, _LARGEST_BLOCK = 4, 1024
 
 
 def row_width(labels: int) -> int:
@@ -23,8 +26,8 @@ def row_width(labels: int) -> int:
 
 
 def team_size(width: int) -> int:
-    """The threads that hold one row of `width` labels: one, or a warp."""
-    return 1 if width <= _MOST_LABELS_A_THREAD else WARP
+    """The threads that hold one row of `width` labels: one, a warp, or a whole block."""
+    return 1 if width <= _MOST_LABELS_A_THREAD else min(max(width // _LABELS_A_LANE, WARP), _LARGEST_BLOCK)
 
 
 def threads_for(items: int, most: int = MOST_THREADS) -> int:
@@ -41,7 +44,8 @@ def setup_source(dtype: np.dtype[Any]) -> str:
 @functools.cache
 def sweep_source(dtype: np.dtype[Any], width: int) -> str:
     """The CUDA of the sweeps, for rows of `width` labels."""
-    numbers = {"WIDTH": width, "TEAM": team_size(width), "MOST_THREADS": MOST_THREADS}
+    team = team_size(width)
+    numbers = {"WIDTH": width, "TEAM": team, "MOST_THREADS": team if team > WARP else MOST_THREADS}
     defines = "".join(f"#define EBM_{name} {number}\n" for name, number in numbers.items())
     return defines + specialised(dtype, "inference/graph/cuda/sweep.cu")
 

@@ -1,34 +1,35 @@
-"""Cuts a sweep over the variables of some factor graphs into CUDA launches.
+"""Cuts a sweep over the variables of some factor graphs into the tasks of one CUDA launch.
 
 A *stage* is a set of one sample's variables that may be visited at once, such as one colour of a graph colouring.
-A sample's stages must run in order. A stage is *wide* if it is worth a launch of its own, with many blocks.
+A sample's stages must run in order. A *task* is the work of one block: a part of a wide stage, or a run of narrow ones.
+The parts of a stage, or one such run, make a *phase*. sweep_schedule.cuh has a task wait for the phases before it.
 """
 
-import itertools
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda.sweep_source import MOST_THREADS, threads_for
 
-# A launch from Python takes about as long as a block needs for a stage of this many threads' work.
-WIDEST_STAGE = 4 * MOST_THREADS
-# For a wide stage: the threads in a block, and about the most blocks for each multiprocessor.
-_SPREAD_THREADS, _MOST_BLOCKS_A_PROCESSOR = 128, 64
+# Up to this many threads' work in a stage, one block with barriers is as quick as several that wait for each other.
+WIDEST_STAGE = 2 * MOST_THREADS
+# Otherwise blocks are small, so that a stage of a few thousand threads still reaches most multiprocessors.
+_MOST_TASK_THREADS = 128
+_MOST_TASKS_A_PROCESSOR = 64  # in one stage of all samples
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One launch, which visits a run of stages."""
+class Schedule:
+    """One launch, with a block for each task. The arrays are int32, on the host."""
 
-    blocks: int
-    threads: int
-    # The arguments for SCHEDULE_PARAMETERS of sweep_graph.cuh: each sample's first stage, each stage's first variable,
-    # the first and the end of the stages to visit, and the blocks for each sample.
-    schedule: tuple[Any, ...]
+    threads: int  # in a block
+    tasks: Array  # [tasks, 7], as `Task` of sweep_schedule.cuh, sorted by phase
+    stage_starts: Array  # [stages + 1]: each one's range of `order`
+    order: Array | None  # the variables, by sample and stage; None if that is how they are numbered
+    has_waits: bool  # whether any sample has more than one phase
 
 
 def stable_order(keys: Array) -> Array:
@@ -45,35 +46,53 @@ class Stages:
     """The stages of a batch. `segment_ids` has each variable's sample, and `stages` its stage, from 0 in a sample."""
 
     def __init__(self, samples: int, segment_ids: Array, stages: Array) -> None:
-        depths = np.zeros(samples, np.int64)
-        np.maximum.at(depths, segment_ids, stages.astype(np.int64) + 1)
-        self._first_stages = starts_of(depths)  # [samples + 1]
-        self._numbers = self._first_stages[segment_ids] + stages  # each variable's stage, across the batch
-        sizes = np.bincount(self._numbers)
-        self._starts = starts_of(sizes).astype(np.int32)  # each stage's range of `order()`
-        self.widths = np.zeros(depths.max(initial=0), np.int64)  # the most variables of any sample in each stage
-        np.maximum.at(self.widths, np.arange(len(sizes)) - np.repeat(self._first_stages[:-1], depths), sizes)
+        self.depths = np.zeros(samples, np.int64)  # each sample's number of stages
+        np.maximum.at(self.depths, segment_ids, stages.astype(np.int64) + 1)
+        self._numbers = starts_of(self.depths)[segment_ids] + stages  # each variable's stage, across the batch
 
+    @functools.cached_property
     def order(self) -> Array:
-        """The variables, sorted by sample and then by stage."""
-        return stable_order(self._numbers)
+        """int32 [variables]: their numbers, sorted by sample and then by stage."""
+        return stable_order(self._numbers).astype(np.int32)
 
-    def launches(self, team: int) -> list[Launch]:
-        """The launches of one sweep, in order, where `team` threads visit a variable.
+    def schedule(self, team: int, is_renumbered: bool = False) -> Schedule:
+        """The tasks of one sweep, where `team` threads visit a variable.
 
-        Consecutive narrow stages take one launch, in which a block has a sample and waits between stages. A wide stage
-        is spread over the device, unless the samples fill that anyway.
+        `is_renumbered` says that the kernels know each variable by its position in `order`.
         """
-        device, samples, threads = the_device(), len(self._first_stages) - 1, self.widths * team
-        arrays = (device.fixed(self._first_stages, np.int64), device.fixed(self._starts, np.int32))
-        is_wide = (len(threads) == 1) | ((threads > WIDEST_STAGE) & (samples < device.processors))
-        cuts = sorted({0, len(threads), *np.flatnonzero(is_wide).tolist(), *(np.flatnonzero(is_wide) + 1).tolist()})
-        launches = []
-        for first, end in itertools.pairwise(cuts):
-            most = int(threads[first:end].max())
-            block, blocks = threads_for(most), 1
-            if is_wide[first]:
-                block = threads_for(most, _SPREAD_THREADS)
-                blocks = min(-(-most // block), -(-_MOST_BLOCKS_A_PROCESSOR * device.processors // samples))
-            launches.append(Launch(samples * blocks, block, (*arrays, *map(np.int32, (first, end, blocks)))))
-        return launches
+        sizes, samples = np.bincount(self._numbers), len(self.depths)
+        processors, work = the_device().processors, sizes * team
+        widest, depth = int(work.max(initial=0)), int(self.depths.max(initial=1))
+        if widest <= WIDEST_STAGE or (samples >= processors and depth > 1):  # a block for each sample
+            threads, most_parts = threads_for(widest), 1
+        else:
+            threads = threads_for(int(work.sum()) // (depth * processors), _MOST_TASK_THREADS)
+            most_parts = -(-_MOST_TASKS_A_PROCESSOR * processors // samples)
+        threads = team if team > WARP else threads
+        parts = np.clip(-(-work // threads), 1, most_parts)
+        tasks = _tasks(np.repeat(np.arange(samples), self.depths), parts)
+        order = None if is_renumbered else self.order
+        return Schedule(threads, tasks, starts_of(sizes).astype(np.int32), order, bool(tasks[:, 5].any()))
+
+
+def _tasks(stage_samples: Array, stage_parts: Array) -> Array:
+    """The rows of `Schedule.tasks`, given each stage's sample and the number of blocks that share it."""
+    is_narrow = stage_parts == 1
+    starts_phase = np.ones(len(stage_parts), bool)
+    starts_phase[1:] = ~(is_narrow[1:] & is_narrow[:-1] & (stage_samples[1:] == stage_samples[:-1]))
+    firsts = np.flatnonzero(starts_phase)
+    samples, parts = stage_samples[firsts], stage_parts[firsts]
+    task_starts = starts_of(parts)
+    first_phases, end_phases = (np.searchsorted(samples, samples, side) for side in ("left", "right"))
+    phases = np.repeat(np.arange(len(firsts)), parts)  # of each task
+    columns = [
+        samples[phases],
+        firsts[phases],
+        np.append(firsts[1:], len(stage_parts))[phases],
+        np.arange(len(phases)) - task_starts[phases],
+        parts[phases],
+        (task_starts[:-1] - task_starts[first_phases])[phases],
+        (task_starts[end_phases] - task_starts[1:])[phases],
+    ]
+    # The samples advance side by side, so that blocks seldom wait while there is work to do.
+    return np.stack(columns, axis=1, dtype=np.int32)[stable_order(phases - first_phases[phases])]

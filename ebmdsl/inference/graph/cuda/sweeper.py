@@ -3,8 +3,9 @@
 A sweeper holds the state of an iterative method, such as its messages, and each call is one step of that method. It
 serves the `chosen` samples, and a call works on those that are also `active`; both hold a bool for each sample.
 
-Belief propagation, TRW-S and decoding give what the C back end gives. Gibbs sampling visits the variables colour by
-colour, so it draws other configurations from the same distribution.
+Belief propagation, TRW-S and decoding give what the C back end gives, except on a large graph with cycles, whose
+variables they visit in another order (sweep_layout.py). Gibbs sampling goes colour by colour, so it draws other
+configurations from the same distribution.
 """
 
 import functools
@@ -80,11 +81,12 @@ class CudaSweeper(Sweeper):
         if is_parallel:
             spares = self._spares or (swept.device.cupy.empty_like(rows[0]), swept.device.cupy.empty_like(rows[1]))
             states = swept.per_sample("states", np.where(active, 1, _CARRIED * self._has_stale_spares), np.int8)
-            swept.sweep("propagate", swept.at_once, states, _AT_ONCE, *settings, *rows, *spares, changes)
+            swept.sweep("propagate", swept.layout.at_once, states, _AT_ONCE, *settings, *rows, *spares, changes)
             (self._messages, self._beliefs), self._spares, self._has_stale_spares = spares, rows, active
         else:
-            for direction, launches in ((_BACKWARD, swept.by_level[::-1]), (_FORWARD, swept.by_level)):
-                swept.sweep("propagate", launches, self._states(active), direction, *settings, *rows, *rows, changes)
+            states = self._states(active)
+            for direction in (_BACKWARD, _FORWARD):
+                swept.sweep("propagate", swept.layout.by_stage, states, direction, *settings, *rows, *rows, changes)
             self._has_stale_spares = self._has_stale_spares | active
         return to_host(changes).view(np.float64)  # the kernel stores a double's bits, for atomicMax
 
@@ -93,15 +95,15 @@ class CudaSweeper(Sweeper):
         # A damping of 0. The changes are not used, so any units serve.
         settings = (self._real(beta), self._real(0), swept.per_sample("units", np.ones(len(active)), np.float64))
         changes = self._zeros(len(active), np.uint64)
-        swept.sweep(
-            "propagate", swept.by_level[::-1], self._states(active), _BACKWARD, *settings, *rows, *rows, changes
-        )
+        # The bound needs the order that the appearance probabilities come from.
+        arguments = (self._states(active), _BACKWARD, *settings, *rows, *rows, changes)
+        swept.sweep("propagate", swept.layout.by_level, *arguments, edges=swept.layout.edges_by_level)
         self._has_stale_spares = self._has_stale_spares | (active & self._chosen)
 
     def bethe(self, active: Array, beta: float) -> Array:
         swept, parts = self._swept, self._zeros((self._swept.variables, 1))
         rows = (swept.floors, self._messages, self._beliefs)
-        swept.sweep("bethe", swept.at_once, self._states(active), self._real(beta), *rows, parts)
+        swept.sweep("bethe", swept.layout.at_once, self._states(active), self._real(beta), *rows, parts)
         return swept.totals(parts)[:, 0]
 
     def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
@@ -109,7 +111,7 @@ class CudaSweeper(Sweeper):
         sample_weights = device.put(np.where(active & self._chosen, weights, 0), np.float64)
         swept.sweep(
             "add_unary_marginals",
-            swept.at_once,
+            swept.layout.at_once,
             sample_weights,
             self._real(beta),
             swept.unary_at,
@@ -131,13 +133,14 @@ class CudaSweeper(Sweeper):
 
     def beliefs(self, active: Array) -> Array:
         swept, energies = self._swept, self._zeros(int(self._graphs.structure.value_starts[-1]))
-        swept.sweep("read_beliefs", swept.at_once, self._states(active), swept.unary_at, self._beliefs, energies)
+        swept.sweep("read_beliefs", swept.layout.at_once, self._states(active), swept.unary_at, self._beliefs, energies)
         return to_host(energies)
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
         swept, parts = self._swept, self._zeros((self._swept.variables, 2))
-        for direction, launches in ((_FORWARD, swept.by_level), (_BACKWARD, swept.by_level[::-1])):
-            swept.sweep("tighten", launches, self._states(active), direction, swept.floors, self._messages, parts)
+        states = self._states(active)
+        for direction in (_FORWARD, _BACKWARD):
+            swept.sweep("tighten", swept.layout.by_stage, states, direction, swept.floors, self._messages, parts)
         # A magnitude is the sum of the absolute values of a bound's terms, which limits its rounding error.
         bounds, magnitudes = swept.totals(parts).T
         return bounds, np.where(bounds < np.inf, 4 * float(np.finfo(self._real).eps) * magnitudes, 0)
@@ -146,7 +149,7 @@ class CudaSweeper(Sweeper):
         if not active.any():
             return
         swept, placed = self._swept, self._swept.put_labels(labels)
-        swept.sweep("decode", swept.by_level, self._states(active), self._messages, self._beliefs, placed)
+        swept.sweep("decode", swept.layout.by_stage, self._states(active), self._messages, self._beliefs, placed)
         swept.get_labels(placed, labels)
 
     def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
@@ -154,16 +157,16 @@ class CudaSweeper(Sweeper):
         arguments = (
             self._states(active),
             swept.device.fixed(swept.structure.starts, np.int64),
-            swept.device.fixed(swept.layout.colour_order, np.int32),
             swept.device.fixed(swept.layout.ranks, np.int32),
             swept.per_sample("betas", betas, np.float64),
             swept.per_sample("penalties", penalties, np.float64),
             swept.per_sample("seeds", seeds, np.uint64),
         )
-        # If one launch holds all colours, it can hold all sweeps.
-        step = max(len(sweeps), 1) if len(swept.by_colour) == 1 else 1
+        # A launch holds all sweeps, unless blocks have to wait for each other.
+        schedule = swept.layout.by_colour
+        step = 1 if schedule.has_waits else max(len(sweeps), 1)
         for first in sweeps[::step]:
-            swept.sweep("gibbs", swept.by_colour, *arguments, np.int64(first), np.int64(step), placed)
+            swept.sweep("gibbs", schedule, *arguments, np.int64(first), np.int64(step), placed)
         swept.get_labels(placed, labels)
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:
