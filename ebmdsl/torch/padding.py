@@ -226,7 +226,7 @@ class PaddedBatch(PaddedShapes):
         is_outside = ((ids < 0) | (ids >= count)) & ~is_missing
         if is_outside.any():
             element = is_outside.argmax()
-            counts = np.prod(self._joined(field, ids).shapes, axis=1)
+            counts = np.prod([np.broadcast_to(n, self.count) for n in (1, *self._joined(field, ids).shape)], axis=0)
             allowed = f"0 to {count - 1}" + (f", or {IGNORED} for none" if may_miss else "")
             raise DataError(
                 f"sample {ops.segment_ids(counts)[element]}: {field} holds {ids.flat[element]}, "
