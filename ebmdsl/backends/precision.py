@@ -7,7 +7,7 @@ the greatest less the least.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -65,16 +65,42 @@ def column_needs_float64(column: Array, bound: float = math.inf) -> bool:
     return bool(np.count_nonzero(is_far) and (is_far & (spreads > 0)).any())
 
 
+class Extremes(NamedTuple):
+    """The ends of the range of an array's entries. The range of no entries is from inf to -inf."""
+
+    least: float  # both of these are NaN if any entry is
+    greatest: float
+    finite_least: float
+    finite_greatest: float
+
+    @staticmethod
+    def of(values: Array, least: float | None = None) -> "Extremes":
+        """Measures an array, whose `least` entry may be known."""
+        if not values.size:
+            return Extremes(math.inf, -math.inf, math.inf, -math.inf)
+        least, greatest = float(values.min()) if least is None else least, float(values.max())
+        finite = (least, greatest) if -math.inf < least and greatest < math.inf else finite_range(values)
+        return Extremes(least, greatest, *finite)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether no entry is inf or NaN."""
+        return -math.inf < self.least and self.greatest < math.inf
+
+    @property
+    def magnitude(self) -> float:
+        """The largest absolute value of a finite entry; 0 if there is none."""
+        return magnitude(self.finite_least, self.finite_greatest)
+
+
 class TableSummary:
     """The sizes of the numbers in one table of energies, and of the differences between them."""
 
-    def __init__(self, values: Array, least: float, form: TableForm, scale: float = 1) -> None:
-        """`least` is the least of the values, and `scale` multiplies all of them."""
+    def __init__(self, values: Array, extremes: Extremes, form: TableForm, scale: float = 1) -> None:
+        """`extremes` are those of the values, and `scale` multiplies all of them."""
         self._values, self.form, self._scale = values, form, scale
-        greatest = float(values.max()) if values.size else -math.inf
-        self.is_finite = -math.inf < least and greatest < math.inf
-        self._low, self._high = (least, greatest) if self.is_finite else finite_range(values)
-        self.magnitude = scale * magnitude(self._low, self._high)
+        self._low, self._high = extremes.finite_least, extremes.finite_greatest
+        self.is_finite, self.magnitude = extremes.is_finite, scale * extremes.magnitude
 
     def offset_and_spread(self) -> tuple[float, float]:
         """Among entries that compete: how far the least typically is from 0, and the greatest from the least."""

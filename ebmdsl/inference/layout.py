@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import as_array
+from ebmdsl.backends.arrays import as_array, is_on_device
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import Extremes
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import MISSING
 from ebmdsl.data.vocabulary import Vocabulary
@@ -88,10 +89,34 @@ class Table:
         """The minimum of the values; NaN if any is."""
         return float(self.values.min()) if self.values.size else np.inf
 
+    @functools.cached_property
+    def extremes(self) -> Extremes:
+        """Those of the values."""
+        return Extremes.of(self.values, self.least)
+
+    @functools.cached_property
+    def weight_extremes(self) -> Extremes:
+        """Those of the weights, which are 1 if there are none."""
+        return Extremes(1, 1, 1, 1) if self.weights is None else Extremes.of(self.weights)
+
     @property
     def is_finite(self) -> bool:
         """Whether no value or weight is inf or NaN."""
-        return bool(np.isfinite(self.values).all() and (self.weights is None or np.isfinite(self.weights).all()))
+        return self.extremes.is_finite and self.weight_extremes.is_finite
+
+
+def measure_on_device(tables: Sequence[Table]) -> None:
+    """Fills in the cached extremes of the tables that are on a device, with one wait for all. Others stay lazy."""
+    if not (placed := [table for table in tables if is_on_device(table.values) and table.values.dtype.kind == "f"]):
+        return
+    from ebmdsl.backends.cuda.extremes import extremes_on_device
+
+    dtype = placed[0].values.dtype
+    wanted = [(table, "extremes", table.values) for table in placed]
+    wanted += [(table, "weight_extremes", table.weights) for table in placed if table.weights is not None]
+    wanted = [(table, name, array) for table, name, array in wanted if is_on_device(array) and array.dtype == dtype]
+    for (table, name, _), extremes in zip(wanted, extremes_on_device([array for *_, array in wanted]), strict=True):
+        vars(table).update({name: extremes, "least": extremes.least} if name == "extremes" else {name: extremes})
 
 
 def _runs_along_last(field: Field, axis: int | None) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 
 from ebmdsl.backends.arrays import as_array
 from ebmdsl.backends.interface import Array
-from ebmdsl.backends.precision import TableForm, TableSummary, finite_range, magnitude, tables_need_float64
-from ebmdsl.inference.layout import Instances, Summands, Table
+from ebmdsl.backends.precision import TableForm, TableSummary, tables_need_float64
+from ebmdsl.inference.layout import Instances, Summands, Table, measure_on_device
 from ebmdsl.program.program import Backward, Tables
 
 
@@ -50,6 +50,8 @@ class Evaluated:
         """Sorts the results of the generated function into tables."""
         results = map(as_array, values)
         tables = [Table(next(results), next(results) if term.weighted else None) for term in source.terms]
+        if not source.points:  # each such table is checked for NaN, and for its digits
+            measure_on_device(tables)
         return Evaluated(source, terms, tables, backward, list(results))
 
 
@@ -104,11 +106,12 @@ def fit_float32(
     judged: list[tuple[TableSummary, bool]] = []
     for part in (pointwise.at() for pointwise in parts if not pointwise.source.points):
         for term, table in zip(part.source.terms, part.tables, strict=True):
-            scale = 1 if table.weights is None else magnitude(*finite_range(table.weights))
+            scale = 1 if table.weights is None else table.weight_extremes.magnitude
             form: TableForm = "shared" if term.shared else "by instance"
-            judged.append((TableSummary(table.values, table.least, form, scale), term.may_overflow))
-        for may_overflow, values in zip(extra_may_overflow, part.extra_tables, strict=False):
-            judged.append((TableSummary(values, Table(values).least, "lattice"), may_overflow))
+            judged.append((TableSummary(table.values, table.extremes, form, scale), term.may_overflow))
+        measure_on_device(extras := list(map(Table, part.extra_tables[: len(extra_may_overflow)])))
+        for may_overflow, table in zip(extra_may_overflow, extras, strict=False):
+            judged.append((TableSummary(table.values, table.extremes, "lattice"), may_overflow))
     if any(may_overflow and not table.is_finite for table, may_overflow in judged):
         return False
     return not any(tables_need_float64([table for table, _ in judged], beta, run_length) for beta in betas)

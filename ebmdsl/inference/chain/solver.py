@@ -19,7 +19,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import to_device, to_host
+from ebmdsl.backends.arrays import is_on_device, to_device, to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.chain.kernels import chain_kernels
 from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
@@ -53,8 +53,8 @@ class _Placement:
         corner = self.corner(stack, table)
         if self.covers_all:
             corner += table
-        elif self.distinct:
-            corner[to_device(stack, self.rows)] += table
+        elif self.distinct and not is_on_device(stack):  # there it would be three launches
+            corner[self.rows] += table
         else:
             ops.add_at(corner, to_device(stack, self.rows), table)
 

@@ -1,0 +1,39 @@
+"""The extremes of many arrays on the device at once, so that the host waits once and not twice for each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.products import products_source
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import Extremes
+
+_ARRAYS_A_LAUNCH = 8  # mirrors `find_extremes` in extremes.cuh
+_THREADS, _ENTRIES_A_THREAD, _BLOCKS_A_PROCESSOR = 256, 32, 4
+
+
+def extremes_on_device(arrays: Sequence[Array]) -> list[Extremes]:
+    """The `Extremes` of each of some real arrays on the device. There is at least one, and all have one dtype."""
+    device, dtype = the_device(), arrays[0].dtype
+    shares = -(-max(1, *(array.size for array in arrays)) // _ENTRIES_A_THREAD)
+    threads = min(-(-shares // WARP) * WARP, _THREADS)
+    blocks = min(-(-shares // threads), _BLOCKS_A_PROCESSOR * device.processors)
+    found = device.cupy.empty((len(arrays), blocks * threads // WARP, 4), dtype)
+    for first in range(0, len(arrays), _ARRAYS_A_LAUNCH):
+        group = [_dense(array) for array in arrays[first : first + _ARRAYS_A_LAUNCH]]
+        arguments = [argument for array in group for argument in (array, np.int64(array.size))]
+        arguments += [None, np.int64(0)] * (_ARRAYS_A_LAUNCH - len(group))
+        arguments += [np.int32(blocks), found[first:]]
+        device.launch(products_source(dtype), "find_extremes", len(group) * blocks, threads, *arguments)
+    partial = found.get()
+    minima, maxima = partial.min(1).tolist(), partial.max(1).tolist()
+    return [Extremes(lows[0], highs[1], lows[2], highs[3]) for lows, highs in zip(minima, maxima, strict=True)]
+
+
+def _dense(array: Array) -> Array:
+    """The same entries, in any order, as a contiguous array. A transpose needs no copy."""
+    if array.flags.c_contiguous:
+        return array
+    by_stride = array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+    return the_device().cupy.ascontiguousarray(by_stride)  # type: ignore[no-any-return]
