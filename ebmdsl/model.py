@@ -113,6 +113,9 @@ class Model(CompiledModel):
             return self.engine.read(data.weighted(weights).joined(), missing=missing)
         return self.engine.read(data, bind=bind, weights=weights, missing=missing)
 
+    def _for_query(self, data: Any) -> Dataset:
+        return self.read(data) if _is_in_files(data) else super()._for_query(data)
+
     def stream(
         self,
         paths: files.PathLike | Sequence[files.PathLike],
@@ -155,7 +158,8 @@ class Model(CompiledModel):
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
         least free energy over the latents, at `beta`, which is by default that of the loss.
         """
-        if isinstance(source := self._open_data(data, cluster), Dataset) and cluster is None:
+        source = self._open_data(data, cluster) if cluster is not None or _is_in_files(data) else data
+        if cluster is None and not isinstance(source, Shards):
             return super().predict(source, clamp, latents, beta)
         parts = one_pass.map_chunks(
             self, source, functools.partial(one_pass.predict_chunk, self, clamp, latents, beta), cluster
@@ -477,6 +481,11 @@ class Model(CompiledModel):
         from ebmdsl.draw import plot as plots
 
         return plots.plot(self, path, data, plots.View(**view), self.fit, fit)
+
+
+def _is_in_files(data: Any) -> bool:
+    is_plainly_samples = type(data) is dict or (type(data) is list and data and type(data[0]) is dict)
+    return not is_plainly_samples and (isinstance(data, Shards) or names_files(data))
 
 
 def _plan_latents(compilation: Compilation, engine: Engine) -> LatentPlan:

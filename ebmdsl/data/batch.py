@@ -93,6 +93,11 @@ class Batch:
         """Whether the back end computes on a GPU."""
         return self.kernels.host is not self.kernels
 
+    @property
+    def is_native(self) -> bool:
+        """Whether work on the host may run in C, as it may unless the back end is "numpy"."""
+        return self.kernels.host.name == "c"
+
     def place(self, values: Any) -> Array:
         """The array, copied to the back end's device if it is not there."""
         return self.kernels.place(values)

@@ -5,7 +5,10 @@ A *field* is an input or output that the model declares, and its *column* holds 
 (`auto`) if training learns its labels from the data.
 """
 
+import functools
+import itertools
 import math
+import operator
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,13 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import is_on_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import without_loss
+from ebmdsl.data import native
 from ebmdsl.data.dataset import MISSING, Coded, Dataset, FeatureRows
 from ebmdsl.data.distinct import numbered
 from ebmdsl.data.reals import narrowed
+from ebmdsl.data.spans import Spans
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Field, Label, Schema
 
@@ -78,7 +82,7 @@ class ColumnReader:
             return DataError(f"{dataset.where_element(field, element)} {problem}")
 
         if field.kind == "features":
-            dataset.columns[field.name] = _features(values, self.dtype, make_error)
+            dataset.columns[field.name] = self._features(values, make_error)
             return
         shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
         if self.from_text and field.kind == "real":
@@ -103,6 +107,23 @@ class ColumnReader:
             else:
                 column = self._discrete(field, _coded(values, present, make_error), shape, make_error)
         dataset.columns[field.name] = column
+
+    def _features(self, rows: Sequence[Any], make_error: _MakeError) -> FeatureRows:
+        """The column of a `features` input."""
+        plain = _plain_features(rows)
+        names, values, counts = (*plain, map(len, rows)) if plain else _any_features(rows, make_error)
+        starts, scales = np.fromiter(itertools.accumulate(counts, initial=0), np.int64, len(rows) + 1), None
+
+        def make_value_error(use: int, problem: str) -> DataError:
+            return make_error(int(np.searchsorted(starts, use, "right")) - 1, f"feature {names[use]!r} {problem}")
+
+        if values is not None and values.count(1) < len(values):
+            scales, _ = _reals(values, self.dtype, make_value_error)
+        if self.is_transient and self.is_native:  # each is looked up once, so finding the distinct ones saves nothing
+            return FeatureRows(starts, np.arange(len(names)), scales, Spans.of(names))
+        is_large = self.is_native and native.is_worthwhile(len(names))
+        coded = Spans.of(names).coded(is_native=True) if is_large else Coded.of(names)
+        return FeatureRows(starts, coded.codes, scales, coded.values)
 
     def _unlabelled(self, field: Field, shape: tuple[int, ...]) -> Any:
         """The column of a discrete output that no sample gives."""
@@ -179,7 +200,8 @@ def _reals(values: Any, dtype: np.dtype[Any], make_error: _MakeError) -> tuple[A
         values = to_host(values)  # to find what is wrong
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
         values = values.tolist() if isinstance(values, np.ndarray) else values
-        if not set(map(type, values)) <= {float, bool}:
+        types = set(map(type, values))
+        if not types <= {float, int, bool} or (int in types and not max(map(abs, values)) < 1e300):
             for element, value in enumerate(values):
                 if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
                     raise make_error(element, f"is {value!r:.40}: it must be a number")
@@ -284,23 +306,34 @@ def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:
     return find
 
 
-def _features(rows: Any, dtype: np.dtype[Any], make_error: _MakeError) -> FeatureRows:
+def _plain_features(rows: Sequence[Any]) -> tuple[list[str], list[Any] | None] | None:
+    """The names in all rows, and their values if they have any. None unless the rows all have one of the usual forms.
+
+    Those are a list of strings, and a dict from strings to numbers. No line of Python then runs for each feature.
+    """
+    forms, values = set(map(type, rows)), None
+    if forms == {dict}:
+        values = list(itertools.chain.from_iterable(map(dict.values, rows)))
+        if not set(map(type, values)) <= {float, int, bool}:
+            return None
+    elif not forms <= {list, tuple}:
+        return None
+    names: list[str] = functools.reduce(operator.iconcat, rows, [])
+    return (names, values) if operator.countOf(map(type, names), str) == len(names) else None
+
+
+def _any_features(rows: Sequence[Any], make_error: _MakeError) -> tuple[list[str], list[Any], list[int]]:
+    """The names in all rows, their values, and how many each row has. Raises a DataError for a row of no valid form."""
     names: list[str] = []
-    scales: list[Any] = []
-    counts = np.zeros(len(rows), np.int64)
+    values, counts = [], [0] * len(rows)
     for element, row in enumerate(rows):
         if isinstance(row, str) or not isinstance(row, Iterable):
             raise make_error(element, f"is {row!r:.40}: it must be a list of names, or names with values")
         for item in row.items() if isinstance(row, Mapping) else row:
-            name, scale = item if isinstance(item, list | tuple) and len(item) == 2 else (item, 1)
-            if not isinstance(name, str) or not _is_number(scale):
+            name, value = item if isinstance(item, list | tuple) and len(item) == 2 else (item, 1)
+            if not isinstance(name, str) or not _is_number(value):
                 raise make_error(element, f"holds {item!r:.60}: a feature is a name, or a name with a number")
             names.append(str(name))
-            scales.append(scale)
+            values.append(value)
             counts[element] += 1
-    segment_ids = ops.segment_ids(counts)
-    values, _ = _reals(
-        scales, dtype, lambda at, problem: make_error(segment_ids[at], f"feature {names[at]!r} {problem}")
-    )
-    coded = Coded.of(names)
-    return FeatureRows(ops.starts(counts), coded.codes, None if (values == 1).all() else values, coded.values)
+    return names, values, counts

@@ -60,12 +60,14 @@ class Coded:
 
 @dataclass(frozen=True)
 class FeatureRows:
-    """A sparse matrix in CSR form: row r has the features `ids[starts[r]:starts[r + 1]]`."""
+    """A sparse matrix in CSR form: row r has the features `ids[starts[r]:starts[r + 1]]`, each a *use*."""
 
     starts: Array
     ids: Array
     scales: Array | None  # their values; None where all are 1
-    names: Sequence[str] = ()  # what the ids stand for, until a vocabulary renumbers them
+    # What the ids stand for, until a vocabulary renumbers them: a list of distinct strings; or in data that serves only
+    # one query, `Spans` with a string for each use.
+    names: Any = ()
     # A cache of the kernels' arguments for multiplying these rows by sparse weights; see runtime/sparse.py.
     products: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 

@@ -1,11 +1,10 @@
 """Numbering a dataset's text, labels and features by a vocabulary, which can learn from it.
 
 The *vocabulary* holds a model's features, and the labels of its `auto` domains, which are those that training learns
-from the data. A `features` statement lists templates, its *entries*, such as `(pos[t-1], pos[t])`; each *part* of an
-entry gives a string for each row.
+from the data. A `features` statement lists *templates*, such as `(pos[t-1], pos[t])`; each *part* of a
+template gives a string for each row.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,8 +14,10 @@ import numpy as np
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.columns import LabelIndex
-from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded, Dataset
-from ebmdsl.data.vocabulary import Entries, NamedFeatures, TemplateFeatures, Vocabulary
+from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded, Dataset, replaced
+from ebmdsl.data.features.named import NamedFeatures
+from ebmdsl.data.features.templates import TemplateFeatures
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError
 from ebmdsl.program.program import Program, Templates
 from ebmdsl.program.schema import Field, Label, tags_for
@@ -55,28 +56,15 @@ def learn_labels(vocabulary: Vocabulary, labels: set[tuple[Any, Label]], prefix:
                 raise DataError(f"{prefix}the training data has no value for the domain {domain.name}")
 
 
-def add_features(program: Program, vocabulary: Vocabulary, name: str, new: Any) -> None:
+def add_features(vocabulary: Vocabulary, name: str, new: Any) -> None:
     """Adds `new` to the vocabulary's features `name`. Both are `NamedFeatures`, or both `TemplateFeatures`."""
-    known: Any = vocabulary.features.get(name)
-    if isinstance(known, TemplateFeatures):
-        new = known.merged(new, [parts for _, parts in entries_of(program, name)])
-    elif isinstance(known, NamedFeatures):
-        new = known | new
-    vocabulary.features[name] = new
+    vocabulary.features[name] = vocabulary.features[name] | new if name in vocabulary.features else new
 
 
-def entries_of(program: Program, name: str) -> Entries:
-    """The entries of the `features` statement `name`."""
-    return next(templates.entries for templates in program.templates if templates.name == name)
-
-
-def names_on(program: Program, vocabulary: Vocabulary, axis: str) -> Sequence[Label]:
+def names_on(vocabulary: Vocabulary, axis: str) -> Sequence[Label]:
     """A domain's labels, or the names of some features, in the order of the axes that they index."""
     vocabulary.extent(axis)  # refuses while it is unknown
-    features = vocabulary.features.get(axis)
-    if features is None:
-        return vocabulary.labels(axis)
-    return features.names if isinstance(features, NamedFeatures) else features.describe(entries_of(program, axis))
+    return vocabulary.features[axis].names if axis in vocabulary.features else vocabulary.labels(axis)
 
 
 def encode(program: Program, raw: Batch) -> Batch:
@@ -88,16 +76,17 @@ def encode(program: Program, raw: Batch) -> Batch:
     if not vocabulary.is_learned:
         learn_labels(vocabulary, labels_in(dataset), dataset.origin.prefix)
         for field in (field for field in dataset.fields if field.kind == "features"):
-            add_features(program, vocabulary, field.name, NamedFeatures.learn(dataset.columns[field.name]))
+            add_features(vocabulary, field.name, NamedFeatures.learn(dataset.columns[field.name]))
     columns = {f.name: _encoded(f, dataset.columns[f.name], raw) for f in dataset.fields}
-    batch = dataclasses.replace(raw, data=dataset.with_columns(dataset.fields, columns))
+    batch = replaced(raw, data=dataset.with_columns(dataset.fields, columns))
     for templates in program.templates:
-        columns[templates.name] = _extract(program, templates, batch)
+        columns[templates.name] = _extract(templates, batch)
     vocabulary.is_learned = True
-    fields = program.schema.with_role("input", "output", "features")
-    outputs = [f.name for f in program.schema.discrete if f.role == "output" and raw.inference.candidates]
-    given_labels = {name: columns[name][columns[name] >= 0] for name in outputs}
-    return dataclasses.replace(batch, data=dataset.with_columns(fields, columns), labels_met=given_labels)
+    batch.data.fields = tuple(program.schema.with_role("input", "output", "features"))
+    if not raw.inference.candidates:
+        return batch
+    outputs = [field.name for field in program.schema.discrete if field.role == "output"]
+    return replaced(batch, labels_met={name: columns[name][columns[name] >= 0] for name in outputs})
 
 
 def _encoded(field: Field, column: Any, batch: Batch) -> Any:
@@ -110,8 +99,10 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
     if field.kind == "features":
         features = vocabulary.features[field.name]
         assert isinstance(features, NamedFeatures)
-        return features.encode(column)
+        return features.encode(column, batch.is_native)
     if isinstance(column, Coded):
+        if column.values == [None]:  # data without labels
+            return np.full(column.codes.shape, MISSING)
         labels = vocabulary.labels(field.values)
         index, unseen = LabelIndex(labels), len(labels) if field.role == "input" else UNKNOWN
         places = [MISSING if label is None else index.find(label) for label in column.values]
@@ -119,18 +110,19 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
     return column
 
 
-def _extract(program: Program, templates: Templates, batch: Batch) -> Any:
+def _extract(templates: Templates, batch: Batch) -> Any:
     """The `FeatureRows` of a `features` statement on the batch. A vocabulary that is not learned gains them."""
     with np.errstate(all="ignore"):
-        # Generated code gives an array of strings' numbers for each part of each entry.
-        parts = iter(templates.stage(batch)[0])
-    entries = [list(itertools.islice(parts, count)) for _, count in templates.entries]
+        # Generated code gives an array of strings' numbers for each part of each template.
+        arrays = templates.stage(batch)[0]
+    starts = itertools.accumulate((part_count for _, part_count in templates.entries), initial=0)
+    parts = [arrays[start:stop] for start, stop in itertools.pairwise(starts)]
     known = batch.vocabulary.features
     if not batch.vocabulary.is_learned:
-        found, rows = TemplateFeatures.learn(batch.pool.strings, entries)
-        add_features(program, batch.vocabulary, templates.name, found)
+        found, rows = TemplateFeatures.learn(templates.entries, batch.pool.strings, parts)
+        add_features(batch.vocabulary, templates.name, found)
         if len(known[templates.name]) == len(found):  # then both number them alike
             return rows
     features = known[templates.name]
     assert isinstance(features, TemplateFeatures)
-    return features.encode(batch.pool.strings, entries)
+    return features.encode(batch.pool.strings, parts, batch.is_native)

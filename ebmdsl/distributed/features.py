@@ -7,25 +7,20 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures
-from ebmdsl.program.program import Program
+from ebmdsl.data.features.named import NamedFeatures
+from ebmdsl.data.features.templates import TemplateFeatures
 
 Features = dict[str, NamedFeatures | TemplateFeatures]  # by the name of the `features` input or statement
 
 
-def merged_features(program: Program, parts: Iterable[Features]) -> Features | None:
+def merged_features(parts: Iterable[Features]) -> Features | None:
     """The features that all the data together would give, or None if there are no parts.
 
     Parts are merged in pairs of like size, so that few are in memory at once.
     """
-    # For each `features` statement, how many strings each of its templates combines.
-    part_counts = {templates.name: [count for _, count in templates.entries] for templates in program.templates}
 
-    def both(name: str, first: Any, second: Any) -> Any:
-        return first.merged(second, part_counts[name]) if name in part_counts else first | second
-
-    def merge(first: Features, second: Features) -> Features:
-        return {name: both(name, first[name], second[name]) for name in first}
+    def merge(first: Any, second: Any) -> Features:
+        return {name: first[name] | second[name] for name in first}
 
     stack: list[Features] = []
     for count, part in enumerate(parts, 1):

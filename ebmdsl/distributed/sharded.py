@@ -133,9 +133,7 @@ class _ShardedCorpus(Corpus):
         learn_labels(vocabulary, set().union(*self._stores.run(methodcaller("labels", self._is_chosen))), self.prefix)
         if any(field.kind == "features" for field in vocabulary.schema.fields):
             parts = self._stores.run(methodcaller("features", self._is_chosen, vocabulary.learned_labels))
-            vocabulary.features = (
-                merged_features(self._model.engine.program, filter(None, [vocabulary.features, *parts])) or {}
-            )
+            vocabulary.features = merged_features(filter(None, [vocabulary.features, *parts])) or {}
         vocabulary.is_learned = True
 
     def run_job(self, job: Job[Result]) -> list[Result]:

@@ -165,7 +165,7 @@ class Store:
             encode(program, self.engine.batch(dataset, vocabulary := Vocabulary(program.schema, labels)))
             return vocabulary.features
 
-        return merged_features(program, map(learned, self._shards(is_chosen)))
+        return merged_features(map(learned, self._shards(is_chosen)))
 
     def prepare(self, list_id: int, is_chosen: Array, labels: dict[str, Sequence[Label]], features: Features) -> Census:
         """Encode the chosen samples with this vocabulary, as the list `list_id`.

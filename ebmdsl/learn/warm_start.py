@@ -14,8 +14,10 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.columns import LabelIndex
 from ebmdsl.data.distinct import union
-from ebmdsl.data.encoding import add_features, add_labels, entries_of, names_on
-from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
+from ebmdsl.data.encoding import add_features, add_labels, names_on
+from ebmdsl.data.features.named import NamedFeatures
+from ebmdsl.data.features.templates import TemplateFeatures
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import UsageError
 from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Extent
@@ -51,11 +53,11 @@ def inherit_vocabulary(source: Weights, program: Program, vocabulary: Vocabulary
                 add_labels(vocabulary, kinds or new, source.vocabulary.labels(source_kinds if kinds else old))
         elif new not in domains and (features := source.vocabulary.features.get(old)) is not None:
             if program.schema.field(new).role == "input":
-                names = names_on(source.program, source.vocabulary, old)
-                add_features(program, vocabulary, new, NamedFeatures(sorted(set(map(str, names)))))
+                names = names_on(source.vocabulary, old)
+                add_features(vocabulary, new, NamedFeatures(sorted(set(map(str, names)))))
             elif isinstance(features, TemplateFeatures):
-                matched = features.for_entries(entries_of(source.program, old), entries_of(program, new))
-                add_features(program, vocabulary, new, matched)
+                wanted = next(templates.entries for templates in program.templates if templates.name == new)
+                add_features(vocabulary, new, features.for_templates(wanted))
 
 
 def _corresponding_axes(source: Program, target: Program) -> Iterator[tuple[str, str]]:
@@ -102,12 +104,12 @@ def _new_indices(source: Weights, old: str, target: Weights, new: str) -> Array:
     """For each index on the source's axis `old`, that of the same label or feature on the target's `new`, or -1."""
     in_source, in_target = source.vocabulary.features.get(old), target.vocabulary.features.get(new)
     if isinstance(in_source, TemplateFeatures) and isinstance(in_target, TemplateFeatures):
-        return in_target.places_of(entries_of(target.program, new), in_source, entries_of(source.program, old))
-    names = names_on(target.program, target.vocabulary, new)
+        return in_target.numbers_of(in_source)
+    names = names_on(target.vocabulary, new)
     lookup = LabelIndex(names)
     # An axis may have one more index than it has names, for the values that training never saw.
     unknown_index = len(names) if target.vocabulary.extent(new) > len(names) else None
-    indices = [*map(lookup.find, names_on(source.program, source.vocabulary, old)), unknown_index]
+    indices = [*map(lookup.find, names_on(source.vocabulary, old)), unknown_index]
     return np.array([-1 if index is None else index for index in indices[: source.vocabulary.extent(old)]], np.int64)
 
 

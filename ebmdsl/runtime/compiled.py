@@ -111,6 +111,10 @@ class CompiledModel:
         """
         return self.engine.read(data, bind, weights, missing)
 
+    def _for_query(self, data: Any) -> Dataset:
+        """`read` for data that is dropped after one query, and so need not be copied from the user's arrays."""
+        return self.engine.read(data) if isinstance(data, Dataset) else self.engine.query_packer.pack(data)
+
     def loss_and_grad(
         self, data: Any, loss: str | None = None, *, inputs: Sequence[str] = ()
     ) -> tuple[float, dict[str, Array]]:
@@ -122,7 +126,7 @@ class CompiledModel:
         inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
         objective = self.engine.objective(self.engine.loss(loss, inputs))
         objective.loss.require_gradient()
-        dataset = self.read(data)
+        dataset = self._for_query(data)
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples, so there is no mean loss")
         blocks, point = self.engine.prepare(dataset, uses_labels=True).blocks, self.engine.parameter_values()
@@ -153,7 +157,7 @@ class CompiledModel:
         def query(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
             return answers(problem.layout, problem.predict(over, latent_beta)), []
 
-        dataset = self.read(data)
+        dataset = self._for_query(data)
         found = self.engine.run_query(dataset, clamp, query, beta=latent_beta)
         if lost := [number for number, answer in enumerate(found) if answer.energy == math.inf]:
             problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
@@ -172,7 +176,7 @@ class CompiledModel:
             problem.require_possible(ranks[0], over)
             return ranked(problem.layout, ranks), []
 
-        return self.engine.run_query(self.read(data), clamp, query, beta=latent_beta)
+        return self.engine.run_query(self._for_query(data), clamp, query, beta=latent_beta)
 
     def energy(self, data: Any) -> Array:
         """An array with each sample's least energy that agrees with its labels; inf where they are forbidden.
@@ -219,7 +223,7 @@ class CompiledModel:
         The distribution is proportional to exp(-beta E); `beta` = inf puts all of it on one best configuration. `clamp`
         conditions on the labels in the data. Raises ImpossibleError for a sample with no allowed configuration.
         """
-        dataset, beta = self.read(data), valid_beta(beta)
+        dataset, beta = self._for_query(data), valid_beta(beta)
 
         def query(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
             outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
@@ -244,7 +248,7 @@ class CompiledModel:
             outcome, found = problem.arcs(over, beta)
             return found, [outcome]
 
-        return self.engine.run_query(self.read(data), clamp, query, "the arcs' marginals are", beta=beta)
+        return self.engine.run_query(self._for_query(data), clamp, query, "the arcs' marginals are", beta=beta)
 
     def covariance(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Array]:
         """For each sample, the covariance matrix of its real variables, in the order declared and each row-major.
@@ -252,7 +256,7 @@ class CompiledModel:
         `beta` and `clamp` are as in `marginals`. Raises UsageError if the model has no real output or latent, or if a
         matrix would have over 8,192 rows.
         """
-        dataset, beta, fields = self.read(data), valid_beta(beta), self.engine.program.schema.continuous
+        dataset, beta, fields = self._for_query(data), valid_beta(beta), self.engine.program.schema.continuous
         if "covariances" not in self.engine.plan.further_queries:
             raise UsageError(f"the model {self.name} has no real output or latent; see marginals")
         if np.max(sum(dataset.counts(field.shape) for field in fields), initial=0) > _MOST_COVARIANCE_ROWS:
@@ -281,7 +285,7 @@ class CompiledModel:
             problem.require_possible(draws[0], over)
             return [list(drawn) for drawn in zip(*(answers(problem.layout, draw) for draw in draws), strict=True)], []
 
-        return self.engine.run_query(self.read(data), clamp, query, beta=beta)
+        return self.engine.run_query(self._for_query(data), clamp, query, beta=beta)
 
     def decide(
         self, data: Any, margin: float = 0.0, threshold: float = math.inf, latents: str | None = None
@@ -305,7 +309,7 @@ class CompiledModel:
         """
         from ebmdsl.data.candidates import with_candidates
 
-        dataset, counts = with_candidates(self.engine.program.schema, self.read(data), candidates)
+        dataset, counts = with_candidates(self.engine.program.schema, self._for_query(data), candidates)
         energies = iter(self._label_energies(dataset, self.engine.label_beta(latents)).tolist())
         return [sorted(enumerate(itertools.islice(energies, count)), key=lambda pair: pair[1]) for count in counts]
 
@@ -315,7 +319,7 @@ class CompiledModel:
         `latents` is as in `predict`, and applies to missing labels too.
         """
         threshold, reject = at_least("threshold", threshold, -math.inf), at_least("reject", reject, 0)
-        energies = self._label_energies(self.read(data), self.engine.label_beta(latents)).tolist()
+        energies = self._label_energies(self._for_query(data), self.engine.label_beta(latents)).tolist()
         return [None if abs(e - threshold) < reject else e <= threshold and e < math.inf for e in energies]
 
     def probability(self, data: Any, beta: float = 1.0, log: bool = False) -> Array:
@@ -324,7 +328,7 @@ class CompiledModel:
         Latents and missing labels are summed out. With real outputs it is a density. `beta` is the inverse temperature,
         and must be finite. Raises DataError if no sample has labels.
         """
-        dataset, beta = self.read(data), valid_beta(beta)
+        dataset, beta = self._for_query(data), valid_beta(beta)
         if beta == math.inf:
             raise UsageError("probabilities need a finite beta")
         if len(dataset) and self.engine.prepare(dataset, uses_labels=False).lacks_labels:
@@ -352,7 +356,7 @@ class CompiledModel:
         self, data: Any, clamp: bool, query: BlockQuery[Any], subject: str = "", beta: float = math.inf
     ) -> Array:
         """Runs a query and stacks its results. `subject` opens the warning that they are approximate."""
-        dataset = self.read(data)
+        dataset = self._for_query(data)
         return dataset.as_given(
             np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta)), self.engine.kernels
         )

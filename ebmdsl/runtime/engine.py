@@ -147,7 +147,7 @@ class Engine:
         known = [d.name for d in schema.domains] + [f.name for f in schema.fields if f.kind == "features"]
         if name not in known:
             raise UsageError(unknown_choice("domain or set of features", name, known))
-        return list(names_on(self.program, self.vocabulary, name))
+        return list(names_on(self.vocabulary, name))
 
     # Data: from the user's values to a `Dataset`, and from that to blocks.
 

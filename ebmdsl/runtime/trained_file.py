@@ -19,8 +19,10 @@ import safetensors
 import safetensors.numpy
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.features.named import NamedFeatures
+from ebmdsl.data.features.templates import TemplateFeatures
 from ebmdsl.data.text import MARKS
-from ebmdsl.data.vocabulary import NamedFeatures, TemplateFeatures, Vocabulary
+from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DamagedFileError, NewerFileError, Source
 from ebmdsl.files import looks_trained
 from ebmdsl.program.program import Program
@@ -61,7 +63,7 @@ def to_bytes(
             feature_names[name] = list(features.names)
             continue
         feature_names[name] = list(features.atoms)
-        for entry, tables in enumerate(features.tables):
+        for entry, tables in enumerate(features.tries):
             tensors |= {f"features/{name}/{entry}/{part}": table for part, table in enumerate(tables)}
     is_open = vocabulary.schema.is_open and not vocabulary.is_learned
     for declared in vocabulary.schema.parameters:
@@ -187,7 +189,7 @@ class TrainedFile:
             atoms = _strings(names[templates.name])
             for levels, (_, parts) in zip(tables, templates.entries, strict=True):
                 _require_known_parts(levels, len(MARKS) + len(atoms), parts)
-            vocabulary.features[templates.name] = TemplateFeatures(atoms, tables)
+            vocabulary.features[templates.name] = TemplateFeatures(templates.entries, atoms, tables)
         return vocabulary
 
 

@@ -13,6 +13,7 @@ import pytest
 from ebmdsl.backends import c_compiler, interrupts
 from ebmdsl.backends.build import array_sources, build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Int64s, Library, Out, Scalar, Struct
+from ebmdsl.data.native import lookup_source
 from tests.support.paths import ROOT
 
 FLOAT32 = np.dtype(np.float32)
@@ -32,7 +33,7 @@ def declared():
 
 @functools.cache
 def sources():
-    found = array_sources("c", FLOAT32, has_nets=True)
+    found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)
     return found

@@ -12,7 +12,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.interface import EntryProduct
 from ebmdsl.data.distinct import numbered
-from ebmdsl.data.formats.spans import Spans
+from ebmdsl.data.spans import Spans
 
 
 @given(st.sampled_from([2, 40, 58, 63]).flatmap(lambda bits: st.lists(st.integers(-(2**bits), 2**bits - 1))))
@@ -29,7 +29,7 @@ def test_cells_are_those_between_blanks(parts):
     assert widths.tolist() == list(map(len, rows))
     split = re.split("[ \n]", text)  # some are empty
     for own, expected in [(cells, [cell for row in rows for cell in row]), (Spans.of(split), split)]:
-        coded = own.coded()
+        coded = own.coded(is_native=False)
         assert own.strings() == [coded.values[code] for code in coded.codes] == expected
         assert coded.values == list(dict.fromkeys(expected))
 

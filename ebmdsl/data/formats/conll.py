@@ -18,8 +18,8 @@ from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, joi
 from ebmdsl.data.formats.comments import without_comments
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import read_numbers
-from ebmdsl.data.formats.spans import Spans
 from ebmdsl.data.packing import Joined
+from ebmdsl.data.spans import Spans
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
 from ebmdsl.program.schema import Field
 
@@ -70,7 +70,8 @@ class Tokens(FileChunk):
         if field.kind in ("real", "int", "index"):
             make_error = functools.partial(self._error, field)
             return read_numbers(field, cells.strings(), stated or ".", bool(stated), marks, make_error)
-        return read_labels(field, cells.coded(), marks, lambda token: self.start.at(self.token_lines[token]))
+        coded = cells.coded(self.start.packer.is_native)
+        return read_labels(field, coded, marks, lambda token: self.start.at(self.token_lines[token]))
 
     def _error(self, field: Field, token: int, problem: str) -> DataError:
         sample = int(np.searchsorted(self.firsts, token, "right")) - 1

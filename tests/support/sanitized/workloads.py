@@ -248,6 +248,22 @@ def lattices():
     exercise(compiled(warp), samples, "energy")
 
 
+def features():
+    """Enough names and tokens that C numbers them and looks them up, with strings of every short length."""
+    names = ["", *("x" * random.integers(20) + str(n) for n in range(3000))]
+    for kind, statement, draw in [
+        ("features", "", lambda: dict.fromkeys(map(str, random.choice(names, random.integers(9))), 0.5)),
+        ("text", "features x[t in T] = {w[t], (w[t-1], w[t]), (w[t], w[t+1], w[t+2])}", lambda: random.choice(names)),
+    ]:
+        name = "w" if statement else "x"
+        source = f"size T\ninput {name}[T] : {kind}\noutput y[T] : L\n{statement}\nsparse param W[x, L]\n"
+        model = compiled(source + "factor f for t in T: dot(x[t], W[:, y[t]])\nloss nll()", int(counts[0]))
+        samples = [{name: [draw() for _ in range(length)], "y": [0] * length} for length in (0, 1, 65, 1500, 700)]
+        model.fit(samples[:-1], epochs=0)
+        for chosen in (samples[:1], samples[1:2], samples):
+            survives_interrupts(functools.partial(model.predict, chosen))
+
+
 def wild_indices():
     model, arcs = compiled(INDEXING), compiled(ARCS)
     assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
@@ -282,5 +298,6 @@ if __name__ == "__main__":
     products()
     windows()
     lattices()
+    features()
     wild_indices()
     print("idle:", *idle_entry_points())

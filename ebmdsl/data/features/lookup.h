@@ -1,0 +1,145 @@
+/* Looking up the data's features in a vocabulary, by name or by template. It needs only the C library.
+ *
+ * The result is a sparse matrix in CSR form with a row for each position, such as a token. It leaves out the features
+ * that the vocabulary lacks. templates.py defines a template's *parts*, *atoms*, *levels* and *keys*. */
+#ifndef EBM_LOOKUP_H
+#define EBM_LOOKUP_H
+
+#include "../strings.h"
+
+/* Features that the data names. Row r has the *uses* from `use_starts[r]` up to `use_starts[r + 1]`. */
+typedef struct {
+  StringTable vocabulary; /* a feature's number is its index here */
+  Spans names;
+  int64_t rows;
+  const int64_t *use_starts;
+  const int64_t *name_of_use;
+  int64_t value_bytes;   /* the size of a use's value */
+  const uint8_t *values; /* NULL if all are 1 */
+  int64_t *starts;       /* the result: [rows + 1], and for `ids` and `kept_values` room for every use */
+  int32_t *ids;
+  uint8_t *kept_values;
+} NameLookup;
+
+int ebm_look_up_names(const NameLookup *lookup) {
+  const StringTable *table = &lookup->vocabulary;
+  const Spans *known = &table->strings;
+  int64_t uses = lookup->use_starts[lookup->rows], kept = 0, row = 0, size = lookup->value_bytes;
+  uint32_t hashes[GROUP];
+  int32_t likely[GROUP]; /* the feature in each name's first slot, or -1 */
+  for (int64_t first = 0; first < uses; first += GROUP) {
+    if (should_stop(32 * GROUP)) break;
+    int64_t count = group_size(first, uses);
+    hash_group(table, &lookup->names, lookup->name_of_use, first, count, hashes);
+    for (int64_t k = 0; k < count; k++) {
+      likely[k] = index_in(table->slots[hashes[k] & (table->slot_count - 1)]);
+      if (likely[k] >= 0) __builtin_prefetch(known->begins + likely[k]), __builtin_prefetch(known->ends + likely[k]);
+    }
+    for (int64_t k = 0; k < count; k++)
+      if (likely[k] >= 0) __builtin_prefetch(known->content + known->begins[likely[k]]);
+    for (int64_t use = first; use < first + count; use++) {
+      while (lookup->use_starts[row] == use) lookup->starts[row++] = kept;
+      int32_t feature = index_in(*slot_of(table, &lookup->names, lookup->name_of_use[use], hashes[use - first]));
+      if (feature < 0) continue;
+      if (lookup->values) memcpy(lookup->kept_values + kept * size, lookup->values + use * size, size);
+      lookup->ids[kept++] = feature;
+    }
+  }
+  while (row <= lookup->rows) lookup->starts[row++] = kept;
+  return 0;
+}
+
+/* The levels of all templates of a `features` statement, in order, each with a hash table over its keys. */
+typedef struct {
+  int64_t templates, levels;
+  const int64_t *part_counts; /* [templates] */
+  const int64_t *key_starts;  /* [levels + 1]: each level's part of `keys` */
+  const int64_t *keys;
+  const int64_t *slot_starts; /* [levels + 1]: its part of `slots`, a power of two that is over its number of keys */
+  int32_t *slots;             /* 0 if empty; or a key's index in its level, plus 1 */
+  uint64_t seed;
+} TemplateTable;
+
+typedef struct {
+  TemplateTable vocabulary;
+  int64_t rows;
+  const int32_t *atoms;   /* [distinct parts, rows]; -1 for a string that is no atom */
+  const int64_t *part_of; /* for each part of each template in turn, its index among the distinct parts */
+  int64_t *starts;        /* the result: [rows + 1], and room for rows * templates */
+  int32_t *ids;
+} TemplateLookup;
+
+typedef struct {
+  const int64_t *keys;
+  int32_t *slots;
+  uint64_t mask, seed;
+} Level;
+
+static inline Level level_of(const TemplateTable *table, int64_t level) {
+  const int64_t *slot_starts = table->slot_starts + level;
+  return (Level){table->keys + table->key_starts[level], table->slots + slot_starts[0],
+                 slot_starts[1] - slot_starts[0] - 1, table->seed};
+}
+
+static inline uint64_t first_slot(const Level *level, int64_t key) {
+  return folded_product(key ^ level->seed, 0x9E3779B97F4A7C15) >> 16 & level->mask;
+}
+
+/* The slot that holds the key, searching from slot `at`; or else the empty slot where it belongs. */
+static inline int32_t *slot_of_key(const Level *level, int64_t key, uint64_t at) {
+  while (level->slots[at] && level->keys[level->slots[at] - 1] != key) at = (at + 1) & level->mask;
+  return level->slots + at;
+}
+
+/* Fills the table's slots, which must be 0. */
+int ebm_index_templates(const TemplateTable *table) {
+  for (int64_t number = 0; number < table->levels; number++) {
+    Level level = level_of(table, number);
+    for (int64_t n = 0; n < table->key_starts[number + 1] - table->key_starts[number] && !should_stop(16); n++)
+      *slot_of_key(&level, level.keys[n], first_slot(&level, level.keys[n])) = n + 1;
+  }
+  return 0;
+}
+
+/* Moves `count` rows down one level of a trie: replaces each `prefixes[k]` by the index of its key with `atoms[k]`.
+ * If either is -1 the key is negative, so it is not found, and the result is -1 too. */
+static inline void descend(Level level, const int32_t *atoms, int64_t count, int32_t *prefixes) {
+  uint64_t firsts[GROUP];
+  int64_t keys[GROUP];
+  for (int64_t k = 0; k < count; k++) {
+    keys[k] = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
+    __builtin_prefetch(level.slots + (firsts[k] = first_slot(&level, keys[k])));
+  }
+  for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.keys + level.slots[firsts[k]]);
+  for (int64_t k = 0; k < count; k++) prefixes[k] = *slot_of_key(&level, keys[k], firsts[k]) - 1;
+}
+
+int ebm_look_up_templates(const TemplateLookup *lookup) {
+  const TemplateTable *table = &lookup->vocabulary;
+  int64_t templates = table->templates, rows = lookup->rows, kept = 0, row = 0;
+  int32_t found[GROUP];
+  for (int64_t first = 0; first < rows && !should_stop(16 * GROUP * table->levels); first += GROUP) {
+    int64_t count = group_size(first, rows), level = 0, first_feature = 0;
+    const int64_t *part = lookup->part_of;
+    int32_t *all = lookup->ids + kept; /* [count, templates], with -1 for the unknown; it is then compacted in place */
+    for (int64_t t = 0; t < templates; t++) {
+      const int64_t *stop = part + table->part_counts[t];
+      if (table->part_counts[t] > 1) memcpy(found, lookup->atoms + *part++ * rows + first, count * sizeof *found);
+      else memset(found, 0, sizeof found);
+      while (part < stop) descend(level_of(table, level++), lookup->atoms + *part++ * rows + first, count, found);
+      for (int64_t k = 0; k < count; k++) all[k * templates + t] = found[k] < 0 ? -1 : first_feature + found[k];
+      first_feature += table->key_starts[level] - table->key_starts[level - 1];
+    }
+    for (; row < first + count; row++) {
+      lookup->starts[row] = kept;
+      for (int64_t t = 0; t < templates; t++, all++) {
+        int32_t feature = lookup->ids[kept] = *all;
+        kept += feature >= 0;
+      }
+    }
+  }
+  while (row <= rows) lookup->starts[row++] = kept;
+  return 0;
+}
+
+#endif

@@ -1,0 +1,126 @@
+"""Looking features up in C and in NumPy, against plain Python."""
+
+import pickle
+import subprocess
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_equal
+
+import ebmdsl
+from ebmdsl.backends import c_compiler, ops
+from ebmdsl.data import native
+from ebmdsl.data.dataset import Coded, FeatureRows
+from ebmdsl.data.features.named import NamedFeatures
+from ebmdsl.data.features.templates import TemplateFeatures
+from ebmdsl.data.spans import Spans
+from ebmdsl.data.text import MARKS
+from tests.support.paths import ROOT
+
+# Strings of every length around those at which the hash changes its method, with awkward characters.
+NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]), max_size=6).map(
+    "".join
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def c_for_any_work():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "LEAST_WORK", 0)
+        yield
+
+
+def listed(rows):
+    return [rows.ids[start:stop].tolist() for start, stop in zip(rows.starts, rows.starts[1:], strict=False)]
+
+
+@given(st.lists(NAMES), st.booleans())
+def test_strings_are_numbered_as_they_first_occur(strings, is_native):
+    strings = strings + strings[::2]
+    coded, expected = Spans.of(strings).coded(is_native), Coded.of(strings)
+    assert list(Spans.of(strings)) == strings and coded.values == expected.values
+    assert_equal(coded.codes, expected.codes)
+
+
+def test_the_table_of_strings_grows():
+    strings = [f"word {n % 20_000}" for n in range(30_000)]
+    assert_equal(Spans.of(strings).coded(is_native=True).codes, np.arange(30_000) % 20_000)
+
+
+@given(st.sets(NAMES), st.lists(st.lists(NAMES)), st.sampled_from([None, np.float32, np.float64]), st.booleans())
+def test_named_features_keep_the_known_ones_and_their_values(known, rows, dtype, is_native):
+    rows = [[*row, *sorted(known)[::2]] if row else row for row in rows * 3]
+    features, names = NamedFeatures(sorted(known)), [name for row in rows for name in row]
+    starts, coded = ops.starts(np.array(list(map(len, rows)), int)), Coded.of(names)
+    scales = dtype and np.arange(len(names), dtype=dtype)
+    for ids, strings in [(coded.codes, coded.values), (np.arange(len(names)), Spans.of(names))]:
+        found = features.encode(FeatureRows(starts, ids, scales, strings), is_native)
+        assert listed(found) == [[features.names.index(name) for name in row if name in known] for row in rows]
+        assert found.ids.dtype == np.int32
+        assert_equal(found.scales, dtype and scales[[name in known for name in names]])
+
+
+@given(st.integers(0, 999), st.lists(st.integers(1, 4), min_size=1, max_size=4), st.sampled_from([0, 1, 64, 150]))
+def test_template_features_are_the_combinations_that_training_met(seed, part_counts, rows):
+    random, signatures = np.random.default_rng(seed), [(f"t{n}", count) for n, count in enumerate(part_counts)]
+    picks = [random.integers(3, size=count) for count in part_counts]  # so that templates share parts
+
+    def data(words, count):
+        strings = [*MARKS, *map(str, random.permutation(words))]
+        arrays = list(random.integers(len(strings), size=(3, count)))
+        parts = [[arrays[n] for n in chosen] for chosen in picks]
+        names = [
+            [f"t{n}=" + "|".join(strings[part[row]] for part in template) for n, template in enumerate(parts)]
+            for row in range(count)
+        ]
+        return strings, parts, names
+
+    *training, met = data(list("abc"), random.choice([0, 40]))
+    features, learned = TemplateFeatures.learn(signatures, *training)
+    number_of = {name: number for number, name in enumerate(features.names)}
+    assert listed(learned) == [[number_of[name] for name in row] for row in met]
+    *test, names = data(list("bcde"), rows)
+    expected = [[number_of[name] for name in row if name in number_of] for row in names]
+    assert listed(features.encode(*test, True)) == listed(features.encode(*test, False)) == expected
+    assert listed(pickle.loads(pickle.dumps(features)).encode(*test, True)) == expected
+
+
+def test_every_form_of_features_gives_the_same_answers_on_both_back_ends():
+    rows = [["a", "b"], [], ["b", "new", "c"]]
+    forms = [
+        rows,
+        tuple(map(tuple, rows)),
+        [dict.fromkeys(row, 1) for row in rows],
+        [[(name, 1.0) for name in row] for row in rows],
+        [["a", np.str_("b")], {}, {"b": True, "new": 7.5, "c": np.float32(1)}],
+    ]
+    energies = []
+    for backend in ("c", "numpy"):
+        model = ebmdsl.compile(ROOT / "models/crfsuite.ebm", backend=backend)
+        model.fit([{"x": [["a", "b"], {"c": 2.5}, ["b"]], "y": ["p", "q", "q"]}], epochs=3)
+        for x in forms:
+            energies += [model.predict(data)[0].energy for data in ([{"x": x}], model.read([{"x": x}]))]
+    assert_allclose(energies, energies[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (["a", 3], r"x\[1\] holds 3: a feature is a name"),
+        ({"a": "b"}, r"x\[1\] holds \('a', 'b'\)"),
+        ({"a": 1, "b": np.nan}, r"x\[1\] feature 'b' is NaN"),
+        ({"a": 10**400}, r"x\[1\] feature 'a' is 1000.*must be a number"),
+        ("ab", r"x\[1\] is 'ab': it must be a list of names"),
+    ],
+)
+def test_a_bad_feature_is_named(row, message):
+    model = ebmdsl.compile(ROOT / "models/crfsuite.ebm")
+    with pytest.raises(ebmdsl.DataError, match=f"sample 0: input {message}"):
+        model.read([{"x": [type(row)(), row] if row != "ab" else [[], row]}])
+
+
+def test_the_look_up_links_with_the_c_library_alone(tmp_path):
+    (source := tmp_path / "alone.c").write_text(f'#include "{ROOT}/ebmdsl/data/features/lookup.h"\nint main(void) {{}}')
+    subprocess.run([*c_compiler.find(), str(source), "-o", str(tmp_path / "alone")], check=True)
