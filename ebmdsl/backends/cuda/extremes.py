@@ -1,6 +1,7 @@
 """The extremes of many arrays on the device at once, so that the host waits once and not twice for each."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def extremes_on_device(arrays: Sequence[Array]) -> list[Extremes]:
     found = device.cupy.empty((len(arrays), blocks * threads // WARP, 4), dtype)
     for first in range(0, len(arrays), _ARRAYS_A_LAUNCH):
         group = [_dense(array) for array in arrays[first : first + _ARRAYS_A_LAUNCH]]
-        arguments = [argument for array in group for argument in (array, np.int64(array.size))]
+        arguments: list[Any] = [argument for array in group for argument in (array, np.int64(array.size))]
         arguments += [None, np.int64(0)] * (_ARRAYS_A_LAUNCH - len(group))
         arguments += [np.int32(blocks), found[first:]]
         device.launch(products_source(dtype), "find_extremes", len(group) * blocks, threads, *arguments)
