@@ -60,11 +60,11 @@ def made_up_pair(height, width):
     return {"left": left + random.integers(-20, 21, size=left.shape), "right": right}
 
 
-def loopy(title, pair, threads, few=10, many=110):
+def loopy(title, pair, threads, few=10, many=110, schedule="parallel"):
     """The difference between a long run and a short one leaves out what either side does once."""
 
     def run(backend, iterations):
-        options = ebmdsl.Inference("loopy", iterations, damping=0.5, tolerance=0, schedule="parallel", polish=False)
+        options = ebmdsl.Inference("loopy", iterations, damping=0.5, tolerance=0, schedule=schedule, polish=False)
         model = ebmdsl.compile(stereo.MODEL, backend=backend, threads=threads, inference=options)
         packed = model.read([pair])
         return waiting(lambda: model.predict(packed)[0])
@@ -78,8 +78,24 @@ def loopy(title, pair, threads, few=10, many=110):
     times = [(b - a) / (many - few) for a, b in zip(short, long, strict=True)]
     same = np.mean(np.array(expected["d"]) == found["d"])
     agreement = f"after {many}: energy {expected.energy:,.0f}, {found.energy:,.0f}; {same:.0%} of the labels the same"
-    work = f"{title}, one loopy min-sum iteration (aim on an H100: {AIMED_ITERATION})"
-    yield Row(work, "ebmdsl, C", *times, agreement)
+    aim = f" (aim on an H100: {AIMED_ITERATION})" if schedule == "parallel" else ""
+    yield Row(f"{title}, one {schedule} loopy min-sum iteration{aim}", "ebmdsl, C", *times, agreement)
+
+
+def default_prediction(title, pair, threads, levels=16):
+    """TRW-S. The two back ends sweep in different orders, so each energy is checked against the other's bound."""
+
+    def run(backend):
+        model = ebmdsl.compile(stereo.MODEL, backend=backend, threads=threads, consts={"levels": levels})
+        return waiting(lambda: model.predict([pair])[0])
+
+    sides = [run(backend) for backend in ("c", "cuda")]
+    expected, found = (side() for side in sides)
+    require(found.bound <= expected.energy and expected.bound <= found.energy, "a bound is above an energy")
+    require(abs(found.energy - expected.energy) < 0.01 * expected.energy, f"{expected.energy}, {found.energy}")
+    agreement = f"energy {expected.energy:,.0f}, {found.energy:,.0f}; bound {expected.bound:,.0f}, {found.bound:,.0f}"
+    work = f"{title} at {levels} labels, with default settings"
+    yield Row(work, "ebmdsl, C", *side_by_side(*sides, rounds=3), agreement)
 
 
 def main():
@@ -100,7 +116,9 @@ def main():
     print(HEADER, flush=True)
     images = ("Tsukuba", stereo.read_pair(options.data)) if options.data else ("Made-up images", made_up_pair(*TSUKUBA))
     benchmarks = [chains(shape, options.threads) for shape in (AIMED_SHAPE, *pytorch_crf.SHAPES)]
-    for benchmark in (*benchmarks, loopy(*images, options.threads)):
+    benchmarks += [loopy(*images, options.threads, schedule=schedule) for schedule in ("parallel", "sequential")]
+    benchmarks += [default_prediction(*images, options.threads, levels) for levels in (16, 17)]
+    for benchmark in benchmarks:
         for row in benchmark:
             print(row, flush=True)
 
