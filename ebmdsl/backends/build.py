@@ -7,6 +7,7 @@ import os
 import platform
 import shlex
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,24 +71,24 @@ def array_sources(backend: str, dtype: np.dtype[Any], has_nets: bool) -> dict[st
     return {"products.c": products_source(dtype)} | ({"windows.c": convolution_source(dtype)} if has_nets else {})
 
 
-def build(source: str) -> ctypes.CDLL:
+def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     """The loaded library for some C source, compiled only if no cache has it. Raises BackendError on failure."""
     while source not in _loaded:
         check_cancelled()
         if (lock := _building.setdefault(source, threading.Lock())).acquire(timeout=POLL_SECONDS):
             try:
                 if source not in _loaded:
-                    _loaded[source] = interrupts.connect(_build(source))
+                    _loaded[source] = interrupts.connect(_build(source, flags))
             finally:
                 lock.release()
     return _loaded[source]
 
 
-def _build(source: str) -> ctypes.CDLL:
+def _build(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     compiler = c_compiler.find()
     target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
-    command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *extra]
+    command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *flags, *extra]
     entry = cache.entry(".so", source, *command, c_compiler.identity(compiler), _processor())
     try:
         return _load(cache.kept(entry, lambda: c_compiler.compiled(source, command)), entry)

@@ -31,6 +31,11 @@ def firsts(counts: Array) -> Array:
     return starts(counts)[:-1]
 
 
+def last(values: Array) -> int:
+    """The last of some integers."""
+    return int(values[-1])
+
+
 def longest(counts: Array) -> int:
     """The largest count, or 0 if there are none."""
     return int(counts.max(initial=0))

@@ -24,7 +24,7 @@ from ebmdsl.errors import Diagnostic, Source, Span
 from ebmdsl.program.program import Loss, Program
 
 if TYPE_CHECKING:
-    from ebmdsl.compiler.driver import Job, Recognised
+    from ebmdsl.compiler.driver import Job, OtherLoss, Recognised
     from ebmdsl.compiler.semantics.graph import Graph
 
 
@@ -38,8 +38,9 @@ class Compilation:
 
     def __init__(self, origin: Source, constants: Mapping[str, Any], candidates: int, is_kept: bool) -> None:
         self.origin, self.constants, self._candidates = origin, given_constants(constants), candidates
-        self.source, code, warnings = marshal.loads(cache.kept(self._entry() if is_kept else None, self._compile))
-        self.program: Program = _run(self.source, code, {})["PROGRAM"]
+        self._is_kept = is_kept
+        self.source, code, warnings = marshal.loads(cache.kept(self._entry(".program"), self._compile))
+        self.program: Program = self._module(self.source, code, {}, None)["PROGRAM"]
         self.warnings = [
             Diagnostic(message, place and Span(Source(*place[:2]), *place[2:]), hint, "warning")
             for message, place, hint in warnings
@@ -54,9 +55,30 @@ class Compilation:
         """A loss that the module lacks, or one that also has the gradients of some inputs."""
         from ebmdsl.compiler import driver
 
-        source = driver.loss_source(self._job, self._recognised, text, inputs)
-        loss: Loss = _run(source, _as_code(source), {"ENERGY": self.program.energy})["LOSS"]
+        source = driver.loss_source(self._job, self._recognised, which := (text, tuple(inputs)))
+        loss: Loss = self._module(source, _as_code(source), {"ENERGY": self.program.energy}, which)["LOSS"]
         return loss
+
+    def fused_sources(self, language: str, loss: OtherLoss | None = None) -> dict[str, str]:
+        """By file name, the fused form of the program or of another loss: fused.py, and its loops in "c" or "cu"."""
+
+        def generate() -> bytes:
+            from ebmdsl.compiler import driver
+
+            return marshal.dumps(driver.fused_sources(self._job, self._recognised, loss, language))
+
+        return dict(marshal.loads(cache.kept(self._entry(".fused", language, ascii(loss)), generate)))
+
+    def _module(self, source: str, code: CodeType, names: dict[str, Any], loss: OtherLoss | None) -> dict[str, Any]:
+        """Runs a generated module, and tells it how to get its fused form."""
+        sources = functools.cache(lambda language: self.fused_sources(language, loss))
+
+        def load(language: str) -> dict[str, Any]:
+            text = sources(language)["fused.py"]
+            return _run(text, _as_code(text), {"read": lambda name: sources(name.rpartition(".")[2])[name]})
+
+        _run(source, code, names)["FUSED"].load = load
+        return names
 
     @property
     def _job(self) -> Job:
@@ -79,9 +101,9 @@ class Compilation:
         warnings = [(w.message, w.span and _plain_span(w.span), w.hint) for w in self.graph.warnings]
         return marshal.dumps((source, code, warnings))
 
-    def _entry(self) -> Path | None:
-        """The cache's file for this model and this compiler; None if the compiler's version cannot be told."""
-        if (compiler := own_code.identity()) is None:
+    def _entry(self, suffix: str, *details: str) -> Path | None:
+        """A file of the cache for this model and this compiler; None if none is kept, or its version cannot be told."""
+        if not self._is_kept or (compiler := own_code.identity()) is None:
             return None
         constants = [
             (name, value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest())
@@ -89,7 +111,7 @@ class Compilation:
         ]
         model = self.origin.name, self.origin.text, constants, self._candidates
         tools = sys.version, sys.flags.optimize, np.__version__
-        return cache.entry(".program", compiler, ascii(tools), ascii(model))
+        return cache.entry(suffix, compiler, ascii(tools), ascii(model), *details)
 
 
 def _plain_span(span: Span) -> tuple[str, str, int, int]:

@@ -1,4 +1,7 @@
-"""The compiler's passes, in order, from a model's source to the generated Python module.
+"""The compiler's passes, from a model's source to the generated Python, C and CUDA.
+
+They branch after `precision`. One branch gives the NumPy program, and the other its *fused* form, which calls generated
+loops.
 
 `ebmdsl compile MODEL --show PASS` prints the result of any of them. To add a pass, give it a line in `PASSES`.
 
@@ -13,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ebmdsl.compiler import printing
 from ebmdsl.compiler.codegen.assemble import lower_loss, lower_program
+from ebmdsl.compiler.codegen.fused import fuse, write_fused, write_units
 from ebmdsl.compiler.codegen.module import Module, write_module
 from ebmdsl.compiler.codegen.python import write_function
 from ebmdsl.compiler.ir.array_function import ArrayFunction
@@ -42,6 +46,10 @@ class Job:
     candidates: int = 0  # how many values of a variable importance sampling draws; 0 for none
 
 
+# The formula of a loss, or None for the model's own; and the inputs that get a gradient, as parameters do.
+OtherLoss = tuple[str | None, tuple[str, ...]]
+
+
 class Recognised(NamedTuple):
     """The result of the front end: the checked graph, and the structures that cover it."""
 
@@ -50,8 +58,9 @@ class Recognised(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """`run` takes the job and the result of the pass before. `show` turns its own result into text."""
+    """`run` takes the job and the result of the pass named `after`. `show` turns its own result into text."""
 
+    after: str | None
     summary: str
     run: Callable[[Job, Any], Any]
     show: Callable[[Any], str]
@@ -63,33 +72,48 @@ def _show_parsed(parsed: Parsed) -> str:
     return printing.syntax_tree(parsed.statements)
 
 
-def _on_functions(summary: str, transform: Callable[[ArrayFunction], ArrayFunction]) -> Pass:
-    return Pass(summary, lambda job, module: module.mapped(transform), printing.module)
+def _on_functions(after: str, summary: str, transform: Callable[[ArrayFunction], ArrayFunction]) -> Pass:
+    return Pass(after, summary, lambda job, module: module.mapped(transform), printing.module)
+
+
+def _rendering(summary: str, language: str) -> Pass:
+    return Pass("fusion", summary, lambda job, module: write_units(module, language), printing.files)
 
 
 PASSES: dict[str, Pass] = {
-    "parse": Pass("Parses the source into a syntax tree", lambda job, _: parse_model(job.source), _show_parsed),
+    "parse": Pass(None, "Parses the source into a syntax tree", lambda job, _: parse_model(job.source), _show_parsed),
     "check": Pass(
+        "parse",
         "Resolves names and types, and splits the rules into terms over scalar expressions",
         lambda job, parsed: checker.check_model(job.source, job.constants, parsed),
         printing.graph,
     ),
     "recognise": Pass(
+        "check",
         "Finds the structures that cover the energy",
         lambda job, graph: Recognised(graph, recognise(graph)),
         lambda result: printing.recognition(result.recognition),
     ),
     "lower": Pass(
+        "recognise",
         "Turns the terms and formulas into functions of whole-batch tensors",
         lambda job, result: lower_program(result.graph, result.recognition, job.candidates),
         printing.module,
     ),
-    "autodiff": _on_functions("Adds each function's backward pass", differentiate),
-    "sizes": _on_functions("Adds checks that refuse loops and arrays that cannot fit", with_size_checks),
-    "precision": _on_functions("Rounds real data to the model's dtype, as late as possible", with_rounding),
-    "placement": _on_functions("Adds the moves between the host and the device", with_moves),
-    "slicing": _on_functions("Computes wide intermediate arrays a slice at a time", with_slicing),
-    "emit": Pass("Writes the Python module", lambda job, module: write_module(module), str.rstrip),
+    "autodiff": _on_functions("lower", "Adds each function's backward pass", differentiate),
+    "sizes": _on_functions("autodiff", "Adds checks that refuse loops and arrays that cannot fit", with_size_checks),
+    "precision": _on_functions("sizes", "Rounds real data to the model's dtype, as late as possible", with_rounding),
+    "placement": _on_functions("precision", "Adds the moves between the host and the device", with_moves),
+    "slicing": _on_functions("placement", "Computes wide intermediate arrays a slice at a time", with_slicing),
+    "emit": Pass("slicing", "Writes the NumPy program", lambda job, module: write_module(module), str.rstrip),
+    "fusion": Pass(
+        "precision", "Fuses runs of operations into loop nests", lambda job, module: fuse(module), printing.module
+    ),
+    "host": Pass(
+        "fusion", "Writes the Python that calls the loops", lambda job, module: write_fused(module), str.rstrip
+    ),
+    "c": _rendering("Writes the loops in C", "c"),
+    "cuda": _rendering("Writes the loops in CUDA", "cu"),
 }
 
 
@@ -104,16 +128,27 @@ def program_source(job: Job, model: Recognised) -> str:
     return str(_run(job, model, _names("lower", "emit"), VERIFY))
 
 
-def loss_source(job: Job, model: Recognised, text: str | None, inputs: Sequence[str]) -> str:
-    """A module that defines LOSS, given the program's ENERGY.
+def loss_source(job: Job, model: Recognised, loss: OtherLoss) -> str:
+    """A module that defines LOSS, given the program's ENERGY."""
+    return str(_run(job, _lowered(job, model, loss), _names("autodiff", "emit"), VERIFY))
 
-    `text` is the loss's formula, or None for the model's own. `inputs` get a gradient, as parameters do.
-    """
+
+def fused_sources(job: Job, model: Recognised, loss: OtherLoss | None, language: str) -> dict[str, str]:
+    """By file name, the fused form of the program or of another loss: fused.py, and its loops in "c" or "cu"."""
+    module = _run(job, _lowered(job, model, loss), _names("autodiff", "fusion"), VERIFY)
     with refusing_depth(job.source):
-        module = lower_loss(model.graph, model.recognition, job.candidates, text, inputs)
+        return {"fused.py": write_fused(module), **write_units(module, language)}
+
+
+def _lowered(job: Job, model: Recognised, loss: OtherLoss | None) -> Module:
+    with refusing_depth(job.source):
+        if loss is None:
+            module = lower_program(model.graph, model.recognition, job.candidates)
+        else:
+            module = lower_loss(model.graph, model.recognition, job.candidates, *loss)
     if VERIFY:
         _verify(module, "lower")
-    return str(_run(job, module, _names("autodiff", "emit"), VERIFY))
+    return module
 
 
 def function_source(name: str, purpose: str, function: ArrayFunction) -> str:
@@ -151,9 +186,8 @@ def refusing_depth(source: Source) -> Iterator[None]:
 
 
 def _names(first: str, last: str) -> list[str]:
-    """The passes from `first` to `last`, both included."""
-    names = list(PASSES)
-    return names[names.index(first) : names.index(last) + 1]
+    """The passes that lead from `first` to `last`, both included."""
+    return [last] if last == first else [*_names(first, PASSES[last].after or first), last]
 
 
 def _run(job: Job, result: Any, names: Sequence[str], verifies: bool) -> Any:

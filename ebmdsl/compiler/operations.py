@@ -107,6 +107,7 @@ class Op(StrEnum):
     NORMALISED_BACKWARD = auto()
     TO_DEVICE = auto()
     TO_HOST = auto()
+    LOOPS = auto()
     SLICED = auto()
     ARGUMENT = auto()
 
@@ -117,6 +118,8 @@ REAL_FUNCTIONS = {
     **dict.fromkeys((Op.SIGMOID, Op.SOFTPLUS, Op.RELU), 1),
     **dict.fromkeys((Op.DIVIDE, Op.LOGADDEXP, Op.TIMES), 2),
 }
+# These take tens of instructions each.
+TRANSCENDENTAL = (Op.EXP, Op.LOG, Op.TANH, Op.SIN, Op.COS, Op.SIGMOID, Op.SOFTPLUS, Op.LOGADDEXP)
 # These give the kind of their operands.
 ARITHMETIC = {
     **dict.fromkeys((Op.NEGATIVE, Op.ABS, Op.SIGN, Op.FLOOR), 1),

@@ -9,6 +9,7 @@ from typing import Any
 from ebmdsl.compiler.codegen.module import Module
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.tensor import Axis, Call, Name, SlicedFunction, Tensor, topological_order
+from ebmdsl.compiler.loops.nest import Nest
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -157,6 +158,11 @@ def recognition(found: Recognition) -> str:
     return "\n".join([*lines, f"order of the discrete variables: {', '.join(order) or 'none'}"])
 
 
+def files(texts: dict[str, str]) -> str:
+    """Some C or CUDA files, each under its name."""
+    return "\n".join(f"/* {name} */\n\n{text}" for name, text in texts.items()).rstrip()
+
+
 def module(lowered: Module) -> str:
     """Each function, with a line for each tensor: its name, kind, axes and operation, and the stage that knows it."""
     return "\n\n".join(_block(f"function {f.name}  # {f.purpose}", _function(f.body)) for f in lowered.functions)
@@ -198,6 +204,8 @@ def _attributes(attributes: Any) -> list[str]:
             return [text]
         case Call(function, literals):
             return [function, *literals]
+        case Nest():
+            return [attributes.name]
         case SlicedFunction():
             return [f"sliced_count={attributes.sliced_count}"]
     return [f"{name}={value!r}" for name, value in zip(attributes._fields, attributes, strict=True)]

@@ -46,6 +46,7 @@ class Batch:
     labels_met: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     threads: int = 1  # how many may work on this batch together
     is_widened: bool = False  # `dtype` is float64 though the model's is float32
+    is_fused: bool = False  # generated loops compute its tables, in place of NumPy
     shared: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # the results of `once`
 
     def __getitem__(self, samples: Rows) -> "Batch":

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import DataError, Diagnostic, PlanError
 
@@ -59,6 +60,18 @@ def require_rows(where: str, counts: Array) -> None:
     if (rows := counts.sum(dtype=float)) > max_rows():
         problem = f"{where}: its loops have {rows:,.0f} steps, and the limit is {max_rows():,}"
         raise PlanError([Diagnostic(problem, None, "all steps are listed before 'where' or 'if' drops any")])
+
+
+def row_starts(where: str, samples: int, *extents: Array | int) -> Array:
+    """The first row of each sample, and then the number of rows, for nested loops with these extents.
+
+    An extent is a number, or has one for each sample. Raises a PlanError if the loops are too long.
+    """
+    counts = np.ones(samples)  # in floats, which cannot wrap
+    for extent in extents:
+        counts *= extent
+        require_rows(where, counts)
+    return ops.starts(counts.astype(np.int64))
 
 
 def require_entries(where: str, batch: "Batch", *lengths: int) -> None:

@@ -50,6 +50,11 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     return [Block(plan, batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
 
+def table_bytes(program: Program, batch: Batch) -> int:
+    """An estimate of the size of a batch's largest table, which stands for the work of evaluating it."""
+    return int(_table_bytes(program, batch, math.inf).sum()) if batch.count else 0
+
+
 def _policy(plan: Plan, batch: Batch, most_values: float) -> BlockPolicy:
     widths = {name: int(min(width, most_values)) for name, width in widths_in(batch).items()}
     return plan.refined(widths).block_policy(widths)

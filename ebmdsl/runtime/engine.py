@@ -35,10 +35,11 @@ from ebmdsl.program.schema import Label
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import real_type, thread_count, valid_beta
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.blocking import split_into_blocks
+from ebmdsl.runtime.blocking import split_into_blocks, table_bytes
 from ebmdsl.runtime.device_memory import each_block, reports_full_memory
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Prepared
+from ebmdsl.runtime.tiering import WorkMeter
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Engine:
         self.chosen_latents: str | None = None  # "min" or "sum", if the user set `Model.latents`
         self.cached_latent_plan: LatentPlan | None = None  # None has `latent_plan` work it out again
         self.random_calls = 0  # evaluations of a loss that draws samples; it seeds the next one
+        self.work = WorkMeter()
         self._compiler = compiler
         self._query_packer: Packer | None = None
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
@@ -110,6 +112,11 @@ class Engine:
     def kernels(self) -> Kernels:
         """The back end's kernels for the present dtype."""
         return self._kernels.in_float64 if self.params.dtype == np.float64 else self._kernels
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether generated loops compute the tables. Once they do, they go on doing so; see tiering.py."""
+        return self.work.is_fused(self._kernels.name)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -185,7 +192,10 @@ class Engine:
 
     def batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:
         """The dataset with all that generated code reads beside it. Its labels and features are not encoded yet."""
-        return Batch(dataset, vocabulary, self.constants, self.dtype, self.kernels, self.inference, TextPool())
+        kernels, is_fused = self.kernels, self.is_fused
+        return Batch(
+            dataset, vocabulary, self.constants, self.dtype, kernels, self.inference, TextPool(), is_fused=is_fused
+        )
 
     def prepare(self, dataset: Dataset, uses_labels: bool, learning: Vocabulary | None = None) -> Prepared:
         """The dataset encoded and cut into blocks. The dataset keeps the result for the next call.
@@ -202,7 +212,13 @@ class Engine:
             or prepared.batch.vocabulary is not vocabulary
             or prepared.batch.kernels is not self.kernels
         ):
-            batch = encode(self.program, self.batch(dataset, vocabulary))
+            prepared, batch = None, encode(self.program, self.batch(dataset, vocabulary))
+        else:
+            batch = prepared.batch
+        if not self.is_fused:
+            self.work.add(table_bytes(self.program, batch))
+        if prepared is None or batch.is_fused != self.is_fused:
+            batch = batch if batch.is_fused == self.is_fused else dataclasses.replace(batch, is_fused=self.is_fused)
             blocks = split_into_blocks(self.plan, batch, self.threads)
             prepared = dataset.prepared = Prepared(dataset.columns, batch, blocks)
         if uses_labels and prepared.unknown_labels:

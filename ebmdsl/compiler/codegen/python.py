@@ -28,8 +28,10 @@ from ebmdsl.compiler.ir.tensor import (
     Stage,
     Tensor,
     axes_of,
+    reads_samples,
     topological_order,
 )
+from ebmdsl.compiler.loops.nest import Nest
 from ebmdsl.compiler.operations import Op
 
 # Names that generated code already uses, which no tensor may take.
@@ -47,6 +49,7 @@ _RESERVED = {
     "shared",
     "backward",
     "len",
+    "require_none",
     "inf",
     "nan",
     *keyword.kwlist,
@@ -88,14 +91,19 @@ def comment(text: str) -> str:
 
 def write_function(name: str, purpose: str, function: ArrayFunction) -> str:
     """The source of `def name(batch)`, for a function that has been through the driver's passes."""
-    return _Writer(function).write(name, purpose)
+    return _Writer(name, function).write(purpose)
+
+
+def nest_name(function: str, nest: Nest) -> str:
+    """The name of a nest in C and CUDA. In capitals, it is the name of its declaration in Python."""
+    return f"{function}_{nest.name}"
 
 
 class _Writer:
     """Writes one function. `_stage` says where each tensor is computed, and `_uses` the stage of each read of it."""
 
-    def __init__(self, function: ArrayFunction) -> None:
-        self._function = function
+    def __init__(self, name: str, function: ArrayFunction) -> None:
+        self._name, self._function = name, function
         self._code: dict[Tensor, _Code] = {}  # how later lines refer to a tensor: a name, or its expression
         self._taken = set(_RESERVED)
         self._named: list[Tensor] = []  # those of the shared stage that have a variable
@@ -103,11 +111,12 @@ class _Writer:
         forward = [*function.checks, *function.fixed, *function.values]
         features = [leaf.args[0] for leaf in function.leaf_gradients if leaf.op == Op.FEATURE_PRODUCT]
         self._order = topological_order(function.roots)
+        self._taken |= {nest_name(name, t.get(Nest)).upper() for t in self._order if t.op == Op.LOOPS}
         # What only the derivative needs waits for it, unless the batch alone decides it.
         early = set(topological_order([*function.queries, *function.points, *forward]))
         self._stage = {t: t.stage if t in early or t.stage == Stage.BATCH else Stage.BACKWARD for t in self._order}
         for tensor in self._order:
-            is_same_for_all = tensor.stage == Stage.BATCH and not _reads_samples(tensor)
+            is_same_for_all = tensor.stage == Stage.BATCH and not reads_samples(tensor)
             if is_same_for_all and all(self._stage[a] == Stage.SHARED for a in tensor.args):
                 self._stage[tensor] = Stage.SHARED
         self._uses: dict[Tensor, list[Stage]] = collections.defaultdict(list)
@@ -129,7 +138,7 @@ class _Writer:
             for root in roots:
                 self._uses[_unlabelled(root)].append(stage)
 
-    def write(self, name: str, purpose: str) -> str:
+    def write(self, purpose: str) -> str:
         function = self._function
         shared, prepare, evaluate, at, backward = self._lines.values()
         for_points = set(topological_order(function.point_gradients))
@@ -152,7 +161,7 @@ class _Writer:
             arguments = ["params", *self._texts(function.queries)]
             body += ["", *_definition("evaluate", arguments, evaluate + at, result), ""]
             callback = "evaluate"
-        return "\n".join(_definition(name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
+        return "\n".join(_definition(self._name, ["batch"], body, f"{self._list(function.fixed)}, {callback}"))
 
     def _once(self, lines: Sequence[str]) -> list[str]:
         """The lines of the shared stage as a function, and its call."""
@@ -183,7 +192,8 @@ class _Writer:
             return
         code, stage = self._expression(tensor), self._stage[tensor]
         is_brief = self._uses[tensor] == [stage] and len(code.text) <= _LONGEST_INLINE and not tensor.name
-        if tensor in self._function.checks:
+        is_brief &= tensor not in self._function.checks
+        if tensor in self._function.checks and not self._uses[tensor]:
             self._lines[stage].append(code.text)
         elif is_brief or tensor.op in (Op.CONST, Op.RELABEL) or code.text in ("batch", "batch.count"):
             self._code[tensor] = code
@@ -243,6 +253,8 @@ class _Writer:
             case Op.FEATURE_PRODUCT:
                 parameter, feature_axis = tensor.get(FeatureProduct)
                 return _call("params.product", ascii(parameter), str(feature_axis), *texts)
+            case Op.LOOPS:
+                return _call(nest_name(self._name, tensor.get(Nest)).upper(), "batch.kernels", "batch.threads", *texts)
             case Op.SLICED:
                 inner = tensor.get(SlicedFunction)
                 count, name = len(inner.arguments), self._define(inner, self._lines[self._stage[tensor]])
@@ -303,11 +315,6 @@ class _Writer:
             return _call(call.function, *call.literals, *texts)
         function = {Op.TO_REAL: "batch.real", Op.TO_INT: "ops.to_integer"}.get(op)
         return _call(function or f"{'ops' if hasattr(ops, op) else 'np'}.{op}", *texts)
-
-
-def _reads_samples(tensor: Tensor) -> bool:
-    is_of_batch = tensor.calls("batch.column") or (tensor.op == Op.MEMBER and tensor.get(Name).text == "batch.count")
-    return is_of_batch or tensor.ragged_axis is not None
 
 
 def _unlabelled(tensor: Tensor) -> Tensor:

@@ -185,6 +185,7 @@ def _gradients(
             found[tensor].called(f"d_{tensor.name}")
         if tensor in leaves:
             continue
+        builder.span = tensor.span
         for arg, gradient in zip(tensor.args, _pull_back(builder, found[tensor], tensor), strict=False):
             if arg in active and gradient is not None:
                 extra = [axis for axis in tensor.axes if axis not in arg.axes and tensor.op in _BROADCASTING]

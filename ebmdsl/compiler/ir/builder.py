@@ -84,10 +84,16 @@ class Builder:
 
     def expand(self, parent: RaggedAxis, counts: Tensor, name: str) -> tuple[RaggedAxis, Tensor]:
         """An axis with `counts` rows for each of the parent's, and each row's number among those."""
-        counts = self.spread(counts, [parent])
-        child = self._child(parent, "ops.segment_ids", counts, name)
-        child.counts = counts
-        return child, self.call("ops.ordinals", counts, axes=[child]).called(name)
+        spread = self.spread(counts, [parent])
+        child = self._child(parent, "ops.segment_ids", spread, name)
+        child.counts, child.extent = spread, child.extent or counts
+        child.ordinals = self.call("ops.ordinals", spread, axes=[child]).called(name)
+        return child, child.ordinals
+
+    def expansion(self, counts: Tensor) -> RaggedAxis:
+        """The axis that `expand` made, whose `counts` these are."""
+        axis: RaggedAxis = self._axes["ops.segment_ids", counts]
+        return axis
 
     def filter(self, parent: RaggedAxis, condition: Tensor, name: str) -> RaggedAxis:
         """An axis with those of the parent's rows at which the condition holds."""

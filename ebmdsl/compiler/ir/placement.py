@@ -10,11 +10,12 @@ import functools
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.tensor import Scatter, Tensor, topological_order
+from ebmdsl.compiler.loops.nest import Nest
 from ebmdsl.compiler.operations import SEGMENT_REDUCTIONS, Op
 
 _ALWAYS_ON_DEVICE = (
     *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.QUERY, Op.COTANGENT, Op.POINTS),
-    *(Op.TO_REAL, Op.DISTANCES, Op.NORMALISED),
+    *(Op.TO_REAL, Op.DISTANCES, Op.NORMALISED, Op.LOOPS),
 )
 # These take all of their operands on the host, wherever their result is.
 _OPERANDS_ON_HOST = (Op.CALL, Op.MAP, Op.MEMBER, Op.IOTA, Op.FEATURE_PRODUCT)
@@ -26,6 +27,8 @@ def _array_operands(tensor: Tensor) -> int:
         return 0
     if tensor.op in (Op.DISTANCES, Op.DISTANCES_BACKWARD):
         return 3 if tensor.op == Op.DISTANCES else 4
+    if tensor.op == Op.LOOPS:
+        return tensor.get(Nest).array_count
     if tensor.op == Op.SCATTER:
         return 1 + tensor.get(Scatter).index_count
     return 1 if tensor.op == Op.ARRANGE or tensor.op in SEGMENT_REDUCTIONS.values() else len(tensor.args)

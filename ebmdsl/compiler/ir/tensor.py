@@ -33,6 +33,7 @@ variable read. A *query* is a reduction of the energy in a loss, such as `min(E 
 | DISTANCES | as in `backends/pairwise.py` | | scaled squared distances |
 | DISTANCES_BACKWARD | a cotangent, and the same | `Position` | the cotangent of that operand |
 | TO_DEVICE, TO_HOST | a tensor | | the same numbers, moved |
+| LOOPS | those of its nest | `Nest` | what that loop nest computes; see `loops/nest.py` |
 | SLICED | those of its function | `SlicedFunction` | that function, computed a slice at a time |
 | ARGUMENT | | | an argument of a `SlicedFunction` |
 """
@@ -43,6 +44,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from ebmdsl.backends.convolution.arrays import Window
+from ebmdsl.compiler.loops.nest import Nest
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics.expr import Kind
 from ebmdsl.errors import Span
@@ -107,7 +109,7 @@ class SlicedFunction(NamedTuple):
     result: "Tensor"
 
 
-Attributes = Constant | Name | Position | Call | Scatter | FeatureProduct | SlicedFunction | Window | None
+Attributes = Constant | Name | Position | Call | Scatter | FeatureProduct | Nest | SlicedFunction | Window | None
 _A = TypeVar("_A", bound=Attributes)
 
 # The operations that cannot run at BATCH, whatever their operands.
@@ -135,6 +137,8 @@ class RaggedAxis(Axis):
     parent: "RaggedAxis | None" = None
     parent_rows: "Tensor | None" = None  # the segment id of each row
     counts: "Tensor | None" = None  # rows for each of the parent's; None in a filter, which keeps 0 or 1
+    extent: "Tensor | None" = None  # the same, along only the axes that it depends on
+    ordinals: "Tensor | None" = None  # each row's number among those of its parent's row; None in a filter
 
     @property
     def depth(self) -> int:
@@ -185,8 +189,10 @@ class Tensor:
         return self.attributes
 
     def with_args(self, args: Iterable["Tensor"]) -> "Tensor":
-        """A copy with other operands, for a pass that rewrites a function."""
-        return Tensor(self.op, tuple(args), self.attributes, self.axes, self.kind, self.name, self.span)
+        """The same operation on these operands. It is a copy only if they differ, since axes refer to tensors."""
+        if (args := tuple(args)) == self.args:
+            return self
+        return Tensor(self.op, args, self.attributes, self.axes, self.kind, self.name, self.span)
 
     def called(self, name: str) -> "Tensor":
         """Suggest a name for it in generated code, unless it has one. Returns the tensor."""
@@ -205,6 +211,12 @@ class Tensor:
 def earliest_stage(op: Op, args: Sequence[Tensor]) -> Stage:
     """The first stage at which an operation can run on these operands."""
     return max([_FIRST_STAGE.get(op, Stage.BATCH), *(arg.stage for arg in args)])
+
+
+def reads_samples(tensor: Tensor) -> bool:
+    """Whether the operation itself, whatever its operands, gives another result for another block of samples."""
+    is_of_batch = tensor.calls("batch.column") or (tensor.op == Op.MEMBER and tensor.get(Name).text == "batch.count")
+    return is_of_batch or tensor.ragged_axis is not None
 
 
 def sorted_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:

@@ -29,6 +29,7 @@ from ebmdsl.compiler.ir.tensor import (
     earliest_stage,
     topological_order,
 )
+from ebmdsl.compiler.loops.nest import Nest
 from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, PREDICATES, REAL_FUNCTIONS, REDUCTIONS, SEGMENT_REDUCTIONS, Op
 from ebmdsl.compiler.semantics.expr import KIND_OF_TYPE, Kind
 
@@ -187,6 +188,15 @@ def _sliced(tensor: Tensor) -> None:
     _verify_graph([result], set(arguments))
 
 
+def _loops(tensor: Tensor) -> None:
+    nest = tensor.get(Nest)
+    passed = [(len(arg.axes), "int" if arg.kind == "text" else arg.kind) for arg in tensor.args]
+    _require(passed == [(len(a.axes), a.kind) for a in nest.operands], tensor, "passes other operands than it takes")
+    _require(len(nest.target) == len(tensor.axes), tensor, "needs an index for each of its axes")
+    is_bound = all(expr.free <= set(nest.loops) for expr in (nest.value, *nest.target))
+    _require(is_bound, tensor, "reads an index that none of its loops binds")
+
+
 class Signature(NamedTuple):
     """What an operation may look like. Each of the `rules` raises `MalformedIRError` if a tensor breaks it."""
 
@@ -253,5 +263,6 @@ SIGNATURES: dict[Op, Signature] = {
     Op.DISTANCES: Signature(3, 5, _REAL),
     Op.DISTANCES_BACKWARD: Signature(4, 6, _REAL, Position),
     **dict.fromkeys((Op.TO_DEVICE, Op.TO_HOST), Signature(1, 1, _ANY, rules=(_keeps_kind, _keeps_axes))),
+    Op.LOOPS: Signature(0, math.inf, _ANY, Nest, (_loops,)),
     Op.SLICED: Signature(0, math.inf, _ANY, SlicedFunction, (_sliced,)),
 }

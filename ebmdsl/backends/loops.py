@@ -1,0 +1,108 @@
+"""Running the loop nests that the compiler generates for a model, in C or on a device.
+
+A *unit* is the source of one generated function's nests, and is built once for each dtype. A nest takes arrays and then
+numbers, and fills one new array. It runs in float64 if any of its real arrays is.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import INT64, REAL, Function, In, Library, Out
+from ebmdsl.backends.c_source import specialised
+from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.backends.threads import run_each
+
+# Integers wrap, as in NumPy, and a product is rounded before it is added; loops.h says why.
+C_FLAGS = ("-fwrapv", "-ffp-contract=off")
+_FLOAT64 = np.dtype(np.float64)
+_DTYPES = {"bool": np.dtype(np.bool_), "int": np.dtype(np.int64), "real": REAL}
+# With fewer turns than this, starting a thread takes longer than the nest.
+_TURNS_A_THREAD = 1 << 17
+# A length: a constant, or the name of one of the nest's numbers.
+Length = int | str
+
+
+class Operand(NamedTuple):
+    """An array that a nest reads or writes. Its kind is "bool", "int" or "real"."""
+
+    kind: str
+    shape: tuple[Length, ...]
+
+
+class Unit:
+    """The nests of one function. `read` gives their source for a language, "c" or "cu"."""
+
+    def __init__(self, read: Callable[[str], str]) -> None:
+        self._read = read
+        self.source = functools.cache(self._source)
+        self.library = functools.cache(self._library)
+
+    def _source(self, language: str, dtype: np.dtype[Any]) -> str:
+        header = "backends/loops.h" if language == "c" else "backends/cuda/loops.cuh"
+        return f"{specialised(dtype, header)}\n{self._read(language)}"
+
+    def _library(self, dtype: np.dtype[Any]) -> Library:
+        return Library(lambda: self.source("c", dtype), dtype, functools.partial(build, flags=C_FLAGS))
+
+
+class Loops:
+    """The declaration of one nest, which is called like a function of its operands.
+
+    `space` has the lengths of its loops. If it `accumulates`, its result starts as zeros.
+    """
+
+    def __init__(
+        self,
+        unit: Unit,
+        name: str,
+        arrays: Mapping[str, Operand],
+        numbers: Sequence[str],
+        result: Operand,
+        space: tuple[Length, ...],
+        accumulates: bool = False,
+    ) -> None:
+        self._unit, self._name, self._arrays, self._numbers = unit, name, arrays, numbers
+        self._result, self._space, self._accumulates = result, space, accumulates
+        self._function = Function(
+            name,
+            is_void=True,
+            **{name: In(_DTYPES[array.kind]) for name, array in arrays.items()},
+            **dict.fromkeys(numbers, INT64),
+            result=Out(_DTYPES[result.kind]),
+            part=INT64,
+            parts=INT64,
+        )
+
+    def __call__(self, kernels: Kernels, threads: int, *operands: Any) -> Array:
+        """The result, where `kernels` keep their arrays."""
+        given, numbers = operands[: len(self._arrays)], [int(number) for number in operands[len(self._arrays) :]]
+        lengths: dict[Any, int] = dict(zip(self._numbers, numbers, strict=True))
+        xp, dtype = kernels.arrays, kernels.dtype
+        if any(getattr(array, "dtype", None) is not None and array.dtype == _FLOAT64 for array in given):
+            dtype = _FLOAT64
+        arrays = []
+        for array, (name, (kind, shape)) in zip(given, self._arrays.items(), strict=True):
+            arrays.append(xp.asarray(array, dtype if kind == "real" else _DTYPES[kind], order="C"))
+            if arrays[-1].shape != tuple([lengths.get(n, n) for n in shape]):  # the nest would read out of bounds
+                raise TypeError(f"'{name}' of {self._name} has the shape {arrays[-1].shape}, not {shape} in {lengths}")
+        make, (kind, shape) = xp.zeros if self._accumulates else xp.empty, self._result
+        result: Array = make([lengths.get(n, n) for n in shape], dtype if kind == "real" else _DTYPES[kind])
+        turns = math.prod([lengths.get(n, n) for n in self._space])
+        if xp is not np:
+            from ebmdsl.backends.cuda.device import the_device
+
+            source = self._unit.source("cu", dtype)
+            the_device().launch_each(source, self._name, turns, *arrays, *map(np.int64, numbers), result)
+            return result
+        call = functools.partial(self._unit.library(dtype).call, self._function, *arrays, *numbers, result)
+        parts = 1 if self._accumulates else min(threads, turns // _TURNS_A_THREAD)
+        if parts > 1:
+            run_each(lambda part: call(part, parts), range(parts), parts)
+        else:
+            call(0, 1)
+        return result

@@ -1,0 +1,188 @@
+"""Fusion: replacing runs of elementwise operations, gathers, scatters and reductions by loop nests.
+
+A tensor is either *stored*, as a whole array, or *inlined*, so that each nest which reads it computes the entries that
+it needs. Storing costs memory traffic, and inlining may repeat work. These are stored:
+
+- the function's results, and the operands and results of what has no nest: matrix products, convolution, text;
+- what a gather reads at computed indices, and what a scatter writes;
+- real numbers that are the same for all rows of a ragged axis, where such rows read them;
+- a reduction or a transcendental function that would otherwise be computed more than once. But a *wide* one, which has
+  more axes than anything that it is made from, is computed again instead.
+
+A check becomes a nest that counts its failures. Where there is any, the NumPy program runs and reports the first.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.scalarise import Scalariser, box_levels, is_lift, lists_rows, row_starts
+from ebmdsl.compiler.ir.tensor import RaggedAxis, Stage, Tensor, axes_of, reads_samples, topological_order
+from ebmdsl.compiler.loops.nest import identifier
+from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, REDUCTIONS, SEGMENT_REDUCTIONS, TRANSCENDENTAL, Op
+
+_ELEMENTWISE = {*ELEMENTWISE_ARITY, Op.WHERE, Op.TO_REAL, Op.TO_INT}
+_VIEWS = {Op.RELABEL, Op.ARRANGE}
+_CONTRACTIONS = {Op.CONTRACT, Op.CONTRACT_COTANGENT}
+_REDUCING = {*REDUCTIONS, *SEGMENT_REDUCTIONS.values(), *_CONTRACTIONS}
+# A matrix product with no more terms than this in each sum is too shallow for BLAS to gain on a nest.
+_SHALLOW = 4
+
+
+def with_loops(function: ArrayFunction, everything: bool = False) -> ArrayFunction:
+    """The same function, with a LOOPS operation for each stored tensor that a nest can compute.
+
+    NumPy keeps the views, what reads neither samples nor parameters, and what has only a number for each sample. With
+    `everything`, it keeps only the second of those, and arithmetic on single integers.
+    """
+    function = dataclasses.replace(function, checks=[_counted(function, check) for check in function.checks])
+    return function.mapped(_Fusion(function, everything).stored)
+
+
+def _counted(function: ArrayFunction, check: Tensor) -> Tensor:
+    """The check, in a form that needs no array with an entry for each row."""
+    b = function.builder
+    b.span = check.span
+    if check.calls("limits.require_rows"):
+        axis = b.expansion(check.args[0])
+        return row_starts(b, axis) if box_levels(axis) else check
+    if check.stage > Stage.BATCH or not check.calls("batch.check", "batch.check_range"):
+        return check
+    *tested, is_read, _ = check.args
+    holds = tested[0]
+    if check.calls("batch.check_range"):
+        holds = b.where(b.apply(Op.LESS_EQUAL, b.const(0), tested[0]), b.apply(Op.LESS, *tested), b.const(False))
+    failures = b.cast(b.where(is_read, b.apply(Op.LOGICAL_NOT, holds), b.const(False)), "int")
+    if check.ragged_axis is not None:  # a check counts only where there is a row to read it
+        failures = b.spread(failures, [check.ragged_axis, *failures.dense_axes])
+    return b.call("require_none", b.reduce(Op.SUM, failures, failures.axes).called("failures"))
+
+
+def _has_nest(tensor: Tensor) -> bool:
+    """Whether the language of loops has this operation."""
+    op, args = tensor.op, tensor.args
+    if op == Op.TO_REAL:  # rounding stays apart, so that a nest has one precision
+        return args[0].kind != "real" or args[0].op == Op.CONST
+    if op == Op.POWER and tensor.kind == "int":
+        return args[1].op == Op.CONST
+    if op in _CONTRACTIONS:
+        left, right = (set(arg.axes) for arg in args)
+        summed = [axis.length for axis in left if axis not in tensor.axes]
+        is_shallow = len(summed) < 2 and all(n.op == Op.CONST and n.value <= _SHALLOW for n in summed)
+        return left <= right or right <= left or is_shallow
+    return op in (*_ELEMENTWISE, *_VIEWS, *_REDUCING, Op.CONST, Op.IOTA, Op.GATHER, Op.SCATTER) or lists_rows(tensor)
+
+
+def _is_costly(tensor: Tensor) -> bool:
+    if tensor.op == Op.POWER:
+        return not tensor.args[1].is_const(2)
+    return tensor.op in _REDUCING or tensor.op in TRANSCENDENTAL
+
+
+def _is_view(tensor: Tensor) -> bool:
+    """Whether it shows its operand's numbers with the same one running along the last axis."""
+    return tensor.op == Op.RELABEL or (tensor.op == Op.ARRANGE and tensor.args[0].axes[-1:] in ((), tensor.axes[-1:]))
+
+
+def _inlined_operands(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The operands whose entries its nest reads."""
+    if lists_rows(tensor) or tensor.op == Op.IOTA:
+        return ()
+    if tensor.op == Op.ARRANGE or tensor.op in SEGMENT_REDUCTIONS.values():
+        return tensor.args[:1]
+    return tensor.args[: len(tensor.args) - len(tensor.axes)] if tensor.op == Op.SCATTER else tensor.args
+
+
+class _Fusion:
+    """Chooses the stored tensors of one function, and rewrites them."""
+
+    def __init__(self, function: ArrayFunction, everything: bool) -> None:
+        self._builder, self._everything = function.builder, everything
+        self._copies: dict[Tensor, Tensor] = {}
+        self._numbers = itertools.count(1)
+        self._is_wide = functools.cache(self._find_is_wide)
+        self._is_constant = functools.cache(self._find_is_constant)
+        self._chosen: set[Tensor] = set()
+        self._choose(function)
+
+    def _choose(self, function: ArrayFunction) -> None:
+        """Fills `_chosen`, going from each tensor to its operands."""
+        needed = {*function.roots}  # as whole arrays
+        nests: dict[Tensor, set[Tensor]] = collections.defaultdict(set)  # the stored tensors that would inline each
+        repeated: set[Tensor] = set()  # those of which a nest would compute some entry more than once
+        for tensor in reversed(topological_order(function.roots)):
+            if not _has_nest(tensor):
+                needed.update(tensor.args)
+                continue
+            is_shared = tensor in repeated or len(nests[tensor]) > 1
+            is_stored = tensor in needed or tensor.op == Op.SCATTER
+            is_stored |= _is_costly(tensor) and is_shared and not self._is_wide(tensor)
+            if is_stored and _is_view(tensor) and not self._everything:
+                needed.add(tensor.args[0])
+            # Reading these again would cost more than computing them.
+            if is_stored and not (tensor.op in (Op.CONST, Op.IOTA) or _is_view(tensor) or self._is_index(tensor)):
+                self._chosen.add(tensor)
+            readers = {tensor} if tensor in self._chosen else nests[tensor] | ({tensor} if is_stored else set())
+            for slot, arg in enumerate(_inlined_operands(tensor)):
+                nests[arg] |= readers
+                is_source = tensor.op == Op.GATHER and slot == 0
+                has_fewer_axes = len(arg.axes) < len(axes_of([tensor, *tensor.args])) and tensor.op != Op.SCATTER
+                is_earlier = arg.stage < min(tensor.stage, Stage.POINTS)
+                if is_source or has_fewer_axes or is_earlier or (tensor in repeated and tensor not in self._chosen):
+                    repeated.add(arg)
+                is_invariant = tensor.ragged_axis is not None and arg.ragged_axis is None and arg.kind == "real"
+                if is_invariant or (is_source and not is_lift(tensor)):
+                    needed.add(_under_views(arg))
+
+    def _is_index(self, tensor: Tensor) -> bool:
+        """Whether it is a row's own index or sample, which a nest that walks the rows has at hand."""
+        return lists_rows(tensor) or (is_lift(tensor) and lists_rows(tensor.args[0]))
+
+    def _find_is_wide(self, tensor: Tensor) -> bool:
+        narrow = (arg for arg in tensor.args if len(arg.axes) == len(tensor.axes) and not self._is_wide(arg))
+        return tensor.op in _ELEMENTWISE and not any(narrow)
+
+    def _find_is_constant(self, tensor: Tensor) -> bool:
+        return tensor.stage == Stage.BATCH and not reads_samples(tensor) and all(map(self._is_constant, tensor.args))
+
+    def _is_stored(self, tensor: Tensor) -> bool:
+        return tensor in self._chosen or not _has_nest(tensor)
+
+    def _gains_from_nest(self, tensor: Tensor) -> bool:
+        if not _has_nest(tensor) or self._is_constant(tensor):
+            return False
+        axis = tensor.ragged_axis
+        if axis is not None and lists_rows(tensor):
+            return bool(box_levels(axis))
+        axes = set(axes_of([tensor, *_inlined_operands(tensor)]))
+        if self._everything:
+            return tensor.op != Op.RELABEL and (bool(axes) or tensor.kind == "real")
+        return not (_is_view(tensor) or tensor.op == Op.IOTA or axes <= {self._builder.samples})
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        """What computes the whole of this tensor in the fused function."""
+        if tensor not in self._copies:
+            self._copies[tensor] = self._rewritten(tensor)
+        return self._copies[tensor]
+
+    def _rewritten(self, tensor: Tensor) -> Tensor:
+        b = self._builder
+        if tensor.calls("len") and (axis := _axis_of_length(tensor)) and box_levels(axis):
+            return self.stored(b.call("ops.last", row_starts(b, axis)).called(f"{axis.name}_count"))
+        if not self._gains_from_nest(tensor):
+            return tensor.with_args(map(self.stored, tensor.args))
+        nest = Scalariser(b, tensor, self._is_stored).nest(identifier(tensor.name or tensor.op, next(self._numbers)))
+        operands = tuple(self.stored(operand.content) for operand in nest.operands)
+        return Tensor(Op.LOOPS, operands, nest, tensor.axes, tensor.kind, tensor.name, tensor.span)
+
+
+def _under_views(tensor: Tensor) -> Tensor:
+    return _under_views(tensor.args[0]) if _is_view(tensor) else tensor
+
+
+def _axis_of_length(tensor: Tensor) -> RaggedAxis | None:
+    """The ragged axis whose length this call of `len` is."""
+    axis = tensor.args[0].ragged_axis
+    return axis if axis is not None and axis.length is tensor else None

@@ -1,0 +1,63 @@
+"""How a generated function finds its *fused* form, which computes the same with generated loops in C or CUDA.
+
+The NumPy form is always there. The fused one costs a build, so it is generated only when a batch asks for it.
+"""
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ebmdsl.program.program import Stage
+
+_loading = threading.Lock()
+
+
+class CheckFailedError(Exception):
+    """Raised by a fused function for data that fails a check. The NumPy form then says where and why."""
+
+
+def require_none(failures: Any) -> None:
+    """Raises `CheckFailedError` unless the count is 0."""
+    if failures:
+        raise CheckFailedError
+
+
+def files_beside(module_file: str) -> Callable[[str], str]:
+    """A function that reads a file of the compiled package in which a module lies."""
+    return lambda name: Path(module_file).with_name(name).read_text(encoding="utf-8")
+
+
+class Fused:
+    """The fused forms of one generated module's functions.
+
+    `load` returns them by name, given the language ("c" or "cu") whose loops will be needed first. In a compiled
+    package they are the module `fused`, and elsewhere the compiler sets `load`.
+    """
+
+    def __init__(self, package: str | None) -> None:
+        self.load: Callable[[str], Mapping[str, Any]] = lambda _: vars(importlib.import_module(".fused", package))
+        self._names: Mapping[str, Any] | None = None
+
+    def names(self, language: str) -> Mapping[str, Any]:
+        """The globals of the fused module, which is loaded on first use."""
+        if self._names is None:
+            with _loading:
+                self._names = self.load(language) if self._names is None else self._names
+        return self._names
+
+    def alternative(self, reference: Stage) -> Stage:
+        """Decorates the NumPy form of a function, so that a batch which `is_fused` gets the other."""
+
+        @functools.wraps(reference)
+        def stage(batch: Any) -> Any:
+            if batch.is_fused and (fused := self.names("cu" if batch.is_on_device else "c").get(reference.__name__)):
+                try:
+                    return fused(batch)
+                except CheckFailedError:
+                    pass
+            return reference(batch)
+
+        return stage
