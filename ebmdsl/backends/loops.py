@@ -92,7 +92,7 @@ class Loops:
                 raise TypeError(f"'{name}' of {self._name} has the shape {arrays[-1].shape}, not {shape} in {lengths}")
         make, (kind, shape) = xp.zeros if self._accumulates else xp.empty, self._result
         result: Array = make([lengths.get(n, n) for n in shape], dtype if kind == "real" else _DTYPES[kind])
-        turns = math.prod([lengths.get(n, n) for n in self._space])
+        turns = math.prod([n if isinstance(n, int) else lengths[n] for n in self._space])
         if xp is not np:
             from ebmdsl.backends.cuda.device import the_device
 

@@ -173,7 +173,7 @@ def show(job: Job, name: str) -> str:
         raise UsageError(f"unknown pass {name!r}; the passes, in order, are:{listing}")
     result = _run(job, None, _names("parse", name), verifies=True)
     with refusing_depth(job.source):
-        return PASSES[name].show(result)
+        return PASSES[name].show(result) or "Nothing in this model becomes a generated loop."
 
 
 @contextlib.contextmanager

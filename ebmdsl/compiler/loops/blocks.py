@@ -26,7 +26,8 @@ class Block:
     """The body of a function or a loop. `header` is the text before its brace."""
 
     def __init__(self, header: str, parent: "Block | None" = None) -> None:
-        self.header, self.depth = header, parent.depth + 1 if parent else 0
+        self.header = header
+        self.depth: int = parent.depth + 1 if parent else 0
         self.statements: list[str | Definition | Block] = []
         self.values: dict[Any, Any] = {}  # the names of what has been computed here
 

@@ -7,7 +7,7 @@ takes the `part`, out of so many `parts`, of one loop.
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ebmdsl.compiler.loops import schedule
 from ebmdsl.compiler.loops.blocks import Block, source_of
@@ -29,7 +29,8 @@ _LANE_TESTS = {
 }
 
 
-class _Lanes(NamedTuple):
+@dataclass(frozen=True)
+class _Lanes:
     """A vectorised loop. A turn takes `copies` vectors, and `count` names the number of values that are left."""
 
     index: Index

@@ -45,7 +45,18 @@ from ebmdsl.program.schema import Domain
 
 Kind = Literal["bool", "int", "real", "text"]
 Role = Literal[
-    "input", "output", "latent", "continuous", "truth", "param", "const", "literal", "let", "features", "presence"
+    "input",
+    "output",
+    "latent",
+    "continuous",
+    "truth",
+    "param",
+    "const",
+    "literal",
+    "let",
+    "features",
+    "presence",
+    "operand",
 ]
 KIND_OF_TYPE: dict[type, Kind] = {bool: "bool", int: "int", float: "real", str: "text"}
 CASTS: dict[Kind, Op] = {"int": Op.TO_INT, "real": Op.TO_REAL}
@@ -85,6 +96,7 @@ class Stored:
     """An array that expressions read. Reading `presence` gives 1 for each feature that is there.
 
     A real output or latent is `continuous`. It is read like data, at the points that inference tries.
+    An `operand` occurs only in generated loops; see `loops/nest.py`.
     """
 
     role: Role
