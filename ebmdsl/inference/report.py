@@ -56,7 +56,9 @@ def _table(term: Term, form: str | None, linked: set[str]) -> str:
         if (count := term.variables.count(name)) == 1:
             parts.append(name)
         else:
-            parts.append(f"neighbours in {name}" if name in linked else f"{count} elements of {name}")
+            parts.append(
+                f"neighbours in {name}" if name in linked and term.reach < count else f"{count} elements of {name}"
+            )
     for total in term.sums:
         kind = {0: "sum", 2: "parity"}.get(total.modulus, f"remainder by {total.modulus}")
         read = dict.fromkeys(name for names in total.summands for name in names)

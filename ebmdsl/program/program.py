@@ -55,6 +55,13 @@ class Term:
     # In `Tables.reads`, the number of the term that it reads for; elsewhere, of its square or kink. `fixed` then
     # lists, after the elements, each entry's instance of that.
     part_of: int | None = None
+    # If its variables are elements at fixed distances along one axis of an array, how far each lies before the last.
+    lags: tuple[int, ...] = ()
+
+    @property
+    def reach(self) -> int:
+        """How far before its last variable it reads, in a `Layout` that puts those without `lags` side by side."""
+        return max(self.lags, default=max(len(self.variables) - 1, 0))
 
 
 @dataclass(frozen=True, eq=False)

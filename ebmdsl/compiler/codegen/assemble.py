@@ -22,6 +22,7 @@ from ebmdsl.compiler.ir.autodiff import has_leaf_gradients
 from ebmdsl.compiler.ir.tensor import Call, Name, Stage, Tensor, topological_order
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import lags_along_axis
 from ebmdsl.compiler.semantics.checker import HAMMING
 from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
@@ -259,9 +260,8 @@ def _record(term: Term, values: Sequence[Tensor]) -> records.Term:
 
     sums = tuple(records.Sum(tuple(map(names, total.summands)), total.modulus) for total in term.totals)
     rule, varies = f"{term.rule} ({term.rule.span})", term.body.depends_on("continuous")
-    return records.Term(
-        rule, names(term), not values[0].ragged_axis, len(values) > 1, sums, varies, may_overflow(term.body)
-    )
+    shared, weighted, (_, lags) = not values[0].ragged_axis, len(values) > 1, lags_along_axis(term.scope) or (0, ())
+    return records.Term(rule, names(term), shared, weighted, sums, varies, may_overflow(term.body), lags=lags)
 
 
 def _stays_in_a_step(arcs: Arcs) -> bool:

@@ -67,7 +67,16 @@ loss_and_grad = model.loss_and_grad
 )
 _TRAINED = "model.safetensors"
 # The C sources that an earlier package in the same folder may have left.
-_KERNEL_FILES = ("chain.c", "elimination.c", "fused.c", "lattice.c", "products.c", "sweeps.c", "windows.c")
+_KERNEL_FILES = (
+    "chain.c",
+    "elimination.c",
+    "fused.c",
+    "higher_order.c",
+    "lattice.c",
+    "products.c",
+    "sweeps.c",
+    "windows.c",
+)
 
 
 def write_package(

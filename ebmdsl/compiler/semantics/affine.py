@@ -65,6 +65,18 @@ def neighbour_step(first: Expr, second: Expr) -> tuple[int, int] | None:
     return (moves[0][0], moves[0][1]) if len(moves) == 1 and moves[0][1] in (1, -1) else None
 
 
+def lags_along_axis(reads: Sequence[Expr]) -> tuple[int, tuple[int, ...]] | None:
+    """For several elements of one variable at fixed distances along one axis: the axis, and how far each lies before
+    the last. None for any other reads."""
+    if len(reads) < 2 or any(read.data is not reads[0].data for read in reads):
+        return None
+    gaps = [[difference(first, read.args[axis]) for read in reads] for axis, first in enumerate(reads[0].args)]
+    moving = [axis for axis, along in enumerate(gaps) if set(along) != {0}]
+    lags = [gap for axis in moving for gap in gaps[axis] if gap is not None]
+    is_window = len(moving) == 1 and len(set(lags)) == len(reads)
+    return (moving[0], tuple(lag - min(lags) for lag in lags)) if is_window else None
+
+
 def range_conditions(position: Expr, extent: Expr) -> list[Expr]:
     """`0 <= position` and `position < extent`."""
     position = position.args[0] if position.op == Op.WITHIN else position

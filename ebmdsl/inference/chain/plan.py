@@ -1,31 +1,53 @@
 """The plan for chains and single variables: Viterbi and forward-backward, which are exact.
 
-`widths` has each variable's number of values. After an `objection`, the plan for any graph takes over.
+`widths` has each variable's number of values. After an `objection`, the plan for any graph takes over. A chain's
+*order* is how far back its terms read, and its kernels keep a number for each *tuple* of that many labels. A *window*
+is a term that reads further back than one element.
 """
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ebmdsl.inference.chain.kernels import kernel_sources
-from ebmdsl.inference.chain.solver import PADDED_FREELY, PADDING_RATIO, ChainAssembly, ChainSolver
-from ebmdsl.inference.discrete_plan import DiscretePlan
+import numpy as np
+
+from ebmdsl.inference.chain.assembly import ChainAssembly, shares_a_table
+from ebmdsl.inference.chain.kernels import HIGHER_ORDER_FILE, kernel_sources
+from ebmdsl.inference.chain.solver import ChainSolver
+from ebmdsl.inference.discrete_plan import DiscretePlan, discrete_fallback
+from ebmdsl.inference.layout import widths_in
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork
 
 if TYPE_CHECKING:
-    import numpy as np
-
+    from ebmdsl.backends.interface import Array
+    from ebmdsl.data.batch import Batch
+    from ebmdsl.inference.discrete import DiscreteSolver
     from ebmdsl.inference.layout import FactorTables, Widths
     from ebmdsl.inference.options import Inference
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache
     from ebmdsl.inference.report import Report
-    from ebmdsl.program.program import Tables
+    from ebmdsl.program.program import Tables, Term
+
+# Every position and link is padded to the most values that any variable has. That costs little below this many values,
+# or where all variables have more than this fraction (one over the ratio) of the most.
+PADDED_FREELY, PADDING_RATIO = 64, 4
+# The most tuples at a position, counting the newest label as having at least a SIMD vector's worth of values.
+_MOST_TUPLES, _VECTOR_LABELS = 1 << 14, 8
+# A step with up to this many entries is quicker than elimination, even where that would need far fewer.
+_CHEAP_STEP = 1 << 13
+
+
+def order_of(sources: Iterable[Tables]) -> int:
+    """The order of the chain that the tables of `sources` make together."""
+    return max([1, *(term.reach for source in sources for term in source.terms)])
 
 
 class ChainPlan(DiscretePlan):
-    """Takes a chain unless the user names an approximate method, or its domains differ widely in size."""
+    """Takes a chain, unless an approximate method is named, its domains differ widely, or its tuples are too many."""
 
     @classmethod
     def accepts(cls, options: Inference) -> bool:
@@ -34,13 +56,49 @@ class ChainPlan(DiscretePlan):
     def objection(self, widths: Widths) -> str | None:
         most = max(widths.values(), default=0)
         if most < PADDED_FREELY or PADDING_RATIO * min(widths.values()) > most:
-            return None
+            return _objection_to_tuples(self.program.energy.terms, widths) if self._order > 1 else None
         return f"its kernels would pad a variable of {min(widths.values())} values to {most}"
 
-    def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> ChainSolver:
+    def refined(self, widths: Widths, sources: Sequence[Tables] = ()) -> DiscretePlan:
+        if order_of(sources) > 1 and _objection_to_tuples([t for source in sources for t in source.terms], widths):
+            return discrete_fallback(self).refined(widths, sources)
+        return super().refined(widths, sources)
+
+    def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> DiscreteSolver:
         if sources not in cache:
-            cache[sources] = ChainAssembly(factors.layout, factors.terms)
+            cache[sources] = ChainAssembly(factors.layout, factors.terms) if self._takes(factors, sources) else None
+        if cache[sources] is None:
+            return self.general.solver(factors, sources, cache)
         return ChainSolver(cache[sources], factors.tables)
+
+    def _takes(self, factors: FactorTables, sources: tuple[Tables, ...]) -> bool:
+        """Whether the chain's kernels serve this block. Those over tuples need the CPU, and may need much memory."""
+        layout, order = factors.layout, order_of(sources)
+        if order == 1:
+            return True
+        labels, longest = max(layout.widths.values()), int(np.diff(layout.starts).max(initial=0))
+        entries = longest * _padded_tuples(labels, order) + layout.size * _window_entries(sources, labels)
+        return not layout.batch.is_on_device and entries * layout.batch.dtype.itemsize <= self.options.megabytes * 1e6
+
+    @functools.cached_property
+    def _order(self) -> int:
+        return order_of([self.program.energy])
+
+    @functools.cached_property
+    def _usual_sources(self) -> list[Tables]:
+        """The energy, and those costs of the declared loss that lie on the chain."""
+        loss = self.program.loss
+        sources = dict.fromkeys([self.program.energy, *(loss.tables.values() if loss else ())])
+        return [source for source in sources if self.name not in source.unfit_for]
+
+    def workspace_bytes(self, batch: Batch) -> Array | None:
+        if order_of(self._usual_sources) == 1 or batch.is_on_device:
+            return None
+        widths = widths_in(batch)
+        if self.refined(widths, self._usual_sources) is not self:
+            return None
+        positions = sum(batch.data.counts(field.shape) for field in self.program.schema.discrete)
+        return np.asarray(positions * _window_entries(self._usual_sources, max(widths.values())) * batch.dtype.itemsize)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         return self._block_policy
@@ -51,18 +109,54 @@ class ChainPlan(DiscretePlan):
         # `widest` has the shapes of the largest intermediate arrays of one factor instance. If none is a matrix, the
         # kernels do nearly all the work. They take a few samples at a time anyway, so blocks can be larger.
         scale = 2 if not has_nets and all(len(shape) <= 1 for shape in self.program.widest) else 1
+        if self._order > 1:  # there is far more work for each byte of the tables
+            return BlockPolicy(block_scale=scale, thread_scale=1 / 4)
         return BlockPolicy(block_scale=scale, thread_scale=scale, threads_share_a_minibatch=has_nets)
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return kernel_sources(backend, dtype, max([1, *widths.values()]))
+        sources = kernel_sources(backend, dtype, max([1, *widths.values()]))
+        if order_of(self._usual_sources) == 1:
+            sources.pop(HIGHER_ORDER_FILE, None)
+        elif backend == "cuda":
+            sources |= self.general.kernel_sources(backend, dtype, widths)
+        return sources
 
     def device_work(self, widths: Widths) -> DeviceWork:
-        return DeviceWork(["the chain's passes"], ["nbest"])
+        if order_of(self._usual_sources) == 1:
+            return DeviceWork(["the chain's passes"], ["nbest"])
+        (first, *others), on_cpu = self.general.device_work(widths)
+        on_gpu = [f"in place of the passes over tuples, {first}", *others]
+        return DeviceWork(on_gpu if self._order > 1 else ["the chain's passes", *on_gpu], on_cpu)
 
     def report(self, probes: Probes) -> Report:
         from ebmdsl.inference.chain.describe import ChainReport
 
         return ChainReport(self, probes)
+
+
+def _padded_tuples(labels: int, order: int) -> int:
+    return int(labels ** (order - 1) * max(labels, _VECTOR_LABELS))
+
+
+def _window_entries(sources: Sequence[Tables], labels: int) -> int:
+    """How many entries each position needs for a sum of windows of its own; 0 if positions share those."""
+    is_shared = all(shares_a_table(t) for source in sources for t in source.terms if t.reach > 1)
+    return 0 if is_shared else int(labels ** (order_of(sources) + 1))
+
+
+def _objection_to_tuples(terms: Sequence[Term], widths: Widths) -> str | None:
+    """Why elimination suits these terms, of which some are windows, better than passes over tuples do."""
+    order, labels = max(term.reach for term in terms), max(widths.values(), default=0)
+    if _padded_tuples(labels, order) > _MOST_TUPLES:
+        return f"of order {order}, and {labels} values make too many tuples for its kernels"
+    if labels ** (order + 1) <= _CHEAP_STEP:
+        return None
+    if (stride := math.gcd(*(lag for term in terms for lag in term.lags))) > 1:
+        return f"one that falls apart into {stride} interleaved chains of a lower order"
+    needed = max(widths.get(term.variables[0], labels) ** (term.reach + 1) for term in terms if term.reach)
+    if PADDING_RATIO * needed < labels ** (order + 1):
+        return f"its kernels would pad every variable to {labels} values, in tuples of {order}"
+    return None
 
 
 PLAN = ChainPlan

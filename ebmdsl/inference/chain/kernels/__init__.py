@@ -12,6 +12,8 @@ from ebmdsl.backends.c_source import row_width
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.chain.kernels.interface import ChainKernels
 
+HIGHER_ORDER_FILE = "higher_order.c"  # the one of `kernel_sources` that only chains of order 2 or more need
+
 
 @per_backend
 def chain_kernels(backend: Kernels) -> ChainKernels:
@@ -35,6 +37,9 @@ def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str,
         from ebmdsl.inference.chain.cuda.chain_passes import chain_source as cuda_source
 
         return {"chains.cu": cuda_source(dtype)}
-    from ebmdsl.inference.chain.kernels.native import chain_source
+    from ebmdsl.inference.chain.kernels.native import chain_source, higher_order_source, tuple_row_width
 
-    return {"chain.c": chain_source(dtype, row_width(labels, dtype))}
+    return {
+        "chain.c": chain_source(dtype, row_width(labels, dtype)),
+        HIGHER_ORDER_FILE: higher_order_source(dtype, tuple_row_width(labels, dtype)),
+    }

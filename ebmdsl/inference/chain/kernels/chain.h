@@ -12,26 +12,13 @@
 
 #include "lanes_scaled.h"
 #include "lanes_viterbi.h"
-#include "paths.h"
+#include "traceback.h"
 
 /* How the forward pass served a sample, and so how the backward pass must. */
 enum { NO_GRADIENT, BY_PATH, BY_SCALING, BY_LOG_SPACE };
 
-/* Whether the query fixes every label of the sample, which leaves one path. */
-static int is_fully_clamped(const Chains *chains, int64_t sample) {
-  if (chains->over != OVER_TRUTH) return 0;
-  for (int64_t at = chains->starts[sample]; at < chains->starts[sample + 1]; at++)
-    if (chains->given[at] < 0) return 0;
-  return 1;
-}
-
 static Message *messages_for_longest(const Chains *chains) {
-  int64_t longest = 0;
-  for (int64_t sample = 0; sample < chains->samples; sample++) {
-    int64_t length = chains->starts[sample + 1] - chains->starts[sample];
-    if (length > longest) longest = length;
-  }
-  return allocate_lines(longest * layers_of(chains) * sizeof(Message));
+  return allocate_lines(longest_sample(chains) * layers_of(chains) * sizeof(Message));
 }
 
 /* The bytes that `ebm_chain_forward` needs in `saved`. */
@@ -103,10 +90,6 @@ static int all_backward_lanes(const Chains *chains, const LanePlan *plan, real b
   free(accepted);
   return has_memory ? EBM_OK : EBM_NO_MEMORY;
 }
-
-/* Adding one weight to a `real` over and over rounds the same way each time, so the gradient of transition tables that
- * are used this often is summed in double. */
-#define MIN_USES_FOR_DOUBLE_SUMS 64
 
 /* The backward pass, one sample at a time. */
 static int all_backward_serial(const Chains *chains, real beta, const Message *saved, const int8_t *methods,

@@ -9,7 +9,18 @@ from typing import Protocol
 
 from ebmdsl.backends.interface import Array, Over
 
-NO_LINK = -1  # in `Chains.link_at`: no transition table joins this position to the one before
+NO_LINK = -1  # in `Chains.link_at` and `Windows.at`: no such table leads into this position
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The further tables of a chain of order k >= 2, each over a position's label and the k labels before it.
+
+    A label before the start of the sample counts as 0. No table leads into a sample's first position.
+    """
+
+    tables: Array  # [tables, labels, ..., labels], with the oldest label first
+    at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,12 @@ class Chains:
     links: Array  # (device) [tables, labels before, labels after]: the transition energies
     link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
     given: Array  # int32 [positions]: the label, or a negative number for none
+    windows: Windows | None = None  # only where the back end has no device
+
+    @property
+    def order(self) -> int:
+        """How many labels before its own a position's tables read."""
+        return 1 if self.windows is None else self.windows.tables.ndim - 2
 
 
 @dataclass(frozen=True)
@@ -29,8 +46,9 @@ class ChainPass:
 
     values: Array  # float64 [samples]
     path: Array  # int32 [positions]: the best labels, where beta is inf and the value finite
-    # Given a weight a sample, adds to the (device) gradients of `unary` and, unless it is None, of `links`.
-    backward: Callable[[Array, Array, Array | None], None]
+    # Given a weight a sample, adds to the (device) gradients of `unary` and, unless it is None, of `links`. A chain
+    # with windows takes that of their tables last, which is None if that of `links` is.
+    backward: Callable[..., None]
 
 
 class ChainKernels(Protocol):

@@ -24,7 +24,7 @@ typedef struct {
 } LanePlan;
 
 /* Divides the samples evenly among the lanes. Returns whether this layout applies and keeps the lanes busy enough. */
-static int assign_lanes(const Chains *chains, LanePlan *plan) {
+static inline int assign_lanes(const Chains *chains, LanePlan *plan) {
   if (chains->over != OVER_ALL || chains->link_count > 1 || EBM_WIDTH > MAX_LANE_LABELS) return 0;
   const int64_t *starts = chains->starts, positions = starts[chains->samples];
   int64_t sample = plan->steps = plan->firsts[0] = 0;
@@ -84,6 +84,28 @@ INLINE void add_transposed(real *rows, const vec *in, const int64_t *offsets, in
       __builtin_prefetch(to - PREFETCH_STEPS * labels);
       store_first(to, load_first(to, left) + block[n], left);
     }
+  }
+}
+
+/* The most entries of a product that one tile keeps in registers. */
+#define LABELS_AT_ONCE 12
+
+INLINE void product_tile(vec *restrict out, const vec *in, const Row *table, int64_t inputs, int64_t first, int size) {
+  vec sums[LABELS_AT_ONCE];
+  UNROLL_TILE for (int k = 0; k < size; k++) sums[k] = splat(0);
+  for (int64_t j = 0; j < inputs; j++)
+    UNROLL_TILE for (int k = 0; k < size; k++) sums[k] += in[j] * table[j].at[first + k];
+  UNROLL_TILE for (int k = 0; k < size; k++) out[first + k] = sums[k];
+}
+
+/* out[k] = the sum over j of in[j] table[j][k]. Tiles are of about one size, since a small one is slow. */
+static void sum_product_lanes(vec *restrict out, const vec *in, const Row *table, int64_t inputs, int64_t outputs) {
+  for (int first = 0, tiles = ((int)outputs + LABELS_AT_ONCE - 1) / LABELS_AT_ONCE; tiles; tiles--) {
+    int size = ((int)outputs - first) / tiles;
+#define TILE(size) case size: product_tile(out, in, table, inputs, first, size); break;
+    switch (size) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12) }
+#undef TILE
+    first += size;
   }
 }
 

@@ -26,28 +26,6 @@ INLINE Step *step_at(const void *steps, int64_t t, int64_t labels) {
   return (Step *)((vec *)steps + t * step_vectors(labels));
 }
 
-/* The most entries of a product that one tile keeps in registers. */
-#define LABELS_AT_ONCE 12
-
-INLINE void product_tile(vec *restrict out, const vec *in, const Row *table, int64_t labels, int64_t first, int size) {
-  vec sums[LABELS_AT_ONCE];
-  UNROLL_TILE for (int k = 0; k < size; k++) sums[k] = splat(0);
-  for (int64_t j = 0; j < labels; j++)
-    UNROLL_TILE for (int k = 0; k < size; k++) sums[k] += in[j] * table[j].at[first + k];
-  UNROLL_TILE for (int k = 0; k < size; k++) out[first + k] = sums[k];
-}
-
-/* out[k] = the sum over j of in[j] table[j][k]. Tiles are of about one size, since a small one is slow. */
-static void sum_product_lanes(vec *restrict out, const vec *in, const Row *table, int64_t labels) {
-  for (int first = 0, tiles = ((int)labels + LABELS_AT_ONCE - 1) / LABELS_AT_ONCE; tiles; tiles--) {
-    int size = ((int)labels - first) / tiles;
-#define TILE(size) case size: product_tile(out, in, table, labels, first, size); break;
-    switch (size) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12) }
-#undef TILE
-    first += size;
-  }
-}
-
 /* Sets each sample's free energy, or NaN where underflow may have cost a digit. `saved` takes a `Step` for each step,
  * and may be NULL. */
 static void forward_lanes(const Chains *chains, const LanePlan *plan, real beta, Transition *transition, void *saved,
@@ -70,7 +48,8 @@ static void forward_lanes(const Chains *chains, const LanePlan *plan, real beta,
     vec minimum = splat(INF), smallest = splat(1), sum = splat(0);
     for (int64_t k = 0; k < labels; k++) minimum = vec_min(minimum, energies[k]);
     const vec incoming = here->incoming = (t ? before->inverse : splat(0)) * (1 - restarts);
-    if (t && chains->link_count) sum_product_lanes(arriving, before->labels + labels, transition->potentials, labels);
+    if (t && chains->link_count)
+      sum_product_lanes(arriving, before->labels + labels, transition->potentials, labels, labels);
     for (int64_t k = 0; k < labels; k++) {
       __builtin_prefetch(step_at(here, PREFETCH_STEPS, labels)->labels + 2 * k);
       vec potential = exp_or_zero((minimum - energies[k]) * beta), arrives = arriving[k] * incoming + restarts;
@@ -188,7 +167,7 @@ static int backward_lanes(const Chains *chains, const LanePlan *plan, real beta,
     add_transposed(unary_gradient, marginals, offsets, labels, end);
     next_incoming = here->incoming;
     if (!t || !transpose) continue;
-    sum_product_lanes(backward, ratios[pending], transpose, labels);
+    sum_product_lanes(backward, ratios[pending], transpose, labels, labels);
     if (++pending < STEPS_AT_ONCE && t > 1) continue;
     if (transition->gradients) {
       add_pairs_lanes(pairs, step_at(saved, t + pending - 2, labels), ratios, pending, labels);

@@ -19,13 +19,6 @@ typedef struct {
   Row leaving;  /* the same, with the position's unary term */
 } Message;
 
-INLINE int layers_of(const Chains *chains) { return chains->over == OVER_WRONG ? 2 : 1; }
-
-/* Whether taking this label at position `at` moves a path into layer 1. */
-INLINE int differs(const Chains *chains, int64_t at, int64_t label) {
-  return chains->over == OVER_WRONG && chains->given[at] >= 0 && chains->given[at] != label;
-}
-
 /* Turn the minima that `min_sum_product` left in `out` into soft minima. */
 static void soften(Row *out, const Row *in, const Row *table, int64_t labels, real beta) {
   for (int v = 0; v * LANES < labels; v++) {

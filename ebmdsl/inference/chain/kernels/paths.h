@@ -1,5 +1,5 @@
-/* Paths of a chain, by tracing back through the messages of `log_forward`: the Viterbi path, the n best paths, and
- * random ones (forward filtering, backward sampling).
+/* Paths of a chain, by tracing back through the messages of a forward pass: the Viterbi path, the n best paths, and
+ * random ones (forward filtering, backward sampling). The including file defines `list_candidates` for its messages.
  *
  * A path is a label for each position. A state is layer * EBM_WIDTH + label; EBM_WIDTH is the padded label count.
  *
@@ -8,51 +8,18 @@
 #ifndef EBM_CHAIN_PATHS_H
 #define EBM_CHAIN_PATHS_H
 
-#include "log_space.h"
+#include "tables.h"
 
 typedef struct {
   const Chains *chains;
-  const Message *messages;
+  const void *messages, *tables; /* as `list_candidates` wants them */
   int64_t first, length; /* the sample's first position, and its number of them */
-  Row *candidates;    /* the energy of each possible predecessor, one row for each layer */
-  const Row *columns; /* the transpose of the only transition table, or NULL */
+  Row *candidates;       /* the energy of each possible predecessor, one row for each layer */
 } Traceback;
 
-static Traceback start_traceback(const Chains *chains, int64_t sample, const Message *messages,
-                                 Transition *transition) {
-  int64_t first = chains->starts[sample];
-  const Row *columns = NULL;
-  if (chains->link_count == 1) { /* one table for all steps repays transposing it */
-    use_transition(transition, chains, 0);
-    columns = transposed(transition, transition->energy, chains->labels);
-  }
-  return (Traceback){chains, messages, first, chains->starts[sample + 1] - first, transition->scratch, columns};
-}
-
 /* Fills `candidates` with the energy of reaching each state at t and going on to the state `next`; at the last
- * position, of ending there. */
-INLINE void list_candidates(const Traceback *trace, int64_t t, int32_t next) {
-  const Chains *chains = trace->chains;
-  int layers = layers_of(chains), is_last = t + 1 == trace->length;
-  int next_layer = is_last ? layers - 1 : next / EBM_WIDTH, label = next % EBM_WIDTH;
-  int32_t index = is_last ? NO_TRANSITION : chains->link_at[trace->first + t + 1];
-  for (int layer = 0; layer < layers; layer++) {
-    Row *row = &trace->candidates[layer];
-    const Row *leaving = &trace->messages[t * layers + layer].leaving;
-    if (layer != next_layer && (is_last || !differs(chains, trace->first + t + 1, label))) {
-      fill_row(row, INF);
-      continue;
-    }
-    if (index != NO_TRANSITION && trace->columns) {
-      EACH_VECTOR(v) row->vectors[v] = leaving->vectors[v] + trace->columns[label].vectors[v];
-      continue;
-    }
-    EACH_VECTOR(v) row->vectors[v] = leaving->vectors[v];
-    if (index == NO_TRANSITION) continue;
-    const real *column = transition_table(chains, index) + label;
-    for (int64_t j = 0; j < chains->labels; j++) row->at[j] += column[j * chains->labels];
-  }
-}
+ * position, of ending there. `path` has the labels after t. */
+INLINE void list_candidates(const Traceback *trace, int64_t t, int32_t next, const int32_t *path);
 
 INLINE real candidate(const Traceback *trace, int32_t state) {
   return trace->candidates[state / EBM_WIDTH].at[state % EBM_WIDTH];
@@ -84,7 +51,7 @@ static int32_t random_candidate(const Traceback *trace, real beta, double unifor
 static void trace_back(const Traceback *trace, real beta, const double *uniforms, int32_t *path) {
   int32_t state = 0;
   for (int64_t t = trace->length - 1; t >= 0; t--) {
-    list_candidates(trace, t, state);
+    list_candidates(trace, t, state, path);
     state = uniforms ? random_candidate(trace, beta, uniforms[t]) : best_candidate(trace);
     path[t] = state % EBM_WIDTH;
   }
@@ -100,6 +67,10 @@ static double path_energy(const Chains *chains, int64_t sample, const int32_t *p
   }
   return sum;
 }
+
+/* Adding one weight to a `real` over and over rounds the same way each time, so the gradient of transition tables that
+ * are used this often is summed in double. */
+#define MIN_USES_FOR_DOUBLE_SUMS 64
 
 /* Adds `weight` to the gradient of each term on a path. The transitions' part goes to `table_sums` unless that is NULL,
  * and else to `table_gradients`. */
@@ -176,7 +147,7 @@ static int64_t n_best_paths(const Traceback *trace, int64_t count, Deviation *he
       path[deviation.t] = state % EBM_WIDTH;
     }
     for (int64_t t = deviation.t - 1; t >= 0; t--) {
-      list_candidates(trace, t, state);
+      list_candidates(trace, t, state, path);
       state = best_candidate(trace);
       path[t] = state % EBM_WIDTH;
       for (int32_t other = 0; found + 1 < count && other < layers_of(trace->chains) * EBM_WIDTH; other++) {

@@ -13,12 +13,6 @@
 
 #include "log_space.h"
 
-#if EBM_DOUBLE
-#define MIN_SAFE 1e-140
-#else
-#define MIN_SAFE 1e-14f
-#endif
-
 static void make_potentials(Transition *transition, int64_t labels, real beta) {
   transition->minimum = INF;
   for (int64_t j = 0; j < labels; j++) {

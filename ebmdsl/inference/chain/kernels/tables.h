@@ -13,6 +13,13 @@
 #define STRIP (VECTORS <= 8 ? VECTORS : VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1)
 #define ACCUMULATORS (STRIP <= 2 ? 4 : STRIP <= 4 ? 2 : 1)
 
+/* A product of two probabilities of at least this size does not underflow. */
+#if EBM_DOUBLE
+#define MIN_SAFE 1e-140
+#else
+#define MIN_SAFE 1e-14f
+#endif
+
 /* The set of paths that a query ranges over: all, those that match the given labels, or those that do not. */
 enum { OVER_ALL, OVER_TRUTH, OVER_WRONG };
 enum { NO_TRANSITION = -1 };
@@ -26,6 +33,33 @@ typedef struct {
   const int32_t *link_at; /* [positions]: the table that leads into a position, or NO_TRANSITION */
   const int32_t *given;   /* [positions]: the label, or a negative number for none */
 } Chains;
+
+INLINE int64_t length_of(const Chains *chains, int64_t sample) {
+  return chains->starts[sample + 1] - chains->starts[sample];
+}
+
+INLINE int64_t longest_sample(const Chains *chains) {
+  int64_t longest = 0;
+  for (int64_t sample = 0; sample < chains->samples; sample++)
+    if (length_of(chains, sample) > longest) longest = length_of(chains, sample);
+  return longest;
+}
+
+/* `wrong` has two layers of messages: for the paths that match the labels so far, and for those that have differed. */
+INLINE int layers_of(const Chains *chains) { return chains->over == OVER_WRONG ? 2 : 1; }
+
+/* Whether taking this label at position `at` moves a path into layer 1. */
+INLINE int differs(const Chains *chains, int64_t at, int64_t label) {
+  return chains->over == OVER_WRONG && chains->given[at] >= 0 && chains->given[at] != label;
+}
+
+/* Whether the query fixes every label of the sample, which leaves one path. */
+INLINE int is_fully_clamped(const Chains *chains, int64_t sample) {
+  if (chains->over != OVER_TRUTH) return 0;
+  for (int64_t at = chains->starts[sample]; at < chains->starts[sample + 1]; at++)
+    if (chains->given[at] < 0) return 0;
+  return 1;
+}
 
 /* The energies at a position. Over `truth`, all but the given label are impossible. */
 INLINE void load_unary(Row *row, const Chains *chains, int64_t at) {
@@ -102,7 +136,7 @@ INLINE void use_transition(Transition *transition, const Chains *chains, int64_t
 }
 
 /* The transpose of `table`, padded with 0. The last one is cached. */
-static const Row *transposed(Transition *transition, const Row *table, int64_t labels) {
+static inline const Row *transposed(Transition *transition, const Row *table, int64_t labels) {
   if (transition->transposed_from != table) {
     memset(transition->transpose, 0, labels * sizeof(Row));
     for (int64_t j = 0; j < labels; j++)
