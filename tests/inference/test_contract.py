@@ -54,6 +54,11 @@ def _chain(y, u, x, w):
     return w[u] * h + w[2] * g @ x + w[0] * (g[:, 1:] != g[:, :-1]).sum(1)
 
 
+def _higher_order_chain(y, u, x, w):
+    g = _bits(1 + len(x))[:, 1:]
+    return _chain(y, u, x, w) + w[1] * (g[:, :-2] * (g[:, 1:-1] + 1) * (1 - g[:, 2:])).sum(1)
+
+
 def _graph(y, u, x, w):
     h = _bits(len(x))
     return w[y] * h @ x + w[u] * (h[:, 1:] != h[:, :-1]).sum(1)
@@ -65,14 +70,17 @@ def _lattice(y, u, x, w):
 
 
 GRID, STEP = np.linspace(-12, 12, 48_001, retstep=True)
-CASES = {
-    "chain": Case(
-        """latent h : 2
+CHAIN = """latent h : 2
 latent g[T] : 2
 factor last: w[u] * h
 factor emit for t in T: w[2] * g[t] * x[t]
-factor move for t in T: w[0] * (g[t-1] != g[t])""",
-        _chain,
+factor move for t in T: w[0] * (g[t-1] != g[t])
+"""
+# By the name of the structure, and after a comma that of a variant.
+CASES = {
+    "chain": Case(CHAIN, _chain),
+    "chain, of order 2": Case(
+        CHAIN + "factor turn for t in T: w[1] * g[t-2] * (g[t-1] + 1) * (g[t] == 0)", _higher_order_chain
     ),
     "graph": Case(
         """latent h[T] : 2
@@ -106,7 +114,7 @@ class Subject:
         self.case = CASES[name]
         self.model = ebmdsl.compile(source=COMMON + self.case.source, backend=backend, dtype="float64")
         self.params = randomise(self.model)
-        assert self.model.engine.plan.name == name
+        assert self.model.engine.plan.name == name.partition(",")[0]
 
     def by_outputs(self, sample, over, beta):
         """For each setting of the outputs in the set, the soft minimum over the latents."""
@@ -137,7 +145,9 @@ class Subject:
         assert_allclose(found, expected, rtol=self.case.tolerance, atol=self.case.tolerance)
 
 
-@pytest.fixture(scope="module", params=itertools.product(STRUCTURES, ["c", "numpy"]), ids="-".join)
+@pytest.fixture(
+    scope="module", params=itertools.product([*STRUCTURES, "chain, of order 2"], ["c", "numpy"]), ids="-".join
+)
 def subject(request):
     return Subject(*request.param)
 

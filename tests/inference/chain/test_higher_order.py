@@ -214,7 +214,7 @@ def test_models_get_what_elimination_gets(name):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ("output y[T] : 30\nfactor f for t in T: y[t-3] * y[t] + y[t-1] * y[t]", "30 values make too many tuples"),
+        ("output y[T] : 30\nfactor f for t in T: y[t-3] * y[t] * y[t-1]", "30 values make too many tuples"),
         ("output y[T] : 30\nfactor f for t in T: y[t-2] * y[t]", "falls apart into 2 interleaved chains"),
         ("output y[T] : 2\noutput z : 30\nfactor f for t in T: y[t-2] * y[t-1] * y[t]", "pad every variable to 30"),
         ("output y[T] : 2\nfactor f for t in T: y[t-40] * y[t]", "not always neighbours"),

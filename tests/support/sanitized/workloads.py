@@ -35,6 +35,8 @@ factor emit for t in T: dot(W[y[t]], x[t]) + dot(f[t], V[:, y[t]]) + dot(f[t], S
 factor link for t in T where x[t, 0] < 1: A[y[t-1], y[t]]
 loss nll() + sigmoid(softmin(E over truth) - softmin(E over wrong)) + hinge()
 """
+HIGHER_ORDER = CHAIN.replace(" where x[t, 0] < 1", "") + "forbid jump for t in T: y[t] == y[t-1] + 2\n"
+WINDOWS = ["factor skip for t in T: A[y[t-2], y[t]]", "factor skip for t in T: A[y[t-2], y[t]] * x[t, 1]"]
 THIN = "input x : real[131]\noutput y : 13\nparam W[13, 131]\nfactor f: dot(W[y], x)\nloss nll()"
 GRID = """
 size H, W
@@ -154,17 +156,11 @@ def some_labels(shape, labels):
 def chains(labels):
     words = [[f"w{n}" for n in random.integers(9, size=length)] for length in (1, 0, 2, 67, *range(3, 18))]
     samples = [{"x": random.normal(size=(len(w), 3)), "w": w, "y": some_labels(len(w), labels)} for w in words]
-    model = compiled(CHAIN, labels)
-    model.fit(samples, loss="perceptron()", epochs=1)
-    exercise(
-        model,
-        samples,
-        "loss_and_grad",
-        "predict",
-        ("nbest", {"k": 5}),
-        ("sample", {"n": 2}),
-        ("marginals", {"beta": 1e4}),
-    )
+    queries = ["loss_and_grad", "predict", ("nbest", {"k": 5}), ("sample", {"n": 2}), ("marginals", {"beta": 1e4})]
+    for source in (CHAIN, *(HIGHER_ORDER + rule for rule in WINDOWS)):
+        model = compiled(source, labels)
+        model.fit(samples, loss="perceptron()", epochs=1)
+        exercise(model, samples, *queries)
 
 
 def graphs(labels):

@@ -40,8 +40,8 @@ INLINE void list_candidates(const Traceback *trace, int64_t t, int32_t next, con
 }
 
 static Traceback traceback_of(Tuples *tuples, int64_t sample, const Row *messages) {
-  const Chains *chains = tuples->chains;
-  return (Traceback){chains, messages, tuples, chains->starts[sample], length_of(chains, sample), tuples->transition.scratch};
+  const int64_t first = tuples->chains->starts[sample], length = length_of(tuples->chains, sample);
+  return (Traceback){tuples->chains, messages, tuples, first, length, tuples->transition.scratch};
 }
 
 /* The entry of `windows` that a sample's path reads at t, or -1. */
@@ -107,7 +107,8 @@ static void all_forward(Tuples *tuples, Call *call) {
 /* Adds the gradients of the samples that have one path, and sets their `values` to 0 and the others' to NaN. */
 static void add_single_paths(Tuples *tuples, const Call *call, double *values) {
   const Chains *chains = tuples->chains;
-  const int64_t counts[2] = {chains->link_count, tuples->batch->window_count}, positions = chains->starts[chains->samples];
+  const int64_t counts[2] = {chains->link_count, tuples->batch->window_count};
+  const int64_t positions = chains->starts[chains->samples];
   const int64_t entries[2] = {counts[0] * tuples->labels * tuples->labels, window_offset(tuples, counts[1], 0, 0)};
   real *gradients[2] = {call->link_gradients, call->window_gradients};
   double *sums[2] = {NULL, NULL};

@@ -1,7 +1,7 @@
 /* A batch of chains of order k >= 2, and their tables in the forms that the passes over tuples need.
  *
- * Beside the unary and transition energies of tables.h, a position may have a *window*: a table over its label and the k
- * before. A message then has a number for each tuple of k labels. A step drops the oldest label a and adds the newest
+ * Beside the unary and transition energies of tables.h, a position may have a *window*: a table over its label and the
+ * k before. A message then has a number for each tuple of k labels. A step drops the oldest label a and adds the newest
  * c, and the k - 1 labels between are the *middle* m. So it is a first-order step for each m, through the *slice*
  * window[:, m, :], and costs labels^(k + 1). Labels before a sample's start, and after its end, are 0.
  *
@@ -144,7 +144,8 @@ static void allocate_tuples(Tuples *tuples) {
   int64_t *uses = ALLOC(arena, int64_t, batch->window_count);
   for (int64_t at = 0; at < batch->chains.starts[batch->chains.samples]; at++) {
     const int32_t index = batch->window_at[at];
-    if (index != NO_TRANSITION && ++uses[index] == MIN_USES_TO_PREPARE) tuples->prepared[index] = ALLOC(arena, Window, 1);
+    if (index != NO_TRANSITION && ++uses[index] == MIN_USES_TO_PREPARE)
+      tuples->prepared[index] = ALLOC(arena, Window, 1);
   }
 }
 

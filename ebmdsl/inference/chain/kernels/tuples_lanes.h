@@ -64,8 +64,10 @@ typedef struct {
 INLINE int64_t whole_tiles(int64_t count) { return (count + TILE_SIDE - 1) / TILE_SIDE * TILE_SIDE; }
 
 INLINE real stage_energy(const Stage *stage, const Tuples *tuples, int64_t a, int64_t m, int64_t b, int64_t c) {
-  const real link = stage->link == NO_TRANSITION ? 0 : transition_table(tuples->chains, stage->link)[b * tuples->labels + c];
-  return stage->window == NO_TRANSITION ? link : link + tuples->batch->windows[window_offset(tuples, stage->window, a, m) + c];
+  real energy = 0;
+  if (stage->link != NO_TRANSITION) energy += transition_table(tuples->chains, stage->link)[b * tuples->labels + c];
+  if (stage->window != NO_TRANSITION) energy += tuples->batch->windows[window_offset(tuples, stage->window, a, m) + c];
+  return energy;
 }
 
 /* Lists the stage's slices and the tuples that they reach, with the energies in `potentials`. */
@@ -128,7 +130,8 @@ static Stage *find_stage(Lanes *lanes, const Support *before, int32_t link, int3
   *after = list_slices(stage, tuples);
   stage->after = after;
   for (const Stage *other = lanes->stages; other < stage; other++)
-    if (other->after->count == after->count && !memcmp(other->after->tuples, after->tuples, after->count * sizeof(int32_t)))
+    if (other->after->count == after->count &&
+        !memcmp(other->after->tuples, after->tuples, after->count * sizeof(int32_t)))
       stage->after = other->after;
   make_stage_potentials(stage, tuples);
   lanes->stage_count++;
@@ -185,7 +188,8 @@ static GroupMemory group_memory(Lanes *lanes) {
                         .step_vectors = 2 + tuples->labels + lanes->widest,
                         .round_vectors = (lanes->widest + TILE_SIDE) | 1}; /* odd, to spread over the cache's sets */
   const int64_t step_total = memory.kept_steps * memory.step_vectors, round_total = rounds * memory.round_vectors;
-  memory.steps = RESERVE(&tuples->arena, &lanes->memory, vec, step_total + 2 * round_total + tuples->middles * tuples->labels);
+  const int64_t total = step_total + 2 * round_total + tuples->middles * tuples->labels;
+  memory.steps = RESERVE(&tuples->arena, &lanes->memory, vec, total);
   memory.inputs = memory.steps + step_total, memory.backward = memory.inputs + round_total;
   memory.scratch = memory.backward + round_total;
   return memory;
@@ -201,7 +205,8 @@ INLINE mask lane_offsets(int64_t *offsets, const Lanes *lanes, int64_t t) {
   mask ends = {0};
   EACH_LANE(n) {
     const int is_busy = n < lanes->size && t < lanes->members[n].length;
-    offsets[n] = (is_busy ? chains->starts[lanes->members[n].sample] + t : chains->starts[chains->samples]) * chains->labels;
+    const int64_t at = is_busy ? chains->starts[lanes->members[n].sample] + t : chains->starts[chains->samples];
+    offsets[n] = at * chains->labels;
     ends[n] = -(is_busy && t + 1 == lanes->members[n].length);
   }
   return ends;
@@ -224,11 +229,12 @@ static void multiply_last_unaries(const GroupMemory *memory, const Tuples *tuple
 /* What the message before step t is multiplied by, for each oldest label: its unary potential, and the scale. */
 INLINE void input_factors(vec *factors, const GroupMemory *memory, const Tuples *tuples, int64_t t) {
   const vec inverse = t ? tuple_step(memory, t - 1)->inverse : splat(1);
-  if (t < tuples->order) factors[0] = inverse;
-  else for (int64_t a = 0; a < tuples->labels; a++) factors[a] = tuple_step(memory, t - tuples->order)->unary[a] * inverse;
+  const vec *unary = t < tuples->order ? NULL : tuple_step(memory, t - tuples->order)->unary;
+  factors[0] = inverse;
+  for (int64_t a = 0; unary && a < tuples->labels; a++) factors[a] = unary[a] * inverse;
 }
 
-/* Sets the free energy of each sample of the group in `values`, [LANES], or NaN where underflow may have cost a digit. */
+/* Sets the free energy of each lane's sample in `values`, or NaN where underflow may have cost a digit. */
 static void forward_group(const Lanes *lanes, const GroupMemory *memory, double *values) {
   const Tuples *tuples = lanes->tuples;
   const int64_t labels = tuples->labels, end = tuples->chains->starts[tuples->chains->samples] * labels;
@@ -278,12 +284,15 @@ static void forward_group(const Lanes *lanes, const GroupMemory *memory, double 
 }
 
 /* pairs[j][k] += the sum over `steps` of inputs[j] outputs[k], for a tile. A step's numbers are `stride` apart. */
-INLINE void add_pair_tile(vec *pairs, int64_t columns, const vec *inputs, const vec *outputs, int steps, int64_t stride) {
+INLINE void add_pair_tile(vec *pairs, int64_t columns, const vec *inputs, const vec *outputs, int steps,
+                          int64_t stride) {
   vec sums[TILE_SIDE][TILE_SIDE];
   UNROLL for (int j = 0; j < TILE_SIDE; j++) UNROLL for (int k = 0; k < TILE_SIDE; k++) sums[j][k] = splat(0);
   for (int step = 0; step < steps; step++, inputs += stride, outputs += stride)
-    UNROLL for (int j = 0; j < TILE_SIDE; j++) UNROLL for (int k = 0; k < TILE_SIDE; k++) sums[j][k] += inputs[j] * outputs[k];
-  UNROLL for (int j = 0; j < TILE_SIDE; j++) UNROLL for (int k = 0; k < TILE_SIDE; k++) pairs[j * columns + k] += sums[j][k];
+    UNROLL for (int j = 0; j < TILE_SIDE; j++) UNROLL for (int k = 0; k < TILE_SIDE; k++)
+      sums[j][k] += inputs[j] * outputs[k];
+  UNROLL for (int j = 0; j < TILE_SIDE; j++) UNROLL for (int k = 0; k < TILE_SIDE; k++)
+    pairs[j * columns + k] += sums[j][k];
 }
 
 /* Adds the stage's marginals to the gradients of its window and its transition table, and clears them. */
@@ -301,10 +310,11 @@ static void flush_stage(Stage *stage, Tuples *tuples) {
       for (int j = 0; j < slice.inputs; j++) {
         const real marginal = stage->potentials[first + j].at[k] * sum_lanes(pairs[j * columns + k]) * tuples->scale;
         of_link += marginal;
-        if (stage->window != NO_TRANSITION)
-          tuples->window_gradients[window_offset(tuples, stage->window, stage->oldest[first + j], slice.middle) + c] += marginal;
+        const int64_t row = window_offset(tuples, stage->window, stage->oldest[first + j], slice.middle);
+        if (stage->window != NO_TRANSITION) tuples->window_gradients[row + c] += marginal;
       }
-      if (stage->link != NO_TRANSITION) tuples->transition.gradients[(stage->link * labels + b) * labels + c] += of_link;
+      if (stage->link != NO_TRANSITION)
+        tuples->transition.gradients[(stage->link * labels + b) * labels + c] += of_link;
     }
     first += slice.inputs, reached += slice.outputs, pairs += whole_tiles(slice.inputs) * columns;
   }
@@ -408,7 +418,8 @@ static void run_in_lanes(Tuples *tuples, double *values, const double *weights) 
   Sized *samples = ALLOC(&tuples->arena, Sized, chains->samples);
   int64_t count = 0;
   for (int64_t sample = 0; sample < chains->samples; sample++)
-    if (isnan(values[sample]) && length_of(chains, sample)) samples[count++] = (Sized){length_of(chains, sample), sample};
+    if (isnan(values[sample]) && length_of(chains, sample))
+      samples[count++] = (Sized){length_of(chains, sample), sample};
   qsort(samples, count, sizeof *samples, longest_first);
   for (int64_t first = 0; first < count && !should_stop(samples[first].length); first += lanes->size) {
     if (!form_group(lanes, samples + first, count - first)) {

@@ -103,7 +103,8 @@ static void through_window(Row *out, const Row *in, Tuples *tuples, int32_t inde
     } else if (window && beta == INF) {
       prepared_minima(&out[m], &in[m], window, m, tuples->labels);
     } else if (window && prepared_sums(&sums, &weights, &in[m], floor, tuples, window, m)) {
-      EACH_VECTOR(v) out[m].vectors[v] = (floor + window->floors[m].vectors[v]) - vec_log(sums.vectors[v]) * temperature;
+      EACH_VECTOR(v)
+        out[m].vectors[v] = (floor + window->floors[m].vectors[v]) - vec_log(sums.vectors[v]) * temperature;
     } else {
       direct_product(&out[m], &sums, &in[m], tuples, index, m);
       if (beta < INF) EACH_VECTOR(v) out[m].vectors[v] = vec_finish_soft_min(out[m].vectors[v], sums.vectors[v], beta);
@@ -262,7 +263,8 @@ static void add_first_order_marginals(Row *marginals, Tuples *tuples, int64_t sa
   use_transition(&tuples->transition, chains, link);
   Row *gradient = pending_gradient(&tuples->transition, chains);
   for (int64_t row = 0; row < rows; row += labels)
-    for (int64_t b = 0; b < labels; b++) EACH_VECTOR(v) gradient[b].vectors[v] += weight * marginals[row + b].vectors[v];
+    for (int64_t b = 0; b < labels; b++)
+      EACH_VECTOR(v) gradient[b].vectors[v] += weight * marginals[row + b].vectors[v];
   if ((chains->starts[sample] + t) % STEPS_IN_A_SUM == 1) flush_gradient(&tuples->transition, chains);
 }
 
