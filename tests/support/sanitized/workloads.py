@@ -161,6 +161,7 @@ def chains(labels):
         model = compiled(source, labels)
         model.fit(samples, loss="perceptron()", epochs=1)
         exercise(model, samples, *queries)
+        samples = [sample | {"y": some_labels(len(sample["w"]), 2)} for sample in samples]  # which never jump
 
 
 def graphs(labels):

@@ -71,7 +71,9 @@ _HIGHER_ORDER_BACKWARD = Function(
     link_gradients=Out(REAL, optional=True),
     window_gradients=Out(REAL, optional=True),
 )
-_HIGHER_ORDER_PATHS = Function("ebm_higher_order_paths", **_PATHS.parameters | {"chains": _HIGHER_ORDER_CHAINS})
+_HIGHER_ORDER_PATHS = Function(
+    "ebm_higher_order_paths", is_void=False, **_PATHS.parameters | {"chains": _HIGHER_ORDER_CHAINS}
+)
 _TUPLE_VECTOR_BYTES = 32
 
 

@@ -216,13 +216,13 @@ class Trellis:
         if self._are_apart(at):
             return self._leaving[at - 1, :, :, None]
         energies = self._leaving[at - 1].reshape(len(at), self._layers, self._labels, self._middles)
-        energies = energies.repeat(self._labels, 3)
+        energies = np.repeat(energies, self._labels, 3)
         for tables, table_at in self._stacks:
             if len(tables):
                 chosen = tables[table_at[at]].reshape(len(at), 1, 1, -1)
                 chosen[table_at[at] == NO_LINK] = 0
                 energies.reshape(len(at), self._layers, -1, chosen.shape[-1])[...] += chosen
-        return energies
+        return np.asarray(energies)
 
     def _across_layers(self, at: Array) -> Array:
         """[position, layer before, layer after, tuple]: the arriving messages; inf where there is no such move."""
