@@ -1,0 +1,34 @@
+"""When a model changes from its NumPy program to generated C, which is faster but first has to be built.
+
+The choice rests on the amount of work that the model has been given, never on a clock or on what the cache holds. So a
+program takes the same path each time that it runs. Work is counted in bytes of tables.
+"""
+
+import os
+
+from ebmdsl.errors import UsageError, unknown_choice
+
+# NumPy takes about as long for this much work as the C compiler does for a model's loops.
+_WORK_OF_A_BUILD = 1 << 24
+# The work that NumPy could do in the time that the Python around any call takes.
+_WORK_OF_A_CALL = 1 << 16
+_CHOICES = ("auto", "always", "never")
+
+
+class WorkMeter:
+    """Adds up a model's work. The environment variable EBMDSL_GENERATE may settle the choice instead."""
+
+    def __init__(self) -> None:
+        self._choice, self._work = os.environ.get("EBMDSL_GENERATE") or "auto", 0
+        if self._choice not in _CHOICES:
+            raise UsageError(unknown_choice("value of EBMDSL_GENERATE", self._choice, _CHOICES))
+
+    def add(self, work: int, calls: int = 1) -> None:
+        """Counts some work that is about to be done, in so many calls."""
+        self._work += work + calls * _WORK_OF_A_CALL
+
+    def is_fused(self, backend: str) -> bool:
+        """Whether generated code is to run on this back end."""
+        if backend == "numpy" or self._choice != "auto":
+            return backend != "numpy" and self._choice == "always"
+        return self._work >= _WORK_OF_A_BUILD
