@@ -207,9 +207,9 @@ class Dataset:
 
     def starts(self, shape: tuple[Extent, ...]) -> Array:
         """Where each sample's elements start in a joined array of this shape, [samples + 1]."""
-        if shape not in self._starts:
-            self._starts[shape] = ops.starts(self.counts(shape))
-        return self._starts[shape]
+        if (starts := self._starts.get(shape)) is None:
+            starts = self._starts[shape] = ops.starts(self.counts(shape))
+        return starts
 
     def shape_of(self, field: Field, sample: int) -> tuple[int, ...]:
         """The field's shape in one sample."""

@@ -154,15 +154,16 @@ class TemplateTable:
 
     def __init__(self, tries: Sequence[Sequence[Array]], part_counts: Sequence[int]) -> None:
         levels = [level for trie in tries for level in trie]
-        slot_starts = ops.starts(np.array([_slot_count(len(level)) for level in levels]))
+        # Emptier tables have fewer collisions, each of which is a mispredicted branch. Small ones can afford more.
+        slot_starts = ops.starts(np.array([_slot_count(2 * len(level) + min(4 * len(level), 1 << 12)) for level in levels]))
         self._templates = len(tries)
         self._table = _library.pack(
             _TEMPLATE_TABLE,
             templates=len(tries),
             levels=len(levels),
             part_counts=np.array(part_counts, np.int64),
-            key_starts=ops.starts(np.array([len(level) for level in levels])),
-            keys=np.concatenate(levels),
+            key_starts=1 + ops.starts(np.array([len(level) for level in levels])),
+            keys=np.concatenate([np.zeros(1, np.int64), *levels]),
             slot_starts=slot_starts,
             slots=np.zeros(slot_starts[-1], np.int32),
             seed=_SEED,

@@ -28,19 +28,16 @@ class Spans:
     @staticmethod
     def of(strings: Sequence[str]) -> "Spans":
         """The spans of these strings."""
-        content = _encoded("\n".join(strings))
-        ends = (content == _LINE_FEED).nonzero()[0]
-        if len(ends) != len(strings):  # some hold a line feed, or there are none
-            ends = np.cumsum([len(string.encode("utf-8", "surrogatepass")) + 1 for string in strings], dtype=np.int64)
-            ends -= 1
-        begins = np.zeros(len(ends), np.int64)
-        np.add(ends[:-1], 1, out=begins[1:])
-        return Spans(content, begins, ends)
+        content = _encoded("\n", "\n".join(strings))
+        separators = (content == _LINE_FEED).nonzero()[0]
+        if len(separators) != len(strings) + 1:  # some strings hold a line feed, or there are none
+            separators = np.cumsum([0, *(len(string.encode("utf-8", "surrogatepass")) + 1 for string in strings)])
+        return Spans(content, separators[:-1] + 1, separators[1:])
 
     @staticmethod
     def between_blanks(text: str) -> tuple["Spans", Array]:
         """Splits a text at spaces, tabs and line feeds. Returns the cells, and how many each line has."""
-        content = _encoded(f" {text}")
+        content = _encoded(" ", text)
         is_line_end = content == _LINE_FEED
         is_blank = is_line_end | (content == ord(" ")) | (content == ord("\t"))
         edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]) + 1
@@ -86,9 +83,9 @@ class Spans:
         return Coded(ranks.take(codes), self[firsts].strings())
 
 
-def _encoded(text: str) -> Array:
-    """The bytes of the text and of `_PADDING`. They are writable, since ctypes finds such an address sooner."""
-    return np.frombuffer(bytearray(text + _PADDING, "utf-8", "surrogatepass"), np.uint8)
+def _encoded(start: str, text: str) -> Array:
+    """The bytes of `start`, `text` and `_PADDING`. They are writable, since ctypes finds such an address sooner."""
+    return np.frombuffer(bytearray(f"{start}{text}{_PADDING}", "utf-8", "surrogatepass"), np.uint8)
 
 
 def _decoded(content: Array) -> str:

@@ -1,10 +1,11 @@
 """Interned strings and the language's text functions. Text is an integer, so a function runs once for each string."""
 
+import collections
 import itertools
 import operator
 import threading
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from ebmdsl.errors import DataError
 BEFORE_START, AFTER_END, UNSEEN = 0, 1, 2
 MARKS = ("<start>", "<end>", "<unseen>")  # how those three numbers are shown
 MAX_JOINED_CHARACTERS = 1 << 24
+_FEW_ELEMENTS = 64  # for so few, finding the distinct ones takes longer than applying a function to all
 
 
 def _shape(text: str) -> str:
@@ -73,37 +75,52 @@ class TextPool:
 
     def __init__(self) -> None:
         self.strings = list(MARKS)
-        self._numbers: dict[str, int] = {}
+        self._numbers: dict[str, int] = collections.defaultdict(itertools.count(len(MARKS)).__next__)
         self._lock = threading.Lock()
 
     def numbers(self, strings: Iterable[str]) -> Array:
         """Each string's number, adding those that are new."""
-        strings, numbers = list(strings), self._numbers
         with self._lock:
-            new = list(itertools.filterfalse(numbers.__contains__, dict.fromkeys(strings)))
-            numbers.update(zip(new, itertools.count(len(self.strings))))
-            self.strings += new
-            return np.fromiter(map(numbers.__getitem__, strings), np.int64, len(strings))
+            found = np.fromiter(map(self._numbers.__getitem__, strings), np.int64)
+            if new := len(MARKS) + len(self._numbers) - len(self.strings):
+                self.strings += list(itertools.islice(reversed(self._numbers), new))[::-1]
+            return found
 
     def apply(self, name: str, *arguments: Any) -> Array:
         """Applies one of `TEXT_OPERATIONS` to arrays that broadcast together, with text as its numbers.
 
-        The function runs once for each distinct combination of arguments.
+        Unless the arrays are short, the function runs once for each distinct combination of arguments.
         """
         function = TEXT_OPERATIONS[name]
-        columns = np.broadcast_arrays(*arguments)
-        combination = np.zeros(columns[0].size, np.int64)
-        first = np.arange(min(1, combination.size))  # the first element that has each distinct combination
-        for column, argument in zip(columns, arguments, strict=True):
-            if np.size(argument) > 1:
-                distinct, codes = numbered(column.reshape(-1).astype(np.int64))
-                met, combination = numbered(combination * len(distinct) + codes)
-                first = first_places(combination, len(met))
-        lists = [column.flat[first].tolist() for column in columns]
+        broadcast = np.broadcast(*arguments)
+        if broadcast.size <= _FEW_ELEMENTS:
+            lists, combination = [_flat_list(argument, broadcast.shape) for argument in arguments], None
+        else:
+            lists, combination = _distinct_combinations(arguments)
         values = [
-            [self.strings[number] for number in items] if kind == "text" else items
+            map(self.strings.__getitem__, items) if kind == "text" else items
             for kind, items in zip(function.takes, lists, strict=True)
         ]
         results = list(map(function.apply, *values))
         table = self.numbers(results) if function.gives == "text" else np.array(results, function.gives)
-        return np.asarray(table[combination].reshape(columns[0].shape))
+        return np.asarray(table if combination is None else table[combination]).reshape(broadcast.shape)
+
+
+def _flat_list(argument: Any, shape: tuple[int, ...]) -> list[Any]:
+    """The argument's elements, broadcast to this shape."""
+    spread = np.empty(shape, np.asarray(argument).dtype)
+    spread[...] = argument
+    return spread.ravel().tolist()
+
+
+def _distinct_combinations(arguments: Sequence[Any]) -> tuple[list[list[Any]], Array]:
+    """For arrays that broadcast together: each one's value in each distinct combination, and each element's index."""
+    columns = np.broadcast_arrays(*arguments)
+    combination = np.zeros(columns[0].size, np.int64)
+    first = np.zeros(1, np.int64)  # the first element that has each distinct combination
+    for column, argument in zip(columns, arguments, strict=True):
+        if np.size(argument) > 1:
+            distinct, codes = numbered(column.reshape(-1).astype(np.int64))
+            met, combination = numbered(combination * len(distinct) + codes)
+            first = first_places(combination, len(met))
+    return [column.flat[first].tolist() for column in columns], combination

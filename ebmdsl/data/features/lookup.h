@@ -49,11 +49,13 @@ int ebm_look_up_names(const NameLookup *lookup) {
   return 0;
 }
 
+#define LEAST_UNCACHED_SLOTS (1 << 16) /* the keys of a smaller level are likely to be in cache */
+
 /* The levels of all templates of a `features` statement, in order, each with a hash table over its keys. */
 typedef struct {
   int64_t templates, levels;
   const int64_t *part_counts; /* [templates] */
-  const int64_t *key_starts;  /* [levels + 1]: each level's part of `keys` */
+  const int64_t *key_starts;  /* [levels + 1]: each level's part of `keys`, whose first entry is in no level */
   const int64_t *keys;
   const int64_t *slot_starts; /* [levels + 1]: its part of `slots`, a power of two that is over its number of keys */
   int32_t *slots;             /* 0 if empty; or a key's index in its level, plus 1 */
@@ -87,7 +89,8 @@ static inline uint64_t first_slot(const Level *level, int64_t key) {
 
 /* The slot that holds the key, searching from slot `at`; or else the empty slot where it belongs. */
 static inline int32_t *slot_of_key(const Level *level, int64_t key, uint64_t at) {
-  while (level->slots[at] && level->keys[level->slots[at] - 1] != key) at = (at + 1) & level->mask;
+  /* One branch, which is seldom taken. For an empty slot it reads the entry before the level's keys. */
+  while ((level->slots[at] != 0) & (level->keys[level->slots[at] - 1] != key)) at = (at + 1) & level->mask;
   return level->slots + at;
 }
 
@@ -110,7 +113,8 @@ static inline void descend(Level level, const int32_t *atoms, int64_t count, int
     keys[k] = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
     __builtin_prefetch(level.slots + (firsts[k] = first_slot(&level, keys[k])));
   }
-  for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.keys + level.slots[firsts[k]]);
+  if (level.mask >= LEAST_UNCACHED_SLOTS)
+    for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.keys + level.slots[firsts[k]] - 1);
   for (int64_t k = 0; k < count; k++) prefixes[k] = *slot_of_key(&level, keys[k], firsts[k]) - 1;
 }
 
@@ -127,7 +131,7 @@ int ebm_look_up_templates(const TemplateLookup *lookup) {
       if (table->part_counts[t] > 1) memcpy(found, lookup->atoms + *part++ * rows + first, count * sizeof *found);
       else memset(found, 0, sizeof found);
       while (part < stop) descend(level_of(table, level++), lookup->atoms + *part++ * rows + first, count, found);
-      for (int64_t k = 0; k < count; k++) all[k * templates + t] = found[k] < 0 ? -1 : first_feature + found[k];
+      for (int64_t k = 0; k < count; k++) all[k * templates + t] = (first_feature + found[k]) | -(found[k] < 0);
       first_feature += table->key_starts[level] - table->key_starts[level - 1];
     }
     for (; row < first + count; row++) {
