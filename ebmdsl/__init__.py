@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ebmdsl.inference.answers import Answer
     from ebmdsl.inference.arcs import Arcs
     from ebmdsl.inference.options import Inference
+    from ebmdsl.inference.result_arrays import ResultArrays
     from ebmdsl.model import Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
     from ebmdsl.runtime.fingerprint import fingerprint
@@ -51,6 +52,7 @@ __all__ = [
     "NumericError",
     "OutOfMemoryError",
     "PlanError",
+    "ResultArrays",
     "Shards",
     "Solution",
     "UsageError",
@@ -67,6 +69,7 @@ _HOMES = {
     "Arcs": "inference.arcs",
     "Dataset": "data.dataset",
     "Inference": "inference.options",
+    "ResultArrays": "inference.result_arrays",
     "Shards": "distributed.shards",
     "fingerprint": "runtime.fingerprint",
 }

@@ -10,7 +10,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from ebmdsl.errors import (
 from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.latents import LatentPlan
 from ebmdsl.inference.options import Inference
+from ebmdsl.inference.result_arrays import ResultArrays
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import valid_beta, valid_integer
 from ebmdsl.runtime.compiled import CompiledModel
@@ -144,6 +145,30 @@ class Model(CompiledModel):
         shards = self.stream(data, weights=weights)
         return shards if cluster is not None else shards.joined_if_small()
 
+    @overload
+    def predict(
+        self,
+        data: Any,
+        clamp: bool = ...,
+        latents: str | None = ...,
+        beta: float | None = ...,
+        *,
+        arrays: Literal[False] = ...,
+        cluster: Any = ...,
+    ) -> list[Answer]: ...
+
+    @overload
+    def predict(
+        self,
+        data: Any,
+        clamp: bool = ...,
+        latents: str | None = ...,
+        beta: float | None = ...,
+        *,
+        arrays: Literal[True],
+        cluster: Any = ...,
+    ) -> ResultArrays: ...
+
     def predict(
         self,
         data: Any,
@@ -151,20 +176,24 @@ class Model(CompiledModel):
         latents: str | None = None,
         beta: float | None = None,
         *,
+        arrays: bool = False,
         cluster: Any = None,
-    ) -> list[Answer]:
-        """The best answer for each sample. `clamp` holds the given labels fixed; `cluster` is as in `fit`.
+    ) -> list[Answer] | ResultArrays:
+        """The best answer for each sample; with `arrays`, all as one `ResultArrays`.
+
+        `clamp` holds the given labels fixed, and `cluster` is as in `fit`.
 
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
         least free energy over the latents, at `beta`, which is by default that of the loss.
         """
-        source = self._open_data(data, cluster) if cluster is not None or _is_in_files(data) else data
-        if cluster is None and not isinstance(source, Shards):
-            return super().predict(source, clamp, latents, beta)
-        parts = one_pass.map_chunks(
-            self, source, functools.partial(one_pass.predict_chunk, self, clamp, latents, beta), cluster
-        )
-        return [answer for part in parts for answer in part]
+        latent_beta = self.engine.latent_beta(latents, beta)
+        if cluster is None and not _is_in_files(data):
+            return self._predict(super()._for_query(data), clamp, latent_beta, arrays)
+        if isinstance(source := self._open_data(data, cluster), Dataset) and cluster is None:
+            return self._predict(source, clamp, latent_beta, arrays)
+        work = functools.partial(one_pass.predict_chunk, self, clamp, latents, beta, arrays)
+        parts: list[Any] = list(one_pass.map_chunks(self, source, work, cluster))
+        return self._joined(parts, are_marginals=False) if arrays else [answer for part in parts for answer in part]
 
     @property
     def plan(self) -> PlanText:

@@ -155,7 +155,8 @@ class TemplateTable:
     def __init__(self, tries: Sequence[Sequence[Array]], part_counts: Sequence[int]) -> None:
         levels = [level for trie in tries for level in trie]
         # Emptier tables have fewer collisions, each of which is a mispredicted branch. Small ones can afford more.
-        slot_starts = ops.starts(np.array([_slot_count(2 * len(level) + min(4 * len(level), 1 << 12)) for level in levels]))
+        room = [2 * len(level) + min(4 * len(level), 1 << 12) for level in levels]
+        slot_starts = ops.starts(np.array(list(map(_slot_count, room))))
         self._templates = len(tries)
         self._table = _library.pack(
             _TEMPLATE_TABLE,

@@ -7,6 +7,9 @@ Labels are learned for the *domains*, or sets of labels, that a model declares `
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from ebmdsl.backends.interface import Array
 from ebmdsl.data.features.named import NamedFeatures
 from ebmdsl.data.features.templates import TemplateFeatures
 from ebmdsl.errors import UsageError
@@ -25,6 +28,7 @@ class Vocabulary:
     learned_labels: dict[str, Sequence[Label]] = field(default_factory=dict)  # by domain
     features: dict[str, NamedFeatures | TemplateFeatures] = field(default_factory=dict)
     is_learned: bool = False
+    _label_objects: dict[Extent | None, Array | None] = field(default_factory=dict, repr=False)  # a cache
 
     def reopened(self) -> "Vocabulary":
         """A copy that will add the labels and features of the data that it encodes next."""
@@ -44,6 +48,15 @@ class Vocabulary:
         if values is None and domain not in self.learned_labels:
             self.require_learned()
         return self.learned_labels[str(domain)] if values is None else values
+
+    def label_objects(self, domain: Extent | None) -> Array | None:
+        """`labels` as an array of Python objects; or None if they are the numbers from 0, and so their own indices."""
+        if domain in self._label_objects:
+            return self._label_objects[domain]
+        objects = None if isinstance(labels := self.labels(domain), range) else np.array(labels, object)
+        if self.is_learned:
+            self._label_objects[domain] = objects
+        return objects
 
     def extent(self, extent: Extent) -> int:
         """The length of an axis that is the same in every sample: a number, a domain's name, or some features' name.

@@ -11,6 +11,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.distributed.shards import Packable, Shards, packed, shares_of
 from ebmdsl.distributed.warning_filter import WarningFilter
 from ebmdsl.inference.answers import Answer
+from ebmdsl.inference.result_arrays import ResultArrays
 from ebmdsl.runtime.compiled import CompiledModel
 
 Result = TypeVar("Result")
@@ -30,9 +31,11 @@ def map_chunks(
 
 
 def predict_chunk(
-    model: CompiledModel, clamp: bool, latents: str | None, beta: float | None, chunk: Packable
-) -> list[Answer]:
+    model: CompiledModel, clamp: bool, latents: str | None, beta: float | None, arrays: bool, chunk: Packable
+) -> list[Answer] | ResultArrays:
     """`Model.predict` on one chunk, with the chunk last for `functools.partial`."""
+    if arrays:
+        return model.predict(packed(chunk), clamp, latents, beta, arrays=True)
     return model.predict(packed(chunk), clamp, latents, beta)
 
 

@@ -5,6 +5,7 @@ An outcome has a label number at each *position*: the index, in a `Layout`, of o
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.program.schema import Field
+from ebmdsl.program.schema import Field, Schema
 
 # The most answers a sample, times the positions, for one block of samples.
 _MOST_PATH_STEPS = 1 << 28
@@ -43,22 +44,34 @@ class Marginals(dict[str, Array]):
     converged: bool
 
 
-def _variables(layout: Layout) -> list[Field]:
-    return [field for field in layout.batch.vocabulary.schema.with_role("output", "latent") if not field.is_sequence]
+def variables_of(schema: Schema) -> list[Field]:
+    """The outputs and latents, but for sequences, which an outcome lists apart."""
+    return [field for field in schema.fields if field.role in ("output", "latent") and not field.is_sequence]
+
+
+def elements_of(layout: Layout, outcome: Outcome, field: Field) -> Array:
+    """A variable's numbers, or the indices of its labels, in all samples: flat, and row-major in each sample."""
+    if field.kind == "real":
+        return outcome.reals[field.name]
+    if len(field.shape) <= 1 and len(layout.fields) == 1:  # then each element's position is its own index
+        return outcome.labels
+    return outcome.labels.take(layout.positions[field.name])
 
 
 def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
     """Each sample's configuration in the outcome, with its labels as the user wrote them."""
-    results = [Answer() for _ in range(layout.batch.count)]
-    for field in _variables(layout):
-        values = (
-            outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(layout.positions[field.name])
-        )
-        labels = layout.batch.vocabulary.labels(field.values) if field.kind == "label" else range(0)
-        if not isinstance(labels, range):
-            values = ops.gather(np.array(labels, object), values)
-        for result, value in zip(results, _per_sample(layout.batch.data, field, values), strict=True):
-            result[field.name] = value
+    data, vocabulary, results = layout.batch.data, layout.batch.vocabulary, []
+    columns = outcome.values.tolist(), outcome.bounds.tolist(), outcome.exact.tolist(), outcome.converged.tolist()
+    for energy, bound, exact, converged in zip(*columns, strict=True):
+        results.append(result := Answer())
+        result.energy, result.exact, result.converged = energy, exact, converged
+        result.bound = None if bound == -math.inf else bound
+    for field in variables_of(vocabulary.schema):
+        name, values = field.name, elements_of(layout, outcome, field)
+        if field.kind == "label" and (objects := vocabulary.label_objects(field.values)) is not None:
+            values = objects.take(values, mode="clip")
+        for result, value in zip(results, _per_sample(data, field, values), strict=True):
+            result[name] = value
     for name, listed in outcome.lists.items():
         items = listed.items.astype(object)
         for part, domain in enumerate(listed.domains):
@@ -67,22 +80,21 @@ def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
         flat = (items[:, 0] if len(listed.domains) == 1 else items).tolist()
         for result, (start, stop) in zip(results, itertools.pairwise(ops.starts(listed.counts).tolist()), strict=True):
             result[name] = flat[start:stop]
-    columns = (outcome.values, outcome.bounds, outcome.exact, outcome.converged)
-    for result, energy, bound, exact, converged in zip(results, *(c.tolist() for c in columns), strict=True):
-        result.energy, result.exact, result.converged = energy, exact, converged
-        result.bound = None if bound == -np.inf else bound
     return results
 
 
 def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
+    """A variable's flat values as nested lists for each sample."""
     if not field.shape:
         return list(values.tolist())
+    if len(field.shape) == 1:
+        flat = values.tolist()
+        if len(data) == 1:
+            return [flat]
+        return [flat[start:stop] for start, stop in itertools.pairwise(data.starts(field.shape).tolist())]
     if len(data) and all(isinstance(n, int) or not np.ptp(data.sizes[n]) for n in field.shape):
         return list(values.reshape(len(data), *data.shape_of(field, 0)).tolist())
     spans = itertools.pairwise(data.starts(field.shape).tolist())
-    if len(field.shape) == 1:
-        flat = values.tolist()
-        return [flat[start:stop] for start, stop in spans]
     return [values[start:stop].reshape(data.shape_of(field, n)).tolist() for n, (start, stop) in enumerate(spans)]
 
 
@@ -94,13 +106,14 @@ def marginals_by_name(
     `further_shapes` has the shapes [samples, axes] of any marginals that are no variable's, such as a lattice's.
     """
     data, results = layout.batch.data, [Marginals() for _ in range(layout.batch.count)]
-    for field in _variables(layout):
+    for field in variables_of(layout.batch.vocabulary.schema):
         counts = data.counts([2]) if field.kind == "real" else layout.value_counts[field.name]
-        for sample, (start, stop) in enumerate(itertools.pairwise(data.starts(field.shape).tolist())):
-            shape = (*data.shape_of(field, sample), counts[sample])
-            results[sample][field.name] = rows[field.name][start:stop, : counts[sample]].reshape(shape)
-    for name, shapes in further_shapes.items():
-        for result, shape, start in zip(results, shapes, ops.firsts(shapes.prod(1)), strict=True):
+        shapes = zip(*(data.counts([extent]).tolist() for extent in field.shape), counts.tolist(), strict=True)
+        spans = itertools.pairwise(data.starts(field.shape).tolist())
+        for result, lengths, (start, stop) in zip(results, shapes, spans, strict=True):
+            result[field.name] = rows[field.name][start:stop, : lengths[-1]].reshape(lengths)
+    for name, further in further_shapes.items():
+        for result, shape, start in zip(results, further, ops.firsts(further.prod(1)), strict=True):
             result[name] = rows[name][start : start + shape.prod()].reshape(shape.tolist())
     for result, exact, converged in zip(results, outcome.exact.tolist(), outcome.converged.tolist(), strict=True):
         result.exact, result.converged = exact, converged

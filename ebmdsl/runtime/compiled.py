@@ -13,7 +13,7 @@ import math
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
@@ -25,9 +25,11 @@ from ebmdsl.data.dataset import UNKNOWN, Dataset
 from ebmdsl.errors import DataError, UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_answers_fit
 from ebmdsl.inference.latents import valid_way
+from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
+from ebmdsl.inference.result_arrays import ResultArrays, answer_arrays, joined, marginal_arrays, no_results
 from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Label
 from ebmdsl.runtime.arguments import at_least, valid_beta, valid_integer
@@ -141,28 +143,64 @@ class CompiledModel:
             gradients[name] = rows.reshape(len(rows), *field.inner)
         return result.value, {name: dataset.as_given(array, self.engine.kernels) for name, array in gradients.items()}
 
+    @overload
     def predict(
-        self, data: Any, clamp: bool = False, latents: str | None = None, beta: float | None = None
-    ) -> list[Answer]:
+        self,
+        data: Any,
+        clamp: bool = ...,
+        latents: str | None = ...,
+        beta: float | None = ...,
+        *,
+        arrays: Literal[False] = ...,
+    ) -> list[Answer]: ...
+
+    @overload
+    def predict(
+        self,
+        data: Any,
+        clamp: bool = ...,
+        latents: str | None = ...,
+        beta: float | None = ...,
+        *,
+        arrays: Literal[True],
+    ) -> ResultArrays: ...
+
+    def predict(
+        self,
+        data: Any,
+        clamp: bool = False,
+        latents: str | None = None,
+        beta: float | None = None,
+        *,
+        arrays: bool = False,
+    ) -> list[Answer] | ResultArrays:
         """The best answer for each sample. `clamp` holds the labels in the data fixed.
 
         An `Answer` is a dict from each output and latent to its value. It also has `.energy`, `.exact`, `.converged`,
-        and `.bound`: a lower bound on the best energy, or None.
+        and `.bound`: a lower bound on the best energy, or None. With `arrays`, all come as one `ResultArrays`.
 
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the least
         free energy over the latents, at the inverse temperature `beta`, which is by default that of the loss.
         """
         latent_beta = self.engine.latent_beta(latents, beta)
+        return self._predict(self._for_query(data), clamp, latent_beta, arrays)
 
-        def query(problem: Problem, over: Over) -> tuple[list[Answer], list[Outcome]]:
-            return answers(problem.layout, problem.predict(over, latent_beta)), []
+    def _predict(self, dataset: Dataset, clamp: bool, latent_beta: float, arrays: bool) -> list[Answer] | ResultArrays:
+        convert: Any = _as_arrays if arrays else answers
 
-        dataset = self._for_query(data)
+        def query(problem: Problem, over: Over) -> tuple[list[Any], list[Outcome]]:
+            return convert(problem.layout, problem.predict(over, latent_beta)), []
+
         found = self.engine.run_query(dataset, clamp, query, beta=latent_beta)
-        if lost := [number for number, answer in enumerate(found) if answer.energy == math.inf]:
-            problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
-            warn(f"{dataset.where(lost[0])}: {problem}" + (f" ({len(lost)} samples in all)" if len(lost) > 1 else ""))
+        if arrays:
+            results = self._joined(found, are_marginals=False)
+            _warn_of_no_answer(dataset, np.flatnonzero(results.energy == math.inf).tolist())
+            return results
+        _warn_of_no_answer(dataset, [number for number, answer in enumerate(found) if answer.energy == math.inf])
         return found
+
+    def _joined(self, blocks: list[ResultArrays], are_marginals: bool) -> ResultArrays:
+        return joined(blocks) if blocks else no_results(self.engine.vocabulary, are_marginals)
 
     def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
         """For each sample, up to `k` answers with distinct outputs, best first.
@@ -214,26 +252,38 @@ class CompiledModel:
 
         return self._query_array(data, clamp, query, beta=beta).reshape(-1, 2)
 
-    def marginals(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Marginals]:
+    @overload
+    def marginals(
+        self, data: Any, beta: float = ..., clamp: bool = ..., *, arrays: Literal[False] = ...
+    ) -> list[Marginals]: ...
+
+    @overload
+    def marginals(self, data: Any, beta: float = ..., clamp: bool = ..., *, arrays: Literal[True]) -> ResultArrays: ...
+
+    def marginals(
+        self, data: Any, beta: float = 1.0, clamp: bool = False, *, arrays: bool = False
+    ) -> list[Marginals] | ResultArrays:
         """For each sample, a dict from each output and latent to its probabilities, as [*its shape, values].
 
         For a real variable, the last axis holds the mean and the variance. Each dict also has `.exact` and
-        `.converged`, and there is a warning if any is approximate.
+        `.converged`, and there is a warning if any is approximate. With `arrays`, all come as one `ResultArrays`.
 
         The distribution is proportional to exp(-beta E); `beta` = inf puts all of it on one best configuration. `clamp`
         conditions on the labels in the data. Raises ImpossibleError for a sample with no allowed configuration.
         """
         dataset, beta = self._for_query(data), valid_beta(beta)
 
-        def query(problem: Problem, over: Over) -> tuple[list[Marginals], list[Outcome]]:
+        def query(problem: Problem, over: Over) -> tuple[list[Any], list[Outcome]]:
             outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
             rows = {
                 name: dataset.as_given(array, self.engine.kernels)
                 for name, array in problem.solver.marginals(outcome).items()
             }
-            return marginals_by_name(problem.layout, outcome, rows, problem.further_shapes), [outcome]
+            solved = problem.layout, outcome, rows, problem.further_shapes
+            return [marginal_arrays(*solved)] if arrays else marginals_by_name(*solved), [outcome]
 
-        return self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta)
+        found = self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta)
+        return self._joined(found, are_marginals=True) if arrays else found
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
         """For each sample, an `Arcs`: its lattice's arcs, with their energies and marginals, and the best path.
@@ -360,6 +410,17 @@ class CompiledModel:
         return dataset.as_given(
             np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta)), self.engine.kernels
         )
+
+
+def _as_arrays(layout: Layout, outcome: Outcome) -> list[ResultArrays]:
+    return [answer_arrays(layout, outcome)]
+
+
+def _warn_of_no_answer(dataset: Dataset, samples: list[int]) -> None:
+    if samples:
+        problem = "approximate inference found no configuration that is allowed, so the answer has the energy inf"
+        in_all = f" ({len(samples)} samples in all)" if len(samples) > 1 else ""
+        warn(f"{dataset.where(samples[0])}: {problem}{in_all}")
 
 
 def _soft_minima(beta: float, problem: Problem, over: Over) -> tuple[list[float], list[Outcome]]:
