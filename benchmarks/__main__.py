@@ -12,6 +12,7 @@ MODULES = {
     "tagging": "tagging",
     "losses": "losses",
     "linear": "losses",
+    "potts_by_site": "potts",
     "scores": "pytorch_crf",
     "expansion": "stereo",
     "loopy": "stereo",

@@ -196,7 +196,10 @@ class Program:
     energy: Tables
     # The shapes of the widest values that one instance needs; they bound the size of a block.
     widest: tuple[tuple[Extent, ...], ...]
+    widest_fused: tuple[tuple[Extent, ...], ...] = ()  # the same where generated loops run, which store fewer
     loops: tuple[tuple[Extent, ...], ...] = ()  # and so do these: for each term, the lengths of its nested loops
+    # The shapes of the parameters that each block reads whole. It has to be large enough to repay that.
+    parameter_shapes: tuple[tuple[Extent, ...], ...] = ()
     templates: tuple[Templates, ...] = ()
     # the sum of all reads of sparse parameters, whose gradient shows which entries exist
     sparse_reads: Tables | None = None

@@ -22,6 +22,8 @@ from ebmdsl.runtime.block import Block
 # A plan's `BlockPolicy` scales these two sizes.
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
+# A block makes passes over the parameters and their gradients, so it may be as large as they are, up to this.
+_LARGEST_BLOCK_BYTES = 1 << 26
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
 # A minibatch of a neural net joins up to this many blocks into one. Each block makes passes over all the weights, which
@@ -67,6 +69,7 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
         ends = ends + np.cumsum(workspace)
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
     block_bytes = residency.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES * policy.block_scale
+    block_bytes = max(block_bytes, min(_parameter_bytes(plan.program, batch), _LARGEST_BLOCK_BYTES))
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
         return [Block(plan, dataclasses.replace(batch, threads=threads) if policy.threads_share_a_block else batch)]
@@ -74,6 +77,12 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
     bounds = sorted({0, *cuts.tolist(), batch.count})
     batch = dataclasses.replace(batch, threads=max(1, threads // (len(bounds) - 1)))
     return [Block(plan, batch[slice(start, stop)]) for start, stop in itertools.pairwise(bounds)]
+
+
+def _parameter_bytes(program: Program, batch: Batch) -> int:
+    return (
+        sum(math.prod(map(batch.vocabulary.extent, shape)) for shape in program.parameter_shapes) * batch.dtype.itemsize
+    )
 
 
 def _table_bytes(program: Program, batch: Batch, most_values: float) -> Array:
@@ -86,7 +95,8 @@ def _table_bytes(program: Program, batch: Batch, most_values: float) -> Array:
     def extent(name: int | str) -> int:
         return int(data.sizes[str(name)].max()) if name in data.sizes else batch.vocabulary.extent(name)
 
-    widths = (math.prod(int(min(extent(name), most_values)) for name in shape) for shape in program.widest)
+    shapes = program.widest_fused if batch.is_fused else program.widest
+    widths = (math.prod(int(min(extent(name), most_values)) for name in shape) for shape in shapes)
     width = padded_width(max(widths, default=1), batch.dtype)
     rows = np.ones(batch.count, np.int64)
     for field in program.schema.fields:

@@ -19,7 +19,8 @@ from ebmdsl.compiler.codegen.module import Function, Module, Record, Reference
 from ebmdsl.compiler.ir import functions
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import has_leaf_gradients
-from ebmdsl.compiler.ir.tensor import Call, Name, Stage, Tensor, topological_order
+from ebmdsl.compiler.ir.fusion import may_be_stored
+from ebmdsl.compiler.ir.tensor import Axis, Call, Name, Stage, Tensor, topological_order
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lags_along_axis
@@ -67,13 +68,10 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
     program = dataclasses.replace(program, needs_float64=needs_float64(graph), numeric_fields=numeric_fields(graph))
     if any(parameter.sparse for parameter in graph.schema.parameters):
         purpose = "The sum of the sparse entries that each term reads; its gradient shows which exist."
-        # These tables serve only to find the entries, so their shapes are kept out of `widest`, where they would shrink
-        # the blocks of all later work.
-        widest = dict(assembler.widest)
         reads = assembler.tables(
             "SPARSE_READS", "sparse_reads", purpose, sparse_read_terms(graph.terms), is_solved=False
         )
-        program, assembler.widest = dataclasses.replace(program, sparse_reads=reads), widest
+        program = dataclasses.replace(program, sparse_reads=reads)
     if graph.lattice:
         program = dataclasses.replace(program, lattice=assembler.lattice(graph.lattice))
     if graph.regularizer:
@@ -87,7 +85,9 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
         written = assembler.function(f"features_{number}", purpose, functions.templates(features))
         entries = tuple((text, len(parts)) for text, parts in features.entries)
         templates.append(records.Templates(features.name, entries, written))
-    sizing: dict[str, Any] = {"widest": tuple(assembler.widest), "loops": tuple(assembler.loops)}
+    sizing: dict[str, Any] = {
+        name: tuple(getattr(assembler, name)) for name in ("widest", "widest_fused", "parameter_shapes", "loops")
+    }
     assembler.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
     return Module(assembler.definitions)
 
@@ -98,9 +98,11 @@ class _Assembler:
     def __init__(self, graph: Graph, recognition: Recognition, candidates: int) -> None:
         self._graph, self._recognition, self._drawn = graph, recognition, drawn_variables(graph, candidates)
         self.definitions: list[Function | Record] = []
-        # Two ordered sets, from which the runtime decides how many samples go in a block. A length is a number, or the
+        # Ordered sets, from which the runtime decides how many samples go in a block. A length is a number, or the
         # name of a size or a vocabulary. `widest` has the shape, for one instance, of each array that may be large.
         self.widest: dict[tuple[int | str, ...], None] = {}
+        self.widest_fused: dict[tuple[int | str, ...], None] = {}  # those that generated loops still store
+        self.parameter_shapes: dict[tuple[int | str, ...], None] = {}  # of those that are read whole
         self.loops: dict[tuple[int | str, ...], None] = {}  # for each term, the lengths of its nested loops
 
     def define(self, name: str, value: Any) -> Any:
@@ -144,15 +146,8 @@ class _Assembler:
         term_records = tuple(map(_record, terms, values))
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
         self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
-        # The arrays that have a row for each instance and are computed again whenever the parameters change.
-        per_row = [
-            tensor for tensor in topological_order(function.values) if tensor.ragged_axis and tensor.stage > Stage.BATCH
-        ]
-        shapes = [
-            tensor.dense_axes for tensor in (*per_row, *(table for table in function.values if table.ragged_axis))
-        ]
-        shapes += [(axis,) for table in function.values for axis in table.dense_axes]
-        self.widest |= dict.fromkeys(tuple(_extent(axis.length) for axis in shape) for shape in shapes)
+        if is_solved:  # the shapes of other tables would shrink the blocks of all later work
+            self._note_shapes(function)
         form = self._closed_form(terms, inputs) if name == "ENERGY" else None
         # The variables whose values the caller supplies. The first of `function.points` is only the number of points.
         points = tuple(tensor.get(Name).text for tensor in function.points[1:])
@@ -162,6 +157,16 @@ class _Assembler:
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
         tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks)
         return self.define(name, tables)
+
+    def _note_shapes(self, function: ArrayFunction) -> None:
+        """Records the shapes of the arrays that are computed again whenever the parameters change."""
+        tensors, tables = topological_order(function.values), function.values
+        for shapes, arrays in ((self.widest, tensors), (self.widest_fused, may_be_stored(function))):
+            per_row = [t for t in arrays if t.ragged_axis and t.stage > Stage.BATCH]
+            found = [t.dense_axes for t in (*per_row, *tables) if t.ragged_axis]
+            found += [(axis,) for table in tables for axis in table.dense_axes]
+            shapes.update(dict.fromkeys(map(_shape, found)))
+        self.parameter_shapes |= dict.fromkeys(_shape(t.axes) for t in tensors if t.op == Op.PARAM)
 
     def lattice(self, lattice: Lattice) -> records.Lattice:
         measure, structure = functions.lattice_functions(lattice)
@@ -283,6 +288,10 @@ def _is_smooth(formula: Formula) -> bool:
     """
     has_kink = any(part.op in _KINKED and part.depends_on("query") for part in ex.parts(formula.body))
     return not has_kink and all(query.beta < math.inf or query.over == "truth" for query in formula.queries)
+
+
+def _shape(axes: Sequence[Axis]) -> tuple[int | str, ...]:
+    return tuple(_extent(axis.length) for axis in axes)
 
 
 def _extent(length: Tensor) -> int | str:

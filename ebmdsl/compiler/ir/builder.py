@@ -141,7 +141,24 @@ class Builder:
             for first, second in (args, args[::-1]):
                 if second.op == Op.NEGATIVE:  # a - b takes one pass over the arrays, and a + -b takes two
                     return self.apply(Op.SUBTRACT, first, second.args[0])
+        if op in (Op.ADD, Op.SUBTRACT) and (gathered := self._gathered_once(op, *args)):
+            return gathered
         return self.make(op, args, axes_of(args), ex.result_kind(op, args[0].kind))
+
+    def _gathered_once(self, op: Op, first: Tensor, second: Tensor) -> Tensor | None:
+        """`A[i, j] + B[j, i]` as `(A + B.T)[i, j]`; None unless one of them has to be transposed whole anyway."""
+        if first.op != Op.GATHER or second.op != Op.GATHER or first.kind != "real" or first.axes != second.axes:
+            return None
+        (source, *indices), (other, *other_indices) = first.args, second.args
+        is_copied = any(s.op == Op.ARRANGE and s.axes[-1:] != s.args[0].axes[-1:] for s in (source, other))
+        have_one_set = len(indices) == len(other_indices) == len({*indices} & {*other_indices})
+        if not (is_copied and have_one_set) or source.ragged_axis or other.ragged_axis:
+            return None
+        axes = [*(source.axes[indices.index(index)] for index in other_indices), *source.axes[len(indices) :]]
+        if any(axis.length is not old.length for axis, old in zip(axes, other.axes, strict=True)):
+            return None
+        total = self.arrange(self.apply(op, source, self.relabel(other, axes)), source.axes)
+        return self.gather(total, indices)
 
     def where(self, condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
         """As `np.where`."""

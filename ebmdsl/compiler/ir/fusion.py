@@ -41,6 +41,13 @@ def with_loops(function: ArrayFunction, everything: bool = False) -> ArrayFuncti
     return function.mapped(_Fusion(function, everything).stored)
 
 
+def may_be_stored(function: ArrayFunction) -> list[Tensor]:
+    """The tensors of a forward pass that its fused form may hold as whole arrays, with or without a backward pass."""
+    fusion = _Fusion(function, everything=False)
+    tensors = topological_order(function.values)
+    return [t for t in tensors if fusion.is_stored(t) or (_is_costly(t) and not fusion.is_wide(t))]
+
+
 def _counted(function: ArrayFunction, check: Tensor) -> Tensor:
     """The check, in a form that needs no array with an entry for each row."""
     b = function.builder
@@ -102,7 +109,7 @@ class _Fusion:
         self._builder, self._everything = function.builder, everything
         self._copies: dict[Tensor, Tensor] = {}
         self._numbers = itertools.count(1)
-        self._is_wide = functools.cache(self._find_is_wide)
+        self.is_wide = functools.cache(self._find_is_wide)
         self._is_constant = functools.cache(self._find_is_constant)
         self._chosen: set[Tensor] = set()
         self._choose(function)
@@ -118,7 +125,7 @@ class _Fusion:
                 continue
             is_shared = tensor in repeated or len(nests[tensor]) > 1
             is_stored = tensor in needed or tensor.op == Op.SCATTER
-            is_stored |= _is_costly(tensor) and is_shared and not self._is_wide(tensor)
+            is_stored |= _is_costly(tensor) and is_shared and not self.is_wide(tensor)
             if is_stored and _is_view(tensor) and not self._everything:
                 needed.add(tensor.args[0])
             # Reading these again would cost more than computing them.
@@ -141,13 +148,17 @@ class _Fusion:
         return lists_rows(tensor) or (is_lift(tensor) and lists_rows(tensor.args[0]))
 
     def _find_is_wide(self, tensor: Tensor) -> bool:
-        narrow = (arg for arg in tensor.args if len(arg.axes) == len(tensor.axes) and not self._is_wide(arg))
+        if tensor.op == Op.GATHER:
+            source = tensor.args[0]
+            return len(source.axes) < len(tensor.axes) or (not source.ragged_axis and tensor.ragged_axis is not None)
+        narrow = (arg for arg in tensor.args if len(arg.axes) == len(tensor.axes) and not self.is_wide(arg))
         return tensor.op in _ELEMENTWISE and not any(narrow)
 
     def _find_is_constant(self, tensor: Tensor) -> bool:
         return tensor.stage == Stage.BATCH and not reads_samples(tensor) and all(map(self._is_constant, tensor.args))
 
-    def _is_stored(self, tensor: Tensor) -> bool:
+    def is_stored(self, tensor: Tensor) -> bool:
+        """Whether nests read the tensor from memory."""
         return tensor in self._chosen or not _has_nest(tensor)
 
     def _gains_from_nest(self, tensor: Tensor) -> bool:
@@ -173,7 +184,7 @@ class _Fusion:
             return self.stored(b.call("ops.last", row_starts(b, axis)).called(f"{axis.name}_count"))
         if not self._gains_from_nest(tensor):
             return tensor.with_args(map(self.stored, tensor.args))
-        nest = Scalariser(b, tensor, self._is_stored).nest(identifier(tensor.name or tensor.op, next(self._numbers)))
+        nest = Scalariser(b, tensor, self.is_stored).nest(identifier(tensor.name or tensor.op, next(self._numbers)))
         operands = tuple(self.stored(operand.content) for operand in nest.operands)
         return Tensor(Op.LOOPS, operands, nest, tensor.axes, tensor.kind, tensor.name, tensor.span)
 

@@ -197,7 +197,7 @@ class _Renderer(ScalarRenderer):
     def reduction(self, expr: Expr, block: Block) -> str:
         if not schedule.vectorises(expr):
             return super().reduction(expr, block)
-        copies = schedule.copies_in_reduction(expr.data)
+        copies = schedule.copies(expr.data, expr.args[1], is_reduction=True)
         stop, totals = self.scalar(expr.args[0]), self._accumulators(expr, copies, block)
         with self._vector_loop(block, expr.data, "0", stop, copies) as (loop, lanes):
             identity = "0" if expr.op == Op.SUM else "INF"

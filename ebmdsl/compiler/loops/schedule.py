@@ -21,6 +21,8 @@ _TRANSCENDENTAL_COST, _SUM_OF_LANES_COST, _LANE_COST, _PACKING_COST = 20, 6, 2, 
 _BY_LANES = {Op.SIN, Op.COS, Op.FLOOR, Op.FLOOR_DIVIDE, Op.MOD, Op.POWER}
 # More vectors than this at a time would spill registers.
 _MOST_COPIES = 4
+# A larger body keeps the processor busy by itself, and its copies would only lengthen the build.
+_MOST_COPIED_OPERATIONS = 48
 
 
 def is_consecutive(position: Expr, index: Index) -> bool:
@@ -91,19 +93,17 @@ def vectorises(reduction: Expr) -> bool:
     return reduction.kind == "real" and _reduction_cost(reduction, True) < _reduction_cost(reduction, False)
 
 
-def copies(index: Index, body: Expr) -> int:
-    """How many vectors a turn of a vectorised loop takes.
+def copies(index: Index, body: Expr, is_reduction: bool = False) -> int:
+    """How many vectors a turn of a vectorised loop takes. If it `is_reduction`, each has a running result.
 
-    Several share the scalar work of the inner loops, and their sums do not wait for each other.
+    A short loop takes all at once, so that the length of its tail is a constant. In a longer one, several vectors share
+    the scalar work of any inner loops, and their sums do not wait for each other.
     """
-    if not any(part.op in (Op.SUM, Op.MIN) and index in part.free for part in ex.parts(body)):
-        return 1
-    return min(_MOST_COPIES, math.ceil(index.extent.data / LANES)) or 1 if index.extent.op == Op.CONST else 2
-
-
-def copies_in_reduction(index: Index) -> int:
-    """The same for a reduction along the lanes, where each vector has a running result of its own."""
-    return 2 if index.extent.op == Op.CONST and index.extent.data > LANES else 1
+    parts = [part for part in ex.parts(body) if index in part.free]
+    is_small = len(parts) <= _MOST_COPIED_OPERATIONS and not any(part.op in TRANSCENDENTAL for part in parts)
+    if index.extent.op == Op.CONST and index.extent.data <= (_MOST_COPIES if is_small else 1) * LANES:
+        return max(1, math.ceil(index.extent.data / LANES))
+    return 2 if is_small and (is_reduction or any(part.op in (Op.SUM, Op.MIN) for part in parts)) else 1
 
 
 def _turns(index: Index, is_vector: bool) -> float:
