@@ -53,7 +53,9 @@ class Unit:
 class Loops:
     """The declaration of one nest, which is called like a function of its operands.
 
-    `space` has the lengths of its loops. If it `accumulates`, its result starts as zeros.
+    `space` has the lengths of its loops. If it `accumulates`, its result starts as zeros. Each of `reductions` has
+    lengths whose product is the number of an inner loop's terms, over all turns. `outer_reduction` is "sum" or "min" if
+    each entry of the result is just one such reduction.
     """
 
     def __init__(
@@ -65,9 +67,12 @@ class Loops:
         result: Operand,
         space: tuple[Length, ...],
         accumulates: bool = False,
+        reductions: Sequence[tuple[Length, ...]] = (),
+        outer_reduction: str | None = None,
     ) -> None:
         self._unit, self._name, self._arrays, self._numbers = unit, name, arrays, numbers
         self._result, self._space, self._accumulates = result, space, accumulates
+        self._reductions, self._combination = reductions, "scatter" if accumulates else outer_reduction
         self._function = Function(
             name,
             is_void=True,
@@ -90,15 +95,16 @@ class Loops:
             arrays.append(xp.asarray(array, dtype if kind == "real" else _DTYPES[kind], order="C"))
             if arrays[-1].shape != tuple([lengths.get(n, n) for n in shape]):  # the nest would read out of bounds
                 raise TypeError(f"'{name}' of {self._name} has the shape {arrays[-1].shape}, not {shape} in {lengths}")
-        make, (kind, shape) = xp.zeros if self._accumulates else xp.empty, self._result
-        result: Array = make([lengths.get(n, n) for n in shape], dtype if kind == "real" else _DTYPES[kind])
+        kind, shape = self._result.kind, tuple([lengths.get(n, n) for n in self._result.shape])
+        result_dtype = dtype if kind == "real" else _DTYPES[kind]
         turns = math.prod([n if isinstance(n, int) else lengths[n] for n in self._space])
         if xp is not np:
-            from ebmdsl.backends.cuda.device import the_device
+            from ebmdsl.backends.cuda.loops import run_nest
 
-            source = self._unit.source("cu", dtype)
-            the_device().launch_each(source, self._name, turns, *arrays, *map(np.int64, numbers), result)
-            return result
+            terms = max((math.prod([lengths.get(n, n) for n in space]) for space in self._reductions), default=0)
+            source, arguments = self._unit.source("cu", dtype), [*arrays, *map(np.int64, numbers)]
+            return run_nest(source, self._name, arguments, shape, result_dtype, turns, terms, self._combination)
+        result: Array = (np.zeros if self._accumulates else np.empty)(shape, result_dtype)
         call = functools.partial(self._unit.library(dtype).call, self._function, *arrays, *numbers, result)
         parts = 1 if self._accumulates else min(threads, turns // _TURNS_A_THREAD)
         if parts > 1:

@@ -49,18 +49,18 @@ class Device:
         assert array is None or array.dtype == dtype
         return device_copy(array)  # type: ignore[no-any-return]
 
-    def launch(self, source: str, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+    def launch(self, source: str, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0, options: tuple[str, ...] = ()) -> None:
         """Launches the kernel `name` of `source`, which is compiled on first use, with `shared` bytes of shared memory.
 
         Each argument is a contiguous device array, None for a null pointer, or a NumPy scalar of the parameter's exact
-        type.
+        type. `options` are further ones for NVRTC.
         """
         check_cancelled()
         for argument in arguments:  # CuPy would pass the others as they are, to be misread
             assert argument.flags.c_contiguous if is_on_device(argument) else isinstance(argument, np.generic | None)
         if not blocks:
             return
-        kernel = self._kernel(source, name)
+        kernel = self._kernel(source, name, options)
         if shared > STATIC_SHARED_BYTES // 2 and shared > kernel.max_dynamic_shared_size_bytes:
             kernel.max_dynamic_shared_size_bytes = shared
         kernel((blocks,), (threads,), arguments, shared_mem=shared)
@@ -71,8 +71,8 @@ class Device:
         blocks = min(math.ceil(count / threads), _BLOCKS_A_PROCESSOR * self.processors)
         self.launch(source, name, blocks, threads, *arguments)
 
-    def _compiled(self, source: str, name: str) -> Any:
-        return self.cupy.RawKernel(source, name, options=NVRTC_OPTIONS)
+    def _compiled(self, source: str, name: str, options: tuple[str, ...]) -> Any:
+        return self.cupy.RawKernel(source, name, options=(*NVRTC_OPTIONS, *options))
 
 
 the_device = functools.cache(Device)

@@ -120,4 +120,7 @@ def _declaration(function: str, unit: str, nest: Nest) -> str:
         f"numbers={[names[number] for number in nest.operands if is_number(number)]}",
         f"result={operand(nest.result)}, space={lengths(list(nest.space))}, accumulates={nest.accumulates}",
     ]
+    if nest.reductions:
+        outer = nest.outer_reduction and str(nest.outer_reduction)
+        arguments.append(f"reductions={[lengths(list(terms)) for terms in nest.reductions]}, outer_reduction={outer!r}")
     return f"{nest_name(function, nest).upper()} = Loops(\n" + "".join(f"    {a},\n" for a in arguments) + ")"

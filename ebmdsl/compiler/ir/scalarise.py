@@ -90,6 +90,7 @@ class Scalariser:
         self._builder, self._root, self._is_stored = builder, root, is_stored
         self._operands: dict[Tensor, Stored] = {}
         self._values: dict[tuple[object, ...], Expr] = {}
+        self._reductions: dict[tuple[Expr, ...], None] = {}  # for each, the lengths of its terms' axes
 
     def nest(self, name: str) -> Nest:
         """The nest, which is called `name`."""
@@ -106,7 +107,8 @@ class Scalariser:
         loops, box, (entry, value) = _collapsed(self._loops(axes, {}, assignment))
         space = tuple(self._number(axis.length) for axis in axes)
         value = ex.cast(value, result.kind)
-        return Nest(name, root.span, tuple(loops), result, entry.args, value, root.op == Op.SCATTER, box, space)
+        accumulates, reductions = root.op == Op.SCATTER, tuple(self._reductions)
+        return Nest(name, root.span, tuple(loops), result, entry.args, value, accumulates, box, space, reductions)
 
     # Operands.
 
@@ -199,6 +201,9 @@ class Scalariser:
             if row.parent is None or row.ordinal is None:
                 return self._read(tensor, [row])
             return row.ordinal if tensor.calls("ops.ordinals") else row.parent.index
+        if op in (*REDUCTIONS, *_OF_SEGMENTS, Op.CONTRACT, Op.CONTRACT_COTANGENT):
+            terms = axes_of(args[:1] if op in _OF_SEGMENTS else args)
+            self._reductions[tuple(self._number(axis.length, axis.name) for axis in terms)] = None
         match op:
             case Op.CONST:
                 return ex.const(tensor.value)

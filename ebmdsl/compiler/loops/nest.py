@@ -14,6 +14,7 @@ So an expression has no effects, and may be computed anywhere that its indices a
 """
 
 import functools
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -50,17 +51,23 @@ class Nest:
     accumulates: bool
     box: Box | None
     space: tuple[Expr, ...]  # constants and numbers whose product is the number of turns
+    reductions: tuple[tuple[Expr, ...], ...] = ()  # likewise for each reduction: its terms, over all turns
 
     @functools.cached_property
     def operands(self) -> list[Stored]:
         """All that it reads: the arrays, and then the numbers. The lengths of the arrays' axes are among those."""
         found: dict[Stored, None] = {self.box.starts: None} if self.box else {}
         extents = [index.extent for index in (*self.loops, *self.result.axes)]
-        for root in (self.value, *self.target, *extents, *self.space):
+        for root in (self.value, *self.target, *extents, *self.space, *itertools.chain(*self.reductions)):
             found |= {part.data: None for part in ex.parts(root) if part.op == Op.READ}
         for array in list(found):
             found |= {axis.extent.data: None for axis in array.axes if axis.extent.op == Op.READ}
         return sorted(found, key=is_number)
+
+    @property
+    def outer_reduction(self) -> Op | None:
+        """SUM or MIN, if each entry of the result is just one such reduction, which may then be done in parts."""
+        return self.value.op if self.value.op in (Op.SUM, Op.MIN) and not self.accumulates else None
 
     @property
     def array_count(self) -> int:
