@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import importlib
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -59,10 +60,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def cuda(request):
-    """The device: emulated, or real under --gpu."""
+def cuda(request, monkeypatch):
+    """The device: emulated, or real under --gpu.
+
+    On the emulator each model's generated kernels are a build by g++, so they run only with `generated_cuda`.
+    """
     with contextlib.ExitStack() as stack:
         if not request.config.getoption("--gpu"):
+            monkeypatch.setenv("EBMDSL_GENERATE", os.environ.get("EBMDSL_GENERATE", "never"))
             stack.enter_context(
                 importlib.import_module("tests.support.emulator").installed()
             )  # only Linux can import it
@@ -70,6 +75,13 @@ def cuda(request):
         yield the_device()
         the_device.cache_clear()
         forget_copies()
+
+
+@pytest.fixture
+def generated_cuda(cuda, monkeypatch):
+    """The device, on which models run their generated kernels, as they do for users."""
+    monkeypatch.delenv("EBMDSL_GENERATE", raising=False)
+    return cuda
 
 
 @pytest.fixture

@@ -34,6 +34,10 @@ class Operand(NamedTuple):
     shape: tuple[Length, ...]
 
 
+def _resolved(lengths: Sequence[Length], numbers: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple([n if isinstance(n, int) else numbers[n] for n in lengths])
+
+
 class Unit:
     """The nests of one function. `read` gives their source for a language, "c" or "cu"."""
 
@@ -86,25 +90,24 @@ class Loops:
     def __call__(self, kernels: Kernels, threads: int, *operands: Any) -> Array:
         """The result, where `kernels` keep their arrays."""
         given, numbers = operands[: len(self._arrays)], [int(number) for number in operands[len(self._arrays) :]]
-        lengths: dict[Any, int] = dict(zip(self._numbers, numbers, strict=True))
+        lengths = dict(zip(self._numbers, numbers, strict=True))
         xp, dtype = kernels.arrays, kernels.dtype
         if any(getattr(array, "dtype", None) is not None and array.dtype == _FLOAT64 for array in given):
             dtype = _FLOAT64
         arrays = []
         for array, (name, (kind, shape)) in zip(given, self._arrays.items(), strict=True):
             arrays.append(xp.asarray(array, dtype if kind == "real" else _DTYPES[kind], order="C"))
-            if arrays[-1].shape != tuple([lengths.get(n, n) for n in shape]):  # the nest would read out of bounds
+            if arrays[-1].shape != _resolved(shape, lengths):  # the nest would read out of bounds
                 raise TypeError(f"'{name}' of {self._name} has the shape {arrays[-1].shape}, not {shape} in {lengths}")
-        kind, shape = self._result.kind, tuple([lengths.get(n, n) for n in self._result.shape])
-        result_dtype = dtype if kind == "real" else _DTYPES[kind]
-        turns = math.prod([n if isinstance(n, int) else lengths[n] for n in self._space])
+        result_shape, turns = _resolved(self._result.shape, lengths), math.prod(_resolved(self._space, lengths))
+        result_dtype: Any = dtype if self._result.kind == "real" else _DTYPES[self._result.kind]
         if xp is not np:
             from ebmdsl.backends.cuda.loops import run_nest
 
-            terms = max((math.prod([lengths.get(n, n) for n in space]) for space in self._reductions), default=0)
+            terms = max((math.prod(_resolved(space, lengths)) for space in self._reductions), default=0)
             source, arguments = self._unit.source("cu", dtype), [*arrays, *map(np.int64, numbers)]
-            return run_nest(source, self._name, arguments, shape, result_dtype, turns, terms, self._combination)
-        result: Array = (np.zeros if self._accumulates else np.empty)(shape, result_dtype)
+            return run_nest(source, self._name, arguments, result_shape, result_dtype, turns, terms, self._combination)
+        result: Array = (np.zeros if self._accumulates else np.empty)(result_shape, result_dtype)
         call = functools.partial(self._unit.library(dtype).call, self._function, *arrays, *numbers, result)
         parts = 1 if self._accumulates else min(threads, turns // _TURNS_A_THREAD)
         if parts > 1:

@@ -107,14 +107,16 @@ class Table:
 
 def measure_on_device(tables: Sequence[Table]) -> None:
     """Fills in the cached extremes of the tables that are on a device, with one wait for all. Others stay lazy."""
-    if not (placed := [table for table in tables if is_on_device(table.values) and table.values.dtype.kind == "f"]):
+    wanted = [
+        (table, name, array)
+        for table in tables
+        for name, array in (("extremes", table.values), ("weight_extremes", table.weights))
+        if array is not None and is_on_device(array) and array.dtype.kind == "f"
+    ]
+    if not wanted:
         return
     from ebmdsl.backends.cuda.extremes import extremes_on_device
 
-    dtype = placed[0].values.dtype
-    wanted = [(table, "extremes", table.values) for table in placed]
-    wanted += [(table, "weight_extremes", table.weights) for table in placed if table.weights is not None]
-    wanted = [(table, name, array) for table, name, array in wanted if is_on_device(array) and array.dtype == dtype]
     for (table, name, _), extremes in zip(wanted, extremes_on_device([array for *_, array in wanted]), strict=True):
         vars(table).update({name: extremes, "least": extremes.least} if name == "extremes" else {name: extremes})
 

@@ -1,7 +1,8 @@
 """When a model changes from its NumPy program to generated C, which is faster but first has to be built.
 
 The choice rests on the amount of work that the model has been given, never on a clock or on what the cache holds. So a
-program takes the same path each time that it runs. Work is counted in bytes of tables.
+program takes the same path each time that it runs. Work is counted in bytes of tables. On a GPU, generated CUDA runs
+from the start.
 """
 
 import os
@@ -31,4 +32,5 @@ class WorkMeter:
         """Whether generated code is to run on this back end."""
         if backend == "numpy" or self._choice != "auto":
             return backend != "numpy" and self._choice == "always"
-        return self._work >= _WORK_OF_A_BUILD
+        # CuPy, too, builds a kernel for each kind of operation, and then launches many more of them.
+        return backend == "cuda" or self._work >= _WORK_OF_A_BUILD

@@ -49,7 +49,16 @@ class Device:
         assert array is None or array.dtype == dtype
         return device_copy(array)  # type: ignore[no-any-return]
 
-    def launch(self, source: str, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0, options: tuple[str, ...] = ()) -> None:
+    def launch(
+        self,
+        source: str,
+        name: str,
+        blocks: int,
+        threads: int,
+        *arguments: Any,
+        shared: int = 0,
+        options: tuple[str, ...] = (),
+    ) -> None:
         """Launches the kernel `name` of `source`, which is compiled on first use, with `shared` bytes of shared memory.
 
         Each argument is a contiguous device array, None for a null pointer, or a NumPy scalar of the parameter's exact

@@ -11,7 +11,7 @@
  * and the greatest, which are NaN if any entry is, and then the least and the greatest finite one. */
 KERNEL find_extremes(ARRAY_PARAMETERS(0), ARRAY_PARAMETERS(1), ARRAY_PARAMETERS(2), ARRAY_PARAMETERS(3),
                      ARRAY_PARAMETERS(4), ARRAY_PARAMETERS(5), ARRAY_PARAMETERS(6), ARRAY_PARAMETERS(7), i32 blocks,
-                     real *found) {
+                     double *found) {
   const i32 array = blockIdx.x / blocks;
   const real *values = values0;
   i64 size = size0;
@@ -25,7 +25,7 @@ KERNEL find_extremes(ARRAY_PARAMETERS(0), ARRAY_PARAMETERS(1), ARRAY_PARAMETERS(
   }
   least = warp_min(least), greatest = -warp_min(-greatest), low = warp_min(low), high = -warp_min(-high);
   if (__any_sync(FULL_MASK, has_nan)) least = greatest = INF - INF;
-  real *row = found + ((i64)blockIdx.x * blockDim.x + threadIdx.x) / WARP * 4;
+  double *row = found + ((i64)blockIdx.x * blockDim.x + threadIdx.x) / WARP * 4;
   if (threadIdx.x % WARP == 0) row[0] = least, row[1] = greatest, row[2] = low, row[3] = high;
 }
 

@@ -15,19 +15,22 @@ _THREADS, _ENTRIES_A_THREAD, _BLOCKS_A_PROCESSOR = 256, 32, 4
 
 
 def extremes_on_device(arrays: Sequence[Array]) -> list[Extremes]:
-    """The `Extremes` of each of some real arrays on the device. There is at least one, and all have one dtype."""
-    device, dtype = the_device(), arrays[0].dtype
+    """The `Extremes` of each of some real arrays on the device. There must be at least one."""
+    device, order = the_device(), sorted(range(len(arrays)), key=lambda n: arrays[n].itemsize)
     shares = -(-max(1, *(array.size for array in arrays)) // _ENTRIES_A_THREAD)
     threads = min(-(-shares // WARP) * WARP, _THREADS)
     blocks = min(-(-shares // threads), _BLOCKS_A_PROCESSOR * device.processors)
-    found = device.cupy.empty((len(arrays), blocks * threads // WARP, 4), dtype)
-    for first in range(0, len(arrays), _ARRAYS_A_LAUNCH):
-        group = [_dense(array) for array in arrays[first : first + _ARRAYS_A_LAUNCH]]
+    found = device.cupy.empty((len(arrays), blocks * threads // WARP, 4), np.float64)
+    first = 0
+    while first < len(order):
+        dtype = arrays[order[first]].dtype
+        group = [_dense(arrays[n]) for n in order[first : first + _ARRAYS_A_LAUNCH] if arrays[n].dtype == dtype]
         arguments: list[Any] = [argument for array in group for argument in (array, np.int64(array.size))]
         arguments += [None, np.int64(0)] * (_ARRAYS_A_LAUNCH - len(group))
         arguments += [np.int32(blocks), found[first:]]
         device.launch(products_source(dtype), "find_extremes", len(group) * blocks, threads, *arguments)
-    partial = found.get()
+        first += len(group)
+    partial = found.get()[np.argsort(order)]
     minima, maxima = partial.min(1).tolist(), partial.max(1).tolist()
     return [Extremes(lows[0], highs[1], lows[2], highs[3]) for lows, highs in zip(minima, maxima, strict=True)]
 

@@ -1,8 +1,8 @@
 """Rendering a nest as a CUDA kernel, with the helpers of `backends/cuda/loops.cuh`.
 
-A *team* of threads takes each turn of the nest's loops, and shares the outermost of the reductions inside it. The launch
-sets the team's size, which is 1 where there are enough turns to fill the device. The last loop varies fastest from team
-to team, so that neighbouring threads touch neighbouring entries.
+A *team* of threads takes each turn of the nest's loops, and shares the outermost of the reductions inside it. The
+launch sets the team's size, which is 1 where there are enough turns to fill the device. The last loop varies fastest
+from team to team, so that neighbouring threads touch neighbouring entries.
 """
 
 import contextlib

@@ -11,9 +11,10 @@ from ebmdsl.backends.precision import Extremes
 
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**32), count=st.integers(1, 11))
-def test_the_extremes_are_those_on_the_host(cuda, dtype, seed, count):
+def test_the_extremes_are_those_on_the_host(cuda, seed, count):
     random, arrays = np.random.default_rng(seed), []
     for _ in range(count):
+        dtype = random.choice([np.float32, np.float32, np.float64])
         array = random.normal(size=[(), (0, 3), (1,), (5, 7), (3, 2, 1500)][random.integers(5)]).astype(dtype)
         for special in (np.inf, -np.inf, np.nan):
             if array.size and random.random() < 0.3:
