@@ -12,6 +12,7 @@ from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import Question
 from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import Table
+from ebmdsl.inference.stencils import Listing
 
 FLOAT = np.dtype(np.float32)
 # For each label of a truncated linear message: 1 to find the least, 3 for the neighbours, and 2 to lower and cap it.
@@ -25,8 +26,8 @@ def grid(own, table):
     sides = [(cells[:, :-1], cells[:, 1:]), (cells[:-1], cells[1:])]
     pairs = np.concatenate([np.stack(side, -1).reshape(-1, 2) for side in sides])
     groups = [
-        Group(np.zeros(cells.size, np.int64), cells.reshape(-1, 1), (labels,), shared=False),
-        Group(np.zeros(len(pairs), np.int64), pairs, table.shape, shared=True),
+        Group(Listing(np.zeros(cells.size, np.int64), cells.reshape(-1, 1)), (labels,), shared=False),
+        Group(Listing(np.zeros(len(pairs), np.int64), pairs), table.shape, shared=True),
     ]
     wiring = Wiring(np.array([0, cells.size]), np.full(cells.size, labels), groups)
     return graph_kernels(kernels), wiring.graphs([Table(own.reshape(-1, labels)), Table(table)], FLOAT, kernels)

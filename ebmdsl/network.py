@@ -29,6 +29,7 @@ from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import Table
 from ebmdsl.inference.options import Inference
+from ebmdsl.inference.stencils import Listing
 from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
 
@@ -77,7 +78,7 @@ class Network:
             if scope:
                 by_shape[table.shape].append((scope, table - (minimum if minimum < math.inf else 0)))
         groups = [
-            Group(np.zeros(len(factors), np.int64), np.array([scope for scope, _ in factors]), shape, shared=False)
+            Group(Listing(np.zeros(len(factors), np.int64), np.array([scope for scope, _ in factors])), shape, False)
             for shape, factors in by_shape.items()
         ]
         self._tables = [Table(np.array([table for _, table in factors])) for factors in by_shape.values()]
@@ -181,8 +182,10 @@ class Network:
             tasks.append(task := task.holding(observed))
             if seconds < math.inf:  # building the kernels, which happens once, is off the clock
                 before = time.monotonic()
+                labels = int(structure.counts.max(initial=1))
+                kernels.build_ahead(labels if labels <= MOST_SWEPT_VALUES else 0, self._threads)
                 kernels.energies(graphs, ~task.everyone, fixed)
-                if structure.counts.max(initial=0) <= MOST_SWEPT_VALUES:
+                if labels <= MOST_SWEPT_VALUES:
                     task.sweeper(~task.everyone)
                 started += time.monotonic() - before
             (plan,) = exact.plans_for(task, task.everyone, late=late) if options.tries_exact else [None]

@@ -198,6 +198,14 @@ class Library:
         entry_point, converter = self._functions.get(function) or self._bind(function)
         entry_point(*converter.convert(arguments))
 
+    def has_loaded(self, function: Function) -> bool:
+        """Whether a call of the function needs no build."""
+        return function in self._functions
+
+    def load(self, function: Function) -> None:
+        """Builds and loads the function's unit now, instead of at the first call."""
+        self._bind(function)
+
     def _source_of(self, function: Function) -> str:
         """The source of the unit that has this function."""
         unit = next((unit for unit in self._units if function in unit), None)

@@ -19,7 +19,7 @@ def _irregular(terms: Sequence[Instances], tables: Sequence[Table]) -> Iterator[
     """The terms whose tables may hold inf or NaN: the instances, the values times any weights, and whether those values
     are shared, and so lack an axis of instances."""
     for instances, table in zip(terms, tables, strict=True):
-        if len(instances.samples) and (table.weights is None or not table.is_finite):
+        if instances.count and (table.weights is None or not table.is_finite):
             yield instances, table.written_out(), instances.term.shared and table.weights is None
 
 

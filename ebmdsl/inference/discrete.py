@@ -159,9 +159,7 @@ class DiscreteProblem(Problem):
     def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:
         # They are the free energy's gradient, once each instance has a table of its own.
         ((energy, _),) = self._parts
-        terms = [
-            dataclasses.replace(i, term=dataclasses.replace(i.term, shared=False, weighted=False)) for i in energy.terms
-        ]
+        terms = [i.with_term(dataclasses.replace(i.term, shared=False, weighted=False)) for i in energy.terms]
         tables = list(map(_for_each_instance, energy.terms, energy.tables))
         parts = [(dataclasses.replace(energy, terms=terms, tables=tables), 1.0)]
         problem = DiscreteProblem(self._plan, self.layout, {}, parts)
@@ -182,5 +180,5 @@ def _for_each_instance(instances: Instances, table: Table) -> Table:
     """The table with a row for each instance, and any weights multiplied in."""
     values = table.written_out()
     if instances.term.shared and table.weights is None:
-        values = module_of(values).broadcast_to(values, (len(instances.samples), *values.shape))
+        values = module_of(values).broadcast_to(values, (instances.count, *values.shape))
     return Table(values)

@@ -4,6 +4,7 @@ An *element* is one entry of a variable's array, and its *position* is its index
 factor that reads a fixed list of variables, one in each *slot*, and an *instance* is one place where it applies.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, is_on_device
@@ -19,6 +21,7 @@ from ebmdsl.backends.precision import Extremes
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import MISSING
 from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.inference.stencils import Listing, Stencil
 from ebmdsl.program.program import Term, VariableOrder
 from ebmdsl.program.schema import Field
 
@@ -57,14 +60,42 @@ class Summands:
     table: Array  # [summand, a label for each variable]
 
 
-@dataclass(frozen=True)
 class Instances:
-    """The places where a term applies. Each array is [instances]."""
+    """The places where a term applies.
 
-    term: Term
-    samples: Array
-    elements: Sequence[Array]  # for each of the term's variables, row-major within the sample
-    sums: Sequence[Sequence[Summands]] = ()  # for each of the term's long sums, its kinds of summand
+    `samples` has the sample of each of the `count` instances. `elements` has, for each of the term's variables, the
+    element that each instance reads, row-major within the sample. `sums` has the kinds of summand of each long sum.
+    """
+
+    stencil: Stencil | None = None  # of the elements, if the term has one
+
+    def __init__(
+        self, term: Term, samples: Array, elements: Sequence[Array], sums: Sequence[Sequence[Summands]] = ()
+    ) -> None:
+        self.term, self.samples, self.elements, self.sums, self.count = term, samples, elements, sums, len(samples)
+
+    def with_term(self, term: Term) -> "Instances":
+        """The same places, for another term."""
+        instances = copy.copy(self)
+        instances.term = term
+        return instances
+
+
+class StencilInstances(Instances):
+    """Instances that follow from a stencil. They are listed only if something asks for `samples` or `elements`."""
+
+    stencil: Stencil
+
+    def __init__(self, term: Term, stencil: Stencil) -> None:
+        self.term, self.stencil, self.sums, self.count = term, stencil, (), stencil.count
+
+    @functools.cached_property
+    def samples(self) -> Array:  # type: ignore[override]
+        return self.stencil.samples
+
+    @functools.cached_property
+    def elements(self) -> Sequence[Array]:  # type: ignore[override]
+        return [self.stencil.listed([slot])[:, 0] for slot in range(len(self.term.variables))]
 
 
 @dataclass(frozen=True)
@@ -128,35 +159,56 @@ def _runs_along_last(field: Field, axis: int | None) -> bool:
 class Layout:
     """The position of every element of every discrete variable in a batch.
 
-    Sample n has the positions from `starts[n]` to `starts[n + 1]`. `positions[name]` has those of a variable's
-    elements, and `given` the label at each position, which is negative where there is none.
-
-    `order` lists the variables, each with the axis whose elements are to be consecutive; None stands for the last.
-    `value_counts[name]` has a variable's number of values in each sample, and `widths[name]` the largest of those.
+    Sample n has the positions from `starts[n]` to `starts[n + 1]`. `order` lists the variables, each with the axis
+    whose elements are to be consecutive; None stands for the last. Each array is made when it is first asked for.
     """
 
     def __init__(self, batch: Batch, order: VariableOrder) -> None:
         self.batch, self._order = batch, order
-        data, schema = batch.data, batch.vocabulary.schema
-        self.fields = {name: schema.field(name) for name, _ in order}
-        lengths = np.zeros(batch.count, np.int64)
-        for field in self.fields.values():
-            lengths += data.counts(field.shape)
-        self.starts = ops.starts(lengths)
-        self.size = int(self.starts[-1])
-        self.value_counts = {name: self._value_counts(field) for name, field in self.fields.items()}
-        self.widths = {name: int(counts.max(initial=0)) for name, counts in self.value_counts.items()}
-        self.given = np.full(self.size, MISSING, np.int32)
-        self.positions: dict[str, Array] = {}
+        self.fields = {name: batch.vocabulary.schema.field(name) for name, _ in order}
         # With a single variable in row-major order, each element's position is its own index.
         self._is_one_row = len(order) == 1 and _runs_along_last(self.fields[order[0][0]], order[0][1])
-        firsts = self.starts[:-1]
-        for name, axis in order:
-            field = self.fields[name]
-            self.positions[name] = self._place(field, axis, firsts)
-            firsts = firsts + data.counts(field.shape)
+
+    @functools.cached_property
+    def starts(self) -> Array:
+        """Each sample's first position, and then `size`."""
+        lengths = np.zeros(self.batch.count, np.int64)
+        for field in self.fields.values():
+            lengths += self.batch.data.counts(field.shape)
+        return ops.starts(lengths)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of positions."""
+        return int(self.starts[-1])
+
+    @functools.cached_property
+    def value_counts(self) -> dict[str, Array]:
+        """Each variable's number of values in each sample."""
+        return {name: self._value_counts(field) for name, field in self.fields.items()}
+
+    @functools.cached_property
+    def widths(self) -> dict[str, int]:
+        """The largest of each variable's `value_counts`."""
+        return {name: int(counts.max(initial=0)) for name, counts in self.value_counts.items()}
+
+    @functools.cached_property
+    def positions(self) -> dict[str, Array]:
+        """The positions of each variable's elements."""
+        positions, firsts = {}, self.starts[:-1]
+        for name, axis in self._order:
+            positions[name] = self._place(self.fields[name], axis, firsts)
+            firsts = firsts + self.batch.data.counts(self.fields[name].shape)
+        return positions
+
+    @functools.cached_property
+    def given(self) -> Array:
+        """The label that the data gives each position, which is negative where there is none."""
+        given = np.full(self.size, MISSING, np.int32)
+        for name, field in self.fields.items():
             if field.role == "output":
-                self.given[slice(None) if self._is_one_row else self.positions[name]] = batch.column(name).reshape(-1)
+                given[slice(None) if self._is_one_row else self.positions[name]] = self.batch.column(name).reshape(-1)
+        return given
 
     def repeated(self, count: int) -> "Layout":
         """The layout of `count` copies of the batch. Its own batch holds only their labels."""
@@ -194,18 +246,19 @@ class Layout:
     @functools.cached_property
     def counts(self) -> Array:
         """The number of values at each position."""
-        counts = np.zeros(self.size, np.int64)
-        for name, field in self.fields.items():
-            counts[self.positions[name]] = np.repeat(self.value_counts[name], self.batch.data.counts(field.shape))
-        return counts
+        return self._by_position([self.value_counts[name] for name in self.fields], np.int64)
 
     @functools.cached_property
     def is_output(self) -> Array:
         """For each position, whether it belongs to an output rather than a latent."""
-        marks = np.zeros(self.size, bool)
-        for name, field in self.fields.items():
-            marks[self.positions[name]] = field.role == "output"
-        return marks
+        return self._by_position([field.role == "output" for field in self.fields.values()], bool)
+
+    def _by_position(self, values: Sequence[Array | bool], dtype: DTypeLike) -> Array:
+        """Spreads a value for each variable, which may differ by sample, over that variable's positions."""
+        table, lengths = (np.empty((self.batch.count, len(values)), kind) for kind in (dtype, np.int64))
+        for n, field in enumerate(self.fields.values()):
+            table[:, n], lengths[:, n] = values[n], self.batch.data.counts(field.shape)
+        return table.reshape(-1).repeat(lengths.reshape(-1))
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         """The positions of these elements of a variable, each counted row-major within its sample."""
@@ -216,6 +269,16 @@ class Layout:
     def positions_of(self, instances: Instances, slot: int) -> Array:
         """For each instance, the position of the variable that the term reads in this slot."""
         return self.locate(instances.term.variables[slot], instances.samples, instances.elements[slot])
+
+    def scopes_of(self, instances: Instances) -> Listing | Stencil:
+        """The positions that each instance reads: as a stencil if it has one, and its variables lie row-major."""
+        names, data = instances.term.variables, self.batch.data
+        if instances.stencil is None or any(
+            n in names and not _runs_along_last(self.fields[n], a) for n, a in self._order
+        ):
+            return Listing(instances.samples, np.array([self.positions_of(instances, n) for n in range(len(names))]).T)
+        firsts = np.cumsum([self.starts[:-1], *(data.counts(field.shape) for field in self.fields.values())], 0)
+        return instances.stencil.shifted(firsts[[list(self.fields).index(name) for name in names]].T)
 
     def allowed_by_labels(self, instances: Instances, shape: tuple[int, ...]) -> Array:
         """Which entries of each instance's table, of this shape, agree with the given labels."""

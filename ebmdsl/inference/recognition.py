@@ -21,6 +21,7 @@ class Match:
     order: VariableOrder | None = None  # in which a batch lays out the discrete variables; None accepts any
     takes_weighted_tables: bool = True  # a shared table times a weight for each instance need not be multiplied out
     stores_instances: bool = True  # its memory grows with the terms' instances, and not only with the variables
+    takes_stencils: bool = False  # it gains if the instances of a term on a regular grid are not listed
 
     def fit(self, terms: Sequence[Term]) -> Sequence[Term] | None:
         """The terms of the energy or of a cost, in the form that the structure reads; None if it cannot take them."""
@@ -35,6 +36,7 @@ class FittedTerms:
     unfit_for: tuple[str, ...]  # the structures that cannot take these terms
     takes_weighted_tables: bool
     stores_instances: bool
+    takes_stencils: bool  # this one is that of the first structure, since the others can still have them listed
 
 
 @dataclass(frozen=True)
@@ -59,4 +61,5 @@ class Recognition:
             tuple(unfit_for),
             takes_weighted_tables=all(match.takes_weighted_tables for match in takers),
             stores_instances=all(match.stores_instances for match in takers),
+            takes_stencils=any(match.takes_stencils for match in takers[:1]),
         )

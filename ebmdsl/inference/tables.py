@@ -7,22 +7,29 @@ evaluated at chosen values of them, the *points*.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ebmdsl.backends.arrays import as_array
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import TableForm, TableSummary, tables_need_float64
-from ebmdsl.inference.layout import Instances, Summands, Table, measure_on_device
-from ebmdsl.program.program import Backward, Tables
+from ebmdsl.data import limits
+from ebmdsl.inference.layout import Instances, StencilInstances, Summands, Table, measure_on_device
+from ebmdsl.inference.stencils import Stencil
+from ebmdsl.program.program import Backward, Tables, Term
 
 
 def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
     """Where each term applies, from the `fixed` results of the generated function; `Tables` gives their order."""
     arrays = iter(fixed)
     return [
-        Instances(
+        StencilInstances(term, _stencil(term, arrays))
+        if term.stencil_loops
+        else Instances(
             term,
             next(arrays),
             [next(arrays) for _ in range(len(term.variables) + (term.part_of is not None))],
@@ -33,6 +40,14 @@ def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
         )
         for term in source.terms
     ]
+
+
+def _stencil(term: Term, arrays: Iterator[Array]) -> Stencil:
+    loops, slots = term.stencil_loops, len(term.variables)
+    numbers = np.array(list(itertools.islice(arrays, loops + slots * (1 + loops))), np.int64).T
+    extents, by_slot = numbers[:, :loops], numbers[:, loops:].reshape(-1, slots, 1 + loops)
+    limits.require_rows(term.rule, np.maximum(extents, 0).prod(1, float))
+    return Stencil.of(extents, by_slot[..., 0], by_slot[..., 1:])
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,6 +55,7 @@ class Term:
     # In `Tables.reads`, the number of the term that it reads for; elsewhere, of its square or kink. `fixed` then
     # lists, after the elements, each entry's instance of that.
     part_of: int | None = None
+    stencil_loops: int = 0  # if not 0, its instances are a box of so many loops, and `fixed` holds a stencil
     # If its variables are elements at fixed distances along one axis of an array, how far each lies before the last.
     lags: tuple[int, ...] = ()
 
@@ -70,6 +71,8 @@ class Tables:
 
     For each term, `fixed` lists its instances' samples; for each of its variables, their elements (row-major
     within the sample); and for each kind of summand its instances, its variables' elements and its table.
+    For a term with `stencil_loops` it has instead, with a number for each sample: each loop's extent; and for each
+    variable, its element in the first instance and then that element's step in each loop.
     `values` holds each term's table, followed by its weights if it has any; and then, for the energy, the tables of
     the lattice.
     """

@@ -32,6 +32,7 @@ from ebmdsl.compiler.semantics.lattice.checked import Arcs, Lattice
 from ebmdsl.compiler.semantics.monotonicity import signed_queries
 from ebmdsl.compiler.semantics.precision import may_overflow, needs_float64, numeric_fields
 from ebmdsl.compiler.semantics.sparse_reads import sparse_read_terms, sum_of_reads
+from ebmdsl.compiler.semantics.stencils import Stencil, stencil_of
 from ebmdsl.errors import fault
 from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
@@ -140,10 +141,11 @@ class _Assembler:
         fitted = self._recognition.fit(terms)
         # `finds_weights` lets a table be kept as one shared table times a weight for each instance.
         terms, finds_weights = fitted.terms, is_solved and fitted.takes_weighted_tables
-        function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies)
+        stencils = [stencil_of(term) if is_solved and fitted.takes_stencils else None for term in terms]
+        function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies, stencils)
         if function.points and not is_solved:
             raise fault("a real output or latent cannot pick the entries of a sparse parameter", None)
-        term_records = tuple(map(_record, terms, values))
+        term_records = tuple(map(_record, terms, values, stencils))
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
         self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
         if is_solved:  # the shapes of other tables would shrink the blocks of all later work
@@ -257,7 +259,7 @@ class _Assembler:
         return records.Loss(formula.span.text, queries, written, tables, _is_smooth(formula), drawn, flat)
 
 
-def _record(term: Term, values: Sequence[Tensor]) -> records.Term:
+def _record(term: Term, values: Sequence[Tensor], stencil: Stencil | None) -> records.Term:
     """The runtime's record of a term. `values` holds its table, and then its weights if it has any."""
 
     def names(part: Term) -> tuple[str, ...]:
@@ -266,7 +268,8 @@ def _record(term: Term, values: Sequence[Tensor]) -> records.Term:
     sums = tuple(records.Sum(tuple(map(names, total.summands)), total.modulus) for total in term.totals)
     rule, varies = f"{term.rule} ({term.rule.span})", term.body.depends_on("continuous")
     shared, weighted, (_, lags) = not values[0].ragged_axis, len(values) > 1, lags_along_axis(term.scope) or (0, ())
-    return records.Term(rule, names(term), shared, weighted, sums, varies, may_overflow(term.body), lags=lags)
+    record = records.Term(rule, names(term), shared, weighted, sums, varies, may_overflow(term.body), lags=lags)
+    return dataclasses.replace(record, stencil_loops=len(stencil.extents)) if stencil else record
 
 
 def _stays_in_a_step(arcs: Arcs) -> bool:

@@ -5,6 +5,7 @@ loops, and these are the rows of a ragged axis. An *element* is one scalar of a 
 are those that the batch alone decides, such as indices; its `values` have a derivative.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from ebmdsl.compiler.ir import lattice as lattices
@@ -19,6 +20,7 @@ from ebmdsl.compiler.semantics.closed_forms import Part
 from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.limits import bounded_work
+from ebmdsl.compiler.semantics.stencils import Stencil
 from ebmdsl.program.program import Query
 
 
@@ -29,18 +31,20 @@ def tables(
     drawn: Sequence[str] = (),
     lattice: Lattice | None = None,
     bodies: Sequence[ex.Expr] = (),
+    stencils: Sequence[Stencil | None] = (),
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
     Also returns each term's values: its table; or, with `finds_weights`, perhaps a shared table and a weight for each
     instance. The `drawn` variables take only sampled values. The function's values end with the `bodies`, one for each
-    table of the lattice.
+    table of the lattice. `stencils` may give each term a stencil, to return in place of the list of its instances.
     """
     lowering = (FusedLowering if lattice else Lowering)(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
-    for term in terms:
-        context, labels = _locate(lowering, term, b.samples, fixed)
+    for term, stencil in itertools.zip_longest(terms, stencils):
+        context, labels = _locate(lowering, term, b.samples, [] if stencil else fixed)
+        fixed += _stencil_numbers(lowering, stencil, Context(term.rule.span, b.samples)) if stencil else []
         ragged_axis, name = context.ragged_axis, term.rule.name
         assert ragged_axis is not None
         for total in term.totals:
@@ -108,6 +112,13 @@ def _locate(lowering: Lowering, term: Term, outer: RaggedAxis, fixed: list[Tenso
     rows = [b.iota(outer), *(lowering.element(read, context) for read in term.scope)]
     fixed += [b.spread(row, [context.ragged_axis]) for row in rows]
     return lowering.with_labels(context, term.scope)
+
+
+def _stencil_numbers(lowering: Lowering, stencil: Stencil, context: Context) -> list[Tensor]:
+    """For each sample: the extents, and then each read's first element and its steps."""
+    numbers = [lowering.lower(extent, context) for extent in stencil.extents]
+    numbers += [lowering.element(read, context) for reads in stencil.reads for read in reads]
+    return [lowering.builder.spread(number, [lowering.builder.samples]) for number in numbers]
 
 
 def _tabulated(lowering: Lowering, term: Term, context: Context) -> Tensor:

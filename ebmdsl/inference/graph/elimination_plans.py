@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph import regular
 from ebmdsl.inference.graph.kernels.interface import Elimination, GraphKernels, Shape, Structure
 
 # The most steps of the search for an order: a few tenths of a second. A small memory limit lowers it, and the search
@@ -66,6 +67,7 @@ class Planner:
         """A brief planner serves questions that are asked once: it tries few orders, and spares the cache."""
         self._structure, self._kernels, self._is_brief = structure, kernels, is_brief
         self._remembered: dict[object, Sequence[Elimination | None]] = {}
+        self._may_fit: dict[object, Array] = {}
 
     def plans(
         self, is_free: Array, late: Array | None, chosen: Array, limit: float, may_split: bool = False
@@ -82,6 +84,16 @@ class Planner:
             plans = [make(self.shape(n, is_free, late), limit) if wanted else None for n, wanted in enumerate(chosen)]
             self._remembered = dict([*self._remembered.items(), (key, plans)][-_REMEMBERED_QUESTIONS:])
         return plans
+
+    def may_fit(self, is_free: Array, chosen: Array, limit: float) -> Array:
+        """The chosen samples, less those whose stencils prove, with no search, that no order keeps within `limit`."""
+        if not self._structure.stencils:
+            return chosen
+        key = (*(np.packbits(mask).tobytes() for mask in (is_free, chosen)), limit)
+        if (found := self._may_fit.get(key)) is None:
+            found = chosen & ~regular.too_wide(self._structure, is_free, chosen, limit)
+            self._may_fit = dict([*self._may_fit.items(), (key, found)][-_REMEMBERED_QUESTIONS:])
+        return found
 
     def shape(self, sample: int, is_free: Array, late: Array) -> Shape:
         """One sample's graph without its tables. A clamped variable counts as having one value."""

@@ -29,13 +29,19 @@ def plans_for(
 
     `layers` is 2 for a query over wrong, whose messages are pairs. The `late` variables are eliminated last.
     """
-    return task.planner.plans(task.fixed < 0, late, chosen, max(task.most_entries / layers, 1), may_split)
+    return task.planner.plans(task.fixed < 0, late, chosen, _limit(task, layers), may_split)
+
+
+def _limit(task: Task, layers: int) -> float:
+    return max(task.most_entries / layers, 1)
 
 
 def fitting_plans(
     task: Task, chosen: Array, layers: int = 1, late: Array | None = None, may_split: bool = False
 ) -> list[Elimination | None]:
     """As `plans_for`, but with None where the messages would not fit in memory."""
+    if not may_split:
+        chosen = task.planner.may_fit(task.fixed < 0, chosen, _limit(task, layers))
     return [plan if plan and plan.buckets else None for plan in plans_for(task, chosen, layers, late, may_split)]
 
 
@@ -43,7 +49,7 @@ def slow_samples(task: Task, chosen: Array) -> Array:
     """Marks the samples that elimination can solve, but far more slowly than many sweeps of messages."""
     structure = task.structure
     widest = int(structure.counts.max(initial=1))
-    if widest > MOST_SWEPT_VALUES:
+    if widest > MOST_SWEPT_VALUES or not chosen.any():
         return np.zeros_like(chosen)
     steps = np.array([plan.steps if plan else 0 for plan in fitting_plans(task, chosen)])
     if steps.max(initial=0) < _QUICK_STEPS:

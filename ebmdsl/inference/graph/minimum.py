@@ -15,9 +15,9 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph import centring, exact
-from ebmdsl.inference.graph.kernels.interface import Search, Structure
+from ebmdsl.inference.graph.kernels.interface import Search, Structure, Sweeper
 from ebmdsl.inference.graph.loopy import Propagation
-from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.inference.options import FOR_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
 
@@ -45,9 +45,13 @@ class MapSearch:
 
     def __init__(self, task: Task, outcome: Outcome, chosen: Array) -> None:
         self.task, self.outcome, self.chosen = task, outcome, chosen
-        self.sweeper = task.sweeper(chosen)
         self.labels = np.maximum(task.fixed, 0)  # the working configuration, which may be worse than the incumbent
         self.unbeatable = np.full(len(chosen), -np.inf)  # an energy this low meets the bound, within rounding
+
+    @functools.cached_property
+    def sweeper(self) -> Sweeper:
+        """The kernels of the methods that sweep. Graph cuts need none."""
+        return self.task.sweeper(self.chosen)
 
     @property
     def open(self) -> Array:
@@ -115,12 +119,12 @@ class MapSearch:
 
 def exact_cut(search: MapSearch) -> None:
     """One minimum cut solves the samples that are binary and submodular."""
-    structure = search.task.structure
-    binary = search.open & search.sweeper.facts.has_only_pairs & ~structure.any_in_sample(structure.counts > 2)
+    task, structure = search.task, search.task.structure
+    binary = search.open & structure.has_only_pairs & ~structure.any_in_sample(structure.counts > 2)
     if binary.any():
         labels = np.zeros_like(search.labels)
         # Expands label 1 from all 0, only where that is exact.
-        solved = binary & search.sweeper.expand(binary, 1, True, labels)
+        solved = binary & task.kernels.expand(task.graphs, task.fixed, binary, 1, True, labels)
         search.update_incumbent(solved, labels, may_polish=False)
         search.outcome.settle(solved)
 
@@ -129,15 +133,14 @@ def cuts(search: MapSearch) -> None:
     """Alpha-expansion (Boykov, Veksler and Zabih 2001), until a cycle over the labels gains nothing."""
     task = search.task
     problem = "graph cuts need every factor to read at most two variables"
-    task.refuse(search.chosen & ~search.sweeper.facts.has_only_pairs, problem, "use trws or loopy")
-    exact_cut(search)
+    task.refuse(search.chosen & ~task.structure.has_only_pairs, problem, "use trws or loopy")
     search.start_from_unary()
     running = search.open
     for _ in range(task.options.iterations or EXPANSION_CYCLES):
         if not running.any() or task.seconds_left < 0:
             break
         for alpha in range(task.structure.counts.max()):
-            search.sweeper.expand(running, alpha, False, search.labels)
+            task.kernels.expand(task.graphs, task.fixed, running, alpha, False, search.labels)
         has_gained = search.update_incumbent(running, search.labels, may_polish=False)
         search.outcome.converged |= running & ~has_gained
         running = has_gained
@@ -187,7 +190,7 @@ def loopy(search: MapSearch) -> None:
 def melting_beta(structure: Structure) -> Array:
     """For each sample, a beta at which single moves mix quickly, in units of one over the typical range of a table."""
     # A variable feels all its factors at once, so the more it has, the hotter it must be.
-    degrees = np.diff(structure.slot_starts[structure.factor_starts]) / np.maximum(np.diff(structure.starts), 1)
+    degrees = structure.slot_counts / np.maximum(np.diff(structure.starts), 1)
     return np.asarray(_FIRST_BETA / np.sqrt(1 + degrees))
 
 
@@ -250,15 +253,14 @@ def possible_start(task: Task, chosen: Array) -> Outcome:
 
 def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
     """The quick ways to an exact minimum, which do not always succeed."""
-    with centring.centred(task.using(Inference()), outcome, chosen) as centred:
-        search = MapSearch(centred, outcome, chosen)
-        exact_cut(search)
-        trws(search)
+    exact_cut(MapSearch(task, outcome, chosen))
+    if (chosen := chosen & ~outcome.exact).any():
+        with centring.centred(task.using(Inference()), outcome, chosen) as centred:
+            trws(MapSearch(centred, outcome, chosen))
 
 
 def automatic(search: MapSearch) -> None:
-    """A graph cut where that is exact, then TRW-S, and annealing or loopy min-sum where the bound stays loose."""
-    exact_cut(search)
+    """TRW-S, and then annealing or loopy min-sum where the bound stays loose."""
     trws(search)
     task, outcome = search.task, search.outcome
     is_frustrated = search.open & _has_wide_gap(search) & (outcome.values < np.inf)
@@ -276,7 +278,6 @@ def automatic(search: MapSearch) -> None:
 
 _METHODS: dict[str, Callable[[MapSearch], None]] = {
     "auto": automatic,
-    "exact": exact_cut,
     "trws": trws,
     "loopy": loopy,
     "cuts": cuts,
@@ -290,10 +291,17 @@ def minimise(task: Task, outcome: Outcome, chosen: Array, method: str) -> None:
     """Runs the named method on the chosen samples, into `outcome`."""
     if method in ("anneal", "local"):
         task.require_single_moves(chosen, FOR_MINIMA[method])
+    if method in ("auto", "exact", "cuts"):
+        exact_cut(MapSearch(task, outcome, chosen))  # it works on differences in float64, and so needs no centring
+        chosen = chosen & ~outcome.exact
+    if method == "exact" or not chosen.any():
+        return
+    labels = int(task.structure.counts.max(initial=1))
+    if method in ("auto", "trws") and task.threads > 1 and labels <= MOST_SWEPT_VALUES:
+        task.kernels.build_ahead(labels, task.threads, only_trws=True)
     with centring.centred(task, outcome, chosen) as centred:
         search = MapSearch(centred, outcome, chosen)
         _METHODS[method](search)
-        if method != "exact":
-            find_possible(search)
-            search.close_gaps()
-            outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))
+        find_possible(search)
+        search.close_gaps()
+        outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))

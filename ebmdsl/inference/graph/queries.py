@@ -31,6 +31,7 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False,
     Where a sum must be approximated, `side` asks for a bound in place of an estimate, unless the user named a method.
     """
     outcome, method = task.new_outcome(), task.options.method_for(beta)
+    chosen = _score_clamped(task, outcome, chosen)
     if beta == math.inf and method in EXACT_FIRST and (slow := exact.slow_samples(task, chosen)).any():
         minimum.try_to_prove(task, outcome, slow)
         chosen = chosen & ~outcome.exact
@@ -43,6 +44,19 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False,
         with centring.centred(task, outcome, left) as centred:
             soft.approximate(centred, outcome, left, beta, method, side)
     return _with_gradient_of_labels(task, outcome) if beta == math.inf else outcome
+
+
+def _score_clamped(task: Task, outcome: Outcome, chosen: Array) -> Array:
+    """Serves the chosen samples whose labels are all clamped, which need no plan. Returns the marks of the others."""
+    clamped = chosen & ~task.structure.any_in_sample(task.fixed < 0)
+    if clamped.any():
+        labels, kernels = outcome.labels.copy(), task.kernels
+        np.copyto(outcome.values, kernels.energies(task.graphs, clamped, labels), where=clamped)
+        outcome.settle(clamped)
+        outcome.pullbacks.append(
+            lambda weights, to: kernels.add_configuration(task.graphs, labels, weights * clamped, to)
+        )
+    return np.asarray(chosen & ~clamped)
 
 
 def _to_eliminate(task: Task, chosen: Array, method: str) -> Array:

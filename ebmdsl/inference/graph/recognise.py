@@ -15,7 +15,7 @@ from ebmdsl.program.schema import Field
 
 def recognise(graph: Graph) -> Match:
     """Always a match."""
-    return Match()
+    return Match(takes_stencils=True)
 
 
 def rule_that_may_widen(graph: Graph) -> Rule | None:

@@ -16,6 +16,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.graph.wiring import Group, distinct_rows, rows_by_kind
 from ebmdsl.inference.layout import Instances, Layout, Summands
+from ebmdsl.inference.stencils import Listing
 
 # One factor adds as many summands as keep its table this small; always at least one.
 _SMALL_TABLE = 256
@@ -33,7 +34,7 @@ class RunningTotals:
 
     def totals(self, instances: Instances, number: int) -> Array:
         """Builds the chains for the term's sum `number`. Returns the variable that holds each instance's total."""
-        modulus, count = instances.term.sums[number].modulus, len(instances.samples)
+        modulus, count = instances.term.sums[number].modulus, instances.count
         tables, rows, start = self._summands(instances, instances.sums[number], modulus)
         rows = rows[np.argsort(rows[:, 0], kind="stable")]
         lengths = np.bincount(rows[:, 0], minlength=count)
@@ -49,8 +50,8 @@ class RunningTotals:
                 scopes = [rows[firsts[alike] + place, 2 : 2 + summands[place].ndim] for place in places]
                 after = self._new_variables(instances.samples[alike], table.shape[-1])
                 table = table if before else table[0]
-                group = Group(instances.samples[alike], np.column_stack([*before, *scopes, after]), table.shape, True)
-                self.groups.append((group, table))
+                factors = Listing(instances.samples[alike], np.column_stack([*before, *scopes, after]))
+                self.groups.append((Group(factors, table.shape, True), table))
                 before = [after]
             totals[alike] = before[0]
         return totals

@@ -29,6 +29,7 @@ from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.stencils import Listing, Stencil, are_equal
 
 
 @dataclass
@@ -65,6 +66,10 @@ def _transposed(table: Array, axes: Array) -> Array:
     return table.transpose(*range(leading), *(leading + axes).tolist())
 
 
+def _is_constant(instances: Instances) -> bool:
+    return not instances.term.variables and not instances.sums
+
+
 class GraphAssembly:
     """How the tables of some terms add up to `Graphs` and a constant for each sample.
 
@@ -76,32 +81,45 @@ class GraphAssembly:
         self._merged: list[_Merged] = []
         totals = RunningTotals(layout)
         for number, (instances, table) in enumerate(zip(terms, tables, strict=True)):
-            if len(instances.samples) and (instances.elements or instances.sums):
-                columns = [layout.positions_of(instances, slot) for slot in range(len(instances.elements))]
-                columns += [totals.totals(instances, n) for n in range(len(instances.sums))]
-                self._merge(number, np.array(columns).T, table)
+            if instances.count and not _is_constant(instances):
+                self._merge(number, self._scopes(instances, table, totals), table)
         self._rules = [Table(table) for _, table in totals.groups]  # the running totals' tables, of 0 and inf
         groups = [*(merged.group for merged in self._merged), *(group for group, _ in totals.groups)]
         starts, counts = layout.starts, layout.counts
-        self.variables = np.arange(layout.size)  # the variable at each position
+        self._numbers: Array | slice = slice(None)  # the variable at each position, as an index
         if totals.samples:
             samples = np.concatenate([ops.segment_ids(np.diff(starts)), *totals.samples])
             order = np.argsort(samples, kind="stable")
             numbers, starts = np.argsort(order), ops.starts(np.bincount(samples, minlength=layout.batch.count))
-            groups = [dataclasses.replace(group, variables=numbers[group.variables]) for group in groups]
-            self.variables, counts = numbers[: layout.size], np.concatenate([counts, *totals.counts])[order]
-        self._wiring = Wiring(starts, counts, groups)
+            groups = [dataclasses.replace(g, scopes=Listing(g.scopes.samples, numbers[g.variables])) for g in groups]
+            self._numbers, counts = numbers[: layout.size], np.concatenate([counts, *totals.counts])[order]
+        self._wiring = Wiring(starts, counts, groups, is_on_host=not layout.batch.is_on_device)
         self._planner = Planner(self._wiring.structure, graph_kernels(layout.batch.kernels))
 
-    def _merge(self, number: int, variables: Array, table: Table) -> None:
-        """Adds term `number`, on `variables` [instances, arity], to the group with those scopes, or starts one."""
-        instances, axes = self._terms[number], np.argsort(variables[0], kind="stable")
+    def _scopes(self, instances: Instances, table: Table, totals: RunningTotals) -> Listing | Stencil:
+        """The variables that each instance reads. A stencil is kept only if its table fits the domains exactly."""
+        layout, term = self.layout, instances.term
+        if instances.sums:
+            columns = [layout.positions_of(instances, slot) for slot in range(len(term.variables))]
+            columns += [totals.totals(instances, n) for n in range(len(instances.sums))]
+            return Listing(instances.samples, np.array(columns).T)
+        scopes, widths = (
+            layout.scopes_of(instances),
+            zip(term.variables, table.values.shape[not term.shared :], strict=True),
+        )
+        if all(width and (layout.value_counts[name] == width).all() for name, width in widths):
+            return scopes
+        return Listing(scopes.samples, scopes.indices)
+
+    def _merge(self, number: int, scopes: Listing | Stencil, table: Table) -> None:
+        """Adds term `number` to the group with these scopes, or starts one."""
+        instances, axes = self._terms[number], np.argsort(scopes.first_indices, kind="stable")
         shape = table.values.shape[not instances.term.shared :]
         keeps_weights = table.weights is not None and table.is_finite
         is_shared = instances.term.shared and (keeps_weights or table.weights is None)
-        group = Group(instances.samples, variables[:, axes], tuple(shape[axis] for axis in axes), is_shared)
+        group = Group(scopes.with_slots(axes), tuple(shape[axis] for axis in axes), is_shared)
         for merged in self._merged:
-            if np.array_equal(merged.group.variables, group.variables):
+            if are_equal(merged.group.scopes, group.scopes):
                 both_shared = merged.group.shared and is_shared and not merged.keeps_weights and not keeps_weights
                 merged.group, merged.keeps_weights = dataclasses.replace(group, shared=both_shared), False
                 merged.members.append((number, axes))
@@ -111,8 +129,12 @@ class GraphAssembly:
     def by_variable(self, by_position: Array, otherwise: int) -> Array:
         """A value for each variable of the graphs, from one for each position; running totals get `otherwise`."""
         spread = np.full(len(self._wiring.structure.counts), otherwise, by_position.dtype)
-        spread[self.variables] = by_position
+        spread[self._numbers] = by_position
         return spread
+
+    def by_position(self, by_variable: Array) -> Array:
+        """The inverse of `by_variable`. The result may be a view."""
+        return by_variable[self._numbers]
 
     def merged_tables(self, tables: Sequence[Table]) -> list[Table]:
         """The sum of the tables of each group of terms with one scope, and then the running totals' tables."""
@@ -138,7 +160,7 @@ class GraphAssembly:
         """For each sample, the sum of the terms that read no variable."""
         offsets = np.zeros(self.layout.batch.count)
         for instances, table in zip(self._terms, tables, strict=True):
-            if not instances.elements and not instances.sums:
+            if _is_constant(instances):
                 np.add.at(offsets, instances.samples, to_host(table.values))
         return offsets
 
@@ -164,15 +186,23 @@ class GraphAssembly:
 class GraphSolver(GeneralSolver):
     """Answers the queries on a batch. Its arguments and outcomes have labels by position.
 
-    `task` holds the graphs, `offsets` each sample's offset, `variables` the variable at each position, and `given` each
-    variable's label in the data, which is negative where there is none.
+    `task` holds the graphs, and `offsets` each sample's offset.
     """
 
     def __init__(self, assembly: GraphAssembly, tables: Sequence[Table]) -> None:
         self._assembly, self._layout, self._tables = assembly, assembly.layout, tables
         self._merged_tables = assembly.merged_tables(tables)
         self.task, self.offsets = assembly.task(self._merged_tables), assembly.offsets(tables)
-        self.variables, self.given = assembly.variables, assembly.by_variable(self._layout.given, -1)
+
+    @functools.cached_property
+    def variables(self) -> Array:
+        """The variable at each position."""
+        return self._assembly.by_position(np.arange(len(self.task.fixed)))
+
+    @functools.cached_property
+    def given(self) -> Array:
+        """Each variable's label in the data, which is negative where there is none."""
+        return self._assembly.by_variable(self._layout.given, -1)
 
     @staticmethod
     def of(factors: FactorTables) -> "GraphSolver":
@@ -187,7 +217,7 @@ class GraphSolver(GeneralSolver):
         is_forbidden = self.offsets == np.inf
         bounds = np.where(is_forbidden, np.inf, outcome.bounds + self.offsets)
         changes = {"values": outcome.values + self.offsets, "bounds": bounds, "exact": outcome.exact | is_forbidden}
-        return dataclasses.replace(outcome, labels=outcome.labels[self.variables], **changes)
+        return dataclasses.replace(outcome, labels=self._assembly.by_position(outcome.labels).copy(), **changes)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
         task = self._task(over)
@@ -205,7 +235,7 @@ class GraphSolver(GeneralSolver):
 
     def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
         start, is_output = (self._assembly.by_variable(row, 0) for row in (labels, self._layout.is_output))
-        return np.asarray(walks.walk(self.task, start, is_output, steps, random)[self.variables])
+        return self._assembly.by_position(walks.walk(self.task, start, is_output, steps, random))
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         flat = self._layout.batch.real(queries.placed_marginals(self.task, outcome))

@@ -106,7 +106,7 @@ class Task:
     def adopt(self, outcome: Outcome, chosen: Array, values: Array, labels: Array) -> None:
         """Copies the chosen samples' values and labels into the outcome."""
         np.copyto(outcome.values, values, where=chosen)
-        np.copyto(outcome.labels, labels, where=chosen[self.structure.segment_ids])
+        np.copyto(outcome.labels, labels, where=True if chosen.all() else chosen[self.structure.segment_ids])
 
     def sweeper(self, chosen: Array) -> Sweeper:
         """The kernels of the approximate methods, set up for the chosen samples."""

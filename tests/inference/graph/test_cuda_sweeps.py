@@ -538,7 +538,6 @@ def test_sequential_methods_run_on_the_host(cuda):
     twins.ask("mean_field_value", twins.everyone, 0.8)
     twins.add("add_mean_field", twins.everyone)
     twins.change_labels("descend", twins.everyone)
-    twins.change_labels("expand", twins.everyone, 1, False)
     twins.change_labels("satisfy", twins.everyone, 10**6)
 
 

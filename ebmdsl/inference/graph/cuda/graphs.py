@@ -18,5 +18,12 @@ class CudaGraphKernels(CudaElimination, GraphKernels):
     def __init__(self, dtype: np.dtype[Any], host: GraphKernels) -> None:
         self.dtype, self.host = dtype, host
 
+    def expand(self, graphs: Graphs, fixed: Array, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        return self.host.expand(graphs.on_host, fixed, active, alpha, only_exact, labels)
+
+    def build_ahead(self, labels: int, threads: int, only_trws: bool = False) -> None:
+        if not only_trws:  # which runs on the device
+            self.host.build_ahead(labels, threads)
+
     def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
         return CudaSweeper(graphs, fixed, chosen, self.host)

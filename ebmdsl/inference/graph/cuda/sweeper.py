@@ -188,8 +188,5 @@ class CudaSweeper(Sweeper):
     def descend(self, active: Array, labels: Array) -> None:
         self._on_host.descend(active, labels)
 
-    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        return self._on_host.expand(active, alpha, only_exact, labels)
-
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._on_host.satisfy(active, effort, labels)

@@ -107,23 +107,4 @@ int ebm_draw(const Graphs *graphs, const Question *question, double beta, int64_
   return free_arena(&run.arena, EBM_OK);
 }
 
-int ebm_energies(const Graphs *graphs, const int8_t *active, const int32_t *labels, double *energies) {
-  for (int64_t sample = 0; sample < graphs->samples; sample++)
-    if (active[sample]) energies[sample] = configuration_energy(graphs, sample, labels);
-  return EBM_OK;
-}
-
-/* Adds each sample's weight to the gradient of every entry that its configuration reads. */
-int ebm_add_configuration(const Graphs *graphs, const int32_t *labels, const double *weights,
-                          const Gradient *gradient) {
-  for (int64_t sample = 0; sample < graphs->samples; sample++) {
-    if (weights[sample] == 0) continue;
-    for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++)
-      gradient->energies[graphs->value_starts[v] + labels[v]] += weights[sample];
-    for (int64_t f = graphs->factor_starts[sample]; f < graphs->factor_starts[sample + 1] && gradient->has_tables; f++)
-      add_mass(graphs, gradient, f, entry_of(graphs, f, labels), weights[sample]);
-  }
-  return EBM_OK;
-}
-
 #endif

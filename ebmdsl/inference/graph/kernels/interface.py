@@ -17,11 +17,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import module_of, to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.stencils import Stencil
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class FactorStencil:
+    """Factors whose scopes are a translation, and whose tables lie evenly spaced in `Graphs.energies`."""
+
+    scopes: Stencil
+    first_table: int
+    table_step: int  # 0 if they share one table
+
+
 class Structure:
     """One graph a sample, joined end to end. A factor has two or more variables, all different."""
 
@@ -32,6 +42,30 @@ class Structure:
     slot_starts: Array  # int64 [factors + 1]: each factor's slots
     scopes: Array  # int32 [slots]: the variable in each
     table_at: Array  # int64 [factors]: its row-major table in `energies`, which factors may share
+    stencils: Sequence[FactorStencil] = ()  # if there are any, they describe all factors; see `StencilStructure`
+
+    def __init__(
+        self,
+        starts: Array,
+        counts: Array,
+        value_starts: Array,
+        factor_starts: Array,
+        slot_starts: Array,
+        scopes: Array,
+        table_at: Array,
+    ) -> None:
+        self.starts, self.counts, self.value_starts, self.factor_starts = starts, counts, value_starts, factor_starts
+        self.slot_starts, self.scopes, self.table_at = slot_starts, scopes, table_at
+
+    @functools.cached_property
+    def slot_counts(self) -> Array:
+        """The number of slots in each sample."""
+        return np.diff(self.slot_starts[self.factor_starts])
+
+    @property
+    def has_only_pairs(self) -> Array:
+        """For each sample, whether all its factors have two variables."""
+        return np.asarray(self.slot_counts == 2 * np.diff(self.factor_starts))
 
     @property
     def samples(self) -> int:
@@ -44,12 +78,59 @@ class Structure:
         return np.repeat(np.arange(self.samples), np.diff(self.starts))
 
     def any_in_sample(self, marked: Array) -> Array:
-        """For each sample, whether the bool array `marked` [variables] marks any of its variables."""
+        """For each sample, whether `marked` has any of its variables. It is a bool for each, or their numbers."""
+        if self.samples == 1 and marked.dtype == bool:
+            return marked.any(keepdims=True).reshape(1)
         return np.bincount(self.segment_ids[marked], minlength=self.samples) > 0
 
     def scope(self, factor: int) -> list[int]:
         """The variables of a factor, in the order of its table's axes."""
         return list(self.scopes[self.slot_starts[factor] : self.slot_starts[factor + 1]].tolist())
+
+
+class StencilStructure(Structure):
+    """Graphs whose factors all follow from stencils, as on a grid. Each sample has those of each stencil in turn.
+
+    The arrays with an entry for each factor or slot are made only if a kernel asks for them.
+    """
+
+    def __init__(self, starts: Array, counts: Array, value_starts: Array, stencils: Sequence[FactorStencil]) -> None:
+        self.starts, self.counts, self.value_starts, self.stencils = starts, counts, value_starts, stencils
+        # Both [samples, stencils].
+        self._factor_counts = np.column_stack([factors.scopes.counts for factors in stencils])
+        self._arities = np.broadcast_to([f.scopes.firsts.shape[1] for f in stencils], self._factor_counts.shape)
+        self.factor_starts = ops.starts(self._factor_counts.sum(1))
+        self.slot_counts = (self._factor_counts * self._arities).sum(1)
+
+    @functools.cached_property
+    def slot_starts(self) -> Array:  # type: ignore[override]
+        return ops.starts(self._arities.reshape(-1).repeat(self._factor_counts.reshape(-1)))
+
+    @functools.cached_property
+    def scopes(self) -> Array:  # type: ignore[override]
+        parts = [f.scopes.listed(range(f.scopes.firsts.shape[1]), np.int32).reshape(-1) for f in self.stencils]
+        return _by_sample(parts, self._factor_counts * self._arities)
+
+    @functools.cached_property
+    def table_at(self) -> Array:  # type: ignore[override]
+        parts = [f.first_table + f.table_step * np.arange(f.scopes.count) for f in self.stencils]
+        return _by_sample(parts, self._factor_counts)
+
+
+def order_by_sample(counts: Array) -> Array | None:
+    """The permutation that sorts joined lists by sample, where each list is so sorted already; None if none is needed.
+
+    `counts` [samples, lists] has each sample's number of items in each list.
+    """
+    if 1 in counts.shape:
+        return None
+    lengths, firsts = counts.reshape(-1), ops.firsts(counts.T.reshape(-1)).reshape(counts.T.shape).T.reshape(-1)
+    return np.asarray(np.arange(lengths.sum()) + (firsts - ops.firsts(lengths)).repeat(lengths))
+
+
+def _by_sample(lists: Sequence[Array], counts: Array) -> Array:
+    joined, order = np.concatenate(lists), order_by_sample(counts)
+    return joined if order is None else joined.take(order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,13 +313,6 @@ class Sweeper(Protocol):
         An inf in a table counts as the sample's penalty above the table's worst finite entry.
         """
 
-    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        """One alpha-expansion move: a minimum cut chooses the variables that take the label alpha.
-
-        Returns whether the move is surely the best; with `only_exact`, nothing moves where it would not be. All factors
-        must be pairs.
-        """
-
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         """Search, near the labels, for a configuration of finite energy. Returns a `Search` for each sample."""
 
@@ -272,6 +346,19 @@ class GraphKernels(Protocol):
 
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
         """The gradient of `energies`, with a weight for each sample."""
+
+    def expand(self, graphs: Graphs, fixed: Array, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        """One alpha-expansion move, in place: a minimum cut chooses the variables that take the label alpha.
+
+        Returns whether the move is surely the best; with `only_exact`, nothing moves where it would not be. All factors
+        of the active samples must be pairs.
+        """
+
+    def build_ahead(self, labels: int, threads: int, only_trws: bool = False) -> None:
+        """Compiles now, side by side on these threads, what would be compiled piece by piece on first use.
+
+        `labels` is the most values of a variable; if it is 0, the methods that sweep are left out.
+        """
 
     def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
         """A new `Sweeper` for the chosen samples, with the labels `fixed` held. No result depends on `threads`."""

@@ -1,7 +1,8 @@
 """The C kernels for general factor graphs: the declarations of their structs and functions, and the calls.
 
-exact.h has variable elimination, and sweep.h the iterative methods. The classes here implement `GraphKernels` and
-`Sweeper` of interface.py, which document each method and argument. A *plan* is one sample's junction tree.
+exact.h has variable elimination, cuts.h graph cuts, and sweep.h the iterative methods. The classes here implement
+`GraphKernels` and `Sweeper` of interface.py, which document each method and argument. A *plan* is one sample's
+junction tree.
 """
 
 import ctypes
@@ -10,10 +11,11 @@ import math
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.c_calls import (
     DOUBLE,
     INT64,
@@ -31,6 +33,7 @@ from ebmdsl.backends.c_calls import (
 )
 from ebmdsl.backends.c_source import row_width, specialised
 from ebmdsl.backends.interface import LINE_BYTES, Array
+from ebmdsl.backends.threads import run_each
 from ebmdsl.inference.graph.kernels.interface import (
     Elimination,
     ExactPass,
@@ -40,9 +43,15 @@ from ebmdsl.inference.graph.kernels.interface import (
     Graphs,
     Question,
     Shape,
+    Structure,
     Sweeper,
 )
 
+_PAIR_STENCIL = Struct(
+    "PairStencil",
+    **dict.fromkeys(("rows", "length", "first", "step", "offset", "factor", "table_at", "table_step"), INT64),
+)
+_ROW_LOOP = Struct("RowLoop", extent=INT64, step=INT64)
 _GRAPHS = Struct(
     "Graphs",
     samples=INT64,
@@ -50,11 +59,15 @@ _GRAPHS = Struct(
     counts=In(np.int32),
     value_starts=In(np.int64),
     factor_starts=In(np.int64),
-    slot_starts=In(np.int64),
-    scopes=In(np.int32),
-    table_at=In(np.int64),
+    slot_starts=In(np.int64, optional=True),
+    scopes=In(np.int32, optional=True),
+    table_at=In(np.int64, optional=True),
     energies=In(REAL),
     weights=In(REAL, optional=True),
+    stencil_count=INT64,
+    row_loop_count=INT64,
+    stencils=In(_PAIR_STENCIL, optional=True),
+    row_loops=In(_ROW_LOOP, optional=True),
 )
 _GRADIENT = Struct("Gradient", has_tables=INT64, energies=Out(np.float64), weights=Out(np.float64, optional=True))
 
@@ -104,9 +117,23 @@ _ELIMINATE_BACKWARD = Function(
 _DRAW = Function(
     "ebm_draw", graphs=_GRAPHS, question=_QUESTION, beta=DOUBLE, count=INT64, seeds=In(np.uint64), labels=Out(np.int32)
 )
+
+# configurations.h
 _ENERGIES = Function("ebm_energies", graphs=_GRAPHS, active=In(bool), labels=In(np.int32), energies=Out(np.float64))
 _ADD_CONFIGURATION = Function(
     "ebm_add_configuration", graphs=_GRAPHS, labels=In(np.int32), weights=In(np.float64), gradient=_GRADIENT
+)
+
+# cuts.h
+_EXPAND = Function(
+    "ebm_expand",
+    graphs=_GRAPHS,
+    fixed=In(np.int32),
+    active=In(bool),
+    alpha=INT64,
+    only_exact=INT64,
+    labels=Out(np.int32),
+    was_exact=Out(bool),
 )
 
 
@@ -153,25 +180,23 @@ _GIBBS = _sweeper_method(
     sweeps=INT64,
     labels=Out(np.int32),
 )
-_EXPAND = _sweeper_method("ebm_expand", alpha=INT64, only_exact=INT64, labels=Out(np.int32), was_exact=Out(bool))
 _SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), outcomes=Out(np.int8))
 
 # The functions that are built together, since few jobs need more than two or three of these groups.
-_ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION)]
+_ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND,)]
 _SWEEP_UNITS = [
     (_OPEN, _CLOSE),
     (_TIGHTEN, _DECODE, _DESCEND),
     (_START_MEAN_FIELD, _MEAN_FIELD, _MEAN_FIELD_VALUE, _ADD_MEAN_FIELD),
     (_GIBBS,),
-    (_EXPAND,),
     (_SATISFY,),
 ]
 
 
 @functools.cache
 def elimination_source(dtype: np.dtype[Any]) -> str:
-    """The C of variable elimination, for any number of labels."""
-    return specialised(dtype, "inference/graph/kernels/exact.h")
+    """The C of variable elimination, graph cuts and configurations' energies, for any number of labels."""
+    return specialised(dtype, *(f"inference/graph/kernels/{name}.h" for name in ("exact", "configurations", "cuts")))
 
 
 @functools.cache
@@ -246,21 +271,43 @@ class NativeGraphKernels(GraphKernels):
 
     def energies(self, graphs: Graphs, active: Array, labels: Array) -> Array:
         energies = np.full(graphs.structure.samples, np.inf)
-        self._library.call(_ENERGIES, _pack_graphs(self._library, graphs), active, labels, energies)
+        self._library.call(
+            _ENERGIES, _pack_graphs(self._library, graphs, takes_stencils=True), active, labels, energies
+        )
         return energies
 
     def add_configuration(self, graphs: Graphs, labels: Array, weights: Array, gradient: GraphGradient) -> None:
         library = self._library
         library.call(
-            _ADD_CONFIGURATION, _pack_graphs(library, graphs), labels, weights, _pack_gradient(library, gradient)
+            _ADD_CONFIGURATION,
+            _pack_graphs(library, graphs, takes_stencils=True),
+            labels,
+            weights,
+            _pack_gradient(library, gradient),
         )
 
+    def expand(self, graphs: Graphs, fixed: Array, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        was_exact, packed = np.zeros_like(active), _pack_graphs(self._library, graphs, takes_stencils=True)
+        self._library.call(_EXPAND, packed, fixed, active, alpha, only_exact, labels, was_exact)
+        return was_exact
+
     def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
-        labels = int(graphs.structure.counts.max(initial=1))
+        library = self._sweep_library(int(graphs.structure.counts.max(initial=1)))
+        return _NativeSweeper(library, graphs, fixed, chosen, threads)
+
+    def build_ahead(self, labels: int, threads: int, only_trws: bool = False) -> None:
+        sweeps = [_TIGHTEN, _OPEN] if only_trws else [_PROPAGATE, *(unit[0] for unit in _SWEEP_UNITS)]
+        others = [_ENERGIES] if only_trws else [_ELIMINATE, *(unit[0] for unit in _ELIMINATION_UNITS)]
+        wanted = [(self._sweep_library(labels), function) for function in sweeps if labels]
+        wanted += [(self._library, function) for function in others]
+        if missing := [(library, function) for library, function in wanted if not library.has_loaded(function)]:
+            run_each(lambda pair: pair[0].load(pair[1]), missing, threads)
+
+    def _sweep_library(self, labels: int) -> Library:
         if labels not in self._sweep_libraries:
             source = functools.partial(sweeps_source, self._dtype, labels)
             self._sweep_libraries[labels] = Library(source, self._dtype, self._build, _SWEEP_UNITS)
-        return _NativeSweeper(self._sweep_libraries[labels], graphs, fixed, chosen, threads)
+        return self._sweep_libraries[labels]
 
     def _pack_shape(self, shape: Shape) -> Packed:
         return self._library.pack(
@@ -347,9 +394,6 @@ class _NativeSweeper:
     def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
         self._run(_GIBBS, active, betas, penalties, seeds, sweeps.start, len(sweeps), labels)
 
-    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        return self._results(_EXPAND, active, alpha, only_exact, labels, dtype=bool)
-
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._results(_SATISFY, active, effort, labels, dtype=np.int8)
 
@@ -359,8 +403,41 @@ def _close(library: Library, opened: Array) -> None:
         library.release(_CLOSE, address)
 
 
-def _pack_graphs(library: Library, graphs: Graphs) -> Packed:
+class _PairStencils(NamedTuple):
+    """A structure's stencils, as tables.h has them."""
+
+    stencils: Array  # [samples, stencils]
+    row_loops: Array  # [samples, stencils, loops]
+
+
+_known_stencils: weakref.WeakKeyDictionary[Structure, _PairStencils] = weakref.WeakKeyDictionary()
+
+
+def _pair_stencils(structure: Structure) -> _PairStencils | None:
+    """None unless stencils describe the factors, and those are all pairs."""
+    if not structure.stencils or not structure.has_only_pairs.all():
+        return None
+    if (known := _known_stencils.get(structure)) is not None:
+        return known
+    stencils = np.zeros((structure.samples, len(structure.stencils)), _PAIR_STENCIL.dtype())
+    depth = max(factors.scopes.extents.shape[1] for factors in structure.stencils) - 1
+    row_loops, numbers = np.ones((*stencils.shape, depth), _ROW_LOOP.dtype()), structure.factor_starts[:-1]
+    for factors, stencil, loops in zip(structure.stencils, stencils.T, row_loops.swapaxes(0, 1), strict=True):
+        scopes = factors.scopes
+        extents, steps = scopes.extents[:, ::-1], scopes.steps[:, 0, ::-1]  # the innermost loop first
+        stencil["rows"], stencil["length"], stencil["step"] = extents[:, 1:].prod(1), extents[:, 0], steps[:, 0]
+        stencil["first"], stencil["offset"] = scopes.firsts[:, 0], scopes.firsts[:, 1] - scopes.firsts[:, 0]
+        stencil["table_at"] = factors.first_table + factors.table_step * ops.firsts(scopes.counts)
+        stencil["table_step"], stencil["factor"], numbers = factors.table_step, numbers, numbers + scopes.counts
+        outer = loops[:, : extents.shape[1] - 1]
+        outer["extent"], outer["step"] = extents[:, 1:], steps[:, 1:]
+    return _known_stencils.setdefault(structure, _PairStencils(stencils, row_loops))
+
+
+def _pack_graphs(library: Library, graphs: Graphs, takes_stencils: bool = False) -> Packed:
+    """For a function that `takes_stencils`, the factors are not listed if they are pairs that have stencils."""
     structure = graphs.structure
+    pairs = _pair_stencils(structure) if takes_stencils else None
     return library.pack(
         _GRAPHS,
         samples=structure.samples,
@@ -368,11 +445,15 @@ def _pack_graphs(library: Library, graphs: Graphs) -> Packed:
         counts=structure.counts,
         value_starts=structure.value_starts,
         factor_starts=structure.factor_starts,
-        slot_starts=structure.slot_starts,
-        scopes=structure.scopes,
-        table_at=structure.table_at,
+        slot_starts=None if pairs else structure.slot_starts,
+        scopes=None if pairs else structure.scopes,
+        table_at=None if pairs else structure.table_at,
         energies=graphs.energies,
         weights=graphs.weights,
+        stencil_count=pairs.row_loops.shape[1] if pairs else 0,
+        row_loop_count=pairs.row_loops.shape[2] if pairs else 0,
+        stencils=pairs.stencils if pairs else None,
+        row_loops=pairs.row_loops if pairs else None,
     )
 
 

@@ -82,6 +82,15 @@ class ReferenceGraphKernels(GraphKernels):
             if gradient.weights is not None:
                 gradient.weights[:] += masses * np.where(masses != 0, graphs.energies[entries], 0)
 
+    def expand(self, graphs: Graphs, fixed: Array, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
+        was_exact = np.zeros_like(active)
+        for n in np.flatnonzero(active).tolist():
+            was_exact[n] = reference_moves.expand(Sample(graphs, fixed, n), alpha, only_exact, labels)
+        return was_exact
+
+    def build_ahead(self, labels: int, threads: int, only_trws: bool = False) -> None:
+        """NumPy has nothing to compile."""
+
     def sweeper(self, graphs: Graphs, fixed: Array, chosen: Array, threads: int = 1) -> Sweeper:
         return _ReferenceSweeper(graphs, fixed, chosen)
 
@@ -196,11 +205,6 @@ class _ReferenceSweeper:
     def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
         for n, sample in self._active(active):
             reference_moves.gibbs(sample, betas[n], penalties[n], int(seeds[n]), sweeps, labels)
-
-    def expand(self, active: Array, alpha: int, only_exact: bool, labels: Array) -> Array:
-        return self._results(
-            active, lambda n: reference_moves.expand(self._samples[n], alpha, only_exact, labels), bool
-        )
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._results(active, lambda n: reference_moves.satisfy(self._samples[n], effort, labels), np.int8)

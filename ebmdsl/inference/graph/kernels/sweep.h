@@ -1,6 +1,5 @@
 /* Approximate inference on factor graphs: the entry points of the methods that sweep over the variables. These are
- * belief propagation, mean field, TRW-S, Gibbs sampling, descent, alpha-expansion and a search for a feasible
- * configuration.
+ * belief propagation, mean field, TRW-S, Gibbs sampling, descent and a search for a feasible configuration.
  *
  * `ebm_open` makes a `Sweeper`, which keeps the messages between calls. Each call is one step, for the samples that are
  * `active`; Python runs the loops, and its class `Sweeper` documents each step. Labels are [variables], in the caller's
@@ -9,7 +8,6 @@
 #ifndef EBM_SWEEP_H
 #define EBM_SWEEP_H
 
-#include "sweep_cuts.h"
 #include "sweep_local.h"
 #include "sweep_search.h"
 
@@ -167,17 +165,6 @@ int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, const doubl
     read_labels(s, sample, labels);
     for (int64_t n = 0; n < sweeps && !should_stop(0); n++)
       gibbs_sweep(s, sample, betas[sample], penalties[sample], seeds[sample], first_sweep + n);
-    write_labels(s, sample, labels);
-  }
-  return EBM_OK;
-}
-
-int ebm_expand(Sweeper *s, const int8_t *active, int64_t alpha, int64_t only_exact, int32_t *labels,
-               int8_t *was_exact) {
-  RETURN_IF_ARENA_FAILS;
-  EACH_ACTIVE {
-    read_labels(s, sample, labels);
-    was_exact[sample] = expand(s, sample, alpha, only_exact);
     write_labels(s, sample, labels);
   }
   return EBM_OK;

@@ -6,8 +6,8 @@
 #ifndef EBM_SWEEP_LOCAL_H
 #define EBM_SWEEP_LOCAL_H
 
-#include "../../../backends/random.h"
 #include "sweep_dual.h"
+#include "../../../backends/random.h"
 
 /* A variable's energies, given the others. A factor's inf counts as `penalty` above its worst finite entry. */
 INLINE void local_energies(const Sweeper *s, int64_t v, real penalty, Row *energies) {

@@ -98,7 +98,7 @@ typedef struct {
   Waves **waves; /* for each sample, or NULL */
   int64_t threads, scratches;
   Scratch scratch_of[MAX_WORKERS];
-  Buffer wave_numbers, parts[12]; /* workspace: parts 0 to 7 for sweep_search.h, and 8 to 10 for sweep_cuts.h */
+  Buffer wave_numbers, parts[8]; /* workspace; the parts are for sweep_search.h */
 } Sweeper;
 
 INLINE int has_only_pairs(const Graphs *graphs) {

@@ -3,11 +3,26 @@
  * Variables and factors are numbered across the batch, and `starts` and `factor_starts` give each sample's. Variable v
  * has counts[v] values, whose unary energies begin at energies[value_starts[v]]. Factor f reads the variables
  * scopes[slot_starts[f] : slot_starts[f + 1]]. Its energy is weights[f] times an entry of the row-major table that
- * begins at energies[table_at[f]], which factors may share. */
+ * begins at energies[table_at[f]], which factors may share.
+ *
+ * On a grid, stencils may stand in for the three arrays that list the factors. Only the functions that say so take
+ * such graphs. */
 #ifndef EBM_GRAPH_TABLES_H
 #define EBM_GRAPH_TABLES_H
 
 #include "../../../backends/vector.h"
+
+/* One sample's factors of one stencil: `rows` rows of `length` pairs each. Along a row the first variable moves by `step`,
+ * and the second is `offset` after it. The factors' numbers count up from `factor`, and their tables lie `table_step`
+ * apart. */
+typedef struct {
+  int64_t rows, length, first, step, offset, factor, table_at, table_step;
+} PairStencil;
+
+/* One of the nested loops that run over a stencil's rows. */
+typedef struct {
+  int64_t extent, step;
+} RowLoop;
 
 /* Mirrors the Python class `Graphs` and its `Structure`. */
 typedef struct {
@@ -19,6 +34,9 @@ typedef struct {
   const int64_t *table_at;
   const real *energies;
   const real *weights; /* NULL where all are 1 */
+  int64_t stencil_count, row_loop_count;
+  const PairStencil *stencils; /* [samples, stencil_count] */
+  const RowLoop *row_loops;    /* [samples, stencil_count, row_loop_count], the innermost first */
 } Graphs;
 
 /* Mirrors `GraphGradient`. Its arrays are laid out like those of `Graphs`. */
@@ -48,13 +66,34 @@ INLINE void add_mass(const Graphs *graphs, const Gradient *gradient, int64_t fac
   if (graphs->weights) gradient->weights[factor] += mass * graphs->energies[entry];
 }
 
-INLINE double configuration_energy(const Graphs *graphs, int64_t sample, const int32_t *labels) {
-  double unary_sum = 0, factor_sum = 0;
-  for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++)
-    unary_sum += graphs->energies[graphs->value_starts[v] + labels[v]];
-  for (int64_t f = graphs->factor_starts[sample]; f < graphs->factor_starts[sample + 1]; f++)
-    factor_sum += factor_energy(graphs, f, labels);
-  return unary_sum + factor_sum;
+/* A factor on the variables a and b. `stencil` is the number of its stencil, if it has one. */
+typedef struct {
+  int64_t factor, table_at, a, b, stencil;
+} Pair;
+
+/* Visits a sample's factors in order, until `visit` returns 0. Returns whether it got to the end. The factors must all
+ * be pairs, and may come as stencils. */
+INLINE int for_each_pair(const Graphs *graphs, int64_t sample, int visit(void *state, const Pair *), void *state) {
+  for (int64_t f = graphs->factor_starts[sample]; graphs->scopes && f < graphs->factor_starts[sample + 1]; f++) {
+    const int32_t *scope = graphs->scopes + graphs->slot_starts[f];
+    if (!visit(state, &(Pair){f, graphs->table_at[f], scope[0], scope[1], 0})) return 0;
+  }
+  for (int64_t n = 0, at = sample * graphs->stencil_count; n < graphs->stencil_count; n++, at++) {
+    const PairStencil stencil = graphs->stencils[at];
+    const RowLoop *loops = graphs->row_loops + at * graphs->row_loop_count;
+    Pair pair = {stencil.factor, stencil.table_at, .stencil = n};
+    for (int64_t row = 0; row < stencil.rows; row++) {
+      pair.a = stencil.first;
+      for (int64_t loop = 0, rest = row; rest; rest /= loops[loop++].extent)
+        pair.a += rest % loops[loop].extent * loops[loop].step;
+      for (int64_t left = stencil.length; left--; pair.factor++, pair.table_at += stencil.table_step) {
+        pair.b = pair.a + stencil.offset;
+        if (!visit(state, &pair)) return 0;
+        pair.a += stencil.step;
+      }
+    }
+  }
+  return 1;
 }
 
 #endif

@@ -1,0 +1,94 @@
+"""Segmenting a noisy volume by a graph cut, beside PyMaxflow: from the array of intensities to the labels."""
+
+import statistics
+import time
+
+import numpy as np
+
+from benchmarks.report import Row, in_fresh_process, peak_megabytes, require
+
+SIDE, NOISE, RUNS = 128, 0.7, 5
+DECLARATIONS = """
+size X, Y, Z
+input  v[X, Y, Z] : real
+output s[X, Y, Z] : 2
+fn w(a, b) = 0.3 + 1.0 * exp(-(a - b) ** 2 / 2)
+"""
+MODELS = {
+    "products that look ahead": """
+factor data for i in X, j in Y, k in Z: (v[i,j,k] - s[i,j,k]) ** 2
+factor dx for i in X, j in Y, k in Z: 0.5*w(v[i,j,k], v[i+1,j,k]) * (s[i,j,k] != s[i+1,j,k])
+factor dy for i in X, j in Y, k in Z: 0.5*w(v[i,j,k], v[i,j+1,k]) * (s[i,j,k] != s[i,j+1,k])
+factor dz for i in X, j in Y, k in Z: 0.5*w(v[i,j,k], v[i,j,k+1]) * (s[i,j,k] != s[i,j,k+1])
+""",
+    "conditions that look back, in other orders": """
+fn cut(i, j, k, a, b, c) = w(v[i,j,k], v[a,b,c]) / 2 if s[a,b,c] != s[i,j,k] else 0
+factor data for k in Z, j in Y, i in X: (v[i,j,k] - 1) ** 2 if s[i,j,k] == 1 else v[i,j,k] ** 2
+factor dz for i in X, j in Y, k in Z where k > 0: cut(i, j, k, i, j, k-1)
+factor dy for j in Y - 1, i in X, k in Z: cut(i, j+1, k, i, j, k)
+factor dx for i in X, j in Y, k in Z: cut(i, j, k, i-1, j, k)
+""",
+}
+
+
+def noisy_volume(side):
+    """A ball and a wavy slab of ones among zeros, with Gaussian noise."""
+    x, y, z = np.ogrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j, -1 : 1 : side * 1j]
+    volume = np.random.default_rng(0).standard_normal((side,) * 3, np.float32) * np.float32(NOISE)
+    return volume + ((x * x + y * y + z * z < 0.4) | (abs(z - 0.7 - 0.1 * np.sin(6 * x) * np.cos(5 * y)) < 0.1))
+
+
+def weights(v, axis):
+    """Of the edge from each voxel to the next along the axis."""
+    return 0.15 + 0.5 * np.exp(-0.5 * np.diff(v, axis=axis) ** 2)
+
+
+def energy_of(labels, v):
+    v = v.astype(float)
+    return ((v - labels) ** 2).sum() + sum(weights(v, axis)[np.diff(labels, axis=axis) != 0].sum() for axis in range(3))
+
+
+def their_cut(v):
+    import maxflow
+
+    graph = maxflow.Graph[float](v.size, 3 * v.size)
+    nodes = graph.add_grid_nodes(v.shape)
+    for axis in range(3):
+        structure, padding = np.zeros((3, 3, 3)), [(0, int(other == axis)) for other in range(3)]
+        structure[tuple(1 + (other == axis) for other in range(3))] = 1
+        graph.add_grid_edges(nodes, np.pad(weights(v, axis), padding), structure, symmetric=True)
+    graph.add_grid_tedges(nodes, (v - 1) ** 2, v**2)
+    graph.maxflow()
+    return graph.get_grid_segments(nodes)
+
+
+def one_run(source, threads, as_arrays):
+    """For a fresh process: the seconds, the peak memory and the energy. An untimed first run builds the kernels."""
+    v, cut = noisy_volume(SIDE), their_cut
+    if source:
+        import ebmdsl
+
+        model = ebmdsl.compile(source=DECLARATIONS + source, threads=threads)
+
+        def cut(v):
+            return model.predict([{"v": v}], arrays=True)["s"][0] if as_arrays else model.predict([{"v": v}])[0]["s"]
+
+    cut(v)
+    start = time.perf_counter()
+    labels = cut(v)
+    seconds, peak = time.perf_counter() - start, peak_megabytes()
+    return seconds, peak, energy_of(np.asarray(labels, np.int8), v)
+
+
+def volume(data, threads):
+    first, second = MODELS
+    cases = [(None, False), (first, False), (first, True), (second, False)]
+    runs = [[in_fresh_process(one_run, MODELS.get(name), threads, flag) for name, flag in cases] for _ in range(RUNS)]
+    (their_time, their_peak, their_energy), *ours = (
+        map(statistics.median, zip(*case, strict=True)) for case in zip(*runs, strict=True)
+    )
+    for (name, as_arrays), (seconds, peak, energy) in zip(cases[1:], ours, strict=True):
+        require(abs(energy - their_energy) < 1e-8 * their_energy, f"the energies are {their_energy} and {energy}")
+        work = f"A cut of {SIDE}³ voxels, written as {name}, to {'an array' if as_arrays else 'lists'}"
+        agreement = f"energy {their_energy:,.2f}, {energy:,.2f}; peak memory {their_peak:.0f} MB, {peak:.0f} MB"
+        yield Row(work, "PyMaxflow", their_time, seconds, agreement)
