@@ -46,6 +46,7 @@ class Batch:
     labels_met: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     threads: int = 1  # how many may work on this batch together
     is_widened: bool = False  # `dtype` is float64 though the model's is float32
+    strings_for_c: float = math.inf  # the fewest features that C looks up, since it must first be built
     is_fused: bool = False  # generated loops compute its tables, in place of NumPy
     shared: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # the results of `once`
 
@@ -93,11 +94,6 @@ class Batch:
     def is_on_device(self) -> bool:
         """Whether the back end computes on a GPU."""
         return self.kernels.host is not self.kernels
-
-    @property
-    def is_native(self) -> bool:
-        """Whether work on the host may run in C, as it may unless the back end is "numpy"."""
-        return self.kernels.host.name == "c"
 
     def place(self, values: Any) -> Array:
         """The array, copied to the back end's device if it is not there."""

@@ -67,7 +67,7 @@ class ColumnReader:
     dataset: Dataset
     dtype: np.dtype[Any]
     from_text: bool  # whether numbers may be strings
-    is_native: bool  # whether C may do large work
+    strings_for_c: float  # the fewest strings that C handles; see `Packer`
     is_transient: bool  # whether the dataset serves only one query, so that a column may be the user's own array
 
     def add_column(self, field: Field, values: Any, given: bool | Array) -> None:
@@ -84,7 +84,7 @@ class ColumnReader:
         if field.kind == "features":
             dataset.columns[field.name] = self._features(values, make_error)
             return
-        shape = (int(dataset.starts(field.outer)[-1]), *field.inner)
+        shape = (dataset.starts(field.outer).item(-1), *field.inner)
         if self.from_text and field.kind == "real":
             values = [parsed_number(value) for value in values]
         if field.kind == "real" and field.role == "input":
@@ -119,10 +119,10 @@ class ColumnReader:
 
         if values is not None and values.count(1) < len(values):
             scales, _ = _reals(values, self.dtype, make_value_error)
-        if self.is_transient and self.is_native:  # each is looked up once, so finding the distinct ones saves nothing
+        is_native = native.is_used(len(names), self.strings_for_c)
+        if is_native and self.is_transient:  # each is looked up once, so finding the distinct ones saves nothing
             return FeatureRows(starts, np.arange(len(names)), scales, Spans.of(names))
-        is_large = self.is_native and native.is_worthwhile(len(names))
-        coded = Spans.of(names).coded(is_native=True) if is_large else Coded.of(names)
+        coded = Spans.of(names).coded(self.strings_for_c) if is_native else Coded.of(names)
         return FeatureRows(starts, coded.codes, scales, coded.values)
 
     def _unlabelled(self, field: Field, shape: tuple[int, ...]) -> Any:
@@ -144,7 +144,7 @@ class ColumnReader:
             allowed = self.schema.domain(field.values).values if field.kind == "label" else None
             if not isinstance(allowed, range) or allowed != range(len(allowed)):
                 return False
-        return int(np.minimum.reduce(values)) in allowed and int(np.maximum.reduce(values)) in allowed
+        return values.item(values.argmin()) in allowed and values.item(values.argmax()) in allowed
 
     def _discrete(self, field: Field, coded: Coded, shape: tuple[int, ...], make_error: _MakeError) -> Any:
         """The column of a field that is text, a label, an index or an integer."""

@@ -19,9 +19,7 @@ from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.errors import BackendError
 
-# With fewer strings and features than this, NumPy takes about a millisecond, which would never repay the build.
-LEAST_WORK = 1 << 12
-_MOST_WORK = 2**31 - 2  # the hash tables hold 32-bit indices
+_MOST_STRINGS = 2**31 - 2  # the hash tables hold 32-bit indices
 _SEED = hash("ebmdsl") % 2**64  # Python's own defence against data that is made to collide
 
 _SPANS = Struct("Spans", count=INT64, content=In(np.uint8), begins=In(np.int64), ends=In(np.int64))
@@ -77,9 +75,9 @@ def lookup_source() -> str:
 _library = Library(lookup_source, FLOAT64, build)
 
 
-def is_worthwhile(work: int) -> bool:
-    """Whether C should handle this many strings or features. It builds the library if so."""
-    return LEAST_WORK <= work <= _MOST_WORK and _builds()
+def is_used(count: int, strings_for_c: float) -> bool:
+    """Whether C is to handle `count` strings or features, where `strings_for_c` is the fewest that repay its build."""
+    return strings_for_c <= count <= _MOST_STRINGS and _builds()
 
 
 @functools.cache

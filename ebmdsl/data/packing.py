@@ -8,6 +8,7 @@ missing label. Each field's values are first `Joined` across the samples; `Packe
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 from ebmdsl.backends.arrays import as_array, is_on_device, sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.columns import ColumnReader
-from ebmdsl.data.dataset import Dataset, Origin
+from ebmdsl.data.dataset import Dataset, Origin, replaced
 from ebmdsl.data.foreign import own_array
 from ebmdsl.data.limits import require_variables
 from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
@@ -30,6 +31,8 @@ Lengths = int | Array
 _ABSENT = -1  # an axis of an output that the sample does not give
 _HIDDEN = -2  # an axis after one of length 0
 _ROW_TYPES = (list, tuple, range, np.ndarray)
+# A packer for queries keeps up to this many unfilled datasets, each with up to this many elements in any array.
+_MOST_UNFILLED, _MOST_UNFILLED_ELEMENTS = 256, 1 << 14
 
 
 @dataclass(slots=True)
@@ -79,7 +82,7 @@ class Packer:
     learned: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)  # the labels of `auto` domains
     # Takes the warnings of marks that further training could learn as labels.
     on_doubt: Callable[[str], None] | None = None
-    is_native: bool = False  # whether C may do large work, as it may unless the back end is "numpy"
+    strings_for_c: float = math.inf  # the fewest strings for which C is used, since it must first be built
     # Whether the dataset serves one query and is then dropped, so that it may share memory with the user's arrays.
     is_transient: bool = False
 
@@ -116,6 +119,10 @@ class Packer:
         return {size: [(field, axis) for field, axis, extent in axes if extent == size] for size in self.schema.sizes}
 
     @functools.cached_property
+    def _known_unfilled(self) -> dict[Any, Dataset]:
+        return {}
+
+    @functools.cached_property
     def declarations(self) -> Any:
         """What two models must share for one to take the other's `Dataset`."""
         domains = {f.values: self.schema.domain(f.values).values for f in self._fields if f.kind == "label"}
@@ -140,7 +147,7 @@ class Packer:
         """Packs a list of dicts, one for each sample; a dict of arrays; or a pandas DataFrame."""
         if type(data) is list:
             return self.from_samples(data)
-        if isinstance(data, Mapping):
+        if type(data) is dict or isinstance(data, Mapping):
             return self.from_arrays(data)
         if hasattr(data, "iloc") and hasattr(data, "columns"):  # a pandas DataFrame
             return self.from_arrays(dict(data.items()))
@@ -173,7 +180,8 @@ class Packer:
         An array is [samples, ...]. If a field's first axis varies, `NAME_lengths` or `lengths` gives each sample's
         length, and the array is either padded or has the samples' rows end to end.
         """
-        arrays = _Arrays(given, self._real_keys)
+        are_plain = type(given) is dict and set(map(type, given.values())) == {np.ndarray}
+        arrays = given if are_plain else _Arrays(given, self._real_keys)
         joined = {}
         for field in self._fields:
             if self.key(field.name) in arrays:
@@ -187,7 +195,8 @@ class Packer:
             raise DataError(f"{self.origin.prefix}cannot tell how many samples there are: {found}")
         count = next(iter(counts.values()))
         dataset = self.finish(count, joined, lambda size: sizes.get(size, []))
-        dataset.unread = self._unread(name for name in arrays if not str(name).endswith("lengths"))
+        if unread := self._unread(arrays):
+            dataset.unread = tuple(name for name in unread if not name.endswith("lengths"))
         return dataset.weighted(arrays[self.weights]) if self.weights in arrays and self.weights else dataset
 
     def _unread(self, names: Iterable[Any]) -> tuple[str, ...]:
@@ -206,6 +215,37 @@ class Packer:
         Outputs that `joined` lacks are missing labels. `stated_sizes(name)` gives each sample's value of a size that no
         array shows. With `from_text`, numbers may be strings.
         """
+        dataset = self._unfilled(count, joined, stated_sizes)
+        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.strings_for_c, self.is_transient)
+        for field in self._fields:
+            if (part := joined.get(field.name)) is not None:
+                reader.add_column(field, part.values, part.given)
+        return dataset
+
+    def _unfilled(
+        self, count: int, joined: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
+    ) -> Dataset:
+        """The dataset with all that follows from the shapes: its sizes, and the columns of the outputs not given.
+
+        Small queries meet the same shapes again and again, so they share these arrays, which nothing changes.
+        """
+        key: Any = (count, *[(name, part.shape) for name, part in joined.items()]) if self.is_transient else None
+        try:
+            known = self._known_unfilled.get(key)
+        except TypeError:  # some lengths are arrays
+            key = known = None
+        if known is None:
+            known, are_sizes_shown = self._new_unfilled(count, joined, stated_sizes)
+            if key and are_sizes_shown and _is_small(known):
+                if len(self._known_unfilled) >= _MOST_UNFILLED:
+                    self._known_unfilled.clear()
+                self._known_unfilled[key] = known
+        return replaced(known, columns=known.columns.copy(), sizes=known.sizes.copy(), magnitudes={})
+
+    def _new_unfilled(
+        self, count: int, joined: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
+    ) -> tuple[Dataset, bool]:
+        """Checks the shapes. Also returns whether they show each size, as one number for all samples."""
         fields = self._fields
         parts = {field.name: joined.get(field.name) or _absent(field, count) for field in fields}
         self._check_fixed_axes(count, parts)
@@ -215,10 +255,11 @@ class Packer:
         numbers = np.arange(self.origin.first, self.origin.first + count)
         dataset = Dataset(fields, {}, sizes, numbers, self.origin, self.declarations)
         require_variables(self.schema, dataset, {size: _longest(found) for size, found in lengths.items()})
-        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.is_native, self.is_transient)
+        reader = ColumnReader(self.schema, dataset, self.dtype, False, self.strings_for_c, self.is_transient)
         for field in fields:
-            reader.add_column(field, parts[field.name].values, parts[field.name].given)
-        return dataset
+            if field.name not in joined:
+                reader.add_column(field, parts[field.name].values, parts[field.name].given)
+        return dataset, all(isinstance(found, int) for found in lengths.values())
 
     def _missing_field(self, where: str, field: Field, present: Mapping[Any, Any]) -> DataError:
         key, names = self.key(field.name), [str(name) for name in present]
@@ -279,17 +320,17 @@ class Packer:
         key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
         value = arrays[key]
         keys = [f"{key}_lengths"] if field.is_sequence else [f"{key}_lengths", "lengths"]
-        lengths_key = next((name for name in keys if name in arrays), None)
+        lengths_key = next(filter(arrays.__contains__, keys), None)
         if field.is_sequence and lengths_key is None and isinstance(value, np.ndarray) and value.ndim == 1:
             value = value.tolist() if value.dtype.kind in "SUO" else value  # a text for each sample
         is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
-        if isinstance(value, list | tuple) and not is_ragged:
+        if isinstance(value, (list, tuple)) and not is_ragged:
             try:
                 return self.join_samples(field, value)
             except DataError as error:
                 raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
         try:
-            array = as_array(unmasked(value, rank + (field.role == "output")))
+            array = value if type(value) is np.ndarray else as_array(unmasked(value, rank + (field.role == "output")))
         except (ValueError, TypeError):
             raise DataError(f"{where}'{key}' is not a rectangular array") from None
         if array.ndim == rank + 1 and not is_ragged:
@@ -360,6 +401,11 @@ def _absent(field: Field, count: int) -> Joined:
     if field.is_sequence:
         return Joined([None] * count, count, (1,))
     return Joined([], count, (_ABSENT,) * len(field.shape), given=not count)
+
+
+def _is_small(unfilled: Dataset) -> bool:
+    elements = [unfilled.starts(field.shape)[-1] for field in unfilled.fields if field.name in unfilled.columns]
+    return bool(len(unfilled) + sum(elements) <= _MOST_UNFILLED_ELEMENTS)
 
 
 def _for_each(lengths: Lengths, count: int) -> Array:

@@ -24,7 +24,8 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
     largest = 0.0
     for start in range(0, len(values), _SLICE):
         part = values[start : start + _SLICE]
-        low, high = float(np.minimum.reduce(part)), float(np.maximum.reduce(part))
+        # As fast as `min` and `max`, and quicker to call. Both find a NaN.
+        low, high = float(part.item(part.argmin())), float(part.item(part.argmax()))
         if not -math.inf < low <= high < math.inf:
             return values, math.inf
         largest = max(largest, -low, high)

@@ -65,9 +65,9 @@ class Spans:
             return strings
         return [_decoded(self.content[begin:end]) for begin, end in zip(self.begins, self.ends, strict=True)]
 
-    def coded(self, is_native: bool) -> Coded:
-        """The same as `Coded.of(self.strings())`, with far fewer strings made. With `is_native`, C numbers many."""
-        if is_native and native.is_worthwhile(len(self)):
+    def coded(self, strings_for_c: float) -> Coded:
+        """The same as `Coded.of(self.strings())`, with far fewer strings made. C numbers `strings_for_c` or more."""
+        if native.is_used(len(self), strings_for_c):
             codes, firsts = native.number_strings(self)
             return Coded(codes, self[firsts].strings())
         # An overlapping view: entry n is the eight bytes from byte n on, as one integer.

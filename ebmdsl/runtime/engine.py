@@ -162,17 +162,20 @@ class Engine:
         """What checks and packs samples for this model. The arguments are those of `Model.read`."""
         weights_name, learned = weights if isinstance(weights, str) else None, self.vocabulary.learned_labels
         marks = stated_marks(missing)
-        is_native = self._kernels.host.name == "c"
-        return Packer(
-            self.program.schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned, is_native=is_native
-        )
+        schema, for_c = self.program.schema, self._strings_for_c
+        return Packer(schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned, strings_for_c=for_c)
+
+    @property
+    def _strings_for_c(self) -> float:
+        return self.work.strings_for_c(self._kernels.host.name)
 
     @property
     def query_packer(self) -> Packer:
         """The packer for data that serves one query and has no options. It is kept, with all that it has worked out."""
-        if self._query_packer is None or self._query_packer.dtype != self.dtype:
-            self._query_packer = dataclasses.replace(self.packer(), learned={}, is_transient=True)
-        return self._query_packer
+        packer = self._query_packer
+        if packer is None or packer.dtype != self.dtype or packer.strings_for_c != self._strings_for_c:
+            packer = self._query_packer = dataclasses.replace(self.packer(), learned={}, is_transient=True)
+        return packer
 
     def read(
         self, data: Any, bind: Mapping[str, str] | None = None, weights: Any = None, missing: Any = None
@@ -192,10 +195,8 @@ class Engine:
 
     def batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:
         """The dataset with all that generated code reads beside it. Its labels and features are not encoded yet."""
-        kernels, is_fused = self.kernels, self.is_fused
-        return Batch(
-            dataset, vocabulary, self.constants, self.dtype, kernels, self.inference, TextPool(), is_fused=is_fused
-        )
+        given = dataset, vocabulary, self.constants, self.dtype, self.kernels, self.inference, TextPool()
+        return Batch(*given, strings_for_c=self._strings_for_c, is_fused=self.is_fused)
 
     def prepare(self, dataset: Dataset, uses_labels: bool, learning: Vocabulary | None = None) -> Prepared:
         """The dataset encoded and cut into blocks. The dataset keeps the result for the next call.

@@ -5,6 +5,7 @@ program takes the same path each time that it runs. Work is counted in bytes of 
 from the start.
 """
 
+import math
 import os
 
 from ebmdsl.errors import UsageError, unknown_choice
@@ -13,6 +14,8 @@ from ebmdsl.errors import UsageError, unknown_choice
 _WORK_OF_A_BUILD = 1 << 24
 # The work that NumPy could do in the time that the Python around any call takes.
 _WORK_OF_A_CALL = 1 << 16
+# So many strings at once repay the C that looks them up, which is short and is built once for all models.
+_STRINGS_OF_A_BUILD = 1 << 17
 _CHOICES = ("auto", "always", "never")
 
 
@@ -27,6 +30,12 @@ class WorkMeter:
     def add(self, work: int, calls: int = 1) -> None:
         """Counts some work that is about to be done, in so many calls."""
         self._work += work + calls * _WORK_OF_A_CALL
+
+    def strings_for_c(self, backend: str) -> float:
+        """The fewest strings that C is to read or look up, given the host's back end: any, once the model is fused."""
+        if self.is_fused(backend):
+            return 0
+        return _STRINGS_OF_A_BUILD if backend != "numpy" and self._choice == "auto" else math.inf
 
     def is_fused(self, backend: str) -> bool:
         """Whether generated code is to run on this back end."""

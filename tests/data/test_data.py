@@ -168,3 +168,22 @@ def test_a_dataset_is_a_copy_that_can_be_sliced_and_belongs_to_its_kind_of_model
     assert list(ebmdsl.compile(source=VECTORS, dtype="float64").energy(data)) == ENERGIES
     with pytest.raises(ebmdsl.DataError, match="other inputs or outputs"):
         ebmdsl.compile(source=VECTORS.replace(": 3", ": 2")).predict(data)
+
+
+def test_queries_read_arrays_in_place_and_a_dataset_keeps_its_own():
+    model = ebmdsl.compile(source="size T\ninput x[T] : real\noutput y[T] : 2\nfactor f for t in T: x[t] * y[t]")
+    x = np.float32([[1, -1, 1]])
+    kept = model.read({"x": x})
+    for given in (x, x.astype(">f4"), np.repeat(x, 2, 1)[:, ::2], np.frombuffer(b"\0" + x.tobytes(), "f", 3, 1)[None]):
+        assert model.predict({"x": given})[0]["y"] == [0, 1, 0]
+    x *= -1
+    assert model.predict(kept)[0]["y"] == [0, 1, 0] and model.predict({"x": x})[0]["y"] == [1, 0, 1]
+
+
+def test_a_query_checks_each_call_though_it_has_met_the_shapes_before():
+    model = ebmdsl.compile(source="size T, N\ninput x[T] : real\noutput y[N] : 2\nfactor f for n in N: sum(x) * y[n]")
+    for count in (1, 3, 1):
+        assert model.predict([{"x": [-1, 0], "N": count}])[0]["y"] == [1] * count
+        assert model.predict([{"x": [-1, 0], "y": [0] * count}], clamp=True)[0]["y"] == [0] * count
+    with pytest.raises(ebmdsl.DataError, match=r"x\[1\] is NaN"):
+        model.predict([{"x": [1, np.nan], "y": [0]}])

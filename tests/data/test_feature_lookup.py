@@ -1,5 +1,6 @@
 """Looking features up in C and in NumPy, against plain Python."""
 
+import math
 import pickle
 import subprocess
 
@@ -11,7 +12,6 @@ from numpy.testing import assert_allclose, assert_equal
 
 import ebmdsl
 from ebmdsl.backends import c_compiler, ops
-from ebmdsl.data import native
 from ebmdsl.data.dataset import Coded, FeatureRows
 from ebmdsl.data.features.named import NamedFeatures
 from ebmdsl.data.features.templates import TemplateFeatures
@@ -23,40 +23,35 @@ from tests.support.paths import ROOT
 NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]), max_size=6).map(
     "".join
 )
-
-
-@pytest.fixture(autouse=True, scope="module")
-def c_for_any_work():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "LEAST_WORK", 0)
-        yield
+IN_C, IN_NUMPY = 0, math.inf  # as the fewest strings for C
+EITHER = st.sampled_from([IN_C, IN_NUMPY])
 
 
 def listed(rows):
     return [rows.ids[start:stop].tolist() for start, stop in zip(rows.starts, rows.starts[1:], strict=False)]
 
 
-@given(st.lists(NAMES), st.booleans())
-def test_strings_are_numbered_as_they_first_occur(strings, is_native):
+@given(st.lists(NAMES), EITHER)
+def test_strings_are_numbered_as_they_first_occur(strings, strings_for_c):
     strings = strings + strings[::2]
-    coded, expected = Spans.of(strings).coded(is_native), Coded.of(strings)
+    coded, expected = Spans.of(strings).coded(strings_for_c), Coded.of(strings)
     assert list(Spans.of(strings)) == strings and coded.values == expected.values
     assert_equal(coded.codes, expected.codes)
 
 
 def test_the_table_of_strings_grows():
     strings = [f"word {n % 20_000}" for n in range(30_000)]
-    assert_equal(Spans.of(strings).coded(is_native=True).codes, np.arange(30_000) % 20_000)
+    assert_equal(Spans.of(strings).coded(IN_C).codes, np.arange(30_000) % 20_000)
 
 
-@given(st.sets(NAMES), st.lists(st.lists(NAMES)), st.sampled_from([None, np.float32, np.float64]), st.booleans())
-def test_named_features_keep_the_known_ones_and_their_values(known, rows, dtype, is_native):
+@given(st.sets(NAMES), st.lists(st.lists(NAMES)), st.sampled_from([None, np.float32, np.float64]), EITHER)
+def test_named_features_keep_the_known_ones_and_their_values(known, rows, dtype, strings_for_c):
     rows = [[*row, *sorted(known)[::2]] if row else row for row in rows * 3]
     features, names = NamedFeatures(sorted(known)), [name for row in rows for name in row]
     starts, coded = ops.starts(np.array(list(map(len, rows)), int)), Coded.of(names)
     scales = dtype and np.arange(len(names), dtype=dtype)
     for ids, strings in [(coded.codes, coded.values), (np.arange(len(names)), Spans.of(names))]:
-        found = features.encode(FeatureRows(starts, ids, scales, strings), is_native)
+        found = features.encode(FeatureRows(starts, ids, scales, strings), strings_for_c)
         assert listed(found) == [[features.names.index(name) for name in row if name in known] for row in rows]
         assert found.ids.dtype == np.int32
         assert_equal(found.scales, dtype and scales[[name in known for name in names]])
@@ -83,11 +78,12 @@ def test_template_features_are_the_combinations_that_training_met(seed, part_cou
     assert listed(learned) == [[number_of[name] for name in row] for row in met]
     *test, names = data(list("bcde"), rows)
     expected = [[number_of[name] for name in row if name in number_of] for row in names]
-    assert listed(features.encode(*test, True)) == listed(features.encode(*test, False)) == expected
-    assert listed(pickle.loads(pickle.dumps(features)).encode(*test, True)) == expected
+    assert listed(features.encode(*test, IN_C)) == listed(features.encode(*test, IN_NUMPY)) == expected
+    assert listed(pickle.loads(pickle.dumps(features)).encode(*test, IN_C)) == expected
 
 
-def test_every_form_of_features_gives_the_same_answers_on_both_back_ends():
+def test_every_form_of_features_gives_the_same_answers_on_both_back_ends(monkeypatch):
+    monkeypatch.setenv("EBMDSL_GENERATE", "always")
     rows = [["a", "b"], [], ["b", "new", "c"]]
     forms = [
         rows,

@@ -29,7 +29,7 @@ def test_cells_are_those_between_blanks(parts):
     assert widths.tolist() == list(map(len, rows))
     split = re.split("[ \n]", text)  # some are empty
     for own, expected in [(cells, [cell for row in rows for cell in row]), (Spans.of(split), split)]:
-        coded = own.coded(is_native=False)
+        coded = own.coded(strings_for_c=np.inf)
         assert own.strings() == [coded.values[code] for code in coded.codes] == expected
         assert coded.values == list(dict.fromkeys(expected))
 

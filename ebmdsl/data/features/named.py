@@ -50,12 +50,12 @@ class NamedFeatures:
     def _table(self) -> native.NameTable:
         return native.NameTable(Spans.of(self.names))
 
-    def encode(self, rows: FeatureRows, is_native: bool) -> FeatureRows:
+    def encode(self, rows: FeatureRows, strings_for_c: float) -> FeatureRows:
         """Rows as they were read, with each feature's number here, and without the features that have none.
 
-        With `is_native`, C looks them up if they or the vocabulary are large.
+        C looks them up if the rows and the vocabulary together have at least `strings_for_c`.
         """
-        if is_native and native.is_worthwhile(len(rows.ids) + len(self.names)):
+        if native.is_used(len(rows.ids) + len(self.names), strings_for_c):
             return self._table.look_up(rows, rows.names if isinstance(rows.names, Spans) else Spans.of(rows.names))
         numbers = np.fromiter(map(self._numbers.get, rows.names, itertools.repeat(-1)), np.int32, len(rows.names))
         ids = numbers[rows.ids]

@@ -123,10 +123,13 @@ class TemplateFeatures:
         features = TemplateFeatures(signatures, [strings[n] for n in order], tries)
         return features, features._rows([(np.arange(len(last.atoms)), last.key_of_row) for *_, last in in_data])
 
-    def encode(self, strings: Sequence[str], parts: Parts, is_native: bool) -> FeatureRows:
-        """Each row's features, without the unknown ones. With `is_native`, C looks them up if there are many."""
+    def encode(self, strings: Sequence[str], parts: Parts, strings_for_c: float) -> FeatureRows:
+        """Each row's features, without the unknown ones.
+
+        C looks them up if the rows and the vocabulary together have at least `strings_for_c`.
+        """
         atom_of_string = self._atoms_of(strings)
-        if is_native and native.is_worthwhile(len(parts[0][0]) * len(parts) + len(self)):
+        if native.is_used(len(parts[0][0]) * len(parts) + len(self), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
             atoms = atom_of_string.astype(np.int32).take(np.array(distinct_parts))
             return self._table.look_up(atoms, np.array(part_of, np.int64))

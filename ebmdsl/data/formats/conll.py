@@ -70,7 +70,7 @@ class Tokens(FileChunk):
         if field.kind in ("real", "int", "index"):
             make_error = functools.partial(self._error, field)
             return read_numbers(field, cells.strings(), stated or ".", bool(stated), marks, make_error)
-        coded = cells.coded(self.start.packer.is_native)
+        coded = cells.coded(self.start.packer.strings_for_c)
         return read_labels(field, coded, marks, lambda token: self.start.at(self.token_lines[token]))
 
     def _error(self, field: Field, token: int, problem: str) -> DataError:
