@@ -38,6 +38,10 @@ UINT64 = Scalar("uint64_t", "Q", ctypes.c_uint64)
 DOUBLE = Scalar("double", "d", ctypes.c_double)
 
 
+# A table of pointers, as `PointerTable.pack` gives it; or None, for NULL.
+POINTERS = Scalar("void *const *", "P", ctypes.c_void_p)
+
+
 def handle(c_type: str) -> Scalar:
     """The address, as an int, of a `c_type` that C has allocated."""
     return Scalar(f"{c_type} *", "P", ctypes.c_void_p)
@@ -155,6 +159,26 @@ class _Converter:
         return values
 
 
+class Pointers(bytes):
+    """A filled table of pointers. It keeps the arrays that it points to alive."""
+
+    arrays: tuple[Any, ...]
+
+
+class PointerTable:
+    """The declaration of a C array of pointers, whose number and types depend on the model."""
+
+    def __init__(self, name: str, kinds: Sequence[In], real: np.dtype[Any]) -> None:
+        self._converter = _Converter(name, {str(slot): kind for slot, kind in enumerate(kinds)}, real)
+        self._layout = struct.Struct(f"{len(kinds)}P")
+
+    def pack(self, arrays: Sequence[Any]) -> Pointers:
+        """The table of these arrays' addresses. Raises TypeError for any that C would misread."""
+        table = Pointers(self._layout.pack(*self._converter.convert(kept := tuple(arrays))))
+        table.arrays = kept
+        return table
+
+
 class Library:
     """The functions of one C source, for one dtype. `source()` is read, built and loaded at the first call.
 
@@ -205,6 +229,11 @@ class Library:
     def load(self, function: Function) -> None:
         """Builds and loads the function's unit now, instead of at the first call."""
         self._bind(function)
+
+    def address(self, function: Function) -> int:
+        """The function's address, for other C to call it by."""
+        entry_point, _ = self._functions.get(function) or self._bind(function)
+        return ctypes.cast(entry_point, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
     def _source_of(self, function: Function) -> str:
         """The source of the unit that has this function."""

@@ -77,7 +77,12 @@ class Compilation:
             text = sources(language)["fused.py"]
             return _run(text, _as_code(text), {"read": lambda name: sources(name.rpartition(".")[2])[name]})
 
-        _run(source, code, names)["FUSED"].load = load
+        def load_native() -> dict[str, Any]:
+            text = sources("native")["native.py"]
+            return _run(text, _as_code(text), {"read": sources("native").__getitem__})
+
+        fused = _run(source, code, names)["FUSED"]
+        fused.load, fused.load_native = load, functools.cache(load_native)
         return names
 
     @property

@@ -18,6 +18,7 @@ from ebmdsl.compiler import printing
 from ebmdsl.compiler.codegen.assemble import lower_loss, lower_program
 from ebmdsl.compiler.codegen.fused import fuse, write_fused, write_units
 from ebmdsl.compiler.codegen.module import Module, write_module
+from ebmdsl.compiler.codegen.native import write_native
 from ebmdsl.compiler.codegen.python import write_function
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import differentiate
@@ -114,6 +115,12 @@ PASSES: dict[str, Pass] = {
     ),
     "c": _rendering("Writes the loops in C", "c"),
     "cuda": _rendering("Writes the loops in CUDA", "cu"),
+    "native": Pass(
+        "sizes",
+        "Writes whole functions in C, for queries and losses that run in one call",
+        lambda job, module: write_native(module),
+        printing.files,
+    ),
 }
 
 
@@ -134,7 +141,12 @@ def loss_source(job: Job, model: Recognised, loss: OtherLoss) -> str:
 
 
 def fused_sources(job: Job, model: Recognised, loss: OtherLoss | None, language: str) -> dict[str, str]:
-    """By file name, the fused form of the program or of another loss: fused.py, and its loops in "c" or "cu"."""
+    """By file name, the fused form of the program or of another loss: fused.py, and its loops in "c" or "cu".
+
+    For the language "native", it is native.py and the C of whole functions.
+    """
+    if language == "native":
+        return dict(_run(job, _lowered(job, model, loss), _names("autodiff", "native"), VERIFY))
     module = _run(job, _lowered(job, model, loss), _names("autodiff", "fusion"), VERIFY)
     with refusing_depth(job.source):
         return {"fused.py": write_fused(module), **write_units(module, language)}

@@ -260,6 +260,10 @@ class Layout:
             table[:, n], lengths[:, n] = values[n], self.batch.data.counts(field.shape)
         return table.reshape(-1).repeat(lengths.reshape(-1))
 
+    def by_element(self, name: str, rows: Array) -> Array:
+        """A variable's rows, in the order of its elements, out of a host array with a row for each position."""
+        return rows if self._is_one_row else rows.take(self.positions[name], axis=0)
+
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         """The positions of these elements of a variable, each counted row-major within its sample."""
         firsts = self.batch.data.starts(self.fields[name].shape)

@@ -22,7 +22,7 @@ from ebmdsl.errors import UsageError
 if TYPE_CHECKING:
     import numpy as np
 
-    from ebmdsl.backends.interface import Array
+    from ebmdsl.backends.interface import Array, Kernels
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.options import Inference
@@ -51,6 +51,13 @@ class DeviceWork(NamedTuple):
     on_cpu: Sequence[str]
 
 
+class NativeSolver(NamedTuple):
+    """A structure's solver in C, with which a query or a loss is one native call; see native_solver.h."""
+
+    header: str  # that defines it, relative to the package's folder
+    settings: Callable[[], Sequence[int]]  # gives the numbers that it is opened with, and may build kernels for that
+
+
 class Plan(abc.ABC):
     """How the queries of one program are answered under one set of options.
 
@@ -69,6 +76,7 @@ class Plan(abc.ABC):
     def __init__(self, name: str, program: Program, options: Inference, make_fallback: Callable[[], Plan]) -> None:
         """`name` is that of the structure's folder."""
         self.name, self.program, self.options, self._make_fallback = name, program, options, make_fallback
+        self.cache: dict[Any, Any] = {}  # for the runtime: what it has worked out for this plan and any data
 
     @classmethod
     def accepts(cls, options: Inference) -> bool:
@@ -99,6 +107,10 @@ class Plan(abc.ABC):
 
         `cache` belongs to the block, and keeps what no parameter affects. `candidates` are importance sampling's draws.
         """
+
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        """The solver in C for sums of the tables of `sources`, if there is one. `kernels` are the C back end's."""
+        return None
 
     @abc.abstractmethod
     def block_policy(self, widths: Widths) -> BlockPolicy:

@@ -34,11 +34,13 @@ class Fused:
     """The fused forms of one generated module's functions.
 
     `load` returns them by name, given the language ("c" or "cu") whose loops will be needed first. In a compiled
-    package they are the module `fused`, and elsewhere the compiler sets `load`.
+    package they are the module `fused`, and elsewhere the compiler sets `load`. `load_native` and the module `native`
+    likewise have the forms that run wholly in C; see native.py.
     """
 
     def __init__(self, package: str | None) -> None:
         self.load: Callable[[str], Mapping[str, Any]] = lambda _: vars(importlib.import_module(".fused", package))
+        self.load_native: Callable[[], Mapping[str, Any]] = lambda: vars(importlib.import_module(".native", package))
         self._names: Mapping[str, Any] | None = None
 
     def names(self, language: str) -> Mapping[str, Any]:
@@ -47,6 +49,11 @@ class Fused:
             with _loading:
                 self._names = self.load(language) if self._names is None else self._names
         return self._names
+
+    def native(self, stage: Stage) -> Stage:
+        """Decorates a function that may have a form wholly in C, so that `c_form` finds that."""
+        vars(stage)["in_c"] = lambda: self.load_native()[stage.__name__]
+        return stage
 
     def alternative(self, reference: Stage) -> Stage:
         """Decorates the NumPy form of a function, so that a batch which `is_fused` gets the other."""

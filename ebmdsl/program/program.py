@@ -131,6 +131,11 @@ class Query:
         return "upper" if rises else "lower"
 
     @property
+    def sharpness(self) -> float:
+        """How sharply it depends on the tables: beta, times the largest multiple that it takes."""
+        return self.beta * max([1, *(abs(multiple) for _, multiple in self.summands)])
+
+    @property
     def reduction(self) -> str:
         """Its name in the language: "min", "softmin" or "mean"."""
         return "mean" if self.over == "samples" else "min" if self.beta == float("inf") else "softmin"
@@ -160,8 +165,8 @@ class Loss:
 
     @functools.cached_property
     def betas(self) -> frozenset[float]:
-        """How sharply the queries depend on the tables: each one's beta, times the largest multiple that it takes."""
-        return frozenset(q.beta * max([1, *(abs(multiple) for _, multiple in q.summands)]) for q in self.queries)
+        """The `sharpness` of each query."""
+        return frozenset(query.sharpness for query in self.queries)
 
     @property
     def is_random(self) -> bool:

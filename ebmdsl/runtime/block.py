@@ -19,8 +19,10 @@ from ebmdsl.inference.layout import Instances, Layout
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Parts, Pointwise, fit_float32, instances_of
-from ebmdsl.program.program import ENERGY, Evaluate, Stage, Tables
+from ebmdsl.program.program import ENERGY, Evaluate, Loss, Stage, Tables
 from ebmdsl.runtime import residency
+from ebmdsl.runtime.native.model import NativeBlock, NativeModel, native_model
+from ebmdsl.runtime.native.problem import NativeProblem
 from ebmdsl.runtime.parameters import ParameterValues
 
 
@@ -33,6 +35,7 @@ class Block:
         # For each stage that has run: where its factors apply, and its function of the parameters.
         self._stages: dict[Stage, tuple[list[Instances], Evaluate]] = {}
         self._layout: Layout | None = None
+        self._native: dict[NativeModel | None, NativeBlock | None] = {}
         self.takes_turns = False  # whether it evicts all other blocks from the GPU before it runs
 
     def forget(self) -> None:
@@ -96,6 +99,21 @@ class Block:
         """The problem of the energy alone, with enough digits for queries at `beta`."""
         block, _, tables = self.tabulate({ENERGY: self.program.energy}, point, [beta])
         return block.problem([(tables[ENERGY], 1.0)])
+
+    def quick_energy(self, point: ParameterValues, beta: float = math.inf) -> Problem:
+        """As `energy`, for a caller that wants only answers. The tables may then never leave C."""
+        if (native := self.native(None, point)) is None:
+            return self.energy(point, beta)
+        return NativeProblem(self.layout, native, point, lambda: self.energy(point, beta))
+
+    def native(self, loss: Loss | None, point: ParameterValues) -> NativeBlock | None:
+        """What runs this loss on the block in one call into C; for None, the queries. None if nothing does."""
+        if not self.batch.is_fused or point.dtype != self.batch.dtype:
+            return None
+        model = native_model(self.plan, self.batch, loss, point)
+        if model not in self._native:
+            self._native[model] = None if model is None else model.bound_to(self.batch)
+        return self._native[model]
 
     def problem(self, parts: Parts, candidates: Candidates | None = None) -> Problem:
         """The plan's problem for a weighted sum of this block's tables."""

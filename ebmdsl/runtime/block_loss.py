@@ -7,6 +7,7 @@ or random draws ("samples").
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -63,6 +64,12 @@ def block_losses(
     A sample whose labels are forbidden raises an ImpossibleError if `strict`, and otherwise has the loss NaN. So does
     one with no answer at all, where the plan `may_lack_answers`.
     """
+    if not (gradient and gradient.lists_entries) and (native := block.native(loss, point)):
+        losses = native.losses(point, gradient, cotangents)
+        if not math.isnan(losses[-1]):
+            return losses, Exactness(len(losses))
+        if cotangents is not None:  # the call has added the gradients of the samples before the first that it declined
+            cotangents = np.where(np.isnan(losses), cotangents, 0)
     random_state, differentiable = block.random_state, gradient is not None
     block, point, tables = block.tabulate(loss.tables, point, loss.betas)
     problems = _problems(block, loss, tables, random_state)

@@ -247,8 +247,15 @@ class Engine:
         blocks = self.prepare(dataset, uses_labels=clamp and warns_of_unknown).blocks
         values = self.parameter_values()
 
+        if len(blocks) == 1 and blocks[0].native(None, values):  # it needs neither threads nor BLAS
+            with np.errstate(all="ignore"):
+                results, outcomes = query(blocks[0].quick_energy(values, beta), over)
+            if outcomes and (exactness := Exactness.of(*outcomes)).approximate:
+                warn(f"{subject} {exactness}")
+            return results
+
         def solve(block: Block) -> tuple[list[Result], Exactness]:
-            results, outcomes = query(block.energy(values, beta), over)
+            results, outcomes = query(block.quick_energy(values, beta), over)
             return results, Exactness.of(*outcomes)
 
         parts = each_block(solve, blocks, self.threads)

@@ -27,6 +27,9 @@ from ebmdsl.program.schema import Parameter
 from ebmdsl.runtime.sparse import Pattern
 
 Derived = TypeVar("Derived")
+# By a sparse parameter's name and an axis: its stored values, and their wide rows. Users get only copies of the values,
+# so the rows stay valid for as long as the array is the same.
+KeptRows = dict[tuple[str, int], tuple[Array, Array]]
 
 
 class _UnknownParameter(UsageError, KeyError):
@@ -47,6 +50,7 @@ class Parameters(MutableMapping[str, Array]):
         self._patterns: dict[str, Pattern] = {}
         self._values: dict[str, Array] = {}  # on the host, until something needs them on the device
         self.place: Callable[[Any], Array] = to_host  # moves an array to the back end's device
+        self._kept_rows: KeptRows = {}
         for declared in self._declared.values():
             if declared.start == "constant":
                 self._widen_if_needed(np.asarray(declared.arguments[0], FLOAT64))
@@ -69,6 +73,7 @@ class Parameters(MutableMapping[str, Array]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {
             "place": to_host,
+            "_kept_rows": {},
             "_values": {name: to_host(array) for name, array in self._values.items()},
         }
 
@@ -149,7 +154,7 @@ class Parameters(MutableMapping[str, Array]):
     def viewing(self, patterns: Mapping[str, Pattern], values: dict[str, Array]) -> "Parameters":
         """A copy that reads these very arrays, which must have its dtype and their patterns' stored shapes."""
         view = object.__new__(Parameters)
-        vars(view).update(vars(self), _patterns=dict(patterns), _values=values)
+        vars(view).update(vars(self), _patterns=dict(patterns), _values=values, _kept_rows={})
         return view
 
     def reset(self, name: str, pattern: Pattern) -> None:
@@ -201,26 +206,36 @@ class Parameters(MutableMapping[str, Array]):
 
     def point(self, kernels: Kernels) -> "ParameterValues":
         """The present values, on the device of these kernels."""
-        patterns = {name: self.pattern(name) for name in self}
         kernels = kernels.in_float64 if self._dtype == FLOAT64 else kernels
-        return ParameterValues(
-            patterns, {name: self._on_device(name, kernels.place) for name in self}, self._dtype, kernels
-        )
+        patterns, values, place = {}, {}, kernels.place
+        for name in self._declared:
+            patterns[name] = self._patterns.get(name) or self.pattern(name)
+            values[name] = self._values[name] = place(self._values[name])
+        return ParameterValues(patterns, values, self._dtype, kernels, self._kept_rows)
 
 
 class ParameterValues:
     """One setting of all parameters, on the kernels' device. Generated code knows it as `params`.
 
-    `values` holds the stored entries of each; indexing by name gives a dense array.
+    `values` holds the stored entries of each; indexing by name gives a dense array. `kept_rows` outlives this point.
     """
 
     def __init__(
-        self, patterns: dict[str, Pattern], values: dict[str, Array], dtype: np.dtype[Any], kernels: Kernels
+        self,
+        patterns: dict[str, Pattern],
+        values: dict[str, Array],
+        dtype: np.dtype[Any],
+        kernels: Kernels,
+        kept_rows: KeptRows | None = None,
     ) -> None:
+        self._kept_rows = kept_rows
         self.patterns, self.values, self.dtype, self.kernels = patterns, values, dtype, kernels
         # Cached forms of the values. The key (name, axis) has a parameter's wide rows for features along that axis,
         # (name, None) its dense array, and ("", None) the float64 copy of all.
         self._derived: dict[tuple[str, int | None], Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept_rows": None, "_derived": {}}  # a pickle would not keep the rows aligned
 
     def in_float64(self) -> "ParameterValues":
         """The same values in float64; a copy is made at most once."""
@@ -262,10 +277,19 @@ class ParameterValues:
     def product(self, name: str, axis: int, features: FeatureRows) -> Array:
         """For each row of features, the sum of the parameter's slices along `axis` that they pick."""
         matrix = self.patterns[name].matrix(axis)
-        wide = self._cached((name, axis), lambda: matrix.wide_rows(self.values[name]))
         product = matrix.product(name, features, self.dtype, self.kernels)
-        sums = self.kernels.sparse_product(product, wide, self.values[name])
+        sums = self.kernels.sparse_product(product, self.wide_rows(name, axis), self.values[name])
         return sums.reshape(len(sums), *matrix.row_shape)
+
+    def wide_rows(self, name: str, axis: int) -> Array:
+        """A parameter's wide rows, for features along `axis`."""
+        pattern, values = self.patterns[name], self.values[name]
+        if self._kept_rows is None or pattern.keys is None:
+            return self._cached((name, axis), lambda: pattern.matrix(axis).wide_rows(values))
+        kept = self._kept_rows.get((name, axis))
+        if kept is None or kept[0] is not values:
+            kept = self._kept_rows[name, axis] = values, pattern.matrix(axis).wide_rows(values)
+        return kept[1]
 
     def _cached(self, key: tuple[str, int | None], make: Callable[[], Derived]) -> Derived:
         if key not in self._derived:
@@ -276,12 +300,13 @@ class ParameterValues:
 class Gradient:
     """A running sum of gradients, which generated code adds to in its backward pass. Each thread has its own."""
 
+    lists_entries = False  # whether it notes which entries it adds to, so that nothing may write to `sums` directly
+
     def __init__(self, point: ParameterValues) -> None:
         self._point = point
-        self._vector: Array = point.kernels.arrays.zeros(
-            sum(value.size for value in point.values.values()), point.dtype
-        )
-        self._views = point.split(self._vector)  # by parameter, into `_vector`
+        # Laid out as `ParameterValues.vector`, but without what the wide rows still hold.
+        self.sums: Array = point.kernels.arrays.zeros(sum(value.size for value in point.values.values()), point.dtype)
+        self._views = point.split(self.sums)  # by parameter, into `sums`
         # Gradients for wide rows, by (name, axis), until `vector` adds them in.
         self._wide: dict[tuple[str, int], Array] = {}
         # Gradients for real inputs, by the block's data and the name.
@@ -299,12 +324,27 @@ class Gradient:
         """Add the gradient of `ParameterValues.product`, from the cotangent of its result."""
         point = self._point
         matrix = point.patterns[name].matrix(axis)
-        if (name, axis) not in self._wide:
-            self._wide[name, axis] = matrix.zero_rows(self._vector)
         product = matrix.product(name, features, point.dtype, point.kernels)
         cotangent = cotangent.astype(point.dtype, order="C", copy=False)
         rows = cotangent.reshape(len(cotangent), matrix.columns)
-        point.kernels.sparse_product_backward(product, rows, self._wide[name, axis], self._views[name])
+        point.kernels.sparse_product_backward(product, rows, self.wide_rows(name, axis), self._views[name])
+
+    def wide_rows(self, name: str, axis: int) -> Array:
+        """The sum so far for a parameter's wide rows, to add to in place."""
+        if (name, axis) not in self._wide:
+            self._wide[name, axis] = self._point.patterns[name].matrix(axis).zero_rows(self.sums)
+        return self._wide[name, axis]
+
+    def input_sums(self, batch: Batch, name: str) -> Array:
+        """The sum so far for a real input of this batch, to add to in place, in the batch's dtype."""
+        known = self.inputs.get(key := (batch.data, name))
+        sums = (
+            np.zeros(batch.column(name).shape, batch.dtype)
+            if known is None
+            else np.array(known, batch.dtype, order="C")
+        )
+        self.inputs[key] = sums
+        return sums
 
     def add_input(self, batch: Batch, name: str, values: Array) -> None:
         """Add a gradient for a real input of this batch."""
@@ -316,4 +356,4 @@ class Gradient:
         while self._wide:
             (name, axis), wide = self._wide.popitem()
             self._point.patterns[name].matrix(axis).add_wide_rows(wide, self._views[name])
-        return self._vector
+        return self.sums

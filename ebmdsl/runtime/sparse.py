@@ -63,6 +63,7 @@ class FeatureMatrix:
     """A parameter seen as [feature, everything else], in the form that `SparseProduct` reads."""
 
     wide_count: int  # the number of wide features
+    forms: Array | None = None  # by feature: its wide row, or ~n if it has n single entries; None if all are wide
 
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         self.axis = axis
@@ -93,12 +94,16 @@ class FeatureMatrix:
         """Bring `wide_rows` up to date where some entries have changed."""
         raise NotImplementedError
 
+    def wide_places(self, dtype: np.dtype[Any]) -> Array:
+        """Where each entry lies in the flattened `wide_rows`, or -1. It is for a matrix that has `forms`."""
+        raise NotImplementedError
+
     def entry_product(self, features: FeatureRows, dtype: np.dtype[Any]) -> EntryProduct:
         """The kernels' arguments for multiplying these features one entry at a time, with no wide rows."""
         scales = None if features.scales is None else np.ascontiguousarray(features.scales, dtype)
-        return EntryProduct(features.starts, features.ids, scales, *self._entries_by_feature())
+        return EntryProduct(features.starts, features.ids, scales, *self.entries_by_feature())
 
-    def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+    def entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
         """The `firsts`, `entries`, `columns` and `step` of an `EntryProduct`, which locate each feature's weights."""
         raise NotImplementedError
 
@@ -130,7 +135,7 @@ class DenseMatrix(FeatureMatrix):
         first, rows = np.divmod(outer, max(self.wide_count, 1))
         wide[rows, first * self._inner + last] = values.take(entries)
 
-    def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+    def entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
         return None, self._first_entries, None, self._inner
 
     def wide_rows(self, values: Array) -> Array:
@@ -151,6 +156,8 @@ class DenseMatrix(FeatureMatrix):
 class SparseMatrix(FeatureMatrix):
     """A sparse parameter, whose features are wide or not by their number of entries."""
 
+    forms: Array
+
     def __init__(self, pattern: Pattern, axis: int) -> None:
         super().__init__(pattern.shape, axis)
         assert pattern.keys is not None
@@ -168,10 +175,10 @@ class SparseMatrix(FeatureMatrix):
         counts = np.bincount(rows, minlength=pattern.shape[axis])
         is_wide = counts > max(1, _WIDE_SHARE * self.columns)
         self.wide_count = int(np.count_nonzero(is_wide))
-        self._form_of = ~counts.astype(np.int32)  # by feature: its wide row, or ~n if it has n single entries
-        self._form_of[is_wide] = np.arange(self.wide_count)
+        self.forms = ~counts.astype(np.int32)
+        self.forms[is_wide] = np.arange(self.wide_count)
         self._wide_entries = np.flatnonzero(is_wide.take(rows))  # the entries of the wide features
-        self._wide_entry_rows = self._form_of[rows[self._wide_entries]].astype(np.int64)
+        self._wide_entry_rows = self.forms[rows[self._wide_entries]].astype(np.int64)
         self._firsts = ops.starts(counts)
         self._wide_indices_by_stride: dict[int, Array] = {}
 
@@ -186,8 +193,13 @@ class SparseMatrix(FeatureMatrix):
         numbers = to_device(wide, self._among_wide).take(entries)
         wide.reshape(-1)[self._wide_indices(wide).take(numbers[numbers >= 0])] = values.take(entries[numbers >= 0])
 
-    def _entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
+    def entries_by_feature(self) -> tuple[Array | None, Array, Array | None, int]:
         return self._firsts, self._by_feature, self._columns_by_feature, 0
+
+    def wide_places(self, dtype: np.dtype[Any]) -> Array:
+        places = np.full(len(self._entry_columns), -1, np.int64)
+        places[self._wide_entries] = self._wide_indices(np.empty((0, padded_width(self.columns, dtype))))
+        return places
 
     def _wide_indices(self, wide: Array) -> Array:
         """Where the wide features' entries lie in the flattened `wide`."""
@@ -207,7 +219,7 @@ class SparseMatrix(FeatureMatrix):
         values[to_device(values, self._wide_entries)] += wide.take(self._wide_indices(wide))
 
     def _product(self, entries: EntryProduct, kernels: Kernels) -> SparseProduct:
-        return kernels.split_product(entries, self._form_of, self.columns)
+        return kernels.split_product(entries, self.forms, self.columns)
 
 
 class EntryCollector:

@@ -38,10 +38,12 @@ class MutableParameterValues(ParameterValues):
 class SparseGradient(Gradient):
     """A gradient that lists the entries which features reach. It is reused from step to step: `take` empties it."""
 
+    lists_entries = True
+
     def __init__(self, point: ParameterValues) -> None:
         super().__init__(point)
         # `_marks` has a bool for each entry, by parameter: whether `_reached` lists it.
-        self._spans, self._marks = point.spans, point.split(ops.zeros(self._vector, len(self._vector), bool))
+        self._spans, self._marks = point.spans, point.split(ops.zeros(self.sums, len(self.sums), bool))
         self._dense: set[str] = set()  # the parameters that have a gradient for every entry
         self._reached: list[tuple[str, Array]] = []  # a parameter's name, with entries newly reached
 
@@ -70,7 +72,7 @@ class SparseGradient(Gradient):
         indices = np.concatenate(
             [arange(0), *(entries + self._spans[n].start for n, entries in parts if n not in frozen)]
         )
-        values = self._vector.take(indices)
+        values = self.sums.take(indices)
         for name, entries in parts:
             self._views[name].reshape(-1)[entries] = 0
         self._dense, self._reached = set(), []

@@ -14,6 +14,7 @@ from ebmdsl.backends import c_compiler, interrupts
 from ebmdsl.backends.build import array_sources, build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Int64s, Library, Out, Scalar, Struct
 from ebmdsl.data.native import lookup_source
+from ebmdsl.runtime.native.native import driver_source
 from tests.support.paths import ROOT
 
 FLOAT32 = np.dtype(np.float32)
@@ -34,6 +35,7 @@ def declared():
 @functools.cache
 def sources():
     found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
+    found["driver.c"] = driver_source(FLOAT32, "inference/chain/kernels/assembly.h")
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)
     return found
@@ -90,6 +92,7 @@ def claims(source, functions):
             yield f"sizeof(Interpreter) == {ctypes.sizeof(interrupts._table)}", "size of Interpreter"
             continue
         function, types = functions[name], [re.sub(r"\w+$", "", each.strip()) for each in listed.split(",")]
+        types = [] if types == [""] else types
         yield str(int(result == ("void" if function.is_void else "int"))), f"result of {name}"
         yield f"{len(types)} == {len(function.parameters)}", f"parameters of {name}"
         for actual, (parameter, kind) in zip(types, function.parameters.items(), strict=False):

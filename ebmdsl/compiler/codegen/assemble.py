@@ -53,7 +53,7 @@ def lower_loss(
     assert formula is not None
     assembler = _Assembler(graph, recognition, candidates)
     assembler.define("LOSS", assembler.loss(formula, inputs))
-    return Module(assembler.definitions)
+    return Module(assembler.definitions, graph.schema)
 
 
 def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Module:
@@ -90,7 +90,7 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
         name: tuple(getattr(assembler, name)) for name in ("widest", "widest_fused", "parameter_shapes", "loops")
     }
     assembler.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
-    return Module(assembler.definitions)
+    return Module(assembler.definitions, graph.schema)
 
 
 class _Assembler:
@@ -110,8 +110,8 @@ class _Assembler:
         self.definitions.append(Record(name, value))
         return Reference(name)
 
-    def function(self, name: str, purpose: str, function: ArrayFunction) -> Any:
-        self.definitions.append(Function(name, purpose, function))
+    def function(self, name: str, purpose: str, function: ArrayFunction, role: Any = None) -> Any:
+        self.definitions.append(Function(name, purpose, function, role))
         return Reference(name)
 
     def tables(
@@ -155,7 +155,7 @@ class _Assembler:
         points = tuple(tensor.get(Name).text for tensor in function.points[1:])
         # For an output of spans, hamming counts the BIO tags that differ. No term does that, so the runtime must.
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
-        written = self.function(stage, purpose, function)
+        written = self.function(stage, purpose, function, "tables" if is_solved else None)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
         tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks)
         return self.define(name, tables)
@@ -253,7 +253,7 @@ class _Assembler:
                 f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn, cost=name
             )
         written = self.function(
-            "loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs)
+            "loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs), "formula"
         )
         queries, flat = signed_queries(formula), is_flat(self._graph, formula, inputs)
         return records.Loss(formula.span.text, queries, written, tables, _is_smooth(formula), drawn, flat)

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ebmdsl.inference.chain.assembly import ChainAssembly, shares_a_table
-from ebmdsl.inference.chain.kernels import HIGHER_ORDER_FILE, kernel_sources
+from ebmdsl.inference.chain.kernels import HIGHER_ORDER_FILE, kernel_sources, native_solver
 from ebmdsl.inference.chain.solver import ChainSolver
 from ebmdsl.inference.discrete_plan import DiscretePlan, discrete_fallback
 from ebmdsl.inference.layout import widths_in
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
 
 if TYPE_CHECKING:
-    from ebmdsl.backends.interface import Array
+    from ebmdsl.backends.interface import Array, Kernels
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.discrete import DiscreteSolver
     from ebmdsl.inference.layout import FactorTables, Widths
@@ -99,6 +99,9 @@ class ChainPlan(DiscretePlan):
             return None
         positions = sum(batch.data.counts(field.shape) for field in self.program.schema.discrete)
         return np.asarray(positions * _window_entries(self._usual_sources, max(widths.values())) * batch.dtype.itemsize)
+
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        return native_solver(kernels, max(widths.values())) if order_of(sources) == 1 else None
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         return self._block_policy

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from numpy.testing import assert_equal
@@ -18,6 +19,8 @@ from numpy.testing import assert_equal
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, interrupts
+from tests.support import native_models
+from tests.support.oracles import Oracle
 
 random = np.random.default_rng(0)
 WILD_INDICES = [-1, 2**31, 2**32 + 1, -(2**32), 2**52]
@@ -262,6 +265,23 @@ def features():
             survives_interrupts(functools.partial(model.predict, chosen))
 
 
+def native_calls():
+    """Whole queries and losses in C, and the oracle. These models' labels need no further build of the chain."""
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        models = {name: compiled(source) for name, source in native_models.MODELS.items()}
+    for name, model in models.items():
+        samples = native_models.samples(name, 45, random, longest=3)
+        if name == "features":
+            model.fit(samples, epochs=0)
+        oracle = Oracle(model, samples)
+        for chosen in ([0], [44, 3, 4], range(45)):
+            oracle.refresh(oracle.evaluate(chosen, np.ones(len(chosen)))[2].runs)
+            oracle.in_three_steps(chosen, np.ones(len(chosen)))
+        for n in range(3):
+            model.predict(samples[n : n + 1], latents="min")
+        exercise(model, samples, ("loss_and_grad", {"inputs": ["x"] if name == "linked" else []}), "marginals")
+
+
 def wild_indices():
     model, arcs = compiled(INDEXING), compiled(ARCS)
     assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
@@ -297,5 +317,6 @@ if __name__ == "__main__":
     windows()
     lattices()
     features()
+    native_calls()
     wild_indices()
     print("idle:", *idle_entry_points())

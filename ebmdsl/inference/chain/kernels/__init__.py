@@ -11,6 +11,7 @@ from ebmdsl.backends.build import build
 from ebmdsl.backends.c_source import row_width
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.chain.kernels.interface import ChainKernels
+from ebmdsl.inference.plan import NativeSolver
 
 HIGHER_ORDER_FILE = "higher_order.c"  # the one of `kernel_sources` that only chains of order 2 or more need
 
@@ -29,6 +30,12 @@ def chain_kernels(backend: Kernels) -> ChainKernels:
     from ebmdsl.inference.chain.kernels.reference import ReferenceChainKernels
 
     return ReferenceChainKernels()
+
+
+def native_solver(backend: Kernels, labels: int) -> NativeSolver:
+    """The solver in C for chains of the first order, whose variables have at most `labels` values."""
+    kernels: Any = chain_kernels(backend)
+    return NativeSolver("inference/chain/kernels/assembly.h", lambda: kernels.assembly_settings(labels))
 
 
 def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:

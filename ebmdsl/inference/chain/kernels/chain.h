@@ -133,6 +133,9 @@ int ebm_chain_backward(const Chains *chains, double beta, const Message *saved, 
   return status;
 }
 
+/* For a caller in C: whether the last kernel was interrupted, which leaves nonsense in its outputs. */
+int ebm_chain_was_stopped(void) { return should_stop(0); }
+
 /* `count` paths a sample: the best ones for beta = inf, else random ones, from `uniforms`.
  * Paths and uniforms are [count, positions]; energies are [count, samples], and start as inf. */
 int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const double *uniforms, int32_t *paths,

@@ -46,6 +46,7 @@ _BACKWARD = Function(
     unary_gradient=Out(REAL),
     link_gradients=Out(REAL, optional=True),
 )
+_WAS_STOPPED = Function("ebm_chain_was_stopped")
 _PATHS = Function(
     "ebm_chain_paths",
     chains=_CHAINS,
@@ -153,6 +154,10 @@ class NativeChainKernels(ChainKernels):
         energies = np.full((count, len(chains.starts) - 1), np.inf)
         library.call(_HIGHER_ORDER_PATHS if chains.windows else _PATHS, packed, beta, count, uniforms, paths, energies)
         return paths, energies
+
+    def assembly_settings(self, labels: int) -> list[int]:
+        """What assembly.h needs to call the kernels for this many labels. It builds them."""
+        return [labels, *map(self.library(labels).address, (_MESSAGE_BYTES, _FORWARD, _BACKWARD, _WAS_STOPPED))]
 
     def library(self, labels: int) -> Library:
         """The build of chain.h for this many labels."""

@@ -1,0 +1,91 @@
+/* When float32 has too few digits: the rules for tables of precision.py, which defines the terms, in C. */
+#ifndef EBM_PRECISION_H
+#define EBM_PRECISION_H
+
+#include "vector.h"
+
+#define LARGEST_RATIO 1024
+#define LARGEST_OFFSET_RATIO 32
+#define SAMPLED_ROWS 32
+
+/* The least and the greatest finite number of some; (inf, -inf) if there is none. */
+typedef struct {
+  real low, high;
+  int has_inf, is_invalid; /* whether any is +inf; and whether any is NaN or -inf */
+} Range;
+
+static Range range_of(const real *values, int64_t count) {
+  Range range = {INF, -INF, 0, 0};
+  if (count >= LANES) {
+    vec low[2] = {splat(INF), splat(INF)}, negated_high[2] = {splat(INF), splat(INF)}, check[2] = {splat(0), splat(0)};
+    for (int64_t at = 0; at < count; at += 2 * LANES)
+      UNROLL for (int n = 0; n < 2; n++) { /* the last vectors overlap */
+        const vec x = load_unaligned(values + (at + n * LANES < count - LANES ? at + n * LANES : count - LANES));
+        low[n] = vec_min(low[n], x), negated_high[n] = vec_min(negated_high[n], -x), check[n] += 0 * x;
+      }
+    if (all_equal(check[0] + check[1], 0))
+      return (Range){min_lanes(vec_min(low[0], low[1])), -min_lanes(vec_min(negated_high[0], negated_high[1])), 0, 0};
+  }
+  for (int64_t at = 0; at < count; at++) {
+    const real x = values[at];
+    range.has_inf |= x == INF, range.is_invalid |= !(x > -INF);
+    range.low = x < range.low && x > -INF ? x : range.low;
+    range.high = x > range.high && x < INF ? x : range.high;
+  }
+  return range;
+}
+
+INLINE real magnitude(Range range) {
+  const real larger = -range.low > range.high ? -range.low : range.high;
+  return larger > 0 ? larger : 0;
+}
+
+/* One table of energies. A shared one has a single row. */
+typedef struct {
+  const real *values;
+  int64_t rows, width;
+  int is_shared;
+  Range range;
+} TableSummary;
+
+/* Adds a size to a sorted list, if it is above 0. */
+INLINE void insert_positive(real *sorted, int *count, real size) {
+  if (!(size > 0 && size < INF)) return;
+  int at = (*count)++;
+  for (; at && sorted[at - 1] > size; at--) sorted[at] = sorted[at - 1];
+  sorted[at] = size;
+}
+
+/* Among entries that compete: how far the least typically is from 0, and the greatest from the least. */
+static void offset_and_spread(const TableSummary *table, real *offset, real *spread) {
+  real offsets[SAMPLED_ROWS + 1], spreads[SAMPLED_ROWS + 1];
+  int offset_count = 0, spread_count = 0;
+  for (int64_t row = 0; row < table->rows; row += table->rows / SAMPLED_ROWS + 1) {
+    const Range range = table->rows == 1 ? table->range : range_of(table->values + row * table->width, table->width);
+    insert_positive(offsets, &offset_count, range.low < 0 ? -range.low : range.low);
+    insert_positive(spreads, &spread_count, range.high - range.low);
+  }
+  *offset = offset_count ? offsets[offset_count / 2] : 0;
+  *spread = spread_count ? spreads[spread_count / 2] : 0;
+}
+
+/* Whether rounding these tables to float32 could show in a query at `beta`. The kernels must move each entry's
+ * sum to double before they add the next. */
+static int tables_need_float64(const TableSummary *tables, int64_t count, double beta) {
+  double largest = 0, offset = 0, unit = 1 / beta;
+  for (int64_t n = 0; n < count; n++)
+    if (magnitude(tables[n].range) > largest) largest = magnitude(tables[n].range);
+  if (largest > LARGEST_RATIO || (beta < INF && largest * beta > LARGEST_RATIO)) return 1;
+  for (int is_shared = 1; is_shared >= 0; is_shared--) /* the quickest to judge first */
+    for (int64_t n = 0; n < count; n++) {
+      if (tables[n].is_shared != is_shared) continue;
+      if (largest <= LARGEST_OFFSET_RATIO * unit) return 0;
+      real table_offset, spread;
+      offset_and_spread(tables + n, &table_offset, &spread);
+      offset = table_offset > offset ? table_offset : offset;
+      unit = spread > unit ? spread : unit;
+    }
+  return largest > LARGEST_RATIO * unit || offset > LARGEST_OFFSET_RATIO * unit;
+}
+
+#endif

@@ -1,0 +1,383 @@
+"""Writing a whole function of the IR as C, which the driver of `runtime/native/` calls with no Python in between.
+
+`python.py` writes the other *host*: the code that allocates the arrays and calls the loop *nests* in order. Here the
+stages are not kept apart, since the driver runs all of them on a few samples at a time. What reads neither samples nor
+parameters is *shared*: Python computes it once, and hands it over. `runtime/native/function.h` has the contract.
+"""
+
+import ast
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.fusion import with_loops
+from ebmdsl.compiler.ir.tensor import (
+    Axis,
+    Call,
+    FeatureProduct,
+    Name,
+    Position,
+    Stage,
+    Tensor,
+    axes_of,
+    reads_samples,
+    topological_order,
+)
+from ebmdsl.compiler.loops.nest import Nest, identifier, is_number
+from ebmdsl.compiler.loops.scalars import ELEMENT_TYPES, INFIX
+from ebmdsl.compiler.operations import ARITHMETIC, REDUCTIONS, Op
+from ebmdsl.program.native import Product
+from ebmdsl.program.schema import Schema
+
+_CONTRACTIONS = (Op.CONTRACT, Op.CONTRACT_COTANGENT)
+# These give the same whether their operands or their results are rounded.
+_EXACT = (Op.RELABEL, Op.ARRANGE, Op.GATHER, Op.NEGATIVE, Op.WHERE)
+# A matrix whose sides are both longer than this is left to BLAS.
+_LONGEST_THIN_SIDE = 64
+
+
+class NoCFormError(Exception):
+    """The function has an operation that only the Python host has. The message names it, for `check`."""
+
+
+class WholeFunction(NamedTuple):
+    """The C of `ebm_forward` and `ebm_backward`, and what they need. `CFunction` explains the last fields."""
+
+    text: str
+    nests: list[tuple[str, Tensor]]  # the LOOPS operations that the text calls, each with its name in C
+    shared: ArrayFunction  # its `fixed` results are the arrays that Python hands over
+    columns: tuple[str, ...]
+    parameters: tuple[str, ...]
+    products: tuple[Product, ...]
+    inputs: tuple[str, ...]
+    has_backward: bool
+    computes_on_data: bool
+
+
+def write_whole(function: ArrayFunction, schema: Schema, is_formula: bool) -> WholeFunction:
+    """The C of a function that has been through the pass `sizes`. Raises NoCFormError if there is none.
+
+    A loss's formula computes in double, whatever the model's dtype.
+    """
+    if function.points:
+        raise NoCFormError("variables that are read at points")
+    shared = _shared_tensors(function)
+    for tensor in (tensor for tensor in topological_order(function.roots) if tensor not in shared):
+        is_reduction = tensor.op in (*REDUCTIONS, *_CONTRACTIONS) and tensor.kind == "real"
+        if is_reduction and tensor.stage == Stage.BATCH and sum(a.rank[0] > 0 for a in axes_of(tensor.args)) > 1:
+            raise NoCFormError("sums over the data alone, which are worth keeping")
+    return _Writer(function, schema, is_formula).write([check for check in function.checks if check in shared])
+
+
+def _shared_tensors(function: ArrayFunction) -> set[Tensor]:
+    shared: set[Tensor] = set()
+    for tensor in topological_order(function.roots):
+        if tensor.stage == Stage.BATCH and not reads_samples(tensor) and shared.issuperset(tensor.args):
+            shared.add(tensor)
+    return shared
+
+
+def _computes_on_data(function: ArrayFunction, is_formula: bool) -> bool:
+    """Whether a real column or constant is used before it would be rounded to the model's dtype; see `precision.py`."""
+    shared, unrounded = _shared_tensors(function), set[Tensor]()
+    for tensor in (tensor for tensor in topological_order(function.roots) if tensor.stage == Stage.BATCH):
+        reads_data = not unrounded.isdisjoint(tensor.args)
+        if (reads_data and tensor not in shared and tensor.op not in _EXACT) or (is_formula and tensor.op == Op.INPUT):
+            return True
+        if tensor.kind == "real" and (reads_data or tensor.op in (Op.INPUT, Op.CALL)):
+            unrounded.add(tensor)
+    return False
+
+
+class _Matrices(NamedTuple):
+    """A contraction as the matrix product [stack, rows, depth] by [stack, depth, columns], each a run of axes."""
+
+    left: Tensor
+    right: Tensor
+    stack: list[Axis]
+    rows: list[Axis]
+    depth: list[Axis]
+    columns: list[Axis]
+    cotangent: str  # which operand is one, as function.h names it
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Matrices":
+        for side, (left, right) in (("LEFT", tensor.args), ("RIGHT", tensor.args[::-1])):
+            stack = [axis for axis in tensor.axes if axis in left.axes and axis in right.axes]
+            rows, columns = ([axis for axis in tensor.axes if axis not in other.axes] for other in (right, left))
+            if [*stack, *rows, *columns] == [*tensor.axes]:
+                depth = [axis for axis in left.axes if axis not in tensor.axes]
+                cotangent = f"{side if tensor.op == Op.CONTRACT_COTANGENT else 'NO'}_COTANGENT"
+                return _Matrices(left, right, stack, rows, depth, columns, cotangent)
+        raise NoCFormError("a product of arrays that is no matrix product")
+
+    @property
+    def is_large(self) -> bool:
+        sides = [side for side in (self.rows, self.depth, self.columns) if all(a.length.op == Op.CONST for a in side)]
+        return sum(math.prod(axis.length.value for axis in side) > _LONGEST_THIN_SIDE for side in sides) > 1
+
+
+class _Writer:
+    """Writes one function. A tensor is a C variable: a number if it is a single integer, and otherwise a pointer."""
+
+    def __init__(self, function: ArrayFunction, schema: Schema, is_formula: bool) -> None:
+        self._original, self._schema, self._is_formula = function, schema, is_formula
+        # Fusion rewrites only what the roots reach, so the lengths of the axes join them.
+        axes = list(dict.fromkeys(axis for tensor in topological_order(function.roots) for axis in tensor.axes))
+        shared = _shared_tensors(function)
+        checks = [check for check in function.checks if check not in shared]
+        fixed = [*function.fixed, *(axis.length for axis in axes)]
+        self._fused = with_loops(dataclasses.replace(function, checks=checks, fixed=fixed), everything=True)
+        self._lengths = dict(zip(axes, self._fused.fixed[len(function.fixed) :], strict=True))
+        self._is_shared = _shared_tensors(self._fused).__contains__
+        self._numbers = itertools.count(1)
+        self._lines: list[str] = []
+        self._code: dict[Tensor, str] = {}
+        self._listed: dict[Tensor, str] = {}  # for the lists of rows that a call makes, the variable with their length
+        self._types: dict[str, str] = {}  # of the variables
+        self._shared: list[Tensor] = []
+        self._nests: list[tuple[str, Tensor]] = []
+        self._columns: list[str] = []
+        self._parameters: list[str] = []
+        self._products: list[Product] = []
+        self._inputs: list[str] = []
+
+    def write(self, shared_checks: Sequence[Tensor]) -> WholeFunction:
+        function, has_backward = self._fused, bool(self._fused.leaf_gradients or self._is_formula)
+        for check in function.checks:
+            self._value(check)
+        for n, tensor in enumerate(function.fixed[: len(self._original.fixed)]):
+            index, length = self._value(tensor), self._size(tensor.axes)
+            self._lines.append(f"frame->indices[{n}] = {index}, frame->lengths[{n}] = {length};")
+        for n, tensor in enumerate(function.values):
+            self._lines.append(f"frame->values[{n}] = {self._value(tensor)};")
+        forward, early, self._lines = self._lines, dict(self._types), []
+        for n, tensor in enumerate(function.query_gradients):
+            self._lines.append(f"frame->query_gradients[{n}] = {self._value(tensor)};")
+        for leaf, gradient in function.leaf_gradients.items():
+            self._accumulate(leaf, gradient)
+        words = set("".join(c if c.isalnum() or c == "_" else " " for line in self._lines for c in line).split())
+        kept = {name: c_type for name, c_type in early.items() if name in words}
+        texts = []
+        if kept:
+            fields = "".join(f"  {c_type}{name};\n" for name, c_type in kept.items())
+            texts.append(
+                f"/* What the backward pass needs of the forward pass. */\ntypedef struct {{\n{fields}}} Kept;"
+            )
+            forward.append(f"*(Kept *)(frame->kept = NEW(Kept, 1)) = (Kept){{{', '.join(kept)}}};")
+            reads = [f"{c_type}{name} = kept->{name};" for name, c_type in kept.items()]
+            self._lines[:0] = ["const Kept *kept = frame->kept;", *reads]
+        texts.append(_definition("ebm_forward", forward))
+        texts += [_definition("ebm_backward", self._lines)] if has_backward else []
+        return WholeFunction(
+            "\n\n".join(texts),
+            self._nests,
+            ArrayFunction(function.builder, self._shared, shared_checks),
+            *(tuple(self._columns), tuple(self._parameters), tuple(self._products), tuple(self._inputs)),
+            has_backward,
+            _computes_on_data(self._original, self._is_formula),
+        )
+
+    # Values.
+
+    def _value(self, root: Tensor) -> str:
+        """The C for a tensor. The lines that compute it are written first, unless they have been."""
+        stack = [root]
+        while stack:
+            tensor = stack[-1]
+            operands = () if self._is_shared(tensor) else tensor.args
+            if waiting := [arg for arg in operands if arg not in self._code]:
+                stack += reversed(waiting)
+            elif stack.pop() not in self._code:
+                self._code[tensor] = self._compute(tensor)
+        return self._code[root]
+
+    def _size(self, axes: Sequence[Axis]) -> str:
+        """The product of some axes' lengths."""
+        return " * ".join(self._value(self._lengths[axis]) for axis in axes) or "1"
+
+    def _define(self, tensor: Tensor, text: str, c_type: str | None = None) -> str:
+        """Gives the tensor a variable."""
+        c_type = c_type or ("i64 " if _is_number(tensor) else f"const {_element_type(tensor)} *")
+        self._types[name := identifier(tensor.name or "v", next(self._numbers))] = c_type
+        self._lines.append(f"{c_type}{name} = {text};")
+        return name
+
+    def _compute(self, tensor: Tensor) -> str:
+        op = tensor.op
+        if op == Op.CONST and tensor.kind != "real":
+            return f"(i64){int(tensor.value) % 2**64}u" if abs(tensor.value) >= 2**31 else f"{int(tensor.value)}"
+        if op == Op.MEMBER and not tensor.args:
+            return {"batch.count": "frame->count", "batch": "frame"}[tensor.get(Name).text]
+        if self._is_shared(tensor):
+            self._shared.append(tensor)
+            pointer = f"frame->shared[{len(self._shared) - 1}]"
+            return self._define(
+                tensor, f"*(const {_element_type(tensor)} *){pointer}" if _is_number(tensor) else pointer
+            )
+        args = [self._code[arg] for arg in tensor.args]
+        match op:
+            case Op.RELABEL:
+                return args[0]
+            case Op.LOOPS:
+                return self._run_nest(tensor, args)
+            case Op.CALL:
+                return self._call(tensor, args)
+            case Op.QUERY | Op.COTANGENT:
+                array = "queries" if op == Op.QUERY else "cotangents"
+                return self._define(tensor, f"frame->{array}[{tensor.get(Position).number}]")
+            case Op.PARAM | Op.INPUT:
+                return self._define(tensor, self._read(tensor))
+            case Op.FEATURE_PRODUCT if not self._is_formula:
+                return self._define(tensor, f"frame->driver->feature_product(frame, {self._product_number(tensor)})")
+            case Op.CONTRACT | Op.CONTRACT_COTANGENT if not self._is_formula:
+                return self._multiply(tensor)
+        if _is_number(tensor) and all(map(_is_number, tensor.args)):
+            return self._define(tensor, _arithmetic(op, args))
+        what = tensor.get(Call).function.rpartition(".")[2] if op == Op.MAP else op
+        raise NoCFormError(f"the operation '{what}'")
+
+    def _read(self, tensor: Tensor) -> str:
+        name = tensor.get(Name).text
+        (self._parameters if tensor.op == Op.PARAM else self._columns).append(name)
+        text = f"frame->{'parameters' if tensor.op == Op.PARAM else 'columns'}[{self._number_of(tensor)}]"
+        is_converted = self._is_formula and tensor.kind == "real"
+        return f"widened(frame, {text}, {self._size(tensor.axes)})" if is_converted else text
+
+    def _number_of(self, leaf: Tensor) -> int:
+        """The place of a parameter or an input among the model's declarations."""
+        declared = self._schema.parameters if leaf.op == Op.PARAM else self._schema.fields
+        return [each.name for each in declared].index(leaf.get(Name).text)
+
+    def _product_number(self, tensor: Tensor) -> int:
+        product = Product(ast.literal_eval(tensor.args[0].get(Call).literals[0]), *tensor.get(FeatureProduct))
+        self._products += [] if product in self._products else [product]
+        return self._products.index(product)
+
+    def _run_nest(self, tensor: Tensor, args: Sequence[str]) -> str:
+        nest, element = tensor.get(Nest), _element_type(tensor)
+        numbers = {operand: text for operand, text in zip(nest.operands, args, strict=True) if is_number(operand)}
+        extents = (axis.extent for axis in nest.result.axes)
+        size = " * ".join(str(n.data) if n.op == Op.CONST else numbers[n.data] for n in extents) or "1"
+        result = self._define(
+            tensor, f"{'NEW_ZEROS' if nest.accumulates else 'NEW'}({element}, {size})", f"{element} *"
+        )
+        self._nests.append((f"loops_{nest.name}", tensor))
+        self._lines.append(f"loops_{nest.name}({', '.join([*args, result])}, 0, 1);")
+        return f"{result}[0]" if _is_number(tensor) else result
+
+    def _call(self, tensor: Tensor, args: Sequence[str]) -> str:
+        function, literals = tensor.get(Call)
+        match function:
+            case "batch.size":
+                return self._define(tensor, f"frame->sizes[{self._schema.sizes.index(ast.literal_eval(literals[0]))}]")
+            case "batch.column":
+                return ""  # of sparse features, which only the driver reads
+            case "len":
+                return self._listed.get(tensor.args[0]) or self._size(tensor.args[0].axes[:1])
+            case "ops.last":
+                return self._define(tensor, f"{args[0]}[frame->count]")
+            case "ops.longest":
+                return self._define(tensor, f"longest({args[0]}, {self._size(tensor.args[0].axes)})")
+            case "require_none" | "limits.require_entries":
+                is_size = function != "require_none"
+                failure = f"{' * '.join(['1.0', *args[1:]])} > MOST_ENTRIES" if is_size else args[0]
+                self._lines.append(f"if ({failure}) return 1;")
+                return ""
+            case "limits.row_starts":
+                pairs = zip(tensor.args[1:], args[1:], strict=True)
+                extents = [f"{{{text}}}" if arg.axes else f"{{NULL, {text}}}" for arg, text in pairs]
+                text = f"row_starts(frame, {len(extents)}, (Extent[]){{{', '.join(extents)}}})"
+            case "ops.firsts" | "limits.require_rows":
+                text = f"segment_starts(frame, {args[0]}, {self._size(tensor.args[0].axes)})"
+            case "ops.segment_ids" | "ops.ordinals" | "np.flatnonzero":
+                operands = f"frame, {args[0]}, {self._size(tensor.args[0].axes)}"
+                length = self._listed[tensor] = self._define(tensor, "0", "i64 ")
+                text = f"list_rows({operands}, {int(function == 'ops.ordinals')}, &{length})"
+                text = f"rows_where({operands}, &{length})" if function == "np.flatnonzero" else text
+            case _:
+                raise NoCFormError(f"the operation '{function.rpartition('.')[2]}'")
+        name = self._define(tensor, text, "const i64 *")
+        self._lines.append(f"if (!{name}) return 1;")
+        return name
+
+    # Matrix products.
+
+    def _operands(self, product: _Matrices) -> str:
+        """The two matrices at the place `n` of the stack, and which is a cotangent."""
+        if product.is_large:
+            raise NoCFormError("a large matrix product, which BLAS does")
+
+        def step(tensor: Tensor, run: list[Axis]) -> str:
+            start = tensor.axes.index(run[0]) if run else len(tensor.axes)
+            if [*tensor.axes[start : start + len(run)]] != run:
+                raise NoCFormError("a product of arrays that is no matrix product")
+            return self._size(tensor.axes[start + len(run) :])
+
+        texts = []
+        for tensor, *sides in (
+            (product.left, product.rows, product.depth),
+            (product.right, product.depth, product.columns),
+        ):
+            at = self._value(tensor) + (f" + n * {step(tensor, product.stack)}" if product.stack else "")
+            texts.append(f"&(Operand){{{', '.join([at, *map(self._size, sides), *(step(tensor, s) for s in sides)])}}}")
+        return ", ".join([*texts, product.cotangent])
+
+    def _multiply(self, tensor: Tensor) -> str:
+        product = _Matrices.of(tensor)
+        operands, result = (
+            self._operands(product),
+            self._define(tensor, f"NEW(real, {self._size(tensor.axes)})", "real *"),
+        )
+        if product.stack:
+            loop = f"for (i64 n = 0; n < {self._size(product.stack)}; n++)"
+            place = f"{result} + n * {self._size([*product.rows, *product.columns])}"
+            self._lines += [loop, f"  frame->driver->multiply(frame, {operands}, {place});"]
+        else:
+            self._lines.append(f"frame->driver->multiply(frame, {operands}, {result});")
+        return result
+
+    # Gradients.
+
+    def _accumulate(self, leaf: Tensor, gradient: Tensor) -> None:
+        """Adds a leaf's gradient to the caller's total. A leaf is a read of a parameter or an input."""
+        self._value(leaf)
+        source = gradient.args[0] if gradient.op == Op.RELABEL else gradient
+        is_product = leaf.op == Op.PARAM and source.op == Op.CONTRACT_COTANGENT and not self._is_formula
+        if is_product and not (product := _Matrices.of(source)).stack:  # it needs no array of the parameter's size
+            call = f"add_product_gradient(frame, {self._number_of(leaf)}, {self._operands(product)})"
+            self._lines.append(f"frame->driver->{call};")
+            return
+        value = self._value(gradient)
+        value = f"narrowed(frame, {value}, {self._size(leaf.axes)})" if self._is_formula else value
+        if leaf.op == Op.FEATURE_PRODUCT:
+            call = f"add_feature_gradient(frame, {self._product_number(leaf)}, {value})"
+        else:
+            self._inputs += [leaf.get(Name).text] if leaf.op == Op.INPUT else []
+            call = f"add_{'input_' if leaf.op == Op.INPUT else ''}gradient(frame, {self._number_of(leaf)}, {value})"
+        self._lines.append(f"frame->driver->{call};")
+
+
+def _is_number(tensor: Tensor) -> bool:
+    return not tensor.axes and tensor.kind != "real"
+
+
+def _element_type(tensor: Tensor) -> str:
+    return ELEMENT_TYPES["int" if tensor.kind == "text" else tensor.kind]
+
+
+def _arithmetic(op: Op, args: Sequence[str]) -> str:
+    """An operation on single integers."""
+    if op in INFIX:
+        return f"{args[0]} {INFIX[op]} {args[1]}"
+    forms = {Op.NEGATIVE: "-({})", Op.LOGICAL_NOT: "!{}", Op.TO_INT: "{}", Op.WHERE: "{} ? {} : {}"}
+    if op not in forms and op not in ARITHMETIC:
+        raise NoCFormError(f"the operation '{op}'")
+    return forms[op].format(*args) if op in forms else f"int_{op}({', '.join(args)})"
+
+
+def _definition(name: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"int {name}(Frame *frame) {{", *(f"  {line}" for line in lines), "  return 0;", "}"])

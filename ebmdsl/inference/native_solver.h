@@ -1,0 +1,55 @@
+/* What a structure defines in C, so that its models run in one native call; see `Plan.native_solver`.
+ *
+ * The structure's header defines the structs and functions that are only declared here, and is built together with
+ * runtime/native/driver.h. All memory comes from `scratch`, and lasts until the driver turns to other samples.
+ *
+ * The energy and each cost are sums of terms. A term reads a variable in each of its slots, and has a table of energies
+ * for each instance, a place where it applies. A problem is a weighted sum of such tables. */
+#ifndef EBM_NATIVE_SOLVER_H
+#define EBM_NATIVE_SOLVER_H
+
+#include "layout.h"
+
+/* The configurations that a query counts: all, those that agree with the given labels, or those that do not. */
+enum { QUERY_ALL, QUERY_TRUTH, QUERY_WRONG };
+
+/* One term's energies for a group of samples. They are finite or +inf. */
+typedef struct {
+  int64_t arity, is_shared, instances;
+  int64_t entries;                /* of `values` */
+  const int64_t *variables;       /* [arity] */
+  const int64_t *samples;         /* [instances] */
+  const int64_t *const *elements; /* [arity][instances], row-major within the sample */
+  const real *values;             /* [instances, a label for each slot], without the first axis if it is shared */
+  real *cotangent;                /* the gradient for `values`; NULL while it is 0 */
+  void *kept;                     /* for the structure, from one problem to the next; NULL at first */
+} Table;
+
+typedef struct {
+  Table *table;
+  real scale;
+  int has_gradient;
+} Summand;
+
+typedef struct Problem Problem;
+typedef struct Pass Pass; /* what a query leaves for its gradient */
+
+/* `settings` are the plan's own numbers, such as the addresses of its kernels. */
+static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
+                             int64_t count);
+
+/* Sets each sample's soft minimum in `values`, and for beta = inf its best configuration in `labels`, by position.
+ * `labels` must start as zeros. Returns NULL if memory ran out or the user interrupted. */
+static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differentiable, double *values,
+                    int32_t *labels);
+
+/* Adds the gradient of a query's values, times a weight for each sample, to the problem's. Returns 0 on failure. */
+static int reduce_backward(Problem *problem, const Pass *pass, const double *weights);
+
+/* Adds the problem's gradient to the `cotangent` of each summand that `has_gradient`. It may be called only once. */
+static void add_cotangents(Problem *problem);
+
+/* Sets `rows`, [positions, the most values of any variable], to a query's marginals. Returns 0 on failure. */
+static int find_marginals(Problem *problem, const Pass *pass, real *rows);
+
+#endif

@@ -1,0 +1,37 @@
+"""The record of a generated function that runs wholly in C, as part of one native call; see `runtime/native/`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ebmdsl.program.program import Stage
+
+
+class Product(NamedTuple):
+    """Sparse features times a parameter, whose `axis` runs over the features."""
+
+    features: str
+    parameter: str
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class CFunction:
+    """The C form of the energy's tables, a cost's, or a loss's formula."""
+
+    source: Callable[[], str]  # which goes after runtime/native/unit.h
+    shared: Stage | None  # its `fixed` results are the arrays that read no sample, which the C is given
+    shared_kinds: tuple[str, ...]  # for each of those, "bool", "int", "real" or "text"
+    columns: tuple[str, ...]  # the fields that it reads as arrays
+    parameters: tuple[str, ...]  # and the parameters
+    products: tuple[Product, ...]
+    inputs: tuple[str, ...]  # those that get a gradient
+    has_backward: bool
+    computes_on_data: bool  # so real data must not be rounded to the model's dtype beforehand
+    reads_text: bool  # so `shared` differs from batch to batch, since each numbers its strings itself
+
+
+def c_form(stage: Stage) -> CFunction | str:
+    """The C form of a generated function, or else what keeps it from having one. The first call generates it."""
+    find: Callable[[], CFunction | str] = getattr(stage, "in_c", lambda: "a function that is not for one call")
+    return find()

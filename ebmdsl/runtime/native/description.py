@@ -1,0 +1,185 @@
+"""Describing a model and a loss to the driver, as the structs of model.h, which also defines the terms.
+
+A *source* is the record of the energy's tables or of a cost's, and a *function* is the generated C for one of those, or
+for a loss's formula. A *product* is one of sparse features and a parameter, whose `Pattern` says which entries exist.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.c_calls import Library, Packed, Struct
+from ebmdsl.backends.interface import Array, padded_width
+from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.inference.layout import known_widths
+from ebmdsl.program.native import CFunction, c_form
+from ebmdsl.program.program import ENERGY, Loss, Program, Query, Tables
+from ebmdsl.program.schema import Extent, Field
+from ebmdsl.runtime.native import native
+from ebmdsl.runtime.native.native import NO_SLOT, OVER
+from ebmdsl.runtime.sparse import Pattern
+
+# A group of samples has about this many bytes in its widest table. Several such arrays then fit in a core's cache.
+_GROUP_BYTES = 1 << 17
+_PATTERN_SLOTS = 5  # of each product
+_Rows = Sequence[tuple[Any, ...]]  # the fields of some structs
+
+
+def sources_of(program: Program, loss: Loss | None) -> dict[str, Tables]:
+    """By name, the tables that a loss reads, or those of a query for None. The energy comes first."""
+    tables = {ENERGY: program.energy} if loss is None else loss.tables
+    return {name: tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
+
+
+def forms_of(program: Program, loss: Loss | None) -> list[CFunction | str]:
+    """The `c_form` of each source, and then of the loss's formula."""
+    stages = [source.stage for source in sources_of(program, loss).values()] + ([loss.stage] if loss else [])
+    return list(map(c_form, stages))
+
+
+def functions_of(program: Program, loss: Loss | None) -> list[CFunction] | None:
+    """The C for each source, and then for the loss's formula; None if any has none."""
+    forms = forms_of(program, loss)
+    functions = [form for form in forms if isinstance(form, CFunction)]
+    return functions if len(functions) == len(forms) else None
+
+
+class Description:
+    """Numbers all that some functions read. The attributes give the order of the arrays in the driver's tables."""
+
+    def __init__(
+        self, program: Program, loss: Loss | None, vocabulary: Vocabulary, patterns: Mapping[str, Pattern]
+    ) -> None:
+        self._program, self._loss, self._vocabulary, self._patterns = program, loss, vocabulary, patterns
+        self._widths = known_widths(vocabulary)
+        self.labels = max(self._widths.values())
+        self.functions = functions = functions_of(program, loss) or []
+        self.products = [product for function in functions for product in function.products]
+        self.sizes = program.schema.sizes
+        read = {name for function in functions for name in function.columns}
+        read |= {product.features for product in self.products}
+        self.columns = [field for field in program.schema.fields if field.name in read or field.role == "output"]
+        self.inputs = [field for field in self.columns if any(field.name in each.inputs for each in functions)]
+        dense = {name for function in functions for name in function.parameters}
+        self.keyed = [name for name, pattern in patterns.items() if pattern.keys is not None and name in dense]
+        self._extents: list[int] = []
+
+    def pack(
+        self, library: Library, dtype: np.dtype[Any], settings: Sequence[int], addresses: Sequence[tuple[int, int]]
+    ) -> Packed:
+        """The struct `Model`, with the solver's `settings`, and the addresses of each function's two passes."""
+        self._extents = []
+        fields, first_shared = self._fields(dtype)
+        variables = self._variables()
+        sources = sources_of(self._program, self._loss)
+        order = [name for name, _ in self._program.order]
+        terms, term_variables, functions, first_product = list[tuple[int, ...]](), list[int](), [], 0
+        for number, function in enumerate(self.functions):
+            own = [*sources.values()][number].terms if number < len(sources) else ()
+            index_count = sum(1 + len(term.variables) for term in own)
+            functions.append((*addresses[number], len(terms), len(own), index_count, first_shared, first_product))
+            first_shared, first_product = (
+                first_shared + len(function.shared_kinds),
+                first_product + len(function.products),
+            )
+            for term in own:
+                terms.append((len(term.variables), term.shared, term.may_overflow, len(term_variables)))
+                term_variables += map(order.index, term.variables)
+        asked = self._loss.queries if self._loss else (Query("all", math.inf),)
+        problems = list(dict.fromkeys(query.summands for query in asked))
+        parts = [(n, [*sources].index(name), scale) for n, summands in enumerate(problems) for name, scale in summands]
+        queries = [(problems.index(query.summands), OVER[query.over], query.beta, query.sharpness) for query in asked]
+        return library.pack(
+            native.MODEL,
+            size_count=len(self.sizes),
+            field_count=len(fields),
+            variable_count=len(variables),
+            parameter_count=len(self._patterns),
+            product_count=len(self.products),
+            function_count=len(functions),
+            term_count=len(terms),
+            part_count=len(parts),
+            problem_count=len(problems),
+            query_count=len(queries),
+            group_rows=self._group_rows(dtype),
+            labels=self.labels,
+            settings=np.array(settings, np.uint64),
+            extents=np.array(self._extents, np.int64),
+            term_variables=np.array(term_variables, np.int64),
+            fields=_structs(native.FIELD, fields),
+            variables=_structs(native.VARIABLE, variables),
+            parameters=_structs(native.PARAMETER, self._parameters()),
+            products=_structs(native.PRODUCT, self._products(dtype)),
+            terms=_structs(native.TERM, terms),
+            functions=_structs(native.FUNCTION, functions),
+            parts=_structs(native.PART, parts),
+            queries=_structs(native.QUERY, queries),
+        )
+
+    def _shape(self, shape: Sequence[Extent]) -> tuple[int, int]:
+        """Adds a shape to the list of extents. Returns where it starts, and its rank."""
+        self._extents += [~self.sizes.index(extent) if isinstance(extent, str) else extent for extent in shape]
+        return len(self._extents) - len(shape), len(shape)
+
+    def _fields(self, dtype: np.dtype[Any]) -> tuple[_Rows, int]:
+        """A `Field` for each, and the first slot of the data's table after theirs."""
+        rows, slot = [], len(self.sizes)
+        for field in self._program.schema.fields:
+            is_variable, width = field.name in self._widths, math.prod(field.inner)
+            row_bytes = {"features": 0, "real": dtype.itemsize * width}.get(field.kind, 8 * (is_variable or width))
+            gradient = 1 + len(self.products) + self.inputs.index(field) if field in self.inputs else NO_SLOT
+            shape = self._shape(field.shape if is_variable else field.outer)
+            rows.append((slot if field in self.columns else NO_SLOT, row_bytes, *shape, gradient, width))
+            slot += slot_count(field) if field in self.columns else 0
+        return rows, slot
+
+    def _variables(self) -> _Rows:
+        schema, rows = self._program.schema, []
+        for name, axis in self._program.order:
+            field = schema.field(name)
+            along = max(len(field.shape) - 1, 0) if axis is None else axis
+            rows.append((schema.fields.index(field), self._widths[name], *self._shape(field.shape), along))
+        return rows
+
+    def _parameters(self) -> _Rows:
+        rows, start = [], 0
+        for name, pattern in self._patterns.items():
+            size, axes = math.prod(pattern.stored_shape), {p.axis for p in self.products if p.parameter == name}
+            if pattern.keys is not None or axes - {0}:
+                run_length = 1
+            else:
+                run_length = math.prod(pattern.shape[1:] if axes or len(pattern.shape) > 1 else pattern.shape)
+            key_slot = _PATTERN_SLOTS * len(self.products) + self.keyed.index(name) if name in self.keyed else NO_SLOT
+            rows.append((start, size, max(run_length, 1), math.prod(pattern.shape), key_slot))
+            start += size
+        return rows
+
+    def _products(self, dtype: np.dtype[Any]) -> _Rows:
+        schema, rows = self._program.schema, []
+        for number, (features, name, axis) in enumerate(self.products):
+            matrix = self._patterns[name].matrix(axis)
+            place = schema.fields.index(schema.field(features)), [*self._patterns].index(name)
+            stride = padded_width(matrix.columns, dtype)
+            rows.append((*place, matrix.columns, matrix.entries_by_feature()[3], stride, _PATTERN_SLOTS * number))
+        return rows
+
+    def _group_rows(self, dtype: np.dtype[Any]) -> int:
+        """Each group passes over the parameters that are read as dense arrays, so it is at least as large as those."""
+        lengths = [
+            [1 if extent in self.sizes else self._vocabulary.extent(extent) for extent in shape]
+            for shape in self._program.widest
+        ]
+        width = max([self.labels, *map(math.prod, lengths)])
+        dense = sum(math.prod(self._patterns[name].shape) for each in self.functions for name in each.parameters)
+        return max(1, max(_GROUP_BYTES // dtype.itemsize, dense) // width)
+
+
+def slot_count(field: Field) -> int:
+    """How many arrays a column is: sparse features have their starts, ids and scales."""
+    return 3 if field.kind == "features" else 1
+
+
+def _structs(declaration: Struct, rows: _Rows) -> Array:
+    return np.array(rows, declaration.dtype())

@@ -1,0 +1,138 @@
+/* The entry points that run a model on many samples in one call: a query, a loss with its gradient, and the oracle.
+ *
+ * Each goes through the samples a group at a time, with the steps of passes.h. model.h describes the arguments. It is
+ * built together with a structure's header, which defines what inference/native_solver.h declares.
+ *
+ * Where a group needs the Python path, they stop, and give it and all later samples the value NaN. */
+#ifndef EBM_DRIVER_H
+#define EBM_DRIVER_H
+
+#include "passes.h"
+
+/* Ends an entry point, which has finished the first `done` samples. */
+static int finish(Session *session, int status, double *values, int64_t done) {
+  for (int64_t sample = done; sample < session->count; sample++) values[sample] = NAN;
+  return end_session(session, status == EBM_DECLINED ? EBM_OK : status);
+}
+
+static int query_all(Session *session, const Query *query, double *values, int32_t *labels, real *marginals,
+                     int64_t *done) {
+  start_session(session);
+  for (int64_t position = 0; *done < session->count; position += session->layout.size) {
+    const int64_t end = end_of_group(session, NULL, *done, session->count);
+    Pass *pass;
+    start_group(session, NULL, *done, end);
+    int status = tabulate(session, 0);
+    if (status || (status = start_queries(session, query, 1))) return status;
+    Problem *problem = problem_of(session, 0, 0);
+    if ((status = run_query(session, problem, query, marginals != NULL, values + *done, labels + position, &pass)))
+      return status;
+    if (marginals && !find_marginals(problem, pass, marginals + position * session->model.labels)) return EBM_NO_MEMORY;
+    if (should_stop(session->layout.size * session->model.labels + 1)) return EBM_NO_MEMORY;
+    *done = end;
+  }
+  return EBM_OK;
+}
+
+/* Sets each sample's soft minimum of the energy; for beta = inf the best `labels`, by position; and unless it is NULL,
+ * `marginals`, [positions, labels]. */
+int ebm_query(const Model *model, void *const *patterns, void *const *data, void *const *parameters, int64_t count,
+              int64_t over, double beta, double *values, int32_t *labels, real *marginals) {
+  Session session = {.model = *model, .patterns = patterns, .data = data, .parameters = parameters, .count = count};
+  const Query query = {0, over, beta, beta};
+  int64_t done = 0;
+  if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);
+  const int status = query_all(&session, &query, values, labels, marginals, &done);
+  return finish(&session, status, values, done);
+}
+
+/* Sets each sample's loss. Unless `gradients` is NULL, it adds the gradient of their sum with these weights. */
+int ebm_losses(const Model *model, void *const *patterns, void *const *data, void *const *splits,
+               void *const *parameters, void *const *gradients, int64_t count, const double *weights, double *losses) {
+  int64_t done = 0;
+  GradientSum gradient = {gradients ? gradients[0] : NULL};
+  Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
+                     .gradients = gradients, .count = count, .gradient = gradients ? &gradient : NULL};
+  if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);
+  start_session(&session);
+  const int status = evaluate(&session, NULL, count, weights, losses, &done);
+  return finish(&session, status, losses, done);
+}
+
+/* The functions of oracle.h. Python's path finds out again if memory is short or the user has interrupted. */
+
+static int oracle_evaluate(Oracle *self, int64_t count, const int64_t *samples, const double *weights, double *losses,
+                           GradientSum *gradient) {
+  Session *session = (Session *)self;
+  int64_t done;
+  session->gradient = gradient;
+  if (setjmp(session->failure)) return EBM_NO_MEMORY;
+  return evaluate(session, samples, count, weights, losses, &done) ? EBM_DECLINED : EBM_OK;
+}
+
+static void oracle_refresh(Oracle *self, const Run *runs, int64_t run_count) {
+  refresh_wide_rows((Session *)self, runs, run_count);
+}
+
+static int oracle_tabulate(Oracle *self, int64_t count, const int64_t *samples) {
+  Session *session = (Session *)self;
+  const int64_t terms = session->model.functions->term_count;
+  if (setjmp(session->failure)) return EBM_NO_MEMORY;
+  start_group(session, samples, 0, count);
+  if (tabulate(session, 0)) return EBM_DECLINED;
+  self->table_entries = 0;
+  for (int64_t n = 0; n < terms; n++) self->table_entries += session->tables[n].entries;
+  real *joined = TAKE(session->scratch, real, self->table_entries);
+  self->tables = joined;
+  for (int64_t n = 0; n < terms; joined += session->tables[n++].entries)
+    memcpy(joined, session->tables[n].values, session->tables[n].entries * sizeof *joined);
+  return should_stop(self->table_entries) ? EBM_DECLINED : EBM_OK;
+}
+
+static int oracle_solve(Oracle *self, const double *weights, double *losses, real *cotangents) {
+  Session *session = (Session *)self;
+  session->gradient = NULL;
+  if (setjmp(session->failure)) return EBM_NO_MEMORY;
+  clear_scratch(session->scratch = &session->for_step);
+  for (int64_t number = 1; number < session->model.function_count - 1; number++)
+    if (tabulate(session, number)) return EBM_DECLINED;
+  if (solve(session, weights, losses)) return EBM_DECLINED;
+  const Table *table = session->tables, *end = table + session->model.functions->term_count;
+  for (real *next = cotangents; table < end; next += table++->entries)
+    if (table->cotangent) memcpy(next, table->cotangent, table->entries * sizeof *next);
+    else memset(next, 0, table->entries * sizeof *next);
+  return should_stop(self->table_entries) ? EBM_DECLINED : EBM_OK;
+}
+
+static int oracle_backward(Oracle *self, const real *cotangents, GradientSum *gradient) {
+  Session *session = (Session *)self;
+  session->gradient = gradient;
+  if (setjmp(session->failure)) return EBM_NO_MEMORY;
+  clear_scratch(session->scratch = &session->for_step);
+  for (int64_t n = 0, first = 0; n < session->model.functions->term_count; first += session->tables[n++].entries)
+    session->tables[n].cotangent = (real *)cotangents + first;
+  tables_backward(session, 0);
+  return should_stop(self->table_entries) ? EBM_DECLINED : EBM_OK;
+}
+
+void ebm_close_oracle(Oracle *oracle) {
+  end_session((Session *)oracle, EBM_OK);
+  free(oracle);
+}
+
+/* Sets `address` to that of a new oracle. All that the arguments point to, but the struct itself, must outlive it. */
+int ebm_open_oracle(const Model *model, void *const *patterns, void *const *data, void *const *splits,
+                    void *const *parameters, int64_t count, uint64_t *address) {
+  Session *volatile session = malloc(sizeof *session);
+  if (!session) return EBM_NO_MEMORY;
+  *session = (Session){.oracle = {.evaluate = oracle_evaluate, .refresh = oracle_refresh, .tabulate = oracle_tabulate,
+                                  .solve = oracle_solve, .backward = oracle_backward},
+                       .model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
+                       .count = count};
+  if (setjmp(session->failure)) return ebm_close_oracle(&session->oracle), EBM_NO_MEMORY;
+  start_session(session);
+  *address = (uintptr_t)session;
+  return EBM_OK;
+}
+
+#endif

@@ -1,0 +1,271 @@
+"""A model whose queries or loss run in one call into C, and the arguments of those calls.
+
+The *driver* (driver.h) calls the model's generated functions and its structure's solver. model.h describes its tables
+of pointers. A *point* is the parameters' values. A *product* is one of sparse features and a parameter, and its *wide
+rows* are a padded copy of the weights of the features that have many.
+"""
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
+from ebmdsl.backends.interface import Array, Over
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import FeatureRows
+from ebmdsl.inference.layout import known_widths
+from ebmdsl.inference.plan import NativeSolver, Plan
+from ebmdsl.program.program import ENERGY, Loss
+from ebmdsl.runtime.native import native
+from ebmdsl.runtime.native.description import Description, functions_of, sources_of
+from ebmdsl.runtime.native.units import load_units
+from ebmdsl.runtime.parameters import Gradient, ParameterValues
+from ebmdsl.runtime.sparse import Pattern
+
+Answers = tuple[Array, Array, Array | None]
+_contiguous = np.ascontiguousarray
+_INT32, _INT64, _REALS = (In(dtype, optional=True) for dtype in (np.int32, np.int64, REAL))
+_SHARED_TYPES = {"bool": np.dtype(bool), "int": np.dtype(np.int64), "text": np.dtype(np.int64)}
+_SPLIT = (_INT64, _INT32, _REALS, _INT64, _INT64, _INT32, _REALS)
+_PATTERN = (_INT64, _INT64, _INT32, _INT32, _INT64)
+
+
+def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver | None:
+    """The plan's solver in C, if this loss can run in one call; for None, if queries can. It builds nothing."""
+    program, widths = plan.program, known_widths(batch.vocabulary)
+    if batch.kernels.name != "c":
+        return None
+    if not widths or len(widths) < len(program.order) or not min(widths.values()):
+        return None
+    if loss is not None and (loss.is_random or ENERGY not in loss.tables):
+        return None
+    sources = list(sources_of(program, loss).values())
+    solver = plan.refined(widths, sources).native_solver(batch.kernels, widths, sources)
+    return solver if solver and functions_of(program, loss) else None
+
+
+def native_model(plan: Plan, batch: Batch, loss: Loss | None, point: ParameterValues) -> "NativeModel | None":
+    """The native form of this loss, or of the queries for None, if there is one. The plan keeps the last of each."""
+    key = (batch.vocabulary, batch.kernels, *point.patterns.values())
+    known_key, model = plan.cache.get((NativeModel, loss), (None, None))
+    if key != known_key:
+        solver = native_solver(plan, batch, loss)
+        model = solver and NativeModel(plan, batch, loss, point.patterns, solver)
+        plan.cache[NativeModel, loss] = key, model
+    return model  # type: ignore[no-any-return]
+
+
+class NativeModel:
+    """A loss, or the queries on the energy, for one vocabulary, dtype and set of sparse entries.
+
+    It builds its C at its first call.
+    """
+
+    def __init__(
+        self, plan: Plan, batch: Batch, loss: Loss | None, patterns: Mapping[str, Pattern], solver: NativeSolver
+    ) -> None:
+        self._program, self._dtype, self._patterns, self._solver = plan.program, batch.dtype, dict(patterns), solver
+        self._description = described = Description(plan.program, loss, batch.vocabulary, self._patterns)
+        self.library = native.driver_library(batch.dtype, solver.header)
+        self._products = [(p.features, p.parameter, p.axis) for p in described.products]
+        self._computes_on_data = any(function.computes_on_data for function in described.functions)
+        self._reads_text = any(function.reads_text for function in described.functions)
+        self._shared: tuple[list[Array], bool] | None = None
+        self._columns = [(field.name, field.kind) for field in described.columns]
+        self._latents = [field for field in plan.program.schema.discrete if field.role == "latent"]
+        self._outputs = [field.name for field in plan.program.schema.discrete if field.role == "output"]
+        # A formula computes in float64.
+        reals = [batch.dtype] * len(sources_of(plan.program, loss)) + ([np.dtype(np.float64)] if loss else [])
+        self._function_dtypes = reals
+        self._shared_dtypes = [
+            _SHARED_TYPES.get(kind, real)
+            for function, real in zip(described.functions, reals, strict=True)
+            for kind in function.shared_kinds
+        ]
+        columns = {"features": [_INT64, _INT32, _REALS], "real": [_REALS]}
+        data = [_INT64] * len(described.sizes) + [k for _, kind in self._columns for k in columns.get(kind, [_INT64])]
+        sums = [Out(REAL, optional=True)] * (1 + len(self._products) + len(described.inputs))
+        self._data_table = PointerTable("data", data + list(map(In, self._shared_dtypes)), batch.dtype)
+        self._split_table = PointerTable("splits", _SPLIT * len(self._products), batch.dtype)
+        self._parameter_table = PointerTable(
+            "parameters", [_REALS] * (len(patterns) + len(self._products)), batch.dtype
+        )
+        self._gradient_table = PointerTable("gradients", sums, batch.dtype)
+
+    @functools.cached_property
+    def packed(self) -> Packed:
+        """The struct `Model`."""
+        functions = self._description.functions
+        units = load_units(functions, self._function_dtypes, self._dtype)
+        addresses = [
+            (_address(unit.ebm_forward), _address(unit.ebm_backward) if function.has_backward else 0)
+            for function, unit in zip(functions, units, strict=True)
+        ]
+        return self._description.pack(self.library, self._dtype, self._solver.settings(), addresses)
+
+    @functools.cached_property
+    def _fixed_patterns(self) -> Pointers:
+        return self.patterns(will_refresh=False)
+
+    def patterns(self, will_refresh: bool) -> Pointers:
+        """The table `patterns`. With `will_refresh`, it also says where each entry lies in the wide rows."""
+        arrays: list[Array | None] = []
+        for _, name, axis in self._products:
+            matrix = self._patterns[name].matrix(axis)
+            is_kept = will_refresh and matrix.forms is not None
+            arrays += [
+                *matrix.entries_by_feature()[:3],
+                matrix.forms,
+                matrix.wide_places(self._dtype) if is_kept else None,
+            ]
+        keys = [self._patterns[name].keys for name in self._description.keyed]
+        return PointerTable("patterns", _PATTERN * len(self._products) + (_INT64,) * len(keys), self._dtype).pack(
+            arrays + keys
+        )
+
+    def data(self, batch: Batch) -> Pointers | None:
+        """The table `data`; None if the batch has digits that only the Python path would keep."""
+        data, dtype, program = batch.data, self._dtype, self._program
+        if dtype != np.float64 and (program.needs_float64 or batch.needs_float64(program.numeric_fields)):
+            return None
+        if self._shared is None or self._reads_text:
+            self._shared = self._shared_arrays(batch)
+        shared, is_rounded = self._shared
+        arrays: list[Array | None] = [_contiguous(data.sizes[name], np.int64) for name in self._description.sizes]
+        for name, kind in self._columns:
+            column = data.columns[name]
+            if kind == "features":
+                arrays += (
+                    column.starts,
+                    column.ids,
+                    None if column.scales is None else _contiguous(column.scales, dtype),
+                )
+            elif kind == "real":
+                is_rounded |= column.itemsize > dtype.itemsize
+                arrays.append(_contiguous(column, dtype))
+            else:
+                arrays.append(_contiguous(column, np.int64))
+        return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays + shared)
+
+    def _shared_arrays(self, batch: Batch) -> tuple[list[Array], bool]:
+        """What the functions share between samples, and whether any of it had to be rounded."""
+        with np.errstate(all="ignore"):
+            found = [
+                np.asarray(x) for each in self._description.functions if each.shared for x in each.shared(batch)[0]
+            ]
+            arrays = [np.array(x, dtype, order="C") for x, dtype in zip(found, self._shared_dtypes, strict=True)]
+        return arrays, not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(found, arrays, strict=True))
+
+    def splits(self, batch: Batch) -> Pointers:
+        """The table `splits`, which repays its making if the batch is evaluated again."""
+        arrays: list[Array | None] = []
+        for features, name, axis in self._products:
+            if (matrix := self._patterns[name].matrix(axis)).forms is None:
+                arrays += [None] * len(_SPLIT)
+                continue
+            p = matrix.product(name, batch.column(features), self._dtype, batch.kernels)
+            starts = np.searchsorted(p.single_places, np.arange(len(p.wide_starts)) * p.columns)
+            arrays += (
+                p.wide_starts,
+                p.wide_rows,
+                p.wide_scales,
+                starts,
+                p.single_places,
+                p.single_entries,
+                p.single_scales,
+            )
+        return self._split_table.pack(arrays)
+
+    def parameters(self, values: Sequence[Array], wide_rows: Sequence[Array | None]) -> Pointers:
+        """The table `parameters`."""
+        return self._parameter_table.pack([*values, *wide_rows])
+
+    def own_wide_rows(self, values: Mapping[str, Array]) -> list[Array | None]:
+        """New wide rows for each product with a sparse parameter. A dense one is read in place."""
+        matrices = ((name, self._patterns[name].matrix(axis)) for _, name, axis in self._products)
+        return [None if matrix.forms is None else matrix.wide_rows(values[name]) for name, matrix in matrices]
+
+    def _wide_rows(self, batch: Batch, point: ParameterValues) -> list[Array | None]:
+        """The point's wide rows for each product, unless a dense parameter has more rows than the batch reads."""
+        found = []
+        for features, name, axis in self._products:
+            pattern, rows = self._patterns[name], batch.data.columns[features]
+            assert isinstance(rows, FeatureRows)
+            is_worth_it = pattern.keys is not None or len(rows.ids) >= pattern.shape[axis]
+            found.append(point.wide_rows(name, axis) if is_worth_it else None)
+        return found
+
+    def bound_to(self, batch: Batch) -> "NativeBlock | None":
+        """The calls on this batch; None if it has no samples, or needs the Python path."""
+        data = self.data(batch) if batch.count else None
+        return None if data is None else NativeBlock(self, batch, data)
+
+    def query(
+        self, block: "NativeBlock", point: ParameterValues, over: Over, beta: float, with_marginals: bool
+    ) -> Answers:
+        """See `NativeBlock.query`."""
+        batch, size = block.batch, 0
+        for name in self._outputs:
+            size += batch.data.columns[name].size
+        for field in self._latents:
+            size += int(batch.data.counts(field.shape).sum())
+        values, labels = np.empty(count := batch.count), np.empty(size, np.int32)
+        marginals = np.empty((size, self._description.labels), self._dtype) if with_marginals else None
+        parameters = self._parameter_table.pack([*point.values.values(), *self._wide_rows(batch, point)])
+        self.library.call(
+            native.RUN_QUERY,
+            *(self.packed, self._fixed_patterns, block.data, parameters),
+            *(count, native.OVER[over], beta, values, labels, marginals),
+        )
+        return values, labels, marginals
+
+    def losses(
+        self, block: "NativeBlock", point: ParameterValues, gradient: Gradient | None, weights: Array | None
+    ) -> Array:
+        """See `NativeBlock.losses`."""
+        batch = block.batch
+        wide_rows, sums, losses = self._wide_rows(batch, point), None, np.empty(batch.count)
+        if gradient is not None:
+            pairs = zip(self._products, wide_rows, strict=True)
+            of_rows = [None if rows is None else gradient.wide_rows(name, axis) for (_, name, axis), rows in pairs]
+            of_inputs = [gradient.input_sums(batch, field.name) for field in self._description.inputs]
+            sums = self._gradient_table.pack([gradient.sums, *of_rows, *of_inputs])
+            weights = _contiguous(weights, np.float64)
+            assert weights.shape == losses.shape
+        parameters = self._parameter_table.pack([*point.values.values(), *wide_rows])
+        self.library.call(
+            native.RUN_LOSSES,
+            *(self.packed, self._fixed_patterns, block.data, block.splits if self._products else None),
+            *(parameters, sums, batch.count, weights, losses),
+        )
+        return losses
+
+
+class NativeBlock:
+    """A native model with the data of one batch.
+
+    The values of a call are NaN from the first sample on that needs the Python path.
+    """
+
+    def __init__(self, model: NativeModel, batch: Batch, data: Pointers) -> None:
+        self.model, self.batch, self.data = model, batch, data
+
+    @functools.cached_property
+    def splits(self) -> Pointers:
+        """The table `splits`."""
+        return self.model.splits(self.batch)
+
+    def query(self, point: ParameterValues, over: Over, beta: float, with_marginals: bool) -> Answers:
+        """Each sample's soft minimum; for beta = inf the best labels, by position; and the marginals if asked for."""
+        return self.model.query(self, point, over, beta, with_marginals)
+
+    def losses(self, point: ParameterValues, gradient: Gradient | None, weights: Array | None) -> Array:
+        """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`."""
+        return self.model.losses(self, point, gradient, weights)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,116 @@
+"""The declarations of the driver's structs (model.h) and entry points (driver.h), and the library that holds them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import DOUBLE, INT64, POINTERS, REAL, UINT64, Function, In, Library, Out, Struct, handle
+from ebmdsl.backends.c_source import specialised
+
+NO_SLOT = -1
+OVER = {"all": 0, "truth": 1, "wrong": 2}  # as in inference/native_solver.h
+
+
+def _integers(name: str, fields: str) -> Struct:
+    return Struct(name, **dict.fromkeys(fields.split(), INT64))
+
+
+FIELD = _integers("Field", "slot row_bytes first_extent rank gradient_slot gradient_width")
+VARIABLE = _integers("Variable", "field width first_extent rank axis")
+PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
+PRODUCT = _integers("Product", "field parameter width step stride first_slot")
+TERM = _integers("Term", "arity is_shared may_overflow first_variable")
+FUNCTION = Struct(
+    "Function",
+    forward=UINT64,
+    backward=UINT64,
+    first_term=INT64,
+    term_count=INT64,
+    index_count=INT64,
+    first_shared=INT64,
+    first_product=INT64,
+)
+PART = Struct("Part", problem=INT64, function=INT64, scale=DOUBLE)
+QUERY = Struct("Query", problem=INT64, over=INT64, beta=DOUBLE, sharpness=DOUBLE)
+MODEL = Struct(
+    "Model",
+    size_count=INT64,
+    field_count=INT64,
+    variable_count=INT64,
+    parameter_count=INT64,
+    product_count=INT64,
+    function_count=INT64,
+    term_count=INT64,
+    part_count=INT64,
+    problem_count=INT64,
+    query_count=INT64,
+    group_rows=INT64,
+    labels=INT64,
+    settings=In(np.uint64),
+    extents=In(np.int64),
+    term_variables=In(np.int64),
+    fields=In(FIELD),
+    variables=In(VARIABLE),
+    parameters=In(PARAMETER),
+    products=In(PRODUCT),
+    terms=In(TERM),
+    functions=In(FUNCTION),
+    parts=In(PART),
+    queries=In(QUERY),
+)
+
+RUN_QUERY = Function(
+    "ebm_query",
+    model=MODEL,
+    patterns=POINTERS,
+    data=POINTERS,
+    parameters=POINTERS,
+    count=INT64,
+    over=INT64,
+    beta=DOUBLE,
+    values=Out(np.float64),
+    labels=Out(np.int32),
+    marginals=Out(REAL, optional=True),
+)
+RUN_LOSSES = Function(
+    "ebm_losses",
+    model=MODEL,
+    patterns=POINTERS,
+    data=POINTERS,
+    splits=POINTERS,
+    parameters=POINTERS,
+    gradients=POINTERS,
+    count=INT64,
+    weights=In(np.float64, optional=True),
+    losses=Out(np.float64),
+)
+OPEN_ORACLE = Function(
+    "ebm_open_oracle",
+    model=MODEL,
+    patterns=POINTERS,
+    data=POINTERS,
+    splits=POINTERS,
+    parameters=POINTERS,
+    count=INT64,
+    address=Out(np.uint64),
+)
+CLOSE_ORACLE = Function("ebm_close_oracle", is_void=True, oracle=handle("Oracle"))
+_ENTRY_POINTS = (
+    RUN_QUERY,
+    RUN_LOSSES,
+    OPEN_ORACLE,
+    CLOSE_ORACLE,
+)  # the products that it includes are not called from Python
+
+
+def driver_source(dtype: np.dtype[Any], header: str) -> str:
+    """The C of the driver, with a structure's `header`; see `NativeSolver`."""
+    return specialised(dtype, "runtime/native/driver.h", header)
+
+
+@functools.cache
+def driver_library(dtype: np.dtype[Any], header: str) -> Library:
+    """The driver for one structure, which is built at its first call."""
+    return Library(functools.cache(lambda: driver_source(dtype, header)), dtype, build, [_ENTRY_POINTS])

@@ -1,0 +1,40 @@
+"""Opening the oracle of oracle.h: a loss and its gradient on prepared samples, for optimisers whose steps run in C."""
+
+import weakref
+
+import numpy as np
+
+from ebmdsl.backends.c_calls import Pointers
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.inference.plan import Plan
+from ebmdsl.program.program import Loss
+from ebmdsl.runtime.native import native
+from ebmdsl.runtime.native.model import NativeModel, native_model, native_solver
+from ebmdsl.runtime.parameters import ParameterValues
+
+
+class NativeOracle:
+    """Owns a C `Oracle`, which lies at `address` for as long as this object lives."""
+
+    def __init__(self, model: NativeModel, batch: Batch, data: Pointers, values: dict[str, Array]) -> None:
+        parameters = model.parameters(list(values.values()), model.own_wide_rows(values))
+        self._arguments = model.packed, model.patterns(will_refresh=True), data, model.splits(batch), parameters
+        model.library.call(native.OPEN_ORACLE, *self._arguments, batch.count, address := np.zeros(1, np.uint64))
+        self.address = int(address[0])
+        weakref.finalize(self, model.library.release, native.CLOSE_ORACLE, self.address).atexit = False
+
+
+def has_oracle(plan: Plan, batch: Batch, loss: Loss) -> bool:
+    """Whether this loss can run in C. It builds nothing, and `open_oracle` may still refuse the batch's numbers."""
+    return native_solver(plan, batch, loss) is not None
+
+
+def open_oracle(plan: Plan, batch: Batch, loss: Loss, point: ParameterValues, flat: Array) -> NativeOracle | None:
+    """An oracle for the batch's samples, which reads the parameters from `flat`, laid out as `point.vector()`.
+
+    Returns None if the loss has no native form, or if the batch needs more digits than the parameters have.
+    """
+    model = native_model(plan, batch, loss, point) if point.dtype == batch.dtype else None
+    data = None if model is None else model.data(batch)
+    return None if model is None or data is None else NativeOracle(model, batch, data, point.split(flat))

@@ -1,0 +1,206 @@
+/* The steps for one group of samples: tables, queries, the loss's formula, and each of those backward.
+ *
+ * They do what block.py and block_loss.py do. A step that meets anything unusual returns EBM_DECLINED before any
+ * gradient has been added to, so that Python can take over and report it. model.h has the structs. */
+#ifndef EBM_PASSES_H
+#define EBM_PASSES_H
+
+#include "feature_products.h"
+
+typedef int Generated(Frame *);
+#define CALL(address, frame) ((Generated *)(uintptr_t)(address))(frame)
+
+static void *allocate(Frame *frame, int64_t bytes) {
+  return scratch_alloc(((Session *)frame->session)->scratch, bytes);
+}
+
+static const Driver DRIVER = {allocate, multiply, feature_product, add_gradient, add_product_gradient,
+                              add_feature_gradient, add_input_gradient};
+
+/* Makes what lasts from group to group. The model, the tables of pointers and `count` must be set. */
+static void start_session(Session *session) {
+  const Model *model = &session->model;
+  Scratch *scratch = &session->lasting;
+  session->lasting.failure = session->for_group.failure = session->for_step.failure = &session->failure;
+  find_starts(session);
+  session->group.sizes = TAKE(scratch, const int64_t *, model->size_count);
+  session->group.columns = TAKE_ZEROS(scratch, const void *, model->field_count);
+  session->dense_parameters = TAKE(scratch, const real *, model->parameter_count);
+  for (int64_t number = 0; number < model->parameter_count; number++)
+    session->dense_parameters[number] = model->parameters[number].key_slot == NO_SLOT
+                                            ? session->parameters[number]
+                                            : TAKE_ZEROS(scratch, real, model->parameters[number].dense_size);
+  session->tables = TAKE(scratch, Table, model->term_count);
+  session->summaries = TAKE(scratch, TableSummary, model->term_count);
+  session->frames = TAKE(scratch, Frame, model->function_count);
+  for (int64_t number = 0; number < model->function_count; number++) {
+    const Function *function = model->functions + number;
+    session->frames[number] = (Frame){
+        .driver = &DRIVER, .session = session, .first_product = function->first_product,
+        .sizes = session->group.sizes, .columns = session->group.columns, .parameters = session->dense_parameters,
+        .shared = (const void *const *)session->data + function->first_shared,
+        .indices = TAKE(scratch, const int64_t *, function->index_count),
+        .lengths = TAKE(scratch, int64_t, function->index_count),
+        .values = TAKE(scratch, const void *, function->term_count + 1),
+        .query_gradients = TAKE(scratch, const double *, model->query_count)};
+  }
+}
+
+/* Frees all its memory, and returns `status` so that an entry point can end with this call. */
+static int end_session(Session *session, int status) {
+  free_scratch(&session->lasting), free_scratch(&session->for_group), free_scratch(&session->for_step);
+  return status;
+}
+
+/* Turns to a group of samples, as `select_group` takes them. */
+static void start_group(Session *session, const int64_t *samples, int64_t first, int64_t end) {
+  const Model *model = &session->model;
+  select_group(session, samples, first, end);
+  for (int64_t number = 0; number < model->parameter_count; number++) {
+    const Parameter *parameter = model->parameters + number;
+    if (parameter->key_slot == NO_SLOT) continue;
+    const int64_t *keys = session->patterns[parameter->key_slot];
+    real *dense = (real *)session->dense_parameters[number], *stored = session->parameters[number];
+    for (int64_t entry = 0; entry < parameter->size; entry++) dense[keys[entry]] = stored[entry];
+  }
+}
+
+/* Computes the tables of the energy or a cost. */
+static int tabulate(Session *session, int64_t number) {
+  const Model *model = &session->model;
+  const Function *function = model->functions + number;
+  Frame *frame = session->frames + number;
+  frame->count = session->group.count;
+  if (CALL(function->forward, frame)) return EBM_DECLINED;
+  const int64_t **indices = frame->indices;
+  for (int64_t n = 0; n < function->term_count; n++) {
+    const Term *term = model->terms + function->first_term + n;
+    const int64_t *variables = model->term_variables + term->first_variable;
+    const int64_t instances = frame->lengths[indices - frame->indices], rows = term->is_shared ? 1 : instances;
+    int64_t width = 1;
+    for (int64_t slot = 0; slot < term->arity; slot++) width *= model->variables[variables[slot]].width;
+    session->tables[function->first_term + n] = (Table){
+        term->arity, term->is_shared, instances, rows * width, variables, indices[0], indices + 1, frame->values[n]};
+    session->summaries[function->first_term + n] = (TableSummary){frame->values[n], rows, width, (int)term->is_shared};
+    indices += 1 + term->arity;
+  }
+  return EBM_OK;
+}
+
+/* Checks that all tables hold energies, with digits enough for these queries, and lays the variables out. */
+static int start_queries(Session *session, const Query *queries, int64_t count) {
+  const Model *model = &session->model;
+  for (int64_t n = 0; n < model->term_count; n++) {
+    const Range range = session->summaries[n].range = range_of(session->tables[n].values, session->tables[n].entries);
+    if (range.is_invalid || (!EBM_DOUBLE && range.has_inf && model->terms[n].may_overflow)) return EBM_DECLINED;
+    session->tables[n].cotangent = session->tables[n].kept = NULL;
+  }
+  for (int64_t n = 0; n < count && !EBM_DOUBLE; n++)
+    if ((!n || queries[n].sharpness != queries[n - 1].sharpness) &&
+        tables_need_float64(session->summaries, model->term_count, queries[n].sharpness))
+      return EBM_DECLINED;
+  session->layout = lay_out(session->scratch, &session->group, model->variables, model->variable_count, model->extents);
+  return session->layout.size * model->labels > MOST_ENTRIES ? EBM_DECLINED : EBM_OK;
+}
+
+/* One of the model's weighted sums of tables; NULL if a scale would turn an inf into no energy. */
+static Problem *problem_of(Session *session, int64_t number, int wants_all_gradients) {
+  const Model *model = &session->model;
+  int64_t count = 0;
+  Summand *summands = TAKE(session->scratch, Summand, model->term_count);
+  for (const Part *part = model->parts; part < model->parts + model->part_count; part++) {
+    const Function *function = model->functions + part->function;
+    const int has_gradient = wants_all_gradients ? function->backward != 0 : part->function == 0;
+    if (part->problem != number) continue;
+    for (int64_t n = function->first_term; n < function->first_term + function->term_count; n++) {
+      if (part->scale <= 0 && session->summaries[n].range.has_inf) return NULL;
+      summands[count++] = (Summand){session->tables + n, (real)part->scale, has_gradient};
+    }
+  }
+  return open_problem(session->scratch, model->settings, &session->layout, summands, count);
+}
+
+/* Answers a query. Only the set `wrong` may be empty. */
+static int run_query(Session *session, Problem *problem, const Query *query, int is_differentiable, double *values,
+                     int32_t *labels, Pass **pass) {
+  memset(labels, 0, session->layout.size * sizeof *labels);
+  if (!(*pass = reduce(problem, query->over, query->beta, is_differentiable, values, labels))) return EBM_NO_MEMORY;
+  for (int64_t sample = 0; sample < session->group.count; sample++)
+    if (!isfinite(values[sample]) && !(query->over == QUERY_WRONG && values[sample] == INF)) return EBM_DECLINED;
+  return EBM_OK;
+}
+
+/* Sets the losses from the tables. With `weights`, it also sets the tables' cotangents: those of the energy alone if
+ * the session has no gradient. */
+static int solve(Session *session, const double *weights, double *losses) {
+  const Model *model = &session->model;
+  Scratch *scratch = session->scratch;
+  const int64_t count = session->group.count;
+  int status = start_queries(session, model->queries, model->query_count);
+  if (status) return status;
+  Problem **problems = TAKE(scratch, Problem *, model->problem_count);
+  for (int64_t n = 0; n < model->problem_count; n++)
+    if (!(problems[n] = problem_of(session, n, session->gradient != NULL))) return EBM_DECLINED;
+  Pass **passes = TAKE(scratch, Pass *, model->query_count);
+  double **values = TAKE(scratch, double *, model->query_count);
+  for (int64_t n = 0; n < model->query_count; n++) {
+    const Query *query = model->queries + n;
+    int32_t *labels = TAKE(scratch, int32_t, session->layout.size);
+    values[n] = TAKE(scratch, double, count);
+    if ((status = run_query(session, problems[query->problem], query, weights != NULL, values[n], labels, passes + n)))
+      return status;
+  }
+  const Function *formula = model->functions + model->function_count - 1;
+  Frame *frame = session->frames + model->function_count - 1;
+  frame->count = count, frame->queries = (const double *const *)values;
+  if (CALL(formula->forward, frame)) return EBM_DECLINED;
+  for (int64_t sample = 0; sample < count; sample++)
+    if (!isfinite(losses[sample] = ((const double *)frame->values[0])[sample])) return EBM_DECLINED;
+  if (!weights) return EBM_OK;
+
+  frame->cotangents = (const void *const *)&weights;
+  CALL(formula->backward, frame);
+  for (int64_t n = 0; n < model->query_count; n++) {
+    int64_t sample = 0;
+    while (sample < count && frame->query_gradients[n][sample] == 0) sample++;
+    if (sample < count && !reduce_backward(problems[model->queries[n].problem], passes[n], frame->query_gradients[n]))
+      return EBM_NO_MEMORY;
+  }
+  for (int64_t n = 0; n < model->problem_count; n++) add_cotangents(problems[n]);
+  return EBM_OK;
+}
+
+/* Carries the cotangents of the energy's tables, or a cost's, on to the gradient. */
+static void tables_backward(Session *session, int64_t number) {
+  const Function *function = session->model.functions + number;
+  const Table *tables = session->tables + function->first_term;
+  int is_needed = 0;
+  for (int64_t n = 0; n < function->term_count && !is_needed; n++)
+    is_needed = tables[n].cotangent && !is_all_zero(tables[n].cotangent, tables[n].entries);
+  if (!is_needed || !function->backward) return;
+  const void **cotangents = TAKE(session->scratch, const void *, function->term_count);
+  for (int64_t n = 0; n < function->term_count; n++)
+    cotangents[n] = tables[n].cotangent ? tables[n].cotangent : TAKE_ZEROS(session->scratch, real, tables[n].entries);
+  session->frames[number].cotangents = cotangents;
+  CALL(function->backward, session->frames + number);
+}
+
+/* The losses of a list of samples, or of all for NULL, and their gradient if the session has one. `done` counts those
+ * that are finished. */
+static int evaluate(Session *session, const int64_t *samples, int64_t count, const double *weights, double *losses,
+                    int64_t *done) {
+  const int64_t sources = session->model.function_count - 1;
+  for (*done = 0; *done < count;) {
+    const int64_t first = *done, end = count == 1 ? 1 : end_of_group(session, samples, first, count);
+    int status = EBM_OK;
+    start_group(session, samples, first, end);
+    for (int64_t number = 0; number < sources && !status; number++) status = tabulate(session, number);
+    if (status || (status = solve(session, session->gradient ? weights + first : NULL, losses + first))) return status;
+    for (int64_t number = 0; number < sources && session->gradient; number++) tables_backward(session, number);
+    if (should_stop(session->layout.size * session->model.labels + 1)) return EBM_NO_MEMORY;
+    *done = end;
+  }
+  return EBM_OK;
+}
+
+#endif

@@ -1,0 +1,98 @@
+"""The energy of one block as a `Problem` whose minima, sums and marginals each take one call into C.
+
+Any other query, and any that the call declines, goes to the plan's own problem, which is made only then.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.problem import Problem, RandomState, Solver
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ebmdsl.backends.interface import Array, Over
+    from ebmdsl.inference.layout import FactorTables, Instances, Layout
+    from ebmdsl.inference.tables import Evaluated
+    from ebmdsl.program.program import Query
+    from ebmdsl.runtime.native.model import NativeBlock
+    from ebmdsl.runtime.parameters import ParameterValues
+
+
+class NativeProblem(Problem, Solver):
+    """It is its own solver. `general` makes the plan's problem for the same energy."""
+
+    def __init__(
+        self, layout: Layout, block: NativeBlock, point: ParameterValues, general: Callable[[], Problem]
+    ) -> None:
+        self.layout, self._block, self._point, self._make_general = layout, block, point, general
+        self._differentiable: list[tuple[Outcome, Over, float, Array]] = []  # each with its query and its marginals
+
+    @functools.cached_property
+    def _general(self) -> Problem:
+        return self._make_general()
+
+    @property
+    def solver(self) -> Solver:
+        return self
+
+    def _natively(self, over: Over, beta: float, differentiable: bool) -> Outcome | None:
+        values, labels, marginals = self._block.query(self._point, over, beta, differentiable)
+        if math.isnan(values[-1]):
+            return None
+        outcome = Outcome.exactly(values, labels)
+        if marginals is not None:
+            self._differentiable.append((outcome, over, beta, marginals))
+        return outcome
+
+    def predict(self, over: Over, latent_beta: float) -> Outcome:
+        outcome = self._natively(over, math.inf, False) if latent_beta == math.inf else None
+        return outcome or self._general.predict(over, latent_beta)
+
+    def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
+        return self._natively(over, beta, differentiable) or self._general.solver.reduce(over, beta, differentiable)
+
+    def marginals(self, outcome: Outcome) -> dict[str, Array]:
+        for known, _, _, rows in self._differentiable:
+            if known is outcome:
+                return {name: self.layout.by_element(name, rows) for name in self.layout.fields}
+        return self._general.solver.marginals(outcome)
+
+    def backward(self, outcome: Outcome, weights: Array) -> None:
+        for known, over, beta, _ in self._differentiable:
+            if known is outcome:  # the call kept nothing for a backward pass
+                outcome = self._general.solver.reduce(over, beta, True)
+        self._general.backward(outcome, weights)
+
+    def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
+        return self._general.clip(outcome, over, beta) if outcome.approximations else outcome
+
+    @property
+    def factor_tables(self) -> FactorTables | None:
+        return self._general.factor_tables
+
+    def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
+        return self._general.ask(query, differentiable, random_state)
+
+    def table_gradients(self) -> Iterable[tuple[Evaluated, list[Array]]]:
+        return self._general.table_gradients()
+
+    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        return self._general.solver.draw(over, beta, count, streams)
+
+    def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:
+        return self._general.factor_marginals(over, beta)
+
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        return self._general.best(over, count, latent_beta)
+
+    def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
+        return self._general.free_energy_bounds(over, beta)
+
+    def why_forbidden(self, sample: int, over: Over) -> str:
+        return self._general.why_forbidden(sample, over)

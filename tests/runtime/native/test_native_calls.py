@@ -1,0 +1,154 @@
+"""Queries and losses that run in one native call, against the NumPy back end."""
+
+import functools
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import ebmdsl
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.native import description
+from tests.support.native_models import MODELS, randomise, samples
+from tests.support.oracles import Oracle
+
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
+each_model = pytest.mark.parametrize("name", MODELS)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_groups():
+    with mock.patch.object(description, "_GROUP_BYTES", 2048):
+        yield
+
+
+def both(source):
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        return [ebmdsl.compile(source=source, backend=backend, threads=1) for backend in ("c", "numpy")]
+
+
+@functools.cache
+def pair(name):
+    return [randomise(model, name) for model in both(MODELS[name])]
+
+
+def only_in_c():
+    """Meanwhile, no table may be computed by way of Python."""
+    return mock.patch.object(Block, "tabulate", side_effect=AssertionError("the native call declined"))
+
+
+def same_loss(ours, expected):
+    assert_allclose(ours[0], expected[0], **TOLERANCE)
+    for name, gradient in expected[1].items():
+        assert_allclose(ours[1][name], gradient, **TOLERANCE, err_msg=name)
+
+
+@each_model
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 999), count=st.sampled_from([1, 3, 40, 150]))
+def test_one_call_gives_what_numpy_does(name, seed, count):
+    (native, reference), data = pair(name), samples(name, count, np.random.default_rng(seed))
+    inputs = ["x"] if name == "linked" else []
+
+    def results(model):
+        weighted = model.read(data, weights=np.arange(1, count + 1))
+        answers, marginals = model.predict(data, latents="min"), model.marginals(data, beta=0.5, clamp=seed % 2)
+        numbers = [[answer.energy for answer in answers], model.energy(data), model.free_energy(data, beta=2)]
+        rows = [array for sample in marginals for array in sample.values()]
+        return model.loss_and_grad(weighted, inputs=inputs), answers, numbers + rows
+
+    with only_in_c():
+        loss, answers, numbers = results(native)
+    expected = results(reference)
+    same_loss(loss, expected[0])
+    assert answers == expected[1]
+    for ours, theirs in zip(numbers, expected[2], strict=True):
+        assert_allclose(ours, theirs, **TOLERANCE)
+
+
+def test_the_gradient_agrees_with_finite_differences(monkeypatch):
+    monkeypatch.setenv("EBMDSL_GENERATE", "always")
+    native, data = pair("linked")[0], samples("linked", 4, np.random.default_rng(0))
+    with only_in_c():
+        assert max(native.check_gradients(data).values()) < 1e-6
+
+
+@each_model
+def test_the_oracle_serves_any_list_of_samples(name):
+    (native, reference), random = pair(name), np.random.default_rng(1)
+    oracle = Oracle(native, data := samples(name, 60, random))
+    engine, point = reference.engine, reference.engine.parameter_values()
+    for chosen in ([7], [3, 4, 5, 0, 59, 3], random.permutation(60)):
+        weights = random.random(len(chosen))
+        status, losses, gradient = oracle.evaluate(chosen, weights)
+        blocks = engine.prepare(reference.read([data[n] for n in chosen], weights=weights), False).blocks
+        expected = engine.objective(engine.loss(None)).evaluate(blocks, point.at(oracle.flat.copy()), 1)
+        assert status == 0
+        assert_allclose(weights @ losses, expected.value, **TOLERANCE)
+        assert_allclose(gradient.sums, expected.gradient, **TOLERANCE)
+        listed = np.concatenate([np.zeros(0, int), *(start + np.arange(length) for start, length in gradient.runs)])
+        assert len(set(listed)) == len(listed) and set(np.flatnonzero(gradient.sums)) <= set(listed)
+        if name != "linked":  # whose formula and cost have parameters of their own
+            _, _, same_losses, same_gradient = oracle.in_three_steps(chosen, weights)
+            assert_allclose(same_losses, losses, **TOLERANCE)
+            assert_allclose(same_gradient.sums, gradient.sums, **TOLERANCE)
+        oracle.flat -= 0.1 * gradient.sums
+        oracle.refresh(gradient.runs if len(chosen) < 6 else None)
+
+
+def test_a_hinge_touches_two_rows_of_the_weights():
+    native, data = pair("classes")[0], samples("classes", 9, np.random.default_rng(2))
+    wrong = next(n for n, answer in enumerate(native.predict(data)) if answer["y"] != data[n]["y"])
+    tables, cotangents, (loss,), gradient = Oracle(native, data).in_three_steps([wrong], np.ones(1))
+    assert sorted(gradient.runs[:, 1]) == [7, 40, 40]
+    assert_allclose(cotangents @ tables + 1, loss, **TOLERANCE)
+
+
+def test_a_sample_that_needs_float64_goes_to_python_with_those_after_it():
+    data = samples("classes", 300, np.random.default_rng(3))
+    data[200]["x"] = np.linspace(-900, 900, 40, dtype=np.float32)
+    native, reference = pair("classes")
+    same_loss(native.loss_and_grad(data), reference.loss_and_grad(data))
+    assert_allclose(native.energy(data), reference.energy(data), rtol=1e-9)
+    assert Oracle(native, data).evaluate([200], np.ones(1))[0] == 2
+
+
+def test_data_that_float32_would_round_keeps_its_digits():
+    source = "input x : real[2]\noutput y : 2\nparam w = 1\nfactor f: w * y * (x[0] - x[1]) * 1000"
+    native, _ = both(source)
+    assert native.predict([{"x": [1, 1 + 1e-9]}])[0]["y"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("mixed", lambda model, sample: sample.update(k=np.full(len(sample["k"]), 6))),
+        ("mixed", lambda model, sample: model.params["A"].fill(math.nan)),
+        ("mixed", lambda model, sample: model.params["C"].fill(-math.inf)),
+        ("classes", lambda model, sample: model.params["b"].fill(-math.inf)),
+        ("classes", lambda model, sample: model.params["b"].put(sample["y"], -math.inf)),
+    ],
+)
+def test_faults_are_reported_as_without_it(name, spoil):
+    messages = []
+    for model in both(MODELS[name]):
+        data = samples(name, 90, np.random.default_rng(4))
+        spoil(randomise(model, name), data[70])
+        with pytest.raises(ebmdsl.EbmError) as caught:
+            model.loss_and_grad(data)
+        messages.append((caught.type, str(caught.value)))
+    assert messages[0] == messages[1]
+
+
+def test_other_queries_and_changed_parameters_are_served():
+    native, reference = (randomise(model, "features") for model in both(MODELS["features"]))
+    data = samples("features", 2, np.random.default_rng(5))
+    for change in (0, 1):
+        for model in (native, reference):
+            model.params["S"] = model.params["S"] * (1 - 2 * change)
+            model.params["V"][:] += change * np.arange(13)
+        assert native.predict(data) == reference.predict(data) and native.nbest(data, 3) == reference.nbest(data, 3)
