@@ -43,7 +43,7 @@ INLINE i64 int_power(i64 base, i64 exponent) {
 INLINE i64 to_integer(real x) { return OF_REALS(fabs)(x) < (real)0x1p63 ? (i64)x : -LARGEST_INTEGER - 1; }
 
 INLINE real real_abs(real x) { return OF_REALS(fabs)(x); }
-INLINE real real_sign(real x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
+INLINE real real_sign(real x) { return x != x ? x : (real)((x > 0) - (x < 0)); }
 INLINE real real_floor(real x) { return OF_REALS(floor)(x); }
 INLINE real real_sqrt(real x) { return OF_REALS(sqrt)(x); }
 INLINE real real_sin(real x) { return OF_REALS(sin)(x); }
@@ -54,13 +54,13 @@ INLINE real real_power(real base, real exponent) {
   return exponent == (real)0.5 ? real_sqrt(base) : OF_REALS(pow)(base, exponent);
 }
 
-/* These give NaN if either argument is. */
-INLINE real real_minimum(real a, real b) { return a < b || a != a ? a : b; }
-INLINE real real_maximum(real a, real b) { return a > b || a != a ? a : b; }
-INLINE real real_relu(real x) { return x < 0 ? 0 : x; }
+/* These give NaN if either argument is. They branch only on that, which is easy to predict. */
+INLINE real real_minimum(real a, real b) { return a != a ? a : a < b ? a : b; }
+INLINE real real_maximum(real a, real b) { return a != a ? a : a > b ? a : b; }
+INLINE real real_relu(real x) { return real_maximum(0, x); }
 
 /* The chain rule's product, in which 0 wins over inf and NaN. */
-INLINE real real_times(real a, real b) { return a == 0 || b == 0 ? 0 : a * b; }
+INLINE real real_times(real a, real b) { return a * b != a * b && (a == 0 || b == 0) ? 0 : a * b; }
 
 /* The remainder has the sign of the divisor. */
 INLINE real real_mod(real a, real b) {

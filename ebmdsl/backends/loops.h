@@ -57,6 +57,13 @@ INLINE vec load_within(const real *row, i64 first, i64 length) {
   return is_within(first, length) ? load_first(row + first, length - first) : load_across_start(row, first, length);
 }
 
+/* The same from `first` down. */
+#define REVERSED_LANE(n, unused) (LANES - 1 - n)
+INLINE vec load_backwards(const real *row, i64 first, i64 length) {
+  vec x = load_within(row, first - (LANES - 1), length);
+  return SHUFFLE(x, x, REVERSED_LANE, 0);
+}
+
 /* Writes the first `count` lanes. Unlike a masked store, this is quick on every processor. */
 INLINE void write_first(real *to, vec x, i64 count) {
   if (count >= LANES) {

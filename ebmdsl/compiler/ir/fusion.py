@@ -20,8 +20,10 @@ import itertools
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.scalarise import Scalariser, box_levels, is_lift, lists_rows, row_starts
 from ebmdsl.compiler.ir.tensor import RaggedAxis, Stage, Tensor, axes_of, reads_samples, topological_order
+from ebmdsl.compiler.loops.layout import with_layouts
 from ebmdsl.compiler.loops.nest import identifier
 from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, REDUCTIONS, SEGMENT_REDUCTIONS, TRANSCENDENTAL, Op
+from ebmdsl.compiler.semantics.expr import Stored
 
 _ELEMENTWISE = {*ELEMENTWISE_ARITY, Op.WHERE, Op.TO_REAL, Op.TO_INT}
 _VIEWS = {Op.RELABEL, Op.ARRANGE}
@@ -34,8 +36,8 @@ _SHALLOW = 4
 def with_loops(function: ArrayFunction, everything: bool = False) -> ArrayFunction:
     """The same function, with a LOOPS operation for each stored tensor that a nest can compute.
 
-    NumPy keeps the views, what reads neither samples nor parameters, and what has only a number for each sample. With
-    `everything`, it keeps only the second of those, and arithmetic on single integers.
+    NumPy keeps what reads neither samples nor parameters, and arithmetic on single integers. Unless `everything` is
+    asked for, it also keeps what it does as well: views, a number for each sample, and indices along a single loop.
     """
     function = dataclasses.replace(function, checks=[_counted(function, check) for check in function.checks])
     return function.mapped(_Fusion(function, everything).stored)
@@ -111,6 +113,7 @@ class _Fusion:
         self._numbers = itertools.count(1)
         self.is_wide = functools.cache(self._find_is_wide)
         self._is_constant = functools.cache(self._find_is_constant)
+        self._transposed = functools.cache(self._find_transposed)
         self._chosen: set[Tensor] = set()
         self._choose(function)
 
@@ -165,11 +168,13 @@ class _Fusion:
         if not _has_nest(tensor) or self._is_constant(tensor):
             return False
         axis = tensor.ragged_axis
-        if axis is not None and lists_rows(tensor):
-            return bool(box_levels(axis))
+        if axis is not None and lists_rows(tensor) and not box_levels(axis):
+            return False
         axes = set(axes_of([tensor, *_inlined_operands(tensor)]))
         if self._everything:
             return tensor.op != Op.RELABEL and (bool(axes) or tensor.kind == "real")
+        if axis is not None and tensor.kind != "real" and axes == {axis} and len(box_levels(axis) or ()) < 2:
+            return False
         return not (_is_view(tensor) or tensor.op == Op.IOTA or axes <= {self._builder.samples})
 
     def stored(self, tensor: Tensor) -> Tensor:
@@ -185,8 +190,17 @@ class _Fusion:
         if not self._gains_from_nest(tensor):
             return tensor.with_args(map(self.stored, tensor.args))
         nest = Scalariser(b, tensor, self.is_stored).nest(identifier(tensor.name or tensor.op, next(self._numbers)))
+        nest = with_layouts(nest, self._transposed)
         operands = tuple(self.stored(operand.content) for operand in nest.operands)
         return Tensor(Op.LOOPS, operands, nest, tensor.axes, tensor.kind, tensor.name, tensor.span)
+
+    def _find_transposed(self, operand: Stored, place: int) -> Stored | None:
+        """The operand with one axis moved to the end; None if it has an axis whose length is not known."""
+        tensor, order = operand.content, [*range(place), *range(place + 1, len(operand.axes)), place]
+        if any(axis.length.is_const(-1) for axis in tensor.axes):
+            return None
+        copy = self._builder.arrange(tensor, [tensor.axes[n] for n in order]).called(f"{operand.name}_transposed")
+        return Stored("operand", f"{operand.name}_t", tuple(operand.axes[n] for n in order), "real", content=copy)
 
 
 def _under_views(tensor: Tensor) -> Tensor:

@@ -166,7 +166,10 @@ class _Renderer(ScalarRenderer):
         *outer, last = read.args
         if last.op == Op.WITHIN:
             row, (first, length) = self._address(read.data, (*outer, ex.ZERO)), map(self.scalar, last.args)
-            loads = [f"load_within({row}, {place}, {length})" for place in lanes.shifted(first)]
+            function, sign = (
+                ("load_within", "+") if schedule.step_of(last, lanes.index) > 0 else ("load_backwards", "-")
+            )
+            loads = [f"{function}({row}, {place}, {length})" for place in lanes.shifted(first, sign)]
         else:
             places = lanes.shifted(self._address(read.data, read.args))
             loads = [f"load_first({place}, {count})" for place, count in zip(places, lanes.counts, strict=True)]

@@ -15,8 +15,7 @@ from ebmdsl.compiler.semantics.affine import linear
 from ebmdsl.compiler.semantics.expr import Expr, Index
 
 LANES = 8  # the usual number; the generated source is right for any
-# Guesses at the length of a loop that is not a constant: over the labels or the like, and over a sample's rows.
-_USUAL_LENGTH = 24
+_USUAL_LENGTH = 24  # of a loop whose length is not a constant
 _TRANSCENDENTAL_COST, _SUM_OF_LANES_COST, _LANE_COST, _PACKING_COST = 20, 6, 2, 24
 _BY_LANES = {Op.SIN, Op.COS, Op.FLOOR, Op.FLOOR_DIVIDE, Op.MOD, Op.POWER}
 # More vectors than this at a time would spill registers.
@@ -25,15 +24,19 @@ _MOST_COPIES = 4
 _MOST_COPIED_OPERATIONS = 48
 
 
-def is_consecutive(position: Expr, index: Index) -> bool:
-    """Whether an integer goes up by exactly 1 with the index."""
+def step_of(position: Expr, index: Index) -> int:
+    """1 or -1 if an integer goes up or down by exactly 1 with the index, and otherwise 0."""
     form = linear(position)
-    return form.pop(ex.index(index), 0) == 1 and not any(index in atom.free for atom in form)
+    step = form.pop(ex.index(index), 0)
+    return step if abs(step) == 1 and not any(index in atom.free for atom in form) else 0
 
 
 def is_contiguous(indices: tuple[Expr, ...], index: Index) -> bool:
     """Whether the entries of an array that these indices pick lie side by side as the index goes up."""
-    return bool(indices) and is_consecutive(indices[-1], index) and not any(index in i.free for i in indices[:-1])
+    if not indices or any(index in position.free for position in indices[:-1]):
+        return False
+    step = step_of(indices[-1], index)
+    return step == 1 or (step == -1 and indices[-1].op == Op.WITHIN)
 
 
 def has_vector_form(expr: Expr, index: Index) -> bool:
@@ -42,7 +45,7 @@ def has_vector_form(expr: Expr, index: Index) -> bool:
     if op == Op.READ:
         return expr.kind == "real" and is_contiguous(args, index)
     if op in COMPARISONS and args[0].kind == "int":
-        return any(is_consecutive(a, index) and index not in b.free for a, b in (args, args[::-1]))
+        return any(step_of(a, index) == 1 and index not in b.free for a, b in (args, args[::-1]))
     if op in (Op.SUM, Op.MIN):
         return expr.kind == "real" and index not in args[0].free
     if op == Op.TO_REAL:
@@ -70,22 +73,28 @@ def loop_order(nest: Nest) -> tuple[Index, ...]:
     return (first, sample, *rest) if picks_a_slab else nest.loops
 
 
+def vector_candidates(nest: Nest) -> list[Index]:
+    """The loops that could be vectorised, innermost first. Of a box's loops, only the last runs along the rows."""
+    loops = nest.loops[nest.box.depth if nest.box else 0 :] if nest.result.kind == "real" else ()
+    return [index for index in reversed(loops) if not any(index in other.extent.free for other in nest.loops)]
+
+
 def vector_index(nest: Nest) -> Index | None:
     """The loop of the nest that is best vectorised; None if all are best left scalar."""
-    loops = loop_order(nest)
+    return min([None, *vector_candidates(nest)], key=lambda index: _nest_cost(nest, index))
 
-    def cost(index: Index | None) -> float:
-        turns, total = {}, 1.0
-        for loop in loops:
-            total = turns[loop] = total * _turns(loop, loop is index)
-        is_whole = index is None or is_contiguous(nest.target, index)
-        store = total * (1 if is_whole else _LANE_COST * LANES)
-        return store + _cost([nest.value], turns, index)
 
-    # Only the innermost of a box's loops has an extent that the loops inside it do not read, and a long run of rows.
-    candidates = loops[nest.box.depth if nest.box else 0 :] if nest.result.kind == "real" else ()
-    usable = [index for index in candidates if not any(index in other.extent.free for other in loops)]
-    return min([None, *reversed(usable)], key=cost)
+def nest_cost(nest: Nest) -> float:
+    """A rough count of the instructions that the nest takes, with its best vector index."""
+    return _nest_cost(nest, vector_index(nest))
+
+
+def _nest_cost(nest: Nest, index: Index | None) -> float:
+    turns, total = {}, 1.0
+    for loop in loop_order(nest):
+        total = turns[loop] = total * _turns(loop, loop is index)
+    is_whole = index is None or is_contiguous(nest.target, index)
+    return total * (1 if is_whole else _LANE_COST * LANES) + _cost([nest.value], turns, index)
 
 
 def vectorises(reduction: Expr) -> bool:
@@ -106,9 +115,13 @@ def copies(index: Index, body: Expr, is_reduction: bool = False) -> int:
     return 2 if is_small and (is_reduction or any(part.op in (Op.SUM, Op.MIN) for part in parts)) else 1
 
 
+def usual_length(index: Index) -> int:
+    """A loop's length if that is a constant, and otherwise a guess."""
+    return max(1, index.extent.data) if index.extent.op == Op.CONST else _USUAL_LENGTH
+
+
 def _turns(index: Index, is_vector: bool) -> float:
-    length = index.extent.data if index.extent.op == Op.CONST else _USUAL_LENGTH
-    return max(1, math.ceil(length / LANES) if is_vector else length)
+    return math.ceil(usual_length(index) / (LANES if is_vector else 1))
 
 
 def _reduction_cost(reduction: Expr, is_vector: bool) -> float:
