@@ -9,7 +9,7 @@ MODULES = {
     "chunk": "crfsuite",
     "ocr": "crfsuite",
     "perceptron": "crfsuite",
-    "tagging": "tagging",
+    **dict.fromkeys(("tagging", "sentence"), "tagging"),
     "losses": "losses",
     "linear": "losses",
     "potts_by_site": "potts",
