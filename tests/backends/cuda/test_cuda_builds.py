@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import ebmdsl
+from ebmdsl.backends.cuda import loops
 from ebmdsl.backends.cuda.device import NVRTC_OPTIONS
+from ebmdsl.backends.loops import Unit
 from ebmdsl.inference.graph.cuda.sweep_source import sweep_source
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
 from tests.support.paths import ROOT
@@ -98,6 +100,27 @@ def test_a_chain_and_a_graph_compile_in_float64():
     check_each_once(
         [path for path in MODELS if path.stem in ("ocr", "denoise")], "float64", "sm_90", is_optimised=False
     )
+
+
+def generated_source(name, dtype):
+    """All of a bundled model's generated kernels as one unit. NVRTC takes a while to start."""
+    files = ebmdsl.compile(ROOT / "models" / f"{name}.ebm", backend="cuda").compilation.fused_sources("cu")
+    units = "\n".join(text for file, text in files.items() if file.endswith(".cu"))
+    return Unit(lambda _: units).source("cu", np.dtype(dtype))
+
+
+def test_the_generated_kernels_of_every_model_compile():
+    for path in MODELS:
+        source = generated_source(path.stem, np.float32)
+        built = build(f"{path.stem}.cu", source, "sm_90", *loops.NVRTC_OPTIONS, "--Ofast-compile=max")
+        assert "warning" not in built.log and ".entry _Z" not in built.ptx, built.log
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("stereo", np.float32), ("siamese", np.float64)])
+def test_generated_kernels_keep_all_in_registers_and_round_each_product(name, dtype):
+    built = build(f"{name}.cu", generated_source(name, dtype), "sm_75", *loops.NVRTC_OPTIONS)
+    assert unbounded_and_heavy(built) == [] and not any(local_frames(built).values()), built.log
+    assert not re.search(r"\bmul(\.ftz)?\.f(32|64)", built.ptx), "a product without .rn may be contracted"
 
 
 def test_local_frames_stay_small_at_the_most_labels():

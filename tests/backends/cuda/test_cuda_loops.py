@@ -1,11 +1,22 @@
 """Generated kernels on the GPU beside the NumPy program, in each way that threads can share their work."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.cuda import loops
+from ebmdsl.learn.toy_problem import ToyProblem
+from tests.support.paths import ROOT
+
+# Each is a few builds by g++, so all of them run only on request.
+MODELS = ["denoise", "siamese", "tree_tagger"]
+if os.environ.get("EBMDSL_GENERATE") == "always":
+    MODELS = sorted(path.stem for path in (ROOT / "models").glob("*.ebm"))
+    MODELS.remove("reader")  # made-up samples have no path through its lexicon
 
 # Sums and minima over a sample's rows and over all rows, a scatter into few entries and one into many, and a check.
 POOLING = """
@@ -78,6 +89,22 @@ def test_one_index_out_of_range_gives_the_error_of_numpy(launches, lengths):
             ebmdsl.compile(source=POOLING, backend=backend, dtype="float64").loss_and_grad(data)
         messages.append(str(error.value))
     assert launches and messages[0] == messages[1]
+
+
+@pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bundled_model_has_the_loss_and_gradient_of_numpy(generated_cuda, name):
+    results = []
+    for backend in ("cuda", "numpy"):
+        engine = ebmdsl.compile(ROOT / "models" / f"{name}.ebm", backend, "float64").engine
+        toy = ToyProblem(engine)
+        point = toy.near(toy.start, 0.1)
+        assert toy.block.batch.is_fused == (backend == "cuda")
+        loss = engine.loss(None if engine.program.loss else "right")
+        evaluation = engine.objective(loss, toy.vocabulary).evaluate([toy.block], point)
+        results.append([evaluation.value, evaluation.gradient])
+    for found, wanted in zip(*results, strict=True):
+        assert_allclose(to_host(found), wanted, rtol=1e-6, atol=1e-7)
 
 
 def test_float32_keeps_its_digits_over_many_equal_terms(generated_cuda):
