@@ -14,8 +14,8 @@ from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Graph, Term
 from ebmdsl.inference.recognition import Match
 
-# Even binary variables have too many tuples beyond this order.
-_MOST_ORDER = 12
+# Beyond this order only binary variables have few enough tuples, and elimination is as quick for those.
+_MOST_ORDER = 8
 
 
 @dataclass(frozen=True)
