@@ -59,7 +59,7 @@ class Term:
     # If its variables are elements at fixed distances along one axis of an array, how far each lies before the last.
     lags: tuple[int, ...] = ()
 
-    @property
+    @functools.cached_property
     def reach(self) -> int:
         """How far before its last variable it reads, in a `Layout` that puts those without `lags` side by side."""
         return max(self.lags, default=max(len(self.variables) - 1, 0))

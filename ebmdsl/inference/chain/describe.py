@@ -2,7 +2,7 @@
 
 import math
 
-from ebmdsl.inference.chain.plan import PADDED_FREELY, PADDING_RATIO, order_of
+from ebmdsl.inference.chain.limits import PADDED_FREELY, PADDING_RATIO, order_of
 from ebmdsl.inference.graph.describe import GraphReport
 from ebmdsl.program.program import Loss, Query
 

@@ -8,14 +8,20 @@ is a term that reads further back than one element.
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebmdsl.inference.chain.assembly import ChainAssembly, shares_a_table
+from ebmdsl.inference.chain.assembly import ChainAssembly
 from ebmdsl.inference.chain.kernels import HIGHER_ORDER_FILE, kernel_sources, native_solver
+from ebmdsl.inference.chain.limits import (
+    objection_to_padding,
+    objection_to_tuples,
+    order_of,
+    padded_tuples,
+    window_entries,
+)
 from ebmdsl.inference.chain.solver import ChainSolver
 from ebmdsl.inference.discrete_plan import DiscretePlan, discrete_fallback
 from ebmdsl.inference.layout import widths_in
@@ -30,20 +36,7 @@ if TYPE_CHECKING:
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache
     from ebmdsl.inference.report import Report
-    from ebmdsl.program.program import Tables, Term
-
-# Every position and link is padded to the most values that any variable has. That costs little below this many values,
-# or where all variables have more than this fraction (one over the ratio) of the most.
-PADDED_FREELY, PADDING_RATIO = 64, 4
-# The most tuples at a position, counting the newest label as having at least a SIMD vector's worth of values.
-_MOST_TUPLES, _VECTOR_LABELS = 1 << 14, 8
-# A step with up to this many entries is quicker than elimination, even where that would need far fewer.
-_CHEAP_STEP = 1 << 13
-
-
-def order_of(sources: Iterable[Tables]) -> int:
-    """The order of the chain that the tables of `sources` make together."""
-    return max([1, *(term.reach for source in sources for term in source.terms)])
+    from ebmdsl.program.program import Tables
 
 
 class ChainPlan(DiscretePlan):
@@ -54,13 +47,10 @@ class ChainPlan(DiscretePlan):
         return options.tries_exact
 
     def objection(self, widths: Widths) -> str | None:
-        most = max(widths.values(), default=0)
-        if most < PADDED_FREELY or PADDING_RATIO * min(widths.values()) > most:
-            return _objection_to_tuples(self.program.energy.terms, widths) if self._order > 1 else None
-        return f"its kernels would pad a variable of {min(widths.values())} values to {most}"
+        return objection_to_padding(widths) or objection_to_tuples([self.program.energy], widths)
 
     def refined(self, widths: Widths, sources: Sequence[Tables] = ()) -> DiscretePlan:
-        if order_of(sources) > 1 and _objection_to_tuples([t for source in sources for t in source.terms], widths):
+        if objection_to_tuples(sources, widths):
             return discrete_fallback(self).refined(widths, sources)
         return super().refined(widths, sources)
 
@@ -77,7 +67,7 @@ class ChainPlan(DiscretePlan):
         if order == 1:
             return True
         labels, longest = max(layout.widths.values()), int(np.diff(layout.starts).max(initial=0))
-        entries = longest * _padded_tuples(labels, order) + layout.size * _window_entries(sources, labels)
+        entries = longest * padded_tuples(labels, order) + layout.size * window_entries(sources, labels)
         return not layout.batch.is_on_device and entries * layout.batch.dtype.itemsize <= self.options.megabytes * 1e6
 
     @functools.cached_property
@@ -98,7 +88,7 @@ class ChainPlan(DiscretePlan):
         if self.refined(widths, self._usual_sources) is not self:
             return None
         positions = sum(batch.data.counts(field.shape) for field in self.program.schema.discrete)
-        return np.asarray(positions * _window_entries(self._usual_sources, max(widths.values())) * batch.dtype.itemsize)
+        return np.asarray(positions * window_entries(self._usual_sources, max(widths.values())) * batch.dtype.itemsize)
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
         return native_solver(kernels, max(widths.values())) if order_of(sources) == 1 else None
@@ -135,31 +125,6 @@ class ChainPlan(DiscretePlan):
         from ebmdsl.inference.chain.describe import ChainReport
 
         return ChainReport(self, probes)
-
-
-def _padded_tuples(labels: int, order: int) -> int:
-    return int(labels ** (order - 1) * max(labels, _VECTOR_LABELS))
-
-
-def _window_entries(sources: Sequence[Tables], labels: int) -> int:
-    """How many entries each position needs for a sum of windows of its own; 0 if positions share those."""
-    is_shared = all(shares_a_table(t) for source in sources for t in source.terms if t.reach > 1)
-    return 0 if is_shared else int(labels ** (order_of(sources) + 1))
-
-
-def _objection_to_tuples(terms: Sequence[Term], widths: Widths) -> str | None:
-    """Why elimination suits these terms, of which some are windows, better than passes over tuples do."""
-    order, labels = max(term.reach for term in terms), max(widths.values(), default=0)
-    if _padded_tuples(labels, order) > _MOST_TUPLES:
-        return f"of order {order}, and {labels} values make too many tuples for its kernels"
-    if labels ** (order + 1) <= _CHEAP_STEP:
-        return None
-    if (stride := math.gcd(*(lag for term in terms for lag in term.lags))) > 1:
-        return f"one that falls apart into {stride} interleaved chains of a lower order"
-    needed = max(widths.get(term.variables[0], labels) ** (term.reach + 1) for term in terms if term.reach)
-    if PADDING_RATIO * needed < labels ** (order + 1):
-        return f"its kernels would pad every variable to {labels} values, in tuples of {order}"
-    return None
 
 
 PLAN = ChainPlan
