@@ -117,6 +117,31 @@ def test_many_samples_get_what_each_gets_alone(dtype, seed, labels, beta, scale,
     assert (chain_kernels(kernels).forward(chains, "all", beta, False).values == values).all()
 
 
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 10**6),
+    lengths=st.sampled_from([[4001], [0, 2500, 0, 3, 2500], [3000, 1000], [7, 5000]]),
+    labels=st.sampled_from([1, 2, 4, 7]),
+    scales=st.sampled_from([(1, 1), (1, 0.3), (100, 1), (0.01, 12), (8, 8)]),
+    forbidden=st.sampled_from([0.0, 0.3]),
+    unlinked=st.sampled_from([0.0, 0.02]),
+)
+def test_long_chains_in_segments_get_what_they_get_whole(dtype, seed, lengths, labels, scales, forbidden, unlinked):
+    """Some forget their start too slowly to be cut. A second, unused table keeps the kernels from cutting any."""
+    kernels, random = choose_kernels("c", np.dtype(dtype)), np.random.default_rng(seed)
+    chains, weights = random_chains(seed, lengths, labels, dtype, tables=1), np.linspace(2, -1, len(lengths))
+    chains.unary[...], chains.links[...] = chains.unary * scales[0], chains.links * scales[1]
+    chains.links[random.random(chains.links.shape) < forbidden] = np.inf
+    chains.link_at[random.random(len(chains.link_at)) < unlinked] = NO_LINK
+    whole = dataclasses.replace(chains, links=np.concatenate([chains.links] * 2))
+    (values, unary, links), expected = (forward_backward(kernels, c, "all", 0.8, weights) for c in (chains, whole))
+    error = 100 * np.finfo(dtype).eps * max(scales)
+    assert_allclose(values, expected[0], atol=50 * error)
+    assert_allclose(unary, expected[1], atol=error)
+    assert_allclose(links, expected[2][:1], atol=50 * error, rtol=error)
+    assert (chain_kernels(kernels).forward(chains, "all", 0.8, False).values == values).all()
+
+
 def test_long_chains_abreast_keep_their_digits():
     narrow = random_chains(0, [50_000] * 16, 5, "float32", scale=3, tables=1)
     wide = dataclasses.replace(narrow, unary=narrow.unary.astype(float), links=narrow.links.astype(float))

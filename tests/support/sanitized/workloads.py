@@ -165,6 +165,10 @@ def chains(labels):
         model.fit(samples, loss="perceptron()", epochs=1)
         exercise(model, samples, *queries)
         samples = [sample | {"y": some_labels(len(sample["w"]), 2)} for sample in samples]  # which never jump
+    long = [{"x": -np.abs(random.normal(size=(n, 3))), "w": ["w0"] * n} for n in (2100, 2)]  # cut into segments
+    model = compiled(CHAIN, labels)
+    model.fit(samples, loss="perceptron()", epochs=1)
+    exercise(model, long, "marginals")
 
 
 def graphs(labels):

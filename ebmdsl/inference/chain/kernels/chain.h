@@ -1,8 +1,8 @@
 /* Exact inference on linear chains: the entry points, which choose an algorithm for each sample.
  *
  * Beta = inf takes Viterbi. A finite beta takes scaled forward-backward, and log space for a sample that underflows or
- * for the set `wrong`. Where the batch allows it, each SIMD lane runs a different sample. tables.h has the layout of a
- * batch. Each function runs on the calling thread.
+ * for the set `wrong`. Where the batch allows it, each SIMD lane runs a different sample, or a segment of a long one.
+ * tables.h has the layout of a batch. Each function runs on the calling thread.
  *
  * A query is over a set of paths: `all`, `truth` (those that match the given labels) or `wrong` (the rest). The last
  * needs two layers of messages, for paths that match so far and paths that have differed; the others need one. A
@@ -21,30 +21,42 @@ static Message *messages_for_longest(const Chains *chains) {
   return allocate_lines(longest_sample(chains) * layers_of(chains) * sizeof(Message));
 }
 
+/* What the forward pass of a soft minimum saves. */
+typedef struct {
+  Segments segments;
+  int uses_lanes;
+  Message messages[]; /* for each position and layer; or with lanes, their steps */
+} Saved;
+
 /* The bytes that `ebm_chain_forward` needs in `saved`. */
 int ebm_chain_message_bytes(const Chains *chains, double beta, int64_t *bytes) {
   LanePlan plan;
-  *bytes = beta < INF && assign_lanes(chains, &plan)
-               ? plan.steps * step_vectors(chains->labels) * sizeof(vec)
-               : chains->starts[chains->samples] * layers_of(chains) * sizeof(Message);
+  const int has_whole_lanes = beta < INF && assign_lanes(chains, &plan);
+  const int64_t serial = has_whole_lanes ? 0 : chains->starts[chains->samples] * layers_of(chains) * sizeof(Message);
+  const int64_t steps = has_whole_lanes ? plan.steps : segment_steps(chains);
+  const int64_t in_lanes = steps ? saved_step_bytes(steps, chains->labels) : 0;
+  *bytes = sizeof(Saved) + (serial > in_lanes ? serial : in_lanes);
   return EBM_OK;
 }
 
 /* Sets each sample's (soft) minimum in `values` and its method in `methods`, and for beta = inf the best labels in
  * `paths`, [positions]. `saved` takes the messages that the backward pass of a soft minimum needs, and may be NULL. */
-int ebm_chain_forward(const Chains *chains, double beta, Message *saved, int8_t *methods, int32_t *paths,
+int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *methods, int32_t *paths,
                       double *values) {
   Transition transition;
   Message *reused = messages_for_longest(chains);
   if (!reused || !open_transition(&transition, chains, NULL)) return free(reused), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  LanePlan plan;
-  int uses_lanes = (beta < INF || HAS_VITERBI_LANES) && assign_lanes(chains, &plan);
-  if (uses_lanes && beta < INF) forward_lanes(chains, &plan, (real)beta, &transition, saved, values);
-  if (uses_lanes && beta == INF) uses_lanes = viterbi_lanes(chains, &plan, &transition, paths, values);
+  Segments unsaved, *segments = saved ? &saved->segments : &unsaved;
+  int uses_lanes = beta < INF ? plan_segments(chains, segments, &transition, (real)beta)
+                              : HAS_VITERBI_LANES && assign_lanes(chains, &segments->lanes);
+  if (uses_lanes && beta < INF)
+    forward_lanes(chains, segments, (real)beta, &transition, saved ? saved->messages : NULL, values);
+  if (uses_lanes && beta == INF) uses_lanes = viterbi_lanes(chains, &segments->lanes, &transition, paths, values);
+  if (saved) saved->uses_lanes = uses_lanes;
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     int64_t first = chains->starts[sample], length = chains->starts[sample + 1] - first;
-    Message *messages = saved && !uses_lanes ? saved + first * layers_of(chains) : reused;
+    Message *messages = saved && !uses_lanes ? saved->messages + first * layers_of(chains) : reused;
     if (is_fully_clamped(chains, sample)) {
       methods[sample] = BY_PATH;
       memcpy(paths + first, chains->given + first, length * sizeof *paths);
@@ -73,9 +85,8 @@ int ebm_chain_forward(const Chains *chains, double beta, Message *saved, int8_t 
 }
 
 /* The backward pass with a sample in each lane. Those that underflowed saved no messages, so they run forward again. */
-static int all_backward_lanes(const Chains *chains, const LanePlan *plan, real beta, const void *saved,
-                              const int8_t *methods, const double *weights, Transition *transition,
-                              real *unary_gradient) {
+static int all_backward_lanes(const Chains *chains, real beta, const Saved *saved, const int8_t *methods,
+                              const double *weights, Transition *transition, real *unary_gradient) {
   Message *messages = messages_for_longest(chains);
   double *accepted = malloc(chains->samples * sizeof *accepted);
   int has_memory = messages && accepted;
@@ -85,7 +96,8 @@ static int all_backward_lanes(const Chains *chains, const LanePlan *plan, real b
         log_forward(chains, sample, beta, transition, messages) < INF)
       log_backward(chains, sample, beta, (real)weights[sample], transition, messages, unary_gradient);
   }
-  has_memory = has_memory && backward_lanes(chains, plan, beta, accepted, transition, saved, unary_gradient);
+  has_memory = has_memory &&
+               backward_lanes(chains, &saved->segments, beta, accepted, transition, saved->messages, unary_gradient);
   free(messages);
   free(accepted);
   return has_memory ? EBM_OK : EBM_NO_MEMORY;
@@ -118,16 +130,15 @@ static int all_backward_serial(const Chains *chains, real beta, const Message *s
 
 /* Adds each sample's weight times its marginals, or the indicator of its best path, to the gradients. These have the
  * shapes of `unary` and `links`. `table_gradients` may be NULL. */
-int ebm_chain_backward(const Chains *chains, double beta, const Message *saved, const int8_t *methods,
+int ebm_chain_backward(const Chains *chains, double beta, const Saved *saved, const int8_t *methods,
                        const int32_t *paths, const double *weights, real *unary_gradient, real *table_gradients) {
   Transition transition;
-  LanePlan plan;
   if (!open_transition(&transition, chains, table_gradients)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
-  int status = beta < INF && assign_lanes(chains, &plan)
-                   ? all_backward_lanes(chains, &plan, (real)beta, saved, methods, weights, &transition, unary_gradient)
-                   : all_backward_serial(chains, (real)beta, saved, methods, paths, weights, &transition,
-                                         unary_gradient);
+  int status = beta < INF && saved && saved->uses_lanes
+                   ? all_backward_lanes(chains, (real)beta, saved, methods, weights, &transition, unary_gradient)
+                   : all_backward_serial(chains, (real)beta, saved ? saved->messages : NULL, methods, paths, weights,
+                                         &transition, unary_gradient);
   close_transition(&transition, chains);
   restore_subnormals(before);
   return status;

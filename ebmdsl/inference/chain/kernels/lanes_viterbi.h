@@ -43,15 +43,14 @@ static void viterbi_forward_lanes(const Chains *chains, const LanePlan *plan, Tr
     for (int64_t k = 0; k < labels; k++)
       shift = vec_min(leaving[k] = (vec)(continues & (mask)arriving[k]) + (energies[k] - floor), shift);
     for (int64_t k = 0; k < labels; k++) leaving[k] -= shift;
-    for (unsigned infeasible = equal_lanes(shift, splat(INF)); infeasible; infeasible &= infeasible - 1)
-      values[cursor.samples[__builtin_ctz(infeasible)]] = NAN;
+    EACH_LANE_IN(n, equal_lanes(shift, splat(INF))) values[cursor.samples[n]] = NAN;
   }
 }
 
 /* There are no back pointers: each step finds the best predecessor again from its message. */
 static void trace_back_lanes(const Chains *chains, const LanePlan *plan, Transition *transition, const vec *steps,
                              int32_t *paths) {
-  const int64_t labels = chains->labels, *starts = chains->starts, no_column = labels * EBM_WIDTH;
+  const int64_t labels = chains->labels, no_column = labels * EBM_WIDTH;
   const Row *columns = chains->link_count ? transposed(transition, transition->energy, labels) : NULL;
   vec to_next[LANE_LABELS] = {0}; /* the transition energies into each lane's best label at the next step */
   for (int64_t t = plan->steps - 1; t >= 0 && !should_stop(labels * LANES); t--) {
@@ -64,8 +63,8 @@ static void trace_back_lanes(const Chains *chains, const LanePlan *plan, Transit
     }
     int64_t offsets[LANES];
     EACH_LANE(n) {
-      const int64_t at = starts[plan->firsts[n]] + t;
-      if (at < starts[plan->firsts[n + 1]]) paths[at] = (int32_t)best[n];
+      const int64_t at = plan->firsts[n] + t;
+      if (at < plan->firsts[n + 1]) paths[at] = (int32_t)best[n];
       offsets[n] = step[0][n] ? no_column : (int64_t)best[n] * EBM_WIDTH;
     }
     if (columns) load_transposed(to_next, (const real *)columns, offsets, labels, no_column);

@@ -66,7 +66,8 @@ static double log_forward(const Chains *chains, int64_t sample, real beta, Trans
       } else if (index == NO_TRANSITION) {
         fill_row(arriving, (real)row_soft_min(&here[layer - layers].leaving, beta));
       } else {
-        if (chains->link_count == 1) /* one table for all steps repays finding its range */
+        /* One table for all steps repays finding its range, unless the whole product is shorter than the test. */
+        if (chains->link_count == 1 && chains->labels > 16)
           pruned_min_sum_product(arriving, &here[layer - layers].leaving, transition, chains->labels);
         else
           min_sum_product(arriving, &here[layer - layers].leaving, transition->energy, chains->labels);

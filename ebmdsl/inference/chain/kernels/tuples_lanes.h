@@ -212,8 +212,6 @@ INLINE mask lane_offsets(int64_t *offsets, const Lanes *lanes, int64_t t) {
   return ends;
 }
 
-INLINE int any_lane(mask lanes) { return !all_equal(blend(lanes, splat(1), splat(0)), 0); }
-
 /* Sets `scratch` for each tuple at step t to `scale` times its labels' unary potentials, which the message lacks. */
 static void multiply_last_unaries(const GroupMemory *memory, const Tuples *tuples, int64_t t, vec scale) {
   vec *products = memory->scratch;
@@ -267,7 +265,7 @@ static void forward_group(const Lanes *lanes, const GroupMemory *memory, double 
     load_transposed(factors, tuples->chains->unary, offsets, labels, end);
     for (int64_t c = 0; c < labels; c++) minimum = vec_min(minimum, factors[c]);
     for (int64_t c = 0; c < labels; c++) here->unary[c] = exp_or_zero((minimum - factors[c]) * tuples->beta);
-    if (any_lane(ends)) {
+    if (lanes_where(ends)) {
       multiply_last_unaries(memory, tuples, t, one);
       total = splat(0), smallest = splat(INF);
       for (int64_t n = 0; n < stage->after->count; n++)
@@ -278,7 +276,7 @@ static void forward_group(const Lanes *lanes, const GroupMemory *memory, double 
     here->ending = blend(ends & is_safe, 1 / total, splat(0));
     const vec logarithm = vec_log(blend(is_safe, blend(ends, total, sum), one));
     EACH_LANE(n) sums[n] += (double)minimum[n] + stage->minimum - (double)logarithm[n] / tuples->beta;
-    if (any_lane(ends)) EACH_LANE(n) if (ends[n] && is_safe[n]) values[n] = sums[n];
+    EACH_LANE_IN(n, lanes_where(ends & is_safe)) values[n] = sums[n];
     before = message;
   }
 }
@@ -374,7 +372,7 @@ static void backward_group(const Lanes *lanes, const GroupMemory *memory, vec we
     vec *backward = memory->backward + pending * memory->round_vectors;
     int64_t offsets[LANES];
     const mask ends = lane_offsets(offsets, lanes, t);
-    if (any_lane(ends)) {
+    if (lanes_where(ends)) {
       multiply_last_unaries(memory, tuples, t, weights * here->ending);
       for (int64_t n = 0, row = 0; n < support->count; n++) {
         while (support->tuples[n] >= row + labels) row += labels;
