@@ -100,7 +100,7 @@ def test_a_bundled_model_has_the_loss_and_gradient_of_numpy(generated_cuda, name
         toy = ToyProblem(engine)
         point = toy.near(toy.start, 0.1)
         assert toy.block.batch.is_fused == (backend == "cuda")
-        loss = engine.loss(None if engine.program.loss else "right")
+        loss = engine.loss(None if engine.program.loss else "min(E over truth)")
         evaluation = engine.objective(loss, toy.vocabulary).evaluate([toy.block], point)
         results.append([evaluation.value, evaluation.gradient])
     for found, wanted in zip(*results, strict=True):
