@@ -46,7 +46,7 @@ INLINE vec first_or(vec x, i64 count, real other) {
 
 INLINE real lane_of(const vec *vectors, i64 lane) { return vectors[lane / LANES][lane % LANES]; }
 
-static __attribute__((noinline, unused)) vec load_across_start(const real *row, i64 first, i64 length) {
+static __attribute__((noinline, cold, unused)) vec load_across_start(const real *row, i64 first, i64 length) {
   vec x = splat(0);
   for (int lane = 0; lane < LANES; lane++) x[lane] = is_within(first + lane, length) ? row[first + lane] : 0;
   return x;
@@ -54,6 +54,7 @@ static __attribute__((noinline, unused)) vec load_across_start(const real *row, 
 
 /* The entries of a row from `first` on, with 0 for any that lie outside it. */
 INLINE vec load_within(const real *row, i64 first, i64 length) {
+  if (__builtin_expect((first >= 0) & (first <= length - LANES), 1)) return load_unaligned(row + first);
   return is_within(first, length) ? load_first(row + first, length - first) : load_across_start(row, first, length);
 }
 
@@ -131,6 +132,15 @@ INLINE vec vec_sqrt(vec x) {
   return X86(sqrt, 256)(x);
 #else
   UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = real_sqrt(x[lane]);
+  return x;
+#endif
+}
+
+INLINE vec vec_floor(vec x) {
+#if VECTOR_BYTES == 32
+  return X86(round, 256)(x, 9); /* down, with no exception */
+#else
+  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = real_floor(x[lane]);
   return x;
 #endif
 }

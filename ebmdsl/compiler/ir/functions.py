@@ -21,6 +21,7 @@ from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Tot
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.limits import bounded_work
 from ebmdsl.compiler.semantics.stencils import Stencil
+from ebmdsl.compiler.semantics.range_checks import without_proven_checks
 from ebmdsl.program.program import Query
 
 
@@ -123,7 +124,8 @@ def _stencil_numbers(lowering: Lowering, stencil: Stencil, context: Context) -> 
 
 def _tabulated(lowering: Lowering, term: Term, context: Context) -> Tensor:
     with bounded_work(term.rule.span):
-        b, table = lowering.builder, lowering.lower(term.body, context)
+        conditions = [step for step in term.steps if not isinstance(step, Loop)]
+        b, table = lowering.builder, lowering.lower(without_proven_checks(term.body, conditions), context)
     if context.is_read is None:
         return table
     return b.where(context.is_read, table, b.cast(b.const(0), table.kind))  # for labels that this sample lacks

@@ -307,4 +307,12 @@ def _elementwise(tensor: Tensor, operands: Sequence[Expr]) -> Expr:
         return ex.choose(operands[0], operands[1], ex.FALSE)
     if tensor.kind == "bool" and op == Op.BITWISE_OR:
         return ex.choose(operands[0], ex.TRUE, operands[1])
+    if op == Op.FLOOR_DIVIDE and tensor.kind == "real" and _is_power_of_two(operands[1]):
+        # The quotient is exact, so no remainder is needed. The second term makes an infinite one NaN, as in NumPy.
+        quotient = ex.apply(Op.DIVIDE, *operands)
+        return ex.apply(Op.ADD, ex.apply(Op.FLOOR, quotient), ex.apply(Op.SUBTRACT, quotient, quotient))
     return ex.apply(op, *operands)
+
+
+def _is_power_of_two(expr: Expr) -> bool:
+    return expr.op == Op.CONST and 1 <= expr.data <= 1 << 16 and math.frexp(expr.data)[0] == 0.5

@@ -6,6 +6,7 @@ takes the `part`, out of so many `parts`, of one loop.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -207,9 +208,8 @@ class _Renderer(ScalarRenderer):
             for total, term, count in zip(totals, self._vector(expr.args[1], lanes), lanes.counts, strict=True):
                 loop.statements.append(_accumulate(expr, total, f"first_or({term}, {count}, {identity})"))
         if expr.op == Op.MIN:
-            text = f"minimum_of_lanes({totals[0]})"
-            for total in totals[1:]:
-                text = f"real_minimum({text}, minimum_of_lanes({total}))"
+            least = functools.reduce("vec_minimum({}, {})".format, totals)
+            text = f"minimum_of_lanes({least})"
         elif is_long_sum(expr):
             text = f"(real)({' + '.join(f'total_of_lanes({total})' for total in totals)})"
         else:

@@ -17,7 +17,7 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 LANES = 8  # the usual number; the generated source is right for any
 _USUAL_LENGTH = 24  # of a loop whose length is not a constant
 _TRANSCENDENTAL_COST, _SUM_OF_LANES_COST, _LANE_COST, _PACKING_COST = 20, 6, 2, 24
-_BY_LANES = {Op.SIN, Op.COS, Op.FLOOR, Op.FLOOR_DIVIDE, Op.MOD, Op.POWER}
+_BY_LANES = {Op.SIN, Op.COS, Op.FLOOR_DIVIDE, Op.MOD, Op.POWER}
 # More vectors than this at a time would spill registers.
 _MOST_COPIES = 4
 # A larger body keeps the processor busy by itself, and its copies would only lengthen the build.

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.range_checks import without_proven_checks
 from ebmdsl.compiler.semantics.values import Value
 
 
@@ -18,9 +19,11 @@ def stored(name: str, value: Value) -> Value:
     is_rectangular = all(not axis.extent.free and axis.extent.uses <= {"size", "vocabulary"} for axis in value.axes)
     is_sparse = any(axis.type and axis.type.kind == "features" for axis in value.axes)
     is_work = value.body.depends_on("input", "param", "continuous") and value.body.op != Op.READ
-    if not is_work or not is_rectangular or is_sparse or not _stands_alone(value):
+    if not is_work or not is_rectangular or is_sparse:
         return value
-    array = Stored("let", name, value.axes, value.body.kind, content=value.body)
+    if not _stands_alone(unchecked := value.reshaped(without_proven_checks(value.body), value.axes)):
+        return value
+    array = Stored("let", name, value.axes, value.body.kind, content=unchecked.body)
     return value.reshaped(ex.read(array, *map(ex.index, value.axes)), value.axes)
 
 
