@@ -20,8 +20,8 @@ from ebmdsl.compiler.semantics.closed_forms import Part
 from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.limits import bounded_work
-from ebmdsl.compiler.semantics.stencils import Stencil
 from ebmdsl.compiler.semantics.range_checks import without_proven_checks
+from ebmdsl.compiler.semantics.stencils import Stencil
 from ebmdsl.program.program import Query
 
 

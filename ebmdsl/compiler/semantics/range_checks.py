@@ -18,7 +18,7 @@ def without_proven_checks(expr: Expr, known: Sequence[Expr] = ()) -> Expr:
 
     @functools.cache
     def visit(part: Expr, facts: tuple[Expr, ...]) -> Expr:
-        if not part.depends_on("check"):
+        if not part.depends_on("check") or part.op == Op.VARIABLE:  # a term knows its variables by these very reads
             return part
         inner = [facts] * len(part.args)
         if part.op == Op.IF:
