@@ -12,6 +12,7 @@ MODULES = {
     **dict.fromkeys(("tagging", "sentence"), "tagging"),
     "losses": "losses",
     "linear": "losses",
+    "svm": "losses",
     "potts_by_site": "potts",
     "scores": "pytorch_crf",
     "expansion": "stereo",

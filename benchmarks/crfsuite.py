@@ -25,6 +25,17 @@ TEMPLATES = [
     *((0, offsets) for offsets in [(-2,), (-1,), (0,), (1,), (2,), (-1, 0), (0, 1)]),
     *((1, tuple(range(first, first + n))) for n in (1, 2, 3) for first in range(-2, 4 - n)),
 ]
+# `chunk` written another way: the data lists each token's features, and the weights are scores, by tag.
+LISTED_FEATURES = """
+domain Tag = auto
+size T
+input f[T] : features
+output y[T] : Tag
+sparse param W[Tag, f]
+param A[Tag, Tag]
+factor score for t in T: -dot(W[y[t]], f[t])
+factor next for t in T: -A[y[t], y[t+1]]
+"""
 
 
 class TimedTrainer(pycrfsuite.Trainer):
@@ -126,39 +137,34 @@ def chunk(data, threads):
     )
 
 
-class EpochTimer(pycrfsuite.Trainer):
-    def __init__(self):
-        super().__init__(algorithm="ap")
-        self.ends = []
-
-    def message(self, message):
-        if message.startswith("Loss:"):
-            self.ends.append(time.perf_counter())
-
-
-def perceptron(data, threads, rounds=3):
-    """The median time between the ends of two epochs, over runs in which the two sides take turns."""
+def perceptron(data, threads, rounds=3, epochs=20):
+    """Collins's algorithm, one sentence a step. Both sides' clocks cover all of training, and they take turns."""
     training, test = data / "conll2000/train.txt.gz", data / "conll2000/test.txt.gz"
-    peer, tagger, sequences = EpochTimer(), pycrfsuite.Tagger(), read_chunks(test)
-    for features, labels in read_chunks(training):
-        peer.append(features, labels)
-    theirs, ours = [], []
+    sequences, held_out = read_chunks(training), read_chunks(test)
+    as_lists = [[{"f": features, "y": labels} for features, labels in each] for each in (sequences, held_out)]
+    ways = {
+        "`chunk`, 20 epochs of the averaged perceptron": (MODELS / "chunk.ebm").read_text(),
+        "The same perceptron, with the features as lists of strings": LISTED_FEATURES,
+    }
+    seconds, f1 = {name: [] for name in ("peer", *ways)}, {}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):
         for _ in range(rounds):
-            model = ebmdsl.compile(MODELS / "chunk.ebm", backend="c", threads=threads)
-            history, peer.ends = model.fit(training, loss="perceptron()"), []
-            peer.set_params({"max_iterations": len(history), "feature.possible_transitions": True})
+            started, peer = time.perf_counter(), pycrfsuite.Trainer("ap", verbose=False)
+            for features, labels in sequences:
+                peer.append(features, labels)
+            peer.set_params({"max_iterations": epochs, "feature.possible_transitions": True})
             peer.train(f"{folder}/model")
-            theirs += np.diff(peer.ends).tolist()
-            ours += np.diff([record["seconds"] for record in history]).tolist()
-        with tagger.open(f"{folder}/model"):
-            f1 = span_f1([tagger.tag(features) for features, _ in sequences], [labels for _, labels in sequences])
-        our_f1 = model.evaluate(test)["f1"]
-    found = f"F1 {f1:.4f}, {our_f1:.4f} after {len(history)} epochs; our whole run {history[-1]['seconds']:.1f} s"
-    require(abs(f1 - our_f1) < 5e-3, found)
-    yield Row(
-        "`chunk`, an epoch of the averaged perceptron", "CRFsuite", *map(statistics.median, (theirs, ours)), found
-    )
+            seconds["peer"].append(time.perf_counter() - started)
+            for (name, source), (samples, unseen) in zip(ways.items(), [(training, test), as_lists], strict=True):
+                model, started = ebmdsl.compile(source=source, backend="c", threads=threads), time.perf_counter()
+                model.fit(samples, loss="perceptron()", batch_size=1, epochs=epochs)
+                seconds[name].append(time.perf_counter() - started)
+                f1[name] = model.evaluate(unseen)["f1"]
+        with (tagger := pycrfsuite.Tagger()).open(f"{folder}/model"):
+            theirs = span_f1([tagger.tag(features) for features, _ in held_out], [labels for _, labels in held_out])
+    for name in ways:
+        require(abs(theirs - f1[name]) < 5e-3, found := f"F1 {theirs:.4f}, {f1[name]:.4f}")
+        yield Row(name, "CRFsuite", statistics.median(seconds["peer"]), statistics.median(seconds[name]), found)
 
 
 def read_letters(path):

@@ -70,6 +70,8 @@ class Checkpoint:
             warn(f"there is no checkpoint in {self.path} to resume from, so training starts from the beginning")
             return None
         with self.checking():
+            if self._run_description.get("may_try_dual"):  # older versions tried that in fewer cases
+                state["run"]["may_try_dual"] = True
             changed = [
                 name.replace("_", " ")
                 for name, value in self._run_description.items()

@@ -1,8 +1,9 @@
 """Preconditioners for L-BFGS, from the structure of the parameters and the gradients of the run.
 
-There are three. Weights of sparse features are scaled by their first gradient, so that frequent features take shorter
-steps. Dense weights are partly whitened after the first few steps. And when the run seems to have converged, the
-curvature is measured by finite differences.
+A run uses up to three in turn. At first, weights of sparse features are scaled by their first gradient, so that
+frequent features take shorter steps. After a few steps that is *refined*: dense weights are partly *whitened*, which is
+to say decorrelated, and so are the weights of frequent features (`fisher.py`). And when the run seems to have
+converged, the curvature is measured by finite differences.
 """
 
 import itertools
@@ -26,6 +27,7 @@ _FEATURE_POWER, _FEATURE_KNEE = -0.18, 3
 _WHITENING_POWER, _WHITENING_FLOOR = -0.17, 0.005
 # Whitening waits for enough steps to give more rows than there are columns, within these bounds.
 _MIN_STEPS, _MAX_STEPS, _MAX_COLUMNS = 8, 10, 512
+_STEPS_BEFORE_SAMPLING = 8  # single samples' gradients say little of the curvature until the model fits them roughly
 # The length of a finite difference, relative to the point; and the least curvature that float32 can precondition.
 _DIFFERENCE_STEP, _MIN_CURVATURE = 1e-3, 1e-20
 # The full Hessian costs an evaluation for each entry. It is measured for up to this many entries: the first number as a
@@ -38,9 +40,9 @@ GradientChange = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Preconditioner:
-    """A symmetric linear map P, applied by calling it. L-BFGS then starts from the inverse Hessian P P.
+    """A change of variables: a step u of L-BFGS moves the point by P u, so its first inverse Hessian is P P^T.
 
-    It multiplies each entry by `diagonal`; or else multiplies the entries at `indices` [rows, n] by `matrix` [n, n] and
+    P multiplies each entry by `diagonal`; or else multiplies the entries at `indices` [rows, n] by `matrix` [n, n] and
     leaves the rest. With neither it is the identity.
     """
 
@@ -48,16 +50,24 @@ class Preconditioner:
     indices: Array | None = None
     matrix: Array | None = None
 
-    def __call__(self, vector: Array) -> Array:
-        if self.matrix is None:
+    def step(self, u: Array) -> Array:
+        """P u: the change in the point for the step u."""
+        return self._apply(u, self.matrix)
+
+    def gradient(self, gradient: Array) -> Array:
+        """P^T g: the gradient with respect to u, by the chain rule."""
+        return self._apply(gradient, None if self.matrix is None else self.matrix.T)
+
+    def _apply(self, vector: Array, matrix: Array | None) -> Array:
+        if matrix is None:
             return vector if self.diagonal is None else as_array(vector * self.diagonal)
         result = vector.copy()
-        result[self.indices] = vector[self.indices] @ self.matrix
+        result[self.indices] = vector[self.indices] @ matrix
         return result
 
     def state(self) -> State:
         """What `ParameterStructure.restored_preconditioner` rebuilds it from."""
-        return {"units": self.diagonal, "mixing": self.matrix}
+        return {"units": self.diagonal, "mixing": self.matrix, "indices": self.indices}
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class ParameterStructure:
     features: Array | None = None  # for each entry, the id of the feature that it weighs, or -1
     by_label: Array | None = None  # [labels, columns]: the indices of the dense weights
     is_small: bool = False  # whether the full Hessian is cheap enough to measure
+    from_samples: Callable[[Array], Preconditioner | None] | None = None  # measures single samples at a point
 
     @staticmethod
     def of(schema: Schema, point: ParameterValues, frozen: Sequence[str], is_scaled: bool) -> "ParameterStructure":
@@ -115,13 +126,17 @@ class ParameterStructure:
         )
 
     @property
-    def steps_before_whitening(self) -> int | None:
-        """How many steps `whitening_preconditioner` needs; None if there are no dense weights for it."""
-        if self.by_label is None:
-            return None
+    def steps_before_refining(self) -> int | None:
+        """How many steps `refined_preconditioner` waits for; None if it has nothing to offer."""
+        if self.from_samples or self.by_label is None:
+            return _STEPS_BEFORE_SAMPLING if self.from_samples else None
         return max(_MIN_STEPS, math.ceil(self.by_label.shape[1] / len(self.by_label)))
 
-    def whitening_preconditioner(self, steps: Array, changes: Array) -> Preconditioner:
+    def refined_preconditioner(self, point: Array, steps: Array, changes: Array) -> Preconditioner | None:
+        """A better one than the first, if any, given the steps so far and their changes of gradient."""
+        return self.from_samples(point) if self.from_samples else self._whitening_preconditioner(steps, changes)
+
+    def _whitening_preconditioner(self, steps: Array, changes: Array) -> Preconditioner:
         """Partly decorrelates the dense weights, given some steps and their changes of gradient, each [pairs, entries].
 
         Correlated inputs make the changes of gradient correlated, in the same way for every label. So the rows of all
@@ -164,9 +179,9 @@ class ParameterStructure:
         """The inverse of `Preconditioner.state`, for vectors with the length, dtype and device of `vector`."""
         if state["mixing"] is None:
             return Preconditioner(None if state["units"] is None else like(vector, state["units"]))
-        indices = np.arange(len(vector))[None] if len(state["mixing"]) == len(vector) else self.by_label
-        require(indices is not None)
-        assert indices is not None
+        implied = np.arange(len(vector))[None] if len(state["mixing"]) == len(vector) else self.by_label
+        indices = np.array(state.get("indices", implied))  # an older checkpoint lacks them
+        require(indices.dtype == np.int64 and indices.ndim == 2 and ((indices >= 0) & (indices < len(vector))).all())
         fresh = sent_to(vector, np.zeros((indices.shape[1],) * 2, vector.dtype))
         return Preconditioner(None, sent_to(vector, indices), like(fresh, state["mixing"]))
 

@@ -22,7 +22,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.digest import digest_of_samples
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn.metrics import MetricSums, ShardScorer, require_labelled
-from ebmdsl.runtime.blocking import step_blocks
+from ebmdsl.runtime.blocking import step_blocks, table_bytes
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
@@ -70,6 +70,14 @@ class Corpus(Samples):
     prefix: str  # the start of a message about this data, such as its file's name
     census: Census  # counts of its samples, weights and labels
     warn_once: OnceEach  # gives each kind of warning about this data only once
+
+    @property
+    def shard(self) -> Prepared | None:
+        """All the samples, if they are one shard in this process's memory."""
+        return None
+
+    def expect_work(self, passes: int, calls: int) -> None:
+        """Says what work is to come, so that enough of it runs on generated code from the start; see `tiering.py`."""
 
     @abstractmethod
     def select(self, indices: Array) -> "Corpus":
@@ -123,6 +131,17 @@ class InMemory(OneShard, Corpus):
     def __init__(self, engine: Engine, dataset: Dataset) -> None:
         self._engine, self._dataset, self._threads = engine, dataset, engine.threads
         self.count, self.prefix = len(dataset), dataset.origin.prefix
+
+    @property
+    def shard(self) -> Prepared:
+        return self._shard
+
+    def expect_work(self, passes: int, calls: int) -> None:
+        engine, old = self._engine, self._shard
+        engine.work.add(passes * table_bytes(engine.program, old.batch), calls)
+        if engine.is_fused != old.batch.is_fused:
+            self._shard = engine.prepare(self._dataset, uses_labels=False, learning=old.batch.vocabulary)
+            self._shard.has_taught, self._shard.warn_once = old.has_taught, old.warn_once
 
     def select(self, indices: Array) -> Corpus:
         return InMemory(self._engine, self._dataset[indices])

@@ -1,6 +1,11 @@
 """L-BFGS, and OWL-QN (Andrew and Gao), its variant for an objective with an L1 penalty.
 
-The vectors may be on the host or on a device. The preconditioners come from `conditioning.py`.
+L-BFGS runs in preconditioned coordinates u, in which a step u moves the point by P u. So each iteration uses P twice:
+its transpose takes the gradient into those coordinates, and P takes the direction back out. `conditioning.py` chooses
+P, and may refine it after the first few steps. The history is in the old coordinates then, so L-BFGS restarts.
+
+The vectors may be on the host or on a device. `CHECKPOINTED` lists the attributes that a checkpoint stores, and
+`CHECKPOINT_KEYS` the keys of those that the file names differently; see `state.py`.
 """
 
 import contextlib
@@ -23,9 +28,10 @@ Function = Callable[[Array], tuple[float, Array]]
 # The result of a line search: the step length, and the point that it reached with its value and gradient.
 _AcceptedStep = tuple[float, Array, float, Array]
 
-# A longer history means fewer iterations, so keep as many pairs (s, y) as fit in `_MEMORY_NUMBERS` numbers, within
-# these bounds. Four times that memory may be spent to reach the usual count.
-_MEMORY_NUMBERS, _MIN_MEMORY, _USUAL_MEMORY, _MAX_MEMORY = 1 << 22, 10, 16, 200
+# A longer history means fewer iterations, so it has as many pairs (s, y) as fit in this many floats. To reach
+# `_USUAL_PAIRS` it may take four times as many floats, and to reach `_MIN_PAIRS` any number.
+_HISTORY_FLOATS = 1 << 23
+_MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 10, 16, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
 # The most step lengths that a line search tries, and the number that `missed_gain` tries.
 _MAX_TRIALS, _NEWTON_TRIALS = 25, 4
@@ -46,12 +52,12 @@ class _InverseHessian(Resumable):
     slot, and stay on the host.
     """
 
-    KEPT = ("_dot_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_scale_boost")
-    STORED_AS: ClassVar = {"_dot_gradient": "_with_gradient", "_scale_boost": "_boldness"}
+    CHECKPOINTED = ("_dot_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_scale_boost")
+    CHECKPOINT_KEYS: ClassVar = {"_dot_gradient": "_with_gradient", "_scale_boost": "_boldness"}
 
     def __init__(self, gradient: Array, threads: int) -> None:
-        affordable = _MEMORY_NUMBERS / max(len(gradient), 1)
-        size = int(min(max(affordable, min(4 * affordable, _USUAL_MEMORY), _MIN_MEMORY), _MAX_MEMORY))
+        affordable = _HISTORY_FLOATS / (2 * max(len(gradient), 1))
+        size = int(min(max(affordable, min(4 * affordable, _USUAL_PAIRS), _MIN_PAIRS), _MAX_PAIRS))
         self._history: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
         self._dot_gradient = np.zeros(2 * size)  # each row of the history times the latest gradient
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
@@ -142,18 +148,18 @@ class Minimiser(Resumable):
         point: The starting vector.
         l1: For each entry w, the coefficient of |w| in the function. If it is given, the method is OWL-QN.
         tolerance: The relative decrease over ten iterations below which the run has converged.
-        structure: What is known of the entries, for preconditioning.
+        structure: How the vector's entries group into parameters, features and labels. It makes the preconditioners.
         threads: How many threads share the products with long vectors.
     """
 
-    STORED_AS: ClassVar = {
+    CHECKPOINT_KEYS: ClassVar = {
         "_inverse_hessian": "_curvature",
         "_recent_values": "_recent",
         "_value_floor": "_floor",
         "_value_at_restart": "_round_began_at",
-        "_awaits_whitening": "_is_learning",
+        "_awaits_refining": "_is_learning",
     }
-    KEPT = ("point", "value", "_gradient", *STORED_AS)
+    CHECKPOINTED = ("point", "value", "_gradient", *CHECKPOINT_KEYS)
 
     def __init__(
         self,
@@ -171,17 +177,17 @@ class Minimiser(Resumable):
         self._evaluations = 0
         # Set at the end of the run, if a Newton step still predicted a decrease then.
         self._final_preconditioner: Preconditioner | None = None
-        self.value, self._gradient = self._smooth_part(point)
+        self.value, self._gradient = self._value_and_smooth_gradient(point)
         # The tolerance is relative to at least this, so that an objective which tends to 0 converges too.
         self._value_floor = TOLERANCE * abs(self.value)
         self._restart(self._structure.initial_preconditioner(self._gradient))
-        self._value_at_restart, self._awaits_whitening = math.inf, True
+        self._value_at_restart, self._awaits_refining = math.inf, True
 
     def _restart(self, preconditioner: Preconditioner) -> None:
-        """Starts with an empty history, in the coordinates u for which a step is `preconditioner(u)`."""
+        """Starts with an empty history, in the coordinates of this preconditioner."""
         self._preconditioner, self._inverse_hessian = preconditioner, _InverseHessian(self._gradient, self._threads)
-        self._preconditioned_gradient = preconditioner(self._gradient)
-        self._recent_values, self._awaits_whitening = [self.value], False
+        self._preconditioned_gradient = preconditioner.gradient(self._gradient)
+        self._recent_values, self._awaits_refining = [self.value], False
 
     def state(self) -> State:
         return super().state() | {"metric": self._preconditioner.state()}
@@ -189,23 +195,24 @@ class Minimiser(Resumable):
     def restore(self, state: State) -> None:
         super().restore(state)
         self._preconditioner = self._structure.restored_preconditioner(state["metric"], self.point)
-        self._preconditioned_gradient = self._preconditioner(self._gradient)
+        self._preconditioned_gradient = self._preconditioner.gradient(self._gradient)
 
-    def _smooth_part(self, point: Array) -> tuple[float, Array]:
-        """The function's whole value, and its gradient without the L1 penalty's."""
+    def _value_and_smooth_gradient(self, point: Array) -> tuple[float, Array]:
+        """The function's value, with the L1 penalty; and its gradient, without that penalty's."""
         self._evaluations += 1
         value, gradient = self._function(point)
         return float(value), gradient if self._l1 is None else gradient - self._l1 * np.sign(point)
 
     @property
-    def _steepest(self) -> Array:
-        """The gradient; under an L1 penalty, the pseudo-gradient."""
-        return self._gradient if self._l1 is None else _pseudo_gradient(self.point, self._gradient, self._l1)
+    def _pseudo_gradient(self) -> Array:
+        """The direction of steepest ascent: the gradient, or under an L1 penalty the subgradient of least norm."""
+        return self._gradient if self._l1 is None else _least_subgradient(self.point, self._gradient, self._l1)
 
     def _gradient_change(self, step: Array) -> Array:
         """How a step from the present point changes the gradient; 0 if the function is undefined there."""
         try:
-            gradient = self._smooth_part(self.point + sent_to(self.point, step.astype(self.point.dtype)))[1]
+            moved = self.point + sent_to(self.point, step.astype(self.point.dtype))
+            gradient = self._value_and_smooth_gradient(moved)[1]
         except (NumericError, ImpossibleError):
             return np.zeros(len(step))
         return to_host(gradient - self._gradient)
@@ -222,7 +229,7 @@ class Minimiser(Resumable):
             # Ill conditioning can look like convergence. So measure the curvature, and restart with it as the
             # preconditioner if a Newton step predicts a decrease and the last restart gained something.
             preconditioner, predicted = self._structure.measured_preconditioner(
-                self._gradient_change, self.point, self._steepest, self._preconditioner
+                self._gradient_change, self.point, self._pseudo_gradient, self._preconditioner
             )
             if self._l1 is not None or min(predicted, self._value_at_restart - self.value) <= self._min_decrease:
                 self._final_preconditioner = preconditioner if predicted > self._min_decrease else None
@@ -238,7 +245,8 @@ class Minimiser(Resumable):
         """
         if self._final_preconditioner is None:
             return 0
-        direction, gain = -self._final_preconditioner(self._final_preconditioner(self._steepest)), 0.0
+        newton = self._final_preconditioner  # P P^T is the measured inverse Hessian
+        direction, gain = -newton.step(newton.gradient(self._pseudo_gradient)), 0.0
         for length in (0.5 * 0.25**n for n in range(_NEWTON_TRIALS)):
             with contextlib.suppress(NumericError, ImpossibleError):
                 gain = max(gain, -length * float(self._function(self.point + length * direction)[1] @ direction))
@@ -255,16 +263,19 @@ class Minimiser(Resumable):
 
     def _step(self) -> bool:
         """One iteration. Returns False if no step lowers the value at this floating-point precision."""
-        if self._awaits_whitening and self._inverse_hessian.count == self._structure.steps_before_whitening:
-            self._restart(self._structure.whitening_preconditioner(*self._inverse_hessian.pairs()))
+        if self._awaits_refining and self._inverse_hessian.count == self._structure.steps_before_refining:
+            self._awaits_refining = False
+            if refined := self._structure.refined_preconditioner(self.point, *self._inverse_hessian.pairs()):
+                self._restart(refined)
         l1, inverse_hessian, preconditioner = self._l1, self._inverse_hessian, self._preconditioner
-        steepest = self._steepest
-        if not steepest.any():
+        uphill = self._pseudo_gradient
+        if not uphill.any():
             return False
         search = _line_search if l1 is None else functools.partial(_orthant_search, l1=l1)
         while True:
-            direction = inverse_hessian.direction(self._preconditioned_gradient if l1 is None else steepest, l1 is None)
-            if found := search(self._smooth_part, self.point, self.value, steepest, preconditioner(direction)):
+            direction = inverse_hessian.direction(self._preconditioned_gradient if l1 is None else uphill, l1 is None)
+            along = preconditioner.step(direction)
+            if found := search(self._value_and_smooth_gradient, self.point, self.value, uphill, along):
                 break
             if not inverse_hessian:
                 return False
@@ -272,7 +283,7 @@ class Minimiser(Resumable):
         (length, point, self.value, self._gradient), had_curvature = found, bool(inverse_hessian)
         step = point - self.point if l1 is not None else direction if length == 1 else direction * length
         self.point, old_gradient = point, self._preconditioned_gradient
-        self._preconditioned_gradient = preconditioner(self._gradient)
+        self._preconditioned_gradient = preconditioner.gradient(self._gradient)
         s_y, end_slope = inverse_hessian.record(step, old_gradient, self._preconditioned_gradient)
         if l1 is None and had_curvature and s_y > 0:
             inverse_hessian.adapt_scale(length * (1 - end_slope / s_y))
@@ -287,21 +298,21 @@ def minimise(function: Function, point: Array) -> Iterator[tuple[Array, float]]:
     yield from minimiser
 
 
-def _pseudo_gradient(point: Array, gradient: Array, l1: Array) -> Array:
+def _least_subgradient(point: Array, gradient: Array, l1: Array) -> Array:
     """The subgradient of least norm. An entry at 0 moves only if its slope exceeds its L1 coefficient."""
     return as_array(gradient + np.where(point == 0, -np.clip(gradient, -l1, l1), l1 * np.sign(point)))
 
 
 def _orthant_search(
-    function: Function, start: Array, value: float, steepest: Array, direction: Array, l1: Array
+    function: Function, start: Array, value: float, uphill: Array, direction: Array, l1: Array
 ) -> _AcceptedStep | None:
     """OWL-QN's backtracking search. A penalised entry stops at 0 instead of crossing it, and leaves 0 only downhill."""
-    orthant = np.where(start == 0, -np.sign(steepest), np.sign(start))
+    orthant = np.where(start == 0, -np.sign(uphill), np.sign(start))
     for halvings in range(_MAX_TRIALS):
         point = start + direction * direction.dtype.type(0.5**halvings)
         point[(np.sign(point) != orthant) & (l1 > 0)] = 0
         step = point - start
-        if (slope := float(steepest @ step)) >= 0:
+        if (slope := float(uphill @ step)) >= 0:
             continue
         try:
             reached, gradient = function(point)

@@ -7,41 +7,63 @@ function that each process runs on its shards. A *point* holds the parameters' v
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
 from ebmdsl.learn.corpus import Corpus, Job, Result, Samples
+from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.state import Resumable, State
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import retry_on_oom
+from ebmdsl.runtime.native.oracle import has_oracle, open_oracle
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 from ebmdsl.runtime.sparse_updates import Indices, MutableParameterValues, SparseGradient
 
 
-@dataclass(frozen=True)
-class Minibatch:
-    """Some of the training samples, prepared for a gradient step."""
+class Minibatches:
+    """The corpus shuffled into minibatches of at most `size` samples. Indexing gives one, ready for a gradient step.
 
-    samples: Array  # their indices in the corpus
-    data: Samples
+    They are the same in every epoch, so that each is prepared only once. Steps in C need only the samples' numbers, so
+    a minibatch in memory is not prepared until it is asked for.
 
-
-def minibatches(corpus: Corpus, size: int, random: np.random.Generator, loss: Loss) -> list[Minibatch]:
-    """Shuffles the corpus into minibatches of at most `size` samples.
-
-    They are the same in every epoch, so that each is prepared only once.
+    Attributes:
+        samples: The indices in the corpus of all samples, in the order of the minibatches.
+        starts: Where each minibatch starts in `samples`, and where the last one ends.
+        with_random_state: Every minibatch, if the loss draws at random; otherwise none.
     """
-    groups = np.array_split(random.permutation(corpus.count), math.ceil(corpus.count / size))
-    parts = (SamplesWithRandomState(part, loss.queries) if loss.is_random else part for part in corpus.subsets(groups))
-    return list(map(Minibatch, groups, parts))
+
+    def __init__(self, corpus: Corpus, size: int, random: np.random.Generator, loss: Loss) -> None:
+        count = math.ceil(corpus.count / size)
+        self._corpus, self.samples = corpus, random.permutation(corpus.count)
+        self.starts = ops.starts(corpus.count // count + (np.arange(count) < corpus.count % count))
+        self._prepared: dict[int, Samples] = {}
+        self.with_random_state: list[SamplesWithRandomState] = []
+        if corpus.shard is None or loss.is_random:  # shards are shuffled into all the minibatches in one pass
+            parts = corpus.subsets(np.split(self.samples, self.starts[1:-1]))
+            if loss.is_random:
+                self.with_random_state = [SamplesWithRandomState(part, loss.queries) for part in parts]
+            self._prepared = dict(enumerate(self.with_random_state or parts))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, number: int) -> Samples:
+        if number not in self._prepared:
+            (self._prepared[number],) = self._corpus.subsets([self.samples[slice(*self.starts[number : number + 2])]])
+        return self._prepared[number]
+
+    def weights(self) -> Array:
+        """The weight of each of `samples`. The corpus must be in memory."""
+        assert self._corpus.shard is not None
+        return self._corpus.shard.batch.data.weight_of_each[self.samples].astype(np.float64)
 
 
 class SamplesWithRandomState(Samples, Resumable):
@@ -98,11 +120,21 @@ def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Indices:
     return np.concatenate([arange(span.start, span.stop) for name, span in point.spans.items() if name not in frozen])
 
 
+def has_native_oracle(shard: Prepared, loss: Loss, point: ParameterValues) -> bool:
+    """Whether generated C can give this loss's gradient on any minibatch of the shard. Asking builds nothing."""
+    return point.kernels.name == "c" and shard.batch.is_fused and has_oracle(shard.blocks[0].plan, shard.batch, loss)
+
+
 class GradientOracle:
     """Gives a minibatch's loss and gradient at `point`, a copy of `start` that the optimiser changes in place.
 
-    With `is_sparse`, a gradient lists only the entries that the minibatch's features reach. Otherwise it covers the
-    entries `free`, and `l2` may give each entry's coefficient in an L2 penalty to add to the objective.
+    Args:
+        objective: The loss, with the regularizer unless that is in `penalty`.
+        start: The first values of the parameters.
+        frozen: The parameters that get no gradient. The entries of the others are `free`.
+        is_sparse: Whether a gradient lists only the entries at which it is not 0, or else all that are free.
+        penalty: A regularizer of L1 and L2 terms. A dense gradient includes it; a sparse one leaves it to the caller.
+        shard: All the data, if the optimiser's steps are to run in C. They use `native`, which reads the same `point`.
     """
 
     def __init__(
@@ -111,31 +143,38 @@ class GradientOracle:
         start: ParameterValues,
         frozen: Sequence[str],
         is_sparse: bool,
-        l2: Array | None = None,
+        penalty: Penalty | None = None,
+        shard: Prepared | None = None,
     ) -> None:
         self.objective, self.point, self.free = objective, MutableParameterValues(start), free_indices(start, frozen)
-        self.is_sparse = is_sparse
+        self.is_sparse, self.penalty = is_sparse, penalty
         self._sparse = _SparseGradientJob(objective, self.point, frozen) if is_sparse else None
-        self._decay = None if l2 is None else 2 * l2
+        self._decay = None if is_sparse or penalty is None or penalty.l2 is None else 2 * penalty.l2
+        self.native = None
+        if shard is not None:
+            self.native = open_oracle(shard.blocks[0].plan, shard.batch, objective.loss, start, self.point.flat)
 
-    def gradient(self, minibatch: Minibatch, scale: float) -> tuple[float, Indices, Array]:
+    def gradient(self, minibatch: Samples, scale: float) -> tuple[float, Indices, Array]:
         """Returns `scale` times the minibatch's weighted loss, and its gradient as indices and values.
 
         A dense gradient and its value include the regularizer. Raises a NumericError if either is not finite.
         """
         if self._sparse is None:
-            value, gradient = minibatch.data.evaluate(self.objective, self.point, scale)
-            if self._decay is None:
-                return value, self.free, gradient[self.free]
-            decay = self._decay * self.point.flat
-            penalty = float(decay @ self.point.flat) / 2
-            decay += gradient
-            return value + penalty, self.free, decay[self.free]
-        parts = minibatch.data.run_job(functools.partial(self._sparse, scale))
+            value, gradient = minibatch.evaluate(self.objective, self.point, scale)
+            flat = self.point.flat
+            if self._decay is not None:
+                gradient += (decay := self._decay * flat)
+                value += float(decay @ flat) / 2
+            if self.penalty and self.penalty.l1 is not None:
+                gradient += (slopes := self.penalty.l1 * np.sign(flat))
+                value += float(slopes @ flat)
+            return value, self.free, gradient[self.free]
+        parts = minibatch.run_job(functools.partial(self._sparse, scale))
         value, indices, values = parts[0] if len(parts) == 1 else _sum_of_sparse(parts)
         if not np.isfinite(values).all():
             raise NumericError("the gradient is NaN or inf")
-        return value, self.point.kernels.place(indices), self.point.kernels.place(values)
+        place, is_listed = self.point.kernels.place, values != 0
+        return value, place(indices[is_listed]), place(values[is_listed])
 
 
 class _SparseGradientJob:

@@ -10,6 +10,7 @@ The *free* entries are those of the parameters that are not frozen.
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,23 +20,30 @@ import numpy as np
 from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError, UsageError
-from ebmdsl.learn import frank_wolfe, lbfgs, stochastic
-from ebmdsl.learn.conditioning import ParameterStructure
-from ebmdsl.learn.corpus import Corpus, mean_objective
+from ebmdsl.learn import fisher, frank_wolfe, lbfgs, stochastic
+from ebmdsl.learn.conditioning import ParameterStructure, Preconditioner
+from ebmdsl.learn.corpus import Corpus, Samples, mean_objective
 from ebmdsl.learn.geometry import Geometry
-from ebmdsl.learn.minibatches import GradientOracle, Minibatch, free_indices, minibatches
+from ebmdsl.learn.minibatches import GradientOracle, Minibatches, free_indices, has_native_oracle
 from ebmdsl.learn.settings import Settings
-from ebmdsl.learn.state import Resumable, State, like
+from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.program.program import Program
 from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import ParameterValues
+from ebmdsl.runtime.prepared import Prepared
 
 # By default a stochastic run has at least this many epochs and this many steps, up to a limit on the epochs.
 _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
 # The learning rates for contrastive divergence, and for its persistent form, whose chains must keep up.
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
-# The most minibatches that bcfw has by default; and the perceptron's batch size while it warms up.
-_MAX_DUAL_BLOCKS, _SMALL_BATCH = 1000, 8
+_SMALL_BATCH = 8  # the perceptron's batch size while it warms up
+# A run that goes on until it converges is expected to last this many epochs.
+_USUAL_EPOCHS = 20
+# Steps in C take several builds, so this many of them count as one call in the choice of `runtime/tiering.py`.
+_STEPS_A_CALL = 16
+# Where each step goes through Python, bcfw has at most this many blocks by default. It is itself the default only if a
+# block then holds at most this many samples, since larger ones converge slowly.
+_MAX_PYTHON_BLOCKS, _MAX_DEFAULT_BLOCK = 1000, 20
 # Where bcfw was only a default, adam takes over if it is far from converged after this many epochs.
 _DUAL_TRIAL_EPOCHS = 60
 _MIN_CHECKING_PASSES = 8  # the least budget of evaluations for `missed_gain`
@@ -45,7 +53,7 @@ _Epochs = Iterator[tuple[Array, Record]]
 
 
 class Optimiser:
-    """The optimiser of one run from the point `start`.
+    """The optimiser of one run from the point `start`. If it resumes, `first_name` is the method that it began with.
 
     Attributes:
         name: The method. It differs from `settings.optimizer` where the regularizer or the data calls for owlqn, lbfgs
@@ -61,11 +69,13 @@ class Optimiser:
         start: ParameterValues,
         settings: Settings,
         geometry: Geometry,
+        first_name: str | None = None,
     ) -> None:
         self._program, self._objective, self._data, self.start = program, objective, data, start
         self._geometry, self._penalty = geometry, geometry.penalty
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._method: Resumable = Resumable()
+        self._choices: State = {}  # defaults that depend on the back end, and must outlast a change of that
         self._successor: Optimiser | None = None  # the optimiser that has taken over from bcfw
         self._unregularized = dataclasses.replace(objective, regularizer=None)
         self._has_features = any(field.kind == "features" for field in program.schema.fields)
@@ -76,21 +86,65 @@ class Optimiser:
         self.name = settings.optimizer
         if self.name in ("lbfgs", "owlqn"):
             self.name = "lbfgs" if self._penalty.l1 is None else "owlqn"
-        if settings.may_try_dual and count <= 20 * _MAX_DUAL_BLOCKS and not self._why_bcfw_cannot_run():
-            assert self._penalty.l2 is not None
-            needs_shears = to_host(self._penalty.l2)[geometry.scaling.coordinates.shear_targets()].any()
-            if not needs_shears:  # the dual allows no shear onto a regularized entry
-                self.name = "bcfw"
-        self._batch_size = settings.batch_size or self._default_batch_size(count)
+        if settings.may_try_dual and (first_name == "bcfw" if first_name else self._suits_bcfw()):
+            self.name = "bcfw"
         self.planned_epochs = settings.epochs
         if settings.epochs is None and self.name in stochastic.RULES:
             steps = stochastic.STEPS_FOR_NETS if self._net_weights else _MIN_STEPS
             steps_an_epoch = math.ceil(count / self._batch_size)
             self.planned_epochs = min(max(_MIN_EPOCHS, math.ceil(steps / steps_an_epoch)), _MAX_EPOCHS)
+        if self.name in stochastic.RULES:
+            self._expect_work(self.planned_epochs or 0, self._batch_size)
+        else:
+            epochs = _USUAL_EPOCHS if settings.epochs is None else min(settings.epochs, _USUAL_EPOCHS)
+            self._expect_work(epochs, (settings.batch_size or 1) if self.name == "bcfw" else count)
 
-    def _default_batch_size(self, count: int) -> int:
-        if self.name == "bcfw":
-            return math.ceil(count / _MAX_DUAL_BLOCKS)
+    def _expect_work(self, epochs: int, batch_size: int) -> None:
+        self._data.expect_work(epochs, epochs * math.ceil(self._data.count / batch_size) // _STEPS_A_CALL)
+
+    def _suits_bcfw(self) -> bool:
+        """Whether bcfw can run on this data, and is likely to be quick."""
+        if self._why_bcfw_cannot_run() or self._penalty.l2 is None:
+            return False
+        # The dual allows no shear onto a regularized entry.
+        needs_shears = to_host(self._penalty.l2)[self._geometry.scaling.coordinates.shear_targets()].any()
+        if needs_shears:
+            return False
+        if self._data.count <= _MAX_DEFAULT_BLOCK * _MAX_PYTHON_BLOCKS:
+            return True
+        self._expect_work(_USUAL_EPOCHS, 1)  # the size of a block depends on whether the steps run in C
+        return self._default_block_size <= _MAX_DEFAULT_BLOCK
+
+    @functools.cached_property
+    def _plane_entries(self) -> float:
+        free = free_indices(self.start, self._settings.frozen)
+        return frank_wolfe.plane_entries(self._data, self._unregularized, self.start, free)
+
+    @property
+    def _default_block_size(self) -> int:
+        """The batch size of bcfw: in C, 1 if the planes then fit in memory."""
+        count, blocks = self._data.count, _MAX_PYTHON_BLOCKS
+        if count > blocks and self._native_shard:
+            blocks = max(blocks, frank_wolfe.affordable_blocks(count, self._plane_entries, len(self.start.vector())))
+        return math.ceil(count / blocks)
+
+    @property
+    def _native_shard(self) -> Prepared | None:
+        """All the data, if the run is to take its steps in C; otherwise None.
+
+        Nets stay in Python, where their products go to BLAS a whole minibatch at a time.
+        """
+        shard, loss = self._data.shard, self._objective.loss
+        if shard is None or self._net_weights or loss.is_random:
+            return None
+        return shard if has_native_oracle(shard, loss, self.start) else None
+
+    @property
+    def _batch_size(self) -> int:
+        """That of a stochastic gradient method."""
+        count = self._data.count
+        if self._settings.batch_size:
+            return self._settings.batch_size
         if self.name == "perceptron":  # updates made together overshoot as far as they share features
             return min(math.ceil(count / 70), 128) if self._has_features else min(math.ceil(count / 500), _SMALL_BATCH)
         return min(max(count // (10 if self._net_weights else 16), 4), 64)
@@ -107,7 +161,7 @@ class Optimiser:
         """The state after the latest epoch, for a checkpoint."""
         if self._successor:
             return {"start": self._successor.start.vector(), "successor": self._successor.state()}
-        return {"random": self._random.bit_generator.state, "method": self._method.state()}
+        return {"random": self._random.bit_generator.state, "method": self._method.state()} | self._choices
 
     def _set_method(self, method: Resumable, state: State | None) -> None:
         self._method = method
@@ -133,7 +187,8 @@ class Optimiser:
     def _quasi_newton(self, start: ParameterValues) -> tuple[lbfgs.Minimiser, Callable[[Array], Array]]:
         """A minimiser over the coordinates of the free entries, and the map from those to all the parameters."""
         vector, free, l1 = start.vector(), free_indices(start, self._settings.frozen), self._penalty.l1
-        coordinates = self._geometry.equal_curvature_coordinates(None if l1 is None else l1 > 0).restricted_to(free)
+        all_coordinates = self._geometry.equal_curvature_coordinates(None if l1 is None else l1 > 0)
+        coordinates = all_coordinates.restricted_to(free)
         first, origin, l1 = vector[free], None, None if l1 is None else l1[free]
         if coordinates:
             units = sent_to(vector, coordinates.units)
@@ -154,7 +209,13 @@ class Optimiser:
             value, gradient = self._data.evaluate(self._objective, start.at(parameters(u)), self._scale)
             return value, coordinates.apply_transpose(gradient[free])
 
+        def from_samples(u: Array) -> Preconditioner | None:
+            point, frozen, l2 = start.at(parameters(u)), self._settings.frozen, self._penalty.l2
+            return fisher.fisher_preconditioner(self._data, self._objective, point, frozen, all_coordinates, l2)
+
         structure = ParameterStructure.of(self._program.schema, start, self._settings.frozen, bool(coordinates))
+        if self._has_features and self._data.count >= fisher.MIN_SAMPLES and start.kernels.name == "c":
+            structure = dataclasses.replace(structure, from_samples=from_samples)
         tolerance = self._settings.tolerance or lbfgs.TOLERANCE
         return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, self._objective.threads), parameters
 
@@ -175,46 +236,52 @@ class Optimiser:
             minimiser.descend(evaluations=max(epochs // 10, _MIN_CHECKING_PASSES))
         return before - minimiser.value
 
-    def _minibatches(self, size: int | None = None) -> list[Minibatch]:
-        return minibatches(self._data, size or self._batch_size, self._random, self._objective.loss)
+    def _minibatches(self, size: int) -> Minibatches:
+        return Minibatches(self._data, size, self._random, self._objective.loss)
+
+    def _stochastic_oracle(self) -> GradientOracle:
+        is_regularized = self._objective.regularizer is not None and self.name != "perceptron"
+        # A regularizer that ties entries together needs its generated code, and all entries, at every step.
+        is_separable = not is_regularized or self._penalty.l2 is not None
+        is_sparse, shard = self._has_features and is_separable, self._native_shard if is_separable else None
+        # Over the many weights of a net, too, plain decay is quicker than generated code.
+        if is_regularized and not (is_separable and (is_sparse or shard or self._net_weights)):
+            return GradientOracle(self._objective, self.start, self._settings.frozen, is_sparse)
+        penalty = self._penalty if is_regularized else None
+        return GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse, penalty, shard)
 
     def _stochastic(self, state: State | None) -> _Epochs:
-        settings, parts, is_perceptron = self._settings, self._minibatches(), self.name == "perceptron"
-        # A regularizer that ties entries together needs them all at every step. The perceptron has none.
-        is_sparse = self._has_features and (is_perceptron or self._penalty.l2 is not None)
-        # Over the many weights of a net, plain decay is quicker in one pass than through generated code.
-        decays = self._net_weights and self._objective.regularizer and not (is_sparse or is_perceptron)
-        l2 = self._penalty.l2 if decays and self._penalty.l1 is None else None
-        stepped = self._unregularized if is_sparse or is_perceptron or l2 is not None else self._objective
+        settings, count, is_perceptron = self._settings, self.planned_epochs or 0, self.name == "perceptron"
+        parts = self._minibatches(self._batch_size)
+        oracle = self._stochastic_oracle()
         # At first the perceptron errs on most samples, and many updates made together would overshoot.
         warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
         default_schedule = "constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"
         descent = stochastic.Descent(
             rule=stochastic.RULES[self.name],
-            new_oracle=lambda: GradientOracle(stepped, self.start, settings.frozen, is_sparse, l2),
-            lazy_penalty=self._penalty if is_sparse and not is_perceptron and self._objective.regularizer else None,
+            oracle=oracle,
+            start=self.start.vector(),
             minibatches=parts,
             scale=self._scale * (self._data.count if is_perceptron else len(parts)),
             schedule=settings.rate_schedule or default_schedule,
-            first_minibatches=self._minibatches(_SMALL_BATCH) if warms_up else (),
+            first_minibatches=self._minibatches(_SMALL_BATCH) if warms_up else None,
         )
         # A user's rate for plain SGD is meant for the parameters as they are, without rescaling.
         if not (self.name == "sgd" and settings.learning_rate):
             descent = self._standardised(descent)
-        count = self.planned_epochs or 0
         averages = is_perceptron if settings.average is None else settings.average
         average_from = None if not averages else 0 if is_perceptron or settings.patience else count // 2
-        epochs = stochastic.Epochs(descent, count, average_from, self._random)
+        rate = settings.learning_rate or (1 if state or is_perceptron else self._default_rate(descent, count))
+        epochs = stochastic.Epochs(descent, count, float(rate), average_from, self._random)
         self._set_method(epochs, state)
-        if not state and (settings.learning_rate or not is_perceptron):
-            epochs.rate = float(settings.learning_rate or self._default_rate(descent, count * len(parts)))
         # A random loss is noisy anyway, so a second pass would measure it no better than the steps did.
         is_noisy = self._objective.loss.is_random
 
         def objective(epoch: int, vector: Array, total: float) -> float:
             if is_perceptron:
                 return total / self._data.count
-            if is_noisy or (self._net_weights and not is_sparse and epoch < count):  # an extra pass over a net is slow
+            # An extra pass over a net is slow.
+            if is_noisy or (self._net_weights and not oracle.is_sparse and epoch < count):
                 return total / len(parts)
             return mean_objective([self._data], self._objective, self.start.at(vector))
 
@@ -229,17 +296,18 @@ class Optimiser:
         coordinates = self._geometry.equal_curvature_coordinates() if is_plain else scaling.coordinates
         # With rescaled regression targets, gradients have the targets' units, which rates and epsilons do not expect.
         if scaling.target_ratio:
-            gradient = descent.minibatches[0].data.evaluate(self._unregularized, self.start, descent.scale)[1]
+            gradient = descent.minibatches[0].evaluate(self._unregularized, self.start, descent.scale)[1]
             gradient_scale = 1 / (float(np.linalg.norm(coordinates.apply_transpose(gradient).astype(np.float64))) or 1)
             limit = float(np.finfo(gradient.dtype).max) ** 0.25
             # The gradients of the smallest target must stay above an adaptive rule's epsilon.
             gradient_scale *= 1 if is_plain else min(scaling.target_ratio**2, limit)
         return dataclasses.replace(descent, coordinates=coordinates, gradient_scale=gradient_scale)
 
-    def _default_rate(self, descent: stochastic.Descent, steps: int) -> float:
-        def value(parts: Sequence[Minibatch], vector: Array) -> float:
-            return mean_objective([part.data for part in parts], self._objective, self.start.at(vector))
+    def _default_rate(self, descent: stochastic.Descent, epochs: int) -> float:
+        def value(parts: Sequence[Samples], vector: Array) -> float:
+            return mean_objective(parts, self._objective, self.start.at(vector))
 
+        steps = epochs * len(descent.minibatches)
         has_ceiling = self._net_weights and self.name == "adam"
         ceiling = stochastic.max_rate_for_nets(self._net_weights, steps) if has_ceiling else None
         # Contrastive divergence follows the gradient of no objective, so no trial can score a rate.
@@ -260,14 +328,20 @@ class Optimiser:
             raise UsageError(f"bcfw does not fit: {reason}; adam does")
         coordinates = self._geometry.equal_curvature_coordinates(l2 > 0)
         is_sparse = self._has_features and not coordinates.shears
-        oracle = GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse)
+        # An older checkpoint has no size, and took its steps in Python.
+        size = int(state.get("block_size", -(-self._data.count // _MAX_PYTHON_BLOCKS))) if state else None
+        require(size is None or size > 0)
+        self._choices = {"block_size": self._settings.batch_size or size or self._default_block_size}
+        blocks = self._minibatches(self._choices["block_size"])
+        shard = self._native_shard
+        oracle = GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse, shard=shard)
 
         def losses(vector: Array) -> Array:
             return self._scale * self._data.weighted_losses(self._objective, self.start.at(vector))
 
         tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
         dual = frank_wolfe.Minimiser(
-            oracle, self._minibatches(), self._scale, l2, losses, tolerance, self._random, coordinates
+            oracle, blocks, self._scale, l2, losses, tolerance, self._random, coordinates, self._plane_entries
         )
         self._set_method(dual, state)
 
@@ -277,17 +351,21 @@ class Optimiser:
 
         def epochs() -> _Epochs:
             remaining = iter(dual)
-            while not is_too_slow():
-                if (found := next(remaining, None)) is None:
-                    return
-                vector, objective, gap = found
-                yield vector, {"optimizer": self.name, "objective": objective, "gap": gap}
-            yield from self._switch_to_adam(dual.best, None)
+            try:
+                while not is_too_slow():
+                    if (found := next(remaining, None)) is None:
+                        return
+                    vector, objective, gap = found
+                    yield vector, {"optimizer": self.name, "objective": objective, "gap": gap}
+            except frank_wolfe.NegativeLossError:
+                if not self._settings.may_try_dual:
+                    raise
+            yield from self._switch_to_adam(dual.best if dual.epochs else self.start.vector(), None)
 
         return epochs()
 
     def _switch_to_adam(self, vector: Array, state: State | None) -> _Epochs:
-        """Goes on from this vector with the optimiser that the settings name, after bcfw has proved too slow."""
+        """Goes on from this vector with the optimiser that the settings name, after bcfw has proved slow or unfit."""
         settings = dataclasses.replace(self._settings, may_try_dual=False)
         self._successor = Optimiser(
             self._program, self._objective, self._data, self.start.at(vector), settings, self._geometry

@@ -40,7 +40,7 @@ class Settings:
     seed: int
     frozen: tuple[str, ...]  # the names of the parameters to leave as they are
     patience: int | None  # stop after this many epochs with no gain on the validation data
-    may_try_dual: bool  # whether to try bcfw first: the user chose nothing, and it is quick on a model like this
+    may_try_dual: bool  # whether to try bcfw first: the user chose nothing, and the loss is a convex hinge
     learning_rate: float | None
     batch_size: int | None
     rate_schedule: str | None
@@ -85,18 +85,9 @@ class TrainingTask:
         epochs = None if epochs is None else valid_integer("epochs", epochs, 0)
         patience = None if patience is None else valid_integer("patience", patience, 1)
         has_no_choices = optimizer is None and epochs is None and not given and name == "adam"
-        may_try_dual = has_no_choices and self._is_binary_classifier and not self._why_unsuitable("bcfw", frozen)
+        # The labels of a lattice may leave several paths, and then a hinge is not convex.
+        may_try_dual = has_no_choices and not self.plan.paths and not self._why_unsuitable("bcfw", frozen)
         return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, may_try_dual, **options)
-
-    @property
-    def _is_binary_classifier(self) -> bool:
-        """Whether there is one output, of two values. The dual of its hinge is then quick to solve."""
-        schema = self.graph.schema
-        if self.plan.paths:
-            return False
-        output, *others = schema.with_role("output", "latent")
-        count = len(schema.domain(output.values).values or ()) if output.kind == "label" else output.values
-        return not others and not output.shape and count == 2
 
     @property
     def _parameter_names(self) -> list[str]:

@@ -19,22 +19,22 @@ PREFIX = "resume/"  # starts the name of each tensor that holds state
 class Resumable:
     """An object whose state can be saved in a checkpoint, and restored into a new instance.
 
-    `KEPT` names the attributes that make up the state. Each is stored under its name, or under the key that `STORED_AS`
-    gives it. The keys are part of the checkpoint format, so they must never change.
+    `CHECKPOINTED` names the attributes that make up the state. Each is stored under its name, or under the key that
+    `CHECKPOINT_KEYS` gives it. The keys are part of the checkpoint format, so they must never change.
     """
 
-    KEPT: ClassVar[tuple[str, ...]] = ()
-    STORED_AS: ClassVar[Mapping[str, str]] = {}
+    CHECKPOINTED: ClassVar[tuple[str, ...]] = ()
+    CHECKPOINT_KEYS: ClassVar[Mapping[str, str]] = {}
 
     def state(self) -> State:
         """The present state. It shares arrays with the object, so store it before the next step."""
-        values = {self.STORED_AS.get(name, name): getattr(self, name) for name in self.KEPT}
+        values = {self.CHECKPOINT_KEYS.get(name, name): getattr(self, name) for name in self.CHECKPOINTED}
         return {key: value.state() if isinstance(value, Resumable) else value for key, value in values.items()}
 
     def restore(self, state: State) -> None:
         """Loads a result of `state`. Raises a ValueError, LookupError or the like if it does not fit this object."""
-        for name in self.KEPT:
-            stored = state[self.STORED_AS.get(name, name)]
+        for name in self.CHECKPOINTED:
+            stored = state[self.CHECKPOINT_KEYS.get(name, name)]
             if isinstance(fresh := getattr(self, name), Resumable):
                 fresh.restore(stored)
             else:

@@ -1,12 +1,14 @@
 """SGD, AdaGrad, Adam and the perceptron: steps on minibatches, at a learning rate that short trial runs choose.
 
 `Descent` describes a method, and `Epochs` runs it. With sparse features a step costs time only for the entries that its
-minibatch reaches, since the regularizer and the averaging of iterates are applied lazily.
+minibatch reaches, since the regularizer and the averaging of iterates are applied lazily. Where generated C gives the
+gradients, a whole epoch's steps are one call of `kernels/descent.h`, which follows `_Stepper` step for step.
 
 An *oracle* gives a minibatch's gradient. Steps are taken in *coordinates* that standardise the data: a scale for each
 entry (its *unit*), and off-diagonal terms (*shears*) by which some entries move together.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,8 +20,9 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, module_of
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import ImpossibleError, NumericError
-from ebmdsl.learn.minibatches import GradientOracle, Minibatch, SamplesWithRandomState
-from ebmdsl.learn.penalty import Penalty
+from ebmdsl.learn.corpus import Samples
+from ebmdsl.learn.kernels.native import NativeDescent
+from ebmdsl.learn.minibatches import GradientOracle, Minibatches
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, SparseCoordinates
 from ebmdsl.learn.state import Resumable, State, like
 from ebmdsl.runtime.sparse_updates import Indices
@@ -31,13 +34,13 @@ _CEILING_TRIAL_STEPS = 16
 _TRIAL_FACTOR, _MAX_TRIALS = 3.0, 24  # the ratio between candidate rates, and how many such factors the search may go
 STEPS_FOR_NETS = 3000  # the default length of a run for a model with a net
 
-# Each maps the epochs done and the epochs planned to a fraction of the initial learning rate.
-SCHEDULES: dict[str, Callable[[float, int], float]] = {
+# Each maps the epochs done, for each of some steps, and the epochs planned to fractions of the initial learning rate.
+SCHEDULES: dict[str, Callable[[Array, int], Array]] = {
     "linear": lambda done, planned: 1 - done / planned,
-    "cosine": lambda done, planned: (1 + math.cos(math.pi * done / planned)) / 2,
+    "cosine": lambda done, planned: (1 + np.cos(np.pi * done / planned)) / 2,
     "inverse": lambda done, planned: 1 / (1 + done),
-    "inverse_sqrt": lambda done, planned: 1 / math.sqrt(1 + done),
-    "constant": lambda done, planned: 1,
+    "inverse_sqrt": lambda done, planned: 1 / np.sqrt(1 + done),
+    "constant": lambda done, planned: np.ones_like(done),
 }
 
 
@@ -54,6 +57,12 @@ def max_rate_for_nets(weights: int, steps: int) -> float:
 class UpdateRule(Resumable):
     """Turns gradients into update directions for parameters like `vector`. This base class is plain SGD."""
 
+    NAME = "plain"
+    # Running moments of each entry's gradient, for a rule that keeps them, and the steps that Adam's have seen.
+    mean: Array | None = None
+    square: Array | None = None
+    steps = 0
+
     def __init__(self, vector: Array) -> None:
         pass
 
@@ -65,37 +74,42 @@ class UpdateRule(Resumable):
 class AdaGrad(UpdateRule):
     """Diagonal AdaGrad (Duchi, Hazan and Singer)."""
 
-    KEPT = ("_squares",)
+    NAME, CHECKPOINTED = "adagrad", ("square",)
+    CHECKPOINT_KEYS: ClassVar = {"square": "_squares"}
+    square: Array
 
     def __init__(self, vector: Array) -> None:
-        self._squares = np.zeros_like(vector)
+        self.square = np.zeros_like(vector)
 
     def direction(self, indices: Indices, gradient: Array) -> Array:
-        self._squares[indices] = squares = self._squares[indices] + gradient * gradient
+        self.square[indices] = squares = self.square[indices] + gradient * gradient
         return as_array(gradient / (np.sqrt(squares) + 1e-10))
 
 
 class Adam(UpdateRule):
     """Adam (Kingma and Ba), with the paper's constants. A sparse step updates only its own entries' moments."""
 
-    KEPT = ("_mean", "_square", "_steps")
+    NAME, CHECKPOINTED = "adam", ("mean", "square", "steps")
+    CHECKPOINT_KEYS: ClassVar = {"mean": "_mean", "square": "_square", "steps": "_steps"}
+    mean: Array
+    square: Array
 
     def __init__(self, vector: Array) -> None:
-        self._mean, self._square, self._steps = np.zeros_like(vector), np.zeros_like(vector), 0
+        self.mean, self.square, self.steps = np.zeros_like(vector), np.zeros_like(vector), 0
 
     def direction(self, indices: Indices, gradient: Array) -> Array:
-        self._steps += 1
-        mean, square = self._mean[indices], self._square[indices]  # views, in a dense step
+        self.steps += 1
+        mean, square = self.mean[indices], self.square[indices]  # views, in a dense step
         mean *= 0.9
         mean += 0.1 * gradient
         square *= 0.999
         square += 0.001 * gradient * gradient
         if not isinstance(indices, slice):
-            self._mean[indices], self._square[indices] = mean, square
-        root, step = math.sqrt(1 - 0.999**self._steps), np.sqrt(square)
+            self.mean[indices], self.square[indices] = mean, square
+        root, step = math.sqrt(1 - 0.999**self.steps), np.sqrt(square)
         step += 1e-8 * root
         np.divide(mean, step, out=step)
-        step *= root / (1 - 0.9**self._steps)
+        step *= root / (1 - 0.9**self.steps)
         return as_array(step)
 
 
@@ -103,18 +117,20 @@ RULES: dict[str, type[UpdateRule]] = {"sgd": UpdateRule, "adagrad": AdaGrad, "ad
 
 
 class _Stepper(Resumable):
-    """One trajectory of a `Descent` from the starting point.
+    """One trajectory of a `Descent`. It sets the oracle's point back to the start, so only the newest may be used.
 
     Regularization is lazy in sparse steps: when an entry is next updated, it gets the penalty of all the steps since
     its last update.
     """
 
-    KEPT = ("_rule", "_steps", "_last_updated", "_averaged")
-    STORED_AS: ClassVar = {"_last_updated": "_paid_at"}
+    CHECKPOINTED = ("_rule", "_steps", "_last_updated", "_averaged")
+    CHECKPOINT_KEYS: ClassVar = {"_last_updated": "_paid_at"}
 
     def __init__(self, descent: "Descent") -> None:
-        self.oracle = descent.new_oracle()
-        self._lazy_penalty, self._gradient_scale = descent.lazy_penalty, descent.gradient_scale
+        self.oracle, self._native, self._scale = descent.oracle, descent.native, descent.scale
+        self.oracle.point.put(slice(None), descent.start)
+        self._lazy_penalty = self.oracle.penalty if self.oracle.is_sparse else None
+        self._gradient_scale = descent.gradient_scale
         self._vector, coordinates = self.oracle.point.flat, descent.coordinates
         self._sparse = SparseCoordinates(coordinates, self._vector) if coordinates and self.oracle.is_sparse else None
         self._coordinates = coordinates.restricted_to(self.oracle.free)
@@ -135,12 +151,30 @@ class _Stepper(Resumable):
             self.start_averaging()
             self._lag = like(self._lag, state["lag"])
 
-    def step(self, minibatch: Minibatch, scale: float, rate: float) -> float:
-        """Takes one step, and returns the minibatch's objective before it."""
-        value, indices, gradient = self.oracle.gradient(minibatch, scale)
+    def run(self, minibatches: Minibatches, order: Array, rates: Array) -> float:
+        """Takes a step on each of the minibatches `order`, at these rates. Returns the sum of the steps' losses."""
+        total, done = 0.0, 0
+        while done < len(order):
+            if self._native:
+                values = self._native_steps(self._native, minibatches, order[done:], rates[done:])
+                total, done = total + float(values.sum()), done + len(values)
+            if done < len(order):  # C leaves to Python any step with an error to report, or a need for float64
+                total, done = total + self._step(minibatches, int(order[done]), float(rates[done])), done + 1
+        return total
+
+    def _native_steps(self, native: NativeDescent, minibatches: Minibatches, order: Array, rates: Array) -> Array:
+        counters = np.array([self._steps, self._rule.steps, self._averaged], np.int64)
+        last_updated = self._last_updated if self._lazy_penalty else None
+        state = {"mean": self._rule.mean, "square": self._rule.square, "lag": self._lag, "last_updated": last_updated}
+        values = native.steps(minibatches, self._scale, order, rates, counters=counters, **state)
+        self._steps, self._rule.steps, self._averaged = counters.tolist()
+        return values
+
+    def _step(self, minibatches: Minibatches, number: int, rate: float) -> float:
+        value, indices, gradient = self.oracle.gradient(minibatches[number], self._scale)
         self._steps += 1
         self._move(indices, gradient, rate)
-        self._averaged += 0 if self._lag is None else len(minibatch.samples)
+        self._averaged += 0 if self._lag is None else int(minibatches.starts[number + 1] - minibatches.starts[number])
         return value
 
     def flush_penalty(self, rate: float) -> None:
@@ -197,22 +231,29 @@ class Descent:
     """
 
     rule: type[UpdateRule]
-    new_oracle: Callable[[], GradientOracle]
-    lazy_penalty: Penalty | None  # None if the oracle's gradient includes the regularizer, or there is none
-    minibatches: Sequence[Minibatch]
+    oracle: GradientOracle
+    start: Array  # the parameters before the first step
+    minibatches: Minibatches
     scale: float  # multiplies the weighted sum of a minibatch's losses
     schedule: str  # a key of SCHEDULES
-    first_minibatches: Sequence[Minibatch] = ()  # used in place of `minibatches` in the first epoch, if any
+    first_minibatches: Minibatches | None = None  # used in place of `minibatches` in the first epoch, if any
     coordinates: Coordinates = IDENTITY
     gradient_scale: float = 1  # multiplies each gradient
 
-    def find_rate(self, value: Callable[[Sequence[Minibatch], Array], float], ceiling: float | None = None) -> float:
+    @functools.cached_property
+    def native(self) -> NativeDescent | None:
+        """The steps in C, if the oracle is there too."""
+        if not self.oracle.native:
+            return None
+        return NativeDescent(self.oracle, self.coordinates, self.rule.NAME, self.gradient_scale)
+
+    def find_rate(self, value: Callable[[Sequence[Samples], Array], float], ceiling: float | None = None) -> float:
         """The learning rate, up to `ceiling`, whose short trial run ends at the lowest objective.
 
         The candidates are a factor of 3 apart. `value(minibatches, vector)` gives the objective on some minibatches.
         """
         steps = _CEILING_TRIAL_STEPS if ceiling else _TRIAL_STEPS
-        used = self.minibatches[:steps]
+        used = [self.minibatches[number] for number in range(min(steps, len(self.minibatches)))]
         scores: dict[int, float] = {}
 
         def rate(power: int) -> float:
@@ -222,8 +263,8 @@ class Descent:
             if power not in scores:
                 stepper = _Stepper(self)
                 try:
-                    for step in range(steps):
-                        stepper.step(used[step % len(used)], self.scale, rate(power) * (1 - step / steps))
+                    numbers = np.arange(steps)
+                    stepper.run(self.minibatches, numbers % len(used), rate(power) * (1 - numbers / steps))
                     scores[power] = value(used, stepper.result())
                 except (NumericError, ImpossibleError):
                     scores[power] = math.inf
@@ -244,29 +285,27 @@ class Descent:
 
 
 class Epochs(Resumable):
-    """A run of `count` epochs of a `Descent`. Set `rate`, the initial learning rate, and then iterate.
+    """A run of `count` epochs of a `Descent`. `rate` is the initial learning rate.
 
     From the epoch `average_from`, counted from 0, the iterates are averaged. `random` orders the minibatches.
     """
 
-    KEPT = ("_stepper", "_done", "rate")
-    STORED_AS: ClassVar = {"_stepper": "_run"}
+    CHECKPOINTED = ("_stepper", "_done", "rate")
+    CHECKPOINT_KEYS: ClassVar = {"_stepper": "_run"}
 
-    def __init__(self, descent: Descent, count: int, average_from: int | None, random: np.random.Generator) -> None:
+    def __init__(
+        self, descent: Descent, count: int, rate: float, average_from: int | None, random: np.random.Generator
+    ) -> None:
         self._descent, self._count, self._average_from, self._random = descent, count, average_from, random
         self._stepper, self._done = _Stepper(descent), 0
-        self.rate = 1.0
-
-    @property
-    def _random_samples(self) -> list[SamplesWithRandomState]:
-        return [part.data for part in self._descent.minibatches if isinstance(part.data, SamplesWithRandomState)]
+        self.rate = rate
 
     def state(self) -> State:
-        return super().state() | {"chances": [part.state() for part in self._random_samples]}
+        return super().state() | {"chances": [part.state() for part in self._descent.minibatches.with_random_state]}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        for part, random_state in zip(self._random_samples, state["chances"], strict=True):
+        for part, random_state in zip(self._descent.minibatches.with_random_state, state["chances"], strict=True):
             part.restore(random_state)
 
     def __iter__(self) -> Iterator[tuple[int, Array, float]]:
@@ -276,9 +315,8 @@ class Epochs(Resumable):
             if epoch == self._average_from:
                 stepper.start_averaging()
             parts = descent.minibatches if epoch else descent.first_minibatches or descent.minibatches
-            rates = [self.rate * schedule(epoch + step / len(parts), self._count) for step in range(len(parts))]
-            order = zip(self._random.permutation(len(parts)).tolist(), rates, strict=True)
-            total = sum(stepper.step(parts[number], descent.scale, rate) for number, rate in order)
-            stepper.flush_penalty(rates[-1])
+            rates = self.rate * schedule(epoch + np.arange(len(parts)) / len(parts), self._count)
+            total = stepper.run(parts, self._random.permutation(len(parts)), rates)
+            stepper.flush_penalty(float(rates[-1]))
             self._done += 1
             yield self._done, stepper.result(), total

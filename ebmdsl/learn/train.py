@@ -72,7 +72,9 @@ class Trainer:
             geometry = Geometry(task, objective, data, start, engine.vocabulary, settings.frozen, self._standardises)
             if self._standardises and not stored:
                 self._start = self._point = geometry.first_point(engine.params, start, settings.seed)
-        self._optimiser = Optimiser(engine.program, objective, data, self._start, settings, geometry)
+        first_name = self._history[0]["optimizer"] if self._history else None
+        with np.errstate(all="ignore"):
+            self._optimiser = Optimiser(engine.program, objective, data, self._start, settings, geometry, first_name)
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
         self._limit = _MAX_ITERATIONS if self.planned_epochs is None else self.planned_epochs
         self._stopping = EarlyStopping(settings.patience, self._start.vector()) if settings.patience else None

@@ -25,7 +25,7 @@ _FLAT_FRACTION, _FLAT_GAP = 1e-3, 1e-5
 class EarlyStopping(Resumable):
     """Remembers the parameter vector `best` of the epoch `best_epoch`, which has the best validation score so far."""
 
-    KEPT = ("_score", "best", "best_epoch")
+    CHECKPOINTED = ("_score", "best", "best_epoch")
 
     def __init__(self, patience: int, start: Array) -> None:
         self._patience, self._score = patience, [-math.inf, -math.inf]
@@ -50,7 +50,7 @@ class Flatness(Resumable):
     It measures the energy gap: how far a random configuration lies above the best one, on average over a few samples.
     """
 
-    KEPT = ("_largest", "_has_warned")
+    CHECKPOINTED = ("_largest", "_has_warned")
 
     def __init__(self, data: Corpus, start: ParameterValues) -> None:
         chosen = distinct(np.linspace(0, data.count - 1, _MONITORED_SAMPLES).astype(np.int64))

@@ -23,6 +23,10 @@ class MutableParameterValues(ParameterValues):
         self.flat = start.vector()
         super().__init__(start.patterns, start.split(self.flat), start.dtype, start.kernels)
 
+    def forget_derived(self) -> None:
+        """Drop the cached forms of the values, after something has written to `flat`."""
+        self._derived.clear()
+
     def put(self, indices: Indices, values: Array) -> None:
         """Set these entries of the vector, and update or drop the cached forms of the values."""
         self.flat[indices] = values

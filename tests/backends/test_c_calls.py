@@ -14,6 +14,7 @@ from ebmdsl.backends import c_compiler, interrupts
 from ebmdsl.backends.build import array_sources, build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Int64s, Library, Out, Scalar, Struct
 from ebmdsl.data.native import lookup_source
+from ebmdsl.learn.kernels.native import kernel_sources as optimiser_sources
 from ebmdsl.runtime.native.native import driver_source
 from tests.support.paths import ROOT
 
@@ -36,6 +37,7 @@ def declared():
 def sources():
     found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
     found["driver.c"] = driver_source(FLOAT32, "inference/chain/kernels/assembly.h")
+    found |= optimiser_sources(FLOAT32)
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)
     return found

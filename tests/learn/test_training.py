@@ -23,7 +23,7 @@ def test_lbfgs_crosses_rosenbrocks_valley():
 
 
 def test_lbfgs_with_a_full_memory_solves_a_quadratic(monkeypatch):
-    monkeypatch.setattr(lbfgs, "_MEMORY_NUMBERS", 0)
+    monkeypatch.setattr(lbfgs, "_HISTORY_FLOATS", 0)
     scales = np.geomspace(1, 1000, 60)
     *iterates, (point, _) = lbfgs.minimise(lambda p: (scales @ (p - 1) ** 2, 2 * scales * (p - 1)), np.zeros(60))
     assert point == pytest.approx(np.ones(60), abs=1e-3) and 20 < len(iterates) < 400

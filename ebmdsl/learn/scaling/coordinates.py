@@ -80,6 +80,13 @@ class Coordinates:
         """The indices of the parameter entries that depend on other coordinates besides their own."""
         return np.concatenate([np.zeros(0, np.int64), *(shear.targets.reshape(-1) for shear in self.shears)])
 
+    def is_sheared(self, length: int) -> Array:
+        """Whether each of `length` entries is a source or a target of some shear."""
+        found = np.zeros(length, bool)
+        for shear in self.shears:
+            found[shear.sources] = found[shear.targets] = True
+        return found
+
     def restricted_to(self, indices: Indices) -> "Coordinates":
         """The map for vectors that hold only these indices, which must ascend and include all that are in shears."""
         if self.units is None or isinstance(indices, slice):
@@ -107,9 +114,7 @@ class SparseCoordinates:
     """
 
     def __init__(self, coordinates: Coordinates, vector: Array) -> None:
-        is_sheared = np.zeros(len(vector), bool)
-        for shear in coordinates.shears:
-            is_sheared[shear.sources] = is_sheared[shear.targets] = True
+        is_sheared = coordinates.is_sheared(len(vector))
         self._shears = coordinates.restricted_to(np.flatnonzero(is_sheared)).shears
         self._units, self._is_sheared = sent_to(vector, coordinates.units), sent_to(vector, is_sheared)
         self.sheared = np.flatnonzero(self._is_sheared)

@@ -40,6 +40,16 @@ loss nll() + sigmoid(softmin(E over truth) - softmin(E over wrong)) + hinge()
 """
 HIGHER_ORDER = CHAIN.replace(" where x[t, 0] < 1", "") + "forbid jump for t in T: y[t] == y[t-1] + 2\n"
 WINDOWS = ["factor skip for t in T: A[y[t-2], y[t]]", "factor skip for t in T: A[y[t-2], y[t]] * x[t, 1]"]
+LINEAR = """
+input x : real[3]
+input f : features
+output y : 3
+param W[3, 3]
+sparse param S[f, 3]
+param b[3]
+factor score: dot(W[y], x) + dot(f, S[:, y]) + b[y]
+regularizer 1e-3 * (sqnorm(W) + sqnorm(S))
+"""
 THIN = "input x : real[131]\noutput y : 13\nparam W[13, 131]\nfactor f: dot(W[y], x)\nloss nll()"
 GRID = """
 size H, W
@@ -286,6 +296,30 @@ def native_calls():
         exercise(model, samples, ("loss_and_grad", {"inputs": ["x"] if name == "linked" else []}), "marginals")
 
 
+def optimisers():
+    """Runs of steps in C. One column lies far from 0, so that the coordinates have shears."""
+    points = random.normal([0, 0, 100], 1, (40, 3))
+    samples = [{"x": x, "f": [f"w{n % 7}", f"v{n % 4}"], "y": int(random.integers(3))} for n, x in enumerate(points)]
+
+    def train(loss, generate="always", **options):
+        with mock.patch.dict("os.environ", EBMDSL_GENERATE=generate):
+            model = compiled(LINEAR)
+        with mock.patch("ebmdsl.learn.fisher.MIN_SAMPLES", 1):
+            return model.fit(samples, loss=loss, **options)[-1]["objective"]
+
+    hinge = functools.partial(train, "structured_hinge()", epochs=2)
+    assert survives_interrupts(lambda: hinge(optimizer="adam", learning_rate=0.1, average=True))
+    assert survives_interrupts(lambda: hinge(optimizer="bcfw", batch_size=13))
+    hinge(optimizer="sgd", freeze="S")
+    train("nll()", epochs=10)
+    with contextlib.suppress(ebmdsl.NumericError):
+        hinge(optimizer="sgd", learning_rate=1e30)
+    with tempfile.TemporaryDirectory() as folder, mock.patch("ebmdsl.learn.frank_wolfe._CACHE_ENTRIES", 1):
+        options = {"optimizer": "bcfw", "batch_size": 13, "epochs": 8, "checkpoint": Path(folder, "run.safetensors")}
+        hinge(**options, callback=lambda record: record["epoch"] == 6)
+        hinge(**options, generate="never", resume=True)
+
+
 def wild_indices():
     model, arcs = compiled(INDEXING), compiled(ARCS)
     assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
@@ -322,5 +356,6 @@ if __name__ == "__main__":
     lattices()
     features()
     native_calls()
+    optimisers()
     wild_indices()
     print("idle:", *idle_entry_points())

@@ -1,0 +1,341 @@
+"""Calls into the C of the optimisers' steps; the headers beside this file document the structs' fields.
+
+An *oracle* is generated C that gives the loss and gradient of some samples (`runtime/native/oracle.h`). The optimiser's
+*coordinates* are mapped to the parameters by a diagonal, the *units*, and by *shears* (`scaling/coordinates.py`).
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Library, Out, Packed, Struct, handle
+from ebmdsl.backends.c_source import specialised
+from ebmdsl.backends.interface import Array, aligned_empty
+from ebmdsl.learn.minibatches import GradientOracle, Minibatches
+from ebmdsl.learn.planes import Planes, StoredPlanes
+from ebmdsl.learn.scaling.coordinates import Coordinates
+
+# minibatch.h
+_RUN = Struct("Run", start=INT64, length=INT64)
+_MINIBATCHES = Struct(
+    "Minibatches", starts=In(np.int64), samples=In(np.int64), weights=In(np.float64), losses=Out(np.float64)
+)
+_COORDINATES = Struct(
+    "Coordinates",
+    units=In(REAL, optional=True),
+    shears=INT64,
+    source_starts=In(np.int64),
+    sources=In(np.int64),
+    coefficients=In(np.float64),
+    target_starts=In(np.int64),
+    targets=In(np.int64),
+    moves=Out(np.float64),
+)
+_MODEL = Struct(
+    "Model",
+    oracle=handle("Oracle"),
+    entries=INT64,
+    parameters=Out(REAL),
+    coordinates=_COORDINATES,
+    is_skipped=In(bool, optional=True),
+    always_listed=INT64,
+    listed=Out(np.int64),
+    sums=Out(REAL),
+    marks=Out(bool),
+    runs=Out(_RUN),
+)
+
+# descent.h
+_RULES = ("plain", "adagrad", "adam")
+_DESCENT = Struct(
+    "Descent",
+    rule=INT64,
+    is_sparse=INT64,
+    gradient_scale=DOUBLE,
+    l1=In(REAL, optional=True),
+    l2=In(REAL, optional=True),
+    last_updated=Out(np.int32, optional=True),
+    shrinkage=Out(REAL, optional=True),
+    mean=Out(REAL, optional=True),
+    square=Out(REAL, optional=True),
+    lag=Out(np.float64, optional=True),
+    counters=Out(np.int64),
+)
+_DESCENT_STEPS = Function(
+    "ebm_descent_steps",
+    model=_MODEL,
+    minibatches=_MINIBATCHES,
+    descent=_DESCENT,
+    count=INT64,
+    order=In(np.int64),
+    rates=In(np.float64),
+    values=Out(np.float64),
+    done=Out(np.int64),
+)
+
+# planes.h
+_TILE = 4
+_PLANES = Struct(
+    "Planes",
+    blocks=INT64,
+    capacity=INT64,
+    oldest=Out(np.uintp, c_type="Plane *"),
+    point=Out(np.float64),
+    scratch=Out(np.float64),
+    scratch_tiles=Out(np.int32),
+    is_in_scratch=Out(bool),
+)
+_STORED_PLANES = Struct(  # `_STORE_PLANES` fills the arrays
+    "StoredPlanes",
+    **dict.fromkeys(("counts", "starts", "idle"), In(np.int64, optional=True)),
+    **dict.fromkeys(("offsets", "weights"), In(np.float64, optional=True)),
+    entries=In(np.int64, optional=True),
+    slopes=In(REAL, optional=True),
+)
+_SEARCH_PLANES = Function(
+    "ebm_search_planes",
+    dual=_PLANES,
+    model=_MODEL,
+    minibatches=_MINIBATCHES,
+    count=INT64,
+    order=In(np.int64),
+    slack=DOUBLE,
+    done=Out(np.int64),
+)
+_OFFER_PLANE = Function(
+    "ebm_offer_plane",
+    dual=_PLANES,
+    number=INT64,
+    count=INT64,
+    entries=In(np.int64),
+    slope=In(REAL),
+    value=DOUBLE,
+    slack=DOUBLE,
+    length=INT64,
+    covered=Out(np.int64),
+    covered_count=Out(np.int64),
+)
+_IMPROVE_PLANES = Function("ebm_improve_planes", dual=_PLANES, count=INT64, order=In(np.int64), gaps=Out(np.float64))
+_PRUNE_PLANES = Function("ebm_prune_planes", dual=_PLANES, patience=INT64, values=Out(np.float64))
+_STORE_PLANES = Function("ebm_store_planes", dual=_PLANES, stored=_STORED_PLANES, sizes=Out(np.int64))
+_LOAD_PLANES = Function("ebm_load_planes", dual=_PLANES, stored=_STORED_PLANES)
+_FREE_PLANES = Function("ebm_free_planes", dual=_PLANES)
+
+# fisher.h
+_SAMPLE_GRADIENTS = Function(
+    "ebm_sample_gradients",
+    model=_MODEL,
+    minibatches=_MINIBATCHES,
+    count=INT64,
+    squares=Out(REAL),
+    width=INT64,
+    chosen=In(np.int64),
+    rows=Out(REAL),
+    nonzeros=Out(np.int64),
+)
+
+
+def kernel_sources(dtype: np.dtype[Any]) -> dict[str, str]:
+    """By file name, the C of the optimisers."""
+    return {f"{name}.c": _source(name, dtype) for name in ("descent", "planes", "fisher")}
+
+
+def _source(name: str, dtype: np.dtype[Any]) -> str:
+    return specialised(dtype, f"learn/kernels/{name}.h")
+
+
+@functools.cache
+def _library(name: str, dtype: np.dtype[Any]) -> Library:
+    return Library(functools.partial(_source, name, dtype), dtype, build)
+
+
+def _packed_minibatches(library: Library, minibatches: Minibatches, scale: float) -> Packed:
+    starts, weights = minibatches.starts, scale * minibatches.weights()
+    losses = np.empty(np.diff(starts).max())
+    return library.pack(_MINIBATCHES, starts=starts, samples=minibatches.samples, weights=weights, losses=losses)
+
+
+def _packed_coordinates(library: Library, coordinates: Coordinates, dtype: np.dtype[Any], factors: Array) -> Packed:
+    """The map u -> M (factors * u), with each row and column of a `Shear` as a shear of its own."""
+    none = np.zeros(0, np.int64)
+    sources, coefficients, targets = [none], [np.zeros(0)], [none]
+    source_counts, target_counts = [none], [none]
+    for shear in coordinates.shears:
+        columns, places = np.nonzero(shear.matrix.T)
+        rows, width, copies = shear.targets.shape
+        sources.append(shear.sources[:, places].reshape(-1))
+        coefficients.append((shear.row_scales * shear.matrix[places, columns]).reshape(-1))
+        source_counts.append(np.tile(np.bincount(columns, minlength=width), rows))
+        targets.append(shear.targets.reshape(-1))
+        target_counts.append(np.full(rows * width, copies))
+    all_sources, shears = np.concatenate(sources), sum(map(len, source_counts))
+    is_identity = coordinates.units is None and (factors == 1).all()
+    return library.pack(
+        _COORDINATES,
+        units=None
+        if is_identity
+        else (factors * (1 if coordinates.units is None else coordinates.units)).astype(dtype),
+        shears=shears,
+        source_starts=ops.starts(np.concatenate(source_counts)),
+        sources=all_sources,
+        coefficients=np.concatenate(coefficients) * factors[all_sources],
+        target_starts=ops.starts(np.concatenate(target_counts)),
+        targets=np.concatenate(targets),
+        moves=np.empty(shears),
+    )
+
+
+def _packed_model(
+    library: Library, oracle: GradientOracle, coordinates: Coordinates, factors: Array, is_sparse: bool
+) -> Packed:
+    """A sparse step always lists the entries of the shears, and a dense one all that are free."""
+    flat = oracle.point.flat
+    is_free, length = np.zeros(len(flat), bool), len(flat)
+    is_free[oracle.free] = True
+    is_always_listed = coordinates.is_sheared(length) if is_sparse else is_free
+    always_listed, listed = np.flatnonzero(is_always_listed), np.empty(length + 1, np.int64)
+    listed[: len(always_listed)] = always_listed
+    is_skipped = is_always_listed | ~is_free
+    assert oracle.native is not None
+    return library.pack(
+        _MODEL,
+        oracle=oracle.native.address,
+        entries=length,
+        parameters=flat,
+        coordinates=_packed_coordinates(library, coordinates, flat.dtype, factors),
+        is_skipped=is_skipped if is_skipped.any() else None,
+        always_listed=len(always_listed),
+        listed=listed,
+        sums=np.zeros_like(flat),
+        marks=np.zeros(length, bool),
+        runs=np.empty(length, _RUN.dtype()),
+    )
+
+
+def sample_gradients(
+    oracle: GradientOracle, coordinates: Coordinates, samples: Array, weights: Array, chosen: Array
+) -> tuple[int, Array, Array]:
+    """Takes each sample's gradient in these coordinates, times its weight, from a native oracle.
+
+    Returns their number of entries other than 0, the sum of their squares, and their values [samples, chosen].
+    """
+    flat, count = oracle.point.flat, len(samples)
+    library = _library("fisher", flat.dtype)
+    model = _packed_model(library, oracle, coordinates, np.ones_like(flat), is_sparse=True)
+    singles = library.pack(
+        _MINIBATCHES, starts=np.arange(count + 1), samples=samples, weights=weights, losses=np.empty(1)
+    )
+    nonzeros, squares, rows = np.zeros(1, np.int64), np.zeros_like(flat), np.empty((count, len(chosen)), flat.dtype)
+    library.call(_SAMPLE_GRADIENTS, model, singles, count, squares, len(chosen), chosen, rows, nonzeros)
+    return int(nonzeros[0]), squares, rows
+
+
+class NativeDescent:
+    """Runs of steps of a stochastic gradient method, with a native oracle. `rule` is "plain", "adagrad" or "adam"."""
+
+    def __init__(self, oracle: GradientOracle, coordinates: Coordinates, rule: str, gradient_scale: float) -> None:
+        flat, penalty = oracle.point.flat, oracle.penalty
+        self._oracle, self._library = oracle, _library("descent", flat.dtype)
+        # Plain steps with no regularizer leave an entry without gradient as it is, so a sparse step does the same.
+        is_sparse = oracle.is_sparse or (rule == "plain" and penalty is None)
+        self._model = _packed_model(self._library, oracle, coordinates, np.ones_like(flat), is_sparse)
+        self._settings = {
+            "rule": _RULES.index(rule),
+            "is_sparse": is_sparse,
+            "gradient_scale": gradient_scale,
+            "l1": penalty and penalty.l1,
+            "l2": penalty and penalty.l2,
+            "shrinkage": np.ones_like(flat) if penalty and is_sparse and rule == "plain" else None,
+        }
+        self._minibatches = functools.cache(functools.partial(_packed_minibatches, self._library))
+
+    def steps(self, minibatches: Minibatches, scale: float, order: Array, rates: Array, **state: Array | None) -> Array:
+        """Steps on the minibatches `order`, up to the first that the oracle declines. Returns each step's loss.
+
+        `state` are the arrays of the struct `Descent` that the steps update.
+        """
+        descent = self._library.pack(_DESCENT, **self._settings, **state)
+        values, done = np.empty(len(order)), np.zeros(1, np.int64)
+        packed = self._minibatches(minibatches, scale)
+        self._library.call(_DESCENT_STEPS, self._model, packed, descent, len(order), order, rates, values, done)
+        self._oracle.point.forget_derived()
+        return values[: done[0]]
+
+
+class NativePlanes(Planes):
+    """`Planes` in C, with the arguments of `ReferencePlanes`."""
+
+    def __init__(self, blocks: int, length: int, capacity: int, dtype: np.dtype[Any]) -> None:
+        self._library, self._blocks, self._dtype = _library("planes", dtype), blocks, dtype
+        tiles = -(-length // _TILE)
+        point, scratch = (_aligned_zeros(tiles * _TILE) for _ in range(2))
+        self.point, self._covered = point[:length], np.empty(length, np.int64)
+        self._dual = self._library.pack(
+            _PLANES,
+            blocks=blocks,
+            capacity=capacity,
+            oldest=np.zeros(blocks, np.uintp),
+            point=point,
+            scratch=scratch,
+            scratch_tiles=np.empty(tiles + 1, np.int32),
+            is_in_scratch=np.zeros(tiles, bool),
+        )
+        self.load(StoredPlanes.initial(blocks, dtype))
+        weakref.finalize(self, self._library.release, _FREE_PLANES, self._dual).atexit = False
+
+    def searcher(
+        self, oracle: GradientOracle, minibatches: Minibatches, scale: float, coordinates: Coordinates, factors: Array
+    ) -> Callable[[Array, float], int]:
+        """A function of some blocks and a slack, which offers each block the plane that the native oracle finds.
+
+        It keeps the oracle's parameters at `coordinates.apply(factors * point)`, where they must be at the start. It
+        stops before a block that the oracle declines, and returns how many it has done.
+        """
+        model = _packed_model(self._library, oracle, coordinates, factors, is_sparse=True)
+        packed = _packed_minibatches(self._library, minibatches, scale)
+
+        def search(blocks: Array, slack: float) -> int:
+            done = np.zeros(1, np.int64)
+            self._library.call(_SEARCH_PLANES, self._dual, model, packed, len(blocks), blocks, slack, done)
+            oracle.point.forget_derived()
+            return int(done[0])
+
+        return search
+
+    def offer(self, block: int, entries: Array, slope: Array, value: float, slack: float) -> Array:
+        count, plane = np.zeros(1, np.int64), (len(entries), entries, slope.astype(self._dtype, copy=False), value)
+        self._library.call(_OFFER_PLANE, self._dual, block, *plane, slack, len(self.point), self._covered, count)
+        return self._covered[: count[0]].copy()
+
+    def improve(self, blocks: Array) -> Array:
+        self._library.call(_IMPROVE_PLANES, self._dual, len(blocks), blocks, gaps := np.empty(len(blocks)))
+        return gaps
+
+    def prune(self, patience: int) -> Array:
+        self._library.call(_PRUNE_PLANES, self._dual, patience, values := np.empty(self._blocks))
+        return values
+
+    def store(self) -> StoredPlanes:
+        sizes, library = np.zeros(2, np.int64), self._library
+        nothing = library.pack(_STORED_PLANES, **dict.fromkeys(_STORED_PLANES.fields))
+        library.call(_STORE_PLANES, self._dual, nothing, sizes)
+        planes, entries = sizes.tolist()
+        counts, starts, idle, indices = (np.zeros(n, np.int64) for n in (self._blocks, planes + 1, planes, entries))
+        slopes = np.empty(entries, self._dtype)
+        stored = StoredPlanes(counts, starts, idle, np.empty(planes), np.empty(planes), indices, slopes)
+        library.call(_STORE_PLANES, self._dual, library.pack(_STORED_PLANES, **vars(stored)), sizes)
+        return stored
+
+    def load(self, stored: StoredPlanes) -> None:
+        self._library.call(_LOAD_PLANES, self._dual, self._library.pack(_STORED_PLANES, **vars(stored)))
+
+
+def _aligned_zeros(length: int) -> Array:
+    zeros = aligned_empty((length,), np.dtype(np.float64))
+    zeros.fill(0)
+    return zeros
