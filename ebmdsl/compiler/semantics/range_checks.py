@@ -34,8 +34,8 @@ def without_proven_checks(expr: Expr, known: Sequence[Expr] = ()) -> Expr:
 def _is_in_range(position: Expr, extent: Expr, facts: tuple[Expr, ...]) -> bool:
     known = list(facts)
     for part in ex.parts(position):
-        if part.op in (Op.INDEX, Op.VARIABLE):
-            bound = part.data.extent if part.op == Op.INDEX else part.data.bound
+        bound = part.data.extent if part.op == Op.INDEX else part.data.bound if part.op == Op.VARIABLE else None
+        if bound is not None:
             # A bound that reads another index may be out of date, since substitution does not reach it.
             known += range_conditions(part, bound)[: 1 if bound.free else 2]
 
