@@ -1,4 +1,4 @@
-/* When float32 has too few digits: the rules for tables of precision.py, which defines the terms, in C. */
+/* When float32 has too few digits: the rules of precision.py, which defines the terms, in C. */
 #ifndef EBM_PRECISION_H
 #define EBM_PRECISION_H
 
@@ -38,6 +38,20 @@ static Range range_of(const real *values, int64_t count) {
 INLINE real magnitude(Range range) {
   const real larger = -range.low > range.high ? -range.low : range.high;
   return larger > 0 ? larger : 0;
+}
+
+/* Whether some element of finite data [rows, width] lies far from 0 for how little it varies over the rows. */
+static int is_far_from_zero(const real *values, int64_t rows, int64_t width) {
+  for (int64_t first = 0; first < width && rows > 1; first += LANES) {
+    vec low = splat(INF), high = splat(-INF);
+    for (int64_t row = 0; row < rows; row += rows / SAMPLED_ROWS + 1) {
+      const vec x = load_first(values + row * width + first, width - first);
+      low = vec_min(x, low), high = vec_max(x, high);
+    }
+    const vec spread = high - low;
+    if (!all_equal((vec)((spread > 0) & (vec_max(low, -low) > LARGEST_RATIO * spread)), 0)) return 1;
+  }
+  return 0;
 }
 
 /* One table of energies. A shared one has a single row. */

@@ -24,16 +24,21 @@ class _Shared:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.blas_users = 0  # how many callers are inside `single_threaded_blas`
-        self.blas_limit: Any = None
+        self.blas_threads: list[tuple[Any, int]] = []  # each library that has been limited, with its own number
         # glibc returns freed memory to the system unless it has seen a larger piece freed. Without this, every
         # block's arrays would be paged in afresh.
         np.empty(_LARGEST_RECYCLED_BYTES, np.uint8)
 
 
 _shared = functools.cache(_Shared)
-_blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
+_blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas").lib_controllers)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.cache_clear)
+
+
+def recycle_freed_memory() -> None:
+    """Has the C library keep the memory that is freed, for the next block. Running on threads does so too."""
+    _shared()
 
 
 @contextlib.contextmanager
@@ -42,15 +47,17 @@ def single_threaded_blas() -> Iterator[None]:
     shared = _shared()
     with shared.lock:
         if not shared.blas_users:
-            shared.blas_limit = _blas().limit(limits=1)
+            shared.blas_threads = [(library, count) for library in _blas() if (count := library.num_threads) != 1]
+            for library, _ in shared.blas_threads:
+                library.set_num_threads(1)
         shared.blas_users += 1
     try:
         yield
     finally:
         with shared.lock:
             shared.blas_users -= 1
-            if not shared.blas_users:
-                shared.blas_limit.restore_original_limits()
+            for library, count in () if shared.blas_users else shared.blas_threads:
+                library.set_num_threads(count)
 
 
 def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], threads: int) -> list[Result]:

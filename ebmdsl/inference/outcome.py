@@ -49,7 +49,9 @@ class Outcome:
     @staticmethod
     def exactly(values: Array, labels: Array) -> "Outcome":
         """An outcome whose values are all exact."""
-        return Outcome(values, labels, values.copy(), np.ones(len(values), bool), np.ones(len(values), bool))
+        exact = np.empty(len(values), bool)
+        exact.fill(True)  # quicker to call than `np.ones`
+        return Outcome(values, labels, values.copy(), exact, exact.copy())
 
     @staticmethod
     def unknown(samples: int, labels: Array) -> "Outcome":

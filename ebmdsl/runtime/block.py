@@ -102,8 +102,12 @@ class Block:
 
     def quick_energy(self, point: ParameterValues, beta: float = math.inf) -> Problem:
         """As `energy`, for a caller that wants only answers. The tables may then never leave C."""
+        return self.native_problem(point, beta) or self.energy(point, beta)
+
+    def native_problem(self, point: ParameterValues, beta: float) -> Problem | None:
+        """The problem of the energy alone, if its queries can run in one call into C."""
         if (native := self.native(None, point)) is None:
-            return self.energy(point, beta)
+            return None
         return NativeProblem(self.layout, native, point, lambda: self.energy(point, beta))
 
     def native(self, loss: Loss | None, point: ParameterValues) -> NativeBlock | None:

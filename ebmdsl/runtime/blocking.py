@@ -8,6 +8,7 @@ values, where importance sampling draws only so many; otherwise it is inf.
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.inference.layout import widths_in
 from ebmdsl.inference.plan import BlockPolicy, Plan
 from ebmdsl.program.program import Program
+from ebmdsl.program.schema import Extent
 from ebmdsl.runtime import residency
 from ebmdsl.runtime.block import Block
 
@@ -33,7 +35,11 @@ _NET_BLOCKS_JOINED = 4
 
 def split_into_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     """Blocks that serve any query. Each thread that has enough to do gets about the same number."""
-    return _split(plan, batch, threads, _policy(plan, batch, math.inf), math.inf) if batch.count else []
+    if not batch.count:
+        return []
+    if _is_surely_one_block(plan, batch, threads):
+        return [Block(plan, batch)]
+    return _split(plan, batch, threads, _policy(plan, batch, math.inf), math.inf)
 
 
 def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
@@ -55,6 +61,40 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
 def table_bytes(program: Program, batch: Batch) -> int:
     """An estimate of the size of a batch's largest table, which stands for the work of evaluating it."""
     return int(_table_bytes(program, batch, math.inf).sum()) if batch.count else 0
+
+
+class _Sizing(NamedTuple):
+    """What decides the size of a block, where that is the same for all data but for its number of rows."""
+
+    policy: BlockPolicy
+    row_bytes: int
+    shapes: list[tuple[Extent, ...]]  # each counts the rows of some array
+
+
+def _is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
+    """Whether `_split` would leave the batch whole, by a bound that takes a fraction of its time."""
+    key = batch.vocabulary, batch.kernels, batch.is_fused
+    known_key, sizing = plan.cache.get(_Sizing, (None, None))
+    if key != known_key:
+        plan.cache[_Sizing] = _, sizing = key, _sizing(plan, batch)
+    if sizing is None:
+        return False
+    longest, rows = {name: sizes.item(sizes.argmax()) for name, sizes in batch.data.sizes.items()}, 1
+    for shape in sizing.shapes:
+        rows = max(rows, math.prod([longest.get(extent, extent) for extent in shape]))
+    most = _BLOCK_BYTES * sizing.policy.block_scale
+    most = most if threads == 1 else min(most, _THREAD_BYTES * sizing.policy.thread_scale)
+    return bool(batch.count * rows * sizing.row_bytes <= most)
+
+
+def _sizing(plan: Plan, batch: Batch) -> _Sizing | None:
+    program, sizes, policy = plan.program, batch.data.sizes, _policy(plan, batch, math.inf)
+    extents = [extent for shape in program.widest_fused + program.widest for extent in shape]
+    if any(extent in sizes for extent in (*extents, *(field.values for field in program.schema.discrete))):
+        return None
+    if batch.is_on_device or policy.threads_share_a_block or plan.workspace_bytes(batch) is not None:
+        return None
+    return _Sizing(policy, _row_bytes(program, batch, math.inf) * policy.points, _row_shapes(program, batch))
 
 
 def _policy(plan: Plan, batch: Batch, most_values: float) -> BlockPolicy:
@@ -86,21 +126,30 @@ def _parameter_bytes(program: Program, batch: Batch) -> int:
 
 
 def _table_bytes(program: Program, batch: Batch, most_values: float) -> Array:
-    """For each sample, an estimate of its largest array: the most rows that it has, times the bytes of the widest.
+    """For each sample, an estimate of its largest array: the most rows that it has, times the bytes of the widest."""
+    rows = np.ones(batch.count, np.int64)
+    for shape in _row_shapes(program, batch):
+        rows = np.maximum(rows, batch.data.counts(shape))
+    return rows * _row_bytes(program, batch, most_values)
 
-    `program.loops` has the extents of the loops that make rows, and `program.widest` the shapes that a row may have.
-    """
-    data = batch.data
+
+def _row_shapes(program: Program, batch: Batch) -> list[tuple[Extent, ...]]:
+    """The shapes that count the rows of the fields and of the loops, as numbers and the names of sizes."""
+    sizes, fields = batch.data.sizes, program.schema.fields
+    shapes = [field.shape if field.role in ("output", "latent") else field.outer for field in fields]
+    shapes += [
+        tuple(name if name in sizes else batch.vocabulary.extent(name) for name in each) for each in program.loops
+    ]
+    return list(dict.fromkeys(shapes))
+
+
+def _row_bytes(program: Program, batch: Batch, most_values: float) -> int:
+    """The size of the widest row; `program.widest` has the shapes that a row may have."""
+    sizes = batch.data.sizes
 
     def extent(name: int | str) -> int:
-        return int(data.sizes[str(name)].max()) if name in data.sizes else batch.vocabulary.extent(name)
+        return int(sizes[str(name)].max()) if name in sizes else batch.vocabulary.extent(name)
 
     shapes = program.widest_fused if batch.is_fused else program.widest
     widths = (math.prod(int(min(extent(name), most_values)) for name in shape) for shape in shapes)
-    width = padded_width(max(widths, default=1), batch.dtype)
-    rows = np.ones(batch.count, np.int64)
-    for field in program.schema.fields:
-        rows = np.maximum(rows, data.counts(field.shape if field.role in ("output", "latent") else field.outer))
-    for loops in program.loops:
-        rows = np.maximum(rows, data.counts([name if name in data.sizes else extent(name) for name in loops]))
-    return rows * (width * batch.dtype.itemsize)
+    return padded_width(max(widths, default=1), batch.dtype) * batch.dtype.itemsize

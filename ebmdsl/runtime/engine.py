@@ -95,6 +95,7 @@ class Engine:
         self._compiler = compiler
         self._query_packer: Packer | None = None
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
+        self._objectives: dict[Loss, tuple[Any, Objective]] = {}  # the last of each loss, with what it was made for
         self._warned_losses: set[tuple[str, str]] = set()  # each loss's text, with the topic of a warning
         self.use_kernels(choose_kernels(backend, self.dtype))
 
@@ -247,9 +248,9 @@ class Engine:
         blocks = self.prepare(dataset, uses_labels=clamp and warns_of_unknown).blocks
         values = self.parameter_values()
 
-        if len(blocks) == 1 and blocks[0].native(None, values):  # it needs neither threads nor BLAS
+        if len(blocks) == 1 and (problem := blocks[0].native_problem(values, beta)):  # it needs no threads, nor BLAS
             with np.errstate(all="ignore"):
-                results, outcomes = query(blocks[0].quick_energy(values, beta), over)
+                results, outcomes = query(problem, over)
             if outcomes and (exactness := Exactness.of(*outcomes)).approximate:
                 warn(f"{subject} {exactness}")
             return results
@@ -286,6 +287,13 @@ class Engine:
 
     def objective(self, loss: Loss, vocabulary: Vocabulary | None = None) -> Objective:
         """The mean of `loss` plus the regularizer. It warns, once for each loss, if its inference is approximate."""
+        key = vocabulary or self.vocabulary, self.kernels, self.threads, self.is_fused
+        known_key, objective = self._objectives.get(loss, (None, None))
+        if objective is None or key != known_key:
+            self._objectives[loss] = _, objective = key, self._new_objective(loss, vocabulary or self.vocabulary)
+        return objective
+
+    def _new_objective(self, loss: Loss, vocabulary: Vocabulary) -> Objective:
         from ebmdsl.runtime.objective import Objective
 
         def warn_once(exactness: Exactness) -> None:
@@ -301,7 +309,7 @@ class Engine:
 
         regularizer, no_samples = self.program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
         with np.errstate(all="ignore"):
-            batch = self.batch(no_samples, vocabulary or self.vocabulary)
+            batch = self.batch(no_samples, vocabulary)
             return Objective(loss, regularizer(batch)[1] if regularizer else None, self.threads, warn_once)
 
     # Latent variables: whether answers minimise them or sum them out.

@@ -8,6 +8,7 @@ regularizer's value.
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,10 +23,20 @@ from ebmdsl.runtime.block_loss import block_losses
 from ebmdsl.runtime.device_memory import Blocks, each_block, retry_on_oom
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
+Result = TypeVar("Result")
+
+
+def filled(count: int, value: float) -> Array:
+    """`np.full` for float64, at a quarter of its cost."""
+    array = np.empty(count)
+    array.fill(value)
+    return array
+
 
 def total_weight(blocks: Sequence[Block]) -> float:
     """The sum of the samples' weights. Raises DataError if it is 0."""
-    total = sum(float(block.batch.data.weight_of_each.sum()) for block in blocks)
+    datasets = [block.batch.data for block in blocks]
+    total = sum([float(len(data) if data.weights is None else data.weights.sum()) for data in datasets])
     return require_weight(total, blocks[0].batch.data.origin.prefix)
 
 
@@ -36,8 +47,23 @@ def require_weight(total: float, prefix: str) -> float:
     return total
 
 
+def sum_of(gradients: Sequence[Gradient]) -> Array:
+    """The sum of the threads' gradients, in the first one's vector."""
+    vector = gradients[0].vector()
+    for other in gradients[1:]:
+        with np.errstate(all="ignore"):
+            vector += other.vector()
+    return vector
+
+
+def _is_finite(array: Array) -> bool:
+    """Whether no entry is inf or NaN."""
+    finite = np.isfinite(array)
+    return bool(finite.all() if is_on_device(array) else np.count_nonzero(finite) == finite.size)  # the quicker to call
+
+
 def _require_finite(gradient: Array, point: ParameterValues) -> None:
-    if not np.isfinite(gradient).all():
+    if not _is_finite(gradient):
         name = next(name for name, part in point.split(gradient).items() if not np.isfinite(part).all())
         raise NumericError(f"the gradient for parameter '{name}' is NaN or inf")
 
@@ -55,10 +81,10 @@ class Evaluation:
         found = {key: value for part in self.parts for key, value in part.inputs.items()}
         pieces = [found.get((block.batch.data, name)) for block in blocks]
         pairs, dtype = zip(blocks, pieces, strict=True), self.gradient.dtype
-        filled = [np.zeros_like(block.batch.reals(name)) if piece is None else piece for block, piece in pairs]
-        if len(filled) == 1 and is_on_device(filled[0]):
-            return filled[0].astype(dtype, order="C", copy=False)
-        return np.concatenate(filled, dtype=dtype)
+        rows = [np.zeros_like(block.batch.reals(name)) if piece is None else piece for block, piece in pairs]
+        if len(rows) == 1 and (is_on_device(rows[0]) or rows[0].flags.owndata):
+            return rows[0].astype(dtype, order="C", copy=False)
+        return np.concatenate(rows, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -84,16 +110,19 @@ class Objective:
             gradient.vector()  # finishes this thread's sum now, in parallel with the others
             return value, gradient, exactness
 
-        values, gradients, exactness = zip(
-            *retry_on_oom(blocks, lambda: run_shares(work, blocks, self.threads)), strict=True
-        )
+        values, gradients, exactness = zip(*self.on_shares(work, blocks, point), strict=True)
         self.report_exactness(exactness)
-        vector = gradients[0].vector()
-        with np.errstate(all="ignore"):
-            for other in gradients[1:]:
-                vector += other.vector()
-        _require_finite(vector, point)
+        _require_finite(vector := sum_of(gradients), point)
         return Evaluation(sum(values), vector, gradients)
+
+    def on_shares(
+        self, work: Callable[[Sequence[Block]], Result], blocks: Blocks, point: ParameterValues
+    ) -> list[Result]:
+        """The result of `work`, which evaluates the loss at `point`, for each thread's share of the blocks."""
+        if len(blocks) == 1 and blocks[0].native(self.loss, point):  # it needs no threads, nor BLAS
+            with np.errstate(all="ignore"):
+                return [work(blocks)]
+        return retry_on_oom(blocks, lambda: run_shares(work, blocks, self.threads))
 
     def add_up(self, shards: Iterable[Blocks], point: ParameterValues, scale: float) -> tuple[float, Array]:
         """`scale` times the weighted sum of the losses over several shards, and its gradient, with no regularizer.
@@ -152,7 +181,8 @@ class Objective:
         """As `add_gradient`, but it returns the exactness too, instead of reporting it."""
         value, exactness = 0.0, Exactness()
         for block in blocks:
-            cotangents = scale * block.batch.data.weight_of_each
+            data = block.batch.data
+            cotangents = filled(len(data), scale) if data.weights is None else scale * data.weights
             losses, block_exactness = block_losses(block, self.loss, point, gradient, cotangents, True)
             value, exactness = value + float(cotangents @ losses), exactness + block_exactness
         return value, exactness
@@ -172,8 +202,8 @@ class Objective:
 
     def report_exactness(self, parts: Sequence[Exactness]) -> None:
         """Call `on_approximation` if any of these blocks' results was approximate."""
-        if (exactness := sum(parts, Exactness())).approximate:
-            self.on_approximation(exactness)
+        if any(part.approximate for part in parts):
+            self.on_approximation(sum(parts, Exactness()))
 
     def value(self, blocks: Blocks, point: ParameterValues) -> float:
         """The mean loss plus the regularizer, with no gradient."""

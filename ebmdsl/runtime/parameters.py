@@ -50,7 +50,7 @@ class Parameters(MutableMapping[str, Array]):
         self._patterns: dict[str, Pattern] = {}
         self._values: dict[str, Array] = {}  # on the host, until something needs them on the device
         self.place: Callable[[Any], Array] = to_host  # moves an array to the back end's device
-        self._kept_rows: KeptRows = {}
+        self._kept_rows: KeptRows | None = {}
         for declared in self._declared.values():
             if declared.start == "constant":
                 self._widen_if_needed(np.asarray(declared.arguments[0], FLOAT64))
@@ -154,7 +154,7 @@ class Parameters(MutableMapping[str, Array]):
     def viewing(self, patterns: Mapping[str, Pattern], values: dict[str, Array]) -> "Parameters":
         """A copy that reads these very arrays, which must have its dtype and their patterns' stored shapes."""
         view = object.__new__(Parameters)
-        vars(view).update(vars(self), _patterns=dict(patterns), _values=values, _kept_rows={})
+        vars(view).update(vars(self), _patterns=dict(patterns), _values=values, _kept_rows=None)
         return view
 
     def reset(self, name: str, pattern: Pattern) -> None:
@@ -261,7 +261,10 @@ class ParameterValues:
 
     def split(self, vector: Array) -> dict[str, Array]:
         """Views of a flat array, laid out as `vector`, in each parameter's stored shape."""
-        return {name: vector[at.start : at.stop].reshape(self.values[name].shape) for name, at in self.spans.items()}
+        views, stop = {}, 0
+        for name, values in self.values.items():
+            views[name] = vector[stop : (stop := stop + values.size)].reshape(values.shape)
+        return views
 
     def at(self, vector: Array) -> "ParameterValues":
         """The same parameters with the values in a flat array, which is not copied."""
@@ -306,11 +309,15 @@ class Gradient:
         self._point = point
         # Laid out as `ParameterValues.vector`, but without what the wide rows still hold.
         self.sums: Array = point.kernels.arrays.zeros(sum(value.size for value in point.values.values()), point.dtype)
-        self._views = point.split(self.sums)  # by parameter, into `sums`
         # Gradients for wide rows, by (name, axis), until `vector` adds them in.
         self._wide: dict[tuple[str, int], Array] = {}
         # Gradients for real inputs, by the block's data and the name.
         self.inputs: dict[tuple[Dataset, str], Array] = {}
+
+    @functools.cached_property
+    def _views(self) -> dict[str, Array]:
+        """By parameter, its part of `sums`."""
+        return self._point.split(self.sums)
 
     def add(self, name: str, dense: Array) -> None:
         """Add a dense gradient for a parameter. Entries that a sparse one lacks are dropped."""

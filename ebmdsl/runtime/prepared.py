@@ -14,7 +14,7 @@ import numpy as np
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
-from ebmdsl.data.dataset import MISSING, UNKNOWN
+from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded
 from ebmdsl.errors import warn
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.block import Block
@@ -133,7 +133,8 @@ class Prepared:
     @functools.cached_property
     def unknown_labels(self) -> str | None:
         """As `Census.unknown_labels`, without the cost of a whole census."""
-        return Census(unknown=self._unknown_labels()).unknown_labels
+        has_names = Coded in map(type, self.columns.values())  # labels that are numbers were checked when packed
+        return Census(unknown=self._unknown_labels()).unknown_labels if has_names else None
 
     @functools.cached_property
     def census(self) -> Census:

@@ -3,7 +3,7 @@
 A *field* is an input or output that the model declares.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,47 +15,63 @@ from ebmdsl.program.schema import Field, Schema
 REDUCTIONS = ("mean", "sum", "token_mean", "none")
 
 
-def field_name(schema: Schema, name: str) -> str:
-    """The name of the input or output that a value is for. A positional argument's `name` is its position."""
-    return (schema.with_role("input") + schema.with_role("output"))[int(name)].name if name.isdecimal() else name
+class Binder:
+    """Matches a call's values to a model's fields. A positional argument's key is its position, as text."""
 
+    def __init__(self, schema: Schema) -> None:
+        self._inputs, self._outputs = schema.with_role("input"), schema.with_role("output")
+        self._fields = {field.name: field for field in self._inputs + self._outputs}
+        self._positions = {str(position): name for position, name in enumerate(self._fields)}
+        self._keys: dict[tuple[Any, ...], list[tuple[Field, str]]] = {}  # the results of `_match`
+        self._value_counts = {
+            field.name: len(schema.domain(field.values).values or ()) if field.kind == "label" else field.values
+            for field in self._outputs
+        }
 
-def bind(schema: Schema, values: Mapping[str, Any], takes_labels: bool) -> dict[str, Any]:
-    """Each value by its field's name, as a tensor or a list. A positional argument's key is its position.
+    def field_name(self, key: str) -> str:
+        """The name of the input or output that a value is for."""
+        return self._positions.get(key, key)
 
-    Labels may be positional only with `takes_labels`, since users of pytorch-crf would pass a mask in that position.
-    """
-    inputs = schema.with_role("input")
-    fields = {field.name: field for field in inputs + schema.with_role("output")}
-    count = max((int(name) + 1 for name in values if name.isdecimal()), default=0)
-    if count > len(inputs) and not takes_labels:
-        names = ", ".join(field.name for field in inputs) or "no input"
-        raise UsageError(f"this takes {names}, but got {count} values; name any mask=, and give labels with clamp=True")
-    if count > len(fields):
-        raise UsageError(f"the layer takes {', '.join(fields)}, but got {count} values; name any mask=")
-    given = {}
-    for key, value in values.items():
-        if (name := field_name(schema, key)) not in fields:
-            raise UsageError(unknown_choice("input or output", name, fields))
-        if name in given:
-            raise UsageError(f"{fields[name]} is given twice")
-        given[name] = value
-    for field in inputs:
-        if field.name not in given:
-            raise UsageError(f"{field} is not given; the layer takes {', '.join(fields)}")
-    return {name: _tensor_or_list(field, given[name]) for name, field in fields.items() if name in given}
+    def bind(self, values: Mapping[str, Any], takes_labels: bool) -> dict[str, Any]:
+        """Each value by its field's name, as a tensor or a list.
 
+        Labels may be positional only with `takes_labels`, since users of pytorch-crf would pass a mask there.
+        """
+        if (call := (takes_labels, *values)) not in self._keys:
+            self._keys[call] = self._match(list(values), takes_labels)
+        return {field.name: _tensor_or_list(field, values[key]) for field, key in self._keys[call]}
 
-def require_labels(schema: Schema, given: Mapping[str, Any], needs_labels: bool) -> None:
-    """Raise UsageError if the loss needs labels and none is given, or if a mask seems to be given as labels."""
-    outputs = schema.with_role("output")
-    if needs_labels and outputs and not any(field.name in given for field in outputs):
-        names = " or ".join(field.name for field in outputs)
-        raise UsageError(f"the loss needs labels, so give {names}; for the best answer, call decode")
-    for field in outputs:
-        count = len(schema.domain(field.values).values or ()) if field.kind == "label" else field.values
-        if getattr(given.get(field.name), "dtype", None) == torch.bool and isinstance(count, int) and count > 2:
-            raise UsageError(f"{field} has {count} values, but got a tensor of bools; name any mask=")
+    def _match(self, keys: Sequence[str], takes_labels: bool) -> list[tuple[Field, str]]:
+        """The fields that are given, in their order, each with its key."""
+        inputs, fields = self._inputs, self._fields
+        count = max((int(key) + 1 for key in keys if key.isdecimal()), default=0)
+        if count > len(inputs) and not takes_labels:
+            names = ", ".join(field.name for field in inputs) or "no input"
+            raise UsageError(
+                f"this takes {names}, but got {count} values; name any mask=, and give labels with clamp=True"
+            )
+        if count > len(fields):
+            raise UsageError(f"the layer takes {', '.join(fields)}, but got {count} values; name any mask=")
+        given = {}
+        for key in keys:
+            if (name := self.field_name(key)) not in fields:
+                raise UsageError(unknown_choice("input or output", name, fields))
+            if name in given:
+                raise UsageError(f"{fields[name]} is given twice")
+            given[name] = key
+        for field in inputs:
+            if field.name not in given:
+                raise UsageError(f"{field} is not given; the layer takes {', '.join(fields)}")
+        return [(field, given[name]) for name, field in fields.items() if name in given]
+
+    def require_labels(self, given: Mapping[str, Any], needs_labels: bool) -> None:
+        """Raise UsageError if the loss needs labels and none is given, or if a mask seems to be given as labels."""
+        counts = self._value_counts
+        if needs_labels and counts and counts.keys().isdisjoint(given):
+            raise UsageError(f"the loss needs labels, so give {' or '.join(counts)}; for the best answer, call decode")
+        for name, count in counts.items():
+            if getattr(given.get(name), "dtype", None) == torch.bool and isinstance(count, int) and count > 2:
+                raise UsageError(f"{self._fields[name]} has {count} values, but got a tensor of bools; name any mask=")
 
 
 def valid_reduction(reduction: Any) -> str:

@@ -27,8 +27,10 @@ def tensor_of(array: Array, device: torch.device, dtype: torch.dtype | None = No
     """The array as a tensor on `device`, by default with the array's dtype."""
     if is_on_device(array) and device.type == "cuda":
         return torch.from_dlpack(array).to(device, dtype)  # type: ignore[attr-defined]
+    array = to_host(array)
     # NumPy's broadcast views are read-only, which PyTorch cannot honour.
-    return torch.from_numpy(np.require(to_host(array), requirements=["C", "W"])).to(device, dtype)
+    tensor = torch.from_numpy(array if array.flags.carray else array.copy())
+    return tensor if device.type == "cpu" and dtype in (None, tensor.dtype) else tensor.to(device, dtype)
 
 
 def current_gpu(kernels: Kernels) -> contextlib.AbstractContextManager[object]:

@@ -3,18 +3,19 @@
 Autograd, `torch.func` and the tracers see only tensors in flat lists, so everything else about a call is kept here.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ebmdsl.data.dataset import replaced
+
 # The methods that have gradients. The others are queries, whose results come in the order of `result_names`.
 DIFFERENTIABLE = ("loss", "regularizer")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """A method of the layer with its options, ready to be called on the tensors that `keys` name.
 
@@ -44,18 +45,18 @@ class Call:
 
     def with_key(self, key: str) -> "Call":
         """The same call with one more tensor, at the end."""
-        return dataclasses.replace(self, keys=(*self.keys, key))
+        return replaced(self, keys=(*self.keys, key))
 
     def with_gradients(self, is_wanted: Sequence[bool]) -> "Call":
         """The same call, which after its value also returns the gradient for each tensor that is wanted.
 
         The gradients are those of the value times the tensor "cotangent", if there is one.
         """
-        return dataclasses.replace(self, wanted=tuple(index for index, flag in enumerate(is_wanted) if flag))
+        return replaced(self, wanted=tuple([index for index, flag in enumerate(is_wanted) if flag]))
 
     def by_role(self, tensors: Sequence[torch.Tensor]) -> dict[str, dict[str, Any]]:
         """All arguments, as {role: {name: value}}. A role with no name has the name ""."""
-        roles: dict[str, dict[str, Any]] = {role: {} for role in ("param", "entries", "value", "mask", "lengths")}
+        roles: dict[str, dict[str, Any]] = {"param": {}, "entries": {}, "value": {}, "mask": {}, "lengths": {}}
         for key, value in (*zip(self.keys, tensors, strict=True), *self.others.items()):
             role, _, name = key.partition(":")
             roles.setdefault(role, {})[name] = value

@@ -5,6 +5,7 @@ input or labels) or "mask". An `Engine` holds a compiled model and its parameter
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -16,9 +17,10 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import UsageError
 from ebmdsl.model import Model, from_bytes
 from ebmdsl.runtime.engine import Engine
+from ebmdsl.runtime.objective import filled
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch import queries
-from ebmdsl.torch.arguments import bind, field_name, require_labels
+from ebmdsl.torch.arguments import Binder
 from ebmdsl.torch.arrays import array_of, tensor_of, torch_type
 from ebmdsl.torch.call import Call
 from ebmdsl.torch.losses import Losses
@@ -55,6 +57,9 @@ class Evaluator:
         # For each real array of the model, whether it is an "input", "output" or "latent".
         self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
         self._other_dtype: dict[str, Engine] = {}  # the same model in the dtype that the engine lacks
+        self._binder = Binder(self.schema)
+        self._inputs = [field.name for field in self.schema.with_role("input")]
+        self._last_view: tuple[Any, Engine | None] = None, None  # of `engine_at`, with the memory that it reads
 
     @untraced
     def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -78,18 +83,18 @@ class Evaluator:
         """The inputs and labels, by their fields' names."""
         if call.method == "regularizer":
             return {}
-        return bind(self.schema, roles["value"], takes_labels=call.options.get("clamp", True))
+        return self._binder.bind(roles["value"], takes_labels=call.options.get("clamp", True))
 
     def result_type(self, roles: Roles, given: Mapping[str, Any]) -> dict[str, Any]:
         """The dtype of real results, float64 if a parameter or a real input has it, and the device of all."""
-        params = roles["param"].values()
-        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-        reals = {name: tensor for name, tensor in tensors.items() if name in self._real_roles}
-        deciding = [*params, *(tensor for name, tensor in reals.items() if self._real_roles[name] == "input")]
-        is_double = (
-            any(tensor.dtype == torch.float64 for tensor in deciding) if deciding else self.engine.dtype == np.float64
-        )
-        first = next(iter([*reals.values(), *params, *tensors.values()]), None)
+        params, reals, others = list(roles["param"].values()), [], []
+        dtypes = [tensor.dtype for tensor in params]
+        for name, value in given.items():
+            if isinstance(value, torch.Tensor):
+                (reals if name in self._real_roles else others).append(value)
+                dtypes += [value.dtype] if self._real_roles.get(name) == "input" else []
+        is_double = torch.float64 in dtypes if dtypes else self.engine.dtype == np.float64
+        first = next(iter(reals or params or others), None)
         return {
             "dtype": torch.float64 if is_double else torch.float32,
             "device": torch.device("cpu") if first is None else first.device,
@@ -100,22 +105,31 @@ class Evaluator:
 
         It has this dtype, or float64 if the model needs that.
         """
-        name = "float64" if dtype == torch.float64 else "float32"
-        if self.engine.dtype != name and name not in self._other_dtype:
-            self._other_dtype[name] = model_copy(self.engine, name).engine
-        base = self._other_dtype.get(name, self.engine)
-        base.latent_plan()  # worked out on `base`, which caches it for later calls
-        views = {}
-        for name, tensor in roles["param"].items():
-            if tensor.shape != (shape := self.patterns[name].stored_shape):
-                raise UsageError(f"parameter '{name}' has shape {list(shape)}, not {list(tensor.shape)}")
-            views[name] = array_of(tensor.to(torch_type(base.dtype)), base.kernels)
         for name, tensor in roles["entries"].items():
             if not np.array_equal(tensor.numpy(force=True), np.asarray(self.patterns[name].keys)):
                 raise UsageError(
                     f"the sparse parameter '{name}' has other entries than the layer; only the layer's own "
                     "load_state_dict changes them, and a traced or exported layer keeps those that it had"
                 )
+        memory = [dtype, *[_place_of(tensor, dtype) for tensor in roles["param"].values()]]
+        known, engine = self._last_view
+        if engine is None or memory != known:
+            engine = self._new_view(roles["param"], dtype)
+            if None not in memory and torch_type(engine.dtype) == dtype and engine.kernels.host is engine.kernels:
+                self._last_view = memory, engine  # which sees all changes in place, as an optimiser makes them
+        return engine
+
+    def _new_view(self, params: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Engine:
+        name = "float64" if dtype == torch.float64 else "float32"
+        if self.engine.dtype != name and name not in self._other_dtype:
+            self._other_dtype[name] = model_copy(self.engine, name).engine
+        base = self._other_dtype.get(name, self.engine)
+        base.latent_plan()  # worked out on `base`, which caches it for later calls
+        views = {}
+        for name, tensor in params.items():
+            if tensor.shape != (shape := self.patterns[name].stored_shape):
+                raise UsageError(f"parameter '{name}' has shape {list(shape)}, not {list(tensor.shape)}")
+            views[name] = array_of(tensor.to(torch_type(base.dtype)), base.kernels)
         return base.with_params(base.params.viewing(self.patterns, views))
 
     def _engine_and_batch(
@@ -139,37 +153,41 @@ class Evaluator:
         batch, wanted = losses.batch, self._wanted_names(call)
         inputs = tuple(name for name in given if name in wanted)
         # Work on the batch is cached for each objective, so a forward pass takes the one that its backward pass will.
-        tracked = tuple(
-            f.name for f in self.schema.with_role("input") if getattr(given[f.name], "requires_grad", False)
-        )
-        objective = losses.objective(tracked if call.is_per_sample and not wanted else inputs)
-        require_labels(self.schema, given, any(query.over != "all" for query in objective.loss.queries))
+        tracked = inputs
+        if call.is_per_sample and not wanted:
+            tracked = tuple(name for name in self._inputs if getattr(given[name], "requires_grad", False))
+        objective = losses.objective(tracked)
+        self._binder.require_labels(given, any(query.over != "all" for query in objective.loss.queries))
         if wanted:
             objective.loss.require_gradient()
 
         reduction = options["reduction"]
         scale = 1 / (batch.count if reduction == "mean" else max(batch.steps, 1) if reduction == "token_mean" else 1)
-        weights = np.full(batch.count, scale) * _cotangent(roles) if wanted else None
+        weights = filled(batch.count, scale) if wanted else None
+        if weights is not None and "cotangent" in roles:
+            weights *= _cotangent(roles)
         with losses.gpu:  # autograd calls from a thread of its own, whose GPU may be another
             values, gradients = losses.evaluate(objective, weights, inputs)
-            results = [torch.tensor(values if call.is_per_sample else scale * values.sum(), **like)]
+            value = values if call.is_per_sample else scale * math.fsum(values.tolist())
+            results = [_real_tensor(value, **like)]
             for place, name in zip(call.wanted, wanted, strict=True):
                 tensor = tensors[place]
                 if name not in gradients:
                     results.append(tensor.new_zeros(tensor.shape))
                     continue
-                gradient = tensor_of(gradients[name], tensor.device, tensor.dtype)
+                gradient = gradients[name]
                 if name in inputs:
                     gradient = batch.pad_input(self.schema.field(name), gradient, losses.samples)
-                results.append(gradient.reshape(tensor.shape))
+                results.append(tensor_of(gradient, tensor.device, tensor.dtype))
         return results
 
     def _wanted_names(self, call: Call) -> list[str | None]:
         """The parameter or input of each gradient that is wanted; None for a mask, whose gradient is 0."""
         names: list[str | None] = []
-        for role, _, name in (call.keys[place].partition(":") for place in call.wanted):
-            if role == "value" and (field := self.schema.field(name := field_name(self.schema, name))).role == "output":
-                raise UsageError(f"{field} requires a gradient, but labels get none; detach it")
+        for place in call.wanted:
+            role, _, name = call.keys[place].partition(":")
+            if role == "value" and (name := self._binder.field_name(name)) not in self._inputs:
+                raise UsageError(f"{self.schema.field(name)} requires a gradient, but labels get none; detach it")
             names.append(name if role in ("param", "value") else None)
         return names
 
@@ -189,6 +207,18 @@ class Evaluator:
                 for name, tensor in wanted
             ),
         ]
+
+
+def _place_of(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[int, torch.Size] | None:
+    """The address and shape of a tensor that NumPy can read in place as this dtype; otherwise None."""
+    is_plain = tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and not tensor.is_neg()
+    return (tensor.data_ptr(), tensor.shape) if is_plain else None
+
+
+def _real_tensor(value: Array | float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if isinstance(value, float):
+        return torch.scalar_tensor(value, dtype=dtype, device=device)
+    return torch.tensor(value, dtype=dtype, device=device)
 
 
 def _cotangent(roles: Roles) -> Array:

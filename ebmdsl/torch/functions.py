@@ -78,9 +78,10 @@ class _EagerGradient(Function):
             raise UsageError(_NO_SECOND_DERIVATIVES)
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        return _scatter(
-            [gradient * cotangent.to(gradient.device) for gradient in ctx.saved_tensors], ctx.needs_input_grad
-        )
+        gradients = [
+            each * (cotangent if cotangent.is_cpu else cotangent.to(each.device)) for each in ctx.saved_tensors
+        ]
+        return _scatter(gradients, ctx.needs_input_grad)
 
 
 class _Vmappable(Function):

@@ -10,16 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.backends.threads import run_shares
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, ImpossibleError, NumericError
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.block_loss import block_losses
-from ebmdsl.runtime.device_memory import reports_full_memory, retry_on_oom
+from ebmdsl.runtime.device_memory import reports_full_memory
 from ebmdsl.runtime.engine import Engine
-from ebmdsl.runtime.objective import Evaluation, Objective
+from ebmdsl.runtime.objective import Evaluation, Objective, sum_of
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch.arrays import current_gpu
 from ebmdsl.torch.padding import PaddedBatch
@@ -70,6 +69,8 @@ class Losses:
                 if not np.isfinite(gradient).all():
                     reason = "an infinite input can only mask a label"
                     raise NumericError(f"the gradient for '{name}' is NaN or inf; {reason}")
+        if len(found) == self.batch.count:
+            return found, gradients
         losses = np.zeros(self.batch.count)
         losses[self.samples] = found
         return losses, gradients
@@ -91,12 +92,13 @@ class Losses:
         """One pass over the blocks. It is as `evaluate`, but gives only the losses of `samples`."""
         values, blocks = self._values, self._blocks
         if weights is None:
-            self._seed_blocks()
+            self._seed_blocks(blocks)
             return objective.losses(blocks, values, strict=True), {}
         if not blocks:
             return np.zeros(0), {}
 
         def work(share: Sequence[Block]) -> tuple[list[tuple[Array, Exactness]], Gradient]:
+            self._seed_blocks(share)
             gradient = Gradient(values)
             found = [
                 block_losses(block, objective.loss, values, gradient, weights[block.batch.data.numbers], True)
@@ -105,23 +107,20 @@ class Losses:
             gradient.vector()  # finishes the sum while still on this thread
             return found, gradient
 
-        def attempt() -> list[tuple[list[tuple[Array, Exactness]], Gradient]]:
-            self._seed_blocks()
-            return run_shares(work, blocks, objective.threads)
-
-        shares = retry_on_oom(blocks, attempt)
-        losses, exactness = zip(*(pair for found, _ in shares for pair in found), strict=True)
+        shares = objective.on_shares(work, blocks, values)
+        losses, exactness = zip(*[pair for found, _ in shares for pair in found], strict=True)
         objective.report_exactness(exactness)
         parts = [gradient for _, gradient in shares]
-        with np.errstate(all="ignore"):
-            total = Evaluation(0, sum((part.vector() for part in parts[1:]), parts[0].vector()), parts)
-        of_inputs = {name: total.input_gradient(blocks, name) for name in inputs}
-        return np.concatenate(losses), values.split(total.gradient) | of_inputs
+        total = Evaluation(0, sum_of(parts), parts)
+        gradients = values.split(total.gradient)
+        for name in inputs:
+            gradients[name] = total.input_gradient(blocks, name)
+        return np.concatenate(losses) if losses[1:] else losses[0], gradients
 
-    def _seed_blocks(self) -> None:
+    def _seed_blocks(self, blocks: Sequence[Block]) -> None:
         """Seed each block once for this batch. Its default seed would give every batch the same draws."""
         if self._seed is not None:
-            for block in set(self._blocks) - self._seeded:
+            for block in set(blocks) - self._seeded:
                 block.random_state = RandomState(self._seed, int(block.batch.data.numbers[0]))
                 block.random_state.repeats = True
                 self._seeded.add(block)

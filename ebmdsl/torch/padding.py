@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import sent_to
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
-from ebmdsl.program.schema import Field, Label, Schema
+from ebmdsl.program.schema import Extent, Field, Label, Schema
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.arrays import array_of, torch_type
 
@@ -36,10 +37,9 @@ class PaddedShapes:
     ) -> None:
         self._engine, self._schema = engine, engine.program.schema
         self._masks, self._stated = self._by_size("mask", masks), self._by_size("lengths", lengths)
-        self.count = _sample_count({**given, **{f"the mask of {s}": m for s, m in self._masks.items()}}, self._stated)
-        self._tensors = {
-            self._schema.field(name): value for name, value in given.items() if isinstance(value, torch.Tensor)
-        }
+        self.count = _sample_count(given, self._masks, self._stated)
+        self._lists = [name for name, value in given.items() if not isinstance(value, torch.Tensor)]
+        self._tensors = [(self._schema.field(name), value) for name, value in given.items() if name not in self._lists]
         self.sizes: dict[str, int] = {}  # each size's length in the tensors
         self._measure()
 
@@ -70,13 +70,14 @@ class PaddedShapes:
 
     def _measure(self) -> None:
         """Fill `sizes` from the tensors and masks, and check that their shapes agree."""
-        for field, tensor in self._tensors.items():
+        for field, tensor in self._tensors:
+            shape = tensor.shape[1:]
             if field.kind in ("text", "features"):
                 raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
-            for extent, length in zip(field.shape, tensor.shape[1:], strict=False):
+            for extent, length in zip(field.shape, shape, strict=False):
                 if isinstance(extent, str):
                     self.sizes.setdefault(extent, length)
-            if tensor.ndim != len(field.shape) + 1 or tensor.shape[1:] != self._padded_shape(field.shape):
+            if len(shape) != len(field.shape) or shape != self._padded_shape(field.shape):
                 known = self.sizes if tensor.ndim == len(field.shape) + 1 else {}
                 axes = ["batch", *(f"{e} = {known[str(e)]}" if e in known else str(e) for e in field.shape)]
                 raise DataError(f"{field} has shape {list(tensor.shape)}, but needs [{', '.join(axes)}]")
@@ -88,7 +89,7 @@ class PaddedShapes:
                 raise DataError(f"the mask has shape {list(mask.shape)}, but needs [batch, {wanted}]")
 
     def _padded_shape(self, shape: tuple[int | str, ...]) -> tuple[int, ...]:
-        return tuple(self.sizes[extent] if isinstance(extent, str) else extent for extent in shape)
+        return tuple([self.sizes[extent] if isinstance(extent, str) else extent for extent in shape])
 
 
 class PaddedBatch(PaddedShapes):
@@ -99,19 +100,20 @@ class PaddedBatch(PaddedShapes):
     ) -> None:
         super().__init__(engine, given, masks, lengths)
         self._kept: dict[str, Array] = {}  # [sample, step], for the sizes that have a mask or lengths
+        self._row_indices: dict[tuple[Extent, ...], Array | None] = {}  # the results of `_kept_rows`
         self._read_masks()
-        self._lengths = {size: np.full(self.count, length) for size, length in self.sizes.items()}
-        self._lengths |= {size: kept.sum(1) for size, kept in self._kept.items()}
+        self._lengths: dict[str, int | Array] = dict(self.sizes)
+        for size, kept in self._kept.items():
+            self._lengths[size] = np.add.reduce(kept, 1, np.int64)
         self.has_infinities = False  # whether a real input holds inf, as scores do that forbid a label
 
-        fields, tensors = {self._schema.field(name): value for name, value in given.items()}, self._tensors
-        packer = engine.packer()
-        joined = {f.name: packer.join_samples(f, value) for f, value in fields.items() if f not in tensors}
+        packer, tensors = engine.query_packer, self._tensors
+        joined = {name: packer.join_samples(self._schema.field(name), given[name]) for name in self._lists}
         ready: dict[str, Array] = {}  # columns that bypass the packer
-        for field, tensor in tensors.items():
+        for field, tensor in tensors:
             rows = self._rows(field, tensor)
             if field.kind == "real":
-                joined[field.name] = self._joined(field, array_of(rows.to(torch_type(engine.dtype)), engine.kernels))
+                joined[field.name] = self._joined(field, rows)
             elif field.role == "output" and self.labels(field) and not field.is_sequence:
                 ready[field.name] = self._label_ids(field, rows)  # already as the packer would make them
             else:
@@ -119,7 +121,7 @@ class PaddedBatch(PaddedShapes):
         try:
             self.dataset = packer.finish(self.count, joined, self._stated_lengths)
         except DataError:  # the packer refuses infinities, which are masks here; it then checks all else
-            for field in (f for f in tensors if f.kind == "real" and f.role == "input"):
+            for field in (f for f, _ in tensors if f.kind == "real" and f.role == "input"):
                 values = joined[field.name].values
                 if (is_infinite := np.isinf(values)).any():
                     self.has_infinities, ready[field.name] = True, values.reshape(-1, *field.inner)
@@ -128,11 +130,12 @@ class PaddedBatch(PaddedShapes):
                 raise
         if self.has_infinities:
             self.dataset = packer.finish(self.count, joined, self._stated_lengths)
-        self._require_same_sizes()
+        if self._lists:
+            self._require_same_sizes()
         self.dataset.columns.update(ready)
 
     def _stated_lengths(self, size: str) -> Sequence[int]:
-        return self._lengths[size].tolist() if size in self._lengths else []
+        return np.broadcast_to(self._lengths[size], self.count).tolist() if size in self._lengths else []
 
     @property
     def steps(self) -> int:
@@ -146,8 +149,8 @@ class PaddedBatch(PaddedShapes):
         shape = (self.count, *self._padded_shape(field.shape), *values.shape[1:])
         if (kept := self._kept_rows(field)) is None:
             return values.reshape(shape)
-        padded = np.full(shape, filler, values.dtype)
-        padded[kept] = values.reshape(-1, *shape[kept.ndim :]) if values.size else filler
+        padded, inner = np.full(shape, filler, values.dtype), shape[1 + len(field.outer) :]
+        padded.reshape(math.prod(shape[: 1 + len(field.outer)]), *inner)[kept] = values.reshape(len(kept), *inner)
         return padded
 
     def value_count(self, field: Field) -> int:
@@ -157,24 +160,23 @@ class PaddedBatch(PaddedShapes):
         size = str(field.values)
         return len(self.labels(field)) or self.sizes.get(size, int(self.dataset.sizes[size].max(initial=0)))
 
-    def pad_input(self, field: Field, rows: torch.Tensor, samples: Array) -> torch.Tensor:
+    def pad_input(self, field: Field, rows: Array, samples: Array) -> Array:
         """Undo the packing of an input's gradient: `rows`, those of these `samples`, with zeros for all others."""
-        kept = self._kept_rows(field)
+        kept, outer = self._kept_rows(field), (self.count, *self._padded_shape(field.outer))
         if len(samples) < self.count:
-            is_chosen = np.isin(np.arange(self.count), samples).reshape(-1, *(1,) * len(field.outer))
-            kept = np.broadcast_to(is_chosen, (self.count, *self._padded_shape(field.outer))) & (kept is None or kept)
-        if kept is None:
-            return rows
-        indices = torch.from_numpy(np.flatnonzero(kept)).to(rows.device)
-        return rows.new_zeros((kept.size, *field.inner)).index_copy_(
-            0, indices, rows.reshape(len(indices), *field.inner)
-        )
+            kept = np.arange(math.prod(outer)) if kept is None else kept
+            kept = kept[np.isin(kept // max(math.prod(outer[1:]), 1), samples)]
+        if kept is not None:
+            padded = ops.zeros(rows, (math.prod(outer), *field.inner))
+            padded[sent_to(rows, kept)] = rows.reshape(len(kept), *field.inner)
+            rows = padded
+        return rows.reshape(outer + field.inner)
 
     def _read_masks(self) -> None:
         """Fill `_kept` from the masks, the lengths, and the padding of sequences that have neither."""
         for size, mask in ((size, _on_host(given, "mask")) for size, given in self._masks.items()):
             kept = self._kept[size] = mask.astype(bool)
-            if mask.dtype != bool and (kept != mask).any():
+            if mask.dtype != np.bool_ and (kept != mask).any():
                 raise DataError("a mask holds 1 or True for the steps to keep, and 0 or False for the others")
             pointer = next((f for f in self._schema.fields if f.kind == "index" and f.values == size), None)
             if pointer and (kept[:, 1:] > kept[:, :-1]).any():
@@ -187,40 +189,49 @@ class PaddedBatch(PaddedShapes):
             if lengths.max(initial=0) > self.sizes.get(size, math.inf):
                 raise DataError(f"a length is {lengths.max()}, but the tensors have {size} = {self.sizes[size]}")
             self._keep_first(size, lengths)
-        for field, tensor in self._tensors.items():
+        for field, tensor in self._tensors:
             if field.is_sequence and field.shape[0] not in self._kept:
                 self._kept[str(field.shape[0])] = _on_host(tensor, str(field)) != IGNORED
 
     def _keep_first(self, size: str, lengths: Array) -> None:
+        self._row_indices.clear()
         self._kept[size] = np.arange(self.sizes.setdefault(size, int(lengths.max(initial=0)))) < lengths[:, None]
 
     def _kept_rows(self, field: Field) -> Array | None:
-        """A mask over the samples and the field's axes of varying length; None where all rows are kept."""
-        masked = [(axis, self._kept[str(size)]) for axis, size in enumerate(field.outer) if size in self._kept]
-        if all(mask.all() for _, mask in masked):
+        """The flat indices of the kept rows, over the samples and the field's outer axes; None where all are kept."""
+        if not self._kept:
             return None
-        if len(field.outer) == 1:
-            return masked[0][1]
-        kept = np.ones((self.count, *self._padded_shape(field.outer)), bool)
-        for axis, mask in masked:
-            kept &= np.expand_dims(mask, tuple(1 + other for other in range(len(field.outer)) if other != axis))
-        return kept
+        if field.outer not in self._row_indices:
+            kept, rank = None, len(field.outer)
+            for axis, size in enumerate(field.outer):
+                if (mask := self._kept.get(str(size))) is not None and np.count_nonzero(mask) < mask.size:
+                    mask = mask.reshape(self.count, *(1,) * axis, -1, *(1,) * (rank - axis - 1))
+                    kept = mask if kept is None else kept & mask
+            if kept is not None and rank > 1:
+                kept = np.broadcast_to(kept, (self.count, *self._padded_shape(field.outer)))
+            self._row_indices[field.outer] = None if kept is None else kept.ravel().nonzero()[0]
+        return self._row_indices[field.outer]
 
-    def _rows(self, field: Field, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's rows without the padding, end to end, as [rows, *field.inner]."""
-        if field.kind != "real":
-            tensor = tensor.cpu()  # where they are checked
-        rows = tensor.flatten(0, len(field.outer))
+    def _rows(self, field: Field, tensor: torch.Tensor) -> Array:
+        """The tensor's rows without the padding, end to end, as [rows, *field.inner]. Only reals stay on a device."""
+        if field.kind == "real":
+            dtype = torch_type(self._engine.dtype)
+            array = array_of(tensor if tensor.dtype == dtype else tensor.to(dtype), self._engine.kernels)
+        else:
+            array = _integers(field, tensor)
+        rows = array.reshape(math.prod(array.shape[: 1 + len(field.outer)]), *field.inner)
         kept = self._kept_rows(field)
-        return rows if kept is None else rows.index_select(0, torch.from_numpy(np.flatnonzero(kept)).to(rows.device))
+        return rows if kept is None else rows.take(sent_to(rows, kept), axis=0)
 
     def _joined(self, field: Field, values: Array) -> Joined:
-        shape = tuple(self._lengths[extent] if isinstance(extent, str) else extent for extent in field.shape)
+        shape = tuple([self._lengths[extent] if isinstance(extent, str) else extent for extent in field.shape])
         return Joined(values.reshape(-1), self.count, shape)
 
-    def _label_ids(self, field: Field, rows: torch.Tensor) -> Array:
+    def _label_ids(self, field: Field, ids: Array) -> Array:
         """The labels' indices in their domain, checked, with MISSING for those that are not given."""
-        ids, count = _integers(field, rows), len(self.labels(field))
+        count, unsigned = len(self.labels(field)), ids.view(np.uint64)
+        if not ids.size or unsigned.item(unsigned.argmax()) < count:
+            return ids.copy()  # the caller may change its tensor before a backward pass
         may_miss = field.role == "output" and not field.is_sequence
         is_missing = (ids == IGNORED) & may_miss
         is_outside = ((ids < 0) | (ids >= count)) & ~is_missing
@@ -234,20 +245,20 @@ class PaddedBatch(PaddedShapes):
             )
         return np.where(is_missing, MISSING, ids)
 
-    def _plain_values(self, field: Field, rows: torch.Tensor) -> Array:
+    def _plain_values(self, field: Field, rows: Array) -> Array:
         """The rows' values as a data file would have them, for the packer to check."""
         if labels := self.labels(field):
             ids = self._label_ids(field, rows)
             if isinstance(labels, range) and ids.min(initial=0) >= 0:
                 return ids
             return np.array([*labels, None], object)[ids]
-        numbers = _integers(field, rows)
-        is_missing = (numbers == IGNORED) & (field.role == "output")
-        return np.where(is_missing, np.array(None), numbers) if is_missing.any() else numbers
+        is_missing = (rows == IGNORED) & (field.role == "output")
+        return np.where(is_missing, np.array(None), rows) if is_missing.any() else rows
 
     def _require_same_sizes(self) -> None:
         """Raise DataError if a value that was given as a list has another length than the tensors."""
         for size, lengths in self._lengths.items():
+            lengths = np.broadcast_to(lengths, self.count)
             if (differs := self.dataset.sizes[size] != lengths).any():
                 sample = differs.argmax()
                 raise DataError(
@@ -262,9 +273,12 @@ def _size_names(schema: Schema) -> dict[str, str]:
     return {sequences.get(size, size): size for size in (*schema.sizes, *sequences)}
 
 
-def _sample_count(given: Mapping[str, Any], lengths: Mapping[str, Any]) -> int:
-    counts: dict[str, int] = {}
-    for name, value in {**given, **{f"the lengths of {size}": stated for size, stated in lengths.items()}}.items():
+def _sample_count(given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]) -> int:
+    counts, named = dict[str, int](), dict(given)
+    for what, by_size in (("mask", masks), ("lengths", lengths)):
+        for size, value in by_size.items():
+            named[f"the {what} of {size}"] = value
+    for name, value in named.items():
         if getattr(value, "ndim", 1) == 0:
             raise DataError(f"{name} is a single value, but needs a first axis with an entry for each sample")
         counts[name] = value.shape[0] if isinstance(value, torch.Tensor) else len(value)  # len would fix a traced size
@@ -287,6 +301,8 @@ def _on_host(value: Any, what: str) -> Array:
 
 
 def _integers(field: Field, rows: torch.Tensor) -> Array:
-    if rows.is_floating_point() or rows.is_complex():
-        raise DataError(f"{field} takes whole numbers, not {rows.dtype}; convert it with .long()")
-    return rows.long().numpy()
+    if rows.dtype != torch.int64:
+        if rows.is_floating_point() or rows.is_complex():
+            raise DataError(f"{field} takes whole numbers, not {rows.dtype}; convert it with .long()")
+        rows = rows.long()
+    return np.ascontiguousarray(rows.numpy(force=True))

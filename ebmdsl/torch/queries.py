@@ -15,15 +15,16 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.inference.answers import require_answers_fit
+from ebmdsl.inference.answers import elements_of, require_answers_fit
+from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.padding import IGNORED, PaddedBatch, PaddedShapes
 
-# One block's outcomes, and the indices of each discrete variable in their labels.
-_Answers = tuple[list[Outcome], dict[str, Array]]
+# One block's outcomes, and the layout of their labels.
+_Answers = tuple[list[Outcome], Layout]
 # One block's marginals, and each sample's shape for those of a lattice's states.
 _Marginals = tuple[dict[str, Array], dict[str, Array]]
 
@@ -111,25 +112,23 @@ def _answers(
 
     def work(problem: Problem, over: Over) -> tuple[list[_Answers], list[Outcome]]:
         outcomes = find(problem, over)
-        return [(outcomes, problem.layout.positions)], outcomes
+        return [(outcomes, problem.layout)], outcomes
 
-    def joined(columns: Callable[[Outcome, dict[str, Array]], Array], filler: float, dtype: type) -> Array:
-        """A column for each answer, with the rows of all blocks."""
-        parts: list[Array] = [np.zeros((0, count), dtype)]
-        for outcomes, positions in blocks:
-            found = np.stack([columns(outcome, positions).reshape(-1) for outcome in outcomes], 1)
-            lacking = count - len(outcomes)
-            parts.append(np.hstack([found, np.full((len(found), lacking), filler)]) if lacking else found)
-        return np.concatenate(parts, dtype=dtype)
-
-    def values_of(field: Field, outcome: Outcome, positions: dict[str, Array]) -> Array:
-        return outcome.reals[field.name] if field.kind == "real" else outcome.labels.take(positions[field.name])
+    def joined(field: Field | None, filler: float, dtype: type) -> Array:
+        """A variable's elements in all blocks, or the energies for None, with a column for each answer."""
+        parts = []
+        for outcomes, layout in blocks:
+            columns = [each.values if field is None else elements_of(layout, each, field) for each in outcomes]
+            parts.append(part := np.empty((columns[0].size, count), dtype))
+            for number in range(count):
+                part[:, number] = columns[number].reshape(-1) if number < len(columns) else filler
+        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((0, count), dtype), *parts])
 
     blocks, results = engine.run_query(batch.dataset, clamp, work, subject, beta=beta), []
     for field in _variables(engine):
         filler, dtype = (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
-        rows = joined(functools.partial(values_of, field), filler, dtype)
-        results.append(np.moveaxis(batch.pad(field, rows, filler), -1, 1))
+        padded = batch.pad(field, joined(field, filler, dtype), filler)
+        results.append(padded.transpose(0, -1, *range(1, padded.ndim - 1)))
     for name in _sequences(engine):
         results.append(
             _padded_lists([[outcome.lists[name] for outcome in found] for found, _ in blocks], count, 1)[..., 0]
@@ -137,7 +136,7 @@ def _answers(
     for name, axes in engine.plan.paths.items():
         paths = [[outcome.lists[name] for outcome in found] for found, _ in blocks]
         results.append(_padded_lists(paths, count, axes))
-    return [*results, joined(lambda outcome, _: outcome.values, math.inf, np.float64)]
+    return [*results, joined(None, math.inf, np.float64)]
 
 
 def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> list[Array]:

@@ -200,7 +200,7 @@ static void add_product_gradient(Frame *frame, int64_t number, const Operand *le
 static void add_input_gradient(Frame *frame, int64_t number, const real *gradient) {
   const Session *session = frame->session;
   const Field *field = session->model.fields + number;
-  const int64_t *starts = session->starts[number], width = field->gradient_width;
+  const int64_t *starts = session->starts[number], width = field->real_width;
   real *sums = (real *)session->gradients[field->gradient_slot] + starts[session->spans->first] * width;
   add_scaled(sums, gradient, 1, rows_in_group(session, starts) * width);
 }

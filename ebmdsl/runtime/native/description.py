@@ -131,7 +131,15 @@ class Description:
             row_bytes = {"features": 0, "real": dtype.itemsize * width}.get(field.kind, 8 * (is_variable or width))
             gradient = 1 + len(self.products) + self.inputs.index(field) if field in self.inputs else NO_SLOT
             shape = self._shape(field.shape if is_variable else field.outer)
-            rows.append((slot if field in self.columns else NO_SLOT, row_bytes, *shape, gradient, width))
+            rows.append(
+                (
+                    slot if field in self.columns else NO_SLOT,
+                    row_bytes,
+                    *shape,
+                    width * (field.kind == "real"),
+                    gradient,
+                )
+            )
             slot += slot_count(field) if field in self.columns else 0
         return rows, slot
 

@@ -18,6 +18,7 @@ static int finish(Session *session, int status, double *values, int64_t done) {
 static int query_all(Session *session, const Query *query, double *values, int32_t *labels, real *marginals,
                      int64_t *done) {
   start_session(session);
+  if (data_needs_float64(session)) return EBM_DECLINED;
   for (int64_t position = 0; *done < session->count; position += session->layout.size) {
     const int64_t end = end_of_group(session, NULL, *done, session->count);
     Pass *pass;
@@ -55,7 +56,8 @@ int ebm_losses(const Model *model, void *const *patterns, void *const *data, voi
                      .gradients = gradients, .count = count, .gradient = gradients ? &gradient : NULL};
   if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);
   start_session(&session);
-  const int status = evaluate(&session, NULL, count, weights, losses, &done);
+  const int status = data_needs_float64(&session) ? EBM_DECLINED
+                                                  : evaluate(&session, NULL, count, weights, losses, &done);
   return finish(&session, status, losses, done);
 }
 

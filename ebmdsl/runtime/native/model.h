@@ -21,7 +21,8 @@ typedef struct {
   int64_t slot;               /* of its column; sparse features have three, for their starts, ids and scales */
   int64_t row_bytes;          /* 0 for sparse features */
   int64_t first_extent, rank; /* the extents that count a sample's rows */
-  int64_t gradient_slot, gradient_width;
+  int64_t real_width;         /* the numbers in a row, if they are real; otherwise 0 */
+  int64_t gradient_slot;
 } Field;
 
 typedef struct {

@@ -14,6 +14,8 @@ import numpy as np
 
 from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.precision import LARGEST_RATIO
+from ebmdsl.backends.threads import recycle_freed_memory
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.inference.layout import known_widths
@@ -75,6 +77,8 @@ class NativeModel:
         self._reads_text = any(function.reads_text for function in described.functions)
         self._shared: tuple[list[Array], bool] | None = None
         self._columns = [(field.name, field.kind) for field in described.columns]
+        self._real_columns = {name for name, kind in self._columns if kind == "real"}
+        self._is_narrow = batch.dtype != np.float64
         self._latents = [field for field in plan.program.schema.discrete if field.role == "latent"]
         self._outputs = [field.name for field in plan.program.schema.discrete if field.role == "output"]
         # A formula computes in float64.
@@ -98,6 +102,7 @@ class NativeModel:
     @functools.cached_property
     def packed(self) -> Packed:
         """The struct `Model`."""
+        recycle_freed_memory()
         functions = self._description.functions
         units = load_units(functions, self._function_dtypes, self._dtype)
         addresses = [
@@ -128,8 +133,8 @@ class NativeModel:
 
     def data(self, batch: Batch) -> Pointers | None:
         """The table `data`; None if the batch has digits that only the Python path would keep."""
-        data, dtype, program = batch.data, self._dtype, self._program
-        if dtype != np.float64 and (program.needs_float64 or batch.needs_float64(program.numeric_fields)):
+        data, dtype = batch.data, self._dtype
+        if self._is_narrow and self._needs_float64(batch):
             return None
         if self._shared is None or self._reads_text:
             self._shared = self._shared_arrays(batch)
@@ -149,6 +154,15 @@ class NativeModel:
             else:
                 arrays.append(_contiguous(column, np.int64))
         return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays + shared)
+
+    def _needs_float64(self, batch: Batch) -> bool:
+        """The rules for the source and the data. The driver applies the last of them to columns that are not large."""
+        data = batch.data
+        for name in self._program.numeric_fields:
+            is_plain = name in self._real_columns and data.columns[name].dtype == self._dtype
+            if not (is_plain and data.magnitude(name) <= LARGEST_RATIO) and batch.needs_float64([name]):
+                return True
+        return self._program.needs_float64
 
     def _shared_arrays(self, batch: Batch) -> tuple[list[Array], bool]:
         """What the functions share between samples, and whether any of it had to be rounded."""

@@ -17,7 +17,7 @@ def _integers(name: str, fields: str) -> Struct:
     return Struct(name, **dict.fromkeys(fields.split(), INT64))
 
 
-FIELD = _integers("Field", "slot row_bytes first_extent rank gradient_slot gradient_width")
+FIELD = _integers("Field", "slot row_bytes first_extent rank real_width gradient_slot")
 VARIABLE = _integers("Variable", "field width first_extent rank axis")
 PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
 PRODUCT = _integers("Product", "field parameter width step stride first_slot")

@@ -35,6 +35,8 @@ def open_oracle(plan: Plan, batch: Batch, loss: Loss, point: ParameterValues, fl
 
     Returns None if the loss has no native form, or if the batch needs more digits than the parameters have.
     """
-    model = native_model(plan, batch, loss, point) if point.dtype == batch.dtype else None
+    if point.dtype != batch.dtype or (batch.dtype != np.float64 and batch.needs_float64(plan.program.numeric_fields)):
+        return None
+    model = native_model(plan, batch, loss, point)
     data = None if model is None else model.data(batch)
     return None if model is None or data is None else NativeOracle(model, batch, data, point.split(flat))

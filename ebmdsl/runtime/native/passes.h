@@ -46,6 +46,17 @@ static void start_session(Session *session) {
   }
 }
 
+/* Whether a real column needs float64 for lying far from 0. The caller has checked that none is large. */
+static int data_needs_float64(const Session *session) {
+  for (int64_t number = 0; number < session->model.field_count && !EBM_DOUBLE; number++) {
+    const Field field = session->model.fields[number];
+    if (field.slot != NO_SLOT &&
+        is_far_from_zero(session->data[field.slot], session->starts[number][session->count], field.real_width))
+      return 1;
+  }
+  return 0;
+}
+
 /* Frees all its memory, and returns `status` so that an entry point can end with this call. */
 static int end_session(Session *session, int status) {
   free_scratch(&session->lasting), free_scratch(&session->for_group), free_scratch(&session->for_step);
