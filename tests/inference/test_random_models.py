@@ -2,26 +2,36 @@
 
 import pytest
 
-from tests.support.model_checks import Case, check_model
+from tests.support.model_checks import Case, NetCase, RealCase, check_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_random_model_on_the_host(seed):
-    check_model(seed, ["c", "numpy"])
+def seeds(**by_kind):
+    return pytest.mark.parametrize(("kind", "seed"), [(kind, seed) for kind in by_kind for seed in by_kind[kind]])
 
 
-@pytest.mark.parametrize("seed", [10, 12, 13])
-def test_a_random_model_on_a_device(cuda, seed):
-    check_model(seed, ["cuda"])
+@seeds(discrete=range(6), nets=range(2), real=range(2))
+def test_a_random_model_on_the_host(kind, seed):
+    check_model(kind, seed, ["c", "numpy"])
 
 
-def test_the_judge_notices_another_energy_and_another_gradient():
-    case = Case(0)
+@seeds(discrete=range(6, 10), nets=range(2, 12), real=range(2, 6))
+def test_a_random_model_in_generated_c(generated, kind, seed):
+    check_model(kind, seed, ["c"])
+
+
+@seeds(discrete=[10, 13], nets=[16], real=[6])
+def test_a_random_model_in_generated_cuda(generated, cuda, kind, seed):
+    check_model(kind, seed, ["cuda"])
+
+
+@pytest.mark.parametrize("kind", [Case, NetCase, RealCase])
+def test_the_judge_notices_another_energy_and_another_gradient(kind):
+    case = kind(0)
     case.slopes = {name: slopes + 1e-3 for name, slopes in case.slopes.items()}
     with pytest.raises(AssertionError, match="against"):
         case.check("numpy", "float64")
-    case.made.source += "factor extra: 1e-6\n"
+    case.made.source += f"factor extra: {100 * case.least_error}\n"
     with pytest.raises(AssertionError, match="free_energy"):
         case.check("numpy", "float64")

@@ -1,143 +1,29 @@
-"""Holding a back end against enumeration and finite differences, on the models of random_models.py.
+"""Holding a back end against enumeration and finite differences on random models, and generated loops against NumPy.
 
-`python -m tests.support.model_checks FIRST STOP [BACKEND ...]` checks those seeds, and prints each that fails.
+`python -m tests.support.model_checks KIND FIRST STOP [BACKEND ...]` checks those seeds of a kind of model (discrete, nets
+or real), and prints each that fails. Set EBMDSL_GENERATE=always to check generated code.
 """
 
 import contextlib
 import importlib
-import itertools
 import math
 import sys
 import traceback
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from tests.support.both_forms import assert_forms_agree
 from tests.support.enumeration import softmin
-from tests.support.random_models import LOSSES, RandomModel
+from tests.support.judges import Judge, RealJudge
+from tests.support.random_models import RandomModel
+from tests.support.random_nets import WIDTHS, RandomNetModel
+from tests.support.random_reals import RandomRealModel
 
 STEP = 1e-6
-
-
-class NoInstanceError(Exception):
-    """A read past a variable's edge, or of a missing label."""
-
-
-class Labels:
-    def __init__(self, places):
-        self.places = places
-
-    def __getitem__(self, index):
-        found = self.places.get(index if isinstance(index, tuple) else (index,))
-        if found is None:
-            raise NoInstanceError
-        return found
-
-
-class Truth(SimpleNamespace):
-    def __getattribute__(self, name):
-        labels = super().__getattribute__(name)
-        return labels[()] if isinstance(labels, Labels) and () in labels.places else labels
-
-
-HELPERS = {
-    "math": math,
-    "np": np,
-    "inf": math.inf,
-    "c": [0.5, -1.5, 2],
-    "both": lambda a, b: bool(a) and bool(b),
-    "pick": lambda condition, a, b: a if condition else b,
-    "dot": np.dot,
-    "sqnorm": lambda a: np.dot(a, a),
-    "mean": lambda terms: sum(terms) / len(terms),
-    "softmin": softmin,
-    "logsumexp": lambda terms: -softmin([-term for term in terms]),
-}
-
-
-class Judge:
-    """One sample's configurations, and their energies by the Python half of the model."""
-
-    def __init__(self, made, sample, vocabularies):
-        self.made, self.inputs = made, sample
-        self.sizes = sizes = {"T": len(sample["k"]), "N": len(sample["v"])}
-        self.elements = [(v, place) for v in made.variables for place in np.ndindex(made.shape(v, sizes))]
-        counts = [len(made.values(variable.type, sizes)) for variable, _ in self.elements]
-        self.rows = list(itertools.product(*map(range, counts)))
-        self.names = HELPERS | sample | sizes | _features(sample, vocabularies)
-        self.names |= {name: eval(f"lambda t: {body}", self.names) for name, body in made.lets.items()}
-        self._rules = {rule.python: self._compiled(rule) for rule in (*made.factors, made.cost)}
-
-    def _compiled(self, rule):
-        ranges = [range(self.sizes.get(extent, extent)) for extent in rule.loops.values()]
-        return compile(f"lambda {', '.join(rule.loops)}: {rule.python}", "rule", "eval"), ranges
-
-    def _by_variable(self, row):
-        found = {variable.name: Labels({}) for variable in self.made.variables}
-        for (variable, place), label in zip(self.elements, row, strict=True):
-            found[variable.name].places[place] = label
-        return found
-
-    def totals(self, rules, **values):
-        self.names |= values
-        functions = [(eval(self._rules[rule.python][0], self.names), self._rules[rule.python][1]) for rule in rules]
-        totals = np.zeros(len(self.rows))
-        for n, row in enumerate(self.rows):
-            self.names |= {name: own.places.get((), own) for name, own in self._by_variable(row).items()}
-            for function, ranges in functions:
-                for indices in itertools.product(*ranges):
-                    with contextlib.suppress(NoInstanceError):
-                        totals[n] += function(*indices)
-        return totals
-
-    def energies(self, params):
-        return self.totals(self.made.factors, **params)
-
-    def as_data(self, row, roles=("output", "latent")):
-        data = {v.name: np.empty(self.made.shape(v, self.sizes), object) for v in self.made.variables}
-        for (variable, place), label in zip(self.elements, row, strict=True):
-            data[variable.name][place] = None if label is None else self.made.values(variable.type, self.sizes)[label]
-        return {v.name: data[v.name].tolist() for v in self.made.variables if v.role in roles}
-
-    def row_of(self, answer):
-        """Its number."""
-        labels = [np.array(answer[variable.name], object)[place] for variable, place in self.elements]
-        values = [self.made.values(variable.type, self.sizes) for variable, _ in self.elements]
-        return self.rows.index(tuple(own.index(label) for own, label in zip(values, labels, strict=True)))
-
-    def label(self, energies):
-        """Gives the sample the outputs of a possible configuration, less a few."""
-        row = self.rows[self.made.choose(np.flatnonzero(energies < math.inf))]
-        is_given = [variable.role == "output" and self.made.chance(0.85) for variable, _ in self.elements]
-        given = [label if kept else None for label, kept in zip(row, is_given, strict=True)]
-        self.data = self.inputs | self.as_data(given, ["output"])
-        self.hamming = np.array([sum(b not in (None, a) for a, b in zip(own, given, strict=True)) for own in self.rows])
-        self.price = self.totals([self.made.cost], truth=Truth(**self._by_variable(given)))
-
-    def loss(self, params):
-        energies = self.energies(params)
-        names = {"truth": self.hamming == 0, "wrong": self.hamming > 0, "every": self.hamming >= 0}
-        names |= {"soft": lambda chosen, beta, costs=0: softmin((energies + costs)[chosen], beta)}
-        return eval(LOSSES[self.made.loss], self.names | names | {"hamming": self.hamming, "price": self.price})
-
-
-def _features(sample, vocabularies):
-    words = sample["w"]
-    present = {
-        "f": [
-            {"1=1": 1, f"lower(w[t])={word.lower()}": 1, f"(w[t-1], w[t])={before}|{word}": 1}
-            for before, word in zip(["<start>", *words], words, strict=False)
-        ],
-        "g": sample["g"],
-    }
-    return {
-        name: np.array([[row.get(feature, 0) for feature in features] for row in present[name]])
-        for name, features in vocabularies.items()
-    }
 
 
 def _prepared(made, backend, dtype):
@@ -153,48 +39,93 @@ def _prepared(made, backend, dtype):
 class Case:
     """A random model with random parameters, and what the judges expect of it."""
 
+    generator, judge, least_error = RandomModel, Judge, 1e-8
+
     def __init__(self, seed):
-        self.made = made = RandomModel(seed)
+        self.made = made = self.generator(seed)
         model = _prepared(made, "numpy", "float64")
         vocabularies = {name: model.vocabulary(name) for name in made.features}
         self.params = {name: 0.7 * made.normal(size=np.shape(model.params[name])) for name in made.params}
-        judges = [Judge(made, sample, vocabularies) for sample in made.samples]
+        for net in made.nets.values():
+            self.params |= net.draw(made.normal)
+        judges = [self.judge(made, sample, vocabularies) for sample in made.samples]
         listed = [(judge, judge.energies(self.params)) for judge in judges]
         self.impossible = [judge.inputs for judge, energies in listed if energies.min() == math.inf]
         self.listed = [(judge, energies) for judge, energies in listed if energies.min() < math.inf]
         for judge, energies in self.listed:
             judge.label(energies)
-        self.directions = {name: made.normal(size=np.shape(value)) for name, value in self.params.items()}
+        self.directions = {}  # for each parameter, and for each net's parameters together
+        for name, value in self.params.items():
+            self.directions.setdefault(name.partition(".")[0], {})[name] = made.normal(size=np.shape(value))
         if self.listed:
             self.objective = self._objective(self.params)
-            self.slopes = {name: self._slope(name) for name in self.params}
+            self.slopes = {name: self._slope(direction) for name, direction in self.directions.items()}
+        self.long_samples = self._long_samples()
 
     def _objective(self, params):
         penalty = 0.1 * np.sum(np.square(params[self.made.penalised]))
         return np.mean([judge.loss(params) for judge, _ in self.listed]) + penalty
 
-    def _slope(self, name):
-        """Along one random direction, from both sides."""
-        moved = [self.params | {name: self.params[name] + step * self.directions[name]} for step in (-STEP, STEP)]
-        return np.diff([self._objective(moved[0]), self.objective, self._objective(moved[1])]) / STEP
+    def _slope(self, direction):
+        """From both sides."""
+        lower, upper = (
+            self._objective(self.params | {name: self.params[name] + step * direction[name] for name in direction})
+            for step in (-STEP, STEP)
+        )
+        return np.diff([lower, self.objective, upper]) / STEP
 
-    def check(self, backend, dtype):
+    def _long_samples(self):
+        """Too long to enumerate. Their sizes lie on both sides of the widths of vectors, and every label is given."""
+        made = self.made
+        all_sizes = [{size: made.choose([0, *WIDTHS]) for size in "TN"} for _ in range(3)]
+        if any(variable.type == "T" for variable in made.variables):  # or its tables would be padded with any numbers
+            all_sizes = [sizes | {"T": all_sizes[0]["T"] % 16 + 1} for sizes in all_sizes]
+        samples = [made.sample(sizes) | {"s": 0.0 if n else 1.45} for n, sizes in enumerate(all_sizes)]
+        for sample, sizes in zip(samples, all_sizes, strict=True):
+            for variable in (variable for variable in made.variables if variable.role == "output"):
+                values, shape = made.values(variable.type, sizes), made.shape(variable, sizes)
+                labels = made.random.choices(values, k=math.prod(shape))
+                sample[variable.name] = np.array(labels, object).reshape(shape).tolist()
+        return samples
+
+    def _model(self, backend, dtype):
         model = _prepared(self.made, backend, dtype)
         for name, value in self.params.items():
             model.params[name] = value
-        tolerance = 1e-8 if dtype == "float64" else 2e-4
+        return model
+
+    def check(self, backend, dtype):
+        model, tolerance = self._model(backend, dtype), self.least_error if dtype == "float64" else 2e-4
         for inputs in self.impossible:
             with pytest.raises(ebmdsl.ImpossibleError):
                 model.free_energy([inputs])
-        if not self.listed:
-            return
-        self._check_queries(model, {"rtol": tolerance, "atol": tolerance})
+        if self.listed:
+            self._check_queries(model, {"rtol": tolerance, "atol": tolerance})
+            self._check_gradient(model, tolerance)
+        if model.engine.is_fused:
+            assert_forms_agree(model, self.long_samples, 1e-9 if dtype == "float64" else 2e-4)
+            self._check_long_chains(model, dtype, tolerance)
+
+    def _check_gradient(self, model, tolerance):
         objective, gradients = model.loss_and_grad([judge.data for judge, _ in self.listed])
         assert_allclose(objective, self.objective, tolerance, tolerance, err_msg="the objective")
-        for name, slopes in self.slopes.items():
-            slope, slack = np.sum(gradients[name] * self.directions[name]), (1e-6 + 10 * tolerance)
-            slack *= 1 + abs(slopes).max() + abs(objective) / 100
-            assert slopes.min() - slack <= slope <= slopes.max() + slack, f"{name}: {slope} against {slopes}"
+        for group, slopes in self.slopes.items():
+            slope = sum(np.sum(gradients[name] * direction) for name, direction in self.directions[group].items())
+            slack = (1e-6 + 10 * tolerance) * (1 + abs(slopes).max() + abs(objective) / 100)
+            assert slopes.min() - slack <= slope <= slopes.max() + slack, f"{group}: {slope} against {slopes}"
+
+    def _check_long_chains(self, model, dtype, tolerance):
+        """A chain is quick at any length, so whole queries can be compared with those of the NumPy back end."""
+        if model.engine.program.structures[0] != "chain":
+            return
+        samples, results = self.long_samples[1:], []
+        for each in (model, self._model("numpy", dtype)):
+            objective, gradients = each.loss_and_grad(samples, "nll()")
+            gradient = np.concatenate([np.ravel(part) for part in gradients.values()])
+            results.append([[objective, *(answer.energy for answer in each.predict(samples))], gradient])
+        for found, expected in zip(*results, strict=True):
+            slack = 10 * tolerance * (1 + np.abs(expected).max(initial=0))
+            assert_allclose(found, expected, 0, slack, err_msg="long chains")
 
     def _check_summed_latents(self, model, data, close):
         beta = model.engine.latent_beta("sum")
@@ -225,22 +156,55 @@ class Case:
                 by_outputs.setdefault(repr(judge.as_data(row, ["output"])), value)
             expected = [value for value in by_outputs.values() if value < math.inf][:3]
             assert_allclose([answer.energy for answer in ranked], expected, **close, err_msg="nbest")
-            probabilities = np.exp(softmin(energies) - energies)
-            for n, (variable, place) in enumerate(judge.elements):
-                expected = np.bincount([row[n] for row in judge.rows], probabilities)
-                assert_allclose(np.asarray(marginals[variable.name])[place], expected, **close, err_msg="marginals")
+            _check_marginals(judge, marginals, np.exp(softmin(energies) - energies), close)
         if any(variable.role == "latent" for variable in self.made.variables):
             self._check_summed_latents(model, data, close)
 
 
-def check_model(seed, backends):
+class NetCase(Case):
+    generator = RandomNetModel
+
+
+class RealCase(Case):
+    generator, judge, least_error = RandomRealModel, RealJudge, 1e-6
+
+    def _check_queries(self, model, close):
+        data, model.latents = model.read([judge.data for judge, _ in self.listed]), "min"
+        for (judge, _), free_energy, marginals in zip(
+            self.listed, model.free_energy(data, 0.7), model.marginals(data), strict=True
+        ):
+            values = judge.at_points(self.params)
+            assert_allclose(free_energy, softmin(judge.reduced(values, 0.7)[0], 0.7), **close, err_msg="free_energy")
+            energies, means = judge.reduced(values, 1)
+            probabilities = np.exp(softmin(energies) - energies)
+            assert_allclose(np.reshape(marginals["r"], (-1, 2))[:, 0], probabilities @ means, **close, err_msg="means")
+            _check_marginals(judge, marginals, probabilities, close)
+        if self.made.is_quadratic:
+            for (judge, energies), best, energy in zip(
+                self.listed, model.predict(data), model.energy(data), strict=True
+            ):
+                assert_allclose([best.energy, energies[judge.row_of(best)]], energies.min(), **close, err_msg="predict")
+                assert_allclose(energy, judge.soft_minimum(self.params)(judge.truth, math.inf), **close)
+
+
+def _check_marginals(judge, marginals, probabilities, close):
+    for n, (variable, place) in enumerate(judge.elements):
+        expected = np.bincount([row[n] for row in judge.rows], probabilities)
+        assert_allclose(np.asarray(marginals[variable.name])[place], expected, **close, err_msg="marginals")
+
+
+KINDS = {"discrete": Case, "nets": NetCase, "real": RealCase}
+
+
+def check_model(kind, seed, backends):
+    """Odd seeds run in float32."""
     with warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):  # advice on a senseless model
-        case = Case(seed)
+        case = KINDS[kind](seed)
         for backend in backends:
-            case.check(backend, "float32" if seed % 4 == 3 else "float64")
+            case.check(backend, "float32" if seed % 2 else "float64")
 
 
-def main(first, stop, *backends):
+def main(kind, first, stop, *backends):
     failures = 0
     with (
         importlib.import_module("tests.support.emulator").installed()
@@ -249,10 +213,10 @@ def main(first, stop, *backends):
     ):
         for seed in range(int(first), int(stop)):
             try:
-                check_model(seed, backends or ("c", "numpy"))
+                check_model(kind, seed, backends or ("c", "numpy"))
             except Exception:
                 failures += 1
-                print(f"seed {seed}\n{RandomModel(seed).source}{traceback.format_exc(-3)}", flush=True)
+                print(f"seed {seed}\n{KINDS[kind].generator(seed).source}{traceback.format_exc(-3)}", flush=True)
     sys.exit(f"{failures} models failed" if failures else 0)
 
 

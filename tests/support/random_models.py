@@ -1,5 +1,8 @@
 """Random well-typed models. Every piece is written twice: as .ebm for the compiler, and as plain Python for the judge
-in model_checks.py. In the Python a label is its place in its domain."""
+in judges.py. In the Python a label is its place in its domain.
+
+These have discrete variables and short axes. random_nets.py adds long axes and nets, and random_reals.py a real variable.
+"""
 
 import math
 import random
@@ -88,11 +91,10 @@ class Scope:
 class RandomModel:
     def __init__(self, seed):
         self.random, self.normal = random.Random(seed), np.random.default_rng(seed).normal
-        self.lines, self.params, self.lets, self.factors = [], {}, {}, []
-        self.domains = {f"D{n}": self.choose(DOMAINS) for n in range(self.random.randint(1, 2))}
+        self.lines, self.params, self.lets, self.factors, self.nets = [], {}, {}, [], {}
+        self.domains = {f"D{n}": self._domain() for n in range(self.random.randint(1, 2))}
         self.variables = self._variables()
-        for _ in range(self.random.randint(1, 4)):
-            self._factor()
+        self._factors()
         if self.chance(0.3):
             self._long_sum()
         for variable in self.variables:
@@ -100,12 +102,12 @@ class RandomModel:
         if self.chance(0.3):
             self._forbid()
         self.cost = self._cost()
-        self.loss = self.choose(list(LOSSES))
+        self.loss = self.choose(self._losses())
         self.penalised = self.choose(list(self.params))
         self.features = [name for name in "fg" if any(name in axes for axes in self.params.values())]
         self.random.shuffle(self.lines)
         self.source = "\n".join([*self._declarations(), *self.lines, ""])
-        self.samples = [self._sample({"T": 3, "N": 1}), self._sample(self._sizes()), self._sample(self._sizes())]
+        self.samples = [self.sample({"T": 3, "N": 1}), self.sample(self._sizes()), self.sample(self._sizes())]
 
     def choose(self, options):
         return self.random.choice(options)
@@ -121,6 +123,12 @@ class RandomModel:
 
     def _count(self, variables, sizes):
         return math.prod(len(self.values(v.type, sizes)) ** math.prod(self.shape(v, sizes)) for v in variables)
+
+    def _domain(self):
+        return self.choose(DOMAINS)
+
+    def _losses(self):
+        return list(LOSSES)
 
     def _variables(self):
         while True:
@@ -157,7 +165,7 @@ class RandomModel:
             if self._count(self.variables, sizes) <= MOST_CONFIGURATIONS:
                 return sizes
 
-    def _sample(self, sizes):
+    def sample(self, sizes):
         steps = range(sizes["T"])
         return {
             "x": self.normal(size=(sizes["T"], 2)),
@@ -201,6 +209,10 @@ class RandomModel:
         index = self.choose(own)
         options = [index, index, index, f"{index} + {step}", f"{index} + {step}", f"({index} + 1) % {axis}", "0"]
         return same(self.choose(options + [f"p[{index}]", f"{index} + {2 * step}"] * (axis == "T")))
+
+    def _factors(self):
+        for _ in range(self.random.randint(1, 4)):
+            self._factor()
 
     def _factor(self):
         scope = self._rule_scope()
