@@ -78,6 +78,12 @@ def cuda(request, monkeypatch):
 
 
 @pytest.fixture
+def generated(monkeypatch):
+    """Models run generated code from their first call."""
+    monkeypatch.setenv("EBMDSL_GENERATE", "always")
+
+
+@pytest.fixture
 def generated_cuda(cuda, monkeypatch):
     """The device, on which models run their generated kernels, as they do for users."""
     monkeypatch.delenv("EBMDSL_GENERATE", raising=False)

@@ -23,6 +23,8 @@ _FLOAT64 = np.dtype(np.float64)
 _DTYPES = {"bool": np.dtype(np.bool_), "int": np.dtype(np.int64), "real": REAL}
 # With fewer turns than this, starting a thread takes longer than the nest.
 _TURNS_A_THREAD = 1 << 17
+# A nest does not look for Ctrl-C within an innermost loop, so a long one is cut into several calls.
+_MOST_TURNS_A_CALL = 1 << 22
 # A length: a constant, or the name of one of the nest's numbers.
 Length = int | str
 
@@ -109,9 +111,9 @@ class Loops:
             return run_nest(source, self._name, arguments, result_shape, result_dtype, turns, terms, self._combination)
         result: Array = (np.zeros if self._accumulates else np.empty)(result_shape, result_dtype)
         call = functools.partial(self._unit.library(dtype).call, self._function, *arrays, *numbers, result)
-        parts = 1 if self._accumulates else min(threads, turns // _TURNS_A_THREAD)
-        if parts > 1:
-            run_each(lambda part: call(part, parts), range(parts), parts)
+        threads = 1 if self._accumulates else max(1, min(threads, turns // _TURNS_A_THREAD))
+        if (parts := threads * (1 + turns // (threads * _MOST_TURNS_A_CALL))) > 1:
+            run_each(lambda part: call(part, parts), range(parts), threads)
         else:
             call(0, 1)
         return result

@@ -216,6 +216,7 @@ class Program:
     lattice: Lattice | None = None
     needs_float64: bool = False  # whatever the data and the parameters are
     numeric_fields: tuple[str, ...] = ()  # the inputs and outputs whose values may call for float64
+    operations: int = 0  # how many the energy's forward pass has; the time to build its loops grows with them
 
     @property
     def has_latents(self) -> bool:

@@ -91,7 +91,7 @@ class Engine:
         self.chosen_latents: str | None = None  # "min" or "sum", if the user set `Model.latents`
         self.cached_latent_plan: LatentPlan | None = None  # None has `latent_plan` work it out again
         self.random_calls = 0  # evaluations of a loss that draws samples; it seeds the next one
-        self.work = WorkMeter()
+        self.work = WorkMeter(program.operations)
         self._compiler = compiler
         self._query_packer: Packer | None = None
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}

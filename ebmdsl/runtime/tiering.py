@@ -10,8 +10,9 @@ import os
 
 from ebmdsl.errors import UsageError, unknown_choice
 
-# NumPy takes about as long for this much work as the C compiler does for a model's loops.
-_WORK_OF_A_BUILD = 1 << 24
+# NumPy takes about as long for this much work as the C compiler does for a model's loops, if its energy has up to so
+# many operations. Beyond that, the build takes longer in proportion.
+_WORK_OF_A_BUILD, _OPERATIONS_OF_A_BUILD = 1 << 24, 100
 # The work that NumPy could do in the time that the Python around any call takes.
 _WORK_OF_A_CALL = 1 << 16
 # So many strings at once repay the C that looks them up, which is short and is built once for all models.
@@ -20,9 +21,13 @@ _CHOICES = ("auto", "always", "never")
 
 
 class WorkMeter:
-    """Adds up a model's work. The environment variable EBMDSL_GENERATE may settle the choice instead."""
+    """Adds up the work of a model whose energy has so many `operations`.
 
-    def __init__(self) -> None:
+    The environment variable EBMDSL_GENERATE may settle the choice instead.
+    """
+
+    def __init__(self, operations: int = 0) -> None:
+        self._work_of_build = _WORK_OF_A_BUILD * max(1, operations / _OPERATIONS_OF_A_BUILD)
         self._choice, self._work = os.environ.get("EBMDSL_GENERATE") or "auto", 0
         if self._choice not in _CHOICES:
             raise UsageError(unknown_choice("value of EBMDSL_GENERATE", self._choice, _CHOICES))
@@ -42,4 +47,4 @@ class WorkMeter:
         if backend == "numpy" or self._choice != "auto":
             return backend != "numpy" and self._choice == "always"
         # CuPy, too, builds a kernel for each kind of operation, and then launches many more of them.
-        return backend == "cuda" or self._work >= _WORK_OF_A_BUILD
+        return backend == "cuda" or self._work >= self._work_of_build

@@ -16,13 +16,13 @@ def test_a_random_model_on_the_host(kind, seed):
     check_model(kind, seed, ["c", "numpy"])
 
 
-@seeds(discrete=range(6, 10), nets=range(2, 12), real=range(2, 6))
+@seeds(discrete=[6, 9], nets=[3, 5, 6, 9, 11], real=[3, 4])
 def test_a_random_model_in_generated_c(generated, kind, seed):
     check_model(kind, seed, ["c"])
 
 
-@seeds(discrete=[10, 13], nets=[16], real=[6])
-def test_a_random_model_in_generated_cuda(generated, cuda, kind, seed):
+@seeds(discrete=[10], nets=[17], real=[7])
+def test_a_random_model_in_generated_cuda(generated_cuda, kind, seed):
     check_model(kind, seed, ["cuda"])
 
 

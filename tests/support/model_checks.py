@@ -1,7 +1,7 @@
 """Holding a back end against enumeration and finite differences on random models, and generated loops against NumPy.
 
-`python -m tests.support.model_checks KIND FIRST STOP [BACKEND ...]` checks those seeds of a kind of model (discrete, nets
-or real), and prints each that fails. Set EBMDSL_GENERATE=always to check generated code.
+`python -m tests.support.model_checks KIND FIRST STOP [BACKEND ...]` checks those seeds of a kind of model (discrete,
+nets or real), and prints each that fails. Set EBMDSL_GENERATE=always to check generated code.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Random well-typed models. Every piece is written twice: as .ebm for the compiler, and as plain Python for the judge
 in judges.py. In the Python a label is its place in its domain.
 
-These have discrete variables and short axes. random_nets.py adds long axes and nets, and random_reals.py a real variable.
+These have discrete variables and short axes. random_nets.py adds long axes and nets, and random_reals.py real ones.
 """
 
 import math

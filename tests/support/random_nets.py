@@ -132,7 +132,8 @@ class RandomNetModel(RandomModel):
         if kind == "pooled" and not scope.pure:
             net = self._sequence_net(self.choose([1, 2]))
             net.pool(1, self.choose(["pool", "mean_pool"]))
-            return joined(f"{{}} * tanh(0.1 * sum({net.name}(e)))", reduced, python=f"{{}} * np.tanh(0.1 * {net.name}(e).sum())")
+            pooled = same(f"{net.name}(e)")
+            return joined("{} * tanh(0.1 * sum({}))", reduced, pooled, python="{} * np.tanh(0.1 * {}.sum())")
         return reduced
 
     def vector(self, scope, depth):

@@ -89,6 +89,7 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
     sizing: dict[str, Any] = {
         name: tuple(getattr(assembler, name)) for name in ("widest", "widest_fused", "parameter_shapes", "loops")
     }
+    program = dataclasses.replace(program, operations=assembler.operations)
     assembler.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
     return Module(assembler.definitions, graph.schema)
 
@@ -99,6 +100,7 @@ class _Assembler:
     def __init__(self, graph: Graph, recognition: Recognition, candidates: int) -> None:
         self._graph, self._recognition, self._drawn = graph, recognition, drawn_variables(graph, candidates)
         self.definitions: list[Function | Record] = []
+        self.operations = 0
         # Ordered sets, from which the runtime decides how many samples go in a block. A length is a number, or the
         # name of a size or a vocabulary. `widest` has the shape, for one instance, of each array that may be large.
         self.widest: dict[tuple[int | str, ...], None] = {}
@@ -148,6 +150,8 @@ class _Assembler:
         term_records = tuple(map(_record, terms, values, stencils))
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
         self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
+        if name == "ENERGY":
+            self.operations = max(self.operations, len(topological_order(function.values)))
         if is_solved:  # the shapes of other tables would shrink the blocks of all later work
             self._note_shapes(function)
         form = self._closed_form(terms, inputs) if name == "ENERGY" else None

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
-from ebmdsl.compiler.ir.fusion import with_loops
+from ebmdsl.compiler.ir.fusion import can_fuse, with_loops
 from ebmdsl.compiler.ir.tensor import (
     Axis,
     Call,
@@ -64,6 +64,8 @@ def write_whole(function: ArrayFunction, schema: Schema, is_formula: bool) -> Wh
     """
     if function.points:
         raise NoCFormError("variables that are read at points")
+    if not can_fuse(function):
+        raise NoCFormError("so many operations that they would take too long to build")
     shared = _shared_tensors(function)
     for tensor in (tensor for tensor in topological_order(function.roots) if tensor not in shared):
         is_reduction = tensor.op in (*REDUCTIONS, *_CONTRACTIONS) and tensor.kind == "real"

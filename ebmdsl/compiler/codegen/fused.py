@@ -3,12 +3,13 @@
 A *nest* is one generated C function or CUDA kernel (`loops/nest.py`), and a *unit* is the file with a function's nests.
 """
 
+import re
 from collections.abc import Callable
 
 from ebmdsl.compiler.codegen.module import Function, Module
 from ebmdsl.compiler.codegen.python import nest_name, write_function
 from ebmdsl.compiler.ir.array_function import ArrayFunction
-from ebmdsl.compiler.ir.fusion import with_loops
+from ebmdsl.compiler.ir.fusion import can_fuse, with_loops
 from ebmdsl.compiler.ir.pieces import with_slicing
 from ebmdsl.compiler.ir.placement import with_moves
 from ebmdsl.compiler.ir.tensor import Stage, Tensor, topological_order
@@ -38,11 +39,12 @@ read = globals().get("read") or files_beside(__file__)
 _RENDERERS: dict[str, Callable[[Nest, str], str]] = {"c": c_function, "cu": cuda_kernel}
 _HEADERS = {"c": "backends/loops.h", "cu": "backends/cuda/loops.cuh"}
 _LONGEST_QUOTE = 400
+_WITHIN_A_DELIMITER = re.compile(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)")  # of a comment, or of a trigraph
 
 
 def fuse(module: Module) -> Module:
     """The functions that have a fused form, in that form."""
-    functions = [f._replace(body=with_loops(f.body)) for f in module.functions if f.has_fused_form]
+    functions = [f._replace(body=with_loops(f.body)) for f in module.functions if f.has_fused_form and can_fuse(f.body)]
     return Module([function for function in functions if loops_of(function.body)], module.schema)
 
 
@@ -100,7 +102,7 @@ def _with_axes(name: str, array: Stored) -> str:
 def c_comment(*lines: str) -> str:
     """The user's text in a C comment, which it can neither end nor continue by a backslash or a trigraph."""
     plain = ["".join(c if " " <= c <= "~" else f"<U+{ord(c):04X}>" for c in line) for line in lines]
-    safe = [line.replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?").rstrip("\\ /") for line in plain]
+    safe = [_WITHIN_A_DELIMITER.sub(" ", line).rstrip("\\ /") for line in plain]
     return "/* " + "\n * ".join(safe) + " */"
 
 

@@ -9,6 +9,12 @@ it needs. Storing costs memory traffic, and inlining may repeat work. These are 
 - a reduction or a transcendental function that would otherwise be computed more than once. But a *wide* one, which has
   more axes than anything that it is made from, is computed again instead.
 
+A nest has one precision, which is float64 if any operand's is. The backward pass of a minimum finds its ties by
+computing the entries again, which must round as they did before. So these are stored too:
+
+- a comparison or an integer that is made from real data, which may be in float64, where real arithmetic reads it;
+- the operand of a minimum in a loss's formula, whose queries and cotangents are in float64.
+
 A check becomes a nest that counts its failures. Where there is any, the NumPy program runs and reports the first.
 """
 
@@ -31,6 +37,17 @@ _CONTRACTIONS = {Op.CONTRACT, Op.CONTRACT_COTANGENT}
 _REDUCING = {*REDUCTIONS, *SEGMENT_REDUCTIONS.values(), *_CONTRACTIONS}
 # A matrix product with no more terms than this in each sum is too shallow for BLAS to gain on a nest.
 _SHALLOW = 4
+# A function with more tensors would take the C compiler too long. One with a longer path of them would overflow
+# Python's stack, since nests are made by recursion.
+_MOST_TENSORS, _LONGEST_PATH = 2000, 200
+
+
+def can_fuse(function: ArrayFunction) -> bool:
+    """Whether the function is small enough for `with_loops`."""
+    depths: dict[Tensor, int] = {}
+    for tensor in topological_order(function.roots):
+        depths[tensor] = 1 + max((depths[arg] for arg in tensor.args), default=0)
+    return len(depths) <= _MOST_TENSORS and max(depths.values(), default=0) <= _LONGEST_PATH
 
 
 def with_loops(function: ArrayFunction, everything: bool = False) -> ArrayFunction:
@@ -104,6 +121,16 @@ def _inlined_operands(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.args[: len(tensor.args) - len(tensor.axes)] if tensor.op == Op.SCATTER else tensor.args
 
 
+def _decided_by_reals(function: ArrayFunction) -> set[Tensor]:
+    """The booleans and integers of the data whose nests would read real numbers."""
+    found: set[Tensor] = set()
+    for tensor in topological_order(function.roots):
+        is_candidate = tensor.stage == Stage.BATCH and tensor.kind != "real" and _has_nest(tensor)
+        if is_candidate and any(arg.kind == "real" or arg in found for arg in _inlined_operands(tensor)):
+            found.add(tensor)
+    return found
+
+
 class _Fusion:
     """Chooses the stored tensors of one function, and rewrites them."""
 
@@ -115,6 +142,7 @@ class _Fusion:
         self._is_constant = functools.cache(self._find_is_constant)
         self._transposed = functools.cache(self._find_transposed)
         self._chosen: set[Tensor] = set()
+        self._decided_by_reals = _decided_by_reals(function)
         self._choose(function)
 
     def _choose(self, function: ArrayFunction) -> None:
@@ -143,7 +171,8 @@ class _Fusion:
                 if is_source or has_fewer_axes or is_earlier or (tensor in repeated and tensor not in self._chosen):
                     repeated.add(arg)
                 is_invariant = tensor.ragged_axis is not None and arg.ragged_axis is None and arg.kind == "real"
-                if is_invariant or (is_source and not is_lift(tensor)):
+                has_ties = tensor.op in (Op.MIN, Op.SEGMENT_MIN) and bool(function.queries)
+                if is_invariant or has_ties or (is_source and not is_lift(tensor)):
                     needed.add(_under_views(arg))
 
     def _is_index(self, tensor: Tensor) -> bool:
@@ -189,7 +218,9 @@ class _Fusion:
             return self.stored(b.call("ops.last", row_starts(b, axis)).called(f"{axis.name}_count"))
         if not self._gains_from_nest(tensor):
             return tensor.with_args(map(self.stored, tensor.args))
-        nest = Scalariser(b, tensor, self.is_stored).nest(identifier(tensor.name or tensor.op, next(self._numbers)))
+        apart = self._decided_by_reals if tensor.kind == "real" or tensor.stage > Stage.BATCH else ()
+        name = identifier(tensor.name or tensor.op, next(self._numbers))
+        nest = Scalariser(b, tensor, lambda other: self.is_stored(other) or other in apart).nest(name)
         nest = with_layouts(nest, self._transposed)
         operands = tuple(self.stored(operand.content) for operand in nest.operands)
         return Tensor(Op.LOOPS, operands, nest, tensor.axes, tensor.kind, tensor.name, tensor.span)

@@ -212,7 +212,8 @@ class Lowering:
 
     def _count(self, extent: Expr, context: Context) -> Tensor:
         """The number of turns of a loop, which is 0 where its extent is negative."""
-        is_safe = extent.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT, Op.INDEX, Op.MAXIMUM)
+        is_safe = extent.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT, Op.INDEX)
+        is_safe |= extent.op == Op.MAXIMUM and any(arg.op == Op.CONST and arg.data >= 0 for arg in extent.args)
         return self.lower(extent if is_safe else ex.apply(Op.MAXIMUM, extent, ex.ZERO), context)
 
     def _row_major(self, axes: Sequence[Index], indices: Sequence[Tensor], context: Context) -> Tensor:

@@ -250,7 +250,8 @@ class Scalariser:
         if is_lift(index):
             outer = index.args[0].axes[0]
             return self._position(index.args[0], axis, {outer: self._position(index.args[1], outer, at)})
-        return at[index.axes[0]].parent or _Position(self._value(index, at))
+        row = at[index.axes[0]]
+        return row.parent or _Position(self._value(index, at), row.is_in_range)
 
 
 def _collapsed(loops: _Loops) -> _Loops:

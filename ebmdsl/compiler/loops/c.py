@@ -2,7 +2,7 @@
 
 `schedule.py` chooses the order of the loops and the index that goes along the lanes. Inside a vectorised loop, that
 index's variable holds the value for the first lane. The function's last two arguments let threads share the work: each
-takes the `part`, out of so many `parts`, of one loop.
+takes the `part`, out of so many `parts`, of one loop. The parts of a nest that accumulates must run one after another.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 
 _PART_ENDS = ("part", "(part + 1)")
-_SHORT_LOOP = 1024
+_SHORT_LOOP = 64
 _VECTOR_TYPES = {"bool": "mask", "real": "vec"}
 # The lanes in which `consecutive OP uniform` holds, given `uniform - consecutive` for the first lane.
 _LANE_TESTS = {
@@ -57,8 +57,7 @@ class _Renderer(ScalarRenderer):
     def source(self, name: str) -> str:
         nest, order = self.nest, schedule.loop_order(self.nest)
         along, lanes, block = schedule.vector_index(nest), None, self.function
-        # Parts of an accumulation would write the same entries. The samples of a block are too few to share.
-        shared = None if nest.accumulates or not order else nest.loops[nest.box is not None]
+        shared = nest.loops[nest.box is not None] if order else None  # the samples of a block are too few to share
         block.header = f"void {name}({', '.join([*self.parameters(), 'i64 part', 'i64 parts'])})"
         block.statements.append("START_POLLING();")
         with contextlib.ExitStack() as loops:

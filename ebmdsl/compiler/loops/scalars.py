@@ -148,6 +148,8 @@ class ScalarRenderer:
         match op:
             case Op.IF if expr.args[2] is ex.FALSE:
                 return f"{args[0]} & {args[1]}"
+            case Op.IF if expr.kind == "int" and expr.args[1].op == Op.CONST:  # a literal has only 32 bits
+                return f"{args[0]} ? (i64){args[1]} : {args[2]}"
             case Op.IF:
                 return f"{args[0]} ? {args[1]} : {args[2]}"
             case Op.NEGATIVE | Op.LOGICAL_NOT:
