@@ -208,7 +208,7 @@ class Model(CompiledModel):
         """The result of `plan_for`, and apart from it the warnings with which its text ends."""
         from ebmdsl.explain.plan import PlanText, describe_plan
 
-        text = describe_plan(self.engine, self.compilation.graph, None if data is None else self.read(data), loss)
+        text = describe_plan(self.engine, self.compilation, None if data is None else self.read(data), loss)
         found = self._warnings(loss)
         return PlanText("\n\n".join([text, *map(str, found)])), found
 
@@ -443,7 +443,6 @@ class Model(CompiledModel):
         """Write an importable package, as `ebmdsl compile` does."""
         from ebmdsl.compiler.codegen.package import write_package
 
-        kernels = self.engine.kernel_sources() if self.engine.requested_backend != "numpy" else {}
         options = {
             "backend": self.engine.requested_backend,
             "threads": self.engine.requested_threads,
@@ -453,7 +452,7 @@ class Model(CompiledModel):
         # Messages in the program name the source, so it is compiled again under the name that is shipped.
         origin = trained_file.shipped(self.compilation.origin)
         compiled = Compilation(origin, self.engine.constants, self.engine.inference.candidates, is_kept=False)
-        write_package(folder, compiled.source, self.engine.to_bytes(), kernels, options)
+        write_package(folder, compiled.all_sources(), self.engine.to_bytes(), options)
 
     def export(self, data: Any, path: files.PathLike, sample: int = 0, clamp: bool = False) -> dict[str, Any]:
         """Write one sample's graph as a UAI file; with `clamp`, its labels go to PATH.evid.

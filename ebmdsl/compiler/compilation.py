@@ -24,6 +24,7 @@ from ebmdsl.errors import Diagnostic, Source, Span
 from ebmdsl.program.program import Loss, Program
 
 if TYPE_CHECKING:
+    from ebmdsl.compiler.codegen.summary import Summary
     from ebmdsl.compiler.driver import Job, OtherLoss, Recognised
     from ebmdsl.compiler.semantics.graph import Graph
 
@@ -68,6 +69,19 @@ class Compilation:
             return marshal.dumps(driver.fused_sources(self._job, self._recognised, loss, language))
 
         return dict(marshal.loads(cache.kept(self._entry(".fused", language, ascii(loss)), generate)))
+
+    def all_sources(self) -> dict[str, str]:
+        """By file name, all the code that is generated for the program, for every back end."""
+        found = {"program.py": self.source}
+        for language in ("c", "cu", "native"):
+            found |= self.fused_sources(language)
+        return found
+
+    def summaries(self, loss: OtherLoss | None = None) -> list[Summary]:
+        """What is generated for each function of the program, or of another loss."""
+        from ebmdsl.compiler import driver
+
+        return driver.summaries(self._job, self._recognised, loss)
 
     def _module(self, source: str, code: CodeType, names: dict[str, Any], loss: OtherLoss | None) -> dict[str, Any]:
         """Runs a generated module, and tells it how to get its fused form."""

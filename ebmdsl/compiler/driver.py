@@ -20,6 +20,7 @@ from ebmdsl.compiler.codegen.fused import fuse, write_fused, write_units
 from ebmdsl.compiler.codegen.module import Module, write_module
 from ebmdsl.compiler.codegen.native import write_native
 from ebmdsl.compiler.codegen.python import write_function
+from ebmdsl.compiler.codegen.summary import Summary, summarise
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import differentiate
 from ebmdsl.compiler.ir.pieces import with_slicing
@@ -150,6 +151,13 @@ def fused_sources(job: Job, model: Recognised, loss: OtherLoss | None, language:
     module = _run(job, _lowered(job, model, loss), _names("autodiff", "fusion"), VERIFY)
     with refusing_depth(job.source):
         return {"fused.py": write_fused(module), **write_units(module, language)}
+
+
+def summaries(job: Job, model: Recognised, loss: OtherLoss | None) -> list[Summary]:
+    """What is generated for each function of the program, or of another loss."""
+    module = _run(job, _lowered(job, model, loss), _names("autodiff", "precision"), VERIFY)
+    with refusing_depth(job.source):
+        return summarise(module)
 
 
 def _lowered(job: Job, model: Recognised, loss: OtherLoss | None) -> Module:

@@ -12,12 +12,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ebmdsl.backends.threads import run_each
+from ebmdsl.compiler.compilation import Compilation
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.encoding import encode
 from ebmdsl.data.packing import Packer
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError
+from ebmdsl.explain.generated import describe_generated
 from ebmdsl.inference.describe import describe, describe_device
 from ebmdsl.inference.latents import LatentPlan, plan_latents
 from ebmdsl.inference.layout import known_widths
@@ -44,9 +46,9 @@ class PlanText(str):
         return str(self)
 
 
-def describe_plan(engine: Engine, graph: Graph, dataset: Dataset | None, loss: str | None) -> str:
+def describe_plan(engine: Engine, compilation: Compilation, dataset: Dataset | None, loss: str | None) -> str:
     """The algorithms of the model's queries, and of `loss` or else the declared loss, with their costs on `dataset`."""
-    host = engine.on_host()
+    host, graph = engine.on_host(), compilation.graph
     probes = (
         _synthetic_probes(host, graph, host.inference, _SIZES) if dataset is None else _probes(host, graph, dataset)
     )
@@ -55,7 +57,11 @@ def describe_plan(engine: Engine, graph: Graph, dataset: Dataset | None, loss: s
         sections.append(_describe_latents(engine, graph, engine.trained_loss if loss is None else loss))
     if engine.kernels.host is not engine.kernels:
         sections.append(describe_device(engine.plan, probes.widths))
-    return "\n\n".join(sections)
+    vocabulary, schema = engine.vocabulary, engine.program.schema
+    if not vocabulary.is_learned:
+        vocabulary = Vocabulary(schema, synthetic_labels(schema, ASSUMED_LABELS))
+    no_samples = engine.batch(Dataset((), {}, {}, np.arange(0), Origin()), vocabulary)
+    return "\n\n".join([*sections, describe_generated(engine, compilation, no_samples, loss)])
 
 
 def reason_about_latents(engine: Engine, graph: Graph, loss: str | None) -> tuple[LatentPlan, str]:

@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 import pickle
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -442,4 +443,5 @@ def from_program(
     stored = TrainedFile.parse(content, name)
     engine = Engine(program, stored.source, stored.constants, backend, dtype or stored.dtype, threads, inference)
     engine.restore(stored)
+    engine.work.add(sys.maxsize)  # a package runs its generated C from the first call
     return CompiledModel(engine)

@@ -52,7 +52,19 @@ def test_a_compiled_package_needs_no_source_and_no_compiler(tmp_path):
     found = json.loads(run_python("-c", USE_PACKAGE, STORED / "version1.json", cwd=tmp_path).stdout)
     assert found == [expected["predict"], objective, RUNTIME]
     assert "gradient.add('A', d_link * 2.0)" in (tmp_path / "tagger/program.py").read_text(encoding="utf-8")
-    assert "int ebm_chain_forward(" in (tmp_path / "tagger/chain.c").read_text()
+
+
+def test_a_package_runs_the_very_code_that_it_holds(tmp_path):
+    source = "size H, W\ninput x[H, W] : real\noutput y[H, W] : 2\n"
+    source += "factor seen for i in H, j in W: 1.25 * x[i, j] * y[i, j]\n"
+    source += "factor alike for i in H, j in W: (y[i, j] != y[i+1, j]) + (y[i, j] != y[i, j+1])\n"
+    ebmdsl.compile(source=source).write_package(tmp_path / "grid")
+    program = "import grid; print(grid.predict([{'x': [[-1, -1], [-1, -1]]}])[0].energy)"
+    assert float(run_python("-c", program, cwd=tmp_path).stdout) == -5
+    loops = (tmp_path / "grid/energy.c").read_text()
+    assert "seen for i in H, j in W: 1.25 * x[i, j] * y[i, j]" in loops
+    (tmp_path / "grid/energy.c").write_text(loops.replace("(real)1.25", "(real)2.5"))
+    assert float(run_python("-c", program, cwd=tmp_path).stdout) == -10
 
 
 @pytest.fixture

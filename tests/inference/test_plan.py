@@ -47,7 +47,7 @@ def solvers_made_by(call):
 
 def described(model, data=None, loss=None):
     """The text of `check`, without the warnings, whose experiments take long."""
-    return describe_plan(model.engine, model.compilation.graph, data and model.read(data), loss)
+    return describe_plan(model.engine, model.compilation, data and model.read(data), loss)
 
 
 @pytest.mark.parametrize("path", sorted(MODELS.glob("*.ebm")), ids=lambda path: path.stem)

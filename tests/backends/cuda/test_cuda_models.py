@@ -167,9 +167,8 @@ def test_planning_and_packaging_need_no_device(tmp_path, monkeypatch):
     on_gpu, on_cpu = (line for line in model.plan.splitlines() if line.startswith("  On the"))
     assert "elimination, a level" in on_gpu and "graph cuts" in on_cpu
     model.write_package(tmp_path / "ring")
-    assert all("__global__" in path.read_text() for path in (tmp_path / "ring").glob("*.cu"))
-    assert list((tmp_path / "ring").glob("*.cu"))
-    ebmdsl.compile(source=RING, backend="c").write_package(tmp_path / "ring")
+    assert "NEST energy_" in (tmp_path / "ring/energy.cu").read_text()
+    ebmdsl.compile(source="output y : 2\nfactor f: y").write_package(tmp_path / "ring")
     assert not list((tmp_path / "ring").glob("*.cu"))
 
 
