@@ -28,6 +28,6 @@ def describe_generated(engine: Engine, compilation: Compilation, batch: Batch, l
 
 
 def _listed(summary: Summary) -> str:
-    nests = f"{summary.forward or 'no'} loop nest{'' if summary.forward == 1 else 's'}"
+    nests = {0: "nothing to fuse", 1: "1 loop nest"}.get(summary.forward, f"{summary.forward} loop nests")
     nests += f", and {summary.backward} for the gradient" if summary.backward else ""
     return f"{nests}; a library does the {', '.join(summary.library_work)}" if summary.library_work else nests

@@ -57,7 +57,8 @@ def test_a_compiled_package_needs_no_source_and_no_compiler(tmp_path):
 def test_a_package_runs_the_very_code_that_it_holds(tmp_path):
     source = "size H, W\ninput x[H, W] : real\noutput y[H, W] : 2\n"
     source += "factor seen for i in H, j in W: 1.25 * x[i, j] * y[i, j]\n"
-    source += "factor alike for i in H, j in W: (y[i, j] != y[i+1, j]) + (y[i, j] != y[i, j+1])\n"
+    source += "factor alike for i in H, j in W: y[i, j] != y[i+1, j]\n"
+    source += "factor level for i in H, j in W: y[i, j] != y[i, j+1]\n"
     ebmdsl.compile(source=source).write_package(tmp_path / "grid")
     program = "import grid; print(grid.predict([{'x': [[-1, -1], [-1, -1]]}])[0].energy)"
     assert float(run_python("-c", program, cwd=tmp_path).stdout) == -5

@@ -131,3 +131,13 @@ def test_scores_for_each_label_and_kind_of_span(tmp_path):
     assert ["B-X", "1.0000", "0.6667", "0.8000", "3"] in map(
         str.split, run_ebmdsl("eval m.ebm --data d.jsonl", cwd=tmp_path).stdout.splitlines()
     )
+
+
+def test_check_says_which_code_is_generated():
+    source = "size T\ninput x[T] : real[8]\noutput y[T] : 9\nparam mu[9, 8]\nparam A[9, 9]\n"
+    source += "factor near for t in T: sqnorm(x[t] - mu[y[t]])\nfactor link for t in T: A[y[t-1], y[t]]\nloss nll()\n"
+    model = ebmdsl.compile(source=source, backend="c")
+    loops = model.compilation.fused_sources("c")["energy.c"]
+    assert (loops.count("\nvoid "), loops.count("Backward pass")) == (2, 1)
+    assert "energy: 1 loop nest, and 1 for the gradient\n  One native call for each block" in model.plan
+    assert "the NumPy program alone" in ebmdsl.compile(source=source, backend="numpy").plan
