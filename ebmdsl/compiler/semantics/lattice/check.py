@@ -20,6 +20,7 @@ from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.lattice.clauses import Clause, ClauseReader, place_on
 from ebmdsl.compiler.semantics.lattice.composition import Composer, changes_labels, machine_calls
 from ebmdsl.compiler.semantics.lattice.outputs import name_of, spelled_as
+from ebmdsl.compiler.semantics.lattice.rules import Line, Rules
 from ebmdsl.compiler.semantics.values import Spelled, Value, describe_axis, label_count
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.errors import Diagnostic, ModelError, did_you_mean, fault
@@ -103,8 +104,16 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
         output.name.text if output else None,
         name_of(alphabet) if alphabet else None,
         tuple(machines),
+        Rules(name, node.name.span, tuple(variables.values()), reader.axes, tuple(reader.exists), _lines(clauses)),
     )
     return lattice, [*(clause.rule for clause in clauses), *weights]
+
+
+def _lines(clauses: Sequence[Clause]) -> tuple[Line, ...]:
+    return tuple(
+        Line(c.rule.kind, c.rule.span, c.loops, c.conditions, c.energy, (c.source,) if c.source else (), c.target)
+        for c in clauses
+    )
 
 
 def _variable(node: tree.Variable, scope: Scope) -> tuple[Stored, Index]:

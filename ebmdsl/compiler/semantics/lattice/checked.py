@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.lattice.rules import Rules
 from ebmdsl.errors import Span
 from ebmdsl.program.lattice import PRIOR, START, Machine
 from ebmdsl.program.schema import Extent
@@ -65,6 +66,7 @@ class Lattice:
     output: str | None  # the sequence or spans that the labels spell
     emits: Extent | None  # the arcs' alphabet: a domain's name, or a number of labels
     machines: tuple[Machine, ...]  # what the labels pass through, such as a lexicon
+    rules: Rules  # as they were written
 
     @property
     def step(self) -> Index | None:
