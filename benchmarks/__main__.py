@@ -14,6 +14,7 @@ MODULES = {
     "linear": "losses",
     "svm": "losses",
     "potts_by_site": "potts",
+    **dict.fromkeys(("second_order", "gaussian_hmm"), "chains"),
     "scores": "pytorch_crf",
     "expansion": "stereo",
     "loopy": "stereo",

@@ -133,6 +133,25 @@ static void number_links(Problem *problem) {
   }
 }
 
+/* A shared row of up to this many entries is too short for vectors, and is repeated. */
+#define SHORT_ROW 16
+
+/* Adds a table to its rows of a stack, a run of consecutive rows at a time. Both have rows of `width` entries. A shared
+ * table's must be short. */
+static void add_by_runs(real *stack, Placement placement, const real *values, int is_shared, int64_t width,
+                        real scale) {
+  enum { COPIES = 32 };
+  real repeated[COPIES * SHORT_ROW];
+  for (int64_t n = 0; is_shared && n < COPIES && n < placement.count; n++)
+    memcpy(repeated + n * width, values, width * sizeof *values);
+  for (int64_t first = 0, end; first < placement.count; first = end) {
+    const int64_t limit = is_shared && first + COPIES < placement.count ? first + COPIES : placement.count;
+    for (end = first + 1; end < limit && placement.rows[end] == placement.rows[end - 1] + 1;) end++;
+    add_scaled(stack + placement.rows[first] * width, is_shared ? repeated : values + first * width, scale,
+               (end - first) * width);
+  }
+}
+
 /* Adds a summand's table to its rows of a stack; or `backward`, those rows to the table. A table covers only a corner
  * of a row if its variables have fewer values than others. */
 static void exchange(const Problem *problem, int64_t number, real *stack, real *values, int backward) {
@@ -144,6 +163,10 @@ static void exchange(const Problem *problem, int64_t number, real *stack, real *
   int64_t height = table->arity == 2 ? variables[table->variables[0]].width : 1;
   int64_t width = variables[table->variables[table->arity - 1]].width;
   if (width == labels) width *= height, height = 1;
+  if (!backward && width == row_size && width <= SHORT_ROW) {
+    add_by_runs(stack, placement, values, table->is_shared != 0, width, scale);
+    return;
+  }
   for (int64_t n = 0; n < placement.count; n++, values += table->is_shared ? 0 : height * width)
     for (int64_t line = 0; line < height; line++) {
       real *in_stack = stack + placement.rows[n] * row_size + line * labels, *in_table = values + line * width;
@@ -182,6 +205,16 @@ static void pad_unary(const Layout *layout, real *unary, int64_t labels) {
         unary[layout->positions[number][element] * labels + label] = INF;
 }
 
+/* Adds a table that reads no variable to its samples' constants. */
+static void add_constants(double *constants, const Table *table, real scale) {
+  for (int64_t first = 0, end; first < table->instances; first = end) {
+    double sum = 0;
+    for (end = first; end < table->instances && table->samples[end] == table->samples[first]; end++)
+      if (!table->is_shared) sum += table->values[end];
+    constants[table->samples[first]] += scale * (table->is_shared ? (double)table->values[0] * (end - first) : sum);
+  }
+}
+
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
                              int64_t count) {
   Problem *problem = TAKE(scratch, Problem, 1);
@@ -193,8 +226,7 @@ static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const L
     const Table *table = summands[n].table;
     problem->placements[n] = placement_of(scratch, layout, summands[n].table);
     if (!table->arity && !problem->constants) problem->constants = TAKE_ZEROS(scratch, double, layout->samples);
-    for (int64_t at = 0; !table->arity && at < table->instances; at++)
-      problem->constants[table->samples[at]] += summands[n].scale * table->values[table->is_shared ? 0 : at];
+    if (!table->arity) add_constants(problem->constants, table, summands[n].scale);
   }
   number_links(problem);
   int is_padded = 0;

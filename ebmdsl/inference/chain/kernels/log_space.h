@@ -25,8 +25,7 @@ static void soften(Row *out, const Row *in, const Row *table, int64_t labels, re
     vec minimum = out->vectors[v], sum = splat(0);
     for (int64_t j = 0; j < labels; j++)
       if (in->at[j] < INF) sum += exp_or_zero((minimum - (in->at[j] + table[j].vectors[v])) * beta);
-    for (int lane = 0; lane < LANES; lane++)
-      if (sum[lane] > 1) out->at[v * LANES + lane] -= (real)log(sum[lane]) / beta;
+    out->vectors[v] = vec_finish_soft_min(minimum, sum, beta);
   }
 }
 
