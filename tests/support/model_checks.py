@@ -122,7 +122,7 @@ class Case:
         for each in (model, self._model("numpy", dtype)):
             objective, gradients = each.loss_and_grad(samples, "nll()")
             gradient = np.concatenate([np.ravel(part) for part in gradients.values()])
-            results.append([[objective, *(answer.energy for answer in each.predict(samples))], gradient])
+            results.append([[objective, *(answer.energy for answer in each.predict(samples, latents="min"))], gradient])
         for found, expected in zip(*results, strict=True):
             slack = 10 * tolerance * (1 + np.abs(expected).max(initial=0))
             assert_allclose(found, expected, 0, slack, err_msg="long chains")
