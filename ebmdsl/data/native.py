@@ -20,6 +20,7 @@ from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.errors import BackendError
 
 _MOST_STRINGS = 2**31 - 2  # the hash tables hold 32-bit indices
+_CACHED_SLOTS = 1 << 15  # a table of this size stays in cache
 _SEED = hash("ebmdsl") % 2**64  # Python's own defence against data that is made to collide
 
 _SPANS = Struct("Spans", count=INT64, content=In(np.uint8), begins=In(np.int64), ends=In(np.int64))
@@ -107,6 +108,14 @@ def _slot_count(keys: int) -> int:
     return 1 << (2 * keys).bit_length()
 
 
+def _slots_for_level(keys: Array) -> int:
+    """The size of the table for a level of a trie, whose keys are sorted."""
+    if len(keys) and keys[-1] < max(_CACHED_SLOTS, 16 * len(keys)):  # then each key is its own slot
+        return 1 << int(keys[-1] + 1).bit_length()
+    # An emptier table has fewer collisions, each of which is a mispredicted branch. A small one can afford that.
+    return _slot_count(2 * len(keys) + min(4 * len(keys), _CACHED_SLOTS // 8))
+
+
 def number_strings(strings: Strings) -> tuple[Array, Array]:
     """Each string's number among the distinct ones, which count in order of first occurrence; and where each does."""
     count, distinct = len(strings.begins), np.zeros(1, np.int64)
@@ -152,9 +161,7 @@ class TemplateTable:
 
     def __init__(self, tries: Sequence[Sequence[Array]], part_counts: Sequence[int]) -> None:
         levels = [level for trie in tries for level in trie]
-        # Emptier tables have fewer collisions, each of which is a mispredicted branch. Small ones can afford more.
-        room = [2 * len(level) + min(4 * len(level), 1 << 12) for level in levels]
-        slot_starts = ops.starts(np.array(list(map(_slot_count, room))))
+        slot_starts = ops.starts(np.array(list(map(_slots_for_level, levels))))
         self._templates = len(tries)
         self._table = _library.pack(
             _TEMPLATE_TABLE,

@@ -74,13 +74,16 @@ typedef struct {
 typedef struct {
   const int64_t *keys;
   int32_t *slots;
+  int64_t count;
   uint64_t mask, seed;
+  int is_direct; /* whether all keys are below the number of slots, so that each is its own slot and needs no hash */
 } Level;
 
 static inline Level level_of(const TemplateTable *table, int64_t level) {
-  const int64_t *slot_starts = table->slot_starts + level;
-  return (Level){table->keys + table->key_starts[level], table->slots + slot_starts[0],
-                 slot_starts[1] - slot_starts[0] - 1, table->seed};
+  const int64_t *key_starts = table->key_starts + level, *slot_starts = table->slot_starts + level;
+  int64_t count = key_starts[1] - key_starts[0], slot_count = slot_starts[1] - slot_starts[0];
+  return (Level){table->keys + key_starts[0], table->slots + slot_starts[0], count, slot_count - 1, table->seed,
+                 !count || table->keys[key_starts[1] - 1] < slot_count};
 }
 
 static inline uint64_t first_slot(const Level *level, int64_t key) {
@@ -89,8 +92,8 @@ static inline uint64_t first_slot(const Level *level, int64_t key) {
 
 /* The slot that holds the key, searching from slot `at`; or else the empty slot where it belongs. */
 static inline int32_t *slot_of_key(const Level *level, int64_t key, uint64_t at) {
-  /* One branch, which is seldom taken. For an empty slot it reads the entry before the level's keys. */
-  while ((level->slots[at] != 0) & (level->keys[level->slots[at] - 1] != key)) at = (at + 1) & level->mask;
+  /* A mask in place of `&&` leaves one branch, seldom taken. An empty slot reads the entry before the level's keys. */
+  while ((level->keys[level->slots[at] - 1] ^ key) & -(int64_t)level->slots[at] >> 63) at = (at + 1) & level->mask;
   return level->slots + at;
 }
 
@@ -98,8 +101,10 @@ static inline int32_t *slot_of_key(const Level *level, int64_t key, uint64_t at)
 int ebm_index_templates(const TemplateTable *table) {
   for (int64_t number = 0; number < table->levels; number++) {
     Level level = level_of(table, number);
-    for (int64_t n = 0; n < table->key_starts[number + 1] - table->key_starts[number] && !should_stop(16); n++)
-      *slot_of_key(&level, level.keys[n], first_slot(&level, level.keys[n])) = n + 1;
+    for (int64_t n = 0; n < level.count && !should_stop(16); n++) {
+      int64_t key = level.keys[n];
+      *slot_of_key(&level, key, level.is_direct ? (uint64_t)key : first_slot(&level, key)) = n + 1;
+    }
   }
   return 0;
 }
@@ -109,10 +114,13 @@ int ebm_index_templates(const TemplateTable *table) {
 static inline void descend(Level level, const int32_t *atoms, int64_t count, int32_t *prefixes) {
   uint64_t firsts[GROUP];
   int64_t keys[GROUP];
-  for (int64_t k = 0; k < count; k++) {
-    keys[k] = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
-    __builtin_prefetch(level.slots + (firsts[k] = first_slot(&level, keys[k])));
+  for (int64_t k = 0; k < count; k++) keys[k] = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
+  if (level.is_direct) {
+    for (int64_t k = 0; k < count; k++)
+      prefixes[k] = (level.slots[keys[k] & level.mask] & -((uint64_t)keys[k] <= level.mask)) - 1;
+    return;
   }
+  for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.slots + (firsts[k] = first_slot(&level, keys[k])));
   if (level.mask >= LEAST_UNCACHED_SLOTS)
     for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.keys + level.slots[firsts[k]] - 1);
   for (int64_t k = 0; k < count; k++) prefixes[k] = *slot_of_key(&level, keys[k], firsts[k]) - 1;
@@ -121,11 +129,12 @@ static inline void descend(Level level, const int32_t *atoms, int64_t count, int
 int ebm_look_up_templates(const TemplateLookup *lookup) {
   const TemplateTable *table = &lookup->vocabulary;
   int64_t templates = table->templates, rows = lookup->rows, kept = 0, row = 0;
-  int32_t found[GROUP];
+  int64_t *starts = lookup->starts;
+  int32_t *ids = lookup->ids, found[GROUP];
   for (int64_t first = 0; first < rows && !should_stop(16 * GROUP * table->levels); first += GROUP) {
     int64_t count = group_size(first, rows), level = 0, first_feature = 0;
     const int64_t *part = lookup->part_of;
-    int32_t *all = lookup->ids + kept; /* [count, templates], with -1 for the unknown; it is then compacted in place */
+    int32_t *all = ids + kept; /* [count, templates], with -1 for the unknown; it is then compacted in place */
     for (int64_t t = 0; t < templates; t++) {
       const int64_t *stop = part + table->part_counts[t];
       if (table->part_counts[t] > 1) memcpy(found, lookup->atoms + *part++ * rows + first, count * sizeof *found);
@@ -135,14 +144,14 @@ int ebm_look_up_templates(const TemplateLookup *lookup) {
       first_feature += table->key_starts[level] - table->key_starts[level - 1];
     }
     for (; row < first + count; row++) {
-      lookup->starts[row] = kept;
+      starts[row] = kept;
       for (int64_t t = 0; t < templates; t++, all++) {
-        int32_t feature = lookup->ids[kept] = *all;
+        int32_t feature = ids[kept] = *all;
         kept += feature >= 0;
       }
     }
   }
-  while (row <= rows) lookup->starts[row++] = kept;
+  while (row <= rows) starts[row++] = kept;
   return 0;
 }
 

@@ -32,6 +32,7 @@ from ebmdsl.data.distinct import numbered, union
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
+_ROWS_IN_CACHE = 4096  # so many rows of features are filled at a time, a column after another
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
 Parts = Sequence[Sequence[Array]]
@@ -224,14 +225,16 @@ class TemplateFeatures:
         The first has the index in the template's last level, or -1, of each distinct key in the data. The second says
         which of those keys each row has.
         """
-        ids = np.empty((len(found), len(found[0][1])), np.int32)
-        counts = np.full(ids.shape[1], len(ids), np.int32)
-        for template, (indices, key_of_row) in enumerate(found):
-            self._feature_numbers(template, indices).astype(np.int32).take(key_of_row, out=ids[template], mode="clip")
-            if indices.min(initial=0) < 0:
-                counts -= ids[template] < 0
-        flat = ids.T.reshape(-1)
-        return FeatureRows(ops.starts(counts), flat if counts.sum() == len(flat) else flat[flat >= 0], None)
+        numbers = [self._feature_numbers(n, indices).astype(np.int32) for n, (indices, _) in enumerate(found)]
+        ids = np.empty((len(found[0][1]), len(found)), np.int32)
+        for start in range(0, len(ids), _ROWS_IN_CACHE):
+            rows = slice(start, start + _ROWS_IN_CACHE)
+            for template, (_, key_of_row) in enumerate(found):
+                ids[rows, template] = numbers[template].take(key_of_row[rows])
+        if all(features.min(initial=0) >= 0 for features in numbers):
+            return FeatureRows(np.arange(len(ids) + 1) * len(found), ids.reshape(-1), None)
+        is_known = ids >= 0
+        return FeatureRows(ops.starts(np.count_nonzero(is_known, 1)), ids[is_known], None)
 
 
 def _distinct_parts(parts: Parts) -> tuple[list[Array], list[int]]:
