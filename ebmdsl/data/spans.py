@@ -39,15 +39,11 @@ class Spans:
         """Splits a text at spaces, tabs and line feeds. Returns the cells, and how many each line has."""
         content = _encoded(" ", text)
         is_line_end = content == _LINE_FEED
-        marks = content == ord(" ")
-        marks |= is_line_end
-        if "\t" in text:
-            marks |= content == ord("\t")
-        # The marks now show where a blank and another byte meet, counting from after the first space.
-        marks = marks[1:] != marks[:-1]
-        edges, line_ends = np.flatnonzero(marks), np.flatnonzero(is_line_end[1:])
-        cells_so_far = np.searchsorted(begins := np.ascontiguousarray(edges[::2]), line_ends)
-        return Spans(content[1:], begins, edges[1::2]), np.diff(cells_so_far, prepend=0)
+        is_blank = is_line_end | (content == ord(" ")) | (content == ord("\t"))
+        # These count from the byte after the first space.
+        edges, begins_cell = np.flatnonzero(is_blank[1:] != is_blank[:-1]), is_blank[:-1] > is_blank[1:]
+        line_ends = np.flatnonzero(is_line_end[1:].compress(is_line_end[1:] | begins_cell))  # among both kinds
+        return Spans(content[1:], edges[::2], edges[1::2]), np.diff(line_ends, prepend=-1) - 1
 
     def __len__(self) -> int:
         return len(self.begins)

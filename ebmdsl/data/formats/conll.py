@@ -101,8 +101,10 @@ class Tokens(FileChunk):
 
 def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
     """Reads the file in chunks of about `size` characters, cut between sentences."""
-    names, layout = _names(start), None
+    names, layout, chunk = _names(start), None, None
     for text in start.texts(BLANK_LINE, size):
+        if chunk:
+            start = start.after(chunk.text.count("\n"), len(chunk.firsts))
         numbers, width, cells = _tokens(start, text, layout, names)
         if layout is None and len(numbers):
             layout = _layout(start, names, int(numbers[0]), width)
@@ -110,7 +112,6 @@ def read_chunks(start: Start, size: int | None) -> Iterator[FileChunk]:
             if width > 1 and first_cells == [name.casefold() for name in names[:width]]:
                 warn(f"{start.at(numbers[0])}: this is read as a token; if it is a header, give --format tsv")
         yield (chunk := Tokens(start, text, numbers, cells, layout))
-        start = start.after(text.count("\n"), len(chunk.firsts))
 
 
 def _tokens(start: Start, text: str, layout: _Layout | None, names: Sequence[str]) -> tuple[Array, int, Spans]:
