@@ -28,6 +28,12 @@ factor dz for i in X, j in Y, k in Z where k > 0: cut(i, j, k, i, j, k-1)
 factor dy for j in Y - 1, i in X, k in Z: cut(i, j+1, k, i, j, k)
 factor dx for i in X, j in Y, k in Z: cut(i, j, k, i-1, j, k)
 """,
+    "a loop over the neighbours": """
+const D = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+fn cut(i, j, k, a, b, c) = w(v[i,j,k], v[a,b,c]) / 2 * abs(s[i,j,k] - s[a,b,c])
+factor data: sum((v - s) ** 2)
+factor smooth for i in X, j in Y, k in Z, d in 3: cut(i, j, k, i + D[d,0], j + D[d,1], k + D[d,2])
+""",
 }
 
 
@@ -71,7 +77,8 @@ def one_run(source, threads, as_arrays):
         model = ebmdsl.compile(source=DECLARATIONS + source, threads=threads)
 
         def cut(v):
-            return model.predict([{"v": v}], arrays=True)["s"][0] if as_arrays else model.predict([{"v": v}])[0]["s"]
+            answers = model.predict([{"v": v}], arrays=as_arrays)
+            return answers["s"].reshape(v.shape) if as_arrays else answers[0]["s"]
 
     cut(v)
     start = time.perf_counter()
@@ -81,8 +88,8 @@ def one_run(source, threads, as_arrays):
 
 
 def volume(data, threads):
-    first, second = MODELS
-    cases = [(None, False), (first, False), (first, True), (second, False)]
+    first, *others = MODELS
+    cases = [(None, False), (first, True), *((name, False) for name in (first, *others))]
     runs = [[in_fresh_process(one_run, MODELS.get(name), threads, flag) for name, flag in cases] for _ in range(RUNS)]
     (their_time, their_peak, their_energy), *ours = (
         map(statistics.median, zip(*case, strict=True)) for case in zip(*runs, strict=True)

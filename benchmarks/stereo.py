@@ -1,8 +1,11 @@
-"""`models/stereo.ebm` on the Tsukuba pair: to a low energy beside PyMaxflow, and a loopy iteration beside PGMax."""
+"""`models/stereo.ebm` on the Tsukuba pair: to a low energy beside PyMaxflow, a loopy iteration beside PGMax, and a
+first run beside the released version."""
 
 import functools
+import json
 import os
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -10,12 +13,24 @@ import numpy as np
 from PIL import Image
 
 import ebmdsl
+from benchmarks.released import COMMIT, PRESENT_TREE, python_in, released_tree
 from benchmarks.report import Finding, Row, in_fresh_process, peak_megabytes, require, side_by_side
 
 MODEL = Path(__file__).parents[1] / "models" / "stereo.ebm"
 BOUND = 1_125_632  # the limit of TRW-S's lower bound
 LEVELS = np.arange(16)
 SMOOTHNESS = 20 * np.minimum(abs(LEVELS[:, None] - LEVELS), 2)
+SWAPPED = """
+size H, W
+input left[H, W] : real[3]
+input right[H, W] : real[3]
+output d[H, W] : 16
+fn cost(i, j, k) = 765 if k > j else sum(abs(left[i, j] - right[i, j - k]))
+fn step(a, b) = 0 if a == b else 20 if abs(a - b) == 1 else 40
+factor match for j in W, i in H: cost(i, j, d[i, j])
+factor across for i in H, j in W: step(d[i, j-1], d[i, j])
+factor down for i in H, j in W: step(d[i-1, j], d[i, j])
+"""
 
 
 def read_pair(data):
@@ -88,6 +103,29 @@ def expansion(data, threads):
     *_, energy, bound, peak = defaults[0]
     result = f"energy {excess(energy)}; our own bound {bound:,.0f}; our peak memory {peak:.0f} MB"
     yield Finding("Tsukuba, with default settings", default_time, result)
+
+
+def cold_start(data, threads):
+    """`ebmdsl predict` as a whole process with an empty cache, beside the released version."""
+    with released_tree() as released, tempfile.TemporaryDirectory() as folder:
+        np.savez(pair := Path(folder, "pair.npz"), **{name: image[None] for name, image in read_pair(data).items()})
+        Path(folder, "swapped.ebm").write_text(SWAPPED)
+        options = ["--data", pair, *(["--threads", threads] if threads else [])]
+
+        def run(tree, model):
+            with tempfile.TemporaryDirectory() as cache:
+                start = time.perf_counter()
+                printed = python_in(tree, "-m", "ebmdsl", "predict", model, *options, EBMDSL_CACHE=cache)
+                return time.perf_counter() - start, json.loads(printed)["d"]
+
+        for name, model in [("`stereo`", MODEL), ("`stereo` written another way", Path(folder, "swapped.ebm"))]:
+            # The first round is dropped, since Python compiles the released version's modules in it.
+            _, *rounds = ([run(tree, model) for tree in (released, PRESENT_TREE)] for _ in range(4))
+            (_, their_labels), (_, our_labels) = rounds[0]
+            require(their_labels == our_labels, "the two versions print other labels")
+            times = (statistics.median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True))
+            agreement = f"the same labels, with the energy {energy_of(our_labels, match_costs(**read_pair(data))):,}"
+            yield Row(f"A first `ebmdsl predict` of {name} on Tsukuba", f"ebmdsl at {COMMIT}", *times, agreement)
 
 
 def loopy(data, threads):

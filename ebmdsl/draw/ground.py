@@ -16,6 +16,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Rule
+from ebmdsl.compiler.semantics.stencils import split_by_offset
 from ebmdsl.draw.instances import Listing, Read, guarded_reads, listing
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import printable
@@ -105,7 +106,10 @@ class Ground:
         self.is_grid = any(window.is_variable and len(window.ranges) > 1 for window in self.windows.values())
         energies = self._energies() if has_energies else {}
         term_factors: dict[tuple[Rule, tuple[int, ...]], list[Factor]] = collections.defaultdict(list)
-        listings = [listing(term, sample.batch) for term in sample.graph.terms]
+        checked = list(sample.graph.terms)
+        if any(term.stencil_loops for term in sample.block.program.energy.terms):  # the tables are those of the parts
+            checked = [part for term in checked for part in split_by_offset(term)]
+        listings = [listing(term, sample.batch) for term in checked]
         for number, listed in enumerate(listings):
             for row, term_factor in self._term_factors(listed):
                 term_factor.energy = float(energies[number][row]) if number in energies else None

@@ -65,8 +65,15 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
 
 def _conditions(steps: Sequence[Step]) -> list[Expr]:
     """What holds inside these steps: each loop's index is in range, and each condition is true."""
-    lists = (range_conditions(ex.index(s.index), s.extent) if isinstance(s, Loop) else [s] for s in steps)
+    lists = (_inside(step) if isinstance(step, Loop) else [step] for step in steps)
     return [condition for conditions in lists for condition in conditions]
+
+
+def _inside(loop: Loop) -> list[Expr]:
+    """What holds of a loop's index. If it is below `max(n, 0)`, as along a slice, then it is below `n`."""
+    index, extent = ex.index(loop.index), loop.extent
+    is_clipped = extent.op == Op.MAXIMUM and ex.is_const(extent.args[1], 0)
+    return range_conditions(index, extent) + ([ex.apply(Op.LESS, index, extent.args[0])] if is_clipped else [])
 
 
 def _is_guard(expr: Expr) -> bool:

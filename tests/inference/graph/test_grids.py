@@ -120,3 +120,24 @@ def test_a_stencil_with_too_many_instances_is_refused():
     source = "output s[3] : 2\nfactor f for i in 2, j in 1000000, k in 1000000: s[i] * s[i + 1] + s[0] * s[2]"
     with pytest.raises(ebmdsl.PlanError, match=r"its loops have .* steps"):
         ebmdsl.compile(source=source).predict([{}])
+
+
+HEADER = "size X, Y\ninput v[X, Y] : real\noutput s[X, Y] : 2\nfactor own: sum((v - s) ** 2)\n"
+WAYS = {
+    "factors": """factor f for i in X, j in Y: 0.2 * (s[i, j] != s[i + 1, j])
+factor g for i in X, j in Y: 0.2 * (s[i, j] != s[i, j + 1])""",
+    "slices": "factor f: 0.2 * (sum(s[1:] != s[:X - 1]) + sum(s[:, :Y - 1] != s[:, 1:]))",
+    "listed offsets": """const D = [[1, 0], [0, -1]]
+factor f for i in X, j in Y, d in 2: 0.2 * (s[i, j] != s[i + D[d, 0], j + D[d, 1]])""",
+    "a window": """factor f for a in 3, i in X, b in 3, j in Y where abs(a - 1) + abs(b - 1) == 1:
+  0.1 * (s[i, j] != s[i + a - 1, j + b - 1])""",
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_of_writing_a_grid_gives_stencils(way, monkeypatch):
+    data = [{"v": np.random.default_rng(n).random(shape)} for n, shape in enumerate([(12, 13), (13, 15)])]
+    expected = ebmdsl.compile(source=HEADER + WAYS["factors"], inference="exact").predict(data)
+    monkeypatch.setattr(Stencil, "listed", None)
+    found = ebmdsl.compile(source=HEADER + WAYS[way], backend="c", inference="cuts").predict(data)
+    assert found == expected and [a.energy for a in found] == pytest.approx([a.energy for a in expected])

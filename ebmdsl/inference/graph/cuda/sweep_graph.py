@@ -69,7 +69,7 @@ class SweptGraphs:
         ).T
         floors = minima + self.totals(self.floors.astype(np.float64).reshape(-1, 1))[:, 0]
         scales = np.exp(log_ranges / np.maximum(nonconstant, 1))
-        return Facts(self.layout.is_forest, self.layout.has_only_pairs, with_inf > 0, scales, floors)
+        return Facts(self.layout.is_forest, with_inf > 0, scales, floors)
 
     def totals(self, parts: Array) -> Array:
         """Each sample's sum of float64 [variables, columns] on the device, as [samples, columns] on the host."""

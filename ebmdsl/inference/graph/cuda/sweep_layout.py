@@ -64,7 +64,6 @@ class Layout:
         # For each sample: whether its graph has no cycle, and whether all its factors have two variables.
         factors, slots = np.diff(structure.factor_starts), np.diff(structure.slot_starts[structure.factor_starts])
         self.is_forest = slots == np.diff(structure.starts) + factors - components
-        self.has_only_pairs = slots == 2 * factors
 
         # A forest keeps its levels, in which one iteration is exact.
         is_folded = ~self.is_forest & (np.diff(structure.starts) >= FEWEST_FOLDED)

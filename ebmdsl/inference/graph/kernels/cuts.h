@@ -128,7 +128,8 @@ static void allocate_network(Move *move) {
   flow->nodes = ALLOC(move->arena, Node, count + 2 * margin) + margin;
 }
 
-static int expand(Move *move, int32_t *labels) {
+/* Not inlined, since a function that calls `setjmp` is optimised less. */
+static __attribute__((noinline)) int expand(Move *move, int32_t *labels) {
   allocate_network(move);
   if (!for_each_pair(move->graphs, move->sample, add_pair, move)) return 0;
   Node *nodes = move->flow.nodes;

@@ -230,7 +230,6 @@ class Facts:
     """The properties of each sample's graph by which an approximate method is chosen and scaled."""
 
     is_forest: Array
-    has_only_pairs: Array
     has_inf: Array  # in a factor's table
     scale: Array  # the geometric mean of the ranges of the tables' finite entries, where they are not 0; or else 1
     floor: Array  # the sum of the minima of all factors and unary energies, and so a lower bound

@@ -207,7 +207,7 @@ INLINE void run_search_trees(Flow *flow) {
 
 /* The nodes must be zero but for their excess. Afterwards the sink's tree is the smallest sink side of a minimum cut.
  * The compiler makes a version of the search for each kind of network. */
-static void maximise_flow(const Flow *network) {
+static __attribute__((noinline, hot)) void maximise_flow(const Flow *network) {
   Flow flow = *network;
   if (flow.arc_starts) run_search_trees(&flow);
   else run_search_trees(&flow);

@@ -143,7 +143,7 @@ def _sweeper_method(name: str, **parameters: Scalar | In | Struct) -> Function:
 
 
 # sweep.h
-_FACTS = Struct("Facts", is_forest=DOUBLE, has_only_pairs=DOUBLE, has_inf=DOUBLE, scale=DOUBLE, floor=DOUBLE)
+_FACTS = Struct("Facts", is_forest=DOUBLE, has_inf=DOUBLE, scale=DOUBLE, floor=DOUBLE)
 _BOUND = Struct("Bound", bound=DOUBLE, rounding=DOUBLE)
 _FACTS_DTYPE, _BOUND_DTYPE = _FACTS.dtype(), _BOUND.dtype()
 _OPEN = Function(
@@ -337,8 +337,7 @@ class _NativeSweeper:
         weakref.finalize(self, _close, library, opened)
         library.call(_OPEN, _pack_graphs(library, graphs), fixed, chosen, threads, facts, opened)
         self._handle = opened.item()
-        is_forest, has_only_pairs, has_inf = (facts[name] > 0 for name in ("is_forest", "has_only_pairs", "has_inf"))
-        self.facts = Facts(is_forest, has_only_pairs, has_inf, facts["scale"].copy(), facts["floor"].copy())
+        self.facts = Facts(facts["is_forest"] > 0, facts["has_inf"] > 0, facts["scale"].copy(), facts["floor"].copy())
 
     def _run(self, function: Function, active: Array, *arguments: Any) -> None:
         self._library.call(function, self._handle, active & self._chosen, *arguments)

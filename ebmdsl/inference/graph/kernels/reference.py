@@ -118,9 +118,9 @@ class _ReferenceSweeper:
         self._graphs = graphs
         self._samples = {n: Sample(graphs, fixed, n) for n in np.flatnonzero(chosen).tolist()}
         self._states: dict[int, Any] = {}  # each sample's `BeliefPropagation`, `Trws` or `MeanField`
-        facts = np.ones((len(chosen), 5))  # a column for each field of `Facts`
-        facts[chosen] = np.reshape([sample.facts for sample in self._samples.values()], (-1, 5))
-        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2] > 0, facts[:, 3], facts[:, 4])
+        facts = np.ones((len(chosen), 4))  # a column for each field of `Facts`
+        facts[chosen] = np.reshape([sample.facts for sample in self._samples.values()], (-1, 4))
+        self.facts = Facts(facts[:, 0] > 0, facts[:, 1] > 0, facts[:, 2], facts[:, 3])
 
     def _active(self, active: Array) -> list[tuple[int, Sample]]:
         check_cancelled()

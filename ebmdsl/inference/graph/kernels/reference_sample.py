@@ -75,9 +75,8 @@ class Sample:
             row[(fixed[v] >= 0) & (np.arange(len(row)) != fixed[v])] = np.inf
         slots = sum(len(factor.scope) for factor in self.factors)
         ranges = [spread for factor in self.factors if (spread := np.ptp(factor.finite))]
-        self.facts = (  # the fields of `Facts`: is_forest, has_only_pairs, has_inf, scale and floor
+        self.facts = (  # the fields of `Facts`: is_forest, has_inf, scale and floor
             slots == len(self.unary) + len(self.factors) - components,
-            slots == 2 * len(self.factors),
             any(np.isinf(factor.table).any() for factor in self.factors),
             np.exp(np.log(ranges).mean()) if ranges else 1.0,
             sum(unary.min() for unary in self.unary.values()) + sum(factor.finite.min() for factor in self.factors),

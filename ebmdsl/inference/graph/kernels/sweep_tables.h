@@ -49,7 +49,7 @@ typedef struct {
 /* A summary of one sample; mirrors the Python class `Facts`. `scale` is the geometric mean of the factors' ranges, and
  * `floor` is the sum of all terms' minima. */
 typedef struct {
-  double is_forest, has_only_pairs, has_inf, scale, floor;
+  double is_forest, has_inf, scale, floor;
 } Facts;
 
 /* One thread's workspace. `cavities` has a spare row after those of the widest scope. */
@@ -293,7 +293,7 @@ static Facts facts_of(const Sweeper *s, int64_t sample, int64_t components) {
     if (range > 0) log_sum += logarithm, nonconstant++;
   }
   int is_forest = slots == graphs->starts[sample + 1] - graphs->starts[sample] + count - components;
-  return (Facts){is_forest, slots == 2 * count, has_inf, nonconstant ? exp(log_sum / nonconstant) : 1, floor};
+  return (Facts){is_forest, has_inf, nonconstant ? exp(log_sum / nonconstant) : 1, floor};
 }
 
 static Scratch new_scratch(Sweeper *s) {
