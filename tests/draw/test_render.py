@@ -190,6 +190,14 @@ def test_real_variables_show_their_deviation():
     assert {"1", "2", f"± {deviation:.2f}"} < {*words(draw(model, data=[sample]))}
 
 
+def test_each_offset_of_a_neighbourhood_shows_its_own_energy():
+    declarations = "size H\ninput x[H, 2] : real\noutput s[H, 2] : 2\nfactor own: sum(-9 * s)\n"
+    rule = "factor f for i in H, j in 2, d in 2: (1 + d + 2 * j) * s[i, j] * s[i + d, j + 1 - d]"
+    scene = draw(ebmdsl.compile(source=declarations + rule), data=[{"x": np.zeros((2, 2))}])
+    energies = [text.text for text in scene.texts if text.colour == "ink" and re.fullmatch(r"[\d.]+", text.text)]
+    assert sorted(map(float, energies)) == [1] * 4 + [1, 1, 2, 4]  # the labels, and the pairs' energies
+
+
 def test_an_energy_with_no_marginals_still_has_its_answer():
     model = ebmdsl.compile(source="input x : real\noutput y : real\nfactor dip: -exp(-(y - x) ** 2)")
     scene = draw(model, data=[{"x": 0.5}])

@@ -209,6 +209,15 @@ def graphs(labels):
         compiled(COLOURING, labels, inference="local").predict([{}])
 
 
+def cuts(labels):
+    """Flow networks with implicit arcs, with arcs listed from stencils that cover little, and from listed factors."""
+    samples = [{"x": random.normal(size=shape)} for shape in [(9, 7), (1, 8), (0, 3), (8, 1)]]
+    far = "forbid far for i in H, j in W: y[i, j] > y[i+6, j-5]"
+    for rule in ("", far, "factor fan for i in H, j in W: y[i, j] * y[i, j // 3]"):
+        model = compiled(GRID + rule, labels, inference=ebmdsl.Inference("cuts", iterations=2))
+        exercise(model, samples, "predict")
+
+
 def searches(labels):
     """Only a search from many starts holds cutsets."""
     model = compiled(FRUSTRATED, labels)
@@ -349,6 +358,7 @@ if __name__ == "__main__":
     for count in map(int, counts):
         chains(count)
         graphs(count)
+        cuts(count)
         searches(count)
         shared_sweeps(count)
     products()
