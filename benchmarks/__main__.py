@@ -18,6 +18,8 @@ MODULES = {
     "scores": "pytorch_crf",
     "expansion": "stereo",
     "loopy": "stereo",
+    "cold_start": "stereo",
+    "volume": "grids",
     "bif": "networks",
     "uai": "networks",
     "toulbar2": "map_search",
