@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
 from ebmdsl.inference.outcome import Exactness, Outcome
@@ -80,15 +79,14 @@ def block_losses(
             problems[query.summands].clip(outcome, query.over, query.beta)
         answered.append(_AnsweredQuery(problems[query.summands], query, outcome, differentiable))
     excused = _impossible_samples(block, answered, strict)
-    (losses,), backward = block.stage(loss.stage)[1](point, *(block.batch.place(each.values) for each in answered))
-    losses = to_host(losses)
+    (losses,), backward = block.stage(loss.stage)[1](point, *(each.values for each in answered))
     if (is_faulty := ~np.isfinite(losses) & ~excused).any():
         sample = int(is_faulty.argmax())
         value = "NaN" if np.isnan(losses[sample]) else losses[sample]
         raise NumericError(f"{block.batch.data.where(sample)}: the loss {loss.text} is {value}")
     if gradient is not None:
-        for each, weights in zip(answered, backward(gradient, block.batch.place(cotangents)), strict=True):
-            each.backward(to_host(weights))
+        for each, weights in zip(answered, backward(gradient, cotangents), strict=True):
+            each.backward(weights)
         _backward_through_tables(problems.values(), gradient)
     exactness = dataclasses.replace(Exactness.of(*outcomes), beaten=sum(each.count_beaten() for each in answered))
     return np.where(excused, np.nan, losses), exactness

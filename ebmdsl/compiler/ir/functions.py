@@ -5,6 +5,7 @@ loops, and these are the rows of a ragged axis. An *element* is one scalar of a 
 are those that the batch alone decides, such as indices; its `values` have a derivative.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -165,7 +166,7 @@ def loss(formula: Formula, inputs: Sequence[str] = ()) -> ArrayFunction:
     lowering = Lowering(formula.queries)
     b = lowering.builder
     value = b.spread(lowering.lower(formula.body, Context(formula.span, b.samples)), [b.samples])
-    return _function(lowering, [], [value], ["loss"], formula.queries, inputs)
+    return dataclasses.replace(_function(lowering, [], [value], ["loss"], formula.queries, inputs), is_formula=True)
 
 
 def regularizer(formula: Formula) -> ArrayFunction:

@@ -3,6 +3,9 @@
 Real data, parameters and all that is computed from them are on the device. Indices, text and checks stay on the host.
 An index that a device array needs is moved as early as it is known, so it moves once for a batch. On the CPU back ends
 the device is the host, and a move costs nothing.
+
+A loss's formula takes and gives a number for each sample on the host, where the solvers have them. So it does not touch
+the device unless it reads parameters or real data.
 """
 
 import dataclasses
@@ -14,7 +17,7 @@ from ebmdsl.compiler.loops.nest import Nest
 from ebmdsl.compiler.operations import SEGMENT_REDUCTIONS, Op
 
 _ALWAYS_ON_DEVICE = (
-    *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.QUERY, Op.COTANGENT, Op.POINTS),
+    *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.POINTS),
     *(Op.TO_REAL, Op.DISTANCES, Op.NORMALISED, Op.LOOPS),
 )
 # These take all of their operands on the host, wherever their result is.
@@ -37,7 +40,9 @@ def _array_operands(tensor: Tensor) -> int:
 def with_moves(function: ArrayFunction) -> ArrayFunction:
     """The same function, with a TO_DEVICE or a TO_HOST wherever one is needed."""
     copies: dict[Tensor, Tensor] = {}
-    on_device: set[Tensor] = set()
+    order = topological_order(function.roots)
+    has_tables = not function.is_formula
+    on_device = {tensor for tensor in order if tensor.op == Op.COTANGENT and has_tables}
 
     @functools.cache
     def moved(tensor: Tensor, to_device: bool) -> Tensor:
@@ -45,7 +50,7 @@ def with_moves(function: ArrayFunction) -> ArrayFunction:
             return copies[tensor]
         return Tensor(Op.TO_DEVICE if to_device else Op.TO_HOST, (copies[tensor],), None, tensor.axes, tensor.kind)
 
-    for tensor in topological_order(function.roots):
+    for tensor in order:
         count = _array_operands(tensor)
         is_real_input = tensor.op == Op.INPUT and tensor.kind == "real"
         if tensor.op in _ALWAYS_ON_DEVICE or is_real_input or not on_device.isdisjoint(tensor.args[:count]):
@@ -60,8 +65,8 @@ def with_moves(function: ArrayFunction) -> ArrayFunction:
     return dataclasses.replace(
         function.mapped(copies.__getitem__),
         fixed=[moved(tensor, False) for tensor in function.fixed],
-        values=[moved(tensor, True) for tensor in function.values],
+        values=[moved(tensor, has_tables) for tensor in function.values],
         leaf_gradients={copies[leaf]: moved(gradient, True) for leaf, gradient in function.leaf_gradients.items()},
-        query_gradients=[moved(tensor, True) for tensor in function.query_gradients],
+        query_gradients=[moved(tensor, False) for tensor in function.query_gradients],
         point_gradients=[moved(tensor, True) for tensor in function.point_gradients],
     )

@@ -40,14 +40,14 @@ def test_a_chain(generated_cuda, emulator, samples):
     model.params["W"], model.params["A"] = random.normal(size=(26, 128)) / 10, random.normal(size=(26, 26))
     data = model.read({"x": random.random((samples, 5, 128), np.float32), "y": random.integers(26, size=(samples, 5))})
     assert (counted(emulator, model.predict, data) <= [10, 3]).all()
-    assert (counted(emulator, model.loss_and_grad, data) <= [45, 12]).all()
+    assert (counted(emulator, model.loss_and_grad, data) <= [42, 9]).all()
 
 
 def test_a_hidden_markov_model(generated_cuda, emulator):
     model = ebmdsl.compile(source=GAUSSIAN_HMM, backend="cuda")
     data = model.read({"x": np.random.default_rng(0).normal(size=(2, 50, 12)).astype(np.float32)})
-    assert (counted(emulator, model.marginals, data) <= [23, 4]).all()
-    assert (counted(emulator, model.loss_and_grad, data) <= [51, 10]).all()
+    assert (counted(emulator, model.marginals, data) <= [26, 4]).all()
+    assert (counted(emulator, model.loss_and_grad, data) <= [53, 8]).all()
 
 
 @pytest.mark.parametrize("levels", [16, 17])
