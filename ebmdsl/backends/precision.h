@@ -17,14 +17,18 @@ typedef struct {
 static Range range_of(const real *values, int64_t count) {
   Range range = {INF, -INF, 0, 0};
   if (count >= LANES) {
-    vec low[2] = {splat(INF), splat(INF)}, negated_high[2] = {splat(INF), splat(INF)}, check[2] = {splat(0), splat(0)};
-    for (int64_t at = 0; at < count; at += 2 * LANES)
-      UNROLL for (int n = 0; n < 2; n++) { /* the last vectors overlap */
-        const vec x = load_unaligned(values + (at + n * LANES < count - LANES ? at + n * LANES : count - LANES));
-        low[n] = vec_min(low[n], x), negated_high[n] = vec_min(negated_high[n], -x), check[n] += 0 * x;
-      }
-    if (all_equal(check[0] + check[1], 0))
-      return (Range){min_lanes(vec_min(low[0], low[1])), -min_lanes(vec_min(negated_high[0], negated_high[1])), 0, 0};
+    vec low = load_unaligned(values + count - LANES), negated_high = -low, check = 0 * low; /* the last may overlap */
+    int64_t at = 0;
+    for (; at + 2 * LANES < count; at += 2 * LANES) {
+      const vec x = load_unaligned(values + at), y = load_unaligned(values + at + LANES);
+      low = vec_min(low, vec_min(x, y)), negated_high = vec_min(negated_high, vec_min(-x, -y));
+      check = (vec)((mask)check | (mask)(0 * x + 0 * y));
+    }
+    if (at + LANES < count) {
+      const vec x = load_unaligned(values + at);
+      low = vec_min(low, x), negated_high = vec_min(negated_high, -x), check += 0 * x;
+    }
+    if (all_equal(check, 0)) return (Range){min_lanes(low), -min_lanes(negated_high), 0, 0};
   }
   for (int64_t at = 0; at < count; at++) {
     const real x = values[at];

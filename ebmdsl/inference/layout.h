@@ -74,7 +74,8 @@ static Layout lay_out(Scratch *scratch, const Group *group, const Variable *vari
   int32_t *given = layout.given = TAKE(scratch, int32_t, layout.size);
   if (variable_count == 1 && variables->axis >= variables->rank - 1) {
     const int64_t *labels = group->columns[variables->field], size = layout.size;
-    for (int64_t at = 0; at < size; at++) given[at] = labels ? (int32_t)labels[at] : -1;
+    if (labels) UNROLL for (int64_t at = 0; at < size; at++) given[at] = (int32_t)labels[at];
+    else memset(given, -1, size * sizeof *given);
     return layout;
   }
   layout.first_elements = TAKE(scratch, int64_t *, variable_count);
@@ -85,10 +86,14 @@ static Layout lay_out(Scratch *scratch, const Group *group, const Variable *vari
   return layout;
 }
 
-/* The position of a variable's element, which is counted row-major within its sample. */
-INLINE int64_t locate(const Layout *layout, int64_t variable, int64_t sample, int64_t element) {
-  return layout->positions ? layout->positions[variable][layout->first_elements[variable][sample] + element]
-                           : layout->starts[sample] + element;
+/* The positions of some elements of a variable, each counted row-major within its sample. */
+static int64_t *locate(Scratch *scratch, const Layout *layout, int64_t variable, const int64_t *samples,
+                       const int64_t *elements, int64_t count) {
+  const int64_t *firsts = layout->positions ? layout->first_elements[variable] : layout->starts;
+  int64_t *restrict places = TAKE(scratch, int64_t, count);
+  UNROLL for (int64_t n = 0; n < count; n++) places[n] = firsts[samples[n]] + elements[n];
+  for (int64_t n = 0; layout->positions && n < count; n++) places[n] = layout->positions[variable][places[n]];
+  return places;
 }
 
 #endif

@@ -164,6 +164,11 @@ class Loss:
         return any(query.over == "samples" for query in self.queries)
 
     @functools.cached_property
+    def reads_labels(self) -> bool:
+        """Whether a query is over a set that the given labels define."""
+        return any(query.over != "all" for query in self.queries)
+
+    @functools.cached_property
     def betas(self) -> frozenset[float]:
         """The `sharpness` of each query."""
         return frozenset(query.sharpness for query in self.queries)
@@ -218,7 +223,7 @@ class Program:
     numeric_fields: tuple[str, ...] = ()  # the inputs and outputs whose values may call for float64
     operations: int = 0  # how many the energy's forward pass has; the time to build its loops grows with them
 
-    @property
+    @functools.cached_property
     def has_latents(self) -> bool:
         """Whether anything is hidden: a latent variable, or the path through a lattice."""
         return self.lattice is not None or bool(self.schema.with_role("latent"))

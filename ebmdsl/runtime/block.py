@@ -115,9 +115,12 @@ class Block:
         if not self.batch.is_fused or point.dtype != self.batch.dtype:
             return None
         model = native_model(self.plan, self.batch, loss, point)
-        if model not in self._native:
-            self._native[model] = None if model is None else model.bound_to(self.batch)
-        return self._native[model]
+        if model is not None and model not in self._native:
+            data = model.data(self.batch) if self.batch.count else None
+            # A loss is likely to be evaluated again, and a query is not.
+            splits = model.splits(self.batch) if data is not None and loss else None
+            self._native[model] = None if data is None else NativeBlock(model, data, splits)
+        return self._native.get(model)
 
     def problem(self, parts: Parts, candidates: Candidates | None = None) -> Problem:
         """The plan's problem for a weighted sum of this block's tables."""

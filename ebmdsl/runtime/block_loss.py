@@ -64,7 +64,7 @@ def block_losses(
     one with no answer at all, where the plan `may_lack_answers`.
     """
     if not (gradient and gradient.lists_entries) and (native := block.native(loss, point)):
-        losses = native.losses(point, gradient, cotangents)
+        losses = native.model.losses(block.batch, native.data, native.splits, point, gradient, cotangents)
         if not math.isnan(losses[-1]):
             return losses, Exactness(len(losses))
         if cotangents is not None:  # the call has added the gradients of the samples before the first that it declined

@@ -188,6 +188,9 @@ class CompiledModel:
 
     def _predict(self, dataset: Dataset, clamp: bool, latent_beta: float, arrays: bool) -> list[Answer] | ResultArrays:
         convert: Any = _as_arrays if arrays else answers
+        path = None if clamp or latent_beta < math.inf else self.engine.short_path()
+        if path and (best := path.best(dataset, self.engine.params)):
+            return answer_arrays(*best) if arrays else answers(*best)
 
         def query(problem: Problem, over: Over) -> tuple[list[Any], list[Outcome]]:
             return convert(problem.layout, problem.predict(over, latent_beta)), []

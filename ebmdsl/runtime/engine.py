@@ -39,6 +39,7 @@ from ebmdsl.runtime.blocking import split_into_blocks, table_bytes
 from ebmdsl.runtime.device_memory import each_block, reports_full_memory
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Prepared
+from ebmdsl.runtime.short_path import ShortPath
 from ebmdsl.runtime.tiering import WorkMeter
 from ebmdsl.runtime.trained_file import TrainedFile
 
@@ -57,6 +58,10 @@ class CompilerHooks:
 
     compile_loss: Callable[[str | None, tuple[str, ...]], Loss]  # from its text, and the inputs to differentiate
     plan_latents: Callable[[Engine], LatentPlan]  # whether answers sum the latents out by default, and at which beta
+
+
+def _no_samples() -> Dataset:
+    return Dataset((), {}, {}, np.arange(0), Origin())
 
 
 class Engine:
@@ -94,6 +99,7 @@ class Engine:
         self.work = WorkMeter(program.operations)
         self._compiler = compiler
         self._query_packer: Packer | None = None
+        self._short_path: ShortPath | None = None
         self._losses: dict[tuple[str | None, tuple[str, ...]], Loss] = {}
         self._objectives: dict[Loss, tuple[Any, Objective]] = {}  # the last of each loss, with what it was made for
         self._warned_losses: set[tuple[str, str]] = set()  # each loss's text, with the topic of a warning
@@ -127,7 +133,7 @@ class Engine:
 
     def use_kernels(self, kernels: Kernels) -> None:
         """Run on these kernels from now on, and keep the parameters on their device."""
-        self._kernels, self.params.place = kernels, kernels.place
+        self._kernels, self.params.place, self._short_path = kernels, kernels.place, None
         if kernels.host is not kernels:
             self.threads = 1  # a device takes one block at a time
 
@@ -174,7 +180,8 @@ class Engine:
     def query_packer(self) -> Packer:
         """The packer for data that serves one query and has no options. It is kept, with all that it has worked out."""
         packer = self._query_packer
-        if packer is None or packer.dtype != self.dtype or packer.strings_for_c != self._strings_for_c:
+        # Once C takes any number of strings, it goes on doing so.
+        if packer is None or packer.dtype != self.params.dtype or 0 != packer.strings_for_c != self._strings_for_c:
             packer = self._query_packer = dataclasses.replace(self.packer(), learned={}, is_transient=True)
         return packer
 
@@ -265,9 +272,20 @@ class Engine:
             warn(f"{subject} {exactness}")
         return [result for results, _ in parts for result in results]
 
+    def short_path(self) -> ShortPath | None:
+        """What may serve a few new samples more quickly than `prepare` and blocks; None until the model is fused."""
+        path = self._short_path
+        if path is None or path.template.vocabulary is not self.vocabulary or path.template.dtype != self.params.dtype:
+            if not (self.is_fused and self.vocabulary.is_learned and self._kernels.name == "c"):
+                return None
+            path = self._short_path = ShortPath(self.plan, self.batch(_no_samples(), self.vocabulary))
+        return path
+
     def loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:
         """The compiled loss for `text`, or the declared one for None. It also differentiates the real `inputs`."""
         declared = self.program.loss
+        if isinstance(text, str | None) and (known := self._losses.get((text, inputs))):
+            return known
         if self._compiler is None and (inputs or (text is not None and (declared is None or text != declared.text))):
             raise UsageError("a compiled package holds only its declared loss; any other needs ebmdsl.compile")
         if self._compiler is None or (text is None and not (inputs and declared)):
@@ -281,9 +299,7 @@ class Engine:
         for name in inputs:
             if name not in reals:
                 raise UsageError(unknown_choice("real input", name, reals))
-        if (text, inputs) not in self._losses:
-            self._losses[text, inputs] = self._compiler.compile_loss(text, inputs)
-        return self._losses[text, inputs]
+        return self._losses.setdefault((text, inputs), self._compiler.compile_loss(text, inputs))
 
     def objective(self, loss: Loss, vocabulary: Vocabulary | None = None) -> Objective:
         """The mean of `loss` plus the regularizer. It warns, once for each loss, if its inference is approximate."""
@@ -307,9 +323,9 @@ class Engine:
                     "they took its place. Where that is common training learns little; try another inference or loss"
                 )
 
-        regularizer, no_samples = self.program.regularizer, Dataset((), {}, {}, np.arange(0), Origin())
+        regularizer = self.program.regularizer
         with np.errstate(all="ignore"):
-            batch = self.batch(no_samples, vocabulary)
+            batch = self.batch(_no_samples(), vocabulary)
             return Objective(loss, regularizer(batch)[1] if regularizer else None, self.threads, warn_once)
 
     # Latent variables: whether answers minimise them or sum them out.
@@ -340,6 +356,8 @@ class Engine:
 
     def latent_beta(self, latents: str | None = None, beta: float | None = None) -> float:
         """The beta at which a query with these `latents` and `beta` sums latents out; inf minimises them."""
+        if latents is None and beta is None and not self.program.has_latents:
+            return math.inf
         beta = self.label_beta(latents, beta)
         return beta if self.program.has_latents else math.inf
 

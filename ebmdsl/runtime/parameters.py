@@ -207,10 +207,12 @@ class Parameters(MutableMapping[str, Array]):
     def point(self, kernels: Kernels) -> "ParameterValues":
         """The present values, on the device of these kernels."""
         kernels = kernels.in_float64 if self._dtype == FLOAT64 else kernels
-        patterns, values, place = {}, {}, kernels.place
+        patterns, values = {}, {}
         for name in self._declared:
             patterns[name] = self._patterns.get(name) or self.pattern(name)
-            values[name] = self._values[name] = place(self._values[name])
+            values[name] = self._values[name]
+            if kernels.arrays is not np or type(values[name]) is not np.ndarray:
+                values[name] = self._values[name] = kernels.place(values[name])
         return ParameterValues(patterns, values, self._dtype, kernels, self._kept_rows)
 
 
@@ -308,7 +310,7 @@ class Gradient:
     def __init__(self, point: ParameterValues) -> None:
         self._point = point
         # Laid out as `ParameterValues.vector`, but without what the wide rows still hold.
-        self.sums: Array = point.kernels.arrays.zeros(sum(value.size for value in point.values.values()), point.dtype)
+        self.sums: Array = point.kernels.arrays.zeros(sum([value.size for value in point.values.values()]), point.dtype)
         # Gradients for wide rows, by (name, axis), until `vector` adds them in.
         self._wide: dict[tuple[str, int], Array] = {}
         # Gradients for real inputs, by the block's data and the name.

@@ -65,10 +65,12 @@ class Call:
 
 def keyed(values: Sequence[Any], named: Mapping[str, Any], mask: Any, lengths: Any) -> dict[str, Any]:
     """The user's arguments by their keys, without those that are None."""
-    arguments = {f"value:{name}": value for name, value in [*enumerate(values), *named.items()]}
+    arguments = {f"value:{name}": value for name, value in [*enumerate(values), *named.items()] if value is not None}
     for role, given in (("mask", mask), ("lengths", lengths)):
-        if isinstance(given, Mapping):
-            arguments.update({f"{role}:{size}": value for size, value in given.items()})
-        else:
+        if given is None:
+            continue
+        if isinstance(given, torch.Tensor) or not isinstance(given, Mapping):  # the first test is the quicker
             arguments[role] = given
-    return {key: value for key, value in arguments.items() if value is not None}
+        else:
+            arguments.update({f"{role}:{size}": value for size, value in given.items() if value is not None})
+    return arguments

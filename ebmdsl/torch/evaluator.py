@@ -4,6 +4,7 @@ A `Call` is a method of the layer with its options. Its arguments are sorted by 
 input or labels) or "mask". An `Engine` holds a compiled model and its parameters, and runs inference.
 """
 
+import contextlib
 import functools
 import math
 import sys
@@ -24,11 +25,12 @@ from ebmdsl.torch.arguments import Binder
 from ebmdsl.torch.arrays import array_of, tensor_of, torch_type
 from ebmdsl.torch.call import Call
 from ebmdsl.torch.losses import Losses
-from ebmdsl.torch.padding import PaddedBatch
+from ebmdsl.torch.padding import CheckedShapes, PaddedBatch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Roles = dict[str, dict[str, Any]]  # {role: {name: value}}; see `Call.by_role`
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -57,6 +59,8 @@ class Evaluator:
         # For each real array of the model, whether it is an "input", "output" or "latent".
         self._real_roles = {field.name: field.role for field in self.schema.fields if field.kind == "real"}
         self._other_dtype: dict[str, Engine] = {}  # the same model in the dtype that the engine lacks
+        self._checked_shapes: CheckedShapes = {}
+        self._wanted: dict[Any, tuple[list[str | None], tuple[str, ...]]] = {}  # the results of `_wanted_names`
         self._binder = Binder(self.schema)
         self._inputs = [field.name for field in self.schema.with_role("input")]
         self._last_view: tuple[Any, Engine | None] = None, None  # of `engine_at`, with the memory that it reads
@@ -64,7 +68,7 @@ class Evaluator:
     @untraced
     def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The call's results, with no autograd history."""
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _NO_CONTEXT:
             roles = call.by_role(tensors)
             if call.method == "loss":
                 return self._loss(call, tensors, roles)
@@ -136,30 +140,29 @@ class Evaluator:
         self, roles: Roles, given: Mapping[str, Any], dtype: torch.dtype
     ) -> tuple[Engine, PaddedBatch]:
         engine = self.engine_at(roles, dtype)
-        return engine, PaddedBatch(engine, given, roles["mask"], roles["lengths"])
+        return engine, PaddedBatch(engine, given, roles["mask"], roles["lengths"], self._checked_shapes)
 
     def _loss(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
         """The loss, and then the gradient for each tensor in `call.wanted`."""
         given, options = self.given(call, roles), call.options
         like = self.result_type(roles, given)
         # The backward pass of a loss for each sample finds the batch as the forward pass prepared it.
-        identities = [id(tensor) for key, tensor in zip(call.keys, tensors, strict=True) if key != "cotangent"]
+        identities = list(map(id, tensors[:-1] if "cotangent" in roles else tensors))
         if call.memo.get("identities") != identities:
             seed = int(roles["seed"][""]) if "seed" in roles else None
             engine, batch = self._engine_and_batch(roles, given, like["dtype"])
-            losses = Losses(engine, batch, options["loss"], seed, options["zero_infinity"])
+            losses = Losses(engine, batch, seed, options["zero_infinity"])
             call.memo.update(identities=identities, tensors=tensors, losses=losses)
         losses = call.memo["losses"]
-        batch, wanted = losses.batch, self._wanted_names(call)
-        inputs = tuple(name for name in given if name in wanted)
-        # Work on the batch is cached for each objective, so a forward pass takes the one that its backward pass will.
+        batch, (wanted, inputs) = losses.batch, self._wanted_names(call)
+        # Work on the batch is cached for each compiled loss, so a forward pass takes its backward pass's.
         tracked = inputs
         if call.is_per_sample and not wanted:
             tracked = tuple(name for name in self._inputs if getattr(given[name], "requires_grad", False))
-        objective = losses.objective(tracked)
-        self._binder.require_labels(given, any(query.over != "all" for query in objective.loss.queries))
+        loss = losses.engine.loss(options["loss"], tracked)
+        self._binder.require_labels(given, loss.reads_labels)
         if wanted:
-            objective.loss.require_gradient()
+            loss.require_gradient()
 
         reduction = options["reduction"]
         scale = 1 / (batch.count if reduction == "mean" else max(batch.steps, 1) if reduction == "token_mean" else 1)
@@ -167,7 +170,7 @@ class Evaluator:
         if weights is not None and "cotangent" in roles:
             weights *= _cotangent(roles)
         with losses.gpu:  # autograd calls from a thread of its own, whose GPU may be another
-            values, gradients = losses.evaluate(objective, weights, inputs)
+            values, gradients = losses.evaluate(loss, weights, inputs)
             value = values if call.is_per_sample else scale * math.fsum(values.tolist())
             results = [_real_tensor(value, **like)]
             for place, name in zip(call.wanted, wanted, strict=True):
@@ -181,15 +184,18 @@ class Evaluator:
                 results.append(tensor_of(gradient, tensor.device, tensor.dtype))
         return results
 
-    def _wanted_names(self, call: Call) -> list[str | None]:
-        """The parameter or input of each gradient that is wanted; None for a mask, whose gradient is 0."""
+    def _wanted_names(self, call: Call) -> tuple[list[str | None], tuple[str, ...]]:
+        """The parameter or input of each gradient that is wanted, or None for a mask; and the inputs among those."""
+        if known := self._wanted.get((call.keys, call.wanted)):
+            return known
         names: list[str | None] = []
         for place in call.wanted:
             role, _, name = call.keys[place].partition(":")
             if role == "value" and (name := self._binder.field_name(name)) not in self._inputs:
                 raise UsageError(f"{self.schema.field(name)} requires a gradient, but labels get none; detach it")
             names.append(name if role in ("param", "value") else None)
-        return names
+        self._wanted[call.keys, call.wanted] = found = names, tuple(name for name in self._inputs if name in names)
+        return found
 
     def _regularizer(self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles) -> list[torch.Tensor]:
         """The regularizer's value, and then the gradient for each tensor in `call.wanted`."""
@@ -199,7 +205,7 @@ class Evaluator:
         with np.errstate(all="ignore"):
             value = engine.objective(engine.loss("0")).add_penalty(point, gradient := Gradient(point))
             gradients = point.split(gradient.vector() * float(_cotangent(roles)))
-        wanted = zip(self._wanted_names(call), (tensors[place] for place in call.wanted), strict=True)
+        wanted = zip(self._wanted_names(call)[0], (tensors[place] for place in call.wanted), strict=True)
         return [
             torch.tensor(value, **like),
             *(
@@ -216,8 +222,8 @@ def _place_of(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[int, torch.Size
 
 
 def _real_tensor(value: Array | float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if isinstance(value, float):
-        return torch.scalar_tensor(value, dtype=dtype, device=device)
+    if isinstance(value, float) and abs(value) < 1e38:  # NumPy is quicker, but would warn of an overflow
+        return tensor_of(np.array(value, np.float64 if dtype == torch.float64 else np.float32), device)
     return torch.tensor(value, dtype=dtype, device=device)
 
 

@@ -29,12 +29,10 @@ def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     transforms = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
     if _functorch.TransformType.Functionalize in transforms:
         raise UsageError("torch.func.functionalize cannot pass through a Layer; torch.export can")
-    is_transformed = bool(transforms) or any(
-        _dual(call, tensor).tangent is not None for tensor in tensors if tensor.is_floating_point()
-    )
-    needs_gradient = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+    is_transformed = bool(transforms) or _has_tangents(call, tensors)
     if call.method not in DIFFERENTIABLE:
         return _apply(_NoDerivative, call, tensors) if is_transformed else call(*tensors)
+    needs_gradient = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
     if not is_transformed and not any(needs_gradient):
         return call(*tensors)
     if call.wanted:
@@ -45,6 +43,13 @@ def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             _LazyGradient, call, [tensor if tensor.is_floating_point() else tensor.clone() for tensor in tensors]
         )
     return _apply(_EagerGradient, call.with_gradients(needs_gradient), tensors)[:1]
+
+
+def _has_tangents(call: Call, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether forward mode is under way for any of the tensors."""
+    if not call.is_operator and getattr(forward_ad, "_current_level", 0) < 0:  # it is for none; this is only quicker
+        return False
+    return any(_dual(call, tensor).tangent is not None for tensor in tensors if tensor.is_floating_point())
 
 
 def _dual(call: Call, tensor: torch.Tensor) -> Any:

@@ -216,8 +216,11 @@ class Layer(nn.Module):
 
     def _call(self, method: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> list[torch.Tensor]:
         """Through an operator while PyTorch records a graph, and otherwise directly, which is quicker."""
-        arguments = {f"param:{name}": tensor for name, tensor in self.params.items()}
-        arguments.update({f"entries:{name}": getattr(self, buffer) for name, buffer in self._entries.items()})
+        arguments: dict[str, Any] = {}
+        for name, path in self._paths.items():
+            arguments[f"param:{name}"] = functools.reduce(getattr, path, self)
+        for name, buffer in self._entries.items():
+            arguments[f"entries:{name}"] = getattr(self, buffer)
         arguments.update(given)
         if operators.is_tracing():
             if self._description and all(isinstance(value, torch.Tensor) for value in given.values()):
@@ -233,8 +236,10 @@ class Layer(nn.Module):
     def _call_directly(
         self, method: str, arguments: Mapping[str, Any], options: Mapping[str, Any]
     ) -> list[torch.Tensor]:
-        tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
-        others = {key: value for key, value in arguments.items() if key not in tensors}
+        tensors: dict[str, Any] = {}
+        others: dict[str, Any] = {}
+        for key, value in arguments.items():
+            (tensors if isinstance(value, torch.Tensor) else others)[key] = value
         call = Call(self._evaluator.run, method, options, tuple(tensors), others)
         return functions.apply(call, list(tensors.values()))
 

@@ -1,7 +1,7 @@
 """The losses of a padded batch, and their gradients.
 
-The batch is cut into *blocks* of samples, which threads divide up. An *objective* is a compiled loss. A sample is
-*impossible* if every configuration that agrees with its labels has infinite energy.
+The batch is cut into *blocks* of samples, which threads divide up. A sample is *impossible* if
+every configuration that agrees with its labels has infinite energy.
 """
 
 import math
@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, ImpossibleError, NumericError
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem, RandomState
+from ebmdsl.program.program import Loss
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.block_loss import block_losses
 from ebmdsl.runtime.device_memory import reports_full_memory
 from ebmdsl.runtime.engine import Engine
-from ebmdsl.runtime.objective import Evaluation, Objective, sum_of
+from ebmdsl.runtime.objective import Evaluation, sum_of
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch.arrays import current_gpu
 from ebmdsl.torch.padding import PaddedBatch
@@ -27,43 +27,31 @@ from ebmdsl.torch.padding import PaddedBatch
 class Losses:
     """A batch prepared for any number of forward and backward passes. With a `seed`, all draw the same samples."""
 
-    def __init__(
-        self, engine: Engine, batch: PaddedBatch, loss: str | None, seed: int | None, zero_infinity: bool
-    ) -> None:
+    def __init__(self, engine: Engine, batch: PaddedBatch, seed: int | None, zero_infinity: bool) -> None:
         if not batch.count:
             raise DataError("the batch has no samples, so there is no loss")
         self.engine, self.batch, self.gpu = engine, batch, current_gpu(engine.kernels)
-        self._loss, self._seed, self._zero_infinity = loss, seed, zero_infinity
-        self._objectives: dict[tuple[str, ...], Objective] = {}
-        self._values = engine.parameter_values()
-        self._use(batch.dataset)
-
-    def _use(self, dataset: Dataset) -> None:
-        """Prepare these samples, which are the whole batch or its possible part, for the passes that follow."""
-        self.samples = dataset.numbers  # those that count; the others are impossible
-        self._blocks = self.engine.prepare(dataset, uses_labels=True).blocks
+        self._seed, self._zero_infinity = seed, zero_infinity
         self._seeded: set[Block] = set()
+        self._dataset = batch.dataset  # or its possible part
 
-    def objective(self, inputs: tuple[str, ...]) -> Objective:
-        """The loss, compiled to give gradients for these real inputs too."""
-        if inputs not in self._objectives:
-            self._objectives[inputs] = self.engine.objective(self.engine.loss(self._loss, inputs))
-        return self._objectives[inputs]
+    @property
+    def samples(self) -> Array:
+        """The numbers of the samples that count; the others are impossible."""
+        return self._dataset.numbers
 
-    def evaluate(
-        self, objective: Objective, weights: Array | None, inputs: Sequence[str]
-    ) -> tuple[Array, dict[str, Array]]:
+    def evaluate(self, loss: Loss, weights: Array | None, inputs: Sequence[str]) -> tuple[Array, dict[str, Array]]:
         """Each sample's loss. With `weights`, also the gradients of the weighted sum, for the parameters and `inputs`.
 
         An input's gradient has the rows of `samples`, joined end to end.
         """
         try:
-            found, gradients = self._pass(objective, weights, inputs)
+            found, gradients = self._pass(loss, weights, inputs)
         except ImpossibleError as error:
             if not self._zero_infinity:
                 raise ImpossibleError(f"{error}; zero_infinity=True gives such a sample the loss 0") from None
-            self._use(self.batch.dataset[self._possible(objective)])
-            found, gradients = self._pass(objective, weights, inputs)
+            self._dataset = self.batch.dataset[self._possible(loss)]
+            found, gradients = self._pass(loss, weights, inputs)
         if self.batch.has_infinities:
             for name, gradient in gradients.items():
                 if not np.isfinite(gradient).all():
@@ -75,9 +63,9 @@ class Losses:
         losses[self.samples] = found
         return losses, gradients
 
-    def _possible(self, objective: Objective) -> Array:
+    def _possible(self, loss: Loss) -> Array:
         """The indices of the samples that have a configuration of finite energy."""
-        clamp = any(query.over == "truth" for query in objective.loss.queries)
+        clamp = any(query.over == "truth" for query in loss.queries)
 
         def work(problem: Problem, over: Over) -> tuple[list[bool], list[Outcome]]:
             outcome = problem.solver.reduce(over, math.inf)
@@ -86,11 +74,14 @@ class Losses:
         return np.flatnonzero(self.engine.run_query(self.batch.dataset, clamp, work, "which samples are possible is"))
 
     @reports_full_memory
-    def _pass(
-        self, objective: Objective, weights: Array | None, inputs: Sequence[str]
-    ) -> tuple[Array, dict[str, Array]]:
+    def _pass(self, loss: Loss, weights: Array | None, inputs: Sequence[str]) -> tuple[Array, dict[str, Array]]:
         """One pass over the blocks. It is as `evaluate`, but gives only the losses of `samples`."""
-        values, blocks = self._values, self._blocks
+        engine, dataset = self.engine, self._dataset
+        path = engine.short_path() if dataset is self.batch.dataset else None
+        if path and (results := path.losses(dataset, engine.params, loss, weights)):
+            return results
+        objective, values = engine.objective(loss), engine.parameter_values()
+        blocks = engine.prepare(dataset, uses_labels=True).blocks
         if weights is None:
             self._seed_blocks(blocks)
             return objective.losses(blocks, values, strict=True), {}
@@ -101,8 +92,7 @@ class Losses:
             self._seed_blocks(share)
             gradient = Gradient(values)
             found = [
-                block_losses(block, objective.loss, values, gradient, weights[block.batch.data.numbers], True)
-                for block in share
+                block_losses(block, loss, values, gradient, weights[block.batch.data.numbers], True) for block in share
             ]
             gradient.vector()  # finishes the sum while still on this thread
             return found, gradient

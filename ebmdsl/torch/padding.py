@@ -23,25 +23,50 @@ from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.arrays import array_of, torch_type
 
 IGNORED = -100  # PyTorch's mark for a label that is not given
+# By the names and shapes of a call's tensors: its number of samples, and its sizes' padded lengths.
+CheckedShapes = dict[Any, tuple[int, dict[str, int]]]
+_MOST_CHECKED = 1024
 
 
 class PaddedShapes:
     """The batch size and padded lengths of a call, from shapes alone, so that a tracer's fake tensors serve too.
 
     `given` holds tensors with samples along the first axis, and lists with each sample's own values. `masks` and
-    `lengths` are by size, or under "" for the only one.
+    `lengths` are by size, or under "" for the only one. `checked` keeps the results for shapes that come again.
     """
 
+    count: int  # of the samples
+    sizes: dict[str, int]  # each size's length in the tensors
+
     def __init__(
-        self, engine: Engine, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
+        self,
+        engine: Engine,
+        given: Mapping[str, Any],
+        masks: Mapping[str, Any],
+        lengths: Mapping[str, Any],
+        checked: CheckedShapes | None = None,
     ) -> None:
         self._engine, self._schema = engine, engine.program.schema
         self._masks, self._stated = self._by_size("mask", masks), self._by_size("lengths", lengths)
-        self.count = _sample_count(given, self._masks, self._stated)
-        self._lists = [name for name, value in given.items() if not isinstance(value, torch.Tensor)]
-        self._tensors = [(self._schema.field(name), value) for name, value in given.items() if name not in self._lists]
-        self.sizes: dict[str, int] = {}  # each size's length in the tensors
+        self._lists: list[str] = []
+        self._tensors: list[tuple[Field, torch.Tensor]] = []
+        shapes: list[Any] = [*self._masks, *self._stated, len(self._masks)]
+        for name, value in given.items():
+            if isinstance(value, torch.Tensor):
+                self._tensors.append((self._schema.field(name), value))
+                shapes += name, value.shape
+            else:
+                self._lists.append(name)
+        for value in (*self._masks.values(), *self._stated.values()):
+            shapes.append(value.shape)
+        key = tuple(shapes) if checked is not None and not self._lists else None
+        if checked is not None and (known := checked.get(key)):
+            self.count, self.sizes = known[0], known[1].copy()
+            return
+        self.count, self.sizes = _sample_count(given, self._masks, self._stated), {}
         self._measure()
+        if checked is not None and key and len(checked) < _MOST_CHECKED:
+            checked[key] = self.count, self.sizes.copy()
 
     def labels(self, field: Field) -> Sequence[Label]:
         """The field's domain. It is empty for integers with no bound, or with a bound that differs by sample."""
@@ -96,9 +121,14 @@ class PaddedBatch(PaddedShapes):
     """A call's arguments, checked and packed as `dataset`, with the masks that put results back in padded form."""
 
     def __init__(
-        self, engine: Engine, given: Mapping[str, Any], masks: Mapping[str, Any], lengths: Mapping[str, Any]
+        self,
+        engine: Engine,
+        given: Mapping[str, Any],
+        masks: Mapping[str, Any],
+        lengths: Mapping[str, Any],
+        checked: CheckedShapes,
     ) -> None:
-        super().__init__(engine, given, masks, lengths)
+        super().__init__(engine, given, masks, lengths, checked)
         self._kept: dict[str, Array] = {}  # [sample, step], for the sizes that have a mask or lengths
         self._row_indices: dict[tuple[Extent, ...], Array | None] = {}  # the results of `_kept_rows`
         self._read_masks()
@@ -174,7 +204,8 @@ class PaddedBatch(PaddedShapes):
 
     def _read_masks(self) -> None:
         """Fill `_kept` from the masks, the lengths, and the padding of sequences that have neither."""
-        for size, mask in ((size, _on_host(given, "mask")) for size, given in self._masks.items()):
+        for size, given in self._masks.items():
+            mask = _on_host(given, "mask")
             kept = self._kept[size] = mask.astype(bool)
             if mask.dtype != np.bool_ and (kept != mask).any():
                 raise DataError("a mask holds 1 or True for the steps to keep, and 0 or False for the others")
@@ -183,7 +214,8 @@ class PaddedBatch(PaddedShapes):
                 raise DataError(
                     f"the mask of {size} cannot have holes, since they would shift what {pointer} points to"
                 )
-        for size, lengths in ((size, _on_host(given, "lengths")) for size, given in self._stated.items()):
+        for size, given in self._stated.items():
+            lengths = _on_host(given, "lengths")
             if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
                 raise DataError("lengths must list a whole number, 0 or more, for each sample")
             if lengths.max(initial=0) > self.sizes.get(size, math.inf):

@@ -15,7 +15,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
-from ebmdsl.inference.answers import elements_of, require_answers_fit
+from ebmdsl.inference.answers import elements_of, require_answers_fit, variables_of
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.inference.problem import Problem
@@ -32,7 +32,7 @@ _Marginals = tuple[dict[str, Array], dict[str, Array]]
 def result_names(engine: Engine, method: str) -> list[str]:
     """The names of a method's results: variables, sequences, lattice. `nbest` and `sample` add the energies."""
     sequences = [] if method == "marginals" else _sequences(engine)
-    return [*(field.name for field in _variables(engine)), *sequences, *engine.plan.paths]
+    return [*(field.name for field in variables_of(engine.program.schema)), *sequences, *engine.plan.paths]
 
 
 def result_shapes(
@@ -42,7 +42,7 @@ def result_shapes(
     length = functools.cache(lambda extent: padded.sizes[extent] if extent in padded.sizes else unknown())
     first, path_axes = (padded.count, *([count] if count else [])), engine.plan.paths.values()
     shapes = []
-    for field in _variables(engine):
+    for field in variables_of(engine.program.schema):
         shape = (*first, *(length(extent) if isinstance(extent, str) else extent for extent in field.shape))
         if method == "marginals":
             shape += (2 if field.kind == "real" else len(padded.labels(field)) or length(field.values),)
@@ -57,6 +57,12 @@ def result_shapes(
 def decode(engine: Engine, batch: PaddedBatch, clamp: bool, latents: str | None, beta: float | None) -> list[Array]:
     """Each sample's best answer; see `Layer.decode`."""
     latent_beta = engine.latent_beta(latents, beta)
+    path = None if clamp or latent_beta < math.inf else engine.short_path()
+    if path and (best := path.best(batch.dataset, engine.params)):
+        return [
+            batch.pad(field, elements_of(*best, field).astype(np.int64), IGNORED)
+            for field in variables_of(engine.program.schema)
+        ]
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
         return [problem.predict(over, latent_beta)]
@@ -125,7 +131,7 @@ def _answers(
         return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((0, count), dtype), *parts])
 
     blocks, results = engine.run_query(batch.dataset, clamp, work, subject, beta=beta), []
-    for field in _variables(engine):
+    for field in variables_of(engine.program.schema):
         filler, dtype = (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
         padded = batch.pad(field, joined(field, filler, dtype), filler)
         results.append(padded.transpose(0, -1, *range(1, padded.ndim - 1)))
@@ -148,7 +154,7 @@ def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> l
         return [(rows, problem.further_shapes)], [outcome]
 
     parts, padded = engine.run_query(batch.dataset, clamp, work, "the marginals are", beta=beta), {}
-    for field in _variables(engine):
+    for field in variables_of(engine.program.schema):
         width, start = batch.value_count(field), 0
         rows = np.zeros((int(batch.dataset.counts(field.shape).sum()), width), engine.dtype)
         for part in (found[field.name][:, :width] for found, _ in parts):  # blocks differ in width
@@ -162,11 +168,6 @@ def marginals(engine: Engine, batch: PaddedBatch, clamp: bool, beta: float) -> l
         for target, shape, start in zip(padded[name], shapes, ops.firsts(shapes.prod(1)), strict=True):
             target[tuple(map(slice, shape))] = probabilities[start : start + shape.prod()].reshape(shape)
     return list(padded.values())
-
-
-def _variables(engine: Engine) -> list[Field]:
-    """The outputs and latents whose shapes the data fixes: all but the sequences."""
-    return [field for field in engine.program.schema.with_role("output", "latent") if not field.is_sequence]
 
 
 def _sequences(engine: Engine) -> list[str]:

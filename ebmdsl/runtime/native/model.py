@@ -7,8 +7,9 @@ rows* are a padded copy of the weights of the features that have many.
 
 import ctypes
 import functools
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +28,7 @@ from ebmdsl.runtime.native.units import load_units
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 from ebmdsl.runtime.sparse import Pattern
 
-Answers = tuple[Array, Array, Array | None]
-_contiguous = np.ascontiguousarray
+_contiguous, _INDEX = np.ascontiguousarray, np.dtype(np.int64)
 _INT32, _INT64, _REALS = (In(dtype, optional=True) for dtype in (np.int32, np.int64, REAL))
 _SHARED_TYPES = {"bool": np.dtype(bool), "int": np.dtype(np.int64), "text": np.dtype(np.int64)}
 _SPLIT = (_INT64, _INT32, _REALS, _INT64, _INT64, _INT32, _REALS)
@@ -63,7 +63,7 @@ def native_model(plan: Plan, batch: Batch, loss: Loss | None, point: ParameterVa
 class NativeModel:
     """A loss, or the queries on the energy, for one vocabulary, dtype and set of sparse entries.
 
-    It builds its C at its first call.
+    It builds its C at its first call. A call's values are NaN from the first sample on that needs the Python path.
     """
 
     def __init__(
@@ -75,6 +75,7 @@ class NativeModel:
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
         self._reads_text = any(function.reads_text for function in described.functions)
+        self._last_parameters: Pointers | None = None
         self._shared: tuple[list[Array], bool] | None = None
         self._columns = [(field.name, field.kind) for field in described.columns]
         self._real_columns = {name for name, kind in self._columns if kind == "real"}
@@ -136,10 +137,12 @@ class NativeModel:
         data, dtype = batch.data, self._dtype
         if self._is_narrow and self._needs_float64(batch):
             return None
-        if self._shared is None or self._reads_text:
-            self._shared = self._shared_arrays(batch)
-        shared, is_rounded = self._shared
-        arrays: list[Array | None] = [_contiguous(data.sizes[name], np.int64) for name in self._description.sizes]
+        if (known := self._shared) is None or self._reads_text:
+            known = self._shared = self._shared_arrays(batch)
+        shared, is_rounded = known
+        arrays: list[Array | None] = []
+        for name in self._description.sizes:
+            arrays.append(_contiguous(data.sizes[name], _INDEX))
         for name, kind in self._columns:
             column = data.columns[name]
             if kind == "features":
@@ -152,14 +155,17 @@ class NativeModel:
                 is_rounded |= column.itemsize > dtype.itemsize
                 arrays.append(_contiguous(column, dtype))
             else:
-                arrays.append(_contiguous(column, np.int64))
+                arrays.append(_contiguous(column, _INDEX))
         return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays + shared)
 
     def _needs_float64(self, batch: Batch) -> bool:
         """The rules for the source and the data. The driver applies the last of them to columns that are not large."""
         data = batch.data
         for name in self._program.numeric_fields:
-            is_plain = name in self._real_columns and data.columns[name].dtype == self._dtype
+            column = data.columns[name]
+            if type(column) is FeatureRows and column.scales is None:
+                continue
+            is_plain = name in self._real_columns and column.dtype == self._dtype
             if not (is_plain and data.magnitude(name) <= LARGEST_RATIO) and batch.needs_float64([name]):
                 return True
         return self._program.needs_float64
@@ -173,8 +179,10 @@ class NativeModel:
             arrays = [np.array(x, dtype, order="C") for x, dtype in zip(found, self._shared_dtypes, strict=True)]
         return arrays, not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(found, arrays, strict=True))
 
-    def splits(self, batch: Batch) -> Pointers:
-        """The table `splits`, which repays its making if the batch is evaluated again."""
+    def splits(self, batch: Batch) -> Pointers | None:
+        """The table `splits`, which repays its making if the batch is evaluated again; None if it would be empty."""
+        if not self._products:
+            return None
         arrays: list[Array | None] = []
         for features, name, axis in self._products:
             if (matrix := self._patterns[name].matrix(axis)).forms is None:
@@ -212,73 +220,59 @@ class NativeModel:
             found.append(point.wide_rows(name, axis) if is_worth_it else None)
         return found
 
-    def bound_to(self, batch: Batch) -> "NativeBlock | None":
-        """The calls on this batch; None if it has no samples, or needs the Python path."""
-        data = self.data(batch) if batch.count else None
-        return None if data is None else NativeBlock(self, batch, data)
+    def _parameters_for(self, batch: Batch, point: ParameterValues) -> tuple[Pointers, list[Array | None]]:
+        """The table `parameters`, which is made anew only for other arrays; and the wide rows in it."""
+        wide_rows = self._wide_rows(batch, point) if self._products else []
+        arrays, last = [*point.values.values(), *wide_rows], self._last_parameters
+        if last is None or not all(map(operator.is_, arrays, last.arrays)):
+            last = self._last_parameters = self._parameter_table.pack(arrays)
+        return last, wide_rows
 
     def query(
-        self, block: "NativeBlock", point: ParameterValues, over: Over, beta: float, with_marginals: bool
-    ) -> Answers:
-        """See `NativeBlock.query`."""
-        batch, size = block.batch, 0
+        self, batch: Batch, data: Pointers, point: ParameterValues, over: Over, beta: float, with_marginals: bool
+    ) -> tuple[Array, Array, Array | None]:
+        """Each sample's soft minimum; for beta = inf the best labels, by position; and the marginals if asked for."""
+        dataset, size = batch.data, 0
         for name in self._outputs:
-            size += batch.data.columns[name].size
+            size += dataset.columns[name].size
         for field in self._latents:
-            size += int(batch.data.counts(field.shape).sum())
-        values, labels = np.empty(count := batch.count), np.empty(size, np.int32)
+            size += int(dataset.counts(field.shape).sum())
+        values, labels = np.empty(count := len(dataset.numbers)), np.empty(size, np.int32)
         marginals = np.empty((size, self._description.labels), self._dtype) if with_marginals else None
-        parameters = self._parameter_table.pack([*point.values.values(), *self._wide_rows(batch, point)])
-        self.library.call(
-            native.RUN_QUERY,
-            *(self.packed, self._fixed_patterns, block.data, parameters),
-            *(count, native.OVER[over], beta, values, labels, marginals),
-        )
+        tables = self.packed, self._fixed_patterns, data, self._parameters_for(batch, point)[0]
+        self.library.call(native.RUN_QUERY, *tables, count, native.OVER[over], beta, values, labels, marginals)
         return values, labels, marginals
 
     def losses(
-        self, block: "NativeBlock", point: ParameterValues, gradient: Gradient | None, weights: Array | None
+        self,
+        batch: Batch,
+        data: Pointers,
+        splits: Pointers | None,
+        point: ParameterValues,
+        gradient: Gradient | None,
+        weights: Array | None,
     ) -> Array:
-        """See `NativeBlock.losses`."""
-        batch = block.batch
-        wide_rows, sums, losses = self._wide_rows(batch, point), None, np.empty(batch.count)
+        """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`."""
+        (parameters, wide_rows), sums, losses = self._parameters_for(batch, point), None, np.empty(batch.count)
         if gradient is not None:
-            pairs = zip(self._products, wide_rows, strict=True)
-            of_rows = [None if rows is None else gradient.wide_rows(name, axis) for (_, name, axis), rows in pairs]
-            of_inputs = [gradient.input_sums(batch, field.name) for field in self._description.inputs]
-            sums = self._gradient_table.pack([gradient.sums, *of_rows, *of_inputs])
-            weights = _contiguous(weights, np.float64)
+            arrays: list[Array | None] = [gradient.sums]
+            for (_, name, axis), rows in zip(self._products, wide_rows, strict=True):
+                arrays.append(None if rows is None else gradient.wide_rows(name, axis))
+            for field in self._description.inputs:
+                arrays.append(gradient.input_sums(batch, field.name))
+            sums, weights = self._gradient_table.pack(arrays), _contiguous(weights, np.float64)
             assert weights.shape == losses.shape
-        parameters = self._parameter_table.pack([*point.values.values(), *wide_rows])
-        self.library.call(
-            native.RUN_LOSSES,
-            *(self.packed, self._fixed_patterns, block.data, block.splits if self._products else None),
-            *(parameters, sums, batch.count, weights, losses),
-        )
+        tables = self.packed, self._fixed_patterns, data, splits, parameters, sums
+        self.library.call(native.RUN_LOSSES, *tables, len(losses), weights, losses)
         return losses
 
 
-class NativeBlock:
-    """A native model with the data of one batch.
+class NativeBlock(NamedTuple):
+    """A native model, with its tables for one batch."""
 
-    The values of a call are NaN from the first sample on that needs the Python path.
-    """
-
-    def __init__(self, model: NativeModel, batch: Batch, data: Pointers) -> None:
-        self.model, self.batch, self.data = model, batch, data
-
-    @functools.cached_property
-    def splits(self) -> Pointers:
-        """The table `splits`."""
-        return self.model.splits(self.batch)
-
-    def query(self, point: ParameterValues, over: Over, beta: float, with_marginals: bool) -> Answers:
-        """Each sample's soft minimum; for beta = inf the best labels, by position; and the marginals if asked for."""
-        return self.model.query(self, point, over, beta, with_marginals)
-
-    def losses(self, point: ParameterValues, gradient: Gradient | None, weights: Array | None) -> Array:
-        """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`."""
-        return self.model.losses(self, point, gradient, weights)
+    model: NativeModel
+    data: Pointers
+    splits: Pointers | None
 
 
 def _address(function: Any) -> int:

@@ -42,7 +42,8 @@ class NativeProblem(Problem, Solver):
         return self
 
     def _natively(self, over: Over, beta: float, differentiable: bool) -> Outcome | None:
-        values, labels, marginals = self._block.query(self._point, over, beta, differentiable)
+        model, data, _ = self._block
+        values, labels, marginals = model.query(self.layout.batch, data, self._point, over, beta, differentiable)
         if math.isnan(values[-1]):
             return None
         outcome = Outcome.exactly(values, labels)

@@ -51,18 +51,24 @@ struct Pass {
   const double *values;
 };
 
+/* For numbers that are not negative. It looks at four neighbours at a time, through the signs of their differences. */
+static int is_increasing(const int64_t *numbers, int64_t count) {
+  typedef int64_t Four __attribute__((vector_size(32), aligned(8), may_alias));
+  Four signs = {-1, -1, -1, -1};
+  int64_t n = 0;
+  for (; n + 4 < count; n += 4) signs &= *(const Four *)(numbers + n) - *(const Four *)(numbers + n + 1);
+  for (; n + 1 < count; n++) signs[0] &= numbers[n] - numbers[n + 1];
+  return (signs[0] & signs[1] & signs[2] & signs[3]) < 0;
+}
+
 /* The position of each instance's last variable; or its sample, if it has none. */
 static Placement placement_of(Scratch *scratch, const Layout *layout, Table *table) {
   if (table->kept) return *(Placement *)table->kept;
   Placement placement = {table->instances, (int64_t *)table->samples, 1};
   if (table->arity) {
     const int64_t variable = table->variables[table->arity - 1], *elements = table->elements[table->arity - 1];
-    const Layout places = *layout;
-    placement.rows = TAKE(scratch, int64_t, placement.count);
-    for (int64_t n = 0, before = -1; n < placement.count; before = placement.rows[n++]) {
-      placement.rows[n] = locate(&places, variable, table->samples[n], elements[n]);
-      placement.is_increasing &= placement.rows[n] > before;
-    }
+    placement.rows = locate(scratch, layout, variable, table->samples, elements, placement.count);
+    placement.is_increasing = is_increasing(placement.rows, placement.count);
   }
   return *(Placement *)(table->kept = TAKE(scratch, Placement, 1)) = placement;
 }
@@ -123,7 +129,8 @@ static void number_links(Problem *problem) {
     }
   problem->chains.link_at = link_at;
   if (pairs == 1 && can_share) { /* the usual case */
-    for (int64_t at = 0; at < last->count; at++) link_at[last->rows[at]] = 0;
+    const Placement positions = *last;
+    UNROLL for (int64_t at = 0; at < positions.count; at++) link_at[positions.rows[at]] = 0;
     *last = (Placement){1, TAKE_ZEROS(problem->scratch, int64_t, 1), 1};
     problem->chains.link_count = 1;
   } else if (pairs && can_share && problem->count <= 64 && pairs <= MOST_SHARED_LINKS) {

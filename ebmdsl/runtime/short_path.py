@@ -1,0 +1,78 @@
+"""The best answers, or the losses, for one sample or a few, with as little Python as possible around one native call.
+
+The usual path cuts the data into blocks for the threads, and gives each a `Problem` that serves any query. For a single
+sentence that takes several times as long as the arithmetic. This path encodes the samples and calls the driver.
+"""
+
+import math
+
+from ebmdsl.backends.c_calls import Pointers
+from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import Coded, Dataset, replaced
+from ebmdsl.data.encoding import encode
+from ebmdsl.data.text import TextPool
+from ebmdsl.inference.layout import Layout, known_widths
+from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.plan import Plan
+from ebmdsl.program.program import Loss
+from ebmdsl.runtime.native.model import NativeModel, native_model
+from ebmdsl.runtime.parameters import Gradient, Parameters, ParameterValues
+
+# With more entries than this in the unary tables, the usual path costs nothing to speak of, and may use threads.
+_MOST_ENTRIES = 1 << 17
+
+
+class ShortPath:
+    """Serves one vocabulary and dtype, those of `template`: any batch of the model, once it is fused."""
+
+    def __init__(self, plan: Plan, template: Batch) -> None:
+        self._plan, self.template = plan, template
+        widths, fields = known_widths(template.vocabulary), plan.program.schema.discrete
+        entries = sum(math.prod(n for n in f.shape if isinstance(n, int)) * widths.get(f.name, 1) for f in fields)
+        self._most_rows = _MOST_ENTRIES // max(entries, 1)
+
+    def best(self, dataset: Dataset, params: Parameters) -> tuple[Layout, Outcome] | None:
+        """Each sample's least energy and its labels; None if the samples need the usual path."""
+        if (call := self._call(dataset, params, None)) is None:
+            return None
+        model, batch, data, point = call
+        values, labels, _ = model.query(batch, data, point, "all", math.inf, False)
+        if math.isnan(values[-1]):
+            return None
+        return Layout(batch, self._plan.program.order), Outcome.exactly(values, labels)
+
+    def losses(
+        self, dataset: Dataset, params: Parameters, loss: Loss, weights: Array | None
+    ) -> tuple[Array, dict[str, Array]] | None:
+        """Each sample's loss; None if the samples need the usual path.
+
+        With `weights`, it also gives the gradients of the weighted sum, for the parameters' stored entries and for the
+        inputs that the loss differentiates. They are not checked to be finite.
+        """
+        if Coded in map(type, dataset.columns.values()) or (call := self._call(dataset, params, loss)) is None:
+            return None  # labels that come as names may call for a warning
+        model, batch, data, point = call
+        gradient = None if weights is None else Gradient(point)
+        losses = model.losses(batch, data, None, point, gradient, weights)
+        if math.isnan(losses[-1]):
+            return None
+        gradients = {} if gradient is None else point.split(gradient.vector())
+        for (_, name), rows in gradient.inputs.items() if gradient else ():
+            gradients[name] = rows
+        return losses, gradients
+
+    def _call(
+        self, dataset: Dataset, params: Parameters, loss: Loss | None
+    ) -> tuple[NativeModel, Batch, Pointers, ParameterValues] | None:
+        """What a native call takes, if the samples are few and have not been prepared already."""
+        plan, template, rows = self._plan, self.template, len(dataset.numbers)
+        for sizes in dataset.sizes.values() if rows else ():
+            rows *= sizes.item(sizes.argmax())
+        if not 0 < rows <= self._most_rows or dataset.prepared is not None:
+            return None
+        point = params.point(template.kernels)
+        if (model := native_model(plan, template, loss, point)) is None:
+            return None
+        batch = encode(plan.program, replaced(template, data=dataset, pool=TextPool(), shared={}))
+        return None if (data := model.data(batch)) is None else (model, batch, data, point)
