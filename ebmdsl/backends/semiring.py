@@ -1,4 +1,4 @@
-"""The soft minimum in NumPy, with its derivative."""
+"""The soft minimum in NumPy, which is the sum of the log semiring; its derivative; and drawing a label by it."""
 
 import math
 
@@ -14,16 +14,16 @@ def soft_minimum(energies: Array, beta: float, axis: Axes) -> Array:
     if beta == math.inf:
         return energies.min(axis)  # type: ignore[no-any-return]
     minimum = energies.min(axis, keepdims=True)
-    total = _relative_to(minimum, energies, beta).sum(axis)
+    total = _boltzmann_weights(minimum, energies, beta).sum(axis)
     return np.asarray(minimum.squeeze(axis) - np.log(np.maximum(total, 1)) / beta)
 
 
 def unnormalised_probabilities(energies: Array, beta: float, axis: Axes) -> Array:
     """exp(-beta energies), scaled so that the largest along `axis` is 1; all 0 where every energy is inf."""
-    return _relative_to(energies.min(axis, keepdims=True), energies, beta)
+    return _boltzmann_weights(energies.min(axis, keepdims=True), energies, beta)
 
 
-def _relative_to(minimum: Array, energies: Array, beta: float) -> Array:
+def _boltzmann_weights(minimum: Array, energies: Array, beta: float) -> Array:
     return np.asarray(np.exp(beta * (np.where(minimum < np.inf, minimum, 0) - energies)))
 
 

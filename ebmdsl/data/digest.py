@@ -13,7 +13,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.data.dataset import Coded, Dataset, FeatureRows
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
 def digest_of_samples(dataset: Dataset, places: Array, dtype: np.dtype[Any]) -> int:
@@ -52,8 +52,8 @@ def _segment_hashes(hashes: Array, counts: Array) -> Array:
 
 def _mixed(hashes: Array) -> Array:
     """A 64-bit mixing function: each bit of the result depends on many of the input's."""
-    hashes = (hashes + 1) * _ODD
-    hashes = (hashes ^ (hashes >> 32)) * _ODD
+    hashes = (hashes + 1) * _HASH_MULTIPLIER
+    hashes = (hashes ^ (hashes >> 32)) * _HASH_MULTIPLIER
     return np.asarray(hashes ^ (hashes >> 29))
 
 

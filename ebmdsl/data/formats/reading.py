@@ -39,9 +39,9 @@ class Reading:
     decimal: str | None = None  # the decimal mark
     header: int | None = None  # its line, counted from 1
     group: str | None = None  # the column that tells which rows are one sample
-    missing: Any = None  # the marks of a missing label, in place of the format's own
-    comments: bool | None = None  # whether each line that starts with # above a sentence is one
-    totals: str | None = None  # what to do with rows that look like totals
+    missing: Any = None  # the values that stand for a missing label, in place of the format's own
+    comments: bool | None = None  # whether each line that starts with # above a sentence is a comment
+    totals: str | None = None  # what to do with rows that look like a spreadsheet's totals
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "missing", stated_marks(self.missing))
