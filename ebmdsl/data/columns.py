@@ -5,10 +5,7 @@ A *field* is an input or output that the model declares, and its *column* holds 
 (`auto`) if training learns its labels from the data.
 """
 
-import functools
-import itertools
 import math
-import operator
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import is_on_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import without_loss
@@ -68,7 +66,6 @@ class ColumnReader:
     dtype: np.dtype[Any]
     from_text: bool  # whether numbers may be strings
     strings_for_c: float  # the fewest strings that C handles; see `Packer`
-    is_transient: bool  # whether the dataset serves only one query, so that a column may be the user's own array
 
     def add_column(self, field: Field, values: Any, given: bool | Array) -> None:
         """Adds the field's column: an array, `Coded` or `FeatureRows`. Raises a DataError for the first bad element.
@@ -89,7 +86,7 @@ class ColumnReader:
             values = [parsed_number(value) for value in values]
         if field.kind == "real" and field.role == "input":
             numbers, magnitude = _reals(values, self.dtype, make_error)
-            if not self.is_transient and isinstance(values, np.ndarray) and np.may_share_memory(numbers, values):
+            if not dataset.is_transient and isinstance(values, np.ndarray) and np.may_share_memory(numbers, values):
                 numbers = numbers.copy()
             column = numbers.reshape(shape)
             dataset.magnitudes[field.name] = column, magnitude
@@ -108,22 +105,21 @@ class ColumnReader:
                 column = self._discrete(field, _coded(values, present, make_error), shape, make_error)
         dataset.columns[field.name] = column
 
-    def _features(self, rows: Sequence[Any], make_error: _MakeError) -> FeatureRows:
+    def _features(self, rows: Any, make_error: _MakeError) -> FeatureRows:
         """The column of a `features` input."""
-        plain = _plain_features(rows)
-        names, values, counts = (*plain, map(len, rows)) if plain else _any_features(rows, make_error)
-        starts, scales = np.fromiter(itertools.accumulate(counts, initial=0), np.int64, len(rows) + 1), None
-
-        def make_value_error(use: int, problem: str) -> DataError:
-            return make_error(int(np.searchsorted(starts, use, "right")) - 1, f"feature {names[use]!r} {problem}")
-
-        if values is not None and values.count(1) < len(values):
-            scales, _ = _reals(values, self.dtype, make_value_error)
-        is_native = native.is_used(len(names), self.strings_for_c)
-        if is_native and self.is_transient:  # each is looked up once, so finding the distinct ones saves nothing
-            return FeatureRows(starts, np.arange(len(names)), scales, Spans.of(names))
-        coded = Spans.of(names).coded(self.strings_for_c) if is_native else Coded.of(names)
-        return FeatureRows(starts, coded.codes, scales, coded.values)
+        try:
+            uses = sum(map(len, rows)) if type(rows) is list else math.inf
+        except TypeError:
+            uses = math.inf
+        if not native.is_used(uses, self.strings_for_c) or not (copied := native.copy_rows(rows, int(uses))):
+            return _features_in_python(rows, self.dtype, make_error)
+        starts, content, bounds, values = copied
+        names = Spans(content, bounds[:-1], bounds[1:])
+        scales = None if values is None else narrowed(values, self.dtype)[0]
+        if self.dataset.is_transient:  # each is looked up once, so finding the distinct ones saves nothing
+            return FeatureRows(starts, np.arange(len(names)), scales, names)
+        coded = names.coded(self.strings_for_c)
+        return FeatureRows(starts.copy(), coded.codes, scales, coded.values)
 
     def _unlabelled(self, field: Field, shape: tuple[int, ...]) -> Any:
         """The column of a discrete output that no sample gives."""
@@ -306,24 +302,8 @@ def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:
     return find
 
 
-def _plain_features(rows: Sequence[Any]) -> tuple[list[str], list[Any] | None] | None:
-    """The names in all rows, and their values if they have any. None unless the rows all have one of the usual forms.
-
-    Those are a list of strings, and a dict from strings to numbers. No line of Python then runs for each feature.
-    """
-    forms, values = set(map(type, rows)), None
-    if forms == {dict}:
-        values = list(itertools.chain.from_iterable(map(dict.values, rows)))
-        if not set(map(type, values)) <= {float, int, bool}:
-            return None
-    elif not forms <= {list, tuple}:
-        return None
-    names: list[str] = functools.reduce(operator.iconcat, rows, [])
-    return (names, values) if operator.countOf(map(type, names), str) == len(names) else None
-
-
-def _any_features(rows: Sequence[Any], make_error: _MakeError) -> tuple[list[str], list[Any], list[int]]:
-    """The names in all rows, their values, and how many each row has. Raises a DataError for a row of no valid form."""
+def _features_in_python(rows: Sequence[Any], dtype: np.dtype[Any], make_error: _MakeError) -> FeatureRows:
+    """The column of a `features` input, from rows of any valid form. Raises a DataError for any other."""
     names: list[str] = []
     values, counts = [], [0] * len(rows)
     for element, row in enumerate(rows):
@@ -336,4 +316,10 @@ def _any_features(rows: Sequence[Any], make_error: _MakeError) -> tuple[list[str
             names.append(str(name))
             values.append(value)
             counts[element] += 1
-    return names, values, counts
+    starts, coded = ops.starts(np.array(counts, np.int64)), Coded.of(names)
+
+    def make_value_error(use: int, problem: str) -> DataError:
+        return make_error(int(np.searchsorted(starts, use, "right")) - 1, f"feature {names[use]!r} {problem}")
+
+    scales = _reals(values, dtype, make_value_error)[0] if values.count(1) < len(values) else None
+    return FeatureRows(starts, coded.codes, scales, coded.values)

@@ -134,6 +134,7 @@ class Dataset:
     unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
     # Warnings of marks, such as "?", that were read as missing labels but that further training could learn.
     doubts: tuple[str, ...] = ()
+    is_transient: bool = False  # whether it serves one query and is then dropped
     # For some real columns, the array and a bound on its entries' magnitude; see `magnitude`.
     magnitudes: dict[str, tuple[Array, float]] = field(default_factory=dict)
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)  # the cache of `starts`

@@ -99,7 +99,7 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
     if field.kind == "features":
         features = vocabulary.features[field.name]
         assert isinstance(features, NamedFeatures)
-        return features.encode(column, batch.strings_for_c)
+        return features.encode(column, batch.strings_for_c, may_wait=batch.data.is_transient)
     if isinstance(column, Coded):
         if column.values == [None]:  # data without labels
             return np.full(column.codes.shape, MISSING)
@@ -125,4 +125,4 @@ def _extract(templates: Templates, batch: Batch) -> Any:
             return rows
     features = known[templates.name]
     assert isinstance(features, TemplateFeatures)
-    return features.encode(batch.pool.strings, parts, batch.strings_for_c)
+    return features.encode(batch.pool.strings, parts, batch.strings_for_c, may_wait=batch.data.is_transient)

@@ -1,12 +1,13 @@
-"""The C that numbers strings and looks up features: the declarations, and the calls.
+"""The C that copies and numbers strings, and looks features up: the declarations, and the calls.
 
-strings.h and features/lookup.h document the structs. The library is the same for every model and dtype. Each caller has
-a NumPy version too, which gives the same results.
+strings.h and the headers in features/ document the structs. The library is the same for every model and dtype. Each
+caller also has a version in Python or NumPy, which gives the same results.
 """
 
+import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from ebmdsl.errors import BackendError
 
 _MOST_STRINGS = 2**31 - 2  # the hash tables hold 32-bit indices
 _CACHED_SLOTS = 1 << 15  # a table of this size stays in cache
+_USUAL_NAME_BYTES, _PADDING_BYTES = 32, 8  # the first guess at the room for names; and what `Spans` needs after them
 _SEED = hash("ebmdsl") % 2**64  # Python's own defence against data that is made to collide
 
 _SPANS = Struct("Spans", count=INT64, content=In(np.uint8), begins=In(np.int64), ends=In(np.int64))
@@ -29,10 +31,25 @@ _INDEX_STRINGS = Function("ebm_index_strings", table=_STRING_TABLE)
 _NUMBER_STRINGS = Function(
     "ebm_number_strings", spans=_SPANS, seed=UINT64, codes=Out(np.int64), firsts=Out(np.int64), distinct=Out(np.int64)
 )
+_COPY_ROWS = Function(
+    "ebm_copy_rows",
+    functions=In(np.uint64),
+    rows=UINT64,
+    count=INT64,
+    uses=INT64,
+    room=INT64,
+    numbers=Out(np.int64),
+    content=Out(np.uint8),
+    values=Out(np.float64),
+)
+_REQUEST = Struct("Request", function=UINT64, bytes=INT64)
 _NAME_LOOKUP = Struct(
     "NameLookup",
+    request=_REQUEST,
     vocabulary=_STRING_TABLE,
-    names=_SPANS,
+    content=In(np.uint8),
+    begins=In(np.int64),
+    ends=In(np.int64),
     rows=INT64,
     use_starts=In(np.int64),
     name_of_use=In(np.int64),
@@ -57,6 +74,7 @@ _TEMPLATE_TABLE = Struct(
 _INDEX_TEMPLATES = Function("ebm_index_templates", table=_TEMPLATE_TABLE)
 _TEMPLATE_LOOKUP = Struct(
     "TemplateLookup",
+    request=_REQUEST,
     vocabulary=_TEMPLATE_TABLE,
     rows=INT64,
     atoms=In(np.int32),
@@ -70,13 +88,13 @@ _LOOK_UP_TEMPLATES = Function("ebm_look_up_templates", lookup=_TEMPLATE_LOOKUP)
 @functools.cache
 def lookup_source() -> str:
     """The C of this module."""
-    return specialised(FLOAT64, "data/features/lookup.h")
+    return specialised(FLOAT64, "data/features/lookup.h", "data/features/python_rows.h")
 
 
 _library = Library(lookup_source, FLOAT64, build)
 
 
-def is_used(count: int, strings_for_c: float) -> bool:
+def is_used(count: float, strings_for_c: float) -> bool:
     """Whether C is to handle `count` strings or features, where `strings_for_c` is the fewest that repay its build."""
     return strings_for_c <= count <= _MOST_STRINGS and _builds()
 
@@ -124,36 +142,91 @@ def number_strings(strings: Strings) -> tuple[Array, Array]:
     return codes, firsts[: distinct[0]]
 
 
+@functools.cache
+def _python_api() -> Array:
+    """The struct `PythonApi` of python_rows.h."""
+    names = "PyList_GetItem PyTuple_GetItem PyObject_Size PyDict_Next PyUnicode_AsUTF8AndSize PyFloat_AsDouble"
+    functions = [_address(ctypes.pythonapi[name]) for name in (*names.split(), "PyErr_Occurred", "PyErr_Clear")]
+    type_offset = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the type is the last field of `PyObject`
+    return np.array([*functions, *map(id, (list, tuple, dict, str, float, int, bool)), type_offset], np.uint64)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def copy_rows(rows: list[Any], uses: int) -> tuple[Array, Array, Array, Array | None] | None:
+    """Reads rows of features that hold `uses` in all. None unless they are plain lists or dicts, with finite values.
+
+    Returns where each row starts, the names' UTF-8 with some padding, their bounds in that, and their values unless all
+    are 1.
+    """
+    numbers, values, room = np.empty(len(rows) + uses + 3, np.int64), np.empty(uses), _USUAL_NAME_BYTES * uses
+    while True:
+        content = np.empty(room + _PADDING_BYTES, np.uint8)
+        _library.call(_COPY_ROWS, _python_api(), id(rows), len(rows), uses, room, numbers, content, values)
+        needed, has_values = numbers[-2:].tolist()
+        if has_values < 0:
+            return None
+        if needed <= room:
+            return numbers[: len(rows) + 1], content, numbers[len(rows) + 1 : -1], values if has_values else None
+        room = needed
+
+
+class Lookup(NamedTuple):
+    """A look-up that is ready to run, and the arrays that it will fill."""
+
+    function: Function
+    request: Packed  # its `memory` is for `run_requests` of features/request.h
+    starts: Array
+    ids: Array  # with room for every use, as has `scales`
+    scales: Array | None
+
+    def run(self) -> FeatureRows:
+        """The rows' known features."""
+        _library.call(self.function, self.request)
+        kept = slice(self.starts.item(-1))
+        return FeatureRows(self.starts, self.ids[kept], None if self.scales is None else self.scales[kept])
+
+
+def _request(function: Function, lookup: Struct) -> Packed:
+    address = _address(getattr(build(lookup_source()), function.name))
+    return _library.pack(_REQUEST, function=address, bytes=lookup.layout.size)
+
+
 class NameTable:
     """A hash table from the names of a vocabulary's features to their numbers."""
 
     def __init__(self, names: Strings) -> None:
         slots = np.zeros(_slot_count(len(names.begins)), np.uint64)
+        self._request = _request(_LOOK_UP_NAMES, _NAME_LOOKUP)
         self._table = _library.pack(
             _STRING_TABLE, strings=_packed(names), seed=_SEED, slot_count=len(slots), slots=slots
         )
         _library.call(_INDEX_STRINGS, self._table)
 
-    def look_up(self, rows: FeatureRows, names: Strings) -> FeatureRows:
-        """The rows, whose ids index `names`, with the known features' numbers in their place and no others."""
-        starts, ids = np.empty(len(rows.starts), np.int64), np.empty(len(rows.ids), np.int32)
-        scales = None if rows.scales is None else np.empty(len(ids), rows.scales.dtype)
-        lookup = _library.pack(
+    def lookup(self, features: FeatureRows, names: Strings, rows: slice) -> Lookup:
+        """The look-up of some rows of features, whose ids index `names`."""
+        use_starts = features.starts[rows.start : rows.stop + 1]
+        starts, ids = np.empty(len(use_starts), np.int64), np.empty(use_starts.item(-1) - use_starts.item(0), np.int32)
+        scales = None if features.scales is None else np.empty(len(ids), features.scales.dtype)
+        request = _library.pack(
             _NAME_LOOKUP,
+            request=self._request,
             vocabulary=self._table,
-            names=_packed(names),
+            content=names.content,
+            begins=names.begins,
+            ends=names.ends,
             rows=len(starts) - 1,
-            use_starts=rows.starts,
-            name_of_use=rows.ids,
+            use_starts=use_starts,
+            name_of_use=features.ids,
             value_bytes=0 if scales is None else scales.itemsize,
-            values=None if rows.scales is None else rows.scales.view(np.uint8),
+            values=None if features.scales is None else features.scales.view(np.uint8),
             starts=starts,
             ids=ids,
             kept_values=None if scales is None else scales.view(np.uint8),
         )
-        _library.call(_LOOK_UP_NAMES, lookup)
-        kept = slice(int(starts[-1]))
-        return FeatureRows(starts, ids[kept], None if scales is None else scales[kept])
+        return Lookup(_LOOK_UP_NAMES, request, starts, ids, scales)
 
 
 class TemplateTable:
@@ -162,7 +235,7 @@ class TemplateTable:
     def __init__(self, tries: Sequence[Sequence[Array]], part_counts: Sequence[int]) -> None:
         levels = [level for trie in tries for level in trie]
         slot_starts = ops.starts(np.array(list(map(_slots_for_level, levels))))
-        self._templates = len(tries)
+        self._templates, self._request = len(tries), _request(_LOOK_UP_TEMPLATES, _TEMPLATE_LOOKUP)
         self._table = _library.pack(
             _TEMPLATE_TABLE,
             templates=len(tries),
@@ -176,12 +249,18 @@ class TemplateTable:
         )
         _library.call(_INDEX_TEMPLATES, self._table)
 
-    def look_up(self, atoms: Array, part_of: Array) -> FeatureRows:
-        """Each row's known features. `atoms` is int32 [distinct parts, rows], and `part_of` picks one for each part."""
-        rows = atoms.shape[1]
-        starts, ids = np.empty(rows + 1, np.int64), np.empty(rows * self._templates, np.int32)
-        lookup = _library.pack(
-            _TEMPLATE_LOOKUP, vocabulary=self._table, rows=rows, atoms=atoms, part_of=part_of, starts=starts, ids=ids
+    def lookup(self, atoms: Array, part_of: Array, rows: slice) -> Lookup:
+        """The look-up of some rows. `atoms` is int32 [distinct parts, rows], and `part_of` picks one for each part."""
+        atoms = np.ascontiguousarray(atoms[:, rows])
+        starts, ids = np.empty(atoms.shape[1] + 1, np.int64), np.empty(atoms.shape[1] * self._templates, np.int32)
+        request = _library.pack(
+            _TEMPLATE_LOOKUP,
+            request=self._request,
+            vocabulary=self._table,
+            rows=atoms.shape[1],
+            atoms=atoms,
+            part_of=part_of,
+            starts=starts,
+            ids=ids,
         )
-        _library.call(_LOOK_UP_TEMPLATES, lookup)
-        return FeatureRows(starts, ids[: starts[-1]], None)
+        return Lookup(_LOOK_UP_TEMPLATES, request, starts, ids, None)

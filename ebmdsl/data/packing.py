@@ -216,7 +216,7 @@ class Packer:
         array shows. With `from_text`, numbers may be strings.
         """
         dataset = self._unfilled(count, joined, stated_sizes)
-        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.strings_for_c, self.is_transient)
+        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.strings_for_c)
         for field in self._fields:
             if (part := joined.get(field.name)) is not None:
                 reader.add_column(field, part.values, part.given)
@@ -253,9 +253,9 @@ class Packer:
         lengths |= {str(field.shape[0]): parts[field.name].shape[0] for field in fields if field.is_sequence}
         sizes = {size: _for_each(found, count) for size, found in lengths.items()}
         numbers = np.arange(self.origin.first, self.origin.first + count)
-        dataset = Dataset(fields, {}, sizes, numbers, self.origin, self.declarations)
+        dataset = Dataset(fields, {}, sizes, numbers, self.origin, self.declarations, is_transient=self.is_transient)
         require_variables(self.schema, dataset, {size: _longest(found) for size, found in lengths.items()})
-        reader = ColumnReader(self.schema, dataset, self.dtype, False, self.strings_for_c, self.is_transient)
+        reader = ColumnReader(self.schema, dataset, self.dtype, False, self.strings_for_c)
         for field in fields:
             if field.name not in joined:
                 reader.add_column(field, parts[field.name].values, parts[field.name].given)

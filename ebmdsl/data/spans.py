@@ -21,7 +21,7 @@ _LINE_FEED = ord("\n")
 class Spans:
     """String n is `content[begins[n]:ends[n]]`. Indexing selects some strings, and a loop gives each as a `str`."""
 
-    content: Array  # the bytes of UTF-8, which end with _PADDING
+    content: Array  # the bytes of UTF-8, and then at least as many more as _PADDING has
     begins: Array
     ends: Array
 

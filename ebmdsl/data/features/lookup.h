@@ -6,31 +6,35 @@
 #define EBM_LOOKUP_H
 
 #include "../strings.h"
+#include "request.h"
 
 /* Features that the data names. Row r has the *uses* from `use_starts[r]` up to `use_starts[r + 1]`. */
 typedef struct {
+  Request request;
   StringTable vocabulary; /* a feature's number is its index here */
-  Spans names;
+  const uint8_t *content; /* these three are the `Spans` of the names */
+  const int64_t *begins, *ends;
   int64_t rows;
   const int64_t *use_starts;
   const int64_t *name_of_use;
-  int64_t value_bytes;   /* the size of a use's value */
-  const uint8_t *values; /* NULL if all are 1 */
-  int64_t *starts;       /* the result: [rows + 1], and for `ids` and `kept_values` room for every use */
+  int64_t value_bytes;        /* the size of a use's value */
+  const uint8_t *values;      /* NULL if all are 1 */
+  int64_t *starts;            /* the result: [rows + 1], and for `ids` and `kept_values` room for every use */
   int32_t *ids;
   uint8_t *kept_values;
 } NameLookup;
 
 int ebm_look_up_names(const NameLookup *lookup) {
   const StringTable *table = &lookup->vocabulary;
-  const Spans *known = &table->strings;
+  const Spans *known = &table->strings, names = {0, lookup->content, lookup->begins, lookup->ends};
+  const int64_t *name_of_use = lookup->name_of_use;
   int64_t uses = lookup->use_starts[lookup->rows], kept = 0, row = 0, size = lookup->value_bytes;
   uint32_t hashes[GROUP];
   int32_t likely[GROUP]; /* the feature in each name's first slot, or -1 */
-  for (int64_t first = 0; first < uses; first += GROUP) {
+  for (int64_t first = lookup->use_starts[0]; first < uses; first += GROUP) {
     if (should_stop(32 * GROUP)) break;
     int64_t count = group_size(first, uses);
-    hash_group(table, &lookup->names, lookup->name_of_use, first, count, hashes);
+    hash_group(table, &names, name_of_use, first, count, hashes);
     for (int64_t k = 0; k < count; k++) {
       likely[k] = index_in(table->slots[hashes[k] & (table->slot_count - 1)]);
       if (likely[k] >= 0) __builtin_prefetch(known->begins + likely[k]), __builtin_prefetch(known->ends + likely[k]);
@@ -39,7 +43,7 @@ int ebm_look_up_names(const NameLookup *lookup) {
       if (likely[k] >= 0) __builtin_prefetch(known->content + known->begins[likely[k]]);
     for (int64_t use = first; use < first + count; use++) {
       while (lookup->use_starts[row] == use) lookup->starts[row++] = kept;
-      int32_t feature = index_in(*slot_of(table, &lookup->names, lookup->name_of_use[use], hashes[use - first]));
+      int32_t feature = index_in(*slot_of(table, &names, name_of_use[use], hashes[use - first]));
       if (feature < 0) continue;
       if (lookup->values) memcpy(lookup->kept_values + kept * size, lookup->values + use * size, size);
       lookup->ids[kept++] = feature;
@@ -63,6 +67,7 @@ typedef struct {
 } TemplateTable;
 
 typedef struct {
+  Request request;
   TemplateTable vocabulary;
   int64_t rows;
   const int32_t *atoms;   /* [distinct parts, rows]; -1 for a string that is no atom */

@@ -15,6 +15,7 @@ from ebmdsl.backends import ops
 from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import distinct
+from ebmdsl.data.features.pending import looked_up
 from ebmdsl.data.spans import Spans
 
 
@@ -50,13 +51,16 @@ class NamedFeatures:
     def _table(self) -> native.NameTable:
         return native.NameTable(Spans.of(self.names))
 
-    def encode(self, rows: FeatureRows, strings_for_c: float) -> FeatureRows:
+    def encode(self, rows: FeatureRows, strings_for_c: float, may_wait: bool = False) -> FeatureRows:
         """Rows as they were read, with each feature's number here, and without the features that have none.
 
-        C looks them up if the rows and the vocabulary together have at least `strings_for_c`.
+        C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
+        not until they are needed.
         """
         if native.is_used(len(rows.ids) + len(self.names), strings_for_c):
-            return self._table.look_up(rows, rows.names if isinstance(rows.names, Spans) else Spans.of(rows.names))
+            names = rows.names if isinstance(rows.names, Spans) else Spans.of(rows.names)
+            look_up = functools.partial(self._table.lookup, rows, names)
+            return looked_up(len(rows.starts) - 1, look_up, may_wait and rows.scales is None)
         numbers = np.fromiter(map(self._numbers.get, rows.names, itertools.repeat(-1)), np.int32, len(rows.names))
         ids = numbers[rows.ids]
         if (is_known := ids >= 0).all():

@@ -29,6 +29,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import numbered, union
+from ebmdsl.data.features.pending import looked_up
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
@@ -124,16 +125,18 @@ class TemplateFeatures:
         features = TemplateFeatures(signatures, [strings[n] for n in order], tries)
         return features, features._rows([(np.arange(len(last.atoms)), last.key_of_row) for *_, last in in_data])
 
-    def encode(self, strings: Sequence[str], parts: Parts, strings_for_c: float) -> FeatureRows:
+    def encode(self, strings: Sequence[str], parts: Parts, strings_for_c: float, may_wait: bool = False) -> FeatureRows:
         """Each row's features, without the unknown ones.
 
-        C looks them up if the rows and the vocabulary together have at least `strings_for_c`.
+        C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
+        not until they are needed.
         """
         atom_of_string = self._atoms_of(strings)
         if native.is_used(len(parts[0][0]) * len(parts) + len(self), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
             atoms = atom_of_string.astype(np.int32).take(np.array(distinct_parts))
-            return self._table.look_up(atoms, np.array(part_of, np.int64))
+            look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
+            return looked_up(atoms.shape[1], look_up, may_wait)
         data_tries, found = _DataTries(atom_of_string), []
         for template, trie in zip(parts, self.tries, strict=True):
             in_data, indices = data_tries.trie(template), None
