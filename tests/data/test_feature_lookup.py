@@ -6,17 +6,21 @@ import subprocess
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
 
 import ebmdsl
 from ebmdsl.backends import c_compiler, ops
-from ebmdsl.data.dataset import Coded, FeatureRows
+from ebmdsl.data import native
+from ebmdsl.data.dataset import Coded, FeatureRows, Origin
 from ebmdsl.data.features.named import NamedFeatures
 from ebmdsl.data.features.templates import TemplateFeatures
+from ebmdsl.data.packing import Packer
 from ebmdsl.data.spans import Spans
 from ebmdsl.data.text import MARKS
+from ebmdsl.program.schema import Field, Schema
+from ebmdsl.runtime import blocking
 from tests.support.paths import ROOT
 
 # Strings of every length around those at which the hash changes its method, with awkward characters.
@@ -24,6 +28,7 @@ NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "\0", "\n", "\u00e9", "\udc8
     "".join
 )
 IN_C, IN_NUMPY = 0, math.inf  # as the fewest strings for C
+SCHEMA = Schema(("T",), (), (Field("x", "input", "features", ("T",)),), ())
 EITHER = st.sampled_from([IN_C, IN_NUMPY])
 
 
@@ -82,6 +87,46 @@ def test_template_features_are_the_combinations_that_training_met(seed, part_cou
     assert listed(pickle.loads(pickle.dumps(features)).encode(*test, IN_C)) == expected
 
 
+VALUES = st.sampled_from([1, 1.0, True, False, -1, 0.1, 2.5, 2**70, 10**400, math.inf, np.float32(2), "a", None])
+USES = NAMES | st.sampled_from(["x" * 100, b"a", None]) | st.tuples(NAMES, VALUES)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.lists(USES, max_size=3) | st.lists(USES, max_size=3).map(tuple) | st.dictionaries(NAMES, VALUES)))
+def test_c_reads_rows_as_python_does(rows):
+    def read(strings_for_c):
+        packer = Packer(SCHEMA, np.dtype(np.float32), Origin(), {}, strings_for_c=strings_for_c)
+        try:
+            column = packer.pack([{"x": rows}]).columns["x"]
+        except ebmdsl.DataError as error:
+            return str(error)
+        return column.starts, column.ids, column.names, column.scales, getattr(column.scales, "dtype", None)
+
+    assert_equal(read(IN_C), read(IN_NUMPY))
+
+
+@pytest.mark.parametrize("name", ["chunk", "crfsuite"])
+def test_a_query_looks_its_features_up_inside_the_call_for_each_block(name, monkeypatch):
+    random, results = np.random.default_rng(0), {}
+
+    def sample(length):
+        words, tags = (list(map(str, random.integers(count, size=length))) for count in (30, 3))
+        return {"word": words, "pos": tags, "x": [[word, f"{word}!"] for word in words], "tag": tags, "y": tags}
+
+    training, test = ([sample(length) for length in (3, 0, 9, 1, 70)] for _ in range(2))
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 600)
+    for generate in ("never", "always"):
+        monkeypatch.setenv("EBMDSL_GENERATE", generate)
+        model = ebmdsl.compile(ROOT / f"models/{name}.ebm", threads=2)
+        model.fit(training, epochs=0)
+        model.params["W"] = np.random.default_rng(1).normal(size=model.params["W"].shape)
+        with monkeypatch.context() as patch:
+            patch.setattr(native.Lookup, "run", None)  # which would be a call of its own
+            found = [[answer.energy for answer in model.predict(test)], model.free_energy(test)]
+        results[generate] = [*found, [ranks[0].energy for ranks in model.nbest(test, 2)], model.loss_and_grad(test)[0]]
+    assert_allclose(np.hstack(results["always"]), np.hstack(results["never"]), rtol=1e-5)
+
+
 def test_every_form_of_features_gives_the_same_answers_on_both_back_ends(monkeypatch):
     monkeypatch.setenv("EBMDSL_GENERATE", "always")
     rows = [["a", "b"], [], ["b", "new", "c"]]
@@ -111,7 +156,9 @@ def test_every_form_of_features_gives_the_same_answers_on_both_back_ends(monkeyp
         ("ab", r"x\[1\] is 'ab': it must be a list of names"),
     ],
 )
-def test_a_bad_feature_is_named(row, message):
+@pytest.mark.parametrize("generate", ["always", "never"])
+def test_a_bad_feature_is_named(row, message, generate, monkeypatch):
+    monkeypatch.setenv("EBMDSL_GENERATE", generate)
     model = ebmdsl.compile(ROOT / "models/crfsuite.ebm")
     with pytest.raises(ebmdsl.DataError, match=f"sample 0: input {message}"):
         model.read([{"x": [type(row)(), row] if row != "ab" else [[], row]}])

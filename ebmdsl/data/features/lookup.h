@@ -32,7 +32,7 @@ int ebm_look_up_names(const NameLookup *lookup) {
   uint32_t hashes[GROUP];
   int32_t likely[GROUP]; /* the feature in each name's first slot, or -1 */
   for (int64_t first = lookup->use_starts[0]; first < uses; first += GROUP) {
-    if (should_stop(32 * GROUP)) break;
+    if (should_stop(32 * GROUP)) return 1;
     int64_t count = group_size(first, uses);
     hash_group(table, &names, name_of_use, first, count, hashes);
     for (int64_t k = 0; k < count; k++) {
@@ -136,7 +136,8 @@ int ebm_look_up_templates(const TemplateLookup *lookup) {
   int64_t templates = table->templates, rows = lookup->rows, kept = 0, row = 0;
   int64_t *starts = lookup->starts;
   int32_t *ids = lookup->ids, found[GROUP];
-  for (int64_t first = 0; first < rows && !should_stop(16 * GROUP * table->levels); first += GROUP) {
+  for (int64_t first = 0; first < rows; first += GROUP) {
+    if (should_stop(16 * GROUP * table->levels)) return 1;
     int64_t count = group_size(first, rows), level = 0, first_feature = 0;
     const int64_t *part = lookup->part_of;
     int32_t *all = ids + kept; /* [count, templates], with -1 for the unknown; it is then compacted in place */
@@ -156,7 +157,7 @@ int ebm_look_up_templates(const TemplateLookup *lookup) {
       }
     }
   }
-  while (row <= rows) starts[row++] = kept;
+  starts[rows] = kept;
   return 0;
 }
 

@@ -1,6 +1,5 @@
 """Rows of features whose look-up in C has not run yet, so that it can be part of the call that solves their samples."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,19 +14,28 @@ class PendingRows(FeatureRows):
     `lookup.request`, and read the arrays of `lookup` there.
     """
 
-    def __init__(self, count: int, look_up: Callable[[slice], Lookup], first: int = 0) -> None:
-        """They are `count` rows, from `first` on, of some data for whose rows `look_up` prepares the work."""
-        vars(self).update(scales=None, products={}, _rows=slice(first, first + count), _look_up=look_up)
+    _rows: slice
+    _look_up: Callable[[slice], Lookup]
+
+    def __init__(self, rows: slice, look_up: Callable[[slice], Lookup]) -> None:
+        """They are these `rows` of some data. `look_up` prepares the work for any slice of that data."""
+        vars(self).update(scales=None, products={}, _rows=rows, _look_up=look_up)
 
     @property
     def is_pending(self) -> bool:
         """Whether nothing has read the rows yet."""
         return "ids" not in vars(self)
 
-    @functools.cached_property
+    @property
     def lookup(self) -> Lookup:
         """The work that gives these rows."""
-        return self._look_up(self._rows)  # type: ignore[no-any-return]
+        if (lookup := vars(self).get("_lookup")) is None:
+            lookup = vars(self)["_lookup"] = self._look_up(self._rows)
+        return lookup
+
+    @property
+    def most_uses(self) -> int:
+        return len(self.lookup.ids)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("starts", "ids"):
@@ -39,9 +47,9 @@ class PendingRows(FeatureRows):
     def __getitem__(self, rows: Rows) -> FeatureRows:
         if not (isinstance(rows, slice) and self.is_pending):
             return super().__getitem__(rows)
-        return PendingRows(int(rows.stop - rows.start), self._look_up, self._rows.start + int(rows.start))
+        return PendingRows(slice(self._rows.start + int(rows.start), self._rows.start + int(rows.stop)), self._look_up)
 
 
 def looked_up(count: int, look_up: Callable[[slice], Lookup], may_wait: bool) -> FeatureRows:
     """All `count` rows of a look-up: pending if they `may_wait`, and otherwise at once."""
-    return PendingRows(count, look_up) if may_wait else look_up(slice(0, count)).run()
+    return PendingRows(slice(0, count), look_up) if may_wait else look_up(slice(0, count)).run()

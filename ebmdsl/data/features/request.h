@@ -8,11 +8,11 @@
 #include <stdint.h>
 
 typedef struct {
-  uint64_t function; /* an `int (*)(const void *)` that takes the whole struct, and returns 0 unless memory ran out */
+  uint64_t function; /* an `int (*)(const void *)` that takes the whole struct, and returns 0 unless it was stopped */
   int64_t bytes;     /* the size of the whole struct */
 } Request;
 
-/* Runs the look-ups that lie end to end in `bytes` bytes. Returns 0 unless memory ran out. */
+/* Runs the look-ups that lie end to end in `bytes` bytes. Returns 0 unless one was stopped. */
 static inline int run_requests(const char *requests, int64_t bytes) {
   for (int64_t at = 0; at < bytes;) {
     const Request *request = (const Request *)(requests + at);

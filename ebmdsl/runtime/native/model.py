@@ -19,6 +19,7 @@ from ebmdsl.backends.precision import LARGEST_RATIO
 from ebmdsl.backends.threads import recycle_freed_memory
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import FeatureRows
+from ebmdsl.data.features.pending import PendingRows
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.program import ENERGY, Loss
@@ -72,6 +73,7 @@ class NativeModel:
         self._program, self._dtype, self._patterns, self._solver = plan.program, batch.dtype, dict(patterns), solver
         self._description = described = Description(plan.program, loss, batch.vocabulary, self._patterns)
         self.library = native.driver_library(batch.dtype, solver.header)
+        self._is_for_queries = loss is None
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
         self._reads_text = any(function.reads_text for function in described.functions)
@@ -145,7 +147,9 @@ class NativeModel:
             arrays.append(_contiguous(data.sizes[name], _INDEX))
         for name, kind in self._columns:
             column = data.columns[name]
-            if kind == "features":
+            if type(column) is PendingRows and self._is_for_queries:  # `query` has the driver fill these first
+                arrays += column.lookup.starts, column.lookup.ids, None
+            elif kind == "features":
                 arrays += (
                     column.starts,
                     column.ids,
@@ -163,7 +167,7 @@ class NativeModel:
         data = batch.data
         for name in self._program.numeric_fields:
             column = data.columns[name]
-            if type(column) is FeatureRows and column.scales is None:
+            if isinstance(column, FeatureRows) and column.scales is None:
                 continue
             is_plain = name in self._real_columns and column.dtype == self._dtype
             if not (is_plain and data.magnitude(name) <= LARGEST_RATIO) and batch.needs_float64([name]):
@@ -216,7 +220,7 @@ class NativeModel:
         for features, name, axis in self._products:
             pattern, rows = self._patterns[name], batch.data.columns[features]
             assert isinstance(rows, FeatureRows)
-            is_worth_it = pattern.keys is not None or len(rows.ids) >= pattern.shape[axis]
+            is_worth_it = pattern.keys is not None or rows.most_uses >= pattern.shape[axis]
             found.append(point.wide_rows(name, axis) if is_worth_it else None)
         return found
 
@@ -240,7 +244,12 @@ class NativeModel:
         values, labels = np.empty(count := len(dataset.numbers)), np.empty(size, np.int32)
         marginals = np.empty((size, self._description.labels), self._dtype) if with_marginals else None
         tables = self.packed, self._fixed_patterns, data, self._parameters_for(batch, point)[0]
-        self.library.call(native.RUN_QUERY, *tables, count, native.OVER[over], beta, values, labels, marginals)
+        lookups = b""
+        for column in dataset.columns.values():
+            if type(column) is PendingRows and column.is_pending:
+                lookups += column.lookup.request.memory
+        first = (*tables, lookups, len(lookups))
+        self.library.call(native.RUN_QUERY, *first, count, native.OVER[over], beta, values, labels, marginals)
         return values, labels, marginals
 
     def losses(
