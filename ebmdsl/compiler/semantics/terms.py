@@ -12,7 +12,14 @@ from typing import Any
 
 from ebmdsl.compiler.operations import REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics.affine import implies, is_possible, linear, neighbour_step, range_conditions
+from ebmdsl.compiler.semantics.affine import (
+    implies,
+    is_possible,
+    lags_along_axis,
+    linear,
+    neighbour_step,
+    range_conditions,
+)
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Loop, Rule, Step, Term, Total
 from ebmdsl.compiler.semantics.long_sums import (
@@ -26,6 +33,7 @@ from ebmdsl.compiler.semantics.long_sums import (
 from ebmdsl.errors import Diagnostic, fault
 
 _MOST_TERMS = 1000
+_MOST_DISTANCES = 8  # the longest loop that is written out because it sets the distance between two reads
 # The reads that can drop an instance: of discrete variables, real ones, and given labels.
 _LABELS = ("variable", "continuous", "truth")
 
@@ -51,7 +59,8 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
     for steps, body in _split(guarded_body, (), frozenset(rule.loops)):
         body_edges = [condition for condition in needs(body) if condition.is_structural]
         ordered = list(dict.fromkeys([*loops, *edges, *body_edges, *required, *steps]))
-        terms += [_finish(rule, *case) for case in _by_range(ordered, body, frozenset(rule.loops))]
+        for piece in _by_distance(ordered, body):
+            terms += [_finish(rule, *case) for case in _by_range(*piece, frozenset(rule.loops))]
         if len(terms) > _MOST_TERMS:
             raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
         in_range = [*known, *body_edges, *needs(rule.condition), *_conditions(steps)]
@@ -238,6 +247,35 @@ def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     doubtful = _scope(expr) - always_read(expr)
     guards = (p for p in ex.parts(expr) if _is_guard(p) and p.args[0].free <= bound and _scope(p) & doubtful)
     return next((guard.args[0] for guard in guards), None)
+
+
+def _by_distance(steps: list[Step], body: Expr) -> list[tuple[list[Step], Expr]]:
+    """A piece for each turn of a short loop that sets the distances within a sliding window, as d does in
+    `A[d, y[t-d], y[t]]`. Each piece then has a window of one shape, and often a table that its instances share."""
+
+    def reads_of(expr: Expr) -> list[Expr]:
+        return list({element_key(part): part for part in ex.parts(expr) if part.op == Op.VARIABLE}.values())
+
+    def is_sliding_window(reads: Sequence[Expr]) -> bool:
+        return all(read.free for read in reads) and (len(reads) < 2 or lags_along_axis(reads) is not None)
+
+    reads = reads_of(body)
+    if len({read.data for read in reads}) != 1 or len(reads) < 2 or lags_along_axis(reads):
+        return [(steps, body)]
+    for loop in (step for step in steps if isinstance(step, Loop) and step.extent.op == Op.CONST):
+        if not 0 < loop.extent.data <= _MOST_DISTANCES:
+            continue
+        pieces = []
+        for turn in map(ex.const, range(loop.extent.data)):
+            values = {loop.index: turn}
+            inner = [step if isinstance(step, Loop) else ex.substitute(step, values) for step in steps]
+            # The loop stays, so that an instance is still named by all of its rule's indices.
+            inner.insert(steps.index(loop) + 1, ex.apply(Op.EQUAL, ex.index(loop.index), turn))
+            if is_possible(_conditions(inner)):
+                pieces.append(([step for step in inner if step is not ex.TRUE], ex.substitute(body, values)))
+        if pieces and all(is_sliding_window(reads_of(piece)) for _, piece in pieces):
+            return pieces
+    return [(steps, body)]
 
 
 def _by_range(steps: list[Step], body: Expr, loops: frozenset[Any]) -> Iterator[tuple[list[Step], Expr]]:

@@ -170,6 +170,8 @@ MODELS = {
         "factor f for t in T: B[y[t], y[t+1], y[t-1]]\nfactor start: B[y[0], y[2], y[1]] if T > 2 else 0",
     ),
     "skips": (3, "factor f for t in T: A[y[t], y[t-2]]\nfactor g for t in T: B[y[t-3], y[t], y[t-1]]"),
+    "a loop of distances": (3, "factor f for t in T, d in 3: B[d, y[t-d-1], y[t]]"),
+    "some distances": (2, "factor f for t in T, d in 3 where d != 1: B[d, y[t], y[t+d]]"),
     "weighted": (
         2,
         "factor f for t in T: x[t] * B[y[t-2], y[t-1], y[t]]\nfactor g for t in T: (x[t] * w[0]) * A[y[t], y[t-1]]",
@@ -211,6 +213,16 @@ def test_models_get_what_elimination_gets(name):
         assert_allclose(found, results_of(model), atol=1e-9)
 
 
+def test_a_loop_of_distances_means_what_its_terms_mean():
+    written_out = [f"factor f{d} for t in T: B[{d}, y[t-{d}], y[t]]" for d in range(3)]
+    rules = ["factor f for d in 3, t in T: B[d, y[t-d], y[t]]", "\n".join(written_out)]
+    models = [ebmdsl.compile(source=HEAD + rule + COST, backend="c", dtype="float64") for rule in rules]
+    for model in models:
+        randomise(model)
+    assert_allclose(*map(results_of, models), atol=1e-9)
+    assert "for each instance" not in models[0].plan.partition("factor 'f'")[2]
+
+
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
@@ -233,3 +245,18 @@ def test_a_sample_whose_messages_would_not_fit_goes_to_the_plan_for_any_graph():
         with mock.patch.object(ChainSolver, "__init__", autospec=True, side_effect=ChainSolver.__init__) as spy:
             model.predict([{"x": np.zeros(length)}])
         assert spy.called == is_chain
+
+
+def test_a_device_takes_elimination_and_says_so(cuda):
+    source = HEAD + MODELS["forbids"][1]
+    models = [ebmdsl.compile(source=source, backend=name) for name in ("cuda", "c")]
+    for model in models:
+        randomise(model)
+    assert "On the GPU: tables and their gradients; in place of the passes over tuples, elimination" in models[0].plan
+    assert_allclose(*(model.free_energy(SAMPLES) for model in models), atol=1e-5)
+
+
+def test_only_a_higher_order_needs_the_kernels_over_tuples():
+    for rules, is_needed in [("", False), (MODELS["triples"][1], True), (COST + "loss min(E - echo over all)", True)]:
+        sources = ebmdsl.compile(source=HEAD + rules, backend="c").engine.kernel_sources()
+        assert ("higher_order.c" in sources) == is_needed

@@ -110,14 +110,14 @@ static void pass_back(Row *mass, const Row *before, const Chains *chains, real b
   Row *gradient = transition->gradients ? pending_gradient(transition, chains) : NULL;
   min_sum_product(minimum, before, transition->energy, chains->labels);
 #define POTENTIAL(j, v) exp_or_zero((minimum->vectors[v] - (before->at[j] + transition->energy[j].vectors[v])) * beta)
-  for (int v = 0; v < VECTORS; v++) {
+  for (int v = 0; v * LANES < chains->labels; v++) {
     vec sum = splat(0);
     for (int64_t j = 0; j < chains->labels; j++) sum += POTENTIAL(j, v);
     scale->vectors[v] = blend((mask)(sum > splat(0)), mass->vectors[v] / sum, splat(0));
   }
   for (int64_t j = 0; j < chains->labels; j++) {
     vec sum = splat(0);
-    for (int v = 0; v < VECTORS; v++) {
+    for (int v = 0; v * LANES < chains->labels; v++) {
       vec joint = POTENTIAL(j, v) * scale->vectors[v];
       if (gradient) gradient[j].vectors[v] += weight * joint;
       sum += joint;
