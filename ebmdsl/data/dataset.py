@@ -77,6 +77,11 @@ class FeatureRows:
         return np.diff(self.starts)
 
     @property
+    def most_uses(self) -> int:
+        """An upper bound on the length of `ids`, which is known even before the features are looked up."""
+        return len(self.ids)
+
+    @property
     def values(self) -> Array:
         """The value of each entry of `ids`."""
         return np.ones(len(self.ids), np.float32) if self.scales is None else self.scales
@@ -134,6 +139,7 @@ class Dataset:
     unread: tuple[str, ...] = ()  # names in the data that the model does not read, for messages
     # Warnings of marks, such as "?", that were read as missing labels but that further training could learn.
     doubts: tuple[str, ...] = ()
+    is_transient: bool = False  # whether it serves one query and is then dropped
     # For some real columns, the array and a bound on its entries' magnitude; see `magnitude`.
     magnitudes: dict[str, tuple[Array, float]] = field(default_factory=dict)
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)  # the cache of `starts`

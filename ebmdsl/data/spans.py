@@ -21,7 +21,7 @@ _LINE_FEED = ord("\n")
 class Spans:
     """String n is `content[begins[n]:ends[n]]`. Indexing selects some strings, and a loop gives each as a `str`."""
 
-    content: Array  # the bytes of UTF-8, which end with _PADDING
+    content: Array  # the bytes of UTF-8, and then at least as many more as _PADDING has
     begins: Array
     ends: Array
 
@@ -40,10 +40,10 @@ class Spans:
         content = _encoded(" ", text)
         is_line_end = content == _LINE_FEED
         is_blank = is_line_end | (content == ord(" ")) | (content == ord("\t"))
-        edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]) + 1
-        begins_cell = is_blank[:-1] > is_blank[1:]
+        # These count from the byte after the first space.
+        edges, begins_cell = np.flatnonzero(is_blank[1:] != is_blank[:-1]), is_blank[:-1] > is_blank[1:]
         line_ends = np.flatnonzero(is_line_end[1:].compress(is_line_end[1:] | begins_cell))  # among both kinds
-        return Spans(content, edges[::2], edges[1::2]), np.diff(line_ends, prepend=-1) - 1
+        return Spans(content[1:], edges[::2], edges[1::2]), np.diff(line_ends, prepend=-1) - 1
 
     def __len__(self) -> int:
         return len(self.begins)

@@ -51,18 +51,24 @@ struct Pass {
   const double *values;
 };
 
+/* For numbers that are not negative. It looks at four neighbours at a time, through the signs of their differences. */
+static int is_increasing(const int64_t *numbers, int64_t count) {
+  typedef int64_t Four __attribute__((vector_size(32), aligned(8), may_alias));
+  Four signs = {-1, -1, -1, -1};
+  int64_t n = 0;
+  for (; n + 4 < count; n += 4) signs &= *(const Four *)(numbers + n) - *(const Four *)(numbers + n + 1);
+  for (; n + 1 < count; n++) signs[0] &= numbers[n] - numbers[n + 1];
+  return (signs[0] & signs[1] & signs[2] & signs[3]) < 0;
+}
+
 /* The position of each instance's last variable; or its sample, if it has none. */
 static Placement placement_of(Scratch *scratch, const Layout *layout, Table *table) {
   if (table->kept) return *(Placement *)table->kept;
   Placement placement = {table->instances, (int64_t *)table->samples, 1};
   if (table->arity) {
     const int64_t variable = table->variables[table->arity - 1], *elements = table->elements[table->arity - 1];
-    const Layout places = *layout;
-    placement.rows = TAKE(scratch, int64_t, placement.count);
-    for (int64_t n = 0, before = -1; n < placement.count; before = placement.rows[n++]) {
-      placement.rows[n] = locate(&places, variable, table->samples[n], elements[n]);
-      placement.is_increasing &= placement.rows[n] > before;
-    }
+    placement.rows = locate(scratch, layout, variable, table->samples, elements, placement.count);
+    placement.is_increasing = is_increasing(placement.rows, placement.count);
   }
   return *(Placement *)(table->kept = TAKE(scratch, Placement, 1)) = placement;
 }
@@ -123,13 +129,33 @@ static void number_links(Problem *problem) {
     }
   problem->chains.link_at = link_at;
   if (pairs == 1 && can_share) { /* the usual case */
-    for (int64_t at = 0; at < last->count; at++) link_at[last->rows[at]] = 0;
+    const Placement positions = *last;
+    UNROLL for (int64_t at = 0; at < positions.count; at++) link_at[positions.rows[at]] = 0;
     *last = (Placement){1, TAKE_ZEROS(problem->scratch, int64_t, 1), 1};
     problem->chains.link_count = 1;
   } else if (pairs && can_share && problem->count <= 64 && pairs <= MOST_SHARED_LINKS) {
     share_links(problem, link_at);
   } else if (pairs) {
     separate_links(problem, link_at);
+  }
+}
+
+/* A shared row of up to this many entries is too short for vectors, and is repeated. */
+#define SHORT_ROW 16
+
+/* Adds a table to its rows of a stack, a run of consecutive rows at a time. Both have rows of `width` entries. A shared
+ * table's must be short. */
+static void add_by_runs(real *stack, Placement placement, const real *values, int is_shared, int64_t width,
+                        real scale) {
+  enum { COPIES = 32 };
+  real repeated[COPIES * SHORT_ROW];
+  for (int64_t n = 0; is_shared && n < COPIES && n < placement.count; n++)
+    memcpy(repeated + n * width, values, width * sizeof *values);
+  for (int64_t first = 0, end; first < placement.count; first = end) {
+    const int64_t limit = is_shared && first + COPIES < placement.count ? first + COPIES : placement.count;
+    for (end = first + 1; end < limit && placement.rows[end] == placement.rows[end - 1] + 1;) end++;
+    add_scaled(stack + placement.rows[first] * width, is_shared ? repeated : values + first * width, scale,
+               (end - first) * width);
   }
 }
 
@@ -144,6 +170,10 @@ static void exchange(const Problem *problem, int64_t number, real *stack, real *
   int64_t height = table->arity == 2 ? variables[table->variables[0]].width : 1;
   int64_t width = variables[table->variables[table->arity - 1]].width;
   if (width == labels) width *= height, height = 1;
+  if (!backward && width == row_size && width <= SHORT_ROW) {
+    add_by_runs(stack, placement, values, table->is_shared != 0, width, scale);
+    return;
+  }
   for (int64_t n = 0; n < placement.count; n++, values += table->is_shared ? 0 : height * width)
     for (int64_t line = 0; line < height; line++) {
       real *in_stack = stack + placement.rows[n] * row_size + line * labels, *in_table = values + line * width;
@@ -182,6 +212,16 @@ static void pad_unary(const Layout *layout, real *unary, int64_t labels) {
         unary[layout->positions[number][element] * labels + label] = INF;
 }
 
+/* Adds a table that reads no variable to its samples' constants. */
+static void add_constants(double *constants, const Table *table, real scale) {
+  for (int64_t first = 0, end; first < table->instances; first = end) {
+    double sum = 0;
+    for (end = first; end < table->instances && table->samples[end] == table->samples[first]; end++)
+      if (!table->is_shared) sum += table->values[end];
+    constants[table->samples[first]] += scale * (table->is_shared ? (double)table->values[0] * (end - first) : sum);
+  }
+}
+
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
                              int64_t count) {
   Problem *problem = TAKE(scratch, Problem, 1);
@@ -193,8 +233,7 @@ static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const L
     const Table *table = summands[n].table;
     problem->placements[n] = placement_of(scratch, layout, summands[n].table);
     if (!table->arity && !problem->constants) problem->constants = TAKE_ZEROS(scratch, double, layout->samples);
-    for (int64_t at = 0; !table->arity && at < table->instances; at++)
-      problem->constants[table->samples[at]] += summands[n].scale * table->values[table->is_shared ? 0 : at];
+    if (!table->arity) add_constants(problem->constants, table, summands[n].scale);
   }
   number_links(problem);
   int is_padded = 0;
