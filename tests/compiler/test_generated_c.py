@@ -29,6 +29,7 @@ def test_no_warnings(tmp_path, language, header):
         texts += [f"#define {each} {each}_of_{number}" for each in defined]
         texts += [f'#line 1 "{name}"', text, *(f"#undef {each}" for each in defined)]
     (source := tmp_path / "units.c").write_text("\n".join(texts))
-    command = [*c_compiler.find(), "-Wall", "-Werror", "-fsyntax-only", source]
+    allowed = "-Wno-bitwise-instead-of-logical"  # Clang's; `&` joins conditions without a branch
+    command = [*c_compiler.find(), "-Wall", "-Werror", allowed, "-fsyntax-only", source]
     result = subprocess.run(command, capture_output=True, text=True)
     assert len(units) > 20 and result.returncode == 0, result.stderr[:6000]

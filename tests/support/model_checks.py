@@ -61,6 +61,7 @@ class Case:
             self.objective = self._objective(self.params)
             self.slopes = {name: self._slope(direction) for name, direction in self.directions.items()}
         self.long_samples = self._long_samples()
+        self._checks_training = made.chance(0.4) and made.loss.startswith(("nll", "soft", "mee"))  # no ties matter
 
     def _objective(self, params):
         penalty = 0.1 * np.sum(np.square(params[self.made.penalised]))
@@ -103,8 +104,17 @@ class Case:
             self._check_queries(model, {"rtol": tolerance, "atol": tolerance})
             self._check_gradient(model, tolerance)
         if model.engine.is_fused:
-            assert_forms_agree(model, self.long_samples, 1e-9 if dtype == "float64" else 2e-4)
-            self._check_long_chains(model, dtype, tolerance)
+            self.check_forms(backend, dtype, model)
+            reference = self._model("numpy", dtype)
+            if model.engine.program.structures[0] == "chain":  # which is quick at any length
+                _assert_alike(self._on_long_samples, model, reference, tolerance)
+            if self.listed and self._checks_training:
+                _assert_alike(self._after_training, model, reference, tolerance)
+
+    def check_forms(self, backend, dtype, model=None):
+        """Compares generated loops with the NumPy program, table by table."""
+        model = model or self._model(backend, dtype)
+        assert_forms_agree(model, self.long_samples, 1e-9 if dtype == "float64" else 2e-4)
 
     def _check_gradient(self, model, tolerance):
         objective, gradients = model.loss_and_grad([judge.data for judge, _ in self.listed])
@@ -114,18 +124,18 @@ class Case:
             slack = (1e-6 + 10 * tolerance) * (1 + abs(slopes).max() + abs(objective) / 100)
             assert slopes.min() - slack <= slope <= slopes.max() + slack, f"{group}: {slope} against {slopes}"
 
-    def _check_long_chains(self, model, dtype, tolerance):
-        """A chain is quick at any length, so whole queries can be compared with those of the NumPy back end."""
-        if model.engine.program.structures[0] != "chain":
-            return
-        samples, results = self.long_samples[1:], []
-        for each in (model, self._model("numpy", dtype)):
-            objective, gradients = each.loss_and_grad(samples, "nll()")
-            gradient = np.concatenate([np.ravel(part) for part in gradients.values()])
-            results.append([[objective, *(answer.energy for answer in each.predict(samples, latents="min"))], gradient])
-        for found, expected in zip(*results, strict=True):
-            slack = 10 * tolerance * (1 + np.abs(expected).max(initial=0))
-            assert_allclose(found, expected, 0, slack, err_msg="long chains")
+    def _on_long_samples(self, model):
+        samples = self.long_samples[1:]
+        objective, gradients = model.loss_and_grad(samples, "nll()")
+        energies = [answer.energy for answer in model.predict(samples, latents="min")]
+        return {"objective": objective, "energies": energies, **gradients}
+
+    def _after_training(self, model):
+        """The gradient for an input, and the parameters after some small steps."""
+        samples = [judge.data for judge, _ in self.listed]
+        gradient = model.loss_and_grad(samples, inputs=["x"])[1]["x"]
+        model.fit(samples * 2, optimizer="sgd", epochs=2, batch_size=2, learning_rate=0.01)
+        return {"x": gradient, **model.params}
 
     def _check_summed_latents(self, model, data, close):
         beta = model.engine.latent_beta("sum")
@@ -159,6 +169,12 @@ class Case:
             _check_marginals(judge, marginals, np.exp(softmin(energies) - energies), close)
         if any(variable.role == "latent" for variable in self.made.variables):
             self._check_summed_latents(model, data, close)
+
+
+def _assert_alike(results, model, reference, tolerance):
+    found, expected = results(model), results(reference)
+    for name, wanted in expected.items():
+        assert_allclose(found[name], wanted, 0, 10 * tolerance * (1 + np.abs(wanted).max(initial=0)), err_msg=name)
 
 
 class NetCase(Case):

@@ -20,6 +20,9 @@ import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, interrupts
 from tests.support import native_models
+from tests.support.both_forms import assert_forms_agree, results
+from tests.support.enumeration import randomise
+from tests.support.model_checks import NetCase
 from tests.support.oracles import Oracle
 
 random = np.random.default_rng(0)
@@ -106,6 +109,20 @@ input ends[M, 2] : int
 param g
 lattice l for n in N from 0 to N-1:
   arc ends[m, 0] -> ends[m, 1] for m in M: g * m
+"""
+LOOPS = """
+size T, N
+input x[T] : real[9]
+input v[N] : real
+input k[T] : int
+output y[T] : L
+param W[L, 9]
+param U[33]
+factor shifted for t in T: sum(tanh(W[y[t], j] + (x[t, j-1] if j > 0 else 1)) for j in 9) + min(W[y[t]] * x[T-1-t])
+factor reversed for t in T: logsumexp(U[32-j] * y[t] * (U[j+5] if j < 28 else x[t, 0]) for j in 33)
+factor gathered for t in T: W[y[t], 0] * (U[k[t]] + U[32 - k[t]] if 0 <= k[t] < 33 else v[0] if N > 0 else 1)
+factor ragged for t in T: sum(sigmoid(W[y[t], 1] * v[n] * (v[n+t] if n + t < N else 1)) for n in N)
+factor triangle for t in T: W[y[t], 2] * sum(max(x[u] * U[1:10]) for u in t)
 """
 LEXICON = """
 const words = ["21", "1", "221"]
@@ -305,6 +322,22 @@ def native_calls():
         exercise(model, samples, ("loss_and_grad", {"inputs": ["x"] if name == "linked" else []}), "marginals")
 
 
+def generated_loops():
+    """Nests with shifted, reversed and gathered reads, on rows that end inside a vector; and those of random models."""
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        model = compiled(LOOPS, int(counts[0]))
+        for seed in (3, 6, 11):
+            NetCase(seed).check_forms("c", dtype)
+    samples = [
+        {"x": random.normal(size=(n, 9)), "v": random.normal(size=m), "k": random.choice([*WILD_INDICES, 0, 32], n)}
+        for n, m in [(1, 0), (0, 7), (9, 1), (17, 300), (0, 0)]
+    ]
+    randomise(model)
+    for chosen in (samples, samples[:1], samples[1:2], samples[-1:]):
+        assert_forms_agree(model, chosen, 1e-4)
+    assert survives_interrupts(lambda: results(model, samples, model.engine.program.energy, is_fused=True))
+
+
 def optimisers():
     """Runs of steps in C. One column lies far from 0, so that the coordinates have shears."""
     points = random.normal([0, 0, 100], 1, (40, 3))
@@ -365,6 +398,7 @@ if __name__ == "__main__":
     windows()
     lattices()
     features()
+    generated_loops()
     native_calls()
     optimisers()
     wild_indices()
