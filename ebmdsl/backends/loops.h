@@ -12,7 +12,7 @@ typedef uint64_t u64;
 #include "elementwise.h"
 
 /* `should_stop` reads thread-local memory, so a function first counts its turns in a register. */
-#define TURNS_BETWEEN_POLLS (1 << 16)
+#define TURNS_BETWEEN_POLLS (WORK_BETWEEN_CLOCK_READS / 16)
 #define START_POLLING() i64 turns_left __attribute__((unused)) = TURNS_BETWEEN_POLLS
 #define POLL(turns)                                                 \
   if (__builtin_expect((turns_left -= (turns)) < 0, 0)) {           \
@@ -127,8 +127,15 @@ INLINE vec vec_times(vec a, vec b) { return (vec)((mask)(a * b) & (mask)(a != 0)
 
 INLINE real minimum_of_lanes(vec x) { return equal_lanes(x, x) == (1u << LANES) - 1 ? min_lanes(x) : INF - INF; }
 
+/* Clang has dropped some of x86's builtins, and finds their instructions in a loop over the lanes. */
+#if VECTOR_BYTES == 32 && !defined(__clang__)
+#define HAS_AVX_BUILTINS 1
+#else
+#define HAS_AVX_BUILTINS 0
+#endif
+
 INLINE vec vec_sqrt(vec x) {
-#if VECTOR_BYTES == 32
+#if HAS_AVX_BUILTINS
   return X86(sqrt, 256)(x);
 #else
   UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = real_sqrt(x[lane]);
@@ -137,7 +144,7 @@ INLINE vec vec_sqrt(vec x) {
 }
 
 INLINE vec vec_floor(vec x) {
-#if VECTOR_BYTES == 32
+#if HAS_AVX_BUILTINS
   return X86(round, 256)(x, 9); /* down, with no exception */
 #else
   UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = real_floor(x[lane]);

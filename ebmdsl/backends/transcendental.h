@@ -17,8 +17,11 @@
 #define LN2 0.6931471805599453
 
 INLINE vec multiply_add(vec a, vec b, vec c) {
-#if VECTOR_BYTES == 32 && defined(__FMA__)
+#if HAS_AVX_BUILTINS && defined(__FMA__)
   return X86(vfmadd, 256)(a, b, c);
+#elif defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  UNROLL for (int lane = 0; lane < LANES; lane++) c[lane] = OF_REALS(__builtin_fma)(a[lane], b[lane], c[lane]);
+  return c;
 #else
   return a * b + c;
 #endif

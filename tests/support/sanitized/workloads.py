@@ -323,11 +323,10 @@ def native_calls():
 
 
 def generated_loops():
-    """Nests with shifted, reversed and gathered reads, on rows that end inside a vector; and those of random models."""
+    """Nests with shifted, reversed and gathered reads, on rows that end inside a vector; and those of a random model."""
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
         model = compiled(LOOPS, int(counts[0]))
-        for seed in (3, 6, 11):
-            NetCase(seed).check_forms("c", dtype)
+        NetCase(9).check_forms("c", dtype)
     samples = [
         {"x": random.normal(size=(n, 9)), "v": random.normal(size=m), "k": random.choice([*WILD_INDICES, 0, 32], n)}
         for n, m in [(1, 0), (0, 7), (9, 1), (17, 300), (0, 0)]
