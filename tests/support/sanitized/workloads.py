@@ -323,7 +323,7 @@ def native_calls():
 
 
 def generated_loops():
-    """Nests with shifted, reversed and gathered reads, on rows that end inside a vector; and those of a random model."""
+    """Nests with shifted, reversed and gathered reads, on rows that end inside a vector; and a random model's."""
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
         model = compiled(LOOPS, int(counts[0]))
         NetCase(9).check_forms("c", dtype)
