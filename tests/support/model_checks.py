@@ -16,6 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.backends.arrays import to_host
 from tests.support.both_forms import assert_forms_agree
 from tests.support.enumeration import softmin
 from tests.support.judges import Judge, RealJudge
@@ -133,7 +134,7 @@ class Case:
     def _after_training(self, model):
         """The gradient for an input, and the parameters after some small steps."""
         samples = [judge.data for judge, _ in self.listed]
-        gradient = model.loss_and_grad(samples, inputs=["x"])[1]["x"]
+        gradient = to_host(model.loss_and_grad(samples, inputs=["x"])[1]["x"])
         model.fit(samples * 2, optimizer="sgd", epochs=2, batch_size=2, learning_rate=0.01)
         return {"x": gradient, **model.params}
 
