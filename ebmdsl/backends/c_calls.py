@@ -77,8 +77,6 @@ class In:
 
     def address(self, array: Any, dtype: np.dtype[Any], name: str) -> int:
         """Raises TypeError, which names the argument or field, for anything that C would misread."""
-        if array is None and self.optional:
-            return 0
         if not isinstance(array, np.ndarray) or array.dtype != dtype:
             raise TypeError(f"{name} must be an array of {dtype}, not {getattr(array, 'dtype', type(array).__name__)}")
         if not (self.strided or array.flags.c_contiguous):
@@ -147,7 +145,7 @@ class _Converter:
                     continue
                 except (TypeError, ValueError):  # it is read-only, strided or empty
                     pass
-            values[place] = pointer.address(array, dtype, name)
+            values[place] = 0 if array is None and pointer.optional else pointer.address(array, dtype, name)
         for place, kind, name in self._composites:
             value = values[place]
             if type(kind) is Int64s:

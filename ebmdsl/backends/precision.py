@@ -23,6 +23,7 @@ _LARGEST_OFFSET_RATIO = 32
 _LARGEST_SUM_RATIO = 4096
 # Spreads are estimated from about this many rows, evenly spaced.
 _SAMPLED_ROWS = 32
+_FEW_ENTRIES = 1 << 12
 # One table for all of a factor's instances, one with a row for each, or a lattice's, where any two entries may compete.
 TableForm = Literal["shared", "by instance", "lattice"]
 
@@ -40,7 +41,10 @@ def finite_range(values: Array) -> tuple[float, float]:
     """The least and the greatest finite entry; (inf, -inf) if there is none."""
     if not values.size:
         return math.inf, -math.inf
-    low, high = float(values.min()), float(values.max())
+    if type(values) is np.ndarray and values.size < _FEW_ENTRIES:  # `min` and `max` take longer to call
+        low, high = float(values.item(values.argmin())), float(values.item(values.argmax()))
+    else:
+        low, high = float(values.min()), float(values.max())
     return (low, high) if -math.inf < low <= high < math.inf else finite_range(values[np.isfinite(values)])
 
 
@@ -60,6 +64,9 @@ def column_needs_float64(column: Array, bound: float = math.inf) -> bool:
     if len(column) < 2:
         return False
     rows = to_host(column[:: len(column) // _SAMPLED_ROWS + 1])
+    if rows.ndim == 1:
+        low, high = finite_range(rows)
+        return low < high and abs(low) > LARGEST_RATIO * (high - low)
     spreads = np.fmax.reduce(rows) - (lows := np.fmin.reduce(rows))  # which skip missing labels
     is_far = np.abs(lows) > LARGEST_RATIO * spreads
     return bool(np.count_nonzero(is_far) and (is_far & (spreads > 0)).any())

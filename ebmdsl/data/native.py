@@ -15,14 +15,16 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.build import build
 from ebmdsl.backends.c_calls import INT64, UINT64, Function, In, Library, Out, Packed, Struct
 from ebmdsl.backends.c_source import specialised
-from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interface import Array, aligned_empty
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.errors import BackendError
 
-_MOST_STRINGS = 2**31 - 2  # the hash tables hold 32-bit indices
+_MOST_STRINGS = 2**29 - 1  # the hash tables have 32-bit indices
 _CACHED_SLOTS = 1 << 15  # a table of this size stays in cache
-_USUAL_NAME_BYTES, _PADDING_BYTES = 32, 8  # the first guess at the room for names; and what `Spans` needs after them
+PADDING_BYTES = 20  # that C may read from the begin of any string, as PREFIX_BYTES in strings.h
+_SLOT_WORDS = 4  # the size of a `StringSlot`, in uint64
+_USUAL_NAME_BYTES = 32  # the first guess at the room for a feature's name
 _SEED = hash("ebmdsl") % 2**64  # Python's own defence against data that is made to collide
 
 _SPANS = Struct("Spans", count=INT64, content=In(np.uint8), begins=In(np.int64), ends=In(np.int64))
@@ -121,17 +123,12 @@ def _packed(strings: Strings) -> Packed:
     return _library.pack(_SPANS, count=len(begins), content=strings.content, begins=begins, ends=ends)
 
 
-def _slot_count(keys: int) -> int:
-    """The least power of two that is over twice the number of keys."""
-    return 1 << (2 * keys).bit_length()
-
-
 def _slots_for_level(keys: Array) -> int:
     """The size of the table for a level of a trie, whose keys are sorted."""
     if len(keys) and keys[-1] < max(_CACHED_SLOTS, 16 * len(keys)):  # then each key is its own slot
         return 1 << int(keys[-1] + 1).bit_length()
     # An emptier table has fewer collisions, each of which is a mispredicted branch. A small one can afford that.
-    return _slot_count(2 * len(keys) + min(4 * len(keys), _CACHED_SLOTS // 8))
+    return 1 << (4 * len(keys) + min(8 * len(keys), _CACHED_SLOTS // 4)).bit_length()
 
 
 def number_strings(strings: Strings) -> tuple[Array, Array]:
@@ -163,7 +160,7 @@ def copy_rows(rows: list[Any], uses: int) -> tuple[Array, Array, Array, Array | 
     """
     numbers, values, room = np.empty(len(rows) + uses + 3, np.int64), np.empty(uses), _USUAL_NAME_BYTES * uses
     while True:
-        content = np.empty(room + _PADDING_BYTES, np.uint8)
+        content = np.empty(room + PADDING_BYTES, np.uint8)
         _library.call(_COPY_ROWS, _python_api(), id(rows), len(rows), uses, room, numbers, content, values)
         needed, has_values = numbers[-2:].tolist()
         if has_values < 0:
@@ -198,7 +195,8 @@ class NameTable:
     """A hash table from the names of a vocabulary's features to their numbers."""
 
     def __init__(self, names: Strings) -> None:
-        slots = np.zeros(_slot_count(len(names.begins)), np.uint64)
+        slots = aligned_empty((2 * len(names.begins) + 1, _SLOT_WORDS), np.uint64)
+        slots.fill(0)
         self._request = _request(_LOOK_UP_NAMES, _NAME_LOOKUP)
         self._table = _library.pack(
             _STRING_TABLE, strings=_packed(names), seed=_SEED, slot_count=len(slots), slots=slots

@@ -10,6 +10,7 @@ from ebmdsl.backends.precision import FLOAT64
 
 _SLICE = 1 << 16  # entries that stay in a core's cache while several operations read them
 _PROBED = 16  # the first entries usually show that float32 would round the data
+_FEW = 1 << 12  # so few entries are tested as quickly as those are probed
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _LARGEST_EXACT_INTEGER = 1 << 24  # float32 holds every integer up to this
 
@@ -20,7 +21,7 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
     The magnitude is inf if any number is inf or NaN. The array is C-contiguous, and may be `values` itself.
     """
     is_exact = values.dtype == dtype or dtype == FLOAT64 or np.can_cast(values.dtype, dtype)
-    narrow = np.empty(len(values), dtype) if not is_exact and _may_fit(values[:_PROBED].tolist()) else None
+    narrow = np.empty(len(values), dtype) if not is_exact and (len(values) < _FEW or _may_fit(values[:_PROBED])) else None
     largest = 0.0
     for start in range(0, len(values), _SLICE):
         part = values[start : start + _SLICE]
@@ -41,6 +42,6 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
     return column if column.flags.aligned else column.copy(), largest
 
 
-def _may_fit(numbers: list[Any]) -> bool:
+def _may_fit(numbers: Array) -> bool:
     """False if some number has more significant bits than float32."""
-    return not any(math.frexp(number)[0] * _LARGEST_EXACT_INTEGER % 1 for number in numbers)
+    return not any(math.frexp(number)[0] * _LARGEST_EXACT_INTEGER % 1 for number in numbers.tolist())

@@ -12,7 +12,7 @@ from ebmdsl.data.distinct import first_places, numbered
 
 # A string of up to _SHORT bytes is packed into one int64, with its length in the lowest bits.
 _SHORT, _LENGTH_BITS = 7, 3
-_PADDING = "\n" + " " * _SHORT
+_PADDING = "\n".ljust(native.PADDING_BYTES)
 _MASKS = (1 << 8 * np.arange(_SHORT + 1)) - 1  # entry n keeps the lowest n bytes
 _LINE_FEED = ord("\n")
 

@@ -1,6 +1,7 @@
 /* Hash tables from strings, which are spans of a buffer of UTF-8, to their numbers.
  *
- * A table is open addressing with linear probing, and is at most half full. Results never depend on the hash. */
+ * A table is open addressing with linear probing, and is at most half full. A slot holds the first bytes of its string,
+ * so that most searches read one cache line and take no branch on the length. Results never depend on the hash. */
 #ifndef EBM_STRINGS_H
 #define EBM_STRINGS_H
 
@@ -10,10 +11,11 @@
 
 #include "../backends/interrupts.h"
 
-/* Tables are searched for this many keys at once, so that their cache misses overlap. */
-#define GROUP 64
+#define GROUP 64        /* tables are searched for this many keys at once, so that their cache misses overlap */
+#define PREFIX_BYTES 20 /* of a string, in a slot */
 
-/* String n is the bytes of `content` from `begins[n]` up to `ends[n]`. */
+/* String n is the bytes of `content` from `begins[n]` up to `ends[n]`. The `PREFIX_BYTES` from each begin must be
+ * readable, even beyond the string. */
 typedef struct {
   int64_t count;
   const uint8_t *content;
@@ -21,10 +23,16 @@ typedef struct {
 } Spans;
 
 typedef struct {
+  uint64_t first, second; /* these and `third` are the string's prefix, padded with zeros */
+  uint32_t third, length; /* the length stops at PREFIX_BYTES + 1 */
+  uint32_t hash, number;  /* the string's index plus 1; 0 in an empty slot */
+} StringSlot;
+
+typedef struct {
   Spans strings;
-  uint64_t seed;      /* of the hash; if it is random, no data can be made to collide */
-  int64_t slot_count; /* a power of two */
-  uint64_t *slots;    /* 0 if empty; or a string's hash in the high 32 bits, and its index plus 1 in the low */
+  uint64_t seed; /* of the hash; if it is random, data cannot easily be made to collide */
+  int64_t slot_count;
+  uint64_t *slots; /* the memory of that many `StringSlot`s */
 } StringTable;
 
 /* The two halves of the 128-bit product, combined. */
@@ -39,51 +47,61 @@ static inline uint64_t eight_bytes(const uint8_t *at) {
   return word;
 }
 
-static inline uint64_t four_bytes(const uint8_t *at) {
+static inline uint32_t four_bytes(const uint8_t *at) {
   uint32_t word;
   memcpy(&word, at, 4);
   return word;
 }
 
-/* Up to eight bytes as one word, which differs for any two strings of this length. It reads no byte beyond them. */
-static inline uint64_t short_word(const uint8_t *at, int64_t length) {
-  if (length >= 4) return four_bytes(at) << 32 | four_bytes(at + length - 4);
-  return length ? (uint64_t)at[0] << 16 | (uint64_t)at[length / 2] << 8 | at[length - 1] : 0;
-}
-
-static inline uint32_t hash_of_string(const Spans *spans, int64_t n, uint64_t seed) {
+/* What a slot for string n would hold. */
+static inline StringSlot slot_for(const Spans *spans, int64_t n, uint64_t seed) {
+  static const uint8_t masks[2 * PREFIX_BYTES] = {[0 ... PREFIX_BYTES - 1] = 0xFF};
   const uint64_t odd = 0x9E3779B97F4A7C15;
   const uint8_t *at = spans->content + spans->begins[n];
   int64_t length = spans->ends[n] - spans->begins[n];
-  uint64_t state = seed + length * odd;
-  if (length <= 8) return folded_product(state ^ short_word(at, length), odd) >> 16;
-  for (int64_t done = 0; done + 8 < length; done += 8) state = folded_product(state ^ eight_bytes(at + done), odd);
-  return folded_product(state ^ eight_bytes(at + length - 8), odd) >> 16;
+  const uint8_t *mask = masks + (length < PREFIX_BYTES ? PREFIX_BYTES - length : 0);
+  StringSlot slot = {eight_bytes(at) & eight_bytes(mask), eight_bytes(at + 8) & eight_bytes(mask + 8),
+                     four_bytes(at + 16) & four_bytes(mask + 16), length > PREFIX_BYTES ? PREFIX_BYTES + 1 : length};
+  uint64_t state = folded_product(slot.first ^ seed, slot.second ^ seed * odd ^ odd);
+  state = folded_product(state ^ slot.third ^ (uint64_t)length << 32, odd);
+  for (int64_t done = PREFIX_BYTES; done < length; done += 8)
+    state = folded_product(state ^ eight_bytes(at + (done + 8 < length ? done : length - 8)), odd);
+  slot.hash = state >> 16, slot.number = n + 1;
+  return slot;
+}
+
+static inline StringSlot *first_slot_of(const StringTable *table, uint32_t hash) {
+  return (StringSlot *)table->slots + ((uint64_t)hash * table->slot_count >> 32);
+}
+
+static inline StringSlot *next_slot(const StringTable *table, StringSlot *slot) {
+  return slot + 1 < (StringSlot *)table->slots + table->slot_count ? slot + 1 : (StringSlot *)table->slots;
 }
 
 static inline int are_equal(const Spans *left, int64_t m, const Spans *right, int64_t n) {
   int64_t length = left->ends[m] - left->begins[m];
-  const uint8_t *a = left->content + left->begins[m], *b = right->content + right->begins[n];
-  if (length != right->ends[n] - right->begins[n]) return 0;
-  return length <= 8 ? short_word(a, length) == short_word(b, length) : !memcmp(a, b, length);
+  return length == right->ends[n] - right->begins[n] &&
+         !memcmp(left->content + left->begins[m], right->content + right->begins[n], length);
 }
 
-static inline int32_t index_in(uint64_t slot) { return (int32_t)((int64_t)(uint32_t)slot - 1); }
-
-/* The slot that holds string n of `spans`, whose hash this is; or else the empty slot where it belongs. */
-static inline uint64_t *slot_of(const StringTable *table, const Spans *spans, int64_t n, uint32_t hash) {
-  for (uint64_t at = hash;; at++) {
-    uint64_t *slot = table->slots + (at & (table->slot_count - 1));
-    if (!*slot || (*slot >> 32 == hash && are_equal(&table->strings, index_in(*slot), spans, n))) return slot;
+/* The slot that holds the same string as `wanted`, which is from `spans`; or else the empty slot where it belongs. */
+static inline StringSlot *find_slot(const StringTable *table, const Spans *spans, const StringSlot *wanted) {
+  for (StringSlot *slot = first_slot_of(table, wanted->hash);; slot = next_slot(table, slot)) {
+    uint64_t differences = (slot->first ^ wanted->first) | (slot->second ^ wanted->second) |
+                           (slot->third ^ wanted->third) | (slot->length ^ wanted->length) | (slot->hash ^ wanted->hash);
+    if (differences & -(int64_t)slot->number >> 63) continue; /* a mask in place of `&&` saves a branch */
+    if (wanted->length <= PREFIX_BYTES || !slot->number) return slot;
+    if (are_equal(&table->strings, slot->number - 1, spans, wanted->number - 1)) return slot;
   }
 }
 
-/* Hashes `count` strings, and starts to fetch their slots. They are those in `chosen`, or else from `first` on. */
-static inline void hash_group(const StringTable *table, const Spans *spans, const int64_t *chosen, int64_t first,
-                              int64_t count, uint32_t *hashes) {
+/* Fills `wanted` for the `count` strings from `first` on, or for those that `chosen` lists there; and starts to fetch
+ * their slots. */
+static inline void start_search(const StringTable *table, const Spans *spans, const int64_t *chosen, int64_t first,
+                                int64_t count, StringSlot *wanted) {
   for (int64_t k = 0; k < count; k++) {
-    hashes[k] = hash_of_string(spans, chosen ? chosen[first + k] : first + k, table->seed);
-    __builtin_prefetch(table->slots + (hashes[k] & (table->slot_count - 1)));
+    wanted[k] = slot_for(spans, chosen ? chosen[first + k] : first + k, table->seed);
+    __builtin_prefetch(first_slot_of(table, wanted[k].hash));
   }
 }
 
@@ -91,52 +109,47 @@ static inline int64_t group_size(int64_t first, int64_t count) { return count - 
 
 /* Fills the table's slots, which must be 0. Of equal strings, the last counts. */
 int ebm_index_strings(const StringTable *table) {
-  uint32_t hashes[GROUP];
+  StringSlot wanted[GROUP];
   for (int64_t first = 0; first < table->strings.count && !should_stop(32 * GROUP); first += GROUP) {
     int64_t count = group_size(first, table->strings.count);
-    hash_group(table, &table->strings, NULL, first, count, hashes);
-    for (int64_t k = 0; k < count; k++)
-      *slot_of(table, &table->strings, first + k, hashes[k]) = (uint64_t)hashes[k] << 32 | (first + k + 1);
+    start_search(table, &table->strings, NULL, first, count, wanted);
+    for (int64_t k = 0; k < count; k++) *find_slot(table, &table->strings, wanted + k) = wanted[k];
   }
   return 0;
 }
 
-/* Moves a table that owns its slots to four times as many. Returns 1 if memory ran out. */
-static int grow(StringTable *table) {
-  int64_t slot_count = 4 * table->slot_count;
-  uint64_t *slots = calloc(slot_count, sizeof *slots);
-  if (!slots) return 1;
-  for (int64_t old = 0; old < table->slot_count; old++) {
-    if (!table->slots[old]) continue;
-    uint64_t at = table->slots[old] >> 32;
-    while (slots[at & (slot_count - 1)]) at++;
-    slots[at & (slot_count - 1)] = table->slots[old];
+/* Moves a table that owns its slots to more of them. Returns 1 if memory ran out. */
+static int grow(StringTable *table, int64_t slot_count) {
+  StringTable grown = {table->strings, table->seed, slot_count, calloc(slot_count, sizeof(StringSlot))};
+  if (!grown.slots) return 1;
+  for (int64_t n = 0; n < table->slot_count; n++) {
+    const StringSlot *old = (StringSlot *)table->slots + n;
+    if (!old->number) continue;
+    StringSlot *slot = first_slot_of(&grown, old->hash);
+    while (slot->number) slot = next_slot(&grown, slot);
+    *slot = *old;
   }
   free(table->slots);
-  table->slots = slots, table->slot_count = slot_count;
+  *table = grown;
   return 0;
 }
 
 /* Numbers the distinct strings in the order in which they first occur. `codes` gets each string's number, `firsts` the
- * index at which each number first occurs, and `distinct` how many there are. There must be under 2^31 strings. */
+ * index at which each number first occurs, and `distinct` how many there are. There must be under 2^29 strings. */
 int ebm_number_strings(const Spans *spans, uint64_t seed, int64_t *codes, int64_t *firsts, int64_t *distinct) {
-  StringTable table = {*spans, seed, 16 * GROUP, calloc(16 * GROUP, sizeof(uint64_t))};
-  uint32_t hashes[GROUP];
+  StringTable table = {*spans, seed, 0, NULL};
+  StringSlot wanted[GROUP];
   int64_t found = 0;
-  int failed = !table.slots;
-  for (int64_t first = 0; first < spans->count && !failed && !should_stop(32 * GROUP); first += GROUP) {
+  int failed = 0;
+  for (int64_t first = 0; first < spans->count && !should_stop(32 * GROUP); first += GROUP) {
+    if (2 * (found + GROUP) > table.slot_count && (failed = grow(&table, 6 * (found + GROUP)))) break;
     int64_t count = group_size(first, spans->count);
-    hash_group(&table, spans, NULL, first, count, hashes);
+    start_search(&table, spans, NULL, first, count, wanted);
     for (int64_t n = first; n < first + count; n++) {
-      uint64_t *slot = slot_of(&table, spans, n, hashes[n - first]);
-      if (*slot) {
-        codes[n] = codes[index_in(*slot)];
-        continue;
-      }
-      *slot = (uint64_t)hashes[n - first] << 32 | (n + 1);
-      firsts[found] = n, codes[n] = found++;
+      StringSlot *slot = find_slot(&table, spans, wanted + (n - first));
+      if (slot->number) codes[n] = codes[slot->number - 1];
+      else *slot = wanted[n - first], firsts[found] = n, codes[n] = found++;
     }
-    if (2 * (found + GROUP) > table.slot_count) failed = grow(&table);
   }
   free(table.slots);
   *distinct = found;

@@ -30,6 +30,7 @@ class ShortPath:
         self._plan, self.template = plan, template
         widths, fields = known_widths(template.vocabulary), plan.program.schema.discrete
         entries = sum(math.prod(n for n in f.shape if isinstance(n, int)) * widths.get(f.name, 1) for f in fields)
+        self._has_text = bool(plan.program.templates) or any(f.kind == "text" for f in plan.program.schema.fields)
         self._most_rows = _MOST_ENTRIES // max(entries, 1)
 
     def best(self, dataset: Dataset, params: Parameters) -> tuple[Layout, Outcome] | None:
@@ -74,5 +75,6 @@ class ShortPath:
         point = params.point(template.kernels)
         if (model := native_model(plan, template, loss, point)) is None:
             return None
-        batch = encode(plan.program, replaced(template, data=dataset, pool=TextPool(), shared={}))
+        pool = TextPool() if self._has_text else template.pool
+        batch = encode(plan.program, replaced(template, data=dataset, pool=pool, shared={}))
         return None if (data := model.data(batch)) is None else (model, batch, data, point)

@@ -24,7 +24,7 @@ from ebmdsl.runtime import blocking
 from tests.support.paths import ROOT
 
 # Strings of every length around those at which the hash changes its method, with awkward characters.
-NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]), max_size=6).map(
+NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "a" * 9, "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]), max_size=6).map(
     "".join
 )
 IN_C, IN_NUMPY = 0, math.inf  # as the fewest strings for C

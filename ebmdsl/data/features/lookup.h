@@ -25,28 +25,22 @@ typedef struct {
 } NameLookup;
 
 int ebm_look_up_names(const NameLookup *lookup) {
-  const StringTable *table = &lookup->vocabulary;
-  const Spans *known = &table->strings, names = {0, lookup->content, lookup->begins, lookup->ends};
-  const int64_t *name_of_use = lookup->name_of_use;
-  int64_t uses = lookup->use_starts[lookup->rows], kept = 0, row = 0, size = lookup->value_bytes;
-  uint32_t hashes[GROUP];
-  int32_t likely[GROUP]; /* the feature in each name's first slot, or -1 */
-  for (int64_t first = lookup->use_starts[0]; first < uses; first += GROUP) {
+  const StringTable table = lookup->vocabulary;
+  const Spans names = {0, lookup->content, lookup->begins, lookup->ends};
+  const int64_t *use_starts = lookup->use_starts, end = use_starts[lookup->rows], size = lookup->value_bytes;
+  int64_t kept = 0, row = 0;
+  StringSlot wanted[GROUP];
+  for (int64_t first = use_starts[0]; first < end; first += GROUP) {
     if (should_stop(32 * GROUP)) return 1;
-    int64_t count = group_size(first, uses);
-    hash_group(table, &names, name_of_use, first, count, hashes);
-    for (int64_t k = 0; k < count; k++) {
-      likely[k] = index_in(table->slots[hashes[k] & (table->slot_count - 1)]);
-      if (likely[k] >= 0) __builtin_prefetch(known->begins + likely[k]), __builtin_prefetch(known->ends + likely[k]);
-    }
-    for (int64_t k = 0; k < count; k++)
-      if (likely[k] >= 0) __builtin_prefetch(known->content + known->begins[likely[k]]);
+    int64_t count = group_size(first, end);
+    start_search(&table, &names, lookup->name_of_use, first, count, wanted);
     for (int64_t use = first; use < first + count; use++) {
-      while (lookup->use_starts[row] == use) lookup->starts[row++] = kept;
-      int32_t feature = index_in(*slot_of(table, &names, name_of_use[use], hashes[use - first]));
-      if (feature < 0) continue;
+      while (use_starts[row] == use) lookup->starts[row++] = kept;
+      uint32_t number = find_slot(&table, &names, wanted + (use - first))->number;
+      /* An unknown feature is written too, and then overwritten, since a branch here would be hard to predict. */
+      lookup->ids[kept] = (int64_t)number - 1;
       if (lookup->values) memcpy(lookup->kept_values + kept * size, lookup->values + use * size, size);
-      lookup->ids[kept++] = feature;
+      kept += number != 0;
     }
   }
   while (row <= lookup->rows) lookup->starts[row++] = kept;
