@@ -22,6 +22,7 @@ Build = Callable[[str], ctypes.CDLL]
 # In place of a dtype: C's `real`, which is the dtype that the library was built for.
 REAL = None
 
+_NDARRAY = np.ndarray
 _address_of = ctypes.addressof
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
@@ -139,7 +140,7 @@ class _Converter:
         values = list(given)
         for place, pointer, dtype, name in self._arrays:
             array = values[place]
-            if type(array) is np.ndarray and array.dtype == dtype:
+            if type(array) is _NDARRAY and array.dtype is dtype:
                 try:  # several times quicker than `array.ctypes`
                     values[place] = _address_of(_first_byte(array))
                     continue

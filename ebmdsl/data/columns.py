@@ -28,6 +28,7 @@ from ebmdsl.program.schema import Field, Label, Schema
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _INTEGER_LIMIT = 2**62  # on the magnitude of an `int` input
+_FIRST_NUMBERS = np.arange(1 << 12)
 # Makes the error for an element, from its index and what is wrong with it.
 _MakeError = Callable[[int, str], DataError]
 
@@ -117,13 +118,15 @@ class ColumnReader:
         names = Spans(content, bounds[:-1], bounds[1:])
         scales = None if values is None else narrowed(values, self.dtype)[0]
         if self.dataset.is_transient:  # each is looked up once, so finding the distinct ones saves nothing
-            return FeatureRows(starts, np.arange(len(names)), scales, names)
+            return FeatureRows(starts, _counting(len(bounds) - 1), scales, names)
         coded = names.coded(self.strings_for_c)
-        return FeatureRows(starts.copy(), coded.codes, scales, coded.values)
+        # Copies, since views would keep the whole of the buffer that C filled.
+        return FeatureRows(starts.copy(), coded.codes, None if scales is None else scales.copy(), coded.values)
 
     def _unlabelled(self, field: Field, shape: tuple[int, ...]) -> Any:
         """The column of a discrete output that no sample gives."""
-        if field.kind == "label" and self.schema.domain(field.values).values is None:
+        is_open = field.kind == "label" and self.schema.domain(field.values).values is None
+        if is_open and not self.dataset.is_transient:  # training, or joining with other data, expects `Coded`
             return Coded(np.zeros(shape, np.int64), [None])
         return np.full(shape, MISSING)
 
@@ -179,6 +182,11 @@ class ColumnReader:
                 limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
                 raise make_error(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
         return numbers.reshape(shape)
+
+
+def _counting(count: int) -> Array:
+    """`np.arange(count)`, sooner. The result must not be changed."""
+    return _FIRST_NUMBERS[:count] if count <= len(_FIRST_NUMBERS) else np.arange(count)
 
 
 def _is_number(value: Any) -> bool:

@@ -32,7 +32,7 @@ Record = TypeVar("Record")
 def replaced(record: Record, **changes: Any) -> Record:
     """`dataclasses.replace` at a fifth of its cost, for a class with no `__post_init__` and no cached properties."""
     copy = object.__new__(type(record))
-    vars(copy).update(vars(record), **changes)
+    object.__setattr__(copy, "__dict__", record.__dict__ | changes)
     return copy
 
 

@@ -101,8 +101,6 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
         assert isinstance(features, NamedFeatures)
         return features.encode(column, batch.strings_for_c, may_wait=batch.data.is_transient)
     if isinstance(column, Coded):
-        if column.values == [None]:  # data without labels, whose codes are all 0
-            return column.codes + MISSING
         labels = vocabulary.labels(field.values)
         index, unseen = LabelIndex(labels), len(labels) if field.role == "input" else UNKNOWN
         places = [MISSING if label is None else index.find(label) for label in column.values]

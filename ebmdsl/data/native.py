@@ -13,7 +13,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.build import build
-from ebmdsl.backends.c_calls import INT64, UINT64, Function, In, Library, Out, Packed, Struct
+from ebmdsl.backends.c_calls import INT64, UINT64, Function, In, Library, Out, Packed, Struct, handle
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array, aligned_empty
 from ebmdsl.backends.precision import FLOAT64
@@ -35,14 +35,13 @@ _NUMBER_STRINGS = Function(
 )
 _COPY_ROWS = Function(
     "ebm_copy_rows",
-    functions=In(np.uint64),
+    api=handle("const PythonApi"),
     rows=UINT64,
     count=INT64,
     uses=INT64,
     room=INT64,
     numbers=Out(np.int64),
     content=Out(np.uint8),
-    values=Out(np.float64),
 )
 _REQUEST = Struct("Request", function=UINT64, bytes=INT64)
 _NAME_LOOKUP = Struct(
@@ -140,12 +139,14 @@ def number_strings(strings: Strings) -> tuple[Array, Array]:
 
 
 @functools.cache
-def _python_api() -> Array:
+def _python_api() -> bytes:
     """The struct `PythonApi` of python_rows.h."""
     names = "PyList_GetItem PyTuple_GetItem PyObject_Size PyDict_Next PyUnicode_AsUTF8AndSize PyFloat_AsDouble"
     functions = [_address(ctypes.pythonapi[name]) for name in (*names.split(), "PyErr_Occurred", "PyErr_Clear")]
     type_offset = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the type is the last field of `PyObject`
-    return np.array([*functions, *map(id, (list, tuple, dict, str, float, int, bool)), type_offset], np.uint64)
+    return np.array(
+        [*functions, *map(id, (list, tuple, dict, str, float, int, bool)), type_offset], np.uint64
+    ).tobytes()
 
 
 def _address(function: Any) -> int:
@@ -158,15 +159,17 @@ def copy_rows(rows: list[Any], uses: int) -> tuple[Array, Array, Array, Array | 
     Returns where each row starts, the names' UTF-8 with some padding, their bounds in that, and their values unless all
     are 1.
     """
-    numbers, values, room = np.empty(len(rows) + uses + 3, np.int64), np.empty(uses), _USUAL_NAME_BYTES * uses
+    first_bound = len(rows) + 1
+    first_value = first_bound + uses + 2
+    numbers, room = np.empty(first_value + uses, np.int64), _USUAL_NAME_BYTES * uses
     while True:
         content = np.empty(room + PADDING_BYTES, np.uint8)
-        _library.call(_COPY_ROWS, _python_api(), id(rows), len(rows), uses, room, numbers, content, values)
-        needed, has_values = numbers[-2:].tolist()
-        if has_values < 0:
+        _library.call(_COPY_ROWS, _python_api(), id(rows), len(rows), uses, room, numbers, content)
+        if (has_values := numbers.item(first_value - 1)) < 0:
             return None
-        if needed <= room:
-            return numbers[: len(rows) + 1], content, numbers[len(rows) + 1 : -1], values if has_values else None
+        if (needed := numbers.item(first_value - 2)) <= room:
+            values = numbers[first_value:].view(np.float64) if has_values else None
+            return numbers[:first_bound], content, numbers[first_bound : first_value - 1], values
         room = needed
 
 

@@ -162,15 +162,18 @@ class Packer:
                 raise DataError(f"{self._where(number)}: a sample maps names to values; this is {_kind(sample)}")
         joined = {}
         for field in self._fields:
-            key = self.key(field.name)
-            values = [sample.get(key) for sample in samples]
-            gaps = [number for number, value in enumerate(values) if value is None]
+            key, values, gaps = self.key(field.name), [], []
+            for number, sample in enumerate(samples):
+                values.append(value := sample.get(key))
+                if value is None:
+                    gaps.append(number)
             if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
                 raise self._missing_field(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
             if not gaps or len(gaps) < len(samples):
                 joined[field.name] = self.join_samples(field, values)
         dataset = self.finish(len(samples), joined, lambda size: [sample.get(self.key(size)) for sample in samples])
-        dataset.unread = self._unread(samples[0] if samples else ())
+        if samples and not self._read_keys.issuperset(samples[0]):
+            dataset.unread = self._unread(samples[0])
         is_weighted = self.weights and any(self.weights in sample for sample in samples)
         return dataset.weighted([sample.get(self.weights) for sample in samples]) if is_weighted else dataset
 

@@ -20,8 +20,10 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
 
     The magnitude is inf if any number is inf or NaN. The array is C-contiguous, and may be `values` itself.
     """
-    is_exact = values.dtype == dtype or dtype == FLOAT64 or np.can_cast(values.dtype, dtype)
-    narrow = np.empty(len(values), dtype) if not is_exact and (len(values) < _FEW or _may_fit(values[:_PROBED])) else None
+    # Only a type that is narrower than `dtype`, or is `dtype` itself, holds nothing that it would round.
+    is_exact = values.itemsize < dtype.itemsize or values.dtype == dtype or dtype == FLOAT64
+    may_narrow = not is_exact and (len(values) < _FEW or _may_fit(values[:_PROBED]))
+    narrow = np.empty(len(values), dtype) if may_narrow else None
     largest = 0.0
     for start in range(0, len(values), _SLICE):
         part = values[start : start + _SLICE]

@@ -23,10 +23,9 @@ from ebmdsl.program.schema import Field, Schema
 from ebmdsl.runtime import blocking
 from tests.support.paths import ROOT
 
-# Strings of every length around those at which the hash changes its method, with awkward characters.
-NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "a" * 9, "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]), max_size=6).map(
-    "".join
-)
+# Strings of every length around that of a slot's prefix, with awkward characters.
+PIECES = ["a", "b", "aaaa", "a" * 9, "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]
+NAMES = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 IN_C, IN_NUMPY = 0, math.inf  # as the fewest strings for C
 SCHEMA = Schema(("T",), (), (Field("x", "input", "features", ("T",)),), ())
 EITHER = st.sampled_from([IN_C, IN_NUMPY])

@@ -74,23 +74,22 @@ static inline int copy_row(Copying *to, void *row) {
 
 /* Copies the list at the address `rows`, which has `count` rows with `uses` features in all.
  *
- * `numbers` gets where each row starts, [count + 1]; then the bounds of the names in `content`, [uses + 1]; and then
- * -1 if it declines, 1 if it filled `values` since some are not 1, or else 0. If the last bound is above `room`, the
- * size of `content`, the names did not fit. */
-int ebm_copy_rows(const uint64_t *functions, uint64_t rows, int64_t count, int64_t uses, int64_t room, int64_t *numbers,
-                  uint8_t *content, double *values) {
-  PythonApi api;
-  memcpy(&api, functions, sizeof api);
-  Copying to = {&api, 0, uses, 0, room, 0, numbers + count + 1, content, values};
+ * `numbers` gets, in turn: where each row starts, [count + 1]; the bounds of the names in `content`, [uses + 1]; a
+ * status; and the values as doubles, [uses]. The status is -1 if it declines, 0 if all values are 1 and so were not
+ * written, or else 1. If the last bound is above `room`, the size of `content`, the names did not fit. */
+int ebm_copy_rows(const PythonApi *api, uint64_t rows, int64_t count, int64_t uses, int64_t room, int64_t *numbers,
+                  uint8_t *content) {
+  int64_t *bounds = numbers + count + 1;
+  Copying to = {api, 0, uses, 0, room, 0, bounds, content, (double *)(bounds + uses + 2)};
   int gil = interpreter->acquire_gil(), is_plain = 1;
   numbers[0] = to.bounds[0] = 0;
   for (int64_t n = 0; n < count && is_plain; n++) {
-    void *row = api.list_item((void *)rows, n);
+    void *row = api->list_item((void *)rows, n);
     is_plain = row && copy_row(&to, row);
     numbers[n + 1] = to.uses;
     is_plain = is_plain && !should_stop(32 * (1 + numbers[n + 1] - numbers[n]));
   }
-  api.clear_error();
+  api->clear_error();
   interpreter->release_gil(gil);
   to.bounds[uses + 1] = is_plain && to.uses == uses ? to.has_values > 0 : -1;
   return 0;
