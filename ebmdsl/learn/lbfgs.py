@@ -35,6 +35,7 @@ _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 10, 16, 200
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
 # The most step lengths that a line search tries, and the number that `missed_gain` tries.
 _MAX_TRIALS, _NEWTON_TRIALS = 25, 4
+_MAX_FIRST_LENGTH = 16.0  # the longest first trial of a run
 # The usual initial inverse Hessian, s.y / y.y times the identity, is too small once the history covers the stiff
 # directions. So it is multiplied by up to this, until the minimum along each line lies near the step length 1.
 _MAX_SCALE_BOOST = 8.0
@@ -261,6 +262,11 @@ class Minimiser(Resumable):
         values = self._recent_values
         return len(values) > _CONVERGENCE_WINDOW and values[0] - self.value <= self._min_decrease
 
+    def _first_length(self) -> float:
+        """Polyak's step for an objective whose minimum is near 0, as it is with many sparse features; within limits."""
+        slope = float(np.linalg.norm(self._preconditioned_gradient.astype(np.float64)))
+        return min(max(self.value / slope, 1), _MAX_FIRST_LENGTH)
+
     def _step(self) -> bool:
         """One iteration. Returns False if no step lowers the value at this floating-point precision."""
         if self._awaits_refining and self._inverse_hessian.count == self._structure.steps_before_refining:
@@ -274,6 +280,8 @@ class Minimiser(Resumable):
         search = _line_search if l1 is None else functools.partial(_orthant_search, l1=l1)
         while True:
             direction = inverse_hessian.direction(self._preconditioned_gradient if l1 is None else uphill, l1 is None)
+            if not inverse_hessian and self._structure.features is not None and self._evaluations == 1:
+                direction *= self._first_length()
             along = preconditioner.step(direction)
             if found := search(self._value_and_smooth_gradient, self.point, self.value, uphill, along):
                 break

@@ -14,7 +14,9 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
 from ebmdsl.errors import NumericError
+from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.corpus import Corpus, Job, Result, Samples
 from ebmdsl.learn.penalty import Penalty
 from ebmdsl.learn.state import Resumable, State
@@ -120,9 +122,12 @@ def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Indices:
     return np.concatenate([arange(span.start, span.stop) for name, span in point.spans.items() if name not in frozen])
 
 
-def has_native_oracle(shard: Prepared, loss: Loss, point: ParameterValues) -> bool:
-    """Whether generated C can give this loss's gradient on any minibatch of the shard. Asking builds nothing."""
-    return point.kernels.name == "c" and shard.batch.is_fused and has_oracle(shard.blocks[0].plan, shard.batch, loss)
+def native_data_of(shard: Prepared | None, loss: Loss, point: ParameterValues) -> tuple[Plan, Batch] | None:
+    """The shard's plan and samples, if generated C can give this loss's gradient on them. Asking builds nothing."""
+    if shard is None or point.kernels.name != "c" or not shard.batch.is_fused:
+        return None
+    plan = shard.blocks[0].plan
+    return (plan, shard.batch) if has_oracle(plan, shard.batch, loss) else None
 
 
 class GradientOracle:
@@ -134,7 +139,7 @@ class GradientOracle:
         frozen: The parameters that get no gradient. The entries of the others are `free`.
         is_sparse: Whether a gradient lists only the entries at which it is not 0, or else all that are free.
         penalty: A regularizer of L1 and L2 terms. A dense gradient includes it; a sparse one leaves it to the caller.
-        shard: All the data, if the optimiser's steps are to run in C. They use `native`, which reads the same `point`.
+        native_data: The plan and all the samples, if the steps are to run in C. They use `native`, which reads `point`.
     """
 
     def __init__(
@@ -144,15 +149,13 @@ class GradientOracle:
         frozen: Sequence[str],
         is_sparse: bool,
         penalty: Penalty | None = None,
-        shard: Prepared | None = None,
+        native_data: tuple[Plan, Batch] | None = None,
     ) -> None:
         self.objective, self.point, self.free = objective, MutableParameterValues(start), free_indices(start, frozen)
         self.is_sparse, self.penalty = is_sparse, penalty
         self._sparse = _SparseGradientJob(objective, self.point, frozen) if is_sparse else None
         self._decay = None if is_sparse or penalty is None or penalty.l2 is None else 2 * penalty.l2
-        self.native = None
-        if shard is not None:
-            self.native = open_oracle(shard.blocks[0].plan, shard.batch, objective.loss, start, self.point.flat)
+        self.native = open_oracle(*native_data, objective.loss, start, self.point.flat) if native_data else None
 
     def gradient(self, minibatch: Samples, scale: float) -> tuple[float, Indices, Array]:
         """Returns `scale` times the minibatch's weighted loss, and its gradient as indices and values.

@@ -19,18 +19,19 @@ import numpy as np
 
 from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
 from ebmdsl.errors import NumericError, UsageError
+from ebmdsl.inference.plan import Plan
 from ebmdsl.learn import fisher, frank_wolfe, lbfgs, stochastic
 from ebmdsl.learn.conditioning import ParameterStructure, Preconditioner
 from ebmdsl.learn.corpus import Corpus, Samples, mean_objective
 from ebmdsl.learn.geometry import Geometry
-from ebmdsl.learn.minibatches import GradientOracle, Minibatches, free_indices, has_native_oracle
+from ebmdsl.learn.minibatches import GradientOracle, Minibatches, free_indices, native_data_of
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.program.program import Program
 from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import ParameterValues
-from ebmdsl.runtime.prepared import Prepared
 
 # By default a stochastic run has at least this many epochs and this many steps, up to a limit on the epochs.
 _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
@@ -124,20 +125,18 @@ class Optimiser:
     def _default_block_size(self) -> int:
         """The batch size of bcfw: in C, 1 if the planes then fit in memory."""
         count, blocks = self._data.count, _MAX_PYTHON_BLOCKS
-        if count > blocks and self._native_shard:
+        if count > blocks and self._native_data:
             blocks = max(blocks, frank_wolfe.affordable_blocks(count, self._plane_entries, len(self.start.vector())))
         return math.ceil(count / blocks)
 
     @property
-    def _native_shard(self) -> Prepared | None:
-        """All the data, if the run is to take its steps in C; otherwise None.
+    def _native_data(self) -> tuple[Plan, Batch] | None:
+        """The plan and all the samples, if the run is to take its steps in C; otherwise None.
 
         Nets stay in Python, where their products go to BLAS a whole minibatch at a time.
         """
-        shard, loss = self._data.shard, self._objective.loss
-        if shard is None or self._net_weights or loss.is_random:
-            return None
-        return shard if has_native_oracle(shard, loss, self.start) else None
+        loss = self._objective.loss
+        return None if self._net_weights or loss.is_random else native_data_of(self._data.shard, loss, self.start)
 
     @property
     def _batch_size(self) -> int:
@@ -243,12 +242,12 @@ class Optimiser:
         is_regularized = self._objective.regularizer is not None and self.name != "perceptron"
         # A regularizer that ties entries together needs its generated code, and all entries, at every step.
         is_separable = not is_regularized or self._penalty.l2 is not None
-        is_sparse, shard = self._has_features and is_separable, self._native_shard if is_separable else None
+        is_sparse, native = self._has_features and is_separable, self._native_data if is_separable else None
         # Over the many weights of a net, too, plain decay is quicker than generated code.
-        if is_regularized and not (is_separable and (is_sparse or shard or self._net_weights)):
+        if is_regularized and not (is_separable and (is_sparse or native or self._net_weights)):
             return GradientOracle(self._objective, self.start, self._settings.frozen, is_sparse)
         penalty = self._penalty if is_regularized else None
-        return GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse, penalty, shard)
+        return GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse, penalty, native)
 
     def _stochastic(self, state: State | None) -> _Epochs:
         settings, count, is_perceptron = self._settings, self.planned_epochs or 0, self.name == "perceptron"
@@ -333,8 +332,9 @@ class Optimiser:
         require(size is None or size > 0)
         self._choices = {"block_size": self._settings.batch_size or size or self._default_block_size}
         blocks = self._minibatches(self._choices["block_size"])
-        shard = self._native_shard
-        oracle = GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse, shard=shard)
+        oracle = GradientOracle(
+            self._unregularized, self.start, self._settings.frozen, is_sparse, None, self._native_data
+        )
 
         def losses(vector: Array) -> Array:
             return self._scale * self._data.weighted_losses(self._objective, self.start.at(vector))

@@ -99,6 +99,41 @@ def test_frank_wolfe_stops_on_a_gap_that_bounds_its_error(source, data, options)
     assert found - history[-1]["gap"] <= near < 1.02 * found
 
 
+RING = """
+input x[4] : real[2]
+output y[4] : 2
+param W[2, 2]
+param tie
+factor own for i in 4: dot(W[y[i]], x[i])
+factor link for i in 4: tie * (y[i] != y[(i + 1) % 4])
+regularizer 0.01 * (sqnorm(W) + tie ** 2)
+"""
+RINGS = {"x": blobs(40)["x"].reshape(10, 4, 2), "y": blobs(40)["y"].reshape(10, 4) % 2}
+
+
+@pytest.mark.parametrize(
+    ("source", "data"), [(LINEAR, blobs(40)), (TAGGER, sentences(20)), (RING, RINGS)], ids=["flat", "chain", "graph"]
+)
+def test_the_default_for_a_linear_hinge_ends_at_its_optimum(source, data, backend):
+    last = trained(source, data, backend, loss="structured_hinge()")[1][-1]
+    assert last["optimizer"] == "bcfw" and last["gap"] <= 1e-3 * last["objective"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "optimizer"),
+    [
+        ("(hinge() + 2 * structured_hinge()) / 3", "bcfw"),
+        ("-min(offending - right - 1, 0)", "bcfw"),
+        ("hinge() - 1", "adam"),
+        ("max(right - offending, -1)", "adam"),
+        ("structured_hinge(cost = bonus)", "adam"),
+    ],
+)
+def test_a_hinge_that_can_be_negative_is_left_to_adam(loss, optimizer):
+    source = CLASSIFIER + "cost bonus: (y != truth.y) - 0.5"
+    assert trained(source, blobs(20), loss=loss, callback=lambda record: True)[1][-1]["optimizer"] == optimizer
+
+
 def test_adam_takes_over_from_a_default_dual_that_gets_nowhere():
     data = blobs(30) | {"y": np.arange(30) % 2}
     _, history = trained(

@@ -14,7 +14,8 @@ import ebmdsl
 from ebmdsl import files
 from ebmdsl.learn import checkpoint, optimisers, stochastic
 from tests.support.commands import run_ebmdsl
-from tests.support.training import TAGGER, assert_resumes, assert_same, sentences
+from tests.support.paths import ROOT
+from tests.support.training import CLASSIFIER, TAGGER, assert_resumes, assert_same, blobs, sentences
 
 SVM = """
 domain Sign = {-1, +1}
@@ -78,6 +79,17 @@ def test_a_run_on_a_device_resumes(optimizer, path, every_epoch, cuda):
     options = {"loss": "nll()", "optimizer": optimizer, "epochs": 3}
     options |= {"learning_rate": 0.1, "batch_size": 30} if optimizer == "adam" else {}
     assert_resumes(SVM, POINTS, options, path, 2, "cuda")
+
+
+@pytest.mark.parametrize(("optimizer", "options"), [("bcfw", {"optimizer": "bcfw"}), ("adam", {})])
+def test_an_older_checkpoint_of_a_hinge_goes_on_with_its_optimiser(optimizer, options, path):
+    """One has dense planes, and the other is from when adam was the default."""
+    path.write_bytes((ROOT / f"tests/stored/hinge.{optimizer}.checkpoint.safetensors").read_bytes())
+    fit = {"data": blobs(12), "loss": "structured_hinge()"}
+    history = ebmdsl.compile(source=CLASSIFIER).fit(**fit, **options, checkpoint=path, resume=True)
+    optimum = ebmdsl.compile(source=CLASSIFIER).fit(**fit)[-1]["objective"]
+    assert {record["optimizer"] for record in history} == {optimizer}
+    assert history[-1]["objective"] == pytest.approx(optimum, abs=2e-3 * optimum if options else 2e-3)
 
 
 def paused(path, epoch=2):

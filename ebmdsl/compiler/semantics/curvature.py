@@ -68,3 +68,33 @@ def is_hinge_like(loss: Formula) -> bool:
         return False
 
     return holds(loss.body, 1) and any(query.over != "truth" for query in loss.queries)
+
+
+def is_never_negative(loss: Formula) -> bool:
+    """Whether a loss that `is_hinge_like` is plainly at least 0, if every label is given and costs nothing."""
+
+    def bounds(expr: Expr, factor: float) -> set[tuple[float, float]]:
+        """Pairs (a, c) for which `factor * expr` is at least a times the labels' energy, plus c."""
+        op, args = expr.op, expr.args
+        if op == Op.CONST:
+            return {(0, factor * expr.data)}
+        if op == Op.TO_REAL:
+            return bounds(args[0], factor)
+        if op == Op.QUERY:  # a minimum over all is at most the value at the labels
+            is_bounded = expr.data.over == "truth" or (expr.data.over == "all" and factor < 0)
+            return {(factor * dict(expr.data.summands).get(ENERGY, 0), 0)} if is_bounded else set()
+        if op == Op.NEGATIVE:
+            return bounds(args[0], -factor)
+        if op in (Op.ADD, Op.SUBTRACT):
+            second = bounds(args[1], factor if op == Op.ADD else -factor)
+            return {(a + b, c + d) for a, c in bounds(args[0], factor) for b, d in second}
+        if op == (Op.MAXIMUM if factor > 0 else Op.MINIMUM):
+            return {bound for arg in args for bound in bounds(arg, factor)}
+        for scale, other in {Op.MULTIPLY: (args, args[::-1]), Op.DIVIDE: (args[::-1],)}.get(op, ()):
+            if scale.op == Op.CONST and scale.data:
+                return bounds(other, factor * scale.data if op == Op.MULTIPLY else factor / scale.data)
+            if (scale.args[0] if scale.op == Op.TO_REAL else scale).op == Op.SIZE:
+                return {(0, 0) for a, c in bounds(other, factor) if a == 0 <= c}
+        return set()
+
+    return any(a == 0 <= c for a, c in bounds(loss.body, 1))

@@ -19,6 +19,7 @@ from ebmdsl.backends.interface import Array, aligned_empty
 from ebmdsl.learn.minibatches import GradientOracle, Minibatches
 from ebmdsl.learn.planes import Planes, StoredPlanes
 from ebmdsl.learn.scaling.coordinates import Coordinates
+from ebmdsl.runtime.sparse_updates import Indices
 
 # minibatch.h
 _RUN = Struct("Run", start=INT64, length=INT64)
@@ -127,16 +128,22 @@ _LOAD_PLANES = Function("ebm_load_planes", dual=_PLANES, stored=_STORED_PLANES)
 _FREE_PLANES = Function("ebm_free_planes", dual=_PLANES)
 
 # fisher.h
-_SAMPLE_GRADIENTS = Function(
-    "ebm_sample_gradients",
+_SQUARED_GRADIENTS = Function(
+    "ebm_squared_gradients",
     model=_MODEL,
     minibatches=_MINIBATCHES,
     count=INT64,
     squares=Out(REAL),
+    nonzeros=Out(np.int64),
+)
+_CHOSEN_GRADIENTS = Function(
+    "ebm_chosen_gradients",
+    model=_MODEL,
+    minibatches=_MINIBATCHES,
+    count=INT64,
     width=INT64,
     chosen=In(np.int64),
     rows=Out(REAL),
-    nonzeros=Out(np.int64),
 )
 
 
@@ -160,7 +167,9 @@ def _packed_minibatches(library: Library, minibatches: Minibatches, scale: float
     return library.pack(_MINIBATCHES, starts=starts, samples=minibatches.samples, weights=weights, losses=losses)
 
 
-def _packed_coordinates(library: Library, coordinates: Coordinates, dtype: np.dtype[Any], factors: Array) -> Packed:
+def _packed_coordinates(
+    library: Library, coordinates: Coordinates, dtype: np.dtype[Any], factors: Array | None
+) -> Packed:
     """The map u -> M (factors * u), with each row and column of a `Shear` as a shear of its own."""
     none = np.zeros(0, np.int64)
     sources, coefficients, targets = [none], [np.zeros(0)], [none]
@@ -174,16 +183,16 @@ def _packed_coordinates(library: Library, coordinates: Coordinates, dtype: np.dt
         targets.append(shear.targets.reshape(-1))
         target_counts.append(np.full(rows * width, copies))
     all_sources, shears = np.concatenate(sources), sum(map(len, source_counts))
-    is_identity = coordinates.units is None and (factors == 1).all()
+    units, all_coefficients = coordinates.units, np.concatenate(coefficients)
+    if factors is not None:
+        units, all_coefficients = factors if units is None else factors * units, all_coefficients * factors[all_sources]
     return library.pack(
         _COORDINATES,
-        units=None
-        if is_identity
-        else (factors * (1 if coordinates.units is None else coordinates.units)).astype(dtype),
+        units=None if units is None else units.astype(dtype, copy=False),
         shears=shears,
         source_starts=ops.starts(np.concatenate(source_counts)),
         sources=all_sources,
-        coefficients=np.concatenate(coefficients) * factors[all_sources],
+        coefficients=all_coefficients,
         target_starts=ops.starts(np.concatenate(target_counts)),
         targets=np.concatenate(targets),
         moves=np.empty(shears),
@@ -191,13 +200,15 @@ def _packed_coordinates(library: Library, coordinates: Coordinates, dtype: np.dt
 
 
 def _packed_model(
-    library: Library, oracle: GradientOracle, coordinates: Coordinates, factors: Array, is_sparse: bool
+    library: Library, oracle: GradientOracle, coordinates: Coordinates, factors: Array | None, wanted: Indices | None
 ) -> Packed:
-    """A sparse step always lists the entries of the shears, and a dense one all that are free."""
+    """Every gradient lists the entries of the shears, and any that are `wanted`."""
     flat = oracle.point.flat
     is_free, length = np.zeros(len(flat), bool), len(flat)
     is_free[oracle.free] = True
-    is_always_listed = coordinates.is_sheared(length) if is_sparse else is_free
+    is_always_listed = coordinates.is_sheared(length)
+    if wanted is not None:
+        is_always_listed[wanted] = True
     always_listed, listed = np.flatnonzero(is_always_listed), np.empty(length + 1, np.int64)
     listed[: len(always_listed)] = always_listed
     is_skipped = is_always_listed | ~is_free
@@ -217,22 +228,28 @@ def _packed_model(
     )
 
 
-def sample_gradients(
-    oracle: GradientOracle, coordinates: Coordinates, samples: Array, weights: Array, chosen: Array
-) -> tuple[int, Array, Array]:
-    """Takes each sample's gradient in these coordinates, times its weight, from a native oracle.
+class SampleGradients:
+    """The gradients of all of a batch's samples in some coordinates, each times its weight, from a native oracle."""
 
-    Returns their number of entries other than 0, the sum of their squares, and their values [samples, chosen].
-    """
-    flat, count = oracle.point.flat, len(samples)
-    library = _library("fisher", flat.dtype)
-    model = _packed_model(library, oracle, coordinates, np.ones_like(flat), is_sparse=True)
-    singles = library.pack(
-        _MINIBATCHES, starts=np.arange(count + 1), samples=samples, weights=weights, losses=np.empty(1)
-    )
-    nonzeros, squares, rows = np.zeros(1, np.int64), np.zeros_like(flat), np.empty((count, len(chosen)), flat.dtype)
-    library.call(_SAMPLE_GRADIENTS, model, singles, count, squares, len(chosen), chosen, rows, nonzeros)
-    return int(nonzeros[0]), squares, rows
+    def __init__(self, oracle: GradientOracle, coordinates: Coordinates, weights: Array) -> None:
+        self._oracle, self._count, self._library = oracle, len(weights), _library("fisher", oracle.point.dtype)
+        self._model = functools.partial(_packed_model, self._library, oracle, coordinates, None)
+        starts = np.arange(len(weights) + 1)
+        self._singles = self._library.pack(
+            _MINIBATCHES, starts=starts, samples=starts[:-1], weights=weights, losses=np.empty(1)
+        )
+
+    def squares(self) -> tuple[Array, int]:
+        """The sum of their squares, and their number of entries other than 0."""
+        squares, nonzeros = np.zeros_like(self._oracle.point.flat), np.zeros(1, np.int64)
+        self._library.call(_SQUARED_GRADIENTS, self._model(None), self._singles, self._count, squares, nonzeros)
+        return squares, int(nonzeros[0])
+
+    def at(self, chosen: Array) -> Array:
+        """Their values at these entries, as an array [samples, chosen]."""
+        rows = np.empty((self._count, len(chosen)), self._oracle.point.dtype)
+        self._library.call(_CHOSEN_GRADIENTS, self._model(chosen), self._singles, *rows.shape, chosen, rows)
+        return rows
 
 
 class NativeDescent:
@@ -243,7 +260,7 @@ class NativeDescent:
         self._oracle, self._library = oracle, _library("descent", flat.dtype)
         # Plain steps with no regularizer leave an entry without gradient as it is, so a sparse step does the same.
         is_sparse = oracle.is_sparse or (rule == "plain" and penalty is None)
-        self._model = _packed_model(self._library, oracle, coordinates, np.ones_like(flat), is_sparse)
+        self._model = _packed_model(self._library, oracle, coordinates, None, None if is_sparse else oracle.free)
         self._settings = {
             "rule": _RULES.index(rule),
             "is_sparse": is_sparse,
@@ -296,7 +313,7 @@ class NativePlanes(Planes):
         It keeps the oracle's parameters at `coordinates.apply(factors * point)`, where they must be at the start. It
         stops before a block that the oracle declines, and returns how many it has done.
         """
-        model = _packed_model(self._library, oracle, coordinates, factors, is_sparse=True)
+        model = _packed_model(self._library, oracle, coordinates, factors, None)
         packed = _packed_minibatches(self._library, minibatches, scale)
 
         def search(blocks: Array, slack: float) -> int:
