@@ -5,7 +5,6 @@ from the data. A `features` statement lists *templates*, such as `(pos[t-1], pos
 template gives a string for each row.
 """
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -112,9 +111,7 @@ def _extract(templates: Templates, batch: Batch) -> Any:
     """The `FeatureRows` of a `features` statement on the batch. A vocabulary that is not learned gains them."""
     with np.errstate(all="ignore"):
         # Generated code gives an array of strings' numbers for each part of each template.
-        arrays = templates.stage(batch)[0]
-    starts = itertools.accumulate((part_count for _, part_count in templates.entries), initial=0)
-    parts = [arrays[start:stop] for start, stop in itertools.pairwise(starts)]
+        parts = templates.stage(batch)[0]
     known = batch.vocabulary.features
     if not batch.vocabulary.is_learned:
         found, rows = TemplateFeatures.learn(templates.entries, batch.pool.strings, parts)

@@ -69,6 +69,31 @@ class _Arrays(Mapping[str, Any]):
         return len(self._given)
 
 
+class _RaggedAxis:
+    """The samples' lengths along the first axis of some fields, as an array such as `lengths` gives them."""
+
+    def __init__(self, given: Array, where: str) -> None:
+        """Raises a DataError, which starts with `where`, unless the array lists whole numbers, 0 or more."""
+        # As Python's integers, whose sum cannot wrap around.
+        listed = given.tolist() if given.ndim == 1 and (given.dtype.kind in "iu" or not given.size) else None
+        if listed is None or (shortest := min(listed or [0])) < 0:
+            raise DataError(f"{where} must list a whole number, 0 or more, for each sample")
+        self.count, self.total, self.longest = len(listed), sum(listed), max(listed or [0])
+        self.lengths: Lengths = self.longest if shortest == self.longest else given.astype(np.int64, copy=False)
+        self._given = given
+        self._kept_rows: dict[int, Array] = {}  # by the padded length
+
+    def without_padding(self, padded: Array) -> Array:
+        """The samples' rows end to end, from [samples, padded length, ...]."""
+        count, length = padded.shape[:2]
+        rows = padded.reshape(count * length, *padded.shape[2:])
+        if self.total == len(rows):
+            return rows
+        if length not in self._kept_rows:
+            self._kept_rows[length] = (np.arange(length) < self._given[:, None]).ravel().nonzero()[0]
+        return rows.take(sent_to(rows, self._kept_rows[length]), axis=0)
+
+
 @dataclass(frozen=True)
 class Packer:
     """Makes a `Dataset` for a model's schema. Every method raises a DataError, naming the sample, for bad data."""
@@ -185,10 +210,11 @@ class Packer:
         """
         are_plain = type(given) is dict and set(map(type, given.values())) == {np.ndarray}
         arrays = given if are_plain else _Arrays(given, self._real_keys)
+        known_lengths: dict[str, _RaggedAxis] = {}
         joined = {}
         for field in self._fields:
             if self.key(field.name) in arrays:
-                joined[field.name] = self._join_array(field, arrays)
+                joined[field.name] = self._join_array(field, arrays, known_lengths)
             elif field.role == "input" or field.name in self.bind:
                 raise self._missing_field(self.origin.prefix, field, arrays)
         sizes = {s: np.ravel(arrays[self.key(s)]).tolist() for s in self.schema.sizes if self.key(s) in arrays}
@@ -318,8 +344,11 @@ class Packer:
                     )
         return joined
 
-    def _join_array(self, field: Field, arrays: Mapping[str, Any]) -> Joined:
-        """Joins a field's values from a dict of arrays; see `from_arrays` for their forms."""
+    def _join_array(self, field: Field, arrays: Mapping[str, Any], known_lengths: dict[str, _RaggedAxis]) -> Joined:
+        """Joins a field's values from a dict of arrays; see `from_arrays` for their forms.
+
+        `known_lengths` caches the arrays of lengths by name, since fields share them.
+        """
         key, rank, where = self.key(field.name), len(field.shape), self.origin.prefix
         value = arrays[key]
         keys = [f"{key}_lengths"] if field.is_sequence else [f"{key}_lengths", "lengths"]
@@ -343,23 +372,17 @@ class Packer:
             if rank and isinstance(field.shape[0], str):
                 wanted += f", or [{', '.join(map(str, ['rows', *field.shape[1:]]))}] and a '{keys[-1]}' array"
             raise DataError(f"{where}'{key}' has shape {list(array.shape)}, but {field} needs {wanted}")
-        lengths = np.asarray(arrays[lengths_key])
-        # As Python's integers, whose sum cannot wrap around.
-        listed = lengths.tolist() if lengths.ndim == 1 and (lengths.dtype.kind in "iu" or not lengths.size) else None
-        if listed is None or (shortest := min(listed, default=0)) < 0:
-            raise DataError(f"{where}'{lengths_key}' must list a whole number, 0 or more, for each sample")
-        longest = max(listed, default=0)
+        if (ragged := known_lengths.get(lengths_key)) is None:
+            ragged = known_lengths[lengths_key] = _RaggedAxis(
+                np.asarray(arrays[lengths_key]), f"{where}'{lengths_key}'"
+            )
         if array.ndim == rank + 1:
-            if len(lengths) != len(array) or longest > array.shape[1]:
+            if ragged.count != len(array) or ragged.longest > array.shape[1]:
                 raise DataError(f"{where}'{lengths_key}' does not fit '{key}', of shape {list(array.shape)}")
-            rows = array.reshape(len(array) * array.shape[1], *array.shape[2:])
-            if shortest < array.shape[1]:
-                rows = rows.take(sent_to(rows, np.flatnonzero(np.arange(array.shape[1]) < lengths[:, None])), axis=0)
-            array = rows
-        if sum(listed) != len(array):
-            raise DataError(f"{where}'{lengths_key}' adds up to {sum(listed)}, but '{key}' has {len(array)} rows")
-        shape = (longest if shortest == longest else lengths.astype(np.int64, copy=False), *array.shape[1:])
-        return self._blanked(field, Joined(array.reshape(-1), len(listed), shape))
+            array = ragged.without_padding(array)
+        if ragged.total != len(array):
+            raise DataError(f"{where}'{lengths_key}' adds up to {ragged.total}, but '{key}' has {len(array)} rows")
+        return self._blanked(field, Joined(array.reshape(-1), ragged.count, (ragged.lengths, *array.shape[1:])))
 
     def _check_fixed_axes(self, count: int, parts: Mapping[str, Joined]) -> None:
         for field in self._fields:
@@ -383,7 +406,7 @@ class Packer:
                     f"but {_of_sample(seen, sample)} in {field}"
                 )
             lengths = _merged(lengths, seen)
-        if (lengths if isinstance(lengths, int) else lengths.min(initial=0)) >= 0:
+        if _shortest(lengths) >= 0:
             return lengths
         lengths = _for_each(lengths, count)
         unknown = np.flatnonzero(lengths == _ABSENT).tolist()
@@ -423,14 +446,18 @@ def _of_sample(lengths: Lengths, sample: int) -> int:
 
 
 def _longest(lengths: Lengths) -> int:
-    return lengths if isinstance(lengths, int) else int(lengths.max(initial=0))
+    return lengths if isinstance(lengths, int) else int(lengths[lengths.argmax()]) if len(lengths) else 0
+
+
+def _shortest(lengths: Lengths) -> int:
+    return lengths if isinstance(lengths, int) else int(lengths[lengths.argmin()]) if len(lengths) else 0
 
 
 def _first_conflict(first: Lengths, second: Lengths, count: int) -> int | None:
     """The first sample in which both lengths are known, and differ; or None."""
     if isinstance(first, int) and isinstance(second, int):
         return 0 if count and first != second and first >= 0 and second >= 0 else None
-    if first is second or any(isinstance(lengths, int) and lengths < 0 for lengths in (first, second)):
+    if first is second or (isinstance(first, int) and first < 0) or (isinstance(second, int) and second < 0):
         return None
     differs = np.asarray((first >= 0) & (second >= 0) & (first != second))
     return int(differs.argmax()) if differs.any() else None

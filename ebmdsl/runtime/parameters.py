@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, is_on_device, module_of, to_host
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.backends.precision import FLOAT64, column_needs_float64, without_loss
@@ -282,6 +283,8 @@ class ParameterValues:
     def product(self, name: str, axis: int, features: FeatureRows) -> Array:
         """For each row of features, the sum of the parameter's slices along `axis` that they pick."""
         matrix = self.patterns[name].matrix(axis)
+        if not self.values[name].size:  # as when training looks for a sparse parameter's first entries
+            return ops.zeros(self.values[name], (len(features.starts) - 1, *matrix.row_shape))
         product = matrix.product(name, features, self.dtype, self.kernels)
         sums = self.kernels.sparse_product(product, self.wide_rows(name, axis), self.values[name])
         return sums.reshape(len(sums), *matrix.row_shape)

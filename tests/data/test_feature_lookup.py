@@ -74,7 +74,7 @@ def test_template_features_are_the_combinations_that_training_met(seed, part_cou
             [f"t{n}=" + "|".join(strings[part[row]] for part in template) for n, template in enumerate(parts)]
             for row in range(count)
         ]
-        return strings, parts, names
+        return strings, [part for template in parts for part in template], names
 
     *training, met = data(list("abc"), random.choice([0, 40]))
     features, learned = TemplateFeatures.learn(signatures, *training)

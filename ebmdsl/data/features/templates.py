@@ -12,8 +12,8 @@ single part. A level is a sorted array of *keys*, `prefix << 32 | atom`. The ato
 *prefix* stands for the parts before it: it is their key's index in the previous level. In the first level it is the
 first part's atom, or 0 if there is only one part. The index of a key in the last level numbers the template's feature.
 
-The data comes as `strings`, a list that starts with `MARKS`, and `parts[template][part]`, which has an index into
-that for each row.
+The data comes as `strings`, a list that starts with `MARKS`, and `parts`. That has an array for each part of each
+template in turn, with an index into `strings` for each row. Templates that share a part share its array.
 """
 
 import functools
@@ -36,7 +36,6 @@ _ATOM_BITS = 32
 _ROWS_IN_CACHE = 4096  # so many rows of features are filled at a time, a column after another
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
-Parts = Sequence[Sequence[Array]]
 
 
 def _keys(prefixes: Array, atoms: Array) -> Array:
@@ -111,7 +110,9 @@ class TemplateFeatures:
     tries: Sequence[Sequence[Array]]  # [template][level]
 
     @staticmethod
-    def learn(signatures: Signatures, strings: Sequence[str], parts: Parts) -> tuple["TemplateFeatures", FeatureRows]:
+    def learn(
+        signatures: Signatures, strings: Sequence[str], parts: Sequence[Array]
+    ) -> tuple["TemplateFeatures", FeatureRows]:
         """The features that occur in some data, and each row's features in their numbering."""
         is_used = np.arange(len(strings)) < len(MARKS)
         for part in _distinct_parts(parts)[0]:
@@ -120,25 +121,27 @@ class TemplateFeatures:
         order = sorted(np.flatnonzero(is_used)[len(MARKS) :].tolist(), key=strings.__getitem__)
         atom_of_string = np.arange(len(strings))
         atom_of_string[order] = np.arange(len(order)) + len(MARKS)
-        in_data = list(map(_DataTries(atom_of_string).trie, parts))
+        in_data = list(map(_DataTries(atom_of_string).trie, _by_template(signatures, parts)))
         tries = [[_keys(level.prefixes, level.atoms) for level in trie] for trie in in_data]
         features = TemplateFeatures(signatures, [strings[n] for n in order], tries)
         return features, features._rows([(np.arange(len(last.atoms)), last.key_of_row) for *_, last in in_data])
 
-    def encode(self, strings: Sequence[str], parts: Parts, strings_for_c: float, may_wait: bool = False) -> FeatureRows:
+    def encode(
+        self, strings: Sequence[str], parts: Sequence[Array], strings_for_c: float, may_wait: bool = False
+    ) -> FeatureRows:
         """Each row's features, without the unknown ones.
 
         C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
         not until they are needed.
         """
         atom_of_string = self._atoms_of(strings)
-        if native.is_used(len(parts[0][0]) * len(parts) + len(self), strings_for_c):
+        if native.is_used(len(parts[0]) * len(self.tries) + len(self), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
             atoms = atom_of_string.astype(np.int32).take(np.array(distinct_parts))
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
             return looked_up(atoms.shape[1], look_up, may_wait)
         data_tries, found = _DataTries(atom_of_string), []
-        for template, trie in zip(parts, self.tries, strict=True):
+        for template, trie in zip(_by_template(self.signatures, parts), self.tries, strict=True):
             in_data, indices = data_tries.trie(template), None
             for data_level, level in zip(in_data, trie, strict=True):
                 prefixes = data_level.prefixes if indices is None else indices.take(data_level.prefixes)
@@ -240,9 +243,18 @@ class TemplateFeatures:
         return FeatureRows(ops.starts(np.count_nonzero(is_known, 1)), ids[is_known], None)
 
 
-def _distinct_parts(parts: Parts) -> tuple[list[Array], list[int]]:
-    """The arrays among all templates' parts, each once; and for each part in turn, the index of its array."""
-    flat = list(itertools.chain.from_iterable(parts))
-    by_identity = dict(zip(map(id, flat), flat, strict=True))
-    index_of = dict(zip(by_identity, itertools.count()))
-    return list(by_identity.values()), list(map(index_of.__getitem__, map(id, flat)))
+def _by_template(signatures: Signatures, parts: Sequence[Array]) -> list[Sequence[Array]]:
+    starts = itertools.accumulate((part_count for _, part_count in signatures), initial=0)
+    return [parts[start:stop] for start, stop in itertools.pairwise(starts)]
+
+
+def _distinct_parts(parts: Sequence[Array]) -> tuple[list[Array], list[int]]:
+    """The arrays among the parts, each once; and for each part, the index of its array."""
+    arrays: list[Array] = []
+    part_of = []
+    index_of: dict[int, int] = {}
+    for part in parts:
+        part_of.append(index := index_of.setdefault(id(part), len(arrays)))
+        if index == len(arrays):
+            arrays.append(part)
+    return arrays, part_of

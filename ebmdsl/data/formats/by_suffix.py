@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl import files
+from ebmdsl.backends.threads import recycle_freed_memory
 from ebmdsl.data.formats.chunk import FileChunk, Start
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.packing import Packer
@@ -57,6 +58,7 @@ def read_chunks(path: files.PathLike, packer: Packer, reading: Reading, size: in
     With no size there is one chunk, and an .npz file is always one.
     """
     files.as_path(path)
+    recycle_freed_memory()
     format = format_of(path, reading, packer.schema)
     reading.require_fit(path, format)
     packer = dataclasses.replace(packer, missing=reading.missing)
