@@ -24,7 +24,7 @@ def without_proven_checks(expr: Expr, known: Sequence[Expr] = ()) -> Expr:
         if part.op == Op.IF:
             inner[1:] = (*facts, part.args[0]), (*facts, ex.apply(Op.LOGICAL_NOT, part.args[0]))
         args = tuple(map(visit, part.args, inner))
-        if part.op == Op.WITHIN and _is_in_range(*args, facts):
+        if part.op == Op.WITHIN and _is_in_range(args[0], args[1], facts):
             return args[0]
         return part if args == part.args else ex.node(part.op, part.kind, *args, data=part.data)
 
