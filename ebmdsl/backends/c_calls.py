@@ -22,6 +22,7 @@ Build = Callable[[str], ctypes.CDLL]
 # In place of a dtype: C's `real`, which is the dtype that the library was built for.
 REAL = None
 
+_NDARRAY = np.ndarray
 _address_of = ctypes.addressof
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
@@ -77,8 +78,6 @@ class In:
 
     def address(self, array: Any, dtype: np.dtype[Any], name: str) -> int:
         """Raises TypeError, which names the argument or field, for anything that C would misread."""
-        if array is None and self.optional:
-            return 0
         if not isinstance(array, np.ndarray) or array.dtype != dtype:
             raise TypeError(f"{name} must be an array of {dtype}, not {getattr(array, 'dtype', type(array).__name__)}")
         if not (self.strided or array.flags.c_contiguous):
@@ -141,13 +140,13 @@ class _Converter:
         values = list(given)
         for place, pointer, dtype, name in self._arrays:
             array = values[place]
-            if type(array) is np.ndarray and array.dtype == dtype:
+            if type(array) is _NDARRAY and array.dtype is dtype:
                 try:  # several times quicker than `array.ctypes`
                     values[place] = _address_of(_first_byte(array))
                     continue
                 except (TypeError, ValueError):  # it is read-only, strided or empty
                     pass
-            values[place] = pointer.address(array, dtype, name)
+            values[place] = 0 if array is None and pointer.optional else pointer.address(array, dtype, name)
         for place, kind, name in self._composites:
             value = values[place]
             if type(kind) is Int64s:

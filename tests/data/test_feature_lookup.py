@@ -23,10 +23,9 @@ from ebmdsl.program.schema import Field, Schema
 from ebmdsl.runtime import blocking
 from tests.support.paths import ROOT
 
-# Strings of every length around those at which the hash changes its method, with awkward characters.
-NAMES = st.lists(st.sampled_from(["a", "b", "aaaa", "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]), max_size=6).map(
-    "".join
-)
+# Strings of every length around that of a slot's prefix, with awkward characters.
+PIECES = ["a", "b", "aaaa", "a" * 9, "\0", "\n", "\u00e9", "\udc80", "\U0001f600"]
+NAMES = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 IN_C, IN_NUMPY = 0, math.inf  # as the fewest strings for C
 SCHEMA = Schema(("T",), (), (Field("x", "input", "features", ("T",)),), ())
 EITHER = st.sampled_from([IN_C, IN_NUMPY])
@@ -75,7 +74,7 @@ def test_template_features_are_the_combinations_that_training_met(seed, part_cou
             [f"t{n}=" + "|".join(strings[part[row]] for part in template) for n, template in enumerate(parts)]
             for row in range(count)
         ]
-        return strings, parts, names
+        return strings, [part for template in parts for part in template], names
 
     *training, met = data(list("abc"), random.choice([0, 40]))
     features, learned = TemplateFeatures.learn(signatures, *training)
