@@ -10,7 +10,7 @@ STATEMENTS = (
     *("model", "size", "const", "domain", "input", "output", "latent", "sparse", "param", "let", "net", "fn"),
     *("features", "factor", "forbid", "cost", "lattice", "loss", "regularizer", "node", "arc", "start", "end"),
 )
-CONNECTIVES = ("for", "in", "where", "over", "if", "else", "from", "to", "emits")
+CONNECTIVES = ("for", "in", "where", "over", "if", "else", "from", "to", "emits", "sets")
 LOGIC = ("and", "or", "not")
 TYPES = ("real", "int", "text", "features", "auto", "sequence", "spans")
 CONSTANTS = ("inf", "truth", "all", "wrong", "hamming")

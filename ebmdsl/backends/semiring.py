@@ -50,6 +50,14 @@ def uniform(seed: int, counter: int) -> float:
     return ((x ^ (x >> 31)) >> 11) / 2**53
 
 
+def uniforms(seeds: Array, counter: int) -> Array:
+    """`uniform` for each of some uint64 seeds."""
+    x = seeds + np.uint64((counter + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(((x ^ (x >> np.uint64(31))) >> np.uint64(11)) / 2**53)
+
+
 def random_label(energies: Array, beta: float, uniform: float) -> int:
     """A label drawn in proportion to exp(-beta energies), given a uniform number in [0, 1)."""
     totals = unnormalised_probabilities(energies, beta, 0).cumsum()

@@ -99,6 +99,10 @@ class _ExpressionPrinter:
         for arcs in lattice.arcs:
             lines = [*_loops(arcs.loops), *(("where", [condition]) for condition in arcs.conditions)]
             lines += [(name, [getattr(arcs, name)]) for name in ("source", "target", "back", "label")]
+            lines += [("further source", [source]) for source in arcs.further_sources]
+            lines += [
+                (f"sets {each.output.name}, indices and value", [*each.indices, each.value]) for each in arcs.sets
+            ]
             yield self.block(f"arcs of line {arcs.span.line}, with the tables {list(arcs.tables)}", lines)
 
     def block(self, heading: str, lines: Sequence[_Line]) -> str:

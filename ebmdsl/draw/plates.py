@@ -73,7 +73,7 @@ def _factors_of(graph: Graph) -> list[_Factor]:
             found.append(_Factor(rule.kind, printable(rule.name), rule.loops, exprs, fields_read(exprs)))
     if lattice := graph.lattice:
         exprs = [table.body for table in lattice.tables]
-        exprs += [part for arc in lattice.arcs for part in (*arc.conditions, arc.source, arc.target, arc.label)]
+        exprs += [part for arc in lattice.arcs for part in (*arc.conditions, *arc.columns)]
         lines = [
             f"lattice {printable(lattice.name)}",
             ", ".join(f"{a.name} in {length_of(a, {})}" for a in lattice.axes),

@@ -92,6 +92,8 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
         scene = plates(graph)
     else:
         assert model is not None
+        if graph.lattice and graph.lattice.is_chart:
+            raise UsageError(f"{graph.name} is a chart, which has only the view plates")
         if graph.lattice and view == "junction":
             raise UsageError(f"{graph.name} is a lattice, and has no junction tree; try the view lattice")
         if not graph.lattice and view == "lattice":

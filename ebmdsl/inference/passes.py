@@ -26,6 +26,9 @@ class Extras:
     over: Over = "all"  # "truth" keeps the derivations whose mistakes add up to `agreed`, and "wrong" the others
     mistakes: Mapping[str, Array] = field(default_factory=dict)  # small whole numbers, of either sign
     agreed: Array | None = None  # [samples]; no derivation has fewer mistakes
+    # Only with "wrong": a second count, like `mistakes`. A derivation is kept only if it adds up to `met`, its least.
+    required: Mapping[str, Array] = field(default_factory=dict)
+    met: Array | None = None
 
 
 class Gradients(NamedTuple):

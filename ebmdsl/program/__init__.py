@@ -1,10 +1,12 @@
 """What the compiler hands to the runtime. Generated code builds these records."""
 
-from ebmdsl.program.lattice import Lattice, LatticeTable, Machine
+from ebmdsl.program.lattice import Chart, ChartRule, Lattice, LatticeTable, Machine
 from ebmdsl.program.program import ClosedForm, Kinks, Loss, Program, Query, Sum, Tables, Templates, Term
 from ebmdsl.program.schema import Domain, Field, Parameter, Schema
 
 __all__ = [
+    "Chart",
+    "ChartRule",
     "ClosedForm",
     "Domain",
     "Field",

@@ -48,12 +48,36 @@ class Machine:
     numbered: bool = False  # the text has 0 for no label, and n for the nth
 
 
+@dataclass(frozen=True)
+class ChartRule:
+    """A start, arc or end of a chart."""
+
+    name: str  # such as "the arc on line 12"
+    sources: int
+    sets: tuple[str, ...]  # the variable of each element that it sets
+    loops: tuple[Extent, ...]  # roughly the length of each: a number, or the name of the size or domain that decides it
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    """What a lattice has besides, if some of its arcs have several sources or set elements of variables.
+
+    `numbers` lists, by sample: the default of each of the `assigned`, or -1 for none; then the length of each loop of
+    each rule.
+    """
+
+    rules: tuple[ChartRule, ...]
+    assigned: tuple[str, ...]  # the outputs and latents that arcs set
+    numbers: Callable[[Any], Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Lattice:
     """`measure` lists, by sample: the length of each variable and each axis, and then the width of each table.
 
     `structure` lists the sample of each state, and its place in each of `state_tables`. Then, for each rule, each
-    arc's sample, source, target, `back`, label, and place in each of that rule's `arc_tables`.
+    arc's sample, source, target, `back` and label; in a chart its further sources, and the row-major place and the
+    value of each element that it sets; and its place in each of that rule's `arc_tables`.
     """
 
     name: str
@@ -71,6 +95,7 @@ class Lattice:
     emits: Extent | None = None  # a domain, or a number of labels
     machines: tuple[Machine, ...] = ()
     has_arcs_within_steps: bool = False  # so a path may pass many states of one step
+    chart: Chart | None = None
 
     def may_fold(self, schema: Schema) -> bool:
         """Whether each state may become a step, so that all samples share one product with the machines.

@@ -69,6 +69,16 @@ def _lattice(y, u, x, w):
     return w[y] * paths @ x + w[u]
 
 
+def _chart(y, u, x, w):
+    def trees(i, j):
+        if j == i + 1:
+            return [w[y] * x[i] * h for h in range(2)]
+        splits = ((k, left + right) for k in range(i + 1, j) for left in trees(i, k) for right in trees(k, j))
+        return [inner + w[u] * x[k] * (j - i) for k, inner in splits]
+
+    return np.array(trees(0, len(x)))
+
+
 GRID, STEP = np.linspace(-12, 12, 48_001, retstep=True)
 CHAIN = """latent h : 2
 latent g[T] : 2
@@ -94,6 +104,13 @@ factor move for t in T: w[u] * (h[t-1] != h[t])""",
   arc (t-1, s)
   arc (t-1, s-1): w[u]""",
         _lattice,
+    ),
+    "chart": Case(
+        """latent h[T] : 2
+lattice tree for i in T + 1, j in T + 1 where i < j to (0, T):
+  start (i, i+1) for v in 2 sets h[i] = v: w[y] * x[i] * v
+  arc (i, k) & (k, j) for k in T: w[u] * x[k] * (j - i)""",
+        _chart,
     ),
     "continuous": Case(
         """latent z : real

@@ -194,7 +194,23 @@ class _Assembler:
             lattice.emits,
             lattice.machines,
             lattice.step is not None and any(map(_stays_in_a_step, lattice.arcs)),
+            self._chart(lattice) if lattice.is_chart else None,
         )
+
+    def _chart(self, lattice: Lattice) -> records.Chart:
+        purpose = "The defaults of the variables that arcs set, and the lengths of each rule's loops."
+        lines = [line for line in lattice.rules.lines if line.kind != "node"]
+        rules = [
+            records.ChartRule(
+                f"the {line.kind} on line {line.span.line}",
+                len(line.sources),
+                tuple(each.output.name for each in line.sets),
+                tuple(_rough_length(axis.extent) for axis in arcs.loops),
+            )
+            for line, arcs in zip(lines, lattice.arcs, strict=True)
+        ]
+        numbers = self.function("chart_numbers", purpose, functions.chart_numbers(lattice))
+        return records.Chart(tuple(rules), tuple(each.variable.name for each in lattice.assigned), numbers)
 
     def _closed_form(self, terms: Sequence[Term], inputs: Sequence[str]) -> records.ClosedForm | None:
         """The record of an energy that is quadratic in its real variables, or a norm of each; otherwise None.
@@ -276,6 +292,14 @@ def _record(term: Term, values: Sequence[Tensor], stencil: Stencil | None) -> re
     shared, weighted, (_, lags) = not values[0].ragged_axis, len(values) > 1, lags_along_axis(term.scope) or (0, ())
     record = records.Term(rule, names(term), shared, weighted, sums, varies, may_overflow(term.body), lags=lags)
     return dataclasses.replace(record, stencil_loops=len(stencil.extents)) if stencil else record
+
+
+def _rough_length(extent: ex.Expr) -> int | str:
+    """The number, or else the name of the first size, domain or input that the length reads."""
+    parts = list(ex.parts(extent))
+    names = [part.data for part in parts if part.op in (Op.SIZE, Op.EXTENT, Op.LABEL_COUNT)]
+    names += [part.data.name for part in parts if part.op == Op.READ]
+    return int(extent.data) if extent.op == Op.CONST else next(iter(names), 1)
 
 
 def _stays_in_a_step(arcs: Arcs) -> bool:

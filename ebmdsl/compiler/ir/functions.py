@@ -82,6 +82,12 @@ def lattice_functions(lattice: Lattice) -> list[ArrayFunction]:
     return found
 
 
+def chart_numbers(lattice: Lattice) -> ArrayFunction:
+    """The defaults of the variables that a chart's arcs set, and the lengths of its rules' loops."""
+    fixed = lattices.chart_numbers(lowering := Lowering(), lattice)
+    return _function(lowering, fixed)
+
+
 def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunction:
     """The coefficients of some monomials in the real variables.
 

@@ -33,6 +33,13 @@ def measure(lowering: Lowering, lattice: Lattice) -> list[Tensor]:
     return [b.spread(lowering.lower(length, Context(lattice.span, b.samples)), [b.samples]) for length in lengths]
 
 
+def chart_numbers(lowering: Lowering, lattice: Lattice) -> list[Tensor]:
+    """For each sample: the default of each variable that arcs set, or -1; then the lengths of each rule's loops."""
+    b, numbers = lowering.builder, [each.default or ex.const(-1) for each in lattice.assigned]
+    numbers += [_length(axis) for arcs in lattice.arcs for axis in arcs.loops]
+    return [b.spread(lowering.lower(number, Context(lattice.span, b.samples)), [b.samples]) for number in numbers]
+
+
 def structure(lowering: Lowering, lattice: Lattice) -> list[Tensor]:
     """Integer columns that list the states, and then each family of arcs, with the table entries that they read."""
     b = lowering.builder
@@ -45,7 +52,7 @@ def structure(lowering: Lowering, lattice: Lattice) -> list[Tensor]:
 
     fixed = columns(lattice.state_axes, (), [lattice.tables[n].place for n in lattice.state_tables], lattice.span)
     for arcs in lattice.arcs:
-        exprs = [arcs.source, arcs.target, arcs.back, arcs.label, *(place for _, place in lattice.reads(arcs))]
+        exprs = [*arcs.columns, *(place for _, place in lattice.reads(arcs))]
         fixed += columns(arcs.loops, arcs.conditions, exprs, arcs.span)
     return fixed
 

@@ -96,8 +96,9 @@ class _Checker:
                     rules.append(self._rule(node))
                     terms += self._split(rules[-1])
                 elif isinstance(node, tree.Lattice) and node is self._all(tree.Lattice)[0]:
-                    lattice, lines = check_lattice(node, self._statements, self._scope)
+                    lattice, lines, doubts = check_lattice(node, self._statements, self._scope)
                     rules += lines
+                    self._diagnostics += doubts
                 elif isinstance(node, tree.Declaration):
                     self._resolve(node, self._scope, node.span)
                 elif isinstance(node, tree.Loss):

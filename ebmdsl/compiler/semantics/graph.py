@@ -127,8 +127,10 @@ class Graph:
 
     @property
     def emitted_indices(self) -> set[Index]:
-        """The indices on which the labels that a lattice's arcs emit depend."""
-        return {index for arcs in self.lattice.arcs for index in arcs.label.free} if self.lattice else set()
+        """The indices on which the labels that a lattice's arcs emit, or give to outputs, depend."""
+        all_arcs = self.lattice.arcs if self.lattice else ()
+        labels = [each.value for arcs in all_arcs for each in arcs.sets if each.output.role == "output"]
+        return {index for label in (*labels, *(arcs.label for arcs in all_arcs)) for index in label.free}
 
     @property
     def path_rules(self) -> list[Rule]:

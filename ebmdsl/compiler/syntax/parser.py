@@ -22,11 +22,12 @@ from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fa
 # The start of `OUTPUT = labels(...)`, which says what a lattice's labels spell. No keyword opens it.
 _SPELLING = re.compile(r"([^\s=]+)\s*=\s*(?=labels\b)")
 # For hints: the form of each line of a lattice, and below, of each statement, by its first word.
+_DETAILS = "for k in K where CONDITION emits LABEL sets y[i] = VALUE: ENERGY"
 _CLAUSES = {
     "node": "node: ENERGY",
-    "arc": "arc FROM -> TO for k in K where CONDITION emits LABEL: ENERGY, in which all after FROM is optional",
-    "start": "start STATE for k in K where CONDITION emits LABEL: ENERGY, in which all after STATE is optional",
-    "end": "end STATE for k in K where CONDITION emits LABEL: ENERGY, in which all after STATE is optional",
+    "arc": f"arc FROM -> TO {_DETAILS}, in which all after FROM is optional",
+    "start": f"start STATE {_DETAILS}, in which all after STATE is optional",
+    "end": f"end STATE {_DETAILS}, in which all after STATE is optional",
 }
 _FORMS = {
     "model": "model NAME",
@@ -186,21 +187,21 @@ class _Rules:
 
     model, const, domain, loss, regularizer = (tree.ModelName, tree.Const, tree.Domain, tree.Loss, tree.Regularizer)
     conditional, attribute, keyword, formal = tree.Conditional, tree.Attribute, tree.Keyword, tree.Keyword
-    loop, slice, net = tree.Loop, tree.Slice, tree.Net
+    loop, slice, net, assignment = tree.Loop, tree.Slice, tree.Net, tree.Assignment
 
     @staticmethod
     def axes(span: Span, *items: tree.Node) -> Any:
         return items
 
-    formals = loops = axes
+    formals = loops = assignments = axes
 
     @staticmethod
     def sizes(span: Span, *names: tree.Name) -> Any:
         return [tree.Size(span, name) for name in names]
 
     @staticmethod
-    def variable(span: Span, role: str, name: tree.Name, axes: Any, type: tree.Node) -> tree.Node:
-        return tree.Variable(span, name, str(role), axes or (), type)
+    def variable(span: Span, role: str, name: tree.Name, axes: Any, type: tree.Node, default: Any) -> tree.Node:
+        return tree.Variable(span, name, str(role), axes or (), type, default)
 
     @staticmethod
     def param(span: Span, sparse: str | None, name: tree.Name, axes: Any, start: Any) -> tree.Node:
@@ -246,8 +247,8 @@ class _Rules:
         return parts[-1]
 
     @staticmethod
-    def details(span: Span, loops: Any, *rest: Any) -> Any:
-        return loops or (), *rest
+    def details(span: Span, loops: Any, condition: Any, emission: Any, sets: Any, energy: Any) -> Any:
+        return loops or (), condition, emission, sets or (), energy
 
     @staticmethod
     def emission(span: Span, label: tree.Node, condition: Any, otherwise: Any, start: Any, stop: Any) -> tree.Node:

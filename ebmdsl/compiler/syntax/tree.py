@@ -168,11 +168,12 @@ class Domain(Declaration):
 
 @dataclass(frozen=True)
 class Variable(Declaration):
-    """`role name[axes] : type`."""
+    """`role name[axes] : type = default`."""
 
     role: str  # "input", "output" or "latent"
     axes: tuple[Node, ...]
     type: Node
+    default: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -236,8 +237,19 @@ class Emission(Node):
 
 
 @dataclass(frozen=True)
+class Assignment(Node):
+    """`element = value`, after `sets`."""
+
+    element: Node
+    value: Node
+
+
+@dataclass(frozen=True)
 class Clause(Node):
-    """A line of a lattice. A start has no source and an end no target; an arc without one leads to every state."""
+    """A line of a lattice. A start has no source and an end no target; an arc without one leads to every state.
+
+    Several sources are one expression, in which `&` joins them.
+    """
 
     kind: str  # "node", "arc", "start" or "end"
     source: Node | None = None
@@ -245,6 +257,7 @@ class Clause(Node):
     loops: tuple[Loop, ...] = ()
     condition: Node | None = None
     emission: Emission | None = None
+    sets: tuple[Assignment, ...] = ()
     energy: Node | None = None
 
 

@@ -23,9 +23,9 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.lattice import spans
 from ebmdsl.inference.lattice.folding import Folding, folded
 from ebmdsl.inference.lattice.machines import selectors
-from ebmdsl.inference.lattice.measure import Measure
 from ebmdsl.inference.lattice.structure import Structure, composed, structure_of
 from ebmdsl.inference.layout import Layout
+from ebmdsl.inference.measure import Measure
 from ebmdsl.program.lattice import AGREES, DIFFERS, MISTAKES, Lattice
 
 # A composition with more arcs than this for each sample is made again when needed, rather than kept for all the data.

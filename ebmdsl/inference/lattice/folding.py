@@ -16,8 +16,8 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT, Automata, Paths
 from ebmdsl.inference.lattice.machines import read_of
-from ebmdsl.inference.lattice.measure import Measure
 from ebmdsl.inference.lattice.structure import NO_STATE, Structure, labels_of, remembered, with_machines, written
+from ebmdsl.inference.measure import Measure
 from ebmdsl.program.lattice import FOLDED, Lattice
 
 # With more entries than this for each arc, the table is mostly inf, and a product for each sample is quicker.

@@ -7,6 +7,7 @@ some samples that are solved together.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -70,10 +71,12 @@ class LatticePlan(Plan):
         return policy._replace(thread_scale=8, threads_share_a_block=True)
 
     def workspace_bytes(self, batch: Batch) -> Array:
-        from ebmdsl.inference.lattice.measure import Measure
+        from ebmdsl.inference.lattice.structure import transducers
+        from ebmdsl.inference.measure import Measure
 
+        states = (len(built.machines.arc_starts) - 1 for built in transducers(self._lattice, batch.vocabulary))
         with np.errstate(all="ignore"):
-            return Measure(self._lattice, batch).bytes
+            return Measure(self._lattice, batch).bytes(math.prod(states))
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
         from ebmdsl.inference.lattice.kernels import kernel_sources

@@ -16,8 +16,8 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, FINAL, NO_READ, OTHER
 from ebmdsl.inference.lattice.machines import SAME, Transducers, read_of
-from ebmdsl.inference.lattice.measure import Measure
 from ebmdsl.inference.lattice.structure import Structure
+from ebmdsl.inference.measure import Measure
 
 
 def well_formed(tags: Array, lengths: Array) -> Array:

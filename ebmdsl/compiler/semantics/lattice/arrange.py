@@ -5,6 +5,7 @@ the same at every step is a *guard*, and decides which arcs the automaton has. A
 in a table. A table *moves* if it has entries for each step.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -30,8 +31,15 @@ def _sum(items: Sequence[Expr]) -> Expr:
     return functools.reduce(functools.partial(ex.apply, Op.ADD), items, ex.ZERO)
 
 
+def is_chart(clauses: Sequence[Clause]) -> bool:
+    """Whether some arc has several sources, or sets an element."""
+    return any(len(clause.sources) > 1 or clause.sets for clause in clauses)
+
+
 def obstacle_to_steps(step: Index, clauses: Sequence[Clause]) -> str | None:
     """Why the lattice is not one automaton repeated along this axis; None if it is."""
+    if is_chart(clauses):
+        return "it is a chart"
     for clause in (other for other in clauses if other.rule.kind != "node"):
         where = f"the {clause.rule.kind} on line {clause.rule.span.line}"
         others = [*clause.source[1:], *clause.target[1:], clause.emits]
@@ -140,6 +148,13 @@ class Arranger:
         energy = _sum([ex.choose(ex.all_of(list(node.conditions)), node.energy, ex.ZERO) for node in nodes])
         return self._energy_tables(nodes[0] if nodes else any_clause, loops, energy, guards, constraints)
 
+    def between_states(self, clause: Clause) -> Clause:
+        """The clause with the conditions that all its states exist. They bound its loops, and guard its reads."""
+        places = [dict(zip(self._axes, state, strict=True)) for state in (*clause.sources, clause.target) if state]
+        exists = [ex.substitute(condition, at) for at in places for condition in self._exists if condition.is_fixed]
+        bounds = [condition for condition in exists if condition.is_structural and not condition.depends_on("check")]
+        return dataclasses.replace(clause, conditions=tuple(dict.fromkeys([*bounds, *clause.conditions, *exists])))
+
     def arcs(self, clause: Clause, label: Expr) -> Arcs:
         """The arcs of one clause, which emit `label`."""
         step, back, energy, conditions = self._step, ex.ZERO, clause.energy, list(clause.conditions)
@@ -173,6 +188,8 @@ class Arranger:
             back,
             label,
             tuple(self._energy_tables(clause, clause.loops, energy, guards, constraints)),
+            tuple(self._number(state, START) for state in clause.sources[1:]),
+            clause.sets,
         )
 
     def _only_needs_a_step(self, condition: Expr) -> bool:

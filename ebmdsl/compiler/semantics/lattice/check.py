@@ -15,7 +15,8 @@ from ebmdsl.compiler.semantics.affine import difference
 from ebmdsl.compiler.semantics.evaluate import Scope
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Rule
-from ebmdsl.compiler.semantics.lattice.arrange import Arranger, obstacle_to_steps
+from ebmdsl.compiler.semantics.lattice.arrange import Arranger, is_chart, obstacle_to_steps
+from ebmdsl.compiler.semantics.lattice.assigned import assigned_variable, names_set, stray_defaults
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.lattice.clauses import Clause, ClauseReader, place_on
 from ebmdsl.compiler.semantics.lattice.composition import Composer, changes_labels, machine_calls
@@ -45,7 +46,7 @@ def _each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Res
 
 def stray_statements(statements: Sequence[tree.Node]) -> list[Diagnostic]:
     """Errors for statements that need a lattice and have none, or that a model may have only once."""
-    found = []
+    found = stray_defaults(statements)
     lattices, spellings = ([s for s in statements if isinstance(s, kind)] for kind in (tree.Lattice, tree.Spelling))
     outputs = [s for s in statements if isinstance(s, tree.Variable) and s.role == "output" and spelled_as(s)]
     for nodes, what in (
@@ -60,18 +61,25 @@ def stray_statements(statements: Sequence[tree.Node]) -> list[Diagnostic]:
     return found
 
 
-def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Scope) -> tuple[Lattice, list[Rule]]:
-    """The checked lattice, and its lines as rules, for the analyses that ask what the energy reads."""
+def check_lattice(
+    node: tree.Lattice, statements: Sequence[tree.Node], scope: Scope
+) -> tuple[Lattice, list[Rule], list[Diagnostic]]:
+    """The checked lattice; its lines as rules, for the analyses that ask what the energy reads; and any warnings."""
     name, declared = node.name.text, [s for s in statements if isinstance(s, tree.Variable) and s.role != "input"]
     if other := scope.declaration(name):
         raise fault(f"'{name}' is already declared, on line {other.span.line}", node.name.span)
-    variables = dict(_each(lambda v: _variable(v, scope), [v for v in declared if not spelled_as(v)]))
+    plain, are_set = [v for v in declared if not spelled_as(v)], names_set(node)
+    assigned = _each(lambda v: assigned_variable(v, scope), [v for v in plain if v.name.text in are_set])
+    variables = dict(_each(lambda v: _variable(v, scope), [v for v in plain if v.name.text not in are_set]))
     reader = ClauseReader(node, scope, variables)
     clauses = _each(reader.read, node.clauses)
     for kind, form in (("start", "from"), ("end", "to")):
         if not any(clause.rule.kind == kind for clause in clauses):
             hint = f"add '{form} STATE' before the colon, or a line '{kind} STATE'"
             raise fault(f"lattice '{name}' has no {kind}", node.name.span, hint)
+    if is_chart(clauses) and (labels := [clause.label for clause in clauses if clause.label]):
+        problem = "'emits' cannot serve a lattice whose arcs have several sources or use 'sets'"
+        raise fault(problem, labels[0].span, "let the arcs set the elements of an array, as in: sets tag[t] = k")
     output = next((variable for variable in declared if spelled_as(variable)), None)
     spelled = scope.find(output.name) if output else None
     assert spelled is None or isinstance(spelled, Spelled)
@@ -83,7 +91,8 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
     obstacle = obstacle_to_steps(reader.axes[0], clauses)
     arranger = Arranger(list(variables.values()), reader.axes, None if obstacle else reader.axes[0], reader.exists)
     state_tables = arranger.state_tables([clause for clause in clauses if clause.rule.kind == "node"], clauses[0])
-    arcs = _each(lambda c: arranger.arcs(*_labelled(c, alphabet)), [c for c in clauses if c.rule.kind != "node"])
+    moves = [arranger.between_states(c) if is_chart(clauses) else c for c in clauses if c.rule.kind != "node"]
+    arcs = _each(lambda clause: arranger.arcs(*_labelled(clause, alphabet)), moves)
     machines, known = [], len(arranger.tables)
     if spelled and alphabet:
         composer = Composer(scope, alphabet, spelled.alphabet, arranger.table)
@@ -105,14 +114,14 @@ def check_lattice(node: tree.Lattice, statements: Sequence[tree.Node], scope: Sc
         name_of(alphabet) if alphabet else None,
         tuple(machines),
         Rules(name, node.name.span, tuple(variables.values()), reader.axes, tuple(reader.exists), _lines(clauses)),
+        tuple(assigned),
     )
-    return lattice, [*(clause.rule for clause in clauses), *weights]
+    return lattice, [*(clause.rule for clause in clauses), *weights], reader.warnings
 
 
 def _lines(clauses: Sequence[Clause]) -> tuple[Line, ...]:
     return tuple(
-        Line(c.rule.kind, c.rule.span, c.loops, c.conditions, c.energy, (c.source,) if c.source else (), c.target)
-        for c in clauses
+        Line(c.rule.kind, c.rule.span, c.loops, c.conditions, c.energy, c.sources, c.target, c.sets) for c in clauses
     )
 
 
@@ -121,7 +130,7 @@ def _variable(node: tree.Variable, scope: Scope) -> tuple[Stored, Index]:
     value = scope.find(node.name)
     assert isinstance(value, Value)
     if value.axes or value.body.op != Op.VARIABLE:
-        hint = "let the lattice's states take its place, or spell it: sequence[D] or spans[Kind]"
+        hint = "let arcs give its elements their values with 'sets', or spell it: sequence[D] or spans[Kind]"
         raise fault(f"beside a lattice, the {node.role} '{node.name.text}' must be one discrete value", node.span, hint)
     return value.body.data, Index(node.name.text, value.body.data.bound, value.type)
 

@@ -1,15 +1,16 @@
 """A checked lattice: an automaton, and the tables of its energies.
 
 The automaton is repeated for each *step*, which is a value of the lattice's first index, such as time. Its states are
-numbered row-major over `state_axes`, after the two special states START and END.
+numbered row-major over `state_axes`, after the two special states START and END. A *chart* is a lattice in which some
+arc has several sources or sets elements of variables. It has no steps.
 """
 
 from dataclasses import dataclass
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics.expr import Expr, Index
-from ebmdsl.compiler.semantics.lattice.rules import Rules
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.lattice.rules import Assignment, Rules
 from ebmdsl.errors import Span
 from ebmdsl.program.lattice import PRIOR, START, Machine
 from ebmdsl.program.schema import Extent
@@ -49,6 +50,24 @@ class Arcs:
     back: Expr  # how many steps before the target's the source lies
     label: Expr  # its position in the alphabet, or EMPTY
     tables: tuple[int, ...]  # the numbers of those whose entries add up to an arc's energy
+    further_sources: tuple[Expr, ...] = ()
+    sets: tuple[Assignment, ...] = ()
+
+    @property
+    def columns(self) -> list[Expr]:
+        """What is listed for each arc, apart from the entries that it reads; see `program.Lattice`."""
+        columns = [self.source, self.target, self.back, self.label, *self.further_sources]
+        for each in self.sets:
+            columns += [row_major(each.output.axes, list(each.indices)), each.value]
+        return columns
+
+
+@dataclass(frozen=True)
+class Assigned:
+    """An output or latent whose elements the arcs set."""
+
+    variable: Stored
+    default: Expr | None  # the value of an element that no arc sets; None if every element must be set
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,12 @@ class Lattice:
     emits: Extent | None  # the arcs' alphabet: a domain's name, or a number of labels
     machines: tuple[Machine, ...]  # what the labels pass through, such as a lexicon
     rules: Rules  # as they were written
+    assigned: tuple[Assigned, ...] = ()
+
+    @property
+    def is_chart(self) -> bool:
+        """Whether some arc has several sources, or sets an element."""
+        return any(arcs.further_sources or arcs.sets for arcs in self.arcs)
 
     @property
     def step(self) -> Index | None:
@@ -81,7 +106,7 @@ class Lattice:
     def reads(self, arcs: Arcs) -> list[tuple[int, Expr]]:
         """The number of each table that the arcs read, with the flat position in it."""
         found = [(number, self.tables[number].place) for number in arcs.tables]
-        if self.variables and arcs.source is ex.const(START):
+        if self.variables and arcs.source is ex.const(START) and not self.is_chart:
             # A start also reads PRIOR, which the runtime fills with the factors' sum for each value of the variables.
             found.append((len(self.tables) + PRIOR, row_major(self.variables, list(map(ex.index, self.variables)))))
         return found
@@ -92,7 +117,7 @@ class Lattice:
         exprs = [axis.extent for axis in self.state_axes]
         for arcs in self.arcs:
             exprs += [*(axis.extent for axis in arcs.loops), *arcs.conditions]
-            exprs += [arcs.source, arcs.target, arcs.back, arcs.label]
+            exprs += arcs.columns
         if any(expr.depends_on("input") for expr in exprs):
             return None
         return tuple(dict.fromkeys(part.data for expr in exprs for part in ex.parts(expr) if part.op == Op.SIZE))

@@ -15,7 +15,6 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.errors import DataError
-from ebmdsl.inference.lattice.structure import transducers
 from ebmdsl.program.lattice import FIRST_STATE, Lattice
 
 # Roughly what a state costs, with its arcs, where there are no steps to share them.
@@ -54,12 +53,10 @@ class Measure:
             sample = int(is_too_large.argmax())
             raise DataError(f"{batch.data.where(sample)}: lattice '{lattice.name}' has too many states or arcs to hold")
 
-    @property
-    def bytes(self) -> Array:
-        """Each sample's memory for tables and a pass, as if every state met every state of the machines."""
+    def bytes(self, machine_states: int = 1) -> Array:
+        """Each sample's memory for tables and a pass, as if every state met so many states of the machines."""
         lattice, itemsize = self._lattice, self._batch.dtype.itemsize
-        machines = (len(built.machines.arc_starts) - 1 for built in transducers(lattice, self._batch.vocabulary))
-        cells = self.steps * self.settings * self.places * float(math.prod(machines))
+        cells = self.steps * self.settings * self.places * float(machine_states)
         entries = sum(size for size, table in zip(self.sizes, lattice.tables, strict=True) if not table.shared)
         return np.asarray(entries * itemsize + cells * (itemsize if lattice.has_steps else _BYTES_WITHOUT_STEPS))
 

@@ -1,0 +1,1 @@
+"""Charts: lattices whose arcs have several sources, or set the elements of outputs and latents."""

@@ -1,0 +1,122 @@
+"""The plan for charts: exact dynamic programming over an acyclic hypergraph.
+
+A *chart* is a lattice in which an arc may have several sources, and may set elements of outputs and latents. A
+*derivation* is a tree of arcs. A *block* is some samples that are solved together. `Plan` documents the methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ebmdsl.errors import UsageError
+from ebmdsl.inference.options import EXACT_FIRST
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
+
+if TYPE_CHECKING:
+    from ebmdsl.backends.interface import Array
+    from ebmdsl.data.batch import Batch
+    from ebmdsl.inference.chart.reference import ReferencePasses
+    from ebmdsl.inference.chart.space import ChartSpace
+    from ebmdsl.inference.layout import Layout, Widths
+    from ebmdsl.inference.passes import Passes
+    from ebmdsl.inference.probes import Probes
+    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.report import Report
+    from ebmdsl.inference.tables import Evaluated, Parts
+    from ebmdsl.program.lattice import Lattice
+
+# About what listing takes for each turn of a rule's loops, of which conditions drop most.
+_BYTES_PER_TURN = 32
+
+
+class ChartPlan(Plan):
+    """Takes every model whose `lattice` statement is a chart."""
+
+    may_lack_answers = True
+    further_queries = frozenset({"arcs"})
+
+    @property
+    def _lattice(self) -> Lattice:
+        assert self.program.lattice is not None
+        return self.program.lattice
+
+    def check_options(self) -> None:
+        chart = "a lattice whose arcs have several sources or use 'sets'"
+        if self.options.method not in EXACT_FIRST:
+            raise UsageError(f"'{self.options.method}' does not serve {chart}; inference on it is exact")
+        if self.options.beam:
+            raise UsageError(f"a beam does not serve {chart}; narrow its states with 'where' instead")
+
+    def _space(self, layout: Layout, cache: Cache) -> ChartSpace:
+        from ebmdsl.inference.chart.space import ChartSpace
+
+        if ChartSpace not in cache:
+            cache[ChartSpace] = ChartSpace(self._lattice, layout)
+        space: ChartSpace = cache[ChartSpace]
+        return space
+
+    def _passes(self, space: ChartSpace, energy: Evaluated | None, scale: float) -> tuple[Passes, ReferencePasses]:
+        """The passes to run for this multiple of the energy, and the NumPy reference, which lists every arc."""
+        from ebmdsl.inference.chart.reference import ReferencePasses
+
+        reference = ReferencePasses(space, energy.extra_tables if energy else None, scale)
+        return reference, reference
+
+    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+        from ebmdsl.inference.chart.problem import ChartProblem
+
+        space, evaluated = self._space(layout, cache), [(part.at(), scale) for part, scale in parts]
+        energy, scale = next((pair for pair in evaluated if pair[0].extra_tables), (None, 1.0))
+        return ChartProblem(space, evaluated, *self._passes(space, energy, scale))
+
+    def block_policy(self, widths: Widths) -> BlockPolicy:
+        # A pass makes some calls for each level of the chart, whatever the number of samples, so blocks are large.
+        return BlockPolicy(block_scale=16, thread_scale=16)
+
+    def workspace_bytes(self, batch: Batch) -> Array:
+        from ebmdsl.inference.chart.space import loop_turns
+        from ebmdsl.inference.measure import Measure
+
+        with np.errstate(all="ignore"):
+            return np.asarray(
+                Measure(self._lattice, batch).bytes() + _BYTES_PER_TURN * loop_turns(self._lattice, batch)
+            )
+
+    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
+        return {}
+
+    def device_work(self, widths: Widths) -> DeviceWork:
+        return DeviceWork([], ["listing the chart's arcs, and the passes over them"])
+
+    def report(self, probes: Probes) -> Report:
+        from ebmdsl.inference.chart.describe import ChartReport
+
+        return ChartReport(self, probes)
+
+    def why_not_sum_latents(self, probes: Probes) -> str | None:
+        chart, schema = self._lattice.chart, self.program.schema
+        names = [name for name in (chart.assigned if chart else ()) if schema.field(name).role == "output"]
+        problem = "the search for the likeliest '{}', over all its derivations, would be approximate"
+        return problem.format(names[0]) if names else None
+
+    @property
+    def paths(self) -> Mapping[str, int]:
+        return {self._lattice.name: len(self._lattice.axes)}
+
+    @property
+    def extra_tables_may_overflow(self) -> Sequence[bool]:
+        return [table.may_overflow for table in self._lattice.tables]
+
+    def extra_entries_read(self, layout: Layout, cache: Cache) -> list[Array]:
+        from ebmdsl.inference.chart.reference import ReferencePasses
+        from ebmdsl.inference.chart.selection import Selector
+
+        space = self._space(layout, cache)
+        (extras,) = Selector(space).selections(space.given)
+        return [layout.batch.real(is_read) for is_read in ReferencePasses(space, None, 1).entries_read(extras)]
+
+
+PLAN = ChartPlan
