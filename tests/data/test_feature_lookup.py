@@ -68,7 +68,8 @@ def test_template_features_are_the_combinations_that_training_met(seed, part_cou
 
     def data(words, count):
         strings = [*MARKS, *map(str, random.permutation(words))]
-        arrays = list(random.integers(len(strings), size=(3, count)))
+        usual = [n for n, string in enumerate(strings) if not string.isdigit()]
+        arrays = list(random.choice(usual, size=(3, count)))
         parts = [[arrays[n] for n in chosen] for chosen in picks]
         names = [
             [f"t{n}=" + "|".join(strings[part[row]] for part in template) for n, template in enumerate(parts)]
@@ -80,7 +81,7 @@ def test_template_features_are_the_combinations_that_training_met(seed, part_cou
     features, learned = TemplateFeatures.learn(signatures, *training)
     number_of = {name: number for number, name in enumerate(features.names)}
     assert listed(learned) == [[number_of[name] for name in row] for row in met]
-    *test, names = data(list("bcde"), rows)
+    *test, names = data([*"bcde", *map(str, range(random.choice([0, 130])))], rows)
     expected = [[number_of[name] for name in row if name in number_of] for row in names]
     assert listed(features.encode(*test, IN_C)) == listed(features.encode(*test, IN_NUMPY)) == expected
     assert listed(pickle.loads(pickle.dumps(features)).encode(*test, IN_C)) == expected

@@ -30,9 +30,11 @@ from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import numbered, union
 from ebmdsl.data.features.pending import looked_up
+from ebmdsl.data.spans import Spans
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
+_MANY_STRINGS = 128  # a dict finds the atoms of fewer strings than this before C could be called
 _ROWS_IN_CACHE = 4096  # so many rows of features are filled at a time, a column after another
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
@@ -134,13 +136,13 @@ class TemplateFeatures:
         C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
         not until they are needed.
         """
-        atom_of_string = self._atoms_of(strings)
         if native.is_used(len(parts[0]) * len(self.tries) + len(self), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
+            atom_of_string = self._atoms_of(strings) if len(strings) < _MANY_STRINGS else self._atoms_in_c(strings)
             atoms = atom_of_string.astype(np.int32).take(np.array(distinct_parts))
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
             return looked_up(atoms.shape[1], look_up, may_wait)
-        data_tries, found = _DataTries(atom_of_string), []
+        data_tries, found = _DataTries(self._atoms_of(strings)), []
         for template, trie in zip(_by_template(self.signatures, parts), self.tries, strict=True):
             in_data, indices = data_tries.trie(template), None
             for data_level, level in zip(in_data, trie, strict=True):
@@ -201,7 +203,7 @@ class TemplateFeatures:
         return self._first_features[-1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"signatures": self.signatures, "atoms": self.atoms, "tries": self.tries}  # `_table` holds addresses
+        return {"signatures": self.signatures, "atoms": self.atoms, "tries": self.tries}  # the tables hold addresses
 
     @functools.cached_property
     def _first_features(self) -> list[int]:
@@ -220,6 +222,19 @@ class TemplateFeatures:
         """The atom of each of some strings that start with `MARKS`, or -1. A later "<start>" is ordinary text."""
         found = map(self._atom_numbers.get, strings[len(MARKS) :], itertools.repeat(-1))
         return np.fromiter(itertools.chain(range(len(MARKS)), found), np.int64, len(strings))
+
+    @functools.cached_property
+    def _atom_table(self) -> native.NameTable:
+        return native.NameTable(Spans.of(self.atoms))
+
+    def _atoms_in_c(self, strings: Sequence[str]) -> Array:
+        """The same as `_atoms_of`. Each string is looked up as a row with one named feature."""
+        texts = Spans.of(strings[len(MARKS) :])
+        rows = FeatureRows(np.arange(len(texts) + 1), np.arange(len(texts)), None)
+        known = self._atom_table.lookup(rows, texts, slice(0, len(texts))).run()
+        atoms = np.full(len(texts), -1)
+        atoms[known.counts > 0] = known.ids + len(MARKS)
+        return np.concatenate([np.arange(len(MARKS)), atoms])
 
     def _feature_numbers(self, template: int, indices: Array) -> Array:
         """The features at these indices of the template's last level. -1 stays -1."""
