@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.data import batch
+from tests.support.both_forms import assert_forms_agree, results
 from tests.support.enumeration import assert_gradients
 
 # `x` is read both row by row and at other rows, and `gap` is needed by a second table.
@@ -44,6 +45,26 @@ def test_pieces_give_the_whole_table_and_its_gradients(pieces):
     assert_allclose(model.energy(data), [energy_of(**sample) for sample in data])
     assert pieces and min(pieces) > 1
     assert_gradients(model, data, "nll()")
+
+
+@pytest.mark.parametrize(
+    "count", ["sum(startswith(word[t], names[j]) for j in 12)", "sum(0.5 if x[t] < 0.1 * j else x[t] for j in 12)"]
+)
+def test_a_wide_array_that_generated_loops_would_store_stays_in_pieces(generated, pieces, count):
+    source = f"""
+        size T
+        const names = {list("abcdefghijkl")}
+        input word[T] : text
+        input x[T] : real
+        output y[T] : 2
+        param w = 0.07
+        factor f for t in T: tanh(w * y[t] * {count})
+    """
+    model = ebmdsl.compile(source=source, threads=1)
+    data = [{"word": ["apple", "pear", "kiwi", "fig"], "x": [0.15, 0.3, 0.9, 2]}]
+    results(model, data, model.engine.program.energy, is_fused=True)
+    assert pieces and min(pieces) > 1
+    assert_forms_agree(model, data, 1e-6)
 
 
 def test_threads_share_the_pieces_of_one_large_sample():

@@ -15,6 +15,8 @@ computing the entries again, which must round as they did before. So these are s
 - a comparison or an integer that is made from real data, which may be in float64, where real arithmetic reads it;
 - the operand of a minimum in a loss's formula, whose queries and cotangents are in float64.
 
+A run that `pieces.py` computes a slice at a time stays on NumPy if nests would have to store one of its wide arrays.
+
 A check becomes a nest that counts its failures. Where there is any, the NumPy program runs and reports the first.
 """
 
@@ -24,6 +26,7 @@ import functools
 import itertools
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.pieces import sliced_runs
 from ebmdsl.compiler.ir.scalarise import Scalariser, box_levels, is_lift, lists_rows, row_starts
 from ebmdsl.compiler.ir.tensor import RaggedAxis, Stage, Tensor, axes_of, reads_samples, topological_order
 from ebmdsl.compiler.loops.layout import with_layouts
@@ -143,7 +146,18 @@ class _Fusion:
         self._transposed = functools.cache(self._find_transposed)
         self._chosen: set[Tensor] = set()
         self._decided_by_reals = _decided_by_reals(function)
+        runs = [] if everything else sliced_runs(function).values()
+        self._sliced = {tensor for run in runs if self._stores_wide_array(run) for tensor in run}
         self._choose(function)
+
+    def _stores_wide_array(self, run: list[Tensor]) -> bool:
+        """Whether nests could not compute the run without storing an array that has more axes than its result."""
+        stored = [tensor for tensor in run if not _has_nest(tensor)]
+        stored += [arg for t in run if t.kind == "real" for arg in t.args if arg in self._decided_by_reals]
+        return any(len(tensor.axes) > len(run[-1].axes) for tensor in stored)
+
+    def _may_fuse(self, tensor: Tensor) -> bool:
+        return _has_nest(tensor) and tensor not in self._sliced
 
     def _choose(self, function: ArrayFunction) -> None:
         """Fills `_chosen`, going from each tensor to its operands."""
@@ -151,7 +165,7 @@ class _Fusion:
         nests: dict[Tensor, set[Tensor]] = collections.defaultdict(set)  # the stored tensors that would inline each
         repeated: set[Tensor] = set()  # those of which a nest would compute some entry more than once
         for tensor in reversed(topological_order(function.roots)):
-            if not _has_nest(tensor):
+            if not self._may_fuse(tensor):
                 needed.update(tensor.args)
                 continue
             is_shared = tensor in repeated or len(nests[tensor]) > 1
@@ -191,10 +205,10 @@ class _Fusion:
 
     def is_stored(self, tensor: Tensor) -> bool:
         """Whether nests read the tensor from memory."""
-        return tensor in self._chosen or not _has_nest(tensor)
+        return tensor in self._chosen or not self._may_fuse(tensor)
 
     def _gains_from_nest(self, tensor: Tensor) -> bool:
-        if not _has_nest(tensor) or self._is_constant(tensor):
+        if not self._may_fuse(tensor) or self._is_constant(tensor):
             return False
         axis = tensor.ragged_axis
         if axis is not None and lists_rows(tensor) and not box_levels(axis):

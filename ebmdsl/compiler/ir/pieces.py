@@ -100,15 +100,18 @@ def _fused(run: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Tensor:
     return dataclasses.replace(run[-1], op=Op.SLICED, args=args, attributes=sliced)
 
 
+def sliced_runs(function: ArrayFunction) -> dict[Tensor, list[Tensor]]:
+    """Each run that gains from slicing, by its last tensor."""
+    order = topological_order(function.roots)
+    return _runs_over_rows(order, function.roots) | {t: run for t in order if (run := _outer_reduction(t))}
+
+
 def with_slicing(function: ArrayFunction) -> ArrayFunction:
     """The same function, with a SLICED operation for each run that gains from it."""
-    order = topological_order(function.roots)
-    runs = _runs_over_rows(order, function.roots)
-    runs |= {tensor: run for tensor in order if (run := _outer_reduction(tensor))}
-    if not runs:
+    if not (runs := sliced_runs(function)):
         return function
     copies: dict[Tensor, Tensor] = {}
-    for tensor in order:
+    for tensor in topological_order(function.roots):
         args = tuple(copies[arg] for arg in tensor.args)
         copies[tensor] = _fused(runs[tensor], copies) if tensor in runs else tensor.with_args(args)
     return function.mapped(copies.__getitem__)
