@@ -1,9 +1,11 @@
 """The loss with its gradients, and decoding, from given scores.
 
 Both sides start each call from plain arrays, so ours includes checking and packing them. Both return the
-gradients of the scores and of the parameters, and lists of labels.
+gradients of the scores and of the parameters, and lists of labels. Each row is repeated for the model written another
+way, on sequences whose lengths differ.
 """
 
+import functools
 import warnings
 from pathlib import Path
 
@@ -19,6 +21,18 @@ from ebmdsl.torch import Layer
 MODEL = Path(__file__).parents[1] / "models" / "scores.ebm"
 SHAPES = [(32, 25, 9), (256, 50, 26), (64, 200, 128)]
 NAMES = {"A": "transitions", "first": "start_transitions", "last": "end_transitions"}
+# scores.ebm with one rule for all steps, the links read forwards from a transposed table, and the ends as conditions.
+OTHER_WAY = """
+const labels = 26
+size T
+input score[T, labels] : real
+output y[T] : labels
+param B[labels, labels]
+param ends[2, labels]
+factor gain for t in T: -(score[t, y[t]] + (ends[0, y[t]] if t == 0 else 0) + (ends[1, y[t]] if t == T - 1 else 0))
+factor move for t in T - 1: -B[y[t+1], y[t]]
+loss softmin(E over truth) - softmin(E over all)
+"""
 
 
 class Peer:
@@ -26,34 +40,35 @@ class Peer:
 
     def __init__(self, batch, length, labels, device="cpu"):
         torch.manual_seed(0)
-        self._crf = CRF(labels, batch_first=True).to(device)
+        self.crf = CRF(labels, batch_first=True).to(device)
         self.scores = torch.randn(batch, length, labels, device=device, requires_grad=True)
         self.tags = torch.randint(labels, (batch, length), device=device)
+        self.mask = None
         self.arrays = {"score": self.scores.detach().cpu().numpy(), "y": self.tags.cpu().numpy()}
 
     def twin(self, backend, threads):
         """Our model, with the same parameters."""
-        model = ebmdsl.compile(MODEL, backend=backend, threads=threads, consts={"labels": self._crf.num_tags})
+        model = ebmdsl.compile(MODEL, backend=backend, threads=threads, consts={"labels": self.crf.num_tags})
         for ours, theirs in NAMES.items():
-            model.params[ours] = -getattr(self._crf, theirs).detach().cpu().numpy()
+            model.params[ours] = -getattr(self.crf, theirs).detach().cpu().numpy()
         return model
 
     def loss(self):
-        self._crf.zero_grad()
+        self.crf.zero_grad()
         self.scores.grad = None
-        loss = -self._crf(self.scores, self.tags, reduction="mean")
+        loss = -self.crf(self.scores, self.tags, self.mask, reduction="mean")
         loss.backward()
         return loss.item()
 
     def loss_and_grad(self):
         """As ours gives them."""
         value = self.loss()
-        gradients = {ours: -getattr(self._crf, theirs).grad.cpu().numpy() for ours, theirs in NAMES.items()}
-        return value, gradients | {"score": self.scores.grad.cpu().numpy().reshape(-1, self._crf.num_tags)}
+        gradients = {ours: -getattr(self.crf, theirs).grad.cpu().numpy() for ours, theirs in NAMES.items()}
+        return value, gradients | {"score": self.scores.grad.cpu().numpy().reshape(-1, self.crf.num_tags)}
 
     def paths(self):
         with torch.no_grad():
-            return self._crf.decode(self.scores)
+            return self.crf.decode(self.scores, self.mask)
 
 
 def calls(model, arrays):
@@ -62,6 +77,27 @@ def calls(model, arrays):
         lambda: model.loss_and_grad(arrays, inputs=["score"]),
         lambda: [answer["y"] for answer in model.predict({"score": arrays["score"]})],
     )
+
+
+def layer_loss(layer, peer):
+    layer.zero_grad()
+    peer.scores.grad = None
+    loss = layer(peer.scores, peer.tags, mask=peer.mask)
+    loss.backward()
+    return loss.item()
+
+
+def layer_paths(layer, peer):
+    """As lists without the padding, which is how the peer gives them."""
+    paths = layer.decode(peer.scores, mask=peer.mask)["y"].tolist()
+    if peer.mask is None:
+        return paths
+    return [path[:length] for path, length in zip(paths, peer.mask.sum(1).tolist(), strict=True)]
+
+
+def same_values(expected, value):
+    require(abs(value - expected) < 1e-5 * expected, f"losses {expected}, {value}")
+    return f"loss {expected:.3f}, {value:.3f}"
 
 
 def same_losses(theirs, ours):
@@ -73,7 +109,10 @@ def same_losses(theirs, ours):
 
 def same_paths(model, scores, theirs, ours):
     """Two paths may differ where their scores tie to float32's precision."""
-    energies = [model.energy({"score": scores, "y": np.array(paths)}) for paths in (theirs, ours)]
+    energies = [
+        model.energy([{"score": rows[: len(path)], "y": path} for rows, path in zip(scores, paths, strict=True)])
+        for paths in (theirs, ours)
+    ]
     require(np.allclose(*energies, rtol=1e-6), "the best paths differ in energy")
     return f"{sum(a == b for a, b in zip(theirs, ours, strict=True))} of {len(ours)} paths the same"
 
@@ -86,20 +125,40 @@ def compare(batch, length, labels, threads):
     yield Row(f"Loss with gradient, {shape}", "pytorch-crf", *side_by_side(peer.loss, our_loss), agreement)
 
     layer = Layer(model)
+    ours = functools.partial(layer_loss, layer, peer)
+    agreement = same_values(expected, ours())
+    yield Row(f"The same through `Layer`, {shape}", "pytorch-crf", *side_by_side(peer.loss, ours), agreement)
 
-    def layer_loss():
-        layer.zero_grad()
-        peer.scores.grad = None
-        loss = layer(peer.scores, peer.tags)
-        loss.backward()
-        return loss.item()
+    for work, ours in [("Decoding", our_paths), ("Decoding through `Layer`", lambda: layer_paths(layer, peer))]:
+        agreement = same_paths(model, peer.arrays["score"], peer.paths(), ours())
+        yield Row(f"{work}, {shape}", "pytorch-crf", *side_by_side(peer.paths, ours), agreement)
 
-    require(abs((value := layer_loss()) - expected) < 1e-5 * expected, f"losses {expected}, {value}")
-    agreement = f"loss {expected:.3f}, {value:.3f}"
-    yield Row(f"The same through `Layer`, {shape}", "pytorch-crf", *side_by_side(peer.loss, layer_loss), agreement)
 
-    agreement = same_paths(model, peer.arrays["score"], peer.paths(), our_paths())
-    yield Row(f"Decoding, {shape}", "pytorch-crf", *side_by_side(peer.paths, our_paths), agreement)
+def compare_other_way(batch, length, labels, threads):
+    """The rows for `OTHER_WAY`, with a mask that keeps between half and all of each sequence."""
+    peer, shape = Peer(batch, length, labels), f"{batch} x {length} x {labels}"
+    lengths = torch.randint(length // 2, length + 1, (batch,))
+    peer.mask = torch.arange(length) < lengths[:, None]
+    model = ebmdsl.compile(source=OTHER_WAY, backend="c", threads=threads, consts={"labels": labels})
+    theirs = {name: getattr(peer.crf, name).detach().numpy() for name in NAMES.values()}
+    model.params["B"] = theirs["transitions"].T
+    model.params["ends"] = [theirs["start_transitions"], theirs["end_transitions"]]
+    inputs, layer = {"score": peer.arrays["score"], "lengths": lengths.numpy()}, Layer(model)
+    arrays = inputs | {"y": peer.arrays["y"]}
+    suffix = f"written another way and masked, {shape}"
+    losses = {
+        "Loss with gradient": lambda: model.loss_and_grad(arrays, inputs=["score"])[0],
+        "The same through `Layer`": lambda: layer_loss(layer, peer),
+    }
+    for work, ours in losses.items():
+        yield Row(f"{work}, {suffix}", "pytorch-crf", *side_by_side(peer.loss, ours), same_values(peer.loss(), ours()))
+    paths = {
+        "Decoding": lambda: [answer["y"] for answer in model.predict(inputs)],
+        "Decoding through `Layer`": lambda: layer_paths(layer, peer),
+    }
+    for work, ours in paths.items():
+        agreement = same_paths(model, peer.arrays["score"], peer.paths(), ours())
+        yield Row(f"{work}, {suffix}", "pytorch-crf", *side_by_side(peer.paths, ours), agreement)
 
 
 def scores(data, threads):
@@ -108,3 +167,5 @@ def scores(data, threads):
         torch.set_num_threads(threads)
     for shape in SHAPES:
         yield from compare(*shape, threads)
+    for shape in SHAPES[:2]:
+        yield from compare_other_way(*shape, threads)

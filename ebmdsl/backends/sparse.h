@@ -75,32 +75,34 @@ INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_r
   }
 }
 
-/* The single entries from number `at` on whose index in `sums` is below `end`. Returns the number of the next. */
-INLINE int64_t single_product(const SparseProduct p, int64_t at, int64_t end, int backward, real *entries, real *sums) {
+/* The single entries from number `at` on whose place is below `end`. Returns the number of the next. */
+INLINE int64_t single_product(const SparseProduct p, int64_t at, int64_t end, int64_t origin, int backward,
+                              real *entries, real *sums) {
   for (; at < p.singles && p.single_places[at] < end; at++) {
     if (at + PREFETCH_DISTANCE < p.singles) __builtin_prefetch(entries + p.single_entries[at + PREFETCH_DISTANCE]);
-    real *sum = sums + p.single_places[at], *entry = entries + p.single_entries[at];
+    real *sum = sums + (p.single_places[at] - origin), *entry = entries + p.single_entries[at];
     if (backward) *entry += scale_at(p.single_scales, at) * *sum; else *sum += scale_at(p.single_scales, at) * *entry;
   }
   return at;
 }
 
-INLINE int sparse_product(const SparseProduct p, int backward, real *wide, real *entries, real *sums) {
+/* `origin` is the place of the first sum. It is not 0 if these are the later rows of a larger product. */
+INLINE int sparse_product(const SparseProduct p, int64_t origin, int backward, real *wide, real *entries, real *sums) {
   for (int64_t row = 0, at = 0; row < p.rows; row += ROWS_AT_ONCE) {
     const int64_t end = row + ROWS_AT_ONCE < p.rows ? row + ROWS_AT_ONCE : p.rows;
     if (should_stop((p.wide_starts[end] - p.wide_starts[row] + ROWS_AT_ONCE) * p.columns)) break;
     wide_product(p, row, end, backward, wide, sums);
-    at = single_product(p, at, end * p.columns, backward, entries, sums);
+    at = single_product(p, at, origin + end * p.columns, origin, backward, entries, sums);
   }
   return EBM_OK;
 }
 
 int ebm_sparse_product(const SparseProduct *product, real *wide, real *entries, real *sums) {
-  return sparse_product(*product, 0, wide, entries, sums);
+  return sparse_product(*product, 0, 0, wide, entries, sums);
 }
 
 int ebm_sparse_product_backward(const SparseProduct *product, real *cotangent, real *wide, real *entries) {
-  return sparse_product(*product, 1, wide, entries, cotangent);
+  return sparse_product(*product, 0, 1, wide, entries, cotangent);
 }
 
 /* Mirrors `EntryProduct` in interface.py: the product before its split into dense rows and single entries. The uses are

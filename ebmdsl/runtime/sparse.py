@@ -216,7 +216,8 @@ class SparseMatrix(FeatureMatrix):
         return wide
 
     def add_wide_rows(self, wide: Array, values: Array) -> None:
-        values[to_device(values, self._wide_entries)] += wide.take(self._wide_indices(wide))
+        # Several times as fast as adding at indices, which reads and writes in separate passes.
+        ops.add_at(values, to_device(values, self._wide_entries), wide.take(self._wide_indices(wide)))
 
     def _product(self, entries: EntryProduct, kernels: Kernels) -> SparseProduct:
         return kernels.split_product(entries, self.forms, self.columns)

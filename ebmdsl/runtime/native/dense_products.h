@@ -87,6 +87,22 @@ static int skips_zeros(Matrix large, int64_t columns, int backward, const real *
   return 3 * nonzero <= sampled && ebm_mostly_zero_product(&product, &is_finite) == EBM_OK && is_finite;
 }
 
+/* out = a @ b, where a is the transpose of a tall, thin matrix and b is large, as in the gradient of a row of weights
+ * for each label. The transposed product need not pack b. */
+static void multiply_for_few_rows(Scratch *scratch, Matrix a, Matrix b, real *out) {
+  const Matrix large = transpose_of(b), thin = {a.columns, a.rows, a.rows, 1, a.at};
+  real *flipped = TAKE(scratch, real, a.rows * b.columns);
+  if (!skips_zeros(b, a.rows, 1, flipped, a.at)) {
+    if (a.rows > STRIP_COLUMNS) {
+      ebm_thin_product(&a, &b, out);
+      return;
+    }
+    ebm_thin_product(&large, &thin, flipped);
+  }
+  for (int64_t i = 0; i < a.rows; i++)
+    for (int64_t j = 0; j < b.columns; j++) out[i * b.columns + j] = flipped[j * a.rows + i];
+}
+
 /* out = a @ b */
 static void matrix_product(Scratch *scratch, Matrix a, Matrix b, real *out) {
   if (!a.rows || !b.rows || !b.columns) {
@@ -103,15 +119,11 @@ static void matrix_product(Scratch *scratch, Matrix a, Matrix b, real *out) {
   }
   if (!is_row_major(b)) b = copy_of(scratch, b, 0);
   b.row_step = b.columns, b.column_step = 1;
-  if (a.rows < ROWS_TO_REPAY_PACKING) {
+  const int is_gradient = a.rows < b.columns && a.column_step != 1 && is_row_major(transpose_of(a));
+  if (is_gradient && b.rows >= ROWS_TO_REPAY_TRANSPOSING) {
+    multiply_for_few_rows(scratch, a, b, out);
+  } else if (a.rows < ROWS_TO_REPAY_PACKING) {
     multiply_by_rows(a, b, out);
-  } else if (a.rows < b.columns && a.column_step != 1 && is_row_major(transpose_of(a))) { /* a gradient for few rows */
-    real *flipped = TAKE(scratch, real, a.rows * b.columns);
-    if (skips_zeros(b, a.rows, 1, flipped, a.at))
-      for (int64_t i = 0; i < a.rows; i++)
-        for (int64_t j = 0; j < b.columns; j++) out[i * b.columns + j] = flipped[j * a.rows + i];
-    else
-      ebm_thin_product(&a, &b, out);
   } else if (!skips_zeros(a, b.columns, 0, b.at, out) && !skips_zeros(transpose_of(a), b.columns, 1, out, b.at)) {
     ebm_thin_product(&a, &b, out);
   }

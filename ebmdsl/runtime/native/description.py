@@ -21,8 +21,8 @@ from ebmdsl.runtime.native import native
 from ebmdsl.runtime.native.native import NO_SLOT, OVER
 from ebmdsl.runtime.sparse import Pattern
 
-# A group of samples has about this many bytes in its widest table. Several such arrays then fit in a core's cache.
-_GROUP_BYTES = 1 << 17
+# A group of samples has about this many bytes in its widest table. Smaller ones would leave more SIMD lanes idle.
+_GROUP_BYTES = 1 << 18
 _PATTERN_SLOTS = 5  # of each product
 _Rows = Sequence[tuple[Any, ...]]  # the fields of some structs
 

@@ -18,33 +18,30 @@ static EntryProduct entries_of(const Session *session, const Product *product, c
                         pattern[FIRSTS], pattern[ENTRIES], pattern[COLUMNS]};
 }
 
-static int64_t *less(Scratch *scratch, const int64_t *numbers, int64_t count, int64_t amount) {
-  int64_t *result = TAKE(scratch, int64_t, count);
-  for (int64_t n = 0; n < count; n++) result[n] = numbers[n] - amount;
-  return result;
-}
-
-/* The same product, split into wide rows and single entries. */
-static SparseProduct split_of(Session *session, int64_t number, const Span *span) {
+/* The same product, split into wide rows and single entries. Sets the `origin` of those entries' places. */
+static SparseProduct split_of(Session *session, int64_t number, const Span *span, int64_t *origin) {
   const Product *product = session->model.products + number;
   Scratch *scratch = session->scratch;
   EntryProduct whole = entries_of(session, product, span);
   SparseProduct split = {whole.rows, whole.width, product->stride, 0,
                          (int64_t *)whole.starts, (int32_t *)whole.features, (real *)whole.scales};
+  *origin = 0;
   if (!whole.firsts) return split; /* a dense parameter, all of whose features are wide */
   if (session->splits) {
     void *const *kept = session->splits + number * SPLIT_SLOTS;
     const int64_t row = session->starts[product->field][span->first];
-    const int64_t *starts = (int64_t *)kept[SINGLE_STARTS] + row, first = starts[0];
+    const int64_t *starts = kept[SINGLE_STARTS], first = starts[span->first];
     split.wide_starts = (int64_t *)kept[WIDE_STARTS] + row, split.wide_rows = kept[WIDE_ROWS];
-    split.wide_scales = kept[WIDE_SCALES], split.singles = starts[whole.rows] - first;
-    split.single_places = less(scratch, (int64_t *)kept[PLACES] + first, split.singles, row * whole.width);
+    split.wide_scales = kept[WIDE_SCALES], split.singles = starts[span->stop] - first;
+    split.single_places = (int64_t *)kept[PLACES] + first, *origin = row * whole.width;
     split.single_entries = (int32_t *)kept[SINGLES] + first;
     if (whole.scales) split.single_scales = (real *)kept[SINGLE_SCALES] + first;
     return split;
   }
   const int64_t first = whole.starts[0];
-  whole.starts = less(scratch, whole.starts, whole.rows + 1, first), whole.features += first;
+  int64_t *starts = TAKE(scratch, int64_t, whole.rows + 1);
+  for (int64_t row = 0; row <= whole.rows; row++) starts[row] = whole.starts[row] - first;
+  whole.starts = starts, whole.features += first;
   if (whole.scales) whole.scales += first;
   int32_t *forms = TAKE(scratch, int32_t, whole.starts[whole.rows]);
   int64_t counts[2];
@@ -78,8 +75,9 @@ static const real *feature_product(Frame *frame, int64_t number) {
   for (const Span *span = session->spans; span < session->spans + session->span_count; span++) {
     const int64_t size = (starts[span->stop] - starts[span->first]) * product->width;
     if (wide) {
-      const SparseProduct split = split_of(session, number, span);
-      ebm_sparse_product(&split, wide, values, sums);
+      int64_t origin;
+      const SparseProduct split = split_of(session, number, span, &origin);
+      sparse_product(split, origin, 0, wide, values, sums);
     } else {
       add_dense_rows(entries_of(session, product, span), values, memset(sums, 0, size * sizeof *sums));
     }
@@ -120,8 +118,9 @@ static void add_feature_gradient(Frame *frame, int64_t number, const real *cotan
   real *wide = session->gradients ? session->gradients[1 + number] : NULL;
   for (const Span *span = session->spans; span < session->spans + session->span_count; span++) {
     if (wide) {
-      const SparseProduct split = split_of(session, number, span);
-      ebm_sparse_product_backward(&split, (real *)cotangent, wide, session->gradient->sums + parameter->start);
+      int64_t origin;
+      const SparseProduct split = split_of(session, number, span, &origin);
+      sparse_product(split, origin, 1, wide, session->gradient->sums + parameter->start, (real *)cotangent);
     } else {
       add_to_entries(entries_of(session, product, span), cotangent, parameter, session->gradient);
     }

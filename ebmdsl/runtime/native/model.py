@@ -192,8 +192,9 @@ class NativeModel:
             if (matrix := self._patterns[name].matrix(axis)).forms is None:
                 arrays += [None] * len(_SPLIT)
                 continue
+            outer = self._program.schema.field(features).outer
             p = matrix.product(name, batch.column(features), self._dtype, batch.kernels)
-            starts = np.searchsorted(p.single_places, np.arange(len(p.wide_starts)) * p.columns)
+            starts = np.searchsorted(p.single_places, batch.data.starts(outer) * p.columns)  # by sample
             arrays += (
                 p.wide_starts,
                 p.wide_rows,

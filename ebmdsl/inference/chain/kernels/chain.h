@@ -17,8 +17,8 @@
 /* How the forward pass served a sample, and so how the backward pass must. */
 enum { NO_GRADIENT, BY_PATH, BY_SCALING, BY_LOG_SPACE };
 
-static Message *messages_for_longest(const Chains *chains) {
-  return allocate_lines(longest_sample(chains) * layers_of(chains) * sizeof(Message));
+static size_t bytes_for_longest(const Chains *chains) {
+  return longest_sample(chains) * layers_of(chains) * sizeof(Message);
 }
 
 /* What the forward pass of a soft minimum saves. */
@@ -44,8 +44,10 @@ int ebm_chain_message_bytes(const Chains *chains, double beta, int64_t *bytes) {
 int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *methods, int32_t *paths,
                       double *values) {
   Transition transition;
-  Message *reused = messages_for_longest(chains);
-  if (!reused || !open_transition(&transition, chains, NULL)) return free(reused), EBM_NO_MEMORY;
+  Workspace for_messages, for_transition;
+  Message *reused = open_workspace(&for_messages, bytes_for_longest(chains));
+  if (!reused || !open_transition(&transition, chains, NULL, &for_transition))
+    return free(for_messages.on_heap), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   Segments unsaved, *segments = saved ? &saved->segments : &unsaved;
   int uses_lanes = beta < INF ? plan_segments(chains, segments, &transition, (real)beta)
@@ -80,14 +82,14 @@ int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *m
   }
   restore_subnormals(before);
   close_transition(&transition, chains);
-  free(reused);
+  free(for_messages.on_heap);
   return EBM_OK;
 }
 
 /* The backward pass with a sample in each lane. Those that underflowed saved no messages, so they run forward again. */
 static int all_backward_lanes(const Chains *chains, real beta, const Saved *saved, const int8_t *methods,
                               const double *weights, Transition *transition, real *unary_gradient) {
-  Message *messages = messages_for_longest(chains);
+  Message *messages = allocate_lines(bytes_for_longest(chains));
   double *accepted = malloc(chains->samples * sizeof *accepted);
   int has_memory = messages && accepted;
   for (int64_t sample = 0; has_memory && sample < chains->samples; sample++) {
@@ -133,7 +135,8 @@ static int all_backward_serial(const Chains *chains, real beta, const Message *s
 int ebm_chain_backward(const Chains *chains, double beta, const Saved *saved, const int8_t *methods,
                        const int32_t *paths, const double *weights, real *unary_gradient, real *table_gradients) {
   Transition transition;
-  if (!open_transition(&transition, chains, table_gradients)) return EBM_NO_MEMORY;
+  Workspace workspace;
+  if (!open_transition(&transition, chains, table_gradients, &workspace)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   int status = beta < INF && saved && saved->uses_lanes
                    ? all_backward_lanes(chains, (real)beta, saved, methods, weights, &transition, unary_gradient)
@@ -152,9 +155,10 @@ int ebm_chain_was_stopped(void) { return should_stop(0); }
 int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const double *uniforms, int32_t *paths,
                     double *energies) {
   Transition transition;
-  Message *messages = messages_for_longest(chains);
+  Workspace workspace;
+  Message *messages = allocate_lines(bytes_for_longest(chains));
   Deviation *queue = malloc(2 * count * sizeof *queue);
-  if (!messages || !queue || !open_transition(&transition, chains, NULL))
+  if (!messages || !queue || !open_transition(&transition, chains, NULL, &workspace))
     return free(messages), free(queue), EBM_NO_MEMORY;
   int64_t positions = chains->starts[chains->samples];
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
