@@ -2,7 +2,7 @@
 
 Both sides start each call from plain arrays, so ours includes checking and packing them. Both return the
 gradients of the scores and of the parameters, and lists of labels. Each row is repeated for the model written another
-way, on sequences whose lengths differ.
+way, and for sequences whose lengths differ.
 """
 
 import functools
@@ -135,17 +135,26 @@ def compare(batch, length, labels, threads):
 
 
 def compare_other_way(batch, length, labels, threads):
-    """The rows for `OTHER_WAY`, with a mask that keeps between half and all of each sequence."""
-    peer, shape = Peer(batch, length, labels), f"{batch} x {length} x {labels}"
-    lengths = torch.randint(length // 2, length + 1, (batch,))
-    peer.mask = torch.arange(length) < lengths[:, None]
+    peer = Peer(batch, length, labels)
     model = ebmdsl.compile(source=OTHER_WAY, backend="c", threads=threads, consts={"labels": labels})
     theirs = {name: getattr(peer.crf, name).detach().numpy() for name in NAMES.values()}
     model.params["B"] = theirs["transitions"].T
     model.params["ends"] = [theirs["start_transitions"], theirs["end_transitions"]]
-    inputs, layer = {"score": peer.arrays["score"], "lengths": lengths.numpy()}, Layer(model)
-    arrays = inputs | {"y": peer.arrays["y"]}
-    suffix = f"written another way and masked, {shape}"
+    yield from variant(peer, model, {}, f"written another way, {batch} x {length} x {labels}")
+
+
+def compare_masked(batch, length, labels, threads):
+    """The mask keeps between half and all of each sequence."""
+    peer = Peer(batch, length, labels)
+    lengths = torch.randint(length // 2, length + 1, (batch,))
+    peer.mask = torch.arange(length) < lengths[:, None]
+    model = peer.twin("c", threads)
+    yield from variant(peer, model, {"lengths": lengths.numpy()}, f"masked, {batch} x {length} x {labels}")
+
+
+def variant(peer, model, lengths, suffix):
+    """The four rows of `compare`, for another model or with `lengths`."""
+    inputs, arrays, layer = {"score": peer.arrays["score"]} | lengths, peer.arrays | lengths, Layer(model)
     losses = {
         "Loss with gradient": lambda: model.loss_and_grad(arrays, inputs=["score"])[0],
         "The same through `Layer`": lambda: layer_loss(layer, peer),
@@ -169,3 +178,4 @@ def scores(data, threads):
         yield from compare(*shape, threads)
     for shape in SHAPES[:2]:
         yield from compare_other_way(*shape, threads)
+        yield from compare_masked(*shape, threads)

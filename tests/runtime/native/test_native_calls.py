@@ -144,6 +144,19 @@ def test_faults_are_reported_as_without_it(name, spoil):
     assert messages[0] == messages[1]
 
 
+def test_a_few_new_samples_need_no_blocks():
+    (native, reference), data = pair("features"), samples("features", 3, np.random.default_rng(6))
+    with mock.patch.object(Block, "__init__", side_effect=AssertionError):
+        answers = native.predict(data)
+    assert answers == reference.predict(data)
+
+
+def test_a_column_far_from_zero_runs_in_float64():
+    native, reference = pair("classes")
+    data = {"x": np.float32(9 + 1e-4 * np.random.default_rng(7).random((5, 40)))}
+    assert native.marginals(data)[0]["y"].dtype == reference.marginals(data)[0]["y"].dtype == np.float64
+
+
 def test_other_queries_and_changed_parameters_are_served():
     native, reference = (randomise(model, "features") for model in both(MODELS["features"]))
     data = samples("features", 2, np.random.default_rng(5))
