@@ -367,5 +367,6 @@ class Gradient:
         """The sum so far, laid out as `ParameterValues.vector`. It is the gradient's own array, not a copy."""
         while self._wide:
             (name, axis), wide = self._wide.popitem()
-            self._point.patterns[name].matrix(axis).add_wide_rows(wide, self._views[name])
+            with np.errstate(all="ignore"):
+                self._point.patterns[name].matrix(axis).add_wide_rows(wide, self._views[name])
         return self.sums

@@ -6,7 +6,6 @@ input or labels) or "mask". An `Engine` holds a compiled model and its parameter
 
 import contextlib
 import functools
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -91,7 +90,9 @@ class Evaluator:
 
     def result_type(self, roles: Roles, given: Mapping[str, Any]) -> dict[str, Any]:
         """The dtype of real results, float64 if a parameter or a real input has it, and the device of all."""
-        params, reals, others = list(roles["param"].values()), [], []
+        params = list(roles["param"].values())
+        reals: list[torch.Tensor] = []
+        others: list[torch.Tensor] = []
         dtypes = [tensor.dtype for tensor in params]
         for name, value in given.items():
             if isinstance(value, torch.Tensor):
@@ -171,7 +172,7 @@ class Evaluator:
             weights *= _cotangent(roles)
         with losses.gpu:  # autograd calls from a thread of its own, whose GPU may be another
             values, gradients = losses.evaluate(loss, weights, inputs)
-            value = values if call.is_per_sample else scale * math.fsum(values.tolist())
+            value = values if call.is_per_sample else scale * float(sum(values.tolist()))
             results = [_real_tensor(value, **like)]
             for place, name in zip(call.wanted, wanted, strict=True):
                 tensor = tensors[place]

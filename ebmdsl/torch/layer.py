@@ -211,7 +211,7 @@ class Layer(nn.Module):
         """A new model with the present parameters, to query, save or compile without PyTorch."""
         roles = {"param": self.params, "entries": {}}
         engine = self._evaluator.engine_at(roles, self._evaluator.result_type(roles, {})["dtype"])
-        self._mark_trained_loss(engine)
+        self._mark_trained_loss(engine := engine.with_params(engine.params))  # a copy, since the evaluator keeps it
         return model_copy(engine, engine.dtype.name)
 
     def _call(self, method: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> list[torch.Tensor]:

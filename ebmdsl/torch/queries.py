@@ -122,12 +122,12 @@ def _answers(
 
     def joined(field: Field | None, filler: float, dtype: type) -> Array:
         """A variable's elements in all blocks, or the energies for None, with a column for each answer."""
-        parts = []
+        parts: list[Array] = []
         for outcomes, layout in blocks:
             columns = [each.values if field is None else elements_of(layout, each, field) for each in outcomes]
-            parts.append(part := np.empty((columns[0].size, count), dtype))
+            parts.append(np.empty((columns[0].size, count), dtype))
             for number in range(count):
-                part[:, number] = columns[number].reshape(-1) if number < len(columns) else filler
+                parts[-1][:, number] = columns[number].reshape(-1) if number < len(columns) else filler
         return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((0, count), dtype), *parts])
 
     blocks, results = engine.run_query(batch.dataset, clamp, work, subject, beta=beta), []

@@ -3,12 +3,14 @@
 import copy
 import pickle
 import runpy
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import ebmdsl
 from ebmdsl.runtime import blocking
+from ebmdsl.runtime.block import Block
 from tests.support.commands import run_python
 from tests.support.paths import ROOT
 
@@ -382,6 +384,23 @@ def test_impossible_samples_can_have_the_loss_zero(reduction, any_backend):
             True,
             False,
         ]
+
+
+def test_one_native_call_sees_masks_and_each_change_of_the_parameters(generated):
+    layer, reference, (raw, tags) = crf(backend="c"), crf(backend="numpy"), batch(20)
+    mask, is_ruled_out = torch.rand(tags.shape) < 0.8, (torch.arange(4) == 0) & (tags != 0)[..., None]
+    changes = [lambda A: A.mul_(2), lambda A: A.set_(A.T), lambda A: A.set_(A.clone() + 1), lambda A: A.neg_()]
+    for change, scores in zip(changes, [raw, raw, raw.masked_fill(is_ruled_out, -torch.inf), raw], strict=True):
+        with torch.no_grad():
+            change(layer.A)
+        reference.load_state_dict(layer.state_dict())
+        with mock.patch.object(Block, "tabulate", side_effect=AssertionError("the native call declined")):
+            loss, paths = layer(scores, tags, mask=mask), layer.decode(scores, mask=mask)["y"]
+        expected = reference(scores, tags, mask=mask)
+        close([loss, *gradients(loss, [scores, layer.A])], [expected, *gradients(expected, [scores, reference.A])])
+        assert paths.equal(reference.decode(scores, mask=mask)["y"])
+    layer.zero_infinity = True
+    assert layer(raw - torch.inf, tags) == 0
 
 
 def test_zero_infinity_is_that_of_pytorchs_ctc_loss():

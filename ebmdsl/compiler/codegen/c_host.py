@@ -291,7 +291,7 @@ class _Writer:
                 return ""
             case "limits.row_starts":
                 pairs = zip(tensor.args[1:], args[1:], strict=True)
-                extents = [f"{{{text}}}" if arg.axes else f"{{NULL, {text}}}" for arg, text in pairs]
+                extents = [f"{{.{'each' if arg.axes else 'all'} = {text}}}" for arg, text in pairs]
                 text = f"row_starts(frame, {len(extents)}, (Extent[]){{{', '.join(extents)}}})"
             case "ops.firsts" | "limits.require_rows":
                 text = f"segment_starts(frame, {args[0]}, {self._size(tensor.args[0].axes)})"

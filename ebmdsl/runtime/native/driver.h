@@ -54,7 +54,7 @@ int ebm_query(const Model *model, void *const *patterns, void *const *data, void
 int ebm_losses(const Model *model, void *const *patterns, void *const *data, void *const *splits,
                void *const *parameters, void *const *gradients, int64_t count, const double *weights, double *losses) {
   int64_t done = 0;
-  GradientSum gradient = {gradients ? gradients[0] : NULL};
+  GradientSum gradient = {.sums = gradients ? gradients[0] : NULL};
   Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
                      .gradients = gradients, .count = count, .gradient = gradients ? &gradient : NULL};
   if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);

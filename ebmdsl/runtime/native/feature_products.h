@@ -23,8 +23,9 @@ static SparseProduct split_of(Session *session, int64_t number, const Span *span
   const Product *product = session->model.products + number;
   Scratch *scratch = session->scratch;
   EntryProduct whole = entries_of(session, product, span);
-  SparseProduct split = {whole.rows, whole.width, product->stride, 0,
-                         (int64_t *)whole.starts, (int32_t *)whole.features, (real *)whole.scales};
+  SparseProduct split = {.rows = whole.rows, .columns = whole.width, .stride = product->stride,
+                         .wide_starts = (int64_t *)whole.starts, .wide_rows = (int32_t *)whole.features,
+                         .wide_scales = (real *)whole.scales};
   *origin = 0;
   if (!whole.firsts) return split; /* a dense parameter, all of whose features are wide */
   if (session->splits) {
@@ -92,6 +93,7 @@ static void add_to_entries(const EntryProduct p, const real *cotangent, const Pa
   real *sums = gradient->sums + parameter->start;
   for (int64_t row = 0; row < p.rows; row++, cotangent += p.width) {
     if (is_all_zero(cotangent, p.width)) continue; /* as in most rows, under a hinge or the perceptron */
+    if (should_stop((p.starts[row + 1] - p.starts[row]) * p.width)) return;
     for (int64_t at = p.starts[row]; at < p.starts[row + 1]; at++) {
       const int64_t f = p.features[at], last = p.firsts ? p.firsts[f + 1] : p.width;
       const real scale = scale_at(p.scales, at);

@@ -170,8 +170,10 @@ class NativeModel:
             if isinstance(column, FeatureRows) and column.scales is None:
                 continue
             is_plain = name in self._real_columns and column.dtype == self._dtype
-            if not (is_plain and data.magnitude(name) <= LARGEST_RATIO) and batch.needs_float64([name]):
-                return True
+            if not (is_plain and data.magnitude(name) <= LARGEST_RATIO):
+                with np.errstate(all="ignore"):  # a layer's inputs may hold inf
+                    if batch.needs_float64([name]):
+                        return True
         return self._program.needs_float64
 
     def _shared_arrays(self, batch: Batch) -> tuple[list[Array], bool]:

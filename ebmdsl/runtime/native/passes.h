@@ -91,8 +91,10 @@ static int tabulate(Session *session, int64_t number) {
     int64_t width = 1;
     for (int64_t slot = 0; slot < term->arity; slot++) width *= model->variables[variables[slot]].width;
     session->tables[function->first_term + n] = (Table){
-        term->arity, term->is_shared, instances, rows * width, variables, indices[0], indices + 1, frame->values[n]};
-    session->summaries[function->first_term + n] = (TableSummary){frame->values[n], rows, width, (int)term->is_shared};
+        .arity = term->arity, .is_shared = term->is_shared, .instances = instances, .entries = rows * width,
+        .variables = variables, .samples = indices[0], .elements = indices + 1, .values = frame->values[n]};
+    session->summaries[function->first_term + n] =
+        (TableSummary){.values = frame->values[n], .rows = rows, .width = width, .is_shared = (int)term->is_shared};
     indices += 1 + term->arity;
   }
   return EBM_OK;

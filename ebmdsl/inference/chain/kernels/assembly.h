@@ -226,7 +226,8 @@ static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const L
                              int64_t count) {
   Problem *problem = TAKE(scratch, Problem, 1);
   const int64_t labels = (int64_t)settings[LABELS];
-  *problem = (Problem){scratch, settings, layout, summands, count, TAKE(scratch, Placement, count)};
+  *problem = (Problem){.scratch = scratch, .settings = settings, .layout = layout, .summands = summands, .count = count,
+                       .placements = TAKE(scratch, Placement, count)};
   problem->chains =
       (Chains){.samples = layout->samples, .labels = labels, .starts = layout->starts, .given = layout->given};
   for (int64_t n = 0; n < count; n++) {
