@@ -41,7 +41,7 @@ _SMALL_BATCH = 8  # the perceptron's batch size while it warms up
 # A run that goes on until it converges is expected to last this many epochs.
 _USUAL_EPOCHS = 20
 # Steps in C take several builds, so this many of them count as one call in the choice of `runtime/tiering.py`.
-_STEPS_A_CALL = 16
+_STEPS_A_CALL = 10
 # Where each step goes through Python, bcfw has at most this many blocks by default. It is itself the default only if a
 # block then holds at most this many samples, since larger ones converge slowly.
 _MAX_PYTHON_BLOCKS, _MAX_DEFAULT_BLOCK = 1000, 20
