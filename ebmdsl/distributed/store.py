@@ -29,10 +29,10 @@ from ebmdsl.distributed.features import Features, merged_features
 from ebmdsl.distributed.shards import Key, Packable, Share, packed
 from ebmdsl.distributed.spill import Slot, Spill
 from ebmdsl.errors import DataError
-from ebmdsl.learn.corpus import Job
+from ebmdsl.learn.corpus import USUAL_EPOCHS, Job
 from ebmdsl.program.schema import Field, Label
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.blocking import split_into_blocks, step_blocks
+from ebmdsl.runtime.blocking import split_into_blocks, step_blocks, table_bytes
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.prepared import Census, Prepared
 from ebmdsl.runtime.sparse import FeatureMatrix
@@ -181,11 +181,13 @@ class Store:
             batch = encode(program, dataclasses.replace(empty_batch, data=dataset))
             outputs = {field.name: dataset.columns[field.name] for field in program.schema.with_role("output")}
             census += Prepared(outputs, batch, []).census
+            self.engine.work.add(USUAL_EPOCHS * table_bytes(program, batch))
             entries.append(_StoredShard(self._spill.put((batch.data, outputs))))
             for name, shard_labels in batch.labels_met.items():
                 label_parts.setdefault(name, []).append(shard_labels[::label_stride].copy())
         labels_met = {name: np.concatenate(parts) for name, parts in label_parts.items()}
-        self._lists[list_id] = _ShardList(dataclasses.replace(empty_batch, labels_met=labels_met), entries)
+        empty_batch = dataclasses.replace(empty_batch, labels_met=labels_met, is_fused=self.engine.is_fused)
+        self._lists[list_id] = _ShardList(empty_batch, entries)
         return census
 
     def make_subsets(self, list_id: int, source: int, order: Array, starts: Array) -> None:

@@ -28,6 +28,8 @@ from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Census, OnceEach, Prepared
 
+USUAL_EPOCHS = 20  # how long a run is expected to last, where that is not known
+
 Result = TypeVar("Result")
 # A job takes one process's shards, which it may iterate over only once, and that process's number of threads.
 Job = Callable[[Iterable[Prepared], int], Result]

@@ -24,7 +24,7 @@ from ebmdsl.errors import NumericError, UsageError
 from ebmdsl.inference.plan import Plan
 from ebmdsl.learn import fisher, frank_wolfe, lbfgs, stochastic
 from ebmdsl.learn.conditioning import ParameterStructure, Preconditioner
-from ebmdsl.learn.corpus import Corpus, Samples, mean_objective
+from ebmdsl.learn.corpus import USUAL_EPOCHS, Corpus, Samples, mean_objective
 from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.minibatches import GradientOracle, Minibatches, free_indices, native_data_of
 from ebmdsl.learn.settings import Settings
@@ -38,8 +38,6 @@ _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
 # The learning rates for contrastive divergence, and for its persistent form, whose chains must keep up.
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 _SMALL_BATCH = 8  # the perceptron's batch size while it warms up
-# A run that goes on until it converges is expected to last this many epochs.
-_USUAL_EPOCHS = 20
 # Steps in C take several builds, so this many of them count as one call in the choice of `runtime/tiering.py`.
 _STEPS_A_CALL = 10
 # Where each step goes through Python, bcfw has at most this many blocks by default. It is itself the default only if a
@@ -97,7 +95,7 @@ class Optimiser:
         if self.name in stochastic.RULES:
             self._expect_work(self.planned_epochs or 0, self._batch_size)
         else:
-            epochs = _USUAL_EPOCHS if settings.epochs is None else min(settings.epochs, _USUAL_EPOCHS)
+            epochs = USUAL_EPOCHS if settings.epochs is None else min(settings.epochs, USUAL_EPOCHS)
             self._expect_work(epochs, (settings.batch_size or 1) if self.name == "bcfw" else count)
 
     def _expect_work(self, epochs: int, batch_size: int) -> None:
@@ -113,7 +111,7 @@ class Optimiser:
             return False
         if self._data.count <= _MAX_DEFAULT_BLOCK * _MAX_PYTHON_BLOCKS:
             return True
-        self._expect_work(_USUAL_EPOCHS, 1)  # the size of a block depends on whether the steps run in C
+        self._expect_work(USUAL_EPOCHS, 1)  # the size of a block depends on whether the steps run in C
         return self._default_block_size <= _MAX_DEFAULT_BLOCK
 
     @functools.cached_property
