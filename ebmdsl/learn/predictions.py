@@ -37,7 +37,7 @@ def predict_block(block: Block, point: ParameterValues, outputs: Sequence[Field]
 
     Latent variables are summed out at the inverse temperature `latent_beta`, or minimised if that is inf.
     """
-    problem = block.energy(point, latent_beta)
+    problem = block.quick_energy(point, latent_beta)
     try:
         outcome = problem.predict("all", latent_beta)
     except ImpossibleError:

@@ -8,15 +8,16 @@ rows* are a padded copy of the weights of the features that have many.
 import ctypes
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
+from ebmdsl.backends.cores import available_cores
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.backends.precision import LARGEST_RATIO
-from ebmdsl.backends.threads import recycle_freed_memory
+from ebmdsl.backends.threads import recycle_freed_memory, run_each
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.features.pending import PendingRows
@@ -25,7 +26,6 @@ from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.program import ENERGY, Loss
 from ebmdsl.runtime.native import native
 from ebmdsl.runtime.native.description import Description, functions_of, sources_of
-from ebmdsl.runtime.native.units import load_units
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 from ebmdsl.runtime.sparse import Pattern
 
@@ -104,15 +104,18 @@ class NativeModel:
 
     @functools.cached_property
     def packed(self) -> Packed:
-        """The struct `Model`."""
+        """The struct `Model`. The driver, the solver's kernels and the generated functions are built side by side."""
         recycle_freed_memory()
         functions = self._description.functions
-        units = load_units(functions, self._function_dtypes, self._dtype)
+        builds: list[Callable[[], Any]] = [lambda: self.library.load(native.RUN_QUERY)]
+        for function, real in zip(functions, self._function_dtypes, strict=True):
+            builds.append(functools.partial(native.unit_library, function, real, self._dtype))
+        _, *units, settings = run_each(operator.call, [*builds, self._solver.settings], available_cores())
         addresses = [
             (_address(unit.ebm_forward), _address(unit.ebm_backward) if function.has_backward else 0)
             for function, unit in zip(functions, units, strict=True)
         ]
-        return self._description.pack(self.library, self._dtype, self._solver.settings(), addresses)
+        return self._description.pack(self.library, self._dtype, settings, addresses)
 
     @functools.cached_property
     def _fixed_patterns(self) -> Pointers:

@@ -1,5 +1,6 @@
-"""The declarations of the driver's structs (model.h) and entry points (driver.h), and the library that holds them."""
+"""The declarations of the driver's structs (model.h) and entry points (driver.h), and the builds that it runs with."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from ebmdsl.backends.build import build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, POINTERS, REAL, UINT64, Function, In, Library, Out, Struct, handle
 from ebmdsl.backends.c_source import specialised
+from ebmdsl.backends.loops import C_FLAGS
+from ebmdsl.program.native import CFunction
 
 NO_SLOT = -1
 OVER = {"all": 0, "truth": 1, "wrong": 2}  # as in inference/native_solver.h
@@ -110,6 +113,12 @@ _ENTRY_POINTS = (
 def driver_source(dtype: np.dtype[Any], header: str) -> str:
     """The C of the driver, with a structure's `header`; see `NativeSolver`."""
     return specialised(dtype, "runtime/native/driver.h", header)
+
+
+def unit_library(function: CFunction, real: np.dtype[Any], model: np.dtype[Any]) -> ctypes.CDLL:
+    """The build of a generated function that computes in `real`, for a model of the dtype `model`."""
+    start = specialised(real, "runtime/native/unit.h")
+    return build(f"#define EBM_MODEL_DOUBLE {int(model == np.float64)}\n{start}\n{function.source()}", C_FLAGS)
 
 
 @functools.cache
