@@ -23,7 +23,7 @@ from ebmdsl.data.foreign import own_array
 from ebmdsl.data.limits import require_variables
 from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
-from ebmdsl.program.schema import Field, Label, Schema
+from ebmdsl.program.schema import Field, Label, Schema, split_size
 
 # The length of an axis: one number for all samples, or an int64 array with each sample's.
 Lengths = int | Array
@@ -138,10 +138,10 @@ class Packer:
         return {self.weights, *map(self.key, [*(field.name for field in self._fields), *self.schema.sizes])}
 
     @functools.cached_property
-    def _axes(self) -> dict[str, list[tuple[Field, int]]]:
-        """For each size, the fields and axes whose length it is."""
-        axes = [(field, axis, extent) for field in self._fields for axis, extent in enumerate(field.shape)]
-        return {size: [(field, axis) for field, axis, extent in axes if extent == size] for size in self.schema.sizes}
+    def _axes(self) -> dict[str, list[tuple[Field, int, int]]]:
+        """For each size, the fields and axes whose length it gives, each with the constant that is added to it."""
+        axes = [(f, axis, *split_size(str(extent))) for f in self._fields for axis, extent in enumerate(f.shape)]
+        return {size: [(f, axis, more) for f, axis, name, more in axes if name == size] for size in self.schema.sizes}
 
     @functools.cached_property
     def _known_unfilled(self) -> dict[Any, Dataset]:
@@ -279,6 +279,7 @@ class Packer:
         parts = {field.name: joined.get(field.name) or _absent(field, count) for field in fields}
         self._check_fixed_axes(count, parts)
         lengths = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
+        lengths |= {extent: lengths[size] + offset for extent, (size, offset) in self.schema.offset_sizes.items()}
         lengths |= {str(field.shape[0]): parts[field.name].shape[0] for field in fields if field.is_sequence}
         sizes = {size: _for_each(found, count) for size, found in lengths.items()}
         numbers = np.arange(self.origin.first, self.origin.first + count)
@@ -392,18 +393,29 @@ class Packer:
                     found = [length for axis in shape if (length := _of_sample(axis, sample)) >= 0]
                     raise DataError(f"{self._where(sample)}: {field} has shape {found}; it is {_declared(field)}")
 
+    def _less_offset(self, field: Field, axis: int, offset: int, seen: Lengths, count: int) -> Lengths:
+        """The values of a size, from the lengths of an axis that is `offset` longer."""
+        if (is_short := _for_each((seen >= 0) & (seen < offset), count)).any():
+            sample = int(is_short.argmax())
+            problem = f"its axis {axis + 1} has the length {_of_sample(seen, sample)}, which is not {field.shape[axis]}"
+            raise DataError(f"{self._where(sample)}: {field} is too small: {problem}")
+        return seen - offset * (seen >= 0)
+
     def _read_size(
         self, size: str, count: int, parts: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
     ) -> Lengths:
         """The samples' values of a size: the length of the axes that it names, or else as the data states it."""
         lengths: Lengths = _ABSENT
-        for field, axis in self._axes[size]:
+        for field, axis, offset in self._axes[size]:
             seen = parts[field.name].shape[axis]
+            if offset:
+                seen = self._less_offset(field, axis, offset, seen, count)
             if (sample := _first_conflict(lengths, seen, count)) is not None:
-                first = next(f for f, n in self._axes[size] if _of_sample(parts[f.name].shape[n], sample) >= 0)
+                first = next(f for f, n, _ in self._axes[size] if _of_sample(parts[f.name].shape[n], sample) >= 0)
+                note = f", whose axis {axis + 1} is {field.shape[axis]} long" if offset else ""
                 raise DataError(
                     f"{self._where(sample)}: {size} is {_of_sample(lengths, sample)} in {first}, "
-                    f"but {_of_sample(seen, sample)} in {field}"
+                    f"but {_of_sample(seen, sample)} in {field}{note}"
                 )
             lengths = _merged(lengths, seen)
         if _shortest(lengths) >= 0:

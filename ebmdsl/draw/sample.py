@@ -24,7 +24,7 @@ from ebmdsl.explain.breakdown import labelled_with
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.synthetic import synthetic_labels
-from ebmdsl.program.schema import Field, Label, Schema
+from ebmdsl.program.schema import Field, Label, Schema, length_of, split_size
 from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
@@ -121,7 +121,7 @@ class Sample:
         self._assume_labels(set())
         sample: dict[str, Any] = dict(sizes)
         for field in self.schema.with_role("input"):
-            shape = [sizes[extent] if isinstance(extent, str) else extent for extent in field.shape]
+            shape = [length_of(extent, sizes) for extent in field.shape]
             if math.prod(shape) > _MAX_SYNTHETIC_ELEMENTS:
                 raise UsageError(f"at these sizes {field} has {math.prod(shape)} elements; a diagram shows only a few")
             if field.kind == "real":
@@ -203,7 +203,7 @@ class Sample:
         """The values that a discrete field can take."""
         if field.kind == "label":
             return self.vocabulary.labels(field.values)
-        return range(self.sizes[field.values] if isinstance(field.values, str) else field.values or 0)
+        return range(length_of(field.values or 0, self.sizes))
 
     def value(self, field: Field, stored: Any) -> str | None:
         """The text of an element that the batch holds as `stored`; None if it is missing.
@@ -232,7 +232,7 @@ class Sample:
 
         `limit` is the view's default for how many, which the request's limit overrides.
         """
-        start = self.starts.get(str(extent), 0)
+        start = self.starts.get(split_size(str(extent))[0], 0)
         return range(start, min(length, start + (self.limit or limit)))
 
     def notes(self, has_marginals: bool = True, counts_labels: bool = True) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.program.schema import Field, Label, Schema, tags_for
+from ebmdsl.program.schema import Field, Label, Schema, split_size, tags_for
 
 
 def synthetic_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
@@ -23,7 +23,7 @@ def synthetic_sample(
     """
     sample: dict[str, Any] = dict.fromkeys(schema.sizes, size)
     for field in schema.with_role("input", "output"):
-        shape = [size if isinstance(extent, str) else extent for extent in field.shape]
+        shape = [size + split_size(extent)[1] if isinstance(extent, str) else extent for extent in field.shape]
         if field.kind == "real":
             sample[field.name] = np.clip(np.ones(shape) if random is None else random.normal(size=shape), *field.bounds)
         else:

@@ -6,13 +6,27 @@ training data; together those are the *vocabulary*.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Label = str | int | float
-# A number, or the name of a size, a domain or a set of features.
+# A number; the name of a size, a domain or a set of features; or a size plus a constant, written as "T + 1".
 Extent = int | str
+
+
+def split_size(extent: str) -> tuple[str, int]:
+    """The name in an extent, and the constant that is added to it."""
+    name, _, offset = extent.partition(" + ")
+    return name, int(offset or 0)
+
+
+def length_of(extent: Extent, sizes: Mapping[str, int]) -> int:
+    """The value of an extent that is a number or has a size in it, given the value of each size."""
+    if isinstance(extent, int):
+        return extent
+    name, offset = split_size(extent)
+    return sizes[name] + offset
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,12 @@ class Schema:
     @functools.cached_property
     def _fields(self) -> dict[str, Field]:
         return {field.name: field for field in self.fields}
+
+    @functools.cached_property
+    def offset_sizes(self) -> dict[str, tuple[str, int]]:
+        """Each extent of a field that is a size plus a constant, with those two. A dataset holds it as a size too."""
+        extents = (extent for field in self.fields for extent in (*field.shape, field.values))
+        return {e: split_size(e) for e in extents if isinstance(e, str) and split_size(e)[1]}
 
     @functools.cached_property
     def discrete(self) -> list[Field]:

@@ -311,6 +311,7 @@ def _stays_in_a_step(arcs: Arcs) -> bool:
 def _loop_lengths(term: Term) -> tuple[int | str, ...]:
     """The lengths of the term's loops, leaving out any that is neither a number nor a name."""
     extents = (step.extent for step in term.steps if isinstance(step, Loop))
+    extents = (e.args[0] if e.op == Op.ADD and e.args[1].op == Op.CONST else e for e in extents)  # T + 1 is about T
     return tuple(extent.data for extent in extents if extent.op in (Op.CONST, Op.SIZE, Op.EXTENT, Op.LABEL_COUNT))
 
 

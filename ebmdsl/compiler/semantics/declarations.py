@@ -15,6 +15,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import linear
 from ebmdsl.compiler.semantics.arrays import constant_value
 from ebmdsl.compiler.semantics.evaluate import Scope, evaluate, evaluate_all
 from ebmdsl.compiler.semantics.expr import Expr, Index, IndexType, Stored
@@ -129,8 +130,18 @@ def _listed_labels(written: tree.Collection, scope: Scope) -> Sequence[Any]:
 
 def extent_of(axis: Index) -> Extent:
     """The axis's length as a schema states it: a number or a name."""
-    extent: Extent = axis.extent.data
+    extent: Extent = _size_plus_constant(axis.extent) or axis.extent.data
     return extent
+
+
+def _size_plus_constant(length: Expr) -> str | None:
+    """The extent for a size plus a constant, such as "T + 1", or for a size alone; None for any other length."""
+    form = linear(length)
+    offset = form.pop(ex.ONE, 0)
+    if [(atom.op, multiple) for atom, multiple in form.items()] != [(Op.SIZE, 1)] or not 0 <= offset <= MOST_LABELS:
+        return None
+    (size,) = form
+    return f"{size.data} + {offset}" if offset else str(size.data)
 
 
 def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[Op], problem: str) -> tuple[Index, ...]:
@@ -139,14 +150,15 @@ def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[Op], probl
     for argument in evaluate_all(nodes, scope):
         axes.append(axis_of(argument))
         require_axes(len(axes), argument.span)
-        if axes[-1].extent.op not in (Op.CONST, *allowed):
+        if (Op.SIZE if _size_plus_constant(axes[-1].extent) else axes[-1].extent.op) not in (Op.CONST, *allowed):
             raise fault(problem, argument.span)
     return tuple(axes)
 
 
 def sample_axes(nodes: Sequence[tree.Node], scope: Scope) -> tuple[Index, ...]:
-    """The axes of a variable, each a size or a constant."""
-    return _axes(nodes, scope, [Op.SIZE], "this axis must be a size, a whole number or a domain with known values")
+    """The axes of a variable, each a size, a constant, or the sum of the two."""
+    problem = "this axis must be a size, a whole number or a domain with known values; or a size plus a whole number"
+    return _axes(nodes, scope, [Op.SIZE], problem)
 
 
 def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
@@ -185,7 +197,7 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     if values.type and values.type.domain:
         bound = values.extent if role == "input" else label_count(values.type.domain)
         field = Field(name, role, "label", shape, values.type.name)
-    elif values.extent.op == Op.SIZE or (values.extent.op == Op.CONST and 0 < values.extent.data <= MOST_LABELS):
+    elif _size_plus_constant(values.extent) or (values.extent.op == Op.CONST and 0 < values.extent.data <= MOST_LABELS):
         bound, field = values.extent, Field(name, role, "index", shape, extent_of(values))
     else:
         raise fault(f"the type must be a domain, a size, or a whole number from 1 to {MOST_LABELS}", written.span)

@@ -18,6 +18,7 @@ from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import ASSUMED_LABELS, Probes
 from ebmdsl.inference.report import Report, describe_terms
 from ebmdsl.program.program import Loss, Query
+from ebmdsl.program.schema import split_size
 
 
 class GraphReport(Report):
@@ -28,7 +29,8 @@ class GraphReport(Report):
         self.plan, self.probes, self._options = plan, probes, plan.options
         schema = plan.program.schema
         # The sizes on which the discrete variables' shapes or numbers of values depend.
-        self._sizes = [size for size in schema.sizes if any(size in (*f.shape, f.values) for f in schema.discrete)]
+        used = {split_size(str(extent))[0] for field in schema.discrete for extent in (*field.shape, field.values)}
+        self._sizes = [size for size in schema.sizes if size in used]
         # A synthetic sample says nothing about a graph whose edges come from the data.
         rules = (term.rule for term in probes.graph.terms if probes.is_synthetic and not term.is_structural)
         self._deciding_rule = next(rules, None)
