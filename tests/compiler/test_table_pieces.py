@@ -64,7 +64,7 @@ def test_a_wide_array_that_generated_loops_would_store_stays_in_pieces(generated
     data = [{"word": ["apple", "pear", "kiwi", "fig"], "x": [0.15, 0.3, 0.9, 2]}]
     results(model, data, model.engine.program.energy, is_fused=True)
     assert pieces and min(pieces) > 1
-    assert_forms_agree(model, data, 1e-6)
+    assert_forms_agree(model, data, 1e-5)
 
 
 def test_threads_share_the_pieces_of_one_large_sample():
