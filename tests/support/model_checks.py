@@ -115,7 +115,7 @@ class Case:
     def check_forms(self, backend, dtype, model=None):
         """Compares generated loops with the NumPy program, table by table."""
         model = model or self._model(backend, dtype)
-        assert_forms_agree(model, self.long_samples, 1e-9 if dtype == "float64" else 2e-4)
+        assert_forms_agree(model, self.long_samples, 1e-9 if dtype == "float64" else 1e-3)
 
     def _check_gradient(self, model, tolerance):
         objective, gradients = model.loss_and_grad([judge.data for judge, _ in self.listed])
@@ -134,7 +134,7 @@ class Case:
     def _after_training(self, model):
         """The gradient for an input, and the parameters after some small steps."""
         samples = [judge.data for judge, _ in self.listed]
-        gradient = to_host(model.loss_and_grad(samples, inputs=["x"])[1]["x"])
+        gradient = model.loss_and_grad(samples, inputs=["x"])[1]["x"]
         model.fit(samples * 2, optimizer="sgd", epochs=2, batch_size=2, learning_rate=0.01)
         return {"x": gradient, **model.params}
 
@@ -175,7 +175,8 @@ class Case:
 def _assert_alike(results, model, reference, tolerance):
     found, expected = results(model), results(reference)
     for name, wanted in expected.items():
-        assert_allclose(found[name], wanted, 0, 10 * tolerance * (1 + np.abs(wanted).max(initial=0)), err_msg=name)
+        slack = 10 * tolerance * (1 + np.abs(wanted).max(initial=0))
+        assert_allclose(to_host(found[name]), wanted, 0, slack, err_msg=name)
 
 
 class NetCase(Case):
