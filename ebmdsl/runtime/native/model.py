@@ -110,7 +110,8 @@ class NativeModel:
         builds: list[Callable[[], Any]] = [lambda: self.library.load(native.RUN_QUERY)]
         for function, real in zip(functions, self._function_dtypes, strict=True):
             builds.append(functools.partial(native.unit_library, function, real, self._dtype))
-        _, *units, settings = run_each(operator.call, [*builds, self._solver.settings], available_cores())
+        builds.append(self._solver.settings)
+        _, *units, settings = run_each(lambda build: build(), builds, available_cores())
         addresses = [
             (_address(unit.ebm_forward), _address(unit.ebm_backward) if function.has_backward else 0)
             for function, unit in zip(functions, units, strict=True)
