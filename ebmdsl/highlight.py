@@ -12,7 +12,7 @@ STATEMENTS = (
 )
 CONNECTIVES = ("for", "in", "where", "over", "if", "else", "from", "to", "emits", "sets")
 LOGIC = ("and", "or", "not")
-TYPES = ("real", "int", "text", "features", "auto", "sequence", "spans")
+TYPES = ("real", "int", "text", "features", "auto", "sequence", "spans", "tree", "projective_tree", "matching")
 CONSTANTS = ("inf", "truth", "all", "wrong", "hamming")
 
 

@@ -26,7 +26,7 @@ def render(
     ] = None,
     view: Annotated[
         str | None,
-        one_of(diagrams.VIEWS, "plates, unrolled, trellis, junction or lattice.", "NAME"),
+        one_of(diagrams.VIEWS, "plates, unrolled, trellis, junction, lattice or arcs.", "NAME"),
     ] = None,
     sizes: Annotated[_Numbers, Option("NAME=N", "Unroll at this size.", ["--size"])] = None,
     sample: options.Sample = 0,

@@ -12,6 +12,7 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import dot, tikz
+from ebmdsl.draw.arcs import arcs, has_arcs
 from ebmdsl.draw.junction import junction_tree
 from ebmdsl.draw.lattice import lattice
 from ebmdsl.draw.marks import add_legend
@@ -27,7 +28,13 @@ from ebmdsl.runtime.compiled import CompiledModel
 __all__ = ["VIEWS", "Request", "plates_as_svg", "render", "scene_of", "view_of"]
 
 _FORMATS = ("svg", "png", "pdf", "dot", "tex", "tikz")
-_VIEWS_OF_SAMPLES = {"unrolled": unrolled, "trellis": trellis, "junction": junction_tree, "lattice": lattice}
+_VIEWS_OF_SAMPLES = {
+    "unrolled": unrolled,
+    "trellis": trellis,
+    "junction": junction_tree,
+    "lattice": lattice,
+    "arcs": arcs,
+}
 VIEWS = ("plates", *_VIEWS_OF_SAMPLES)
 
 
@@ -94,6 +101,10 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
         assert model is not None
         if graph.lattice and graph.lattice.is_chart:
             raise UsageError(f"{graph.name} is a chart, which has only the view plates")
+        if (output := graph.schema.constrained) and view not in ("arcs", "unrolled"):
+            raise UsageError(f"{output} is a {output.constraint}, so the views are plates, unrolled and arcs")
+        if not output and view == "arcs":
+            raise UsageError(f"{graph.name} has no output that is a tree or a matching, which the view arcs draws")
         if graph.lattice and view == "junction":
             raise UsageError(f"{graph.name} is a lattice, and has no junction tree; try the view lattice")
         if not graph.lattice and view == "lattice":
@@ -103,7 +114,9 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
         request = dataclasses.replace(request, answer=False) if view == "junction" else request
         try:
             with np.errstate(all="ignore"):
-                scene = _VIEWS_OF_SAMPLES[view](Sample(graph, model, request))
+                sample = Sample(graph, model, request)
+                view = "arcs" if request.view is None and has_arcs(sample) else view
+                scene = _VIEWS_OF_SAMPLES[view](sample)
         except DataError as error:
             if request.data is not None or not graph.schema.with_role("input"):
                 raise

@@ -91,7 +91,7 @@ class DiscreteProblem(Problem):
         diagnostics.require_energies(layout, terms, tables)
 
     @property
-    def factor_tables(self) -> FactorTables:
+    def factor_tables(self) -> FactorTables | None:
         return self._factors
 
     @functools.cached_property
@@ -162,7 +162,7 @@ class DiscreteProblem(Problem):
         terms = [i.with_term(dataclasses.replace(i.term, shared=False, weighted=False)) for i in energy.terms]
         tables = list(map(_for_each_instance, energy.terms, energy.tables))
         parts = [(dataclasses.replace(energy, terms=terms, tables=tables), 1.0)]
-        problem = DiscreteProblem(self._plan, self.layout, {}, parts)
+        problem = type(self)(self._plan, self.layout, {}, parts)
         outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
         problem.backward(outcome, np.ones(self.layout.batch.count))
         found = []

@@ -72,6 +72,8 @@ class Plan(abc.ABC):
     may_lack_answers: ClassVar[bool] = False
     # The optional methods of `Problem` that this plan's problems have, such as "arcs".
     further_queries: ClassVar[frozenset[str]] = frozenset()
+    # If some labels are sound and yet beyond the structure, what completes "the samples"; see `has_unreachable_labels`.
+    why_unreachable: ClassVar[str | None] = None
 
     def __init__(self, name: str, program: Program, options: Inference, make_fallback: Callable[[], Plan]) -> None:
         """`name` is that of the structure's folder."""
@@ -144,6 +146,10 @@ class Plan(abc.ABC):
         """The hidden paths that each answer lists beside the variables: for each name, how many coordinates a state
         has."""
         return {}
+
+    def has_unreachable_labels(self, batch: Batch) -> Array:
+        """For each sample, whether its labels are as `why_unreachable` says. Training leaves such samples out."""
+        raise NotImplementedError
 
     def word_separators(self, output: Field) -> list[str]:
         """The labels that the model puts between the words of a sequence."""

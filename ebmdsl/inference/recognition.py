@@ -22,6 +22,7 @@ class Match:
     takes_weighted_tables: bool = True  # a shared table times a weight for each instance need not be multiplied out
     stores_instances: bool = True  # its memory grows with the terms' instances, and not only with the variables
     takes_stencils: bool = False  # it gains if the instances of a term on a regular grid are not listed
+    is_exclusive: bool = False  # the later structures would give wrong answers, so they are not asked
 
     def fit(self, terms: Sequence[Term]) -> Sequence[Term] | None:
         """The terms of the energy or of a cost, in the form that the structure reads; None if it cannot take them."""

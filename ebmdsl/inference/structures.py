@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ebmdsl.program.program import Program
 
 # The most specific come first. The last covers any graph of discrete variables.
-STRUCTURES = ("chart", "lattice", "continuous", "chain", "graph")
+STRUCTURES = ("tree", "projective_tree", "matching", "chart", "lattice", "continuous", "chain", "graph")
 *SPECIALISED, GENERAL = STRUCTURES
 
 
@@ -35,7 +35,11 @@ def recognise(graph: Graph) -> Recognition:
     """Asks each structure whether it covers the energy of a checked graph."""
     from ebmdsl.inference.recognition import Match, Recognition
 
-    found = {name: _module(name, "recognise").recognise(graph) for name in STRUCTURES}
+    found = {}
+    for name in STRUCTURES:
+        found[name] = match = _module(name, "recognise").recognise(graph)
+        if isinstance(match, Match) and match.is_exclusive:
+            break
     matches = {name: match for name, match in found.items() if isinstance(match, Match)}
     obstacles = {name: reason for name, reason in found.items() if isinstance(reason, str)}
     as_declared = tuple((field.name, None) for field in graph.schema.discrete)

@@ -79,6 +79,9 @@ class Fitting:
         else:
             vocabulary = self._learn_vocabulary(start)
             params = self._starting_parameters(vocabulary, start)
+        if (indices := preparation.reachable_indices(self.data, engine.plan)) is not None:
+            self.data = self.data.select(indices)
+            self.data.prepare(vocabulary)
         if engine.program.sparse_reads:
             preparation.add_sparse_entries(params, self.data, engine.kernels, settings.seed, settings.frozen)
         if skip_impossible:

@@ -1,4 +1,4 @@
-"""The metrics of `Model.evaluate`: accuracy, span F1, error rates, regression errors and the mean loss.
+"""The metrics of `Model.evaluate`: accuracy, span F1, attachment, error rates, regression errors and the mean loss.
 
 The data may lie in many shards. So `ShardScorer` turns each shard into `MetricSums`, those are added up, and the
 ratios are taken at the end.
@@ -121,6 +121,10 @@ def _accuracy_metrics(sums: Mapping[str, float]) -> dict[str, Any]:
     if "labels" in sums:
         metrics["accuracy"] = _ratio(sums["right labels"], sums["labels"])
         metrics["exact_match"] = _ratio(sums["right samples"], sums["samples with labels"])
+    if "heads" in sums:
+        metrics["uas"] = _ratio(sums["right heads"], sums["heads"])
+    if "labelled heads" in sums:
+        metrics["las"] = _ratio(sums["right labelled heads"], sums["labelled heads"])
     if sums.get("tags"):
         metrics["f1"] = _f1(sums, "spans")
         is_followed = sums["given strict spans"] >= _MIN_WELL_FORMED * sums["given spans"]
@@ -171,7 +175,7 @@ class ShardScorer:
         by_output = {field: sums_of(field, discrete) for field in outputs}
         sums: dict[str, float] = {"approximate": sum(part.exactness.approximate for part in parts)}
         sums |= _label_sums(prepared, discrete) if discrete or not outputs else {}
-        sums = functools.reduce(added, by_output.values(), sums)
+        sums = functools.reduce(added, by_output.values(), sums) | _attachment_sums(prepared, discrete)
         output_sums: dict[tuple[str, str], float] = {}
         if self.per_output:
             for field in outputs:
@@ -189,6 +193,8 @@ def _by_label(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[tupl
     """`MetricSums.label_counts` for one shard, given each discrete output's predictions."""
     label_counts = {}
     for output, predictions in by_output.items():
+        if output.constraint and output.kind == "index":  # its values are places, and no classes
+            continue
         is_given = prepared.batch.column(output.name).reshape(-1) != MISSING
         predicted, true = (_names(tags)[is_given] for tags in _tags(output, prepared, predictions))
         is_answered = predictions[is_given] != NO_ANSWER
@@ -258,6 +264,18 @@ def _label_sums(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[st
         "samples with labels": int((labels > 0).sum()),
         "right samples": int(((labels > 0) & (mistakes == 0)).sum()),
     }
+
+
+def _attachment_sums(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[str, float]:
+    """For a tree, the words whose head is given and those where it is right; and the same with all their labels."""
+    sums: dict[str, float] = {}
+    for tree in (output for output in by_output if output.is_tree):
+        for name, outputs in (("heads", [tree]), ("labelled heads", list(by_output)))[: min(len(by_output), 2)]:
+            given = np.array([prepared.batch.column(output.name) for output in outputs])
+            is_given = (given != MISSING).all(0)
+            is_right = (given == [by_output[output] for output in outputs]).all(0)
+            sums |= {name: int(is_given.sum()), f"right {name}": int((is_given & is_right).sum())}
+    return sums
 
 
 def _span_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:

@@ -16,6 +16,7 @@ from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.compiler.semantics.gradient_flow import has_gradient
 from ebmdsl.data.distinct import union
 from ebmdsl.errors import DataError, ImpossibleError, NumericError, UsageError, warn
+from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.corpus import Corpus, Samples
 from ebmdsl.learn.settings import TrainingTask
 from ebmdsl.runtime.block import Block
@@ -145,6 +146,23 @@ def possible_indices(data: Corpus, point: ParameterValues) -> Array | None:
     first = data.where(int(is_forbidden.argmax()))
     warn(f"skipping {is_forbidden.sum()} of {data.count} samples, whose labels are forbidden; the first is {first}")
     return np.flatnonzero(~is_forbidden)
+
+
+def reachable_indices(data: Corpus, plan: Plan) -> Array | None:
+    """The same for labels that are sound but beyond the structure, as crossing arcs are for a projective tree."""
+    if plan.why_unreachable is None:
+        return None
+    is_unreachable = data.per_sample(_are_unreachable)
+    if is_unreachable.all() or not is_unreachable.any():
+        return None
+    first = data.where(int(is_unreachable.argmax()))
+    warn(f"skipping {is_unreachable.sum()} of {data.count} samples, {plan.why_unreachable}; the first is {first}")
+    return np.flatnonzero(~is_unreachable)
+
+
+def _are_unreachable(shard: Prepared, threads: int) -> Array:
+    parts = [block.plan.has_unreachable_labels(block.batch) for block in shard.blocks]
+    return np.concatenate([np.zeros(0, bool), *parts])
 
 
 def _are_forbidden(point: ParameterValues, shard: Prepared, threads: int) -> Array:

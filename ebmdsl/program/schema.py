@@ -8,11 +8,13 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Label = str | int | float
 # A number; the name of a size, a domain or a set of features; or a size plus a constant, written as "T + 1".
 Extent = int | str
+Constraint = Literal["tree", "projective_tree", "matching"]
+CONSTRAINTS: tuple[Constraint, ...] = get_args(Constraint)
 
 
 def split_size(extent: str) -> tuple[str, int]:
@@ -59,6 +61,13 @@ class Field:
     values: Extent | None = None  # a label's domain; an index's bound, which is a size or a number
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of a real output or latent
     is_sequence: bool = False  # its one axis is a size of its own. One that is not given is a single missing label.
+    constraint: Constraint | None = None  # which combinations of its elements exist, if not all
+    is_multiroot: bool = False  # it is a tree in which several words may have the head 0
+
+    @property
+    def is_tree(self) -> bool:
+        """Whether its elements are the heads of words: 0 for the root, or a word counted from 1."""
+        return self.constraint in ("tree", "projective_tree")
 
     @functools.cached_property
     def outer(self) -> tuple[Extent, ...]:
@@ -128,6 +137,11 @@ class Schema:
     def discrete(self) -> list[Field]:
         """The outputs and latents whose elements each take one of finitely many values."""
         return [field for field in self.with_role("output", "latent") if field.kind != "real" and not field.is_sequence]
+
+    @functools.cached_property
+    def constrained(self) -> Field | None:
+        """The output that is a tree or a matching, if there is one."""
+        return next((field for field in self.fields if field.constraint), None)
 
     def spelled_values(self, output: Field) -> Extent | None:
         """What the labels of a sequence, or the kinds of spans, are values of."""

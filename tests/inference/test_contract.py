@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.inference.structures import STRUCTURES
+from ebmdsl.program.schema import CONSTRAINTS
 from tests.support.enumeration import assert_gradients, randomise, softmin
 
 COMMON = """
@@ -162,9 +163,11 @@ class Subject:
         assert_allclose(found, expected, rtol=self.case.tolerance, atol=self.case.tolerance)
 
 
-@pytest.fixture(
-    scope="module", params=itertools.product([*STRUCTURES, "chain, of order 2"], ["c", "numpy"]), ids="-".join
-)
+# Trees and matchings take no single variables, so arc_factored/test_arc_contract.py has a model of their own.
+NAMES = [*(name for name in STRUCTURES if name not in CONSTRAINTS), "chain, of order 2"]
+
+
+@pytest.fixture(scope="module", params=itertools.product(NAMES, ["c", "numpy"]), ids="-".join)
 def subject(request):
     return Subject(*request.param)
 

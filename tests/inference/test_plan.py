@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import ebmdsl
 from ebmdsl.explain.plan import _synthetic_batches, describe_plan
+from ebmdsl.inference.arc_factored.solver import ArcSolver
 from ebmdsl.inference.chain.solver import ChainSolver
 from ebmdsl.inference.continuous.problem import ContinuousProblem
 from ebmdsl.inference.graph.solver import GraphSolver
@@ -20,7 +21,9 @@ from tests.support.paths import MODELS, ROOT
 from tests.support.random_models import RandomModel
 
 SOLVERS = {"chain": ChainSolver, "graph": GraphSolver, "lattice": LatticeSolver, "continuous": ContinuousProblem}
+SOLVERS["arcs"] = ArcSolver
 HEADINGS = {
+    "arcs": "tree|projective tree|matching",
     "chain": "chain|single variables",
     "graph": "elimination on a junction tree|'\\w+' was asked for",
     "lattice": "lattice",
@@ -114,7 +117,13 @@ def test_check_says_which_solver_lists_a_chains_answers_beside_latents():
 # that statement.
 MAY_ASK = (
     *(f"inference/{name}/" for name in STRUCTURES),
-    *("inference/structures.py", "inference/recognition.py", "compiler/", "program/"),
+    *(
+        "inference/arc_factored/recognise.py",
+        "inference/structures.py",
+        "inference/recognition.py",
+        "compiler/",
+        "program/",
+    ),
     *("draw/lattice.py", "draw/plates.py", "draw/render.py"),
 )
 

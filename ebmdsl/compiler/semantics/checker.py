@@ -19,6 +19,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import declarations
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.constraints import constrained_output, constraint_of
 from ebmdsl.compiler.semantics.declarations import forbid_reading
 from ebmdsl.compiler.semantics.evaluate import THE_ENERGY, Scope, condition_of, define_function, evaluate, free_names
 from ebmdsl.compiler.semantics.expr import Expr
@@ -132,6 +133,7 @@ class _Checker:
             next(iter(formulas[tree.Loss]), None),
             warnings,
             self._other_loss,
+            {node.name.text: node.name.span for node in self._all(tree.Variable)},
             lattice,
         )
 
@@ -228,6 +230,8 @@ class _Checker:
                 self._declared[name] = meaning.axis.type.domain
             case tree.Variable() if spelled_as(node):
                 meaning, self._declared[name], self._tags = spelled_output(node, scope)
+            case tree.Variable() if constraint := constraint_of(node, scope):
+                meaning, self._declared[name] = constrained_output(node, constraint, scope)
             case tree.Variable():
                 meaning, self._declared[name] = declarations.variable(node, scope)
             case tree.Param():

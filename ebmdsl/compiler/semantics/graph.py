@@ -118,6 +118,7 @@ class Graph:
     loss: Formula | None
     warnings: tuple[Diagnostic, ...]
     check_loss: Callable[[str], Formula]  # another loss, with the model's names in scope
+    declarations: Mapping[str, Span]  # where each input, output and latent is declared
     lattice: Lattice | None = None  # its lines are among the rules, but have no terms
 
     @property

@@ -61,8 +61,10 @@ class Treebank(FileChunk):
             raise DataError(f"{path}: for {field}: {problem} (bind {field.name}=NAME to use another name)")
         if len(field.shape) != 1 or field.kind == "features":
             raise DataError(f"{path}: CoNLL-U has one value a word, which does not suit {field}; use .jsonl")
-        if key in ("id", "head") and field.kind == "index" and isinstance(field.values, str):
+        if key in ("id", "head") and field.kind == "index" and field.values in self.start.packer.schema.sizes:
             problem = f"{key} counts words from 1, so it is no index of {field.values}"
+            if field.role == "output":
+                raise DataError(f"{path}: {problem}; give {field} the type 'tree'")
             raise DataError(f"{path}: {problem}; declare {field} as an int input, and read y[{field.name}[t] - 1]")
         return FIELDS.index(key)
 

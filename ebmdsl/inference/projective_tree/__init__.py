@@ -1,0 +1,1 @@
+"""Dependency trees in which no two arcs cross: Eisner's algorithm."""

@@ -1,0 +1,1 @@
+"""Dependency trees whose arcs may cross: Chu-Liu-Edmonds, and the matrix-tree theorem."""

@@ -1,0 +1,22 @@
+"""The C kernels for trees whose arcs may cross: the entry points in chu_liu_edmonds.h and matrix_tree.h."""
+
+import functools
+
+from ebmdsl.backends.c_source import specialised
+from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.inference.arc_factored.native import NativeTreeKernels, declare_best, declare_sums
+
+_BEST = declare_best("ebm_tree_best")
+_SCALED_SUMS = declare_sums("ebm_tree_scaled_sums")
+_LOG_SUMS = declare_sums("ebm_tree_log_sums")
+
+
+@functools.cache
+def tree_source() -> str:
+    """The C of all the kernels."""
+    return specialised(FLOAT64, "inference/tree/kernels/chu_liu_edmonds.h", "inference/tree/kernels/matrix_tree.h")
+
+
+def native_kernels() -> NativeTreeKernels:
+    """The kernels, none of which is built yet."""
+    return NativeTreeKernels(tree_source, _BEST, _SCALED_SUMS, _LOG_SUMS)

@@ -1,0 +1,33 @@
+"""The plan for an output that is a tree whose arcs may cross."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ebmdsl.inference.arc_factored.algorithms import Algorithms, Methods
+from ebmdsl.inference.arc_factored.plan import ArcPlan
+from ebmdsl.inference.tree.algorithms import SpanningTrees
+from ebmdsl.inference.tree.kernels import kernel_sources, tree_kernels
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ebmdsl.inference.layout import Widths
+
+
+class TreePlan(ArcPlan):
+    """Chu-Liu-Edmonds and the matrix-tree theorem, which are exact."""
+
+    def algorithms(self, backend: str) -> Algorithms:
+        return SpanningTrees(tree_kernels(backend), self.output.is_multiroot)
+
+    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
+        return kernel_sources(backend, dtype, 0)
+
+    def methods(self, sizes: tuple[int, int] | None) -> Methods:
+        cost = "A minimum takes about T^2 steps for T words, and a sum T^3 / 3; its marginals take twice as many more."
+        sums = "the matrix-tree theorem, in float64"
+        return Methods("tree, exact", "Chu-Liu-Edmonds", sums, "Wilson's loop-erased random walks", [cost])
+
+
+PLAN = TreePlan
