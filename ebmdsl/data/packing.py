@@ -17,13 +17,14 @@ import numpy as np
 
 from ebmdsl.backends.arrays import as_array, is_on_device, sent_to, to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.characters import coded_characters, composed, labels_in_string, why_no_strings
 from ebmdsl.data.columns import ColumnReader
 from ebmdsl.data.dataset import Dataset, Origin, replaced
 from ebmdsl.data.foreign import own_array
 from ebmdsl.data.limits import require_variables
 from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
-from ebmdsl.program.schema import Field, Label, Schema, split_size
+from ebmdsl.program.schema import Field, Label, Schema, SizeFormula
 
 # The length of an axis: one number for all samples, or an int64 array with each sample's.
 Lengths = int | Array
@@ -39,7 +40,7 @@ _MOST_UNFILLED, _MOST_UNFILLED_ELEMENTS = 256, 1 << 14
 class Joined:
     """One field's values from all samples, joined end to end and not yet checked."""
 
-    values: Any  # a flat array or list
+    values: Any  # a flat array or list, or `Coded`
     count: int  # of samples
     shape: tuple[Lengths, ...]  # for each of the field's axes
     given: bool | Array = True  # whether the samples give the field at all; an array if only some do
@@ -129,6 +130,10 @@ class Packer:
         return {field.name: self.marks(field) for field in self._fields}
 
     @functools.cached_property
+    def _string_objections(self) -> dict[str, str | None]:
+        return {field.name: why_no_strings(self.schema, field, self.learned) for field in self._fields}
+
+    @functools.cached_property
     def _real_keys(self) -> set[str]:
         return {self.key(field.name) for field in self._fields if field.kind == "real"}
 
@@ -138,10 +143,10 @@ class Packer:
         return {self.weights, *map(self.key, [*(field.name for field in self._fields), *self.schema.sizes])}
 
     @functools.cached_property
-    def _axes(self) -> dict[str, list[tuple[Field, int, int]]]:
-        """For each size, the fields and axes whose length it gives, each with the constant that is added to it."""
-        axes = [(f, axis, *split_size(str(extent))) for f in self._fields for axis, extent in enumerate(f.shape)]
-        return {size: [(f, axis, more) for f, axis, name, more in axes if name == size] for size in self.schema.sizes}
+    def _axes(self) -> dict[str, list[tuple[Field, int]]]:
+        """For each size, the fields and axes whose length it gives."""
+        axes = [(f, axis, SizeFormula.of(extent).size) for f in self._fields for axis, extent in enumerate(f.shape)]
+        return {size: [(field, axis) for field, axis, name in axes if name == size] for size in self.schema.sizes}
 
     @functools.cached_property
     def _known_unfilled(self) -> dict[Any, Dataset]:
@@ -164,6 +169,10 @@ class Packer:
     def marks(self, field: Field, usual: Collection[Label] = ()) -> Marks:
         """What stands for a missing label of the field, in a format that has these `usual` marks."""
         return Marks.of(self.schema, field, usual, self.missing, self.learned, self.on_doubt)
+
+    def takes_strings(self, field: Field) -> bool:
+        """Whether a string may stand for a row of the field, with a label in each character."""
+        return bool(field.shape) and self._string_objections[field.name] is None
 
     def _where(self, sample: int) -> str:
         return self.origin.of(self.origin.first + sample)
@@ -279,7 +288,8 @@ class Packer:
         parts = {field.name: joined.get(field.name) or _absent(field, count) for field in fields}
         self._check_fixed_axes(count, parts)
         lengths = {size: self._read_size(size, count, parts, stated_sizes) for size in self.schema.sizes}
-        lengths |= {extent: lengths[size] + offset for extent, (size, offset) in self.schema.offset_sizes.items()}
+        for extent, formula in self.schema.size_formulas.items():
+            lengths[extent] = self._lengths_by(formula, lengths[formula.size], count)
         lengths |= {str(field.shape[0]): parts[field.name].shape[0] for field in fields if field.is_sequence}
         sizes = {size: _for_each(found, count) for size, found in lengths.items()}
         numbers = np.arange(self.origin.first, self.origin.first + count)
@@ -301,6 +311,8 @@ class Packer:
     def join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
         """Joins a field's values, one for each sample; None stands for a missing one."""
         rank, marks = len(field.shape), self._marks[field.name]
+        if rank == 1 and values and type(values[0]) is str and (joined := self._join_strings(field, values)):
+            return joined
         shapes: list[tuple[int, ...]] = []  # each sample's, and then whether it gives the field
         parts: list[Any] = []
         for number, value in enumerate(values):
@@ -316,7 +328,7 @@ class Packer:
             if depth > 0 or type(value) is not list:
                 value = unmasked(own_array(value, f"{field}"), depth)
             try:
-                shape, flat = _numbers(value, rank) if field.kind == "real" else _items(value, rank)
+                shape, flat = _numbers(value, rank) if field.kind == "real" else self._items(field, value)
             except ValueError as error:
                 raise DataError(f"{self._where(number)}: {field} {error}; it is {_declared(field)}") from None
             shapes.append((*shape, *(_HIDDEN,) * (rank - len(shape)), True))
@@ -331,6 +343,37 @@ class Packer:
             return self._blanked(field, Joined(flat, len(values), shapes[0][:-1], bool(shapes[0][-1])))
         *axes, given = np.array(shapes, np.int64).reshape(len(values), rank + 1).T
         return self._blanked(field, Joined(flat, len(values), tuple(axes), bool(given.all()) or given > 0))
+
+    def _join_strings(self, field: Field, values: Sequence[Any]) -> Joined | None:
+        """Joins a field of one axis quickly, if each sample gives it as a string of labels."""
+        has_marks = bool(self._marks[field.name].values)
+        if field.is_sequence or has_marks or set(map(type, values)) != {str} or not self.takes_strings(field):
+            return None
+        texts = list(map(composed, values))
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        shape = (len(texts[0]) if _shortest(lengths) == _longest(lengths) else lengths,)
+        return Joined(coded_characters(field, texts), len(texts), shape)
+
+    def _items(self, field: Field, value: Any) -> tuple[tuple[int, ...], list[Any]]:
+        """As `_numbers`, for a field that is not real. The shape stops after an axis of length 0."""
+        rank = len(field.shape)
+        if rank == 1 and type(value) is list:
+            return (len(value),), value
+        items = [value.tolist() if hasattr(value, "tolist") else value]
+        shape: list[int] = []
+        while len(shape) < rank and items:
+            if len(shape) == rank - 1 and any(isinstance(item, str | bytes) for item in items):
+                if (objection := self._string_objections[field.name]) is not None:
+                    raise ValueError(f"{'holds' if shape else 'is'} a text, where a list is needed{objection}")
+                items = [labels_in_string(field, row) if isinstance(row, str) else row for row in map(decoded, items)]
+            if not all(isinstance(item, _ROW_TYPES) for item in items):
+                single = "is a text, where a list is needed" if isinstance(value, str) else "is a single value"
+                raise ValueError(f"has shape {shape}" if shape else single)
+            if len({len(item) for item in items}) > 1:
+                raise ValueError("has rows of different lengths")
+            shape.append(len(items[0]))
+            items = [inner for item in items for inner in item]
+        return tuple(shape), items
 
     def _blanked(self, field: Field, joined: Joined) -> Joined:
         """Puts None in place of each missing label. A sequence must be given entirely or not at all."""
@@ -354,11 +397,14 @@ class Packer:
         value = arrays[key]
         keys = [f"{key}_lengths"] if field.is_sequence else [f"{key}_lengths", "lengths"]
         lengths_key = next(filter(arrays.__contains__, keys), None)
-        if field.is_sequence and lengths_key is None and isinstance(value, np.ndarray) and value.ndim == 1:
-            value = value.tolist() if value.dtype.kind in "SUO" else value  # a text for each sample
         is_ragged = lengths_key is not None and rank > 0 and isinstance(field.shape[0], str)
+        may_be_strings = rank and not is_ragged and isinstance(value, np.ndarray) and value.dtype.kind in "SUO"
+        if may_be_strings and value.ndim == rank and (field.is_sequence or self.takes_strings(field)):
+            value = value.tolist()
         if isinstance(value, (list, tuple)) and not is_ragged:
             try:
+                if rank and not field.is_sequence and _are_single_characters(value, rank):  # likely one sample's labels
+                    raise DataError(f"{where}'{key}' has a single character in place of each row of {field}")
                 return self.join_samples(field, value)
             except DataError as error:
                 raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
@@ -377,6 +423,10 @@ class Packer:
             ragged = known_lengths[lengths_key] = _RaggedAxis(
                 np.asarray(arrays[lengths_key]), f"{where}'{lengths_key}'"
             )
+        if lengths_key == "lengths" and (formula := self.schema.size_formulas.get(str(field.shape[0]))):
+            rows = self._lengths_by(formula, ragged.lengths, ragged.count)  # since `lengths` gives the size itself
+            ragged = _RaggedAxis(_for_each(rows, ragged.count), f"{where}'{lengths_key}'")
+            where += f"with {formula} rows for each sample, "
         if array.ndim == rank + 1:
             if ragged.count != len(array) or ragged.longest > array.shape[1]:
                 raise DataError(f"{where}'{lengths_key}' does not fit '{key}', of shape {list(array.shape)}")
@@ -393,29 +443,40 @@ class Packer:
                     found = [length for axis in shape if (length := _of_sample(axis, sample)) >= 0]
                     raise DataError(f"{self._where(sample)}: {field} has shape {found}; it is {_declared(field)}")
 
-    def _less_offset(self, field: Field, axis: int, offset: int, seen: Lengths, count: int) -> Lengths:
-        """The values of a size, from the lengths of an axis that is `offset` longer."""
-        if (is_short := _for_each((seen >= 0) & (seen < offset), count)).any():
-            sample = int(is_short.argmax())
-            problem = f"its axis {axis + 1} has the length {_of_sample(seen, sample)}, which is not {field.shape[axis]}"
-            raise DataError(f"{self._where(sample)}: {field} is too small: {problem}")
-        return seen - offset * (seen >= 0)
+    def _size_shown(self, field: Field, axis: int, seen: Lengths, count: int) -> Lengths:
+        """The values of a size, from the lengths that an axis is `seen` to have."""
+        if (formula := self.schema.size_formulas.get(str(field.shape[axis]))) is None:
+            return seen
+        sizes = formula.size_for(seen)
+        if (is_odd := _for_each((seen >= 0) & ((sizes < 0) | (formula.length(sizes) != seen)), count)).any():
+            sample = int(is_odd.argmax())
+            raise DataError(
+                f"{self._where(sample)}: axis {axis + 1} of {field} has the length {_of_sample(seen, sample)}, "
+                f"which is not {formula} for any {formula.size}"
+            )
+        return np.where(seen >= 0, sizes, seen) if isinstance(seen, np.ndarray) else sizes if seen >= 0 else seen
+
+    def _lengths_by(self, formula: SizeFormula, sizes: Lengths, count: int) -> Lengths:
+        """The lengths of an axis such as T - 1, given the size."""
+        lengths: Lengths = formula.length(sizes)
+        if count and _shortest(lengths) < 0:
+            sample = int(_for_each(lengths, count).argmin())
+            problem = f"{formula.size} is {_of_sample(sizes, sample)}, but the length {formula} cannot be negative"
+            raise DataError(f"{self._where(sample)}: {problem}")
+        return lengths
 
     def _read_size(
         self, size: str, count: int, parts: Mapping[str, Joined], stated_sizes: Callable[[str], Sequence[Any]]
     ) -> Lengths:
         """The samples' values of a size: the length of the axes that it names, or else as the data states it."""
         lengths: Lengths = _ABSENT
-        for field, axis, offset in self._axes[size]:
-            seen = parts[field.name].shape[axis]
-            if offset:
-                seen = self._less_offset(field, axis, offset, seen, count)
+        for field, axis in self._axes[size]:
+            seen = self._size_shown(field, axis, parts[field.name].shape[axis], count)
             if (sample := _first_conflict(lengths, seen, count)) is not None:
-                first = next(f for f, n, _ in self._axes[size] if _of_sample(parts[f.name].shape[n], sample) >= 0)
-                note = f", whose axis {axis + 1} is {field.shape[axis]} long" if offset else ""
+                first = next((f, n) for f, n in self._axes[size] if _of_sample(parts[f.name].shape[n], sample) >= 0)
                 raise DataError(
-                    f"{self._where(sample)}: {size} is {_of_sample(lengths, sample)} in {first}, "
-                    f"but {_of_sample(seen, sample)} in {field}{note}"
+                    f"{self._where(sample)}: {size} is {_of_sample(lengths, sample)} in {_axis_name(*first, size)}, "
+                    f"but {_of_sample(seen, sample)} in {_axis_name(field, axis, size)}"
                 )
             lengths = _merged(lengths, seen)
         if _shortest(lengths) >= 0:
@@ -431,7 +492,7 @@ class Packer:
                     f'state it as a whole number, as in "{self.key(size)}": 5'
                 )
             lengths[sample] = value
-        return np.asarray(np.maximum(lengths, 0))
+        return np.where(lengths < 0, self.schema.least_size(size), lengths)
 
 
 def _absent(field: Field, count: int) -> Joined:
@@ -484,6 +545,10 @@ def _merged(known: Lengths, seen: Lengths) -> Lengths:
     return np.where((known < 0) & (seen != _ABSENT), seen, known)
 
 
+def _axis_name(field: Field, axis: int, size: str) -> str:
+    return f"{field}" if field.shape[axis] == size else f"{field}, whose axis {axis + 1} is {field.shape[axis]} long"
+
+
 def _declared(field: Field) -> str:
     if field.is_sequence:
         return "a sequence: a list of labels, or a text with one in each character"
@@ -507,18 +572,9 @@ def _numbers(value: Any, rank: int) -> tuple[tuple[int, ...], Array]:
     return array.shape, (array if array.dtype.kind in "biuf" else np.array(value, object)).reshape(-1)
 
 
-def _items(value: Any, rank: int) -> tuple[tuple[int, ...], list[Any]]:
-    """As `_numbers`, for a field that is not real. The shape stops after an axis of length 0."""
-    if rank == 1 and type(value) is list:
-        return (len(value),), value
-    items = [value.tolist() if hasattr(value, "tolist") else value]
-    shape: list[int] = []
-    while len(shape) < rank and items:
-        if not all(isinstance(item, _ROW_TYPES) for item in items):
-            single = "is a text, where a list is needed" if isinstance(value, str) else "is a single value"
-            raise ValueError(f"has shape {shape}" if shape else single)
-        if len({len(item) for item in items}) > 1:
-            raise ValueError("has rows of different lengths")
-        shape.append(len(items[0]))
-        items = [inner for item in items for inner in item]
-    return tuple(shape), items
+def _are_single_characters(value: Any, depth: int) -> bool:
+    """Whether lists that nest so deep hold strings of one character, and nothing else."""
+    if not depth:
+        return isinstance(value, str | bytes) and len(value) == 1
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(_are_single_characters(item, depth - 1) for item in value)

@@ -24,7 +24,7 @@ from ebmdsl.explain.breakdown import labelled_with
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.synthetic import synthetic_labels
-from ebmdsl.program.schema import Field, Label, Schema, length_of, split_size
+from ebmdsl.program.schema import Field, Label, Schema, SizeFormula, length_of
 from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.compiled import CompiledModel
@@ -117,11 +117,12 @@ class Sample:
 
     def _synthetic(self, given: Mapping[str, int]) -> Dataset:
         """A dataset of one sample, with placeholder inputs and no labels, at the `given` sizes or the defaults."""
-        sizes = dict.fromkeys(self.schema.sizes, _PATH_SIZE if self.engine.plan.paths else _DEFAULT_SIZE) | dict(given)
+        usual = _PATH_SIZE if self.engine.plan.paths else _DEFAULT_SIZE
+        sizes = {size: max(usual, self.schema.least_size(size) + 1) for size in self.schema.sizes} | dict(given)
         self._assume_labels(set())
         sample: dict[str, Any] = dict(sizes)
         for field in self.schema.with_role("input"):
-            shape = [length_of(extent, sizes) for extent in field.shape]
+            shape = [max(length_of(extent, sizes), 0) for extent in field.shape]
             if math.prod(shape) > _MAX_SYNTHETIC_ELEMENTS:
                 raise UsageError(f"at these sizes {field} has {math.prod(shape)} elements; a diagram shows only a few")
             if field.kind == "real":
@@ -232,7 +233,7 @@ class Sample:
 
         `limit` is the view's default for how many, which the request's limit overrides.
         """
-        start = self.starts.get(split_size(str(extent))[0], 0)
+        start = self.starts.get(SizeFormula.of(extent).size, 0)
         return range(start, min(length, start + (self.limit or limit)))
 
     def notes(self, has_marginals: bool = True, counts_labels: bool = True) -> list[str]:

@@ -1,12 +1,12 @@
 """Samples that fit a model's declarations, for looking at a model without its data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.program.schema import Field, Label, Schema, split_size, tags_for
+from ebmdsl.program.schema import Field, Label, Schema, length_of, tags_for
 
 
 def synthetic_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
@@ -17,25 +17,26 @@ def synthetic_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
 def synthetic_sample(
     schema: Schema, size: int, vocabulary: Vocabulary, random: np.random.Generator | None = None
 ) -> dict[str, Any]:
-    """A sample whose variable sizes all equal `size`, with every input and output given.
+    """A sample whose variable sizes all equal `size` where they can, with every input and output given.
 
     Without `random`, each real number is 1 or the nearest bound, and anything else takes its first choice.
     """
-    sample: dict[str, Any] = dict.fromkeys(schema.sizes, size)
+    sizes = {name: max(size, least + 1) if (least := schema.least_size(name)) else size for name in schema.sizes}
+    sample: dict[str, Any] = dict(sizes)
     for field in schema.with_role("input", "output"):
-        shape = [size + split_size(extent)[1] if isinstance(extent, str) else extent for extent in field.shape]
+        shape = [size] if field.is_sequence else [length_of(extent, sizes) for extent in field.shape]
         if field.kind == "real":
             sample[field.name] = np.clip(np.ones(shape) if random is None else random.normal(size=shape), *field.bounds)
         else:
-            sample[field.name] = _nested(shape, _choices(field, size, vocabulary), random)
+            sample[field.name] = _nested(shape, _choices(field, sizes, vocabulary), random)
     return sample
 
 
-def _choices(field: Field, size: int, vocabulary: Vocabulary) -> Sequence[Any]:
+def _choices(field: Field, sizes: Mapping[str, int], vocabulary: Vocabulary) -> Sequence[Any]:
     if field.kind == "label":
         return vocabulary.labels(field.values)
     if field.kind == "index":
-        return range(field.values if isinstance(field.values, int) else size)
+        return range(length_of(field.values or 0, sizes))
     words = ["a", "B", "cd"]
     return {"text": words, "features": [[word] for word in words]}.get(field.kind, [0])  # type: ignore[return-value]
 

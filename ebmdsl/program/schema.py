@@ -6,29 +6,53 @@ training data; together those are the *vocabulary*.
 
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 Label = str | int | float
-# A number; the name of a size, a domain or a set of features; or a size plus a constant, written as "T + 1".
+# A number; the name of a size, a domain or a set of features; or the text of a `SizeFormula`, such as "T + 1".
 Extent = int | str
 Constraint = Literal["tree", "projective_tree", "matching"]
 CONSTRAINTS: tuple[Constraint, ...] = get_args(Constraint)
 
 
-def split_size(extent: str) -> tuple[str, int]:
-    """The name in an extent, and the constant that is added to it."""
-    name, _, offset = extent.partition(" + ")
-    return name, int(offset or 0)
+class SizeFormula(NamedTuple):
+    """A length that is `scale * size + offset`, with a scale of 1 or more."""
+
+    size: str
+    scale: int = 1
+    offset: int = 0
+
+    @staticmethod
+    @functools.cache
+    def of(extent: Extent) -> "SizeFormula":
+        """The formula that an extent spells. A plain name or number is its own `size`."""
+        match = re.fullmatch(r"(?:(\d+) \* )?(.*?)(?: ([-+]) (\d+))?", str(extent))
+        assert match
+        scale, size, sign, offset = match.groups("")
+        return SizeFormula(size, int(scale or 1), int(sign + offset or 0))
+
+    def __str__(self) -> str:
+        scaled = self.size if self.scale == 1 else f"{self.scale} * {self.size}"
+        return f"{scaled} {'+' if self.offset > 0 else '-'} {abs(self.offset)}" if self.offset else scaled
+
+    def length(self, size: Any) -> Any:
+        """The length at a value of the size, or at an array of them."""
+        return self.scale * size + self.offset
+
+    def size_for(self, length: Any) -> Any:
+        """The inverse of `length`, rounded down."""
+        return (length - self.offset) // self.scale
 
 
 def length_of(extent: Extent, sizes: Mapping[str, int]) -> int:
     """The value of an extent that is a number or has a size in it, given the value of each size."""
     if isinstance(extent, int):
         return extent
-    name, offset = split_size(extent)
-    return sizes[name] + offset
+    formula = SizeFormula.of(extent)
+    return int(formula.length(sizes[formula.size]))
 
 
 @dataclass(frozen=True)
@@ -128,10 +152,14 @@ class Schema:
         return {field.name: field for field in self.fields}
 
     @functools.cached_property
-    def offset_sizes(self) -> dict[str, tuple[str, int]]:
-        """Each extent of a field that is a size plus a constant, with those two. A dataset holds it as a size too."""
-        extents = (extent for field in self.fields for extent in (*field.shape, field.values))
-        return {e: split_size(e) for e in extents if isinstance(e, str) and split_size(e)[1]}
+    def size_formulas(self) -> dict[str, SizeFormula]:
+        """The fields' extents that have arithmetic in them. A dataset holds each as a size of its own."""
+        extents = (e for field in self.fields for e in (*field.shape, field.values) if isinstance(e, str))
+        return {extent: formula for extent in extents if (formula := SizeFormula.of(extent)).size != extent}
+
+    def least_size(self, size: str) -> int:
+        """The least value of a size at which no length is negative."""
+        return max([0, *(-(f.offset // f.scale) for f in self.size_formulas.values() if f.size == size)])
 
     @functools.cached_property
     def discrete(self) -> list[Field]:

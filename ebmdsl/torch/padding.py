@@ -18,7 +18,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
-from ebmdsl.program.schema import Extent, Field, Label, Schema, split_size
+from ebmdsl.program.schema import Extent, Field, Label, Schema, SizeFormula
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.torch.arrays import array_of, torch_type
 
@@ -101,9 +101,9 @@ class PaddedShapes:
                 raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
             for extent, length in zip(field.shape, shape, strict=False):
                 if isinstance(extent, str):
-                    size, offset = split_size(extent)
-                    self.sizes.setdefault(size, max(length - offset, 0))
-            self._add_offset_sizes()
+                    formula = SizeFormula.of(extent)
+                    self.sizes.setdefault(formula.size, max(formula.size_for(length), 0))
+            self._add_size_formulas()
             if len(shape) != len(field.shape) or shape != self._padded_shape(field.shape):
                 known = self.sizes if tensor.ndim == len(field.shape) + 1 else {}
                 axes = ["batch", *(f"{e} = {known[str(e)]}" if e in known else str(e) for e in field.shape)]
@@ -114,12 +114,12 @@ class PaddedShapes:
             if mask.ndim != 2 or mask.shape[1] != self.sizes.setdefault(size, mask.shape[1]):
                 wanted = f"{size} = {self.sizes[size]}" if size in self.sizes else size
                 raise DataError(f"the mask has shape {list(mask.shape)}, but needs [batch, {wanted}]")
-        self._add_offset_sizes()
+        self._add_size_formulas()
 
-    def _add_offset_sizes(self) -> None:
-        for extent, (size, offset) in self._schema.offset_sizes.items():
-            if size in self.sizes:
-                self.sizes[extent] = self.sizes[size] + offset
+    def _add_size_formulas(self) -> None:
+        for extent, formula in self._schema.size_formulas.items():
+            if formula.size in self.sizes:
+                self.sizes[extent] = max(formula.length(self.sizes[formula.size]), 0)
 
     def _padded_shape(self, shape: tuple[int | str, ...]) -> tuple[int, ...]:
         return tuple([self.sizes[extent] if isinstance(extent, str) else extent for extent in shape])
@@ -218,7 +218,7 @@ class PaddedBatch(PaddedShapes):
             if mask.dtype != np.bool_ and (kept != mask).any():
                 raise DataError("a mask holds 1 or True for the steps to keep, and 0 or False for the others")
             indices = (field for field in self._schema.fields if field.kind == "index")
-            pointer = next((field for field in indices if split_size(str(field.values))[0] == size), None)
+            pointer = next((field for field in indices if SizeFormula.of(field.values or 0).size == size), None)
             if pointer and (kept[:, 1:] > kept[:, :-1]).any():
                 raise DataError(
                     f"the mask of {size} cannot have holes, since they would shift what {pointer} points to"
@@ -233,12 +233,15 @@ class PaddedBatch(PaddedShapes):
         for field, tensor in self._tensors:
             if field.is_sequence and field.shape[0] not in self._kept:
                 self._kept[str(field.shape[0])] = _on_host(tensor, str(field)) != IGNORED
-        for extent, (size, offset) in self._schema.offset_sizes.items():
-            if size in self._kept:
+        self._add_size_formulas()
+        for extent, formula in self._schema.size_formulas.items():
+            if (size := formula.size) in self._kept:
                 if (self._kept[size][:, 1:] > self._kept[size][:, :-1]).any():
                     raise DataError(f"the mask of {size} cannot have holes, since an axis has the length {extent}")
-                self.sizes[extent] = self.sizes[size] + offset
-                self._keep_first(extent, self._kept[size].sum(1) + offset)
+                lengths = formula.length(self._kept[size].sum(1))
+                if (lengths < 0).any():
+                    raise DataError(f"sample {lengths.argmin()}: {size} is too small, since {extent} is a length")
+                self._keep_first(extent, lengths)
 
     def _keep_first(self, size: str, lengths: Array) -> None:
         self._row_indices.clear()

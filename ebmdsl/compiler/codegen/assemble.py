@@ -26,6 +26,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lags_along_axis
 from ebmdsl.compiler.semantics.checker import HAMMING
 from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
+from ebmdsl.compiler.semantics.declarations import size_formula
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
 from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.compiler.semantics.lattice.checked import Arcs, Lattice
@@ -311,8 +312,13 @@ def _stays_in_a_step(arcs: Arcs) -> bool:
 def _loop_lengths(term: Term) -> tuple[int | str, ...]:
     """The lengths of the term's loops, leaving out any that is neither a number nor a name."""
     extents = (step.extent for step in term.steps if isinstance(step, Loop))
-    extents = (e.args[0] if e.op == Op.ADD and e.args[1].op == Op.CONST else e for e in extents)  # T + 1 is about T
-    return tuple(extent.data for extent in extents if extent.op in (Op.CONST, Op.SIZE, Op.EXTENT, Op.LABEL_COUNT))
+    lengths: list[int | str] = []
+    for extent in extents:
+        if formula := size_formula(extent):  # 2 * T + 1 is about 2 times T
+            lengths += [formula.size] if formula.scale == 1 else [formula.scale, formula.size]
+        elif extent.op in (Op.CONST, Op.EXTENT, Op.LABEL_COUNT):
+            lengths.append(extent.data)
+    return tuple(lengths)
 
 
 def _is_smooth(formula: Formula) -> bool:

@@ -28,7 +28,7 @@ from ebmdsl.compiler.semantics.sharing import stored
 from ebmdsl.compiler.semantics.values import Argument, DomainName, Group, Meaning, Value, axis_of, label_count
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.errors import Span, UsageError, did_you_mean, fault
-from ebmdsl.program.schema import Domain, Extent, Field, Parameter
+from ebmdsl.program.schema import Domain, Extent, Field, Parameter, SizeFormula
 
 MOST_LABELS = 1 << 24
 _STARTS = {"normal": ["deviation"], "uniform": ["low", "high"], "glorot": []}  # random starts, with their arguments
@@ -130,18 +130,18 @@ def _listed_labels(written: tree.Collection, scope: Scope) -> Sequence[Any]:
 
 def extent_of(axis: Index) -> Extent:
     """The axis's length as a schema states it: a number or a name."""
-    extent: Extent = _size_plus_constant(axis.extent) or axis.extent.data
+    extent: Extent = str(formula) if (formula := size_formula(axis.extent)) else axis.extent.data
     return extent
 
 
-def _size_plus_constant(length: Expr) -> str | None:
-    """The extent for a size plus a constant, such as "T + 1", or for a size alone; None for any other length."""
+def size_formula(length: Expr) -> SizeFormula | None:
+    """The length as a multiple of one size plus a constant; None if it is no such thing."""
     form = linear(length)
     offset = form.pop(ex.ONE, 0)
-    if [(atom.op, multiple) for atom, multiple in form.items()] != [(Op.SIZE, 1)] or not 0 <= offset <= MOST_LABELS:
+    if [atom.op for atom in form] != [Op.SIZE]:
         return None
-    (size,) = form
-    return f"{size.data} + {offset}" if offset else str(size.data)
+    ((size, scale),) = form.items()
+    return SizeFormula(size.data, scale, offset) if scale > 0 and max(scale, abs(offset)) <= MOST_LABELS else None
 
 
 def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[Op], problem: str) -> tuple[Index, ...]:
@@ -150,14 +150,14 @@ def _axes(nodes: Sequence[tree.Node], scope: Scope, allowed: Sequence[Op], probl
     for argument in evaluate_all(nodes, scope):
         axes.append(axis_of(argument))
         require_axes(len(axes), argument.span)
-        if (Op.SIZE if _size_plus_constant(axes[-1].extent) else axes[-1].extent.op) not in (Op.CONST, *allowed):
+        if (Op.SIZE if size_formula(axes[-1].extent) else axes[-1].extent.op) not in (Op.CONST, *allowed):
             raise fault(problem, argument.span)
     return tuple(axes)
 
 
 def sample_axes(nodes: Sequence[tree.Node], scope: Scope) -> tuple[Index, ...]:
-    """The axes of a variable, each a size, a constant, or the sum of the two."""
-    problem = "this axis must be a size, a whole number or a domain with known values; or a size plus a whole number"
+    """The axes of a variable, each a constant, or a multiple of a size plus a constant."""
+    problem = "this axis must be a size, a whole number or a domain with known values; or of the form 2 * T + 1"
     return _axes(nodes, scope, [Op.SIZE], problem)
 
 
@@ -197,7 +197,7 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     if values.type and values.type.domain:
         bound = values.extent if role == "input" else label_count(values.type.domain)
         field = Field(name, role, "label", shape, values.type.name)
-    elif _size_plus_constant(values.extent) or (values.extent.op == Op.CONST and 0 < values.extent.data <= MOST_LABELS):
+    elif size_formula(values.extent) or (values.extent.op == Op.CONST and 0 < values.extent.data <= MOST_LABELS):
         bound, field = values.extent, Field(name, role, "index", shape, extent_of(values))
     else:
         raise fault(f"the type must be a domain, a size, or a whole number from 1 to {MOST_LABELS}", written.span)

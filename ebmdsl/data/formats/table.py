@@ -18,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.data.characters import composed
 from ebmdsl.data.dataset import Coded, Dataset
 from ebmdsl.data.formats import cells, numbers
 from ebmdsl.data.formats.cells import PADDING
 from ebmdsl.data.formats.chunk import Answers, FileChunk, Start, join_lines, split_lines
 from ebmdsl.data.formats.decimal_mark import DecimalMark
 from ebmdsl.data.formats.labels import NOT_AVAILABLE, marks_in_text, read_labels
-from ebmdsl.data.formats.table_layout import MAX_TITLE_LINES, Header, Layout, find_header, find_layout
+from ebmdsl.data.formats.table_layout import MAX_TITLE_LINES, Header, Layout, find_header, find_layout, holds_strings
 from ebmdsl.data.formats.totals import Totals
 from ebmdsl.data.missing import Marks
 from ebmdsl.data.packing import Joined, Lengths, Packer
@@ -124,7 +125,11 @@ class Table(FileChunk):
         is_listed = field.kind == "features" or field.is_sequence or (len(places) == 1 and shape not in ((), (1,)))
         if is_listed or (shape == (1,) and found and cells.listed(found[0])):
             marks = self._marks(field)
-            values = [_array(field, cell, marks, functools.partial(make_error, at)) for at, cell in enumerate(found)]
+            is_spelled = len(shape) == 1 and holds_strings(packer, field)
+            values = [
+                _array(field, cell, marks, is_spelled, functools.partial(make_error, at))
+                for at, cell in enumerate(found)
+            ]
             return packer.join_samples(field, [values[a:b] for a, b in self._spans] if counts_rows else values)
         count = len(self.firsts)
         lengths: tuple[Lengths, ...] = tuple(map(int, shape))
@@ -168,8 +173,8 @@ class Table(FileChunk):
         return _encoded(header + rows, delimiter or layout.header.delimiter)
 
 
-def _array(field: Field, cell: str, marks: Marks, make_error: Callable[[str], DataError]) -> Any:
-    """One cell's array, features or sequence; None for a missing label."""
+def _array(field: Field, cell: str, marks: Marks, is_spelled: bool, make_error: Callable[[str], DataError]) -> Any:
+    """One cell's array, features or sequence; None for a missing label. If it `is_spelled`, it may be a string."""
     text = cells.unguarded(cell)
     if (value := cells.listed(text)) is not None:
         return value
@@ -177,6 +182,9 @@ def _array(field: Field, cell: str, marks: Marks, make_error: Callable[[str], Da
         return None
     if field.is_sequence or field.kind == "features":
         return text if field.is_sequence else text.split()
+    if is_spelled:
+        has_gaps = not marks.values.isdisjoint(text)
+        return [None if label in marks else label for label in composed(text)] if has_gaps else text
     raise make_error(f"is {cell!r:.40}: it must be a list such as [1, 2], or else have a column for each element")
 
 

@@ -14,9 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ebmdsl.data.characters import composed
 from ebmdsl.data.formats.cells import listed, unguarded
 from ebmdsl.data.formats.chunk import Start
 from ebmdsl.data.formats.labels import NOT_AVAILABLE
+from ebmdsl.data.formats.numbers import holds_numbers
+from ebmdsl.data.packing import Packer
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Extent, Field
 
@@ -166,7 +169,7 @@ def find_layout(start: Start, header: Header, first_row: Sequence[str] | None) -
     if (group := single(start.reading.group)) is None and start.reading.group is not None:
         raise lacking(start.reading.group, "the groups", "--group names the column that tells the samples apart")
     sizes = {size: place for size in packer.schema.sizes if (place := single(packer.key(size))) is not None}
-    layout = Layout(header, places, _counted_size(places, first_row), group, single(packer.weights), sizes)
+    layout = Layout(header, places, _counted_size(packer, places, first_row), group, single(packer.weights), sizes)
     if group is not None and layout.size is None:
         raise DataError(f"{where}: each row is a whole sample of this model, so there is nothing for --group to do")
     for field, found in places.items():
@@ -178,16 +181,25 @@ def find_layout(start: Start, header: Header, first_row: Sequence[str] | None) -
     return layout
 
 
-def _counted_size(places: dict[Field, list[int]], row: Sequence[str] | None) -> Extent | None:
+def holds_strings(packer: Packer, field: Field) -> bool:
+    """Whether a cell may hold a row of the field as a string. Digits may not, since they would look like a number."""
+    return packer.takes_strings(field) and not holds_numbers(packer.schema, field)
+
+
+def _counted_size(packer: Packer, places: dict[Field, list[int]], row: Sequence[str] | None) -> Extent | None:
     """The size that a sample's rows count. None if cells hold entire arrays, or if the fields share no such size."""
     ragged = [field for field in places if any(isinstance(e, str) for e in field.shape) and not field.is_sequence]
     if len({field.shape[0] for field in ragged}) != 1 or any(isinstance(e, str) for f in ragged for e in f.shape[1:]):
         return None
     gaps = ("", "?", *NOT_AVAILABLE)
     cells = {field: cell for field in ragged if row and (cell := row[places[field][0]].strip()) not in gaps}
-    holds_array = [
-        _depth(listed(cell)) >= len(field.shape) + (field.kind == "features") for field, cell in cells.items()
-    ]
+    holds_array = []
+    for field, cell in cells.items():
+        is_list = _depth(listed(cell)) >= len(field.shape) + (field.kind == "features")
+        if is_list or len(field.shape) > 1 or not holds_strings(packer, field):
+            holds_array.append(is_list)
+        elif packer.schema.domain(field.values).values and len(composed(unguarded(cell))) > 1:
+            holds_array.append(True)  # any other text may be a label as well as a string, so the rest decide
     return None if holds_array and all(holds_array) else ragged[0].shape[0]
 
 

@@ -18,7 +18,7 @@ from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import ASSUMED_LABELS, Probes
 from ebmdsl.inference.report import Report, describe_terms
 from ebmdsl.program.program import Loss, Query
-from ebmdsl.program.schema import split_size
+from ebmdsl.program.schema import SizeFormula
 
 
 class GraphReport(Report):
@@ -29,7 +29,7 @@ class GraphReport(Report):
         self.plan, self.probes, self._options = plan, probes, plan.options
         schema = plan.program.schema
         # The sizes on which the discrete variables' shapes or numbers of values depend.
-        used = {split_size(str(extent))[0] for field in schema.discrete for extent in (*field.shape, field.values)}
+        used = {SizeFormula.of(e).size for field in schema.discrete for e in (*field.shape, field.values or 0)}
         self._sizes = [size for size in schema.sizes if size in used]
         # A synthetic sample says nothing about a graph whose edges come from the data.
         rules = (term.rule for term in probes.graph.terms if probes.is_synthetic and not term.is_structural)

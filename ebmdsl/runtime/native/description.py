@@ -57,7 +57,7 @@ class Description:
         self.labels = max(self._widths.values())
         self.functions = functions = functions_of(program, loss) or []
         self.products = [product for function in functions for product in function.products]
-        self.sizes = (*program.schema.sizes, *program.schema.offset_sizes)
+        self.sizes = (*program.schema.sizes, *program.schema.size_formulas)
         read = {name for function in functions for name in function.columns}
         read |= {product.features for product in self.products}
         self.columns = [field for field in program.schema.fields if field.name in read or field.role == "output"]
