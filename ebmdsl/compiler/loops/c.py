@@ -160,7 +160,7 @@ class _Renderer(ScalarRenderer):
             condition, branches = self.scalar(args[0]), (self._vector(arg, lanes) for arg in args[1:])
             return [f"{_VECTOR_TYPES[expr.kind]}_if({condition}, {a}, {b})" for a, b in zip(*branches, strict=True)]
         operands = [self._vector(arg, lanes) for arg in (args[:1] if schedule.is_square(expr) else args)]
-        return [_on_vectors(expr, *vectors) for vectors in zip(*operands, strict=True)]
+        return [on_vectors(expr, *vectors) for vectors in zip(*operands, strict=True)]
 
     def _load(self, read: Expr, lanes: _Lanes) -> list[str]:
         *outer, last = read.args
@@ -229,7 +229,8 @@ def _accumulate(reduction: Expr, total: str, term: str) -> str:
     return f"{total} += {term};" if reduction.op == Op.SUM else f"{total} = vec_minimum({total}, {term});"
 
 
-def _on_vectors(expr: Expr, *args: str) -> str:
+def on_vectors(expr: Expr, *args: str) -> str:
+    """The text of an elementwise operation, given that of its operands as vectors."""
     op = expr.op
     if op in INFIX:
         text = f"{args[0]} {INFIX[op]} {args[1]}"

@@ -8,7 +8,7 @@ checks and anything else that a loop does not change are hoisted out of it. The 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ebmdsl.compiler.loops.blocks import Block, Definition
 from ebmdsl.compiler.loops.nest import Nest, identifier, in_range, is_number, offset
@@ -48,22 +48,14 @@ def operand_names(nest: Nest) -> dict[Stored, str]:
     return {array: identifier(array.name, number) for number, array in enumerate((*nest.operands, nest.result), 1)}
 
 
-class ScalarRenderer:
-    """Writes the function for one nest into `function`. A subclass for each target opens the nest's own loops."""
+class ExpressionRenderer:
+    """Writes the expressions of one function into `function`. `names` has the identifiers of what it is given."""
 
-    def __init__(self, nest: Nest) -> None:
-        self.nest, self.function = nest, Block("")
-        self.names: dict[Stored | Index, str] = {**operand_names(nest)}  # type: ignore[dict-item]
+    def __init__(self, names: Mapping[Stored, str]) -> None:
+        self.function = Block("")
+        self.names: dict[Stored | Index, str] = {**names}  # type: ignore[dict-item]
         self._numbers = itertools.count(len(self.names) + 1)
         self._binders: dict[Index, Block] = {}
-
-    def parameters(self) -> list[str]:
-        """The declarations of the nest's operands and of its result."""
-        operands = [
-            f"i64 {self.names[a]}" if is_number(a) else f"const {ELEMENT_TYPES[a.kind]} *__restrict__ {self.names[a]}"
-            for a in self.nest.operands
-        ]
-        return [*operands, f"{ELEMENT_TYPES[self.nest.result.kind]} *__restrict__ {self.names[self.nest.result]}"]
 
     def new_name(self, wish: str) -> str:
         """An identifier that this function does not use yet."""
@@ -161,6 +153,22 @@ class ScalarRenderer:
             case Op.TO_INT | Op.TO_REAL:
                 return f"({C_TYPES[expr.kind]}){args[0]}"
         return f"{expr.kind}_{op}({', '.join(args)})"
+
+
+class ScalarRenderer(ExpressionRenderer):
+    """Writes the function for one nest. A subclass for each target opens the nest's own loops."""
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(operand_names(nest))
+        self.nest = nest
+
+    def parameters(self) -> list[str]:
+        """The declarations of the nest's operands and of its result."""
+        operands = [
+            f"i64 {self.names[a]}" if is_number(a) else f"const {ELEMENT_TYPES[a.kind]} *__restrict__ {self.names[a]}"
+            for a in self.nest.operands
+        ]
+        return [*operands, f"{ELEMENT_TYPES[self.nest.result.kind]} *__restrict__ {self.names[self.nest.result]}"]
 
 
 def _literal(constant: Expr) -> str:

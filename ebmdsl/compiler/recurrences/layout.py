@@ -1,0 +1,206 @@
+"""What the lanes of a vector hold, and from that the loops over cells and the place of each entry in memory.
+
+| Form | A lane is | The cells are visited |
+|---|---|---|
+| samples | A sample. The loops run to the largest sizes of the group, and each lane masks what its own sample lacks. | In the system's order |
+| waves | A place along an inner axis of one sample | In waves |
+| threads | Not a lane but a GPU's thread, with the same places | In waves |
+
+With several cell axes, a *wave* is an antidiagonal of the last two, as in an alignment, or all spans of one width. Its
+cells do not depend on each other, so one of the two becomes an inner axis. A *row* is a place along the outermost loop.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ebmdsl.compiler.loops.schedule import step_of, usual_length
+from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.recurrences import order
+from ebmdsl.compiler.recurrences.inequalities import is_linear, minus, multiple_of, normalised, plus, ranges, replaced
+from ebmdsl.compiler.recurrences.recurrence import Recurrence
+from ebmdsl.compiler.recurrences.system import Entry, Equation, Item, NotGeneratedError, Term
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import difference, linear
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+
+Form = Literal["samples", "waves", "threads"]
+PADDING = 16  # entries after each run of lanes, so that its last vector touches no other; mirrors frame.h
+_LONGEST_WINDOW = 64
+
+
+def padded(extent: Expr) -> Expr:
+    """The length in memory of an axis: at least 1, and the largest of any lane."""
+    return ex.const(max(extent.data, 1)) if extent.op == Op.CONST else ex.node(Op.EXTENT, "int", data=("padded", extent))
+
+
+def of_frame(field: str) -> Expr:
+    """An integer that the caller puts in the `Frame`."""
+    return ex.node(Op.EXTENT, "int", data=("frame", field))
+
+
+def differs_by_sample(expr: Expr) -> bool:
+    """Whether it reads a size, or an operand that each sample has its own of."""
+    return expr.depends_on("size", "input")
+
+
+def grows_with_sizes(value: Expr) -> bool:
+    """Whether an integer is largest for the largest of each number."""
+    return is_linear(value) and all(n > 0 for atom, n in linear(value).items() if differs_by_sample(atom))
+
+
+class Sweep(NamedTuple):
+    """An equation within one cell, in the indices of the layout's loops. The last of its `loops` may be the `lane`."""
+
+    own: Entry
+    loops: tuple[Index, ...]
+    lane: Index | None
+    domain: tuple[Expr, ...]
+    terms: tuple[Term, ...]
+    energies: tuple[Expr, ...]
+
+
+class Layout:
+    """One form of a recurrence. Raises `NotGeneratedError` if its samples cannot share their loops."""
+
+    def __init__(self, recurrence: Recurrence, form: Form) -> None:
+        self.recurrence, self.form, self._system = recurrence, form, recurrence.system
+        self.cell, self._skew = self._system.cell, dict[Index, Expr]()
+        if form == "samples":
+            self._require_shared_loops()
+        elif self._has_waves():
+            *outer, first, second = self.cell
+            wave = Index("wave", minus(plus(first[0].extent, second[0].extent), ex.ONE))
+            self.cell = (*outer, (wave, 1))
+            self._skew = {second[0]: _turn(second, minus(ex.index(wave), _turn(first, ex.index(first[0]))))}
+        self.row = self.cell[0][0]
+        self.window = self._window()
+        self.sweeps = [self._sweep(equation) for equation in self._system.equations]
+        self.ends = [self._end(term) for term in self._system.ends]
+        # For an operand that is read along the lanes, the axis that its copy has last.
+        self.last_axes: dict[Stored, int] = {}
+        for sweep in self.sweeps if form == "waves" else ():
+            for energy in (*sweep.energies, *(energy for term in sweep.terms for energy in term.energies)):
+                for read in (part for part in ex.parts(energy) if part.op == Op.READ):
+                    moving = [n for n, at in enumerate(read.args) if sweep.lane in at.free]
+                    if len(moving) == 1 and sweep.lane and step_of(read.args[moving[0]], sweep.lane):
+                        self.last_axes.setdefault(read.data, moving[0])
+
+    @property
+    def cell_domain(self) -> tuple[Expr, ...]:
+        """The conditions that every cell with a state meets."""
+        axes = [axis for axis, _ in self.cell]
+        first, *others = [sweep.domain for sweep in self.sweeps if sweep.own.item.state] or [()]
+        shared = [c for c in first if c.free <= {*axes} and all(c in other for other in others)]
+        return normalised([*ranges(axes), *shared])
+
+    def _require_shared_loops(self) -> None:
+        terms, items = self.recurrence.terms, [equation.item for equation in self._system.equations]
+        axes = [axis for owner in (*items, *self.recurrence.operands) for axis in owner.axes]
+        extents = [axis.extent for axis in (*axes, *(index for term in terms for index in term.loops))]
+        places = [at for term in terms for entry in term.entries for at in entry.at]
+        if any(map(differs_by_sample, places)) or not all(map(grows_with_sizes, extents)):
+            raise NotGeneratedError("the sizes decide where its arcs come from")
+
+    def _has_waves(self) -> bool:
+        found = order.dependences(self.recurrence.unfactored.equations)
+        for axis, _ in self.cell[:-2]:
+            found = order.level_with(found, axis)
+        return len(self.cell) > 1 and all(each.never_leads(*step) for each in found for step in self.cell[-2:])
+
+    def _window(self) -> int:
+        """A power of two of rows that is enough for a pass which need not go back; 0 if it needs all."""
+        lags = [
+            difference(self._cell_of(Entry.own(equation.item))[0], self._cell_of(entry)[0])
+            for equation in self._system.equations
+            for term in equation.terms
+            for entry in term.entries
+        ]
+        longest = max((_LONGEST_WINDOW if lag is None else abs(lag) for lag in lags), default=0)
+        return 1 << longest.bit_length() if longest < _LONGEST_WINDOW else 0
+
+    def _cell_of(self, entry: Entry) -> list[Expr]:
+        """The place along each of the loops over cells."""
+        places = [entry.places[axis] for axis in self._system.cell_axes]
+        if not self._skew:
+            return places
+        return [*places[:-2], plus(*map(_turn, self._system.cell[-2:], places[-2:]))]
+
+    def _inner(self, item: Item) -> tuple[Index, ...]:
+        """The item's axes within a cell. Where lanes are places, theirs is last."""
+        inner = self._system.inner_axes(item)
+        if self._skew:
+            return *inner, self._system.cell_axes[-2]
+        if self.form == "samples":
+            return inner
+        lane = max(reversed(inner), key=usual_length, default=_ONE_LANE)
+        return *(axis for axis in inner if axis is not lane), lane
+
+    def axes(self, item: Item) -> tuple[Index, ...]:
+        """The axes of the item's storage, outermost first."""
+        return *(axis for axis, _ in self.cell if not item.is_local), *self._inner(item)
+
+    def places(self, entry: Entry, is_own: bool = False) -> list[Expr]:
+        """The entry's place along each of those. It `is_own` if the lanes are those of its own equation."""
+        places = {_ONE_LANE: ex.index(_ONE_LANE) if is_own else ex.ZERO} | entry.places
+        return [*([] if entry.item.is_local else self._cell_of(entry)), *map(places.__getitem__, self._inner(entry.item))]
+
+    def lengths(self, item: Item) -> list[Expr]:
+        """The length of each of those in memory."""
+        lengths = [of_frame("rows") if axis is self.row else padded(axis.extent) for axis in self.axes(item)]
+        if self._skew and len(self.cell) == 1:
+            # A wave has no more cells than the shorter axis, and its first moves by at most one from wave to wave.
+            lengths[-1] = ex.apply(Op.MINIMUM, *(padded(axis.extent) for axis in self._system.cell_axes))
+        if self.form != "samples":
+            lengths[-1] = ex.apply(Op.ADD, lengths[-1], ex.const(PADDING + self.window))
+        return lengths
+
+    def size(self, item: Item) -> list[Expr]:
+        """Lengths whose product is the item's number of entries, and then some more entries."""
+        return [*self.lengths(item), padded(self.axes(item)[-1].extent) if self._skew else ex.ZERO]
+
+    def _sweep(self, equation: Equation) -> Sweep:
+        item, loops = equation.item, self._inner(equation.item)
+        lane = None if self.form == "samples" else loops[-1]
+        domain = normalised([*(replaced(condition, self._skew) for condition in item.domain), *ranges(loops)])
+        terms = tuple(self._along(lane, term) for term in equation.terms)
+        energies = tuple(replaced(energy, self._skew) for energy in equation.energies)
+        return Sweep(Entry.own(item).substituted(self._skew), loops, lane, domain, terms, energies)
+
+    def _end(self, term: Term) -> tuple[Term, Index | None]:
+        """An end as a sum over all of a row, and the one of its loops that goes along the lanes."""
+        inner, term = self._inner(term.entries[0].item), term.substituted(self._skew)
+        loops = (*(axis for axis, _ in self.cell[1:]), *inner)
+        conditions = normalised([*ranges(loops), *term.conditions])
+        term = dataclasses.replace(term, loops=(*loops, *term.loops), conditions=conditions)
+        return term, None if self.form == "samples" else inner[-1]
+
+    def _along(self, lane: Index | None, term: Term) -> Term:
+        """The term with its loops counted from the lane's place, where that puts all lanes' entries in one row.
+
+        So the split of a span becomes the width of its left part.
+        """
+        term = term.substituted(self._skew)
+        for loop in term.loops if lane and self.form == "waves" else ():
+            assert lane is not None
+            outer = [at for entry in term.entries for at in self.places(entry)[:-1] if {lane, loop} <= at.free]
+            if shift := _shift(outer, loop, lane):
+                moved = Index(loop.name, ex.const(-1))  # only the conditions bound it
+                term = term.substituted({loop: plus(ex.index(moved), ex.apply(Op.MULTIPLY, shift, ex.index(lane)))})
+                term = dataclasses.replace(term, loops=tuple(moved if k is loop else k for k in term.loops))
+        return dataclasses.replace(term, conditions=normalised(term.conditions))
+
+
+# Stands for the lanes in an equation that has no inner axis.
+_ONE_LANE = Index("only", ex.ONE)
+
+
+def _turn(step: tuple[Index, int], place: Expr) -> Expr:
+    """How many turns the loop along an axis takes to reach a place; and likewise the other way round."""
+    return place if step[1] > 0 else minus(minus(step[0].extent, ex.ONE), place)
+
+
+def _shift(places: Sequence[Expr], loop: Index, lane: Index) -> Expr | None:
+    """The multiple of the lane that, added to the loop's index, takes the lane out of the first of these places."""
+    own, of_lane = (multiple_of(places[0], index) if places else None for index in (loop, lane))
+    return ex.const(-own * of_lane) if own in (1, -1) and own and of_lane else None

@@ -1,0 +1,97 @@
+"""A lattice's recurrence: its equations, and all that the code for them is given at run time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.recurrences.equations import Equations, width_of
+from ebmdsl.compiler.recurrences.factoring import factored
+from ebmdsl.compiler.recurrences.inequalities import is_number
+from ebmdsl.compiler.recurrences.operands import array
+from ebmdsl.compiler.recurrences.order import ordered
+from ebmdsl.compiler.recurrences.system import Term
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Stored
+from ebmdsl.compiler.semantics.lattice.rules import Rules
+
+
+class Recurrence:
+    """Raises `NotGeneratedError` for rules that have none.
+
+    The code takes `numbers`, such as sizes, and `operands`. Those are in turn the `reals` and the `integers`, which
+    tabulate the model's own expressions; and then what a query may leave out: the prior, the choices of each output
+    that arcs set, and the mistakes of each.
+    """
+
+    def __init__(self, rules: Rules) -> None:
+        found = Equations(rules)
+        self.rules, self.tables, self.outputs = rules, found.operands.tables, tuple(found.choices)
+        self.unfactored = ordered(found.equations, found.ends, found.axes[len(rules.variables) :])
+        self.system = factored(self.unfactored)
+        self.mistakes = {c: array(f"{name} mistakes", c.axes, "real", False) for name, c in found.choices.items()}
+        self.optional = (found.prior, *self.mistakes, *self.mistakes.values())
+        # For each real operand, the signs with which an entry is a whole energy; 0 where it is part of a formula.
+        self.signs: dict[Stored, set[int]] = {operand: set() for operand in self.tables if operand.kind == "real"}
+        for energy in self._energies():
+            for operand, sign in _uses(energy, 1):
+                self.signs.get(operand, set()).add(sign)
+        self.reals = tuple(sorted(self.signs, key=self.is_data_in_a_formula))
+        self.integers = tuple(operand for operand in self.tables if operand.kind != "real")
+        self.operands = (*self.reals, *self.integers, *self.optional)
+        widths = [width_of(output) for output in self.outputs]
+        self.measured = tuple(number for number in _numbers(self._expressions()) if number not in widths)
+        self.numbers = (*self.measured, *widths)
+
+    @property
+    def terms(self) -> list[Term]:
+        """Those of all equations, and the ends."""
+        return [*(term for equation in self.system.equations for term in equation.terms), *self.system.ends]
+
+    @property
+    def most_sets(self) -> int:
+        """The most elements that one arc sets."""
+        return max((len(line.sets) for line in self.rules.lines), default=0)
+
+    def is_data_in_a_formula(self, operand: Stored) -> bool:
+        """Whether the recurrence computes with these numbers from the data, which must then not be rounded."""
+        return 0 in self.signs[operand] and self.tables[operand].body.is_fixed
+
+    def _energies(self) -> Iterator[Expr]:
+        for owner in (*self.system.equations, *self.terms):
+            yield from owner.energies
+
+    def _expressions(self) -> Iterator[Expr]:
+        yield from self._energies()
+        arrays = (*self.operands, *(equation.item for equation in self.system.equations))
+        yield from (axis.extent for axis in itertools.chain(self.rules.axes, *(each.axes for each in arrays)))
+        yield from (condition for equation in self.system.equations for condition in equation.item.domain)
+        for term in self.terms:
+            yield from term.conditions
+            yield from (at for entry in (*term.entries, *(term.arc.sources if term.arc else ())) for at in entry.at)
+
+
+def _uses(energy: Expr, sign: int) -> Iterator[tuple[Stored, int]]:
+    if energy.op == Op.READ:
+        yield energy.data, sign
+    elif energy.op == Op.NEGATIVE:
+        yield from _uses(energy.args[0], -sign)
+    elif energy.op == Op.IF and sign:
+        for arg, own in zip(energy.args, (0, sign, sign), strict=True):
+            yield from _uses(arg, own)
+    else:
+        yield from ((part.data, 0) for part in ex.parts(energy) if part.op == Op.READ)
+
+
+def _numbers(exprs: Iterable[Expr]) -> list[Expr]:
+    """The outermost numbers in the expressions."""
+    found: dict[Expr, bool] = {}
+
+    def visit(part: Expr) -> None:
+        if part not in found:
+            found[part] = is_number(part)
+            for arg in () if found[part] else part.args:
+                visit(arg)
+
+    for expr in exprs:
+        visit(expr)
+    return [part for part, is_wanted in found.items() if is_wanted]

@@ -1,0 +1,195 @@
+"""Rendering the two passes over all cells: inside values forward, and marginals and gradients backward.
+
+The backward pass hands each entry's marginal on to its terms, in proportion to their values; in the min-sum semiring,
+all of it to the first that attains the minimum. A term's *share* is the gradient for each of its energies.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ebmdsl.compiler.codegen.fused import c_comment
+from ebmdsl.compiler.ir.autodiff import PARTIALS
+from ebmdsl.compiler.loops.blocks import source_of
+from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.recurrences.layout import Layout, Sweep
+from ebmdsl.compiler.recurrences.operands import is_square
+from ebmdsl.compiler.recurrences.system import Term
+from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer, product_of
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Stored
+
+
+def forward(layout: Layout, needs: Needs) -> str:
+    """The function that fills the states, and for each row the sum of its ends."""
+    return _Sweeps(layout, "FUNCTION void forward(Frame *f)", needs).forward()
+
+
+def backward(layout: Layout, needs: Needs) -> str:
+    """The function that adds to the marginals, which start as zeros, and to the operands' gradients."""
+    return _Sweeps(layout, "FUNCTION void backward(Frame *f)", needs).backward()
+
+
+class _Sweeps(TermRenderer):
+    @contextlib.contextmanager
+    def _cells(self, loops: slice, direction: int) -> Iterator[None]:
+        """Opens some of the loops over cells, in the system's order (1) or against it (-1)."""
+        steps, later = self.layout.cell[loops], [axis for axis, _ in self.layout.cell[loops.stop or len(self.layout.cell) :]]
+        conditions = [condition for condition in self.layout.cell_domain if condition.free.isdisjoint(later)]
+        descending = [axis for axis, sign in steps if sign != direction]
+        with self.scan([axis for axis, _ in steps], conditions, descending=descending):
+            yield
+
+    def _barrier(self) -> None:
+        if self.layout.form == "threads":
+            self.emit("__syncthreads();")
+
+    def _name(self, term: Term) -> None:
+        if term.arc:
+            self.emit(c_comment(str(term.arc.span)))
+
+    # Forward.
+
+    def forward(self) -> str:
+        self.emit("START_POLLING();")
+        with self._cells(slice(1), 1):
+            with self._cells(slice(1, None), 1):
+                for sweep in self.layout.sweeps:
+                    self._solve(sweep)
+            total = self.variable("value", "ends", "zero_value()")
+            for term, lane in self.layout.ends:
+                self._name(term)
+                with self.each_turn(term, lane, skips=True) as value:
+                    self.check(term.energies)
+                    self.emit(f"{total} = plus({total}, {value});")
+            self.emit(f"keep_ends(f, {self.names[self.layout.row]}, {total});")
+        return source_of(self.function)
+
+    def _solve(self, sweep: Sweep) -> None:
+        self.emit(c_comment(f"The {sweep.own.item.name}."))
+        with self.scan(sweep.loops, sweep.domain, sweep.lane):
+            total = self.variable("value", "sum", "zero_value()")
+            for term in sweep.terms:
+                self._name(term)
+                with self.each_turn(term) as value:
+                    self.check(term.energies)
+                    self.emit(f"{total} = plus({total}, {value});")
+            self.check(sweep.energies)
+            result, (way, offset) = product_of([total, *self._node(sweep)]), self.place(sweep.own, is_own=True)
+            self.emit(f"store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
+        self._barrier()
+
+    def _node(self, sweep: Sweep) -> list[str]:
+        """The value of the state's own energies, if it has any."""
+        return [product_of(self.weights(sweep.energies))] if sweep.energies else []
+
+    # Backward.
+
+    def backward(self) -> str:
+        self.emit("START_POLLING();")
+        total = self.variable("Flow", "total", "flow_into(f->total, f->sample_weights)")
+        with self._cells(slice(1), -1):
+            ends = self.variable("const value", "ends", f"ends_of(f, {self.names[self.layout.row]})")
+            marginal = self.variable("const vec", "marginal", f"take(&{total}, {ends})")
+            is_serial = self.layout.form == "threads"  # so that a tie between ends goes to the first
+            with self.opened(f"if ({'threadIdx.x == 0 && ' * is_serial}has_any({marginal}))"):
+                flow = self.variable("Flow", "flow", f"flow_into({ends}, {marginal})")
+                for term, lane in self.layout.ends:
+                    with self.each_turn(term, None if is_serial else lane, skips=True) as value:
+                        self._hand_on(term, f"{'take_once' if self.lane else 'take'}(&{flow}, {value})")
+            self._barrier()
+            with self._cells(slice(1, None), -1):
+                for sweep in (sweep for sweep in self.layout.sweeps if sweep.own.item.is_local):
+                    self._solve(sweep)
+                for sweep in reversed(self.layout.sweeps):
+                    self._share_out(sweep)
+        return source_of(self.function)
+
+    def _share_out(self, sweep: Sweep) -> None:
+        self.emit(c_comment(f"The {sweep.own.item.name}."))
+        with self.scan(sweep.loops, sweep.domain, sweep.lane):
+            marginals, (way, offset) = self.storage(sweep.own.item, "marginals"), self.place(sweep.own, is_own=True)
+            marginal = self.variable("const vec", "marginal", f"read_{way}({marginals}, {offset})")
+            with self.opened(f"if (has_any({marginal}))"):
+                if sweep.own.item.is_local:  # the next cell uses the same memory
+                    self.emit(f"add_{way}({marginals}, {offset}, -{marginal});")
+                flow = self.variable("Flow", "flow", f"flow_into({self.load(sweep.own, is_own=True)}, {marginal})")
+                self._add_gradients(sweep.energies, marginal)
+                node = self._node(sweep)
+                for term in sweep.terms:
+                    self._name(term)
+                    with self.each_turn(term) as value:
+                        self._hand_on(term, f"take(&{flow}, {product_of([value, *node])})")
+        self._barrier()
+
+    def _hand_on(self, term: Term, text: str) -> None:
+        share = self.variable("const vec", "share", text)
+        for entry in term.entries:
+            way, offset = self.place(entry)
+            self.emit(f"add_{way}({self.storage(entry.item, 'marginals')}, {offset}, {share});")
+        self._add_gradients(term.energies, share)
+
+    def _add_gradients(self, energies: Sequence[Expr], share: str) -> None:
+        for energy in energies:
+            if energy.op == Op.READ:
+                self._pull(energy, share)
+            elif operands := _real_operands(energy):
+                with self.opened(f"if ({' || '.join(map(self._gradient, operands))})"):
+                    self._pull(energy, share)
+
+    def _gradient(self, operand: Stored) -> str:
+        """A variable that is null unless the operand's gradient is wanted."""
+        if operand.is_per_sample:
+            return self.pointer(operand, "gradients", "real")
+        return self.pointer(operand, "totals", "double")
+
+    def _pull(self, expr: Expr, cotangent: str) -> None:
+        """Carries the gradient for an expression on to its operands."""
+        if not _real_operands(expr):
+            return
+        if expr.op == Op.READ:
+            self.emit(f"if ({self._gradient(expr.data)}) {self._addition(expr, cotangent)};")
+        elif expr.op == Op.SUM:
+            with self.short_loop(expr.data, expr.args[0].data):
+                self._pull(expr.args[1], cotangent)
+        elif expr.op == Op.IF:
+            for branch, choice in zip(expr.args[1:], (f"{cotangent}, splat(0)", f"splat(0), {cotangent}"), strict=True):
+                self._pull(branch, f"blend({self.vector(expr.args[0])}, {choice})")
+        else:
+            for arg, partial in zip(expr.args, _partials(expr), strict=False):
+                if _real_operands(arg) and partial.op == Op.CONST and abs(partial.data) == 1:
+                    self._pull(arg, cotangent if partial.data == 1 else f"(-{cotangent})")
+                elif _real_operands(arg):
+                    self._pull(arg, self.variable("const vec", "slope", f"vec_times({cotangent}, {self.vector(partial)})"))
+
+    def _addition(self, read: Expr, cotangent: str) -> str:
+        operand, (way, offset) = read.data, self.access(read)
+        if not operand.is_per_sample:
+            way = "lanes" if self.layout.form == "samples" and way == "one" else way
+            if way in ("one", "each"):
+                way, offset = self.access(read, is_copy=False)
+                return f"total_{way}({self._gradient(operand)}, {offset}, {cotangent})"
+            self.needs.lane_sums.add(operand)
+        return f"add_{way}({self.pointer(operand, 'gradients', 'real')}, {offset}, {cotangent})"
+
+
+def _real_operands(expr: Expr) -> list[Stored]:
+    """Those for which the expression has a derivative."""
+    if expr.kind != "real":
+        return []
+    found = [expr.data] if expr.op == Op.READ else [each for arg in expr.args for each in _real_operands(arg)]
+    return list(dict.fromkeys(found))
+
+
+def _partials(expr: Expr) -> list[Expr]:
+    """The partial derivative of an elementwise operation for each of its operands."""
+
+    def real(value: Any) -> Expr:
+        return value if isinstance(value, Expr) else ex.const(float(value))
+
+    def apply(op: Op, *args: Any) -> Expr:
+        return ex.apply(op, *map(real, args))
+
+    if is_square(expr):
+        return [apply(Op.MULTIPLY, 2, expr.args[0])]
+    return list(map(real, PARTIALS[expr.op](apply, expr, *expr.args)))

@@ -1,0 +1,111 @@
+"""Rendering what reads one sample's states after a pass: the way back from an end, and the states' marginals.
+
+The way back keeps no pointers. At each state it computes the terms again, and `prefers` picks the best or draws one.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from ebmdsl.compiler.loops.blocks import source_of
+from ebmdsl.compiler.recurrences.layout import Layout
+from ebmdsl.compiler.recurrences.system import Entry, Term
+from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.lattice.checked import row_major
+
+
+def way_back(layout: Layout, needs: Needs) -> str:
+    """The function that lists the arcs of one derivation, given the row of its end."""
+    return _Reader(layout, "FUNCTION void way_back(Frame *f, int lane, i64 row, Trace *trace)", needs).way_back()
+
+
+def state_marginals(layout: Layout, needs: Needs) -> str:
+    """The function that writes the marginals that are not 0 into a row-major array."""
+    return _Reader(layout, "FUNCTION void state_marginals(Frame *f, int lane, real *out)", needs).state_marginals()
+
+
+class _Reader(TermRenderer):
+    def _integer(self, expr: Expr) -> str:
+        """The value for this function's sample."""
+        return f"{self.vector(expr)}[lane]" if self.varies(expr) else self.scalar(expr)
+
+    def state_marginals(self) -> str:
+        rules = self.recurrence.rules
+        self.emit("START_POLLING();")
+        for item in (item for item in self.items if item.state):
+            with self.scan(item.axes, item.domain):
+                way, offset = self.place(Entry.own(item))
+                text = f"in_lane(read_{way}({self.storage(item, 'marginals')}, {offset}), lane)"
+                marginal = self.variable("const real", "marginal", text)
+                place = self._integer(row_major((*rules.variables, *rules.axes), list(item.state)))
+                self.emit(f"if ({marginal} != 0) out[{place}] = {marginal};")
+        return source_of(self.function)
+
+    def way_back(self) -> str:
+        self.emit("START_POLLING();")
+        with self.binding(self.layout.row, "row", self.function):
+            for term in self._choose([term for term, _ in self.layout.ends]):
+                self._follow(term, term.entries[0])
+        with self.opened("for (const i32 *state; (state = pop_state(trace));)", is_branch=False):
+            self.emit("POLL(1);")
+            kind = self.variable("const i32", "item", "state[0]")
+            for equation in (each for each in self.recurrence.system.equations if each.item.state):
+                with self.opened(f"if ({kind} == {self.items.index(equation.item)})"):
+                    axes = equation.item.axes
+                    names = [self.variable("const i64", axis.name, f"state[{n}]") for n, axis in enumerate(axes, 1)]
+                    with self._bound(axes, names), self.assuming(equation.item.domain):
+                        for term in self._choose(equation.terms):
+                            self._follow(term, Entry.own(equation.item))
+        return source_of(self.function)
+
+    @contextlib.contextmanager
+    def _bound(self, indices: Sequence[Index], names: Sequence[str]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for index, name in zip(indices, names, strict=True):
+                stack.enter_context(self.binding(index, name, self.block))
+            yield
+
+    def _choose(self, terms: Sequence[Term]) -> Iterator[Term]:
+        """Picks a term and a turn of its loops. Yields each term inside the branch for it, with its loops bound."""
+        choice, chosen = self.variable("Choice", "choice", "no_choice()"), self.variable("int", "term", "-1")
+        turns = [self.variable("i64", "turn", "0") for _ in range(max((len(term.loops) for term in terms), default=0))]
+        for number, term in enumerate(terms):
+            with self.each_turn(term, skips=True) as value:
+                kept = [f"{turn} = {self.names[index]}" for turn, index in zip(turns, term.loops, strict=False)]
+                self.emit(f"if (prefers(trace, &{choice}, {value}, lane)) {', '.join([f'{chosen} = {number}', *kept])};")
+        self.emit(f"if ({chosen} < 0) return lose_way(trace);")
+        for number, term in enumerate(terms):
+            with self.opened(f"if ({chosen} == {number})"), self._bound(term.loops, turns[: len(term.loops)]):
+                yield term
+
+    def load(self, entry: Entry, is_own: bool = False) -> str:
+        if not entry.item.is_local:
+            return super().load(entry, is_own)
+        (term,) = next(each.terms for each in self.recurrence.system.equations if each.item is entry.item)
+        total = self.variable("value", "sum", "zero_value()")
+        with self.each_turn(term) as value:
+            self.emit(f"{total} = plus({total}, {value});")
+        return total
+
+    def _follow(self, term: Term, target: Entry) -> None:
+        """Chooses the loops that factoring has moved elsewhere, writes the arc, and pushes its sources."""
+        assert term.arc is not None
+        arc = term.arc
+        if arc.stages:
+            for _ in self._choose(arc.stages[:1]):
+                self._follow(dataclasses.replace(term, arc=dataclasses.replace(arc, stages=arc.stages[1:])), target)
+            return
+        fields = [ex.const(arc.rule), *(ex.substitute(place, target.places) for place in target.item.state)]
+        fields += [part for assignment in arc.sets for part in assignment]
+        fields += [ex.const(-1)] * 2 * (self.recurrence.most_sets - len(arc.sets))
+        self.emit(f"if (!has_room(trace, {1 + len(arc.sources)})) return;")
+        self._write("add_arc", fields)
+        for source in reversed(arc.sources):
+            self._write("push_state", [ex.const(self.items.index(source.item)), *source.at])
+
+    def _write(self, function: str, fields: Sequence[Expr]) -> None:
+        texts = list(map(self._integer, fields))
+        record = self.variable("i32 *const", "record", f"{function}(trace)")
+        self.emit(", ".join(f"{record}[{n}] = {text}" for n, text in enumerate(texts)) + ";")
