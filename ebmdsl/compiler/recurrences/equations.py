@@ -138,7 +138,7 @@ class Equations:
         if line.kind == "end":
             energies.append(ex.read(self.prior, *map(ex.index, line.loops[: len(self._rules.variables)])))
         sources, defined = tuple(entries[: len(line.sources)]), entries[-1]
-        arc = Arc(number, line.span, sources, tuple(sets))
+        arc = Arc(number, line.span, sources, tuple(energies), tuple(sets))
         term = Term(line.loops, (*ranges(line.loops), *conditions), sources, tuple(energies), arc)
         if (solution := inequalities.solve(defined.places, line.loops)) is None:
             raise NotGeneratedError(f"the loops of the {line.kind} on line {line.span.line} do not follow from a state")

@@ -40,7 +40,8 @@ def write_recurrence(recurrence: Recurrence, form: Form) -> str:
     defines = "\n".join(f"#define {name} {value}" for name, value in constants.items())
     kinds = "".join(f"  {_kind(layout, needs, operand)}, {c_comment(operand.name)}\n" for operand in recurrence.operands)
     table = f"CONSTANT OperandKind operand_kinds[] = {{\n{kinds}}};"
-    return "\n\n".join([opening, defines, '#include "frame.h"', table, *functions]) + "\n"
+    frame = '#include "frame.cuh"' if form == "threads" else '#include "frame.h"'
+    return "\n\n".join([opening, defines, frame, table, *functions]) + "\n"
 
 
 def record_width(recurrence: Recurrence) -> int:

@@ -75,6 +75,7 @@ class Arc:
     rule: int
     span: Span
     sources: tuple[Entry, ...]
+    energies: tuple[Expr, ...]
     sets: tuple[tuple[Expr, Expr], ...] = ()  # an element, and its value
     stages: tuple["Term", ...] = ()
 
@@ -94,6 +95,7 @@ class Term:
         arc = self.arc and dataclasses.replace(
             self.arc,
             sources=tuple(entry.substituted(values) for entry in self.arc.sources),
+            energies=tuple(replaced(energy, values) for energy in self.arc.energies),
             sets=tuple((replaced(element, values), replaced(value, values)) for element, value in self.arc.sets),
             stages=tuple(stage.substituted(values) for stage in self.arc.stages),
         )

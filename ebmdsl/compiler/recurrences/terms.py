@@ -75,7 +75,7 @@ class TermRenderer(VectorRenderer):
         self.needs.weights.add(read.data)
         number, (way, offset) = self.recurrence.operands.index(read.data), self.access(read)
         plane = self.field("i64 ", f"f->weight_planes[{number}]", "plane")
-        return f"weights_{way}({self.pointer(read.data, 'weights')}, {plane}, {offset})"
+        return f"values_{way}({self.pointer(read.data, 'weights')}, {plane}, {offset})"
 
     def _weight(self, energies: Sequence[Expr]) -> str:
         text = f"weight_of({' + '.join(map(self.reals, energies))}, {self.field('real ', 'f->beta', 'beta')})"

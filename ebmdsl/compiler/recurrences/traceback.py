@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from ebmdsl.compiler.loops.blocks import source_of
+from ebmdsl.compiler.recurrences.inequalities import ranges
 from ebmdsl.compiler.recurrences.layout import Layout
 from ebmdsl.compiler.recurrences.system import Entry, Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer
@@ -17,8 +18,8 @@ from ebmdsl.compiler.semantics.lattice.checked import row_major
 
 
 def way_back(layout: Layout, needs: Needs) -> str:
-    """The function that lists the arcs of one derivation, given the row of its end."""
-    return _Reader(layout, "FUNCTION void way_back(Frame *f, int lane, i64 row, Trace *trace)", needs).way_back()
+    """The function that lists the arcs of one derivation and adds up its energy."""
+    return _Reader(layout, "FUNCTION void follow(Frame *f, int lane, Trace *trace)", needs).way_back()
 
 
 def state_marginals(layout: Layout, needs: Needs) -> str:
@@ -45,7 +46,10 @@ class _Reader(TermRenderer):
 
     def way_back(self) -> str:
         self.emit("START_POLLING();")
-        with self.binding(self.layout.row, "row", self.function):
+        choice, row = self.variable("Choice", "choice", "no_choice()"), self.variable("i64", "row", "0")
+        with self.opened("for (i64 row = 0, rows = row_count(f); row < rows; row++)"):
+            self.emit(f"if (prefers(trace, &{choice}, ends_of(f, row), lane)) {row} = row;")
+        with self.binding(self.layout.row, row, self.function), self.assuming(ranges([self.layout.row])):
             for term in self._choose([term for term, _ in self.layout.ends]):
                 self._follow(term, term.entries[0])
         with self.opened("for (const i32 *state; (state = pop_state(trace));)", is_branch=False):
@@ -56,6 +60,7 @@ class _Reader(TermRenderer):
                     axes = equation.item.axes
                     names = [self.variable("const i64", axis.name, f"state[{n}]") for n, axis in enumerate(axes, 1)]
                     with self._bound(axes, names), self.assuming(equation.item.domain):
+                        self._pay(equation.energies)
                         for term in self._choose(equation.terms):
                             self._follow(term, Entry.own(equation.item))
         return source_of(self.function)
@@ -75,7 +80,7 @@ class _Reader(TermRenderer):
             with self.each_turn(term, skips=True) as value:
                 kept = [f"{turn} = {self.names[index]}" for turn, index in zip(turns, term.loops, strict=False)]
                 self.emit(f"if (prefers(trace, &{choice}, {value}, lane)) {', '.join([f'{chosen} = {number}', *kept])};")
-        self.emit(f"if ({chosen} < 0) return lose_way(trace);")
+        self.emit(f"if ({chosen} < 0) return;")
         for number, term in enumerate(terms):
             with self.opened(f"if ({chosen} == {number})"), self._bound(term.loops, turns[: len(term.loops)]):
                 yield term
@@ -101,9 +106,14 @@ class _Reader(TermRenderer):
         fields += [part for assignment in arc.sets for part in assignment]
         fields += [ex.const(-1)] * 2 * (self.recurrence.most_sets - len(arc.sets))
         self.emit(f"if (!has_room(trace, {1 + len(arc.sources)})) return;")
+        self._pay(arc.energies)
         self._write("add_arc", fields)
         for source in reversed(arc.sources):
             self._write("push_state", [ex.const(self.items.index(source.item)), *source.at])
+
+    def _pay(self, energies: Sequence[Expr]) -> None:
+        for energy in energies:
+            self.emit(f"trace->energy += in_lane({self.reals(energy)}, lane);")
 
     def _write(self, function: str, fields: Sequence[Expr]) -> None:
         texts = list(map(self._integer, fields))

@@ -1,0 +1,1 @@
+"""Running the recurrences that the compiler generates for lattices and charts."""

@@ -1,0 +1,268 @@
+/* The entry points of a generated recurrence in C. They take the samples a group at a time: one for each lane, or just
+ * one. This file follows the generated text, which follows frame.h and packing.h. */
+
+#define GROUP (HAS_SAMPLE_LANES ? LANES : 1)
+#define MOST_ENTRIES 0x1p44
+/* In place of a sample's value, where the build's integers are too narrow for an offset; mirrors passes.py. */
+#define TOO_LARGE (-INFINITY)
+
+typedef struct {
+  int64_t samples, count;
+  const int64_t *order;   /* [count]: the samples of this call, with like sizes side by side */
+  const int64_t *numbers; /* [samples, NUMBERS] */
+  const int64_t *firsts;  /* [OPERANDS, samples]: where each sample's part starts */
+  void *const *operands;
+  double beta;
+  const double *agreed; /* [samples]: the mistakes of the derivations that count */
+  real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one */
+  int64_t kept_size;
+} Job;
+
+typedef struct {
+  const Job *job;
+  Scratch lasting, scratch; /* for the call, and for a group */
+  jmp_buf failure;
+  Frame frame;
+  i64 count, samples[GROUP]; /* lanes beyond `count` repeat the last sample */
+  i64 lengths[GROUP][LENGTHS + 1], longest[LENGTHS + 1];
+  i64 kept_used;
+  int is_refused, is_too_large;
+} Run;
+
+static const i64 *lengths_in(const i64 *lengths, int operand) {
+  while (operand) lengths += operand_kinds[--operand].rank;
+  return lengths;
+}
+
+static Parts parts_of(Run *run, int operand, real *array, i64 lanes) {
+  Parts parts = {.longest = lengths_in(run->longest, operand), .rank = operand_kinds[operand].rank};
+  for (int lane = 0; lane < lanes && lane < GROUP; lane++) {
+    parts.starts[lane] = array + run->job->firsts[operand * run->job->samples + run->samples[lane]];
+    parts.lengths[lane] = lengths_in(run->lengths[lane], operand);
+  }
+  return parts;
+}
+
+/* The entries of an operand in the frame. */
+static i64 entries_of(Run *run, int operand) {
+  const i64 *lengths = lengths_in(run->longest, operand);
+  double size = 1;
+  for (int axis = 0; axis < operand_kinds[operand].rank; axis++) size *= int_maximum(lengths[axis], 1);
+  if (size > MOST_ENTRIES) longjmp(run->failure, 1);
+  run->is_too_large |= !EBM_DOUBLE && size * LANES >= 0x1p31;
+  return (i64)size;
+}
+
+static void take_sizes(Run *run, i64 first) {
+  const Job *job = run->job;
+  Frame *f = &run->frame;
+  run->count = int_minimum(GROUP, job->count - first);
+  for (int lane = 0; lane < GROUP; lane++) {
+    run->samples[lane] = job->order[first + int_minimum(lane, run->count - 1)];
+    for (int n = 0; n < NUMBERS; n++)
+      f->lane_numbers[n][lane] = f->numbers[n] = job->numbers[run->samples[lane] * NUMBERS + n];
+    operand_lengths(f, run->lengths[lane]);
+  }
+  for (int lane = 0; lane < GROUP; lane++)
+    for (int n = 0; n < NUMBERS; n++)
+      f->numbers[n] = int_maximum(f->numbers[n], job->numbers[run->samples[lane] * NUMBERS + n]);
+  operand_lengths(f, run->longest);
+}
+
+static void take_shared_operands(Run *run) {
+  Frame *f = &run->frame;
+  take_sizes(run, 0);
+  for (int n = 0; n < OPERANDS; n++) {
+    const OperandKind kind = operand_kinds[n];
+    if (!(kind.flags & IS_SHARED)) continue;
+    const i64 *lengths = lengths_in(run->longest, n), size = entries_of(run, n);
+    run->is_refused |= has_refused(run->job->operands[n], size_of(lengths, kind.rank), kind.flags);
+    f->weights[n] = f->operands[n] = moved(&run->lasting, run->job->operands[n], lengths, kind);
+    if (PLANES == 1 || !(kind.flags & HAS_WEIGHTS)) continue;
+    real *weights = padded_zeros(&run->lasting, PLANES * (f->weight_planes[n] = size + PADDING));
+    for (i64 at = 0; at < size; at += LANES)
+      store_run(weights, size + PADDING, at, weight_of(load_first(f->operands[n] + at, size - at), f->beta));
+    f->weights[n] = weights;
+  }
+}
+
+static void take_own_operands(Run *run) {
+  Frame *f = &run->frame;
+  f->faults = all_lanes(run->is_refused);
+  for (int n = 0; n < OPERANDS; n++) {
+    const OperandKind kind = operand_kinds[n];
+    if ((kind.flags & IS_SHARED) || !run->job->operands[n]) continue;
+    const Parts parts = parts_of(run, n, run->job->operands[n], GROUP);
+    const i64 size = entries_of(run, n);
+    if (HAS_SAMPLE_LANES) {
+      vec *lanes = TAKE(&run->scratch, vec, size);
+      f->faults |= interleave(lanes, &parts, 0, kind.flags), f->operands[n] = (real *)lanes;
+    } else {
+      f->faults |= all_lanes(has_refused(parts.starts[0], size_of(parts.longest, kind.rank), kind.flags));
+      f->operands[n] = moved(&run->scratch, parts.starts[0], parts.longest, kind);
+    }
+  }
+}
+
+/* Places the items, for all rows or for a window of them. Returns how many reals they and the ends take. */
+static i64 lay_out(Run *run, int has_all_rows) {
+  Frame *f = &run->frame;
+  double sizes[ITEMS], total = PADDING;
+  f->rows = has_all_rows || !WINDOW_ROWS ? row_count(f) : WINDOW_ROWS;
+  f->row_mask = has_all_rows ? -1 : WINDOW_ROWS - 1;
+  item_sizes(f, sizes);
+  for (int item = 0; item < ITEMS; item++) {
+    f->firsts[item] = (i64)total, total += sizes[item] + PADDING;
+    if (total > MOST_ENTRIES) longjmp(run->failure, 1);
+    run->is_too_large |= !EBM_DOUBLE && !HAS_SAMPLE_LANES && sizes[item] >= 0x1p31;
+  }
+  f->plane = ((i64)total + LANES) / LANES * LANES;
+  return (f->plane * ENTRY + row_count(f) * LANES) * PLANES;
+}
+
+/* Readies the frame for the group at `first`. Returns whether its states are among the job's `kept` ones. */
+static int open_group(Run *run, i64 first, int has_all_rows) {
+  const Job *job = run->job;
+  Frame *f = &run->frame;
+  clear_scratch(&run->scratch);
+  take_sizes(run, first);
+  take_own_operands(run);
+  const i64 unaligned = -(uintptr_t)job->kept % LINE_BYTES / sizeof(real), size = job->kept ? lay_out(run, 1) : 0;
+  const int is_kept = job->kept && unaligned + run->kept_used + size <= job->kept_size;
+  if (is_kept) f->states = job->kept + unaligned + run->kept_used, run->kept_used += size;
+  else f->states = TAKE(&run->scratch, real, lay_out(run, has_all_rows));
+  f->ends = (value *)(f->states + f->plane * ENTRY * PLANES);
+  return is_kept;
+}
+
+static void add_up_ends(Frame *f) {
+  f->total = zero_value();
+  for (i64 row = 0, rows = row_count(f); row < rows; row++) f->total = plus(f->total, f->ends[row]);
+}
+
+static void solve_group(Run *run) {
+  Frame *f = &run->frame;
+  for (i64 row = 0, rows = row_count(f); row < rows; row++) f->ends[row] = zero_value();
+  if (!run->is_too_large) forward(f);
+  if (should_stop(0)) longjmp(run->failure, 1);
+  add_up_ends(f);
+}
+
+/* A sample's soft minimum; NaN if an energy was not a number or inf. */
+static double value_in(Run *run, int lane) {
+  const Frame *f = &run->frame;
+  if (run->is_too_large) return TOO_LARGE;
+  if (HAS_SAMPLE_LANES ? f->faults[lane] : any_lane(f->faults)) return NAN;
+  IF_COUNTS(if (f->total.mistakes[lane] != run->job->agreed[run->samples[lane]]) return INFINITY;)
+  return energy_in(f->total, lane, run->job->beta);
+}
+
+/* Runs `work` on each group. Running out of memory, or an interrupt, jumps back here. */
+static int each_group(const Job *job, void (*work)(Run *, i64, void *const *), void *const *arguments) {
+  Run *const run = allocate_lines(sizeof(Run));
+  if (!run) return EBM_NO_MEMORY;
+  memset(run, 0, sizeof(Run));
+  run->job = job, run->frame.beta = job->beta, run->lasting.failure = run->scratch.failure = &run->failure;
+  volatile int status = EBM_NO_MEMORY;
+  if (!setjmp(run->failure)) {
+    if (job->count) take_shared_operands(run);
+    for (i64 first = 0; first < job->count; first += GROUP) work(run, first, arguments);
+    status = EBM_OK;
+  }
+  free_scratch(&run->lasting), free_scratch(&run->scratch), free(run);
+  return status;
+}
+
+/* The inside pass. */
+
+static void inside(Run *run, i64 first, void *const *arguments) {
+  open_group(run, first, 0);
+  solve_group(run);
+  for (int lane = 0; lane < run->count; lane++) ((double *)arguments[0])[run->samples[lane]] = value_in(run, lane);
+}
+
+int ebm_inside(const Job *job, double *values) { return each_group(job, inside, (void *[]){values}); }
+
+/* The outside pass. */
+
+static void open_gradients(Run *run, void *const *gradients) {
+  Frame *f = &run->frame;
+  for (int n = 0; n < OPERANDS; n++) {
+    const int flags = operand_kinds[n].flags;
+    if (flags & IS_SHARED) f->totals[n] = gradients[n];
+    if (gradients[n] && (!(flags & IS_SHARED) || (flags & HAS_LANE_SUMS)))
+      f->gradients[n] = padded_zeros(&run->scratch, entries_of(run, n) * ENTRY);
+  }
+}
+
+static void close_gradients(Run *run, void *const *gradients) {
+  for (int n = 0; n < OPERANDS; n++) {
+    real *const sums = run->frame.gradients[n];
+    if (!sums) continue;
+    const Move move = move_of(lengths_in(run->longest, n), operand_kinds[n]);
+    if (operand_kinds[n].flags & IS_SHARED) {
+      double *totals = gradients[n];
+      FOR_MOVED(move, given, copied) totals[given] += HAS_SAMPLE_LANES ? sum_lanes(read_lanes(sums, copied)) : sums[copied];
+      continue;
+    }
+    const Parts parts = parts_of(run, n, gradients[n], run->count);
+    if (HAS_SAMPLE_LANES) interleave((vec *)sums, &parts, 1, 0);
+    else FOR_MOVED(move, given, copied) parts.starts[0][given] = sums[copied];
+  }
+}
+
+static void outside(Run *run, i64 first, void *const *arguments) {
+  const double *weights = arguments[0];
+  const int64_t *state_firsts = arguments[3];
+  Frame *f = &run->frame;
+  if (open_group(run, first, 1)) add_up_ends(f);
+  else solve_group(run);
+  for (int lane = 0; lane < LANES; lane++) {
+    const int own = HAS_SAMPLE_LANES ? lane : 0;
+    f->sample_weights[lane] = own < run->count && isfinite(value_in(run, own)) ? weights[run->samples[own]] : 0;
+  }
+  f->marginals = TAKE_ZEROS(&run->scratch, real, f->plane * ENTRY);
+  open_gradients(run, arguments[1]);
+  if (has_any(f->sample_weights)) backward(f);
+  if (should_stop(0)) longjmp(run->failure, 1);
+  close_gradients(run, arguments[1]);
+  for (int lane = 0; lane < run->count && arguments[2]; lane++)
+    state_marginals(f, lane, (real *)arguments[2] + state_firsts[run->samples[lane]]);
+}
+
+/* The gradient of the values times `weights`. It sets the samples' parts of their own operands' `gradients`, and adds
+ * to those of shared operands, which are doubles. `states` is null, or zeros for the states' marginals. */
+int ebm_outside(const Job *job, const double *weights, void *const *gradients, real *states, const int64_t *state_firsts) {
+  const unsigned before = flush_subnormals();
+  const int status = each_group(job, outside, (void *[]){(void *)weights, (void *)gradients, states, (void *)state_firsts});
+  return restore_subnormals(before), status;
+}
+
+/* The way back. */
+
+typedef struct {
+  int64_t ranks;
+  const uint64_t *seeds; /* [samples, ranks] */
+  const int64_t *starts; /* [samples * ranks + 1]: each derivation's slot among the records */
+  int32_t *records;
+  int64_t *lengths; /* [samples, ranks] */
+  double *values;   /* [samples] */
+  double *energies; /* [samples, ranks] */
+} Slots;
+
+static void traced(Run *run, i64 first, void *const *arguments) {
+  const Slots *slots = arguments[0];
+  open_group(run, first, 1);
+  solve_group(run);
+  for (int lane = 0; lane < run->count; lane++) {
+    const double value = slots->values[run->samples[lane]] = value_in(run, lane);
+    for (i64 rank = 0, slot = run->samples[lane] * slots->ranks; rank < slots->ranks && isfinite(value); rank++, slot++) {
+      Trace trace = open_trace(slots->records, slots->starts + slot, slots->seeds[slot]);
+      follow(&run->frame, lane, &trace);
+      slots->lengths[slot] = trace.length, slots->energies[slot] = trace.energy;
+      if (should_stop(row_count(&run->frame))) longjmp(run->failure, 1);
+    }
+  }
+}
+
+int ebm_trace(const Job *job, const Slots *slots) { return each_group(job, traced, (void *[]){(void *)slots}); }
