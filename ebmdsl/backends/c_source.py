@@ -18,17 +18,25 @@ def specialised(dtype: np.dtype[Any], *headers: str) -> str:
 
     Their paths are relative to the package's folder.
     """
+    return with_headers(dtype, "".join(f'#include "{name}"\n' for name in headers))
+
+
+def with_headers(dtype: np.dtype[Any], text: str, folder: str = ".") -> str:
+    """The same for some text, which includes files of a folder of the package."""
     seen: set[Path] = set()
 
-    def expand(path: Path) -> str:
+    def expanded(source: str, parent: Path) -> str:
+        return re.sub(r'#include "(.+)"\n', lambda match: included(parent / match[1]), source)
+
+    def included(path: Path) -> str:
         if (path := path.resolve()) in seen:
             return ""
         seen.add(path)
-        return re.sub(r'#include "(.+)"\n', lambda match: expand(path.parent / match[1]), path.read_text("utf-8"))
+        return expanded(path.read_text("utf-8"), path.parent)
 
     # A GPU has no signals, and NVRTC no C library.
-    first = [] if headers[0].endswith((".cu", ".cuh")) else ["backends/interrupts.h"]
-    text = "".join(expand(Path(__file__).parents[1] / name) for name in (*first, *headers))
+    root, is_cuda = Path(__file__).parents[1], re.search(r'#include ".+\.cuh?"\n', text)
+    text = ("" if is_cuda else included(root / "backends/interrupts.h")) + expanded(text, root / folder)
     return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
 
 

@@ -73,7 +73,7 @@ class Compilation:
     def all_sources(self) -> dict[str, str]:
         """By file name, all the code that is generated for the program, for every back end."""
         found = {"program.py": self.source}
-        for language in ("c", "cu", "native"):
+        for language in ("c", "cu", "native", "recurrence"):
             found |= self.fused_sources(language)
         return found
 
@@ -97,6 +97,7 @@ class Compilation:
 
         fused = _run(source, code, names)["FUSED"]
         fused.load, fused.load_native = load, functools.cache(load_native)
+        fused.read = lambda name: sources(name)[name]
         return names
 
     @property

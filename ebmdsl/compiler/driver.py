@@ -20,6 +20,7 @@ from ebmdsl.compiler.codegen.fused import fuse, write_fused, write_units
 from ebmdsl.compiler.codegen.module import Module, write_module
 from ebmdsl.compiler.codegen.native import write_native
 from ebmdsl.compiler.codegen.python import write_function
+from ebmdsl.compiler.codegen.recurrence import recurrence_sources
 from ebmdsl.compiler.codegen.summary import Summary, summarise
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import differentiate
@@ -122,6 +123,12 @@ PASSES: dict[str, Pass] = {
         lambda job, module: write_native(module),
         printing.files,
     ),
+    "recurrence": Pass(
+        "check",
+        "Writes a lattice's recurrence in C and CUDA",
+        lambda job, graph: recurrence_sources(graph),
+        printing.files,
+    ),
 }
 
 
@@ -144,8 +151,12 @@ def loss_source(job: Job, model: Recognised, loss: OtherLoss) -> str:
 def fused_sources(job: Job, model: Recognised, loss: OtherLoss | None, language: str) -> dict[str, str]:
     """By file name, the fused form of the program or of another loss: fused.py, and its loops in "c" or "cu".
 
-    For the language "native", it is native.py and the C of whole functions.
+    For the language "native", it is native.py and the C of whole functions. For "recurrence" it is each form of a
+    lattice's recurrence, and for the name of one of those files just that.
     """
+    if language.startswith("recurrence"):
+        with refusing_depth(job.source):
+            return recurrence_sources(model.graph, None if language == "recurrence" else language)
     if language == "native":
         return dict(_run(job, _lowered(job, model, loss), _names("autodiff", "native"), VERIFY))
     module = _run(job, _lowered(job, model, loss), _names("autodiff", "fusion"), VERIFY)

@@ -118,6 +118,14 @@ class Plan(abc.ABC):
     def block_policy(self, widths: Widths) -> BlockPolicy:
         """How to cut the data into blocks."""
 
+    def runs_recurrence(self, batch: Batch) -> bool:
+        """Whether `problem` wants the energy in its form `for_recurrence`."""
+        return False
+
+    def inference_work(self, batch: Batch) -> int:
+        """The work beyond the tables that generated code would save, as runtime/tiering.py counts it."""
+        return 0
+
     def workspace_bytes(self, batch: Batch) -> Array | None:
         """For each sample, the memory that inference needs beyond the factors' tables; None if that is little."""
         return None

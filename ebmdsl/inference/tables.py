@@ -87,6 +87,7 @@ class Pointwise:
         evaluate: Callable[[], Any],
         other: Callable[[Tables], "Pointwise"],
     ) -> None:
+        self.stands_for: Tables | None = None  # the energy, if `source` is its form `for_recurrence`
         self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
 
     @functools.cached_property
@@ -100,6 +101,15 @@ class Pointwise:
             return self._result  # type: ignore[no-any-return]
         arrays = [(points or {})[name] for name in self.source.points]
         return Evaluated.unpack(self.source, self._terms, *self._result(count, *arrays))
+
+    def tabulated(self) -> "Pointwise":
+        """The same energy or cost with all of its tables."""
+        return self._tabulated if self.stands_for else self
+
+    @functools.cached_property
+    def _tabulated(self) -> "Pointwise":
+        assert self.stands_for is not None
+        return self._other(self.stands_for)
 
     def related(self, source: Tables) -> Evaluated:
         """Other tables, such as a closed form's, for the same block and parameters."""

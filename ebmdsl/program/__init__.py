@@ -2,6 +2,7 @@
 
 from ebmdsl.program.lattice import Chart, ChartRule, Lattice, LatticeTable, Machine
 from ebmdsl.program.program import ClosedForm, Kinks, Loss, Program, Query, Sum, Tables, Templates, Term
+from ebmdsl.program.recurrence import Recurrence
 from ebmdsl.program.schema import Domain, Field, Parameter, Schema
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Parameter",
     "Program",
     "Query",
+    "Recurrence",
     "Schema",
     "Sum",
     "Tables",

@@ -5,6 +5,7 @@ The NumPy form is always there. The fused one costs a build, so it is generated 
 
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -41,6 +42,7 @@ class Fused:
     def __init__(self, package: str | None) -> None:
         self.load: Callable[[str], Mapping[str, Any]] = lambda _: vars(importlib.import_module(".fused", package))
         self.load_native: Callable[[], Mapping[str, Any]] = lambda: vars(importlib.import_module(".native", package))
+        self.read: Callable[[str], str] = lambda name: files_beside(str(sys.modules[str(package)].__file__))(name)
         self._names: Mapping[str, Any] | None = None
 
     def names(self, language: str) -> Mapping[str, Any]:
@@ -49,6 +51,10 @@ class Fused:
             with _loading:
                 self._names = self.load(language) if self._names is None else self._names
         return self._names
+
+    def source(self, name: str) -> str:
+        """The text of a generated file, from `read`. Outside a compiled package, the compiler sets that too."""
+        return self.read(name)
 
     def native(self, stage: Stage) -> Stage:
         """Decorates a function that may have a form wholly in C, so that `c_form` finds that."""

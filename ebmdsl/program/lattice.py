@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ebmdsl.program.recurrence import Recurrence
 from ebmdsl.program.schema import Extent, Schema
 
 # A lattice's own states are numbered from FIRST_STATE, row-major over its variables and its axes, less the steps.
@@ -96,6 +97,8 @@ class Lattice:
     machines: tuple[Machine, ...] = ()
     has_arcs_within_steps: bool = False  # so a path may pass many states of one step
     chart: Chart | None = None
+    recurrence: Recurrence | None = None
+    why_no_recurrence: str | None = None  # completes "because"
 
     def may_fold(self, schema: Schema) -> bool:
         """Whether each state may become a step, so that all samples share one product with the machines.

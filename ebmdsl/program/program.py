@@ -85,6 +85,9 @@ class Tables:
     counts_tags: bool = False  # it is hamming on spans, so the runtime adds 1 for each given BIO tag that differs
     reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
     kinks: "Kinks | None" = None
+    # The same energy with the real operands of the lattice's recurrence in place of the lattice's tables.
+    for_recurrence: "Tables | None" = None
+    differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.data.batch import Batch
+from ebmdsl.errors import DataError
 from ebmdsl.inference.layout import Instances, Layout
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
@@ -83,12 +84,26 @@ class Block:
             point = point.in_float64()
         elif point.dtype == FLOAT64 or self._needs_float64:
             return self.in_float64.tabulate(sources, point, betas)
-        tables = {name: self.pointwise(source, point) for name, source in sources.items()}
-        if self.batch.dtype == FLOAT64 or fit_float32(
-            tables.values(), self.plan.extra_tables_may_overflow, betas, self.plan.run_length(self.layout, self.cache)
-        ):
+        tables = {name: self._operands(source, point) or self.pointwise(source, point) for name, source in sources.items()}
+        if self.batch.dtype == FLOAT64:
+            return self, point, tables
+        may_overflow, lattice = self.plan.extra_tables_may_overflow, self.program.lattice
+        if lattice and lattice.recurrence and any(part.stands_for for part in tables.values()):
+            may_overflow = lattice.recurrence.may_overflow
+        if fit_float32(tables.values(), may_overflow, betas, self.plan.run_length(self.layout, self.cache)):
             return self, point, tables
         return self.in_float64.tabulate(sources, point, betas)
+
+    def _operands(self, source: Tables, point: ParameterValues) -> Pointwise | None:
+        """The energy in its form for a generated recurrence, if the plan wants that."""
+        if source.for_recurrence is None or not self.plan.runs_recurrence(self.batch):
+            return None
+        try:
+            (found := self.pointwise(source.for_recurrence, point)).at()
+        except DataError:  # an operand may have entries that no arc reads, so the tables decide
+            return None
+        found.stands_for = source
+        return found
 
     def evaluate(self, source: Tables, point: ParameterValues) -> Evaluated:
         """The tables of the energy or a cost, with enough digits for minima."""

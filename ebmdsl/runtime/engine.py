@@ -225,7 +225,7 @@ class Engine:
         else:
             batch = prepared.batch
         if not self.is_fused:
-            self.work.add(table_bytes(self.program, batch))
+            self.work.add(table_bytes(self.program, batch) + self.plan.inference_work(batch))
         if prepared is None or batch.is_fused != self.is_fused:
             batch = batch if batch.is_fused == self.is_fused else dataclasses.replace(batch, is_fused=self.is_fused)
             blocks = split_into_blocks(self.plan, batch, self.threads)

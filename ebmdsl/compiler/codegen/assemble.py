@@ -16,6 +16,7 @@ from typing import Any
 from ebmdsl import program as records
 from ebmdsl.compiler.codegen.limits import drawn_variables, require_tables
 from ebmdsl.compiler.codegen.module import Function, Module, Record, Reference
+from ebmdsl.compiler.codegen.recurrence import record_of, recurrence_of, with_gradients, with_operands
 from ebmdsl.compiler.ir import functions
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import has_leaf_gradients
@@ -101,7 +102,7 @@ class _Assembler:
     def __init__(self, graph: Graph, recognition: Recognition, candidates: int) -> None:
         self._graph, self._recognition, self._drawn = graph, recognition, drawn_variables(graph, candidates)
         self.definitions: list[Function | Record] = []
-        self.operations = 0
+        self.operations, self._recurrence = 0, recurrence_of(graph)
         # Ordered sets, from which the runtime decides how many samples go in a block. A length is a number, or the
         # name of a size or a vocabulary. `widest` has the shape, for one instance, of each array that may be large.
         self.widest: dict[tuple[int | str, ...], None] = {}
@@ -155,8 +156,14 @@ class _Assembler:
         self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
         if name == "ENERGY":
             self.operations = max(self.operations, len(topological_order(function.values)))
+        of_operands = None
+        if lattice and is_solved and not isinstance(recurrence := self._recurrence, str):
+            operands = with_operands(lattice, recurrence)
+            bodies, unrounded = [t.body for t in operands.tables], map(recurrence.is_data_in_a_formula, recurrence.reals)
+            of_operands, _ = functions.tables(terms, inputs, finds_weights, drawn, operands, bodies, stencils)
+            of_operands = dataclasses.replace(of_operands, unrounded=sum(unrounded))
         if is_solved:  # the shapes of other tables would shrink the blocks of all later work
-            self._note_shapes(function)
+            self._note_shapes(function, of_operands or function)
         form = self._closed_form(terms, inputs) if name == "ENERGY" else None
         # The variables whose values the caller supplies. The first of `function.points` is only the number of points.
         points = tuple(tensor.get(Name).text for tensor in function.points[1:])
@@ -165,12 +172,17 @@ class _Assembler:
         written = self.function(stage, purpose, function, "tables" if is_solved else None)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
         tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks)
+        if of_operands and not isinstance(self._recurrence, str):
+            written = self.function(f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands)
+            other = dataclasses.replace(tables, stage=written, differentiated=with_gradients(self._recurrence, inputs))
+            tables = dataclasses.replace(tables, for_recurrence=other)
         return self.define(name, tables)
 
-    def _note_shapes(self, function: ArrayFunction) -> None:
+    def _note_shapes(self, function: ArrayFunction, once_fused: ArrayFunction) -> None:
         """Records the shapes of the arrays that are computed again whenever the parameters change."""
-        tensors, tables = topological_order(function.values), function.values
-        for shapes, arrays in ((self.widest, tensors), (self.widest_fused, may_be_stored(function))):
+        tensors = topological_order(function.values)
+        forms = (self.widest, tensors, function.values), (self.widest_fused, may_be_stored(once_fused), once_fused.values)
+        for shapes, arrays, tables in forms:
             per_row = [t for t in arrays if t.ragged_axis and t.stage > Stage.BATCH]
             found = [t.dense_axes for t in (*per_row, *tables) if t.ragged_axis]
             found += [(axis,) for table in tables for axis in table.dense_axes]
@@ -196,6 +208,8 @@ class _Assembler:
             lattice.machines,
             lattice.step is not None and any(map(_stays_in_a_step, lattice.arcs)),
             self._chart(lattice) if lattice.is_chart else None,
+            None if isinstance(self._recurrence, str) else record_of(lattice, self._recurrence, self.function),
+            self._recurrence if isinstance(self._recurrence, str) else None,
         )
 
     def _chart(self, lattice: Lattice) -> records.Chart:

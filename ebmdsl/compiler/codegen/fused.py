@@ -13,6 +13,7 @@ from ebmdsl.compiler.ir.fusion import can_fuse, with_loops
 from ebmdsl.compiler.ir.pieces import with_slicing
 from ebmdsl.compiler.ir.placement import with_moves
 from ebmdsl.compiler.ir.tensor import Stage, Tensor, topological_order
+from ebmdsl.compiler.loops.blocks import c_comment
 from ebmdsl.compiler.loops.c import c_function
 from ebmdsl.compiler.loops.cuda import cuda_kernel
 from ebmdsl.compiler.loops.nest import Nest, is_number
@@ -40,7 +41,7 @@ read = globals().get("read") or files_beside(__file__)
 _RENDERERS: dict[str, Callable[[Nest, str], str]] = {"c": c_function, "cu": cuda_kernel}
 _HEADERS = {"c": "backends/loops.h", "cu": "backends/cuda/loops.cuh"}
 _LONGEST_QUOTE = 400
-_WITHIN_A_DELIMITER = re.compile(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)")  # of a comment, or of a trigraph
+
 
 
 def fuse(module: Module) -> Module:
@@ -107,13 +108,6 @@ def _statement(span: Span) -> str:
 
 def _with_axes(name: str, array: Stored) -> str:
     return f"{name}[{', '.join(axis.name for axis in array.axes)}]" if array.axes else name
-
-
-def c_comment(*lines: str) -> str:
-    """The user's text in a C comment, which it can neither end nor continue by a backslash or a trigraph."""
-    plain = ["".join(c if " " <= c <= "~" else f"<U+{ord(c):04X}>" for c in line) for line in lines]
-    safe = [_WITHIN_A_DELIMITER.sub(" ", line).rstrip("\\ /") for line in plain]
-    return "/* " + "\n * ".join(safe) + " */"
 
 
 def _declaration(function: str, unit: str, nest: Nest) -> str:

@@ -24,7 +24,7 @@ import numpy as np
 from ebmdsl.backends import layers, ops, pairwise
 from ebmdsl.data import limits
 from ebmdsl.program import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
-from ebmdsl.program import Chart, ChartRule, ClosedForm, Kinks, Lattice, LatticeTable, Machine
+from ebmdsl.program import Chart, ChartRule, ClosedForm, Kinks, Lattice, LatticeTable, Machine, Recurrence
 from ebmdsl.program.fused import Fused
 
 FUSED = Fused(globals().get("__package__"))

@@ -4,11 +4,12 @@ A *unit* is the C file of one function: its loop nests, and the forward and back
 """
 
 from ebmdsl.compiler.codegen.c_host import NoCFormError, WholeFunction, write_whole
-from ebmdsl.compiler.codegen.fused import c_comment, describe
+from ebmdsl.compiler.codegen.fused import describe
 from ebmdsl.compiler.codegen.module import Function, Module
 from ebmdsl.compiler.codegen.python import write_function
 from ebmdsl.compiler.ir.precision import with_rounding
 from ebmdsl.compiler.ir.tensor import topological_order
+from ebmdsl.compiler.loops.blocks import c_comment
 from ebmdsl.compiler.loops.c import c_function
 from ebmdsl.compiler.loops.nest import Nest
 

@@ -19,10 +19,11 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.closed_forms import Part
 from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Total
-from ebmdsl.compiler.semantics.lattice.checked import Lattice
+from ebmdsl.compiler.semantics.lattice.checked import Lattice, Table
 from ebmdsl.compiler.semantics.limits import bounded_work
 from ebmdsl.compiler.semantics.range_checks import without_proven_checks
 from ebmdsl.compiler.semantics.stencils import Stencil
+from ebmdsl.errors import Span
 from ebmdsl.program.program import Query
 
 
@@ -86,6 +87,19 @@ def chart_numbers(lattice: Lattice) -> ArrayFunction:
     """The defaults of the variables that a chart's arcs set, and the lengths of its rules' loops."""
     fixed = lattices.chart_numbers(lowering := Lowering(), lattice)
     return _function(lowering, fixed)
+
+
+def sample_numbers(numbers: Sequence[ex.Expr], span: Span) -> ArrayFunction:
+    """The value of each expression in each sample."""
+    b = (lowering := Lowering()).builder
+    context = Context(span, b.samples)
+    return _function(lowering, [b.spread(lowering.lower(number, context), [b.samples]) for number in numbers])
+
+
+def fixed_tables(lattice: Lattice, fixed: Sequence[Table]) -> ArrayFunction:
+    """Some tables over a lattice's indices, which the data alone decides."""
+    lowering = Lowering()
+    return _function(lowering, [lattices.tabulate(lowering, lattice, table, table.body) for table in fixed])
 
 
 def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunction:

@@ -37,4 +37,6 @@ def with_rounding(function: ArrayFunction) -> ArrayFunction:
         if tensor.kind == "real" and may_be_float64 and not rounds:
             unrounded.add(tensor)
         copies[tensor] = tensor.with_args(rounded(a) if rounds else copies[a] for a in tensor.args)
-    return dataclasses.replace(function.mapped(copies.__getitem__), values=list(map(rounded, function.values)))
+    cut = len(function.values) - function.unrounded
+    values = [*map(rounded, function.values[:cut]), *map(copies.__getitem__, function.values[cut:])]
+    return dataclasses.replace(function.mapped(copies.__getitem__), values=values)

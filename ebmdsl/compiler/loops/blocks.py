@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 _NAME = re.compile(r"\b[a-z]\w*_\d+\b")
 _IS_ATOM = re.compile(r"[\w.]+(\([^()]*\)|\[[^][]*\])?")
 _LONGEST_INLINE = 60
+_WITHIN_A_DELIMITER = re.compile(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)")  # of a comment, or of a trigraph
 
 
 class Definition(NamedTuple):
@@ -30,6 +31,13 @@ class Block:
         self.depth: int = parent.depth + 1 if parent else 0
         self.statements: list[str | Definition | Block] = []
         self.values: dict[Any, Any] = {}  # the names of what has been computed here
+
+
+def c_comment(*lines: str) -> str:
+    """The user's text in a C comment, which it can neither end nor continue by a backslash or a trigraph."""
+    plain = ["".join(c if " " <= c <= "~" else f"<U+{ord(c):04X}>" for c in line) for line in lines]
+    safe = [_WITHIN_A_DELIMITER.sub(" ", line).rstrip("\\ /") for line in plain]
+    return "/* " + "\n * ".join(safe) + " */"
 
 
 def source_of(function: Block) -> str:

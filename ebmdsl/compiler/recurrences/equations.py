@@ -122,7 +122,7 @@ class Equations:
         exists = [replaced(condition, entry.places) for entry in entries for condition in entry.item.domain]
         if len(entries) < len(found) or not can_hold([*ranges(line.loops), *line.conditions, *exists]):
             return
-        if any(place.depends_on("check", "input") and place.free for entry in entries for place in entry.at):
+        if any(place.depends_on("input") and place.free for entry in entries for place in entry.at):
             raise NotGeneratedError(f"the data decides the states of the {line.kind} on line {line.span.line}")
         proven = [condition for condition in normalised(exists) if is_linear(condition)]
         proven = [condition for condition in proven if not condition.depends_on("check", "input")]

@@ -30,7 +30,7 @@ def simplified(expr: Expr) -> Expr:
 
     def collected(part: Expr) -> Expr | None:
         is_sum = part.kind == "int" and part.op in _LINEAR and not part.depends_on("check")
-        return expression(form) if is_sum and all(atom.op not in _LINEAR for atom in (form := linear(part))) else None
+        return expression(linear(part)) if is_sum and all(atom.op not in _LINEAR for atom in linear(part)) else None
 
     return ex.rewrite(expr, collected)
 

@@ -19,7 +19,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences import order
 from ebmdsl.compiler.recurrences.inequalities import is_linear, minus, multiple_of, normalised, plus, ranges, replaced
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
-from ebmdsl.compiler.recurrences.system import Entry, Equation, Item, NotGeneratedError, Term
+from ebmdsl.compiler.recurrences.system import Entry, Equation, Item, Term
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import difference, linear
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -49,6 +49,16 @@ def grows_with_sizes(value: Expr) -> bool:
     return is_linear(value) and all(n > 0 for atom, n in linear(value).items() if differs_by_sample(atom))
 
 
+def forms(recurrence: Recurrence) -> list[Form]:
+    """Those that it has. Samples can share their loops only if their sizes move no source, and shorten no axis."""
+    terms, items = recurrence.terms, [equation.item for equation in recurrence.system.equations]
+    indices = [axis for owner in (*items, *recurrence.operands) for axis in owner.axes]
+    indices += [index for term in terms for index in term.loops]
+    places = [at for term in terms for entry in term.entries for at in entry.at]
+    share = not any(map(differs_by_sample, places)) and all(grows_with_sizes(index.extent) for index in indices)
+    return ["samples", "waves", "threads"] if share else ["waves", "threads"]
+
+
 class Sweep(NamedTuple):
     """An equation within one cell, in the indices of the layout's loops. The last of its `loops` may be the `lane`."""
 
@@ -61,14 +71,12 @@ class Sweep(NamedTuple):
 
 
 class Layout:
-    """One form of a recurrence. Raises `NotGeneratedError` if its samples cannot share their loops."""
+    """One form of a recurrence."""
 
     def __init__(self, recurrence: Recurrence, form: Form) -> None:
         self.recurrence, self.form, self._system = recurrence, form, recurrence.system
         self.cell, self._skew = self._system.cell, dict[Index, Expr]()
-        if form == "samples":
-            self._require_shared_loops()
-        elif self._has_waves():
+        if form != "samples" and self._has_waves():
             *outer, first, second = self.cell
             wave = Index("wave", minus(plus(first[0].extent, second[0].extent), ex.ONE))
             self.cell = (*outer, (wave, 1))
@@ -93,14 +101,6 @@ class Layout:
         first, *others = [sweep.domain for sweep in self.sweeps if sweep.own.item.state] or [()]
         shared = [c for c in first if c.free <= {*axes} and all(c in other for other in others)]
         return normalised([*ranges(axes), *shared])
-
-    def _require_shared_loops(self) -> None:
-        terms, items = self.recurrence.terms, [equation.item for equation in self._system.equations]
-        axes = [axis for owner in (*items, *self.recurrence.operands) for axis in owner.axes]
-        extents = [axis.extent for axis in (*axes, *(index for term in terms for index in term.loops))]
-        places = [at for term in terms for entry in term.entries for at in entry.at]
-        if any(map(differs_by_sample, places)) or not all(map(grows_with_sizes, extents)):
-            raise NotGeneratedError("the sizes decide where its arcs come from")
 
     def _has_waves(self) -> bool:
         found = order.dependences(self.recurrence.unfactored.equations)

@@ -3,8 +3,7 @@
 Each is built between the headers of `inference/generated/`, once for each semiring and pass that a model uses.
 """
 
-from ebmdsl.compiler.codegen.fused import c_comment
-from ebmdsl.compiler.loops.blocks import source_of
+from ebmdsl.compiler.loops.blocks import c_comment, source_of
 from ebmdsl.compiler.recurrences import sweeps, traceback
 from ebmdsl.compiler.recurrences.layout import Form, Layout
 from ebmdsl.compiler.recurrences.recurrence import Recurrence

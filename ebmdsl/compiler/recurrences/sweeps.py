@@ -8,9 +8,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ebmdsl.compiler.codegen.fused import c_comment
 from ebmdsl.compiler.ir.autodiff import PARTIALS
-from ebmdsl.compiler.loops.blocks import source_of
+from ebmdsl.compiler.loops.blocks import c_comment, source_of
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.layout import Layout, Sweep
 from ebmdsl.compiler.recurrences.operands import is_square

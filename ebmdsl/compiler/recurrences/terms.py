@@ -62,7 +62,7 @@ class TermRenderer(VectorRenderer):
         found = [self.once(energy, "value", functools.partial(self._tabled, energy)) for energy in tabled]
         others = sorted((energy for energy in energies if energy not in tabled), key=self.level)
         for _, group in itertools.groupby(others, self.level):
-            key = ex.node(Op.ARRAY, "real", *(parts := tuple(group)))
+            key = ex.node(Op.ADD, "real", *(parts := tuple(group)))
             found.append(self.once(key, "value", functools.partial(self._weight, parts)))
         return found
 

@@ -76,6 +76,8 @@ class VectorRenderer(ExpressionRenderer):
 
     def _home(self, expr: Expr, key: Any) -> Block:
         depth = self.level(expr)
+        if not expr.free:
+            return self.function
         while key not in self._open[depth].values and self._branches.intersection(self._open[depth + 1 : depth + 2]):
             depth += 1
         return self._open[depth]
@@ -174,7 +176,8 @@ class VectorRenderer(ExpressionRenderer):
         """`vector`, but 0 for a read of an operand that the query has left out."""
         if not (energy.op == Op.READ and energy.data in self.recurrence.optional):
             return self.vector(energy)
-        return self.once(energy, "vec", lambda: f"{self.pointer(energy.data)} ? {self._vector_text(energy)} : splat(0)")
+        table, (way, offset) = self.pointer(energy.data), self.access(energy)
+        return self.once(energy, "vec", lambda: f"{table} ? read_{way}({table}, {offset}) : splat(0)")
 
     # Addresses.
 
@@ -248,7 +251,7 @@ class VectorRenderer(ExpressionRenderer):
     ) -> Iterator[list[Expr]]:
         """Opens the loops and branches that visit all values where the conditions hold. Gives the masks that it adds.
 
-        With `skips`, a loop is skipped if every lane is masked.
+        With `skips`, a loop is skipped if every lane is masked; and the masks of the outer loops count too.
         """
         saved, left = (self.lane, self.masks, self._facts), list(conditions)
         with contextlib.ExitStack() as stack:
@@ -259,11 +262,11 @@ class VectorRenderer(ExpressionRenderer):
                 if index is not None:
                     self._loop(stack, index, here, index is lane, index in descending)
                 tests = [self.scalar(c) for c in self._learn(here) if not self.varies(c) or self._is_sound(c, True)]
-                if skips and (new := self.masks[len(before) :]) and depth < len(loops):
-                    tests.append(f"any_lane({self.vector(ex.all_of(new))})")
+                if skips and len(self.masks) > len(before) and depth < len(loops):
+                    tests.append(f"any_lane({self.vector(ex.all_of(self.masks))})")
                 if tests:
                     stack.enter_context(self.opened(f"if ({' && '.join(tests)})"))
-            yield self.masks[len(saved[1]) :]
+            yield self.masks[0 if skips else len(saved[1]) :]
         self.lane, self.masks, self._facts = saved
 
     @contextlib.contextmanager

@@ -12,36 +12,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ebmdsl.errors import UsageError
+from ebmdsl.inference.generated.plan import RecurrencePlan
 from ebmdsl.inference.options import EXACT_FIRST
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork
 
 if TYPE_CHECKING:
     from ebmdsl.backends.interface import Array
     from ebmdsl.data.batch import Batch
-    from ebmdsl.inference.chart.reference import ReferencePasses
     from ebmdsl.inference.chart.space import ChartSpace
     from ebmdsl.inference.layout import Layout, Widths
-    from ebmdsl.inference.passes import Passes
     from ebmdsl.inference.probes import Probes
-    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.problem import Cache, Problem
     from ebmdsl.inference.report import Report
-    from ebmdsl.inference.tables import Evaluated, Parts
-    from ebmdsl.program.lattice import Lattice
+    from ebmdsl.inference.tables import Parts
 
 # About what listing takes for each turn of a rule's loops, of which conditions drop most.
 _BYTES_PER_TURN = 32
 
 
-class ChartPlan(Plan):
+class ChartPlan(RecurrencePlan):
     """Takes every model whose `lattice` statement is a chart."""
 
     may_lack_answers = True
     further_queries = frozenset({"arcs"})
-
-    @property
-    def _lattice(self) -> Lattice:
-        assert self.program.lattice is not None
-        return self.program.lattice
 
     def check_options(self) -> None:
         chart = "a lattice whose arcs have several sources or use 'sets'"
@@ -54,35 +47,29 @@ class ChartPlan(Plan):
         from ebmdsl.inference.chart.space import ChartSpace
 
         if ChartSpace not in cache:
-            cache[ChartSpace] = ChartSpace(self._lattice, layout)
+            cache[ChartSpace] = ChartSpace(self.lattice, layout)
         space: ChartSpace = cache[ChartSpace]
         return space
 
-    def _passes(self, space: ChartSpace, energy: Evaluated | None, scale: float) -> tuple[Passes, ReferencePasses]:
-        """The passes to run for this multiple of the energy, and the NumPy reference, which lists every arc."""
-        from ebmdsl.inference.chart.reference import ReferencePasses
-
-        reference = ReferencePasses(space, energy.extra_tables if energy else None, scale)
-        return reference, reference
-
-    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+    def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
         from ebmdsl.inference.chart.problem import ChartProblem
+        from ebmdsl.inference.chart.reference import ReferencePasses
 
         space, evaluated = self._space(layout, cache), [(part.at(), scale) for part, scale in parts]
         energy, scale = next((pair for pair in evaluated if pair[0].extra_tables), (None, 1.0))
-        return ChartProblem(space, evaluated, *self._passes(space, energy, scale))
+        return ChartProblem(space, evaluated, ReferencePasses(space, energy.extra_tables if energy else None, scale))
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         # A pass makes some calls for each level of the chart, whatever the number of samples, so blocks are large.
         return BlockPolicy(block_scale=16, thread_scale=16)
 
-    def workspace_bytes(self, batch: Batch) -> Array:
+    def listed_bytes(self, batch: Batch) -> Array:
         from ebmdsl.inference.chart.space import loop_turns
         from ebmdsl.inference.measure import Measure
 
         with np.errstate(all="ignore"):
             return np.asarray(
-                Measure(self._lattice, batch).bytes() + _BYTES_PER_TURN * loop_turns(self._lattice, batch)
+                Measure(self.lattice, batch).bytes() + _BYTES_PER_TURN * loop_turns(self.lattice, batch)
             )
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
@@ -97,18 +84,18 @@ class ChartPlan(Plan):
         return ChartReport(self, probes)
 
     def why_not_sum_latents(self, probes: Probes) -> str | None:
-        chart, schema = self._lattice.chart, self.program.schema
+        chart, schema = self.lattice.chart, self.program.schema
         names = [name for name in (chart.assigned if chart else ()) if schema.field(name).role == "output"]
         problem = "the search for the likeliest '{}', over all its derivations, would be approximate"
         return problem.format(names[0]) if names else None
 
     @property
     def paths(self) -> Mapping[str, int]:
-        return {self._lattice.name: len(self._lattice.axes)}
+        return {self.lattice.name: len(self.lattice.axes)}
 
     @property
     def extra_tables_may_overflow(self) -> Sequence[bool]:
-        return [table.may_overflow for table in self._lattice.tables]
+        return [table.may_overflow for table in self.lattice.tables]
 
     def extra_entries_read(self, layout: Layout, cache: Cache) -> list[Array]:
         from ebmdsl.inference.chart.reference import ReferencePasses

@@ -28,13 +28,11 @@ from ebmdsl.program.program import Query
 
 
 class ChartProblem(Problem):
-    """Every query, from the `passes`. Only `arcs` needs the `reference`, which lists them."""
+    """Every query, from the `passes`. For `arcs` those must be the reference, which lists them."""
 
-    def __init__(
-        self, space: ChartSpace, parts: Sequence[tuple[Evaluated, float]], passes: Passes, reference: ReferencePasses
-    ) -> None:
+    def __init__(self, space: ChartSpace, parts: Sequence[tuple[Evaluated, float]], passes: Passes) -> None:
         self.space, self.layout = space, space.layout
-        self._solver, self._reference = ChartSolver(space, parts, passes), reference
+        self._solver = ChartSolver(space, parts, passes)
 
     @property
     def solver(self) -> ChartSolver:
@@ -69,7 +67,8 @@ class ChartProblem(Problem):
     def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
         (extras,) = self.solver.selections(over)
         outcome = self.require_possible(self.solver.soft_minimum([extras], beta), over)
-        return outcome, arcs_of(self.space, self._reference, extras, beta)
+        assert isinstance(self.solver.passes, ReferencePasses)
+        return outcome, arcs_of(self.space, self.solver.passes, extras, beta)
 
     def why_forbidden(self, sample: int, over: Over) -> str:
         space, factors = self.space, self.solver.factors

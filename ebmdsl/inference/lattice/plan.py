@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ebmdsl.errors import UsageError
+from ebmdsl.inference.generated.plan import RecurrencePlan
 from ebmdsl.inference.options import EXACT_FIRST
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork
 
 if TYPE_CHECKING:
     from ebmdsl.backends.interface import Array
@@ -23,23 +24,17 @@ if TYPE_CHECKING:
     from ebmdsl.inference.lattice.assembly import Assembly
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.probes import Probes
-    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.problem import Cache, Problem
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts
-    from ebmdsl.program.lattice import Lattice
     from ebmdsl.program.schema import Field
 
 
-class LatticePlan(Plan):
+class LatticePlan(RecurrencePlan):
     """Takes every model with a `lattice` statement. Its discrete variables become coordinates of the states."""
 
     may_lack_answers = True
     further_queries = frozenset({"arcs"})
-
-    @property
-    def _lattice(self) -> Lattice:
-        assert self.program.lattice is not None
-        return self.program.lattice
 
     def check_options(self) -> None:
         if self.options.method not in EXACT_FIRST:
@@ -49,14 +44,14 @@ class LatticePlan(Plan):
 
     def _assembly(self, layout: Layout, cache: Cache) -> Assembly:
         """The block's automata, which are built once and kept in its cache."""
-        assembly: Assembly | None = cache.get(self._lattice)
+        assembly: Assembly | None = cache.get(self.lattice)
         if assembly is None:
             from ebmdsl.inference.lattice.assembly import Assembly
 
-            assembly = cache[self._lattice] = Assembly(self._lattice, layout)
+            assembly = cache[self.lattice] = Assembly(self.lattice, layout)
         return assembly
 
-    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+    def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
         from ebmdsl.inference.lattice.problem import LatticeProblem
 
         return LatticeProblem(self._assembly(layout, cache), [(part.at(), scale) for part, scale in parts])
@@ -70,13 +65,13 @@ class LatticePlan(Plan):
         # threads divide the samples of one among them.
         return policy._replace(thread_scale=8, threads_share_a_block=True)
 
-    def workspace_bytes(self, batch: Batch) -> Array:
+    def listed_bytes(self, batch: Batch) -> Array:
         from ebmdsl.inference.lattice.structure import transducers
         from ebmdsl.inference.measure import Measure
 
-        states = (len(built.machines.arc_starts) - 1 for built in transducers(self._lattice, batch.vocabulary))
+        states = (len(built.machines.arc_starts) - 1 for built in transducers(self.lattice, batch.vocabulary))
         with np.errstate(all="ignore"):
-            return Measure(self._lattice, batch).bytes(math.prod(states))
+            return Measure(self.lattice, batch).bytes(math.prod(states))
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
         from ebmdsl.inference.lattice.kernels import kernel_sources
@@ -94,27 +89,27 @@ class LatticePlan(Plan):
         return LatticeReport(self, probes)
 
     def why_not_sum_latents(self, probes: Probes) -> str | None:
-        spelled = self._lattice.output
+        spelled = self.lattice.output
         return spelled and f"the search for the likeliest '{spelled}', over all its paths, would be approximate"
 
     @property
     def paths(self) -> Mapping[str, int]:
-        return {self._lattice.name: len(self._lattice.axes)}
+        return {self.lattice.name: len(self.lattice.axes)}
 
     def word_separators(self, output: Field) -> list[str]:
-        machines = self._lattice.machines
+        machines = self.lattice.machines
         return [machine.separator for machine in machines if machine.separator and machine.writes == output.values]
 
     @property
     def extra_tables_may_overflow(self) -> Sequence[bool]:
-        return [table.may_overflow for table in self._lattice.tables]
+        return [table.may_overflow for table in self.lattice.tables]
 
-    def run_length(self, layout: Layout, cache: Cache) -> int:
+    def listed_run_length(self, layout: Layout, cache: Cache) -> int:
         """The most energies that are added up in the model's dtype before the sum moves to float64.
 
         The kernels move it at each step, but a path may pass many states within one step.
         """
-        if not self._lattice.has_arcs_within_steps:
+        if not self.lattice.has_arcs_within_steps:
             return 1
         return max((int(lengths.max()) for lengths in self._assembly(layout, cache).measure.axes[1:]), default=1)
 

@@ -1,0 +1,86 @@
+"""The generated functions and the record through which the runtime runs a lattice's recurrence."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ebmdsl import program as records
+from ebmdsl.compiler.codegen.module import Reference
+from ebmdsl.compiler.ir import functions
+from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.recurrences.describe import summary
+from ebmdsl.compiler.recurrences.layout import Layout, forms
+from ebmdsl.compiler.recurrences.recurrence import Recurrence
+from ebmdsl.compiler.recurrences.source import write_recurrence
+from ebmdsl.compiler.recurrences.system import NotGeneratedError
+from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.expr import Expr, Index
+from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.compiler.semantics.lattice.checked import Lattice
+from ebmdsl.compiler.semantics.precision import may_overflow
+from ebmdsl.program.recurrence import FILES
+
+
+def recurrence_of(graph: Graph) -> Recurrence | str:
+    """The recurrence of the model's lattice; or why it has none, which completes "because"."""
+    if graph.lattice is None:
+        return "it has no lattice"
+    if graph.lattice.output:
+        return f"its arcs spell '{graph.lattice.output}'"
+    try:
+        return Recurrence(graph.lattice.rules)
+    except NotGeneratedError as reason:
+        return str(reason)
+
+
+def recurrence_sources(graph: Graph, file: str | None = None) -> dict[str, str]:
+    """By file name, each form of the model's recurrence, or just the one in `file`."""
+    if isinstance(recurrence := recurrence_of(graph), str):
+        return {}
+    return {FILES[form]: write_recurrence(recurrence, form) for form in forms(recurrence) if file in (None, FILES[form])}
+
+
+def with_operands(lattice: Lattice, recurrence: Recurrence) -> Lattice:
+    """The lattice with the recurrence's real operands in place of its tables."""
+    return dataclasses.replace(lattice, tables=tuple(recurrence.tables[operand] for operand in recurrence.reals))
+
+
+def with_gradients(recurrence: Recurrence, inputs: Sequence[str]) -> tuple[bool, ...]:
+    """For each real operand, whether it reads a parameter or one of the `inputs`."""
+    reads = [ex.parts(recurrence.tables[operand].body, into_lets=True) for operand in recurrence.reals]
+    arrays = [[part.data for part in parts if part.op == Op.READ] for parts in reads]
+    return tuple(any(array.role == "param" or array.name in inputs for array in own) for own in arrays)
+
+
+def record_of(
+    lattice: Lattice, recurrence: Recurrence, define: Callable[[str, str, ArrayFunction], Any]
+) -> records.Recurrence:
+    """`define` takes a function's name, purpose and body, and returns what stands for it in a record."""
+    given, choices = (*recurrence.reals, *recurrence.integers), tuple(recurrence.mistakes)
+    shapes = [*(operand.axes for operand in (*given, recurrence.optional[0])), *(table.axes[:-1] for table in choices)]
+    terms = [(*each.item.axes, *term.loops) for each in recurrence.unfactored.equations for term in each.terms]
+    arcs = functools.reduce(functools.partial(ex.apply, Op.ADD), (_size(axes, "real") for axes in terms), ex.const(0.0))
+    measure = functions.sample_numbers([*recurrence.measured, *map(_size, shapes), arcs], lattice.span)
+    integers = functions.fixed_tables(lattice, [recurrence.tables[operand] for operand in recurrence.integers])
+    rounded = [operand for operand in recurrence.reals if not recurrence.is_data_in_a_formula(operand)]
+    available = forms(recurrence)
+    return records.Recurrence(
+        define("recurrence_sizes", "The numbers that the recurrence takes, and the sizes of its operands.", measure),
+        define("recurrence_integers", "The recurrence's operands that are whole numbers.", integers),
+        Reference("FUSED.source"),  # type: ignore[arg-type]
+        len(recurrence.measured),
+        tuple(not operand.is_per_sample for operand in given),
+        tuple(may_overflow(recurrence.tables[operand].body) for operand in rounded),
+        recurrence.outputs,
+        recurrence.most_sets,
+        "samples" in available,
+        any(0 in signs for signs in recurrence.signs.values()),
+        summary(Layout(recurrence, available[0])),
+    )
+
+
+def _size(axes: Sequence[Index], kind: ex.Kind = "int") -> Expr:
+    lengths = [a.extent if a.extent.op == Op.SIZE else ex.apply(Op.MAXIMUM, a.extent, ex.ZERO) for a in axes]
+    return ex.product([ex.cast(length, kind) for length in lengths])

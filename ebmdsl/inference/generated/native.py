@@ -1,0 +1,139 @@
+"""Running a generated recurrence in C; `RecurrenceKernels` documents the functions."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import DOUBLE, INT64, POINTERS, REAL, Function, In, Library, Out, PointerTable, Struct
+from ebmdsl.backends.c_source import with_headers
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.loops import C_FLAGS
+from ebmdsl.backends.threads import run_each
+from ebmdsl.inference.generated.interface import Job, Outside, Traced
+from ebmdsl.program.recurrence import FILES, Recurrence
+
+_JOB = Struct(
+    "Job",
+    samples=INT64,
+    count=INT64,
+    order=In(np.int64),
+    numbers=In(np.int64),
+    firsts=In(np.int64),
+    operands=POINTERS,
+    beta=DOUBLE,
+    agreed=In(np.float64, optional=True),
+    kept=Out(REAL, optional=True),
+    kept_size=INT64,
+)
+_SLOTS = Struct(
+    "Slots",
+    ranks=INT64,
+    seeds=In(np.uint64),
+    starts=In(np.int64),
+    records=Out(np.int32),
+    lengths=Out(np.int64),
+    values=Out(np.float64),
+    energies=Out(np.float64),
+)
+_INSIDE = Function("ebm_inside", job=_JOB, values=Out(np.float64))
+_OUTSIDE = Function(
+    "ebm_outside",
+    job=_JOB,
+    weights=In(np.float64),
+    gradients=POINTERS,
+    states=Out(REAL, optional=True),
+    state_firsts=In(np.int64, optional=True),
+)
+_TRACE = Function("ebm_trace", job=_JOB, slots=_SLOTS)
+# The outside pass computes the states again, unless the inside pass has kept them. It keeps up to so many numbers.
+_KEPT_A_STATE, _MOST_KEPT = 16, 1 << 22
+
+
+def recurrence_source(generated: str, semiring: str, dtype: np.dtype[Any]) -> str:
+    """The whole C of one form of a recurrence, given its generated text."""
+    return semiring + with_headers(dtype, f'{generated}\n#include "driver.h"\n', "inference/generated")
+
+
+@functools.lru_cache(256)
+def _library(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[Any]) -> Library:
+    source = functools.cache(lambda: recurrence_source(recurrence.read(FILES[form]), semiring, dtype))
+    return Library(source, dtype, functools.partial(build, flags=C_FLAGS), [[_TRACE], [_OUTSIDE]])
+
+
+@functools.cache
+def _pointer_table(totals: tuple[bool, ...], dtype: np.dtype[Any]) -> PointerTable:
+    """For some arrays of reals, of which the `totals` are in float64."""
+    return PointerTable("the operands", [In(np.float64 if is_total else REAL, optional=True) for is_total in totals], dtype)
+
+
+class _Call:
+    """A job, packed for each thread's run of samples."""
+
+    def __init__(self, job: Job, keeps: bool = False) -> None:
+        sizes, (form, runs) = job.sizes, job.sizes.grouping
+        self.library = _library(sizes.recurrence, form, job.semiring, job.dtype)
+        self._operands = _pointer_table((False,) * len(job.operands), job.dtype).pack(job.operands)
+        address = np.frombuffer(self._operands, np.uint8).ctypes.data
+        kept_size = min(_KEPT_A_STATE * (int(sizes.states.sum()) + 4096), _MOST_KEPT) // len(runs) if keeps else 0
+        self.runs = [
+            self.library.pack(
+                _JOB,
+                samples=len(sizes.numbers),
+                count=len(order),
+                order=order,
+                numbers=sizes.numbers,
+                firsts=sizes.firsts,
+                operands=address,
+                beta=job.beta,
+                agreed=job.agreed,
+                kept=np.empty(kept_size, job.dtype) if keeps else None,
+                kept_size=kept_size,
+            )
+            for order in runs
+        ]
+
+    def run(self, function: Function, arguments: Sequence[Sequence[Any]]) -> None:
+        """Calls the function for each run, with that run's further arguments."""
+        calls = [(run, *own) for run, own in zip(self.runs, arguments, strict=True)]
+        if len(calls) == 1:
+            self.library.call(function, *calls[0])
+        else:
+            run_each(lambda own: self.library.call(function, *own), calls, len(calls))
+
+
+def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
+    """The inside pass."""
+    call, sizes, values = _Call(job, differentiable), job.sizes, np.empty(len(job.sizes.numbers))
+    call.run(_INSIDE, [[values]] * len(call.runs))
+
+    def outside(weights: Array, wanted: Sequence[bool], wants_states: bool) -> tuple[list[Array | None], Array | None]:
+        kinds = list(zip(wanted, sizes.is_shared, sizes.totals, strict=True))
+        own = [np.empty(size, job.dtype) if is_wanted and not is_shared else None for is_wanted, is_shared, size in kinds]
+        # Each thread has its own sums for the operands that samples share.
+        by_run = [
+            [np.zeros(size) if is_wanted and is_shared else mine for (is_wanted, is_shared, size), mine in zip(kinds, own, strict=True)]
+            for _ in call.runs
+        ]
+        states = (np.zeros(sizes.states.sum(), job.dtype), ops.firsts(sizes.states)) if wants_states else (None, None)
+        table = _pointer_table(sizes.is_shared, job.dtype)
+        call.run(_OUTSIDE, [[weights, table.pack(gradients), *states] for gradients in by_run])
+        found = [
+            functools.reduce(np.add, parts) if is_wanted and is_shared else parts[0]
+            for (is_wanted, is_shared, _), *parts in zip(kinds, *by_run, strict=True)
+        ]
+        return found, states[0]
+
+    return values, outside
+
+
+def trace(job: Job, seeds: Array, starts: Array) -> Traced:
+    """The way back."""
+    call, records = _Call(job), np.empty((starts[-1], job.record_width), np.int32)
+    found = Traced(np.empty(len(seeds)), np.full(seeds.shape, np.inf), np.zeros(seeds.shape, np.int64), records)
+    slots = call.library.pack(_SLOTS, ranks=seeds.shape[1], seeds=seeds, starts=starts, **found._asdict())
+    call.run(_TRACE, [[slots]] * len(call.runs))
+    return found

@@ -1,0 +1,134 @@
+"""The passes of inference/passes.py, by a generated recurrence. Any of them may raise `UnservedError`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import FLOAT64, LARGEST_RATIO
+from ebmdsl.inference.generated.interface import TRACE_IS_FULL, TRACE_IS_LOST, Job, RecurrenceKernels, UnservedError
+from ebmdsl.inference.generated.operands import Sizes
+from ebmdsl.inference.passes import Derivations, Extras, Gradients, Inside
+from ebmdsl.inference.tables import Evaluated
+
+# Min-sum adds up in the dtype, so a lattice whose axes are together longer than this takes float64.
+_LONGEST_IN_FLOAT32 = 1024
+# A sum's exponent is a whole number in the dtype. It is exact for energies, times beta, up to these.
+_LARGEST_IN_FLOAT32, _LARGEST_IN_FLOAT64 = 2.0**19, 2.0**44
+_MOST_TRACED_ARCS = 1 << 26
+
+Result = TypeVar("Result")
+
+
+class GeneratedPasses:
+    """`Passes` for a positive `scale` times the `energy`, whose extra tables are the recurrence's real operands.
+
+    The recurrence sees the energy itself, at `scale` times the inverse temperature.
+    """
+
+    def __init__(self, sizes: Sizes, energy: Evaluated, scale: float) -> None:
+        self._sizes, self._energy, self._scale, self._batch = sizes, energy, scale, sizes.space.batch
+        self._kernels: RecurrenceKernels
+        if self._batch.is_on_device:
+            from ebmdsl.inference.generated import cuda as kernels
+        else:
+            from ebmdsl.inference.generated import native as kernels  # type: ignore[no-redef]
+        self._kernels = kernels
+
+    def _job(self, extras: Extras, beta: float, dtype: np.dtype[Any]) -> Job:
+        sizes, names, counts = self._sizes, self._sizes.recurrence.outputs, extras.over == "truth"
+        added = [extras.prior, *map(extras.choices.get, names)]
+        added = added if self._scale == 1 else [None if table is None else table / self._scale for table in added]
+        mistakes = [self._batch.place(extras.mistakes[n]) if counts and n in extras.mistakes else None for n in names]
+        tables = [*self._energy.extra_tables, *sizes.integers(dtype), *added, *mistakes]
+        as_flat = self._batch.kernels.arrays.ascontiguousarray
+        operands = [None if table is None else as_flat(table, dtype).reshape(-1) for table in tables]
+        for operand, size in zip(operands, sizes.totals, strict=True):
+            if operand is not None and operand.size != size:  # the recurrence would read out of bounds
+                raise TypeError(f"an operand of the recurrence has {operand.size} entries, not {size}")
+        agreed = np.asarray(extras.agreed, np.float64) if counts else None
+        return Job(sizes, dtype, operands, beta * self._scale, agreed)
+
+    def _run(self, extras: Extras, beta: float, run: Callable[[Job], tuple[Array, Result]]) -> tuple[Array, Result]:
+        """Runs a pass that gives the samples' values first; in float64, if float32 may not do."""
+        sizes, dtype = self._sizes, self._batch.dtype
+        if extras.over == "wrong" or not all(sizes.totals[n] for n, on in enumerate(sizes.recurrence.shared) if on):
+            raise UnservedError
+        is_long = beta == math.inf and sizes.longest > _LONGEST_IN_FLOAT32
+        is_wide = any(table.dtype == FLOAT64 for table in self._energy.extra_tables)
+        if dtype != FLOAT64 and not (is_long or is_wide or sizes.needs_wide_lanes):
+            values, result = run(job := self._job(extras, beta, dtype))
+            largest = _LARGEST_IN_FLOAT32
+            if sizes.recurrence.has_formulas:
+                largest = min(largest, LARGEST_RATIO * sizes.longest)
+            if _is_within(values, job.beta, largest, may_be_inf=not sizes.recurrence.has_formulas):
+                return values, result
+        values, result = run(job := self._job(extras, beta, FLOAT64))
+        if not _is_within(values, job.beta, _LARGEST_IN_FLOAT64, may_be_inf=True):
+            raise UnservedError
+        return values, result
+
+    def inside(self, extras: Extras, beta: float, differentiable: bool) -> Inside:
+        """The soft minimum over each sample's derivations; the minimum for beta = inf."""
+        values, outside = self._run(extras, beta, lambda job: self._kernels.inside(job, differentiable))
+        sizes, tables, batch, scale = self._sizes, self._energy.extra_tables, self._batch, self._scale
+        names, zeros = sizes.recurrence.outputs, batch.kernels.arrays.zeros
+
+        def backward(weights: Array, wants_states: bool) -> Gradients:
+            wanted = [*(self._energy.source.differentiated or ()), *[False] * (len(sizes.recurrence.shared) - len(tables))]
+            cut = len(wanted)
+            wanted += [extras.prior is not None, *(name in extras.choices for name in names), *[False] * len(names)]
+            found, states = outside(np.asarray(weights, np.float64), wanted, wants_states)
+            of_tables = [
+                zeros(table.shape, batch.dtype) if flat is None else batch.real(_scaled(flat, scale)).reshape(table.shape)
+                for table, flat in zip(tables, found, strict=False)
+            ]
+            prior, *choices = (None if flat is None else batch.real(flat) for flat in found[cut:])
+            return Gradients(
+                of_tables,
+                zeros(sizes.totals[cut], batch.dtype) if prior is None else prior,
+                {n: flat.reshape(sizes.space.shape(n)) for n, flat in zip(names, choices, strict=False) if flat is not None},
+                None if states is None else batch.real(states),
+            )
+
+        return Inside(_scaled(values, scale), backward)
+
+    def best(self, extras: Extras) -> Derivations:
+        """Each sample's best derivation."""
+        return self.draw(extras, math.inf, np.zeros((self._batch.count, 1), np.uint64))
+
+    def draw(self, extras: Extras, beta: float, seeds: Array) -> Derivations:
+        """A random derivation for each of the uint64 `seeds` [samples, ranks]."""
+        space = self._sizes.space
+        room = np.repeat(space.most_sources * sum(space.measure.axes) + 8, seeds.shape[1])  # enough for most
+        while room.sum(dtype=float) <= _MOST_TRACED_ARCS:
+            starts = ops.starts(room)
+
+            def run(job: Job, starts: Array = starts) -> Any:
+                return (found := self._kernels.trace(job, seeds, starts)).values, found
+
+            _, found = self._run(extras, beta, run)
+            lengths = found.lengths.reshape(-1)
+            if lengths.min() >= 0:
+                arcs = found.records.take(np.repeat(starts[:-1], lengths) + ops.ordinals(lengths), 0)
+                cut = 1 + len(space.lattice.variables) + len(space.lattice.axes)
+                sets = arcs[:, cut:-1].reshape(len(arcs), self._sizes.recurrence.most_sets, 2)
+                return Derivations(_scaled(found.energies, self._scale), found.lengths, arcs[:, 0], arcs[:, 1:cut], sets)
+            if (lengths == TRACE_IS_LOST).any():
+                break
+            room = np.where(lengths == TRACE_IS_FULL, 4 * room, room)
+        raise UnservedError
+
+
+def _scaled(values: Array, scale: float) -> Array:
+    return values if scale == 1 else scale * values
+
+
+def _is_within(values: Array, beta: float, largest: float, may_be_inf: bool) -> bool:
+    """Whether the values are numbers, and for a soft minimum have at most this size at the inverse temperature."""
+    sizes: Sequence[float] | Array = np.abs(values[values != np.inf] if may_be_inf else values)
+    size = float(np.max(sizes, initial=0))
+    return size < math.inf if beta == math.inf else size * beta <= largest

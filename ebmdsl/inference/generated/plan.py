@@ -1,0 +1,109 @@
+"""What the plans for lattices and for charts share: they run the generated recurrence, once the model is fused.
+
+Otherwise they *list* the arcs, and run fixed kernels or NumPy on the list. `Plan` documents the methods.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ebmdsl.errors import DataError
+from ebmdsl.inference.plan import Plan
+from ebmdsl.program.lattice import Chart, ChartRule, Lattice
+
+if TYPE_CHECKING:
+    from ebmdsl.backends.interface import Array
+    from ebmdsl.data.batch import Batch
+    from ebmdsl.inference.generated.operands import Sizes
+    from ebmdsl.inference.layout import Layout
+    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.tables import Parts
+
+# The work of an arc, as runtime/tiering.py counts it: where each is listed, and where the steps share one list.
+_WORK_OF_AN_ARC, _WORK_OF_A_REPEATED_ARC = 32, 2
+# A block that runs the recurrence is this many times as large, and has some samples to fill the lanes with. It is no
+# larger because a few queries still list its arcs.
+_LARGER_BLOCKS, _MOST_BYTES_A_SAMPLE = 32, 1 << 15
+
+
+class RecurrencePlan(Plan):
+    """A plan for a model with a `lattice` statement."""
+
+    @property
+    def lattice(self) -> Lattice:
+        """The record of the statement."""
+        assert self.program.lattice is not None
+        return self.program.lattice
+
+    @abc.abstractmethod
+    def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
+        """The problem on the listed arcs."""
+
+    @abc.abstractmethod
+    def listed_bytes(self, batch: Batch) -> Array:
+        """For each sample, the memory that this takes."""
+
+    def listed_run_length(self, layout: Layout, cache: Cache) -> int:
+        """The `run_length` of that problem."""
+        return 1
+
+    def runs_recurrence(self, batch: Batch) -> bool:
+        return batch.is_fused and self.lattice.recurrence is not None and not self.options.beam and batch.count > 0
+
+    def inference_work(self, batch: Batch) -> int:
+        if self.lattice.recurrence is None or self.options.beam:
+            return 0
+        with np.errstate(all="ignore"):
+            arcs = float(self.lattice.recurrence.measure(batch)[0][-1].sum())
+        return int(min(arcs, 2**50)) * (_WORK_OF_A_REPEATED_ARC if self.lattice.has_steps else _WORK_OF_AN_ARC)
+
+    def workspace_bytes(self, batch: Batch) -> Array:
+        with np.errstate(all="ignore"):
+            listed = self.listed_bytes(batch)
+        if not self.runs_recurrence(batch):
+            return listed
+        return np.minimum(listed / _LARGER_BLOCKS, _MOST_BYTES_A_SAMPLE * 4 * self.block_policy({}).block_scale)
+
+    def run_length(self, layout: Layout, cache: Cache) -> int:
+        sizes = self._sizes(layout, cache) if self.runs_recurrence(layout.batch) else None
+        return sizes.longest if sizes else self.listed_run_length(layout, cache)
+
+    @functools.cached_property
+    def _as_chart(self) -> Lattice:
+        """A path is a derivation whose arcs have one source each, and set nothing."""
+        chart = self.lattice.chart or Chart((ChartRule("an arc", 1, (), ()),), (), lambda _: ([], None))
+        return dataclasses.replace(self.lattice, has_steps=False, chart=chart)
+
+    def _sizes(self, layout: Layout, cache: Cache) -> Sizes | None:
+        """None if an operand fails a check. It may have entries that no arc reads, so the listed arcs decide."""
+        from ebmdsl.inference.chart.space import ChartSpace
+        from ebmdsl.inference.generated.operands import Sizes
+
+        if Sizes not in cache:
+            assert self.lattice.recurrence is not None
+            cache[Sizes] = None
+            with contextlib.suppress(DataError):
+                cache[Sizes] = Sizes(self.lattice.recurrence, ChartSpace(self._as_chart, layout))
+        sizes: Sizes | None = cache[Sizes]
+        return sizes
+
+    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+        def listed() -> Problem:
+            return self.listed_problem(layout, cache, [(part.tabulated(), scale) for part, scale in parts])
+
+        energy, scale = next(((part, scale) for part, scale in parts if part.stands_for), (None, 0))
+        if energy is None or not scale > 0 or (sizes := self._sizes(layout, cache)) is None:
+            return listed()
+        from ebmdsl.inference.chart.problem import ChartProblem
+        from ebmdsl.inference.generated.passes import GeneratedPasses
+        from ebmdsl.inference.generated.problem import GeneratedProblem
+
+        evaluated = [(part.at(), multiple) for part, multiple in parts]
+        generated = ChartProblem(sizes.space, evaluated, GeneratedPasses(sizes, energy.at(), scale))
+        return GeneratedProblem(generated, listed, is_path=self.lattice.chart is None)

@@ -1,0 +1,32 @@
+"""What the compiler tells the runtime about the recurrence that it generates for a lattice or a chart.
+
+The recurrence reads *operands*. They are in turn the `extra_tables` of the energy's `for_recurrence`; the results of
+`integers`; the prior; and for each of `outputs` its choices, and then for each its mistakes (see inference/passes.py).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+# The file of each form; compiler/recurrences/layout.py describes them.
+FILES = {"samples": "recurrence_samples.c", "waves": "recurrence_waves.c", "threads": "recurrence_threads.cu"}
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """`measure` lists, by sample: the `numbers` that the code takes; how many entries each operand has, up to the
+    prior; the elements of each of `outputs`; and last, as a real number, a bound on the lattice's arcs.
+    """
+
+    measure: Callable[[Any], Any]
+    integers: Callable[[Any], Any]
+    read: Callable[[str], str]  # gives the text of one of FILES
+    numbers: int
+    shared: tuple[bool, ...]  # for each operand before the prior, whether one copy serves all samples
+    # For each of the first real operands, whether float32 may lack its range. The others are data that is not rounded.
+    may_overflow: tuple[bool, ...]
+    outputs: tuple[str, ...]  # the variables that arcs set
+    most_sets: int  # by one arc
+    has_sample_lanes: bool  # it has that form
+    has_formulas: bool  # it computes some energies itself, so no table shows how large they are
+    summary: tuple[str, ...]  # lines for `check`
