@@ -10,10 +10,12 @@ import subprocess
 import numpy as np
 import pytest
 
+import ebmdsl
 from ebmdsl.backends import c_compiler, interrupts
 from ebmdsl.backends.build import array_sources, build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Int64s, Library, Out, Scalar, Struct
 from ebmdsl.data.native import lookup_source
+from ebmdsl.inference.generated.native import recurrence_source
 from ebmdsl.learn.kernels.native import kernel_sources as optimiser_sources
 from ebmdsl.runtime.native.native import driver_source
 from tests.support.paths import ROOT
@@ -40,6 +42,9 @@ def sources():
     found |= optimiser_sources(FLOAT32)
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)
+    generated = ebmdsl.compile(ROOT / "models/warp.ebm").compilation.fused_sources("recurrence")
+    semiring = "#define EBM_SUMS 1\n#define EBM_COUNTS 1\n"
+    found["recurrence.c"] = recurrence_source(generated["recurrence_samples.c"], semiring, FLOAT32)
     return found
 
 

@@ -1,6 +1,7 @@
 """Running a generated recurrence on a GPU; `RecurrenceKernels` documents the functions."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,9 +46,9 @@ class _Solved:
         bounds = ops.starts(lengths.astype(np.int64))
         self.workspace = device.cupy.empty(int(bounds[-1]), job.dtype)
         self._arguments = [
+            *job.operands,
             *given,
             device.put(sizes.firsts, np.int64),
-            _addresses(job.operands),
             np.float64(job.beta),
             None if job.agreed is None else device.put(job.agreed, np.float64),
             np.int64(has_all_rows),
@@ -65,10 +66,6 @@ class _Solved:
         self._launch(kernel, self.count, *self._arguments, *arguments)
 
 
-def _addresses(arrays: Sequence[Any]) -> Array:
-    return the_device().put(np.array([0 if array is None else array.data.ptr for array in arrays], np.uint64), np.uint64)
-
-
 def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
     """The inside pass."""
     solved, sizes, device = _Solved(job, differentiable), job.sizes, the_device()
@@ -78,7 +75,8 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
         found = [zeros(size, np.float64 if shared else job.dtype) if is_wanted else None for is_wanted, shared, size in kinds]
         states = zeros(int(sizes.states.sum()), job.dtype) if wants_states else None
         marginals, firsts = zeros(solved.workspace.size, job.dtype), device.put(ops.firsts(sizes.states), np.int64)
-        solved.run("outside", device.put(weights, np.float64), marginals, _addresses(found), states, firsts)
+        pairs = [(None, array) if shared else (array, None) for array, shared in zip(found, sizes.is_shared, strict=True)]
+        solved.run("outside", device.put(weights, np.float64), marginals, *itertools.chain(*pairs), states, firsts)
         return found, states
 
     return to_host(solved.values), outside

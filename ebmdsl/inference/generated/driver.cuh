@@ -3,13 +3,16 @@
 
 #define PADDING 16
 
-/* What every kernel is given. `addresses` has the device's address of each operand, or 0. A sample's part of
- * `workspace` starts at its entry of `bounds`. */
-#define JOB                                                                                                 \
-  i64 samples, const i64 *numbers, const i64 *firsts, const u64 *addresses, double beta, const double *agreed, \
+/* What every kernel is given. An operand is null if the query leaves it out. A sample's part of `workspace` starts at
+ * its entry of `bounds`. */
+#define OPERAND_PARAMETER(n) const real *operand_##n,
+#define JOB                                                                                                     \
+  EACH_OPERAND(OPERAND_PARAMETER) i64 samples, const i64 *numbers, const i64 *firsts, double beta, const double *agreed, \
       i64 has_all_rows, real *workspace, const i64 *bounds
-#define OPEN_SAMPLE(f) \
-  open_sample(f, samples, numbers, firsts, addresses, beta, has_all_rows, workspace + bounds[blockIdx.x])
+#define TAKE_OPERAND(n) f->operands[n] = operand_##n;
+#define OPEN_SAMPLE(f)       \
+  EACH_OPERAND(TAKE_OPERAND) \
+  open_sample(f, samples, numbers, firsts, beta, has_all_rows, workspace + bounds[blockIdx.x])
 
 /* Places the items, and returns how many reals they and the ends take. */
 FUNCTION double lay_out(Frame *f, const i64 *numbers, i64 has_all_rows) {
@@ -28,14 +31,12 @@ KERNEL recurrence_measure(i64 samples, const i64 *numbers, i64 has_all_rows, dou
   FOR_EACH(sample, samples) sizes[sample] = lay_out(&frame, numbers + sample * NUMBERS, has_all_rows);
 }
 
-FUNCTION void open_sample(Frame *f, i64 samples, const i64 *numbers, const i64 *firsts, const u64 *addresses, double beta,
+FUNCTION void open_sample(Frame *f, i64 samples, const i64 *numbers, const i64 *firsts, double beta,
                           i64 has_all_rows, real *memory) {
   lay_out(f, numbers + blockIdx.x * (i64)NUMBERS, has_all_rows);
   f->beta = beta, f->faults = 0, f->states = memory, f->ends = (value *)(memory + f->plane * PLANES);
-  for (int n = 0; n < OPERANDS; n++) {
-    const i64 first = operand_kinds[n].flags & IS_SHARED ? 0 : firsts[n * samples + blockIdx.x];
-    f->operands[n] = addresses[n] ? (const real *)addresses[n] + first : (const real *)0;
-  }
+  for (int n = 0; n < OPERANDS; n++)
+    if (f->operands[n] && !(operand_kinds[n].flags & IS_SHARED)) f->operands[n] += firsts[n * samples + blockIdx.x];
 }
 
 FUNCTION void check_operands(Frame *f) {
@@ -72,17 +73,19 @@ KERNEL __launch_bounds__(MOST_THREADS) recurrence_inside(JOB, double *values) {
   if (threadIdx.x == 0) values[blockIdx.x] = faults ? INF - INF : add_up_ends(f, beta, agreed);
 }
 
+#define GRADIENT_PARAMETERS(n) real *gradient_##n, double *total_##n,
+#define TAKE_GRADIENTS(n) \
+  f->totals[n] = total_##n, f->gradients[n] = gradient_##n ? gradient_##n + firsts[n * samples + blockIdx.x] : gradient_##n;
+
 /* After `recurrence_inside` with all rows. `marginals` is zeros, as large as the workspace, and so are the gradients. */
 KERNEL __launch_bounds__(MOST_THREADS) recurrence_outside(JOB, const double *weights, real *marginals,
-                                                          const u64 *gradients, real *states, const i64 *state_firsts) {
+                                                          EACH_OPERAND(GRADIENT_PARAMETERS) real *states,
+                                                          const i64 *state_firsts) {
   Frame frame, *f = &frame;
   OPEN_SAMPLE(f);
   f->marginals = marginals + bounds[blockIdx.x];
   f->sample_weights = add_up_ends(f, beta, agreed) < INF ? weights[blockIdx.x] : 0;
-  for (int n = 0; n < OPERANDS; n++) {
-    f->totals[n] = (double *)gradients[n];
-    f->gradients[n] = gradients[n] ? (real *)gradients[n] + firsts[n * samples + blockIdx.x] : (real *)0;
-  }
+  EACH_OPERAND(TAKE_GRADIENTS)
   if (f->sample_weights == 0) return;
   backward(f);
   if (states && threadIdx.x == 0) state_marginals(f, 0, states + state_firsts[blockIdx.x]);

@@ -1,0 +1,65 @@
+"""Generated recurrences beside the listed arcs in NumPy, which other tests compare with enumeration."""
+
+import collections
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import ebmdsl
+from ebmdsl.inference.generated.plan import RecurrencePlan
+from tests.support.recurrences import CASES, samples_of, source_of
+
+# Enough like samples to fill the lanes, with some lanes left over; and too few, so that they run in waves.
+LENGTHS = {"samples": [5, 6, 7, 6, 5, 7, 6, 7, 4, 1, 7, 6, 7, 7], "waves": [11, 2]}
+
+
+@pytest.fixture(autouse=True)
+def _quick_builds(monkeypatch):
+    monkeypatch.setenv("EBMDSL_CFLAGS", "-O0")
+
+
+def both(source, backend="c", **options):
+    """The model with no way to list its arcs, and the same on NumPy in float64."""
+    model = ebmdsl.compile(source=source, backend=backend, **options)
+    reference = ebmdsl.compile(source=source, backend="numpy", dtype="float64")
+    for name, values in model.params.items():
+        reference.params[name] = values
+    assert isinstance(model.engine.plan, RecurrencePlan)
+    model.engine.plan.listed_problem = None
+    return model, reference
+
+
+def compare(model, reference, data):
+    (loss, gradient), (expected, slopes) = model.loss_and_grad(data), reference.loss_and_grad(data)
+    assert_allclose(loss, expected, atol=2e-5)
+    for name, slope in slopes.items():
+        assert_allclose(gradient[name], slope, atol=2e-5, err_msg=name)
+    for found, wanted in zip(model.marginals(data), reference.marginals(data), strict=True):
+        for name, rows in wanted.items():
+            assert_allclose(found[name], rows, atol=1e-5, err_msg=name)
+    answers, wanted = (each.predict(data, latents="min") for each in (model, reference))
+    assert_allclose([answer.energy for answer in answers], [answer.energy for answer in wanted], atol=2e-5)
+    assert np.mean([dict(a) == dict(b) for a, b in zip(answers, wanted, strict=True)]) >= 0.5  # the rest are ties
+
+
+@pytest.mark.parametrize("form", LENGTHS)
+@pytest.mark.parametrize("name", CASES)
+def test_every_pass_agrees_with_the_listed_arcs(generated, name, form):
+    compare(*both(source_of(name)), samples_of(name, LENGTHS[form]))
+
+
+@pytest.mark.parametrize("name", ["local", "labelled", "grammar"])
+def test_the_device_agrees(generated_cuda, name):
+    compare(*both(source_of(name), "cuda"), samples_of(name, [5, 2, 3]))
+
+
+@pytest.mark.parametrize("name", ["local", "grammar"])
+def test_draws_pass_each_state_as_often_as_its_marginal(generated, name):
+    (model, reference), data, count = both(source_of(name)), samples_of(name, [4, 3]), 3000
+    (lattice,) = model.engine.plan.paths
+    for draws, marginals in zip(model.sample(data, count), reference.marginals(data), strict=True):
+        counts = np.zeros_like(marginals[lattice])
+        for state, times in collections.Counter(tuple(s) for draw in draws for s in draw[lattice]).items():
+            counts[tuple("MXY".index(x) if isinstance(x, str) else x for x in state)] = times
+        assert_allclose(counts / count, marginals[lattice], atol=0.04)
