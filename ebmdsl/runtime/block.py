@@ -84,7 +84,9 @@ class Block:
             point = point.in_float64()
         elif point.dtype == FLOAT64 or self._needs_float64:
             return self.in_float64.tabulate(sources, point, betas)
-        tables = {name: self._operands(source, point) or self.pointwise(source, point) for name, source in sources.items()}
+        tables = {
+            name: self._operands(source, point) or self.pointwise(source, point) for name, source in sources.items()
+        }
         if self.batch.dtype == FLOAT64:
             return self, point, tables
         may_overflow, lattice = self.plan.extra_tables_may_overflow, self.program.lattice

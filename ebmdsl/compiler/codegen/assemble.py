@@ -159,7 +159,10 @@ class _Assembler:
         of_operands = None
         if lattice and is_solved and not isinstance(recurrence := self._recurrence, str):
             operands = with_operands(lattice, recurrence)
-            bodies, unrounded = [t.body for t in operands.tables], map(recurrence.is_data_in_a_formula, recurrence.reals)
+            bodies, unrounded = (
+                [t.body for t in operands.tables],
+                map(recurrence.is_data_in_a_formula, recurrence.reals),
+            )
             of_operands, _ = functions.tables(terms, inputs, finds_weights, drawn, operands, bodies, stencils)
             of_operands = dataclasses.replace(of_operands, unrounded=sum(unrounded))
         if is_solved:  # the shapes of other tables would shrink the blocks of all later work
@@ -173,7 +176,9 @@ class _Assembler:
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
         tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks)
         if of_operands and not isinstance(self._recurrence, str):
-            written = self.function(f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands)
+            written = self.function(
+                f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands
+            )
             other = dataclasses.replace(tables, stage=written, differentiated=with_gradients(self._recurrence, inputs))
             tables = dataclasses.replace(tables, for_recurrence=other)
         return self.define(name, tables)
@@ -181,7 +186,10 @@ class _Assembler:
     def _note_shapes(self, function: ArrayFunction, once_fused: ArrayFunction) -> None:
         """Records the shapes of the arrays that are computed again whenever the parameters change."""
         tensors = topological_order(function.values)
-        forms = (self.widest, tensors, function.values), (self.widest_fused, may_be_stored(once_fused), once_fused.values)
+        forms = (
+            (self.widest, tensors, function.values),
+            (self.widest_fused, may_be_stored(once_fused), once_fused.values),
+        )
         for shapes, arrays, tables in forms:
             per_row = [t for t in arrays if t.ragged_axis and t.stage > Stage.BATCH]
             found = [t.dense_axes for t in (*per_row, *tables) if t.ragged_axis]

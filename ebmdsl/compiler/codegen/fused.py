@@ -43,7 +43,6 @@ _HEADERS = {"c": "backends/loops.h", "cu": "backends/cuda/loops.cuh"}
 _LONGEST_QUOTE = 400
 
 
-
 def fuse(module: Module) -> Module:
     """The functions that have a fused form, in that form."""
     functions = [f._replace(body=with_loops(f.body)) for f in module.functions if f.has_fused_form and can_fuse(f.body)]

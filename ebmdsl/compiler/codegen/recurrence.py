@@ -39,7 +39,9 @@ def recurrence_sources(graph: Graph, file: str | None = None) -> dict[str, str]:
     """By file name, each form of the model's recurrence, or just the one in `file`."""
     if isinstance(recurrence := recurrence_of(graph), str):
         return {}
-    return {FILES[form]: write_recurrence(recurrence, form) for form in forms(recurrence) if file in (None, FILES[form])}
+    return {
+        FILES[form]: write_recurrence(recurrence, form) for form in forms(recurrence) if file in (None, FILES[form])
+    }
 
 
 def with_operands(lattice: Lattice, recurrence: Recurrence) -> Lattice:

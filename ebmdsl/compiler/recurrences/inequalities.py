@@ -109,9 +109,7 @@ def can_hold(conditions: Sequence[Expr]) -> bool:
     return ex.FALSE not in conditions and is_possible(conditions)
 
 
-def solve(
-    places: Mapping[Index, Expr], unknowns: Sequence[Index]
-) -> tuple[dict[Index, Expr], list[Expr]] | None:
+def solve(places: Mapping[Index, Expr], unknowns: Sequence[Index]) -> tuple[dict[Index, Expr], list[Expr]] | None:
     """Values for some of the `unknowns` that make each index equal to its place, and the conditions that remain.
 
     No place may read the keys of `places`. Returns None if a place has unknowns, but is not one of them plus the rest.

@@ -1,10 +1,9 @@
 """What the lanes of a vector hold, and from that the loops over cells and the place of each entry in memory.
 
-| Form | A lane is | The cells are visited |
-|---|---|---|
-| samples | A sample. The loops run to the largest sizes of the group, and each lane masks what its own sample lacks. | In the system's order |
-| waves | A place along an inner axis of one sample | In waves |
-| threads | Not a lane but a GPU's thread, with the same places | In waves |
+- *samples*: a lane is a sample. The loops run to the largest sizes of the group, and each lane masks what its own
+  sample lacks. The cells are visited in the system's order.
+- *waves*: a lane is a place along an inner axis of one sample, and the cells are visited in waves.
+- *threads*: the same, with a GPU's threads in place of lanes.
 
 With several cell axes, a *wave* is an antidiagonal of the last two, as in an alignment, or all spans of one width. Its
 cells do not depend on each other, so one of the two becomes an inner axis. A *row* is a place along the outermost loop.
@@ -31,7 +30,9 @@ _LONGEST_WINDOW = 64
 
 def padded(extent: Expr) -> Expr:
     """The length in memory of an axis: at least 1, and the largest of any lane."""
-    return ex.const(max(extent.data, 1)) if extent.op == Op.CONST else ex.node(Op.EXTENT, "int", data=("padded", extent))
+    return (
+        ex.const(max(extent.data, 1)) if extent.op == Op.CONST else ex.node(Op.EXTENT, "int", data=("padded", extent))
+    )
 
 
 def of_frame(field: str) -> Expr:
@@ -143,7 +144,10 @@ class Layout:
     def places(self, entry: Entry, is_own: bool = False) -> list[Expr]:
         """The entry's place along each of those. It `is_own` if the lanes are those of its own equation."""
         places = {_ONE_LANE: ex.index(_ONE_LANE) if is_own else ex.ZERO} | entry.places
-        return [*([] if entry.item.is_local else self._cell_of(entry)), *map(places.__getitem__, self._inner(entry.item))]
+        return [
+            *([] if entry.item.is_local else self._cell_of(entry)),
+            *map(places.__getitem__, self._inner(entry.item)),
+        ]
 
     def lengths(self, item: Item) -> list[Expr]:
         """The length of each of those in memory."""

@@ -38,7 +38,9 @@ def write_recurrence(recurrence: Recurrence, form: Form) -> str:
         f"{_PURPOSES[form]}. The headers of ebmdsl's inference/generated/ define what it calls, and call it.",
     )
     defines = "\n".join(f"#define {name} {value}" for name, value in constants.items())
-    kinds = "".join(f"  {_kind(layout, needs, operand)}, {c_comment(operand.name)}\n" for operand in recurrence.operands)
+    kinds = "".join(
+        f"  {_kind(layout, needs, operand)}, {c_comment(operand.name)}\n" for operand in recurrence.operands
+    )
     table = f"CONSTANT OperandKind operand_kinds[] = {{\n{kinds}}};"
     frame = '#include "frame.cuh"' if form == "threads" else '#include "frame.h"'
     return "\n\n".join([opening, defines, frame, table, *functions]) + "\n"

@@ -33,7 +33,10 @@ class _Sweeps(TermRenderer):
     @contextlib.contextmanager
     def _cells(self, loops: slice, direction: int) -> Iterator[None]:
         """Opens some of the loops over cells, in the system's order (1) or against it (-1)."""
-        steps, later = self.layout.cell[loops], [axis for axis, _ in self.layout.cell[loops.stop or len(self.layout.cell) :]]
+        steps, later = (
+            self.layout.cell[loops],
+            [axis for axis, _ in self.layout.cell[loops.stop or len(self.layout.cell) :]],
+        )
         conditions = [condition for condition in self.layout.cell_domain if condition.free.isdisjoint(later)]
         descending = [axis for axis, sign in steps if sign != direction]
         with self.scan([axis for axis, _ in steps], conditions, descending=descending):
@@ -159,7 +162,9 @@ class _Sweeps(TermRenderer):
                 if _real_operands(arg) and partial.op == Op.CONST and abs(partial.data) == 1:
                     self._pull(arg, cotangent if partial.data == 1 else f"(-{cotangent})")
                 elif _real_operands(arg):
-                    self._pull(arg, self.variable("const vec", "slope", f"vec_times({cotangent}, {self.vector(partial)})"))
+                    self._pull(
+                        arg, self.variable("const vec", "slope", f"vec_times({cotangent}, {self.vector(partial)})")
+                    )
 
     def _addition(self, read: Expr, cotangent: str) -> str:
         operand, (way, offset) = read.data, self.access(read)

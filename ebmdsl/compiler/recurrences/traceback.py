@@ -79,7 +79,9 @@ class _Reader(TermRenderer):
         for number, term in enumerate(terms):
             with self.each_turn(term, skips=True) as value:
                 kept = [f"{turn} = {self.names[index]}" for turn, index in zip(turns, term.loops, strict=False)]
-                self.emit(f"if (prefers(trace, &{choice}, {value}, lane)) {', '.join([f'{chosen} = {number}', *kept])};")
+                self.emit(
+                    f"if (prefers(trace, &{choice}, {value}, lane)) {', '.join([f'{chosen} = {number}', *kept])};"
+                )
         self.emit(f"if ({chosen} < 0) return;")
         for number, term in enumerate(terms):
             with self.opened(f"if ({chosen} == {number})"), self._bound(term.loops, turns[: len(term.loops)]):

@@ -68,9 +68,7 @@ class ChartPlan(RecurrencePlan):
         from ebmdsl.inference.measure import Measure
 
         with np.errstate(all="ignore"):
-            return np.asarray(
-                Measure(self.lattice, batch).bytes() + _BYTES_PER_TURN * loop_turns(self.lattice, batch)
-            )
+            return np.asarray(Measure(self.lattice, batch).bytes() + _BYTES_PER_TURN * loop_turns(self.lattice, batch))
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
         return {}

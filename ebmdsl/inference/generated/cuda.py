@@ -59,7 +59,9 @@ class _Solved:
         self.run("inside", self.values)
 
     def _launch(self, kernel: str, blocks: int, *arguments: Any) -> None:
-        the_device().launch(self._source, f"recurrence_{kernel}", blocks, self._threads, *arguments, options=NVRTC_OPTIONS)
+        the_device().launch(
+            self._source, f"recurrence_{kernel}", blocks, self._threads, *arguments, options=NVRTC_OPTIONS
+        )
 
     def run(self, kernel: str, *arguments: Any) -> None:
         """Launches a kernel with a block for each sample."""
@@ -72,10 +74,14 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
 
     def outside(weights: Array, wanted: Sequence[bool], wants_states: bool) -> tuple[list[Array | None], Array | None]:
         zeros, kinds = device.cupy.zeros, zip(wanted, sizes.is_shared, sizes.totals, strict=True)
-        found = [zeros(size, np.float64 if shared else job.dtype) if is_wanted else None for is_wanted, shared, size in kinds]
+        found = [
+            zeros(size, np.float64 if shared else job.dtype) if is_wanted else None for is_wanted, shared, size in kinds
+        ]
         states = zeros(int(sizes.states.sum()), job.dtype) if wants_states else None
         marginals, firsts = zeros(solved.workspace.size, job.dtype), device.put(ops.firsts(sizes.states), np.int64)
-        pairs = [(None, array) if shared else (array, None) for array, shared in zip(found, sizes.is_shared, strict=True)]
+        pairs = [
+            (None, array) if shared else (array, None) for array, shared in zip(found, sizes.is_shared, strict=True)
+        ]
         solved.run("outside", device.put(weights, np.float64), marginals, *itertools.chain(*pairs), states, firsts)
         return found, states
 

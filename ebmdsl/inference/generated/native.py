@@ -67,7 +67,9 @@ def _library(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[A
 @functools.cache
 def _pointer_table(totals: tuple[bool, ...], dtype: np.dtype[Any]) -> PointerTable:
     """For some arrays of reals, of which the `totals` are in float64."""
-    return PointerTable("the operands", [In(np.float64 if is_total else REAL, optional=True) for is_total in totals], dtype)
+    return PointerTable(
+        "the operands", [In(np.float64 if is_total else REAL, optional=True) for is_total in totals], dtype
+    )
 
 
 class _Call:
@@ -112,10 +114,15 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
 
     def outside(weights: Array, wanted: Sequence[bool], wants_states: bool) -> tuple[list[Array | None], Array | None]:
         kinds = list(zip(wanted, sizes.is_shared, sizes.totals, strict=True))
-        own = [np.empty(size, job.dtype) if is_wanted and not is_shared else None for is_wanted, is_shared, size in kinds]
+        own = [
+            np.empty(size, job.dtype) if is_wanted and not is_shared else None for is_wanted, is_shared, size in kinds
+        ]
         # Each thread has its own sums for the operands that samples share.
         by_run = [
-            [np.zeros(size) if is_wanted and is_shared else mine for (is_wanted, is_shared, size), mine in zip(kinds, own, strict=True)]
+            [
+                np.zeros(size) if is_wanted and is_shared else mine
+                for (is_wanted, is_shared, size), mine in zip(kinds, own, strict=True)
+            ]
             for _ in call.runs
         ]
         states = (np.zeros(sizes.states.sum(), job.dtype), ops.firsts(sizes.states)) if wants_states else (None, None)

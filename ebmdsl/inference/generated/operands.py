@@ -38,7 +38,9 @@ class Sizes:
         ends = sizes.cumsum(1)
         self.firsts = ends - sizes  # [operands, samples]: where each sample's part starts
         self.is_shared = (*recurrence.shared, *[False] * (len(sizes) - len(recurrence.shared)))
-        self.totals: list[int] = np.where(self.is_shared, sizes[:, 0], ends[:, -1]).tolist()  # the entries of each operand
+        self.totals: list[int] = np.where(
+            self.is_shared, sizes[:, 0], ends[:, -1]
+        ).tolist()  # the entries of each operand
         self.has_empty_part: list[bool] = (sizes.min(1) == 0).tolist()
         self.states = space.measure.settings * space.measure.places
         self.longest = int(sum(space.measure.axes).max())  # type: ignore[union-attr]
@@ -68,7 +70,10 @@ class Sizes:
             if padded.max() <= _MOST_STATES and self.states.sum() >= (1 - _MOST_IDLE) * _LANES * padded.sum():
                 form, order, step = "samples", alike, _LANES
         threads = self.space.batch.threads
-        if threads > 1 and (threads := int(min(threads, math.ceil(count / step), self.arcs.sum() // _ARCS_A_THREAD))) > 1:
+        if (
+            threads > 1
+            and (threads := int(min(threads, math.ceil(count / step), self.arcs.sum() // _ARCS_A_THREAD))) > 1
+        ):
             turns = np.arange(count) // step % threads
             return form, [order[turns == thread] for thread in range(threads)]
         return form, [order]

@@ -78,19 +78,28 @@ class GeneratedPasses:
         names, zeros = sizes.recurrence.outputs, batch.kernels.arrays.zeros
 
         def backward(weights: Array, wants_states: bool) -> Gradients:
-            wanted = [*(self._energy.source.differentiated or ()), *[False] * (len(sizes.recurrence.shared) - len(tables))]
+            wanted = [
+                *(self._energy.source.differentiated or ()),
+                *[False] * (len(sizes.recurrence.shared) - len(tables)),
+            ]
             cut = len(wanted)
             wanted += [extras.prior is not None, *(name in extras.choices for name in names), *[False] * len(names)]
             found, states = outside(np.asarray(weights, np.float64), wanted, wants_states)
             of_tables = [
-                zeros(table.shape, batch.dtype) if flat is None else batch.real(_scaled(flat, scale)).reshape(table.shape)
+                zeros(table.shape, batch.dtype)
+                if flat is None
+                else batch.real(_scaled(flat, scale)).reshape(table.shape)
                 for table, flat in zip(tables, found, strict=False)
             ]
             prior, *choices = (None if flat is None else batch.real(flat) for flat in found[cut:])
             return Gradients(
                 of_tables,
                 zeros(sizes.totals[cut], batch.dtype) if prior is None else prior,
-                {n: flat.reshape(sizes.space.shape(n)) for n, flat in zip(names, choices, strict=False) if flat is not None},
+                {
+                    n: flat.reshape(sizes.space.shape(n))
+                    for n, flat in zip(names, choices, strict=False)
+                    if flat is not None
+                },
                 None if states is None else batch.real(states),
             )
 
@@ -116,7 +125,9 @@ class GeneratedPasses:
                 arcs = found.records.take(np.repeat(starts[:-1], lengths) + ops.ordinals(lengths), 0)
                 cut = 1 + len(space.lattice.variables) + len(space.lattice.axes)
                 sets = arcs[:, cut:-1].reshape(len(arcs), self._sizes.recurrence.most_sets, 2)
-                return Derivations(_scaled(found.energies, self._scale), found.lengths, arcs[:, 0], arcs[:, 1:cut], sets)
+                return Derivations(
+                    _scaled(found.energies, self._scale), found.lengths, arcs[:, 0], arcs[:, 1:cut], sets
+                )
             if (lengths == TRACE_IS_LOST).any():
                 break
             room = np.where(lengths == TRACE_IS_FULL, 4 * room, room)
