@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interface import Array, Over
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.draw.notation import NORMAL, SMALL
@@ -25,8 +25,11 @@ from ebmdsl.draw.scene import Edge, Node, Scene, Text, format_number, printable,
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.answers import answers
 from ebmdsl.inference.arcs import Arcs
+from ebmdsl.inference.chart.problem import ChartProblem
+from ebmdsl.inference.chart.space import loop_turns
 from ebmdsl.inference.lattice.marginals import of_arcs
 from ebmdsl.inference.lattice.problem import LatticeProblem
+from ebmdsl.inference.problem import Problem
 
 # The default numbers of columns and rows; the most arcs to draw between two states, and in all; and the most arcs at
 # which a lattice of one axis still has them all labelled.
@@ -52,18 +55,26 @@ def lattice(sample: Sample) -> Scene:
     return _Lattice(sample).scene
 
 
+def _arc_count(problem: Problem, over: Over) -> int:
+    """How many arcs the sample's lattice has; at most, if they set elements."""
+    if isinstance(problem, ChartProblem):
+        return int(loop_turns(problem.space.lattice, problem.space.batch)[0])
+    assert isinstance(problem, LatticeProblem)
+    structure = problem.selections(over)[0].structure
+    return int(structure.arc_counts[structure.automaton_of[0]]) * int(problem.assembly.measure.steps[0])
+
+
 class _Lattice:
     """Builds the diagram, in `scene`. `_all` holds the sample's arcs, and any `chosen` holds indices into those."""
 
     def __init__(self, sample: Sample) -> None:
         problem, checked = sample.problem(), sample.graph.lattice
-        assert isinstance(problem, LatticeProblem) and checked is not None
-        self._sample, self._axes, self._domains = sample, checked.axes, problem.assembly.lattice.axes
+        assert checked is not None and sample.engine.program.lattice is not None
+        self._sample, self._axes, self._domains = sample, checked.axes, sample.engine.program.lattice.axes
         self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes(has_marginals=False))
-        structure = problem.selections(sample.over)[0].structure
-        count = int(structure.arc_counts[structure.automaton_of[0]]) * int(problem.assembly.measure.steps[0])
+        count = _arc_count(problem, sample.over)
         self._all = self._best_path(count) if count > _MAX_LISTED else self._listed(problem)
-        self._lengths = [int(length[0]) for length in problem.assembly.measure.axes]
+        self._lengths = problem.further_shapes[checked.name][0].tolist()
         size = next((part.data for part in ex.parts(checked.axes[0].extent) if part.op == Op.SIZE), "")
         self._columns = sample.window(size, self._lengths[0], _MAX_COLUMNS)
         if len(self._columns) < self._lengths[0]:
@@ -77,7 +88,7 @@ class _Lattice:
         self._rows = self._choose_rows(chosen)
         self._draw(self._arcs(chosen))
 
-    def _listed(self, problem: LatticeProblem) -> Arcs:
+    def _listed(self, problem: Problem) -> Arcs:
         """All the arcs, with their marginals and the best path marked.
 
         Where the answer sums over paths, the marked path is the best one for that answer. If such an answer is spelled
@@ -87,11 +98,11 @@ class _Lattice:
         if not sample.has_answer or sample.summed is None:
             return problem.arcs(sample.over, 1.0)[1][0]
         answered = sample.solved[0]
-        assert isinstance(answered, LatticeProblem)
-        if problem.assembly.output:
-            self.scene.omissions.append("only the paths that spell the answer are drawn")
-            return answered.arcs("truth", 1.0)[1][0]
-        return of_arcs(problem, sample.over, 1.0, answered)[1][0]
+        if isinstance(problem, LatticeProblem) and not problem.assembly.output:
+            assert isinstance(answered, LatticeProblem)
+            return of_arcs(problem, sample.over, 1.0, answered)[1][0]
+        self.scene.omissions.append("only the paths that spell the answer are drawn")
+        return answered.arcs("truth", 1.0)[1][0]
 
     def _best_path(self, count: int) -> Arcs:
         """The arcs of the best path alone, for a lattice whose `count` arcs would take too long to list."""
@@ -114,6 +125,9 @@ class _Lattice:
             self.scene.notes.append(
                 f"It spells {printable(checked.output)} = {printable(' '.join(map(printable, spelled)), 90)}"
             )
+        for name in (each.variable.name for each in checked.assigned if sample.has_answer):
+            values = np.array(answers(sample.solved[0].layout, sample.solved[1])[0][name], object).reshape(-1)
+            self.scene.notes.append(f"It sets {printable(name)} = {printable(' '.join(map(printable, values)), 90)}")
         if checked.machines:
             kinds = " and ".join(dict.fromkeys(machine.kind for machine in checked.machines))
             self.scene.notes.append(f"The arcs are those of its composition with the {kinds}.")
@@ -176,7 +190,9 @@ class _Lattice:
 
         for at in chosen[is_drawn(every.sources[chosen]) | is_drawn(every.targets[chosen])].tolist():
             ends = tuple(every.sources[at].tolist()), tuple(every.targets[at].tolist())
-            arc = found.setdefault((ends, every.labels[at]), _Arc(*ends, every.labels[at], np.inf, 0.0, False))
+            label = every.labels[at]
+            label = ", ".join(map(str, label.values())) if isinstance(label, dict) else label  # the values that it sets
+            arc = found.setdefault((ends, label), _Arc(*ends, label, np.inf, 0.0, False))
             arc.probability += float(every.probabilities[at]) * self._sample.has_answer
             if every.is_best[at] and self._sample.has_answer:
                 arc.is_best, arc.energy = True, float(every.energies[at])

@@ -53,7 +53,7 @@ class _Factor:
     loops: tuple[Index, ...]
     exprs: Sequence[Expr]  # all its expressions
     reads: list[Expr]  # the reads of fields in those
-    writes: str | None = None  # the output that a lattice spells
+    writes: Sequence[str] = ()  # the variables that a lattice spells or sets
     weights: Sequence[marks.Weight] = ()
     subscripts: dict[str, list[str]] = field(default_factory=dict)  # by field; "" where an edge needs no label
     listing: str = ""  # the subscripts that are written under the factor, and not on its edges
@@ -80,7 +80,8 @@ def _factors_of(graph: Graph) -> list[_Factor]:
         ]
         lines += [f"with {', '.join(machine.kind for machine in lattice.machines)}"] if lattice.machines else []
         text = "\n".join(printable(line, 44) for line in lines)
-        found.insert(0, _Factor("lattice", text, (), exprs, fields_read(exprs), lattice.output))
+        writes = [lattice.output] if lattice.output else [each.variable.name for each in lattice.assigned]
+        found.insert(0, _Factor("lattice", text, (), exprs, fields_read(exprs), writes))
         found[0].subscripts = {variable.name: [""] for variable in lattice.variables}
     return found
 
@@ -104,7 +105,7 @@ class _Plates:
             for features in graph.features
         }
         self._reads = [read for factor in self._factors for read in factor.reads]
-        used = {read.data.name for read in self._reads} | {factor.writes for factor in self._factors}
+        used = {read.data.name for read in self._reads} | {name for factor in self._factors for name in factor.writes}
         used |= {name for factor in self._factors for name in factor.subscripts}
         fields = sorted(graph.schema.fields, key=lambda field: field.name not in used)
         if len(self._factors) < len(factors):
@@ -163,7 +164,7 @@ class _Plates:
         self._items[field.name] = Item(row, extent / 2, extent / 2, _INPUTS if row == _VARIABLES else None)
         lengths = self._lengths(field)
         # A lattice stands between its output and its inputs, so one plate cannot hold both.
-        key = field.name if lengths and any(field.name == factor.writes for factor in self._factors) else lengths
+        key = field.name if lengths and any(field.name in factor.writes for factor in self._factors) else lengths
         self._plates.setdefault(key, _Plate(lengths)).frame.children.append(self._items[field.name])
 
     def _describe(self, factor: _Factor) -> _Plate:
@@ -189,8 +190,7 @@ class _Plates:
                 is_input and len(texts) > 1
             ):
                 texts[:] = texts if not is_input and self._is_transposed(texts[0], plate) else [""]
-        if factor.writes and factor.writes in self._fields:
-            factor.subscripts[factor.writes] = [""]
+        factor.subscripts |= {name: [""] for name in factor.writes if name in self._fields}
         return plate
 
     @staticmethod
@@ -287,7 +287,7 @@ class _Plates:
                 texts = (
                     list(map(printable, texts)) if len(texts) < 3 else ["\n".join(texts)]
                 )  # two edges have two sides
-                first, second = (second, first) if name == factor.writes else (first, second)
+                first, second = (second, first) if name in factor.writes else (first, second)
                 span = second.at - first.at
                 # An edge that comes from far to one side may have to turn in, to keep clear of names and nodes.
                 fractions = [(0.5, 0.5), (0.62, 0.4), (0.8, 0.35), (0.9, 0.2), (0.95, 0.5), (0.3, 0.6)]
@@ -303,7 +303,7 @@ class _Plates:
                     edge = scene.edge(
                         first, second, control=None if control + aside == controls[0] else control + aside
                     )
-                    edge.has_arrow = name == factor.writes
+                    edge.has_arrow = name in factor.writes
                     labels |= {edge: (text, aside)} if text else {}
         for features, source in self._derived:
             occupancy.bend(scene.edge(self._nodes[features], self._nodes[source], "derives"))

@@ -13,6 +13,7 @@ from ebmdsl import files
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import dot, tikz
 from ebmdsl.draw.arcs import arcs, has_arcs
+from ebmdsl.draw.derivation import derivation
 from ebmdsl.draw.junction import junction_tree
 from ebmdsl.draw.lattice import lattice
 from ebmdsl.draw.marks import add_legend
@@ -99,8 +100,6 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
         scene = plates(graph)
     else:
         assert model is not None
-        if graph.lattice and graph.lattice.is_chart:
-            raise UsageError(f"{graph.name} is a chart, which has only the view plates")
         if (output := graph.schema.constrained) and view not in ("arcs", "unrolled"):
             raise UsageError(f"{output} is a {output.constraint}, so the views are plates, unrolled and arcs")
         if not output and view == "arcs":
@@ -112,11 +111,12 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
         # For a lattice, the views trellis and unrolled both mean the lattice itself.
         view = "lattice" if graph.lattice else view  # which is its own trellis, and what it unrolls to
         request = dataclasses.replace(request, answer=False) if view == "junction" else request
+        branches = graph.lattice and any(rule.further_sources for rule in graph.lattice.arcs)
         try:
             with np.errstate(all="ignore"):
                 sample = Sample(graph, model, request)
                 view = "arcs" if request.view is None and has_arcs(sample) else view
-                scene = _VIEWS_OF_SAMPLES[view](sample)
+                scene = (derivation if branches else _VIEWS_OF_SAMPLES[view])(sample)
         except DataError as error:
             if request.data is not None or not graph.schema.with_role("input"):
                 raise

@@ -159,6 +159,10 @@ class Plan(abc.ABC):
         """For each sample, whether its labels are as `why_unreachable` says. Training leaves such samples out."""
         raise NotImplementedError
 
+    def defaults(self, layout: Layout, cache: Cache) -> Mapping[str, Array]:
+        """For each variable that has a default, each element's: the label that it has where nothing sets another."""
+        return {}
+
     def word_separators(self, output: Field) -> list[str]:
         """The labels that the model puts between the words of a sequence."""
         return []

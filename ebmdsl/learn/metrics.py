@@ -125,6 +125,8 @@ def _accuracy_metrics(sums: Mapping[str, float]) -> dict[str, Any]:
         metrics["uas"] = _ratio(sums["right heads"], sums["heads"])
     if "labelled heads" in sums:
         metrics["las"] = _ratio(sums["right labelled heads"], sums["labelled heads"])
+    if "right marks" in sums:
+        metrics["f1"] = _f1(sums, "marks")
     if sums.get("tags"):
         metrics["f1"] = _f1(sums, "spans")
         is_followed = sums["given strict spans"] >= _MIN_WELL_FORMED * sums["given spans"]
@@ -170,7 +172,9 @@ class ShardScorer:
         def sums_of(field: Field, other_outputs: Mapping[Field, Array]) -> dict[str, float]:
             if field.is_sequence:
                 return sequence_sums(prepared, field, sequences, other_outputs)
-            return (_real_sums if field.kind == "real" else _span_sums)(prepared, field, arrays[field])
+            if field.kind == "real":
+                return _real_sums(prepared, field, arrays[field])
+            return _span_sums(prepared, field, arrays[field]) or _mark_sums(prepared, field, arrays[field])
 
         by_output = {field: sums_of(field, discrete) for field in outputs}
         sums: dict[str, float] = {"approximate": sum(part.exactness.approximate for part in parts)}
@@ -276,6 +280,18 @@ def _attachment_sums(prepared: Prepared, by_output: Mapping[Field, Array]) -> di
             is_right = (given == [by_output[output] for output in outputs]).all(0)
             sums |= {name: int(is_given.sum()), f"right {name}": int((is_given & is_right).sum())}
     return sums
+def _mark_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:
+    """For an output with a default, counts of its *marks*: the labels that differ from that, such as phrases."""
+    by_block = [block.plan.defaults(block.layout, block.cache).get(field.name) for block in prepared.blocks]
+    if by_block[0] is None:
+        return {}
+    defaults, given = np.concatenate(by_block), prepared.batch.column(field.name).reshape(-1)
+    is_given, is_predicted = given != MISSING, (predictions != defaults) & (predictions != NO_ANSWER)
+    return {
+        "right marks": int((is_predicted & (predictions == given)).sum()),
+        "predicted marks": int((is_predicted & is_given).sum()),
+        "given marks": int((is_given & (given != defaults)).sum()),
+    }
 
 
 def _span_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:

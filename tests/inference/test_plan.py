@@ -13,6 +13,7 @@ import ebmdsl
 from ebmdsl.explain.plan import _synthetic_batches, describe_plan
 from ebmdsl.inference.arc_factored.solver import ArcSolver
 from ebmdsl.inference.chain.solver import ChainSolver
+from ebmdsl.inference.chart.solver import ChartSolver
 from ebmdsl.inference.continuous.problem import ContinuousProblem
 from ebmdsl.inference.graph.solver import GraphSolver
 from ebmdsl.inference.lattice.solver import LatticeSolver
@@ -21,12 +22,13 @@ from tests.support.paths import MODELS, ROOT
 from tests.support.random_models import RandomModel
 
 SOLVERS = {"chain": ChainSolver, "graph": GraphSolver, "lattice": LatticeSolver, "continuous": ContinuousProblem}
-SOLVERS["arcs"] = ArcSolver
+SOLVERS |= {"arcs": ArcSolver, "chart": ChartSolver}
 HEADINGS = {
     "arcs": "tree|projective tree|matching",
     "chain": "chain|single variables",
     "graph": "elimination on a junction tree|'\\w+' was asked for",
     "lattice": "lattice",
+    "chart": "chart",
     "continuous": "real variables",
 }
 UNEVEN = "output a : 100\noutput b : 2\nparam w[100, 2]\nfactor f: w[a, b]\nloss nll()"

@@ -91,6 +91,9 @@ class ChartPlan(RecurrencePlan):
     def paths(self) -> Mapping[str, int]:
         return {self.lattice.name: len(self.lattice.axes)}
 
+    def defaults(self, layout: Layout, cache: Cache) -> Mapping[str, Array]:
+        return {name: values for name, (_, values) in self._space(layout, cache).defaults.items()}
+
     @property
     def extra_tables_may_overflow(self) -> Sequence[bool]:
         return [table.may_overflow for table in self.lattice.tables]

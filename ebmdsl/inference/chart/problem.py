@@ -8,6 +8,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.arcs import Arcs
 from ebmdsl.inference.chart import nbest
-from ebmdsl.inference.chart.arcs import arcs_of
+from ebmdsl.inference.chart.arcs import arcs_of, assignments
 from ebmdsl.inference.chart.reference import ReferencePasses
 from ebmdsl.inference.chart.solver import ChartSolver
 from ebmdsl.inference.chart.space import ChartSpace
@@ -25,6 +26,14 @@ from ebmdsl.inference.passes import Passes
 from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Cotangents, Evaluated
 from ebmdsl.program.program import Query
+
+
+class Step(NamedTuple):
+    """An arc of a derivation."""
+
+    state: tuple[int, ...]  # its target's place along each axis
+    sources: int  # how many it has
+    sets: dict[str, object]  # such as {"mate[0]": 5}
 
 
 class ChartProblem(Problem):
@@ -69,6 +78,19 @@ class ChartProblem(Problem):
         outcome = self.require_possible(self.solver.soft_minimum([extras], beta), over)
         assert isinstance(self.solver.passes, ReferencePasses)
         return outcome, arcs_of(self.space, self.solver.passes, extras, beta)
+
+    def steps(self, over: Over) -> list[Step]:
+        """The first sample's best derivation, in preorder. What its end sets is listed with the arc below that."""
+        space, (extras,) = self.space, self.solver.selections(over)
+        found = self.solver.passes.best(extras)
+        self.require_possible(Outcome.exactly(found.energies[:, 0], np.zeros(0)), over)
+        columns = (column[: found.lengths[0, 0]].tolist() for column in (found.rules, found.targets, found.sets))
+        cut, rules = len(space.lattice.variables), space.chart.rules
+        end, root, *rest = (
+            Step(tuple(state[cut:]), rules[rule].sources, assignments(space, 0, rule, sets))
+            for rule, state, sets in zip(*columns, strict=True)
+        )
+        return [root._replace(sets=end.sets | root.sets), *rest]
 
     def why_forbidden(self, sample: int, over: Over) -> str:
         space, factors = self.space, self.solver.factors
