@@ -53,6 +53,7 @@ def learn_labels(vocabulary: Vocabulary, labels: set[tuple[Any, Label]], prefix:
             add_labels(vocabulary, domain.name, met_of(domain.name) | kinds)
             if domain.name not in vocabulary.learned_labels:
                 raise DataError(f"{prefix}the training data has no value for the domain {domain.name}")
+            add_labels(vocabulary, domain.name, vocabulary.schema.auto_defaults(domain.name))
 
 
 def add_features(vocabulary: Vocabulary, name: str, new: Any) -> None:

@@ -112,9 +112,9 @@ def _place(scene: Scene, levels: list[list[_Branch]], kind: str) -> dict[_Branch
         for child in below:
             scene.edge(node, child, "path" if kind == "chosen" else "arc")
         if branch.sources and not below:
-            scene.stub(node, 1j, 10 + (node.extent.imag - node.extent.real) / 2)
+            scene.stub(node, 1j, 14 + (node.extent.imag - node.extent.real) / 2)
         if branch.marginal:
-            scene.write_from(branch.marginal, node.at + node.extent.real / 2 + 3, SMALL, "muted")
+            scene.write_from(branch.marginal, node.at + node.extent.real / 2 + 3 - 4j, SMALL, "muted")
     return nodes
 
 

@@ -11,7 +11,12 @@ from ebmdsl.program.schema import Field, Label, Schema, length_of, tags_for
 
 def synthetic_labels(schema: Schema, count: int) -> dict[str, Sequence[Label]]:
     """Labels for each `auto` domain, whose real ones come from data: `count` numbers, or the span tags for those."""
-    return {d.name: tags_for(range(count)) if d.tags_of else range(count) for d in schema.domains if d.values is None}
+
+    def labels(domain: str) -> Sequence[Label]:
+        defaults = schema.auto_defaults(domain)  # which take the places of the last numbers
+        return list(dict.fromkeys([*range(count - len(defaults)), *defaults])) if defaults else range(count)
+
+    return {d.name: tags_for(range(count)) if d.tags_of else labels(d.name) for d in schema.domains if d.values is None}
 
 
 def synthetic_sample(

@@ -25,7 +25,7 @@ from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 _SAMPLES, _AUTO_LABELS = 4, 3  # the samples to use, and the labels to make up for a domain that data would fill
-_SIZES = (3, 12, 48)  # for the model's sizes: the first, or each in turn if a lattice has no path at smaller ones
+_SIZES = (3, 12, 48)  # for the model's sizes: the first, or each in turn if a lattice has no path or no choice
 LABELLINGS = 6  # random labellings of each synthetic input
 _MOST_ELEMENTS = 1 << 20  # in one array of a synthetic sample
 
@@ -72,8 +72,14 @@ class ToyProblem:
     def _synthetic_samples(self) -> Sequence[dict[str, Any]]:
         for size in _SIZES[:-1] if self._engine.plan.may_lack_answers else ():
             with contextlib.suppress(ImpossibleError):
-                return self._synthetic_samples_of_size(size)
+                if self._has_choices(samples := self._synthetic_samples_of_size(size)) or size > _SIZES[0]:
+                    return samples
         return self._synthetic_samples_of_size(_SIZES[-1 if self._engine.plan.may_lack_answers else 0])
+
+    def _has_choices(self, samples: Sequence[dict[str, Any]]) -> bool:
+        """False if all samples have the same labels, as where they are too short for anything but one answer."""
+        names = [field.name for field in self.vocabulary.schema.with_role("output")]
+        return not names or len({repr([sample[name] for name in names]) for sample in samples}) > 1
 
     def _synthetic_samples_of_size(self, size: int) -> Sequence[dict[str, Any]]:
         schema = self.vocabulary.schema

@@ -87,6 +87,7 @@ class Field:
     is_sequence: bool = False  # its one axis is a size of its own. One that is not given is a single missing label.
     constraint: Constraint | None = None  # which combinations of its elements exist, if not all
     is_multiroot: bool = False  # it is a tree in which several words may have the head 0
+    auto_default: Label | None = None  # its default, if its domain is `auto`, which then has that label in any case
 
     @property
     def is_tree(self) -> bool:
@@ -170,6 +171,11 @@ class Schema:
     def constrained(self) -> Field | None:
         """The output that is a tree or a matching, if there is one."""
         return next((field for field in self.fields if field.constraint), None)
+
+    def auto_defaults(self, domain: str) -> list[Label]:
+        """The labels that an `auto` domain has whatever the data, since they are defaults."""
+        defaults = (field.auto_default for field in self.fields if field.values == domain)
+        return list(dict.fromkeys(label for label in defaults if label is not None))
 
     def spelled_values(self, output: Field) -> Extent | None:
         """What the labels of a sequence, or the kinds of spans, are values of."""

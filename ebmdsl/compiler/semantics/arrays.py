@@ -110,6 +110,14 @@ def subscript(array: Value, selectors: Sequence[Selector], what: str, span: Span
     return array.reshaped(ex.substitute(array.body, places), kept)
 
 
+def position_on(axis: Index, index: Argument, label: str) -> Expr:
+    """The place that a single index picks on an axis, checked as a subscript is. `label` names the index in errors."""
+    if index.value.axes:
+        raise index.wrong("a single index")
+    _require_type(index, axis, label)
+    return _position(index, axis, label)
+
+
 def _require_type(index: Argument, axis: Index, label: str, is_swapped: bool = False) -> None:
     """Raises `ModelError` if the index has another type than the axis. `label` names it in the message."""
     have = index.value.type

@@ -196,7 +196,8 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
     shape = tuple(map(extent_of, axes))
     if values.type and values.type.domain:
         bound = values.extent if role == "input" else label_count(values.type.domain)
-        field = Field(name, role, "label", shape, values.type.name)
+        default = evaluate(node.default, scope).constant if node.default and not values.type.domain.values else None
+        field = Field(name, role, "label", shape, values.type.name, auto_default=default)
     elif size_formula(values.extent) or (values.extent.op == Op.CONST and 0 < values.extent.data <= MOST_LABELS):
         bound, field = values.extent, Field(name, role, "index", shape, extent_of(values))
     else:

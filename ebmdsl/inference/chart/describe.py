@@ -37,10 +37,10 @@ class ChartReport(Report):
         return factors + ([f"  {rule}" for rule in rules] or ["  every arc has the energy 0"])
 
     def methods(self, objection: str | None) -> list[str]:
-        lines = ["Plan: chart, exact. A pass takes at most a step for each arc."]
+        lines = ["Plan: chart, exact. A pass takes at most a step for each arc. Before 'where' drops any:"]
         for rule in self._chart.rules:
             sources = f", with {rule.sources} sources each" if rule.sources > 1 else ""
-            lines.append(f"  {rule.name.capitalize()} gives up to {_monomial(rule.loops)}{sources}.")
+            lines.append(f"    {rule.name} gives {_monomial(rule.loops)}{sources}")
         lines += [
             *self._measured(),
             f"  predict, energy: {_algorithm(math.inf)}",
@@ -62,7 +62,7 @@ class ChartReport(Report):
         measures = [Measure(self._lattice, batch) for batch in batches]
         states = np.concatenate([measure.settings * measure.places for measure in measures]).max()
         arcs = np.concatenate([loop_turns(self._lattice, batch) for batch in batches]).max()
-        return [f"  Before 'where' drops any, a sample of the data has up to {states:,} states and {arcs:,.0f} arcs."]
+        return [f"    a sample of the data has up to {states:,} states and {arcs:,.0f} arcs"]
 
     def query(self, query: Query, loss: Loss) -> str:
         text = _algorithm(query.beta)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.arrays import position_on
 from ebmdsl.compiler.semantics.declarations import forbid_reading
 from ebmdsl.compiler.semantics.evaluate import Scope, evaluate
 from ebmdsl.compiler.semantics.expr import Index
 from ebmdsl.compiler.semantics.lattice.checked import Assigned
-from ebmdsl.compiler.semantics.lattice.clauses import place_on
 from ebmdsl.compiler.semantics.values import Value
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.errors import Diagnostic, fault
@@ -50,6 +50,6 @@ def assigned_variable(node: tree.Variable, scope: Scope) -> Assigned:
     default = evaluate(node.default, scope)
     uses = ["variable", "truth", "query", "param", "input"]
     forbid_reading(default.value.body, uses, "a default", default.span, "it may read constants and sizes")
-    place = place_on(Index(name, variable.bound, value.type), default, f"the default of '{name}'")
+    place = position_on(Index(name, variable.bound, value.type), default, f"the default of '{name}'")
     has_elements = ex.all_of([ex.apply(Op.LESS, ex.ZERO, axis.extent) for axis in variable.axes])
     return Assigned(variable, ex.choose(has_elements, place, ex.ZERO) if place.depends_on("check") else place)

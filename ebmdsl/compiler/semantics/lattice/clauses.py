@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import is_possible, range_conditions
-from ebmdsl.compiler.semantics.arrays import subscript
+from ebmdsl.compiler.semantics.arrays import position_on
 from ebmdsl.compiler.semantics.declarations import forbid_reading
 from ebmdsl.compiler.semantics.evaluate import Scope, condition_of, evaluate
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Rule
 from ebmdsl.compiler.semantics.lattice.rules import Assignment, State
 from ebmdsl.compiler.semantics.terms import element_key
-from ebmdsl.compiler.semantics.values import Argument, Value
+from ebmdsl.compiler.semantics.values import Argument
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.errors import Diagnostic, Span, fault
 
@@ -57,9 +57,7 @@ def ranges(loops: Sequence[Index]) -> list[Expr]:
 
 def place_on(axis: Index, index: Argument, what: str) -> Expr:
     """The position that an index picks on an axis, checked as a subscript is."""
-    if index.value.axes:
-        raise index.wrong("a single index")
-    return subscript(Value(ex.index(axis), (axis,)), [index], what, index.span).body
+    return position_on(axis, index, f"the index of {what}")
 
 
 def rectangular(scope: Scope, loops: Sequence[tree.Loop]) -> tuple[Scope, tuple[Index, ...]]:
@@ -159,7 +157,8 @@ class ClauseReader:
         for index in indices:
             forbid_reading(index, ["param"], "the index of an element that is set", written.span)
         values = Index(output.name, output.bound, element.type)
-        value = place_on(values, self._fixed(node.value, scope, "a value that is set"), f"the value of '{output.name}'")
+        given = self._fixed(node.value, scope, "a value that is set")
+        value = position_on(values, given, f"the value of '{output.name}'")
         return Assignment(output, tuple(self._plain(index, written.span) for index in indices), value)
 
     def _with_sets(self, clause: Clause, nodes: Sequence[tree.Assignment], scope: Scope) -> Clause:
