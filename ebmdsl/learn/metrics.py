@@ -280,6 +280,8 @@ def _attachment_sums(prepared: Prepared, by_output: Mapping[Field, Array]) -> di
             is_right = (given == [by_output[output] for output in outputs]).all(0)
             sums |= {name: int(is_given.sum()), f"right {name}": int((is_given & is_right).sum())}
     return sums
+
+
 def _mark_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:
     """For an output with a default, counts of its *marks*: the labels that differ from that, such as phrases."""
     by_block = [block.plan.defaults(block.layout, block.cache).get(field.name) for block in prepared.blocks]

@@ -207,7 +207,9 @@ class Checker:
 
     def _pairs(self, sample, derivation, name=None):
         given = {n: row for n, row in self._given(sample).items() if name in (n, None)}
-        return [(a, b) for n, row in given.items() for a, b in zip(row, derivation.labels[n], strict=True) if a is not None]
+        return [
+            (a, b) for n, row in given.items() for a, b in zip(row, derivation.labels[n], strict=True) if a is not None
+        ]
 
     def _hamming(self, sample, derivation):
         return sum(a != b for a, b in self._pairs(sample, derivation))
