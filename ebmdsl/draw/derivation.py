@@ -109,8 +109,8 @@ def _place(scene: Scene, levels: list[list[_Branch]], kind: str) -> dict[_Branch
             middle = (below[0].at.real + below[-1].at.real) / 2
             across = min(max(middle, lefts[branch] + margin), lefts[branch] + branch.width - margin)
             node.at = complex(across, node.at.imag)
-        for child in below:
-            scene.edge(node, child, "path" if kind == "chosen" else "arc")
+        for source in below:
+            scene.edge(node, source, "path" if kind == "chosen" else "arc")
         if branch.sources and not below:
             scene.stub(node, 1j, 14 + (node.extent.imag - node.extent.real) / 2)
         if branch.marginal:

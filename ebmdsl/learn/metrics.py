@@ -284,10 +284,11 @@ def _attachment_sums(prepared: Prepared, by_output: Mapping[Field, Array]) -> di
 
 def _mark_sums(prepared: Prepared, field: Field, predictions: Array) -> dict[str, float]:
     """For an output with a default, counts of its *marks*: the labels that differ from that, such as phrases."""
-    by_block = [block.plan.defaults(block.layout, block.cache).get(field.name) for block in prepared.blocks]
-    if by_block[0] is None:
+    by_block = [block.plan.defaults(block.layout, block.cache) for block in prepared.blocks]
+    if field.name not in by_block[0]:
         return {}
-    defaults, given = np.concatenate(by_block), prepared.batch.column(field.name).reshape(-1)
+    defaults = np.concatenate([by_name[field.name] for by_name in by_block])
+    given = prepared.batch.column(field.name).reshape(-1)
     is_given, is_predicted = given != MISSING, (predictions != defaults) & (predictions != NO_ANSWER)
     return {
         "right marks": int((is_predicted & (predictions == given)).sum()),
