@@ -146,8 +146,8 @@ class _ExpressionPrinter:
             case Op.SIZE:
                 return str(data)
             case Op.QUERY:
-                energy = " + ".join(name if scale == 1 else f"{scale:g} * {name}" for name, scale in data.summands)
-                beta = f", beta={data.beta:g}" if data.reduction == "softmin" else ""
+                energy = " + ".join(name if scale == 1 else f"{scale:g} * {name}" for name, scale in data.operand)
+                beta = f", beta={data.beta:g}" if data.has_beta else ""
                 return f"{data.reduction}({energy} over {data.over}{beta})"
             case Op.WITHIN | Op.ENSURE:  # whose data is the text of an error
                 data = None

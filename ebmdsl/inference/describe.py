@@ -4,6 +4,7 @@ A *plan* chooses a model's algorithms, and may pass a block of samples on to a m
 `widths`: each discrete variable's number of values. `probes` are the samples that reports measure.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -34,8 +35,11 @@ def describe(plan: Plan, probes: Probes, loss: Loss | None) -> str:
         drawn = dict.fromkeys(loss.drawn, plan.options.candidates + 1)
         widths = [{**known, **drawn} for known in probes.widths]
         for query in loss.queries:
-            report = report_of(_refined(plan, widths, [loss.tables[name] for name, _ in query.summands]))
-            lines.append(f"  {_query(query)}: {report.query(query, loss)}")
+            passes = dataclasses.replace(query, summands=tuple((name, 1.0) for name in query.names), mean_of="")
+            report = report_of(_refined(plan, widths, [loss.tables[name] for name in query.names]))
+            lines.append(f"  {_query(query)}: {report.query(passes if query.mean_of else query, loss)}")
+    if loss.takes_means:
+        lines.append("  A mean takes several such passes, in float64. It is refused where they would be approximate.")
     if loss.drawn:
         names, count = " and ".join(loss.drawn), plan.options.candidates
         lines.append(
@@ -86,8 +90,8 @@ def _values(schema: Schema, field: Field) -> str:
 def _query(query: Query) -> str:
     """The query as the language would write it."""
     text = ""
-    for name, multiple in query.summands:
+    for name, multiple in query.operand:
         scale = "" if abs(multiple) == 1 else f"{abs(multiple):g} * "
         text += f" {'-' if multiple < 0 else '+'} {scale}{name if name == ENERGY else name.removeprefix('cost ')}"
-    beta = f", beta = {query.beta:g}" if query.reduction == "softmin" else ""
+    beta = f", beta = {query.beta:g}" if query.has_beta else ""
     return f"{query.reduction}({text.removeprefix(' + ').strip() or 0} over {query.over}{beta})"

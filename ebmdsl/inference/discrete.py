@@ -18,7 +18,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from ebmdsl.backends.arrays import module_of, to_host
+from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.answers import most_outputs, require_answers_fit
@@ -26,7 +26,7 @@ from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table, Widt
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Problem, RandomState, Solver
-from ebmdsl.inference.tables import Cotangents, Evaluated
+from ebmdsl.inference.tables import Cotangents, Evaluated, unshared
 from ebmdsl.program.program import Query, Tables
 
 
@@ -159,8 +159,7 @@ class DiscreteProblem(Problem):
     def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:
         # They are the free energy's gradient, once each instance has a table of its own.
         ((energy, _),) = self._parts
-        terms = [i.with_term(dataclasses.replace(i.term, shared=False, weighted=False)) for i in energy.terms]
-        tables = list(map(_for_each_instance, energy.terms, energy.tables))
+        terms, tables = unshared(energy)
         parts = [(dataclasses.replace(energy, terms=terms, tables=tables), 1.0)]
         problem = type(self)(self._plan, self.layout, {}, parts)
         outcome = problem.require_possible(problem.solver.reduce(over, beta, differentiable=True), over)
@@ -174,11 +173,3 @@ class DiscreteProblem(Problem):
 
     def why_forbidden(self, sample: int, over: Over) -> str:
         return diagnostics.why_forbidden(*self._factors, sample, over)
-
-
-def _for_each_instance(instances: Instances, table: Table) -> Table:
-    """The table with a row for each instance, and any weights multiplied in."""
-    values = table.written_out()
-    if instances.term.shared and table.weights is None:
-        values = module_of(values).broadcast_to(values, (instances.count, *values.shape))
-    return Table(values)

@@ -115,6 +115,18 @@ class Problem(abc.ABC):
         """
         return {}
 
+    @property
+    def tiltable(self) -> Sequence[str]:
+        """The marginals that no unary factor can reach, such as those of a lattice's states, but that `tilted` can."""
+        return ()
+
+    def tilted(self, energies: Mapping[str, Array]) -> Problem:
+        """The problem with an energy added for each of these marginals, which gives those a gradient.
+
+        The arrays are on the host, in the order of `Solver.marginals`. The result serves `reduce` and its gradient.
+        """
+        raise NotImplementedError
+
     def has_ceiling(self, query: Query) -> bool:
         """Whether the query's value over "truth" is an upper bound on that over "all", which an approximation may
         break."""

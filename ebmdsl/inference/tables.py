@@ -6,6 +6,7 @@ the tables. Real variables, and those whose values importance sampling draws, ha
 evaluated at chosen values of them, the *points*.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.arrays import as_array
+from ebmdsl.backends.arrays import as_array, module_of
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import TableForm, TableSummary, tables_need_float64
 from ebmdsl.data import limits
@@ -68,6 +69,23 @@ class Evaluated:
         if not source.points:  # each such table is checked for NaN, and for its digits
             measure_on_device(tables)
         return Evaluated(source, terms, tables, backward, list(results))
+
+
+def unshared(part: Evaluated) -> tuple[list[Instances], list[Table]]:
+    """The terms and their tables with a row for each instance, and any weights multiplied in."""
+    terms, tables = [], []
+    for instances, table in zip(part.terms, part.tables, strict=True):
+        values = table.written_out()
+        if instances.term.shared and table.weights is None:
+            values = module_of(values).broadcast_to(values, (instances.count, *values.shape))
+        terms.append(instances.with_term(dataclasses.replace(instances.term, shared=False, weighted=False)))
+        tables.append(Table(values))
+    return terms, tables
+
+
+def no_stage(batch: Any) -> Any:
+    """Stands in for the generated function of tables that are made at run time. It must never be called."""
+    raise NotImplementedError
 
 
 # Some tables, each with the cotangents that its `backward` takes.

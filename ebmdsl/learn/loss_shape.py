@@ -1,16 +1,16 @@
 """A loss as a function of two energies: that of the right answer, and that of the most offending wrong one.
 
 This follows section 5.4 of LeCun et al., "A Tutorial on Energy-Based Learning". If those two are the only answers,
-every minimum and soft minimum in a loss's formula has a value, so any loss can be tabulated over a grid.
+every minimum, soft minimum and mean in a loss's formula has a value, so any loss can be tabulated over a grid.
 
-A *query* is one such minimum. It is over "truth" (the right answer), "wrong" (the others) or "all", and its summands
+A *query* is one of those. It is over "truth" (the right answer), "wrong" (the others) or "all", and its summands
 are multiples of the energy and of costs such as the Hamming distance.
 """
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.backends.semiring import soft_minimum
+from ebmdsl.backends.semiring import soft_argmin, soft_minimum
 from ebmdsl.data.batch import Batch
 from ebmdsl.program.program import ENERGY, Loss, Query
 from ebmdsl.runtime.parameters import ParameterValues
@@ -63,7 +63,11 @@ def _query_value(query: Query, right: Array, offending: Array) -> Array:
     """A query's value over just the two answers. Each cost is 0 for the right answer, and 1 for the wrong one."""
     multiple = dict(query.summands).get(ENERGY, 0)
     both = np.stack([multiple * right, multiple * offending + sum(m for name, m in query.summands if name != ENERGY)])
-    return soft_minimum({"truth": both[:1], "wrong": both[1:], "all": both}[query.over], query.beta, 0)
+    chosen = {"truth": slice(1), "wrong": slice(1, 2), "all": slice(2)}[query.over]
+    if query.mean_of:
+        averaged = both if query.mean_of == ENERGY else np.array([[0.0], [1.0]])
+        return np.asarray((soft_argmin(both[chosen], query.beta, 0) * averaged[chosen]).sum(0))
+    return soft_minimum(both[chosen], query.beta, 0)
 
 
 def _is_below(a: float, b: float) -> bool:

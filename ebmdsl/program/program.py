@@ -16,7 +16,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.schema import Extent, Schema
 
-ENERGY = "E"
+ENERGY, HAMMING = "E", "hamming"
 
 # Generated code comes in three nested steps, each run more often than the one before:
 #   fixed, evaluate = stage(batch)                 once a batch: all that no parameter affects
@@ -126,6 +126,12 @@ class Query:
     steps: int = 0  # of the Markov chain of `samples`, whose query is a mean
     persistent: bool = False  # that chain goes on from where it last stopped
     sign: int = 0  # of a soft minimum: 1 if the loss rises with it, -1 if it falls, and 0 if that is not known
+    mean_of: str = ""  # ENERGY or a cost, if the value is its mean under the Gibbs distribution of the `summands`
+
+    @property
+    def names(self) -> list[str]:
+        """The energy and the costs that it reads."""
+        return list(dict.fromkeys([*(name for name, _ in self.summands), *([self.mean_of] if self.mean_of else [])]))
 
     @property
     def side(self) -> Literal["lower", "upper"]:
@@ -141,7 +147,19 @@ class Query:
     @property
     def reduction(self) -> str:
         """Its name in the language: "min", "softmin" or "mean"."""
-        return "mean" if self.over == "samples" else "min" if self.beta == float("inf") else "softmin"
+        if self.over == "samples" or self.mean_of:
+            return "mean"
+        return "min" if self.beta == float("inf") else "softmin"
+
+    @property
+    def operand(self) -> tuple[tuple[str, float], ...]:
+        """The weighted sum that the language writes before `over`."""
+        return ((self.mean_of, 1.0),) if self.mean_of else self.summands
+
+    @property
+    def has_beta(self) -> bool:
+        """Whether the language writes a beta for it."""
+        return self.over != "samples" and self.beta < float("inf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,9 +185,14 @@ class Loss:
         return any(query.over == "samples" for query in self.queries)
 
     @functools.cached_property
+    def takes_means(self) -> bool:
+        """Whether a query is an exact mean over a set."""
+        return any(query.mean_of for query in self.queries)
+
+    @functools.cached_property
     def reads_labels(self) -> bool:
-        """Whether a query is over a set that the given labels define."""
-        return any(query.over != "all" for query in self.queries)
+        """Whether a query is over a set that the given labels define, or is the mean of `hamming`."""
+        return any(query.over != "all" or query.mean_of == HAMMING for query in self.queries)
 
     @functools.cached_property
     def betas(self) -> frozenset[float]:
@@ -187,7 +210,8 @@ def no_gradient(loss: str) -> str:
     return (
         f"the gradient of the loss {loss} is always 0, so it can train nothing: no gradient passes through a "
         "comparison, or through the choice of a best or a sampled answer. Train with a loss of the energy E, such as "
-        "structured_hinge() or softmax_margin(), which take a cost; `evaluate` can still report this one"
+        "structured_hinge(), softmax_margin() or expected_cost(), which take a cost; `evaluate` can still report "
+        "this one"
     )
 
 

@@ -3,12 +3,16 @@
 A *block* is a run of samples that are solved together, and `point` is the parameters' values. A loss is a formula over
 *queries*. Each is a minimum or soft minimum of a weighted sum (`summands`) of the energy and some *costs*, such as
 Hamming distance. It is `over` "all" configurations, those that agree with the labels ("truth"), the others ("wrong"),
-or random draws ("samples").
+or random draws ("samples"). A query may also be the mean of the energy or a cost over one of those.
 """
 
+from __future__ import annotations
+
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +24,9 @@ from ebmdsl.inference.tables import Evaluated, Pointwise
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
+
+if TYPE_CHECKING:
+    from ebmdsl.inference.means import Mean
 
 
 class _AnsweredQuery:
@@ -70,11 +77,16 @@ def block_losses(
         if cotangents is not None:  # the call has added the gradients of the samples before the first that it declined
             cotangents = np.where(np.isnan(losses), cotangents, 0)
     random_state, differentiable = block.random_state, gradient is not None
-    block, point, tables = block.tabulate(loss.tables, point, loss.betas)
+    block, point, tables = block.tabulate(loss.tables, point.in_float64() if loss.takes_means else point, loss.betas)
     problems = _problems(block, loss, tables, random_state)
-    outcomes = [problems[query.summands].ask(query, differentiable, random_state) for query in loss.queries]
-    answered = []
-    for query, outcome in zip(loss.queries, outcomes, strict=True):
+    answered: list[_AnsweredQuery | Mean] = []
+    for query in loss.queries:
+        if query.mean_of:
+            from ebmdsl.inference.means import mean_of
+
+            answered.append(mean_of(block.plan, block.layout, block.cache, tables, query, differentiable))
+            continue
+        outcome = problems[query.summands].ask(query, differentiable, random_state)
         if not strict and not differentiable and query.over != "samples":  # the figure that `evaluate` reports
             problems[query.summands].clip(outcome, query.over, query.beta)
         answered.append(_AnsweredQuery(problems[query.summands], query, outcome, differentiable))
@@ -85,10 +97,19 @@ def block_losses(
         value = "NaN" if np.isnan(losses[sample]) else losses[sample]
         raise NumericError(f"{block.batch.data.where(sample)}: the loss {loss.text} is {value}")
     if gradient is not None:
+        found = []
         for each, weights in zip(answered, backward(gradient, cotangents), strict=True):
-            each.backward(weights)
-        _backward_through_tables(problems.values(), gradient)
-    exactness = dataclasses.replace(Exactness.of(*outcomes), beaten=sum(each.count_beaten() for each in answered))
+            if isinstance(each, _AnsweredQuery):
+                each.backward(weights)
+            else:
+                found.append(each.table_gradients(weights))
+        pairs = itertools.chain(*found, *(problem.table_gradients() for problem in problems.values()))
+        if loss.takes_means:
+            backward_through_differences(block, point, pairs, gradient)
+        else:
+            _backward_through_tables(pairs, gradient)
+    beaten = sum(each.count_beaten() for each in answered if isinstance(each, _AnsweredQuery))
+    exactness = dataclasses.replace(Exactness.of(*(each.outcome for each in answered)), beaten=beaten)
     return np.where(excused, np.nan, losses), exactness
 
 
@@ -105,11 +126,11 @@ def _problems(
         )
     return {
         summands: block.problem([(tables[name], multiple) for name, multiple in summands], candidates)
-        for summands in dict.fromkeys(query.summands for query in loss.queries)
+        for summands in dict.fromkeys(query.summands for query in loss.queries if not query.mean_of)
     }
 
 
-def _impossible_samples(block: Block, answered: Sequence[_AnsweredQuery], strict: bool) -> Array:
+def _impossible_samples(block: Block, answered: Sequence[_AnsweredQuery | Mean], strict: bool) -> Array:
     """Marks the samples that go without a loss, and raises an ImpossibleError for any other that has none."""
     excused = np.zeros(block.batch.count, bool)
     for each in sorted(answered, key=lambda each: each.query.over):  # a fault over all explains one over truth
@@ -121,16 +142,27 @@ def _impossible_samples(block: Block, answered: Sequence[_AnsweredQuery], strict
     return excused
 
 
-def _backward_through_tables(problems: Iterable[Problem], gradient: Gradient) -> None:
+def _backward_through_tables(pairs: Iterable[tuple[Evaluated, list[Array]]], gradient: Gradient) -> None:
     """Carries the tables' gradients on to the parameters, once for the energy and once for each cost."""
     totals: dict[Evaluated, list[Array]] = {}
-    for problem in problems:
-        for part, cotangents in problem.table_gradients():
-            if part.source.points:  # tables at values of real variables: large, and never shared between problems
-                part.backward(gradient, *cotangents)
-            elif part in totals:
-                totals[part] = [a + b for a, b in zip(totals[part], cotangents, strict=True)]
-            else:
-                totals[part] = cotangents
+    for part, cotangents in pairs:
+        if part.source.points:  # tables at values of real variables: large, and never shared between problems
+            part.backward(gradient, *cotangents)
+        elif part in totals:
+            totals[part] = [a + b for a, b in zip(totals[part], cotangents, strict=True)]
+        else:
+            totals[part] = cotangents
     for part, cotangents in totals.items():
         part.backward(gradient, *cotangents)
+
+
+def backward_through_differences(
+    block: Block, point: ParameterValues, pairs: Iterable[tuple[Evaluated, list[Array]]], gradient: Gradient
+) -> None:
+    """Carries tables' gradients that nearly cancel on to the parameters. The block and the `point` are in float64."""
+    if not block.program.energy.points:
+        _backward_through_tables(pairs, gradient)
+        return
+    # Tables at points cannot be added up, so the parameters' gradients must be, and float32 would lose what is left.
+    _backward_through_tables(pairs, precise := Gradient(point))
+    gradient.add_all(precise)

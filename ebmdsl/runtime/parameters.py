@@ -363,6 +363,14 @@ class Gradient:
         key = (batch.data, name)
         self.inputs[key] = self.inputs[key] + values if key in self.inputs else values
 
+    def add_all(self, other: "Gradient") -> None:
+        """Add another gradient for the same parameters, which may be in float64."""
+        other.vector()
+        for name, values in self._point.split(other.sums).items():
+            self.add_entries(name, values)
+        for key, values in other.inputs.items():
+            self.inputs[key] = self.inputs[key] + values if key in self.inputs else values
+
     def vector(self) -> Array:
         """The sum so far, laid out as `ParameterValues.vector`. It is the gradient's own array, not a copy."""
         while self._wide:

@@ -25,7 +25,6 @@ from ebmdsl.compiler.ir.tensor import Axis, Call, Name, Stage, Tensor, topologic
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lags_along_axis
-from ebmdsl.compiler.semantics.checker import HAMMING
 from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
 from ebmdsl.compiler.semantics.declarations import size_formula
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
@@ -38,7 +37,7 @@ from ebmdsl.compiler.semantics.stencils import Stencil, split_by_offset, stencil
 from ebmdsl.errors import fault
 from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
-from ebmdsl.program.program import ENERGY
+from ebmdsl.program.program import ENERGY, HAMMING
 
 # Operations whose derivative jumps somewhere.
 _KINKED = (Op.MINIMUM, Op.MAXIMUM, Op.MIN, Op.ABS, Op.RELU, Op.IF)
@@ -284,7 +283,7 @@ class _Assembler:
 
     def loss(self, formula: Formula, inputs: Sequence[str]) -> records.Loss:
         tables: dict[str, Any] = {}
-        drawn = () if any(query.over == "samples" for query in formula.queries) else self._drawn
+        drawn = () if any(query.reduction == "mean" for query in formula.queries) else self._drawn
         if any(name == ENERGY for query in formula.queries for name, _ in query.summands):
             terms, name = self._graph.terms, "ENERGY_OF_DRAWS" if drawn else "ENERGY"
             is_new = inputs or drawn

@@ -36,10 +36,8 @@ from ebmdsl.compiler.semantics.values import DomainName, Meaning, Mix, Spelled, 
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.compiler.syntax.parser import Parsed, parse_expression, parse_model
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, UsageError, did_you_mean, fault, unknown_choice
-from ebmdsl.program.program import ENERGY
+from ebmdsl.program.program import ENERGY, HAMMING
 from ebmdsl.program.schema import Domain, Field, Parameter, Schema
-
-HAMMING = "hamming"
 
 
 def check_model(source: Source, constants: Mapping[str, Any], parsed: Parsed | None = None) -> Graph:
@@ -338,8 +336,12 @@ class _Checker:
             return ex.ensure(part, is_given(part), str(node.span), problem)
 
         formula = Formula(node.span, ex.cast(ex.rewrite(body, given), "real"), {})
-        names = dict.fromkeys(name for query in formula.queries for name, _ in query.summands if name != ENERGY)
+        names = dict.fromkeys(name for query in formula.queries for name in query.names if name != ENERGY)
         costs = {name: self._hamming(node.span) if name == HAMMING else self._costs[name] for name in names}
+        for name in (query.mean_of for query in formula.queries if query.mean_of in costs):
+            if any(term.body.depends_on("continuous") for term in costs[name]):
+                problem = f"the mean of the {name} cannot be found exactly, since that reads a real variable"
+                raise fault(problem, node.span, "softmax_margin() and structured_hinge() take such a cost")
         return dataclasses.replace(formula, costs=costs)
 
     def _regularizer(self, node: tree.Node) -> Formula:

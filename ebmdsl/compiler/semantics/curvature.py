@@ -51,7 +51,7 @@ def is_hinge_like(loss: Formula) -> bool:
             return True
         if op == Op.QUERY:
             query = expr.data
-            return (
+            return not query.mean_of and (
                 dict(query.summands).get(ENERGY) is None
                 or query.over == "truth"
                 or (sign < 0 and query.beta == math.inf)

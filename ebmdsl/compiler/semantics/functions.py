@@ -123,13 +123,28 @@ def _reduce(op: Op, x: Argument, transform: Callable[[Expr], Expr] = lambda body
     return Value(body, generator.element.axes)
 
 
-def _mean(span: Span, x: Argument) -> Value:
+def _mean(span: Span, x: Argument, beta: Argument | None) -> Value:
+    if isinstance(x.meaning, MixOver) and x.meaning.query.over != "samples":
+        return _expectation(x.meaning, beta)
+    if beta:
+        raise fault("a mean takes a beta only over all, truth or wrong", beta.span)
     if isinstance(x.meaning, MixOver):
-        if x.meaning.query.over != "samples":
-            raise fault("a mean is over samples( )", x.span, "over other sets, take min or softmin")
         return _query(x.meaning, 1.0)
     total, count = _reduce(Op.SUM, x), _reduce(Op.SUM, x, lambda _: ex.ONE)
     return Value(ex.apply(Op.DIVIDE, total.body, count.body), total.axes)
+
+
+def _expectation(x: MixOver, beta: Argument | None) -> Value:
+    """A mean under the energy's Gibbs distribution. It is linear, so each summand is a query of its own."""
+    sharpness = float(beta.constant) if beta else 1.0
+    if beta and not 1e-30 <= sharpness <= 1e30:
+        raise fault(f"the beta of a mean must be positive, from 1e-30 to 1e30; it is {sharpness:g}", beta.span)
+    total = ex.cast(ex.ZERO, "real")
+    for name, multiple in x.mix.multiples.items():
+        if multiple:
+            query = ex.node(Op.QUERY, "real", data=dataclasses.replace(x.query, beta=sharpness, mean_of=name))
+            total = ex.apply(Op.ADD, total, ex.apply(Op.MULTIPLY, ex.const(float(multiple)), query))
+    return Value(total)
 
 
 def _query(x: MixOver, beta: float) -> Value:
@@ -220,7 +235,7 @@ define("int", ["x"], _to_integer)
 define("name", ["label"], _name)
 define("dot", ["a", "b"], _dot)
 define("sum", ["x"], lambda span, x: _reduce(Op.SUM, x))
-define("mean", ["x"], _mean)
+define("mean", ["x", "beta"], _mean, ["beta"])
 define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.POWER, v, ex.const(2))))
 define("l1norm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.ABS, v)))
 define("logsumexp", ["x"], lambda span, x: _reduce(Op.LOGSUMEXP, x))

@@ -9,10 +9,9 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics.checker import HAMMING
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Formula, Graph
-from ebmdsl.program.program import ENERGY, Query
+from ebmdsl.program.program import ENERGY, HAMMING, Query
 
 _ANY_ENERGY = "the energy"  # put among `names` to assume that the energy has a gradient
 _PIECEWISE_CONSTANT = (Op.SIGN, Op.FLOOR, Op.FLOOR_DIVIDE)
@@ -33,24 +32,23 @@ def has_gradient(graph: Graph, loss: Formula, names: Collection[str], has_labels
     configuration, or through terms that cancel. Without `has_labels`, the samples are taken to give no label.
     """
 
-    def summands_of(query: Query) -> tuple[tuple[str, float], ...]:
-        """Without the costs that are 0 all over the query's set."""
-
-        def vanishes(name: str) -> bool:
-            if name == HAMMING:
-                return query.over == "truth" or not has_labels
-            return name != ENERGY and not has_labels and all(t.rule.body.depends_on("truth") for t in loss.costs[name])
-
-        return tuple((name, multiple) for name, multiple in query.summands if multiple and not vanishes(name))
+    def vanishes(name: str, query: Query) -> bool:
+        """Whether it is a cost that is 0 all over the query's set."""
+        if name == HAMMING:
+            return query.over == "truth" or not has_labels
+        return name != ENERGY and not has_labels and all(t.rule.body.depends_on("truth") for t in loss.costs[name])
 
     def of_query(query: Query) -> _Combination:
-        query = dataclasses.replace(query, summands=summands_of(query))
-        rules = [graph.rules if name == ENERGY else [t.rule for t in loss.costs[name]] for name, _ in query.summands]
+        if query.mean_of and vanishes(query.mean_of, query):
+            return {}
+        summands = tuple((name, scale) for name, scale in query.summands if scale and not vanishes(name, query))
+        query = dataclasses.replace(query, summands=summands)
+        rules = [graph.rules if name == ENERGY else [t.rule for t in loss.costs[name]] for name in query.names]
         is_assumed = _ANY_ENERGY in names and ENERGY in dict(query.summands)
         if not is_assumed and not _reaches((rule.body for group in rules for rule in group), names):
             return {}
         if not has_labels and query.over != "wrong":  # a chain of samples then starts at the model's own distribution
-            query = Query("all", 1.0 if query.over == "samples" else query.beta, query.summands)
+            query = Query("all", 1.0 if query.over == "samples" else query.beta, summands, mean_of=query.mean_of)
         return {query: 1.0}
 
     @functools.cache

@@ -39,7 +39,7 @@ def signed_queries(loss: Formula) -> tuple[Query, ...]:
 
     def signed(query: Query) -> Query:
         found = signs(loss.body, query)
-        is_sum = query.beta < math.inf and query.over in ("all", "truth")
+        is_sum = query.beta < math.inf and query.over in ("all", "truth") and not query.mean_of
         return dataclasses.replace(query, sign=min(found)) if is_sum and len(found) == 1 else query
 
     return tuple(map(signed, loss.queries))

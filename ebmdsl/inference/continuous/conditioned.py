@@ -25,16 +25,16 @@ from ebmdsl.inference.continuous.cases import Cases, CaseSurface
 from ebmdsl.inference.continuous.estimate import Divergence
 from ebmdsl.inference.continuous.grid import USUAL_DIMENSIONS
 from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES, Groups, Picks
-from ebmdsl.inference.continuous.joint import JointSurface, discrete_terms, no_stage
+from ebmdsl.inference.continuous.joint import JointSurface, discrete_terms
 from ebmdsl.inference.continuous.solution import Solution, WeightedPoints, by_solution, combined
 from ebmdsl.inference.continuous.space import Streams
-from ebmdsl.inference.continuous.surface import Surface
+from ebmdsl.inference.continuous.surface import Surface, closed_form_of
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.inference.options import FOR_REALS
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.structures import SPECIALISED
-from ebmdsl.inference.tables import Evaluated
+from ebmdsl.inference.tables import Evaluated, no_stage
 from ebmdsl.program.program import Tables, Term
 
 Solve = Callable[[Surface, Array], list[WeightedPoints]]  # for the chosen samples of a surface
@@ -69,11 +69,10 @@ class Elimination:
     @staticmethod
     def of(surface: JointSurface, is_soft: bool) -> "Elimination":
         """The surface's elimination, from its cache if possible. A closed form allows more cases than a search."""
-        source, region = surface.parts[0][0].source, surface.region
-        is_closed = bool(source.closed_form) and len(surface.parts) == 1 and not region.side
+        sources, region = tuple(part.source for part, _ in surface.parts), surface.region
+        is_closed = bool(closed_form_of(sources)) and not region.side
         is_closed &= surface.space.batch.inference.method not in FOR_REALS
         is_closed &= not is_soft or bool(region.is_open.all())
-        sources = tuple(part.source for part, _ in surface.parts)
         key = "elimination", sources, surface.over == "truth", bool(region.side), is_closed
         if key not in surface.kept:
             surface.kept[key] = Elimination(surface, MOST_EXACT_CASES if is_closed else MOST_SEARCHED_CASES)

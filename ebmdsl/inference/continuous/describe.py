@@ -79,9 +79,11 @@ class ContinuousReport(Report):
         if query.over == "samples":
             start = "where its last ones ended" if query.persistent else "the labels"
             return f"{query.steps} Langevin step{'s' if query.steps > 1 else ''} from {start}; random"
-        is_plain = [name for name, _ in query.summands] == [ENERGY] and query.over != "wrong"
+        is_plain = query.names[:1] == [ENERGY] and not any(loss.tables[name].points for name in query.names[1:])
+        is_far = query.over == "wrong" and any(field.role == "output" for field in fields)
+        is_plain &= not is_far and (len(query.names) == 1 or not self.program.energy.kinks)
         if query.over != "truth":
-            beyond = f", further than {query.epsilon:g} from the labels" if query.over == "wrong" else ""
+            beyond = f", further than {query.epsilon:g} from the labels" if is_far else ""
             return self._method(fields, query.beta, is_plain, beyond)
         if latents := [field for field in fields if field.role == "latent"]:
             return self._method(latents, query.beta, is_plain, ", over the latents")
@@ -99,8 +101,8 @@ class ContinuousReport(Report):
         return is_usable and (beta == math.inf or _is_open(fields or self.program.schema.continuous))
 
     def _method(self, fields: list[Field], beta: float, is_plain: bool = True, over: str = "") -> str:
-        """The text for a soft minimum over `fields` at `beta`. `is_plain` says that it is of the energy alone, and not
-        over "wrong". `over` is a phrase to insert, which names the set."""
+        """The text for a soft minimum over `fields` at `beta`. `is_plain` says that no cost reads them, and that they
+        need not be far from their labels. `over` is a phrase to insert, which names the set."""
         is_closed, dimensions = is_plain and self._has_closed_form(beta, fields), _dimensions(fields)
         sizes = {largest.dimensions for largest in self._groups}
         in_a_group = sizes.pop() if is_plain and self._is_split and len(sizes) == 1 else dimensions

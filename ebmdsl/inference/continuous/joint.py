@@ -30,7 +30,7 @@ from ebmdsl.inference.layout import Instances, Layout, Summands, Table
 from ebmdsl.inference.options import FOR_REALS, Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache
-from ebmdsl.inference.tables import Cotangents, Evaluated, Parts
+from ebmdsl.inference.tables import Cotangents, Evaluated, Parts, no_stage
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
 _MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
@@ -191,11 +191,6 @@ class JointSurface(Surface):
 
         elements = [joined(slot) for slot in zip(*map(self.located, part.terms), strict=True)]
         return Coefficients(joined(values).astype(np.float64), elements, joined(jacobian_rows(part)), cotangents)
-
-
-def no_stage(batch: Any) -> Any:
-    """Stands in for the generated function of tables that are made at run time. It must never be called."""
-    raise NotImplementedError
 
 
 def zero_cotangents(table: Table) -> list[Array]:

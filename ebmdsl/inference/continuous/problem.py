@@ -110,7 +110,7 @@ class ContinuousProblem(Problem):
         space, layout, anywhere = self._space, self.layout, self._surface("all", beta)
         far = dataclasses.replace(anywhere, region=anywhere.region.on_side("far", epsilon))
         near = dataclasses.replace(anywhere, over="wrong")
-        if beta < math.inf:  # a minimum may count some configurations twice
+        if beta < math.inf and not np.isnan(space.given).all():  # a minimum may count some configurations twice
             near = dataclasses.replace(near, region=anywhere.region.on_side("near", epsilon))
         is_labelled = ops.segment_sum((layout.given >= 0) * 1, np.diff(layout.starts)) > 0
         first, second = self._solve(far, space.any(~np.isnan(space.given))), self._solve(near, is_labelled)

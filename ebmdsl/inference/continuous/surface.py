@@ -6,7 +6,7 @@ energy that the compiler found to be quadratic, or a sum of norms. *Kinks* are a
 """
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -19,6 +19,11 @@ from ebmdsl.inference.tables import Cotangents, Parts
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
 MOST_POINTS = 1200  # in one evaluation, which bounds its memory
+
+
+def closed_form_of(sources: Sequence[Tables]) -> ClosedForm | None:
+    """That of a sum of the energy and costs: the energy's, if it comes first and no cost reads a real variable."""
+    return None if not sources or any(cost.points for cost in sources[1:]) else sources[0].closed_form
 
 
 class Reading(Protocol):
@@ -72,9 +77,9 @@ class Surface(abc.ABC):
 
     @property
     def closed_form(self) -> ClosedForm | None:
-        """The energy's closed form; None if it has none, if costs are added, or if the user asked for a search."""
-        parts, method = self.parts, self.space.batch.inference.method
-        return parts[0][0].source.closed_form if len(parts) == 1 and method not in FOR_REALS else None
+        """The energy's closed form; None if there is none, or if the user asked for a search."""
+        is_searched = self.space.batch.inference.method in FOR_REALS
+        return None if is_searched else closed_form_of([part.source for part, _ in self.parts])
 
     @property
     def kinks(self) -> Kinks | None:

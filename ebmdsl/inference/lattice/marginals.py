@@ -7,7 +7,7 @@ which keep it all along a path. The gradient for PRIOR, the table over the setti
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.arcs import Arcs
 from ebmdsl.inference.lattice import paths
+from ebmdsl.inference.lattice.assembly import Assembly
 from ebmdsl.inference.lattice.energies import Extra
 from ebmdsl.inference.lattice.kernels import lattice_kernels
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT, Lattices
@@ -27,18 +28,53 @@ from ebmdsl.program.lattice import FIRST_STATE, PRIOR, PROBE, SECOND_PROBE
 from ebmdsl.program.schema import Label
 
 
-def _probed(
-    problem: LatticeSolver, selection: Selection, over: Over, beta: float, probes: dict[int, tuple[Array, Array]]
-) -> tuple[dict[int, Array], Outcome]:
-    """Runs a pass in which the arcs also read some probes, and returns each added table's gradient, and the outcome.
+# By the number of its table: a place for each arc (negative for none), and the length of a row for each sample.
+Probes = dict[int, tuple[Array, Array]]
 
-    A probe is given as a place for each arc (negative for none) and the length of a row for each sample.
-    """
-    assembly, structure, extras = problem.assembly, selection.structure, dict(selection.extras)
+
+def _reading(assembly: Assembly, selection: Selection, probes: Probes, energies: Mapping[int, Array]) -> Selection:
+    """The selection with arcs that also read the probes. Those hold zeros, unless `energies` has their entries."""
+    structure, extras = selection.structure, dict(selection.extras)
     for table, (places, widths) in probes.items():
         structure = structure.with_reads(np.where(places < 0, NO_READ, read_of(assembly.extra(table), places)))
-        extras[table] = Extra(assembly.batch.real(np.zeros(widths @ assembly.measure.steps, np.float32)), widths, True)
-    pool = problem.pool(dataclasses.replace(selection, structure=structure, extras=extras))
+        entries = energies[table] if table in energies else np.zeros(widths @ assembly.measure.steps, np.float32)
+        extras[table] = Extra(assembly.batch.real(entries), widths, True)
+    return dataclasses.replace(selection, structure=structure, extras=extras)
+
+
+def _of_states_and_segments(assembly: Assembly, selection: Selection) -> Probes:
+    """PROBE has an entry for each state, and with spans SECOND_PROBE one for each segment."""
+    measure = assembly.measure
+    probes = {PROBE: (selection.structure.joins[:, 1] - FIRST_STATE, measure.settings * measure.places)}
+    if assembly.has_spans:
+        probes[SECOND_PROBE] = assembly.segments.of_arcs, np.full(assembly.batch.count, assembly.segments.count)
+    return probes
+
+
+def tilted(assembly: Assembly, selection: Selection, energies: Mapping[str, Array]) -> Selection:
+    """The selection with energies for its states, or its spans' tags, which are laid out as `of_states` gives those."""
+    measure, entries = assembly.measure, {}
+    if (of_states := energies.get(assembly.lattice.name)) is not None:
+        parts = np.split(of_states.reshape(-1), np.cumsum(measure.steps * measure.places)[:-1])
+        entries[PROBE] = np.concatenate(
+            [
+                np.tile(part.reshape(steps, places), settings).reshape(-1)
+                for part, steps, settings, places in zip(
+                    parts, measure.steps, measure.settings, measure.places, strict=True
+                )
+            ]
+        )
+    if assembly.output and assembly.output.name in energies:
+        entries[SECOND_PROBE] = assembly.segments.sums(energies[assembly.output.name]).reshape(-1)
+    return _reading(assembly, selection, _of_states_and_segments(assembly, selection), entries)
+
+
+def _probed(
+    problem: LatticeSolver, selection: Selection, over: Over, beta: float, probes: Probes
+) -> tuple[dict[int, Array], Outcome]:
+    """Runs a pass in which the arcs also read some probes, and returns each added table's gradient, and the outcome."""
+    assembly = problem.assembly
+    pool = problem.pool(_reading(assembly, selection, probes, {}))
     found = lattice_kernels(assembly.batch.kernels).forward(pool.lattices, beta, True)
     outcome = paths.approximated(Outcome.exactly(found.values + problem.constants, np.zeros(0)), found.is_pruned)
     problem.require_possible(outcome, over)
@@ -53,10 +89,7 @@ def of_states(problem: LatticeSolver, over: Over, beta: float) -> dict[str, Arra
     """
     assembly, (selection,) = problem.assembly, problem.selections(over, may_fold=False)
     measure, count, widths = assembly.measure, assembly.batch.count, assembly.layout.widths
-    probes = {PROBE: (selection.structure.joins[:, 1] - FIRST_STATE, measure.settings * measure.places)}
-    if assembly.has_spans:
-        probes[SECOND_PROBE] = assembly.segments.of_arcs, np.full(count, assembly.segments.count)
-    found, _ = _probed(problem, selection, over, beta, probes)
+    found, _ = _probed(problem, selection, over, beta, _of_states_and_segments(assembly, selection))
     samples, values = assembly.settings
     rows = {
         name: ops.scatter_add(found[PRIOR], (count, widths[name]), samples, value)

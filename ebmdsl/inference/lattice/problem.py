@@ -5,6 +5,7 @@ inverse temperature, and `latent_beta` is that at which the paths and latents ar
 """
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,12 +13,14 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.arcs import Arcs
 from ebmdsl.inference.lattice import marginals, summed
 from ebmdsl.inference.lattice.assembly import Assembly
-from ebmdsl.inference.lattice.solver import LatticeSolver, Reduced
+from ebmdsl.inference.lattice.solver import LatticeSolver, Reduced, Selection
 from ebmdsl.inference.outcome import Outcome
 
 
 class LatticeProblem(LatticeSolver):
     """Adds the marginals, and the best outputs with the paths summed out. It is its own `Solver`."""
+
+    _tilts: Mapping[str, Array] = {}  # see `tilted`
 
     @property
     def solver(self) -> "LatticeProblem":
@@ -27,6 +30,21 @@ class LatticeProblem(LatticeSolver):
         """Beside the variables' rows, the probability of passing each state, under the lattice's name."""
         assert isinstance(outcome, Reduced)
         return marginals.of_states(self, outcome.over, outcome.beta)
+
+    @property
+    def tiltable(self) -> Sequence[str]:
+        assembly = self.assembly
+        return [assembly.lattice.name, *([assembly.output.name] if assembly.output and assembly.has_spans else [])]
+
+    def tilted(self, energies: Mapping[str, Array]) -> "LatticeProblem":
+        problem = LatticeProblem(self.assembly, self._parts)
+        problem._tilts = energies  # noqa: SLF001 (of its own class)
+        return problem
+
+    def selections(self, over: Over, may_fold: bool = True) -> list[Selection]:
+        if not self._tilts:
+            return super().selections(over, may_fold)
+        return [marginals.tilted(self.assembly, part, self._tilts) for part in super().selections(over, may_fold=False)]
 
     def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
         return marginals.of_arcs(self, over, beta)

@@ -84,9 +84,13 @@ class Segments:
 
     def mistakes(self, given: Array, tags: int) -> Array:
         """[rows, segments]: how many of the `given` tags, [tokens], each differs from. `tags` is the number of tags."""
+        return self.sums(((given[:, None] != np.arange(tags)) & (given[:, None] >= 0)).astype(np.int32))
+
+    def sums(self, by_tag: Array) -> Array:
+        """[rows, segments]: the sum over each one's tokens of its tag's entry in `by_tag`, [tokens, tags]."""
         _, lengths, kinds = self._segments.T
-        before = np.zeros((len(given) + 1, tags), np.int32)
-        np.cumsum((given[:, None] != np.arange(tags)) & (given[:, None] >= 0), 0, out=before[1:])
+        before = np.zeros((len(by_tag) + 1, by_tag.shape[1]), by_tag.dtype)
+        np.cumsum(by_tag, 0, out=before[1:])
         tokens, first, later = self._tokens(), _first_tags(kinds), _later_tags(kinds)
         at_first = ops.gather(before, tokens + 1, first) - ops.gather(before, tokens, first)
         return np.asarray(

@@ -43,7 +43,7 @@ def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver |
         return None
     if not widths or len(widths) < len(program.order) or not min(widths.values()):
         return None
-    if loss is not None and (loss.is_random or ENERGY not in loss.tables):
+    if loss is not None and (loss.is_random or loss.takes_means or ENERGY not in loss.tables):
         return None
     sources = list(sources_of(program, loss).values())
     solver = plan.refined(widths, sources).native_solver(batch.kernels, widths, sources)
