@@ -29,7 +29,7 @@ class CentralDifference(NamedTuple):
     def steps(self, magnitudes: Array) -> Array:
         """The best value of beta * step * (the range of X), for soft minima whose beta * value is about this large."""
         noise = _ROUNDING * (1 + np.abs(np.where(np.isfinite(magnitudes), magnitudes, 0)))
-        return np.minimum(noise ** (1 / (len(self.points) + 1)), _LONGEST_STEP)
+        return np.asarray(np.minimum(noise ** (1 / (len(self.points) + 1)), _LONGEST_STEP))
 
 
 _SECOND_ORDER = CentralDifference(((1, 1 / 2), (-1, -1 / 2)), 1e-9)

@@ -11,8 +11,9 @@ import torch
 
 from ebmdsl.data.dataset import replaced
 
-# The methods that have gradients. The others are queries, whose results come in the order of `result_names`.
-DIFFERENTIABLE = ("loss", "regularizer")
+# The methods that have one result. The others are queries, whose results come in the order of `result_names`.
+OBJECTIVES = ("loss", "regularizer")
+DIFFERENTIABLE = (*OBJECTIVES, "marginals")
 
 
 @dataclass
@@ -23,7 +24,8 @@ class Call:
     positional argument has its position as its name.
 
     The roles are "param"; "entries", the indices at which a sparse parameter has values; "value", an input or labels;
-    "mask" and "lengths", which tell steps from padding; "seed"; and "cotangent", the gradient for the result.
+    "mask" and "lengths", which tell steps from padding; "seed"; and "cotangent", the gradient for the result,
+    whose name for marginals is the result's position.
     """
 
     run: Callable[["Call", Sequence[torch.Tensor]], list[torch.Tensor]]  # computes the results
@@ -50,7 +52,8 @@ class Call:
     def with_gradients(self, is_wanted: Sequence[bool]) -> "Call":
         """The same call, which after its value also returns the gradient for each tensor that is wanted.
 
-        The gradients are those of the value times the tensor "cotangent", if there is one.
+        The gradients are those of the value times the tensor "cotangent", if there is one. For marginals they
+        are those of the sum of each result times its cotangent, and they come alone.
         """
         return replaced(self, wanted=tuple([index for index, flag in enumerate(is_wanted) if flag]))
 

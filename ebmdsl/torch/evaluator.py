@@ -21,9 +21,10 @@ from ebmdsl.runtime.objective import filled
 from ebmdsl.runtime.parameters import Gradient
 from ebmdsl.torch import queries
 from ebmdsl.torch.arguments import Binder
-from ebmdsl.torch.arrays import array_of, tensor_of, torch_type
+from ebmdsl.torch.arrays import array_of, current_gpu, tensor_of, torch_type
 from ebmdsl.torch.call import Call
 from ebmdsl.torch.losses import Losses
+from ebmdsl.torch.marginal_gradients import marginal_gradients
 from ebmdsl.torch.padding import CheckedShapes, PaddedBatch
 
 Arguments = ParamSpec("Arguments")
@@ -75,7 +76,11 @@ class Evaluator:
                 return self._regularizer(call, tensors, roles)
             given = self.given(call, roles)
             like = self.result_type(roles, given)
+            if call.wanted:
+                with call.memo.get("gpu", _NO_CONTEXT):  # autograd calls from a thread of its own
+                    return self._marginal_gradients(call, tensors, roles, given, like["dtype"])
             engine, batch = self._engine_and_batch(roles, given, like["dtype"])
+            call.memo["gpu"] = current_gpu(engine.kernels)
             seed = {"seed": int(roles["seed"][""])} if "seed" in roles else {}
             found = getattr(queries, call.method)(engine, batch, **call.options, **seed)
             return [
@@ -173,16 +178,37 @@ class Evaluator:
         with losses.gpu:  # autograd calls from a thread of its own, whose GPU may be another
             values, gradients = losses.evaluate(loss, weights, inputs)
             value = values if call.is_per_sample else scale * float(sum(values.tolist()))
-            results = [_real_tensor(value, **like)]
-            for place, name in zip(call.wanted, wanted, strict=True):
-                tensor = tensors[place]
-                if name not in gradients:
-                    results.append(tensor.new_zeros(tensor.shape))
-                    continue
-                gradient = gradients[name]
-                if name in inputs:
-                    gradient = batch.pad_input(self.schema.field(name), gradient, losses.samples)
-                results.append(tensor_of(gradient, tensor.device, tensor.dtype))
+            return [_real_tensor(value, **like), *self._as_tensors(call, tensors, batch, gradients, losses.samples)]
+
+    def _marginal_gradients(
+        self, call: Call, tensors: Sequence[torch.Tensor], roles: Roles, given: Mapping[str, Any], dtype: torch.dtype
+    ) -> list[torch.Tensor]:
+        """The gradient for each tensor in `call.wanted`."""
+        engine, batch = self._engine_and_batch(roles, given, dtype)
+        names, (_, inputs) = queries.result_names(engine, call.method), self._wanted_names(call)
+        cotangents = {names[int(n)]: each.cpu().double().numpy(force=True) for n, each in roles["cotangent"].items()}
+        gradients = marginal_gradients(engine, batch, cotangents, inputs, **call.options)
+        return self._as_tensors(call, tensors, batch, gradients, batch.dataset.numbers)
+
+    def _as_tensors(
+        self,
+        call: Call,
+        tensors: Sequence[torch.Tensor],
+        batch: PaddedBatch,
+        gradients: dict[str, Array],
+        samples: Array,
+    ) -> list[torch.Tensor]:
+        """The gradients in `call.wanted`, each like its tensor. Those of inputs have the rows of these `samples`."""
+        results, (wanted, inputs) = [], self._wanted_names(call)
+        for place, name in zip(call.wanted, wanted, strict=True):
+            tensor = tensors[place]
+            if name not in gradients:
+                results.append(tensor.new_zeros(tensor.shape))
+                continue
+            gradient = gradients[name]
+            if name in inputs:
+                gradient = batch.pad_input(self.schema.field(name), gradient, samples)
+            results.append(tensor_of(gradient, tensor.device, tensor.dtype))
         return results
 
     def _wanted_names(self, call: Call) -> tuple[list[str | None], tuple[str, ...]]:

@@ -2,10 +2,10 @@
 
 A `Call` is one method of a `Layer` with its options, as a function of a flat list of tensors. A loss or regularizer
 returns its value, and then the gradients for the tensors in `call.wanted`. Any other method is a *query*, such as
-`decode`, and has no derivative.
+`decode`. Of those, only `marginals` has a derivative.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
 from ebmdsl.errors import UsageError
-from ebmdsl.torch.call import DIFFERENTIABLE, Call
+from ebmdsl.torch.call import DIFFERENTIABLE, OBJECTIVES, Call
 from ebmdsl.torch.padding import IGNORED
 
 _NO_SECOND_DERIVATIVES = (
@@ -37,7 +37,7 @@ def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return call(*tensors)
     if call.wanted:
         return _apply(_NoDerivative, call, tensors)
-    if is_transformed or call.is_per_sample:
+    if is_transformed or call.is_per_sample or call.method not in OBJECTIVES:
         # Labels and masks are copied, so that the caller may change them before the backward pass.
         return _apply(
             _LazyGradient, call, [tensor if tensor.is_floating_point() else tensor.clone() for tensor in tensors]
@@ -110,47 +110,56 @@ class _Vmappable(Function):
 
 
 class _LazyGradient(_Vmappable):
-    """A loss for each sample, or one under a transform: inference runs again when a derivative is asked for.
+    """Marginals, a loss for each sample, or one under a transform: inference runs again when a derivative is asked for.
 
-    Only then is the cotangent known, which weighs the samples.
+    Only then are the cotangents known.
     """
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.call, *tensors = inputs
-        ctx.shape, ctx.like = output[0].shape, {"dtype": output[0].dtype, "device": output[0].device}
+        ctx.shapes = [result.shape for result in output]
+        ctx.like = {"dtype": output[0].dtype, "device": output[0].device}
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)  # the call reads their memory, and this has autograd refuse it once changed
         ctx.save_for_forward(*tensors)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if cotangent is None:
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if not (given := {number: each for number, each in enumerate(cotangents) if each is not None}):
             return (None,) * len(ctx.needs_input_grad)
-        gradients = _gradients(ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:], cotangent)
+        gradients = _gradients(ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:], given)
         return _scatter(gradients, ctx.needs_input_grad)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor]:
-        """The gradients times the tangents. All samples share a parameter, so its gradient takes a pass for each."""
-        call, ones = ctx.call, torch.ones(ctx.shape, **ctx.like)
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        """The gradients times the tangents.
+
+        An input's gradient takes a pass for each of a sample's results. All samples share a parameter, so its gradient
+        takes a pass for each result of each sample.
+        """
+        call = ctx.call
         # An outer level of forward mode must see these passes, or it would take their tangents to be 0.
         with forward_ad._set_fwd_grad_enabled(True):  # noqa: SLF001 (PyTorch has no public name for it)
             tensors = [_dual(call, tensor).primal for tensor in ctx.saved_tensors]
 
-            def products(of_parameters: bool, cotangent: torch.Tensor) -> list[torch.Tensor]:
+            def share_of(of_parameters: bool, number: int, shape: torch.Size) -> torch.Tensor:
+                """What the tangents of the parameters, or else of the inputs, add to that of one result."""
                 pairs = zip(call.keys, tangents, strict=True)
                 chosen = [tangent if key.startswith("param:") == of_parameters else None for key, tangent in pairs]
-                gradients = _gradients(call, tensors, [tangent is not None for tangent in chosen], cotangent)
                 given = [tangent for tangent in chosen if tangent is not None]
-                return [_product(*pair).to(**ctx.like) for pair in zip(gradients, given, strict=True)]
+                if not given or not shape.numel():
+                    return torch.zeros(shape, **ctx.like)
+                together = () if of_parameters else tuple(shape[:1])  # the axis of the samples, if one pass serves all
+                places, found = torch.arange(shape[len(together) :].numel(), device=ctx.like["device"]), []
+                for place in range(len(places)):
+                    unit = (places == place).to(**ctx.like).expand(*together, -1).reshape(shape)
+                    gradients = _gradients(call, tensors, [each is not None for each in chosen], {number: unit})
+                    products = (_product(*pair).to(**ctx.like) for pair in zip(gradients, given, strict=True))
+                    found.append(torch.stack([each.reshape(*together, -1).sum(-1) for each in products]).sum(0))
+                return torch.stack(found, -1).reshape(shape)
 
-            def of_parameters(cotangent: torch.Tensor) -> torch.Tensor:
-                return sum((product.sum() for product in products(True, cotangent)), ones.new_zeros(()))
-
-            cotangents = torch.eye(len(ones), **ctx.like) if call.is_per_sample else [ones]
-            tangent = torch.stack([of_parameters(row) for row in cotangents]).reshape(ctx.shape)
-            return (sum((product.reshape(*ctx.shape, -1).sum(-1) for product in products(False, ones)), tangent),)
+            return tuple(share_of(True, *result) + share_of(False, *result) for result in enumerate(ctx.shapes))
 
 
 class _NoDerivative(_Vmappable):
@@ -178,14 +187,17 @@ class _NoDerivative(_Vmappable):
 
 
 def _gradients(
-    call: Call, tensors: Sequence[torch.Tensor], is_wanted: Sequence[bool], cotangent: torch.Tensor
+    call: Call, tensors: Sequence[torch.Tensor], is_wanted: Sequence[bool], cotangents: Mapping[int, torch.Tensor]
 ) -> list[torch.Tensor]:
-    """The vector-Jacobian product for each tensor that is wanted."""
+    """The vector-Jacobian product for each tensor that is wanted. `cotangents` are by the position of their result."""
     if not any(is_wanted):
         return []
-    if _functorch.is_legacy_batchedtensor(cotangent):
-        raise UsageError("a Layer's losses cannot take is_grads_batched or vectorize; use torch.func.jacrev")
-    return apply(call.with_gradients(is_wanted).with_key("cotangent"), [*tensors, cotangent])[1:]
+    if any(map(_functorch.is_legacy_batchedtensor, cotangents.values())):
+        raise UsageError("a Layer's results cannot take is_grads_batched or vectorize; use torch.func.jacrev")
+    call = call.with_gradients(is_wanted)
+    for number in cotangents:
+        call = call.with_key("cotangent" if call.method in OBJECTIVES else f"cotangent:{number}")
+    return apply(call, [*tensors, *cotangents.values()])[-len(call.wanted) :]
 
 
 def _scatter(gradients: Sequence[torch.Tensor], is_wanted: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:

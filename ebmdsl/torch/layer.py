@@ -198,7 +198,10 @@ class Layer(nn.Module):
         beta: float = 1.0,
         **named: Any,
     ) -> Tensors:
-        """Each variable's probabilities along a last axis, padded with 0. They have no gradient."""
+        """Each variable's probabilities along a last axis, padded with 0.
+
+        Where inference is exact, those of discrete variables have gradients for the parameters and the real inputs.
+        """
         options = {"clamp": bool(clamp), "beta": valid_beta(beta)}
         found = self._call("marginals", keyed(values, named, mask, lengths), options)
         return dict(zip(self._marginal_names, found, strict=True))

@@ -21,7 +21,7 @@ from ebmdsl.inference.options import Inference
 from ebmdsl.model import from_bytes
 from ebmdsl.torch import functions, queries
 from ebmdsl.torch.arrays import torch_type
-from ebmdsl.torch.call import DIFFERENTIABLE, Call
+from ebmdsl.torch.call import OBJECTIVES, Call
 from ebmdsl.torch.evaluator import Evaluator
 from ebmdsl.torch.padding import PaddedShapes
 
@@ -116,7 +116,9 @@ def _empty_results(evaluator: Evaluator, call: Call, tensors: Sequence[torch.Ten
     given = evaluator.given(call, roles)
     like = evaluator.result_type(roles, given)
     gradients = [tensors[place].new_empty(tensors[place].shape) for place in call.wanted]
-    if call.method in DIFFERENTIABLE and not call.is_per_sample:
+    if call.method not in OBJECTIVES and call.wanted:
+        return gradients
+    if call.method in OBJECTIVES and not call.is_per_sample:
         return [torch.empty((), **like), *gradients]
     unknown = torch.library.get_ctx().new_dynamic_size
     padded = PaddedShapes(evaluator.engine, given, roles["mask"], roles["lengths"])

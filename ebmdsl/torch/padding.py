@@ -182,14 +182,25 @@ class PaddedBatch(PaddedShapes):
 
     def pad(self, field: Field, values: Array, filler: float) -> Array:
         """The padded array for `values`, which has a row for each element of the field. Masked steps get `filler`."""
-        for size in (extent for extent in field.shape if isinstance(extent, str) and extent not in self.sizes):
-            self._keep_first(size, self.dataset.sizes[size])
+        self._add_sizes_of(field)
         shape = (self.count, *self._padded_shape(field.shape), *values.shape[1:])
         if (kept := self._kept_rows(field)) is None:
             return values.reshape(shape)
         padded, inner = np.full(shape, filler, values.dtype), shape[1 + len(field.outer) :]
         padded.reshape(math.prod(shape[: 1 + len(field.outer)]), *inner)[kept] = values.reshape(len(kept), *inner)
         return padded
+
+    def unpad(self, field: Field, padded: Array) -> Array:
+        """The inverse of `pad`, for an array with one more axis than the field: a row for each element that is kept."""
+        self._add_sizes_of(field)
+        rows = padded.reshape(math.prod(padded.shape[: 1 + len(field.outer)]), *padded.shape[1 + len(field.outer) :])
+        rows = rows if (kept := self._kept_rows(field)) is None else rows[kept]
+        return rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+
+    def _add_sizes_of(self, field: Field) -> None:
+        """Pads each of the field's sizes that no tensor has shown to its longest."""
+        for size in (extent for extent in field.shape if isinstance(extent, str) and extent not in self.sizes):
+            self._keep_first(size, self.dataset.sizes[size])
 
     def value_count(self, field: Field) -> int:
         """The length of the last axis of the field's marginals."""

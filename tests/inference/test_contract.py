@@ -1,7 +1,7 @@
 """The contract that every structure meets: each query, over each set, against enumeration, with its gradient."""
 
 import collections
-import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -14,7 +14,9 @@ from numpy.testing import assert_allclose
 import ebmdsl
 from ebmdsl.inference.structures import STRUCTURES
 from ebmdsl.program.schema import CONSTRAINTS
-from tests.support.enumeration import assert_gradients, randomise, softmin
+from ebmdsl.runtime.marginal_gradient import add_marginal_gradient
+from ebmdsl.runtime.parameters import Gradient
+from tests.support.enumeration import assert_gradients, assert_slope, randomise, softmin
 
 COMMON = """
 size T
@@ -43,7 +45,6 @@ class Case(NamedTuple):
     energies: Callable  # from y, u, x and w: that of each configuration of the latents
     volume: float = 1  # of each of those
     tolerance: float = 1e-9
-    approximate: tuple = ()  # the losses that it finds by a search, with a warning
 
 
 def _bits(count):
@@ -120,7 +121,6 @@ factor prior: (z - w[u]) ** 2""",
         lambda y, u, x, w: ((GRID[:, None] - w[y] * x) ** 2).sum(1) + (GRID - w[u]) ** 2,
         volume=STEP,
         tolerance=1e-6,
-        approximate=(f"softmin(E over wrong, beta = {BETA})", WITH_COST),
     ),
 }
 
@@ -152,11 +152,20 @@ class Subject:
         free_energy = softmin(list(energies.values()), BETA)
         return {outputs: math.exp(BETA * (free_energy - energy)) for outputs, energy in energies.items()}
 
+    def mean_energy(self, sample, over):
+        total = 0
+        for (y, u), probability in self.probabilities(sample, over).items():
+            energies = self.params["A"][y, u] + self.case.energies(y, u, np.array(sample["x"]), self.params["w"])
+            total += probability * energies @ np.exp(BETA * (softmin(energies, BETA) - energies))
+        return total
+
+    def mean_mistakes(self, sample, over):
+        probabilities = self.probabilities(sample, over).items()
+        return sum(p * ((y != sample["y"]) + (sample["u"] not in (u, None))) for (y, u), p in probabilities)
+
     def assert_loss(self, loss, values):
         """Its mean, and its gradient against finite differences."""
-        is_approximate = loss in self.case.approximate
-        with pytest.warns(ebmdsl.EbmWarning, match="approximate") if is_approximate else contextlib.nullcontext():
-            self.assert_close(self.model.loss_and_grad(SAMPLES, loss)[0], np.mean(values))
+        self.assert_close(self.model.loss_and_grad(SAMPLES, loss)[0], np.mean(values))
         assert_gradients(self.model, SAMPLES, loss)
 
     def assert_close(self, found, expected):
@@ -188,6 +197,30 @@ def test_a_cost_joins_the_energy(subject):
         energies = subject.by_outputs(sample, "all", math.inf).items()
         expected.append(min(e - 2 * (y != sample["y"]) - 2 * (sample["u"] not in (u, None)) for (y, u), e in energies))
     subject.assert_loss(WITH_COST, expected)
+
+
+@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+def test_a_mean_and_its_gradient(subject, over):
+    expected = [subject.mean_energy(sample, over) - 2 * subject.mean_mistakes(sample, over) for sample in SAMPLES]
+    evaluate = functools.partial(subject.model.loss_and_grad, SAMPLES, f"mean(E - 2 * hamming over {over}, {BETA})")
+    value, gradients = evaluate()
+    subject.assert_close(value, np.mean(expected))
+    assert_slope(subject.model, lambda: evaluate()[0], gradients)
+
+
+@over_all_and_truth
+def test_the_gradient_of_marginals(subject, over):
+    engine, weights = subject.model.engine, np.random.default_rng(0).normal(size=(len(SAMPLES), 5))
+
+    def value():
+        found = subject.model.marginals(SAMPLES, BETA, over == "truth")
+        return np.sum(weights * [[*each["y"], *each["u"]] for each in found])
+
+    (block,), point = engine.prepare(engine.read(SAMPLES), uses_labels=True).blocks, engine.parameter_values()
+    cotangents, gradient = {"y": weights[:, :3], "u": weights[:, 3:]}, Gradient(point)
+    with np.errstate(all="ignore"):
+        add_marginal_gradient(block, engine.program.energy, point, over, BETA, cotangents, gradient)
+    assert_slope(subject.model, value, point.split(gradient.vector()))
 
 
 def test_energy_and_probability(subject):

@@ -57,6 +57,18 @@ def assert_gradients(model, data, loss=None):
         assert_allclose(gradient, expected, rtol=1e-5, atol=1e-6, err_msg=name)
 
 
+def assert_slope(model, value, gradients):
+    """`gradients` are those of `value`, a function of the model's parameters, along a random line for each."""
+    random = np.random.default_rng(1)
+    for name, gradient in gradients.items():
+        start, direction, ends = model.params[name].copy(), random.normal(size=gradient.shape), []
+        for step in (1e-4, -1e-4):
+            model.params[name] = start + step * direction
+            ends.append(value())
+        model.params[name] = start
+        assert_allclose(np.sum(gradient * direction), (ends[0] - ends[1]) / 2e-4, rtol=1e-5, atol=1e-6, err_msg=name)
+
+
 def randomise(model, seed=0):
     random = np.random.default_rng(seed)
     for name, value in model.params.items():

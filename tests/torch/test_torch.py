@@ -138,7 +138,7 @@ def test_real_outputs():
     assert passes_gradcheck(layer, lambda x: {"x": x, "y": y, "lengths": [3, 2]}, x)
     short = [{"x": x[1, :2]}]
     close(layer.decode(x, lengths=[3, 2])["y"][1].tolist(), [*model.predict(short)[0]["y"], np.nan])
-    close(layer.marginals(x, lengths=[3, 2])["y"][1, :2].numpy(), model.marginals(short)[0]["y"])
+    close(layer.marginals(x, lengths=[3, 2])["y"][1, :2].detach().numpy(), model.marginals(short)[0]["y"])
     with pytest.raises(ebmdsl.UsageError, match="labels get none"):
         layer(x, x)
 
@@ -162,7 +162,9 @@ def test_holes_drop_steps_and_minus_100_leaves_a_label_free(any_backend):
             query(scores, y=tags, mask=mask, clamp=clamp)["y"] for query in (layer.decode, layer.marginals)
         )
         assert paths[mask].tolist() == [tag for own in model.predict(samples, clamp) for tag in own["y"]]
-        close(chances[mask].numpy(), np.concatenate([own["y"] for own in model.marginals(samples, clamp=clamp)]))
+        close(
+            chances[mask].detach().numpy(), np.concatenate([own["y"] for own in model.marginals(samples, clamp=clamp)])
+        )
         assert not chances[~mask].any()
 
 
@@ -187,7 +189,10 @@ def test_several_sizes_and_indices():
     close(loss.item(), model.loss_and_grad(samples)[0])
     first, second = (answer["head"] for answer in model.predict(samples))
     assert layer.decode(x, edge, lengths=lengths)["head"].tolist() == [[*first, -100], second]
-    close(layer.marginals(x, edge, lengths=lengths)["head"][0, :2, :2].numpy(), model.marginals(samples)[0]["head"])
+    close(
+        layer.marginals(x, edge, lengths=lengths)["head"][0, :2, :2].detach().numpy(),
+        model.marginals(samples)[0]["head"],
+    )
     with pytest.raises(ebmdsl.UsageError, match="has 2 sizes; say which"):
         layer.decode(x, edge, lengths=[2, 3])
     with pytest.raises(ebmdsl.DataError, match="cannot have holes"):

@@ -269,16 +269,58 @@ def test_a_gradient_with_a_graph_serves_as_a_constant():
     close(gradient(lambda x: module(x, *rest), scores, create_graph=True), expected)
 
 
-def test_labels_pass_through_transforms_and_marginals_refuse_them():
+def test_labels_pass_through_transforms_and_energies_refuse_them():
     layer, (scores, _, _) = Tagger().crf, batch()
     best = layer.decode(scores)["y"]
     value, slope = func.jvp(lambda x: x.gather(2, layer.decode(x)["y"][..., None]), (scores,), (2 * scores,))
     close([value, slope], [scores.gather(2, best[..., None]), 2 * value])
     for transform in (func.jacfwd, func.jacrev):
-        with pytest.raises(ebmdsl.UsageError, match="marginals have no derivatives"):
-            transform(lambda x: layer.marginals(x)["y"])(scores)
-    with pytest.raises(ebmdsl.UsageError, match="marginals have no derivatives"):
-        tangent(lambda x: layer.marginals(x)["y"], [scores], [scores.sin()])
+        with pytest.raises(ebmdsl.UsageError, match="nbest have no derivatives"):
+            transform(lambda x: layer.nbest(x, k=1)[1])(scores)
+    with pytest.raises(ebmdsl.UsageError, match="nbest have no derivatives"):
+        tangent(lambda x: layer.nbest(x, k=1)[1], [scores], [scores.sin()])
+
+
+def plain_marginals(links, scores, mask):
+    def log_partition(scores):
+        tags = torch.zeros(mask.shape, dtype=torch.int64)
+        return (plain_losses(links, scores, tags, mask) + (scores[..., 0] * mask).sum(1)).sum()
+
+    return func.grad(log_partition)(scores)
+
+
+class Marginals(Tagger):
+    def forward(self, scores, tags, mask):
+        return self.crf.marginals(scores, mask=mask)["y"]
+
+
+@pytest.mark.parametrize("tracer", ["jit", "export", "compile"])
+def test_recorded_marginals_serve_other_batches_and_train(tracer):
+    module, example, (scores, tags, mask) = Marginals(), batch(), batch(5, 6)
+    example[0].requires_grad_(tracer == "compile")
+    graph = TRACERS[tracer](module, example)
+    (links,), scores = graph.parameters(), scores.requires_grad_()
+    results = graph(scores, tags, mask), plain_marginals(links, scores, mask)
+    close(*([own, *torch.autograd.grad(own.square().sum(), [scores, links])] for own in results))
+
+
+@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd])
+def test_the_jacobian_of_marginals(transform):
+    module, (scores, tags, mask) = Marginals(), batch(2, 2)
+
+    def ours(links, scores):
+        return func.functional_call(module, {"crf.A": links}, (scores, tags, mask))
+
+    arguments = module.crf.A.detach(), scores
+    close(transform(ours, (0, 1))(*arguments), transform(plain_marginals, (0, 1))(*arguments, mask))
+
+
+def test_marginals_have_gradients_under_vmap_and_no_second_derivatives():
+    layer, (scores, _, mask) = Tagger().crf, batch()
+    ours = func.vmap(func.grad(lambda x: layer.marginals(x[None])["y"].square().sum()))(scores)
+    close(ours, func.grad(lambda x: plain_marginals(layer.A, x, mask | True).square().sum())(scores))
+    with pytest.raises(ebmdsl.UsageError, match="no second derivatives"):
+        func.jacrev(func.grad(lambda x: layer.marginals(x)["y"].square().sum()))(scores[:1, :1])
 
 
 def test_a_compiled_gradient_needs_frozen_parameters_and_says_so():

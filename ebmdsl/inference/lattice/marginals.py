@@ -27,7 +27,6 @@ from ebmdsl.inference.outcome import Outcome
 from ebmdsl.program.lattice import FIRST_STATE, PRIOR, PROBE, SECOND_PROBE
 from ebmdsl.program.schema import Label
 
-
 # By the number of its table: a place for each arc (negative for none), and the length of a row for each sample.
 Probes = dict[int, tuple[Array, Array]]
 

@@ -38,7 +38,7 @@ class LatticeProblem(LatticeSolver):
 
     def tilted(self, energies: Mapping[str, Array]) -> "LatticeProblem":
         problem = LatticeProblem(self.assembly, self._parts)
-        problem._tilts = energies  # noqa: SLF001 (of its own class)
+        problem._tilts = energies
         return problem
 
     def selections(self, over: Over, may_fold: bool = True) -> list[Selection]:
