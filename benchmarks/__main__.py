@@ -16,6 +16,7 @@ MODULES = {
     "potts_by_site": "potts",
     **dict.fromkeys(("second_order", "gaussian_hmm"), "chains"),
     "scores": "pytorch_crf",
+    **dict.fromkeys(("expectations", "minimum_risk"), "expectations"),
     "expansion": "stereo",
     "loopy": "stereo",
     "cold_start": "stereo",

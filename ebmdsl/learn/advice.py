@@ -90,7 +90,7 @@ class _Experiments:
             else:
                 problem = f"{name} is unbounded below in '{runaway}': only a regularizer can hold it"
                 yield problem, "give it a floor, as max(0, 1 + right - offending) has"
-        elif not graph.schema.with_role("output") or all(query.over == "all" for query in loss.queries):
+        elif not graph.schema.with_role("output") or not loss.reads_labels:
             return
         elif shape.is_perverse:
             yield (

@@ -181,3 +181,5 @@ def test_approximate_inference_is_refused():
     assert "refused where they would be approximate" in model.plan
     with pytest.raises(ebmdsl.PlanError, match="sample 0: a mean needs exact inference.*by loopy"):
         model.loss_and_grad([{}])
+    with pytest.raises(ebmdsl.ModelError, match="the mean of the cost gap cannot be found exactly"):
+        ebmdsl.compile(source="output y : real\nfactor f: y * y\ncost gap: abs(y - truth.y)\nloss expected_cost(gap)")

@@ -9,7 +9,7 @@ from tests.support.training import CLASSIFIER, RADIAL, blobs
 
 STANDARD_LOSSES = [
     *("nll", "softmax_margin", "mee", "energy_loss", "free_energy_loss", "perceptron", "structured_hinge"),
-    *("hinge", "log_loss", "exponential", "mce", "lvq2", "square_square", "square_exp"),
+    *("hinge", "log_loss", "exponential", "mce", "lvq2", "square_square", "square_exp", "expected_cost"),
 ]
 
 

@@ -78,6 +78,7 @@ def both(source, **options):
         (TAGGER, {"optimizer": "adagrad", "learning_rate": 0.1, "freeze": "V"}),
         (TAGGER, {"loss": "perceptron()"}),
         (RING, {}),
+        (CHAIN, {"loss": "expected_cost() + 0.1 * entropy()", "epochs": 2}),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else "",
 )
