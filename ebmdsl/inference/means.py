@@ -151,7 +151,7 @@ class _OfTables(Mean):
             if part.source.stage is no_stage and part.source.terms == self._source.terms:
                 marginals = [known + to_host(more) for known, more in zip(marginals, gradients, strict=True)]
         self._directions = [
-            Direction(_rows(to_host(table.values)), _rows(probabilities), instances.samples)
+            Direction(_rows(to_host(table.values)), _rows(np.maximum(probabilities, 0)), instances.samples)
             for instances, table, probabilities in zip(self._terms, tables, marginals, strict=True)
         ]
         values = np.zeros(self._batch.count)

@@ -50,6 +50,7 @@ def losses(sample, paths):
     truth, wrong = ([e for e, outputs, _ in paths if bool(mistakes(outputs, sample)) == side] for side in (False, True))
     every, less_cost = truth + wrong, [e - mistakes(outputs, sample) for e, outputs, _ in paths]
     right, offending = min(truth), min(wrong, default=math.inf)
+    chances = np.exp(0.5 * (softmin(every, 0.5) - np.array([energy for energy, _, _ in paths])))
     return {
         "energy_loss()": right,
         "free_energy_loss(0.5)": softmin(truth, 0.5),
@@ -64,6 +65,9 @@ def losses(sample, paths):
         "nll(2)": softmin(truth, 2) - softmin(every, 2),
         "mee()": 1 - math.exp(softmin(every) - softmin(truth)),
         "softplus(softmin(E over truth) - softmin(E over wrong))": np.logaddexp(0, softmin(truth) - softmin(wrong)),
+        "entropy(0.5)": -chances @ np.log(chances),
+        "mean(E over truth)": np.exp(softmin(truth) - np.array(truth)) @ truth,
+        "expected_cost(beta = 0.5)": chances @ [mistakes(outputs, sample) for _, outputs, _ in paths],
         "structured_hinge()": right - min(less_cost),
         "softmax_margin()": softmin(truth) - softmin(less_cost),
     }
@@ -72,7 +76,10 @@ def losses(sample, paths):
 def mean_losses(name, params=None):
     each = [losses(*pair) for pair in listed(name, params)]
     has_hamming = "sequence" not in CASES[name].source
-    return {text: np.mean([own[text] for own in each]) for text in list(each[0])[: None if has_hamming else -2]}
+    texts = list(each[0])[: None if has_hamming else -3]
+    if "param mean" in CASES[name].source:  # which hides the built-in, though not from the prelude
+        texts.remove("mean(E over truth)")
+    return {text: np.mean([own[text] for own in each]) for text in texts}
 
 
 @every_case
