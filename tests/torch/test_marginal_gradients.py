@@ -31,6 +31,13 @@ lattice path for t in T, s in 2 from (0, 0) to (T-1, 1):
   node: A[y, s] * score[t, s]
   arc (t-1, s)
   arc (t-1, s-1): A[y, 2]""",
+    "a tree": SCORED + "output y[T] : tree\nfactor f for t in T: score[t, y[t] % 3] * A[t % 3, (y[t] + 1) // 3]",
+    "a chart": SCORED
+    + """output y[T] : 3 = 0
+lattice parse for i in T + 1, j in T + 1 where i < j to (0, T):
+  start (i, i+1): score[i, 0]
+  arc (i, k) & (k, j) for k in T where k > i + 1: A[0, 0]
+  arc (i, i+1) & (i+1, j) for v in 3 sets y[i] = v: A[1, v] * score[j-1, v]""",
     "spans": SCORED
     + """domain Kind = {a, b}
 output y[T] : spans[Kind]
@@ -91,9 +98,14 @@ def assert_slopes(layer, scores, query):
 def test_other_structures_with_padding_in_several_blocks(source, clamp, monkeypatch):
     monkeypatch.setattr(blocking, "_BLOCK_BYTES", 300)
     layer, scores = layer_of(source, threads=2), torch.randn(4, 5, 3, dtype=torch.float64, requires_grad=True)
-    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 0, 1, 1, 0], [1, 1, 0, 0, 0], [1, 1, 1, 1, 0]])
-    labels = torch.where(torch.rand((4, 5) if "y[T]" in source else 4) < 0.6, -100, 0)
-    assert_slopes(layer, scores, lambda x: layer.marginals(x, y=labels, mask=mask, clamp=clamp, beta=0.8))
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, "tree" in source, 1, 1, 0], [1, 1, 0, 0, 0], [1, 1, 1, 1, 0]])
+    labels = torch.tensor([0, -100, -100, -100, -100]).expand(4, 5) if "y[T]" in source else torch.tensor([0, -100] * 2)
+
+    def marginals(scores):
+        found = layer.marginals(scores, y=labels, mask=mask, clamp=clamp, beta=0.8)
+        return {name: each for name, each in found.items() if name != "parse"}  # a chart's states have no gradient
+
+    assert_slopes(layer, scores, marginals)
 
 
 def test_masked_labels_and_cotangents_that_are_not_finite():

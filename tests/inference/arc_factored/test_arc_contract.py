@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from tests.support.arc_listing import TREES, listed
-from tests.support.enumeration import assert_gradients, randomise, softmin
+from tests.support.enumeration import assert_gradients, assert_slope, randomise, softmin
 
 # The latent is declared before the label, and `twice` has two instances for each item, so that neither order matters.
 SOURCE = """
@@ -139,6 +139,20 @@ def test_costs_join_the_energy(subject):
         for n in range(len(SAMPLES))
     ]
     subject.assert_loss("softmin(E - 2 * hamming - far over all)", expected)
+
+
+@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+def test_a_mean_and_its_gradient(subject, over):
+    numbers, total = subject.with_words if over == "wrong" else EVERY, 0
+    for number in numbers:
+        for outputs, probability in subject.probabilities(number, over).items():
+            energies = subject.listings[number][outputs]
+            mean_energy = energies @ np.exp(BETA * (softmin(energies, BETA) - energies))
+            total += probability * (mean_energy - 2 * subject.mistakes(number, outputs))
+    data, loss = subject.model.read([subject.samples[n] for n in numbers]), f"mean(E - 2 * hamming over {over}, {BETA})"
+    value, gradients = subject.model.loss_and_grad(data, loss)
+    assert_close(value, total / len(numbers))
+    assert_slope(subject.model, lambda: subject.model.loss_and_grad(data, loss)[0], gradients)
 
 
 def test_energy_and_probability(subject):
