@@ -108,6 +108,19 @@ def test_other_structures_with_padding_in_several_blocks(source, clamp, monkeypa
     assert_slopes(layer, scores, marginals)
 
 
+@pytest.mark.parametrize("name", ["states and a variable", "a chart"])
+def test_generated_recurrences(name, monkeypatch):
+    monkeypatch.setenv("EBMDSL_GENERATE", "always")
+    layer, scores = layer_of(OTHERS[name]), torch.randn(3, 4, 3, dtype=torch.float64, requires_grad=True)
+    tags = torch.zeros((3, 4) if name == "a chart" else 3, dtype=torch.int64)
+
+    def results(scores):
+        found = layer.marginals(scores) | {"loss": layer(scores, tags, loss="entropy() + expected_cost()")}
+        return {name: each for name, each in found.items() if name != "parse"}
+
+    assert_slopes(layer, scores, results)
+
+
 def test_masked_labels_and_cotangents_that_are_not_finite():
     layer, scores = layer_of(CHAIN), torch.randn(2, 4, 3, dtype=torch.float64, requires_grad=True)
     masked = scores.masked_fill(torch.tensor([False, True, False]), -torch.inf)

@@ -5,7 +5,7 @@ Those list the arcs, so they answer `arcs` and the set "wrong" of what arcs set,
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -55,6 +55,13 @@ class GeneratedProblem(Problem):
     @property
     def further_shapes(self) -> dict[str, Array]:
         return self._generated.further_shapes
+
+    @property
+    def tiltable(self) -> Sequence[str]:
+        return list(self.further_shapes) if self._is_path else ()
+
+    def tilted(self, energies: Mapping[str, Array]) -> Problem:
+        return self._listed().tilted(energies)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         """The soft minimum of each sample's energy; the minimum for beta = inf."""
