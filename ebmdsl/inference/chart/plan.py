@@ -51,6 +51,17 @@ class ChartPlan(RecurrencePlan):
         space: ChartSpace = cache[ChartSpace]
         return space
 
+    def runs_recurrence(self, batch: Batch) -> bool:
+        """False too if the rules seem to set elements wrongly, since only the listed arcs show that for sure."""
+        if not super().runs_recurrence(batch):
+            return False
+        from ebmdsl.inference.chart.probe import sets_wrongly
+
+        vocabulary, is_suspect = self.cache.get(sets_wrongly, (None, False))
+        if vocabulary is not batch.vocabulary:
+            self.cache[sets_wrongly] = _, is_suspect = batch.vocabulary, sets_wrongly(self.program, batch)
+        return not is_suspect
+
     def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
         from ebmdsl.inference.chart.problem import ChartProblem
         from ebmdsl.inference.chart.reference import ReferencePasses

@@ -67,6 +67,11 @@ def test_faults_in_the_source(parts, message):
         spans(**parts)
 
 
+def test_a_loss_in_generated_code_does_not_hide_an_element_that_is_set_twice(generated):
+    with pytest.raises(ebmdsl.DataError, match=r"sample 0: .* sets tag\[1\] twice"):
+        spans("arc (i+1, j) sets tag[j-1] = 0").loss_and_grad(SAMPLES)
+
+
 def test_what_does_not_serve_a_chart():
     for inference, message in ((ebmdsl.Inference(beam=5), "a beam does not serve"), ("loopy", "'loopy' does not")):
         with pytest.raises(ebmdsl.UsageError, match=message):
