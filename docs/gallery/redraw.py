@@ -42,6 +42,8 @@ def views() -> Iterator[tuple[str, str, ebmdsl.Model, dict[str, Any]]]:
     yield "A graph too dense to draw whole", "--data FILE --clamp", model("sudoku"), options
     options = {"data": [{"a": np.c_[[0, 1, 2, 3, 2, 1, 0]], "b": np.c_[[0.2, 2.1, 2.8, 0.5]]}]}
     yield "A lattice with its best path", "--set dimensions=1 --data FILE", model("warp", dimensions=1), options
+    options = {"data": [{"base": "GGAAACCAGAAAC"}], "answer": True}
+    yield "A chart's best derivation", "--data FILE --answer", model("rna"), options
 
 
 def main() -> None:

@@ -13,7 +13,6 @@ from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Node, Scene, printable, text_extent
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.answers import answers
-from ebmdsl.inference.chart.problem import ChartProblem
 
 _MAX_STATES = 60  # by default; those nearest the root are kept
 _GAP, _LEVEL_GAP = 10, 16  # between neighbouring boxes, and between levels
@@ -61,8 +60,8 @@ def derivation(sample: Sample) -> Scene:
 def _branches(sample: Sample) -> list[_Branch]:
     """The states in preorder, each with its children."""
     problem = sample.solved[0] if sample.has_answer else sample.problem()
-    assert isinstance(problem, ChartProblem)
-    lattice, branches, unfinished = problem.space.lattice, list[_Branch](), list[_Branch]()
+    lattice, branches, unfinished = sample.engine.program.lattice, list[_Branch](), list[_Branch]()
+    assert lattice is not None
     marginals = sample.marginals if sample.has_answer else None
     counts = marginals[0][lattice.name].reshape(problem.further_shapes[lattice.name][0]) if marginals else None
     for step in problem.steps("truth" if sample.has_answer and sample.summed else sample.over):

@@ -114,7 +114,7 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
         branches = graph.lattice and any(rule.further_sources for rule in graph.lattice.arcs)
         try:
             with np.errstate(all="ignore"):
-                sample = Sample(graph, model, request)
+                sample = Sample(graph, model, request, lists_arcs=view == "lattice" and not branches)
                 view = "arcs" if request.view is None and has_arcs(sample) else view
                 scene = (derivation if branches else _VIEWS_OF_SAMPLES[view])(sample)
         except DataError as error:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.compiler.semantics.graph import Graph
-from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.dataset import Dataset, replaced
 from ebmdsl.data.encoding import encode
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.draw.scene import format_number, printable
@@ -66,7 +66,8 @@ class Sample:
         batch, block: The encoded sample as a batch of one, and that batch joined to the model's inference plan.
     """
 
-    def __init__(self, graph: Graph, model: CompiledModel, request: Request) -> None:
+    def __init__(self, graph: Graph, model: CompiledModel, request: Request, lists_arcs: bool = False) -> None:
+        """`lists_arcs` says that the view shows all of a lattice's arcs, which generated code never lists."""
         self.graph, self.model, self.engine, self.schema = graph, model, model.engine.on_host(), graph.schema
         self.is_given, self.over = request.data is not None, _over(request.clamp)
         self._wants_answer, self._number = request.answer, request.sample
@@ -80,7 +81,9 @@ class Sample:
         dataset = (
             self._given(request) if self.is_given else self._synthetic(_by_size(self.schema, request.sizes, "sizes"))
         )
-        self.batch = encode(self.engine.program, self.engine.batch(dataset, self.vocabulary))
+        batch = encode(self.engine.program, self.engine.batch(dataset, self.vocabulary))
+        self.engine.work.add(0 if lists_arcs else self.engine.plan.inference_work(batch), calls=0)
+        self.batch = replaced(batch, is_fused=self.engine.is_fused and not lists_arcs)
         self.sizes = {name: int(self.batch.size(name)[0]) for name in self.schema.sizes}
         self.starts = _by_size(self.schema, request.start, "start")
         for name, start in self.starts.items():

@@ -1,10 +1,11 @@
-"""What `Model.arcs` returns.
+"""What `Model.arcs` returns, and the steps of a chart's derivation.
 
 A *lattice* is a graph of states on a grid of axes, and an answer is a path along its *arcs*. It may be *composed* with
 finite-state *machines*, which read the labels that the arcs emit.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ebmdsl.backends.interface import Array
 
@@ -24,3 +25,11 @@ class Arcs:
     energies: Array  # its own, and that of the state that it enters
     probabilities: Array  # that a path takes the arc
     is_best: Array  # whether it lies on the best path
+
+
+class Step(NamedTuple):
+    """An arc of a derivation."""
+
+    state: tuple[int, ...]  # its target's place along each axis
+    sources: int  # how many it has
+    sets: dict[str, object]  # such as {"mate[0]": 5}

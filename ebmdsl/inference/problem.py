@@ -23,7 +23,7 @@ from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Query
 
 if TYPE_CHECKING:
-    from ebmdsl.inference.arcs import Arcs
+    from ebmdsl.inference.arcs import Arcs, Step
 
 State = TypeVar("State")
 # What a plan keeps in a block, from one set of parameters to the next.
@@ -151,6 +151,10 @@ class Problem(abc.ABC):
 
     def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
         """The soft minimum, and each sample's arcs with their marginals. It is one of `Plan.further_queries`."""
+        raise NotImplementedError
+
+    def steps(self, over: Over) -> list[Step]:
+        """For a chart, the first sample's best derivation in preorder. What its end sets is listed with the root."""
         raise NotImplementedError
 
     def covariances(self, over: Over, beta: float) -> tuple[Outcome, list[Array]]:

@@ -31,3 +31,8 @@ def test_a_large_derivation_is_cut_and_needs_no_data():
 def test_a_path_that_sets_elements_is_drawn_as_a_lattice():
     scene = draw("global_alignment", data=[{"a": list("HEA"), "b": list("HA")}], answer=True)
     assert "It sets partner = 1 0 2" in scene.notes and "2 / −5" in [text.text for text in scene.texts]
+
+
+def test_pictures_once_generated_code_runs(generated):
+    assert draw("rna", data=[{"base": "GAAAC"}], answer=True).nodes[0].text == "(0, 5)\nmate[0] = 4\nmate[4] = 0"
+    assert draw("warp", sizes={"T": 3, "S": 2}).edges and draw("local_alignment", sizes={"N": 2, "L": 2}).edges

@@ -8,14 +8,13 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference import diagnostics
-from ebmdsl.inference.arcs import Arcs
+from ebmdsl.inference.arcs import Arcs, Step
 from ebmdsl.inference.chart import nbest
 from ebmdsl.inference.chart.arcs import arcs_of, assignments
 from ebmdsl.inference.chart.reference import ReferencePasses
@@ -26,14 +25,6 @@ from ebmdsl.inference.passes import Passes
 from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Cotangents, Evaluated
 from ebmdsl.program.program import Query
-
-
-class Step(NamedTuple):
-    """An arc of a derivation."""
-
-    state: tuple[int, ...]  # its target's place along each axis
-    sources: int  # how many it has
-    sets: dict[str, object]  # such as {"mate[0]": 5}
 
 
 class ChartProblem(Problem):
@@ -80,7 +71,6 @@ class ChartProblem(Problem):
         return outcome, arcs_of(self.space, self.solver.passes, extras, beta)
 
     def steps(self, over: Over) -> list[Step]:
-        """The first sample's best derivation, in preorder. What its end sets is listed with the arc below that."""
         space, (extras,) = self.space, self.solver.selections(over)
         found = self.solver.passes.best(extras)
         self.require_possible(Outcome.exactly(found.energies[:, 0], np.zeros(0)), over)

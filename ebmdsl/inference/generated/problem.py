@@ -12,7 +12,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import ImpossibleError
-from ebmdsl.inference.arcs import Arcs
+from ebmdsl.inference.arcs import Arcs, Step
 from ebmdsl.inference.generated.interface import UnservedError
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem, RandomState
@@ -100,6 +100,9 @@ class GeneratedProblem(Problem):
 
     def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
         return self._listed().arcs(over, beta)
+
+    def steps(self, over: Over) -> list[Step]:
+        return self._answer(lambda problem: problem.steps(over))
 
     def why_forbidden(self, sample: int, over: Over) -> str:
         if self._is_path:
