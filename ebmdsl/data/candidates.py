@@ -60,5 +60,5 @@ def with_candidates(schema: Schema, dataset: Dataset, candidates: Any) -> tuple[
                 f"{origin.of(number)}: {size} is {packed.sizes[size][number]}, but {lengths[number]} in the sample"
             )
     labelled = copies.with_columns(copies.fields, copies.columns | packed.columns)
-    labelled = labelled.resized(labelled.columns, packed.sizes)  # a sequence has a size of its own
+    labelled = labelled.resized(labelled.columns, packed.sizes, packed.label_sets)  # a sequence has a size of its own
     return dataclasses.replace(labelled, numbers=packed.numbers, origin=origin), counts.tolist()

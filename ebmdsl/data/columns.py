@@ -18,7 +18,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import is_on_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import without_loss
-from ebmdsl.data import native
+from ebmdsl.data import label_sets, native
 from ebmdsl.data.dataset import MISSING, Coded, Dataset, FeatureRows
 from ebmdsl.data.distinct import numbered
 from ebmdsl.data.reals import narrowed
@@ -91,6 +91,8 @@ class ColumnReader:
                 numbers = numbers.copy()
             column = numbers.reshape(shape)
             dataset.magnitudes[field.name] = column, magnitude
+        elif isinstance(values, label_sets.Masks):
+            column = self._from_masks(field, values.allowed, make_error).reshape(shape)
         elif given is False and field.role == "output" and field.kind in ("label", "index"):
             column = self._unlabelled(field, shape)
         elif given is True and self._are_own_indices(field, values):
@@ -103,7 +105,7 @@ class ColumnReader:
             if field.kind == "real":
                 column = _real_labels(field, values, present, self.dtype, make_error).reshape(shape)
             else:
-                column = self._discrete(field, _coded(values, present, make_error), shape, make_error)
+                column = self._discrete(field, _coded(field, values, present, make_error), shape, make_error)
         dataset.columns[field.name] = column
 
     def _features(self, rows: Any, make_error: _MakeError) -> FeatureRows:
@@ -129,6 +131,25 @@ class ColumnReader:
         if is_open and not self.dataset.is_transient:  # training, or joining with other data, expects `Coded`
             return Coded(np.zeros(shape, np.int64), [None])
         return np.full(shape, MISSING)
+
+    def _from_masks(self, field: Field, allowed: Array, make_error: _MakeError) -> Array:
+        """The flat column of an output, from bool [elements, values]. Columns beyond a sample's values are padding."""
+        counts: Array | int = allowed.shape[1]
+        if field.kind == "index" and isinstance(field.values, str):
+            counts = np.repeat(self.dataset.sizes[field.values], self.dataset.counts(field.shape))
+            if (is_short := counts > allowed.shape[1]).any():
+                problem = f"has a mask of {allowed.shape[1]} values, but {field.values} is {counts[is_short.argmax()]}"
+                raise make_error(int(is_short.argmax()), problem)
+            allowed = allowed & (np.arange(allowed.shape[1]) < counts[:, None])
+        if not (has_any := allowed.any(1)).all():
+            raise make_error(int(has_any.argmin()), "has a mask that allows no value; for a missing label, allow all")
+        return self._with_sets(field, *label_sets.from_masks(allowed, counts))
+
+    def _with_sets(self, field: Field, column: Array, sets: FeatureRows | None) -> Array:
+        """Adds the column's sets to the dataset, and returns the column."""
+        if sets is not None:
+            self.dataset.label_sets = {**self.dataset.label_sets, field.name: sets}
+        return column
 
     def _are_own_indices(self, field: Field, values: Any) -> bool:
         """Whether the values are an array of integers that are all in range, and that a column stores as they are."""
@@ -156,7 +177,7 @@ class ColumnReader:
                 try:
                     if value is None and field.role == "input":
                         raise ValueError("only labels may be missing")
-                    results.append(function(value))
+                    results.append(label_sets.mapped(function, value))
                 except ValueError as error:
                     raise make_error(int(np.argmax(coded.codes == code)), f"is {value!r}: {error}") from None
             return results
@@ -170,18 +191,25 @@ class ColumnReader:
             if domain.values is None:
                 return Coded(coded.codes.reshape(shape), convert(_open_tag if domain.tags_of else _open_label))
             places = convert(_label_finder(domain.name, domain.values))
-            return np.array(places, np.int64)[coded.codes].reshape(shape)
-        numbers = np.array(convert(lambda v: _integer(parsed_number(v) if from_text else v)), np.int64)[coded.codes]
+            return self._with_sets(field, *label_sets.split(places, coded.codes)).reshape(shape)
+        integers = convert(lambda value: _integer(parsed_number(value) if from_text else value))
+        numbers, sets = label_sets.split(integers, coded.codes)
         if field.kind == "index":
             assert field.values is not None
             bounds = np.repeat(dataset.counts([field.values]), dataset.counts(field.shape))
             is_given = np.array([value is not None for value in coded.values], bool)[coded.codes]
-            is_outside = is_given & ((numbers < 0) | (numbers >= bounds))
+            lowest, highest = numbers, numbers
+            if sets is not None:
+                lowest, highest, has_set = numbers.copy(), numbers.copy(), sets.counts > 0
+                lowest[has_set] = sets.ids[sets.starts[:-1][has_set]]
+                highest[has_set] = sets.ids[sets.starts[1:][has_set] - 1]
+            is_outside = is_given & ((lowest < 0) | (highest >= bounds))
             if is_outside.any():
                 element = int(is_outside.argmax())
+                value = integers[coded.codes[element]]
                 limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
-                raise make_error(element, f"is {numbers[element]}: it must be at least 0 and less than {limit}")
-        return numbers.reshape(shape)
+                raise make_error(element, f"is {value}: it must be at least 0 and less than {limit}")
+        return self._with_sets(field, numbers, sets).reshape(shape)
 
 
 def _counting(count: int) -> Array:
@@ -240,7 +268,7 @@ def _real_labels(
     return column
 
 
-def _coded(values: Any, present: Array | None, make_error: _MakeError) -> Coded:
+def _coded(field: Field, values: Any, present: Array | None, make_error: _MakeError) -> Coded:
     """The values, dictionary-encoded, with None for each element that is not `present`."""
     if isinstance(values, Coded):
         coded = values
@@ -252,17 +280,36 @@ def _coded(values: Any, present: Array | None, make_error: _MakeError) -> Coded:
         items = values.tolist() if isinstance(values, np.ndarray) else values
         try:
             coded = Coded.of(items)
+            types = set(map(type, coded.values))
         except TypeError:
-            element = next(n for n, item in enumerate(items) if not (item is None or np.isscalar(item)))
-            place = element if present is None else int(np.flatnonzero(present)[element])
-            raise make_error(place, f"is {items[element]!r:.40}: it must be a single value") from None
-        if set(map(type, coded.values)) != {str}:
+            types = {set}
+        if not types.isdisjoint((set, frozenset)):
+            places = range(len(items)) if present is None else np.flatnonzero(present).tolist()
+            coded = Coded.of([_hashable(field, *pair, make_error) for pair in zip(items, places, strict=False)])
+        if types != {str}:
             coded = Coded(coded.codes, [v.item() if isinstance(v, np.generic) else v for v in coded.values])
     if present is None:
         return coded
     codes = np.full(len(present), len(coded.values))
     codes[present] = coded.codes
     return Coded(codes, [*coded.values, None])
+
+
+def _hashable(field: Field, item: Any, element: int, make_error: _MakeError) -> Any:
+    """A single value as it is, and a set of labels as an `AnyOf`. Raises a DataError for anything else."""
+    if item is None or np.isscalar(item) or type(item) is label_sets.AnyOf:
+        return item
+    problem = "it must be a single value"
+    if label_sets.is_set(item) and field.is_sequence:
+        problem = "the labels of a sequence cannot be sets"
+    elif label_sets.is_set(item) and label_sets.takes_sets(field):
+        try:
+            return label_sets.from_python(item)
+        except ValueError as error:
+            problem = str(error)
+    elif label_sets.takes_sets(field):
+        problem += ', or a set of labels such as {"any_of": [LABEL, ...]}'
+    raise make_error(element, f"is {item!r:.40}: {problem}")
 
 
 def _text(value: Any) -> str:

@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from ebmdsl.program.schema import Extent, Field
 
 MISSING = -1  # the code of a label that is not given
 UNKNOWN = -2  # and of one that training never met
+ONE_OF = -3  # and of a set of allowed values, whose members are in `Dataset.label_sets`
 
 Rows = slice | Array
 Record = TypeVar("Record")
@@ -142,6 +143,9 @@ class Dataset:
     is_transient: bool = False  # whether it serves one query and is then dropped
     # For some real columns, the array and a bound on its entries' magnitude; see `magnitude`.
     magnitudes: dict[str, tuple[Array, float]] = field(default_factory=dict)
+    # For each output whose column has ONE_OF, a row for each element: the indices of the members of its set, if it has
+    # one. The sets of an `auto` domain are among its `Coded` values until they are encoded.
+    label_sets: Mapping[str, FeatureRows] = field(default_factory=dict)
     _starts: dict[tuple[Extent, ...], Array] = field(default_factory=dict)  # the cache of `starts`
 
     def __len__(self) -> int:
@@ -162,6 +166,9 @@ class Dataset:
         numbers = self.numbers[chosen]
         part = Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
         part.magnitudes = {name: (columns[name], self.magnitude(name)) for name in self.magnitudes if name in columns}
+        for output in (f for f in self.fields if f.name in self.label_sets):
+            if len((sets := self.label_sets[output.name][_rows_of(self.starts(output.shape), chosen)]).ids):
+                part.label_sets = {**part.label_sets, output.name: sets}
         return part
 
     def magnitude(self, name: str) -> float:
@@ -191,9 +198,11 @@ class Dataset:
                 )
         return dataclasses.replace(self, weights=np.array(values, np.float64), prepared=None)
 
-    def resized(self, columns: dict[str, Any], sizes: dict[str, Array]) -> "Dataset":
-        """The same samples with other columns and sizes. The offsets that were cached for the old sizes are dropped."""
-        return dataclasses.replace(self, columns=columns, sizes=sizes, _starts={})
+    def resized(
+        self, columns: dict[str, Any], sizes: dict[str, Array], label_sets: Mapping[str, FeatureRows]
+    ) -> "Dataset":
+        """The same samples with other contents. The offsets that were cached for the old sizes are dropped."""
+        return dataclasses.replace(self, columns=columns, sizes=sizes, label_sets=label_sets, _starts={})
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"prepared": None, "magnitudes": {}}

@@ -29,6 +29,10 @@ def digest_of_samples(dataset: Dataset, places: Array, dtype: np.dtype[Any]) -> 
         hashes = _mixed(hashes) + _segment_hashes(
             _row_hashes(dataset.columns[field.name], dtype), dataset.counts(field.outer)
         )
+        if (sets := dataset.label_sets.get(field.name)) is not None:  # this adds 0 for a sample that has none
+            of_sets = _segment_hashes(sets.ids.astype(np.uint64), sets.counts)[sets.counts > 0]
+            samples = ops.segment_ids(dataset.counts(field.shape))[sets.counts > 0]
+            hashes += _segment_hashes(of_sets, np.bincount(samples, minlength=len(dataset)))
     return int(_mixed(hashes).sum())
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.arrays import to_host
+from ebmdsl.data import label_sets
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.columns import LabelIndex
-from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded, Dataset, replaced
+from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded, Dataset, FeatureRows, replaced
 from ebmdsl.data.features.named import NamedFeatures
 from ebmdsl.data.features.templates import TemplateFeatures
 from ebmdsl.data.vocabulary import Vocabulary
@@ -25,7 +26,8 @@ from ebmdsl.program.schema import Field, Label, tags_for
 def labels_in(dataset: Dataset) -> set[tuple[Any, Label]]:
     """The pairs (domain, label) that the data has for the `auto` domains."""
     fields = [f for f in dataset.fields if f.kind == "label" and isinstance(dataset.columns[f.name], Coded)]
-    return {(f.values, label) for f in fields for label in dataset.columns[f.name].met() if label is not None}
+    met = ((f.values, label_sets.flattened(dataset.columns[f.name].met())) for f in fields)
+    return {(domain, label) for domain, labels in met for label in labels if label is not None}
 
 
 def add_labels(vocabulary: Vocabulary, domain: str, labels: Iterable[Label]) -> None:
@@ -77,8 +79,9 @@ def encode(program: Program, raw: Batch) -> Batch:
         learn_labels(vocabulary, labels_in(dataset), dataset.origin.prefix)
         for field in (field for field in dataset.fields if field.kind == "features"):
             add_features(vocabulary, field.name, NamedFeatures.learn(dataset.columns[field.name]))
-    columns = {f.name: _encoded(f, dataset.columns[f.name], raw) for f in dataset.fields}
-    batch = replaced(raw, data=dataset.with_columns(dataset.fields, columns))
+    sets = dict(dataset.label_sets)
+    columns = {f.name: _encoded(f, dataset.columns[f.name], raw, sets) for f in dataset.fields}
+    batch = replaced(raw, data=replaced(dataset, columns=columns, label_sets=sets, prepared=None))
     for templates in program.templates:
         columns[templates.name] = _extract(templates, batch)
     vocabulary.is_learned = True
@@ -89,8 +92,11 @@ def encode(program: Program, raw: Batch) -> Batch:
     return replaced(batch, labels_met={name: columns[name][columns[name] >= 0] for name in outputs})
 
 
-def _encoded(field: Field, column: Any, batch: Batch) -> Any:
-    """One field's column as generated code reads it, with integers for text, labels and features."""
+def _encoded(field: Field, column: Any, batch: Batch, sets: dict[str, FeatureRows]) -> Any:
+    """One field's column as generated code reads it, with integers for text, labels and features.
+
+    If some of its labels are sets, it adds them to `sets`.
+    """
     vocabulary, pool = batch.vocabulary, batch.pool
     if field.kind == "real":
         return column if batch.is_on_device else to_host(column)
@@ -103,9 +109,19 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
     if isinstance(column, Coded):
         labels = vocabulary.labels(field.values)
         index, unseen = LabelIndex(labels), len(labels) if field.role == "input" else UNKNOWN
-        places = [MISSING if label is None else index.find(label) for label in column.values]
-        return np.array([unseen if place is None else place for place in places], np.int64)[column.codes]
+        places = [MISSING if label is None else _find(index, label) for label in column.values]
+        column, found = label_sets.split([unseen if place is None else place for place in places], column.codes)
+        if found is not None:
+            sets[field.name] = found
     return column
+
+
+def _find(index: LabelIndex, label: Any) -> int | label_sets.AnyOf | None:
+    """A label's index, or for a set those of its members that the vocabulary has; None if there is none."""
+    if type(label) is not label_sets.AnyOf:
+        return index.find(label)
+    places = {place for place in map(index.find, label.members) if place is not None}
+    return label_sets.AnyOf(tuple(sorted(places))) if places else None
 
 
 def _extract(templates: Templates, batch: Batch) -> Any:

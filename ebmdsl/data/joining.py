@@ -11,6 +11,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Coded, Dataset, FeatureRows, Origin
+from ebmdsl.program.schema import Field
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,19 @@ def join(parts: Sequence[Dataset]) -> Dataset:
     is_weighted = any(part.weights is not None for part in parts)
     weights = np.concatenate([part.weight_of_each for part in parts]) if is_weighted else None
     numbers = np.concatenate([part.numbers for part in parts])
-    return Dataset(first.fields, columns, sizes, numbers, first.origin, first.packed_for, weights, unread=first.unread)
+    data = Dataset(first.fields, columns, sizes, numbers, first.origin, first.packed_for, weights, unread=first.unread)
+    data.label_sets = {
+        field.name: _column([_label_sets(part, field) for part in parts])
+        for field in first.fields
+        if any(field.name in part.label_sets for part in parts)
+    }
+    return data
+
+
+def _label_sets(part: Dataset, field: Field) -> FeatureRows:
+    if field.name in part.label_sets:
+        return part.label_sets[field.name]
+    return FeatureRows(np.zeros(part.starts(field.shape)[-1] + 1, np.int64), np.zeros(0, np.int64), None)
 
 
 def _column(parts: Sequence[Any]) -> Any:

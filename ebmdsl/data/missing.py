@@ -38,6 +38,8 @@ class Marks:
     values: frozenset[Label] = frozenset()  # a number is there both as itself and as text
     # Called with a warning when a mark is read. It is set only for usual marks that training could learn as labels.
     on_doubt: Callable[[str], None] | None = None
+    # In a text format, the members of the set of labels that a cell spells; None if it spells none.
+    members_in: Callable[[str], list[str] | None] = lambda cell: None
 
     @staticmethod
     def of(

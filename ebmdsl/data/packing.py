@@ -21,6 +21,7 @@ from ebmdsl.data.characters import coded_characters, composed, labels_in_string,
 from ebmdsl.data.columns import ColumnReader
 from ebmdsl.data.dataset import Dataset, Origin, replaced
 from ebmdsl.data.foreign import own_array
+from ebmdsl.data.label_sets import Masks, takes_sets
 from ebmdsl.data.limits import require_variables
 from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
@@ -40,7 +41,7 @@ _MOST_UNFILLED, _MOST_UNFILLED_ELEMENTS = 256, 1 << 14
 class Joined:
     """One field's values from all samples, joined end to end and not yet checked."""
 
-    values: Any  # a flat array or list, or `Coded`
+    values: Any  # a flat array or list, `Coded` or `Masks`
     count: int  # of samples
     shape: tuple[Lengths, ...]  # for each of the field's axes
     given: bool | Array = True  # whether the samples give the field at all; an array if only some do
@@ -412,9 +413,10 @@ class Packer:
             array = value if type(value) is np.ndarray else as_array(unmasked(value, rank + (field.role == "output")))
         except (ValueError, TypeError):
             raise DataError(f"{where}'{key}' is not a rectangular array") from None
-        if array.ndim == rank + 1 and not is_ragged:
-            return self._blanked(field, Joined(array.reshape(-1), len(array), array.shape[1:]))
-        if lengths_key is None or not is_ragged or array.ndim not in (rank, rank + 1):
+        ndim = array.ndim - (array.ndim == rank + 2 and self._are_masks(field, array))
+        if ndim == rank + 1 and not is_ragged:
+            return self._flattened(field, array, ndim < array.ndim, len(array), array.shape[1:ndim])
+        if lengths_key is None or not is_ragged or ndim not in (rank, rank + 1):
             wanted = f"[{', '.join(map(str, ['samples', *field.shape]))}]"
             if rank and isinstance(field.shape[0], str):
                 wanted += f", or [{', '.join(map(str, ['rows', *field.shape[1:]]))}] and a '{keys[-1]}' array"
@@ -427,13 +429,32 @@ class Packer:
             rows = self._lengths_by(formula, ragged.lengths, ragged.count)  # since `lengths` gives the size itself
             ragged = _RaggedAxis(_for_each(rows, ragged.count), f"{where}'{lengths_key}'")
             where += f"with {formula} rows for each sample, "
-        if array.ndim == rank + 1:
+        are_masks = ndim < array.ndim
+        if ndim == rank + 1:
             if ragged.count != len(array) or ragged.longest > array.shape[1]:
                 raise DataError(f"{where}'{lengths_key}' does not fit '{key}', of shape {list(array.shape)}")
             array = ragged.without_padding(array)
         if ragged.total != len(array):
             raise DataError(f"{where}'{lengths_key}' adds up to {ragged.total}, but '{key}' has {len(array)} rows")
-        return self._blanked(field, Joined(array.reshape(-1), ragged.count, (ragged.lengths, *array.shape[1:])))
+        return self._flattened(field, array, are_masks, ragged.count, (ragged.lengths, *array.shape[1:rank]))
+
+    def _are_masks(self, field: Field, array: Array) -> bool:
+        """Whether an array with one axis too many marks the values that each label allows, along its last."""
+        if array.dtype != np.bool_ or not takes_sets(field):
+            return False
+        values = self.schema.domain(field.values).values if field.kind == "label" else field.values
+        where = f"{self.origin.prefix}'{self.key(field.name)}'"
+        if values is None:
+            raise DataError(f"{where} is a mask, but the order of the labels of {field.values} is not declared")
+        count = values if isinstance(values, int | str) else len(values)
+        if isinstance(count, int) and count != array.shape[-1]:
+            raise DataError(f"{where} is a mask of {array.shape[-1]} values, but {field} has {count}")
+        return True
+
+    def _flattened(self, field: Field, array: Array, are_masks: bool, count: int, shape: tuple[Lengths, ...]) -> Joined:
+        if are_masks:
+            return Joined(Masks(array.reshape(math.prod(array.shape[:-1]), array.shape[-1])), count, shape)
+        return self._blanked(field, Joined(array.reshape(-1), count, shape))
 
     def _check_fixed_axes(self, count: int, parts: Mapping[str, Joined]) -> None:
         for field in self._fields:

@@ -125,7 +125,7 @@ class Store:
             dataset = self._origins.adopt(self._spill.get(slot, briefly=True), span.start)
             chunk_weights = dataset.weights if weights is None else weights[span.start : span.stop]
             dataset = dataclasses.replace(dataset, weights=None if chunk_weights is None else chunk_weights.copy())
-            self._raw.append((slot, dataset.resized({}, {})))  # without its columns and sizes
+            self._raw.append((slot, dataset.resized({}, {}, {})))  # without its columns and sizes
 
     def digest(self, is_chosen: Array, dtype: np.dtype[Any]) -> int:
         """This store's part of the chosen samples' checksum. The parts of all stores add up."""
@@ -144,7 +144,7 @@ class Store:
         for slot, header in self._raw:
             if len(indices := np.flatnonzero(is_chosen[header.numbers])):
                 stored = self._spill.get(slot)
-                dataset = header.resized(stored.columns, stored.sizes)
+                dataset = header.resized(stored.columns, stored.sizes, stored.label_sets)
                 held.append(dataset if len(indices) == len(dataset) else dataset[indices])
                 size += slot.size * len(indices) // len(dataset)
             if size >= SHARD_BYTES * threads and sum(map(len, held)) >= threads:

@@ -17,6 +17,7 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.data.dataset import Dataset, replaced
 from ebmdsl.data.encoding import encode
+from ebmdsl.data.label_sets import flattened
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.draw.scene import format_number, printable
 from ebmdsl.errors import NumericError, UsageError, unknown_choice
@@ -278,7 +279,7 @@ def _over(clamp: bool) -> Over:
 def _met(dataset: Dataset, field: Field) -> list[Any]:
     """The distinct values in a field's column; empty unless that column is dictionary-encoded."""
     column = dataset.columns[field.name]
-    return list(column.met()) if hasattr(column, "met") else []
+    return list(flattened(column.met())) if hasattr(column, "met") else []
 
 
 def _caveat(outcome: Outcome, subject: str) -> str:

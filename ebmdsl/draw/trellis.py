@@ -137,9 +137,8 @@ class _Trellis:
         start, where `before` is None, carries the energy's constant part instead of a pairwise factor.
         """
         graphs, variable = self._graphs, column.variable
-        # The label that the variable is clamped to; -1 if there is none, and -2 for one that training never met.
-        given = self._layout.given[variable] if self._sample.over == "truth" else -1
-        energy = float(graphs.energies[graphs.unary_entries(variable)][target]) if given in (target, -1, -2) else np.inf
+        is_allowed = self._sample.over != "truth" or self._layout.agreeing(np.array([variable]), target + 1)[0, target]
+        energy = float(graphs.energies[graphs.unary_entries(variable)][target]) if is_allowed else np.inf
         if before is None:
             return energy + float(self._solver.offsets[0])
         for pair, values in (((before, variable), (source, target)), ((variable, before), (target, source))):

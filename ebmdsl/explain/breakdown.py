@@ -91,7 +91,7 @@ def labelled_with(block: Block, outcome: Outcome) -> Block:
         else:
             labels = outcome.labels.take(block.layout.positions[field.name])
             columns[field.name] = labels.astype(np.int64).reshape(columns[field.name].shape)
-    data = data.resized(columns, sizes)
+    data = data.resized(columns, sizes, {})
     return Block(block.plan, dataclasses.replace(block.batch, data=data))
 
 

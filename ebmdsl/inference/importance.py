@@ -1,8 +1,8 @@
 """Importance sampling for a loss whose variables have too many values to list, as in sampled softmax.
 
-Each element of such a variable gets a few *candidates* in place of its domain: its label, and some random values. A
-drawn value's weight is one over how often it is expected among the draws, so the sum over them is right on average. A
-*penalty* is minus the logarithm of a weight.
+Each element of such a variable gets a few *candidates* in place of its domain: its label, or all the members of a label
+that is a set, and some random values. A drawn value's weight is one over how often it is expected among the draws, so
+the sum over them is right on average. A *penalty* is minus the logarithm of a weight.
 """
 
 import math
@@ -26,8 +26,9 @@ _EVEN_SHARE = 0.5  # of the draws, which is uniform; the rest follow the frequen
 def draw_candidates(
     layout: Layout, names: Sequence[str], random: np.random.Generator
 ) -> dict[str, tuple[Array, Array]]:
-    """For each variable, two arrays [elements, candidates]: the values, with the label first, and their penalties."""
+    """For each variable, two arrays [elements, candidates]: the values, with the labels first, and their penalties."""
     draws, found = layout.batch.inference.candidates, {}
+    most_labels = max([1, *(ops.longest(sets.counts) for sets in layout.batch.data.label_sets.values())])
     for name in names:
         given, count = layout.given[layout.positions[name]], layout.widths[name]
         if count <= draws:
@@ -41,10 +42,22 @@ def draw_candidates(
                 values = np.where(random.random(shape) < share, values, met[random.integers(len(met), size=shape)])
             probabilities = share / count + (1 - share) * np.bincount(met, minlength=count) / max(len(met), 1)
             penalties = np.log(draws * probabilities)[values]
-        penalties = np.where(values == given[:, None], np.inf, penalties)  # the label counts only once
-        of_label = np.where(given < 0, np.inf, 0)
-        found[name] = np.column_stack([np.maximum(given, 0), values]), np.column_stack([of_label, penalties])
+        labels = _labels_at(layout, layout.positions[name], most_labels)
+        for column in labels.T:  # a label counts only once
+            penalties = np.where(values == column[:, None], np.inf, penalties)
+        of_labels = np.where(labels < 0, np.inf, 0)
+        found[name] = np.column_stack([np.maximum(labels, 0), values]), np.column_stack([of_labels, penalties])
     return found
+
+
+def _labels_at(layout: Layout, positions: Array, width: int) -> Array:
+    """[positions, width]: each one's label, or the members of its set; and then negative numbers."""
+    labels = np.full((len(positions), width), -1)
+    labels[:, 0] = layout.given[positions]
+    if layout.has_sets:
+        sets = layout.sets[positions]
+        labels[ops.segment_ids(sets.counts), ops.ordinals(sets.counts)] = sets.ids
+    return labels
 
 
 class SampledProblem(DiscreteProblem):
@@ -54,7 +67,7 @@ class SampledProblem(DiscreteProblem):
     """
 
     def __init__(self, plan: SolverChoice, whole: Layout, cache: Cache, parts: Parts, candidates: Candidates) -> None:
-        batch, count = whole.batch, whole.batch.inference.candidates + 1
+        batch, count = whole.batch, next(iter(candidates.values()))[0].shape[1]
         if "candidates" not in cache:
             records = tuple(Term("the draws", (name,), False) for name in candidates)
             source = Tables(records, parts[0][0].source.stage)  # its stage is never run
@@ -83,7 +96,7 @@ class SampledProblem(DiscreteProblem):
         is_drawn = np.zeros(self.layout.size, bool)
         for name in self._penalties:
             is_drawn[self.layout.positions[name]] = self._whole.widths[name] > self.layout.batch.inference.candidates
-        is_drawn &= (self.layout.given < 0) | (query.over != "truth")
+        is_drawn &= ~self.layout.is_labelled | (query.over != "truth")
         is_sampled = ops.segment_sum(is_drawn * 1, np.diff(self.layout.starts)) > 0
         outcome.exact, outcome.bounds = outcome.exact & ~is_sampled, np.where(is_sampled, -math.inf, outcome.bounds)
         outcome.credit(is_sampled, METHOD)

@@ -19,7 +19,7 @@ from ebmdsl.backends.arrays import as_array, is_on_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import Extremes
 from ebmdsl.data.batch import Batch
-from ebmdsl.data.dataset import MISSING
+from ebmdsl.data.dataset import MISSING, ONE_OF, FeatureRows
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.inference.stencils import Listing, Stencil
 from ebmdsl.program.program import Term, VariableOrder
@@ -203,12 +203,49 @@ class Layout:
 
     @functools.cached_property
     def given(self) -> Array:
-        """The label that the data gives each position, which is negative where there is none."""
+        """The label that the data gives each position, which is negative where there is none, and ONE_OF for a set."""
         given = np.full(self.size, MISSING, np.int32)
         for name, field in self.fields.items():
             if field.role == "output":
                 given[slice(None) if self._is_one_row else self.positions[name]] = self.batch.column(name).reshape(-1)
         return given
+
+    @property
+    def has_sets(self) -> bool:
+        """Whether some labels may be sets of allowed values."""
+        return bool(self.batch.data.label_sets)
+
+    @property
+    def is_labelled(self) -> Array:
+        """For each position, whether the data gives it a label or a set of them."""
+        return np.asarray((self.given >= 0) | (self.given == ONE_OF))
+
+    @functools.cached_property
+    def sets(self) -> FeatureRows:
+        """A row for each position, with the members of its set of labels if it has one."""
+        positions, members = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for name, sets in self.batch.data.label_sets.items():
+            positions.append(self.positions[name].repeat(sets.counts))
+            members.append(sets.ids)
+        joined = np.concatenate(positions)
+        starts = ops.starts(np.bincount(joined, minlength=self.size))
+        return FeatureRows(starts, np.concatenate(members)[np.argsort(joined, kind="stable")], None)
+
+    def agreeing(self, positions: Array, width: int, labels: Array | None = None) -> Array:
+        """[positions, width]: whether each value agrees with the label there. All agree with a missing one.
+
+        `labels` may stand in for `given`, with ONE_OF only where that has it.
+        """
+        given = (self.given if labels is None else labels).take(positions)
+        agrees = np.zeros((len(given), width), bool)
+        known = np.flatnonzero((given >= 0) & (given < width))
+        agrees[known, given[known]] = True
+        agrees[(given < 0) & (given != ONE_OF)] = True
+        if self.has_sets:
+            rows = np.flatnonzero(given == ONE_OF)
+            sets = self.sets[positions[rows]]
+            agrees[rows.repeat(sets.counts)[sets.ids < width], sets.ids[sets.ids < width]] = True
+        return agrees
 
     def repeated(self, count: int) -> "Layout":
         """The layout of `count` copies of the batch. Its own batch holds only their labels."""
@@ -217,8 +254,12 @@ class Layout:
         return Layout(dataclasses.replace(self.batch, data=copies), self._order)
 
     def with_candidates(self, counts: Mapping[str, int]) -> "Layout":
-        """A layout in which the variables in `counts` have that many values, of which the first is the given one."""
+        """A layout in which the variables in `counts` have that many values, of which the first are the given ones."""
         layout = Layout(self.batch, self._order)
+        if self.has_sets:
+            is_drawn = self._by_position([name in counts for name in self.fields], bool).repeat(self.sets.counts)
+            members = np.where(is_drawn, ops.ordinals(self.sets.counts), self.sets.ids)
+            layout.sets = FeatureRows(self.sets.starts, members, None)
         for name, count in counts.items():
             layout.value_counts[name], layout.widths[name] = np.full(self.batch.count, count), count
             layout.given[self.positions[name]] = np.minimum(self.given[self.positions[name]], 0)
@@ -288,13 +329,10 @@ class Layout:
         """Which entries of each instance's table, of this shape, agree with the given labels."""
         allowed = np.ones((len(instances.samples), *shape), bool)
         for slot, width in enumerate(shape[: len(instances.elements)]):
-            positions, labels = self.positions_of(instances, slot), np.arange(width)
-            given = self.given.take(positions)
-            known, missing = np.flatnonzero((given >= 0) & (given < width)), np.flatnonzero(given < 0)
-            agrees = np.zeros((len(given), width), bool)
-            agrees[known, given[known]] = True
-            if len(missing):
-                agrees[missing] = labels < self.counts[positions[missing], None]
+            positions = self.positions_of(instances, slot)
+            agrees = self.agreeing(positions, width)
+            if len(missing := np.flatnonzero(self.given.take(positions) < 0)):
+                agrees[missing] &= np.arange(width) < self.counts[positions[missing], None]
             allowed &= np.expand_dims(agrees, tuple(1 + other for other in range(len(shape)) if other != slot))
         return allowed
 
@@ -308,10 +346,18 @@ class Layout:
         if is_labelled.any():
             allowed[tuple(given[:, is_labelled])] = True
         # A missing label allows each of its variable's n values; it is written as -1 - n.
-        patterns = np.where(given >= 0, given, -1 - self.counts.take(positions))[:, ~is_labelled]
+        has_set = (given == ONE_OF).any(0)
+        patterns = np.where(given >= 0, given, -1 - self.counts.take(positions))[:, ~is_labelled & ~has_set]
         for pattern in set(map(tuple, patterns.T.tolist())):
             allowed[tuple(label if label >= 0 else slice(-1 - label) for label in pattern)] = True
+        for scope in {tuple(map(self._agreeing_values, scope)) for scope in positions[:, has_set].T.tolist()}:
+            allowed[np.ix_(*scope)] = True
         return allowed
+
+    def _agreeing_values(self, position: int) -> Sequence[int]:
+        if (label := self.given.item(position)) == ONE_OF:
+            return tuple(self.sets.ids[self.sets.starts[position] : self.sets.starts[position + 1]].tolist())
+        return (label,) if label >= 0 else range(self.counts[position])
 
 
 class FactorTables(NamedTuple):

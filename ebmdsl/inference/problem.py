@@ -130,7 +130,7 @@ class Problem(abc.ABC):
     def has_ceiling(self, query: Query) -> bool:
         """Whether the query's value over "truth" is an upper bound on that over "all", which an approximation may
         break."""
-        return bool((self.layout.given >= 0).any())
+        return bool(self.layout.is_labelled.any())
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
         """As `Solver.backward`, for an outcome of `ask`."""

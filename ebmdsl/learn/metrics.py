@@ -20,7 +20,8 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.data.dataset import MISSING, Coded
+from ebmdsl.data.dataset import MISSING, ONE_OF, Coded
+from ebmdsl.data.label_sets import resolved
 from ebmdsl.errors import DataError, NumericError
 from ebmdsl.learn.edit_distance import sequence_metrics, sequence_sums
 from ebmdsl.learn.per_label import LabelCounts
@@ -168,6 +169,7 @@ class ShardScorer:
         arrays = dict(zip((field for field in outputs if not field.is_sequence), joined, strict=True))
         discrete = {field: predictions for field, predictions in arrays.items() if field.kind != "real"}
         sequences = [sequence for part in parts for sequence in part.sequences]
+        as_given, prepared = prepared, _without_sets(prepared, discrete)
 
         def sums_of(field: Field, other_outputs: Mapping[Field, Array]) -> dict[str, float]:
             if field.is_sequence:
@@ -188,9 +190,27 @@ class ShardScorer:
                 output_sums |= {(field.name, name): value for name, value in alone.items()}
         label_counts = _by_label(prepared, discrete) if self.per_label else {}
         totals = MetricSums(
-            prepared.census, sums, output_sums, label_counts, pathless=sum((p.pathless for p in parts), Cases())
+            as_given.census, sums, output_sums, label_counts, pathless=sum((p.pathless for p in parts), Cases())
         )
-        return totals + _losses(prepared, self.point, self.objective) if self.objective else totals
+        return totals + _losses(as_given, self.point, self.objective) if self.objective else totals
+
+
+def _without_sets(prepared: Prepared, by_output: Mapping[Field, Array]) -> Prepared:
+    """The shard with one label in place of each set: the prediction if that is a member, and else the first."""
+    data, as_read = prepared.batch.data, dict(prepared.columns)
+    if not data.label_sets:
+        return prepared
+    columns = dict(data.columns)
+    for output in (output for output in by_output if output.name in data.label_sets):
+        name, column = output.name, data.columns[output.name]
+        columns[name] = resolved(column, data.label_sets[name], by_output[output]).reshape(column.shape)
+        if isinstance(coded := as_read[name], Coded):
+            codes = np.where(column == ONE_OF, len(coded.values) + columns[name], coded.codes)
+            as_read[name] = Coded(codes, [*coded.values, *prepared.batch.vocabulary.labels(output.values)])
+        else:
+            as_read[name] = columns[name]
+    batch = dataclasses.replace(prepared.batch, data=data.resized(columns, data.sizes, {}))
+    return Prepared(as_read, batch, prepared.blocks)
 
 
 def _by_label(prepared: Prepared, by_output: Mapping[Field, Array]) -> dict[tuple[str, str], LabelCounts]:

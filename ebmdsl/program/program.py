@@ -88,6 +88,7 @@ class Tables:
     # The same energy with the real operands of the lattice's recurrence in place of the lattice's tables.
     for_recurrence: "Tables | None" = None
     differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use
+    is_hamming: bool = False  # so the runtime adds 1 for each value outside a label that is a set
 
 
 @dataclass(frozen=True, eq=False)

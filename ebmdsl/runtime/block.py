@@ -149,6 +149,12 @@ class Block:
         The result's `at` evaluates them, at given values of the real variables if they read any.
         """
         terms, evaluate = self.stage(source.stage, source)
+        if source.is_hamming and self.layout.has_sets:
+            from ebmdsl.inference.set_mistakes import SetMistakes
+
+            if (key := (SetMistakes, source)) not in self.cache:
+                self.cache[key] = SetMistakes(self.layout, source, terms, evaluate)
+            source, terms, evaluate = self.cache[key].source, self.cache[key].terms, self.cache[key].evaluate
         return Pointwise(source, terms, lambda: evaluate(point), lambda other: self.pointwise(other, point))
 
     def stage(self, stage: Stage, source: Tables | None = None) -> tuple[list[Instances], Evaluate]:

@@ -53,6 +53,7 @@ class Census:
     missing: Mapping[str, int] = field(default_factory=dict)  # and those without
     unknown: Cases = Cases()  # labels that the vocabulary lacks
     unread: tuple[str, ...] = ()  # names in the data that the model does not read
+    has_sets: bool = False  # whether some label is a set of allowed values
 
     def __add__(self, other: "Census") -> "Census":
         return Census(
@@ -62,6 +63,7 @@ class Census:
             added(self.missing, other.missing),
             self.unknown + other.unknown,
             self.unread or other.unread,
+            self.has_sets or other.has_sets,
         )
 
     @property
@@ -88,8 +90,8 @@ class Census:
 
     @property
     def misses_labels(self) -> bool:
-        """Whether some label is missing, or is not in the vocabulary."""
-        return any(self.missing.values()) or bool(self.unknown.count)
+        """Whether some label is missing, is a set, or is not in the vocabulary."""
+        return any(self.missing.values()) or self.has_sets or bool(self.unknown.count)
 
     @property
     def unknown_labels(self) -> str | None:
@@ -144,7 +146,8 @@ class Prepared:
             gaps = self._is_missing(output)
             missing[output.name] = int(gaps.sum())
             given[output.name] = (len(data) if output.is_sequence else len(gaps)) - missing[output.name]
-        return Census(len(data), float(data.weight_of_each.sum()), given, missing, self._unknown_labels(), data.unread)
+        weight, unknown = float(data.weight_of_each.sum()), self._unknown_labels()
+        return Census(len(data), weight, given, missing, unknown, data.unread, bool(data.label_sets))
 
     def _is_missing(self, output: Field) -> Array:
         column = self.batch.column(output.name).reshape(-1)

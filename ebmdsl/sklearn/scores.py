@@ -16,6 +16,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.columns import LabelIndex
 from ebmdsl.data.dataset import MISSING, Dataset
+from ebmdsl.data.label_sets import resolved
 from ebmdsl.errors import DataError
 from ebmdsl.model import Model
 from ebmdsl.program.schema import Field
@@ -54,7 +55,8 @@ def _right_and_total(batch: Batch, field: Field, answers: Sequence[Mapping[str, 
         truths = [labels.tolist() for labels in np.split(given, np.cumsum(counts))[:-1]]
         guesses = [list(map(index_of, answer[field.name])) for answer in answers]
         return np.array([[a == b for a, b in zip(truths, guesses, strict=True)], [a != [MISSING] for a in truths]], int)
-    masks = (given == list(map(index_of, _elements(field, answers))), given != MISSING)
+    predictions = np.array(list(map(index_of, _elements(field, answers))))
+    masks = (resolved(given, batch.data.label_sets.get(field.name), predictions) == predictions, given != MISSING)
     return np.array([ops.segment_sum(mask.astype(np.int64), counts) for mask in masks])
 
 

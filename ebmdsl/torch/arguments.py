@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ebmdsl.data.label_sets import takes_sets
 from ebmdsl.errors import DataError, UsageError, unknown_choice
 from ebmdsl.program.schema import Field, Schema
 
@@ -70,8 +71,17 @@ class Binder:
         if needs_labels and counts and counts.keys().isdisjoint(given):
             raise UsageError(f"the loss needs labels, so give {' or '.join(counts)}; for the best answer, call decode")
         for name, count in counts.items():
-            if getattr(given.get(name), "dtype", None) == torch.bool and isinstance(count, int) and count > 2:
+            is_bool = getattr(given.get(name), "dtype", None) == torch.bool
+            if is_bool and isinstance(count, int) and count > 2 and not self._allows_values(name, given[name], count):
                 raise UsageError(f"{self._fields[name]} has {count} values, but got a tensor of bools; name any mask=")
+
+    def _allows_values(self, name: str, tensor: torch.Tensor, count: int) -> bool:
+        return is_mask_of_labels(self._fields[name], tensor) and tensor.shape[-1] == count
+
+
+def is_mask_of_labels(field: Field, tensor: torch.Tensor) -> bool:
+    """Whether the tensor gives an output's labels as sets: as bools, with one more axis for the values."""
+    return tensor.dtype == torch.bool and tensor.ndim == len(field.shape) + 2 and takes_sets(field)
 
 
 def valid_reduction(reduction: Any) -> str:

@@ -16,10 +16,12 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import sent_to
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING
+from ebmdsl.data.label_sets import Masks
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError, UsageError, unknown_choice
 from ebmdsl.program.schema import Extent, Field, Label, Schema, SizeFormula
 from ebmdsl.runtime.engine import Engine
+from ebmdsl.torch.arguments import is_mask_of_labels
 from ebmdsl.torch.arrays import array_of, torch_type
 
 IGNORED = -100  # PyTorch's mark for a label that is not given
@@ -54,7 +56,7 @@ class PaddedShapes:
         for name, value in given.items():
             if isinstance(value, torch.Tensor):
                 self._tensors.append((self._schema.field(name), value))
-                shapes += name, value.shape
+                shapes += name, value.shape, value.dtype
             else:
                 self._lists.append(name)
         for value in (*self._masks.values(), *self._stated.values()):
@@ -96,7 +98,7 @@ class PaddedShapes:
     def _measure(self) -> None:
         """Fill `sizes` from the tensors and masks, and check that their shapes agree."""
         for field, tensor in self._tensors:
-            shape = tensor.shape[1:]
+            shape = tensor.shape[1:-1] if is_mask_of_labels(field, tensor) else tensor.shape[1:]
             if field.kind in ("text", "features"):
                 raise DataError(f"{field} is of the type {field.kind}, so it takes a list, not a tensor")
             for extent, length in zip(field.shape, shape, strict=False):
@@ -149,6 +151,9 @@ class PaddedBatch(PaddedShapes):
         joined = {name: packer.join_samples(self._schema.field(name), given[name]) for name in self._lists}
         ready: dict[str, Array] = {}  # columns that bypass the packer
         for field, tensor in tensors:
+            if is_mask_of_labels(field, tensor):
+                joined[field.name] = self._masks_of_labels(field, tensor)
+                continue
             rows = self._rows(field, tensor)
             if field.kind == "real":
                 joined[field.name] = self._joined(field, rows)
@@ -287,6 +292,17 @@ class PaddedBatch(PaddedShapes):
     def _joined(self, field: Field, values: Array) -> Joined:
         shape = tuple([self._lengths[extent] if isinstance(extent, str) else extent for extent in field.shape])
         return Joined(values.reshape(-1), self.count, shape)
+
+    def _masks_of_labels(self, field: Field, tensor: torch.Tensor) -> Joined:
+        """The values that each element may take, from bools with a last axis over the values."""
+        masks, width = tensor.numpy(force=True), tensor.shape[-1]
+        if (count := len(self.labels(field))) and count != width:
+            raise DataError(f"{field} has {count} values, but its tensor of bools has {width} along its last axis")
+        rows = masks.reshape(math.prod(masks.shape[: 1 + len(field.outer)]), math.prod(field.inner), width)
+        rows = rows if (kept := self._kept_rows(field)) is None else rows[kept]
+        return Joined(
+            Masks(rows.reshape(len(rows) * rows.shape[1], width)), self.count, self._joined(field, rows).shape
+        )
 
     def _label_ids(self, field: Field, ids: Array) -> Array:
         """The labels' indices in their domain, checked, with MISSING for those that are not given."""

@@ -32,6 +32,7 @@ SAMPLES = [
     {"x": [0.3, -1.2, 0.8], "y": 1, "u": 0},
     {"x": [1.1, 0.4], "y": 0, "u": None},
     {"x": [-0.5, 0.2, 0.9, -0.7], "y": 2, "u": 0},
+    {"x": [0.6, -0.3], "y": {0, 2}, "u": 0},
 ]
 OUTPUTS = [(y, u) for y in range(3) for u in range(2) if (y, u) != (2, 1)]
 BETA = 0.7
@@ -45,6 +46,11 @@ class Case(NamedTuple):
     energies: Callable  # from y, u, x and w: that of each configuration of the latents
     volume: float = 1  # of each of those
     tolerance: float = 1e-9
+
+
+def _mistakes(sample, y, u):
+    allowed = sample["y"] if isinstance(sample["y"], set) else {sample["y"]}
+    return (y not in allowed) + (sample["u"] not in (u, None))
 
 
 def _bits(count):
@@ -138,7 +144,7 @@ class Subject:
         """For each setting of the outputs in the set, the soft minimum over the latents."""
         found = {}
         for y, u in OUTPUTS:
-            agrees = y == sample["y"] and sample["u"] in (u, None)
+            agrees = not _mistakes(sample, y, u)
             if over == "all" or agrees == (over == "truth"):
                 energies = self.params["A"][y, u] + self.case.energies(y, u, np.array(sample["x"]), self.params["w"])
                 found[y, u] = softmin(energies, beta) - math.log(self.case.volume) / beta
@@ -161,7 +167,7 @@ class Subject:
 
     def mean_mistakes(self, sample, over):
         probabilities = self.probabilities(sample, over).items()
-        return sum(p * ((y != sample["y"]) + (sample["u"] not in (u, None))) for (y, u), p in probabilities)
+        return sum(p * _mistakes(sample, y, u) for (y, u), p in probabilities)
 
     def assert_loss(self, loss, values):
         """Its mean, and its gradient against finite differences."""
@@ -195,7 +201,7 @@ def test_a_cost_joins_the_energy(subject):
     expected = []
     for sample in SAMPLES:
         energies = subject.by_outputs(sample, "all", math.inf).items()
-        expected.append(min(e - 2 * (y != sample["y"]) - 2 * (sample["u"] not in (u, None)) for (y, u), e in energies))
+        expected.append(min(e - 2 * _mistakes(sample, y, u) for (y, u), e in energies))
     subject.assert_loss(WITH_COST, expected)
 
 

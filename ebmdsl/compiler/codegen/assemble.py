@@ -173,7 +173,9 @@ class _Assembler:
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
         written = self.function(stage, purpose, function, "tables" if is_solved else None)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
-        tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks)
+        tables = records.Tables(
+            term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks, is_hamming=cost == HAMMING
+        )
         if of_operands and not isinstance(self._recurrence, str):
             written = self.function(
                 f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands

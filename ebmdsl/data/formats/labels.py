@@ -4,10 +4,13 @@ A *mark* is a cell, such as "?", that stands for a missing label. `Coded` holds 
 code for each cell.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
+from ebmdsl.data import label_sets
 from ebmdsl.data.dataset import Coded
 from ebmdsl.data.formats.numbers import holds_numbers
 from ebmdsl.data.missing import Marks
@@ -26,17 +29,29 @@ def marks_in_text(packer: Packer, field: Field, further: Collection[str] = ()) -
     By default they are the empty cell, "?", the format's `further` marks, and for a number words such as NA.
     """
     is_number = holds_numbers(packer.schema, field) and not field.is_sequence
-    return packer.marks(field, ["", "?", *further, *(_NO_NUMBER if is_number else ())])
+    marks = packer.marks(field, ["", "?", *further, *(_NO_NUMBER if is_number else ())])
+    if not label_sets.takes_sets(field):
+        return marks
+    domain = packer.schema.domain(field.values) if field.kind == "label" else None
+    labels = (domain.values or packer.learned.get(domain.name, ())) if domain and not is_number else ()
+
+    def members_in(cell: str) -> list[str] | None:
+        members = label_sets.members_in_text(cell)
+        return None if members is None or cell in labels else members
+
+    return dataclasses.replace(marks, members_in=members_in)
 
 
 def read_labels(
     field: Field, cells: Coded, marks: Marks, where: Callable[[int], str], text_of: Callable[[str], str] | None = None
 ) -> Coded:
-    """The cells as labels: None for each mark of a missing one, and `text_of(cell)` for the others.
+    """The cells as labels: None for each mark of a missing one, and `text_of(cell)` or the set that it spells.
 
     `where(index)` names the line of an element, for warnings.
     """
-    values: Sequence[str | None] = cells.values if text_of is None else list(map(text_of, cells.values))
+    values: Sequence[Any] = cells.values if text_of is None else list(map(text_of, cells.values))
+    if label_sets.takes_sets(field):
+        values = [label_sets.AnyOf.of(marks.members_in(text) or [text]) for text in values]
     if not marks.values:
         return Coded(cells.codes, values)
     is_mark = [cell.strip(" \t\u00a0") in marks for cell in cells.values]

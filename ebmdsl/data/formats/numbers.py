@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.label_sets import AnyOf
 from ebmdsl.data.missing import Marks
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field, Schema
@@ -63,9 +64,12 @@ def read_numbers(
         with contextlib.suppress(ValueError):
             plain = np.array(cells if mark == "." else [cell.replace(",", ".") for cell in cells], np.float64)
             return missing.blanked(field, plain)  # type: ignore[no-any-return]
-    numbers: dict[str, int | float | None] = {}
+    numbers: dict[str, int | float | AnyOf | None] = {}
     for cell in dict.fromkeys(cells):
         try:
+            if cell.startswith("{") and (members := missing.members_in(cell)):
+                numbers[cell] = AnyOf.of(number(member, mark, is_stated) for member in members)
+                continue
             is_missing = cell in missing or (value := number(cell, mark, is_stated)) in missing
             numbers[cell] = None if is_missing else value
         except ValueError as error:

@@ -121,8 +121,7 @@ class ArcAssembly:
         """Whether each entry of the joint table agrees with the given labels."""
         masks = []
         for axis, (name, width) in enumerate(zip(self.names, self._widths, strict=True)):
-            given = self.given(name)[:, None]
-            masks.append(self._along([axis], (given < 0) | (given == np.arange(width))))
+            masks.append(self._along([axis], self.layout.agreeing(self.layout.positions[name], width)))
         return np.asarray(functools.reduce(np.logical_and, masks)).reshape(self.shape)
 
     def by_position(self, columns: Array, labels: Array) -> Array:

@@ -11,6 +11,7 @@ how far before its last variable it reads:
 A term's table has a row for each instance, unless it is `shared` by them all.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -100,6 +101,11 @@ class ChainAssembly:
         self._placements = [
             _Placement(terms[n].term, rows[n], self._shapes[stack]) for n, stack in enumerate(self._stack_of)
         ]
+
+    @functools.cached_property
+    def agreeing(self) -> Array:
+        """[positions, labels]: those that agree with the given labels."""
+        return self.layout.agreeing(np.arange(self.layout.size), self._shapes[_UNARY][1])
 
     def assemble(self, tables: Sequence[Table]) -> tuple[Chains, Array]:
         """The chains for the kernels, and each sample's constant."""

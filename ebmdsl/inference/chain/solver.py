@@ -36,8 +36,18 @@ class ChainSolver(DiscreteSolver):
         self._layout, self._kernels = assembly.layout, chain_kernels(assembly.layout.batch.kernels)
         self._chains, self._offsets = assembly.assemble(self._tables)
 
+    def _selected(self, over: Over) -> tuple[Chains, Over]:
+        """The chains and the set of paths with which the kernels serve a query."""
+        chains = self._chains
+        if over == "all" or not self._layout.has_sets:
+            return chains, over
+        if over == "wrong":
+            return dataclasses.replace(chains, agreeing=self._assembly.agreeing), over
+        unary = np.where(to_device(chains.unary, self._assembly.agreeing), chains.unary, np.inf)
+        return dataclasses.replace(chains, unary=unary), "all"
+
     def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
-        return self._reduced(self._chains, over, beta, differentiable)
+        return self._reduced(*self._selected(over), beta, differentiable)
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self.reduce(over, beta)
@@ -59,13 +69,13 @@ class ChainSolver(DiscreteSolver):
         return {name: rows.take(to_device(rows, at), axis=0) for name, at in self._layout.positions.items()}
 
     def best(self, over: Over, count: int) -> list[Outcome]:
-        paths, energies = self._kernels.best(self._chains, over, count)
+        paths, energies = self._kernels.best(*self._selected(over), count)
         return self._outcomes(paths, energies, energies[0] + self._offsets)
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         lengths = zip(streams, np.diff(self._layout.starts), strict=True)
         uniforms = np.hstack([stream.random((count, length)) for stream, length in lengths])
-        paths, energies = self._kernels.sample(self._chains, over, beta, uniforms)
+        paths, energies = self._kernels.sample(*self._selected(over), beta, uniforms)
         return self._outcomes(paths, energies, np.full(len(streams), -math.inf))
 
     def _outcomes(self, paths: Array, energies: Array, bounds: Array) -> list[Outcome]:

@@ -87,7 +87,7 @@ class ChartProblem(Problem):
         if self._factors_forbid(sample, over):
             return diagnostics.why_forbidden(self.layout, factors.terms, factors.tables, sample, over)
         start, stop = self.layout.starts[sample : sample + 2]
-        labelled = start + np.flatnonzero(self.layout.given[start:stop] >= 0) if over == "truth" else np.zeros(0, int)
+        labelled = start + np.flatnonzero(self.layout.is_labelled[start:stop]) if over == "truth" else np.zeros(0, int)
 
         def is_impossible(count: int) -> bool:
             """Whether no derivation has the first `count` of the sample's labels."""
@@ -102,7 +102,8 @@ class ChartProblem(Problem):
         position = labelled[count - 1]
         name, rows = next((name, at == position) for name, at in self.layout.positions.items() if position in at)
         element = diagnostics.element_name(self.layout, name, sample, rows.argmax() - space.starts[name][sample])
-        label = f"{element} = {space.label(name, int(self.layout.given[position]))}"
+        values = np.flatnonzero(self.layout.agreeing(np.array([position]), self.layout.widths[name])).tolist()
+        label = f"{element} = {' or '.join(str(space.label(name, value)) for value in values)}"
         return f", because no derivation of {space.name} has {label}" + (
             " and the labels before it" if count > 1 else ""
         )

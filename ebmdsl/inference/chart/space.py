@@ -17,6 +17,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
+from ebmdsl.data.dataset import ONE_OF
 from ebmdsl.errors import DataError
 from ebmdsl.inference.diagnostics import element_name
 from ebmdsl.inference.layout import Layout
@@ -98,12 +99,11 @@ class ChartSpace:
         return allowed
 
     def masks_of(self, labels: Array) -> dict[str, Array]:
-        """Masks that hold the outputs to these labels, which are by position. A negative one allows any value."""
-        masks = {}
+        """Masks that hold the outputs to these labels, which are by position; see `Layout.agreeing`."""
+        layout, masks = self.layout, {}
         for name in self.outputs:
-            column = self.layout.by_element(name, labels)[:, None]
-            if (column >= 0).any():
-                masks[name] = (column == np.arange(self.layout.widths[name])) | (column < 0)
+            if (((column := layout.by_element(name, labels)) >= 0) | (column == ONE_OF)).any():
+                masks[name] = layout.agreeing(layout.positions[name], layout.widths[name], labels)
         return masks
 
     @functools.cached_property

@@ -112,7 +112,7 @@ class ContinuousProblem(Problem):
         near = dataclasses.replace(anywhere, over="wrong")
         if beta < math.inf and not np.isnan(space.given).all():  # a minimum may count some configurations twice
             near = dataclasses.replace(near, region=anywhere.region.on_side("near", epsilon))
-        is_labelled = ops.segment_sum((layout.given >= 0) * 1, np.diff(layout.starts)) > 0
+        is_labelled = ops.segment_sum(layout.is_labelled * 1, np.diff(layout.starts)) > 0
         first, second = self._solve(far, space.any(~np.isnan(space.given))), self._solve(near, is_labelled)
         both = np.stack([first.values, second.values])
         exact, shares = first.exact & second.exact, soft_argmin(both, beta, 0)

@@ -27,6 +27,8 @@ def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[s
     """
     if suffix_of(files.as_path(path)) == ".bif":
         raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
+    if clamp and energy.layout.has_sets:
+        raise UsageError(f"{path}: a file of evidence cannot hold a label that is a set")
     solver, layout = GraphSolver.of(energy), energy.layout
     graphs, structure = solver.task.graphs.on_host, solver.task.structure
     fields = layout.batch.vocabulary.schema.with_role("output", "latent")

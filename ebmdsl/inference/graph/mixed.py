@@ -34,11 +34,12 @@ def minimise_some(task: Task, is_minimised: Array, beta: float) -> Outcome:
 
 def minimise_some_wrong(task: Task, chosen: Array, is_minimised: Array, beta: float, avoided: Array) -> Outcome:
     """As `minimise_some`, where some minimised variable that is not clamped must differ from its `avoided` label."""
-    avoided = np.where(is_minimised & (task.fixed < 0), avoided, -1).astype(np.int32)
+    labels = np.where(is_minimised & (task.fixed < 0), avoided, -1)
+    avoided = task.structure.agreeing(labels)
     if beta == math.inf:
         return queries.reduce_wrong(task, chosen, beta, avoided)
     outcome = task.new_outcome()
-    outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
+    outcome.settle(chosen & ~task.structure.any_in_sample(labels >= 0))
     left = chosen & ~outcome.exact
     if task.options.tries_exact:
         left = exact.eliminate(task, outcome, left, beta, avoided=avoided, minimised=is_minimised)

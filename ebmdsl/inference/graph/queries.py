@@ -74,9 +74,12 @@ def _with_gradient_of_labels(task: Task, outcome: Outcome) -> Outcome:
 
 
 def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differentiable: bool = False) -> Outcome:
-    """As `reduce`, over the configurations that differ from the labels `avoided` in at least one free variable."""
-    outcome, avoided = task.new_outcome(), np.where(task.fixed < 0, avoided, -1).astype(np.int32)
-    outcome.settle(chosen & ~task.structure.any_in_sample(avoided >= 0))
+    """As `reduce`, over the configurations in which some free variable has a value that is not `avoided`.
+
+    Those are marked in an array that is laid out like the unary energies.
+    """
+    outcome, is_labelled = task.new_outcome(), task.structure.has_unmarked(avoided) & (task.fixed < 0)
+    outcome.settle(chosen & ~task.structure.any_in_sample(is_labelled))
     left, method = chosen & ~outcome.exact, task.options.method_for(beta)
     if method in EXACT_FIRST:
         left = exact.eliminate(task, outcome, left, beta, differentiable=differentiable, avoided=avoided)
@@ -87,33 +90,36 @@ def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differe
         task.refuse(left, problem, "use a loss over min(E over wrong), such as log_loss(), or use nll()")
         return outcome
     if left.any():
-        _approximate_wrong(task, outcome, left, avoided)
+        _approximate_wrong(task, outcome, left, avoided, is_labelled)
     return _with_gradient_of_labels(task, outcome)
 
 
-def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Array) -> None:
+def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Array, is_labelled: Array) -> None:
     """The best configuration if it differs from `avoided`; otherwise the best once one avoided label is forbidden.
 
     That label is the one with the least regret: the rise in its variable's min-marginal on taking another label.
     """
     structure, best = task.structure, reduce(task, chosen, math.inf)
-    is_wrong = structure.any_in_sample((avoided >= 0) & (best.labels != avoided)) | (best.values == np.inf)
+    labelled = np.flatnonzero(is_labelled & chosen[structure.segment_ids])
+    differing = labelled[~avoided[structure.value_starts[labelled] + best.labels[labelled]]]
+    is_wrong = structure.any_in_sample(differing) | (best.values == np.inf)
     _copy(task, outcome, best, chosen & is_wrong)
     left = chosen & ~is_wrong
     if not left.any():
         return
     sweeper = centring.centre(task).task.sweeper(left)
     propagation = Propagation(task, sweeper, left, math.inf).run()
-    beliefs, labelled = sweeper.beliefs(left), np.flatnonzero(avoided >= 0)
+    beliefs = sweeper.beliefs(left)
     least = task.min_by_variable(beliefs)[0]
-    beliefs[structure.value_starts[labelled] + avoided[labelled]] = np.inf
-    regrets = np.where((avoided >= 0) & (least < np.inf), task.min_by_variable(beliefs)[0] - least, np.inf)
+    beliefs[np.flatnonzero(avoided)] = np.inf
+    regrets = np.where(is_labelled & (least < np.inf), task.min_by_variable(beliefs)[0] - least, np.inf)
     by_regret = np.lexsort((regrets, structure.segment_ids))
     weakest = by_regret[structure.starts[:-1][left]]
     weakest = weakest[regrets[weakest] < np.inf]
     has_choice = structure.any_in_sample(weakest)
     outcome.settle(left & ~has_choice)  # an infinite message proves that no other label is possible
-    second = reduce(task.forbidding(structure.value_starts[weakest] + avoided[weakest]), has_choice, math.inf)
+    is_weakest = np.repeat(np.bincount(weakest, minlength=len(is_labelled)) > 0, structure.counts)
+    second = reduce(task.forbidding(np.flatnonzero(avoided & is_weakest)), has_choice, math.inf)
     task.adopt(outcome, has_choice, second.values, second.labels)
     np.copyto(outcome.bounds, best.bounds, where=has_choice)
     outcome.converged |= has_choice & propagation.converged & second.converged

@@ -18,6 +18,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.data.dataset import ONE_OF
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.graph import queries, ranking, walks
 from ebmdsl.inference.graph.elimination_plans import Planner
@@ -210,7 +211,21 @@ class GraphSolver(GeneralSolver):
         return GraphSolver(GraphAssembly(*factors), factors.tables)
 
     def _task(self, over: Over) -> Task:
-        return self.task.holding(self.given) if over == "truth" else self.task
+        if over != "truth":
+            return self.task
+        task = self.task.holding(self.given)
+        return task.forbidding(np.flatnonzero(~self._agreeing)) if self._layout.has_sets else task
+
+    @functools.cached_property
+    def _agreeing(self) -> Array:
+        """Marks the values that agree with the given labels; laid out like the unary energies."""
+        layout, structure = self._layout, self.task.structure
+        marks = structure.agreeing(self.given)
+        if layout.has_sets:
+            marks[np.repeat(self.given == ONE_OF, structure.counts)] = False
+            members = layout.sets[positions := np.flatnonzero(layout.given == ONE_OF)]
+            marks[structure.value_starts[self.variables[positions]].repeat(members.counts) + members.ids] = True
+        return marks
 
     def _by_position(self, outcome: Outcome) -> Outcome:
         """The outcome with the offsets added, and its labels by position instead of by variable."""
@@ -222,7 +237,7 @@ class GraphSolver(GeneralSolver):
     def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
         task = self._task(over)
         if over == "wrong":
-            return self._by_position(queries.reduce_wrong(task, task.everyone, beta, self.given, differentiable))
+            return self._by_position(queries.reduce_wrong(task, task.everyone, beta, self._agreeing, differentiable))
         return self._by_position(queries.reduce(task, task.everyone, beta, differentiable, side))
 
     def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:

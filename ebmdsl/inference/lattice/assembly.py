@@ -20,6 +20,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.data.dataset import ONE_OF
 from ebmdsl.inference.lattice import spans
 from ebmdsl.inference.lattice.folding import Folding, folded
 from ebmdsl.inference.lattice.machines import selectors
@@ -109,11 +110,13 @@ class Assembly:
             samples, values = self.settings
             agrees = np.ones(len(samples), bool)
             for name, value in zip(self.lattice.variables, values, strict=True):
-                given = self.given.positions[self.layout.positions[name]][samples]
-                agrees &= (given < 0) | (given == value)
+                agrees &= self._agreeing(name, self.given.positions)[samples, value]
             return agrees
 
         return self.keep("settings", find)
+
+    def _agreeing(self, name: str, labels: Array) -> Array:
+        return self.layout.agreeing(self.layout.positions[name], self.layout.widths[name], labels)
 
     @functools.cached_property
     def segments(self) -> spans.Segments:
@@ -128,7 +131,9 @@ class Assembly:
     @property
     def has_spelling(self) -> bool:
         """Whether any sample gives some of the output that the lattice spells."""
-        return bool((self._tags >= 0).any()) if self.has_spans else any(s is not None for s in self.given.sequences)
+        if self.has_spans:
+            return bool(((self._tags >= 0) | (self._tags == ONE_OF)).any())
+        return any(sequence is not None for sequence in self.given.sequences)
 
     def span_table(self, table: int) -> Array:
         """A table over the segments at each step, on the device. Only the counts behind all three kinds are cached.
@@ -139,8 +144,11 @@ class Assembly:
 
         def count() -> Array:
             assert self.output is not None
-            tags = spans.well_formed(self._tags, self.batch.data.counts(self.output.shape))
-            mistakes = self.segments.mistakes(tags, self.layout.widths[self.output.name]).reshape(-1).clip(0)
+            labels, name = self.given.positions.copy(), self.output.name
+            labels[self.layout.positions[name]] = spans.well_formed(
+                self._tags, self.batch.data.counts(self.output.shape)
+            )
+            mistakes = self.segments.sums((~self._agreeing(name, labels)).astype(np.int32)).reshape(-1).clip(0)
             return self.batch.place(mistakes.astype(np.min_scalar_type(ops.longest(mistakes))))
 
         mistakes, real = self.keep("spans", count), self.batch.dtype.type

@@ -82,10 +82,6 @@ class Segments:
         rows = np.repeat(self._starts[:-1], self._steps) + ops.ordinals(self._steps)
         return np.asarray(rows[:, None] + self._segments[:, 0])
 
-    def mistakes(self, given: Array, tags: int) -> Array:
-        """[rows, segments]: how many of the `given` tags, [tokens], each differs from. `tags` is the number of tags."""
-        return self.sums(((given[:, None] != np.arange(tags)) & (given[:, None] >= 0)).astype(np.int32))
-
     def sums(self, by_tag: Array) -> Array:
         """[rows, segments]: the sum over each one's tokens of its tag's entry in `by_tag`, [tokens, tags]."""
         _, lengths, kinds = self._segments.T

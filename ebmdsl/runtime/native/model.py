@@ -139,9 +139,9 @@ class NativeModel:
         )
 
     def data(self, batch: Batch) -> Pointers | None:
-        """The table `data`; None if the batch has digits that only the Python path would keep."""
+        """The table `data`; None if the batch has sets of labels, or digits that only the Python path would keep."""
         data, dtype = batch.data, self._dtype
-        if self._is_narrow and self._needs_float64(batch):
+        if data.label_sets or (self._is_narrow and self._needs_float64(batch)):
             return None
         if (known := self._shared) is None or self._reads_text:
             known = self._shared = self._shared_arrays(batch)

@@ -84,7 +84,7 @@ def question_for(kernels, graphs, fixed=None, avoided=None, minimised=None, cap=
     late, planner = (fixed < 0) & (False if minimised is None else minimised), Planner(structure, kernels)
     shapes = [planner.shape(n, fixed < 0, late) for n in range(structure.samples)]
     plans = [None if n in skipped else kernels.plan(shape, 1e7, cap, 1e4) for n, shape in enumerate(shapes)]
-    return Question(plans, fixed, avoided, minimised)
+    return Question(plans, fixed, None if avoided is None else structure.agreeing(avoided), minimised)
 
 
 def assert_close(found, expected, dtype):

@@ -22,13 +22,15 @@ struct Chains {
   const i64 *starts;
   const real *unary, *links;
   const i32 *link_at, *given;
+  const i8 *agreeing; /* null; or for `wrong` with labels that are sets, [positions, labels]: those that agree */
 };
 
 /* Every chain kernel starts with these parameters. */
 #define CHAIN_PARAMETERS                                                                \
   i32 labels, i32 over, const i64 *__restrict__ starts, const real *__restrict__ unary, \
-      const real *__restrict__ links, const i32 *__restrict__ link_at, const i32 *__restrict__ given
-#define THE_CHAINS Chains{labels, over, starts, unary, links, link_at, given}
+      const real *__restrict__ links, const i32 *__restrict__ link_at, const i32 *__restrict__ given, \
+      const i8 *__restrict__ agreeing_labels
+#define THE_CHAINS Chains{labels, over, starts, unary, links, link_at, given, agreeing_labels}
 
 /* What a forward pass saves: [positions, layers, labels] each, or null where nothing will read it. */
 struct Messages {
@@ -56,6 +58,7 @@ INLINE int layers_of(const Chains &chains) { return chains.over == OVER_WRONG ? 
 INLINE i64 table_start(const Chains &chains, i64 index) { return index * chains.labels * chains.labels; }
 
 INLINE bool contradicts(const Chains &chains, i64 at, int label) {
+  if (chains.agreeing) return label < chains.labels && !chains.agreeing[at * chains.labels + label];
   return chains.given[at] >= 0 && chains.given[at] != label;
 }
 

@@ -74,6 +74,7 @@ class DevicePass:
         self._chain_arguments = (
             *(np.int32(self._labels), np.int32(_OVER[over]), device.fixed(chains.starts, np.int64)),
             *(chains.unary, chains.links, device.fixed(chains.link_at, np.int32), device.fixed(chains.given, np.int32)),
+            None if chains.agreeing is None else device.put(chains.agreeing, np.int8),
         )
 
     def backward(self, weights: Array, unary: Array, links: Array | None) -> None:

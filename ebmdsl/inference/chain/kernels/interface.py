@@ -33,6 +33,8 @@ class Chains:
     link_at: Array  # int32 [positions]: the table that leads into a position, or NO_LINK
     given: Array  # int32 [positions]: the label, or a negative number for none
     windows: Windows | None = None  # only where the back end has no device
+    # Only for "wrong", where some labels are sets. Bool [positions, labels]: those that agree, in place of `given`.
+    agreeing: Array | None = None
 
     @property
     def order(self) -> int:

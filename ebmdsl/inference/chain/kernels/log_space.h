@@ -31,19 +31,17 @@ static void soften(Row *out, const Row *in, const Row *table, int64_t labels, re
 
 /* Adds a position's unary energies to both layers, and moves the paths that differ here into layer 1. */
 static void add_unary_two_layers(Message *pair, const Row *unary, const Chains *chains, int64_t at, real beta) {
-  int32_t given = chains->given[at];
   for (int layer = 0; layer < 2; layer++)
     EACH_VECTOR(v) pair[layer].leaving.vectors[v] = pair[layer].arriving.vectors[v] + unary->vectors[v];
-  if (given < 0) return;
-  real agreed = pair[0].leaving.at[given], differed = pair[1].leaving.at[given];
+  if (!may_differ(chains, at)) return;
+  const Row kept[2] = {pair[0].leaving, pair[1].leaving};
   if (beta == INF)
     EACH_VECTOR(v) pair[1].leaving.vectors[v] = vec_min(pair[0].leaving.vectors[v], pair[1].leaving.vectors[v]);
   else
     for (int64_t k = 0; k < chains->labels; k++)
       pair[1].leaving.at[k] = soft_min(pair[0].leaving.at[k], pair[1].leaving.at[k], beta);
   fill_row(&pair[0].leaving, INF);
-  pair[0].leaving.at[given] = agreed;
-  pair[1].leaving.at[given] = differed;
+  for (int layer = 0; layer < 2; layer++) copy_agreeing(&pair[layer].leaving, &kept[layer], chains, at);
 }
 
 /* The (soft) minimum over one sample. Messages are shifted to a minimum of 0, and the shifts add up in double, so that

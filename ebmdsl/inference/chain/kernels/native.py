@@ -23,6 +23,7 @@ _CHAINS = Struct(
     links=In(REAL),
     link_at=In(np.int32),
     given=In(np.int32),
+    agreeing=In(bool, optional=True),
 )
 _MESSAGE_BYTES = Function("ebm_chain_message_bytes", chains=_CHAINS, beta=DOUBLE, bytes=Out(np.int64))
 # The forward pass leaves the backward pass its messages, the method that it chose for each sample, and the best paths.
@@ -186,6 +187,7 @@ class NativeChainKernels(ChainKernels):
             links=chains.links,
             link_at=chains.link_at,
             given=chains.given,
+            agreeing=chains.agreeing,
         )
         if not windows:
             return library, packed

@@ -51,9 +51,9 @@ def _extended(chains: Chains) -> tuple[Chains, Array]:
 
     unary = spread(chains.unary, np.where(np.arange(chains.unary.shape[1]), np.inf, 0))
     windows = chains.windows and Windows(chains.windows.tables, spread(chains.windows.at, NO_LINK))
-    return Chains(
-        starts, unary, chains.links, spread(chains.link_at, NO_LINK), spread(chains.given, -1), windows
-    ), places
+    link_at, given = spread(chains.link_at, NO_LINK), spread(chains.given, -1)
+    agreeing = None if chains.agreeing is None else spread(chains.agreeing, True)
+    return Chains(starts, unary, chains.links, link_at, given, windows, agreeing), places
 
 
 class Trellis:
@@ -74,7 +74,8 @@ class Trellis:
         self._middles = self._labels ** (self._order - 1)  # the settings of a tuple's labels but one
         self._tuples = self._middles * self._labels
         given = chains.given[:, None]
-        differs = np.tile((given >= 0) & (given != np.arange(self._labels)), self._middles)
+        differs = (given >= 0) & (given != np.arange(self._labels)) if chains.agreeing is None else ~chains.agreeing
+        differs = np.tile(differs, self._middles)
         self._unary = np.where(differs & (over == "truth"), np.inf, np.tile(chains.unary, self._middles).astype(float))
         self._layers = 2 if over == "wrong" else 1
         # [position, layer before, layer after, tuple]: 0 where that move exists, else inf.

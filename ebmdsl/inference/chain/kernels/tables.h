@@ -32,6 +32,7 @@ typedef struct {
   const real *links;      /* the transition tables: [link_count, previous label, next label] */
   const int32_t *link_at; /* [positions]: the table that leads into a position, or NO_TRANSITION */
   const int32_t *given;   /* [positions]: the label, or a negative number for none */
+  const int8_t *agreeing; /* NULL; or for `wrong` with labels that are sets, [positions, labels]: those that agree */
 } Chains;
 
 INLINE int64_t length_of(const Chains *chains, int64_t sample) {
@@ -50,7 +51,21 @@ INLINE int layers_of(const Chains *chains) { return chains->over == OVER_WRONG ?
 
 /* Whether taking this label at position `at` moves a path into layer 1. */
 INLINE int differs(const Chains *chains, int64_t at, int64_t label) {
+  if (chains->agreeing) return !chains->agreeing[at * chains->labels + label];
   return chains->over == OVER_WRONG && chains->given[at] >= 0 && chains->given[at] != label;
+}
+
+/* Whether some label at this position may move a path into layer 1. */
+INLINE int may_differ(const Chains *chains, int64_t at) { return chains->agreeing || chains->given[at] >= 0; }
+
+/* Copies the entries of the labels that keep a path in layer 0, at a position that `may_differ`. */
+INLINE void copy_agreeing(Row *to, const Row *from, const Chains *chains, int64_t at) {
+  if (!chains->agreeing) {
+    to->at[chains->given[at]] = from->at[chains->given[at]];
+    return;
+  }
+  for (int64_t label = 0; label < chains->labels; label++)
+    if (!differs(chains, at, label)) to->at[label] = from->at[label];
 }
 
 /* Whether the query fixes every label of the sample, which leaves one path. */

@@ -118,16 +118,17 @@ INLINE int64_t step_rows(const Tuples *tuples) { return (2 * layers_of(tuples->c
 
 INLINE int64_t step_work(const Tuples *tuples) { return tuples->middles * tuples->labels * EBM_WIDTH; }
 
-/* Moves the paths whose newest label is not `given` from layer 0 into layer 1. */
-static void merge_layers(Row *agreed, Row *differed, Row *gaps, const Tuples *tuples, int32_t given) {
+/* Moves the paths whose newest label, at position `at`, disagrees with the data into layer 1. */
+static void merge_layers(Row *agreed, Row *differed, Row *gaps, const Tuples *tuples, int64_t at) {
   for (int64_t m = 0; m < tuples->middles; m++) {
-    const real kept[2] = {agreed[m].at[given], differed[m].at[given]};
+    const Row kept[2] = {agreed[m], differed[m]};
     for (int v = 0; v < VECTORS; v++) {
       gaps[m].vectors[v] = agreed[m].vectors[v] - differed[m].vectors[v];
       differed[m].vectors[v] = vec_soft_min(agreed[m].vectors[v], differed[m].vectors[v], tuples->beta);
     }
     fill_row(&agreed[m], INF);
-    agreed[m].at[given] = kept[0], differed[m].at[given] = kept[1];
+    copy_agreeing(&agreed[m], &kept[0], tuples->chains, at);
+    copy_agreeing(&differed[m], &kept[1], tuples->chains, at);
   }
 }
 
@@ -169,8 +170,8 @@ static double tuples_forward(Tuples *tuples, int64_t sample, Row *messages, int6
     const real floor = row_min(&unary);
     if (!(floor < INF)) return INF;
     EACH_VECTOR(v) unary.vectors[v] -= floor;
-    if (layers == 2 && t < length && chains->given[first + t] >= 0)
-      merge_layers(out, out + middles, here + 2 * middles, tuples, chains->given[first + t]);
+    if (layers == 2 && t < length && may_differ(chains, first + t))
+      merge_layers(out, out + middles, here + 2 * middles, tuples, first + t);
     for (int layer = 0; layer < layers; layer++)
       add_first_order(out + layer * middles, &unary, tuples, table_into(chains->link_at, chains, sample, t));
     real shift = rows_min(out + (layers - 1) * middles, middles);
@@ -185,16 +186,17 @@ static double tuples_forward(Tuples *tuples, int64_t sample, Row *messages, int6
 }
 
 /* The reverse of `merge_layers`: gives layer 0 the probability of the paths that first differ here. */
-static void split_layers(Row *agreed, Row *differed, const Row *gaps, const Tuples *tuples, int32_t given) {
+static void split_layers(Row *agreed, Row *differed, const Row *gaps, const Tuples *tuples, int64_t at) {
   for (int64_t m = 0; m < tuples->middles; m++) {
-    const real kept[2] = {agreed[m].at[given], differed[m].at[given]};
+    const Row kept[2] = {agreed[m], differed[m]};
     for (int v = 0; v < VECTORS; v++) {
       const vec gap = gaps[m].vectors[v], odds = exp_or_zero(vec_min(gap, -gap) * tuples->beta);
       const vec larger = differed[m].vectors[v] / (1 + odds), smaller = larger * odds;
       agreed[m].vectors[v] = blend((mask)(gap < splat(0)), larger, smaller);
       differed[m].vectors[v] = blend((mask)(gap < splat(0)), smaller, larger);
     }
-    agreed[m].at[given] = kept[0], differed[m].at[given] = kept[1];
+    copy_agreeing(&agreed[m], &kept[0], tuples->chains, at);
+    copy_agreeing(&differed[m], &kept[1], tuples->chains, at);
   }
 }
 
@@ -283,8 +285,8 @@ static void tuples_backward(Tuples *tuples, int64_t sample, double weight, const
       lay_out_by_newest(after + layer * middles, mass + layer * middles, tuples, 0);
     if (t < length) add_first_order_marginals(after, tuples, sample, t, (real)weight);
     if (t == 0 || should_stop(2 * step_work(tuples))) return;
-    if (layers == 2 && t < length && chains->given[first + t] >= 0)
-      split_layers(after, after + middles, messages + t * stride + 2 * middles, tuples, chains->given[first + t]);
+    if (layers == 2 && t < length && may_differ(chains, first + t))
+      split_layers(after, after + middles, messages + t * stride + 2 * middles, tuples, first + t);
     const int32_t window = table_into(tuples->batch->window_at, chains, sample, t);
     for (int64_t row = 0; row < layers * middles; row += middles)
       back_through_window(mass + row, after + row, messages + (t - 1) * stride + row, tuples, window,

@@ -36,7 +36,7 @@ class PlacedQuestion:
     beta: float  # the inverse temperature; inf for a minimum
     layers: int  # the copies of each message: 1, or with `avoided` 2, for "agrees so far" and "has differed"
     fixed: Array  # int32 [variables]: each one's clamped label, or a negative number if it is free
-    avoided: Array | None  # int32 [variables]: only configurations that differ from these labels count
+    avoided: Array | None  # int8, like the unary energies: only configurations with an unmarked value count
     minimised: Array | None  # int8 [variables]: 1 for those that take a minimum whatever beta is
     factor_at: Array  # int64 [factors]: in `graphs.energies`, its first entry that agrees with the fixed labels
 
@@ -45,7 +45,7 @@ class PlacedQuestion:
         """Copies the question to the device. `source` is the CUDA to run."""
         device, factors = the_device(), len(graphs.structure.table_at)
         fixed, factor_at = device.put(question.fixed, np.int32), device.cupy.empty(factors, np.int64)
-        avoided = None if question.avoided is None else device.put(question.avoided, np.int32)
+        avoided = None if question.avoided is None else device.put(question.avoided, np.int8)
         minimised = None if question.minimised is None else device.put(question.minimised, np.int8)
         arguments = (np.int64(factors), *graph_arguments(graphs), fixed, factor_at)
         device.launch_each(source, "ebm_place_factors", factors, *arguments)

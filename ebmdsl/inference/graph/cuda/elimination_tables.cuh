@@ -72,7 +72,7 @@ struct Forest {
   const i64 *first_threads, *steps, *tracks;
   const real *energies, *weights;
   const i64 *factor_at; /* in `energies`, each factor's first entry that agrees with the clamped labels */
-  const i32 *avoided; /* null, or labels that a configuration must differ from somewhere */
+  const i8 *avoided;   /* null, or marks on values, like the unary energies: a configuration needs one unmarked */
   const i8 *minimised; /* null, or the variables that take a minimum whatever beta is */
   real beta;
   real *messages;
@@ -83,7 +83,7 @@ struct Forest {
 #define FOREST_PARAMETERS                                                                                   \
   const i64 *buckets, const i64 *inputs, const i64 *runs, const i64 *axes, const i64 *first_threads,        \
       const i64 *steps, const i64 *tracks, const real *energies, const real *weights, const i64 *factor_at, \
-      const i32 *avoided, const i8 *minimised, double beta, real *messages, real *floors, ordered *shifts
+      const i8 *avoided, const i8 *minimised, double beta, real *messages, real *floors, ordered *shifts
 #define THE_FOREST                                                                                           \
   {(const Bucket *)buckets, (const Input *)inputs, (const AxisRun *)runs, (const Axis *)axes, first_threads, \
    steps, tracks, energies, weights, factor_at, avoided, minimised, (real)beta, messages, floors, shifts}
@@ -104,7 +104,7 @@ INLINE real beta_of(const Forest &forest, const Bucket &bucket) {
 }
 
 INLINE bool differs_from_avoided(const Forest &forest, const Bucket &bucket, int value) {
-  return bucket.variable >= 0 && forest.avoided[bucket.variable] >= 0 && forest.avoided[bucket.variable] != value;
+  return bucket.variable >= 0 && value < bucket.values && !forest.avoided[bucket.unary_at + value];
 }
 
 template <class Index> INLINE i64 offset_by_runs(const Forest &forest, const Input &input, Index entry) {

@@ -21,7 +21,7 @@
 typedef struct {
   const Plan *const *plans;
   const int32_t *fixed;
-  const int32_t *avoided;  /* NULL, or labels that a configuration must differ from somewhere */
+  const int8_t *avoided;   /* NULL, or marks on values, like the unary energies: a configuration needs one unmarked */
   const int8_t *minimised; /* NULL, or the variables that take a minimum whatever beta is */
 } Question;
 
@@ -96,8 +96,7 @@ INLINE real beta_of(const Elimination *run, const Bucket *bucket) {
 
 INLINE int differs_from_avoided(const Elimination *run, const Bucket *bucket, int64_t value) {
   if (run->layers == 1 || bucket->variable < 0) return 0;
-  int32_t avoided = run->question->avoided[run->first + bucket->variable];
-  return avoided >= 0 && avoided != value;
+  return !run->question->avoided[run->graphs->value_starts[run->first + bucket->variable] + value];
 }
 
 /* Records the stride of an input's next axis, going from its last axis to its first. */

@@ -1,7 +1,7 @@
 """What every back end's kernels for general factor graphs take and give.
 
 Arguments called `active` or `chosen` hold a bool for each sample, and results for the other samples mean nothing.
-Labels are int32, one for each variable; in `fixed` and `avoided`, a negative one stands for none.
+Labels are int32, one for each variable; in `fixed`, a negative one stands for none.
 With CUDA, the energies and weights of `Graphs` and `GraphGradient` are on the device, and all else is on the host.
 
 `beta` is the inverse temperature, and the *soft minimum* is -log(sum(exp(-beta * energy))) / beta. A *slot* is one
@@ -82,6 +82,16 @@ class Structure:
         if self.samples == 1 and marked.dtype == bool:
             return marked.any(keepdims=True).reshape(1)
         return np.bincount(self.segment_ids[marked], minlength=self.samples) > 0
+
+    def agreeing(self, labels: Array) -> Array:
+        """Marks each variable's label, or all its values if that is negative; laid out like the unary energies."""
+        marks = np.repeat(labels < 0, self.counts)
+        marks[self.value_starts[:-1][labels >= 0] + labels[labels >= 0]] = True
+        return marks
+
+    def has_unmarked(self, marks: Array) -> Array:
+        """For each variable, whether these marks, which are laid out like the unary energies, leave out a value."""
+        return np.asarray(ops.segment_sum(marks.astype(np.int64), self.counts) < self.counts)
 
     def scope(self, factor: int) -> list[int]:
         """The variables of a factor, in the order of its table's axes."""
@@ -206,7 +216,8 @@ class Question:
 
     plans: Sequence[Elimination | None]  # None skips a sample
     fixed: Array  # [variables]: the clamped labels. Every variable that has one value must be clamped.
-    avoided: Array | None = None  # only configurations that differ from these labels count
+    # Bool, laid out like the unary energies. Only configurations count in which some free variable has another value.
+    avoided: Array | None = None
     minimised: Array | None = None  # bool: the variables that take a minimum whatever beta is
 
     @property

@@ -85,7 +85,7 @@ _QUESTION = Struct(
     "Question",
     plans=In(np.uintp, c_type="const Plan *"),
     fixed=In(np.int32),
-    avoided=In(np.int32, optional=True),
+    avoided=In(bool, optional=True),
     minimised=In(bool, optional=True),
 )
 _PLAN = Function(

@@ -80,12 +80,9 @@ class JunctionTree:
     def _find_inputs(self, bucket: Bucket) -> list[tuple[Sequence[int | None], Array]]:
         layers, unary, differs = self._question.layers, np.zeros(1), np.zeros(1, bool)
         if bucket.variable is not None:
-            unary = (
-                self._graphs.energies[self._graphs.unary_entries(self._first + bucket.variable)].astype(float)
-                / bucket.pieces
-            )
-            avoided = -1 if self._question.avoided is None else self._question.avoided[self._first + bucket.variable]
-            differs = (avoided >= 0) & (np.arange(len(unary)) != avoided)
+            entries, avoided = self._graphs.unary_entries(self._first + bucket.variable), self._question.avoided
+            unary = self._graphs.energies[entries].astype(float) / bucket.pieces
+            differs = np.zeros(len(unary), bool) if avoided is None else ~avoided[entries]
         inputs: list[tuple[Sequence[int | None], Array]] = [
             ([bucket.variable], np.where([differs, ~differs], np.inf, unary)[:layers])
         ]
