@@ -67,7 +67,7 @@ class SampledProblem(DiscreteProblem):
     """
 
     def __init__(self, plan: SolverChoice, whole: Layout, cache: Cache, parts: Parts, candidates: Candidates) -> None:
-        batch, count = whole.batch, next(iter(candidates.values()))[0].shape[1]
+        batch, count = whole.batch, int(next(iter(candidates.values()))[0].shape[1])
         if "candidates" not in cache:
             records = tuple(Term("the draws", (name,), False) for name in candidates)
             source = Tables(records, parts[0][0].source.stage)  # its stage is never run

@@ -41,12 +41,13 @@ class SetMistakes:
         """What the generated function gives, with the further tables."""
         result, names = self._evaluate(parameters), self.source.points
         if not names:
-            return self._extended(*result, {})
-        return lambda count, *points: self._extended(*result(count, *points), dict(zip(names, points, strict=True)))
+            return self._extended(result, {})
+        return lambda count, *points: self._extended(result(count, *points), dict(zip(names, points, strict=True)))
 
     def _extended(
-        self, values: Sequence[Array], backward: Backward, points: Mapping[str, Array]
+        self, result: tuple[list[Array], Backward], points: Mapping[str, Array]
     ) -> tuple[list[Array], Backward]:
+        values, backward = result
         tables = [
             self._batch.real(
                 np.take_along_axis(mistakes, to_host(points[name])[rows], 1) if name in points else mistakes
